@@ -1,0 +1,34 @@
+"""The library behind fvflow. It needs neither Prefect nor Ray.
+
+The names in `__all__` are its public API. They are imported on first use, so that commands which need no tensors
+start without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastvideo_core.loading.collate import collate
+    from fastvideo_core.loading.dataset import open_dataset
+    from fastvideo_core.records.parquet import write_rows
+    from fastvideo_core.records.rows import build_row
+    from fastvideo_core.records.schemas import SCHEMAS
+    from fastvideo_core.rollout.schedule import student_states
+
+__version__ = "0.1.0"
+__all__ = ["SCHEMAS", "build_row", "collate", "open_dataset", "student_states", "write_rows"]
+
+_MODULES = {
+    "SCHEMAS": "records.schemas",
+    "build_row": "records.rows",
+    "collate": "loading.collate",
+    "open_dataset": "loading.dataset",
+    "student_states": "rollout.schedule",
+    "write_rows": "records.parquet",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,1 @@
+"""What a worker does: turn a shard's samples into its parquet file."""

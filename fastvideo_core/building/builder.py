@@ -1,0 +1,103 @@
+"""The worker: it builds shards one after another, and knows nothing of what schedules it."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+
+from fastvideo_core.building.batches import Batcher
+from fastvideo_core.building.clips import ClipReader
+from fastvideo_core.building.gathering import Gathering, Tools
+from fastvideo_core.building.makers import Makers
+from fastvideo_core.building.shelf import Shelf, checksum
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.keys import sha256_of
+from fastvideo_core.models.latents import normalize
+from fastvideo_core.planning.jobs import BuiltShard, ShardJob, Tally
+from fastvideo_core.planning.recipe import COLUMNS, Part, Recipe
+from fastvideo_core.planning.samples import Sample
+from fastvideo_core.records.parquet import write_parquet
+from fastvideo_core.records.rows import build_row
+from fastvideo_core.records.schemas import Row
+from fastvideo_core.store import layout
+from fastvideo_core.store.manifest import Shard
+from fastvideo_core.store.notes import Index, IndexRow
+
+
+class ShardBuilder:
+    def __init__(self, recipe: Recipe) -> None:
+        settings = recipe.settings
+        self._objects = Objects(settings.output_dir)
+        batchers = Batcher(settings.preprocess_video_batch_size), Batcher(settings.text_batch_size)
+        self._tools = Tools(Makers(recipe), ClipReader(settings), *batchers)
+
+    def close(self) -> None:
+        self._tools.clips.close()
+
+    def stage(self, job: ShardJob, rollouts: bool) -> ShardJob:
+        """Make the missing parts and store each by itself. The job that comes back has the samples that are ready."""
+        job = replace(job, staged=True)
+        with closing(Shelf(self._objects, job, durable=True)) as shelf:
+            return self._gathered(job, shelf, rollouts=rollouts)
+
+    def build(self, job: ShardJob) -> BuiltShard:
+        """Make the missing parts and write the shard's file to the staging area."""
+        with closing(Shelf(self._objects, job, durable=False)) as shelf:
+            job = self._gathered(job, shelf, rollouts=True)
+        recipe = job.recipe
+        keys = [recipe.keys(sample) for sample in job.samples]
+        rows = [_row(recipe, sample, each, shelf) for sample, each in zip(job.samples, keys, strict=True)]
+        failed = [verdict for verdict in job.tally.left_out if verdict.verdict == "failed"]
+        index = Index(
+            rows=[_index_row(recipe, sample, each, shelf) for sample, each in zip(job.samples, keys, strict=True)],
+            pending=[verdict.id for verdict in failed],
+            truncated_captions=sum(
+                self._tools.makers.is_truncated(row["caption"], row["text_embedding"]) for row in rows
+            ),
+        )
+        shard = Shard(name=job.name, rows=len(rows), failed=len(failed))
+        if failed:
+            shard = shard.model_copy(update={"state": "failed", "error": f"{failed[0].file_name}: {failed[0].detail}"})
+        if rows:
+            shard = self._write(shard, recipe, rows)
+        return BuiltShard(shard, _with_latent_sums(index, recipe, rows), job.tally)
+
+    def _gathered(self, job: ShardJob, shelf: Shelf, *, rollouts: bool) -> ShardJob:
+        samples, latest = Gathering(job, self._tools, shelf).run(rollouts=rollouts)
+        tally = Tally()
+        tally.add(job.tally)
+        tally.add(latest)
+        return replace(job, samples=samples, tally=tally)
+
+    def _write(self, shard: Shard, recipe: Recipe, rows: Sequence[Row]) -> Shard:
+        file = layout.new_file(shard.name)
+        with self._objects.writing(layout.staged(file)) as path:
+            write_parquet(path, recipe.schema, rows, recipe.conventions)
+            with path.open("rb") as stream:
+                written = {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}
+        return shard.model_copy(update=written)
+
+
+def _row(recipe: Recipe, sample: Sample, keys: dict[Part, str], shelf: Shelf) -> Row:
+    tensors = {name: shelf[key] for part, key in keys.items() for name in COLUMNS[part] if name in recipe.schema.names}
+    if Part.ROLLOUT in keys:  # always float32: bfloat16 would round 937.5 to 936
+        tensors["trajectory_timesteps"] = torch.tensor(recipe.schedule.timesteps)
+    return build_row(recipe.schema.name, **tensors, **recipe.values(sample))
+
+
+def _index_row(recipe: Recipe, sample: Sample, keys: dict[Part, str], shelf: Shelf) -> IndexRow:
+    part_keys = {part.value: key for part, key in keys.items()}
+    checksums = {part: checksum(shelf[key]) for part, key in part_keys.items()}
+    return IndexRow(sample.id, recipe.row_key(sample, keys), sample.input_key, part_keys, checksums)
+
+
+def _with_latent_sums(index: Index, recipe: Recipe, rows: Sequence[Row]) -> Index:
+    if Part.LATENT not in recipe.parts or not rows:
+        return index
+    count, (sums, squares) = 0, torch.zeros(2, recipe.geometry.channels, dtype=torch.float64)
+    for row in rows:
+        latent = row["vae_latent"].double()
+        values = (latent if recipe.settings.normalize_latents else normalize(latent, recipe.geometry)).flatten(1)
+        count, sums, squares = count + values.shape[1], sums + values.sum(1), squares + values.square().sum(1)
+    return replace(index, latent_count=count, latent_sums=sums.tolist(), latent_squares=squares.tolist())

@@ -1,0 +1,94 @@
+"""Fetching, hashing and decoding a shard's clips ahead of the models."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
+
+from torch import Tensor
+
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.fetch import content_digest, on_this_disk
+from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.locations import is_local
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.pixels import measure, read_window
+from fastvideo_core.planning.facts import digest_facts, window_facts
+from fastvideo_core.planning.samples import Sample
+from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.rejections import RejectedError, Rejection
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Holds one of `frames`, `rejection` and `error`."""
+
+    sample: Sample  # with its digest and measures
+    frames: Tensor | None = None  # uint8 [T, 3, H, W]
+    rejection: Rejection | None = None
+    error: str | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+class ClipReader:
+    def __init__(self, settings: DatasetSettings) -> None:
+        self._cache, self._ahead = settings.cache, settings.dataloader_num_workers
+        self._decoders = Decoders(settings.decode_timeout)
+
+    def close(self) -> None:
+        self._decoders.__exit__()
+
+    def read(self, samples: Sequence[Sample]) -> Iterator[Decoded]:
+        """In order, with a bounded number of files in flight. The windows of one file share one fetch."""
+        files = [list(windows) for _, windows in groupby(samples, key=lambda sample: sample.clip and sample.clip.file)]
+        for decoded in _ahead(self._read_file, files, self._ahead):
+            yield from decoded
+
+    def _read_file(self, samples: list[Sample]) -> list[Decoded]:
+        assert samples[0].clip is not None
+        file, known = samples[0].clip.file, samples[0].clip.digest
+        try:
+            with on_this_disk(file, self._cache) as local:
+                digest = content_digest(local, self._cache)
+                decoded = [self._decode(sample, local, digest) for sample in samples]
+            if known not in (None, digest) or _has_changed(file):
+                raise OSError("the file changed after it was listed; run again")
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            return [Decoded(sample, error=describe(error)) for sample in samples]
+        return decoded
+
+    def _decode(self, sample: Sample, local: File, digest: str) -> Decoded:
+        assert sample.clip is not None
+        clip = replace(sample.clip, digest=digest)
+        facts = digest_facts(clip.file, digest)
+        try:
+            frames = read_window(self._decoders, local, clip.window, is_image=clip.probe.is_image)
+        except RejectedError as error:
+            return Decoded(sample, rejection=error.rejection, facts=facts | window_facts(clip, error.rejection))
+        measures = measure(frames)
+        sample = replace(sample, clip=replace(clip, measures=measures))
+        return Decoded(sample, frames, facts=facts | window_facts(clip, measures))
+
+
+def _has_changed(file: File) -> bool:
+    if file.archive or not is_local(file.url):
+        return False
+    now = stat(file.url)
+    return now is None or now.stamp != file.stamp
+
+
+def _ahead(
+    function: Callable[[list[Sample]], list[Decoded]], items: Sequence[list[Sample]], count: int
+) -> Iterator[list[Decoded]]:
+    with ThreadPoolExecutor(max(1, count)) as pool:
+        running: deque[Future[list[Decoded]]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

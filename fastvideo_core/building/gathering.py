@@ -1,0 +1,177 @@
+"""Gets every part of a shard's samples onto the shelf, running a model only for those that are nowhere."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.building.batches import Batcher
+from fastvideo_core.building.clips import ClipReader, Decoded
+from fastvideo_core.building.makers import Makers
+from fastvideo_core.building.shelf import Shelf
+from fastvideo_core.planning.content import content_rejection
+from fastvideo_core.planning.jobs import ShardJob, Tally
+from fastvideo_core.planning.recipe import ENCODER, PIXEL_PARTS, Part
+from fastvideo_core.planning.samples import Sample, Verdict
+from fastvideo_core.rollout.teacher import Conditions
+from fastvideo_core.store.layout import VALIDATION_SHARD
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Tools:
+    """What a worker keeps from one shard to the next."""
+
+    makers: Makers
+    clips: ClipReader
+    video_batcher: Batcher
+    text_batcher: Batcher
+
+
+class Gathering:
+    def __init__(self, job: ShardJob, tools: Tools, shelf: Shelf) -> None:
+        self._job, self._recipe, self._tools, self._shelf = job, job.recipe, tools, shelf
+        self._samples = {sample.id: sample for sample in job.samples}
+        self._rejected: dict[str, Verdict] = {}
+        self._errors: dict[str, str] = {}  # by part key, or by sample id for a clip that could not be read
+        self._encoded: set[tuple[str, str]] = set()
+        self._tally = Tally()
+
+    def run(self, *, rollouts: bool) -> tuple[list[Sample], Tally]:
+        """The samples that have all their parts, and what became of the others."""
+        for _ in range(self._recipe.settings.retries + 1):
+            self._errors.clear()
+            self._pixel_parts()
+            self._texts()
+            if rollouts and Part.ROLLOUT in self._recipe.parts:
+                self._rollouts()
+            if not self._errors:
+                break
+        tally = self._tally
+        tally.left_out += self._rejected.values()
+        tally.left_out += (
+            Verdict.failed(each, error) for each in self._samples.values() if (error := self._error(each))
+        )
+        if self._job.name != VALIDATION_SHARD:
+            tally.encoded.update(encoder for encoder, _ in self._encoded)
+        return self._sound(), tally
+
+    def _error(self, sample: Sample) -> str | None:
+        if not self._errors:
+            return None
+        keys = [sample.id, *self._recipe.keys(sample).values()]
+        if self._needs_rollout(sample) and (negative := self._recipe.negative_prompt) is not None:
+            keys.append(self._recipe.text_key(negative))
+        return next((self._errors[key] for key in keys if key in self._errors), None)
+
+    def _sound(self) -> list[Sample]:
+        return [sample for sample in self._samples.values() if not self._error(sample)]
+
+    def _lacks(self, sample: Sample, part: Part) -> bool:
+        return self._shelf.get(part, self._recipe.keys(sample)[part]) is None
+
+    def _needs_rollout(self, sample: Sample) -> bool:
+        return Part.ROLLOUT in self._recipe.parts and sample.is_identified and self._lacks(sample, Part.ROLLOUT)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._tally.seconds[name] = self._tally.seconds.get(name, 0.0) + time.perf_counter() - started
+
+    def _make(
+        self, part: Part, batcher: Batcher, make: Callable[[Sequence[Item]], Iterable[Tensor]], items: dict[str, Item]
+    ) -> None:
+        """Make and shelve the part of each item, which are given by key."""
+        with self._timed(ENCODER.get(part, "pixels")):
+            for key, output in batcher.map(lambda keys: make([items[key] for key in keys]), list(items)):
+                if isinstance(output, MemoryError):
+                    self._errors[key] = f"The {part} part ran {output}."
+                elif not self._shelf.put(part, key, output):
+                    self._errors[key] = f"The {part} part came out with NaN or infinity. Try a higher precision."
+
+    def _pixel_parts(self) -> None:
+        parts = [part for part in self._recipe.parts if part in PIXEL_PARTS]
+        unread = [
+            sample
+            for sample in self._samples.values()
+            if sample.clip and (sample.clip.measures is None or any(self._lacks(sample, part) for part in parts))
+        ]
+        waiting: list[Decoded] = []
+        for decoded in self._tools.clips.read(unread):
+            if self._accept(decoded):
+                if waiting and (
+                    len(waiting) >= self._tools.video_batcher.size or _shape(waiting[0]) != _shape(decoded)
+                ):
+                    self._encode(parts, waiting)
+                    waiting = []
+                waiting.append(decoded)
+        self._encode(parts, waiting)
+
+    def _accept(self, decoded: Decoded) -> bool:
+        sample, rejection = decoded.sample, decoded.rejection
+        self._tally.facts |= decoded.facts
+        self._samples[sample.id] = sample
+        if self._job.name == VALIDATION_SHARD:  # it is never filtered, and must not shrink unnoticed
+            error, rejection = decoded.error or (rejection and rejection.detail), None
+        else:
+            error = decoded.error
+            if sample.clip and sample.clip.measures:
+                rejection = rejection or content_rejection(
+                    sample.clip.measures, sample.clip.window.frames, self._recipe.settings
+                )
+        if error:
+            self._errors[sample.id] = error
+        elif rejection:
+            self._rejected[sample.id] = Verdict.rejected(self._samples.pop(sample.id), rejection)
+        return not error and not rejection
+
+    def _encode(self, parts: Sequence[Part], clips: Sequence[Decoded]) -> None:
+        def make(part: Part, batch: Sequence[Decoded]) -> Iterable[Tensor]:
+            frames = torch.stack([each.frames for each in batch if each.frames is not None])
+            return self._tools.makers.from_pixels(part, [each.sample for each in batch], frames)
+
+        for part in parts:
+            lacking = {self._recipe.keys(each.sample)[part]: each for each in clips if self._lacks(each.sample, part)}
+            self._make(part, self._tools.video_batcher, partial(make, part), lacking)
+            self._encoded.update((ENCODER[part], each.sample.id) for each in lacking.values() if part in ENCODER)
+
+    def _texts(self) -> None:
+        """Equal captions are encoded once, and in order of length, so that batches need little padding."""
+        samples = self._sound()
+        captions = {sample.caption for sample in samples}
+        wanted = set(captions)
+        if self._recipe.negative_prompt is not None and any(map(self._needs_rollout, samples)):
+            wanted.add(self._recipe.negative_prompt)
+        keyed = {self._recipe.text_key(text): text for text in sorted(wanted, key=lambda text: (-len(text), text))}
+        lacking = {key: text for key, text in keyed.items() if self._shelf.get(Part.TEXT, key) is None}
+        self._make(Part.TEXT, self._tools.text_batcher, self._tools.makers.texts, lacking)
+        self._encoded.update(("text", key) for key, text in lacking.items() if text in captions)
+
+    def _rollouts(self) -> None:
+        def make(batch: Sequence[Sample]) -> list[Tensor]:
+            (sample,) = batch
+            recipe, shelf, keys = self._recipe, self._shelf, self._recipe.keys(sample)
+            conditions = Conditions(
+                text=shelf[keys[Part.TEXT]],
+                negative_text=None
+                if recipe.negative_prompt is None
+                else shelf[recipe.text_key(recipe.negative_prompt)],
+                first_frame=shelf[keys[Part.CONDITION]] if Part.CONDITION in keys else None,
+                image_features=shelf[keys[Part.CLIP]] if Part.CLIP in keys else None,
+            )
+            return [self._tools.makers.rollout(sample, conditions)]
+
+        lacking = {self._recipe.keys(each)[Part.ROLLOUT]: each for each in self._sound() if self._needs_rollout(each)}
+        self._make(Part.ROLLOUT, Batcher(1), make, lacking)
+        self._encoded.update(("rollout", key) for key in lacking)
+
+
+def _shape(decoded: Decoded) -> torch.Size | None:
+    return None if decoded.frames is None else decoded.frames.shape

@@ -1,0 +1,88 @@
+"""Where a worker finds a part before it resorts to a model: its memory, a stored row, or the staging area."""
+
+import logging
+import zlib
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fastvideo_core.files.backoff import describe, with_backoff
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.planning.jobs import Donor, ShardJob
+from fastvideo_core.planning.recipe import COLUMNS, Part
+from fastvideo_core.records.parquet import ParquetRows
+from fastvideo_core.store import layout
+
+log = logging.getLogger(__name__)
+
+
+class Shelf:
+    """Holds one shard's parts, so its memory is bounded like the shard's size."""
+
+    def __init__(self, objects: Objects, job: ShardJob, *, durable: bool) -> None:
+        self._objects, self._job, self._durable = objects, job, durable
+        self._dtype = getattr(torch, job.recipe.settings.storage_dtype)
+        self._parts: dict[str, Tensor | None] = {}
+        self._open: tuple[str, ParquetRows] | None = None
+
+    def get(self, part: Part, key: str) -> Tensor | None:
+        if key not in self._parts:
+            tensor = self._donated(part, self._job.donors[key]) if key in self._job.donors else None
+            if tensor is None and self._job.staged:
+                tensor = self._staged(key)
+            self._parts[key] = None if tensor is None else tensor.to(self._dtype)
+        return self._parts[key]
+
+    def __getitem__(self, key: str) -> Tensor:
+        tensor = self._parts[key]
+        assert tensor is not None
+        return tensor
+
+    def put(self, part: Part, key: str, tensor: Tensor) -> bool:
+        """Keep a new part, unless it is not finite. A rollout is made durable at once."""
+        tensor = tensor.to(self._dtype).contiguous()
+        if not torch.isfinite(tensor).all():
+            return False
+        if self._durable or part is Part.ROLLOUT:
+            self._objects.write(_staged_name(key), safetensors.torch.save({"part": tensor}))
+        self._parts[key] = tensor
+        return True
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open = None
+
+    def _staged(self, key: str) -> Tensor | None:
+        try:
+            return safetensors.torch.load(self._objects.read(_staged_name(key)))["part"]
+        except (FileNotFoundError, SafetensorError):
+            return None
+
+    @with_backoff
+    def _donated(self, part: Part, donor: Donor) -> Tensor | None:
+        """None if the stored part is gone or fails its checksum, so that only it is made again."""
+        try:
+            if not self._open or self._open[0] != donor.file:
+                self.close()
+                self._open = donor.file, ParquetRows(layout.open_data(self._objects, donor.file), donor.file)
+            tensors = self._open[1].tensors(donor.position, COLUMNS[part])
+        except (OSError, ValueError, IndexError) as error:
+            self.close()
+            # pyarrow reports damage as a plain OSError without a number; any other is the storage's, and may pass.
+            damage = type(error) is OSError and error.errno is None
+            if isinstance(error, OSError) and not damage and not isinstance(error, FileNotFoundError):
+                raise
+            log.warning("Cannot reuse row %d of %s (%s).", donor.position, donor.file, describe(error))
+            return None
+        return next((each for each in tensors.values() if each is not None and checksum(each) == donor.checksum), None)
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)
+
+
+def _staged_name(key: str) -> str:
+    return f"{layout.STAGED_PARTS}/{key}.safetensors"

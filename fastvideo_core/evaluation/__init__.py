@@ -1,0 +1,1 @@
+"""Generating videos, scoring them and gating on the score."""

@@ -1,0 +1,145 @@
+"""What to generate, and what to compare each video with."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.files.locations import is_local, name_of, parent
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
+from fastvideo_core.media.probe import Window
+from fastvideo_core.media.timing import retimed_count
+from fastvideo_core.models.model import Model
+from fastvideo_core.planning.facts import Facts
+from fastvideo_core.planning.samples import Clip
+from fastvideo_core.planning.screening import Screening
+from fastvideo_core.planning.settings import DatasetSettings, WindowSettings
+from fastvideo_core.planning.validation_set import checked_size, usable_probe
+from fastvideo_core.planning.windows import Framing
+from fastvideo_core.sources.detect import read_entries
+from fastvideo_core.sources.entry import Entry
+from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
+from fastvideo_core.store import layout
+from fastvideo_core.store.manifest import read_manifest
+from fastvideo_core.training.run_folder import EXPORT_NOTE
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_STEPS = 50
+_DEFAULT_CLIPS = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    number: int
+    caption: str
+    steps: int
+    window: Window  # the size, length and rate of the video
+    reference: Clip | None = None
+    first_frame: Clip | None = None
+
+
+def plan_cases(settings: ValidationSettings, model: Model) -> list[Case]:
+    planner = _Planner(settings, model, _dataset_settings(settings))
+    cases = [planner.case(number, row, clip) for number, (row, clip) in enumerate(planner.rows())]
+    if settings.min_ssim is not None and not any(case.reference for case in cases):
+        raise RequestError("--min-ssim needs references to compare with. Give validation rows a video_path.")
+    return cases
+
+
+def _dataset_settings(settings: ValidationSettings) -> DatasetSettings | None:
+    location, note = settings.data_path, Path(settings.model_path, EXPORT_NOTE)
+    if location is None and is_local(settings.model_path) and note.exists():
+        location = json.loads(note.read_text())["data_path"]
+    if location is None:
+        return None
+    request = read_manifest(Objects(parent(location) if name_of(location) == layout.TRAINING else location)).request
+    if request is None:
+        if settings.data_path:
+            raise RequestError(f"{location} is not an fvflow dataset. Give --height, --width and --num-frames instead.")
+        log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", location)
+        return None
+    return DatasetSettings.parse(
+        {name: request.settings[name] for name in request.settings.keys() & DatasetSettings.model_fields}
+    )
+
+
+class _Planner:
+    def __init__(self, settings: ValidationSettings, model: Model, dataset: DatasetSettings | None) -> None:
+        self._settings, self._model, self._dataset = settings, model, dataset
+        self._framing = Framing(dataset or WindowSettings(), model.geometry, dataset.seed if dataset else settings.seed)
+        self._facts = Facts(settings.cache, {}, decode_timeout=DEFAULT_TIMEOUT, retries=2)
+
+    def rows(self) -> list[tuple[ValidationRow, Clip | None]]:
+        """Each row, with the dataset's own sample of its reference where that matters."""
+        settings, dataset = self._settings, self._dataset
+        if file := settings.validation_dataset_file or (dataset and dataset.validation_dataset_file):
+            rows = read_validation_file(file, settings.cache, dataset and dataset.text_encoding)[: settings.max_samples]
+            drawn = self._training_clips() if dataset and dataset.do_temporal_sample else []
+            by_file = {clip.file: clip for _, clip in reversed(drawn) if clip}
+            return [
+                (row, by_file.get(row.video_path.file) if row.video_path and row.video_path.file else None)
+                for row in rows
+            ]
+        if dataset is None:
+            raise RequestError("There is nothing to generate. Give --validation-dataset-file or --data-path.")
+        if clips := self._training_clips()[: settings.max_samples or _DEFAULT_CLIPS]:
+            return clips
+        raise RequestError("The dataset's input has no usable samples any more. Give --validation-dataset-file.")
+
+    def _training_clips(self) -> list[tuple[ValidationRow, Clip | None]]:
+        assert self._dataset is not None
+        entries = read_entries(self._dataset, self._settings.cache)
+        samples = Screening(entries, self._dataset, self._framing, self._facts, lambda _: None).samples
+        return [
+            (
+                ValidationRow(
+                    each.file_name, each.caption, video_path=each.clip and Entry(each.file_name, (), each.clip.file)
+                ),
+                each.clip,
+            )
+            for each in samples
+        ]
+
+    def case(self, number: int, row: ValidationRow, trained: Clip | None) -> Case:
+        settings, framing, geometry = self._settings, self._framing, self._model.geometry
+        default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
+        source = row.video_path or row.image_path
+        probe = source and usable_probe(row, source, self._facts)
+        if self._dataset and row.video_path and probe:
+            # The score compares with what was trained on, so here the dataset's size outranks the row's.
+            fitting = [length for length in framing.lengths if length <= retimed_count(probe.duration, framing.fps)]
+            height, width = framing.size(probe)
+            default = (
+                trained.window
+                if trained
+                else Window(0, max(fitting, default=framing.frames), height, width, framing.fps)
+            )
+            row = replace(row, num_frames=None, height=None, width=None)
+        chosen = {name: value for name in ("num_frames", "height", "width") if (value := getattr(settings, name))}
+        size = checked_size(replace(row, **chosen), geometry, (default.frames, default.height, default.width))
+        fps = settings.fps or default.fps
+        window = Window(round(default.start * fps / default.fps), *size, fps)
+        clip = Clip(source.file, probe, window) if source and source.file and probe else None
+        case = Case(
+            number, row.caption, settings.num_inference_steps or row.num_inference_steps or _DEFAULT_STEPS, window
+        )
+
+        if geometry.takes_first_frame:
+            if clip is None:
+                raise RequestError(
+                    f"{row.where} has no first frame, which I2V needs. Give it an image_path or video_path."
+                )
+            case = replace(case, first_frame=replace(clip, window=replace(window, frames=1)))
+        if row.video_path and clip:
+            available = 1 if clip.probe.is_image else retimed_count(clip.probe.duration, fps) - window.start
+            if available < window.frames:
+                raise RequestError(
+                    f"{row.where}: {row.video_path.file_name} gives {available} frames at {fps:g} fps, and "
+                    f"{window.frames} are to be generated. Use a longer reference, or a smaller --num-frames."
+                )
+            case = replace(case, reference=clip)
+        return case

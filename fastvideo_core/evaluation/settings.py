@@ -1,0 +1,28 @@
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from fastvideo_core.models.settings import ModelSettings
+from fastvideo_core.rollout.settings import GuidanceSettings
+from fastvideo_core.settings import Location
+
+
+class ValidationSettings(GuidanceSettings, ModelSettings):
+    output_dir: Location
+    """Where the videos and validation.json are written."""
+    validation_dataset_file: Location | None = None
+    """Prompts, with optional references. Default: the dataset's validation file, or else its first clips."""
+    data_path: Location | None = None
+    """The dataset whose size, length and rate the references take. Default: the one that the export was trained on."""
+    height: PositiveInt | None = None
+    """Overrides the height of the dataset and of the validation file."""
+    width: PositiveInt | None = None
+    """Overrides the width likewise."""
+    num_frames: PositiveInt | None = None
+    """Overrides the length likewise."""
+    fps: PositiveFloat | None = None
+    """Overrides the rate likewise."""
+    num_inference_steps: PositiveInt | None = None
+    """Sampling steps. Default: each row's own, or 50."""
+    max_samples: PositiveInt | None = None
+    """Generate at most this many videos. Default: all of a validation file, or 4 of a dataset's clips."""
+    min_ssim: float | None = Field(None, ge=-1, le=1)
+    """Fail unless the mean SSIM against the references reaches this. Default: report without gating."""

@@ -1,0 +1,1 @@
+"""Bytes wherever they live: locations, listings, downloads, archives and the local cache."""

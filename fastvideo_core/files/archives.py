@@ -1,0 +1,164 @@
+"""Zip and tar archives. An uncompressed tar is read in place; the others are unpacked into the cache."""
+
+import json
+import logging
+import lzma
+import posixpath
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from fastvideo_core import limits
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.file import File, local_file
+from fastvideo_core.files.locations import name_of, redact
+from fastvideo_core.files.streams import cached_copy, open_stream
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_ZIP_UTF8_FLAG = 0x800
+
+
+@dataclass
+class Members:
+    files: dict[str, File] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)  # name -> why it was not unpacked
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def members(archive: File, cache: Cache) -> Members:
+    if archive.archive is None and archive.seekable and name_of(archive.url).lower().endswith(".tar"):
+        key = f"tar:{archive.fingerprint}"
+        if (spans := cache.recall([key]).get(key)) is None:
+            spans = _tar_spans(archive)
+            cache.remember({key: spans})
+        if spans:
+            base = archive.offset or 0
+            return Members({name: replace(archive, offset=base + at, size=size) for name, at, size in spans})
+    listing = json.loads((_unpack(archive, cache) / "members.json").read_text())
+    files = {name: File(name, size, "", archive=archive) for name, size in listing["sizes"].items()}
+    return Members(files, listing["refused"])
+
+
+def unpacked_folder(archive: File, cache: Cache) -> Path:
+    return _unpack(archive, cache) / "files"
+
+
+def reachable(file: File, cache: Cache) -> File:
+    """The same bytes in a form that `open_stream` takes, after any unpacking or download that this needs."""
+    if file.archive is not None:
+        path = unpacked_folder(file.archive, cache) / file.url
+    elif not file.seekable:
+        path = cached_copy(file, cache)
+    else:
+        return file
+    return local_file(str(path), path.stat())
+
+
+@contextmanager
+def _damage_explained(archive: File) -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
+        raise RequestError(
+            f"Cannot unpack {redact(archive.url)} ({str(error).splitlines()[0]}). If it is cut short, fetch it again; "
+            "if it is encrypted or unusually compressed, unpack it yourself and give the folder."
+        ) from None
+
+
+@with_backoff
+def _tar_spans(archive: File) -> list[tuple[str, int, int]]:
+    """(name, offset, size) of each member; nothing if the file is compressed after all."""
+    with open_stream(archive) as stream, _damage_explained(archive):
+        if stream.read(262)[257:] != b"ustar":
+            return []
+        stream.seek(0)
+        with tarfile.open(fileobj=stream, mode="r:") as tar:
+            found = [(_safe_name(member.name), _content(tar, member)) for member in tar]
+            if tar.offset + tarfile.BLOCKSIZE > archive.size:
+                raise EOFError("it has no end marker")
+    return [(name, member.offset_data, member.size) for name, member in found if name and member]
+
+
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """The member that holds this one's bytes. Hard links stay within the archive; symbolic links are not followed."""
+    if member.islnk():
+        member = next((other for other in tar.getmembers() if other.name == member.linkname), member)
+    return member if member.isfile() else None
+
+
+def _safe_name(name: str) -> str | None:
+    path = posixpath.normpath(name.replace("\\", "/")).lstrip("/")
+    if path == ".." or path.startswith("../"):
+        log.warning("Skipping the archive member %r, which points outside the archive.", name)
+        return None
+    return path
+
+
+def _unpack(archive: File, cache: Cache) -> Path:
+    def make(folder: Path) -> None:
+        path = cached_copy(reachable(archive, cache), cache)
+        (folder / "files").mkdir(parents=True)
+        sizes: dict[str, int] = {}
+        refused = {}
+        with _damage_explained(archive):
+            for raw_name, size, packed, open_member in _entries(path):
+                if not (name := _safe_name(raw_name)):
+                    continue
+                if size > max(limits.MEMBER_GRACE_BYTES, limits.MAX_MEMBER_EXPANSION * packed):
+                    refused[name] = f"It would expand from {packed:,} to {size:,} bytes"
+                    continue
+                if len(sizes) >= limits.MAX_ARCHIVE_MEMBERS or size > shutil.disk_usage(folder).free:
+                    raise RequestError(
+                        f"{redact(archive.url)} does not fit in the cache {cache.root} after {len(sizes):,} files. "
+                        "Choose a larger disk with --cache-dir, or unpack it yourself and give the folder."
+                    )
+                target = folder / "files" / name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                stream = open_member()
+                assert stream is not None
+                with stream, target.open("wb") as output:
+                    shutil.copyfileobj(stream, output)
+                sizes[name] = size
+        (folder / "members.json").write_text(json.dumps({"sizes": sizes, "refused": refused}))
+
+    return cache.once(f"archives/{archive.fingerprint}", make)
+
+
+def _entries(path: Path) -> Iterator[tuple[str, int, int, Callable[[], IO[bytes] | None]]]:
+    """(name, size, compressed size at most, opener) of each regular file."""
+    with path.open("rb") as stream:
+        zipped = stream.read(2) == b"PK"
+    if zipped:
+        with zipfile.ZipFile(path) as archive:
+            for info in archive.infolist():
+                if not info.filename.endswith(("/", "\\")):
+                    yield _zip_name(info), info.file_size, info.compress_size, partial(archive.open, info)
+    else:
+        with tarfile.open(path) as tar:
+            for member in tar:
+                if content := _content(tar, member):
+                    yield member.name, content.size, path.stat().st_size, partial(tar.extractfile, content)
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """macOS and Info-ZIP write UTF-8 names without saying so, and zipfile then reads them as code page 437."""
+    if info.flag_bits & _ZIP_UTF8_FLAG:
+        return info.filename
+    try:
+        return info.filename.encode("cp437").decode("utf-8")
+    except UnicodeError:
+        return info.filename

@@ -1,0 +1,81 @@
+"""The user's cache folder on this machine. Everything in it can be deleted between runs."""
+
+import json
+import logging
+import os
+import shutil
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from filelock import FileLock
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cache:
+    chosen: str | None = None  # None lets each node use its own default
+
+    @property
+    def root(self) -> Path:
+        return Path(self.chosen or os.environ.get("FVFLOW_CACHE_DIR") or platformdirs.user_cache_dir("fvflow"))
+
+    def once(self, relative: str, make: Callable[[Path], object]) -> Path:
+        """The file or folder at `relative`. If absent, one process makes it, and it appears only when whole."""
+        path = self.root / relative
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(f".{path.name}.lock")):
+                if not path.exists():
+                    partial = path.with_name(f".{path.name}.partial")
+                    _remove(partial)
+                    try:
+                        make(partial)
+                        partial.rename(path)
+                    finally:
+                        _remove(partial)
+        return path
+
+    def recall(self, keys: Iterable[str]) -> dict[str, Any]:
+        found = {}
+        with self._memory() as database:
+            for key in keys:
+                if row := database.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone():
+                    found[key] = json.loads(row[0])
+        return found
+
+    def remember(self, facts: Mapping[str, Any]) -> None:
+        with self._memory() as database, database:
+            rows = ((key, json.dumps(value)) for key, value in facts.items())
+            database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
+
+    @contextmanager
+    def _memory(self) -> Iterator[sqlite3.Connection]:
+        """A cache that is damaged, full or read-only costs time, never the run."""
+        table = "CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
+        path = self.root / "facts.sqlite"
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            database = sqlite3.connect(path, timeout=30)
+            database.execute(table)
+        except (OSError, sqlite3.Error) as error:
+            log.warning("Working without the cache %s (%s). Delete it or choose another --cache-dir.", path, error)
+            database = sqlite3.connect(":memory:")
+            database.execute(table)
+        with closing(database):
+            try:
+                yield database
+            except sqlite3.Error as error:
+                log.warning("The cache %s is not usable (%s). Delete it or choose another --cache-dir.", path, error)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,57 @@
+"""Whole-file reads of any input file, wherever it is."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from fastvideo_core.files.archives import reachable
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.file import File
+from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.streams import BULK_BLOCK, download, open_stream
+from fastvideo_core.keys import sha256_of
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_REQUESTS_IN_FLIGHT = 16
+
+
+def concurrently(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`map` for calls that wait on storage."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    pool = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT)
+    try:
+        batches = (items[at : at + 4096] for at in range(0, len(items), 4096))
+        return [result for batch in batches for result in pool.map(function, batch)]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@with_backoff
+def read_bytes(file: File, cache: Cache) -> bytes:
+    with open_stream(reachable(file, cache), BULK_BLOCK) as stream:
+        return stream.read()
+
+
+@with_backoff
+def content_digest(file: File, cache: Cache) -> str:
+    with open_stream(reachable(file, cache), BULK_BLOCK) as stream:
+        return sha256_of(stream)
+
+
+@contextmanager
+def on_this_disk(file: File, cache: Cache) -> Iterator[File]:
+    """The file itself if it is local; otherwise a copy that lasts for the block."""
+    file = reachable(file, cache)
+    if is_local(file.url):
+        yield file
+        return
+    with tempfile.NamedTemporaryFile(prefix="fvflow-") as copy:
+        download(file, Path(copy.name))
+        yield File(copy.name, file.size, file.stamp)

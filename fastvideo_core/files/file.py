@@ -1,0 +1,83 @@
+"""One version of one input file, as a listing saw it."""
+
+import os
+import secrets
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.locations import filesystem, is_http, is_local, redact
+from fastvideo_core.keys import key_of
+
+_STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    url: str  # a location; with `archive`, the member's name
+    size: int  # -1 where a web server does not say
+    stamp: str  # changes whenever the content does
+    offset: int | None = None  # where the bytes start within `url`, for a member of an uncompressed tar
+    archive: "File | None" = None  # the compressed archive that must be unpacked first
+    seekable: bool = True  # False where a web server ignores ranges
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal fingerprints mean equal bytes."""
+        return key_of(self.url, self.size, self.stamp, self.offset, self.archive and self.archive.fingerprint)
+
+
+def local_file(path: str, status: os.stat_result) -> File:
+    # The change time catches a replacement that keeps its size and modification time, as `cp -p` does.
+    return File(path, status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}")
+
+
+def listed_file(url: str, info: Mapping[str, Any]) -> File:
+    stamp = next((info[field] for field in _STAMP_FIELDS if info.get(field)), None)
+    return File(url, info["size"], str(stamp or _unknown_stamp()))
+
+
+@with_backoff
+def stat(location: str) -> File | None:
+    """The file at `location`; None if there is nothing, or a folder."""
+    if is_local(location):
+        return local_file(location, os.stat(location)) if os.path.isfile(location) else None
+    if is_http(location):
+        return _stat_http(location)
+    fs, path = filesystem(location)
+    try:
+        info = fs.info(path)
+    except FileNotFoundError:
+        return None
+    return listed_file(location, info) if info["type"] == "file" else None
+
+
+def _stat_http(url: str) -> File | None:
+    """A one-byte GET, since HEAD does not tell whether ranges work and signed URLs refuse it."""
+    request = urllib.request.Request(
+        urllib.parse.quote(url, safe="%/:?&=@+,;~!$'()*[]"), headers={"Range": "bytes=0-0"}
+    )
+    try:
+        with urllib.request.urlopen(request, timeout=60) as response:
+            headers, seekable = response.headers, response.status == 206
+    except urllib.error.HTTPError as error:
+        error.close()
+        if error.code in (404, 410):
+            return None
+        if error.code in (401, 403):
+            raise PermissionError(f"{redact(url)} answered {error.code} {error.reason}") from None
+        if error.code == 416:  # no first byte
+            return File(url, 0, "empty")
+        raise
+    size = headers.get("Content-Range", "").rpartition("/")[2] if seekable else headers.get("Content-Length", "")
+    stamp = headers.get("ETag") or headers.get("Last-Modified") or _unknown_stamp()
+    return File(url, int(size) if size.isdigit() else -1, stamp, seekable=seekable and size.isdigit())
+
+
+def _unknown_stamp() -> str:
+    """Without a stamp nothing that is remembered about a file can be trusted, so it must look new."""
+    return secrets.token_hex(8)

@@ -1,0 +1,78 @@
+"""A location is an absolute local path or an fsspec URL."""
+
+import os
+import posixpath
+import re
+from urllib.parse import quote, unquote, urlsplit
+
+import fsspec
+from fsspec import AbstractFileSystem
+
+from fastvideo_core.errors import RequestError
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+_USER_INFO = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*@|(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")
+_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]*")
+_SECRET_PARAMETER = re.compile(r"[?&][^=&]*(token|signature|sig|key|secret|password|credential)=", re.IGNORECASE)
+
+
+def scheme(location: str) -> str:
+    """The URL's protocol, or "" for a local path."""
+    match = _SCHEME.match(location)
+    return match[1].lower() if match else ""
+
+
+def is_local(location: str) -> bool:
+    return not scheme(location)
+
+
+def is_http(location: str) -> bool:
+    return scheme(location) in ("http", "https")
+
+
+def absolute(location: str) -> str:
+    """The form in which a user's location is stored and passed to workers."""
+    if not location:
+        raise RequestError("the path is empty. If it comes from a shell variable, check that the variable is set.")
+    if scheme(location) == "file":
+        location = unquote(urlsplit(location).path)
+    if is_local(location):
+        return os.path.abspath(os.path.expanduser(location))
+    if _USER_INFO.search(location) or _SECRET_PARAMETER.search(location):
+        raise RequestError(
+            f"{redact(location)} was given with a credential in it, which would be recorded with the run. "
+            "Put credentials in the environment, or download the file first."
+        )
+    return location.rstrip("/")
+
+
+def redact(text: str) -> str:
+    """Remove the passwords and query strings of any URLs in `text`."""
+    return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
+
+
+def join(location: str, *names: str) -> str:
+    """Append a relative path. Its `..` parts are resolved here, as object stores take them literally."""
+    relative = "/".join(names)
+    prefix = location[: len(scheme(location)) + 3] if scheme(location) else ""
+    relative = quote(relative) if is_http(location) else relative
+    return prefix + posixpath.normpath(posixpath.join(location[len(prefix) :], relative))
+
+
+def parent(location: str) -> str:
+    return posixpath.dirname(location.split("?")[0] if is_http(location) else location)
+
+
+def name_of(location: str) -> str:
+    return posixpath.basename(unquote(urlsplit(location).path) if is_http(location) else location)
+
+
+def filesystem(location: str) -> tuple[AbstractFileSystem, str]:
+    """The filesystem and the path within it. Listings are never cached: other processes write there too."""
+    if is_local(location):
+        return fsspec.filesystem("file"), location
+    try:
+        fs = fsspec.filesystem(scheme(location), use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise RequestError(f"Cannot open {redact(location)}: {error}. Install fsspec's driver for it.") from None
+    return fs, fs._strip_protocol(location)

@@ -1,0 +1,80 @@
+"""Reading a file, or a span of one, in place; and downloading it whole."""
+
+import io
+import os
+import shutil
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.file import File
+from fastvideo_core.files.locations import filesystem, is_http, is_local, name_of, redact
+
+HEADER_BLOCK = 1 << 16
+BULK_BLOCK = 1 << 24
+
+
+class _Span(io.RawIOBase):
+    def __init__(self, stream: BinaryIO, offset: int, size: int) -> None:
+        self._stream, self._offset, self._size, self._position = stream, offset, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._stream.seek(self._offset + self._position)
+        data = self._stream.read(max(0, min(len(buffer), self._size - self._position)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._stream.close()
+        super().close()
+
+
+def open_stream(file: File, block: int = HEADER_BLOCK) -> BinaryIO:
+    """Open a seekable file that is not inside a compressed archive. Remote reads are ranged, `block` at a time."""
+    stream: BinaryIO
+    if is_local(file.url):
+        stream = open(file.url, "rb")  # noqa: SIM115 - the caller closes it
+    else:
+        fs, path = filesystem(file.url)
+        known = {"size": (file.offset or 0) + file.size} if is_http(file.url) else {}
+        block = min(block, max(file.size, 1))
+        stream = fs.open(path, "rb", block_size=block, cache_type="readahead", **known)
+    return stream if file.offset is None else io.BufferedReader(_Span(stream, file.offset, file.size))
+
+
+@with_backoff
+def download(file: File, target: Path) -> None:
+    if file.offset is None:
+        fs, path = filesystem(file.url)
+        with target.open("wb") as output:
+            if is_http(file.url):
+                fs.get_file(path, output)
+            else:
+                with fs.open(path, "rb", block_size=BULK_BLOCK) as stream:
+                    shutil.copyfileobj(stream, output, BULK_BLOCK)
+    else:
+        with open_stream(file, BULK_BLOCK) as stream, target.open("wb") as output:
+            shutil.copyfileobj(stream, output, BULK_BLOCK)
+    if file.size >= 0 and target.stat().st_size != file.size:
+        raise OSError(f"received {target.stat().st_size} of the {file.size} bytes of {redact(file.url)}")
+
+
+def cached_copy(file: File, cache: Cache) -> Path:
+    """A local path with the file's bytes, downloaded once for each version of it."""
+    if is_local(file.url) and file.offset is None:
+        return Path(file.url)
+    return cache.once(
+        f"downloads/{file.fingerprint}{Path(name_of(file.url)).suffix[:9]}", lambda to: download(file, to)
+    )

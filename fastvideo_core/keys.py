@@ -1,0 +1,29 @@
+"""Content keys and seeds. Both are pure functions of their arguments, on every machine and Python version."""
+
+import hashlib
+import json
+from typing import Any, BinaryIO
+
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def key_of(*values: Any) -> str:
+    """A 96-bit key, in hex, of values that JSON can hold."""
+    return hashlib.blake2b(_encode(values).encode(), digest_size=12).hexdigest()
+
+
+def seed_of(seed: int, subject: str, purpose: str) -> int:
+    """A non-negative 63-bit seed, so that it fits an int64 column."""
+    return int(key_of(seed, subject, purpose)[:16], 16) >> 1
+
+
+def uniform(seed: int, subject: str, purpose: str) -> float:
+    """A draw from [0, 1)."""
+    return (seed_of(seed, subject, purpose) >> 10) / 2**53
+
+
+def sha256_of(stream: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while block := stream.read(1 << 22):
+        digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,149 @@
+"""Reading a dataset's rows: ours through its manifest, FastVideo's from its files."""
+
+import bisect
+import itertools
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.locations import absolute, name_of, parent
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.records.parquet import ParquetRows
+from fastvideo_core.records.schemas import Row, Schema, schema_named
+from fastvideo_core.store import layout
+from fastvideo_core.store.manifest import Manifest, read_manifest
+
+Result = TypeVar("Result")
+
+_OPEN_FILES = 64
+
+
+def open_dataset(path: str | Path, schema: str | None = None) -> "Dataset":
+    """Open a dataset's folder, either of its parquet folders, any other folder of parquet files, or one file.
+
+    An fvflow dataset is read as the one version that is newest now, whatever a writer does later. With `schema`,
+    files that lack one of its columns are refused by name.
+    """
+    location = absolute(str(path))
+    declared = schema_named(schema) if schema else None
+    is_split = name_of(location) in (layout.TRAINING, layout.VALIDATION)
+    root = parent(location) if is_split or location.endswith(".parquet") else location
+    objects = Objects(root)
+    if location.endswith(".parquet") and not os.path.isdir(location) and objects.size(name_of(location)):
+        return Dataset(root, [name_of(location)], declared)
+    if (manifest := read_manifest(objects)).version:
+        validation = name_of(location) == layout.VALIDATION
+        if files := [file for file, shard in manifest.files.items() if shard.is_validation == validation]:
+            return Dataset(root, files, declared, manifest)
+        raise RequestError(f"{location} has no rows yet. See `fvflow status`.")
+    names = sorted(
+        name for name in Objects(location).sizes("") if name.endswith(".parquet") and "/._" not in f"/{name}"
+    )
+    names = [name for name in names if name.startswith(f"{layout.TRAINING}/")] or names
+    if not names:
+        raise RequestError(f"There are no parquet files at {location}. Give the --output-dir of `fvflow preprocess`.")
+    return Dataset(location, names, declared)
+
+
+class Dataset(Sequence[Row]):
+    """Rows by position. It can be handed to a DataLoader's workers, but not shared between threads.
+
+    Each row also has `latents_normalized`, which says whether its `vae_latent` has been normalised.
+    """
+
+    def __init__(self, root: str, files: list[str], schema: Schema | None, manifest: Manifest | None = None) -> None:
+        self.manifest = manifest
+        self._root, self._files, self._declared = root, files, schema
+        self._open: OrderedDict[str, ParquetRows] = OrderedDict()
+        self._opened_by = os.getpid()
+        self.schema, self.conventions = self._read(files[0], lambda rows: (rows.schema, rows.conventions))
+        self._declared = self.schema
+        self._ids: list[str] | None = None
+        if manifest:
+            shards = manifest.files
+            lengths = [shards[file].rows for file in files]
+        else:
+            ids = self._columns_by_file("id")
+            lengths, self._ids = [len(each) for each in ids], _made_unique(itertools.chain.from_iterable(ids))
+        self._starts = [0, *itertools.accumulate(lengths)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, position: Any) -> Any:
+        positions = range(len(self))[position]
+        if isinstance(positions, range):
+            return [self[each] for each in positions]
+        at = bisect.bisect_right(self._starts, positions) - 1
+
+        def read(rows: ParquetRows) -> Row:
+            normalized = rows.conventions.get("latents_normalized", False)
+            return rows[positions - self._starts[at]] | {"latents_normalized": normalized}
+
+        row = self._read(self._files[at], read)
+        return row | {"id": self._ids[positions]} if self._ids else row
+
+    def column(self, name: str) -> list[Any]:
+        """One parquet column of every row, such as `vae_latent_shape`, without reading any tensor."""
+        return list(itertools.chain.from_iterable(self._columns_by_file(name)))
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": OrderedDict()}
+
+    def _columns_by_file(self, name: str) -> list[list[Any]]:
+        @with_backoff
+        def read(file: str) -> list[Any]:
+            with closing(self._opened(file)) as rows:
+                if name not in rows.columns:
+                    raise RequestError(f"{self._root}/{file} has no column '{name}'.")
+                return rows.column(name)
+
+        return concurrently(read, self._files)
+
+    def _opened(self, file: str) -> ParquetRows:
+        objects = Objects(self._root)
+        stream = layout.open_data(objects, file) if self.manifest else objects.open(file)
+        return ParquetRows(stream, f"{self._root}/{layout.live(file) if self.manifest else file}", self._declared)
+
+    @with_backoff
+    def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
+        if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions
+            self._open, self._opened_by = OrderedDict(), os.getpid()
+        try:
+            return self._read_once(file, read)
+        except OSError:  # in an object store, a file that a writer retires vanishes from under its open handle
+            return self._read_once(file, read)
+
+    def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
+        rows = self._open.pop(file, None) or self._opened(file)
+        try:
+            result = read(rows)
+        except BaseException:
+            rows.close()
+            raise
+        self._open[file] = rows
+        if len(self._open) > _OPEN_FILES:
+            self._open.popitem(last=False)[1].close()
+        return result
+
+
+def _made_unique(ids: Iterator[str]) -> list[str]:
+    """FastVideo names rows after file stems, which repeat."""
+    seen, unique = Counter[str](), []
+    for id in ids:
+        seen[id] += 1
+        unique.append(id if seen[id] == 1 else f"{id}#{seen[id]}")
+    return unique

@@ -1,0 +1,1 @@
+"""Probing, decoding, retiming, cropping and writing videos and images."""

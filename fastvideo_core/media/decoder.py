@@ -1,0 +1,137 @@
+"""Probes and decodes clips in child processes, with a time limit."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from fastvideo_core.files.file import File
+from fastvideo_core.media.probe import Probe, Window
+from fastvideo_core.rejections import Reason, RejectedError
+
+FrameSink = Callable[[int, int, tuple[int, int, int], bytearray], None]
+"""Takes a frame's position, how often it repeats, its shape, and its RGB bytes, which are valid only in the call."""
+
+DEFAULT_TIMEOUT = 600.0
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+
+
+class DecodeError(OSError):
+    """Decoding failed for a reason that may be the machine's."""
+
+
+class _CrashError(Exception):
+    pass
+
+
+class Decoders:
+    """Safe to call from several threads: each call has a process to itself, which later calls reuse."""
+
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self._timeout = timeout
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._started: set[subprocess.Popen[bytes]] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in list(self._started):
+            self._end(process)
+
+    def probe(self, file: File) -> Probe:
+        return Probe(**self._request(file, {}, None))
+
+    def decode(self, file: File, window: Window | None, sink: FrameSink) -> None:
+        """Pass the window's frames to `sink` at their displayed size; without a window, every frame once."""
+        span = {"fps": window.fps, "start": window.start, "frames": window.frames} if window else None
+        self._request(file, span or {"fps": 0, "start": 0, "frames": 1}, sink)
+
+    def _request(self, file: File, request: dict[str, Any], sink: FrameSink | None) -> Any:
+        request = request | {"file": {"url": file.url, "size": file.size, "stamp": file.stamp, "offset": file.offset}}
+        try:
+            process = self._idle.pop()
+        except IndexError:
+            process = self._start()
+        try:
+            try:
+                reply = self._exchange(process, request, sink)
+            except _CrashError:  # an earlier clip may have left the process unsound
+                reply = self._exchange(self._start(), request, sink)
+        except _CrashError as crash:
+            detail = f"It crashed the decoder twice ({crash}). Re-encode or remove it."
+            raise RejectedError(Reason.DECODER_CRASH, detail) from None
+        if "rejected" in reply:
+            raise RejectedError(Reason(reply["rejected"]["reason"]), reply["rejected"]["detail"])
+        if "failed" in reply:
+            raise DecodeError(reply["failed"])
+        return reply["done"]
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-m", "fastvideo_core.media.decoder_process"]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        self._started.add(process)
+        return process
+
+    def _end(self, process: subprocess.Popen[bytes]) -> None:
+        process.kill()
+        process.wait()
+        for pipe in (process.stdin, process.stdout):
+            with suppress(OSError):
+                assert pipe is not None
+                pipe.close()
+        self._started.discard(process)
+
+    def _exchange(self, process: subprocess.Popen[bytes], request: dict[str, Any], sink: FrameSink | None) -> Any:
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            process.kill()
+
+        timer = threading.Timer(self._timeout, give_up)
+        timer.daemon = True
+        timer.start()
+        reply = None
+        try:
+            with suppress(BrokenPipeError):
+                reply = _converse(process, request, sink)
+        finally:
+            timer.cancel()
+            if reply is None or late.is_set():
+                self._end(process)
+            else:
+                self._idle.append(process)
+        if reply is not None:
+            return reply
+        if late.is_set():
+            raise DecodeError(f"decoding took more than {self._timeout:g} s; raise --decode-timeout or remove the clip")
+        if -process.returncode in _CRASHES:
+            raise _CrashError(signal.Signals(-process.returncode).name)
+        raise DecodeError(
+            f"the decoder process ended with status {process.returncode}; the machine may be out of memory"
+        )
+
+
+def _converse(process: Any, request: dict[str, Any], sink: FrameSink | None) -> Any:
+    """The final reply, or None if the process ends first."""
+    process.stdin.write(json.dumps(request).encode() + b"\n")
+    process.stdin.flush()
+    position, data = 0, bytearray()
+    while (line := process.stdout.readline()).endswith(b"\n"):
+        reply = json.loads(line)
+        if "shape" not in reply:
+            return reply
+        if len(data) != math.prod(reply["shape"]):
+            data = bytearray(math.prod(reply["shape"]))
+        if process.stdout.readinto(data) < len(data):
+            break
+        assert sink is not None
+        sink(position, reply["repeats"], tuple(reply["shape"]), data)
+        position += reply["repeats"]
+    return None

@@ -1,0 +1,66 @@
+"""From decoded frames to what a model sees: crop, resize and range, exactly as FastVideo computes them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastvideo_core.files.file import File
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.probe import Measures, Window
+
+
+def read_window(decoders: Decoders, file: File, window: Window, *, is_image: bool) -> Tensor:
+    """uint8 [T, 3, H, W]. Frames are resized as they arrive, so memory follows the window and not the source."""
+    frames = torch.empty(window.frames, 3, window.height, window.width, dtype=torch.uint8)
+
+    def keep(position: int, repeats: int, shape: tuple[int, int, int], data: bytearray) -> None:
+        frame = _as_tensor(shape, data)
+        frames[position : position + repeats] = fit(frame, window.height, window.width, from_top=is_image)
+
+    decoders.decode(file, window, keep)
+    return frames
+
+
+def read_all(decoders: Decoders, file: File) -> Tensor:
+    """Every frame at its own size, uint8 [T, 3, H, W]."""
+    frames: dict[int, Tensor] = {}
+    decoders.decode(file, None, lambda at, _, shape, data: frames.update({at: _as_tensor(shape, data).clone()}))
+    return torch.stack(list(frames.values()))
+
+
+def _as_tensor(shape: tuple[int, int, int], data: bytearray) -> Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8).view(shape).permute(2, 0, 1)
+
+
+def fit(frame: Tensor, height: int, width: int, *, from_top: bool) -> Tensor:
+    """Crop a uint8 [3, H, W] frame to the target's aspect, about its centre or from its top, and resize it."""
+    _, full_height, full_width = frame.shape
+    aspect = height / width
+    if full_height / full_width > aspect:
+        kept_height, kept_width = max(1, int(full_width * aspect)), full_width
+    else:
+        kept_height, kept_width = full_height, max(1, int(full_height / aspect))
+    top = 0 if from_top else round((full_height - kept_height) / 2)
+    left = round((full_width - kept_width) / 2)
+    frame = frame[:, top : top + kept_height, left : left + kept_width]
+    if (kept_height, kept_width) == (height, width):
+        return frame
+    return F.interpolate(frame[None], (height, width), mode="bilinear", antialias=True, align_corners=True)[0]
+
+
+def to_signed(frames: Tensor) -> Tensor:
+    """uint8 to float32 in [-1, 1]."""
+    return frames.to(torch.float32, copy=True).div_(127.5).sub_(1)
+
+
+def to_bytes(frames: Tensor) -> Tensor:
+    """Float in [-1, 1] to uint8."""
+    return ((frames.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+def measure(frames: Tensor) -> Measures:
+    """Of uint8 [T, 3, H, W], on a grid of about 64 pixels a side."""
+    step = max(1, min(frames.shape[2:]) // 64)
+    grid = frames[:, :, ::step, ::step].float()
+    contrast, motion = grid.std(dim=(2, 3)).max(), (grid - grid[0]).abs().mean(dim=(1, 2, 3)).max()
+    return Measures(round(contrast.item(), 3), round(motion.item(), 3))

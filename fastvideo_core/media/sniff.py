@@ -1,0 +1,66 @@
+"""Names what is wrong with a file from its first bytes and its outer structure, before any decoder sees it."""
+
+import re
+from typing import BinaryIO
+
+from fastvideo_core.rejections import Reason, RejectedError
+
+_PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
+_IMAGE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|II\*\x00|MM\x00\*|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
+_BOXES = (*_FIRST_BOXES, b"moof")
+_HEIF_BRANDS = (b"heic", b"heix", b"mif1", b"msf1")
+_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+
+
+def is_picture(stream: BinaryIO, size: int) -> bool:
+    """Whether this is a still or animated image rather than a video. Raises if it is plainly neither."""
+    head = stream.read(256)
+    if not head:
+        raise RejectedError(Reason.EMPTY, "The file has 0 bytes. Copy or download it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise RejectedError(Reason.LFS_POINTER, f"It is a Git LFS pointer of {size} bytes. Run `git lfs pull`.")
+    if _PLAYLIST.match(head):
+        raise RejectedError(Reason.PLAYLIST, "It is a playlist or concat script. List the clips themselves.")
+    picture = bool(_IMAGE.match(head))
+    if head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS:
+        raise RejectedError(Reason.UNSUPPORTED, "It is a HEIF image. Convert it to PNG or JPEG.")
+    if head[4:8] in _FIRST_BOXES and not picture:
+        _check_boxes(stream, size)
+    elif head.startswith(_MATROSKA) and (at := head.find(_SEGMENT)) > 0:
+        _check_segment(head, at + len(_SEGMENT), size)
+    stream.seek(0)
+    return picture
+
+
+def _cut_short(size: int, declared: int) -> RejectedError:
+    return RejectedError(Reason.TRUNCATED, f"It ends after {size:,} of {declared:,} bytes. Copy or download it again.")
+
+
+def _check_boxes(stream: BinaryIO, size: int) -> None:
+    """Walk the top-level boxes of an mp4 or mov as far as its index and its first media."""
+    at, seen = 0, set[bytes]()
+    while at + 8 <= size and not {b"moov", b"mdat"} <= seen:
+        stream.seek(at)
+        header = stream.read(16)
+        length, kind = int.from_bytes(header[:4]), header[4:8]
+        length = int.from_bytes(header[8:]) if length == 1 else length or size - at
+        if at + length > size and kind in _BOXES:
+            raise _cut_short(size, at + length)
+        if length < 8:
+            break
+        seen.add(kind)
+        at += length
+    if b"moov" not in seen:
+        raise RejectedError(
+            Reason.NO_INDEX, "The mp4 has no index (moov box), as when a recording is interrupted. Export it again."
+        )
+
+
+def _check_segment(head: bytes, at: int, size: int) -> None:
+    """A Matroska segment starts with its length, whose first byte says how wide it is. All ones means unknown."""
+    width = 9 - int.from_bytes(head[at : at + 1]).bit_length()
+    mask = (1 << 7 * width) - 1
+    length = int.from_bytes(head[at : at + width]) & mask
+    if length != mask and at + width + length > size:
+        raise _cut_short(size, at + width + length)

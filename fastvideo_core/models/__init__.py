@@ -1,0 +1,1 @@
+"""Diffusers-format Wan models: where they are, their geometry, their encoders."""

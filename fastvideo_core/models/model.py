@@ -1,0 +1,86 @@
+"""A pinned Wan model: its configs and geometry, without its weights."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.keys import key_of
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.repositories import Repository, open_repository
+
+INDEX = "model_index.json"
+_CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
+_WEIGHTED = (*_CLASSES, "image_encoder", "transformer_2")
+_USED_SUFFIXES = (".json", ".safetensors", ".model")
+
+
+@dataclass(frozen=True)
+class Model:
+    repository: Repository
+    index: dict[str, Any]
+    files: dict[str, list[str]]  # by component
+    configs: dict[str, dict[str, Any]]  # of the components that have weights
+    geometry: Geometry
+
+    @property
+    def name(self) -> str:
+        return self.repository.pinned
+
+    @property
+    def transformers(self) -> list[str]:
+        """One component, or the high-noise and the low-noise expert."""
+        return [name for name in ("transformer", "transformer_2") if name in self.files]
+
+    def fetch(self, components: Iterable[str]) -> Path:
+        """The model's folder on this machine, with at least these components in it."""
+        return self.repository.fetch([INDEX, *(name for each in components for name in self._names(each))])
+
+    def identity(self, *components: str) -> str:
+        """A key of the components' weights and configs, whatever their location or the version that saved them."""
+        parts = []
+        for component in components:
+            names = [name for name in self._names(component) if not name.endswith(("/config.json", ".index.json"))]
+            config = self.configs.get(component, {})
+            settings = {key: value for key, value in config.items() if key[0] != "_" and not key.endswith("_version")}
+            parts.append([settings, self.repository.digests(names)])
+        return key_of(parts)
+
+    def _names(self, component: str) -> list[str]:
+        names = self.files.get(component, [])
+        if not names or (component in _WEIGHTED and not any(name.endswith(".safetensors") for name in names)):
+            raise RequestError(
+                f"The model {self.name} has no files for its {component}, or no safetensors among them. "
+                "Finish downloading it; pickled .bin weights are never loaded."
+            )
+        return names
+
+
+def open_model(model_path: str, cache: Cache) -> Model:
+    repository = open_repository(model_path, cache)
+    names = repository.names()
+    if INDEX not in names:
+        raise RequestError(
+            f"The model {model_path} has no {INDEX}, so it is not in diffusers format. For Wan, use the repository "
+            "whose name ends in -Diffusers; for a training run, its export folder."
+        )
+    config_names = {each: f"{each}/config.json" for each in _WEIGHTED if f"{each}/config.json" in names}
+    folder = repository.fetch([INDEX, *config_names.values()])
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        components = [name for name, value in index.items() if isinstance(value, list) and value and value[-1]]
+        for component, expected in _CLASSES.items():
+            if (found := index[component][-1] if component in components else None) != expected:
+                raise RequestError(f"{model_path} is not a Wan model: its {component} is {found}, not {expected}.")
+        configs = {
+            each: json.loads((folder / name).read_bytes()) for each, name in config_names.items() if each in components
+        }
+        geometry = Geometry.from_configs(configs)
+    except (json.JSONDecodeError, KeyError) as error:
+        raise RequestError(f"A config of {model_path} is missing or damaged ({error!r}). Download it again.") from None
+    used = [name for name in names if name.endswith(_USED_SUFFIXES)]
+    files = {component: [name for name in used if name.startswith(f"{component}/")] for component in components}
+    return Model(repository, index, files, configs, geometry)

@@ -1,0 +1,55 @@
+"""Loads one component of a model, by the same code for every size."""
+
+import gc
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.settings import Precision
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+for _library in (diffusers, transformers):
+    _library.utils.logging.disable_progress_bar()
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+
+
+def load_module(model: Model, component: str, precision: Precision, device: torch.device) -> Any:
+    """The component, frozen and in evaluation mode."""
+    library, name = model.index[component]
+    module_class = getattr(diffusers if library == "diffusers" else transformers, name)
+    dtype = {"torch_dtype" if library == "diffusers" else "dtype": DTYPES[precision]}
+    folder = model.fetch([component]) / component
+    try:
+        module, report = module_class.from_pretrained(
+            folder, use_safetensors=True, local_files_only=True, output_loading_info=True, **dtype
+        )
+    except (OSError, SafetensorError, ValueError) as error:
+        raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
+    if missing := sorted(report["missing_keys"]):  # both libraries would carry on with random weights
+        raise RequestError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Download the model again.")
+    return module.to(device).eval().requires_grad_(False)
+
+
+def load_tokenizer(model: Model) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(model.fetch(["tokenizer"]) / "tokenizer", local_files_only=True)
+
+
+def load_image_processor(model: Model) -> Any:
+    """Always Pillow's: the torchvision one resizes differently, and results must not depend on what is installed."""
+    folder = model.fetch(["image_processor"]) / "image_processor"
+    return transformers.CLIPImageProcessorPil.from_pretrained(folder, local_files_only=True)

@@ -1,0 +1,38 @@
+import os
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.locations import absolute
+from fastvideo_core.settings import Location, Settings
+
+TINY_MODELS = {"tiny": "t2v", "tiny-i2v": "i2v"}
+HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+def _model_location(name: str) -> str:
+    """A name that could be a relative path is a Hub id only if its first part is not a folder here."""
+    match = HUB_ID.fullmatch(name)
+    by_name = name in TINY_MODELS or (match and not os.path.isdir(match["owner"]))
+    return name if by_name and not os.path.isfile(os.path.join(name, "model_index.json")) else absolute(name)
+
+
+class ModelSettings(Settings):
+    model_path: Annotated[str, BeforeValidator(str), AfterValidator(_model_location)]
+    """A Wan model in diffusers format: a Hub id (with @revision if wanted), folder, URL or archive; or `tiny`."""
+    cache_dir: Location | None = None
+    """Where downloads and what is known about input files are kept. Default: $FVFLOW_CACHE_DIR, or ~/.cache/fvflow."""
+    seed: int = 42
+    """All randomness derives from this."""
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.cache_dir)
+
+
+def resolve_precision(precision: Precision, *, on_cuda: bool) -> Precision:
+    return precision if precision != "auto" else "bf16" if on_cuda else "fp32"

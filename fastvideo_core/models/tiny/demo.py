@@ -1,0 +1,58 @@
+"""The demo's clips and settings, and what counts as having learned them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+
+SIZE, FRAMES, FPS = 64, 17, 16
+MARGIN = 0.2
+
+
+def write_clips(location: str) -> str:
+    objects = Objects(location)
+    names = {f"{scene.texture}.{suffix}" for scene in DEMO_SCENES for suffix in ("mp4", "txt")}
+    if foreign := {name for name in objects.children() if not name.startswith(".")} - names:
+        raise RequestError(f"{location} holds other files, such as {min(foreign)}. Choose another --output-dir.")
+    for scene in DEMO_SCENES:
+        objects.write(f"{scene.texture}.mp4", encode_mp4(scene.render(FRAMES, SIZE), FPS))
+        objects.write(f"{scene.texture}.txt", scene.caption.encode())
+    return location
+
+
+def config(clips: str) -> dict[str, Any]:
+    return {
+        "model_path": "tiny",
+        "preprocess": {
+            "input": clips,
+            "max_height": SIZE,
+            "max_width": SIZE,
+            "num_frames": FRAMES,
+            "samples_per_file": 2,
+        },
+        "train": {
+            "max_train_steps": 600,
+            "train_batch_size": 4,
+            "learning_rate": 2e-3,
+            "lr_scheduler": "cosine",
+            "lr_warmup_steps": 20,
+            "training_cfg_rate": 0,
+            "mixed_precision": "no",
+            "nproc_per_node": 1,
+        },
+        "validation": {
+            "num_inference_steps": 20,
+            "guidance_scale": 1,
+            "min_ssim": 0.6,
+            "transformer_precision": "fp32",
+        },
+    }
+
+
+def has_learned(ssim: float, controls: Mapping[str, float]) -> bool:
+    return (
+        ssim >= max(controls["ssim_untrained"], controls["ssim_wrong_clip"]) + MARGIN and ssim > controls["ssim_flat"]
+    )

@@ -1,0 +1,1 @@
+"""Verdicts, buckets, what is reusable, and the shard plan."""

@@ -1,0 +1,51 @@
+"""What the driver hands to a worker, and what comes back. Neither holds a tensor."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fastvideo_core.planning.recipe import Recipe
+from fastvideo_core.planning.samples import Sample, Verdict
+from fastvideo_core.store.manifest import Shard
+from fastvideo_core.store.notes import Index
+
+
+class Donor(NamedTuple):
+    """The stored row that already holds a part."""
+
+    file: str
+    position: int
+    checksum: int
+
+
+@dataclass
+class Tally:
+    """What has happened to a job's samples so far."""
+
+    left_out: list[Verdict] = field(default_factory=list)
+    encoded: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, other: "Tally") -> None:
+        self.left_out += other.left_out
+        self.encoded.update(other.encoded)
+        self.seconds |= {name: self.seconds.get(name, 0.0) + value for name, value in other.seconds.items()}
+        self.facts |= other.facts
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    name: str
+    recipe: Recipe
+    samples: list[Sample]
+    donors: dict[str, Donor]  # by part key
+    staged: bool = False  # whether parts may be waiting in the staging area
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass(frozen=True)
+class BuiltShard:
+    shard: Shard
+    index: Index
+    tally: Tally

@@ -1,0 +1,189 @@
+"""Accounts for every sample of a run, and commits the version of the dataset that results."""
+
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from typing import Any
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.planning.jobs import BuiltShard, ShardJob, Tally
+from fastvideo_core.planning.plan import Plan
+from fastvideo_core.planning.recipe import Part
+from fastvideo_core.planning.samples import Verdict
+from fastvideo_core.planning.statistics import health_warning, latent_statistics
+from fastvideo_core.planning.survey import ENCODERS, Survey, summarise_left_out
+from fastvideo_core.settings import nearest_name
+from fastvideo_core.store import layout
+from fastvideo_core.store.cleanup import clear_committed_work
+from fastvideo_core.store.manifest import Counts, Manifest, Request, Shard
+from fastvideo_core.store.notes import Index, write_note
+from fastvideo_core.store.snapshot import IndexedShard, write_receipt
+from fastvideo_core.store.writer import Writer
+
+
+class Ledger:
+    def __init__(self, survey: Survey, plan: Plan, writer: Writer, settings: dict[str, Any]) -> None:
+        """`settings` are stored for `rerun`."""
+        self.plan, self._survey, self._writer, self._settings = plan, survey, writer, settings
+        self._objects = writer.objects
+        self._shards = {each.shard.name: each for each in plan.unchanged}
+        self._tallies: dict[str, Tally] = {}
+
+    @property
+    def open_jobs(self) -> list[ShardJob]:
+        return [job for job in self.plan.jobs if job.name not in self._shards]
+
+    def restrict(self, names: Collection[str]) -> None:
+        """Of the shards that are failed or damaged, try only these again."""
+        stored = {each.shard.name: each.shard for each in self.plan.stored.committed}
+        for name in set(names) - stored.keys():
+            raise RequestError(f"The dataset has no shard '{name}'.{nearest_name(name, stored)} See `fvflow status`.")
+        for job in self.open_jobs:
+            if job.name in stored and stored[job.name].state != "done" and job.name not in names:
+                self.fail(job, stored[job.name].error)
+
+    def shared_paths(self) -> list[str]:
+        """One of each kind of location that every worker must be able to see."""
+        files = (sample.clip.file for job in self.plan.jobs for sample in job.samples[:2] if sample.clip)
+        clips = list(dict.fromkeys((file.archive or file).url for file in files))
+        return [f"{self._objects.root}/{layout.LEASES}", self.plan.recipe.model.name, *clips[:1], *clips[-1:]]
+
+    def begin(self, *, on_cuda: bool) -> None:
+        """Record the request, so that `rerun` can finish this run if it is killed."""
+        if self._writer.manifest.last_request is None:
+            self.plan.on_device(cuda=on_cuda)
+        self._writer.commit(self._writer.manifest.model_copy(update={"unfinished": self._request(self._settings)}))
+
+    def record(self, built: BuiltShard) -> None:
+        """The flush node: check that the worker's file has arrived whole, and make its result durable."""
+        shard = built.shard
+        if shard.file and (size := self._objects.size(layout.staged(shard.file))) != shard.size:
+            raise WorkError(f"A worker wrote {shard.size} bytes for {shard.name}, but {self._objects.root} has {size}.")
+        shard = shard.model_copy(update={"index": built.index.write(self._objects)})
+        write_receipt(self._objects, shard, built.tally.facts)
+        self._survey.facts.learn(built.tally.facts)
+        self._tallies[shard.name] = built.tally
+        self._shards[shard.name] = IndexedShard(shard, built.index)
+
+    def fail(self, job: ShardJob, error: str) -> None:
+        """The shard keeps its stored file only if none of the rows in it is stale."""
+        recipe = job.recipe
+        wanted = {recipe.row_key(each, recipe.keys(each)) for each in job.samples if each.is_identified}
+        versions = [each for each in self.plan.stored.committed if each.shard.name == job.name]
+        current = [each for each in versions if each.shard.state != "damaged"]
+        current = [each for each in current if all(row.row_key in wanted for row in each.index.rows)]
+        base = current[0] if current else IndexedShard(Shard(name=job.name), Index())
+        have = {row.id for row in base.index.rows}
+        tally = replace(job.tally, left_out=list(job.tally.left_out))
+        tally.left_out += (Verdict.failed(sample, error) for sample in job.samples if sample.id not in have)
+        pending = [verdict.id for verdict in tally.left_out if verdict.verdict == "failed"]
+        shard = base.shard.model_copy(update={"state": "failed", "failed": len(pending), "error": error})
+        self._tallies[job.name] = tally
+        self._shards[job.name] = IndexedShard(shard, replace(base.index, pending=pending))
+
+    def commit(self) -> dict[str, Any]:
+        """Publish the new version, if it differs, and return the run's summary."""
+        assert not self.open_jobs
+        shards = [self._settled(self._shards[name]) for name in sorted(self._shards)]
+        shards = [each for each in shards if each.shard.rows or each.shard.failed]
+        training = [each for each in shards if not each.shard.is_validation]
+        tally = Tally(left_out=list(self._survey.screening.left_out))
+        for name, each in self._tallies.items():
+            if name != layout.VALIDATION_SHARD:
+                tally.add(each)
+        left_out = sorted(tally.left_out, key=lambda verdict: (verdict.file_name, verdict.id))
+        summary = summarise_left_out(left_out)
+        counts = Counts(
+            inputs=self._survey.screening.inputs,
+            rows=sum(each.shard.rows for each in training),
+            validation_rows=sum(each.shard.rows for each in shards if each.shard.is_validation),
+            truncated_captions=sum(each.index.truncated_captions for each in training),
+            **{name: summary[name] for name in ("rejected", "failed", "rejections")},
+        )
+        assert counts.inputs == counts.rows + counts.rejected + counts.failed, counts
+
+        previous, facts = self._writer.manifest, self._survey.facts.used
+        manifest = previous.model_copy(
+            update={
+                "request": self._request(self._settings | {"force": False}),
+                "unfinished": None,
+                "shards": [each.shard for each in shards],
+                "spares": self._spares(shards),
+                "counts": counts,
+                "latent_statistics": latent_statistics([each.index for each in training]),
+                "verdicts": write_note(self._objects, "verdicts", map(asdict, left_out)) if left_out else None,
+                "facts": write_note(self._objects, "facts", sorted(facts.items())) if facts else None,
+            }
+        )
+        if manifest != previous:
+            self._writer.commit(manifest)
+        self._writer.align()
+        stored_parts = {key for each in shards for row in each.index.rows for key in row.part_keys.values()}
+        clear_committed_work(self._writer, stored_parts)
+
+        reused = sum(row.row_key in self.plan.sound_rows for each in training for row in each.index.rows)
+        done = {"inputs": counts.inputs, "written": counts.rows - reused, "reused": reused}
+        return done | summary | self._report(self._writer.manifest, tally)
+
+    def check_outcome(self, summary: dict[str, Any]) -> None:
+        failed, shards, root = summary["failed"], summary["failed_shards"], self._objects.root
+        if failed > self.plan.recipe.settings.max_failed or layout.VALIDATION_SHARD in shards:
+            what = f"{failed} samples failed" if failed else "The validation shard failed"
+            cause = summary["examples"].get("failed") or shards[layout.VALIDATION_SHARD]
+            raise WorkError(f"{what} ({cause}). Everything else is saved. To try again: fvflow rerun {root}", summary)
+        if not summary["rows"]:
+            example = next(iter(summary["examples"].values()))
+            raise RequestError(f"Nothing in the input turned out to be usable. For example, {example}", summary)
+
+    def missing_videos(self) -> dict[str, dict[int, list[str]]]:
+        """By data file and row, the names of the trajectory videos that do not exist yet."""
+        recipe = self.plan.recipe
+        if Part.ROLLOUT not in recipe.parts or not recipe.settings.save_trajectory_videos:
+            return {}
+        existing = {f"{layout.TRAJECTORY_VIDEOS}/{name}" for name in self._objects.sizes(layout.TRAJECTORY_VIDEOS)}
+        missing: dict[str, dict[int, list[str]]] = {}
+        for each in self._shards.values():
+            for position, row in enumerate(() if each.shard.is_validation else each.index.rows):
+                folder = f"{layout.TRAJECTORY_VIDEOS}/{row.id}-{row.part_keys[Part.ROLLOUT][:8]}"
+                names = [f"{folder}/timestep_{timestep:07.2f}.mp4" for timestep in recipe.schedule.timesteps]
+                if each.shard.file and not existing.issuperset(names):
+                    missing.setdefault(each.shard.file, {})[position] = names
+        return missing
+
+    def _request(self, settings: dict[str, Any]) -> Request:
+        recipe = self.plan.recipe
+        return Request(settings=settings | {"model_path": recipe.model.name}, recipe=recipe.conventions)
+
+    def _settled(self, each: IndexedShard) -> IndexedShard:
+        """With a state and a stored index that match its pending samples."""
+        if each.shard.state == "done":
+            return each
+        index = each.index if each.shard.name in self._tallies else replace(each.index, pending=[])
+        update: dict[str, Any] = {} if index.pending else {"state": "done", "failed": 0, "error": ""}
+        return IndexedShard(each.shard.model_copy(update=update | {"index": index.write(self._objects)}), index)
+
+    def _spares(self, shards: list[IndexedShard]) -> list[Shard]:
+        """The files that this version drops, but from which a failed shard was going to take parts."""
+        failed = {each.shard.name for each in shards if each.shard.failed}
+        needed = {donor.file for job in self.plan.jobs if job.name in failed for donor in job.donors.values()}
+        needed -= {each.shard.file for each in shards}
+        return [each.shard for each in self.plan.stored.shards if each.shard.file in needed]
+
+    def _report(self, manifest: Manifest, tally: Tally) -> dict[str, Any]:
+        counts, statistics = manifest.counts, manifest.latent_statistics
+        warnings = [statistics and health_warning(statistics)]
+        if counts.truncated_captions:
+            warnings.append(f"{counts.truncated_captions} captions are longer than 512 tokens and were cut there.")
+        return {
+            "encoded": {encoder: tally.encoded[encoder] for encoder in ENCODERS},
+            "rows": counts.rows,
+            "removed": self.plan.removed,
+            "validation_rows": counts.validation_rows,
+            "truncated_captions": counts.truncated_captions,
+            "shards": len(manifest.shards),
+            "failed_shards": {shard.name: shard.error for shard in manifest.shards if shard.state != "done"},
+            "model_seconds": {name: round(seconds, 3) for name, seconds in tally.seconds.items()},
+            "output_dir": self._objects.root,
+            "version": manifest.version,
+            "verdicts": manifest.verdicts and f"{self._objects.root}/{layout.NOTES}/{manifest.verdicts}",
+            "warnings": [warning for warning in warnings if warning],
+        }

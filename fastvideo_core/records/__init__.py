@@ -1,0 +1,1 @@
+"""Schemas, the tensor codec, and rows in parquet files."""

@@ -1,0 +1,176 @@
+"""Every schema, declared once. The builder, the writer, the reader and the verifier all derive from these."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.settings import nearest_name
+
+Row = dict[str, Any]
+"""A tensor (None if absent) or a plain value under each column's name."""
+
+
+@dataclass(frozen=True)
+class TensorColumn:
+    """Stored as three parquet columns: `_bytes`, `_shape` and `_dtype`."""
+
+    name: str
+    dims: tuple[int | str, ...]  # a number is fixed; columns that share a letter must agree on it
+    optional: bool = False
+
+    @property
+    def stored_as(self) -> tuple[str, ...]:
+        return f"{self.name}_bytes", f"{self.name}_shape", f"{self.name}_dtype"
+
+
+@dataclass(frozen=True)
+class ValueColumn:
+    name: str
+    kind: type
+    default: Any = None  # None means that a value must be given
+    is_list: bool = False
+
+    @property
+    def optional(self) -> bool:
+        return self.default is not None
+
+    @property
+    def stored_as(self) -> tuple[str, ...]:
+        return (self.name,)
+
+
+Column = TensorColumn | ValueColumn
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    columns: tuple[Column, ...]
+
+    @cached_property
+    def tensors(self) -> tuple[TensorColumn, ...]:
+        return tuple(column for column in self.columns if isinstance(column, TensorColumn))
+
+    @cached_property
+    def values(self) -> tuple[ValueColumn, ...]:
+        return tuple(column for column in self.columns if isinstance(column, ValueColumn))
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(column.name for column in self.columns)
+
+    def missing_from(self, stored: Collection[str]) -> Iterator[str]:
+        """The parquet columns that this schema cannot do without, and that are not among `stored`."""
+        return (
+            name for column in self.columns if not column.optional for name in column.stored_as if name not in stored
+        )
+
+
+def _schema(name: str, *columns: Column) -> Schema:
+    return Schema(name, (ValueColumn("id", str), *columns))
+
+
+def _optional(column: TensorColumn) -> TensorColumn:
+    return replace(column, optional=True)
+
+
+def _about(media_type: str) -> tuple[ValueColumn, ...]:
+    return ValueColumn("file_name", str, ""), _CAPTION, ValueColumn("media_type", str, media_type)
+
+
+def _about_video(media_type: str = "video", fps: float = 0.0) -> tuple[ValueColumn, ...]:
+    sizes = (ValueColumn(name, int, 0) for name in ("width", "height", "num_frames"))
+    return *_about(media_type), *sizes, ValueColumn("duration_sec", float, 0.0), ValueColumn("fps", float, fps)
+
+
+_CAPTION = ValueColumn("caption", str, "")
+_LATENT = TensorColumn("vae_latent", ("C", "T", "h", "w"))
+_TEXT = TensorColumn("text_embedding", ("L", "D"))
+_CLIP = TensorColumn("clip_feature", ("P", "E"))
+_FIRST_FRAME = TensorColumn("first_frame_latent", _LATENT.dims)
+_IMAGE = TensorColumn("pil_image", (1, 3, "H", "W"), optional=True)
+_TRAJECTORY = (
+    TensorColumn("trajectory_latents", (1, "S", *_LATENT.dims)),
+    TensorColumn("trajectory_timesteps", ("S",)),
+)
+_NOISE_SEED = ValueColumn("noise_seed", int, -1)
+_VALIDATION = (
+    *_about_video("text"),
+    ValueColumn("num_inference_steps", int, 0),
+    ValueColumn("control_image_path", str, ""),
+    ValueColumn("control_video_path", str, ""),
+)
+_REFERENCE_COUNTS = ("num_latent_frames", "latent_heights", "latent_widths", "num_audio_latents")
+
+SCHEMAS = {
+    schema.name: schema
+    for schema in (
+        _schema("t2v", _LATENT, _TEXT, *_about_video()),
+        _schema("i2v", _LATENT, _TEXT, _optional(_CLIP), _FIRST_FRAME, _IMAGE, *_about_video()),
+        _schema("text_only", _TEXT, _CAPTION),
+        _schema("ode_trajectory_text_only", _TEXT, *_TRAJECTORY, *_about("text"), _NOISE_SEED),
+        _schema(
+            "ode_trajectory",
+            _LATENT,
+            _TEXT,
+            TensorColumn("image_condition_latents", _LATENT.dims, optional=True),
+            *_TRAJECTORY,
+            *_about_video(),
+            _optional(_CLIP),
+            _NOISE_SEED,
+        ),
+        _schema("t2v_validation", _TEXT, *_VALIDATION),
+        _schema("i2v_validation", _TEXT, _optional(_CLIP), _IMAGE, *_VALIDATION),
+        _schema(
+            "matrixgame2_ode_trajectory",
+            TensorColumn("mouse_cond", ("F", 2), optional=True),
+            TensorColumn("keyboard_cond", ("F", "K"), optional=True),
+            _CLIP,
+            _FIRST_FRAME,
+            _IMAGE,
+            *_TRAJECTORY,
+            *_about("video"),
+        ),
+        _schema(
+            "ref2va",
+            TensorColumn("text_embedding", ("L", 5120)),
+            TensorColumn("text_token_tags", ("L",)),
+            TensorColumn("reference_video_latent_rows", ("N", 96)),
+            TensorColumn("reference_audio_latent_rows", ("M", 32)),
+            TensorColumn("vae_latent", (24, "T", "h", "w"), optional=True),
+            TensorColumn("audio_latent", (2, 32, "A"), optional=True),
+            *_about_video(fps=24.0),
+            ValueColumn("audio_sample_rate", int, 32000),
+            ValueColumn("reference_noise_seed", int),
+            ValueColumn("reference_media_types", str, is_list=True),
+            ValueColumn("reference_has_audio", bool, is_list=True),
+            *(ValueColumn(f"reference_{name}", int, is_list=True) for name in _REFERENCE_COUNTS),
+        ),
+    )
+}
+
+# For files that do not name their schema: the first whose marks are all among the file's tensors.
+_MARKS = {
+    "ref2va": ("reference_video_latent_rows",),
+    "matrixgame2_ode_trajectory": ("trajectory_latents", "keyboard_cond"),
+    "ode_trajectory": ("trajectory_latents", "vae_latent"),
+    "ode_trajectory_text_only": ("trajectory_latents",),
+    "i2v": ("vae_latent", "first_frame_latent"),
+    "t2v": ("vae_latent",),
+    "i2v_validation": ("clip_feature",),
+}
+
+
+def schema_named(name: str) -> Schema:
+    if name not in SCHEMAS:
+        raise RequestError(
+            f"There is no schema '{name}'.{nearest_name(name, SCHEMAS)} Choose from {', '.join(SCHEMAS)}."
+        )
+    return SCHEMAS[name]
+
+
+def recognise(stored: Collection[str]) -> Schema:
+    marked = (name for name, marks in _MARKS.items() if all(f"{mark}_bytes" in stored for mark in marks))
+    return SCHEMAS[next(marked, "t2v_validation" if "width" in stored else "text_only")]

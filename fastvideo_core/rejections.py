@@ -1,0 +1,45 @@
+"""Why a sample is left out. A rejection is the input's fault: it is not retried and does not fail the run."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    NO_CAPTION = "no_caption"
+    CAPTION_TOO_LONG = "caption_too_long"
+    CAPTION_UNREADABLE = "caption_unreadable"
+    MISSING = "missing"
+    ARCHIVE_LIMIT = "archive_limit"
+    EMPTY = "empty"
+    LFS_POINTER = "lfs_pointer"
+    PLAYLIST = "playlist"
+    NOT_MEDIA = "not_media"
+    UNSUPPORTED = "unsupported"
+    NO_VIDEO = "no_video"
+    NO_INDEX = "no_index"
+    TRUNCATED = "truncated"
+    CORRUPT = "corrupt"
+    DECODER_CRASH = "decoder_crash"
+    HDR = "hdr"
+    FRAME_TOO_LARGE = "frame_too_large"
+    LOW_RESOLUTION = "low_resolution"
+    ASPECT = "aspect"
+    TOO_SHORT = "too_short"
+    TOO_LONG = "too_long"
+    DUPLICATE = "duplicate"
+    BLANK = "blank"
+    STATIC = "static"
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    reason: Reason
+    detail: str  # a sentence with the numbers and the remedy
+
+
+class RejectedError(Exception):
+    """Carries a rejection out of the code that found it."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.rejection = Rejection(reason, detail)

@@ -1,0 +1,1 @@
+"""Noise schedules, and the ODE solver that walks them."""

@@ -1,0 +1,75 @@
+"""The noise levels of a rollout, and which of its states a student needs."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from typing import TypeVar
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.rollout.settings import RolloutSettings
+
+log = logging.getLogger(__name__)
+
+Level = TypeVar("Level")
+
+_LABEL_TOLERANCE = 1.0  # some writers truncate timesteps to integers
+
+
+def shifted(level: Level, shift: float) -> Level:
+    """The sigma of a noise level in [0, 1], for a number or a tensor."""
+    return shift * level / (1 + (shift - 1) * level)  # type: ignore[operator, return-value]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    sigmas: tuple[float, ...]  # of every state, from the noise at 1 to the clean sample at 0
+    kept: tuple[int, ...]  # the states that are stored
+
+    @classmethod
+    def from_settings(cls, settings: RolloutSettings) -> "Schedule":
+        steps = settings.num_inference_steps
+        positions = {1 - Fraction(timestep / 1000).limit_denominator(10_000) for timestep in settings.student_timesteps}
+        if missed := sorted(position for position in positions if (position * steps).denominator != 1):
+            unit = math.lcm(*(position.denominator for position in positions))
+            fitting = " or ".join(str(count) for count in (steps // unit * unit, (steps // unit + 1) * unit) if count)
+            timesteps = ", ".join(f"{float(1000 * (1 - position)):g}" for position in missed)
+            raise RequestError(
+                f"A rollout of {steps} steps misses the student's timesteps {timesteps}. "
+                f"Use --num-inference-steps {fitting}."
+            )
+        student = sorted(int(position * steps) for position in positions)
+        kept = range(steps + 1) if settings.keep_states == "all" else (*student, steps)
+        return cls(tuple(shifted(1 - step / steps, settings.flow_shift) for step in range(steps + 1)), tuple(kept))
+
+    @property
+    def timesteps(self) -> list[float]:
+        """Of the stored states."""
+        return [1000 * self.sigmas[state] for state in self.kept]
+
+
+def student_states(
+    timesteps: Sequence[float], student_timesteps: Sequence[float] = (1000, 750, 500, 250), flow_shift: float = 5.0
+) -> list[int]:
+    """Where the student's states, and then the clean sample, are among a row's `trajectory_timesteps`."""
+    stored = [float(timestep) for timestep in timesteps]
+    states = []
+    for wanted in (*(1000 * shifted(timestep / 1000, flow_shift) for timestep in student_timesteps), 0.0):
+        distances = [abs(timestep - wanted) for timestep in stored]
+        state = distances.index(min(distances))
+        if distances[state] > _LABEL_TOLERANCE:
+            if wanted != 1000 or stored[state] < 990:
+                raise RequestError(
+                    f"The trajectory has no state at timestep {wanted:.2f}; the nearest is {stored[state]:.2f}. "
+                    "Use the student timesteps and the shift that it was rolled out for."
+                )
+            _notice_lost_noise(round(stored[state], 2))
+        states.append(state)
+    return states
+
+
+@cache
+def _notice_lost_noise(timestep: float) -> None:
+    log.warning("These trajectories lack their starting noise; the state at timestep %s stands in for it.", timestep)

@@ -1,0 +1,42 @@
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from fastvideo_core.models.settings import Precision
+from fastvideo_core.settings import CommaSeparated, Settings
+
+# Published with Wan2.1 by its authors, and the one that their models were tuned with.
+WAN_NEGATIVE_PROMPT = (
+    "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "
+    "overall gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly "
+    "drawn hands, poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, messy "
+    "background, three legs, many people in the background, walking backwards"
+)
+
+Timestep = Annotated[float, Field(gt=0, le=1000)]
+
+
+class GuidanceSettings(Settings):
+    guidance_scale: NonNegativeFloat = 6.0
+    """Classifier-free guidance. At 1 the negative prompt is not used."""
+    negative_prompt: str = WAN_NEGATIVE_PROMPT
+    """What guidance steers away from."""
+    transformer_precision: Precision = "auto"
+    """The transformer's precision when sampling; auto is bf16 on CUDA and fp32 on a CPU."""
+    text_encoder_precision: Precision = "auto"
+    """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
+
+
+class RolloutSettings(GuidanceSettings):
+    num_inference_steps: PositiveInt = 48
+    """Euler steps in a rollout."""
+    flow_shift: PositiveFloat = 5.0
+    """How far the rollout's steps crowd towards high noise."""
+    student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated, Field(min_length=1)] = (1000, 750, 500, 250)
+    """The student's timesteps before the shift. The rollout must pass through each."""
+    keep_states: Literal["student", "all"] = "student"
+    """Store the student's states and the clean sample, or every state, which FastVideo's trainer needs."""
+    block_frames: PositiveInt = 3
+    """Latent frames in a block of the causal student. A trajectory must be a whole number of blocks."""
+    save_trajectory_videos: bool = False
+    """Also decode each stored state to an mp4 in trajectory_videos/."""

@@ -1,0 +1,75 @@
+"""The teacher's guided velocity, and Euler's method along it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.models.latents import pad_text, with_mask
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import load_module
+from fastvideo_core.models.settings import Precision
+from fastvideo_core.rollout.schedule import Schedule
+
+Velocity = Callable[[Tensor, float], Tensor]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    text: Tensor  # [L, D]
+    negative_text: Tensor | None  # None without guidance
+    first_frame: Tensor | None  # normalised [C, t, h, w]
+    image_features: Tensor | None  # [tokens, D]
+
+
+def euler(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
+    """The kept states, stacked. State i is the one at sigma i, before step i."""
+    state, kept = noise, []
+    for index, (sigma, following) in enumerate(pairwise(schedule.sigmas)):
+        if index in schedule.kept:
+            kept.append(state.cpu())
+        state = state + (following - sigma) * velocity(state, sigma)
+    return torch.stack([*kept, state.cpu()])
+
+
+class Teacher:
+    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+        self._geometry, self._device = model.geometry, device
+        self._experts = [load_module(model, name, precision, torch.device("cpu")) for name in model.transformers]
+        self._boundary = model.index.get("boundary_ratio") or 0.0
+
+    @torch.inference_mode()
+    def roll_out(self, noise: Tensor, conditions: Conditions, schedule: Schedule, guidance: float) -> Tensor:
+        """From noise [C, t, h, w], the kept states [S, C, t, h, w] in float32."""
+        texts = [conditions.text] if conditions.negative_text is None else [conditions.text, conditions.negative_text]
+        texts = [pad_text(text)[None].to(self._device) for text in texts]
+        extra, image = [], None
+        if conditions.first_frame is not None:
+            extra = [with_mask(conditions.first_frame[None].to(self._device, torch.float32), self._geometry)]
+        if conditions.image_features is not None:
+            image = conditions.image_features[None].to(self._device)
+
+        def velocity(state: Tensor, sigma: float) -> Tensor:
+            expert = self._expert_at(sigma)
+            dtype = expert.patch_embedding.weight.dtype
+            inputs = torch.cat([state[None], *extra], dim=1).to(dtype)
+            timestep = torch.tensor([1000 * sigma], device=self._device)
+            features = None if image is None else image.to(dtype)
+            outputs: list[Tensor] = [
+                expert(inputs, timestep, text.to(dtype), features).sample[0].float() for text in texts
+            ]
+            return outputs[0] if len(outputs) == 1 else outputs[1] + guidance * (outputs[0] - outputs[1])
+
+        return euler(velocity, noise.to(self._device), schedule)
+
+    def _expert_at(self, sigma: float) -> Any:
+        """Only the expert at work is on the device: two of 14B parameters do not fit beside their activations."""
+        expert = self._experts[0 if sigma >= self._boundary - 1e-9 else -1]
+        if expert.device.type != self._device.type:
+            for other in self._experts:
+                other.to("cpu")
+            expert.to(self._device)
+        return expert

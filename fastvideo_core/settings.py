@@ -1,0 +1,91 @@
+"""The base of every settings model. One field gives the flag, the YAML key and the Prefect form field."""
+
+import difflib
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.locations import absolute
+
+log = logging.getLogger(__name__)
+
+
+def _split_commas(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [part.strip() for item in values for part in str(item).split(",") if part.strip()]
+
+
+Location = Annotated[str, BeforeValidator(str), AfterValidator(absolute)]
+CommaSeparated = BeforeValidator(_split_commas)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True, allow_inf_nan=False
+    )
+
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names for fields, as FastVideo spells them."""
+    inert: ClassVar[frozenset[str]] = frozenset()
+    """FastVideo's settings that are accepted, with a notice that they do nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        values = {cls.field_name(str(key)): value for key, value in given.items()}
+        for name in sorted(values.keys() & cls.inert):
+            notice_inert(name)
+            del values[name]
+        cls.check_keys(values)
+        return values
+
+    @classmethod
+    def check_keys(cls, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in cls.model_fields:
+                raise ValueError(f"there is no setting '{name}'.{nearest_name(name, cls.model_fields)}")
+
+    @classmethod
+    def field_name(cls, key: str) -> str:
+        name = key.replace("-", "_")
+        return cls.aliases.get(name, name)
+
+    @classmethod
+    def part_of(cls, wider: "Settings") -> Self:
+        """Just this model's fields, from a model that extends it."""
+        return cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields})
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise RequestError(explain(error)) from None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def notice_inert(name: str) -> None:
+    log.warning("%s is accepted for FastVideo's sake and does nothing.", flag(name))
+
+
+def nearest_name(name: str, names: Iterable[str]) -> str:
+    return "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, list(names), 1, 0.4))
+
+
+def explain(error: ValidationError) -> str:
+    """One sentence for each invalid setting."""
+    sentences = []
+    for problem in error.errors():
+        where = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        what = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        sentence = f"Invalid {where}: {what}" if where else f"Invalid settings: {what}"
+        sentences.append(sentence if sentence.endswith("?") else f"{sentence}.")
+    return " ".join(sentences)

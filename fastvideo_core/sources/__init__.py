@@ -1,0 +1,1 @@
+"""Dataset layouts, read as one stream of entries."""

@@ -1,0 +1,61 @@
+"""Turns the paths that a table or list names into entries."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.locations import absolute, is_local, redact, scheme
+from fastvideo_core.rejections import Reason, Rejection
+from fastvideo_core.sources.entry import Entry
+from fastvideo_core.sources.text import storable
+
+_DRIVE = re.compile(r"[A-Za-z]:/")
+
+
+def archive_limit(why: str) -> Rejection:
+    return Rejection(Reason.ARCHIVE_LIMIT, f"{why}, past the limit. Unpack the archive yourself if that is right.")
+
+
+def listed_entries(folder: Folder, listed: Sequence[tuple[str, tuple[str, ...]]]) -> list[Entry]:
+    """One entry for each (path, captions). A path is relative to `folder`, absolute, or a URL."""
+    paths = [_tidy(path, folder) for path, _ in listed]
+    elsewhere = list({path for path in paths if scheme(path) or path.startswith("/")})
+    found: dict[str, tuple[str, File]] = {
+        path: (redact(path), file) for path, file in zip(elsewhere, concurrently(stat, elsewhere), strict=True) if file
+    }
+    found |= folder.find(path for path in paths if path and not scheme(path) and not path.startswith("/"))
+    refused = folder.refused
+    entries = []
+    for path, (_, captions) in zip(paths, listed, strict=True):
+        if path in found:
+            name, file = found[path]
+            entries.append(Entry(storable(name), captions, file))
+        else:
+            problem = archive_limit(refused[path]) if path in refused else _missing(path)
+            entries.append(Entry(storable(redact(path)), captions, problem=problem))
+    return entries
+
+
+def _tidy(path: str, folder: Folder) -> str:
+    """Forward slashes, and relative to `folder` where possible, so that ids do not depend on where it lives."""
+    path = path.strip()
+    if len(path) > 1 and path[0] == path[-1] == '"':  # as Explorer's "Copy as path" gives it
+        path = path[1:-1]
+    if scheme(path) == "file":
+        path = absolute(path)
+    if scheme(path):
+        return path.removeprefix(folder.location + "/") if "?" not in path and "%" not in path else path
+    path = posixpath.normpath(path.replace("\\", "/")) if path else ""
+    if path.startswith("/") and folder.members is None and is_local(folder.location):
+        return posixpath.relpath(path, folder.location)
+    return path
+
+
+def _missing(path: str) -> Rejection:
+    if not path:
+        return Rejection(Reason.MISSING, "The row names no file. Fill in its path or remove the row.")
+    remedy = "Paths from a Windows drive must be made relative." if _DRIVE.match(path) else "Check --media-root."
+    return Rejection(Reason.MISSING, f"The file is listed but is not there. {remedy}")

@@ -1,0 +1,31 @@
+import codecs
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from fastvideo_core.settings import Location, Settings
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class SourceSettings(Settings):
+    input: Annotated[list[Location], BeforeValidator(_as_list), Field(min_length=1)]
+    """The samples: a folder, table, merge.txt, prompt file or archive, as a path, URL or glob. May be repeated."""
+    path_column: str | None = None
+    """The table column that names each video or image, if it has an unusual name."""
+    caption_column: str | None = None
+    """The table column that holds the captions, if it has an unusual name."""
+    media_root: Location | None = None
+    """The folder that the paths in a table or list are relative to, if it is not the file's own."""
+    text_encoding: str | None = None
+    """The encoding of text files that are neither Unicode nor Windows-1252, such as shift_jis or cp1251."""
+
+    @field_validator("text_encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(name).name
+        except LookupError:
+            raise ValueError(f"Python knows no encoding '{name}'; try shift_jis, gbk, cp1251 or mac_roman") from None

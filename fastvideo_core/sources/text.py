@@ -1,0 +1,75 @@
+"""Text files in the encodings that editors and spreadsheets really use."""
+
+import codecs
+import json
+import re
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+# What another legacy encoding looks like when read as Windows-1252: long runs of accents, a capital in the middle
+# of a word, or signs that prose does not put against a letter.
+_NOT_WESTERN = re.compile(
+    r"[^\x00-\x7f\xa0‘’“”–—…«»]{4}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[^\W\d][ƒ†‡ˆ‰˜¤¦¨¬¯¸±]|[ƒˆ˜¤¦¨¬¯¸]\w|[a-z][‚„¢£¥¹³][a-z]"
+)
+
+
+def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
+    """The text, with `\\n` line ends. `encoding` applies only where the bytes are not Unicode."""
+    unicode = next((codec for bom, codec in _BOMS if data.startswith(bom)), None) or _unmarked_utf16(data)
+    try:
+        text = data.decode(unicode or "utf-8")
+    except UnicodeDecodeError:
+        if unicode not in (None, "utf-8"):
+            raise RequestError(f"{name} starts as {unicode} but is cut short or damaged. Save it again.") from None
+        lines = data.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
+        text = "".join(_decode_line(line, f"{name}, line {at}", encoding) for at, line in enumerate(lines, 1))
+    if "\x00" in text.rstrip("\x00"):
+        raise RequestError(f"{name} is not text, or is UTF-16 without a byte order mark. Save it as UTF-8.")
+    # A byte order mark also turns up inside files that were joined, and DOS tools end a file with Ctrl-Z.
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x00\x1a")
+
+
+def _unmarked_utf16(data: bytes) -> str | None:
+    head = data[:4096]
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if len(data) % 2 or max(even, odd) < max(1, len(head) / 4):
+        return None
+    return "utf-16-le" if odd > even else "utf-16-be"
+
+
+def _decode_line(line: bytes, where: str, encoding: str | None) -> str:
+    """Line by line, since a file that two programs appended to can hold two encodings."""
+    for codec in (encoding,) if encoding else ("utf-8", "cp1252"):
+        try:
+            text = line.decode(codec)
+        except UnicodeDecodeError:
+            continue
+        if encoding or codec == "utf-8" or not _NOT_WESTERN.search(text):
+            return text
+    raise RequestError(
+        f"{where} is not {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save the file as UTF-8, or name its "
+        "encoding with --text-encoding (such as cp1252, cp1251, shift_jis, gbk or mac_roman)."
+    )
+
+
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        where = f"{name}, line {first_line + error.lineno - 1}, column {error.colno}"
+        raise RequestError(f"{where} is not valid JSON ({error.msg}). Mend it there.") from None
+    except RecursionError:
+        raise RequestError(f"{name} is nested too deeply to be a list of samples.") from None
+
+
+def storable(text: str) -> str:
+    """Replace the lone surrogates of undecodable file names and half emoji, which parquet cannot hold."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()

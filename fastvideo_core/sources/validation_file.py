@@ -1,0 +1,72 @@
+"""A validation file: prompts, each with an optional image or video and its own sampling settings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.file import stat
+from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.locations import name_of, parent
+from fastvideo_core.sources import columns
+from fastvideo_core.sources.entry import Document, Entry, Reader
+from fastvideo_core.sources.listed import listed_entries
+from fastvideo_core.sources.settings import SourceSettings
+from fastvideo_core.sources.tables import read_table
+
+_PATHS = ("image_path", "video_path", "control_image_path", "control_video_path")
+_NUMBERS = ("height", "width", "num_frames", "num_inference_steps")
+
+
+@dataclass(frozen=True)
+class ValidationRow:
+    where: str  # the file and row, for messages
+    caption: str
+    image_path: Entry | None = None
+    video_path: Entry | None = None
+    control_image_path: Entry | None = None
+    control_video_path: Entry | None = None
+    height: int | None = None
+    width: int | None = None
+    num_frames: int | None = None
+    num_inference_steps: int | None = None
+
+
+def read_validation_file(location: str, cache: Cache, text_encoding: str | None = None) -> list[ValidationRow]:
+    """Every row must be usable: a validation set that silently shrank would change what its score means."""
+    if (file := stat(location)) is None:
+        raise RequestError(f"The validation file {location} does not exist. Check --validation-dataset-file.")
+    document = Document(name_of(location), file, Folder(parent(location)))
+    reader = Reader(SourceSettings(input=[location], text_encoding=text_encoding), cache)
+    rows = read_table(document, reader, (*columns.CAPTION_COLUMNS, *_PATHS, *_NUMBERS))
+    if not rows:
+        raise RequestError(f"{document.name} has no rows. Add at least one with a caption.")
+    paths = list({str(path) for row in rows for column in _PATHS if (path := columns.first_filled(row, [column]))})
+    entries = dict(zip(paths, listed_entries(document.folder, [(path, ()) for path in paths]), strict=True))
+    return [_parse(row, f"{document.name}, row {number}", entries) for number, row in enumerate(rows, 1)]
+
+
+def _parse(row: dict[str, Any], where: str, entries: dict[str, Entry]) -> ValidationRow:
+    captions = columns.captions_in(columns.first_filled(row, columns.CAPTION_COLUMNS), where)
+    if not captions:
+        raise RequestError(f"{where} has no caption. Give it one in the column 'caption'.")
+    fields: dict[str, Any] = {}
+    for column in _PATHS:
+        if path := columns.first_filled(row, [column]):
+            fields[column] = entry = entries[str(path)]
+            if entry.file is None:
+                raise RequestError(f"{where}: {entry.file_name} does not exist. Paths are relative to the file.")
+    if "image_path" in fields and "video_path" in fields:
+        raise RequestError(f"{where} has both an image_path and a video_path. Keep one.")
+    for column in _NUMBERS:
+        if (value := columns.first_filled(row, [column])) is not None and value == value:
+            fields[column] = _whole_number(value, f"{where}: {column}")
+    return ValidationRow(where, captions[0], **fields)
+
+
+def _whole_number(value: Any, what: str) -> int:
+    """Spreadsheets and pandas write 480 as 480.0 or 480,00."""
+    whole, _, fraction = str(value).strip().lstrip("'+").replace(",", ".").partition(".")
+    if not (whole.isdecimal() and int(whole) > 0) or fraction not in ("", "0", "00"):
+        raise RequestError(f"{what} is {value!r}. It must be a positive whole number, without separators.")
+    return int(whole)

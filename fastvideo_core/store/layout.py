@@ -1,0 +1,77 @@
+"""Where things are within a dataset's folder."""
+
+import re
+import secrets
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from fastvideo_core.files.folder import OWN_FOLDER
+from fastvideo_core.files.objects import Objects
+
+TRAINING = "combined_parquet_dataset"
+VALIDATION = "validation_parquet_dataset"
+TRAJECTORY_VIDEOS = "trajectory_videos"
+
+MANIFESTS = f"{OWN_FOLDER}/manifests"
+LEASES = f"{OWN_FOLDER}/leases"
+NOTES = f"{OWN_FOLDER}/notes"
+RETIRED = f"{OWN_FOLDER}/retired"
+STAGED = f"{OWN_FOLDER}/staged"
+STAGED_SHARDS = f"{STAGED}/shards"
+STAGED_PARTS = f"{STAGED}/parts"
+RECEIPTS = f"{STAGED}/receipts"
+
+VALIDATION_SHARD = "validation"
+FASTVIDEO_FILE_LIST = "map_style_cache/file_info.pkl"
+
+_DATA_FILE = re.compile(rf"((?:shard-\d+|{VALIDATION_SHARD})-[0-9a-f]{{12}})\.parquet")
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05d}"
+
+
+def new_file(shard: str) -> str:
+    """A data file's name is never used twice, so its bytes never change."""
+    return f"{shard}-{secrets.token_hex(6)}"
+
+
+def file_of(name: str) -> str | None:
+    """The data file that a name in a live folder stands for, or None if it is not one of ours."""
+    match = _DATA_FILE.fullmatch(name)
+    return match[1] if match else None
+
+
+def live(file: str) -> str:
+    return f"{VALIDATION if file.startswith(VALIDATION_SHARD) else TRAINING}/{file}.parquet"
+
+
+def staged(file: str) -> str:
+    return f"{STAGED_SHARDS}/{file}.data"
+
+
+def retired(file: str) -> str:
+    return f"{RETIRED}/{file}.data"
+
+
+def places(file: str) -> Iterator[str]:
+    """A file moves from staged to live to retired. Looking in that order finds it even while it moves."""
+    yield from (live(file), staged(file), live(file), retired(file))
+
+
+def open_data(objects: Objects, file: str) -> BinaryIO:
+    for name in places(file):
+        try:
+            return objects.open(name)
+        except FileNotFoundError:
+            continue
+    raise FileNotFoundError(f"{objects.root}/{live(file)} is gone; it was deleted, or `fvflow gc` removed its version")
+
+
+def numbered(folder: str, number: int) -> str:
+    return f"{folder}/{number:08d}.json"
+
+
+def newest(objects: Objects, folder: str) -> int:
+    """The highest number in a folder of numbered files, or 0."""
+    return max((int(name[:-5]) for name in objects.children(folder) if re.fullmatch(r"\d+\.json", name)), default=0)

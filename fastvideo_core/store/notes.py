@@ -1,0 +1,66 @@
+"""Notes are what a manifest refers to without holding: shard indexes, verdicts and facts. Each is named by content."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fastvideo_core.errors import WorkError
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.store import layout
+
+
+class DamagedNoteError(WorkError):
+    pass
+
+
+def write_note(objects: Objects, kind: str, lines: Iterable[Any]) -> str:
+    data = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+    name = _name(kind, data)
+    objects.write(f"{layout.NOTES}/{name}", data)
+    return name
+
+
+def read_note(objects: Objects, name: str) -> list[Any]:
+    try:
+        data = objects.read(f"{layout.NOTES}/{name}")
+    except FileNotFoundError:
+        raise DamagedNoteError(f"{layout.NOTES}/{name} is missing") from None
+    if _name(name.partition("-")[0], data) != name:
+        raise DamagedNoteError(f"{layout.NOTES}/{name} does not match its checksum")
+    lines: list[Any] = json.loads(b"[" + data.rstrip().replace(b"\n", b",") + b"]")
+    return lines
+
+
+def _name(kind: str, data: bytes) -> str:
+    return f"{kind}-{hashlib.sha256(data).hexdigest()[:24]}.jsonl"
+
+
+class IndexRow(NamedTuple):
+    id: str
+    row_key: str  # of the whole row
+    input_key: str  # of the clip and caption that it was made from
+    part_keys: dict[str, str]
+    part_checksums: dict[str, int]  # CRC-32 of each part's bytes, checked before it is reused
+
+
+@dataclass(frozen=True)
+class Index:
+    """What a shard's file holds, row by row."""
+
+    rows: list[IndexRow] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)  # the ids of its failed samples
+    truncated_captions: int = 0
+    latent_count: int = 0  # values per channel, with their sums and sums of squares, after normalisation
+    latent_sums: list[float] = field(default_factory=list)
+    latent_squares: list[float] = field(default_factory=list)
+
+    def write(self, objects: Objects) -> str:
+        header = {name: value for name, value in vars(self).items() if name != "rows"}
+        return write_note(objects, "index", [header, *self.rows])
+
+    @classmethod
+    def read(cls, objects: Objects, name: str) -> "Index":
+        header, *rows = read_note(objects, name)
+        return cls([IndexRow(*row) for row in rows], **header)

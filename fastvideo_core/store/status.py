@@ -1,0 +1,52 @@
+"""The state of a dataset, from its manifest and a few listings."""
+
+from typing import Any
+
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.store import layout
+from fastvideo_core.store.lease import current_holder
+from fastvideo_core.store.manifest import existing_manifest
+from fastvideo_core.store.writer import Misalignment
+
+
+def dataset_status(location: str) -> dict[str, Any]:
+    objects = Objects(location)
+    manifest = existing_manifest(objects)
+    holder = current_holder(objects)[1]
+    misalignment = Misalignment.of(objects, manifest)
+    recipe = manifest.request.recipe if manifest.request else {}
+    warnings = [f"FastVideo would miss {layout.live(file)}. Run `fvflow rerun`." for file in misalignment.absent]
+    warnings += [
+        f"FastVideo would read the old {layout.live(file)}. Run `fvflow rerun`." for file in misalignment.superseded
+    ]
+    warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in misalignment.stray]
+    warnings += fastvideo_hazards(recipe)
+    return {
+        "output_dir": location,
+        "state": "running" if holder.is_active else "complete" if manifest.is_complete else "incomplete",
+        "version": manifest.version,
+        "committed_at": manifest.committed_at,
+        "unfinished": manifest.unfinished is not None,
+        "schema": recipe.get("schema"),
+        **manifest.counts.model_dump(),
+        "bytes": sum(shard.size for shard in manifest.shards),
+        "shards": [shard.model_dump(include={"name", "state", "rows", "failed", "error"}) for shard in manifest.shards],
+        "staged_shards": sum(name.endswith(".json") for name in objects.children(layout.RECEIPTS)),
+        "verdicts": manifest.verdicts and f"{location}/{layout.NOTES}/{manifest.verdicts}",
+        "latent_statistics": manifest.latent_statistics and manifest.latent_statistics.model_dump(),
+        "recipe": recipe,
+        "fastvideo_ready": not warnings,
+        "warnings": warnings[:20],
+    }
+
+
+def fastvideo_hazards(recipe: dict[str, Any]) -> list[str]:
+    """Conventions that FastVideo cannot see, and would silently get wrong."""
+    hazards = []
+    if recipe.get("storage_dtype") == "bfloat16":
+        hazards.append("FastVideo reads only float32, and these tensors are bfloat16.")
+    if recipe.get("latents_normalized"):
+        hazards.append("FastVideo would normalise these latents a second time.")
+    if recipe.get("keep_states") == "student":
+        hazards.append("FastVideo's ODE trainer needs --keep-states all.")
+    return hazards

@@ -1,0 +1,114 @@
+"""The one process that may change a dataset: it commits manifests and brings the folder in line with them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.store import layout
+from fastvideo_core.store.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
+from fastvideo_core.store.manifest import Manifest, read_manifest
+
+
+def check_writable(objects: Objects) -> None:
+    """Refuse, without writing anything, a folder that is someone else's or that another run is writing to."""
+    if objects.local and os.path.isfile(objects.root):
+        raise RequestError(f"{objects.root} is a file. Choose a new or empty folder as --output-dir.")
+    children = objects.children()
+    if OWN_FOLDER not in children and (foreign := [name for name in children if not is_clutter(name)]):
+        raise RequestError(
+            f"{objects.root} holds files that fvflow did not write ({', '.join(foreign[:3])}), and they are never "
+            "overwritten. Choose a new or empty --output-dir."
+        )
+    refuse_if_held(objects, current_holder(objects)[1])
+
+
+@dataclass(frozen=True)
+class Misalignment:
+    """How the live folders differ from a manifest."""
+
+    absent: list[str]  # data files that should be live
+    superseded: list[str]  # data files that should not
+    stray: list[str]  # parquet files that are not ours
+
+    @classmethod
+    def of(cls, objects: Objects, manifest: Manifest) -> "Misalignment":
+        found = {
+            f"{folder}/{name}": layout.file_of(name)
+            for folder in (layout.TRAINING, layout.VALIDATION)
+            for name in objects.sizes(folder)
+            if name.endswith(".parquet")
+        }
+        ours = {file for name, file in found.items() if file and layout.live(file) == name}
+        stray = found.keys() - {layout.live(file) for file in ours}
+        return cls(sorted(manifest.files.keys() - ours), sorted(ours - manifest.files.keys()), sorted(stray))
+
+
+class Writer:
+    def __init__(self, objects: Objects, lease: Lease) -> None:
+        self.objects, self.lease = objects, lease
+        self.manifest = read_manifest(objects)
+        # Using up the next version number is what stops a paused predecessor from committing when it wakes.
+        while lease.taken_over and not self._create(self.manifest):
+            self.manifest = read_manifest(objects)
+
+    def commit(self, manifest: Manifest) -> None:
+        if not self._create(manifest):
+            raise self._displaced()
+
+    def align(self) -> None:
+        """Move data files until the live folders hold exactly the manifest's. Nothing is deleted."""
+        self.check_lease()
+        misalignment = Misalignment.of(self.objects, self.manifest)
+        if misalignment.absent or misalignment.superseded:
+            self._forget_fastvideo_file_lists()
+            concurrently(self._retire, misalignment.superseded)
+            concurrently(self._publish, misalignment.absent)
+            self._forget_fastvideo_file_lists()
+
+    def check_lease(self) -> None:
+        if not self.lease.is_held():
+            raise self._displaced()
+
+    def _create(self, manifest: Manifest) -> bool:
+        self.check_lease()
+        version, now = self.manifest.version + 1, datetime.now(UTC).isoformat(timespec="seconds")
+        manifest = manifest.model_copy(
+            update={"version": version, "committed_at": now, "committed_by": self.lease.token}
+        )
+        created = self.objects.create(layout.numbered(layout.MANIFESTS, version), manifest.model_dump_json().encode())
+        if created:
+            self.manifest = manifest
+        return created
+
+    def _displaced(self) -> WorkError:
+        return WorkError(
+            f"Another run took over {self.objects.root} while this one was paused or cut off, so this one committed "
+            "nothing more. See `fvflow status`."
+        )
+
+    def _retire(self, file: str) -> None:
+        self.objects.move(layout.live(file), layout.retired(file))
+
+    def _publish(self, file: str) -> None:
+        # A file that is nowhere is left for `verify` and the next plan to report.
+        if source := next(
+            (name for name in (layout.staged(file), layout.retired(file)) if self.objects.size(name)), None
+        ):
+            self.objects.move(source, layout.live(file))
+
+    def _forget_fastvideo_file_lists(self) -> None:
+        for folder in ("", f"{layout.TRAINING}/", f"{layout.VALIDATION}/"):
+            self.objects.delete(folder + layout.FASTVIDEO_FILE_LIST)
+
+
+@contextmanager
+def open_writer(objects: Objects, lease_seconds: float = DEFAULT_SECONDS) -> Iterator[Writer]:
+    check_writable(objects)
+    with Lease(objects, lease_seconds) as lease:
+        yield Writer(objects, lease)

@@ -1,0 +1,1 @@
+"""The torchrun entry point and its parts."""

@@ -1,0 +1,93 @@
+"""The `fvflow` command: its output, its errors and its exit status."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
+
+from cyclopts import CycloptsError
+from pydantic import ValidationError
+
+from fastvideo_core.errors import FvflowError, RequestError, WorkError
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.settings import explain
+from flows.arguments import normalised
+from flows.commands import COMMANDS, app
+from flows.summaries import Summary
+from tasks.progress import console
+from tasks.quiet import turn_off_telemetry
+
+_INTERRUPTED = 130
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(f"note: {record.getMessage()}", style="yellow")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    tokens = list(sys.argv[1:] if arguments is None else arguments)
+    as_json, verbose = "--json" in tokens, "--verbose" in tokens
+    tokens = [token for token in tokens if token not in ("--json", "--verbose")]
+    turn_off_telemetry()
+    _set_up_logging(verbose=verbose)
+    command = COMMANDS.get(tokens[0]) if tokens else None
+
+    summary: Summary | None
+    try:
+        summary, status = _execute(normalised(tokens, command.settings) if command else tokens, verbose=verbose), 0
+    except FvflowError as error:
+        summary, status = error.summary | {"error": str(error)}, error.exit_status
+    except KeyboardInterrupt:
+        summary, status = {"error": "Interrupted. Finished shards are kept; run the command again."}, _INTERRUPTED
+    if summary is None:  # help or the version was shown
+        return status
+
+    if as_json:
+        print(json.dumps(summary))
+    elif command:
+        with suppress(KeyError):  # a run that failed early has only part of its summary
+            for line in command.describe(summary):
+                print(line, flush=True)
+    for warning in summary.get("warnings", []):
+        console.print(f"warning: {warning}", style="yellow")
+    if status:
+        console.print(f"error: {summary['error']}", style="red")
+    return status
+
+
+def _execute(tokens: list[str], *, verbose: bool) -> Summary | None:
+    try:
+        function, bound, _ = app.parse_args(tokens, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        raise RequestError(
+            explain(error.__cause__) if isinstance(error.__cause__, ValidationError) else str(error)
+        ) from None
+    if function.__name__ not in COMMANDS:
+        function(*bound.args, **bound.kwargs)
+        return None
+    try:
+        with redirect_stdout(sys.stderr):
+            summary: Summary = function(*bound.args, **bound.kwargs)
+    except Exception as error:
+        if verbose:
+            console.print_exception()
+        if is_storage_error(error):
+            raise WorkError(f"{describe(error)}. Check the storage and your access to it, then run again.") from None
+        raise
+    return summary
+
+
+def _set_up_logging(*, verbose: bool) -> None:
+    ours = logging.getLogger("fastvideo_core")
+    ours.handlers, ours.propagate = [_Notices()], False
+    if not verbose:  # Prefect's log lines and tracebacks still reach its server
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+
+
+def entry_point() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(main())

@@ -1,0 +1,183 @@
+"""The commands. Each imports what it needs only when it runs, so that the others start quickly."""
+
+import importlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from fastvideo_core import __version__
+from fastvideo_core.errors import WorkError
+from fastvideo_core.files.locations import absolute
+from fastvideo_core.settings import Settings
+from fastvideo_core.training.settings import TrainSettings
+from flows import summaries
+from flows.settings import DemoSettings, PipelineSettings, PreprocessSettings, RerunSettings, ValidateSettings
+from flows.summaries import Summary
+from tasks.settings import ClusterSettings
+
+Flags = Parameter(name="*")
+
+app = App(
+    name="fvflow",
+    help="From videos and captions to a fine-tuned, validated Wan model.",
+    help_epilogue="Every command takes --json, to print one JSON object, and --verbose, for logs and tracebacks.",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    describe: Callable[[Summary], Iterator[str]]
+    settings: type[Settings]
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def _command(describe: Callable[[Summary], Iterator[str]], settings: type[Settings] = Settings) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        COMMANDS[function.__name__] = Command(describe, settings)
+        return app.command(function, sort_key=len(COMMANDS))
+
+    return register
+
+
+def _run_flow(module: str, name: str, settings: Settings) -> Summary:
+    from tasks.prefect_server import prefect_server
+
+    with prefect_server():
+        summary: Summary = getattr(importlib.import_module(f"flows.{module}"), name)(settings)
+    return summary
+
+
+@_command(summaries.pipeline, DemoSettings)
+def demo(*, settings: Annotated[DemoSettings | None, Flags] = None) -> Summary:
+    """Run the whole DAG on the tiny model, offline."""
+    return _run_flow("demo", "demo", settings or DemoSettings())
+
+
+@_command(summaries.pipeline)
+def run(config: Path, /) -> Summary:
+    """Run the whole DAG from one YAML file."""
+    from fastvideo_core.sources.validation_file import read_validation_file
+
+    settings = PipelineSettings.from_file(config)
+    if file := settings.validation.validation_dataset_file:  # better now than after the training
+        read_validation_file(file, settings.cache)
+    return _run_flow("pipeline", "pipeline", settings)
+
+
+@_command(summaries.plan, PreprocessSettings)
+def plan(*, settings: Annotated[PreprocessSettings, Flags], verdicts: Path | None = None) -> Summary:
+    """Say what preprocess would keep, reject and reuse, without loading weights or writing to the output.
+
+    Parameters
+    ----------
+    verdicts
+        Write one JSON line for each sample to this file.
+    """
+    from fastvideo_core.models.model import open_model
+    from fastvideo_core.planning.guards import check_usable
+    from fastvideo_core.planning.survey import Survey, check_settings
+    from fastvideo_core.sources.detect import read_entries
+    from tasks.progress import Bar
+
+    model = open_model(settings.model_path, settings.cache)
+    check_settings(settings, model)
+    with Bar("filter") as bar:
+        survey = Survey(settings, model, read_entries(settings, settings.cache), bar.tick)
+    if verdicts:
+        verdicts.parent.mkdir(parents=True, exist_ok=True)
+        with verdicts.open("w", encoding="utf-8") as stream:
+            stream.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in survey.verdict_lines())
+    check_usable(survey.screening, survey.summary)
+    return survey.forecast()
+
+
+@_command(summaries.preprocess, PreprocessSettings)
+def preprocess(*, settings: Annotated[PreprocessSettings, Flags]) -> Summary:
+    """Build or update a dataset, running a model only for what changed."""
+    return _run_flow("preprocess", "preprocess", settings)
+
+
+@_command(summaries.status)
+def status(output_dir: str, /) -> Summary:
+    """Show a dataset's shards and counts."""
+    from fastvideo_core.store.status import dataset_status
+
+    return dataset_status(absolute(output_dir))
+
+
+@_command(summaries.preprocess, RerunSettings)
+def rerun(
+    output_dir: str,
+    /,
+    *,
+    shard: list[str] | None = None,
+    force: bool = False,
+    cluster: Annotated[ClusterSettings | None, Flags] = None,
+) -> Summary:
+    """Redo a dataset's failed, damaged and unfinished shards, with its stored settings.
+
+    Parameters
+    ----------
+    shard
+        Of the failed and damaged shards, redo only this one. May be repeated.
+    force
+        Go ahead even if most stored rows would be discarded.
+    """
+    values = {"output_dir": output_dir, "shard": shard or [], "force": force, **dict(cluster or {})}
+    return _run_flow("preprocess", "rerun", RerunSettings.parse(values))
+
+
+@_command(summaries.verify)
+def verify(output_dir: str, /) -> Summary:
+    """Check every byte of a dataset, and mark damaged shards for rerun."""
+    from fastvideo_core.store.verify import verify_dataset
+    from tasks.progress import Bar
+
+    with Bar("verify") as bar:
+        summary = verify_dataset(absolute(output_dir), bar.tick)
+    if not summary["passed"]:
+        raise WorkError("The dataset did not pass verification.", summary)
+    return summary
+
+
+@_command(summaries.gc)
+def gc(output_dir: str, /, *, force: bool = False) -> Summary:
+    """Remove a dataset's superseded and staged files. Readers of older versions lose their files.
+
+    Parameters
+    ----------
+    force
+        Also remove the staged work of an unfinished run.
+    """
+    from fastvideo_core.store.cleanup import collect_garbage
+
+    return collect_garbage(absolute(output_dir), force=force)
+
+
+@_command(summaries.train, TrainSettings)
+def train(*, settings: Annotated[TrainSettings, Flags]) -> Summary:
+    """Fine-tune a Wan transformer under torchrun, and export it in diffusers format."""
+    return _run_flow("train", "train", settings)
+
+
+@_command(summaries.validate, ValidateSettings)
+def validate(*, settings: Annotated[ValidateSettings, Flags]) -> Summary:
+    """Generate videos, score them against their references, and gate on the mean SSIM."""
+    return _run_flow("validate", "validate", settings)
+
+
+@_command(summaries.ssim)
+def ssim(first: str, second: str, /) -> Summary:
+    """Compare two videos of the same length and size."""
+    from fastvideo_core.evaluation.ssim import compare_files
+
+    return compare_files(absolute(first), absolute(second))

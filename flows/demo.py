@@ -1,0 +1,38 @@
+"""The pipeline on the tiny model and four generated clips, with the scores that put its result in proportion."""
+
+from statistics import fmean
+from typing import Any
+
+from fastvideo_core.evaluation.gate import check_passed
+from fastvideo_core.files.locations import join
+from fastvideo_core.models.tiny import demo as tiny
+from flows.flow import flow
+from flows.pipeline import pipeline
+from flows.settings import DemoSettings, PipelineSettings
+from tasks.cluster import ray_cluster
+from tasks.download import download_model
+from tasks.node import node
+from tasks.validation import generators, plan_validation, run_cases, score_controls
+
+write_clips = node(name="generate clips")(tiny.write_clips)
+
+
+@flow(name="demo")
+def demo(settings: DemoSettings) -> dict[str, Any]:
+    """The whole DAG, offline."""
+    with ray_cluster(settings) as cluster:
+        cluster.start()
+        clips = write_clips(join(settings.output_dir, "clips"))
+        stages = PipelineSettings.parse(tiny.config(clips) | settings.model_dump())
+        summary = pipeline(stages)
+
+        trained = stages.validation
+        before = trained.model_copy(update={"model_path": "tiny", "output_dir": join(settings.output_dir, "untrained")})
+        model = download_model(before)
+        cases = plan_validation(before, model)
+        with generators(cluster, settings, before, model, cases) as pool:
+            untrained = run_cases(pool, cases)
+            scores = score_controls(pool, [video["video"] for video in summary["videos"]])
+
+    scores["ssim_untrained"] = fmean(video["ssim_mean"] for video in untrained)
+    return check_passed(summary | scores | {"passed": tiny.has_learned(summary["ssim_mean"], scores)})

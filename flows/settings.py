@@ -1,0 +1,88 @@
+"""The parameters of each flow."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import Field, model_validator
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.files.locations import absolute, join
+from fastvideo_core.models.settings import ModelSettings
+from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.settings import Location, Settings
+from fastvideo_core.sources.text import decode_text
+from fastvideo_core.training.settings import TrainSettings
+from tasks.settings import ClusterSettings
+
+
+class PreprocessSettings(ClusterSettings, DatasetSettings):
+    pass
+
+
+class ValidateSettings(ClusterSettings, ValidationSettings):
+    pass
+
+
+class RerunSettings(ClusterSettings):
+    output_dir: Location
+    """The dataset."""
+    shard: list[str] = Field(default_factory=list)
+    """Of the failed and damaged shards, redo only this one. May be repeated."""
+    force: bool = False
+    """Go ahead even if most stored rows would be discarded."""
+
+
+class DemoSettings(ClusterSettings):
+    output_dir: Location = Field("fvflow-demo", validate_default=True)
+    """Where the demo's clips, dataset, model and videos go."""
+
+
+class PipelineSettings(ClusterSettings, ModelSettings):
+    """What is given at the top level reaches every stage. Each stage's input is the output of the one before."""
+
+    output_dir: Location
+    """Receives dataset/, train/ and validation/, unless a stage names its own output_dir."""
+    preprocess: PreprocessSettings
+    train: TrainSettings
+    validation: ValidateSettings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _chain_stages(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        top = {cls.field_name(str(key)): value for key, value in given.items()}
+        top["validation"] = top.pop("validate", None) or top.get("validation")
+        cls.check_keys(top)
+        if absent := [name for name in ("model_path", "output_dir", "preprocess") if not top.get(name)]:
+            raise ValueError(f"the config needs {' and '.join(absent)}")
+        root = absolute(str(top["output_dir"]))
+
+        def stage(name: str, kind: type[Settings], **chained: Any) -> Any:
+            own = top.get(name) or {}
+            own = own.model_dump() if isinstance(own, Settings) else own
+            if not isinstance(own, dict):
+                raise ValueError(f"'{name}' must hold keys and values, indented below it")
+            inherited = {key: value for key, value in top.items() if key in kind.model_fields}
+            top[name] = inherited | chained | {kind.field_name(str(key)): value for key, value in own.items()}
+            return top[name]["output_dir"]
+
+        dataset = stage("preprocess", PreprocessSettings, output_dir=join(root, "dataset"))
+        run = stage("train", TrainSettings, output_dir=join(root, "train"), data_path=dataset)
+        export = join(absolute(str(run)), "export")
+        stage("validation", ValidateSettings, output_dir=join(root, "validation"), data_path=dataset, model_path=export)
+        return top
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        try:
+            values = yaml.safe_load(decode_text(path.read_bytes(), str(path)))
+        except OSError as error:
+            raise RequestError(f"Cannot read the config {path}: {error.strerror}.") from None
+        except yaml.YAMLError as error:
+            raise RequestError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        if not isinstance(values, dict):
+            raise RequestError(f"{path} must hold keys and values. See deployments/configs for examples.")
+        return cls.parse(values)

@@ -1,0 +1,102 @@
+"""Closing summaries for people. With --json, the same values are printed as they are."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.filesize import decimal
+
+Summary = dict[str, Any]
+
+
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
+def _left_out(summary: Summary) -> Iterator[str]:
+    for reason, count in {**summary["rejections"], "failed": summary["failed"]}.items():
+        if count:
+            yield f"  {reason}: {count:,}, such as {summary['examples'][reason]}"
+
+
+def plan(summary: Summary) -> Iterator[str]:
+    yield f"{summary['inputs']:,} samples: {summary['kept']:,} kept, {summary['rejected']:,} rejected."
+    yield from _left_out(summary)
+    if summary["provisional"]:
+        yield f"{summary['provisional']:,} are kept on their headers alone, and decoding may still reject some."
+    if summary["buckets"]:
+        yield f"Buckets (width x height x frames): {_counted(summary['buckets'])}"
+    yield f"Rows: {summary['reused']:,} reused, {summary['to_write']:,} to write, {summary['removed']:,} to remove."
+    yield f"To encode: {_counted(summary['to_encode'])}"
+    free = "" if summary["free_bytes"] is None else f", with {decimal(summary['free_bytes'])} free"
+    yield f"Space needed: about {decimal(summary['disk_bytes'])}{free}."
+
+
+def preprocess(summary: Summary) -> Iterator[str]:
+    counts = ", ".join(f"{summary[name]:,} {name}" for name in ("written", "reused", "rejected", "failed"))
+    yield f"{summary['inputs']:,} samples: {counts}."
+    yield from _left_out(summary)
+    yield f"Encoded: {_counted(summary['encoded'])}"
+    apart = "".join(
+        f", {summary[name]:,} {name.replace('_', ' ')}" for name in ("removed", "validation_rows") if summary[name]
+    )
+    yield f"Dataset: {summary['output_dir']} ({summary['rows']:,} rows{apart})"
+    if summary["verdicts"]:
+        yield f"Every sample that was left out: {summary['verdicts']}"
+
+
+def train(summary: Summary) -> Iterator[str]:
+    yield f"Trained {summary['steps']:,} steps at {summary['avg_step_time']:.2f} s each; last loss {summary['train_loss']:.4f}."
+    yield f"Model: {summary['export']}"
+
+
+def ssim(summary: Summary) -> Iterator[str]:
+    for metric, label in (("ssim", "SSIM"), ("ms_ssim", "MS-SSIM")):
+        if summary[f"{metric}_mean"] is not None:
+            yield f"{label}: " + ", ".join(
+                f"{each} {summary[f'{metric}_{each}']:.3f}" for each in ("mean", "min", "max")
+            )
+
+
+def validate(summary: Summary) -> Iterator[str]:
+    yield from ssim(summary)
+    if summary["min_ssim"] is not None:
+        yield f"Gate at {summary['min_ssim']:g}: {'passed' if summary['passed'] else 'FAILED'}."
+    yield f"Videos: {summary['output_dir']}"
+
+
+def pipeline(summary: Summary) -> Iterator[str]:
+    yield from preprocess(summary["preprocess"])
+    yield from train(summary["train"])
+    if "ssim_untrained" in summary:
+        yield (
+            f"For comparison, the SSIM of the untrained model is {summary['ssim_untrained']:.3f}, of the wrong clip "
+            f"{summary['ssim_wrong_clip']:.3f}, of a flat image {summary['ssim_flat']:.3f}, and of the VAE's own "
+            f"reconstruction {summary['ssim_reconstruction']:.3f}."
+        )
+    yield from validate(summary)
+
+
+def status(summary: Summary) -> Iterator[str]:
+    yield f"{summary['output_dir']} is {summary['state']} (version {summary['version']}, {summary['committed_at']})."
+    counts = ", ".join(f"{summary[name]:,} {name}" for name in ("rows", "rejected", "failed"))
+    yield f"{summary['inputs']:,} samples: {counts}; {len(summary['shards']):,} shards, {decimal(summary['bytes'])}."
+    if summary["rejections"]:
+        yield f"Rejected: {_counted(summary['rejections'])}; see {summary['verdicts']}"
+    for shard in summary["shards"]:
+        if shard["state"] != "done":
+            yield f"  {shard['name']} is {shard['state']}: {shard['error']}"
+    if summary["unfinished"]:
+        yield f"A run has begun and not committed; {summary['staged_shards']:,} of its shards are finished and kept."
+    if summary["state"] == "incomplete":
+        yield f"To finish it: fvflow rerun {summary['output_dir']}"
+
+
+def verify(summary: Summary) -> Iterator[str]:
+    yield f"Checked {summary['rows']:,} rows in {summary['shards']:,} shards: {'sound' if summary['passed'] else 'NOT sound'}."
+    yield from (f"  {problem}" for problem in summary["problems"])
+
+
+def gc(summary: Summary) -> Iterator[str]:
+    yield f"Removed {summary['removed_files']:,} files, {decimal(summary['removed_bytes'])}."
+    if summary["kept_staged"]:
+        yield "Staged work was kept for `fvflow rerun`; --force removes it too."

@@ -1,0 +1,20 @@
+"""download -> for each prompt: generate and score -> gate."""
+
+from typing import Any
+
+from fastvideo_core.evaluation.gate import check_passed
+from flows.flow import flow
+from flows.settings import ValidateSettings
+from tasks.cluster import ray_cluster
+from tasks.download import download_model
+from tasks.validation import gate, generators, plan_validation, run_cases
+
+
+@flow(name="validate")
+def validate(settings: ValidateSettings) -> dict[str, Any]:
+    """Generate videos, score them against their references, and gate on the mean SSIM."""
+    model = download_model(settings)
+    cases = plan_validation(settings, model)
+    with ray_cluster(settings) as cluster, generators(cluster, settings, settings, model, cases) as pool:
+        videos = run_cases(pool, cases)
+    return check_passed(gate(settings, videos))

@@ -1,0 +1,28 @@
+"""The download nodes."""
+
+from prefect.utilities.annotations import quote
+
+from fastvideo_core.models.model import Model, open_model
+from fastvideo_core.models.settings import ModelSettings
+from fastvideo_core.planning.recipe import Recipe
+from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.sources.detect import read_entries
+from fastvideo_core.sources.entry import Entry
+from tasks.node import node
+
+
+@node(name="download model")
+def download_model(settings: ModelSettings) -> Model:
+    """Pin the model and fetch its configs. Each machine fetches weights when it first needs them."""
+    return open_model(settings.model_path, settings.cache)
+
+
+@node(name="download data")
+def download_data(settings: DatasetSettings) -> quote[list[Entry]]:
+    """List the input, unpacking archives. Quoted, or Prefect would search a million entries for futures."""
+    return quote(read_entries(settings, settings.cache))
+
+
+@node(name="identify weights")
+def identify_weights(recipe: Recipe) -> Recipe:
+    return recipe.identified()

@@ -1,0 +1,53 @@
+"""What all our Prefect tasks have in common."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from functools import partial
+from typing import Any, TypeVar
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.futures import PrefectFuture
+
+from fastvideo_core.errors import RequestError
+from tasks.pool import PoolClosedError
+from tasks.progress import Bar
+
+Item = TypeVar("Item")
+
+
+def _may_pass(_task: Any, _run: Any, state: Any) -> bool:
+    return not isinstance(state.data, RequestError | PoolClosedError)
+
+
+# Storage decides what is finished, so Prefect neither caches nor stores results.
+node = partial(task, cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_may_pass)
+
+
+def windowed(
+    submit: Callable[[Item], PrefectFuture[Any]], items: Iterable[Item], window: int
+) -> Iterator[tuple[Item, Any]]:
+    """Each item with its task's result or exception, as they finish. Thousands of pending tasks would stall Prefect."""
+    waiting = deque(items)
+    running: dict[Any, tuple[Item, Any]] = {}
+    while waiting or running:
+        while waiting and len(running) < window:
+            item = waiting.popleft()
+            future: Any = submit(item)
+            running[future.wrapped_future] = item, future
+        for finished in wait(running, return_when=FIRST_COMPLETED).done:
+            item, future = running.pop(finished)
+            yield item, future.result(raise_on_failure=False)
+
+
+def run_all(label: str, submit: Callable[[Item], PrefectFuture[Any]], items: Sequence[Item], window: int) -> list[Any]:
+    """The results in order, or the first exception."""
+    results = {}
+    with Bar(label, len(items)) as bar:
+        for number, result in windowed(lambda number: submit(items[number]), range(len(items)), window):
+            if isinstance(result, BaseException):
+                raise result
+            results[number] = result
+            bar.advance(1)
+    return [results[number] for number in range(len(items))]

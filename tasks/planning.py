@@ -1,0 +1,36 @@
+"""The nodes that decide what to do, and the one that publishes what was done."""
+
+from typing import Any
+
+from fastvideo_core.models.model import Model
+from fastvideo_core.planning import guards
+from fastvideo_core.planning.ledger import Ledger
+from fastvideo_core.planning.plan import Plan
+from fastvideo_core.planning.recipe import Recipe
+from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.planning.survey import Survey
+from fastvideo_core.sources.entry import Entry
+from fastvideo_core.store.writer import Writer
+from tasks.node import node
+from tasks.progress import Bar
+
+
+@node(name="filter")
+def filter_samples(settings: DatasetSettings, model: Model, entries: list[Entry]) -> Survey:
+    with Bar("filter") as bar:
+        survey = Survey(settings, model, entries, bar.tick)
+    guards.check_usable(survey.screening, survey.summary)
+    return survey
+
+
+@node(name="plan shards")
+def plan_shards(survey: Survey, recipe: Recipe, writer: Writer) -> Plan:
+    survey.catch_up(writer.manifest)
+    plan = survey.plan(recipe)
+    guards.check_plan(plan)
+    return plan
+
+
+@node(name="commit")
+def commit(ledger: Ledger) -> dict[str, Any]:
+    return ledger.commit()

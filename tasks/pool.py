@@ -1,0 +1,176 @@
+"""The Ray actors of one stage. Prefect owns retries: a call whose actor dies fails, and the actor is replaced."""
+
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import psutil
+
+from fastvideo_core.errors import FvflowError, RequestError, WorkError
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.locations import is_local
+from fastvideo_core.hosting import Host, package_version
+from tasks.cluster import Cluster
+from tasks.settings import ClusterSettings
+
+_PATIENCE_SECONDS = 600  # with no actor alive
+
+
+class WorkerError(WorkError):
+    """A worker died or raised, perhaps because of one sample."""
+
+
+class PoolClosedError(WorkError):
+    pass
+
+
+class ActorPool:
+    def __init__(
+        self, cluster: Cluster, settings: ClusterSettings, worker: str, jobs: int, paths: Sequence[str]
+    ) -> None:
+        """`worker` is a class's dotted name. Every actor must see those of `paths` that are local."""
+        self._sizing = cluster.size(settings, jobs)
+        self._home = os.environ.get("HOME") if cluster.is_embedded else None
+        self._worker, self._paths = worker, [path for path in paths if is_local(path) and os.path.isabs(path)]
+        self._idle: queue.Queue[Any] = queue.Queue()
+        self._actors: dict[Any, psutil.Process | None] = {}
+        self._ready: set[Any] = set()
+        self._lock = threading.Lock()
+        self._error: FvflowError | None = None
+        self._starts_left = 3 * self._sizing.actors + 3
+        self._has_cuda = False
+        self.arguments: tuple[Any, ...] = ()  # the worker's; set them before the first call
+
+    @property
+    def size(self) -> int:
+        return self._sizing.actors
+
+    def __enter__(self) -> Self:
+        for _ in range(self.size):
+            self._add_actor()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Returns when the actors on this machine have ended, so that their GPUs are free."""
+        import ray
+
+        with self._lock:
+            self._error = PoolClosedError("The run was stopped.")
+            actors = dict(self._actors)
+        for actor in actors:
+            ray.kill(actor)
+        deadline = time.monotonic() + 30
+        while any(map(_is_running, actors.values())) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def has_cuda(self) -> bool:
+        self._idle.put(self._take())
+        return self._has_cuda
+
+    def call(self, method: str, *given: Any) -> Any:
+        import ray
+
+        actor = self._take()
+        try:
+            result = ray.get(actor.call.remote(self.arguments, method, *given))
+        except ray.exceptions.RayTaskError as error:
+            if is_storage_error(error.cause):
+                self._idle.put(actor)
+                raise WorkError(describe(error.cause)) from error
+            self._replace(actor)  # after a CUDA error, the process is of no further use
+            raise WorkerError(describe(error.cause)) from error
+        except ray.exceptions.RayError as error:
+            self._replace(actor)
+            raise self._error or WorkerError(
+                "its worker died; it may have run out of memory, or lost its node"
+            ) from error
+        self._idle.put(actor)
+        if isinstance(result, RequestError):  # such as weights that do not load: every other call would fail alike
+            self._error = result
+        if isinstance(result, FvflowError):
+            raise result
+        return result
+
+    def _take(self) -> Any:
+        import ray
+
+        waiting_since = time.monotonic()
+        while self._error is None:
+            try:
+                actor = self._idle.get(timeout=0.2)
+                ray.get(actor.__ray_ready__.remote())  # one that died while idle must not cost a shard an attempt
+                return actor
+            except ray.exceptions.RayError:
+                self._replace(actor)
+            except queue.Empty:
+                if self._ready:
+                    waiting_since = time.monotonic()
+                elif time.monotonic() - waiting_since > _PATIENCE_SECONDS:
+                    message = f"No worker could be placed for {_PATIENCE_SECONDS} s. See what holds the cluster in `ray status`."
+                    self._error = WorkError(message)
+        raise self._error
+
+    def _replace(self, actor: Any) -> None:
+        import ray
+
+        self._ready.discard(actor)
+        if self._error is None:
+            ray.kill(actor)
+            self._add_actor()
+
+    def _add_actor(self) -> None:
+        import ray
+
+        options = {"num_gpus": self._sizing.gpus, "num_cpus": self._sizing.cpus, "scheduling_strategy": "SPREAD"}
+        with self._lock:
+            if self._error is None:
+                actor = ray.remote(Host).options(**options).remote(self._home)
+                self._actors[actor] = None
+                threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
+
+    def _admit(self, actor: Any) -> None:
+        """In the background, since a replacement may have to wait for room while the other actors carry on."""
+        import ray
+
+        try:
+            node = ray.get(actor.describe.remote(self._paths))
+            if node["host"] == socket.gethostname():
+                with suppress(psutil.NoSuchProcess):
+                    self._actors[actor] = psutil.Process(node["pid"])
+            _check_node(node)
+            self._has_cuda = ray.get(actor.prepare.remote(self._worker, self._sizing.threads))
+        except RequestError as error:
+            self._error = self._error or error
+        except ray.exceptions.RayError as error:
+            self._starts_left -= 1
+            if "ModuleNotFoundError" in str(error) or "ImportError" in str(error) or self._starts_left < 0:
+                cause = str(error).strip().splitlines()[-1]
+                message = f"Workers cannot start ({cause}). Every node needs fastvideo-flows {package_version()}."
+                self._error = self._error or RequestError(message)
+            self._replace(actor)
+        else:
+            self._ready.add(actor)
+            self._idle.put(actor)
+
+
+def _check_node(node: dict[str, Any]) -> None:
+    if node["version"] != package_version():
+        raise RequestError(
+            f"The node {node['host']} has fastvideo-flows {node['version']} and this machine has {package_version()}. "
+            "Install the same on every node."
+        )
+    if node["unseen"]:
+        raise RequestError(
+            f"The node {node['host']} cannot see {node['unseen'][0]}. Use a disk that all nodes share, or a URL such as s3://."
+        )
+
+
+def _is_running(process: psutil.Process | None) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,97 @@
+"""The Prefect server that the user configured, or else an embedded one for the length of a command."""
+
+import os
+import socket
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.locations import redact
+from tasks.processes import python_child, tail
+
+_STARTUP_SECONDS = 300
+_SERVER_SETTINGS = {
+    "PREFECT_UI_ENABLED": "0",
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT__SERVER_FINAL": "1",
+    "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+}
+
+
+@contextmanager
+def prefect_server() -> Iterator[None]:
+    """Prefect's own temporary server would outlive a killed driver, and would write to the user's database."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    if url := PREFECT_API_URL.value():
+        _check_reachable(url)
+        yield
+        return
+    with embedded_server() as url:
+        import prefect.flow_engine  # noqa: F401 - slow, and the server is starting meanwhile
+
+        with temporary_settings({PREFECT_API_URL: url()}):
+            try:
+                yield
+            finally:
+                _flush_clients()
+
+
+@contextmanager
+def embedded_server() -> Iterator[Callable[[], str]]:
+    """Start a server on loopback with a database of its own. Call the result to wait for its API's URL."""
+    with tempfile.TemporaryDirectory(prefix="fvflow-prefect-") as home:
+        with socket.create_server(("127.0.0.1", 0)) as reserved:
+            port = reserved.getsockname()[1]
+        ours = {name: value for name, value in os.environ.items() if "DATABASE" not in name or "PREFECT" not in name}
+        arguments = ["-m", "uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
+        arguments += ["--host", "127.0.0.1", "--port", str(port), "--timeout-graceful-shutdown", "1"]
+        log = Path(home, "server.log")
+        with python_child(arguments, ours | _SERVER_SETTINGS | {"PREFECT_HOME": home}, log) as process:
+
+            def url() -> str:
+                address, deadline = f"http://127.0.0.1:{port}/api", time.monotonic() + _STARTUP_SECONDS
+                while not _answers(address):
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        raise WorkError(f"The embedded Prefect server did not start:\n{tail(log)}")
+                    time.sleep(0.1)
+                return address
+
+            # An HTTP proxy cannot reach our loopback.
+            os.environ["no_proxy"] = ",".join(
+                filter(None, ["127.0.0.1", os.getenv("no_proxy") or os.getenv("NO_PROXY")])
+            )
+            yield url
+
+
+def _answers(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+def _check_reachable(url: str) -> None:
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise RequestError(
+                f"The Prefect server at {redact(url)} does not answer ({describe(error)}). Start it, or unset "
+                "PREFECT_API_URL to use an embedded one."
+            )
+
+
+def _flush_clients() -> None:
+    """Otherwise they would try at exit, when the server has gone."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=10)
+    EventsWorker.drain_all(timeout=10)

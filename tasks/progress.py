@@ -1,0 +1,70 @@
+"""Progress on standard error: a bar with an ETA on a terminal, and an occasional line in a log."""
+
+import threading
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+_LINE_EVERY_SECONDS = 15
+
+
+class Bar:
+    """It appears with the first total, so a step that turns out to have nothing to do prints nothing."""
+
+    def __init__(self, label: str, total: int | None = None) -> None:
+        columns = (TextColumn("{task.description:<9}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._progress = Progress(
+            *columns,
+            TextColumn("ETA"),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[note]}"),
+            console=console,
+            disable=not console.is_terminal,
+            speed_estimate_period=3600,  # a shard can take many minutes
+        )
+        self._id = self._progress.add_task(label, total=total, note="")
+        self._task = self._progress.tasks[0]
+        self._lock = threading.Lock()
+        self._printed = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._task.total:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if console.is_terminal:
+            self._progress.stop()
+        elif self._task.total:
+            self._print_line()
+
+    def tick(self, total: int) -> None:
+        """One more of `total`. After the last, another tick begins a new round."""
+        with self._lock:
+            if self._task.finished:
+                self._progress.reset(self._id)
+            self._progress.update(self._id, total=total)
+            self._progress.start()
+            self.advance(1)
+
+    def advance(self, count: int, note: str = "") -> None:
+        self._progress.update(self._id, advance=count, note=note)
+        if (
+            not console.is_terminal
+            and time.monotonic() - self._printed > _LINE_EVERY_SECONDS
+            and not self._task.finished
+        ):
+            self._print_line()
+
+    def _print_line(self) -> None:
+        task, self._printed = self._task, time.monotonic()
+        eta = f", ETA {timedelta(seconds=int(task.time_remaining))}" if task.time_remaining else ""
+        elapsed = timedelta(seconds=int(task.elapsed or 0))
+        console.print(
+            f"{task.description}: {task.completed:.0f}/{task.total:.0f} in {elapsed}{eta} {task.fields['note']}".strip()
+        )

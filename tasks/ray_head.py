@@ -1,0 +1,27 @@
+"""The process that holds an embedded Ray: `python -m tasks.ray_head FOLDER`.
+
+It writes Ray's address to FOLDER/address, and shuts Ray down when it is terminated or its parent ends.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+
+def main(folder: Path) -> None:
+    # Without this file Ray asks cloud metadata addresses where it is, even with usage statistics off.
+    assert (Path.home() / "ray_bootstrap_config.yaml").exists()
+    import ray
+
+    try:
+        context = ray.init(address="local", include_dashboard=False, log_to_driver=False)
+        (folder / "address.partial").write_text(context.address_info["gcs_address"])
+        (folder / "address.partial").rename(folder / "address")
+        sys.stdin.read()
+    finally:
+        ray.shutdown()
+        shutil.rmtree(folder / "ray", ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

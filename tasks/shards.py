@@ -1,0 +1,87 @@
+"""The nodes that run once for each shard."""
+
+from dataclasses import replace
+from typing import Any
+
+from prefect.runtime import task_run
+from prefect.utilities.annotations import quote
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import describe
+from fastvideo_core.planning.jobs import BuiltShard, ShardJob, Tally
+from fastvideo_core.planning.ledger import Ledger
+from fastvideo_core.planning.recipe import Part
+from fastvideo_core.planning.samples import Verdict
+from tasks.node import node, run_all, windowed
+from tasks.pool import ActorPool, WorkerError
+from tasks.progress import Bar
+
+BUILDER = "fastvideo_core.building.builder.ShardBuilder"
+TRAJECTORY_DECODER = "fastvideo_core.building.trajectory_videos.TrajectoryDecoder"
+
+_RETRY_DELAYS = [0.5, 2.0, 10.0]
+
+
+@node(name="encode", task_run_name="encode {name}")
+def encode(name: str, pool: ActorPool, job: ShardJob) -> quote[BuiltShard | ShardJob]:
+    """The built shard; or, where rollouts come next, the job with its encoded parts staged."""
+    job = _isolated_on_last_retry(pool, job, rollouts=False)
+    return quote(pool.call("stage", job, False) if Part.ROLLOUT in job.recipe.parts else pool.call("build", job))
+
+
+@node(name="rollout", task_run_name="rollout {name}")
+def roll_out(name: str, pool: ActorPool, job: ShardJob) -> quote[BuiltShard]:
+    return quote(pool.call("build", _isolated_on_last_retry(pool, job, rollouts=True)))
+
+
+@node(name="flush", task_run_name="flush {name}")
+def flush(name: str, ledger: Ledger, built: BuiltShard) -> None:
+    ledger.record(built)
+
+
+@node(name="decode trajectories", task_run_name="decode {file}", retries=2)
+def decode_trajectories(file: str, pool: ActorPool, videos: dict[int, list[str]]) -> None:
+    pool.call("decode", file, videos)
+
+
+def run_shards(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger) -> list[ShardJob]:
+    """Run a stage on every job, flushing each shard that it builds. Returns the jobs that need a further stage."""
+    pool.arguments = (ledger.plan.recipe,)
+    stage = stage.with_options(retries=ledger.plan.recipe.settings.retries, retry_delay_seconds=_RETRY_DELAYS)
+    unfinished = []
+    with Bar(stage.name, sum(len(job.samples) for job in jobs)) as bar:
+        # One more than the actors, so that none waits while a shard is flushed.
+        for job, outcome in windowed(lambda job: stage.submit(job.name, pool, quote(job)), jobs, pool.size + 1):
+            if isinstance(outcome, RequestError):
+                raise outcome
+            result = outcome.unquote() if isinstance(outcome, quote) else outcome
+            if isinstance(result, BuiltShard):
+                result = flush(job.name, ledger, quote(result), return_state=True).result(raise_on_failure=False)
+            if isinstance(result, BaseException):
+                ledger.fail(job, describe(result))
+            elif result is not None:
+                unfinished.append(result)
+            bar.advance(len(job.samples))
+    return unfinished
+
+
+def decode_videos(pool: ActorPool, videos: dict[str, dict[int, list[str]]], ledger: Ledger) -> None:
+    pool.arguments = (ledger.plan.recipe,)
+    run_all("decode", lambda file: decode_trajectories.submit(file, pool, quote(videos[file])), list(videos), pool.size)
+
+
+def _isolated_on_last_retry(pool: ActorPool, job: ShardJob, *, rollouts: bool) -> ShardJob:
+    """Stage each sample by itself, so that one which kills its worker every time fails alone."""
+    if task_run.get_run_count() <= max(1, job.recipe.settings.retries):
+        return job
+    samples, tally = [], Tally()
+    tally.add(job.tally)
+    for sample in job.samples:
+        try:
+            staged = pool.call("stage", replace(job, samples=[sample], tally=Tally()), rollouts)
+        except WorkerError as error:
+            tally.left_out.append(Verdict.failed(sample, f"It failed even when run alone: {error}"))
+        else:
+            samples += staged.samples
+            tally.add(staged.tally)
+    return replace(job, samples=samples, staged=True, tally=tally)
