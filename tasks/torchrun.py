@@ -5,10 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.training.run_folder import RunFolder
@@ -17,7 +18,6 @@ from tasks.node import node
 from tasks.processes import python_child, tail
 from tasks.progress import Bar
 
-_ON_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 @node(name="train")
@@ -30,13 +30,7 @@ def launch_training(settings: TrainSettings) -> dict[str, Any]:
     earlier = folder.last_metrics()
 
     ranks = settings.nproc_per_node or _gpu_count() or 1
-    threads = max(1, len(psutil.Process().cpu_affinity() or [0]) // ranks) if sys.platform == "linux" else 1
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": str(threads)}
-    arguments = ["-m", "torch.distributed.run", *_ON_LOOPBACK, f"--nproc-per-node={ranks}"]
-    arguments += ["-m", "fastvideo_core.training", str(folder.settings)]
-
-    with python_child(arguments, defaults | dict(os.environ), folder.log) as torchrun:
+    with _torchrun(ranks, folder) as torchrun:
         _follow(torchrun, folder, settings.max_train_steps, earlier)
     if folder.error.exists():
         error = json.loads(folder.error.read_text())
@@ -54,14 +48,27 @@ def launch_training(settings: TrainSettings) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def _torchrun(ranks: int, folder: RunFolder) -> Iterator[subprocess.Popen[bytes]]:
+    """The ranks meet through files. torch's TCP store would listen on every interface and send DNS queries."""
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": str(cpus // ranks or 1)}
+    environment = defaults | dict(os.environ) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with tempfile.TemporaryDirectory(prefix="fvflow-") as meeting:
+        arguments = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+        arguments += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting}/agent"]
+        arguments += [f"--log-dir={meeting}", "-m", "fastvideo_core.training", str(folder.settings), f"file://{meeting}/ranks"]
+        with python_child(arguments, environment, folder.log) as process:
+            yield process
+
+
 def _follow(torchrun: subprocess.Popen[bytes], folder: RunFolder, steps: int, earlier: dict[str, Any]) -> None:
     done, running = 0, True
     with Bar("train", steps) as bar:
         while running:
-            try:
+            with suppress(subprocess.TimeoutExpired):
                 running = torchrun.wait(0.5) is None
-            except subprocess.TimeoutExpired:
-                pass
             if (metrics := folder.last_metrics()) and metrics != earlier:
                 bar.advance(metrics["step"] - done, f"loss {metrics['train_loss']:.4f}")
                 done = metrics["step"]

@@ -29,7 +29,7 @@ def describe(error: BaseException) -> str:
 
 with_backoff = tenacity.retry(
     retry=tenacity.retry_if_exception(_may_pass),
-    wait=tenacity.wait_exponential_jitter(0.25, 8, jitter=0.25),
+    wait=tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25),
     stop=tenacity.stop_after_attempt(7) | tenacity.stop_after_delay(60),
     reraise=True,
 )

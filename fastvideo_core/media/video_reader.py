@@ -65,7 +65,7 @@ class VideoReader:
         stream, rate = self._stream, self._clock.rate
         duration = stream.frames / rate
         constant = stream.duration and abs(stream.duration * stream.time_base - duration) < 1 / (4 * rate)
-        if constant and "mov" in self._container.format.name:
+        if constant and self._container.format.name.startswith(("mov", "avi")):
             return Probe(width, height, stream.frames, float(duration), float(rate))
         # Other headers state no length, or the audio's, so read where the last packet ends.
         duration = self._end(first)
@@ -77,18 +77,19 @@ class VideoReader:
         self._codec.thread_type = "AUTO"
         decoded = self._decode()
         frame = self._first(decoded)
-        origin = frame.best_effort_timestamp
+        origin = self._stamp(frame)
         if start > _SEEK_BEYOND_SECONDS and origin is not None:
             # Some containers land after the time asked for; the start of the file is always early enough.
             for target in (start, start / 2, Fraction(-1)):
                 self._seek(origin + int(target / self._clock.tick))
                 decoded = self._decode()
                 frame = next(decoded, None)
-                if frame is not None and (frame.best_effort_timestamp - origin) * self._clock.tick <= start:
+                stamp = frame and self._stamp(frame)
+                if stamp is not None and (stamp - origin) * self._clock.tick <= start:
                     break
         time = -1 / self._clock.rate
         while frame is not None:
-            stamp = frame.best_effort_timestamp
+            stamp = self._stamp(frame)
             stamped = time + 1 / self._clock.rate if None in (stamp, origin) else (stamp - origin) * self._clock.tick
             time = self._clock.true_time(stamped)
             yield time, self._clock.true_time(stamped + self._length(frame.duration)) - time, frame
@@ -117,6 +118,10 @@ class VideoReader:
         self._oriented = frame
         return frame
 
+    def _stamp(self, frame: Any) -> Any:
+        """AVI stores only decoding times, and FFmpeg's guesses at the others go wrong around B-frames."""
+        return frame.dts if self._container.format.name == "avi" else frame.best_effort_timestamp
+
     def _seek(self, stamp: int) -> None:
         self._container.seek(stamp, stream=self._stream)
         self._codec.flush_buffers()
@@ -125,7 +130,7 @@ class VideoReader:
         return max((ticks or 0) * self._clock.tick, 1 / self._clock.rate)
 
     def _end(self, first: Any) -> Fraction:
-        origin = first.best_effort_timestamp
+        origin = self._stamp(first)
         if origin is None:  # a raw stream has no timestamps, so count its frames
             return (2 + sum(1 for packet in self._container.demux(self._stream) if packet.size)) / self._clock.rate
         declared = int(Fraction(self._container.duration or 0, av.time_base) / self._clock.tick)

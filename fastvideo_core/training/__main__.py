@@ -1,4 +1,4 @@
-"""One rank of a training run: `torchrun ... -m fastvideo_core.training SETTINGS.json`."""
+"""One rank of a training run: `torchrun ... -m fastvideo_core.training SETTINGS.json [INIT_METHOD]`."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings
 
 
-def main(settings_file: str) -> None:
+def main(settings_file: str, init_method: str = "env://") -> None:
     end_with_parent(signal.SIGKILL)
     from fastvideo_core.training.parallel import joined_world  # slow, so not before the line above
     from fastvideo_core.training.trainer import train
@@ -22,7 +22,7 @@ def main(settings_file: str) -> None:
     folder = RunFolder(Path(settings.output_dir))
     folder.root.mkdir(parents=True, exist_ok=True)
     try:
-        with joined_world() as world:
+        with joined_world(init_method) as world:
             train(settings, world)
     except FvflowError as error:
         report = {"message": str(error), "exit_status": error.exit_status}

@@ -37,7 +37,7 @@ class World:
 
 
 @contextmanager
-def joined_world() -> Iterator[World]:
+def joined_world(init_method: str) -> Iterator[World]:
     """Join the group that torchrun's environment describes: NCCL on GPUs, gloo otherwise."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
@@ -45,7 +45,8 @@ def joined_world() -> Iterator[World]:
             raise RequestError(f"There are more ranks on this machine than its {count} GPUs. Lower --nproc-per-node.")
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield World(dist.get_rank(), dist.get_world_size(), device)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", init_method, rank=rank, world_size=size)
+    yield World(rank, size, device)
     # Not after an error: the other ranks may be in a collective, and torchrun ends them.
     dist.destroy_process_group()

@@ -1,0 +1,117 @@
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tasks.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
+from tests.support.s3 import CREDENTIALS, free_port, s3_server, wait_until
+
+# Set before any library is imported, and inherited by every process that a test starts: nothing may leave loopback
+# or touch the user's own files.
+_SCRATCH = tempfile.TemporaryDirectory(prefix="fvflow-tests-", ignore_cleanup_errors=True)
+_S3_PORT = free_port()
+for _name in [name for name in os.environ if name.startswith(("PREFECT_", "RAY_", "AWS_"))]:
+    del os.environ[_name]
+os.environ.update(
+    NO_TELEMETRY | RAY_ON_LOOPBACK | CREDENTIALS,
+    FVFLOW_CACHE_DIR=f"{_SCRATCH.name}/cache",
+    PREFECT_HOME=f"{_SCRATCH.name}/prefect",
+    HF_HOME=f"{_SCRATCH.name}/huggingface",
+    HF_HUB_OFFLINE="1",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_S3_PORT}",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_DEFAULT_REGION="us-east-1",
+    RAY_AUTH_MODE="token",
+    RAY_AUTH_TOKEN=secrets.token_hex(32),
+)
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        location = getattr(item, "callspec", None) and item.callspec.params.get("output")
+        if "bucket" in item.fixturenames or location == "s3":
+            item.add_marker(pytest.mark.s3)
+
+
+@pytest.fixture(scope="session")
+def s3_relay(tmp_path_factory):
+    import fsspec
+
+    def make_bucket():
+        try:
+            fsspec.filesystem("s3", skip_instance_cache=True).mkdir("tests")
+        except OSError:
+            return False
+        return True
+
+    with s3_server(_S3_PORT, tmp_path_factory.mktemp("s3")) as relay:
+        wait_until(make_bucket, interval=0.5)
+        yield relay
+
+
+@pytest.fixture
+def bucket(s3_relay):
+    """An empty prefix on the S3 server."""
+    yield f"s3://tests/{secrets.token_hex(6)}"
+    s3_relay.cut(0)
+
+
+@pytest.fixture(params=["disk", "s3"])
+def output(request, tmp_path):
+    """Where a dataset goes, on each kind of storage in turn."""
+    return f"{request.getfixturevalue('bucket')}/out" if request.param == "s3" else str(tmp_path / "out")
+
+
+@pytest.fixture(scope="session")
+def decoders():
+    from fastvideo_core.media.decoder import Decoders
+
+    with Decoders() as decoders:
+        yield decoders
+
+
+@pytest.fixture(scope="session")
+def report_sink(tmp_path_factory):
+    """A Ray that `ray start` made reports that its usage statistics are off. That report goes here."""
+    from tests.support.web import serve
+
+    with serve(tmp_path_factory.mktemp("sink")) as server:
+        yield {"RAY_USAGE_STATS_REPORT_URL": server.url}
+
+
+@pytest.fixture(scope="session")
+def prefect_url():
+    from tasks.prefect_server import embedded_server
+
+    with embedded_server() as url:
+        yield url()
+
+
+@pytest.fixture(scope="session")
+def head(report_sink):
+    """The suite's Ray. It declares one GPU, so a stage that did not free it would block the next."""
+    from tests.support.processes import ray_node
+
+    with ray_node("--num-cpus=2", "--num-gpus=1", env=report_sink) as node:
+        yield node
+
+
+@pytest.fixture(scope="session")
+def services(prefect_url, head):
+    """The environment under which `fvflow` uses the suite's Prefect server and Ray."""
+    return {"PREFECT_API_URL": prefect_url, "RAY_ADDRESS": head.address}
+
+
+@pytest.fixture(scope="session")
+def real_clips():
+    """The folder with validation.json and the three clips of FastVideo's crush-smol example."""
+    if not (folder := os.environ.get("FVFLOW_TEST_CLIPS")):
+        pytest.skip("FVFLOW_TEST_CLIPS is not set")
+    return Path(folder).resolve()

@@ -1,0 +1,121 @@
+import shutil
+import zipfile
+
+import pytest
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.file import stat
+from fastvideo_core.files.locations import absolute, filesystem
+from fastvideo_core.files.streams import cached_copy
+from tests.support.datasets import NOTHING, assert_same_rows, build, survey_of, verdicts_of
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.processes import SMALL_FLAGS, fvflow
+from tests.support.web import serve
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder of clips with a table and archives of it, and the dataset that it gives on disk."""
+    root = tmp_path_factory.mktemp("site")
+    folder = sidecar_folder(root / "set", 1)
+    write_sample(folder, "猫 #1.mp4", "a cat")
+    (folder / "t.csv").write_text("path,text\n0.mp4,clip number 0\n猫 #1.mp4,a cat")
+    for kind in ("zip", "tar", "gztar"):
+        shutil.make_archive(str(root / "set"), kind, folder)
+    build(folder, root / "expected")
+    return root
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("name", ["set/t.csv", "set.zip", "set.tar", "set.tar.gz"])
+def test_a_web_input_gives_the_rows_of_its_local_twin(site, tmp_path, name, ranges):
+    with serve(site, ranges=ranges) as server:
+        build(f"{server.url}/{name}", tmp_path / "out")
+    assert_same_rows(tmp_path / "out", site / "expected")
+
+
+def test_an_s3_input_gives_the_rows_of_its_local_twin(site, tmp_path, bucket):
+    fs, path = filesystem(bucket)
+    fs.put(f"{site}/set/", path, recursive=True)
+    build(bucket, tmp_path / "out")
+    assert_same_rows(tmp_path / "out", site / "expected")
+
+
+def test_a_hub_dataset_is_planned_through_the_hubs_api(site, tmp_path):
+    with serve(site / "set", hub=True) as hub:
+        flags = ["--input", "hf://datasets/owner/name", "--output-dir", tmp_path / "out", "--json"]
+        summary = fvflow("plan", *SMALL_FLAGS, *flags, env={"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}).json
+    assert (summary["kept"], summary["failed"]) == (2, 0)
+
+
+def test_planning_reads_headers_and_only_the_worker_fetches_a_whole_clip(tmp_path):
+    clip = write_sample(tmp_path / "web", "a.mp4", "a", count=400, height=128, width=128)
+    clip.write_bytes(clip.read_bytes() + (2**21).to_bytes(4) + b"free" + bytes(2**21 - 8))
+    (tmp_path / "web/t.csv").write_text("path,text\na.mp4,a")
+
+    def clip_bytes():
+        served = sum(size for name, size in server.served if name == "a.mp4")
+        server.served.clear()
+        return served / clip.stat().st_size
+
+    with serve(tmp_path / "web") as server:
+        survey_of(f"{server.url}/t.csv", tmp_path / "out").forecast()
+        assert clip_bytes() < 0.25
+        build(f"{server.url}/t.csv", tmp_path / "out")
+        assert clip_bytes() == pytest.approx(1, abs=0.01)
+        # Another machine, with an empty cache, learns from the dataset that the clip is unchanged.
+        assert build(f"{server.url}/t.csv", tmp_path / "out", cache_dir=tmp_path / "other")["encoded"] == NOTHING
+        assert clip_bytes() < 0.001
+
+
+def test_a_download_is_retried_until_whole_and_then_cached(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"x" * 100_000)
+    faults = []
+    with serve(tmp_path, before=lambda *_: faults.pop() if faults else None) as server:
+        file, cache = stat(f"{server.url}/a.bin"), Cache(str(tmp_path / "cache"))
+        faults += ["cut", "unavailable"]
+        assert cached_copy(file, cache).read_bytes() == b"x" * 100_000
+        assert not faults
+        server.served.clear()
+        cached_copy(file, cache)
+        assert server.served == []
+        (tmp_path / "a.bin").write_bytes(b"y" * 100_000)
+        assert cached_copy(stat(file.url), cache).read_bytes() == b"y" * 100_000
+
+
+def test_a_download_that_never_ends_well_leaves_nothing_to_mistake_for_it(tmp_path):
+    def interrupted(path):
+        path.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    cache = Cache(str(tmp_path))
+    with pytest.raises(KeyboardInterrupt):
+        cache.once("a.bin", interrupted)
+    assert cache.once("a.bin", lambda path: path.write_bytes(b"whole")).read_bytes() == b"whole"
+
+
+def test_an_archive_writes_nothing_outside_the_cache_and_a_bomb_costs_only_itself(tmp_path):
+    folder = sidecar_folder(tmp_path / "set", 1)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in ("0.mp4", "0.txt"):
+            archive.write(folder / name, name)
+        for name in ("../x", "../../../../x", f"{tmp_path}/x", "..\\..\\..\\..\\x"):
+            archive.writestr(name, b"x")
+        archive.writestr("bomb.mp4", bytes(70 << 20))
+    verdicts = verdicts_of(tmp_path / "a.zip", tmp_path / "out", cache_dir=tmp_path / "cache")
+    assert {name: line["reason"] for name, line in verdicts.items()} == {"0.mp4": "ok", "bomb.mp4": "archive_limit"}
+    assert all("files" in path.relative_to(tmp_path / "cache/archives").parts for path in tmp_path.rglob("x"))
+    assert not list(tmp_path.rglob("bomb.mp4"))
+
+
+def test_a_damaged_cache_costs_only_time(tmp_path):
+    (tmp_path / "facts.sqlite").write_bytes(b"not a database" * 100)
+    assert verdicts_of(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", cache_dir=tmp_path)["0.mp4"]["verdict"] == "keep"
+
+
+@pytest.mark.parametrize("url", ["https://me:hunter2@host/a.zip", "s3://key:hunter2@bucket/a", "https://host/a.zip?X-Amz-Signature=hunter2"])
+def test_a_location_with_a_credential_is_refused_without_repeating_it(url):
+    with pytest.raises(RequestError, match="credential") as refusal:
+        absolute(url)
+    assert "hunter2" not in str(refusal.value)

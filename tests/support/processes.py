@@ -1,0 +1,142 @@
+"""Running the `fvflow` command and Ray nodes, and finding the processes that they start."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tasks.cluster import private_home
+from tasks.processes import python_child
+from tests.support.s3 import free_port, wait_until
+
+FVFLOW = Path(sys.executable).with_name("fvflow")
+SMALL_FLAGS = ["--model-path", "tiny", "--max-height", "32", "--max-width", "32", "--num-frames", "9"]
+_MARK = "TEST_PROCESS_MARK"
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+def marked(mark):
+    """The live processes that descend from one started with this mark, whoever their parent is now."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE and process.environ().get(_MARK) == mark:
+                found.append(process)
+    return found
+
+
+def mark_environment():
+    """Ray's workers would otherwise overwrite the memory that shows their environment when they set their title."""
+    return {_MARK: secrets.token_hex(8), "SPT_NOENV": "1"}
+
+
+class Run:
+    """A started `fvflow` command."""
+
+    def __init__(self, *arguments, env=None, cwd=None, program=(FVFLOW,)):
+        marks = mark_environment()
+        self.mark = marks[_MARK]
+        self._output = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115 - `finish` closes them
+        self.process = subprocess.Popen(
+            [*program, *map(str, arguments)],
+            env=os.environ | (env or {}) | marks,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output[0],
+            stderr=self._output[1],
+            start_new_session=True,
+        )
+
+    def wait_for(self, condition):
+        def holds():
+            assert self.process.poll() is None, self.finish()
+            return condition()
+
+        return wait_until(holds, interval=0.02)
+
+    def finish(self):
+        try:
+            self.process.wait(600)
+        finally:
+            self.process.kill()
+        texts = []
+        for stream in self._output:
+            with stream:
+                stream.seek(0)
+                texts.append(stream.read())
+        return Result(self.process.returncode, *texts)
+
+    def assert_nothing_is_left(self):
+        with suppress(AssertionError):
+            wait_until(lambda: not marked(self.mark), seconds=30)
+        left = marked(self.mark)
+        commands = [process.cmdline() for process in left]
+        for process in left:
+            process.kill()
+        assert not commands
+
+
+def fvflow(*arguments, status=0, **options):
+    result = Run(*arguments, **options).finish()
+    assert result.status == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@dataclass
+class Node:
+    address: str
+    mark: str
+    process: subprocess.Popen
+
+    def actors(self, busy=False):
+        def is_actor(process):
+            with suppress(psutil.Error):
+                return " ".join(process.cmdline()).startswith("ray::Host.call" if busy else "ray::Host")
+
+        return [process for process in marked(self.mark) if is_actor(process)]
+
+    def kill(self):
+        for process in marked(self.mark):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+_START_NODE = "import sys; from ray.scripts.scripts import main; sys.exit(main())"
+
+
+@contextmanager
+def ray_node(*options, head=None, env=None):
+    """A node on loopback, as `ray start` makes one: the head, or one that joins `head`."""
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name:
+        folder, marks = Path(name), mark_environment()
+        address = head.address if head else f"127.0.0.1:{free_port()}"
+        role = [f"--address={address}"] if head else ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false"]
+        arguments = ["-c", _START_NODE, "start", "--block", *role, "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+        arguments += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0", *options]
+        environment = os.environ | private_home(folder) | marks | {"PYTHONUNBUFFERED": "1"} | (env or {})
+        with python_child(arguments, environment, folder / "log") as process:
+            node = Node(address, marks[_MARK], process)
+            try:
+                wait_until(lambda: "runtime started" in (folder / "log").read_text() or process.poll() is not None)
+                assert process.poll() is None, (folder / "log").read_text()
+                yield node
+            finally:
+                node.kill()

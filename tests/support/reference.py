@@ -1,0 +1,99 @@
+"""What each tensor should be, computed with PyAV, diffusers and transformers and nothing of ours."""
+
+import shutil
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline, WanPipeline
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
+
+WEIGHTS = Path(__file__).parents[2] / "fastvideo_core/models/tiny/weights"
+T2V, I2V = WEIGHTS / "t2v", WEIGHTS / "i2v"
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def frames(path, count, height=None, width=None):
+    """The first frames of a 16 fps clip as uint8 [T, 3, H, W], resized if asked but never cropped."""
+    with av.open(str(path)) as container:
+        decoded = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)][:count])
+    video = torch.from_numpy(decoded).permute(0, 3, 1, 2)
+    return F.interpolate(video, (height, width), mode="bilinear", antialias=True, align_corners=True) if height else video
+
+
+@torch.no_grad()
+def posterior(video, model=T2V):
+    return AutoencoderKLWan.from_pretrained(model / "vae").encode((video / 127.5 - 1).transpose(0, 1)[None]).latent_dist
+
+
+def normalised(latents, model=T2V):
+    config = AutoencoderKLWan.load_config(model / "vae")
+    mean, std = (torch.tensor(config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std"))
+    return (latents - mean) / std
+
+
+def condition(video, model=I2V):
+    grey = torch.full(video[1:].shape, 127.5)
+    return normalised(posterior(torch.cat([video[:1].float(), grey]), model).mean[0], model)
+
+
+@torch.no_grad()
+def text(caption, model=T2V):
+    tokenizer = AutoTokenizer.from_pretrained(model / "tokenizer")
+    tokens = tokenizer(caption, padding="max_length", max_length=512, truncation=True, return_tensors="pt")
+    hidden = UMT5EncoderModel.from_pretrained(model / "text_encoder")(tokens.input_ids, tokens.attention_mask)
+    return hidden.last_hidden_state[0, : int(tokens.attention_mask.sum())]
+
+
+def picture(video):
+    return Image.fromarray(video[0].permute(1, 2, 0).numpy())
+
+
+@torch.no_grad()
+def clip_feature(video, model=I2V):
+    inputs = CLIPImageProcessorPil.from_pretrained(model / "image_processor")(images=picture(video), return_tensors="pt")
+    return CLIPVisionModel.from_pretrained(model / "image_encoder")(**inputs, output_hidden_states=True).hidden_states[-2][0]
+
+
+class _EvenEuler(FlowMatchEulerDiscreteScheduler):
+    def set_timesteps(self, steps, device=None):
+        super().set_timesteps(sigmas=list(np.linspace(1, 0, steps + 1)[:-1]), device=device)
+
+
+def trajectory(caption, negative, seed, *, steps, guidance=6.0, shift=5.0, model=T2V, first_frames=None):
+    """Every state of diffusers' own pipeline on a 32x32x9 video, and every timestep."""
+    kind, image = (WanPipeline, {}) if first_frames is None else (WanImageToVideoPipeline, {"image": picture(first_frames)})
+    pipeline = kind.from_pretrained(model)
+    pipeline.scheduler = _EvenEuler(shift=shift)
+    pipeline.set_progress_bar_config(disable=True)
+    states = [torch.randn(1, 16, 3, 4, 4, generator=torch.Generator().manual_seed(seed))]
+    prompt, against = (F.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in (text(caption), text(negative)))
+    pipeline(
+        **image,
+        prompt_embeds=prompt,
+        negative_prompt_embeds=against,
+        height=32,
+        width=32,
+        num_frames=9,
+        num_inference_steps=steps,
+        guidance_scale=guidance,
+        latents=states[0],
+        output_type="latent",
+        callback_on_step_end=lambda _pipeline, _step, _timestep, values: states.append(values["latents"]) or {},
+    )
+    return torch.cat(states), pipeline.scheduler.sigmas * 1000
+
+
+def altered(model, target, component, change=lambda weight: weight * 1.05):
+    """A copy of the model with other weights in one component."""
+    shutil.copytree(model, target, dirs_exist_ok=True)
+    (path,) = (target / component).glob("*.safetensors")
+    save_file({name: change(weight) for name, weight in load_file(path).items()}, path, metadata={"format": "pt"})
+    return target

@@ -1,0 +1,98 @@
+"""Web servers on loopback: plain files, and the part of the Hugging Face Hub's API that its client uses."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+COMMIT = "1234567890abcdef1234567890abcdef12345678"
+
+
+class _Files(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.route(unquote(urlsplit(self.path).path))
+
+    do_HEAD = do_GET
+
+    def route(self, path):
+        self.send_file(self.server.root / path.lstrip("/"))
+
+    def send_file(self, path):
+        fault = self.server.before(self, path)
+        if fault == "unavailable":
+            return self.send(503, b"")
+        if not path.is_file():
+            return self.send(404, b"", {"X-Error-Code": "EntryNotFound"})
+        data = path.read_bytes()
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        if self.server.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+            start, stop = int(span[1]), min(int(span[2] or len(data)) + 1, len(data))
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+            status, data = 206, data[start:stop]
+        else:
+            status = 200
+        if self.command == "GET":
+            self.server.served.append((path.relative_to(self.server.root).as_posix(), len(data)))
+        self.send(status, data, headers, cut=fault == "cut")
+
+    def send(self, status, data, headers=None, cut=False):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(data)), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data[: len(data) // 2] if cut else data)
+
+
+class _Hub(_Files):
+    """Serves the root as any repository."""
+
+    def route(self, path):
+        root = self.server.root
+        if match := re.fullmatch(r"(?:/datasets)?/[^/]+/[^/]+/resolve/[^/]+/(.+)", path):
+            return self.send_file(root / match[1])
+        if "/missing" in path:
+            return self.send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if match := re.fullmatch(r"/api/\w+/[^/]+/[^/]+/tree/[^/]+/?(.*)", path):
+            if not (folder := root / match[1]).is_dir():
+                return self.send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
+            recursive = parse_qs(urlsplit(self.path).query).get("recursive", [""])[0].lower() == "true"
+            return self.send_json([self.describe(each) for each in (folder.rglob("*") if recursive else folder.iterdir())])
+        files = [self.describe(each) for each in root.rglob("*") if each.is_file()]
+        self.send_json({"id": "owner/name", "sha": COMMIT, "siblings": [each | {"rfilename": each["path"]} for each in files]})
+
+    def do_POST(self):
+        paths = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        self.send_json([self.describe(self.server.root / path) for path in paths if (self.server.root / path).exists()])
+
+    def describe(self, path):
+        data = path.read_bytes() if path.is_file() else b""
+        digest = hashlib.sha256(data).hexdigest()
+        entry = {"type": "file" if path.is_file() else "directory", "oid": digest[:40], "size": len(data)}
+        if path.suffix == ".safetensors":
+            entry["lfs"] = {"size": len(data), "sha256": digest, "oid": digest, "pointerSize": 130}
+        return entry | {"path": path.relative_to(self.server.root).as_posix()}
+
+    def send_json(self, value):
+        self.send(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
+
+
+@contextmanager
+def serve(root, *, hub=False, ranges=True, before=lambda request, path: None):
+    """`before` sees each request for a file, and may return "unavailable" or "cut". `served` lists (name, bytes)."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub if hub else _Files)
+    server.root, server.ranges, server.before, server.served = root, ranges, before, []
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    server.handle_error = lambda *_: None  # clients hang up on purpose
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
