@@ -1,0 +1,132 @@
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from fastvideo_core import SCHEMAS, build_row, collate, open_dataset, write_rows
+from fastvideo_core.files.objects import Objects
+
+
+def ones(*shape):
+    return np.ones(shape)
+
+
+REF2VA = {
+    "id": "r",
+    "text_embedding": ones(3, 5120),
+    "text_token_tags": np.array([0, 1, 1]),
+    "reference_video_latent_rows": ones(2 + 12, 96),
+    "reference_audio_latent_rows": ones(2 * (5 + 7), 32),
+    "reference_noise_seed": 0,
+    "reference_media_types": ["image", "video", "audio"],
+    "reference_has_audio": [False, True, True],
+    "reference_num_latent_frames": [1, 3, 0],
+    "reference_latent_heights": [2, 4, 0],
+    "reference_latent_widths": [4, 4, 0],
+    "reference_num_audio_latents": [0, 5, 7],
+}
+LISTS = [name for name, value in REF2VA.items() if isinstance(value, list)]
+TEXT = {"id": "a", "text_embedding": ones(2, 4)}
+
+
+def example(schema):
+    generator = torch.Generator().manual_seed(0)
+    tensors = {
+        column.name: torch.randn([dim if isinstance(dim, int) else 2 for dim in column.dims], generator=generator)
+        for column in SCHEMAS[schema].tensors
+    }
+    return build_row(schema, **(REF2VA if schema == "ref2va" else {"id": "a", "caption": "猫", **tensors}))
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_a_row_of_any_schema_comes_back_as_it_was_written(output, schema):
+    row = example(schema)
+    write_rows(f"{output}/a.parquet", schema, [row, row | {"id": "b"}])
+    dataset = open_dataset(output)
+    assert (dataset.schema.name, dataset.column("id")) == (schema, [row["id"], "b"])
+    read = dataset[0]
+    for name, value in row.items():
+        assert torch.equal(read[name], value) if isinstance(value, torch.Tensor) else read[name] == value
+
+
+def test_a_bad_row_leaves_no_file(output):
+    with pytest.raises(ValueError, match="text_embedding holds NaN"):
+        write_rows(f"{output}/a.parquet", "text_only", [TEXT, TEXT | {"text_embedding": ones(2, 4) * np.nan}])
+    assert Objects(output).sizes("") == {}
+
+
+def test_the_collator_honours_dtypes_pads_text_and_builds_its_mask(tmp_path):
+    rows = [{"id": str(count), "text_embedding": torch.full((count, 2), 1.5, dtype=torch.bfloat16)} for count in (1, 3)]
+    write_rows(tmp_path / "a.parquet", "text_only", rows)
+    assert pq.read_table(tmp_path / "a.parquet")["text_embedding_bytes"][0].as_py() == b"\xc0\x3f" * 2
+    batch = collate(open_dataset(tmp_path / "a.parquet")[:], text_length=4)
+    assert batch["text_embedding"].dtype == torch.bfloat16
+    assert batch["text_embedding"][:, :, 0].tolist() == [[1.5, 0, 0, 0], [1.5, 1.5, 1.5, 0]]
+    assert batch["text_attention_mask"].tolist() == [[1, 0, 0, 0], [1, 1, 1, 0]]
+
+
+def test_a_missing_column_is_named(tmp_path):
+    write_rows(tmp_path / "a.parquet", "t2v", [example("t2v")])
+    with pytest.raises(ValueError, match="lacks the column first_frame_latent_bytes"):
+        open_dataset(tmp_path, "i2v")
+    with pytest.raises(ValueError, match="Row b has no clip_feature"):
+        collate([example("i2v"), example("i2v") | {"id": "b", "clip_feature": None}])
+
+
+def test_matrixgame2_needs_its_tensors_but_not_its_actions():
+    schema = "matrixgame2_ode_trajectory"
+    assert build_row(schema, **example(schema) | dict.fromkeys(["mouse_cond", "keyboard_cond", "pil_image"]))["mouse_cond"] is None
+    with pytest.raises(ValueError, match="clip_feature is required"):
+        build_row(schema, **example(schema) | {"clip_feature": None})
+    with pytest.raises(ValueError, match=r"keyboard_cond is \[F, K\] with F = 9, but mouse_cond has 2"):
+        build_row(schema, **example(schema) | {"keyboard_cond": ones(9, 4)})
+
+
+def test_ref2va_fills_in_its_defaults_and_stores_float32(tmp_path):
+    image_only = REF2VA | {name: REF2VA[name][:1] for name in LISTS} | {"reference_audio_latent_rows": None}
+    row = build_row("ref2va", **image_only | {"reference_video_latent_rows": ones(96, 2).T, "num_frames": 48})
+    write_rows(tmp_path / "a.parquet", "ref2va", [row])
+    (stored,) = pq.read_table(tmp_path / "a.parquet").to_pylist()
+    expected = {"file_name": "r", "media_type": "video", "fps": 24, "duration_sec": 2, "audio_sample_rate": 32000}
+    expected |= {"reference_audio_latent_rows_shape": [0, 32], "text_token_tags_bytes": np.float32([0, 1, 1]).tobytes()}
+    expected |= {"vae_latent_bytes": b"", "vae_latent_shape": [], "vae_latent_dtype": "float32"}
+    assert {name: stored[name] for name in expected} == expected
+    assert open_dataset(tmp_path)[0]["reference_audio_latent_rows"].shape == (0, 32)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"text_embedding": ones(3, 4096)},
+        {"text_embedding": ones(3, 5120) * 1e300},
+        {"text_embedding": np.full((3, 5120), "1")},
+        {"text_token_tags": np.array([0, 1, 2])},
+        {"text_token_tags": np.array([0, 1])},
+        {"vae_latent": ones(24, 1, 2, 2)},
+        {"audio_latent": ones(1, 32, 4), "vae_latent": ones(24, 1, 2, 2)},
+        {"reference_noise_seed": -1},
+        {"reference_noise_seed": True},
+        {"reference_noise_seed": None},
+        {name: [] for name in LISTS},
+        {name: REF2VA[name][2:] for name in LISTS},
+        {"reference_media_types": ["image", "film", "audio"]},
+        {"reference_latent_widths": [4, 4]},
+        {"reference_latent_widths": [4, 3, 0]},
+        {"reference_latent_heights": [0, 4, 0]},
+        {"reference_latent_heights": [2, 4, 2]},
+        {"reference_num_latent_frames": [2, 3, 0]},
+        {"reference_num_latent_frames": [1, 0, 0]},
+        {"reference_num_latent_frames": [True, 3, 0]},
+        {"reference_has_audio": [True, True, True], "reference_num_audio_latents": [1, 4, 7]},
+        {"reference_has_audio": [False, False, True]},
+        {"reference_has_audio": [False, True, False], "reference_num_audio_latents": [0, 12, 0]},
+        {"reference_has_audio": [0, 1, 1]},
+        {"reference_num_audio_latents": [-1, 6, 7]},
+        {"reference_video_latent_rows": ones(13, 96)},
+        {"reference_audio_latent_rows": ones(12, 32)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_ref2va_refuses_an_inconsistent_row_and_names_the_field(change):
+    with pytest.raises(ValueError, match=f"^{next(iter(change))}"):
+        build_row("ref2va", **REF2VA | change)

@@ -1,0 +1,167 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fastvideo_core import open_dataset
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.store import layout
+from fastvideo_core.store.cleanup import collect_garbage
+from fastvideo_core.store.lease import Holder, current_holder
+from fastvideo_core.store.manifest import read_manifest
+from fastvideo_core.store.status import dataset_status
+from fastvideo_core.store.verify import verify_dataset
+from fastvideo_core.store.writer import Writer, open_writer
+from tests.support.datasets import NOTHING, build, live_files
+from tests.support.s3 import wait_until
+
+HOLD = """
+import sys
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.store.writer import open_writer
+with open_writer(Objects(sys.argv[1]), float(sys.argv[2])) as writer:
+    print("holding", flush=True)
+    input()
+    writer.commit(writer.manifest)
+"""
+
+
+def holder_process(output, seconds):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = subprocess.Popen([sys.executable, "-c", HOLD, output, str(seconds)], text=True, **pipes)
+    assert process.stdout.readline() == "holding\n"
+    return process
+
+
+def build_prompts(tmp_path, output, word, count=4):
+    (tmp_path / "p.txt").write_text("".join(f"{word} {number}\n" for number in range(count)))
+    return build(tmp_path / "p.txt", output, preprocess_task="text_only", samples_per_file=1, force=True)
+
+
+def words_in(dataset):
+    return [row["caption"].split()[0] for row in dataset]
+
+
+def test_of_many_racing_creates_exactly_one_wins(output):
+    objects = Objects(output)
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: objects.create("a/b", b"%d" % number), range(8)))
+    assert won.count(True) == 1
+    assert objects.read("a/b") == b"%d" % won.index(True)
+
+
+def test_a_write_that_fails_half_way_publishes_nothing(output):
+    objects = Objects(output)
+
+    def fail_half_way():
+        with objects.writing("a") as path:
+            path.write_bytes(b"half")
+            raise OSError
+
+    with pytest.raises(OSError):  # noqa: PT011
+        fail_half_way()
+    assert objects.sizes("") == {}
+
+
+def test_a_second_writer_is_refused_and_a_killed_one_is_taken_over_at_once(tmp_path, output):
+    with holder_process(output, 3600) as first:
+        with pytest.raises(RequestError, match=f"Another run .process {first.pid}"):
+            build_prompts(tmp_path, output, "old")
+        first.kill()
+    assert build_prompts(tmp_path, output, "old")["rows"] == 4
+
+
+def test_a_writer_on_another_machine_is_taken_over_only_when_its_lease_expires(tmp_path):
+    objects = Objects(str(tmp_path / "out"))
+    name = layout.numbered(layout.LEASES, 1)
+    objects.write(name, Holder(host="elsewhere", pid=2**30, expires=time.time() + 3600).model_dump_json().encode())
+    with pytest.raises(RequestError, match="on elsewhere"):
+        build_prompts(tmp_path, objects.root, "old")
+    objects.write(name, Holder(host="elsewhere", pid=2**30, expires=time.time() - 1).model_dump_json().encode())
+    assert build_prompts(tmp_path, objects.root, "old")["rows"] == 4
+
+
+def test_the_heartbeat_extends_the_lease(tmp_path):
+    objects = Objects(str(tmp_path))
+    with open_writer(objects, 1):
+        first = current_holder(objects)[1].expires
+        assert wait_until(lambda: current_holder(objects)[1].expires > first + 1)
+
+
+def test_a_paused_writer_that_wakes_after_a_takeover_cannot_commit(tmp_path, output):
+    with holder_process(output, 1) as paused:
+        paused.send_signal(signal.SIGSTOP)
+        try:
+            wait_until(lambda: not current_holder(Objects(output))[1].is_active)
+            version = build_prompts(tmp_path, output, "new")["version"]
+        finally:
+            paused.send_signal(signal.SIGCONT)
+        assert "took over" in paused.communicate("\n")[1]
+    assert read_manifest(Objects(output)).version == version
+
+
+def test_nor_can_one_that_was_paused_between_checking_its_lease_and_committing(output):
+    objects = Objects(output)
+    with open_writer(objects, 3600) as paused:
+        paused.lease.is_held = lambda: True
+        objects.write(paused.lease.name, Holder(expires=0).model_dump_json().encode())
+        with open_writer(objects), pytest.raises(WorkError, match="took over"):
+            paused.commit(paused.manifest)
+
+
+def test_a_reader_keeps_its_version_through_an_update_until_gc(tmp_path, output):
+    build_prompts(tmp_path, output, "old")
+    opened, unread = open_dataset(output), open_dataset(output)
+    assert words_in(opened) == ["old"] * 4
+    build_prompts(tmp_path, output, "new")
+    assert (words_in(opened), words_in(open_dataset(output))) == (["old"] * 4, ["new"] * 4)
+    assert collect_garbage(output)["removed_bytes"] > 0
+    with pytest.raises(FileNotFoundError, match="fvflow gc"):
+        unread[3]
+    assert verify_dataset(output)["passed"]
+    assert collect_garbage(output)["removed_files"] == 0
+
+
+def test_readers_never_see_a_mixture_while_updates_go_on(tmp_path, output):
+    build_prompts(tmp_path, output, "v0")
+    seen = set()
+    with ThreadPoolExecutor(1) as pool:
+        updates = pool.submit(lambda: [build_prompts(tmp_path, output, f"v{number}") for number in range(1, 4)])
+        while not updates.done():
+            seen.add(tuple(words_in(open_dataset(output))))
+        updates.result()
+    assert seen <= {(f"v{number}",) * 4 for number in range(4)}
+    assert len(seen) > 1
+
+
+def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_for_fastvideo(tmp_path, output, monkeypatch):
+    build_prompts(tmp_path, output, "old")
+    with monkeypatch.context() as patch:
+        patch.setattr(Writer, "_publish", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            build_prompts(tmp_path, output, "new")
+    assert words_in(open_dataset(output)) == ["new"] * 4
+    assert not dataset_status(output)["fastvideo_ready"]
+    assert build_prompts(tmp_path, output, "new")["encoded"] == NOTHING
+    assert dataset_status(output)["fastvideo_ready"]
+    assert len(live_files(output)) == 4
+
+
+def test_a_storage_outage_is_waited_out(bucket, s3_relay):
+    objects = Objects(bucket)
+    s3_relay.cut(2)
+    objects.write("a", b"data")
+    assert objects.read("a") == b"data"
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    build_prompts(tmp_path, tmp_path / "out", "old")
+    path = max((tmp_path / "out" / layout.MANIFESTS).iterdir())
+    path.write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(RequestError, match=r"format version 2.*Upgrade"):
+        open_dataset(tmp_path / "out")
