@@ -54,6 +54,7 @@ def _torchrun(ranks: int, folder: RunFolder) -> Iterator[subprocess.Popen[bytes]
     cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = "lo" if sys.platform == "linux" else "lo0"
     defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": str(cpus // ranks or 1)}
+    defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads make a busy machine several times slower
     environment = defaults | dict(os.environ) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory(prefix="fvflow-") as meeting:
         arguments = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]

@@ -21,6 +21,7 @@ os.environ.update(
     PREFECT_HOME=f"{_SCRATCH.name}/prefect",
     HF_HOME=f"{_SCRATCH.name}/huggingface",
     HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",  # the models are too small to gain from more
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{_S3_PORT}",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_DEFAULT_REGION="us-east-1",

@@ -18,7 +18,20 @@ from tests.support.s3 import free_port, wait_until
 
 FVFLOW = Path(sys.executable).with_name("fvflow")
 SMALL_FLAGS = ["--model-path", "tiny", "--max-height", "32", "--max-width", "32", "--num-frames", "9"]
+REPORT_IMPORTS = (
+    "import sys; from flows.cli import main; status = main();"
+    "print('imported:', *sorted({'prefect', 'ray', 'torch'} & set(sys.modules)), file=sys.stderr); sys.exit(status)"
+)
 _MARK = "TEST_PROCESS_MARK"
+
+
+def preprocess(source, output, *flags, model="tiny"):
+    """The arguments of a small `preprocess`."""
+    return ["preprocess", "--model-path", model, *SMALL_FLAGS[2:], "--input", source, "--output-dir", output, "--json", *flags]
+
+
+def as_flags(options):
+    return [token for name, value in options.items() for token in (f"--{name}", value)]
 
 
 @dataclass
@@ -56,7 +69,8 @@ class Run:
         self._output = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115 - `finish` closes them
         self.process = subprocess.Popen(
             [*program, *map(str, arguments)],
-            env=os.environ | (env or {}) | marks,
+            env={name: value for name, value in (os.environ | marks).items() if name not in (env or {})}
+            | {name: value for name, value in (env or {}).items() if value is not None},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._output[0],

@@ -34,7 +34,7 @@ def config(clips: str) -> dict[str, Any]:
             "samples_per_file": 2,
         },
         "train": {
-            "max_train_steps": 500,
+            "max_train_steps": 800,
             "train_batch_size": 4,
             "learning_rate": 6e-3,
             "flow_shift": 8,

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+ORACLE := .venv/oracle/fastvideo
+
+.PHONY: install demo test test-full test-seaweedfs lint bench lock
+
+install: $(INSTALLED)
+
+$(INSTALLED): requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+# FastVideo's own reader, which the tests run on our files. Its dependencies are not needed for that.
+$(ORACLE): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target .venv/oracle fastvideo==0.2.1
+
+demo: $(INSTALLED)
+	$(BIN)/fvflow demo
+
+test: $(INSTALLED) $(ORACLE)
+	$(BIN)/pytest -m "not slow"
+
+test-full: $(INSTALLED) $(ORACLE)
+	$(BIN)/pytest
+
+test-seaweedfs: $(INSTALLED)
+	@command -v weed >/dev/null || { echo "Put SeaweedFS's weed on PATH; conda-forge has it as seaweedfs."; exit 1; }
+	FVFLOW_TEST_WEED=$$(command -v weed) $(BIN)/pytest -m "s3 and not slow"
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.scale
+
+# Pins what is installed now. torch's CUDA packages are left to torch, which pins them for each platform.
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -viE '^(nvidia-|cuda-|triton)' > requirements.txt

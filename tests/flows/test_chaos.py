@@ -1,0 +1,131 @@
+"""SIGKILL at seeded points of real runs. The next run must end with exactly the rows of an undisturbed build."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.store.verify import verify_dataset
+from tests.support.datasets import assert_same_rows, build
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.processes import Run, as_flags, fvflow, preprocess
+
+SHARDS = 6
+TASKS = {"t2v": {}, "ode": {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}}
+QUICK_POINTS = (0, 3)
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """`new` is `old` with an edit in every shard, and the expected datasets are of `new`."""
+    root = tmp_path_factory.mktemp("chaos")
+    new = shutil.copytree(sidecar_folder(root / "old", 2 * SHARDS), root / "new")
+    for number, clip in enumerate(sorted(new.glob("*.mp4"))[::2]):
+        if number % 2:
+            clip.with_suffix(".txt").write_text(f"edited {number}")
+        else:
+            write_sample(new, clip.name, clip.with_suffix(".txt").read_text(), seed=number)
+    for task, options in TASKS.items():
+        build(new, root / task, **options)
+    return root
+
+
+class Scenario:
+    def __init__(self, inputs, output, services, task="t2v", update=False):
+        if update:
+            build(inputs / "old", output, samples_per_file=2, **TASKS[task])
+        flags = as_flags(TASKS[task])
+        self._arguments = preprocess(inputs / "new", output, "--samples-per-file", 2, *flags)
+        self._expected, self._output, self._services = inputs / task, str(output), services
+        self._objects = Objects(self._output)
+        self._before = set(self._objects.sizes(""))
+        self.run = Run(*self._arguments, env=services)
+
+    def reach(self, folder, count):
+        """Wait until the run has put `count` files into the folder, or has ended."""
+        seen = set()
+        while len(seen) < count and self.run.process.poll() is None:
+            seen |= {f"{folder}/{name}" for name in self._objects.children(folder) if name[0] != "."} - self._before
+            time.sleep(0.005)
+
+    def check_the_next_run(self):
+        self.run.assert_nothing_is_left()
+        assert fvflow(*self._arguments, env=self._services).json["rows"] == 2 * SHARDS
+        assert_same_rows(self._output, self._expected)
+        assert verify_dataset(self._output)["problems"] == []
+
+
+def random_point(rng, task, victim):
+    """A folder, and how many files the run has put there by then."""
+    points = [("_fvflow/manifests", 1)]
+    points += [(f"_fvflow/staged/{folder}", rng.randint(1, SHARDS - 3)) for folder in ("shards", "receipts")]
+    points += [("_fvflow/staged/parts", rng.randint(1, SHARDS + 2))] * (2 if task == "ode" else 0)
+    if victim == "driver":
+        points += [("_fvflow/leases", 1), ("_fvflow/staged/receipts", SHARDS), ("_fvflow/manifests", 2)]
+        points += [("combined_parquet_dataset", 1)]
+    return rng.choice(points)
+
+
+@pytest.mark.parametrize("point", [each if each in QUICK_POINTS else pytest.param(each, marks=pytest.mark.slow) for each in range(50)])
+def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, inputs, services, head, point):
+    rng = random.Random(point)
+    output = request.getfixturevalue("bucket") if point % 2 else tmp_path / "out"
+    victim, task = "actor" if point % 5 > 2 else "driver", "ode" if point % 4 == 2 or point % 8 == 5 else "t2v"
+    scenario = Scenario(inputs, output, services, task, update=rng.random() < 0.5)
+    scenario.reach(*random_point(rng, task, victim))
+    time.sleep(rng.random() * 0.02)
+    if victim == "driver":
+        scenario.run.process.kill()
+    else:
+        with suppress(psutil.NoSuchProcess):  # its stage may have just ended
+            scenario.run.wait_for(head.actors)[0].kill()
+    result = scenario.run.finish()
+    assert result.status == (-signal.SIGKILL if victim == "driver" else 0), result.stderr
+    scenario.check_the_next_run()
+
+
+@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_storage_outage_in_the_middle_of_a_run(inputs, bucket, s3_relay, services, killed):
+    scenario = Scenario(inputs, bucket, services, update=True)
+    scenario.reach("_fvflow/staged/shards", 2)
+    s3_relay.cut(8)
+    if killed:
+        time.sleep(2)
+        scenario.run.process.kill()
+    result = scenario.run.finish()
+    assert result.status == (-signal.SIGKILL if killed else 0), result.stderr
+    scenario.check_the_next_run()
+
+
+@contextmanager
+def small_disk(path):
+    path.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", path], capture_output=True, check=False).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def test_a_disk_that_fills_up_in_the_middle_of_a_run(inputs, tmp_path, services):
+    with small_disk(tmp_path / "disk") as disk:
+        scenario = Scenario(inputs, disk / "out", services, update=True)
+        scenario.reach("_fvflow/staged/receipts", 2)
+        with open(disk / "filler", "wb", buffering=0) as filler:
+            while scenario.run.process.poll() is None:
+                with suppress(OSError):
+                    filler.write(bytes(4 << 20))
+                time.sleep(0.02)
+        result = scenario.run.finish()
+        assert (result.status, "No space left" in result.stderr, "Traceback" in result.stderr) == (1, True, False), result.stderr
+        assert verify_dataset(str(disk / "out"))["damaged"] == []
+        os.remove(disk / "filler")
+        scenario.check_the_next_run()

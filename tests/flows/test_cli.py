@@ -1,0 +1,107 @@
+"""The command line, where it needs neither Prefect nor Ray."""
+
+import json
+import logging
+import sys
+
+import pytest
+
+from flows.cli import main
+from flows.settings import PipelineSettings
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder, textured, write_video
+from tests.support.processes import REPORT_IMPORTS, SMALL_FLAGS, fvflow
+
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    for attribute in ("handlers", "propagate"):  # `main` takes over the library's logger
+        monkeypatch.setattr(logger := logging.getLogger("fastvideo_core"), attribute, getattr(logger, attribute))
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        assert main([str(argument) for argument in arguments]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_plan_writes_a_verdict_for_each_sample_and_loads_no_heavy_library(tmp_path):
+    folder = sidecar_folder(tmp_path / "in", 2)
+    (folder / "1.mp4").write_bytes(b"")
+    flags = ["--input", folder, "--output-dir", tmp_path / "out", "--verdicts", tmp_path / "v.jsonl", "--json"]
+    result = fvflow("plan", *SMALL_FLAGS, *flags, program=(sys.executable, "-c", REPORT_IMPORTS))
+    assert result.stderr.endswith("imported:\n")
+    assert (result.json["kept"], result.json["rejections"], result.json["buckets"]) == (1, {"empty": 1}, {"32x32x9": 1})
+    lines = [json.loads(line) for line in (tmp_path / "v.jsonl").read_text().splitlines()]
+    assert [(line["file_name"], line["caption"], line["verdict"], line["reason"]) for line in lines] == [
+        ("0.mp4", "clip number 0", "keep", "ok"),
+        ("1.mp4", "clip number 1", "reject", "empty"),
+    ]
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_fastvideo_command_line_carries_over(cli, tmp_path):
+    sidecar_folder(tmp_path / "videos", 1)
+    (tmp_path / "v.json").write_text('[{"path": "0.mp4", "cap": ["a"]}]')
+    (tmp_path / "merge.txt").write_text("videos,v.json")
+    (tmp_path / "validation.json").write_text('[{"caption": "a"}]')
+    line = """plan --model_path tiny --data_merge_path merge.txt --output_dir=out --preprocess_task t2v --seed 42
+        --num_frames 9 --train_fps 16 --max_height 32 --max_width 32 --video_length_tolerance_range 5 --speed_factor 1
+        --drop_short_ratio 1.0 --do_temporal_sample True --preprocess_video_batch_size 8 --dataloader_num_workers 0
+        --samples_per_file 8 --flush_frequency 8 --validation_dataset_file validation.json --flow_shift 5 --cache_dir c
+        --model_type wan --dataset t2v --text_max_length 256 --text_encoder_name google/t5 --group_frame
+        --group_resolution --use_image_num 0 --num_latent_t 28 --training_cfg_rate 0.0 --json"""
+    out, err = cli(*line.split())
+    assert (json.loads(out)["kept"], json.loads(out)["validation_rows"]) == (1, 2)
+    assert err.count("does nothing") == 9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("plan --model-path tiny --inptu x --output-dir out", "Did you mean --input?"),
+        ("plan --model-path tiny --output-dir out", "--input"),
+        ("plan --model-path tiny --input . --output-dir out --num-frames 0", "num_frames: Input should be greater than 0"),
+        ("plan --model-path tiny --input gone --output-dir out", "does not exist"),
+        ("plan --model-path ./gone --input . --output-dir out", "is not a folder"),
+        ("status .", "not an fvflow dataset"),
+        ("run gone.yaml", "Cannot read the config"),
+        ("ssim a.mp4 b.mp4", "does not exist"),
+        ("prepocess", "preprocess"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2(cli, arguments, message):
+    out, err = cli(*arguments.split(), "--json", status=2)
+    assert message in json.loads(out)["error"]
+    assert err == f"error: {json.loads(out)['error']}\n"
+
+
+def test_ssim_scores_equal_videos_and_refuses_unequal_ones(cli, tmp_path):
+    for name, count, width in (("a", 3, 176), ("shorter", 2, 176), ("wider", 3, 192)):
+        write_video(tmp_path / f"{name}.mp4", textured(0, count, 176, width))
+    scores = json.loads(cli("ssim", "a.mp4", "a.mp4", "--json").out)
+    assert [scores[f"{metric}_{each}"] for metric in ("ssim", "ms_ssim") for each in ("mean", "min", "max")] == pytest.approx([1] * 6)
+    for other in ("shorter.mp4", "wider.mp4"):
+        assert "differ in length or size" in cli("ssim", "a.mp4", other, status=2).err
+
+
+def test_status_verify_and_gc_tell_people_what_to_do(cli, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
+    assert "is complete" in cli("status", "out").out
+    assert "2 rows in 1 shards: sound" in cli("verify", "out").out
+    next((tmp_path / "out").rglob("*.parquet")).write_bytes(b"x")
+    assert "shard-00000 is damaged" in cli("verify", "out", status=1).out
+    assert f"fvflow rerun {tmp_path}/out" in cli("status", "out").out
+    assert "kept for `fvflow rerun`" in cli("gc", "out").out
+
+
+def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
+    config = {"model_path": "tiny", "output-dir": "/runs/a", "seed": 7, "workers": 3, "preprocess": {"data_merge_path": "/in"}}
+    settings = PipelineSettings.parse(config)
+    assert (settings.train.data_path, settings.validation.model_path) == ("/runs/a/dataset", "/runs/a/train/export")
+    assert (settings.train.seed, settings.preprocess.workers, settings.preprocess.input) == (7, 3, ["/in"])
+    assert PipelineSettings.model_validate_json(settings.model_dump_json()) == settings
+    with pytest.raises(ValueError, match=r"Invalid train: there is no setting 'learning_rat'. Did you mean 'learning_rate'\?"):
+        PipelineSettings.parse(config | {"train": {"learning_rat": 1}})

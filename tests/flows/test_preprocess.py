@@ -1,0 +1,202 @@
+"""`preprocess` and `rerun` on real Prefect and Ray."""
+
+import json
+import shutil
+import signal
+import sys
+import threading
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+
+from fastvideo_core.files.locations import filesystem
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.store.status import dataset_status
+from tests.support import reference
+from tests.support.datasets import NOTHING, assert_same_rows, build, live_files, raw_rows
+from tests.support.media import sidecar_folder
+from tests.support.processes import REPORT_IMPORTS, Run, as_flags, fvflow, preprocess, ray_node
+from tests.support.s3 import CREDENTIALS, free_port, wait_until
+from tests.support.web import serve
+
+
+def ask_prefect(url, what, query):
+    request = urllib.request.Request(f"{url}/{what}/filter", json.dumps(query).encode(), {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
+
+
+@contextmanager
+def served_clips(folder, count, on_fetch):
+    """A table's URL. `on_fetch` gets a clip's name whenever a worker fetches all of it."""
+    sidecar_folder(folder, count)
+    (folder / "t.csv").write_text("path,text\n" + "".join(f"{number}.mp4,clip number {number}\n" for number in range(count)))
+
+    def before(request, path):
+        if path.suffix == ".mp4" and "Range" not in request.headers:
+            on_fetch(path.name)
+
+    with serve(folder, before=before) as server:
+        yield f"{server.url}/t.csv"
+
+
+def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
+    folder = sidecar_folder(tmp_path / "in", 10)
+    (folder / "4.mp4").write_bytes((folder / "4.mp4").read_bytes()[:900])
+    arguments = preprocess(folder, tmp_path / "out", "--samples-per-file", 8)
+    driver = {"program": (sys.executable, "-c", REPORT_IMPORTS)}
+    result = fvflow(*arguments, env=services, **driver)
+    counts = [result.json[name] for name in ("inputs", "written", "reused", "rejected", "failed", "rejections")]
+    assert counts == [10, 9, 0, 1, 0, {"truncated": 1}]
+    assert (len(raw_rows(tmp_path / "out")), len(live_files(tmp_path / "out"))) == (9, 2)
+    assert result.stderr.endswith("imported: prefect ray\n")
+    # Ray's GPU is only a declared one, so the automatic precision must be the CPU's.
+    row = raw_rows(tmp_path / "out")[0]
+    reference.assert_close(row["text_embedding"], reference.text(row["caption"]))
+
+    (flow_run,) = ask_prefect(services["PREFECT_API_URL"], "flow_runs", {"sort": "START_TIME_DESC", "limit": 1})
+    assert (flow_run["state_type"], flow_run["parameters"]["settings"]["samples_per_file"]) == ("COMPLETED", 8)
+    nodes = {"download model", "download data", "filter", "commit"}
+    nodes |= {f"{node} shard-0000{number}" for node in ("encode", "flush") for number in (0, 1)}
+    query = {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}
+    assert wait_until(lambda: nodes <= {run["name"] for run in ask_prefect(services["PREFECT_API_URL"], "task_runs", query)}, 60, 0.5)
+
+    shutil.copytree(folder, tmp_path / "moved")
+    again = fvflow(*preprocess(tmp_path / "moved", tmp_path / "out"), env=services, **driver)
+    assert (again.json["reused"], again.json["encoded"]) == (9, NOTHING)
+    assert again.stderr.endswith("imported: prefect\n")
+
+
+def test_nothing_usable_exits_2_before_ray_or_a_model_is_touched(tmp_path, prefect_url):
+    (sidecar_folder(tmp_path / "in", 1) / "0.mp4").write_bytes(b"")
+    driver = {"program": (sys.executable, "-c", REPORT_IMPORTS), "env": {"PREFECT_API_URL": prefect_url}}
+    result = fvflow(*preprocess(tmp_path / "in", tmp_path / "out"), status=2, **driver)
+    assert "Nothing in the input is usable (1 empty)" in result.json["error"]
+    assert result.stderr.endswith("imported: prefect\n")
+    assert not (tmp_path / "out").exists()
+
+
+def test_rollouts_on_two_workers_that_share_a_gpu_give_the_rows_of_one(tmp_path, bucket, services):
+    folder = sidecar_folder(tmp_path / "in", 4)
+    options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}
+    flags = as_flags(options)
+    flags += ["--workers", 2, "--gpus-per-worker", 0.5, "--samples-per-file", 2, "--save-trajectory-videos"]
+    arguments = preprocess(folder, bucket, *flags, model="tiny-i2v")
+    assert fvflow(*arguments, env=services).json["encoded"] == dict.fromkeys(NOTHING, 4)
+    build(folder, tmp_path / "one", model_path="tiny-i2v", **options)
+    assert_same_rows(bucket, tmp_path / "one")
+
+    objects = Objects(bucket)
+    videos = objects.sizes("trajectory_videos")
+    assert len(videos) == 4 * 5
+    (tmp_path / "state.mp4").write_bytes(objects.read(f"trajectory_videos/{min(videos)}"))
+    assert reference.frames(tmp_path / "state.mp4", 99).shape == (9, 3, 32, 32)
+    secret = CREDENTIALS["AWS_SECRET_ACCESS_KEY"]
+    assert not any(secret.encode() in objects.read(name) for name in objects.sizes(""))
+    assert secret not in json.dumps(ask_prefect(services["PREFECT_API_URL"], "flow_runs", {}))
+    jobs = "import ray; ray.init(logging_level='ERROR'); print(ray._private.state.jobs())"
+    listed = fvflow(program=(sys.executable, "-c", jobs), env=services).stdout
+    assert "runtime_env" in listed
+    assert secret not in listed
+
+
+def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path, services, head):
+    lethal = {"1.mp4"}
+
+    def on_fetch(name):
+        for actor in head.actors() if name in lethal else ():
+            actor.kill()
+
+    with served_clips(tmp_path / "in", 6, on_fetch) as table:
+        arguments = preprocess(table, tmp_path / "out", "--samples-per-file", 3, "--retries", 1)
+        summary = fvflow(*arguments, env=services, status=1).json
+        assert (summary["written"], summary["failed"], list(summary["failed_shards"])) == (5, 1, ["shard-00000"])
+        assert f"fvflow rerun {tmp_path}/out" in summary["error"]
+        untouched = live_files(tmp_path / "out")[1]
+        lethal.clear()
+        summary = fvflow("rerun", tmp_path / "out", "--shard", "shard-00000", "--json", env=services).json
+    assert (summary["written"], summary["reused"], summary["encoded"]) == (1, 5, NOTHING | {"vae": 1, "text": 1})
+    assert untouched in live_files(tmp_path / "out")
+    build(tmp_path / "in", tmp_path / "fresh")
+    assert_same_rows(tmp_path / "out", tmp_path / "fresh")
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "message"),
+    [
+        ("in", ["--workers", 2], "do not fit the cluster's 1 GPUs"),
+        ("/proc/self/cwd/in", [], "cannot see /proc/self/cwd/in"),  # a path that differs for each process
+        pytest.param("in", ["--ray-address", "closed"], "No Ray cluster answers", marks=pytest.mark.slow),
+    ],
+)
+def test_a_cluster_that_cannot_do_the_work_is_an_immediate_error(tmp_path, services, source, flags, message):
+    sidecar_folder(tmp_path / "in", 2)
+    flags = [f"127.0.0.1:{free_port()}" if flag == "closed" else flag for flag in flags]
+    assert message in fvflow(*preprocess(source, "out", *flags), env=services, cwd=tmp_path, status=2).json["error"]
+
+
+@pytest.mark.slow
+def test_a_node_with_another_version_is_an_immediate_error(tmp_path, prefect_url, report_sink):
+    other = shutil.copytree(reference.WEIGHTS.parents[2], tmp_path / "other/fastvideo_core")
+    (other / "limits.py").write_text((other / "limits.py").read_text() + "# edited\n")
+    with ray_node("--num-cpus=1", env=report_sink | {"PYTHONPATH": str(other.parent)}) as node:
+        arguments = preprocess(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", "--ray-address", node.address)
+        assert "Install the same on every node" in fvflow(*arguments, env={"PREFECT_API_URL": prefect_url}, status=2).stderr
+
+
+def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_path, bucket, prefect_url, report_sink):
+    fs, path = filesystem(bucket)
+    fs.put(f"{reference.T2V}/", f"{path}/model", recursive=True)
+    fetched, lost = [], threading.Event()
+
+    def on_fetch(name):
+        fetched.append(name)
+        if len(fetched) > 4:
+            lost.wait(240)
+
+    def node(name, **options):
+        return ray_node("--num-cpus=1", env=report_sink | {"FVFLOW_CACHE_DIR": str(tmp_path / name)}, **options)
+
+    with node("first") as first, node("second", head=first) as second, served_clips(tmp_path / "in", 8, on_fetch) as table:
+        arguments = preprocess(table, f"{bucket}/out", "--ray-address", first.address, "--samples-per-file", 1, model=f"{bucket}/model")
+        run = Run(*arguments, env={"PREFECT_API_URL": prefect_url})
+        run.wait_for(lambda: len(fetched) >= 6 and second.actors(busy=True))
+        second.kill()
+        lost.set()
+        result = run.finish()
+    assert result.status == 0, result.stderr
+    assert len(fetched) > 8
+    assert len(list((tmp_path / "first").rglob("*.safetensors"))) == 2  # the VAE and the text encoder, once each
+    build(tmp_path / "in", tmp_path / "fresh")
+    assert_same_rows(f"{bucket}/out", tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGTERM, signal.SIGKILL))], ids=lambda how: how.name)
+def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shards(tmp_path, bucket, services, how):
+    """Its S3 credentials are only in ~/.aws, which the actors must find although Ray runs under another HOME."""
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/credentials").write_text("[default]\n" + "".join(f"{name.lower()}={value}\n" for name, value in CREDENTIALS.items()))
+    stopped = threading.Event()
+    with served_clips(tmp_path / "in", 3, lambda name: name != "0.mp4" and stopped.wait(240)) as table:
+        env = {"HOME": str(tmp_path), "RAY_AUTH_TOKEN": None} | dict.fromkeys(CREDENTIALS)
+        run = Run(*preprocess(table, bucket, "--samples-per-file", 1, "--workers", 1), env=env)
+        run.wait_for(lambda: Objects(bucket).children("_fvflow/staged/receipts"))
+        run.process.send_signal(how)
+        result = run.finish()
+        run.assert_nothing_is_left()
+        stopped.set()
+        assert (result.status, "Traceback" in result.stderr) == (-9 if how == signal.SIGKILL else 130, False), result.stderr
+        assert not (tmp_path / ".ray").exists()
+        assert (dataset_status(bucket)["state"], dataset_status(bucket)["staged_shards"]) == ("incomplete", 1)
+        assert fvflow("rerun", bucket, "--json", env=services).json["encoded"] == NOTHING | {"vae": 2, "text": 2}
+
+
+@pytest.mark.slow
+def test_weights_that_do_not_load_stop_the_run_and_leave_no_process(tmp_path):
+    model = shutil.copytree(reference.T2V, tmp_path / "model")
+    next((model / "vae").glob("*.safetensors")).write_bytes(b"cut short")
+    run = Run(*preprocess(sidecar_folder(tmp_path / "in", 2), tmp_path / "out", model=model))
+    result = run.finish()
+    run.assert_nothing_is_left()
+    assert (result.status, "Download the model again" in result.stderr, "Traceback" in result.stderr) == (2, True, False)
