@@ -2,8 +2,8 @@
 
 import difflib
 import logging
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -58,7 +58,7 @@ class Settings(BaseModel):
     @classmethod
     def part_of(cls, wider: "Settings") -> Self:
         """Just this model's fields, from a model that extends it."""
-        return cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields})
+        return cast(Self, cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields}))
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -80,12 +80,14 @@ def nearest_name(name: str, names: Iterable[str]) -> str:
     return "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, list(names), 1, 0.4))
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, spell: Callable[[str], str] = str) -> str:
     """One sentence for each invalid setting."""
     sentences = []
     for problem in error.errors():
         where = ".".join(part for part in problem["loc"] if isinstance(part, str))
         what = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        sentence = f"Invalid {where}: {what}" if where else f"Invalid settings: {what}"
+        sentence = f"Invalid {spell(where) if where else 'settings'}: {what}"
+        if problem["type"] == "missing":
+            sentence = f"{spell(where)} is required"
         sentences.append(sentence if sentence.endswith("?") else f"{sentence}.")
     return " ".join(sentences)

@@ -1,11 +1,13 @@
 """Lets FastVideo's command lines carry over: underscores, other names, inert flags and `--flag True`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from fastvideo_core.settings import Settings, flag, notice_inert
+from fastvideo_core.errors import RequestError
+from fastvideo_core.settings import Settings, flag, nearest_name, notice_inert
 
 
-def normalised(tokens: Sequence[str], settings: type[Settings]) -> list[str]:
+def normalised(tokens: Sequence[str], settings: type[Settings], flags: Collection[str]) -> list[str]:
+    """`flags` are the names that the command takes."""
     result: list[str] = []
     rest = list(tokens)
     while rest:
@@ -22,6 +24,8 @@ def normalised(tokens: Sequence[str], settings: type[Settings]) -> list[str]:
         if name in settings.inert:
             notice_inert(name)
             del rest[: int(bool(has_value))]
+        elif name not in flags and name != "help":
+            raise RequestError(f"There is no flag {spelled}.{nearest_name(flag(name), map(flag, flags))}")
         elif field and field.annotation is bool and has_value and rest[0].lower() in ("true", "false"):
             result.append(f"{flag(name)}={rest.pop(0).lower()}")
         else:

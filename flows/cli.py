@@ -1,5 +1,6 @@
 """The `fvflow` command: its output, its errors and its exit status."""
 
+import io
 import json
 import logging
 import os
@@ -13,8 +14,7 @@ from pydantic import ValidationError
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.settings import explain
-from flows.arguments import normalised
+from fastvideo_core.settings import explain, flag
 from flows.commands import COMMANDS, app
 from flows.summaries import Summary
 from tasks.progress import console
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     summary: Summary | None
     try:
-        summary, status = _execute(normalised(tokens, command.settings) if command else tokens, verbose=verbose), 0
+        summary, status = _execute(command.normalised(tokens) if command else tokens, verbose=verbose), 0
     except FvflowError as error:
         summary, status = error.summary | {"error": str(error)}, error.exit_status
     except KeyboardInterrupt:
@@ -64,7 +64,7 @@ def _execute(tokens: list[str], *, verbose: bool) -> Summary | None:
         function, bound, _ = app.parse_args(tokens, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         raise RequestError(
-            explain(error.__cause__) if isinstance(error.__cause__, ValidationError) else str(error)
+            explain(error.__cause__, flag) if isinstance(error.__cause__, ValidationError) else str(error)
         ) from None
     if function.__name__ not in COMMANDS:
         function(*bound.args, **bound.kwargs)
@@ -90,4 +90,6 @@ def _set_up_logging(*, verbose: bool) -> None:
 
 def entry_point() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file name must not crash the summary in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())

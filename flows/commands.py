@@ -1,8 +1,9 @@
 """The commands. Each imports what it needs only when it runs, so that the others start quickly."""
 
 import importlib
+import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ from fastvideo_core.files.locations import absolute
 from fastvideo_core.settings import Settings
 from fastvideo_core.training.settings import TrainSettings
 from flows import summaries
+from flows.arguments import normalised
 from flows.settings import DemoSettings, PipelineSettings, PreprocessSettings, RerunSettings, ValidateSettings
 from flows.summaries import Summary
 from tasks.settings import ClusterSettings
@@ -35,6 +37,10 @@ app = App(
 class Command:
     describe: Callable[[Summary], Iterator[str]]
     settings: type[Settings]
+    flags: frozenset[str]
+
+    def normalised(self, tokens: Sequence[str]) -> list[str]:
+        return normalised(tokens, self.settings, self.flags)
 
 
 COMMANDS: dict[str, Command] = {}
@@ -42,7 +48,9 @@ COMMANDS: dict[str, Command] = {}
 
 def _command(describe: Callable[[Summary], Iterator[str]], settings: type[Settings] = Settings) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
-        COMMANDS[function.__name__] = Command(describe, settings)
+        own = {each.name for each in inspect.signature(function).parameters.values() if each.kind is each.KEYWORD_ONLY}
+        flags = frozenset(own - {"settings", "cluster"}).union(settings.model_fields)
+        COMMANDS[function.__name__] = Command(describe, settings, flags)
         return app.command(function, sort_key=len(COMMANDS))
 
     return register

@@ -45,7 +45,7 @@ def preprocess(summary: Summary) -> Iterator[str]:
 
 
 def train(summary: Summary) -> Iterator[str]:
-    yield f"Trained {summary['steps']:,} steps at {summary['avg_step_time']:.2f} s each; last loss {summary['train_loss']:.4f}."
+    yield "Trained {steps:,} steps at {avg_step_time:.2f} s each; last loss {train_loss:.4f}.".format(**summary)
     yield f"Model: {summary['export']}"
 
 
@@ -92,7 +92,8 @@ def status(summary: Summary) -> Iterator[str]:
 
 
 def verify(summary: Summary) -> Iterator[str]:
-    yield f"Checked {summary['rows']:,} rows in {summary['shards']:,} shards: {'sound' if summary['passed'] else 'NOT sound'}."
+    outcome = "sound" if summary["passed"] else "NOT sound"
+    yield f"Checked {summary['rows']:,} rows in {summary['shards']:,} shards: {outcome}."
     yield from (f"  {problem}" for problem in summary["problems"])
 
 

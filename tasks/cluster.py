@@ -4,9 +4,11 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -49,6 +51,7 @@ class Cluster:
         if ray.is_initialized():
             return
         address = self._embedded_address() if self._embedded_address else self._reachable_address()
+        on_terminate = signal.getsignal(signal.SIGTERM)
         # Ray puts the driver's working directory first on its workers' import path, where it could shadow a package.
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
             try:
@@ -56,6 +59,8 @@ class Cluster:
             except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
                 raise RequestError(f"Cannot join the Ray cluster at {address}: {describe(error)}") from None
         self._cleanup.callback(ray.shutdown)
+        if threading.current_thread() is threading.main_thread():  # Ray's handler would abort instead of cleaning up
+            signal.signal(signal.SIGTERM, on_terminate)
 
     def size(self, settings: ClusterSettings, jobs: int) -> Sizing:
         """Refuses at once what Ray would wait for without end."""

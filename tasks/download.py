@@ -7,7 +7,6 @@ from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.sources.entry import Entry
 from tasks.node import node
 
 
@@ -18,7 +17,7 @@ def download_model(settings: ModelSettings) -> Model:
 
 
 @node(name="download data")
-def download_data(settings: DatasetSettings) -> quote[list[Entry]]:
+def download_data(settings: DatasetSettings) -> quote:
     """List the input, unpacking archives. Quoted, or Prefect would search a million entries for futures."""
     return quote(read_entries(settings, settings.cache))
 

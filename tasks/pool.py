@@ -111,7 +111,7 @@ class ActorPool:
                 if self._ready:
                     waiting_since = time.monotonic()
                 elif time.monotonic() - waiting_since > _PATIENCE_SECONDS:
-                    message = f"No worker could be placed for {_PATIENCE_SECONDS} s. See what holds the cluster in `ray status`."
+                    message = f"No worker could be placed for {_PATIENCE_SECONDS} s. See `ray status`."
                     self._error = WorkError(message)
         raise self._error
 

@@ -32,7 +32,7 @@ def prefect_server() -> Iterator[None]:
         _check_reachable(url)
         yield
         return
-    with embedded_server() as url:
+    with _embedded_server() as url:
         import prefect.flow_engine  # noqa: F401 - slow, and the server is starting meanwhile
 
         with temporary_settings({PREFECT_API_URL: url()}):
@@ -43,7 +43,7 @@ def prefect_server() -> Iterator[None]:
 
 
 @contextmanager
-def embedded_server() -> Iterator[Callable[[], str]]:
+def _embedded_server() -> Iterator[Callable[[], str]]:
     """Start a server on loopback with a database of its own. Call the result to wait for its API's URL."""
     with tempfile.TemporaryDirectory(prefix="fvflow-prefect-") as home:
         with socket.create_server(("127.0.0.1", 0)) as reserved:

@@ -14,8 +14,8 @@ def main(folder: Path) -> None:
     import ray
 
     try:
-        context = ray.init(address="local", include_dashboard=False, log_to_driver=False)
-        (folder / "address.partial").write_text(context.address_info["gcs_address"])
+        ray.init(address="local", include_dashboard=False, log_to_driver=False)
+        (folder / "address.partial").write_text(ray.get_runtime_context().gcs_address)
         (folder / "address.partial").rename(folder / "address")
         sys.stdin.read()
     finally:

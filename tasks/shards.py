@@ -23,14 +23,14 @@ _RETRY_DELAYS = [0.5, 2.0, 10.0]
 
 
 @node(name="encode", task_run_name="encode {name}")
-def encode(name: str, pool: ActorPool, job: ShardJob) -> quote[BuiltShard | ShardJob]:
+def encode(name: str, pool: ActorPool, job: ShardJob) -> quote:
     """The built shard; or, where rollouts come next, the job with its encoded parts staged."""
     job = _isolated_on_last_retry(pool, job, rollouts=False)
     return quote(pool.call("stage", job, False) if Part.ROLLOUT in job.recipe.parts else pool.call("build", job))
 
 
 @node(name="rollout", task_run_name="rollout {name}")
-def roll_out(name: str, pool: ActorPool, job: ShardJob) -> quote[BuiltShard]:
+def roll_out(name: str, pool: ActorPool, job: ShardJob) -> quote:
     return quote(pool.call("build", _isolated_on_last_retry(pool, job, rollouts=True)))
 
 

@@ -19,7 +19,6 @@ from tasks.processes import python_child, tail
 from tasks.progress import Bar
 
 
-
 @node(name="train")
 def launch_training(settings: TrainSettings) -> dict[str, Any]:
     folder = RunFolder(Path(settings.output_dir))
@@ -53,13 +52,23 @@ def _torchrun(ranks: int, folder: RunFolder) -> Iterator[subprocess.Popen[bytes]
     """The ranks meet through files. torch's TCP store would listen on every interface and send DNS queries."""
     cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": str(cpus // ranks or 1)}
+    defaults = {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": str(cpus // ranks or 1),
+    }
     defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads make a busy machine several times slower
     environment = defaults | dict(os.environ) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory(prefix="fvflow-") as meeting:
         arguments = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
         arguments += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting}/agent"]
-        arguments += [f"--log-dir={meeting}", "-m", "fastvideo_core.training", str(folder.settings), f"file://{meeting}/ranks"]
+        arguments += [
+            f"--log-dir={meeting}",
+            "-m",
+            "fastvideo_core.training",
+            str(folder.settings),
+            f"file://{meeting}/ranks",
+        ]
         with python_child(arguments, environment, folder.log) as process:
             yield process
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tasks.processes import python_child
 from tasks.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
-from tests.support.s3 import CREDENTIALS, free_port, s3_server, wait_until
+from tests.support.s3 import CREDENTIALS, free_port, is_listening, s3_server, wait_until
 
 # Set before any library is imported, and inherited by every process that a test starts: nothing may leave loopback
 # or touch the user's own files.
@@ -29,7 +30,9 @@ os.environ.update(
     RAY_AUTH_TOKEN=secrets.token_hex(32),
 )
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -88,11 +91,14 @@ def report_sink(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def prefect_url():
-    from tasks.prefect_server import embedded_server
-
-    with embedded_server() as url:
-        yield url()
+def prefect_url(tmp_path_factory):
+    """A Prefect server as a user starts one."""
+    home, port = tmp_path_factory.mktemp("prefect"), free_port()
+    arguments = f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui --analytics-off".split()
+    with python_child(arguments, os.environ | {"PREFECT_HOME": str(home)}, home / "log") as server:
+        wait_until(lambda: is_listening(port) or server.poll() is not None, interval=0.2)
+        assert server.poll() is None, (home / "log").read_text()
+        yield f"http://127.0.0.1:{port}/api"
 
 
 @pytest.fixture(scope="session")

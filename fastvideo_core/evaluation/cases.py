@@ -77,7 +77,9 @@ class _Planner:
         """Each row, with the dataset's own sample of its reference where that matters."""
         settings, dataset = self._settings, self._dataset
         if file := settings.validation_dataset_file or (dataset and dataset.validation_dataset_file):
-            rows = read_validation_file(file, settings.cache, dataset and dataset.text_encoding)[: settings.max_samples]
+            rows = read_validation_file(file, settings.cache, dataset.text_encoding if dataset else None)[
+                : settings.max_samples
+            ]
             drawn = self._training_clips() if dataset and dataset.do_temporal_sample else []
             by_file = {clip.file: clip for _, clip in reversed(drawn) if clip}
             return [
@@ -97,7 +99,9 @@ class _Planner:
         return [
             (
                 ValidationRow(
-                    each.file_name, each.caption, video_path=each.clip and Entry(each.file_name, (), each.clip.file)
+                    each.file_name,
+                    each.caption,
+                    video_path=Entry(each.file_name, (), each.clip.file) if each.clip else None,
                 ),
                 each.clip,
             )

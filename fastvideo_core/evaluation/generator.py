@@ -35,7 +35,7 @@ class Generator:
         self._device, self._objects = default_device(), Objects(settings.output_dir)
 
     def run(self, case: Case) -> dict[str, Any]:
-        reference = case.reference and self._read(case.reference)
+        reference = self._read(case.reference) if case.reference else None
         frames = self.generate(case)
         result = {"caption": case.caption, "video": self._save(f"video_{case.number}.mp4", frames, case)}
         if reference is None:
@@ -48,7 +48,7 @@ class Generator:
     def controls(self, videos: Sequence[str]) -> dict[str, float]:
         """Scores that put those of `videos`, one for each case, in proportion. The references must be of one size."""
         references = [self._read(case.reference) for case in self._cases if case.reference]
-        wrong, flat, reconstructed = [], [], []
+        wrong, flat, reconstructed = list[float](), list[float](), list[float]()
         with Decoders() as decoders:
             for video, reference in zip(videos, references, strict=True):
                 frames = read_file(decoders, video)
@@ -89,7 +89,7 @@ class Generator:
 
     @cached_property
     def _texts(self) -> dict[str, Tensor]:
-        """Encoded as in preprocessing, uncleaned, and all at once, so that the encoder is gone before the rest loads."""
+        """Uncleaned, as in preprocessing; all at once, so that the encoder is gone before the rest loads."""
         precision = resolve_precision(self._settings.text_encoder_precision, on_cuda=self._device.type == "cuda")
         encoder = TextEncoder(self._model, precision, self._device)
         wanted = {self._settings.negative_prompt, *(case.caption for case in self._cases)}

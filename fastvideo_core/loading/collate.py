@@ -16,7 +16,8 @@ from fastvideo_core.records.schemas import Row
 def collate(rows: Sequence[Row], text_length: int | None = TEXT_LENGTH) -> dict[str, Any]:
     """Stack each tensor in its stored dtype, and list each other value. A tensor that every row lacks is None.
 
-    Text is cut or zero-padded to `text_length`, or to the longest if that is None; `text_attention_mask` marks its tokens.
+    Text is cut or zero-padded to `text_length`, or to the longest if that is None. `text_attention_mask` marks
+    its tokens.
     """
     batch: dict[str, Any] = {}
     for name in dict.fromkeys(name for row in rows for name in row):

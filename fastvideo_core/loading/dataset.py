@@ -62,7 +62,8 @@ class Dataset(Sequence[Row]):
         self._root, self._files, self._declared = root, files, schema
         self._open: OrderedDict[str, ParquetRows] = OrderedDict()
         self._opened_by = os.getpid()
-        self.schema, self.conventions = self._read(files[0], lambda rows: (rows.schema, rows.conventions))
+        self.schema: Schema = self._read(files[0], lambda rows: rows.schema)
+        self.conventions: dict[str, Any] = self._read(files[0], lambda rows: rows.conventions)
         self._declared = self.schema
         self._ids: list[str] | None = None
         if manifest:
@@ -86,7 +87,7 @@ class Dataset(Sequence[Row]):
             normalized = rows.conventions.get("latents_normalized", False)
             return rows[positions - self._starts[at]] | {"latents_normalized": normalized}
 
-        row = self._read(self._files[at], read)
+        row: Row = self._read(self._files[at], read)
         return row | {"id": self._ids[positions]} if self._ids else row
 
     def column(self, name: str) -> list[Any]:
@@ -118,14 +119,13 @@ class Dataset(Sequence[Row]):
         stream = layout.open_data(objects, file) if self.manifest else objects.open(file)
         return ParquetRows(stream, f"{self._root}/{layout.live(file) if self.manifest else file}", self._declared)
 
-    @with_backoff
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions
             self._open, self._opened_by = OrderedDict(), os.getpid()
         try:
             return self._read_once(file, read)
         except OSError:  # in an object store, a file that a writer retires vanishes from under its open handle
-            return self._read_once(file, read)
+            return with_backoff(lambda: self._read_once(file, read))()
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         rows = self._open.pop(file, None) or self._opened(file)

@@ -83,7 +83,7 @@ def main() -> None:
             _send(output, {"done": _answer(request, output)})
         except RejectedError as error:
             _send(output, {"rejected": asdict(error.rejection)})
-        except Exception as error:  # anything else may be the machine's fault, and the parent decides
+        except Exception as error:  # noqa: BLE001 - anything else may be the machine's fault
             _send(output, {"failed": describe(error)})
 
 

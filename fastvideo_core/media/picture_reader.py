@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence
+from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
 
 from fastvideo_core.media.frames import Pixels, check_frame_size, over_black
 from fastvideo_core.media.probe import Probe
@@ -30,7 +30,7 @@ def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
         if getattr(error, "errno", None) or isinstance(error, TimeoutError | ConnectionError):
             raise  # the storage failed, not the picture
         reason = Reason.TRUNCATED if "truncated" in str(error).lower() else Reason.CORRUPT
-        cause = "its header is unreadable" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "its header is unreadable" if isinstance(error, UnidentifiedImageError) else error
         raise RejectedError(reason, f"The image is damaged ({cause}). Replace the file.") from None
 
 

@@ -19,7 +19,7 @@ class Clock:
     rate: Fraction  # the nominal frame rate
 
     def true_time(self, stamped: Fraction) -> Fraction:
-        """The time before rounding: on the nominal rate's grid if that is within a tick, else the earliest it can be."""
+        """The time before rounding: on the nominal rate's grid if within a tick, else the earliest possible."""
         on_grid = round(stamped * self.rate) / self.rate
         if abs(on_grid - stamped) <= min(self.tick, 1 / (4 * self.rate)):
             return on_grid

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
@@ -134,7 +134,7 @@ class HubRepository:
         ]
 
 
-def _ask_hub(repo_id: str, revision: str) -> dict[str, object]:
+def _ask_hub(repo_id: str, revision: str) -> dict[str, Any]:
     from huggingface_hub import HfApi
 
     info = HfApi().model_info(repo_id, revision=revision, files_metadata=True, timeout=30)

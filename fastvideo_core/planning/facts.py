@@ -112,7 +112,7 @@ class Facts:
             on_file(len(files))
             return answer
 
-        keys, failures = list(files), {}
+        keys, failures = list(files), dict[str, Failure]()
         for at in range(0, len(keys), _SAVE_EVERY):
             batch = keys[at : at + _SAVE_EVERY]
             answers = dict(zip(batch, concurrently(attempt, batch), strict=True))

@@ -42,9 +42,9 @@ def check_blocks(recipe: Recipe, screening: Screening) -> None:
                 (blocks * block - 1) * temporal + 1 for blocks in (length // block, length // block + 1) if blocks
             ]
             raise RequestError(
-                f"{(length - 1) * temporal + 1} frames ({sample.file_name}) make {length} latent frames, which a causal "
-                f"student cannot cut into blocks of {block}. Use --num-frames {' or '.join(map(str, fitting))}, or "
-                "--block-frames 1 if the student is not block-causal."
+                f"{(length - 1) * temporal + 1} frames ({sample.file_name}) make {length} latent frames, which a "
+                f"causal student cannot cut into blocks of {block}. Use --num-frames {' or '.join(map(str, fitting))}, "
+                "or --block-frames 1 if the student is not block-causal."
             )
 
 

@@ -60,7 +60,7 @@ class Plan:
             if not each.shard.is_validation:
                 for id in (*(row.id for row in each.index.rows), *each.index.pending):
                     homes.setdefault(id, each.shard.name)
-        groups, homeless = defaultdict(list), list[Sample]()
+        groups, homeless = defaultdict[str, list[Sample]](list), list[Sample]()
         for sample in samples:
             (groups[homes[sample.id]] if sample.id in homes else homeless).append(sample)
         for name in sorted(groups):

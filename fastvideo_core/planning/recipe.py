@@ -185,7 +185,7 @@ class Recipe:
             return keys
         if clip is not None:
             sampled = self.settings.latent_sampling == "sample"
-            inputs = {
+            inputs: dict[Part, list[Any]] = {
                 Part.IMAGE: [clip.first_frame_key],
                 Part.CLIP: [clip.first_frame_key],
                 Part.CONDITION: [clip.first_frame_key, clip.window.frames],

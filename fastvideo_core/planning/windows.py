@@ -68,7 +68,8 @@ class Framing:
             raise RejectedError(
                 Reason.ASPECT,
                 f"It is {probe.width}x{probe.height}, a factor of {factor:.2f} from the shape of {self.width}x"
-                f"{self.height}, and the limit is {tolerance:g}. Use --aspect-buckets auto or raise --aspect-tolerance.",
+                f"{self.height}, and the limit is {tolerance:g}. "
+                "Use --aspect-buckets auto or raise --aspect-tolerance.",
             )
 
     def _check_not_too_long(self, probe: Probe) -> None:

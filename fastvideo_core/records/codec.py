@@ -38,7 +38,7 @@ def _encode(name: str, tensor: Tensor | None) -> tuple[Any, list[int], str]:
         return b"", [], "float32"
     if tensor.nbytes > _MOST_BYTES:
         raise RequestError(f"{name} takes {tensor.nbytes:,} bytes, and parquet holds less than 2 GiB in one value.")
-    data = memoryview(tensor.contiguous().flatten().view(torch.uint8).numpy()) if tensor.numel() else b""
+    data = tensor.contiguous().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
     return data, list(tensor.shape), str(tensor.dtype).removeprefix("torch.")
 
 

@@ -31,7 +31,7 @@ def read_delimited(text: str, name: str, known_columns: Collection[str]) -> list
         keys = (column_key(cell) for cell in cells)
         if not any(cell.strip() for cell in cells) or all(a == b for a, b in zip(header, keys, strict=False)):
             continue
-        if cells[0].startswith("#") and len(header) > 1 and not any(cells[1:]):
+        if cells[0].startswith(("#", "```")) and len(header) > 1 and not any(cells[1:]):
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise RequestError(

@@ -31,10 +31,10 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
             raise RequestError(f"{name} starts as {unicode} but is cut short or damaged. Save it again.") from None
         lines = data.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
         text = "".join(_decode_line(line, f"{name}, line {at}", encoding) for at, line in enumerate(lines, 1))
-    if "\x00" in text.rstrip("\x00"):
+    if text.rstrip("\x00").count("\x00") > max(1, len(text) // 1000):
         raise RequestError(f"{name} is not text, or is UTF-16 without a byte order mark. Save it as UTF-8.")
-    # A byte order mark also turns up inside files that were joined, and DOS tools end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x00\x1a")
+    # Joined files have byte order marks inside them, fixed-width exports pad with NUL, and DOS tools end with Ctrl-Z.
+    return text.replace("\ufeff", "").replace("\x00", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def _unmarked_utf16(data: bytes) -> str | None:

@@ -1,5 +1,6 @@
 """A validation file: prompts, each with an optional image or video and its own sampling settings."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from fastvideo_core.sources.tables import read_table
 
 _PATHS = ("image_path", "video_path", "control_image_path", "control_video_path")
 _NUMBERS = ("height", "width", "num_frames", "num_inference_steps")
+_NUMBER = re.compile(r"\d+(\.\d\d?|(\.\d+)?[eE]\+?0?\d)?")
+_NO_VALUE = ("none", "nan", "na", "n/a", "null")
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,14 @@ def _parse(row: dict[str, Any], where: str, entries: dict[str, Entry]) -> Valida
     if "image_path" in fields and "video_path" in fields:
         raise RequestError(f"{where} has both an image_path and a video_path. Keep one.")
     for column in _NUMBERS:
-        if (value := columns.first_filled(row, [column])) is not None and value == value:
+        if str(value := columns.first_filled(row, [column])).strip().lower() not in _NO_VALUE:
             fields[column] = _whole_number(value, f"{where}: {column}")
     return ValidationRow(where, captions[0], **fields)
 
 
 def _whole_number(value: Any, what: str) -> int:
-    """Spreadsheets and pandas write 480 as 480.0 or 480,00."""
-    whole, _, fraction = str(value).strip().lstrip("'+").replace(",", ".").partition(".")
-    if not (whole.isdecimal() and int(whole) > 0) or fraction not in ("", "0", "00"):
+    """Spreadsheets and pandas write 480 as 480.0, 480,00 or 4.80E+02. Whether 1,024 is a thousand cannot be known."""
+    text = str(value).strip().lstrip("'+").replace(",", ".")
+    if not _NUMBER.fullmatch(text) or float(text) < 1 or not float(text).is_integer():
         raise RequestError(f"{what} is {value!r}. It must be a positive whole number, without separators.")
-    return int(whole)
+    return int(float(text))

@@ -73,7 +73,9 @@ def random_point(rng, task, victim):
     return rng.choice(points)
 
 
-@pytest.mark.parametrize("point", [each if each in QUICK_POINTS else pytest.param(each, marks=pytest.mark.slow) for each in range(50)])
+@pytest.mark.parametrize(
+    "point", [each if each in QUICK_POINTS else pytest.param(each, marks=pytest.mark.slow) for each in range(50)]
+)
 def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, inputs, services, head, point):
     rng = random.Random(point)
     output = request.getfixturevalue("bucket") if point % 2 else tmp_path / "out"
@@ -107,7 +109,9 @@ def test_a_storage_outage_in_the_middle_of_a_run(inputs, bucket, s3_relay, servi
 @contextmanager
 def small_disk(path):
     path.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", path], capture_output=True, check=False).returncode:
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", path], capture_output=True, check=False
+    ).returncode:
         pytest.skip("mounting a small disk needs root")
     try:
         yield path
@@ -125,7 +129,9 @@ def test_a_disk_that_fills_up_in_the_middle_of_a_run(inputs, tmp_path, services)
                     filler.write(bytes(4 << 20))
                 time.sleep(0.02)
         result = scenario.run.finish()
-        assert (result.status, "No space left" in result.stderr, "Traceback" in result.stderr) == (1, True, False), result.stderr
+        assert (result.status, "No space left" in result.stderr, "Traceback" in result.stderr) == (1, True, False), (
+            result.stderr
+        )
         assert verify_dataset(str(disk / "out"))["damaged"] == []
         os.remove(disk / "filler")
         scenario.check_the_next_run()

@@ -13,7 +13,6 @@ from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.processes import REPORT_IMPORTS, SMALL_FLAGS, fvflow
 
 
-
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     for attribute in ("handlers", "propagate"):  # `main` takes over the library's logger
@@ -61,9 +60,12 @@ def test_a_fastvideo_command_line_carries_over(cli, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("plan --model-path tiny --inptu x --output-dir out", "Did you mean --input?"),
+        ("plan --model-path tiny --inptu x --output-dir out", "Did you mean '--input'?"),
         ("plan --model-path tiny --output-dir out", "--input"),
-        ("plan --model-path tiny --input . --output-dir out --num-frames 0", "num_frames: Input should be greater than 0"),
+        (
+            "plan --model-path tiny --input . --output-dir out --num-frames 0",
+            "--num-frames: Input should be greater than 0",
+        ),
         ("plan --model-path tiny --input gone --output-dir out", "does not exist"),
         ("plan --model-path ./gone --input . --output-dir out", "is not a folder"),
         ("status .", "not an fvflow dataset"),
@@ -82,7 +84,9 @@ def test_ssim_scores_equal_videos_and_refuses_unequal_ones(cli, tmp_path):
     for name, count, width in (("a", 3, 176), ("shorter", 2, 176), ("wider", 3, 192)):
         write_video(tmp_path / f"{name}.mp4", textured(0, count, 176, width))
     scores = json.loads(cli("ssim", "a.mp4", "a.mp4", "--json").out)
-    assert [scores[f"{metric}_{each}"] for metric in ("ssim", "ms_ssim") for each in ("mean", "min", "max")] == pytest.approx([1] * 6)
+    assert [
+        scores[f"{metric}_{each}"] for metric in ("ssim", "ms_ssim") for each in ("mean", "min", "max")
+    ] == pytest.approx([1] * 6)
     for other in ("shorter.mp4", "wider.mp4"):
         assert "differ in length or size" in cli("ssim", "a.mp4", other, status=2).err
 
@@ -98,10 +102,18 @@ def test_status_verify_and_gc_tell_people_what_to_do(cli, tmp_path):
 
 
 def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
-    config = {"model_path": "tiny", "output-dir": "/runs/a", "seed": 7, "workers": 3, "preprocess": {"data_merge_path": "/in"}}
+    config = {
+        "model_path": "tiny",
+        "output-dir": "/runs/a",
+        "seed": 7,
+        "workers": 3,
+        "preprocess": {"data_merge_path": "/in"},
+    }
     settings = PipelineSettings.parse(config)
     assert (settings.train.data_path, settings.validation.model_path) == ("/runs/a/dataset", "/runs/a/train/export")
     assert (settings.train.seed, settings.preprocess.workers, settings.preprocess.input) == (7, 3, ["/in"])
     assert PipelineSettings.model_validate_json(settings.model_dump_json()) == settings
-    with pytest.raises(ValueError, match=r"Invalid train: there is no setting 'learning_rat'. Did you mean 'learning_rate'\?"):
+    with pytest.raises(
+        ValueError, match=r"Invalid train: there is no setting 'learning_rat'. Did you mean 'learning_rate'\?"
+    ):
         PipelineSettings.parse(config | {"train": {"learning_rat": 1}})

@@ -47,7 +47,9 @@ def test_the_installed_demo_learns_its_clips_offline_beside_a_tasks_py_and_clean
     for name in ("tasks.py", "flows/__init__.py", "fastvideo_core.py"):
         (tmp_path / name).write_text("raise SystemExit('the wrong module was imported')")
     trace = tmp_path / "trace"
-    watch = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-s0", "-o", trace] * bool(shutil.which("strace"))
+    watch = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-s0", "-o", trace] * bool(
+        shutil.which("strace")
+    )
     run = Run("demo", "--json", cwd=tmp_path, program=(*watch, installed(kind, tmp_path_factory.mktemp(kind))))
     result = run.finish()
     run.assert_nothing_is_left()
@@ -70,7 +72,12 @@ def test_the_whole_dag_runs_on_real_clips_with_one_logical_gpu(tmp_path, real_cl
         "model_path": "tiny",
         "output_dir": str(tmp_path),
         "gpus_per_worker": 1,
-        "preprocess": {"input": str(real_clips / "validation.json"), "max_height": height, "max_width": width, "num_frames": frames},
+        "preprocess": {
+            "input": str(real_clips / "validation.json"),
+            "max_height": height,
+            "max_width": width,
+            "num_frames": frames,
+        },
         "train": {"max_train_steps": 2},
         "validation": {"validation_dataset_file": str(real_clips / "validation.json"), "num_inference_steps": 2},
     }
@@ -91,7 +98,9 @@ def test_the_real_clips_match_diffusers_at_their_full_size(tmp_path, real_clips)
     rows = raw_rows(tmp_path)
     assert [row["vae_latent"].shape for row in rows] == [(16, 20, 60, 104)] * 3
     for row in rows:
-        reference.assert_close(row["vae_latent"], reference.posterior(reference.frames(real_clips / row["file_name"], 77)).mean[0])
+        reference.assert_close(
+            row["vae_latent"], reference.posterior(reference.frames(real_clips / row["file_name"], 77)).mean[0]
+        )
 
 
 @pytest.fixture
@@ -104,16 +113,32 @@ def dataset(tmp_path):
 
 def test_two_ranks_reach_the_weights_of_one_process(tmp_path, dataset, services):
     flags = ["--model_path", "tiny", "--data_path", dataset, "--max_train_steps", 4, "--learning_rate", 1e-4]
-    summary = fvflow("train", *flags, "--output_dir", tmp_path / "two", "--num_gpus", 2, "--train_batch_size", 2, "--json", env=services).json
+    summary = fvflow(
+        "train",
+        *flags,
+        "--output_dir",
+        tmp_path / "two",
+        "--num_gpus",
+        2,
+        "--train_batch_size",
+        2,
+        "--json",
+        env=services,
+    ).json
     (tmp_path / "one").mkdir()
     alone = {"output_dir": tmp_path / "one", "max_train_steps": 4, "learning_rate": 1e-4, "train_batch_size": 4}
     train(TrainSettings(model_path="tiny", data_path=dataset, **alone), World(0, 1, torch.device("cpu")))
 
-    one, two = ([json.loads(line) for line in (tmp_path / run / "metrics.jsonl").read_text().splitlines()] for run in ("one", "two"))
+    one, two = (
+        [json.loads(line) for line in (tmp_path / run / "metrics.jsonl").read_text().splitlines()]
+        for run in ("one", "two")
+    )
     for name in ("train_loss", "grad_norm"):
         assert [line[name] for line in two] == pytest.approx([line[name] for line in one], rel=1e-3)
     name = "transformer/diffusion_pytorch_model.safetensors"
-    torch.testing.assert_close(load_file(f"{summary['export']}/{name}"), load_file(tmp_path / "one/export" / name), atol=3e-5, rtol=0)
+    torch.testing.assert_close(
+        load_file(f"{summary['export']}/{name}"), load_file(tmp_path / "one/export" / name), atol=3e-5, rtol=0
+    )
 
 
 def test_an_untrained_model_fails_the_gate(tmp_path, dataset, services):

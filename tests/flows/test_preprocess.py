@@ -1,5 +1,6 @@
 """`preprocess` and `rerun` on real Prefect and Ray."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -22,7 +23,9 @@ from tests.support.web import serve
 
 
 def ask_prefect(url, what, query):
-    request = urllib.request.Request(f"{url}/{what}/filter", json.dumps(query).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        f"{url}/{what}/filter", json.dumps(query).encode(), {"Content-Type": "application/json"}
+    )
     with urllib.request.urlopen(request) as response:
         return json.load(response)
 
@@ -31,7 +34,9 @@ def ask_prefect(url, what, query):
 def served_clips(folder, count, on_fetch):
     """A table's URL. `on_fetch` gets a clip's name whenever a worker fetches all of it."""
     sidecar_folder(folder, count)
-    (folder / "t.csv").write_text("path,text\n" + "".join(f"{number}.mp4,clip number {number}\n" for number in range(count)))
+    (folder / "t.csv").write_text(
+        "path,text\n" + "".join(f"{number}.mp4,clip number {number}\n" for number in range(count))
+    )
 
     def before(request, path):
         if path.suffix == ".mp4" and "Range" not in request.headers:
@@ -60,7 +65,9 @@ def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
     nodes = {"download model", "download data", "filter", "commit"}
     nodes |= {f"{node} shard-0000{number}" for node in ("encode", "flush") for number in (0, 1)}
     query = {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}
-    assert wait_until(lambda: nodes <= {run["name"] for run in ask_prefect(services["PREFECT_API_URL"], "task_runs", query)}, 60, 0.5)
+    assert wait_until(
+        lambda: nodes <= {run["name"] for run in ask_prefect(services["PREFECT_API_URL"], "task_runs", query)}, 60, 0.5
+    )
 
     shutil.copytree(folder, tmp_path / "moved")
     again = fvflow(*preprocess(tmp_path / "moved", tmp_path / "out"), env=services, **driver)
@@ -95,10 +102,13 @@ def test_rollouts_on_two_workers_that_share_a_gpu_give_the_rows_of_one(tmp_path,
     secret = CREDENTIALS["AWS_SECRET_ACCESS_KEY"]
     assert not any(secret.encode() in objects.read(name) for name in objects.sizes(""))
     assert secret not in json.dumps(ask_prefect(services["PREFECT_API_URL"], "flow_runs", {}))
-    jobs = "import ray; ray.init(logging_level='ERROR'); print(ray._private.state.jobs())"
-    listed = fvflow(program=(sys.executable, "-c", jobs), env=services).stdout
-    assert "runtime_env" in listed
-    assert secret not in listed
+
+
+def test_the_drivers_credentials_do_not_travel_to_the_actors(tmp_path, services, head):
+    seen = {}
+    with served_clips(tmp_path / "in", 1, lambda _: seen.update(head.actors(busy=True)[0].environ())) as table:
+        fvflow(*preprocess(table, tmp_path / "out"), env=services | dict.fromkeys([*CREDENTIALS, "HF_TOKEN"], "driver"))
+    assert {name: seen.get(name) for name in [*CREDENTIALS, "HF_TOKEN"]} == CREDENTIALS | {"HF_TOKEN": None}
 
 
 def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path, services, head):
@@ -142,7 +152,10 @@ def test_a_node_with_another_version_is_an_immediate_error(tmp_path, prefect_url
     (other / "limits.py").write_text((other / "limits.py").read_text() + "# edited\n")
     with ray_node("--num-cpus=1", env=report_sink | {"PYTHONPATH": str(other.parent)}) as node:
         arguments = preprocess(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", "--ray-address", node.address)
-        assert "Install the same on every node" in fvflow(*arguments, env={"PREFECT_API_URL": prefect_url}, status=2).stderr
+        assert (
+            "Install the same on every node"
+            in fvflow(*arguments, env={"PREFECT_API_URL": prefect_url}, status=2).stderr
+        )
 
 
 def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_path, bucket, prefect_url, report_sink):
@@ -158,8 +171,14 @@ def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_
     def node(name, **options):
         return ray_node("--num-cpus=1", env=report_sink | {"FVFLOW_CACHE_DIR": str(tmp_path / name)}, **options)
 
-    with node("first") as first, node("second", head=first) as second, served_clips(tmp_path / "in", 8, on_fetch) as table:
-        arguments = preprocess(table, f"{bucket}/out", "--ray-address", first.address, "--samples-per-file", 1, model=f"{bucket}/model")
+    with (
+        node("first") as first,
+        node("second", head=first) as second,
+        served_clips(tmp_path / "in", 8, on_fetch) as table,
+    ):
+        arguments = preprocess(
+            table, f"{bucket}/out", "--ray-address", first.address, "--samples-per-file", 1, model=f"{bucket}/model"
+        )
         run = Run(*arguments, env={"PREFECT_API_URL": prefect_url})
         run.wait_for(lambda: len(fetched) >= 6 and second.actors(busy=True))
         second.kill()
@@ -172,13 +191,19 @@ def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_
     assert_same_rows(f"{bucket}/out", tmp_path / "fresh")
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGTERM, signal.SIGKILL))], ids=lambda how: how.name)
+@pytest.mark.parametrize(
+    "how",
+    [signal.SIGINT, *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGTERM, signal.SIGKILL))],
+    ids=lambda how: how.name,
+)
 def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shards(tmp_path, bucket, services, how):
     """Its S3 credentials are only in ~/.aws, which the actors must find although Ray runs under another HOME."""
     (tmp_path / ".aws").mkdir()
-    (tmp_path / ".aws/credentials").write_text("[default]\n" + "".join(f"{name.lower()}={value}\n" for name, value in CREDENTIALS.items()))
-    stopped = threading.Event()
-    with served_clips(tmp_path / "in", 3, lambda name: name != "0.mp4" and stopped.wait(240)) as table:
+    (tmp_path / ".aws/credentials").write_text(
+        "[default]\n" + "".join(f"{name.lower()}={value}\n" for name, value in CREDENTIALS.items())
+    )
+    stopped, fetches = threading.Event(), itertools.count()
+    with served_clips(tmp_path / "in", 3, lambda _: next(fetches) and stopped.wait(240)) as table:
         env = {"HOME": str(tmp_path), "RAY_AUTH_TOKEN": None} | dict.fromkeys(CREDENTIALS)
         run = Run(*preprocess(table, bucket, "--samples-per-file", 1, "--workers", 1), env=env)
         run.wait_for(lambda: Objects(bucket).children("_fvflow/staged/receipts"))
@@ -186,7 +211,9 @@ def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shar
         result = run.finish()
         run.assert_nothing_is_left()
         stopped.set()
-        assert (result.status, "Traceback" in result.stderr) == (-9 if how == signal.SIGKILL else 130, False), result.stderr
+        assert (result.status, "Traceback" in result.stderr) == (-9 if how == signal.SIGKILL else 130, False), (
+            result.stderr
+        )
         assert not (tmp_path / ".ray").exists()
         assert (dataset_status(bucket)["state"], dataset_status(bucket)["staged_shards"]) == ("incomplete", 1)
         assert fvflow("rerun", bucket, "--json", env=services).json["encoded"] == NOTHING | {"vae": 2, "text": 2}
@@ -199,4 +226,8 @@ def test_weights_that_do_not_load_stop_the_run_and_leave_no_process(tmp_path):
     run = Run(*preprocess(sidecar_folder(tmp_path / "in", 2), tmp_path / "out", model=model))
     result = run.finish()
     run.assert_nothing_is_left()
-    assert (result.status, "Download the model again" in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+    assert (result.status, "Download the model again" in result.stderr, "Traceback" in result.stderr) == (
+        2,
+        True,
+        False,
+    )

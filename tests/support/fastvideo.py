@@ -15,7 +15,9 @@ def _stand_in(name, **attributes):
 
 
 def _load(name):
-    spec = importlib.util.spec_from_file_location(f"fastvideo.{name}", ROOT.joinpath(*name.split(".")).with_suffix(".py"))
+    spec = importlib.util.spec_from_file_location(
+        f"fastvideo.{name}", ROOT.joinpath(*name.split(".")).with_suffix(".py")
+    )
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -12,7 +12,9 @@ from fastvideo_core.media.probe import Window
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
 
-def write_video(path, frames, fps=16, *, codec="libx264", pix_fmt="yuv420p", times=None, options=None, muxer=None, prepare=None):
+def write_video(
+    path, frames, fps=16, *, codec="libx264", pix_fmt="yuv420p", times=None, options=None, muxer=None, prepare=None
+):
     """`frames` is RGB or RGBA [T, H, W, C]; `times` gives each frame's start, and then the end, in seconds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=muxer or {}) as container:
@@ -27,7 +29,9 @@ def write_video(path, frames, fps=16, *, codec="libx264", pix_fmt="yuv420p", tim
             prepare(stream)
         packets = []
         for index, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgba" if pixels.shape[2] == 4 else "rgb24")
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(pixels), format="rgba" if pixels.shape[2] == 4 else "rgb24"
+            )
             if times:
                 frame.pts, frame.time_base = ticks[index], Fraction(1, 3000)
             packets += stream.encode(frame)

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,18 @@ _MARK = "TEST_PROCESS_MARK"
 
 def preprocess(source, output, *flags, model="tiny"):
     """The arguments of a small `preprocess`."""
-    return ["preprocess", "--model-path", model, *SMALL_FLAGS[2:], "--input", source, "--output-dir", output, "--json", *flags]
+    return [
+        "preprocess",
+        "--model-path",
+        model,
+        *SMALL_FLAGS[2:],
+        "--input",
+        source,
+        "--output-dir",
+        output,
+        "--json",
+        *flags,
+    ]
 
 
 def as_flags(options):
@@ -76,6 +88,7 @@ class Run:
             stdout=self._output[0],
             stderr=self._output[1],
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
         )
 
     def wait_for(self, condition):
@@ -133,18 +146,30 @@ class Node:
                 process.kill()
 
 
-_START_NODE = "import sys; from ray.scripts.scripts import main; sys.exit(main())"
+_START_HEAD = "import sys; from ray.scripts.scripts import main; sys.exit(main())"
+# `ray start --address` needs Ray to leave loopback, so a second node starts the way ray.cluster_utils starts one.
+_START_WORKER = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict.fromkeys(["min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0)
+Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, object_store_memory=10**8, **ports))
+print("runtime started")
+sys.stdin.read()
+"""
 
 
 @contextmanager
 def ray_node(*options, head=None, env=None):
-    """A node on loopback, as `ray start` makes one: the head, or one that joins `head`."""
+    """A node on loopback: a head with `ray start`'s options, or a node of one CPU that joins `head`."""
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name:
-        folder, marks = Path(name), mark_environment()
-        address = head.address if head else f"127.0.0.1:{free_port()}"
-        role = [f"--address={address}"] if head else ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false"]
-        arguments = ["-c", _START_NODE, "start", "--block", *role, "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-        arguments += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0", *options]
+        folder, marks, port = Path(name), mark_environment(), free_port()
+        address = head.address if head else f"127.0.0.1:{port}"
+        start = f"start --block --head --port={port} --include-dashboard=false --node-ip-address=127.0.0.1"
+        start += (
+            " --object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"
+        )
+        arguments = ["-c", _START_WORKER, address] if head else ["-c", _START_HEAD, *start.split(), *options]
         environment = os.environ | private_home(folder) | marks | {"PYTHONUNBUFFERED": "1"} | (env or {})
         with python_child(arguments, environment, folder / "log") as process:
             node = Node(address, marks[_MARK], process)

@@ -25,7 +25,9 @@ def frames(path, count, height=None, width=None):
     with av.open(str(path)) as container:
         decoded = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)][:count])
     video = torch.from_numpy(decoded).permute(0, 3, 1, 2)
-    return F.interpolate(video, (height, width), mode="bilinear", antialias=True, align_corners=True) if height else video
+    return (
+        F.interpolate(video, (height, width), mode="bilinear", antialias=True, align_corners=True) if height else video
+    )
 
 
 @torch.no_grad()
@@ -58,8 +60,12 @@ def picture(video):
 
 @torch.no_grad()
 def clip_feature(video, model=I2V):
-    inputs = CLIPImageProcessorPil.from_pretrained(model / "image_processor")(images=picture(video), return_tensors="pt")
-    return CLIPVisionModel.from_pretrained(model / "image_encoder")(**inputs, output_hidden_states=True).hidden_states[-2][0]
+    inputs = CLIPImageProcessorPil.from_pretrained(model / "image_processor")(
+        images=picture(video), return_tensors="pt"
+    )
+    return CLIPVisionModel.from_pretrained(model / "image_encoder")(**inputs, output_hidden_states=True).hidden_states[
+        -2
+    ][0]
 
 
 class _EvenEuler(FlowMatchEulerDiscreteScheduler):
@@ -69,7 +75,9 @@ class _EvenEuler(FlowMatchEulerDiscreteScheduler):
 
 def trajectory(caption, negative, seed, *, steps, guidance=6.0, shift=5.0, model=T2V, first_frames=None):
     """Every state of diffusers' own pipeline on a 32x32x9 video, and every timestep."""
-    kind, image = (WanPipeline, {}) if first_frames is None else (WanImageToVideoPipeline, {"image": picture(first_frames)})
+    kind, image = (
+        (WanPipeline, {}) if first_frames is None else (WanImageToVideoPipeline, {"image": picture(first_frames)})
+    )
     pipeline = kind.from_pretrained(model)
     pipeline.scheduler = _EvenEuler(shift=shift)
     pipeline.set_progress_bar_config(disable=True)

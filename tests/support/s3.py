@@ -11,7 +11,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 
-import psutil
+from fastvideo_core.lifetime import end_with_parent
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test-access-key", "AWS_SECRET_ACCESS_KEY": "test-secret-not-to-be-stored"}
 
@@ -36,7 +36,11 @@ def is_listening(port):
 
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.target)) as upstream, selectors.DefaultSelector() as ready:
+        with (
+            suppress(OSError),
+            socket.create_connection(("127.0.0.1", self.server.target)) as upstream,
+            selectors.DefaultSelector() as ready,
+        ):
             for source, sink in ((self.request, upstream), (upstream, self.request)):
                 source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 ready.register(source, selectors.EVENT_READ, sink)
@@ -72,7 +76,13 @@ def _command(port, folder):
 @contextmanager
 def s3_server(public_port, folder):
     port = free_port()
-    process = psutil.Popen(_command(port, folder), cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        _command(port, folder),
+        cwd=folder,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=end_with_parent,
+    )
     try:
         wait_until(lambda: is_listening(port))
         with Relay(("127.0.0.1", public_port), _Relay) as relay:

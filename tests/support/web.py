@@ -63,9 +63,13 @@ class _Hub(_Files):
             if not (folder := root / match[1]).is_dir():
                 return self.send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
             recursive = parse_qs(urlsplit(self.path).query).get("recursive", [""])[0].lower() == "true"
-            return self.send_json([self.describe(each) for each in (folder.rglob("*") if recursive else folder.iterdir())])
+            return self.send_json(
+                [self.describe(each) for each in (folder.rglob("*") if recursive else folder.iterdir())]
+            )
         files = [self.describe(each) for each in root.rglob("*") if each.is_file()]
-        self.send_json({"id": "owner/name", "sha": COMMIT, "siblings": [each | {"rfilename": each["path"]} for each in files]})
+        self.send_json(
+            {"id": "owner/name", "sha": COMMIT, "siblings": [each | {"rfilename": each["path"]} for each in files]}
+        )
 
     def do_POST(self):
         paths = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]

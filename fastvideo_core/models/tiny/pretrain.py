@@ -113,12 +113,12 @@ def _train_vae(rng: np.random.Generator, steps: int) -> Any:
     def loss_of() -> Tensor:
         count, frames, size = (1, 13, 48) if rng.random() < 0.2 else (2, 9, 32)
         start, top, left = rng.integers(FRAMES - frames + 1), *rng.integers(64 - size + 1, size=2)
-        clips = np.stack([random_scene(rng, list(TEXTURES)).render(start + frames) for _ in range(count)])
+        clips = np.stack([random_scene(rng, list(TEXTURES)).render(int(start) + frames) for _ in range(count)])
         pixels = _pixels(clips[:, start:, top : top + size, left : left + size])
         posterior = vae.encode(pixels).latent_dist
         chunks.clear()
         vae.decode(posterior.sample())
-        divergence = (posterior.mean**2 + posterior.var - 1 - posterior.logvar).mean() / 2
+        divergence: Tensor = (posterior.mean**2 + posterior.var - 1 - posterior.logvar).mean() / 2
         return F.smooth_l1_loss(torch.cat(chunks, dim=2), pixels, beta=0.1) + 1e-4 * divergence
 
     _optimise("vae", vae.parameters(), steps, loss_of)

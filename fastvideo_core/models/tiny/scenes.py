@@ -70,7 +70,7 @@ class Scene:
 
 def _blend(under: NDArray[np.float64], colour: tuple[int, int, int], field: Field) -> Field:
     weight = (1 + np.tanh(field))[..., None] / 2
-    return under * (1 - weight) + np.array(colour) * weight
+    return np.asarray(under * (1 - weight) + np.array(colour) * weight)
 
 
 DEMO_SCENES = (

@@ -11,8 +11,8 @@ from PIL import Image
 
 from fastvideo_core.building.batches import Batcher
 from fastvideo_core.errors import RequestError
-from fastvideo_core.rollout.settings import WAN_NEGATIVE_PROMPT
 from fastvideo_core.planning.statistics import health_warning
+from fastvideo_core.rollout.settings import WAN_NEGATIVE_PROMPT
 from fastvideo_core.store.manifest import LatentStatistics
 from fastvideo_core.store.status import dataset_status
 from tests.support import reference
@@ -62,10 +62,12 @@ def test_a_vae_like_ti2v_5bs_sets_the_geometry_and_i2v_needs_no_clip(tmp_path):
     model = shutil.copytree(T2V, tmp_path / "model")
     torch.manual_seed(0)
     statistics = {"latents_mean": [0.1] * 48, "latents_std": [2.0] * 48, "scale_factor_spatial": 16}
-    vae = AutoencoderKLWan(base_dim=8, z_dim=48, is_residual=True, patch_size=2, in_channels=12, out_channels=12, **statistics)
+    vae = AutoencoderKLWan(
+        base_dim=8, z_dim=48, is_residual=True, patch_size=2, in_channels=12, out_channels=12, **statistics
+    )
     vae.save_pretrained(model / "vae")
     path = write_sample(tmp_path / "in", "a.mp4", "a")
-    with pytest.raises(RequestError, match="multiple of 32. Use 704 or 736"):
+    with pytest.raises(RequestError, match=r"multiple of 32\. Use 704 or 736"):
         build(tmp_path / "in", tmp_path / "out", model_path=model, max_height=720)
     build(tmp_path / "in", tmp_path / "out", model_path=model, preprocess_task="i2v", train_fps=16)
     (row,) = raw_rows(tmp_path / "out")
@@ -105,7 +107,9 @@ def test_a_rollout_from_a_video_is_conditioned_as_its_teacher_expects(tmp_path, 
     build(tmp_path / "in", tmp_path / "out", model_path=model, preprocess_task="ode_trajectory", **options)
     (row,) = raw_rows(tmp_path / "out")
     given = video if model == I2V else None
-    states, _ = reference.trajectory("a red disc", "dots", row["noise_seed"], steps=4, guidance=2.5, shift=3, model=model, first_frames=given)
+    states, _ = reference.trajectory(
+        "a red disc", "dots", row["noise_seed"], steps=4, guidance=2.5, shift=3, model=model, first_frames=given
+    )
     assert_close(row["trajectory_latents"][0], states)
     assert_close(row["vae_latent"], reference.posterior(video).mean[0])
     assert_close(row["image_condition_latents"], reference.condition(video) if model == I2V else None)
@@ -116,7 +120,14 @@ def test_two_experts_switch_at_their_boundary(prompts, tmp_path):
     model = reference.altered(T2V, tmp_path / "model", "transformer")
     shutil.copytree(T2V / "transformer", model / "transformer_2")
     edit_index(model, transformer_2=["diffusers", "WanTransformer3DModel"], boundary_ratio=0.9375)
-    build(prompts, tmp_path / "out", model_path=model, preprocess_task="ode_trajectory", num_inference_steps=4, guidance_scale=1)
+    build(
+        prompts,
+        tmp_path / "out",
+        model_path=model,
+        preprocess_task="ode_trajectory",
+        num_inference_steps=4,
+        guidance_scale=1,
+    )
     row = raw_rows(tmp_path / "out")[0]
     states, _ = reference.trajectory(row["caption"], "", row["noise_seed"], steps=4, guidance=1, model=model)
     assert_close(row["trajectory_latents"][0], states)
@@ -135,7 +146,11 @@ def test_the_validation_set_starts_with_the_negative_prompt_and_keeps_its_order(
         summary = build(clips, tmp_path / "out", **options)
     assert (summary["rows"], summary["validation_rows"]) == (3, 3)
     rows = raw_rows(tmp_path / "out", "validation_parquet_dataset")
-    assert [(row["caption"], row["width"], row["num_inference_steps"]) for row in rows] == [(WAN_NEGATIVE_PROMPT, 0, 0), ("z", 64, 7), ("a", 32, 0)]
+    assert [(row["caption"], row["width"], row["num_inference_steps"]) for row in rows] == [
+        (WAN_NEGATIVE_PROMPT, 0, 0),
+        ("z", 64, 7),
+        ("a", 32, 0),
+    ]
     for row in rows:
         assert_close(row["text_embedding"], reference.text(row["caption"]))
     assert ("pil_image" in rows[0]) == (task == "i2v")
@@ -151,7 +166,10 @@ def test_the_other_conventions_are_applied_and_recorded(clips, tmp_path):
     build(clips, tmp_path / "out", **options)
     for row in raw_rows(tmp_path / "out"):
         posterior = reference.posterior(reference.frames(clips / row["file_name"], 9))
-        mean, shifted = reference.normalised(posterior.mean[0]), reference.normalised((posterior.mean + posterior.std)[0])
+        mean, shifted = (
+            reference.normalised(posterior.mean[0]),
+            reference.normalised((posterior.mean + posterior.std)[0]),
+        )
         draws = (row["vae_latent"] - mean) / (shifted - mean)
         assert (draws.mean().item(), draws.std().item()) == pytest.approx((0, 1), abs=0.15)
         assert 1e-4 < (row["text_embedding"] - reference.text(row["caption"])).abs().mean() < 0.05
@@ -161,7 +179,12 @@ def test_the_other_conventions_are_applied_and_recorded(clips, tmp_path):
 
 
 def test_batch_and_shard_sizes_change_nothing(clips, tmp_path):
-    options = {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}
+    options = {
+        "model_path": "tiny-i2v",
+        "preprocess_task": "ode_trajectory",
+        "num_inference_steps": 4,
+        "guidance_scale": 2,
+    }
     options |= {"latent_sampling": "sample"}
     build(clips, tmp_path / "one", samples_per_file=1, text_batch_size=1, dataloader_num_workers=0, **options)
     build(clips, tmp_path / "all", preprocess_video_batch_size=3, **options)
@@ -179,10 +202,14 @@ def test_a_non_finite_output_fails_its_sample_and_is_never_written(clips, tmp_pa
 def test_latent_statistics_are_those_of_the_rows_and_warn_when_unhealthy(clips, tmp_path):
     model = shutil.copytree(T2V, tmp_path / "model")
     config = json.loads((model / "vae/config.json").read_text())
-    (model / "vae/config.json").write_text(json.dumps(config | {"latents_std": [std / 5 for std in config["latents_std"]]}))
+    (model / "vae/config.json").write_text(
+        json.dumps(config | {"latents_std": [std / 5 for std in config["latents_std"]]})
+    )
     (warning,) = build(clips, tmp_path / "out", model_path=model, samples_per_file=2)["warnings"]
     assert "check the VAE" in warning
-    values = torch.cat([reference.normalised(row["vae_latent"], model).flatten(1) for row in raw_rows(tmp_path / "out")], dim=1)
+    values = torch.cat(
+        [reference.normalised(row["vae_latent"], model).flatten(1) for row in raw_rows(tmp_path / "out")], dim=1
+    )
     statistics = dataset_status(str(tmp_path / "out"))["latent_statistics"]
     assert statistics["mean"] == pytest.approx(values.mean(1).tolist(), abs=1e-3)
     assert statistics["variance"] == pytest.approx(values.var(1, correction=0).tolist(), rel=1e-3)

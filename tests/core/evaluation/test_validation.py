@@ -38,7 +38,11 @@ def test_ms_ssim_of_two_flat_frames_is_their_luminance_term_to_the_last_scales_w
 
 
 def test_the_gate_is_on_the_mean_and_not_on_the_best_frame():
-    videos = [{"ssim_mean": 0.25, "ssim_min": 0.1, "ssim_max": 0.99}, {"ssim_mean": 0.75, "ssim_min": 0.7, "ssim_max": 0.8}, {}]
+    videos = [
+        {"ssim_mean": 0.25, "ssim_min": 0.1, "ssim_max": 0.99},
+        {"ssim_mean": 0.75, "ssim_min": 0.7, "ssim_max": 0.8},
+        {},
+    ]
     assert [judge(videos, bar)["passed"] for bar in (None, 0.5, 0.51)] == [True, True, False]
     assert (judge(videos, None)["ssim_min"], judge(videos, None)["ssim_max"]) == (0.1, 0.99)
 
@@ -47,7 +51,9 @@ def generator(tmp_path, rows=None, **options):
     if rows:
         (tmp_path / "v.json").write_text(json.dumps(rows))
         options["validation_dataset_file"] = tmp_path / "v.json"
-    settings = ValidationSettings.parse({"model_path": "tiny", "output_dir": tmp_path / "videos", "num_inference_steps": 2} | options)
+    settings = ValidationSettings.parse(
+        {"model_path": "tiny", "output_dir": tmp_path / "videos", "num_inference_steps": 2} | options
+    )
     model = open_model(settings.model_path, settings.cache)
     cases = plan_cases(settings, model)
     return Generator(settings, model, cases), cases

@@ -111,10 +111,15 @@ def test_an_archive_writes_nothing_outside_the_cache_and_a_bomb_costs_only_itsel
 
 def test_a_damaged_cache_costs_only_time(tmp_path):
     (tmp_path / "facts.sqlite").write_bytes(b"not a database" * 100)
-    assert verdicts_of(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", cache_dir=tmp_path)["0.mp4"]["verdict"] == "keep"
+    assert (
+        verdicts_of(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", cache_dir=tmp_path)["0.mp4"]["verdict"]
+        == "keep"
+    )
 
 
-@pytest.mark.parametrize("url", ["https://me:hunter2@host/a.zip", "s3://key:hunter2@bucket/a", "https://host/a.zip?X-Amz-Signature=hunter2"])
+@pytest.mark.parametrize(
+    "url", ["https://me:hunter2@host/a.zip", "s3://key:hunter2@bucket/a", "https://host/a.zip?X-Amz-Signature=hunter2"]
+)
 def test_a_location_with_a_credential_is_refused_without_repeating_it(url):
     with pytest.raises(RequestError, match="credential") as refusal:
         absolute(url)

@@ -44,7 +44,9 @@ def huge_png(path):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
     header = struct.pack(">IIBBBBB", 60000, 60000, 8, 2, 0, 0, 0)
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(bytes(999))) + chunk(b"IEND", b""))
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(bytes(999))) + chunk(b"IEND", b"")
+    )
 
 
 def holding(data):
@@ -79,7 +81,9 @@ def test_each_bad_file_is_rejected_for_its_own_reason(tmp_path):
     assert {name: line["reason"] for name, line in verdicts.items()} == expected | {"0.mp4": "ok"}
 
 
-@pytest.mark.parametrize("script", ["#EXTM3U\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n", "# made by hand\nffconcat version 1.0\nfile {}\n"])
+@pytest.mark.parametrize(
+    "script", ["#EXTM3U\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n", "# made by hand\nffconcat version 1.0\nfile {}\n"]
+)
 def test_nothing_that_a_playlist_refers_to_is_opened(tmp_path, decoders, script):
     with serve(sidecar_folder(tmp_path / "web", 1)) as server:
         (tmp_path / "a.mp4").write_text(script.format(f"{server.url}/0.mp4"))

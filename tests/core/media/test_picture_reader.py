@@ -18,9 +18,14 @@ def test_transparency_is_blended_over_black(tmp_path, decoders):
     assert [pixel(frames, 0, x) for x in range(3)] == [[255, 0, 0], [0, 0, 0], [100, 50, 0]]
 
 
-@pytest.mark.parametrize(("name", "mode"), [("a.gif", "P"), ("a.jpg", "CMYK"), ("a.bmp", "RGB"), ("a.webp", "RGB"), ("a.tif", "RGB"), ("png.jpg", "P")])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("a.gif", "P"), ("a.jpg", "CMYK"), ("a.bmp", "RGB"), ("a.webp", "RGB"), ("a.tif", "RGB"), ("png.jpg", "P")],
+)
 def test_any_colour_mode_gives_rgb(tmp_path, decoders, name, mode):
-    Image.fromarray(solid(BLUE, 1, 33, 65)[0]).convert(mode).save(tmp_path / name, format="PNG" if "png" in name else None)
+    Image.fromarray(solid(BLUE, 1, 33, 65)[0]).convert(mode).save(
+        tmp_path / name, format="PNG" if "png" in name else None
+    )
     assert decoders.probe(stat(str(tmp_path / name))).is_image
     assert pixel(window_of(decoders, tmp_path / name), 32, 64) == pytest.approx(BLUE, abs=3)
 
@@ -34,7 +39,9 @@ def test_sixteen_bit_grey_is_scaled_and_not_clipped(tmp_path, decoders):
 def test_a_photo_is_turned_as_its_exif_says(tmp_path, decoders, suffix):
     exif = Image.Exif()
     exif[274] = 6  # the stored left edge is the top
-    Image.fromarray(np.concatenate([solid(RED, 1)[0], solid(BLUE, 1)[0]], axis=1)).save(tmp_path / f"a.{suffix}", exif=exif)
+    Image.fromarray(np.concatenate([solid(RED, 1)[0], solid(BLUE, 1)[0]], axis=1)).save(
+        tmp_path / f"a.{suffix}", exif=exif
+    )
     frames = window_of(decoders, tmp_path / f"a.{suffix}")
     assert frames.shape[2:] == (64, 32)
     assert [pixel(frames, 4, 4), pixel(frames, 60, 4)] == [pytest.approx(RED, abs=6), pytest.approx(BLUE, abs=6)]

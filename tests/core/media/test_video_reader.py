@@ -49,7 +49,10 @@ def test_a_late_window_is_the_same_with_a_seek(tmp_path, decoders, name):
 
 def test_the_length_is_the_videos_even_when_the_audio_is_longer(tmp_path, decoders):
     with av.open(str(tmp_path / "a.mkv"), "w") as container:
-        video, audio = container.add_stream("libx264", rate=16), container.add_stream("pcm_s16le", rate=8000, layout="mono")
+        video, audio = (
+            container.add_stream("libx264", rate=16),
+            container.add_stream("pcm_s16le", rate=8000, layout="mono"),
+        )
         video.height = video.width = 32
         for pixels in textured(0, 16):
             container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
@@ -61,7 +64,11 @@ def test_the_length_is_the_videos_even_when_the_audio_is_longer(tmp_path, decode
 
 def quadrants(height=32, width=64):
     frame = np.zeros((height, width, 3), np.uint8)
-    frame[: height // 2, : width // 2], frame[: height // 2, width // 2 :], frame[height // 2 :, : width // 2] = RED, GREEN, BLUE
+    frame[: height // 2, : width // 2], frame[: height // 2, width // 2 :], frame[height // 2 :, : width // 2] = (
+        RED,
+        GREEN,
+        BLUE,
+    )
     return frame
 
 
@@ -73,13 +80,17 @@ def assert_looks_like(frames, expected, levels=6):
 
 @pytest.mark.parametrize("degrees", [90, 180, 270])
 def test_a_rotated_clip_is_read_as_a_player_shows_it(tmp_path, decoders, degrees):
-    path = write_video(tmp_path / "a.mp4", [quadrants()] * 3, prepare=lambda stream: stream.set_display_rotation(degrees))
+    path = write_video(
+        tmp_path / "a.mp4", [quadrants()] * 3, prepare=lambda stream: stream.set_display_rotation(degrees)
+    )
     # FFmpeg's angles, like numpy's, are counter-clockwise.
     assert_looks_like(window_of(decoders, path), np.rot90(quadrants(), degrees // 90))
 
 
 def test_a_mirrored_clip_is_mirrored_and_not_turned(tmp_path, decoders):
-    path = write_video(tmp_path / "a.mp4", [quadrants()] * 3, prepare=lambda stream: stream.set_display_rotation(0, hflip=True))
+    path = write_video(
+        tmp_path / "a.mp4", [quadrants()] * 3, prepare=lambda stream: stream.set_display_rotation(0, hflip=True)
+    )
     assert_looks_like(window_of(decoders, path), quadrants()[:, ::-1])
 
 
@@ -87,7 +98,9 @@ def test_wide_pixels_are_stretched(tmp_path, decoders):
     def anamorphic(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
-    assert_looks_like(window_of(decoders, write_video(tmp_path / "a.mp4", [quadrants(32, 32)], prepare=anamorphic)), quadrants(), 9)
+    assert_looks_like(
+        window_of(decoders, write_video(tmp_path / "a.mp4", [quadrants(32, 32)], prepare=anamorphic)), quadrants(), 9
+    )
 
 
 def test_ten_bits_match_their_eight_bit_twin(tmp_path, decoders):
@@ -126,13 +139,21 @@ def test_greyscale_and_odd_sizes_are_kept(tmp_path, decoders):
 
 def test_1080p_is_cropped_to_1872_columns_about_its_centre_for_480p():
     frame = torch.randint(0, 256, (3, 1080, 1920), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    expected = torch.nn.functional.interpolate(frame[None, :, :, 24:1896], (480, 832), mode="bilinear", antialias=True, align_corners=True)
+    expected = torch.nn.functional.interpolate(
+        frame[None, :, :, 24:1896], (480, 832), mode="bilinear", antialias=True, align_corners=True
+    )
     assert torch.equal(fit(frame, 480, 832, from_top=False), expected[0])
 
 
 def test_a_window_of_a_long_4k_clip_takes_only_its_own_frames(tmp_path):
     """The stream is damaged after the window, so a reader that went on would reject it."""
-    path = write_video(tmp_path / "a.mp4", solid(RED, 24, 2160, 3840), 1, options={"preset": "ultrafast", "g": "1"}, muxer={"movflags": "faststart"})
+    path = write_video(
+        tmp_path / "a.mp4",
+        solid(RED, 24, 2160, 3840),
+        1,
+        options={"preset": "ultrafast", "g": "1"},
+        muxer={"movflags": "faststart"},
+    )
     data = path.read_bytes()
     path.write_bytes(data[: len(data) * 3 // 4].ljust(len(data), b"\xff"))
     before = set(psutil.Process().children())

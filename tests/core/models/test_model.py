@@ -39,12 +39,33 @@ def test_identity_follows_the_weights_and_not_their_place(tmp_path, bucket):
 
 def test_a_hub_model_is_pinned_and_only_the_needed_weights_are_fetched_once(tmp_path, prefect_url):
     (tmp_path / "p.txt").write_text("one\ntwo")
-    flags = [*SMALL_FLAGS[2:], "--model-path", "owner/name", "--input", tmp_path / "p.txt", "--output-dir", tmp_path / "out"]
-    flags += ["--preprocess-task", "text", "--cache-dir", tmp_path / "cache", "--samples-per-file", 1, "--workers", 2, "--json"]
+    flags = [
+        *SMALL_FLAGS[2:],
+        "--model-path",
+        "owner/name",
+        "--input",
+        tmp_path / "p.txt",
+        "--output-dir",
+        tmp_path / "out",
+    ]
+    flags += [
+        "--preprocess-task",
+        "text",
+        "--cache-dir",
+        tmp_path / "cache",
+        "--samples-per-file",
+        1,
+        "--workers",
+        2,
+        "--json",
+    ]
     with serve(reference.T2V, hub=True) as hub:
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "PREFECT_API_URL": prefect_url}
         assert fvflow("preprocess", *flags, env=env).json["written"] == 2
-        assert "Hugging Face Hub" in fvflow("plan", *flags[:7], "owner/missing", *flags[8:], env=env, status=2).json["error"]
+        assert (
+            "Hugging Face Hub"
+            in fvflow("plan", *flags[:7], "owner/missing", *flags[8:], env=env, status=2).json["error"]
+        )
     assert [name for name, _ in hub.served if name.endswith(".safetensors")] == ["text_encoder/model.safetensors"]
     recipe = fvflow("status", tmp_path / "out", "--json").json["recipe"]
     assert recipe["model"] == f"owner/name@{COMMIT}"
@@ -71,6 +92,10 @@ def test_a_folder_that_is_not_a_wan_model_is_refused(tmp_path):
 def test_missing_weights_are_refused_instead_of_being_left_random(tmp_path, component):
     shutil.copytree(reference.T2V, tmp_path / "model")
     (path,) = (tmp_path / "model" / component).glob("*.safetensors")
-    save_file({name: weight for name, weight in load_file(path).items() if "norm" not in name}, path, metadata={"format": "pt"})
+    save_file(
+        {name: weight for name, weight in load_file(path).items() if "norm" not in name},
+        path,
+        metadata={"format": "pt"},
+    )
     with pytest.raises(RequestError, match="Download the model again"):
         load_module(open_model(str(tmp_path / "model"), Cache()), component, "fp32", torch.device("cpu"))

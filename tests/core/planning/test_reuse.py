@@ -51,8 +51,14 @@ def test_an_edit_costs_only_itself(clips, tmp_path, output, edit):
     apply(clips)
     forecast = survey_of(clips, output).forecast()
     summary = build(clips, output)
-    assert ((summary["written"], summary["reused"], summary["removed"]), summary["encoded"]) == (counts, NOTHING | encoded)
-    assert ((forecast["to_write"], forecast["reused"], forecast["removed"]), forecast["to_encode"]) == (counts, NOTHING | encoded)
+    assert ((summary["written"], summary["reused"], summary["removed"]), summary["encoded"]) == (
+        counts,
+        NOTHING | encoded,
+    )
+    assert ((forecast["to_write"], forecast["reused"], forecast["removed"]), forecast["to_encode"]) == (
+        counts,
+        NOTHING | encoded,
+    )
     assert len(set(before) & set(live_files(output))) == files_kept
     build(clips, tmp_path / "fresh")
     assert_same_rows(output, tmp_path / "fresh")
@@ -125,7 +131,7 @@ def test_naming_shards_retries_only_those(clips, tmp_path):
     build(clips, tmp_path / "out", samples_per_file=2, failing=["shard-00000", "shard-00001"])
     summary = build(clips, tmp_path / "out", only=["shard-00001"])
     assert (summary["written"], list(summary["failed_shards"])) == (2, ["shard-00000"])
-    with pytest.raises(RequestError, match="no shard 'shard-0000'. Did you mean"):
+    with pytest.raises(RequestError, match=r"no shard 'shard-0000'\. Did you mean"):
         build(clips, tmp_path / "out", only=["shard-0000"])
 
 

@@ -34,7 +34,9 @@ def reasons(verdicts):
 def test_a_rejection_does_not_shift_the_other_clips_captions(tmp_path):
     for name, colour, count in (("red", RED, 9), ("green", GREEN, 5), ("blue", BLUE, 9)):
         write_video(tmp_path / f"{name}.mp4", solid(colour, count))
-    overstated = [{"path": f"{name}.mp4", "cap": [name], "duration": 60, "fps": 16} for name in ("red", "green", "blue")]
+    overstated = [
+        {"path": f"{name}.mp4", "cap": [name], "duration": 60, "fps": 16} for name in ("red", "green", "blue")
+    ]
     (tmp_path / "v.json").write_text(json.dumps(overstated))
     (tmp_path / "merge.txt").write_text(f"{tmp_path},v.json")
     assert build(tmp_path / "merge.txt", tmp_path / "out")["rejections"] == {"too_short": 1}
@@ -46,7 +48,10 @@ def test_a_rejection_does_not_shift_the_other_clips_captions(tmp_path):
 
 
 def test_too_short_gives_the_source_count_the_retimed_count_and_what_fits():
-    with pytest.raises(RejectedError, match="101 frames at 24 fps give 68 at 16 fps, and 81 are needed. The longest length that fits is 65"):
+    with pytest.raises(
+        RejectedError,
+        match=r"101 frames at 24 fps give 68 at 16 fps, and 81 are needed\. The longest length that fits is 65",
+    ):
         framing().windows(video(101 / 24, fps=24), "id")
 
 
@@ -98,7 +103,9 @@ def test_each_window_of_a_long_video_is_a_row_with_its_own_frames(tmp_path):
     summary = build(tmp_path / "in", tmp_path / "out", clips_per_video=5)
     assert (summary["inputs"], summary["encoded"]["vae"], summary["encoded"]["text"]) == (3, 3, 1)
     for start, row in zip((0, 9, 18), raw_rows(tmp_path / "out"), strict=True):
-        reference.assert_close(row["vae_latent"], reference.posterior(reference.frames(path, 27)[start : start + 9]).mean[0])
+        reference.assert_close(
+            row["vae_latent"], reference.posterior(reference.frames(path, 27)[start : start + 9]).mean[0]
+        )
 
 
 def test_portrait_landscape_short_and_still_share_a_dataset(tmp_path):
@@ -107,7 +114,11 @@ def test_portrait_landscape_short_and_still_share_a_dataset(tmp_path):
     Image.fromarray(textured(0, 1, 50, 50)[0]).save(tmp_path / "in/still.png")
     (tmp_path / "in/still.txt").write_text("still")
     options = {"max_width": 64, "aspect_buckets": "auto", "frame_buckets": "5", "preprocess_video_batch_size": 4}
-    assert survey_of(tmp_path / "in", tmp_path / "out", **options).summary()["buckets"] == {"64x32x9": 1, "32x64x5": 1, "48x48x1": 1}
+    assert survey_of(tmp_path / "in", tmp_path / "out", **options).summary()["buckets"] == {
+        "64x32x9": 1,
+        "32x64x5": 1,
+        "48x48x1": 1,
+    }
     build(tmp_path / "in", tmp_path / "out", **options)
     shapes = {row["caption"]: (row["media_type"], *row["vae_latent"].shape) for row in raw_rows(tmp_path / "out")}
     assert shapes == {"wide": ("video", 16, 3, 4, 8), "tall": ("video", 16, 2, 8, 4), "still": ("image", 16, 1, 6, 6)}
@@ -135,7 +146,11 @@ def test_captions_that_are_empty_missing_or_too_long_reject_their_sample(tmp_pat
 def test_a_duplicate_has_both_the_same_bytes_and_the_same_caption(tmp_path):
     for name, caption in (("a.mp4", "one"), ("b.mp4", "one"), ("c.mp4", "two")):
         write_sample(tmp_path / "in", name, caption, seed=0)
-    assert reasons(verdicts_of(tmp_path / "in", tmp_path / "out")) == {"a.mp4": "ok", "b.mp4": "duplicate", "c.mp4": "ok"}
+    assert reasons(verdicts_of(tmp_path / "in", tmp_path / "out")) == {
+        "a.mp4": "ok",
+        "b.mp4": "duplicate",
+        "c.mp4": "ok",
+    }
 
 
 def test_990_absent_clips_make_one_line(tmp_path):
@@ -148,7 +163,9 @@ def test_990_absent_clips_make_one_line(tmp_path):
 
 def test_adding_a_caption_changes_the_choice_only_to_the_new_one(tmp_path):
     def chosen(captions):
-        (tmp_path / "t.json").write_text(json.dumps([{"path": f"{number}.mp4", "cap": captions} for number in range(60)]))
+        (tmp_path / "t.json").write_text(
+            json.dumps([{"path": f"{number}.mp4", "cap": captions} for number in range(60)])
+        )
         return {name: line["caption"] for name, line in verdicts_of(tmp_path / "t.json", tmp_path / "out").items()}
 
     before, after = chosen(["a", "b", "c"]), chosen(["d", "c", "b", "a"])
@@ -158,7 +175,11 @@ def test_adding_a_caption_changes_the_choice_only_to_the_new_one(tmp_path):
 
 def test_blank_and_frozen_clips_have_the_right_range_and_are_rejected_only_on_request(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 4)
-    for name, frames in {"black": solid((0, 0, 0)), "white": solid((255, 255, 255)), "frozen": np.repeat(textured(0, 1), 9, 0)}.items():
+    for name, frames in {
+        "black": solid((0, 0, 0)),
+        "white": solid((255, 255, 255)),
+        "frozen": np.repeat(textured(0, 1), 9, 0),
+    }.items():
         write_video(folder / f"{name}.mp4", frames).with_suffix(".txt").write_text(name)
     filters = {"reject_blank": True, "reject_static": True}
     assert verdicts_of(folder, tmp_path / "out", **filters)["black.mp4"]["provisional"]
@@ -192,7 +213,10 @@ def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tm
         ({"num_frames": 80}, "Use 77 or 81"),
         ({"max_height": 100}, "Use 96 or 112"),
         ({"frame_buckets": "17"}, "longer than --num-frames"),
-        ({"preprocess_task": "ode_trajectory", "num_inference_steps": 50}, "misses the student's timesteps 750, 250. Use --num-inference-steps 48 or 52"),
+        (
+            {"preprocess_task": "ode_trajectory", "num_inference_steps": 50},
+            "misses the student's timesteps 750, 250. Use --num-inference-steps 48 or 52",
+        ),
         ({"preprocess_task": "ode_trajectory", "num_frames": 77}, "blocks of 3. Use --num-frames 69 or 81"),
         ({"preprocess_task": "ode_trajectory", "model_path": "tiny-i2v"}, "needs a first frame"),
         ({"preprocess_task": "t2v"}, "use --preprocess-task text_only"),

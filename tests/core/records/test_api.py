@@ -75,7 +75,10 @@ def test_a_missing_column_is_named(tmp_path):
 
 def test_matrixgame2_needs_its_tensors_but_not_its_actions():
     schema = "matrixgame2_ode_trajectory"
-    assert build_row(schema, **example(schema) | dict.fromkeys(["mouse_cond", "keyboard_cond", "pil_image"]))["mouse_cond"] is None
+    assert (
+        build_row(schema, **example(schema) | dict.fromkeys(["mouse_cond", "keyboard_cond", "pil_image"]))["mouse_cond"]
+        is None
+    )
     with pytest.raises(ValueError, match="clip_feature is required"):
         build_row(schema, **example(schema) | {"clip_feature": None})
     with pytest.raises(ValueError, match=r"keyboard_cond is \[F, K\] with F = 9, but mouse_cond has 2"):

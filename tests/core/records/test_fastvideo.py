@@ -83,11 +83,21 @@ def normal(*shape):
 def test_old_i2v_files_are_read_in_todays_form(tmp_path, masked):
     text, latent, condition = normal(5, 8), normal(16, 3, 4, 6), normal(20, 3, 4, 6)
     image = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
-    old = {"id": "clip", "vae_latent": latent, "text_embedding": np.pad(text, ((0, 507), (0, 0))), "clip_feature": normal(257, 4)}
+    old = {
+        "id": "clip",
+        "vae_latent": latent,
+        "text_embedding": np.pad(text, ((0, 507), (0, 0))),
+        "clip_feature": normal(257, 4),
+    }
     old |= {"first_frame_latent": condition, "pil_image": image, "caption": "a", "width": 32, "height": 48, "fps": 16.0}
     if masked:
-        old |= {"text_attention_mask": (np.arange(512) < 5).astype(np.uint8), "text_embedding": np.pad(text, ((0, 507), (0, 0)), "edge")}
-    write_as_fastvideo(tmp_path / "combined_parquet_dataset/worker_0/data_chunk_0.parquet", [old, old | {"caption": "b"}])
+        old |= {
+            "text_attention_mask": (np.arange(512) < 5).astype(np.uint8),
+            "text_embedding": np.pad(text, ((0, 507), (0, 0)), "edge"),
+        }
+    write_as_fastvideo(
+        tmp_path / "combined_parquet_dataset/worker_0/data_chunk_0.parquet", [old, old | {"caption": "b"}]
+    )
     write_as_fastvideo(tmp_path / "combined_parquet_dataset/worker_1/data_chunk_0.parquet", [old | {"caption": "c"}])
     write_as_fastvideo(tmp_path / "validation_parquet_dataset/worker_0/data_chunk_0.parquet", [old])
 
@@ -101,7 +111,9 @@ def test_old_i2v_files_are_read_in_todays_form(tmp_path, masked):
 
 
 def test_text_without_captions_and_with_a_wrong_dtype_label_is_read(tmp_path):
-    write_as_fastvideo(tmp_path / "a.parquet", [{"id": "a", "text_embedding": normal(5, 8), "text_embedding_dtype": "torch.bfloat16"}])
+    write_as_fastvideo(
+        tmp_path / "a.parquet", [{"id": "a", "text_embedding": normal(5, 8), "text_embedding_dtype": "torch.bfloat16"}]
+    )
     (row,) = dataset = open_dataset(tmp_path)
     assert (dataset.schema.name, row["caption"]) == ("text_only", "")
     assert np.array_equal(row["text_embedding"], normal(5, 8))
@@ -113,7 +125,9 @@ def test_its_trajectories_are_relabelled_and_the_first_state_stands_in_for_the_n
     old = {"id": "a", "text_embedding": normal(5, 8), "trajectory_latents": normal(1, 48, 16, 3, 2, 2)}
     write_as_fastvideo(tmp_path / "a.parquet", [old | {"trajectory_timesteps": before_each_step}])
     timesteps = open_dataset(tmp_path)[0]["trajectory_timesteps"]
-    assert timesteps[[0, 11, 23, 35, 36, 47]].tolist() == pytest.approx([995.76, 937.5, 833.33, 625, 597.8, 0], abs=0.05)
+    assert timesteps[[0, 11, 23, 35, 36, 47]].tolist() == pytest.approx(
+        [995.76, 937.5, 833.33, 625, 597.8, 0], abs=0.05
+    )
     assert student_states(timesteps) == [0, 11, 23, 35, 47]
     assert "stands in" in caplog.text
     with pytest.raises(ValueError, match="no state at timestep"):

@@ -23,7 +23,9 @@ CAPTIONS = st.text("ab é猫,;\t|\"'\n#=\u2028", min_size=1, max_size=12).map(st
     padding=st.integers(0, 2),
     empty_rows=st.booleans(),
 )
-def test_any_way_of_saving_a_table_reads_back_the_same(captions, delimiter, quoting, line_end, encoding, header, titles, padding, empty_rows):
+def test_any_way_of_saving_a_table_reads_back_the_same(
+    captions, delimiter, quoting, line_end, encoding, header, titles, padding, empty_rows
+):
     rows = [[f"{number}.mp4", caption] for number, caption in enumerate(captions)]
     stream = io.StringIO()
     writer = csv.writer(stream, delimiter=delimiter, quoting=quoting, lineterminator=line_end)
@@ -39,12 +41,15 @@ def test_any_way_of_saving_a_table_reads_back_the_same(captions, delimiter, quot
         ("sep=;\npath;text\na.mp4;one, two", "one, two"),
         ('path, text\na.mp4, "one, two" ', "one, two"),
         ('path\ttext\na.mp4\t"Stop", he says', '"Stop", he says'),
+        ("```csv\npath,text\na.mp4,one\n```", "one"),
         ('path,text\na.mp4,a 5" disc', 'a 5" disc'),
         (",path,text\n0,a.mp4,NA\n,path,text\n", "NA"),
     ],
 )
 def test_tables_typed_by_hand_or_joined_together_are_read(text, caption):
-    assert [(row["path"], row["text"]) for row in read_delimited(text, "t.csv", ("path", "text"))] == [("a.mp4", caption)]
+    assert [(row["path"], row["text"]) for row in read_delimited(text, "t.csv", ("path", "text"))] == [
+        ("a.mp4", caption)
+    ]
 
 
 def test_a_list_that_pandas_printed_is_a_list_and_other_brackets_are_text():

@@ -27,7 +27,11 @@ def read(location, **options):
     """Each entry's name, captions, and its clip's bytes or the reason that it has none."""
     entries = read_entries(SourceSettings(input=location, **options), Cache())
     return sorted(
-        (each.file_name, each.captions, read_bytes(each.file, Cache()) if each.file else each.problem and each.problem.reason)
+        (
+            each.file_name,
+            each.captions,
+            read_bytes(each.file, Cache()) if each.file else each.problem and each.problem.reason,
+        )
         for each in entries
     )
 
@@ -63,10 +67,19 @@ LAYOUTS = {
     "videofolder": ({"metadata.csv": 'file_name,text\nvideos/a.mp4,a café\nvideos/b.png,"b, too"\n'}, ""),
     "videofolder split": ({"videos/metadata.csv": 'file_name,text\na.mp4,a café\nb.png,"b, too"\n'}, ""),
     "tsv": ({"t.tsv": "video\tprompt\nvideos/a.mp4\ta café\nvideos/b.png\tb, too\n"}, "t.tsv"),
-    "excel unicode text": ({"t.txt": "Video\tPrompt\r\nvideos\\a.mp4\ta café\r\nvideos\\b.png\tb, too".encode("utf-16")}, "t.txt"),
+    "excel unicode text": (
+        {"t.txt": "Video\tPrompt\r\nvideos\\a.mp4\ta café\r\nvideos\\b.png\tb, too".encode("utf-16")},
+        "t.txt",
+    ),
     "json": ({"t.json": json.dumps(rows("path", "cap"), indent=2)}, "t.json"),
     "json under a key": ({"t.json": json.dumps({"version": 1, "data": rows("video", "caption")})}, ""),
-    "musubi": ({"t.jsonl": '{"video_path":"videos/a.mp4","caption":"a café"}\n\n{"image_path":"./videos/b.png","caption":"b, too"}'}, "t.jsonl"),
+    "musubi": (
+        {
+            "t.jsonl": '{"video_path":"videos/a.mp4","caption":"a café"}\n\n'
+            '{"image_path":"./videos/b.png","caption":"b, too"}'
+        },
+        "t.jsonl",
+    ),
     "parquet": ({"metadata.parquet": parquet(rows("file_name", "caption"))}, ""),
     "merge.txt": ({"list.txt": "videos,notes/v.json\r\n", "notes/v.json": ANNOTATION}, "list.txt"),
     "fastvideo folder": ({"videos2caption.json": ANNOTATION}, ""),
@@ -85,7 +98,9 @@ def test_every_layout_gives_the_same_samples_wherever_it_is(tmp_path, request, l
         fs.put(f"{tmp_path}/set/", path, recursive=True)
     elif place != "disk":
         if entry_point.endswith(".txt"):
-            (tmp_path / "set" / entry_point).rename(tmp_path / "set" / ("merge.txt" if layout == "merge.txt" else "t.tsv"))
+            (tmp_path / "set" / entry_point).rename(
+                tmp_path / "set" / ("merge.txt" if layout == "merge.txt" else "t.tsv")
+            )
         root, entry_point = shutil.make_archive(str(tmp_path / "packed"), place, tmp_path, "set"), ""
     assert read(f"{root}/{entry_point}") == EXPECTED
 
@@ -98,7 +113,9 @@ def test_webdataset_members_are_read_in_place(tmp_path):
     expected = [("s-000.tar/k1.mp4", ("first",), b"one"), ("s-001.tar/k1.mp4", ("second",), b"two")]
     write(tmp_path, shards)
     assert read(tmp_path) == read(tmp_path / "s-{000..001}.tar") == read(tmp_path / "*.tar") == expected
-    assert {entry.file.url for entry in read_entries(SourceSettings(input=tmp_path), Cache())} == {str(tmp_path / name) for name in shards}
+    assert {entry.file.url for entry in read_entries(SourceSettings(input=tmp_path), Cache())} == {
+        str(tmp_path / name) for name in shards
+    }
 
 
 def test_prompts_come_from_several_files_or_a_glob(tmp_path):
@@ -149,7 +166,10 @@ def test_a_caption_reads_the_same_in_any_usual_encoding(tmp_path, encoding):
     assert read(tmp_path) == [("a.mp4", ("café – “déjà vu”\nagain",), b"A")]
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("кошка спит", "cp1251"), ("猫が寝る", "shift_jis"), ("小猫在睡觉", "gbk"), ("a café", "mac_roman")])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("кошка спит", "cp1251"), ("猫が寝る", "shift_jis"), ("小猫在睡觉", "gbk"), ("a café", "mac_roman")],
+)
 def test_another_legacy_encoding_is_never_guessed(tmp_path, text, encoding):
     write(tmp_path, {"a.mp4": b"A", "a.txt": text.encode(encoding)})
     assert read(tmp_path) == [("a.mp4", (), "caption_unreadable")]

@@ -9,7 +9,10 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.sources.validation_file import read_validation_file
 from tests.support.web import serve
 
-ROWS = [{"caption": "one", "video_path": "v/a.mp4", "height": 64}, {"caption": "two", "video_path": None, "height": None}]
+ROWS = [
+    {"caption": "one", "video_path": "v/a.mp4", "height": 64},
+    {"caption": "two", "video_path": None, "height": None},
+]
 
 
 def write_arrow(path):
@@ -21,7 +24,7 @@ def write_arrow(path):
 FORMATS = {
     "bare.json": lambda path: path.write_text(json.dumps(ROWS)),
     "data.json": lambda path: path.write_text(json.dumps({"data": ROWS}, indent=1)),
-    "sheet.csv": lambda path: path.write_text("Caption;Video Path;Height\none;v\\a.mp4;64,0\ntwo;;\n"),
+    "sheet.csv": lambda path: path.write_text("Caption;Video Path;Height\none;v\\a.mp4;6,40E+01\ntwo;;NaN\n"),
     "t.parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path),
     "t.arrow": write_arrow,
 }
@@ -44,7 +47,9 @@ def test_each_format_gives_the_same_rows(folder, name):
 
 def test_a_url_keeps_its_signature_out_of_the_name(folder):
     with serve(folder) as server:
-        (folder / "t.json").write_text(json.dumps([{"caption": "one", "image_path": f"{server.url}/v/a.mp4?sig=secret"}]))
+        (folder / "t.json").write_text(
+            json.dumps([{"caption": "one", "image_path": f"{server.url}/v/a.mp4?sig=secret"}])
+        )
         (row,) = read_validation_file(str(folder / "t.json"), Cache())
     assert (row.image_path.file_name, row.image_path.file.size) == (f"{server.url}/v/a.mp4", 1)
 

@@ -139,7 +139,9 @@ def test_readers_never_see_a_mixture_while_updates_go_on(tmp_path, output):
     assert len(seen) > 1
 
 
-def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_for_fastvideo(tmp_path, output, monkeypatch):
+def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_for_fastvideo(
+    tmp_path, output, monkeypatch
+):
     build_prompts(tmp_path, output, "old")
     with monkeypatch.context() as patch:
         patch.setattr(Writer, "_publish", lambda *_: sys.exit())

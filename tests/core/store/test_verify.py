@@ -85,7 +85,9 @@ def edit_manifest(dataset, edit):
 def test_wrong_rows_are_found_even_under_a_right_checksum(dataset, column, change, problem):
     path = Path(live_files(dataset)[0])
     rewrite(path, column, change)
-    edit_manifest(dataset, lambda manifest: manifest["shards"][0].update(sha256=hashlib.sha256(path.read_bytes()).hexdigest()))
+    edit_manifest(
+        dataset, lambda manifest: manifest["shards"][0].update(sha256=hashlib.sha256(path.read_bytes()).hexdigest())
+    )
     assert problem in verify_dataset(str(dataset))["problems"][0]
 
 

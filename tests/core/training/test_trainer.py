@@ -53,18 +53,32 @@ def test_the_true_velocity_has_no_loss_whichever_way_latents_are_stored(data, na
 
 def test_accumulation_gives_the_step_of_one_large_batch(data, tmp_path):
     whole = trained(data / "t2v", tmp_path / "whole", train_batch_size=4, learning_rate=1e-3)
-    parts = trained(data / "t2v", tmp_path / "parts", train_batch_size=2, gradient_accumulation_steps=2, learning_rate=1e-3, gradient_checkpointing=True)
+    parts = trained(
+        data / "t2v",
+        tmp_path / "parts",
+        train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-3,
+        gradient_checkpointing=True,
+    )
     for name in ("train_loss", "grad_norm"):
         assert [line[name] for line in parts] == pytest.approx([line[name] for line in whole], rel=1e-3)
 
 
 def test_the_learning_rate_warms_up_and_falls(data, tmp_path):
-    metrics = trained(data / "t2v", tmp_path / "run", max_train_steps=6, learning_rate=4e-4, lr_warmup_steps=2, lr_scheduler="linear")
+    metrics = trained(
+        data / "t2v", tmp_path / "run", max_train_steps=6, learning_rate=4e-4, lr_warmup_steps=2, lr_scheduler="linear"
+    )
     assert [line["learning_rate"] for line in metrics] == pytest.approx([2e-4, 4e-4, 4e-4, 3e-4, 2e-4, 1e-4])
 
 
-@pytest.mark.parametrize(("task", "model", "pipeline"), [("t2v", reference.T2V, WanPipeline), ("i2v", reference.I2V, WanImageToVideoPipeline)])
-def test_the_export_loads_in_diffusers_with_new_weights_and_the_base_models_scheduler(data, tmp_path, task, model, pipeline):
+@pytest.mark.parametrize(
+    ("task", "model", "pipeline"),
+    [("t2v", reference.T2V, WanPipeline), ("i2v", reference.I2V, WanImageToVideoPipeline)],
+)
+def test_the_export_loads_in_diffusers_with_new_weights_and_the_base_models_scheduler(
+    data, tmp_path, task, model, pipeline
+):
     trained(data / task, tmp_path / "run", model_path=model, mixed_precision="bf16", learning_rate=1e-3)
     weight = pipeline.from_pretrained(tmp_path / "run/export").transformer.proj_out.weight
     assert 0 < (weight - load_file(model / WEIGHTS)["proj_out.weight"]).abs().max() < 4e-3

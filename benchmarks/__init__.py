@@ -1,0 +1,1 @@
+"""Measurements of speed and memory. `make bench` runs them; docs/performance.md has the results."""

@@ -1,0 +1,43 @@
+"""Timing one `fvflow` command."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_WITH_PEAK = (
+    "import resource, sys; from flows.cli import main; status = main();"
+    "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss); sys.exit(status)"
+)
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_mb: float  # of the command's own process
+    summary: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.seconds:6.1f} s {self.peak_mb:6.0f} MB"
+
+
+def measure(*arguments: object, cache: Path) -> Measured:
+    command = [sys.executable, "-c", _WITH_PEAK, *map(str, arguments), "--model-path", "tiny", "--json"]
+    started = time.perf_counter()
+    done = subprocess.run(
+        command, env=os.environ | {"FVFLOW_CACHE_DIR": str(cache)}, stdout=subprocess.PIPE, check=True
+    )
+    summary, kilobytes = done.stdout.splitlines()
+    return Measured(time.perf_counter() - started, int(kilobytes) / 1000, json.loads(summary))
+
+
+def write_prompts(path: Path, count: int) -> Path:
+    with path.open("w") as stream:
+        stream.writelines(
+            f"a red disc moves left over blue and white dots, and a cyan disc moves up {n}\n" for n in range(count)
+        )
+    return path

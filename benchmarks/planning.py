@@ -1,0 +1,83 @@
+"""How `fvflow plan` grows with the input, and how decoding's memory does not."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import av
+import numpy as np
+
+from benchmarks.measure import measure, write_prompts
+from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+
+_DECODE = """
+import resource, sys
+from fastvideo_core.files.file import stat
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.pixels import read_window
+from fastvideo_core.media.probe import Window
+import psutil
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+with Decoders() as decoders:
+    read_window(decoders, stat(sys.argv[1]), Window(0, 17, 480, 832, 16), is_image=False)
+    (decoder,) = psutil.Process().children()
+    print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3 + decoder.memory_info().rss / 1e6)
+"""
+
+
+def plan_clips(root: Path) -> None:
+    clip = encode_mp4(np.tile(DEMO_SCENES[0].render(81), (1, 8, 13, 1))[:, :480], 16)
+    seconds = {}
+    for count in (100, 1000):
+        folder = root / f"{count} clips"
+        folder.mkdir()
+        for number in range(count):
+            (folder / f"{number}.mp4").write_bytes(clip)
+            (folder / f"{number}.txt").write_text(f"clip {number}")
+        cold, warm = (
+            measure("plan", "--input", folder, "--output-dir", root / "out", cache=root / "cache") for _ in range(2)
+        )
+        assert cold.summary["kept"] == count
+        print(f"plan, {count:>9,} clips   {cold}; again, from the cache {warm}")
+        seconds[count] = cold.seconds
+    print(f"ten times the clips take {seconds[1000] / seconds[100]:.1f} times as long")
+
+
+def plan_prompts(root: Path) -> None:
+    for count in (100_000, 1_000_000):
+        flags = ["--input", write_prompts(root / "prompts.txt", count), "--preprocess-task", "text_only"]
+        result = measure("plan", *flags, "--output-dir", root / "out", cache=root / "cache")
+        assert result.summary["kept"] == count
+        print(f"plan, {count:>9,} prompts {result}")
+
+
+def decode_memory(root: Path) -> None:
+    short = root / "short.mp4"
+    short.write_bytes(encode_mp4(np.tile(DEMO_SCENES[0].render(32), (1, 34, 60, 1))[:, :2160], 16))
+    long = root / "long.mp4"
+    _repeat(short, long, 300)
+    peaks = [float(subprocess.check_output([sys.executable, "-c", _DECODE, path])) for path in (short, long)]
+    print(
+        f"17 frames of 4K: {peaks[0]:.0f} MB from 2 s, {peaks[1]:.0f} MB from 10 min; ratio {peaks[1] / peaks[0]:.2f}"
+    )
+
+
+def _repeat(source: Path, target: Path, times: int) -> None:
+    with av.open(str(target), "w") as output:
+        for turn in range(times):
+            with av.open(str(source)) as clip:
+                video = clip.streams.video[0]
+                stream = output.streams.video[0] if turn else output.add_stream_from_template(video)
+                for packet in clip.demux(video):
+                    if packet.pts is not None and packet.dts is not None and video.duration:
+                        packet.pts, packet.dts = packet.pts + turn * video.duration, packet.dts + turn * video.duration
+                        packet.stream = stream
+                        output.mux(packet)
+
+
+if __name__ == "__main__":
+    for benchmark in (plan_clips, plan_prompts, decode_memory):
+        with tempfile.TemporaryDirectory() as scratch:
+            benchmark(Path(scratch))

@@ -1,0 +1,23 @@
+"""100,000 prompts in 1,000 shards on embedded Prefect and Ray, and the same command again."""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import measure, write_prompts
+
+PROMPTS, PER_SHARD = 100_000, 100
+
+
+def main(root: Path) -> None:
+    flags = ["--input", write_prompts(root / "prompts.txt", PROMPTS), "--output-dir", root / "out"]
+    flags += ["--preprocess-task", "text_only", "--samples-per-file", str(PER_SHARD)]
+    first, again = (measure("preprocess", *flags, cache=root / "cache") for _ in range(2))
+    assert (first.summary["written"], first.summary["shards"]) == (PROMPTS, PROMPTS // PER_SHARD)
+    assert (again.summary["reused"], again.summary["version"]) == (PROMPTS, first.summary["version"])
+    print(f"first run       {first}")
+    print(f"unchanged rerun {again}; {again.seconds / first.seconds:.1%} of the first")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,19 @@
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+from tasks.node import windowed
+
+
+def test_no_more_tasks_are_pending_than_the_window():
+    submitted, results = [], {}
+    with ThreadPoolExecutor(2) as threads:
+
+        def submit(item):
+            submitted.append(item)
+            assert len(submitted) - len(results) <= 3
+            future = threads.submit(lambda: -item)
+            return SimpleNamespace(wrapped_future=future, result=lambda raise_on_failure: future.result())
+
+        for item, result in windowed(submit, range(50), 3):
+            results[item] = result
+    assert results == {item: -item for item in range(50)}

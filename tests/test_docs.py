@@ -1,0 +1,54 @@
+"""The manual names only things that exist, and its examples work."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fastvideo_core.records.schemas import SCHEMAS
+from fastvideo_core.rejections import Reason
+from flows.commands import COMMANDS, app
+from flows.settings import PipelineSettings
+
+PROJECT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in (PROJECT / "README.md", *(PROJECT / "docs").glob("*.md"))}
+MANUAL = "\n".join(PAGES.values())
+
+
+def test_every_reason_code_and_schema_is_documented():
+    assert set(re.findall(r"^\| `(\w+)` \|", PAGES["inputs.md"], re.MULTILINE)) == set(Reason)
+    assert [name for name in SCHEMAS if f"| `{name}` |" not in PAGES["formats.md"]] == []
+
+
+def test_every_test_that_backs_a_guarantee_exists():
+    defined = {
+        name for path in PROJECT.glob("tests/**/*.py") for name in re.findall(r"def (test_\w+)", path.read_text())
+    }
+    assert set(re.findall(r"`(test_\w+)`", MANUAL)) - defined == set()
+
+
+def test_every_flag_that_is_named_exists():
+    known = {name for command in COMMANDS.values() for name in command.flags}
+    named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", MANUAL)}
+    assert named - known == {"json", "verbose"}
+
+
+@pytest.mark.parametrize("line", re.findall(r"^fvflow (.*)", MANUAL.replace("\\\n", ""), re.MULTILINE))
+def test_every_example_command_parses(line):
+    tokens = shlex.split(line, comments=True)
+    function, _, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
+    assert function.__name__ == tokens[0]
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    exec(example, {})
+    assert (tmp_path / "prompts/part-0.parquet").exists()
+
+
+@pytest.mark.parametrize("path", (PROJECT / "deployments/configs").glob("*.yaml"), ids=lambda path: path.name)
+def test_the_example_configs_name_a_published_model_and_do_not_gate(path):
+    settings = PipelineSettings.from_file(path)
+    assert (settings.train.model_path.startswith("Wan-AI/"), settings.validation.min_ssim) == (True, None)
