@@ -65,6 +65,8 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             own = own.model_dump() if isinstance(own, Settings) else own
             if not isinstance(own, dict):
                 raise ValueError(f"'{name}' must hold keys and values, indented below it")
+            if own.get("ray_address", top.get("ray_address")) != top.get("ray_address"):
+                raise ValueError(f"the stages share one Ray, so move ray_address from '{name}' to the top level")
             inherited = {key: value for key, value in top.items() if key in kind.model_fields}
             top[name] = inherited | chained | {kind.field_name(str(key)): value for key, value in own.items()}
             return top[name]["output_dir"]

@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
-from functools import partial
 from typing import Any, TypeVar
 
-from prefect import task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 
@@ -21,8 +20,15 @@ def _may_pass(_task: Any, _run: Any, state: Any) -> bool:
     return not isinstance(state.data, RequestError | PoolClosedError)
 
 
-# Storage decides what is finished, so Prefect neither caches nor stores results.
-node = partial(task, cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_may_pass)
+def node(name: str, **options: Any) -> Callable[[Callable[..., Any]], Task[..., Any]]:
+    """Storage decides what is finished, so Prefect neither caches nor stores results."""
+    shared: dict[str, Any] = {
+        "task_run_name": name,
+        "cache_policy": NO_CACHE,
+        "persist_result": False,
+        "retry_condition_fn": _may_pass,
+    }
+    return lambda function: Task(function, name=name, **shared | options)
 
 
 def windowed(

@@ -31,7 +31,7 @@ def test_every_test_that_backs_a_guarantee_exists():
 def test_every_flag_that_is_named_exists():
     known = {name for command in COMMANDS.values() for name in command.flags}
     named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", MANUAL)}
-    assert named - known == {"json", "verbose"}
+    assert named - known == {"help", "json", "verbose"}
 
 
 @pytest.mark.parametrize("line", re.findall(r"^fvflow (.*)", MANUAL.replace("\\\n", ""), re.MULTILINE))
@@ -48,7 +48,7 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     assert (tmp_path / "prompts/part-0.parquet").exists()
 
 
-@pytest.mark.parametrize("path", (PROJECT / "deployments/configs").glob("*.yaml"), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(PROJECT.glob("deployments/configs/*.yaml")), ids=lambda path: path.name)
 def test_the_example_configs_name_a_published_model_and_do_not_gate(path):
     settings = PipelineSettings.from_file(path)
     assert (settings.train.model_path.startswith("Wan-AI/"), settings.validation.min_ssim) == (True, None)

@@ -20,6 +20,8 @@ from fastvideo_core.planning.samples import Sample
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.rejections import RejectedError, Rejection
 
+_WINDOWS_PER_FETCH = 8
+
 
 @dataclass(frozen=True)
 class Decoded:
@@ -38,12 +40,15 @@ class ClipReader:
         self._decoders = Decoders(settings.decode_timeout)
 
     def close(self) -> None:
-        self._decoders.__exit__()
+        self._decoders.close()
 
     def read(self, samples: Sequence[Sample]) -> Iterator[Decoded]:
-        """In order, with a bounded number of files in flight. The windows of one file share one fetch."""
+        """In order, with a bounded number in flight. Neighbouring windows of one file share one fetch."""
         files = [list(windows) for _, windows in groupby(samples, key=lambda sample: sample.clip and sample.clip.file)]
-        for decoded in _ahead(self._read_file, files, self._ahead):
+        fetches = [
+            each[at : at + _WINDOWS_PER_FETCH] for each in files for at in range(0, len(each), _WINDOWS_PER_FETCH)
+        ]
+        for decoded in _ahead(self._read_file, fetches, self._ahead):
             yield from decoded
 
     def _read_file(self, samples: list[Sample]) -> list[Decoded]:

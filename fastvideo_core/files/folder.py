@@ -69,7 +69,9 @@ class Folder:
         found = {path: (path, listed[path]) for path in wanted if path in listed}
         if len(found) < len(wanted):
             candidates = defaultdict(list)
-            for name, file in (self.files | listed).items():
+            # The whole tree is walked only if a folder's own name may be the misspelt part.
+            unlisted = set(parents) - {posixpath.dirname(name) for name in listed}
+            for name, file in ((self.files if unlisted else {}) | listed).items():
                 candidates[loose(name)].append((name, file))
             found |= {
                 path: match[0] for path in wanted if path not in found and len(match := candidates[loose(path)]) == 1

@@ -41,6 +41,9 @@ class Decoders:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for process in list(self._started):
             self._end(process)
 

@@ -31,6 +31,7 @@ def release_memory() -> None:
 def load_module(model: Model, component: str, precision: Precision, device: torch.device) -> Any:
     """The component, frozen and in evaluation mode."""
     library, name = model.index[component]
+    name = name.removesuffix("WithProjection")  # Wan takes CLIP's hidden states, and never its projection
     module_class = getattr(diffusers if library == "diffusers" else transformers, name)
     dtype = {"torch_dtype" if library == "diffusers" else "dtype": DTYPES[precision]}
     folder = model.fetch([component]) / component

@@ -4,6 +4,7 @@ Facts are remembered in the user's cache and stored with the dataset, which serv
 """
 
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -101,7 +102,8 @@ class Facts:
         self, files: dict[str, File], ask: Callable[[File], Any], on_file: Callable[[int], None]
     ) -> dict[str, Failure]:
         def attempt(key: str) -> Any:
-            for _ in range(self._retries + 1):
+            for failures_so_far in range(self._retries + 1):
+                time.sleep(failures_so_far)
                 try:
                     answer = ask(files[key])
                     break

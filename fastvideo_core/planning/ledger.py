@@ -102,6 +102,8 @@ class Ledger:
         assert counts.inputs == counts.rows + counts.rejected + counts.failed, counts
 
         previous, facts = self._writer.manifest, self._survey.facts.used
+        if counts.failed:  # so that a file which could not be read is still recognised by its size
+            facts = self.plan.stored.facts | facts
         manifest = previous.model_copy(
             update={
                 "request": self._request(self._settings | {"force": False}),
@@ -162,9 +164,12 @@ class Ledger:
         return IndexedShard(each.shard.model_copy(update=update | {"index": index.write(self._objects)}), index)
 
     def _spares(self, shards: list[IndexedShard]) -> list[Shard]:
-        """The files that this version drops, but from which a failed shard was going to take parts."""
+        """The files that this version drops, but that hold parts of failed samples."""
         failed = {each.shard.name for each in shards if each.shard.failed}
         needed = {donor.file for job in self.plan.jobs if job.name in failed for donor in job.donors.values()}
+        if unread := {each.id for each in self._survey.screening.left_out if each.verdict == "failed"}:
+            holders = (each for each in self.plan.stored.shards if any(row.id in unread for row in each.index.rows))
+            needed |= {each.shard.file for each in holders if each.shard.file}
         needed -= {each.shard.file for each in shards}
         return [each.shard for each in self.plan.stored.shards if each.shard.file in needed]
 

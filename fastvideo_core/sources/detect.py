@@ -1,5 +1,6 @@
 """From `--input` to entries: finds out which layout each location has, and reads it."""
 
+import logging
 import os
 import posixpath
 import re
@@ -22,6 +23,8 @@ from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.sidecar import caption_files, sidecars
 from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
 from fastvideo_core.sources.text import storable
+
+log = logging.getLogger(__name__)
 
 _GLOB = re.compile(r"[*?\[]")
 _BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -96,7 +99,12 @@ def _read_folder(folder: Folder, reader: Reader) -> list[Entry]:
             if count > 1:
                 rivals = " and ".join(name for name in metadata if posixpath.dirname(name) == subfolder)
                 raise RequestError(f"The input holds both {rivals}. Give the one that you mean as --input.")
-        return _read_each(folder, metadata, reader)
+        try:
+            return _read_each(folder, metadata, reader)
+        except layouts.NoCaptionsError as error:  # it describes the dataset, or holds scores
+            if not any(caption_files(folder).values()):
+                raise
+            log.warning("%s Using the caption files beside the clips instead.", error)
     top = {name.lower(): name for name in names if "/" not in name}
     for index in ("merge.txt", layouts.ANNOTATION, *layouts.PATH_LISTS, "captions.json"):
         if index in top:

@@ -23,6 +23,10 @@ _MERGE_LINE = re.compile(r'"?(?P<folder>[^,"]+?)"?\s*,\s*"?(?P<annotation>[^"]+\
 Listed = list[tuple[str, tuple[str, ...]]]
 
 
+class NoCaptionsError(RequestError):
+    pass
+
+
 def sibling(folder: Folder, names: Sequence[str]) -> Document | None:
     """The first of `names` that exists in `folder`."""
     found = folder.find(names)
@@ -34,11 +38,12 @@ def table(document: Document, reader: Reader) -> list[Entry]:
     listed, has_paths = _paths_and_captions(document, reader)
     if not has_paths:
         return [Entry(storable(document.name), captions) for _, captions in listed]
-    if document.name.lower() == ANNOTATION and not reader.settings.media_root:
-        inside = _within("videos", listed)
-        if document.folder.find(posixpath.normpath(path.replace("\\", "/")) for path, _ in inside[:100]):
-            listed = inside
-    return listed_entries(_media_root(document, reader), listed)
+    root = _media_root(document, reader)
+    entries = listed_entries(root, listed)
+    if not any(entry.file for entry in entries):  # FastVideo's annotations, among others, name the files in videos/
+        inside = listed_entries(root, _within("videos", listed))
+        return inside if any(entry.file for entry in inside) else entries
+    return entries
 
 
 def prompts(name: str, text: str) -> list[Entry]:
@@ -95,7 +100,7 @@ def _paths_and_captions(document: Document, reader: Reader) -> tuple[Listed, boo
     path_columns = columns.present(rows, settings.path_column, columns.PATH_COLUMNS, name)
     caption_columns = columns.present(rows, settings.caption_column, columns.CAPTION_COLUMNS, name)
     if rows and not caption_columns:
-        raise RequestError(
+        raise NoCaptionsError(
             f"{name} has no caption column ({', '.join(columns.CAPTION_COLUMNS)}). Name it with --caption-column."
         )
     listed = []

@@ -99,3 +99,14 @@ def test_missing_weights_are_refused_instead_of_being_left_random(tmp_path, comp
     )
     with pytest.raises(RequestError, match="Download the model again"):
         load_module(open_model(str(tmp_path / "model"), Cache()), component, "fp32", torch.device("cpu"))
+
+
+def test_a_text_encoder_that_stores_its_embedding_once_under_an_untied_config_loads_whole(tmp_path):
+    """UMT5's published config says that embeddings are not tied, which is meant for its decoder's output."""
+    model = shutil.copytree(reference.T2V, tmp_path / "model")
+    config = json.loads((model / "text_encoder/config.json").read_text())
+    (model / "text_encoder/config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    stored = load_file(model / "text_encoder/model.safetensors")
+    assert "encoder.embed_tokens.weight" not in stored
+    module = load_module(open_model(str(model), Cache()), "text_encoder", "fp32", torch.device("cpu"))
+    assert torch.equal(module.encoder.embed_tokens.weight, stored["shared.weight"])

@@ -7,6 +7,7 @@ import pytest
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.planning import facts, guards
+from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build, live_files, raw_rows, survey_of
@@ -125,6 +126,16 @@ def test_a_changed_sample_that_fails_loses_its_stale_row_but_not_its_latent(clip
     assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"text": 1}
     build(clips, tmp_path / "fresh")
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
+
+
+def test_a_clip_that_cannot_be_read_for_now_fails_and_keeps_its_tensors(clips, tmp_path):
+    build(clips, tmp_path / "out")
+    (clips / "0.mp4").touch()
+    summary = build(clips, tmp_path / "out", decode_timeout=0.001, retries=0)
+    assert (summary["failed"], summary["rejected"], summary["rows"]) == (1, 0, 3)
+    collect_garbage(str(tmp_path / "out"), force=True)
+    summary = build(clips, tmp_path / "out")
+    assert (summary["rows"], summary["encoded"]) == (4, NOTHING)
 
 
 def test_naming_shards_retries_only_those(clips, tmp_path):

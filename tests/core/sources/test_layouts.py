@@ -64,6 +64,10 @@ def rows(path, caption):
 
 LAYOUTS = {
     "sidecar": ({"videos/a.txt": "a café\n", "videos/b.TXT": "b, too"}, ""),
+    "sidecar with a description": (
+        {"videos/a.txt": "a café", "videos/b.txt": "b, too", "metadata.json": '{"version": 1}'},
+        "",
+    ),
     "videofolder": ({"metadata.csv": 'file_name,text\nvideos/a.mp4,a café\nvideos/b.png,"b, too"\n'}, ""),
     "videofolder split": ({"videos/metadata.csv": 'file_name,text\na.mp4,a café\nb.png,"b, too"\n'}, ""),
     "tsv": ({"t.tsv": "video\tprompt\nvideos/a.mp4\ta café\nvideos/b.png\tb, too\n"}, "t.tsv"),
