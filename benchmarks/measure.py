@@ -10,9 +10,14 @@ from pathlib import Path
 from typing import Any
 
 _WITH_PEAK = (
-    "import resource, sys; from flows.cli import main; status = main();"
-    "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss); sys.exit(status)"
+    "import sys; from benchmarks.measure import peak_mb; from flows.cli import main;"
+    "status = main(); print(peak_mb()); sys.exit(status)"
 )
+
+
+def peak_mb(process: int | str = "self") -> float:
+    """From Linux's own record: `ru_maxrss` would include the parent's memory at the fork."""
+    return int(Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,8 @@ def measure(*arguments: object, cache: Path) -> Measured:
     done = subprocess.run(
         command, env=os.environ | {"FVFLOW_CACHE_DIR": str(cache)}, stdout=subprocess.PIPE, check=True
     )
-    summary, kilobytes = done.stdout.splitlines()
-    return Measured(time.perf_counter() - started, int(kilobytes) / 1000, json.loads(summary))
+    summary, peak = done.stdout.splitlines()
+    return Measured(time.perf_counter() - started, float(peak), json.loads(summary))
 
 
 def write_prompts(path: Path, count: int) -> Path:

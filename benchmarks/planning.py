@@ -13,17 +13,18 @@ from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
 _DECODE = """
-import resource, sys
+import sys
+from benchmarks.measure import peak_mb
 from fastvideo_core.files.file import stat
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
 import psutil
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak_mb()
 with Decoders() as decoders:
     read_window(decoders, stat(sys.argv[1]), Window(0, 17, 480, 832, 16), is_image=False)
     (decoder,) = psutil.Process().children()
-    print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3 + decoder.memory_info().rss / 1e6)
+    print(peak_mb() - before + peak_mb(decoder.pid))
 """
 
 

@@ -24,8 +24,11 @@ _SEEK_BEYOND_SECONDS = 4
 @contextmanager
 def open_video(stream: BinaryIO) -> Iterator["VideoReader"]:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+    # While it opens a file FFmpeg decodes a frame. An mp4's header makes that needless, and it doubles a probe's time.
+    while_opening = {"skip_frame": "all"} if stream.read(8)[4:] == b"ftyp" else {}
+    stream.seek(0)
     try:
-        container = av.open(stream, "r", container_options=options, metadata_errors="ignore")
+        container = av.open(stream, "r", options=while_opening, container_options=options, metadata_errors="ignore")
     except av.FFmpegError as error:
         raise _blame(error, Reason.NOT_MEDIA, "It is not a video or image in a known format") from None
     with container:
@@ -113,7 +116,8 @@ class VideoReader:
             raise RejectedError(Reason.CORRUPT, "None of its frames can be decoded. Replace the file.")
         if transfer := _HDR_TRANSFERS.get(int(frame.color_trc)):
             raise RejectedError(Reason.HDR, f"It is HDR ({transfer}) and would look washed out. Tone-map it to SDR.")
-        self._width, self._height = round(frame.width * (self._stream.sample_aspect_ratio or 1)), frame.height
+        stretch = self._stream.sample_aspect_ratio or self._codec.sample_aspect_ratio or 1
+        self._width, self._height = round(frame.width * stretch), frame.height
         check_frame_size(self._width, self._height)
         self._oriented = frame
         return frame
