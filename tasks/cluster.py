@@ -7,6 +7,7 @@ import secrets
 import signal
 import site
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -64,9 +65,9 @@ class Cluster:
 
     def size(self, settings: ClusterSettings, jobs: int) -> Sizing:
         """Refuses at once what Ray would wait for without end."""
+        self.connect()
         import ray
 
-        self.connect()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         if not nodes:
             raise RequestError("The Ray cluster has no node with CPUs for actors. Start its workers first.")
@@ -123,6 +124,8 @@ def private_home(folder: Path) -> dict[str, str]:
 def embedded_ray() -> Iterator[Callable[[], str]]:
     """Call the result to wait for Ray's address."""
     # The driver's Ray reads these when it is imported. The token keeps other users of this machine out.
+    if "ray" in sys.modules and not RAY_ON_LOOPBACK.items() <= os.environ.items():
+        raise RequestError("Ray was imported too early for an embedded one to stay on loopback. Give a ray_address.")
     os.environ.update(RAY_ON_LOOPBACK, RAY_AUTH_MODE="token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     short = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"

@@ -20,7 +20,7 @@ from fastvideo_core.training.trainer import train
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder, write_sample
-from tests.support.processes import Run, fvflow
+from tests.support.processes import EMBEDDED, Run, fvflow
 
 PROJECT = Path(__file__).parents[2]
 
@@ -50,7 +50,9 @@ def test_the_installed_demo_learns_its_clips_offline_beside_a_tasks_py_and_clean
     watch = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-s0", "-o", trace] * bool(
         shutil.which("strace")
     )
-    run = Run("demo", "--json", cwd=tmp_path, program=(*watch, installed(kind, tmp_path_factory.mktemp(kind))))
+    run = Run(
+        "demo", "--json", env=EMBEDDED, cwd=tmp_path, program=(*watch, installed(kind, tmp_path_factory.mktemp(kind)))
+    )
     result = run.finish()
     run.assert_nothing_is_left()
     assert result.status == 0, result.stderr

@@ -17,7 +17,7 @@ from fastvideo_core.store.status import dataset_status
 from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build, live_files, raw_rows
 from tests.support.media import sidecar_folder
-from tests.support.processes import REPORT_IMPORTS, Run, as_flags, fvflow, preprocess, ray_node
+from tests.support.processes import EMBEDDED, REPORT_IMPORTS, Run, as_flags, fvflow, preprocess, ray_node
 from tests.support.s3 import CREDENTIALS, free_port, wait_until
 from tests.support.web import serve
 
@@ -204,7 +204,7 @@ def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shar
     )
     stopped, fetches = threading.Event(), itertools.count()
     with served_clips(tmp_path / "in", 3, lambda _: next(fetches) and stopped.wait(240)) as table:
-        env = {"HOME": str(tmp_path), "RAY_AUTH_TOKEN": None} | dict.fromkeys(CREDENTIALS)
+        env = EMBEDDED | {"HOME": str(tmp_path)} | dict.fromkeys(CREDENTIALS)
         run = Run(*preprocess(table, bucket, "--samples-per-file", 1, "--workers", 1), env=env)
         run.wait_for(lambda: Objects(bucket).children("_fvflow/staged/receipts"))
         run.process.send_signal(how)
@@ -223,7 +223,7 @@ def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shar
 def test_weights_that_do_not_load_stop_the_run_and_leave_no_process(tmp_path):
     model = shutil.copytree(reference.T2V, tmp_path / "model")
     next((model / "vae").glob("*.safetensors")).write_bytes(b"cut short")
-    run = Run(*preprocess(sidecar_folder(tmp_path / "in", 2), tmp_path / "out", model=model))
+    run = Run(*preprocess(sidecar_folder(tmp_path / "in", 2), tmp_path / "out", model=model), env=EMBEDDED)
     result = run.finish()
     run.assert_nothing_is_left()
     assert (result.status, "Download the model again" in result.stderr, "Traceback" in result.stderr) == (

@@ -15,6 +15,7 @@ import psutil
 
 from tasks.cluster import private_home
 from tasks.processes import python_child
+from tasks.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
 from tests.support.s3 import free_port, wait_until
 
 FVFLOW = Path(sys.executable).with_name("fvflow")
@@ -23,6 +24,8 @@ REPORT_IMPORTS = (
     "import sys; from flows.cli import main; status = main();"
     "print('imported:', *sorted({'prefect', 'ray', 'torch'} & set(sys.modules)), file=sys.stderr); sys.exit(status)"
 )
+EMBEDDED = dict.fromkeys([*NO_TELEMETRY, *RAY_ON_LOOPBACK, "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"])
+"""Removes the suite's own precautions from a command's environment, so that the product must take them."""
 _MARK = "TEST_PROCESS_MARK"
 
 
