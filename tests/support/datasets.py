@@ -29,7 +29,7 @@ def verdicts_of(source, output, **options):
     return {line["file_name"]: line for line in survey_of(source, output, **options).verdict_lines()}
 
 
-def build(source, output, *, failing=(), only=(), **options):
+def build(source, output, *, failing=(), only=(), on_cuda=False, **options):
     """The run's summary. The shards named in `failing` fail as a whole, as if their tasks had run out of retries."""
     survey = survey_of(source, output, **options)
     guards.check_usable(survey.screening, survey.summary)
@@ -42,7 +42,7 @@ def build(source, output, *, failing=(), only=(), **options):
         if only:
             ledger.restrict(only)
         if ledger.open_jobs:
-            ledger.begin(on_cuda=False)
+            ledger.begin(on_cuda=on_cuda)
         with closing(ShardBuilder(plan.recipe)) as builder:
             for job in ledger.open_jobs:
                 if job.name in failing:

@@ -189,3 +189,12 @@ def test_shards_are_bounded_in_bytes_even_when_their_rows_grow(clips, tmp_path):
     assert len(live_files(tmp_path / "out")) == 1
     build(clips, tmp_path / "out", max_shard_mb=0.12, max_height=128, max_width=128, force=True)
     assert [os.path.getsize(name) < 120_000 for name in live_files(tmp_path / "out")] == [True, True]
+
+
+def test_a_dataset_begun_on_cuda_keeps_its_text_in_bf16_wherever_it_is_updated(clips, tmp_path):
+    build(clips, tmp_path / "out", on_cuda=True)
+    write_sample(clips, "new.mp4", "new")
+    assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"vae": 1, "text": 1}
+    assert dataset_status(str(tmp_path / "out"))["recipe"]["precision"] == {"text": "bf16", "vae": "fp32"}
+    for row in raw_rows(tmp_path / "out"):
+        assert row["text_embedding"].equal(row["text_embedding"].bfloat16().float())
