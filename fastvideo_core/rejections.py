@@ -37,6 +37,10 @@ class Rejection:
     detail: str  # a sentence with the numbers and the remedy
 
 
+class Failure(str):
+    """An error that may be the machine's, and so is never remembered."""
+
+
 class RejectedError(Exception):
     """Carries a rejection out of the code that found it."""
 

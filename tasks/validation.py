@@ -15,7 +15,7 @@ from tasks.node import node, run_all
 from tasks.pool import ActorPool
 from tasks.settings import ClusterSettings
 
-_SUMMARY = "validation.json"
+_SUMMARY = "ssim.json"  # not validation.json, which is what people call their input
 _GENERATOR = "fastvideo_core.evaluation.generator.Generator"
 
 

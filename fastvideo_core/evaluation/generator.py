@@ -15,6 +15,7 @@ from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.ssim import read_file, score
 from fastvideo_core.files.fetch import on_this_disk
+from fastvideo_core.files.locations import redact
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.keys import seed_of
 from fastvideo_core.media.decoder import Decoders
@@ -123,7 +124,7 @@ class Generator:
             with Decoders() as decoders, on_this_disk(clip.file, self._settings.cache) as file:
                 return read_window(decoders, file, clip.window, is_image=clip.probe.is_image)
         except RejectedError as error:
-            raise RequestError(f"Cannot use the reference {clip.file.url}. {error.rejection.detail}") from None
+            raise RequestError(f"Cannot use the reference {redact(clip.file.url)}. {error.rejection.detail}") from None
 
     def _save(self, name: str, frames: Tensor, case: Case) -> str:
         self._objects.write(name, encode_mp4(frames.permute(0, 2, 3, 1).contiguous().numpy(), case.window.fps))

@@ -7,7 +7,7 @@ from fastvideo_core.settings import Location
 
 class ValidationSettings(GuidanceSettings, ModelSettings):
     output_dir: Location
-    """Where the videos and validation.json are written."""
+    """Where the videos and ssim.json are written."""
     validation_dataset_file: Location | None = None
     """Prompts, with optional references. Default: the dataset's validation file, or else its first clips."""
     data_path: Location | None = None

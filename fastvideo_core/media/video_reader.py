@@ -61,6 +61,7 @@ class VideoReader:
             self._codec = av.CodecContext.create(_ALPHA_DECODERS[self._codec.name], "r")
         self._clock = Clock(stream.time_base, stream.guessed_rate or stream.average_rate or Fraction(25))
         self._reformatter = VideoReformatter()
+        self._packets_read = 0
 
     def probe(self) -> Probe:
         first = self._first(self._decode())
@@ -108,6 +109,7 @@ class VideoReader:
 
     def _decode(self) -> Iterator[Any]:
         for packet in self._container.demux(self._stream):
+            self._packets_read += packet.size > 0
             yield from self._codec.decode(packet)
 
     def _first(self, decoded: Iterator[Any]) -> Any:
@@ -136,7 +138,8 @@ class VideoReader:
     def _end(self, first: Any) -> Fraction:
         origin = self._stamp(first)
         if origin is None:  # a raw stream has no timestamps, so count its frames
-            return (2 + sum(1 for packet in self._container.demux(self._stream) if packet.size)) / self._clock.rate
+            rest = sum(packet.size > 0 for packet in self._container.demux(self._stream))
+            return (self._packets_read + rest) / self._clock.rate
         declared = int(Fraction(self._container.duration or 0, av.time_base) / self._clock.tick)
         for target in (origin + declared - int(1 / self._clock.tick), origin + declared // 2, origin):
             self._seek(max(target, origin))

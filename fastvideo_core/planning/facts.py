@@ -20,13 +20,9 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import Measures, Probe
 from fastvideo_core.planning.samples import PIXELS_VERSION, Clip
-from fastvideo_core.rejections import Reason, RejectedError, Rejection
+from fastvideo_core.rejections import Failure, Reason, RejectedError, Rejection
 
 _SAVE_EVERY = 2000
-
-
-class Failure(str):
-    """An error that may be the machine's, and so is never remembered."""
 
 
 def digest_facts(file: File, digest: str) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Measures
 from fastvideo_core.planning.content import content_rejection
-from fastvideo_core.planning.facts import Facts, Failure
+from fastvideo_core.planning.facts import Facts
 from fastvideo_core.planning.samples import Clip, Sample, Verdict
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.planning.windows import Framing
-from fastvideo_core.rejections import Reason, RejectedError, Rejection
+from fastvideo_core.rejections import Failure, Reason, RejectedError, Rejection
 from fastvideo_core.sources.entry import Entry
 
 OnFile = Callable[[int], None]

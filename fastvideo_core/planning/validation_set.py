@@ -8,10 +8,10 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Measures, Probe, Window
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.planning.facts import Facts, Failure
+from fastvideo_core.planning.facts import Facts
 from fastvideo_core.planning.samples import Clip, Sample
 from fastvideo_core.planning.windows import Framing
-from fastvideo_core.rejections import Rejection
+from fastvideo_core.rejections import Failure, Rejection
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import ValidationRow
 

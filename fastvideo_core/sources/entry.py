@@ -7,7 +7,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
-from fastvideo_core.rejections import Rejection
+from fastvideo_core.rejections import Failure, Rejection
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.text import decode_text
 
@@ -32,7 +32,7 @@ class Entry:
     file_name: str
     captions: tuple[str, ...]
     file: File | None = None
-    problem: Rejection | None = None
+    problem: Rejection | Failure | None = None
 
     @property
     def is_prompt(self) -> bool:

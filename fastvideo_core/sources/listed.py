@@ -4,11 +4,12 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import absolute, is_local, redact, scheme
-from fastvideo_core.rejections import Reason, Rejection
+from fastvideo_core.rejections import Failure, Reason, Rejection
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.text import storable
 
@@ -23,9 +24,8 @@ def listed_entries(folder: Folder, listed: Sequence[tuple[str, tuple[str, ...]]]
     """One entry for each (path, captions). A path is relative to `folder`, absolute, or a URL."""
     paths = [_tidy(path, folder) for path, _ in listed]
     elsewhere = list({path for path in paths if scheme(path) or path.startswith("/")})
-    found: dict[str, tuple[str, File]] = {
-        path: (redact(path), file) for path, file in zip(elsewhere, concurrently(stat, elsewhere), strict=True) if file
-    }
+    answers = dict(zip(elsewhere, concurrently(_stat_or_failure, elsewhere), strict=True))
+    found = {path: (redact(path), file) for path, file in answers.items() if isinstance(file, File)}
     found |= folder.find(path for path in paths if path and not scheme(path) and not path.startswith("/"))
     refused = folder.refused
     entries = []
@@ -35,8 +35,21 @@ def listed_entries(folder: Folder, listed: Sequence[tuple[str, tuple[str, ...]]]
             entries.append(Entry(storable(name), captions, file))
         else:
             problem = archive_limit(refused[path]) if path in refused else _missing(path)
-            entries.append(Entry(storable(redact(path)), captions, problem=problem))
+            answer = answers.get(path)
+            entries.append(
+                Entry(storable(redact(path)), captions, None, answer if isinstance(answer, Failure) else problem)
+            )
     return entries
+
+
+def _stat_or_failure(location: str) -> File | Failure | None:
+    """In a table of URLs, one server that refuses or is down costs only its own rows."""
+    try:
+        return stat(location)
+    except Exception as error:
+        if not is_storage_error(error):
+            raise
+        return Failure(describe(error))
 
 
 def _tidy(path: str, folder: Folder) -> str:

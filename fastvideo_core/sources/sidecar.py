@@ -4,11 +4,12 @@ import posixpath
 
 from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder, loose
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.rejections import Reason, Rejection
+from fastvideo_core.rejections import Failure, Reason, Rejection
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.delimited import column_key
 from fastvideo_core.sources.entry import Entry, Reader, is_media, suffix_of
@@ -37,7 +38,7 @@ def sidecars(folder: Folder, reader: Reader) -> list[Entry]:
         name, caption_name = pair
         file = folder.files[name]
         captions = _captions(caption_name, folder.files[caption_name], reader) if caption_name else ()
-        if isinstance(captions, Rejection):
+        if isinstance(captions, Rejection | Failure):
             return Entry(storable(name), (), problem=captions)
         if file.size < 0:
             dangling = Rejection(Reason.MISSING, "It is a link to a file that is not there. Restore the file.")
@@ -51,7 +52,7 @@ def sidecars(folder: Folder, reader: Reader) -> list[Entry]:
     return entries + [Entry(storable(name), (), problem=archive_limit(why)) for name, why in refused if is_media(name)]
 
 
-def _captions(name: str, file: File, reader: Reader) -> tuple[str, ...] | Rejection:
+def _captions(name: str, file: File, reader: Reader) -> tuple[str, ...] | Rejection | Failure:
     if file.size > limits.MAX_CAPTION_FILE_BYTES:
         detail = f"{name} has {file.size:,} bytes, past the limit of {limits.MAX_CAPTION_FILE_BYTES:,}. Shorten it."
         return Rejection(Reason.CAPTION_TOO_LONG, storable(detail))
@@ -70,3 +71,5 @@ def _captions(name: str, file: File, reader: Reader) -> tuple[str, ...] | Reject
         return columns.captions_in(value, name)
     except RequestError as error:
         return Rejection(Reason.CAPTION_UNREADABLE, storable(str(error)))
+    except (PermissionError, FileNotFoundError) as error:
+        return Failure(storable(describe(error)))

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import name_of, parent
+from fastvideo_core.rejections import Failure
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.entry import Document, Entry, Reader
 from fastvideo_core.sources.listed import listed_entries
@@ -57,6 +58,10 @@ def _parse(row: dict[str, Any], where: str, entries: dict[str, Entry]) -> Valida
     for column in _PATHS:
         if path := columns.first_filled(row, [column]):
             fields[column] = entry = entries[str(path)]
+            if isinstance(entry.problem, Failure):
+                raise WorkError(
+                    f"{where}: could not read {entry.file_name} ({entry.problem}). Check your access to it."
+                )
             if entry.file is None:
                 raise RequestError(f"{where}: {entry.file_name} does not exist. Paths are relative to the file.")
     if "image_path" in fields and "video_path" in fields:

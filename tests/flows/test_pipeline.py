@@ -147,7 +147,7 @@ def test_an_untrained_model_fails_the_gate(tmp_path, dataset, services):
     flags = ["--data-path", dataset, "--output-dir", tmp_path / "videos", "--num-inference-steps", 2, "--min-ssim", 0.5]
     summary = fvflow("validate", "--model-path", "tiny", *flags, "--json", env=services, status=1).json
     assert (summary["passed"], len(summary["videos"])) == (False, 3)
-    assert json.loads((tmp_path / "videos/validation.json").read_text())["ssim_mean"] == summary["ssim_mean"] < 0.5
+    assert json.loads((tmp_path / "videos/ssim.json").read_text())["ssim_mean"] == summary["ssim_mean"] < 0.5
 
 
 @pytest.mark.slow

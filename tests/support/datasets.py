@@ -29,7 +29,7 @@ def verdicts_of(source, output, **options):
     return {line["file_name"]: line for line in survey_of(source, output, **options).verdict_lines()}
 
 
-def build(source, output, *, failing=(), only=(), on_cuda=False, **options):
+def build(source, output, *, failing=(), only=(), on_cuda=False, judged=False, **options):
     """The run's summary. The shards named in `failing` fail as a whole, as if their tasks had run out of retries."""
     survey = survey_of(source, output, **options)
     guards.check_usable(survey.screening, survey.summary)
@@ -49,7 +49,10 @@ def build(source, output, *, failing=(), only=(), on_cuda=False, **options):
                     ledger.fail(job, "the node was lost")
                 else:
                     ledger.record(builder.build(builder.stage(job, False) if Part.ROLLOUT in job.recipe.parts else job))
-        return ledger.commit()
+        summary = ledger.commit()
+    if judged:
+        ledger.check_outcome(summary)
+    return summary
 
 
 def live_files(output, folder="combined_parquet_dataset"):

@@ -25,8 +25,8 @@ class _Files(BaseHTTPRequestHandler):
 
     def send_file(self, path):
         fault = self.server.before(self, path)
-        if fault == "unavailable":
-            return self.send(503, b"")
+        if fault in ("unavailable", "forbidden"):
+            return self.send(503 if fault == "unavailable" else 403, b"")
         if not path.is_file():
             return self.send(404, b"", {"X-Error-Code": "EntryNotFound"})
         data = path.read_bytes()
@@ -89,7 +89,10 @@ class _Hub(_Files):
 
 @contextmanager
 def serve(root, *, hub=False, ranges=True, before=lambda request, path: None):
-    """`before` sees each request for a file, and may return "unavailable" or "cut". `served` lists (name, bytes)."""
+    """`before` sees each request for a file, and may return "unavailable", "forbidden" or "cut".
+
+    `served` lists (name, bytes).
+    """
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub if hub else _Files)
     server.root, server.ranges, server.before, server.served = root, ranges, before, []
     server.url = f"http://127.0.0.1:{server.server_port}"

@@ -1,16 +1,19 @@
+import os
 import shutil
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import absolute, filesystem
 from fastvideo_core.files.streams import cached_copy
 from tests.support.datasets import NOTHING, assert_same_rows, build, survey_of, verdicts_of
 from tests.support.media import sidecar_folder, write_sample
-from tests.support.processes import SMALL_FLAGS, fvflow
 from tests.support.web import serve
 
 
@@ -42,11 +45,15 @@ def test_an_s3_input_gives_the_rows_of_its_local_twin(site, tmp_path, bucket):
     assert_same_rows(tmp_path / "out", site / "expected")
 
 
-def test_a_hub_dataset_is_planned_through_the_hubs_api(site, tmp_path):
+def test_a_hub_dataset_gives_the_rows_of_its_local_twin(site, tmp_path):
+    """In a process of its own, since the Hub's client reads its address when it is imported."""
     with serve(site / "set", hub=True) as hub:
-        flags = ["--input", "hf://datasets/owner/name", "--output-dir", tmp_path / "out", "--json"]
-        summary = fvflow("plan", *SMALL_FLAGS, *flags, env={"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}).json
-    assert (summary["kept"], summary["failed"]) == (2, 0)
+        program = "import sys; from tests.support.datasets import build; build('hf://datasets/owner/name', sys.argv[1])"
+        env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
+        subprocess.run(
+            [sys.executable, "-c", program, tmp_path / "out"], env=env, cwd=Path(__file__).parents[3], check=True
+        )
+    assert_same_rows(tmp_path / "out", site / "expected")
 
 
 def test_planning_reads_headers_and_only_the_worker_fetches_a_whole_clip(tmp_path):
@@ -67,6 +74,18 @@ def test_planning_reads_headers_and_only_the_worker_fetches_a_whole_clip(tmp_pat
         # Another machine, with an empty cache, learns from the dataset that the clip is unchanged.
         assert build(f"{server.url}/t.csv", tmp_path / "out", cache_dir=tmp_path / "other")["encoded"] == NOTHING
         assert clip_bytes() < 0.001
+
+
+def test_a_refused_url_fails_alone_counts_against_max_failed_and_keeps_its_signature_secret(tmp_path):
+    folder = sidecar_folder(tmp_path / "web", 2)
+    with serve(folder, before=lambda _, path: path.name == "1.mp4" and "forbidden") as server:
+        rows = "".join(f"{server.url}/{number}.mp4?sig=hunter2,clip {number}\n" for number in range(3))
+        (tmp_path / "t.csv").write_text(f"path,text\n{rows}")
+        summary = build(tmp_path / "t.csv", tmp_path / "out", max_failed=1, judged=True)
+        assert (summary["written"], summary["failed"], summary["rejections"]) == (1, 1, {"missing": 1})
+        with pytest.raises(WorkError, match=r"1 samples failed.*403"):
+            build(tmp_path / "t.csv", tmp_path / "out", judged=True)
+    assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
 
 
 def test_a_download_is_retried_until_whole_and_then_cached(tmp_path):

@@ -1,4 +1,5 @@
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -45,6 +46,37 @@ def test_the_same_motion_has_the_same_speed_at_any_source_rate(tmp_path, decoder
 def test_a_late_window_is_the_same_with_a_seek(tmp_path, decoders, name):
     path = write_video(tmp_path / name, numbered(250), 25, options={"g": "30"})
     assert numbers_in(window_of(decoders, path, 17, start=130)) == [k * 25 // 16 for k in range(130, 147)]
+
+
+@pytest.mark.parametrize(("muxer", "codec"), [("webm", "libvpx"), ("h264", "libx264")])
+def test_a_recording_whose_header_has_no_length_is_measured(tmp_path, decoders, muxer, codec):
+    with (
+        (tmp_path / "a.webm").open("wb") as file,
+        av.open(SimpleNamespace(write=file.write), "w", format=muxer) as pipe,
+    ):
+        stream = pipe.add_stream(codec, rate=16)
+        stream.height = stream.width = 32
+        for pixels in textured(0, 17):
+            pipe.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        pipe.mux(stream.encode())
+    assert decoders.probe(stat(str(tmp_path / "a.webm"))).duration == 17 / 16
+
+
+def test_frames_that_an_edit_list_cuts_off_are_not_used(tmp_path, decoders):
+    with (
+        av.open(str(write_video(tmp_path / "whole.mp4", numbered(20)))) as whole,
+        av.open(str(tmp_path / "a.mp4"), "w") as cut,
+    ):
+        stream = cut.add_stream_from_template(whole.streams.video[0])
+        for packet in (packet for packet in whole.demux() if packet.size):
+            packet.pts, packet.dts, packet.stream = (
+                packet.pts - 3 * packet.duration,
+                packet.dts - 3 * packet.duration,
+                stream,
+            )
+            cut.mux(packet)
+    assert decoders.probe(stat(str(tmp_path / "a.mp4"))).frames == 17
+    assert numbers_in(window_of(decoders, tmp_path / "a.mp4", 17)) == list(range(3, 20))
 
 
 def test_the_length_is_the_videos_even_when_the_audio_is_longer(tmp_path, decoders):
