@@ -21,7 +21,8 @@ from flows.settings import DemoSettings, PipelineSettings, PreprocessSettings, R
 from flows.summaries import Summary
 from tasks.settings import ClusterSettings
 
-Flags = Parameter(name="*")
+# As in argparse, the last of a repeated flag wins, and a list takes all that a shell's glob expands to.
+Flags = Parameter(name="*", allow_repeating=True, consume_multiple=True)
 
 app = App(
     name="fvflow",

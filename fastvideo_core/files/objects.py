@@ -58,7 +58,7 @@ class Objects:
         prefix = self._path(folder).rstrip("/") + "/"
         try:
             paths = self._fs.ls(self._path(folder), detail=False)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(name for path in paths if path.startswith(prefix) and (name := path[len(prefix) :].strip("/")))
 

@@ -80,6 +80,14 @@ def test_a_mistake_gets_one_message_and_status_2(cli, arguments, message):
     assert err == f"error: {json.loads(out)['error']}\n"
 
 
+def test_a_shells_glob_gives_several_inputs_and_the_last_of_a_repeated_flag_wins(cli, tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.txt").write_text(name)
+    line = "plan --model-path tiny --input a.txt b.txt --input c.txt --output-dir out --json"
+    out, _ = cli(*line.split(), "--preprocess-task", "t2v", "--preprocess_task", "text")
+    assert (json.loads(out)["kept"], json.loads(out)["schema"]) == (3, "text_only")
+
+
 def test_ssim_scores_equal_videos_and_refuses_unequal_ones(cli, tmp_path):
     for name, count, width in (("a", 3, 176), ("shorter", 2, 176), ("wider", 3, 192)):
         write_video(tmp_path / f"{name}.mp4", textured(0, count, 176, width))
