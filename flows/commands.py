@@ -14,10 +14,16 @@ from fastvideo_core import __version__
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.settings import Settings
-from fastvideo_core.training.settings import TrainSettings
 from flows import summaries
 from flows.arguments import normalised
-from flows.settings import DemoSettings, PipelineSettings, PreprocessSettings, RerunSettings, ValidateSettings
+from flows.settings import (
+    DemoSettings,
+    PipelineSettings,
+    PreprocessSettings,
+    RerunSettings,
+    TrainFlowSettings,
+    ValidateSettings,
+)
 from flows.summaries import Summary
 from tasks.settings import ClusterSettings
 
@@ -172,8 +178,8 @@ def gc(output_dir: str, /, *, force: bool = False) -> Summary:
     return collect_garbage(absolute(output_dir), force=force)
 
 
-@_command(summaries.train, TrainSettings)
-def train(*, settings: Annotated[TrainSettings, Flags]) -> Summary:
+@_command(summaries.train, TrainFlowSettings)
+def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary:
     """Fine-tune a Wan transformer under torchrun, and export it in diffusers format."""
     return _run_flow("train", "train", settings)
 

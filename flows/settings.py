@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import ValidationSettings
@@ -14,11 +14,16 @@ from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.settings import Location, Settings
 from fastvideo_core.sources.text import decode_text
 from fastvideo_core.training.settings import TrainSettings
-from tasks.settings import ClusterSettings
+from tasks.settings import ClusterSettings, RaySettings
 
 
 class PreprocessSettings(ClusterSettings, DatasetSettings):
     pass
+
+
+class TrainFlowSettings(RaySettings, TrainSettings):
+    retries: NonNegativeInt = 2
+    """How often training that crashed or stalled is resumed from its newest checkpoint."""
 
 
 class ValidateSettings(ClusterSettings, ValidationSettings):
@@ -45,7 +50,7 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     output_dir: Location
     """Receives dataset/, train/ and validation/, unless a stage names its own output_dir."""
     preprocess: PreprocessSettings
-    train: TrainSettings
+    train: TrainFlowSettings
     validation: ValidateSettings
 
     @model_validator(mode="before")
@@ -72,7 +77,10 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             return top[name]["output_dir"]
 
         dataset = stage("preprocess", PreprocessSettings, output_dir=join(root, "dataset"))
-        run = stage("train", TrainSettings, output_dir=join(root, "train"), data_path=dataset)
+        from_rollouts = (
+            {"objective": "ode_init"} if top["preprocess"].get("preprocess_task") == "ode_trajectory" else {}
+        )
+        run = stage("train", TrainFlowSettings, output_dir=join(root, "train"), data_path=dataset, **from_rollouts)
         export = join(absolute(str(run)), "export")
         stage("validation", ValidateSettings, output_dir=join(root, "validation"), data_path=dataset, model_path=export)
         return top

@@ -20,7 +20,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from tasks.processes import python_child, tail
 from tasks.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
-from tasks.settings import ClusterSettings
+from tasks.settings import ClusterSettings, RaySettings
 
 _STARTUP_SECONDS = 300
 _LONGEST_TEMP_DIR = 20  # Ray puts Unix sockets below it, and their paths may have 107 bytes
@@ -102,7 +102,7 @@ _open: list[Cluster] = []
 
 
 @contextmanager
-def ray_cluster(settings: ClusterSettings) -> Iterator[Cluster]:
+def ray_cluster(settings: RaySettings) -> Iterator[Cluster]:
     """A flow within another shares the outer one's cluster."""
     if _open:
         yield _open[0]
