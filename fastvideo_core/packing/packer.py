@@ -1,0 +1,189 @@
+"""Which samples share a pack. The packer sees only their lengths."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.packing.budget import Budget, Size
+from fastvideo_core.packing.mixer import Mixer, Reference, Stream
+from fastvideo_core.packing.window import Waiting, Window
+
+_PATIENCE = 200  # packs for which the oldest sample may find no room beside the required ones
+_HOPELESS = 1000  # samples of one source that are refused in a row
+
+
+class PackPlan(NamedTuple):
+    references: tuple[Reference, ...]
+    lengths: tuple[int, ...]
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def attention_cost(self) -> int:
+        """Pairs of a query and a key within one sample."""
+        return sum(length * length for length in self.lengths)
+
+
+class Packer(Iterator[PackPlan]):
+    """Opens each pack with the oldest waiting sample, so that none starves, then adds the longest that fits.
+
+    Every pack has a sample from each set of sources in `required`. A sample that no pack can hold goes to `refuse`
+    with the reason, and is left out if that returns.
+    """
+
+    def __init__(
+        self,
+        mixer: Mixer,
+        budget: Budget,
+        measure: Callable[[Reference], Size],
+        refuse: Callable[[Reference, str], None],
+        required: Sequence[Collection[int]] = (),
+    ) -> None:
+        self._mixer, self._budget, self._measure, self._refuse = mixer, budget, measure, refuse
+        self._required = sorted(required, key=len)  # a sample of a narrow set may serve a wider one too
+        self._window = Window()
+        self._passed_over = Counter[Reference]()
+        self._refused_in_a_row = [0] * len(mixer.streams)
+
+    def __next__(self) -> PackPlan:
+        pack = self._opening()
+        for sample in pack:
+            self._window.remove(sample)
+        budget = self._budget
+        room, loss_room = self._room(pack)
+        spare = budget.max_tokens - (budget.target_tokens or budget.max_tokens)
+        while room > spare:
+            self._refill()
+            if (longest := self._window.longest_within(room, loss_room)) is None:
+                break
+            self._window.remove(longest)
+            pack.append(longest)
+            room, loss_room = room - longest.tokens, loss_room - longest.loss_tokens
+        for sample in pack:
+            self._passed_over.pop(sample.reference, None)
+            self._refused_in_a_row[sample.reference.source] = 0
+        return PackPlan(tuple([each.reference for each in pack]), tuple([each.tokens for each in pack]))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON values: a count for each source, and a reference for each waiting sample."""
+        return {
+            "drawn": list(self._mixer.drawn),
+            "waiting": [[*each.reference, self._passed_over[each.reference]] for each in self._window],
+            "refused_in_a_row": list(self._refused_in_a_row),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._mixer.seek(state["drawn"])
+        self._window, self._passed_over = Window(), Counter()
+        self._refused_in_a_row = list(state["refused_in_a_row"])
+        for *place, passed_over in state["waiting"]:
+            self._admit(reference := Reference(*place))
+            self._passed_over[reference] = passed_over
+
+    def _opening(self) -> list[Waiting]:
+        """The oldest sample that the required ones fit beside, and those."""
+        while True:
+            self._refill()
+            oldest = next(filter(self._is_owed, self._window), None)
+            if oldest is None:
+                raise StopIteration
+            if not self._required:
+                return [oldest]
+            if self._passed_over[oldest.reference] < _PATIENCE and (pack := self._opening_with_required()):
+                return pack
+            self._window.remove(oldest)
+            self._passed_over.pop(oldest.reference, None)
+            self._turn_away(
+                oldest.reference,
+                f"has {oldest.tokens} tokens, and found no room beside the samples that every pack must have. "
+                "Raise max_tokens or max_loss_tokens, or require fewer groups",
+            )
+
+    def _opening_with_required(self) -> list[Waiting] | None:
+        # The last resort, for samples that are too long for one another, is a wider choice from any epoch.
+        for choice, ready_only in ((1, True), (self._budget.look_ahead, False)):
+            for sources in self._required:
+                while sum(each.reference.source in sources for each in self._window) < choice:
+                    self._admit(self._mixer.draw_from(sources))
+            candidates = sorted(each for each in self._window if not ready_only or self._window.is_ready(each))
+            openers = [each for each in self._window if self._is_owed(each) and self._window.is_ready(each)]
+            for at, opener in enumerate(openers):
+                if pack := self._with_required(opener, candidates):
+                    self._passed_over.update(each.reference for each in openers[:at])
+                    return pack
+        return None
+
+    def _with_required(self, opener: Waiting, shortest_first: Sequence[Waiting]) -> list[Waiting] | None:
+        pack = [opener]
+        for sources in self._required:
+            if any(each.reference.source in sources for each in pack):
+                continue
+            room, loss_room = self._room(pack)
+            fitting = (each for each in shortest_first if each.tokens <= room and each.loss_tokens <= loss_room)
+            if (companion := next((each for each in fitting if each.reference.source in sources), None)) is None:
+                return None
+            pack.append(companion)
+        return pack
+
+    def _room(self, pack: Sequence[Waiting]) -> tuple[int, int]:
+        tokens, loss_tokens = sum(each.tokens for each in pack), sum(each.loss_tokens for each in pack)
+        return self._budget.max_tokens - tokens, self._budget.max_loss_tokens - loss_tokens
+
+    def _is_owed(self, sample: Waiting) -> bool:
+        """A required source goes on past its last epoch, but only to accompany samples of the others."""
+        return sample.reference.epoch < self._mixer.epochs
+
+    def _refill(self) -> None:
+        while len(self._window) < self._budget.look_ahead and (reference := self._mixer.draw()):
+            self._admit(reference)
+
+    def _admit(self, reference: Reference) -> None:
+        size = self._measure(reference)
+        if objection := self._budget.objection(size):
+            self._turn_away(reference, objection)
+        else:
+            self._window.add(reference, size)
+
+    def _turn_away(self, reference: Reference, objection: str) -> None:
+        self._refuse(reference, objection)
+        self._refused_in_a_row[reference.source] += 1
+        if self._refused_in_a_row[reference.source] >= _HOPELESS:
+            raise RequestError(
+                f"Nothing in {self._mixer.streams[reference.source].name} fits a pack: {_HOPELESS} samples in a row "
+                f"were left out. The last {objection}."
+            )
+
+
+def plan_packs(
+    lengths: Sequence[Sequence[int]],
+    max_tokens: int,
+    seed: int,
+    *,
+    weights: Sequence[float] | None = None,
+    epochs: int | None = None,
+) -> Packer:
+    """Packs from the token lengths of each source's samples, without end unless `epochs` is given.
+
+    Weights are in samples, and by default each source's size. A sample over the cap is refused here and now.
+    """
+    budget = Budget.parse({"max_tokens": max_tokens})
+    sizes = [len(each) for each in lengths]
+    if weights is not None and len(weights) != len(lengths):
+        raise RequestError(f"There are {len(weights)} weights for {len(lengths)} sources. Give one for each.")
+    streams = [Stream(f"Source {at}", size, size if weights is None else weights[at]) for at, size in enumerate(sizes)]
+
+    def measure(reference: Reference) -> Size:
+        return Size(int(lengths[reference.source][reference.position]))
+
+    def refuse(reference: Reference, objection: str) -> None:
+        raise RequestError(f"Sample {reference.position} of source {reference.source} {objection}.")
+
+    for source, each in enumerate(lengths):
+        for extreme in (max, min):
+            reference = Reference(source, extreme(range(len(each)), key=each.__getitem__), 0)
+            if objection := budget.objection(measure(reference)):
+                refuse(reference, objection)
+    return Packer(Mixer(streams, seed, epochs=epochs), budget, measure, refuse)
