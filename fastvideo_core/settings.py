@@ -1,8 +1,10 @@
 """The base of every settings model. One field gives the flag, the YAML key and the Prefect form field."""
 
 import difflib
+import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -20,6 +22,25 @@ def _split_commas(value: Any) -> Any:
 
 Location = Annotated[str, BeforeValidator(str), AfterValidator(absolute)]
 CommaSeparated = BeforeValidator(_split_commas)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The keys and values of a YAML or JSON file."""
+    import yaml
+
+    from fastvideo_core.sources.text import decode_text
+
+    try:
+        text = decode_text(path.read_bytes(), str(path))
+        values = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+    except OSError as error:
+        raise RequestError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, json.JSONDecodeError) as error:
+        kind = "JSON" if path.suffix == ".json" else "YAML"
+        raise RequestError(f"{path} is not valid {kind}: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise RequestError(f"{path} must hold keys and values. See deployments/configs for examples.")
+    return values
 
 
 class Settings(BaseModel):

@@ -2,18 +2,24 @@
 
 from typing import Any
 
+from prefect.utilities.annotations import quote
+
+from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.settings import TrainSettings
 from flows.flow import flow
 from flows.settings import TrainFlowSettings
+from tasks.cluster import ray_cluster
 from tasks.download import download_model
-from tasks.torchrun import launch_training
+from tasks.training import forecast_training, launch_training
 
 
 @flow(name="train")
 def train(settings: TrainFlowSettings) -> dict[str, Any]:
-    """Fine-tune a Wan transformer under torchrun, and export it in diffusers format."""
+    """Fine-tune a Wan transformer under torchrun, and export it in diffusers format. It resumes by itself."""
     model = download_model(settings)
-    summary: dict[str, Any] = launch_training(
-        TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))
-    )
-    return summary
+    trained_component(settings, model)
+    pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))
+    if settings.dry_run:
+        return dict(forecast_training(pinned))
+    with ray_cluster(settings) as cluster:
+        return dict(launch_training.with_options(retries=settings.retries)(pinned, quote(cluster)))

@@ -1,17 +1,16 @@
 """What to generate, and what to compare each video with."""
 
-import json
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.files.locations import is_local, name_of, parent
+from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window
 from fastvideo_core.media.timing import retimed_count
+from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.planning.facts import Facts
 from fastvideo_core.planning.samples import Clip
@@ -19,16 +18,17 @@ from fastvideo_core.planning.screening import Screening
 from fastvideo_core.planning.settings import DatasetSettings, WindowSettings
 from fastvideo_core.planning.validation_set import checked_size, usable_probe
 from fastvideo_core.planning.windows import Framing
+from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import read_manifest
-from fastvideo_core.training.run_folder import EXPORT_NOTE
+from fastvideo_core.store.notes import Index
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_STEPS = 50
+DEFAULT_STEPS = 50
 _DEFAULT_CLIPS = 4
 
 
@@ -40,23 +40,38 @@ class Case:
     window: Window  # the size, length and rate of the video
     reference: Clip | None = None
     first_frame: Clip | None = None
+    rollout: tuple[str, int] | None = None  # the dataset and row whose noise is used, and whose end is the reference
 
 
-def plan_cases(settings: ValidationSettings, model: Model) -> list[Case]:
-    planner = _Planner(settings, model, _dataset_settings(settings))
+def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
+    """`student` is for a model that is still being made into one."""
+    student = student or Student.of(model)
+    planner = _Planner(settings, model, _dataset_settings(settings, model))
     cases = [planner.case(number, row, clip) for number, (row, clip) in enumerate(planner.rows())]
-    if settings.min_ssim is not None and not any(case.reference for case in cases):
+    if student:
+        for case in cases:
+            check_blocks(case.window, model.geometry, student)
+        rollouts = planner.rollouts()
+        cases = [replace(case, steps=len(student.timesteps), rollout=rollouts.get(case.number)) for case in cases]
+    if settings.min_ssim is not None and not any(case.reference or case.rollout for case in cases):
         raise RequestError("--min-ssim needs references to compare with. Give validation rows a video_path.")
     return cases
 
 
-def _dataset_settings(settings: ValidationSettings) -> DatasetSettings | None:
-    location, note = settings.data_path, Path(settings.model_path, EXPORT_NOTE)
-    if location is None and is_local(settings.model_path) and note.exists():
-        location = json.loads(note.read_text())["data_path"]
-    if location is None:
+def check_blocks(window: Window, geometry: Geometry, student: Student | None) -> None:
+    frames = geometry.latent_shape(window.frames, window.height, window.width)[1]
+    if student and frames % student.block_frames:
+        fitting = (frames - frames % student.block_frames + student.block_frames - 1) * geometry.temporal + 1
+        raise RequestError(
+            f"{window.frames} frames are no whole number of the student's blocks. Give --num-frames {fitting}."
+        )
+
+
+def _dataset_settings(settings: ValidationSettings, model: Model) -> DatasetSettings | None:
+    if (location := settings.data_path or model.note.get("data_path")) is None:
         return None
-    request = read_manifest(Objects(parent(location) if name_of(location) == layout.TRAINING else location)).request
+    root = parent(location) if name_of(location) == layout.TRAINING else location
+    request = read_manifest(Objects(root)).request
     if request is None:
         if settings.data_path:
             raise RequestError(f"{location} is not an fvflow dataset. Give --height, --width and --num-frames instead.")
@@ -64,6 +79,7 @@ def _dataset_settings(settings: ValidationSettings) -> DatasetSettings | None:
         return None
     return DatasetSettings.parse(
         {name: request.settings[name] for name in request.settings.keys() & DatasetSettings.model_fields}
+        | {"output_dir": root}
     )
 
 
@@ -72,6 +88,7 @@ class _Planner:
         self._settings, self._model, self._dataset = settings, model, dataset
         self._framing = Framing(dataset or WindowSettings(), model.geometry, dataset.seed if dataset else settings.seed)
         self._facts = Facts(settings.cache, {}, decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        self._sample_ids: list[str] = []
 
     def rows(self) -> list[tuple[ValidationRow, Clip | None]]:
         """Each row, with the dataset's own sample of its reference where that matters."""
@@ -92,10 +109,24 @@ class _Planner:
             return clips
         raise RequestError("The dataset's input has no usable samples any more. Give --validation-dataset-file.")
 
+    def rollouts(self) -> dict[int, tuple[str, int]]:
+        """By case, where the teacher's trajectory is stored, if the cases are the dataset's samples as they are."""
+        settings, dataset = self._settings, self._dataset
+        if not dataset or dataset.preprocess_task != "ode_trajectory" or dataset.validation_dataset_file:
+            return {}
+        if settings.validation_dataset_file or settings.height or settings.width or settings.num_frames:
+            return {}
+        objects = Objects(dataset.output_dir)
+        shards = [shard for shard in read_manifest(objects).files.values() if not shard.is_validation]
+        stored = (row.id for shard in shards for row in Index.read(objects, shard.index).rows)
+        rows = {id: row for row, id in enumerate(stored)}
+        return {case: (objects.root, rows[id]) for case, id in enumerate(self._sample_ids) if id in rows}
+
     def _training_clips(self) -> list[tuple[ValidationRow, Clip | None]]:
         assert self._dataset is not None
         entries = read_entries(self._dataset, self._settings.cache)
         samples = Screening(entries, self._dataset, self._framing, self._facts, lambda _: None).samples
+        self._sample_ids = [each.id for each in samples]
         return [
             (
                 ValidationRow(
@@ -129,7 +160,7 @@ class _Planner:
         window = Window(round(default.start * fps / default.fps), *size, fps)
         clip = Clip(source.file, probe, window) if source and source.file and probe else None
         case = Case(
-            number, row.caption, settings.num_inference_steps or row.num_inference_steps or _DEFAULT_STEPS, window
+            number, row.caption, settings.num_inference_steps or row.num_inference_steps or DEFAULT_STEPS, window
         )
 
         if geometry.takes_first_frame:

@@ -21,8 +21,10 @@ class ValidationSettings(GuidanceSettings, ModelSettings):
     fps: PositiveFloat | None = None
     """Overrides the rate likewise."""
     num_inference_steps: PositiveInt | None = None
-    """Sampling steps. Default: each row's own, or 50."""
+    """Sampling steps. Default: each row's own, or 50. A causal student always takes its own."""
     max_samples: PositiveInt | None = None
     """Generate at most this many videos. Default: all of a validation file, or 4 of a dataset's clips."""
+    vae_tiling: bool = False
+    """Decode in tiles, to save memory."""
     min_ssim: float | None = Field(None, ge=-1, le=1)
     """Fail unless the mean SSIM against the references reaches this. Default: report without gating."""

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import os
+import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -14,6 +15,7 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.objects import Objects
+from fastvideo_core.keys import key_of
 from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.records.schemas import Row, Schema, schema_named
 from fastvideo_core.store import layout
@@ -22,6 +24,7 @@ from fastvideo_core.store.manifest import Manifest, read_manifest
 Result = TypeVar("Result")
 
 _OPEN_FILES = 64
+_END_BYTES = 1 << 16
 
 
 def open_dataset(path: str | Path, schema: str | None = None) -> "Dataset":
@@ -59,7 +62,7 @@ class Dataset(Sequence[Row]):
 
     def __init__(self, root: str, files: list[str], schema: Schema | None, manifest: Manifest | None = None) -> None:
         self.manifest = manifest
-        self._root, self._files, self._declared = root, files, schema
+        self.root, self._files, self._declared = root, files, schema
         self._open: OrderedDict[str, ParquetRows] = OrderedDict()
         self._opened_by = os.getpid()
         self.schema: Schema = self._read(files[0], lambda rows: rows.schema)
@@ -94,6 +97,27 @@ class Dataset(Sequence[Row]):
         """One parquet column of every row, such as `vae_latent_shape`, without reading any tensor."""
         return list(itertools.chain.from_iterable(self._columns_by_file(name)))
 
+    @property
+    def file_lengths(self) -> list[int]:
+        return [end - start for start, end in itertools.pairwise(self._starts)]
+
+    def content_key(self) -> str:
+        """Changes when the rows do, and not when they move. Without a manifest, it goes by each file's two ends."""
+        if self.manifest:
+            shards = self.manifest.files
+            return key_of([shards[file].sha256 for file in self._files])
+        objects = Objects(self.root)
+
+        @with_backoff
+        def ends(file: str) -> tuple[int, int]:
+            size = objects.size(file) or 0
+            with objects.open(file) as stream:
+                head = stream.read(_END_BYTES)
+                stream.seek(max(0, size - _END_BYTES))
+                return size, zlib.crc32(head + stream.read())
+
+        return key_of(concurrently(ends, self._files))
+
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
@@ -109,15 +133,15 @@ class Dataset(Sequence[Row]):
         def read(file: str) -> list[Any]:
             with closing(self._opened(file)) as rows:
                 if name not in rows.columns:
-                    raise RequestError(f"{self._root}/{file} has no column '{name}'.")
+                    raise RequestError(f"{self.root}/{file} has no column '{name}'.")
                 return rows.column(name)
 
         return concurrently(read, self._files)
 
     def _opened(self, file: str) -> ParquetRows:
-        objects = Objects(self._root)
+        objects = Objects(self.root)
         stream = layout.open_data(objects, file) if self.manifest else objects.open(file)
-        return ParquetRows(stream, f"{self._root}/{layout.live(file) if self.manifest else file}", self._declared)
+        return ParquetRows(stream, f"{self.root}/{layout.live(file) if self.manifest else file}", self._declared)
 
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions

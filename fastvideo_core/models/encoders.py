@@ -31,8 +31,8 @@ class TextEncoder:
 
 
 class Vae:
-    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
-        self._geometry = model.geometry
+    def __init__(self, model: Model, precision: Precision, device: torch.device, *, tiled: bool = False) -> None:
+        self._geometry, self._tiled = model.geometry, tiled
         self.module = load_module(model, "vae", precision, device)
 
     @torch.inference_mode()
@@ -51,7 +51,11 @@ class Vae:
     def decode(self, latents: Tensor) -> Tensor:
         """From normalised [C, t, h, w], uint8 [T, 3, H, W]."""
         raw = denormalize(latents.float(), self._geometry)[None].to(self.module.device, self.module.dtype)
-        return to_bytes(self.module.decode(raw).sample[0].transpose(0, 1)).cpu()
+        self.module.use_tiling = self._tiled  # only here: it would change what encoding gives too
+        try:
+            return to_bytes(self.module.decode(raw).sample[0].transpose(0, 1)).cpu()
+        finally:
+            self.module.use_tiling = False
 
     def _input(self, frames: Tensor) -> Tensor:
         return to_signed(frames.to(self.module.device)).transpose(1, 2).to(self.module.dtype)

@@ -13,6 +13,7 @@ from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.repositories import Repository, open_repository
 
 INDEX = "model_index.json"
+EXPORT_NOTE = "fvflow.json"
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _WEIGHTED = (*_CLASSES, "image_encoder", "transformer_2")
 _USED_SUFFIXES = (".json", ".safetensors", ".model")
@@ -25,6 +26,7 @@ class Model:
     files: dict[str, list[str]]  # by component
     configs: dict[str, dict[str, Any]]  # of the components that have weights
     geometry: Geometry
+    note: dict[str, Any]  # how it was trained, if it is an export
 
     @property
     def name(self) -> str:
@@ -68,7 +70,7 @@ def open_model(model_path: str, cache: Cache) -> Model:
             "whose name ends in -Diffusers; for a training run, its export folder."
         )
     config_names = {each: f"{each}/config.json" for each in _WEIGHTED if f"{each}/config.json" in names}
-    folder = repository.fetch([INDEX, *config_names.values()])
+    folder = repository.fetch([INDEX, *config_names.values(), *{EXPORT_NOTE}.intersection(names)])
     try:
         index = json.loads((folder / INDEX).read_bytes())
         components = [name for name, value in index.items() if isinstance(value, list) and value and value[-1]]
@@ -79,8 +81,9 @@ def open_model(model_path: str, cache: Cache) -> Model:
             each: json.loads((folder / name).read_bytes()) for each, name in config_names.items() if each in components
         }
         geometry = Geometry.from_configs(configs)
+        note = json.loads((folder / EXPORT_NOTE).read_bytes()) if EXPORT_NOTE in names else {}
     except (json.JSONDecodeError, KeyError) as error:
         raise RequestError(f"A config of {model_path} is missing or damaged ({error!r}). Download it again.") from None
     used = [name for name in names if name.endswith(_USED_SUFFIXES)]
     files = {component: [name for name in used if name.startswith(f"{component}/")] for component in components}
-    return Model(repository, index, files, configs, geometry)
+    return Model(repository, index, files, configs, geometry, note)

@@ -9,6 +9,7 @@ from functools import cache
 from typing import TypeVar
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.settings import RolloutSettings
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,25 @@ class Schedule:
     def timesteps(self) -> list[float]:
         """Of the stored states."""
         return [1000 * self.sigmas[state] for state in self.kept]
+
+
+@dataclass(frozen=True)
+class Student:
+    """How a block-causal student is sampled."""
+
+    timesteps: tuple[float, ...]  # before the shift, falling
+    flow_shift: float
+    block_frames: int
+
+    @classmethod
+    def of(cls, model: Model) -> "Student | None":
+        """If the model is the export of one."""
+        stored = model.note.get("student")
+        return cls(**stored | {"timesteps": tuple(stored["timesteps"])}) if stored else None
+
+    @property
+    def sigmas(self) -> list[float]:
+        return [shifted(timestep / 1000, self.flow_shift) for timestep in self.timesteps]
 
 
 def student_states(

@@ -1,35 +1,64 @@
-"""One rank of a training run: `torchrun ... -m fastvideo_core.training SETTINGS.json [INIT_METHOD]`."""
+"""One rank of a training run, under any torchrun or srun, or alone.
+
+    torchrun --nproc-per-node 8 -m fastvideo_core.training [SETTINGS.yaml] [--flag VALUE]...
+
+The flags are those of `fvflow train`, and the file has them as keys.
+"""
 
 import json
+import logging
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.lifetime import end_with_parent
-from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.settings import read_config
+from fastvideo_core.training.messages import Notes, say_error
 from fastvideo_core.training.settings import TrainSettings
 
 
-def main(settings_file: str, init_method: str = "env://") -> None:
-    end_with_parent(signal.SIGKILL)
-    from fastvideo_core.training.parallel import joined_world  # slow, so not before the line above
-    from fastvideo_core.training.trainer import train
+def settings_from(arguments: Sequence[str]) -> TrainSettings:
+    rest = list(arguments)
+    values: dict[str, Any] = read_config(Path(rest.pop(0))) if rest and not rest[0].startswith("--") else {}
+    while rest:
+        name, equals, value = rest.pop(0).partition("=")
+        if not name.startswith("--"):
+            raise RequestError(f"'{name}' is not a flag. Give lists with commas, and quote a value that has spaces.")
+        is_switch = not equals and (not rest or rest[0].startswith("--"))
+        values[TrainSettings.field_name(name[2:])] = True if is_switch else value if equals else rest.pop(0)
+    return TrainSettings.parse(values)
 
-    settings = TrainSettings.parse(json.loads(Path(settings_file).read_text()))
-    folder = RunFolder(Path(settings.output_dir))
-    folder.root.mkdir(parents=True, exist_ok=True)
+
+def main(arguments: Sequence[str]) -> None:
+    if "--help" in arguments or not arguments:
+        return print(__doc__)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        end_with_parent(signal.SIGKILL)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    ours = logging.getLogger("fastvideo_core")
+    speaks = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    ours.handlers, ours.propagate = [Notes() if speaks else logging.NullHandler()], False
     try:
-        with joined_world(init_method) as world:
-            train(settings, world)
+        _run(settings_from(arguments))
     except FvflowError as error:
-        report = {"message": str(error), "exit_status": error.exit_status}
-        Objects(settings.output_dir).write(folder.error.name, json.dumps(report).encode())
-        print(error, file=sys.stderr, flush=True)
+        say_error(error)
         os._exit(error.exit_status)  # a normal exit would wait for the other ranks
 
 
+def _run(settings: TrainSettings) -> None:
+    from fastvideo_core.training.forecast import forecast
+    from fastvideo_core.training.parallel import joined_world
+    from fastvideo_core.training.run import train
+
+    if settings.dry_run:
+        return print(json.dumps(forecast(settings)))
+    with joined_world(settings) as world:
+        train(settings, world)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:])

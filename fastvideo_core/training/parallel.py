@@ -1,17 +1,27 @@
-"""The process group, and sharding a transformer across it from outside."""
+"""The ranks of a run, and how they are grouped."""
 
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.training.checks import mesh_shape
+from fastvideo_core.training.settings import TrainSettings
+
+Result = TypeVar("Result")
+
+INIT_METHOD = "FVFLOW_INIT_METHOD"
+_LONGEST_WAIT = timedelta(hours=4)  # for a rank that downloads, saves or validates; the watchdog bounds steps
 
 
 @dataclass(frozen=True)
@@ -19,34 +29,111 @@ class World:
     rank: int
     size: int
     device: torch.device
+    mesh: DeviceMesh | None = None  # over which weights are replicated and sharded; None if they are not
+    sequence_group: dist.ProcessGroup | None = None
 
-    def shard(self, transformer: Any) -> None:
-        """FSDP2, block by block. It averages gradients over the ranks."""
-        if self.size > 1:
-            mesh = init_device_mesh(self.device.type, (self.size,))
-            for module in (*transformer.blocks, transformer):
-                fully_shard(module, mesh=mesh)
-        transformer.to(self.device)
+    @classmethod
+    def arranged(cls, settings: TrainSettings, device: torch.device) -> "World":
+        """The process group's ranks. Neighbours share a sequence and a copy of the model, so both stay on a node."""
+        size = dist.get_world_size()
+        copies, shards = mesh_shape(settings, size)
+        mesh = group = None
+        if size > 1 or (settings.cpu_offload and device.type == "cuda"):
+            shape, names = ((copies, shards), ("replicate", "shard")) if copies > 1 else ((shards,), ("shard",))
+            mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+        if settings.sp_size > 1:
+            group, _ = dist.new_subgroups(settings.sp_size, timeout=_LONGEST_WAIT)
+        return cls(dist.get_rank(), size, device, mesh, group)
 
-    def gather(self, value: Any) -> list[Any]:
+    @property
+    def sequence_size(self) -> int:
+        return self.sequence_group.size() if self.sequence_group else 1
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.sequence_size
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.sequence_size
+
+    def gather(self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
+    def once(self, function: Callable[[], Result]) -> Result:
+        """Call it on rank 0, while the others wait. All get its result, or its expected error."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [function()]
+            except FvflowError as error:
+                outcome = [error]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], FvflowError):
+            raise outcome[0]
+        result: Result = outcome[0]
+        return result
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over all ranks."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor, sharing its memory."""
+    return detached.to_local() if isinstance(detached := tensor.detach(), DTensor) else detached
+
+
+def local_rows(tensor: Tensor) -> slice:
+    """Which rows `local_part` has."""
+    if not isinstance(tensor, DTensor):
+        return slice(None)
+    mesh = tensor.device_mesh["shard"]
+    start = min(len(tensor), mesh.get_local_rank() * -(-len(tensor) // mesh.size()))
+    return slice(start, start + len(local_part(tensor)))
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor. Every rank must ask."""
+    return detached.full_tensor() if isinstance(detached := tensor.detach(), DTensor) else detached
+
 
 @contextmanager
-def joined_world(init_method: str) -> Iterator[World]:
-    """Join the group that torchrun's environment describes: NCCL on GPUs, gloo otherwise."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        if int(os.environ["LOCAL_WORLD_SIZE"]) > (count := torch.cuda.device_count()):
-            raise RequestError(f"There are more ranks on this machine than its {count} GPUs. Lower --nproc-per-node.")
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", init_method, rank=rank, world_size=size)
-    yield World(rank, size, device)
-    # Not after an error: the other ranks may be in a collective, and torchrun ends them.
-    dist.destroy_process_group()
+def joined_world(settings: TrainSettings) -> Iterator[World]:
+    """Join the group that torchrun or srun describes, or form one alone: NCCL on GPUs, gloo otherwise."""
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if "RANK" not in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ:
+        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+    rank, size, local_rank = (int(os.environ.get(name, default)) for name, default in zip(names, "010", strict=True))
+    device = _device(local_rank)
+    with tempfile.TemporaryDirectory(prefix="fvflow-") as alone:
+        method = os.environ.get(INIT_METHOD, "env://")
+        if size == 1:
+            method = f"file://{alone}/ranks"
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        elif method == "env://" and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise RequestError("The ranks cannot find each other. Export MASTER_ADDR and MASTER_PORT, or use torchrun.")
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded tensors need gloo too
+        dist.init_process_group(backend, method, _LONGEST_WAIT, size, rank)
+        yield World.arranged(settings, device)
+        # Not after an error: the other ranks may be in a collective, and their launcher ends them.
+        dist.destroy_process_group()
+
+
+def _device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if "RANK" not in os.environ and count == 1:  # srun may show each task only its own GPU
+        local_rank = 0
+    if local_rank >= count:
+        raise RequestError(f"There are more ranks on this machine than its {count} GPUs. Lower --nproc-per-node.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

@@ -1,33 +1,67 @@
+import logging
+import os
+import re
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.locations import absolute, is_local
 from fastvideo_core.models.settings import ModelSettings
-from fastvideo_core.settings import Location
+from fastvideo_core.rollout.settings import Timestep
+from fastvideo_core.settings import CommaSeparated, Location, Settings
+
+log = logging.getLogger(__name__)
+
+_BEFORE_ABSOLUTE = re.compile(r",(?=/|\w+://)")
 
 
-class TrainSettings(ModelSettings):
-    aliases: ClassVar[Mapping[str, str]] = {
-        "pretrained_model_name_or_path": "model_path",
-        "num_gpus": "nproc_per_node",
-        "cfg": "training_cfg_rate",
-    }
+def datasets_in(data_path: str) -> list[tuple[str, int]]:
+    """The locations and repeat counts in `a:2,b`. A comma within an absolute path or an existing one is its own."""
+    if os.path.exists(data_path):
+        return [(absolute(data_path), 1)]
+    is_absolute = os.path.isabs(data_path) or not is_local(data_path)
+    found = []
+    for part in re.split(r"(?<=:\d),|(?<=:\d\d),", data_path):
+        for item in _BEFORE_ABSOLUTE.split(part) if is_absolute else part.split(","):
+            counted = re.fullmatch(r"(.+):(-?[\d.]+)", item.strip())
+            location, count = counted.groups() if counted else (item.strip(), "1")
+            if not count.isdigit() or not int(count):
+                raise ValueError(f"the repeat count of {location} is {count}; it must be a whole number of at least 1")
+            found.append((absolute(location), int(count)))
+    return found
 
-    data_path: Location
-    """The dataset, or its parquet folder."""
-    output_dir: Location
-    """The run's folder, which receives export/, metrics.jsonl and train.log."""
-    max_train_steps: PositiveInt = 1000
-    """Optimiser steps."""
-    train_batch_size: PositiveInt = 1
-    """Samples in one forward pass on one rank."""
-    gradient_accumulation_steps: PositiveInt = 1
-    """Forward passes on each rank in one step."""
+
+def _absolute_data_path(given: Any) -> str:
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    return ",".join(location if count == 1 else f"{location}:{count}" for location, count in datasets_in(text))
+
+
+class ResultSettings(Settings):
+    """A run is not resumed after a change to any of these, unless the user says how."""
+
+    objective: Literal["flow_matching", "ode_init"] = "flow_matching"
+    """Fine-tune on t2v or i2v rows, or initialise a block-causal student from stored trajectories."""
+    expert: Literal["high", "low"] | None = None
+    """Which expert of a Wan2.2 model to train, on its own side of the boundary."""
+    lora_training: bool = False
+    """Train a LoRA on the attention and feed-forward layers, instead of all weights. Giving its rank implies this."""
+    lora_rank: PositiveInt = 32
+    """The LoRA's rank."""
+    lora_alpha: PositiveFloat | None = None
+    """The LoRA is scaled by alpha / rank. Default: the rank."""
     learning_rate: NonNegativeFloat = 1e-5
     """AdamW's peak learning rate."""
-    lr_scheduler: Literal["constant", "linear", "cosine"] = "constant"
+    lr_scheduler: Literal["constant", "constant_with_warmup", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     lr_warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises to its peak."""
@@ -35,22 +69,185 @@ class TrainSettings(ModelSettings):
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
-    training_cfg_rate: float = Field(0.1, ge=0, le=1)
-    """How often a caption is replaced by zeros."""
+    ema_decay: float = Field(0, ge=0, lt=1)
+    """Above 0, keep a moving average of the weights, which is then what is validated and exported."""
+    ema_start_step: NonNegativeInt = 0
+    """Until this step the average just follows the weights."""
+    training_cfg_rate: float | None = Field(None, ge=0, le=1)
+    """How often a caption is replaced by zeros. Default: 0.1, or 0 for ode_init."""
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
-    """How noise levels are drawn, before the shift."""
-    flow_shift: PositiveFloat = 3.0
-    """How far noise levels crowd towards high noise."""
+    """How flow matching draws noise levels, before the shift."""
+    flow_shift: PositiveFloat | None = None
+    """How far noise levels crowd towards high noise. Default: 3; for ode_init the rollout's own, or else 5."""
+    student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated] = ()
+    """For ode_init, the student's timesteps before the shift. Default: the rollout's own, or else 1000,750,500,250."""
+    block_frames: PositiveInt = 3
+    """For ode_init, latent frames in a block of the causal student."""
+    num_latent_t: PositiveInt | None = None
+    """Train on only the first so many latent frames of each sample."""
     mixed_precision: Literal["auto", "bf16", "no"] = "auto"
-    """The precision of computation; weights stay in fp32. auto is bf16 on CUDA."""
+    """The precision of computation and of frozen weights. auto is bf16 on CUDA."""
+    loader: Literal["map", "streaming"] = "map"
+    """map shuffles all rows. streaming shuffles files and reads each in order, which suits large row groups and S3."""
+    pack_tokens: PositiveInt | None = None
+    """Fill each forward pass with samples of any size, up to this many tokens, instead of --train-batch-size."""
+    held_out_samples: NonNegativeInt = 0
+    """Leave this many samples out of training, and report their loss."""
+
+
+class LayoutSettings(Settings):
+    """How the work is spread and kept within memory."""
+
+    train_batch_size: PositiveInt = 1
+    """Samples in one forward pass of one data-parallel rank."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """Forward passes on each rank in one step."""
+    nproc_per_node: PositiveInt | None = None
+    """Ranks on each node. Default: one for each GPU, or one on a CPU."""
+    nnodes: PositiveInt | None = None
+    """Train on this many nodes of the Ray cluster. Default: on this machine."""
+    num_gpus: PositiveInt | None = None
+    """Ranks on all nodes together: another way to give --nproc-per-node."""
+    sp_size: PositiveInt = 1
+    """Ranks that share each sequence. It must divide the ranks and the model's attention heads."""
+    hsdp_replicate_dim: PositiveInt = 1
+    """Copies of the model. Each is sharded over its share of the ranks."""
+    hsdp_shard_dim: int = Field(-1, ge=-1)
+    """Ranks over which each copy is sharded. Default: all that the copies leave."""
     gradient_checkpointing: bool = False
     """Recompute each block's activations in the backward pass, to save memory."""
-    nproc_per_node: PositiveInt | None = None
-    """Ranks to start. Default: one for each GPU, or one on a CPU."""
+    enable_gradient_checkpointing_type: Literal["full", "ops", "block_skip"] | None = None
+    """Checkpoint as FastVideo does: whole blocks, all but their matrix products, or every second block."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and the optimiser in host memory."""
+    allow_tf32: bool = False
+    """Let CUDA use TensorFloat-32 for float32 matrix products."""
+    dit_precision: Literal["fp32", "bf16"] = "fp32"
+    """Trainable weights always have fp32 masters; bf16 is accepted with a notice."""
+    dataloader_num_workers: NonNegativeInt = 2
+    """Steps that each rank reads ahead, in threads."""
 
-    @field_validator("output_dir")
+    @field_validator("dit_precision")
     @classmethod
-    def _on_a_disk(cls, location: str) -> str:
-        if not is_local(location):
-            raise ValueError("a run's folder must be on a local or shared disk")
-        return location
+    def _always_fp32(cls, precision: str) -> str:
+        if precision != "fp32":
+            log.warning("--dit-precision bf16 does nothing: trainable weights keep fp32 masters, or updates vanish.")
+        return "fp32"
+
+    @property
+    def ranks_per_node(self) -> int | None:
+        return self.nproc_per_node or (self.num_gpus and self.num_gpus // (self.nnodes or 1))
+
+    @property
+    def checkpointing(self) -> str | None:
+        return self.enable_gradient_checkpointing_type or ("full" if self.gradient_checkpointing else None)
+
+
+class SavingSettings(Settings):
+    checkpointing_steps: NonNegativeInt = 500
+    """Save a checkpoint every so many steps, and always after the last."""
+    checkpoints_total_limit: PositiveInt = 2
+    """Keep only this many of the newest checkpoints."""
+    weight_only_checkpointing_steps: NonNegativeInt = 0
+    """Also export the model every so many steps, as export-STEP/."""
+    resume_from_checkpoint: Location | None = None
+    """Start from this checkpoint's folder. Without it, or with `latest`, the run resumes from its own newest."""
+    on_change: Literal["stop", "restart", "continue"] = "stop"
+    """What to do when the data, the base weights or a setting that affects the result differ from the checkpoint's."""
+    export_copies: bool = False
+    """Copy the frozen parts of the model into the export, instead of linking to them."""
+    stall_seconds: PositiveFloat = 900
+    """End the ranks when a forward and backward pass takes longer. Loading, saving and validation may take any time."""
+
+    @field_validator("resume_from_checkpoint", mode="before")
+    @classmethod
+    def _latest_is_the_default(cls, given: Any) -> Any:
+        return None if given in ("", "latest") else given
+
+
+class WatchingSettings(Settings):
+    log_validation: bool = False
+    """Generate validation videos during training. Giving their steps or their prompts implies this."""
+    validation_steps: PositiveInt = 100
+    """Validate at step 0, every so many steps, and after the last."""
+    validation_preprocessed_path: Location | None = None
+    """The validation parquet. Default: the first dataset's validation_parquet_dataset/."""
+    validation_dataset_file: Location | None = None
+    """Prompts and references. Default: those of the validation parquet. Without that, they are encoded at the start."""
+    validation_sampling_steps: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
+    """Sample each prompt with each of these numbers of steps. Default: each row's own, or 50."""
+    validation_guidance_scale: NonNegativeFloat = 6.0
+    """Classifier-free guidance in validation. A causal student uses none."""
+    num_height: PositiveInt | None = None
+    """The height of validation videos. Default: the dataset's, or each row's own."""
+    num_width: PositiveInt | None = None
+    """Their width likewise."""
+    num_frames: PositiveInt | None = None
+    """Their length likewise."""
+    vae_tiling: bool = False
+    """Decode validation videos in tiles, to save memory."""
+    held_out_steps: PositiveInt = 100
+    """Measure the held-out loss every so many steps, and after the last."""
+    wandb_mode: Literal["offline", "online", "disabled"] | None = None
+    """Default: $WANDB_MODE, or else offline. metrics.jsonl is always written."""
+    tracker_project_name: str = "fvflow"
+    """The W&B project."""
+    wandb_run_name: str | None = None
+    """The W&B run's name. Default: the name of the run's folder."""
+
+
+class _RunSettings(ModelSettings):
+    data_path: Annotated[str, BeforeValidator(_absolute_data_path)]
+    """A dataset or its parquet folder; or several with repeat counts, as a:2,b:1."""
+    output_dir: Location
+    """The run's folder or URL, which receives checkpoints/, export/ and metrics.jsonl."""
+    max_train_steps: PositiveInt = 1000
+    """Optimiser steps."""
+    allow_failed_shards: bool = False
+    """Train on a dataset although some of its samples have failed or are unfinished."""
+    dry_run: bool = False
+    """Only check the request, count the samples and estimate each GPU's memory. No weights are loaded."""
+
+
+_IMPLIED = {
+    "lora_training": ("lora_rank", "lora_alpha"),
+    "log_validation": ("validation_steps", "validation_preprocessed_path", "validation_dataset_file"),
+}
+
+
+class TrainSettings(WatchingSettings, SavingSettings, LayoutSettings, ResultSettings, _RunSettings):
+    aliases: ClassVar[Mapping[str, str]] = {
+        "pretrained_model_name_or_path": "model_path",
+        "cfg": "training_cfg_rate",
+        "training_state_checkpointing_steps": "checkpointing_steps",
+        "num_frame_per_block": "block_frames",
+    }
+    inert = frozenset(
+        "inference_mode tp_size train_sp_batch_size num_euler_timesteps multi_phased_distill_schedule "
+        "not_apply_cfg_solver".split()
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_switches(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        named = {cls.field_name(str(key)) for key, value in given.items() if value is not None}
+        return {switch: True for switch, hints in _IMPLIED.items() if named & set(hints)} | dict(given)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        nodes = self.nnodes or 1
+        if self.num_gpus and self.num_gpus != (self.ranks_per_node or 0) * nodes:
+            raise ValueError(
+                f"--num-gpus {self.num_gpus} is not --nproc-per-node times --nnodes. Give only one of them"
+            )
+        if self.pack_tokens and self.train_batch_size > 1:
+            raise ValueError("--pack-tokens replaces --train-batch-size. For more packs in a step, accumulate")
+        if self.pack_tokens and self.loader == "streaming":
+            raise ValueError("packs are planned over all rows, so --pack-tokens needs --loader map")
+        return self
+
+    @property
+    def datasets(self) -> list[tuple[str, int]]:
+        return datasets_in(self.data_path)

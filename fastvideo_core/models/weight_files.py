@@ -1,0 +1,37 @@
+"""A component's safetensors files, read a tensor or a few rows at a time."""
+
+from collections.abc import Mapping
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.model import Model
+
+
+class WeightFiles:
+    def __init__(self, model: Model, component: str) -> None:
+        self._folder = model.fetch([component]) / component
+        self._paths: dict[str, str] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        # A name with a second suffix is a variant, such as .fp16.safetensors, which diffusers also leaves aside.
+        for path in sorted(self._folder.glob("*.safetensors"), key=lambda path: -len(path.suffixes)):
+            try:
+                with safe_open(path, "pt") as file:
+                    shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise RequestError(f"Cannot load {path} ({error}). Download the model again.") from None
+            self._shapes |= shapes
+            self._paths |= dict.fromkeys(shapes, str(path))
+
+    def check(self, wanted: Mapping[str, Tensor]) -> None:
+        if wrong := [name for name, tensor in wanted.items() if self._shapes.get(name) != tuple(tensor.shape)]:
+            raise RequestError(
+                f"{self._folder} lacks {len(wrong)} weights of the shapes that its config gives, such as {wrong[0]}. "
+                "Download the model again."
+            )
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: Tensor = file.get_slice(name)[rows]
+        return tensor

@@ -1,0 +1,52 @@
+"""What can be refused from configs alone, before anything is loaded."""
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.model import Model
+from fastvideo_core.training.settings import TrainSettings
+
+
+def trained_component(settings: TrainSettings, model: Model) -> str:
+    """The transformer to train, or an error that says why there is none."""
+    experts = len(model.transformers) > 1
+    if experts and settings.objective == "ode_init":
+        raise RequestError(f"{model.name} has two experts, and a causal student has one. Start from a Wan2.1 model.")
+    if experts and not settings.expert:
+        raise RequestError(f"{model.name} has two experts. Train one at a time, with --expert high or --expert low.")
+    if settings.expert and not experts:
+        raise RequestError(f"{model.name} has one transformer, so leave out --expert.")
+    if experts and not 0 < (model.index.get("boundary_ratio") or 0) < 1:
+        raise RequestError(f"{model.name} has two experts and no boundary_ratio in model_index.json. Restore it.")
+
+    component = "transformer_2" if settings.expert == "low" else "transformer"
+    config, geometry = model.configs[component], model.geometry
+    channels = (geometry.channels, 2 * geometry.channels + geometry.temporal)
+    obstacles = {
+        "it takes a first and a last frame": config.get("pos_embed_seq_len"),
+        f"it takes {config['in_channels']} channels, which is neither T2V nor I2V": config["in_channels"]
+        not in channels,
+        "its patches span several frames": geometry.patch[0] != 1,
+        "its weights are quantised": config.get("quantization_config"),
+        "it needs image features and has no image_encoder": config.get("image_dim") and not geometry.image_tokens,
+    }
+    for obstacle in (reason for reason, holds in obstacles.items() if holds):
+        raise RequestError(f"{model.name} cannot be trained: {obstacle}. Use a Wan T2V or I2V model.")
+    if (heads := config["num_attention_heads"]) % settings.sp_size:
+        fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+        raise RequestError(f"--sp-size must divide the model's {heads} attention heads. Use one of {fitting}.")
+    return component
+
+
+def mesh_shape(settings: TrainSettings, ranks: int) -> tuple[int, int]:
+    """How many copies of the model there are, and over how many ranks each is sharded."""
+    if ranks % settings.sp_size:
+        raise RequestError(f"--sp-size {settings.sp_size} does not divide the {ranks} ranks. Change one of them.")
+    copies = settings.hsdp_replicate_dim
+    shards = settings.hsdp_shard_dim if settings.hsdp_shard_dim > 0 else max(1, ranks // copies)
+    if copies == 1 and ranks % shards == 0:
+        copies = ranks // shards
+    if copies * shards != ranks:
+        raise RequestError(
+            f"--hsdp-replicate-dim {copies} times --hsdp-shard-dim {shards} is not the {ranks} ranks. Change them, or "
+            "--nproc-per-node."
+        )
+    return copies, shards

@@ -1,0 +1,139 @@
+"""The datasets of a run: whether they suit the model, and what is in them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.keys import uniform
+from fastvideo_core.loading.dataset import Dataset, open_dataset
+from fastvideo_core.models.model import Model
+from fastvideo_core.training.objectives import Objective, objective_for, schemas_for
+from fastvideo_core.training.settings import TrainSettings
+
+_ENCODERS = {
+    "vae": ("latents", "VAE", ("vae",)),
+    "text": ("text embeddings", "text encoder", ("tokenizer", "text_encoder")),
+    "clip": ("image features", "image encoder", ("image_processor", "image_encoder")),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    dataset: Dataset
+    repeats: int
+    key: str  # of its content
+    tokens: NDArray[np.int64]  # of each row
+    training: NDArray[np.int64]  # the rows that are not held out
+
+    @property
+    def label(self) -> str:
+        manifest = self.dataset.manifest
+        return f"{self.location} ({f'version {manifest.version}, ' if manifest else ''}{len(self.dataset):,} rows)"
+
+
+class Corpus:
+    """Made by one rank and sent to the others, so that all read the same version."""
+
+    def __init__(self, settings: TrainSettings, model: Model) -> None:
+        datasets = [_opened(location, settings, model) for location, _ in settings.datasets]
+        self.objective: Objective = objective_for(settings, model, datasets[0].conventions)
+        self.held_out = _held_out(datasets, settings)
+        self.sources: list[Source] = []
+        for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
+            key = dataset.content_key()
+            shapes = _shapes(dataset, key, settings)
+            _check_sizes(location, dataset, set(shapes), model)
+            self.objective.check(dataset[0], list(set(shapes)))
+            tokens = np.array([math.prod(shape[1:]) for shape in shapes]) // math.prod(model.geometry.patch)
+            training = np.delete(np.arange(len(dataset)), [row for at, row in self.held_out if at == number])
+            if not len(training):
+                raise RequestError(f"Nothing of {location} is left to train on. Lower --held-out-samples.")
+            self.sources.append(Source(location, dataset, repeats, key, tokens, training))
+            _check_fit(self.sources[-1], settings.pack_tokens)
+
+    @property
+    def samples(self) -> int:
+        """In an epoch."""
+        return sum(len(source.training) * source.repeats for source in self.sources)
+
+
+def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
+    """Compare the model's weights with those that made the rows, which may mean hashing them."""
+    stored = dataset.conventions.get("weights", {})
+    for encoder, (what, by, components) in _ENCODERS.items():
+        if encoder in stored and components[-1] in model.files and stored[encoder] != model.identity(*components):
+            raise RequestError(f"The {what} in {location} are from another {by}. Preprocess with this model.")
+
+
+def _opened(location: str, settings: TrainSettings, model: Model) -> Dataset:
+    dataset, wanted = open_dataset(location), schemas_for(settings, model.geometry)
+    if (found := dataset.schema.name) not in wanted:
+        remedy = "--objective ode_init" if found.startswith("ode") else "a model and an --objective that suit them"
+        raise RequestError(
+            f"{location} holds {found} rows, and {settings.objective} on this model needs {wanted[0]}. Preprocess "
+            f"with --preprocess-task {wanted[0].removesuffix('_text_only')}, or train with {remedy}."
+        )
+    if not len(dataset):
+        raise RequestError(f"{location} has no rows to train on.")
+    if dataset.manifest and not dataset.manifest.is_complete and not settings.allow_failed_shards:
+        names = [shard.name for shard in dataset.manifest.shards if shard.state != "done"]
+        what = f"{len(names)} failed or damaged shards, such as {names[0]}" if names else "failed or unfinished samples"
+        raise RequestError(f"{location} has {what}. Finish it with `fvflow rerun`, or give --allow-failed-shards.")
+    check_encoders(location, dataset, model)
+    return dataset
+
+
+def _shapes(dataset: Dataset, key: str, settings: TrainSettings) -> list[tuple[int, ...]]:
+    """Remembered, since in an object store each row's takes a request."""
+    column = "trajectory_latents_shape" if settings.objective == "ode_init" else "vae_latent_shape"
+    name = f"shapes:{key}:{column}"
+    if (stored := settings.cache.recall([name]).get(name)) is None:
+        stored = [shape[-4:] for shape in dataset.column(column)]
+        settings.cache.remember({name: stored})
+    if empty := sum(len(shape) < 4 for shape in stored):
+        raise RequestError(
+            f"{empty} rows have no {column.removesuffix('_shape')} of four dimensions. Write them again."
+        )
+    return [(channels, min(t, settings.num_latent_t or t), h, w) for channels, t, h, w in stored]
+
+
+def _check_sizes(location: str, dataset: Dataset, shapes: set[tuple[int, ...]], model: Model) -> None:
+    geometry = model.geometry
+    for shape in shapes:
+        if shape[0] != geometry.channels or any(
+            side % step for side, step in zip(shape[1:], geometry.patch, strict=True)
+        ):
+            raise RequestError(
+                f"The latents in {location} have the shape {list(shape)}, so they are from another VAE or of a size "
+                "that this model cannot take. Preprocess with this model."
+            )
+    if dataset[0]["text_embedding"].shape[1] != geometry.text_dim:
+        raise RequestError(f"The text in {location} is from another text encoder. Preprocess with this model.")
+
+
+def _check_fit(source: Source, limit: int | None) -> None:
+    if limit and len(over := np.flatnonzero(source.tokens > limit)):
+        longest = int(source.tokens.argmax())
+        row: dict[str, Any] = source.dataset[longest]
+        raise RequestError(
+            f"{len(over):,} samples of {source.location} are over --pack-tokens {limit}. The longest is "
+            f"{row['file_name'] or row['id']}, with {source.tokens[longest]} tokens. Raise the limit, or shorten them "
+            "with --num-latent-t."
+        )
+
+
+def _held_out(datasets: list[Dataset], settings: TrainSettings) -> list[tuple[int, int]]:
+    """Sources and rows. They are chosen by id, so most stay the same when a dataset grows."""
+    if not settings.held_out_samples:
+        return []
+    draws = [
+        (uniform(settings.seed, id, "held out"), number, row)
+        for number, dataset in enumerate(datasets)
+        for row, id in enumerate(dataset.column("id"))
+    ]
+    return [(number, row) for _, number, row in sorted(draws)[: settings.held_out_samples]]

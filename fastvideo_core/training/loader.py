@@ -1,0 +1,82 @@
+"""Reads this rank's share of each step, ahead of the model."""
+
+import copy
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.ahead import ahead
+from fastvideo_core.keys import seed_of
+from fastvideo_core.models.denoiser import Video
+from fastvideo_core.packing.mixer import Reference
+from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.objectives import Example
+from fastvideo_core.training.order import Order, Pass
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import TrainSettings
+
+_HELD_OUT = -1  # as an epoch
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass."""
+
+    examples: list[Example]
+    shares: Tensor  # of each in the mean loss over all ranks and passes
+
+    def to(self, device: torch.device) -> "Batch":
+        def moved(video: Video) -> Video:
+            return Video(**{name: None if each is None else each.to(device) for name, each in vars(video).items()})  # type: ignore[arg-type]
+
+        examples = [replace(each, video=moved(each.video), target=each.target.to(device)) for each in self.examples]
+        return Batch(examples, self.shares.to(device))
+
+
+@dataclass(frozen=True)
+class Step:
+    batches: list[Batch]
+    order_state: dict[str, Any]  # after this step
+
+
+class Loader:
+    """Its threads spend their time in parquet and tensor calls, which release the interpreter's lock."""
+
+    def __init__(self, corpus: Corpus, settings: TrainSettings, world: World) -> None:
+        self._corpus, self._settings, self._world = corpus, settings, world
+        self._thread = threading.local()
+
+    def steps(self, order: Order, count: int) -> Generator[Step]:
+        def planned() -> Iterator[tuple[list[Pass], dict[str, Any]]]:
+            for _ in range(count):
+                yield next(order), order.state
+
+        def read(plan: tuple[list[Pass], dict[str, Any]]) -> Step:
+            passes, state = plan
+            total = sum(order.weight(sample) for each in passes for sample in each)
+            ours = passes[self._world.data_rank :: self._world.data_size]
+            return Step([self._batch(each, [order.weight(sample) / total for sample in each]) for each in ours], state)
+
+        workers = self._settings.dataloader_num_workers
+        return ahead(read, planned(), workers, threads=1 if self._settings.loader == "streaming" else workers)
+
+    def held_out(self) -> Iterator[Batch]:
+        """With the same noise each time. Sharded ranks must make equally many passes, so some count for nothing."""
+        samples, world = self._corpus.held_out, self._world
+        for at in range(world.data_rank, -(-len(samples) // world.data_size) * world.data_size, world.data_size):
+            yield self._batch([Reference(*samples[at % len(samples)], _HELD_OUT)], [(at < len(samples)) / len(samples)])
+
+    def _batch(self, samples: Pass, shares: Sequence[float]) -> Batch:
+        return Batch([self._example(sample) for sample in samples], torch.tensor(shares))
+
+    def _example(self, sample: Reference) -> Example:
+        if not hasattr(self._thread, "datasets"):
+            self._thread.datasets = [copy.copy(source.dataset) for source in self._corpus.sources]
+        row = self._thread.datasets[sample.source][sample.position]
+        seed = seed_of(self._settings.seed, row["id"], f"training {sample.source} {sample.epoch}")
+        random = torch.Generator().manual_seed(seed)
+        return self._corpus.objective.example(row, random, held_out=sample.epoch == _HELD_OUT)

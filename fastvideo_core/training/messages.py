@@ -1,0 +1,29 @@
+"""The lines that ranks print. People read them under their own torchrun, and our launcher follows them."""
+
+import logging
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from fastvideo_core.errors import FvflowError, RequestError
+
+Kind = Literal["step", "note", "refused", "failed", "stalled"]
+
+_LINE = re.compile(r"\[fvflow\] (step|note|refused|failed|stalled): (.*)")
+
+
+def say(kind: Kind, text: str) -> None:
+    print(f"[fvflow] {kind}: {' '.join(text.splitlines())}\n", end="", flush=True)  # one write, or ranks would mingle
+
+
+def say_error(error: FvflowError) -> None:
+    say("refused" if isinstance(error, RequestError) else "failed", str(error))
+
+
+def heard(output: str) -> Iterator[tuple[str, str]]:
+    return ((match[1], match[2]) for match in _LINE.finditer(output))
+
+
+class Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("note", record.getMessage())

@@ -1,0 +1,80 @@
+"""What changes from step to step: the trainable weights, AdamW's moments and the moving average."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from fastvideo_core.training.parallel import local_part, whole
+from fastvideo_core.training.settings import TrainSettings
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def learning_rate(settings: TrainSettings, step: int) -> float:
+    """Of a step, counted from 1."""
+    if step <= settings.lr_warmup_steps:
+        return settings.learning_rate * step / settings.lr_warmup_steps
+    progress = (step - 1 - settings.lr_warmup_steps) / max(1, settings.max_train_steps - settings.lr_warmup_steps)
+    falling = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.learning_rate * falling.get(settings.lr_scheduler, 1.0)
+
+
+class Optimiser:
+    def __init__(self, weights: Mapping[str, nn.Parameter], settings: TrainSettings) -> None:
+        self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        self._settings = settings
+        self._adam = torch.optim.AdamW(self.weights.values(), weight_decay=settings.weight_decay, fused=True)
+        for weight in self.weights.values():  # now rather than in the first step, so that a checkpoint can fill them
+            self._adam.state[weight] = {moment: torch.zeros_like(weight.detach()) for moment in _MOMENTS}
+            self._adam.state[weight]["step"] = torch.zeros((), device=weight.device)
+        self._average = {name: weight.detach().clone() for name, weight in self.weights.items() if settings.ema_decay}
+
+    def tensors(self, *, with_average: bool | None = None) -> dict[str, Tensor]:
+        """All that a checkpoint holds, sharing memory with it. `with_average` says that of a checkpoint to be read."""
+        averages = self._average
+        if with_average is not None and with_average != bool(averages):
+            averages = {name: weight.detach().clone() for name, weight in self.weights.items() if with_average}
+        tensors = {f"ema.{name}": average for name, average in averages.items()}
+        for name, weight in self.weights.items():
+            tensors[f"weight.{name}"] = weight.detach()
+            tensors |= {f"{moment}.{name}": self._adam.state[weight][moment] for moment in _MOMENTS}
+        return tensors
+
+    def restored(self, step: int, *, with_average: bool) -> None:
+        """Call this when `tensors` have been filled."""
+        for state in self._adam.state.values():
+            state["step"].fill_(step)
+        if not with_average:
+            self._follow(1.0)
+
+    def clip(self) -> float:
+        """The gradients' norm before clipping."""
+        return float(whole(nn.utils.clip_grad_norm_(self.weights.values(), self._settings.max_grad_norm)))
+
+    def step(self, step: int) -> None:
+        settings = self._settings
+        self._adam.param_groups[0]["lr"] = learning_rate(settings, step)
+        self._adam.step()
+        self._adam.zero_grad()
+        self._follow(1.0 if step <= settings.ema_start_step else 1 - settings.ema_decay)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within this, the model has the moving average's weights, if there is one."""
+        self._swap()
+        yield
+        self._swap()
+
+    def _follow(self, share: float) -> None:
+        for name, average in self._average.items():
+            local_part(average).lerp_(local_part(self.weights[name]), share)
+
+    def _swap(self) -> None:
+        for name, average in self._average.items():
+            first, second = local_part(average), local_part(self.weights[name])
+            kept = first.clone()
+            first.copy_(second)
+            second.copy_(kept)

@@ -1,0 +1,108 @@
+"""Which samples each forward pass of each step takes. It is planned from their sizes alone, the same on every rank."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any, Protocol
+
+import numpy as np
+
+from fastvideo_core.keys import seed_of
+from fastvideo_core.loading.stream import Batches, Epochs
+from fastvideo_core.packing.mixer import Reference
+from fastvideo_core.packing.packer import PackPlan, plan_packs
+from fastvideo_core.packing.steps import steps_of_pool
+from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.settings import TrainSettings
+
+Pass = list[Reference]  # a reference's position is its row
+
+_POOL_STEPS = 16
+
+
+class Order(Protocol):
+    def __next__(self) -> list[Pass]:
+        """The passes of all ranks in the next step."""
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """JSON values. They can be restored under another number of passes."""
+
+    def restore(self, state: Mapping[str, Any]) -> None: ...
+
+    def weight(self, sample: Reference) -> int:
+        """A step's loss is the mean of its samples' losses under these weights."""
+
+
+def order_for(corpus: Corpus, settings: TrainSettings, data_ranks: int) -> Order:
+    passes = data_ranks * settings.gradient_accumulation_steps
+    return (_Packed if settings.pack_tokens else _Batched)(corpus, settings, passes)
+
+
+class _Batched(Iterator[list[Pass]]):
+    def __init__(self, corpus: Corpus, settings: TrainSettings, passes: int) -> None:
+        self._sources, self._batch_size = corpus.sources, settings.train_batch_size
+        columns, files = [], 0
+        for number, source in enumerate(corpus.sources):
+            rows, lengths = source.training, source.dataset.file_lengths
+            for copy in range(source.repeats):
+                file = files + np.repeat(np.arange(len(lengths)), lengths)[rows]
+                columns.append(np.stack(np.broadcast_arrays(number, rows, copy, source.tokens[rows], file)))
+                files += len(lengths)
+        *self._places, tokens, in_file = np.concatenate(columns, axis=1)
+        epochs = Epochs(corpus.samples, settings.seed, in_file if settings.loader == "streaming" else None)
+        self._batches = Batches(epochs, tokens.tolist(), passes * self._batch_size)
+
+    def __next__(self) -> list[Pass]:
+        samples = []
+        for position, epoch in next(self._batches):
+            source, row, copy = (int(column[position]) for column in self._places)
+            samples.append(Reference(source, row, epoch * self._sources[source].repeats + copy))
+        return [samples[at : at + self._batch_size] for at in range(0, len(samples), self._batch_size)]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self._batches.state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._batches.restore(state)
+
+    def weight(self, sample: Reference) -> int:
+        return 1
+
+
+class _Packed(Iterator[list[Pass]]):
+    """The loss is averaged per token. Per sample, one in a step of many stills would count for less than elsewhere."""
+
+    def __init__(self, corpus: Corpus, settings: TrainSettings, passes: int) -> None:
+        assert settings.pack_tokens
+        self._sources, self._passes, self._seed = corpus.sources, passes, settings.seed
+        lengths = [source.tokens[source.training].tolist() for source in corpus.sources]
+        weights = [source.repeats * len(source.training) for source in corpus.sources]
+        self._packer = plan_packs(lengths, settings.pack_tokens, settings.seed, weights=weights)
+        self._queued: list[PackPlan] = []
+
+    def __next__(self) -> list[Pass]:
+        if len(self._queued) < self._passes:
+            size = self._passes * _POOL_STEPS if self._passes > 1 else 1
+            pool = [*self._queued, *islice(self._packer, size - len(self._queued))]
+            seed = seed_of(self._seed, str(pool[-1].references), "steps")
+            self._queued = [pack for step in steps_of_pool(pool, self._passes, seed) for pack in step]
+        packs, self._queued = self._queued[: self._passes], self._queued[self._passes :]
+        return [sorted(map(self._by_row, pack.references), key=self.weight) for pack in packs]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {"packer": self._packer.state_dict(), "queued": list(self._queued)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._packer.load_state_dict(state["packer"])
+        self._queued = [
+            PackPlan(tuple(Reference(*each) for each in references), tuple(lengths))
+            for references, lengths in state["queued"]
+        ]
+
+    def weight(self, sample: Reference) -> int:
+        return int(self._sources[sample.source].tokens[sample.position])
+
+    def _by_row(self, sample: Reference) -> Reference:
+        return sample._replace(position=int(self._sources[sample.source].training[sample.position]))

@@ -1,0 +1,136 @@
+"""What is generated during training: the validation parquet's rows, with the references that go with them."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.cases import DEFAULT_STEPS, Case, check_blocks, plan_cases
+from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.evaluation.studio import Studio
+from fastvideo_core.files.locations import join
+from fastvideo_core.loading.dataset import Dataset, open_dataset
+from fastvideo_core.media.pixels import fit, to_bytes
+from fastvideo_core.media.probe import Window
+from fastvideo_core.models.model import Model
+from fastvideo_core.records.schemas import Row
+from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.rollout.teacher import Conditions
+from fastvideo_core.store import layout
+from fastvideo_core.training.corpus import Corpus, check_encoders
+from fastvideo_core.training.run_folder import VALIDATION
+from fastvideo_core.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    case: Case
+    conditions: Conditions
+    noise: Tensor
+
+
+def validation_settings(settings: TrainSettings, corpus: Corpus) -> ValidationSettings:
+    first = corpus.sources[0]
+    stored = first.dataset.manifest and first.dataset.manifest.request
+    return ValidationSettings.parse(
+        settings.model_dump(include={"model_path", "cache_dir", "seed", "validation_dataset_file", "num_frames"})
+        | ({"negative_prompt": stored.settings["negative_prompt"], "data_path": first.dataset.root} if stored else {})
+        | {
+            "output_dir": join(settings.output_dir, VALIDATION),
+            "height": settings.num_height,
+            "width": settings.num_width,
+            "guidance_scale": settings.validation_guidance_scale,
+            "vae_tiling": settings.vae_tiling,
+        }
+    )
+
+
+def prepare_prompts(settings: TrainSettings, corpus: Corpus, model: Model, device: torch.device) -> list[Prompt]:
+    """The text encoder is loaded only if there is no validation parquet."""
+    wanted, student = validation_settings(settings, corpus), corpus.objective.student
+    studio = Studio(wanted, model, device)
+    if parquet := _parquet(settings, corpus, model):
+        negative, *rows = parquet
+        cases = _cases_of(rows, parquet, wanted, model, student)
+        given = [
+            (row["text_embedding"], negative["text_embedding"], *_first_frame(row, case, model))
+            for row, case in zip(rows, cases, strict=True)
+        ]
+    else:
+        cases = plan_cases(wanted, model, student)
+        texts = studio.texts([wanted.negative_prompt, *(case.caption for case in cases)])
+        given = [(texts[case.caption], texts[wanted.negative_prompt], None, None) for case in cases]
+
+    prompts = []
+    for case, (text, against, picture, features) in zip(cases, given, strict=True):
+        guided = not student and wanted.guidance_scale > 1
+        conditions = studio.conditions(case, text, against if guided else None, picture, features)
+        counts = (case.steps,) if student else settings.validation_sampling_steps or (case.steps,)
+        prompts += [Prompt(replace(case, steps=steps), conditions, studio.noise(case)) for steps in counts]
+    studio.release()
+    return prompts
+
+
+def _parquet(settings: TrainSettings, corpus: Corpus, model: Model) -> Dataset | None:
+    location, first = settings.validation_preprocessed_path, corpus.sources[0].dataset
+    if (
+        not location
+        and not settings.validation_dataset_file
+        and first.manifest
+        and first.manifest.counts.validation_rows
+    ):
+        location = join(first.root, layout.VALIDATION)
+    if not location:
+        return None
+    parquet = open_dataset(location)
+    if parquet.manifest and parquet.manifest.counts.validation_rows:  # the dataset's own folder may have been given
+        parquet = open_dataset(join(parquet.root, layout.VALIDATION))
+    if not parquet.schema.name.endswith("_validation") or len(parquet) < 2:
+        raise RequestError(f"{location} holds no validation prompts. Preprocess with --validation-dataset-file.")
+    check_encoders(location, parquet, model)
+    return parquet
+
+
+def _cases_of(
+    rows: list[Row], parquet: Dataset, wanted: ValidationSettings, model: Model, student: Student | None
+) -> list[Case]:
+    """The parquet has no references, so they come from the file that it was made from, while that still agrees."""
+    if any(row["media_type"] == "video" for row in rows) and (parquet.manifest or wanted.validation_dataset_file):
+        try:
+            cases = plan_cases(
+                wanted.model_copy(update={"data_path": parquet.root} if parquet.manifest else {}), model, student
+            )
+            if [case.caption for case in cases] == [row["caption"] for row in rows]:
+                return cases
+            log.warning("The validation file no longer matches its parquet, so the videos are not scored.")
+        except RequestError as error:
+            log.warning("The validation videos are not scored: %s", error)
+
+    cases, geometry = [], model.geometry
+    height, width, frames, fps = geometry.native
+    for number, row in enumerate(rows):
+        size = wanted.height or row["height"] or height, wanted.width or row["width"] or width
+        window = Window(0, wanted.num_frames or row["num_frames"] or frames, *size, row["fps"] or fps)
+        geometry.check_frames("The length of a validation video", window.frames)
+        for side in size:
+            geometry.check_side("A side of a validation video", side)
+        steps = len(student.timesteps) if student else row["num_inference_steps"] or DEFAULT_STEPS
+        cases.append(Case(number, row["caption"], steps, window))
+        check_blocks(window, geometry, student)
+    return cases
+
+
+def _first_frame(row: Row, case: Case, model: Model) -> tuple[Tensor | None, Tensor | None]:
+    """The row's picture and its features, as far as they suit the case."""
+    if not model.geometry.takes_first_frame:
+        return None, None
+    if row.get("pil_image") is None:
+        raise RequestError("The validation parquet has no first frames. Preprocess it with --preprocess-task i2v.")
+    picture, size = to_bytes(row["pil_image"]), (case.window.height, case.window.width)
+    if picture.shape[2:] == size:
+        return picture, row["clip_feature"]
+    return None if case.first_frame else fit(picture[0], *size, from_top=False)[None], None

@@ -1,0 +1,123 @@
+"""Where a run starts, and whether that is still the run that was asked for."""
+
+import logging
+from typing import Any
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.settings import flag
+from fastvideo_core.training.checkpoints import (
+    Checkpoint,
+    Checkpoints,
+    DamagedCheckpointError,
+    load_checkpoint,
+    read_checkpoint,
+)
+from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.lora import alpha_of
+from fastvideo_core.training.optimiser import Optimiser
+from fastvideo_core.training.order import Order
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import ResultSettings, TrainSettings
+from fastvideo_core.training.sharding import uses_bf16
+
+log = logging.getLogger(__name__)
+
+_DATA, _BASE, _BATCH = "data", "base_weights", "global_batch"
+_STRUCTURE = ("expert", "lora_training", "lora_rank")  # these decide which tensors there are
+_ORDER = (_DATA, "seed", "loader", "pack_tokens", "held_out_samples", "num_latent_t")
+
+
+def beginning(settings: TrainSettings, corpus: Corpus, base_weights: str, world: World) -> Checkpoint:
+    """Describes the run before its first step."""
+    identity = settings.model_dump(mode="json", include={*ResultSettings.model_fields, "seed"}) | {
+        "mixed_precision": "bf16" if uses_bf16(settings, world.device) else "no",
+        "lora_rank": settings.lora_rank if settings.lora_training else None,
+        "lora_alpha": alpha_of(settings) if settings.lora_training else None,
+        _DATA: [[source.key, source.repeats] for source in corpus.sources],
+        _BASE: base_weights,
+        _BATCH: settings.train_batch_size * settings.gradient_accumulation_steps * world.data_size,
+    }
+    return Checkpoint(
+        step=0,
+        origin=settings.resume_from_checkpoint,
+        identity=identity,
+        datasets=[source.label + f" x {source.repeats}" * (source.repeats > 1) for source in corpus.sources],
+        data_ranks=world.data_size,
+        order_state={},
+    )
+
+
+def candidates(settings: TrainSettings, now: Checkpoint, checkpoints: Checkpoints) -> list[Checkpoint]:
+    """What the run may resume from, best first. It changes nothing."""
+    own = checkpoints.whole()
+    if not own and settings.on_change != "restart" and (damaged := checkpoints.damaged()):
+        raise WorkError(f"{damaged[-1]} is damaged, and there is no other. Restore it, or give --on-change restart.")
+    if (origin := now.origin) and not (own and own[0].origin == origin):
+        if not (given := read_checkpoint(origin)):
+            raise RequestError(f"{origin} is not a whole fvflow checkpoint. Give a folder in a run's checkpoints/.")
+        if own and own[0].location != origin and settings.on_change != "restart":
+            raise RequestError(
+                f"The run has a checkpoint of its own, at step {own[0].step}. Leave out --resume-from-checkpoint to go "
+                f"on from there, or give --on-change restart to discard it for {origin}, or another --output-dir."
+            )
+        _check(settings, given, now)
+        return [given]
+    if own and settings.on_change == "restart" and (differences := _differences(settings, own[0], now)):
+        log.warning("Starting again, since %s.", "; ".join(differences.values()))
+        return (
+            [given] if origin and (given := read_checkpoint(origin)) and not _differences(settings, given, now) else []
+        )
+    if own:
+        _check(settings, own[0], now)
+    return [each for each in own if each.identity == own[0].identity]
+
+
+def restore(found: list[Checkpoint], now: Checkpoint, optimiser: Optimiser, order: Order, world: World) -> Checkpoint:
+    """Load the first that is sound. Every rank calls this."""
+    for checkpoint in found:
+        with_average = bool(checkpoint.identity["ema_decay"])
+        tensors = optimiser.tensors(with_average=with_average)
+        try:
+            load_checkpoint(checkpoint, tensors, world)
+        except DamagedCheckpointError as error:
+            log.warning("%s, so it is passed over.", error)
+            continue
+        optimiser.restored(checkpoint.step, with_average=with_average)
+        if all(checkpoint.identity[name] == now.identity[name] for name in _ORDER):
+            order.restore(checkpoint.order_state)
+        return checkpoint
+    raise WorkError(f"{found[0].location} is damaged, and so is any before it. Restore one, or delete them.")
+
+
+def _check(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> None:
+    differences = _differences(settings, then, now)
+    can_continue = differences.keys().isdisjoint((*_STRUCTURE, "max_train_steps"))
+    if differences and not (settings.on_change == "continue" and can_continue):
+        continuation = f"--on-change continue to carry its weights on from step {then.step}, " * can_continue
+        raise RequestError(
+            f"{then.location} is from another run: {'; '.join(differences.values())}. Give {continuation}--on-change "
+            "restart to discard the run's checkpoints and results, or another --output-dir."
+        )
+    if differences:
+        log.warning("Continuing from step %d although %s.", then.step, "; ".join(differences.values()))
+    elif (before := then.identity[_BATCH]) != (after := now.identity[_BATCH]):
+        log.warning("With this many ranks, the global batch changes from %d to %d.", before, after)
+
+
+def _differences(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> dict[str, str]:
+    def shown(value: Any) -> str:
+        return "unset" if value in (None, []) else str(value)
+
+    special = {
+        _DATA: f"the dataset was {', '.join(then.datasets)} and is {', '.join(now.datasets)} with other content",
+        _BASE: "the base model's weights have changed",
+        _BATCH: f"the global batch was {then.identity[_BATCH]} and is {now.identity[_BATCH]}",
+    }
+    differences = {
+        name: special.get(name) or f"{flag(name)} was {shown(before)} and is {shown(after)}"
+        for name, after in now.identity.items()
+        if (before := then.identity.get(name, after)) != after and (name != _BATCH or then.data_ranks == now.data_ranks)
+    }
+    if then.step > settings.max_train_steps:
+        differences["max_train_steps"] = f"it has had {then.step} steps, more than --max-train-steps"
+    return differences

@@ -1,0 +1,57 @@
+import json
+import shutil
+
+import pytest
+
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder, write_sample
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Datasets that no test may change."""
+    root = tmp_path_factory.mktemp("data")
+    clips = sidecar_folder(root / "in", 3)
+    rows = [{"caption": f"clip number {number}", "video_path": f"in/{number}.mp4"} for number in range(3)]
+    (root / "validation.json").write_text(json.dumps(rows))
+    build(clips, root / "t2v", validation_dataset_file=root / "validation.json")
+    build(clips, root / "normalised", normalize_latents=True)
+    build(
+        clips,
+        root / "i2v",
+        preprocess_task="i2v",
+        model_path="tiny-i2v",
+        validation_dataset_file=root / "validation.json",
+    )
+
+    sidecar_folder(root / "one-in", 1)
+    build(root / "one-in", root / "one")
+
+    mixed = sidecar_folder(root / "mixed-in", 2, height=48, width=48)
+    write_sample(mixed, "short.mp4", "short", count=5, height=48, width=48)
+    write_sample(mixed, "single.mp4", "one frame", count=1, height=48, width=48)
+    build(mixed, root / "mixed", frame_buckets="1,5", max_height=48, max_width=48)  # of 27, 18 and 9 tokens
+
+    (root / "prompts.txt").write_text("a red disc moves left over stripes\na blue disc moves up over checks\n")
+    build(
+        root / "prompts.txt",
+        root / "ode",
+        preprocess_task="ode_trajectory",
+        num_frames=21,
+        num_inference_steps=8,
+        guidance_scale=1,
+    )
+    return root
+
+
+@pytest.fixture(scope="session")
+def two_experts(tmp_path_factory):
+    """The tiny model in Wan2.2's layout."""
+    root = tmp_path_factory.mktemp("experts")
+    model = reference.altered(reference.T2V, root / "model", "transformer")
+    shutil.copytree(reference.T2V / "transformer", model / "transformer_2")
+    index = json.loads((model / "model_index.json").read_text())
+    index |= {"transformer_2": index["transformer"], "boundary_ratio": 0.875}
+    (model / "model_index.json").write_text(json.dumps(index))
+    return model

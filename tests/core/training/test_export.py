@@ -1,0 +1,106 @@
+import shutil
+
+import pytest
+import torch
+from diffusers import WanImageToVideoPipeline, WanPipeline, WanTransformer3DModel
+from safetensors.torch import load_file
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import Video
+from fastvideo_core.models.model import open_model
+from fastvideo_core.training import export, sharding
+from fastvideo_core.training.checkpoints import load_checkpoint, read_checkpoint
+from fastvideo_core.training.optimiser import Optimiser
+from tests.support import reference
+from tests.support.training import CPU, settings_for, trained, weights
+
+TASKS = pytest.mark.parametrize(
+    ("task", "model", "pipeline"),
+    [("t2v", reference.T2V, WanPipeline), ("i2v", reference.I2V, WanImageToVideoPipeline)],
+    ids=["t2v", "i2v"],
+)
+
+
+@TASKS
+def test_the_export_loads_in_diffusers_and_links_to_the_frozen_weights(data, tmp_path, task, model, pipeline):
+    model = shutil.copytree(model, tmp_path / "model")
+    trained(data / task, tmp_path / "run", model_path=model, mixed_precision="bf16")
+    weight = pipeline.from_pretrained(tmp_path / "run/export").transformer.proj_out.weight
+    assert 0 < (weight - weights(model)["proj_out.weight"]).abs().max() < 4e-3
+    scheduler, encoder = "scheduler/scheduler_config.json", "text_encoder/model.safetensors"
+    assert (tmp_path / "run/export" / scheduler).read_bytes() == (model / scheduler).read_bytes()
+    assert (tmp_path / "run/export" / encoder).samefile(model / encoder)
+    trained(data / task, tmp_path / "run", model_path=model, mixed_precision="bf16", export_copies=True)
+    assert not (tmp_path / "run/export" / encoder).samefile(model / encoder)
+
+
+def test_a_large_export_is_split_into_files_that_diffusers_and_the_trainer_load(data, tmp_path, monkeypatch):
+    trained(data / "t2v", tmp_path / "whole")
+    monkeypatch.setattr(export, "_FILE_BYTES", 500_000)
+    trained(data / "t2v", tmp_path / "split", max_train_steps=4, weight_only_checkpointing_steps=3)
+    assert len(list((tmp_path / "split/export-3/transformer").glob("*.safetensors"))) > 2
+    loaded = WanTransformer3DModel.from_pretrained(tmp_path / "split/export-3/transformer")
+    torch.testing.assert_close(loaded.state_dict(), weights(tmp_path / "whole/export"), atol=0, rtol=0)
+    first, second = (
+        trained(data / "t2v", tmp_path / f"{at}", model_path=tmp_path / base)[0]
+        for at, base in enumerate(("split/export-3", "whole/export"))
+    )
+    assert first["train_loss"] == second["train_loss"]
+
+
+@TASKS
+@torch.no_grad()
+def test_a_lora_whose_alpha_is_not_its_rank_gives_the_trainers_output_from_every_file(
+    data, tmp_path, task, model, pipeline
+):
+    options = {"model_path": model, "lora_rank": 4, "lora_alpha": 12, "learning_rate": 1e-2}
+    with torch.enable_grad():
+        trained(data / task, tmp_path, **options)
+    settings = settings_for(data / task, tmp_path, **options)
+    denoiser = sharding.load(settings, open_model(str(model), Cache()), "transformer", CPU)
+    tensors = Optimiser(sharding.named_weights(denoiser), settings).tensors()
+    load_checkpoint(read_checkpoint(f"{tmp_path}/checkpoints/checkpoint-3"), tensors, CPU)
+    random = torch.Generator().manual_seed(0)
+    latents, text = (
+        torch.randn(1, 36 if task == "i2v" else 16, 3, 4, 4, generator=random),
+        torch.randn(1, 512, 32, generator=random),
+    )
+    image, timestep = torch.randn(1, 17, 32, generator=random) if task == "i2v" else None, torch.tensor([700.0])
+    (expected,) = denoiser([Video(latents[0], timestep, text[0], None if image is None else image[0])])
+
+    def output(loaded):
+        return loaded.transformer(latents, timestep, text, image).sample[0]
+
+    assert (output(pipeline.from_pretrained(model)) - expected).abs().max() > 0.1
+    reference.assert_close(output(pipeline.from_pretrained(tmp_path / "export")), expected)
+    layers = 3 * (12 if task == "i2v" else 10)
+    for name, keys in (("pytorch_lora_weights.safetensors", 2), ("comfyui_lora.safetensors", 3)):
+        loaded = pipeline.from_pretrained(model)
+        loaded.load_lora_weights(tmp_path / "export", weight_name=name)
+        reference.assert_close(output(loaded), expected)
+        ups = [weight for key, weight in loaded.transformer.named_parameters() if "lora_B" in key]
+        assert sum(bool(weight.any()) for weight in ups) == layers == len(load_file(tmp_path / "export" / name)) / keys
+    comfyui = load_file(tmp_path / "export/comfyui_lora.safetensors")
+    assert comfyui["diffusion_model.blocks.2.self_attn.o.alpha"] == 12
+    assert comfyui["diffusion_model.blocks.0.ffn.0.lora_up.weight"].shape == (256, 4)
+
+
+def test_only_trainable_weights_have_fp32_masters(data):
+    settings = settings_for(data / "t2v", "unused", lora_rank=2, mixed_precision="bf16")
+    blocks = sharding.load(settings, open_model("tiny", Cache()), "transformer", CPU).blocks
+    kinds = {("lora_" in name, weight.requires_grad, weight.dtype) for name, weight in blocks.named_parameters()}
+    assert kinds == {(True, True, torch.float32), (False, False, torch.bfloat16)}
+
+
+@pytest.mark.parametrize(
+    ("expert", "changed", "kept"), [("high", "transformer", "transformer_2"), ("low", "transformer_2", "transformer")]
+)
+def test_one_expert_is_trained_and_the_export_keeps_the_other(data, two_experts, tmp_path, expert, changed, kept):
+    with pytest.raises(RequestError, match="--expert high or --expert low"):
+        trained(data / "t2v", tmp_path, model_path=two_experts)
+    trained(data / "t2v", tmp_path, model_path=two_experts, expert=expert)
+    loaded = WanPipeline.from_pretrained(tmp_path / "export")
+    torch.testing.assert_close(getattr(loaded, kept).state_dict(), weights(two_experts, kept), atol=0, rtol=0)
+    change = getattr(loaded, changed).proj_out.weight - weights(two_experts, changed)["proj_out.weight"]
+    assert 0 < change.abs().max() < 4e-3

@@ -1,0 +1,139 @@
+"""Validation during training, and whether training teaches anything."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from fastvideo_core.evaluation.cases import plan_cases
+from fastvideo_core.evaluation.gate import judge
+from fastvideo_core.evaluation.generator import Generator
+from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.models.model import open_model
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.media import write_video
+from tests.support.training import assert_identical, trained
+
+
+def validated(model, output, **options):
+    """What `fvflow validate` finds, which samples with diffusers' own pipeline."""
+    settings = ValidationSettings.parse({"model_path": model, "output_dir": output} | options)
+    model = open_model(settings.model_path, settings.cache)
+    cases = plan_cases(settings, model)
+    return judge(list(map(Generator(settings, model, cases).run, cases)), settings.min_ssim)
+
+
+def scores(run, step):
+    return json.loads((run / f"validation/step_{step}.json").read_text())
+
+
+def by_frame(videos):
+    return [value for video in videos for value in video["ssim_by_frame"]]
+
+
+@pytest.mark.parametrize("kind", ["t2v", "i2v", "low expert"])
+def test_validation_in_training_shows_the_exported_model_and_leaves_the_training_alone(
+    data, two_experts, tmp_path, kind
+):
+    options = {
+        "t2v": {},
+        "i2v": {"model_path": "tiny-i2v"},
+        "low expert": {"model_path": two_experts, "expert": "low"},
+    }[kind]
+    dataset, options = data / ("i2v" if kind == "i2v" else "t2v"), options | {"ema_decay": 0.5}
+    trained(dataset, tmp_path / "plain", **options)
+    state = torch.get_rng_state()
+    trained(
+        dataset,
+        tmp_path / "run",
+        validation_steps=2,
+        validation_sampling_steps="1,4",
+        validation_guidance_scale=2,
+        **options,
+    )
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_identical(tmp_path / "plain", tmp_path / "run")
+    assert {path.name for path in (tmp_path / "run/validation").glob("*_video_?.mp4")} == {
+        f"validation_step_{step}_inference_steps_{steps}_video_{video}.mp4"
+        for step in (0, 2, 3)
+        for steps in (1, 4)
+        for video in range(3)
+    }
+    expected = validated(tmp_path / "run/export", tmp_path / "videos", num_inference_steps=4, guidance_scale=2)
+    ours = [video for video in scores(tmp_path / "run", 3)["videos"] if video["inference_steps"] == 4]
+    assert by_frame(ours) == pytest.approx(by_frame(expected["videos"]), abs=2e-3)
+
+
+def test_the_validation_parquet_serves_alone_and_without_a_text_encoder(data, tmp_path, monkeypatch):
+    parquet = shutil.copytree(data / "i2v/validation_parquet_dataset", tmp_path / "prompts")
+    for encoder in ("TextEncoder", "ImageEncoder"):
+        monkeypatch.delattr(f"fastvideo_core.evaluation.studio.{encoder}")
+    trained(
+        data / "i2v",
+        tmp_path / "run",
+        model_path="tiny-i2v",
+        validation_preprocessed_path=parquet,
+        validation_sampling_steps="2",
+        max_train_steps=1,
+    )
+    found = scores(tmp_path / "run", 1)
+    assert found["ssim_mean"] is None
+    assert [reference.frames(video["video"], 99).shape for video in found["videos"]] == [(9, 3, 32, 32)] * 3
+
+
+def test_a_validation_file_is_encoded_when_there_is_no_parquet_and_tiles_decode_it(data, tmp_path):
+    (tmp_path / "prompts.json").write_text('[{"caption": "a red disc"}]')
+    size = {"num_height": 272, "num_width": 32, "num_frames": 1, "validation_sampling_steps": "1", "max_train_steps": 1}
+    for tiled in (False, True):
+        trained(
+            data / "one",
+            tmp_path / f"{tiled}",
+            validation_dataset_file=tmp_path / "prompts.json",
+            vae_tiling=tiled,
+            **size,
+        )
+    whole, tiled = (reference.frames(scores(tmp_path / name, 0)["videos"][0]["video"], 9) for name in ("False", "True"))
+    assert tiled.shape == (1, 3, 272, 32)
+    assert 0 < (whole.float() - tiled).abs().mean() < 8
+
+
+@pytest.mark.parametrize(("task", "model"), [("t2v", "tiny"), ("i2v", "tiny-i2v")])
+def test_overfitting_one_clip_passes_the_gate_that_the_untrained_model_fails(tmp_path, task, model):
+    scene = DEMO_SCENES[0]
+    write_video(tmp_path / "in/a.mp4", scene.render(9, 64)).with_suffix(".txt").write_text(scene.caption)
+    build(tmp_path / "in", tmp_path / "data", preprocess_task=task, model_path=model, max_height=64, max_width=64)
+    schedule = {"max_train_steps": 300, "learning_rate": 6e-3, "lr_scheduler": "linear", "lr_warmup_steps": 10}
+    trained(tmp_path / "data", tmp_path / "run", model_path=model, flow_shift=8, cfg=0, train_batch_size=2, **schedule)
+    gate = {"data_path": tmp_path / "data", "num_inference_steps": 10, "guidance_scale": 1, "min_ssim": 0.6}
+    before, after = (validated(each, tmp_path / "videos", **gate) for each in (model, tmp_path / "run/export"))
+    print(task, before["ssim_mean"], after["ssim_mean"])
+    assert (before["passed"], after["passed"]) == (False, True)
+    assert len(after["videos"][0]["ssim_by_frame"]) == (8 if task == "i2v" else 9)
+
+
+def test_ode_initialisation_brings_the_four_step_result_closer_to_the_teachers(data, tmp_path):
+    schedule = {"max_train_steps": 150, "learning_rate": 3e-3, "lr_scheduler": "linear", "train_batch_size": 2}
+    trained(data / "ode", tmp_path / "run", objective="ode_init", validation_steps=1000, **schedule)
+    before, after = (scores(tmp_path / "run", step)["videos"] for step in (0, 150))
+    print([(each["latent_error"], each["ssim_mean"]) for each in (*before, *after)])
+    assert [each["inference_steps"] for each in after] == [4, 4]
+    assert max(each["latent_error"] for each in after) < 0.7 * min(each["latent_error"] for each in before)
+    exported = validated(tmp_path / "run/export", tmp_path / "videos")["videos"]
+    assert by_frame(exported) == pytest.approx(by_frame(after), abs=2e-3)
+
+
+def test_an_i2v_student_learns_from_the_trajectories_of_clips(data, tmp_path):
+    build(
+        data / "one-in",
+        tmp_path / "data",
+        preprocess_task="ode_trajectory",
+        model_path="tiny-i2v",
+        num_inference_steps=4,
+    )
+    options = {"objective": "ode_init", "block_frames": 1, "max_train_steps": 40, "log_validation": True}
+    trained(tmp_path / "data", tmp_path / "run", model_path="tiny-i2v", **options)
+    before, after = (scores(tmp_path / "run", step)["videos"][0]["latent_error"] for step in (0, 40))
+    assert after < 0.8 * before

@@ -1,0 +1,115 @@
+"""Every layout of ranks, under a real torchrun, against one process."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import reference
+from tests.support.training import (
+    assert_identical,
+    assert_same_update,
+    column,
+    metrics,
+    on_ranks,
+    settings_for,
+    trained,
+)
+
+WATCHED = {"validation_steps": 2, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}
+# The dataset; what decides the result; how two ranks share a step; how one process takes the same step.
+ON_TWO = {
+    "fsdp": ("mixed", {}, {"train_batch_size": 2}, {"train_batch_size": 4}),
+    "sequence": (
+        "mixed",
+        {},
+        {"train_batch_size": 3, "sp_size": 2, "gradient_checkpointing": True},
+        {"train_batch_size": 3},
+    ),
+    "replicated": ("mixed", {}, {"hsdp_replicate_dim": 2, "hsdp_shard_dim": 1}, {"train_batch_size": 2}),
+    "one clip": ("one", {}, {}, {"train_batch_size": 2}),
+    "streaming": ("mixed", {"loader": "streaming"}, {}, {"train_batch_size": 2}),
+    "packed": ("mixed", {"pack_tokens": 50}, {}, {"gradient_accumulation_steps": 2}),
+    "lora": ("mixed", {"lora_rank": 3}, {"gradient_checkpointing": True}, {"train_batch_size": 2}),
+    "lora bf16": (
+        "mixed",
+        {"lora_rank": 3, "mixed_precision": "bf16"},
+        {"gradient_checkpointing": True},
+        {"train_batch_size": 2},
+    ),
+    "bf16": ("mixed", {"mixed_precision": "bf16"}, {}, {"train_batch_size": 2}),
+    "i2v watched": ("i2v", {"model_path": "tiny-i2v"} | WATCHED, {}, {"train_batch_size": 2}),
+    "causal sequence": ("ode", {"objective": "ode_init"} | WATCHED, {"sp_size": 2}, {}),
+}
+ON_FOUR = {
+    "hsdp": ("mixed", {}, {"hsdp_replicate_dim": 2, "hsdp_shard_dim": 2}, {"train_batch_size": 4}),
+    "hsdp packed sequence": (
+        "mixed",
+        {"pack_tokens": 50},
+        {"hsdp_replicate_dim": 2, "sp_size": 2},
+        {"gradient_accumulation_steps": 2},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(data, two_experts, tmp_path_factory, s3_relay):
+    root = tmp_path_factory.mktemp("ranks")
+
+    def laid_out(layouts):
+        return [
+            settings_for(data / dataset, root / name, **result, **ranks)
+            for name, (dataset, result, ranks, _) in layouts.items()
+        ]
+
+    trained(data / "mixed", root / "from one", train_batch_size=4, max_train_steps=1)
+    resumed = [
+        settings_for(data / "mixed", "s3://tests/resumed", train_batch_size=2, max_train_steps=steps)
+        for steps in (1, 3)
+    ]
+    experts = settings_for(data / "t2v", root / "experts", model_path=two_experts, expert="high", **WATCHED)
+    on_ranks(
+        2,
+        *laid_out(ON_TWO),
+        *resumed,
+        experts,
+        settings_for(data / "mixed", root / "from one", train_batch_size=2, max_train_steps=2),
+    )
+    on_ranks(4, *laid_out(ON_FOUR), settings_for(data / "mixed", root / "from one", hsdp_replicate_dim=2))
+    return root
+
+
+def ssim_by_frame(run):
+    videos = json.loads((run / "validation/step_3.json").read_text())["videos"]
+    return [value for video in videos for value in video["ssim_by_frame"]]
+
+
+@pytest.mark.parametrize("name", ON_TWO | ON_FOUR)
+def test_ranks_reach_the_weights_of_one_process(data, runs, tmp_path, name):
+    dataset, result, _, alone = (ON_TWO | ON_FOUR)[name]
+    lines = trained(data / dataset, tmp_path, **result, **alone)
+    assert_same_update(
+        runs / name, tmp_path, reference.I2V if dataset == "i2v" else reference.T2V, 0.03 if "bf16" in name else 1e-3
+    )
+    if "validation_steps" in result:
+        assert metrics(runs / name)[-1]["held_out_loss"] == pytest.approx(lines[-1]["held_out_loss"], rel=1e-3)
+        assert ssim_by_frame(runs / name) == pytest.approx(ssim_by_frame(tmp_path), abs=2e-3)
+
+
+def test_sharded_ranks_validate_with_both_experts(data, two_experts, runs, tmp_path):
+    trained(data / "t2v", tmp_path, model_path=two_experts, expert="high", train_batch_size=2, **WATCHED)
+    assert ssim_by_frame(runs / "experts") == pytest.approx(ssim_by_frame(tmp_path), abs=2e-3)
+
+
+def test_two_ranks_resume_from_s3_bit_for_bit(runs):
+    assert_identical(runs / "fsdp", "s3://tests/resumed")
+
+
+def test_a_run_goes_on_from_one_rank_to_two_and_four(runs):
+    assert_same_update(runs / "from one", runs / "fsdp", reference.T2V)
+
+
+def test_the_same_flags_on_fewer_ranks_resume_with_a_notice_of_the_new_global_batch(data, runs, tmp_path, caplog):
+    run = shutil.copytree(runs / "fsdp", tmp_path / "run")
+    assert column(trained(data / "mixed", run, train_batch_size=2, max_train_steps=4), "step") == [1, 2, 3, 4]
+    assert "the global batch changes from 4 to 2" in caplog.text

@@ -1,0 +1,190 @@
+import json
+import os
+import pickle
+import shutil
+
+import pytest
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.training.run_folder import RunFolder
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.training import assert_identical, column, trained, weights
+
+RICH = {"train_batch_size": 3, "ema_decay": 0.5, "lr_warmup_steps": 4, "cfg": 0.5}
+
+
+def summary(run):
+    return RunFolder(str(run)).read_json("summary.json")
+
+
+def checkpoints(run):
+    return Objects(str(run)).children("checkpoints")
+
+
+def test_a_longer_run_goes_on_from_the_shorter_bit_for_bit_and_prunes(data, tmp_path, output):
+    trained(data / "mixed", tmp_path / "straight", max_train_steps=6, **RICH)
+    trained(data / "mixed", output, max_train_steps=3, **RICH)
+    trained(data / "mixed", output, max_train_steps=6, checkpointing_steps=1, **RICH)
+    assert_identical(tmp_path / "straight", output)
+    assert (summary(output)["resumed_from"], checkpoints(output)) == (3, ["checkpoint-5", "checkpoint-6"])
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        ("mixed", {"pack_tokens": 40, "gradient_accumulation_steps": 2}),
+        ("mixed", {"lora_rank": 2, "mixed_precision": "bf16", "loader": "streaming", "train_batch_size": 3}),
+        ("ode", {"objective": "ode_init"}),
+    ],
+    ids=["packed", "lora", "ode"],
+)
+def test_every_kind_of_run_resumes_bit_for_bit(data, tmp_path, dataset, options):
+    trained(data / dataset, tmp_path / "straight", max_train_steps=5, **options)
+    for steps in (2, 5):
+        trained(data / dataset, tmp_path / "resumed", max_train_steps=steps, **options)
+    assert_identical(tmp_path / "straight", tmp_path / "resumed")
+
+
+def test_a_finished_run_is_left_as_it_is(data, tmp_path):
+    before = trained(data / "t2v", tmp_path), (tmp_path / "export").stat().st_ino
+    moved = shutil.copytree(reference.T2V, tmp_path / "moved")
+    assert (trained(data / "t2v", tmp_path), (tmp_path / "export").stat().st_ino) == before
+    assert trained(shutil.copytree(data / "t2v", tmp_path / "data"), tmp_path, model_path=moved) == before[0]
+
+
+def flip_a_bit(folder):
+    (path,) = folder.glob("*.distcp")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def plant_code(folder):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (str(folder.parent.parent / "ran"),)
+
+    index = folder / ".metadata"
+    index.write_bytes(pickle.dumps(Planted()).ljust(index.stat().st_size))
+
+
+DAMAGE = {
+    "unfinished": lambda folder: (folder / "checkpoint.json").unlink(),
+    "cut short": lambda folder: os.truncate(next(folder.glob("*.distcp")), 100),
+    "one bit": flip_a_bit,
+    "foreign pickle": plant_code,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_checkpoint_that_is_not_whole_is_passed_over(data, tmp_path, damage):
+    trained(data / "t2v", tmp_path / "straight", max_train_steps=4)
+    trained(data / "t2v", tmp_path / "run", checkpointing_steps=1)
+    DAMAGE[damage](tmp_path / "run/checkpoints/checkpoint-3")
+    trained(data / "t2v", tmp_path / "run", max_train_steps=4)
+    assert_identical(tmp_path / "straight", tmp_path / "run")
+    assert summary(tmp_path / "run")["resumed_from"] == 2
+    assert not (tmp_path / "run/ran").exists()
+
+
+@pytest.mark.parametrize("damage", ["cut short", "one bit"])
+def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(data, tmp_path, damage):
+    trained(data / "t2v", tmp_path)
+    DAMAGE[damage](tmp_path / "checkpoints/checkpoint-3")
+    with pytest.raises(WorkError, match="checkpoint-3 is damaged"):
+        trained(data / "t2v", tmp_path, max_train_steps=4)
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused(data, tmp_path):
+    trained(data / "t2v", tmp_path)
+    (tmp_path / "checkpoints/checkpoint-3/checkpoint.json").write_text('{"format_version": 99}')
+    with pytest.raises(RequestError, match="format version 99"):
+        trained(data / "t2v", tmp_path)
+
+
+def test_a_change_stops_the_run_and_is_named(data, tmp_path):
+    clips = shutil.copytree(data / "in", tmp_path / "in")
+    build(clips, tmp_path / "data")
+    before = trained(tmp_path / "data", tmp_path / "run")
+    changes = {
+        "--learning-rate was 0.001 and is 0.002. Give --on-change continue": {"learning_rate": 2e-3},
+        "global batch was 1 and is 2": {"train_batch_size": 2},
+        "base model's weights": {"model_path": reference.altered(reference.T2V, tmp_path / "model", "transformer")},
+        "--lora-training was False and is True.*Give --on-change restart": {"lora_rank": 2, "on_change": "continue"},
+        "3 steps, more than --max-train-steps": {"max_train_steps": 2},
+    }
+    for message, change in changes.items():
+        with pytest.raises(RequestError, match=message):
+            trained(tmp_path / "data", tmp_path / "run", **change)
+    assert trained(tmp_path / "data", tmp_path / "run", gradient_checkpointing=True) == before
+    (clips / "0.txt").write_text("a corrected caption")
+    build(clips, tmp_path / "data")
+    with pytest.raises(RequestError, match=r"dataset was .*version 2.* and is .*version 4"):
+        trained(tmp_path / "data", tmp_path / "run")
+
+
+def test_a_restart_equals_a_fresh_run_and_happens_only_once(data, tmp_path):
+    trained(data / "t2v", tmp_path / "run", max_train_steps=4, weight_only_checkpointing_steps=4)
+    trained(data / "mixed", tmp_path / "fresh", max_train_steps=3)
+    for steps in (2, 3):
+        trained(data / "mixed", tmp_path / "run", max_train_steps=steps, on_change="restart")
+    assert_identical(tmp_path / "fresh", tmp_path / "run")
+    assert (summary(tmp_path / "run")["resumed_from"], checkpoints(tmp_path / "run")) == (
+        2,
+        ["checkpoint-2", "checkpoint-3"],
+    )
+    assert not (tmp_path / "run/export-4").exists()
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 0.5), (0.5, 0)])
+def test_a_continuation_keeps_the_weights_and_the_history(data, tmp_path, before, after):
+    trained(data / "t2v", tmp_path / "plain")
+    first = trained(data / "t2v", tmp_path / "run", ema_decay=before)
+    lines = trained(
+        data / "one", tmp_path / "run", max_train_steps=5, learning_rate=0, ema_decay=after, on_change="continue"
+    )
+    assert (lines[:3], column(lines, "step")) == (first, [1, 2, 3, 4, 5])
+    ours, plain = weights(tmp_path / "run/export"), weights(tmp_path / "plain/export")
+    assert all(ours[name].equal(plain[name]) for name in plain)
+
+
+def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tmp_path):
+    trained(data / "t2v", tmp_path / "first", max_train_steps=4, checkpointing_steps=2)
+    origin = tmp_path / "first/checkpoints/checkpoint-2"
+    for steps, resumed_from in ((3, 2), (4, 3)):
+        trained(data / "t2v", tmp_path / "second", max_train_steps=steps, resume_from_checkpoint=origin)
+        assert summary(tmp_path / "second")["resumed_from"] == resumed_from
+    first, second = weights(tmp_path / "first/export"), weights(tmp_path / "second/export")
+    assert all(first[name].equal(second[name]) for name in first)
+    with pytest.raises(RequestError, match="checkpoint of its own, at step 4"):
+        trained(data / "t2v", tmp_path / "first", max_train_steps=4, resume_from_checkpoint=origin)
+    with pytest.raises(RequestError, match="not a whole fvflow checkpoint"):
+        trained(data / "t2v", tmp_path / "third", resume_from_checkpoint=tmp_path / "first")
+
+
+def test_a_second_run_in_the_same_folder_is_refused(data, tmp_path):
+    with RunFolder(str(tmp_path)).held(), pytest.raises(RequestError, match="Another run"):
+        trained(data / "t2v", tmp_path)
+
+
+def test_wandb_stays_offline_and_has_one_run_with_metrics_and_videos_across_resumes(data, tmp_path, monkeypatch):
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    for steps in (1, 2):
+        trained(
+            data / "t2v",
+            tmp_path,
+            max_train_steps=steps,
+            wandb_mode=None,
+            log_validation=True,
+            validation_sampling_steps="2",
+        )
+    logs = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {path.name for path in logs} == {f"run-{(tmp_path / 'wandb_id.txt').read_text()}.wandb"}
+    logged = b"".join(path.read_bytes() for path in logs)
+    for name in (b"train_loss", b"learning_rate", b"grad_norm", b"avg_step_time", b"validation_videos_2_steps"):
+        assert name in logged
+    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/videos/*.mp4"))) == 9
+    assert json.loads((tmp_path / "summary.json").read_text())["resumed_from"] == 1

@@ -1,0 +1,101 @@
+"""Training in this process, and under a real torchrun."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import torch
+from safetensors.torch import load
+
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.run import train
+from fastvideo_core.training.settings import TrainSettings
+
+CPU = World(0, 1, torch.device("cpu"))
+QUICK = {"model_path": "tiny", "max_train_steps": 3, "learning_rate": 1e-3, "wandb_mode": "disabled"}
+OWN_NETWORK = [
+    "unshare",
+    "--net",
+    "--map-root-user",
+    "sh",
+    "-c",
+    '{ ip link set lo up || ifconfig lo up; } && exec "$@"',
+    "sh",
+]
+"""A prefix for commands that use torch's TCP store, which listens on every interface and sends DNS queries."""
+
+_SEVERAL_RUNS = """
+import json, sys
+from fastvideo_core.training.parallel import World, joined_world
+from fastvideo_core.training.run import train
+from fastvideo_core.training.settings import TrainSettings
+runs = [TrainSettings.parse(each) for each in json.loads(sys.argv[1])]
+with joined_world(runs[0]) as world:
+    for settings in runs:
+        train(settings, World.arranged(settings, world.device))
+"""
+
+
+def settings_for(data, output, **options):
+    return TrainSettings.parse(QUICK | {"data_path": data, "output_dir": output} | options)
+
+
+def trained(data, output, **options):
+    """The lines of metrics.jsonl."""
+    train(settings_for(data, output, **options), CPU)
+    return metrics(output)
+
+
+def on_ranks(ranks, *runs):
+    """Several runs in one torchrun, since starting it takes far longer than they do."""
+    given = json.dumps([run.model_dump(mode="json") for run in runs])
+    with tempfile.TemporaryDirectory() as meeting:
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+        command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={meeting}/agent"]
+        environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "FVFLOW_INIT_METHOD": f"file://{meeting}/ranks"}
+        result = subprocess.run(
+            [*command, "--no-python", sys.executable, "-c", _SEVERAL_RUNS, given],
+            env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"},
+            capture_output=True,
+            text=True,
+        )
+    assert result.returncode == 0, result.stderr
+
+
+def needs_own_network():
+    if subprocess.run(["sh", "-c", '"$@"', "sh", *OWN_NETWORK, "true"], capture_output=True).returncode:
+        pytest.skip("a network namespace cannot be made here")
+
+
+def metrics(output):
+    return [json.loads(line) for line in Objects(str(output)).read("metrics.jsonl").splitlines()]
+
+
+def column(lines, name):
+    return [line[name] for line in lines]
+
+
+def weights(folder, component="transformer"):
+    return load(Objects(str(folder)).read(f"{component}/diffusion_pytorch_model.safetensors"))
+
+
+def assert_identical(first, second):
+    """Two runs, bit for bit."""
+    for name in ("step", "train_loss", "grad_norm", "learning_rate"):
+        assert column(metrics(first), name) == column(metrics(second), name)
+    torch.testing.assert_close(weights(f"{first}/export"), weights(f"{second}/export"), atol=0, rtol=0)
+
+
+def assert_same_update(first, second, base, tolerance=1e-3):
+    """Two runs, within float rounding. Adam hides a wrong scale of the gradients, so their norms are compared too."""
+    for name in ("train_loss", "grad_norm"):
+        assert column(metrics(first), name) == pytest.approx(column(metrics(second), name), rel=tolerance)
+    one, other, start = (
+        torch.cat([each[name].flatten().float() for name in sorted(each)])
+        for each in (weights(f"{first}/export"), weights(f"{second}/export"), weights(base))
+    )
+    assert (one - other).norm() < tolerance * 10 * (one - start).norm()
