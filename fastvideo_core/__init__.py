@@ -10,16 +10,39 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastvideo_core.loading.collate import collate
     from fastvideo_core.loading.dataset import open_dataset
+    from fastvideo_core.packing.dataset import PackedDataset
+    from fastvideo_core.packing.segments import Lazy, Sample, Text, TextTemplate, VaeVideo, VitVideo
     from fastvideo_core.records.parquet import write_rows
     from fastvideo_core.records.rows import build_row
     from fastvideo_core.records.schemas import SCHEMAS
     from fastvideo_core.rollout.schedule import student_states
 
 __version__ = "0.1.0"
-__all__ = ["SCHEMAS", "build_row", "collate", "open_dataset", "student_states", "write_rows"]
+__all__ = [
+    "SCHEMAS",
+    "Lazy",
+    "PackedDataset",
+    "Sample",
+    "Text",
+    "TextTemplate",
+    "VaeVideo",
+    "VitVideo",
+    "build_row",
+    "collate",
+    "open_dataset",
+    "student_states",
+    "write_rows",
+]
 
 _MODULES = {
     "SCHEMAS": "records.schemas",
+    "Lazy": "packing.segments",
+    "PackedDataset": "packing.dataset",
+    "Sample": "packing.segments",
+    "Text": "packing.segments",
+    "TextTemplate": "packing.segments",
+    "VaeVideo": "packing.segments",
+    "VitVideo": "packing.segments",
     "build_row": "records.rows",
     "collate": "loading.collate",
     "open_dataset": "loading.dataset",

@@ -51,7 +51,7 @@ class Packer(Iterator[PackPlan]):
     def __next__(self) -> PackPlan:
         pack = self._opening()
         for sample in pack:
-            self._window.remove(sample)
+            self._take(sample)
         budget = self._budget
         room, loss_room = self._room(pack)
         spare = budget.max_tokens - (budget.target_tokens or budget.max_tokens)
@@ -59,12 +59,9 @@ class Packer(Iterator[PackPlan]):
             self._refill()
             if (longest := self._window.longest_within(room, loss_room)) is None:
                 break
-            self._window.remove(longest)
+            self._take(longest)
             pack.append(longest)
             room, loss_room = room - longest.tokens, loss_room - longest.loss_tokens
-        for sample in pack:
-            self._passed_over.pop(sample.reference, None)
-            self._refused_in_a_row[sample.reference.source] = 0
         return PackPlan(tuple([each.reference for each in pack]), tuple([each.tokens for each in pack]))
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,6 +97,7 @@ class Packer(Iterator[PackPlan]):
                 oldest.reference,
                 f"has {oldest.tokens} tokens, and found no room beside the samples that every pack must have. "
                 "Raise max_tokens or max_loss_tokens, or require fewer groups",
+                others_may_fit=False,
             )
 
     def _opening_with_required(self) -> list[Waiting] | None:
@@ -118,15 +116,20 @@ class Packer(Iterator[PackPlan]):
 
     def _with_required(self, opener: Waiting, shortest_first: Sequence[Waiting]) -> list[Waiting] | None:
         pack = [opener]
-        for sources in self._required:
-            if any(each.reference.source in sources for each in pack):
-                continue
+        while unmet := [each for each in self._required if not any(one.reference.source in each for one in pack)]:
             room, loss_room = self._room(pack)
-            fitting = (each for each in shortest_first if each.tokens <= room and each.loss_tokens <= loss_room)
-            if (companion := next((each for each in fitting if each.reference.source in sources), None)) is None:
+            # The last to join is the longest that fits, which saves the short ones for openers that need them.
+            candidates = reversed(shortest_first) if len(unmet) == 1 else shortest_first
+            fitting = (each for each in candidates if each.tokens <= room and each.loss_tokens <= loss_room)
+            if (companion := next((each for each in fitting if each.reference.source in unmet[0]), None)) is None:
                 return None
             pack.append(companion)
         return pack
+
+    def _take(self, sample: Waiting) -> None:
+        self._window.remove(sample)
+        self._passed_over.pop(sample.reference, None)
+        self._refused_in_a_row[sample.reference.source] = 0
 
     def _room(self, pack: Sequence[Waiting]) -> tuple[int, int]:
         tokens, loss_tokens = sum(each.tokens for each in pack), sum(each.loss_tokens for each in pack)
@@ -143,14 +146,14 @@ class Packer(Iterator[PackPlan]):
     def _admit(self, reference: Reference) -> None:
         size = self._measure(reference)
         if objection := self._budget.objection(size):
-            self._turn_away(reference, objection)
+            self._turn_away(reference, objection, others_may_fit=self._window.has(reference.source))
         else:
             self._window.add(reference, size)
 
-    def _turn_away(self, reference: Reference, objection: str) -> None:
+    def _turn_away(self, reference: Reference, objection: str, *, others_may_fit: bool) -> None:
         self._refuse(reference, objection)
         self._refused_in_a_row[reference.source] += 1
-        if self._refused_in_a_row[reference.source] >= _HOPELESS:
+        if self._refused_in_a_row[reference.source] >= _HOPELESS and not others_may_fit:
             raise RequestError(
                 f"Nothing in {self._mixer.streams[reference.source].name} fits a pack: {_HOPELESS} samples in a row "
                 f"were left out. The last {objection}."

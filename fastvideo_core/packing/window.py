@@ -40,6 +40,9 @@ class Window:
         """Oldest first."""
         return iter(self._by_age.values())
 
+    def has(self, source: int) -> bool:
+        return self._ready_counts[source] > 0
+
     def is_ready(self, sample: Waiting) -> bool:
         return sample.reference.epoch == self._epochs[sample.reference.source]
 

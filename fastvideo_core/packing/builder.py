@@ -1,0 +1,109 @@
+"""Layouts to a pack's tensors."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastvideo_core.packing.grids import TokenGrid, latent_positions
+from fastvideo_core.packing.layout import Layout
+from fastvideo_core.packing.masks import Splits
+from fastvideo_core.packing.pack import Pack, TextTokens, VaeTokens, VisualTokens
+from fastvideo_core.packing.pieces import Picture, Piece, Words
+from fastvideo_core.packing.settings import GeometrySettings
+from fastvideo_core.packing.tags import TASK_TAGS, Modality
+
+_NONE = -1
+
+
+def build_pack(layouts: Sequence[Layout], geometry: GeometrySettings, max_tokens: int) -> Pack:
+    lengths = tuple(layout.size.tokens for layout in layouts)
+    splits = [split for layout in layouts for split in layout.splits]
+    table = _Table(sum(lengths))
+    for split in splits:
+        for piece, position in split.pieces:
+            table.append(piece, position, split.timestep)
+    return Pack(
+        sample_ids=tuple(layout.id for layout in layouts),
+        sample_kinds=tuple(layout.kind for layout in layouts),
+        target_counts=tuple(sum(piece.modality == Modality.TARGET for piece in each.pieces) for each in layouts),
+        splits=Splits(lengths, tuple(split.tokens for split in splits), tuple(split.mode for split in splits)),
+        max_tokens=max_tokens,
+        positions=torch.from_numpy(table.positions),
+        tasks=torch.tensor([TASK_TAGS[layout.task] for layout in layouts]).repeat_interleave(torch.tensor(lengths)),
+        modalities=torch.from_numpy(table.modalities),
+        text=table.text(),
+        vae=table.vae(geometry),
+        vit=table.vit(),
+    )
+
+
+class _Table:
+    """One row for each token. Every array of the pack is selected from it, so their lengths cannot disagree."""
+
+    def __init__(self, tokens: int) -> None:
+        self.positions, self.modalities = np.zeros(tokens, np.int64), np.zeros(tokens, np.int64)
+        self._ids, self._labels = np.full(tokens, _NONE, np.int64), np.full(tokens, _NONE, np.int64)
+        self._weights, self._timesteps = np.zeros(tokens, np.float32), np.full(tokens, -np.inf, np.float32)
+        self._vae_grids: list[TokenGrid] = []
+        self._vit_grids: list[TokenGrid] = []
+        self._filled = 0
+
+    def append(self, piece: Piece, position: int, timestep: float) -> None:
+        start, stop = self._filled, self._filled + piece.tokens
+        self.modalities[start:stop] = piece.modality
+        if isinstance(piece, Words):
+            self._write_words(piece, start, stop, position)
+        else:
+            self._write_picture(piece, start, stop, position, timestep)
+        if piece.closing_label is not None:
+            self._labels[stop - 1], self._weights[stop - 1] = piece.closing_label, 1
+        self._filled = stop
+
+    def text(self) -> TextTokens:
+        indexes, losses = np.flatnonzero(self._ids != _NONE), np.flatnonzero(self._labels != _NONE)
+        columns = indexes, self._ids[indexes], losses, self._labels[losses], self._weights[losses]
+        return TextTokens(*map(torch.from_numpy, columns))
+
+    def vit(self) -> VisualTokens:
+        return _visual_tokens(self._vit_grids, self._visual_indexes(vit=True))
+
+    def vae(self, geometry: GeometrySettings) -> VaeTokens:
+        indexes = self._visual_indexes(vit=False)
+        by_segment = [latent_positions(grid.size, geometry) for grid in self._vae_grids]
+        positions = torch.cat([torch.empty(0, 3, dtype=torch.int64), *by_segment])
+        _, rows, columns = geometry.max_grid
+        timesteps = torch.from_numpy(self._timesteps)[indexes]
+        return VaeTokens(
+            **vars(_visual_tokens(self._vae_grids, indexes)),
+            positions=positions,
+            position_ids=(positions[:, 0] * rows + positions[:, 1]) * columns + positions[:, 2],
+            timesteps=timesteps,
+            loss_indexes=indexes[timesteps.isfinite()],
+        )
+
+    def _write_words(self, words: Words, start: int, stop: int, position: int) -> None:
+        self._ids[start:stop] = words.opening + words.body + words.closing
+        self.positions[start:stop] = np.arange(position, position + words.tokens)
+        if count := words.predicted:
+            self._labels[stop - count - 1 : stop - 1] = self._ids[stop - count : stop]
+            self._weights[stop - count - 1 : stop - 1] = 1 / math.sqrt(count)
+
+    def _write_picture(self, picture: Picture, start: int, stop: int, position: int, timestep: float) -> None:
+        self._ids[[start, stop - 1]] = picture.opening + picture.closing
+        self.positions[start:stop] = position
+        (self._vit_grids if picture.modality == Modality.VIT else self._vae_grids).append(picture.grid)
+        if picture.modality == Modality.TARGET:
+            by_frame = self._timesteps[start + 1 : stop - 1].reshape(picture.grid.size[0], -1)
+            by_frame[:] = timestep
+            by_frame[list(picture.clean_frames)] = -np.inf
+
+    def _visual_indexes(self, *, vit: bool) -> Tensor:
+        return torch.from_numpy(np.flatnonzero((self._ids == _NONE) & ((self.modalities == Modality.VIT) == vit)))
+
+
+def _visual_tokens(grids: Sequence[TokenGrid], indexes: Tensor) -> VisualTokens:
+    sizes = torch.tensor([grid.size for grid in grids], dtype=torch.int64).view(-1, 3)
+    return VisualTokens(indexes, tuple(grid.tensor() for grid in grids), tuple(grid.form for grid in grids), sizes)

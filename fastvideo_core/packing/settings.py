@@ -1,0 +1,162 @@
+"""The YAML file of a packed dataset."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.packing.budget import Budget
+from fastvideo_core.packing.tags import Kind, Task
+from fastvideo_core.settings import Location, Settings
+from fastvideo_core.sources.text import decode_text
+
+Grid = tuple[PositiveInt, PositiveInt, PositiveInt]  # frames, height, width
+Probability = Annotated[float, Field(ge=0, le=1)]
+Token = Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")]
+
+
+def _listed(value: Any) -> Any:
+    return () if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _text_mode(value: Any) -> Any:
+    return {"0": "remove", "1": "markers", "2": "unconditional"}.get(str(value), value)
+
+
+_OneOrMore = BeforeValidator(_listed)
+_MayBeBlank = BeforeValidator(lambda section: {} if section is None else section)
+
+
+class SourceSettings(Settings):
+    path: Location | None = None
+    """A parquet dataset."""
+    source: str | None = None
+    """Or the name of a sequence of samples that is given in Python."""
+    task: Task = "t2v"
+    """The task tag of a parquet dataset's samples."""
+    frame_condition_idx: Annotated[tuple[int, ...], _OneOrMore] = ()
+    """The latent frames of a parquet dataset's clips that stay clean. Its stills have none."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_alone(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str | Path) else given
+
+    @model_validator(mode="after")
+    def _path_or_source(self) -> Self:
+        if (self.path is None) == (self.source is None):
+            raise ValueError("each dataset needs either a path or a source")
+        if self.source and (self.task != "t2v" or self.frame_condition_idx):
+            raise ValueError(f"the samples of '{self.source}' bring their own task and frame_condition_idx")
+        return self
+
+
+class GroupSettings(Settings):
+    datasets: Annotated[tuple[SourceSettings, ...], _OneOrMore]
+    """They are shuffled together, and a pass over the group has each of their samples once."""
+    weight: PositiveFloat = 1.0
+    """The group's share of the samples, relative to the other groups."""
+    mandatory: bool = False
+    """Every pack has a sample of this group."""
+    kind: Kind = "generation"
+
+    @model_validator(mode="after")
+    def _each_dataset_once(self) -> Self:
+        if not self.datasets:
+            raise ValueError("it has no datasets. List at least one")
+        for at, dataset in enumerate(self.datasets):
+            if dataset in self.datasets[:at]:
+                raise ValueError(f"{dataset.path or dataset.source} is listed twice. To see it more, raise a weight")
+            if self.kind == "understanding" and dataset.frame_condition_idx:
+                raise ValueError("frame_condition_idx is for targets, so it needs `kind: generation`")
+        return self
+
+
+class TokenSettings(Settings):
+    """Each is an id, or a token of the tokenizer. The defaults are Qwen's."""
+
+    text_begin: Token = "<|im_start|>"
+    text_end: Token = "<|im_end|>"
+    vision_begin: Token = "<|vision_start|>"
+    vision_end: Token = "<|vision_end|>"
+    unconditional: Token | None = None
+    """Replaces dropped text under `text_mode: unconditional`."""
+    placeholders: Annotated[tuple[Token, ...], _OneOrMore] = ()
+    """What a chat template has in place of a video or an image."""
+
+
+class DropoutSettings(Settings):
+    text: Probability = 0.1
+    vit: Probability = 0.4
+    vae: Probability = 0.1
+    text_mode: Annotated[Literal["remove", "markers", "unconditional"], BeforeValidator(_text_mode)] = "remove"
+    """What becomes of dropped text. Lance's types 0, 1 and 2 are accepted too."""
+
+
+class GeometrySettings(Settings):
+    vae_stride: Grid = (4, 8, 8)
+    """Pixels to a latent."""
+    latent_patch: Grid = (1, 2, 2)
+    """Latents to a token."""
+    vit_patch: Grid = (2, 14, 14)
+    """Pixels to a ViT patch."""
+    vit_merge: PositiveInt = 2
+    """A ViT token is a square with this many patches on a side."""
+    max_grid: Grid = (64, 128, 128)
+    """The largest VAE segment, in tokens."""
+    latent_positions: Literal["direct", "stretched"] = "direct"
+    """A token's own frame, row and column; or those stretched over `max_grid`."""
+
+
+class PackingSettings(Budget):
+    groups: dict[Annotated[str, BeforeValidator(str)], GroupSettings]
+    require_both_kinds: bool = False
+    """Every pack has a sample for understanding and one for generation."""
+    seed: int = 0
+    epochs: PositiveInt | None = None
+    """Passes over each group. By default, the packs never end."""
+    oversized: Literal["error", "skip"] = "error"
+    """What a sample that fits no pack causes. A skipped one is logged, and named in a pack's `skipped`."""
+    balance_packs: PositiveInt = 16
+    """With several ranks, so many packs are planned ahead and ordered alike by attention cost."""
+    tokenizer: str | None = None
+    """A folder or Hub id, for the captions of parquet datasets and for tokens that are given by name."""
+    tokens: Annotated[TokenSettings, _MayBeBlank] = Field(default_factory=TokenSettings)
+    dropout: Annotated[DropoutSettings, _MayBeBlank] = Field(default_factory=DropoutSettings)
+    geometry: Annotated[GeometrySettings, _MayBeBlank] = Field(default_factory=GeometrySettings)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.groups:
+            raise ValueError("there are no groups. Name at least one")
+        if self.require_both_kinds and len({group.kind for group in self.groups.values()}) < 2:
+            raise ValueError("require_both_kinds needs a group of kind understanding and one of kind generation")
+        if self.dropout.text_mode == "unconditional" and self.tokens.unconditional is None:
+            raise ValueError("dropout.text_mode is unconditional, so tokens.unconditional must be given")
+        return self
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        try:
+            values = yaml.load(decode_text(path.read_bytes(), str(path)), _UniqueKeys)
+        except OSError as error:
+            raise RequestError(f"Cannot read the config {path}: {error.strerror}.") from None
+        except yaml.YAMLError as error:
+            raise RequestError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        if not isinstance(values, dict):
+            raise RequestError(f"{path} must hold keys and values. See docs/packing.md for an example.")
+        return cls.parse(values)
+
+
+class _UniqueKeys(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would lose a group that was copied and not renamed."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        names = [key.value for key, _ in node.value]
+        for at, (key, _) in enumerate(node.value):
+            if key.value in names[:at]:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+        return node
