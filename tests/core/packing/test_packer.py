@@ -1,0 +1,200 @@
+import json
+import random
+import subprocess
+import sys
+from collections import Counter
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.packing.budget import Budget, Size
+from fastvideo_core.packing.mixer import Mixer, Stream
+from fastvideo_core.packing.packer import Packer, plan_packs
+from fastvideo_core.packing.steps import balanced_steps
+
+SOURCES = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
+
+
+def length_mix(count):
+    """30% stills, 35% small clips and 35% clips at 480p."""
+    draws = random.Random(0)
+    stills = [draws.choice([1024, 1560, 3600, 4096]) for _ in range(count * 30 // 100)]
+    small = [draws.randint(5, 21) * 448 for _ in range(count * 35 // 100)]
+    large = [draws.randint(5, 21) * draws.choice([1560, 1560, 1600]) for _ in range(count * 35 // 100)]
+    return stills + small + large
+
+
+def references_in(packs):
+    return [reference for pack in packs for reference in pack.references]
+
+
+def packer_of(lengths, required=(), refused=None, epochs=None, **budget):
+    mixer = Mixer([Stream(f"source {at}", len(each)) for at, each in enumerate(lengths)], 0, epochs=epochs)
+    refused = [] if refused is None else refused
+    return Packer(
+        mixer,
+        Budget(**budget),
+        lambda reference: Size(lengths[reference.source][reference.position]),
+        lambda reference, _: refused.append(reference),
+        required,
+    )
+
+
+@pytest.mark.parametrize("epochs", [1, None])
+@pytest.mark.parametrize("cap", [36_864, 65_536])
+def test_the_length_mix_fills_its_packs_and_a_pass_has_each_sample_once(cap, epochs):
+    lengths = length_mix(30_000)
+    packs = list(islice(plan_packs([lengths], cap, seed=0, epochs=epochs), 10_000))
+    totals = [sum(lengths[reference.position] for reference in pack.references) for pack in packs]
+    assert max(totals) <= cap
+    assert sum(totals) / (cap * len(packs)) >= 0.985
+    assert sorted(reference.position for reference in references_in(packs)[:30_000]) == list(range(30_000))
+
+
+@given(lengths=SOURCES, cap=st.integers(20, 60), look_ahead=st.integers(1, 8), epochs=st.integers(1, 3))
+def test_a_finite_stream_ends_after_whole_passes_that_follow_one_another(lengths, cap, look_ahead, epochs):
+    packs = list(packer_of(lengths, epochs=epochs, max_tokens=cap, look_ahead=look_ahead))
+    for pack in packs:
+        assert list(pack.lengths) == [lengths[source][position] for source, position, _ in pack.references]
+        assert 0 < sum(pack.lengths) <= cap
+    for source, size in enumerate(map(len, lengths)):
+        seen = [(epoch, position) for at, position, epoch in references_in(packs) if at == source]
+        assert sorted(seen) == [(epoch, position) for epoch in range(epochs) for position in range(size)]
+        assert [epoch for epoch, _ in seen] == [at // size for at in range(size * epochs)]
+
+
+def test_a_sample_as_long_as_the_cap_does_not_starve_among_short_ones():
+    seen = references_in(islice(plan_packs([[100], [3] * 5000], 100, seed=0, weights=[1, 99]), 200))
+    assert sum(source == 0 for source, _, _ in seen) == pytest.approx(len(seen) / 100, abs=1.5)
+
+
+def test_weights_are_shares_of_samples_whatever_their_lengths_and_default_to_sizes():
+    lengths = [[90] * 30, [2] * 10, [15] * 60]
+    for weights, shares in (([5, 4, 1], [0.5, 0.4, 0.1]), (None, [0.3, 0.1, 0.6])):
+        seen = references_in(islice(plan_packs(lengths, 100, seed=0, weights=weights), 3000))
+        counts = Counter(source for source, _, _ in seen)
+        assert [counts[source] / len(seen) for source in range(3)] == pytest.approx(shares, abs=0.01)
+
+
+def test_the_seed_and_the_epoch_each_change_the_order():
+    def passes(seed):
+        return [[each.position for each in pack.references] for pack in plan_packs([[1] * 30], 30, seed, epochs=2)]
+
+    assert passes(0) == passes(0)
+    assert len({tuple(order) for seed in (0, 1) for order in passes(seed)}) == 4
+
+
+def test_a_pack_stops_at_the_target():
+    assert {pack.tokens for pack in islice(packer_of([[10] * 9], max_tokens=100, target_tokens=35), 9)} == {40}
+
+
+@given(sizes=st.lists(st.integers(1, 9), min_size=1, max_size=3), readers=st.integers(1, 12))
+def test_readers_share_out_each_epoch_even_if_they_outnumber_its_samples(sizes, readers):
+    streams = [Stream("s", size) for size in sizes]
+    mixers = [Mixer(streams, 0, epochs=2, reader=reader, readers=readers) for reader in range(readers)]
+    expected = [(at, position, epoch) for at, size in enumerate(sizes) for position in range(size) for epoch in (0, 1)]
+    assert sorted(reference for mixer in mixers for reference in iter(mixer.draw, None)) == expected
+
+
+@given(lengths=SOURCES, look_ahead=st.integers(1, 8), data=st.data())
+def test_every_pack_has_the_required_sources_and_the_others_lose_nothing(lengths, look_ahead, data):
+    required = data.draw(st.lists(st.sets(st.integers(0, len(lengths) - 1), min_size=1), min_size=1, max_size=2))
+    packs = list(packer_of(lengths, required, epochs=1, max_tokens=60, look_ahead=look_ahead))
+    for pack in packs:
+        assert pack.tokens <= 60
+        assert all(sources & {reference.source for reference in pack.references} for sources in required)
+    seen = references_in(packs)
+    assert len(seen) == len(set(seen))
+    assert sum(reference.epoch == 0 for reference in seen) == sum(map(len, lengths))
+
+
+def test_a_long_sample_waits_for_a_required_one_that_is_short_enough():
+    refused, lengths = [], [[5] + [30] * 4, [90] + [20] * 40]
+    packs = list(packer_of(lengths, [{0}], refused, epochs=1, max_tokens=100, look_ahead=4))
+    assert refused == []
+    assert [sorted(pack.lengths)[-2:] for pack in packs if 90 in pack.lengths] == [[5, 90]]
+
+
+def test_required_samples_that_are_too_long_for_each_other_find_partners_in_another_epoch():
+    refused = []
+    packs = list(islice(packer_of([[80, 10, 10], [80, 10]], [{0}, {1}], refused, max_tokens=100), 200))
+    assert refused == []
+    assert all({source for source, _, _ in pack.references} == {0, 1} and pack.tokens <= 100 for pack in packs)
+
+
+def test_a_sample_that_never_fits_beside_the_required_ones_is_refused_and_the_rest_go_on():
+    refused = []
+    packs = list(islice(packer_of([[30] * 5, [90] + [10] * 999], [{0}], refused, max_tokens=100), 1000))
+    assert {reference[:2] for reference in refused} == {(1, 0)}
+    assert len({reference.position for reference in references_in(packs) if reference.source == 1}) == 999
+
+
+@pytest.mark.parametrize(
+    ("lengths", "required"), [([[200], [10]], [{0}]), ([[60], [60]], [{0}, {1}]), ([[200]], [])], ids=str
+)
+def test_when_nothing_fits_there_is_an_error_and_not_an_endless_loop(lengths, required):
+    with pytest.raises(RequestError, match=r"Nothing in source \d fits a pack"):
+        list(packer_of(lengths, required, max_tokens=100, look_ahead=4))
+
+
+def test_a_source_in_which_little_fits_is_not_given_up():
+    packs = list(packer_of([[200] * 2940 + [10] * 60], epochs=1, max_tokens=100))
+    assert [pack.tokens for pack in packs] == [100] * 6
+
+
+@pytest.mark.parametrize(
+    ("lengths", "weights", "message"),
+    [
+        ([[5], [5, 101]], None, "Sample 1 of source 1 has 101 tokens, over the limit of 100"),
+        ([[5, 0]], None, "Sample 1 of source 0 has no tokens"),
+        ([[5], []], None, "Source 1 has no samples"),
+        ([], None, "nothing to pack"),
+        ([[5]], [0], "weight 0"),
+        ([[5]], [float("nan")], "weight nan"),
+        ([[5]], [1, 2], "2 weights for 1 sources"),
+    ],
+)
+def test_a_bad_plan_is_refused_before_its_first_pack(lengths, weights, message):
+    with pytest.raises(RequestError, match=message):
+        plan_packs(lengths, 100, seed=0, weights=weights)
+
+
+@given(lengths=SOURCES, per_step=st.integers(1, 3), stop=st.integers(0, 9), required=st.sampled_from([[], [{0}]]))
+def test_steps_go_on_from_a_state_that_went_through_json(lengths, per_step, stop, required):
+    def start():
+        packer = packer_of(lengths, required, max_tokens=40, look_ahead=5)
+        return packer, balanced_steps(packer, per_step, seed=0, pool_steps=4)
+
+    first, second = start(), start()
+    list(islice(first[1], stop))
+    for saved, restored in zip(first, second, strict=True):
+        restored.load_state_dict(json.loads(json.dumps(saved.state_dict())))
+    assert list(islice(second[1], 10)) == list(islice(first[1], 10))
+
+
+def test_steps_of_like_cost_cut_the_wait_across_eight_ranks():
+    def wait(steps):
+        costs = [[sum(length**2 for length in pack.lengths) for pack in step] for step in steps]
+        return 1 - sum(map(sum, costs)) / sum(8 * max(step) for step in costs)
+
+    packs = list(islice(plan_packs([length_mix(30_000)], 65_536, seed=0), 1024))
+    assert wait(packs[at : at + 8] for at in range(0, 1024, 8)) > 0.2
+    assert wait(balanced_steps(packs, 8, seed=0)) < 0.05
+
+
+@given(count=st.integers(1, 60), per_step=st.integers(1, 4), pool_steps=st.integers(1, 5))
+def test_steps_have_every_pack_once_and_none_leaves_its_pool(count, per_step, pool_steps):
+    packs = list(islice(plan_packs([range(1, 21)], 30, seed=0), count))
+    steps = list(balanced_steps(packs, per_step, seed=0, pool_steps=pool_steps))
+    assert all(len(step) == per_step for step in steps[:-1])
+    regrouped, pool = [pack for step in steps for pack in step], per_step * pool_steps
+    assert len(regrouped) == count
+    assert all(set(regrouped[at : at + pool]) == set(packs[at : at + pool]) for at in range(0, count, pool))
+
+
+def test_planning_imports_no_torch():
+    code = "import sys, fastvideo_core.packing.steps, fastvideo_core.packing.settings; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
