@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fastvideo_core
@@ -130,6 +132,15 @@ def test_ranks_and_workers_together_see_each_sample_once_and_as_one_process_woul
     shared = occurrences(pack for dataset in ranks for pack in loader_of(dataset, 2))
     assert [id for id, _ in shared] == sorted(sample.id for sample in samples)
     assert shared == occurrences(PackedDataset(config, {"a": samples}))
+
+
+def test_the_rank_comes_from_the_process_group():
+    dist.init_process_group("fake", rank=2, world_size=3, store=FakeStore())
+    try:
+        dataset = two_groups(None, None, epochs=1)
+    finally:
+        dist.destroy_process_group()
+    assert ids_in(dataset) == ids_in(two_groups(2, 3, epochs=1)) != ids_in(two_groups(0, 3, epochs=1))
 
 
 def test_the_rank_comes_from_torchrun_before_there_is_a_process_group(monkeypatch):

@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.budget import Budget, Size
 from fastvideo_core.packing.mixer import Mixer, Stream
 from fastvideo_core.packing.packer import Packer, plan_packs
-from fastvideo_core.packing.steps import balanced_steps
+from fastvideo_core.packing.steps import Steps, balanced_steps
 
 SOURCES = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
 
@@ -31,8 +31,15 @@ def references_in(packs):
     return [reference for pack in packs for reference in pack.references]
 
 
-def packer_of(lengths, required=(), refused=None, epochs=None, **budget):
-    mixer = Mixer([Stream(f"source {at}", len(each)) for at, each in enumerate(lengths)], 0, epochs=epochs)
+def wait(steps):
+    """The share of the time that ranks idle, if a pack's time is that of its attention."""
+    costs = [[sum(length**2 for length in pack.lengths) for pack in step] for step in steps]
+    return 1 - sum(map(sum, costs)) / sum(len(step) * max(step) for step in costs)
+
+
+def packer_of(lengths, required=(), refused=None, epochs=None, reader=0, readers=1, **budget):
+    streams = [Stream(f"source {at}", len(each)) for at, each in enumerate(lengths)]
+    mixer = Mixer(streams, 0, epochs=epochs, reader=reader, readers=readers)
     refused = [] if refused is None else refused
     return Packer(
         mixer,
@@ -50,6 +57,7 @@ def test_the_length_mix_fills_its_packs_and_a_pass_has_each_sample_once(cap, epo
     packs = list(islice(plan_packs([lengths], cap, seed=0, epochs=epochs), 10_000))
     totals = [sum(lengths[reference.position] for reference in pack.references) for pack in packs]
     assert max(totals) <= cap
+    print(f"cap {cap}, epochs {epochs}: fill {sum(totals) / (cap * len(packs)):.2%}")
     assert sum(totals) / (cap * len(packs)) >= 0.985
     assert sorted(reference.position for reference in references_in(packs)[:30_000]) == list(range(30_000))
 
@@ -176,13 +184,21 @@ def test_steps_go_on_from_a_state_that_went_through_json(lengths, per_step, stop
 
 
 def test_steps_of_like_cost_cut_the_wait_across_eight_ranks():
-    def wait(steps):
-        costs = [[sum(length**2 for length in pack.lengths) for pack in step] for step in steps]
-        return 1 - sum(map(sum, costs)) / sum(8 * max(step) for step in costs)
-
     packs = list(islice(plan_packs([length_mix(30_000)], 65_536, seed=0), 1024))
     assert wait(packs[at : at + 8] for at in range(0, 1024, 8)) > 0.2
     assert wait(balanced_steps(packs, 8, seed=0)) < 0.05
+
+
+@pytest.mark.parametrize("cap", [36_864, 65_536])
+def test_ranks_that_plan_the_length_mix_apart_wait_less_with_a_larger_pool(cap):
+    lengths = [length_mix(30_000)]
+    ranks = [list(islice(packer_of(lengths, reader=rank, readers=8, max_tokens=cap), 512)) for rank in range(8)]
+    waits = []
+    for pool in (1, 16, 64, 256):
+        ordered = ([pack for (pack,) in Steps(packs, 1, seed=0, pool_steps=pool)] for packs in ranks)
+        waits.append(wait(zip(*ordered, strict=True)))
+        print(f"cap {cap}, pool {pool}: wait {waits[-1]:.1%}")
+    assert waits[0] > 0.3 > 0.16 > waits[1] > 0.1 > waits[2] > 0.05 > waits[3]
 
 
 @given(count=st.integers(1, 60), per_step=st.integers(1, 4), pool_steps=st.integers(1, 5))
