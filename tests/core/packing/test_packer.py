@@ -183,6 +183,13 @@ def test_steps_go_on_from_a_state_that_went_through_json(lengths, per_step, stop
     assert list(islice(second[1], 10)) == list(islice(first[1], 10))
 
 
+def test_the_state_remembers_how_long_a_sample_has_been_passed_over():
+    first, second = (packer_of([[30] * 5, [90] + [10] * 20], [{0}], max_tokens=100) for _ in range(2))
+    list(islice(first, 150))
+    second.load_state_dict(first.state_dict())
+    assert list(islice(second, 150)) == list(islice(first, 150))
+
+
 def test_steps_of_like_cost_cut_the_wait_across_eight_ranks():
     packs = list(islice(plan_packs([length_mix(30_000)], 65_536, seed=0), 1024))
     assert wait(packs[at : at + 8] for at in range(0, 1024, 8)) > 0.2
