@@ -1,7 +1,6 @@
 """The base of every settings model. One field gives the flag, the YAML key and the Prefect form field."""
 
 import difflib
-import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -22,25 +21,6 @@ def _split_commas(value: Any) -> Any:
 
 Location = Annotated[str, BeforeValidator(str), AfterValidator(absolute)]
 CommaSeparated = BeforeValidator(_split_commas)
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """The keys and values of a YAML or JSON file."""
-    import yaml
-
-    from fastvideo_core.sources.text import decode_text
-
-    try:
-        text = decode_text(path.read_bytes(), str(path))
-        values = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except OSError as error:
-        raise RequestError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, json.JSONDecodeError) as error:
-        kind = "JSON" if path.suffix == ".json" else "YAML"
-        raise RequestError(f"{path} is not valid {kind}: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict):
-        raise RequestError(f"{path} must hold keys and values. See deployments/configs for examples.")
-    return values
 
 
 class Settings(BaseModel):
@@ -80,6 +60,12 @@ class Settings(BaseModel):
     def part_of(cls, wider: "Settings") -> Self:
         """Just this model's fields, from a model that extends it."""
         return cast(Self, cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields}))
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        from fastvideo_core.config_file import read_config  # which needs this module
+
+        return cls.parse(read_config(path))
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

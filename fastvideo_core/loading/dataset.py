@@ -97,6 +97,10 @@ class Dataset(Sequence[Row]):
         """One parquet column of every row, such as `vae_latent_shape`, without reading any tensor."""
         return list(itertools.chain.from_iterable(self._columns_by_file(name)))
 
+    def ids(self) -> list[str]:
+        """Of the rows, as they are read: repeated ones are numbered."""
+        return self._ids or self.column("id")
+
     @property
     def file_lengths(self) -> list[int]:
         return [end - start for start, end in itertools.pairwise(self._starts)]

@@ -3,14 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.budget import Budget
 from fastvideo_core.packing.tags import Kind, Task
 from fastvideo_core.settings import Location, Settings
-from fastvideo_core.sources.text import decode_text
 
 Grid = tuple[PositiveInt, PositiveInt, PositiveInt]  # frames, height, width
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -136,27 +133,3 @@ class PackingSettings(Budget):
         if self.dropout.text_mode == "unconditional" and self.tokens.unconditional is None:
             raise ValueError("dropout.text_mode is unconditional, so tokens.unconditional must be given")
         return self
-
-    @classmethod
-    def from_file(cls, path: Path) -> Self:
-        try:
-            values = yaml.load(decode_text(path.read_bytes(), str(path)), _UniqueKeys)
-        except OSError as error:
-            raise RequestError(f"Cannot read the config {path}: {error.strerror}.") from None
-        except yaml.YAMLError as error:
-            raise RequestError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-        if not isinstance(values, dict):
-            raise RequestError(f"{path} must hold keys and values. See docs/packing.md for an example.")
-        return cls.parse(values)
-
-
-class _UniqueKeys(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would lose a group that was copied and not renamed."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        names = [key.value for key, _ in node.value]
-        for at, (key, _) in enumerate(node.value):
-            if key.value in names[:at]:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-        return node

@@ -40,7 +40,7 @@ class RowSource:
                 f"{settings.path} has {rows.schema.name} rows, without a vae_latent to generate. "
                 "Put it in a group of kind understanding, or preprocess it as t2v."
             )
-        self._ids, self._captions = rows.column("id"), rows.column("caption")
+        self._ids, self._captions = rows.ids(), rows.column("caption")
         has_features = kind == "understanding" and len(rows) and rows[0].get("clip_feature") is not None
         tensors = ("vae_latent", "clip_feature") if has_features else ("vae_latent",)
         self._shapes = {name: rows.column(f"{name}_shape") for name in tensors if name in rows.schema.names}

@@ -1,7 +1,6 @@
 """Which packs share a step. Equal tokens are not equal time, and every rank waits for the slowest."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,33 +24,30 @@ class Steps(Iterator[Step]):
         assert min(per_step, pool_steps) > 0
         self._packs, self._per_step, self._seed, self._pool_steps = iter(packs), per_step, seed, pool_steps
         self._pools = 0
-        self._pending = deque[Step]()
+        self._pending: list[PackPlan] = []
 
     def __next__(self) -> Step:
-        if not self._pending:
-            self._pending.extend(self._next_pool())
+        if len(self._pending) < self._per_step:
+            self._pending = [pack for step in self._next_pool() for pack in step]
         if not self._pending:
             raise StopIteration
-        return self._pending.popleft()
+        step, self._pending = self._pending[: self._per_step], self._pending[self._per_step :]
+        return tuple(step)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values: the rest of the pool. Save the packer's state beside it."""
-        pending = [
-            [[[*reference, length] for reference, length in zip(*pack, strict=True)] for pack in step]
-            for step in self._pending
-        ]
+        """Plain JSON values: the rest of the pool, for steps of any size. Save the packer's state beside it."""
+        pending = [[[*reference, length] for reference, length in zip(*pack, strict=True)] for pack in self._pending]
         return {"pools": self._pools, "pending": pending}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         def plan(samples: list[list[int]]) -> PackPlan:
             return PackPlan(tuple(Reference(*each[:-1]) for each in samples), tuple(each[-1] for each in samples))
 
-        self._pools = state["pools"]
-        self._pending = deque(tuple(map(plan, step)) for step in state["pending"])
+        self._pools, self._pending = state["pools"], list(map(plan, state["pending"]))
 
     def _next_pool(self) -> list[Step]:
         size = self._per_step
-        pool = itertools.islice(self._packs, size * self._pool_steps)
+        pool = itertools.islice(itertools.chain(self._pending, self._packs), size * self._pool_steps)
         by_cost = sorted(pool, key=lambda pack: pack.attention_cost, reverse=True)
         steps = [tuple(by_cost[at : at + size]) for at in range(0, len(by_cost), size)]
         if (whole := len(by_cost) // size) > 1:

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fastvideo_core.config_file import read_config
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.lifetime import end_with_parent
-from fastvideo_core.settings import read_config
 from fastvideo_core.training.messages import Notes, say_error
 from fastvideo_core.training.settings import TrainSettings
 

@@ -134,6 +134,6 @@ def _held_out(datasets: list[Dataset], settings: TrainSettings) -> list[tuple[in
     draws = [
         (uniform(settings.seed, id, "held out"), number, row)
         for number, dataset in enumerate(datasets)
-        for row, id in enumerate(dataset.column("id"))
+        for row, id in enumerate(dataset.ids())
     ]
     return [(number, row) for _, number, row in sorted(draws)[: settings.held_out_samples]]

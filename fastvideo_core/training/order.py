@@ -1,16 +1,14 @@
 """Which samples each forward pass of each step takes. It is planned from their sizes alone, the same on every rank."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
 
-from fastvideo_core.keys import seed_of
 from fastvideo_core.loading.stream import Batches, Epochs
 from fastvideo_core.packing.mixer import Reference
-from fastvideo_core.packing.packer import PackPlan, plan_packs
-from fastvideo_core.packing.steps import steps_of_pool
+from fastvideo_core.packing.packer import plan_packs
+from fastvideo_core.packing.steps import balanced_steps
 from fastvideo_core.training.corpus import Corpus
 from fastvideo_core.training.settings import TrainSettings
 
@@ -75,31 +73,25 @@ class _Packed(Iterator[list[Pass]]):
 
     def __init__(self, corpus: Corpus, settings: TrainSettings, passes: int) -> None:
         assert settings.pack_tokens
-        self._sources, self._passes, self._seed = corpus.sources, passes, settings.seed
+        self._sources = corpus.sources
         lengths = [source.tokens[source.training].tolist() for source in corpus.sources]
         weights = [source.repeats * len(source.training) for source in corpus.sources]
         self._packer = plan_packs(lengths, settings.pack_tokens, settings.seed, weights=weights)
-        self._queued: list[PackPlan] = []
+        # A pool of several epochs would put the copies of one sample, which cost alike, into one step.
+        tokens = sum(source.repeats * sum(each) for source, each in zip(corpus.sources, lengths, strict=True))
+        pool_steps = min(_POOL_STEPS, max(1, tokens // settings.pack_tokens // passes))
+        self._steps = balanced_steps(self._packer, passes, settings.seed, pool_steps)
 
     def __next__(self) -> list[Pass]:
-        if len(self._queued) < self._passes:
-            size = self._passes * _POOL_STEPS if self._passes > 1 else 1
-            pool = [*self._queued, *islice(self._packer, size - len(self._queued))]
-            seed = seed_of(self._seed, str(pool[-1].references), "steps")
-            self._queued = [pack for step in steps_of_pool(pool, self._passes, seed) for pack in step]
-        packs, self._queued = self._queued[: self._passes], self._queued[self._passes :]
-        return [sorted(map(self._by_row, pack.references), key=self.weight) for pack in packs]
+        return [sorted(map(self._by_row, pack.references), key=self.weight) for pack in next(self._steps)]
 
     @property
     def state(self) -> dict[str, Any]:
-        return {"packer": self._packer.state_dict(), "queued": list(self._queued)}
+        return {"packer": self._packer.state_dict(), "steps": self._steps.state_dict()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._packer.load_state_dict(state["packer"])
-        self._queued = [
-            PackPlan(tuple(Reference(*each) for each in references), tuple(lengths))
-            for references, lengths in state["queued"]
-        ]
+        self._steps.load_state_dict(state["steps"])
 
     def weight(self, sample: Reference) -> int:
         return int(self._sources[sample.source].tokens[sample.position])

@@ -1,22 +1,16 @@
-"""`demo`, `run`, `train` and `validate` on real Prefect, Ray and torchrun."""
+"""`demo`, `run` and `validate` on real Prefect, Ray and torchrun."""
 
 import json
 import re
 import shutil
-import signal
 import site
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
-from safetensors.torch import load_file
 
-from fastvideo_core.training.parallel import World
-from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.trainer import train
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder, write_sample
@@ -107,40 +101,9 @@ def test_the_real_clips_match_diffusers_at_their_full_size(tmp_path, real_clips)
 
 @pytest.fixture
 def dataset(tmp_path):
-    """With two lengths, so that ranks get batches of different shapes."""
     write_sample(sidecar_folder(tmp_path / "in", 2), "short.mp4", "short", count=5)
     build(tmp_path / "in", tmp_path / "data", frame_buckets="5")
     return tmp_path / "data"
-
-
-def test_two_ranks_reach_the_weights_of_one_process(tmp_path, dataset, services):
-    flags = ["--model_path", "tiny", "--data_path", dataset, "--max_train_steps", 4, "--learning_rate", 1e-4]
-    summary = fvflow(
-        "train",
-        *flags,
-        "--output_dir",
-        tmp_path / "two",
-        "--num_gpus",
-        2,
-        "--train_batch_size",
-        2,
-        "--json",
-        env=services,
-    ).json
-    (tmp_path / "one").mkdir()
-    alone = {"output_dir": tmp_path / "one", "max_train_steps": 4, "learning_rate": 1e-4, "train_batch_size": 4}
-    train(TrainSettings(model_path="tiny", data_path=dataset, **alone), World(0, 1, torch.device("cpu")))
-
-    one, two = (
-        [json.loads(line) for line in (tmp_path / run / "metrics.jsonl").read_text().splitlines()]
-        for run in ("one", "two")
-    )
-    for name in ("train_loss", "grad_norm"):
-        assert [line[name] for line in two] == pytest.approx([line[name] for line in one], rel=1e-3)
-    name = "transformer/diffusion_pytorch_model.safetensors"
-    torch.testing.assert_close(
-        load_file(f"{summary['export']}/{name}"), load_file(tmp_path / "one/export" / name), atol=3e-5, rtol=0
-    )
 
 
 def test_an_untrained_model_fails_the_gate(tmp_path, dataset, services):
@@ -150,18 +113,21 @@ def test_an_untrained_model_fails_the_gate(tmp_path, dataset, services):
     assert json.loads((tmp_path / "videos/ssim.json").read_text())["ssim_mean"] == summary["ssim_mean"] < 0.5
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
-def test_stopping_training_ends_torchrun_and_its_ranks(tmp_path, dataset, services, how):
-    flags = ["--model-path", "tiny", "--data-path", dataset, "--max-train-steps", 10**6, "--nproc-per-node", 2]
-    run = Run("train", *flags, "--output-dir", tmp_path / "run", env=services)
-    run.wait_for((tmp_path / "run/metrics.jsonl").exists)
-    run.process.send_signal(how)
-    assert "Traceback" not in run.finish().stderr
-    run.assert_nothing_is_left()
-
-
-@pytest.mark.slow
-def test_a_ranks_refusal_reaches_the_user_as_one_message(tmp_path, dataset, services):
-    flags = ["--model-path", "tiny-i2v", "--data-path", dataset, "--output-dir", tmp_path / "run"]
-    assert "lacks the column first_frame_latent_bytes" in fvflow("train", *flags, env=services, status=2).stderr
+def test_one_config_chains_prompts_rollout_ode_initialisation_and_causal_validation(tmp_path, services):
+    (tmp_path / "prompts.txt").write_text("a red disc moves left over stripes")
+    size = {"max_height": 32, "max_width": 32, "num_frames": 21, "num_inference_steps": 4, "guidance_scale": 1}
+    config = {
+        "model_path": "tiny",
+        "output_dir": str(tmp_path),
+        "preprocess": {"input": str(tmp_path / "prompts.txt"), "preprocess_task": "ode_trajectory", **size},
+        "train": {"max_train_steps": 100, "learning_rate": 3e-3, "lr_scheduler": "linear", "log_validation": True},
+    }
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+    summary = fvflow("run", tmp_path / "run.yaml", "--json", env=services).json
+    (before,), (after,) = (
+        json.loads((tmp_path / "train/validation/step_0.json").read_text())["videos"],
+        summary["videos"],
+    )
+    assert summary["preprocess"]["encoded"]["rollout"] == 1
+    assert after["latent_error"] < 0.7 * before["latent_error"]
+    assert after["ssim_mean"] > before["ssim_mean"]

@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 
 import pytest
@@ -6,6 +7,8 @@ import pytest
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, write_sample
+
+logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # pytest would format two lines for each saved tensor
 
 
 @pytest.fixture(scope="session")

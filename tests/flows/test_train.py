@@ -1,0 +1,183 @@
+"""`fvflow train` on real Prefect, Ray and torchrun; and the training module without the first two."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.processes import Run, as_flags, fvflow, marked, ray_node
+from tests.support.s3 import free_port
+from tests.support.training import (
+    OWN_NETWORK,
+    QUICK,
+    assert_identical,
+    assert_same_update,
+    metrics,
+    needs_own_network,
+    trained,
+)
+
+MODULE = ["-m", "fastvideo_core.training"]
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    """With two lengths, so that ranks get batches of different shapes."""
+    root = tmp_path_factory.mktemp("train")
+    write_sample(sidecar_folder(root / "in", 2), "short.mp4", "short", count=5)
+    (root / "prompts.json").write_text('[{"caption": "short", "video_path": "in/short.mp4"}]')
+    build(root / "in", root / "data", frame_buckets="5", validation_dataset_file=root / "prompts.json")
+    return root / "data"
+
+
+def flags(dataset, output, **options):
+    return as_flags(QUICK | {"data_path": dataset, "output_dir": output} | options)
+
+
+def ranks_of(run):
+    found = {}
+    for process in marked(run.mark):
+        with suppress(psutil.Error, KeyError):
+            if "fastvideo_core.training" in process.cmdline():
+                found[int(process.environ()["RANK"])] = process
+    return found
+
+
+def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_path, dataset, services):
+    options = {
+        "max_train_steps": 6,
+        "checkpointing_steps": 3,
+        "train_batch_size": 2,
+        "ema_decay": 0.5,
+        "lr_scheduler": "cosine",
+    }
+    trained(dataset, tmp_path / "straight", **options)
+    # Validation follows the checkpoint, and takes long enough for the kill to land before step 6.
+    watched = {"validation_steps": 3, "validation_sampling_steps": 20, "wandb_mode": "offline"}
+    run = Run("train", *flags(dataset, tmp_path / "run", **options, **watched), "--json", env=services)
+    run.wait_for((tmp_path / "run/checkpoints/checkpoint-3/checkpoint.json").exists)
+    ranks_of(run)[0].kill()
+    result = run.finish()
+    assert (result.status, result.json["resumed_from"]) == (0, 3), result.stderr
+    assert_identical(tmp_path / "straight", tmp_path / "run")
+    assert {path.name for path in (tmp_path / "run/validation").glob("*.json")} == {
+        f"step_{step}.json" for step in (0, 3, 6)
+    }
+    run.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "cause"), [(2, "made no progress for 8 s"), (1, "A rank was killed")])
+def test_a_stalled_rank_ends_the_group_and_the_retry_resumes(tmp_path, dataset, services, ranks, cause):
+    options = {"max_train_steps": 40, "checkpointing_steps": 20, "nproc_per_node": ranks, "stall_seconds": 8}
+    run = Run("train", *flags(dataset, tmp_path, **options), "--json", env=services)
+    run.wait_for(
+        lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").read_text().count("\n") > 20
+    )
+    ranks_of(run)[ranks - 1].suspend()
+    result = run.finish()
+    assert (result.status, result.json["resumed_from"], len(metrics(tmp_path))) == (0, 20, 40), result.stderr
+    assert cause in result.stderr
+    run.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+def test_a_long_validation_is_no_stall(tmp_path, dataset, services):
+    options = {
+        "nproc_per_node": 2,
+        "stall_seconds": 8,
+        "retries": 0,
+        "validation_steps": 9,
+        "validation_sampling_steps": 300,
+    }
+    assert fvflow("train", *flags(dataset, tmp_path, **options), "--json", env=services).json["steps"] == 3
+    first, last = ((tmp_path / f"validation/step_{step}.json").stat().st_mtime for step in (0, 3))
+    if last - first < 16:
+        pytest.skip("validation was too quick on this machine to show anything")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+def test_stopping_training_ends_torchrun_and_its_ranks(tmp_path, dataset, services, how):
+    run = Run("train", *flags(dataset, tmp_path, max_train_steps=10**6, nproc_per_node=2), env=services)
+    run.wait_for((tmp_path / "metrics.jsonl").exists)
+    run.process.send_signal(how)
+    assert "Traceback" not in run.finish().stderr
+    run.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "status", "message"),
+    [
+        ({"model_path": "tiny-i2v"}, 2, "holds t2v rows"),
+        ({"learning_rate": 1e30, "nproc_per_node": 2}, 1, "not finite at step 2"),
+    ],
+)
+def test_what_a_retry_cannot_mend_reaches_the_user_as_one_message(
+    tmp_path, dataset, services, options, status, message
+):
+    assert fvflow("train", *flags(dataset, tmp_path, **options), env=services, status=status).stderr.count(message) == 1
+    assert (tmp_path / "train.log").read_text().count("Root Cause") == 1
+
+
+@pytest.mark.slow
+def test_training_reads_from_s3_and_leaves_there_an_export_that_validates(dataset, bucket, services):
+    build(dataset.parent / "in", f"{bucket}/data")
+    summary = fvflow(
+        "train", *flags(f"{bucket}/data", f"{bucket}/run", loader="streaming", lora_rank=2), "--json", env=services
+    ).json
+    validation = ["--model-path", summary["export"], "--output-dir", f"{bucket}/videos", "--num-inference-steps", 1]
+    assert len(fvflow("validate", *validation, "--json", env=services).json["videos"]) == 2
+
+
+def test_two_nodes_of_a_ray_cluster_reach_the_weights_of_one_process(request, tmp_path, report_sink):
+    if "FVFLOW_TEST_OWN_NETWORK" not in os.environ:
+        needs_own_network()
+        again = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}/inner", request.node.nodeid]
+        result = Run(
+            *again, program=OWN_NETWORK, env={"FVFLOW_TEST_OWN_NETWORK": "1"}, cwd=request.config.rootpath
+        ).finish()
+        assert "1 passed" in result.stdout, result.stdout
+        return
+    dataset = request.getfixturevalue("dataset")
+    with ray_node("--num-cpus=1", env=report_sink) as head, ray_node(head=head, env=report_sink):
+        summary = fvflow("train", *flags(dataset, tmp_path / "two", nnodes=2, ray_address=head.address), "--json").json
+    trained(dataset, tmp_path / "one", train_batch_size=2)
+    assert summary["ranks"] == 2
+    assert_same_update(tmp_path / "one", tmp_path / "two", reference.T2V)
+
+
+@pytest.mark.slow
+def test_more_nodes_than_the_cluster_has_are_refused(tmp_path, dataset, services):
+    assert "cluster has 1 nodes" in fvflow("train", *flags(dataset, tmp_path, nnodes=2), env=services, status=2).stderr
+
+
+@pytest.mark.parametrize("launcher", ["srun", pytest.param("torchrun", marks=pytest.mark.slow)])
+def test_the_module_runs_under_a_users_own_launcher_without_prefect_or_ray(tmp_path, dataset, launcher):
+    needs_own_network()
+    for name in ("prefect", "ray"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('it was imported')")
+    port, path = free_port(), f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
+    script = {
+        "torchrun": f'"$0" -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} "$@"',
+        # What `srun -n 2` gives each task.
+        "srun": f"export SLURM_STEP_NUM_TASKS=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}; "
+        'SLURM_PROCID=1 SLURM_LOCALID=1 "$0" "$@" & SLURM_PROCID=0 SLURM_LOCALID=0 "$0" "$@" && wait $!',
+    }[launcher]
+    program = [*OWN_NETWORK, "sh", "-c", script, sys.executable]
+    result = Run(
+        *MODULE,
+        *flags(dataset, tmp_path / "two"),
+        program=program,
+        env={"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
+    ).finish()
+    assert (result.status, "step: 3/3" in result.stdout) == (0, True), result.stdout + result.stderr
+    trained(dataset, tmp_path / "one", train_batch_size=2)
+    assert_same_update(tmp_path / "one", tmp_path / "two", reference.T2V)
