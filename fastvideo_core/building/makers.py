@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.media.pixels import to_signed
-from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+from fastvideo_core.models.encoders import ImageEncoder, TextEncoder
 from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.modules import default_device, load_tokenizer
+from fastvideo_core.models.vae import Vae
 from fastvideo_core.planning.recipe import Part, Recipe
 from fastvideo_core.planning.samples import Sample
 from fastvideo_core.rollout.teacher import Conditions, Teacher

@@ -19,10 +19,11 @@ from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.writer import encode_mp4
-from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+from fastvideo_core.models.encoders import ImageEncoder, TextEncoder
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import resolve_precision
+from fastvideo_core.models.vae import Vae
 from fastvideo_core.planning.samples import Clip
 from fastvideo_core.rejections import RejectedError
 from fastvideo_core.rollout.teacher import Conditions

@@ -12,6 +12,7 @@ TINY_MODELS = {"tiny": "t2v", "tiny-i2v": "i2v"}
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Convolutions = Literal["auto", "stock", "winograd"]
 
 
 def _model_location(name: str) -> str:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from itertools import pairwise
 from typing import TypeVar
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.settings import RolloutSettings
+from fastvideo_core.rollout.settings import RolloutSettings, Solver
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +30,57 @@ class Schedule:
     sigmas: tuple[float, ...]  # of every state, from the noise at 1 to the clean sample at 0
     kept: tuple[int, ...]  # the states that are stored
 
+    solver: Solver = "euler"
+
     @classmethod
     def from_settings(cls, settings: RolloutSettings) -> "Schedule":
-        steps = settings.num_inference_steps
-        positions = {1 - Fraction(timestep / 1000).limit_denominator(10_000) for timestep in settings.student_timesteps}
-        if missed := sorted(position for position in positions if (position * steps).denominator != 1):
-            unit = math.lcm(*(position.denominator for position in positions))
-            fitting = " or ".join(str(count) for count in (steps // unit * unit, (steps // unit + 1) * unit) if count)
-            timesteps = ", ".join(f"{float(1000 * (1 - position)):g}" for position in missed)
-            raise RequestError(
-                f"A rollout of {steps} steps misses the student's timesteps {timesteps}. "
-                f"Use --num-inference-steps {fitting}."
-            )
-        student = sorted(int(position * steps) for position in positions)
-        kept = range(steps + 1) if settings.keep_states == "all" else (*student, steps)
-        return cls(tuple(shifted(1 - step / steps, settings.flow_shift) for step in range(steps + 1)), tuple(kept))
+        steps = settings.rollout_steps
+        marks = sorted({Fraction(each / 1000).limit_denominator(10_000) for each in settings.student_timesteps})[::-1]
+        levels = (
+            _even_levels(steps, marks)
+            if settings.solver == "euler"
+            else _fitted_levels(steps, marks, settings.flow_shift)
+        )
+        kept = range(steps + 1) if settings.keep_states == "all" else (*map(levels.index, marks), steps)
+        return cls(tuple(shifted(float(level), settings.flow_shift) for level in levels), tuple(kept), settings.solver)
 
     @property
     def timesteps(self) -> list[float]:
         """Of the stored states."""
         return [1000 * self.sigmas[state] for state in self.kept]
+
+
+def _even_levels(steps: int, marks: Sequence[Fraction]) -> list[Fraction]:
+    """FastVideo's grid, which must happen to pass through the student's levels."""
+    if missed := [mark for mark in marks if (mark * steps).denominator != 1]:
+        unit = math.lcm(*(mark.denominator for mark in marks))
+        fitting = " or ".join(str(count) for count in (steps // unit * unit, (steps // unit + 1) * unit) if count)
+        timesteps = ", ".join(f"{float(1000 * mark):g}" for mark in missed)
+        raise RequestError(
+            f"A rollout of {steps} steps misses the student's timesteps {timesteps}. "
+            f"Use --num-inference-steps {fitting}."
+        )
+    return [1 - Fraction(step, steps) for step in range(steps + 1)]
+
+
+def _fitted_levels(steps: int, marks: Sequence[Fraction], shift: float) -> list[Fraction]:
+    """Even steps between each two of the student's levels.
+
+    Each further step goes where they are longest, in level and sigma together.
+    """
+    spans = list(pairwise(sorted({Fraction(1), *marks, Fraction(0)}, reverse=True)))
+    if steps < len(spans):
+        raise RequestError(f"The student's timesteps need {len(spans)} steps. Use --num-inference-steps {len(spans)}.")
+    lengths = [float(high - low) + (shifted(float(high), shift) - shifted(float(low), shift)) for high, low in spans]
+    counts = [1] * len(spans)
+    for _ in range(steps - len(spans)):
+        counts[max(range(len(spans)), key=lambda at: (lengths[at] / counts[at], at))] += 1
+    inner = (
+        high - (high - low) * Fraction(at, count)
+        for (high, low), count in zip(spans, counts, strict=True)
+        for at in range(count)
+    )
+    return [*inner, Fraction(0)]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ WAN_NEGATIVE_PROMPT = (
     "background, three legs, many people in the background, walking backwards"
 )
 
+Solver = Literal["euler", "multistep"]
 Timestep = Annotated[float, Field(gt=0, le=1000)]
 
 
@@ -28,8 +29,10 @@ class GuidanceSettings(Settings):
 
 
 class RolloutSettings(GuidanceSettings):
-    num_inference_steps: PositiveInt = 48
-    """Euler steps in a rollout."""
+    solver: Solver = "euler"
+    """multistep is of second order, and needs fewer steps for the same error. `fvflow calibrate` tells how many."""
+    num_inference_steps: PositiveInt | None = None
+    """Steps in a rollout. Default: 48 for euler, and 24 for multistep."""
     flow_shift: PositiveFloat = 5.0
     """How far the rollout's steps crowd towards high noise."""
     student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated, Field(min_length=1)] = (1000, 750, 500, 250)
@@ -40,3 +43,7 @@ class RolloutSettings(GuidanceSettings):
     """Latent frames in a block of the causal student. A trajectory must be a whole number of blocks."""
     save_trajectory_videos: bool = False
     """Also decode each stored state to an mp4 in trajectory_videos/."""
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.num_inference_steps or (48 if self.solver == "euler" else 24)

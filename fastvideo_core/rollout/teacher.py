@@ -1,4 +1,4 @@
-"""The teacher's guided velocity, and Euler's method along it."""
+"""The teacher's guided velocity, and the solvers that follow it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,13 +25,19 @@ class Conditions:
     image_features: Tensor | None  # [tokens, D]
 
 
-def euler(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
+def solve(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
     """The kept states, stacked. State i is the one at sigma i, before step i."""
     state, kept = noise, []
+    previous: tuple[float, Tensor] | None = None
     for index, (sigma, following) in enumerate(pairwise(schedule.sigmas)):
         if index in schedule.kept:
             kept.append(state.cpu())
-        state = state + (following - sigma) * velocity(state, sigma)
+        slope = current = velocity(state, sigma)
+        if previous:  # two-step Adams-Bashforth: the velocity at the middle of the step, extrapolated
+            slope = current + (current - previous[1]) * ((following - sigma) / (sigma - previous[0]) / 2)
+        if schedule.solver == "multistep":
+            previous = sigma, current
+        state = state + (following - sigma) * slope
     return torch.stack([*kept, state.cpu()])
 
 
@@ -63,7 +69,7 @@ class Teacher:
             ]
             return outputs[0] if len(outputs) == 1 else outputs[1] + guidance * (outputs[0] - outputs[1])
 
-        return euler(velocity, noise.to(self._device), schedule)
+        return solve(velocity, noise.to(self._device), schedule)
 
     def _expert_at(self, sigma: float) -> Any:
         """Only the expert at work is on the device: two of 14B parameters do not fit beside their activations."""

@@ -80,11 +80,14 @@ def estimate_memory(
     outside = sum(weight.nbytes for name, weight in denoiser.named_parameters() if not name.startswith("blocks."))
     gathered = 2 * outside + 2 * block_weights + 2 * sum(weight.nbytes for weight in block if weight.requires_grad)
 
-    # Values that a block keeps for its backward pass, by token: the feed-forward layer's two, a dozen of the model's
-    # width in the computing precision, and six in float32. Frozen layers need not keep their inputs, but LoRA does.
+    # What a block keeps of each token for its backward pass: twice the feed-forward width and 14 times the model's in
+    # the computing precision, and 8 times in float32, of which half serve only the modulation's own gradients.
     width, ours = config["num_attention_heads"] * config["attention_head_dim"], math.ceil(tokens / settings.sp_size)
     context = videos * (TEXT_LENGTH + model.geometry.image_tokens) * width * size
-    kept = ours * (size * (2 * config["ffn_dim"] + 14 * width) + 4 * 8 * width) + 4 * context
+    kept = (
+        ours * (size * (2 * config["ffn_dim"] + 14 * width) + 4 * (4 if settings.lora_training else 8) * width)
+        + 4 * context
+    )
     products = ours * size * (config["ffn_dim"] + 9 * width) + 2 * context
     layers, recomputed = len(denoiser.blocks), len(sharding.checkpointed_layers(settings, len(denoiser.blocks)))
     boundary = ours * size * width + (products if settings.checkpointing == "ops" else 0)

@@ -166,7 +166,7 @@ def test_the_module_runs_under_a_users_own_launcher_without_prefect_or_ray(tmp_p
         (tmp_path / f"{name}.py").write_text("raise SystemExit('it was imported')")
     port, path = free_port(), f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
     script = {
-        "torchrun": f'"$0" -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} "$@"',
+        "torchrun": f'"$0" -m torch.distributed.run --nproc-per-node 2 --master-port {port} "$@"',
         # What `srun -n 2` gives each task.
         "srun": f"export SLURM_STEP_NUM_TASKS=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}; "
         'SLURM_PROCID=1 SLURM_LOCALID=1 "$0" "$@" & SLURM_PROCID=0 SLURM_LOCALID=0 "$0" "$@" && wait $!',

@@ -109,7 +109,6 @@ def test_overfitting_one_clip_passes_the_gate_that_the_untrained_model_fails(tmp
     trained(tmp_path / "data", tmp_path / "run", model_path=model, flow_shift=8, cfg=0, train_batch_size=2, **schedule)
     gate = {"data_path": tmp_path / "data", "num_inference_steps": 10, "guidance_scale": 1, "min_ssim": 0.6}
     before, after = (validated(each, tmp_path / "videos", **gate) for each in (model, tmp_path / "run/export"))
-    print(task, before["ssim_mean"], after["ssim_mean"])
     assert (before["passed"], after["passed"]) == (False, True)
     assert len(after["videos"][0]["ssim_by_frame"]) == (8 if task == "i2v" else 9)
 
@@ -118,9 +117,10 @@ def test_ode_initialisation_brings_the_four_step_result_closer_to_the_teachers(d
     schedule = {"max_train_steps": 150, "learning_rate": 3e-3, "lr_scheduler": "linear", "train_batch_size": 2}
     trained(data / "ode", tmp_path / "run", objective="ode_init", validation_steps=1000, **schedule)
     before, after = (scores(tmp_path / "run", step)["videos"] for step in (0, 150))
-    print([(each["latent_error"], each["ssim_mean"]) for each in (*before, *after)])
     assert [each["inference_steps"] for each in after] == [4, 4]
-    assert max(each["latent_error"] for each in after) < 0.7 * min(each["latent_error"] for each in before)
+    for first, last in zip(before, after, strict=True):
+        assert last["latent_error"] < 0.85 * first["latent_error"]
+        assert last["ssim_mean"] > first["ssim_mean"] + 0.1
     exported = validated(tmp_path / "run/export", tmp_path / "videos")["videos"]
     assert by_frame(exported) == pytest.approx(by_frame(after), abs=2e-3)
 

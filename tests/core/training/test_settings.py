@@ -26,7 +26,8 @@ from tests.support.training import CPU, settings_for
 
 CONFIGS = Path(__file__).parents[3] / "deployments/configs"
 FASTVIDEO = """--model_path tiny --pretrained_model_name_or_path tiny --data_path /a:2,/b:1 --output_dir /a/out
-    --max_train_steps 5000 --train_batch_size 1 --train_sp_batch_size 1 --gradient_accumulation_steps 8 --num_latent_t 20
+    --max_train_steps 5000 --train_batch_size 1 --train_sp_batch_size 1 --gradient_accumulation_steps 8
+    --num_latent_t 20
     --num_height 480 --num_width 832 --num_frames 77 --num_gpus 4 --sp_size 4 --tp_size 1 --hsdp_replicate_dim 1
     --hsdp_shard_dim 4 --dataloader_num_workers 1 --learning_rate 5e-5 --weight_decay 1e-4 --max_grad_norm 1.0
     --mixed_precision bf16 --dit_precision fp32 --allow_tf32 --cfg 0.2 --ema_start_step 0 --checkpointing_steps 9
@@ -137,7 +138,6 @@ def test_each_config_builds_and_shards_its_full_size_model_on_the_meta_device(
     assert all(local_part(weight).is_meta for weight in weights.values())
     memory = estimate_memory(settings, model, component, shards, tokens=21 * 30 * 52)
     assert sum(local_part(weight).nbytes for weight in weights.values()) == pytest.approx(memory.weights, rel=0.01)
-    print(name, memory, memory.total / 1e9)
     assert memory.total < gigabytes * 1e9
 
 

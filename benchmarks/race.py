@@ -1,0 +1,69 @@
+"""Timing several ways of doing one job, in turn within one process."""
+
+import ctypes
+import gc
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.measure import peak_mb
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float  # the median
+    peak_mb: float  # above what was in use before the call
+    output: Any  # of the first round
+
+
+def race(ways: Mapping[str, Callable[[int], Any]], rounds: int) -> dict[str, Result]:
+    """Each way is called with the round's number. Warm them up first."""
+    runs: dict[str, list[Result]] = {name: [] for name in ways}
+    for number in range(rounds):
+        for name, way in ways.items():
+            runs[name].append(_once(way, number))
+    return {
+        name: Result(median(each.seconds for each in results), max(each.peak_mb for each in results), results[0].output)
+        for name, results in runs.items()
+    }
+
+
+def report(work: str, results: Mapping[str, Result], difference: float | None = None) -> None:
+    ours = results["ours"]
+    parts = [f"ours {ours.seconds:.3g} s, {ours.peak_mb:.0f} MB"]
+    parts += [
+        f"{each.seconds / ours.seconds:.2f}x {name} ({each.seconds:.3g} s, {each.peak_mb:.0f} MB)"
+        for name, each in results.items()
+        if each is not ours
+    ]
+    parts += [] if difference is None else [f"largest difference {difference:.1e}"]
+    print(f"{work}: {'; '.join(parts)}", flush=True)
+
+
+def largest_difference(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
+    return max(float((a.float().cpu() - b.float().cpu()).abs().max()) for a, b in zip(first, second, strict=True))
+
+
+def _once(way: Callable[[int], Any], number: int) -> Result:
+    gc.collect()
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, started = _peak(), time.perf_counter()
+    output = way(number)
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return Result(time.perf_counter() - started, _peak() - before, output)
+
+
+def _peak() -> float:
+    return torch.cuda.max_memory_allocated() / 1e6 if DEVICE.type == "cuda" else peak_mb()

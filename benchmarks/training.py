@@ -1,0 +1,135 @@
+"""Training steps through the trainer, beside a bare diffusers loop; and packs beside padded and single samples."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import WanTransformer3DModel
+from fastvideo_core.stopwatch import timed
+
+from benchmarks.race import DEVICE, race, report
+from benchmarks.wan import Scale
+from fastvideo_core import write_rows
+from fastvideo_core.models.model import open_model
+from fastvideo_core.training import sharding
+from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.loader import Loader
+from fastvideo_core.training.objectives import Example
+from fastvideo_core.training.order import order_for
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.trainer import Trainer
+
+_WORLD = World(0, 1, DEVICE)
+_STEPS = 4
+
+
+class _Ours:
+    """The trainer's loop, one step for each call."""
+
+    def __init__(self, root: Path, rows: Path, **options: Any) -> None:
+        places = {
+            "model_path": root / "t2v",
+            "data_path": rows,
+            "output_dir": root / "run",
+            "cache_dir": root / "cache",
+        }
+        settings = TrainSettings.parse(places | {"gradient_checkpointing": DEVICE.type == "cuda"} | options)
+        model = open_model(settings.model_path, settings.cache)
+        corpus = Corpus(settings, model)
+        self._trainer = Trainer(
+            settings, sharding.load(settings, model, "transformer", _WORLD), corpus.objective, _WORLD
+        )
+        self._steps = Loader(corpus, settings, _WORLD).steps(order_for(corpus, settings, 1), 1000)
+        self.seconds: dict[str, float] = {}
+        self.examples: list[list[Example]] = []
+
+    def __call__(self, _: int = 0) -> float:
+        with timed(self.seconds, "data"):
+            batches = next(self._steps).batches
+        self.examples.append([example for batch in batches for example in batch.examples])
+        with timed(self.seconds, "model"):
+            return self._trainer.step(len(self.examples), batches)["train_loss"]
+
+
+def _bare_loop(root: Path) -> Callable[[Sequence[Example]], float]:
+    """Its examples are in memory already. Several are zero-padded to one size."""
+    model = WanTransformer3DModel.from_pretrained(root / "model/transformer").to(DEVICE).train()
+    if DEVICE.type == "cuda":
+        model.enable_gradient_checkpointing()
+    adam = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=1e-4)
+
+    def step(examples: Sequence[Example]) -> float:
+        frames = max(each.target.shape[1] for each in examples)
+        latents, target = (
+            torch.stack([F.pad(tensor, (0, 0, 0, 0, 0, frames - tensor.shape[1])) for tensor in tensors]).to(DEVICE)
+            for tensors in zip(*((each.video.latents, each.target) for each in examples), strict=True)
+        )
+        timesteps, text = (
+            torch.cat([e.video.timesteps for e in examples]),
+            torch.stack([e.video.text for e in examples]),
+        )
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
+            loss = F.mse_loss(model(latents, timesteps.to(DEVICE), text.to(DEVICE)).sample.float(), target)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adam.step()
+        adam.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def _rows(root: Path, name: str, scale: Scale, lengths: Sequence[int]) -> Path:
+    """Also makes the model without CLIP, which T2V training would ask the rows for."""
+    if not (root / "t2v").exists():
+        (root / "t2v").mkdir()
+        for part in ("model_index.json", "vae", "text_encoder", "transformer", "scheduler"):
+            (root / "t2v" / part).symlink_to(root / "model" / part)
+    size = scale.height // 8, scale.width // 8
+    rows = (
+        {"id": str(at), "vae_latent": torch.randn(16, frames, *size), "text_embedding": torch.randn(60, 4096)}
+        for at, frames in enumerate(lengths)
+    )
+    write_rows(root / name, "t2v", rows, latents_normalized=True)
+    return root / name
+
+
+def step(root: Path, scale: Scale) -> None:
+    ours, bare = _Ours(root, _rows(root, "clips.parquet", scale, [20] * 8)), _bare_loop(root)
+    first = abs(ours() - bare(ours.examples[-1]))
+    ours.seconds.clear()
+    results = race({"ours": ours, "diffusers": lambda _: bare(ours.examples[-1])}, _STEPS)
+    report("training step, 77 frames", results, max(first, abs(results["ours"].output - results["diffusers"].output)))
+    print(f"  waiting for data: {ours.seconds['data'] / sum(ours.seconds.values()):.2%} of the time")
+
+
+def packing(root: Path, scale: Scale) -> None:
+    """A third are stills, and the others have 5 to 21 latent frames. A pack holds as much as two of the longest."""
+    rows = _rows(root, "mixed.parquet", scale, [1] * 8 + list(range(5, 22)))
+    per_frame = scale.height * scale.width // 256
+    packed, single, bare = _Ours(root, rows, pack_tokens=42 * per_frame), _Ours(root, rows), _bare_loop(root)
+    single(), packed(), bare(single.examples[0])  # to warm up
+    seconds: dict[str, float] = {}
+    tokens = dict.fromkeys(("packed", "padded", "one sample a step"), 0)
+    for _ in range(_STEPS):
+        with timed(seconds, "packed"):
+            packed()
+        examples = packed.examples[-1]
+        with timed(seconds, "one sample a step"):
+            for _ in examples:
+                single()
+        drawn = [each for step in single.examples[-len(examples) :] for each in step]
+        with timed(seconds, "padded"):
+            for at in range(0, len(drawn), 2):
+                bare(drawn[at : at + 2])
+        for name, taken in zip(tokens, (examples, drawn, drawn), strict=True):
+            tokens[name] += sum(math.prod(each.target.shape[1:]) // 4 for each in taken)
+    rates = {name: count / seconds[name] for name, count in tokens.items()}
+    print(
+        "useful tokens a second: "
+        + "; ".join(f"{name} {rate:.0f} ({rates['packed'] / rate:.2f}x)" for name, rate in rates.items())
+    )

@@ -1,0 +1,64 @@
+"""What a calibration found, and how long it says that a run would take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.locations import name_of, parent
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.planning.recipe import Recipe
+from fastvideo_core.records.version import FORMAT_VERSION
+from fastvideo_core.rollout.settings import Solver
+
+
+class Trial(BaseModel):
+    solver: Solver
+    steps: int
+    model_calls: int
+    error: float  # of the clean sample, relative to the reference's norm; the mean over the samples
+    worst_error: float
+    seconds: float  # for one rollout
+
+
+class Calibration(BaseModel):
+    format_version: int = FORMAT_VERSION
+    device: str
+    measured_on: dict[str, Any]
+    samples: int
+    seconds: dict[str, float]  # for one sample in each encoder, and for one call of the teacher as `rollout`
+    trials: list[Trial]
+    recommended: Trial | None
+
+    @classmethod
+    def read(cls, location: str) -> "Calibration":
+        try:
+            return cls.model_validate_json(Objects(parent(location)).read(name_of(location)))
+        except (FileNotFoundError, IsADirectoryError, ValidationError):
+            raise RequestError(f"{location} is not a calibration. Write one with `fvflow calibrate --save`.") from None
+
+    def hours(self, recipe: Recipe, to_encode: Mapping[str, int]) -> float:
+        """Of one worker's time in the models."""
+        for name, value in conditions_of(recipe).items():
+            if self.measured_on.get(name) != value:
+                raise RequestError(
+                    f"The calibration was measured with the {name} {self.measured_on.get(name)}, and this run has "
+                    f"{value}. Run `fvflow calibrate` with this run's flags."
+                )
+        calls = {"rollout": model_calls(recipe, recipe.settings.rollout_steps)}
+        return sum(to_encode[name] * calls.get(name, 1) * seconds for name, seconds in self.seconds.items()) / 3600
+
+
+def conditions_of(recipe: Recipe) -> dict[str, Any]:
+    """What the times depend on, besides the device."""
+    framing = recipe.framing
+    return {
+        "model": recipe.model.name,
+        "rows": recipe.schema.name,
+        "size": f"{framing.width}x{framing.height}x{framing.frames}",
+    }
+
+
+def model_calls(recipe: Recipe, steps: int) -> int:
+    return steps * (1 if recipe.negative_prompt is None else 2)
