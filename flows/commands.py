@@ -13,14 +13,17 @@ from cyclopts import App, Parameter
 from fastvideo_core import __version__
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
+from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.settings import Settings
 from flows import summaries
 from flows.arguments import normalised
 from flows.settings import (
     DemoSettings,
+    NightlySettings,
     PipelineSettings,
     PreprocessSettings,
     RerunSettings,
+    ServeSettings,
     TrainFlowSettings,
     ValidateSettings,
 )
@@ -196,3 +199,25 @@ def ssim(first: str, second: str, /) -> Summary:
     from fastvideo_core.evaluation.ssim import compare_files
 
     return compare_files(absolute(first), absolute(second))
+
+
+@_command(summaries.report, ReportSettings)
+def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Flags] = None) -> Summary:
+    """Write report.html for a dataset, a training run, a validation, a whole run or the nightly's history."""
+    from fastvideo_core.report.page import write_report
+
+    return write_report(absolute(output_dir), settings or ReportSettings())
+
+
+@_command(summaries.nightly, NightlySettings)
+def nightly(*, settings: Annotated[NightlySettings, Flags]) -> Summary:
+    """Preprocess, overfit, roll out and generate from scratch, and compare the results with a baseline."""
+    return _run_flow("nightly", "nightly", settings)
+
+
+@_command(summaries.serve, ServeSettings)
+def serve(*, settings: Annotated[ServeSettings | None, Flags] = None) -> Summary:
+    """Run a Prefect server with its UI, a worker and every deployment on loopback, until Ctrl-C."""
+    from flows.serve import serve
+
+    return serve(settings or ServeSettings())

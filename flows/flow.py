@@ -1,9 +1,66 @@
 """What all our flows have in common."""
 
-from functools import partial
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import prefect
+from prefect.runtime import deployment
 from prefect.task_runners import ThreadPoolTaskRunner
 
-# Threads only wait for actors, and submission is bounded by the pool's size, so this limit is never the bottleneck.
-flow = partial(prefect.flow, persist_result=False, task_runner=ThreadPoolTaskRunner(max_workers=4096))
+from fastvideo_core.errors import RequestError
+from fastvideo_core.settings import Settings
+from tasks.artifacts import clear_earlier_attempts
+from tasks.quiet import turn_off_telemetry
+from tasks.run_page import show_failure
+
+Given = TypeVar("Given", bound=Settings)
+Summary = dict[str, Any]
+
+
+def flow(name: str) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Given], Summary]]:
+    def decorate(function: Callable[[Given], Summary]) -> prefect.Flow[[Given], Summary]:
+        @functools.wraps(function)
+        def run(settings: Given) -> Summary:
+            turn_off_telemetry()  # a worker does not go through our command line
+            clear_earlier_attempts()
+            try:
+                _refuse_relative_paths(settings)
+                return function(settings)
+            except Exception as error:
+                show_failure(error)
+                raise
+
+        # Threads only wait for actors, and submission is bounded by the pool's size, so this is never the bottleneck.
+        runner: Any = ThreadPoolTaskRunner(max_workers=4096)
+        return prefect.flow(name=name, persist_result=False, task_runner=runner)(run)
+
+    return decorate
+
+
+def _refuse_relative_paths(settings: Settings) -> None:
+    """A worker runs each attempt in a temporary folder, and deletes it with whatever was written there."""
+    here = os.getcwd()
+    if not deployment.get_id() or not (
+        here.endswith("prefect") and os.path.samefile(os.path.dirname(here), tempfile.gettempdir())
+    ):
+        return
+    for name, value in _texts("settings", settings.model_dump()):
+        if value == here or value.startswith(here + os.sep):
+            raise RequestError(
+                f"{name} is the relative path {os.path.relpath(value)}, and a worker runs in a temporary folder that "
+                "it deletes afterwards. Give an absolute path or a URL."
+            )
+
+
+def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _texts(key, inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _texts(name, inner)

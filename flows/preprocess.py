@@ -9,6 +9,7 @@ from fastvideo_core.errors import WorkError
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.planning.ledger import Ledger
 from fastvideo_core.planning.survey import check_settings
+from fastvideo_core.stopwatch import timed
 from fastvideo_core.store.manifest import existing_manifest
 from fastvideo_core.store.writer import check_writable, open_writer
 from flows.flow import flow
@@ -18,6 +19,7 @@ from tasks.cluster import ray_cluster
 from tasks.download import download_data, download_model, identify_weights
 from tasks.planning import commit, filter_samples, plan_shards
 from tasks.pool import ActorPool
+from tasks.run_page import show_dataset
 
 
 @flow(name="preprocess")
@@ -41,15 +43,22 @@ def rerun(settings: RerunSettings) -> dict[str, Any]:
 
 
 def _build(settings: PreprocessSettings, only: Sequence[str]) -> dict[str, Any]:
-    objects = Objects(settings.output_dir)
+    objects, seconds = Objects(settings.output_dir), dict[str, float]()
     check_writable(objects)
-    model = download_model(settings)
-    check_settings(settings, model)
-    survey = filter_samples(settings, model, download_data(settings))
-    recipe = identify_weights(quote(survey.recipe))
+    with timed(seconds, "download"):
+        model = download_model(settings)
+        check_settings(settings, model)
+        entries = download_data(settings)
+    with timed(seconds, "filter"):
+        survey = filter_samples(settings, model, entries)
+    del entries
+    with timed(seconds, "plan"):
+        recipe = identify_weights(quote(survey.recipe))
 
     with open_writer(objects, settings.lease_seconds) as writer, ray_cluster(settings) as cluster:
-        ledger = Ledger(survey, plan_shards(survey, quote(recipe), writer), writer, settings.model_dump(mode="json"))
+        with timed(seconds, "plan"):
+            plan = plan_shards(survey, quote(recipe), writer)
+        ledger = Ledger(survey, plan, writer, settings.model_dump(mode="json"))
         if only:
             ledger.restrict(only)
 
@@ -57,13 +66,16 @@ def _build(settings: PreprocessSettings, only: Sequence[str]) -> dict[str, Any]:
             return ActorPool(cluster, settings, worker, jobs, ledger.shared_paths())
 
         if ledger.open_jobs:
-            with actors(shards.BUILDER, len(ledger.open_jobs)) as pool:
+            with timed(seconds, "encode"), actors(shards.BUILDER, len(ledger.open_jobs)) as pool:
                 ledger.begin(on_cuda=pool.has_cuda())
                 encoded = shards.run_shards(shards.encode, pool, ledger.open_jobs, ledger)
+                shards.preview(pool, ledger, settings.previews)
             if encoded:
-                with actors(shards.BUILDER, len(encoded)) as pool:
+                with timed(seconds, "rollout"), actors(shards.BUILDER, len(encoded)) as pool:
                     shards.run_shards(shards.roll_out, pool, encoded, ledger)
-        summary: dict[str, Any] = commit(ledger)
+                    shards.preview(pool, ledger, settings.previews)
+        summary: dict[str, Any] = commit(ledger, seconds)
+        show_dataset(writer.manifest, summary)
         if videos := ledger.missing_videos():
             with actors(shards.TRAJECTORY_DECODER, len(videos)) as pool:
                 shards.decode_videos(pool, videos, ledger)

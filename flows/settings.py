@@ -1,10 +1,11 @@
 """The parameters of each flow."""
 
+import copy
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import ValidationSettings
@@ -16,9 +17,12 @@ from fastvideo_core.sources.text import decode_text
 from fastvideo_core.training.settings import TrainSettings
 from tasks.settings import ClusterSettings, RaySettings
 
+_STAGES = ("preprocess", "train", "validation")
+
 
 class PreprocessSettings(ClusterSettings, DatasetSettings):
-    pass
+    previews: NonNegativeInt = 4
+    """How many new rows are decoded again for the run's page on a Prefect server."""
 
 
 class TrainFlowSettings(RaySettings, TrainSettings):
@@ -34,7 +38,7 @@ class RerunSettings(ClusterSettings):
     output_dir: Location
     """The dataset."""
     shard: list[str] = Field(default_factory=list)
-    """Of the failed and damaged shards, redo only this one. May be repeated."""
+    """Of the failed and damaged shards, redo only these, such as shard-00003. Default: all of them."""
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""
 
@@ -86,13 +90,57 @@ class PipelineSettings(ClusterSettings, ModelSettings):
         return top
 
     @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """For Prefect's form, which would demand what the stages inherit, or fill in defaults that override it."""
+        schema = handler.resolve_ref_schema(handler(core_schema))
+        for name in _STAGES:
+            stage = copy.deepcopy(handler.resolve_ref_schema(schema["properties"][name]))
+            chained = stage["properties"].keys() & {*cls.model_fields, "data_path", "objective"}
+            for key in chained:
+                stage["properties"][key].pop("default", None)
+            stage["required"] = [key for key in stage["required"] if key not in chained]
+            schema["properties"][name] = stage | {"title": name.capitalize()}
+        schema["required"] = ["model_path", "output_dir", "preprocess"]
+        return schema
+
+    @classmethod
     def from_file(cls, path: Path) -> Self:
-        try:
-            values = yaml.safe_load(decode_text(path.read_bytes(), str(path)))
-        except OSError as error:
-            raise RequestError(f"Cannot read the config {path}: {error.strerror}.") from None
-        except yaml.YAMLError as error:
-            raise RequestError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-        if not isinstance(values, dict):
-            raise RequestError(f"{path} must hold keys and values. See deployments/configs for examples.")
-        return cls.parse(values)
+        return cls.parse(read_config(path))
+
+
+class NightlySettings(ClusterSettings):
+    output_dir: Location
+    """Holds the baselines, the history, report.html and the newest runs: new, empty, or written by the nightly."""
+    accept: bool = False
+    """Store this run as the baseline for this device, precision and attention backend."""
+    config: Location | None = None
+    """A YAML file with your own models and data, or tolerances. Default: the tiny models on generated clips."""
+    gate_throughput: bool = False
+    """Fail when a stage has become slower, instead of warning."""
+    notify: str | None = Field(None, pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")
+    """The Prefect block that is told when the run fails, as type/name, such as slack-webhook/alerts."""
+    keep_runs: PositiveInt = 7
+    """How many runs keep their datasets, models and videos. Baselines and history are always kept."""
+
+
+class ServeSettings(Settings):
+    port: int = Field(4200, ge=1, le=65535)
+    """The port of the UI and the API, on 127.0.0.1."""
+    state_dir: Location | None = None
+    """Where the server's database and the logs are kept. Default: ~/.local/share/fvflow/serve."""
+    deployments: Location | None = None
+    """Your own prefect.yaml, which is deployed at every start. Default: ours, keeping what you changed in the UI."""
+    limit: PositiveInt = 1
+    """How many runs go on at once. Each uses all of the machine's GPUs unless its parameters say otherwise."""
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(decode_text(path.read_bytes(), str(path)))
+    except OSError as error:
+        raise RequestError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise RequestError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise RequestError(f"{path} must hold keys and values. See deployments/configs for examples.")
+    return values

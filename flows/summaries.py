@@ -1,5 +1,6 @@
 """Closing summaries for people. With --json, the same values are printed as they are."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -88,7 +89,7 @@ def status(summary: Summary) -> Iterator[str]:
     if summary["unfinished"]:
         yield f"A run has begun and not committed; {summary['staged_shards']:,} of its shards are finished and kept."
     if summary["state"] == "incomplete":
-        yield f"To finish it: fvflow rerun {summary['output_dir']}"
+        yield f"To finish it: fvflow rerun {shlex.quote(summary['output_dir'])}"
 
 
 def verify(summary: Summary) -> Iterator[str]:
@@ -101,3 +102,25 @@ def gc(summary: Summary) -> Iterator[str]:
     yield f"Removed {summary['removed_files']:,} files, {decimal(summary['removed_bytes'])}."
     if summary["kept_staged"]:
         yield "Staged work was kept for `fvflow rerun`; --force removes it too."
+
+
+def report(summary: Summary) -> Iterator[str]:
+    yield f"Report: {summary['report']} ({decimal(summary['bytes'])})"
+
+
+def nightly(summary: Summary) -> Iterator[str]:
+    outcomes = [check["outcome"] for check in summary["checks"]]
+    against = f" against the baseline {summary['baseline']}" if summary["baseline"] else ""
+    yield f"Status: {summary['status']}; {outcomes.count('passed')} of {len(outcomes)} checks passed{against}."
+    for check in summary["checks"]:
+        if check["outcome"] == "regressed":
+            yield "  {case} {subject}: {finding}".format(**check)
+    for name, (before, after) in summary["differences"].items():
+        yield f"Differs from the baseline: {name} {before} -> {after}"
+    if summary["accepted"]:
+        yield f"This run is now the baseline for {summary['environment']['device']}."
+    yield f"Report: {summary['report']}"
+
+
+def serve(summary: Summary) -> Iterator[str]:
+    yield f"Stopped. The runs and settings are kept in {summary['state_dir']}."

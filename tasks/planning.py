@@ -32,5 +32,5 @@ def plan_shards(survey: Survey, recipe: Recipe, writer: Writer) -> Plan:
 
 
 @node(name="commit")
-def commit(ledger: Ledger) -> dict[str, Any]:
-    return ledger.commit()
+def commit(ledger: Ledger, stage_seconds: dict[str, float]) -> dict[str, Any]:
+    return ledger.commit(stage_seconds)

@@ -5,7 +5,7 @@ import socket
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +22,13 @@ _SERVER_SETTINGS = {
     "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
 }
 
+_embedded: list[str] = []
+
+
+def is_embedded() -> bool:
+    """Whether runs go to a server without a UI, whose database ends with the command."""
+    return bool(_embedded)
+
 
 @contextmanager
 def prefect_server() -> Iterator[None]:
@@ -36,9 +43,11 @@ def prefect_server() -> Iterator[None]:
         import prefect.flow_engine  # noqa: F401 - slow, and the server is starting meanwhile
 
         with temporary_settings({PREFECT_API_URL: url()}):
+            _embedded.append(url())
             try:
                 yield
             finally:
+                _embedded.clear()
                 _flush_clients()
 
 
@@ -46,27 +55,42 @@ def prefect_server() -> Iterator[None]:
 def _embedded_server() -> Iterator[Callable[[], str]]:
     """Start a server on loopback with a database of its own. Call the result to wait for its API's URL."""
     with tempfile.TemporaryDirectory(prefix="fvflow-prefect-") as home:
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            port = reserved.getsockname()[1]
         ours = {name: value for name, value in os.environ.items() if "DATABASE" not in name or "PREFECT" not in name}
-        arguments = ["-m", "uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
-        arguments += ["--host", "127.0.0.1", "--port", str(port), "--timeout-graceful-shutdown", "1"]
-        log = Path(home, "server.log")
-        with python_child(arguments, ours | _SERVER_SETTINGS | {"PREFECT_HOME": home}, log) as process:
-
-            def url() -> str:
-                address, deadline = f"http://127.0.0.1:{port}/api", time.monotonic() + _STARTUP_SECONDS
-                while not _answers(address):
-                    if process.poll() is not None or time.monotonic() > deadline:
-                        raise WorkError(f"The embedded Prefect server did not start:\n{tail(log)}")
-                    time.sleep(0.1)
-                return address
-
-            # An HTTP proxy cannot reach our loopback.
-            os.environ["no_proxy"] = ",".join(
-                filter(None, ["127.0.0.1", os.getenv("no_proxy") or os.getenv("NO_PROXY")])
-            )
+        with loopback_server(free_port(0), ours | _SERVER_SETTINGS | {"PREFECT_HOME": home}, Path(home)) as url:
             yield url
+
+
+def free_port(wanted: int) -> int:
+    """The wanted port on loopback, or any for 0."""
+    try:
+        with socket.create_server(("127.0.0.1", wanted)) as reserved:
+            port: int = reserved.getsockname()[1]
+    except OSError as error:
+        raise RequestError(
+            f"Cannot listen on port {wanted} ({os.strerror(error.errno or 0)}). Choose another --port."
+        ) from None
+    return port
+
+
+@contextmanager
+def loopback_server(port: int, environment: Mapping[str, str], logs: Path) -> Iterator[Callable[[], str]]:
+    """Start a Prefect server. Call the result to wait until it answers, for its API's URL."""
+    arguments = ["-m", "uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
+    arguments += ["--host", "127.0.0.1", "--port", str(port), "--timeout-graceful-shutdown", "1"]
+    log = logs / "server.log"
+    with python_child(arguments, environment, log) as process:
+
+        def url() -> str:
+            address, deadline = f"http://127.0.0.1:{port}/api", time.monotonic() + _STARTUP_SECONDS
+            while process.poll() is not None or not _answers(address):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise WorkError(f"The Prefect server did not start, or has stopped:\n{tail(log)}")
+                time.sleep(0.1)
+            return address
+
+        # An HTTP proxy cannot reach our loopback.
+        os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.getenv("no_proxy") or os.getenv("NO_PROXY")]))
+        yield url
 
 
 def _answers(url: str) -> bool:

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar with an ETA on a terminal, and an occasional line in a log."""
+"""Progress: a bar with an ETA on a terminal, an occasional line in a log, and an artifact in Prefect's UI."""
 
 import threading
 import time
@@ -8,9 +8,12 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from tasks.artifacts import Artifact, literal
+
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 _LINE_EVERY_SECONDS = 15
+_PUBLISH_EVERY_SECONDS = 3
 
 
 class Bar:
@@ -30,11 +33,13 @@ class Bar:
         self._id = self._progress.add_task(label, total=total, note="")
         self._task = self._progress.tasks[0]
         self._lock = threading.Lock()
-        self._printed = time.monotonic()
+        self._printed = self._published = time.monotonic()
+        self._artifact = Artifact("progress", f"progress {label}")
 
     def __enter__(self) -> Self:
         if self._task.total:
             self._progress.start()
+            self._publish()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -42,6 +47,7 @@ class Bar:
             self._progress.stop()
         elif self._task.total:
             self._print_line()
+        self._publish()
 
     def tick(self, total: int) -> None:
         """One more of `total`. After the last, another tick begins a new round."""
@@ -54,6 +60,8 @@ class Bar:
 
     def advance(self, count: int, note: str = "") -> None:
         self._progress.update(self._id, advance=count, note=note)
+        if time.monotonic() - self._published > _PUBLISH_EVERY_SECONDS:
+            self._publish()
         if (
             not console.is_terminal
             and time.monotonic() - self._printed > _LINE_EVERY_SECONDS
@@ -62,9 +70,18 @@ class Bar:
             self._print_line()
 
     def _print_line(self) -> None:
-        task, self._printed = self._task, time.monotonic()
+        self._printed = time.monotonic()
+        console.print(self._line())
+
+    def _publish(self) -> None:
+        if self._task.total:
+            self._artifact.publish(round(self._task.percentage, 1), literal(self._line()))
+        self._published = time.monotonic()
+
+    def _line(self) -> str:
+        task = self._task
         eta = f", ETA {timedelta(seconds=int(task.time_remaining))}" if task.time_remaining else ""
         elapsed = timedelta(seconds=int(task.elapsed or 0))
-        console.print(
+        return (
             f"{task.description}: {task.completed:.0f}/{task.total:.0f} in {elapsed}{eta} {task.fields['note']}".strip()
         )

@@ -6,20 +6,26 @@ from typing import Any
 from prefect.runtime import task_run
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.planning.jobs import BuiltShard, ShardJob, Tally
+from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.ledger import Ledger
 from fastvideo_core.planning.recipe import Part
 from fastvideo_core.planning.samples import Verdict
+from tasks.artifacts import watched_run
 from tasks.node import node, run_all, windowed
 from tasks.pool import ActorPool, WorkerError
 from tasks.progress import Bar
+from tasks.run_page import show_previews
 
 BUILDER = "fastvideo_core.building.builder.ShardBuilder"
 TRAJECTORY_DECODER = "fastvideo_core.building.trajectory_videos.TrajectoryDecoder"
 
 _RETRY_DELAYS = [0.5, 2.0, 10.0]
+
+
+class IncompleteShardError(WorkError):
+    """The shard is recorded with the rows that it has. This makes its task run show that others are missing."""
 
 
 @node(name="encode", task_run_name="encode {name}")
@@ -37,6 +43,19 @@ def roll_out(name: str, pool: ActorPool, job: ShardJob) -> quote:
 @node(name="flush", task_run_name="flush {name}")
 def flush(name: str, ledger: Ledger, built: BuiltShard) -> None:
     ledger.record(built)
+    if built.shard.state == "failed":
+        raise IncompleteShardError(f"{built.shard.failed} of its samples failed. {built.shard.error}")
+
+
+@node(name="preview")
+def _preview(pool: ActorPool, rows: list[FreshRow]) -> None:
+    show_previews("previews", pool.call("previews", rows), f"{len(rows)} new rows, decoded from their stored latents.")
+
+
+def preview(pool: ActorPool, ledger: Ledger, count: int) -> None:
+    """While the actors still have their VAE. A preview that fails does not fail the run."""
+    if watched_run() and (rows := ledger.fresh_rows(count)):
+        _preview(pool, quote(rows), return_state=True)
 
 
 @node(name="decode trajectories", task_run_name="decode {file}", retries=2)
@@ -57,10 +76,10 @@ def run_shards(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger
             result = outcome.unquote() if isinstance(outcome, quote) else outcome
             if isinstance(result, BuiltShard):
                 result = flush(job.name, ledger, quote(result), return_state=True).result(raise_on_failure=False)
-            if isinstance(result, BaseException):
-                ledger.fail(job, describe(result))
-            elif result is not None:
+            if isinstance(result, ShardJob):
                 unfinished.append(result)
+            elif isinstance(result, BaseException) and not isinstance(result, IncompleteShardError):
+                ledger.fail(job, describe(result))
             bar.advance(len(job.samples))
     return unfinished
 

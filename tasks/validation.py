@@ -10,12 +10,13 @@ from fastvideo_core.evaluation.gate import judge
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.models.model import Model
+from fastvideo_core.report.validation import SUMMARY
 from tasks.cluster import Cluster
 from tasks.node import node, run_all
 from tasks.pool import ActorPool
+from tasks.run_page import show_validation
 from tasks.settings import ClusterSettings
 
-_SUMMARY = "ssim.json"  # not validation.json, which is what people call their input
 _GENERATOR = "fastvideo_core.evaluation.generator.Generator"
 
 
@@ -27,7 +28,7 @@ def plan_validation(settings: ValidationSettings, model: Model) -> list[Case]:
 def generators(
     cluster: Cluster, resources: ClusterSettings, settings: ValidationSettings, model: Model, cases: list[Case]
 ) -> ActorPool:
-    Objects(settings.output_dir).write(_SUMMARY, b"{}")  # no earlier verdict may stand beside the new videos
+    Objects(settings.output_dir).write(SUMMARY, b"{}")  # no earlier verdict may stand beside the new videos
     clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
     pool = ActorPool(cluster, resources, _GENERATOR, len(cases), [settings.output_dir, model.name, *clips])
     pool.arguments = (ValidationSettings.part_of(settings), model, cases)
@@ -53,5 +54,6 @@ def score_controls(pool: ActorPool, videos: list[str]) -> dict[str, float]:
 @node(name="gate")
 def gate(settings: ValidationSettings, videos: list[dict[str, Any]]) -> dict[str, Any]:
     summary = judge(videos, settings.min_ssim) | {"output_dir": settings.output_dir}
-    Objects(settings.output_dir).write(_SUMMARY, json.dumps(summary, indent=2).encode())
+    Objects(settings.output_dir).write(SUMMARY, json.dumps(summary, indent=2).encode())
+    show_validation(summary)
     return summary

@@ -14,21 +14,25 @@ from fastvideo_core.building.shelf import Shelf, checksum
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.latents import normalize
-from fastvideo_core.planning.jobs import BuiltShard, ShardJob, Tally
+from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.recipe import COLUMNS, Part, Recipe
 from fastvideo_core.planning.samples import Sample
-from fastvideo_core.records.parquet import write_parquet
+from fastvideo_core.records.parquet import ParquetRows, write_parquet
 from fastvideo_core.records.rows import build_row
 from fastvideo_core.records.schemas import Row
+from fastvideo_core.report.previews import Previewer
+from fastvideo_core.report.views import Preview
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Shard
 from fastvideo_core.store.notes import Index, IndexRow
+
+_PREVIEW_FRAMES = 17
 
 
 class ShardBuilder:
     def __init__(self, recipe: Recipe) -> None:
         settings = recipe.settings
-        self._objects = Objects(settings.output_dir)
+        self._recipe, self._objects = recipe, Objects(settings.output_dir)
         batchers = Batcher(settings.preprocess_video_batch_size), Batcher(settings.text_batch_size)
         self._tools = Tools(Makers(recipe), ClipReader(settings), *batchers)
 
@@ -62,6 +66,14 @@ class ShardBuilder:
         if rows:
             shard = self._write(shard, recipe, rows)
         return BuiltShard(shard, _with_latent_sums(index, recipe, rows), job.tally)
+
+    def previews(self, rows: Sequence[FreshRow]) -> list[Preview]:
+        recipe, previews = self._recipe, []
+        previewer = Previewer(self._tools.makers.vae, recipe.geometry, self._tools.clips, recipe.conventions)
+        for row in rows:
+            with closing(ParquetRows(layout.open_data(self._objects, row.file), row.file)) as stored:
+                previews.append(previewer.preview(stored[row.position], row.sample, row.input_key, _PREVIEW_FRAMES))
+        return previews
 
     def _gathered(self, job: ShardJob, shelf: Shelf, *, rollouts: bool) -> ShardJob:
         samples, latest = Gathering(job, self._tools, shelf).run(rollouts=rollouts)

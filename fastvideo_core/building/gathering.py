@@ -1,8 +1,6 @@
 """Gets every part of a shard's samples onto the shelf, running a model only for those that are nowhere."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -19,6 +17,7 @@ from fastvideo_core.planning.jobs import ShardJob, Tally
 from fastvideo_core.planning.recipe import ENCODER, PIXEL_PARTS, Part
 from fastvideo_core.planning.samples import Sample, Verdict
 from fastvideo_core.rollout.teacher import Conditions
+from fastvideo_core.stopwatch import timed
 from fastvideo_core.store.layout import VALIDATION_SHARD
 
 Item = TypeVar("Item")
@@ -79,17 +78,11 @@ class Gathering:
     def _needs_rollout(self, sample: Sample) -> bool:
         return Part.ROLLOUT in self._recipe.parts and sample.is_identified and self._lacks(sample, Part.ROLLOUT)
 
-    @contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._tally.seconds[name] = self._tally.seconds.get(name, 0.0) + time.perf_counter() - started
-
     def _make(
         self, part: Part, batcher: Batcher, make: Callable[[Sequence[Item]], Iterable[Tensor]], items: dict[str, Item]
     ) -> None:
         """Make and shelve the part of each item, which are given by key."""
-        with self._timed(ENCODER.get(part, "pixels")):
+        with timed(self._tally.seconds, ENCODER.get(part, "pixels")):
             for key, output in batcher.map(lambda keys: make([items[key] for key in keys]), list(items)):
                 if isinstance(output, MemoryError):
                     self._errors[key] = f"The {part} part ran {output}."

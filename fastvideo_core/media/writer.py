@@ -11,11 +11,11 @@ from fastvideo_core.media.timing import exact
 _SMPTE170M = 6
 
 
-def encode_mp4(frames: Pixels, fps: float) -> bytes:
+def encode_mp4(frames: Pixels, fps: float, crf: int = 12) -> bytes:
     """H.264 that browsers play, from RGB [T, H, W, 3] with even H and W."""
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=exact(fps), options={"crf": "12"})
+        stream = container.add_stream("libx264", rate=exact(fps), options={"crf": str(crf)})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _SMPTE170M  # untagged, players would guess the matrix from the size

@@ -49,3 +49,13 @@ class BuiltShard:
     shard: Shard
     index: Index
     tally: Tally
+
+
+@dataclass(frozen=True)
+class FreshRow:
+    """A row that this run has written, with what it was made from."""
+
+    file: str
+    position: int
+    sample: Sample
+    input_key: str

@@ -1,20 +1,21 @@
 """Accounts for every sample of a run, and commits the version of the dataset that results."""
 
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.planning.jobs import BuiltShard, ShardJob, Tally
+from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.plan import Plan
 from fastvideo_core.planning.recipe import Part
 from fastvideo_core.planning.samples import Verdict
 from fastvideo_core.planning.statistics import health_warning, latent_statistics
-from fastvideo_core.planning.survey import ENCODERS, Survey, summarise_left_out
+from fastvideo_core.planning.survey import ENCODERS, Survey, count_buckets, summarise_left_out
 from fastvideo_core.settings import nearest_name
 from fastvideo_core.store import layout
 from fastvideo_core.store.cleanup import clear_committed_work
-from fastvideo_core.store.manifest import Counts, Manifest, Request, Shard
+from fastvideo_core.store.manifest import Counts, Manifest, Request, Shard, Timing
 from fastvideo_core.store.notes import Index, write_note
 from fastvideo_core.store.snapshot import IndexedShard, write_receipt
 from fastvideo_core.store.writer import Writer
@@ -80,7 +81,7 @@ class Ledger:
         self._tallies[job.name] = tally
         self._shards[job.name] = IndexedShard(shard, replace(base.index, pending=pending))
 
-    def commit(self) -> dict[str, Any]:
+    def commit(self, stage_seconds: Mapping[str, float] | None = None) -> dict[str, Any]:
         """Publish the new version, if it differs, and return the run's summary."""
         assert not self.open_jobs
         shards = [self._settled(self._shards[name]) for name in sorted(self._shards)]
@@ -92,11 +93,13 @@ class Ledger:
                 tally.add(each)
         left_out = sorted(tally.left_out, key=lambda verdict: (verdict.file_name, verdict.id))
         summary = summarise_left_out(left_out)
+        absent = {verdict.id for verdict in left_out}
         counts = Counts(
             inputs=self._survey.screening.inputs,
             rows=sum(each.shard.rows for each in training),
             validation_rows=sum(each.shard.rows for each in shards if each.shard.is_validation),
             truncated_captions=sum(each.index.truncated_captions for each in training),
+            buckets=count_buckets(each for each in self._survey.screening.samples if each.id not in absent),
             **{name: summary[name] for name in ("rejected", "failed", "rejections")},
         )
         assert counts.inputs == counts.rows + counts.rejected + counts.failed, counts
@@ -104,6 +107,7 @@ class Ledger:
         previous, facts = self._writer.manifest, self._survey.facts.used
         if counts.failed:  # so that a file which could not be read is still recognised by its size
             facts = self.plan.stored.facts | facts
+        timing = Timing(stages=dict(stage_seconds or {}), models=tally.seconds, encoded=dict(tally.encoded))
         manifest = previous.model_copy(
             update={
                 "request": self._request(self._settings | {"force": False}),
@@ -112,6 +116,7 @@ class Ledger:
                 "spares": self._spares(shards),
                 "counts": counts,
                 "latent_statistics": latent_statistics([each.index for each in training]),
+                "timing": timing if tally.encoded else previous.timing,
                 "verdicts": write_note(self._objects, "verdicts", map(asdict, left_out)) if left_out else None,
                 "facts": write_note(self._objects, "facts", sorted(facts.items())) if facts else None,
             }
@@ -127,7 +132,7 @@ class Ledger:
         return done | summary | self._report(self._writer.manifest, tally)
 
     def check_outcome(self, summary: dict[str, Any]) -> None:
-        failed, shards, root = summary["failed"], summary["failed_shards"], self._objects.root
+        failed, shards, root = summary["failed"], summary["failed_shards"], shlex.quote(self._objects.root)
         if failed > self.plan.recipe.settings.max_failed or layout.VALIDATION_SHARD in shards:
             what = f"{failed} samples failed" if failed else "The validation shard failed"
             cause = summary["examples"].get("failed") or shards[layout.VALIDATION_SHARD]
@@ -135,6 +140,20 @@ class Ledger:
         if not summary["rows"]:
             example = next(iter(summary["examples"].values()))
             raise RequestError(f"Nothing in the input turned out to be usable. For example, {example}", summary)
+
+    def fresh_rows(self, count: int) -> list[FreshRow]:
+        """The first new rows of the shards for which latents were made."""
+        rows: list[FreshRow] = []
+        for job in self.plan.jobs:
+            built, encoded = self._shards.get(job.name), self._tallies.get(job.name, Tally()).encoded
+            if len(rows) < count and built and (file := built.shard.file) and (encoded["vae"] or encoded["rollout"]):
+                samples = {sample.id: sample for sample in job.samples}
+                rows += (
+                    FreshRow(file, position, samples[row.id], row.input_key)
+                    for position, row in enumerate(built.index.rows)
+                    if row.row_key not in self.plan.sound_rows
+                )
+        return rows[:count]
 
     def missing_videos(self) -> dict[str, dict[int, list[str]]]:
         """By data file and row, the names of the trajectory videos that do not exist yet."""

@@ -1,7 +1,7 @@
 """Everything that is decided without weights or workers. `plan` stops here; `preprocess` goes on from here."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -70,15 +70,12 @@ class Survey:
 
     def summary(self) -> dict[str, Any]:
         samples, left_out = self.screening.samples, self.screening.left_out
-        buckets = Counter(
-            f"{w.width}x{w.height}x{w.frames}" for each in samples if each.clip and (w := each.clip.window)
-        )
         return {
             "inputs": self.screening.inputs,
             "kept": len(samples),
             "provisional": sum(map(_is_provisional, samples)),
             **summarise_left_out(left_out),
-            "buckets": dict(buckets.most_common()),
+            "buckets": count_buckets(samples),
             "validation_rows": len(self.validation),
         }
 
@@ -115,6 +112,11 @@ class Survey:
             # A failure is no verdict on the sample, which `preprocess` will try again.
             failed = each.verdict == "failed"
             yield _line(each, "keep" if failed else "reject", each.reason, each.detail, provisional=failed)
+
+
+def count_buckets(samples: Iterable[Sample]) -> dict[str, int]:
+    windows = (sample.clip.window for sample in samples if sample.clip)
+    return dict(Counter(f"{each.width}x{each.height}x{each.frames}" for each in windows).most_common())
 
 
 def _is_provisional(sample: Sample) -> bool:

@@ -48,6 +48,7 @@ class Counts(_Stored):
     validation_rows: int = 0
     truncated_captions: int = 0
     rejections: dict[str, int] = {}
+    buckets: dict[str, int] = {}  # rows, by width x height x frames
 
 
 class LatentStatistics(_Stored):
@@ -55,6 +56,14 @@ class LatentStatistics(_Stored):
 
     mean: list[float]
     variance: list[float]
+
+
+class Timing(_Stored):
+    """Of the last run that used a model."""
+
+    stages: dict[str, float] = {}  # seconds on the driver's clock
+    models: dict[str, float] = {}  # seconds in each model, with loading it, summed over the workers
+    encoded: dict[str, int] = {}  # the samples that went through each
 
 
 class Manifest(_Stored):
@@ -68,6 +77,7 @@ class Manifest(_Stored):
     spares: list[Shard] = []  # retired shards with tensors that failed samples still need
     counts: Counts = Counts()
     latent_statistics: LatentStatistics | None = None
+    timing: Timing = Timing()
     verdicts: str | None = None  # the note that lists rejected and failed samples
     facts: str | None = None  # the note with what is known about the input files
 

@@ -1,0 +1,57 @@
+# prefect --no-prompt deploy --all --prefect-file deployments/prefect.yaml
+# A worker of the pool `fvflow` runs these from its own installation of fastvideo-flows. See docs/operations.md.
+name: fastvideo-flows
+
+build: []
+push: []
+pull: []
+
+definitions:
+  work_pool: &work_pool
+    name: fvflow
+    job_variables:
+      env: # Prefect reads some of these before a flow can set them
+        DO_NOT_TRACK: "1"
+        PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY: "false"
+        PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS: "false"
+
+deployments:
+  - name: preprocess
+    entrypoint: flows.preprocess.preprocess
+    description: Build or update a dataset, running a model only for what changed. Paths must be absolute, or URLs.
+    work_pool: *work_pool
+
+  - name: rerun
+    entrypoint: flows.preprocess.rerun
+    description: Redo a dataset's failed, damaged and unfinished shards, or those that you list, with its stored settings.
+    work_pool: *work_pool
+
+  - name: train
+    entrypoint: flows.train.train
+    description: Fine-tune a Wan transformer under torchrun, and export it. Paths must be absolute, or URLs.
+    work_pool: *work_pool
+
+  - name: validate
+    entrypoint: flows.validate.validate
+    description: Generate videos, score them against their references, and gate on the mean SSIM.
+    work_pool: *work_pool
+
+  - name: pipeline
+    entrypoint: flows.pipeline.pipeline
+    description: Preprocess, train and validate. The settings are the keys of a config for `fvflow run`.
+    work_pool: *work_pool
+
+  - name: nightly
+    entrypoint: flows.nightly.nightly
+    description: Run every stage from scratch, and compare with the baseline. Run it once with `accept` to store one.
+    work_pool: *work_pool
+    concurrency_limit:
+      limit: 1
+      collision_strategy: CANCEL_NEW
+    parameters:
+      settings:
+        output_dir: ~/fvflow-nightly
+    schedules:
+      - cron: "0 2 * * *"
+        timezone: UTC
+        slug: nightly

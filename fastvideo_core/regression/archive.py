@@ -1,0 +1,94 @@
+"""The nightly's folder: each run's work, the baselines and the history."""
+
+import re
+import secrets
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.folder import is_clutter
+from fastvideo_core.files.locations import filesystem, join
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.regression.evidence import EVIDENCE, Environment, Evidence, Record
+
+Stored = TypeVar("Stored", bound=BaseModel)
+
+MARK = "fvflow-nightly.json"
+
+_RUN = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{3}")
+
+
+def new_run() -> str:
+    """A name that sorts by time."""
+    now = datetime.now(UTC)
+    return f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}{secrets.token_hex(2)[:3]}"
+
+
+class Archive:
+    def __init__(self, location: str) -> None:
+        self.objects = Objects(location)
+
+    def claim(self) -> None:
+        """Refuse a folder that is someone else's, since old runs are deleted from it."""
+        names = [name for name in self.objects.children() if not is_clutter(name)]
+        if MARK in names:
+            return
+        if names:
+            raise RequestError(
+                f"{self.objects.root} holds files that the nightly did not write ({', '.join(names[:3])}). "
+                "Choose a new or empty --output-dir."
+            )
+        self.objects.write(MARK, b'{"format_version": 1}')
+
+    @staticmethod
+    def work(run: str) -> str:
+        return f"runs/{run}"
+
+    def evidence_of(self, run: str) -> Objects:
+        return Objects(join(self.objects.root, self.work(run), "evidence"))
+
+    def baseline(self, environment: Environment) -> tuple[Evidence, Objects] | None:
+        """The one that was accepted last, and its files."""
+        folder = f"baselines/{environment.key}"
+        for run in reversed(self.objects.children(folder)):
+            if _RUN.fullmatch(run) and (evidence := self._read(f"{folder}/{run}/{EVIDENCE}", Evidence)):
+                return evidence, Objects(join(self.objects.root, folder, run))
+        return None
+
+    def accept(self, evidence: Evidence) -> None:
+        """Earlier baselines stay. This one counts once its last file is written."""
+        source, folder = self.evidence_of(evidence.run), f"baselines/{evidence.environment.key}/{evidence.run}"
+        for file in evidence.files:
+            self.objects.write(f"{folder}/{file}", source.read(file))
+        self.objects.write(f"{folder}/{EVIDENCE}", evidence.model_dump_json().encode())
+
+    def add(self, record: Record) -> None:
+        self.objects.write(f"history/{record.run}.json", record.model_dump_json().encode())
+
+    def runs(self) -> list[str]:
+        """Those in the history, from the oldest."""
+        names = (name.removesuffix(".json") for name in self.objects.children("history"))
+        return [name for name in names if _RUN.fullmatch(name)]
+
+    def record(self, run: str) -> Record | None:
+        return self._read(f"history/{run}.json", Record)
+
+    def history(self, most: int) -> list[Record]:
+        return [record for record in concurrently(self.record, self.runs()[-most:]) if record]
+
+    def prune(self, keep: int) -> None:
+        """Delete the datasets, models and videos of all but the newest runs. History and baselines stay."""
+        for run in [name for name in self.objects.children("runs") if _RUN.fullmatch(name)][:-keep]:
+            fs, path = filesystem(join(self.objects.root, self.work(run)))
+            fs.rm(path, recursive=True)
+
+    def _read(self, name: str, kind: type[Stored]) -> Stored | None:
+        try:
+            return kind.model_validate_json(self.objects.read(name))
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            raise RequestError(f"{self.objects.root}/{name} is damaged. Restore it, or delete it.") from None

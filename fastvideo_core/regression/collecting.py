@@ -1,0 +1,63 @@
+"""From what a case's stages stored to the evidence that is compared and kept."""
+
+import json
+from contextlib import closing
+from statistics import median
+from typing import Any
+
+from safetensors.torch import save
+
+from fastvideo_core.files.locations import join, name_of
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.loading.dataset import open_dataset
+from fastvideo_core.regression.cases import TRAINED, Case
+from fastvideo_core.regression.evidence import CaseEvidence, Video
+from fastvideo_core.report.sampling import binned
+from fastvideo_core.report.training import read_metrics
+from fastvideo_core.report.validation import SUMMARY
+
+_ROWS = 16
+_LOSS_POINTS = 100
+_RATES = {"vae": "clips encoded per second", "rollout": "rollouts per second"}
+
+
+def collect(case: Case, work: str, kept: Objects) -> CaseEvidence:
+    """`work` is the run's folder, and `kept` receives the tensors and videos."""
+    folder = join(work, case.name)
+    found: dict[str, Any] = {"tensors": {}}
+    found["settings"] = {name: str(value).replace(work, "RUN") for name, value in case.settings.items()}
+    with closing(open_dataset(join(folder, "dataset"))) as dataset:
+        assert dataset.manifest is not None
+        for id, position in sorted((id, position) for position, id in enumerate(dataset.column("id")))[:_ROWS]:
+            row, file = dataset[position], f"{case.name}/{id}.safetensors"
+            tensors = {each.name: row[each.name] for each in dataset.schema.tensors if row[each.name] is not None}
+            kept.write(file, save(tensors))
+            found["tensors"][id] = file
+        found["rows"], timing = len(dataset), dataset.manifest.timing
+    rates = {
+        unit: timing.encoded[name] / timing.models[name] for name, unit in _RATES.items() if name in timing.encoded
+    }
+    if case.name not in TRAINED:
+        return CaseEvidence(**found, throughput=rates)
+
+    metrics = read_metrics(Objects(join(folder, "train")))
+    losses = metrics["train_loss"][1]
+    rates["training steps per second"] = 1 / median(metrics["step_time"][1])
+    validation = Objects(join(folder, "validation"))
+    summary = json.loads(validation.read(SUMMARY))
+    videos = [
+        Video(caption=each["caption"], file=f"{case.name}/{name_of(each['video'])}") for each in summary["videos"]
+    ]
+    for video in videos:
+        kept.write(video.file, validation.read(name_of(video.file)))
+    if case.validation_seconds:
+        rates["videos per minute, with start-up"] = 60 * len(videos) / case.validation_seconds
+    return CaseEvidence(
+        **found,
+        steps=len(losses),
+        loss=binned(losses, _LOSS_POINTS),
+        videos=videos,
+        ssim_mean=summary["ssim_mean"],
+        min_ssim=case.min_ssim,
+        throughput=rates,
+    )

@@ -1,0 +1,89 @@
+"""What is kept of a nightly run, and what was concluded from it."""
+
+import re
+from statistics import fmean
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from fastvideo_core.keys import key_of
+
+Status = Literal["passed", "regressed", "no_baseline"]
+Outcome = Literal["passed", "warning", "regressed"]
+
+EVIDENCE = "evidence.json"
+OVERFIT = "overfit"
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Environment(_Stored):
+    device: str
+    precision: str
+    attention_backend: str
+    versions: dict[str, str]
+
+    @property
+    def key(self) -> str:
+        """Which baseline applies. Versions are no part of it, so an upgrade is compared with what went before."""
+        readable = "-".join(re.findall(r"[a-z0-9]+", self.device.lower()))[:60]
+        return f"{readable}-{key_of(self.device, self.precision, self.attention_backend)[:12]}"
+
+
+class Video(_Stored):
+    caption: str
+    file: str  # within the evidence
+
+
+class CaseEvidence(_Stored):
+    settings: dict[str, str]
+    rows: int
+    tensors: dict[str, str]  # by row id, the file within the evidence
+    steps: int = 0
+    loss: list[float] = []  # the means of equal stretches of the steps
+    videos: list[Video] = []
+    ssim_mean: float | None = None  # against the references
+    min_ssim: float | None = None
+    throughput: dict[str, float] = {}
+
+    @property
+    def final_loss(self) -> float | None:
+        return fmean(self.loss[-max(1, len(self.loss) // 10) :]) if self.loss else None
+
+
+class Evidence(_Stored):
+    run: str
+    environment: Environment
+    cases: dict[str, CaseEvidence]
+
+    @property
+    def files(self) -> list[str]:
+        cases = self.cases.values()
+        return [file for case in cases for file in (*case.tensors.values(), *(video.file for video in case.videos))]
+
+
+class Check(_Stored):
+    case: str
+    subject: str
+    outcome: Outcome
+    finding: str
+
+    def __str__(self) -> str:
+        return f"{self.case} {self.subject}: {self.finding}"
+
+
+class Record(_Stored):
+    """One run in the history."""
+
+    run: str
+    status: Status
+    checks: list[Check]
+    evidence: Evidence | None = None  # None if the run broke off
+    baseline: str | None = None  # the run that it was compared with
+    differences: dict[str, tuple[str, str]] = {}  # versions and settings: the baseline's, and this run's
+    accepted: bool = False
+
+    def with_outcome(self, outcome: Outcome) -> list[Check]:
+        return [check for check in self.checks if check.outcome == outcome]

@@ -1,0 +1,96 @@
+"""The worker that judges a nightly run. It runs where the models ran, so the device that it sees is theirs."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+
+from fastvideo_core.files.locations import join
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.latents import normalize
+from fastvideo_core.models.model import open_model
+from fastvideo_core.models.modules import default_device
+from fastvideo_core.models.settings import ModelSettings
+from fastvideo_core.regression.archive import Archive
+from fastvideo_core.regression.cases import TRAINED, Case
+from fastvideo_core.regression.collecting import collect
+from fastvideo_core.regression.comparison import Comparison, Side
+from fastvideo_core.regression.environment import this_environment
+from fastvideo_core.regression.evidence import OVERFIT, Check, Evidence, Record, Status
+from fastvideo_core.regression.settings import Tolerances
+
+
+class Inspector:
+    def __init__(self, location: str, tolerances: Tolerances, gate_throughput: bool) -> None:
+        self._archive, self._tolerances, self._gate_throughput = Archive(location), tolerances, gate_throughput
+
+    def judge(self, run: str, cases: Sequence[Case]) -> Record:
+        archive = self._archive
+        work, files = join(archive.objects.root, archive.work(run)), archive.evidence_of(run)
+        environment = this_environment(setting for case in cases for setting in case.settings.items())
+        evidence = Evidence(
+            run=run, environment=environment, cases={case.name: collect(case, work, files) for case in cases}
+        )
+        checks = list(_overfit(evidence))
+        if (found := archive.baseline(environment)) is None:
+            return Record(run=run, status="no_baseline", checks=checks, evidence=evidence)
+
+        baseline, baseline_files = found
+        for name in sorted(evidence.cases.keys() ^ baseline.cases.keys()):
+            finding = f"only {'this run' if name in evidence.cases else 'the baseline'} has it"
+            checks.append(Check(case=name, subject="case", outcome="regressed", finding=finding))
+        for case in cases:
+            if case.name in baseline.cases:
+                checks += self._compare(case, Side(evidence.cases[case.name], files), baseline, baseline_files)
+        status: Status = "regressed" if any(check.outcome == "regressed" for check in checks) else "passed"
+        return Record(
+            run=run,
+            status=status,
+            checks=checks,
+            evidence=evidence,
+            baseline=baseline.run,
+            differences=_differences(baseline, evidence),
+        )
+
+    def _compare(self, case: Case, now: Side, baseline: Evidence, files: Objects) -> Iterator[Check]:
+        stored = baseline.cases[case.name]
+        if lost := [name for name in baseline.files if name.startswith(f"{case.name}/") and not files.size(name)]:
+            finding = f"{files.root}/{lost[0]} is gone; restore it, or accept a new baseline"
+            yield Check(case=case.name, subject="baseline", outcome="regressed", finding=finding)
+            return
+        comparison = Comparison(case.name, now, Side(stored, files), self._tolerances)
+        yield from comparison.tensors()
+        if case.name in TRAINED:
+            model = ModelSettings.parse(
+                {name: case.settings[f"preprocess.{name}"] for name in ModelSettings.model_fields}
+            )
+            yield from comparison.loss()
+            yield from comparison.videos(_encoder(model))
+        yield from comparison.throughput(gate=self._gate_throughput)
+
+
+def _encoder(settings: ModelSettings) -> Callable[[Tensor], Tensor]:
+    model = open_model(settings.model_path, settings.cache)
+    vae = Vae(model, "fp32", default_device())
+    return lambda frames: normalize(vae.encode(frames[None])[0], model.geometry)
+
+
+def _overfit(evidence: Evidence) -> Iterator[Check]:
+    """This needs no baseline, and keeps a run that learned nothing from becoming one."""
+    for name, case in evidence.cases.items():
+        if case.min_ssim is not None:
+            holds = case.ssim_mean is not None and case.ssim_mean >= case.min_ssim
+            measured = "no SSIM" if case.ssim_mean is None else f"SSIM {case.ssim_mean:.3f}"
+            finding = f"{measured} against the references (at least {case.min_ssim:g})"
+            yield Check(case=name, subject=OVERFIT, outcome="passed" if holds else "regressed", finding=finding)
+
+
+def _differences(baseline: Evidence, now: Evidence) -> dict[str, tuple[str, str]]:
+    def described(evidence: Evidence) -> dict[str, str]:
+        cases = {name: evidence.cases[name] for name in baseline.cases.keys() & now.cases.keys()}
+        settings = {f"{name}.{key}": value for name, case in cases.items() for key, value in case.settings.items()}
+        return evidence.environment.versions | dict(sorted(settings.items()))
+
+    before, after = described(baseline), described(now)
+    pairs = {name: (before.get(name, "absent"), after.get(name, "absent")) for name in before | after}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

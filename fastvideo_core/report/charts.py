@@ -1,0 +1,78 @@
+"""Charts as SVG data URIs, in colours that suit a light page and a dark one."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import MaxNLocator, NullFormatter
+
+from fastvideo_core.report.pictures import data_uri
+
+Series = tuple[Sequence[float], Sequence[float]]
+
+_GREY = "#848c99"
+_DOTS_UP_TO = 40
+_STYLE: Any = {
+    "axes.prop_cycle": cycler(color=["#5b6cf0", "#e8912d", "#1fa97f", "#d6568f", "#3aa6d0", "#9a6bdc"]),
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
+    **dict.fromkeys(["axes.edgecolor", "axes.labelcolor", "grid.color", "text.color"], _GREY),
+    **dict.fromkeys(["xtick.color", "ytick.color"], _GREY),
+    "font.size": 9,
+    "grid.alpha": 0.2,
+    "legend.frameon": False,
+    "lines.markersize": 3.5,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fvflow",
+    "ytick.left": False,
+}
+
+
+def lines(
+    series: Mapping[str, Series],
+    x_label: str,
+    *,
+    log: bool = False,
+    span: tuple[float, float] | None = None,
+    size: tuple[float, float] = (5.4, 2.4),
+) -> str:
+    output = io.BytesIO()
+    with _axes(output, size, x_label) as axes:
+        for label, (x, y) in series.items():
+            axes.plot(x, y, label=label, linewidth=1.6, marker="o" if len(x) <= _DOTS_UP_TO else "")
+        values = [value for _, y in series.values() for value in y]
+        if log and 0 < 10 * min(values) < max(values):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(NullFormatter())
+        else:
+            axes.set_ylim(*span or (min(0, *values), 1.08 * max(values) or 1))
+        if len(series) > 1:
+            axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0)
+    return data_uri("image/svg+xml", output.getvalue())
+
+
+def latent_channels(means: Sequence[float], variances: Sequence[float]) -> str:
+    """Each channel's mean and deviation, over the band that a standard normal would fill."""
+    output = io.BytesIO()
+    with _axes(output, (5.4, 2.4), "channel") as axes:
+        axes.axhspan(-1, 1, color=_GREY, alpha=0.12, linewidth=0)
+        axes.errorbar(range(len(means)), means, [max(0, each) ** 0.5 for each in variances], fmt="o", markersize=5)
+    return data_uri("image/svg+xml", output.getvalue())
+
+
+@contextmanager
+def _axes(output: io.BytesIO, size: tuple[float, float], x_label: str) -> Iterator[Any]:
+    with rc_context(_STYLE):
+        figure = Figure(size, layout="constrained")
+        axes = figure.add_subplot(xlabel=x_label)
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        yield axes
+        figure.savefig(output, format="svg", transparent=True, metadata={"Date": None, "Creator": None})

@@ -1,0 +1,112 @@
+"""What the report says about a dataset. Only the manifest, the verdicts and a few rows are read."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from contextlib import closing
+from typing import Any
+
+from fastvideo_core.errors import FvflowError
+from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.models.model import Model, open_model
+from fastvideo_core.planning.facts import Facts
+from fastvideo_core.planning.samples import Sample
+from fastvideo_core.planning.screening import Screening
+from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.planning.statistics import health_warning
+from fastvideo_core.planning.windows import Framing
+from fastvideo_core.report import charts
+from fastvideo_core.report.sampling import spaced
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.report.views import Preview
+from fastvideo_core.sources.detect import read_entries
+from fastvideo_core.store import layout
+from fastvideo_core.store.manifest import Manifest, Request, Shard, existing_manifest
+from fastvideo_core.store.notes import DamagedNoteError, Index, read_note
+from fastvideo_core.store.status import dataset_status
+
+_EXAMPLES = 3  # for each reason
+
+
+def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
+    objects = Objects(location)
+    manifest, status = existing_manifest(objects), dataset_status(location)
+    warnings, previews, examples = list(status["warnings"]), [], {}
+    if (statistics := manifest.latent_statistics) and (warning := health_warning(statistics)):
+        warnings.append(warning)
+    try:
+        examples = _examples(objects, manifest)
+    except DamagedNoteError as error:
+        warnings.append(f"The samples that were left out cannot be listed: {error}.")
+    if manifest.request and (places := _places(manifest, settings.previews)):
+        try:
+            previews = _previews(objects, manifest.request, places, settings.preview_frames)
+        except (FvflowError, OSError) as error:
+            warnings.append(f"No row is shown, because the model or a shard cannot be read ({describe(error)}).")
+    return status | {
+        "warnings": warnings,
+        "examples": examples,
+        "previews": previews,
+        "timing": manifest.timing,
+        "latent_chart": statistics and charts.latent_channels(statistics.mean, statistics.variance),
+    }
+
+
+def _examples(objects: Objects, manifest: Manifest) -> dict[str, list[dict[str, str]]]:
+    examples: dict[str, list[dict[str, str]]] = defaultdict(list)
+    for verdict in read_note(objects, manifest.verdicts) if manifest.verdicts else ():
+        if len(examples[verdict["reason"]]) < _EXAMPLES:
+            examples[verdict["reason"]].append(verdict)
+    return examples
+
+
+def _places(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
+    """Rows from all over the dataset, each as its shard and its position there."""
+    shards = [shard for shard in manifest.files.values() if not shard.is_validation and shard.state != "damaged"]
+    starts = [0, *itertools.accumulate(shard.rows for shard in shards)]
+    found = ((bisect.bisect_right(starts, row) - 1, row) for row in spaced(range(starts[-1]), count))
+    return [(shards[at], row - starts[at]) for at, row in found]
+
+
+def _previews(objects: Objects, request: Request, places: list[tuple[Shard, int]], most_frames: int) -> list[Preview]:
+    """Its imports take seconds, which a report without previews is spared."""
+    from fastvideo_core.records.parquet import ParquetRows
+
+    rows = []
+    for shard, position in places:
+        assert shard.file is not None
+        with closing(ParquetRows(layout.open_data(objects, shard.file), shard.name)) as stored:
+            rows.append(stored[position])
+    if request.recipe["schema"] == "text_only":
+        return [Preview(row["caption"]) for row in rows]
+
+    from fastvideo_core.building.clips import ClipReader
+    from fastvideo_core.models.encoders import Vae
+    from fastvideo_core.models.modules import default_device
+    from fastvideo_core.report.previews import Previewer
+
+    known = request.settings.keys() & DatasetSettings.model_fields.keys() - {"cache_dir"}
+    settings = DatasetSettings.parse({name: request.settings[name] for name in known})
+    model = open_model(settings.model_path, settings.cache)
+    samples = _samples(settings, model, {row["file_name"] for row in rows if "vae_latent" in row})
+    keys = [Index.read(objects, shard.index).rows[position].input_key for shard, position in places]
+    with closing(ClipReader(settings)) as clips:
+        previewer = Previewer(Vae(model, "fp32", default_device()), model.geometry, clips, request.recipe)
+        return [
+            previewer.preview(row, samples.get(row["id"]), key, most_frames)
+            for row, key in zip(rows, keys, strict=True)
+        ]
+
+
+def _samples(settings: DatasetSettings, model: Model, file_names: set[str]) -> dict[str, Sample]:
+    """By id, what the input makes of these files now. No other file is opened."""
+    if not file_names:
+        return {}
+    try:
+        entries = [entry for entry in read_entries(settings, settings.cache) if entry.file_name in file_names]
+        facts = Facts(settings.cache, {}, decode_timeout=settings.decode_timeout, retries=0)
+        framing = Framing(settings, model.geometry, settings.seed)
+        return {sample.id: sample for sample in Screening(entries, settings, framing, facts, lambda _: None).samples}
+    except (FvflowError, OSError):  # each preview says that its source is missing
+        return {}

@@ -1,0 +1,78 @@
+"""What the report says about the nightly's history."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from fastvideo_core.files.locations import join
+from fastvideo_core.regression.archive import Archive
+from fastvideo_core.regression.evidence import Record
+from fastvideo_core.report import charts
+from fastvideo_core.report.sampling import binned, spaced
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.report.validation import SUMMARY, validation_section
+from fastvideo_core.report.views import Preview
+
+_RUNS = 90
+_POINTS = 100
+
+
+def nightly_section(location: str, settings: ReportSettings) -> dict[str, Any]:
+    archive = Archive(location)
+    records = archive.history(_RUNS)
+    if not records:
+        return {"records": []}
+    latest = records[-1]
+    return {
+        "records": records,
+        "runs": len(archive.runs()),
+        "latest": latest,
+        "charts": _loss_curves(archive, latest) | _trends(records),
+        "previews": spaced(_videos(archive, latest, settings), settings.previews),
+    }
+
+
+def _loss_curves(archive: Archive, latest: Record) -> dict[str, str]:
+    if latest.evidence is None:
+        return {}
+    compared = {"this run": latest.evidence}
+    if latest.baseline and (baseline := archive.record(latest.baseline)) and baseline.evidence:
+        compared["baseline"] = baseline.evidence
+    drawn = {}
+    for name in (name for name, case in latest.evidence.cases.items() if case.loss):
+        cases = {label: each.cases[name] for label, each in compared.items() if name in each.cases}
+        series = {
+            label: (binned(range(1, case.steps + 1), min(_POINTS, len(case.loss))), binned(case.loss, _POINTS))
+            for label, case in cases.items()
+            if case.loss
+        }
+        drawn[f"Loss of {name}"] = charts.lines(series, "step", log=True)
+    return drawn
+
+
+def _trends(records: list[Record]) -> dict[str, str]:
+    """Of the runs that had the newest one's device, precision and attention backend."""
+    measured = [(number - len(records), each.evidence) for number, each in enumerate(records, 1) if each.evidence]
+    trends: dict[str, dict[str, tuple[list[float], list[float]]]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
+    for age, evidence in measured:
+        if evidence.environment.key != measured[-1][1].environment.key:
+            continue
+        for name, case in evidence.cases.items():
+            values = {"Final loss": case.final_loss, "Mean SSIM against the references": case.ssim_mean}
+            for title, value in (
+                values | {f"Throughput: {unit}": rate for unit, rate in case.throughput.items()}
+            ).items():
+                if value is not None:
+                    trends[title][name][0].append(age)
+                    trends[title][name][1].append(value)
+    return {title: charts.lines(series, "runs before the newest") for title, series in trends.items()}
+
+
+def _videos(archive: Archive, latest: Record, settings: ReportSettings) -> list[Preview]:
+    previews: list[Preview] = []
+    for name in latest.evidence.cases if latest.evidence else ():
+        if archive.objects.size(f"{archive.work(latest.run)}/{name}/validation/{SUMMARY}"):
+            folder = join(archive.objects.root, archive.work(latest.run), name, "validation")
+            shown = validation_section(folder, settings)["previews"]
+            previews += (replace(each, file_name=f"{name}/{each.file_name}") for each in shown)
+    return previews

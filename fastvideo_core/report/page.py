@@ -1,0 +1,121 @@
+"""Finding what a folder holds, and writing the page about it."""
+
+import shlex
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+from rich.filesize import decimal
+
+from fastvideo_core import __version__
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
+from fastvideo_core.files.locations import join, name_of, parent
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.regression.archive import MARK
+from fastvideo_core.report import charts
+from fastvideo_core.report.dataset import dataset_section
+from fastvideo_core.report.nightly import nightly_section
+from fastvideo_core.report.sampling import shortened
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.report.training import SETTINGS, training_section
+from fastvideo_core.report.validation import SUMMARY, validation_section
+from fastvideo_core.report.views import Preview
+
+_SIGNATURE = b'<meta name="generator" content="fvflow'
+_FOLDERS_SEARCHED = 50
+_SECTIONS = 8
+
+# Each kind of folder, with the name in it that tells the kind.
+_KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] = {
+    "nightly": (MARK, nightly_section),
+    "dataset": (OWN_FOLDER, dataset_section),
+    "training": (SETTINGS, training_section),
+    "validation": (SUMMARY, validation_section),
+}
+
+
+def write_report(location: str, settings: ReportSettings) -> dict[str, Any]:
+    found = _find(location)
+    file = settings.output_file or join(location, "report.html")
+    target = Objects(parent(file))
+    _check_ours(target, name_of(file))
+    sections = []
+    for kind, folder in found:
+        try:
+            sections.append({"kind": kind, "location": folder, "facts": _KINDS[kind][1](folder, settings)})
+        except (ValueError, KeyError) as error:
+            if isinstance(error, RequestError):
+                raise
+            raise RequestError(f"A file of the {kind} in {folder} is damaged ({error!r}). Restore it.") from None
+    now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+    page = _templates().get_template("page.html")
+    text = page.render(location=location, name=name_of(location), sections=sections, now=now, version=__version__)
+    data = text.encode(errors="backslashreplace")
+    target.write(name_of(file), data)
+    return {"report": file, "bytes": len(data), "sections": [kind for kind, _ in found]}
+
+
+def _find(location: str) -> list[tuple[str, str]]:
+    """The kind and location of the folder, and of those directly in it, as `fvflow run` leaves them."""
+    objects = Objects(location)
+    names = objects.children()
+    listings = {location: names}
+    if MARK not in names and OWN_FOLDER not in names:
+        inner = [name for name in names if not is_clutter(name)][:_FOLDERS_SEARCHED]
+        listings |= {join(location, name): objects.children(name) for name in inner}
+    found = [(kind, folder) for kind, (mark, _) in _KINDS.items() for folder in listings if mark in listings[folder]]
+    if not found:
+        raise RequestError(
+            f"{location} holds nothing to report on. Give the --output-dir of preprocess, train, validate, run or "
+            "nightly."
+        )
+    return found[:_SECTIONS]
+
+
+def _check_ours(objects: Objects, name: str) -> None:
+    if objects.size(name) is None:
+        return
+    try:
+        with objects.open(name) as stream:
+            if _SIGNATURE in stream.read(1024):
+                return
+    except IsADirectoryError:
+        pass
+    raise RequestError(
+        f"{objects.root}/{name} is not a report of fvflow's, and is never overwritten. Move it away, or name another "
+        "file with `fvflow report --output-file`."
+    )
+
+
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader(__package__)
+    templates = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {"number": _number, "duration": _duration, "bytes": decimal, "short": shortened}
+    templates.filters |= {"quoted": shlex.quote, "ssim_chart": _ssim_chart}
+    return templates
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if value == round(value, 0) or abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "–"
+    for unit, length in (("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def _ssim_chart(preview: Preview) -> str:
+    assert preview.film is not None
+    last, scores = len(preview.film.frames), preview.ssim_by_frame
+    series = {"": (range(last - len(scores), last), scores)}
+    return charts.lines(series, "SSIM by frame", span=(min(0, *scores), 1.05), size=(3.6, 1.25))

@@ -1,0 +1,65 @@
+"""Frames as data URIs that are small enough to embed."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image
+
+from fastvideo_core.media.frames import Pixels
+from fastvideo_core.media.writer import encode_mp4
+
+_VIDEO_WIDTH = 768
+_ANIMATION_WIDTH = 512
+_STILL_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Film:
+    frames: Pixels  # RGB [T, H, W, 3]
+    fps: float
+
+    @classmethod
+    def from_mp4(cls, data: bytes) -> "Film":
+        """Of a file that fvflow wrote, which unlike an input needs no decoder process to guard against it."""
+        with av.open(io.BytesIO(data), "r", format="mp4") as container:
+            stream = container.streams.video[0]
+            frames = [_fitted(frame.to_ndarray(format="rgb24"), _VIDEO_WIDTH) for frame in container.decode(stream)]
+            return cls(np.stack(frames), float(stream.average_rate or 16))
+
+    def video(self) -> str:
+        frames = np.stack([_fitted(frame, _VIDEO_WIDTH) for frame in self.frames])
+        is_enlarged = frames.shape[2] < _VIDEO_WIDTH / 2  # by the page, which would show every flaw of the codec
+        return data_uri("video/mp4", encode_mp4(frames, self.fps, crf=14 if is_enlarged else 26))
+
+    def animation(self) -> str:
+        """For Markdown, which shows images and no videos."""
+        images = [Image.fromarray(frame) for frame in self.frames]
+        first, *rest = (_scaled(image, _ANIMATION_WIDTH / max(image.size)) for image in images)
+        output = io.BytesIO()
+        first.save(output, "WEBP", save_all=True, append_images=rest, duration=round(1000 / self.fps), quality=60)
+        return data_uri("image/webp", output.getvalue())
+
+
+def still(frame: Pixels) -> str:
+    output = io.BytesIO()
+    Image.fromarray(_fitted(frame, _STILL_WIDTH)).save(output, "WEBP", quality=85)
+    return data_uri("image/webp", output.getvalue())
+
+
+def data_uri(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _fitted(frame: Any, longest: int) -> Pixels:
+    image = Image.fromarray(frame)
+    return np.asarray(_scaled(image, min(1, longest / max(image.size))))
+
+
+def _scaled(image: Image.Image, factor: float) -> Image.Image:
+    """To even sides, which H.264 needs."""
+    width, height = (max(2, 2 * round(side * factor / 2)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC)

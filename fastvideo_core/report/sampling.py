@@ -1,0 +1,26 @@
+"""What keeps a report small: a few items from many, and few points from a long series."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def spaced(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` items, evenly apart. The last is always among them."""
+    if len(items) <= count:
+        return list(items)
+    return [items[-1 - number * (len(items) - 1) // max(1, count - 1)] for number in reversed(range(count))]
+
+
+def binned(values: Sequence[float], count: int) -> list[float]:
+    """The means of at most `count` stretches of about equal length."""
+    count = min(count, len(values))
+    edges = [number * len(values) // max(1, count) for number in range(count + 1)]
+    return [fmean(values[start:stop]) for start, stop in pairwise(edges)]
+
+
+def shortened(text: str, most: int = 400) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"

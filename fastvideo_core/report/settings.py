@@ -1,0 +1,12 @@
+from pydantic import NonNegativeInt, PositiveInt
+
+from fastvideo_core.settings import Location, Settings
+
+
+class ReportSettings(Settings):
+    output_file: Location | None = None
+    """Where the page goes. Default: report.html in the folder itself."""
+    previews: NonNegativeInt = 6
+    """How many rows, and how many generated videos, are shown. At 0 no model is loaded."""
+    preview_frames: PositiveInt = 33
+    """The most frames that are decoded from a row."""

@@ -1,0 +1,68 @@
+"""What the report says about a training run."""
+
+import json
+import re
+from collections import defaultdict
+from statistics import median
+from typing import Any
+
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.locations import join
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.report import charts
+from fastvideo_core.report.sampling import binned, spaced
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.report.validation import validation_section
+
+SETTINGS = "train_settings.json"
+
+_POINTS = 300
+_VALIDATIONS = 100
+_CHARTS = {
+    "Loss": {"train_loss": "training", "held_out_loss": "held out"},
+    "Gradient norm": {"grad_norm": ""},
+    "Learning rate": {"learning_rate": ""},
+    "Seconds in a step": {"step_time": ""},
+}
+
+
+def read_metrics(objects: Objects) -> dict[str, charts.Series]:
+    """Each metric's steps and values. A line that is still being written is left out."""
+    try:
+        lines = objects.read("metrics.jsonl").split(b"\n")[:-1]
+    except FileNotFoundError:
+        return {}
+    series: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    for line in map(json.loads, filter(None, lines)):
+        for name, value in line.items():
+            if isinstance(value, int | float):
+                series[name][0].append(line["step"])
+                series[name][1].append(value)
+    return dict(series)
+
+
+def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
+    objects = Objects(location)
+    metrics = read_metrics(objects)
+    drawn = {}
+    for title, labels in _CHARTS.items():
+        series = {label: metrics[name] for name, label in labels.items() if name in metrics}
+        if series := {label: (binned(x, _POINTS), binned(y, _POINTS)) for label, (x, y) in series.items()}:
+            drawn[title] = charts.lines(series, "step", log=title in ("Loss", "Gradient norm"))
+
+    found = (re.fullmatch(r"step_(\d+)\.json", name) for name in objects.children("validation"))
+    names = [match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
+    validations = concurrently(lambda name: json.loads(objects.read(f"validation/{name}")), spaced(names, _VALIDATIONS))
+    if scored := [each for each in validations if each.get("ssim_mean") is not None]:
+        curve = [each["step"] for each in scored], [each["ssim_mean"] for each in scored]
+        drawn["Mean SSIM against the references"] = charts.lines({"": curve}, "step", span=(0, 1))
+
+    return {
+        "settings": json.loads(objects.read(SETTINGS)),
+        "last": {name: values[-1] for name, (_, values) in metrics.items()},
+        "step_time": median(metrics["step_time"][1]) if "step_time" in metrics else None,
+        "seconds": sum(metrics["step_time"][1]) if "step_time" in metrics else None,
+        "is_exported": bool(objects.children("export")),
+        "charts": drawn,
+        "validation": validation_section(join(location, "validation"), settings, names[-1]) if names else None,
+    }

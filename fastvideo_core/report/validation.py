@@ -1,0 +1,20 @@
+"""What the report says about generated videos."""
+
+import json
+from typing import Any
+
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.report.sampling import spaced
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.report.views import generated
+
+SUMMARY = "ssim.json"  # not validation.json, which is what people call their input
+
+
+def validation_section(location: str, settings: ReportSettings, name: str = SUMMARY) -> dict[str, Any]:
+    """The summary of a validation that has not finished is empty."""
+    summary: dict[str, Any] = json.loads(Objects(location).read(name))
+    videos = summary.get("videos", [])
+    previews = [generated(video, location) for video in spaced(videos, settings.previews)]
+    scores = {name: summary.get(name) for name in ("ssim_mean", "ssim_min", "ms_ssim_mean", "min_ssim", "passed")}
+    return scores | {"count": len(videos), "previews": previews, "step": summary.get("step")}

@@ -1,0 +1,38 @@
+"""A video with what is to be said about it, for the report and for Prefect's UI alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import av
+
+from fastvideo_core.files.locations import join, name_of, parent
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.report.pictures import Film
+
+
+@dataclass(frozen=True)
+class Preview:
+    caption: str
+    film: Film | None = None
+    labels: tuple[str, ...] = ()  # of the film's panes, from the left
+    file_name: str = ""
+    ssim: float | None = None
+    ssim_by_frame: Sequence[float] = ()  # of the film's last frames: an I2V video's first is not scored
+    strip: Sequence[tuple[float, str]] = ()  # a trajectory's timesteps, each with the first frame of its state
+    note: str = ""
+
+
+def generated(video: dict[str, Any], folder: str) -> Preview:
+    """Of one of a validation's `videos`. `folder` holds its summary, and may have been moved since."""
+    recorded = video.get("beside_reference") or video["video"]
+    about = {"caption": video["caption"], "file_name": name_of(video["video"]), "ssim": video.get("ssim_mean")}
+    parts = recorded.split("/")
+    for location in (join(folder, *parts[-2:]), join(folder, parts[-1]), recorded):
+        try:
+            film = Film.from_mp4(Objects(parent(location)).read(name_of(location)))
+        except (FileNotFoundError, NotADirectoryError, av.FFmpegError):
+            continue
+        labels = ("generated", "reference") if video.get("beside_reference") else ("generated",)
+        return Preview(**about, film=film, labels=labels, ssim_by_frame=video.get("ssim_by_frame", ()))
+    return Preview(**about, note="The video is gone or damaged.")

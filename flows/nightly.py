@@ -1,0 +1,69 @@
+"""From scratch: (preprocess -> train -> validate) for T2V and I2V, and a rollout -> compare -> record -> notify."""
+
+from typing import Any
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.locations import join
+from fastvideo_core.regression.archive import Archive, new_run
+from fastvideo_core.regression.cases import ROLLOUT, Case
+from fastvideo_core.regression.outcome import broken_off, objection
+from fastvideo_core.stopwatch import timed
+from flows.demo import write_clips
+from flows.flow import flow
+from flows.nightly_config import NightlyConfig
+from flows.preprocess import preprocess
+from flows.settings import NightlySettings
+from flows.train import train
+from flows.validate import validate
+from tasks.cluster import ray_cluster
+from tasks.notification import load_block, notify
+from tasks.pool import ActorPool
+from tasks.regression import INSPECTOR, compare, record_run
+
+
+@flow(name="nightly")
+def nightly(settings: NightlySettings) -> dict[str, Any]:
+    """Preprocess, overfit, roll out and generate from scratch, and compare the results with a baseline."""
+    archive, run = Archive(settings.output_dir), new_run()
+    work = join(settings.output_dir, archive.work(run))
+    config = NightlyConfig.of(settings, work)
+    block = load_block(settings.notify) if settings.notify else None
+    archive.claim()
+
+    cases, cause, doing = list[Case](), None, "nightly"
+    try:
+        with ray_cluster(settings) as cluster:
+            cluster.start()
+            if config.reads(clips := join(work, "clips")):
+                write_clips(clips)
+            for doing in config.names:
+                cases.append(_run_case(doing, config))
+            doing = "nightly"
+            with ActorPool(cluster, settings, INSPECTOR, 1, [work]) as pool:
+                pool.arguments = (settings.output_dir, config.tolerances, settings.gate_throughput)
+                record = compare(pool, run, cases)
+    except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
+        record, cause = broken_off(run, doing, describe(error)), error
+
+    record, summary = record_run(archive, record, accept=settings.accept, keep_runs=settings.keep_runs)
+    if message := objection(record, settings.output_dir):
+        if block:
+            summary["warnings"] += notify(block, f"fvflow nightly: {record.status}", message)
+        raise (RequestError if isinstance(cause, RequestError) else WorkError)(message, summary) from cause
+    return dict(summary)
+
+
+def _run_case(name: str, config: NightlyConfig) -> Case:
+    def run(stage: Any, settings: Any) -> None:
+        stage.with_options(flow_run_name=f"{name} {stage.name}")(settings)
+
+    if name == ROLLOUT:
+        run(preprocess, config.rollout)
+        return config.case(name)
+    stages, seconds = config.trained[name], dict[str, float]()
+    run(preprocess, stages.preprocess)
+    run(train, stages.train)
+    with timed(seconds, "validation"):  # the gate becomes one check among the others, which are all made
+        run(validate, stages.validation.model_copy(update={"min_ssim": None}))
+    return config.case(name, seconds["validation"])

@@ -1,0 +1,75 @@
+"""The nightly's cases, from the user's config or else the tiny ones."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.locations import join
+from fastvideo_core.regression.cases import ROLLOUT, TRAINED, Case, tiny_cases
+from fastvideo_core.regression.settings import Tolerances
+from fastvideo_core.settings import Settings
+from flows.settings import NightlySettings, PipelineSettings, PreprocessSettings, read_config
+from tasks.settings import ClusterSettings
+
+_TASKS = {"t2v": "t2v", "i2v": "i2v", ROLLOUT: "ode_trajectory"}
+_CHOSEN_FOR_THE_USER = ("output_dir", "data_path", "ray_address")
+
+
+class NightlyConfig(Settings):
+    t2v: PipelineSettings | None = None
+    i2v: PipelineSettings | None = None
+    rollout: PreprocessSettings | None = None
+    tolerances: Tolerances = Tolerances()
+
+    @classmethod
+    def of(cls, settings: NightlySettings, work: str) -> Self:
+        """With every output below `work`, which is new, so that nothing is reused or resumed."""
+        values = read_config(Path(settings.config)) if settings.config else {}
+        if not values.keys() & _TASKS.keys():
+            values |= tiny_cases(join(work, "clips"))
+        cluster = ClusterSettings.part_of(settings).model_dump(exclude_none=True)
+        for name in values.keys() & _TASKS.keys():
+            _check_case(name, case := values[name])
+            task = {"preprocess_task": _TASKS[name]}
+            if name == ROLLOUT:
+                values[name] = cluster | case | task | {"output_dir": join(work, name, "dataset")}
+            else:
+                values[name] = cluster | case | {"output_dir": join(work, name)}
+                if isinstance(case.get("preprocess"), dict):
+                    values[name]["preprocess"] = case["preprocess"] | task
+        return cls.parse(values)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in _TASKS if getattr(self, name)]
+
+    @property
+    def trained(self) -> dict[str, PipelineSettings]:
+        return {name: stages for name in TRAINED if (stages := getattr(self, name))}
+
+    def reads(self, location: str) -> bool:
+        datasets = [self.rollout, *(stages.preprocess for stages in self.trained.values())]
+        return any(location in dataset.input for dataset in datasets if dataset)
+
+    def case(self, name: str, validation_seconds: float | None = None) -> Case:
+        stages = getattr(self, name)
+        if name == ROLLOUT:
+            return Case(name, _flat(preprocess=stages))
+        settings = _flat(preprocess=stages.preprocess, train=stages.train, validation=stages.validation)
+        return Case(name, settings, stages.validation.min_ssim, validation_seconds)
+
+
+def _check_case(name: str, case: Any) -> None:
+    if not isinstance(case, dict):
+        raise RequestError(f"'{name}' in the nightly's config must hold keys and values, indented below it.")
+    for section in (case, *(value for value in case.values() if isinstance(value, dict))):
+        if chosen := [key for key in section if Settings.field_name(str(key)) in _CHOSEN_FOR_THE_USER]:
+            raise RequestError(
+                f"Remove {chosen[0]} from '{name}' in the nightly's config. Every run starts from scratch in a new "
+                "folder below --output-dir, on the Ray of --ray-address."
+            )
+
+
+def _flat(**stages: Settings) -> dict[str, Any]:
+    dumps = {stage: settings.model_dump(mode="json", exclude={"ray_address"}) for stage, settings in stages.items()}
+    return {f"{stage}.{name}": value for stage, dump in dumps.items() for name, value in dump.items()}

@@ -1,0 +1,140 @@
+"""A Prefect server with its UI, a worker and the deployments, on loopback."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.locations import is_local
+from flows.settings import ServeSettings, read_config
+from tasks.prefect_server import free_port, loopback_server
+from tasks.processes import python_child, tail
+from tasks.progress import console
+
+POOL = "fvflow"
+
+_STARTUP_SECONDS = 300
+_NOT_INHERITED = (
+    "PREFECT_API_KEY",
+    "PREFECT_PROFILE",
+    "PREFECT_PROFILES_PATH",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL",
+)
+
+
+def shipped_deployments() -> Path:
+    """A wheel has the file beside this module, and a checkout in deployments/."""
+    here = Path(__file__).parent
+    return next(path for path in (here.parent / "deployments/prefect.yaml", here / "prefect.yaml") if path.exists())
+
+
+def serve(settings: ServeSettings) -> dict[str, Any]:
+    file = Path(settings.deployments) if settings.deployments else shipped_deployments()
+    if not (entries := read_config(file).get("deployments")):
+        raise RequestError(f"{file} has no deployments. Start from a copy of {shipped_deployments()}.")
+    if settings.state_dir and not is_local(settings.state_dir):
+        raise RequestError("The server's database must be on a disk. Give a folder as --state-dir.")
+    home = Path(settings.state_dir or platformdirs.user_data_path("fvflow") / "serve")
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    ui = f"http://127.0.0.1:{free_port(settings.port)}"
+    _point_prefect_at(ui, home)
+    worker = ["-m", "prefect", "worker", "start", "--pool", POOL, "--type", "process", "--install-policy", "never"]
+    worker += ["--limit", str(settings.limit)]
+    try:
+        with (
+            suppress(KeyboardInterrupt),
+            FileLock(home / "serve.lock", timeout=0),
+            loopback_server(settings.port, os.environ, home) as api,
+        ):
+            api()
+            with python_child(worker, os.environ, home / "worker.log") as process:
+                _wait_for_pool(process, home)
+                names = _deploy(file, entries, home, keep_edits=not settings.deployments)
+                console.print(f"Serving {', '.join(names)}.\nUI: {ui}\nLogs: {home}")
+                console.print(f"To use it from another shell: export PREFECT_API_URL={api()}\nCtrl-C stops it.")
+                while api():
+                    _check_alive(process, home)
+                    time.sleep(2)
+    except Timeout:
+        raise RequestError(f"Another `fvflow serve` uses {home}. Stop it, or choose another --state-dir.") from None
+    return {"ui_url": ui, "api_url": f"{ui}/api", "state_dir": str(home)}
+
+
+def _point_prefect_at(ui: str, home: Path) -> None:
+    """For this process and its children. The user's own Prefect profile and database are left alone."""
+    for name in list(os.environ):
+        if name in _NOT_INHERITED or (name.startswith("PREFECT_") and "DATABASE" in name):
+            del os.environ[name]
+    os.environ.update(
+        PREFECT_HOME=str(home),
+        PREFECT_API_URL=f"{ui}/api",
+        PREFECT_SERVER_UI_API_URL="/api",
+        PREFECT_SERVER_UI_STATIC_DIRECTORY=str(home / "ui"),  # the default is within the installed package
+        # Whoever can reach the API can run commands, and by default any page in the user's browser could.
+        PREFECT_SERVER_CORS_ALLOWED_ORIGINS=ui,
+    )
+    os.environ.setdefault("PREFECT_WORKER_QUERY_SECONDS", "2")
+    if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
+        os.environ["PREFECT_API_AUTH_STRING"] = password
+
+
+def _check_alive(worker: subprocess.Popen[bytes], home: Path) -> None:
+    if worker.poll() is not None:
+        raise WorkError(f"The Prefect worker has stopped:\n{tail(home / 'worker.log')}")
+
+
+def _wait_for_pool(worker: subprocess.Popen[bytes], home: Path) -> None:
+    """The worker creates it. `prefect work-pool create` would make the server fetch a list from GitHub."""
+    from prefect.client.orchestration import get_client
+
+    deadline = time.monotonic() + _STARTUP_SECONDS
+    with get_client(sync_client=True) as client:
+        while not any(pool.name == POOL and pool.base_job_template for pool in client.read_work_pools()):
+            _check_alive(worker, home)
+            if time.monotonic() > deadline:
+                raise WorkError(f"The Prefect worker did not start:\n{tail(home / 'worker.log')}")
+            time.sleep(0.3)
+
+
+def _deploy(file: Path, entries: list[Mapping[str, Any]], home: Path, *, keep_edits: bool) -> list[str]:
+    """With `keep_edits`, a deployment that exists keeps its parameters and schedule, and only its form is renewed."""
+    from prefect.client.orchestration import get_client
+    from prefect.client.schemas.actions import DeploymentUpdate
+    from prefect.flows import load_flow_from_entrypoint
+
+    with get_client(sync_client=True) as client:
+        existing = {(each.name, each.entrypoint): each for each in client.read_deployments()} if keep_edits else {}
+        missing = []
+        for entry in entries:
+            if stored := keep_edits and existing.get((entry["name"], entry["entrypoint"])):
+                form = load_flow_from_entrypoint(entry["entrypoint"]).parameters.model_dump_for_openapi()
+                client.update_deployment(stored.id, DeploymentUpdate(parameter_openapi_schema=form))
+            else:
+                missing.append(entry.get("name"))
+        if missing:
+            chosen = [f"--name={name}" for name in missing] if existing else ["--all"]
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "prefect",
+                "--no-prompt",
+                "deploy",
+                f"--prefect-file={file}",
+                *chosen,
+            ]
+            result = subprocess.run(
+                command, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+            )
+            if result.returncode:
+                cause = "\n".join((result.stdout + result.stderr).splitlines()[-8:])
+                raise RequestError(f"Prefect could not deploy {file}:\n{cause}")
+        return sorted(each.name for each in client.read_deployments())
