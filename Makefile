@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 ORACLE := .venv/oracle/fastvideo
 
-.PHONY: install demo test test-full test-seaweedfs lint bench lock
+.PHONY: install demo test test-browser test-full test-seaweedfs lint bench lock
 
 install: $(INSTALLED)
 
@@ -21,7 +21,11 @@ demo: $(INSTALLED)
 	$(BIN)/fvflow demo
 
 test: $(INSTALLED) $(ORACLE)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not browser"
+
+# Needs Chromium on PATH, or in FVFLOW_TEST_CHROMIUM.
+test-browser: $(INSTALLED)
+	$(BIN)/pytest -m browser
 
 test-full: $(INSTALLED) $(ORACLE)
 	$(BIN)/pytest

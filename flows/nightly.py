@@ -9,7 +9,6 @@ from fastvideo_core.regression.archive import Archive, new_run
 from fastvideo_core.regression.cases import ROLLOUT, Case
 from fastvideo_core.regression.outcome import broken_off, objection
 from fastvideo_core.stopwatch import timed
-from flows.demo import write_clips
 from flows.flow import flow
 from flows.nightly_config import NightlyConfig
 from flows.preprocess import preprocess
@@ -19,7 +18,7 @@ from flows.validate import validate
 from tasks.cluster import ray_cluster
 from tasks.notification import load_block, notify
 from tasks.pool import ActorPool
-from tasks.regression import INSPECTOR, compare, record_run
+from tasks.regression import INSPECTOR, compare, record_run, write_clips
 
 
 @flow(name="nightly")

@@ -54,8 +54,11 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     output_dir: Location
     """Receives dataset/, train/ and validation/, unless a stage names its own output_dir."""
     preprocess: PreprocessSettings
+    """The settings of `fvflow preprocess`. Only its input is required."""
     train: TrainFlowSettings
+    """The settings of `fvflow train`."""
     validation: ValidateSettings
+    """The settings of `fvflow validate`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -99,7 +102,7 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             for key in chained:
                 stage["properties"][key].pop("default", None)
             stage["required"] = [key for key in stage["required"] if key not in chained]
-            schema["properties"][name] = stage | {"title": name.capitalize()}
+            schema["properties"][name] = stage | {"title": name, "description": cls.model_fields[name].description}
         schema["required"] = ["model_path", "output_dir", "preprocess"]
         return schema
 

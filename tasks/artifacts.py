@@ -16,6 +16,7 @@ from tasks.prefect_server import is_embedded
 log = logging.getLogger(__name__)
 
 _LONGEST_CELL = 1000
+_MARKUP = re.compile(r"""[^\w ,.:;()'"/=%+-]|\b_|_\b|://|www\.|^\W|^\d+[.)] """)
 
 
 def watched_run() -> UUID | None:
@@ -53,7 +54,6 @@ class Artifact:
 
 
 def publish_table(key: str, rows: Sequence[dict[str, Any]], description: str) -> None:
-    """The UI shows a cell as plain text."""
     cells = [{name: _cell(value) for name, value in row.items()} for row in rows]
     Artifact("table", key).publish(json.dumps(cells), description)
 
@@ -92,7 +92,11 @@ def _fence(text: str, shortest: int) -> str:
 
 
 def _cell(value: Any) -> Any:
-    return _encodable(shortened(value, _LONGEST_CELL)) if isinstance(value, str) else value
+    """One of Prefect's two UIs takes a cell as Markdown, and the other shows it as it is, with any backticks."""
+    if not isinstance(value, str):
+        return value
+    text = shortened(value, _LONGEST_CELL)
+    return literal(text) if _MARKUP.search(text) else text
 
 
 def _encodable(text: str) -> str:

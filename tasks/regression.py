@@ -5,7 +5,7 @@ from typing import Any
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.regression.archive import Archive
-from fastvideo_core.regression.cases import Case
+from fastvideo_core.regression.cases import Case, write_tiny_clips
 from fastvideo_core.regression.evidence import Record
 from fastvideo_core.regression.outcome import enter, summarise
 from fastvideo_core.report.page import write_report
@@ -15,6 +15,8 @@ from tasks.pool import ActorPool
 from tasks.run_page import show_nightly
 
 INSPECTOR = "fastvideo_core.regression.inspector.Inspector"
+
+write_clips = node(name="generate clips")(write_tiny_clips)
 
 
 @node(name="compare", retries=1)

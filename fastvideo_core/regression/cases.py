@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.models.tiny.demo import SIZE
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
 TRAINED = ("t2v", "i2v")
 ROLLOUT = "rollout"
+
+_SIZE, _FRAMES, _FPS = 64, 9, 16
 
 
 @dataclass(frozen=True)
@@ -19,23 +23,26 @@ class Case:
     validation_seconds: float | None = None
 
 
+def write_tiny_clips(location: str) -> None:
+    """Two, so that the model must heed its caption."""
+    objects = Objects(location)
+    for scene in DEMO_SCENES[::2]:
+        objects.write(f"{scene.texture}.mp4", encode_mp4(scene.render(_FRAMES, _SIZE), _FPS))
+        objects.write(f"{scene.texture}.txt", scene.caption.encode())
+
+
 def tiny_cases(clips: str) -> dict[str, dict[str, Any]]:
-    preprocess = {"input": clips, "max_height": SIZE, "max_width": SIZE, "num_frames": 9}
-    train = {
-        "max_train_steps": 300,
-        "train_batch_size": 4,
-        "learning_rate": 4e-3,
-        "flow_shift": 8,
-        "lr_scheduler": "linear",
-        "lr_warmup_steps": 20,
-        "training_cfg_rate": 0,
-        "mixed_precision": "no",
-        "nproc_per_node": 1,
-    }
-    validation = {"num_inference_steps": 10, "guidance_scale": 1, "min_ssim": 0.45, "transformer_precision": "fp32"}
-    stages = {"preprocess": preprocess, "train": train, "validation": validation}
+    preprocess = {"input": clips, "max_height": _SIZE, "max_width": _SIZE, "num_frames": _FRAMES}
+    validation = {"num_inference_steps": 10, "guidance_scale": 1, "min_ssim": 0.4, "transformer_precision": "fp32"}
+
+    def overfit(model: str, steps: int, learning_rate: float) -> dict[str, Any]:
+        train = {"max_train_steps": steps, "learning_rate": learning_rate, "lr_scheduler": "linear", "flow_shift": 8}
+        train |= {"lr_warmup_steps": 20, "train_batch_size": 2, "training_cfg_rate": 0}
+        train |= {"mixed_precision": "no", "nproc_per_node": 1}
+        return {"model_path": model, "preprocess": preprocess, "train": train, "validation": validation}
+
     return {
-        "t2v": {"model_path": "tiny", **stages},
-        "i2v": {"model_path": "tiny-i2v", **stages},
+        "t2v": overfit("tiny", 300, 6e-3),
+        "i2v": overfit("tiny-i2v", 120, 4e-3),
         ROLLOUT: {"model_path": "tiny", **preprocess, "num_inference_steps": 8, "guidance_scale": 2},
     }

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from fastvideo_core.report.pictures import data_uri
 
@@ -48,8 +48,9 @@ def lines(
         for label, (x, y) in series.items():
             axes.plot(x, y, label=label, linewidth=1.6, marker="o" if len(x) <= _DOTS_UP_TO else "")
         values = [value for _, y in series.values() for value in y]
-        if log and 0 < 10 * min(values) < max(values):
+        if log and 0 < 30 * min(values) < max(values):
             axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
         else:

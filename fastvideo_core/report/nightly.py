@@ -65,7 +65,11 @@ def _trends(records: list[Record]) -> dict[str, str]:
                 if value is not None:
                     trends[title][name][0].append(age)
                     trends[title][name][1].append(value)
-    return {title: charts.lines(series, "runs before the newest") for title, series in trends.items()}
+    return {
+        title: charts.lines(series, "runs before the newest")
+        for title, series in trends.items()
+        if any(len(ages) > 1 for ages, _ in series.values())
+    }
 
 
 def _videos(archive: Archive, latest: Record, settings: ReportSettings) -> list[Preview]:

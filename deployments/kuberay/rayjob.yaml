@@ -1,0 +1,65 @@
+# kubectl apply -f deployments/kuberay/rayjob.yaml
+# Needs the KubeRay operator, an image from the Dockerfile beside this file, and a ReadWriteMany claim `fvflow-runs`.
+# A Secret `fvflow` may hold AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, HF_TOKEN and PREFECT_API_URL.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: fvflow-config
+data:
+  run.yaml: |
+    model_path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+    output_dir: /runs/wan2.1-t2v-1.3b
+    ray_address: auto
+    preprocess:
+      input: s3://my-bucket/clips
+      num_frames: 77
+    train:
+      max_train_steps: 2000
+      gradient_checkpointing: true
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: fvflow
+spec:
+  entrypoint: fvflow run /etc/fvflow/run.yaml
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 600
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    headGroupSpec:
+      rayStartParams: {}
+      # The command runs on the head, and so does training. It therefore has GPUs like any other node.
+      template: &node
+        spec:
+          containers:
+            - name: ray
+              image: fastvideo-flows:0.1.0
+              envFrom:
+                - secretRef:
+                    name: fvflow
+                    optional: true
+              resources:
+                limits:
+                  cpu: "16"
+                  memory: 96Gi
+                  nvidia.com/gpu: "1"
+              volumeMounts:
+                - name: config
+                  mountPath: /etc/fvflow
+                - name: runs
+                  mountPath: /runs
+          volumes:
+            - name: config
+              configMap:
+                name: fvflow-config
+            - name: runs
+              persistentVolumeClaim:
+                claimName: fvflow-runs
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 3
+        minReplicas: 3
+        maxReplicas: 3
+        rayStartParams: {}
+        template: *node

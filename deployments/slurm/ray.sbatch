@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# Starts Ray on every node of an allocation, runs one fvflow command on it, and exits with that command's status:
+#
+#   sbatch --nodes 4 --gpus-per-node 8 deployments/slurm/ray.sbatch run CONFIG.yaml
+#
+# Submit it from an environment that has fastvideo-flows, on a disk that the nodes share.
+#SBATCH --job-name=fvflow
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
+set -euo pipefail
+
+fail() {
+  echo "error: $2" >&2
+  exit "$1"
+}
+
+[[ -n ${SLURM_JOB_ID:-} ]] || fail 2 "This script needs an allocation. Submit it with sbatch."
+(($#)) || fail 2 "Give an fvflow command after the script's name, such as: run CONFIG.yaml"
+fvflow=$(command -v fvflow) || fail 2 "fvflow is not on PATH. Activate its environment before sbatch."
+bin=$(dirname "$(realpath "$fvflow")")
+
+address_of() { "$bin/python" -Pc 'import socket, sys; print(socket.gethostbyname(sys.argv[1]))' "$1"; }
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+port=$((20000 + SLURM_JOB_ID % 10000))
+RAY_ADDRESS="$(address_of "${nodes[0]}"):$port"
+# The token keeps the cluster's other users out. srun hands it on in the environment, so it is in no file or argument.
+RAY_AUTH_TOKEN=$("$bin/python" -Pc 'import secrets; print(secrets.token_hex(32))')
+export RAY_ADDRESS RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+# With its statistics off, Ray still reports that they are off.
+export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
+
+# Ray's head asks cloud metadata addresses where it is, unless HOME has this file. Its actors keep the real caches.
+scratch=$(mktemp -d /tmp/fvr.XXXXXX)
+echo '{}' >"$scratch/ray_bootstrap_config.yaml"
+private_home=(
+  "HOME=$scratch"
+  "XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}"
+  "PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local}"
+  "AWS_CONFIG_FILE=${AWS_CONFIG_FILE:-$HOME/.aws/config}"
+  "AWS_SHARED_CREDENTIALS_FILE=${AWS_SHARED_CREDENTIALS_FILE:-$HOME/.aws/credentials}"
+)
+
+started=()
+# shellcheck disable=SC2317,SC2329 # the trap calls it
+clean_up() {
+  kill "${started[@]}" 2>/dev/null || true
+  wait
+  rm -rf "$scratch"
+}
+trap clean_up EXIT
+
+# In the background, so that a cancelled job ends it through the trap.
+await() {
+  "$@" &
+  started+=($!)
+  wait $!
+}
+
+on_node() {
+  srun --nodes=1 --ntasks=1 --whole --nodelist="$1" "${@:2}" --block --node-ip-address="$(address_of "$1")" \
+    --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 >&2 &
+  started+=($!)
+}
+
+on_node "${nodes[0]}" env "${private_home[@]}" "$bin/ray" start --head --port="$port" --include-dashboard=false \
+  --temp-dir="$scratch"
+for node in "${nodes[@]:1}"; do
+  on_node "$node" "$bin/ray" start --address="$RAY_ADDRESS"
+done
+
+# fvflow sizes its pool from the nodes that it finds, so all of them must have joined.
+await timeout "${FVFLOW_RAY_WAIT_SECONDS:-600}" "$bin/python" -Pc '
+import logging, sys, time
+import ray
+
+ray.init(logging_level=logging.ERROR)
+while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]):
+    time.sleep(1)
+' "${#nodes[@]}" || fail 1 "Ray did not start on all ${#nodes[@]} nodes. See the messages above."
+echo "Ray is up on ${#nodes[@]} nodes at $RAY_ADDRESS." >&2
+
+await "$fvflow" "$@"

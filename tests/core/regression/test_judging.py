@@ -1,0 +1,178 @@
+"""Baselines, history and comparison, on real datasets and made-up training. tests/flows has real nightlies."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.regression import environment
+from fastvideo_core.regression.archive import Archive, new_run
+from fastvideo_core.regression.cases import Case
+from fastvideo_core.regression.comparison import distance
+from fastvideo_core.regression.inspector import Inspector
+from fastvideo_core.regression.outcome import broken_off, enter, objection
+from fastvideo_core.regression.settings import Tolerances
+from fastvideo_core.report.page import write_report
+from fastvideo_core.report.settings import ReportSettings
+from flows.nightly_config import NightlyConfig
+from flows.settings import NightlySettings
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder, textured
+from tests.support.runs import write_training, write_validation
+
+FALLING = [1 / step for step in range(1, 51)]
+SETTINGS = {"preprocess.model_path": "tiny", "preprocess.cache_dir": None, "preprocess.seed": 42}
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    folder = sidecar_folder(tmp_path_factory.mktemp("clips") / "in", 2)
+    build(folder, folder.with_name("dataset"))
+    return folder
+
+
+@pytest.fixture
+def night(tmp_path, clips):
+    archive = Archive(str(tmp_path / "nightly"))
+    archive.claim()
+
+    def run(*, accept=False, gate=False, losses=FALLING, frames=None, step_time=0.5, ssim=0.8, settings=None, **data):
+        name = new_run()
+        folder = tmp_path / "nightly/runs" / name / "t2v"
+        if data:
+            build(clips, folder / "dataset", **data)
+        else:
+            shutil.copytree(clips.with_name("dataset"), folder / "dataset")
+        write_training(folder / "train", losses, step_time)
+        write_validation(folder / "validation", textured(1) if frames is None else frames, ssim=ssim)
+        case = Case("t2v", SETTINGS | {"train.mixed_precision": "no"} | (settings or {}), min_ssim=0.5)
+        return enter(archive, Inspector(archive.objects.root, Tolerances(), gate).judge(name, [case]), accept=accept)
+
+    run.archive = archive
+    return run
+
+
+def regressed(record):
+    return {check.subject for check in record.with_outcome("regressed")}
+
+
+def test_a_distance_is_relative_and_what_cannot_be_compared_is_infinitely_far():
+    baseline = torch.tensor([3.0, 4.0])
+    assert distance(torch.tensor([3.0, 5.0]), baseline) == pytest.approx(1 / 5)
+    assert [distance(each, baseline) for each in (None, baseline[:1], baseline * torch.nan)] == [float("inf")] * 3
+
+
+def test_without_a_baseline_nothing_passes_until_one_is_accepted(night):
+    first = night()
+    assert (first.status, "--accept" in objection(first, "d")) == ("no_baseline", True)
+    accepted = night(accept=True)
+    assert (accepted.status, accepted.accepted, objection(accepted, "d")) == ("no_baseline", True, None)
+    third = night()
+    assert (third.status, third.baseline, third.differences, objection(third, "d")) == (
+        "passed",
+        accepted.run,
+        {},
+        None,
+    )
+    assert night.archive.runs() == [first.run, accepted.run, third.run]
+
+
+@pytest.mark.parametrize("changed", ["device", "precision", "attention"])
+def test_another_device_precision_or_attention_backend_has_no_baseline(night, monkeypatch, changed):
+    night(accept=True)
+    if changed == "device":
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    if changed == "attention":
+        monkeypatch.setattr(environment, "DIFFUSERS_ATTN_BACKEND", "flash")
+    assert night(settings={"train.mixed_precision": "bf16"} if changed == "precision" else {}).status == "no_baseline"
+
+
+def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night, monkeypatch, tmp_path):
+    night(accept=True)
+    installed = environment.metadata.version
+    monkeypatch.setattr(environment.metadata, "version", lambda name: "99.1" if name == "numpy" else installed(name))
+    record = night(losses=[1.0] * 50, settings={"train.learning_rate": 0})
+    assert record.differences == {"numpy": (np.__version__, "99.1"), "t2v.train.learning_rate": ("absent", "0")}
+    assert (record.status, regressed(record)) == ("regressed", {"loss"})
+    write_report(night.archive.objects.root, ReportSettings())
+    page = (tmp_path / "nightly/report.html").read_text()
+    assert f"<td>{np.__version__}</td><td>99.1</td>" in page
+    assert ("Loss of t2v" in page, page.count("<video")) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "subjects"),
+    [
+        ({"normalize_latents": True}, {"vae_latent"}),
+        ({"num_frames": 5}, {"vae_latent"}),
+        ({"losses": FALLING[:40]}, {"loss"}),
+        ({"frames": textured(2)}, {"video 0"}),
+        ({"frames": textured(1)[[4] * 9]}, {"video 0", "video 0 motion"}),
+        ({"frames": textured(1, count=5)}, {"video 0"}),
+    ],
+    ids=["normalised", "shorter clips", "fewer steps", "another video", "frozen", "shorter video"],
+)
+def test_a_fault_is_named(night, fault, subjects):
+    night(accept=True)
+    record = night(**fault)
+    assert (record.status, regressed(record)) == ("regressed", subjects)
+
+
+def test_throughput_warns_unless_it_is_asked_to_gate(night):
+    night(accept=True)
+    warned, gated = night(step_time=1), night(step_time=1, gate=True)
+    assert warned.status == "passed"
+    assert [check.finding for check in warned.with_outcome("warning")] == [
+        "1 training steps per second against 2 (at least 1.4)"
+    ]
+    assert (gated.status, regressed(gated)) == ("regressed", {"throughput"})
+
+
+def test_accepting_a_change_moves_the_baseline_but_not_to_a_run_that_is_broken(night):
+    night(accept=True)
+    changed = night(accept=True, frames=textured(2))
+    assert (changed.status, changed.accepted) == ("regressed", True)
+    unlearned = night(accept=True, ssim=0.2)
+    crashed = enter(night.archive, broken_off(new_run(), "t2v", "an error"), accept=True)
+    for record in (unlearned, crashed):
+        assert (record.accepted, "cannot be accepted" in objection(record, "d")) == (False, True)
+    assert night(frames=textured(2)).baseline == changed.run
+
+
+def test_pruning_keeps_history_baselines_and_other_peoples_files(night, tmp_path):
+    runs = [night(accept=True).run, night().run]
+    (tmp_path / "nightly/runs/0 mine").mkdir()
+    night.archive.prune(1)
+    assert sorted(path.name for path in (tmp_path / "nightly/runs").iterdir()) == ["0 mine", runs[1]]
+    assert (night.archive.runs(), night().status) == (runs, "passed")
+    next((tmp_path / "nightly/baselines").rglob("*.safetensors")).unlink()
+    assert regressed(night()) == {"baseline"}
+    with pytest.raises(RequestError, match="did not write"):
+        Archive(str(tmp_path)).claim()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"t2vv": {}}, "Did you mean 't2v'"),
+        ({"t2v": {"model_path": "tiny", "train": {"output-dir": "/old"}}}, "Remove output-dir from 't2v'"),
+        ({"i2v": None}, "must hold keys and values"),
+        ({"rollout": {"model_path": "tiny"}}, "rollout.input is required"),
+    ],
+)
+def test_a_wrong_config_is_refused(tmp_path, config, message):
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    with pytest.raises(RequestError, match=message):
+        NightlyConfig.of(NightlySettings(output_dir="/n", config=tmp_path / "c.yaml"), "/n/runs/1")
+
+
+def test_a_config_of_tolerances_alone_keeps_the_tiny_cases(tmp_path):
+    (tmp_path / "c.yaml").write_text("tolerances: {loss: 0.5}")
+    config = NightlyConfig.of(NightlySettings(output_dir="/n", config=tmp_path / "c.yaml", workers=2), "/n/runs/1")
+    assert (config.names, config.tolerances.loss) == (["t2v", "i2v", "rollout"], 0.5)
+    stages = config.i2v
+    assert (stages.preprocess.preprocess_task, stages.train.output_dir) == ("i2v", "/n/runs/1/i2v/train")
+    assert (stages.validation.workers, config.rollout.workers) == (2, 2)

@@ -1,0 +1,168 @@
+"""report.html, read back with a parser and a video decoder. tests/flows/test_browser.py opens it in Chromium."""
+
+import base64
+import io
+import json
+import re
+import shutil
+from html.parser import HTMLParser
+
+import av
+import numpy as np
+import pytest
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.report.page import write_report
+from fastvideo_core.report.sampling import binned, spaced
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.store.notes import write_note
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.deployments import HOSTILE
+from tests.support.media import sidecar_folder, textured, write_sample
+from tests.support.runs import write_training, write_validation
+
+
+class Page(HTMLParser):
+    def __init__(self, folder, **settings):
+        super().__init__()
+        self.summary = write_report(str(folder), ReportSettings(**settings))
+        self.elements, self.texts = [], []
+        self.feed(Objects(str(folder)).read("report.html").decode())
+        self.text = " ".join(" ".join(self.texts).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def embedded(self, tag, alt=""):
+        found = (each for name, each in self.elements if name == tag and each.get("alt", "").startswith(alt))
+        return [base64.b64decode(each["src"].partition(",")[2]) for each in found]
+
+    def videos(self):
+        """Each as float [T, H, W, 3]."""
+        containers = (av.open(io.BytesIO(data)) for data in self.embedded("video"))
+        return [np.stack([f.to_ndarray(format="rgb24") for f in each.decode()]).astype(float) for each in containers]
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+def test_stored_latents_are_decoded_beside_the_window_that_they_came_from(tmp_path, normalised):
+    frames = DEMO_SCENES[0].render(18, 64)
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.mp4").write_bytes(encode_mp4(frames, 16))
+    (tmp_path / "in/a.txt").write_text("a disc")
+    size = {"max_height": 64, "max_width": 64}
+    build(tmp_path / "in", tmp_path / "out", clips_per_video=2, normalize_latents=normalised, **size)
+    for video, own, other in zip(Page(tmp_path / "out").videos(), (0, 9), (9, 0), strict=True):
+        source, decoded = np.split(video, 2, axis=2)
+        right, wrong = frames[own : own + 9], frames[other : other + 9]
+        assert np.abs(source - right).mean() < np.abs(source - wrong).mean() / 2
+        assert np.abs(decoded - source).mean() > 0
+        assert np.abs(decoded - right).mean() < min(20, np.abs(decoded - wrong).mean())
+
+
+def test_a_datasets_report_has_its_numbers_needs_no_other_file_and_keeps_text_as_text(tmp_path, output):
+    folder = sidecar_folder(tmp_path / "in", 3)
+    write_sample(folder, "<i>short.mp4", HOSTILE, count=5)
+    write_sample(folder, "<u>empty.mp4", HOSTILE).write_bytes(b"")
+    build(folder, output, frame_buckets="5", samples_per_file=1, failing=["shard-00001"])
+    page = Page(output)
+    for expected in ("samples 5", "t2v rows 3", "rejected 1", "failed 1", "32x32x9 2", "32x32x5 1", "empty 1"):
+        assert expected in page.text
+    assert "shard-00001 failed 0 1 the node was lost" in page.text
+    assert re.search(r"Time in each model .* vae [\d.]+ s", page.text)
+    assert len(page.embedded("img", "The mean and deviation")) == 1
+    assert {HOSTILE, "<i>short.mp4", "<u>empty.mp4"} <= set(page.texts)
+    assert {tag for tag, _ in page.elements} & {"script", "i", "u"} == set()
+    links = [value for _, each in page.elements for name, value in each.items() if name in ("src", "href")]
+    assert [link for link in links if not link.startswith(("data:", "#"))] == []
+
+
+def test_a_source_that_has_changed_or_gone_is_not_shown_as_the_source(tmp_path):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
+    write_sample(tmp_path / "in", "1.mp4", "clip number 1", seed=5)
+    assert [video.shape[2] for video in Page(tmp_path / "out").videos()] == [64, 32]
+    shutil.rmtree(tmp_path / "in")
+    assert Page(tmp_path / "out").text.count("Its source has changed, or cannot be read") == 2
+
+
+def test_a_model_that_has_gone_costs_only_the_previews(tmp_path):
+    build(
+        sidecar_folder(tmp_path / "in", 1), tmp_path / "out", model_path=shutil.copytree(reference.T2V, tmp_path / "m")
+    )
+    shutil.rmtree(tmp_path / "m")
+    page = Page(tmp_path / "out")
+    assert ("No row is shown" in page.text, "t2v rows 1" in page.text, page.videos()) == (True, True, [])
+
+
+def test_a_trajectory_is_a_strip_of_its_states_with_their_timesteps(tmp_path):
+    (tmp_path / "prompts.txt").write_text("a disc\n")
+    build(tmp_path / "prompts.txt", tmp_path / "out", preprocess_task="ode_trajectory", num_inference_steps=4)
+    page = Page(tmp_path / "out")
+    assert re.findall(r"t = (\d+)", page.text) == ["1000", "938", "833", "625", "0"]  # 5000 s / (1 + 4 s)
+    assert len(set(page.embedded("img", "The state"))) == 5
+
+
+def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
+    """The manifest lists one real shard many times over. Its file is all that the previews read."""
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
+    small = Page(tmp_path / "out").summary["bytes"]
+    path = max((tmp_path / "out/_fvflow/manifests").iterdir())
+    manifest = json.loads(path.read_text())
+    (shard,) = manifest["shards"]
+    failed = shard | {"file": None, "state": "failed", "error": "lost " * 1000, "rows": 200}
+    manifest["shards"] += [failed | {"name": f"shard-{number:05d}"} for number in range(1, 5000)]
+    manifest["counts"] |= {"rows": 10**6, "buckets": {f"32x32x{number}": 1000 for number in range(1000)}}
+    verdict = {"file_name": "a.mp4", "caption": "long " * 100, "reason": "empty", "detail": "It is empty."}
+    manifest["verdicts"] = write_note(Objects(str(tmp_path / "out")), "verdicts", [verdict] * 50_000)
+    path.write_text(json.dumps(manifest))
+    page = Page(tmp_path / "out")
+    assert ("t2v rows 1,000,000" in page.text, "and 4,969 more" in page.text) == (True, True)
+    assert page.summary["bytes"] < small + 30_000
+
+
+def test_a_moved_training_run_has_its_curves_and_its_newest_videos(tmp_path):
+    write_training(tmp_path / "first", [1 / step for step in range(1, 50_001)])
+    with (tmp_path / "first/metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 50001, "train_loss": 0.25, "held_out_loss": 0.75}\n{"step": 500')
+    for step in (20, 100):
+        write_validation(
+            tmp_path / "first/validation", textured(1), HOSTILE, step / 200, f"step_{step}.json", step=step
+        )
+    write_validation(tmp_path / "first/videos", textured(2), min_ssim=0.9, passed=False)
+    page = Page((tmp_path / "first").rename(tmp_path / "run"))
+    assert page.summary["sections"] == ["training", "validation"]
+    for expected in (
+        "last loss 0.25",
+        "held-out loss 0.75",
+        "Generated at step 100",
+        "SSIM 0.500",
+        "Validation failed",
+    ):
+        assert expected in page.text
+    assert HOSTILE in page.texts
+    assert b"held out" in page.embedded("img", "Loss")[0]
+    assert (len(page.embedded("img", "SSIM by frame")), len(page.embedded("img", "Mean SSIM"))) == (2, 1)
+    assert np.abs(page.videos()[1] - textured(2)).mean() < np.abs(page.videos()[1] - textured(1)).mean() / 3
+    assert page.summary["bytes"] < 150_000
+
+
+def test_someone_elses_report_is_never_overwritten_and_an_unknown_folder_is_refused(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(RequestError, match="nothing to report on"):
+        Page(tmp_path)
+    write_training(tmp_path, [1.0])
+    with pytest.raises(RequestError, match="never overwritten"):
+        Page(tmp_path)
+    write_report(str(tmp_path), ReportSettings(output_file=tmp_path / "other.html"))
+    assert ((tmp_path / "report.html").read_text(), (tmp_path / "other.html").exists()) == ("mine", True)
+
+
+def test_long_series_are_thinned_evenly():
+    assert [spaced(range(9), count) for count in (0, 1, 3, 20)] == [[], [8], [0, 4, 8], list(range(9))]
+    assert (binned([1, 3, 5, 7, 9, 11], 3), binned([2], 3), binned([], 3)) == ([2, 6, 10], [2], [])

@@ -1,0 +1,81 @@
+"""The Slurm script and the KubeRay manifest, as far as they can be checked without such a cluster."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from kubernetes_validate import validate
+
+from flows.commands import COMMANDS, app
+from flows.settings import PipelineSettings
+from tests.support.datasets import raw_rows
+from tests.support.media import sidecar_folder
+from tests.support.processes import EMBEDDED, FVFLOW, Run, preprocess
+
+PROJECT = Path(__file__).parents[2]
+SCRIPT = PROJECT / "deployments/slurm/ray.sbatch"
+KUBERNETES = "1.34"
+
+# They run every step here. The script and Ray are real, and each "node" is an address in a network of the test's own.
+STAND_INS = {
+    "scontrol": 'tr , "\\n" <<<"$3"',
+    "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@" --num-cpus=1 --object-store-memory=100000000',
+    "isolated": 'ip link set lo up; for n in 1 2; do ip address add 10.99.0.$n/32 dev lo; done; exec "$@"',
+}
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
+def test_the_slurm_script_passes_shellcheck():
+    result = subprocess.run(["shellcheck", SCRIPT], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("env", "message"), [({"SLURM_JOB_ID": None}, "Submit it with sbatch"), ({"SLURM_JOB_ID": "1"}, "Give an fvflow")]
+)
+def test_the_slurm_script_refuses_a_wrong_start(env, message):
+    result = Run(program=(SCRIPT,), env=env).finish()
+    assert (result.status, message in result.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_the_slurm_script_runs_a_flow_on_two_nodes_and_ends_ray(tmp_path):
+    if subprocess.run("unshare -rn ip link", shell=True, capture_output=True, check=False).returncode:
+        pytest.skip("this needs iproute2 and network namespaces")
+    for name, line in STAND_INS.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    env = EMBEDDED | {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "10.99.0.1,10.99.0.2", "HOME": str(tmp_path)}
+    env["PATH"] = f"{tmp_path}:{FVFLOW.parent}:{os.environ['PATH']}"
+    arguments = preprocess(sidecar_folder(tmp_path / "my clips", 2), tmp_path / "out", "--samples-per-file", 1)
+    run = Run(*arguments, env=env, program=("unshare", "-rn", tmp_path / "isolated", SCRIPT))
+    result = run.finish()
+    run.assert_nothing_is_left()
+    assert result.status == 0, result.stderr
+    assert "Ray is up on 2 nodes at 10.99.0.1:20007" in result.stderr
+    assert result.json["written"] == len(raw_rows(tmp_path / "out")) == 2
+
+
+def test_the_kuberay_manifest_has_valid_pods_and_runs_the_config_that_it_mounts():
+    config, job = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
+    validate(config, KUBERNETES, strict=True)
+    settings = PipelineSettings.parse(yaml.safe_load(config["data"]["run.yaml"]))
+    program, *tokens = shlex.split(job["spec"]["entrypoint"])
+    function, bound, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
+    assert (program, function.__name__, settings.ray_address) == ("fvflow", "run", "auto")
+
+    cluster = job["spec"]["rayClusterSpec"]
+    assert f"ray=={cluster['rayVersion']}" in (PROJECT / "requirements.txt").read_text().split()
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        validate({"apiVersion": "v1", "kind": "Pod", **group["template"]}, KUBERNETES, strict=True)
+        pod = group["template"]["spec"]
+        mounts = {each["name"]: Path(each["mountPath"]) for each in pod["containers"][0]["volumeMounts"]}
+        volumes = {each["name"]: each for each in pod["volumes"]}
+        assert volumes["config"]["configMap"]["name"] == config["metadata"]["name"]
+        assert bound.args == (mounts["config"] / "run.yaml",)
+        assert "persistentVolumeClaim" in volumes["runs"]
+        assert Path(settings.output_dir).is_relative_to(mounts["runs"])

@@ -1,0 +1,183 @@
+"""Whole nightlies on real Prefect, Ray and torchrun, and the faults that they must catch."""
+
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from fastvideo_core.building import makers
+from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models import encoders
+from fastvideo_core.models.latents import normalize
+from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.regression.archive import Archive, new_run
+from fastvideo_core.regression.inspector import Inspector
+from fastvideo_core.rollout.schedule import Schedule
+from flows.nightly_config import NightlyConfig
+from flows.settings import NightlySettings
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.deployments import Server, fvflow_serve
+from tests.support.media import sidecar_folder
+from tests.support.processes import EMBEDDED, as_flags, fvflow
+from tests.support.s3 import wait_until
+
+PROJECT = Path(__file__).parents[2]
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory, services):
+    """With the default nightly's baseline."""
+    folder = tmp_path_factory.mktemp("nightly")
+    summary = fvflow("nightly", "--output-dir", folder, "--accept", "--json", env=services).json
+    assert (summary["status"], summary["accepted"]) == ("no_baseline", True)
+    return Archive(str(folder))
+
+
+def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(archive, services, head, tmp_path):
+    root = archive.objects.root
+    summary = fvflow("nightly", "--output-dir", root, "--json", env=services).json
+    assert (summary["status"], summary["differences"]) == ("passed", {})
+    compared = {(check["case"], check["subject"]) for check in summary["checks"]}
+    for case in ("t2v", "i2v"):
+        assert {(case, each) for each in ("vae_latent", "loss", "overfit", "video 1", "throughput")} <= compared
+    assert {("rollout", "trajectory_latents"), ("i2v", "clip_feature"), ("i2v", "first_frame_latent")} <= compared
+
+    with fvflow_serve(tmp_path, {"RAY_ADDRESS": head.address}) as server:
+        nightly = server.deployments()["nightly"]["id"]
+        schedule = {"schedule": {"cron": "* * * * *"}, "parameters": {"settings": {"output_dir": root}}}
+        (created,) = server.request(f"/deployments/{nightly}/schedules", [schedule])
+        query = {"deployments": {"id": {"any_": [nightly]}}, "flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
+        (run,) = wait_until(lambda: server.request("/flow_runs/filter", query), interval=0.5)
+        server.request(f"/deployments/{nightly}/schedules/{created['id']}", method="DELETE")
+        assert (run["auto_scheduled"], server.ended(run["id"], seconds=900)["type"]) == (True, "COMPLETED")
+        assert {row["outcome"] for row in server.table(run["id"], "checks")} <= {"passed", "warning"}
+        (validation,) = server.request("/flow_runs/filter", {"flow_runs": {"name": {"any_": ["i2v validate"]}}})
+        assert len(server.table(validation["id"], "ssim")) == 2
+        assert server.artifacts(validation["id"])["videos"]["data"].count("data:image/webp") == 2
+    assert [record.status for record in archive.history(9)] == ["no_baseline", "passed", "passed"]
+    assert archive.objects.read("report.html").count(b"<video") == 4
+
+
+def rebuild(settings):
+    shutil.rmtree(settings.output_dir)
+    options = DatasetSettings.part_of(settings).model_dump()
+    build(options.pop("input"), options.pop("output_dir"), **options)
+
+
+def nothing(config, monkeypatch, services):
+    rebuild(config.t2v.preprocess)
+    rebuild(config.rollout)
+
+
+def pixels_from_0_to_1(config, monkeypatch, services):
+    monkeypatch.setattr(encoders, "to_signed", lambda frames: frames / 255)
+    rebuild(config.t2v.preprocess)
+
+
+def latents_normalised_twice(config, monkeypatch, services):
+    """They are stored normalised but labelled raw, so that training normalises them again."""
+    encode = makers.Makers.from_pixels
+    monkeypatch.setattr(
+        makers.Makers, "from_pixels", lambda self, *given: normalize(encode(self, *given), self._recipe.geometry)
+    )
+    rebuild(config.t2v.preprocess)
+
+
+def labels_off_by_one_step(config, monkeypatch, services):
+    late = property(lambda self: [1000 * self.sigmas[min(state + 1, len(self.sigmas) - 1)] for state in self.kept])
+    monkeypatch.setattr(Schedule, "timesteps", late)
+    rebuild(config.rollout)
+
+
+def learning_rate_of_zero(config, monkeypatch, services):
+    shutil.rmtree(config.t2v.train.output_dir)
+    flags = as_flags(config.t2v.train.model_dump(exclude_defaults=True) | {"learning_rate": 0})
+    fvflow("train", *flags, env=services)
+
+
+def frozen_output(config, monkeypatch, services):
+    path = Path(config.i2v.validation.output_dir, "video_1.mp4")
+    first = reference.frames(path, 9)[[0] * 9].permute(0, 2, 3, 1).contiguous()
+    path.write_bytes(encode_mp4(first.numpy(), 16))
+
+
+@pytest.mark.parametrize(
+    ("plant", "caught_by"),
+    [
+        (nothing, None),
+        (pixels_from_0_to_1, ("t2v", "vae_latent")),
+        (latents_normalised_twice, ("t2v", "vae_latent")),
+        (labels_off_by_one_step, ("rollout", "trajectory_timesteps")),
+        (learning_rate_of_zero, ("t2v", "loss")),
+        (frozen_output, ("i2v", "video 1 motion")),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_fault_in_one_stage_of_a_real_nightly_is_caught(archive, services, tmp_path, monkeypatch, plant, caught_by):
+    """That stage's output is made again with the fault, in a copy of the baseline's own run."""
+    root = shutil.copytree(archive.objects.root, tmp_path / "nightly")
+    work = (root / "runs" / archive.runs()[0]).rename(root / "runs" / new_run())
+    config = NightlyConfig.of(NightlySettings(output_dir=root), str(work))
+    with monkeypatch.context() as patches:
+        plant(config, patches, services)
+    record = Inspector(str(root), config.tolerances, False).judge(work.name, list(map(config.case, config.names)))
+    regressed = {(check.case, check.subject) for check in record.with_outcome("regressed")}
+    if caught_by:
+        assert (record.status, caught_by in regressed) == ("regressed", True)
+        assert {case for case, _ in regressed} == {caught_by[0]}
+    else:
+        assert (record.status, regressed) == ("passed", set())
+
+
+@pytest.fixture
+def webhook(prefect_url):
+    """The messages that reach the block custom-webhook/alerts."""
+    messages = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as receiver:
+        threading.Thread(target=receiver.serve_forever, daemon=True).start()
+        server = Server(prefect_url)
+        kind = server.request("/block_types/slug/custom-webhook")["id"]
+        schema = server.request("/block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}})[0]
+        data = {"name": "alerts", "url": f"http://127.0.0.1:{receiver.server_port}", "json_data": {"text": "{{body}}"}}
+        block = {"name": "alerts", "data": data, "block_type_id": kind, "block_schema_id": schema["id"]}
+        server.request("/block_documents/", block)
+        yield messages
+        receiver.shutdown()
+
+
+def test_a_fault_in_a_copy_of_the_source_fails_a_users_nightly_and_notifies(tmp_path, services, webhook):
+    case = {"model_path": "tiny", "input": str(sidecar_folder(tmp_path / "in", 1)), "num_inference_steps": 4}
+    (tmp_path / "c.yaml").write_text(
+        json.dumps({"rollout": case | {"max_height": 32, "max_width": 32, "num_frames": 9}})
+    )
+    nightly = ["nightly", "--output-dir", tmp_path / "nightly", "--config", tmp_path / "c.yaml", "--json", "--notify"]
+    assert "has no block custom-webhook/typo" in fvflow(*nightly, "custom-webhook/typo", env=services, status=2).stderr
+    nightly.append("custom-webhook/alerts")
+    assert (fvflow(*nightly, "--accept", env=services).json["accepted"], webhook) == (True, [])
+
+    for package in ("fastvideo_core", "flows", "tasks"):
+        shutil.copytree(PROJECT / package, tmp_path / "copy" / package)
+    pixels = tmp_path / "copy/fastvideo_core/media/pixels.py"
+    pixels.write_text(pixels.read_text().replace(".div_(127.5).sub_(1)", ".div_(255)"))
+    env = EMBEDDED | {"PREFECT_API_URL": services["PREFECT_API_URL"], "PYTHONPATH": str(tmp_path / "copy")}
+    summary = fvflow(*nightly, env=env, status=1).json
+    assert (summary["status"], list(summary["differences"])) == ("regressed", ["fastvideo-flows"])
+    assert [message["text"] for message in webhook] == [summary["error"]]
+    assert "rollout vae_latent" in summary["error"]
+
+    shutil.rmtree(tmp_path / "in")
+    assert fvflow(*nightly, env=services, status=2).json["status"] == "regressed"
+    assert "does not exist" in webhook[1]["text"]

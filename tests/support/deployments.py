@@ -1,0 +1,118 @@
+"""Using deployments as a user does, through Prefect's own command line and REST API."""
+
+import json
+import re
+import signal
+import sys
+import urllib.request
+from contextlib import contextmanager, suppress
+
+from tests.support.media import sidecar_folder
+from tests.support.processes import EMBEDDED, Run
+from tests.support.s3 import free_port, wait_until
+from tests.support.web import serve
+
+DEPLOYMENTS = {"preprocess", "rerun", "train", "validate", "pipeline", "nightly"}
+PREFECT = (sys.executable, "-P", "-m", "prefect")
+HOSTILE = '<script>window.hacked = 1</script> <img src=x onerror="window.hacked = 1"> `` **bold** [link](x) {{ 7*7 }}'
+_ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+class Server:
+    def __init__(self, url):
+        self.url = url
+
+    def request(self, path, body=None, method=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
+        with urllib.request.urlopen(request) as response:
+            return json.loads(response.read() or "null")
+
+    def cli(self, *arguments, **options):
+        result = Run(*arguments, program=PREFECT, env={"PREFECT_API_URL": self.url}, **options).finish()
+        assert result.status == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def deployments(self):
+        return {each["name"]: each for each in self.request("/deployments/filter", {})}
+
+    def run_from_cli(self, name, settings):
+        output = self.cli("deployment", "run", f"{name}/{name}", "-p", f"settings={json.dumps(settings, default=str)}")
+        return run_id(output)
+
+    def start(self, name, settings):
+        """As the UI's form does, which saves starting Prefect's command line."""
+        parameters = {"settings": json.loads(json.dumps(settings, default=str))}
+        path = f"/deployments/{self.deployments()[name]['id']}/create_flow_run"
+        return self.request(path, {"parameters": parameters})["id"]
+
+    def ended(self, run, attempt=1, seconds=400):
+        """The run's final state."""
+
+        def state():
+            found = self.request(f"/flow_runs/{run}")
+            is_current = found["run_count"] >= attempt or attempt == 1
+            return is_current and found["state"]["type"] in _ENDED and found["state"]
+
+        return wait_until(state, seconds, 0.5)
+
+    def of_run(self, what, run):
+        return self.request(f"/{what}/filter", {"flow_runs": {"id": {"any_": [run]}}})
+
+    def artifacts(self, run):
+        return {each["key"]: each for each in self.of_run("artifacts", run)}
+
+    def table(self, run, key):
+        return json.loads(self.artifacts(run)[key]["data"])
+
+    def task_states(self, run):
+        return {each["name"]: each["state_type"] for each in self.of_run("task_runs", run)}
+
+
+def run_id(output):
+    return re.search(r"UUID: (\S+)", output)[1]
+
+
+@contextmanager
+def stopped_afterwards(run):
+    """A command that runs until it is told to stop. Its result is then in `run.result`."""
+    try:
+        yield run
+    finally:
+        run.process.send_signal(signal.SIGINT)
+        run.result = run.finish()
+        run.assert_nothing_is_left()
+
+
+@contextmanager
+def fvflow_serve(home, env=EMBEDDED, **options):
+    port = free_port()
+    server = Server(f"http://127.0.0.1:{port}/api")
+
+    def is_deployed():
+        with suppress(OSError):
+            return server.deployments().keys() == DEPLOYMENTS
+
+    arguments = ["serve", "--port", port, "--state-dir", home / "state", "--json"]
+    with stopped_afterwards(Run(*arguments, env=env | {"HOME": str(home)}, cwd=home, **options)) as run:
+        wait_until(lambda: run.process.poll() is not None or is_deployed(), interval=0.5)
+        assert run.process.poll() is None
+        yield server
+    assert (run.result.status, run.result.json["api_url"]) == (0, server.url), run.result.stderr
+
+
+@contextmanager
+def clips_with_faults(folder, refused):
+    """Settings for three shards of two clips, and an empty file. Workers cannot fetch the names in `refused`."""
+    sidecar_folder(folder, 6)
+    (folder / "<b>empty.mp4").write_bytes(b"")
+    rows = [{"path": f"{number}.mp4", "text": f"clip number {number}"} for number in range(1, 6)]
+    rows += [{"path": "0.mp4", "text": HOSTILE}, {"path": "<b>empty.mp4", "text": HOSTILE}]
+    (folder / "t.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def before(request, path):
+        return "forbidden" if path.name in refused and "Range" not in request.headers else None
+
+    with serve(folder, before=before) as server:
+        small = {"model_path": "tiny", "max_height": 32, "max_width": 32, "num_frames": 9}
+        yield small | {"input": [f"{server.url}/t.jsonl"], "samples_per_file": 2, "retries": 0}
