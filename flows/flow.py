@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import prefect
-from prefect.runtime import deployment
+from prefect.context import FlowRunContext
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.settings import Settings
-from tasks.artifacts import clear_earlier_attempts
+from tasks.artifacts import clear_artifacts
 from tasks.quiet import turn_off_telemetry
 from tasks.run_page import show_failure
 
@@ -25,12 +25,17 @@ def flow(name: str) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Give
         @functools.wraps(function)
         def run(settings: Given) -> Summary:
             turn_off_telemetry()  # a worker does not go through our command line
-            clear_earlier_attempts()
+            context = FlowRunContext.get()
+            flow_run = context.flow_run if context else None
+            assert flow_run is not None
+            if flow_run.run_count > 1:
+                clear_artifacts()  # Retry runs the same flow run again, whose page would go on showing the failure
             try:
-                _refuse_relative_paths(settings)
+                if flow_run.deployment_id:
+                    _refuse_relative_paths(settings)
                 return function(settings)
             except Exception as error:
-                show_failure(error)
+                show_failure(flow_run, error)
                 raise
 
         # Threads only wait for actors, and submission is bounded by the pool's size, so this is never the bottleneck.
@@ -43,9 +48,7 @@ def flow(name: str) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Give
 def _refuse_relative_paths(settings: Settings) -> None:
     """A worker runs each attempt in a temporary folder, and deletes it with whatever was written there."""
     here = os.getcwd()
-    if not deployment.get_id() or not (
-        here.endswith("prefect") and os.path.samefile(os.path.dirname(here), tempfile.gettempdir())
-    ):
+    if not (here.endswith("prefect") and os.path.samefile(os.path.dirname(here), tempfile.gettempdir())):
         return
     for name, value in _texts("settings", settings.model_dump()):
         if value == here or value.startswith(here + os.sep):

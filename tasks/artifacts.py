@@ -74,14 +74,10 @@ def command_block(command: str) -> str:
     return f"{fence}sh\n{_encodable(command)}\n{fence}"
 
 
-def clear_earlier_attempts() -> None:
-    """Retry runs the same flow run again, whose page would go on showing the failure."""
-    if (run := watched_run()) is None:
-        return
-    from prefect.client.schemas.filters import ArtifactFilter
-    from prefect.runtime import flow_run
+def clear_artifacts() -> None:
+    if run := watched_run():
+        from prefect.client.schemas.filters import ArtifactFilter
 
-    if flow_run.get_run_count() > 1:
         with _client() as client:
             for artifact in client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run]})):
                 client.delete_artifact(artifact.id)

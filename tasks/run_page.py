@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from prefect.runtime import deployment, flow_run
+from prefect.client.schemas import FlowRun
 
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.backoff import describe
@@ -85,7 +85,7 @@ def show_nightly(record: Record) -> None:
         publish_table("differences", rows, "The versions and settings that are not the baseline's.")
 
 
-def show_failure(error: Exception) -> None:
+def show_failure(run: FlowRun, error: Exception) -> None:
     is_expected = isinstance(error, FvflowError)
     summary = error.summary if isinstance(error, FvflowError) else {}
     paragraphs = ["### What went wrong", literal(str(error) if is_expected else describe(error)), "### How to rerun"]
@@ -93,9 +93,9 @@ def show_failure(error: Exception) -> None:
         advice = "Change the parameters or what they name, and start a new run."
     elif "status" in summary:
         advice = "A new nightly starts from scratch. Set `accept` in it to store a baseline."
-    elif flow_run.get_parent_flow_run_id():
+    elif run.parent_task_run_id:
         advice = "Rerun the parent of this run."
-    elif deployment.get_id():
+    elif run.deployment_id:
         advice = "Choose **Retry** in this run's menu. Finished work is kept, and only what is missing is done."
     else:
         advice = "Run the same command again. Finished work is kept, and only what is missing is done."

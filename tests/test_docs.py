@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from fastvideo_core.records.schemas import SCHEMAS
+from fastvideo_core.regression.settings import Tolerances
 from fastvideo_core.rejections import Reason
 from flows.commands import COMMANDS, app
-from flows.settings import PipelineSettings
+from flows.nightly_config import NightlyConfig
+from flows.settings import NightlySettings, PipelineSettings
 
 PROJECT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in (PROJECT / "README.md", *(PROJECT / "docs").glob("*.md"))}
@@ -48,7 +50,14 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     assert (tmp_path / "prompts/part-0.parquet").exists()
 
 
-@pytest.mark.parametrize("path", sorted(PROJECT.glob("deployments/configs/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(PROJECT.glob("deployments/configs/wan*.yaml")), ids=lambda path: path.name)
 def test_the_example_configs_name_a_published_model_and_do_not_gate(path):
     settings = PipelineSettings.from_file(path)
     assert (settings.train.model_path.startswith("Wan-AI/"), settings.validation.min_ssim) == (True, None)
+
+
+def test_the_nightlys_example_config_parses_and_its_tolerances_are_documented():
+    settings = NightlySettings(output_dir="/nightly", config=PROJECT / "deployments/configs/nightly-wan2.1.yaml")
+    assert NightlyConfig.of(settings, "/nightly/runs/1").names == ["t2v", "rollout"]
+    documented = {name: float(value) for name, value in re.findall(r"`(\w+)`: ([\d.]+)", PAGES["operations.md"])}
+    assert documented == Tolerances().model_dump()

@@ -157,7 +157,7 @@ def test_cancelling_ends_the_actors(server, head, tmp_path):
 
 
 @pytest.mark.slow
-def test_cancelling_a_pipeline_ends_torchrun_and_its_ranks(server, worker, head, tmp_path):
+def test_a_retried_pipeline_goes_on_and_cancelling_ends_torchrun(server, worker, head, tmp_path):
     def trainers():
         processes = [*marked(worker.mark), *marked(head.mark)]
         return [each for each in processes if "fastvideo_core.training" in " ".join(each.cmdline())]
@@ -167,7 +167,12 @@ def test_cancelling_a_pipeline_ends_torchrun_and_its_ranks(server, worker, head,
         "preprocess": {name: SMALL[name] for name in SMALL if name != "model_path"} | {"input": [tmp_path / "in"]}
     }
     stages["train"] = {"max_train_steps": 10**6, "nproc_per_node": 2}
+    (tmp_path / "out/train").mkdir()
+    (tmp_path / "out/train/metrics.jsonl").write_text("someone else's, so the first attempt fails after preprocess")
     run = server.start("pipeline", {"model_path": "tiny", "output_dir": tmp_path / "out", **stages})
+    assert server.ended(run)["type"] == "FAILED"
+    (tmp_path / "out/train/metrics.jsonl").unlink()
+    server.request(f"/flow_runs/{run}/set_state", {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}})
     wait_until((tmp_path / "out/train/metrics.jsonl").exists)
     assert len(trainers()) >= 3
     cancel(server, run)

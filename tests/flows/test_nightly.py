@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -22,7 +23,7 @@ from tests.support import reference
 from tests.support.datasets import build
 from tests.support.deployments import Server, fvflow_serve
 from tests.support.media import sidecar_folder
-from tests.support.processes import EMBEDDED, as_flags, fvflow
+from tests.support.processes import EMBEDDED, REPORT_IMPORTS, as_flags, fvflow
 from tests.support.s3 import wait_until
 
 PROJECT = Path(__file__).parents[2]
@@ -41,7 +42,11 @@ def archive(tmp_path_factory, services):
 
 def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(archive, services, head, tmp_path):
     root = archive.objects.root
-    summary = fvflow("nightly", "--output-dir", root, "--json", env=services).json
+    result = fvflow(
+        "nightly", "--output-dir", root, "--json", env=services, program=(sys.executable, "-c", REPORT_IMPORTS)
+    )
+    summary = result.json
+    assert result.stderr.endswith("imported: prefect ray\n")
     assert (summary["status"], summary["differences"]) == ("passed", {})
     compared = {(check["case"], check["subject"]) for check in summary["checks"]}
     for case in ("t2v", "i2v"):

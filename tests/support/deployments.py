@@ -7,6 +7,8 @@ import sys
 import urllib.request
 from contextlib import contextmanager, suppress
 
+import tenacity
+
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run
 from tests.support.s3 import free_port, wait_until
@@ -18,10 +20,18 @@ HOSTILE = '<script>window.hacked = 1</script> <img src=x onerror="window.hacked 
 _ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 
+def _is_busy(error):
+    """The server's answer while its SQLite is locked. Prefect's own client tries again too."""
+    return getattr(error, "code", None) == 503
+
+
 class Server:
     def __init__(self, url):
         self.url = url
 
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_is_busy), wait=tenacity.wait_fixed(0.5), stop=tenacity.stop_after_attempt(20)
+    )
     def request(self, path, body=None, method=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
