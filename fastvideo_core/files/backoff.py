@@ -10,6 +10,7 @@ from fastvideo_core.files.locations import redact
 _CLIENT_PACKAGES = frozenset({"aiohttp", "botocore", "aiobotocore", "httpx", "httpx2", "http"})
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG)
+_LASTING_STATUSES = (401, 403)  # of HTTP
 
 
 def is_storage_error(error: BaseException) -> bool:
@@ -19,6 +20,7 @@ def is_storage_error(error: BaseException) -> bool:
 
 def _may_pass(error: BaseException) -> bool:
     lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_ERRNOS
+    lasting |= getattr(error, "status", None) in _LASTING_STATUSES
     return is_storage_error(error) and not lasting and "Credentials" not in type(error).__name__
 
 
