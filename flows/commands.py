@@ -184,6 +184,10 @@ def gc(output_dir: str, /, *, force: bool = False) -> Summary:
 @_command(summaries.train, TrainFlowSettings)
 def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary:
     """Fine-tune a Wan transformer under torchrun, and export it in diffusers format."""
+    if settings.dry_run:
+        from fastvideo_core.training.forecast import forecast
+
+        return forecast(settings)
     return _run_flow("train", "train", settings)
 
 

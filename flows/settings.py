@@ -95,15 +95,18 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         """For Prefect's form, which would demand what the stages inherit, or fill in defaults that override it."""
-        schema = handler.resolve_ref_schema(handler(core_schema))
+        schema = super().__get_pydantic_json_schema__(core_schema, handler)
         for name in _STAGES:
             stage = copy.deepcopy(handler.resolve_ref_schema(schema["properties"][name]))
             chained = stage["properties"].keys() & {*cls.model_fields, "data_path", "objective"}
             for key in chained:
                 stage["properties"][key].pop("default", None)
             stage["required"] = [key for key in stage["required"] if key not in chained]
-            schema["properties"][name] = stage | {"title": name, "description": cls.model_fields[name].description}
+            own = {key: value for key, value in schema["properties"][name].items() if key != "$ref"}
+            schema["properties"][name] = stage | own | {"title": name}
         schema["required"] = ["model_path", "output_dir", "preprocess"]
+        for position, name in enumerate(_STAGES, len(cls.model_fields)):  # they are long, so they come last
+            schema["properties"][name] = schema["properties"].pop(name) | {"position": position}
         return schema
 
     @classmethod

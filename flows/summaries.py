@@ -46,6 +46,9 @@ def preprocess(summary: Summary) -> Iterator[str]:
 
 
 def train(summary: Summary) -> Iterator[str]:
+    if "lines" in summary:  # a dry run
+        yield from summary["lines"]
+        return
     yield "Trained {steps:,} steps at {avg_step_time:.2f} s each; last loss {train_loss:.4f}.".format(**summary)
     yield f"Model: {summary['export']}"
 

@@ -1,4 +1,6 @@
-from pydantic import Field, PositiveInt
+from typing import Any
+
+from pydantic import Field, GetJsonSchemaHandler, PositiveInt
 
 from fastvideo_core.settings import Settings
 
@@ -6,6 +8,14 @@ from fastvideo_core.settings import Settings
 class RaySettings(Settings):
     ray_address: str | None = None
     """A running Ray cluster's host:port, or auto. Default: $RAY_ADDRESS, or else (as with `local`) an embedded Ray."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """Every flow's settings extend this class. Their form in Prefect's UI begins with what must be filled in."""
+        schema = handler.resolve_ref_schema(handler(core_schema))
+        fields = sorted(schema["properties"].items(), key=lambda field: field[0] not in schema.get("required", ()))
+        schema["properties"] = {name: field | {"position": at} for at, (name, field) in enumerate(fields)}
+        return schema
 
 
 class ClusterSettings(RaySettings):

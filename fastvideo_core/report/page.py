@@ -19,9 +19,10 @@ from fastvideo_core.report.dataset import dataset_section
 from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.sampling import shortened
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.report.training import SETTINGS, training_section
+from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import SUMMARY, validation_section
 from fastvideo_core.report.views import Preview
+from fastvideo_core.training.run_folder import SETTINGS
 
 _SIGNATURE = b'<meta name="generator" content="fvflow'
 _FOLDERS_SEARCHED = 50

@@ -13,8 +13,7 @@ from fastvideo_core.report import charts
 from fastvideo_core.report.sampling import binned, spaced
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.validation import validation_section
-
-SETTINGS = "train_settings.json"
+from fastvideo_core.training.run_folder import EXPORT, METRICS, SETTINGS, VALIDATION
 
 _POINTS = 300
 _VALIDATIONS = 100
@@ -29,7 +28,7 @@ _CHARTS = {
 def read_metrics(objects: Objects) -> dict[str, charts.Series]:
     """Each metric's steps and values. A line that is still being written is left out."""
     try:
-        lines = objects.read("metrics.jsonl").split(b"\n")[:-1]
+        lines = objects.read(METRICS).split(b"\n")[:-1]
     except FileNotFoundError:
         return {}
     series: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
@@ -50,9 +49,11 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         if series := {label: (binned(x, _POINTS), binned(y, _POINTS)) for label, (x, y) in series.items()}:
             drawn[title] = charts.lines(series, "step", log=title in ("Loss", "Gradient norm"))
 
-    found = (re.fullmatch(r"step_(\d+)\.json", name) for name in objects.children("validation"))
+    found = (re.fullmatch(r"step_(\d+)\.json", name) for name in objects.children(VALIDATION))
     names = [match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
-    validations = concurrently(lambda name: json.loads(objects.read(f"validation/{name}")), spaced(names, _VALIDATIONS))
+    validations = concurrently(
+        lambda name: json.loads(objects.read(f"{VALIDATION}/{name}")), spaced(names, _VALIDATIONS)
+    )
     if scored := [each for each in validations if each.get("ssim_mean") is not None]:
         curve = [each["step"] for each in scored], [each["ssim_mean"] for each in scored]
         drawn["Mean SSIM against the references"] = charts.lines({"": curve}, "step", span=(0, 1))
@@ -62,7 +63,7 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         "last": {name: values[-1] for name, (_, values) in metrics.items()},
         "step_time": median(metrics["step_time"][1]) if "step_time" in metrics else None,
         "seconds": sum(metrics["step_time"][1]) if "step_time" in metrics else None,
-        "is_exported": bool(objects.children("export")),
+        "is_exported": bool(objects.children(EXPORT)),
         "charts": drawn,
-        "validation": validation_section(join(location, "validation"), settings, names[-1]) if names else None,
+        "validation": validation_section(join(location, VALIDATION), settings, names[-1]) if names else None,
     }

@@ -125,3 +125,10 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
         ValueError, match=r"Invalid train: there is no setting 'learning_rat'. Did you mean 'learning_rate'\?"
     ):
         PipelineSettings.parse(config | {"train": {"learning_rat": 1}})
+
+
+def test_a_dry_run_of_training_starts_no_prefect_and_writes_nothing(cli, tmp_path, monkeypatch):
+    build(sidecar_folder(tmp_path / "in", 3), tmp_path / "out")
+    monkeypatch.setitem(sys.modules, "tasks.prefect_server", None)
+    out, _ = cli("train", "--model-path", "tiny", "--data-path", "out", "--output-dir", "run", "--dry-run")
+    assert (out.startswith("3 samples in an epoch"), (tmp_path / "run").exists()) == (True, False)
