@@ -22,6 +22,7 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import SUMMARY, validation_section
 from fastvideo_core.report.views import Preview
+from fastvideo_core.store import layout
 from fastvideo_core.training.run_folder import SETTINGS
 
 _SIGNATURE = b'<meta name="generator" content="fvflow'
@@ -31,7 +32,7 @@ _SECTIONS = 8
 # Each kind of folder, with the name in it that tells the kind.
 _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] = {
     "nightly": (MARK, nightly_section),
-    "dataset": (OWN_FOLDER, dataset_section),
+    "dataset": (layout.MANIFESTS, dataset_section),
     "training": (SETTINGS, training_section),
     "validation": (SUMMARY, validation_section),
 }
@@ -60,19 +61,25 @@ def write_report(location: str, settings: ReportSettings) -> dict[str, Any]:
 
 def _find(location: str) -> list[tuple[str, str]]:
     """The kind and location of the folder, and of those directly in it, as `fvflow run` leaves them."""
-    objects = Objects(location)
-    names = objects.children()
-    listings = {location: names}
-    if MARK not in names and OWN_FOLDER not in names:
-        inner = [name for name in names if not is_clutter(name)][:_FOLDERS_SEARCHED]
-        listings |= {join(location, name): objects.children(name) for name in inner}
-    found = [(kind, folder) for kind, (mark, _) in _KINDS.items() for folder in listings if mark in listings[folder]]
+    folders = {location: _kinds_of(location)}
+    if not {"nightly", "dataset"} & folders[location]:
+        inner = [name for name in Objects(location).children() if not is_clutter(name)][:_FOLDERS_SEARCHED]
+        folders |= {join(location, name): _kinds_of(join(location, name)) for name in inner}
+    found = [(kind, folder) for kind in _KINDS for folder in folders if kind in folders[folder]]
     if not found:
         raise RequestError(
             f"{location} holds nothing to report on. Give the --output-dir of preprocess, train, validate, run or "
             "nightly."
         )
     return found[:_SECTIONS]
+
+
+def _kinds_of(location: str) -> set[str]:
+    objects = Objects(location)
+    names = objects.children()
+    if OWN_FOLDER in names and objects.children(layout.MANIFESTS):  # a training run keeps its lease there too
+        names.append(layout.MANIFESTS)
+    return {kind for kind, (mark, _) in _KINDS.items() if mark in names}
 
 
 def _check_ours(objects: Objects, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastvideo_core.media.writer import encode_mp4
 
 _VIDEO_WIDTH = 768
 _ANIMATION_WIDTH = 512
+_ANIMATION_FRAMES = 33
 _STILL_WIDTH = 256
 
 
@@ -23,21 +25,24 @@ class Film:
     fps: float
 
     @classmethod
+    def shrunk(cls, frames: Iterable[Any], fps: float) -> "Film":
+        return cls(np.stack([_fitted(frame, _VIDEO_WIDTH) for frame in frames]), fps)
+
+    @classmethod
     def from_mp4(cls, data: bytes) -> "Film":
         """Of a file that fvflow wrote, which unlike an input needs no decoder process to guard against it."""
         with av.open(io.BytesIO(data), "r", format="mp4") as container:
             stream = container.streams.video[0]
-            frames = [_fitted(frame.to_ndarray(format="rgb24"), _VIDEO_WIDTH) for frame in container.decode(stream)]
-            return cls(np.stack(frames), float(stream.average_rate or 16))
+            frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(stream))
+            return cls.shrunk(frames, float(stream.average_rate or 16))
 
     def video(self) -> str:
-        frames = np.stack([_fitted(frame, _VIDEO_WIDTH) for frame in self.frames])
-        is_enlarged = frames.shape[2] < _VIDEO_WIDTH / 2  # by the page, which would show every flaw of the codec
-        return data_uri("video/mp4", encode_mp4(frames, self.fps, crf=14 if is_enlarged else 26))
+        is_enlarged = self.frames.shape[2] < _VIDEO_WIDTH / 2  # by the page, which would show every flaw of the codec
+        return data_uri("video/mp4", encode_mp4(self.frames, self.fps, crf=14 if is_enlarged else 26))
 
     def animation(self) -> str:
         """For Markdown, which shows images and no videos."""
-        images = [Image.fromarray(frame) for frame in self.frames]
+        images = [Image.fromarray(frame) for frame in self.frames[:_ANIMATION_FRAMES]]
         first, *rest = (_scaled(image, _ANIMATION_WIDTH / max(image.size)) for image in images)
         output = io.BytesIO()
         first.save(output, "WEBP", save_all=True, append_images=rest, duration=round(1000 / self.fps), quality=60)

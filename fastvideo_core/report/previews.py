@@ -59,7 +59,7 @@ class Previewer:
         ]
 
     def _film(self, frames: Tensor) -> Film:
-        return Film(_pixels(frames), self._conventions["fps"])
+        return Film.shrunk(_pixels(frames), self._conventions["fps"])
 
 
 def _pixels(frames: Tensor) -> Pixels:

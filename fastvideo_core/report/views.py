@@ -31,8 +31,8 @@ def generated(video: dict[str, Any], folder: str) -> Preview:
     for location in (join(folder, *parts[-2:]), join(folder, parts[-1]), recorded):
         try:
             film = Film.from_mp4(Objects(parent(location)).read(name_of(location)))
-        except (FileNotFoundError, NotADirectoryError, av.FFmpegError):
+        except (OSError, av.FFmpegError):
             continue
         labels = ("generated", "reference") if video.get("beside_reference") else ("generated",)
         return Preview(**about, film=film, labels=labels, ssim_by_frame=video.get("ssim_by_frame", ()))
-    return Preview(**about, note="The video is gone or damaged.")
+    return Preview(**about, note="The video is gone, or cannot be read.")

@@ -16,6 +16,8 @@ from fastvideo_core.models.latents import normalize
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.regression.archive import Archive, new_run
 from fastvideo_core.regression.inspector import Inspector
+from fastvideo_core.report.page import write_report
+from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.rollout.schedule import Schedule
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings
@@ -67,6 +69,12 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(archive, ser
         assert server.artifacts(validation["id"])["videos"]["data"].count("data:image/webp") == 2
     assert [record.status for record in archive.history(9)] == ["no_baseline", "passed", "passed"]
     assert archive.objects.read("report.html").count(b"<video") == 4
+
+
+def test_the_report_of_a_real_case_has_its_dataset_training_and_videos(archive):
+    folder = Path(archive.objects.root, "runs", archive.runs()[0], "i2v")
+    assert write_report(str(folder), ReportSettings())["sections"] == ["dataset", "training", "validation"]
+    assert (folder / "report.html").read_text().count("<video") == 4
 
 
 def rebuild(settings):

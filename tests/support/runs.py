@@ -6,7 +6,7 @@ from tests.support.media import write_video
 
 
 def write_training(folder, losses, step_time=0.5):
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "_fvflow/leases").mkdir(parents=True, exist_ok=True)
     (folder / "train_settings.json").write_text(json.dumps({"max_train_steps": len(losses)}))
     lines = ({"step": step, "train_loss": loss, "step_time": step_time} for step, loss in enumerate(losses, 1))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
