@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 ORACLE := .venv/oracle/fastvideo
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test test-browser test-full test-seaweedfs lint bench lock
 
@@ -21,14 +22,14 @@ demo: $(INSTALLED)
 	$(BIN)/fvflow demo
 
 test: $(INSTALLED) $(ORACLE)
-	$(BIN)/pytest -m "not slow and not browser"
+	$(PYTEST) -m "not slow and not browser"
 
 # Needs Chromium on PATH, or in FVFLOW_TEST_CHROMIUM.
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -m browser
 
 test-full: $(INSTALLED) $(ORACLE)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-seaweedfs: $(INSTALLED)
 	@command -v weed >/dev/null || { echo "Put SeaweedFS's weed on PATH; conda-forge has it as seaweedfs."; exit 1; }
@@ -40,7 +41,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED)
+bench: $(INSTALLED) $(ORACLE)
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.orchestration
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.scale
 

@@ -188,6 +188,4 @@ def solvers(root: Path, _: Scale) -> None:
     size = {"max_height": 64, "max_width": 64, "num_frames": 9, "max_samples": 4, "step_counts": "16,24"}
     settings = CalibrationSettings.parse({"model_path": "tiny", "input": root / "scenes.txt", **size, **_EXACT})
     for trial in calibrate(settings).trials:
-        print(
-            f"{trial.solver}, {trial.model_calls} model calls: error {trial.error:.4f}, at worst {trial.worst_error:.4f}"
-        )
+        print(f"{trial.solver}, {trial.model_calls} calls: error {trial.error:.4f}, at worst {trial.worst_error:.4f}")

@@ -56,7 +56,7 @@ def decoding(root: Path, _: Scale) -> None:
 
 
 def rows(root: Path, _: Scale) -> None:
-    """Rows of 480p and 77 frames, from the page cache. FastVideo's file is one row group under zstd, as it writes it."""
+    """Rows of 480p and 77 frames, from the page cache. FastVideo's file is one row group under zstd."""
     if not Path(sys.prefix, "oracle", "fastvideo").is_dir():
         return print("random row reads: skipped, since FastVideo's reader is not installed. `make bench` installs it.")
     schemas, reader = importlib.import_module("tests.support.fastvideo").load_reader()

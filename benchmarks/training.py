@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
-from fastvideo_core.stopwatch import timed
 
 from benchmarks.race import DEVICE, race, report
 from benchmarks.wan import Scale
 from fastvideo_core import write_rows
 from fastvideo_core.models.model import open_model
+from fastvideo_core.stopwatch import timed
 from fastvideo_core.training import sharding
 from fastvideo_core.training.corpus import Corpus
 from fastvideo_core.training.loader import Loader

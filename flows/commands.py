@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +12,10 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from fastvideo_core import __version__
+from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
+from fastvideo_core.files.objects import Objects
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.settings import Settings
 from flows import summaries
@@ -29,6 +32,7 @@ from flows.settings import (
 )
 from flows.summaries import Summary
 from tasks.settings import ClusterSettings
+from tasks.workers import BUILDER, GENERATOR
 
 # As in argparse, the last of a repeated flag wins, and a list takes all that a shell's glob expands to.
 Flags = Parameter(name="*", allow_repeating=True, consume_multiple=True)
@@ -66,18 +70,32 @@ def _command(describe: Callable[[Summary], Iterator[str]], settings: type[Settin
     return register
 
 
-def _run_flow(module: str, name: str, settings: Settings) -> Summary:
+def _run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSettings, str] | None = None) -> Summary:
+    """`first` is the pool that is sure to be needed first, if any. Then Prefect, Ray and an actor start together."""
+    from tasks.cluster import ray_cluster
     from tasks.prefect_server import prefect_server
 
-    with prefect_server():
+    with ExitStack() as services:
+        cluster = services.enter_context(ray_cluster(first[0])) if first else None
+        if cluster and first and cluster.is_embedded:
+            cluster.start()
+            services.enter_context(prefect_server(lambda: cluster.start_spare(*first)))
+        else:
+            services.enter_context(prefect_server())
         summary: Summary = getattr(importlib.import_module(f"flows.{module}"), name)(settings)
     return summary
+
+
+def _builders(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
+    """A dataset that exists may need no work, and then no Ray."""
+    return None if Objects(output_dir).children() else (settings, BUILDER)
 
 
 @_command(summaries.pipeline, DemoSettings)
 def demo(*, settings: Annotated[DemoSettings | None, Flags] = None) -> Summary:
     """Run the whole DAG on the tiny model, offline."""
-    return _run_flow("demo", "demo", settings or DemoSettings())
+    settings = settings or DemoSettings()
+    return _run_flow("demo", "demo", settings, _builders(settings, settings.output_dir))
 
 
 @_command(summaries.pipeline)
@@ -88,24 +106,30 @@ def run(config: Path, /) -> Summary:
     settings = PipelineSettings.from_file(config)
     if file := settings.validation.validation_dataset_file:  # better now than after the training
         read_validation_file(file, settings.cache)
-    return _run_flow("pipeline", "pipeline", settings)
+    return _run_flow("pipeline", "pipeline", settings, _builders(settings.preprocess, settings.preprocess.output_dir))
 
 
 @_command(summaries.plan, PreprocessSettings)
-def plan(*, settings: Annotated[PreprocessSettings, Flags], verdicts: Path | None = None) -> Summary:
+def plan(
+    *, settings: Annotated[PreprocessSettings, Flags], verdicts: Path | None = None, calibration: str | None = None
+) -> Summary:
     """Say what preprocess would keep, reject and reuse, without loading weights or writing to the output.
 
     Parameters
     ----------
     verdicts
         Write one JSON line for each sample to this file.
+    calibration
+        Estimate the hours from this file, which `fvflow calibrate --save` wrote.
     """
+    from fastvideo_core.calibration.result import Calibration
     from fastvideo_core.models.model import open_model
     from fastvideo_core.planning.guards import check_usable
     from fastvideo_core.planning.survey import Survey, check_settings
     from fastvideo_core.sources.detect import read_entries
     from tasks.progress import Bar
 
+    measured = Calibration.read(absolute(calibration)) if calibration else None
     model = open_model(settings.model_path, settings.cache)
     check_settings(settings, model)
     with Bar("filter") as bar:
@@ -115,13 +139,26 @@ def plan(*, settings: Annotated[PreprocessSettings, Flags], verdicts: Path | Non
         with verdicts.open("w", encoding="utf-8") as stream:
             stream.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in survey.verdict_lines())
     check_usable(survey.screening, survey.summary)
-    return survey.forecast()
+    summary = survey.forecast()
+    if measured:
+        summary |= {"hours": measured.hours(survey.recipe, summary["to_encode"]), "hours_on": measured.device}
+    return summary
+
+
+@_command(summaries.calibrate, CalibrationSettings)
+def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> Summary:
+    """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
+    from fastvideo_core.calibration.measuring import calibrate
+    from tasks.progress import Bar
+
+    with Bar("calibrate") as bar:
+        return calibrate(settings, bar.tick).model_dump()
 
 
 @_command(summaries.preprocess, PreprocessSettings)
 def preprocess(*, settings: Annotated[PreprocessSettings, Flags]) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
-    return _run_flow("preprocess", "preprocess", settings)
+    return _run_flow("preprocess", "preprocess", settings, _builders(settings, settings.output_dir))
 
 
 @_command(summaries.status)
@@ -194,7 +231,7 @@ def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary:
 @_command(summaries.validate, ValidateSettings)
 def validate(*, settings: Annotated[ValidateSettings, Flags]) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
-    return _run_flow("validate", "validate", settings)
+    return _run_flow("validate", "validate", settings, (settings, GENERATOR))
 
 
 @_command(summaries.ssim)

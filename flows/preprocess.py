@@ -20,6 +20,7 @@ from tasks.download import download_data, download_model, identify_weights
 from tasks.planning import commit, filter_samples, plan_shards
 from tasks.pool import ActorPool
 from tasks.run_page import show_dataset
+from tasks.workers import BUILDER, TRAJECTORY_DECODER
 
 
 @flow(name="preprocess")
@@ -66,18 +67,18 @@ def _build(settings: PreprocessSettings, only: Sequence[str]) -> dict[str, Any]:
             return ActorPool(cluster, settings, worker, jobs, ledger.shared_paths())
 
         if ledger.open_jobs:
-            with timed(seconds, "encode"), actors(shards.BUILDER, len(ledger.open_jobs)) as pool:
+            with timed(seconds, "encode"), actors(BUILDER, len(ledger.open_jobs)) as pool:
                 ledger.begin(on_cuda=pool.has_cuda())
                 encoded = shards.run_shards(shards.encode, pool, ledger.open_jobs, ledger)
                 shards.preview(pool, ledger, settings.previews)
             if encoded:
-                with timed(seconds, "rollout"), actors(shards.BUILDER, len(encoded)) as pool:
+                with timed(seconds, "rollout"), actors(BUILDER, len(encoded)) as pool:
                     shards.run_shards(shards.roll_out, pool, encoded, ledger)
                     shards.preview(pool, ledger, settings.previews)
         summary: dict[str, Any] = commit(ledger, seconds)
         show_dataset(writer.manifest, summary)
         if videos := ledger.missing_videos():
-            with actors(shards.TRAJECTORY_DECODER, len(videos)) as pool:
+            with actors(TRAJECTORY_DECODER, len(videos)) as pool:
                 shards.decode_videos(pool, videos, ledger)
     ledger.check_outcome(summary)
     return summary

@@ -12,9 +12,10 @@ from typing import Any
 import platformdirs
 from filelock import FileLock, Timeout
 
+from fastvideo_core.config_file import read_config
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
-from flows.settings import ServeSettings, read_config
+from flows.settings import ServeSettings
 from tasks.prefect_server import free_port, loopback_server
 from tasks.processes import python_child, tail
 from tasks.progress import console

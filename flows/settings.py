@@ -1,19 +1,15 @@
 """The parameters of each flow."""
 
 import copy
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import yaml
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
-from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.settings import Location, Settings
-from fastvideo_core.sources.text import decode_text
 from fastvideo_core.training.settings import TrainSettings
 from tasks.settings import ClusterSettings, RaySettings
 
@@ -109,10 +105,6 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             schema["properties"][name] = schema["properties"].pop(name) | {"position": position}
         return schema
 
-    @classmethod
-    def from_file(cls, path: Path) -> Self:
-        return cls.parse(read_config(path))
-
 
 class NightlySettings(ClusterSettings):
     output_dir: Location
@@ -138,15 +130,3 @@ class ServeSettings(Settings):
     """Your own prefect.yaml, which is deployed at every start. Default: ours, keeping what you changed in the UI."""
     limit: PositiveInt = 1
     """How many runs go on at once. Each uses all of the machine's GPUs unless its parameters say otherwise."""
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(decode_text(path.read_bytes(), str(path)))
-    except OSError as error:
-        raise RequestError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise RequestError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict):
-        raise RequestError(f"{path} must hold keys and values. See deployments/configs for examples.")
-    return values

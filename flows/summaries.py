@@ -30,6 +30,23 @@ def plan(summary: Summary) -> Iterator[str]:
     yield f"To encode: {_counted(summary['to_encode'])}"
     free = "" if summary["free_bytes"] is None else f", with {decimal(summary['free_bytes'])} free"
     yield f"Space needed: about {decimal(summary['disk_bytes'])}{free}."
+    if "hours" in summary:
+        yield f"Time in the models: about {summary['hours']:.3g} hours for one worker ({summary['hours_on']})."
+
+
+def calibrate(summary: Summary) -> Iterator[str]:
+    encoders = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in summary["seconds"].items() if name != "rollout")
+    yield f"On {summary['device']}, over {summary['samples']} samples, each takes: {encoders}."
+    if summary["trials"]:
+        yield "solver     steps  calls   error   worst  seconds"
+    for trial in summary["trials"]:
+        yield "{solver:<10} {steps:>5} {model_calls:>6} {error:>7.4f} {worst_error:>7.4f} {seconds:>8.1f}".format(
+            **trial
+        )
+    if best := summary["recommended"]:
+        yield "The cheapest that is as exact as these flags: --solver {solver} --num-inference-steps {steps}".format(
+            **best
+        )
 
 
 def preprocess(summary: Summary) -> Iterator[str]:
@@ -49,7 +66,10 @@ def train(summary: Summary) -> Iterator[str]:
     if "lines" in summary:  # a dry run
         yield from summary["lines"]
         return
-    yield "Trained {steps:,} steps at {avg_step_time:.2f} s each; last loss {train_loss:.4f}.".format(**summary)
+    if summary["resumed_from"]:
+        yield f"Resumed from step {summary['resumed_from']:,}."
+    if summary["resumed_from"] < summary["steps"]:
+        yield "Trained to step {steps:,} at {avg_step_time:.2f} s each; last loss {train_loss:.4f}.".format(**summary)
     yield f"Model: {summary['export']}"
 
 

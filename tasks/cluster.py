@@ -15,9 +15,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
+from fastvideo_core.hosting import Host
 from tasks.processes import python_child, tail
 from tasks.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
 from tasks.settings import ClusterSettings, RaySettings
@@ -39,6 +41,7 @@ class Cluster:
         self.is_embedded = address in (None, "local")
         self._address, self._cleanup = address, cleanup
         self._embedded_address: Callable[[], str] | None = None
+        self._spare: tuple[str, float, Any] | None = None
 
     def start(self) -> None:
         """Begin starting an embedded Ray, without waiting for it."""
@@ -62,6 +65,20 @@ class Cluster:
         self._cleanup.callback(ray.shutdown)
         if threading.current_thread() is threading.main_thread():  # Ray's handler would abort instead of cleaning up
             signal.signal(signal.SIGTERM, on_terminate)
+
+    def start_spare(self, settings: ClusterSettings, worker: str) -> None:
+        """Start the first actor of the next pool, which spends seconds on its imports while other things start."""
+        sizing = self.size(settings, 1)
+        import ray
+
+        actor: Any = ray.remote(Host).options(num_gpus=sizing.gpus, num_cpus=0).remote(os.environ.get("HOME"))
+        actor.prepare.remote(worker, sizing.threads)
+        self._spare = worker, sizing.gpus, actor
+
+    def take_spare(self, worker: str, gpus: float) -> Any:
+        """None if there is no spare that suits. One that does not is let go, which ends it."""
+        spare, self._spare = self._spare, None
+        return spare[2] if spare and spare[:2] == (worker, gpus) else None
 
     def size(self, settings: ClusterSettings, jobs: int) -> Sizing:
         """Refuses at once what Ray would wait for without end."""

@@ -5,7 +5,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -37,6 +37,7 @@ class ActorPool:
         self._sizing = cluster.size(settings, jobs)
         self._home = os.environ.get("HOME") if cluster.is_embedded else None
         self._worker, self._paths = worker, [path for path in paths if is_local(path) and os.path.isabs(path)]
+        self._spare = cluster.take_spare(worker, self._sizing.gpus)
         self._idle: queue.Queue[Any] = queue.Queue()
         self._actors: dict[Any, psutil.Process | None] = {}
         self._ready: set[Any] = set()
@@ -73,6 +74,10 @@ class ActorPool:
         return self._has_cuda
 
     def call(self, method: str, *given: Any) -> Any:
+        return self.call_on_one(method, *given)[0]
+
+    def call_on_one(self, method: str, *given: Any) -> tuple[Any, Any]:
+        """The result, and the actor that gave it."""
         import ray
 
         actor = self._take()
@@ -94,7 +99,27 @@ class ActorPool:
             self._error = result
         if isinstance(result, FvflowError):
             raise result
-        return result
+        return result, actor
+
+    def wait_for(self, actor: Any, method: str, subject: str, has_ended: Callable[[], bool]) -> None:
+        """Wait for work that an actor does in the background, until its `method` or `has_ended` says yes.
+
+        The actor answers only between its other calls, which is soon enough to learn of a failure.
+        """
+        import ray
+
+        asked = None
+        while not has_ended():
+            asked = asked or actor.call.remote(self.arguments, method, subject)
+            time.sleep(0.2)
+            if ray.wait([asked], timeout=0)[0]:
+                try:
+                    if ray.get(asked):
+                        return
+                except ray.exceptions.RayError as error:
+                    cause = getattr(error, "cause", None)
+                    raise self._error or WorkError(describe(cause) if cause else "its worker died") from error
+                asked = None
 
     def _take(self) -> Any:
         import ray
@@ -129,7 +154,7 @@ class ActorPool:
         options = {"num_gpus": self._sizing.gpus, "num_cpus": self._sizing.cpus, "scheduling_strategy": "SPREAD"}
         with self._lock:
             if self._error is None:
-                actor = ray.remote(Host).options(**options).remote(self._home)
+                actor, self._spare = self._spare or ray.remote(Host).options(**options).remote(self._home), None
                 self._actors[actor] = None
                 threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
 
@@ -142,7 +167,7 @@ class ActorPool:
             if node["host"] == socket.gethostname():
                 with suppress(psutil.NoSuchProcess):
                     self._actors[actor] = psutil.Process(node["pid"])
-            _check_node(node)
+            check_node(node)
             self._has_cuda = ray.get(actor.prepare.remote(self._worker, self._sizing.threads))
         except RequestError as error:
             self._error = self._error or error
@@ -158,7 +183,7 @@ class ActorPool:
             self._idle.put(actor)
 
 
-def _check_node(node: dict[str, Any]) -> None:
+def check_node(node: dict[str, Any]) -> None:
     if node["version"] != package_version():
         raise RequestError(
             f"The node {node['host']} has fastvideo-flows {node['version']} and this machine has {package_version()}. "

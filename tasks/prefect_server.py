@@ -31,7 +31,7 @@ def is_embedded() -> bool:
 
 
 @contextmanager
-def prefect_server() -> Iterator[None]:
+def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Prefect's own temporary server would outlive a killed driver, and would write to the user's database."""
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -42,6 +42,7 @@ def prefect_server() -> Iterator[None]:
     with _embedded_server() as url:
         import prefect.flow_engine  # noqa: F401 - slow, and the server is starting meanwhile
 
+        meanwhile()
         with temporary_settings({PREFECT_API_URL: url()}):
             _embedded.append(url())
             try:

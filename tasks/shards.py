@@ -18,9 +18,6 @@ from tasks.pool import ActorPool, WorkerError
 from tasks.progress import Bar
 from tasks.run_page import show_previews
 
-BUILDER = "fastvideo_core.building.builder.ShardBuilder"
-TRAJECTORY_DECODER = "fastvideo_core.building.trajectory_videos.TrajectoryDecoder"
-
 _RETRY_DELAYS = [0.5, 2.0, 10.0]
 
 
@@ -29,15 +26,15 @@ class IncompleteShardError(WorkError):
 
 
 @node(name="encode", task_run_name="encode {name}")
-def encode(name: str, pool: ActorPool, job: ShardJob) -> quote:
+def encode(name: str, pool: ActorPool, job: ShardJob, ledger: Ledger) -> quote:
     """The built shard; or, where rollouts come next, the job with its encoded parts staged."""
     job = _isolated_on_last_retry(pool, job, rollouts=False)
-    return quote(pool.call("stage", job, False) if Part.ROLLOUT in job.recipe.parts else pool.call("build", job))
+    return quote(pool.call("stage", job, False) if Part.ROLLOUT in job.recipe.parts else _build(pool, job, ledger))
 
 
 @node(name="rollout", task_run_name="rollout {name}")
-def roll_out(name: str, pool: ActorPool, job: ShardJob) -> quote:
-    return quote(pool.call("build", _isolated_on_last_retry(pool, job, rollouts=True)))
+def roll_out(name: str, pool: ActorPool, job: ShardJob, ledger: Ledger) -> quote:
+    return quote(_build(pool, _isolated_on_last_retry(pool, job, rollouts=True), ledger))
 
 
 @node(name="flush", task_run_name="flush {name}")
@@ -69,8 +66,10 @@ def run_shards(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger
     stage = stage.with_options(retries=ledger.plan.recipe.settings.retries, retry_delay_seconds=_RETRY_DELAYS)
     unfinished = []
     with Bar(stage.name, sum(len(job.samples) for job in jobs)) as bar:
-        # One more than the actors, so that none waits while a shard is flushed.
-        for job, outcome in windowed(lambda job: stage.submit(job.name, pool, quote(job)), jobs, pool.size + 1):
+        # Each actor has one shard at work and one on its way to storage; one more, so that none waits for a flush.
+        for job, outcome in windowed(
+            lambda job: stage.submit(job.name, pool, quote(job), ledger), jobs, 2 * pool.size + 1
+        ):
             if isinstance(outcome, RequestError):
                 raise outcome
             result = outcome.unquote() if isinstance(outcome, quote) else outcome
@@ -87,6 +86,16 @@ def run_shards(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger
 def decode_videos(pool: ActorPool, videos: dict[str, dict[int, list[str]]], ledger: Ledger) -> None:
     pool.arguments = (ledger.plan.recipe,)
     run_all("decode", lambda file: decode_trajectories.submit(file, pool, quote(videos[file])), list(videos), pool.size)
+
+
+def _build(pool: ActorPool, job: ShardJob, ledger: Ledger) -> BuiltShard:
+    """Only a first attempt overlaps with its neighbours, since one that kills the worker takes their upload along."""
+    overlap = task_run.get_run_count() == 1 and job.recipe.settings.retries > 0
+    built, actor = pool.call_on_one("build", job, overlap)
+    assert isinstance(built, BuiltShard)
+    if overlap and built.shard.file:
+        pool.wait_for(actor, "has_uploaded", built.shard.file, lambda: ledger.has_arrived(built))
+    return built
 
 
 def _isolated_on_last_retry(pool: ActorPool, job: ShardJob, *, rollouts: bool) -> ShardJob:

@@ -11,7 +11,7 @@ from fastvideo_core.hosting import Host
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.settings import TrainSettings
 from tasks.cluster import Cluster
-from tasks.pool import _check_node as check_node
+from tasks.pool import check_node
 from tasks.torchrun import Meeting, Torchrun, free_port, gpu_count
 
 Poll = Callable[[], list[tuple[int | None, str]]]

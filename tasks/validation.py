@@ -16,8 +16,7 @@ from tasks.node import node, run_all
 from tasks.pool import ActorPool
 from tasks.run_page import show_validation
 from tasks.settings import ClusterSettings
-
-_GENERATOR = "fastvideo_core.evaluation.generator.Generator"
+from tasks.workers import GENERATOR
 
 
 @node(name="plan validation")
@@ -30,7 +29,7 @@ def generators(
 ) -> ActorPool:
     Objects(settings.output_dir).write(SUMMARY, b"{}")  # no earlier verdict may stand beside the new videos
     clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
-    pool = ActorPool(cluster, resources, _GENERATOR, len(cases), [settings.output_dir, model.name, *clips])
+    pool = ActorPool(cluster, resources, GENERATOR, len(cases), [settings.output_dir, model.name, *clips])
     pool.arguments = (ValidationSettings.part_of(settings), model, cases)
     return pool
 

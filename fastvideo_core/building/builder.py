@@ -1,7 +1,8 @@
 """The worker: it builds shards one after another, and knows nothing of what schedules it."""
 
-from collections.abc import Sequence
-from contextlib import closing
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,8 @@ from fastvideo_core.building.batches import Batcher
 from fastvideo_core.building.clips import ClipReader
 from fastvideo_core.building.gathering import Gathering, Tools
 from fastvideo_core.building.makers import Makers
-from fastvideo_core.building.shelf import Shelf, checksum
+from fastvideo_core.building.shelf import RecentParts, Shelf, checksum
+from fastvideo_core.building.uploads import Uploads
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.latents import normalize
@@ -27,6 +29,7 @@ from fastvideo_core.store.manifest import Shard
 from fastvideo_core.store.notes import Index, IndexRow
 
 _PREVIEW_FRAMES = 17
+_RECENT_TEXT_BYTES = 256 << 20
 
 
 class ShardBuilder:
@@ -34,19 +37,55 @@ class ShardBuilder:
         settings = recipe.settings
         self._recipe, self._objects = recipe, Objects(settings.output_dir)
         batchers = Batcher(settings.preprocess_video_batch_size), Batcher(settings.text_batch_size)
-        self._tools = Tools(Makers(recipe), ClipReader(settings), *batchers)
+        self._tools = Tools(Makers(recipe), ClipReader(settings), *batchers, RecentParts(_RECENT_TEXT_BYTES))
+        self._uploads = Uploads(self._objects)
+        self._free_since: float | None = None
 
     def close(self) -> None:
+        self._uploads.wait()
         self._tools.clips.close()
 
     def stage(self, job: ShardJob, rollouts: bool) -> ShardJob:
         """Make the missing parts and store each by itself. The job that comes back has the samples that are ready."""
         job = replace(job, staged=True)
-        with closing(Shelf(self._objects, job, durable=True)) as shelf:
-            return self._gathered(job, shelf, rollouts=rollouts)
+        self._uploads.wait()
+        with self._clocked() as times, closing(Shelf(self._objects, job, durable=True)) as shelf:
+            job = self._gathered(job, shelf, rollouts=rollouts)
+        job.tally.add(times)
+        return job
 
-    def build(self, job: ShardJob) -> BuiltShard:
-        """Make the missing parts and write the shard's file to the staging area."""
+    def build(self, job: ShardJob, overlap: bool = False) -> BuiltShard:
+        """Make the missing parts and write the shard's file to the staging area.
+
+        With `overlap`, a file for an object store is still on its way on return; see `has_uploaded`. Without, this
+        shard is kept apart from any upload, so that it and another cannot fail because of each other.
+        """
+        if not overlap:
+            self._uploads.wait()
+        with self._clocked() as times:
+            built = self._built(job, self._uploads if overlap and not self._objects.local else self._objects)
+        built.tally.add(times)
+        return built
+
+    def has_uploaded(self, file: str) -> bool:
+        return self._uploads.has_ended(layout.staged(file))
+
+    def previews(self, rows: Sequence[FreshRow]) -> list[Preview]:
+        recipe, previews = self._recipe, []
+        previewer = Previewer(self._tools.makers.vae, recipe.geometry, self._tools.clips, recipe.conventions)
+        for row in rows:
+            with closing(ParquetRows(layout.open_data(self._objects, row.file), row.file)) as stored:
+                previews.append(previewer.preview(stored[row.position], row.sample, row.input_key, _PREVIEW_FRAMES))
+        return previews
+
+    @contextmanager
+    def _clocked(self) -> Iterator[Tally]:
+        times, started = Tally(), time.perf_counter()
+        yield times
+        times.actor_seconds["idle"], self._free_since = started - (self._free_since or started), time.perf_counter()
+        times.actor_seconds["busy"] = self._free_since - started
+
+    def _built(self, job: ShardJob, target: Objects | Uploads) -> BuiltShard:
         with closing(Shelf(self._objects, job, durable=False)) as shelf:
             job = self._gathered(job, shelf, rollouts=True)
         recipe = job.recipe
@@ -64,28 +103,22 @@ class ShardBuilder:
         if failed:
             shard = shard.model_copy(update={"state": "failed", "error": f"{failed[0].file_name}: {failed[0].detail}"})
         if rows:
-            shard = self._write(shard, recipe, rows)
+            shard = self._write(shard, recipe, rows, target)
         return BuiltShard(shard, _with_latent_sums(index, recipe, rows), job.tally)
-
-    def previews(self, rows: Sequence[FreshRow]) -> list[Preview]:
-        recipe, previews = self._recipe, []
-        previewer = Previewer(self._tools.makers.vae, recipe.geometry, self._tools.clips, recipe.conventions)
-        for row in rows:
-            with closing(ParquetRows(layout.open_data(self._objects, row.file), row.file)) as stored:
-                previews.append(previewer.preview(stored[row.position], row.sample, row.input_key, _PREVIEW_FRAMES))
-        return previews
 
     def _gathered(self, job: ShardJob, shelf: Shelf, *, rollouts: bool) -> ShardJob:
         samples, latest = Gathering(job, self._tools, shelf).run(rollouts=rollouts)
         tally = Tally()
         tally.add(job.tally)
         tally.add(latest)
+        tally.convolutions.update(filter(None, [self._tools.makers.convolutions]))
         return replace(job, samples=samples, tally=tally)
 
-    def _write(self, shard: Shard, recipe: Recipe, rows: Sequence[Row]) -> Shard:
+    def _write(self, shard: Shard, recipe: Recipe, rows: Sequence[Row], target: Objects | Uploads) -> Shard:
         file = layout.new_file(shard.name)
-        with self._objects.writing(layout.staged(file)) as path:
-            write_parquet(path, recipe.schema, rows, recipe.conventions)
+        used = self._tools.makers.convolutions
+        with target.writing(layout.staged(file)) as path:
+            write_parquet(path, recipe.schema, rows, recipe.conventions | ({"vae_convolutions": used} if used else {}))
             with path.open("rb") as stream:
                 written = {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}
         return shard.model_copy(update=written)

@@ -1,14 +1,13 @@
 """Fetching, hashing and decoding a shard's clips ahead of the models."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
 from torch import Tensor
 
+from fastvideo_core.ahead import ahead
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.fetch import content_digest, on_this_disk
 from fastvideo_core.files.file import File, stat
@@ -48,7 +47,7 @@ class ClipReader:
         fetches = [
             each[at : at + _WINDOWS_PER_FETCH] for each in files for at in range(0, len(each), _WINDOWS_PER_FETCH)
         ]
-        for decoded in _ahead(self._read_file, fetches, self._ahead):
+        for decoded in ahead(self._read_file, fetches, self._ahead):
             yield from decoded
 
     def _read_file(self, samples: list[Sample]) -> list[Decoded]:
@@ -84,16 +83,3 @@ def _has_changed(file: File) -> bool:
         return False
     now = stat(file.url)
     return now is None or now.stamp != file.stamp
-
-
-def _ahead(
-    function: Callable[[list[Sample]], list[Decoded]], items: Sequence[list[Sample]], count: int
-) -> Iterator[list[Decoded]]:
-    with ThreadPoolExecutor(max(1, count)) as pool:
-        running: deque[Future[list[Decoded]]] = deque()
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > count:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()

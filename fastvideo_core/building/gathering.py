@@ -11,7 +11,7 @@ from torch import Tensor
 from fastvideo_core.building.batches import Batcher
 from fastvideo_core.building.clips import ClipReader, Decoded
 from fastvideo_core.building.makers import Makers
-from fastvideo_core.building.shelf import Shelf
+from fastvideo_core.building.shelf import RecentParts, Shelf
 from fastvideo_core.planning.content import content_rejection
 from fastvideo_core.planning.jobs import ShardJob, Tally
 from fastvideo_core.planning.recipe import ENCODER, PIXEL_PARTS, Part
@@ -31,6 +31,7 @@ class Tools:
     clips: ClipReader
     video_batcher: Batcher
     text_batcher: Batcher
+    recent_texts: RecentParts
 
 
 class Gathering:
@@ -143,8 +144,16 @@ class Gathering:
         if self._recipe.negative_prompt is not None and any(map(self._needs_rollout, samples)):
             wanted.add(self._recipe.negative_prompt)
         keyed = {self._recipe.text_key(text): text for text in sorted(wanted, key=lambda text: (-len(text), text))}
-        lacking = {key: text for key, text in keyed.items() if self._shelf.get(Part.TEXT, key) is None}
+        lacking, recent = {}, self._tools.recent_texts
+        for key, text in keyed.items():
+            if self._shelf.get(Part.TEXT, key) is None:
+                if (tensor := recent.get(key)) is None:
+                    lacking[key] = text
+                else:
+                    self._shelf.put(Part.TEXT, key, tensor)
         self._make(Part.TEXT, self._tools.text_batcher, self._tools.makers.texts, lacking)
+        for key in lacking.keys() - self._errors.keys():
+            recent.put(key, self._shelf[key])
         self._encoded.update(("text", key) for key, text in lacking.items() if text in captions)
 
     def _rollouts(self) -> None:

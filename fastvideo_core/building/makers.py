@@ -12,9 +12,11 @@ from fastvideo_core.models.encoders import ImageEncoder, TextEncoder
 from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.modules import default_device, load_tokenizer
+from fastvideo_core.models.settings import Convolutions
 from fastvideo_core.models.vae import Vae
 from fastvideo_core.planning.recipe import Part, Recipe
 from fastvideo_core.planning.samples import Sample
+from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.teacher import Conditions, Teacher
 
 
@@ -25,7 +27,7 @@ def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
 
 class Makers:
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self._recipe, self._has_encoded = recipe, False
 
     @cached_property
     def _text_encoder(self) -> TextEncoder:
@@ -37,7 +39,9 @@ class Makers:
 
     @cached_property
     def vae(self) -> Vae:
-        return Vae(self._recipe.model, self._recipe.precision("vae"), default_device())
+        return Vae(
+            self._recipe.model, self._recipe.precision("vae"), default_device(), self._recipe.settings.vae_convolutions
+        )
 
     @cached_property
     def _image_encoder(self) -> ImageEncoder:
@@ -46,6 +50,11 @@ class Makers:
     @cached_property
     def _teacher(self) -> Teacher:
         return Teacher(self._recipe.model, self._recipe.precision("rollout"), default_device())
+
+    @property
+    def convolutions(self) -> Convolutions | None:
+        """Those that the VAE has encoded with, if it has."""
+        return self.vae.convolutions if self._has_encoded else None
 
     def texts(self, captions: Sequence[str]) -> list[Tensor]:
         return self._text_encoder.encode(captions)
@@ -59,6 +68,7 @@ class Makers:
             return to_signed(frames[:, :1])
         if part is Part.CLIP:
             return self._image_encoder.encode(frames[:, 0])
+        self._has_encoded = True
         if part is Part.CONDITION:
             return self.vae.encode_condition(frames[:, 0], frames.shape[1])
         assert part is Part.LATENT
@@ -69,7 +79,9 @@ class Makers:
             latents = latents + deviations * torch.stack(noise)
         return normalize(latents, recipe.geometry) if recipe.settings.normalize_latents else latents
 
-    def rollout(self, sample: Sample, conditions: Conditions) -> Tensor:
+    def rollout(self, sample: Sample, conditions: Conditions, schedule: Schedule | None = None) -> Tensor:
         recipe = self._recipe
         noise = seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample))
-        return self._teacher.roll_out(noise, conditions, recipe.schedule, recipe.settings.guidance_scale)[None]
+        return self._teacher.roll_out(noise, conditions, schedule or recipe.schedule, recipe.settings.guidance_scale)[
+            None
+        ]

@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from collections import OrderedDict
 
 import safetensors.torch
 import torch
@@ -78,6 +79,24 @@ class Shelf:
             log.warning("Cannot reuse row %d of %s (%s).", donor.position, donor.file, describe(error))
             return None
         return next((each for each in tensors.values() if each is not None and checksum(each) == donor.checksum), None)
+
+
+class RecentParts:
+    """What a worker made for earlier shards, up to a number of bytes. The least recently used goes first."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._room, self._parts = most_bytes, OrderedDict[str, Tensor]()
+
+    def get(self, key: str) -> Tensor | None:
+        if key in self._parts:
+            self._parts.move_to_end(key)
+        return self._parts.get(key)
+
+    def put(self, key: str, tensor: Tensor) -> None:
+        self._parts[key] = tensor
+        self._room -= tensor.nbytes
+        while self._room < 0:
+            self._room += self._parts.popitem(last=False)[1].nbytes
 
 
 def checksum(tensor: Tensor) -> int:

@@ -25,7 +25,7 @@ class TextEncoder:
     def encode(self, captions: Sequence[str]) -> list[Tensor]:
         """One [L, D] for each caption, with its end token and without padding."""
         ids = self._tokenizer(list(captions), truncation=True, max_length=TEXT_LENGTH).input_ids
-        waiting, encoded = sorted(range(len(ids)), key=lambda at: -len(ids[at])), {}
+        waiting, encoded = sorted(range(len(ids)), key=lambda at: -len(ids[at])), dict[int, Tensor]()
         while waiting:
             shortest = (1 - _MOST_PADDING) * len(ids[waiting[0]]) - _FREE_PADDING
             batch = list(takewhile(lambda at: len(ids[at]) >= shortest, waiting))  # noqa: B023 - used at once

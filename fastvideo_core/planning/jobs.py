@@ -26,11 +26,15 @@ class Tally:
     encoded: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    actor_seconds: dict[str, float] = field(default_factory=dict)  # busy with the job, and idle before it
+    convolutions: set[str] = field(default_factory=set)  # that the VAE used
 
     def add(self, other: "Tally") -> None:
         self.left_out += other.left_out
         self.encoded.update(other.encoded)
-        self.seconds |= {name: self.seconds.get(name, 0.0) + value for name, value in other.seconds.items()}
+        for ours, theirs in ((self.seconds, other.seconds), (self.actor_seconds, other.actor_seconds)):
+            ours |= {name: ours.get(name, 0.0) + value for name, value in theirs.items()}
+        self.convolutions |= other.convolutions
         self.facts |= other.facts
 
 

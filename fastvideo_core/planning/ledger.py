@@ -65,6 +65,9 @@ class Ledger:
         self._tallies[shard.name] = built.tally
         self._shards[shard.name] = IndexedShard(shard, built.index)
 
+    def has_arrived(self, built: BuiltShard) -> bool:
+        return not built.shard.file or self._objects.size(layout.staged(built.shard.file)) is not None
+
     def fail(self, job: ShardJob, error: str) -> None:
         """The shard keeps its stored file only if none of the rows in it is stale."""
         recipe = job.recipe
@@ -195,6 +198,8 @@ class Ledger:
     def _report(self, manifest: Manifest, tally: Tally) -> dict[str, Any]:
         counts, statistics = manifest.counts, manifest.latent_statistics
         warnings = [statistics and health_warning(statistics)]
+        if "stock" in tally.convolutions and self.plan.recipe.settings.vae_convolutions == "winograd":
+            warnings.append("Winograd's convolutions do not suit this VAE or its precision, so stock ones were used.")
         if counts.truncated_captions:
             warnings.append(f"{counts.truncated_captions} captions are longer than 512 tokens and were cut there.")
         return {
@@ -206,6 +211,8 @@ class Ledger:
             "shards": len(manifest.shards),
             "failed_shards": {shard.name: shard.error for shard in manifest.shards if shard.state != "done"},
             "model_seconds": {name: round(seconds, 3) for name, seconds in tally.seconds.items()},
+            "actor_seconds": {name: round(seconds, 3) for name, seconds in tally.actor_seconds.items()},
+            "vae_convolutions": sorted(tally.convolutions),
             "output_dir": self._objects.root,
             "version": manifest.version,
             "verdicts": manifest.verdicts and f"{self._objects.root}/{layout.NOTES}/{manifest.verdicts}",

@@ -133,9 +133,11 @@ class Recipe:
         }
         if Part.LATENT in self.parts:
             recorded |= {"latents_normalized": settings.normalize_latents, "latent_sampling": settings.latent_sampling}
+            recorded["vae_convolutions"] = settings.vae_convolutions
         if Part.ROLLOUT in self.parts:
-            names = {"num_inference_steps", "flow_shift", "guidance_scale", "negative_prompt", "student_timesteps"}
+            names = {"solver", "flow_shift", "guidance_scale", "negative_prompt", "student_timesteps"}
             recorded |= settings.model_dump(mode="json", include={*names, "keep_states"})
+            recorded["num_inference_steps"] = settings.rollout_steps
         return recorded | {
             "height": framing.height,
             "width": framing.width,
@@ -158,6 +160,7 @@ class Recipe:
                 decisive += [
                     self.schedule.sigmas,
                     self.schedule.kept,
+                    self.schedule.solver,
                     settings.guidance_scale,
                     boundary,
                     geometry.patch,

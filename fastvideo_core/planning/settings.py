@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints
 
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
-from fastvideo_core.models.settings import ModelSettings, Precision
+from fastvideo_core.models.settings import Convolutions, ModelSettings, Precision
 from fastvideo_core.rollout.settings import RolloutSettings
 from fastvideo_core.settings import CommaSeparated, Location, Settings
 from fastvideo_core.sources.settings import SourceSettings
@@ -71,6 +71,8 @@ class EncodingSettings(Settings):
     """bfloat16 halves the size. FastVideo reads only float32."""
     vae_precision: Precision = "fp32"
     """The VAE's precision."""
+    vae_convolutions: Convolutions = "auto"
+    """auto is winograd on a CPU in fp32, and else stock. A VAE that winograd does not suit falls back to stock."""
     image_encoder_precision: Precision = "fp32"
     """The precision of CLIP."""
     preprocess_video_batch_size: PositiveInt = 1

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.objects import Objects
-from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import default_device
 from fastvideo_core.models.settings import ModelSettings
+from fastvideo_core.models.vae import Vae
 from fastvideo_core.regression.archive import Archive
 from fastvideo_core.regression.cases import TRAINED, Case
 from fastvideo_core.regression.collecting import collect

@@ -82,8 +82,8 @@ def _previews(objects: Objects, request: Request, places: list[tuple[Shard, int]
         return [Preview(row["caption"]) for row in rows]
 
     from fastvideo_core.building.clips import ClipReader
-    from fastvideo_core.models.encoders import Vae
     from fastvideo_core.models.modules import default_device
+    from fastvideo_core.models.vae import Vae
     from fastvideo_core.report.previews import Previewer
 
     known = request.settings.keys() & DatasetSettings.model_fields.keys() - {"cache_dir"}

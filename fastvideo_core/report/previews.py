@@ -9,9 +9,9 @@ from torch import Tensor
 from fastvideo_core.building.clips import ClipReader
 from fastvideo_core.evaluation.ssim import score
 from fastvideo_core.media.frames import Pixels
-from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import normalize
+from fastvideo_core.models.vae import Vae
 from fastvideo_core.planning.samples import Sample
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.report.pictures import Film, still

@@ -49,4 +49,6 @@ def fastvideo_hazards(recipe: dict[str, Any]) -> list[str]:
         hazards.append("FastVideo would normalise these latents a second time.")
     if recipe.get("keep_states") == "student":
         hazards.append("FastVideo's ODE trainer needs --keep-states all.")
+    elif "solver" in recipe and (recipe["solver"], recipe["num_inference_steps"]) != ("euler", 48):
+        hazards.append("FastVideo's ODE trainer indexes the states of 48 Euler steps.")
     return hazards

@@ -88,6 +88,21 @@ def test_a_shells_glob_gives_several_inputs_and_the_last_of_a_repeated_flag_wins
     assert (json.loads(out)["kept"], json.loads(out)["schema"]) == (3, "text_only")
 
 
+def test_calibrate_prints_its_trials_and_gives_plan_its_hours(cli, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a red disc")
+    flags = [*SMALL_FLAGS, "--input", "prompts.txt", "--preprocess-task", "ode_trajectory", "--num-inference-steps", 4]
+    out = cli("calibrate", *flags, "--step-counts", "4,5", "--reference-steps", 10, "--save", "measured.json").out
+    assert [line.split()[:3] for line in out.splitlines()[2:5]] == [
+        ["euler", "4", "8"],
+        ["multistep", "4", "8"],
+        ["multistep", "5", "10"],
+    ]
+    seconds = json.loads((tmp_path / "measured.json").read_text())["seconds"]
+    planned = json.loads(cli("plan", *flags, "--output-dir", "out", "--calibration", "measured.json", "--json").out)
+    assert planned["hours"] == pytest.approx((seconds["text"] + 8 * seconds["rollout"]) / 3600)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["measured.json", "prompts.txt"]
+
+
 def test_ssim_scores_equal_videos_and_refuses_unequal_ones(cli, tmp_path):
     for name, count, width in (("a", 3, 176), ("shorter", 2, 176), ("wider", 3, 192)):
         write_video(tmp_path / f"{name}.mp4", textured(0, count, 176, width))
