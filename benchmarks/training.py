@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 
 from benchmarks.race import DEVICE, race, report
-from benchmarks.wan import Scale
+from benchmarks.wan import TINY, Scale
 from fastvideo_core import write_rows
 from fastvideo_core.models.model import open_model
 from fastvideo_core.stopwatch import timed
@@ -24,15 +25,15 @@ from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
 
 _WORLD = World(0, 1, DEVICE)
-_STEPS = 4
+_STEPS, _PACKS = 4, 12
 
 
 class _Ours:
     """The trainer's loop, one step for each call."""
 
-    def __init__(self, root: Path, rows: Path, **options: Any) -> None:
+    def __init__(self, root: Path, model_path: Path, rows: Path, **options: Any) -> None:
         places = {
-            "model_path": root / "t2v",
+            "model_path": model_path,
             "data_path": rows,
             "output_dir": root / "run",
             "cache_dir": root / "cache",
@@ -55,9 +56,9 @@ class _Ours:
             return self._trainer.step(len(self.examples), batches)["train_loss"]
 
 
-def _bare_loop(root: Path) -> Callable[[Sequence[Example]], float]:
+def _bare_loop(model_path: Path) -> Callable[[Sequence[Example]], float]:
     """Its examples are in memory already. Several are zero-padded to one size."""
-    model = WanTransformer3DModel.from_pretrained(root / "model/transformer").to(DEVICE).train()
+    model = WanTransformer3DModel.from_pretrained(model_path / "transformer").to(DEVICE).train()
     if DEVICE.type == "cuda":
         model.enable_gradient_checkpointing()
     adam = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=1e-4)
@@ -83,15 +84,19 @@ def _bare_loop(root: Path) -> Callable[[Sequence[Example]], float]:
     return step
 
 
-def _rows(root: Path, name: str, scale: Scale, lengths: Sequence[int]) -> Path:
-    """Also makes the model without CLIP, which T2V training would ask the rows for."""
+def _without_clip(root: Path) -> Path:
+    """Or training would ask the rows for its features."""
     if not (root / "t2v").exists():
         (root / "t2v").mkdir()
         for part in ("model_index.json", "vae", "text_encoder", "transformer", "scheduler"):
             (root / "t2v" / part).symlink_to(root / "model" / part)
+    return root / "t2v"
+
+
+def _rows(root: Path, name: str, scale: Scale, lengths: Sequence[int], text_dim: int = 4096) -> Path:
     size = scale.height // 8, scale.width // 8
     rows = (
-        {"id": str(at), "vae_latent": torch.randn(16, frames, *size), "text_embedding": torch.randn(60, 4096)}
+        {"id": str(at), "vae_latent": torch.randn(16, frames, *size), "text_embedding": torch.randn(60, text_dim)}
         for at, frames in enumerate(lengths)
     )
     write_rows(root / name, "t2v", rows, latents_normalized=True)
@@ -99,7 +104,8 @@ def _rows(root: Path, name: str, scale: Scale, lengths: Sequence[int]) -> Path:
 
 
 def step(root: Path, scale: Scale) -> None:
-    ours, bare = _Ours(root, _rows(root, "clips.parquet", scale, [20] * 8)), _bare_loop(root)
+    model = _without_clip(root)
+    ours, bare = _Ours(root, model, _rows(root, "clips.parquet", scale, [20] * 8)), _bare_loop(model)
     first = abs(ours() - bare(ours.examples[-1]))
     ours.seconds.clear()
     results = race({"ours": ours, "diffusers": lambda _: bare(ours.examples[-1])}, _STEPS)
@@ -108,14 +114,22 @@ def step(root: Path, scale: Scale) -> None:
 
 
 def packing(root: Path, scale: Scale) -> None:
-    """A third are stills, and the others have 5 to 21 latent frames. A pack holds as much as two of the longest."""
-    rows = _rows(root, "mixed.parquet", scale, [1] * 8 + list(range(5, 22)))
-    per_frame = scale.height * scale.width // 256
-    packed, single, bare = _Ours(root, rows, pack_tokens=42 * per_frame), _Ours(root, rows), _bare_loop(root)
+    """A third are stills, and the others have 5 to 21 latent frames. A pack holds as much as two of the longest.
+
+    A CPU takes the tiny model at 224x128, whose sequences are as long for its width as Wan's are at 480p.
+    """
+    model, text_dim = _without_clip(root), 4096
+    if DEVICE.type == "cpu":
+        model, text_dim, scale = TINY / "t2v", 32, replace(scale, height=128, width=224)
+    rows, cap = (
+        _rows(root, "mixed.parquet", scale, [1] * 8 + list(range(5, 22)), text_dim),
+        42 * scale.height * scale.width // 256,
+    )
+    packed, single, bare = _Ours(root, model, rows, pack_tokens=cap), _Ours(root, model, rows), _bare_loop(model)
     single(), packed(), bare(single.examples[0])  # to warm up
     seconds: dict[str, float] = {}
     tokens = dict.fromkeys(("packed", "padded", "one sample a step"), 0)
-    for _ in range(_STEPS):
+    for _ in range(_PACKS):
         with timed(seconds, "packed"):
             packed()
         examples = packed.examples[-1]

@@ -41,7 +41,7 @@ def save_model(folder: Path, scale: Scale) -> Path:
     index = json.loads((TINY / "i2v/model_index.json").read_text()) | {"_class_name": "WanPipeline"}
     (folder / "model_index.json").write_text(json.dumps(index))
     AutoencoderKLWan().save_pretrained(folder / "vae")
-    text = UMT5Config(512, d_model=4096, d_kv=64, d_ff=10240, num_layers=scale.text_layers, num_heads=64)
+    text = UMT5Config(vocab_size=512, d_model=4096, d_kv=64, d_ff=10240, num_layers=scale.text_layers, num_heads=64)
     UMT5EncoderModel(text).save_pretrained(folder / "text_encoder")
     sizes = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 16, "patch_size": 14}
     CLIPVisionModel(CLIPVisionConfig(num_hidden_layers=scale.clip_layers, **sizes)).save_pretrained(

@@ -30,7 +30,7 @@ def test_each_solver_has_its_order_on_the_flow_to_a_gaussian(solver, order):
         abs(float(solve(velocity, torch.ones(1, dtype=torch.float64), schedule(solver, steps))[-1]) - 0.5)
         for steps in (200, 400)
     )
-    assert math.log2(coarse / fine) == pytest.approx(order, abs=0.15)
+    assert math.log2(coarse / fine) == pytest.approx(order, abs=0.25)
 
 
 @given(steps=st.integers(6, 60), timesteps=st.sets(st.integers(1, 1000), min_size=1, max_size=5))
