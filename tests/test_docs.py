@@ -45,7 +45,7 @@ def test_every_example_command_parses(line):
 
 def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", PAGES["formats.md"], re.DOTALL)
     exec(example, {})
     assert (tmp_path / "prompts/part-0.parquet").exists()
 
