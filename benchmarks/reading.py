@@ -22,7 +22,7 @@ from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
-_ROWS, _READS = 32, 16
+_READS = 4
 
 
 def decoding(root: Path, _: Scale) -> None:
@@ -56,13 +56,18 @@ def decoding(root: Path, _: Scale) -> None:
 
 
 def rows(root: Path, _: Scale) -> None:
-    """Rows of 480p and 77 frames, from the page cache. FastVideo's file is one row group under zstd."""
+    """Rows of 480p and 77 frames, from the page cache. FastVideo writes a file as one row group under zstd."""
     if not Path(sys.prefix, "oracle", "fastvideo").is_dir():
         return print("random row reads: skipped, since FastVideo's reader is not installed. `make bench` installs it.")
+    for count in (64, 8):  # its default for a file, and what its examples ask for
+        _rows_of_one_file(root / f"rows-{count}", count)
+
+
+def _rows_of_one_file(root: Path, count: int) -> None:
     schemas, reader = importlib.import_module("tests.support.fastvideo").load_reader()
     made = (
         {"id": str(at), "vae_latent": torch.randn(16, 20, 60, 104), "text_embedding": torch.randn(60, 4096)}
-        for at in range(_ROWS)
+        for at in range(count)
     )
     write_rows(root / "ours/rows.parquet", "t2v", made)
     (root / "theirs").mkdir()
@@ -74,10 +79,14 @@ def rows(root: Path, _: Scale) -> None:
     )
     del table
     ours, theirs = open_dataset(root / "ours"), reader(str(root / "theirs"), 1, schemas.pyarrow_schema_t2v)
-    order = random.Random(0).sample(range(_ROWS), _READS)
+    order = random.Random(0).sample(range(count), _READS)
     ways = {
         "ours": lambda _: [collate([ours[at]])["vae_latent"][0, 0, 0].clone() for at in order],
         "FastVideo 0.2.1": lambda _: [theirs.__getitems__([at])["vae_latent"][0, 0, 0].clone() for at in order],
     }
     results = race(ways, 2)
-    report(f"{_READS} random rows of {_ROWS}", results, largest_difference(*(each.output for each in results.values())))
+    report(
+        f"{_READS} random rows, {count} to a file",
+        results,
+        largest_difference(*(each.output for each in results.values())),
+    )

@@ -1,5 +1,6 @@
 """Probes and decodes clips in child processes, with a time limit."""
 
+import fcntl
 import json
 import math
 import signal
@@ -78,6 +79,8 @@ class Decoders:
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", "fastvideo_core.media.decoder_process"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        with suppress(OSError, AttributeError):  # Linux only. Through the usual 64 KiB, a frame takes twenty turns
+            fcntl.fcntl(process.stdout or 0, fcntl.F_SETPIPE_SZ, 1 << 20)
         self._started.add(process)
         return process
 

@@ -11,7 +11,8 @@ from fastvideo_core.media.probe import Measures, Window
 
 def read_window(decoders: Decoders, file: File, window: Window, *, is_image: bool) -> Tensor:
     """uint8 [T, 3, H, W]. Frames are resized as they arrive, so memory follows the window and not the source."""
-    frames = torch.empty(window.frames, 3, window.height, window.width, dtype=torch.uint8)
+    # Channels last in memory, as frames arrive, so that storing one is a plain copy.
+    frames = torch.empty(window.frames, window.height, window.width, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
 
     def keep(position: int, repeats: int, shape: tuple[int, int, int], data: bytearray) -> None:
         frame = _as_tensor(shape, data)
