@@ -24,12 +24,14 @@ demo: $(INSTALLED)
 test: $(INSTALLED) $(ORACLE)
 	$(PYTEST) -m "not slow and not browser"
 
-# Needs Chromium on PATH, or in FVFLOW_TEST_CHROMIUM.
+# Needs Chromium on PATH, or in FVFLOW_TEST_CHROMIUM. It looks up routes to the outside, so where it can be, it is kept in a
+# network of its own.
+OWN_NETWORK = unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 test-browser: $(INSTALLED)
-	$(BIN)/pytest -m browser
+	$(if $(shell unshare -rn ip link set lo up 2>/dev/null && echo yes),$(OWN_NETWORK)) $(BIN)/pytest -m browser
 
-test-full: $(INSTALLED) $(ORACLE)
-	$(PYTEST)
+test-full: $(ORACLE) test-browser
+	$(PYTEST) -m "not browser"
 
 test-seaweedfs: $(INSTALLED)
 	@command -v weed >/dev/null || { echo "Put SeaweedFS's weed on PATH; conda-forge has it as seaweedfs."; exit 1; }
