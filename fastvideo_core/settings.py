@@ -19,7 +19,14 @@ def _split_commas(value: Any) -> Any:
     return [part.strip() for item in values for part in str(item).split(",") if part.strip()]
 
 
-Location = Annotated[str, BeforeValidator(str), AfterValidator(absolute)]
+def as_text(value: Any) -> str:
+    """A YAML key without a value must not become a folder named None."""
+    if value is None:
+        raise ValueError("it has no value")
+    return str(value)
+
+
+Location = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
 CommaSeparated = BeforeValidator(_split_commas)
 
 

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import absolute
-from fastvideo_core.settings import Location, Settings
+from fastvideo_core.settings import Location, Settings, as_text
 
 TINY_MODELS = {"tiny": "t2v", "tiny-i2v": "i2v"}
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
@@ -23,7 +23,7 @@ def _model_location(name: str) -> str:
 
 
 class ModelSettings(Settings):
-    model_path: Annotated[str, BeforeValidator(str), AfterValidator(_model_location)]
+    model_path: Annotated[str, BeforeValidator(as_text), AfterValidator(_model_location)]
     """A Wan model in diffusers format: a Hub id (with @revision if wanted), folder, URL or archive; or `tiny`."""
     cache_dir: Location | None = None
     """Where downloads and what is known about input files are kept. Default: $FVFLOW_CACHE_DIR, or ~/.cache/fvflow."""

@@ -18,7 +18,7 @@ from pydantic import (
 from fastvideo_core.files.locations import absolute, is_local
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.rollout.settings import Timestep
-from fastvideo_core.settings import CommaSeparated, Location, Settings
+from fastvideo_core.settings import CommaSeparated, Location, Settings, as_text
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def datasets_in(data_path: str) -> list[tuple[str, int]]:
 
 
 def _absolute_data_path(given: Any) -> str:
-    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else as_text(given)
     return ",".join(location if count == 1 else f"{location}:{count}" for location, count in datasets_in(text))
 
 

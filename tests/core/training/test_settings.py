@@ -63,6 +63,14 @@ def test_a_rank_implies_lora_unless_that_is_turned_off(flags, is_lora):
     assert bound.kwargs["settings"].lora_training == settings_from(tokens).lora_training == is_lora
 
 
+@pytest.mark.parametrize("key", ["model_path", "data_path", "output_dir"])
+def test_a_key_without_a_value_is_refused(tmp_path, key):
+    lines = {"model_path": "tiny", "data_path": "a", "output_dir": "b", key: ""}
+    (tmp_path / "settings.yaml").write_text("".join(f"{name}: {value}\n" for name, value in lines.items()))
+    with pytest.raises(RequestError, match=f"Invalid {key}: it has no value"):
+        settings_from([str(tmp_path / "settings.yaml")])
+
+
 def test_data_paths_keep_the_commas_and_colons_that_are_their_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "x,y:3").mkdir()
