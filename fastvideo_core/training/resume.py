@@ -93,10 +93,14 @@ def _check(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> None:
     differences = _differences(settings, then, now)
     can_continue = differences.keys().isdisjoint((*_STRUCTURE, "max_train_steps"))
     if differences and not (settings.on_change == "continue" and can_continue):
-        continuation = f"--on-change continue to carry its weights on from step {then.step}, " * can_continue
+        remedies = [f"Give --on-change continue to carry its weights on from step {then.step}."] * can_continue
+        remedies.append(
+            "Leave out --resume-from-checkpoint to do without it."
+            if then.location == now.origin
+            else "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
+        )
         raise RequestError(
-            f"{then.location} is from another run: {'; '.join(differences.values())}. Give {continuation}--on-change "
-            "restart to discard the run's checkpoints and results, or another --output-dir."
+            f"{then.location} is from another run: {'; '.join(differences.values())}. {' '.join(remedies)}"
         )
     if differences:
         log.warning("Continuing from step %d although %s.", then.step, "; ".join(differences.values()))
