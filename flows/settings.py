@@ -1,7 +1,7 @@
 """The parameters of each flow."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
@@ -87,6 +87,12 @@ class PipelineSettings(ClusterSettings, ModelSettings):
         export = join(absolute(str(run)), "export")
         stage("validation", ValidateSettings, output_dir=join(root, "validation"), data_path=dataset, model_path=export)
         return top
+
+    @model_validator(mode="after")
+    def _trains(self) -> Self:
+        if self.train.dry_run:
+            raise ValueError("dry_run would leave nothing to validate. Remove it, or use `fvflow train --dry-run`")
+        return self
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:

@@ -140,6 +140,8 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
         ValueError, match=r"Invalid train: there is no setting 'learning_rat'. Did you mean 'learning_rate'\?"
     ):
         PipelineSettings.parse(config | {"train": {"learning_rat": 1}})
+    with pytest.raises(ValueError, match="dry_run would leave nothing to validate"):
+        PipelineSettings.parse(config | {"train": {"dry_run": True}})
 
 
 def test_a_dry_run_of_training_starts_no_prefect_and_writes_nothing(cli, tmp_path, monkeypatch):
