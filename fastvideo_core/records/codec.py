@@ -13,6 +13,7 @@ from fastvideo_core.records.schemas import Row, Schema, TensorColumn
 _ARROW = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _TRIPLE = (pa.binary(), pa.list_(pa.int64()), pa.string())
 _MOST_BYTES = 2**31 - 2**20  # Arrow's binary type, and a parquet page
+_ALIGNMENT = 16  # what malloc gives
 
 
 def arrow_schema(schema: Schema) -> pa.Schema:
@@ -55,9 +56,11 @@ def tensor_at(table: pa.Table, index: int, name: str) -> Tensor | None:
     # FastVideo's reader ignores the label, so its writers have got away with wrong ones on float32 data.
     for dtype in (labelled, torch.float32):
         if isinstance(dtype, torch.dtype) and count * dtype.itemsize == len(data):
-            return (
-                torch.frombuffer(bytearray(data), dtype=dtype).view(shape) if count else torch.empty(shape, dtype=dtype)
-            )
+            if not count:
+                return torch.empty(shape, dtype=dtype)
+            # Rows of a larger table are copied, or each would keep all of it in memory.
+            is_own = len(table) == 1 and data.is_mutable and not data.address % _ALIGNMENT
+            return torch.frombuffer(data if is_own else bytearray(data), dtype=dtype).view(shape)
     raise RequestError(f"{name} has {len(data):,} bytes, which do not make a {label} tensor of shape {shape}.")
 
 
