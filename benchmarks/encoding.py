@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import torch.nn.functional as F
-from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipeline
+from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
 from torch import Tensor
 from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
 
@@ -34,6 +34,7 @@ from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store import layout
 
 FRAMES, ROUNDS = 77, 2
+_TEXT_BATCH = DatasetSettings.model_fields["text_batch_size"].default
 _EXACT = {"text_encoder_precision": "fp32", "transformer_precision": "fp32"}
 
 
@@ -118,7 +119,7 @@ def text(root: Path, scale: Scale) -> None:
     plain = PlainLoop(root / "model")
     makers.texts(["a"]), plain.text("a")
     for tokens in (40, 200):
-        captions = [" ".join(["disc"] * int(tokens * share - 1)) for share in np.linspace(0.8, 1.2, 8)]
+        captions = [" ".join(["disc"] * int(tokens * share - 1)) for share in np.linspace(0.8, 1.2, _TEXT_BATCH)]
         ways = {
             "ours": lambda _, captions=captions: makers.texts(captions),
             "padded to 512": lambda _, captions=captions: [
@@ -128,7 +129,7 @@ def text(root: Path, scale: Scale) -> None:
         }
         results = race(ways, ROUNDS)
         difference = largest_difference(results["ours"].output, results["padded to 512"].output)
-        report(f"text, 8 captions of {tokens} tokens give or take a fifth", results, difference)
+        report(f"text, {_TEXT_BATCH} captions of {tokens} tokens give or take a fifth", results, difference)
 
 
 class _EvenEuler(FlowMatchEulerDiscreteScheduler):
@@ -148,9 +149,8 @@ def rollout(root: Path, scale: Scale) -> None:
         Conditions(*texts, None, None),
         seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample)),
     )
-    pipeline = WanPipeline.from_pretrained(root / "model", text_encoder=None, scheduler=_EvenEuler(shift=5.0)).to(
-        DEVICE
-    )
+    transformer = WanTransformer3DModel.from_pretrained(root / "model/transformer").to(DEVICE)
+    pipeline = WanPipeline(None, None, None, transformer=transformer, scheduler=_EvenEuler(shift=5.0))
     pipeline.set_progress_bar_config(disable=True)
     prompt, negative = (F.pad(each, (0, 0, 0, 512 - len(each)))[None].to(DEVICE) for each in texts)
     given = {
@@ -173,7 +173,7 @@ def rollout(root: Path, scale: Scale) -> None:
         ),
     }
     race(ways, 1)
-    results = race(ways, ROUNDS)
+    results = race(ways, 7)
     states = results["ours"].output
     report(
         "Euler rollout, 8 steps, 33 frames", results, largest_difference([states[-1]], [results["diffusers"].output[0]])

@@ -11,7 +11,7 @@ from benchmarks.measure import measure
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
-SHARDS, PER_SHARD, SIZE = 4, 5, 192
+SHARDS, PER_SHARD, SIZE = 4, 7, 192
 
 
 def main(root: Path) -> None:

@@ -22,7 +22,7 @@ from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
-_READS = 4
+_READS = 8
 
 
 def decoding(root: Path, _: Scale) -> None:
@@ -84,7 +84,7 @@ def _rows_of_one_file(root: Path, count: int) -> None:
         "ours": lambda _: [collate([ours[at]])["vae_latent"][0, 0, 0].clone() for at in order],
         "FastVideo 0.2.1": lambda _: [theirs.__getitems__([at])["vae_latent"][0, 0, 0].clone() for at in order],
     }
-    results = race(ways, 2)
+    results = race(ways, 3)
     report(
         f"{_READS} random rows, {count} to a file",
         results,
