@@ -43,7 +43,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# An installed wheel has its bytecode, so compiling is kept out of the commands' times.
 bench: $(INSTALLED) $(ORACLE)
+	$(BIN)/python -m compileall -q fastvideo_core tasks flows
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.orchestration
 	$(BIN)/python -m benchmarks.planning
