@@ -41,6 +41,7 @@ app = App(
     name="fvflow",
     help="From videos and captions to a fine-tuned, validated Wan model.",
     help_epilogue="Every command takes --json, to print one JSON object, and --verbose, for logs and tracebacks.",
+    help_format="plaintext",
     version=__version__,
     default_parameter=Parameter(negative=()),
     result_action="return_value",

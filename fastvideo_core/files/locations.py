@@ -3,12 +3,13 @@
 import os
 import posixpath
 import re
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
 
-import fsspec
-from fsspec import AbstractFileSystem
-
 from fastvideo_core.errors import RequestError
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _USER_INFO = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*@|(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")
@@ -67,8 +68,10 @@ def name_of(location: str) -> str:
     return posixpath.basename(unquote(urlsplit(location).path) if is_http(location) else location)
 
 
-def filesystem(location: str) -> tuple[AbstractFileSystem, str]:
+def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
     """The filesystem and the path within it. Listings are never cached: other processes write there too."""
+    import fsspec  # only on demand, to start quickly
+
     if is_local(location):
         return fsspec.filesystem("file"), location
     try:
