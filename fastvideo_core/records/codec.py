@@ -47,7 +47,7 @@ def tensor_at(table: pa.Table, index: int, name: str) -> Tensor | None:
     """The tensor `name` of one row; None if it is absent, or if the table has no such columns."""
     if f"{name}_bytes" not in table.schema.names:
         return None
-    data = table[f"{name}_bytes"][index].as_buffer() or b""
+    data = table[f"{name}_bytes"][index].as_buffer() or pa.py_buffer(b"")
     shape, label = table[f"{name}_shape"][index].as_py(), table[f"{name}_dtype"][index].as_py()
     if not len(data) and len(shape or []) < 2:
         return None
