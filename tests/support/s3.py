@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from fastvideo_core.lifetime import end_with_parent
 
@@ -63,7 +64,7 @@ class Relay(socketserver.ThreadingTCPServer):
 def _command(port, folder):
     """moto, or SeaweedFS when FVFLOW_TEST_WEED names its `weed` program."""
     if not (weed := os.environ.get("FVFLOW_TEST_WEED")):
-        return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        return [sys.executable, "-P", Path(__file__).with_name("moto_server.py"), "-H", "127.0.0.1", "-p", str(port)]
     keys = dict(zip(("accessKey", "secretKey"), CREDENTIALS.values(), strict=True))
     identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
