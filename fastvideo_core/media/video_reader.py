@@ -64,12 +64,14 @@ class VideoReader:
         self._packets_read = 0
 
     def probe(self) -> Probe:
-        first = self._first(self._decode())
-        height, width = _as_displayed(np.empty((self._height, self._width, 0), np.uint8), first).shape[:2]
+        self._codec.thread_count = 1  # probes run side by side
         stream, rate = self._stream, self._clock.rate
         duration = stream.frames / rate
         constant = stream.duration and abs(stream.duration * stream.time_base - duration) < 1 / (4 * rate)
-        if constant and self._container.format.name.startswith(("mov", "avi")):
+        stated = constant and self._container.format.name.startswith(("mov", "avi"))
+        first = self._first(self._decode_any() if stated else self._decode())
+        height, width = _as_displayed(np.empty((self._height, self._width, 0), np.uint8), first).shape[:2]
+        if stated:
             return Probe(width, height, stream.frames, float(duration), float(rate))
         # Other headers state no length, or the audio's, so read where the last packet ends.
         duration = self._end(first)
@@ -111,6 +113,15 @@ class VideoReader:
         for packet in self._container.demux(self._stream):
             self._packets_read += packet.size > 0
             yield from self._codec.decode(packet)
+
+    def _decode_any(self) -> Iterator[Any]:
+        """A frame as soon as possible: left alone, a decoder holds the first back until it has decoded a few more."""
+        packet = next(self._container.demux(self._stream))
+        if packet.is_keyframe and not packet.is_discard:
+            yield from self._codec.decode(packet) or self._codec.decode(None)
+            self._codec.flush_buffers()
+        yield from self._codec.decode(packet)
+        yield from self._decode()
 
     def _first(self, decoded: Iterator[Any]) -> Any:
         """The first frame, which fixes the size and orientation of all."""
