@@ -32,11 +32,11 @@ def test_a_shard_is_uploaded_while_the_worker_is_free_for_the_next(tmp_path, buc
 
 
 def test_a_failed_upload_is_reported_and_leaves_no_file_behind(bucket):
-    uploads = Uploads(Objects("s3://no-such-bucket"))
+    uploads = Uploads(Objects("s3://No_Such_Bucket"))  # some stores create a bucket whose name is valid
     with uploads.writing("a") as path:
         path.write_bytes(b"a")
     uploads.wait()
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(OSError, match="bucket"):
         uploads.has_ended("a")
     assert not path.exists()
 

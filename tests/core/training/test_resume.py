@@ -20,7 +20,8 @@ def summary(run):
 
 
 def checkpoints(run):
-    return Objects(str(run)).children("checkpoints")
+    """Those that have files, since some stores go on listing an emptied folder."""
+    return sorted({name.partition("/")[0] for name in Objects(str(run)).sizes("checkpoints")})
 
 
 def test_a_longer_run_goes_on_from_the_shorter_bit_for_bit_and_prunes(data, tmp_path, output):
