@@ -11,7 +11,7 @@ import pytest
 
 from fastvideo_core.building import makers
 from fastvideo_core.media.writer import encode_mp4
-from fastvideo_core.models import encoders
+from fastvideo_core.models import vae
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.regression.archive import Archive, new_run
@@ -89,7 +89,7 @@ def nothing(config, monkeypatch, services):
 
 
 def pixels_from_0_to_1(config, monkeypatch, services):
-    monkeypatch.setattr(encoders, "to_signed", lambda frames: frames / 255)
+    monkeypatch.setattr(vae, "to_signed", lambda frames: frames / 255)
     rebuild(config.t2v.preprocess)
 
 
