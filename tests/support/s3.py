@@ -15,6 +15,7 @@ from pathlib import Path
 from fastvideo_core.lifetime import end_with_parent
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test-access-key", "AWS_SECRET_ACCESS_KEY": "test-secret-not-to-be-stored"}
+WEED = os.environ.get("FVFLOW_TEST_WEED")
 
 
 def free_port():
@@ -63,7 +64,7 @@ class Relay(socketserver.ThreadingTCPServer):
 
 def _command(port, folder):
     """moto, or SeaweedFS when FVFLOW_TEST_WEED names its `weed` program."""
-    if not (weed := os.environ.get("FVFLOW_TEST_WEED")):
+    if not WEED:
         return [sys.executable, "-P", Path(__file__).with_name("moto_server.py"), "-H", "127.0.0.1", "-p", str(port)]
     keys = dict(zip(("accessKey", "secretKey"), CREDENTIALS.values(), strict=True))
     identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
@@ -71,7 +72,7 @@ def _command(port, folder):
     ports = [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
     options = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64 -volume.max=50"
     options += f" -volume.preStopSeconds=0 -s3 -s3.port.iceberg=0 -s3.port={port} -s3.port.grpc={free_port()}"
-    return [weed, "server", f"-dir={folder}", f"-s3.config={folder}/s3.json", *options.split(), *ports]
+    return [WEED, "server", f"-dir={folder}", f"-s3.config={folder}/s3.json", *options.split(), *ports]
 
 
 @contextmanager

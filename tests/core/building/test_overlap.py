@@ -14,7 +14,7 @@ from fastvideo_core.store import layout
 from tests.support import reference
 from tests.support.datasets import build, raw_rows, survey_of
 from tests.support.media import sidecar_folder, write_sample
-from tests.support.s3 import wait_until
+from tests.support.s3 import WEED, wait_until
 
 
 def test_a_shard_is_uploaded_while_the_worker_is_free_for_the_next(tmp_path, bucket, s3_relay):
@@ -32,11 +32,11 @@ def test_a_shard_is_uploaded_while_the_worker_is_free_for_the_next(tmp_path, buc
 
 
 def test_a_failed_upload_is_reported_and_leaves_no_file_behind(bucket):
-    uploads = Uploads(Objects("s3://No_Such_Bucket"))  # some stores create a bucket whose name is valid
+    uploads = Uploads(Objects("s3://No_Such_Bucket"))  # SeaweedFS would create a bucket whose name is valid
     with uploads.writing("a") as path:
         path.write_bytes(b"a")
     uploads.wait()
-    with pytest.raises(OSError, match="bucket"):
+    with pytest.raises(OSError if WEED else FileNotFoundError, match="bucket"):
         uploads.has_ended("a")
     assert not path.exists()
 

@@ -10,6 +10,7 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.training.run_folder import RunFolder
 from tests.support import reference
 from tests.support.datasets import build
+from tests.support.s3 import WEED
 from tests.support.training import assert_identical, column, trained, weights
 
 RICH = {"train_batch_size": 3, "ema_decay": 0.5, "lr_warmup_steps": 4, "cfg": 0.5}
@@ -20,8 +21,11 @@ def summary(run):
 
 
 def checkpoints(run):
-    """Those that have files, since some stores go on listing an emptied folder."""
-    return sorted({name.partition("/")[0] for name in Objects(str(run)).sizes("checkpoints")})
+    objects = Objects(str(run))
+    names = objects.children("checkpoints")
+    if WEED and not objects.local:  # SeaweedFS goes on listing an emptied folder
+        return [name for name in names if objects.sizes(f"checkpoints/{name}")]
+    return names
 
 
 def test_a_longer_run_goes_on_from_the_shorter_bit_for_bit_and_prunes(data, tmp_path, output):
