@@ -30,6 +30,8 @@ class Torchrun:
     def __init__(self, home: str | None = None) -> None:
         """`home` replaces the private HOME of an embedded Ray."""
         self._environment = dict(os.environ) | ({"HOME": home} if home else {})
+        # A W&B service of the caller's would outlive a crashed rank and hold its run's id, so no retry could start.
+        self._environment.pop("WANDB_SERVICE", None)
         self._cleanup = ExitStack()
 
     def start(

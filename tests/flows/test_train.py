@@ -60,7 +60,8 @@ def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_
     trained(dataset, tmp_path / "straight", **options)
     # Validation follows the checkpoint, and takes long enough for the kill to land before step 6.
     watched = {"validation_steps": 3, "validation_sampling_steps": 20, "wandb_mode": "offline"}
-    run = Run("train", *flags(dataset, tmp_path / "run", **options, **watched), "--json", env=services)
+    env = services | {"WANDB_SERVICE": f"3-1-unix-{tmp_path}/callers"}  # which the ranks must not use
+    run = Run("train", *flags(dataset, tmp_path / "run", **options, **watched), "--json", env=env)
     run.wait_for((tmp_path / "run/checkpoints/checkpoint-3/checkpoint.json").exists)
     ranks_of(run)[0].kill()
     result = run.finish()
