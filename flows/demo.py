@@ -1,12 +1,11 @@
 """The pipeline on the tiny model and four generated clips, with the scores that put its result in proportion."""
 
 from statistics import fmean
-from typing import Any
 
 from fastvideo_core.evaluation.gate import check_passed
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.tiny import demo as tiny
-from flows.flow import flow
+from flows.flow import Summary, flow
 from flows.pipeline import pipeline
 from flows.settings import DemoSettings, PipelineSettings
 from tasks.cluster import ray_cluster
@@ -18,7 +17,7 @@ write_clips = node(name="generate clips")(tiny.write_clips)
 
 
 @flow(name="demo")
-def demo(settings: DemoSettings) -> dict[str, Any]:
+def demo(settings: DemoSettings) -> Summary:
     """The whole DAG, offline."""
     with ray_cluster(settings) as cluster:
         cluster.start()

@@ -9,7 +9,7 @@ from fastvideo_core.regression.archive import Archive, new_run
 from fastvideo_core.regression.cases import ROLLOUT, Case
 from fastvideo_core.regression.outcome import broken_off, objection
 from fastvideo_core.stopwatch import timed
-from flows.flow import flow
+from flows.flow import Summary, flow
 from flows.nightly_config import NightlyConfig
 from flows.preprocess import preprocess
 from flows.settings import NightlySettings
@@ -18,11 +18,12 @@ from flows.validate import validate
 from tasks.cluster import ray_cluster
 from tasks.notification import load_block, notify
 from tasks.pool import ActorPool
-from tasks.regression import INSPECTOR, compare, record_run, write_clips
+from tasks.regression import compare, record_run, write_clips
+from tasks.workers import INSPECTOR
 
 
 @flow(name="nightly")
-def nightly(settings: NightlySettings) -> dict[str, Any]:
+def nightly(settings: NightlySettings) -> Summary:
     """Preprocess, overfit, roll out and generate from scratch, and compare the results with a baseline."""
     archive, run = Archive(settings.output_dir), new_run()
     work = join(settings.output_dir, archive.work(run))

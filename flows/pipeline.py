@@ -1,9 +1,7 @@
 """preprocess -> train -> validate."""
 
-from typing import Any
-
 from fastvideo_core.errors import FvflowError
-from flows.flow import flow
+from flows.flow import Summary, flow
 from flows.preprocess import preprocess
 from flows.settings import PipelineSettings
 from flows.train import train
@@ -12,9 +10,9 @@ from tasks.cluster import ray_cluster
 
 
 @flow(name="pipeline")
-def pipeline(settings: PipelineSettings) -> dict[str, Any]:
+def pipeline(settings: PipelineSettings) -> Summary:
     """From videos and captions to a fine-tuned and validated model."""
-    summary: dict[str, Any] = {}
+    summary: Summary = {}
     with ray_cluster(settings):
         try:
             summary["preprocess"] = preprocess(settings.preprocess)

@@ -5,20 +5,22 @@ from typing import Any, Self
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
+from fastvideo_core.errors import WorkError
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.locations import absolute, join
+from fastvideo_core.files.objects import Objects
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.settings import Location, Settings
+from fastvideo_core.store.manifest import existing_manifest
 from fastvideo_core.training.settings import TrainSettings
-from tasks.settings import ClusterSettings, RaySettings
+from tasks.settings import ClusterSettings, RaySettings, ShardSettings
 
 _STAGES = ("preprocess", "train", "validation")
 
 
-class PreprocessSettings(ClusterSettings, DatasetSettings):
-    previews: NonNegativeInt = 4
-    """How many new rows are decoded again for the run's page on a Prefect server."""
+class PreprocessSettings(ShardSettings, DatasetSettings):
+    pass
 
 
 class TrainFlowSettings(RaySettings, TrainSettings):
@@ -37,6 +39,14 @@ class RerunSettings(ClusterSettings):
     """Of the failed and damaged shards, redo only these, such as shard-00003. Default: all of them."""
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""
+
+    def over_stored(self) -> PreprocessSettings:
+        """The settings of the dataset's last run, with those that are given here in their place."""
+        if (request := existing_manifest(Objects(self.output_dir)).last_request) is None:
+            raise WorkError(
+                f"No run on {self.output_dir} got as far as storing its settings. Run `fvflow preprocess` again."
+            )
+        return PreprocessSettings.parse(request.settings | self.model_dump(exclude={"shard"}, exclude_defaults=True))
 
 
 class DemoSettings(ClusterSettings):

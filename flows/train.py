@@ -1,12 +1,10 @@
 """download -> train."""
 
-from typing import Any
-
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.settings import TrainSettings
-from flows.flow import flow
+from flows.flow import Summary, flow
 from flows.settings import TrainFlowSettings
 from tasks.cluster import ray_cluster
 from tasks.download import download_model
@@ -14,7 +12,7 @@ from tasks.training import forecast_training, launch_training
 
 
 @flow(name="train")
-def train(settings: TrainFlowSettings) -> dict[str, Any]:
+def train(settings: TrainFlowSettings) -> Summary:
     """Fine-tune a Wan transformer under torchrun, and export it in diffusers format. It resumes by itself."""
     model = download_model(settings)
     trained_component(settings, model)

@@ -1,9 +1,7 @@
 """download -> for each prompt: generate and score -> gate."""
 
-from typing import Any
-
 from fastvideo_core.evaluation.gate import check_passed
-from flows.flow import flow
+from flows.flow import Summary, flow
 from flows.settings import ValidateSettings
 from tasks.cluster import ray_cluster
 from tasks.download import download_model
@@ -11,7 +9,7 @@ from tasks.validation import gate, generators, plan_validation, run_cases
 
 
 @flow(name="validate")
-def validate(settings: ValidateSettings) -> dict[str, Any]:
+def validate(settings: ValidateSettings) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
     model = download_model(settings)
     cases = plan_validation(settings, model)

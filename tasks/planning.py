@@ -1,18 +1,20 @@
 """The nodes that decide what to do, and the one that publishes what was done."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastvideo_core.models.model import Model
 from fastvideo_core.planning import guards
 from fastvideo_core.planning.ledger import Ledger
-from fastvideo_core.planning.plan import Plan
 from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.planning.survey import Survey
+from fastvideo_core.settings import Settings
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.store.writer import Writer
 from tasks.node import node
 from tasks.progress import Bar
+from tasks.run_page import show_dataset
 
 
 @node(name="filter")
@@ -24,13 +26,12 @@ def filter_samples(settings: DatasetSettings, model: Model, entries: list[Entry]
 
 
 @node(name="plan shards")
-def plan_shards(survey: Survey, recipe: Recipe, writer: Writer) -> Plan:
-    survey.catch_up(writer.manifest)
-    plan = survey.plan(recipe)
-    guards.check_plan(plan)
-    return plan
+def plan_shards(survey: Survey, recipe: Recipe, writer: Writer, settings: Settings, only: Sequence[str]) -> Ledger:
+    return Ledger.opened(survey, recipe, writer, settings.model_dump(mode="json"), only)
 
 
 @node(name="commit")
 def commit(ledger: Ledger, stage_seconds: dict[str, float]) -> dict[str, Any]:
-    return ledger.commit(stage_seconds)
+    summary = ledger.commit(stage_seconds)
+    show_dataset(ledger.manifest, summary)
+    return summary

@@ -14,8 +14,6 @@ from tasks.node import node
 from tasks.pool import ActorPool
 from tasks.run_page import show_nightly
 
-INSPECTOR = "fastvideo_core.regression.inspector.Inspector"
-
 write_clips = node(name="generate clips")(write_tiny_clips)
 
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-from pydantic import Field, GetJsonSchemaHandler, PositiveInt
+from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt
 
 from fastvideo_core.settings import Settings
 
@@ -23,3 +23,8 @@ class ClusterSettings(RaySettings):
     """How many actors do the work. Default: as many as the GPUs hold, or one for each node without GPUs."""
     gpus_per_worker: float | None = Field(None, ge=0, le=1)
     """The share of a GPU that each actor asks for. Default: 1 if the cluster has GPUs, else 0."""
+
+
+class ShardSettings(ClusterSettings):
+    previews: NonNegativeInt = 4
+    """How many new rows are decoded again for the run's page on a Prefect server."""

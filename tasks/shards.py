@@ -13,10 +13,13 @@ from fastvideo_core.planning.ledger import Ledger
 from fastvideo_core.planning.recipe import Part
 from fastvideo_core.planning.samples import Verdict
 from tasks.artifacts import watched_run
+from tasks.cluster import Cluster
 from tasks.node import node, run_all, windowed
 from tasks.pool import ActorPool, WorkerError
 from tasks.progress import Bar
 from tasks.run_page import show_previews
+from tasks.settings import ShardSettings
+from tasks.workers import BUILDER, TRAJECTORY_DECODER
 
 _RETRY_DELAYS = [0.5, 2.0, 10.0]
 
@@ -25,20 +28,39 @@ class IncompleteShardError(WorkError):
     """The shard is recorded with the rows that it has. This makes its task run show that others are missing."""
 
 
+def encode_shards(cluster: Cluster, settings: ShardSettings, ledger: Ledger) -> list[ShardJob]:
+    """Returns the jobs that await their rollouts. The others are flushed."""
+    with ActorPool(cluster, settings, BUILDER, len(ledger.open_jobs), ledger.shared_paths()) as pool:
+        ledger.begin(on_cuda=pool.has_cuda())
+        return _run_stage(_encode, pool, ledger.open_jobs, ledger, settings.previews)
+
+
+def roll_out_shards(cluster: Cluster, settings: ShardSettings, ledger: Ledger, jobs: list[ShardJob]) -> None:
+    with ActorPool(cluster, settings, BUILDER, len(jobs), ledger.shared_paths()) as pool:
+        _run_stage(_roll_out, pool, jobs, ledger, settings.previews)
+
+
+def decode_trajectories(cluster: Cluster, settings: ShardSettings, ledger: Ledger) -> None:
+    if videos := ledger.missing_videos():
+        with ActorPool(cluster, settings, TRAJECTORY_DECODER, len(videos), ledger.shared_paths()) as pool:
+            pool.arguments = (ledger.plan.recipe,)
+            run_all("decode", lambda file: _decode.submit(file, pool, quote(videos[file])), list(videos), pool.size)
+
+
 @node(name="encode", task_run_name="encode {name}")
-def encode(name: str, pool: ActorPool, job: ShardJob, ledger: Ledger) -> quote:
+def _encode(name: str, pool: ActorPool, job: ShardJob, ledger: Ledger) -> quote:
     """The built shard; or, where rollouts come next, the job with its encoded parts staged."""
     job = _isolated_on_last_retry(pool, job, rollouts=False)
     return quote(pool.call("stage", job, False) if Part.ROLLOUT in job.recipe.parts else _build(pool, job, ledger))
 
 
 @node(name="rollout", task_run_name="rollout {name}")
-def roll_out(name: str, pool: ActorPool, job: ShardJob, ledger: Ledger) -> quote:
+def _roll_out(name: str, pool: ActorPool, job: ShardJob, ledger: Ledger) -> quote:
     return quote(_build(pool, _isolated_on_last_retry(pool, job, rollouts=True), ledger))
 
 
 @node(name="flush", task_run_name="flush {name}")
-def flush(name: str, ledger: Ledger, built: BuiltShard) -> None:
+def _flush(name: str, ledger: Ledger, built: BuiltShard) -> None:
     ledger.record(built)
     if built.shard.state == "failed":
         raise IncompleteShardError(f"{built.shard.failed} of its samples failed. {built.shard.error}")
@@ -49,18 +71,12 @@ def _preview(pool: ActorPool, rows: list[FreshRow]) -> None:
     show_previews("previews", pool.call("previews", rows), f"{len(rows)} new rows, decoded from their stored latents.")
 
 
-def preview(pool: ActorPool, ledger: Ledger, count: int) -> None:
-    """While the actors still have their VAE. A preview that fails does not fail the run."""
-    if watched_run() and (rows := ledger.fresh_rows(count)):
-        _preview(pool, quote(rows), return_state=True)
-
-
 @node(name="decode trajectories", task_run_name="decode {file}", retries=2)
-def decode_trajectories(file: str, pool: ActorPool, videos: dict[int, list[str]]) -> None:
+def _decode(file: str, pool: ActorPool, videos: dict[int, list[str]]) -> None:
     pool.call("decode", file, videos)
 
 
-def run_shards(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger) -> list[ShardJob]:
+def _run_stage(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger, previews: int) -> list[ShardJob]:
     """Run a stage on every job, flushing each shard that it builds. Returns the jobs that need a further stage."""
     pool.arguments = (ledger.plan.recipe,)
     stage = stage.with_options(retries=ledger.plan.recipe.settings.retries, retry_delay_seconds=_RETRY_DELAYS)
@@ -74,18 +90,15 @@ def run_shards(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger
                 raise outcome
             result = outcome.unquote() if isinstance(outcome, quote) else outcome
             if isinstance(result, BuiltShard):
-                result = flush(job.name, ledger, quote(result), return_state=True).result(raise_on_failure=False)
+                result = _flush(job.name, ledger, quote(result), return_state=True).result(raise_on_failure=False)
             if isinstance(result, ShardJob):
                 unfinished.append(result)
             elif isinstance(result, BaseException) and not isinstance(result, IncompleteShardError):
                 ledger.fail(job, describe(result))
             bar.advance(len(job.samples))
+    if watched_run() and (rows := ledger.fresh_rows(previews)):  # while the actors still have their VAE
+        _preview(pool, quote(rows), return_state=True)  # whose failure does not fail the run
     return unfinished
-
-
-def decode_videos(pool: ActorPool, videos: dict[str, dict[int, list[str]]], ledger: Ledger) -> None:
-    pool.arguments = (ledger.plan.recipe,)
-    run_all("decode", lambda file: decode_trajectories.submit(file, pool, quote(videos[file])), list(videos), pool.size)
 
 
 def _build(pool: ActorPool, job: ShardJob, ledger: Ledger) -> BuiltShard:

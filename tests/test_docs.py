@@ -9,7 +9,7 @@ import pytest
 from fastvideo_core.records.schemas import SCHEMAS
 from fastvideo_core.regression.settings import Tolerances
 from fastvideo_core.rejections import Reason
-from flows.commands import COMMANDS, app
+from flows.cli.registry import COMMANDS, app
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
 

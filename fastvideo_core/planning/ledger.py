@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Self
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.planning import guards
 from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.plan import Plan
-from fastvideo_core.planning.recipe import Part
+from fastvideo_core.planning.recipe import Part, Recipe
 from fastvideo_core.planning.samples import Verdict
 from fastvideo_core.planning.statistics import health_warning, latent_statistics
 from fastvideo_core.planning.survey import ENCODERS, Survey, count_buckets, summarise_left_out
@@ -29,11 +30,27 @@ class Ledger:
         self._shards = {each.shard.name: each for each in plan.unchanged}
         self._tallies: dict[str, Tally] = {}
 
+    @classmethod
+    def opened(
+        cls, survey: Survey, recipe: Recipe, writer: Writer, settings: dict[str, Any], only: Collection[str] = ()
+    ) -> Self:
+        """Plan against the version that the writer holds, unless a guard objects."""
+        survey.catch_up(writer.manifest)
+        guards.check_plan(plan := survey.plan(recipe))
+        ledger = cls(survey, plan, writer, settings)
+        if only:
+            ledger._restrict(only)
+        return ledger
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._writer.manifest
+
     @property
     def open_jobs(self) -> list[ShardJob]:
         return [job for job in self.plan.jobs if job.name not in self._shards]
 
-    def restrict(self, names: Collection[str]) -> None:
+    def _restrict(self, names: Collection[str]) -> None:
         """Of the shards that are failed or damaged, try only these again."""
         stored = {each.shard.name: each.shard for each in self.plan.stored.committed}
         for name in set(names) - stored.keys():

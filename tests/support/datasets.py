@@ -35,15 +35,10 @@ def build(source, output, *, failing=(), only=(), on_cuda=False, judged=False, *
     guards.check_usable(survey.screening, survey.summary)
     settings = survey.recipe.settings
     with open_writer(survey.objects) as writer:
-        survey.catch_up(writer.manifest)
-        plan = survey.plan(survey.recipe.identified())
-        guards.check_plan(plan)
-        ledger = Ledger(survey, plan, writer, settings.model_dump(mode="json"))
-        if only:
-            ledger.restrict(only)
+        ledger = Ledger.opened(survey, survey.recipe.identified(), writer, settings.model_dump(mode="json"), only)
         if ledger.open_jobs:
             ledger.begin(on_cuda=on_cuda)
-        with closing(ShardBuilder(plan.recipe)) as builder:
+        with closing(ShardBuilder(ledger.plan.recipe)) as builder:
             for job in ledger.open_jobs:
                 if job.name in failing:
                     ledger.fail(job, "the node was lost")

@@ -19,7 +19,7 @@ from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.forecast import estimate_memory, forecast
 from fastvideo_core.training.parallel import World, local_part
 from fastvideo_core.training.settings import TrainSettings, datasets_in
-from flows.commands import COMMANDS, app
+from flows.cli.registry import COMMANDS, app
 from flows.settings import PipelineSettings
 from tests.support import reference
 from tests.support.training import CPU, settings_for

@@ -15,8 +15,9 @@ from pydantic import ValidationError
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.settings import explain, flag
-from flows.commands import COMMANDS, app
-from flows.summaries import Summary
+from flows.cli import commands  # noqa: F401 - registers them
+from flows.cli.registry import COMMANDS, app
+from flows.cli.summaries import Summary
 from tasks.progress import console
 from tasks.quiet import turn_off_telemetry
 

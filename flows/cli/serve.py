@@ -32,8 +32,8 @@ _NOT_INHERITED = (
 
 
 def shipped_deployments() -> Path:
-    """A wheel has the file beside this module, and a checkout in deployments/."""
-    here = Path(__file__).parent
+    """A wheel has the file in the flows package, and a checkout in deployments/."""
+    here = Path(__file__).parents[1]
     return next(path for path in (here.parent / "deployments/prefect.yaml", here / "prefect.yaml") if path.exists())
 
 
@@ -122,16 +122,8 @@ def _deploy(file: Path, entries: list[Mapping[str, Any]], home: Path, *, keep_ed
                 missing.append(entry.get("name"))
         if missing:
             chosen = [f"--name={name}" for name in missing] if existing else ["--all"]
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "prefect",
-                "--no-prompt",
-                "deploy",
-                f"--prefect-file={file}",
-                *chosen,
-            ]
+            command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "deploy", f"--prefect-file={file}"]
+            command += chosen
             result = subprocess.run(
                 command, cwd=home, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
             )

@@ -1,25 +1,17 @@
 """The commands. Each imports what it needs only when it runs, so that the others start quickly."""
 
-import importlib
-import inspect
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from cyclopts import App, Parameter
-
-from fastvideo_core import __version__
 from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
-from fastvideo_core.files.objects import Objects
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.settings import Settings
-from flows import summaries
-from flows.arguments import normalised
+from flows.cli import summaries
+from flows.cli.launch import builders, run_flow
+from flows.cli.registry import Flags, command
+from flows.cli.summaries import Summary
 from flows.settings import (
     DemoSettings,
     NightlySettings,
@@ -30,76 +22,18 @@ from flows.settings import (
     TrainFlowSettings,
     ValidateSettings,
 )
-from flows.summaries import Summary
 from tasks.settings import ClusterSettings
-from tasks.workers import BUILDER, GENERATOR
-
-# As in argparse, the last of a repeated flag wins, and a list takes all that a shell's glob expands to.
-Flags = Parameter(name="*", allow_repeating=True, consume_multiple=True)
-
-app = App(
-    name="fvflow",
-    help="From videos and captions to a fine-tuned, validated Wan model.",
-    help_epilogue="Every command takes --json, to print one JSON object, and --verbose, for logs and tracebacks.",
-    help_format="plaintext",
-    version=__version__,
-    default_parameter=Parameter(negative=()),
-    result_action="return_value",
-)
+from tasks.workers import GENERATOR
 
 
-@dataclass(frozen=True)
-class Command:
-    describe: Callable[[Summary], Iterator[str]]
-    settings: type[Settings]
-    flags: frozenset[str]
-
-    def normalised(self, tokens: Sequence[str]) -> list[str]:
-        return normalised(tokens, self.settings, self.flags)
-
-
-COMMANDS: dict[str, Command] = {}
-
-
-def _command(describe: Callable[[Summary], Iterator[str]], settings: type[Settings] = Settings) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
-        own = {each.name for each in inspect.signature(function).parameters.values() if each.kind is each.KEYWORD_ONLY}
-        flags = frozenset(own - {"settings", "cluster"}).union(settings.model_fields)
-        COMMANDS[function.__name__] = Command(describe, settings, flags)
-        return app.command(function, sort_key=len(COMMANDS))
-
-    return register
-
-
-def _run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSettings, str] | None = None) -> Summary:
-    """`first` is the pool that is sure to be needed first, if any. Then Prefect, Ray and an actor start together."""
-    from tasks.cluster import ray_cluster
-    from tasks.prefect_server import prefect_server
-
-    with ExitStack() as services:
-        cluster = services.enter_context(ray_cluster(first[0])) if first else None
-        if cluster and first and cluster.is_embedded:
-            cluster.start()
-            services.enter_context(prefect_server(lambda: cluster.start_spare(*first)))
-        else:
-            services.enter_context(prefect_server())
-        summary: Summary = getattr(importlib.import_module(f"flows.{module}"), name)(settings)
-    return summary
-
-
-def _builders(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
-    """A dataset that exists may need no work, and then no Ray."""
-    return None if Objects(output_dir).children() else (settings, BUILDER)
-
-
-@_command(summaries.pipeline, DemoSettings)
+@command(summaries.pipeline, DemoSettings)
 def demo(*, settings: Annotated[DemoSettings | None, Flags] = None) -> Summary:
     """Run the whole DAG on the tiny model, offline."""
     settings = settings or DemoSettings()
-    return _run_flow("demo", "demo", settings, _builders(settings, settings.output_dir))
+    return run_flow("demo", "demo", settings, builders(settings, settings.output_dir))
 
 
-@_command(summaries.pipeline)
+@command(summaries.pipeline)
 def run(config: Path, /) -> Summary:
     """Run the whole DAG from one YAML file."""
     from fastvideo_core.sources.validation_file import read_validation_file
@@ -107,10 +41,10 @@ def run(config: Path, /) -> Summary:
     settings = PipelineSettings.from_file(config)
     if file := settings.validation.validation_dataset_file:  # better now than after the training
         read_validation_file(file, settings.cache)
-    return _run_flow("pipeline", "pipeline", settings, _builders(settings.preprocess, settings.preprocess.output_dir))
+    return run_flow("pipeline", "pipeline", settings, builders(settings.preprocess, settings.preprocess.output_dir))
 
 
-@_command(summaries.plan, PreprocessSettings)
+@command(summaries.plan, PreprocessSettings)
 def plan(
     *, settings: Annotated[PreprocessSettings, Flags], verdicts: Path | None = None, calibration: str | None = None
 ) -> Summary:
@@ -146,7 +80,7 @@ def plan(
     return summary
 
 
-@_command(summaries.calibrate, CalibrationSettings)
+@command(summaries.calibrate, CalibrationSettings)
 def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> Summary:
     """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
     from fastvideo_core.calibration.measuring import calibrate
@@ -156,13 +90,13 @@ def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> Summary:
         return calibrate(settings, bar.tick).model_dump()
 
 
-@_command(summaries.preprocess, PreprocessSettings)
+@command(summaries.preprocess, PreprocessSettings)
 def preprocess(*, settings: Annotated[PreprocessSettings, Flags]) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
-    return _run_flow("preprocess", "preprocess", settings, _builders(settings, settings.output_dir))
+    return run_flow("preprocess", "preprocess", settings, builders(settings, settings.output_dir))
 
 
-@_command(summaries.status)
+@command(summaries.status)
 def status(output_dir: str, /) -> Summary:
     """Show a dataset's shards and counts."""
     from fastvideo_core.store.status import dataset_status
@@ -170,7 +104,7 @@ def status(output_dir: str, /) -> Summary:
     return dataset_status(absolute(output_dir))
 
 
-@_command(summaries.preprocess, RerunSettings)
+@command(summaries.preprocess, RerunSettings)
 def rerun(
     output_dir: str,
     /,
@@ -189,10 +123,10 @@ def rerun(
         Go ahead even if most stored rows would be discarded.
     """
     values = {"output_dir": output_dir, "shard": shard or [], "force": force, **dict(cluster or {})}
-    return _run_flow("preprocess", "rerun", RerunSettings.parse(values))
+    return run_flow("preprocess", "rerun", RerunSettings.parse(values))
 
 
-@_command(summaries.verify)
+@command(summaries.verify)
 def verify(output_dir: str, /) -> Summary:
     """Check every byte of a dataset, and mark damaged shards for rerun."""
     from fastvideo_core.store.verify import verify_dataset
@@ -205,7 +139,7 @@ def verify(output_dir: str, /) -> Summary:
     return summary
 
 
-@_command(summaries.gc)
+@command(summaries.gc)
 def gc(output_dir: str, /, *, force: bool = False) -> Summary:
     """Remove a dataset's superseded and staged files. Readers of older versions lose their files.
 
@@ -219,23 +153,23 @@ def gc(output_dir: str, /, *, force: bool = False) -> Summary:
     return collect_garbage(absolute(output_dir), force=force)
 
 
-@_command(summaries.train, TrainFlowSettings)
+@command(summaries.train, TrainFlowSettings)
 def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary:
     """Fine-tune a Wan transformer under torchrun, and export it in diffusers format."""
     if settings.dry_run:
         from fastvideo_core.training.forecast import forecast
 
         return forecast(settings)
-    return _run_flow("train", "train", settings)
+    return run_flow("train", "train", settings)
 
 
-@_command(summaries.validate, ValidateSettings)
+@command(summaries.validate, ValidateSettings)
 def validate(*, settings: Annotated[ValidateSettings, Flags]) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
-    return _run_flow("validate", "validate", settings, (settings, GENERATOR))
+    return run_flow("validate", "validate", settings, (settings, GENERATOR))
 
 
-@_command(summaries.ssim)
+@command(summaries.ssim)
 def ssim(first: str, second: str, /) -> Summary:
     """Compare two videos of the same length and size."""
     from fastvideo_core.evaluation.ssim import compare_files
@@ -243,7 +177,7 @@ def ssim(first: str, second: str, /) -> Summary:
     return compare_files(absolute(first), absolute(second))
 
 
-@_command(summaries.report, ReportSettings)
+@command(summaries.report, ReportSettings)
 def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Flags] = None) -> Summary:
     """Write report.html for a dataset, a training run, a validation, a whole run or the nightly's history."""
     from fastvideo_core.report.page import write_report
@@ -251,15 +185,15 @@ def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Fla
     return write_report(absolute(output_dir), settings or ReportSettings())
 
 
-@_command(summaries.nightly, NightlySettings)
+@command(summaries.nightly, NightlySettings)
 def nightly(*, settings: Annotated[NightlySettings, Flags]) -> Summary:
     """Preprocess, overfit, roll out and generate from scratch, and compare the results with a baseline."""
-    return _run_flow("nightly", "nightly", settings)
+    return run_flow("nightly", "nightly", settings)
 
 
-@_command(summaries.serve, ServeSettings)
+@command(summaries.serve, ServeSettings)
 def serve(*, settings: Annotated[ServeSettings | None, Flags] = None) -> Summary:
     """Run a Prefect server with its UI, a worker and every deployment on loopback, until Ctrl-C."""
-    from flows.serve import serve
+    from flows.cli.serve import serve
 
     return serve(settings or ServeSettings())

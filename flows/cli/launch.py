@@ -1,0 +1,31 @@
+"""Running a flow from a command, on whichever of Prefect and Ray must be started for it."""
+
+import importlib
+from contextlib import ExitStack
+
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.settings import Settings
+from flows.cli.summaries import Summary
+from tasks.settings import ClusterSettings
+from tasks.workers import BUILDER
+
+
+def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSettings, str] | None = None) -> Summary:
+    """`first` is the pool that is sure to be needed first, if any. Then Prefect, Ray and an actor start together."""
+    from tasks.cluster import ray_cluster
+    from tasks.prefect_server import prefect_server
+
+    with ExitStack() as services:
+        cluster = services.enter_context(ray_cluster(first[0])) if first else None
+        if cluster and first and cluster.is_embedded:
+            cluster.start()
+            services.enter_context(prefect_server(lambda: cluster.start_spare(*first)))
+        else:
+            services.enter_context(prefect_server())
+        summary: Summary = getattr(importlib.import_module(f"flows.{module}"), name)(settings)
+    return summary
+
+
+def builders(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
+    """A dataset that exists may need no work, and then no Ray."""
+    return None if Objects(output_dir).children() else (settings, BUILDER)

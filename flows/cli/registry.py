@@ -1,0 +1,49 @@
+"""The table of commands: each one's function, flags and summary."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cyclopts import App, Parameter
+
+from fastvideo_core import __version__
+from fastvideo_core.settings import Settings
+from flows.cli.arguments import normalised
+from flows.cli.summaries import Summary
+
+# As in argparse, the last of a repeated flag wins, and a list takes all that a shell's glob expands to.
+Flags = Parameter(name="*", allow_repeating=True, consume_multiple=True)
+
+app = App(
+    name="fvflow",
+    help="From videos and captions to a fine-tuned, validated Wan model.",
+    help_epilogue="Every command takes --json, to print one JSON object, and --verbose, for logs and tracebacks.",
+    help_format="plaintext",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    describe: Callable[[Summary], Iterator[str]]
+    settings: type[Settings]
+    flags: frozenset[str]
+
+    def normalised(self, tokens: Sequence[str]) -> list[str]:
+        return normalised(tokens, self.settings, self.flags)
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def command(describe: Callable[[Summary], Iterator[str]], settings: type[Settings] = Settings) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        own = {each.name for each in inspect.signature(function).parameters.values() if each.kind is each.KEYWORD_ONLY}
+        flags = frozenset(own - {"settings", "cluster"}).union(settings.model_fields)
+        COMMANDS[function.__name__] = Command(describe, settings, flags)
+        return app.command(function, sort_key=len(COMMANDS))
+
+    return register
