@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.sources.text import decode_text
+from fastvideo_core.files.text import decode_text
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -8,15 +8,19 @@ from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
+from fastvideo_core.config_file import read_config
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute
 
 log = logging.getLogger(__name__)
 
 
+def _listed(value: Any) -> Any:
+    return () if value is None else value if isinstance(value, list | tuple) else [value]
+
+
 def _split_commas(value: Any) -> Any:
-    values = value if isinstance(value, list | tuple) else [value]
-    return [part.strip() for item in values for part in str(item).split(",") if part.strip()]
+    return [part.strip() for item in _listed(value) for part in str(item).split(",") if part.strip()]
 
 
 def as_text(value: Any) -> str:
@@ -27,6 +31,7 @@ def as_text(value: Any) -> str:
 
 
 Location = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
+OneOrMore = BeforeValidator(_listed)
 CommaSeparated = BeforeValidator(_split_commas)
 
 
@@ -70,8 +75,6 @@ class Settings(BaseModel):
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
-        from fastvideo_core.config_file import read_config  # which needs this module
-
         return cls.parse(read_config(path))
 
     @classmethod

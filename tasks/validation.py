@@ -1,16 +1,14 @@
 """The validate nodes."""
 
-import json
 from typing import Any
 
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.evaluation.cases import Case, plan_cases
+from fastvideo_core.evaluation.folder import claim, write_scores
 from fastvideo_core.evaluation.gate import judge
 from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.files.objects import Objects
 from fastvideo_core.models.model import Model
-from fastvideo_core.report.validation import SUMMARY
 from tasks.cluster import Cluster
 from tasks.node import node, run_all
 from tasks.pool import ActorPool
@@ -21,13 +19,14 @@ from tasks.workers import GENERATOR
 
 @node(name="plan validation")
 def plan_validation(settings: ValidationSettings, model: Model) -> list[Case]:
-    return plan_cases(settings, model)
+    cases = plan_cases(settings, model)
+    claim(settings.output_dir)
+    return cases
 
 
 def generators(
     cluster: Cluster, resources: ClusterSettings, settings: ValidationSettings, model: Model, cases: list[Case]
 ) -> ActorPool:
-    Objects(settings.output_dir).write(SUMMARY, b"{}")  # no earlier verdict may stand beside the new videos
     clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
     pool = ActorPool(cluster, resources, GENERATOR, len(cases), [settings.output_dir, model.name, *clips])
     pool.arguments = (ValidationSettings.part_of(settings), model, cases)
@@ -53,6 +52,6 @@ def score_controls(pool: ActorPool, videos: list[str]) -> dict[str, float]:
 @node(name="gate")
 def gate(settings: ValidationSettings, videos: list[dict[str, Any]]) -> dict[str, Any]:
     summary = judge(videos, settings.min_ssim) | {"output_dir": settings.output_dir}
-    Objects(settings.output_dir).write(SUMMARY, json.dumps(summary, indent=2).encode())
+    write_scores(settings.output_dir, summary)
     show_validation(summary)
     return summary

@@ -77,10 +77,7 @@ def _dataset_settings(settings: ValidationSettings, model: Model) -> DatasetSett
             raise RequestError(f"{location} is not an fvflow dataset. Give --height, --width and --num-frames instead.")
         log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", location)
         return None
-    return DatasetSettings.parse(
-        {name: request.settings[name] for name in request.settings.keys() & DatasetSettings.model_fields}
-        | {"output_dir": root}
-    )
+    return DatasetSettings.stored(request.settings, root)
 
 
 class _Planner:
@@ -94,7 +91,7 @@ class _Planner:
         """Each row, with the dataset's own sample of its reference where that matters."""
         settings, dataset = self._settings, self._dataset
         if file := settings.validation_dataset_file or (dataset and dataset.validation_dataset_file):
-            rows = read_validation_file(file, settings.cache, dataset.text_encoding if dataset else None)[
+            rows = read_validation_file(file, settings.cache, dataset.charset if dataset else None)[
                 : settings.max_samples
             ]
             drawn = self._training_clips() if dataset and dataset.do_temporal_sample else []

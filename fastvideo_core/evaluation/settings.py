@@ -15,11 +15,11 @@ class ValidationSettings(GuidanceSettings, ModelSettings):
     height: PositiveInt | None = None
     """Overrides the height of the dataset and of the validation file."""
     width: PositiveInt | None = None
-    """Overrides the width likewise."""
+    """Overrides the width of the dataset and of the validation file."""
     num_frames: PositiveInt | None = None
-    """Overrides the length likewise."""
+    """Overrides the length of the dataset and of the validation file."""
     fps: PositiveFloat | None = None
-    """Overrides the rate likewise."""
+    """Overrides the dataset's frame rate."""
     num_inference_steps: PositiveInt | None = None
     """Sampling steps. Default: each row's own, or 50. A causal student always takes its own."""
     max_samples: PositiveInt | None = None

@@ -7,22 +7,17 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from fastvideo_core.packing.budget import Budget
 from fastvideo_core.packing.tags import Kind, Task
-from fastvideo_core.settings import Location, Settings
+from fastvideo_core.settings import Location, OneOrMore, Settings
 
 Grid = tuple[PositiveInt, PositiveInt, PositiveInt]  # frames, height, width
 Probability = Annotated[float, Field(ge=0, le=1)]
 Token = Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")]
 
 
-def _listed(value: Any) -> Any:
-    return () if value is None else value if isinstance(value, list | tuple) else [value]
-
-
 def _text_mode(value: Any) -> Any:
     return {"0": "remove", "1": "markers", "2": "unconditional"}.get(str(value), value)
 
 
-_OneOrMore = BeforeValidator(_listed)
 _MayBeBlank = BeforeValidator(lambda section: {} if section is None else section)
 
 
@@ -33,7 +28,7 @@ class SourceSettings(Settings):
     """Or the name of a sequence of samples that is given in Python."""
     task: Task = "t2v"
     """The task tag of a parquet dataset's samples."""
-    frame_condition_idx: Annotated[tuple[int, ...], _OneOrMore] = ()
+    frame_condition_idx: Annotated[tuple[int, ...], OneOrMore] = ()
     """The latent frames of a parquet dataset's clips that stay clean. Its stills have none."""
 
     @model_validator(mode="before")
@@ -51,7 +46,7 @@ class SourceSettings(Settings):
 
 
 class GroupSettings(Settings):
-    datasets: Annotated[tuple[SourceSettings, ...], _OneOrMore]
+    datasets: Annotated[tuple[SourceSettings, ...], OneOrMore]
     """They are shuffled together, and a pass over the group has each of their samples once."""
     weight: PositiveFloat = 1.0
     """The group's share of the samples, relative to the other groups."""
@@ -80,7 +75,7 @@ class TokenSettings(Settings):
     vision_end: Token = "<|vision_end|>"
     unconditional: Token | None = None
     """Replaces dropped text under `text_mode: unconditional`."""
-    placeholders: Annotated[tuple[Token, ...], _OneOrMore] = ()
+    placeholders: Annotated[tuple[Token, ...], OneOrMore] = ()
     """What a chat template has in place of a video or an image."""
 
 

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints
 
@@ -112,3 +112,9 @@ class DatasetSettings(
         "model_type dataset text_max_length text_encoder_name group_frame group_resolution use_image_num "
         "num_latent_t training_cfg_rate".split()
     )
+
+    @classmethod
+    def stored(cls, settings: Mapping[str, Any], location: str) -> Self:
+        """From a manifest's, for the dataset where it is now and this machine's own cache."""
+        known = {name: settings[name] for name in settings.keys() & cls.model_fields.keys() - {"cache_dir"}}
+        return cls.parse(known | {"output_dir": location})

@@ -51,7 +51,7 @@ class Survey:
         guards.check_blocks(self.recipe, self.screening)
         self.validation: list[Sample] = []
         if settings.validation_dataset_file:
-            rows = read_validation_file(settings.validation_dataset_file, settings.cache, settings.text_encoding)
+            rows = read_validation_file(settings.validation_dataset_file, settings.cache, settings.charset)
             i2v = Part.CONDITION in self.recipe.parts
             self.validation = validation_samples(
                 rows, settings.negative_prompt, framing, model.geometry, self.facts, i2v=i2v

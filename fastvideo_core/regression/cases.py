@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.files.objects import Objects
-from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.tiny.demo import SIZE, write_clips
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
 TRAINED = ("t2v", "i2v")
 ROLLOUT = "rollout"
 
-_SIZE, _FRAMES, _FPS = 64, 9, 16
+_FRAMES = 9
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,11 @@ class Case:
 
 def write_tiny_clips(location: str) -> None:
     """Two, so that the model must heed its caption."""
-    objects = Objects(location)
-    for scene in DEMO_SCENES[::2]:
-        objects.write(f"{scene.texture}.mp4", encode_mp4(scene.render(_FRAMES, _SIZE), _FPS))
-        objects.write(f"{scene.texture}.txt", scene.caption.encode())
+    write_clips(location, DEMO_SCENES[::2], _FRAMES)
 
 
 def tiny_cases(clips: str) -> dict[str, dict[str, Any]]:
-    preprocess = {"input": clips, "max_height": _SIZE, "max_width": _SIZE, "num_frames": _FRAMES}
+    preprocess = {"input": clips, "max_height": SIZE, "max_width": SIZE, "num_frames": _FRAMES}
     validation = {"num_inference_steps": 10, "guidance_scale": 1, "min_ssim": 0.4, "transformer_precision": "fp32"}
 
     def overfit(model: str, steps: int, learning_rate: float) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors.torch import save
 
+from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.loading.dataset import open_dataset
@@ -14,7 +15,6 @@ from fastvideo_core.regression.cases import TRAINED, Case
 from fastvideo_core.regression.evidence import CaseEvidence, Video
 from fastvideo_core.report.sampling import binned
 from fastvideo_core.report.training import read_metrics
-from fastvideo_core.report.validation import SUMMARY
 
 _ROWS = 16
 _LOSS_POINTS = 100
@@ -44,7 +44,7 @@ def collect(case: Case, work: str, kept: Objects) -> CaseEvidence:
     losses = metrics["train_loss"][1]
     rates["training steps per second"] = 1 / median(metrics["step_time"][1])
     validation = Objects(join(folder, "validation"))
-    summary = json.loads(validation.read(SUMMARY))
+    summary = json.loads(validation.read(SCORES))
     videos = [
         Video(caption=each["caption"], file=f"{case.name}/{name_of(each['video'])}") for each in summary["videos"]
     ]

@@ -86,8 +86,7 @@ def _previews(objects: Objects, request: Request, places: list[tuple[Shard, int]
     from fastvideo_core.models.vae import Vae
     from fastvideo_core.report.previews import Previewer
 
-    known = request.settings.keys() & DatasetSettings.model_fields.keys() - {"cache_dir"}
-    settings = DatasetSettings.parse({name: request.settings[name] for name in known})
+    settings = DatasetSettings.stored(request.settings, objects.root)
     model = open_model(settings.model_path, settings.cache)
     samples = _samples(settings, model, {row["file_name"] for row in rows if "vae_latent" in row})
     keys = [Index.read(objects, shard.index).rows[position].input_key for shard, position in places]

@@ -4,13 +4,14 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.files.locations import join
 from fastvideo_core.regression.archive import Archive
 from fastvideo_core.regression.evidence import Record
 from fastvideo_core.report import charts
 from fastvideo_core.report.sampling import binned, spaced
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.report.validation import SUMMARY, validation_section
+from fastvideo_core.report.validation import validation_section
 from fastvideo_core.report.views import Preview
 
 _RUNS = 90
@@ -75,7 +76,7 @@ def _trends(records: list[Record]) -> dict[str, str]:
 def _videos(archive: Archive, latest: Record, settings: ReportSettings) -> list[Preview]:
     previews: list[Preview] = []
     for name in latest.evidence.cases if latest.evidence else ():
-        if archive.objects.size(f"{archive.work(latest.run)}/{name}/validation/{SUMMARY}"):
+        if archive.objects.size(f"{archive.work(latest.run)}/{name}/validation/{SCORES}"):
             folder = join(archive.objects.root, archive.work(latest.run), name, "validation")
             shown = validation_section(folder, settings)["previews"]
             previews += (replace(each, file_name=f"{name}/{each.file_name}") for each in shown)

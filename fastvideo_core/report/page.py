@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from fastvideo_core import __version__
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.objects import Objects
@@ -20,7 +21,7 @@ from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.sampling import shortened
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
-from fastvideo_core.report.validation import SUMMARY, validation_section
+from fastvideo_core.report.validation import validation_section
 from fastvideo_core.report.views import Preview
 from fastvideo_core.store import layout
 from fastvideo_core.training.run_folder import SETTINGS
@@ -34,7 +35,7 @@ _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] =
     "nightly": (MARK, nightly_section),
     "dataset": (layout.MANIFESTS, dataset_section),
     "training": (SETTINGS, training_section),
-    "validation": (SUMMARY, validation_section),
+    "validation": (SCORES, validation_section),
 }
 
 

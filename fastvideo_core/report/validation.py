@@ -3,15 +3,14 @@
 import json
 from typing import Any
 
+from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.report.sampling import spaced
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.views import generated
 
-SUMMARY = "ssim.json"  # not validation.json, which is what people call their input
 
-
-def validation_section(location: str, settings: ReportSettings, name: str = SUMMARY) -> dict[str, Any]:
+def validation_section(location: str, settings: ReportSettings, name: str = SCORES) -> dict[str, Any]:
     """The summary of a validation that has not finished is empty."""
     summary: dict[str, Any] = json.loads(Objects(location).read(name))
     videos = summary.get("videos", [])

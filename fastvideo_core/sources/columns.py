@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.text import storable
 from fastvideo_core.settings import nearest_name
 from fastvideo_core.sources.delimited import column_key
-from fastvideo_core.sources.text import storable
 
 PATH_COLUMNS = ("file_name", "video", "video_path", "image_path", "path", "filename", "image")
 CAPTION_COLUMNS = ("caption", "text", "prompt", "cap", "captions")

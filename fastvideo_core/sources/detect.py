@@ -16,13 +16,13 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import is_http, is_local, join, name_of, parent, redact
+from fastvideo_core.files.text import storable
 from fastvideo_core.sources import layouts
 from fastvideo_core.sources.columns import CAPTION_COLUMNS
 from fastvideo_core.sources.entry import Document, Entry, Reader, is_media, suffix_of
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.sidecar import caption_files, sidecars
 from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
-from fastvideo_core.sources.text import storable
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.text import decode_text
 from fastvideo_core.rejections import Failure, Rejection
 from fastvideo_core.sources.settings import SourceSettings
-from fastvideo_core.sources.text import decode_text
 
 VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .mkv .webm .avi .gif .apng .mpg .mpeg .ts .mts .m2ts .flv .wmv .ogv .3gp .mxf .y4m".split()
@@ -57,4 +57,4 @@ class Reader:
         return read_bytes(file, self.cache)
 
     def text(self, name: str, file: File) -> str:
-        return decode_text(self.data(file), name, self.settings.text_encoding)
+        return decode_text(self.data(file), name, self.settings.charset)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.text import storable
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.entry import Document, Entry, Reader
 from fastvideo_core.sources.listed import listed_entries
 from fastvideo_core.sources.tables import read_table
-from fastvideo_core.sources.text import storable
 
 PATH_LISTS = ("videos.txt", "images.txt")
 CAPTION_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")

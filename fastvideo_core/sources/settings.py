@@ -1,17 +1,13 @@
 import codecs
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
-from fastvideo_core.settings import Location, Settings
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+from fastvideo_core.settings import Location, OneOrMore, Settings
 
 
 class SourceSettings(Settings):
-    input: Annotated[list[Location], BeforeValidator(_as_list), Field(min_length=1)]
+    input: Annotated[list[Location], OneOrMore, Field(min_length=1)]
     """The samples: a folder, table, merge.txt, prompt file or archive, as a path, URL or glob. May be repeated."""
     path_column: str | None = None
     """The table column that names each video or image, if it has an unusual name."""
@@ -19,10 +15,10 @@ class SourceSettings(Settings):
     """The table column that holds the captions, if it has an unusual name."""
     media_root: Location | None = None
     """The folder that the paths in a table or list are relative to, if it is not the file's own."""
-    text_encoding: str | None = None
+    charset: str | None = None
     """The encoding of text files that are neither Unicode nor Windows-1252, such as shift_jis or cp1251."""
 
-    @field_validator("text_encoding")
+    @field_validator("charset")
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:
         try:

@@ -9,12 +9,12 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder, loose
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.text import parse_json, storable
 from fastvideo_core.rejections import Failure, Reason, Rejection
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.delimited import column_key
 from fastvideo_core.sources.entry import Entry, Reader, is_media, suffix_of
 from fastvideo_core.sources.listed import archive_limit
-from fastvideo_core.sources.text import parse_json, storable
 
 _CAPTION_SUFFIXES = (".txt", ".json")
 

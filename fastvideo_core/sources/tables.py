@@ -6,9 +6,9 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.streams import open_stream
+from fastvideo_core.files.text import parse_json
 from fastvideo_core.sources.delimited import column_key, read_delimited
 from fastvideo_core.sources.entry import Document, Reader, is_media, suffix_of
-from fastvideo_core.sources.text import parse_json
 
 Row = dict[str, Any]
 

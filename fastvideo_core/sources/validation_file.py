@@ -36,12 +36,12 @@ class ValidationRow:
     num_inference_steps: int | None = None
 
 
-def read_validation_file(location: str, cache: Cache, text_encoding: str | None = None) -> list[ValidationRow]:
+def read_validation_file(location: str, cache: Cache, charset: str | None = None) -> list[ValidationRow]:
     """Every row must be usable: a validation set that silently shrank would change what its score means."""
     if (file := stat(location)) is None:
         raise RequestError(f"The validation file {location} does not exist. Check --validation-dataset-file.")
     document = Document(name_of(location), file, Folder(parent(location)))
-    reader = Reader(SourceSettings(input=[location], text_encoding=text_encoding), cache)
+    reader = Reader(SourceSettings(input=[location], charset=charset), cache)
     rows = read_table(document, reader, (*columns.CAPTION_COLUMNS, *_PATHS, *_NUMBERS))
     if not rows:
         raise RequestError(f"{document.name} has no rows. Add at least one with a caption.")

@@ -1,11 +1,8 @@
 import logging
-import os
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -15,35 +12,15 @@ from pydantic import (
     model_validator,
 )
 
-from fastvideo_core.files.locations import absolute, is_local
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.rollout.settings import Timestep
-from fastvideo_core.settings import CommaSeparated, Location, Settings, as_text
+from fastvideo_core.settings import CommaSeparated, Location, Settings
+from fastvideo_core.training.data_path import DataPath, datasets_in
 
 log = logging.getLogger(__name__)
 
-_BEFORE_ABSOLUTE = re.compile(r",(?=/|\w+://)")
-
-
-def datasets_in(data_path: str) -> list[tuple[str, int]]:
-    """The locations and repeat counts in `a:2,b`. A comma within an absolute path or an existing one is its own."""
-    if os.path.exists(data_path):
-        return [(absolute(data_path), 1)]
-    is_absolute = os.path.isabs(data_path) or not is_local(data_path)
-    found = []
-    for part in re.split(r"(?<=:\d),|(?<=:\d\d),", data_path):
-        for item in _BEFORE_ABSOLUTE.split(part) if is_absolute else part.split(","):
-            counted = re.fullmatch(r"(.+):(-?[\d.]+)", item.strip())
-            location, count = counted.groups() if counted else (item.strip(), "1")
-            if not count.isdigit() or not int(count):
-                raise ValueError(f"the repeat count of {location} is {count}; it must be a whole number of at least 1")
-            found.append((absolute(location), int(count)))
-    return found
-
-
-def _absolute_data_path(given: Any) -> str:
-    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else as_text(given)
-    return ",".join(location if count == 1 else f"{location}:{count}" for location, count in datasets_in(text))
+# Prefect's form sends every default that it shows, and a setting that was sent counts as given.
+_BLANK_IN_FORMS: dict[str, Any] = {"json_schema_extra": lambda schema: schema.pop("default")}
 
 
 class ResultSettings(Settings):
@@ -53,9 +30,9 @@ class ResultSettings(Settings):
     """Fine-tune on t2v or i2v rows, or initialise a block-causal student from stored trajectories."""
     expert: Literal["high", "low"] | None = None
     """Which expert of a Wan2.2 model to train, on its own side of the boundary."""
-    lora_training: bool = False
+    lora_training: bool = Field(False, **_BLANK_IN_FORMS)
     """Train a LoRA on the attention and feed-forward layers, instead of all weights. Giving its rank implies this."""
-    lora_rank: PositiveInt = 32
+    lora_rank: PositiveInt = Field(32, **_BLANK_IN_FORMS)
     """The LoRA's rank."""
     lora_alpha: PositiveFloat | None = None
     """The LoRA is scaled by alpha / rank. Default: the rank."""
@@ -166,9 +143,9 @@ class SavingSettings(Settings):
 
 
 class WatchingSettings(Settings):
-    log_validation: bool = False
+    log_validation: bool = Field(False, **_BLANK_IN_FORMS)
     """Generate validation videos during training. Giving their steps or their prompts implies this."""
-    validation_steps: PositiveInt = 100
+    validation_steps: PositiveInt = Field(100, **_BLANK_IN_FORMS)
     """Validate at step 0, every so many steps, and after the last."""
     validation_preprocessed_path: Location | None = None
     """The validation parquet. Default: the first dataset's validation_parquet_dataset/."""
@@ -181,15 +158,15 @@ class WatchingSettings(Settings):
     num_height: PositiveInt | None = None
     """The height of validation videos. Default: the dataset's, or each row's own."""
     num_width: PositiveInt | None = None
-    """Their width likewise."""
+    """The width of validation videos."""
     num_frames: PositiveInt | None = None
-    """Their length likewise."""
+    """The length of validation videos."""
     vae_tiling: bool = False
     """Decode validation videos in tiles, to save memory."""
     held_out_steps: PositiveInt = 100
     """Measure the held-out loss every so many steps, and after the last."""
     wandb_mode: Literal["offline", "online", "disabled"] | None = None
-    """Default: $WANDB_MODE, or else offline. metrics.jsonl is always written."""
+    """Where W&B logs to. Default: $WANDB_MODE, or else offline. metrics.jsonl is always written."""
     tracker_project_name: str = "fvflow"
     """The W&B project."""
     wandb_run_name: str | None = None
@@ -197,7 +174,7 @@ class WatchingSettings(Settings):
 
 
 class _RunSettings(ModelSettings):
-    data_path: Annotated[str, BeforeValidator(_absolute_data_path)]
+    data_path: DataPath
     """A dataset or its parquet folder; or several with repeat counts, as a:2,b:1."""
     output_dir: Location
     """The run's folder or URL, which receives checkpoints/, export/ and metrics.jsonl."""

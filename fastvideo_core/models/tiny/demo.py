@@ -1,24 +1,24 @@
 """The demo's clips and settings, and what counts as having learned them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.media.writer import encode_mp4
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES, Scene
 
 SIZE, FRAMES, FPS = 64, 17, 16
 MARGIN = 0.2
 
 
-def write_clips(location: str) -> str:
+def write_clips(location: str, scenes: Sequence[Scene] = DEMO_SCENES, frames: int = FRAMES) -> str:
     objects = Objects(location)
-    names = {f"{scene.texture}.{suffix}" for scene in DEMO_SCENES for suffix in ("mp4", "txt")}
+    names = {f"{scene.texture}.{suffix}" for scene in scenes for suffix in ("mp4", "txt")}
     if foreign := {name for name in objects.children() if not name.startswith(".")} - names:
         raise RequestError(f"{location} holds other files, such as {min(foreign)}. Choose another --output-dir.")
-    for scene in DEMO_SCENES:
-        objects.write(f"{scene.texture}.mp4", encode_mp4(scene.render(FRAMES, SIZE), FPS))
+    for scene in scenes:
+        objects.write(f"{scene.texture}.mp4", encode_mp4(scene.render(frames, SIZE), FPS))
         objects.write(f"{scene.texture}.txt", scene.caption.encode())
     return location
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastvideo_core.files.text import decode_text
 from fastvideo_core.sources.columns import captions_in
 from fastvideo_core.sources.delimited import read_delimited
-from fastvideo_core.sources.text import decode_text
 
 CAPTIONS = st.text("ab é猫,;\t|\"'\n#=\u2028", min_size=1, max_size=12).map(str.strip).filter(bool)
 

@@ -177,7 +177,7 @@ def test_a_caption_reads_the_same_in_any_usual_encoding(tmp_path, encoding):
 def test_another_legacy_encoding_is_never_guessed(tmp_path, text, encoding):
     write(tmp_path, {"a.mp4": b"A", "a.txt": text.encode(encoding)})
     assert read(tmp_path) == [("a.mp4", (), "caption_unreadable")]
-    assert read(tmp_path, text_encoding=encoding) == [("a.mp4", (text,), b"A")]
+    assert read(tmp_path, charset=encoding) == [("a.mp4", (text,), b"A")]
 
 
 @pytest.mark.parametrize(

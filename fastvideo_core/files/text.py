@@ -56,7 +56,7 @@ def _decode_line(line: bytes, where: str, encoding: str | None) -> str:
             return text
     raise RequestError(
         f"{where} is not {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save the file as UTF-8, or name its "
-        "encoding with --text-encoding (such as cp1252, cp1251, shift_jis, gbk or mac_roman)."
+        "encoding with --charset (such as cp1252, cp1251, shift_jis, gbk or mac_roman)."
     )
 
 

@@ -1,0 +1,36 @@
+"""`--data-path`: several datasets with their repeat counts, in one string."""
+
+import os
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from fastvideo_core.files.locations import absolute, is_local
+from fastvideo_core.settings import as_text
+
+_BEFORE_ABSOLUTE = re.compile(r",(?=/|\w+://)")
+
+
+def datasets_in(data_path: str) -> list[tuple[str, int]]:
+    """The locations and repeat counts in `a:2,b`. A comma within an absolute path or an existing one is its own."""
+    if os.path.exists(data_path):
+        return [(absolute(data_path), 1)]
+    is_absolute = os.path.isabs(data_path) or not is_local(data_path)
+    found = []
+    for part in re.split(r"(?<=:\d),|(?<=:\d\d),", data_path):
+        for item in _BEFORE_ABSOLUTE.split(part) if is_absolute else part.split(","):
+            counted = re.fullmatch(r"(.+):(-?[\d.]+)", item.strip())
+            location, count = counted.groups() if counted else (item.strip(), "1")
+            if not count.isdigit() or not int(count):
+                raise ValueError(f"the repeat count of {location} is {count}; it must be a whole number of at least 1")
+            found.append((absolute(location), int(count)))
+    return found
+
+
+def _absolute_data_path(given: Any) -> str:
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else as_text(given)
+    return ",".join(location if count == 1 else f"{location}:{count}" for location, count in datasets_in(text))
+
+
+DataPath = Annotated[str, BeforeValidator(_absolute_data_path)]
