@@ -7,6 +7,7 @@ import diffusers
 import torch
 import transformers
 from safetensors import SafetensorError
+from tokenizers import Tokenizer
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
@@ -47,7 +48,12 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
 
 
 def load_tokenizer(model: Model) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(model.fetch(["tokenizer"]) / "tokenizer", local_files_only=True)
+    folder = model.fetch(["tokenizer"]) / "tokenizer"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
+    # transformers 5 rebuilds a T5 tokenizer with piece 2 as the unknown one. In UMT5 that is <s>, and <unk> is 3.
+    if (stored := folder / "tokenizer.json").exists():
+        tokenizer.backend_tokenizer.model = Tokenizer.from_file(str(stored)).model
+    return tokenizer
 
 
 def load_image_processor(model: Model) -> Any:
