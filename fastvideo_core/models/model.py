@@ -17,6 +17,7 @@ EXPORT_NOTE = "fvflow.json"
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _WEIGHTED = (*_CLASSES, "image_encoder", "transformer_2")
 _USED_SUFFIXES = (".json", ".safetensors", ".model")
+_SUITED = "Use a Wan T2V, I2V or TI2V model."
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,12 @@ def open_model(model_path: str, cache: Cache) -> Model:
         components = [name for name, value in index.items() if isinstance(value, list) and value and value[-1]]
         for component, expected in _CLASSES.items():
             if (found := index[component][-1] if component in components else None) != expected:
-                raise RequestError(f"{model_path} is not a Wan model: its {component} is {found}, not {expected}.")
+                raise RequestError(f"Cannot use {model_path}: its {component} is {found}, not {expected}. {_SUITED}")
         configs = {
             each: json.loads((folder / name).read_bytes()) for each, name in config_names.items() if each in components
         }
+        if configs["transformer"].get("pos_embed_seq_len"):
+            raise RequestError(f"{model_path} cannot be trained or run: it takes a first and a last frame. {_SUITED}")
         geometry = Geometry.from_configs(configs)
         note = json.loads((folder / EXPORT_NOTE).read_bytes()) if EXPORT_NOTE in names else {}
     except (json.JSONDecodeError, KeyError) as error:

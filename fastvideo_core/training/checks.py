@@ -21,7 +21,6 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     config, geometry = model.configs[component], model.geometry
     channels = (geometry.channels, 2 * geometry.channels + geometry.temporal)
     obstacles = {
-        "it takes a first and a last frame": config.get("pos_embed_seq_len"),
         f"it takes {config['in_channels']} channels, which is neither T2V nor I2V": config["in_channels"]
         not in channels,
         "its patches span several frames": geometry.patch[0] != 1,
