@@ -1,6 +1,7 @@
 """A pinned Wan model: its configs and geometry, without its weights."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ EXPORT_NOTE = "fvflow.json"
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _WEIGHTED = (*_CLASSES, "image_encoder", "transformer_2")
 _USED_SUFFIXES = (".json", ".safetensors", ".model")
+_NUMBERED = re.compile(r"([^.]+)-\d{5}-of-(\d{5})\.safetensors")
 _SUITED = "Use a Wan T2V, I2V or TI2V model."
 
 
@@ -42,6 +44,11 @@ class Model:
         """The model's folder on this machine, with at least these components in it."""
         return self.repository.fetch([INDEX, *(name for each in components for name in self._names(each))])
 
+    def check_complete(self) -> None:
+        """From the list of files alone."""
+        for component in self.files:
+            self._names(component)
+
     def identity(self, *components: str) -> str:
         """A key of the components' weights and configs, whatever their location or the version that saved them."""
         parts = []
@@ -59,7 +66,18 @@ class Model:
                 f"The model {self.name} has no files for its {component}, or no safetensors among them. "
                 "Finish downloading it; pickled .bin weights are never loaded."
             )
+        if missing := sorted({each for name in names for each in _companions(name)}.difference(names)):
+            raise RequestError(f"The model {self.name} lacks {missing[0]}. Finish downloading it.")
         return names
+
+
+def _companions(name: str) -> list[str]:
+    """If the file is one of several that share a component's weights: all of them, and their index."""
+    if not (match := _NUMBERED.fullmatch(name)):
+        return []
+    stem, count = match.groups()
+    numbered = (f"{stem}-{number + 1:05d}-of-{count}.safetensors" for number in range(int(count)))
+    return [*numbered, f"{stem}.safetensors.index.json"]
 
 
 def open_model(model_path: str, cache: Cache) -> Model:

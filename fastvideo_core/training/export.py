@@ -27,6 +27,7 @@ class Exporter:
     def __init__(self, settings: TrainSettings, model: Model, component: str, world: World) -> None:
         self._settings, self._model, self._component, self._world = settings, model, component, world
         self._folder = RunFolder(settings.output_dir)
+        model.check_complete()  # now, since training itself may never read the parts that an export copies
 
     def export(self, name: str, weights: Mapping[str, nn.Parameter], note: dict[str, Any]) -> None:
         """Every rank calls this. Rank 0 holds one file's weights at a time, and never the whole model."""
