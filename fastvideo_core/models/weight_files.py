@@ -1,6 +1,8 @@
-"""A component's safetensors files, read a tensor or a few rows at a time."""
+"""A transformer's safetensors files, read a tensor or a few rows at a time."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -8,18 +10,19 @@ from torch import Tensor
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
 
+_WHOLE = "diffusion_pytorch_model.safetensors"
+
 
 class WeightFiles:
     def __init__(self, model: Model, component: str) -> None:
         self._folder = model.fetch([component]) / component
         self._paths: dict[str, str] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        # A name with a second suffix is a variant, such as .fp16.safetensors, which diffusers also leaves aside.
-        for path in sorted(self._folder.glob("*.safetensors"), key=lambda path: -len(path.suffixes)):
+        for path in _files_in(self._folder):
             try:
                 with safe_open(path, "pt") as file:
                     shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-            except SafetensorError as error:
+            except (FileNotFoundError, SafetensorError) as error:
                 raise RequestError(f"Cannot load {path} ({error}). Download the model again.") from None
             self._shapes |= shapes
             self._paths |= dict.fromkeys(shapes, str(path))
@@ -35,3 +38,13 @@ class WeightFiles:
         with safe_open(self._paths[name], "pt") as file:
             tensor: Tensor = file.get_slice(name)[rows]
         return tensor
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Those that diffusers would load, whatever lies beside them."""
+    if not (index := folder / f"{_WHOLE}.index.json").exists():
+        return [folder / _WHOLE]
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (json.JSONDecodeError, KeyError) as error:
+        raise RequestError(f"Cannot load {index} ({error!r}). Download the model again.") from None
