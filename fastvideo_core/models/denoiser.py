@@ -136,7 +136,9 @@ class _Block(nn.Module):
 
         def heads(projected: Tensor, norm: Any = None) -> Tensor:
             if norm:  # Wan normalises across all heads
-                projected = F.rms_norm(projected, norm.normalized_shape, norm.weight.type_as(projected), norm.eps)
+                # CUDA's autocast would give float32, which doubles what is kept, cached and sent to other ranks.
+                with torch.autocast(tokens.device.type, enabled=False):
+                    projected = F.rms_norm(projected, norm.normalized_shape, norm.weight.type_as(projected), norm.eps)
             return torch.unflatten(projected, -1, (own.heads, -1))
 
         normed = by_time.map(_modulated, [self.norm1(tokens.float())], [shift, scale]).type_as(tokens)
