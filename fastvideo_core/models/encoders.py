@@ -11,6 +11,7 @@ from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import load_image_processor, load_module, load_tokenizer
 from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.tf32 import without_tf32
 
 # Captions share a call only if that pads them by little: this share of its length, and this many tokens.
 _MOST_PADDING, _FREE_PADDING = 0.04, 3
@@ -45,6 +46,7 @@ class ImageEncoder:
         self._module = load_module(model, "image_encoder", precision, device)
 
     @torch.inference_mode()
+    @without_tf32()
     def encode(self, frames: Tensor) -> Tensor:
         """From uint8 [B, 3, H, W], CLIP's last but one hidden state, [B, tokens, D]."""
         inputs = self._processor(images=list(frames.numpy()), input_data_format="channels_first", return_tensors="pt")

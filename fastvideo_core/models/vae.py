@@ -14,6 +14,7 @@ from fastvideo_core.models.latents import denormalize, normalize
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.settings import Convolutions, Precision
+from fastvideo_core.models.tf32 import without_tf32
 
 log = logging.getLogger(__name__)
 
@@ -46,23 +47,25 @@ class Vae:
         return "winograd" if self._winograd else "stock"
 
     @torch.inference_mode()
+    @without_tf32()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """From uint8 [B, T, 3, H, W], the posterior's raw mean and deviation, each [B, C, t, h, w]."""
         if self._winograd:
             moments = torch.stack([self._winograd.encode(map(self._input, clip), len(clip)) for clip in frames])
             posterior = DiagonalGaussianDistribution(moments)
         else:
-            posterior = self.module.encode(self._input(frames).transpose(1, 2)).latent_dist
+            posterior = self._stock(self._input(frames).transpose(1, 2))
         return posterior.mean.float().cpu(), posterior.std.float().cpu()
 
     @torch.inference_mode()
+    @without_tf32()
     def encode_condition(self, first_frames: Tensor, length: int) -> Tensor:
         """From uint8 [B, 3, H, W], the normalised latents of each frame followed by zeros up to `length` frames."""
         pictures = self._input(first_frames)
         if encoder := self._winograd or self._plain:
             means = torch.stack([self._condition(encoder, picture, length) for picture in pictures])
         else:
-            means = self.module.encode(F.pad(pictures[:, :, None], (0, 0, 0, 0, 0, length - 1))).latent_dist.mean
+            means = self._stock(F.pad(pictures[:, :, None], (0, 0, 0, 0, 0, length - 1))).mean
         return normalize(means.float().cpu(), self._geometry)
 
     @torch.inference_mode()
@@ -74,6 +77,13 @@ class Vae:
             return to_bytes(self.module.decode(raw).sample[0].transpose(0, 1)).cpu()
         finally:
             self.module.use_tiling = False
+            self.module.clear_cache()
+
+    def _stock(self, videos: Tensor) -> DiagonalGaussianDistribution:
+        try:
+            return self.module.encode(videos).latent_dist
+        finally:  # after running out of memory, diffusers would keep two frames of every layer on the device
+            self.module.clear_cache()
 
     def _input(self, frames: Tensor) -> Tensor:
         return to_signed(frames.to(self.module.device)).to(self.module.dtype)
@@ -91,6 +101,7 @@ class Vae:
         return self._checked(winograd=False)
 
     @torch.inference_mode()
+    @without_tf32()
     def _checked(self, *, winograd: bool) -> FrameEncoder | None:
         """Our encoder, if on these very weights it gives what the stock one does for a clip and for a condition."""
         if not is_supported(self.module):
@@ -98,12 +109,11 @@ class Vae:
         encoder, random = FrameEncoder(self.module, winograd=winograd), torch.Generator().manual_seed(0)
         clip = self._input(torch.randint(256, _PROBE, generator=random, dtype=torch.uint8))
         videos = torch.stack([clip, F.pad(clip[:1], (0, 0) * 3 + (0, len(clip) - 1))]).transpose(1, 2)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            stock = self.module.encode(videos).latent_dist.mean
-            ours = [
-                encoder.encode(clip, len(clip))[: self._geometry.channels],
-                self._condition(encoder, clip[0], len(clip)),
-            ]
+        stock = self._stock(videos).mean
+        ours = [
+            encoder.encode(clip, len(clip))[: self._geometry.channels],
+            self._condition(encoder, clip[0], len(clip)),
+        ]
         if (error := float((torch.stack(ours) - stock).abs().max())) <= _TOLERANCE[self.module.dtype]:
             return encoder
         log.warning("The faster VAE encoder is off by %.1e on these weights, so the stock one is used.", error)
