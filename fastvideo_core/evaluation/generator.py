@@ -17,10 +17,12 @@ from fastvideo_core.evaluation.ssim import read_file, score
 from fastvideo_core.evaluation.studio import Studio, random_for
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.denoiser import Denoiser
+from fastvideo_core.models.experts import load_experts
 from fastvideo_core.models.latents import normalize, pad_text
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import DTYPES, default_device, load_image_processor, load_module
 from fastvideo_core.models.settings import resolve_precision
+from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.rollout.schedule import Student
 
 
@@ -53,6 +55,7 @@ class Generator:
         return {"ssim_wrong_clip": fmean(wrong), "ssim_flat": fmean(flat), "ssim_reconstruction": fmean(reconstructed)}
 
     @torch.inference_mode()
+    @without_tf32()
     def _sample(self, case: Case) -> Tensor:
         texts, settings, window = self._texts, self._settings, case.window
         prompt, negative = (
@@ -79,7 +82,7 @@ class Generator:
         conditions = self._studio.conditions(case, self._texts[case.caption], None)
         prompted, noise = Prompted(conditions, self._model.geometry, self._device), self._studio.noise(case)
         random = random_for(case, self._settings.seed, "causal noise")
-        denoiser = Denoiser(self._transformers["transformer"], student.block_frames)
+        denoiser = Denoiser(self._student_transformer, student.block_frames)
         with torch.autocast(self._device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
             return sample_causally(denoiser, student, noise.to(self._device), prompted, random)
 
@@ -88,15 +91,13 @@ class Generator:
         return self._studio.texts([self._settings.negative_prompt, *(case.caption for case in self._cases)])
 
     @cached_property
-    def _transformers(self) -> dict[str, Any]:
-        return {
-            name: load_module(self._model, name, self._precision, self._device) for name in self._model.transformers
-        }
+    def _student_transformer(self) -> Any:
+        return load_module(self._model, "transformer", self._precision, self._device)
 
     @cached_property
     def _pipeline(self) -> Any:
         model = self._model
-        parts = self._transformers | {"scheduler": load_scheduler(model)}
+        parts = load_experts(model, self._precision, self._device) | {"scheduler": load_scheduler(model)}
         parts |= {name: model.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in model.index}
         if model.geometry.image_tokens:
             parts["image_encoder"] = load_module(model, "image_encoder", "fp32", self._device)

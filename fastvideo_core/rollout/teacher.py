@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastvideo_core.models.experts import load_experts
 from fastvideo_core.models.latents import pad_text, with_mask
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.rollout.schedule import Schedule
 
 Velocity = Callable[[Tensor, float], Tensor]
@@ -44,10 +44,11 @@ def solve(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
 class Teacher:
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
         self._geometry, self._device = model.geometry, device
-        self._experts = [load_module(model, name, precision, torch.device("cpu")) for name in model.transformers]
+        self._experts = list(load_experts(model, precision, device).values())
         self._boundary = model.index.get("boundary_ratio") or 0.0
 
     @torch.inference_mode()
+    @without_tf32()
     def roll_out(self, noise: Tensor, conditions: Conditions, schedule: Schedule, guidance: float) -> Tensor:
         """From noise [C, t, h, w], the kept states [S, C, t, h, w] in float32."""
         texts = [conditions.text] if conditions.negative_text is None else [conditions.text, conditions.negative_text]
@@ -59,7 +60,7 @@ class Teacher:
             image = conditions.image_features[None].to(self._device)
 
         def velocity(state: Tensor, sigma: float) -> Tensor:
-            expert = self._expert_at(sigma)
+            expert = self._experts[0 if sigma >= self._boundary - 1e-9 else -1]
             dtype = expert.patch_embedding.weight.dtype
             inputs = torch.cat([state[None], *extra], dim=1).to(dtype)
             timestep = torch.tensor([1000 * sigma], device=self._device)
@@ -70,12 +71,3 @@ class Teacher:
             return outputs[0] if len(outputs) == 1 else outputs[1] + guidance * (outputs[0] - outputs[1])
 
         return solve(velocity, noise.to(self._device), schedule)
-
-    def _expert_at(self, sigma: float) -> Any:
-        """Only the expert at work is on the device: two of 14B parameters do not fit beside their activations."""
-        expert = self._experts[0 if sigma >= self._boundary - 1e-9 else -1]
-        if expert.device.type != self._device.type:
-            for other in self._experts:
-                other.to("cpu")
-            expert.to(self._device)
-        return expert
