@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastvideo_core import __version__
-from fastvideo_core.errors import FvflowError
+from fastvideo_core.errors import FvflowError, RequestError
 
 
 @cache
@@ -19,6 +19,19 @@ def package_version() -> str:
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return f"{__version__}+{digest.hexdigest()[:8]}"
+
+
+def has_cuda() -> bool:
+    """GPUs that torch counts but cannot start are an error: it would quietly leave their work to the CPU."""
+    import torch
+
+    if not torch.cuda.is_available() and torch.cuda.device_count():
+        raise RequestError(
+            f"torch {torch.__version__} cannot start CUDA on the GPUs of {socket.gethostname()}. Their driver may be "
+            f"too old for CUDA {torch.version.cuda}: update it, or install a build of torch that suits it. To run on "
+            "CPUs, export an empty CUDA_VISIBLE_DEVICES."
+        )
+    return torch.cuda.is_available()
 
 
 class Host:
@@ -33,14 +46,16 @@ class Host:
         unseen = [path for path in paths if not os.path.exists(path)]
         return {"version": package_version(), "host": socket.gethostname(), "pid": os.getpid(), "unseen": unseen}
 
-    def prepare(self, worker_class: str, threads: int) -> bool:
+    def prepare(self, worker_class: str, threads: int, has_gpu: bool = True) -> bool:
         """Import the worker's libraries, which takes seconds, and say whether there is a usable GPU."""
+        if not has_gpu:  # Ray shows an actor that has none all of its node's GPUs
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         import torch
 
         torch.set_num_threads(threads)
         module, _, name = worker_class.rpartition(".")
         self._class = getattr(importlib.import_module(module), name)
-        return torch.cuda.is_available()
+        return has_cuda()
 
     def call(self, arguments: tuple[Any, ...], method: str, *given: Any) -> Any:
         """An expected error is returned rather than raised, so that it reaches the user without Ray's traceback."""
