@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.hosting import has_cuda
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.settings import TrainSettings
 
@@ -41,6 +42,8 @@ class World:
         if size > 1 or (settings.cpu_offload and device.type == "cuda"):
             shape, names = ((copies, shards), ("replicate", "shard")) if copies > 1 else ((shards,), ("shard",))
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+            for each in mesh.get_all_groups():  # a mesh's own groups do not inherit the world's timeout
+                each.set_timeout(_LONGEST_WAIT)
         if settings.sp_size > 1:
             group, _ = dist.new_subgroups(settings.sp_size, timeout=_LONGEST_WAIT)
         return cls(dist.get_rank(), size, device, mesh, group)
@@ -128,7 +131,7 @@ def joined_world(settings: TrainSettings) -> Iterator[World]:
 
 
 def _device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available():
+    if not has_cuda():
         return torch.device("cpu")
     count = torch.cuda.device_count()
     if "RANK" not in os.environ and count == 1:  # srun may show each task only its own GPU

@@ -1,0 +1,57 @@
+"""Which device a process takes, with torch's answers about the machine replaced."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.hosting import Host
+from fastvideo_core.training.parallel import joined_world
+from tests.support.training import settings_for
+
+_TIMEOUTS = """
+from fastvideo_core.training.parallel import joined_world
+from fastvideo_core.training.settings import TrainSettings
+settings = TrainSettings.parse({"model_path": "tiny", "data_path": "a", "output_dir": "b", "hsdp_replicate_dim": 2})
+with joined_world(settings) as world:
+    print(*(group._get_backend(world.device).options._timeout for group in world.mesh.get_all_groups()))
+"""
+
+
+def prepare(**options):
+    return Host(None).prepare("pathlib.Path", torch.get_num_threads(), **options)
+
+
+def join():
+    with joined_world(settings_for("data", "run")):
+        pass
+
+
+@pytest.mark.parametrize(("has_gpu", "visible"), [(True, "2,3"), (False, "")])
+def test_an_actor_without_a_gpu_is_kept_from_its_nodes_gpus(monkeypatch, has_gpu, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(os.environ["CUDA_VISIBLE_DEVICES"]))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2 * torch.cuda.is_available())
+    assert (prepare(has_gpu=has_gpu), os.environ["CUDA_VISIBLE_DEVICES"]) == (has_gpu, visible)
+
+
+@pytest.mark.parametrize("start", [prepare, join], ids=["actor", "rank"])
+def test_gpus_on_which_cuda_cannot_start_are_refused_and_not_left_idle(monkeypatch, start):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    with pytest.raises(RequestError, match="driver may be too old"):
+        start()
+
+
+@pytest.mark.slow
+def test_replicated_ranks_also_wait_four_hours_for_each_other(tmp_path):
+    shared = os.environ | {"WORLD_SIZE": "2", "FVFLOW_INIT_METHOD": f"file://{tmp_path}/ranks"}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", _TIMEOUTS], env=shared | {"RANK": rank}, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    assert [rank.communicate(timeout=300)[0].split()[-2:] for rank in ranks] == [[b"4:00:00"] * 2] * 2
