@@ -1,0 +1,229 @@
+"""Every forward pass on CUDA, against diffusers and transformers on the CPU. Each also runs on a simulated device."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+import torch
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
+from torch.nn.modules.module import register_module_forward_hook
+
+from fastvideo_core.evaluation.cases import plan_cases
+from fastvideo_core.evaluation.generator import Generator
+from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import Denoiser, Past, Video
+from fastvideo_core.models.frame_encoder import FrameEncoder
+from fastvideo_core.models.model import open_model
+from fastvideo_core.models.tf32 import without_tf32
+from fastvideo_core.models.vae import Vae
+from fastvideo_core.packing.masks import Splits
+from fastvideo_core.rollout.schedule import Schedule
+from fastvideo_core.rollout.settings import RolloutSettings
+from fastvideo_core.rollout.teacher import Conditions, Teacher
+from fastvideo_core.training import sharding
+from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.loader import Loader
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.tracking import Tracker
+from fastvideo_core.training.trainer import Trainer
+from fastvideo_core.training.validation import Validation
+from tests.support import reference
+from tests.support.datasets import build, raw_rows
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.training import CPU, settings_for
+
+slow = pytest.mark.slow
+EXACT = 5e-5  # TF32 is off by several times this
+TOLERANCE = {"fp32": EXACT, "fp16": 0.01, "bf16": 0.05}
+EULER = Schedule.from_settings(RolloutSettings(num_inference_steps=4, keep_states="all"))
+
+
+def distance(actual, expected):
+    assert (actual.device.type, actual.dtype, actual.shape) == ("cpu", torch.float32, expected.shape)
+    return float((actual - expected).norm() / expected.norm())
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@contextmanager
+def transformers_on_the_device():
+    """For each call of a transformer, how many of those called so far have weights on the device."""
+    called, counts = set(), []
+
+    def count(module, *_):
+        if isinstance(module, WanTransformer3DModel):
+            called.add(module)
+            counts.append(sum(any(weight.is_cuda for weight in each.parameters()) for each in called))
+
+    with register_module_forward_hook(count):
+        yield counts
+    assert len(called) == 2
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=slow), pytest.param("fp16", marks=slow)])
+def test_rows_are_the_libraries_within_their_precision(cuda, tmp_path, precision, caplog):
+    folder = sidecar_folder(tmp_path / "in", 1)
+    options = {f"{name}_precision": precision for name in ("vae", "image_encoder", "text_encoder")}
+    with cuda():
+        build(folder, tmp_path / "out", on_cuda=True, preprocess_task="i2v", model_path="tiny-i2v", **options)
+    (row,), video = raw_rows(tmp_path / "out"), reference.frames(folder / "0.mp4", 9)
+    expected = {
+        "vae_latent": reference.posterior(video, reference.I2V).mean[0],
+        "first_frame_latent": reference.condition(video),
+        "clip_feature": reference.clip_feature(video),
+        "text_embedding": reference.text(row["caption"], reference.I2V),
+    }
+    distances = {name: distance(row[name], each) for name, each in expected.items()}
+    assert distances == pytest.approx(dict.fromkeys(expected, 0), abs=TOLERANCE[precision])
+    assert "is off by" not in caplog.text
+
+
+@slow
+@pytest.mark.parametrize("winograd", [False, True])
+@torch.no_grad()
+def test_the_stream_of_frames_runs_every_kind_of_layer(cuda, winograd):
+    torch.manual_seed(0)
+    vae, video = AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=1).eval(), noise(5, 3, 16, 24)
+    expected = vae.encode(video.transpose(0, 1)[None]).latent_dist.parameters[0]
+    with cuda() as device, without_tf32():
+        ours = FrameEncoder(vae.to(device), winograd=winograd).encode(video.to(device), 5).cpu()
+    assert distance(ours, expected) < EXACT
+
+
+@pytest.mark.parametrize(("side", "method"), [("encoder", "encode"), ("decoder", "decode")])
+def test_a_vae_that_ran_out_of_memory_keeps_no_activations(cuda, side, method):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    given = torch.zeros(1, 5, 3, 16, 16, dtype=torch.uint8) if method == "encode" else noise(16, 2, 2, 2)
+    with cuda() as device:
+        vae = Vae(open_model("tiny", Cache()), "fp32", device)
+        getattr(vae.module, side).mid_block.register_forward_hook(fail)
+        with pytest.raises(torch.OutOfMemoryError):
+            getattr(vae, method)(given)
+    kept = [each for value in vars(vae.module).values() if isinstance(value, list) for each in value]
+    assert not any(map(torch.is_tensor, kept))
+
+
+@slow
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_a_rollout_from_a_first_frame_is_the_pipelines(cuda, tmp_path, precision):
+    video = reference.frames(write_sample(tmp_path, "a.mp4", "a"), 9)
+    expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)
+    conditions = Conditions(*map(reference.text, "ab"), reference.condition(video), reference.clip_feature(video))
+    with cuda() as device:
+        states = Teacher(open_model("tiny-i2v", Cache()), precision, device).roll_out(expected[0], conditions, EULER, 2)
+    assert distance(states, expected) < TOLERANCE[precision]
+
+
+def test_a_teacher_keeps_one_expert_on_the_device_and_outlives_running_out_of_memory(cuda, two_experts, monkeypatch):
+    def fail_on_the_way_in(block, function):
+        if function(torch.zeros(1)).is_cuda:
+            raise torch.OutOfMemoryError
+        return block
+
+    expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
+    given = expected[0], Conditions(reference.text("a"), None, None, None), EULER, 1
+    with cuda() as device:
+        teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", device)
+        monkeypatch.setattr(WanTransformerBlock, "_apply", fail_on_the_way_in)
+        with pytest.raises(torch.OutOfMemoryError):
+            teacher.roll_out(*given)
+        monkeypatch.undo()
+        with transformers_on_the_device() as counts:
+            states = teacher.roll_out(*given)
+    assert counts == [1] * 4
+    assert distance(states, expected) < EXACT
+
+
+def validated(folder, model, **options):
+    """The result of one case with a reference."""
+    write_sample(folder, "a.mp4", "a")
+    row = {"caption": "a", "video_path": "a.mp4", "height": 32, "width": 32, "num_frames": 9}
+    (folder / "v.json").write_text(json.dumps([row]))
+    options |= {"validation_dataset_file": folder / "v.json", "num_inference_steps": 3, "guidance_scale": 1}
+    settings = ValidationSettings.parse({"model_path": model, "output_dir": folder / "videos"} | options)
+    opened = open_model(settings.model_path, settings.cache)
+    (case,) = plan_cases(settings, opened)
+    return Generator(settings, opened, [case]).run(case)
+
+
+def test_validation_keeps_one_expert_on_the_device(cuda, two_experts, tmp_path):
+    with cuda(), transformers_on_the_device() as counts:
+        validated(tmp_path, two_experts, height=16, width=16, num_frames=1, transformer_precision="fp32")
+    assert counts == [1] * 3
+
+
+@slow
+@pytest.mark.parametrize("kind", ["t2v", "i2v", "student"])
+def test_validation_in_bf16_scores_as_on_the_cpu(cuda, tmp_path, kind, monkeypatch):
+    model = reference.altered(reference.I2V if kind == "i2v" else reference.T2V, tmp_path / "model", "transformer")
+    if kind == "student":
+        student = {"timesteps": [1000, 500], "flow_shift": 5, "block_frames": 1}
+        (model / "fvflow.json").write_text(json.dumps({"student": student}))
+    with cuda():
+        ours = validated(tmp_path, model, vae_tiling=True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert ours["ssim_by_frame"] == pytest.approx(validated(tmp_path, model)["ssim_by_frame"], abs=0.02)
+
+
+@torch.no_grad()
+def test_under_autocast_the_denoiser_is_diffusers_and_keeps_its_keys_in_bf16(cuda):
+    stock = WanTransformer3DModel.from_pretrained(reference.I2V / "transformer")
+    latents, timestep, text, image = noise(36, 2, 4, 4), torch.tensor([937.5]), noise(512, 32), noise(17, 32)
+    expected, past = stock(latents[None], timestep, text[None], image[None]).sample[0], Past()
+    with cuda() as device, torch.autocast("cuda", torch.bfloat16):
+        video = Video(*(each.to(device) for each in (latents, timestep, text, image)))
+        ours = Denoiser(stock.to(device))([video], past, remember=True)[0].cpu()
+    assert distance(ours, expected) < TOLERANCE["bf16"]
+    assert {each.dtype for layer in past.layers.values() for each in layer} == {torch.bfloat16}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        ({"preprocess_task": "i2v", "model_path": "tiny-i2v"}, {"model_path": "tiny-i2v", "ema_decay": 0.5}),
+        ({}, {"lora_rank": 2, "gradient_checkpointing": True}),
+        (
+            {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 1},
+            {"objective": "ode_init", "block_frames": 1},
+        ),
+    ],
+    ids=["i2v", "lora", "student"],
+)
+def test_a_trainer_in_bf16_measures_the_loss_and_the_videos_of_the_cpu(cuda, tmp_path, rows, options):
+    def measured(world):
+        watched = {"held_out_samples": 1, "validation_sampling_steps": "2", "validation_guidance_scale": 1}
+        settings = settings_for(tmp_path / "data", tmp_path / world.device.type, **watched, **options)
+        model = open_model(settings.model_path, settings.cache)
+        corpus, folder = Corpus(settings, model), RunFolder(settings.output_dir)
+        trainer = Trainer(settings, sharding.load(settings, model, "transformer", world), corpus.objective, world)
+        tracker = Tracker(settings, folder, 0)
+        Validation(settings, corpus, model, world).run(0, trainer, tracker)
+        tracker.close(failed=False)
+        loss = trainer.evaluate(Loader(corpus, settings, world).held_out())
+        return loss, folder.read_json("validation/step_0.json")["videos"][0]["ssim_by_frame"]
+
+    (tmp_path / "v.json").write_text(json.dumps([{"caption": "a", "video_path": "in/0.mp4"}]))
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", validation_dataset_file=tmp_path / "v.json", **rows)
+    expected_loss, expected_scores = measured(CPU)
+    with cuda() as device:
+        loss, scores = measured(World(0, 1, device))
+    assert loss != expected_loss
+    assert loss == pytest.approx(expected_loss, rel=0.03)
+    assert scores == pytest.approx(expected_scores, abs=0.02)
+
+
+def test_a_packs_masks_are_made_on_its_device(cuda):
+    splits = Splits((4,), (1, 2, 1), ("causal", "noise", "causal"))
+    expected = [[1, 0, 0, 0], [1, 1, 1, 0], [1, 1, 1, 0], [1, 0, 0, 1]]
+    with cuda() as device:
+        tokens = torch.arange(4, device=device)
+        masks = [splits.dense_masks(device)[0], splits.mask_mod(device)(0, 0, tokens[:, None], tokens[None])]
+        assert [(mask.is_cuda, mask.int().tolist()) for mask in masks] == [(True, expected)] * 2

@@ -1,0 +1,100 @@
+"""Training under a real torchrun, on one GPU and over NCCL, against one process on the CPU."""
+
+import json
+from functools import cache
+
+import pytest
+
+from tests.support import cuda, reference
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder
+from tests.support.training import assert_same_update, metrics, on_ranks, settings_for, trained
+
+pytestmark = pytest.mark.gpu
+
+FP32, BF16 = {"mixed_precision": "no"}, {"mixed_precision": "bf16"}
+WATCHED = {"validation_steps": 3, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}
+OFFLOADED, RECOMPUTED = {"cpu_offload": True}, {"gradient_checkpointing": True}
+# The dataset; what decides the result; what only the GPUs are given.
+ON_ANY = {
+    "fp32": ("t2v", FP32, {}),
+    "bf16": ("t2v", BF16, RECOMPUTED),
+    "products kept": ("t2v", BF16, {"enable_gradient_checkpointing_type": "ops"}),
+    "lora": ("t2v", BF16 | {"lora_rank": 3}, RECOMPUTED),
+    "i2v watched": ("i2v", FP32 | WATCHED | {"model_path": "tiny-i2v"}, {}),
+    "offloaded": ("t2v", FP32 | WATCHED, OFFLOADED),
+    "offloaded lora": ("t2v", BF16 | {"lora_rank": 3}, OFFLOADED | RECOMPUTED),
+    "packed": ("t2v", FP32 | {"pack_tokens": 30}, {}),
+    "student": ("ode", FP32 | WATCHED | {"objective": "ode_init", "block_frames": 1}, {}),
+}
+ON_TWO = {
+    "replicated": ("t2v", FP32, {"hsdp_replicate_dim": 2, "hsdp_shard_dim": 1}),
+    "sequence": ("t2v", BF16, {"sp_size": 2} | RECOMPUTED),
+    "student sequence": (*ON_ANY["student"][:2], {"sp_size": 2}),
+}
+LAYOUTS = {1: ON_ANY, 2: ON_ANY | ON_TWO}
+PASSES = 2  # in a step, on all ranks together
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    cuda.needs_gpus(1)
+    root = tmp_path_factory.mktemp("data")
+    (root / "v.json").write_text(json.dumps([{"caption": "clip number 0", "video_path": "in/0.mp4"}]))
+    clips, options = sidecar_folder(root / "in", 3), {"validation_dataset_file": root / "v.json"}
+    build(clips, root / "t2v", **options)
+    build(clips, root / "i2v", preprocess_task="i2v", model_path="tiny-i2v", **options)
+    build(clips, root / "ode", preprocess_task="ode_trajectory", num_inference_steps=4, guidance_scale=1, **options)
+    return root
+
+
+@pytest.fixture
+def runs(ranks, data):
+    cuda.needs_gpus(ranks)
+    return all_runs(ranks, data)
+
+
+@cache
+def all_runs(ranks, data):
+    root = data.with_name(f"{data.name}-on-{ranks}")
+
+    def run(name, dataset, result, layout):
+        passes = PASSES * layout.get("sp_size", 1) // ranks
+        return settings_for(data / dataset, root / name, gradient_accumulation_steps=passes, **result, **layout)
+
+    trained(data / "t2v", root / "resumed", gradient_accumulation_steps=PASSES, max_train_steps=1, **FP32)
+    on_ranks(
+        ranks,
+        *(run(name, *each) for name, each in LAYOUTS[ranks].items()),
+        run("resumed", "t2v", FP32 | {"max_train_steps": 2}, OFFLOADED),
+        run("resumed", "t2v", FP32, {}),
+        run("automatic", "t2v", {"max_train_steps": 1}, {}),
+    )
+    return root
+
+
+def ssim_by_frame(run):
+    return json.loads((run / "validation/step_3.json").read_text())["videos"][0]["ssim_by_frame"]
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks in LAYOUTS for name in LAYOUTS[ranks]])
+def test_gpus_reach_the_weights_of_the_cpu(runs, name, data, tmp_path):
+    dataset, result, _ = LAYOUTS[2][name]
+    lines = trained(data / dataset, tmp_path, gradient_accumulation_steps=PASSES, **result)
+    base = reference.I2V if dataset == "i2v" else reference.T2V
+    assert_same_update(runs / name, tmp_path, base, 0.03 if BF16.items() <= result.items() else 1e-3)
+    if "validation_steps" in result:
+        assert metrics(runs / name)[-1]["held_out_loss"] == pytest.approx(lines[-1]["held_out_loss"], rel=1e-3)
+        assert ssim_by_frame(runs / name) == pytest.approx(ssim_by_frame(tmp_path), abs=5e-3)
+
+
+@pytest.mark.parametrize("ranks", LAYOUTS)
+def test_a_run_goes_on_from_the_cpu_to_offloaded_ranks_and_to_resident_ones(runs):
+    assert json.loads((runs / "resumed/summary.json").read_text())["resumed_from"] == 2
+    assert_same_update(runs / "resumed", runs / "fp32", reference.T2V)
+
+
+@pytest.mark.parametrize("ranks", LAYOUTS)
+def test_ranks_take_their_gpus_and_so_compute_in_bf16(runs):
+    note = json.loads((runs / "automatic/checkpoints/checkpoint-1/checkpoint.json").read_text())
+    assert note["identity"]["mixed_precision"] == "bf16"
