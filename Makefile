@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 ORACLE := .venv/oracle/fastvideo
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# The tolerances are a CPU's, so only test-gpu sees GPUs.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-browser test-full test-seaweedfs lint bench lock
+.PHONY: install demo test test-browser test-full test-gpu test-seaweedfs lint docs bench lock
 
 install: $(INSTALLED)
 
@@ -33,6 +34,9 @@ test-browser: $(INSTALLED)
 test-full: $(ORACLE) test-browser
 	$(PYTEST) -m "not browser"
 
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu tests/gpu
+
 test-seaweedfs: $(INSTALLED)
 	@command -v weed >/dev/null || { echo "Put SeaweedFS's weed on PATH; conda-forge has it as seaweedfs."; exit 1; }
 	FVFLOW_TEST_WEED=$$(command -v weed) $(BIN)/pytest -m "s3 and not slow"
@@ -42,6 +46,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/write_reference.py
 
 # An installed wheel has its bytecode, so compiling is kept out of the commands' times.
 bench: $(INSTALLED) $(ORACLE)

@@ -10,6 +10,7 @@ from typing import Any
 
 from fastvideo_core import __version__
 from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.imports import lasting_imports
 
 
 @cache
@@ -46,15 +47,16 @@ class Host:
         unseen = [path for path in paths if not os.path.exists(path)]
         return {"version": package_version(), "host": socket.gethostname(), "pid": os.getpid(), "unseen": unseen}
 
-    def prepare(self, worker_class: str, threads: int, has_gpu: bool = True) -> bool:
+    def prepare(self, worker_class: str, threads: int, has_gpu: bool) -> bool:
         """Import the worker's libraries, which takes seconds, and say whether there is a usable GPU."""
         if not has_gpu:  # Ray shows an actor that has none all of its node's GPUs
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        import torch
-
-        torch.set_num_threads(threads)
         module, _, name = worker_class.rpartition(".")
-        self._class = getattr(importlib.import_module(module), name)
+        with lasting_imports():
+            import torch
+
+            self._class = getattr(importlib.import_module(module), name)
+        torch.set_num_threads(threads)
         return has_cuda()
 
     def call(self, arguments: tuple[Any, ...], method: str, *given: Any) -> Any:

@@ -162,15 +162,16 @@ class ActorPool:
         """In the background, since a replacement may have to wait for room while the other actors carry on."""
         import ray
 
+        sizing = self._sizing
         try:
             node = ray.get(actor.describe.remote(self._paths))
             if node["host"] == socket.gethostname():
                 with suppress(psutil.NoSuchProcess):
                     self._actors[actor] = psutil.Process(node["pid"])
             check_node(node)
-            self._has_cuda = ray.get(actor.prepare.remote(self._worker, self._sizing.threads))
-        except RequestError as error:
-            self._error = self._error or error
+            self._has_cuda = ray.get(actor.prepare.remote(self._worker, sizing.threads, sizing.gpus > 0))
+        except RequestError as error:  # Ray wraps one that the actor raised, with its traceback
+            self._error = self._error or getattr(error, "cause", error)
         except ray.exceptions.RayError as error:
             self._starts_left -= 1
             if "ModuleNotFoundError" in str(error) or "ImportError" in str(error) or self._starts_left < 0:

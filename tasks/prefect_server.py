@@ -12,6 +12,7 @@ from pathlib import Path
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
+from fastvideo_core.imports import lasting_imports
 from tasks.processes import python_child, tail
 
 _STARTUP_SECONDS = 300
@@ -33,14 +34,16 @@ def is_embedded() -> bool:
 @contextmanager
 def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Prefect's own temporary server would outlive a killed driver, and would write to the user's database."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    with lasting_imports():
+        from prefect.settings import PREFECT_API_URL, temporary_settings
 
     if url := PREFECT_API_URL.value():
         _check_reachable(url)
         yield
         return
     with _embedded_server() as url:
-        import prefect.flow_engine  # noqa: F401 - slow, and the server is starting meanwhile
+        with lasting_imports():
+            import prefect.flow_engine  # noqa: F401 - slow, and the server is starting meanwhile
 
         meanwhile()
         with temporary_settings({PREFECT_API_URL: url()}):

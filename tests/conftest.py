@@ -106,7 +106,7 @@ def head(report_sink):
     """The suite's Ray. It declares one GPU, so a stage that did not free it would block the next."""
     from tests.support.processes import ray_node
 
-    with ray_node("--num-cpus=2", "--num-gpus=1", env=report_sink) as node:
+    with ray_node("--num-cpus=2", "--num-gpus=1", env=report_sink | {"CUDA_VISIBLE_DEVICES": "-1"}) as node:
         yield node
 
 

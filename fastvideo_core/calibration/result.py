@@ -1,5 +1,6 @@
 """What a calibration found, and how long it says that a run would take."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.planning.recipe import Recipe
-from fastvideo_core.records.version import FORMAT_VERSION
+from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 from fastvideo_core.rollout.settings import Solver
 
 
@@ -34,8 +35,10 @@ class Calibration(BaseModel):
     @classmethod
     def read(cls, location: str) -> "Calibration":
         try:
-            return cls.model_validate_json(Objects(parent(location)).read(name_of(location)))
-        except (FileNotFoundError, IsADirectoryError, ValidationError):
+            stored = json.loads(Objects(parent(location)).read(name_of(location)))
+            check_format_version(stored, location)
+            return cls.model_validate(stored)
+        except (FileNotFoundError, IsADirectoryError, json.JSONDecodeError, UnicodeError, ValidationError):
             raise RequestError(f"{location} is not a calibration. Write one with `fvflow calibrate --save`.") from None
 
     def hours(self, recipe: Recipe, to_encode: Mapping[str, int]) -> float:

@@ -12,6 +12,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.repositories import Repository, open_repository
+from fastvideo_core.records.version import check_format_version
 
 INDEX = "model_index.json"
 EXPORT_NOTE = "fvflow.json"
@@ -105,6 +106,7 @@ def open_model(model_path: str, cache: Cache) -> Model:
         note = json.loads((folder / EXPORT_NOTE).read_bytes()) if EXPORT_NOTE in names else {}
     except (json.JSONDecodeError, KeyError) as error:
         raise RequestError(f"A config of {model_path} is missing or damaged ({error!r}). Download it again.") from None
+    check_format_version(note, model_path)
     used = [name for name in names if name.endswith(_USED_SUFFIXES)]
     files = {component: [name for name in used if name.startswith(f"{component}/")] for component in components}
     return Model(repository, index, files, configs, geometry, note)

@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 for _library in (diffusers, transformers):
     _library.utils.logging.disable_progress_bar()
@@ -44,7 +44,13 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
         raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
     if missing := sorted(report["missing_keys"]):  # both libraries would carry on with random weights
         raise RequestError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Download the model again.")
-    return module.to(device).eval().requires_grad_(False)
+    try:
+        return module.to(device).eval().requires_grad_(False)
+    except torch.OutOfMemoryError:  # a smaller batch would not help
+        raise RequestError(
+            f"The {component} does not fit the GPU in {precision}. Use a lower precision, a larger "
+            "--gpus-per-worker, or a GPU with more free memory."
+        ) from None
 
 
 def load_tokenizer(model: Model) -> Any:

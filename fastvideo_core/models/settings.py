@@ -11,7 +11,8 @@ from fastvideo_core.settings import Location, Settings, as_text
 TINY_MODELS = {"tiny": "t2v", "tiny-i2v": "i2v"}
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
+PlainPrecision = Literal["auto", "fp32", "bf16", "fp16"]  # only the VAE is made of convolutions, which tf32 is for
 Convolutions = Literal["auto", "stock", "winograd"]
 
 
@@ -35,5 +36,7 @@ class ModelSettings(Settings):
         return Cache(self.cache_dir)
 
 
-def resolve_precision(precision: Precision, *, on_cuda: bool) -> Precision:
-    return precision if precision != "auto" else "bf16" if on_cuda else "fp32"
+def resolve_precision(precision: Precision, *, on_cuda: bool, is_vae: bool = False) -> Precision:
+    if precision != "auto":
+        return precision
+    return "fp32" if not on_cuda else "tf32" if is_vae else "bf16"

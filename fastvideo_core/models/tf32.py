@@ -7,10 +7,10 @@ import torch
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
+def without_tf32(*, except_convolutions: bool = False) -> Iterator[None]:
     convolutions, products = torch.backends.cudnn, torch.backends.cuda.matmul
     before = convolutions.allow_tf32, products.allow_tf32
-    convolutions.allow_tf32 = products.allow_tf32 = False
+    convolutions.allow_tf32, products.allow_tf32 = except_convolutions, False
     try:
         yield
     finally:

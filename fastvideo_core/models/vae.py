@@ -1,7 +1,7 @@
 """The VAE. It takes and returns CPU tensors, and encodes by the fastest way that agrees with diffusers' own."""
 
 import logging
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -35,11 +35,8 @@ class Vae:
         """`tiled` is for decoding. On CUDA, Winograd's convolutions have not been measured, so auto leaves them."""
         self._geometry, self._tiled = model.geometry, tiled
         self.module = load_module(model, "vae", precision, device)
-        self._wants_winograd = convolutions == "winograd" or (convolutions, device.type, precision) == (
-            "auto",
-            "cpu",
-            "fp32",
-        )
+        self._wants_winograd = convolutions == "winograd" or (convolutions == "auto" and device.type == "cpu")
+        self._arithmetic = partial(without_tf32, except_convolutions=precision == "tf32")
 
     @property
     def convolutions(self) -> Convolutions:
@@ -47,25 +44,25 @@ class Vae:
         return "winograd" if self._winograd else "stock"
 
     @torch.inference_mode()
-    @without_tf32()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """From uint8 [B, T, 3, H, W], the posterior's raw mean and deviation, each [B, C, t, h, w]."""
-        if self._winograd:
-            moments = torch.stack([self._winograd.encode(map(self._input, clip), len(clip)) for clip in frames])
-            posterior = DiagonalGaussianDistribution(moments)
-        else:
-            posterior = self._stock(self._input(frames).transpose(1, 2))
+        with self._arithmetic():
+            if self._winograd:
+                moments = torch.stack([self._winograd.encode(map(self._input, clip), len(clip)) for clip in frames])
+                posterior = DiagonalGaussianDistribution(moments)
+            else:
+                posterior = self._stock(self._input(frames).transpose(1, 2))
         return posterior.mean.float().cpu(), posterior.std.float().cpu()
 
     @torch.inference_mode()
-    @without_tf32()
     def encode_condition(self, first_frames: Tensor, length: int) -> Tensor:
         """From uint8 [B, 3, H, W], the normalised latents of each frame followed by zeros up to `length` frames."""
         pictures = self._input(first_frames)
-        if encoder := self._winograd or self._plain:
-            means = torch.stack([self._condition(encoder, picture, length) for picture in pictures])
-        else:
-            means = self._stock(F.pad(pictures[:, :, None], (0, 0, 0, 0, 0, length - 1))).mean
+        with self._arithmetic():
+            if encoder := self._winograd or self._plain:
+                means = torch.stack([self._condition(encoder, picture, length) for picture in pictures])
+            else:
+                means = self._stock(F.pad(pictures[:, :, None], (0, 0, 0, 0, 0, length - 1))).mean
         return normalize(means.float().cpu(), self._geometry)
 
     @torch.inference_mode()

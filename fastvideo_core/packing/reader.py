@@ -17,6 +17,7 @@ from fastvideo_core.packing.packer import Packer
 from fastvideo_core.packing.settings import PackingSettings
 from fastvideo_core.packing.sources import Group
 from fastvideo_core.packing.steps import Steps
+from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +73,11 @@ class PackReader(Iterator[Pack]):
         return replace(build_pack(layouts, self._settings.geometry, self._settings.max_tokens), skipped=skipped)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"identity": self._identity, "packer": self._packer.state_dict(), "steps": self._steps.state_dict()}
+        order = {"packer": self._packer.state_dict(), "steps": self._steps.state_dict()}
+        return {"format_version": FORMAT_VERSION, "identity": self._identity, **order}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_format_version(state, "The saved state")
         for name, own in self._identity.items():
             if (saved := state["identity"][name]) != own:
                 raise RequestError(

@@ -108,7 +108,8 @@ class Recipe:
 
     def precision(self, encoder: str) -> Precision:
         field = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder", "rollout": "transformer"}[encoder]
-        return resolve_precision(getattr(self.settings, f"{field}_precision"), on_cuda=self.on_cuda)
+        asked = getattr(self.settings, f"{field}_precision")
+        return resolve_precision(asked, on_cuda=self.on_cuda, is_vae=encoder == "vae")
 
     @cached_property
     def schedule(self) -> Schedule:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints
 
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
-from fastvideo_core.models.settings import Convolutions, ModelSettings, Precision
+from fastvideo_core.models.settings import Convolutions, ModelSettings, PlainPrecision, Precision
 from fastvideo_core.rollout.settings import RolloutSettings
 from fastvideo_core.settings import CommaSeparated, Location, Settings
 from fastvideo_core.sources.settings import SourceSettings
@@ -26,7 +26,7 @@ class WindowSettings(Settings):
     max_width: PositiveInt | None = None
     """The exact width of a sample. Default: the model's own, 832 for Wan2.1."""
     num_frames: PositiveInt | None = None
-    """Frames in a sample. Default: the model's own, 81 for Wan2.1."""
+    """Frames in a sample. Default: the longest frame bucket, or else the model's own, 81 for Wan2.1."""
     train_fps: PositiveFloat | None = None
     """The rate that every clip is retimed to. Default: the model's own, 16 for Wan2.1."""
     aspect_buckets: Annotated[tuple[Aspect, ...], CommaSeparated] = ()
@@ -69,11 +69,11 @@ class EncodingSettings(Settings):
     """Store the mean of the VAE's posterior, or a seeded sample from it."""
     storage_dtype: Literal["float32", "bfloat16"] = "float32"
     """bfloat16 halves the size. FastVideo reads only float32."""
-    vae_precision: Precision = "fp32"
-    """The VAE's precision."""
+    vae_precision: Precision = "auto"
+    """The VAE's precision; auto is tf32 on CUDA, which is what diffusers computes there, and fp32 on a CPU."""
     vae_convolutions: Convolutions = "auto"
     """auto is winograd on a CPU in fp32, and else stock. A VAE that winograd does not suit falls back to stock."""
-    image_encoder_precision: Precision = "fp32"
+    image_encoder_precision: PlainPrecision = "fp32"
     """The precision of CLIP."""
     preprocess_video_batch_size: PositiveInt = 1
     """Clips in one VAE call. Halved when memory runs out."""

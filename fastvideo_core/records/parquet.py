@@ -55,7 +55,7 @@ class ParquetRows:
             self._file = pq.ParquetFile(stream, page_checksum_verification=True)
             arrow = self._file.schema_arrow
             self.conventions: dict[str, Any] = json.loads((arrow.metadata or {}).get(_METADATA_KEY, "{}"))
-            check_format_version(self.conventions.get("format_version", FORMAT_VERSION), name)
+            check_format_version(self.conventions, name)
             self.columns = frozenset(arrow.names)
             named = self.conventions.get("schema")
             self.schema = schema or (schema_named(named) if named else recognise(self.columns))

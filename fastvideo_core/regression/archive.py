@@ -1,7 +1,9 @@
 """The nightly's folder: each run's work, the baselines and the history."""
 
+import json
 import re
 import secrets
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TypeVar
 
@@ -12,6 +14,7 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.folder import is_clutter
 from fastvideo_core.files.locations import filesystem, join
 from fastvideo_core.files.objects import Objects
+from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 from fastvideo_core.regression.evidence import EVIDENCE, Environment, Evidence, Record
 
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -30,6 +33,8 @@ def new_run() -> str:
 class Archive:
     def __init__(self, location: str) -> None:
         self.objects = Objects(location)
+        with suppress(FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
+            check_format_version(json.loads(self.objects.read(MARK)), location)
 
     def claim(self) -> None:
         """Refuse a folder that is someone else's, since old runs are deleted from it."""
@@ -41,7 +46,7 @@ class Archive:
                 f"{self.objects.root} holds files that the nightly did not write ({', '.join(names[:3])}). "
                 "Choose a new or empty --output-dir."
             )
-        self.objects.write(MARK, b'{"format_version": 1}')
+        self.objects.write(MARK, json.dumps({"format_version": FORMAT_VERSION}).encode())
 
     @staticmethod
     def work(run: str) -> str:

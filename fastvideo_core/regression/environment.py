@@ -26,7 +26,8 @@ def this_environment(settings: Iterable[tuple[str, Any]]) -> Environment:
     for name, value in settings:
         if name.endswith("_precision"):
             role = name.rpartition(".")[2].removesuffix("_precision").replace("mixed", "training")
-            precisions[role].add(resolve_precision("fp32" if value == "no" else value, on_cuda=on_cuda))
+            asked: Any = "fp32" if value == "no" else value
+            precisions[role].add(resolve_precision(asked, on_cuda=on_cuda, is_vae=role == "vae"))
     versions = {"fastvideo-flows": package_version(), "python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):

@@ -2,7 +2,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.settings import PlainPrecision
 from fastvideo_core.settings import CommaSeparated, Settings
 
 # Published with Wan2.1 by its authors, and the one that their models were tuned with.
@@ -22,9 +22,9 @@ class GuidanceSettings(Settings):
     """Classifier-free guidance. At 1 the negative prompt is not used."""
     negative_prompt: str = WAN_NEGATIVE_PROMPT
     """What guidance steers away from."""
-    transformer_precision: Precision = "auto"
+    transformer_precision: PlainPrecision = "auto"
     """The transformer's precision when sampling; auto is bf16 on CUDA and fp32 on a CPU."""
-    text_encoder_precision: Precision = "auto"
+    text_encoder_precision: PlainPrecision = "auto"
     """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
 
 

@@ -102,11 +102,13 @@ def read_manifest(objects: Objects) -> Manifest:
     data = objects.read(name)
     try:
         stored = json.loads(data)
-        check_format_version(stored["format_version"], objects.root)
-        return Manifest.model_validate(stored)
+        check_format_version(stored, objects.root)
+        if (manifest := Manifest.model_validate(stored)).version != version:
+            raise ValueError("it is not the version that its name says")
+        return manifest
     except RequestError:
         raise
-    except (ValueError, KeyError, TypeError):
+    except ValueError:
         raise RequestError(
             f"{objects.root}/{name} is damaged. Restore it, or delete it to fall back on the version before and run "
             "`fvflow rerun`."

@@ -16,6 +16,7 @@ from typing import Any
 
 from fastvideo_core.config_file import read_config
 from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.imports import lasting_imports
 from fastvideo_core.lifetime import end_with_parent
 from fastvideo_core.training.messages import Notes, say_error
 from fastvideo_core.training.settings import TrainSettings
@@ -50,9 +51,10 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _run(settings: TrainSettings) -> None:
-    from fastvideo_core.training.forecast import forecast
-    from fastvideo_core.training.parallel import joined_world
-    from fastvideo_core.training.run import train
+    with lasting_imports():
+        from fastvideo_core.training.forecast import forecast
+        from fastvideo_core.training.parallel import joined_world
+        from fastvideo_core.training.run import train
 
     if settings.dry_run:
         return print(json.dumps(forecast(settings)))

@@ -1,6 +1,7 @@
 """Checkpoints in torch's distributed format. One exists from the moment that its note does, which is written last."""
 
 import io
+import json
 import logging
 import pickle
 import re
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
@@ -45,15 +46,14 @@ def read_checkpoint(location: str) -> Checkpoint | None:
     """None unless it is whole."""
     objects = Objects(location)
     try:
-        checkpoint = Checkpoint.model_validate_json(data := objects.read(_NOTE))
+        stored = json.loads(objects.read(_NOTE))
+        check_format_version(stored, location)
+        checkpoint = Checkpoint.model_validate(stored)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except ValueError:
-        if newer := re.search(rb'"format_version": *(\d+)', data):
-            check_format_version(int(newer[1]), location)
+    except (json.JSONDecodeError, UnicodeError, ValidationError):
         log.warning("The note of %s is damaged, so that checkpoint is passed over.", location)
         return None
-    check_format_version(checkpoint.format_version, location)
     if not checkpoint.sizes.items() <= objects.sizes("").items():
         log.warning("A file of %s is missing or cut short, so that checkpoint is passed over.", location)
         return None

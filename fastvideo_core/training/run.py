@@ -9,6 +9,7 @@ import torch
 
 from fastvideo_core.errors import WorkError
 from fastvideo_core.models.model import open_model
+from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.lease import Lease
 from fastvideo_core.training import resume, run_folder, sharding
 from fastvideo_core.training.checkpoints import Checkpoints
@@ -122,6 +123,7 @@ class _Run:
     def _export(self, name: str, step: int) -> None:
         student = self._corpus.objective.student
         note = {
+            "format_version": FORMAT_VERSION,
             "base_model": self._model.name,
             "data_path": self._corpus.sources[0].location,
             "steps": step,

@@ -4,6 +4,7 @@ import importlib
 from contextlib import ExitStack
 
 from fastvideo_core.files.objects import Objects
+from fastvideo_core.imports import lasting_imports
 from fastvideo_core.settings import Settings
 from flows.cli.summaries import Summary
 from tasks.settings import ClusterSettings
@@ -22,7 +23,9 @@ def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSet
             services.enter_context(prefect_server(lambda: cluster.start_spare(*first)))
         else:
             services.enter_context(prefect_server())
-        summary: Summary = getattr(importlib.import_module(f"flows.{module}"), name)(settings)
+        with lasting_imports():
+            flow = getattr(importlib.import_module(f"flows.{module}"), name)
+        summary: Summary = flow(settings)
     return summary
 
 

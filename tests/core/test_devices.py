@@ -21,8 +21,8 @@ with joined_world(settings) as world:
 """
 
 
-def prepare(**options):
-    return Host(None).prepare("pathlib.Path", torch.get_num_threads(), **options)
+def prepare(has_gpu=True):
+    return Host(None).prepare("pathlib.Path", torch.get_num_threads(), has_gpu)
 
 
 def join():

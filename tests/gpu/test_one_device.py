@@ -83,6 +83,16 @@ def test_rows_are_the_libraries_within_their_precision(cuda, tmp_path, precision
     assert "is off by" not in caplog.text
 
 
+def test_by_default_the_vae_gives_what_diffusers_gives_on_that_device(cuda, tmp_path):
+    folder = sidecar_folder(tmp_path / "in", 1)
+    video, vae = reference.frames(folder / "0.mp4", 9), AutoencoderKLWan.from_pretrained(reference.T2V / "vae")
+    with cuda() as device, torch.no_grad():
+        build(folder, tmp_path / "out", on_cuda=True)
+        theirs = vae.to(device).encode((video / 127.5 - 1).transpose(0, 1)[None].to(device)).latent_dist.mean[0].cpu()
+    ours, exact = raw_rows(tmp_path / "out")[0]["vae_latent"], reference.posterior(video).mean[0]
+    assert distance(ours, theirs) <= max(EXACT, distance(theirs, exact) / 2)
+
+
 @slow
 @pytest.mark.parametrize("winograd", [False, True])
 @torch.no_grad()

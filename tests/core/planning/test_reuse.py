@@ -195,6 +195,6 @@ def test_a_dataset_begun_on_cuda_keeps_its_text_in_bf16_wherever_it_is_updated(c
     build(clips, tmp_path / "out", on_cuda=True)
     write_sample(clips, "new.mp4", "new")
     assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"vae": 1, "text": 1}
-    assert dataset_status(str(tmp_path / "out"))["recipe"]["precision"] == {"text": "bf16", "vae": "fp32"}
+    assert dataset_status(str(tmp_path / "out"))["recipe"]["precision"] == {"text": "bf16", "vae": "tf32"}
     for row in raw_rows(tmp_path / "out"):
         assert row["text_embedding"].equal(row["text_embedding"].bfloat16().float())
