@@ -8,12 +8,12 @@ from fastvideo_core.models.tiny import demo as tiny
 from flows.flow import Summary, flow
 from flows.pipeline import pipeline
 from flows.settings import DemoSettings, PipelineSettings
-from tasks.cluster import ray_cluster
 from tasks.download import download_model
-from tasks.node import node
+from tasks.runtime.cluster import ray_cluster
+from tasks.task import task
 from tasks.validation import generators, plan_validation, run_cases, score_controls
 
-write_clips = node(name="generate clips")(tiny.write_clips)
+write_clips = task(name="generate clips")(tiny.write_clips)
 
 
 @flow(name="demo")

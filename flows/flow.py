@@ -12,9 +12,9 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.settings import Settings
-from tasks.artifacts import clear_artifacts
-from tasks.quiet import turn_off_telemetry
-from tasks.run_page import show_failure
+from tasks.runtime.quiet import turn_off_telemetry
+from tasks.ui.artifacts import clear_artifacts
+from tasks.ui.run_page import show_failure
 
 Given = TypeVar("Given", bound=Settings)
 Summary = dict[str, Any]

@@ -5,8 +5,8 @@ from typing import Any
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import join
-from fastvideo_core.regression.archive import Archive, new_run
 from fastvideo_core.regression.cases import ROLLOUT, Case
+from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.outcome import broken_off, objection
 from fastvideo_core.stopwatch import timed
 from flows.flow import Summary, flow
@@ -15,21 +15,21 @@ from flows.preprocess import preprocess
 from flows.settings import NightlySettings
 from flows.train import train
 from flows.validate import validate
-from tasks.cluster import ray_cluster
 from tasks.notification import load_block, notify
-from tasks.pool import ActorPool
 from tasks.regression import compare, record_run, write_clips
-from tasks.workers import INSPECTOR
+from tasks.runtime.cluster import ray_cluster
+from tasks.runtime.pool import ActorPool
+from tasks.runtime.workers import INSPECTOR
 
 
 @flow(name="nightly")
 def nightly(settings: NightlySettings) -> Summary:
     """Preprocess, overfit, roll out and generate from scratch, and compare the results with a baseline."""
-    archive, run = Archive(settings.output_dir), new_run()
-    work = join(settings.output_dir, archive.work(run))
+    folder, run = NightlyFolder(settings.output_dir), new_run()
+    work = join(settings.output_dir, folder.work(run))
     config = NightlyConfig.of(settings, work)
     block = load_block(settings.notify) if settings.notify else None
-    archive.claim()
+    folder.claim()
 
     cases, cause, doing = list[Case](), None, "nightly"
     try:
@@ -42,14 +42,14 @@ def nightly(settings: NightlySettings) -> Summary:
             doing = "nightly"
             with ActorPool(cluster, settings, INSPECTOR, 1, [work]) as pool:
                 pool.arguments = (settings.output_dir, config.tolerances, settings.gate_throughput)
-                record = compare(pool, run, cases)
+                result = compare(pool, run, cases)
     except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
-        record, cause = broken_off(run, doing, describe(error)), error
+        result, cause = broken_off(run, doing, describe(error)), error
 
-    record, summary = record_run(archive, record, accept=settings.accept, keep_runs=settings.keep_runs)
-    if message := objection(record, settings.output_dir):
+    result, summary = record_run(folder, result, accept=settings.accept, keep_runs=settings.keep_runs)
+    if message := objection(result, settings.output_dir):
         if block:
-            summary["warnings"] += notify(block, f"fvflow nightly: {record.status}", message)
+            summary["warnings"] += notify(block, f"fvflow nightly: {result.status}", message)
         raise (RequestError if isinstance(cause, RequestError) else WorkError)(message, summary) from cause
     return dict(summary)
 

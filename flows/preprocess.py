@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.files.objects import Objects
+from fastvideo_core.planning.outcome import check_outcome
 from fastvideo_core.planning.survey import check_settings
 from fastvideo_core.stopwatch import timed
 from fastvideo_core.store.writer import check_writable, open_writer
 from flows.flow import Summary, flow
 from flows.settings import PreprocessSettings, RerunSettings
-from tasks.cluster import ray_cluster
 from tasks.download import download_data, download_model, identify_weights
 from tasks.planning import commit, filter_samples, plan_shards
+from tasks.runtime.cluster import ray_cluster
 from tasks.shards import decode_trajectories, encode_shards, roll_out_shards
 
 
@@ -52,5 +53,5 @@ def _build(settings: PreprocessSettings, only: Sequence[str]) -> Summary:
                     roll_out_shards(cluster, settings, ledger, encoded)
         summary: Summary = commit(ledger, seconds)
         decode_trajectories(cluster, settings, ledger)
-    ledger.check_outcome(summary)
+    check_outcome(summary, settings.max_failed)
     return summary

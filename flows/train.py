@@ -2,20 +2,19 @@
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.settings import TrainSettings
 from flows.flow import Summary, flow
 from flows.settings import TrainFlowSettings
-from tasks.cluster import ray_cluster
 from tasks.download import download_model
-from tasks.training import forecast_training, launch_training
+from tasks.runtime.cluster import ray_cluster
+from tasks.training import check_training, forecast_training, launch_training
 
 
 @flow(name="train")
 def train(settings: TrainFlowSettings) -> Summary:
     """Fine-tune a Wan transformer under torchrun, and export it in diffusers format. It resumes by itself."""
     model = download_model(settings)
-    trained_component(settings, model)
+    check_training(settings, model)
     pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))
     if settings.dry_run:
         return dict(forecast_training(pinned))

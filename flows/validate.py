@@ -3,8 +3,8 @@
 from fastvideo_core.evaluation.gate import check_passed
 from flows.flow import Summary, flow
 from flows.settings import ValidateSettings
-from tasks.cluster import ray_cluster
 from tasks.download import download_model
+from tasks.runtime.cluster import ray_cluster
 from tasks.validation import gate, generators, plan_validation, run_cases
 
 

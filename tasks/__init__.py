@@ -1,1 +1,1 @@
-"""One thin Prefect task for each node, and the processes that they run on."""
+"""One thin Prefect task for each step of the DAG."""

@@ -1,4 +1,4 @@
-"""The download nodes."""
+"""The download tasks."""
 
 from prefect.utilities.annotations import quote
 
@@ -7,21 +7,21 @@ from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.sources.detect import read_entries
-from tasks.node import node
+from tasks.task import task
 
 
-@node(name="download model")
+@task(name="download model")
 def download_model(settings: ModelSettings) -> Model:
     """Pin the model and fetch its configs. Each machine fetches weights when it first needs them."""
     return open_model(settings.model_path, settings.cache)
 
 
-@node(name="download data")
+@task(name="download data")
 def download_data(settings: DatasetSettings) -> quote:
     """List the input, unpacking archives. Quoted, or Prefect would search a million entries for futures."""
     return quote(read_entries(settings, settings.cache))
 
 
-@node(name="identify weights")
+@task(name="identify weights")
 def identify_weights(recipe: Recipe) -> Recipe:
     return recipe.identified()

@@ -8,8 +8,8 @@ from prefect.utilities.annotations import quote
 from prefect.utilities.asyncutils import run_coro_as_sync
 
 from fastvideo_core.errors import RequestError
-from tasks.node import node
-from tasks.prefect_server import is_embedded
+from tasks.runtime.prefect_server import is_embedded
+from tasks.task import task
 
 
 def load_block(slug: str) -> quote:
@@ -27,7 +27,7 @@ def load_block(slug: str) -> quote:
     return quote(block)
 
 
-@node(name="notify")
+@task(name="notify")
 def notify(block: Any, subject: str, body: str) -> list[str]:
     """Returns warnings. They name only the error's type, since its text may hold the secret address."""
     try:

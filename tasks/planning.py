@@ -1,4 +1,4 @@
-"""The nodes that decide what to do, and the one that publishes what was done."""
+"""The tasks that decide what to do, and the one that publishes what was done."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,12 @@ from fastvideo_core.planning.survey import Survey
 from fastvideo_core.settings import Settings
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.store.writer import Writer
-from tasks.node import node
-from tasks.progress import Bar
-from tasks.run_page import show_dataset
+from tasks.task import task
+from tasks.ui.progress import Bar
+from tasks.ui.run_page import show_dataset
 
 
-@node(name="filter")
+@task(name="filter")
 def filter_samples(settings: DatasetSettings, model: Model, entries: list[Entry]) -> Survey:
     with Bar("filter") as bar:
         survey = Survey(settings, model, entries, bar.tick)
@@ -25,12 +25,12 @@ def filter_samples(settings: DatasetSettings, model: Model, entries: list[Entry]
     return survey
 
 
-@node(name="plan shards")
+@task(name="plan shards")
 def plan_shards(survey: Survey, recipe: Recipe, writer: Writer, settings: Settings, only: Sequence[str]) -> Ledger:
     return Ledger.opened(survey, recipe, writer, settings.model_dump(mode="json"), only)
 
 
-@node(name="commit")
+@task(name="commit")
 def commit(ledger: Ledger, stage_seconds: dict[str, float]) -> dict[str, Any]:
     summary = ledger.commit(stage_seconds)
     show_dataset(ledger.manifest, summary)

@@ -1,4 +1,4 @@
-"""The nodes that run once for each shard."""
+"""The tasks that run once for each shard."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,16 +10,17 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.ledger import Ledger
-from fastvideo_core.planning.recipe import Part
+from fastvideo_core.planning.parts import Part
 from fastvideo_core.planning.samples import Verdict
-from tasks.artifacts import watched_run
-from tasks.cluster import Cluster
-from tasks.node import node, run_all, windowed
-from tasks.pool import ActorPool, WorkerError
-from tasks.progress import Bar
-from tasks.run_page import show_previews
+from tasks.runtime.cluster import Cluster
+from tasks.runtime.pool import ActorPool, WorkerError
+from tasks.runtime.workers import BUILDER, TRAJECTORY_DECODER
 from tasks.settings import ShardSettings
-from tasks.workers import BUILDER, TRAJECTORY_DECODER
+from tasks.submission import run_all, windowed
+from tasks.task import task
+from tasks.ui.artifacts import watched_run
+from tasks.ui.progress import Bar
+from tasks.ui.run_page import show_previews
 
 _RETRY_DELAYS = [0.5, 2.0, 10.0]
 
@@ -47,31 +48,31 @@ def decode_trajectories(cluster: Cluster, settings: ShardSettings, ledger: Ledge
             run_all("decode", lambda file: _decode.submit(file, pool, quote(videos[file])), list(videos), pool.size)
 
 
-@node(name="encode", task_run_name="encode {name}")
+@task(name="encode", task_run_name="encode {name}")
 def _encode(name: str, pool: ActorPool, job: ShardJob, ledger: Ledger) -> quote:
     """The built shard; or, where rollouts come next, the job with its encoded parts staged."""
     job = _isolated_on_last_retry(pool, job, rollouts=False)
     return quote(pool.call("stage", job, False) if Part.ROLLOUT in job.recipe.parts else _build(pool, job, ledger))
 
 
-@node(name="rollout", task_run_name="rollout {name}")
+@task(name="rollout", task_run_name="rollout {name}")
 def _roll_out(name: str, pool: ActorPool, job: ShardJob, ledger: Ledger) -> quote:
     return quote(_build(pool, _isolated_on_last_retry(pool, job, rollouts=True), ledger))
 
 
-@node(name="flush", task_run_name="flush {name}")
+@task(name="flush", task_run_name="flush {name}")
 def _flush(name: str, ledger: Ledger, built: BuiltShard) -> None:
     ledger.record(built)
     if built.shard.state == "failed":
         raise IncompleteShardError(f"{built.shard.failed} of its samples failed. {built.shard.error}")
 
 
-@node(name="preview")
+@task(name="preview")
 def _preview(pool: ActorPool, rows: list[FreshRow]) -> None:
     show_previews("previews", pool.call("previews", rows), f"{len(rows)} new rows, decoded from their stored latents.")
 
 
-@node(name="decode trajectories", task_run_name="decode {file}", retries=2)
+@task(name="decode trajectories", task_run_name="decode {file}", retries=2)
 def _decode(file: str, pool: ActorPool, videos: dict[int, list[str]]) -> None:
     pool.call("decode", file, videos)
 

@@ -1,4 +1,4 @@
-"""The train node: it starts the torchruns and follows them."""
+"""The train task: it starts the torchruns and follows them."""
 
 import logging
 import time
@@ -7,13 +7,16 @@ from contextlib import suppress
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.models.model import Model
+from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.training.checks import check_task, mesh_shape, trained_component
 from fastvideo_core.training.messages import heard
 from fastvideo_core.training.run_folder import LOG, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
-from tasks.cluster import Cluster
-from tasks.node import node
-from tasks.progress import Bar
-from tasks.training_nodes import CrashError, torchruns
+from tasks.runtime.cluster import Cluster
+from tasks.runtime.training_nodes import CrashError, torchruns
+from tasks.task import task
+from tasks.ui.progress import Bar
 
 log = logging.getLogger("fastvideo_core.training")
 
@@ -25,7 +28,7 @@ def _crashed(_task: Any, _run: Any, state: Any) -> bool:
     return isinstance(state.data, CrashError)
 
 
-@node(name="train", retry_condition_fn=_crashed, retry_delay_seconds=[1, 10, 60])
+@task(name="train", retry_condition_fn=_crashed, retry_delay_seconds=[1, 10, 60])
 def launch_training(settings: TrainSettings, cluster: Cluster) -> dict[str, Any]:
     """A retry resumes from the newest checkpoint, as running the command again would."""
     folder = RunFolder(settings.output_dir)
@@ -42,7 +45,18 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> dict[str, Any]
     return summary
 
 
-@node(name="forecast training")
+@task(name="check training")
+def check_training(settings: TrainSettings, model: Model, dataset: DatasetSettings | None = None) -> None:
+    """From the configs alone. `dataset` is one that has yet to be preprocessed."""
+    trained_component(settings, model)
+    model.check_complete()
+    if settings.ranks_per_node:
+        mesh_shape(settings, settings.ranks_per_node * (settings.nnodes or 1))
+    if dataset and dataset.output_dir in dict(settings.datasets):
+        check_task(settings, model, dataset.preprocess_task)
+
+
+@task(name="forecast training")
 def forecast_training(settings: TrainSettings) -> dict[str, Any]:
     from fastvideo_core.training.forecast import forecast
 

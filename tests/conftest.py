@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import tempfile
@@ -6,8 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tasks.processes import python_child
-from tasks.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
+from tasks.runtime.processes import python_child
+from tasks.runtime.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
 from tests.support.s3 import CREDENTIALS, free_port, is_listening, s3_server, wait_until
 
 # Set before any library is imported, and inherited by every process that a test starts: nothing may leave loopback
@@ -42,6 +43,10 @@ def pytest_collection_modifyitems(items):
         location = getattr(item, "callspec", None) and item.callspec.params.get("output")
         if "bucket" in item.fixturenames or location == "s3":
             item.add_marker(pytest.mark.s3)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk the libraries
 
 
 @pytest.fixture(scope="session")

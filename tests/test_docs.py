@@ -1,6 +1,7 @@
 """The manual names only things that exist, and its examples work."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -30,8 +31,34 @@ def test_every_test_that_backs_a_guarantee_exists():
     assert set(re.findall(r"`(test_\w+)`", MANUAL)) - defined == set()
 
 
+def test_the_reference_is_what_the_code_says():
+    """If a name has gone from the page, programs that used it would break: keep it, as an alias if need be."""
+    assert runpy.run_path(str(PROJECT / "docs/write_reference.py"))["page"]() == PAGES["reference.md"], "make docs"
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(text):
+        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in re.findall(r"(?m)^#+ (.*)", text)}
+
+    for page in (PROJECT / "README.md", *PROJECT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            assert not anchor or anchor in anchors(target.read_text()), (page.name, file, anchor)
+
+
+def test_every_file_and_name_that_the_architecture_mentions_exists():
+    source = [
+        path for name in ("fastvideo_core", "flows", "tasks", "tests") for path in PROJECT.glob(f"{name}/**/*.py")
+    ]
+    files = re.findall(r"`([\w/]+\.py)`", PAGES["architecture.md"])
+    assert [file for file in files if not any(path.match(file) for path in source)] == []
+    words = {word for path in source for word in re.findall(r"\w+", path.read_text())}
+    assert set(re.findall(r"[`.]([A-Z]\w+|\w+_\w+)(?=[`.])", PAGES["architecture.md"])) - words == set()
+
+
 def test_every_flag_that_is_named_exists():
-    known = {name for command in COMMANDS.values() for name in command.flags}
+    known = {name for command in COMMANDS.values() for name in (*command.flags, *command.settings.aliases)}
     named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", MANUAL)}
     assert named - known == {"help", "json", "verbose"}
 

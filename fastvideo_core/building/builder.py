@@ -11,19 +11,20 @@ from fastvideo_core.building.batches import Batcher
 from fastvideo_core.building.clips import ClipReader
 from fastvideo_core.building.gathering import Gathering, Tools
 from fastvideo_core.building.makers import Makers
+from fastvideo_core.building.previews import Previewer
 from fastvideo_core.building.shelf import RecentParts, Shelf, checksum
 from fastvideo_core.building.uploads import Uploads
+from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
-from fastvideo_core.planning.recipe import COLUMNS, Part, Recipe
+from fastvideo_core.planning.parts import COLUMNS, Part
+from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.samples import Sample
 from fastvideo_core.records.parquet import ParquetRows, write_parquet
 from fastvideo_core.records.rows import build_row
 from fastvideo_core.records.schemas import Row
-from fastvideo_core.report.previews import Previewer
-from fastvideo_core.report.views import Preview
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Shard
 from fastvideo_core.store.notes import Index, IndexRow
@@ -72,7 +73,7 @@ class ShardBuilder:
 
     def previews(self, rows: Sequence[FreshRow]) -> list[Preview]:
         recipe, previews = self._recipe, []
-        previewer = Previewer(self._tools.makers.vae, recipe.geometry, self._tools.clips, recipe.conventions)
+        previewer = Previewer(self._tools.makers.vae, recipe.geometry, self._tools.clips, recipe.as_stored)
         for row in rows:
             with closing(ParquetRows(layout.open_data(self._objects, row.file), row.file)) as stored:
                 previews.append(previewer.preview(stored[row.position], row.sample, row.input_key, _PREVIEW_FRAMES))
@@ -118,7 +119,7 @@ class ShardBuilder:
         file = layout.new_file(shard.name)
         used = self._tools.makers.convolutions
         with target.writing(layout.staged(file)) as path:
-            write_parquet(path, recipe.schema, rows, recipe.conventions | ({"vae_convolutions": used} if used else {}))
+            write_parquet(path, recipe.schema, rows, recipe.as_stored | ({"vae_convolutions": used} if used else {}))
             with path.open("rb") as stream:
                 written = {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}
         return shard.model_copy(update=written)

@@ -14,7 +14,7 @@ from fastvideo_core.building.makers import Makers
 from fastvideo_core.building.shelf import RecentParts, Shelf
 from fastvideo_core.planning.content import content_rejection
 from fastvideo_core.planning.jobs import ShardJob, Tally
-from fastvideo_core.planning.recipe import ENCODER, PIXEL_PARTS, Part
+from fastvideo_core.planning.parts import ENCODER, PIXEL_PARTS, Part
 from fastvideo_core.planning.samples import Sample, Verdict
 from fastvideo_core.rollout.teacher import Conditions
 from fastvideo_core.stopwatch import timed

@@ -14,7 +14,8 @@ from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.modules import default_device, load_tokenizer
 from fastvideo_core.models.settings import Convolutions
 from fastvideo_core.models.vae import Vae
-from fastvideo_core.planning.recipe import Part, Recipe
+from fastvideo_core.planning.parts import Part
+from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.samples import Sample
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.teacher import Conditions, Teacher

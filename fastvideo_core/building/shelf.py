@@ -12,7 +12,7 @@ from torch import Tensor
 from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.planning.jobs import Donor, ShardJob
-from fastvideo_core.planning.recipe import COLUMNS, Part
+from fastvideo_core.planning.parts import COLUMNS, Part
 from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.store import layout
 

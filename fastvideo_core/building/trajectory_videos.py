@@ -4,6 +4,7 @@ from contextlib import closing
 
 from fastvideo_core.building.makers import Makers
 from fastvideo_core.files.objects import Objects
+from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.records.parquet import ParquetRows
@@ -19,5 +20,5 @@ class TrajectoryDecoder:
         with closing(ParquetRows(layout.open_data(self._objects, file), file)) as rows:
             for position, names in videos.items():
                 for name, state in zip(names, rows[position]["trajectory_latents"][0], strict=True):
-                    frames = self._makers.vae.decode(state).permute(0, 2, 3, 1).contiguous()
-                    self._objects.write(name, encode_mp4(frames.numpy(), self._fps))
+                    frames = as_pixels(self._makers.vae.decode(state))
+                    self._objects.write(name, encode_mp4(frames, self._fps))

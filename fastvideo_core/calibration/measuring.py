@@ -22,7 +22,8 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import default_device
 from fastvideo_core.planning.guards import check_usable
-from fastvideo_core.planning.recipe import ENCODER, PIXEL_PARTS, Part, Recipe
+from fastvideo_core.planning.parts import ENCODER, PIXEL_PARTS, Part
+from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.survey import Survey, check_settings
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import RolloutSettings, Solver
@@ -81,8 +82,10 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
         trials=trials,
         recommended=_recommended(trials, settings),
     )
-    if settings.save:
-        Objects(parent(settings.save)).write(name_of(settings.save), result.model_dump_json(indent=2).encode())
+    if settings.output_file:
+        Objects(parent(settings.output_file)).write(
+            name_of(settings.output_file), result.model_dump_json(indent=2).encode()
+        )
     return result
 
 

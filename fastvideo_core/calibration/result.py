@@ -39,7 +39,9 @@ class Calibration(BaseModel):
             check_format_version(stored, location)
             return cls.model_validate(stored)
         except (FileNotFoundError, IsADirectoryError, json.JSONDecodeError, UnicodeError, ValidationError):
-            raise RequestError(f"{location} is not a calibration. Write one with `fvflow calibrate --save`.") from None
+            raise RequestError(
+                f"{location} is not a calibration. Write one with `fvflow calibrate --output-file`."
+            ) from None
 
     def hours(self, recipe: Recipe, to_encode: Mapping[str, int]) -> float:
         """Of one worker's time in the models."""

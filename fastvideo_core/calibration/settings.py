@@ -19,5 +19,5 @@ class CalibrationSettings(DatasetSettings):
     """Each solver is tried with each of these that suits it."""
     reference_steps: PositiveInt = 192
     """Steps of the multistep rollout that errors are measured against."""
-    save: Location | None = None
+    output_file: Location | None = None
     """Write the result to this file, for `fvflow plan --calibration`."""

@@ -17,7 +17,7 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.keys import seed_of
 from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.pixels import read_window
+from fastvideo_core.media.pixels import as_pixels, read_window
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.encoders import ImageEncoder, TextEncoder
 from fastvideo_core.models.model import Model
@@ -109,7 +109,7 @@ class Studio:
             raise RequestError(f"Cannot use the reference {redact(clip.file.url)}. {error.rejection.detail}") from None
 
     def _save(self, name: str, frames: Tensor, case: Case) -> str:
-        self._objects.write(name, encode_mp4(frames.permute(0, 2, 3, 1).contiguous().numpy(), case.window.fps))
+        self._objects.write(name, encode_mp4(as_pixels(frames), case.window.fps))
         return f"{self._objects.root}/{name}"
 
 

@@ -66,7 +66,7 @@ class Dataset(Sequence[Row]):
         self._open: OrderedDict[str, ParquetRows] = OrderedDict()
         self._opened_by = os.getpid()
         self.schema: Schema = self._read(files[0], lambda rows: rows.schema)
-        self.conventions: dict[str, Any] = self._read(files[0], lambda rows: rows.conventions)
+        self.recipe: dict[str, Any] = self._read(files[0], lambda rows: rows.recipe)
         self._declared = self.schema
         self._ids: list[str] | None = None
         if manifest:
@@ -87,7 +87,7 @@ class Dataset(Sequence[Row]):
         at = bisect.bisect_right(self._starts, positions) - 1
 
         def read(rows: ParquetRows) -> Row:
-            normalized = rows.conventions.get("latents_normalized", False)
+            normalized = rows.recipe.get("latents_normalized", False)
             return rows[positions - self._starts[at]] | {"latents_normalized": normalized}
 
         row: Row = self._read(self._files[at], read)

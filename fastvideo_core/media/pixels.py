@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastvideo_core.files.file import File
 from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.frames import Pixels
 from fastvideo_core.media.probe import Measures, Window
 
 
@@ -57,6 +58,11 @@ def to_signed(frames: Tensor) -> Tensor:
 def to_bytes(frames: Tensor) -> Tensor:
     """Float in [-1, 1] to uint8."""
     return ((frames.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+def as_pixels(frames: Tensor) -> Pixels:
+    """uint8 [T, 3, H, W] to [T, H, W, 3], as writers take it."""
+    return frames.permute(0, 2, 3, 1).contiguous().numpy()
 
 
 def measure(frames: Tensor) -> Measures:

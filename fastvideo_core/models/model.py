@@ -16,6 +16,12 @@ from fastvideo_core.records.version import check_format_version
 
 INDEX = "model_index.json"
 EXPORT_NOTE = "fvflow.json"
+ENCODER_COMPONENTS = {
+    "text": ["tokenizer", "text_encoder"],
+    "vae": ["vae"],
+    "clip": ["image_processor", "image_encoder"],
+}
+
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _WEIGHTED = (*_CLASSES, "image_encoder", "transformer_2")
 _USED_SUFFIXES = (".json", ".safetensors", ".model")

@@ -18,7 +18,7 @@ from fastvideo_core.packing.vocabulary import markers_of, open_tokenizer
 
 
 class PackedDataset(IterableDataset[Pack]):
-    """Give it to torchdata's `StatefulDataLoader` with `batch_size=None`, which saves and restores it exactly.
+    """Packs, for torchdata's `StatefulDataLoader` with `batch_size=None`, which saves and restores them exactly.
 
     `config` is a YAML file or its values. `sources` has the sequences of samples that it names under `source`.
     `rank` and `world_size` are those of data parallelism, and by default the process's own.

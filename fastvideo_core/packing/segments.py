@@ -38,6 +38,8 @@ class _Segment:
 
 @dataclass(frozen=True, eq=False)
 class Text(_Segment):
+    """Token ids, between markers."""
+
     ids: Sequence[int]
     _: KW_ONLY
     loss: bool = False
@@ -79,6 +81,8 @@ class VaeVideo(_Segment):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class VitVideo(_Segment):
+    """A clip or a still as a ViT sees it: its pixels, or stored features."""
+
     pixels: Tensor | Lazy | None = None  # [C, T, H, W]
     features: Tensor | Lazy | None = None  # [tokens, D]
     grid: tuple[int, int, int] | None = None
@@ -129,6 +133,8 @@ Segment = Text | Visual | TextTemplate
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """An ordered plan of segments, which a pack keeps together."""
+
     id: str
     segments: Sequence[Segment]
     task: Task = "t2v"

@@ -45,7 +45,7 @@ class RowSource:
         tensors = ("vae_latent", "clip_feature") if has_features else ("vae_latent",)
         self._shapes = {name: rows.column(f"{name}_shape") for name in tensors if name in rows.schema.names}
         has_latents = "vae_latent" in self._shapes
-        self.latents_normalized = bool(rows.conventions.get("latents_normalized")) if has_latents else None
+        self.latents_normalized = bool(rows.recipe.get("latents_normalized")) if has_latents else None
 
     def __len__(self) -> int:
         return len(self._ids)

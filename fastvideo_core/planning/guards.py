@@ -10,8 +10,9 @@ from rich.filesize import decimal
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.planning.parts import Part
 from fastvideo_core.planning.plan import Plan
-from fastvideo_core.planning.recipe import Part, Recipe
+from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.screening import Screening
 
 
@@ -48,6 +49,15 @@ def check_blocks(recipe: Recipe, screening: Screening) -> None:
             )
 
 
+def task_warning(recipe: Recipe) -> str | None:
+    """Not an error: Wan's models share their VAE and text encoder, so the rows may be meant for another."""
+    task = recipe.settings.preprocess_task
+    suited = "i2v" if recipe.geometry.takes_first_frame else "t2v"
+    if task not in ("t2v", "i2v") or task == suited:
+        return None
+    return f"{recipe.model.name} cannot be trained on {task} rows. To train it, give --preprocess-task {suited}."
+
+
 def loss_objection(plan: Plan) -> str | None:
     lost = plan.lost_with_input + plan.lost_to_settings
     if plan.recipe.settings.force or lost * 2 <= plan.stored_rows or (lost == 1 and not plan.lost_to_settings):
@@ -62,7 +72,7 @@ def loss_objection(plan: Plan) -> str | None:
 def _differences(plan: Plan) -> str:
     request = plan.stored.manifest.request
     assert request is not None
-    before, after = request.recipe, plan.recipe.conventions
+    before, after = request.recipe, plan.recipe.as_stored
     changed = [name for name in after if before.get(name) != after[name] and name != "model"]
     named = (
         name if isinstance(after[name], dict) else f"{name} {before.get(name)} -> {after[name]}" for name in changed

@@ -1,6 +1,5 @@
 """Accounts for every sample of a run, and commits the version of the dataset that results."""
 
-import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Self
@@ -8,11 +7,13 @@ from typing import Any, Self
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.planning import guards
 from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
+from fastvideo_core.planning.outcome import run_summary
+from fastvideo_core.planning.parts import Part
 from fastvideo_core.planning.plan import Plan
-from fastvideo_core.planning.recipe import Part, Recipe
+from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.samples import Verdict
-from fastvideo_core.planning.statistics import health_warning, latent_statistics
-from fastvideo_core.planning.survey import ENCODERS, Survey, count_buckets, summarise_left_out
+from fastvideo_core.planning.statistics import latent_statistics
+from fastvideo_core.planning.survey import Survey, count_buckets, summarise_left_out
 from fastvideo_core.settings import nearest_name
 from fastvideo_core.store import layout
 from fastvideo_core.store.cleanup import clear_committed_work
@@ -72,7 +73,7 @@ class Ledger:
         self._writer.commit(self._writer.manifest.model_copy(update={"unfinished": self._request(self._settings)}))
 
     def record(self, built: BuiltShard) -> None:
-        """The flush node: check that the worker's file has arrived whole, and make its result durable."""
+        """The flush task: check that the worker's file has arrived whole, and make its result durable."""
         shard = built.shard
         if shard.file and (size := self._objects.size(layout.staged(shard.file))) != shard.size:
             raise WorkError(f"A worker wrote {shard.size} bytes for {shard.name}, but {self._objects.root} has {size}.")
@@ -149,17 +150,7 @@ class Ledger:
 
         reused = sum(row.row_key in self.plan.sound_rows for each in training for row in each.index.rows)
         done = {"inputs": counts.inputs, "written": counts.rows - reused, "reused": reused}
-        return done | summary | self._report(self._writer.manifest, tally)
-
-    def check_outcome(self, summary: dict[str, Any]) -> None:
-        failed, shards, root = summary["failed"], summary["failed_shards"], shlex.quote(self._objects.root)
-        if failed > self.plan.recipe.settings.max_failed or layout.VALIDATION_SHARD in shards:
-            what = f"{failed} samples failed" if failed else "The validation shard failed"
-            cause = summary["examples"].get("failed") or shards[layout.VALIDATION_SHARD]
-            raise WorkError(f"{what} ({cause}). Everything else is saved. To try again: fvflow rerun {root}", summary)
-        if not summary["rows"]:
-            example = next(iter(summary["examples"].values()))
-            raise RequestError(f"Nothing in the input turned out to be usable. For example, {example}", summary)
+        return done | summary | run_summary(self.plan, self.manifest, tally)
 
     def fresh_rows(self, count: int) -> list[FreshRow]:
         """The first new rows of the shards for which latents were made."""
@@ -192,7 +183,7 @@ class Ledger:
 
     def _request(self, settings: dict[str, Any]) -> Request:
         recipe = self.plan.recipe
-        return Request(settings=settings | {"model_path": recipe.model.name}, recipe=recipe.conventions)
+        return Request(settings=settings | {"model_path": recipe.model.name}, recipe=recipe.as_stored)
 
     def _settled(self, each: IndexedShard) -> IndexedShard:
         """With a state and a stored index that match its pending samples."""
@@ -211,27 +202,3 @@ class Ledger:
             needed |= {each.shard.file for each in holders if each.shard.file}
         needed -= {each.shard.file for each in shards}
         return [each.shard for each in self.plan.stored.shards if each.shard.file in needed]
-
-    def _report(self, manifest: Manifest, tally: Tally) -> dict[str, Any]:
-        counts, statistics = manifest.counts, manifest.latent_statistics
-        warnings = [statistics and health_warning(statistics)]
-        if "stock" in tally.convolutions and self.plan.recipe.settings.vae_convolutions == "winograd":
-            warnings.append("Winograd's convolutions do not suit this VAE or its precision, so stock ones were used.")
-        if counts.truncated_captions:
-            warnings.append(f"{counts.truncated_captions} captions are longer than 512 tokens and were cut there.")
-        return {
-            "encoded": {encoder: tally.encoded[encoder] for encoder in ENCODERS},
-            "rows": counts.rows,
-            "removed": self.plan.removed,
-            "validation_rows": counts.validation_rows,
-            "truncated_captions": counts.truncated_captions,
-            "shards": len(manifest.shards),
-            "failed_shards": {shard.name: shard.error for shard in manifest.shards if shard.state != "done"},
-            "model_seconds": {name: round(seconds, 3) for name, seconds in tally.seconds.items()},
-            "actor_seconds": {name: round(seconds, 3) for name, seconds in tally.actor_seconds.items()},
-            "vae_convolutions": sorted(tally.convolutions),
-            "output_dir": self._objects.root,
-            "version": manifest.version,
-            "verdicts": manifest.verdicts and f"{self._objects.root}/{layout.NOTES}/{manifest.verdicts}",
-            "warnings": [warning for warning in warnings if warning],
-        }

@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import count
 
 from fastvideo_core.planning.jobs import Donor, ShardJob
-from fastvideo_core.planning.recipe import BFLOAT16_SUFFIX, ENCODER, Part, Recipe
+from fastvideo_core.planning.parts import ENCODER, Part
+from fastvideo_core.planning.recipe import BFLOAT16_SUFFIX, Recipe
 from fastvideo_core.planning.samples import Sample
 from fastvideo_core.store import layout
 from fastvideo_core.store.snapshot import IndexedShard, Snapshot

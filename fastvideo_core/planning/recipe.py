@@ -1,20 +1,20 @@
 """How a sample becomes a row: which parts the row has, and the key of each.
 
-A part is one model's output for one sample. Its key covers everything that decides its value: the input bytes, the
-weights, the settings and RECIPE_VERSION. It never covers the sample's id or name.
+A part's key covers everything that decides its value: the input bytes, the weights, the settings and RECIPE_VERSION.
+It never covers the sample's id or name.
 """
 
 import math
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of, seed_of
 from fastvideo_core.models.geometry import TEXT_LENGTH, Geometry
-from fastvideo_core.models.model import Model
+from fastvideo_core.models.model import ENCODER_COMPONENTS, Model
 from fastvideo_core.models.settings import Precision, resolve_precision
+from fastvideo_core.planning.parts import ENCODER, Part
 from fastvideo_core.planning.samples import Sample
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.planning.windows import Framing
@@ -24,33 +24,6 @@ from fastvideo_core.rollout.schedule import Schedule
 RECIPE_VERSION = 1  # raise it when the same inputs and settings give other tensors
 BFLOAT16_SUFFIX = "-bf16"
 _ROW_OVERHEAD_BYTES = 2500
-
-
-class Part(StrEnum):
-    """From the cheapest to the dearest."""
-
-    IMAGE = "image"
-    CLIP = "clip"
-    TEXT = "text"
-    CONDITION = "condition"
-    LATENT = "latent"
-    ROLLOUT = "rollout"
-
-
-COLUMNS = {
-    Part.IMAGE: ("pil_image",),
-    Part.CLIP: ("clip_feature",),
-    Part.TEXT: ("text_embedding",),
-    Part.CONDITION: ("first_frame_latent", "image_condition_latents"),
-    Part.LATENT: ("vae_latent",),
-    Part.ROLLOUT: ("trajectory_latents",),
-}
-"""Where a part is stored. A schema has one of a part's columns."""
-
-ENCODER = {Part.CLIP: "clip", Part.TEXT: "text", Part.CONDITION: "vae", Part.LATENT: "vae", Part.ROLLOUT: "rollout"}
-"""The name under which a run counts the model that makes a part."""
-
-PIXEL_PARTS = (Part.IMAGE, Part.CLIP, Part.CONDITION, Part.LATENT)
 
 
 @dataclass(frozen=True)
@@ -94,12 +67,7 @@ class Recipe:
     @property
     def components(self) -> dict[str, list[str]]:
         """The model's components behind each encoder that the task uses."""
-        known = {
-            "text": ["tokenizer", "text_encoder"],
-            "vae": ["vae"],
-            "clip": ["image_processor", "image_encoder"],
-            "rollout": self.model.transformers,
-        }
+        known = ENCODER_COMPONENTS | {"rollout": self.model.transformers}
         return {ENCODER[part]: known[ENCODER[part]] for part in self.parts if part in ENCODER}
 
     def identified(self) -> "Recipe":
@@ -116,7 +84,7 @@ class Recipe:
         return Schedule.from_settings(self.settings)
 
     @cached_property
-    def conventions(self) -> dict[str, Any]:
+    def as_stored(self) -> dict[str, Any]:
         """What is recorded in the manifest and in each parquet file."""
         settings, framing, geometry = self.settings, self.framing, self.geometry
         recorded: dict[str, Any] = {

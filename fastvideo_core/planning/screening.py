@@ -1,4 +1,4 @@
-"""The filter node: from entries to samples, with a verdict on everything that is left out."""
+"""The filter task: from entries to samples, with a verdict on everything that is left out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence

@@ -10,8 +10,9 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.models.model import Model
 from fastvideo_core.planning import guards
 from fastvideo_core.planning.facts import Facts
+from fastvideo_core.planning.parts import ENCODERS, Part
 from fastvideo_core.planning.plan import Plan
-from fastvideo_core.planning.recipe import Part, Recipe
+from fastvideo_core.planning.recipe import Recipe
 from fastvideo_core.planning.samples import Sample, Verdict
 from fastvideo_core.planning.screening import OnFile, Screening
 from fastvideo_core.planning.settings import DatasetSettings
@@ -23,8 +24,6 @@ from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.store.manifest import Manifest, read_manifest
 from fastvideo_core.store.snapshot import Snapshot
 from fastvideo_core.store.writer import check_writable
-
-ENCODERS = ("vae", "text", "clip", "rollout")
 
 
 def check_settings(settings: DatasetSettings, model: Model) -> Framing:
@@ -87,6 +86,7 @@ class Survey:
             check_writable(self.objects)
         except RequestError as error:
             objections.append(str(error))
+        refusals = [f"preprocess would refuse: {objection}" for objection in objections if objection]
         return self.summary() | {
             "schema": self.recipe.schema.name,
             "reused": plan.reused,
@@ -96,7 +96,7 @@ class Survey:
             "shards_to_write": len(plan.jobs),
             "disk_bytes": guards.disk_needed(plan),
             "free_bytes": guards.free_bytes(self.objects.root),
-            "warnings": [f"preprocess would refuse: {objection}" for objection in objections if objection],
+            "warnings": list(filter(None, [*refusals, guards.task_warning(self.recipe)])),
         }
 
     def verdict_lines(self) -> Iterator[dict[str, Any]]:

@@ -23,9 +23,9 @@ from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 _METADATA_KEY = b"fvflow"
 
 
-def write_parquet(path: Path, schema: Schema, rows: Iterable[Row], conventions: Mapping[str, Any]) -> None:
+def write_parquet(path: Path, schema: Schema, rows: Iterable[Row], recipe: Mapping[str, Any]) -> None:
     """One row to a row group and no compression, which makes a random read one copy. Pages carry checksums."""
-    metadata = {**conventions, "format_version": FORMAT_VERSION, "schema": schema.name}
+    metadata = {**recipe, "format_version": FORMAT_VERSION, "schema": schema.name}
     arrow = codec.arrow_schema(schema).with_metadata({_METADATA_KEY: json.dumps(metadata)})
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with path.open("wb") as stream, pq.ParquetWriter(stream, arrow, **options) as writer:
@@ -54,10 +54,10 @@ class ParquetRows:
         try:
             self._file = pq.ParquetFile(stream, page_checksum_verification=True)
             arrow = self._file.schema_arrow
-            self.conventions: dict[str, Any] = json.loads((arrow.metadata or {}).get(_METADATA_KEY, "{}"))
-            check_format_version(self.conventions, name)
+            self.recipe: dict[str, Any] = json.loads((arrow.metadata or {}).get(_METADATA_KEY, "{}"))
+            check_format_version(self.recipe, name)
             self.columns = frozenset(arrow.names)
-            named = self.conventions.get("schema")
+            named = self.recipe.get("schema")
             self.schema = schema or (schema_named(named) if named else recognise(self.columns))
             if missing := list(self.schema.missing_from(self.columns)):
                 raise RequestError(
@@ -84,7 +84,7 @@ class ParquetRows:
             row = codec.from_arrow(self.schema, table, index)
         except RequestError as error:
             raise RequestError(f"{self._name}, row {position}: {error}") from None
-        return row if self.conventions else legacy.modernised(row, table, index)
+        return row if self.recipe else legacy.modernised(row, table, index)
 
     def tensors(self, position: int, names: Iterable[str]) -> dict[str, Tensor | None]:
         """Some of a row's tensors, without reading the others."""

@@ -13,8 +13,8 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.regression.cases import TRAINED, Case
 from fastvideo_core.regression.evidence import CaseEvidence, Video
-from fastvideo_core.report.sampling import binned
-from fastvideo_core.report.training import read_metrics
+from fastvideo_core.thinning import binned
+from fastvideo_core.training.run_folder import RunFolder
 
 _ROWS = 16
 _LOSS_POINTS = 100
@@ -40,7 +40,7 @@ def collect(case: Case, work: str, kept: Objects) -> CaseEvidence:
     if case.name not in TRAINED:
         return CaseEvidence(**found, throughput=rates)
 
-    metrics = read_metrics(Objects(join(folder, "train")))
+    metrics = RunFolder(join(folder, "train")).metrics()
     losses = metrics["train_loss"][1]
     rates["training steps per second"] = 1 / median(metrics["step_time"][1])
     validation = Objects(join(folder, "validation"))

@@ -16,7 +16,7 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.regression.evidence import CaseEvidence, Check, Outcome
 from fastvideo_core.regression.settings import Tolerances
-from fastvideo_core.report.sampling import binned
+from fastvideo_core.thinning import binned
 
 _LABEL_TOLERANCE = 0.01  # timesteps come from arithmetic alone
 _LOSS_STRETCHES = 5

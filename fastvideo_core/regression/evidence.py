@@ -74,7 +74,7 @@ class Check(_Stored):
         return f"{self.case} {self.subject}: {self.finding}"
 
 
-class Record(_Stored):
+class Result(_Stored):
     """One run in the history."""
 
     run: str

@@ -11,29 +11,29 @@ from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import default_device
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.models.vae import Vae
-from fastvideo_core.regression.archive import Archive
 from fastvideo_core.regression.cases import TRAINED, Case
 from fastvideo_core.regression.collecting import collect
 from fastvideo_core.regression.comparison import Comparison, Side
 from fastvideo_core.regression.environment import this_environment
-from fastvideo_core.regression.evidence import OVERFIT, Check, Evidence, Record, Status
+from fastvideo_core.regression.evidence import OVERFIT, Check, Evidence, Result, Status
+from fastvideo_core.regression.folder import NightlyFolder
 from fastvideo_core.regression.settings import Tolerances
 
 
 class Inspector:
     def __init__(self, location: str, tolerances: Tolerances, gate_throughput: bool) -> None:
-        self._archive, self._tolerances, self._gate_throughput = Archive(location), tolerances, gate_throughput
+        self._folder, self._tolerances, self._gate_throughput = NightlyFolder(location), tolerances, gate_throughput
 
-    def judge(self, run: str, cases: Sequence[Case]) -> Record:
-        archive = self._archive
-        work, files = join(archive.objects.root, archive.work(run)), archive.evidence_of(run)
+    def judge(self, run: str, cases: Sequence[Case]) -> Result:
+        folder = self._folder
+        work, files = join(folder.objects.root, folder.work(run)), folder.evidence_of(run)
         environment = this_environment(setting for case in cases for setting in case.settings.items())
         evidence = Evidence(
             run=run, environment=environment, cases={case.name: collect(case, work, files) for case in cases}
         )
         checks = list(_overfit(evidence))
-        if (found := archive.baseline(environment)) is None:
-            return Record(run=run, status="no_baseline", checks=checks, evidence=evidence)
+        if (found := folder.baseline(environment)) is None:
+            return Result(run=run, status="no_baseline", checks=checks, evidence=evidence)
 
         baseline, baseline_files = found
         for name in sorted(evidence.cases.keys() ^ baseline.cases.keys()):
@@ -43,7 +43,7 @@ class Inspector:
             if case.name in baseline.cases:
                 checks += self._compare(case, Side(evidence.cases[case.name], files), baseline, baseline_files)
         status: Status = "regressed" if any(check.outcome == "regressed" for check in checks) else "passed"
-        return Record(
+        return Result(
             run=run,
             status=status,
             checks=checks,

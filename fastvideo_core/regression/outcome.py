@@ -3,35 +3,35 @@
 import shlex
 from typing import Any
 
-from fastvideo_core.regression.archive import Archive
-from fastvideo_core.regression.evidence import OVERFIT, Check, Record
+from fastvideo_core.regression.evidence import OVERFIT, Check, Result
+from fastvideo_core.regression.folder import NightlyFolder
 
 _NAMED = 3
 
 
-def broken_off(run: str, case: str, error: str) -> Record:
+def broken_off(run: str, case: str, error: str) -> Result:
     check = Check(case=case, subject="run", outcome="regressed", finding=f"it broke off with {error}")
-    return Record(run=run, status="regressed", checks=[check])
+    return Result(run=run, status="regressed", checks=[check])
 
 
-def enter(archive: Archive, record: Record, *, accept: bool) -> Record:
+def enter(folder: NightlyFolder, result: Result, *, accept: bool) -> Result:
     """A run that broke off, or that did not learn its clips, is never accepted."""
-    has_learned = all(check.subject != OVERFIT for check in record.with_outcome("regressed"))
-    if accept and record.evidence and has_learned:
-        archive.accept(record.evidence)
-        record = record.model_copy(update={"accepted": True})
-    archive.add(record)
-    return record
+    has_learned = all(check.subject != OVERFIT for check in result.with_outcome("regressed"))
+    if accept and result.evidence and has_learned:
+        folder.accept(result.evidence)
+        result = result.model_copy(update={"accepted": True})
+    folder.add(result)
+    return result
 
 
-def objection(record: Record, location: str) -> str | None:
+def objection(result: Result, location: str) -> str | None:
     """Why the run fails, if it does."""
-    if record.accepted or record.status == "passed":
+    if result.accepted or result.status == "passed":
         return None
     command = f"fvflow nightly --output-dir {shlex.quote(location)} --accept"
-    regressed = record.with_outcome("regressed")
-    if not regressed and record.evidence:
-        environment = record.evidence.environment
+    regressed = result.with_outcome("regressed")
+    if not regressed and result.evidence:
+        environment = result.evidence.environment
         return (
             f"There is no baseline for {environment.device} with {environment.attention_backend} attention at these "
             f"precisions, so nothing was compared. To store one, run again with --accept: {command}"
@@ -39,15 +39,15 @@ def objection(record: Record, location: str) -> str | None:
     named = "; ".join(map(str, regressed[:_NAMED]))
     more = f"; and {len(regressed) - _NAMED} more" if len(regressed) > _NAMED else ""
     remedy = f"If the change is intended, run again with --accept: {command}"
-    if not record.evidence or any(check.subject == OVERFIT for check in regressed):
+    if not result.evidence or any(check.subject == OVERFIT for check in regressed):
         remedy = "A run like this cannot be accepted as a baseline."
     return f"The nightly did not pass: {named}{more}. See {location}/report.html. {remedy}"
 
 
-def summarise(record: Record, location: str) -> dict[str, Any]:
-    return record.model_dump(mode="json", exclude={"evidence"}) | {
-        "environment": record.evidence and record.evidence.environment.model_dump(),
+def summarise(result: Result, location: str) -> dict[str, Any]:
+    return result.model_dump(mode="json", exclude={"evidence"}) | {
+        "environment": result.evidence and result.evidence.environment.model_dump(),
         "output_dir": location,
         "report": None,
-        "warnings": [str(check) for check in record.with_outcome("warning")],
+        "warnings": [str(check) for check in result.with_outcome("warning")],
     }

@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from fastvideo_core.errors import FvflowError
+from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.models.model import Model, open_model
@@ -17,14 +18,13 @@ from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.planning.statistics import health_warning
 from fastvideo_core.planning.windows import Framing
 from fastvideo_core.report import charts
-from fastvideo_core.report.sampling import spaced
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.report.views import Preview
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Manifest, Request, Shard, existing_manifest
 from fastvideo_core.store.notes import DamagedNoteError, Index, read_note
 from fastvideo_core.store.status import dataset_status
+from fastvideo_core.thinning import spaced
 
 _EXAMPLES = 3  # for each reason
 
@@ -82,9 +82,9 @@ def _previews(objects: Objects, request: Request, places: list[tuple[Shard, int]
         return [Preview(row["caption"]) for row in rows]
 
     from fastvideo_core.building.clips import ClipReader
+    from fastvideo_core.building.previews import Previewer
     from fastvideo_core.models.modules import default_device
     from fastvideo_core.models.vae import Vae
-    from fastvideo_core.report.previews import Previewer
 
     settings = DatasetSettings.stored(request.settings, objects.root)
     model = open_model(settings.model_path, settings.cache)

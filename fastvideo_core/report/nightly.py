@@ -5,39 +5,39 @@ from dataclasses import replace
 from typing import Any
 
 from fastvideo_core.evaluation.folder import SCORES
+from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.locations import join
-from fastvideo_core.regression.archive import Archive
-from fastvideo_core.regression.evidence import Record
+from fastvideo_core.regression.evidence import Result
+from fastvideo_core.regression.folder import NightlyFolder
 from fastvideo_core.report import charts
-from fastvideo_core.report.sampling import binned, spaced
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.validation import validation_section
-from fastvideo_core.report.views import Preview
+from fastvideo_core.thinning import binned, spaced
 
 _RUNS = 90
 _POINTS = 100
 
 
 def nightly_section(location: str, settings: ReportSettings) -> dict[str, Any]:
-    archive = Archive(location)
-    records = archive.history(_RUNS)
-    if not records:
-        return {"records": []}
-    latest = records[-1]
+    folder = NightlyFolder(location)
+    results = folder.history(_RUNS)
+    if not results:
+        return {"results": []}
+    latest = results[-1]
     return {
-        "records": records,
-        "runs": len(archive.runs()),
+        "results": results,
+        "runs": len(folder.runs()),
         "latest": latest,
-        "charts": _loss_curves(archive, latest) | _trends(records),
-        "previews": spaced(_videos(archive, latest, settings), settings.previews),
+        "charts": _loss_curves(folder, latest) | _trends(results),
+        "previews": spaced(_videos(folder, latest, settings), settings.previews),
     }
 
 
-def _loss_curves(archive: Archive, latest: Record) -> dict[str, str]:
+def _loss_curves(folder: NightlyFolder, latest: Result) -> dict[str, str]:
     if latest.evidence is None:
         return {}
     compared = {"this run": latest.evidence}
-    if latest.baseline and (baseline := archive.record(latest.baseline)) and baseline.evidence:
+    if latest.baseline and (baseline := folder.result(latest.baseline)) and baseline.evidence:
         compared["baseline"] = baseline.evidence
     drawn = {}
     for name in (name for name, case in latest.evidence.cases.items() if case.loss):
@@ -51,9 +51,9 @@ def _loss_curves(archive: Archive, latest: Record) -> dict[str, str]:
     return drawn
 
 
-def _trends(records: list[Record]) -> dict[str, str]:
+def _trends(results: list[Result]) -> dict[str, str]:
     """Of the runs that had the newest one's device, precision and attention backend."""
-    measured = [(number - len(records), each.evidence) for number, each in enumerate(records, 1) if each.evidence]
+    measured = [(number - len(results), each.evidence) for number, each in enumerate(results, 1) if each.evidence]
     trends: dict[str, dict[str, tuple[list[float], list[float]]]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
     for age, evidence in measured:
         if evidence.environment.key != measured[-1][1].environment.key:
@@ -73,11 +73,11 @@ def _trends(records: list[Record]) -> dict[str, str]:
     }
 
 
-def _videos(archive: Archive, latest: Record, settings: ReportSettings) -> list[Preview]:
+def _videos(folder: NightlyFolder, latest: Result, settings: ReportSettings) -> list[Preview]:
     previews: list[Preview] = []
     for name in latest.evidence.cases if latest.evidence else ():
-        if archive.objects.size(f"{archive.work(latest.run)}/{name}/validation/{SCORES}"):
-            folder = join(archive.objects.root, archive.work(latest.run), name, "validation")
-            shown = validation_section(folder, settings)["previews"]
+        if folder.objects.size(f"{folder.work(latest.run)}/{name}/validation/{SCORES}"):
+            videos = join(folder.objects.root, folder.work(latest.run), name, "validation")
+            shown = validation_section(videos, settings)["previews"]
             previews += (replace(each, file_name=f"{name}/{each.file_name}") for each in shown)
     return previews

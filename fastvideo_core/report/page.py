@@ -11,19 +11,19 @@ from rich.filesize import decimal
 from fastvideo_core import __version__
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.folder import SCORES
+from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.objects import Objects
-from fastvideo_core.regression.archive import MARK
+from fastvideo_core.regression.folder import MARK
 from fastvideo_core.report import charts
 from fastvideo_core.report.dataset import dataset_section
 from fastvideo_core.report.nightly import nightly_section
-from fastvideo_core.report.sampling import shortened
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import validation_section
-from fastvideo_core.report.views import Preview
 from fastvideo_core.store import layout
+from fastvideo_core.thinning import shortened
 from fastvideo_core.training.run_folder import SETTINGS
 
 _SIGNATURE = b'<meta name="generator" content="fvflow'

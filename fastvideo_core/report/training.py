@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from statistics import median
 from typing import Any
 
@@ -10,10 +9,10 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.report import charts
-from fastvideo_core.report.sampling import binned, spaced
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.validation import validation_section
-from fastvideo_core.training.run_folder import EXPORT, METRICS, SETTINGS, VALIDATION
+from fastvideo_core.thinning import binned, spaced
+from fastvideo_core.training.run_folder import EXPORT, SETTINGS, VALIDATION, RunFolder
 
 _POINTS = 300
 _VALIDATIONS = 100
@@ -25,24 +24,9 @@ _CHARTS = {
 }
 
 
-def read_metrics(objects: Objects) -> dict[str, charts.Series]:
-    """Each metric's steps and values. A line that is still being written is left out."""
-    try:
-        lines = objects.read(METRICS).split(b"\n")[:-1]
-    except FileNotFoundError:
-        return {}
-    series: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    for line in map(json.loads, filter(None, lines)):
-        for name, value in line.items():
-            if isinstance(value, int | float):
-                series[name][0].append(line["step"])
-                series[name][1].append(value)
-    return dict(series)
-
-
 def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     objects = Objects(location)
-    metrics = read_metrics(objects)
+    metrics = RunFolder(location).metrics()
     drawn = {}
     for title, labels in _CHARTS.items():
         series = {label: metrics[name] for name, label in labels.items() if name in metrics}

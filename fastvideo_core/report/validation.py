@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from fastvideo_core.evaluation.folder import SCORES
+from fastvideo_core.evaluation.preview import generated
 from fastvideo_core.files.objects import Objects
-from fastvideo_core.report.sampling import spaced
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.report.views import generated
+from fastvideo_core.thinning import spaced
 
 
 def validation_section(location: str, settings: ReportSettings, name: str = SCORES) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.settings import RolloutSettings, Solver
+from fastvideo_core.rollout.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS, RolloutSettings, Solver
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,9 @@ class Student:
 
 
 def student_states(
-    timesteps: Sequence[float], student_timesteps: Sequence[float] = (1000, 750, 500, 250), flow_shift: float = 5.0
+    timesteps: Sequence[float],
+    student_timesteps: Sequence[float] = STUDENT_TIMESTEPS,
+    flow_shift: float = ROLLOUT_SHIFT,
 ) -> list[int]:
     """Where the student's states, and then the clean sample, are among a row's `trajectory_timesteps`."""
     stored = [float(timestep) for timestep in timesteps]

@@ -13,6 +13,9 @@ WAN_NEGATIVE_PROMPT = (
     "background, three legs, many people in the background, walking backwards"
 )
 
+STUDENT_TIMESTEPS = (1000, 750, 500, 250)
+ROLLOUT_SHIFT = 5.0
+
 Solver = Literal["euler", "multistep"]
 Timestep = Annotated[float, Field(gt=0, le=1000)]
 
@@ -33,9 +36,9 @@ class RolloutSettings(GuidanceSettings):
     """multistep is of second order, and needs fewer steps for the same error. `fvflow calibrate` tells how many."""
     num_inference_steps: PositiveInt | None = None
     """Steps in a rollout. Default: 48 for euler, and 24 for multistep."""
-    flow_shift: PositiveFloat = 5.0
+    flow_shift: PositiveFloat = ROLLOUT_SHIFT
     """How far the rollout's steps crowd towards high noise."""
-    student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated, Field(min_length=1)] = (1000, 750, 500, 250)
+    student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated, Field(min_length=1)] = STUDENT_TIMESTEPS
     """The student's timesteps before the shift. The rollout must pass through each."""
     keep_states: Literal["student", "all"] = "student"
     """Store the student's states and the clean sample, or every state, which FastVideo's trainer needs."""

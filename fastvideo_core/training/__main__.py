@@ -40,6 +40,8 @@ def main(arguments: Sequence[str]) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         end_with_parent(signal.SIGKILL)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # A W&B service of the caller's would outlive a crashed rank and hold its run's id, so no retry could start.
+    os.environ.pop("WANDB_SERVICE", None)
     ours = logging.getLogger("fastvideo_core")
     speaks = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
     ours.handlers, ours.propagate = [Notes() if speaks else logging.NullHandler()], False

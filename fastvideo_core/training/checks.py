@@ -1,6 +1,7 @@
 """What can be refused from configs alone, before anything is loaded."""
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.settings import TrainSettings
 
@@ -20,9 +21,9 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     component = "transformer_2" if settings.expert == "low" else "transformer"
     config, geometry = model.configs[component], model.geometry
     channels = (geometry.channels, 2 * geometry.channels + geometry.temporal)
+    taken = config["in_channels"]
     obstacles = {
-        f"it takes {config['in_channels']} channels, which is neither T2V nor I2V": config["in_channels"]
-        not in channels,
+        f"it takes {taken} channels, which is neither T2V nor I2V": taken not in channels,
         "its patches span several frames": geometry.patch[0] != 1,
         "its weights are quantised": config.get("quantization_config"),
         "it needs image features and has no image_encoder": config.get("image_dim") and not geometry.image_tokens,
@@ -33,6 +34,26 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
         fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise RequestError(f"--sp-size must divide the model's {heads} attention heads. Use one of {fitting}.")
     return component
+
+
+def schemas_for(settings: TrainSettings, geometry: Geometry) -> tuple[str, ...]:
+    """The rows that the objective can use."""
+    if settings.objective == "ode_init":
+        return ("ode_trajectory",) if geometry.takes_first_frame else ("ode_trajectory_text_only", "ode_trajectory")
+    return ("i2v",) if geometry.takes_first_frame else ("t2v",)
+
+
+def check_task(settings: TrainSettings, model: Model, task: str) -> None:
+    """For rows that are still to be made."""
+    if task != (wanted := task_for(settings, model.geometry)):
+        raise RequestError(
+            f"preprocess would make {task} rows, and {settings.objective} on {model.name} needs {wanted} rows. "
+            f"Set preprocess_task: {wanted}, or change the model or the objective."
+        )
+
+
+def task_for(settings: TrainSettings, geometry: Geometry) -> str:
+    return schemas_for(settings, geometry)[0].removesuffix("_text_only")
 
 
 def mesh_shape(settings: TrainSettings, ranks: int) -> tuple[int, int]:

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import uniform
 from fastvideo_core.loading.dataset import Dataset, open_dataset
-from fastvideo_core.models.model import Model
-from fastvideo_core.training.objectives import Objective, objective_for, schemas_for
+from fastvideo_core.models.model import ENCODER_COMPONENTS, Model
+from fastvideo_core.training.checks import schemas_for, task_for
+from fastvideo_core.training.objectives import Objective, objective_for
 from fastvideo_core.training.settings import TrainSettings
 
 _ENCODERS = {
-    "vae": ("latents", "VAE", ("vae",)),
-    "text": ("text embeddings", "text encoder", ("tokenizer", "text_encoder")),
-    "clip": ("image features", "image encoder", ("image_processor", "image_encoder")),
+    "vae": ("latents", "VAE"),
+    "text": ("text embeddings", "text encoder"),
+    "clip": ("image features", "image encoder"),
 }
 
 
@@ -41,7 +42,7 @@ class Corpus:
 
     def __init__(self, settings: TrainSettings, model: Model) -> None:
         datasets = [_opened(location, settings, model) for location, _ in settings.datasets]
-        self.objective: Objective = objective_for(settings, model, datasets[0].conventions)
+        self.objective: Objective = objective_for(settings, model, datasets[0].recipe)
         self.held_out = _held_out(datasets, settings)
         self.sources: list[Source] = []
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
@@ -64,9 +65,10 @@ class Corpus:
 
 def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
     """Compare the model's weights with those that made the rows, which may mean hashing them."""
-    stored = dataset.conventions.get("weights", {})
-    for encoder, (what, by, components) in _ENCODERS.items():
+    stored = dataset.recipe.get("weights", {})
+    for encoder, components in ENCODER_COMPONENTS.items():
         if encoder in stored and components[-1] in model.files and stored[encoder] != model.identity(*components):
+            what, by = _ENCODERS[encoder]
             raise RequestError(f"The {what} in {location} are from another {by}. Preprocess with this model.")
 
 
@@ -76,7 +78,7 @@ def _opened(location: str, settings: TrainSettings, model: Model) -> Dataset:
         remedy = "--objective ode_init" if found.startswith("ode") else "a model and an --objective that suit them"
         raise RequestError(
             f"{location} holds {found} rows, and {settings.objective} on this model needs {wanted[0]}. Preprocess "
-            f"with --preprocess-task {wanted[0].removesuffix('_text_only')}, or train with {remedy}."
+            f"with --preprocess-task {task_for(settings, model.geometry)}, or train with {remedy}."
         )
     if not len(dataset):
         raise RequestError(f"{location} has no rows to train on.")

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from rich.filesize import decimal
 
 from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.model import Model, open_model
@@ -47,22 +46,15 @@ def forecast(settings: TrainSettings) -> dict[str, Any]:
     memory = estimate_memory(settings, model, component, shards, tokens, videos)
 
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
-    step = f"{passes} packs, {fill:.1%} full" if fill else f"{passes * settings.train_batch_size} samples"
-    parts = ", ".join(f"{name} {decimal(size)}" for name, size in asdict(memory).items() if size)
     return {
         "samples": corpus.samples,
         "held_out": len(corpus.held_out),
         "dropped": sum(len(each.dataset) - len(each.training) for each in corpus.sources) - len(corpus.held_out),
-        **({"fill": fill} if fill else {"global_batch": passes * settings.train_batch_size}),
+        **({"fill": fill, "packs": passes} if fill else {"global_batch": passes * settings.train_batch_size}),
         "ranks": ranks,
         "longest_tokens": longest,
         "memory_bytes": memory.total,
         "memory": asdict(memory),
-        "lines": [
-            f"{corpus.samples:,} samples in an epoch, of up to {longest:,} tokens.",
-            f"A step takes {step}, on {ranks} ranks.",
-            f"Memory on each GPU: about {decimal(memory.total)} ({parts}).",
-        ],
     }
 
 

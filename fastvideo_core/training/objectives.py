@@ -16,6 +16,7 @@ from fastvideo_core.models.latents import normalize, pad_text, with_mask
 from fastvideo_core.models.model import Model
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student, shifted, student_states
+from fastvideo_core.rollout.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS
 from fastvideo_core.training.settings import TrainSettings
 
 
@@ -41,16 +42,9 @@ class Objective(Protocol):
         """A float32 scalar."""
 
 
-def schemas_for(settings: TrainSettings, geometry: Geometry) -> tuple[str, ...]:
-    """The rows that the objective can use."""
-    if settings.objective == "ode_init":
-        return ("ode_trajectory",) if geometry.takes_first_frame else ("ode_trajectory_text_only", "ode_trajectory")
-    return ("i2v",) if geometry.takes_first_frame else ("t2v",)
-
-
-def objective_for(settings: TrainSettings, model: Model, conventions: Mapping[str, Any]) -> Objective:
-    """`conventions` are the first dataset's."""
-    return OdeInit(settings, model, conventions) if settings.objective == "ode_init" else FlowMatching(settings, model)
+def objective_for(settings: TrainSettings, model: Model, recipe: Mapping[str, Any]) -> Objective:
+    """`recipe` is the first dataset's."""
+    return OdeInit(settings, model, recipe) if settings.objective == "ode_init" else FlowMatching(settings, model)
 
 
 class FlowMatching:
@@ -92,10 +86,10 @@ class FlowMatching:
 class OdeInit:
     """CausVid's initialisation: from any of its states, each block of frames predicts where the teacher ended."""
 
-    def __init__(self, settings: TrainSettings, model: Model, conventions: Mapping[str, Any]) -> None:
+    def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any]) -> None:
         self._settings, self._geometry = settings, model.geometry
-        timesteps = settings.student_timesteps or conventions.get("student_timesteps") or (1000, 750, 500, 250)
-        shift = settings.flow_shift or conventions.get("flow_shift") or 5.0
+        timesteps = settings.student_timesteps or recipe.get("student_timesteps") or STUDENT_TIMESTEPS
+        shift = settings.flow_shift or recipe.get("flow_shift") or ROLLOUT_SHIFT
         self.student = Student(tuple(sorted(map(float, timesteps), reverse=True)), shift, settings.block_frames)
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:

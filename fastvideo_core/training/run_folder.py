@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -61,6 +62,20 @@ class RunFolder:
 
     def write_json(self, name: str, value: Any) -> None:
         self.objects.write(name, json.dumps(value, indent=2).encode())
+
+    def metrics(self) -> dict[str, tuple[list[float], list[float]]]:
+        """Each metric's steps and values. A line that is still being written is left out."""
+        try:
+            lines = self.objects.read(METRICS).split(b"\n")[:-1]
+        except FileNotFoundError:
+            return {}
+        series: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+        for line in map(json.loads, filter(None, lines)):
+            for name, value in line.items():
+                if isinstance(value, int | float):
+                    series[name][0].append(line["step"])
+                    series[name][1].append(value)
+        return dict(series)
 
     @with_backoff
     def remove(self, folder: str) -> None:

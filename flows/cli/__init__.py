@@ -18,8 +18,8 @@ from fastvideo_core.settings import explain, flag
 from flows.cli import commands  # noqa: F401 - registers them
 from flows.cli.registry import COMMANDS, app
 from flows.cli.summaries import Summary
-from tasks.progress import console
-from tasks.quiet import turn_off_telemetry
+from tasks.runtime.quiet import turn_off_telemetry
+from tasks.ui.progress import console
 
 _INTERRUPTED = 130
 

@@ -22,8 +22,8 @@ from flows.settings import (
     TrainFlowSettings,
     ValidateSettings,
 )
+from tasks.runtime.workers import GENERATOR
 from tasks.settings import ClusterSettings
-from tasks.workers import GENERATOR
 
 
 @command(summaries.pipeline, DemoSettings)
@@ -36,11 +36,7 @@ def demo(*, settings: Annotated[DemoSettings | None, Flags] = None) -> Summary:
 @command(summaries.pipeline)
 def run(config: Path, /) -> Summary:
     """Run the whole DAG from one YAML file."""
-    from fastvideo_core.sources.validation_file import read_validation_file
-
     settings = PipelineSettings.from_file(config)
-    if file := settings.validation.validation_dataset_file:  # better now than after the training
-        read_validation_file(file, settings.cache)
     return run_flow("pipeline", "pipeline", settings, builders(settings.preprocess, settings.preprocess.output_dir))
 
 
@@ -55,14 +51,14 @@ def plan(
     verdicts
         Write one JSON line for each sample to this file.
     calibration
-        Estimate the hours from this file, which `fvflow calibrate --save` wrote.
+        Estimate the hours from this file, which `fvflow calibrate --output-file` wrote.
     """
     from fastvideo_core.calibration.result import Calibration
     from fastvideo_core.models.model import open_model
     from fastvideo_core.planning.guards import check_usable
     from fastvideo_core.planning.survey import Survey, check_settings
     from fastvideo_core.sources.detect import read_entries
-    from tasks.progress import Bar
+    from tasks.ui.progress import Bar
 
     measured = Calibration.read(absolute(calibration)) if calibration else None
     model = open_model(settings.model_path, settings.cache)
@@ -84,7 +80,7 @@ def plan(
 def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> Summary:
     """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
     from fastvideo_core.calibration.measuring import calibrate
-    from tasks.progress import Bar
+    from tasks.ui.progress import Bar
 
     with Bar("calibrate") as bar:
         return calibrate(settings, bar.tick).model_dump()
@@ -130,7 +126,7 @@ def rerun(
 def verify(output_dir: str, /) -> Summary:
     """Check every byte of a dataset, and mark damaged shards for rerun."""
     from fastvideo_core.store.verify import verify_dataset
-    from tasks.progress import Bar
+    from tasks.ui.progress import Bar
 
     with Bar("verify") as bar:
         summary = verify_dataset(absolute(output_dir), bar.tick)

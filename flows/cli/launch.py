@@ -7,14 +7,14 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.imports import lasting_imports
 from fastvideo_core.settings import Settings
 from flows.cli.summaries import Summary
+from tasks.runtime.workers import BUILDER
 from tasks.settings import ClusterSettings
-from tasks.workers import BUILDER
 
 
 def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSettings, str] | None = None) -> Summary:
     """`first` is the pool that is sure to be needed first, if any. Then Prefect, Ray and an actor start together."""
-    from tasks.cluster import ray_cluster
-    from tasks.prefect_server import prefect_server
+    from tasks.runtime.cluster import ray_cluster
+    from tasks.runtime.prefect_server import prefect_server
 
     with ExitStack() as services:
         cluster = services.enter_context(ray_cluster(first[0])) if first else None

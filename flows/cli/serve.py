@@ -16,9 +16,10 @@ from fastvideo_core.config_file import read_config
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
 from flows.settings import ServeSettings
-from tasks.prefect_server import free_port, loopback_server
-from tasks.processes import python_child, tail
-from tasks.progress import console
+from tasks.runtime.ports import free_port
+from tasks.runtime.prefect_server import loopback_server
+from tasks.runtime.processes import python_child, tail
+from tasks.ui.progress import console
 
 POOL = "fvflow"
 

@@ -62,9 +62,17 @@ def preprocess(summary: Summary) -> Iterator[str]:
         yield f"Every sample that was left out: {summary['verdicts']}"
 
 
+def _forecast(summary: Summary) -> Iterator[str]:
+    step = "{packs} packs, {fill:.1%} full" if "fill" in summary else "{global_batch} samples"
+    parts = ", ".join(f"{name} {decimal(size)}" for name, size in summary["memory"].items() if size)
+    yield "{samples:,} samples in an epoch, of up to {longest_tokens:,} tokens.".format(**summary)
+    yield f"A step takes {step.format(**summary)}, on {summary['ranks']} ranks."
+    yield f"Memory on each GPU: about {decimal(summary['memory_bytes'])} ({parts})."
+
+
 def train(summary: Summary) -> Iterator[str]:
-    if "lines" in summary:  # a dry run
-        yield from summary["lines"]
+    if "memory" in summary:  # a dry run
+        yield from _forecast(summary)
         return
     if summary["resumed_from"]:
         yield f"Resumed from step {summary['resumed_from']:,}."

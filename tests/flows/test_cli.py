@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from flows.cli import main
-from flows.settings import PipelineSettings
+from flows.settings import PipelineSettings, TrainFlowSettings
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.processes import REPORT_IMPORTS, SMALL_FLAGS, fvflow
@@ -91,7 +91,9 @@ def test_a_shells_glob_gives_several_inputs_and_the_last_of_a_repeated_flag_wins
 def test_calibrate_prints_its_trials_and_gives_plan_its_hours(cli, tmp_path):
     (tmp_path / "prompts.txt").write_text("a red disc")
     flags = [*SMALL_FLAGS, "--input", "prompts.txt", "--preprocess-task", "ode_trajectory", "--num-inference-steps", 4]
-    out = cli("calibrate", *flags, "--step-counts", "4,5", "--reference-steps", 10, "--save", "measured.json").out
+    out = cli(
+        "calibrate", *flags, "--step-counts", "4,5", "--reference-steps", 10, "--output-file", "measured.json"
+    ).out
     assert [line.split()[:3] for line in out.splitlines()[2:5]] == [
         ["euler", "4", "8"],
         ["multistep", "4", "8"],
@@ -146,6 +148,25 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
 
 def test_a_dry_run_of_training_starts_no_prefect_and_writes_nothing(cli, tmp_path, monkeypatch):
     build(sidecar_folder(tmp_path / "in", 3), tmp_path / "out")
-    monkeypatch.setitem(sys.modules, "tasks.prefect_server", None)
+    monkeypatch.setitem(sys.modules, "tasks.runtime.prefect_server", None)
     out, _ = cli("train", "--model-path", "tiny", "--data-path", "out", "--output-dir", "run", "--dry-run")
     assert (out.startswith("3 samples in an epoch"), (tmp_path / "run").exists()) == (True, False)
+
+
+@pytest.mark.parametrize(("model", "task", "advice"), [("tiny-i2v", "t2v", "i2v"), ("tiny", "i2v", "t2v")])
+def test_plan_warns_of_rows_that_the_model_could_not_train_on(cli, tmp_path, model, task, advice):
+    line = ["plan", *SMALL_FLAGS, "--input", sidecar_folder(tmp_path / "in", 1), "--output-dir", "out"]
+    line += ["--model-path", model, "--preprocess-task"]
+    assert f"give --preprocess-task {advice}" in cli(*line, task).err
+    assert "warning" not in cli(*line, advice).err
+
+
+@pytest.mark.parametrize(
+    ("typed", "switches"),
+    [({}, (False, False)), ({"lora_rank": 8}, (True, False)), ({"validation_steps": 5}, (False, True))],
+)
+def test_what_a_flag_implies_also_holds_with_the_defaults_that_a_form_sends(typed, switches):
+    form = TrainFlowSettings.model_json_schema()["properties"]
+    sent = {name: field["default"] for name, field in form.items() if "default" in field}
+    settings = TrainFlowSettings.parse(sent | typed | {"model_path": "tiny", "data_path": "/d", "output_dir": "/r"})
+    assert (settings.lora_training, settings.log_validation) == switches

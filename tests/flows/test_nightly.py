@@ -14,7 +14,7 @@ from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models import vae
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.planning.settings import DatasetSettings
-from fastvideo_core.regression.archive import Archive, new_run
+from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.inspector import Inspector
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
@@ -34,16 +34,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")
-def archive(tmp_path_factory, services):
+def home(tmp_path_factory, services):
     """With the default nightly's baseline."""
     folder = tmp_path_factory.mktemp("nightly")
     summary = fvflow("nightly", "--output-dir", folder, "--accept", "--json", env=services).json
     assert (summary["status"], summary["accepted"]) == ("no_baseline", True)
-    return Archive(str(folder))
+    return NightlyFolder(str(folder))
 
 
-def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(archive, services, head, tmp_path):
-    root = archive.objects.root
+def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, services, head, tmp_path):
+    root = home.objects.root
     result = fvflow(
         "nightly", "--output-dir", root, "--json", env=services, program=(sys.executable, "-c", REPORT_IMPORTS)
     )
@@ -67,12 +67,12 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(archive, ser
         (validation,) = server.request("/flow_runs/filter", {"flow_runs": {"name": {"any_": ["i2v validate"]}}})
         assert len(server.table(validation["id"], "ssim")) == 2
         assert server.artifacts(validation["id"])["videos"]["data"].count("data:image/webp") == 2
-    assert [record.status for record in archive.history(9)] == ["no_baseline", "passed", "passed"]
-    assert archive.objects.read("report.html").count(b"<video") == 4
+    assert [result.status for result in home.history(9)] == ["no_baseline", "passed", "passed"]
+    assert home.objects.read("report.html").count(b"<video") == 4
 
 
-def test_the_report_of_a_real_case_has_its_dataset_training_and_videos(archive):
-    folder = Path(archive.objects.root, "runs", archive.runs()[0], "i2v")
+def test_the_report_of_a_real_case_has_its_dataset_training_and_videos(home):
+    folder = Path(home.objects.root, "runs", home.runs()[0], "i2v")
     assert write_report(str(folder), ReportSettings())["sections"] == ["dataset", "training", "validation"]
     assert (folder / "report.html").read_text().count("<video") == 4
 
@@ -132,20 +132,20 @@ def frozen_output(config, monkeypatch, services):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_fault_in_one_stage_of_a_real_nightly_is_caught(archive, services, tmp_path, monkeypatch, plant, caught_by):
+def test_a_fault_in_one_stage_of_a_real_nightly_is_caught(home, services, tmp_path, monkeypatch, plant, caught_by):
     """That stage's output is made again with the fault, in a copy of the baseline's own run."""
-    root = shutil.copytree(archive.objects.root, tmp_path / "nightly")
-    work = (root / "runs" / archive.runs()[0]).rename(root / "runs" / new_run())
+    root = shutil.copytree(home.objects.root, tmp_path / "nightly")
+    work = (root / "runs" / home.runs()[0]).rename(root / "runs" / new_run())
     config = NightlyConfig.of(NightlySettings(output_dir=root), str(work))
     with monkeypatch.context() as patches:
         plant(config, patches, services)
-    record = Inspector(str(root), config.tolerances, False).judge(work.name, list(map(config.case, config.names)))
-    regressed = {(check.case, check.subject) for check in record.with_outcome("regressed")}
+    result = Inspector(str(root), config.tolerances, False).judge(work.name, list(map(config.case, config.names)))
+    regressed = {(check.case, check.subject) for check in result.with_outcome("regressed")}
     if caught_by:
-        assert (record.status, caught_by in regressed) == ("regressed", True)
+        assert (result.status, caught_by in regressed) == ("regressed", True)
         assert {case for case, _ in regressed} == {caught_by[0]}
     else:
-        assert (record.status, regressed) == ("passed", set())
+        assert (result.status, regressed) == ("passed", set())
 
 
 @pytest.fixture

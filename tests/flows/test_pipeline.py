@@ -131,3 +131,18 @@ def test_one_config_chains_prompts_rollout_ode_initialisation_and_causal_validat
     assert summary["preprocess"]["encoded"]["rollout"] == 1
     assert after["latent_error"] < 0.85 * before["latent_error"]
     assert after["ssim_mean"] > before["ssim_mean"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_path": "tiny-i2v"}, "Set preprocess_task: i2v"),
+        pytest.param({"train": {"nproc_per_node": 3, "sp_size": 2}}, "does not divide", marks=pytest.mark.slow),
+        pytest.param({"validation": {"validation_dataset_file": "gone"}}, "does not exist", marks=pytest.mark.slow),
+    ],
+)
+def test_what_a_later_stage_would_refuse_is_refused_before_the_first(tmp_path, services, changes, message):
+    config = {"model_path": "tiny", "output_dir": "out", "preprocess": {"input": str(sidecar_folder(tmp_path, 1))}}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config | changes))
+    assert message in fvflow("run", "run.yaml", env=services, cwd=tmp_path, status=2).stderr
+    assert not (tmp_path / "out").exists()

@@ -10,7 +10,8 @@ from fastvideo_core.files.locations import filesystem
 from fastvideo_core.models.model import open_model
 from fastvideo_core.planning import guards
 from fastvideo_core.planning.ledger import Ledger
-from fastvideo_core.planning.recipe import Part
+from fastvideo_core.planning.outcome import check_outcome
+from fastvideo_core.planning.parts import Part
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.planning.survey import Survey
 from fastvideo_core.sources.detect import read_entries
@@ -46,7 +47,7 @@ def build(source, output, *, failing=(), only=(), on_cuda=False, judged=False, *
                     ledger.record(builder.build(builder.stage(job, False) if Part.ROLLOUT in job.recipe.parts else job))
         summary = ledger.commit()
     if judged:
-        ledger.check_outcome(summary)
+        check_outcome(summary, settings.max_failed)
     return summary
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from tasks.cluster import private_home
-from tasks.processes import python_child
-from tasks.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
+from tasks.runtime.cluster import private_home
+from tasks.runtime.processes import python_child
+from tasks.runtime.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
 from tests.support.s3 import free_port, wait_until
 
 FVFLOW = Path(sys.executable).with_name("fvflow")

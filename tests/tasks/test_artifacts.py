@@ -1,7 +1,7 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from tasks.artifacts import command_block, literal
+from tasks.ui.artifacts import command_block, literal
 from tests.support.deployments import HOSTILE
 
 TEXTS = [HOSTILE, "`", "``` a ` b", "a\n\n# b\n```\n<b>", "https://example.test ![x](y) \\"]

@@ -68,5 +68,5 @@ def test_recent_parts_stay_within_their_bytes():
 )
 def test_the_convolutions_that_were_used_are_recorded(tmp_path, options, used):
     summary = build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", **options)
-    assert summary["vae_convolutions"] == [open_dataset(tmp_path / "out").conventions["vae_convolutions"]] == [used]
+    assert summary["vae_convolutions"] == [open_dataset(tmp_path / "out").recipe["vae_convolutions"]] == [used]
     assert any("do not suit" in warning for warning in summary["warnings"]) == ("vae_precision" in options)

@@ -7,6 +7,7 @@ from skimage.metrics import structural_similarity
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import plan_cases
+from fastvideo_core.evaluation.folder import claim
 from fastvideo_core.evaluation.gate import judge
 from fastvideo_core.evaluation.generator import Generator
 from fastvideo_core.evaluation.settings import ValidationSettings
@@ -92,3 +93,12 @@ def test_a_validation_that_cannot_mean_anything_is_refused(tmp_path, rows, optio
     write_sample(tmp_path, "a.mp4", "a")
     with pytest.raises(RequestError, match=message):
         generator(tmp_path, rows, **options)
+
+
+def test_someone_elses_videos_are_left_alone_and_earlier_scores_are_not(tmp_path):
+    (tmp_path / "video_0.mp4").write_bytes(b"theirs")
+    with pytest.raises(RequestError, match=r"video_0\.mp4 was not written by fvflow"):
+        claim(str(tmp_path))
+    (tmp_path / "ssim.json").write_text('{"passed": true}')
+    claim(str(tmp_path))
+    assert json.loads((tmp_path / "ssim.json").read_text()) == {}

@@ -9,9 +9,9 @@ import torch
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.regression import environment
-from fastvideo_core.regression.archive import Archive, new_run
 from fastvideo_core.regression.cases import Case
 from fastvideo_core.regression.comparison import distance
+from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.inspector import Inspector
 from fastvideo_core.regression.outcome import broken_off, enter, objection
 from fastvideo_core.regression.settings import Tolerances
@@ -36,8 +36,8 @@ def clips(tmp_path_factory):
 
 @pytest.fixture
 def night(tmp_path, clips):
-    archive = Archive(str(tmp_path / "nightly"))
-    archive.claim()
+    home = NightlyFolder(str(tmp_path / "nightly"))
+    home.claim()
 
     def run(*, accept=False, gate=False, losses=FALLING, frames=None, step_time=0.5, ssim=0.8, settings=None, **data):
         name = new_run()
@@ -49,14 +49,18 @@ def night(tmp_path, clips):
         write_training(folder / "train", losses, step_time)
         write_validation(folder / "validation", textured(1) if frames is None else frames, ssim=ssim)
         case = Case("t2v", SETTINGS | {"train.mixed_precision": "no"} | (settings or {}), min_ssim=0.5)
-        return enter(archive, Inspector(archive.objects.root, Tolerances(), gate).judge(name, [case]), accept=accept)
+        return enter(
+            home,
+            Inspector(home.objects.root, Tolerances(), gate).judge(name, [case]),
+            accept=accept,
+        )
 
-    run.archive = archive
+    run.home = home
     return run
 
 
-def regressed(record):
-    return {check.subject for check in record.with_outcome("regressed")}
+def regressed(result):
+    return {check.subject for check in result.with_outcome("regressed")}
 
 
 def test_a_distance_is_relative_and_what_cannot_be_compared_is_infinitely_far():
@@ -77,7 +81,7 @@ def test_without_a_baseline_nothing_passes_until_one_is_accepted(night):
         {},
         None,
     )
-    assert night.archive.runs() == [first.run, accepted.run, third.run]
+    assert night.home.runs() == [first.run, accepted.run, third.run]
 
 
 @pytest.mark.parametrize("changed", ["device", "precision", "attention"])
@@ -94,10 +98,10 @@ def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night,
     night(accept=True)
     installed = environment.metadata.version
     monkeypatch.setattr(environment.metadata, "version", lambda name: "99.1" if name == "numpy" else installed(name))
-    record = night(losses=[1.0] * 50, settings={"train.learning_rate": 0})
-    assert record.differences == {"numpy": (np.__version__, "99.1"), "t2v.train.learning_rate": ("absent", "0")}
-    assert (record.status, regressed(record)) == ("regressed", {"loss"})
-    write_report(night.archive.objects.root, ReportSettings())
+    result = night(losses=[1.0] * 50, settings={"train.learning_rate": 0})
+    assert result.differences == {"numpy": (np.__version__, "99.1"), "t2v.train.learning_rate": ("absent", "0")}
+    assert (result.status, regressed(result)) == ("regressed", {"loss"})
+    write_report(night.home.objects.root, ReportSettings())
     page = (tmp_path / "nightly/report.html").read_text()
     assert f"<td>{np.__version__}</td><td>99.1</td>" in page
     assert ("Loss of t2v" in page, page.count("<video")) == (True, 1)
@@ -117,8 +121,8 @@ def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night,
 )
 def test_a_fault_is_named(night, fault, subjects):
     night(accept=True)
-    record = night(**fault)
-    assert (record.status, regressed(record)) == ("regressed", subjects)
+    result = night(**fault)
+    assert (result.status, regressed(result)) == ("regressed", subjects)
 
 
 def test_throughput_warns_unless_it_is_asked_to_gate(night):
@@ -136,22 +140,22 @@ def test_accepting_a_change_moves_the_baseline_but_not_to_a_run_that_is_broken(n
     changed = night(accept=True, frames=textured(2))
     assert (changed.status, changed.accepted) == ("regressed", True)
     unlearned = night(accept=True, ssim=0.2)
-    crashed = enter(night.archive, broken_off(new_run(), "t2v", "an error"), accept=True)
-    for record in (unlearned, crashed):
-        assert (record.accepted, "cannot be accepted" in objection(record, "d")) == (False, True)
+    crashed = enter(night.home, broken_off(new_run(), "t2v", "an error"), accept=True)
+    for result in (unlearned, crashed):
+        assert (result.accepted, "cannot be accepted" in objection(result, "d")) == (False, True)
     assert night(frames=textured(2)).baseline == changed.run
 
 
 def test_pruning_keeps_history_baselines_and_other_peoples_files(night, tmp_path):
     runs = [night(accept=True).run, night().run]
     (tmp_path / "nightly/runs/0 mine").mkdir()
-    night.archive.prune(1)
+    night.home.prune(1)
     assert sorted(path.name for path in (tmp_path / "nightly/runs").iterdir()) == ["0 mine", runs[1]]
-    assert (night.archive.runs(), night().status) == (runs, "passed")
+    assert (night.home.runs(), night().status) == (runs, "passed")
     next((tmp_path / "nightly/baselines").rglob("*.safetensors")).unlink()
     assert regressed(night()) == {"baseline"}
     with pytest.raises(RequestError, match="did not write"):
-        Archive(str(tmp_path)).claim()
+        NightlyFolder(str(tmp_path)).claim()
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.report.page import write_report
-from fastvideo_core.report.sampling import binned, spaced
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.store.notes import write_note
+from fastvideo_core.thinning import binned, spaced
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.deployments import HOSTILE

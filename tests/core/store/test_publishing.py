@@ -1,4 +1,3 @@
-import json
 import signal
 import subprocess
 import sys
@@ -159,11 +158,3 @@ def test_a_storage_outage_is_waited_out(bucket, s3_relay):
     s3_relay.cut(2)
     objects.write("a", b"data")
     assert objects.read("a") == b"data"
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    build_prompts(tmp_path, tmp_path / "out", "old")
-    path = max((tmp_path / "out" / layout.MANIFESTS).iterdir())
-    path.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(RequestError, match=r"format version 2.*Upgrade"):
-        open_dataset(tmp_path / "out")

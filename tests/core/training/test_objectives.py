@@ -16,7 +16,7 @@ from tests.support.training import settings_for
 
 def examples(location, count=1, **options):
     settings, dataset = settings_for(location, "unused", **options), open_dataset(location)
-    objective, row = objective_for(settings, open_model(settings.model_path, Cache()), dataset.conventions), dataset[0]
+    objective, row = objective_for(settings, open_model(settings.model_path, Cache()), dataset.recipe), dataset[0]
     return objective, [objective.example(row, torch.Generator().manual_seed(seed)) for seed in range(count)]
 
 

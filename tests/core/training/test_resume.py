@@ -102,13 +102,6 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(dat
         trained(data / "t2v", tmp_path, max_train_steps=4)
 
 
-def test_a_checkpoint_of_a_newer_format_is_refused(data, tmp_path):
-    trained(data / "t2v", tmp_path)
-    (tmp_path / "checkpoints/checkpoint-3/checkpoint.json").write_text('{"format_version": 99}')
-    with pytest.raises(RequestError, match="format version 99"):
-        trained(data / "t2v", tmp_path)
-
-
 def test_a_change_stops_the_run_and_is_named(data, tmp_path):
     clips = shutil.copytree(data / "in", tmp_path / "in")
     build(clips, tmp_path / "data")

@@ -10,8 +10,8 @@ from typing import Any
 from uuid import UUID
 
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.report.sampling import shortened
-from tasks.prefect_server import is_embedded
+from fastvideo_core.thinning import shortened
+from tasks.runtime.prefect_server import is_embedded
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.hosting import Host, package_version
-from tasks.cluster import Cluster
+from tasks.runtime.cluster import Cluster
 from tasks.settings import ClusterSettings
 
 _PATIENCE_SECONDS = 600  # with no actor alive

@@ -20,8 +20,8 @@ from typing import Any
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.hosting import Host
-from tasks.processes import python_child, tail
-from tasks.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
+from tasks.runtime.processes import python_child, tail
+from tasks.runtime.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
 from tasks.settings import ClusterSettings, RaySettings
 
 _STARTUP_SECONDS = 300
@@ -148,7 +148,9 @@ def embedded_ray() -> Iterator[Callable[[], str]]:
     short = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
     with tempfile.TemporaryDirectory(prefix="fvr", dir=short, ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        with python_child(["-m", "tasks.ray_head", name], os.environ | private_home(folder), folder / "log") as head:
+        with python_child(
+            ["-m", "tasks.runtime.ray_head", name], os.environ | private_home(folder), folder / "log"
+        ) as head:
 
             def address() -> str:
                 deadline = time.monotonic() + _STARTUP_SECONDS

@@ -10,9 +10,10 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.hosting import Host
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.settings import TrainSettings
-from tasks.cluster import Cluster
-from tasks.pool import check_node
-from tasks.torchrun import Meeting, Torchrun, free_port, gpu_count
+from tasks.runtime.cluster import Cluster
+from tasks.runtime.pool import check_node
+from tasks.runtime.ports import free_port
+from tasks.runtime.torchrun import Meeting, Torchrun, gpu_count
 
 Poll = Callable[[], list[tuple[int | None, str]]]
 

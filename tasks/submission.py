@@ -1,34 +1,15 @@
-"""What all our Prefect tasks have in common."""
+"""Submitting many tasks, a few at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any, TypeVar
 
-from prefect import Task
-from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 
-from fastvideo_core.errors import RequestError
-from tasks.pool import PoolClosedError
-from tasks.progress import Bar
+from tasks.ui.progress import Bar
 
 Item = TypeVar("Item")
-
-
-def _may_pass(_task: Any, _run: Any, state: Any) -> bool:
-    return not isinstance(state.data, RequestError | PoolClosedError)
-
-
-def node(name: str, **options: Any) -> Callable[[Callable[..., Any]], Task[..., Any]]:
-    """Storage decides what is finished, so Prefect neither caches nor stores results."""
-    shared: dict[str, Any] = {
-        "task_run_name": name,
-        "cache_policy": NO_CACHE,
-        "persist_result": False,
-        "retry_condition_fn": _may_pass,
-    }
-    return lambda function: Task(function, name=name, **shared | options)
 
 
 def windowed(

@@ -1,4 +1,4 @@
-"""What keeps a report small: a few items from many, and few points from a long series."""
+"""Less of the same: a few items from many, and few points from a long series."""
 
 from collections.abc import Sequence
 from itertools import pairwise

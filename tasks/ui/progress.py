@@ -8,7 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from tasks.artifacts import Artifact, literal
+from tasks.ui.artifacts import Artifact, literal
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 

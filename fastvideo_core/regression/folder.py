@@ -15,7 +15,7 @@ from fastvideo_core.files.folder import is_clutter
 from fastvideo_core.files.locations import filesystem, join
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
-from fastvideo_core.regression.evidence import EVIDENCE, Environment, Evidence, Record
+from fastvideo_core.regression.evidence import EVIDENCE, Environment, Evidence, Result
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -30,7 +30,7 @@ def new_run() -> str:
     return f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}{secrets.token_hex(2)[:3]}"
 
 
-class Archive:
+class NightlyFolder:
     def __init__(self, location: str) -> None:
         self.objects = Objects(location)
         with suppress(FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
@@ -70,19 +70,19 @@ class Archive:
             self.objects.write(f"{folder}/{file}", source.read(file))
         self.objects.write(f"{folder}/{EVIDENCE}", evidence.model_dump_json().encode())
 
-    def add(self, record: Record) -> None:
-        self.objects.write(f"history/{record.run}.json", record.model_dump_json().encode())
+    def add(self, result: Result) -> None:
+        self.objects.write(f"history/{result.run}.json", result.model_dump_json().encode())
 
     def runs(self) -> list[str]:
         """Those in the history, from the oldest."""
         names = (name.removesuffix(".json") for name in self.objects.children("history"))
         return [name for name in names if _RUN.fullmatch(name)]
 
-    def record(self, run: str) -> Record | None:
-        return self._read(f"history/{run}.json", Record)
+    def result(self, run: str) -> Result | None:
+        return self._read(f"history/{run}.json", Result)
 
-    def history(self, most: int) -> list[Record]:
-        return [record for record in concurrently(self.record, self.runs()[-most:]) if record]
+    def history(self, most: int) -> list[Result]:
+        return [result for result in concurrently(self.result, self.runs()[-most:]) if result]
 
     def prune(self, keep: int) -> None:
         """Delete the datasets, models and videos of all but the newest runs. History and baselines stay."""

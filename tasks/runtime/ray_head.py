@@ -1,4 +1,4 @@
-"""The process that holds an embedded Ray: `python -m tasks.ray_head FOLDER`.
+"""The process that holds an embedded Ray: `python -m tasks.runtime.ray_head FOLDER`.
 
 It writes Ray's address to FOLDER/address, and shuts Ray down when it is terminated or its parent ends.
 """

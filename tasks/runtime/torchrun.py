@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tasks.processes import python_child
+from tasks.runtime.processes import python_child
 
 _LOOPBACK = "127.0.0.1"
 
@@ -30,8 +29,6 @@ class Torchrun:
     def __init__(self, home: str | None = None) -> None:
         """`home` replaces the private HOME of an embedded Ray."""
         self._environment = dict(os.environ) | ({"HOME": home} if home else {})
-        # A W&B service of the caller's would outlive a crashed rank and hold its run's id, so no retry could start.
-        self._environment.pop("WANDB_SERVICE", None)
         self._cleanup = ExitStack()
 
     def start(
@@ -81,12 +78,6 @@ class Torchrun:
 
     def close(self) -> None:
         self._cleanup.close()
-
-
-def free_port() -> int:
-    with socket.create_server((_LOOPBACK, 0)) as reserved:
-        port: int = reserved.getsockname()[1]
-    return port
 
 
 def gpu_count() -> int:

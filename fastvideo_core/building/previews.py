@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.building.clips import ClipReader
+from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.evaluation.ssim import score
-from fastvideo_core.media.frames import Pixels
+from fastvideo_core.media.data_uris import Film, still
+from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.vae import Vae
 from fastvideo_core.planning.samples import Sample
 from fastvideo_core.records.schemas import Row
-from fastvideo_core.report.pictures import Film, still
-from fastvideo_core.report.sampling import spaced
-from fastvideo_core.report.views import Preview
+from fastvideo_core.thinning import spaced
 
 _STRIP_STATES = 9
 
 
 class Previewer:
-    def __init__(self, vae: Vae, geometry: Geometry, clips: ClipReader, conventions: dict[str, Any]) -> None:
-        self._vae, self._geometry, self._clips, self._conventions = vae, geometry, clips, conventions
+    def __init__(self, vae: Vae, geometry: Geometry, clips: ClipReader, recipe: dict[str, Any]) -> None:
+        self._vae, self._geometry, self._clips, self._recipe = vae, geometry, clips, recipe
 
     def preview(self, row: Row, sample: Sample | None, input_key: str, most_frames: int) -> Preview:
         """`sample` is what the input holds under the row's id now, and `input_key` what the row was made from."""
@@ -32,7 +32,7 @@ class Previewer:
         if (latent := row.get("vae_latent")) is None:
             frames = self._vae.decode(row["trajectory_latents"][0, -1, :, :length])
             return Preview(**about, film=self._film(frames), labels=("end of the rollout",))
-        if not self._conventions["latents_normalized"]:
+        if not self._recipe["latents_normalized"]:
             latent = normalize(latent.float(), self._geometry)
         frames = self._vae.decode(latent[:, :length])
         source = self._source(sample, input_key)
@@ -54,13 +54,9 @@ class Previewer:
             return []
         states = list(zip(row["trajectory_timesteps"].tolist(), row["trajectory_latents"][0], strict=True))
         return [
-            (timestep, still(_pixels(self._vae.decode(state[:, :1]))[0]))
+            (timestep, still(as_pixels(self._vae.decode(state[:, :1]))[0]))
             for timestep, state in spaced(states, _STRIP_STATES)
         ]
 
     def _film(self, frames: Tensor) -> Film:
-        return Film.shrunk(_pixels(frames), self._conventions["fps"])
-
-
-def _pixels(frames: Tensor) -> Pixels:
-    return frames.permute(0, 2, 3, 1).contiguous().numpy()
+        return Film.shrunk(as_pixels(frames), self._recipe["fps"])

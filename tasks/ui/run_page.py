@@ -8,12 +8,12 @@ from typing import Any
 from prefect.client.schemas import FlowRun
 
 from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.evaluation.preview import Preview, generated
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.regression.evidence import Record
-from fastvideo_core.report.sampling import shortened, spaced
-from fastvideo_core.report.views import Preview, generated
+from fastvideo_core.regression.evidence import Result
 from fastvideo_core.store.manifest import Manifest
-from tasks.artifacts import command_block, literal, publish_markdown, publish_table, watched_run
+from fastvideo_core.thinning import shortened, spaced
+from tasks.ui.artifacts import command_block, literal, publish_markdown, publish_table, watched_run
 
 _TABLE_ROWS = 500
 _VIDEOS = 4
@@ -76,12 +76,12 @@ def show_validation(summary: dict[str, Any]) -> None:
     show_previews("videos", previews, f"{len(previews)} of {len(videos):,} generated videos.")
 
 
-def show_nightly(record: Record) -> None:
-    checks = [*record.with_outcome("regressed"), *record.with_outcome("warning"), *record.with_outcome("passed")]
-    status = f"Status: {literal(record.status)}." + (" Accepted as the baseline." if record.accepted else "")
+def show_nightly(result: Result) -> None:
+    checks = [*result.with_outcome("regressed"), *result.with_outcome("warning"), *result.with_outcome("passed")]
+    status = f"Status: {literal(result.status)}." + (" Accepted as the baseline." if result.accepted else "")
     publish_table("checks", [check.model_dump() for check in checks[:_TABLE_ROWS]], status)
-    if record.differences:
-        rows = [{"name": name, "baseline": pair[0], "this run": pair[1]} for name, pair in record.differences.items()]
+    if result.differences:
+        rows = [{"name": name, "baseline": pair[0], "this run": pair[1]} for name, pair in result.differences.items()]
         publish_table("differences", rows, "The versions and settings that are not the baseline's.")
 
 

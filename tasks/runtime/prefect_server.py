@@ -1,7 +1,6 @@
 """The Prefect server that the user configured, or else an embedded one for the length of a command."""
 
 import os
-import socket
 import tempfile
 import time
 import urllib.request
@@ -13,7 +12,8 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
 from fastvideo_core.imports import lasting_imports
-from tasks.processes import python_child, tail
+from tasks.runtime.ports import free_port
+from tasks.runtime.processes import python_child, tail
 
 _STARTUP_SECONDS = 300
 _SERVER_SETTINGS = {
@@ -60,20 +60,8 @@ def _embedded_server() -> Iterator[Callable[[], str]]:
     """Start a server on loopback with a database of its own. Call the result to wait for its API's URL."""
     with tempfile.TemporaryDirectory(prefix="fvflow-prefect-") as home:
         ours = {name: value for name, value in os.environ.items() if "DATABASE" not in name or "PREFECT" not in name}
-        with loopback_server(free_port(0), ours | _SERVER_SETTINGS | {"PREFECT_HOME": home}, Path(home)) as url:
+        with loopback_server(free_port(), ours | _SERVER_SETTINGS | {"PREFECT_HOME": home}, Path(home)) as url:
             yield url
-
-
-def free_port(wanted: int) -> int:
-    """The wanted port on loopback, or any for 0."""
-    try:
-        with socket.create_server(("127.0.0.1", wanted)) as reserved:
-            port: int = reserved.getsockname()[1]
-    except OSError as error:
-        raise RequestError(
-            f"Cannot listen on port {wanted} ({os.strerror(error.errno or 0)}). Choose another --port."
-        ) from None
-    return port
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""What tasks run on: Prefect's server, Ray and its actors, and torchrun."""

@@ -1,0 +1,1 @@
+"""What a run shows: progress, and its page in Prefect."""
