@@ -61,7 +61,8 @@ def _command(name: str) -> Iterator[str]:
     rows = list(_rows(name))
     if base := _EXTENDS.get(name):
         lacking = ", ".join(f"`{flag(each)}`" for each in sorted(COMMANDS[base].flags - COMMANDS[name].flags))
-        rows = [row for row in rows if row not in set(_rows(base))]
+        shared = set(_rows(base))
+        rows = [row for row in rows if row not in shared]
         yield f"It takes the flags of [{base}](#fvflow-{base}){lacking and f' (without {lacking})'}, and these.\n"
     if rows:
         yield "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows, ""])

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.locations import filesystem, is_local
 
@@ -58,7 +59,9 @@ class Objects:
         prefix = self._path(folder).rstrip("/") + "/"
         try:
             paths = self._fs.ls(self._path(folder), detail=False)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if not self.local and "bucket does not exist" in str(error):  # s3fs gives no other sign of it
+                raise RequestError(f"The bucket of {self.root} does not exist. Create it, or check its name.") from None
             return []
         return sorted(name for path in paths if path.startswith(prefix) and (name := path[len(prefix) :].strip("/")))
 

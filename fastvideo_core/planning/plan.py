@@ -123,7 +123,8 @@ class Plan:
                 encoders = {ENCODER[part] for part in recipe.parts if part in ENCODER and part not in found}
                 self._wanted.update(keys[part].removesuffix(BFLOAT16_SUFFIX) for part in found)
                 self._wanted.update(keys.values())
-                self.reused += not is_validation and recipe.row_key(sample, keys) in self.sound_rows
+                if sample.is_identified and not is_validation:
+                    self.reused += recipe.row_key(sample, keys) in self.sound_rows
             if not is_validation:
                 self.to_encode.update(encoders)
         staged = self.stored.has_staged_parts or Part.ROLLOUT in recipe.parts

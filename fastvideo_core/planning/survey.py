@@ -104,9 +104,8 @@ class Survey:
             window = sample.clip and sample.clip.window
             detail = ""
             if window:
-                detail = (
-                    f"{window.frames} frames of {window.width}x{window.height} from {window.start / window.fps:.2f} s."
-                )
+                length = f"{window.frames} frames" if window.frames > 1 else "One frame"
+                detail = f"{length} of {window.width}x{window.height} from {window.start / window.fps:.2f} s."
             yield _line(sample, "keep", "ok", detail, provisional=_is_provisional(sample))
         for each in self.screening.left_out:
             # A failure is no verdict on the sample, which `preprocess` will try again.

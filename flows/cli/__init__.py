@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, MissingArgumentError
 from pydantic import ValidationError
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
@@ -64,6 +64,9 @@ def _execute(tokens: list[str], *, verbose: bool) -> Summary | None:
     try:
         function, bound, _ = app.parse_args(tokens, exit_on_error=False, print_error=False)
     except CycloptsError as error:
+        command = COMMANDS.get(tokens[0])
+        if isinstance(error, MissingArgumentError) and command and (missing := command.absent(tokens)):
+            raise RequestError(f"{tokens[0]} needs {', '.join(missing)}. See `fvflow {tokens[0]} --help`.") from None
         raise RequestError(
             explain(error.__cause__, flag) if isinstance(error.__cause__, ValidationError) else str(error)
         ) from None

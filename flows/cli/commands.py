@@ -100,7 +100,7 @@ def status(output_dir: str, /) -> Summary:
     return dataset_status(absolute(output_dir))
 
 
-@command(summaries.preprocess, RerunSettings)
+@command(summaries.preprocess, ClusterSettings)
 def rerun(
     output_dir: str,
     /,
@@ -109,7 +109,7 @@ def rerun(
     force: bool = False,
     cluster: Annotated[ClusterSettings | None, Flags] = None,
 ) -> Summary:
-    """Redo a dataset's failed, damaged and unfinished shards, with its stored settings.
+    """Preprocess again with the stored settings: redo failed, damaged and unfinished shards, and changed inputs.
 
     Parameters
     ----------

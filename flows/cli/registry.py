@@ -8,7 +8,7 @@ from typing import Any
 from cyclopts import App, Parameter
 
 from fastvideo_core import __version__
-from fastvideo_core.settings import Settings
+from fastvideo_core.settings import Settings, flag
 from flows.cli.arguments import normalised
 from flows.cli.summaries import Summary
 
@@ -34,6 +34,12 @@ class Command:
 
     def normalised(self, tokens: Sequence[str]) -> list[str]:
         return normalised(tokens, self.settings, self.flags)
+
+    def absent(self, tokens: Sequence[str]) -> list[str]:
+        """The required flags that are not among normalised tokens."""
+        given = {token.partition("=")[0] for token in tokens}
+        required = (flag(name) for name, field in self.settings.model_fields.items() if field.is_required())
+        return [name for name in required if name not in given]
 
 
 COMMANDS: dict[str, Command] = {}

@@ -9,6 +9,10 @@ from rich.filesize import decimal
 Summary = dict[str, Any]
 
 
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _counted(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
@@ -20,7 +24,7 @@ def _left_out(summary: Summary) -> Iterator[str]:
 
 
 def plan(summary: Summary) -> Iterator[str]:
-    yield f"{summary['inputs']:,} samples: {summary['kept']:,} kept, {summary['rejected']:,} rejected."
+    yield f"{_many(summary['inputs'], 'sample')}: {summary['kept']:,} kept, {summary['rejected']:,} rejected."
     yield from _left_out(summary)
     if summary["provisional"]:
         yield f"{summary['provisional']:,} are kept on their headers alone, and decoding may still reject some."
@@ -36,7 +40,7 @@ def plan(summary: Summary) -> Iterator[str]:
 
 def calibrate(summary: Summary) -> Iterator[str]:
     encoders = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in summary["seconds"].items() if name != "rollout")
-    yield f"On {summary['device']}, over {summary['samples']} samples, each takes: {encoders}."
+    yield f"On {summary['device']}, over {_many(summary['samples'], 'sample')}, each takes: {encoders}."
     if summary["trials"]:
         yield "solver     steps  calls   error   worst  seconds"
     for trial in summary["trials"]:
@@ -51,22 +55,25 @@ def calibrate(summary: Summary) -> Iterator[str]:
 
 def preprocess(summary: Summary) -> Iterator[str]:
     counts = ", ".join(f"{summary[name]:,} {name}" for name in ("written", "reused", "rejected", "failed"))
-    yield f"{summary['inputs']:,} samples: {counts}."
+    yield f"{_many(summary['inputs'], 'sample')}: {counts}."
     yield from _left_out(summary)
     yield f"Encoded: {_counted(summary['encoded'])}"
     apart = "".join(
         f", {summary[name]:,} {name.replace('_', ' ')}" for name in ("removed", "validation_rows") if summary[name]
     )
-    yield f"Dataset: {summary['output_dir']} ({summary['rows']:,} rows{apart})"
+    yield f"Dataset: {summary['output_dir']} ({_many(summary['rows'], 'row')}{apart})"
     if summary["verdicts"]:
         yield f"Every sample that was left out: {summary['verdicts']}"
 
 
 def _forecast(summary: Summary) -> Iterator[str]:
-    step = "{packs} packs, {fill:.1%} full" if "fill" in summary else "{global_batch} samples"
+    if "fill" in summary:
+        step = f"{_many(summary['packs'], 'pack')}, {summary['fill']:.1%} full"
+    else:
+        step = _many(summary["global_batch"], "sample")
     parts = ", ".join(f"{name} {decimal(size)}" for name, size in summary["memory"].items() if size)
     yield "{samples:,} samples in an epoch, of up to {longest_tokens:,} tokens.".format(**summary)
-    yield f"A step takes {step.format(**summary)}, on {summary['ranks']} ranks."
+    yield f"A step takes {step}, on {_many(summary['ranks'], 'rank')}."
     yield f"Memory on each GPU: about {decimal(summary['memory_bytes'])} ({parts})."
 
 
@@ -111,7 +118,8 @@ def pipeline(summary: Summary) -> Iterator[str]:
 def status(summary: Summary) -> Iterator[str]:
     yield f"{summary['output_dir']} is {summary['state']} (version {summary['version']}, {summary['committed_at']})."
     counts = ", ".join(f"{summary[name]:,} {name}" for name in ("rows", "rejected", "failed"))
-    yield f"{summary['inputs']:,} samples: {counts}; {len(summary['shards']):,} shards, {decimal(summary['bytes'])}."
+    stored = f"{_many(len(summary['shards']), 'shard')}, {decimal(summary['bytes'])}"
+    yield f"{_many(summary['inputs'], 'sample')}: {counts}; {stored}."
     if summary["rejections"]:
         yield f"Rejected: {_counted(summary['rejections'])}; see {summary['verdicts']}"
     for shard in summary["shards"]:
@@ -125,12 +133,12 @@ def status(summary: Summary) -> Iterator[str]:
 
 def verify(summary: Summary) -> Iterator[str]:
     outcome = "sound" if summary["passed"] else "NOT sound"
-    yield f"Checked {summary['rows']:,} rows in {summary['shards']:,} shards: {outcome}."
+    yield f"Checked {_many(summary['rows'], 'row')} in {_many(summary['shards'], 'shard')}: {outcome}."
     yield from (f"  {problem}" for problem in summary["problems"])
 
 
 def gc(summary: Summary) -> Iterator[str]:
-    yield f"Removed {summary['removed_files']:,} files, {decimal(summary['removed_bytes'])}."
+    yield f"Removed {_many(summary['removed_files'], 'file')}, {decimal(summary['removed_bytes'])}."
     if summary["kept_staged"]:
         yield "Staged work was kept for `fvflow rerun`; --force removes it too."
 

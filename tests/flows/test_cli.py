@@ -61,7 +61,9 @@ def test_a_fastvideo_command_line_carries_over(cli, tmp_path):
     ("arguments", "message"),
     [
         ("plan --model-path tiny --inptu x --output-dir out", "Did you mean '--input'?"),
-        ("plan --model-path tiny --output-dir out", "--input"),
+        ("plan --model-path tiny --output-dir out", "plan needs --input."),
+        ("train", "train needs --model-path, --data-path, --output-dir."),
+        ("rerun", "OUTPUT_DIR"),
         (
             "plan --model-path tiny --input . --output-dir out --num-frames 0",
             "--num-frames: Input should be greater than 0",
@@ -119,7 +121,7 @@ def test_ssim_scores_equal_videos_and_refuses_unequal_ones(cli, tmp_path):
 def test_status_verify_and_gc_tell_people_what_to_do(cli, tmp_path):
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
     assert "is complete" in cli("status", "out").out
-    assert "2 rows in 1 shards: sound" in cli("verify", "out").out
+    assert "2 rows in 1 shard: sound" in cli("verify", "out").out
     next((tmp_path / "out").rglob("*.parquet")).write_bytes(b"x")
     assert "shard-00000 is damaged" in cli("verify", "out", status=1).out
     assert f"fvflow rerun {tmp_path}/out" in cli("status", "out").out

@@ -70,7 +70,7 @@ def raw_rows(output, folder="combined_parquet_dataset"):
     return rows
 
 
-def assert_same_rows(first, second):
+def assert_same_rows(first, second, tolerance=1e-4):
     first, second = (sorted(raw_rows(output), key=lambda row: row["id"]) for output in (first, second))
     assert [row["id"] for row in first] == [row["id"] for row in second]
     assert len({row["id"] for row in first}) == len(first) > 0
@@ -78,6 +78,6 @@ def assert_same_rows(first, second):
         assert one.keys() == other.keys()
         for name, value in one.items():
             if isinstance(value, torch.Tensor):
-                torch.testing.assert_close(value, other[name], atol=1e-4, rtol=1e-4)
+                torch.testing.assert_close(value, other[name], atol=tolerance, rtol=tolerance)
             else:
                 assert value == other[name], name

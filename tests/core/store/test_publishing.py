@@ -158,3 +158,8 @@ def test_a_storage_outage_is_waited_out(bucket, s3_relay):
     s3_relay.cut(2)
     objects.write("a", b"data")
     assert objects.read("a") == b"data"
+
+
+def test_a_bucket_that_does_not_exist_is_named(tmp_path, bucket):
+    with pytest.raises(RequestError, match="The bucket of s3://no-such-bucket/out does not exist"):
+        build_prompts(tmp_path, "s3://no-such-bucket/out", "a")

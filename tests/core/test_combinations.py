@@ -1,0 +1,114 @@
+"""Features in combination, from the input to a generated video. Each works, or is refused before any work."""
+
+import itertools
+import json
+import random
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.cases import plan_cases
+from fastvideo_core.evaluation.generator import Generator
+from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.models.model import open_model
+from fastvideo_core.report.page import write_report
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.store.verify import verify_dataset
+from tests.support.datasets import assert_same_rows, build
+from tests.support.media import textured, write_sample
+from tests.support.training import assert_identical, trained
+
+ROLLOUT = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 1, "block_frames": 1}
+TASKS = {
+    "t2v": {"model_path": "tiny"},
+    "i2v": {"model_path": "tiny-i2v", "preprocess_task": "i2v"},
+    "ode": {"model_path": "tiny", **ROLLOUT},
+    "i2v-ode": {"model_path": "tiny-i2v", **ROLLOUT},
+}
+PREPROCESSING = {
+    "buckets": {"aspect_buckets": "1:1,1:2", "frame_buckets": "5"},
+    "bf16-storage": {"storage_dtype": "bfloat16"},
+    "normalised": {"normalize_latents": True, "latent_sampling": "sample"},
+    "windows": {"clips_per_video": 2, "do_temporal_sample": True},
+    "prompts": {"validation_dataset_file": "in/prompts.json"},
+}
+TRAINING = {
+    "lora": {"lora_rank": 2},
+    "packing": {"pack_tokens": 30},
+    "streaming": {"loader": "streaming"},
+    "bf16": {"mixed_precision": "bf16"},
+    "ema": {"ema_decay": 0.5},
+    "held-out": {"held_out_samples": 1},
+    "cut": {"num_latent_t": 2},
+    "recomputed": {"gradient_checkpointing": True},
+    "watched": {"validation_steps": 2, "validation_sampling_steps": 1},
+}
+FEATURES = [*PREPROCESSING, *TRAINING, "s3"]
+REFUSED = {"packing", "streaming"}
+QUICK = [("i2v", "buckets", "bf16-storage", "lora", "packing", "s3")]
+
+
+def covering(chosen):
+    """Further combinations, until every feature has met every other and every task."""
+    draws, more = random.Random(0), []
+    unmet = {*itertools.combinations(FEATURES, 2), *itertools.product(TASKS, FEATURES)} - {("packing", "streaming")}
+    for each in chosen:
+        unmet -= set(itertools.combinations(each, 2))
+    while unmet:
+        offers = [
+            (draws.choice(list(TASKS)), *(name for name in FEATURES if draws.random() < 0.55)) for _ in range(200)
+        ]
+        allowed = (each for each in offers if not REFUSED.issubset(each))
+        more.append(max(allowed, key=lambda each: len(unmet.intersection(itertools.combinations(each, 2)))))
+        unmet -= set(itertools.combinations(more[-1], 2))
+    return more
+
+
+def options_of(features, table):
+    return {name: value for feature in features for name, value in table.get(feature, {}).items()}
+
+
+@pytest.mark.parametrize(
+    "features", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in covering(QUICK))], ids="+".join
+)
+def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp_path, monkeypatch, features):
+    monkeypatch.chdir(tmp_path)
+    root = request.getfixturevalue("bucket") if "s3" in features else tmp_path
+    clips, task = Path("in"), TASKS[features[0]]
+    for name, size in {"a": {}, "b": {}, "long": {"count": 21}, "short": {"count": 5}, "tall": {"height": 64}}.items():
+        write_sample(clips, f"{name}.mp4", name, **size)
+    Image.fromarray(textured(1)[0]).save("in/still.png")
+    Path("in/still.txt").write_text("still")
+    Path("in/prompts.json").write_text(json.dumps([{"caption": "long", "video_path": "long.mp4"}]))
+
+    options = task | options_of(features, PREPROCESSING)
+    build(clips, f"{root}/dataset", **options)
+    Path("in/a.txt").write_text("another caption")
+    Path("in/b.mp4").unlink()
+    write_sample(clips, "new.mp4", "new")
+    encoded = build(clips, f"{root}/dataset", **options)["encoded"]
+    assert (encoded["vae"], encoded["text"]) == (1, 2)
+    build(clips, tmp_path / "fresh", **options)
+    assert_same_rows(f"{root}/dataset", tmp_path / "fresh", tolerance=0.02 if "bf16-storage" in features else 1e-4)
+    assert verify_dataset(f"{root}/dataset")["problems"] == []
+
+    options = {"model_path": task["model_path"]} | options_of(features, TRAINING)
+    options |= {"objective": "ode_init", "block_frames": 1} if "ode" in features[0] else {}
+    for run, steps in ((f"{root}/train", 1), (f"{root}/train", 2), (tmp_path / "straight", 2)):
+        trained(f"{root}/dataset", run, **options, max_train_steps=steps)
+    assert_identical(f"{root}/train", tmp_path / "straight")
+
+    asked = {"model_path": f"{root}/train/export", "output_dir": f"{root}/videos", "num_inference_steps": 1}
+    settings = ValidationSettings.parse(asked)
+    cases = plan_cases(settings, model := open_model(settings.model_path, settings.cache))
+    generator = Generator(settings, model, cases)
+    assert all(-1 <= generator.run(case)["ssim_mean"] < 1 for case in cases)
+    assert {"dataset", "training"} <= set(write_report(str(root), ReportSettings())["sections"])
+
+
+def test_packing_with_streaming_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(RequestError, match="--pack-tokens needs --loader map"):
+        trained(tmp_path / "data", tmp_path / "run", **options_of(REFUSED, TRAINING))
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,137 @@
+"""What each released format stored still opens, updates and resumes; what a later one stored is refused."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from fastvideo_core import PackedDataset, open_dataset
+from fastvideo_core.calibration.result import Calibration
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.model import open_model
+from fastvideo_core.records.version import FORMAT_VERSION
+from fastvideo_core.regression import inspector
+from fastvideo_core.regression.cases import Case
+from fastvideo_core.regression.folder import NightlyFolder, new_run
+from fastvideo_core.regression.settings import Tolerances
+from fastvideo_core.report.page import write_report
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.store.status import dataset_status
+from fastvideo_core.store.verify import verify_dataset
+from flows.settings import RerunSettings
+from tests.released.recipes import CLIPS, PACKING, ROLLOUTS, TRAINING, packed_samples
+from tests.support import reference
+from tests.support.datasets import NOTHING, assert_same_rows, build
+from tests.support.media import write_sample
+from tests.support.training import column, metrics, trained
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format-{}".format, autouse=True)
+def stored(request, tmp_path, monkeypatch):
+    """The tests run in a copy."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), tmp_path / "stored"))
+
+
+def here(name):
+    return str(Path(name).resolve())
+
+
+def test_a_dataset_opens_whole_with_the_rows_that_diffusers_gives():
+    rows = open_dataset("clips")
+    assert sorted(row["file_name"] for row in rows) == ["0.mp4", "1.mp4", "2.mp4"]
+    for row in rows:
+        video = reference.frames(Path("input", row["file_name"]), 9)
+        reference.assert_close(row["vae_latent"], reference.posterior(video).mean[0])
+        reference.assert_close(row["text_embedding"], reference.text(row["caption"]))
+    assert open_dataset("clips/validation_parquet_dataset")[1]["caption"] == "a clip"
+    assert [verify_dataset(here(name))["problems"] for name in ("clips", "rollouts")] == [[], []]
+    assert dataset_status(here("clips"))["rejections"] == {"empty": 1}
+    assert RerunSettings(output_dir="rollouts").over_stored().num_inference_steps == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cost"),
+    [("clips", CLIPS, {"vae": 1, "text": 2}), ("rollouts", ROLLOUTS, {"vae": 1, "text": 2, "clip": 1, "rollout": 2})],
+)
+def test_an_update_costs_only_what_changed(name, options, cost):
+    assert build("input", name, **options)["encoded"] == NOTHING
+    Path("input/1.txt").write_text("another caption")
+    write_sample(Path("input"), "new.mp4", "a new clip")
+    summary = build("input", name, **options)
+    assert (summary["reused"], summary["written"], summary["encoded"]) == (2, 2, NOTHING | cost)
+    build("input", "fresh", **options)
+    assert_same_rows(here(name), here("fresh"))
+
+
+def test_a_checkpoint_resumes_as_the_run_that_was_never_stopped_went_on():
+    resumed = trained("clips", "run", **TRAINING, max_train_steps=4)
+    assert json.loads(Path("run/summary.json").read_text())["resumed_from"] == 2
+    for name in ("train_loss", "grad_norm"):
+        assert column(resumed, name) == pytest.approx(column(metrics(here("longer-run")), name), rel=1e-3)
+
+
+def test_a_baseline_is_still_compared_with_and_its_history_reported(monkeypatch):
+    folder, run = NightlyFolder(here("nightly")), new_run()
+    (accepted,) = folder.history(9)
+    monkeypatch.setattr(inspector, "this_environment", lambda _: accepted.evidence.environment)
+    build("input", f"nightly/runs/{run}/rollout/dataset", **ROLLOUTS)
+    result = inspector.Inspector(here("nightly"), Tolerances(), False).judge(run, [Case("rollout", {})])
+    assert (result.status, result.baseline) == ("passed", accepted.run)
+    assert "trajectory_latents" in {check.subject for check in result.checks}
+    assert write_report(here("nightly"), ReportSettings())["sections"] == ["nightly"]
+
+
+def restored_packs():
+    packs = iter(PackedDataset(PACKING, {"mine": packed_samples()}))
+    packs.load_state_dict(json.loads(Path("packs.json").read_text())["state"])
+    return packs
+
+
+def test_a_packed_dataset_goes_on_from_its_state():
+    packs, following = restored_packs(), json.loads(Path("packs.json").read_text())["following"]
+    assert [list(next(packs).sample_ids) for _ in following] == following
+
+
+NEWER = {"format_version": FORMAT_VERSION + 1, "whatever": "it holds"}
+REFUSAL = f"format version {FORMAT_VERSION + 1}, .* Upgrade fastvideo-flows"
+
+
+def resume():
+    trained("clips", "run", **TRAINING, max_train_steps=4)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "use"),
+    [
+        ("clips/_fvflow/manifests/00000099.json", NEWER, lambda: open_dataset("clips")),
+        ("clips/_fvflow/manifests/00000099.json", NEWER, lambda: build("input", "clips", **CLIPS, force=True)),
+        ("run/checkpoints/checkpoint-2/checkpoint.json", NEWER, resume),
+        ("nightly/fvflow-nightly.json", NEWER, lambda: NightlyFolder(here("nightly"))),
+        ("calibration.json", NEWER, lambda: Calibration.read(here("calibration.json"))),
+        ("packs.json", {"state": NEWER}, restored_packs),
+    ],
+    ids=["reading", "updating", "checkpoint", "nightly", "calibration", "packs"],
+)
+def test_a_newer_format_is_refused_and_left_as_it_is(file, content, use):
+    def contents():
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and "leases" not in path.parts}
+
+    Path(file).write_text(json.dumps(content))
+    before = contents()
+    with pytest.raises(RequestError, match=REFUSAL):
+        use()
+    assert contents() == before
+
+
+def test_so_is_a_newer_parquet_file_or_export():
+    table = pq.read_table(next(Path("clips/combined_parquet_dataset").iterdir()))
+    pq.write_table(table.replace_schema_metadata({"fvflow": json.dumps(NEWER)}), "alone.parquet")
+    with pytest.raises(RequestError, match=REFUSAL):
+        open_dataset("alone.parquet")
+    resume()
+    Path("run/export/fvflow.json").write_text(json.dumps(NEWER))
+    with pytest.raises(RequestError, match=REFUSAL):
+        open_model(here("run/export"), Cache())
