@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 ORACLE := .venv/oracle/fastvideo
 # The tolerances are a CPU's, so only test-gpu sees GPUs.
-PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-browser test-full test-gpu test-seaweedfs lint docs bench lock
 

@@ -37,8 +37,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Prefect and Ray cost time even when idle, so their tests come last: the longest first, to end together.
+_LAST = ["test_pipeline.py", "test_preprocess.py", "test_train.py", "test_deployments.py", "test_chaos.py"]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: _LAST.index(item.path.name) if item.path.name in _LAST else -1)
     for item in items:
         location = getattr(item, "callspec", None) and item.callspec.params.get("output")
         if "bucket" in item.fixturenames or location == "s3":

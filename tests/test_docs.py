@@ -63,8 +63,9 @@ def test_every_flag_that_is_named_exists():
     assert named - known == {"help", "json", "verbose"}
 
 
-@pytest.mark.parametrize("line", re.findall(r"^fvflow (.*)", MANUAL.replace("\\\n", ""), re.MULTILINE))
+@pytest.mark.parametrize("line", re.findall(r"^fvflow ([^$\n]*)$", MANUAL.replace("\\\n", ""), re.MULTILINE))
 def test_every_example_command_parses(line):
+    """Those with shell variables are the first job's, which a test of its own runs."""
     tokens = shlex.split(line, comments=True)
     function, _, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
     assert function.__name__ == tokens[0]

@@ -19,7 +19,7 @@ from tests.support.processes import Run, as_flags, fvflow, preprocess
 
 SHARDS = 6
 TASKS = {"t2v": {}, "ode": {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}}
-QUICK_POINTS = (0, 3)
+QUICK_POINTS = (0,)
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +119,7 @@ def small_disk(path):
         subprocess.run(["umount", "--lazy", path], check=True)
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_in_the_middle_of_a_run(inputs, tmp_path, services):
     with small_disk(tmp_path / "disk") as disk:
         scenario = Scenario(inputs, disk / "out", services, update=True)

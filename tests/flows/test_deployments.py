@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from fastvideo_core.files.objects import Objects
 from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import SMALL, assert_same_rows, build, live_files
 from tests.support.deployments import (
@@ -123,6 +124,16 @@ def test_a_schedule_starts_the_nightly_by_itself_which_refuses_a_relative_path(s
     assert run["auto_scheduled"]
     assert "output_dir is the relative path nightly" in run["state"]["message"]
     assert "start a new run" in server.artifacts(run["id"])["how-to-rerun"]["data"]
+
+
+def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services):
+    (tmp_path / "prompts.txt").write_text("a red disc")
+    case = SMALL | {"input": str(tmp_path / "prompts.txt"), "num_inference_steps": 4, "guidance_scale": 1}
+    (tmp_path / "c.json").write_text(json.dumps({"rollout": case}))
+    nightly = ["nightly", "--output-dir", bucket, "--config", tmp_path / "c.json", "--keep-runs", 1, "--json"]
+    first, second = (fvflow(*nightly, *flags, env=services).json for flags in (["--accept"], []))
+    assert (first["status"], second["status"], second["baseline"]) == ("no_baseline", "passed", first["run"])
+    assert (Objects(bucket).children("runs"), second["report"]) == ([second["run"]], f"{bucket}/report.html")
 
 
 def test_a_wrong_parameter_is_refused_when_the_run_is_created(server):

@@ -34,7 +34,9 @@ def by_frame(videos):
     return [value for video in videos for value in video["ssim_by_frame"]]
 
 
-@pytest.mark.parametrize("kind", ["t2v", "i2v", "low expert"])
+@pytest.mark.parametrize(
+    "kind", ["i2v", *(pytest.param(each, marks=pytest.mark.slow) for each in ("t2v", "low expert"))]
+)
 def test_validation_in_training_shows_the_exported_model_and_leaves_the_training_alone(
     data, two_experts, tmp_path, kind
 ):
@@ -100,7 +102,7 @@ def test_a_validation_file_is_encoded_when_there_is_no_parquet_and_tiles_decode_
     assert 0 < (whole.float() - tiled).abs().mean() < 8
 
 
-@pytest.mark.parametrize(("task", "model"), [("t2v", "tiny"), ("i2v", "tiny-i2v")])
+@pytest.mark.parametrize(("task", "model"), [pytest.param("t2v", "tiny", marks=pytest.mark.slow), ("i2v", "tiny-i2v")])
 def test_overfitting_one_clip_passes_the_gate_that_the_untrained_model_fails(tmp_path, task, model):
     scene = DEMO_SCENES[0]
     write_video(tmp_path / "in/a.mp4", scene.render(9, 64)).with_suffix(".txt").write_text(scene.caption)
