@@ -1,6 +1,7 @@
 """The parameters of each flow."""
 
 import copy
+import os
 from typing import Any, Self
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
@@ -39,6 +40,8 @@ class RerunSettings(ClusterSettings):
     """Of the failed and damaged shards, redo only these, such as shard-00003. Default: all of them."""
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""
+    cache_dir: Location | None = None
+    """Where downloads are kept. Default: the stored setting."""
 
     def over_stored(self) -> PreprocessSettings:
         """The settings of the dataset's last run, with those that are given here in their place."""
@@ -46,7 +49,8 @@ class RerunSettings(ClusterSettings):
             raise WorkError(
                 f"No run on {self.output_dir} got as far as storing its settings. Run `fvflow preprocess` again."
             )
-        return PreprocessSettings.parse(request.settings | self.model_dump(exclude={"shard"}, exclude_defaults=True))
+        stored = request.settings | ({"ray_address": None} if os.environ.get("RAY_ADDRESS") else {})
+        return PreprocessSettings.parse(stored | self.model_dump(exclude={"shard"}, exclude_defaults=True))
 
 
 class DemoSettings(ClusterSettings):
@@ -90,9 +94,10 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             return top[name]["output_dir"]
 
         dataset = stage("preprocess", PreprocessSettings, output_dir=join(root, "dataset"))
-        from_rollouts = (
-            {"objective": "ode_init"} if top["preprocess"].get("preprocess_task") == "ode_trajectory" else {}
-        )
+        from_rollouts = {}
+        if top["preprocess"].get("preprocess_task") == "ode_trajectory":
+            from_rollouts = {key: value for key, value in top["preprocess"].items() if key == "block_frames"}
+            from_rollouts["objective"] = "ode_init"
         run = stage("train", TrainFlowSettings, output_dir=join(root, "train"), data_path=dataset, **from_rollouts)
         export = join(absolute(str(run)), "export")
         stage("validation", ValidateSettings, output_dir=join(root, "validation"), data_path=dataset, model_path=export)
@@ -110,7 +115,7 @@ class PipelineSettings(ClusterSettings, ModelSettings):
         schema = super().__get_pydantic_json_schema__(core_schema, handler)
         for name in _STAGES:
             stage = copy.deepcopy(handler.resolve_ref_schema(schema["properties"][name]))
-            chained = stage["properties"].keys() & {*cls.model_fields, "data_path", "objective"}
+            chained = stage["properties"].keys() & {*cls.model_fields, "data_path", "objective", "block_frames"}
             for key in chained:
                 stage["properties"][key].pop("default", None)
             stage["required"] = [key for key in stage["required"] if key not in chained]

@@ -1,6 +1,8 @@
 import gc
+import json
 import os
 import secrets
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -132,3 +134,16 @@ def real_clips():
     if not (folder := os.environ.get("FVFLOW_TEST_CLIPS")):
         pytest.skip("FVFLOW_TEST_CLIPS is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def two_experts(tmp_path_factory):
+    """The tiny model in Wan2.2's layout."""
+    from tests.support import reference
+
+    model = reference.altered(reference.T2V, tmp_path_factory.mktemp("experts") / "model", "transformer")
+    shutil.copytree(reference.T2V / "transformer", model / "transformer_2")
+    index = json.loads((model / "model_index.json").read_text())
+    index |= {"transformer_2": index["transformer"], "boundary_ratio": 0.875}
+    (model / "model_index.json").write_text(json.dumps(index))
+    return model

@@ -25,6 +25,7 @@ from fastvideo_core.sources.validation_file import ValidationRow, read_validatio
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import read_manifest
 from fastvideo_core.store.notes import Index
+from fastvideo_core.store.snapshot import stored_facts
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +123,10 @@ class _Planner:
     def _training_clips(self) -> list[tuple[ValidationRow, Clip | None]]:
         assert self._dataset is not None
         entries = read_entries(self._dataset, self._settings.cache)
-        samples = Screening(entries, self._dataset, self._framing, self._facts, lambda _: None).samples
+        objects = Objects(self._dataset.output_dir)
+        known = stored_facts(objects, read_manifest(objects))  # among them, what only decoding could reject
+        facts = Facts(self._settings.cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        samples = Screening(entries, self._dataset, self._framing, facts, lambda _: None).samples
         self._sample_ids = [each.id for each in samples]
         return [
             (

@@ -70,7 +70,7 @@ def loss_objection(plan: Plan) -> str | None:
 
 
 def _differences(plan: Plan) -> str:
-    request = plan.stored.manifest.request
+    request = plan.stored.manifest.request or plan.stored.manifest.unfinished
     assert request is not None
     before, after = request.recipe, plan.recipe.as_stored
     changed = [name for name in after if before.get(name) != after[name] and name != "model"]

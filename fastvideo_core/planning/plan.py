@@ -135,13 +135,17 @@ class Plan:
 
     def _count_losses(self, samples: Sequence[Sample]) -> None:
         """Of the stored rows: how many leave, and how many lose their dearest part although nobody edited them."""
-        rows = [row for each in self.stored.committed if not each.shard.is_validation for row in each.index.rows]
+        committed, recovered = (
+            {row.id: row for each in shards if not each.shard.is_validation for row in each.index.rows}
+            for shards in (self.stored.committed, self.stored.recovered)
+        )
+        rows = (recovered | committed).values()  # a killed run's finished shards are work that can be lost too
         current = {sample.id: sample for sample in samples} if rows else {}
         self.stored_rows = len(rows)
         self.removed = self.lost_with_input = self.lost_to_settings = 0
         for row in rows:
             sample = current.get(row.id)
-            self.removed += sample is None
+            self.removed += sample is None and row.id in committed
             dearest = next(row.part_keys[part] for part in _DEAREST_FIRST if part in row.part_keys)
             if dearest not in self._wanted:
                 self.lost_with_input += sample is None

@@ -165,7 +165,9 @@ class Recipe:
             }
             keys |= {part: self._key(part, *inputs[part]) for part in self.parts if part in inputs}
         if Part.ROLLOUT in self.parts:
-            conditions = [keys.get(part) for part in (Part.TEXT, Part.CONDITION, Part.CLIP)]
+            # Rounding its conditions moves a rollout about as little as rounding the rollout does.
+            given = (keys.get(part) for part in (Part.TEXT, Part.CONDITION, Part.CLIP))
+            conditions = [key and key.removesuffix(BFLOAT16_SUFFIX) for key in given]
             drawn = self.noise_seed(sample), self.latent_shape(sample)
             keys[Part.ROLLOUT] = self._key(Part.ROLLOUT, conditions, self.negative_prompt, drawn)
         return keys

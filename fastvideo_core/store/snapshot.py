@@ -33,9 +33,7 @@ class Snapshot:
         published = manifest.files
         self.recovered = concurrently(self._indexed, [shard for shard in shards if shard.file not in published])
 
-        self.facts: dict[str, Any] = {}
-        with suppress(DamagedNoteError):  # facts can be learned again
-            self.facts = dict(read_note(objects, manifest.facts)) if manifest.facts else {}
+        self.facts = stored_facts(objects, manifest)
         for receipt in receipts:
             self.facts |= receipt["facts"]
 
@@ -56,6 +54,13 @@ class Snapshot:
         if shard.file and self._sizes.get(shard.file) != shard.size:
             error = "its file is missing or has another size"
         return IndexedShard(shard.model_copy(update={"state": "damaged", "error": error}) if error else shard, index)
+
+
+def stored_facts(objects: Objects, manifest: Manifest) -> dict[str, Any]:
+    try:
+        return dict(read_note(objects, manifest.facts)) if manifest.facts else {}
+    except DamagedNoteError:  # facts can be learned again
+        return {}
 
 
 def data_sizes(objects: Objects) -> dict[str, int]:

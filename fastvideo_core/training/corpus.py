@@ -42,7 +42,9 @@ class Corpus:
 
     def __init__(self, settings: TrainSettings, model: Model) -> None:
         datasets = [_opened(location, settings, model) for location, _ in settings.datasets]
-        self.objective: Objective = objective_for(settings, model, datasets[0].recipe)
+        # A file that an update had no need to rewrite still has the recipe of its time.
+        request = datasets[0].manifest and datasets[0].manifest.request
+        self.objective: Objective = objective_for(settings, model, (request or datasets[0]).recipe)
         self.held_out = _held_out(datasets, settings)
         self.sources: list[Source] = []
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):

@@ -42,8 +42,6 @@ class World:
         if size > 1 or (settings.cpu_offload and device.type == "cuda"):
             shape, names = ((copies, shards), ("replicate", "shard")) if copies > 1 else ((shards,), ("shard",))
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
-            for each in mesh.get_all_groups():  # a mesh's own groups do not inherit the world's timeout
-                each.set_timeout(_LONGEST_WAIT)
         if settings.sp_size > 1:
             group, _ = dist.new_subgroups(settings.sp_size, timeout=_LONGEST_WAIT)
         return cls(dist.get_rank(), size, device, mesh, group)
@@ -125,7 +123,10 @@ def joined_world(settings: TrainSettings) -> Iterator[World]:
             raise RequestError("The ranks cannot find each other. Export MASTER_ADDR and MASTER_PORT, or use torchrun.")
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded tensors need gloo too
         dist.init_process_group(backend, method, _LONGEST_WAIT, size, rank)
-        yield World.arranged(settings, device)
+        world = World.arranged(settings, device)
+        for group in world.mesh.get_all_groups() if world.mesh else ():  # these do not inherit the world's timeout
+            group.set_timeout(_LONGEST_WAIT)
+        yield world
         # Not after an error: the other ranks may be in a collective, and their launcher ends them.
         dist.destroy_process_group()
 

@@ -52,21 +52,17 @@ def candidates(settings: TrainSettings, now: Checkpoint, checkpoints: Checkpoint
     own = checkpoints.whole()
     if not own and settings.on_change != "restart" and (damaged := checkpoints.damaged()):
         raise WorkError(f"{damaged[-1]} is damaged, and there is no other. Restore it, or give --on-change restart.")
-    if (origin := now.origin) and not (own and own[0].origin == origin):
-        if not (given := read_checkpoint(origin)):
-            raise RequestError(f"{origin} is not a whole fvflow checkpoint. Give a folder in a run's checkpoints/.")
-        if own and own[0].location != origin and settings.on_change != "restart":
+    if now.origin and not (own and own[0].origin == now.origin):
+        if own and own[0].location != now.origin and settings.on_change != "restart":
             raise RequestError(
                 f"The run has a checkpoint of its own, at step {own[0].step}. Leave out --resume-from-checkpoint to go "
-                f"on from there, or give --on-change restart to discard it for {origin}, or another --output-dir."
+                f"on from there, or give --on-change restart to discard it for {now.origin}, or another --output-dir."
             )
-        _check(settings, given, now)
-        return [given]
+        return _from_origin(settings, now)
     if own and settings.on_change == "restart" and (differences := _differences(settings, own[0], now)):
+        found = _from_origin(settings, now)
         log.warning("Starting again, since %s.", "; ".join(differences.values()))
-        return (
-            [given] if origin and (given := read_checkpoint(origin)) and not _differences(settings, given, now) else []
-        )
+        return found
     if own:
         _check(settings, own[0], now)
     return [each for each in own if each.identity == own[0].identity]
@@ -87,6 +83,16 @@ def restore(found: list[Checkpoint], now: Checkpoint, optimiser: Optimiser, orde
             order.restore(checkpoint.order_state)
         return checkpoint
     raise WorkError(f"{found[0].location} is damaged, and so is any before it. Restore one, or delete them.")
+
+
+def _from_origin(settings: TrainSettings, now: Checkpoint) -> list[Checkpoint]:
+    """The checkpoint that the user named, if any."""
+    if not now.origin:
+        return []
+    if not (given := read_checkpoint(now.origin)):
+        raise RequestError(f"{now.origin} is not a whole fvflow checkpoint. Give a folder in a run's checkpoints/.")
+    _check(settings, given, now)
+    return [given]
 
 
 def _check(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> None:

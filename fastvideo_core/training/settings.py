@@ -1,4 +1,5 @@
 import logging
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -214,6 +215,8 @@ class TrainSettings(WatchingSettings, SavingSettings, LayoutSettings, ResultSett
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if re.fullmatch(rf"{re.escape(self.output_dir)}/export(-\d+)?", self.model_path):
+            raise ValueError("--model-path is this run's own export, which it would replace. Use another --output-dir")
         nodes = self.nnodes or 1
         if self.num_gpus and self.num_gpus != (self.ranks_per_node or 0) * nodes:
             raise ValueError(

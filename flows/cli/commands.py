@@ -107,6 +107,7 @@ def rerun(
     *,
     shard: list[str] | None = None,
     force: bool = False,
+    cache_dir: str | None = None,
     cluster: Annotated[ClusterSettings | None, Flags] = None,
 ) -> Summary:
     """Preprocess again with the stored settings: redo failed, damaged and unfinished shards, and changed inputs.
@@ -117,9 +118,11 @@ def rerun(
         Of the failed and damaged shards, redo only this one. May be repeated.
     force
         Go ahead even if most stored rows would be discarded.
+    cache_dir
+        Where downloads are kept. Default: the stored setting.
     """
-    values = {"output_dir": output_dir, "shard": shard or [], "force": force, **dict(cluster or {})}
-    return run_flow("preprocess", "rerun", RerunSettings.parse(values))
+    values = {"output_dir": output_dir, "shard": shard or [], "force": force, "cache_dir": cache_dir}
+    return run_flow("preprocess", "rerun", RerunSettings.parse(values | dict(cluster or {})))
 
 
 @command(summaries.verify)

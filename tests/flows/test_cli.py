@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from flows.cli import main
-from flows.settings import PipelineSettings, TrainFlowSettings
+from flows.settings import PipelineSettings, RerunSettings, TrainFlowSettings
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.processes import REPORT_IMPORTS, SMALL_FLAGS, fvflow
@@ -172,3 +172,21 @@ def test_what_a_flag_implies_also_holds_with_the_defaults_that_a_form_sends(type
     sent = {name: field["default"] for name, field in form.items() if "default" in field}
     settings = TrainFlowSettings.parse(sent | typed | {"model_path": "tiny", "data_path": "/d", "output_dir": "/r"})
     assert (settings.lora_training, settings.log_validation) == switches
+
+
+def test_a_student_takes_the_blocks_that_its_rollouts_were_planned_for():
+    rollouts = {"input": "/in", "preprocess_task": "ode_trajectory", "block_frames": 1}
+    train = PipelineSettings.parse({"model_path": "tiny", "output_dir": "/r", "preprocess": rollouts}).train
+    assert (train.objective, train.block_frames) == ("ode_init", 1)
+
+
+def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkeypatch):
+    build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", cache_dir=tmp_path / "old")
+    path = max((tmp_path / "out/_fvflow/manifests").iterdir())
+    manifest = json.loads(path.read_text())
+    manifest["request"]["settings"]["ray_address"] = "old-head:6379"
+    path.write_text(json.dumps(manifest))
+    assert RerunSettings(output_dir=tmp_path / "out").over_stored().ray_address == "old-head:6379"
+    monkeypatch.setenv("RAY_ADDRESS", "new-head:6379")
+    settings = RerunSettings(output_dir=tmp_path / "out", cache_dir="/new").over_stored()
+    assert (settings.ray_address, settings.cache_dir, settings.num_frames) == (None, "/new", 9)

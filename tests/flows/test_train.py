@@ -141,7 +141,7 @@ def test_training_reads_from_s3_and_leaves_there_an_export_that_validates(datase
 def test_two_nodes_of_a_ray_cluster_reach_the_weights_of_one_process(request, tmp_path, report_sink):
     if "FVFLOW_TEST_OWN_NETWORK" not in os.environ:
         needs_own_network()
-        again = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}/inner", request.node.nodeid]
+        again = [sys.executable, "-m", "pytest", f"--basetemp={tmp_path}/inner", request.node.nodeid]
         result = Run(
             *again, program=OWN_NETWORK, env={"FVFLOW_TEST_OWN_NETWORK": "1"}, cwd=request.config.rootpath
         ).finish()

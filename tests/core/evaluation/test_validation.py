@@ -102,3 +102,11 @@ def test_someone_elses_videos_are_left_alone_and_earlier_scores_are_not(tmp_path
     (tmp_path / "ssim.json").write_text('{"passed": true}')
     claim(str(tmp_path))
     assert json.loads((tmp_path / "ssim.json").read_text()) == {}
+
+
+def test_a_clip_that_decoding_rejected_is_no_reference_on_a_machine_that_never_saw_it(tmp_path):
+    write_sample(tmp_path / "in", "sound.mp4", "sound")
+    write_video(write_sample(tmp_path / "in", "blank.mp4", "blank"), np.zeros((9, 32, 32, 3), np.uint8))
+    build(tmp_path / "in", tmp_path / "data", reject_blank=True)
+    _, cases = generator(tmp_path, data_path=tmp_path / "data", cache_dir=tmp_path / "cold")
+    assert [case.caption for case in cases] == ["sound"]

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+import torch
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.planning import facts, guards
@@ -99,6 +100,17 @@ def test_other_settings_keep_every_tensor_that_they_do_not_affect(clips, tmp_pat
     assert build(clips, tmp_path / "out", **after)["encoded"] == NOTHING | encoded
     build(clips, tmp_path / "fresh", **after)
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
+
+
+def test_stored_rollouts_convert_to_bfloat16_without_a_model(clips, tmp_path):
+    build(clips, tmp_path / "out", **ODE)
+    assert build(clips, tmp_path / "out", **ODE, storage_dtype="bfloat16")["encoded"] == NOTHING
+    build(clips, tmp_path / "fresh", **ODE, storage_dtype="bfloat16")
+    converted, fresh = (
+        torch.stack([row["trajectory_latents"] for row in raw_rows(tmp_path / name)]) for name in ("out", "fresh")
+    )
+    assert converted.dtype == torch.bfloat16
+    assert (converted.float() - fresh).norm() < 0.01 * fresh.float().norm()
 
 
 def test_a_rename_costs_no_rollout_and_no_sampled_latent(clips, tmp_path):

@@ -13,7 +13,7 @@ from fastvideo_core.models.model import open_model
 from fastvideo_core.planning.settings import WindowSettings
 from fastvideo_core.planning.windows import Framing
 from fastvideo_core.rejections import RejectedError
-from flows import summaries
+from flows.cli import summaries
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, raw_rows, survey_of, verdicts_of
 from tests.support.media import BLUE, GREEN, RED, sidecar_folder, solid, textured, write_sample, write_video

@@ -52,7 +52,7 @@ def test_multistep_is_as_exact_as_euler_48_in_half_the_calls_and_calibration_say
         "input": prompts,
         "step_counts": "10,24",
         "reference_steps": 96,
-        "save": tmp_path / "saved.json",
+        "output_file": tmp_path / "saved.json",
         "max_samples": 1,
     }
     found = calibrate(CalibrationSettings.parse(SMALL | given | {"max_height": 64, "max_width": 64}))

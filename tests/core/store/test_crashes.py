@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.verify import verify_dataset
@@ -53,6 +54,15 @@ def test_shards_finished_before_a_crash_are_not_made_again(tmp_path):
         build(clips, tmp_path / "out", samples_per_file=2)
     assert collect_garbage(str(tmp_path / "out"))["kept_staged"]
     assert build(clips, tmp_path / "out", cache_dir=tmp_path / "empty")["encoded"] == NOTHING | {"vae": 1, "text": 1}
+
+
+def test_other_settings_do_not_discard_them_unasked(tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 5)
+    with crashing(nth(2, "/receipts/")):
+        build(clips, tmp_path / "out", samples_per_file=2)
+    with pytest.raises(RequestError, match=r"4 of the 4 stored rows .*frames 9 -> 5"):
+        build(clips, tmp_path / "out", num_frames=5)
+    assert build(clips, tmp_path / "out")["encoded"]["vae"] == 1
 
 
 def test_rollouts_are_durable_one_by_one(tmp_path):

@@ -1,10 +1,8 @@
 import json
 import logging
-import shutil
 
 import pytest
 
-from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, write_sample
 
@@ -46,15 +44,3 @@ def data(tmp_path_factory):
         guidance_scale=1,
     )
     return root
-
-
-@pytest.fixture(scope="session")
-def two_experts(tmp_path_factory):
-    """The tiny model in Wan2.2's layout."""
-    root = tmp_path_factory.mktemp("experts")
-    model = reference.altered(reference.T2V, root / "model", "transformer")
-    shutil.copytree(reference.T2V / "transformer", model / "transformer_2")
-    index = json.loads((model / "model_index.json").read_text())
-    index |= {"transformer_2": index["transformer"], "boundary_ratio": 0.875}
-    (model / "model_index.json").write_text(json.dumps(index))
-    return model

@@ -8,9 +8,10 @@ from scipy import stats
 from fastvideo_core import open_dataset
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
+from fastvideo_core.training.corpus import Corpus
 from fastvideo_core.training.objectives import objective_for
 from tests.support import reference
-from tests.support.datasets import raw_rows
+from tests.support.datasets import build, raw_rows
 from tests.support.training import settings_for
 
 
@@ -91,3 +92,12 @@ def test_fastvideos_trajectories_give_the_states_at_the_students_timesteps(tmp_p
     found = {int(each.video.latents.mean()): round(float(each.video.timesteps), 2) for each in drawn}
     assert found == {0: 995.76, 11: 937.5, 23: 833.33, 35: 625, 47: 0}
     assert {float(each.target.mean()) for each in drawn} == {47}
+
+
+def test_the_student_follows_the_datasets_newest_timesteps_although_no_file_was_rewritten(tmp_path):
+    (tmp_path / "p.txt").write_text("a red disc")
+    options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "keep_states": "all"}
+    build(tmp_path / "p.txt", tmp_path / "data", **options)
+    assert build(tmp_path / "p.txt", tmp_path / "data", **options, student_timesteps="1000,500")["written"] == 0
+    corpus = Corpus(settings_for(tmp_path / "data", tmp_path, objective="ode_init"), open_model("tiny", Cache()))
+    assert corpus.objective.student.timesteps == (1000, 500)

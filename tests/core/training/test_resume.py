@@ -186,3 +186,17 @@ def test_wandb_stays_offline_and_has_one_run_with_metrics_and_videos_across_resu
         assert name in logged
     assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/videos/*.mp4"))) == 9
     assert json.loads((tmp_path / "summary.json").read_text())["resumed_from"] == 1
+
+
+def test_a_run_cannot_replace_the_export_that_it_starts_from(data, tmp_path):
+    with pytest.raises(RequestError, match="this run's own export"):
+        trained(data / "t2v", tmp_path, model_path=tmp_path / "export", on_change="restart")
+
+
+def test_a_restart_never_trades_the_named_checkpoint_for_the_base_weights(data, tmp_path):
+    trained(data / "t2v", tmp_path / "first", max_train_steps=1)
+    origin = {"resume_from_checkpoint": tmp_path / "first/checkpoints/checkpoint-1", "max_train_steps": 2}
+    trained(data / "t2v", tmp_path / "second", **origin)
+    with pytest.raises(RequestError, match=r"first/checkpoints/checkpoint-1 is from another run: --learning-rate"):
+        trained(data / "t2v", tmp_path / "second", **origin, learning_rate=0.5, on_change="restart")
+    assert (tmp_path / "second/checkpoints/checkpoint-2/checkpoint.json").exists()

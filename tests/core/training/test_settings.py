@@ -16,9 +16,10 @@ from fastvideo_core.models.model import open_model
 from fastvideo_core.training import sharding
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.checks import mesh_shape, trained_component
+from fastvideo_core.training.data_path import datasets_in
 from fastvideo_core.training.forecast import estimate_memory, forecast
 from fastvideo_core.training.parallel import World, local_part
-from fastvideo_core.training.settings import TrainSettings, datasets_in
+from fastvideo_core.training.settings import TrainSettings
 from flows.cli.registry import COMMANDS, app
 from flows.settings import PipelineSettings
 from tests.support import reference
