@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except FvflowError as error:
         summary, status = error.summary | {"error": str(error)}, error.exit_status
     except KeyboardInterrupt:
-        summary, status = {"error": "Interrupted. Finished shards are kept; run the command again."}, _INTERRUPTED
+        summary, status = {"error": "Interrupted. Finished work is kept; run the command again."}, _INTERRUPTED
     if summary is None:  # help or the version was shown
         return status
 

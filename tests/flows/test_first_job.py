@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.media import sidecar_folder, write_sample
+from tests.support.media import write_sample
 from tests.support.processes import FVFLOW, Run
 
 GUIDE = Path(__file__).parents[2] / "docs/first-job.md"
@@ -15,7 +15,9 @@ GUIDE = Path(__file__).parents[2] / "docs/first-job.md"
 
 @pytest.mark.slow
 def test_the_first_job_does_what_its_guide_says(tmp_path, bucket, services):
-    clips = sidecar_folder(tmp_path / "clips", 2, count=17, height=64, width=112)
+    clips = tmp_path / "clips"
+    for name in "ab":
+        write_sample(clips, f"{name}.mp4", name, count=17, height=64, width=112)
     write_sample(clips, "upright and short.mp4", "another", height=112, width=64)
     script = "".join(re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL)).replace("s3://my-bucket", bucket)
     env = services | {"PATH": f"{FVFLOW.parent}:{os.environ['PATH']}"}
