@@ -23,7 +23,7 @@ from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
 from fastvideo_core.store import layout
-from fastvideo_core.store.manifest import read_manifest
+from fastvideo_core.store.manifest import Manifest, read_manifest
 from fastvideo_core.store.notes import Index
 from fastvideo_core.store.snapshot import stored_facts
 
@@ -47,7 +47,7 @@ class Case:
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
     """`student` is for a model that is still being made into one."""
     student = student or Student.of(model)
-    planner = _Planner(settings, model, _dataset_settings(settings, model))
+    planner = _Planner(settings, model, *_dataset(settings, model))
     cases = [planner.case(number, row, clip) for number, (row, clip) in enumerate(planner.rows())]
     if student:
         for case in cases:
@@ -68,22 +68,24 @@ def check_blocks(window: Window, geometry: Geometry, student: Student | None) ->
         )
 
 
-def _dataset_settings(settings: ValidationSettings, model: Model) -> DatasetSettings | None:
+def _dataset(settings: ValidationSettings, model: Model) -> tuple[DatasetSettings | None, Manifest]:
     if (location := settings.data_path or model.note.get("data_path")) is None:
-        return None
+        return None, Manifest()
     root = parent(location) if name_of(location) == layout.TRAINING else location
-    request = read_manifest(Objects(root)).request
-    if request is None:
+    manifest = read_manifest(Objects(root))
+    if manifest.request is None:
         if settings.data_path:
             raise RequestError(f"{location} is not an fvflow dataset. Give --height, --width and --num-frames instead.")
         log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", location)
-        return None
-    return DatasetSettings.stored(request.settings, root)
+        return None, manifest
+    return DatasetSettings.stored(manifest.request.settings, root), manifest
 
 
 class _Planner:
-    def __init__(self, settings: ValidationSettings, model: Model, dataset: DatasetSettings | None) -> None:
-        self._settings, self._model, self._dataset = settings, model, dataset
+    def __init__(
+        self, settings: ValidationSettings, model: Model, dataset: DatasetSettings | None, manifest: Manifest
+    ) -> None:
+        self._settings, self._model, self._dataset, self._manifest = settings, model, dataset, manifest
         self._framing = Framing(dataset or WindowSettings(), model.geometry, dataset.seed if dataset else settings.seed)
         self._facts = Facts(settings.cache, {}, decode_timeout=DEFAULT_TIMEOUT, retries=2)
         self._sample_ids: list[str] = []
@@ -115,7 +117,7 @@ class _Planner:
         if settings.validation_dataset_file or settings.height or settings.width or settings.num_frames:
             return {}
         objects = Objects(dataset.output_dir)
-        shards = [shard for shard in read_manifest(objects).files.values() if not shard.is_validation]
+        shards = [shard for shard in self._manifest.files.values() if not shard.is_validation]
         stored = (row.id for shard in shards for row in Index.read(objects, shard.index).rows)
         rows = {id: row for row, id in enumerate(stored)}
         return {case: (objects.root, rows[id]) for case, id in enumerate(self._sample_ids) if id in rows}
@@ -123,8 +125,8 @@ class _Planner:
     def _training_clips(self) -> list[tuple[ValidationRow, Clip | None]]:
         assert self._dataset is not None
         entries = read_entries(self._dataset, self._settings.cache)
-        objects = Objects(self._dataset.output_dir)
-        known = stored_facts(objects, read_manifest(objects))  # among them, what only decoding could reject
+        # Among them is what only decoding could reject.
+        known = stored_facts(Objects(self._dataset.output_dir), self._manifest)
         facts = Facts(self._settings.cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
         samples = Screening(entries, self._dataset, self._framing, facts, lambda _: None).samples
         self._sample_ids = [each.id for each in samples]

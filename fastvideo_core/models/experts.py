@@ -1,11 +1,12 @@
 """A model's transformers for sampling."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import load_module
+from fastvideo_core.models.modules import load_module, move_module
 from fastvideo_core.models.settings import Precision
 
 
@@ -13,12 +14,12 @@ def load_experts(model: Model, precision: Precision, device: torch.device) -> di
     """By component. Only the one last called is on the device: two of 14B parameters do not fit beside activations."""
     experts = {name: load_module(model, name, precision, torch.device("cpu")) for name in model.transformers}
 
-    def bring(expert: Any, _inputs: Any) -> None:
+    def bring(name: str, expert: Any, _inputs: Any) -> None:
         if expert.device.type != device.type:
             for other in experts.values():
                 other.to("cpu")
-            expert.to(device)
+            move_module(expert, name, precision, device)
 
-    for each in experts.values():
-        each.register_forward_pre_hook(bring)
+    for name, each in experts.items():
+        each.register_forward_pre_hook(partial(bring, name))
     return experts

@@ -41,6 +41,11 @@ class Geometry:
         )
 
     @property
+    def task(self) -> str:
+        """Of the rows that flow matching can train this model on."""
+        return "i2v" if self.takes_first_frame else "t2v"
+
+    @property
     def channels(self) -> int:
         return len(self.latents_mean)
 

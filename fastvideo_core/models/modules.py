@@ -44,8 +44,13 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
         raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
     if missing := sorted(report["missing_keys"]):  # both libraries would carry on with random weights
         raise RequestError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Download the model again.")
+    move_module(module, component, precision, device)
+    return module.eval().requires_grad_(False)
+
+
+def move_module(module: Any, component: str, precision: Precision, device: torch.device) -> None:
     try:
-        return module.to(device).eval().requires_grad_(False)
+        module.to(device)
     except torch.OutOfMemoryError:  # a smaller batch would not help
         raise RequestError(
             f"The {component} does not fit the GPU in {precision}. Use a lower precision, a larger "

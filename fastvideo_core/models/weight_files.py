@@ -10,7 +10,9 @@ from torch import Tensor
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
 
-_WHOLE = "diffusion_pytorch_model.safetensors"
+STEM = "diffusion_pytorch_model"
+WHOLE = f"{STEM}.safetensors"
+SHARD_INDEX = f"{WHOLE}.index.json"
 
 
 class WeightFiles:
@@ -42,8 +44,8 @@ class WeightFiles:
 
 def _files_in(folder: Path) -> list[Path]:
     """Those that diffusers would load, whatever lies beside them."""
-    if not (index := folder / f"{_WHOLE}.index.json").exists():
-        return [folder / _WHOLE]
+    if not (index := folder / SHARD_INDEX).exists():
+        return [folder / WHOLE]
     try:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     except (json.JSONDecodeError, KeyError) as error:

@@ -51,8 +51,7 @@ def check_blocks(recipe: Recipe, screening: Screening) -> None:
 
 def task_warning(recipe: Recipe) -> str | None:
     """Not an error: Wan's models share their VAE and text encoder, so the rows may be meant for another."""
-    task = recipe.settings.preprocess_task
-    suited = "i2v" if recipe.geometry.takes_first_frame else "t2v"
+    task, suited = recipe.settings.preprocess_task, recipe.geometry.task
     if task not in ("t2v", "i2v") or task == suited:
         return None
     return f"{recipe.model.name} cannot be trained on {task} rows. To train it, give --preprocess-task {suited}."

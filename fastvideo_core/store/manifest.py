@@ -103,8 +103,9 @@ def read_manifest(objects: Objects) -> Manifest:
     try:
         stored = json.loads(data)
         check_format_version(stored, objects.root)
-        if (manifest := Manifest.model_validate(stored)).version != version:
-            raise ValueError("it is not the version that its name says")
+        manifest = Manifest.model_validate(stored)
+        if "format_version" not in stored or manifest.version != version:
+            raise ValueError("it names no format, or is not the version that its name says")
         return manifest
     except RequestError:
         raise

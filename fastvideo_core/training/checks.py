@@ -40,7 +40,7 @@ def schemas_for(settings: TrainSettings, geometry: Geometry) -> tuple[str, ...]:
     """The rows that the objective can use."""
     if settings.objective == "ode_init":
         return ("ode_trajectory",) if geometry.takes_first_frame else ("ode_trajectory_text_only", "ode_trajectory")
-    return ("i2v",) if geometry.takes_first_frame else ("t2v",)
+    return (geometry.task,)
 
 
 def check_task(settings: TrainSettings, model: Model, task: str) -> None:

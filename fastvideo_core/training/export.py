@@ -13,13 +13,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
-from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WHOLE, WeightFiles
 from fastvideo_core.training import lora
 from fastvideo_core.training.parallel import World, whole
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings
 
-_WEIGHTS = "diffusion_pytorch_model"
 _FILE_BYTES = 5 * 10**9
 
 
@@ -105,12 +104,12 @@ def _save_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         save_file(group, folder / str(len(files)), metadata={"format": "pt"})
         files.append(list(group))
         total += sum(weight.nbytes for weight in group.values())
-    names = [f"{_WEIGHTS}-{number + 1:05d}-of-{len(files):05d}.safetensors" for number in range(len(files))]
+    names = [f"{STEM}-{number + 1:05d}-of-{len(files):05d}.safetensors" for number in range(len(files))]
     if len(files) > 1:
         where = {key: name for name, keys in zip(names, files, strict=True) for key in keys}
         index = {"metadata": {"total_size": total}, "weight_map": where}
-        (folder / f"{_WEIGHTS}.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    for number, name in enumerate(names if len(files) > 1 else [f"{_WEIGHTS}.safetensors"]):
+        (folder / SHARD_INDEX).write_text(json.dumps(index, indent=2))
+    for number, name in enumerate(names if len(files) > 1 else [WHOLE]):
         (folder / str(number)).rename(folder / name)
 
 

@@ -9,6 +9,7 @@ from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch.nn.modules.module import register_module_forward_hook
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.generator import Generator
 from fastvideo_core.evaluation.settings import ValidationSettings
@@ -142,7 +143,7 @@ def test_a_teacher_keeps_one_expert_on_the_device_and_outlives_running_out_of_me
     with cuda() as device:
         teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", device)
         monkeypatch.setattr(WanTransformerBlock, "_apply", fail_on_the_way_in)
-        with pytest.raises(torch.OutOfMemoryError):
+        with pytest.raises(RequestError, match="transformer does not fit the GPU in fp32"):
             teacher.roll_out(*given)
         monkeypatch.undo()
         with transformers_on_the_device() as counts:

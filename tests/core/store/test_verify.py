@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
@@ -102,6 +103,13 @@ def test_wrong_rows_are_found_even_under_a_right_checksum(dataset, column, chang
 def test_repeated_ids_wrong_counts_and_another_schema_are_found(dataset, edit, problem):
     edit_manifest(dataset, edit)
     assert problem in verify_dataset(str(dataset))["problems"][0]
+
+
+@pytest.mark.parametrize("key", ["format_version", "version"])
+def test_a_manifest_that_lacks_a_version_is_damaged(dataset, key):
+    edit_manifest(dataset, lambda manifest: manifest.pop(key))
+    with pytest.raises(RequestError, match=r"\.json is damaged\. Restore it"):
+        dataset_status(str(dataset))
 
 
 def test_a_lost_index_is_mended(sound, dataset):
