@@ -1,5 +1,6 @@
 """Building a denoiser on the meta device, sharding it from outside, and loading only this rank's part."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,9 @@ from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.training import lora
 from fastvideo_core.training.parallel import World, local_part, local_rows
 from fastvideo_core.training.settings import TrainSettings
+
+# It warns of wrong gradients if an output is changed in place, which nothing here does.
+warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
 
 _PRODUCTS = [
     torch.ops.aten.mm.default,

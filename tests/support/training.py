@@ -64,6 +64,7 @@ def on_ranks(ranks, *runs):
             text=True,
         )
     assert result.returncode == 0, result.stderr
+    assert "wrong gradients" not in result.stderr
 
 
 def needs_own_network():
