@@ -15,7 +15,7 @@ from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipe
 from torch import Tensor
 from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
 
-from benchmarks.race import DEVICE, largest_difference, race, report
+from benchmarks.race import DEVICE, DTYPE, ON_CUDA, largest_difference, race, report
 from benchmarks.wan import Scale
 from fastvideo_core.building.builder import ShardBuilder
 from fastvideo_core.building.makers import Makers, seeded_noise
@@ -35,15 +35,16 @@ from fastvideo_core.store import layout
 
 FRAMES, ROUNDS = 77, 2
 _TEXT_BATCH = DatasetSettings.model_fields["text_batch_size"].default
-_EXACT = {"text_encoder_precision": "fp32", "transformer_precision": "fp32"}
 
 
 def plan_for(root: Path, source: Path, scale: Scale, **options: Any) -> Plan:
     size = {"max_height": scale.height, "max_width": scale.width, "num_frames": FRAMES, "samples_per_file": 1}
     places = {"model_path": root / "model", "input": source, "output_dir": root / "out", "cache_dir": root / "cache"}
-    settings = DatasetSettings.parse(places | size | _EXACT | options)
+    settings = DatasetSettings.parse(places | size | options)
     survey = Survey(settings, open_model(settings.model_path, settings.cache), read_entries(settings, settings.cache))
-    return survey.plan(survey.recipe.identified())
+    plan = survey.plan(survey.recipe.identified())
+    plan.on_device(cuda=ON_CUDA)
+    return plan
 
 
 class PlainLoop:
@@ -52,14 +53,14 @@ class PlainLoop:
     def __init__(self, model: Path) -> None:
         self.vae = AutoencoderKLWan.from_pretrained(model / "vae").to(DEVICE)
         self.tokenizer = AutoTokenizer.from_pretrained(model / "tokenizer")
-        self.text_encoder = UMT5EncoderModel.from_pretrained(model / "text_encoder").to(DEVICE)
+        self.text_encoder = UMT5EncoderModel.from_pretrained(model / "text_encoder", dtype=DTYPE).to(DEVICE)
         self.processor = CLIPImageProcessorPil.from_pretrained(model / "image_processor")
         self.clip = CLIPVisionModel.from_pretrained(model / "image_encoder").to(DEVICE)
 
     @torch.inference_mode()
     def text(self, caption: str, **padding: Any) -> Tensor:
         tokens = self.tokenizer(caption, return_tensors="pt", **padding).to(DEVICE)
-        return self.text_encoder(**tokens).last_hidden_state[0, : int(tokens.attention_mask.sum())].cpu()
+        return self.text_encoder(**tokens).last_hidden_state[0, : int(tokens.attention_mask.sum())].float().cpu()
 
     @torch.inference_mode()
     def row(self, clip: Path, *, i2v: bool) -> dict[str, Tensor]:
@@ -149,7 +150,7 @@ def rollout(root: Path, scale: Scale) -> None:
         Conditions(*texts, None, None),
         seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample)),
     )
-    transformer = WanTransformer3DModel.from_pretrained(root / "model/transformer").to(DEVICE)
+    transformer = WanTransformer3DModel.from_pretrained(root / "model/transformer", torch_dtype=DTYPE).to(DEVICE)
     pipeline = WanPipeline(None, None, None, transformer=transformer, scheduler=_EvenEuler(shift=5.0))
     pipeline.set_progress_bar_config(disable=True)
     prompt, negative = (F.pad(each, (0, 0, 0, 512 - len(each)))[None].to(DEVICE) for each in texts)
@@ -173,7 +174,7 @@ def rollout(root: Path, scale: Scale) -> None:
         ),
     }
     race(ways, 1)
-    results = race(ways, 7)
+    results = race(ways, 2 if ON_CUDA else 7)
     states = results["ours"].output
     report(
         "Euler rollout, 8 steps, 33 frames", results, largest_difference([states[-1]], [results["diffusers"].output[0]])
@@ -186,6 +187,8 @@ def solvers(root: Path, _: Scale) -> None:
     random = np.random.default_rng(0)
     (root / "scenes.txt").write_text("\n".join(random_scene(random, PRETRAINING_TEXTURES).caption for _ in range(4)))
     size = {"max_height": 64, "max_width": 64, "num_frames": 9, "max_samples": 4, "step_counts": "16,24"}
-    settings = CalibrationSettings.parse({"model_path": "tiny", "input": root / "scenes.txt", **size, **_EXACT})
+    settings = CalibrationSettings.parse(
+        {"model_path": "tiny", "input": root / "scenes.txt", **size, "transformer_precision": "fp32"}
+    )
     for trial in calibrate(settings).trials:
         print(f"{trial.solver}, {trial.model_calls} calls: error {trial.error:.4f}, at worst {trial.worst_error:.4f}")

@@ -14,6 +14,8 @@ import torch
 from benchmarks.measure import peak_mb
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_CUDA = DEVICE.type == "cuda"
+DTYPE = torch.bfloat16 if ON_CUDA else torch.float32  # the default for the text encoder and the transformer
 
 
 @dataclass(frozen=True)
@@ -53,17 +55,17 @@ def largest_difference(first: list[torch.Tensor], second: list[torch.Tensor]) ->
 
 def _once(way: Callable[[int], Any], number: int) -> Result:
     gc.collect()
-    if DEVICE.type == "cuda":
+    if ON_CUDA:
         torch.cuda.reset_peak_memory_stats()
     else:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, started = _peak(), time.perf_counter()
     output = way(number)
-    if DEVICE.type == "cuda":
+    if ON_CUDA:
         torch.cuda.synchronize()
     return Result(time.perf_counter() - started, _peak() - before, output)
 
 
 def _peak() -> float:
-    return torch.cuda.max_memory_allocated() / 1e6 if DEVICE.type == "cuda" else peak_mb()
+    return torch.cuda.max_memory_allocated() / 1e6 if ON_CUDA else peak_mb()

@@ -10,6 +10,7 @@ from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
 
 import fastvideo_core.models.tiny
+from benchmarks.race import DEVICE, DTYPE
 
 TINY = Path(fastvideo_core.models.tiny.__file__).parent / "weights"
 
@@ -42,12 +43,12 @@ def save_model(folder: Path, scale: Scale) -> Path:
     (folder / "model_index.json").write_text(json.dumps(index))
     AutoencoderKLWan().save_pretrained(folder / "vae")
     text = UMT5Config(vocab_size=512, d_model=4096, d_kv=64, d_ff=10240, num_layers=scale.text_layers, num_heads=64)
-    UMT5EncoderModel(text).save_pretrained(folder / "text_encoder")
     sizes = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 16, "patch_size": 14}
-    CLIPVisionModel(CLIPVisionConfig(num_hidden_layers=scale.clip_layers, **sizes)).save_pretrained(
-        folder / "image_encoder"
-    )
+    clip = CLIPVisionConfig(num_hidden_layers=scale.clip_layers, **sizes)
+    with DEVICE:  # a CPU would take minutes to draw the full models' weights
+        UMT5EncoderModel(text).to(DTYPE).save_pretrained(folder / "text_encoder")
+        CLIPVisionModel(clip).save_pretrained(folder / "image_encoder")
+        transformer = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=scale.transformer_layers)
+        transformer.save_pretrained(folder / "transformer")
     CLIPImageProcessorPil().save_pretrained(folder / "image_processor")
-    transformer = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=scale.transformer_layers)
-    transformer.save_pretrained(folder / "transformer")
     return folder
