@@ -29,6 +29,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
+        self._put_off_timer()  # now, since the rank may freeze before the thread first wakes
         self._thread.start()
         return self
 
@@ -56,9 +57,12 @@ class Watchdog:
             if (since := self._since) and time.monotonic() - since > self._seconds:
                 say("stalled", f"Rank {self._rank} made no progress for {self._seconds:g} s (--stall-seconds).")
                 os._exit(1)
-            if self._timer:
-                with suppress(OSError):
-                    self._timer.acquire("alive", time.time() + self._seconds + _FROZEN_SECONDS)
+            self._put_off_timer()
         if self._timer:
             with suppress(OSError):
                 self._timer.release("alive")
+
+    def _put_off_timer(self) -> None:
+        if self._timer:
+            with suppress(OSError):
+                self._timer.acquire("alive", time.time() + self._seconds + _FROZEN_SECONDS)

@@ -1,0 +1,21 @@
+import json
+import os
+import signal
+import time
+
+from fastvideo_core.training.watchdog import TIMER_FILE, Watchdog
+
+
+def test_torchruns_timer_covers_a_rank_from_its_first_instant_to_its_last(tmp_path, monkeypatch):
+    """The test reads the pipe itself, since torch's server kills its own process along with a late rank."""
+    os.mkfifo(pipe := tmp_path / "timer")
+    monkeypatch.setenv(TIMER_FILE, str(pipe))
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as requests:
+        started = time.time()
+        with Watchdog(900, rank=0):
+            at_once = requests.readlines()
+        assert at_once
+        first, last = json.loads(at_once[0]), json.loads(requests.readlines()[-1])
+    assert (first["pid"], first["signal"]) == (os.getpid(), signal.SIGKILL)
+    assert first["expiration_time"] > started + 900
+    assert (last["scope_id"], last["expiration_time"]) == (first["scope_id"], -1)
