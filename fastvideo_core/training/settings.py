@@ -133,7 +133,11 @@ class SavingSettings(Settings):
     on_change: Literal["stop", "restart", "continue"] = "stop"
     """What to do when the data, the base weights or a setting that affects the result differ from the checkpoint's."""
     export_copies: bool = False
-    """Copy the frozen parts of the model into the export, instead of linking to them."""
+    """Always copy the frozen parts of the model into the export. Default: hard links, or copies where those fail."""
+    export_symlinks: bool = False
+    """Where a hard link fails, link symbolically. The export then works only while this machine's model is there."""
+    export_adapter_only: bool = False
+    """For a LoRA, export only its own files, without the merged model."""
     stall_seconds: PositiveFloat = 900
     """End the ranks when a forward and backward pass takes longer. Loading, saving and validation may take any time."""
 
