@@ -1,6 +1,9 @@
 """Which errors come from storage, and retrying those that may pass."""
 
 import errno
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 
 import tenacity
 
@@ -9,8 +12,13 @@ from fastvideo_core.files.locations import redact
 # Matched by name, since importing these clients would slow every command.
 _CLIENT_PACKAGES = frozenset({"aiohttp", "botocore", "aiobotocore", "httpx", "httpx2", "http"})
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG)
-_LASTING_STATUSES = (401, 403)  # of HTTP
+_LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG, errno.ENOSYS)
+_LASTING_STATUSES = (401, 403, 404)  # of HTTP
+
+_ATTEMPTS = 7
+_SECONDS_AFTER_FIRST_FAILURE = 60
+_LONGEST_WAIT = 300  # the length of the Hub's rate-limit window
+_growing_wait = tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25)
 
 
 def is_storage_error(error: BaseException) -> bool:
@@ -18,9 +26,14 @@ def is_storage_error(error: BaseException) -> bool:
     return isinstance(error, OSError) or bool(packages & _CLIENT_PACKAGES)
 
 
+def http_status(error: BaseException) -> int | None:
+    """aiohttp's errors hold the status themselves; those of httpx and the Hub hold a response."""
+    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _may_pass(error: BaseException) -> bool:
     lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_ERRNOS
-    lasting |= getattr(error, "status", None) in _LASTING_STATUSES
+    lasting |= http_status(error) in _LASTING_STATUSES
     return is_storage_error(error) and not lasting and "Credentials" not in type(error).__name__
 
 
@@ -29,9 +42,26 @@ def describe(error: BaseException) -> str:
     return redact(" ".join(f"{type(error).__name__}: {error}".split()))[:1000]
 
 
+def _retry_after(error: BaseException | None) -> float:
+    """The seconds that the server asked for, as a number or as a date."""
+    headers = getattr(getattr(error, "response", error), "headers", None)
+    value = str(headers.get("Retry-After", "")).strip() if headers else ""
+    with suppress(ValueError):
+        return float(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()
+    return 0.0
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    asked = _retry_after(state.outcome.exception() if state.outcome else None)
+    return max(_growing_wait(state), min(asked, _LONGEST_WAIT))
+
+
+def _has_failed_for_long(state: tenacity.RetryCallState) -> bool:
+    """Counted from the first failure, since a sound transfer may itself take longer than the limit."""
+    first_failure: float = vars(state).setdefault("first_failure", time.monotonic())
+    return state.attempt_number >= _ATTEMPTS or time.monotonic() - first_failure >= _SECONDS_AFTER_FIRST_FAILURE
+
+
 with_backoff = tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass),
-    wait=tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25),
-    stop=tenacity.stop_after_attempt(7) | tenacity.stop_after_delay(60),
-    reraise=True,
+    retry=tenacity.retry_if_exception(_may_pass), wait=_wait, stop=_has_failed_for_long, reraise=True
 )

@@ -74,8 +74,10 @@ def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
 
     if is_local(location):
         return fsspec.filesystem("file"), location
+    # Cloudflare R2 refuses an upload whose parts differ in size.
+    options = {"fixed_upload_size": True} if scheme(location) in ("s3", "s3a") else {}
     try:
-        fs = fsspec.filesystem(scheme(location), use_listings_cache=False)
+        fs = fsspec.filesystem(scheme(location), use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:
         raise RequestError(f"Cannot open {redact(location)}: {error}. Install fsspec's driver for it.") from None
     return fs, fs._strip_protocol(location)

@@ -6,7 +6,7 @@ import os
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.records.schemas import Row, Schema, schema_named
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Manifest, read_manifest
+from fastvideo_core.store.versions import readable_version
 
 Result = TypeVar("Result")
 
@@ -27,20 +28,21 @@ _OPEN_FILES = 64
 _END_BYTES = 1 << 16
 
 
-def open_dataset(path: str | Path, schema: str | None = None) -> "Dataset":
+def open_dataset(path: str | Path, schema: str | None = None, *, version: int | None = None) -> "Dataset":
     """Open a dataset's folder, either of its parquet folders, any other folder of parquet files, or one file.
 
-    An fvflow dataset is read as the one version that is newest now, whatever a writer does later. With `schema`,
-    files that lack one of its columns are refused by name.
+    An fvflow dataset is read as one version, whatever a writer does later: `version`, or else the one that is newest
+    now. With `schema`, files that lack one of its columns are refused by name.
     """
     location = absolute(str(path))
     declared = schema_named(schema) if schema else None
-    is_split = name_of(location) in (layout.TRAINING, layout.VALIDATION)
-    root = parent(location) if is_split or location.endswith(".parquet") else location
+    root = parent(location) if location.endswith(".parquet") else layout.root_of(location)
     objects = Objects(root)
-    if location.endswith(".parquet") and not os.path.isdir(location) and objects.size(name_of(location)):
+    is_file = location.endswith(".parquet") and not os.path.isdir(location) and objects.size(name_of(location))
+    if is_file and version is None:
         return Dataset(root, [name_of(location)], declared)
-    if (manifest := read_manifest(objects)).version:
+    manifest = read_manifest(objects) if version is None else readable_version(objects, version)
+    if manifest.version:
         validation = name_of(location) == layout.VALIDATION
         if files := [file for file, shard in manifest.files.items() if shard.is_validation == validation]:
             return Dataset(root, files, declared, manifest)
@@ -133,14 +135,13 @@ class Dataset(Sequence[Row]):
         return vars(self) | {"_open": OrderedDict()}
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
-        @with_backoff
         def read(file: str) -> list[Any]:
             with closing(self._opened(file)) as rows:
                 if name not in rows.columns:
                     raise RequestError(f"{self.root}/{file} has no column '{name}'.")
                 return rows.column(name)
 
-        return concurrently(read, self._files)
+        return concurrently(lambda file: _following_moves(lambda: read(file)), self._files)
 
     def _opened(self, file: str) -> ParquetRows:
         objects = Objects(self.root)
@@ -150,10 +151,9 @@ class Dataset(Sequence[Row]):
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions
             self._open, self._opened_by = OrderedDict(), os.getpid()
-        try:
+        with suppress(OSError):  # most reads succeed, and are spared the cost of setting up retries
             return self._read_once(file, read)
-        except OSError:  # in an object store, a file that a writer retires vanishes from under its open handle
-            return with_backoff(lambda: self._read_once(file, read))()
+        return _following_moves(lambda: self._read_once(file, read))
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         rows = self._open.pop(file, None) or self._opened(file)
@@ -166,6 +166,14 @@ class Dataset(Sequence[Row]):
         if len(self._open) > _OPEN_FILES:
             self._open.popitem(last=False)[1].close()
         return result
+
+
+def _following_moves(open_and_read: Callable[[], Result]) -> Result:
+    """In an object store, a file that a writer moves vanishes from under its open handle. It moves at most twice."""
+    for _ in range(2):
+        with suppress(FileNotFoundError):
+            return with_backoff(open_and_read)()
+    return with_backoff(open_and_read)()
 
 
 def _made_unique(ids: Iterator[str]) -> list[str]:

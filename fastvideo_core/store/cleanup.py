@@ -6,7 +6,8 @@ from typing import Any
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.store import layout
-from fastvideo_core.store.manifest import existing_manifest
+from fastvideo_core.store.manifest import existing_manifest, read_version
+from fastvideo_core.store.pins import read_pins
 from fastvideo_core.store.writer import Writer, open_writer
 
 
@@ -30,10 +31,11 @@ def collect_garbage(location: str, *, force: bool = False) -> dict[str, Any]:
     """
     objects = Objects(location)
     existing_manifest(objects)
-    with open_writer(objects) as writer:
+    with open_writer(objects, collecting=True) as writer:
         writer.align()
         manifest = writer.manifest
-        shards = [*manifest.shards, *manifest.spares]
+        pinned = (read_version(objects, pin.version) for pin in read_pins(objects))
+        shards = [*manifest.shards, *manifest.spares, *(shard for each in pinned if each for shard in each.shards)]
         needed = {place for shard in shards if shard.file for place in layout.places(shard.file)}
         notes = (manifest.verdicts, manifest.facts, *(shard.index for shard in shards))
         needed |= {f"{layout.NOTES}/{note}" for note in notes}

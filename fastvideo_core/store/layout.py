@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from fastvideo_core.files.folder import OWN_FOLDER
+from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.objects import Objects
 
 TRAINING = "combined_parquet_dataset"
@@ -15,6 +16,7 @@ TRAJECTORY_VIDEOS = "trajectory_videos"
 MANIFESTS = f"{OWN_FOLDER}/manifests"
 LEASES = f"{OWN_FOLDER}/leases"
 NOTES = f"{OWN_FOLDER}/notes"
+PINS = f"{OWN_FOLDER}/pins"
 RETIRED = f"{OWN_FOLDER}/retired"
 STAGED = f"{OWN_FOLDER}/staged"
 STAGED_SHARDS = f"{STAGED}/shards"
@@ -24,7 +26,14 @@ RECEIPTS = f"{STAGED}/receipts"
 VALIDATION_SHARD = "validation"
 FASTVIDEO_FILE_LIST = "map_style_cache/file_info.pkl"
 
+_NUMBERED = re.compile(r"\d+\.json")
 _DATA_FILE = re.compile(rf"((?:shard-\d+|{VALIDATION_SHARD})-[0-9a-f]{{12}})\.parquet")
+
+
+def root_of(location: str) -> str:
+    """The dataset's folder, given that or one of its parquet folders."""
+    location = absolute(location)
+    return parent(location) if name_of(location) in (TRAINING, VALIDATION) else location
 
 
 def shard_name(number: int) -> str:
@@ -68,10 +77,20 @@ def open_data(objects: Objects, file: str) -> BinaryIO:
     raise FileNotFoundError(f"{objects.root}/{live(file)} is gone; it was deleted, or `fvflow gc` removed its version")
 
 
+def data_sizes(objects: Objects) -> dict[str, int]:
+    """The size of each data file, wherever it is."""
+    folders = (STAGED_SHARDS, TRAINING, VALIDATION, RETIRED)
+    return {name.rpartition(".")[0]: size for folder in folders for name, size in objects.sizes(folder).items()}
+
+
 def numbered(folder: str, number: int) -> str:
     return f"{folder}/{number:08d}.json"
 
 
+def numbers(objects: Objects, folder: str) -> list[int]:
+    """Of a folder of numbered files, from the highest down."""
+    return sorted((int(name[:-5]) for name in objects.children(folder) if _NUMBERED.fullmatch(name)), reverse=True)
+
+
 def newest(objects: Objects, folder: str) -> int:
-    """The highest number in a folder of numbered files, or 0."""
-    return max((int(name[:-5]) for name in objects.children(folder) if re.fullmatch(r"\d+\.json", name)), default=0)
+    return max(numbers(objects, folder), default=0)

@@ -30,6 +30,7 @@ class Holder(BaseModel):
     started: float = 0.0  # tells this process from a later one with its id
     expires: float = 0.0
     released: bool = False
+    collecting: bool = False  # whether it is `gc`, for which a new pin waits
 
     @property
     def is_active(self) -> bool:
@@ -69,8 +70,8 @@ def refuse_if_held(objects: Objects, holder: Holder) -> None:
 
 
 class Lease:
-    def __init__(self, objects: Objects, seconds: float) -> None:
-        self._objects, self._seconds = objects, seconds
+    def __init__(self, objects: Objects, seconds: float, *, collecting: bool = False) -> None:
+        self._objects, self._seconds, self._collecting = objects, seconds, collecting
         self._stop = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, daemon=True)
         self.token = secrets.token_hex(8)
@@ -105,6 +106,7 @@ class Lease:
             started=psutil.Process().create_time(),
             expires=time.time() + self._seconds,
             released=released,
+            collecting=self._collecting,
         )
         return holder.model_dump_json().encode()
 

@@ -90,30 +90,38 @@ class Manifest(_Stored):
         return self.unfinished or self.request
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it has every row of its request. A later run that has not committed yet changes none of them."""
+        return bool(self.request) and not self.counts.failed and all(each.state == "done" for each in self.shards)
+
+    @property
     def is_complete(self) -> bool:
-        return not self.unfinished and not self.counts.failed and all(each.state == "done" for each in self.shards)
+        return self.is_whole and not self.unfinished
+
+
+def read_version(objects: Objects, version: int) -> Manifest | None:
+    """None if its file is missing or damaged."""
+    try:
+        stored = json.loads(objects.read(layout.numbered(layout.MANIFESTS, version)))
+        check_format_version(stored, objects.root)
+        manifest = Manifest.model_validate(stored)
+    except RequestError:
+        raise
+    except (FileNotFoundError, ValueError, RecursionError):
+        return None
+    return manifest if "format_version" in stored and manifest.version == version else None
 
 
 def read_manifest(objects: Objects) -> Manifest:
     """The newest version."""
     if not (version := layout.newest(objects, layout.MANIFESTS)):
         return Manifest()
-    name = layout.numbered(layout.MANIFESTS, version)
-    data = objects.read(name)
-    try:
-        stored = json.loads(data)
-        check_format_version(stored, objects.root)
-        manifest = Manifest.model_validate(stored)
-        if "format_version" not in stored or manifest.version != version:
-            raise ValueError("it names no format, or is not the version that its name says")
-        return manifest
-    except RequestError:
-        raise
-    except ValueError:
+    if (manifest := read_version(objects, version)) is None:
         raise RequestError(
-            f"{objects.root}/{name} is damaged. Restore it, or delete it to fall back on the version before and run "
-            "`fvflow rerun`."
-        ) from None
+            f"{objects.root}/{layout.numbered(layout.MANIFESTS, version)} is damaged. Restore it, or delete it to "
+            "fall back on the version before and run `fvflow rerun`."
+        )
+    return manifest
 
 
 def existing_manifest(objects: Objects) -> Manifest:

@@ -22,7 +22,7 @@ class Snapshot:
     def __init__(self, objects: Objects, manifest: Manifest) -> None:
         self.manifest = manifest
         self._objects = objects
-        self._sizes = data_sizes(objects)
+        self._sizes = layout.data_sizes(objects)
         self.has_staged_parts = bool(objects.children(layout.STAGED_PARTS))
         self.committed = concurrently(self._indexed, manifest.shards)
         self.spares = concurrently(self._indexed, manifest.spares)
@@ -61,12 +61,6 @@ def stored_facts(objects: Objects, manifest: Manifest) -> dict[str, Any]:
         return dict(read_note(objects, manifest.facts)) if manifest.facts else {}
     except DamagedNoteError:  # facts can be learned again
         return {}
-
-
-def data_sizes(objects: Objects) -> dict[str, int]:
-    """The size of each data file, wherever it is."""
-    folders = (layout.STAGED_SHARDS, layout.TRAINING, layout.VALIDATION, layout.RETIRED)
-    return {name.rpartition(".")[0]: size for folder in folders for name, size in objects.sizes(folder).items()}
 
 
 def write_receipt(objects: Objects, shard: Shard, facts: dict[str, Any]) -> None:

@@ -108,7 +108,9 @@ class Writer:
 
 
 @contextmanager
-def open_writer(objects: Objects, lease_seconds: float = DEFAULT_SECONDS) -> Iterator[Writer]:
+def open_writer(
+    objects: Objects, lease_seconds: float = DEFAULT_SECONDS, *, collecting: bool = False
+) -> Iterator[Writer]:
     check_writable(objects)
-    with Lease(objects, lease_seconds) as lease:
+    with Lease(objects, lease_seconds, collecting=collecting) as lease:
         yield Writer(objects, lease)

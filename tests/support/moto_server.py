@@ -1,11 +1,16 @@
-"""moto's server, with S3's atomic conditional create: its own checks and then writes, so two racing creates may win."""
+"""moto's server, behind the rules of `strict_s3`.
+
+Its conditional create is made atomic like S3's: moto's own checks and then writes, so two racing creates may win.
+"""
 
 import threading
 
+from moto import server
 from moto.s3.responses import S3Response
-from moto.server import main
 
-_lock, _put_object = threading.Lock(), S3Response.put_object
+from tests.support.strict_s3 import StrictLayer
+
+_lock, _put_object, _run_simple = threading.Lock(), S3Response.put_object, server.run_simple
 
 
 def put_object(response):
@@ -13,6 +18,10 @@ def put_object(response):
         return _put_object(response)
 
 
+def run_simple(host, port, application, **options):
+    _run_simple(host, port, StrictLayer(application), **options)
+
+
 if __name__ == "__main__":
-    S3Response.put_object = put_object
-    main()
+    S3Response.put_object, server.run_simple = put_object, run_simple
+    server.main()

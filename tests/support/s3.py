@@ -65,7 +65,7 @@ class Relay(socketserver.ThreadingTCPServer):
 def _command(port, folder):
     """moto, or SeaweedFS when FVFLOW_TEST_WEED names its `weed` program."""
     if not WEED:
-        return [sys.executable, "-P", Path(__file__).with_name("moto_server.py"), "-H", "127.0.0.1", "-p", str(port)]
+        return [sys.executable, "-m", "tests.support.moto_server", "-H", "127.0.0.1", "-p", str(port)]
     keys = dict(zip(("accessKey", "secretKey"), CREDENTIALS.values(), strict=True))
     identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -80,7 +80,7 @@ def s3_server(public_port, folder):
     port = free_port()
     process = subprocess.Popen(
         _command(port, folder),
-        cwd=folder,
+        cwd=folder if WEED else Path(__file__).parents[2],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         preexec_fn=end_with_parent,
