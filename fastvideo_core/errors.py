@@ -21,3 +21,9 @@ class RequestError(FvflowError, ValueError):
 
 class WorkError(FvflowError, RuntimeError):
     """The request was sound, but work failed or a gate did not pass."""
+
+
+class StoppedError(FvflowError):
+    """A signal ended the work. Nothing is wrong, and nothing is retried."""
+
+    exit_status = 130

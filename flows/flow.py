@@ -13,6 +13,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from fastvideo_core.errors import RequestError
 from fastvideo_core.settings import Settings
 from tasks.runtime.quiet import turn_off_telemetry
+from tasks.runtime.signals import commands_handler
 from tasks.ui.artifacts import clear_artifacts
 from tasks.ui.run_page import show_failure
 
@@ -33,7 +34,8 @@ def flow(name: str) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Give
             try:
                 if flow_run.deployment_id:
                     _refuse_relative_paths(settings)
-                return function(settings)
+                with commands_handler():
+                    return function(settings)
             except Exception as error:
                 show_failure(flow_run, error)
                 raise

@@ -107,6 +107,8 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     def _trains(self) -> Self:
         if self.train.dry_run:
             raise ValueError("dry_run would leave nothing to validate. Remove it, or use `fvflow train --dry-run`")
+        if self.train.export_adapter_only:
+            raise ValueError("export_adapter_only would leave no model to validate. Remove it, or use `fvflow train`")
         return self
 
     @classmethod

@@ -7,7 +7,7 @@ from flows.flow import Summary, flow
 from flows.settings import TrainFlowSettings
 from tasks.download import download_model
 from tasks.runtime.cluster import ray_cluster
-from tasks.training import check_training, forecast_training, launch_training
+from tasks.training import check_training, forecast_training, launch_training, reporting_signals
 
 
 @flow(name="train")
@@ -18,5 +18,5 @@ def train(settings: TrainFlowSettings) -> Summary:
     pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))
     if settings.dry_run:
         return dict(forecast_training(pinned))
-    with ray_cluster(settings) as cluster:
+    with ray_cluster(settings) as cluster, reporting_signals(pinned):
         return dict(launch_training.with_options(retries=settings.retries)(pinned, quote(cluster)))

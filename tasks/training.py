@@ -3,10 +3,15 @@
 import logging
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from fastvideo_core.errors import RequestError, WorkError
+from prefect.exceptions import TerminationSignal
+
+from fastvideo_core.errors import RequestError, StoppedError, WorkError
+from fastvideo_core.files.backoff import is_storage_error
+from fastvideo_core.lifetime import SAVING_SECONDS
 from fastvideo_core.models.model import Model
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.training.checks import check_task, mesh_shape, trained_component
@@ -14,7 +19,9 @@ from fastvideo_core.training.messages import heard
 from fastvideo_core.training.run_folder import LOG, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime.cluster import Cluster
-from tasks.runtime.training_nodes import CrashError, torchruns
+from tasks.runtime.signals import ignore_repeats
+from tasks.runtime.torchrun import was_signalled
+from tasks.runtime.training_nodes import CrashError, Poll, torchruns
 from tasks.task import task
 from tasks.ui.progress import Bar
 
@@ -22,6 +29,7 @@ log = logging.getLogger("fastvideo_core.training")
 
 _SAVE_SECONDS = 30
 _LOG_BYTES = 8 << 20
+_SIGNALS = (KeyboardInterrupt, TerminationSignal)
 
 
 def _crashed(_task: Any, _run: Any, state: Any) -> bool:
@@ -34,15 +42,35 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> dict[str, Any]
     folder = RunFolder(settings.output_dir)
     folder.check_available()
     statuses: list[int | None] = [None]
-    with _Follower(folder, settings.max_train_steps) as follower, torchruns(settings, cluster) as poll:
-        while None in statuses and not any(statuses):
-            news = poll()
-            statuses = [status for status, _ in news]
-            follower.read("".join(output for _, output in news))
+    with _Follower(folder, settings.max_train_steps) as follower, ExitStack() as afterwards:
+        afterwards.push(lambda _, error, __: follower.wait_for_ranks(error))
+        with torchruns(settings, cluster) as poll:
+            if not settings.nnodes:  # what the ranks say as they stop. A node's actor is gone by then
+                afterwards.callback(follower.follow, poll)
+            try:
+                while None in statuses and not any(statuses):
+                    statuses = follower.follow(poll)
+            except _SIGNALS:
+                ignore_repeats()
+                log.warning("Stopping. Training first ends its step and saves; a second signal ends it at once.")
+                raise
     if any(statuses):
         raise follower.error()
     summary: dict[str, Any] = folder.read_json(SUMMARY)
     return summary
+
+
+@contextmanager
+def reporting_signals(settings: TrainSettings) -> Iterator[None]:
+    """On a signal, say what the run's folder holds."""
+    folder = RunFolder(settings.output_dir)
+    try:
+        yield
+    except StoppedError:
+        raise StoppedError(folder.interruption()) from None
+    except _SIGNALS as error:
+        error.add_note(folder.interruption())
+        raise
 
 
 @task(name="check training")
@@ -69,7 +97,8 @@ class _Follower:
     def __init__(self, folder: RunFolder, steps: int) -> None:
         self._folder, self._bar, self._done = folder, Bar("train", steps), 0
         self._endings: dict[str, str] = {}
-        self._exceptions: list[str] = []
+        self._causes: list[str] = []  # the first is the one: a crash stalls the other ranks, and a stall crashes them
+        self._is_signalled = False
         self._log, self._saved = deque[bytes](maxlen=_LOG_BYTES // 100), 0.0
         with suppress(FileNotFoundError):
             self._log += folder.objects.read(LOG).splitlines(keepends=True)
@@ -81,11 +110,22 @@ class _Follower:
 
     def __exit__(self, *_: object) -> None:
         self._bar.__exit__()
-        self._save()
+        self._try_saving()
+
+    def follow(self, poll: Poll) -> list[int | None]:
+        """Each torchrun's exit status."""
+        news = poll()
+        self.read("".join(output for _, output in news))
+        return [status for status, _ in news]
 
     def read(self, output: str) -> None:
+        self._is_signalled |= was_signalled(output)
         self._log += output.encode().splitlines(keepends=True)
-        self._exceptions += [line for line in output.splitlines() if "Error: " in line and "ChildFailed" not in line]
+        for line in output.splitlines():
+            if stall := dict(heard(line)).get("stalled"):
+                self._causes.append(stall)
+            elif "Error: " in line and "ChildFailed" not in line and not any(heard(line)):
+                self._causes.append(line)
         for kind, text in heard(output):
             if kind == "step":
                 step, note = int(text.partition("/")[0]), text.partition(" ")[2]
@@ -96,17 +136,34 @@ class _Follower:
             else:
                 self._endings.setdefault(kind, text)
         if output and time.monotonic() - self._saved > _SAVE_SECONDS:
-            self._save()
+            self._try_saving()
+
+    def wait_for_ranks(self, error: BaseException | None) -> None:
+        """Ranks that have lost their torchrun, as when Ray shuts down, still save. Their lease tells when they have."""
+        is_second_signal = isinstance(error, _SIGNALS) and isinstance(error.__context__, _SIGNALS)
+        if not is_second_signal and "refused" not in self._endings:
+            self._folder.wait_for_release(SAVING_SECONDS)
 
     def error(self) -> Exception:
         if "refused" in self._endings:
             return RequestError(self._endings["refused"])
         if "failed" in self._endings:
             return WorkError(self._endings["failed"])
-        cause = self._endings.get("stalled") or next(iter(self._exceptions), "A rank was killed.").strip()
+        if "stopped" in self._endings or (self._is_signalled and "stalled" not in self._endings):
+            return StoppedError("Interrupted.")
+        cause = next(iter(self._causes), "A rank was killed.").strip()
         error = CrashError(f"Training ended early. {cause} See {self._folder.location(LOG)}. Its checkpoints are kept.")
         log.warning("%s", error)
         return error
+
+    def _try_saving(self) -> None:
+        """The log is not worth ending the ranks for, nor hiding their own error."""
+        try:
+            self._save()
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            self._saved = time.monotonic()
 
     def _save(self) -> None:
         self._folder.objects.write(LOG, b"".join(self._log))

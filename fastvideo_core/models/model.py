@@ -90,6 +90,11 @@ def _companions(name: str) -> list[str]:
 def open_model(model_path: str, cache: Cache) -> Model:
     repository = open_repository(model_path, cache)
     names = repository.names()
+    if INDEX not in names and EXPORT_NOTE in names and "pytorch_lora_weights.safetensors" in names:
+        raise RequestError(
+            f"{model_path} holds only a LoRA. For the merged model, repeat its `fvflow train` command without "
+            "--export-adapter-only."
+        )
     if INDEX not in names:
         raise RequestError(
             f"The model {model_path} has no {INDEX}, so it is not in diffusers format. For Wan, use the repository "

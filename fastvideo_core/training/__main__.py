@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from fastvideo_core.config_file import read_config
-from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.errors import FvflowError, RequestError, StoppedError
 from fastvideo_core.imports import lasting_imports
 from fastvideo_core.lifetime import end_with_parent
-from fastvideo_core.training.messages import Notes, say_error
+from fastvideo_core.training.messages import SUPERVISED, Notes, say_error
 from fastvideo_core.training.settings import TrainSettings
 
 
@@ -38,7 +38,9 @@ def main(arguments: Sequence[str]) -> None:
     if "--help" in arguments or not arguments:
         return print(__doc__)
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        end_with_parent(signal.SIGKILL)
+        # Ray kills a node's torchrun as it shuts down, and our launcher then still waits for the checkpoint.
+        end_with_parent(signal.SIGTERM if SUPERVISED in os.environ else signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # while loading there is nothing to save, so it ends the rank at once
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # A W&B service of the caller's would outlive a crashed rank and hold its run's id, so no retry could start.
     os.environ.pop("WANDB_SERVICE", None)
@@ -48,7 +50,8 @@ def main(arguments: Sequence[str]) -> None:
     try:
         _run(settings_from(arguments))
     except FvflowError as error:
-        say_error(error)
+        if not isinstance(error, StoppedError):  # which rank 0 has announced
+            say_error(error)
         os._exit(error.exit_status)  # a normal exit would wait for the other ranks
 
 

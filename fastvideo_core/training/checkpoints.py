@@ -1,9 +1,7 @@
 """Checkpoints in torch's distributed format. One exists from the moment that its note does, which is written last."""
 
-import io
 import json
 import logging
-import pickle
 import re
 import warnings
 from collections.abc import Mapping
@@ -13,20 +11,22 @@ import torch
 import torch.distributed.checkpoint as dcp
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.locations import is_local, name_of
+from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
+from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
+from fastvideo_core.training.checkpoint_files import Reader, Writer
 from fastvideo_core.training.parallel import World, local_part
-from fastvideo_core.training.run_folder import CHECKPOINTS, RunFolder
+from fastvideo_core.training.run_folder import CHECKPOINT_NOTE, CHECKPOINTS, RunFolder
+from fastvideo_core.training.storage_faults import full_disk_errors, patiently
 
 log = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
-_NOTE = "checkpoint.json"
-_NAME = re.compile(r"checkpoint-(\d+)")
+_TRIAL = f"{CHECKPOINTS}/.trial"
+_SET_ASIDE = "checkpoint.damaged.json"
 
 
 class Checkpoint(BaseModel):
@@ -35,18 +35,24 @@ class Checkpoint(BaseModel):
     origin: str | None  # the checkpoint that the user told the run to start from
     identity: dict[str, Any]  # what decides the result
     datasets: list[str]  # described for people
+    dataset_versions: list[int | None] = []  # None for a dataset that has no versions
     data_ranks: int
     order_state: dict[str, Any]
     checksum: int = 0
     sizes: dict[str, int] = {}
     location: str = Field("", exclude=True)
 
+    def model_post_init(self, _: Any) -> None:
+        if not self.dataset_versions:  # the first release named them only for people
+            found = (re.search(r"\(version (\d+), [\d,]+ rows\)", label) for label in self.datasets)
+            self.dataset_versions = [int(match[1]) if match else None for match in found]
+
 
 def read_checkpoint(location: str) -> Checkpoint | None:
     """None unless it is whole."""
     objects = Objects(location)
     try:
-        stored = json.loads(objects.read(_NOTE))
+        stored = json.loads(objects.read(CHECKPOINT_NOTE))
         check_format_version(stored, location)
         checkpoint = Checkpoint.model_validate(stored)
     except (FileNotFoundError, NotADirectoryError):
@@ -66,43 +72,69 @@ class Checkpoints:
 
     def whole(self) -> list[Checkpoint]:
         """Newest first."""
-        found = (read_checkpoint(self._folder.location(name)) for name in self._names())
+        found = (read_checkpoint(self._folder.location(name)) for name in self._folder.checkpoints().values())
         return sorted(filter(None, found), key=lambda checkpoint: -checkpoint.step)
 
     def damaged(self) -> list[str]:
         """Those that were finished once, and are not whole now."""
-        noted = {self._folder.location(name) for name in self._names() if self._folder.objects.size(f"{name}/{_NOTE}")}
+        folder = self._folder
+        noted = {
+            folder.location(name)
+            for name in folder.checkpoints().values()
+            if {CHECKPOINT_NOTE, _SET_ASIDE}.intersection(folder.objects.children(name))
+        }
         return sorted(noted - {each.location for each in self.whole()})
+
+    def try_saving(self, world: World) -> None:
+        """Every rank writes a few bytes as a checkpoint is written, so that a refusal shows before the first step."""
+        location = self._folder.location(_TRIAL)
+        try:
+            _write({str(world.rank): torch.zeros(1)}, Writer(location, lambda write: with_backoff(write)()))
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            raise RequestError(
+                f"Checkpoints cannot be written to {self._folder.location(CHECKPOINTS)} ({describe(error)}). Allow "
+                "reading, writing and deleting there, or give another --output-dir."
+            ) from None
+        world.once(lambda: self._folder.remove(_TRIAL))
 
     def save(self, checkpoint: Checkpoint, tensors: dict[str, Tensor], world: World, limit: int) -> Checkpoint:
         """Every rank calls this. Older checkpoints go only once the new one is whole."""
         name = f"{CHECKPOINTS}/checkpoint-{checkpoint.step}"
         location = self._folder.location(name)
-        world.once(lambda: self._remove(name))
-        writer = dcp.FileSystemWriter(location) if is_local(location) else FsspecWriter(location, sync_files=False)  # type: ignore[attr-defined]
+        world.once(lambda: patiently(lambda: self._remove(name)))
         try:
-            dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-            raise _cause(error) from None
+            with full_disk_errors(location):
+                _write(tensors, Writer(location, patiently))
+        except WorkError:
+            world.once(lambda: self._remove(name))
+            raise
         checkpoint = checkpoint.model_copy(update={"checksum": checksum(tensors, world), "location": location})
 
         def commit() -> None:
             objects = Objects(location)
-            objects.write(_NOTE, checkpoint.model_copy(update={"sizes": objects.sizes("")}).model_dump_json().encode())
-            self.keep_only([each for each in self.whole() if each.step <= checkpoint.step][:limit])
+            sizes = {file: size for file, size in objects.sizes("").items() if file != CHECKPOINT_NOTE}
+            objects.write(CHECKPOINT_NOTE, checkpoint.model_copy(update={"sizes": sizes}).model_dump_json().encode())
+            earlier = [each for each in self.whole() if each.step <= checkpoint.step]
+            self.keep_only(earlier[:limit], up_to=checkpoint.step)
 
-        world.once(commit)
+        world.once(lambda: patiently(commit))
         return checkpoint
 
-    def keep_only(self, kept: list[Checkpoint]) -> None:
-        for name in set(self._names()) - {f"{CHECKPOINTS}/{name_of(each.location)}" for each in kept}:
-            self._remove(name)
+    def set_aside(self, checkpoint: Checkpoint) -> None:
+        """One that failed to load is not tried again. Its files stay until the run has got as far."""
+        Objects(checkpoint.location).move(CHECKPOINT_NOTE, _SET_ASIDE)
 
-    def _names(self) -> list[str]:
-        return [f"{CHECKPOINTS}/{name}" for name in self._folder.objects.children(CHECKPOINTS) if _NAME.fullmatch(name)]
+    def keep_only(self, kept: list[Checkpoint], up_to: float = float("inf")) -> None:
+        """Those of later steps than `up_to` stay too, whole or not, since nothing has replaced them."""
+        names = {f"{CHECKPOINTS}/{name_of(each.location)}" for each in kept}
+        for step, name in sorted(self._folder.checkpoints().items()):
+            if step <= up_to and name not in names:
+                self._remove(name)
 
     def _remove(self, name: str) -> None:
-        self._folder.objects.delete(f"{name}/{_NOTE}")
+        self._folder.objects.delete(f"{name}/{CHECKPOINT_NOTE}")
         self._folder.remove(name)
 
 
@@ -113,9 +145,10 @@ class DamagedCheckpointError(WorkError):
 def load_checkpoint(checkpoint: Checkpoint, tensors: dict[str, Tensor], world: World) -> None:
     """Fill the tensors, however they were sharded when they were saved. Every rank calls this."""
     try:
-        dcp.load(tensors, storage_reader=_Reader(checkpoint.location))  # type: ignore[attr-defined]
+        dcp.load(tensors, storage_reader=Reader(checkpoint.location))  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        if isinstance(cause := _cause(error), OSError | MemoryError | torch.OutOfMemoryError | RequestError):
+        cause = _cause(error)
+        if is_storage_error(cause) or isinstance(cause, MemoryError | torch.OutOfMemoryError | RequestError):
             raise cause from None
         raise DamagedCheckpointError(f"{checkpoint.location} cannot be read ({str(cause).partition('.')[0]})") from None
     if checksum(tensors, world) != checkpoint.checksum:
@@ -128,26 +161,14 @@ def checksum(tensors: Mapping[str, Tensor], world: World) -> int:
     return sum(world.gather(ours)[: world.mesh["shard"].size() if world.mesh else 1]) % 2**53
 
 
+def _write(tensors: dict[str, Tensor], writer: Writer) -> None:
+    """Every rank raises the same error."""
+    try:
+        dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
+    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        raise _cause(error) from None
+
+
 def _cause(error: Any) -> BaseException:
     cause: BaseException = next(iter(error.failures.values()))[0]
     return cause
-
-
-class _Reader(FsspecReader):
-    """torch keeps a checkpoint's index in a pickle. Read plainly, one from elsewhere could run any code."""
-
-    def read_metadata(self, *_: Any, **__: Any) -> Any:
-        return _IndexUnpickler(io.BytesIO(Objects(str(self.path)).read(".metadata"))).load()
-
-
-class _IndexUnpickler(pickle.Unpickler):
-    _ALLOWED = re.compile(
-        r"torch\.distributed\.checkpoint\.metadata\.(\w*Meta(data)?(Index)?|TensorProperties|_MEM_FORMAT_ENCODING)"
-        r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
-        r"|torch\.(Size|float32|serialization\._get_layout)|pathlib(\._local)?\.PosixPath"
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if not self._ALLOWED.fullmatch(f"{module}.{name}"):
-            raise pickle.UnpicklingError(f"its index holds a {name}, which no checkpoint has")
-        return super().find_class(module, name)

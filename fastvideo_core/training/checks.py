@@ -18,6 +18,9 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     if experts and not 0 < (model.index.get("boundary_ratio") or 0) < 1:
         raise RequestError(f"{model.name} has two experts and no boundary_ratio in model_index.json. Restore it.")
 
+    if settings.export_adapter_only and not settings.lora_training:
+        raise RequestError("--export-adapter-only is for a LoRA. Give --lora-rank, or leave it out.")
+
     component = "transformer_2" if settings.expert == "low" else "transformer"
     config, geometry = model.configs[component], model.geometry
     channels = (geometry.channels, 2 * geometry.channels + geometry.temporal)

@@ -1,6 +1,9 @@
 """The datasets of a run: whether they suit the model, and what is in them."""
 
+import logging
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.objects import Objects
 from fastvideo_core.keys import uniform
 from fastvideo_core.loading.dataset import Dataset, open_dataset
 from fastvideo_core.models.model import ENCODER_COMPONENTS, Model
+from fastvideo_core.store.layout import root_of
+from fastvideo_core.store.manifest import read_manifest
+from fastvideo_core.store.pins import pin, unpin
 from fastvideo_core.training.checks import schemas_for, task_for
 from fastvideo_core.training.objectives import Objective, objective_for
 from fastvideo_core.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 _ENCODERS = {
     "vae": ("latents", "VAE"),
@@ -32,16 +41,24 @@ class Source:
     training: NDArray[np.int64]  # the rows that are not held out
 
     @property
+    def version(self) -> int | None:
+        return self.dataset.manifest.version if self.dataset.manifest else None
+
+    @property
     def label(self) -> str:
-        manifest = self.dataset.manifest
-        return f"{self.location} ({f'version {manifest.version}, ' if manifest else ''}{len(self.dataset):,} rows)"
+        return f"{self.location} ({f'version {self.version}, ' if self.version else ''}{len(self.dataset):,} rows)"
 
 
 class Corpus:
     """Made by one rank and sent to the others, so that all read the same version."""
 
-    def __init__(self, settings: TrainSettings, model: Model) -> None:
-        datasets = [_opened(location, settings, model) for location, _ in settings.datasets]
+    def __init__(self, settings: TrainSettings, model: Model, versions: Sequence[tuple[int | None, str]] = ()) -> None:
+        """`versions` has, for a run that has begun, each dataset's version and content key. Default: the newest."""
+        earlier = dict(enumerate(versions))
+        datasets = [
+            _checked(location, _opened(location, *earlier.get(at, (None, "")), settings), settings, model)
+            for at, (location, _) in enumerate(settings.datasets)
+        ]
         # A file that an update had no need to rewrite still has the recipe of its time.
         request = datasets[0].manifest and datasets[0].manifest.request
         self.objective: Objective = objective_for(settings, model, (request or datasets[0]).recipe)
@@ -64,6 +81,20 @@ class Corpus:
         """In an epoch."""
         return sum(len(source.training) * source.repeats for source in self.sources)
 
+    def pin(self, run: str, before: Sequence[str]) -> None:
+        """Keep `gc` from the rows until `unpin`. The run lets go of the other datasets that it had `before`."""
+        for location in before:
+            if all(root_of(location) != source.dataset.root for source in self.sources):
+                unpin(location, run)
+        for source in self.sources:
+            if source.version:
+                pin(source.location, source.version, run)
+
+    def unpin(self, run: str) -> None:
+        for source in self.sources:
+            if source.version:
+                unpin(source.location, run)
+
 
 def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
     """Compare the model's weights with those that made the rows, which may mean hashing them."""
@@ -74,8 +105,19 @@ def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
             raise RequestError(f"The {what} in {location} are from another {by}. Preprocess with this model.")
 
 
-def _opened(location: str, settings: TrainSettings, model: Model) -> Dataset:
-    dataset, wanted = open_dataset(location), schemas_for(settings, model.geometry)
+def _opened(location: str, version: int | None, key: str, settings: TrainSettings) -> Dataset:
+    """The run's own version if it is still there. The newest is otherwise compared with the checkpoint's rows."""
+    with suppress(RequestError):
+        if version and (own := open_dataset(location, version=version)).manifest and own.content_key() == key:
+            if read_manifest(Objects(own.root)).files.keys() != own.manifest.files.keys():
+                remedy = " Give --on-change continue to go on with the newest rows." * (settings.on_change == "stop")
+                log.warning("%s has been updated, and the run stays on its version %d.%s", location, version, remedy)
+            return own
+    return open_dataset(location)
+
+
+def _checked(location: str, dataset: Dataset, settings: TrainSettings, model: Model) -> Dataset:
+    wanted = schemas_for(settings, model.geometry)
     if (found := dataset.schema.name) not in wanted:
         remedy = "--objective ode_init" if found.startswith("ode") else "a model and an --objective that suit them"
         raise RequestError(
@@ -84,7 +126,7 @@ def _opened(location: str, settings: TrainSettings, model: Model) -> Dataset:
         )
     if not len(dataset):
         raise RequestError(f"{location} has no rows to train on.")
-    if dataset.manifest and not dataset.manifest.is_complete and not settings.allow_failed_shards:
+    if dataset.manifest and not dataset.manifest.is_whole and not settings.allow_failed_shards:
         names = [shard.name for shard in dataset.manifest.shards if shard.state != "done"]
         what = f"{len(names)} failed or damaged shards, such as {names[0]}" if names else "failed or unfinished samples"
         raise RequestError(f"{location} has {what}. Finish it with `fvflow rerun`, or give --allow-failed-shards.")

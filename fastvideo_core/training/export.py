@@ -5,95 +5,132 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WHOLE, WeightFiles
 from fastvideo_core.training import lora
 from fastvideo_core.training.parallel import World, whole
+from fastvideo_core.training.publishing import published
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.stopping import Stop
+from fastvideo_core.training.storage_faults import full_disk_errors
+from fastvideo_core.training.tensor_files import save_file
 
 _FILE_BYTES = 5 * 10**9
 
 
+def _form_of(settings: TrainSettings) -> dict[str, bool]:
+    """The part of an export's note that its flags decide."""
+    return {
+        "copies": settings.export_copies,
+        "symlinks": settings.export_symlinks,
+        "adapter_only": settings.export_adapter_only,
+    }
+
+
+def has_form(note: dict[str, Any], settings: TrainSettings) -> bool:
+    """The first release did not note its flags, and always wrote the whole model."""
+    form = _form_of(settings)
+    return form.items() <= (form | {"adapter_only": False} | note).items()
+
+
+def whole_note(folder: RunFolder, name: str) -> dict[str, Any] | None:
+    """The note of an export, unless the file that is written last is missing."""
+    note = folder.read_json(f"{name}/{EXPORT_NOTE}")
+    is_whole = isinstance(note, dict) and (note.get("adapter_only") or folder.objects.size(f"{name}/{INDEX}"))
+    return note if is_whole else None
+
+
 class Exporter:
-    def __init__(self, settings: TrainSettings, model: Model, component: str, world: World) -> None:
+    def __init__(self, settings: TrainSettings, model: Model, component: str, world: World, stop: Stop) -> None:
         self._settings, self._model, self._component, self._world = settings, model, component, world
-        self._folder = RunFolder(settings.output_dir)
+        self._folder, self._stop = RunFolder(settings.output_dir), stop
+        self._is_local = self._folder.objects.local
         model.check_complete()  # now, since training itself may never read the parts that an export copies
 
     def export(self, name: str, weights: Mapping[str, nn.Parameter], note: dict[str, Any]) -> None:
         """Every rank calls this. Rank 0 holds one file's weights at a time, and never the whole model."""
-        note = json.loads(json.dumps(note))
-        if self._world.once(lambda: self._is_current(name, note)):
+        note = json.loads(json.dumps(note | _form_of(self._settings)))
+        if self._world.once(lambda: whole_note(self._folder, name) == note):
             return
-        trained = ((key, whole(weight)) for key, weight in weights.items() if weight.requires_grad)
-        if self._world.rank == 0:
-            with self._published(name) as target:
+        trained, adapter = self._gathered(weights), None
+        with full_disk_errors(self._folder.location(name)), ExitStack() as publishing:
+            if self._world.rank == 0:
+                target = publishing.enter_context(published(self._folder, name, self._stop.check_alone))
                 on_host = ((key, weight.to("cpu", copy=True)) for key, weight in trained)
                 if self._settings.lora_training:
-                    adapter, base = lora.Lora(dict(on_host), self._settings), WeightFiles(self._model, self._component)
+                    adapter = lora.Lora(dict(on_host), self._settings)
+                else:
+                    _save_weights(on_host, target / self._component)
+            for _ in trained:  # the other ranks' part in gathering
+                pass
+
+            def finish() -> None:
+                if adapter:
                     adapter.save(target)
-                    on_host = ((key, adapter.merged(key, base.read(key))) for key in weights if not lora.is_lora(key))
-                _save_weights(on_host, target / self._component)
-                self._add_frozen_parts(target)
+                if not self._settings.export_adapter_only:
+                    if adapter:
+                        _save_weights(self._merged(adapter, weights), target / self._component)
+                    self._add_frozen_parts(target)
                 (target / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
-        for _ in trained:  # the other ranks' part in gathering
-            pass
-        self._world.gather(None)
+                publishing.close()
 
-    def _is_current(self, name: str, note: dict[str, Any]) -> bool:
-        return self._folder.read_json(f"{name}/{EXPORT_NOTE}") == note and bool(
-            self._folder.objects.size(f"{name}/{INDEX}")
-        )
+            self._world.once(finish)
 
-    def _add_frozen_parts(self, target: Path) -> None:
-        """Byte for byte the base model's: FastVideo rejects the scheduler config that diffusers writes."""
+    def copied_bytes(self) -> int:
+        """What each export takes on a disk for the frozen parts, which are downloaded now."""
+        if self._settings.export_adapter_only:
+            return 0
+        files = enumerate(self._frozen_files().items())
+        with tempfile.TemporaryDirectory(
+            "", ".fvflow-", self._settings.output_dir if self._is_local else None
+        ) as trial:
+            unlinked = (source for at, (name, source) in files if not self._link(name, source, Path(trial, str(at))))
+            return sum(source.stat().st_size for source in unlinked)
+
+    def _gathered(self, weights: Mapping[str, nn.Parameter]) -> Iterator[tuple[str, Tensor]]:
+        for key, weight in weights.items():
+            if weight.requires_grad:
+                self._stop.check_together()
+                yield key, whole(weight)
+
+    def _merged(self, adapter: lora.Lora, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        base = WeightFiles(self._model, self._component)
+        for key in names:
+            self._stop.check_alone()
+            if not lora.is_lora(key):
+                yield key, adapter.merged(key, base.read(key))
+
+    def _frozen_files(self) -> dict[str, Path]:
         model = self._model
         frozen = [component for component in model.files if component != self._component]
         base = model.fetch(frozen)
-        for name in (INDEX, f"{self._component}/config.json", *(name for each in frozen for name in model.files[each])):
+        names = (INDEX, f"{self._component}/config.json", *(name for each in frozen for name in model.files[each]))
+        return {name: (base / name).resolve() for name in names}
+
+    def _add_frozen_parts(self, target: Path) -> None:
+        """Byte for byte the base model's: FastVideo rejects the scheduler config that diffusers writes."""
+        for name, source in self._frozen_files().items():
+            self._stop.check_alone()
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            # Configs are always copied, since people edit them.
-            if self._settings.export_copies or not name.endswith(".safetensors"):
-                shutil.copyfile(base / name, target / name)
-            else:
-                _link((base / name).resolve(), target / name)
+            if not self._link(name, source, target / name):
+                shutil.copyfile(source, target / name)
 
-    @contextmanager
-    def _published(self, name: str) -> Iterator[Path]:
-        """A folder to fill. An earlier export stays until this one is whole; in an object store, until it is ready."""
-        objects = self._folder.objects
-        if objects.local:
-            final, partial, previous = (Path(objects.root, each) for each in (name, ".export.partial", ".export.old"))
-            for leftover in (partial, previous):
-                shutil.rmtree(leftover, ignore_errors=True)
-            partial.mkdir()
-            yield partial
-            with suppress(FileNotFoundError):
-                final.rename(previous)
-            partial.rename(final)
-            shutil.rmtree(previous, ignore_errors=True)
-            return
-        with tempfile.TemporaryDirectory(prefix="fvflow-") as scratch:
-            yield Path(scratch)
-            objects.delete(f"{name}/{INDEX}")  # without it, nothing takes the folder for a model
-            self._folder.remove(name)
-            for path in sorted(filter(Path.is_file, Path(scratch).rglob("*")), key=lambda path: path.name == INDEX):
-                objects.upload(path, f"{name}/{path.relative_to(scratch)}")
-
-
-def _link(source: Path, target: Path) -> None:
-    for link in (os.link, os.symlink):
-        with suppress(OSError):
-            return link(source, target)
-    shutil.copyfile(source, target)
+    def _link(self, name: str, source: Path, target: Path) -> bool:
+        """Configs are always copied, since people edit them. An upload reads through any link, and so needs no copy."""
+        if not name.endswith(".safetensors") or (self._settings.export_copies and self._is_local):
+            return False
+        for link in (os.link, os.symlink) if self._settings.export_symlinks or not self._is_local else (os.link,):
+            with suppress(OSError):
+                link(source, target)
+                return True
+        return False
 
 
 def _save_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
@@ -101,7 +138,7 @@ def _save_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     files: list[list[str]] = []
     total = 0
     for group in _grouped(weights):
-        save_file(group, folder / str(len(files)), metadata={"format": "pt"})
+        save_file(group, folder / str(len(files)), {"format": "pt"})
         files.append(list(group))
         total += sum(weight.nbytes for weight in group.values())
     names = [f"{STEM}-{number + 1:05d}-of-{len(files):05d}.safetensors" for number in range(len(files))]

@@ -11,6 +11,7 @@ from fastvideo_core.models.model import Model, open_model
 from fastvideo_core.training import sharding
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.disk import forecast_disk
 from fastvideo_core.training.order import order_for
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
@@ -55,6 +56,7 @@ def forecast(settings: TrainSettings) -> dict[str, Any]:
         "longest_tokens": longest,
         "memory_bytes": memory.total,
         "memory": asdict(memory),
+        **forecast_disk(settings, model, component),
     }
 
 

@@ -7,9 +7,11 @@ from typing import Literal
 
 from fastvideo_core.errors import FvflowError, RequestError
 
-Kind = Literal["step", "note", "refused", "failed", "stalled"]
+Kind = Literal["step", "note", "refused", "failed", "stalled", "stopped"]
 
-_LINE = re.compile(r"\[fvflow\] (step|note|refused|failed|stalled): (.*)")
+SUPERVISED = "FVFLOW_SUPERVISED"  # in the environment of the ranks that our launcher follows
+
+_LINE = re.compile(r"\[fvflow\] (step|note|refused|failed|stalled|stopped): (.*)")
 
 
 def say(kind: Kind, text: str) -> None:

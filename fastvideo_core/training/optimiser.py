@@ -65,8 +65,10 @@ class Optimiser:
     def averaged(self) -> Iterator[None]:
         """Within this, the model has the moving average's weights, if there is one."""
         self._swap()
-        yield
-        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
 
     def _follow(self, share: float) -> None:
         for name, average in self._average.items():

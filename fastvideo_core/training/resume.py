@@ -1,22 +1,21 @@
 """Where a run starts, and whether that is still the run that was asked for."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.settings import flag
-from fastvideo_core.training.checkpoints import (
-    Checkpoint,
-    Checkpoints,
-    DamagedCheckpointError,
-    load_checkpoint,
-    read_checkpoint,
-)
+from fastvideo_core.training.checkpoints import Checkpoint, DamagedCheckpointError, load_checkpoint, read_checkpoint
 from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.export import has_form
+from fastvideo_core.training.history import History
 from fastvideo_core.training.lora import alpha_of
 from fastvideo_core.training.optimiser import Optimiser
 from fastvideo_core.training.order import Order
 from fastvideo_core.training.parallel import World
+from fastvideo_core.training.run_folder import EXPORT
 from fastvideo_core.training.settings import ResultSettings, TrainSettings
 from fastvideo_core.training.sharding import uses_bf16
 
@@ -25,6 +24,14 @@ log = logging.getLogger(__name__)
 _DATA, _BASE, _BATCH = "data", "base_weights", "global_batch"
 _STRUCTURE = ("expert", "lora_training", "lora_rank")  # these decide which tensors there are
 _ORDER = (_DATA, "seed", "loader", "pack_tokens", "held_out_samples", "num_latent_t")
+_RESTART = "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoints: list[Checkpoint]  # what the run may resume from, best first
+    discards: bool = False  # the folder's checkpoints and results
+    is_done: bool = False  # the folder has the result, though no checkpoint
 
 
 def beginning(settings: TrainSettings, corpus: Corpus, base_weights: str, world: World) -> Checkpoint:
@@ -42,33 +49,41 @@ def beginning(settings: TrainSettings, corpus: Corpus, base_weights: str, world:
         origin=settings.resume_from_checkpoint,
         identity=identity,
         datasets=[source.label + f" x {source.repeats}" * (source.repeats > 1) for source in corpus.sources],
+        dataset_versions=[source.version for source in corpus.sources],
         data_ranks=world.data_size,
         order_state={},
     )
 
 
-def candidates(settings: TrainSettings, now: Checkpoint, checkpoints: Checkpoints) -> list[Checkpoint]:
-    """What the run may resume from, best first. It changes nothing."""
-    own = checkpoints.whole()
-    if not own and settings.on_change != "restart" and (damaged := checkpoints.damaged()):
-        raise WorkError(f"{damaged[-1]} is damaged, and there is no other. Restore it, or give --on-change restart.")
-    if now.origin and not (own and own[0].origin == now.origin):
-        if own and own[0].location != now.origin and settings.on_change != "restart":
+def start(settings: TrainSettings, now: Checkpoint, history: History) -> Start:
+    """It changes nothing."""
+    own, restarts = history.checkpoints, settings.on_change == "restart"
+    if not own:
+        return _without_checkpoints(settings, now, history)
+    if now.origin and own[0].origin != now.origin:
+        if own[0].location != now.origin and not restarts:
             raise RequestError(
                 f"The run has a checkpoint of its own, at step {own[0].step}. Leave out --resume-from-checkpoint to go "
                 f"on from there, or give --on-change restart to discard it for {now.origin}, or another --output-dir."
             )
-        return _from_origin(settings, now)
-    if own and settings.on_change == "restart" and (differences := _differences(settings, own[0], now)):
-        found = _from_origin(settings, now)
-        log.warning("Starting again, since %s.", "; ".join(differences.values()))
-        return found
-    if own:
-        _check(settings, own[0], now)
-    return [each for each in own if each.identity == own[0].identity]
+        return Start(_from_origin(settings, now), discards=own[0].location != now.origin)
+    differences = _differences(settings, own[0], now)
+    if restarts and differences:
+        return _again(settings, now, differences)
+    _check(settings, own[0], now)
+    if differences := _overtaken(settings, history):
+        return _again(settings, now, differences)
+    return Start([each for each in own if each.identity == own[0].identity])
 
 
-def restore(found: list[Checkpoint], now: Checkpoint, optimiser: Optimiser, order: Order, world: World) -> Checkpoint:
+def restore(
+    found: list[Checkpoint],
+    now: Checkpoint,
+    optimiser: Optimiser,
+    order: Order,
+    world: World,
+    on_damage: Callable[[Checkpoint], None],
+) -> Checkpoint:
     """Load the first that is sound. Every rank calls this."""
     for checkpoint in found:
         with_average = bool(checkpoint.identity["ema_decay"])
@@ -77,12 +92,65 @@ def restore(found: list[Checkpoint], now: Checkpoint, optimiser: Optimiser, orde
             load_checkpoint(checkpoint, tensors, world)
         except DamagedCheckpointError as error:
             log.warning("%s, so it is passed over.", error)
+            on_damage(checkpoint)
             continue
         optimiser.restored(checkpoint.step, with_average=with_average)
         if all(checkpoint.identity[name] == now.identity[name] for name in _ORDER):
             order.restore(checkpoint.order_state)
         return checkpoint
-    raise WorkError(f"{found[0].location} is damaged, and so is any before it. Restore one, or delete them.")
+    if found[0].location == now.origin:
+        raise WorkError(f"{now.origin} is damaged. Restore it, or give another --resume-from-checkpoint.")
+    raise _no_sound_checkpoint(found[0].location)
+
+
+def _no_sound_checkpoint(newest: str) -> WorkError:
+    return WorkError(f"{newest} is damaged, and there is no other. Restore it, or give --on-change restart.")
+
+
+def _without_checkpoints(settings: TrainSettings, now: Checkpoint, history: History) -> Start:
+    """People delete checkpoints/ to free space. What else the folder holds may then be the only copy."""
+    if history.beginning:
+        differences = _differences(settings, history.beginning, now)
+        if history.beginning.origin != now.origin:
+            differences["origin"] = f"--resume-from-checkpoint was {history.beginning.origin or 'unset'}"
+    else:
+        differences = {name: f"{flag(name)} has changed" for name in history.changed_settings(settings)}
+    note, is_finished = history.exports.get(EXPORT), history.summary is not None or EXPORT in history.exports
+    if note and history.exported_steps != settings.max_train_steps:
+        differences["max_train_steps"] = f"--max-train-steps was {history.exported_steps}"
+    elif note and not has_form(note, settings):
+        differences["export"] = "the export was written with other --export flags"
+    elif is_finished and not (note and history.summary):
+        differences["export"] = "the export or the summary is missing or damaged"
+    if is_finished and not differences:
+        return Start([], is_done=True)
+    if history.damaged:
+        if settings.on_change != "restart":
+            raise _no_sound_checkpoint(history.damaged[-1])
+        return _again(settings, now, {"checkpoints": "no checkpoint is sound"})
+    if differences and (is_finished or history.exports):
+        return _again(settings, now, differences)
+    if history.exports:
+        log.warning("There is no checkpoint, so training starts again. Each export stays until it is made anew.")
+    return Start(_from_origin(settings, now))
+
+
+def _overtaken(settings: TrainSettings, history: History) -> dict[str, str]:
+    if (steps := history.exported_steps) <= settings.max_train_steps:
+        return {}
+    return {"max_train_steps": f"the export has had {steps} steps, more than --max-train-steps"}
+
+
+def _again(settings: TrainSettings, now: Checkpoint, differences: dict[str, str]) -> Start:
+    """Only on the user's word."""
+    reasons = "; ".join(differences.values())
+    if settings.on_change != "restart":
+        raise RequestError(
+            f"{settings.output_dir} holds results that no checkpoint could bring back, and {reasons}. {_RESTART}"
+        )
+    found = _from_origin(settings, now)
+    log.warning("Starting again, since %s.", reasons)
+    return Start(found, discards=True)
 
 
 def _from_origin(settings: TrainSettings, now: Checkpoint) -> list[Checkpoint]:
@@ -101,9 +169,7 @@ def _check(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> None:
     if differences and not (settings.on_change == "continue" and can_continue):
         remedies = [f"Give --on-change continue to carry its weights on from step {then.step}."] * can_continue
         remedies.append(
-            "Leave out --resume-from-checkpoint to do without it."
-            if then.location == now.origin
-            else "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
+            "Leave out --resume-from-checkpoint to do without it." if then.location == now.origin else _RESTART
         )
         raise RequestError(
             f"{then.location} is from another run: {'; '.join(differences.values())}. {' '.join(remedies)}"

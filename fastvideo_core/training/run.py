@@ -1,5 +1,6 @@
 """A training run on one rank, from its checks to its export."""
 
+import logging
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -7,59 +8,101 @@ from typing import Any
 
 import torch
 
-from fastvideo_core.errors import WorkError
+from fastvideo_core.errors import StoppedError, WorkError
 from fastvideo_core.models.model import open_model
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.lease import Lease
 from fastvideo_core.training import resume, run_folder, sharding
-from fastvideo_core.training.checkpoints import Checkpoints
+from fastvideo_core.training.checkpoints import Checkpoint, Checkpoints, checksum
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.disk import check_disk, estimate_disk
 from fastvideo_core.training.export import Exporter
+from fastvideo_core.training.history import History
 from fastvideo_core.training.loader import Loader
+from fastvideo_core.training.messages import say
 from fastvideo_core.training.order import order_for
 from fastvideo_core.training.parallel import World
+from fastvideo_core.training.publishing import recover
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.stopping import Stop
+from fastvideo_core.training.storage_faults import full_disk_errors, patiently
 from fastvideo_core.training.tracking import Tracker
 from fastvideo_core.training.trainer import Trainer
 from fastvideo_core.training.validation import Validation
 from fastvideo_core.training.watchdog import Watchdog
 
+log = logging.getLogger(__name__)
+
 
 def train(settings: TrainSettings, world: World) -> None:
     torch.backends.cuda.matmul.allow_tf32 = settings.allow_tf32
-    with Watchdog(settings.stall_seconds, world.rank) as watchdog, ExitStack() as cleanup:
-        _Run(settings, world, cleanup).to_the_end(watchdog)
+    with (
+        Watchdog(settings.stall_seconds, world.rank) as watchdog,
+        full_disk_errors(settings.output_dir),
+        ExitStack() as cleanup,
+    ):
+        signals = cleanup.enter_context(ExitStack())  # the last to end, so that a repeated signal spares the cleanup
+        run = _Run(settings, world, cleanup)
+        if run.start.is_done:
+            return world.once(run.report_done)
+        run.load(cleanup)
+        signals.enter_context(run.stop.listening(watchdog.hurry))
+        run.to_the_end(watchdog)
 
 
 class _Run:
     def __init__(self, settings: TrainSettings, world: World, cleanup: ExitStack) -> None:
-        """All that can be refused is refused before weights load, and before anything in the folder changes."""
         self._settings, self._world, self._folder = settings, world, RunFolder(settings.output_dir)
         self._checkpoints, self._lease = Checkpoints(self._folder), list[Lease]()
+        self.stop = Stop(world)
         self._tracker: Tracker | None = None  # it and the lease are rank 0's
         self._model = model = open_model(
             world.once(lambda: open_model(settings.model_path, settings.cache).name), settings.cache
         )
-        component = trained_component(settings, model)
-        self._corpus = corpus = world.once(lambda: Corpus(settings, model))
-        world.once(lambda: self._lease.append(cleanup.enter_context(self._folder.held())))
+        self._component = component = trained_component(settings, model)
+        self._exporter = Exporter(settings, model, component, world, self.stop)
+        self._history = history = world.once(lambda: self._take_folder(cleanup))
+        self._corpus = corpus = world.once(lambda: Corpus(settings, model, history.versions(settings)))
         self._beginning = resume.beginning(settings, corpus, world.once(lambda: model.identity(component)), world)
-        found = world.once(lambda: resume.candidates(settings, self._beginning, self._checkpoints))
-        self._validation = Validation(settings, corpus, model, world) if settings.log_validation else None
+        self.start = world.once(lambda: resume.start(settings, self._beginning, history))
 
-        self._trainer = Trainer(settings, sharding.load(settings, model, component, world), corpus.objective, world)
-        self._exporter, self._order = (
-            Exporter(settings, model, component, world),
-            order_for(corpus, settings, world.data_size),
-        )
-        self._saved = self._beginning
-        if found:
-            self._saved = resume.restore(found, self._beginning, self._trainer.optimiser, self._order, world)
+    def report_done(self) -> None:
+        log.warning("The run in %s is finished, so nothing is trained.", self._settings.output_dir)
+        summary = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(run_folder.EXPORT)}
+        self._folder.write_json(run_folder.SUMMARY, (self._history.summary or {}) | summary)
+
+    def load(self, cleanup: ExitStack) -> None:
+        """All that can be refused is refused before weights load, and before any result in the folder changes."""
+        settings, world, model, corpus = self._settings, self._world, self._model, self._corpus
+        world.once(self._check_disk)
+        self._validation = Validation(settings, corpus, model, world) if settings.log_validation else None
+        world.once(self._claim_folder)
+        self._checkpoints.try_saving(world)
+        world.once(lambda: corpus.pin(settings.output_dir, self._history.datasets))
+
+        denoiser = sharding.load(settings, model, self._component, world)
+        self._trainer = Trainer(settings, denoiser, corpus.objective, world)
+        self._order, self._saved = order_for(corpus, settings, world.data_size), self._beginning
+        if found := self.start.checkpoints:
+            optimiser = self._trainer.optimiser
+            self._saved = resume.restore(found, self._beginning, optimiser, self._order, world, self._set_aside)
+        self._step, self._order_state = self._saved.step, self._saved.order_state
         world.once(lambda: self._open_folder(cleanup))
 
     def to_the_end(self, watchdog: Watchdog) -> None:
+        """Or to a signal. A validation or an export is then given up, and the resumed run makes it."""
+        try:
+            self._work(watchdog)
+        except StoppedError:
+            self._save()
+            message = self._world.once(self._folder.interruption)
+            if self._world.rank == 0:
+                say("stopped", message)
+            raise StoppedError(message) from None
+
+    def _work(self, watchdog: Watchdog) -> None:
         settings, first = self._settings, self._saved.step
         loader, spent = Loader(self._corpus, settings, self._world), 0.0
         self._validate_and_export(first)
@@ -75,48 +118,74 @@ class _Run:
                     if settings.held_out_samples and self._is_due(step, settings.held_out_steps):
                         with self._trainer.optimiser.averaged():
                             metrics["held_out_loss"] = self._trainer.evaluate(watchdog.each(loader.held_out()))
+                self._step, self._order_state = step, work.order_state
                 if self._tracker:
                     self._tracker.log(metrics)
                 if self._is_due(step, settings.checkpointing_steps):
-                    self._save(step, work.order_state)
+                    self._save()
+                self.stop.check_together()
                 self._validate_and_export(step)
         self._export(run_folder.EXPORT, settings.max_train_steps)
         self._world.once(lambda: self._folder.write_json(run_folder.SUMMARY, self._summary(first)))
+        self._world.once(lambda: self._corpus.unpin(settings.output_dir))
+
+    def _take_folder(self, cleanup: ExitStack) -> History:
+        self._lease.append(cleanup.enter_context(self._folder.held()))
+        recover(self._folder)
+        return History.of(self._folder)
+
+    def _check_disk(self) -> None:
+        need = estimate_disk(self._settings, self._model, self._component, self._exporter.copied_bytes())
+        step = max((each.step for each in self.start.checkpoints), default=0)
+        check_disk(self._settings, need, step, discards=self.start.discards)
+
+    def _claim_folder(self) -> None:
+        """Without the settings, the next attempt would take what this one writes for someone else's."""
+        if not self._history.settings:
+            self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
+
+    def _is_own(self, checkpoint: Checkpoint) -> bool:
+        return any(checkpoint.location == each.location for each in self._history.checkpoints)
+
+    def _set_aside(self, checkpoint: Checkpoint) -> None:
+        if self._is_own(checkpoint):
+            self._world.once(lambda: self._checkpoints.set_aside(checkpoint))
 
     def _open_folder(self, cleanup: ExitStack) -> None:
-        """Clear away what belongs to work that was lost or discarded."""
-        folder, saved = self._folder, self._saved
-        own = self._checkpoints.whole()
-        is_ours = saved.location in [each.location for each in own]
-        if own and saved.location != own[0].location and self._settings.on_change == "restart":
-            folder.remove(run_folder.EXPORT)
-        if own and not is_ours:
-            folder.objects.delete(run_folder.TRACKER_ID)
+        """Exports and checkpoints go only in a restart. Otherwise each stays until it is replaced."""
+        folder, step = self._folder, self._saved.step if self._is_own(self._saved) else -1
+        if self.start.discards:
+            folder.discard_exports(after=step)
+            self._checkpoints.keep_only([each for each in self._history.checkpoints if each.step <= step])
+        folder.rewind(step)
+        folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
-        folder.rewind(saved.step if is_ours else -1)
-        self._tracker = tracker = Tracker(self._settings, folder, saved.step if is_ours else 0)
+        self._tracker = tracker = Tracker(self._settings, folder, max(step, 0))
         cleanup.push(lambda kind, *_: tracker.close(failed=kind is not None))
-        self._checkpoints.keep_only([each for each in own if is_ours and each.step <= saved.step])
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self._settings.max_train_steps or bool(every and step % every == 0)
 
-    def _save(self, step: int, order_state: dict[str, Any]) -> None:
+    def _save(self) -> None:
+        if self._step == self._saved.step:
+            return
+
         def prepare() -> None:
             if not self._lease[0].is_held():
                 raise WorkError(f"Another run took over {self._settings.output_dir} while this one was cut off.")
             assert self._tracker
             self._tracker.flush()
 
-        self._world.once(prepare)
-        checkpoint = self._beginning.model_copy(update={"step": step, "order_state": order_state})
+        self._world.once(lambda: patiently(prepare))
+        checkpoint = self._beginning.model_copy(update={"step": self._step, "order_state": self._order_state})
         tensors, limit = self._trainer.optimiser.tensors(), self._settings.checkpoints_total_limit
         self._saved = self._checkpoints.save(checkpoint, tensors, self._world, limit)
 
     def _validate_and_export(self, step: int) -> None:
         """Neither is repeated if its result is there."""
         if self._validation and self._is_due(step, self._settings.validation_steps):
-            self._validation.run(step, self._trainer, self._tracker)
+            with self.stop.during_validation():
+                self._validation.run(step, self._trainer, self._tracker)
         if step and (every := self._settings.weight_only_checkpointing_steps) and step % every == 0:
             self._export(f"{run_folder.EXPORT}-{step}", step)
 
@@ -128,10 +197,11 @@ class _Run:
             "data_path": self._corpus.sources[0].location,
             "steps": step,
             "checkpoint": self._saved.checksum if self._saved.step == step else None,
-            "copies": self._settings.export_copies,
+            "weights": "average" if self._settings.ema_decay else "trained",
             "student": student and asdict(student),
         }
         with self._trainer.optimiser.averaged():
+            note["weights_checksum"] = checksum(self._trainer.optimiser.weights, self._world)
             self._exporter.export(name, sharding.named_weights(self._trainer.denoiser), note)
 
     def _summary(self, resumed_from: int) -> dict[str, Any]:

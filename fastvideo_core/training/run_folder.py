@@ -1,7 +1,9 @@
 """A training run's folder, on a disk or in an object store."""
 
 import json
+import os
 import re
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,13 +11,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import with_backoff
-from fastvideo_core.files.locations import filesystem, join
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.locations import join
 from fastvideo_core.files.objects import Objects
-from fastvideo_core.models.model import EXPORT_NOTE
+from fastvideo_core.models.model import INDEX
 from fastvideo_core.store.lease import Lease, current_holder, refuse_if_held
 
 SETTINGS = "train_settings.json"
+BEGINNING = "beginning.json"
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
@@ -23,8 +26,18 @@ TRACKER_ID = "wandb_id.txt"
 EXPORT = "export"
 CHECKPOINTS = "checkpoints"
 VALIDATION = "validation"
+CHECKPOINT_NOTE = "checkpoint.json"
+EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
 
 _LEASE_SECONDS = 30
+
+
+def parsed_metrics(line: bytes) -> dict[str, Any] | None:
+    """None for a damaged line."""
+    with suppress(ValueError):
+        if isinstance(values := json.loads(line), dict) and isinstance(values.get("step"), int):
+            return values
+    return None
 
 
 class RunFolder:
@@ -37,8 +50,8 @@ class RunFolder:
     def check_available(self) -> None:
         """Refuse a folder with someone else's results, or one that a living run is using."""
         children = self.objects.children()
-        for name in {EXPORT, METRICS, CHECKPOINTS, VALIDATION, SUMMARY}.intersection(children):
-            if SETTINGS not in children:
+        for name in children if SETTINGS not in children else ():
+            if name in (METRICS, CHECKPOINTS, VALIDATION, SUMMARY) or EXPORT_NAME.fullmatch(name):
                 raise RequestError(
                     f"{self.location(name)} was not written by fvflow, and is never overwritten. Choose another "
                     "--output-dir."
@@ -55,6 +68,32 @@ class RunFolder:
         with Lease(self.objects, _LEASE_SECONDS) as lease:
             yield lease
 
+    def wait_for_release(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while current_holder(self.objects)[1].is_active and time.monotonic() < deadline:
+            time.sleep(0.5)
+
+    def checkpoints(self) -> dict[int, str]:
+        """The names of their folders, whole or not, by step."""
+        found = (re.fullmatch(r"checkpoint-(\d+)", name) for name in self.objects.children(CHECKPOINTS))
+        return {int(match[1]): f"{CHECKPOINTS}/{match[0]}" for match in found if match}
+
+    def exports(self) -> list[str]:
+        """Some stores go on listing a folder that has been emptied."""
+        return [name for name in self.objects.children() if EXPORT_NAME.fullmatch(name) and self.objects.sizes(name)]
+
+    def has_summary(self) -> bool:
+        return self.objects.size(SUMMARY) is not None
+
+    def interruption(self) -> str:
+        """What a signal has left, for the user."""
+        noted = (step for step, name in self.checkpoints().items() if self.objects.size(f"{name}/{CHECKPOINT_NOTE}"))
+        saved, reached = max(noted, default=0), int(max(self.metrics().get("step", ([], []))[0], default=0))
+        if not saved:
+            return "Interrupted before any checkpoint was saved. The same command starts again."
+        lost = f" The steps since, up to {reached}, were not saved." if reached > saved else ""
+        return f"Interrupted with a checkpoint at step {saved}.{lost} The same command goes on from there."
+
     def read_json(self, name: str) -> Any:
         """None if there is no such file."""
         with suppress(FileNotFoundError, ValueError):
@@ -70,28 +109,34 @@ class RunFolder:
         except FileNotFoundError:
             return {}
         series: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-        for line in map(json.loads, filter(None, lines)):
+        for line in filter(None, map(parsed_metrics, lines)):
             for name, value in line.items():
                 if isinstance(value, int | float):
                     series[name][0].append(line["step"])
                     series[name][1].append(value)
         return dict(series)
 
-    @with_backoff
     def remove(self, folder: str) -> None:
-        fs, path = filesystem(self.location(folder))
-        with suppress(FileNotFoundError):
-            fs.rm(path, recursive=True)
+        """Not with fsspec's `rm`, which would take brackets and stars in the run's path for a pattern."""
+        if not self.objects.local:
+            concurrently(lambda name: self.objects.delete(f"{folder}/{name}"), list(self.objects.sizes(folder)))
+        elif os.path.islink(path := self.location(folder)):
+            os.unlink(path)
+        else:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(path)
+
+    def discard_exports(self, after: int) -> None:
+        """All but the export-STEP of that step and before."""
+        for name in self.exports():
+            if name == EXPORT or int(name.rpartition("-")[2]) > after:
+                if not os.path.islink(self.location(name)):
+                    self.objects.delete(f"{name}/{INDEX}")  # without it, nothing takes what is left for a model
+                self.remove(name)
 
     def rewind(self, step: int) -> None:
-        """Remove the videos and exports of later steps, which are about to be made again."""
+        """Remove the summary and the videos of later steps, which are about to be made again."""
         self.objects.delete(SUMMARY)
         for name in self.objects.children(VALIDATION):
             if (match := re.match(r"(?:validation_)?step_(\d+)", name)) and int(match[1]) > step:
                 self.objects.delete(f"{VALIDATION}/{name}")
-        for name in self.objects.children():
-            if (
-                re.fullmatch(rf"{EXPORT}-\d+", name)
-                and (self.read_json(f"{name}/{EXPORT_NOTE}") or {}).get("steps", step) > step
-            ):
-                self.remove(name)

@@ -1,21 +1,28 @@
 """Rank 0's record of a run: metrics.jsonl always, and W&B."""
 
 import json
+import logging
 import os
 import secrets
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.training.messages import say
-from fastvideo_core.training.run_folder import METRICS, TRACKER_ID, RunFolder
+from fastvideo_core.training.run_folder import METRICS, TRACKER_ID, RunFolder, parsed_metrics
 from fastvideo_core.training.settings import TrainSettings
 
+log = logging.getLogger(__name__)
+
 _UPLOAD_SECONDS = 30
+_FINISH_SECONDS = 20
 _PRINT_SECONDS = 1
 
 
@@ -26,11 +33,11 @@ class Tracker:
         self._lines: list[bytes] = []
         with suppress(FileNotFoundError):
             for line in self._objects.read(METRICS).splitlines(keepends=True):
-                with suppress(ValueError):
-                    self._lines += [line] if json.loads(line)["step"] <= step and line.endswith(b"\n") else []
+                if (values := parsed_metrics(line)) and values["step"] <= step and line.endswith(b"\n"):
+                    self._lines.append(line)
         self._objects.write(METRICS, b"".join(self._lines))
         self._uploaded, self._printed = time.monotonic(), 0.0
-        self._wandb = _wandb_run(settings, folder)
+        self._wandb = _wandb_run(settings, folder, step)
 
     @property
     def last(self) -> dict[str, Any]:
@@ -42,9 +49,8 @@ class Tracker:
             with open(f"{self._objects.root}/{METRICS}", "ab") as stream:
                 stream.write(self._lines[-1])
         elif time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
-            self.flush()
-        if self._wandb:
-            self._wandb.log(dict(metrics))
+            self._try_flush()
+        self._tell_wandb(lambda run: run.log(dict(metrics)))
         if time.monotonic() - self._printed > _PRINT_SECONDS or metrics["step"] == self._steps:
             say("step", f"{metrics['step']}/{self._steps} loss {metrics['train_loss']:.4f}")
             self._printed = time.monotonic()
@@ -60,7 +66,8 @@ class Tracker:
                 ]
                 for steps, each in videos.items()
             }
-            self._wandb.log(logged | {"step": step} | ({} if ssim is None else {"validation_ssim": ssim}))
+            logged |= {"step": step} | ({} if ssim is None else {"validation_ssim": ssim})
+            self._tell_wandb(lambda run: run.log(logged))
 
     def flush(self) -> None:
         if not self._objects.local:
@@ -68,12 +75,39 @@ class Tracker:
             self._uploaded = time.monotonic()
 
     def close(self, *, failed: bool) -> None:
-        self.flush()
-        if self._wandb:
-            self._wandb.finish(exit_code=int(failed))
+        """A run that ends early does not wait long for a W&B that cannot be reached."""
+        self._try_flush()
+        finish = partial(self._tell_wandb, lambda run: run.finish(exit_code=int(failed)))
+        (finishing := threading.Thread(target=finish, daemon=True)).start()
+        finishing.join(_FINISH_SECONDS if failed else None)
+
+    def _try_flush(self) -> None:
+        """An outage here need not end the run, since each checkpoint flushes first."""
+        try:
+            self.flush()
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            self._uploaded = time.monotonic()
+            log.warning("Could not upload %s (%s).", METRICS, describe(error))
+
+    def _tell_wandb(self, call: Callable[[Any], None]) -> None:
+        """Its service is a process of its own, which a signal to the whole job ends before the checkpoint is saved."""
+        try:
+            if self._wandb:
+                call(self._wandb)
+        except Exception as error:  # noqa: BLE001 - whatever W&B does, training goes on
+            self._wandb = None
+            log.warning("W&B has stopped recording (%s). %s has every step.", describe(error), METRICS)
 
 
-def _wandb_run(settings: TrainSettings, folder: RunFolder) -> Any:
+def _wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:
+    """Each attempt is a W&B run, and those that resume each other form a group.
+
+    One W&B run cannot hold them: its history never goes back, and syncing an offline part replaces the part before.
+    """
+    if not step:
+        folder.objects.delete(TRACKER_ID)
     mode: Any = settings.wandb_mode or os.environ.get("WANDB_MODE") or "offline"
     if mode == "disabled":
         return None
@@ -88,12 +122,13 @@ def _wandb_run(settings: TrainSettings, folder: RunFolder) -> Any:
     quiet = wandb.Settings(
         silent=True, console="off", disable_git=True, x_disable_meta=True, x_disable_stats=mode != "online"
     )
+    name = settings.wandb_run_name or name_of(settings.output_dir)
     try:
         run = wandb.init(
             project=settings.tracker_project_name,
-            name=settings.wandb_run_name or name_of(settings.output_dir),
-            id=folder.objects.read(TRACKER_ID).decode(),
-            resume="allow" if mode == "online" else None,
+            name=f"{name} from step {step}" if step else name,
+            id=secrets.token_hex(6),
+            group=os.environ.get("WANDB_RUN_GROUP") or folder.objects.read(TRACKER_ID).decode(errors="replace"),
             mode=mode,
             dir=directory,
             config=settings.model_dump(mode="json"),
@@ -101,5 +136,5 @@ def _wandb_run(settings: TrainSettings, folder: RunFolder) -> Any:
         )
     except wandb.Error as error:
         raise RequestError(f"Cannot start W&B ({error}). Set WANDB_API_KEY, or give --wandb-mode offline.") from None
-    run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as ours does after a crash
+    run.define_metric("*", step_metric="step")  # W&B's own step starts at 0 in each attempt
     return run

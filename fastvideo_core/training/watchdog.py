@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 
 TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 _FROZEN_SECONDS = 20  # added to the limit for a rank whose threads do not run at all
+_HURRIED_SECONDS, _HURRIED_FACTOR = 60, 5  # the least limit after a signal, and how many of the longest pass it allows
 
 
 class Watchdog:
@@ -24,6 +25,7 @@ class Watchdog:
     def __init__(self, seconds: float, rank: int) -> None:
         self._seconds, self._rank = seconds, rank
         self._since: float | None = None
+        self._longest = 0.0
         self._stop = threading.Event()
         self._timer = FileTimerClient(os.environ[TIMER_FILE], signal.SIGKILL) if TIMER_FILE in os.environ else None
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -40,17 +42,27 @@ class Watchdog:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Only within this is there a limit."""
-        self._since = time.monotonic()
+        self._restart(time.monotonic())
         try:
             yield
         finally:
-            self._since = None
+            self._restart(None)
 
     def each(self, items: Iterable[Item]) -> Iterator[Item]:
         """Each item has the whole limit to itself."""
         for item in items:
-            self._since = time.monotonic()
+            self._restart(time.monotonic())
             yield item
+
+    def hurry(self) -> None:
+        """After a signal, which may have come because a node was lost. NCCL would wait for that node's ranks."""
+        if self._longest:
+            self._seconds = min(self._seconds, max(_HURRIED_SECONDS, round(_HURRIED_FACTOR * self._longest)))
+
+    def _restart(self, since: float | None) -> None:
+        if self._since:
+            self._longest = max(self._longest, time.monotonic() - self._since)
+        self._since = since
 
     def _watch(self) -> None:
         while not self._stop.wait(1):

@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
@@ -12,16 +11,17 @@ from contextlib import redirect_stdout, suppress
 from cyclopts import CycloptsError, MissingArgumentError
 from pydantic import ValidationError
 
-from fastvideo_core.errors import FvflowError, RequestError, WorkError
+from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.settings import explain, flag
 from flows.cli import commands  # noqa: F401 - registers them
 from flows.cli.registry import COMMANDS, app
 from flows.cli.summaries import Summary
 from tasks.runtime.quiet import turn_off_telemetry
+from tasks.runtime.signals import interrupt_on_signals
 from tasks.ui.progress import console
 
-_INTERRUPTED = 130
+_INTERRUPTED = "Interrupted. Finished work is kept; run the command again."
 
 
 class _Notices(logging.Handler):
@@ -42,8 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         summary, status = _execute(command.normalised(tokens) if command else tokens, verbose=verbose), 0
     except FvflowError as error:
         summary, status = error.summary | {"error": str(error)}, error.exit_status
-    except KeyboardInterrupt:
-        summary, status = {"error": "Interrupted. Finished work is kept; run the command again."}, _INTERRUPTED
+    except KeyboardInterrupt as interrupt:  # a flow may have noted what it saved
+        summary, status = {"error": getattr(interrupt, "__notes__", [_INTERRUPTED])[-1]}, StoppedError.exit_status
     if summary is None:  # help or the version was shown
         return status
 
@@ -93,7 +93,7 @@ def _set_up_logging(*, verbose: bool) -> None:
 
 
 def entry_point() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file name must not crash the summary in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())

@@ -4,17 +4,19 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+import psutil
 from filelock import FileLock, Timeout
 
 from fastvideo_core.config_file import read_config
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.lifetime import SAVING_SECONDS
 from flows.settings import ServeSettings
 from tasks.runtime.ports import free_port
 from tasks.runtime.prefect_server import loopback_server
@@ -57,7 +59,7 @@ def serve(settings: ServeSettings) -> dict[str, Any]:
             loopback_server(settings.port, os.environ, home) as api,
         ):
             api()
-            with python_child(worker, os.environ, home / "worker.log") as process:
+            with python_child(worker, os.environ, home / "worker.log") as process, _saving_afterwards(process):
                 _wait_for_pool(process, home)
                 names = _deploy(file, entries, home, keep_edits=not settings.deployments)
                 console.print(f"Serving {', '.join(names)}.\nUI: {ui}\nLogs: {home}")
@@ -68,6 +70,23 @@ def serve(settings: ServeSettings) -> dict[str, Any]:
     except Timeout:
         raise RequestError(f"Another `fvflow serve` uses {home}. Stop it, or choose another --state-dir.") from None
     return {"ui_url": ui, "api_url": f"{ui}/api", "state_dir": str(home)}
+
+
+@contextmanager
+def _saving_afterwards(worker: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Training gets the time for its checkpoint, which the worker would not give it."""
+    try:
+        yield
+    finally:
+        ranks = []
+        for process in psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else ():
+            with suppress(psutil.Error):
+                if process.cmdline()[-2:-1] == ["fastvideo_core.training"] and "LOCAL_RANK" in process.environ():
+                    process.terminate()
+                    ranks.append(process)
+        if ranks:
+            console.print("Stopping. Training first ends its step and saves; a second signal ends it at once.")
+            psutil.wait_procs(ranks, SAVING_SECONDS)
 
 
 def _point_prefect_at(ui: str, home: Path) -> None:

@@ -75,6 +75,12 @@ def _forecast(summary: Summary) -> Iterator[str]:
     yield "{samples:,} samples in an epoch, of up to {longest_tokens:,} tokens.".format(**summary)
     yield f"A step takes {step}, on {_many(summary['ranks'], 'rank')}."
     yield f"Memory on each GPU: about {decimal(summary['memory_bytes'])} ({parts})."
+    disk, free = summary["disk"], summary["disk_free_bytes"]
+    yield (
+        f"Storage: up to {decimal(summary['disk_bytes'])}, for {_many(disk['checkpoints'], 'checkpoint')} of "
+        f"{decimal(disk['checkpoint'])} and {_many(disk['exports'], 'export')} of {decimal(disk['export'])}."
+        + ("" if free is None else f" The disk has {decimal(free)} free.")
+    )
 
 
 def train(summary: Summary) -> Iterator[str]:

@@ -13,7 +13,7 @@ from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
 from fastvideo_core.imports import lasting_imports
 from tasks.runtime.ports import free_port
-from tasks.runtime.processes import python_child, tail
+from tasks.runtime.processes import GRACE_SECONDS, python_child, tail
 
 _STARTUP_SECONDS = 300
 _SERVER_SETTINGS = {
@@ -60,17 +60,20 @@ def _embedded_server() -> Iterator[Callable[[], str]]:
     """Start a server on loopback with a database of its own. Call the result to wait for its API's URL."""
     with tempfile.TemporaryDirectory(prefix="fvflow-prefect-") as home:
         ours = {name: value for name, value in os.environ.items() if "DATABASE" not in name or "PREFECT" not in name}
-        with loopback_server(free_port(), ours | _SERVER_SETTINGS | {"PREFECT_HOME": home}, Path(home)) as url:
+        # Had it ended on a signal to the whole job, each of Prefect's calls would be retried for a minute.
+        with loopback_server(free_port(), ours | _SERVER_SETTINGS | {"PREFECT_HOME": home}, Path(home), grace=0) as url:
             yield url
 
 
 @contextmanager
-def loopback_server(port: int, environment: Mapping[str, str], logs: Path) -> Iterator[Callable[[], str]]:
+def loopback_server(
+    port: int, environment: Mapping[str, str], logs: Path, grace: float = GRACE_SECONDS
+) -> Iterator[Callable[[], str]]:
     """Start a Prefect server. Call the result to wait until it answers, for its API's URL."""
     arguments = ["-m", "uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
     arguments += ["--host", "127.0.0.1", "--port", str(port), "--timeout-graceful-shutdown", "1"]
     log = logs / "server.log"
-    with python_child(arguments, environment, log) as process:
+    with python_child(arguments, environment, log, grace) as process:
 
         def url() -> str:
             address, deadline = f"http://127.0.0.1:{port}/api", time.monotonic() + _STARTUP_SECONDS

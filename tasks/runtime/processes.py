@@ -1,5 +1,6 @@
 """Child processes that never outlive the run that started them."""
 
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,20 +9,29 @@ from pathlib import Path
 
 import psutil
 
-from fastvideo_core.lifetime import end_with_parent
+from fastvideo_core.lifetime import STOP_SIGNALS, end_with_parent
 
-_GRACE_SECONDS = 15
+GRACE_SECONDS = 15
 
 
 @contextmanager
 def python_child(
-    arguments: Sequence[str], environment: Mapping[str, str], log: Path
+    arguments: Sequence[str], environment: Mapping[str, str], log: Path, grace: float = GRACE_SECONDS
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run Python for the length of the block, which must stay on one thread.
 
     The child has its own session, so Ctrl-C reaches only us and we end things in order. `-P` keeps a `tasks.py` or
     `flows/` in the working directory from shadowing ours.
+
+    After the block it has `grace` seconds between SIGTERM and SIGKILL. One that needs none is deaf to SIGTERM and
+    Ctrl-C, so that it still serves us after a signal to every process of the job.
     """
+
+    def prepare() -> None:
+        end_with_parent(signal.SIGTERM if grace else signal.SIGKILL)
+        if not grace:
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
     with log.open("wb") as output:
         process = subprocess.Popen(
             [sys.executable, "-P", *arguments],
@@ -30,23 +40,23 @@ def python_child(
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=end_with_parent,
+            preexec_fn=prepare,
         )
     with process:
         try:
             yield process
         finally:
-            _end_tree(process)
+            _end_tree(process, grace)
 
 
-def _end_tree(process: subprocess.Popen[bytes]) -> None:
+def _end_tree(process: subprocess.Popen[bytes], grace: float) -> None:
     if process.poll() is not None:
         return
     descendants = psutil.Process(process.pid).children(recursive=True)
     try:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE_SECONDS)
+            process.wait(grace)
     finally:
         process.kill()
         for descendant in descendants:

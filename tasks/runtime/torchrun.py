@@ -1,6 +1,7 @@
 """One node's torchrun: on this machine, or within a Ray actor."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,12 @@ from pathlib import Path
 
 import psutil
 
+from fastvideo_core.lifetime import SAVING_SECONDS
+from fastvideo_core.training.messages import SUPERVISED
 from tasks.runtime.processes import python_child
 
 _LOOPBACK = "127.0.0.1"
+_SIGNALLED = re.compile(r"\] (failed \(exitcode: (130|-15|-2)\)|Received \S+ death signal)")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Torchrun:
             "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads make a busy machine several times slower
             "TORCHELASTIC_ENABLE_FILE_TIMER": "1",
             "TORCHELASTIC_TIMER_FILE": str(scratch / "timer"),
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVING_SECONDS),
+            SUPERVISED: "1",
         }
         for interface, addresses in psutil.net_if_addrs().items():  # left alone, gloo goes by the host's name
             if any(address.address == host for address in addresses):
@@ -61,23 +67,35 @@ class Torchrun:
             arguments += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/agent"]
             defaults |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "FVFLOW_INIT_METHOD": f"file://{scratch}/ranks"}
         arguments += ["-m", "fastvideo_core.training", str(scratch / "settings.json")]
+        (log := scratch / "log").touch()
+        self._output, self._unread = self._cleanup.enter_context(log.open("rb")), b""
+        self._cleanup.callback(self._read)
         self._process = self._cleanup.enter_context(
-            python_child(arguments, defaults | self._environment, scratch / "log")
+            python_child(arguments, defaults | self._environment, log, SAVING_SECONDS)
         )
-        self._output = self._cleanup.enter_context((scratch / "log").open("rb"))
-        self._unfinished = b""
 
     def poll(self) -> tuple[int | None, str]:
         """After a short wait: the exit status if it has ended, and the whole lines that it has printed since."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.5)
-        status, output = self._process.returncode, self._unfinished + self._output.read()
+        status, output = self._process.returncode, self._read()
         end = len(output) if status is not None else output.rfind(b"\n") + 1
-        self._unfinished = output[end:]
+        self._unread = output[end:]
         return status, output[:end].decode(errors="replace")
 
     def close(self) -> None:
+        """Ranks that are training end their step and save. It takes at most SAVING_SECONDS, and `poll` still works."""
         self._cleanup.close()
+
+    def _read(self) -> bytes:
+        if not self._output.closed:
+            self._unread += self._output.read()
+        return self._unread
+
+
+def was_signalled(output: str) -> bool:
+    """Whether torchrun says that a signal reached it, or ended the first rank to go. It signals the others itself."""
+    return bool(_SIGNALLED.search(output))
 
 
 def gpu_count() -> int:

@@ -168,7 +168,7 @@ def test_cancelling_ends_the_actors(server, head, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_retried_pipeline_goes_on_and_cancelling_ends_torchrun(server, worker, head, tmp_path):
+def test_a_retried_pipeline_goes_on_and_cancelling_saves_and_ends_torchrun(server, worker, head, tmp_path):
     def trainers():
         processes = [*marked(worker.mark), *marked(head.mark)]
         return [each for each in processes if "fastvideo_core.training" in " ".join(each.cmdline())]
@@ -184,10 +184,13 @@ def test_a_retried_pipeline_goes_on_and_cancelling_ends_torchrun(server, worker,
     assert server.ended(run)["type"] == "FAILED"
     (tmp_path / "out/train/metrics.jsonl").unlink()
     server.request(f"/flow_runs/{run}/set_state", {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}})
-    wait_until((tmp_path / "out/train/metrics.jsonl").exists)
+    steps = tmp_path / "out/train/metrics.jsonl"
+    wait_until(lambda: steps.exists() and steps.read_text())
     assert len(trainers()) >= 3
     cancel(server, run)
     wait_until(lambda: not trainers(), 60, 0.5)
+    last = len(steps.read_text().splitlines())
+    assert (tmp_path / f"out/train/checkpoints/checkpoint-{last}/checkpoint.json").exists()
 
 
 @pytest.mark.slow

@@ -3,15 +3,13 @@
 import os
 import signal
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, write_sample
-from tests.support.processes import Run, as_flags, fvflow, marked, ray_node
+from tests.support.processes import Run, as_flags, fvflow, ray_node
 from tests.support.s3 import free_port
 from tests.support.training import (
     OWN_NETWORK,
@@ -20,6 +18,8 @@ from tests.support.training import (
     assert_same_update,
     metrics,
     needs_own_network,
+    passed_in_own_network,
+    ranks_of,
     trained,
 )
 
@@ -40,15 +40,6 @@ def flags(dataset, output, **options):
     return as_flags(QUICK | {"data_path": dataset, "output_dir": output} | options)
 
 
-def ranks_of(run):
-    found = {}
-    for process in marked(run.mark):
-        with suppress(psutil.Error, KeyError):
-            if "fastvideo_core.training" in process.cmdline():
-                found[int(process.environ()["RANK"])] = process
-    return found
-
-
 def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_path, dataset, services):
     options = {
         "max_train_steps": 6,
@@ -63,7 +54,7 @@ def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_
     env = services | {"WANDB_SERVICE": f"3-1-unix-{tmp_path}/callers"}  # which the ranks must not use
     run = Run("train", *flags(dataset, tmp_path / "run", **options, **watched), "--json", env=env)
     run.wait_for((tmp_path / "run/checkpoints/checkpoint-3/checkpoint.json").exists)
-    ranks_of(run)[0].kill()
+    ranks_of(run.mark)[0].kill()
     result = run.finish()
     assert (result.status, result.json["resumed_from"]) == (0, 3), result.stderr
     assert_identical(tmp_path / "straight", tmp_path / "run")
@@ -81,7 +72,7 @@ def test_a_stalled_rank_ends_the_group_and_the_retry_resumes(tmp_path, dataset, 
     run.wait_for(
         lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").read_text().count("\n") > 20
     )
-    ranks_of(run)[ranks - 1].suspend()
+    ranks_of(run.mark)[ranks - 1].suspend()
     result = run.finish()
     assert (result.status, result.json["resumed_from"], len(metrics(tmp_path))) == (0, 20, 40), result.stderr
     assert cause in result.stderr
@@ -139,13 +130,7 @@ def test_training_reads_from_s3_and_leaves_there_an_export_that_validates(datase
 
 
 def test_two_nodes_of_a_ray_cluster_reach_the_weights_of_one_process(request, tmp_path, report_sink):
-    if "FVFLOW_TEST_OWN_NETWORK" not in os.environ:
-        needs_own_network()
-        again = [sys.executable, "-m", "pytest", f"--basetemp={tmp_path}/inner", request.node.nodeid]
-        result = Run(
-            *again, program=OWN_NETWORK, env={"FVFLOW_TEST_OWN_NETWORK": "1"}, cwd=request.config.rootpath
-        ).finish()
-        assert "1 passed" in result.stdout, result.stdout
+    if passed_in_own_network(request, tmp_path):
         return
     dataset = request.getfixturevalue("dataset")
     with ray_node("--num-cpus=1", env=report_sink) as head, ray_node(head=head, env=report_sink):

@@ -101,6 +101,12 @@ class Run:
 
         return wait_until(holds, interval=0.02)
 
+    def signal_everything(self, how=signal.SIGTERM, others=()):
+        """As Slurm does. `others` are the marks of Ray nodes in the same job."""
+        for process in [process for mark in (self.mark, *others) for process in marked(mark)]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(how)
+
     def finish(self):
         try:
             self.process.wait(600)

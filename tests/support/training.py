@@ -2,18 +2,24 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load
 
+from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run import train
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.trainer import Trainer
+from tests.support.processes import Run, marked
 
 CPU = World(0, 1, torch.device("cpu"))
 QUICK = {"model_path": "tiny", "max_train_steps": 3, "learning_rate": 1e-3, "wandb_mode": "disabled"}
@@ -50,6 +56,33 @@ def trained(data, output, **options):
     return metrics(output)
 
 
+@contextmanager
+def in_step(number, action):
+    """Call `action` as that step begins."""
+    original = Trainer.step
+
+    def step(self, step, batches):
+        if step == number:
+            action()
+        return original(self, step, batches)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "step", step)
+        yield
+
+
+@contextmanager
+def interrupted_in_step(number):
+    with in_step(number, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(FvflowError, match="Interrupted"):
+        yield
+
+
+@contextmanager
+def crashed_in_step(number):
+    with in_step(number, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        yield
+
+
 def on_ranks(ranks, *runs):
     """Several runs in one torchrun, since starting it takes far longer than they do."""
     given = json.dumps([run.model_dump(mode="json") for run in runs])
@@ -67,6 +100,28 @@ def on_ranks(ranks, *runs):
     assert "wrong gradients" not in result.stderr
 
 
+def ranks_of(*marks):
+    found = {}
+    for process in [process for mark in marks for process in marked(mark)]:
+        with suppress(psutil.Error, KeyError):
+            if "fastvideo_core.training" in process.cmdline():
+                found[int(process.environ()["RANK"])] = process
+    return found
+
+
+def passed_in_own_network(request, tmp_path):
+    """Runs the test again in a network namespace. False within that, where the test should go on."""
+    if "FVFLOW_TEST_OWN_NETWORK" in os.environ:
+        return False
+    needs_own_network()
+    again = [sys.executable, "-m", "pytest", f"--basetemp={tmp_path}/inner", request.node.nodeid]
+    result = Run(
+        *again, program=OWN_NETWORK, env={"FVFLOW_TEST_OWN_NETWORK": "1"}, cwd=request.config.rootpath
+    ).finish()
+    assert "1 passed" in result.stdout, result.stdout
+    return True
+
+
 def needs_own_network():
     if subprocess.run(["sh", "-c", '"$@"', "sh", *OWN_NETWORK, "true"], capture_output=True).returncode:
         pytest.skip("a network namespace cannot be made here")
@@ -74,6 +129,17 @@ def needs_own_network():
 
 def metrics(output):
     return [json.loads(line) for line in Objects(str(output)).read("metrics.jsonl").splitlines()]
+
+
+def summary(output):
+    return json.loads(Objects(str(output)).read("summary.json"))
+
+
+def results(output):
+    """The content of every file that a run could lose."""
+    objects = Objects(str(output))
+    kept = ("export", "checkpoints/checkpoint", "metrics", "validation")
+    return {name: objects.read(name) for name in objects.sizes("") if name.startswith(kept)}
 
 
 def column(lines, name):

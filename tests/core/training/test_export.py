@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -104,3 +105,26 @@ def test_one_expert_is_trained_and_the_export_keeps_the_other(data, two_experts,
     torch.testing.assert_close(getattr(loaded, kept).state_dict(), weights(two_experts, kept), atol=0, rtol=0)
     change = getattr(loaded, changed).proj_out.weight - weights(two_experts, changed)["proj_out.weight"]
     assert 0 < change.abs().max() < 4e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=["full", "lora"])
+def test_exported_weights_have_the_mode_that_the_umask_gives(data, tmp_path, options):
+    before = os.umask(0o027)
+    try:
+        trained(data / "t2v", tmp_path, export_copies=True, **options)
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("export/**/*.*")} == {0o640}
+
+
+def test_an_adapter_only_export_has_the_loras_files_and_can_be_merged_later(data, tmp_path):
+    with pytest.raises(RequestError, match=r"is for a LoRA\. Give --lora-rank"):
+        trained(data / "t2v", tmp_path, export_adapter_only=True)
+    lines = trained(data / "t2v", tmp_path, export_adapter_only=True, lora_rank=2)
+    alone = {path.name: load_file(path) for path in tmp_path.glob("export/**/*.safetensors")}
+    assert alone.keys() == {"pytorch_lora_weights.safetensors", "comfyui_lora.safetensors"}
+    with pytest.raises(RequestError, match="repeat its `fvflow train` command without --export-adapter-only"):
+        open_model(str(tmp_path / "export"), Cache())
+    assert trained(data / "t2v", tmp_path, lora_rank=2) == lines
+    open_model(str(tmp_path / "export"), Cache()).check_complete()
+    torch.testing.assert_close(alone, {name: load_file(tmp_path / "export" / name) for name in alone}, atol=0, rtol=0)

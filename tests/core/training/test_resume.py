@@ -11,13 +11,9 @@ from fastvideo_core.training.run_folder import RunFolder
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.s3 import WEED
-from tests.support.training import assert_identical, column, trained, weights
+from tests.support.training import assert_identical, column, interrupted_in_step, summary, trained, weights
 
 RICH = {"train_batch_size": 3, "ema_decay": 0.5, "lr_warmup_steps": 4, "cfg": 0.5}
-
-
-def summary(run):
-    return RunFolder(str(run)).read_json("summary.json")
 
 
 def checkpoints(run):
@@ -98,8 +94,22 @@ def test_a_checkpoint_that_is_not_whole_is_passed_over(data, tmp_path, damage):
 def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(data, tmp_path, damage):
     trained(data / "t2v", tmp_path)
     DAMAGE[damage](tmp_path / "checkpoints/checkpoint-3")
-    with pytest.raises(WorkError, match="checkpoint-3 is damaged"):
+    with pytest.raises(WorkError, match=r"checkpoint-3 is damaged.*give --on-change restart"):
         trained(data / "t2v", tmp_path, max_train_steps=4)
+    assert list(tmp_path.glob("checkpoints/checkpoint-3/*.distcp"))
+    trained(data / "t2v", tmp_path, max_train_steps=4, on_change="restart")
+    assert (summary(tmp_path)["resumed_from"], checkpoints(tmp_path)) == (0, ["checkpoint-4"])
+
+
+@pytest.mark.parametrize("damage", ["unfinished", "one bit"])
+def test_a_checkpoint_that_was_passed_over_stays_until_the_run_has_got_as_far(data, tmp_path, damage):
+    trained(data / "t2v", tmp_path, max_train_steps=4, checkpointing_steps=2)
+    DAMAGE[damage](tmp_path / "checkpoints/checkpoint-4")
+    with interrupted_in_step(3):
+        trained(data / "t2v", tmp_path, max_train_steps=5)
+    assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
+    trained(data / "t2v", tmp_path, max_train_steps=5)
+    assert (summary(tmp_path)["resumed_from"], checkpoints(tmp_path)) == (3, ["checkpoint-3", "checkpoint-5"])
 
 
 def test_a_change_stops_the_run_and_is_named(data, tmp_path):
@@ -167,7 +177,7 @@ def test_a_second_run_in_the_same_folder_is_refused(data, tmp_path):
         trained(data / "t2v", tmp_path)
 
 
-def test_wandb_stays_offline_and_has_one_run_with_metrics_and_videos_across_resumes(data, tmp_path, monkeypatch):
+def test_wandb_stays_offline_and_has_the_metrics_and_videos_of_every_attempt(data, tmp_path, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
     for steps in (1, 2):
@@ -180,7 +190,8 @@ def test_wandb_stays_offline_and_has_one_run_with_metrics_and_videos_across_resu
             validation_sampling_steps="2",
         )
     logs = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    assert {path.name for path in logs} == {f"run-{(tmp_path / 'wandb_id.txt').read_text()}.wandb"}
+    assert len({path.name for path in logs}) == 2  # syncing a second part of one id would replace the first
+    assert all((tmp_path / "wandb_id.txt").read_bytes() in path.read_bytes() for path in logs)
     logged = b"".join(path.read_bytes() for path in logs)
     for name in (b"train_loss", b"learning_rate", b"grad_norm", b"avg_step_time", b"validation_videos_2_steps"):
         assert name in logged

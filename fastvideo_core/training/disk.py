@@ -1,0 +1,108 @@
+"""The room that a run's checkpoints and exports take, counted from the configs, and whether the disks have it."""
+
+import math
+import shutil
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.locations import is_local
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.sizes import TransformerSize, text_encoder_weights
+from fastvideo_core.training.run_folder import CHECKPOINTS, EXPORT, RunFolder
+from fastvideo_core.training.settings import TrainSettings
+
+_TENSOR_OVERHEAD = 2048  # in a checkpoint, each tensor is an archive of its own and has an entry in the index
+_BLOCK_TENSORS, _LORA_TENSORS = 32, 24  # at the most
+_BLOCK_VECTORS = 30  # biases, norms and modulation, in widths
+
+
+@dataclass(frozen=True)
+class Disk:
+    """Bytes, and how many of each there are at the most."""
+
+    checkpoint: int
+    checkpoints: int
+    export: int
+    exports: int
+
+    @property
+    def total(self) -> int:
+        return self.checkpoint * self.checkpoints + self.export * self.exports
+
+
+def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> Disk:
+    """For a run from step 0. `copied` is what an export's frozen parts take, where they are not linked."""
+    size = TransformerSize.of(model.configs[component])
+    blocks = size.layers + 1  # what is outside them has about as many small tensors as one
+    transformer = 4 * (size.total + blocks * _BLOCK_VECTORS * size.width)
+    adapter = 4 * size.layers * size.lora_block(settings.lora_rank) * settings.lora_training
+    tensors = size.layers * _LORA_TENSORS if adapter else blocks * _BLOCK_TENSORS
+    return Disk(
+        checkpoint=(4 if settings.ema_decay else 3) * ((adapter or transformer) + tensors * _TENSOR_OVERHEAD),
+        checkpoints=min(_saves_after(0, settings), settings.checkpoints_total_limit + 1),
+        export=2 * adapter + (0 if settings.export_adapter_only else transformer + copied),  # diffusers' and ComfyUI's
+        exports=len(_exports_after(0, settings)),
+    )
+
+
+def forecast_disk(settings: TrainSettings, model: Model, component: str) -> dict[str, Any]:
+    """A dry run's fields. It takes the text encoder and any other expert to be fp32, and leaves out the VAE."""
+    others = (TransformerSize.of(model.configs[each]).total for each in model.transformers if each != component)
+    copied, free = 4 * (text_encoder_weights(model) + sum(others)), None
+    if is_local(settings.output_dir):
+        output = Path(settings.output_dir)
+        existing = next(path for path in (output, *output.parents) if path.exists())
+        free = shutil.disk_usage(existing).free
+        can_link = settings.export_symlinks or existing.stat().st_dev == model.fetch([]).stat().st_dev
+        copied *= settings.export_copies or not can_link
+    disk = estimate_disk(settings, model, component, copied)
+    return {"disk_bytes": disk.total, "disk": asdict(disk), "disk_free_bytes": free}
+
+
+def check_disk(settings: TrainSettings, need: Disk, step: int, *, discards: bool) -> None:
+    """For a run that goes on from `step`. With `discards`, it first removes the folder's checkpoints and exports."""
+    folder = RunFolder(settings.output_dir)
+    exports, saves = _exports_after(step, settings), _saves_after(step, settings)
+    if not saves and folder.has_summary():  # at most the export is written again
+        return
+    less = ["--export-adapter-only"] * (settings.lora_training and not settings.export_adapter_only)
+    if not folder.objects.local:
+        if (free := shutil.disk_usage(scratch := tempfile.gettempdir()).free) < need.export:
+            remedy = ", or give ".join(["Set TMPDIR to a folder on a larger disk", *less])
+            raise RequestError(
+                f"An export of {decimal(need.export)} goes to {settings.output_dir} through {scratch}, which has "
+                f"{decimal(free)} free. {remedy}."
+            )
+        return
+    stored, existing = sum(folder.objects.sizes(CHECKPOINTS).values()), folder.exports()
+    most = settings.checkpoints_total_limit + 1
+    if discards:
+        needed = need.checkpoint * min(saves, most) - stored + need.export * (len(exports) - len(existing))
+    else:
+        growth = min(need.checkpoint * saves, max(need.checkpoint * most - stored, need.checkpoint))
+        # Exports that are replaced take room twice only one at a time.
+        needed = growth + need.export * (len(exports.difference(existing)) + bool(exports.intersection(existing)))
+    if (free := shutil.disk_usage(settings.output_dir).free) < needed:
+        less += ["--checkpoints-total-limit 1"] * (need.checkpoints > 2)
+        less += ["--weight-only-checkpointing-steps 0"] * (len(exports) > 1)
+        raise RequestError(
+            f"The run needs {decimal(needed)} more in {settings.output_dir}, which has {decimal(free)} free "
+            f"(checkpoints: up to {need.checkpoints} of {decimal(need.checkpoint)}; exports: {len(exports)} of "
+            f"{decimal(need.export)}). Free some space, or give {' or '.join([*less, 'another --output-dir'])}."
+        )
+
+
+def _saves_after(step: int, settings: TrainSettings) -> int:
+    last, every = settings.max_train_steps, settings.checkpointing_steps or settings.max_train_steps
+    return math.ceil(last / every) - step // every if step < last else 0
+
+
+def _exports_after(step: int, settings: TrainSettings) -> set[str]:
+    every = settings.weight_only_checkpointing_steps
+    steps = range((step // every + 1) * every, settings.max_train_steps + 1, every) if every else ()
+    return {EXPORT, *(f"{EXPORT}-{each}" for each in steps)}

@@ -1,0 +1,54 @@
+"""SIGTERM and Ctrl-C in the driver. The first ends things in order, and a second cuts that short."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from fastvideo_core.lifetime import REPEAT_SECONDS, STOP_SIGNALS
+
+
+class _Handler:
+    """Passes signals on, except the repeats of one."""
+
+    def __init__(self, handler: Any, last: float | None = None) -> None:
+        self._handler, self._last = handler, last
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._last is None or time.monotonic() - self._last > REPEAT_SECONDS:
+            self._last = time.monotonic()
+            self._handler(number, frame)
+
+
+_of_command: list[_Handler] = []
+
+
+def interrupt_on_signals() -> None:
+    """From now on both raise KeyboardInterrupt. A job that was started with Ctrl-C ignored goes on ignoring it."""
+    _of_command[:] = [_Handler(signal.default_int_handler)]
+    for number in STOP_SIGNALS:
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _of_command[0])
+
+
+@contextmanager
+def commands_handler() -> Iterator[None]:
+    """Within a flow Prefect has taken over SIGTERM. A command takes it back; under a worker it stays Prefect's."""
+    if not _of_command or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    prefects = signal.signal(signal.SIGTERM, _of_command[0])
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, prefects)
+
+
+def ignore_repeats() -> None:
+    """Of the SIGTERM that Prefect has just raised, which a worker's processes pass on to each other."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if not _of_command and callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _Handler(handler, time.monotonic()))
