@@ -6,13 +6,26 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, cast
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from fastvideo_core import limits
 from fastvideo_core.config_file import read_config
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute
+from fastvideo_core.thinning import shortened
 
 log = logging.getLogger(__name__)
+
+_PROBLEMS_SHOWN = 20
 
 
 def _listed(value: Any) -> Any:
@@ -27,6 +40,8 @@ def as_text(value: Any) -> str:
     """A YAML key without a value must not become a folder named None."""
     if value is None:
         raise ValueError("it has no value")
+    if isinstance(value, dict | list | tuple | set):
+        raise ValueError("it must be one value. In YAML, put quotes around one that begins with [ or {")
     return str(value)
 
 
@@ -57,10 +72,29 @@ class Settings(BaseModel):
         cls.check_keys(values)
         return values
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _of_bounded_extent(cls, given: Any) -> Any:
+        limits.check_extent(given)
+        return given
+
+    @field_validator("*")
+    @classmethod
+    def _within_limits(cls, value: Any, field: ValidationInfo) -> Any:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, int | float):
+                limits.check_number(str(field.field_name), item)
+            elif isinstance(item, str) and len(item) > limits.MAX_SETTING_CHARACTERS:
+                raise ValueError(f"it is past the limit of {limits.MAX_SETTING_CHARACTERS:,} characters")
+            elif isinstance(item, str) and "\0" in item:
+                raise ValueError("it holds a NUL character")
+        return value
+
     @classmethod
     def check_keys(cls, names: Iterable[str]) -> None:
         for name in names:
             if name not in cls.model_fields:
+                name = shortened(name, 100)
                 raise ValueError(f"there is no setting '{name}'.{nearest_name(name, cls.model_fields)}")
 
     @classmethod
@@ -100,7 +134,7 @@ def nearest_name(name: str, names: Iterable[str]) -> str:
 def explain(error: ValidationError, spell: Callable[[str], str] = str) -> str:
     """One sentence for each invalid setting."""
     sentences = []
-    for problem in error.errors():
+    for problem in error.errors()[:_PROBLEMS_SHOWN]:
         where = ".".join(part for part in problem["loc"] if isinstance(part, str))
         what = problem["msg"].removeprefix("Value error, ").rstrip(".")
         sentence = f"Invalid {spell(where) if where else 'settings'}: {what}"

@@ -1,7 +1,8 @@
 from typing import Any
 
-from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt
+from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator
 
+from fastvideo_core import limits
 from fastvideo_core.settings import Settings
 
 
@@ -23,6 +24,13 @@ class ClusterSettings(RaySettings):
     """How many actors do the work. Default: as many as the GPUs hold, or one for each node without GPUs."""
     gpus_per_worker: float | None = Field(None, ge=0, le=1)
     """The share of a GPU that each actor asks for. Default: 1 if the cluster has GPUs, else 0."""
+
+    @field_validator("gpus_per_worker")
+    @classmethod
+    def _not_a_sliver(cls, share: float | None) -> float | None:
+        if share and share < limits.MIN_GPU_SHARE:
+            raise ValueError(f"it must be 0, or at least {limits.MIN_GPU_SHARE}")
+        return share
 
 
 class ShardSettings(ClusterSettings):

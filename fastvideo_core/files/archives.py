@@ -105,6 +105,11 @@ def _safe_name(name: str) -> str | None:
     if path == ".." or path.startswith("../"):
         log.warning("Skipping the archive member %r, which points outside the archive.", name)
         return None
+    if path.count("/") > limits.MAX_FOLDER_NESTING:
+        raise RequestError(
+            f"The archive member {path[:80]}... is nested past the limit of {limits.MAX_FOLDER_NESTING} folders. "
+            "Move it up."
+        )
     return path
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
+from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import Members
 from fastvideo_core.files.backoff import with_backoff
@@ -119,6 +120,8 @@ def _walk_local(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple
     real = os.path.realpath(path)
     if real in above or not os.path.isdir(path) or (prefix and os.path.isdir(os.path.join(path, OWN_FOLDER))):
         return
+    if len(above) > limits.MAX_FOLDER_NESTING:
+        raise RequestError(f"{path} is nested past the limit of {limits.MAX_FOLDER_NESTING} folders. Move it up.")
     with os.scandir(path) as scan:
         entries = [entry for entry in scan if not is_clutter(entry.name)]
     for entry in entries:

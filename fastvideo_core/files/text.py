@@ -19,6 +19,8 @@ _BOMS = (
 _NOT_WESTERN = re.compile(
     r"[^\x00-\x7f\xa0‘’“”–—…«»]{4}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[^\W\d][ƒ†‡ˆ‰˜¤¦¨¬¯¸±]|[ƒˆ˜¤¦¨¬¯¸]\w|[a-z][‚„¢£¥¹³][a-z]"
 )
+# C0 and C1 but the newline, the line separators, and the marks that reorder a line.
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
@@ -68,6 +70,13 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
         raise RequestError(f"{where} is not valid JSON ({error.msg}). Mend it there.") from None
     except RecursionError:
         raise RequestError(f"{name} is nested too deeply to be a list of samples.") from None
+    except ValueError:
+        raise RequestError(f"{name} has a number of thousands of digits. Put quotes around it.") from None
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey. Newlines stay."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def storable(text: str) -> str:

@@ -1,5 +1,6 @@
 """The YAML file of a packed dataset."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -58,8 +59,8 @@ class GroupSettings(Settings):
     def _each_dataset_once(self) -> Self:
         if not self.datasets:
             raise ValueError("it has no datasets. List at least one")
-        for at, dataset in enumerate(self.datasets):
-            if dataset in self.datasets[:at]:
+        for dataset, count in Counter(self.datasets).items():
+            if count > 1:
                 raise ValueError(f"{dataset.path or dataset.source} is listed twice. To see it more, raise a weight")
             if self.kind == "understanding" and dataset.frame_condition_idx:
                 raise ValueError("frame_condition_idx is for targets, so it needs `kind: generation`")

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
+from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.text import storable
 from fastvideo_core.settings import nearest_name
@@ -34,7 +35,7 @@ def first_filled(row: dict[str, Any], columns: Sequence[str]) -> Any:
     return None
 
 
-def captions_in(value: Any, where: str) -> tuple[str, ...]:
+def captions_in(value: Any, where: str, depth: int = 0) -> tuple[str, ...]:
     """A cell's non-empty captions: it holds one, a list, or a list as pandas prints it into a CSV."""
     if isinstance(value, str):
         value = value.strip()
@@ -42,7 +43,9 @@ def captions_in(value: Any, where: str) -> tuple[str, ...]:
             return (storable(value.replace("\r\n", "\n")),) if value else ()
         value = listed
     if isinstance(value, list):
-        return tuple(caption for item in value for caption in captions_in(item, where))
+        if depth >= limits.MAX_NESTING:
+            raise RequestError(f"Cannot use a caption in {where}: {limits.TOO_DEEP}. Give text or a list of texts.")
+        return tuple(caption for item in value for caption in captions_in(item, where, depth + 1))
     if value is None or value != value:  # NaN is how pandas writes an empty cell
         return ()
     if isinstance(value, int | float):
@@ -54,6 +57,8 @@ def captions_in(value: Any, where: str) -> tuple[str, ...]:
 
 
 def _printed_list(text: str) -> list[str] | None:
+    if len(text) > limits.MAX_CAPTION_FILE_BYTES:  # parsing takes a hundred times its size
+        return None
     try:
         value = ast.literal_eval(text)
     except (SyntaxError, ValueError, MemoryError, RecursionError):

@@ -24,9 +24,9 @@ def read_delimited(text: str, name: str, known_columns: Collection[str]) -> list
     delimiter, header_line, header = _find_header(text, name, known_columns)
     while not header[-1]:
         header.pop()
-    if repeated := {column for column in header if column in known_columns and header.count(column) > 1}:
+    if repeated := {column for column in known_columns if header.count(column) > 1}:
         raise RequestError(f"{name} has more than one column named '{min(repeated)}'. Rename or remove all but one.")
-    rows = []
+    rows, blank = [], {column: "" for column in header if column in known_columns}
     for line, cells in _records(text, name, delimiter, header_line):
         keys = (column_key(cell) for cell in cells)
         if not any(cell.strip() for cell in cells) or all(a == b for a, b in zip(header, keys, strict=False)):
@@ -38,7 +38,7 @@ def read_delimited(text: str, name: str, known_columns: Collection[str]) -> list
                 f"{name}, line {line} has {len(cells)} cells but the header has {len(header)}. "
                 f"Put double quotes around any value that holds {delimiter!r}."
             )
-        rows.append(dict(zip(header, cells + [""] * len(header), strict=False)))
+        rows.append(blank | dict(zip(header, cells, strict=False)))
     return rows
 
 

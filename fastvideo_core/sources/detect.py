@@ -1,6 +1,7 @@
 """From `--input` to entries: finds out which layout each location has, and reads it."""
 
 import logging
+import math
 import os
 import posixpath
 import re
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 from fsspec.utils import glob_translate
 
+from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
 from fastvideo_core.files.cache import Cache
@@ -19,7 +21,7 @@ from fastvideo_core.files.locations import is_http, is_local, join, name_of, par
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources import layouts
 from fastvideo_core.sources.columns import CAPTION_COLUMNS
-from fastvideo_core.sources.entry import Document, Entry, Reader, is_media, suffix_of
+from fastvideo_core.sources.entry import Document, Entry, Reader, is_media, suffix_of, within_memory
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.sidecar import caption_files, sidecars
 from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
@@ -27,9 +29,10 @@ from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
 log = logging.getLogger(__name__)
 
 _GLOB = re.compile(r"[*?\[]")
-_BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_BRACE_RANGE = re.compile(r"\{(\d{1,100})\.\.(\d{1,100})\}")
 
 
+@within_memory("The input")
 def read_entries(settings: SourceSettings, cache: Cache) -> list[Entry]:
     """The entries of every input. With several, names are relative to the folder that they have in common."""
     reader = Reader(settings, cache)
@@ -51,6 +54,10 @@ def _expand(location: str) -> list[tuple[str, File | None]]:
     if is_local(location) and os.path.isdir(location):
         return [(location, None)]
     if match := _BRACE_RANGE.search(location):  # WebDataset's shard-{000..123}.tar
+        if math.prod(int(last) - int(first) + 1 for first, last in _BRACE_RANGE.findall(location)) > limits.MAX_VALUES:
+            raise RequestError(
+                f"{redact(location)} is past the limit of {limits.MAX_VALUES:,} files. Narrow its range."
+            )
         numbers = (str(number).zfill(len(match[1])) for number in range(int(match[1]), int(match[2]) + 1))
         return [each for number in numbers for each in _expand(location.replace(match[0], number, 1))]
     if (match := _GLOB.search(location)) and not is_http(location):
@@ -66,6 +73,12 @@ def _expand(location: str) -> list[tuple[str, File | None]]:
 def _read_file(document: Document, reader: Reader) -> list[Entry]:
     name = document.name.lower()
     if archives.is_archive(name):
+        if reader.archives >= limits.MAX_ARCHIVE_NESTING:
+            raise RequestError(
+                f"{document.name} lies within {reader.archives} other archives, which is the limit. Unpack them "
+                "yourself and give the folder."
+            )
+        reader = replace(reader, archives=reader.archives + 1)
         return _read_folder(_without_wrapper(Folder("", archives.members(document.file, reader.cache))), reader)
     if suffix_of(name) in TABLE_SUFFIXES | WORKBOOK_SUFFIXES:
         return layouts.table(document, reader)

@@ -1,8 +1,13 @@
 """What every layout produces, and what it reads with."""
 
 import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from fastvideo_core import limits
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
@@ -52,9 +57,35 @@ class Document:
 class Reader:
     settings: SourceSettings
     cache: Cache
+    archives: int = 0  # how many lie around the files that it reads
 
     def data(self, file: File) -> bytes:
         return read_bytes(file, self.cache)
 
     def text(self, name: str, file: File) -> str:
-        return decode_text(self.data(file), name, self.settings.charset)
+        check_table_size(name, size=file.size)
+        check_table_size(name, size=reachable(file, self.cache).size)  # a web server may not have said
+        text = decode_text(self.data(file), name, self.settings.charset)
+        if suffix_of(name) != ".json":  # whose rows take several lines
+            check_table_size(name, rows=text.count("\n"))
+        return text
+
+
+def check_table_size(name: str, *, size: int = 0, rows: int = 0) -> None:
+    for count, most, unit in ((size, limits.MAX_TABLE_BYTES, "bytes"), (rows, limits.MAX_TABLE_ROWS, "rows")):
+        if count > most:
+            raise RequestError(
+                f"{name} is past the limit of {most:,} {unit} for a table or list. Split it into smaller files. "
+                "--input takes several."
+            )
+
+
+@contextmanager
+def within_memory(what: str) -> Iterator[None]:
+    """An input within the limits can still be too large for a process whose memory is capped."""
+    try:
+        yield
+    except MemoryError:
+        raise RequestError(
+            f"{what} does not fit in the memory that this process may use. Allow it more, or take a part at a time."
+        ) from None

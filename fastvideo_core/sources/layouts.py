@@ -18,7 +18,8 @@ PATH_LISTS = ("videos.txt", "images.txt")
 CAPTION_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")
 ANNOTATION = "videos2caption.json"
 
-_MERGE_LINE = re.compile(r'"?(?P<folder>[^,"]+?)"?\s*,\s*"?(?P<annotation>[^"]+\.json)"?', re.IGNORECASE)
+# Possessive, or a long run of spaces would take hours to match.
+_MERGE_LINE = re.compile(r'"?(?P<folder>[^,"]++)"?\s*+,\s*+"?(?P<annotation>[^"]+\.json)"?', re.IGNORECASE)
 
 Listed = list[tuple[str, tuple[str, ...]]]
 

@@ -1,19 +1,20 @@
 """A table in any supported format, as rows keyed by column."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, BinaryIO
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.streams import open_stream
 from fastvideo_core.files.text import parse_json
 from fastvideo_core.sources.delimited import column_key, read_delimited
-from fastvideo_core.sources.entry import Document, Reader, is_media, suffix_of
+from fastvideo_core.sources.entry import Document, Reader, check_table_size, is_media, suffix_of
 
 Row = dict[str, Any]
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow"})
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xls", ".ods", ".numbers"})
+_BATCH_ROWS = 1024
 
 
 def read_table(document: Document, reader: Reader, known_columns: Collection[str]) -> list[Row]:
@@ -31,26 +32,47 @@ def read_table(document: Document, reader: Reader, known_columns: Collection[str
 
 
 def _read_columnar(document: Document, reader: Reader, known_columns: Collection[str]) -> list[Row]:
+    """Sizes are counted as the batches come, since a small file can stand for any amount of text."""
     # Imported here, since most inputs do not need it and `plan` should start quickly.
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
+    batches, size, count = [], 0, 0
     with open_stream(reachable(document.file, reader.cache)) as stream:
-        magic = stream.read(6)
-        stream.seek(0)
         try:
-            if magic.startswith(b"PAR1"):
-                file = pq.ParquetFile(stream)
-                wanted = [name for name in file.schema_arrow.names if column_key(name) in known_columns]
-                table = file.read(wanted) if wanted else file.read().slice(0, 1)
-            else:
-                table = (pa.ipc.open_file if magic == b"ARROW1" else pa.ipc.open_stream)(stream).read_all()
+            for batch in _batches(stream, document.name, known_columns):
+                if not (wanted := _wanted(batch.schema.names, known_columns)) and len(batch):
+                    batches = [batch.slice(0, 1)]  # enough to say which columns it has instead
+                    break
+                batches.append(batch := batch.select(wanted))
+                size, count = size + batch.nbytes, count + len(batch)
+                check_table_size(document.name, size=size, rows=count)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise RequestError(
                 f"{document.name} is not a whole parquet or arrow file ({error}). Fetch it again."
             ) from None
-    rows: list[Row] = table.to_pylist()
-    return rows
+    return [row for batch in batches for row in batch.to_pylist()]
+
+
+def _batches(stream: BinaryIO, name: str, known_columns: Collection[str]) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    magic = stream.read(6)
+    stream.seek(0)
+    if magic.startswith(b"PAR1"):
+        file = pq.ParquetFile(stream)
+        check_table_size(name, rows=file.metadata.num_rows)
+        wanted = _wanted(file.schema_arrow.names, known_columns)
+        yield from file.iter_batches(_BATCH_ROWS if wanted else 1, columns=wanted or None)
+    elif magic == b"ARROW1":
+        file = pa.ipc.open_file(stream)
+        yield from map(file.get_batch, range(file.num_record_batches))
+    else:
+        yield from pa.ipc.open_stream(stream)
+
+
+def _wanted(names: Sequence[str], known_columns: Collection[str]) -> list[str]:
+    return [name for name in names if column_key(name) in known_columns]
 
 
 def _read_json(text: str, name: str) -> list[Row]:
@@ -63,6 +85,7 @@ def _read_json(text: str, name: str) -> list[Row]:
     else:
         value = parse_json(text, name)
     rows = _rows_of(value) if isinstance(value, dict) else value
+    check_table_size(name, rows=len(rows) if isinstance(rows, list) else 0)
     if isinstance(rows, list) and all(isinstance(row, str) for row in rows):
         return [{"caption": row} for row in rows]
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from fastvideo_core import limits
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
@@ -11,7 +12,7 @@ from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.rejections import Failure
 from fastvideo_core.sources import columns
-from fastvideo_core.sources.entry import Document, Entry, Reader
+from fastvideo_core.sources.entry import Document, Entry, Reader, within_memory
 from fastvideo_core.sources.listed import listed_entries
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.tables import read_table
@@ -36,6 +37,7 @@ class ValidationRow:
     num_inference_steps: int | None = None
 
 
+@within_memory("The validation file")
 def read_validation_file(location: str, cache: Cache, charset: str | None = None) -> list[ValidationRow]:
     """Every row must be usable: a validation set that silently shrank would change what its score means."""
     if (file := stat(location)) is None:
@@ -54,6 +56,10 @@ def _parse(row: dict[str, Any], where: str, entries: dict[str, Entry]) -> Valida
     captions = columns.captions_in(columns.first_filled(row, columns.CAPTION_COLUMNS), where)
     if not captions:
         raise RequestError(f"{where} has no caption. Give it one in the column 'caption'.")
+    if len(captions[0]) > limits.MAX_CAPTION_CHARACTERS:
+        raise RequestError(
+            f"{where} has a caption past the limit of {limits.MAX_CAPTION_CHARACTERS:,} characters. Shorten it."
+        )
     fields: dict[str, Any] = {}
     for column in _PATHS:
         if path := columns.first_filled(row, [column]):
@@ -69,6 +75,10 @@ def _parse(row: dict[str, Any], where: str, entries: dict[str, Entry]) -> Valida
     for column in _NUMBERS:
         if str(value := columns.first_filled(row, [column])).strip().lower() not in _NO_VALUE:
             fields[column] = _whole_number(value, f"{where}: {column}")
+            try:
+                limits.check_number(column, fields[column])
+            except ValueError as error:
+                raise RequestError(f"{where}: {column} is {value}; {error}. Lower it.") from None
     return ValidationRow(where, captions[0], **fields)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from cyclopts import App, Parameter
 
 from fastvideo_core import __version__
+from fastvideo_core.files.text import printable
 from fastvideo_core.settings import Settings, flag
 from flows.cli.arguments import normalised
 from flows.cli.summaries import Summary
@@ -28,9 +29,13 @@ app = App(
 
 @dataclass(frozen=True)
 class Command:
-    describe: Callable[[Summary], Iterator[str]]
+    lines: Callable[[Summary], Iterator[str]]
     settings: type[Settings]
     flags: frozenset[str]
+
+    def describe(self, summary: Summary) -> Iterator[str]:
+        """Each line stays one line of plain text, whatever the names and captions in it hold."""
+        return (printable(line).replace("\n", r"\n") for line in self.lines(summary))
 
     def normalised(self, tokens: Sequence[str]) -> list[str]:
         return normalised(tokens, self.settings, self.flags)

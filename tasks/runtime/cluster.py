@@ -13,27 +13,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.locations import redact
 from fastvideo_core.hosting import Host
+from tasks.runtime import autoscaler
 from tasks.runtime.processes import python_child, tail
 from tasks.runtime.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
+from tasks.runtime.sizing import Resources, Sizing, gpu_places, size_pool
 from tasks.settings import ClusterSettings, RaySettings
+
+log = logging.getLogger("fastvideo_core.cluster")
 
 _STARTUP_SECONDS = 300
 _LONGEST_TEMP_DIR = 20  # Ray puts Unix sockets below it, and their paths may have 107 bytes
-
-
-@dataclass(frozen=True)
-class Sizing:
-    actors: int
-    gpus: float  # each
-    cpus: float
-    threads: int
 
 
 class Cluster:
@@ -42,6 +39,8 @@ class Cluster:
         self._address, self._cleanup = address, cleanup
         self._embedded_address: Callable[[], str] | None = None
         self._spare: tuple[str, float, Any] | None = None
+        self._denied: set[str] = set()
+        self._noticed: set[str] = set()
 
     def start(self) -> None:
         """Begin starting an embedded Ray, without waiting for it."""
@@ -60,7 +59,7 @@ class Cluster:
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
             try:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-            except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+            except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
                 raise RequestError(f"Cannot join the Ray cluster at {address}: {describe(error)}") from None
         self._cleanup.callback(ray.shutdown)
         if threading.current_thread() is threading.main_thread():  # Ray's handler would abort instead of cleaning up
@@ -80,35 +79,63 @@ class Cluster:
         spare, self._spare = self._spare, None
         return spare[2] if spare and spare[:2] == (worker, gpus) else None
 
-    def size(self, settings: ClusterSettings, jobs: int) -> Sizing:
-        """Refuses at once what Ray would wait for without end."""
+    def size(self, settings: ClusterSettings, jobs: int, host_bytes: int = 0) -> Sizing:
+        """`host_bytes` is the memory that each actor needs on its node. A cluster that can grow is asked to."""
         self.connect()
+        count, gpus = min(settings.workers or 1, jobs), settings.gpus_per_worker
+
+        def nodes() -> list[Resources]:
+            return [node for node in self.nodes().values() if node.get("CPU")]
+
+        if share := (1.0 if gpus is None else gpus):
+            bundle = {"GPU": share} | ({"memory": host_bytes} if host_bytes else {})
+            self.grow(bundle, count, lambda: sum(gpu_places(node, share) for node in nodes()) >= count)
+        if not gpus and (gpus == 0 or not any(node.get("GPU") for node in nodes())):
+            self.grow({"CPU": 1}, count, lambda: sum(node["CPU"] for node in nodes()) >= count)
+        if count < (settings.workers or 1) and self.autoscales:  # it was asked for no more than there are jobs
+            settings = settings.model_copy(update={"workers": count})
+        return size_pool(nodes(), settings, jobs, host_bytes)
+
+    def nodes(self) -> dict[str, Resources]:
+        """The living ones, by id."""
         import ray
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        if not nodes:
-            raise RequestError("The Ray cluster has no node with CPUs for actors. Start its workers first.")
-        total = sum(node.get("GPU", 0) for node in nodes)
-        gpus = float(total > 0) if settings.gpus_per_worker is None else settings.gpus_per_worker
-        room = int(total * int(1 / gpus + 1e-6)) if gpus else None
-        if room is not None and (settings.workers or 1) > room:
-            raise RequestError(
-                f"{settings.workers or 1} workers of {gpus:g} GPU each do not fit the cluster's {total:g} GPUs. "
-                "Lower --workers or --gpus-per-worker (0 runs on CPUs), or add nodes."
-            )
-        actors = min(settings.workers or room or len(nodes), jobs)
-        usable = [node for node in nodes if node.get("GPU") or not gpus]
-        cpus_each = min(node["CPU"] for node in usable) / -(-actors // len(usable))
-        # GPUs alone place the actors that have them. The others reserve half of their share, to leave room for spares.
-        return Sizing(actors, gpus, 0 if gpus else min(1, int(cpus_each * 50) / 100), max(1, int(cpus_each)))
+        return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+    @cached_property
+    def autoscales(self) -> bool:
+        return not self.is_embedded and autoscaler.autoscales()
+
+    def grow(self, bundle: dict[str, float], count: int, is_enough: Callable[[], bool], *, apart: bool = False) -> None:
+        """Ask for `count` workers, or for as many nodes if they must be `apart`. The caller judges what came."""
+        kind = "GPU" if "GPU" in bundle else "CPU"
+        what = f"{count} {'node' if apart else 'worker'}{'s' * (count > 1)} of {bundle[kind]:g} {kind}"
+        if what in self._denied or is_enough() or not self.autoscales:
+            return
+        autoscaler.grow([bundle] * count, "STRICT_SPREAD" if apart else "PACK", what, is_enough)
+        if not is_enough():
+            self._denied.add(what)
+            log.warning("The autoscaler does not provide %s.", what)
+
+    def notice_once(self, text: str) -> None:
+        """For what every actor, stage or attempt would say again."""
+        if text not in self._noticed:
+            self._noticed.add(text)
+            log.warning("%s", text)
 
     def _reachable_address(self) -> str:
         assert self._address is not None
-        host, _, port = self._address.rpartition("://")[2].rpartition(":")
+        if "://" in self._address:
+            raise RequestError(
+                f"{redact(self._address)} is an address for Ray Client or Ray's dashboard, and fvflow must run on a "
+                "node of the cluster. Run it there with --ray-address auto, or send it there with "
+                "`ray job submit -- fvflow ... --ray-address auto`."
+            )
+        host, _, port = self._address.rpartition(":")
         if port.isdigit():
             try:
                 socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-            except OSError as error:
+            except (OSError, OverflowError, ValueError) as error:
                 raise RequestError(
                     f"No Ray cluster answers at {self._address} ({error}). Check --ray-address, or give `local`."
                 ) from None

@@ -15,10 +15,9 @@ from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.hosting import Host, package_version
+from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
 from tasks.settings import ClusterSettings
-
-_PATIENCE_SECONDS = 600  # with no actor alive
 
 
 class WorkerError(WorkError):
@@ -31,10 +30,21 @@ class PoolClosedError(WorkError):
 
 class ActorPool:
     def __init__(
-        self, cluster: Cluster, settings: ClusterSettings, worker: str, jobs: int, paths: Sequence[str]
+        self,
+        cluster: Cluster,
+        settings: ClusterSettings,
+        worker: str,
+        jobs: int,
+        paths: Sequence[str],
+        host_bytes: int = 0,
     ) -> None:
-        """`worker` is a class's dotted name. Every actor must see those of `paths` that are local."""
-        self._sizing = cluster.size(settings, jobs)
+        """`worker` is a class's dotted name. Every actor must see those of `paths` that are local.
+
+        `host_bytes` is the memory that each actor needs on its node.
+        """
+        self._sizing = cluster.size(settings, jobs, host_bytes)
+        self._patience = wait_seconds()  # with no actor alive
+        self._cpus_were_chosen, self._notice_once = settings.gpus_per_worker == 0, cluster.notice_once
         self._home = os.environ.get("HOME") if cluster.is_embedded else None
         self._worker, self._paths = worker, [path for path in paths if is_local(path) and os.path.isabs(path)]
         self._spare = cluster.take_spare(worker, self._sizing.gpus)
@@ -135,8 +145,8 @@ class ActorPool:
             except queue.Empty:
                 if self._ready:
                     waiting_since = time.monotonic()
-                elif time.monotonic() - waiting_since > _PATIENCE_SECONDS:
-                    message = f"No worker could be placed for {_PATIENCE_SECONDS} s. See `ray status`."
+                elif time.monotonic() - waiting_since > self._patience:
+                    message = f"No worker could be placed for {self._patience:g} s. See `ray status`."
                     self._error = WorkError(message)
         raise self._error
 
@@ -152,6 +162,7 @@ class ActorPool:
         import ray
 
         options = {"num_gpus": self._sizing.gpus, "num_cpus": self._sizing.cpus, "scheduling_strategy": "SPREAD"}
+        options |= {"memory": self._sizing.host_bytes} if self._sizing.host_bytes else {}
         with self._lock:
             if self._error is None:
                 actor, self._spare = self._spare or ray.remote(Host).options(**options).remote(self._home), None
@@ -170,6 +181,8 @@ class ActorPool:
                     self._actors[actor] = psutil.Process(node["pid"])
             check_node(node)
             self._has_cuda = ray.get(actor.prepare.remote(self._worker, sizing.threads, sizing.gpus > 0))
+            if not self._has_cuda and not self._cpus_were_chosen:
+                self._explain_cpus(node)
         except RequestError as error:  # Ray wraps one that the actor raised, with its traceback
             self._error = self._error or getattr(error, "cause", error)
         except ray.exceptions.RayError as error:
@@ -182,6 +195,15 @@ class ActorPool:
         else:
             self._ready.add(actor)
             self._idle.put(actor)
+
+    def _explain_cpus(self, node: dict[str, Any]) -> None:
+        if self._sizing.gpus:
+            self._notice_once(f"CUDA_VISIBLE_DEVICES hides the GPUs of {node['host']}, so its workers run on CPUs.")
+        elif node["has_gpu"]:
+            self._notice_once(
+                f"{node['host']} has a GPU that Ray does not see, so its workers run on CPUs. Put the driver's "
+                "libraries on LD_LIBRARY_PATH before Ray starts, or give --gpus-per-worker 0 if you mean it."
+            )
 
 
 def check_node(node: dict[str, Any]) -> None:

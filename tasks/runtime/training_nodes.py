@@ -10,14 +10,13 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.hosting import Host
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.settings import TrainSettings
+from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import check_node
 from tasks.runtime.ports import free_port
 from tasks.runtime.torchrun import Meeting, Torchrun, gpu_count
 
 Poll = Callable[[], list[tuple[int | None, str]]]
-
-_PATIENCE_SECONDS = 600
 
 
 class CrashError(WorkError):
@@ -33,6 +32,10 @@ def torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]:
         return
     ranks = settings.ranks_per_node or gpu_count() or 1
     mesh_shape(settings, ranks)
+    if not cluster.is_embedded:
+        with suppress(RequestError):  # training here needs no cluster
+            cluster.connect()
+            _notice_idle_nodes(cluster, None)
     with closing(Torchrun()) as torchrun:
         torchrun.start(settings.model_dump_json(), ranks)
         yield lambda: [torchrun.poll()]
@@ -53,12 +56,13 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int) -> Iterat
 
     ranks, gpus = _room(settings, cluster, count)
     mesh_shape(settings, ranks * count)
+    _notice_idle_nodes(cluster, count)
     bundle = {"GPU": gpus} if gpus else {"CPU": 0.01}
     group = ray.util.placement_group([bundle] * count, "PACK" if cluster.is_embedded else "STRICT_SPREAD")
     nodes: list[Any] = []
     try:
-        if not group.wait(_PATIENCE_SECONDS):
-            raise WorkError(f"{count} nodes did not come free within {_PATIENCE_SECONDS} s. See `ray status`.")
+        if not group.wait(patience := wait_seconds()):
+            raise WorkError(f"{count} nodes did not come free within {patience:g} s. See `ray status`.")
         for number in range(count):
             placed = PlacementGroupSchedulingStrategy(group, number)
             actor = ray.remote(_Node).options(num_cpus=bundle.get("CPU", 0), num_gpus=gpus, scheduling_strategy=placed)
@@ -76,17 +80,26 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int) -> Iterat
             f"A node was lost, or could not start torchrun ({str(error).strip().splitlines()[-1]})."
         ) from error
     finally:
+        # All at once, since the ranks save their checkpoint together. Each node bounds its own wait.
         for closed in [node.close.remote() for node in nodes]:
             with suppress(ray.exceptions.RayError):
-                ray.get(closed, timeout=60)
+                ray.get(closed)
         ray.util.remove_placement_group(group)
 
 
 def _room(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, int]:
     """Ranks and GPUs on each node. An embedded Ray has one node, which stands for them all."""
-    import ray
 
-    sizes = sorted((int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]), reverse=True)
+    def gpus() -> list[int]:
+        return sorted((int(node.get("GPU", 0)) for node in cluster.nodes().values()), reverse=True)
+
+    least = settings.ranks_per_node or 1
+    cluster.grow({"GPU": least}, count, lambda: sum(size >= least for size in gpus()) >= count, apart=True)
+    if not any(gpus()):
+        cluster.grow(
+            {"CPU": 1}, count, lambda: sum("CPU" in node for node in cluster.nodes().values()) >= count, apart=True
+        )
+    sizes = gpus()
     if cluster.is_embedded:
         sizes = [sizes[0] // count] * count * (not 0 < sizes[0] < count)
     on_gpus = any(sizes)
@@ -98,3 +111,18 @@ def _room(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, i
             "--nproc-per-node, or give the --ray-address of a larger cluster."
         )
     return ranks, ranks if on_gpus else 0
+
+
+def _notice_idle_nodes(cluster: Cluster, count: int | None) -> None:
+    """Without a `count` of nodes, training runs on this machine."""
+    import ray
+
+    with_gpus = {name for name, node in cluster.nodes().items() if node.get("GPU")}
+    idle = len(with_gpus) - count if count else len(with_gpus - {ray.get_runtime_context().get_node_id()})
+    if idle > 0:
+        cluster.notice_once(
+            f"Training leaves {idle} of the Ray cluster's {len(with_gpus)} GPU nodes idle. To use them all, give "
+            f"--nnodes {len(with_gpus)}."
+        )
+    elif not count and not with_gpus and cluster.autoscales:
+        cluster.notice_once("Training runs on this machine. To have the autoscaler start a GPU node, give --nnodes 1.")

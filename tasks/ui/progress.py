@@ -2,15 +2,31 @@
 
 import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.segment import Segment
+from rich.text import Text
 
+from fastvideo_core.files.text import printable
 from tasks.ui.artifacts import Artifact, literal
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+class _Terminal(Console):
+    """Only rich's own control codes reach the screen, and none from file names, captions or errors."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)  # rich would drop some, such as a carriage return
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else Segment(printable(segment.text), segment.style)
+
+
+console = _Terminal(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 _LINE_EVERY_SECONDS = 15
 _PUBLISH_EVERY_SECONDS = 3
@@ -25,7 +41,7 @@ class Bar:
             *columns,
             TextColumn("ETA"),
             TimeRemainingColumn(),
-            TextColumn("{task.fields[note]}"),
+            TextColumn("{task.fields[note]}", markup=False),
             console=console,
             disable=not console.is_terminal,
             speed_estimate_period=3600,  # a shard can take many minutes
