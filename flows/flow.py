@@ -16,6 +16,7 @@ from tasks.runtime.quiet import turn_off_telemetry
 from tasks.runtime.signals import commands_handler
 from tasks.ui.artifacts import clear_artifacts
 from tasks.ui.run_page import show_failure
+from tasks.ui.terminal import keep_logs_printable
 
 Given = TypeVar("Given", bound=Settings)
 Summary = dict[str, Any]
@@ -26,6 +27,7 @@ def flow(name: str) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Give
         @functools.wraps(function)
         def run(settings: Given) -> Summary:
             turn_off_telemetry()  # a worker does not go through our command line
+            keep_logs_printable()
             context = FlowRunContext.get()
             flow_run = context.flow_run if context else None
             assert flow_run is not None

@@ -1,5 +1,5 @@
-# The same model with its clips and dataset in S3, encoded and validated on a running Ray cluster.
-# Training runs on this machine, and the nodes must see output_dir to load the export.
+# The same model with its clips and dataset in S3, on a running Ray cluster: 4 nodes, each with 8 GPUs of 80 GB.
+# Every node must see output_dir.
 model_path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 output_dir: /shared/runs/wan2.1-t2v-1.3b
 ray_address: auto
@@ -14,4 +14,7 @@ preprocess:
 
 train:
   max_train_steps: 2000
+  nnodes: 4
+  nproc_per_node: 8
+  hsdp_replicate_dim: 4  # weights are sharded within each node
   gradient_checkpointing: true

@@ -15,6 +15,8 @@ data:
       num_frames: 77
     train:
       max_train_steps: 2000
+      nnodes: 4  # the head and the workers below
+      nproc_per_node: 1
       gradient_checkpointing: true
 ---
 apiVersion: ray.io/v1
@@ -29,7 +31,7 @@ spec:
     rayVersion: "2.61.0"
     headGroupSpec:
       rayStartParams: {}
-      # The command runs on the head, and so does training. It therefore has GPUs like any other node.
+      # The head works like any other node. Each has one GPU of 80 GB.
       template: &node
         spec:
           containers:

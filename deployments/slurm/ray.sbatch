@@ -1,13 +1,17 @@
 #!/usr/bin/env bash
 # Starts Ray on every node of an allocation, runs one fvflow command on it, and exits with that command's status:
 #
-#   sbatch --nodes 4 --gpus-per-node 8 deployments/slurm/ray.sbatch run CONFIG.yaml
+#   sbatch --nodes 4 --gpus-per-node 8 deployments/slurm/ray.sbatch run deployments/configs/wan2.1-t2v-1.3b-cluster.yaml
 #
-# Submit it from an environment that has fastvideo-flows, on a disk that the nodes share.
+# Submit it from an environment that has fastvideo-flows, on a disk that the nodes share. Training takes as many
+# nodes as `nnodes` says. When the job is preempted or nears its time limit, it saves its work and requeues itself.
 #SBATCH --job-name=fvflow
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 
 fail() {
@@ -30,6 +34,8 @@ RAY_AUTH_TOKEN=$("$bin/python" -Pc 'import secrets; print(secrets.token_hex(32))
 export RAY_ADDRESS RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 # With its statistics off, Ray still reports that they are off.
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
+# Ray would set 30% of the memory aside for objects, and deny it to the models.
+export RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES=${RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES:-$((1 << 30))}
 
 # Ray's head asks cloud metadata addresses where it is, unless HOME has this file. Its actors keep the real caches.
 scratch=$(mktemp -d /tmp/fvr.XXXXXX)
@@ -43,23 +49,58 @@ private_home=(
 )
 
 started=()
-# shellcheck disable=SC2317,SC2329 # the trap calls it
-clean_up() {
-  kill "${started[@]}" 2>/dev/null || true
-  wait
-  rm -rf "$scratch"
+awaited=
+signal=
+
+# shellcheck disable=SC2317,SC2329 # the traps call these
+{
+  # Only the command is told, once. It needs Ray to save its work, so Ray is ended after it.
+  stop() {
+    [[ -z $signal ]] || return 0
+    # A short job gets the warning as it starts, and would requeue itself for ever.
+    [[ $1 == USR1 ]] && job_has 'TimeLimit=00:(0[0-9]|1[0-4]):' && ! is_preempted && return 0
+    signal=$1
+    [[ -z $awaited ]] || kill "$awaited" 2>/dev/null || true
+  }
+
+  job_has() { [[ $(scontrol show job "$SLURM_JOB_ID") =~ $1 ]]; }
+
+  # In its grace time Slurm signals the steps, which hold Ray and the ranks, and perhaps not this script.
+  is_preempted() { job_has 'PreemptTime=[0-9]'; }
+
+  # scancel sends SIGTERM too, but then the job is no longer running.
+  should_resume() { { [[ $signal == USR1 || $signal == TERM ]] || is_preempted; } && job_has JobState=RUNNING; }
+
+  clean_up() {
+    local status=$?
+    trap '' USR1 TERM INT
+    kill "${started[@]}" 2>/dev/null || true
+    wait
+    rm -rf "$scratch"
+    if ((status)) && should_resume; then
+      echo "Requeueing job $SLURM_JOB_ID, which will resume." >&2
+      scontrol requeue "$SLURM_JOB_ID"
+    fi
+  }
 }
+trap 'stop USR1' USR1
+trap 'stop TERM' TERM
+trap 'stop INT' INT
 trap clean_up EXIT
 
-# In the background, so that a cancelled job ends it through the trap.
+# Everything runs in a session of its own, so that a signal to this script's process group reaches only the traps.
 await() {
-  "$@" &
-  started+=($!)
-  wait $!
+  setsid "$@" &
+  awaited=$!
+  [[ -z $signal ]] || kill "$awaited"
+  while kill -0 "$awaited" 2>/dev/null; do
+    wait "$awaited" || true # a signal ends the wait early
+  done
+  wait "$awaited"
 }
 
 on_node() {
-  srun --nodes=1 --ntasks=1 --whole --nodelist="$1" "${@:2}" --block --node-ip-address="$(address_of "$1")" \
+  setsid srun --nodes=1 --ntasks=1 --whole --nodelist="$1" "${@:2}" --block --node-ip-address="$(address_of "$1")" \
     --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 >&2 &
   started+=($!)
 }
@@ -78,7 +119,8 @@ import ray
 ray.init(logging_level=logging.ERROR)
 while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]):
     time.sleep(1)
-' "${#nodes[@]}" || fail 1 "Ray did not start on all ${#nodes[@]} nodes. See the messages above."
+' "${#nodes[@]}" || [[ -n $signal ]] || fail 1 "Ray did not start on all ${#nodes[@]} nodes. See the messages above."
+[[ -z $signal ]] || exit 130
 echo "Ray is up on ${#nodes[@]} nodes at $RAY_ADDRESS." >&2
 
 await "$fvflow" "$@"

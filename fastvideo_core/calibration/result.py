@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.planning.recipe import Recipe
@@ -34,14 +36,18 @@ class Calibration(BaseModel):
 
     @classmethod
     def read(cls, location: str) -> "Calibration":
+        refusal = RequestError(f"{location} is not a calibration. Write one with `fvflow calibrate --output-file`.")
+        if (file := stat(location)) and file.size > limits.MAX_CONFIG_BYTES:
+            raise refusal
         try:
             stored = json.loads(Objects(parent(location)).read(name_of(location)))
-            check_format_version(stored, location)
+        except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
+            raise refusal from None
+        check_format_version(stored, location)
+        try:
             return cls.model_validate(stored)
-        except (FileNotFoundError, IsADirectoryError, json.JSONDecodeError, UnicodeError, ValidationError):
-            raise RequestError(
-                f"{location} is not a calibration. Write one with `fvflow calibrate --output-file`."
-            ) from None
+        except ValidationError:
+            raise refusal from None
 
     def hours(self, recipe: Recipe, to_encode: Mapping[str, int]) -> float:
         """Of one worker's time in the models."""

@@ -23,7 +23,15 @@ class Cache:
 
     @property
     def root(self) -> Path:
-        return Path(self.chosen or os.environ.get("FVFLOW_CACHE_DIR") or platformdirs.user_cache_dir("fvflow"))
+        return Path(self._named or platformdirs.user_cache_dir("fvflow")).expanduser()
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self._named)
+
+    @property
+    def _named(self) -> str | None:
+        return self.chosen or os.environ.get("FVFLOW_CACHE_DIR")
 
     def once(self, relative: str, make: Callable[[Path], object]) -> Path:
         """The file or folder at `relative`. If absent, one process makes it, and it appears only when whole."""

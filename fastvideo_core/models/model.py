@@ -1,12 +1,12 @@
 """A pinned Wan model: its configs and geometry, without its weights."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fastvideo_core.config_file import read_config
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
@@ -87,6 +87,13 @@ def _companions(name: str) -> list[str]:
     return [*numbered, f"{stem}.safetensors.index.json"]
 
 
+def _config(path: Path) -> dict[str, Any]:
+    try:
+        return read_config(path)
+    except RequestError as error:
+        raise RequestError(f"A config of the model is missing or damaged. Download it again. {error}") from None
+
+
 def open_model(model_path: str, cache: Cache) -> Model:
     repository = open_repository(model_path, cache)
     names = repository.names()
@@ -103,19 +110,17 @@ def open_model(model_path: str, cache: Cache) -> Model:
     config_names = {each: f"{each}/config.json" for each in _WEIGHTED if f"{each}/config.json" in names}
     folder = repository.fetch([INDEX, *config_names.values(), *{EXPORT_NOTE}.intersection(names)])
     try:
-        index = json.loads((folder / INDEX).read_bytes())
+        index = _config(folder / INDEX)
         components = [name for name, value in index.items() if isinstance(value, list) and value and value[-1]]
         for component, expected in _CLASSES.items():
             if (found := index[component][-1] if component in components else None) != expected:
                 raise RequestError(f"Cannot use {model_path}: its {component} is {found}, not {expected}. {_SUITED}")
-        configs = {
-            each: json.loads((folder / name).read_bytes()) for each, name in config_names.items() if each in components
-        }
+        configs = {each: _config(folder / name) for each, name in config_names.items() if each in components}
         if configs["transformer"].get("pos_embed_seq_len"):
             raise RequestError(f"{model_path} cannot be trained or run: it takes a first and a last frame. {_SUITED}")
         geometry = Geometry.from_configs(configs)
-        note = json.loads((folder / EXPORT_NOTE).read_bytes()) if EXPORT_NOTE in names else {}
-    except (json.JSONDecodeError, KeyError) as error:
+        note = _config(folder / EXPORT_NOTE) if EXPORT_NOTE in names else {}
+    except KeyError as error:
         raise RequestError(f"A config of {model_path} is missing or damaged ({error!r}). Download it again.") from None
     check_format_version(note, model_path)
     used = [name for name in names if name.endswith(_USED_SUFFIXES)]

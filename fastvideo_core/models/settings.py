@@ -27,7 +27,7 @@ class ModelSettings(Settings):
     model_path: Annotated[str, BeforeValidator(as_text), AfterValidator(_model_location)]
     """A Wan model in diffusers format: a Hub id (with @revision if wanted), folder, URL or archive; or `tiny`."""
     cache_dir: Location | None = None
-    """Where downloads and what is known about input files are kept. Default: $FVFLOW_CACHE_DIR, or ~/.cache/fvflow."""
+    """Where downloads and known facts are kept. Default: $FVFLOW_CACHE_DIR, or else ~/.cache/fvflow and $HF_HOME."""
     seed: int = 42
     """All randomness derives from this."""
 

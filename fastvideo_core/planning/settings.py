@@ -10,7 +10,7 @@ from fastvideo_core.settings import CommaSeparated, Location, Settings
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.store.lease import DEFAULT_SECONDS
 
-Aspect = Annotated[str, StringConstraints(pattern=r"^(auto|[1-9]\d*:[1-9]\d*)$")]
+Aspect = Annotated[str, StringConstraints(pattern=r"^(auto|[1-9]\d{0,8}:[1-9]\d{0,8})$")]
 
 
 def _text_means_text_only(task: Any) -> Any:

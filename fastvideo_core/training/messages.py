@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.files.text import printable
 
 Kind = Literal["step", "note", "refused", "failed", "stalled", "stopped"]
 
@@ -15,7 +16,8 @@ _LINE = re.compile(r"\[fvflow\] (step|note|refused|failed|stalled|stopped): (.*)
 
 
 def say(kind: Kind, text: str) -> None:
-    print(f"[fvflow] {kind}: {' '.join(text.splitlines())}\n", end="", flush=True)  # one write, or ranks would mingle
+    line = printable(" ".join(text.splitlines()))
+    print(f"[fvflow] {kind}: {line}\n", end="", flush=True)  # one write, or ranks would mingle
 
 
 def say_error(error: FvflowError) -> None:

@@ -131,6 +131,8 @@ class Cluster:
                 "node of the cluster. Run it there with --ray-address auto, or send it there with "
                 "`ray job submit -- fvflow ... --ray-address auto`."
             )
+        if "://" in os.environ.get("RAY_ADDRESS", ""):  # set for `ray job`; Ray would take it for `auto`
+            del os.environ["RAY_ADDRESS"]
         host, _, port = self._address.rpartition(":")
         if port.isdigit():
             try:

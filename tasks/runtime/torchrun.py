@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from fastvideo_core.hosting import machine_has_gpu
 from fastvideo_core.lifetime import SAVING_SECONDS
 from fastvideo_core.training.messages import SUPERVISED
 from tasks.runtime.processes import python_child
@@ -100,7 +100,7 @@ def was_signalled(output: str) -> bool:
 
 def gpu_count() -> int:
     """Asked in a child, so that the driver never loads torch."""
-    if not shutil.which("nvidia-smi"):
+    if not machine_has_gpu():
         return 0
     program = "import torch; print(torch.cuda.device_count())"
     return int(

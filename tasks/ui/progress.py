@@ -2,31 +2,14 @@
 
 import threading
 import time
-from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, Self
+from typing import Self
 
-from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
-from rich.segment import Segment
-from rich.text import Text
 
 from fastvideo_core.files.text import printable
 from tasks.ui.artifacts import Artifact, literal
-
-
-class _Terminal(Console):
-    """Only rich's own control codes reach the screen, and none from file names, captions or errors."""
-
-    def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(printable(text), **options)  # rich would drop some, such as a carriage return
-
-    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
-        for segment in super().render(renderable, options):
-            yield segment if segment.control else Segment(printable(segment.text), segment.style)
-
-
-console = _Terminal(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+from tasks.ui.terminal import console as console
 
 _LINE_EVERY_SECONDS = 15
 _PUBLISH_EVERY_SECONDS = 3
@@ -75,7 +58,7 @@ class Bar:
             self.advance(1)
 
     def advance(self, count: int, note: str = "") -> None:
-        self._progress.update(self._id, advance=count, note=note)
+        self._progress.update(self._id, advance=count, note=printable(note))  # before rich measures it
         if time.monotonic() - self._published > _PUBLISH_EVERY_SECONDS:
             self._publish()
         if (

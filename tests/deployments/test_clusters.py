@@ -1,6 +1,7 @@
 """The Slurm script and the KubeRay manifest, as far as they can be checked without such a cluster."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -79,3 +80,28 @@ def test_the_kuberay_manifest_has_valid_pods_and_runs_the_config_that_it_mounts(
         assert bound.args == (mounts["config"] / "run.yaml",)
         assert "persistentVolumeClaim" in volumes["runs"]
         assert Path(settings.output_dir).is_relative_to(mounts["runs"])
+
+
+def test_the_cluster_examples_train_on_every_gpu_that_they_ask_for():
+    for page in (SCRIPT, PROJECT / "docs/operations.md"):
+        nodes, gpus, path = re.search(
+            r"sbatch --nodes (\d+) --gpus-per-node (\d+) .* run (\S+)", page.read_text()
+        ).groups()
+        train = PipelineSettings.from_file(PROJECT / path).train
+        assert (train.nnodes, train.ranks_per_node) == (int(nodes), int(gpus))
+
+    config, job = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
+    train = PipelineSettings.parse(yaml.safe_load(config["data"]["run.yaml"])).train
+    cluster = job["spec"]["rayClusterSpec"]
+    pods = [
+        int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+        for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])
+        for _ in range(group.get("replicas", 1))
+    ]
+    assert pods == [train.ranks_per_node] * train.nnodes
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    variables = dict(re.findall(r"(?m)^ENV (\w+)=(\S+)", (PROJECT / "deployments/kuberay/Dockerfile").read_text()))
+    assert {"/usr/local/nvidia/bin", "$PATH"} <= set(variables["PATH"].split(":"))
+    assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")

@@ -2,13 +2,26 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "1234567890abcdef1234567890abcdef12345678"
+TOKEN = "hf_of_a_reader"
+
+
+@dataclass
+class HubRules:
+    gated: bool = False
+    private: bool = False
+    outages: int = 0  # how many requests get a 503
+    limited: dict = field(default_factory=dict)  # "api" or "resolvers": seconds of 429 from its first request
+    lifts: dict = field(default_factory=dict)
 
 
 class _Files(BaseHTTPRequestHandler):
@@ -51,10 +64,31 @@ class _Files(BaseHTTPRequestHandler):
 
 
 class _Hub(_Files):
-    """Serves the root as any repository."""
+    """Serves the root as any repository, under the server's `rules`."""
+
+    def refusal(self, path):
+        """As the Hub documents it: a gated repository lists its files to anyone, and a private one does not."""
+        rules, kind = self.server.rules, "api" if path.startswith("/api/") else "resolvers"
+        if kind in rules.limited:
+            lifts = rules.lifts.setdefault(kind, time.monotonic() + rules.limited[kind])
+            if (left := lifts - time.monotonic()) > 0:
+                return 429, {"RateLimit": f'"{kind}";r=0;t={math.ceil(left)}'}
+        if rules.outages:
+            rules.outages -= 1
+            return 503, {}
+        token = self.headers.get("Authorization")
+        if token != f"Bearer {TOKEN}":
+            if rules.private:
+                return 404 if token else 401, {"X-Error-Code": "RepoNotFound"}
+            if rules.gated and kind == "resolvers":
+                return 403 if token else 401, {"X-Error-Code": "GatedRepo"}
+        return None
 
     def route(self, path):
         root = self.server.root
+        if refusal := self.refusal(path):
+            self.server.refused.append((path, refusal[0]))
+            return self.send(refusal[0], b"{}", refusal[1])
         if match := re.fullmatch(r"(?:/datasets)?/[^/]+/[^/]+/resolve/[^/]+/(.+)", path):
             return self.send_file(root / match[1])
         if "/missing" in path:
@@ -91,10 +125,11 @@ class _Hub(_Files):
 def serve(root, *, hub=False, ranges=True, before=lambda request, path: None):
     """`before` sees each request for a file, and may return "unavailable", "forbidden" or "cut".
 
-    `served` lists (name, bytes).
+    `served` lists (name, bytes). A hub keeps to `rules`, and lists in `refused` the (path, status) that they cost.
     """
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Hub if hub else _Files)
     server.root, server.ranges, server.before, server.served = root, ranges, before, []
+    server.rules, server.refused = HubRules(), []
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.handle_error = lambda *_: None  # clients hang up on purpose
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

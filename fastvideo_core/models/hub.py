@@ -1,0 +1,208 @@
+"""A model on the Hugging Face Hub, and what this machine's caches already hold of it."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tenacity
+
+from fastvideo_core.errors import FvflowError, RequestError, WorkError
+from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.fetch import concurrently, content_digest
+from fastvideo_core.files.file import local_file
+
+log = logging.getLogger(__name__)
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_REFUSALS = (401, 403, 404)
+_RATE_LIMITED = 429
+_RATE_LIMIT_SECONDS = 900  # three of the Hub's windows
+
+
+@dataclass(frozen=True)
+class HubRepository:
+    repo_id: str
+    commit: str
+    cache: Cache
+    sha256: dict[str, str | None]  # by file; the Hub knows it for large files only
+
+    @classmethod
+    def pin(cls, repo_id: str, revision: str, cache: Cache) -> "HubRepository":
+        """Resolve the revision to a commit. When the Hub cannot be reached, use the commit that it last had."""
+        key = f"hub:{repo_id}@{revision}"
+        known = cache.recall([key]).get(key)
+        if known and known["commit"] == revision:
+            return cls(repo_id, revision, cache, known["sha256"])
+        try:
+            known = _ask_hub(repo_id, revision)
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            known = known or _downloaded(repo_id, revision, cache)
+            if known is None or _status(error) in _REFUSALS:
+                raise _explained(error, repo_id, revision) from None
+            if known["commit"] != revision:
+                cause = "HF_HUB_OFFLINE is set" if _is_offline() else "The Hub did not answer"
+                log.warning("%s; using %s at commit %s.", cause, repo_id, known["commit"])
+        else:
+            cache.remember({key: known, f"hub:{repo_id}@{known['commit']}": known})
+            _leave_reference(_folders(repo_id, cache)[0], revision, known["commit"])
+        return cls(repo_id, known["commit"], cache, known["sha256"])
+
+    @property
+    def pinned(self) -> str:
+        return f"{self.repo_id}@{self.commit}"
+
+    def names(self) -> list[str]:
+        return sorted(self.sha256)
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        folders = _folders(self.repo_id, self.cache)
+        snapshots = [folder / "snapshots" / self.commit for folder in folders]
+        for snapshot in snapshots:
+            if all((snapshot / name).exists() for name in names):
+                return snapshot
+
+        @with_backoff
+        def get(name: str) -> None:
+            if not (target := snapshots[0] / name).exists() and (source := snapshots[-1] / name).exists():
+                _link(source, target)
+            hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=folders[0].parent)
+
+        try:
+            concurrently(get, names)
+        except Exception as error:
+            if is_storage_error(error) and (_is_offline() or _status(error) in (*_REFUSALS, _RATE_LIMITED)):
+                raise _explained(error, self.repo_id, self.commit) from None
+            raise
+        return snapshots[0]
+
+    def digests(self, names: Sequence[str]) -> list[str]:
+        return [self.sha256[name] or self._digest(self.fetch([name]) / name) for name in names]
+
+    def _digest(self, path: Path) -> str:
+        file = local_file(str(path), path.stat())
+        key = f"digest:{file.fingerprint}"
+        digest: str = self.cache.recall([key]).get(key) or content_digest(file, self.cache)
+        self.cache.remember({key: digest})
+        return digest
+
+
+def _folders(repo_id: str, cache: Cache) -> list[Path]:
+    """The repository in the cache that the user named, if any, and in Hugging Face's. Downloads go to the first."""
+    from huggingface_hub import constants
+
+    roots = [cache.root / "hub"] * cache.is_named + [Path(constants.HF_HUB_CACHE)]
+    return [root.absolute() / f"models--{repo_id.replace('/', '--')}" for root in roots]
+
+
+def _downloaded(repo_id: str, revision: str, cache: Cache) -> dict[str, Any] | None:
+    """What `hf download`, or any library, has left. It may be only a part of the repository."""
+    folders = _folders(repo_id, cache)
+    references = (folder / "refs" / revision for folder in folders)
+    for commit in (*(each.read_text().strip() for each in references if each.is_file()), revision):
+        sha256: dict[str, str | None] = {}
+        for snapshot in (folder / "snapshots" / commit for folder in folders if _COMMIT.fullmatch(commit)):
+            for path in filter(Path.is_file, snapshot.rglob("*")):
+                blob = path.readlink().name if path.is_symlink() else ""  # a large file's is named by its digest
+                sha256[path.relative_to(snapshot).as_posix()] = blob if _SHA256.fullmatch(blob) else None
+        if sha256:
+            return {"commit": commit, "sha256": sha256}
+    return None
+
+
+def _leave_reference(folder: Path, revision: str, commit: str) -> None:
+    """For an offline machine that shares only this cache. Other programs may rely on one that is there already."""
+    if revision != commit and ".." not in revision.split("/") and not revision.startswith("/"):
+        with suppress(OSError):
+            (reference := folder / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "snapshots" / commit).mkdir(parents=True, exist_ok=True)  # or `hf cache` finds it corrupt
+            with reference.open("x") as stream:
+                stream.write(commit)
+
+
+def _link(source: Path, target: Path) -> None:
+    """Where links are impossible, the file is downloaded after all."""
+    with suppress(OSError):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source.resolve(), target)
+        except OSError:
+            target.symlink_to(source.resolve())
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The client reports some answers as a file that its cache lacks, with the answer as the cause."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
+
+
+def _explained(error: BaseException, repo_id: str, revision: str) -> FvflowError:
+    failure = f"Cannot get the model {repo_id} from the Hugging Face Hub"
+    if _is_offline():
+        return RequestError(
+            f"{failure}: HF_HUB_OFFLINE is set, and the cache lacks files of it. Where there is a network, and with "
+            f"the same HF_HOME, run `hf download {repo_id} --revision {revision}`."
+        )
+    if (status := _status(error)) in _REFUSALS:
+        return RequestError(
+            f"{failure}, which answered {status}. Check the id and the revision. If the model is gated or private, "
+            "accept its licence on its page, and set HF_TOKEN on every node to a token that may read it."
+        )
+    if status == _RATE_LIMITED:
+        return WorkError(f"{failure}, which limits this address's requests. Set HF_TOKEN, or run again later.")
+    return RequestError(f"{failure} ({describe(error)}). Check the network and run again, or give a local folder.")
+
+
+def _until_limit_lifts(attempt: tenacity.RetryCallState) -> float:
+    """The Hub gives the time in a RateLimit header, and a mirror may in Retry-After."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    error: Any = attempt.outcome and attempt.outcome.exception()
+    if (limit := parse_ratelimit_headers(error.response.headers)) and not limit.remaining:
+        return limit.reset_in_seconds + 1
+    after = error.response.headers.get("Retry-After", "")
+    return int(after) + 1 if after.isdecimal() else min(60, 2.0**attempt.attempt_number)
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: _status(error) == _RATE_LIMITED),
+    wait=_until_limit_lifts,
+    stop=tenacity.stop_before_delay(_RATE_LIMIT_SECONDS) | tenacity.stop_after_attempt(10),
+    before_sleep=lambda attempt: log.warning("The Hub limits requests; waiting %.0f s.", attempt.upcoming_sleep),
+    reraise=True,
+)
+@tenacity.retry(  # briefly, since a cached model can stand in
+    retry=tenacity.retry_if_exception(lambda error: (_status(error) or 0) >= 500),
+    wait=tenacity.wait_exponential(multiplier=0.5),
+    stop=tenacity.stop_after_attempt(4),
+    reraise=True,
+)
+def _ask_hub(repo_id: str, revision: str) -> dict[str, Any]:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        info = HfApi().model_info(repo_id, revision=revision, files_metadata=True, timeout=30)
+    except HFValidationError as error:
+        raise RequestError(f"The model is neither a folder nor a Hub id. {error}") from None
+    return {
+        "commit": info.sha,
+        "sha256": {each.rfilename: each.lfs and each.lfs.sha256 for each in info.siblings or []},
+    }

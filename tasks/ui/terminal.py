@@ -1,0 +1,46 @@
+"""Standard error, on which users' file names, captions and errors stay text."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
+from rich.text import Text
+
+from fastvideo_core.files.text import printable
+
+
+class _Terminal(Console):
+    """Only rich's own control codes reach the screen."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)  # rich would drop some, such as a carriage return
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else Segment(printable(segment.text), segment.style)
+
+
+console = _Terminal(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+class _Printable(logging.Formatter):
+    def __init__(self, inner: logging.Formatter | None) -> None:
+        super().__init__()
+        self._inner = inner or logging.Formatter()
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(self._inner.format(record))
+
+
+def keep_logs_printable() -> None:
+    """The same for what bypasses `console`. Call it within a flow, by when Prefect has set up its handlers."""
+    loggers = map(logging.getLogger, (None, "prefect.flow_runs", "prefect.task_runs"))
+    for handler in (logging.lastResort, *(handler for logger in loggers for handler in logger.handlers)):
+        if handler and not isinstance(handler.formatter, _Printable):
+            handler.setFormatter(_Printable(handler.formatter))
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = lambda *error: sys.stderr.write(printable("".join(traceback.format_exception(*error))))

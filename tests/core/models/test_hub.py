@@ -1,0 +1,156 @@
+"""Models on the Hub, through its real client and a server on loopback that keeps to the Hub's rules."""
+
+import re
+import shlex
+import shutil
+from collections import Counter
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.model import open_model
+from tests.support import reference
+from tests.support.processes import FVFLOW, SMALL_FLAGS, Run, fvflow
+from tests.support.web import COMMIT, TOKEN, serve
+
+MODEL = "owner/name"
+VAE = "vae/diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The client reads most of its environment once, when it is imported."""
+    with serve(reference.T2V, hub=True) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+        for name in ("FVFLOW_CACHE_DIR", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        yield server
+
+
+def download(*names):
+    for name in names or [str(path.relative_to(reference.T2V)) for path in reference.T2V.rglob("*.*")]:
+        hf_hub_download(MODEL, name)
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def assert_has_the_vae(model):
+    assert (model.fetch(["vae"]) / VAE).read_bytes() == (reference.T2V / VAE).read_bytes()
+
+
+@pytest.mark.parametrize("symlinks", [True, False])
+@pytest.mark.parametrize("name", [MODEL, f"{MODEL}@{COMMIT}"])
+def test_offline_a_model_that_another_program_downloaded_is_the_same_model(hub, tmp_path, monkeypatch, name, symlinks):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", not symlinks)
+    download()
+    hub.served.clear()
+    go_offline(monkeypatch)
+    model = open_model(name, Cache(str(tmp_path / "new")))
+    assert_has_the_vae(model)
+    assert (model.name, hub.served) == (f"{MODEL}@{COMMIT}", [])
+    assert model.identity("vae", "tokenizer") == open_model("tiny", Cache()).identity("vae", "tokenizer")
+
+
+def test_offline_a_node_that_shares_only_the_hugging_face_cache_finds_what_fvflow_downloaded(
+    hub, tmp_path, monkeypatch
+):
+    open_model(MODEL, Cache()).fetch(["vae"])
+    shutil.rmtree(tmp_path / "xdg")
+    go_offline(monkeypatch)
+    assert_has_the_vae(open_model(MODEL, Cache()))
+
+
+def test_offline_weights_that_were_never_downloaded_are_a_wrong_request(hub, monkeypatch):
+    open_model(MODEL, Cache())
+    go_offline(monkeypatch)
+    with pytest.raises(RequestError, match=f"hf download {MODEL} --revision {COMMIT}"):
+        open_model(MODEL, Cache()).fetch(["vae"])
+
+
+@pytest.mark.slow
+def test_the_download_that_an_offline_job_asks_for_lets_it_run(hub, tmp_path):
+    (tmp_path / "p.txt").write_text("one")
+    plan = ["plan", *SMALL_FLAGS, "--model-path", MODEL, "--preprocess-task", "text", "--json"]
+    plan += ["--input", tmp_path / "p.txt", "--output-dir", tmp_path / "out"]
+    env = {"HF_HOME": str(tmp_path / "hf"), "HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    program, *arguments = shlex.split(re.search("`(.*)`", fvflow(*plan, env=env, status=2).json["error"])[1])
+    result = Run(*arguments, program=[FVFLOW.with_name(program)], env=env | {"HF_HUB_OFFLINE": "0"}).finish()
+    assert result.status == 0, result.stderr
+    assert fvflow(*plan, env=env).json["kept"] == 1
+
+
+@pytest.mark.parametrize("kind", ["api", "resolvers"])
+def test_a_rate_limit_is_waited_out_without_pressing_on(hub, kind):
+    hub.rules.limited = {kind: 1}
+    assert open_model(MODEL, Cache()).name == f"{MODEL}@{COMMIT}"
+    assert {status for _, status in hub.refused} == {429}
+    assert max(Counter(hub.refused).values()) <= 2
+
+
+def test_a_rate_limit_of_hours_is_reported_and_a_known_model_goes_on(hub, tmp_path):
+    open_model(MODEL, Cache())
+    hub.rules.limited = {"api": 7200}
+    assert_has_the_vae(open_model(MODEL, Cache()))
+    with pytest.raises(WorkError, match="limits this address's requests"):
+        open_model("owner/other", Cache())
+    hub.rules.limited = {}
+    assert_has_the_vae(open_model("owner/other", Cache()))
+
+
+def test_a_passing_outage_does_not_end_a_first_run(hub):
+    hub.rules.outages = 1
+    assert_has_the_vae(open_model(MODEL, Cache()))
+
+
+@pytest.mark.parametrize(
+    ("rule", "token", "status"),
+    [("gated", "", 401), ("gated", "hf_other", 403), ("private", "", 401), ("private", "hf_other", 404)],
+)
+@pytest.mark.parametrize("was_open", [False, True], ids=["first", "remembered"])
+def test_a_model_without_access_is_refused_at_once_until_a_token_is_set(
+    hub, monkeypatch, rule, token, status, was_open
+):
+    if was_open:
+        open_model(MODEL, Cache())
+    setattr(hub.rules, rule, True)
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(RequestError, match=f"answered {status}.*licence.*HF_TOKEN") as refusal:
+        open_model(MODEL, Cache()).fetch(["vae"])
+    assert max(Counter(hub.refused).values()) == 1
+    assert "hf_other" not in str(refusal.value)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert_has_the_vae(open_model(MODEL, Cache()))
+
+
+@pytest.mark.parametrize("by", ["flag", "variable"])
+def test_a_named_cache_takes_the_downloads_and_reuses_what_hugging_face_has(hub, tmp_path, monkeypatch, by):
+    download(VAE)
+    hub.served.clear()
+    if by == "variable":
+        monkeypatch.setenv("FVFLOW_CACHE_DIR", str(tmp_path / "named"))
+    model = open_model(MODEL, Cache(str(tmp_path / "named") if by == "flag" else None))
+    folder = model.fetch(["vae", "text_encoder"])
+    assert folder.is_relative_to(tmp_path / "named/hub")
+    assert (folder / VAE).read_bytes() == (reference.T2V / VAE).read_bytes()
+    assert [name for name, _ in hub.served if name.endswith(".safetensors")] == ["text_encoder/model.safetensors"]
+    assert [path.parent.name for path in (tmp_path / "hf").rglob("*.safetensors")] == ["vae"]
+    shutil.rmtree(tmp_path / "hf")
+    assert_has_the_vae(model)
+
+
+def test_without_a_named_cache_downloads_go_to_hugging_faces(hub, tmp_path):
+    assert open_model(MODEL, Cache()).fetch(["vae"]).is_relative_to(tmp_path / "hf/hub")
+
+
+def test_a_name_that_the_hub_does_not_allow_is_a_wrong_request(hub):
+    with pytest.raises(RequestError, match="neither a folder nor a Hub id"):
+        open_model("owner/a--b", Cache())
