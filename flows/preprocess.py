@@ -45,13 +45,14 @@ def _build(settings: PreprocessSettings, only: Sequence[str]) -> Summary:
     with open_writer(dataset, settings.lease_seconds) as writer, ray_cluster(settings) as cluster:
         with timed(seconds, "plan"):
             ledger = plan_shards(survey, quote(recipe), writer, settings, only)
-        if ledger.open_jobs:
-            with timed(seconds, "encode"):
-                encoded = encode_shards(cluster, settings, ledger)
-            if encoded:
-                with timed(seconds, "rollout"):
-                    roll_out_shards(cluster, settings, ledger, encoded)
-        summary: Summary = commit(ledger, seconds)
+        with ledger.committing_if_stopped():
+            if ledger.open_jobs:
+                with timed(seconds, "encode"):
+                    encoded = encode_shards(cluster, settings, ledger)
+                if encoded:
+                    with timed(seconds, "rollout"):
+                        roll_out_shards(cluster, settings, ledger, encoded)
+            summary: Summary = commit(ledger, seconds)
         decode_trajectories(cluster, settings, ledger)
     check_outcome(summary, settings.max_failed)
     return summary

@@ -6,14 +6,13 @@ from typing import Any, Self
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
-from fastvideo_core.errors import WorkError
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.settings import Location, Settings
-from fastvideo_core.store.manifest import existing_manifest
+from fastvideo_core.store.recovery import stored_request
 from fastvideo_core.training.settings import TrainSettings
 from tasks.settings import ClusterSettings, RaySettings, ShardSettings
 
@@ -45,10 +44,7 @@ class RerunSettings(ClusterSettings):
 
     def over_stored(self) -> PreprocessSettings:
         """The settings of the dataset's last run, with those that are given here in their place."""
-        if (request := existing_manifest(Objects(self.output_dir)).last_request) is None:
-            raise WorkError(
-                f"No run on {self.output_dir} got as far as storing its settings. Run `fvflow preprocess` again."
-            )
+        request = stored_request(Objects(self.output_dir))
         stored = request.settings | ({"ray_address": None} if os.environ.get("RAY_ADDRESS") else {})
         return PreprocessSettings.parse(stored | self.model_dump(exclude={"shard"}, exclude_defaults=True))
 

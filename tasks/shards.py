@@ -12,6 +12,7 @@ from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.ledger import Ledger
 from fastvideo_core.planning.parts import Part
 from fastvideo_core.planning.samples import Verdict
+from fastvideo_core.planning.streak import FailureStreak
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool, WorkerError
 from tasks.runtime.workers import BUILDER, TRAJECTORY_DECODER
@@ -81,8 +82,9 @@ def _run_stage(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger
     """Run a stage on every job, flushing each shard that it builds. Returns the jobs that need a further stage."""
     pool.arguments = (ledger.plan.recipe,)
     stage = stage.with_options(retries=ledger.plan.recipe.settings.retries, retry_delay_seconds=_RETRY_DELAYS)
-    unfinished = []
-    with Bar(stage.name, sum(len(job.samples) for job in jobs)) as bar:
+    unfinished, streak = [], FailureStreak(ledger, len(jobs))
+    # The commit comes before the bar and the pool close: a signal may have ended Prefect's server and Ray as well.
+    with Bar(stage.name, sum(len(job.samples) for job in jobs)) as bar, ledger.committing_if_stopped():
         # Each actor has one shard at work and one on its way to storage; one more, so that none waits for a flush.
         for job, outcome in windowed(
             lambda job: stage.submit(job.name, pool, quote(job), ledger), jobs, 2 * pool.size + 1
@@ -91,12 +93,15 @@ def _run_stage(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger
                 raise outcome
             result = outcome.unquote() if isinstance(outcome, quote) else outcome
             if isinstance(result, BuiltShard):
-                result = _flush(job.name, ledger, quote(result), return_state=True).result(raise_on_failure=False)
+                flushed = _flush(job.name, ledger, quote(result), return_state=True).result(raise_on_failure=False)
+                if isinstance(flushed, BaseException) and not isinstance(flushed, IncompleteShardError):
+                    result = flushed
             if isinstance(result, ShardJob):
                 unfinished.append(result)
-            elif isinstance(result, BaseException) and not isinstance(result, IncompleteShardError):
+            elif isinstance(result, BaseException):
                 ledger.fail(job, describe(result))
             bar.advance(len(job.samples))
+            streak.note(job, result)
     if watched_run() and (rows := ledger.fresh_rows(previews)):  # while the actors still have their VAE
         _preview(pool, quote(rows), return_state=True)  # whose failure does not fail the run
     return unfinished

@@ -12,12 +12,14 @@ from fastvideo_core.building.clips import ClipReader
 from fastvideo_core.building.gathering import Gathering, Tools
 from fastvideo_core.building.makers import Makers
 from fastvideo_core.building.previews import Previewer
+from fastvideo_core.building.room import check_room
 from fastvideo_core.building.shelf import RecentParts, Shelf, checksum
 from fastvideo_core.building.uploads import Uploads
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.latents import normalize
+from fastvideo_core.planning.facts import content_facts
 from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.parts import COLUMNS, Part
 from fastvideo_core.planning.recipe import Recipe
@@ -26,6 +28,7 @@ from fastvideo_core.records.parquet import ParquetRows, write_parquet
 from fastvideo_core.records.rows import build_row
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.store import layout
+from fastvideo_core.store.footer import Footer
 from fastvideo_core.store.manifest import Shard
 from fastvideo_core.store.notes import Index, IndexRow
 
@@ -50,6 +53,7 @@ class ShardBuilder:
         """Make the missing parts and store each by itself. The job that comes back has the samples that are ready."""
         job = replace(job, staged=True)
         self._uploads.wait()
+        check_room(job, self._uploads.wait)
         with self._clocked() as times, closing(Shelf(self._objects, job, durable=True)) as shelf:
             job = self._gathered(job, shelf, rollouts=rollouts)
         job.tally.add(times)
@@ -63,6 +67,7 @@ class ShardBuilder:
         """
         if not overlap:
             self._uploads.wait()
+        check_room(job, self._uploads.wait)
         with self._clocked() as times:
             built = self._built(job, self._uploads if overlap and not self._objects.local else self._objects)
         built.tally.add(times)
@@ -103,9 +108,11 @@ class ShardBuilder:
         shard = Shard(name=job.name, rows=len(rows), failed=len(failed))
         if failed:
             shard = shard.model_copy(update={"state": "failed", "error": f"{failed[0].file_name}: {failed[0].detail}"})
+        index = _with_latent_sums(index, recipe, rows)
         if rows:
-            shard = self._write(shard, recipe, rows, target)
-        return BuiltShard(shard, _with_latent_sums(index, recipe, rows), job.tally)
+            shard = shard.model_copy(update={"content": index.content})
+            shard = self._write(shard, recipe, rows, _footer(job, index), target)
+        return BuiltShard(shard, index, job.tally)
 
     def _gathered(self, job: ShardJob, shelf: Shelf, *, rollouts: bool) -> ShardJob:
         samples, latest = Gathering(job, self._tools, shelf).run(rollouts=rollouts)
@@ -115,14 +122,25 @@ class ShardBuilder:
         tally.convolutions.update(filter(None, [self._tools.makers.convolutions]))
         return replace(job, samples=samples, tally=tally)
 
-    def _write(self, shard: Shard, recipe: Recipe, rows: Sequence[Row], target: Objects | Uploads) -> Shard:
+    def _write(
+        self, shard: Shard, recipe: Recipe, rows: Sequence[Row], footer: Footer, target: Objects | Uploads
+    ) -> Shard:
         file = layout.new_file(shard.name)
         used = self._tools.makers.convolutions
         with target.writing(layout.staged(file)) as path:
-            write_parquet(path, recipe.schema, rows, recipe.as_stored | ({"vae_convolutions": used} if used else {}))
+            recorded = footer.recipe | ({"vae_convolutions": used} if used else {})
+            write_parquet(path, recipe.schema, rows, recorded, footer.metadata())
             with path.open("rb") as stream:
                 written = {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}
         return shard.model_copy(update=written)
+
+
+def _footer(job: ShardJob, index: Index) -> Footer:
+    recipe = job.recipe
+    settings = recipe.settings.model_dump(mode="json", exclude={"output_dir", "cache_dir", "force"})
+    clips = (sample.clip for sample in job.samples if sample.clip)
+    facts = {key: fact for clip in clips for key, fact in content_facts(clip).items()}
+    return Footer(recipe.as_stored, job.version, settings | {"model_path": recipe.model.name}, facts, index)
 
 
 def _row(recipe: Recipe, sample: Sample, keys: dict[Part, str], shelf: Shelf) -> Row:

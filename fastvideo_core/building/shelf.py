@@ -15,6 +15,7 @@ from fastvideo_core.planning.jobs import Donor, ShardJob
 from fastvideo_core.planning.parts import COLUMNS, Part
 from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.store import layout
+from fastvideo_core.store.footer import is_damage
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +73,7 @@ class Shelf:
             tensors = self._open[1].tensors(donor.position, COLUMNS[part])
         except (OSError, ValueError, IndexError) as error:
             self.close()
-            # pyarrow reports damage as a plain OSError without a number; any other is the storage's, and may pass.
-            damage = type(error) is OSError and error.errno is None
-            if isinstance(error, OSError) and not damage and not isinstance(error, FileNotFoundError):
+            if not is_damage(error) and not isinstance(error, FileNotFoundError):
                 raise
             log.warning("Cannot reuse row %d of %s (%s).", donor.position, donor.file, describe(error))
             return None

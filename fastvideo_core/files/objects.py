@@ -88,6 +88,24 @@ class Objects:
             raise
         return True
 
+    def check_creates(self, name: str) -> None:
+        """Refuse a store on which `create` cannot be trusted, by creating the unused `name` twice."""
+        if self.local:
+            return
+        try:
+            self.create(name, b"first")
+            flaw = "ignores" if self.create(name, b"second") else None
+        except OSError as error:
+            if error.errno != errno.ENOSYS:  # how s3fs reports 501
+                raise
+            flaw = "does not implement"
+        self.delete(name)
+        if flaw:
+            raise RequestError(
+                f"The store of {self.root} {flaw} conditional writes (If-None-Match), so two runs could overwrite "
+                "each other's work. Upgrade the store, or write to a disk and copy the result there."
+            )
+
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """A local path to fill. It is published as `name` if the block ends without an error."""

@@ -1,5 +1,6 @@
 """Reading a file, or a span of one, in place; and downloading it whole."""
 
+import errno
 import io
 import os
 import shutil
@@ -56,6 +57,10 @@ def open_stream(file: File, block: int = HEADER_BLOCK) -> BinaryIO:
 
 @with_backoff
 def download(file: File, target: Path) -> None:
+    target.write_bytes(b"")  # an earlier attempt may have left a part
+    if file.size > (free := shutil.disk_usage(target.parent).free):
+        needed = f"{redact(file.url)} has {file.size:,} bytes, and {free:,} are free"
+        raise OSError(errno.ENOSPC, f"No space left in {target.parent}: {needed}")
     if file.offset is None:
         fs, path = filesystem(file.url)
         with target.open("wb") as output:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.backoff import is_storage_error, with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.objects import Objects
@@ -111,7 +111,7 @@ class Dataset(Sequence[Row]):
         """Changes when the rows do, and not when they move. Without a manifest, it goes by each file's two ends."""
         if self.manifest:
             shards = self.manifest.files
-            return key_of([shards[file].sha256 for file in self._files])
+            return key_of([shards[file].content or shards[file].sha256 for file in self._files])
         objects = Objects(self.root)
 
         @with_backoff
@@ -151,8 +151,11 @@ class Dataset(Sequence[Row]):
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions
             self._open, self._opened_by = OrderedDict(), os.getpid()
-        with suppress(OSError):  # most reads succeed, and are spared the cost of setting up retries
+        try:  # most reads succeed, and are spared the cost of setting up retries
             return self._read_once(file, read)
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
         return _following_moves(lambda: self._read_once(file, read))
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:

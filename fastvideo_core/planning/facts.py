@@ -33,15 +33,28 @@ def window_facts(clip: Clip, outcome: Measures | Rejection) -> dict[str, Any]:
     return {f"window:{clip.pixels_key}": asdict(outcome)}
 
 
+def content_facts(clip: Clip) -> dict[str, Any]:
+    """Of a decoded clip: those that hold wherever its file is."""
+    assert clip.measures is not None
+    return {f"size:{clip.digest}": clip.file.size} | window_facts(clip, clip.measures)
+
+
 def _rejection(fact: dict[str, Any]) -> Rejection | None:
     return Rejection(Reason(fact["reason"]), fact["detail"]) if "reason" in fact else None
 
 
 class Facts:
-    def __init__(self, cache: Cache, stored: Mapping[str, Any], *, decode_timeout: float, retries: int) -> None:
+    def __init__(
+        self, cache: Cache, stored: Mapping[str, Any], *, decode_timeout: float, retries: int, lost: bool = False
+    ) -> None:
+        """`lost` says that there are stored rows of whose clips `stored` knows nothing."""
         self._cache, self._stored, self._timeout, self._retries = cache, stored, decode_timeout, retries
-        self.stored_sizes = {size for key, size in stored.items() if key.startswith("size:")}
+        self._lost = lost
+        self._stored_sizes = {size for key, size in stored.items() if key.startswith("size:")}
         self.used: dict[str, Any] = {}
+
+    def may_be_stored(self, file: File) -> bool:
+        return self._lost or file.size in self._stored_sizes
 
     def learn(self, facts: Mapping[str, Any]) -> None:
         if facts:

@@ -1,5 +1,6 @@
 """Reasons not to start, checked before any model loads."""
 
+import heapq
 import shutil
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from rich.filesize import decimal
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.planning.jobs import ShardJob
 from fastvideo_core.planning.parts import Part
 from fastvideo_core.planning.plan import Plan
 from fastvideo_core.planning.recipe import Recipe
@@ -57,6 +59,17 @@ def task_warning(recipe: Recipe) -> str | None:
     return f"{recipe.model.name} cannot be trained on {task} rows. To train it, give --preprocess-task {suited}."
 
 
+def trust_warning(plan: Plan) -> str | None:
+    trusted = (each for each in plan.stored.committed if each.unindexed and not each.shard.is_validation)
+    if not (names := [each.shard.name for each in trusted]) or Part.LATENT not in plan.recipe.parts:
+        return None
+    return (
+        f"The index of {len(names)} shards, such as {names[0]}, was lost, and their files are too old to hold a copy. "
+        "Their rows are matched to clips by name, length and frame rate. If a clip was replaced by one that is alike "
+        "in these, take it out of the input for one run, and then put it back."
+    )
+
+
 def loss_objection(plan: Plan) -> str | None:
     lost = plan.lost_with_input + plan.lost_to_settings
     if plan.recipe.settings.force or lost * 2 <= plan.stored_rows or (lost == 1 and not plan.lost_to_settings):
@@ -69,9 +82,9 @@ def loss_objection(plan: Plan) -> str | None:
 
 
 def _differences(plan: Plan) -> str:
-    request = plan.stored.manifest.request or plan.stored.manifest.unfinished
-    assert request is not None
-    before, after = request.recipe, plan.recipe.as_stored
+    stored = plan.stored
+    request = stored.request if stored.unrecorded else stored.manifest.request or stored.request
+    before, after = request.recipe if request else {}, plan.recipe.as_stored
     changed = [name for name in after if before.get(name) != after[name] and name != "model"]
     named = (
         name if isinstance(after[name], dict) else f"{name} {before.get(name)} -> {after[name]}" for name in changed
@@ -82,6 +95,14 @@ def _differences(plan: Plan) -> str:
 def disk_needed(plan: Plan) -> int:
     """Rollouts are staged one by one and then copied into their shard, so for a while they are there twice."""
     return plan.bytes_to_write * (2 if Part.ROLLOUT in plan.recipe.parts else 1)
+
+
+def scratch_needed(job: ShardJob) -> int:
+    """In a worker's $TMPDIR: the remote clips that it decodes at once, or the file for an object store."""
+    settings = job.recipe.settings
+    remote = {sample.clip.file for sample in job.samples if sample.clip and not is_local(sample.clip.file.url)}
+    clips = sum(heapq.nlargest(settings.dataloader_num_workers + 1, (file.size for file in remote)))
+    return max(clips, 0 if is_local(settings.output_dir) else job.file_bytes)
 
 
 def free_bytes(location: str) -> int | None:

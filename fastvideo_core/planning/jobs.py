@@ -46,6 +46,11 @@ class ShardJob:
     donors: dict[str, Donor]  # by part key
     staged: bool = False  # whether parts may be waiting in the staging area
     tally: Tally = field(default_factory=Tally)
+    version: int = 0  # of the dataset, at which the run begins
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(map(self.recipe.row_bytes, self.samples))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
 """Accounts for every sample of a run, and commits the version of the dataset that results."""
 
-from collections.abc import Collection, Mapping
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any, Self
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.planning import guards
+from fastvideo_core.planning.interim import interim_manifest, interim_shards
 from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.outcome import run_summary
 from fastvideo_core.planning.parts import Part
@@ -16,11 +20,13 @@ from fastvideo_core.planning.statistics import latent_statistics
 from fastvideo_core.planning.survey import Survey, count_buckets, summarise_left_out
 from fastvideo_core.settings import nearest_name
 from fastvideo_core.store import layout
-from fastvideo_core.store.cleanup import clear_committed_work
+from fastvideo_core.store.cleanup import clear_committed_work, leftovers
 from fastvideo_core.store.manifest import Counts, Manifest, Request, Shard, Timing
-from fastvideo_core.store.notes import Index, write_note
-from fastvideo_core.store.snapshot import IndexedShard, write_receipt
+from fastvideo_core.store.notes import Index, IndexedShard, write_note
+from fastvideo_core.store.snapshot import write_receipt
 from fastvideo_core.store.writer import Writer
+
+log = logging.getLogger(__name__)
 
 
 class Ledger:
@@ -30,6 +36,7 @@ class Ledger:
         self._objects = writer.objects
         self._shards = {each.shard.name: each for each in plan.unchanged}
         self._tallies: dict[str, Tally] = {}
+        self._is_closed = False
 
     @classmethod
     def opened(
@@ -38,6 +45,7 @@ class Ledger:
         """Plan against the version that the writer holds, unless a guard objects."""
         survey.catch_up(writer.manifest)
         guards.check_plan(plan := survey.plan(recipe))
+        writer.skip_to(plan.stored.last_version)
         ledger = cls(survey, plan, writer, settings)
         if only:
             ledger._restrict(only)
@@ -68,7 +76,7 @@ class Ledger:
 
     def begin(self, *, on_cuda: bool) -> None:
         """Record the request, so that `rerun` can finish this run if it is killed."""
-        if self._writer.manifest.last_request is None:
+        if self.plan.stored.request is None:
             self.plan.on_device(cuda=on_cuda)
         self._writer.commit(self._writer.manifest.model_copy(update={"unfinished": self._request(self._settings)}))
 
@@ -108,10 +116,7 @@ class Ledger:
         shards = [self._settled(self._shards[name]) for name in sorted(self._shards)]
         shards = [each for each in shards if each.shard.rows or each.shard.failed]
         training = [each for each in shards if not each.shard.is_validation]
-        tally = Tally(left_out=list(self._survey.screening.left_out))
-        for name, each in self._tallies.items():
-            if name != layout.VALIDATION_SHARD:
-                tally.add(each)
+        tally = self._tally()
         left_out = sorted(tally.left_out, key=lambda verdict: (verdict.file_name, verdict.id))
         summary = summarise_left_out(left_out)
         absent = {verdict.id for verdict in left_out}
@@ -133,6 +138,8 @@ class Ledger:
             update={
                 "request": self._request(self._settings | {"force": False}),
                 "unfinished": None,
+                "partial": False,
+                "stands_in_from": None,
                 "shards": [each.shard for each in shards],
                 "spares": self._spares(shards),
                 "counts": counts,
@@ -142,15 +149,48 @@ class Ledger:
                 "facts": write_note(self._objects, "facts", sorted(facts.items())) if facts else None,
             }
         )
-        if manifest != previous:
-            self._writer.commit(manifest)
-        self._writer.align()
         stored_parts = {key for each in shards for row in each.index.rows for key in row.part_keys.values()}
+        given_up = leftovers(self._objects, manifest, self.plan.stored.unrecorded, stored_parts)
+        if (manifest := manifest.model_copy(update={"leftovers": given_up})) != previous:
+            self._writer.commit(manifest)
+        self._is_closed = True
+        self._writer.align()
         clear_committed_work(self._writer, stored_parts)
 
         reused = sum(row.row_key in self.plan.sound_rows for each in training for row in each.index.rows)
         done = {"inputs": counts.inputs, "written": counts.rows - reused, "reused": reused}
         return done | summary | run_summary(self.plan, self.manifest, tally)
+
+    @contextmanager
+    def committing_if_stopped(self) -> Iterator[None]:
+        """If the block ends in a signal or an error, commit the finished shards. That needs only the storage."""
+        try:
+            yield
+        except BaseException:
+            self.commit_finished()
+            raise
+
+    def commit_finished(self) -> None:
+        """End the run early. Shards that it has not reached keep their stored rows, and `rerun` does the rest."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        try:
+            self._commit_interim()
+        except Exception as error:
+            if not is_storage_error(error) and not isinstance(error, WorkError):
+                raise
+            log.warning("Could not commit the finished shards (%s). The next run takes them up.", describe(error))
+
+    def summary_so_far(self, cause: str) -> dict[str, Any]:
+        """Of a run that gives up: every sample that it has not reached counts as failed."""
+        tally, screening = self._tally(), self._survey.screening
+        rows = [row for each in self._shards.values() if not each.shard.is_validation for row in each.index.rows]
+        settled = {*(row.id for row in rows), *(verdict.id for verdict in tally.left_out)}
+        tally.left_out += (Verdict.failed(sample, cause) for sample in screening.samples if sample.id not in settled)
+        reused = sum(row.row_key in self.plan.sound_rows for row in rows)
+        done = {"inputs": screening.inputs, "written": len(rows) - reused, "reused": reused}
+        return done | summarise_left_out(tally.left_out) | run_summary(self.plan, self.manifest, tally) | {"removed": 0}
 
     def fresh_rows(self, count: int) -> list[FreshRow]:
         """The first new rows of the shards for which latents were made."""
@@ -181,6 +221,13 @@ class Ledger:
                     missing.setdefault(each.shard.file, {})[position] = names
         return missing
 
+    def _tally(self) -> Tally:
+        tally = Tally(left_out=list(self._survey.screening.left_out))
+        for name, each in self._tallies.items():
+            if name != layout.VALIDATION_SHARD:
+                tally.add(each)
+        return tally
+
     def _request(self, settings: dict[str, Any]) -> Request:
         recipe = self.plan.recipe
         return Request(settings=settings | {"model_path": recipe.model.name}, recipe=recipe.as_stored)
@@ -188,7 +235,7 @@ class Ledger:
     def _settled(self, each: IndexedShard) -> IndexedShard:
         """With a state and a stored index that match its pending samples."""
         if each.shard.state == "done":
-            return each
+            return self._noted(each)
         index = each.index if each.shard.name in self._tallies else replace(each.index, pending=[])
         update: dict[str, Any] = {} if index.pending else {"state": "done", "failed": 0, "error": ""}
         return IndexedShard(each.shard.model_copy(update=update | {"index": index.write(self._objects)}), index)
@@ -201,4 +248,22 @@ class Ledger:
             holders = (each for each in self.plan.stored.shards if any(row.id in unread for row in each.index.rows))
             needed |= {each.shard.file for each in holders if each.shard.file}
         needed -= {each.shard.file for each in shards}
-        return [each.shard for each in self.plan.stored.shards if each.shard.file in needed]
+        return [self._noted(each).shard for each in self.plan.stored.shards if each.shard.file in needed]
+
+    def _noted(self, each: IndexedShard) -> IndexedShard:
+        if each.is_noted:
+            return each
+        return IndexedShard(each.shard.model_copy(update={"index": each.index.write(self._objects)}), each.index)
+
+    def _commit_interim(self) -> None:
+        if (shards := interim_shards(self.plan, self._shards)) is None:
+            return
+        previous, facts = self._writer.manifest, self.plan.stored.facts | self._survey.facts.used
+        manifest = interim_manifest(previous, list(map(self._noted, shards)), self._survey.screening.samples)
+        update = {
+            "request": self._request(self._settings | {"force": False}),
+            "unfinished": self._request(self._settings),
+            "facts": write_note(self._objects, "facts", sorted(facts.items())) if facts else None,
+        }
+        self._writer.commit(manifest.model_copy(update=update))
+        self._writer.align()

@@ -15,7 +15,7 @@ from fastvideo_core.store.manifest import Manifest
 
 def run_summary(plan: Plan, manifest: Manifest, tally: Tally) -> dict[str, Any]:
     counts, statistics, root = manifest.counts, manifest.latent_statistics, plan.recipe.settings.output_dir
-    warnings = [guards.task_warning(plan.recipe), statistics and health_warning(statistics)]
+    warnings = [guards.task_warning(plan.recipe), guards.trust_warning(plan), statistics and health_warning(statistics)]
     if "stock" in tally.convolutions and plan.recipe.settings.vae_convolutions == "winograd":
         warnings.append("Winograd's convolutions do not suit this VAE or its precision, so stock ones were used.")
     if counts.truncated_captions:

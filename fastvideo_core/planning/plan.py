@@ -11,7 +11,8 @@ from fastvideo_core.planning.parts import ENCODER, Part
 from fastvideo_core.planning.recipe import BFLOAT16_SUFFIX, Recipe
 from fastvideo_core.planning.samples import Sample
 from fastvideo_core.store import layout
-from fastvideo_core.store.snapshot import IndexedShard, Snapshot
+from fastvideo_core.store.notes import IndexedShard
+from fastvideo_core.store.snapshot import Snapshot
 
 _DEAREST_FIRST = tuple(reversed(Part))
 
@@ -95,6 +96,11 @@ class Plan:
         """Keep a stored version of the shard, if one holds exactly these samples' rows."""
         if name not in self._versions or not all(sample.is_identified for sample in samples):
             return False
+        is_filtered = (
+            recipe.settings.reject_blank or recipe.settings.reject_static
+        ) and name != layout.VALIDATION_SHARD
+        if is_filtered and any(sample.clip and sample.clip.measures is None for sample in samples):
+            return False  # the facts that the filters need are lost
         arrange = list if name == layout.VALIDATION_SHARD else sorted
         keys = [recipe.keys(sample) for sample in samples]
         wanted = arrange(map(recipe.row_key, samples, keys))
@@ -128,7 +134,7 @@ class Plan:
             if not is_validation:
                 self.to_encode.update(encoders)
         staged = self.stored.has_staged_parts or Part.ROLLOUT in recipe.parts
-        self.jobs.append(ShardJob(name, recipe, samples, donors, staged))
+        self.jobs.append(ShardJob(name, recipe, samples, donors, staged, version=self.stored.last_version + 1))
 
     def _donor(self, key: str) -> Donor | None:
         return self._donors.get(key) or self._donors.get(key.removesuffix(BFLOAT16_SUFFIX))

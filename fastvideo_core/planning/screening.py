@@ -90,7 +90,7 @@ class Screening:
         files = [_clip(windows[0]).file for windows, _ in cut]
         lookalikes = Counter((file.size, captions) for file, (_, captions) in zip(files, cut, strict=True))
         needed = [
-            lookalikes[file.size, captions] > 1 or file.size in self._facts.stored_sizes
+            lookalikes[file.size, captions] > 1 or self._facts.may_be_stored(file)
             for file, (_, captions) in zip(files, cut, strict=True)
         ]
         originals: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)

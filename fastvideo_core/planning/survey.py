@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastvideo_core.planning.facts import Facts
 from fastvideo_core.planning.parts import ENCODERS, Part
 from fastvideo_core.planning.plan import Plan
 from fastvideo_core.planning.recipe import Recipe
+from fastvideo_core.planning.reindexing import reindexed
 from fastvideo_core.planning.samples import Sample, Verdict
 from fastvideo_core.planning.screening import OnFile, Screening
 from fastvideo_core.planning.settings import DatasetSettings
@@ -21,7 +23,7 @@ from fastvideo_core.planning.windows import Framing
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import read_validation_file
-from fastvideo_core.store.manifest import Manifest, read_manifest
+from fastvideo_core.store.manifest import Manifest, surviving_manifest
 from fastvideo_core.store.snapshot import Snapshot
 from fastvideo_core.store.writer import check_writable
 
@@ -41,9 +43,13 @@ class Survey:
     ) -> None:
         framing = check_settings(settings, model)
         self.objects = Objects(settings.output_dir)
-        self.stored = Snapshot(self.objects, read_manifest(self.objects))
+        self.stored = Snapshot(self.objects, surviving_manifest(self.objects))
         self.facts = Facts(
-            settings.cache, self.stored.facts, decode_timeout=settings.decode_timeout, retries=settings.retries
+            settings.cache,
+            self.stored.facts,
+            decode_timeout=settings.decode_timeout,
+            retries=settings.retries,
+            lost=not self.stored.knows_its_inputs,
         )
         self.screening = Screening(entries, settings, framing, self.facts, on_file)
         self.recipe = Recipe.for_task(settings, model, framing, has_clips=self.screening.has_clips)
@@ -63,9 +69,13 @@ class Survey:
 
     def plan(self, recipe: Recipe) -> Plan:
         """A dataset keeps the automatic precisions of its first build, wherever it is updated."""
-        if request := self.stored.manifest.last_request:
-            recipe = replace(recipe, on_cuda=request.recipe["on_cuda"])
-        return Plan(recipe, self.screening.samples, self.validation, self.stored)
+        stored = copy(self.stored)
+        if stored.request:
+            recipe = replace(recipe, on_cuda=stored.request.recipe["on_cuda"])
+        if any(each.unindexed for each in stored.committed):
+            samples = {sample.id: sample for sample in (*self.screening.samples, *self.validation)}
+            stored.committed = [reindexed(each, recipe, samples, stored.committed_facts) for each in stored.committed]
+        return Plan(recipe, self.screening.samples, self.validation, stored)
 
     def summary(self) -> dict[str, Any]:
         samples, left_out = self.screening.samples, self.screening.left_out
@@ -95,8 +105,9 @@ class Survey:
             "to_encode": {encoder: plan.to_encode[encoder] for encoder in ENCODERS},
             "shards_to_write": len(plan.jobs),
             "disk_bytes": guards.disk_needed(plan),
+            "scratch_bytes": max(map(guards.scratch_needed, plan.jobs), default=0),
             "free_bytes": guards.free_bytes(self.objects.root),
-            "warnings": list(filter(None, [*refusals, guards.task_warning(self.recipe)])),
+            "warnings": list(filter(None, [*refusals, guards.task_warning(self.recipe), guards.trust_warning(plan)])),
         }
 
     def verdict_lines(self) -> Iterator[dict[str, Any]]:

@@ -18,19 +18,21 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.records import codec, legacy
 from fastvideo_core.records.rows import build_row
 from fastvideo_core.records.schemas import Row, Schema, recognise, schema_named
-from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
-
-_METADATA_KEY = b"fvflow"
+from fastvideo_core.records.version import FORMAT_VERSION, RECIPE_KEY, check_format_version
 
 
-def write_parquet(path: Path, schema: Schema, rows: Iterable[Row], recipe: Mapping[str, Any]) -> None:
+def write_parquet(
+    path: Path, schema: Schema, rows: Iterable[Row], recipe: Mapping[str, Any], footer: Mapping[str, str] | None = None
+) -> None:
     """One row to a row group and no compression, which makes a random read one copy. Pages carry checksums."""
     metadata = {**recipe, "format_version": FORMAT_VERSION, "schema": schema.name}
-    arrow = codec.arrow_schema(schema).with_metadata({_METADATA_KEY: json.dumps(metadata)})
+    arrow = codec.arrow_schema(schema).with_metadata({RECIPE_KEY: json.dumps(metadata)})
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with path.open("wb") as stream, pq.ParquetWriter(stream, arrow, **options) as writer:
         for row in rows:
             writer.write_table(pa.Table.from_pydict(codec.to_arrow(schema, row), arrow))
+        if footer:
+            writer.add_key_value_metadata(dict(footer))
 
 
 def write_rows(path: str | Path, schema: str, rows: Iterable[Row], *, latents_normalized: bool = False) -> None:
@@ -54,7 +56,7 @@ class ParquetRows:
         try:
             self._file = pq.ParquetFile(stream, page_checksum_verification=True)
             arrow = self._file.schema_arrow
-            self.recipe: dict[str, Any] = json.loads((arrow.metadata or {}).get(_METADATA_KEY, "{}"))
+            self.recipe: dict[str, Any] = json.loads((arrow.metadata or {}).get(RECIPE_KEY.encode(), "{}"))
             check_format_version(self.recipe, name)
             self.columns = frozenset(arrow.names)
             named = self.recipe.get("schema")

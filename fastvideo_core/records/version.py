@@ -5,6 +5,7 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 
 FORMAT_VERSION = 1
+RECIPE_KEY = "fvflow"  # in a parquet file's metadata, where its recipe and format version are
 
 
 def check_format_version(stored: Any, what: str) -> None:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from contextlib import closing
 from typing import Any
 
-from fastvideo_core.errors import FvflowError
+from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.evaluation.preview import Preview
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.models.model import Model, open_model
 from fastvideo_core.planning.facts import Facts
@@ -21,6 +21,7 @@ from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store import layout
+from fastvideo_core.store.footer import is_damage
 from fastvideo_core.store.manifest import Manifest, Request, Shard, existing_manifest
 from fastvideo_core.store.notes import DamagedNoteError, Index, read_note
 from fastvideo_core.store.status import dataset_status
@@ -73,11 +74,18 @@ def _previews(objects: Objects, request: Request, places: list[tuple[Shard, int]
     """Its imports take seconds, which a report without previews is spared."""
     from fastvideo_core.records.parquet import ParquetRows
 
-    rows = []
-    for shard, position in places:
+    @with_backoff
+    def read(shard: Shard, position: int) -> dict[str, Any]:
         assert shard.file is not None
         with closing(ParquetRows(layout.open_data(objects, shard.file), shard.name)) as stored:
-            rows.append(stored[position])
+            try:
+                return stored[position]
+            except OSError as error:
+                if is_damage(error):
+                    raise WorkError(f"{shard.name} is damaged. Run `fvflow verify`") from None
+                raise
+
+    rows = [read(*place) for place in places]
     if request.recipe["schema"] == "text_only":
         return [Preview(row["caption"]) for row in rows]
 

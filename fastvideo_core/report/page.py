@@ -78,7 +78,8 @@ def _find(location: str) -> list[tuple[str, str]]:
 def _kinds_of(location: str) -> set[str]:
     objects = Objects(location)
     names = objects.children()
-    if OWN_FOLDER in names and objects.children(layout.MANIFESTS):  # a training run keeps its lease there too
+    has_manifests = OWN_FOLDER in names and objects.children(layout.MANIFESTS)  # a training run has that folder too
+    if has_manifests or (layout.TRAINING in names and layout.holds_data(objects)):
         names.append(layout.MANIFESTS)
     return {kind for kind, (mark, _) in _KINDS.items() if mark in names}
 

@@ -1,14 +1,17 @@
-"""Removing what no version needs any more."""
+"""Removing what no version needs any more. A file goes only if a readable record says that it was replaced."""
 
+import posixpath
 from collections.abc import Collection
+from dataclasses import asdict
 from typing import Any
 
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.store import layout
-from fastvideo_core.store.manifest import existing_manifest, read_version
-from fastvideo_core.store.pins import read_pins
-from fastvideo_core.store.writer import Writer, open_writer
+from fastvideo_core.store.manifest import Manifest, existing_manifest, read_version
+from fastvideo_core.store.pins import Pin, read_pins
+from fastvideo_core.store.versions import superseded
+from fastvideo_core.store.writer import Misalignment, Writer, open_writer
 
 
 def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
@@ -16,37 +19,102 @@ def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
     objects = writer.objects
     names = [f"{layout.RECEIPTS}/{name}" for name in objects.children(layout.RECEIPTS)]
     names += [
-        f"{layout.STAGED_PARTS}/{name}"
-        for name in objects.children(layout.STAGED_PARTS)
-        if name.partition(".")[0] in part_keys
+        f"{layout.STAGED_PARTS}/{name}" for name in objects.children(layout.STAGED_PARTS) if _stem(name) in part_keys
     ]
     writer.check_lease()
     concurrently(objects.delete, names)
 
 
+def leftovers(
+    objects: Objects, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
+) -> list[str]:
+    """What `manifest`, about to be committed, gives up although no earlier version lists it."""
+    found = {*unrecorded, *layout.staged_files(objects)} - manifest.needs
+    if manifest.is_complete:
+        found |= {_stem(name) for name in objects.children(layout.STAGED_PARTS)}.difference(part_keys, [""])
+    return manifest.leftovers if found.issubset(manifest.leftovers) else sorted(found)
+
+
 def collect_garbage(location: str, *, force: bool = False) -> dict[str, Any]:
-    """Delete superseded and staged files. Work that a rerun would use is kept, unless forced.
+    """Delete superseded files, but for those of pinned versions. `force` also gives up staged work.
 
     Manifests stay: a deleted version number could be created again by a writer that was paused.
     """
     objects = Objects(location)
     existing_manifest(objects)
     with open_writer(objects, collecting=True) as writer:
-        writer.align()
-        manifest = writer.manifest
-        pinned = (read_version(objects, pin.version) for pin in read_pins(objects))
-        shards = [*manifest.shards, *manifest.spares, *(shard for each in pinned if each for shard in each.shards)]
-        needed = {place for shard in shards if shard.file for place in layout.places(shard.file)}
-        notes = (manifest.verdicts, manifest.facts, *(shard.index for shard in shards))
-        needed |= {f"{layout.NOTES}/{note}" for note in notes}
-        keep_staged = not manifest.is_complete and not force
-        folders = [layout.RETIRED] if keep_staged else [layout.RETIRED, layout.STAGED, layout.NOTES]
+        manifest, pins = writer.manifest, read_pins(objects)
+        pinned = {pin: read_version(objects, pin.version) for pin in pins}
+        objection = _objection(objects, manifest, pinned)
+        if not objection:
+            writer.align()
+        folders = (layout.RETIRED, layout.STAGED, layout.NOTES)
         sizes = {f"{folder}/{name}": size for folder in folders for name, size in objects.sizes(folder).items()}
-        garbage = sorted(sizes.keys() - needed)
+        needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
+        unneeded = [name for name in sorted(sizes) if _subject(name) not in needed]
+        garbage = [] if objection else _garbage(objects, manifest, unneeded, force=force)
         writer.check_lease()
         concurrently(objects.delete, garbage)
+
+    kept = sorted(set(unneeded).difference(garbage))
+    warnings = [f"Nothing was removed. {objection}"] if objection else _sparing(manifest, pinned)
+    if not objection and (unknown := [name for name in kept if name.startswith(layout.RETIRED)]):
+        warnings.append(
+            f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
+            "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
+        )
     return {
         "removed_files": len(garbage),
         "removed_bytes": sum(sizes[name] for name in garbage),
-        "kept_staged": keep_staged,
+        "kept_staged": any(name.startswith(layout.STAGED) for name in kept),
+        "pins": [asdict(pin) for pin in pins],
+        "warnings": warnings,
     }
+
+
+def _objection(objects: Objects, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:
+    """Why a file that looks superseded may be an only copy."""
+    if lost := Misalignment.of(objects, manifest).lost_manifest:
+        return lost
+    sizes = layout.data_sizes(objects)
+    for file, shard in manifest.files.items():
+        if shard.state == "damaged" or sizes.get(file) != shard.size:
+            return f"{shard.name} is damaged, and older files may hold its tensors. Run `fvflow rerun` first."
+    for pin, version in pinned.items():
+        if version is None:
+            return f"The manifest of version {pin.version} is lost, so its files are not known. {_pinned_by(pin)}"
+    return None
+
+
+def _garbage(objects: Objects, manifest: Manifest, unneeded: list[str], *, force: bool) -> list[str]:
+    """Until the dataset is complete, a rerun would use what is staged, and the notes that go with it."""
+    replaced = superseded(objects, manifest, map(_subject, unneeded))
+
+    def may_go(name: str) -> bool:
+        if name.startswith(layout.RETIRED):
+            return _subject(name) in replaced
+        return force or (manifest.is_complete and (_subject(name) in replaced or name.endswith(".partial")))
+
+    return list(filter(may_go, unneeded))
+
+
+def _sparing(manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> list[str]:
+    return [
+        f"The files of version {pin.version} were kept. {_pinned_by(pin)}"
+        for pin, version in pinned.items()
+        if version and version.files.keys() - manifest.files.keys()
+    ]
+
+
+def _pinned_by(pin: Pin) -> str:
+    run = f"The training run in {pin.holder}" if pin.holder else "A training run, whose pin cannot be read,"
+    return f"{run} needs that version. If the run is abandoned, delete {pin.record} and run `fvflow gc` again."
+
+
+def _subject(name: str) -> str:
+    """The name by which manifests refer to this file."""
+    return posixpath.basename(name) if name.startswith(layout.NOTES) else _stem(posixpath.basename(name))
+
+
+def _stem(name: str) -> str:
+    return name.partition(".")[0]

@@ -45,6 +45,10 @@ def new_file(shard: str) -> str:
     return f"{shard}-{secrets.token_hex(6)}"
 
 
+def shard_of(file: str) -> str:
+    return file.rpartition("-")[0]
+
+
 def file_of(name: str) -> str | None:
     """The data file that a name in a live folder stands for, or None if it is not one of ours."""
     match = _DATA_FILE.fullmatch(name)
@@ -75,6 +79,16 @@ def open_data(objects: Objects, file: str) -> BinaryIO:
         except FileNotFoundError:
             continue
     raise FileNotFoundError(f"{objects.root}/{live(file)} is gone; it was deleted, or `fvflow gc` removed its version")
+
+
+def staged_files(objects: Objects) -> list[str]:
+    names = (name.removesuffix(".data") for name in objects.children(STAGED_SHARDS))
+    return [name for name in names if file_of(f"{name}.parquet")]
+
+
+def holds_data(objects: Objects) -> bool:
+    """Whether there are live data files of ours, whatever has become of their records."""
+    return any(file_of(name) for folder in (TRAINING, VALIDATION) for name in objects.children(folder))
 
 
 def data_sizes(objects: Objects) -> dict[str, int]:

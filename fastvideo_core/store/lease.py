@@ -77,6 +77,7 @@ class Lease:
         self.token = secrets.token_hex(8)
 
     def __enter__(self) -> Self:
+        self._objects.check_creates(f"{layout.LEASES}/trial-{self.token}")
         while True:
             previous_number, previous = current_holder(self._objects)
             refuse_if_held(self._objects, previous)

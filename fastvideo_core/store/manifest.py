@@ -1,7 +1,8 @@
 """The manifest: one version of a dataset. Creating the next one is the only commit."""
 
 import json
-from typing import Any, Literal
+import shlex
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -21,6 +22,7 @@ class Shard(_Stored):
     file: str | None = None
     size: int = 0
     sha256: str = ""
+    content: str = ""  # a key of its rows alone, where the file also tells of the run that wrote it
     rows: int = 0
     failed: int = 0  # samples that belong here and have no row
     error: str = ""
@@ -29,6 +31,9 @@ class Shard(_Stored):
     @property
     def is_validation(self) -> bool:
         return self.name == layout.VALIDATION_SHARD
+
+    def damaged(self, error: str) -> Self:
+        return self.model_copy(update={"state": "damaged", "error": error})
 
 
 class Request(_Stored):
@@ -80,6 +85,20 @@ class Manifest(_Stored):
     timing: Timing = Timing()
     verdicts: str | None = None  # the note that lists rejected and failed samples
     facts: str | None = None  # the note with what is known about the input files
+    partial: bool = False  # a stopped run committed it, and some samples were not reached
+    leftovers: list[str] = []  # data files and staged parts that a commit gave up, and that no version lists
+    stands_in_from: int | None = None  # it repeats that version, because the later ones were damaged
+
+    @property
+    def origin(self) -> int:
+        """The version whose contents it has."""
+        return self.version if self.stands_in_from is None else self.stands_in_from
+
+    @property
+    def needs(self) -> set[str]:
+        """The data files and the notes that it refers to."""
+        names = (name for shard in (*self.shards, *self.spares) for name in (shard.file, shard.index))
+        return {name for name in (*names, self.verdicts, self.facts) if name}
 
     @property
     def files(self) -> dict[str, Shard]:
@@ -92,7 +111,8 @@ class Manifest(_Stored):
     @property
     def is_whole(self) -> bool:
         """Whether it has every row of its request. A later run that has not committed yet changes none of them."""
-        return bool(self.request) and not self.counts.failed and all(each.state == "done" for each in self.shards)
+        lacks_rows = self.partial or self.counts.failed or any(each.state != "done" for each in self.shards)
+        return self.request is not None and not lacks_rows
 
     @property
     def is_complete(self) -> bool:
@@ -117,15 +137,33 @@ def read_manifest(objects: Objects) -> Manifest:
     if not (version := layout.newest(objects, layout.MANIFESTS)):
         return Manifest()
     if (manifest := read_version(objects, version)) is None:
-        raise RequestError(
-            f"{objects.root}/{layout.numbered(layout.MANIFESTS, version)} is damaged. Restore it, or delete it to "
-            "fall back on the version before and run `fvflow rerun`."
-        )
+        name = f"{objects.root}/{layout.numbered(layout.MANIFESTS, version)}"
+        raise RequestError(f"{name} is damaged. Restore it, or {_rebuild(objects)}")
     return manifest
+
+
+def surviving_manifest(objects: Objects) -> Manifest:
+    """The newest version. If that is damaged, the last that is not, under the newest's number and as unfinished."""
+    versions = layout.numbers(objects, layout.MANIFESTS)
+    manifest = next(filter(None, (read_version(objects, version) for version in versions)), Manifest())
+    if manifest.version == max(versions, default=0):
+        return manifest
+    return manifest.model_copy(
+        update={"version": versions[0], "unfinished": manifest.last_request, "stands_in_from": manifest.origin}
+    )
 
 
 def existing_manifest(objects: Objects) -> Manifest:
     manifest = read_manifest(objects)
+    if not manifest.version and layout.holds_data(objects):
+        raise RequestError(f"The manifests of {objects.root} are gone. Restore them, or {_rebuild(objects)}")
     if not manifest.version:
         raise RequestError(f"{objects.root} is not an fvflow dataset. Give the --output-dir of `fvflow preprocess`.")
     return manifest
+
+
+def _rebuild(objects: Objects) -> str:
+    return (
+        "rebuild the records from the data files, which keeps every intact row. Repeat the dataset's preprocess "
+        f"command, or run: fvflow rerun {shlex.quote(objects.root)}"
+    )

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.objects import Objects
+from fastvideo_core.keys import key_of
 from fastvideo_core.store import layout
+from fastvideo_core.store.manifest import Shard
 
 
 class DamagedNoteError(WorkError):
@@ -25,7 +27,7 @@ def write_note(objects: Objects, kind: str, lines: Iterable[Any]) -> str:
 def read_note(objects: Objects, name: str) -> list[Any]:
     try:
         data = objects.read(f"{layout.NOTES}/{name}")
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise DamagedNoteError(f"{layout.NOTES}/{name} is missing") from None
     if _name(name.partition("-")[0], data) != name:
         raise DamagedNoteError(f"{layout.NOTES}/{name} does not match its checksum")
@@ -56,11 +58,38 @@ class Index:
     latent_sums: list[float] = field(default_factory=list)
     latent_squares: list[float] = field(default_factory=list)
 
+    @property
+    def lines(self) -> list[Any]:
+        return [{name: value for name, value in vars(self).items() if name != "rows"}, *self.rows]
+
+    @property
+    def content(self) -> str:
+        return key_of(self.rows)
+
     def write(self, objects: Objects) -> str:
-        header = {name: value for name, value in vars(self).items() if name != "rows"}
-        return write_note(objects, "index", [header, *self.rows])
+        return write_note(objects, "index", self.lines)
+
+    @classmethod
+    def of(cls, lines: list[Any]) -> "Index":
+        header, *rows = lines
+        return cls([IndexRow(*row) for row in rows], **header)
 
     @classmethod
     def read(cls, objects: Objects, name: str) -> "Index":
-        header, *rows = read_note(objects, name)
-        return cls([IndexRow(*row) for row in rows], **header)
+        return cls.of(read_note(objects, name))
+
+
+class StoredRow(NamedTuple):
+    """As read from a data file."""
+
+    values: dict[str, Any]  # the columns that are not part of a tensor
+    checksums: dict[str, int | None]  # CRC-32 of each tensor that is present
+    is_intact: bool
+
+
+@dataclass(frozen=True)
+class IndexedShard:
+    shard: Shard
+    index: Index
+    is_noted: bool = True  # whether the note that `shard` names exists, and holds `index`
+    unindexed: tuple[dict[str, Any], list[StoredRow]] | None = None  # the file's recipe and rows, if no index survives

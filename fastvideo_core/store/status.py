@@ -1,11 +1,13 @@
 """The state of a dataset, from its manifest and a few listings."""
 
+from dataclasses import asdict
 from typing import Any
 
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.store import layout
 from fastvideo_core.store.lease import current_holder
 from fastvideo_core.store.manifest import existing_manifest
+from fastvideo_core.store.pins import read_pins
 from fastvideo_core.store.writer import Misalignment
 
 
@@ -21,9 +23,15 @@ def dataset_status(location: str) -> dict[str, Any]:
     ]
     warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in misalignment.stray]
     warnings += fastvideo_hazards(recipe)
+    notes = {manifest.verdicts, manifest.facts, *(shard.index for shard in manifest.shards)}
+    lost = [misalignment.lost_manifest] if misalignment.lost_manifest and not holder.is_active else []
+    fastvideo_ready = not warnings and not lost
+    if missing := sorted(filter(None, notes.difference(objects.children(layout.NOTES)))):
+        lost.append(f"{len(missing)} notes are missing, such as {layout.NOTES}/{missing[0]}. Run `fvflow rerun`.")
+    is_complete = manifest.is_complete and not lost
     return {
         "output_dir": location,
-        "state": "running" if holder.is_active else "complete" if manifest.is_complete else "incomplete",
+        "state": "running" if holder.is_active else "complete" if is_complete else "incomplete",
         "version": manifest.version,
         "committed_at": manifest.committed_at,
         "unfinished": manifest.unfinished is not None,
@@ -35,8 +43,9 @@ def dataset_status(location: str) -> dict[str, Any]:
         "verdicts": manifest.verdicts and f"{location}/{layout.NOTES}/{manifest.verdicts}",
         "latent_statistics": manifest.latent_statistics and manifest.latent_statistics.model_dump(),
         "recipe": recipe,
-        "fastvideo_ready": not warnings,
-        "warnings": warnings[:20],
+        "fastvideo_ready": fastvideo_ready,
+        "pins": [asdict(pin) for pin in read_pins(objects)],
+        "warnings": [*lost, *warnings][:20],
     }
 
 

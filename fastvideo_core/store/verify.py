@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.records.parquet import ParquetRows
@@ -57,6 +58,7 @@ def _seen_again(ids: Counter[str], id: str) -> bool:
     return ids[id] > 1
 
 
+@with_backoff
 def _check_shard(objects: Objects, shard: Shard, manifest: Manifest) -> list[str]:
     """The ids of its rows."""
     expected = [row.id for row in Index.read(objects, shard.index).rows]
@@ -94,14 +96,16 @@ def _dataset_problems(objects: Objects, manifest: Manifest) -> list[str]:
     rows = sum(shard.rows for shard in manifest.shards if not shard.is_validation)
     if rows != counts.rows or counts.inputs != rows + counts.rejected + counts.failed:
         problems.append(f"The shards' {rows} rows do not add up to the manifest's counts. Run `fvflow rerun`.")
-    try:
-        if manifest.verdicts:
-            read_note(objects, manifest.verdicts)
-    except DamagedNoteError as error:
-        problems.append(f"{error}. Run `fvflow rerun`.")
-    if counts.failed or manifest.request is None or any(shard.state == "failed" for shard in manifest.shards):
+    for note in filter(None, (manifest.verdicts, manifest.facts)):
+        try:
+            read_note(objects, note)
+        except DamagedNoteError as error:
+            problems.append(f"{error}. Run `fvflow rerun`.")
+    has_failed = counts.failed or any(shard.state == "failed" for shard in manifest.shards)
+    if has_failed or manifest.partial or manifest.request is None:
         problems.append("Some samples failed or were never finished, and have no row. Run `fvflow rerun`.")
     misalignment = Misalignment.of(objects, manifest)
+    problems += filter(None, [misalignment.lost_manifest])
     problems += [f"{layout.live(file)} is not in place. Run `fvflow rerun`." for file in misalignment.absent]
     problems += [f"{layout.live(file)} is superseded. Run `fvflow rerun`." for file in misalignment.superseded]
     return problems + [f"{name} is not part of the dataset. Move it away." for name in misalignment.stray]
@@ -111,9 +115,6 @@ def _mark(objects: Objects, errors: dict[str, str]) -> None:
     """`errors` is keyed by index note, so a shard that was rebuilt with other rows in the meantime is left alone."""
     with open_writer(objects) as writer:
         shards = [
-            shard.model_copy(update={"state": "damaged", "error": errors[shard.index]})
-            if shard.index in errors
-            else shard
-            for shard in writer.manifest.shards
+            shard.damaged(errors[shard.index]) if shard.index in errors else shard for shard in writer.manifest.shards
         ]
         writer.commit(writer.manifest.model_copy(update={"shards": shards}))

@@ -1,4 +1,6 @@
-"""Earlier versions of a dataset, which can be read for as long as their files exist."""
+"""Earlier versions of a dataset: reading one, and what they prove about the files that the newest does not list."""
+
+from collections.abc import Iterable
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.objects import Objects
@@ -23,3 +25,16 @@ def readable_version(objects: Objects, version: int) -> Manifest:
             "`fvflow status` shows the newest version."
         )
     return manifest
+
+
+def superseded(objects: Objects, manifest: Manifest, names: Iterable[str]) -> set[str]:
+    """Those of these data files, notes and staged parts that `manifest` is known to have replaced.
+
+    It takes a readable record: a version that it descends from needed the file, or a commit gave the file up.
+    """
+    unneeded = set(names) - manifest.needs
+    unexplained = unneeded - set(manifest.leftovers)
+    for version in layout.numbers(objects, layout.MANIFESTS) if unexplained else ():
+        if unexplained and version < manifest.origin and (earlier := read_version(objects, version)):
+            unexplained -= earlier.needs.union(earlier.leftovers)
+    return unneeded - unexplained

@@ -12,7 +12,8 @@ from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.store import layout
 from fastvideo_core.store.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
-from fastvideo_core.store.manifest import Manifest, read_manifest
+from fastvideo_core.store.manifest import Manifest, surviving_manifest
+from fastvideo_core.store.versions import superseded
 
 
 def check_writable(objects: Objects) -> None:
@@ -20,7 +21,8 @@ def check_writable(objects: Objects) -> None:
     if objects.local and os.path.isfile(objects.root):
         raise RequestError(f"{objects.root} is a file. Choose a new or empty folder as --output-dir.")
     children = objects.children()
-    if OWN_FOLDER not in children and (foreign := [name for name in children if not is_clutter(name)]):
+    foreign = [name for name in children if not is_clutter(name)]
+    if foreign and OWN_FOLDER not in children and not layout.holds_data(objects):
         raise RequestError(
             f"{objects.root} holds files that fvflow did not write ({', '.join(foreign[:3])}), and they are never "
             "overwritten. Choose a new or empty --output-dir."
@@ -34,6 +36,7 @@ class Misalignment:
 
     absent: list[str]  # data files that should be live
     superseded: list[str]  # data files that should not
+    unrecorded: list[str]  # live data files that no readable manifest knows of
     stray: list[str]  # parquet files that are not ours
 
     @classmethod
@@ -46,23 +49,38 @@ class Misalignment:
         }
         ours = {file for name, file in found.items() if file and layout.live(file) == name}
         stray = found.keys() - {layout.live(file) for file in ours}
-        return cls(sorted(manifest.files.keys() - ours), sorted(ours - manifest.files.keys()), sorted(stray))
+        unlisted = ours - manifest.files.keys()
+        replaced = superseded(objects, manifest, unlisted) | (unlisted & manifest.needs)  # the latter are spares
+        return cls(sorted(manifest.files.keys() - ours), sorted(replaced), sorted(unlisted - replaced), sorted(stray))
+
+    @property
+    def lost_manifest(self) -> str | None:
+        if not self.unrecorded:
+            return None
+        return (
+            f"No manifest lists {len(self.unrecorded)} of the data files, such as {layout.live(self.unrecorded[0])}, "
+            "so one is lost. Run `fvflow rerun`, which takes their rows in."
+        )
 
 
 class Writer:
     def __init__(self, objects: Objects, lease: Lease) -> None:
         self.objects, self.lease = objects, lease
-        self.manifest = read_manifest(objects)
+        self.manifest = surviving_manifest(objects)
         # Using up the next version number is what stops a paused predecessor from committing when it wakes.
         while lease.taken_over and not self._create(self.manifest):
-            self.manifest = read_manifest(objects)
+            self.manifest = surviving_manifest(objects)
+
+    def skip_to(self, version: int) -> None:
+        """Go on from a version whose manifest is lost, so that versions keep their order."""
+        self.manifest = self.manifest.model_copy(update={"version": max(version, self.manifest.version)})
 
     def commit(self, manifest: Manifest) -> None:
         if not self._create(manifest):
             raise self._displaced()
 
     def align(self) -> None:
-        """Move data files until the live folders hold exactly the manifest's. Nothing is deleted."""
+        """Move data files until the live folders hold the manifest's, and none that it replaced. Nothing is deleted."""
         self.check_lease()
         misalignment = Misalignment.of(self.objects, self.manifest)
         if misalignment.absent or misalignment.superseded:

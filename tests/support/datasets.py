@@ -1,5 +1,7 @@
 """Builds datasets with the library alone, in this process, through the calls that the flow's tasks make."""
 
+import re
+import shlex
 from contextlib import closing
 
 import pyarrow.parquet as pq
@@ -16,6 +18,7 @@ from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.planning.survey import Survey
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store.writer import open_writer
+from flows.settings import RerunSettings
 
 SMALL = {"model_path": "tiny", "max_height": 32, "max_width": 32, "num_frames": 9}
 NOTHING = {"vae": 0, "text": 0, "clip": 0, "rollout": 0}
@@ -49,6 +52,28 @@ def build(source, output, *, failing=(), only=(), on_cuda=False, judged=False, *
     if judged:
         check_outcome(summary, settings.max_failed)
     return summary
+
+
+def rerun(output, **options):
+    """As `fvflow rerun`: with nothing but what the dataset says of its settings."""
+    stored = DatasetSettings.part_of(RerunSettings.parse({"output_dir": str(output)} | options).over_stored())
+    settings = stored.model_dump(mode="json")
+    return build(settings.pop("input"), settings.pop("output_dir"), **settings)
+
+
+def advised_rerun(message):
+    """The dataset of the `fvflow rerun` with which the message ends, as a shell would read it."""
+    (output,) = shlex.split(re.search(r"fvflow rerun (.*)$", str(message))[1])
+    return output
+
+
+def build_prompts(folder, output, word, count=4, **options):
+    (folder / "p.txt").write_text("".join(f"{word} {number}\n" for number in range(count)))
+    return build(folder / "p.txt", output, preprocess_task="text_only", samples_per_file=1, force=True, **options)
+
+
+def words_in(dataset):
+    return [row["caption"].split()[0] for row in dataset]
 
 
 def live_files(output, folder="combined_parquet_dataset"):

@@ -16,7 +16,7 @@ from fastvideo_core.store.manifest import read_manifest
 from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
 from fastvideo_core.store.writer import Writer, open_writer
-from tests.support.datasets import NOTHING, build, live_files
+from tests.support.datasets import NOTHING, build_prompts, live_files, words_in
 from tests.support.s3 import wait_until
 
 HOLD = """
@@ -35,15 +35,6 @@ def holder_process(output, seconds):
     process = subprocess.Popen([sys.executable, "-c", HOLD, output, str(seconds)], text=True, **pipes)
     assert process.stdout.readline() == "holding\n"
     return process
-
-
-def build_prompts(tmp_path, output, word, count=4):
-    (tmp_path / "p.txt").write_text("".join(f"{word} {number}\n" for number in range(count)))
-    return build(tmp_path / "p.txt", output, preprocess_task="text_only", samples_per_file=1, force=True)
-
-
-def words_in(dataset):
-    return [row["caption"].split()[0] for row in dataset]
 
 
 def test_of_many_racing_creates_exactly_one_wins(output):

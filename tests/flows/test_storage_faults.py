@@ -1,0 +1,39 @@
+"""Lost records and failing storage, through the command line."""
+
+import shlex
+
+import pytest
+
+from tests.support.datasets import NOTHING, build, raw_rows
+from tests.support.media import sidecar_folder
+from tests.support.processes import fvflow, preprocess
+from tests.support.strict_s3 import strict as strict
+
+
+def advised(error):
+    return shlex.split(error.rpartition("fvflow ")[2])
+
+
+def test_the_advice_for_a_damaged_manifest_and_then_gc_keep_every_row(tmp_path, prefect_url):
+    output = tmp_path / "my data"
+    build(sidecar_folder(tmp_path / "in", 3), output, samples_per_file=2)
+    max((output / "_fvflow/manifests").iterdir()).write_text("{")
+    error = fvflow("gc", output, "--json", status=2).json["error"]
+    summary = fvflow(*advised(error), "--json", env={"PREFECT_API_URL": prefect_url}).json
+    assert (summary["reused"], summary["encoded"]) == (3, NOTHING)
+    fvflow("gc", output)
+    assert len(raw_rows(output)) == 3
+
+
+@pytest.mark.slow
+def test_a_store_that_takes_no_shard_stops_the_run_after_three(tmp_path, strict, services):
+    (tmp_path / "p.txt").write_text("".join(f"prompt {number}\n" for number in range(9)))
+    flags = ["--preprocess-task", "text_only", "--samples-per-file", 1, "--retries", 0]
+    strict.break_transfers("PUT", "staged/shards/", after=1, status=403)
+    summary = fvflow(*preprocess(tmp_path / "p.txt", strict.url, *flags), env=services, status=1).json
+    assert "3 shards in a row failed alike (WorkError: PermissionError" in summary["error"]
+    assert (summary["written"], summary["failed"], len(raw_rows(strict.url))) == (1, 8, 1)
+    assert len(strict.refused("broken")) <= 5  # with the two that were under way
+    strict.mend()
+    summary = fvflow(*advised(summary["error"]), "--json", env=services).json
+    assert (summary["rows"], summary["encoded"]) == (9, NOTHING | {"text": 8})
