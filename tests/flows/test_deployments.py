@@ -1,5 +1,6 @@
 """deployments/prefect.yaml on a real Prefect server with a real worker."""
 
+import itertools
 import json
 import os
 import re
@@ -148,23 +149,26 @@ def cancel(server, run):
 
 
 @pytest.mark.slow
-def test_cancelling_ends_the_actors(server, head, tmp_path):
-    sidecar_folder(tmp_path / "in", 1)
-    (tmp_path / "in/t.csv").write_text("path,text\n0.mp4,a clip\n")
-    fetching, finished = threading.Event(), threading.Event()
+def test_cancelling_commits_the_finished_shards_and_ends_the_actors(server, head, tmp_path):
+    sidecar_folder(tmp_path / "in", 2)
+    (tmp_path / "in/t.csv").write_text("path,text\n0.mp4,a clip\n1.mp4,another\n")
+    fetching, finished, fetches = threading.Event(), threading.Event(), itertools.count()
 
     def hold(request, path):
-        if path.suffix == ".mp4" and "Range" not in request.headers:
+        if path.suffix == ".mp4" and "Range" not in request.headers and next(fetches):
             fetching.set()
             finished.wait(400)
 
     with serve(tmp_path / "in", before=hold) as web:
-        run = server.start("preprocess", SMALL | {"input": [f"{web.url}/t.csv"], "output_dir": tmp_path / "out"})
+        settings = {"input": [f"{web.url}/t.csv"], "output_dir": tmp_path / "out", "samples_per_file": 1}
+        run = server.start("preprocess", SMALL | settings)
         assert fetching.wait(240)
+        wait_until(lambda: Objects(str(tmp_path / "out")).children("_fvflow/staged/receipts"))
         assert head.actors(busy=True)
         cancel(server, run)
         wait_until(lambda: not head.actors(), 60)
         finished.set()
+    assert len(live_files(tmp_path / "out")) == 1
 
 
 @pytest.mark.slow
