@@ -48,5 +48,5 @@ def _files_in(folder: Path) -> list[Path]:
         return [folder / WHOLE]
     try:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (json.JSONDecodeError, KeyError) as error:
+    except (ValueError, KeyError, RecursionError) as error:
         raise RequestError(f"Cannot load {index} ({error!r}). Download the model again.") from None

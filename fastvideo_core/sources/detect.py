@@ -21,7 +21,7 @@ from fastvideo_core.files.locations import is_http, is_local, join, name_of, par
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources import layouts
 from fastvideo_core.sources.columns import CAPTION_COLUMNS
-from fastvideo_core.sources.entry import Document, Entry, Reader, is_media, suffix_of, within_memory
+from fastvideo_core.sources.entry import HUB_ACCESS, Document, Entry, Reader, explaining_refusals, is_media, suffix_of
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.sidecar import caption_files, sidecars
 from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
@@ -32,7 +32,7 @@ _GLOB = re.compile(r"[*?\[]")
 _BRACE_RANGE = re.compile(r"\{(\d{1,100})\.\.(\d{1,100})\}")
 
 
-@within_memory("The input")
+@explaining_refusals("The input")
 def read_entries(settings: SourceSettings, cache: Cache) -> list[Entry]:
     """The entries of every input. With several, names are relative to the folder that they have in common."""
     reader = Reader(settings, cache)
@@ -54,11 +54,12 @@ def _expand(location: str) -> list[tuple[str, File | None]]:
     if is_local(location) and os.path.isdir(location):
         return [(location, None)]
     if match := _BRACE_RANGE.search(location):  # WebDataset's shard-{000..123}.tar
-        if math.prod(int(last) - int(first) + 1 for first, last in _BRACE_RANGE.findall(location)) > limits.MAX_VALUES:
+        spans = [sorted(map(int, ends)) for ends in _BRACE_RANGE.findall(location)]
+        if math.prod(last - first + 1 for first, last in spans) > limits.MAX_VALUES:
             raise RequestError(
                 f"{redact(location)} is past the limit of {limits.MAX_VALUES:,} files. Narrow its range."
             )
-        numbers = (str(number).zfill(len(match[1])) for number in range(int(match[1]), int(match[2]) + 1))
+        numbers = (str(number).zfill(len(match[1])) for number in range(spans[0][0], spans[0][1] + 1))
         return [each for number in numbers for each in _expand(location.replace(match[0], number, 1))]
     if (match := _GLOB.search(location)) and not is_http(location):
         base = parent(location[: match.start()] + "x")
@@ -106,7 +107,8 @@ def _read_folder(folder: Folder, reader: Reader) -> list[Entry]:
     names = list(folder.files)
     if not names and not folder.refused:
         where = "The archive" if folder.members else f"The input {redact(folder.location)}"
-        raise RequestError(f"{where} is empty or does not exist. Check the path, and that its disk is mounted.")
+        remedy = HUB_ACCESS if folder.location.startswith("hf://") else "Check the path, and that its disk is mounted."
+        raise RequestError(f"{where} is empty or does not exist. {remedy}")
     if metadata := [name for name in names if _is_metadata(name)]:
         for subfolder, count in Counter(map(posixpath.dirname, metadata)).items():
             if count > 1:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import reachable
+from fastvideo_core.files.backoff import http_status
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
@@ -16,6 +17,10 @@ from fastvideo_core.files.text import decode_text
 from fastvideo_core.rejections import Failure, Rejection
 from fastvideo_core.sources.settings import SourceSettings
 
+HUB_ACCESS = (
+    "Check its name. If it is gated or private, accept its licence on its page, and set HF_TOKEN on every node to a "
+    "token that may read it."
+)
 VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .mkv .webm .avi .gif .apng .mpg .mpeg .ts .mts .m2ts .flv .wmv .ogv .3gp .mxf .y4m".split()
 )
@@ -81,11 +86,15 @@ def check_table_size(name: str, *, size: int = 0, rows: int = 0) -> None:
 
 
 @contextmanager
-def within_memory(what: str) -> Iterator[None]:
-    """An input within the limits can still be too large for a process whose memory is capped."""
+def explaining_refusals(what: str) -> Iterator[None]:
+    """An input within the limits can still be too large for a process whose memory is capped, or be gated."""
     try:
         yield
     except MemoryError:
         raise RequestError(
             f"{what} does not fit in the memory that this process may use. Allow it more, or take a part at a time."
         ) from None
+    except OSError as error:
+        if type(error).__module__.startswith("huggingface_hub") and (status := http_status(error)) in (401, 403):
+            raise RequestError(f"{what} is on the Hugging Face Hub, which answered {status}. {HUB_ACCESS}") from None
+        raise

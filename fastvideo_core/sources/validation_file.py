@@ -12,7 +12,7 @@ from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.rejections import Failure
 from fastvideo_core.sources import columns
-from fastvideo_core.sources.entry import Document, Entry, Reader, within_memory
+from fastvideo_core.sources.entry import Document, Entry, Reader, explaining_refusals
 from fastvideo_core.sources.listed import listed_entries
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.tables import read_table
@@ -37,7 +37,7 @@ class ValidationRow:
     num_inference_steps: int | None = None
 
 
-@within_memory("The validation file")
+@explaining_refusals("The validation file")
 def read_validation_file(location: str, cache: Cache, charset: str | None = None) -> list[ValidationRow]:
     """Every row must be usable: a validation set that silently shrank would change what its score means."""
     if (file := stat(location)) is None:

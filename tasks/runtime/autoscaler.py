@@ -28,7 +28,7 @@ def autoscales() -> bool:
     deadline = time.monotonic() + _FIRST_REPORT_SECONDS
     while not (types := _report().node_types) and time.monotonic() < deadline:
         time.sleep(0.2)
-    return bool(set(types) - {f"node_{node['NodeID']}" for node in ray.nodes()})
+    return bool(set(types) - {""} - {f"node_{node['NodeID']}" for node in ray.nodes()})
 
 
 def grow(bundles: Sequence[dict[str, float]], strategy: str, what: str, is_enough: Callable[[], bool]) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -13,9 +14,10 @@ from kubernetes_validate import validate
 
 from flows.cli.registry import COMMANDS, app
 from flows.settings import PipelineSettings
-from tests.support.datasets import raw_rows
+from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder
-from tests.support.processes import EMBEDDED, FVFLOW, Run, preprocess
+from tests.support.processes import EMBEDDED, FVFLOW, Run, as_flags, preprocess
+from tests.support.training import QUICK, metrics
 
 PROJECT = Path(__file__).parents[2]
 SCRIPT = PROJECT / "deployments/slurm/ray.sbatch"
@@ -23,7 +25,7 @@ KUBERNETES = "1.34"
 
 # They run every step here. The script and Ray are real, and each "node" is an address in a network of the test's own.
 STAND_INS = {
-    "scontrol": 'tr , "\\n" <<<"$3"',
+    "scontrol": 'case $2 in hostnames) tr , "\\n" <<<"$3" ;; job) echo JobState=RUNNING ;; *) echo "$*" ;; esac',
     "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@" --num-cpus=1 --object-store-memory=100000000',
     "isolated": 'ip link set lo up; for n in 1 2; do ip address add 10.99.0.$n/32 dev lo; done; exec "$@"',
 }
@@ -43,17 +45,39 @@ def test_the_slurm_script_refuses_a_wrong_start(env, message):
     assert (result.status, message in result.stderr) == (2, True)
 
 
-@pytest.mark.slow
-def test_the_slurm_script_runs_a_flow_on_two_nodes_and_ends_ray(tmp_path):
+def submit(folder, *arguments):
     if subprocess.run("unshare -rn ip link", shell=True, capture_output=True, check=False).returncode:
         pytest.skip("this needs iproute2 and network namespaces")
     for name, line in STAND_INS.items():
-        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{line}\n")
-        (tmp_path / name).chmod(0o755)
-    env = EMBEDDED | {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "10.99.0.1,10.99.0.2", "HOME": str(tmp_path)}
-    env["PATH"] = f"{tmp_path}:{FVFLOW.parent}:{os.environ['PATH']}"
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{line}\n")
+        (folder / name).chmod(0o755)
+    env = EMBEDDED | {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "10.99.0.1,10.99.0.2", "HOME": str(folder)}
+    env["PATH"] = f"{folder}:{FVFLOW.parent}:{os.environ['PATH']}"
+    return Run(*arguments, env=env, program=("unshare", "-rn", folder / "isolated", SCRIPT))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["warning", "every process"])
+def test_a_slurm_job_that_trains_on_two_nodes_saves_its_last_step_and_requeues(tmp_path, how):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
+    options = {"data_path": tmp_path / "data", "output_dir": (output := tmp_path / "run"), "nnodes": 2}
+    run = submit(tmp_path, "train", *as_flags(QUICK | options | {"max_train_steps": 10**6, "checkpointing_steps": 0}))
+    run.wait_for(lambda: (output / "metrics.jsonl").exists() and (output / "metrics.jsonl").stat().st_size)
+    if how == "warning":
+        run.process.send_signal(signal.SIGUSR1)
+    else:
+        run.signal_everything()
+    result = run.finish()
+    run.assert_nothing_is_left()
+    saved = [path.parent.name for path in output.glob("checkpoints/*/checkpoint.json")]
+    assert saved == [f"checkpoint-{metrics(output)[-1]['step']}"], result.stderr
+    assert (result.status, result.stdout.endswith("requeue 7\n")) == (130, True), result.stderr
+
+
+@pytest.mark.slow
+def test_the_slurm_script_runs_a_flow_on_two_nodes_and_ends_ray(tmp_path):
     arguments = preprocess(sidecar_folder(tmp_path / "my clips", 2), tmp_path / "out", "--samples-per-file", 1)
-    run = Run(*arguments, env=env, program=("unshare", "-rn", tmp_path / "isolated", SCRIPT))
+    run = submit(tmp_path, *arguments)
     result = run.finish()
     run.assert_nothing_is_left()
     assert result.status == 0, result.stderr

@@ -37,6 +37,7 @@ REFUSED = {
     "deep caption": (f"{PLAN} --input caption.json", "nested past the limit"),
     "long number": (f"{PLAN} --input number.json", "thousands of digits"),
     "range": (f"{PLAN} --input shard-{{0..99999999999}}.tar", "past the limit of 1,000,000 files"),
+    "backward range": (f"{PLAN} --input {{0..99999999999}}-{{1..0}}.tar", "past the limit of 1,000,000 files"),
     "archives": (f"{PLAN} --input nested.zip", "within 3 other archives"),
     "folders": (f"{PLAN} --input folders", "past the limit of 200 folders"),
     "deep model": (f"{PROMPT} --model-path ./model", "nested past the limit"),
@@ -53,7 +54,15 @@ REFUSED = {
     "ranks": (f"{TRAIN} --nproc-per-node 1000000", "--nproc-per-node: it is past the limit"),
     "passes": (f"{TRAIN} --gradient-accumulation-steps 10000000000", "past the limit"),
 }
-ACCEPTED = {"smaller files": f"{PLAN} --input prompt.txt part.csv", "unpacked": f"{PLAN} --input nested-2.zip"}
+REMEDIED = {
+    "smaller files": (f"{PLAN} --input prompt.txt part-1.csv", 2),
+    "narrower range": (f"{PLAN} --input part-{{1..2}}.csv", 2),
+    "unpacked": (f"{PLAN} --input nested-2.zip", 1),
+    "higher folder": (f"{PLAN} --input folders/{'a/' * 20}", 1),
+    "quoted number": (f"{PLAN} --input quoted.json", 1),
+    "flat caption": (f"{PLAN} --input flat.json", 1),
+    "fewer steps": (f"{PROMPT} --validation-dataset-file fewer.json", 1),
+}
 
 # Each command gets a fork, so that the imports are paid once.
 _CAPPED = """
@@ -79,7 +88,11 @@ def write_inputs(folder):
     levels = [(n, f"*a{n - 1}," * 9) for n in range(1, 11)]
     texts = {
         "prompt.txt": "one",
-        "part.csv": "caption\ntwo",
+        "part-1.csv": "caption\ntwo",
+        "part-2.csv": "caption\nthree",
+        "quoted.json": '[{"caption": "' + "9" * 5000 + '"}]',
+        "flat.json": '[{"caption": ["a", "b"]}]',
+        "fewer.json": '[{"caption": "a", "num_inference_steps": 10000}]',
         "aliases.yaml": "model_path: [&a0 [x]" + "".join(f", &a{n} [{each}]" for n, each in levels) + "]",
         "merges.yaml": "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{each}]}}\n" for n, each in levels),
         "cycle.yaml": "model_path: &a [*a]",
@@ -102,7 +115,8 @@ def write_inputs(folder):
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
             archive.writestr(name, data)
         (folder / (name := outer)).write_bytes(data := buffer.getvalue())
-    (folder / "folders" / "/".join("a" * 210)).mkdir(parents=True)
+    (deepest := folder / "folders" / "/".join("a" * 210)).mkdir(parents=True)
+    (deepest / "prompt.txt").write_text("one")
     shutil.copytree(reference.T2V, folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     (folder / "model/vae/config.json").write_text(DEEP)
 
@@ -110,7 +124,7 @@ def write_inputs(folder):
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     write_inputs(folder := tmp_path_factory.mktemp("limits"))
-    lines = {name: line for name, (line, _) in REFUSED.items()} | ACCEPTED
+    lines = {name: line for name, (line, _) in (REFUSED | REMEDIED).items()}
     result = Run(json.dumps(lines), program=(sys.executable, "-c", _CAPPED), cwd=folder).finish()
     statuses = zip(lines, result.stdout.split(), strict=True)
     return {name: (int(status), (folder / f"{name}.out").read_text()) for name, status in statuses}
@@ -124,10 +138,10 @@ def test_an_outsized_request_is_refused_within_a_gigabyte_and_ten_cpu_seconds(ou
     assert len(output) < 1000
 
 
-@pytest.mark.parametrize(("name", "kept"), [("smaller files", 2), ("unpacked", 1)])
-def test_the_remedies_for_an_outsized_input_work_under_the_same_cap(outcomes, name, kept):
+@pytest.mark.parametrize("name", REMEDIED)
+def test_the_remedies_for_an_outsized_input_work_under_the_same_cap(outcomes, name):
     status, output = outcomes[name]
-    assert (status, json.loads(output)["kept"]) == (0, kept)
+    assert (status, json.loads(output).get("kept")) == (0, REMEDIED[name][1]), output
 
 
 def test_the_largest_ordinary_settings_are_accepted():

@@ -27,7 +27,8 @@ def autoscaling_ray(version, worker, most, env):
             "upscaling_speed": 10,
             "idle_timeout_minutes": 30,
             "provider": {
-                "type": "fake_multinode",
+                "type": "external",  # by its own name, it needs a file that Ray's wheel lacks
+                "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
                 "gcs_address": address,
                 "head_node_id": _HEAD_ID,
                 "use_node_id_as_ip": True,

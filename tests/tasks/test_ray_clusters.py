@@ -1,6 +1,7 @@
 """Pools and training nodes on real Ray clusters: ones that grow, that lack memory, or whose GPUs are of no use."""
 
 import json
+import os
 import re
 import socket
 import sys
@@ -73,8 +74,7 @@ def drive(tmp_path):
     return run
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_autoscaling_cluster_grows_to_what_the_flags_ask_and_no_further(drive, report_sink, version):
     with autoscaling_ray(version, {"CPU": 1, "GPU": 1}, 2, report_sink | NO_CUDA | QUICK) as head:
         steps = ["size()", "size(workers=9, jobs=1)", "size(workers=2)", "size(workers=3)", "demands()"]
@@ -87,9 +87,12 @@ def test_an_autoscaling_cluster_grows_to_what_the_flags_ask_and_no_further(drive
 @pytest.mark.slow
 def test_training_gets_its_nodes_from_the_autoscaler_and_says_when_it_leaves_some_idle(drive, report_sink):
     with autoscaling_ray(1, {"CPU": 1, "GPU": 1}, 2, report_sink | NO_CUDA | QUICK) as head:
+        _, (alone, advised) = drive(head.address, "train()", "train(nnodes=1)")
         (hurried,), _ = drive(head.address, "train(nnodes=2)", env=QUICK | {"FVFLOW_RAY_WAIT_SECONDS": "0"})
         steps = ["train(nnodes=2)", "train(nnodes=1)", "train()"]
         started, said = drive(head.address, *steps, env={"FVFLOW_RAY_WAIT_SECONDS": "300"})
+    assert "give --nnodes 1" in alone
+    assert "autoscaler for 1 node of 1 GPU" in advised
     assert hurried.startswith("1: The Ray cluster did not grow to 2 nodes of 1 GPU within 0 s")
     assert started == [2, 1, 1]
     assert "idle" not in said[0]
@@ -118,6 +121,17 @@ def test_a_node_that_declares_gpus_which_torch_cannot_use_fails_its_workers_and_
     assert on_cpus == [1, False]
     assert "do not fit" in many
     assert "autoscaler" not in "".join(said)
+
+
+@pytest.mark.slow
+def test_a_node_with_a_gpu_that_ray_does_not_see_gets_a_warning_unless_cpus_were_chosen(drive, report_sink, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100 (UUID: GPU-0)'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = report_sink | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with ray_node("--num-cpus=1", "--num-gpus=0", env=env) as head:
+        pools, (chosen, default) = drive(head.address, "pool(gpus_per_worker=0)", "pool()")
+    assert pools == [[1, False]] * 2
+    assert ["has a GPU that Ray does not see" in said for said in (chosen, default)] == [False, True]
 
 
 @pytest.mark.slow

@@ -131,6 +131,19 @@ def test_a_model_without_access_is_refused_at_once_until_a_token_is_set(
     assert_has_the_vae(open_model(MODEL, Cache()))
 
 
+@pytest.mark.parametrize("rule", ["gated", pytest.param("private", marks=pytest.mark.slow)])
+def test_a_dataset_without_access_is_refused_alike(tmp_path, rule):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "metadata.csv").write_text("caption\none")
+    plan = ["plan", *SMALL_FLAGS, "--preprocess-task", "text", "--input", "hf://datasets/owner/name", "--json"]
+    plan += ["--output-dir", tmp_path / "out"]
+    with serve(folder, hub=True) as server:
+        setattr(server.rules, rule, True)
+        env = {"HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": None}
+        assert re.search("licence.*HF_TOKEN", fvflow(*plan, env=env, status=2).json["error"])
+        assert fvflow(*plan, env=env | {"HF_TOKEN": TOKEN}).json["kept"] == 1
+
+
 @pytest.mark.parametrize("by", ["flag", "variable"])
 def test_a_named_cache_takes_the_downloads_and_reuses_what_hugging_face_has(hub, tmp_path, monkeypatch, by):
     download(VAE)
