@@ -107,6 +107,24 @@ def test_a_second_signal_ends_a_rank_that_cannot_save(dataset, tmp_path, prefect
 
 
 @pytest.mark.slow
+def test_a_slow_checkpoint_outlasts_torchruns_30_s_and_the_kill_that_prefects_cancel_then_sends(
+    dataset, tmp_path, prefect_url
+):
+    run = in_training(dataset, tmp_path, env={"PREFECT_API_URL": prefect_url})
+    rank = ranks_of(run.mark)[0]
+    rank.suspend()
+    run.process.terminate()
+    time.sleep(33)
+    assert run.process.poll() is None
+    run.process.kill()
+    run.finish()
+    time.sleep(2)
+    rank.resume()
+    run.assert_nothing_is_left()
+    assert (tmp_path / f"checkpoints/checkpoint-{metrics(tmp_path)[-1]['step']}/checkpoint.json").exists()
+
+
+@pytest.mark.slow
 def test_ranks_save_under_a_users_own_torchrun(dataset, tmp_path):
     needs_own_network()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]

@@ -1,0 +1,124 @@
+"""A run's results are lost only in a restart that the user asked for."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.trainer import Trainer
+from tests.support.training import (
+    assert_identical,
+    crashed_in_step,
+    results,
+    summary,
+    trained,
+    weights,
+)
+
+EXPORTING = {"weight_only_checkpointing_steps": 2}
+REFUSAL = r"no checkpoint could bring back, and {}.*Give --on-change restart .* or another --output-dir"
+
+
+def test_a_finished_run_without_its_checkpoints_is_reported_as_done(data, output, monkeypatch):
+    trained(data / "t2v", output, **EXPORTING)
+    RunFolder(output).remove("checkpoints")
+    before, loss = results(output), summary(output)["train_loss"]
+    monkeypatch.delattr(Trainer, "step")
+    for on_change in ("stop", "restart"):
+        trained(data / "t2v", output, **EXPORTING, on_change=on_change)
+    assert results(output) == before
+    assert (summary(output)["resumed_from"], summary(output)["train_loss"]) == (3, loss)
+
+
+@pytest.mark.parametrize("records", [[], ["beginning.json"]], ids=["ours", "first release"])
+def test_another_request_is_refused_until_it_asks_for_a_restart(data, tmp_path, records):
+    trained(data / "t2v", run := tmp_path / "run", max_train_steps=4, **EXPORTING)
+    shutil.rmtree(run / "checkpoints")
+    for name in records:
+        (run / name).unlink(missing_ok=True)
+    before = results(run)
+    trained(data / "t2v", run, max_train_steps=4)
+    changes = [
+        ("t2v", {"learning_rate": 0.5}, "--learning-rate"),
+        ("t2v", {"learning_rate": 0.5, "on_change": "continue"}, "--learning-rate"),
+        ("t2v", {"max_train_steps": 5}, "--max-train-steps was 4"),
+        ("one", {}, "(the dataset was|--data-path)"),
+    ]
+    for dataset, change, cause in changes:
+        with pytest.raises(RequestError, match=REFUSAL.format(cause)):
+            trained(data / dataset, run, **{"max_train_steps": 4} | change)
+    assert results(run) == before
+    trained(data / "one", tmp_path / "another")
+    trained(data / "one", run, on_change="restart")
+    assert_identical(tmp_path / "another", run)
+    assert [path.name for path in run.glob("export*")] == ["export"]
+
+
+@pytest.mark.parametrize("lost", ["summary.json", "export/fvflow.json"])
+def test_a_missing_record_is_no_reason_to_replace_an_export(data, tmp_path, lost):
+    trained(data / "t2v", tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    (tmp_path / lost).unlink()
+    before = results(tmp_path)
+    with pytest.raises(RequestError, match=REFUSAL.format("the export or the summary is missing")):
+        trained(data / "t2v", tmp_path)
+    assert results(tmp_path) == before
+
+
+def test_an_export_from_before_the_first_checkpoint_stays_while_the_retry_catches_up(data, tmp_path):
+    with crashed_in_step(3):
+        trained(data / "t2v", tmp_path, **EXPORTING)
+    before = weights(tmp_path / "export-2")
+    with pytest.raises(RequestError, match=REFUSAL.format("--seed")):
+        trained(data / "t2v", tmp_path, **EXPORTING, seed=7)
+    with crashed_in_step(1):
+        trained(data / "t2v", tmp_path, **EXPORTING)
+    torch.testing.assert_close(weights(tmp_path / "export-2"), before, atol=0, rtol=0)
+    assert len(trained(data / "t2v", tmp_path, **EXPORTING)) == 3
+
+
+def test_a_shorter_run_from_an_older_checkpoint_does_not_replace_the_longer_runs_export(data, tmp_path):
+    trained(data / "t2v", tmp_path, max_train_steps=4, checkpointing_steps=2)
+    shutil.rmtree(tmp_path / "checkpoints/checkpoint-4")
+    with pytest.raises(RequestError, match=REFUSAL.format("the export has had 4 steps")):
+        trained(data / "t2v", tmp_path)
+
+
+def test_someone_elses_numbered_export_is_never_replaced(data, tmp_path):
+    (tmp_path / "export-2").mkdir()
+    (tmp_path / "export-2/theirs").touch()
+    with pytest.raises(RequestError, match="export-2 was not written by fvflow"):
+        trained(data / "t2v", tmp_path, **EXPORTING)
+
+
+def test_giving_up_the_average_exports_the_trained_weights(data, tmp_path):
+    trained(data / "t2v", tmp_path / "plain")
+    trained(data / "t2v", tmp_path / "run", ema_decay=0.9)
+    trained(data / "t2v", tmp_path / "run", ema_decay=0, on_change="continue")
+    torch.testing.assert_close(weights(tmp_path / "run/export"), weights(tmp_path / "plain/export"), atol=0, rtol=0)
+
+
+def test_a_replacement_that_is_cut_short_leaves_a_whole_export_without_any_checkpoint(data, output, monkeypatch):
+    """On a disk it ends between its two renames, and in S3 among the moves."""
+    trained(data / "t2v", output)
+    old, (owner, name) = weights(f"{output}/export"), (Path, "rename") if Objects(output).local else (Objects, "move")
+    original = getattr(owner, name)
+
+    def ending(self, *paths):
+        if str(paths[-1]).endswith(("/export", "export/model_index.json")):
+            raise SystemExit
+        return original(self, *paths)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
+        patch.setattr(owner, name, ending)
+        trained(data / "t2v", output, max_train_steps=4)
+    RunFolder(output).remove("checkpoints")
+    with pytest.raises(RequestError, match="--on-change restart"):
+        trained(data / "t2v", output, max_train_steps=5)
+    steps = RunFolder(output).read_json("export/fvflow.json")["steps"]
+    assert Objects(output).size("export/model_index.json")
+    assert weights(f"{output}/export")["proj_out.weight"].equal(old["proj_out.weight"]) == (steps == 3)

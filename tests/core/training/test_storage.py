@@ -1,0 +1,157 @@
+"""Checkpoints and exports on small disks, and in stores that behave as real ones do."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.training.checkpoints import Checkpoint, Checkpoints, load_checkpoint, read_checkpoint
+from fastvideo_core.training.forecast import forecast
+from fastvideo_core.training.run_folder import RunFolder
+from tests.support import reference
+from tests.support.disks import small_disk
+from tests.support.strict_s3 import strict as strict
+from tests.support.training import CPU, assert_identical, crashed_in_step, in_step, settings_for, summary, trained
+
+NOTE = Checkpoint(step=1, origin=None, identity={}, datasets=[], data_ranks=1, order_state={})
+MB = 10**6
+
+
+def size_of(folder):
+    return sum(Objects(str(folder)).sizes("").values())
+
+
+@pytest.mark.parametrize(
+    "options", [{"ema_decay": 0.5}, {"lora_rank": 64, "export_adapter_only": True}], ids=["full", "lora"]
+)
+def test_a_dry_run_counts_what_the_run_then_stores(data, tmp_path, options):
+    options = options | {"checkpointing_steps": 1, "checkpoints_total_limit": 1, "weight_only_checkpointing_steps": 2}
+    options["model_path"] = shutil.copytree(reference.T2V, tmp_path / "model")
+    expected = forecast(settings_for(data / "t2v", tmp_path / "run", **options))
+    trained(data / "t2v", tmp_path / "run", **options)
+    checkpoint = size_of(tmp_path / "run/checkpoints")
+    export = sum(
+        path.stat().st_size for path in tmp_path.glob("run/export/**/*.safetensors") if path.stat().st_nlink == 1
+    )
+    assert checkpoint <= expected["disk"]["checkpoint"] < 1.15 * checkpoint
+    assert expected["disk_bytes"] == pytest.approx(2 * checkpoint + 2 * export, rel=0.15)
+
+
+def test_the_configs_alone_give_the_room_for_a_published_model(tmp_path):
+    model = open_model(str(published.write_configs(tmp_path / "model", "I2V")), Cache())
+    disk = forecast_disk(settings_for("unused", tmp_path / "run", max_train_steps=2000), model, "transformer")["disk"]
+    weights = 16.395e9
+    expected = {"checkpoint": 12 * weights, "checkpoints": 3, "export": 4 * weights, "exports": 1}
+    assert disk == pytest.approx(expected, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "options", "remedy"),
+    [
+        (18, {"checkpointing_steps": 1}, {"checkpoints_total_limit": 1}),
+        (12, {"weight_only_checkpointing_steps": 1}, {"weight_only_checkpointing_steps": 0}),
+        (2, {"lora_rank": 2}, {"export_adapter_only": True}),
+    ],
+    ids=["checkpoints", "exports", "adapter"],
+)
+def test_a_disk_that_is_too_small_is_refused_before_step_1_and_the_remedy_fits(
+    data, tmp_path, megabytes, options, remedy
+):
+    ((name, value),) = remedy.items()
+    advice = f"--{name.replace('_', '-')} {'' if value is True else f'{value} '}or another --output-dir"
+    with small_disk(tmp_path / "disk", megabytes * MB) as disk:
+        with pytest.raises(RequestError, match=f"The run needs .* more in .*Free some space, or give {advice}"):
+            trained(data / "t2v", disk, **options)
+        assert not (disk / "metrics.jsonl").exists()
+        assert len(trained(data / "t2v", disk, **options | remedy)) == 3
+
+
+def test_an_export_to_s3_needs_room_in_tmpdir(data, tmp_path, bucket, monkeypatch):
+    with small_disk(tmp_path / "disk", MB) as disk, monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(disk))
+        with pytest.raises(RequestError, match=f"through {disk}, which has .* free. Set TMPDIR"):
+            trained(data / "t2v", bucket)
+    assert len(trained(data / "t2v", bucket)) == 3
+
+
+@pytest.mark.parametrize(("left", "resumed_from"), [(MB, 2), (7 * MB, 3)], ids=["checkpoint", "export"])
+def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room(data, tmp_path, left, resumed_from):
+    trained(data / "t2v", tmp_path / "straight")
+    with small_disk(tmp_path / "disk", 30 * MB) as disk:
+        run, filler = disk / "run", disk / "filler"
+        with (
+            in_step(3, lambda: filler.write_bytes(bytes(shutil.disk_usage(disk).free - left))),
+            pytest.raises(WorkError, match=r"No space left on device.*Free some space, and run the same command again"),
+        ):
+            trained(data / "t2v", run, checkpointing_steps=2)
+        assert shutil.disk_usage(disk).free > 0
+        filler.unlink()
+        trained(data / "t2v", run, checkpointing_steps=2)
+        assert summary(run)["resumed_from"] == resumed_from
+        assert_identical(tmp_path / "straight", run)
+
+
+def test_the_frozen_weights_are_copied_to_another_disk_unless_symbolic_links_are_asked_for(data, tmp_path):
+    model, encoder = shutil.copytree(reference.T2V, tmp_path / "model"), "text_encoder/model.safetensors"
+    with small_disk(tmp_path / "disk", 30 * MB) as disk:
+        trained(data / "t2v", disk, model_path=model)
+        assert not [path for path in disk.rglob("*") if path.is_symlink()]
+        assert (disk / "export" / encoder).read_bytes() == (model / encoder).read_bytes()
+        trained(data / "t2v", disk, model_path=model, export_symlinks=True)
+        assert os.readlink(disk / "export" / encoder) == str(model / encoder)
+
+
+def test_a_checkpoint_of_several_parts_reaches_a_store_that_demands_equal_ones(strict):
+    strict.enforce(equal_parts=True)
+    tensors = {name: torch.rand(size << 18) for name, size in (("a", 51), ("b", 53), ("c", 54))}  # s3fs sends 50 MiB
+    saved = Checkpoints(RunFolder(strict.url)).save(NOTE, tensors, CPU, 1)
+    assert read_checkpoint(saved.location).sizes["__0_0.distcp"] > 158 << 20
+    assert not strict.refused()
+
+
+def test_a_run_saves_resumes_and_replaces_its_export_under_a_policy_for_one_prefix(data, tmp_path, strict):
+    strict.enforce(only_prefix=True, equal_parts=True)
+    trained(data / "t2v", tmp_path, max_train_steps=2)
+    for steps in (1, 2):
+        trained(data / "t2v", f"{strict.url}/run", max_train_steps=steps, checkpoints_total_limit=1)
+    assert_identical(tmp_path, f"{strict.url}/run")
+    assert Objects(strict.url).children("run/checkpoints") == ["checkpoint-2"]
+
+
+def test_a_store_that_refuses_checkpoints_is_found_out_before_step_1(data, strict):
+    strict.break_transfers("PUT", "/checkpoints/", status=403)
+    with pytest.raises(RequestError, match=r"Checkpoints cannot be written .*Access ?Denied.*Allow"):
+        trained(data / "t2v", strict.url)
+    assert not Objects(strict.url).size("metrics.jsonl")
+    strict.mend()
+    assert len(trained(data / "t2v", strict.url, max_train_steps=1)) == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "pattern", "times"),
+    [
+        ("PUT", r"checkpoint-2/.*distcp", 2),
+        pytest.param("PUT", r"checkpoint-2/\.metadata", 2, marks=pytest.mark.slow),
+        pytest.param("GET", r"checkpoint-1/.*distcp", 2, marks=pytest.mark.slow),
+    ],
+    ids=["saving", "index", "loading"],
+)
+def test_a_failed_transfer_of_a_checkpoint_is_repeated(data, strict, method, pattern, times):
+    with crashed_in_step(2):
+        trained(data / "t2v", strict.url, max_train_steps=2, checkpointing_steps=1)
+    strict.break_transfers(method, pattern, times=times, status=400)
+    trained(data / "t2v", strict.url, max_train_steps=2)
+    assert (len(strict.refused("broken")), summary(strict.url)["resumed_from"]) == (times, 1)
+    assert read_checkpoint(f"{strict.url}/checkpoints/checkpoint-2")
+
+
+def test_a_save_outlasts_an_outage_that_other_transfers_give_up_on(strict, monkeypatch):
+    monkeypatch.setattr("tenacity.nap.time.sleep", lambda _: None)
+    strict.break_transfers("PUT", "distcp", times=20, status=400)
+    tensors, loaded = {"a": torch.rand(9)}, {"a": torch.zeros(9)}
+    load_checkpoint(Checkpoints(RunFolder(strict.url)).save(NOTE, tensors, CPU, 1), loaded, CPU)
+    assert (loaded["a"].equal(tensors["a"]), len(strict.refused())) == (True, 20)
