@@ -89,7 +89,8 @@ class Checkpoints:
         """Every rank writes a few bytes as a checkpoint is written, so that a refusal shows before the first step."""
         location = self._folder.location(_TRIAL)
         try:
-            _write({str(world.rank): torch.zeros(1)}, Writer(location, lambda write: with_backoff(write)()))
+            with full_disk_errors(location):
+                _write({str(world.rank): torch.zeros(1)}, Writer(location, lambda write: with_backoff(write)()))
         except Exception as error:
             if not is_storage_error(error):
                 raise

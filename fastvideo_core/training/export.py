@@ -126,11 +126,21 @@ class Exporter:
         """Configs are always copied, since people edit them. An upload reads through any link, and so needs no copy."""
         if not name.endswith(".safetensors") or (self._settings.export_copies and self._is_local):
             return False
+        if self._is_local and _is_private(source, target):
+            return False
         for link in (os.link, os.symlink) if self._settings.export_symlinks or not self._is_local else (os.link,):
             with suppress(OSError):
                 link(source, target)
                 return True
         return False
+
+
+def _is_private(source: Path, target: Path) -> bool:
+    """Whether fewer people may read the source than a new file, as with the weights in the first release's exports."""
+    target.touch()
+    readers = target.stat().st_mode & 0o444
+    target.unlink()
+    return bool(readers & ~source.stat().st_mode)
 
 
 def _save_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:

@@ -86,9 +86,10 @@ def _parquet(settings: TrainSettings, corpus: Corpus, model: Model) -> Dataset |
         location = join(first.root, layout.VALIDATION)
     if not location:
         return None
-    parquet = open_dataset(location)
+    version = corpus.sources[0].version if layout.root_of(location) == first.root else None
+    parquet = open_dataset(location, version=version)
     if parquet.manifest and parquet.manifest.counts.validation_rows:  # the dataset's own folder may have been given
-        parquet = open_dataset(join(parquet.root, layout.VALIDATION))
+        parquet = open_dataset(join(parquet.root, layout.VALIDATION), version=version)
     if not parquet.schema.name.endswith("_validation") or len(parquet) < 2:
         raise RequestError(f"{location} holds no validation prompts. Preprocess with --validation-dataset-file.")
     check_encoders(location, parquet, model)

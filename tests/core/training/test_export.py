@@ -109,12 +109,15 @@ def test_one_expert_is_trained_and_the_export_keeps_the_other(data, two_experts,
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=["full", "lora"])
 def test_exported_weights_have_the_mode_that_the_umask_gives(data, tmp_path, options):
+    model = shutil.copytree(reference.T2V, tmp_path / "model")
+    for path in model.rglob("*.safetensors"):
+        path.chmod(0o600)
     before = os.umask(0o027)
     try:
-        trained(data / "t2v", tmp_path, export_copies=True, **options)
+        trained(data / "t2v", tmp_path / "run", model_path=model, **options)
     finally:
         os.umask(before)
-    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("export/**/*.*")} == {0o640}
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("run/export/**/*.*")} == {0o640}
 
 
 def test_an_adapter_only_export_has_the_loras_files_and_can_be_merged_later(data, tmp_path):

@@ -95,6 +95,17 @@ def test_a_checkpoint_of_the_first_release_names_its_version_too(dataset, update
     assert_identical(straight, tmp_path / "run")
 
 
+@pytest.mark.slow
+def test_validation_keeps_the_prompts_of_the_runs_version(data, tmp_path):
+    dataset, watched = shutil.copytree(data / "t2v", tmp_path / "data"), {"validation_sampling_steps": "1"}
+    with crashed_in_step(1):
+        trained(dataset, tmp_path / "run", max_train_steps=1)
+    build(data / "in", dataset, force=True)
+    assert not list(dataset.glob("validation_parquet_dataset/*.parquet"))
+    trained(dataset, tmp_path / "run", max_train_steps=1, log_validation=True, **watched)
+    assert len(list(tmp_path.glob("run/validation/validation_step_1_*_video_?.mp4"))) == 3
+
+
 def test_an_update_under_way_does_not_block_training(dataset, straight, tmp_path):
     with open_writer(Objects(str(dataset))) as writer:
         writer.commit(writer.manifest.model_copy(update={"unfinished": writer.manifest.request}))

@@ -8,12 +8,16 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.objects import Objects
+from fastvideo_core.models.model import open_model
 from fastvideo_core.training.checkpoints import Checkpoint, Checkpoints, load_checkpoint, read_checkpoint
+from fastvideo_core.training.disk import forecast_disk
 from fastvideo_core.training.forecast import forecast
 from fastvideo_core.training.run_folder import RunFolder
 from tests.support import reference
 from tests.support.disks import small_disk
+from tests.support.published import edit_json
 from tests.support.strict_s3 import strict as strict
 from tests.support.training import CPU, assert_identical, crashed_in_step, in_step, settings_for, summary, trained
 
@@ -42,9 +46,12 @@ def test_a_dry_run_counts_what_the_run_then_stores(data, tmp_path, options):
 
 
 def test_the_configs_alone_give_the_room_for_a_published_model(tmp_path):
-    model = open_model(str(published.write_configs(tmp_path / "model", "I2V")), Cache())
+    folder = shutil.copytree(reference.T2V, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    sizes = {"attention_head_dim": 128, "num_attention_heads": 40, "ffn_dim": 13824, "num_layers": 40}
+    edit_json(folder / "transformer/config.json", **sizes, text_dim=4096, freq_dim=256)
+    model = open_model(str(folder), Cache())
     disk = forecast_disk(settings_for("unused", tmp_path / "run", max_train_steps=2000), model, "transformer")["disk"]
-    weights = 16.395e9
+    weights = 14.288e9  # of Wan2.1-T2V-14B
     expected = {"checkpoint": 12 * weights, "checkpoints": 3, "export": 4 * weights, "exports": 1}
     assert disk == pytest.approx(expected, rel=0.002)
 
