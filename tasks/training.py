@@ -21,7 +21,7 @@ from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.signals import ignore_repeats
 from tasks.runtime.torchrun import was_signalled
-from tasks.runtime.training_nodes import CrashError, Poll, torchruns
+from tasks.runtime.training_nodes import CrashError, Poll, is_on_cluster, torchruns
 from tasks.task import task
 from tasks.ui.progress import Bar
 
@@ -45,7 +45,7 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> dict[str, Any]
     with _Follower(folder, settings.max_train_steps) as follower, ExitStack() as afterwards:
         afterwards.push(lambda _, error, __: follower.wait_for_ranks(error))
         with torchruns(settings, cluster) as poll:
-            if not settings.nnodes:  # what the ranks say as they stop. A node's actor is gone by then
+            if not is_on_cluster(settings, cluster):  # what the ranks say as they stop. A node's actor is gone by then
                 afterwards.callback(follower.follow, poll)
             try:
                 while None in statuses and not any(statuses):
@@ -53,6 +53,8 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> dict[str, Any]
             except _SIGNALS:
                 ignore_repeats()
                 log.warning("Stopping. Training first ends its step and saves; a second signal ends it at once.")
+                if not is_on_cluster(settings, cluster):
+                    cluster.disconnect()
                 raise
     if any(statuses):
         raise follower.error()

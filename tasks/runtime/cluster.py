@@ -39,6 +39,7 @@ class Cluster:
         self._address, self._cleanup = address, cleanup
         self._embedded_address: Callable[[], str] | None = None
         self._spare: tuple[str, float, Any] | None = None
+        self._connection = ExitStack()
         self._denied: set[str] = set()
         self._noticed: set[str] = set()
 
@@ -61,9 +62,25 @@ class Cluster:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
                 raise RequestError(f"Cannot join the Ray cluster at {address}: {describe(error)}") from None
-        self._cleanup.callback(ray.shutdown)
+        self._connection.callback(ray.shutdown)
+        self._cleanup.callback(self.disconnect)
         if threading.current_thread() is threading.main_thread():  # Ray's handler would abort instead of cleaning up
             signal.signal(signal.SIGTERM, on_terminate)
+
+    def disconnect(self) -> None:
+        """Before a long wait in which Ray may end: it kills a driver that has not reached its head for a minute."""
+        self._connection.close()
+
+    def head_answers(self) -> bool:
+        """Ray's own calls would wait for a head that has ended."""
+        import ray
+
+        host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except OSError:
+            return False
+        return True
 
     def start_spare(self, settings: ClusterSettings, worker: str) -> None:
         """Start the first actor of the next pool, which spends seconds on its imports while other things start."""

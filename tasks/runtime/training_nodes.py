@@ -23,11 +23,15 @@ class CrashError(WorkError):
     """Training ended for a reason that may not come again."""
 
 
+def is_on_cluster(settings: TrainSettings, cluster: Cluster) -> bool:
+    return bool(settings.nnodes and (settings.nnodes > 1 or not cluster.is_embedded))
+
+
 @contextmanager
 def torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]:
     """Call the result for each node's exit status and new output. No torchrun outlives the block."""
-    if settings.nnodes and (settings.nnodes > 1 or not cluster.is_embedded):
-        with _on_cluster(settings, cluster, settings.nnodes) as poll:
+    if is_on_cluster(settings, cluster):
+        with _on_cluster(settings, cluster, settings.nnodes or 1) as poll:
             yield poll
         return
     ranks = settings.ranks_per_node or gpu_count() or 1
@@ -74,17 +78,32 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int) -> Iterat
         addresses = ray.get([node.address.remote() for node in nodes])
         meeting, given = Meeting(count, *addresses[0]), settings.model_dump_json()
         ray.get([node.start.remote(given, ranks, meeting, at, addresses[at][0]) for at, node in enumerate(nodes)])
-        yield lambda: ray.get([node.poll.remote() for node in nodes])
+        yield lambda: _results([node.poll.remote() for node in nodes], cluster)
     except ray.exceptions.RayError as error:
         raise CrashError(
             f"A node was lost, or could not start torchrun ({str(error).strip().splitlines()[-1]})."
         ) from error
     finally:
         # All at once, since the ranks save their checkpoint together. Each node bounds its own wait.
-        for closed in [node.close.remote() for node in nodes]:
-            with suppress(ray.exceptions.RayError):
-                ray.get(closed)
-        ray.util.remove_placement_group(group)
+        try:
+            _results([node.close.remote() for node in nodes], cluster)
+            is_whole = cluster.head_answers()
+        except (ray.exceptions.RayError, CrashError):
+            is_whole = False
+        if not is_whole:  # ranks may still be saving. A head that lives on frees the group as we leave
+            cluster.disconnect()
+        if ray.is_initialized() and (is_whole or cluster.head_answers()):
+            ray.util.remove_placement_group(group)
+
+
+def _results(calls: list[Any], cluster: Cluster) -> list[Any]:
+    import ray
+
+    while calls and ray.wait(calls, num_returns=len(calls), timeout=1)[1]:
+        if not cluster.head_answers():
+            raise CrashError("The Ray cluster's head has ended. The run's checkpoints are kept.")
+    results: list[Any] = ray.get(calls)
+    return results
 
 
 def _room(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, int]:

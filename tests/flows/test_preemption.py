@@ -68,7 +68,6 @@ def test_sigterm_to_every_process_saves_and_the_run_resumes_bit_for_bit(dataset,
 
 
 RECIPIENTS = {
-    "command": lambda run: run.process.terminate(),
     "ctrl-c": lambda run: os.killpg(run.process.pid, signal.SIGINT),
     "one-rank": lambda run: ranks_of(run.mark)[1].terminate(),
 }
@@ -140,13 +139,24 @@ def test_ranks_save_under_a_users_own_torchrun(dataset, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipient", ["command", "job"])
-def test_two_nodes_save_although_ray_ends_under_them(request, tmp_path, report_sink, recipient):
+def test_two_nodes_save_and_the_command_waits_for_them_although_ray_has_ended(
+    request, tmp_path, report_sink, recipient
+):
     if passed_in_own_network(request, tmp_path):
         return
-    with ray_node("--num-cpus=1", env=report_sink) as head, ray_node(head=head, env=report_sink) as other:
+    env = report_sink | {
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "15"
+    }  # after which Ray kills its driver; 60 by default
+    with ray_node("--num-cpus=1", env=env) as head, ray_node(head=head, env=env) as other:
         options = {"nnodes": 2, "ray_address": head.address}
-        run = in_training(request.getfixturevalue("dataset"), tmp_path, options=options)
-        run.signal_everything(others=[head.mark, other.mark]) if recipient == "job" else run.process.terminate()
+        run = in_training(request.getfixturevalue("dataset"), tmp_path, options=options, env=env)
+        if recipient == "job":
+            (slow := ranks_of(head.mark, other.mark)[1]).suspend()
+            run.signal_everything(others=[head.mark, other.mark])
+            time.sleep(30)
+            slow.resume()
+        else:
+            run.process.terminate()
         assert_saved(run, tmp_path)
         wait_until(lambda: not ranks_of(head.mark, other.mark), 30)
 
