@@ -146,6 +146,8 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
         PipelineSettings.parse(config | {"train": {"learning_rat": 1}})
     with pytest.raises(ValueError, match="dry_run would leave nothing to validate"):
         PipelineSettings.parse(config | {"train": {"dry_run": True}})
+    with pytest.raises(ValueError, match="export_adapter_only would leave no model to validate"):
+        PipelineSettings.parse(config | {"train": {"lora_rank": 2, "export_adapter_only": True}})
 
 
 def test_a_dry_run_of_training_starts_no_prefect_and_writes_nothing(cli, tmp_path, monkeypatch):

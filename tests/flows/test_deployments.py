@@ -198,6 +198,28 @@ def test_a_retried_pipeline_goes_on_and_cancelling_saves_and_ends_torchrun(serve
 
 
 @pytest.mark.slow
+def test_training_saves_when_it_is_cancelled_and_when_serve_is_stopped(tmp_path):
+    def steps():
+        return len(metrics.read_text().splitlines()) if metrics.exists() else 0
+
+    def saved():
+        return {int(path.parent.name.split("-")[1]) for path in tmp_path.glob("run/checkpoints/*/checkpoint.json")}
+
+    build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data")
+    settings = {"model_path": "tiny", "data_path": tmp_path / "data", "output_dir": tmp_path / "run"}
+    settings |= {"max_train_steps": 10**6, "checkpointing_steps": 0, "wandb_mode": "disabled"}
+    metrics = tmp_path / "run/metrics.jsonl"
+    with fvflow_serve(tmp_path) as server:
+        run = server.start("train", settings)
+        wait_until(steps)
+        cancel(server, run)
+        assert saved() == {cancelled_at := steps()}
+        server.start("train", settings)
+        wait_until(lambda: steps() > cancelled_at)
+    assert saved() == {cancelled_at, steps()}
+
+
+@pytest.mark.slow
 def test_serve_works_from_a_wheel_and_keeps_what_was_changed_in_the_ui(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, PROJECT], check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

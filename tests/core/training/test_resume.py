@@ -170,6 +170,13 @@ def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tm
         trained(data / "t2v", tmp_path / "first", max_train_steps=4, resume_from_checkpoint=origin)
     with pytest.raises(RequestError, match="not a whole fvflow checkpoint"):
         trained(data / "t2v", tmp_path / "third", resume_from_checkpoint=tmp_path / "first")
+    flip_a_bit(origin)
+    with pytest.raises(WorkError, match=r"checkpoint-2 is damaged.*give another --resume-from-checkpoint"):
+        trained(data / "t2v", tmp_path / "third", resume_from_checkpoint=origin)
+    assert (origin / "checkpoint.json").exists()
+    trained(
+        data / "t2v", tmp_path / "third", max_train_steps=5, resume_from_checkpoint=origin.with_name("checkpoint-4")
+    )
 
 
 def test_a_second_run_in_the_same_folder_is_refused(data, tmp_path):
