@@ -6,14 +6,12 @@ from typing import TypeVar
 
 import torch
 
+from fastvideo_core.models.modules import is_out_of_memory
+
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 class Batcher:

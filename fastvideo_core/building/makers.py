@@ -83,6 +83,4 @@ class Makers:
     def rollout(self, sample: Sample, conditions: Conditions, schedule: Schedule | None = None) -> Tensor:
         recipe = self._recipe
         noise = seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample))
-        return self._teacher.roll_out(noise, conditions, schedule or recipe.schedule, recipe.settings.guidance_scale)[
-            None
-        ]
+        return self._teacher.roll_out(noise, conditions, schedule or recipe.schedule, recipe.guidance)[None]

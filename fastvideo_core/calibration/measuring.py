@@ -39,7 +39,7 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
     survey = Survey(settings, model, read_entries(settings, settings.cache))
     check_usable(survey.screening, survey.summary)
     recipe = replace(survey.recipe, on_cuda=device.type == "cuda")
-    schedules = dict(_schedules(settings)) if Part.ROLLOUT in recipe.parts else {}
+    schedules = dict(_schedules(settings, recipe)) if Part.ROLLOUT in recipe.parts else {}
     samples, bench = _first_samples(survey, settings), _Bench(recipe)
 
     errors, seconds = (
@@ -50,7 +50,7 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
         conditions = bench.encode(decoded)
         if not schedules:
             continue
-        fine = _schedule(settings, "multistep", settings.reference_steps)
+        fine = _schedule(recipe, "multistep", settings.reference_steps)
         reference = bench.makers.rollout(decoded.sample, conditions, fine)[0, -1]
         if not torch.isfinite(reference).all():
             raise WorkError("The teacher gave NaN or infinity. Try a higher --transformer-precision.")
@@ -97,7 +97,7 @@ def _recommended(trials: list[Trial], settings: RolloutSettings) -> Trial | None
     return None
 
 
-def _schedules(settings: CalibrationSettings) -> Iterator[tuple[tuple[Solver, int], Schedule]]:
+def _schedules(settings: CalibrationSettings, recipe: Recipe) -> Iterator[tuple[tuple[Solver, int], Schedule]]:
     solvers: tuple[Solver, ...] = ("euler", "multistep")
     wanted = {(solver, steps) for solver in solvers for steps in settings.step_counts}
     wanted.add((settings.solver, settings.rollout_steps))
@@ -105,13 +105,12 @@ def _schedules(settings: CalibrationSettings) -> Iterator[tuple[tuple[Solver, in
         raise RequestError(f"The reference must be much finer than what it judges. Give --reference-steps {2 * most}.")
     for solver, steps in sorted(wanted):
         with suppress(RequestError):  # Euler's grid may miss the student's timesteps
-            yield (solver, steps), _schedule(settings, solver, steps)
+            yield (solver, steps), _schedule(recipe, solver, steps)
 
 
-def _schedule(settings: RolloutSettings, solver: Solver, steps: int) -> Schedule:
-    return Schedule.from_settings(
-        settings.model_copy(update={"solver": solver, "num_inference_steps": steps, "keep_states": "student"})
-    )
+def _schedule(recipe: Recipe, solver: Solver, steps: int) -> Schedule:
+    changed = {"solver": solver, "num_inference_steps": steps, "keep_states": "student"}
+    return replace(recipe, settings=recipe.settings.model_copy(update=changed)).schedule
 
 
 def _first_samples(survey: Survey, settings: CalibrationSettings) -> list[Decoded]:

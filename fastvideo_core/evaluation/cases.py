@@ -47,6 +47,7 @@ class Case:
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
     """`student` is for a model that is still being made into one."""
     student = student or Student.of(model)
+    settings.guidance_for(model)  # refuses what does not suit the model
     planner = _Planner(settings, model, *_dataset(settings, model))
     cases = [planner.case(number, row, clip) for number, (row, clip) in enumerate(planner.rows())]
     if student:

@@ -30,7 +30,7 @@ class Generator:
     def __init__(self, settings: ValidationSettings, model: Model, cases: Sequence[Case]) -> None:
         self._settings, self._model, self._cases, self._device = settings, model, cases, default_device()
         self._precision = resolve_precision(settings.transformer_precision, on_cuda=self._device.type == "cuda")
-        self._studio = Studio(settings, model, self._device)
+        self._studio = Studio(settings, model, self._device, self._unload)
 
     def run(self, case: Case) -> dict[str, Any]:
         student = Student.of(self._model)
@@ -61,18 +61,21 @@ class Generator:
         prompt, negative = (
             pad_text(texts[text])[None].to(self._device) for text in (case.caption, settings.negative_prompt)
         )
-        image = {}
+        guidance = settings.guidance_for(self._model)
+        optional: dict[str, Any] = {}
+        if len(self._model.transformers) > 1:
+            optional["guidance_scale_2"] = guidance.low_noise_scale
         if case.first_frame:
-            image["image"] = Image.fromarray(self._studio.read(case.first_frame)[0].permute(1, 2, 0).numpy())
+            optional["image"] = Image.fromarray(self._studio.read(case.first_frame)[0].permute(1, 2, 0).numpy())
         latents: Tensor = self._pipeline(
-            **image,
+            **optional,
             prompt_embeds=prompt,
             negative_prompt_embeds=negative,
             height=window.height,
             width=window.width,
             num_frames=window.frames,
             num_inference_steps=case.steps,
-            guidance_scale=settings.guidance_scale,
+            guidance_scale=guidance.scale,
             generator=random_for(case, settings.seed),
             output_type="latent",
         ).frames[0]
@@ -85,6 +88,11 @@ class Generator:
         denoiser = Denoiser(self._student_transformer, student.block_frames)
         with torch.autocast(self._device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
             return sample_causally(denoiser, student, noise.to(self._device), prompted, random)
+
+    def _unload(self) -> None:
+        """The next case loads the transformers again, which unlike moving them off the GPU takes no host memory."""
+        for name in ("_pipeline", "_student_transformer"):
+            vars(self).pop(name, None)
 
     @cached_property
     def _texts(self) -> dict[str, Tensor]:

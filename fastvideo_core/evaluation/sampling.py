@@ -42,7 +42,7 @@ def sample_with_scheduler(
     noise: Tensor,
     prompted: Prompted,
     steps: int,
-    guidance: float,
+    guidance_at: Callable[[float], float],
 ) -> Tensor:
     scheduler.set_timesteps(steps, device=noise.device)
     state = noise
@@ -50,7 +50,7 @@ def sample_with_scheduler(
         velocity, *negative = (
             expert_at(float(timestep))([video])[0] for video in prompted.videos(state, float(timestep))
         )
-        velocity = negative[0] + guidance * (velocity - negative[0]) if negative else velocity
+        velocity = negative[0] + guidance_at(float(timestep)) * (velocity - negative[0]) if negative else velocity
         with torch.autocast(noise.device.type, enabled=False):
             state = scheduler.step(velocity[None], timestep, state[None]).prev_sample[0]
     return state

@@ -1,7 +1,9 @@
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from fastvideo_core.models.defaults import defaults_of
+from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import ModelSettings
-from fastvideo_core.rollout.settings import GuidanceSettings
+from fastvideo_core.rollout.settings import Guidance, GuidanceSettings
 from fastvideo_core.settings import Location
 
 
@@ -25,6 +27,9 @@ class ValidationSettings(GuidanceSettings, ModelSettings):
     max_samples: PositiveInt | None = None
     """Generate at most this many videos. Default: all of a validation file, or 4 of a dataset's clips."""
     vae_tiling: bool = False
-    """Decode in tiles, to save memory."""
+    """Decode in tiles, to save memory. Default: only after running out of it."""
     min_ssim: float | None = Field(None, ge=-1, le=1)
     """Fail unless the mean SSIM against the references reaches this. Default: report without gating."""
+
+    def guidance_for(self, model: Model) -> Guidance:
+        return self.guidance(defaults_of(model), len(model.transformers))

@@ -1,6 +1,7 @@
 """All that surrounds the transformer in validation: a case's conditions and noise before it, its video after."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -21,12 +22,14 @@ from fastvideo_core.media.pixels import as_pixels, read_window
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.encoders import ImageEncoder, TextEncoder
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import release_memory
+from fastvideo_core.models.modules import is_out_of_memory, release_memory
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.vae import Vae
 from fastvideo_core.planning.samples import Clip
 from fastvideo_core.rejections import RejectedError
 from fastvideo_core.rollout.teacher import Conditions
+
+log = logging.getLogger(__name__)
 
 
 def random_for(case: Case, seed: int, purpose: str = "validation noise") -> torch.Generator:
@@ -34,13 +37,20 @@ def random_for(case: Case, seed: int, purpose: str = "validation noise") -> torc
 
 
 class Studio:
-    def __init__(self, settings: ValidationSettings, model: Model, device: torch.device) -> None:
-        self._settings, self._model, self._device = settings, model, device
+    def __init__(
+        self,
+        settings: ValidationSettings,
+        model: Model,
+        device: torch.device,
+        make_room: Callable[[], None] | None = None,
+    ) -> None:
+        """`make_room` lets go of what the caller has on the device. It is called if decoding runs out of memory."""
+        self._settings, self._model, self._device, self._make_room = settings, model, device, make_room
         self._objects = Objects(settings.output_dir)
 
     @cached_property
     def vae(self) -> Vae:
-        return Vae(self._model, "fp32", self._device, tiled=self._settings.vae_tiling)
+        return Vae(self._model, "fp32", self._device)
 
     def release(self) -> None:
         vars(self).pop("vae", None)
@@ -85,12 +95,13 @@ class Studio:
             raise WorkError(
                 f"The model gave NaN or infinity for {case.caption[:60]!r}. Its training may have diverged."
             )
-        frames = self.vae.decode(latents)
+        frames, tiled = self._decoded(latents)
         result: dict[str, Any] = {"caption": case.caption, "video": self._save(f"{name}.mp4", frames, case)}
+        result["tiled"] = tiled
         if case.rollout:
             teacher = _trajectory(*case.rollout)[-1]
             result["latent_error"] = float((latents.cpu() - teacher).norm() / teacher.norm())
-            reference = self.vae.decode(teacher)
+            reference = self.vae.decode(teacher, tiled=tiled)
         elif case.reference:
             reference = self.read(case.reference)
         else:
@@ -107,6 +118,23 @@ class Studio:
                 return read_window(decoders, file, clip.window, is_image=clip.probe.is_image)
         except RejectedError as error:
             raise RequestError(f"Cannot use the reference {redact(clip.file.url)}. {error.rejection.detail}") from None
+
+    def _decoded(self, latents: Tensor) -> tuple[Tensor, bool]:
+        """The frames, and whether they were made in tiles. Those change the pixels a little, so they come last."""
+        tiled, make_room = self._settings.vae_tiling, self._make_room
+        while True:
+            try:
+                return self.vae.decode(latents, tiled=tiled), tiled
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or (tiled and not make_room):
+                    raise
+            if make_room:  # outside the handler, whose traceback still holds the activations
+                make_room()
+                make_room = None
+            else:
+                log.warning("Decoding ran out of memory, so this video is decoded in tiles.")
+                tiled = True
+            release_memory()
 
     def _save(self, name: str, frames: Tensor, case: Case) -> str:
         self._objects.write(name, encode_mp4(as_pixels(frames), case.window.fps))

@@ -42,6 +42,7 @@ class Denoiser(nn.Module):
         super().__init__()
         self.patch_embedding, self.condition_embedder = stock.patch_embedding, stock.condition_embedder
         self.blocks = nn.ModuleList(_Block(block, layer) for layer, block in enumerate(stock.blocks))
+        self.block_tables = nn.ModuleList(map(_BlockTables, stock.blocks))
         self.norm_out, self.proj_out, self.scale_shift_table = stock.norm_out, stock.proj_out, stock.scale_shift_table
         self.block_frames, self._group = block_frames, group
         self._patch = tuple(stock.config.patch_size)
@@ -61,13 +62,13 @@ class Denoiser(nn.Module):
         tokens = F.linear(layout.slice.of(patches), self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
         with torch.autocast(device.type, enabled=False):  # bf16 would round timestep 937.5 to 936
             time = embedder.time_embedder(embedder.timesteps_proj(torch.cat([video.timesteps for video in videos])))
-        modulation = embedder.time_proj(F.silu(time)).unflatten(1, (6, -1))
+        modulation = embedder.time_proj(F.silu(time)).unflatten(1, (6, -1)).float()
         text = embedder.text_embedder(torch.stack([video.text for video in videos]))
         images = [video.image for video in videos if video.image is not None]
         image = embedder.image_embedder(torch.stack(images)) if images else None
 
-        for block in self.blocks:
-            tokens = block(tokens, modulation, text, image, rotations, layout)
+        for block, tables in zip(self.blocks, self.block_tables, strict=True):
+            tokens = block(tokens, tables, modulation, text, image, rotations, layout)
         if past and remember:
             past.frames += videos[0].latents.shape[1]
 
@@ -120,18 +121,32 @@ class _Layout:
         return self.slice.by_tokens(output)
 
 
+class _BlockTables(nn.Module):
+    """A block's weights that diffusers keeps in float32. They stand apart, since FSDP casts a block as a whole."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.scale_shift_table, self.norm2 = stock.scale_shift_table, stock.norm2
+
+
 class _Block(nn.Module):
     def __init__(self, stock: Any, layer: int) -> None:
         super().__init__()
         self.attn1, self.attn2, self.ffn = stock.attn1, stock.attn2, stock.ffn
-        self.norm1, self.norm2, self.norm3 = stock.norm1, stock.norm2, stock.norm3
-        self.scale_shift_table, self._layer = stock.scale_shift_table, layer
+        self.norm1, self.norm3, self._layer = stock.norm1, stock.norm3, layer
 
     def forward(
-        self, tokens: Tensor, modulation: Tensor, text: Tensor, image: Tensor | None, rotations: Tensor, layout: _Layout
+        self,
+        tokens: Tensor,
+        tables: _BlockTables,
+        modulation: Tensor,
+        text: Tensor,
+        image: Tensor | None,
+        rotations: Tensor,
+        layout: _Layout,
     ) -> Tensor:
         """`tokens` is [n, D], and `modulation` has [6, D] for each timestep."""
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + modulation.float()).chunk(6, 1)
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (tables.scale_shift_table + modulation).chunk(6, 1)
         own, cross, by_time = self.attn1, self.attn2, layout.by_time
 
         def heads(projected: Tensor, norm: Any = None) -> Tensor:
@@ -147,7 +162,7 @@ class _Block(nn.Module):
         update = own.to_out[0](layout.attend(self._layer, query, key, heads(own.to_v(normed))).flatten(1))
         tokens = by_time.map(torch.addcmul, [tokens, update], [gate]).type_as(tokens)
 
-        query = heads(cross.to_q(self.norm2(tokens.float()).type_as(tokens)), cross.norm_q)
+        query = heads(cross.to_q(tables.norm2(tokens.float()).type_as(tokens)), cross.norm_q)
         seen = layout.by_video.map(
             _attention, [query], [heads(cross.to_k(text), cross.norm_k), heads(cross.to_v(text))]
         )

@@ -47,6 +47,11 @@ class Model:
         """One component, or the high-noise and the low-noise expert."""
         return [name for name in ("transformer", "transformer_2") if name in self.files]
 
+    @property
+    def has_weights(self) -> bool:
+        """Not if only its configs were downloaded."""
+        return any(name.endswith(".safetensors") for names in self.files.values() for name in names)
+
     def fetch(self, components: Iterable[str]) -> Path:
         """The model's folder on this machine, with at least these components in it."""
         return self.repository.fetch([INDEX, *(name for each in components for name in self._names(each))])

@@ -1,6 +1,8 @@
 """Loads one component of a model, by the same code for every size."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import diffusers
@@ -23,6 +25,13 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Also in the words of the CPU's allocator, and of the CUDA libraries that allocate for themselves."""
+    signs = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
+    is_told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_told or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_available():
@@ -34,23 +43,31 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
     library, name = model.index[component]
     name = name.removesuffix("WithProjection")  # Wan takes CLIP's hidden states, and never its projection
     module_class = getattr(diffusers if library == "diffusers" else transformers, name)
-    dtype = {"torch_dtype" if library == "diffusers" else "dtype": DTYPES[precision]}
+    options: dict[str, Any] = {"torch_dtype" if library == "diffusers" else "dtype": DTYPES[precision]}
+    if component.startswith("transformer") and device.type == "cuda":  # or each worker would hold it in host memory
+        options["device_map"] = device
     folder = model.fetch([component]) / component
     try:
-        module, report = module_class.from_pretrained(
-            folder, use_safetensors=True, local_files_only=True, output_loading_info=True, **dtype
-        )
+        with fitting(component, precision):
+            module, report = module_class.from_pretrained(
+                folder, use_safetensors=True, local_files_only=True, output_loading_info=True, **options
+            )
+    except RequestError:
+        raise
     except (OSError, SafetensorError, ValueError) as error:
         raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
     if missing := sorted(report["missing_keys"]):  # both libraries would carry on with random weights
         raise RequestError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Download the model again.")
-    move_module(module, component, precision, device)
+    with fitting(component, precision):
+        module.to(device)
     return module.eval().requires_grad_(False)
 
 
-def move_module(module: Any, component: str, precision: Precision, device: torch.device) -> None:
+@contextmanager
+def fitting(component: str, precision: Precision) -> Iterator[None]:
+    """Around putting a component on the GPU."""
     try:
-        module.to(device)
+        yield
     except torch.OutOfMemoryError:  # a smaller batch would not help
         raise RequestError(
             f"The {component} does not fit the GPU in {precision}. Use a lower precision, a larger "

@@ -29,11 +29,9 @@ class Vae:
         precision: Precision,
         device: torch.device,
         convolutions: Convolutions = "stock",
-        *,
-        tiled: bool = False,
     ) -> None:
-        """`tiled` is for decoding. On CUDA, Winograd's convolutions have not been measured, so auto leaves them."""
-        self._geometry, self._tiled = model.geometry, tiled
+        """On CUDA, Winograd's convolutions have not been measured, so auto leaves them."""
+        self._geometry = model.geometry
         self.module = load_module(model, "vae", precision, device)
         self._wants_winograd = convolutions == "winograd" or (convolutions == "auto" and device.type == "cpu")
         self._arithmetic = partial(without_tf32, except_convolutions=precision == "tf32")
@@ -66,10 +64,10 @@ class Vae:
         return normalize(means.float().cpu(), self._geometry)
 
     @torch.inference_mode()
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
         """From normalised [C, t, h, w], uint8 [T, 3, H, W]."""
         raw = denormalize(latents.float(), self._geometry)[None].to(self.module.device, self.module.dtype)
-        self.module.use_tiling = self._tiled  # only here: it would change what encoding gives too
+        self.module.use_tiling = tiled  # only here: it would change what encoding gives too
         try:
             return to_bytes(self.module.decode(raw).sample[0].transpose(0, 1)).cpu()
         finally:

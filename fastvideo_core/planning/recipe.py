@@ -5,12 +5,14 @@ It never covers the sample's id or name.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of, seed_of
+from fastvideo_core.models.defaults import FORMAT_1, Defaults, defaults_of
 from fastvideo_core.models.geometry import TEXT_LENGTH, Geometry
 from fastvideo_core.models.model import ENCODER_COMPONENTS, Model
 from fastvideo_core.models.settings import Precision, resolve_precision
@@ -20,6 +22,7 @@ from fastvideo_core.planning.settings import DatasetSettings
 from fastvideo_core.planning.windows import Framing
 from fastvideo_core.records.schemas import SCHEMAS, Schema
 from fastvideo_core.rollout.schedule import Schedule
+from fastvideo_core.rollout.settings import Guidance
 
 RECIPE_VERSION = 1  # raise it when the same inputs and settings give other tensors
 BFLOAT16_SUFFIX = "-bf16"
@@ -34,6 +37,7 @@ class Recipe:
     schema: Schema
     parts: tuple[Part, ...]
     weights: dict[str, str]  # each encoder's identity; empty until `identified`
+    defaults: Defaults  # for the shift and guidance that the settings leave open
     on_cuda: bool = False  # decides the precisions that are `auto`
 
     @classmethod
@@ -52,7 +56,19 @@ class Recipe:
         }[task]
         if task == "ode_trajectory" and geometry.takes_first_frame and not has_clips:
             raise RequestError(f"{model.name} needs a first frame. Give videos as --input, or use a T2V teacher.")
-        return cls(DatasetSettings.part_of(settings), model, framing, SCHEMAS[schema], (Part.TEXT, *parts), {})
+        own, defaults = DatasetSettings.part_of(settings), defaults_of(model)
+        own.guidance(defaults, len(model.transformers))  # refuses what does not suit the model
+        return cls(own, model, framing, SCHEMAS[schema], (Part.TEXT, *parts), {}, defaults)
+
+    def continuing(self, stored: Mapping[str, Any]) -> "Recipe":
+        """With what the dataset of that `as_stored` has settled, wherever and by whichever release it is updated."""
+        defaults = self.defaults
+        if stored.get("weights", {}).get("rollout") == self.weights.get("rollout"):
+            if stored.get("flow_shift") == FORMAT_1.sampling_shift:
+                defaults = replace(defaults, sampling_shift=FORMAT_1.sampling_shift)
+            if stored.get("guidance_scale") == FORMAT_1.guidance and "guidance_scale_2" not in stored:
+                defaults = replace(defaults, guidance=FORMAT_1.guidance, low_noise_guidance=FORMAT_1.guidance)
+        return replace(self, on_cuda=stored["on_cuda"], defaults=defaults)
 
     def for_validation(self) -> "Recipe":
         if Part.CONDITION not in self.parts:
@@ -81,7 +97,17 @@ class Recipe:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return Schedule.from_settings(self.settings)
+        return Schedule.from_settings(self.settings, self.defaults.sampling_shift)
+
+    @cached_property
+    def guidance(self) -> Guidance:
+        return self.settings.guidance(self.defaults, len(self.model.transformers))
+
+    @property
+    def _guidance_scales(self) -> dict[str, float]:
+        """The second only where it differs, so that one scale has the same key however it is given."""
+        first, second = self.guidance.scale, self.guidance.low_noise_scale
+        return {"guidance_scale": first} | ({} if second == first else {"guidance_scale_2": second})
 
     @cached_property
     def as_stored(self) -> dict[str, Any]:
@@ -104,8 +130,9 @@ class Recipe:
             recorded |= {"latents_normalized": settings.normalize_latents, "latent_sampling": settings.latent_sampling}
             recorded["vae_convolutions"] = settings.vae_convolutions
         if Part.ROLLOUT in self.parts:
-            names = {"solver", "flow_shift", "guidance_scale", "negative_prompt", "student_timesteps"}
-            recorded |= settings.model_dump(mode="json", include={*names, "keep_states"})
+            names = {"solver", "negative_prompt", "student_timesteps", "keep_states"}
+            recorded |= settings.model_dump(mode="json", include=names) | self._guidance_scales
+            recorded["flow_shift"] = settings.flow_shift or self.defaults.sampling_shift
             recorded["num_inference_steps"] = settings.rollout_steps
         return recorded | {
             "height": framing.height,
@@ -130,7 +157,7 @@ class Recipe:
                     self.schedule.sigmas,
                     self.schedule.kept,
                     self.schedule.solver,
-                    settings.guidance_scale,
+                    *self._guidance_scales.values(),
                     boundary,
                     geometry.patch,
                 ]
@@ -148,7 +175,7 @@ class Recipe:
 
     @property
     def negative_prompt(self) -> str | None:
-        return self.settings.negative_prompt if self.settings.guidance_scale != 1 else None
+        return self.settings.negative_prompt if self.guidance.scale != 1 else None
 
     def keys(self, sample: Sample) -> dict[Part, str]:
         """Of the parts that can be keyed: only the text, for a clip that nobody has read yet."""

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any
 
 from fastvideo_core.errors import RequestError
@@ -68,10 +67,10 @@ class Survey:
             self.stored = Snapshot(self.objects, manifest)
 
     def plan(self, recipe: Recipe) -> Plan:
-        """A dataset keeps the automatic precisions of its first build, wherever it is updated."""
+        """A dataset keeps the automatic precisions and defaults of its first build, wherever it is updated."""
         stored = copy(self.stored)
         if stored.request:
-            recipe = replace(recipe, on_cuda=stored.request.recipe["on_cuda"])
+            recipe = recipe.continuing(stored.request.recipe)
         if any(each.unindexed for each in stored.committed):
             samples = {sample.id: sample for sample in (*self.screening.samples, *self.validation)}
             stored.committed = [reindexed(each, recipe, samples, stored.committed_facts) for each in stored.committed]

@@ -33,16 +33,12 @@ class Schedule:
     solver: Solver = "euler"
 
     @classmethod
-    def from_settings(cls, settings: RolloutSettings) -> "Schedule":
-        steps = settings.rollout_steps
+    def from_settings(cls, settings: RolloutSettings, default_shift: float = ROLLOUT_SHIFT) -> "Schedule":
+        steps, shift = settings.rollout_steps, settings.flow_shift or default_shift
         marks = sorted({Fraction(each / 1000).limit_denominator(10_000) for each in settings.student_timesteps})[::-1]
-        levels = (
-            _even_levels(steps, marks)
-            if settings.solver == "euler"
-            else _fitted_levels(steps, marks, settings.flow_shift)
-        )
+        levels = _even_levels(steps, marks) if settings.solver == "euler" else _fitted_levels(steps, marks, shift)
         kept = range(steps + 1) if settings.keep_states == "all" else (*map(levels.index, marks), steps)
-        return cls(tuple(shifted(float(level), settings.flow_shift) for level in levels), tuple(kept), settings.solver)
+        return cls(tuple(shifted(float(level), shift) for level in levels), tuple(kept), settings.solver)
 
     @property
     def timesteps(self) -> list[float]:

@@ -1,7 +1,10 @@
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.settings import PlainPrecision
 from fastvideo_core.settings import CommaSeparated, Settings
 
@@ -20,9 +23,17 @@ Solver = Literal["euler", "multistep"]
 Timestep = Annotated[float, Field(gt=0, le=1000)]
 
 
+@dataclass(frozen=True)
+class Guidance:
+    scale: float
+    low_noise_scale: float  # the second expert's
+
+
 class GuidanceSettings(Settings):
-    guidance_scale: NonNegativeFloat = 6.0
-    """Classifier-free guidance. At 1 the negative prompt is not used."""
+    guidance_scale: NonNegativeFloat | None = None
+    """Classifier-free guidance. Default: the model's own, 6 for Wan2.1 1.3B. At 1 the negative prompt is not used."""
+    guidance_scale_2: NonNegativeFloat | None = None
+    """The guidance of a Wan2.2 model's low-noise expert. Default: --guidance-scale if given, or the model's own."""
     negative_prompt: str = WAN_NEGATIVE_PROMPT
     """What guidance steers away from."""
     transformer_precision: PlainPrecision = "auto"
@@ -30,14 +41,24 @@ class GuidanceSettings(Settings):
     text_encoder_precision: PlainPrecision = "auto"
     """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
 
+    def guidance(self, defaults: Defaults, experts: int) -> Guidance:
+        first, second = self.guidance_scale, self.guidance_scale_2
+        if second is not None and experts < 2:
+            raise RequestError("This model has one transformer, so leave out --guidance-scale-2.")
+        if first is None:
+            return Guidance(defaults.guidance, defaults.low_noise_guidance if second is None else second)
+        if first <= 1 and second not in (None, first):
+            raise RequestError("--guidance-scale-2 needs a --guidance-scale above 1. Raise that, or leave this out.")
+        return Guidance(first, first if second is None else second)
+
 
 class RolloutSettings(GuidanceSettings):
     solver: Solver = "euler"
     """multistep is of second order, and needs fewer steps for the same error. `fvflow calibrate` tells how many."""
     num_inference_steps: PositiveInt | None = None
     """Steps in a rollout. Default: 48 for euler, and 24 for multistep."""
-    flow_shift: PositiveFloat = ROLLOUT_SHIFT
-    """How far the rollout's steps crowd towards high noise."""
+    flow_shift: PositiveFloat | None = None
+    """How far the rollout's steps crowd towards high noise. Default: the model's own, 5 for Wan2.1 1.3B."""
     student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated, Field(min_length=1)] = STUDENT_TIMESTEPS
     """The student's timesteps before the shift. The rollout must pass through each."""
     keep_states: Literal["student", "all"] = "student"

@@ -13,6 +13,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.rollout.schedule import Schedule
+from fastvideo_core.rollout.settings import Guidance
 
 Velocity = Callable[[Tensor, float], Tensor]
 
@@ -49,7 +50,7 @@ class Teacher:
 
     @torch.inference_mode()
     @without_tf32()
-    def roll_out(self, noise: Tensor, conditions: Conditions, schedule: Schedule, guidance: float) -> Tensor:
+    def roll_out(self, noise: Tensor, conditions: Conditions, schedule: Schedule, guidance: Guidance) -> Tensor:
         """From noise [C, t, h, w], the kept states [S, C, t, h, w] in float32."""
         texts = [conditions.text] if conditions.negative_text is None else [conditions.text, conditions.negative_text]
         texts = [pad_text(text)[None].to(self._device) for text in texts]
@@ -60,7 +61,9 @@ class Teacher:
             image = conditions.image_features[None].to(self._device)
 
         def velocity(state: Tensor, sigma: float) -> Tensor:
-            expert = self._experts[0 if sigma >= self._boundary - 1e-9 else -1]
+            is_noisy = sigma >= self._boundary - 1e-9
+            expert = self._experts[0 if is_noisy else -1]
+            scale = guidance.scale if is_noisy else guidance.low_noise_scale
             dtype = expert.patch_embedding.weight.dtype
             inputs = torch.cat([state[None], *extra], dim=1).to(dtype)
             timestep = torch.tensor([1000 * sigma], device=self._device)
@@ -68,6 +71,6 @@ class Teacher:
             outputs: list[Tensor] = [
                 expert(inputs, timestep, text.to(dtype), features).sample[0].float() for text in texts
             ]
-            return outputs[0] if len(outputs) == 1 else outputs[1] + guidance * (outputs[0] - outputs[1])
+            return outputs[0] if len(outputs) == 1 else outputs[1] + scale * (outputs[0] - outputs[1])
 
         return solve(velocity, noise.to(self._device), schedule)

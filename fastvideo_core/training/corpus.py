@@ -64,9 +64,12 @@ class Corpus:
         self.objective: Objective = objective_for(settings, model, (request or datasets[0]).recipe)
         self.held_out = _held_out(datasets, settings)
         self.sources: list[Source] = []
+        self.largest_shape: tuple[int, ...] = (0,)  # of the latents, before --num-latent-t
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
             key = dataset.content_key()
-            shapes = _shapes(dataset, key, settings)
+            stored = _shapes(dataset, key, settings)
+            self.largest_shape = max(self.largest_shape, *stored, key=math.prod)
+            shapes = [(channels, min(t, settings.num_latent_t or t), h, w) for channels, t, h, w in stored]
             _check_sizes(location, dataset, set(shapes), model)
             self.objective.check(dataset[0], list(set(shapes)))
             tokens = np.array([math.prod(shape[1:]) for shape in shapes]) // math.prod(model.geometry.patch)
@@ -130,7 +133,8 @@ def _checked(location: str, dataset: Dataset, settings: TrainSettings, model: Mo
         names = [shard.name for shard in dataset.manifest.shards if shard.state != "done"]
         what = f"{len(names)} failed or damaged shards, such as {names[0]}" if names else "failed or unfinished samples"
         raise RequestError(f"{location} has {what}. Finish it with `fvflow rerun`, or give --allow-failed-shards.")
-    check_encoders(location, dataset, model)
+    if not settings.dry_run or model.has_weights:
+        check_encoders(location, dataset, model)
     return dataset
 
 
@@ -145,7 +149,7 @@ def _shapes(dataset: Dataset, key: str, settings: TrainSettings) -> list[tuple[i
         raise RequestError(
             f"{empty} rows have no {column.removesuffix('_shape')} of four dimensions. Write them again."
         )
-    return [(channels, min(t, settings.num_latent_t or t), h, w) for channels, t, h, w in stored]
+    return list(map(tuple, stored))
 
 
 def _check_sizes(location: str, dataset: Dataset, shapes: set[tuple[int, ...]], model: Model) -> None:

@@ -1,100 +1,123 @@
 """What a run would do and need, found without loading any weights."""
 
+import logging
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.files.locations import name_of, parent
+from fastvideo_core.files.objects import Objects
+from fastvideo_core.host_memory import host_memory
 from fastvideo_core.models.model import Model, open_model
-from fastvideo_core.training import sharding
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.corpus import Corpus
 from fastvideo_core.training.disk import forecast_disk
+from fastvideo_core.training.memory import GIB, Workload
+from fastvideo_core.training.memory_plan import Hardware, Planner
 from fastvideo_core.training.order import order_for
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.sharding import uses_bf16
+
+log = logging.getLogger(__name__)
 
 _MOST_PLANNED = 200_000  # samples, for the fill
 
 
-@dataclass(frozen=True)
-class Memory:
-    """Bytes on each GPU."""
-
-    weights: int
-    gradients: int
-    optimiser: int  # with the moving average
-    gathered: int  # the blocks that are unsharded at one time, with their gradients
-    activations: int
-
-    @property
-    def total(self) -> int:
-        return sum(asdict(self).values())
-
-
 def forecast(settings: TrainSettings) -> dict[str, Any]:
+    """The summary of a dry run. With --gpu-memory it needs only the model's configs."""
     model = open_model(settings.model_path, settings.cache)
     component = trained_component(settings, model)
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
-    _, shards = mesh_shape(settings, ranks)
-    corpus = Corpus(settings, model)
-    longest = max(int(source.tokens.max()) for source in corpus.sources)
-    tokens, videos, fill = longest * settings.train_batch_size, settings.train_batch_size, None
-    if settings.pack_tokens:
-        (fill, videos), tokens = _packing(corpus, settings), settings.pack_tokens
-    memory = estimate_memory(settings, model, component, shards, tokens, videos)
+    mesh_shape(settings, ranks)
+    corpus = None
+    if settings.gpu_memory and not any(_exists(location) for location, _ in settings.datasets):
+        height, width, frames, _ = model.geometry.native
+        log.warning("There is no dataset yet, so the plan is for %d frames of %dx%d.", frames, width, height)
+    else:
+        corpus = Corpus(settings, model)
 
+    hardware = Hardware(int(settings.gpu_memory * GIB) if settings.gpu_memory else None)
+    if not settings.gpu_memory and torch.cuda.is_available():
+        hardware = Hardware(min(map(_card_bytes, range(torch.cuda.device_count()))), host_memory())
+    work = _workload(settings, model, corpus, ranks, torch.device("cuda"))
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
+    step: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
+    if settings.pack_tokens:
+        step = {"fill": corpus and _packing(corpus, settings)[0], "packs": passes}
+    sources = corpus.sources if corpus else []
+    held_out = len(corpus.held_out) if corpus else 0
     return {
-        "samples": corpus.samples,
-        "held_out": len(corpus.held_out),
-        "dropped": sum(len(each.dataset) - len(each.training) for each in corpus.sources) - len(corpus.held_out),
-        **({"fill": fill, "packs": passes} if fill else {"global_batch": passes * settings.train_batch_size}),
+        "samples": corpus.samples if corpus else 0,
+        "held_out": held_out,
+        "dropped": sum(len(each.dataset) - len(each.training) for each in sources) - held_out,
+        **step,
         "ranks": ranks,
-        "longest_tokens": longest,
-        "memory_bytes": memory.total,
-        "memory": asdict(memory),
+        "longest_tokens": work.longest,
+        **Planner(settings, model, work, hardware).summary(),
         **forecast_disk(settings, model, component),
     }
 
 
-def estimate_memory(
-    settings: TrainSettings, model: Model, component: str, shards: int, tokens: int, videos: int = 1
-) -> Memory:
-    """For a forward pass of `videos` with `tokens` in all. CUDA's own context and fragmentation come on top."""
-    gpu = torch.device("cuda")
-    denoiser, config = sharding.build(settings, model, component, World(0, 1, gpu)), model.configs[component]
-    size = 2 if sharding.uses_bf16(settings, gpu) else 4
-    resident = 0 if settings.cpu_offload else 1 / shards
-    trainable = sum(weight.nbytes for weight in denoiser.parameters() if weight.requires_grad)
-    block = list(denoiser.blocks[0].parameters())
-    block_weights = size * sum(weight.numel() for weight in block)
-    outside = sum(weight.nbytes for name, weight in denoiser.named_parameters() if not name.startswith("blocks."))
-    gathered = 2 * outside + 2 * block_weights + 2 * sum(weight.nbytes for weight in block if weight.requires_grad)
+def planner_for(settings: TrainSettings, model: Model, corpus: Corpus, world: World) -> Planner:
+    """For the smallest card and node among the ranks. Every rank calls this, and all get the same."""
+    on_cuda = world.device.type == "cuda"
+    cards, hosts = zip(*world.gather((_card_bytes(world.device) if on_cuda else 0, host_memory())), strict=True)
+    limits = [min(cards), int((settings.gpu_memory or 0) * GIB)]
+    hardware = Hardware(min(filter(None, limits), default=None), min(hosts), can_offload=on_cuda)
+    work = world.once(lambda: _workload(settings, model, corpus, world.size, world.device))
+    return Planner(settings, model, work, hardware)
 
-    # What a block keeps of each token for its backward pass: twice the feed-forward width and 14 times the model's in
-    # the computing precision, and 8 times in float32, of which half serve only the modulation's own gradients.
-    width, ours = config["num_attention_heads"] * config["attention_head_dim"], math.ceil(tokens / settings.sp_size)
-    context = videos * (TEXT_LENGTH + model.geometry.image_tokens) * width * size
-    kept = (
-        ours * (size * (2 * config["ffn_dim"] + 14 * width) + 4 * (4 if settings.lora_training else 8) * width)
-        + 4 * context
-    )
-    products = ours * size * (config["ffn_dim"] + 9 * width) + 2 * context
-    layers, recomputed = len(denoiser.blocks), len(sharding.checkpointed_layers(settings, len(denoiser.blocks)))
-    boundary = ours * size * width + (products if settings.checkpointing == "ops" else 0)
-    activations = (layers - recomputed + bool(recomputed)) * kept + recomputed * boundary
-    is_sharded = shards > 1 or settings.cpu_offload
-    return Memory(
-        weights=int(resident * sum(weight.nbytes for weight in denoiser.parameters())),
-        gradients=int(resident * trainable),
-        optimiser=int(resident * trainable * (3 if settings.ema_decay else 2)),
-        gathered=gathered if is_sharded else 0,
-        # Unsharded under autocast, a block also keeps the bf16 copies of its trainable weights.
-        activations=activations
-        + (0 if is_sharded or size == 4 or settings.lora_training else (layers - recomputed) * block_weights),
+
+def _card_bytes(device: torch.device | int) -> int:
+    size: int = torch.cuda.get_device_properties(device).total_memory
+    return size
+
+
+def _exists(location: str) -> bool:
+    return bool(Objects(location).children() or Objects(parent(location)).size(name_of(location)))
+
+
+def _workload(
+    settings: TrainSettings, model: Model, corpus: Corpus | None, ranks: int, device: torch.device
+) -> Workload:
+    """Without a dataset, at the size that the model was made for."""
+    geometry = model.geometry
+    height, width, frames, _ = geometry.native
+
+    def tokens(shape: Sequence[int]) -> int:
+        return math.prod(shape[1:]) // math.prod(geometry.patch)
+
+    whole = corpus.largest_shape if corpus else geometry.latent_shape(frames, height, width)
+    latent_frames = min(whole[1], settings.num_latent_t or whole[1])
+    longest = tokens(whole) * latent_frames // whole[1]
+    if corpus:
+        longest = max(int(source.tokens.max()) for source in corpus.sources)
+    videos = settings.train_batch_size
+    if settings.pack_tokens:
+        videos = _packing(corpus, settings)[1] if corpus else max(1, settings.pack_tokens // longest)
+
+    generated, encodes_text = 0, False
+    if settings.log_validation:
+        asked = geometry.latent_shape(settings.num_frames or 1, settings.num_height or 0, settings.num_width or 0)
+        given = (settings.num_frames, settings.num_height, settings.num_width)
+        generated = tokens(
+            [0, *(new if flag else old for flag, new, old in zip(given, asked[1:], whole[1:], strict=True))]
+        )
+        manifest = corpus and corpus.sources[0].dataset.manifest
+        has_rows = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
+        encodes_text = not (settings.validation_preprocessed_path or has_rows)
+    return Workload(
+        tokens=settings.pack_tokens or longest * videos,
+        longest=longest,
+        latent_frames=latent_frames,
+        videos=videos,
+        ranks=ranks,
+        bf16=uses_bf16(settings, device),
+        validation_tokens=generated,
+        encodes_text=encodes_text,
     )
 
 

@@ -67,7 +67,7 @@ def prepare_prompts(settings: TrainSettings, corpus: Corpus, model: Model, devic
 
     prompts = []
     for case, (text, against, picture, features) in zip(cases, given, strict=True):
-        guided = not student and wanted.guidance_scale > 1
+        guided = not student and wanted.guidance_for(model).scale > 1
         conditions = studio.conditions(case, text, against if guided else None, picture, features)
         counts = (case.steps,) if student else settings.validation_sampling_steps or (case.steps,)
         prompts += [Prompt(replace(case, steps=steps), conditions, studio.noise(case)) for steps in counts]

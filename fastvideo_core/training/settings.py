@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 _BLANK_IN_FORMS: dict[str, Any] = {"json_schema_extra": lambda schema: schema.pop("default")}
 
 
+Checkpointing = Literal["full", "ops", "block_skip", "attention"]
+
+
 class ResultSettings(Settings):
     """A run is not resumed after a change to any of these, unless the user says how."""
 
@@ -56,7 +59,7 @@ class ResultSettings(Settings):
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
     """How flow matching draws noise levels, before the shift."""
     flow_shift: PositiveFloat | None = None
-    """How far noise levels crowd towards high noise. Default: 3; for ode_init the rollout's own, or else 5."""
+    """How far noise levels crowd towards high noise. Default: the model's own; for ode_init the rollout's."""
     student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated] = ()
     """For ode_init, the student's timesteps before the shift. Default: the rollout's own, or else 1000,750,500,250."""
     block_frames: PositiveInt = 3
@@ -76,6 +79,8 @@ class ResultSettings(Settings):
 class LayoutSettings(Settings):
     """How the work is spread and kept within memory."""
 
+    memory_flags: ClassVar = ("gradient_checkpointing", "enable_gradient_checkpointing_type", "cpu_offload")
+
     train_batch_size: PositiveInt = 1
     """Samples in one forward pass of one data-parallel rank."""
     gradient_accumulation_steps: PositiveInt = 1
@@ -92,11 +97,13 @@ class LayoutSettings(Settings):
     """Copies of the model. Each is sharded over its share of the ranks."""
     hsdp_shard_dim: int = Field(-1, ge=-1)
     """Ranks over which each copy is sharded. Default: all that the copies leave."""
-    gradient_checkpointing: bool = False
-    """Recompute each block's activations in the backward pass, to save memory."""
-    enable_gradient_checkpointing_type: Literal["full", "ops", "block_skip"] | None = None
-    """Checkpoint as FastVideo does: whole blocks, all but their matrix products, or every second block."""
-    cpu_offload: bool = False
+    gpu_memory: PositiveFloat | None = None
+    """Plan for so many GiB on each GPU. Default: all that the smallest has."""
+    gradient_checkpointing: bool | None = None
+    """Recompute each block in the backward pass. Without this and the next two: the fastest plan that fits."""
+    enable_gradient_checkpointing_type: Checkpointing | None = None
+    """Recompute whole blocks, all but their matrix products, every second block, or all but self-attention."""
+    cpu_offload: bool | None = None
     """Keep weights, gradients and the optimiser in host memory."""
     allow_tf32: bool = False
     """Let CUDA use TensorFloat-32 for float32 matrix products."""
@@ -117,8 +124,12 @@ class LayoutSettings(Settings):
         return self.nproc_per_node or (self.num_gpus and self.num_gpus // (self.nnodes or 1))
 
     @property
-    def checkpointing(self) -> str | None:
+    def checkpointing(self) -> Checkpointing | None:
         return self.enable_gradient_checkpointing_type or ("full" if self.gradient_checkpointing else None)
+
+    @property
+    def names_memory_plan(self) -> bool:
+        return any(getattr(self, name) is not None for name in self.memory_flags)
 
 
 class SavingSettings(Settings):
@@ -158,8 +169,8 @@ class WatchingSettings(Settings):
     """Prompts and references. Default: those of the validation parquet. Without that, they are encoded at the start."""
     validation_sampling_steps: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
     """Sample each prompt with each of these numbers of steps. Default: each row's own, or 50."""
-    validation_guidance_scale: NonNegativeFloat = 6.0
-    """Classifier-free guidance in validation. A causal student uses none."""
+    validation_guidance_scale: NonNegativeFloat | None = None
+    """Classifier-free guidance in validation. Default: the model's own. A causal student uses none."""
     num_height: PositiveInt | None = None
     """The height of validation videos. Default: the dataset's, or each row's own."""
     num_width: PositiveInt | None = None
@@ -167,7 +178,7 @@ class WatchingSettings(Settings):
     num_frames: PositiveInt | None = None
     """The length of validation videos."""
     vae_tiling: bool = False
-    """Decode validation videos in tiles, to save memory."""
+    """Decode validation videos in tiles, to save memory. Default: only after running out of it."""
     held_out_steps: PositiveInt = 100
     """Measure the held-out loss every so many steps, and after the last."""
     wandb_mode: Literal["offline", "online", "disabled"] | None = None
@@ -188,7 +199,7 @@ class _RunSettings(ModelSettings):
     allow_failed_shards: bool = False
     """Train on a dataset although some of its samples have failed or are unfinished."""
     dry_run: bool = False
-    """Only check the request, count the samples and estimate each GPU's memory. No weights are loaded."""
+    """Only check the request, count the samples and plan each GPU's memory. No weights are loaded."""
 
 
 _IMPLIED = {

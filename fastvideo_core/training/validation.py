@@ -29,7 +29,9 @@ class Validation:
     def __init__(self, settings: TrainSettings, corpus: Corpus, model: Model, world: World) -> None:
         self._settings, self._model, self._world, self._student = settings, model, world, corpus.objective.student
         self._folder = RunFolder(settings.output_dir)
-        self._studio = Studio(validation_settings(settings, corpus), model, world.device)
+        wanted = validation_settings(settings, corpus)
+        self._studio, self._guidance = Studio(wanted, model, world.device), wanted.guidance_for(model)
+        self._boundary = 1000 * (model.index.get("boundary_ratio") or 0)
         self._prompts = world.once(lambda: prepare_prompts(settings, corpus, model, world.device))
 
     def run(self, step: int, trainer: Trainer, tracker: Tracker | None) -> None:
@@ -37,19 +39,19 @@ class Validation:
         if world.once(lambda: self._folder.objects.size(scores)):
             return
         with trainer.optimiser.averaged(), trainer.autocast():
-            ours = self._sample_share(self._experts(trainer.denoiser))
+            ours = self._sample_share(self._experts(trainer))
         release_memory()
         results = {at: latents for share in world.gather(ours) for at, latents in share.items()}
         world.once(lambda: self._publish(step, scores, results, tracker))
 
-    def _experts(self, trained: Denoiser) -> Callable[[float], Denoiser]:
+    def _experts(self, trainer: Trainer) -> Callable[[float], Denoiser]:
         """Which denoiser works at a timestep. The expert that is not trained is loaded only for the while."""
+        trained = trainer.denoiser
         if not (expert := self._settings.expert):
             return lambda _: trained
         other = "transformer_2" if expert == "high" else "transformer"
-        frozen = sharding.load(self._settings, self._model, other, self._world, frozen=True)
-        boundary = 1000 * self._model.index["boundary_ratio"]
-        return lambda timestep: trained if (timestep >= boundary) == (expert == "high") else frozen
+        frozen = sharding.load(self._settings, self._model, other, self._world, trainer.plan, frozen=True)
+        return lambda timestep: trained if (timestep >= self._boundary) == (expert == "high") else frozen
 
     def _sample_share(self, expert_at: Callable[[float], Denoiser]) -> dict[int, Tensor]:
         """Sharded ranks must make equally many passes, so prompts go in rounds of equal steps and length."""
@@ -68,8 +70,11 @@ class Validation:
         if self._student:
             random = random_for(prompt.case, settings.seed, "causal noise")
             return sample_causally(expert_at(0), self._student, noise, prompted, random)
-        scheduler, guidance = load_scheduler(self._model), settings.validation_guidance_scale
-        return sample_with_scheduler(expert_at, scheduler, noise, prompted, prompt.case.steps, guidance)
+        scheduler = load_scheduler(self._model)
+        return sample_with_scheduler(expert_at, scheduler, noise, prompted, prompt.case.steps, self._guidance_at)
+
+    def _guidance_at(self, timestep: float) -> float:
+        return self._guidance.scale if timestep >= self._boundary else self._guidance.low_noise_scale
 
     def _publish(self, step: int, scores: str, results: dict[int, Tensor], tracker: Tracker | None) -> None:
         assert tracker

@@ -26,7 +26,7 @@ def normalised(tokens: Sequence[str], settings: type[Settings], flags: Collectio
             del rest[: int(bool(has_value))]
         elif name not in flags and name != "help":
             raise RequestError(f"There is no flag {spelled}.{nearest_name(flag(name), map(flag, flags))}")
-        elif field and field.annotation is bool and has_value and rest[0].lower() in ("true", "false"):
+        elif field and field.annotation in (bool, bool | None) and has_value and rest[0].lower() in ("true", "false"):
             result.append(f"{flag(name)}={rest.pop(0).lower()}")
         else:
             result.append(flag(name) + equals + value)

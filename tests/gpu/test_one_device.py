@@ -21,7 +21,7 @@ from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.models.vae import Vae
 from fastvideo_core.packing.masks import Splits
 from fastvideo_core.rollout.schedule import Schedule
-from fastvideo_core.rollout.settings import RolloutSettings
+from fastvideo_core.rollout.settings import Guidance, RolloutSettings
 from fastvideo_core.rollout.teacher import Conditions, Teacher
 from fastvideo_core.training import sharding
 from fastvideo_core.training.corpus import Corpus
@@ -128,7 +128,8 @@ def test_a_rollout_from_a_first_frame_is_the_pipelines(cuda, tmp_path, precision
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)
     conditions = Conditions(*map(reference.text, "ab"), reference.condition(video), reference.clip_feature(video))
     with cuda() as device:
-        states = Teacher(open_model("tiny-i2v", Cache()), precision, device).roll_out(expected[0], conditions, EULER, 2)
+        teacher = Teacher(open_model("tiny-i2v", Cache()), precision, device)
+        states = teacher.roll_out(expected[0], conditions, EULER, Guidance(2, 2))
     assert distance(states, expected) < TOLERANCE[precision]
 
 
@@ -139,11 +140,11 @@ def test_a_teacher_keeps_one_expert_on_the_device_and_outlives_running_out_of_me
         return block
 
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
-    given = expected[0], Conditions(reference.text("a"), None, None, None), EULER, 1
+    given = expected[0], Conditions(reference.text("a"), None, None, None), EULER, Guidance(1, 1)
     with cuda() as device:
         teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", device)
         monkeypatch.setattr(WanTransformerBlock, "_apply", fail_on_the_way_in)
-        with pytest.raises(RequestError, match="transformer does not fit the GPU in fp32"):
+        with pytest.raises(RequestError, match="transformer_2 does not fit the GPU in fp32"):
             teacher.roll_out(*given)
         monkeypatch.undo()
         with transformers_on_the_device() as counts:

@@ -73,7 +73,7 @@ class _EvenEuler(FlowMatchEulerDiscreteScheduler):
         super().set_timesteps(sigmas=list(np.linspace(1, 0, steps + 1)[:-1]), device=device)
 
 
-def trajectory(caption, negative, seed, *, steps, guidance=6.0, shift=5.0, model=T2V, first_frames=None):
+def trajectory(caption, negative, seed, *, steps, guidance=6.0, shift=5.0, model=T2V, first_frames=None, **options):
     """Every state of diffusers' own pipeline on a 32x32x9 video, and every timestep."""
     kind, image = (
         (WanPipeline, {}) if first_frames is None else (WanImageToVideoPipeline, {"image": picture(first_frames)})
@@ -85,6 +85,7 @@ def trajectory(caption, negative, seed, *, steps, guidance=6.0, shift=5.0, model
     prompt, against = (F.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in (text(caption), text(negative)))
     pipeline(
         **image,
+        **options,
         prompt_embeds=prompt,
         negative_prompt_embeds=against,
         height=32,

@@ -127,6 +127,7 @@ def test_two_experts_switch_at_their_boundary(prompts, tmp_path):
         preprocess_task="ode_trajectory",
         num_inference_steps=4,
         guidance_scale=1,
+        flow_shift=5,
     )
     row = raw_rows(tmp_path / "out")[0]
     states, _ = reference.trajectory(row["caption"], "", row["noise_seed"], steps=4, guidance=1, model=model)

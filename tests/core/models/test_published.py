@@ -118,7 +118,7 @@ def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(publi
 @pytest.mark.parametrize("layout", ["2.1-t2v", "2.1-i2v", "2.2-t2v", "2.2-i2v", "2.2-ti2v"])
 def test_a_rollout_is_that_of_the_models_own_pipeline(published, tmp_path, layout):
     model, clips = published(layout), sidecar_folder(tmp_path / "in", 1)
-    options = {"num_inference_steps": 4, "guidance_scale": 1, "solver": "euler", "keep_states": "all"}
+    options = {"num_inference_steps": 4, "guidance_scale": 1, "solver": "euler", "keep_states": "all", "flow_shift": 5}
     build(clips, tmp_path / "out", model_path=model, preprocess_task="ode_trajectory", **options)
     (row,) = raw_rows(tmp_path / "out")
     states, pipeline = row["trajectory_latents"][0], DiffusionPipeline.from_pretrained(model, dtype=torch.float32)

@@ -1,29 +1,18 @@
 """Flags, the example configs at full size, and the forecast."""
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import Video
-from fastvideo_core.models.model import open_model
 from fastvideo_core.training import sharding
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.checks import mesh_shape, trained_component
+from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.data_path import datasets_in
-from fastvideo_core.training.forecast import estimate_memory, forecast
-from fastvideo_core.training.parallel import World, local_part
+from fastvideo_core.training.forecast import forecast
 from fastvideo_core.training.settings import TrainSettings
 from flows.cli.registry import COMMANDS, app
-from flows.settings import PipelineSettings
-from tests.support import reference
-from tests.support.training import CPU, settings_for
+from tests.support.training import settings_for
 
 CONFIGS = Path(__file__).parents[3] / "deployments/configs"
 FASTVIDEO = """--model_path tiny --pretrained_model_name_or_path tiny --data_path /a:2,/b:1 --output_dir /a/out
@@ -90,84 +79,6 @@ def test_data_paths_keep_the_commas_and_colons_that_are_their_own(tmp_path, monk
 def test_a_mesh_that_does_not_fit_the_ranks_is_refused(options, message):
     with pytest.raises(RequestError, match=message):
         mesh_shape(settings_for("a", "b", **options), 6)
-
-
-def full_size(name, folder):
-    """The published model's configs, without weights."""
-    sizes = {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256}
-    if is_i2v := "I2V-14B" in name:
-        sizes |= {
-            "num_attention_heads": 40,
-            "ffn_dim": 13824,
-            "num_layers": 40,
-            "image_dim": 1280,
-            "added_kv_proj_dim": 5120,
-        }
-    else:
-        assert "T2V-1.3B" in name
-        sizes |= {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
-    shutil.copytree(reference.I2V if is_i2v else reference.T2V, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    config = folder / "transformer/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | sizes))
-    return open_model(str(folder), Cache())
-
-
-@pytest.mark.parametrize(
-    ("name", "billions", "trainable", "gigabytes"),
-    [
-        ("wan2.1-t2v-1.3b", 1.419, 1, 24),
-        ("wan2.1-t2v-1.3b-cluster", 1.419, 1, 24),
-        ("wan2.1-i2v-14b-480p", 16.395, 1, 80),
-        # Rank 32 on eight square layers and two feed-forward ones, in each of 30 blocks.
-        ("wan2.1-t2v-1.3b-lora", 1.419, 30 * 32 * (8 * 2 * 1536 + 2 * (1536 + 8960)) / 1.419e9, 16),
-        ("wan2.1-t2v-1.3b-ode-init", 1.419, 1, 24),
-    ],
-)
-def test_each_config_builds_and_shards_its_full_size_model_on_the_meta_device(
-    tmp_path, name, billions, trainable, gigabytes
-):
-    settings = PipelineSettings.from_file(CONFIGS / f"{name}.yaml").train.model_copy(update={"mixed_precision": "bf16"})
-    model, ranks = (
-        full_size(settings.model_path, tmp_path / "model"),
-        (settings.ranks_per_node or 8) * (settings.nnodes or 1),
-    )
-    component, (_, shards) = trained_component(settings, model), mesh_shape(settings, ranks)
-    dist.init_process_group("fake", rank=ranks - 1, world_size=ranks, store=FakeStore())
-    try:
-        weights = sharding.named_weights(
-            sharding.build(settings, model, component, World.arranged(settings, CPU.device))
-        )
-    finally:
-        dist.destroy_process_group()
-    base = sum(weight.numel() for key, weight in weights.items() if "lora_" not in key)
-    assert base == pytest.approx(billions * 1e9, rel=1e-3)
-    assert sum(weight.numel() for weight in weights.values() if weight.requires_grad) / base == pytest.approx(
-        trainable, rel=1e-3
-    )
-    assert all(local_part(weight).is_meta for weight in weights.values())
-    memory = estimate_memory(settings, model, component, shards, tokens=21 * 30 * 52)
-    assert sum(local_part(weight).nbytes for weight in weights.values()) == pytest.approx(memory.weights, rel=0.01)
-    assert memory.total < gigabytes * 1e9
-
-
-@pytest.mark.parametrize("options", [{}, {"mixed_precision": "bf16"}, {"mixed_precision": "bf16", "lora_rank": 2}])
-def test_the_estimate_of_activations_is_near_what_autograd_keeps(options):
-    settings, model = settings_for("a", "b", **{"mixed_precision": "no"} | options), open_model("tiny", Cache())
-    denoiser, kept = sharding.load(settings, model, "transformer", CPU), {}
-
-    def count(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with (
-        torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
-        torch.autocast("cpu", enabled=bool(options)),
-    ):
-        _output = denoiser([Video(torch.zeros(16, 8, 32, 32), torch.ones(1), torch.zeros(512, 32))])
-    measured = sum(kept.values()) - sum(
-        kept.get(each.untyped_storage().data_ptr(), 0) for each in denoiser.parameters()
-    )
-    assert estimate_memory(settings, model, "transformer", 1, 2048).activations == pytest.approx(measured, rel=0.15)
 
 
 def test_a_dry_run_counts_samples_and_fill_and_writes_nothing(data, tmp_path, monkeypatch):

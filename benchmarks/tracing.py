@@ -1,0 +1,64 @@
+"""A full-size training step on fake tensors and a fake process group: its memory and arithmetic, without a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from fastvideo_core.models.denoiser import Video
+from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.models.model import Model
+from fastvideo_core.training import sharding
+from fastvideo_core.training.checks import trained_component
+from fastvideo_core.training.loader import Batch
+from fastvideo_core.training.memory import MemoryPlan
+from fastvideo_core.training.objectives import Example, FlowMatching
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.trainer import Trainer
+
+_CPU = torch.device("cpu")
+
+
+class _TotalTracker(MemTracker):
+    """Without the figures for each module, whose hooks fail on frozen weights and on a second pass."""
+
+    def _pre_fw_hook(self, *_: object) -> None:
+        pass
+
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
+
+
+@contextmanager
+def _fake_trainer(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int) -> Iterator[Trainer]:
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        world = World.arranged(settings, _CPU)
+        denoiser = sharding.build(settings, model, trained_component(settings, model), world, plan)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield Trainer(settings, denoiser.to_empty(device=_CPU), FlowMatching(settings, model), world, plan)
+    finally:
+        dist.destroy_process_group()
+
+
+def _batch(model: Model, shape: tuple[int, ...]) -> Batch:
+    geometry, channels = model.geometry, model.configs["transformer"]["in_channels"]
+    image = torch.empty(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
+    video = Video(torch.empty(channels, *shape[1:]), torch.empty(1), torch.empty(TEXT_LENGTH, geometry.text_dim), image)
+    return Batch([Example("", video, torch.empty(shape))], torch.ones(1))
+
+
+def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int, shape: tuple[int, ...]) -> int:
+    """The peak of one step's passes on latents of this shape, by torch's own tracker."""
+    with _fake_trainer(settings, model, plan, ranks) as trainer:
+        tracker = _TotalTracker()
+        tracker.track_external(*trainer.optimiser.tensors().values(), *trainer.denoiser.parameters())
+        with tracker:
+            for number in range(1, settings.gradient_accumulation_steps + 1):
+                trainer.accumulate(number, _batch(model, shape))
+        peak: int = tracker.get_tracker_snapshot("peak")[_CPU]["Total"]
+        return peak

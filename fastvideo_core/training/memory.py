@@ -1,0 +1,166 @@
+"""How much memory a rank needs under a memory plan, counted from the model's configs without torch."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize, decoding_bytes, text_encoder_weights
+from fastvideo_core.training.checks import mesh_shape, trained_component
+from fastvideo_core.training.settings import Checkpointing, TrainSettings
+
+GIB = 1 << 30
+_CONTEXT_BYTES = 3 * GIB // 2  # CUDA's context, and the workspaces of cuBLAS, cuDNN and NCCL
+_FRAGMENTATION = 0.08
+_PROCESS_BYTES = 3 * GIB  # of host memory: a rank's libraries, and the samples that it reads ahead
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """What a run trades for memory. None of it changes the result, beyond rounding."""
+
+    checkpointing: Checkpointing | None = None
+    kept_blocks: int = 0  # the last so many are not recomputed
+    cpu_offload: bool = False
+    whole_gradients: bool = False  # sharded ranks add up a step's passes by themselves, and exchange only the sum
+
+    @classmethod
+    def from_flags(cls, settings: TrainSettings) -> "MemoryPlan":
+        return cls(settings.checkpointing, cpu_offload=bool(settings.cpu_offload))
+
+    def recomputed(self, layers: int) -> range:
+        last = layers - self.kept_blocks if self.checkpointing else 0
+        return range(0, last, 2 if self.checkpointing == "block_skip" else 1)
+
+    def __str__(self) -> str:
+        blocks = f"all blocks but {self.kept_blocks}" if self.kept_blocks else "every block"
+        recomputation = {
+            None: "no recomputation",
+            "attention": f"recomputing {blocks}, except for self-attention",
+            "ops": f"recomputing {blocks}, except for matrix products",
+            "block_skip": "recomputing every second block",
+            "full": f"recomputing {blocks}",
+        }
+        parts = [recomputation[self.checkpointing]]
+        parts += ["weights and optimiser in host memory"] * self.cpu_offload
+        parts += ["one exchange of gradients a step"] * self.whole_gradients
+        return "; ".join(parts)
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"description": str(self)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The largest forward pass of a run, and the ranks that there are for it."""
+
+    tokens: int
+    longest: int  # the tokens of one sample
+    latent_frames: int  # of that sample
+    videos: int = 1
+    ranks: int = 1
+    bf16: bool = True
+    validation_tokens: int = 0  # of the largest video that is generated during training
+    encodes_text: bool = False  # whether validation first loads the text encoder
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on each GPU at the peak, and in host memory for each rank."""
+
+    weights: int
+    gradients: int
+    optimiser: int  # with the moving average
+    gathered: int  # the blocks that are unsharded at one time, with their gradients
+    activations: int
+    validation: int  # what it needs beyond a step
+    offloaded: int  # in host memory
+
+    @property
+    def allocated(self) -> int:
+        return sum(asdict(self).values()) - self.offloaded
+
+    @property
+    def parts(self) -> dict[str, int]:
+        on_gpu = {name: size for name, size in asdict(self).items() if name != "offloaded"}
+        return on_gpu | {"reserve": _CONTEXT_BYTES + int(_FRAGMENTATION * self.allocated)}
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+
+def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan: MemoryPlan) -> Memory:
+    size = TransformerSize.of(model.configs[trained_component(settings, model)])
+    shards, computing = mesh_shape(settings, work.ranks)[1], 2 if work.bf16 else 4
+    adapter = size.lora_block(settings.lora_rank) if settings.lora_training else 0
+    trained = 4 * (size.layers * adapter or size.total)
+    weights = trained + (computing * size.total if adapter else 0)
+    optimiser = trained * (3 if settings.ema_decay else 2)
+    share = 0 if plan.cpu_offload else 1 / shards
+
+    gathered = 0
+    if is_sharded := work.ranks > 1 or plan.cpu_offload:
+        # The next block arrives while one works, and the last one's gradients are exchanged in float32.
+        gathered = 2 * computing * (size.block + adapter) + (computing + 4) * (adapter or size.block)
+        gathered += size.outside_blocks * (computing if adapter else 4)
+        gathered += int((1 - share) * trained) * plan.whole_gradients
+
+    kept, working = _activations(settings, model, size, work, plan, is_sharded)
+    if settings.gradient_accumulation_steps == 1:  # the gradients then grow as the activations are freed
+        kept = max(0, kept - int(share * trained))
+    resting, step = share * (weights + optimiser), share * trained + gathered + kept + working
+
+    validating = 0.0
+    if work.validation_tokens:
+        other_expert = share * computing * size.total * bool(settings.expert)
+        sampling = other_expert + gathered + _inference(size, computing, work.validation_tokens / settings.sp_size)
+        validating = max(sampling, decoding_bytes(model, work.validation_tokens))
+    if work.encodes_text:  # before the weights are loaded
+        validating = max(validating, computing * text_encoder_weights(model) - resting)
+    return Memory(
+        weights=int(share * weights),
+        gradients=int(share * trained),
+        optimiser=int(share * optimiser),
+        gathered=gathered,
+        activations=kept + working,
+        validation=int(max(0, validating - step)),
+        offloaded=(weights + trained + optimiser) // shards * plan.cpu_offload,
+    )
+
+
+def host_bytes(settings: TrainSettings, model: Model, work: Workload, memory: Memory) -> int:
+    """On each node. The first rank also passes the text encoder through, and later the export, a file at a time."""
+    transformer = 4 * TransformerSize.of(model.configs["transformer"]).total
+    passing = max(2 * min(FILE_BYTES, transformer), 2 * text_encoder_weights(model) * work.encodes_text)
+    return work.ranks // (settings.nnodes or 1) * (_PROCESS_BYTES + memory.offloaded) + passing
+
+
+def _activations(
+    settings: TrainSettings, model: Model, size: TransformerSize, work: Workload, plan: MemoryPlan, is_sharded: bool
+) -> tuple[int, int]:
+    """What the forward pass keeps for the backward pass, and what one block then works with besides."""
+    tokens, computing = math.ceil(work.tokens / settings.sp_size), 2 if work.bf16 else 4
+    width, ffn, is_lora = size.width, size.ffn_width, settings.lora_training
+    hidden = tokens * width * computing
+    context = work.videos * (TEXT_LENGTH + model.geometry.image_tokens) * width * computing
+
+    # A block keeps twice the feed-forward width and 14 times the model's in the computing precision, and 8 times in
+    # float32, of which half serve only the modulation's own gradients.
+    whole = tokens * (2 * ffn * computing + 4 * width * (4 if is_lora else 8)) + 14 * hidden + 4 * context
+    whole += hidden * size.has_image_attention
+    if work.bf16 and not is_sharded and not is_lora:  # autocast's copies of the weights
+        whole += computing * size.block
+    products = (tokens * ffn * computing + 7 * hidden + 2 * context) * (2 if is_lora else 1) + 2 * hidden
+    each = hidden + {"attention": hidden, "ops": products}.get(plan.checkpointing or "", 0)
+    recomputed = len(plan.recomputed(size.layers))
+    kept = recomputed * each + (size.layers - recomputed) * whole
+    working = 2 * tokens * ffn * computing + 2 * hidden
+    if recomputed == size.layers:  # or else it is recomputed in the room that a later block has left
+        working += whole + hidden - each
+    return kept, working
+
+
+def _inference(size: TransformerSize, computing: int, tokens: float) -> int:
+    return int(tokens * (3 * size.ffn_width * computing + size.width * (8 * computing + 8)))

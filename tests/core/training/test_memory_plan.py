@@ -1,0 +1,169 @@
+"""The memory plan at Wan's published sizes, from configs alone."""
+
+import re
+from functools import cache
+
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+
+from benchmarks.published import write_configs
+from benchmarks.tracing import traced_memory
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.model import open_model
+from fastvideo_core.training import sharding
+from fastvideo_core.training.__main__ import settings_from
+from fastvideo_core.training.forecast import forecast
+from fastvideo_core.training.memory import MemoryPlan, Workload, estimate_memory
+from fastvideo_core.training.memory_plan import Hardware, Planner
+from tests.support import reference
+from tests.support.training import CPU, assert_same_update, settings_for, trained
+
+GIB = 2**30
+SMALL, LARGE = "Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B"
+AT_480P = (16, 21, 60, 104)
+TOKENS = 21 * 30 * 52
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    return cache(lambda name, **sizes: write_configs(name, tmp_path_factory.mktemp("configs") / "model", **sizes))
+
+
+@pytest.fixture
+def planned(published, tmp_path):
+    def plan(name, flags):
+        places = ["--model-path", published(name), "--data-path", tmp_path / "data", "--output-dir", tmp_path / "run"]
+        return forecast(settings_from([*map(str, places), "--dry-run", *flags.split()]))
+
+    return plan
+
+
+def planner(folder, gpu, host=None, ranks=1, **options):
+    settings, model = settings_for("a", "b", model_path=folder, **options), open_model(str(folder), Cache())
+    return Planner(settings, model, Workload(TOKENS, TOKENS, 21, ranks=ranks), Hardware(gpu * GIB, host and host * GIB))
+
+
+def test_a_larger_card_never_gets_a_slower_plan(planned):
+    summaries = [planned(SMALL, f"--gpu-memory {size}") for size in (16, 24, 32, 48, 80, 141, 192)]
+    assert all(each["fits"] and each["memory_bytes"] <= each["gpu_bytes"] for each in summaries)
+    assert all(each["memory_bytes"] == sum(each["memory"].values()) for each in summaries)
+    plans = [each["plan"] for each in summaries]
+    assert [plan["cpu_offload"] for plan in plans] == [True, True, False, False, False, False, False]
+    assert [plan["checkpointing"] for plan in plans[3:]] == ["attention", "attention", "attention", None]
+    assert 0 < plans[3]["kept_blocks"] < plans[4]["kept_blocks"] < plans[5]["kept_blocks"]
+
+
+def test_without_a_card_the_dry_run_says_that_it_cannot_tell(data, tmp_path):
+    summary = forecast(settings_for(data / "t2v", tmp_path))
+    assert summary["fits"] is None
+    assert "--gpu-memory" in summary["plan"]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        (SMALL, "--gpu-memory 24 --gradient-checkpointing --train-batch-size 4"),
+        (SMALL, "--gpu-memory 12 --pack-tokens 131040"),
+        (LARGE, "--gpu-memory 12"),
+        (LARGE, "--gpu-memory 80 --gradient-checkpointing false"),
+    ],
+)
+def test_each_change_that_is_said_to_fit_does(planned, name, flags):
+    summary = planned(name, flags)
+    assert not summary["fits"]
+    assert summary["memory_bytes"] > summary["gpu_bytes"]
+    assert len(summary["would_fit"]) > 1
+    for remedy in summary["would_fit"]:
+        changed = f"{flags} {remedy}"
+        if remedy.startswith("leaving out"):
+            changed = re.sub(r"--gradient-checkpointing( false)?", "", flags)
+        elif remedy.startswith("GPUs of"):
+            changed = f"{flags} --gpu-memory {remedy.split()[2]}"
+        assert planned(name, changed)["fits"], remedy
+
+
+def test_weights_are_not_offloaded_to_a_host_that_cannot_hold_them(published):
+    assert planner(published(LARGE), 80, host=512).plan.cpu_offload
+    with pytest.raises(RequestError, match=r"does not fit.*of the node's 128.0 GiB.*--lora-rank 32"):
+        planner(published(LARGE), 80, host=128).check()
+
+
+def test_flags_are_followed_with_a_warning_near_the_limit_and_refused_far_beyond(published):
+    assert "may run out of memory" in planner(published(SMALL), 26, gradient_checkpointing=True).check()
+    with pytest.raises(RequestError, match="leaving out the flags"):
+        planner(published(SMALL), 80, gradient_checkpointing=False).check()
+
+
+def test_each_plan_after_running_out_is_smaller_until_there_is_none(published):
+    needs, size = [], 80
+    while size:
+        current = planner(published(SMALL), size)
+        needs.append(current.summary()["memory_bytes"])
+        told, size = current.after_running_out()
+    assert needs == sorted(set(needs), reverse=True)
+    assert 3 < len(needs) < 12
+    assert "--lora-rank 32" in told
+
+
+def test_gradients_wait_unsharded_only_where_they_fit(published):
+    options = {"ranks": 8, "gradient_accumulation_steps": 4, "gradient_checkpointing": True}
+    assert planner(published(SMALL), 80, **options).plan.whole_gradients
+    assert not planner(published(LARGE), 80, **options).plan.whole_gradients
+
+
+def test_validation_counts_the_other_expert_and_the_text_encoder(planned):
+    flags = "--gpu-memory 48 --lora-rank 32 --expert high"
+    assert not planned("Wan2.2-T2V-A14B", f"{flags} --num-latent-t 3")["plan"]["cpu_offload"]
+    assert planned("Wan2.2-T2V-A14B", f"{flags} --num-latent-t 3 --log-validation")["plan"]["cpu_offload"]
+    flags = "--gpu-memory 10 --lora-rank 32 --num-latent-t 1"  # UMT5-XXL has 5.7 billion weights
+    assert planned(SMALL, flags)["fits"]
+    assert not planned(SMALL, f"{flags} --log-validation")["fits"]
+
+
+def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(data, tmp_path, monkeypatch):
+    monkeypatch.delattr(sharding, "WeightFiles")
+    with pytest.raises(RequestError, match=r"does not fit.*GPUs of 2 GiB"):
+        trained(data / "t2v", tmp_path, gpu_memory=1)
+
+
+def test_a_run_resumes_under_the_smallest_plan_and_says_so(data, tmp_path, caplog):
+    trained(data / "t2v", tmp_path / "whole")
+    trained(data / "t2v", tmp_path / "run", max_train_steps=1)
+    fastest = forecast(settings_for(data / "t2v", tmp_path, gpu_memory=80, mixed_precision="no"))["memory_bytes"]
+    trained(data / "t2v", tmp_path / "run", gpu_memory=(fastest - 1) / GIB)
+    assert re.search("Memory plan: recomputing .* the fastest that fits", caplog.text)
+    assert_same_update(tmp_path / "run", tmp_path / "whole", reference.T2V)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "ranks", "options", "plan"),
+    [
+        (SMALL, 3, 1, {}, MemoryPlan("attention", 1)),
+        slow(SMALL, 30, 1, {}, MemoryPlan("attention", 8)),
+        slow(SMALL, 30, 8, {}, MemoryPlan("full")),
+        slow(LARGE, 40, 1, {"lora_rank": 32}, MemoryPlan("full")),
+        slow(LARGE, 40, 8, {}, MemoryPlan("attention")),
+    ],
+)
+def test_the_estimate_is_within_a_tenth_of_torchs_own_tracker(published, name, layers, ranks, options, plan):
+    folder = published(name, num_layers=layers)
+    settings = settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options)
+    model = open_model(str(folder), Cache())
+    estimate = estimate_memory(settings, model, Workload(TOKENS, TOKENS, 21, ranks=ranks), plan)
+    assert estimate.allocated == pytest.approx(traced_memory(settings, model, plan, ranks, AT_480P), rel=0.1)
+
+
+@pytest.mark.parametrize("options", [{"lora_rank": 2}, {}], ids=["lora", "full"])
+def test_the_tables_that_diffusers_keeps_in_float32_are_so_in_training(options):
+    stock = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer", torch_dtype=torch.bfloat16)
+    exact = {name for name, weight in stock.named_parameters() if weight.dtype == torch.float32}
+    settings = settings_for("a", "b", mixed_precision="bf16", **options)
+    ours = sharding.named_weights(sharding.load(settings, open_model("tiny", Cache()), "transformer", CPU))
+    assert {"blocks.0.scale_shift_table", "blocks.0.norm2.weight", "scale_shift_table"} < exact
+    assert {ours[name].dtype for name in exact} == {torch.float32}
