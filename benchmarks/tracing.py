@@ -34,7 +34,7 @@ class _TotalTracker(MemTracker):
 
 
 @contextmanager
-def _fake_trainer(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int) -> Iterator[Trainer]:
+def fake_trainer(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int) -> Iterator[Trainer]:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
         world = World.arranged(settings, _CPU)
@@ -45,7 +45,7 @@ def _fake_trainer(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks
         dist.destroy_process_group()
 
 
-def _batch(model: Model, shape: tuple[int, ...]) -> Batch:
+def fake_batch(model: Model, shape: tuple[int, ...]) -> Batch:
     geometry, channels = model.geometry, model.configs["transformer"]["in_channels"]
     image = torch.empty(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
     video = Video(torch.empty(channels, *shape[1:]), torch.empty(1), torch.empty(TEXT_LENGTH, geometry.text_dim), image)
@@ -54,11 +54,11 @@ def _batch(model: Model, shape: tuple[int, ...]) -> Batch:
 
 def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int, shape: tuple[int, ...]) -> int:
     """The peak of one step's passes on latents of this shape, by torch's own tracker."""
-    with _fake_trainer(settings, model, plan, ranks) as trainer:
+    with fake_trainer(settings, model, plan, ranks) as trainer:
         tracker = _TotalTracker()
         tracker.track_external(*trainer.optimiser.tensors().values(), *trainer.denoiser.parameters())
         with tracker:
             for number in range(1, settings.gradient_accumulation_steps + 1):
-                trainer.accumulate(number, _batch(model, shape))
+                trainer.accumulate(number, fake_batch(model, shape))
         peak: int = tracker.get_tracker_snapshot("peak")[_CPU]["Total"]
         return peak

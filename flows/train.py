@@ -1,13 +1,19 @@
 """download -> train."""
 
+import logging
+
 from prefect.utilities.annotations import quote
 
+from fastvideo_core.errors import WorkError
+from fastvideo_core.training.memory_plan import smaller_gpu_memory
 from fastvideo_core.training.settings import TrainSettings
 from flows.flow import Summary, flow
 from flows.settings import TrainFlowSettings
 from tasks.download import download_model
 from tasks.runtime.cluster import ray_cluster
 from tasks.training import check_training, forecast_training, launch_training, reporting_signals
+
+log = logging.getLogger("fastvideo_core.training")
 
 
 @flow(name="train")
@@ -19,4 +25,11 @@ def train(settings: TrainFlowSettings) -> Summary:
     if settings.dry_run:
         return dict(forecast_training(pinned))
     with ray_cluster(settings) as cluster, reporting_signals(pinned):
-        return dict(launch_training.with_options(retries=settings.retries)(pinned, quote(cluster)))
+        while True:
+            try:
+                return dict(launch_training.with_options(retries=settings.retries)(pinned, quote(cluster)))
+            except WorkError as error:
+                if not (smaller := smaller_gpu_memory(str(error))):
+                    raise
+                log.warning("Training ran out of memory, so it goes on as with --gpu-memory %s.", smaller)
+                pinned = pinned.model_copy(update={"gpu_memory": smaller})

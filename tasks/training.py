@@ -79,7 +79,8 @@ def reporting_signals(settings: TrainSettings) -> Iterator[None]:
 def check_training(settings: TrainSettings, model: Model, dataset: DatasetSettings | None = None) -> None:
     """From the configs alone. `dataset` is one that has yet to be preprocessed."""
     trained_component(settings, model)
-    model.check_complete()
+    if not settings.dry_run or model.has_weights:
+        model.check_complete()
     if settings.ranks_per_node:
         mesh_shape(settings, settings.ranks_per_node * (settings.nnodes or 1))
     if dataset and dataset.output_dir in dict(settings.datasets):

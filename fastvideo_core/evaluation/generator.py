@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.sampling import Prompted, load_scheduler, sample_causally
 from fastvideo_core.evaluation.settings import ValidationSettings
@@ -20,7 +21,7 @@ from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.experts import load_experts
 from fastvideo_core.models.latents import normalize, pad_text
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import DTYPES, default_device, load_image_processor, load_module
+from fastvideo_core.models.modules import DTYPES, default_device, is_out_of_memory, load_image_processor, load_module
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.rollout.schedule import Student
@@ -34,8 +35,16 @@ class Generator:
 
     def run(self, case: Case) -> dict[str, Any]:
         student = Student.of(self._model)
-        latents = self._sample_causally(case, student) if student else self._sample(case)
-        return self._studio.finish(f"video_{case.number}", case, latents)
+        try:
+            latents = self._sample_causally(case, student) if student else self._sample(case)
+            return self._studio.finish(f"video_{case.number}", case, latents)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        raise RequestError(  # which is not tried again
+            f"{case.window.frames} frames of {case.window.width}x{case.window.height} do not fit in memory. Lower "
+            "--num-frames, --height or --width, or raise --gpus-per-worker if workers share a GPU."
+        )
 
     def controls(self, videos: Sequence[str]) -> dict[str, float]:
         """Scores that put those of `videos`, one for each case, in proportion. The references must be of one size."""

@@ -1,6 +1,7 @@
 """Choosing the fastest memory plan that fits the cards, and saying what would fit when none does."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -63,9 +64,7 @@ class Planner:
             return f"It is the smallest, and {need}."
         if not self.plan.checkpointing:
             return f"It is the fastest, and {need}."
-        return (
-            f"It is the fastest that fits, and {need}; without any it would be {_shown(self._need(MemoryPlan()))}."
-        )
+        return f"It is the fastest that fits, and {need}; without any it would be {_shown(self._need(MemoryPlan()))}."
 
     def summary(self) -> dict[str, Any]:
         memory = self._memory(self.plan)
@@ -94,17 +93,17 @@ class Planner:
             return f"{told} It may run out of memory. {remedies}"
         raise RequestError(f"The run does not fit. {told} {remedies}")
 
-    def after_running_out(self) -> tuple[str, float | None]:
-        """What to tell the user, and the --gpu-memory at which a smaller plan is chosen, if there is one."""
+    def after_running_out(self) -> str:
+        """What to tell the user. If a smaller plan is left, `smaller_gpu_memory` reads from it how to get that."""
         told, need = f"Training ran out of memory with this plan: {self.plan}.", self._need(self.plan)
         smaller = [each for plan in self._plans() if self._fits_host(plan) and (each := self._need(plan)) < need]
         if smaller and not self.settings.names_memory_plan:
             wanted = next((each for each in smaller if each < _STEP_DOWN * need), min(smaller))
             rounded = (math.ceil(wanted / GIB * 10**digits) / 10**digits for digits in range(1, 12))
             limit = next(each for each in rounded if each * GIB < need)
-            return f"{told} Give --gpu-memory {limit} for a smaller one.", limit
+            return f"{told} Give --gpu-memory {limit} for a smaller one."
         remedies = "; or ".join(replace(self, hardware=replace(self.hardware, gpu=need - 1))._changes())
-        return f"{told} Free the GPU if something else uses it. What needs less: {remedies or 'a smaller model'}.", None
+        return f"{told} Free the GPU if something else uses it. What needs less: {remedies or 'a smaller model'}."
 
     def _plans(self) -> Iterator[MemoryPlan]:
         """From the fastest. Attention is most of a block's work, and its output a small part of what a block keeps."""
@@ -170,6 +169,10 @@ class Planner:
             if ranks >= work.ranks and fits(replace(work, ranks=ranks), sp_size=sp, nnodes=nodes, **unset):
                 yield f"--nnodes {nodes} " * (nodes > 1) + f"--nproc-per-node {ranks // nodes} --sp-size {sp}"
                 break
+
+
+def smaller_gpu_memory(message: str) -> float | None:
+    return float(match[1]) if (match := re.search(r"Give --gpu-memory (\S+) for a smaller one", message)) else None
 
 
 def _shown(size: float) -> str:

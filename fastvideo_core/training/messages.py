@@ -15,9 +15,12 @@ SUPERVISED = "FVFLOW_SUPERVISED"  # in the environment of the ranks that our lau
 _LINE = re.compile(r"\[fvflow\] (step|note|refused|failed|stalled|stopped): (.*)")
 
 
+def line(kind: Kind, text: str) -> str:
+    return f"[fvflow] {kind}: {printable(' '.join(text.splitlines()))}\n"
+
+
 def say(kind: Kind, text: str) -> None:
-    line = printable(" ".join(text.splitlines()))
-    print(f"[fvflow] {kind}: {line}\n", end="", flush=True)  # one write, or ranks would mingle
+    print(line(kind, text), end="", flush=True)  # one write, or ranks would mingle
 
 
 def say_error(error: FvflowError) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.defaults import defaults_of
+from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.denoiser import Video
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import normalize, pad_text, with_mask
@@ -55,7 +55,7 @@ class FlowMatching:
 
     def __init__(self, settings: TrainSettings, model: Model) -> None:
         self._settings, self._geometry = settings, model.geometry
-        self._shift = settings.flow_shift or defaults_of(model).training_shift
+        self._shift = settings.flow_shift or FORMAT_1.training_shift  # a run fills in its model's own
         self._dropout = 0.1 if settings.training_cfg_rate is None else settings.training_cfg_rate
         self._quantiles = 0.0, 1.0
         if settings.expert:

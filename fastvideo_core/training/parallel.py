@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -39,12 +39,18 @@ class World:
         size = dist.get_world_size()
         copies, shards = mesh_shape(settings, size)
         mesh = group = None
-        if size > 1 or (settings.cpu_offload and device.type == "cuda"):
+        if size > 1:
             shape, names = ((copies, shards), ("replicate", "shard")) if copies > 1 else ((shards,), ("shard",))
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
         if settings.sp_size > 1:
             group, _ = dist.new_subgroups(settings.sp_size, timeout=_LONGEST_WAIT)
         return cls(dist.get_rank(), size, device, mesh, group)
+
+    def offloading(self) -> "World":
+        """With a mesh even for one GPU, since it is FSDP that moves the weights."""
+        if self.mesh or self.device.type != "cuda":
+            return self
+        return replace(self, mesh=init_device_mesh("cuda", (1,), mesh_dim_names=("shard",)))
 
     @property
     def sequence_size(self) -> int:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.models.defaults import FORMAT_1, defaults_of
+from fastvideo_core.models.model import Model
 from fastvideo_core.settings import flag
 from fastvideo_core.training.checkpoints import Checkpoint, DamagedCheckpointError, load_checkpoint, read_checkpoint
 from fastvideo_core.training.corpus import Corpus
@@ -32,6 +34,19 @@ class Start:
     checkpoints: list[Checkpoint]  # what the run may resume from, best first
     discards: bool = False  # the folder's checkpoints and results
     is_done: bool = False  # the folder has the result, though no checkpoint
+
+
+def with_shift(settings: TrainSettings, model: Model, history: History) -> TrainSettings:
+    """With the model's own shift, if none is given. Where a run has recorded none, it had the first release's."""
+    shift = defaults_of(model).training_shift
+    if settings.flow_shift or settings.objective != "flow_matching" or shift == FORMAT_1.training_shift:
+        return settings
+    origin = settings.resume_from_checkpoint
+    then = next(iter(history.checkpoints), None) or history.beginning or (read_checkpoint(origin) if origin else None)
+    if then and then.identity["flow_shift"] is None:
+        log.warning("This run keeps the shift of 3 that it began with. A new one would take the model's %g.", shift)
+        return settings
+    return settings.model_copy(update={"flow_shift": shift})
 
 
 def beginning(settings: TrainSettings, corpus: Corpus, base_weights: str, world: World) -> Checkpoint:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from fastvideo_core.errors import StoppedError, WorkError
+from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.models.model import open_model
+from fastvideo_core.models.modules import is_out_of_memory
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.lease import Lease
 from fastvideo_core.training import resume, run_folder, sharding
@@ -18,6 +19,7 @@ from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.corpus import Corpus
 from fastvideo_core.training.disk import check_disk, estimate_disk
 from fastvideo_core.training.export import Exporter
+from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.history import History
 from fastvideo_core.training.loader import Loader
 from fastvideo_core.training.messages import say
@@ -47,9 +49,14 @@ def train(settings: TrainSettings, world: World) -> None:
         run = _Run(settings, world, cleanup)
         if run.start.is_done:
             return world.once(run.report_done)
-        run.load(cleanup)
-        signals.enter_context(run.stop.listening(watchdog.hurry))
-        run.to_the_end(watchdog)
+        try:
+            run.load(cleanup)
+            signals.enter_context(run.stop.listening(watchdog.hurry))
+            run.to_the_end(watchdog)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, FvflowError) or not is_out_of_memory(error):
+                raise
+            raise WorkError(run.planner.after_running_out()) from error
 
 
 class _Run:
@@ -64,8 +71,10 @@ class _Run:
         self._component = component = trained_component(settings, model)
         self._exporter = Exporter(settings, model, component, world, self.stop)
         self._history = history = world.once(lambda: self._take_folder(cleanup))
-        self._corpus = corpus = world.once(lambda: Corpus(settings, model, history.versions(settings)))
-        self._beginning = resume.beginning(settings, corpus, world.once(lambda: model.identity(component)), world)
+        shifted = world.once(lambda: resume.with_shift(settings, model, history))
+        self._corpus = corpus = world.once(lambda: Corpus(shifted, model, history.versions(settings)))
+        self.planner = planner_for(settings, model, corpus, world)
+        self._beginning = resume.beginning(shifted, corpus, world.once(lambda: model.identity(component)), world)
         self.start = world.once(lambda: resume.start(settings, self._beginning, history))
 
     def report_done(self) -> None:
@@ -76,14 +85,18 @@ class _Run:
     def load(self, cleanup: ExitStack) -> None:
         """All that can be refused is refused before weights load, and before any result in the folder changes."""
         settings, world, model, corpus = self._settings, self._world, self._model, self._corpus
+        if told := self.planner.check():
+            log.warning("%s", told)
+        if (plan := self.planner.plan).cpu_offload:
+            self._world = world = world.offloading()
         world.once(self._check_disk)
         self._validation = Validation(settings, corpus, model, world) if settings.log_validation else None
         world.once(self._claim_folder)
         self._checkpoints.try_saving(world)
         world.once(lambda: corpus.pin(settings.output_dir, self._history.datasets))
 
-        denoiser = sharding.load(settings, model, self._component, world)
-        self._trainer = Trainer(settings, denoiser, corpus.objective, world)
+        denoiser = sharding.load(settings, model, self._component, world, plan)
+        self._trainer = Trainer(settings, denoiser, corpus.objective, world, plan)
         self._order, self._saved = order_for(corpus, settings, world.data_size), self._beginning
         if found := self.start.checkpoints:
             optimiser = self._trainer.optimiser
@@ -213,6 +226,7 @@ class _Run:
             **{name: last.get(name) for name in ("train_loss", "avg_step_time", "held_out_loss")},
             "samples": self._corpus.samples,
             "ranks": self._world.size,
+            "plan": self.planner.plan.as_json(),
             "export": self._folder.location(run_folder.EXPORT),
             "metrics": self._folder.location(run_folder.METRICS),
         }

@@ -68,13 +68,17 @@ def preprocess(summary: Summary) -> Iterator[str]:
 
 def _forecast(summary: Summary) -> Iterator[str]:
     if "fill" in summary:
-        step = f"{_many(summary['packs'], 'pack')}, {summary['fill']:.1%} full"
+        step = _many(summary["packs"], "pack") + (f", {summary['fill']:.1%} full" if summary["fill"] else "")
     else:
         step = _many(summary["global_batch"], "sample")
     parts = ", ".join(f"{name} {decimal(size)}" for name, size in summary["memory"].items() if size)
     yield "{samples:,} samples in an epoch, of up to {longest_tokens:,} tokens.".format(**summary)
     yield f"A step takes {step}, on {_many(summary['ranks'], 'rank')}."
+    yield "Memory plan: {description}. {reason}".format(**summary["plan"])
+    if summary["fits"] is False:
+        yield f"It does not fit. What would: {'; or '.join(summary['would_fit'])}."
     yield f"Memory on each GPU: about {decimal(summary['memory_bytes'])} ({parts})."
+    yield f"Host memory on each node: about {decimal(summary['host_bytes'])}."
     disk, free = summary["disk"], summary["disk_free_bytes"]
     yield (
         f"Storage: up to {decimal(summary['disk_bytes'])}, for {_many(disk['checkpoints'], 'checkpoint')} of "

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,12 +12,17 @@ from pathlib import Path
 
 import psutil
 
+from fastvideo_core.host_memory import out_of_memory_kills
 from fastvideo_core.hosting import machine_has_gpu
 from fastvideo_core.lifetime import SAVING_SECONDS
-from fastvideo_core.training.messages import SUPERVISED
+from fastvideo_core.training.messages import SUPERVISED, line
 from tasks.runtime.processes import python_child
 
 _LOOPBACK = "127.0.0.1"
+_OUT_OF_HOST_MEMORY = (
+    "The kernel killed a rank for lack of host memory. The checkpoints are kept. Ask for more memory, or lower "
+    "--nproc-per-node or --dataloader-num-workers; --dry-run shows what a node needs."
+)
 _SIGNALLED = re.compile(r"\] (failed \(exitcode: (130|-15|-2)\)|Received \S+ death signal)")
 
 
@@ -34,6 +40,7 @@ class Torchrun:
         """`home` replaces the private HOME of an embedded Ray."""
         self._environment = dict(os.environ) | ({"HOME": home} if home else {})
         self._cleanup = ExitStack()
+        self._was_killed, self._earlier_kills = False, out_of_memory_kills()
 
     def start(
         self, settings: str, ranks: int, meeting: Meeting | None = None, node: int = 0, host: str = _LOOPBACK
@@ -80,8 +87,11 @@ class Torchrun:
             self._process.wait(0.5)
         status, output = self._process.returncode, self._read()
         end = len(output) if status is not None else output.rfind(b"\n") + 1
-        self._unread = output[end:]
-        return status, output[:end].decode(errors="replace")
+        self._unread, lines = output[end:], output[:end].decode(errors="replace")
+        self._was_killed |= status == -signal.SIGKILL or "failed (exitcode: -9)" in lines
+        if self._was_killed and out_of_memory_kills() > self._earlier_kills:
+            lines += line("failed", _OUT_OF_HOST_MEMORY)
+        return status, lines
 
     def close(self) -> None:
         """Ranks that are training end their step and save. It takes at most SAVING_SECONDS, and `poll` still works."""

@@ -153,6 +153,20 @@ def test_a_teacher_keeps_one_expert_on_the_device_and_outlives_running_out_of_me
     assert distance(states, expected) < EXACT
 
 
+def test_the_first_expert_goes_to_the_device_without_a_stay_in_host_memory(cuda, two_experts, monkeypatch):
+    loaded, load = [], WanTransformer3DModel.from_pretrained
+
+    def watched(*given, **options):
+        module, report = load(*given, **options)
+        loaded.append({weight.device.type for weight in module.parameters()})
+        return module, report
+
+    monkeypatch.setattr(WanTransformer3DModel, "from_pretrained", watched)
+    with cuda() as device:
+        Teacher(open_model(str(two_experts), Cache()), "fp32", device)
+    assert loaded == [{"cuda"}, {"cpu"}]
+
+
 def validated(folder, model, **options):
     """The result of one case with a reference."""
     write_sample(folder, "a.mp4", "a")

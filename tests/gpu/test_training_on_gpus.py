@@ -20,6 +20,7 @@ ON_ANY = {
     "fp32": ("t2v", FP32, {}),
     "bf16": ("t2v", BF16, RECOMPUTED),
     "products kept": ("t2v", BF16, {"enable_gradient_checkpointing_type": "ops"}),
+    "attention kept": ("t2v", BF16, {"enable_gradient_checkpointing_type": "attention"}),
     "lora": ("t2v", BF16 | {"lora_rank": 3}, RECOMPUTED),
     "i2v watched": ("i2v", FP32 | WATCHED | {"model_path": "tiny-i2v"}, {}),
     "offloaded": ("t2v", FP32 | WATCHED, OFFLOADED),

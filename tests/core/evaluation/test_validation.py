@@ -1,9 +1,12 @@
 import json
+import weakref
 
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from skimage.metrics import structural_similarity
+from torch.nn.modules.module import register_module_forward_hook
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import plan_cases
@@ -110,3 +113,44 @@ def test_a_clip_that_decoding_rejected_is_no_reference_on_a_machine_that_never_s
     build(tmp_path / "in", tmp_path / "data", reject_blank=True)
     _, cases = generator(tmp_path, data_path=tmp_path / "data", cache_dir=tmp_path / "cold")
     assert [case.caption for case in cases] == ["sound"]
+
+
+@pytest.mark.parametrize(("fits_from", "tiled"), [(1, False), (2, True)])
+def test_a_decode_that_runs_out_of_memory_frees_the_transformer_then_tiles_and_never_samples_again(
+    tmp_path, monkeypatch, fits_from, tiled
+):
+    decode, attempts, transformers = AutoencoderKLWan.decode, [], []
+
+    def short_of_memory(vae, latents):
+        attempts.append((vae.use_tiling, any(each() is not None for each in transformers)))
+        if len(attempts) <= fits_from:
+            raise torch.OutOfMemoryError
+        return decode(vae, latents)
+
+    def watch(module, *_):
+        if isinstance(module, WanTransformer3DModel):
+            transformers.append(weakref.ref(module))
+
+    monkeypatch.setattr(AutoencoderKLWan, "decode", short_of_memory)
+    worker, (case,) = generator(tmp_path, [{"caption": "a", "height": 16, "width": 16, "num_frames": 1}])
+    with register_module_forward_hook(watch):
+        assert worker.run(case)["tiled"] == tiled
+    assert attempts == [(False, True), (False, False), (True, False)][: fits_from + 1]
+    assert len(transformers) == 4  # two steps with guidance
+
+
+def test_a_video_that_never_fits_is_refused_with_the_flags_that_shrink_it(tmp_path, monkeypatch):
+    forward = WanTransformer3DModel.forward
+
+    def short_of_memory(model, hidden_states, **given):
+        if hidden_states.shape[2] > 1:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return forward(model, hidden_states, **given)
+
+    monkeypatch.setattr(WanTransformer3DModel, "forward", short_of_memory)
+    rows = [{"caption": "a", "height": 16, "width": 16, "num_frames": 5}]
+    worker, (case,) = generator(tmp_path, rows)
+    with pytest.raises(RequestError, match="Lower --num-frames"):
+        worker.run(case)
+    worker, (case,) = generator(tmp_path, rows, num_frames=1)
+    assert len(reference.frames(worker.run(case)["video"], 9)) == 1

@@ -6,9 +6,10 @@ from functools import cache
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from torch.distributed.tensor.debug import CommDebugMode
 
 from benchmarks.published import write_configs
-from benchmarks.tracing import traced_memory
+from benchmarks.tracing import fake_batch, fake_trainer, traced_memory
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
@@ -16,7 +17,7 @@ from fastvideo_core.training import sharding
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.forecast import forecast
 from fastvideo_core.training.memory import MemoryPlan, Workload, estimate_memory
-from fastvideo_core.training.memory_plan import Hardware, Planner
+from fastvideo_core.training.memory_plan import Hardware, Planner, smaller_gpu_memory
 from tests.support import reference
 from tests.support.training import CPU, assert_same_update, settings_for, trained
 
@@ -101,7 +102,7 @@ def test_each_plan_after_running_out_is_smaller_until_there_is_none(published):
     while size:
         current = planner(published(SMALL), size)
         needs.append(current.summary()["memory_bytes"])
-        told, size = current.after_running_out()
+        size = smaller_gpu_memory(told := current.after_running_out())
     assert needs == sorted(set(needs), reverse=True)
     assert 3 < len(needs) < 12
     assert "--lora-rank 32" in told
@@ -167,3 +168,24 @@ def test_the_tables_that_diffusers_keeps_in_float32_are_so_in_training(options):
     ours = sharding.named_weights(sharding.load(settings, open_model("tiny", Cache()), "transformer", CPU))
     assert {"blocks.0.scale_shift_table", "blocks.0.norm2.weight", "scale_shift_table"} < exact
     assert {ours[name].dtype for name in exact} == {torch.float32}
+
+
+def test_sharded_blocks_compute_with_those_tables_in_float32():
+    settings, model, seen = settings_for("a", "b", mixed_precision="bf16"), open_model("tiny", Cache()), set()
+    with fake_trainer(settings, model, MemoryPlan(), ranks=2) as trainer:
+        for name, module in trainer.denoiser.named_modules():
+            if name.endswith(("norm2", "attn1.to_q")):
+                module.register_forward_pre_hook(lambda layer, _: seen.add((type(layer).__name__, layer.weight.dtype)))
+        trainer.accumulate(1, fake_batch(model, (16, 1, 4, 4)))
+    assert seen == {("FP32LayerNorm", torch.float32), ("Linear", torch.bfloat16)}
+
+
+@pytest.mark.parametrize(("whole", "scatters"), [(False, 3), (True, 1)])
+def test_copies_exchange_gradients_once_a_step_and_shards_too_if_they_can_keep_them(whole, scatters):
+    settings = settings_for("a", "b", hsdp_replicate_dim=2, gradient_accumulation_steps=3)
+    model, groups = open_model("tiny", Cache()), 4  # three blocks, and the rest
+    with fake_trainer(settings, model, MemoryPlan(whole_gradients=whole), ranks=4) as trainer, CommDebugMode() as sent:
+        for number in (1, 2, 3):
+            trainer.accumulate(number, fake_batch(model, (16, 1, 4, 4)))
+    counts = {str(operation): count for operation, count in sent.get_comm_counts().items()}
+    assert (counts["c10d.allreduce_"], counts["c10d._reduce_scatter_base_"]) == (groups, scatters * groups)

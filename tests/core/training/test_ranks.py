@@ -27,6 +27,7 @@ ON_TWO = {
         {"train_batch_size": 3},
     ),
     "replicated": ("mixed", {}, {"hsdp_replicate_dim": 2, "hsdp_shard_dim": 1}, {"train_batch_size": 2}),
+    "whole gradients": ("mixed", {}, {"gradient_accumulation_steps": 2, "gpu_memory": 80}, {"train_batch_size": 4}),
     "one clip": ("one", {}, {}, {"train_batch_size": 2}),
     "streaming": ("mixed", {"loader": "streaming"}, {}, {"train_batch_size": 2}),
     "packed": ("mixed", {"pack_tokens": 50}, {}, {"gradient_accumulation_steps": 2}),
@@ -42,7 +43,12 @@ ON_TWO = {
     "causal sequence": ("ode", {"objective": "ode_init"} | WATCHED, {"sp_size": 2}, {}),
 }
 ON_FOUR = {
-    "hsdp": ("mixed", {}, {"hsdp_replicate_dim": 2, "hsdp_shard_dim": 2}, {"train_batch_size": 4}),
+    "hsdp": (
+        "mixed",
+        {},
+        {"hsdp_replicate_dim": 2, "hsdp_shard_dim": 2, "gradient_accumulation_steps": 2},
+        {"train_batch_size": 8},
+    ),
     "hsdp packed sequence": (
         "mixed",
         {"pack_tokens": 50},

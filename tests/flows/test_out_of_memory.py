@@ -1,0 +1,90 @@
+"""`fvflow train` when memory runs out, and its dry run for a card that is not here."""
+
+import os
+
+import pytest
+
+from benchmarks.published import write_configs
+from tasks.runtime import torchrun
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder
+from tests.support.processes import as_flags, fvflow, marked
+from tests.support.s3 import wait_until
+from tests.support.training import QUICK, assert_same_update, settings_for, trained
+
+# In the ranks, autograd may keep fewer tensors than one block without recomputation has.
+SMALL_CARD = """
+import os
+if "LOCAL_RANK" in os.environ:
+    import torch
+    kept = []
+    def keep(tensor):
+        kept.append(None)
+        if len(kept) > 60:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return tensor
+    torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: kept.clear() or tensor).__enter__()
+"""
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    build(sidecar_folder(root / "in", 1), root / "data")
+    return root / "data"
+
+
+@pytest.fixture
+def small_card(tmp_path, services):
+    (tmp_path / "sitecustomize.py").write_text(SMALL_CARD)
+    return services | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
+
+
+def test_training_that_runs_out_of_memory_goes_on_with_a_smaller_plan(dataset, tmp_path, small_card):
+    flags = as_flags(QUICK | {"data_path": dataset, "output_dir": tmp_path / "run"})
+    result = fvflow("train", *flags, "--json", env=small_card)
+    assert result.json["plan"]["checkpointing"]
+    assert (tmp_path / "run/train.log").read_text().count("ran out of memory") == 1
+    trained(dataset, tmp_path / "roomy")
+    assert_same_update(tmp_path / "run", tmp_path / "roomy", reference.T2V)
+
+
+@pytest.mark.slow
+def test_a_plan_that_the_user_named_is_not_tried_again(dataset, tmp_path, small_card):
+    flags = as_flags(QUICK | {"data_path": dataset, "output_dir": tmp_path / "run"})
+    result = fvflow("train", *flags, "--gradient-checkpointing", "false", env=small_card, status=1)
+    assert "leaving out the flags" in " ".join(result.stderr.split())
+    assert (tmp_path / "run/train.log").read_text().count("ran out of memory") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_the_kernel", [True, False])
+def test_a_rank_that_the_kernel_killed_for_memory_is_a_failure_and_no_crash(
+    dataset, tmp_path, monkeypatch, by_the_kernel
+):
+    monkeypatch.setenv("FVFLOW_TEST_MARK", mark := str(tmp_path))
+    run, output, status = torchrun.Torchrun(), "", None
+    run.start(settings_for(dataset, tmp_path, max_train_steps=10_000).model_dump_json(), 1)
+    try:
+        wait_until(lambda: any("LOCAL_RANK" in each.environ() for each in marked(mark)))
+        kills = torchrun.out_of_memory_kills()
+        monkeypatch.setattr(torchrun, "out_of_memory_kills", lambda: kills + by_the_kernel)
+        next(each for each in marked(mark) if "LOCAL_RANK" in each.environ()).kill()
+        while status is None:
+            status, lines = run.poll()
+            output += lines
+    finally:
+        run.close()
+    assert ("[fvflow] failed: The kernel killed a rank" in output) == by_the_kernel
+
+
+@pytest.mark.slow
+def test_the_dry_run_plans_for_a_card_from_the_configs_alone(tmp_path, services):
+    model = write_configs("Wan2.1-T2V-14B", tmp_path / "model")
+    flags = as_flags({"model_path": model, "data_path": tmp_path / "data", "output_dir": tmp_path / "run"})
+    summary = fvflow("train", *flags, "--dry-run", "--gpu-memory", "12", "--json", env=services).json
+    assert (summary["fits"], summary["memory_bytes"] > 12 * 2**30) == (False, True)
+    shown = fvflow("train", *flags, "--dry-run", "--gpu-memory", "80", "--lora-rank", "32", env=services).stdout
+    assert "the fastest that fits" in " ".join(shown.split())
+    assert not (tmp_path / "run").exists()
