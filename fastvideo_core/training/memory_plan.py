@@ -132,9 +132,9 @@ class Planner:
 
     def _remedies(self) -> Iterator[str]:
         yield from self._changes()
-        least = min(self._need(plan) for plan in self._plans() if self._fits_host(plan))
-        if least > (self.hardware.gpu or 0):
-            yield f"GPUs of {math.ceil(least / GIB)} GiB"
+        plans = [self.plan] if self.settings.names_memory_plan else self._plans()
+        if needs := [self._need(plan) for plan in plans if self._fits_host(plan)]:
+            yield f"GPUs of {math.ceil(min(needs) / GIB)} GiB"
 
     def _changes(self) -> Iterator[str]:
         """Changes to the command, each of which is enough by itself."""

@@ -9,7 +9,7 @@ from tasks.runtime import torchrun
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder
-from tests.support.processes import as_flags, fvflow, marked
+from tests.support.processes import as_flags, fvflow, mark_environment, marked
 from tests.support.s3 import wait_until
 from tests.support.training import QUICK, assert_same_update, settings_for, trained
 
@@ -63,7 +63,8 @@ def test_a_plan_that_the_user_named_is_not_tried_again(dataset, tmp_path, small_
 def test_a_rank_that_the_kernel_killed_for_memory_is_a_failure_and_no_crash(
     dataset, tmp_path, monkeypatch, by_the_kernel
 ):
-    monkeypatch.setenv("FVFLOW_TEST_MARK", mark := str(tmp_path))
+    variable, mark = next(iter(mark_environment().items()))
+    monkeypatch.setenv(variable, mark)
     run, output, status = torchrun.Torchrun(), "", None
     run.start(settings_for(dataset, tmp_path, max_train_steps=10_000).model_dump_json(), 1)
     try:

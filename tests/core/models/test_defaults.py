@@ -54,9 +54,9 @@ def test_two_experts_roll_out_with_their_own_shift_and_a_guidance_each(two_exper
 
 def test_a_dataset_of_the_first_releases_defaults_keeps_them_and_its_rows(two_experts, prompts, tmp_path):
     build(prompts, tmp_path / "out", model_path=two_experts, flow_shift=5, guidance_scale=6, **ROLLOUT)
-    assert build(prompts, tmp_path / "out", model_path=two_experts, **ROLLOUT)["model_calls"] == NOTHING
+    assert build(prompts, tmp_path / "out", model_path=two_experts, **ROLLOUT)["encoded"] == NOTHING
     prompts.write_text("a red disc\na blue disc\n")
-    assert build(prompts, tmp_path / "out", model_path=two_experts, **ROLLOUT)["model_calls"]["rollout"] == 1
+    assert build(prompts, tmp_path / "out", model_path=two_experts, **ROLLOUT)["encoded"]["rollout"] == 1
     for row in raw_rows(tmp_path / "out"):
         states, _ = reference.trajectory(row["caption"], "dots", row["noise_seed"], steps=4, model=two_experts)
         reference.assert_close(row["trajectory_latents"][0], states)

@@ -1,12 +1,13 @@
 """The memory plan at Wan's published sizes, from configs alone."""
 
 import re
+from collections import Counter
 from functools import cache
 
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
-from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.published import write_configs
 from benchmarks.tracing import fake_batch, fake_trainer, traced_memory
@@ -180,12 +181,21 @@ def test_sharded_blocks_compute_with_those_tables_in_float32():
     assert seen == {("FP32LayerNorm", torch.float32), ("Linear", torch.bfloat16)}
 
 
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.counts[operation.overloadpacket.__name__] += 1
+        return operation(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize(("whole", "scatters"), [(False, 3), (True, 1)])
 def test_copies_exchange_gradients_once_a_step_and_shards_too_if_they_can_keep_them(whole, scatters):
     settings = settings_for("a", "b", hsdp_replicate_dim=2, gradient_accumulation_steps=3)
     model, groups = open_model("tiny", Cache()), 4  # three blocks, and the rest
-    with fake_trainer(settings, model, MemoryPlan(whole_gradients=whole), ranks=4) as trainer, CommDebugMode() as sent:
+    with fake_trainer(settings, model, MemoryPlan(whole_gradients=whole), ranks=4) as trainer, Counting() as sent:
         for number in (1, 2, 3):
             trainer.accumulate(number, fake_batch(model, (16, 1, 4, 4)))
-    counts = {str(operation): count for operation, count in sent.get_comm_counts().items()}
-    assert (counts["c10d.allreduce_"], counts["c10d._reduce_scatter_base_"]) == (groups, scatters * groups)
+    assert (sent.counts["allreduce_"], sent.counts["_reduce_scatter_base_"]) == (groups, scatters * groups)
