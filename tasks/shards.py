@@ -8,6 +8,7 @@ from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
+from fastvideo_core.models.sizes import host_bytes
 from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
 from fastvideo_core.planning.ledger import Ledger
 from fastvideo_core.planning.parts import Part
@@ -38,7 +39,8 @@ def encode_shards(cluster: Cluster, settings: ShardSettings, ledger: Ledger) -> 
 
 
 def roll_out_shards(cluster: Cluster, settings: ShardSettings, ledger: Ledger, jobs: list[ShardJob]) -> None:
-    with ActorPool(cluster, settings, BUILDER, len(jobs), ledger.shared_paths()) as pool:
+    memory = host_bytes(ledger.plan.recipe.model, settings.transformer_precision) if jobs else 0
+    with ActorPool(cluster, settings, BUILDER, len(jobs), ledger.shared_paths(), host_bytes=memory) as pool:
         _run_stage(_roll_out, pool, jobs, ledger, settings.previews)
 
 

@@ -9,6 +9,7 @@ from fastvideo_core.evaluation.folder import claim, write_scores
 from fastvideo_core.evaluation.gate import judge
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.sizes import host_bytes
 from fastvideo_core.sources.validation_file import read_validation_file
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
@@ -36,7 +37,8 @@ def generators(
     cluster: Cluster, resources: ClusterSettings, settings: ValidationSettings, model: Model, cases: list[Case]
 ) -> ActorPool:
     clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
-    pool = ActorPool(cluster, resources, GENERATOR, len(cases), [settings.output_dir, model.name, *clips])
+    paths, memory = [settings.output_dir, model.name, *clips], host_bytes(model, settings.transformer_precision)
+    pool = ActorPool(cluster, resources, GENERATOR, len(cases), paths, host_bytes=memory)
     pool.arguments = (ValidationSettings.part_of(settings), model, cases)
     return pool
 

@@ -1,5 +1,6 @@
 # fvflow nightly --output-dir /shared/nightly --config deployments/configs/nightly-wan2.1.yaml
 # Each case is optional. Give a few clips that never change, by absolute path or URL.
+# It fits 1 GPU of 48 GB and 32 GB of host memory.
 t2v: # the keys of a config for `fvflow run`, without output_dir
   model_path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
   preprocess:
@@ -9,7 +10,6 @@ t2v: # the keys of a config for `fvflow run`, without output_dir
     max_train_steps: 200
     learning_rate: 5.0e-5
     training_cfg_rate: 0
-    gradient_checkpointing: true
   validation:
     num_inference_steps: 20
 

@@ -1,4 +1,5 @@
-# A LoRA for Wan2.1 T2V 1.3B on one GPU. export/ has it merged, and as files for diffusers and ComfyUI.
+# A LoRA for Wan2.1 T2V 1.3B, on 1 GPU of 24 GB and 32 GB of host memory.
+# export/ has it merged, and as files for diffusers and ComfyUI.
 model_path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 output_dir: runs/wan2.1-t2v-1.3b-lora
 
@@ -14,6 +15,5 @@ train:
   learning_rate: 1.0e-4
   lr_warmup_steps: 50
   max_train_steps: 2000
-  gradient_checkpointing: true
   checkpointing_steps: 100
   weight_only_checkpointing_steps: 500

@@ -17,7 +17,6 @@ data:
       max_train_steps: 2000
       nnodes: 4  # the head and the workers below
       nproc_per_node: 1
-      gradient_checkpointing: true
 ---
 apiVersion: ray.io/v1
 kind: RayJob
@@ -31,7 +30,7 @@ spec:
     rayVersion: "2.61.0"
     headGroupSpec:
       rayStartParams: {}
-      # The head works like any other node. Each has one GPU of 80 GB.
+      # The head works like any other node. Each has 1 GPU of 80 GB and 96 GB of host memory.
       template: &node
         spec:
           containers:

@@ -44,7 +44,7 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
     name = name.removesuffix("WithProjection")  # Wan takes CLIP's hidden states, and never its projection
     module_class = getattr(diffusers if library == "diffusers" else transformers, name)
     options: dict[str, Any] = {"torch_dtype" if library == "diffusers" else "dtype": DTYPES[precision]}
-    if component.startswith("transformer") and device.type == "cuda":  # or each worker would hold it in host memory
+    if component != "vae" and device.type == "cuda":  # or each worker would hold it in host memory
         options["device_map"] = device
     folder = model.fetch([component]) / component
     try:

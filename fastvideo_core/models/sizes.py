@@ -64,11 +64,7 @@ def decoding_bytes(model: Model, tokens: int) -> int:
 
 
 def host_bytes(model: Model, precision: Precision) -> int:
-    """The host memory for weights in one worker that samples on a GPU.
-
-    The text encoder passes through it first. Then the first expert does, a file at a time, and any second one stays.
-    """
+    """The host memory for weights in one worker that samples on a GPU: a file on its way, and any second expert."""
     size = 4 if precision in ("fp32", "tf32") else 2
     expert = size * TransformerSize.of(model.configs["transformer"]).total
-    experts = (len(model.transformers) - 1) * expert + min(expert, FILE_BYTES)
-    return max(experts, 2 * text_encoder_weights(model))
+    return (len(model.transformers) - 1) * expert + min(expert, FILE_BYTES)

@@ -131,9 +131,9 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
 
 
 def host_bytes(settings: TrainSettings, model: Model, work: Workload, memory: Memory) -> int:
-    """On each node. The first rank also passes the text encoder through, and later the export, a file at a time."""
+    """On each node. The first rank also holds a file of the export, and then its bytes."""
     transformer = 4 * TransformerSize.of(model.configs["transformer"]).total
-    passing = max(2 * min(FILE_BYTES, transformer), 2 * text_encoder_weights(model) * work.encodes_text)
+    passing = 2 * min(FILE_BYTES, transformer)
     return work.ranks // (settings.nnodes or 1) * (_PROCESS_BYTES + memory.offloaded) + passing
 
 

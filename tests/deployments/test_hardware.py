@@ -1,0 +1,113 @@
+"""Every example that names a published model fits the hardware that it names, at that model's real size."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+
+from benchmarks.published import write_configs
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.model import open_model
+from fastvideo_core.models.sizes import TransformerSize, decoding_bytes, host_bytes
+from fastvideo_core.training.forecast import forecast
+from flows.cli.registry import COMMANDS, app
+from flows.nightly_config import NightlyConfig
+from flows.settings import NightlySettings, PipelineSettings
+
+PROJECT = Path(__file__).parents[2]
+NAMED = re.compile(r"(\d+) GPUs? of (\d+) GB and (\d+) GB of host memory")
+CONFIGS = [*sorted(PROJECT.glob("deployments/configs/*.yaml")), PROJECT / "deployments/kuberay/rayjob.yaml"]
+GIB = 2**30
+# In bytes. The encoders' weights are the published ones, and the VAE's peaks were measured on an H100 at 832x480.
+UMT5, CLIP, ENCODING, CONDITION, CUDA, ACTOR = 11.4e9, 2.6e9, 7.3e9, 9.8e9, 1.5e9, 3e9
+
+
+@dataclass(frozen=True)
+class Node:
+    gpus: int
+    gpu_bytes: float
+    host_bytes: int
+
+    @classmethod
+    def named_last_in(cls, text):
+        gpus, size, host = map(int, NAMED.findall(" ".join(text.split()))[-1])
+        return cls(gpus, 0.98 * size * GIB, host * GIB)  # drivers keep some for themselves
+
+
+def commands():
+    for page in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))):
+        text = page.read_text().replace("\\\n", "")
+        for match in re.finditer(r"(?m)^fvflow .*(Wan-AI/|deployments/configs/).*", text):
+            yield pytest.param(match[0], text[: match.start()], id=f"{page.name} {match[0].split()[1]}")
+
+
+def model_of(settings, folder):
+    path = folder / "model"
+    return open_model(str(path if path.exists() else write_configs(settings.model_path, path)), Cache())
+
+
+def sampling_bytes(model):
+    size = TransformerSize.of(model.configs["transformer"])
+    return 2 * size.total + 21 * 30 * 52 * (3 * 2 * size.ffn_width + 24 * size.width)
+
+
+def assert_preprocessing_fits(settings, node, folder):
+    model = model_of(settings, folder)
+    assert (settings.max_height or 480) * (settings.max_width or 832) <= 480 * 832
+    encoding = UMT5 + (CLIP + CONDITION if model.geometry.takes_first_frame else ENCODING)
+    rollout = UMT5 + sampling_bytes(model) if settings.preprocess_task == "ode_trajectory" else 0
+    assert CUDA + max(encoding, rollout) < node.gpu_bytes
+    assert node.gpus * (ACTOR + settings.max_shard_mb * 2e6 + host_bytes(model, "auto")) < node.host_bytes
+
+
+def assert_training_and_validation_fit(settings, node, folder):
+    model = model_of(settings, folder)
+    assert (settings.ranks_per_node or node.gpus) <= node.gpus
+    here = {"model_path": model.name, "data_path": str(folder / "data"), "output_dir": str(folder / "run")}
+    card = {"nproc_per_node": settings.ranks_per_node or node.gpus, "gpu_memory": node.gpu_bytes / GIB}
+    summary = forecast(settings.model_copy(update=here | card | {"log_validation": True, "dry_run": True}))
+    assert summary["fits"], summary["plan"]
+    assert summary["host_bytes"] < node.host_bytes
+    assert CUDA + max(UMT5, CLIP + sampling_bytes(model), decoding_bytes(model, 21 * 30 * 52)) < node.gpu_bytes
+
+
+def assert_pipeline_fits(settings, node, folder):
+    assert_preprocessing_fits(settings.preprocess, node, folder)
+    assert_training_and_validation_fit(settings.train, node, folder)
+
+
+def assert_config_fits(path, node, folder):
+    if path.name.startswith("nightly"):
+        config = NightlyConfig.of(NightlySettings(output_dir="/nightly", config=path), "/nightly/runs/1")
+        assert_pipeline_fits(config.t2v, node, folder)
+        return assert_preprocessing_fits(config.rollout, node, folder)
+    if path.name == "rayjob.yaml":
+        (folder / "run.yaml").write_text(next(yaml.safe_load_all(path.read_text()))["data"]["run.yaml"])
+        path = folder / "run.yaml"
+    assert_pipeline_fits(PipelineSettings.from_file(path), node, folder)
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
+def test_a_config_fits_the_hardware_that_it_names(path, tmp_path):
+    assert_config_fits(path, Node.named_last_in(path.read_text()), tmp_path)
+
+
+@pytest.mark.parametrize(("line", "before"), commands())
+def test_a_command_in_the_manual_fits_the_hardware_that_it_names(line, before, tmp_path):
+    tokens = shlex.split(line, comments=True)
+    if config := next((PROJECT / token for token in tokens if token.startswith("deployments/configs/")), None):
+        named = before if NAMED.search(" ".join(before.split())) else config.read_text()
+        return assert_config_fits(config, Node.named_last_in(named), tmp_path)
+    _, bound, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
+    check = assert_training_and_validation_fit if tokens[0] == "train" else assert_preprocessing_fits
+    check(bound.arguments["settings"], Node.named_last_in(before), tmp_path)
+
+
+def test_the_check_fails_for_hardware_that_is_too_small(tmp_path):
+    with pytest.raises(AssertionError):
+        assert_config_fits(
+            PROJECT / "deployments/configs/wan2.1-i2v-14b-480p.yaml", Node(8, 32 * GIB, 128 * GIB), tmp_path
+        )
