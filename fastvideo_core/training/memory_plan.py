@@ -99,8 +99,9 @@ class Planner:
         smaller = [each for plan in self._plans() if self._fits_host(plan) and (each := self._need(plan)) < need]
         if smaller and not self.settings.names_memory_plan:
             wanted = next((each for each in smaller if each < _STEP_DOWN * need), min(smaller))
-            rounded = (math.ceil(wanted / GIB * 10**digits) / 10**digits for digits in range(1, 12))
-            limit = next(each for each in rounded if each * GIB < need)
+            rounded = (math.ceil(wanted / GIB * 10**digits) / 10**digits for digits in range(1, 13))
+            above = min(each for each in (*smaller, need) if each > wanted)
+            limit = next(each for each in rounded if wanted <= int(each * GIB) < above)
             return f"{told} Give --gpu-memory {limit} for a smaller one."
         remedies = "; or ".join(replace(self, hardware=replace(self.hardware, gpu=need - 1))._changes())
         return f"{told} Free the GPU if something else uses it. What needs less: {remedies or 'a smaller model'}."

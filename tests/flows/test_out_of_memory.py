@@ -43,17 +43,19 @@ def small_card(tmp_path, services):
 
 def test_training_that_runs_out_of_memory_goes_on_with_a_smaller_plan(dataset, tmp_path, small_card):
     flags = as_flags(QUICK | {"data_path": dataset, "output_dir": tmp_path / "run"})
-    result = fvflow("train", *flags, "--json", env=small_card)
+    result = fvflow("train", *flags, "--train-batch-size", "8", "--json", env=small_card)
     assert result.json["plan"]["checkpointing"]
     assert (tmp_path / "run/train.log").read_text().count("ran out of memory") == 1
-    trained(dataset, tmp_path / "roomy")
+    trained(dataset, tmp_path / "roomy", train_batch_size=8)
     assert_same_update(tmp_path / "run", tmp_path / "roomy", reference.T2V)
 
 
 @pytest.mark.slow
 def test_a_plan_that_the_user_named_is_not_tried_again(dataset, tmp_path, small_card):
     flags = as_flags(QUICK | {"data_path": dataset, "output_dir": tmp_path / "run"})
-    result = fvflow("train", *flags, "--gradient-checkpointing", "false", env=small_card, status=1)
+    result = fvflow(
+        "train", *flags, "--train-batch-size", "8", "--gradient-checkpointing", "false", env=small_card, status=1
+    )
     assert "leaving out the flags" in " ".join(result.stderr.split())
     assert (tmp_path / "run/train.log").read_text().count("ran out of memory") == 1
 
