@@ -1,6 +1,7 @@
-"""Preprocessing, text and rollouts through the workers' own code, beside plain loops over diffusers' modules."""
+"""Preprocessing and text through the workers' own code, beside plain loops over diffusers' modules."""
 
 import io
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,40 +12,25 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import torch.nn.functional as F
-from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
+from diffusers import AutoencoderKLWan
 from torch import Tensor
 from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
 
-from benchmarks.race import DEVICE, DTYPE, ON_CUDA, largest_difference, race, report
-from benchmarks.wan import Scale
+from benchmarks.race import DEVICE, DTYPE, LONG_JOB, ON_CUDA, largest_difference, race, report, report_races
+from benchmarks.wan import FRAMES, Scale, plan_for
 from fastvideo_core.building.builder import ShardBuilder
-from fastvideo_core.building.makers import Makers, seeded_noise
-from fastvideo_core.calibration.measuring import calibrate
-from fastvideo_core.calibration.settings import CalibrationSettings
+from fastvideo_core.building.makers import Makers
 from fastvideo_core.files.objects import Objects
 from fastvideo_core.media.writer import encode_mp4
-from fastvideo_core.models.model import open_model
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES, PRETRAINING_TEXTURES, random_scene
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.planning.plan import Plan
 from fastvideo_core.planning.settings import DatasetSettings
-from fastvideo_core.planning.survey import Survey
 from fastvideo_core.records.parquet import ParquetRows
-from fastvideo_core.rollout.teacher import Conditions
-from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store import layout
 
-FRAMES, ROUNDS = 77, 2
+ROUNDS = 2
+_PER_SHARD = 3 if ON_CUDA else 1
 _TEXT_BATCH = DatasetSettings.model_fields["text_batch_size"].default
-
-
-def plan_for(root: Path, source: Path, scale: Scale, **options: Any) -> Plan:
-    size = {"max_height": scale.height, "max_width": scale.width, "num_frames": FRAMES, "samples_per_file": 1}
-    places = {"model_path": root / "model", "input": source, "output_dir": root / "out", "cache_dir": root / "cache"}
-    settings = DatasetSettings.parse(places | size | options)
-    survey = Survey(settings, open_model(settings.model_path, settings.cache), read_entries(settings, settings.cache))
-    plan = survey.plan(survey.recipe.identified())
-    plan.on_device(cuda=ON_CUDA)
-    return plan
 
 
 class PlainLoop:
@@ -83,35 +69,42 @@ class PlainLoop:
         return row
 
 
+def write_clips(folder: Path, lengths: Sequence[int], height: int, width: int) -> list[Path]:
+    """Each differs from the others, and has a caption."""
+    folder.mkdir()
+    scene, paths = DEMO_SCENES[0], [folder / f"{number:02d}.mp4" for number in range(len(lengths))]
+    frames = scene.render(max(lengths), width)[:, :height]
+    for number, (path, length) in enumerate(zip(paths, lengths, strict=True)):
+        path.write_bytes(encode_mp4(np.roll(frames[:length], 3 * number, axis=2), 16))
+        path.with_suffix(".txt").write_text(f"{scene.caption} {number}")
+    return paths
+
+
 def preprocessing(root: Path, scale: Scale) -> None:
-    clips, plain = root / "clips", PlainLoop(root / "model")
-    clips.mkdir()
-    for number, scene in enumerate(DEMO_SCENES[: ROUNDS + 1]):
-        frames = scene.render(FRAMES if number else 5, scale.width)[:, : scale.height]
-        (clips / f"{number}.mp4").write_bytes(encode_mp4(np.ascontiguousarray(frames), 16))
-        (clips / f"{number}.txt").write_text(scene.caption)
-    plain.row(clips / "0.mp4", i2v=True)
+    lengths = [5] * _PER_SHARD + [FRAMES] * _PER_SHARD * ROUNDS  # the first shard warms up
+    clips, plain = write_clips(root / "clips", lengths, scale.height, scale.width), PlainLoop(root / "model")
+    plain.row(clips[0], i2v=True)
     for task in ("t2v", "i2v"):
-        _preprocess(root, plan_for(root, clips, scale, preprocess_task=task, frame_buckets="5"), plain, task)
+        options = {"preprocess_task": task, "frame_buckets": "5", "samples_per_file": _PER_SHARD}
+        _preprocess(root, plan_for(root, root / "clips", scale, **options), plain, task)
 
 
 def _preprocess(root: Path, plan: Plan, plain: PlainLoop, task: str) -> None:
-    with closing(ShardBuilder(plan.recipe)) as builder:
-        builder.build(plan.jobs[0])
+    warming, *jobs = sorted(plan.jobs, key=lambda job: job.samples[0].clip.window.frames)
+    with closing(ShardBuilder(plan.recipe, LONG_JOB)) as builder:
+        builder.build(warming)
         ways = {
-            "ours": lambda number: builder.build(plan.jobs[number + 1]).shard.file,
-            "diffusers": lambda number: plain.row(root / f"clips/{number + 1}.mp4", i2v=task == "i2v"),
+            "ours": lambda number: builder.build(jobs[number]).shard.file,
+            "diffusers": lambda number: [
+                plain.row(Path(sample.clip.file.url), i2v=task == "i2v") for sample in jobs[number].samples
+            ][0],
         }
         results = race(ways, ROUNDS)
-    ours, theirs = (
-        ParquetRows(layout.open_data(Objects(str(root / "out")), results["ours"].output), "row")[0],
-        results["diffusers"].output,
-    )
-    report(
-        f"{task} preprocessing, {FRAMES} frames",
-        results,
-        largest_difference([ours[name] for name in theirs], list(theirs.values())),
-    )
+    ours = ParquetRows(layout.open_data(Objects(str(root / "out")), results["ours"].output), "row")[0]
+    theirs = results["diffusers"].output
+    difference = largest_difference([ours[name] for name in theirs], list(theirs.values()))
+    report(f"{task} preprocessing, {_PER_SHARD} x {FRAMES} frames", results, difference)
+    report_races(builder.makers.racer.races)
 
 
 def text(root: Path, scale: Scale) -> None:
@@ -131,64 +124,3 @@ def text(root: Path, scale: Scale) -> None:
         results = race(ways, ROUNDS)
         difference = largest_difference(results["ours"].output, results["padded to 512"].output)
         report(f"text, {_TEXT_BATCH} captions of {tokens} tokens give or take a fifth", results, difference)
-
-
-class _EvenEuler(FlowMatchEulerDiscreteScheduler):
-    def set_timesteps(self, steps: int, device: Any = None) -> None:
-        super().set_timesteps(sigmas=list(np.linspace(1, 0, steps + 1)[:-1]), device=device)
-
-
-def rollout(root: Path, scale: Scale) -> None:
-    """Eight steps: each costs the same, and a row's size is counted for 48."""
-    (root / "prompts.txt").write_text("a disc")
-    plan = plan_for(
-        root, root / "prompts.txt", scale, preprocess_task="ode_trajectory", num_frames=33, num_inference_steps=8
-    )
-    recipe, makers, sample = plan.recipe, Makers(plan.recipe), plan.jobs[0].samples[0]
-    texts = makers.texts([sample.caption, recipe.settings.negative_prompt])
-    conditions, noise = (
-        Conditions(*texts, None, None),
-        seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample)),
-    )
-    transformer = WanTransformer3DModel.from_pretrained(root / "model/transformer", torch_dtype=DTYPE).to(DEVICE)
-    pipeline = WanPipeline(None, None, None, transformer=transformer, scheduler=_EvenEuler(shift=5.0))
-    pipeline.set_progress_bar_config(disable=True)
-    prompt, negative = (F.pad(each, (0, 0, 0, 512 - len(each)))[None].to(DEVICE) for each in texts)
-    given = {
-        "height": scale.height,
-        "width": scale.width,
-        "num_frames": 33,
-        "guidance_scale": 6.0,
-        "output_type": "latent",
-    }
-    ways = {
-        "ours": lambda _: makers.rollout(sample, conditions)[0],
-        "diffusers": lambda _: (
-            pipeline(
-                prompt_embeds=prompt,
-                negative_prompt_embeds=negative,
-                latents=noise[None],
-                num_inference_steps=8,
-                **given,
-            ).frames
-        ),
-    }
-    race(ways, 1)
-    results = race(ways, 2 if ON_CUDA else 7)
-    states = results["ours"].output
-    report(
-        "Euler rollout, 8 steps, 33 frames", results, largest_difference([states[-1]], [results["diffusers"].output[0]])
-    )
-    print(f"  it keeps {len(states)} states, which is 1/{48 / len(states):.1f} of the bytes of 48")
-
-
-def solvers(root: Path, _: Scale) -> None:
-    """On the tiny model, since random weights make no flow worth solving."""
-    random = np.random.default_rng(0)
-    (root / "scenes.txt").write_text("\n".join(random_scene(random, PRETRAINING_TEXTURES).caption for _ in range(4)))
-    size = {"max_height": 64, "max_width": 64, "num_frames": 9, "max_samples": 4, "step_counts": "16,24"}
-    settings = CalibrationSettings.parse(
-        {"model_path": "tiny", "input": root / "scenes.txt", **size, "transformer_precision": "fp32"}
-    )
-    for trial in calibrate(settings).trials:
-        print(f"{trial.solver}, {trial.model_calls} calls: error {trial.error:.4f}, at worst {trial.worst_error:.4f}")

@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from benchmarks.measure import peak_mb
+from fastvideo_core.models.variants import Race
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CUDA = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_CUDA else torch.float32  # the default for the text encoder and the transformer
+LONG_JOB = 100_000  # samples or steps, which repay any race
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ def race(ways: Mapping[str, Callable[[int], Any]], rounds: int) -> dict[str, Res
     }
 
 
+FIGURES: list[dict[str, Any]] = []  # all that was recorded
+
+
+def record(work: str, text: str, **figures: Any) -> None:
+    print(f"{work}: {text}", flush=True)
+    FIGURES.append({"work": work, **figures})
+
+
 def report(work: str, results: Mapping[str, Result], difference: float | None = None) -> None:
     ours = results["ours"]
     parts = [f"ours {ours.seconds:.3g} s, {ours.peak_mb:.0f} MB"]
@@ -46,7 +56,14 @@ def report(work: str, results: Mapping[str, Result], difference: float | None = 
         if each is not ours
     ]
     parts += [] if difference is None else [f"largest difference {difference:.1e}"]
-    print(f"{work}: {'; '.join(parts)}", flush=True)
+    ways = {name: {"seconds": each.seconds, "peak_mb": each.peak_mb} for name, each in results.items()}
+    record(work, "; ".join(parts), ways=ways, difference=difference)
+
+
+def report_races(races: Iterable[Race]) -> None:
+    for each in races:
+        told = (f"{one.variant} {one.dropped or f'{one.speed:.2f}x'}" for one in each.variants)
+        record(f"  race of {each.path}", f"{', '.join(told)}; {each.chosen} is chosen", **each.model_dump())
 
 
 def largest_difference(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:

@@ -10,52 +10,61 @@ import torch
 import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 
-from benchmarks.race import DEVICE, ON_CUDA, race, report
-from benchmarks.wan import TINY, Scale
+from benchmarks.published import TINY
+from benchmarks.race import DEVICE, LONG_JOB, ON_CUDA, race, record, report, report_races
+from benchmarks.wan import Scale, without_clip
 from fastvideo_core import write_rows
+from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import release_memory
+from fastvideo_core.models.racing import Racer
 from fastvideo_core.stopwatch import timed
 from fastvideo_core.training import sharding
 from fastvideo_core.training.corpus import Corpus
-from fastvideo_core.training.forecast import forecast
+from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.loader import Loader
+from fastvideo_core.training.memory import MemoryPlan, estimate_memory
 from fastvideo_core.training.objectives import Example
 from fastvideo_core.training.order import order_for
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.throughput import Throughput
 from fastvideo_core.training.trainer import Trainer
+from fastvideo_core.training.variants import choose_variants
 
 _WORLD = World(0, 1, DEVICE)
 _STEPS, _PACKS = 4, 6 if ON_CUDA else 12
+_SHARING = {"gpu_memory": torch.cuda.mem_get_info()[1] / 2**30 - 17} if ON_CUDA else {}  # with the bare loop's state
 
 
 class _Ours:
-    """The trainer's loop, one step for each call."""
+    """The trainer's loop with the plan and the variants of a long run, one step for each call."""
 
-    def __init__(self, root: Path, model_path: Path, rows: Path, **options: Any) -> None:
-        places = {
-            "model_path": model_path,
-            "data_path": rows,
-            "output_dir": root / "run",
-            "cache_dir": root / "cache",
-        }
-        self.settings = settings = TrainSettings.parse(places | {"gradient_checkpointing": ON_CUDA} | options)
+    def __init__(
+        self, root: Path, model_path: Path, rows: Path, plan: MemoryPlan | None = None, **options: Any
+    ) -> None:
+        places = {"model_path": model_path, "data_path": rows, "output_dir": root / "run", "cache_dir": root / "cache"}
+        settings = TrainSettings.parse(places | {"max_train_steps": LONG_JOB} | options)
         model = open_model(settings.model_path, settings.cache)
-        corpus = Corpus(settings, model)
-        self.trainer = Trainer(
-            settings, sharding.load(settings, model, "transformer", _WORLD), corpus.objective, _WORLD
-        )
+        corpus, self.racer = Corpus(settings, model), Racer(settings.variants, settings.cache, DEVICE)
+        planner = planner_for(settings, model, corpus, _WORLD)
+        self.plan = plan = plan or planner.plan
+        self.estimate = estimate_memory(settings, model, planner.work, plan)
+        self.variants = choose_variants(settings, model, plan, corpus.largest_shape, self.racer)
+        denoiser = sharding.load(settings, model, "transformer", _WORLD, plan)
+        sharding.arrange_blocks(denoiser, plan, DEVICE, compiles=self.variants["training"] == "compiled")
+        self.trainer = Trainer(settings, denoiser, corpus.objective, _WORLD, plan)
+        self.throughput = Throughput(settings, model, _WORLD)
         self._steps = Loader(corpus, settings, _WORLD).steps(order_for(corpus, settings, 1), 1000)
         self.seconds: dict[str, float] = {}
         self.examples: list[list[Example]] = []
 
     def __call__(self, _: int = 0) -> float:
         with timed(self.seconds, "data"):
-            batches = next(self._steps).batches
-        self.examples.append([example for batch in batches for example in batch.examples])
-        with timed(self.seconds, "model"):
-            return self.trainer.step(len(self.examples), batches)["train_loss"]
+            self.batches = next(self._steps).batches
+        self.examples.append([example for batch in self.batches for example in batch.examples])
+        with timed(self.seconds, "model"), attention_by(self.variants["attention"], DEVICE):
+            return self.trainer.step(len(self.examples), self.batches)["train_loss"]
 
 
 def _bare_loop(model_path: Path) -> Callable[[Sequence[Example]], float]:
@@ -86,57 +95,56 @@ def _bare_loop(model_path: Path) -> Callable[[Sequence[Example]], float]:
     return step
 
 
-def _without_clip(root: Path) -> Path:
-    """Or training would ask the rows for its features."""
-    if not (root / "t2v").exists():
-        (root / "t2v").mkdir()
-        for part in ("model_index.json", "vae", "text_encoder", "transformer", "scheduler"):
-            (root / "t2v" / part).symlink_to(root / "model" / part)
-    return root / "t2v"
-
-
-def _rows(root: Path, name: str, scale: Scale, lengths: Sequence[int], text_dim: int = 4096) -> Path:
+def random_rows(root: Path, name: str, scale: Scale, lengths: Sequence[int], text_dim: int = 4096) -> Path:
     size = scale.height // 8, scale.width // 8
     rows = (
         {"id": str(at), "vae_latent": torch.randn(16, frames, *size), "text_embedding": torch.randn(60, text_dim)}
         for at, frames in enumerate(lengths)
     )
-    write_rows(root / name, "t2v", rows, latents_normalized=True)
-    return root / name
+    write_rows(root / f"{name}.parquet", "t2v", rows, latents_normalized=True)
+    return root / f"{name}.parquet"
 
 
 def step(root: Path, scale: Scale) -> None:
-    model = _without_clip(root)
-    ours, bare = _Ours(root, model, _rows(root, "clips.parquet", scale, [20] * 8)), _bare_loop(model)
+    model = without_clip(root)
+    ours, bare = _Ours(root, model, random_rows(root, "clips", scale, [20] * 8), **_SHARING), _bare_loop(model)
     first = abs(ours() - bare(ours.examples[-1]))
     ours.seconds.clear()
     results = race({"ours": ours, "diffusers": lambda _: bare(ours.examples[-1])}, _STEPS)
     report("training step, 77 frames", results, max(first, abs(results["ours"].output - results["diffusers"].output)))
-    print(f"  waiting for data: {ours.seconds['data'] / sum(ours.seconds.values()):.2%} of the time")
+    figures = ours.throughput.of(ours.batches, results["ours"].seconds)
+    figures["data_share"] = ours.seconds["data"] / sum(ours.seconds.values())
+    told = ", ".join(f"{name} {value:.3g}" for name, value in figures.items())
+    record("  ours", f"{ours.plan}; {told}", plan=str(ours.plan), **figures)
+    report_races(ours.racer.races)
 
 
 def training_memory(root: Path, scale: Scale) -> None:
-    """What a step allocates on the GPU, beside the estimate of `train --dry-run`."""
+    """What a step takes on the GPU under each plan, beside the estimate. Compiled blocks need less than these."""
     if not ON_CUDA:
         return print("training memory: skipped, since there is no GPU.")
-    model, rows = _without_clip(root), _rows(root, "full-length.parquet", scale, [21] * 2)
-    for options in (
-        {},
-        {"lora_rank": 32},
-        {"lora_rank": 32, "enable_gradient_checkpointing_type": "ops"},
-        {"pack_tokens": 42 * scale.height * scale.width // 256},
+    model, rows = without_clip(root), random_rows(root, "full-length", scale, [21] * 2)
+    for plan, options in (
+        (None, {}),
+        (MemoryPlan("attention"), {}),
+        (MemoryPlan("full"), {}),
+        (MemoryPlan("full"), {"lora_rank": 32}),
+        (MemoryPlan("full", inputs_on_host=True), {"lora_rank": 32, "base_precision": "fp8"}),
     ):
+        ours = None
         release_memory()
         torch.cuda.reset_peak_memory_stats()
-        ours = _Ours(root, model, rows, **options)
+        ours = _Ours(root, model, rows, plan, variants="stock", **options)
         ours()
-        seconds = race({"ours": ours}, 1)["ours"].seconds
-        print(
-            f"training memory, 81 frames, {options}: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB allocated, "
-            f"{torch.cuda.max_memory_reserved() / 1e9:.1f} reserved, "
-            f"{forecast(ours.settings)['memory_bytes'] / 1e9:.1f} estimated; {seconds:.2f} s a step"
-        )
-        del ours
+        figures = {
+            "seconds": race({"ours": ours}, 1)["ours"].seconds,
+            "allocated": torch.cuda.max_memory_allocated() / 1e9,
+            "reserved": torch.cuda.max_memory_reserved() / 1e9,
+            "estimated": ours.estimate.allocated / 1e9,
+            "planned": ours.estimate.total / 1e9,
+        }
+        told = "{allocated:.1f} GB allocated, {estimated:.1f} estimated; {reserved:.1f} reserved, {planned:.1f} planned"
+        record(f"81 frames, {options}, {ours.plan}", (told + "; {seconds:.2f} s").format(**figures), **figures)
 
 
 def packing(root: Path, scale: Scale) -> None:
@@ -144,14 +152,15 @@ def packing(root: Path, scale: Scale) -> None:
 
     A CPU takes the tiny model at 224x128, whose sequences are as long for its width as Wan's are at 480p.
     """
-    model, text_dim = _without_clip(root), 4096
+    model, text_dim = without_clip(root), 4096
     if not ON_CUDA:
         model, text_dim, scale = TINY / "t2v", 32, replace(scale, height=128, width=224)
     rows, cap = (
-        _rows(root, "mixed.parquet", scale, [1] * 8 + list(range(5, 22)), text_dim),
+        random_rows(root, "mixed", scale, [1] * 8 + list(range(5, 22)), text_dim),
         42 * scale.height * scale.width // 256,
     )
-    packed, single = _Ours(root, model, rows, pack_tokens=cap), _Ours(root, model, rows)
+    plan = MemoryPlan("full" if ON_CUDA else None)  # so that packing is all that differs from the bare loop
+    packed, single = (_Ours(root, model, rows, plan, variants="stock", pack_tokens=each) for each in (cap, None))
     single.trainer, bare = packed.trainer, _bare_loop(model)  # a third set of weights would not fit 80 GB
     single(), packed(), bare(single.examples[0])  # to warm up
     seconds: dict[str, float] = {}
@@ -170,7 +179,5 @@ def packing(root: Path, scale: Scale) -> None:
         for name, taken in zip(tokens, (examples, drawn, drawn), strict=True):
             tokens[name] += sum(math.prod(each.target.shape[1:]) // 4 for each in taken)
     rates = {name: count / seconds[name] for name, count in tokens.items()}
-    print(
-        "useful tokens a second: "
-        + "; ".join(f"{name} {rate:.0f} ({rates['packed'] / rate:.2f}x)" for name, rate in rates.items())
-    )
+    told = "; ".join(f"{name} {rate:.0f} ({rates['packed'] / rate:.2f}x)" for name, rate in rates.items())
+    record("useful tokens a second", told, **rates)

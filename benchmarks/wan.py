@@ -4,15 +4,21 @@ import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
 
-import fastvideo_core.models.tiny
-from benchmarks.race import DEVICE, DTYPE
+from benchmarks.published import TINY
+from benchmarks.race import DEVICE, DTYPE, ON_CUDA
+from fastvideo_core.models.model import open_model
+from fastvideo_core.planning.plan import Plan
+from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.planning.survey import Survey
+from fastvideo_core.sources.detect import read_entries
 
-TINY = Path(fastvideo_core.models.tiny.__file__).parent / "weights"
+FRAMES = 77
 
 
 @dataclass(frozen=True)
@@ -52,3 +58,23 @@ def save_model(folder: Path, scale: Scale) -> Path:
         transformer.save_pretrained(folder / "transformer")
     CLIPImageProcessorPil().save_pretrained(folder / "image_processor")
     return folder
+
+
+def plan_for(root: Path, source: Path, scale: Scale, **options: Any) -> Plan:
+    size = {"max_height": scale.height, "max_width": scale.width, "num_frames": FRAMES, "samples_per_file": 1}
+    places = {"model_path": root / "model", "input": source, "output_dir": root / "out", "cache_dir": root / "cache"}
+    settings = DatasetSettings.parse(places | size | options)
+    survey = Survey(settings, open_model(settings.model_path, settings.cache), read_entries(settings, settings.cache))
+    plan = survey.plan(survey.recipe.identified())
+    plan.on_device(cuda=ON_CUDA)
+    return plan
+
+
+def without_clip(root: Path) -> Path:
+    """Or training would ask the rows for its features."""
+    if not (root / "t2v").exists():
+        (root / "t2v").mkdir()
+        shutil.copy(TINY / "t2v/model_index.json", root / "t2v")
+        for part in ("vae", "text_encoder", "transformer", "scheduler", "tokenizer"):
+            (root / "t2v" / part).symlink_to(root / "model" / part)
+    return root / "t2v"

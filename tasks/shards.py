@@ -39,7 +39,8 @@ def encode_shards(cluster: Cluster, settings: ShardSettings, ledger: Ledger) -> 
 
 
 def roll_out_shards(cluster: Cluster, settings: ShardSettings, ledger: Ledger, jobs: list[ShardJob]) -> None:
-    memory = host_bytes(ledger.plan.recipe.model, settings.transformer_precision) if jobs else 0
+    recipe = ledger.plan.recipe
+    memory = host_bytes(recipe.model, recipe.settings.transformer_precision)
     with ActorPool(cluster, settings, BUILDER, len(jobs), ledger.shared_paths(), host_bytes=memory) as pool:
         _run_stage(_roll_out, pool, jobs, ledger, settings.previews)
 
@@ -82,7 +83,7 @@ def _decode(file: str, pool: ActorPool, videos: dict[int, list[str]]) -> None:
 
 def _run_stage(stage: Any, pool: ActorPool, jobs: list[ShardJob], ledger: Ledger, previews: int) -> list[ShardJob]:
     """Run a stage on every job, flushing each shard that it builds. Returns the jobs that need a further stage."""
-    pool.arguments = (ledger.plan.recipe,)
+    pool.arguments = (ledger.plan.recipe, sum(len(job.samples) for job in jobs) // max(1, pool.size))
     stage = stage.with_options(retries=ledger.plan.recipe.settings.retries, retry_delay_seconds=_RETRY_DELAYS)
     unfinished, streak = [], FailureStreak(ledger, len(jobs))
     # The commit comes before the bar and the pool close: a signal may have ended Prefect's server and Ray as well.

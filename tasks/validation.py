@@ -39,7 +39,7 @@ def generators(
     clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
     paths, memory = [settings.output_dir, model.name, *clips], host_bytes(model, settings.transformer_precision)
     pool = ActorPool(cluster, resources, GENERATOR, len(cases), paths, host_bytes=memory)
-    pool.arguments = (ValidationSettings.part_of(settings), model, cases)
+    pool.arguments = (ValidationSettings.part_of(settings), model, cases, pool.size)
     return pool
 
 

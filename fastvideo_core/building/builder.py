@@ -37,11 +37,13 @@ _RECENT_TEXT_BYTES = 256 << 20
 
 
 class ShardBuilder:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, samples: int = 0) -> None:
+        """`samples` is this worker's likely share of the job."""
         settings = recipe.settings
         self._recipe, self._objects = recipe, Objects(settings.output_dir)
         batchers = Batcher(settings.preprocess_video_batch_size), Batcher(settings.text_batch_size)
-        self._tools = Tools(Makers(recipe), ClipReader(settings), *batchers, RecentParts(_RECENT_TEXT_BYTES))
+        self.makers = Makers(recipe, samples)
+        self._tools = Tools(self.makers, ClipReader(settings), *batchers, RecentParts(_RECENT_TEXT_BYTES))
         self._uploads = Uploads(self._objects)
         self._free_since: float | None = None
 
@@ -119,7 +121,8 @@ class ShardBuilder:
         tally = Tally()
         tally.add(job.tally)
         tally.add(latest)
-        tally.convolutions.update(filter(None, [self._tools.makers.convolutions]))
+        tally.convolutions.update(filter(None, [self.makers.convolutions]))
+        tally.variants.update(self.makers.racer.chosen.items())
         return replace(job, samples=samples, tally=tally)
 
     def _write(

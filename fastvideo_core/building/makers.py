@@ -12,6 +12,7 @@ from fastvideo_core.models.encoders import ImageEncoder, TextEncoder
 from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.modules import default_device, load_tokenizer
+from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import Convolutions
 from fastvideo_core.models.vae import Vae
 from fastvideo_core.planning.parts import Part
@@ -27,8 +28,10 @@ def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
 
 
 class Makers:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._has_encoded = recipe, False
+    def __init__(self, recipe: Recipe, samples: int = 0) -> None:
+        """About so many `samples` will come to this worker, which decides whether a race is worth its time."""
+        self._recipe, self._samples, self._has_encoded = recipe, samples, False
+        self.racer = Racer(recipe.settings.variants, recipe.settings.cache, default_device())
 
     @cached_property
     def _text_encoder(self) -> TextEncoder:
@@ -40,9 +43,8 @@ class Makers:
 
     @cached_property
     def vae(self) -> Vae:
-        return Vae(
-            self._recipe.model, self._recipe.precision("vae"), default_device(), self._recipe.settings.vae_convolutions
-        )
+        recipe, convolutions = self._recipe, self._recipe.settings.vae_convolutions
+        return Vae(recipe.model, recipe.precision("vae"), default_device(), convolutions, self.racer, self._samples)
 
     @cached_property
     def _image_encoder(self) -> ImageEncoder:
@@ -50,7 +52,8 @@ class Makers:
 
     @cached_property
     def _teacher(self) -> Teacher:
-        return Teacher(self._recipe.model, self._recipe.precision("rollout"), default_device())
+        calls = self._samples * self._recipe.settings.rollout_steps
+        return Teacher(self._recipe.model, self._recipe.precision("rollout"), self.racer, calls)
 
     @property
     def convolutions(self) -> Convolutions | None:

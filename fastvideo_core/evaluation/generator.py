@@ -12,32 +12,37 @@ from torch import Tensor
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.sampling import Prompted, load_scheduler, sample_causally
+from fastvideo_core.evaluation.sampling import load_scheduler, sample_causally, sample_with_scheduler
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.ssim import read_file, score
 from fastvideo_core.evaluation.studio import Studio, random_for
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.models.denoiser import Denoiser
-from fastvideo_core.models.experts import load_experts
+from fastvideo_core.models.denoiser import Denoiser, Video
+from fastvideo_core.models.experts import Experts
 from fastvideo_core.models.latents import normalize, pad_text
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import DTYPES, default_device, is_out_of_memory, load_image_processor, load_module
+from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.tf32 import without_tf32
+from fastvideo_core.models.velocities import Velocities
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.rollout.teacher import Prompted
 
 
 class Generator:
-    def __init__(self, settings: ValidationSettings, model: Model, cases: Sequence[Case]) -> None:
+    def __init__(self, settings: ValidationSettings, model: Model, cases: Sequence[Case], workers: int = 1) -> None:
         self._settings, self._model, self._cases, self._device = settings, model, cases, default_device()
         self._precision = resolve_precision(settings.transformer_precision, on_cuda=self._device.type == "cuda")
         self._studio = Studio(settings, model, self._device, self._unload)
+        self._racer = Racer(settings.variants, settings.cache, self._device)
+        self._calls = sum(case.steps for case in cases) // workers
 
     def run(self, case: Case) -> dict[str, Any]:
         student = Student.of(self._model)
         try:
             latents = self._sample_causally(case, student) if student else self._sample(case)
-            return self._studio.finish(f"video_{case.number}", case, latents)
+            return self._studio.finish(f"video_{case.number}", case, latents) | {"variants": dict(self._racer.chosen)}
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -66,6 +71,23 @@ class Generator:
     @torch.inference_mode()
     @without_tf32()
     def _sample(self, case: Case) -> Tensor:
+        """With the model's own pipeline, unless a variant of its transformer is faster here."""
+        texts, model, guidance = self._texts, self._model, self._settings.guidance_for(self._model)
+        negative = texts[self._settings.negative_prompt] if guidance.scale > 1 else None
+        noise, boundary = self._studio.noise(case).to(self._device), 1000 * (model.index.get("boundary_ratio") or 0)
+        if self._velocities.is_stock(noise.shape, branches=1 + (negative is not None)):
+            return self._sample_with_pipeline(case)
+
+        def velocities(timestep: float, videos: list[Video]) -> list[Tensor]:
+            return self._velocities(model.transformers[0 if timestep >= boundary else -1], videos)
+
+        def scale(timestep: float) -> float:
+            return guidance.scale if timestep >= boundary else guidance.low_noise_scale
+
+        prompted = Prompted(self._studio.conditions(case, texts[case.caption], negative), model.geometry, self._device)
+        return sample_with_scheduler(velocities, load_scheduler(model), noise, prompted, case.steps, scale)
+
+    def _sample_with_pipeline(self, case: Case) -> Tensor:
         texts, settings, window = self._texts, self._settings, case.window
         prompt, negative = (
             pad_text(texts[text])[None].to(self._device) for text in (case.caption, settings.negative_prompt)
@@ -100,7 +122,7 @@ class Generator:
 
     def _unload(self) -> None:
         """The next case loads the transformers again, which unlike moving them off the GPU takes no host memory."""
-        for name in ("_pipeline", "_student_transformer"):
+        for name in ("_pipeline", "_velocities", "_experts", "_student_transformer"):
             vars(self).pop(name, None)
 
     @cached_property
@@ -112,9 +134,17 @@ class Generator:
         return load_module(self._model, "transformer", self._precision, self._device)
 
     @cached_property
+    def _experts(self) -> Experts:
+        return Experts(self._model, self._precision, self._device)
+
+    @cached_property
+    def _velocities(self) -> Velocities:
+        return Velocities(self._model, self._experts, self._racer, self._calls)
+
+    @cached_property
     def _pipeline(self) -> Any:
         model = self._model
-        parts = load_experts(model, self._precision, self._device) | {"scheduler": load_scheduler(model)}
+        parts = self._experts.by_component | {"scheduler": load_scheduler(model)}
         parts |= {name: model.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in model.index}
         if model.geometry.image_tokens:
             parts["image_encoder"] = load_module(model, "image_encoder", "fp32", self._device)

@@ -8,49 +8,29 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.models.denoiser import Denoiser, Past, Video
-from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.latents import pad_text, with_mask
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.rollout.teacher import Conditions
+from fastvideo_core.rollout.teacher import Prompted, guided
 
 
 def load_scheduler(model: Model) -> Any:
     return getattr(diffusers, model.index["scheduler"][1]).from_pretrained(model.fetch(["scheduler"]) / "scheduler")
 
 
-class Prompted:
-    """Makes the denoiser's input from a state, on one device."""
-
-    def __init__(self, conditions: Conditions, geometry: Geometry, device: torch.device) -> None:
-        texts = [text for text in (conditions.text, conditions.negative_text) if text is not None]
-        self._texts = [pad_text(text).to(device, torch.float32) for text in texts]
-        first_frame, image = conditions.first_frame, conditions.image_features
-        self._extra = [] if first_frame is None else [with_mask(first_frame[None].float(), geometry)[0].to(device)]
-        self._image = None if image is None else image.to(device, torch.float32)
-
-    def videos(self, state: Tensor, timestep: float, first: int = 0) -> list[Video]:
-        """For the prompt, and then for any negative prompt. `state` begins at latent frame `first`."""
-        latents = torch.cat([state, *(extra[:, first : first + state.shape[1]] for extra in self._extra)])
-        return [Video(latents, state.new_tensor([timestep]), text, self._image) for text in self._texts]
-
-
 @torch.no_grad()
 def sample_with_scheduler(
-    expert_at: Callable[[float], Denoiser],
+    velocities: Callable[[float, list[Video]], list[Tensor]],
     scheduler: Any,
     noise: Tensor,
     prompted: Prompted,
     steps: int,
     guidance_at: Callable[[float], float],
 ) -> Tensor:
+    """`velocities` is given the timestep, and a video for each branch of guidance."""
     scheduler.set_timesteps(steps, device=noise.device)
     state = noise
-    for timestep in scheduler.timesteps:
-        velocity, *negative = (
-            expert_at(float(timestep))([video])[0] for video in prompted.videos(state, float(timestep))
-        )
-        velocity = negative[0] + guidance_at(float(timestep)) * (velocity - negative[0]) if negative else velocity
+    for timestep, level in zip(scheduler.timesteps, scheduler.timesteps.tolist(), strict=True):
+        velocity = guided(velocities(level, prompted.videos(state, level)), guidance_at(level))
         with torch.autocast(noise.device.type, enabled=False):
             state = scheduler.step(velocity[None], timestep, state[None]).prev_sample[0]
     return state

@@ -5,8 +5,8 @@ differ at all. This one also serves packs, the block-causal student and sequence
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +16,32 @@ import torch.nn.functional as F
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor, nn
 
+from fastvideo_core.models.compiling import compiled_function
+from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.models.model import Model
 from fastvideo_core.models.tokens import Runs, Slice
+
+Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments
+
+
+def run_plainly(block: Any, *given: Any) -> Tensor:
+    output: Tensor = block.compute(*given)
+    return output
+
+
+def compiled(runner: Runner) -> Runner:
+    """One graph for videos of one size, whichever that is. A pack's videos take it in turn, each by itself."""
+    graph = compiled_function(runner)
+
+    def run(block: nn.Module, tokens: Tensor, tables: nn.Module, *given: Any) -> Tensor:
+        layout: _Layout = given[-1]
+        if layout.is_regular:
+            return graph(block, tokens, tables, *given)
+        if not layout.is_pack:
+            return runner(block, tokens, tables, *given)
+        return torch.cat([graph(block, own, tables, *rest) for own, *rest in layout.by_itself(tokens, *given[:-1])])
+
+    return run
 
 
 @dataclass(frozen=True)
@@ -25,6 +50,22 @@ class Video:
     timesteps: Tensor  # float32 [n], for n equal spans of its frames
     text: Tensor  # [512, D]
     image: Tensor | None = None  # [tokens, D]
+
+    def cropped(self, frames: int, side: int) -> "Video":
+        """Its first frames and their top left corner, at its first timestep."""
+        return replace(self, latents=self.latents[:, :frames, :side, :side], timesteps=self.timesteps[:1])
+
+
+def random_video(model: Model, sides: Sequence[int], device: torch.device, seed: int = 0, spans: int = 1) -> Video:
+    """An input of so many latent frames, rows and columns, on which to try the model."""
+    random, geometry = torch.Generator().manual_seed(seed), model.geometry
+
+    def drawn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=random).to(device)
+
+    latents = drawn(model.configs["transformer"]["in_channels"], *sides)
+    image = drawn(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
+    return Video(latents, latents.new_full([spans], 700.0), drawn(TEXT_LENGTH, geometry.text_dim), image)
 
 
 class Past:
@@ -50,11 +91,17 @@ class Denoiser(nn.Module):
         rope = WanRotaryPosEmbed(stock.config.attention_head_dim, self._patch, stock.config.rope_max_seq_len)
         self._rotations = lru_cache(32)(lambda *where: _rotations(rope, *where))
 
+    def run_blocks(self, runner: Runner, layers: Sequence[int] | None = None) -> None:
+        """Say how these blocks, or all, are run: recomputed, say, or compiled."""
+        for layer in range(len(self.blocks)) if layers is None else layers:
+            self.blocks[layer].runner = runner  # type: ignore[assignment]
+
     def forward(self, videos: Sequence[Video], past: Past | None = None, *, remember: bool = False) -> list[Tensor]:
         """Each video's velocity in float32. One video may follow `past`, to which `remember` adds it."""
         device, embedder = videos[0].latents.device, self.condition_embedder
         grids = [[side // step for side, step in zip(v.latents.shape[1:], self._patch, strict=True)] for v in videos]
-        layout = _Layout(videos, grids, self.block_frames, self._group, past, remember)
+        spans = [len(video.timesteps) for video in videos]
+        layout = _Layout(spans, grids, self.block_frames, self._group, past, remember)
         first = past.frames if past else 0
         rotations = layout.slice.of(torch.cat([self._rotations(first, *v.latents.shape[1:], device) for v in videos]))
 
@@ -67,6 +114,8 @@ class Denoiser(nn.Module):
         images = [video.image for video in videos if video.image is not None]
         image = embedder.image_embedder(torch.stack(images)) if images else None
 
+        if torch.is_grad_enabled() and not tokens.requires_grad:  # or the first block would be compiled apart
+            tokens.requires_grad_()
         for block, tables in zip(self.blocks, self.block_tables, strict=True):
             tokens = block(tokens, tables, modulation, text, image, rotations, layout)
         if past and remember:
@@ -83,20 +132,36 @@ class _Layout:
 
     def __init__(
         self,
-        videos: Sequence[Video],
+        spans: list[int],
         grids: list[list[int]],
         block_frames: int | None,
         group: dist.ProcessGroup | None,
         past: Past | None,
         remember: bool,
     ) -> None:
+        """Each video has so many `spans` with a timestep each, and a grid of tokens."""
+        self._spans, self._grids, self._block_frames = spans, grids, block_frames
         self.lengths = [math.prod(grid) for grid in grids]
         self.slice = Slice(sum(self.lengths), group)
-        spans = [(len(video.timesteps), length) for video, length in zip(videos, self.lengths, strict=True)]
-        self.by_time = self.slice.runs([length // count for count, length in spans for _ in range(count)])
-        self.by_video = self.slice.runs(self.lengths)
+        paired = zip(spans, self.lengths, strict=True)
+        self.by_time = self.slice.runs([length // count for count, length in paired for _ in range(count)])
+        self.by_video, self._all_videos = self.slice.runs(self.lengths), Runs(self.lengths)
+        self.is_regular = bool(self._all_videos.batch) and not past
+        self.is_pack = not (self._all_videos.batch or group)
         self._block_tokens = [block_frames * height * width for _, height, width in grids] if block_frames else None
         self._past, self._remember = past, remember
+
+    def by_itself(
+        self, tokens: Tensor, modulation: Tensor, text: Tensor, image: Tensor | None, rotations: Tensor
+    ) -> Iterator[tuple[Any, ...]]:
+        """A block's arguments for each video alone."""
+        images = [None] * len(text) if image is None else image.split(1)
+        layouts = [
+            _Layout([count], [grid], self._block_frames, None, None, False)
+            for count, grid in zip(self._spans, self._grids, strict=True)
+        ]
+        parts = tokens.split(self.lengths), modulation.split(self._spans), text.split(1), images
+        return zip(*parts, rotations.split(self.lengths), layouts, strict=True)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Self-attention within each video, on [n, H, d]. No mask is ever built, so the fused kernels serve."""
@@ -117,7 +182,7 @@ class _Layout:
                 ]
             )
         else:
-            output = Runs(self.lengths).map(_attention, [query, key, value])
+            output = self._all_videos.map(_attention, [query, key, value])
         return self.slice.by_tokens(output)
 
 
@@ -134,8 +199,12 @@ class _Block(nn.Module):
         super().__init__()
         self.attn1, self.attn2, self.ffn = stock.attn1, stock.attn2, stock.ffn
         self.norm1, self.norm3, self._layer = stock.norm1, stock.norm3, layer
+        self.runner: Runner = run_plainly
 
-    def forward(
+    def forward(self, *given: Any) -> Tensor:
+        return self.runner(self, *given)
+
+    def compute(
         self,
         tokens: Tensor,
         tables: _BlockTables,
@@ -193,6 +262,9 @@ def _rotations(rope: Any, first: int, frames: int, height: int, width: int, devi
 
 
 def _rotated(heads: Tensor, rotations: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # which fuses real products only
+        (real, imaginary), (cos, sin) = heads.float().unflatten(-1, (-1, 2)).unbind(-1), rotations.unbind(-1)
+        return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).flatten(-2).type_as(heads)
     turned = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2))) * torch.view_as_complex(rotations)
     return torch.view_as_real(turned).flatten(-2).type_as(heads)
 

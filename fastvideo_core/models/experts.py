@@ -1,37 +1,63 @@
-"""A model's transformers for sampling."""
+"""A model's one transformer, or Wan2.2's two experts, loaded for sampling."""
 
+import logging
+import math
 from functools import partial
 from typing import Any
 
 import torch
 
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import fitting, load_module
+from fastvideo_core.models.modules import DTYPES, fitting, free_bytes, load_module
 from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.sizes import TransformerSize
+
+log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
 
 
-def load_experts(model: Model, precision: Precision, device: torch.device) -> dict[str, Any]:
-    """By component. Only the one last called is on the device: two of 14B parameters do not fit beside activations."""
-    first, *others = model.transformers
-    experts = {first: load_module(model, first, precision, device)}
-    experts |= {name: load_module(model, name, precision, _HOST) for name in others}
-    on_device: str | None = first
+class Experts:
+    """Only the one last called is on the device: two of 14B parameters do not fit beside activations.
 
-    def bring(name: str, expert: Any, _inputs: Any) -> None:
-        nonlocal on_device
-        if name == on_device:
-            return
-        on_device, other = None, next(each for each in experts.values() if each is not expert)
-        with fitting(name, precision):
-            for leaving, coming in zip(other.blocks, expert.blocks, strict=False):  # so the host never holds both
-                leaving.to(_HOST)
-                coming.to(device)
-            other.to(_HOST)
-            expert.to(device)
-        on_device = name
+    Where not even one fits, its blocks wait in host memory, and each is fetched while the one before it works.
+    """
 
-    for name, each in experts.items():
-        each.register_forward_pre_hook(partial(bring, name))
-    return experts
+    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+        first, *others = model.transformers
+        self.are_offloaded = device.type == "cuda" and _needed_bytes(model, precision) > free_bytes(device)
+        self.by_component = {first: load_module(model, first, precision, _HOST if self.are_offloaded else device)}
+        self.by_component |= {name: load_module(model, name, precision, _HOST) for name in others}
+        self._precision, self._device = precision, device
+        self._on_device: str | None = first
+        if self.are_offloaded:
+            log.warning("The transformer does not fit this GPU in %s, so its blocks wait in host memory.", precision)
+        for name, expert in self.by_component.items():
+            if self.are_offloaded:
+                expert.enable_group_offload(device, num_blocks_per_group=1, use_stream=True, low_cpu_mem_usage=True)
+            else:  # for diffusers' pipelines, which call them directly
+                expert.register_forward_pre_hook(partial(self._before_forward, name))
+
+    def bring(self, component: str) -> Any:
+        expert = self.by_component[component]
+        if component != self._on_device and not self.are_offloaded:
+            self._on_device, other = None, next(each for each in self.by_component.values() if each is not expert)
+            with fitting(component, self._precision):
+                for leaving, coming in zip(other.blocks, expert.blocks, strict=False):  # so the host never holds both
+                    leaving.to(_HOST)
+                    coming.to(self._device)
+                other.to(_HOST)
+                expert.to(self._device)
+            self._on_device = component
+        return expert
+
+    def _before_forward(self, component: str, *_: Any) -> None:
+        self.bring(component)
+
+
+def _needed_bytes(model: Model, precision: Precision) -> int:
+    """For one transformer, at the size of video that it was made for."""
+    size, geometry = TransformerSize.of(model.configs["transformer"]), model.geometry
+    height, width, frames, _ = geometry.native
+    tokens = math.prod(geometry.latent_shape(frames, height, width)[1:]) / math.prod(geometry.patch)
+    return DTYPES[precision].itemsize * size.total + size.sampling_bytes(tokens, DTYPES[precision].itemsize)

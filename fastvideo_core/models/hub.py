@@ -172,7 +172,7 @@ def _explained(error: BaseException, repo_id: str, revision: str) -> FvflowError
 
 def _until_limit_lifts(attempt: tenacity.RetryCallState) -> float:
     """The Hub gives the time in a RateLimit header, and a mirror may in Retry-After."""
-    from huggingface_hub.utils import parse_ratelimit_headers
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     error: Any = attempt.outcome and attempt.outcome.exception()
     if (limit := parse_ratelimit_headers(error.response.headers)) and not limit.remaining:

@@ -1,8 +1,11 @@
 """Loads one component of a model, by the same code for every size."""
 
 import gc
+import platform
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -25,6 +28,17 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def device_name(device: torch.device) -> str:
+    """A CPU's has the instructions that torch uses on it, since they decide its speed and rounding."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            name = match[1]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Also in the words of the CPU's allocator, and of the CUDA libraries that allocate for themselves."""
     signs = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
@@ -36,6 +50,13 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate on a GPU."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = min(free + torch.cuda.memory_reserved(device), torch.cuda.get_per_process_memory_fraction(device) * total)
+    return int(allowed) - torch.cuda.memory_allocated(device)
 
 
 def load_module(model: Model, component: str, precision: Precision, device: torch.device) -> Any:

@@ -6,7 +6,8 @@ from pydantic import AfterValidator, BeforeValidator
 
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import absolute
-from fastvideo_core.settings import Location, Settings, as_text
+from fastvideo_core.models.variants import checked_wishes
+from fastvideo_core.settings import CommaSeparated, Location, Settings, as_text
 
 TINY_MODELS = {"tiny": "t2v", "tiny-i2v": "i2v"}
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
@@ -23,13 +24,19 @@ def _model_location(name: str) -> str:
     return name if by_name and not os.path.isfile(os.path.join(name, "model_index.json")) else absolute(name)
 
 
+ModelPath = Annotated[str, BeforeValidator(as_text), AfterValidator(_model_location)]
+Wishes = Annotated[tuple[str, ...], CommaSeparated, AfterValidator(checked_wishes)]
+
+
 class ModelSettings(Settings):
-    model_path: Annotated[str, BeforeValidator(as_text), AfterValidator(_model_location)]
+    model_path: ModelPath
     """A Wan model in diffusers format: a Hub id (with @revision if wanted), folder, URL or archive; or `tiny`."""
     cache_dir: Location | None = None
     """Where downloads and known facts are kept. Default: $FVFLOW_CACHE_DIR, or else ~/.cache/fvflow and $HF_HOME."""
     seed: int = 42
     """All randomness derives from this."""
+    variants: Wishes = ()
+    """stock, race, or pins such as attention=flash. Default: the winners of a race here, if the job repays one."""
 
     @property
     def cache(self) -> Cache:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision
 
@@ -41,6 +42,16 @@ class TransformerSize:
 
     def lora_block(self, rank: int) -> int:
         return 2 * rank * (self._projections * self.width + self.width + self.ffn_width)
+
+    def forward_flops(self, tokens: int, image_tokens: int = 0) -> tuple[float, float]:
+        """Of the blocks, for one video: the matrix products, and attention."""
+        context = TEXT_LENGTH + image_tokens
+        products = 2 * (tokens * (6 * self.width + 2 * self.ffn_width) + 2 * context * self.width) * self.width
+        return self.layers * products, self.layers * 4 * tokens * (tokens + context) * self.width
+
+    def sampling_bytes(self, tokens: float, computing: int) -> int:
+        """The activations of a pass without gradients, at `computing` bytes a value."""
+        return int(tokens * (3 * self.ffn_width * computing + self.width * (8 * computing + 8)))
 
     @property
     def _projections(self) -> int:

@@ -15,21 +15,20 @@ class Runs:
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self._groups = [(len(list(same)), length) for length, same in groupby(lengths)]
+        self.batch = len(lengths) if len(self._groups) == 1 else 0  # how many runs there are, if all are equal
 
     def map(self, function: Callable[..., Tensor], tokens: Sequence[Tensor], by_run: Sequence[Tensor] = ()) -> Tensor:
         """`function` takes each of `tokens` as [runs, length, ...], and then those runs' rows of each of `by_run`."""
-        pieces = [_split(each, [count * length for count, length in self._groups]) for each in tokens]
-        rows = [_split(each, [count for count, _ in self._groups]) for each in by_run]
+        if self.batch:  # without naming their length, so that one compiled graph serves all
+            return function(*(each.unflatten(0, (self.batch, -1)) for each in tokens), *by_run).flatten(0, 1)
+        pieces = [each.split([count * length for count, length in self._groups]) for each in tokens]
+        rows = [each.split([count for count, _ in self._groups]) for each in by_run]
         outputs = [
             function(*(each[at].unflatten(0, group) for each in pieces), *(each[at] for each in rows)).flatten(0, 1)
             for at, group in enumerate(self._groups)
             if group[1]
         ]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-
-
-def _split(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
-    return tensor.split(sizes) if len(sizes) > 1 else [tensor]
 
 
 class Slice:

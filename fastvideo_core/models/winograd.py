@@ -8,7 +8,6 @@ from torch import Tensor
 
 TILE = 4
 _SPAN = TILE + 2
-_TILES_AT_ONCE = 64  # fewer would spend their time reading weights, and more would leave the cache
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity. These round far less than the usual 1 and 2
 
 
@@ -19,8 +18,9 @@ def _evaluation(terms: int) -> Tensor:
 
 
 class Winograd:
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        """`weight` is [out, in, 3, 3, 3]."""
+    def __init__(self, weight: Tensor, bias: Tensor, tiles_at_once: int = 64) -> None:
+        """`weight` is [out, in, 3, 3, 3]. Too few tiles spend their time reading weights; too many leave the cache."""
+        self._tiles_at_once = tiles_at_once
         kernel = _evaluation(3)
         along_all = torch.kron(kernel, torch.kron(kernel, kernel)).to(weight)
         self._weight = (along_all @ weight.flatten(2).permute(2, 1, 0).flatten(1)).unflatten(1, (-1, len(bias)))
@@ -33,8 +33,8 @@ class Winograd:
         tiles = padded.unfold(1, _SPAN, TILE).unfold(2, _SPAN, TILE).permute(0, 4, 5, 1, 2, 3)
         rows, columns = tiles.shape[3:5]
         output = padded.new_empty(TILE, rows, TILE, columns, TILE, len(self._bias))
-        across = _even_part(columns, _TILES_AT_ONCE)
-        down = _even_part(rows, _TILES_AT_ONCE // across)
+        across = _even_part(columns, self._tiles_at_once)
+        down = _even_part(rows, self._tiles_at_once // across)
         buffers = padded.new_empty(2, _SPAN**3 * down * across * max(self._weight.shape[1:]))
         for top in range(0, rows, down):
             for left in range(0, columns, across):

@@ -28,6 +28,7 @@ class Tally:
     facts: dict[str, Any] = field(default_factory=dict)
     actor_seconds: dict[str, float] = field(default_factory=dict)  # busy with the job, and idle before it
     convolutions: set[str] = field(default_factory=set)  # that the VAE used
+    variants: set[tuple[str, str]] = field(default_factory=set)  # each with its path
 
     def add(self, other: "Tally") -> None:
         self.left_out += other.left_out
@@ -35,6 +36,7 @@ class Tally:
         for ours, theirs in ((self.seconds, other.seconds), (self.actor_seconds, other.actor_seconds)):
             ours |= {name: ours.get(name, 0.0) + value for name, value in theirs.items()}
         self.convolutions |= other.convolutions
+        self.variants |= other.variants
         self.facts |= other.facts
 
 

@@ -31,6 +31,7 @@ def run_summary(plan: Plan, manifest: Manifest, tally: Tally) -> dict[str, Any]:
         "model_seconds": {name: round(seconds, 3) for name, seconds in tally.seconds.items()},
         "actor_seconds": {name: round(seconds, 3) for name, seconds in tally.actor_seconds.items()},
         "vae_convolutions": sorted(tally.convolutions),
+        "variants": [f"{path}={variant}" for path, variant in sorted(tally.variants)],
         "output_dir": root,
         "version": manifest.version,
         "verdicts": manifest.verdicts and f"{root}/{layout.NOTES}/{manifest.verdicts}",

@@ -1,18 +1,17 @@
 """What this worker computes on and with."""
 
 import platform
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers.utils.constants import DIFFUSERS_ATTN_BACKEND
 
 from fastvideo_core.hosting import package_version
+from fastvideo_core.models.modules import default_device, device_name
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.regression.evidence import Environment
 
@@ -24,7 +23,7 @@ def this_environment(settings: Iterable[tuple[str, Any]]) -> Environment:
     on_cuda = torch.cuda.is_available()
     precisions = defaultdict(set)
     for name, value in settings:
-        if name.endswith("_precision"):
+        if name.endswith("_precision") and value:  # one that is unset is not in earlier baselines' keys
             role = name.rpartition(".")[2].removesuffix("_precision").replace("mixed", "training")
             asked: Any = "fp32" if value == "no" else value
             precisions[role].add(resolve_precision(asked, on_cuda=on_cuda, is_vae=role == "vae"))
@@ -35,17 +34,8 @@ def this_environment(settings: Iterable[tuple[str, Any]]) -> Environment:
     if on_cuda:
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
     return Environment(
-        device=torch.cuda.get_device_name() if on_cuda else _processor(),
+        device=device_name(default_device()),
         precision=", ".join(f"{role} {'/'.join(sorted(used))}" for role, used in sorted(precisions.items())),
         attention_backend=DIFFUSERS_ATTN_BACKEND,
         versions=versions,
     )
-
-
-def _processor() -> str:
-    """With the instructions that torch uses on it, since they decide the rounding."""
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):
-        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            name = match[1]
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

@@ -1,17 +1,21 @@
 """The teacher's guided velocity, and the solvers that follow it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.experts import load_experts
+from fastvideo_core.models.denoiser import Video
+from fastvideo_core.models.experts import Experts
+from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import pad_text, with_mask
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.tf32 import without_tf32
+from fastvideo_core.models.velocities import Velocities
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance
 
@@ -42,35 +46,46 @@ def solve(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
     return torch.stack([*kept, state.cpu()])
 
 
+class Prompted:
+    """Makes the denoiser's input from a state, on one device."""
+
+    def __init__(self, conditions: Conditions, geometry: Geometry, device: torch.device) -> None:
+        texts = [text for text in (conditions.text, conditions.negative_text) if text is not None]
+        self._texts = [pad_text(text).to(device, torch.float32) for text in texts]
+        first_frame, image = conditions.first_frame, conditions.image_features
+        self._extra = [] if first_frame is None else [with_mask(first_frame[None].float(), geometry)[0].to(device)]
+        self._image = None if image is None else image.to(device, torch.float32)
+
+    def videos(self, state: Tensor, timestep: float, first: int = 0) -> list[Video]:
+        """For the prompt, and then for any negative prompt. `state` begins at latent frame `first`."""
+        latents = torch.cat([state, *(extra[:, first : first + state.shape[1]] for extra in self._extra)])
+        return [Video(latents, state.new_full([1], timestep), text, self._image) for text in self._texts]
+
+
+def guided(velocities: Sequence[Tensor], scale: float) -> Tensor:
+    """From the prompt's velocity, and any negative prompt's."""
+    prompted, *negative = velocities
+    return negative[0] + scale * (prompted - negative[0]) if negative else prompted
+
+
 class Teacher:
-    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
-        self._geometry, self._device = model.geometry, device
-        self._experts = list(load_experts(model, precision, device).values())
+    def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> None:
+        """The job has about so many `calls` of the model ahead of it, each for both branches of guidance."""
+        self._model, self._device = model, racer.device
+        self._velocities = Velocities(model, Experts(model, precision, racer.device), racer, calls)
         self._boundary = model.index.get("boundary_ratio") or 0.0
 
     @torch.inference_mode()
     @without_tf32()
     def roll_out(self, noise: Tensor, conditions: Conditions, schedule: Schedule, guidance: Guidance) -> Tensor:
         """From noise [C, t, h, w], the kept states [S, C, t, h, w] in float32."""
-        texts = [conditions.text] if conditions.negative_text is None else [conditions.text, conditions.negative_text]
-        texts = [pad_text(text)[None].to(self._device) for text in texts]
-        extra, image = [], None
-        if conditions.first_frame is not None:
-            extra = [with_mask(conditions.first_frame[None].to(self._device, torch.float32), self._geometry)]
-        if conditions.image_features is not None:
-            image = conditions.image_features[None].to(self._device)
+        prompted = Prompted(conditions, self._model.geometry, self._device)
 
         def velocity(state: Tensor, sigma: float) -> Tensor:
             is_noisy = sigma >= self._boundary - 1e-9
-            expert = self._experts[0 if is_noisy else -1]
-            scale = guidance.scale if is_noisy else guidance.low_noise_scale
-            dtype = expert.patch_embedding.weight.dtype
-            inputs = torch.cat([state[None], *extra], dim=1).to(dtype)
-            timestep = torch.tensor([1000 * sigma], device=self._device)
-            features = None if image is None else image.to(dtype)
-            outputs: list[Tensor] = [
-                expert(inputs, timestep, text.to(dtype), features).sample[0].float() for text in texts
-            ]
-            return outputs[0] if len(outputs) == 1 else outputs[1] + scale * (outputs[0] - outputs[1])
+            branches = self._velocities(
+                self._model.transformers[0 if is_noisy else -1], prompted.videos(state, 1000 * sigma)
+            )
+            return guided(branches, guidance.scale if is_noisy else guidance.low_noise_scale)
 
         return solve(velocity, noise.to(self._device), schedule)

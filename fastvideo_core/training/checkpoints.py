@@ -38,6 +38,7 @@ class Checkpoint(BaseModel):
     dataset_versions: list[int | None] = []  # None for a dataset that has no versions
     data_ranks: int
     order_state: dict[str, Any]
+    variants: dict[str, str] = {}  # by path
     checksum: int = 0
     sizes: dict[str, int] = {}
     location: str = Field("", exclude=True)

@@ -2,8 +2,9 @@
 
 import copy
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,12 +30,36 @@ class Batch:
     examples: list[Example]
     shares: Tensor  # of each in the mean loss over all ranks and passes
 
-    def to(self, device: torch.device) -> "Batch":
-        def moved(video: Video) -> Video:
-            return Video(**{name: None if each is None else each.to(device) for name, each in vars(video).items()})  # type: ignore[arg-type]
+    def pinned(self) -> "Batch":
+        return self._with(Tensor.pin_memory)
 
-        examples = [replace(each, video=moved(each.video), target=each.target.to(device)) for each in self.examples]
-        return Batch(examples, self.shares.to(device))
+    def to(self, device: torch.device) -> "Batch":
+        """Pinned tensors travel on a stream of their own, beside the pass before, and the host does not wait."""
+        if not self.shares.is_cpu or not self.shares.is_pinned():
+            return self._with(lambda tensor: tensor.to(device))
+        computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
+
+        def sent(tensor: Tensor) -> Tensor:
+            tensor = tensor.to(device, non_blocking=True)
+            tensor.record_stream(computing)
+            return tensor
+
+        with torch.cuda.stream(copying):
+            batch = self._with(sent)
+        computing.wait_stream(copying)
+        return batch
+
+    def _with(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        def changed(video: Video) -> Video:
+            return replace(video, **{name: change(each) for name, each in vars(video).items() if each is not None})
+
+        examples = [replace(each, video=changed(each.video), target=change(each.target)) for each in self.examples]
+        return Batch(examples, change(self.shares))
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @dataclass(frozen=True)
@@ -59,7 +84,11 @@ class Loader:
             passes, state = plan
             total = sum(order.weight(sample) for each in passes for sample in each)
             ours = passes[self._world.data_rank :: self._world.data_size]
-            return Step([self._batch(each, [order.weight(sample) / total for sample in each]) for each in ours], state)
+            batches = [self._batch(each, [order.weight(sample) / total for sample in each]) for each in ours]
+            if self._world.device.type != "cuda":
+                return Step(batches, state)
+            with torch.cuda.device(self._world.device):  # or each rank's threads would start CUDA on the first GPU
+                return Step([batch.pinned() for batch in batches], state)
 
         workers = self._settings.dataloader_num_workers
         return ahead(read, planned(), workers, threads=1 if self._settings.loader == "streaming" else workers)

@@ -13,6 +13,7 @@ from fastvideo_core.training.settings import Checkpointing, TrainSettings
 GIB = 1 << 30
 _CONTEXT_BYTES = 3 * GIB // 2  # CUDA's context, and the workspaces of cuBLAS, cuDNN and NCCL
 _FRAGMENTATION = 0.08
+_PINNED = 1.55  # torch rounds each block of pinned memory up to a power of two
 _PROCESS_BYTES = 3 * GIB  # of host memory: a rank's libraries, and the samples that it reads ahead
 
 
@@ -23,6 +24,7 @@ class MemoryPlan:
     checkpointing: Checkpointing | None = None
     kept_blocks: int = 0  # the last so many are not recomputed
     cpu_offload: bool = False
+    inputs_on_host: bool = False  # those of recomputed blocks
     whole_gradients: bool = False  # sharded ranks add up a step's passes by themselves, and exchange only the sum
 
     @classmethod
@@ -44,6 +46,7 @@ class MemoryPlan:
         }
         parts = [recomputation[self.checkpointing]]
         parts += ["weights and optimiser in host memory"] * self.cpu_offload
+        parts += ["the blocks' inputs in host memory"] * self.inputs_on_host
         parts += ["one exchange of gradients a step"] * self.whole_gradients
         return "; ".join(parts)
 
@@ -96,7 +99,8 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
     shards, computing = mesh_shape(settings, work.ranks)[1], 2 if work.bf16 else 4
     adapter = size.lora_block(settings.lora_rank) if settings.lora_training else 0
     trained = 4 * (size.layers * adapter or size.total)
-    weights = trained + (computing * size.total if adapter else 0)
+    frozen = computing * size.total - (computing - 1) * size.layers * size.block * bool(settings.base_precision)
+    weights = trained + (frozen if adapter else 0)
     optimiser = trained * (3 if settings.ema_decay else 2)
     share = 0 if plan.cpu_offload else 1 / shards
 
@@ -107,15 +111,15 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
         gathered += size.outside_blocks * (computing if adapter else 4)
         gathered += int((1 - share) * trained) * plan.whole_gradients
 
-    kept, working = _activations(settings, model, size, work, plan, is_sharded)
+    kept, working, away = _activations(settings, model, size, work, plan, is_sharded)
     if settings.gradient_accumulation_steps == 1:  # the gradients then grow as the activations are freed
         kept = max(0, kept - int(share * trained))
     resting, step = share * (weights + optimiser), share * trained + gathered + kept + working
 
     validating = 0.0
     if work.validation_tokens:
-        other_expert = share * computing * size.total * bool(settings.expert)
-        sampling = other_expert + gathered + _inference(size, computing, work.validation_tokens / settings.sp_size)
+        other_expert = share * frozen * bool(settings.expert)
+        sampling = other_expert + gathered + size.sampling_bytes(work.validation_tokens / settings.sp_size, computing)
         validating = max(sampling, decoding_bytes(model, work.validation_tokens))
     if work.encodes_text:  # before the weights are loaded
         validating = max(validating, computing * text_encoder_weights(model) - resting)
@@ -126,7 +130,7 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
         gathered=gathered,
         activations=kept + working,
         validation=int(max(0, validating - step)),
-        offloaded=(weights + trained + optimiser) // shards * plan.cpu_offload,
+        offloaded=int(_PINNED * away + (_PINNED * (weights + trained) + optimiser) / shards * plan.cpu_offload),
     )
 
 
@@ -139,8 +143,8 @@ def host_bytes(settings: TrainSettings, model: Model, work: Workload, memory: Me
 
 def _activations(
     settings: TrainSettings, model: Model, size: TransformerSize, work: Workload, plan: MemoryPlan, is_sharded: bool
-) -> tuple[int, int]:
-    """What the forward pass keeps for the backward pass, and what one block then works with besides."""
+) -> tuple[int, int, int]:
+    """What the forward pass keeps for the backward pass, what one block works with besides, and what is on the host."""
     tokens, computing = math.ceil(work.tokens / settings.sp_size), 2 if work.bf16 else 4
     width, ffn, is_lora = size.width, size.ffn_width, settings.lora_training
     hidden = tokens * width * computing
@@ -150,17 +154,14 @@ def _activations(
     # float32, of which half serve only the modulation's own gradients.
     whole = tokens * (2 * ffn * computing + 4 * width * (4 if is_lora else 8)) + 14 * hidden + 4 * context
     whole += hidden * size.has_image_attention
-    if work.bf16 and not is_sharded and not is_lora:  # autocast's copies of the weights
+    if settings.base_precision or (work.bf16 and not is_sharded and not is_lora):  # copies of the weights
         whole += computing * size.block
     products = (tokens * ffn * computing + 7 * hidden + 2 * context) * (2 if is_lora else 1) + 2 * hidden
     each = hidden + {"attention": hidden, "ops": products}.get(plan.checkpointing or "", 0)
     recomputed = len(plan.recomputed(size.layers))
-    kept = recomputed * each + (size.layers - recomputed) * whole
+    away = max(0, recomputed - 2) * hidden * plan.inputs_on_host  # one is in use, and one on its way
+    kept = recomputed * each - away + (size.layers - recomputed) * whole
     working = 2 * tokens * ffn * computing + 2 * hidden
     if recomputed == size.layers:  # or else it is recomputed in the room that a later block has left
         working += whole + hidden - each
-    return kept, working
-
-
-def _inference(size: TransformerSize, computing: int, tokens: float) -> int:
-    return int(tokens * (3 * size.ffn_width * computing + size.width * (8 * computing + 8)))
+    return kept, working, away

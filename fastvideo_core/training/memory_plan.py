@@ -113,8 +113,10 @@ class Planner:
         yield from (MemoryPlan("attention", kept) for kept in reversed(range(layers)))
         yield MemoryPlan("full")
         if self.hardware.can_offload:
+            yield MemoryPlan("full", inputs_on_host=True)
             yield MemoryPlan("attention", cpu_offload=True)
             yield MemoryPlan("full", cpu_offload=True)
+            yield MemoryPlan("full", cpu_offload=True, inputs_on_host=True)
 
     def _memory(self, plan: MemoryPlan) -> Memory:
         return estimate_memory(self.settings, self.model, self.work, plan)
@@ -126,7 +128,8 @@ class Planner:
         return host_bytes(self.settings, self.model, self.work, self._memory(plan))
 
     def _fits_host(self, plan: MemoryPlan) -> bool:
-        return not (plan.cpu_offload and self.hardware.host) or self._host(plan) <= (self.hardware.host or 0)
+        is_bound = self._memory(plan).offloaded and self.hardware.host
+        return not is_bound or self._host(plan) <= (self.hardware.host or 0)
 
     def _fits(self, plan: MemoryPlan) -> bool:
         return self._need(plan) <= (self.hardware.gpu or 0) and self._fits_host(plan)
@@ -144,7 +147,7 @@ class Planner:
         def fits(work: Workload = work, **changed: Any) -> bool:
             return bool(replace(self, settings=settings.model_copy(update=changed), work=work).fits)
 
-        if settings.names_memory_plan and fits(**dict.fromkeys(settings.memory_flags)):
+        if settings.names_memory_plan and fits(work, **dict.fromkeys(settings.memory_flags)):
             yield "leaving out the flags for checkpointing and offloading"
         if settings.train_batch_size > 1:
             passes = settings.train_batch_size * settings.gradient_accumulation_steps

@@ -50,9 +50,9 @@ class Optimiser:
         if not with_average:
             self._follow(1.0)
 
-    def clip(self) -> float:
+    def clip(self) -> Tensor:
         """The gradients' norm before clipping."""
-        return float(whole(nn.utils.clip_grad_norm_(self.weights.values(), self._settings.max_grad_norm)))
+        return whole(nn.utils.clip_grad_norm_(self.weights.values(), self._settings.max_grad_norm))
 
     def step(self, step: int) -> None:
         settings = self._settings

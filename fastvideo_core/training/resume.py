@@ -207,7 +207,7 @@ def _differences(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> 
     differences = {
         name: special.get(name) or f"{flag(name)} was {shown(before)} and is {shown(after)}"
         for name, after in now.identity.items()
-        if (before := then.identity.get(name, after)) != after and (name != _BATCH or then.data_ranks == now.data_ranks)
+        if (before := then.identity.get(name)) != after and (name != _BATCH or then.data_ranks == now.data_ranks)
     }
     if then.step > settings.max_train_steps:
         differences["max_train_steps"] = f"it has had {then.step} steps, more than --max-train-steps"

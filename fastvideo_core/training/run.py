@@ -9,8 +9,11 @@ from typing import Any
 import torch
 
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
+from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import is_out_of_memory
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.variants import Race
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.lease import Lease
 from fastvideo_core.training import resume, run_folder, sharding
@@ -30,9 +33,11 @@ from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import Stop
 from fastvideo_core.training.storage_faults import full_disk_errors, patiently
+from fastvideo_core.training.throughput import Throughput
 from fastvideo_core.training.tracking import Tracker
 from fastvideo_core.training.trainer import Trainer
 from fastvideo_core.training.validation import Validation
+from fastvideo_core.training.variants import choose_variants
 from fastvideo_core.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -95,7 +100,11 @@ class _Run:
         self._checkpoints.try_saving(world)
         world.once(lambda: corpus.pin(settings.output_dir, self._history.datasets))
 
+        variants, self._races = world.once(self._choose_variants)
+        self._beginning = self._beginning.model_copy(update={"variants": variants})
+        cleanup.enter_context(attention_by(variants["attention"], world.device))
         denoiser = sharding.load(settings, model, self._component, world, plan)
+        sharding.arrange_blocks(denoiser, plan, world.device, compiles=variants["training"] == "compiled")
         self._trainer = Trainer(settings, denoiser, corpus.objective, world, plan)
         self._order, self._saved = order_for(corpus, settings, world.data_size), self._beginning
         if found := self.start.checkpoints:
@@ -118,6 +127,7 @@ class _Run:
     def _work(self, watchdog: Watchdog) -> None:
         settings, first = self._settings, self._saved.step
         loader, spent = Loader(self._corpus, settings, self._world), 0.0
+        throughput = Throughput(settings, self._model, self._world)
         self._validate_and_export(first)
         with closing(loader.steps(self._order, settings.max_train_steps - first)) as steps:
             for step in range(first + 1, settings.max_train_steps + 1):
@@ -128,6 +138,7 @@ class _Run:
                     metrics = {"step": step, **self._trainer.step(step, watchdog.each(work.batches))}
                     spent += (took := time.perf_counter() - started)
                     metrics |= {"step_time": took, "avg_step_time": spent / (step - first), "data_time": waited}
+                    metrics |= throughput.of(work.batches, took)
                     if settings.held_out_samples and self._is_due(step, settings.held_out_steps):
                         with self._trainer.optimiser.averaged():
                             metrics["held_out_loss"] = self._trainer.evaluate(watchdog.each(loader.held_out()))
@@ -151,6 +162,15 @@ class _Run:
         need = estimate_disk(self._settings, self._model, self._component, self._exporter.copied_bytes())
         step = max((each.step for each in self.start.checkpoints), default=0)
         check_disk(self._settings, need, step, discards=self.start.discards)
+
+    def _choose_variants(self) -> tuple[dict[str, str], list[Race]]:
+        settings, found = self._settings, self.start.checkpoints
+        racer, earlier = (
+            Racer(settings.variants, settings.cache, self._world.device),
+            found[0].variants if found else None,
+        )
+        shape = self._corpus.largest_shape
+        return choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier), racer.races
 
     def _claim_folder(self) -> None:
         """Without the settings, the next attempt would take what this one writes for someone else's."""
@@ -227,6 +247,8 @@ class _Run:
             "samples": self._corpus.samples,
             "ranks": self._world.size,
             "plan": self.planner.plan.as_json(),
+            "variants": self._beginning.variants,
+            "races": [race.model_dump() for race in self._races],
             "export": self._folder.location(run_folder.EXPORT),
             "metrics": self._folder.location(run_folder.METRICS),
         }

@@ -68,6 +68,8 @@ class ResultSettings(Settings):
     """Train on only the first so many latent frames of each sample."""
     mixed_precision: Literal["auto", "bf16", "no"] = "auto"
     """The precision of computation and of frozen weights. auto is bf16 on CUDA."""
+    base_precision: Literal["fp8"] | None = None
+    """For a LoRA, keep the frozen blocks in 8 bits. Each weight changes by about 3%. Default: --mixed-precision's."""
     loader: Literal["map", "streaming"] = "map"
     """map shuffles all rows. streaming shuffles files and reads each in order, which suits large row groups and S3."""
     pack_tokens: PositiveInt | None = None
@@ -232,6 +234,8 @@ class TrainSettings(WatchingSettings, SavingSettings, LayoutSettings, ResultSett
     def _consistent(self) -> Self:
         if re.fullmatch(rf"{re.escape(self.output_dir)}/export(-\d+)?", self.model_path):
             raise ValueError("--model-path is this run's own export, which it would replace. Use another --output-dir")
+        if self.base_precision and not self.lora_training:
+            raise ValueError("--base-precision is for frozen weights. Give --lora-rank, or leave it out")
         nodes = self.nnodes or 1
         if self.num_gpus and self.num_gpus != (self.ranks_per_node or 0) * nodes:
             raise ValueError(

@@ -2,39 +2,34 @@
 
 import warnings
 from functools import partial
-from typing import Any
 
 import torch
 from diffusers import WanTransformer3DModel
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from fastvideo_core.models.denoiser import Denoiser
-from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.models.denoiser import Denoiser, compiled, run_plainly
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.weight_files import WeightFiles
-from fastvideo_core.training import lora
+from fastvideo_core.training import fp8, lora
 from fastvideo_core.training.memory import MemoryPlan
 from fastvideo_core.training.parallel import World, local_part, local_rows
+from fastvideo_core.training.recomputation import InputsOnHost, recomputing
 from fastvideo_core.training.settings import TrainSettings
 
 # It warns of wrong gradients if an output is changed in place, which nothing here does.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
 
-_PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
-_ATTENTION = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
-    torch.ops.aten._scaled_dot_product_flash_attention.default,
-    torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-}
 _IN_FLOAT32 = frozenset(WanTransformer3DModel._keep_in_fp32_modules)
 
 
 def uses_bf16(settings: TrainSettings, device: torch.device) -> bool:
     return settings.mixed_precision == "bf16" or (settings.mixed_precision == "auto" and device.type == "cuda")
+
+
+def autocast(settings: TrainSettings, device: torch.device) -> torch.autocast:
+    """Its cache would keep a bf16 copy of every trainable weight, and an outdated one after a swap."""
+    return torch.autocast(device.type, torch.bfloat16, uses_bf16(settings, device), cache_enabled=False)
 
 
 def build(
@@ -59,11 +54,9 @@ def build(
         if bf16 and not weight.requires_grad and _IN_FLOAT32.isdisjoint(name.split(".")):
             weight.data = weight.data.bfloat16()
 
-    options: dict[str, Any] = {}
-    if policy := {"ops": _keep_products, "attention": _keep_self_attention}.get(plan.checkpointing or ""):
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
-    for layer in plan.recomputed(len(denoiser.blocks)):
-        denoiser.blocks[layer] = checkpoint_wrapper(denoiser.blocks[layer], preserve_rng_state=False, **options)
+    if settings.base_precision == "fp8":
+        fp8.store_in_fp8(denoiser.blocks)
+    arrange_blocks(denoiser, plan, world.device)
 
     if world.mesh:
         offload = CPUOffloadPolicy() if _is_offloaded(plan, world) else OffloadPolicy()
@@ -76,13 +69,14 @@ def build(
     return denoiser
 
 
-def _keep_products(_context: Any, operation: Any, *_: Any, **__: Any) -> bool:
-    return operation in _PRODUCTS or operation in _ATTENTION
-
-
-def _keep_self_attention(_context: Any, operation: Any, *given: Any, **_: Any) -> bool:
-    """Attention to as few keys as the text has is cheap to compute again, and its output is just as large."""
-    return operation in _ATTENTION and given[1].shape[2] > TEXT_LENGTH
+def arrange_blocks(denoiser: Denoiser, plan: MemoryPlan, device: torch.device, *, compiles: bool = False) -> None:
+    finished = compiled if compiles else lambda runner: runner
+    denoiser.run_blocks(finished(run_plainly))
+    if plan.checkpointing:
+        runner = finished(recomputing(plan.checkpointing))
+        if plan.inputs_on_host and device.type == "cuda":
+            runner = InputsOnHost().around(runner)
+        denoiser.run_blocks(runner, plan.recomputed(len(denoiser.blocks)))
 
 
 def load(
@@ -98,22 +92,31 @@ def load(
     denoiser, files = build(settings, model, component, world, plan, frozen=frozen), WeightFiles(model, component)
     files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
     denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)
+    scales = {_own_name(name): weight for name, weight in denoiser.named_parameters()}
     for name, weight in named_weights(denoiser).items():
-        if (part := local_part(weight)).numel():
-            rows = local_rows(weight)
-            is_new = lora.is_lora(name)
-            part.copy_(
-                lora.initial_value(name, weight.shape, settings.seed)[rows] if is_new else files.read(name, rows)
-            )
+        if not (part := local_part(weight)).numel():
+            continue
+        rows = local_rows(weight)
+        values = (
+            lora.initial_value(name, weight.shape, settings.seed)[rows]
+            if lora.is_lora(name)
+            else files.read(name, rows)
+        )
+        if (scale := scales.get(name + fp8.SCALE_SUFFIX)) is not None:
+            values, factors = fp8.quantised(values.to(world.device))
+            local_part(scale).copy_(factors)
+        part.copy_(values)
     return denoiser
 
 
 def named_weights(denoiser: nn.Module) -> dict[str, nn.Parameter]:
-    """By their names in diffusers, whatever wraps them."""
-    return {
-        lora.base_name(name).replace("._checkpoint_wrapped_module.", ".").replace("block_tables.", "blocks."): weight
-        for name, weight in denoiser.named_parameters()
-    }
+    """The model's and any LoRA's, by their names in diffusers."""
+    named = denoiser.named_parameters()
+    return {_own_name(name): weight for name, weight in named if not name.endswith(fp8.SCALE_SUFFIX)}
+
+
+def _own_name(name: str) -> str:
+    return lora.base_name(name).replace("block_tables.", "blocks.")
 
 
 def _is_offloaded(plan: MemoryPlan, world: World) -> bool:

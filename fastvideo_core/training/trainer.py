@@ -16,7 +16,7 @@ from fastvideo_core.training.objectives import Objective
 from fastvideo_core.training.optimiser import Optimiser, learning_rate
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.sharding import named_weights, uses_bf16
+from fastvideo_core.training.sharding import autocast, named_weights
 
 
 class Trainer:
@@ -33,9 +33,7 @@ class Trainer:
         self.denoiser, self.optimiser = denoiser, Optimiser(named_weights(denoiser), settings)
 
     def autocast(self) -> AbstractContextManager[None]:
-        device = self._world.device
-        # Its cache would keep a bf16 copy of every trainable weight, and an outdated one after a swap.
-        return torch.autocast(device.type, torch.bfloat16, uses_bf16(self._settings, device), cache_enabled=False)
+        return autocast(self._settings, self._world.device)
 
     def step(self, step: int, batches: Iterable[Batch]) -> dict[str, float]:
         names, losses, total = [], [], torch.zeros((), device=self._world.device)
@@ -44,7 +42,9 @@ class Trainer:
             names += [example.name for example in batch.examples]
             losses.append(each)
             total += weighted
-        loss, norm = self._mean(total), self.optimiser.clip()
+        unclipped = self.optimiser.clip()
+        self.optimiser.step(step)
+        loss, norm = self._mean(total), float(unclipped)  # the step's one wait for the device, when all is queued
         if not math.isfinite(loss + norm):
             found = [
                 pair
@@ -56,7 +56,6 @@ class Trainer:
                 f"The loss or its gradient is not finite at step {step}, on {', '.join(sorted(culprits))}. The "
                 "checkpoints are kept. Lower --learning-rate, or check the data with `fvflow verify`."
             )
-        self.optimiser.step(step)
         return {"train_loss": loss, "learning_rate": learning_rate(self._settings, step), "grad_norm": norm}
 
     def accumulate(self, number: int, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -8,11 +8,12 @@ from pathlib import Path
 from torch import Tensor
 
 from fastvideo_core.evaluation.gate import judge
-from fastvideo_core.evaluation.sampling import Prompted, load_scheduler, sample_causally, sample_with_scheduler
+from fastvideo_core.evaluation.sampling import load_scheduler, sample_causally, sample_with_scheduler
 from fastvideo_core.evaluation.studio import Studio, random_for
-from fastvideo_core.models.denoiser import Denoiser
+from fastvideo_core.models.denoiser import Denoiser, Video
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
+from fastvideo_core.rollout.teacher import Prompted
 from fastvideo_core.training import sharding
 from fastvideo_core.training.corpus import Corpus
 from fastvideo_core.training.parallel import World
@@ -70,8 +71,12 @@ class Validation:
         if self._student:
             random = random_for(prompt.case, settings.seed, "causal noise")
             return sample_causally(expert_at(0), self._student, noise, prompted, random)
+
+        def velocities(timestep: float, videos: list[Video]) -> list[Tensor]:
+            return [expert_at(timestep)([video])[0] for video in videos]
+
         scheduler = load_scheduler(self._model)
-        return sample_with_scheduler(expert_at, scheduler, noise, prompted, prompt.case.steps, self._guidance_at)
+        return sample_with_scheduler(velocities, scheduler, noise, prompted, prompt.case.steps, self._guidance_at)
 
     def _guidance_at(self, timestep: float) -> float:
         return self._guidance.scale if timestep >= self._boundary else self._guidance.low_noise_scale

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from fastvideo_core.calibration.settings import CalibrationSettings
+from fastvideo_core.doctor.settings import DoctorSettings
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.report.settings import ReportSettings
@@ -31,6 +32,19 @@ def demo(*, settings: Annotated[DemoSettings | None, Flags] = None) -> Summary:
     """Run the whole DAG on the tiny model, offline."""
     settings = settings or DemoSettings()
     return run_flow("demo", "demo", settings, builders(settings, settings.output_dir))
+
+
+@command(summaries.doctor, DoctorSettings)
+def doctor(*, settings: Annotated[DoctorSettings | None, Flags] = None) -> Summary:
+    """Check this machine, a model and a store before a real run, and race the variants of each hot path."""
+    from fastvideo_core.doctor.diagnosis import diagnose
+    from tasks.ui.progress import Bar
+
+    with Bar("doctor") as bar:
+        diagnosis = diagnose(settings or DoctorSettings(), bar.tick)
+    if failed := [check.name for check in diagnosis.checks if not check.passed]:
+        raise WorkError(f"These checks failed: {', '.join(failed)}.", diagnosis.model_dump())
+    return diagnosis.model_dump()
 
 
 @command(summaries.pipeline)

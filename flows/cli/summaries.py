@@ -38,6 +38,17 @@ def plan(summary: Summary) -> Iterator[str]:
         yield f"Time in the models: about {summary['hours']:.3g} hours for one worker ({summary['hours_on']})."
 
 
+def doctor(summary: Summary) -> Iterator[str]:
+    for check in summary["checks"]:
+        yield f"{'ok' if check['passed'] else 'FAILED':<7}{check['name']}: {check['detail']}"
+    for race in summary["races"]:
+        yield f"The variants of {race['path']}, at {' x '.join(map(str, race['shape']))} on {race['device']}:"
+        for result in race["variants"]:
+            chosen = "  chosen" * (result["variant"] == race["chosen"])
+            outcome = result["dropped"] or "{speed:5.2f}x, off by {error:.0e}".format(**result)
+            yield f"  {result['variant']:<16}{'dropped: ' * bool(result['dropped'])}{outcome}{chosen}"
+
+
 def calibrate(summary: Summary) -> Iterator[str]:
     encoders = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in summary["seconds"].items() if name != "rollout")
     yield f"On {summary['device']}, over {_many(summary['samples'], 'sample')}, each takes: {encoders}."

@@ -95,9 +95,9 @@ def test_a_config_fits_the_hardware_that_it_names(path, tmp_path):
     assert_config_fits(path, Node.named_last_in(path.read_text()), tmp_path)
 
 
-@pytest.mark.parametrize(("line", "before"), commands())
+@pytest.mark.parametrize(("line", "before"), list(commands()))
 def test_a_command_in_the_manual_fits_the_hardware_that_it_names(line, before, tmp_path):
-    tokens = shlex.split(line, comments=True)
+    tokens = shlex.split(line, comments=True)[1:]
     if config := next((PROJECT / token for token in tokens if token.startswith("deployments/configs/")), None):
         named = before if NAMED.search(" ".join(before.split())) else config.read_text()
         return assert_config_fits(config, Node.named_last_in(named), tmp_path)

@@ -213,7 +213,8 @@ def test_training_saves_when_it_is_cancelled_and_when_serve_is_stopped(tmp_path)
         run = server.start("train", settings)
         wait_until(steps)
         cancel(server, run)
-        assert saved() == {cancelled_at := steps()}
+        cancelled_at = steps()
+        assert saved() == {cancelled_at}
         server.start("train", settings)
         wait_until(lambda: steps() > cancelled_at)
     assert saved() == {cancelled_at, steps()}

@@ -17,6 +17,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Denoiser, Past, Video
 from fastvideo_core.models.frame_encoder import FrameEncoder
 from fastvideo_core.models.model import open_model
+from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.models.vae import Vae
 from fastvideo_core.packing.masks import Splits
@@ -84,18 +85,18 @@ def test_rows_are_the_libraries_within_their_precision(cuda, tmp_path, precision
     assert "is off by" not in caplog.text
 
 
-def test_by_default_the_vae_gives_what_diffusers_gives_on_that_device(cuda, tmp_path):
+def test_by_default_the_vae_is_as_exact_as_diffusers_on_that_device(cuda, tmp_path):
     folder = sidecar_folder(tmp_path / "in", 1)
     video, vae = reference.frames(folder / "0.mp4", 9), AutoencoderKLWan.from_pretrained(reference.T2V / "vae")
     with cuda() as device, torch.no_grad():
         build(folder, tmp_path / "out", on_cuda=True)
         theirs = vae.to(device).encode((video / 127.5 - 1).transpose(0, 1)[None].to(device)).latent_dist.mean[0].cpu()
     ours, exact = raw_rows(tmp_path / "out")[0]["vae_latent"], reference.posterior(video).mean[0]
-    assert distance(ours, theirs) <= max(EXACT, distance(theirs, exact) / 2)
+    assert distance(ours, exact) == pytest.approx(distance(theirs, exact), rel=0.5, abs=EXACT)
 
 
 @slow
-@pytest.mark.parametrize("winograd", [False, True])
+@pytest.mark.parametrize("winograd", [0, 64])
 @torch.no_grad()
 def test_the_stream_of_frames_runs_every_kind_of_layer(cuda, winograd):
     torch.manual_seed(0)
@@ -128,7 +129,7 @@ def test_a_rollout_from_a_first_frame_is_the_pipelines(cuda, tmp_path, precision
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)
     conditions = Conditions(*map(reference.text, "ab"), reference.condition(video), reference.clip_feature(video))
     with cuda() as device:
-        teacher = Teacher(open_model("tiny-i2v", Cache()), precision, device)
+        teacher = Teacher(open_model("tiny-i2v", Cache()), precision, Racer((), Cache(), device))
         states = teacher.roll_out(expected[0], conditions, EULER, Guidance(2, 2))
     assert distance(states, expected) < TOLERANCE[precision]
 
@@ -142,7 +143,7 @@ def test_a_teacher_keeps_one_expert_on_the_device_and_outlives_running_out_of_me
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
     given = expected[0], Conditions(reference.text("a"), None, None, None), EULER, Guidance(1, 1)
     with cuda() as device:
-        teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", device)
+        teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", Racer((), Cache(), device))
         monkeypatch.setattr(WanTransformerBlock, "_apply", fail_on_the_way_in)
         with pytest.raises(RequestError, match="transformer_2 does not fit the GPU in fp32"):
             teacher.roll_out(*given)
@@ -163,7 +164,7 @@ def test_the_first_expert_goes_to_the_device_without_a_stay_in_host_memory(cuda,
 
     monkeypatch.setattr(WanTransformer3DModel, "from_pretrained", watched)
     with cuda() as device:
-        Teacher(open_model(str(two_experts), Cache()), "fp32", device)
+        Teacher(open_model(str(two_experts), Cache()), "fp32", Racer((), Cache(), device))
     assert loaded == [{"cuda"}, {"cpu"}]
 
 

@@ -25,6 +25,8 @@ ON_ANY = {
     "i2v watched": ("i2v", FP32 | WATCHED | {"model_path": "tiny-i2v"}, {}),
     "offloaded": ("t2v", FP32 | WATCHED, OFFLOADED),
     "offloaded lora": ("t2v", BF16 | {"lora_rank": 3}, OFFLOADED | RECOMPUTED),
+    "compiled": ("t2v", BF16, {"enable_gradient_checkpointing_type": "attention", "variants": "training=compiled"}),
+    "fp8": ("t2v", BF16 | {"lora_rank": 3, "base_precision": "fp8"}, OFFLOADED | RECOMPUTED),
     "packed": ("t2v", FP32 | {"pack_tokens": 30}, {}),
     "student": ("ode", FP32 | WATCHED | {"objective": "ode_init", "block_frames": 1}, {}),
 }

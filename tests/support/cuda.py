@@ -5,6 +5,7 @@ The kernels are the CPU's, with TF32's rounding where it is allowed. There is no
 """
 
 import ctypes
+import os
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -144,9 +145,12 @@ def _cpus_device_guard():
 @contextmanager
 def simulated_cuda():
     answers = {"is_available": True, "is_bf16_supported": True, "device_count": 1, "_lazy_init": None}
+    answers |= {"get_per_process_memory_fraction": 1.0, "memory_reserved": 0, "memory_allocated": 0}
+    answers["mem_get_info"] = 2**36, 2**36
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, lambda *_, answer=answer, **__: answer))
+        stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))  # modes hold for one thread
         stack.enter_context(_cpus_device_guard())
         # Otherwise `Module.to` would keep each parameter's class.
         stack.enter_context(mock.patch.object(torch.__future__, "_overwrite_module_params_on_conversion", True))

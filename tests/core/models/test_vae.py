@@ -48,7 +48,7 @@ def test_winograd_is_the_convolution(rows, columns, inputs, outputs):
     torch.testing.assert_close(Winograd(weight, bias)(padded), expected, atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("winograd", [False, True])
+@pytest.mark.parametrize("winograd", [0, 64])
 @pytest.mark.parametrize("frames", [1, 5, 9, 21])
 def test_a_stream_of_frames_gives_the_stock_posterior(deep, winograd, frames):
     video = clip(frames, 24, 40) / 127.5 - 1
@@ -56,7 +56,7 @@ def test_a_stream_of_frames_gives_the_stock_posterior(deep, winograd, frames):
     reference.assert_close(FrameEncoder(deep, winograd=winograd).encode(video, frames), expected)
 
 
-@pytest.mark.parametrize("winograd", [False, True])
+@pytest.mark.parametrize("winograd", [0, 64])
 @pytest.mark.parametrize("frames", [5, 13, 77, 137])
 def test_the_condition_needs_only_its_distinct_frames(deep, winograd, frames):
     picture, encoder, seen = clip(1)[0] / 127.5 - 1, FrameEncoder(deep, winograd=winograd), []

@@ -1,0 +1,65 @@
+"""All that there is to run on a GPU machine, into one JSON file: `python -m benchmarks.gpu [PART]...`.
+
+Each part is a process of its own, and is ended after 8 minutes. A later call adds its parts to the same file.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import torch
+
+from fastvideo_core.models.modules import default_device, device_name
+
+PARTS = {
+    "tests": [],
+    "races": ["doctor"],
+    "training": ["step", "packing"],
+    "preprocessing": ["preprocessing", "text"],
+    "rollout": ["rollout"],
+    "memory": ["training_memory", "vae_memory", "decoding_memory"],
+    "small_card": ["small_card"],
+}
+_SECONDS = 470
+
+
+def run_part(name: str, root: Path) -> dict[str, Any]:
+    found, started = root / f"{name}.out", time.perf_counter()
+    arguments = ["benchmarks.models", *PARTS[name], "--root", str(root), "--json", str(found)]
+    if name == "tests":
+        arguments = ["pytest", "-q", "-m", "gpu", "tests/gpu", "--ignore=tests/gpu/test_assignment.py"]  # it needs Ray
+        arguments.append(f"--junitxml={found}")
+    try:
+        passed = subprocess.run([sys.executable, "-m", *arguments], timeout=_SECONDS, check=False).returncode == 0
+    except subprocess.TimeoutExpired:
+        passed = False
+    figures = []
+    if found.exists():
+        figures = [ElementTree.parse(found).getroot()[0].attrib] if name == "tests" else json.loads(found.read_text())
+    return {"passed": passed, "seconds": round(time.perf_counter() - started), "figures": figures}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--output", type=Path, default=Path("gpu.json"))
+    given = parser.parse_args()
+    if unknown := set(given.parts) - PARTS.keys():
+        parser.error(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
+    results = json.loads(given.output.read_text()) if given.output.exists() else {}
+    machine, names = {"device": device_name(default_device()), "torch": torch.__version__}, given.parts or list(PARTS)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in names:
+            results[name] = machine | run_part(name, Path(scratch))
+            given.output.write_text(json.dumps(results, indent=1))
+    return not all(results[name]["passed"] for name in names)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,17 @@
+"""Every race, and the checks of `fvflow doctor`."""
+
+from pathlib import Path
+
+from benchmarks.race import record, report_races
+from benchmarks.wan import Scale, without_clip
+from fastvideo_core.doctor.diagnosis import diagnose
+from fastvideo_core.doctor.settings import DoctorSettings
+
+
+def doctor(root: Path, _: Scale) -> None:
+    diagnosis = diagnose(DoctorSettings.parse({"model_path": without_clip(root), "cache_dir": root / "cache"}))
+    for check in diagnosis.checks:
+        record(check.name, check.detail, passed=check.passed, detail=check.detail)
+    report_races(diagnosis.races)
+    if not diagnosis.passed:
+        raise SystemExit("A check failed.")

@@ -1,0 +1,100 @@
+"""A Wan 14B LoRA at 832x480x81 and its validation, through whole runs on a GPU that is held to 24 GB."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import torch
+from diffusers import WanTransformer3DModel
+from safetensors.torch import save_file
+
+from benchmarks.published import write_configs
+from benchmarks.race import DEVICE, ON_CUDA, record
+from benchmarks.training import random_rows
+from benchmarks.wan import Scale
+from fastvideo_core.evaluation.cases import plan_cases
+from fastvideo_core.evaluation.generator import Generator
+from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.models.model import open_model
+from fastvideo_core.models.modules import release_memory
+from fastvideo_core.models.weight_files import SHARD_INDEX, STEM
+from fastvideo_core.training.parallel import joined_world
+from fastvideo_core.training.run import train
+from fastvideo_core.training.settings import TrainSettings
+
+_CARD, _CONTEXT = 23.5 * 2**30, 2**30  # what a card of 24 GB reports, and what of it torch's allocator cannot have
+_FILES = 8
+
+
+def small_card(root: Path, scale: Scale) -> None:
+    if not ON_CUDA:
+        return print("small card: skipped, since there is no GPU.")
+    model = _save_14b(root)
+    (root / "prompt.json").write_text(json.dumps([{"caption": "a disc", "num_inference_steps": 1}]))
+    shared = {"model_path": model, "cache_dir": root / "cache", "variants": "stock"}
+    torch.cuda.set_per_process_memory_fraction(min(1.0, (_CARD - _CONTEXT) / torch.cuda.mem_get_info()[1]))
+    try:
+        training = shared | {"data_path": random_rows(root, "480p", scale, [21] * 2), "lora_rank": 32}
+        watched = {"validation_dataset_file": root / "prompt.json", "validation_guidance_scale": 1}
+        _train(root / "lora-bf16", training)
+        _train(root / "lora-fp8", training | watched | {"base_precision": "fp8"})
+        _validate(shared | {"validation_dataset_file": root / "prompt.json", "output_dir": root / "videos"})
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        shutil.rmtree(model)
+
+
+def _train(folder: Path, options: dict[str, object]) -> None:
+    run = {"output_dir": folder, "max_train_steps": 2, "export_adapter_only": True, "wandb_mode": "disabled"}
+    settings = TrainSettings.parse(options | run | {"gpu_memory": _CARD / 2**30})
+    _begin()
+    with joined_world(settings) as world:
+        train(settings, world)
+    plan = json.loads((folder / "summary.json").read_text())["plan"]
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    seconds = [line["step_time"] for line in lines if "step_time" in line][-1]
+    _record(f"14B {folder.name}", f"{plan['description']}; {seconds:.1f} s a step", seconds=seconds, plan=plan)
+
+
+def _validate(options: dict[str, object]) -> None:
+    settings = ValidationSettings.parse(options | {"guidance_scale": 1})
+    model = open_model(settings.model_path, settings.cache)
+    cases, started = plan_cases(settings, model), _begin()
+    Generator(settings, model, cases).run(cases[0])
+    _record("14B validate", f"one step and the video in {time.perf_counter() - started:.0f} s")
+
+
+def _begin() -> float:
+    release_memory()
+    torch.cuda.reset_peak_memory_stats()
+    return time.perf_counter()
+
+
+def _record(work: str, told: str, **figures: object) -> None:
+    allocated, reserved = torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9
+    told += f"; {allocated:.1f} GB allocated, {reserved:.1f} reserved"
+    record(work, told, allocated=allocated, reserved=reserved, **figures)
+
+
+def _save_14b(root: Path) -> Path:
+    """In bf16 and a file at a time, with the other parts of the benchmarks' model."""
+    folder = write_configs("Wan2.1-T2V-14B", root / "14b")
+    for part in ("vae", "text_encoder"):
+        shutil.rmtree(folder / part)
+        (folder / part).symlink_to(root / "model" / part)
+    with torch.device("meta"):
+        config = WanTransformer3DModel.load_config(folder / "transformer")
+        shapes = [(name, each.shape) for name, each in WanTransformer3DModel.from_config(config).state_dict().items()]
+
+    def drawn(name: str, shape: torch.Size) -> torch.Tensor:
+        values = torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5
+        return (values + ("norm" in name and name.endswith("weight"))).bfloat16().cpu()
+
+    files = {}
+    for number in range(_FILES):
+        file, ours = f"{STEM}-{number + 1:05d}-of-{_FILES:05d}.safetensors", shapes[number::_FILES]
+        save_file({name: drawn(name, shape) for name, shape in ours}, folder / "transformer" / file)
+        files |= {name: file for name, _ in ours}
+    (folder / "transformer" / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return folder

@@ -1,0 +1,1 @@
+"""Whether a real run will work on this machine, and how fast."""

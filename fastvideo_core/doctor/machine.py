@@ -1,0 +1,76 @@
+"""Checks of torch, the GPUs and the disks. Each returns what it found, or raises."""
+
+import logging
+import platform
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from rich.filesize import decimal
+
+from fastvideo_core.errors import WorkError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.host_memory import host_memory
+from fastvideo_core.hosting import has_cuda
+from fastvideo_core.models.modules import device_name
+from fastvideo_core.models.racing import distance
+
+log = logging.getLogger(__name__)
+
+_SIDE, _PRODUCTS = 4096, 50
+_SHARED = Path("/dev/shm")
+_LEAST_BYTES = 10**9  # about a shard, and what NCCL's buffers take on eight GPUs
+
+
+def check_torch() -> str:
+    found = f"torch {torch.__version__}, Python {platform.python_version()}, {decimal(host_memory())} of memory"
+    if not has_cuda():
+        return f"{found}; no GPU, so the work would run on {device_name(torch.device('cpu'))}"
+    driver = "unknown"
+    if shutil.which("nvidia-smi"):
+        asked = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0"]
+        driver = subprocess.run(asked, capture_output=True, text=True, timeout=60, check=False).stdout.strip()
+    return f"{found}; driver {driver}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+
+
+def check_gpu(index: int) -> str:
+    """A matrix product in bf16, against the CPU's."""
+    device, values = torch.device("cuda", index), torch.randn(_SIDE, _SIDE).bfloat16()
+    free, total = torch.cuda.mem_get_info(device)
+    on_device = values.to(device)
+    if distance([(on_device @ on_device)[:64].cpu()], [values[:64].float() @ values.float()]) > 0.01:
+        raise WorkError(f"{device_name(device)} multiplies matrices wrongly. Hide it with CUDA_VISIBLE_DEVICES.")
+    started = time.perf_counter()
+    for _ in range(_PRODUCTS):
+        on_device @ on_device
+    torch.cuda.synchronize(device)
+    rate = 2 * _SIDE**3 * _PRODUCTS / (time.perf_counter() - started) / 1e12
+    if total - free > 2 * _LEAST_BYTES:
+        log.warning("Something else holds %s of GPU %d. Give --gpu-memory to train.", decimal(total - free), index)
+    return f"{device_name(device)}, {decimal(free)} of {decimal(total)} free, {rate:.0f} TFLOP/s in bf16"
+
+
+def check_disks(cache: Cache) -> str:
+    found = []
+    for folder, remedy in ((Path(tempfile.gettempdir()), "Set TMPDIR"), (cache.root, "Set --cache-dir")):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise WorkError(f"Cannot write in {folder} ({error.strerror}). {remedy} to another folder.") from None
+        if (free := shutil.disk_usage(folder).free) < _LEAST_BYTES:
+            raise WorkError(f"{folder} has only {decimal(free)} free. {remedy} to a folder on a larger disk.")
+        found.append(f"{decimal(free)} free in {folder}")
+    return ", ".join(found)
+
+
+def check_shared_memory(gpus: int) -> str:
+    if not _SHARED.exists():
+        return f"there is no {_SHARED}"
+    found = f"{decimal(free := shutil.disk_usage(_SHARED).free)} free in {_SHARED}"
+    if free < _LEAST_BYTES and gpus > 1:
+        raise WorkError(f"There is {found}, and NCCL needs more. Start the container with --shm-size 8g.")
+    return found

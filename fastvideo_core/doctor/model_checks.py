@@ -1,0 +1,160 @@
+"""Checks of a model: its files, and each hot path on this device, by the winner of its race."""
+
+import math
+import time
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from diffusers import WanTransformer3DModel
+from rich.filesize import decimal
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fastvideo_core.doctor.settings import DoctorSettings
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.host_memory import host_memory
+from fastvideo_core.media.pixels import to_signed
+from fastvideo_core.models.attention import attention_by
+from fastvideo_core.models.denoiser import Video, random_video
+from fastvideo_core.models.experts import Experts
+from fastvideo_core.models.model import Model, open_model
+from fastvideo_core.models.modules import load_module, load_tokenizer
+from fastvideo_core.models.racing import Racer, distance
+from fastvideo_core.models.settings import resolve_precision
+from fastvideo_core.models.vae import Vae
+from fastvideo_core.models.velocities import Velocities
+from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.training import sharding
+from fastvideo_core.training.loader import Batch
+from fastvideo_core.training.memory import MemoryPlan, Workload
+from fastvideo_core.training.memory_plan import Hardware, Planner
+from fastvideo_core.training.objectives import Example, FlowMatching
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.trainer import Trainer
+from fastvideo_core.training.variants import choose_variants, first_block
+
+_CPU = torch.device("cpu")
+_ON_A_CPU = 9, 64, 128  # frames, height and width
+_TOLERANCE = {"cuda": 0.05, "cpu": 1e-3}  # several times what bf16 and TF32, or float32, are off by
+_KINDS = {
+    "a full fine-tune": {},
+    "a LoRA": {"lora_rank": 32},
+    "a LoRA with --base-precision fp8": {"lora_rank": 32, "base_precision": "fp8"},
+}
+
+
+class ModelChecks:
+    """Each returns what it found, or raises. A GPU works at the size that the model was made for."""
+
+    def __init__(self, settings: DoctorSettings, racer: Racer) -> None:
+        self._settings, self._racer, self._device = settings, racer, racer.device
+        self._on_cuda = self._device.type == "cuda"
+
+    def files(self) -> str:
+        model = self._model
+        folder = model.fetch(model.files)
+        paths = [folder / name for names in model.files.values() for name in names]
+        for path in (path for path in paths if path.suffix == ".safetensors"):
+            try:
+                safe_open(path, "pt")
+            except SafetensorError as error:
+                raise RequestError(f"Cannot load {path} ({error}). Download the model again.") from None
+        load_tokenizer(model)
+        return f"{model.name} is whole: {len(paths)} files, {decimal(sum(path.stat().st_size for path in paths))}"
+
+    def encoding(self) -> str:
+        precision = resolve_precision("auto", on_cuda=self._on_cuda, is_vae=True)
+        vae = Vae(self._model, precision, self._device, "auto", self._racer)
+        clip = torch.randint(256, (1, self._size[0], 3, *self._size[1:]), dtype=torch.uint8)
+        vae.encode(clip)
+        started = time.perf_counter()
+        vae.encode(clip)
+        seconds, small = time.perf_counter() - started, clip[:, :5, :, :64, :64]
+        with torch.no_grad():
+            expected = load_module(self._model, "vae", "fp32", _CPU).encode(to_signed(small).transpose(1, 2))
+        agreement = self._agreement([vae.encode(small)[0]], [expected.latent_dist.mean])
+        return f"{self._video} takes {seconds:.2g} s; {agreement}"
+
+    def training(self) -> str:
+        """The model's first block stands for all of them."""
+        (kind, settings, plan), model, device = self._what_fits(), self._model, self._device
+        variants = choose_variants(settings, model, plan, self._shape, self._racer)
+        plan, video = MemoryPlan(plan.checkpointing), random_video(model, (1, 8, 8), _CPU)
+        settings = self._train_settings({})  # every weight then has a gradient to compare
+        denoiser, target = first_block(settings, model, plan, device), video.latents[: self._shape[0]].flip(0)
+        sharding.arrange_blocks(denoiser, plan, device, compiles=variants["training"] == "compiled")
+        trainer = Trainer(settings, denoiser, FlowMatching(settings, model), World(0, 1, device), plan)
+        with attention_by(variants["attention"], device):
+            loss, _ = trainer.accumulate(1, Batch([Example("", video, target)], torch.ones(1)))
+        weights = trainer.optimiser.weights
+        ours = torch.cat([weight.grad.flatten().cpu() for weight in weights.values() if weight.grad is not None])
+        trainer.optimiser.step(1)
+        if not all(weight.isfinite().all() for weight in weights.values()):
+            raise WorkError("AdamW's step left weights that are not finite. Install another release of torch.")
+        agreement = self._agreement([loss.cpu(), ours], self._reference_step(video, target, list(weights)))
+        speed = ""
+        if race := next((race for race in self._racer.races if race.path == "training"), None):
+            speed = f" takes about {race.seconds * model.configs['transformer']['num_layers']:.2g} s a step, and"
+        return f"on {self._video}, {kind}{speed} fits; {agreement}"
+
+    @torch.inference_mode()
+    def sampling(self) -> str:
+        model, device = self._model, self._device
+        experts = Experts(model, resolve_precision("auto", on_cuda=self._on_cuda), device)
+        velocities = Velocities(model, experts, self._racer, calls=0)
+        videos = [random_video(model, self._shape[1:], device, seed) for seed in range(2)]
+        if not velocities("transformer", videos)[0].isfinite().all():
+            raise WorkError("The transformer gave NaN or infinity. Download the model again.")
+        started = time.perf_counter()
+        velocities("transformer", videos)[-1].cpu()
+        return f"a guided step on {self._video} takes {time.perf_counter() - started:.2g} s"
+
+    @cached_property
+    def _model(self) -> Model:
+        return open_model(self._settings.model_path, self._settings.cache)
+
+    @property
+    def _size(self) -> tuple[int, int, int]:
+        height, width, frames, _ = self._model.geometry.native
+        return (frames, height, width) if self._on_cuda else _ON_A_CPU
+
+    @property
+    def _shape(self) -> tuple[int, int, int, int]:
+        return self._model.geometry.latent_shape(*self._size)
+
+    @property
+    def _video(self) -> str:
+        return "{2}x{1}x{0}".format(*self._size)
+
+    def _train_settings(self, options: dict[str, object]) -> TrainSettings:
+        given = self._settings.model_dump(exclude={"output_dir"}) | {"data_path": "unused", "output_dir": "unused"}
+        return TrainSettings.parse(given | {"expert": "high" if len(self._model.transformers) > 1 else None} | options)
+
+    def _what_fits(self) -> tuple[str, TrainSettings, MemoryPlan]:
+        """The first kind of training that this machine's GPUs can hold together."""
+        tokens, gpus = math.prod(self._shape[1:]) // math.prod(self._model.geometry.patch), torch.cuda.device_count()
+        card = torch.cuda.get_device_properties(self._device).total_memory if self._on_cuda else None
+        work = Workload(tokens, tokens, self._shape[1], ranks=gpus or 1, bf16=self._on_cuda)
+        for kind, options in _KINDS.items():
+            planner = Planner(self._train_settings(dict(options)), self._model, work, Hardware(card, host_memory()))
+            if planner.fits is not False:
+                return kind, planner.settings, planner.plan
+        raise WorkError(f"Not even a LoRA fits at {self._video}. `fvflow train --dry-run` says what would.")
+
+    def _reference_step(self, video: Video, target: Tensor, names: list[str]) -> list[Tensor]:
+        """The loss, and the gradients of the named weights."""
+        files = WeightFiles(self._model, "transformer")
+        stock = WanTransformer3DModel.from_config(self._model.configs["transformer"] | {"num_layers": 1})
+        stock.load_state_dict({name: files.read(name) for name in stock.state_dict()})
+        image = None if video.image is None else video.image[None]
+        loss = F.mse_loss(stock(video.latents[None], video.timesteps, video.text[None], image).sample[0], target)
+        gradients = torch.autograd.grad(loss, [stock.get_parameter(name) for name in names])
+        return [loss.detach(), torch.cat([each.flatten() for each in gradients])]
+
+    def _agreement(self, ours: list[Tensor], expected: list[Tensor]) -> str:
+        told = f"{(error := distance(ours, expected)):.0e} from diffusers on the CPU"
+        if error > _TOLERANCE[self._device.type]:
+            raise WorkError(f"The result is {told}. Give --variants stock, or install another release of torch.")
+        return told

@@ -1,0 +1,62 @@
+"""Which of torch's attention kernels is used, and the race between them."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import attention
+from torch.nn.attention import SDPBackend
+
+from fastvideo_core.models.racing import Field, Racer, distance
+from fastvideo_core.models.variants import STOCK
+
+_KERNELS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "flash3": SDPBackend.FLASH_ATTENTION,
+}
+_FALLBACKS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # for float32, and for shapes that a kernel refuses
+_SHORT = 2048  # tokens, at which stock's rounding is measured
+
+
+def present_kernels(device: torch.device) -> list[str]:
+    has_third = importlib.util.find_spec("flash_attn_interface") is not None
+    return [name for name in _KERNELS if device.type == "cuda" and (name != "flash3" or has_third)]
+
+
+@contextmanager
+def attention_by(variant: str, device: torch.device, *, only: bool = False) -> Iterator[None]:
+    """For the whole process, so also for backward passes. A kernel that this machine lacks leaves torch's choice."""
+    with ExitStack() as stack:
+        if variant in present_kernels(device):
+            if variant == "flash3":
+                attention.activate_flash_attention_impl("FA3")
+                stack.callback(attention.restore_flash_attention_impl)
+            stack.enter_context(attention.sdpa_kernel([_KERNELS[variant], *_FALLBACKS * (not only)], set_priority=True))
+        yield
+
+
+def choose_attention(
+    racer: Racer, shape: tuple[int, int, int], dtype: torch.dtype, flops: float, *, trains: bool
+) -> str:
+    """For self-attention on [tokens, heads, width]."""
+    device = racer.device
+    if device.type != "cuda" or dtype == torch.float32:  # there is only one fast kernel
+        return STOCK
+
+    def attended(variant: str, inputs: Tensor) -> list[Tensor]:
+        *given, gradient = (each[None].transpose(1, 2).requires_grad_(trains) for each in inputs)
+        with attention_by(variant, device, only=True), torch.set_grad_enabled(trains):
+            output = F.scaled_dot_product_attention(*given)
+            return [output.detach(), *(torch.autograd.grad(output, given, gradient) if trains else ())]
+
+    def field() -> Field:
+        inputs = torch.randn(4, *shape, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
+        rounding = distance(attended(STOCK, inputs[:, :_SHORT]), attended(STOCK, inputs[:, :_SHORT].float()))
+        return Field({name: partial(attended, name, inputs) for name in (STOCK, *present_kernels(device))}, rounding)
+
+    return racer.choose("attention", [str(dtype), trains, present_kernels(device)], shape, flops, field)

@@ -1,0 +1,170 @@
+"""Choosing a hot path's variant: each runs briefly against the stock one, and the fastest that agrees is remembered."""
+
+import logging
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.hosting import package_version
+from fastvideo_core.keys import key_of
+from fastvideo_core.models.compiling import without_fallback
+from fastvideo_core.models.modules import device_name, release_memory
+from fastvideo_core.models.variants import RACE, STOCK, Race, Result
+
+log = logging.getLogger(__name__)
+
+Trial = Callable[[], Sequence[Tensor]]  # runs one variant on the race's input
+
+_REPAID_SECONDS = 300  # of a worker's time in the path. A race that compiles takes about a minute
+_NOMINAL_FLOPS = {"cuda": 2e14, "cpu": 1e11}
+_ROUNDS = 3
+_MARGIN = 1.03  # by which a variant must beat those listed before it, which are simpler
+_ROUNDINGS = 3  # two results that each round as stock does lie 1.4 times its rounding apart, and that figure varies
+_LEAST_ROUNDING = 1e-5  # float32's, after many layers
+
+
+@dataclass(frozen=True)
+class Field:
+    """What takes part in a race."""
+
+    trials: Mapping[str, Trial]  # with stock first
+    rounding: float
+
+
+def distance(ours: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
+    """The largest relative distance among pairs of tensors. It is infinite if a value is not finite."""
+    found = [
+        float((first.float() - second.float()).norm() / second.float().norm().clamp(min=1e-30))
+        for first, second in zip(ours, reference, strict=True)
+    ]
+    return max(found) if all(map(math.isfinite, found)) else math.inf
+
+
+class Racer:
+    """Chooses the variants of one worker or run, and keeps what it chose."""
+
+    def __init__(self, wishes: Sequence[str], cache: Cache, device: torch.device) -> None:
+        """`wishes` are the values of --variants."""
+        self._wishes, self._cache, self.device = wishes, cache, device
+        self.chosen: dict[str, str] = {}
+        self.races: list[Race] = []
+
+    def pinned(self, path: str) -> str | None:
+        pins = dict(wish.split("=") for wish in self._wishes if "=" in wish)
+        return pins.get(path, STOCK if STOCK in self._wishes else None)
+
+    def choose(
+        self,
+        path: str,
+        model: Any,
+        shape: Sequence[int],
+        flops: float,
+        field: Callable[[], Field],
+        default: str = STOCK,
+    ) -> str:
+        """`model` is all else that the speeds depend on, and `flops` is what this worker's job spends in the path."""
+        self.chosen[path] = self.pinned(path) or self._winner(path, model, list(shape), flops, field) or default
+        return self.chosen[path]
+
+    def _winner(self, path: str, model: Any, shape: list[int], flops: float, field: Callable[[], Field]) -> str | None:
+        is_asked = RACE in self._wishes
+        is_repaid = is_asked or flops / _NOMINAL_FLOPS[self.device.type] > _REPAID_SECONDS
+        if not is_repaid:
+            return None
+        key = "race:" + key_of(path, model, shape, _machine(self.device))
+        with self._alone(key):
+            if is_asked or not (stored := self._cache.recall([key]).get(key)):
+                log.warning("Trying the variants of %s on this %s, once.", path, device_name(self.device))
+                stored = self._race(path, shape, field(), key).model_dump()
+                self._cache.remember({key: stored})
+                release_memory()
+        self.races.append(Race.model_validate(stored))
+        return self.races[-1].chosen
+
+    @contextmanager
+    def _alone(self, key: str) -> Iterator[None]:
+        """The workers of a node wait for the first one's result, and so do not disturb its timing."""
+        lock = FileLock(self._cache.root / "races" / f"{key.partition(':')[2]}.lock")
+        with suppress(OSError):  # a cache that cannot be written costs only time
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _race(self, path: str, shape: list[int], field: Field, key: str) -> Race:
+        expected, limit = field.trials[STOCK](), _ROUNDINGS * max(field.rounding, _LEAST_ROUNDING)
+        results = {STOCK: Result(variant=STOCK, error=0)}
+        for name, trial in list(field.trials.items())[1:]:
+            results[name] = result = self._checked(name, trial, expected, f"{key}:{name}")
+            if result.error is not None and result.error > limit:
+                result.dropped = f"it is off by {result.error:.1e}, and stock by {field.rounding:.1e}"
+                result.error = result.error if math.isfinite(result.error) else None
+            if result.dropped:
+                log.warning("The %s variant of %s is not used: %s.", name, path, result.dropped)
+
+        times: dict[str, list[float]] = {name: [] for name, result in results.items() if not result.dropped}
+        for _ in range(_ROUNDS):
+            for name, taken in times.items():
+                taken.append(self._timed(field.trials[name]))
+        chosen, best = STOCK, 1.0
+        for name, taken in times.items():
+            results[name].speed = speed = median(times[STOCK]) / median(taken)
+            if speed > _MARGIN * best:
+                chosen, best = name, speed
+        return Race(
+            path=path,
+            device=device_name(self.device),
+            shape=shape,
+            rounding=field.rounding,
+            variants=list(results.values()),
+            chosen=chosen,
+            seconds=median(times[chosen]),
+        )
+
+    def _checked(self, name: str, trial: Trial, expected: Sequence[Tensor], key: str) -> Result:
+        """A variant that ends the process, or leaves the GPU unusable, is known to the next attempt by its mark."""
+        if self._cache.recall([key]).get(key):
+            return Result(
+                variant=name, dropped=f"it ended the process that tried it. Delete {self._cache.root} to retry"
+            )
+        self._cache.remember({key: True})
+        try:
+            with without_fallback():
+                result = Result(variant=name, error=distance(trial(), expected))
+        except KeyboardInterrupt:
+            self._cache.remember({key: False})
+            raise
+        except Exception as error:  # noqa: BLE001 - whatever a kernel or a compiler raises
+            result = Result(variant=name, dropped=f"{type(error).__name__}: {str(error).strip()[:200]}".splitlines()[0])
+        self._wait()
+        self._cache.remember({key: False})
+        return result
+
+    def _timed(self, trial: Trial) -> float:
+        self._wait()
+        started = time.perf_counter()
+        trial()
+        self._wait()
+        return time.perf_counter() - started
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def _machine(device: torch.device) -> list[Any]:
+    compilers = [shutil.which(os.environ.get(name, default)) for name, default in (("CC", "gcc"), ("CXX", "g++"))]
+    kernels = torch.backends.cudnn.version() if device.type == "cuda" else torch.get_num_threads()
+    return [device_name(device), torch.__version__, kernels, compilers, package_version()]

@@ -1,0 +1,54 @@
+"""The hot paths, the names of their variants, and what a race between them found. It needs no torch."""
+
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+STOCK, RACE = "stock", "race"
+WINOGRAD = "winograd-64"  # what a CPU takes without a race
+
+PATHS = {
+    "vae": (
+        STOCK,
+        "channels-last",
+        *("streamed-4", "streamed-8", "compiled-4", "compiled-8"),  # by the frames in a chunk
+        *("winograd-16", "winograd-32", WINOGRAD, "winograd-128", "winograd-256"),  # by the tiles in a block
+    ),
+    "attention": (STOCK, "cudnn", "flash", "flash3"),
+    "training": (STOCK, "compiled"),
+    "sampling": (STOCK, "paired", "compiled", "compiled-paired"),
+}
+
+
+class Result(BaseModel):
+    """How one variant did."""
+
+    variant: str
+    speed: float | None = None  # against stock
+    error: float | None = None  # the relative distance from stock's result
+    dropped: str | None = None  # why
+
+
+class Race(BaseModel):
+    """The variants of one path, on one device and at one shape."""
+
+    path: str
+    device: str
+    shape: list[int]
+    rounding: float  # the relative distance of stock's result from a more exact one
+    variants: list[Result]
+    chosen: str
+    seconds: float  # that it took
+
+
+def checked_wishes(wishes: Sequence[str]) -> Sequence[str]:
+    """The values of --variants."""
+    for wish in wishes:
+        path, is_pin, variant = wish.partition("=")
+        if not is_pin and wish in (STOCK, RACE):
+            continue
+        if path not in PATHS or not is_pin:
+            raise ValueError(f"'{wish}' is not stock, race or PATH=VARIANT. The paths are {', '.join(PATHS)}")
+        if variant not in PATHS[path]:
+            raise ValueError(f"{path} has no variant '{variant}'. Choose from {', '.join(PATHS[path])}")
+    return wishes

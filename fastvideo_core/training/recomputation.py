@@ -1,0 +1,104 @@
+"""What a block keeps for the backward pass, and where: ways to run a block, for `Denoiser.run_blocks`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from fastvideo_core.models.denoiser import Runner, run_plainly
+from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.training.settings import Checkpointing
+
+_PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
+_ATTENTION = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+}
+
+
+def _keep_products(_context: Any, operation: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+    return _policy(operation in _PRODUCTS or operation in _ATTENTION)
+
+
+def _keep_self_attention(_context: Any, operation: Any, *given: Any, **_: Any) -> CheckpointPolicy:
+    """Attention to as few keys as the text has is cheap to compute again, and its output is just as large."""
+    return _policy(operation in _ATTENTION and bool(given[1].shape[2] > TEXT_LENGTH))
+
+
+def _policy(keeps: bool) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def recomputing(kind: Checkpointing) -> Runner:
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+    if policy := {"ops": _keep_products, "attention": _keep_self_attention}.get(kind):
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
+
+    def run(block: nn.Module, *given: Any) -> Tensor:
+        if not torch.is_grad_enabled():
+            return run_plainly(block, *given)
+        output: Tensor = checkpoint(run_plainly, block, *given, **options)
+        return output
+
+    return run
+
+
+class InputsOnHost:
+    """Keeps the inputs of recomputed blocks in pinned host memory. They travel beside the blocks' own work."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._leaving: Tensor | None = None  # held until its copy has ended, or its memory would be used again
+        self._last: _Stored | None = None
+
+    def around(self, runner: Runner) -> Runner:
+        def run(block: nn.Module, tokens: Tensor, *given: Any) -> Tensor:
+            address = tokens.data_ptr(), tokens.shape  # not the tensor, which the hook would keep on the device
+
+            def store(tensor: Tensor) -> Tensor | _Stored:
+                return self._store(tensor) if (tensor.data_ptr(), tensor.shape) == address else tensor
+
+            with torch.autograd.graph.saved_tensors_hooks(store, self._fetch):
+                return runner(block, tokens, *given)
+
+        return run
+
+    def _store(self, tensor: Tensor) -> "_Stored":
+        self._meet()
+        with torch.cuda.stream(self._stream):
+            on_host = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor.detach(), non_blocking=True)
+        self._leaving, self._last = tensor.detach(), _Stored(on_host, self._last)
+        return self._last
+
+    def _fetch(self, stored: "Tensor | _Stored") -> Tensor:
+        if isinstance(stored, Tensor):
+            return stored
+        self._start_fetching(stored)
+        self._meet()
+        tensor, stored.on_device, self._leaving, self._last = stored.on_device, None, None, None
+        if stored.before:
+            self._start_fetching(stored.before)
+        assert tensor is not None
+        return tensor
+
+    def _start_fetching(self, stored: "_Stored") -> None:
+        if stored.on_device is None:
+            stored.on_device = torch.empty_like(stored.on_host, device=self._stream.device)
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                stored.on_device.copy_(stored.on_host, non_blocking=True)
+
+    def _meet(self) -> None:
+        """Each stream waits for what the other has been given so far. The host waits for neither."""
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._stream.wait_stream(torch.cuda.current_stream())
+
+
+class _Stored:
+    def __init__(self, on_host: Tensor, before: "_Stored | None") -> None:
+        self.on_host, self.before = on_host, before
+        self.on_device: Tensor | None = None

@@ -1,0 +1,58 @@
+"""How fast a step was, in tokens and against what the cards could do, and how much memory it took."""
+
+import math
+import resource
+from collections.abc import Iterable
+
+import torch
+
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.sizes import TransformerSize
+from fastvideo_core.training.loader import Batch
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.sharding import uses_bf16
+
+# Dense bf16 with float32 sums, from NVIDIA's data sheets. The first name that a card's contains counts.
+_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
+
+
+class Throughput:
+    def __init__(self, settings: TrainSettings, model: Model, world: World) -> None:
+        self._settings, self._model, self._world = settings, model, world
+        self._size, self._peak = TransformerSize.of(model.configs["transformer"]), 0.0
+        if world.device.type == "cuda" and uses_bf16(settings, world.device):
+            card = torch.cuda.get_device_name(world.device)
+            self._peak = 1e12 * next((rate for name, rate in _TERAFLOPS.items() if name in card), 0)
+
+    def of(self, batches: Iterable[Batch], seconds: float) -> dict[str, float]:
+        """Every rank calls this, with its own share of the step. The memory is this rank's peak so far."""
+        world, shapes = self._world, [each.target.shape for batch in batches for each in batch.examples]
+        ours = torch.tensor([sum(map(self._tokens, shapes)), sum(map(self.flops, shapes))], dtype=torch.float64)
+        tokens, flops = (world.total(ours) / world.sequence_size / seconds).tolist()
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if world.device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(world.device)
+        utilisation = {"mfu": flops / world.size / self._peak} if self._peak else {}
+        return {"tokens_per_second": tokens, **utilisation, "peak_memory_bytes": peak}
+
+    def flops(self, shape: torch.Size) -> float:
+        """Of a forward and a backward pass, without any recomputation. Frozen weights need no gradients."""
+        settings = self._settings
+        products, attention = self._size.forward_flops(self._tokens(shape), self._model.geometry.image_tokens)
+        if settings.objective == "ode_init":  # each block of frames sees only itself and those before it
+            attention *= (1 + settings.block_frames / shape[1]) / 2
+        return (2 if settings.lora_training else 3) * products + 3 * attention
+
+    def _tokens(self, shape: torch.Size) -> int:
+        return math.prod(shape[1:]) // math.prod(self._model.geometry.patch)

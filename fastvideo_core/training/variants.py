@@ -1,0 +1,90 @@
+"""The variants that a run trains with: those of its checkpoint, or else the winners of a race on one block."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.models.attention import attention_by, choose_attention
+from fastvideo_core.models.denoiser import Denoiser, Video, random_video
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.racing import Field, Racer, distance
+from fastvideo_core.models.sizes import TransformerSize
+from fastvideo_core.models.variants import RACE, STOCK
+from fastvideo_core.training import sharding
+from fastvideo_core.training.checks import trained_component
+from fastvideo_core.training.memory import MemoryPlan
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import TrainSettings
+
+_PATHS = ("attention", "training")
+_SMALL_SIDE = 32  # of the latents on which stock's rounding is measured
+
+
+def choose_variants(
+    settings: TrainSettings,
+    model: Model,
+    plan: MemoryPlan,
+    shape: tuple[int, ...],
+    racer: Racer,
+    earlier: Mapping[str, str] | None = None,
+) -> dict[str, str]:
+    """On one rank, before the weights load. `shape` is the largest latents', and `earlier` a resumed run's own."""
+    if earlier is not None and RACE not in settings.variants:
+        return {path: racer.pinned(path) or earlier.get(path, STOCK) for path in _PATHS}
+    device, config = racer.device, model.configs[trained_component(settings, model)]
+    frames, block = min(shape[1], settings.num_latent_t or shape[1]), _block_frames(settings)
+    tokens = frames * math.prod(shape[2:]) // math.prod(model.geometry.patch)
+    passes = settings.max_train_steps * settings.gradient_accumulation_steps * settings.train_batch_size
+    flops = 3 * passes * sum(TransformerSize.of(config).forward_flops(tokens)) / settings.sp_size
+    dtype = torch.bfloat16 if sharding.uses_bf16(settings, device) else torch.float32
+    heads = config["num_attention_heads"] // settings.sp_size, config["attention_head_dim"]
+    attention = choose_attention(racer, (tokens, *heads), dtype, flops, trains=True)
+
+    ours = [max(1, frames // settings.sp_size // block) * block, *shape[2:]]
+    plan = MemoryPlan(plan.checkpointing)
+    kind = settings.model_dump(include={"objective", "lora_training", "lora_rank", "base_precision", "allow_tf32"})
+    with attention_by(attention, device):
+        field = partial(_field, settings, model, plan, ours, device)
+        training = racer.choose("training", [config, kind, str(plan), str(dtype), attention], ours, flops, field)
+    return {"attention": attention, "training": training}
+
+
+def _block_frames(settings: TrainSettings) -> int:
+    return settings.block_frames if settings.objective == "ode_init" else 1
+
+
+def _field(settings: TrainSettings, model: Model, plan: MemoryPlan, shape: list[int], device: torch.device) -> Field:
+    block = _block_frames(settings)
+    video = random_video(model, shape, device, spans=shape[0] // block if settings.objective == "ode_init" else 1)
+    small, exactly = video.cropped(block, _SMALL_SIDE), settings.model_copy(update={"mixed_precision": "no"})
+    exact = _trial(exactly, first_block(exactly, model, plan, device), plan, False, small)
+    trial = partial(_trial, settings, first_block(settings, model, plan, device), plan)
+    trials = {STOCK: partial(trial, False, video), "compiled": partial(trial, True, video)}
+    return Field(trials, distance(trial(False, small), exact))
+
+
+def first_block(settings: TrainSettings, model: Model, plan: MemoryPlan, device: torch.device) -> Denoiser:
+    """The model without its other blocks."""
+    component = trained_component(settings, model)
+    short = replace(model, configs=model.configs | {component: model.configs[component] | {"num_layers": 1}})
+    denoiser, random = sharding.load(settings, short, component, World(0, 1, device), plan), torch.Generator()
+    for name, weight in denoiser.named_parameters():
+        if "lora_B" in name:  # which starts at zero, and would hide a wrong product
+            weight.detach().copy_(0.02 * torch.randn(weight.shape, generator=random.manual_seed(0)))
+    return denoiser
+
+
+def _trial(settings: TrainSettings, denoiser: Denoiser, plan: MemoryPlan, compiles: bool, video: Video) -> list[Tensor]:
+    """The velocity, and the block's gradients."""
+    device = video.latents.device
+    sharding.arrange_blocks(denoiser, plan, device, compiles=compiles)
+    denoiser.zero_grad()
+    with sharding.autocast(settings, device):
+        (velocity,) = denoiser([video])
+    (velocity - video.latents[: len(velocity)]).square().mean().backward()
+    gradients = [weight.grad.flatten() for weight in denoiser.blocks.parameters() if weight.grad is not None]
+    return [velocity.detach(), torch.cat(gradients)]

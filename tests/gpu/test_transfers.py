@@ -1,0 +1,75 @@
+"""What travels between the host and a real GPU, and when the host waits for it."""
+
+import pytest
+import torch
+
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models import experts
+from fastvideo_core.models.denoiser import random_video
+from fastvideo_core.models.model import open_model
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.rollout.settings import Guidance
+from fastvideo_core.rollout.teacher import Conditions, Teacher
+from fastvideo_core.training import sharding
+from fastvideo_core.training.loader import Batch
+from fastvideo_core.training.memory import MemoryPlan
+from fastvideo_core.training.objectives import Example, FlowMatching
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.trainer import Trainer
+from tests.gpu.test_one_device import EULER, EXACT, distance, validated
+from tests.support import reference
+from tests.support.cuda import CPU, CUDA, needs_gpus
+from tests.support.training import settings_for
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _gpu():
+    needs_gpus(1)
+
+
+def trainer_and_batch(plan, *, compiles=False, **options):
+    settings, model, world = settings_for("a", "b", **options), open_model("tiny", Cache()), World(0, 1, CUDA)
+    denoiser = sharding.load(settings, model, "transformer", world, plan)
+    sharding.arrange_blocks(denoiser, plan, CUDA, compiles=compiles)
+    video = random_video(model, (3, 32, 32), CPU)
+    batch = Batch([Example("", video, video.latents.flip(0))], torch.ones(1)).pinned()
+    return Trainer(settings, denoiser, FlowMatching(settings, model), world, plan), batch
+
+
+@pytest.mark.parametrize("plan", [MemoryPlan("attention", 1), MemoryPlan("full", inputs_on_host=True)], ids=str)
+def test_the_host_never_waits_before_it_reads_a_steps_loss(plan):
+    trainer, batch = trainer_and_batch(plan, ema_decay=0.5)
+    trainer.step(1, [batch])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, loss = trainer.accumulate(1, batch)
+        trainer.optimiser.clip()
+        trainer.optimiser.step(2)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            float(loss)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_inputs_that_wait_on_the_host_give_the_same_gradients(compiles):
+    def gradients(plan):
+        trainer, batch = trainer_and_batch(plan, compiles=compiles, mixed_precision="no")
+        trainer.accumulate(1, batch)
+        return torch.cat([weight.grad.flatten().cpu() for weight in trainer.optimiser.weights.values()])
+
+    assert distance(gradients(MemoryPlan("full", inputs_on_host=True)), gradients(MemoryPlan("full"))) < EXACT
+
+
+def test_experts_that_do_not_fit_roll_out_and_validate_from_host_memory(two_experts, tmp_path, monkeypatch, caplog):
+    expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
+    resident = validated(tmp_path, two_experts, transformer_precision="fp32")
+    monkeypatch.setattr(experts, "free_bytes", lambda _: 0)
+    teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", Racer(["sampling=compiled"], Cache(), CUDA))
+    states = teacher.roll_out(expected[0], Conditions(reference.text("a"), None, None, None), EULER, Guidance(1, 1))
+    assert distance(states, expected) < EXACT
+    assert "its blocks wait in host memory" in caplog.text
+    offloaded = validated(tmp_path, two_experts, transformer_precision="fp32")
+    assert offloaded["ssim_by_frame"] == pytest.approx(resident["ssim_by_frame"], abs=1e-3)
