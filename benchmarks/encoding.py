@@ -97,11 +97,11 @@ def _preprocess(root: Path, plan: Plan, plain: PlainLoop, task: str) -> None:
             "ours": lambda number: builder.build(jobs[number]).shard.file,
             "diffusers": lambda number: [
                 plain.row(Path(sample.clip.file.url), i2v=task == "i2v") for sample in jobs[number].samples
-            ][0],
+            ],
         }
         results = race(ways, ROUNDS)
     ours = ParquetRows(layout.open_data(Objects(str(root / "out")), results["ours"].output), "row")[0]
-    theirs = results["diffusers"].output
+    theirs = results["diffusers"].output[0]
     difference = largest_difference([ours[name] for name in theirs], list(theirs.values()))
     report(f"{task} preprocessing, {_PER_SHARD} x {FRAMES} frames", results, difference)
     report_races(builder.makers.racer.races)

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
 
 from benchmarks.race import DEVICE, DTYPE, LONG_JOB, ON_CUDA, largest_difference, race, report, report_races
-from benchmarks.wan import FRAMES, Scale, plan_for
+from benchmarks.wan import Scale, plan_for
 from fastvideo_core.building.makers import Makers, seeded_noise
 from fastvideo_core.calibration.measuring import calibrate
 from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.models.tiny.scenes import PRETRAINING_TEXTURES, random_scene
 from fastvideo_core.rollout.teacher import Conditions
 
-_STEPS = 4
+_STEPS, _FRAMES = 4, 81
 
 
 class _EvenEuler(FlowMatchEulerDiscreteScheduler):
@@ -26,7 +26,14 @@ class _EvenEuler(FlowMatchEulerDiscreteScheduler):
 def rollout(root: Path, scale: Scale) -> None:
     """Only a few steps, since each costs the same."""
     (root / "prompts.txt").write_text("a disc")
-    plan = plan_for(root, root / "prompts.txt", scale, preprocess_task="ode_trajectory", num_inference_steps=_STEPS)
+    plan = plan_for(
+        root,
+        root / "prompts.txt",
+        scale,
+        preprocess_task="ode_trajectory",
+        num_frames=_FRAMES,
+        num_inference_steps=_STEPS,
+    )
     recipe, makers, sample = plan.recipe, Makers(plan.recipe, LONG_JOB), plan.jobs[0].samples[0]
     texts = makers.texts([sample.caption, recipe.settings.negative_prompt])
     conditions, noise = (
@@ -40,7 +47,7 @@ def rollout(root: Path, scale: Scale) -> None:
     given = {
         "height": scale.height,
         "width": scale.width,
-        "num_frames": FRAMES,
+        "num_frames": _FRAMES,
         "guidance_scale": 6.0,
         "output_type": "latent",
     }
@@ -60,7 +67,7 @@ def rollout(root: Path, scale: Scale) -> None:
     results = race(ways, 2 if ON_CUDA else 7)
     states = results["ours"].output
     report(
-        f"Euler rollout, {_STEPS} steps, {FRAMES} frames",
+        f"Euler rollout, {_STEPS} steps, {_FRAMES} frames",
         results,
         largest_difference([states[-1]], [results["diffusers"].output[0]]),
     )
