@@ -86,10 +86,10 @@ def preprocessing(root: Path, scale: Scale) -> None:
     plain.row(clips[0], i2v=True)
     for task in ("t2v", "i2v"):
         options = {"preprocess_task": task, "frame_buckets": "5", "samples_per_file": _PER_SHARD}
-        _preprocess(root, plan_for(root, root / "clips", scale, **options), plain, task)
+        _preprocess(plan_for(root, root / "clips", scale, output_dir=root / f"out-{task}", **options), plain, task)
 
 
-def _preprocess(root: Path, plan: Plan, plain: PlainLoop, task: str) -> None:
+def _preprocess(plan: Plan, plain: PlainLoop, task: str) -> None:
     warming, *jobs = sorted(plan.jobs, key=lambda job: job.samples[0].clip.window.frames)
     with closing(ShardBuilder(plan.recipe, LONG_JOB)) as builder:
         builder.build(warming)
@@ -100,7 +100,7 @@ def _preprocess(root: Path, plan: Plan, plain: PlainLoop, task: str) -> None:
             ],
         }
         results = race(ways, ROUNDS)
-    ours = ParquetRows(layout.open_data(Objects(str(root / "out")), results["ours"].output), "row")[0]
+    ours = ParquetRows(layout.open_data(Objects(plan.recipe.settings.output_dir), results["ours"].output), "row")[0]
     theirs = results["diffusers"].output[0]
     difference = largest_difference([ours[name] for name in theirs], list(theirs.values()))
     report(f"{task} preprocessing, {_PER_SHARD} x {FRAMES} frames", results, difference)

@@ -38,7 +38,7 @@ from fastvideo_core.training.variants import choose_variants, first_block
 _CPU = torch.device("cpu")
 _ON_A_CPU = 9, 64, 128  # frames, height and width
 _TOLERANCE = {"cuda": 0.05, "cpu": 1e-3}  # several times what bf16 and TF32, or float32, are off by
-_KINDS = {
+_KINDS: dict[str, dict[str, object]] = {
     "a full fine-tune": {},
     "a LoRA": {"lora_rank": 32},
     "a LoRA with --base-precision fp8": {"lora_rank": 32, "base_precision": "fp8"},
@@ -138,7 +138,7 @@ class ModelChecks:
         card = torch.cuda.get_device_properties(self._device).total_memory if self._on_cuda else None
         work = Workload(tokens, tokens, self._shape[1], ranks=gpus or 1, bf16=self._on_cuda)
         for kind, options in _KINDS.items():
-            planner = Planner(self._train_settings(dict(options)), self._model, work, Hardware(card, host_memory()))
+            planner = Planner(self._train_settings(options), self._model, work, Hardware(card, host_memory()))
             if planner.fits is not False:
                 return kind, planner.settings, planner.plan
         raise WorkError(f"Not even a LoRA fits at {self._video}. `fvflow train --dry-run` says what would.")

@@ -54,8 +54,8 @@ def release_memory() -> None:
 
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on a GPU."""
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = min(free + torch.cuda.memory_reserved(device), torch.cuda.get_per_process_memory_fraction(device) * total)
+    (free, total), share = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)
+    allowed = min(free + torch.cuda.memory_reserved(device), share * total)
     return int(allowed) - torch.cuda.memory_allocated(device)
 
 
@@ -64,7 +64,9 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
     library, name = model.index[component]
     name = name.removesuffix("WithProjection")  # Wan takes CLIP's hidden states, and never its projection
     module_class = getattr(diffusers if library == "diffusers" else transformers, name)
-    options: dict[str, Any] = {"torch_dtype" if library == "diffusers" else "dtype": DTYPES[precision]}
+    options: dict[str, Any] = {"torch_dtype": DTYPES[precision]}
+    if library != "diffusers":  # on a GPU, transformers would swap layers for kernels that it fetches from the Hub
+        options = {"dtype": DTYPES[precision], "use_kernels": False}
     if component != "vae" and device.type == "cuda":  # or each worker would hold it in host memory
         options["device_map"] = device
     folder = model.fetch([component]) / component
