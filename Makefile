@@ -53,7 +53,9 @@ docs: $(INSTALLED)
 # An installed wheel has its bytecode, so compiling is kept out of the commands' times.
 bench: $(INSTALLED) $(ORACLE)
 	$(BIN)/python -m compileall -q fastvideo_core tasks flows
+	$(BIN)/python -m benchmarks.counts
 	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.whole_command
 	$(BIN)/python -m benchmarks.orchestration
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.scale

@@ -30,8 +30,8 @@ class Measured:
         return f"{self.seconds:6.1f} s {self.peak_mb:6.0f} MB"
 
 
-def measure(*arguments: object, cache: Path) -> Measured:
-    command = [sys.executable, "-c", _WITH_PEAK, *map(str, arguments), "--model-path", "tiny", "--json"]
+def measure(*arguments: object, cache: Path, model: object = "tiny") -> Measured:
+    command = [sys.executable, "-c", _WITH_PEAK, *map(str, arguments), "--model-path", str(model), "--json"]
     started = time.perf_counter()
     done = subprocess.run(
         command, env=os.environ | {"FVFLOW_CACHE_DIR": str(cache)}, stdout=subprocess.PIPE, check=True

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from fastvideo_core.models.denoiser import Video
 from fastvideo_core.models.geometry import TEXT_LENGTH
@@ -62,3 +64,23 @@ def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks
                 trainer.accumulate(number, fake_batch(model, shape))
         peak: int = tracker.get_tracker_snapshot("peak")[_CPU]["Total"]
         return peak
+
+
+def traced_flops(settings: TrainSettings, model: Model, plan: MemoryPlan, shape: tuple[int, ...]) -> tuple[int, int]:
+    """Of one pass forward and backward, by torch's own counter: attention's, and all others."""
+
+    def forward(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+        return sdpa_flop_count(query, key, value)
+
+    def backward(gradient: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+        return sdpa_backward_flop_count(gradient, query, key, value)
+
+    kernels = {  # it knows only CUDA's
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: forward,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
+    }
+    with fake_trainer(settings, model, plan, 1) as trainer:
+        with FlopCounterMode(display=False, custom_mapping=kernels) as counter:
+            trainer.accumulate(1, fake_batch(model, shape))
+    attention = sum(counter.get_flop_counts()["Global"][kernel] for kernel in kernels)
+    return attention, counter.get_total_flops() - attention

@@ -173,7 +173,7 @@ def validated(folder, model, **options):
     write_sample(folder, "a.mp4", "a")
     row = {"caption": "a", "video_path": "a.mp4", "height": 32, "width": 32, "num_frames": 9}
     (folder / "v.json").write_text(json.dumps([row]))
-    options |= {"validation_dataset_file": folder / "v.json", "num_inference_steps": 3, "guidance_scale": 1}
+    options = {"validation_dataset_file": folder / "v.json", "num_inference_steps": 3, "guidance_scale": 1} | options
     settings = ValidationSettings.parse({"model_path": model, "output_dir": folder / "videos"} | options)
     opened = open_model(settings.model_path, settings.cache)
     (case,) = plan_cases(settings, opened)

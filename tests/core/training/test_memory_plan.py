@@ -150,6 +150,7 @@ def slow(*values):
         slow(SMALL, 30, 1, {}, MemoryPlan("attention", 8)),
         slow(SMALL, 30, 8, {}, MemoryPlan("full")),
         slow(LARGE, 40, 1, {"lora_rank": 32}, MemoryPlan("full")),
+        slow(LARGE, 40, 1, {"lora_rank": 32, "base_precision": "fp8"}, MemoryPlan("full")),
         slow(LARGE, 40, 8, {}, MemoryPlan("attention")),
     ],
 )

@@ -1,0 +1,86 @@
+"""What can be counted without a GPU: a full-size step's arithmetic and memory, and the graphs that are compiled."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.utils import counters
+
+from benchmarks.published import write_configs
+from benchmarks.tracing import traced_flops, traced_memory
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import random_video
+from fastvideo_core.models.model import Model, open_model
+from fastvideo_core.training import sharding
+from fastvideo_core.training.memory import MemoryPlan, Workload, estimate_memory
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import TrainSettings
+
+SMALL, LARGE = "Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B"
+# Latent frames, rows and columns: stills and clips, upright and wide.
+BUCKETS = [
+    (5, 8, 12),
+    (5, 12, 8),
+    (3, 8, 8),
+    (1, 16, 16),
+    (9, 4, 4),
+    (1, 8, 12),
+    (2, 6, 10),
+    (7, 10, 6),
+    (21, 4, 6),
+    (13, 14, 22),
+]
+
+
+def settings_for(model: Model, **options: Any) -> TrainSettings:
+    return TrainSettings.parse({"model_path": model.name, "data_path": "unused", "output_dir": "unused"} | options)
+
+
+def compilations(buckets: list[tuple[int, int, int]]) -> tuple[int, int]:
+    """The graph breaks and the recompilations in passes of the tiny model, with attention kept, over these sizes."""
+    model, device, plan = open_model("tiny", Cache()), torch.device("cpu"), MemoryPlan("attention")
+    denoiser = sharding.load(settings_for(model), model, "transformer", World(0, 1, device), plan)
+    sharding.arrange_blocks(denoiser, plan, device, compiles=True)
+    torch.compiler.reset()
+    counters.clear()
+    for sides in buckets:
+        denoiser([random_video(model, sides, device)])[0].sum().backward()
+    return counters["graph_break"].total(), counters["stats"]["unique_graphs"] - 1
+
+
+def main(root: Path) -> None:
+    models = {name: open_model(str(write_configs(name, root / name)), Cache()) for name in (SMALL, LARGE)}
+    for name, model in models.items():
+        settings = settings_for(model, mixed_precision="bf16")
+        whole, kept = (
+            traced_flops(settings, model, MemoryPlan(kind), (16, 20, 60, 104)) for kind in ("full", "attention")
+        )
+        print(
+            f"{name}, 832x480x77, in TFLOP: attention {whole[0] / 1e12:.0f} with whole blocks recomputed and "
+            f"{kept[0] / 1e12:.0f} with its outputs kept ({kept[0] / whole[0]:.3f}); products {kept[1] / 1e12:.0f}"
+        )
+    for name, ranks, options, plan in (
+        (SMALL, 1, {}, MemoryPlan("attention", 8)),
+        (SMALL, 8, {}, MemoryPlan("full")),
+        (LARGE, 1, {"lora_rank": 32}, MemoryPlan("full")),
+        (LARGE, 1, {"lora_rank": 32, "base_precision": "fp8"}, MemoryPlan("full")),
+        (LARGE, 8, {}, MemoryPlan("attention")),
+    ):
+        settings, tokens = settings_for(models[name], mixed_precision="bf16", **options), 21 * 30 * 52
+        traced = traced_memory(settings, models[name], plan, ranks, (16, 21, 60, 104))
+        estimate = estimate_memory(settings, models[name], Workload(tokens, tokens, 21, ranks=ranks), plan).allocated
+        print(
+            f"{name}, 832x480x81, {ranks} ranks, {options}, {plan}: {traced / 1e9:.1f} GB by torch's tracker, "
+            f"{estimate / 1e9:.1f} estimated ({estimate / traced - 1:+.1%})"
+        )
+    print(
+        "A compiled block over {} buckets: {} graph breaks, {} recompilations".format(
+            len(BUCKETS), *compilations(BUCKETS)
+        )
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
