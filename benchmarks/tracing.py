@@ -79,8 +79,8 @@ def traced_flops(settings: TrainSettings, model: Model, plan: MemoryPlan, shape:
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: forward,
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     }
-    with fake_trainer(settings, model, plan, 1) as trainer:
-        with FlopCounterMode(display=False, custom_mapping=kernels) as counter:
-            trainer.accumulate(1, fake_batch(model, shape))
+    counter = FlopCounterMode(display=False, custom_mapping=kernels)
+    with fake_trainer(settings, model, plan, 1) as trainer, counter:
+        trainer.accumulate(1, fake_batch(model, shape))
     attention = sum(counter.get_flop_counts()["Global"][kernel] for kernel in kernels)
     return attention, counter.get_total_flops() - attention

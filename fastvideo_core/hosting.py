@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import subprocess
+from collections import deque
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,7 @@ class Host:
         if home:  # an embedded Ray runs under a private HOME, but ~/.aws and the model cache are in the real one
             os.environ["HOME"] = home
         self._worker: Any = None
+        self._notices = _Notices()
 
     def describe(self, paths: list[str]) -> dict[str, Any]:
         unseen = [path for path in paths if not os.path.exists(path)]
@@ -102,6 +104,7 @@ class Host:
         """Import the worker's libraries, which takes seconds, and say whether there is a usable GPU."""
         if not has_gpu:  # Ray shows an actor that has none all of its node's GPUs
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        logging.getLogger("fastvideo_core").addHandler(self._notices)
         module, _, name = worker_class.rpartition(".")
         with lasting_imports():
             import torch
@@ -117,3 +120,16 @@ class Host:
             return getattr(self._worker, method)(*given)
         except FvflowError as error:
             return error
+
+    def notices(self) -> list[str]:
+        """The library's latest warnings since this was last asked. Nobody reads an actor's own log."""
+        return [self._notices.texts.popleft() for _ in range(len(self._notices.texts))]
+
+
+class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.texts = deque[str](maxlen=20)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.texts.append(record.getMessage())

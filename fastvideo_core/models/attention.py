@@ -45,8 +45,7 @@ def choose_attention(
 ) -> str:
     """For self-attention on [tokens, heads, width]."""
     device = racer.device
-    if device.type != "cuda" or dtype == torch.float32:  # there is only one fast kernel
-        return STOCK
+    suited = [STOCK, *present_kernels(device) * (dtype != torch.float32)]  # which has only one fast kernel
 
     def attended(variant: str, inputs: Tensor) -> list[Tensor]:
         *given, gradient = (each[None].transpose(1, 2).requires_grad_(trains) for each in inputs)
@@ -57,6 +56,6 @@ def choose_attention(
     def field() -> Field:
         inputs = torch.randn(4, *shape, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
         rounding = distance(attended(STOCK, inputs[:, :_SHORT]), attended(STOCK, inputs[:, :_SHORT].float()))
-        return Field({name: partial(attended, name, inputs) for name in (STOCK, *present_kernels(device))}, rounding)
+        return Field({name: partial(attended, name, inputs) for name in suited}, rounding)
 
-    return racer.choose("attention", [str(dtype), trains, present_kernels(device)], shape, flops, field)
+    return racer.choose("attention", [str(dtype), trains], shape, flops, field, suited=suited)

@@ -20,7 +20,7 @@ from fastvideo_core.hosting import package_version
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.compiling import without_fallback
 from fastvideo_core.models.modules import device_name, release_memory
-from fastvideo_core.models.variants import RACE, STOCK, Race, Result
+from fastvideo_core.models.variants import PATHS, RACE, STOCK, Race, Result
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +72,19 @@ class Racer:
         flops: float,
         field: Callable[[], Field],
         default: str = STOCK,
+        suited: Sequence[str] | None = None,
     ) -> str:
-        """`model` is all else that the speeds depend on, and `flops` is what this worker's job spends in the path."""
-        self.chosen[path] = self.pinned(path) or self._winner(path, model, list(shape), flops, field) or default
+        """`model` is all else that the speeds depend on, and `flops` is what this worker's job spends in the path.
+
+        `suited` are the variants that can run here, if not all.
+        """
+        chosen, suited = self.pinned(path), suited or PATHS[path]
+        if chosen and chosen not in suited:
+            log.warning("%s=%s cannot run here, so it is not used. These can: %s.", path, chosen, ", ".join(suited))
+            chosen = default
+        if not chosen and len(suited) > 1:
+            chosen = self._winner(path, [model, suited], list(shape), flops, field)
+        self.chosen[path] = chosen or default
         return self.chosen[path]
 
     def _winner(self, path: str, model: Any, shape: list[int], flops: float, field: Callable[[], Field]) -> str | None:
@@ -85,7 +95,9 @@ class Racer:
         key = "race:" + key_of(path, model, shape, _machine(self.device))
         with self._alone(key):
             if is_asked or not (stored := self._cache.recall([key]).get(key)):
-                log.warning("Trying the variants of %s on this %s, once.", path, device_name(self.device))
+                log.warning(
+                    "The variants of %s race on this %s, and the winner is remembered.", path, device_name(self.device)
+                )
                 stored = self._race(path, shape, field(), key).model_dump()
                 self._cache.remember({key: stored})
                 release_memory()

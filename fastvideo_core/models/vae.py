@@ -108,10 +108,11 @@ class Vae:
         flops = self._clips * pixels * _FLOPS * config.get("base_dim", 96) ** 2
         length, rows, columns = _RACED[racer.device.type]
         shape = [length if frames > 1 else 1, min(height, rows), min(width, columns)]
+        raced = suited
         if racer.device.type == "cpu" and WINOGRAD in suited:  # there, nothing else has come near it
-            suited = [name for name in suited if name.startswith((STOCK, "winograd"))]
-        model, field = [config, self._precision, suited], partial(self._field, suited, shape)
-        self._wanted = racer.choose("vae", model, shape, flops, field, self._wanted)
+            raced = [name for name in suited if name.startswith((STOCK, "winograd"))]
+        model, field = [config, self._precision], partial(self._field, raced, shape)
+        self._wanted = racer.choose("vae", model, shape, flops, field, self._wanted, suited)
         racer.chosen["vae"] = self.variant
         self._encoders = {name: each for name, each in self._encoders.items() if name == self.variant}
 

@@ -57,9 +57,7 @@ class Velocities:
         heads, dtype = (config["num_attention_heads"], config["attention_head_dim"]), _dtype(transformer)
         self._attention = choose_attention(self._racer, (tokens, *heads), dtype, flops, trains=False)
 
-        if self._experts.are_offloaded:  # only diffusers' own pass fetches the blocks
-            self._variant = self._racer.chosen["sampling"] = STOCK
-            return
+        suited = [STOCK] if self._experts.are_offloaded else None  # only diffusers' own pass fetches the blocks
 
         def field() -> Field:
             short, device = _first_blocks(transformer), self._racer.device
@@ -71,7 +69,7 @@ class Velocities:
 
         with attention_by(self._attention, self._racer.device):
             model, shape = [config, str(dtype), self._attention], [branches, *sides]
-            self._variant = self._racer.choose("sampling", model, shape, flops, field)
+            self._variant = self._racer.choose("sampling", model, shape, flops, field, suited=suited)
 
 
 class _Forward:

@@ -61,9 +61,8 @@ class Inspector:
         comparison = Comparison(case.name, now, Side(stored, files), self._tolerances)
         yield from comparison.tensors()
         if case.name in TRAINED:
-            model = ModelSettings.parse(
-                {name: case.settings[f"preprocess.{name}"] for name in ModelSettings.model_fields}
-            )
+            names = "model_path", "cache_dir"
+            model = ModelSettings.parse({name: case.settings[f"preprocess.{name}"] for name in names})
             yield from comparison.loss()
             yield from comparison.videos(_encoder(model))
         yield from comparison.throughput(gate=self._gate_throughput)

@@ -75,12 +75,14 @@ class _Run:
         )
         self._component = component = trained_component(settings, model)
         self._exporter = Exporter(settings, model, component, world, self.stop)
-        self._history = history = world.once(lambda: self._take_folder(cleanup))
+        is_new = world.once(lambda: not self._folder.objects.children())  # then a refusal leaves nothing behind
+        history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
         shifted = world.once(lambda: resume.with_shift(settings, model, history))
         self._corpus = corpus = world.once(lambda: Corpus(shifted, model, history.versions(settings)))
         self.planner = planner_for(settings, model, corpus, world)
         self._beginning = resume.beginning(shifted, corpus, world.once(lambda: model.identity(component)), world)
-        self.start = world.once(lambda: resume.start(settings, self._beginning, history))
+        self._history = world.once(lambda: self._take_folder(cleanup)) if is_new else history
+        self.start = world.once(lambda: resume.start(settings, self._beginning, self._history))
 
     def report_done(self) -> None:
         log.warning("The run in %s is finished, so nothing is trained.", self._settings.output_dir)

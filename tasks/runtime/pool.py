@@ -92,7 +92,7 @@ class ActorPool:
 
         actor = self._take()
         try:
-            result = ray.get(actor.call.remote(self.arguments, method, *given))
+            result, notices = ray.get([actor.call.remote(self.arguments, method, *given), actor.notices.remote()])
         except ray.exceptions.RayTaskError as error:
             if is_storage_error(error.cause):
                 self._idle.put(actor)
@@ -105,6 +105,8 @@ class ActorPool:
                 "its worker died; it may have run out of memory, or lost its node"
             ) from error
         self._idle.put(actor)
+        for notice in notices:
+            self._notice_once(notice)
         if isinstance(result, RequestError):  # such as weights that do not load: every other call would fail alike
             self._error = result
         if isinstance(result, FvflowError):

@@ -43,6 +43,7 @@ def test_an_actor_without_a_gpu_is_kept_from_its_nodes_gpus(monkeypatch, has_gpu
 def test_gpus_on_which_cuda_cannot_start_are_refused_and_not_left_idle(monkeypatch, start):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(RequestError, match="driver may be too old"):
         start()
 

@@ -125,7 +125,7 @@ def test_status_verify_and_gc_tell_people_what_to_do(cli, tmp_path):
     next((tmp_path / "out").rglob("*.parquet")).write_bytes(b"x")
     assert "shard-00000 is damaged" in cli("verify", "out", status=1).out
     assert f"fvflow rerun {tmp_path}/out" in cli("status", "out").out
-    assert "kept for `fvflow rerun`" in cli("gc", "out").out
+    assert "Run `fvflow rerun` first" in cli("gc", "out").err
 
 
 def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):

@@ -31,7 +31,7 @@ if "LOCAL_RANK" in os.environ:
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
     root = tmp_path_factory.mktemp("data")
-    build(sidecar_folder(root / "in", 1), root / "data")
+    build(sidecar_folder(root / "in", 1), root / "data", max_height=128, max_width=128)
     return root / "data"
 
 

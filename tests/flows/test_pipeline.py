@@ -106,9 +106,11 @@ def dataset(tmp_path):
     return tmp_path / "data"
 
 
-def test_an_untrained_model_fails_the_gate(tmp_path, dataset, services):
+def test_an_untrained_model_fails_the_gate_and_a_workers_notice_is_shown(tmp_path, dataset, services):
     flags = ["--data-path", dataset, "--output-dir", tmp_path / "videos", "--num-inference-steps", 2, "--min-ssim", 0.5]
-    summary = fvflow("validate", "--model-path", "tiny", *flags, "--json", env=services, status=1).json
+    flags += ["--variants", "attention=cudnn"]
+    summary = (result := fvflow("validate", "--model-path", "tiny", *flags, "--json", env=services, status=1)).json
+    assert result.stderr.count("note: attention=cudnn cannot run here") == 1
     assert (summary["passed"], len(summary["videos"])) == (False, 3)
     assert json.loads((tmp_path / "videos/ssim.json").read_text())["ssim_mean"] == summary["ssim_mean"] < 0.5
 

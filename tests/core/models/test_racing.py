@@ -73,6 +73,11 @@ def test_a_short_job_and_a_pin_try_nothing(tmp_path):
     assert chosen(tmp_path, never, "stock", "training=compiled") == "compiled"
 
 
+def test_a_pin_that_cannot_run_here_gets_a_notice(tmp_path, caplog):
+    assert validated(tmp_path, "tiny", variants="attention=cudnn")["variants"]["attention"] == "stock"
+    assert "attention=cudnn cannot run here" in caplog.text
+
+
 @pytest.mark.parametrize(("wish", "told"), [("fast", "not stock, race or PATH=VARIANT"), ("vae=flash", "winograd-16")])
 def test_an_unknown_variant_is_refused_with_the_known_ones(wish, told):
     with pytest.raises(RequestError, match=told):
@@ -158,7 +163,7 @@ def test_every_variant_of_sampling_gives_the_pipelines_rollout(variant, tmp_path
 def test_validation_by_a_variant_scores_as_the_pipeline_does(model, two_experts, tmp_path):
     model = two_experts if model == "two experts" else model
     stock, paired = (validated(tmp_path, model, guidance_scale=3, variants=each) for each in ("", "sampling=paired"))
-    assert (stock["variants"], paired["variants"]) == ({"sampling": "stock"}, {"sampling": "paired"})
+    assert (stock["variants"]["sampling"], paired["variants"]["sampling"]) == ("stock", "paired")
     assert paired["ssim_by_frame"] == pytest.approx(stock["ssim_by_frame"], abs=1e-3)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.planning import facts, guards
+from fastvideo_core.planning import facts
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from tests.support import reference
@@ -184,16 +184,17 @@ def test_someone_elses_folder_is_left_alone(clips, tmp_path):
     assert [path for path in (tmp_path / "out").rglob("*") if path.is_file()] == [theirs]
 
 
-def test_the_disk_estimate_is_close_and_too_large_a_run_is_refused(tmp_path):
+def test_the_disk_estimate_is_close_and_too_large_a_run_is_refused(tmp_path, monkeypatch):
     clips = sidecar_folder(tmp_path / "in", 2)
     size = {"max_height": 256, "max_width": 256}
     estimate = survey_of(clips, tmp_path / "out", **size).forecast()["disk_bytes"]
     assert not (tmp_path / "out").exists()
     build(clips, tmp_path / "out", **size)
     assert estimate == pytest.approx(dataset_status(str(tmp_path / "out"))["bytes"], rel=0.03)
-    side = 16 * int((guards.free_bytes(str(tmp_path)) / 256) ** 0.5)
+    usage = shutil.disk_usage(tmp_path)._replace(free=estimate // 2)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(RequestError, match=r"needs about .* free"):
-        build(clips, tmp_path / "huge", max_height=side, max_width=side)
+        build(clips, tmp_path / "other", **size)
 
 
 def test_shards_are_bounded_in_bytes_even_when_their_rows_grow(clips, tmp_path):
