@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from diffusers import AutoencoderKLWan
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
+from fastvideo_core.media.pixels import to_bytes
 from fastvideo_core.models.denoiser import Video
 from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.model import Model
@@ -84,3 +86,17 @@ def traced_flops(settings: TrainSettings, model: Model, plan: MemoryPlan, shape:
         trainer.accumulate(1, fake_batch(model, shape))
     attention = sum(counter.get_flop_counts()["Global"][kernel] for kernel in kernels)
     return attention, counter.get_total_flops() - attention
+
+
+def traced_decoding(model: Model, shape: tuple[int, ...]) -> int:
+    """The peak of decoding latents of this shape in tiles, weights included. cuDNN's workspace is not seen."""
+    with torch.device("meta"):
+        vae = AutoencoderKLWan.from_config(model.configs["vae"])
+    vae.enable_tiling()
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        tracker = _TotalTracker()
+        tracker.track_external(*vae.to_empty(device=_CPU).parameters())
+        with tracker:
+            to_bytes(vae.decode(torch.empty(1, *shape)).sample[0])
+        peak: int = tracker.get_tracker_snapshot("peak")[_CPU]["Total"]
+        return peak

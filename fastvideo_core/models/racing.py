@@ -98,9 +98,15 @@ class Racer:
                 log.warning(
                     "The variants of %s race on this %s, and the winner is remembered.", path, device_name(self.device)
                 )
-                stored = self._race(path, shape, field(), key).model_dump()
-                self._cache.remember({key: stored})
+                try:
+                    stored = self._race(path, shape, field(), key).model_dump()
+                    self._cache.remember({key: stored})
+                except (RuntimeError, MemoryError) as error:  # as when its fp32 copy does not fit. The job still may
+                    log.warning("The race of %s could not be held (%s).", path, _first_line(error))
+                    stored = None
                 release_memory()
+        if not stored:
+            return None
         self.races.append(Race.model_validate(stored))
         return self.races[-1].chosen
 
@@ -159,7 +165,7 @@ class Racer:
             self._cache.remember({key: False})
             raise
         except Exception as error:  # noqa: BLE001 - whatever a kernel or a compiler raises
-            result = Result(variant=name, dropped=f"{type(error).__name__}: {str(error).strip()[:200]}".splitlines()[0])
+            result = Result(variant=name, dropped=_first_line(error))
         self._wait()
         self._cache.remember({key: False})
         return result
@@ -174,6 +180,10 @@ class Racer:
     def _wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:200]}".splitlines()[0]
 
 
 def _machine(device: torch.device) -> list[Any]:

@@ -167,12 +167,11 @@ class _Run:
 
     def _choose_variants(self) -> tuple[dict[str, str], list[Race]]:
         settings, found = self._settings, self.start.checkpoints
-        racer, earlier = (
-            Racer(settings.variants, settings.cache, self._world.device),
-            found[0].variants if found else None,
-        )
-        shape = self._corpus.largest_shape
-        return choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier), racer.races
+        racer, corpus = Racer(settings.variants, settings.cache, self._world.device), self._corpus
+        earlier, shape = found[0].variants if found else None, corpus.largest_shape
+        varies = any(source.tokens.min() < self.planner.work.longest for source in corpus.sources)
+        chosen = choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier, sizes_vary=varies)
+        return chosen, racer.races
 
     def _claim_folder(self) -> None:
         """Without the settings, the next attempt would take what this one writes for someone else's."""

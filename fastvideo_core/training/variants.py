@@ -31,6 +31,8 @@ def choose_variants(
     shape: tuple[int, ...],
     racer: Racer,
     earlier: Mapping[str, str] | None = None,
+    *,
+    sizes_vary: bool = False,
 ) -> dict[str, str]:
     """On one rank, before the weights load. `shape` is the largest latents', and `earlier` a resumed run's own."""
     if earlier is not None and RACE not in settings.variants:
@@ -48,8 +50,9 @@ def choose_variants(
     plan = MemoryPlan(plan.checkpointing)
     kind = settings.model_dump(include={"objective", "lora_training", "lora_rank", "base_precision", "allow_tf32"})
     with attention_by(attention, device):
-        field = partial(_field, settings, model, plan, ours, device)
-        training = racer.choose("training", [config, kind, str(plan), str(dtype), attention], ours, flops, field)
+        field = partial(_field, settings, model, plan, ours, device, sizes_vary)
+        facts = [config, kind, str(plan), str(dtype), attention, sizes_vary]
+        training = racer.choose("training", facts, ours, flops, field)
     return {"attention": attention, "training": training}
 
 
@@ -57,13 +60,20 @@ def _block_frames(settings: TrainSettings) -> int:
     return settings.block_frames if settings.objective == "ode_init" else 1
 
 
-def _field(settings: TrainSettings, model: Model, plan: MemoryPlan, shape: list[int], device: torch.device) -> Field:
+def _field(
+    settings: TrainSettings, model: Model, plan: MemoryPlan, shape: list[int], device: torch.device, sizes_vary: bool
+) -> Field:
     block = _block_frames(settings)
     video = random_video(model, shape, device, spans=shape[0] // block if settings.objective == "ode_init" else 1)
     small, exactly = video.cropped(block, _SMALL_SIDE), settings.model_copy(update={"mixed_precision": "no"})
     exact = _trial(exactly, first_block(exactly, model, plan, device), plan, False, small)
     trial = partial(_trial, settings, first_block(settings, model, plan, device), plan)
-    trials = {STOCK: partial(trial, False, video), "compiled": partial(trial, True, video)}
+    videos = [video.cropped(block, _SMALL_SIDE // 2)] * sizes_vary + [video]  # so that the graph for any size is tried
+
+    def on_all(compiles: bool) -> list[Tensor]:
+        return [tensor for each in videos for tensor in trial(compiles, each)]
+
+    trials = {STOCK: partial(on_all, False), "compiled": partial(on_all, True)}
     return Field(trials, distance(trial(False, small), exact))
 
 

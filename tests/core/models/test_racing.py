@@ -9,7 +9,7 @@ from diffusers import AutoencoderKLWan
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models import racing
+from fastvideo_core.models import attention, racing
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.racing import Field, Racer
 from fastvideo_core.models.settings import ModelSettings
@@ -71,6 +71,23 @@ def test_a_short_job_and_a_pin_try_nothing(tmp_path):
 
     assert chosen(tmp_path, never, flops=SHORT) == chosen(tmp_path, never, "stock") == "stock"
     assert chosen(tmp_path, never, "stock", "training=compiled") == "compiled"
+
+
+def test_a_race_that_runs_out_of_memory_itself_leaves_stock_and_is_not_remembered(tmp_path, field, caplog):
+    assert chosen(tmp_path, lambda: torch.empty(1 << 60, dtype=torch.uint8)) == "stock"
+    assert "The race of training could not be held" in caplog.text
+    assert chosen(tmp_path, field(compiled=(5, 1.0))) == "compiled"
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_an_attention_kernel_that_the_device_lacks_is_dropped(tmp_path, monkeypatch, trains):
+    monkeypatch.setattr(attention, "present_kernels", lambda _: ["cudnn", "flash"])  # a CPU has only the second
+    racer = Racer(["race"], Cache(str(tmp_path)), CPU)
+    with torch.inference_mode(not trains):
+        attention.choose_attention(racer, (64, 2, 16), torch.bfloat16, LONG, trains=trains)
+    (race,) = racer.races
+    assert [each.variant for each in race.variants if each.speed] == ["stock", "flash"]
+    assert 1e-3 < race.rounding < 1e-2
 
 
 def test_a_pin_that_cannot_run_here_gets_a_notice(tmp_path, caplog):

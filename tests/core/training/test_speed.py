@@ -86,6 +86,17 @@ def test_a_raced_run_trains_as_stock_does_and_a_resumed_one_keeps_its_variants(d
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [("mixed", {"lora_rank": 2, "mixed_precision": "bf16"}), ("ode", {"objective": "ode_init", "block_frames": 1})],
+)
+def test_compiled_blocks_pass_the_race_of_other_kinds_of_run(data, tmp_path, dataset, options):
+    trained(data / dataset, tmp_path, variants="race", **options)
+    (race,) = summary(tmp_path)["races"]
+    assert [each["variant"] for each in race["variants"] if each["speed"]] == ["stock", "compiled"]
+
+
+@pytest.mark.slow
 def test_a_block_compiles_whole_and_at_most_twice_more_over_ten_buckets():
     breaks, recompilations = compilations(BUCKETS)
     assert breaks == 0
