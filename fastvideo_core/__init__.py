@@ -7,6 +7,8 @@ start without torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fastvideo_core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from fastvideo_core.loading.collate import collate
     from fastvideo_core.loading.dataset import open_dataset
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from fastvideo_core.records.schemas import SCHEMAS
     from fastvideo_core.rollout.schedule import student_states
 
-__version__ = "0.1.0"
 __all__ = [
     "SCHEMAS",
     "Lazy",

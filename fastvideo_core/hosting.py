@@ -1,6 +1,5 @@
 """What runs inside each actor. It is here, and light, so that a node imports nothing else of ours to start one."""
 
-import hashlib
 import importlib
 import logging
 import os
@@ -8,24 +7,14 @@ import re
 import socket
 import subprocess
 from collections import deque
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fastvideo_core import __version__
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.imports import lasting_imports
+from fastvideo_core.version import package_version
 
 log = logging.getLogger(__name__)
-
-
-@cache
-def package_version() -> str:
-    """With a digest of the source: two commits with one version number can compute different rows."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return f"{__version__}+{digest.hexdigest()[:8]}"
 
 
 def has_cuda(granted: bool = False) -> bool:

@@ -11,7 +11,7 @@ from fastvideo_core.models.settings import Precision
 
 FILE_BYTES = 5 * 10**9  # weights pass through host memory a file at a time
 _TILE_SIDE = 256  # diffusers'
-_VAE_WEIGHTS, _TILE_COPIES, _PIXEL_COPIES = 14_000, 70, 5  # measured, for Wan2.1's and Wan2.2's VAE
+_VAE_WEIGHTS, _TILE_COPIES, _PIXEL_COPIES = 14_000, 70, 5  # above a trace of Wan's VAEs, for cuDNN's workspace
 
 
 @dataclass(frozen=True)

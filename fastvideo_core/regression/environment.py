@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from diffusers.utils.constants import DIFFUSERS_ATTN_BACKEND
 
-from fastvideo_core.hosting import package_version
 from fastvideo_core.models.modules import default_device, device_name
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.regression.evidence import Environment
+from fastvideo_core.version import package_version
 
 _LIBRARIES = "accelerate av diffusers numpy peft pillow prefect pyarrow ray tokenizers torch transformers".split()
 

@@ -14,7 +14,8 @@ import psutil
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.hosting import Host, package_version
+from fastvideo_core.hosting import Host
+from fastvideo_core.version import package_version
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
 from tasks.settings import ClusterSettings

@@ -10,10 +10,11 @@ from diffusers import WanTransformer3DModel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.published import write_configs
-from benchmarks.tracing import fake_batch, fake_trainer, traced_memory
+from benchmarks.tracing import fake_batch, fake_trainer, traced_decoding, traced_memory
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
+from fastvideo_core.models.sizes import decoding_bytes
 from fastvideo_core.training import sharding
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.forecast import forecast
@@ -160,6 +161,14 @@ def test_the_estimate_is_within_a_tenth_of_torchs_own_tracker(published, name, l
     model = open_model(str(folder), Cache())
     estimate = estimate_memory(settings, model, Workload(TOKENS, TOKENS, 21, ranks=ranks), plan)
     assert estimate.allocated == pytest.approx(traced_memory(settings, model, plan, ranks, AT_480P), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [SMALL, "Wan2.2-TI2V-5B"])
+def test_the_estimate_for_decoding_in_tiles_is_a_little_above_torchs_own_tracker(published, name):
+    model = open_model(str(published(name)), Cache())
+    shape = model.geometry.latent_shape(9, 256, 288)
+    assert 1 < decoding_bytes(model, shape[1] * shape[2] * shape[3] // 4) / traced_decoding(model, shape) < 1.5
 
 
 @pytest.mark.parametrize("options", [{"lora_rank": 2}, {}], ids=["lora", "full"])

@@ -1,0 +1,16 @@
+"""The package's version."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+__version__ = "0.1.0"
+
+
+@cache
+def package_version() -> str:
+    """With a digest of the source: two commits with one version number can compute different rows."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"{__version__}+{digest.hexdigest()[:8]}"
