@@ -101,6 +101,8 @@ def test_a_command_in_the_manual_fits_the_hardware_that_it_names(line, before, t
     if config := next((PROJECT / token for token in tokens if token.startswith("deployments/configs/")), None):
         named = before if NAMED.search(" ".join(before.split())) else config.read_text()
         return assert_config_fits(config, Node.named_last_in(named), tmp_path)
+    if tokens[0] == "doctor":  # it needs no more than the run that it tries
+        tokens = ["train", *tokens[1:], "--data-path", "data", "--output-dir", "run"]
     _, bound, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
     check = assert_training_and_validation_fit if tokens[0] == "train" else assert_preprocessing_fits
     check(bound.arguments["settings"], Node.named_last_in(before), tmp_path)

@@ -38,6 +38,7 @@ def test_the_readmes_commands_reach_a_validated_model_through_a_sigterm(tmp_path
     commands = {line.split()[0]: shlex.split(line, comments=True) for line in re.findall(r"(?m)^fvflow (.*)", readme)}
     (tmp_path / "clips").symlink_to(real_clips)
     here, small = {"cwd": tmp_path, "env": EMBEDDED}, ["--max-height", 96, "--max-width", 160, "--num-frames", 17]
+    assert fvflow(*commands["doctor"], "--variants", "stock", "--json", **here).json["passed"]
     assert fvflow(*commands["plan"], *small, "--json", **here).json["kept"] == 3
     fvflow(*commands["preprocess"], *small, **here)
 
