@@ -5,7 +5,7 @@ ORACLE := .venv/oracle/fastvideo
 # The tolerances are a CPU's, so only test-gpu sees GPUs.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-browser test-full test-gpu test-seaweedfs lint docs bench lock
+.PHONY: install bytecode demo test test-browser test-full test-gpu test-seaweedfs lint docs bench lock
 
 install: $(INSTALLED)
 
@@ -19,10 +19,14 @@ $(INSTALLED): requirements.txt pyproject.toml
 $(ORACLE): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target .venv/oracle fastvideo==0.2.1
 
+# As an installed wheel has it. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile the source anew.
+bytecode: $(INSTALLED)
+	$(BIN)/python -m compileall -q fastvideo_core tasks flows
+
 demo: $(INSTALLED)
 	$(BIN)/fvflow demo
 
-test: $(INSTALLED) $(ORACLE)
+test: bytecode $(ORACLE)
 	$(PYTEST) -m "not slow and not browser"
 
 # Needs Chromium on PATH, or in FVFLOW_TEST_CHROMIUM. It looks up routes to the outside, so where it can be, it is kept in a
@@ -31,7 +35,7 @@ OWN_NETWORK = unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 test-browser: $(INSTALLED)
 	$(if $(shell unshare -rn ip link set lo up 2>/dev/null && echo yes),$(OWN_NETWORK)) $(BIN)/pytest -m browser
 
-test-full: $(ORACLE) test-browser
+test-full: bytecode $(ORACLE) test-browser
 	$(PYTEST) -m "not browser"
 
 test-gpu: $(INSTALLED)
@@ -50,9 +54,7 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/write_reference.py
 
-# An installed wheel has its bytecode, so compiling is kept out of the commands' times.
-bench: $(INSTALLED) $(ORACLE)
-	$(BIN)/python -m compileall -q fastvideo_core tasks flows
+bench: bytecode $(ORACLE)
 	$(BIN)/python -m benchmarks.counts
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.whole_command

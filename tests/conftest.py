@@ -56,6 +56,13 @@ def pytest_collection_finish():
     gc.freeze()  # or every collection would walk the libraries
 
 
+@pytest.fixture(autouse=True)
+def _own_log_level():
+    """A command that runs in this process would pass its quiet logs on to the processes of later tests."""
+    yield
+    os.environ.pop("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", None)
+
+
 @pytest.fixture(scope="session")
 def s3_relay(tmp_path_factory):
     import fsspec

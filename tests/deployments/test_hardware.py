@@ -49,9 +49,11 @@ def model_of(settings, folder):
     return open_model(str(path if path.exists() else write_configs(settings.model_path, path)), Cache())
 
 
-def sampling_bytes(model):
+def sampling_bytes(model, blocks_on_host=False):
     size = TransformerSize.of(model.configs["transformer"])
-    return 2 * size.total + 21 * 30 * 52 * (3 * 2 * size.ffn_width + 24 * size.width)
+    share = 2 / size.layers if blocks_on_host else 1  # the block at work, and the next
+    weights = size.outside_blocks + share * (size.total - size.outside_blocks)
+    return 2 * weights + 21 * 30 * 52 * (3 * 2 * size.ffn_width + 24 * size.width)
 
 
 def assert_preprocessing_fits(settings, node, folder):
@@ -71,7 +73,10 @@ def assert_training_and_validation_fit(settings, node, folder):
     summary = forecast(settings.model_copy(update=here | card | {"log_validation": True, "dry_run": True}))
     assert summary["fits"], summary["plan"]
     assert summary["host_bytes"] < node.host_bytes
-    assert CUDA + max(UMT5, CLIP + sampling_bytes(model), decoding_bytes(model, 21 * 30 * 52)) < node.gpu_bytes
+    on_host = CUDA + CLIP + sampling_bytes(model) > node.gpu_bytes
+    assert CUDA + max(UMT5, CLIP + sampling_bytes(model, on_host), decoding_bytes(model, 21 * 30 * 52)) < node.gpu_bytes
+    if on_host:
+        assert node.gpus * (ACTOR + len(model.transformers) * sampling_bytes(model)) < node.host_bytes
 
 
 def assert_pipeline_fits(settings, node, folder):

@@ -18,13 +18,21 @@ from tests.support.processes import Run
 from tests.support.strict_s3 import strict as strict
 
 
-def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(bucket):
-    result = Run("doctor", "--output-dir", bucket, "--json").finish()
+@pytest.mark.parametrize(
+    ("flags", "raced"),
+    [
+        (["--variants", "race,training=stock,sampling=stock"], ["vae"]),
+        pytest.param([], ["vae", "training", "sampling"], marks=pytest.mark.slow),
+    ],
+    ids=["one race", "all"],
+)
+def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(bucket, flags, raced):
+    result = Run("doctor", "--output-dir", bucket, *flags, "--json").finish()
     found = result.json
     assert (result.status, found["passed"]) == (0, True)
     names = ["torch", "collective", "disks", "shared memory", "store", "model", "encoding", "training", "sampling"]
     assert [check["name"] for check in found["checks"]] == names
-    assert [race["path"] for race in found["races"]] == ["vae", "training", "sampling"]
+    assert [race["path"] for race in found["races"]] == raced
     for race in found["races"]:
         speeds = {each["variant"]: each["speed"] for each in race["variants"] if each["error"] < 1e-4}
         assert speeds["stock"] == 1 <= speeds[race["chosen"]]

@@ -62,6 +62,7 @@ def test_the_installed_demo_learns_its_clips_offline_beside_a_tasks_py_and_clean
         assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_the_whole_dag_runs_on_real_clips_with_one_logical_gpu(tmp_path, real_clips, services):
     height, width, frames = 240, 416, 5
     config = {

@@ -84,6 +84,7 @@ def test_nothing_usable_exits_2_before_ray_or_a_model_is_touched(tmp_path, prefe
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_rollouts_on_two_workers_that_share_a_gpu_give_the_rows_of_one(tmp_path, bucket, services):
     folder = sidecar_folder(tmp_path / "in", 4)
     options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}

@@ -111,7 +111,8 @@ class StrictLayer:
 
         def refuse(why, status, code, message=""):
             self._refused[bucket].append((why, f"{method} {key}"))
-            return _error(respond, status, code, message)
+            answer = _error(respond, status, code, message)
+            return [] if method == "HEAD" else answer
 
         if _is_denied(rules, method, key, query, body):
             return refuse("denied", 403, "AccessDenied", "Access Denied")
