@@ -10,10 +10,14 @@ Result = TypeVar("Result")
 
 
 def ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], count: int, threads: int | None = None
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    count: int,
+    threads: int | None = None,
+    initializer: Callable[[], object] | None = None,
 ) -> Generator[Result]:
     """`map`, with at most `count` results under way besides the one in use."""
-    pool = ThreadPoolExecutor(max(1, threads or count))
+    pool = ThreadPoolExecutor(max(1, threads or count), initializer=initializer)
     try:
         running: deque[Future[Result]] = deque()
         for item in items:

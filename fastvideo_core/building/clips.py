@@ -1,10 +1,13 @@
 """Fetching, hashing and decoding a shard's clips ahead of the models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastvideo_core.ahead import ahead
@@ -47,8 +50,12 @@ class ClipReader:
         fetches = [
             each[at : at + _WINDOWS_PER_FETCH] for each in files for at in range(0, len(each), _WINDOWS_PER_FETCH)
         ]
-        for decoded in ahead(self._read_file, fetches, self._ahead):
-            yield from decoded
+        with (
+            _reader_setup() as setup,
+            closing(ahead(self._read_file, fetches, self._ahead, initializer=setup)) as results,
+        ):
+            for decoded in results:
+                yield from decoded
 
     def _read_file(self, samples: list[Sample]) -> list[Decoded]:
         assert samples[0].clip is not None
@@ -76,6 +83,23 @@ class ClipReader:
         measures = measure(frames)
         sample = replace(sample, clip=replace(clip, measures=measures))
         return Decoded(sample, frames, facts=facts | window_facts(clip, measures))
+
+
+@contextmanager
+def _reader_setup() -> Iterator[Callable[[], None] | None]:
+    """What a reader runs first. Beside models on a CPU, it gives up torch's OpenMP threads.
+
+    Once a process has more of those than cores, all of them sleep between operations rather than spin, and the VAE
+    takes half as long again. Each thread keeps its own count, and a new thread takes the one that was set last.
+    """
+    if torch.cuda.is_available():
+        yield None
+        return
+    threads = torch.get_num_threads()
+    try:
+        yield partial(torch.set_num_threads, 1)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _has_changed(file: File) -> bool:
