@@ -58,13 +58,13 @@ class Video:
 
 def random_video(model: Model, sides: Sequence[int], device: torch.device, seed: int = 0, spans: int = 1) -> Video:
     """An input of so many latent frames, rows and columns, on which to try the model."""
-    random, geometry = torch.Generator().manual_seed(seed), model.geometry
+    random, geometry, config = torch.Generator().manual_seed(seed), model.geometry, model.configs["transformer"]
 
     def drawn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=random).to(device)
 
-    latents = drawn(model.configs["transformer"]["in_channels"], *sides)
-    image = drawn(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
+    latents = drawn(config["in_channels"], *sides)
+    image = drawn(geometry.image_tokens, geometry.image_dim) if config.get("image_dim") else None
     return Video(latents, latents.new_full([spans], 700.0), drawn(TEXT_LENGTH, geometry.text_dim), image)
 
 

@@ -1,5 +1,6 @@
 """The race between variants, mostly on the VAE, where a CPU has several."""
 
+import shutil
 import subprocess
 import sys
 
@@ -143,6 +144,18 @@ def test_a_missing_compiler_only_drops_the_variants_that_need_it(tmp_path):
     assert list(dropped) == ["compiled", "compiled-paired"]
     assert "compiler" in dropped["compiled"]
     torch.testing.assert_close(states, expected, atol=1e-4, rtol=0)
+
+
+def test_a_race_gives_no_image_to_a_transformer_that_takes_none(tmp_path, monkeypatch):
+    folder = shutil.copytree(reference.I2V, tmp_path / "model", ignore=shutil.ignore_patterns("transformer"))
+    shutil.copytree(reference.T2V / "transformer", folder / "transformer")
+    monkeypatch.setitem(PATHS, "sampling", ("stock", "paired"))
+    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"), None, None)
+    teacher = Teacher(open_model(str(folder), Cache()), "fp32", racer)
+    teacher.roll_out(
+        torch.zeros(open_model("tiny", Cache()).geometry.latent_shape(5, 32, 32)), conditions, EULER, Guidance(2, 2)
+    )
+    assert [(each.variant, each.dropped) for each in racer.races[0].variants] == [("stock", None), ("paired", None)]
 
 
 EULER = Schedule.from_settings(RolloutSettings(num_inference_steps=4, keep_states="all"))
