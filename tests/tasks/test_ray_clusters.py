@@ -127,7 +127,7 @@ def test_a_node_that_declares_gpus_which_torch_cannot_use_fails_its_workers_and_
 def test_a_node_with_a_gpu_that_ray_does_not_see_gets_a_warning_unless_cpus_were_chosen(drive, report_sink, tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100 (UUID: GPU-0)'")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    env = report_sink | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env = report_sink | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
     with ray_node("--num-cpus=1", "--num-gpus=0", env=env) as head:
         pools, (chosen, default) = drive(head.address, "pool(gpus_per_worker=0)", "pool()")
     assert pools == [[1, False]] * 2
