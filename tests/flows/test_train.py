@@ -109,7 +109,7 @@ def test_stopping_training_ends_torchrun_and_its_ranks(tmp_path, dataset, servic
     ("options", "status", "message"),
     [
         ({"model_path": "tiny-i2v"}, 2, "holds t2v rows"),
-        ({"learning_rate": 1e30, "nproc_per_node": 2}, 1, "not finite at step 2"),
+        ({"learning_rate": 1e18, "nproc_per_node": 2}, 1, "not finite at step 2"),
     ],
 )
 def test_what_a_retry_cannot_mend_reaches_the_user_as_one_message(

@@ -170,7 +170,8 @@ def test_the_first_expert_goes_to_the_device_without_a_stay_in_host_memory(cuda,
 
 def validated(folder, model, **options):
     """The result of one case with a reference."""
-    write_sample(folder, "a.mp4", "a")
+    if not (folder / "a.mp4").exists():  # x264 does not always give the same pixels twice
+        write_sample(folder, "a.mp4", "a")
     row = {"caption": "a", "video_path": "a.mp4", "height": 32, "width": 32, "num_frames": 9}
     (folder / "v.json").write_text(json.dumps([row]))
     options = {"validation_dataset_file": folder / "v.json", "num_inference_steps": 3, "guidance_scale": 1} | options
