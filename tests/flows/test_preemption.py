@@ -22,7 +22,8 @@ from tests.support.training import (
     trained,
 )
 
-ENDLESS = {"max_train_steps": 10**6, "checkpointing_steps": 0, "ema_decay": 0.5}
+# So long a run would race its variants, and might then round otherwise than the short one that it is compared with.
+ENDLESS = {"max_train_steps": 10**6, "checkpointing_steps": 0, "ema_decay": 0.5, "variants": "stock"}
 
 
 @pytest.fixture(scope="module")
