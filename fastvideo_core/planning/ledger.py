@@ -86,10 +86,10 @@ class Ledger:
         if shard.file and (size := self._objects.size(layout.staged(shard.file))) != shard.size:
             raise WorkError(f"A worker wrote {shard.size} bytes for {shard.name}, but {self._objects.root} has {size}.")
         shard = shard.model_copy(update={"index": built.index.write(self._objects)})
-        write_receipt(self._objects, shard, built.tally.facts)
         self._survey.facts.learn(built.tally.facts)
         self._tallies[shard.name] = built.tally
         self._shards[shard.name] = IndexedShard(shard, built.index)
+        write_receipt(self._objects, shard, built.tally.facts)  # last, so that a signal meanwhile commits the shard
 
     def has_arrived(self, built: BuiltShard) -> bool:
         return not built.shard.file or self._objects.size(layout.staged(built.shard.file)) is not None

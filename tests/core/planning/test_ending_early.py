@@ -17,6 +17,7 @@ from fastvideo_core.files.objects import Objects
 from fastvideo_core.files.streams import download
 from fastvideo_core.planning.ledger import Ledger
 from fastvideo_core.planning.streak import FailureStreak
+from fastvideo_core.store import layout
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
@@ -61,6 +62,19 @@ def test_a_stopped_run_commits_its_finished_shards_and_rerun_does_the_rest(clips
     assert verify_dataset(output)["passed"]
     build(clips, tmp_path / "fresh")
     assert_same_rows(output, tmp_path / "fresh")
+
+
+def test_a_signal_before_the_store_has_answered_for_a_receipt_commits_that_shard_too(clips, tmp_path, monkeypatch):
+    write = Objects.write
+
+    def interrupted(self, name, data):
+        write(self, name, data)
+        if name.startswith(layout.RECEIPTS):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Objects, "write", interrupted)
+    interrupt(clips, str(tmp_path / "out"), after=3)
+    assert len(raw_rows(tmp_path / "out")) == 1
 
 
 def test_a_stopped_update_keeps_the_rows_that_it_did_not_reach(clips, tmp_path):
