@@ -93,7 +93,8 @@ def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, 
     scenario.check_the_next_run()
 
 
-@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [False, True])
 def test_a_storage_outage_in_the_middle_of_a_run(inputs, bucket, s3_relay, services, killed):
     scenario = Scenario(inputs, bucket, services, update=True)
     scenario.reach("_fvflow/staged/shards", 2)

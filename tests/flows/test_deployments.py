@@ -112,6 +112,7 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
     assert_same_rows(out, tmp_path / "fresh")
 
 
+@pytest.mark.slow
 def test_a_schedule_starts_the_nightly_by_itself_which_refuses_a_relative_path(server):
     """The refusal keeps this short. The nightly's own tests let a scheduled run go to its end."""
     nightly = server.deployments()["nightly"]["id"]

@@ -107,6 +107,7 @@ def dataset(tmp_path):
     return tmp_path / "data"
 
 
+@pytest.mark.slow
 def test_an_untrained_model_fails_the_gate_and_a_workers_notice_is_shown(tmp_path, dataset, services):
     flags = ["--data-path", dataset, "--output-dir", tmp_path / "videos", "--num-inference-steps", 2, "--min-ssim", 0.5]
     flags += ["--variants", "attention=cudnn"]

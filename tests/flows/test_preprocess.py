@@ -105,6 +105,7 @@ def test_rollouts_on_two_workers_that_share_a_gpu_give_the_rows_of_one(tmp_path,
     assert secret not in json.dumps(ask_prefect(services["PREFECT_API_URL"], "flow_runs", {}))
 
 
+@pytest.mark.slow
 def test_the_drivers_credentials_do_not_travel_to_the_actors(tmp_path, services, head):
     seen = {}
     with served_clips(tmp_path / "in", 1, lambda _: seen.update(head.actors(busy=True)[0].environ())) as table:
@@ -112,6 +113,7 @@ def test_the_drivers_credentials_do_not_travel_to_the_actors(tmp_path, services,
     assert {name: seen.get(name) for name in [*CREDENTIALS, "HF_TOKEN"]} == CREDENTIALS | {"HF_TOKEN": None}
 
 
+@pytest.mark.slow
 def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path, services, head):
     lethal = {"1.mp4"}
 
@@ -192,11 +194,8 @@ def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_
     assert_same_rows(f"{bucket}/out", tmp_path / "fresh")
 
 
-@pytest.mark.parametrize(
-    "how",
-    [signal.SIGINT, *(pytest.param(each, marks=pytest.mark.slow) for each in (signal.SIGTERM, signal.SIGKILL))],
-    ids=lambda how: how.name,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shards(tmp_path, bucket, services, how):
     """Its S3 credentials are only in ~/.aws, which the actors must find although Ray runs under another HOME."""
     (tmp_path / ".aws").mkdir()

@@ -40,6 +40,7 @@ def flags(dataset, output, **options):
     return as_flags(QUICK | {"data_path": dataset, "output_dir": output} | options)
 
 
+@pytest.mark.slow
 def test_three_steps_a_sigkill_and_the_retrys_three_more_equal_six_straight(tmp_path, dataset, services):
     options = {
         "max_train_steps": 6,
@@ -129,6 +130,7 @@ def test_training_reads_from_s3_and_leaves_there_an_export_that_validates(datase
     assert len(fvflow("validate", *validation, "--json", env=services).json["videos"]) == 2
 
 
+@pytest.mark.slow
 def test_two_nodes_of_a_ray_cluster_reach_the_weights_of_one_process(request, tmp_path, report_sink):
     if passed_in_own_network(request, tmp_path):
         return

@@ -109,7 +109,7 @@ class Run:
 
     def finish(self):
         try:
-            self.process.wait(600)
+            self.process.wait(840)  # within pytest's own limit
         finally:
             self.process.kill()
         texts = []

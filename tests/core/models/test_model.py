@@ -37,6 +37,7 @@ def test_identity_follows_the_weights_and_not_their_place(tmp_path, bucket):
     assert identity(other, "text_encoder") != identity("tiny", "text_encoder")
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_pinned_and_only_the_needed_weights_are_fetched_once(tmp_path, prefect_url):
     (tmp_path / "p.txt").write_text("one\ntwo")
     flags = [

@@ -102,7 +102,8 @@ def test_a_validation_file_is_encoded_when_there_is_no_parquet_and_tiles_decode_
     assert 0 < (whole.float() - tiled).abs().mean() < 8
 
 
-@pytest.mark.parametrize(("task", "model"), [pytest.param("t2v", "tiny", marks=pytest.mark.slow), ("i2v", "tiny-i2v")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "model"), [("t2v", "tiny"), ("i2v", "tiny-i2v")])
 def test_overfitting_one_clip_passes_the_gate_that_the_untrained_model_fails(tmp_path, task, model):
     scene = DEMO_SCENES[0]
     write_video(tmp_path / "in/a.mp4", scene.render(9, 64)).with_suffix(".txt").write_text(scene.caption)
@@ -115,6 +116,7 @@ def test_overfitting_one_clip_passes_the_gate_that_the_untrained_model_fails(tmp
     assert len(after["videos"][0]["ssim_by_frame"]) == (8 if task == "i2v" else 9)
 
 
+@pytest.mark.slow
 def test_ode_initialisation_brings_the_four_step_result_closer_to_the_teachers(data, tmp_path):
     schedule = {"max_train_steps": 150, "learning_rate": 3e-3, "lr_scheduler": "linear", "train_batch_size": 2}
     trained(data / "ode", tmp_path / "run", objective="ode_init", validation_steps=1000, **schedule)

@@ -58,16 +58,16 @@ ON_FOUR = {
 }
 
 
+def laid_out(layouts, data, root):
+    return [
+        settings_for(data / dataset, root / name, **result, **ranks)
+        for name, (dataset, result, ranks, _) in layouts.items()
+    ]
+
+
 @pytest.fixture(scope="module")
 def runs(data, two_experts, tmp_path_factory, s3_relay):
     root = tmp_path_factory.mktemp("ranks")
-
-    def laid_out(layouts):
-        return [
-            settings_for(data / dataset, root / name, **result, **ranks)
-            for name, (dataset, result, ranks, _) in layouts.items()
-        ]
-
     trained(data / "mixed", root / "from one", train_batch_size=4, max_train_steps=1)
     resumed = [
         settings_for(data / "mixed", "s3://tests/resumed", train_batch_size=2, max_train_steps=steps)
@@ -76,13 +76,18 @@ def runs(data, two_experts, tmp_path_factory, s3_relay):
     experts = settings_for(data / "t2v", root / "experts", model_path=two_experts, expert="high", **WATCHED)
     on_ranks(
         2,
-        *laid_out(ON_TWO),
+        *laid_out(ON_TWO, data, root),
         *resumed,
         experts,
         settings_for(data / "mixed", root / "from one", train_batch_size=2, max_train_steps=2),
     )
-    on_ranks(4, *laid_out(ON_FOUR), settings_for(data / "mixed", root / "from one", hsdp_replicate_dim=2))
     return root
+
+
+@pytest.fixture(scope="module")
+def runs_on_four(data, runs):
+    on_ranks(4, *laid_out(ON_FOUR, data, runs), settings_for(data / "mixed", runs / "from one", hsdp_replicate_dim=2))
+    return runs
 
 
 def ssim_by_frame(run):
@@ -90,8 +95,9 @@ def ssim_by_frame(run):
     return [value for video in videos for value in video["ssim_by_frame"]]
 
 
-@pytest.mark.parametrize("name", ON_TWO | ON_FOUR)
-def test_ranks_reach_the_weights_of_one_process(data, runs, tmp_path, name):
+@pytest.mark.parametrize("name", [*ON_TWO, *(pytest.param(name, marks=pytest.mark.slow) for name in ON_FOUR)])
+def test_ranks_reach_the_weights_of_one_process(request, data, tmp_path, name):
+    runs = request.getfixturevalue("runs" if name in ON_TWO else "runs_on_four")
     dataset, result, _, alone = (ON_TWO | ON_FOUR)[name]
     lines = trained(data / dataset, tmp_path, **result, **alone)
     assert_same_update(
@@ -111,8 +117,9 @@ def test_two_ranks_resume_from_s3_bit_for_bit(runs):
     assert_identical(runs / "fsdp", "s3://tests/resumed")
 
 
-def test_a_run_goes_on_from_one_rank_to_two_and_four(runs):
-    assert_same_update(runs / "from one", runs / "fsdp", reference.T2V)
+@pytest.mark.slow
+def test_a_run_goes_on_from_one_rank_to_two_and_four(runs_on_four):
+    assert_same_update(runs_on_four / "from one", runs_on_four / "fsdp", reference.T2V)
 
 
 def test_the_same_flags_on_fewer_ranks_resume_with_a_notice_of_the_new_global_batch(data, runs, tmp_path, caplog):
