@@ -17,7 +17,7 @@ from flows.settings import PipelineSettings
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, FVFLOW, Run, as_flags, preprocess
-from tests.support.training import QUICK, metrics
+from tests.support.training import ENDLESS, QUICK, metrics
 
 PROJECT = Path(__file__).parents[2]
 SCRIPT = PROJECT / "deployments/slurm/ray.sbatch"
@@ -61,7 +61,7 @@ def submit(folder, *arguments):
 def test_a_slurm_job_that_trains_on_two_nodes_saves_its_last_step_and_requeues(tmp_path, how):
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
     options = {"data_path": tmp_path / "data", "output_dir": (output := tmp_path / "run"), "nnodes": 2}
-    run = submit(tmp_path, "train", *as_flags(QUICK | options | {"max_train_steps": 10**6, "checkpointing_steps": 0}))
+    run = submit(tmp_path, "train", *as_flags(QUICK | ENDLESS | options | {"checkpointing_steps": 0}))
     run.wait_for(lambda: (output / "metrics.jsonl").exists() and (output / "metrics.jsonl").stat().st_size)
     if how == "warning":
         run.process.send_signal(signal.SIGUSR1)

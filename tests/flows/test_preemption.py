@@ -12,6 +12,7 @@ from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run, as_flags, marked, preprocess, ray_node
 from tests.support.s3 import free_port, wait_until
 from tests.support.training import (
+    ENDLESS,
     OWN_NETWORK,
     QUICK,
     assert_identical,
@@ -22,8 +23,7 @@ from tests.support.training import (
     trained,
 )
 
-# So long a run would race its variants, and might then round otherwise than the short one that it is compared with.
-ENDLESS = {"max_train_steps": 10**6, "checkpointing_steps": 0, "ema_decay": 0.5, "variants": "stock"}
+UNSAVED = ENDLESS | {"checkpointing_steps": 0, "ema_decay": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def dataset(tmp_path_factory):
 
 
 def started(dataset, output, command=("train", "--json"), options=None, **how):
-    flags = as_flags(QUICK | ENDLESS | {"data_path": dataset, "output_dir": output} | (options or {}))
+    flags = as_flags(QUICK | UNSAVED | {"data_path": dataset, "output_dir": output} | (options or {}))
     return Run(*command, *flags, **how)
 
 
@@ -64,7 +64,7 @@ def test_sigterm_to_every_process_saves_and_the_run_resumes_bit_for_bit(dataset,
     last = assert_saved(run, tmp_path / "run")
     assert f"stopped: Interrupted with a checkpoint at step {last}" in (tmp_path / "run/train.log").read_text()
     for name in ("run", "straight"):
-        trained(dataset, tmp_path / name, **ENDLESS | {"max_train_steps": last + 2})
+        trained(dataset, tmp_path / name, **UNSAVED | {"max_train_steps": last + 2})
     assert_identical(tmp_path / "straight", tmp_path / "run")
 
 

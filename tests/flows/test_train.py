@@ -12,6 +12,7 @@ from tests.support.media import sidecar_folder, write_sample
 from tests.support.processes import Run, as_flags, fvflow, ray_node
 from tests.support.s3 import free_port
 from tests.support.training import (
+    ENDLESS,
     OWN_NETWORK,
     QUICK,
     assert_identical,
@@ -98,7 +99,7 @@ def test_a_long_validation_is_no_stall(tmp_path, dataset, services):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
 def test_stopping_training_ends_torchrun_and_its_ranks(tmp_path, dataset, services, how):
-    run = Run("train", *flags(dataset, tmp_path, max_train_steps=10**6, nproc_per_node=2), env=services)
+    run = Run("train", *flags(dataset, tmp_path, nproc_per_node=2, **ENDLESS), env=services)
     run.wait_for((tmp_path / "metrics.jsonl").exists)
     run.process.send_signal(how)
     assert "Traceback" not in run.finish().stderr

@@ -23,6 +23,8 @@ from tests.support.processes import Run, marked
 
 CPU = World(0, 1, torch.device("cpu"))
 QUICK = {"model_path": "tiny", "max_train_steps": 3, "learning_rate": 1e-3, "wandb_mode": "disabled"}
+ENDLESS = {"max_train_steps": 10**6, "variants": "stock"}
+"""So long a run would race. Compiled blocks may then win, which round otherwise and make the first step long."""
 OWN_NETWORK = [
     "unshare",
     "--net",
