@@ -9,10 +9,10 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 
 from benchmarks.race import DEVICE, DTYPE, LONG_JOB, ON_CUDA, largest_difference, race, report, report_races
 from benchmarks.wan import Scale, plan_for
-from fastvideo_core.building.makers import Makers, seeded_noise
 from fastvideo_core.calibration.measuring import calibrate
 from fastvideo_core.calibration.settings import CalibrationSettings
-from fastvideo_core.models.tiny.scenes import PRETRAINING_TEXTURES, random_scene
+from fastvideo_core.families.wan.tiny.scenes import PRETRAINING_TEXTURES, random_scene
+from fastvideo_core.parts.loaded_models import LoadedModels, seeded_noise
 from fastvideo_core.rollout.teacher import Conditions
 
 _STEPS, _FRAMES = 4, 81
@@ -34,8 +34,8 @@ def rollout(root: Path, scale: Scale) -> None:
         num_frames=_FRAMES,
         num_inference_steps=_STEPS,
     )
-    recipe, makers, sample = plan.recipe, Makers(plan.recipe, LONG_JOB), plan.jobs[0].samples[0]
-    texts = makers.texts([sample.caption, recipe.settings.negative_prompt])
+    recipe, models, sample = plan.recipe, LoadedModels(plan.recipe, LONG_JOB), plan.jobs[0].samples[0]
+    texts = models.texts([sample.caption, recipe.settings.negative_prompt])
     conditions, noise = (
         Conditions(*texts, None, None),
         seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample)),
@@ -52,7 +52,7 @@ def rollout(root: Path, scale: Scale) -> None:
         "output_type": "latent",
     }
     ways = {
-        "ours": lambda _: makers.rollout(sample, conditions)[0],
+        "ours": lambda _: models.rollout(sample, conditions)[0],
         "diffusers": lambda _: (
             pipeline(
                 prompt_embeds=prompt,
@@ -71,7 +71,7 @@ def rollout(root: Path, scale: Scale) -> None:
         results,
         largest_difference([states[-1]], [results["diffusers"].output[0]]),
     )
-    report_races(makers.racer.races)
+    report_races(models.racer.races)
 
 
 def solvers(root: Path, _: Scale) -> None:

@@ -18,9 +18,9 @@ from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.stopwatch import timed
+from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.training import sharding
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.loader import Loader
 from fastvideo_core.training.memory import MemoryPlan, estimate_memory
@@ -46,7 +46,7 @@ class _Ours:
         places = {"model_path": model_path, "data_path": rows, "output_dir": root / "run", "cache_dir": root / "cache"}
         settings = TrainSettings.parse(places | {"max_train_steps": LONG_JOB} | options)
         model = open_model(settings.model_path, settings.cache)
-        corpus, self.racer = Corpus(settings, model), Racer(settings.variants, settings.cache, DEVICE)
+        corpus, self.racer = TrainingData(settings, model), Racer(settings.variants, settings.cache, DEVICE)
         planner = planner_for(settings, model, corpus, _WORLD)
         self.plan = plan = plan or planner.plan
         self.estimate = estimate_memory(settings, model, planner.work, plan)

@@ -8,12 +8,12 @@ from diffusers import AutoencoderKLWan
 from benchmarks.published import write_configs
 from benchmarks.race import DEVICE, ON_CUDA, race, record
 from benchmarks.wan import Scale
+from fastvideo_core.families.wan.vae import Vae
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.sizes import decoding_bytes
-from fastvideo_core.models.vae import Vae
 
 
 def vae_memory(root: Path, _: Scale) -> None:

@@ -13,9 +13,9 @@ from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionMode
 from benchmarks.published import TINY
 from benchmarks.race import DEVICE, DTYPE, ON_CUDA
 from fastvideo_core.models.model import open_model
-from fastvideo_core.planning.plan import Plan
-from fastvideo_core.planning.settings import DatasetSettings
-from fastvideo_core.planning.survey import Survey
+from fastvideo_core.preprocess.plan import Plan
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.survey import Survey
 from fastvideo_core.sources.detect import read_entries
 
 FRAMES = 77

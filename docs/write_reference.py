@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import fastvideo_core
-from fastvideo_core.settings import flag
+from fastvideo_core.config.settings import flag
 from flows.cli import COMMANDS, app
 
 PAGE = Path(__file__).with_name("reference.md")

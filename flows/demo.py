@@ -3,8 +3,8 @@
 from statistics import fmean
 
 from fastvideo_core.evaluation.gate import check_passed
+from fastvideo_core.families.wan.tiny import demo as tiny
 from fastvideo_core.files.locations import join
-from fastvideo_core.models.tiny import demo as tiny
 from flows.flow import Summary, flow
 from flows.pipeline import pipeline
 from flows.settings import DemoSettings, PipelineSettings

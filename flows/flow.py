@@ -10,8 +10,8 @@ import prefect
 from prefect.context import FlowRunContext
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.settings import Settings
 from tasks.runtime.quiet import turn_off_telemetry
 from tasks.runtime.signals import commands_handler
 from tasks.ui.artifacts import clear_artifacts

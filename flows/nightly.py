@@ -5,10 +5,10 @@ from typing import Any
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import join
+from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.regression.cases import ROLLOUT, Case
 from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.outcome import broken_off, objection
-from fastvideo_core.stopwatch import timed
 from flows.flow import Summary, flow
 from flows.nightly_config import NightlyConfig
 from flows.preprocess import preprocess

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any, Self
 
-from fastvideo_core.config_file import read_config
+from fastvideo_core.config.file import read_config
+from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join
 from fastvideo_core.regression.cases import ROLLOUT, TRAINED, Case, tiny_cases
 from fastvideo_core.regression.settings import Tolerances
-from fastvideo_core.settings import Settings
 from flows.settings import NightlySettings, PipelineSettings, PreprocessSettings
 from tasks.settings import ClusterSettings
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.files.objects import Objects
-from fastvideo_core.planning.outcome import check_outcome
-from fastvideo_core.planning.survey import check_settings
-from fastvideo_core.stopwatch import timed
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.preprocess.outcome import check_outcome
+from fastvideo_core.preprocess.survey import check_settings
+from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.store.writer import check_writable, open_writer
 from flows.flow import Summary, flow
 from flows.settings import PreprocessSettings, RerunSettings
@@ -30,7 +30,7 @@ def rerun(settings: RerunSettings) -> Summary:
 
 
 def _build(settings: PreprocessSettings, only: Sequence[str]) -> Summary:
-    dataset, seconds = Objects(settings.output_dir), dict[str, float]()
+    dataset, seconds = Storage(settings.output_dir), dict[str, float]()
     check_writable(dataset)
     with timed(seconds, "download"):
         model = download_model(settings)

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
+from fastvideo_core.config.settings import Location, Settings
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.locations import absolute, join
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.settings import ModelSettings
-from fastvideo_core.planning.settings import DatasetSettings
-from fastvideo_core.settings import Location, Settings
+from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.store.recovery import stored_request
 from fastvideo_core.training.settings import TrainSettings
 from tasks.settings import ClusterSettings, RaySettings, ShardSettings
@@ -44,7 +44,7 @@ class RerunSettings(ClusterSettings):
 
     def over_stored(self) -> PreprocessSettings:
         """The settings of the dataset's last run, with those that are given here in their place."""
-        request = stored_request(Objects(self.output_dir))
+        request = stored_request(Storage(self.output_dir))
         stored = request.settings | ({"ray_address": None} if os.environ.get("RAY_ADDRESS") else {})
         return PreprocessSettings.parse(stored | self.model_dump(exclude={"shard"}, exclude_defaults=True))
 

@@ -4,8 +4,8 @@ from prefect.utilities.annotations import quote
 
 from fastvideo_core.models.model import Model, open_model
 from fastvideo_core.models.settings import ModelSettings
-from fastvideo_core.planning.recipe import Recipe
-from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.parts.recipe import Recipe
+from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sources.detect import read_entries
 from tasks.task import task
 

@@ -28,10 +28,10 @@ def record_run(folder: NightlyFolder, result: Result, *, accept: bool, keep_runs
     """The result as it was entered, and the run's summary."""
     result = enter(folder, result, accept=accept)
     show_nightly(result)
-    summary = summarise(result, folder.objects.root)
+    summary = summarise(result, folder.storage.root)
     try:
         folder.prune(keep_runs)
-        summary["report"] = write_report(folder.objects.root, ReportSettings())["report"]
+        summary["report"] = write_report(folder.storage.root, ReportSettings())["report"]
     except (FvflowError, OSError) as error:  # the status stands, and must still be notified
         summary["warnings"].append(f"The report was not written ({describe(error)}).")
     return result, summary

@@ -2,8 +2,8 @@ from typing import Any
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator
 
-from fastvideo_core import limits
-from fastvideo_core.settings import Settings
+from fastvideo_core.config.settings import Settings
+from fastvideo_core.files import limits
 
 
 class RaySettings(Settings):

@@ -9,11 +9,11 @@ from prefect.utilities.annotations import quote
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.models.sizes import host_bytes
-from fastvideo_core.planning.jobs import BuiltShard, FreshRow, ShardJob, Tally
-from fastvideo_core.planning.ledger import Ledger
-from fastvideo_core.planning.parts import Part
-from fastvideo_core.planning.samples import Verdict
-from fastvideo_core.planning.streak import FailureStreak
+from fastvideo_core.parts.part import Part
+from fastvideo_core.preprocess.jobs import BuiltShard, FreshRow, ShardJob, ShardStats
+from fastvideo_core.preprocess.ledger import Ledger
+from fastvideo_core.preprocess.streak import FailureStreak
+from fastvideo_core.samples.sample import Verdict
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool, WorkerError
 from tasks.runtime.workers import BUILDER, TRAJECTORY_DECODER
@@ -124,14 +124,14 @@ def _isolated_on_last_retry(pool: ActorPool, job: ShardJob, *, rollouts: bool) -
     """Stage each sample by itself, so that one which kills its worker every time fails alone."""
     if task_run.get_run_count() <= max(1, job.recipe.settings.retries):
         return job
-    samples, tally = [], Tally()
-    tally.add(job.tally)
+    samples, stats = [], ShardStats()
+    stats.add(job.stats)
     for sample in job.samples:
         try:
-            staged = pool.call("stage", replace(job, samples=[sample], tally=Tally()), rollouts)
+            staged = pool.call("stage", replace(job, samples=[sample], stats=ShardStats()), rollouts)
         except WorkerError as error:
-            tally.left_out.append(Verdict.failed(sample, f"It failed even when run alone: {error}"))
+            stats.left_out.append(Verdict.failed(sample, f"It failed even when run alone: {error}"))
         else:
             samples += staged.samples
-            tally.add(staged.tally)
-    return replace(job, samples=samples, staged=True, tally=tally)
+            stats.add(staged.stats)
+    return replace(job, samples=samples, staged=True, stats=stats)

@@ -11,9 +11,9 @@ from prefect.exceptions import TerminationSignal
 
 from fastvideo_core.errors import RequestError, StoppedError, WorkError
 from fastvideo_core.files.backoff import is_storage_error
-from fastvideo_core.lifetime import SAVING_SECONDS
 from fastvideo_core.models.model import Model
-from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.training.checks import check_task, mesh_shape, trained_component
 from fastvideo_core.training.messages import heard
 from fastvideo_core.training.run_folder import LOG, SUMMARY, RunFolder
@@ -104,7 +104,7 @@ class _Follower:
         self._is_signalled = False
         self._log, self._saved = deque[bytes](maxlen=_LOG_BYTES // 100), 0.0
         with suppress(FileNotFoundError):
-            self._log += folder.objects.read(LOG).splitlines(keepends=True)
+            self._log += folder.storage.read(LOG).splitlines(keepends=True)
 
     def __enter__(self) -> "_Follower":
         self._save()
@@ -169,5 +169,5 @@ class _Follower:
             self._saved = time.monotonic()
 
     def _save(self) -> None:
-        self._folder.objects.write(LOG, b"".join(self._log))
+        self._folder.storage.write(LOG, b"".join(self._log))
         self._saved = time.monotonic()

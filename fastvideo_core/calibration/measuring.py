@@ -12,19 +12,19 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fastvideo_core.building.clips import ClipReader, Decoded
-from fastvideo_core.building.makers import Makers
 from fastvideo_core.calibration.result import Calibration, Trial, conditions_of, model_calls
 from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import name_of, parent
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import default_device
-from fastvideo_core.planning.guards import check_usable
-from fastvideo_core.planning.parts import ENCODER, PIXEL_PARTS, Part
-from fastvideo_core.planning.recipe import Recipe
-from fastvideo_core.planning.survey import Survey, check_settings
+from fastvideo_core.parts.loaded_models import LoadedModels
+from fastvideo_core.parts.part import ENCODER, PIXEL_PARTS, Part
+from fastvideo_core.parts.recipe import Recipe
+from fastvideo_core.preprocess.guards import check_usable
+from fastvideo_core.preprocess.survey import Survey, check_settings
+from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import RolloutSettings, Solver
 from fastvideo_core.rollout.teacher import Conditions
@@ -51,11 +51,11 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
         if not schedules:
             continue
         fine = _schedule(recipe, "multistep", settings.reference_steps)
-        reference = bench.makers.rollout(decoded.sample, conditions, fine)[0, -1]
+        reference = bench.models.rollout(decoded.sample, conditions, fine)[0, -1]
         if not torch.isfinite(reference).all():
             raise WorkError("The teacher gave NaN or infinity. Try a higher --transformer-precision.")
         for key, schedule in schedules.items():
-            states, took = _timed(bench.makers.rollout, decoded.sample, conditions, schedule)
+            states, took = _timed(bench.models.rollout, decoded.sample, conditions, schedule)
             errors[key].append(float((states[0, -1] - reference).norm() / reference.norm()))
             seconds[key].append(took)
             tick(len(samples) * len(schedules))
@@ -83,7 +83,7 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
         recommended=_recommended(trials, settings),
     )
     if settings.output_file:
-        Objects(parent(settings.output_file)).write(
+        Storage(parent(settings.output_file)).write(
             name_of(settings.output_file), result.model_dump_json(indent=2).encode()
         )
     return result
@@ -126,18 +126,18 @@ def _first_samples(survey: Survey, settings: CalibrationSettings) -> list[Decode
 
 class _Bench:
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self.makers = recipe, Makers(recipe)
+        self._recipe, self.models = recipe, LoadedModels(recipe)
         self.seconds = defaultdict[str, float](float)
         self._loaded: set[Part] = set()
 
     def encode(self, decoded: Decoded) -> Conditions:
         recipe, sample = self._recipe, decoded.sample
-        parts = {Part.TEXT: self._make(Part.TEXT, lambda: self.makers.texts([sample.caption])[0])}
+        parts = {Part.TEXT: self._make(Part.TEXT, lambda: self.models.texts([sample.caption])[0])}
         for part in set(recipe.parts).intersection(PIXEL_PARTS):
             assert decoded.frames is not None
             frames = decoded.frames[None]
-            parts[part] = self._make(part, lambda: next(iter(self.makers.from_pixels(part, [sample], frames))))  # noqa: B023
-        negative = None if recipe.negative_prompt is None else self.makers.texts([recipe.negative_prompt])[0]
+            parts[part] = self._make(part, lambda: next(iter(self.models.from_pixels(part, [sample], frames))))  # noqa: B023
+        negative = None if recipe.negative_prompt is None else self.models.texts([recipe.negative_prompt])[0]
         return Conditions(parts[Part.TEXT], negative, parts.get(Part.CONDITION), parts.get(Part.CLIP))
 
     def _make(self, part: Part, make: Callable[[], Tensor]) -> Tensor:

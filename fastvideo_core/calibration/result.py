@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import name_of, parent
-from fastvideo_core.files.objects import Objects
-from fastvideo_core.planning.recipe import Recipe
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 from fastvideo_core.rollout.settings import Solver
 
@@ -40,7 +40,7 @@ class Calibration(BaseModel):
         if (file := stat(location)) and file.size > limits.MAX_CONFIG_BYTES:
             raise refusal
         try:
-            stored = json.loads(Objects(parent(location)).read(name_of(location)))
+            stored = json.loads(Storage(parent(location)).read(name_of(location)))
         except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
             raise refusal from None
         check_format_version(stored, location)

@@ -2,8 +2,9 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from fastvideo_core.planning.settings import DatasetSettings, Task
-from fastvideo_core.settings import CommaSeparated, Location
+from fastvideo_core.config.settings import CommaSeparated, Location
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.samples.settings import Task
 
 
 class CalibrationSettings(DatasetSettings):

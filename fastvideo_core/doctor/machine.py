@@ -13,10 +13,10 @@ from rich.filesize import decimal
 
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.host_memory import host_memory
-from fastvideo_core.hosting import has_cuda
 from fastvideo_core.models.modules import device_name
 from fastvideo_core.models.racing import distance
+from fastvideo_core.process.actor import has_cuda
+from fastvideo_core.process.host_memory import host_memory
 
 log = logging.getLogger(__name__)
 

@@ -13,18 +13,18 @@ from torch import Tensor
 
 from fastvideo_core.doctor.settings import DoctorSettings
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.host_memory import host_memory
+from fastvideo_core.families.wan.denoiser import DenoiserInput, random_video
+from fastvideo_core.families.wan.experts import Experts
+from fastvideo_core.families.wan.vae import Vae
+from fastvideo_core.families.wan.velocities import Velocities
 from fastvideo_core.media.pixels import to_signed
 from fastvideo_core.models.attention import attention_by
-from fastvideo_core.models.denoiser import Video, random_video
-from fastvideo_core.models.experts import Experts
 from fastvideo_core.models.model import Model, open_model
 from fastvideo_core.models.modules import load_module, load_tokenizer
 from fastvideo_core.models.racing import Racer, distance
 from fastvideo_core.models.settings import resolve_precision
-from fastvideo_core.models.vae import Vae
-from fastvideo_core.models.velocities import Velocities
 from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training import sharding
 from fastvideo_core.training.loader import Batch
 from fastvideo_core.training.memory import MemoryPlan, Workload
@@ -143,7 +143,7 @@ class ModelChecks:
                 return kind, planner.settings, planner.plan
         raise WorkError(f"Not even a LoRA fits at {self._video}. `fvflow train --dry-run` says what would.")
 
-    def _reference_step(self, video: Video, target: Tensor, names: list[str]) -> list[Tensor]:
+    def _reference_step(self, video: DenoiserInput, target: Tensor, names: list[str]) -> list[Tensor]:
         """The loss, and the gradients of the named weights."""
         files = WeightFiles(self._model, "transformer")
         stock = WanTransformer3DModel.from_config(self._model.configs["transformer"] | {"num_layers": 1})

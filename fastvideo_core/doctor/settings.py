@@ -1,6 +1,6 @@
+from fastvideo_core.config.settings import Location
 from fastvideo_core.models.settings import ModelPath, ModelSettings, Wishes
 from fastvideo_core.models.variants import RACE
-from fastvideo_core.settings import Location
 
 
 class DoctorSettings(ModelSettings):

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 
 _BYTES = 8 << 20
 
@@ -18,19 +18,19 @@ _BYTES = 8 << 20
 def check_store(location: str) -> str:
     if is_local(location):  # so that no folder is left behind
         location = str(next(path for path in (Path(location), *Path(location).parents) if path.exists()))
-    objects, data, doing = Objects(location), secrets.token_bytes(_BYTES), "list"
+    storage, data, doing = Storage(location), secrets.token_bytes(_BYTES), "list"
     first, second = (f".doctor-{secrets.token_hex(8)}" for _ in range(2))
     try:
-        objects.children()
+        storage.children()
         doing, started = "write", time.perf_counter()
-        objects.write(first, data)
+        storage.write(first, data)
         doing, written = "read", time.perf_counter()
-        is_same, read = objects.read(first) == data, time.perf_counter()
+        is_same, read = storage.read(first) == data, time.perf_counter()
         doing = "copy and delete"
-        objects.move(first, second)
-        is_listed = {first, second}.intersection(objects.children()) == {second}
-        objects.delete(second)
-        objects.check_creates(first)
+        storage.move(first, second)
+        is_listed = {first, second}.intersection(storage.children()) == {second}
+        storage.delete(second)
+        storage.check_creates(first)
     except Exception as error:
         if not is_storage_error(error):
             raise
@@ -39,6 +39,6 @@ def check_store(location: str) -> str:
         ) from None
     if not (is_same and is_listed):
         raise WorkError(f"{location} does not show what was just written there. Use a store that is consistent.")
-    room = f"{decimal(shutil.disk_usage(location).free)} free" if objects.local else "conditional writes hold"
+    room = f"{decimal(shutil.disk_usage(location).free)} free" if storage.local else "conditional writes hold"
     rates = (decimal(int(_BYTES / seconds)) for seconds in (written - started, read - written))
     return "writes {}/s and reads {}/s; ".format(*rates) + room

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.locations import name_of, parent
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window
 from fastvideo_core.media.timing import retimed_count
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
-from fastvideo_core.planning.facts import Facts
-from fastvideo_core.planning.samples import Clip
-from fastvideo_core.planning.screening import Screening
-from fastvideo_core.planning.settings import DatasetSettings, WindowSettings
-from fastvideo_core.planning.validation_set import checked_size, usable_probe
-from fastvideo_core.planning.windows import Framing
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.samples.file_info import FileInfoCache
+from fastvideo_core.samples.sample import Clip
+from fastvideo_core.samples.screening import screen
+from fastvideo_core.samples.settings import ScreeningSettings, WindowSettings
+from fastvideo_core.samples.validation_set import checked_size, usable_probe
+from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
@@ -69,27 +69,32 @@ def check_blocks(window: Window, geometry: Geometry, student: Student | None) ->
         )
 
 
-def _dataset(settings: ValidationSettings, model: Model) -> tuple[DatasetSettings | None, Manifest]:
+def _dataset(settings: ValidationSettings, model: Model) -> tuple[ScreeningSettings | None, Manifest, str]:
     if (location := settings.data_path or model.note.get("data_path")) is None:
-        return None, Manifest()
+        return None, Manifest(), ""
     root = parent(location) if name_of(location) == layout.TRAINING else location
-    manifest = read_manifest(Objects(root))
+    manifest = read_manifest(Storage(root))
     if manifest.request is None:
         if settings.data_path:
             raise RequestError(f"{location} is not an fvflow dataset. Give --height, --width and --num-frames instead.")
         log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", location)
-        return None, manifest
-    return DatasetSettings.stored(manifest.request.settings, root), manifest
+        return None, manifest, root
+    return ScreeningSettings.stored(manifest.request.settings), manifest, root
 
 
 class _Planner:
     def __init__(
-        self, settings: ValidationSettings, model: Model, dataset: DatasetSettings | None, manifest: Manifest
+        self,
+        settings: ValidationSettings,
+        model: Model,
+        dataset: ScreeningSettings | None,
+        manifest: Manifest,
+        root: str,
     ) -> None:
         self._settings, self._model, self._dataset, self._manifest = settings, model, dataset, manifest
         self._framing = Framing(dataset or WindowSettings(), model.geometry, dataset.seed if dataset else settings.seed)
-        self._facts = Facts(settings.cache, {}, decode_timeout=DEFAULT_TIMEOUT, retries=2)
-        self._sample_ids: list[str] = []
+        self._facts = FileInfoCache(settings.cache, {}, decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        self._root, self._sample_ids = root, list[str]()
 
     def rows(self) -> list[tuple[ValidationRow, Clip | None]]:
         """Each row, with the dataset's own sample of its reference where that matters."""
@@ -117,19 +122,19 @@ class _Planner:
             return {}
         if settings.validation_dataset_file or settings.height or settings.width or settings.num_frames:
             return {}
-        objects = Objects(dataset.output_dir)
+        storage = Storage(self._root)
         shards = [shard for shard in self._manifest.files.values() if not shard.is_validation]
-        stored = (row.id for shard in shards for row in Index.read(objects, shard.index).rows)
+        stored = (row.id for shard in shards for row in Index.read(storage, shard.index).rows)
         rows = {id: row for row, id in enumerate(stored)}
-        return {case: (objects.root, rows[id]) for case, id in enumerate(self._sample_ids) if id in rows}
+        return {case: (storage.root, rows[id]) for case, id in enumerate(self._sample_ids) if id in rows}
 
     def _training_clips(self) -> list[tuple[ValidationRow, Clip | None]]:
         assert self._dataset is not None
         entries = read_entries(self._dataset, self._settings.cache)
         # Among them is what only decoding could reject.
-        known = stored_facts(Objects(self._dataset.output_dir), self._manifest)
-        facts = Facts(self._settings.cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
-        samples = Screening(entries, self._dataset, self._framing, facts, lambda _: None).samples
+        known = stored_facts(Storage(self._root), self._manifest)
+        facts = FileInfoCache(self._settings.cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        samples = screen(entries, self._dataset, self._framing, facts).samples
         self._sample_ids = [each.id for each in samples]
         return [
             (

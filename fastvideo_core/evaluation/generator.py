@@ -16,16 +16,16 @@ from fastvideo_core.evaluation.sampling import load_scheduler, sample_causally, 
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.ssim import read_file, score
 from fastvideo_core.evaluation.studio import Studio, random_for
+from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput
+from fastvideo_core.families.wan.experts import Experts
+from fastvideo_core.families.wan.velocities import Velocities
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.models.denoiser import Denoiser, Video
-from fastvideo_core.models.experts import Experts
 from fastvideo_core.models.latents import normalize, pad_text
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import DTYPES, default_device, is_out_of_memory, load_image_processor, load_module
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.tf32 import without_tf32
-from fastvideo_core.models.velocities import Velocities
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.rollout.teacher import Prompted
 
@@ -78,7 +78,7 @@ class Generator:
         if self._velocities.is_stock(noise.shape, branches=1 + (negative is not None)):
             return self._sample_with_pipeline(case)
 
-        def velocities(timestep: float, videos: list[Video]) -> list[Tensor]:
+        def velocities(timestep: float, videos: list[DenoiserInput]) -> list[Tensor]:
             return self._velocities(model.transformers[0 if timestep >= boundary else -1], videos)
 
         def scale(timestep: float) -> float:

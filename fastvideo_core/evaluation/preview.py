@@ -7,7 +7,7 @@ from typing import Any
 import av
 
 from fastvideo_core.files.locations import join, name_of, parent
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.data_uris import Film
 
 
@@ -30,7 +30,7 @@ def generated(video: dict[str, Any], folder: str) -> Preview:
     parts = recorded.split("/")
     for location in (join(folder, *parts[-2:]), join(folder, parts[-1]), recorded):
         try:
-            film = Film.from_mp4(Objects(parent(location)).read(name_of(location)))
+            film = Film.from_mp4(Storage(parent(location)).read(name_of(location)))
         except (OSError, av.FFmpegError):
             continue
         labels = ("generated", "reference") if video.get("beside_reference") else ("generated",)

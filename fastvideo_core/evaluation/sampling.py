@@ -7,7 +7,7 @@ import diffusers
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.denoiser import Denoiser, Past, Video
+from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput, KVCache
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.rollout.teacher import Prompted, guided
@@ -19,7 +19,7 @@ def load_scheduler(model: Model) -> Any:
 
 @torch.no_grad()
 def sample_with_scheduler(
-    velocities: Callable[[float, list[Video]], list[Tensor]],
+    velocities: Callable[[float, list[DenoiserInput]], list[Tensor]],
     scheduler: Any,
     noise: Tensor,
     prompted: Prompted,
@@ -41,7 +41,7 @@ def sample_causally(
     denoiser: Denoiser, student: Student, noise: Tensor, prompted: Prompted, random: torch.Generator
 ) -> Tensor:
     """CausVid's sampler: predict the clean block and noise it afresh to the next level; then cache it, clean."""
-    past, blocks = Past(), []
+    past, blocks = KVCache(), []
     for state in noise.split(student.block_frames, dim=1):
         for sigma, following in zip(student.sigmas, [*student.sigmas[1:], 0.0], strict=True):
             state = state - sigma * denoiser(prompted.videos(state, 1000 * sigma, past.frames)[:1], past)[0]

@@ -1,10 +1,10 @@
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from fastvideo_core.models.defaults import defaults_of
+from fastvideo_core.config.settings import Location
+from fastvideo_core.families.wan.defaults import defaults_of
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.rollout.settings import Guidance, GuidanceSettings
-from fastvideo_core.settings import Location
 
 
 class ValidationSettings(GuidanceSettings, ModelSettings):

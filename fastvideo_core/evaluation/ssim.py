@@ -12,9 +12,9 @@ from fastvideo_core.evaluation.gate import spread
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
+from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_all
-from fastvideo_core.rejections import RejectedError
 
 _WINDOW = 11
 _MS_SSIM_SHORT_SIDE = 160  # five scales of an 11-pixel window need more than this

@@ -12,22 +12,22 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.ssim import score
+from fastvideo_core.families.wan.encoders import ImageEncoder, TextEncoder
+from fastvideo_core.families.wan.vae import Vae
 from fastvideo_core.files.fetch import on_this_disk
 from fastvideo_core.files.locations import redact
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.rejections import RejectedError
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import seed_of
 from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import as_pixels, read_window
 from fastvideo_core.media.writer import encode_mp4
-from fastvideo_core.models.encoders import ImageEncoder, TextEncoder
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import is_out_of_memory, release_memory
 from fastvideo_core.models.settings import resolve_precision
-from fastvideo_core.models.vae import Vae
-from fastvideo_core.planning.samples import Clip
-from fastvideo_core.rejections import RejectedError
 from fastvideo_core.rollout.teacher import Conditions
+from fastvideo_core.samples.sample import Clip
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Studio:
     ) -> None:
         """`make_room` lets go of what the caller has on the device. It is called if decoding runs out of memory."""
         self._settings, self._model, self._device, self._make_room = settings, model, device, make_room
-        self._objects = Objects(settings.output_dir)
+        self._storage = Storage(settings.output_dir)
 
     @cached_property
     def vae(self) -> Vae:
@@ -137,8 +137,8 @@ class Studio:
             release_memory()
 
     def _save(self, name: str, frames: Tensor, case: Case) -> str:
-        self._objects.write(name, encode_mp4(as_pixels(frames), case.window.fps))
-        return f"{self._objects.root}/{name}"
+        self._storage.write(name, encode_mp4(as_pixels(frames), case.window.fps))
+        return f"{self._storage.root}/{name}"
 
 
 def _trajectory(location: str, row: int) -> Tensor:

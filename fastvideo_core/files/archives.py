@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File, local_file

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
-from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
 from fastvideo_core.files.archives import Members
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently

@@ -14,7 +14,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import is_storage_error, with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import absolute, name_of, parent
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.records.schemas import Row, Schema, schema_named
@@ -37,18 +37,18 @@ def open_dataset(path: str | Path, schema: str | None = None, *, version: int | 
     location = absolute(str(path))
     declared = schema_named(schema) if schema else None
     root = parent(location) if location.endswith(".parquet") else layout.root_of(location)
-    objects = Objects(root)
-    is_file = location.endswith(".parquet") and not os.path.isdir(location) and objects.size(name_of(location))
+    storage = Storage(root)
+    is_file = location.endswith(".parquet") and not os.path.isdir(location) and storage.size(name_of(location))
     if is_file and version is None:
         return Dataset(root, [name_of(location)], declared)
-    manifest = read_manifest(objects) if version is None else readable_version(objects, version)
+    manifest = read_manifest(storage) if version is None else readable_version(storage, version)
     if manifest.version:
         validation = name_of(location) == layout.VALIDATION
         if files := [file for file, shard in manifest.files.items() if shard.is_validation == validation]:
             return Dataset(root, files, declared, manifest)
         raise RequestError(f"{location} has no rows yet. See `fvflow status`.")
     names = sorted(
-        name for name in Objects(location).sizes("") if name.endswith(".parquet") and "/._" not in f"/{name}"
+        name for name in Storage(location).sizes("") if name.endswith(".parquet") and "/._" not in f"/{name}"
     )
     names = [name for name in names if name.startswith(f"{layout.TRAINING}/")] or names
     if not names:
@@ -112,12 +112,12 @@ class Dataset(Sequence[Row]):
         if self.manifest:
             shards = self.manifest.files
             return key_of([shards[file].content or shards[file].sha256 for file in self._files])
-        objects = Objects(self.root)
+        storage = Storage(self.root)
 
         @with_backoff
         def ends(file: str) -> tuple[int, int]:
-            size = objects.size(file) or 0
-            with objects.open(file) as stream:
+            size = storage.size(file) or 0
+            with storage.open(file) as stream:
                 head = stream.read(_END_BYTES)
                 stream.seek(max(0, size - _END_BYTES))
                 return size, zlib.crc32(head + stream.read())
@@ -144,8 +144,8 @@ class Dataset(Sequence[Row]):
         return concurrently(lambda file: _following_moves(lambda: read(file)), self._files)
 
     def _opened(self, file: str) -> ParquetRows:
-        objects = Objects(self.root)
-        stream = layout.open_data(objects, file) if self.manifest else objects.open(file)
+        storage = Storage(self.root)
+        stream = layout.open_data(storage, file) if self.manifest else storage.open(file)
         return ParquetRows(stream, f"{self.root}/{layout.live(file) if self.manifest else file}", self._declared)
 
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:

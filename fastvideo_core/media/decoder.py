@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import Any, Self
 
 from fastvideo_core.files.file import File
+from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.probe import Probe, Window
-from fastvideo_core.rejections import Reason, RejectedError
 
 FrameSink = Callable[[int, int, tuple[int, int, int], bytearray], None]
 """Takes a frame's position, how often it repeats, its shape, and its RGB bytes, which are valid only in the call."""

@@ -19,12 +19,12 @@ import numpy as np
 
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.file import File
+from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.files.streams import open_stream
 from fastvideo_core.media.frames import FrameReader
 from fastvideo_core.media.sniff import is_picture
 from fastvideo_core.media.timing import exact, on_screen
 from fastvideo_core.media.video_reader import open_video
-from fastvideo_core.rejections import Reason, RejectedError
 
 
 @contextmanager

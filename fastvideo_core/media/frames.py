@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core import limits
+from fastvideo_core.files import limits
+from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.probe import Probe
-from fastvideo_core.rejections import Reason, RejectedError
 
 Pixels = NDArray[np.uint8]
 

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
 
+from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.frames import Pixels, check_frame_size, over_black
 from fastvideo_core.media.probe import Probe
-from fastvideo_core.rejections import Reason, RejectedError
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF")
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # the further frames of a JPEG or TIFF are previews and pages

@@ -3,7 +3,7 @@
 import re
 from typing import BinaryIO
 
-from fastvideo_core.rejections import Reason, RejectedError
+from fastvideo_core.files.rejections import Reason, RejectedError
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
 _IMAGE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|II\*\x00|MM\x00\*|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)

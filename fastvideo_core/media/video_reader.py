@@ -9,10 +9,10 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.frames import Pixels, check_frame_size, over_black
 from fastvideo_core.media.probe import Probe
 from fastvideo_core.media.timing import Clock
-from fastvideo_core.rejections import Reason, RejectedError
 
 # Only containers that hold their own data, so that a file can never make FFmpeg open another.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,mxf,yuv4mpegpipe,ivf,h264,hevc,m4v,mp3,wav,aac,flac"

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
+from fastvideo_core.config.settings import CommaSeparated, Location, Settings, as_text
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.models.variants import checked_wishes
-from fastvideo_core.settings import CommaSeparated, Location, Settings, as_text
 
 TINY_MODELS = {"tiny": "t2v", "tiny-i2v": "i2v"}
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")

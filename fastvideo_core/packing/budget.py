@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from pydantic import PositiveInt, model_validator
 
-from fastvideo_core.settings import Settings
+from fastvideo_core.config.settings import Settings
 
 
 class Size(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from fastvideo_core.config.settings import Location, OneOrMore, Settings
 from fastvideo_core.packing.budget import Budget
 from fastvideo_core.packing.tags import Kind, Task
-from fastvideo_core.settings import Location, OneOrMore, Settings
 
 Grid = tuple[PositiveInt, PositiveInt, PositiveInt]  # frames, height, width
 Probability = Annotated[float, Field(ge=0, le=1)]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute, name_of, parent
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.records import codec, legacy
 from fastvideo_core.records.rows import build_row
 from fastvideo_core.records.schemas import Row, Schema, recognise, schema_named
@@ -45,7 +45,7 @@ def write_rows(path: str | Path, schema: str, rows: Iterable[Row], *, latents_no
         file = Path(scratch) / "rows"
         checked = (build_row(schema, **row) for row in rows)
         write_parquet(file, schema_named(schema), checked, {"latents_normalized": latents_normalized})
-        Objects(parent(location)).upload(file, name_of(location))
+        Storage(parent(location)).upload(file, name_of(location))
 
 
 class ParquetRows:

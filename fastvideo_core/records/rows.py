@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.errors import RequestError
 from fastvideo_core.records import ref2va
 from fastvideo_core.records.schemas import Row, Schema, TensorColumn, ValueColumn, schema_named
-from fastvideo_core.settings import nearest_name
 
 _ACCEPTED: dict[type, Any] = {str: str, bool: bool | np.bool_, int: numbers.Integral, float: numbers.Real}
 

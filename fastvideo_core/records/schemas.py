@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.errors import RequestError
-from fastvideo_core.settings import nearest_name
 
 Row = dict[str, Any]
 """A tensor (None if absent) or a plain value under each column's name."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.models.tiny.demo import SIZE, write_clips
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.families.wan.tiny.demo import SIZE, write_clips
+from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
 
 TRAINED = ("t2v", "i2v")
 ROLLOUT = "rollout"

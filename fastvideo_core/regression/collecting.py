@@ -7,13 +7,13 @@ from typing import Any
 
 from safetensors.torch import save
 
+from fastvideo_core.downsample import binned
 from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.files.locations import join, name_of
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.regression.cases import TRAINED, Case
 from fastvideo_core.regression.evidence import CaseEvidence, Video
-from fastvideo_core.thinning import binned
 from fastvideo_core.training.run_folder import RunFolder
 
 _ROWS = 16
@@ -21,7 +21,7 @@ _LOSS_POINTS = 100
 _RATES = {"vae": "clips encoded per second", "rollout": "rollouts per second"}
 
 
-def collect(case: Case, work: str, kept: Objects) -> CaseEvidence:
+def collect(case: Case, work: str, kept: Storage) -> CaseEvidence:
     """`work` is the run's folder, and `kept` receives the tensors and videos."""
     folder = join(work, case.name)
     found: dict[str, Any] = {"tensors": {}}
@@ -43,7 +43,7 @@ def collect(case: Case, work: str, kept: Objects) -> CaseEvidence:
     metrics = RunFolder(join(folder, "train")).metrics()
     losses = metrics["train_loss"][1]
     rates["training steps per second"] = 1 / median(metrics["step_time"][1])
-    validation = Objects(join(folder, "validation"))
+    validation = Storage(join(folder, "validation"))
     summary = json.loads(validation.read(SCORES))
     videos = [
         Video(caption=each["caption"], file=f"{case.name}/{name_of(each['video'])}") for each in summary["videos"]

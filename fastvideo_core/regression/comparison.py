@@ -10,13 +10,13 @@ from statistics import fmean
 from safetensors.torch import load
 from torch import Tensor
 
+from fastvideo_core.downsample import binned
 from fastvideo_core.evaluation.ssim import read_file, score
 from fastvideo_core.files.locations import join
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.regression.evidence import CaseEvidence, Check, Outcome
 from fastvideo_core.regression.settings import Tolerances
-from fastvideo_core.thinning import binned
 
 _LABEL_TOLERANCE = 0.01  # timesteps come from arithmetic alone
 _LOSS_STRETCHES = 5
@@ -26,7 +26,7 @@ _LEAST_MOTION = 0.1  # in 8-bit levels; less is the codec's noise
 @dataclass(frozen=True)
 class Side:
     case: CaseEvidence
-    files: Objects
+    files: Storage
 
 
 def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:

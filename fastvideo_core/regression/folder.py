@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.folder import is_clutter
 from fastvideo_core.files.locations import filesystem, join
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 from fastvideo_core.regression.evidence import EVIDENCE, Environment, Evidence, Result
 
@@ -32,50 +32,50 @@ def new_run() -> str:
 
 class NightlyFolder:
     def __init__(self, location: str) -> None:
-        self.objects = Objects(location)
+        self.storage = Storage(location)
         with suppress(FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
-            check_format_version(json.loads(self.objects.read(MARK)), location)
+            check_format_version(json.loads(self.storage.read(MARK)), location)
 
     def claim(self) -> None:
         """Refuse a folder that is someone else's, since old runs are deleted from it."""
-        names = [name for name in self.objects.children() if not is_clutter(name)]
+        names = [name for name in self.storage.children() if not is_clutter(name)]
         if MARK in names:
             return
         if names:
             raise RequestError(
-                f"{self.objects.root} holds files that the nightly did not write ({', '.join(names[:3])}). "
+                f"{self.storage.root} holds files that the nightly did not write ({', '.join(names[:3])}). "
                 "Choose a new or empty --output-dir."
             )
-        self.objects.write(MARK, json.dumps({"format_version": FORMAT_VERSION}).encode())
+        self.storage.write(MARK, json.dumps({"format_version": FORMAT_VERSION}).encode())
 
     @staticmethod
     def work(run: str) -> str:
         return f"runs/{run}"
 
-    def evidence_of(self, run: str) -> Objects:
-        return Objects(join(self.objects.root, self.work(run), "evidence"))
+    def evidence_of(self, run: str) -> Storage:
+        return Storage(join(self.storage.root, self.work(run), "evidence"))
 
-    def baseline(self, environment: Environment) -> tuple[Evidence, Objects] | None:
+    def baseline(self, environment: Environment) -> tuple[Evidence, Storage] | None:
         """The one that was accepted last, and its files."""
         folder = f"baselines/{environment.key}"
-        for run in reversed(self.objects.children(folder)):
+        for run in reversed(self.storage.children(folder)):
             if _RUN.fullmatch(run) and (evidence := self._read(f"{folder}/{run}/{EVIDENCE}", Evidence)):
-                return evidence, Objects(join(self.objects.root, folder, run))
+                return evidence, Storage(join(self.storage.root, folder, run))
         return None
 
     def accept(self, evidence: Evidence) -> None:
         """Earlier baselines stay. This one counts once its last file is written."""
         source, folder = self.evidence_of(evidence.run), f"baselines/{evidence.environment.key}/{evidence.run}"
         for file in evidence.files:
-            self.objects.write(f"{folder}/{file}", source.read(file))
-        self.objects.write(f"{folder}/{EVIDENCE}", evidence.model_dump_json().encode())
+            self.storage.write(f"{folder}/{file}", source.read(file))
+        self.storage.write(f"{folder}/{EVIDENCE}", evidence.model_dump_json().encode())
 
     def add(self, result: Result) -> None:
-        self.objects.write(f"history/{result.run}.json", result.model_dump_json().encode())
+        self.storage.write(f"history/{result.run}.json", result.model_dump_json().encode())
 
     def runs(self) -> list[str]:
         """Those in the history, from the oldest."""
-        names = (name.removesuffix(".json") for name in self.objects.children("history"))
+        names = (name.removesuffix(".json") for name in self.storage.children("history"))
         return [name for name in names if _RUN.fullmatch(name)]
 
     def result(self, run: str) -> Result | None:
@@ -86,14 +86,14 @@ class NightlyFolder:
 
     def prune(self, keep: int) -> None:
         """Delete the datasets, models and videos of all but the newest runs. History and baselines stay."""
-        for run in [name for name in self.objects.children("runs") if _RUN.fullmatch(name)][:-keep]:
-            fs, path = filesystem(join(self.objects.root, self.work(run)))
+        for run in [name for name in self.storage.children("runs") if _RUN.fullmatch(name)][:-keep]:
+            fs, path = filesystem(join(self.storage.root, self.work(run)))
             fs.rm(path, recursive=True)
 
     def _read(self, name: str, kind: type[Stored]) -> Stored | None:
         try:
-            return kind.model_validate_json(self.objects.read(name))
+            return kind.model_validate_json(self.storage.read(name))
         except FileNotFoundError:
             return None
         except ValidationError:
-            raise RequestError(f"{self.objects.root}/{name} is damaged. Restore it, or delete it.") from None
+            raise RequestError(f"{self.storage.root}/{name} is damaged. Restore it, or delete it.") from None

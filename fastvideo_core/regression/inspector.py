@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
+from fastvideo_core.families.wan.vae import Vae
 from fastvideo_core.files.locations import join
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import default_device
 from fastvideo_core.models.settings import ModelSettings
-from fastvideo_core.models.vae import Vae
 from fastvideo_core.regression.cases import TRAINED, Case
 from fastvideo_core.regression.collecting import collect
 from fastvideo_core.regression.comparison import Comparison, Side
@@ -26,7 +26,7 @@ class Inspector:
 
     def judge(self, run: str, cases: Sequence[Case]) -> Result:
         folder = self._folder
-        work, files = join(folder.objects.root, folder.work(run)), folder.evidence_of(run)
+        work, files = join(folder.storage.root, folder.work(run)), folder.evidence_of(run)
         environment = this_environment(setting for case in cases for setting in case.settings.items())
         evidence = Evidence(
             run=run, environment=environment, cases={case.name: collect(case, work, files) for case in cases}
@@ -52,7 +52,7 @@ class Inspector:
             differences=_differences(baseline, evidence),
         )
 
-    def _compare(self, case: Case, now: Side, baseline: Evidence, files: Objects) -> Iterator[Check]:
+    def _compare(self, case: Case, now: Side, baseline: Evidence, files: Storage) -> Iterator[Check]:
         stored = baseline.cases[case.name]
         if lost := [name for name in baseline.files if name.startswith(f"{case.name}/") and not files.size(name)]:
             finding = f"{files.root}/{lost[0]} is gone; restore it, or accept a new baseline"

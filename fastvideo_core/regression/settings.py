@@ -1,6 +1,6 @@
 from pydantic import Field, NonNegativeFloat
 
-from fastvideo_core.settings import Settings
+from fastvideo_core.config.settings import Settings
 
 
 class Tolerances(Settings):

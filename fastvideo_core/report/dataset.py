@@ -6,43 +6,43 @@ from collections import defaultdict
 from contextlib import closing
 from typing import Any
 
+from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.backoff import describe, with_backoff
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model, open_model
-from fastvideo_core.planning.facts import Facts
-from fastvideo_core.planning.samples import Sample
-from fastvideo_core.planning.screening import Screening
-from fastvideo_core.planning.settings import DatasetSettings
-from fastvideo_core.planning.statistics import health_warning
-from fastvideo_core.planning.windows import Framing
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.samples.file_info import FileInfoCache
+from fastvideo_core.samples.sample import Sample
+from fastvideo_core.samples.screening import screen
+from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store import layout
 from fastvideo_core.store.footer import is_damage
 from fastvideo_core.store.manifest import Manifest, Request, Shard, existing_manifest
 from fastvideo_core.store.notes import DamagedNoteError, Index, read_note
 from fastvideo_core.store.status import dataset_status
-from fastvideo_core.thinning import spaced
 
 _EXAMPLES = 3  # for each reason
 
 
 def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
-    objects = Objects(location)
-    manifest, status = existing_manifest(objects), dataset_status(location)
+    storage = Storage(location)
+    manifest, status = existing_manifest(storage), dataset_status(location)
     warnings, previews, examples = list(status["warnings"]), [], {}
     if (statistics := manifest.latent_statistics) and (warning := health_warning(statistics)):
         warnings.append(warning)
     try:
-        examples = _examples(objects, manifest)
+        examples = _examples(storage, manifest)
     except DamagedNoteError as error:
         warnings.append(f"The samples that were left out cannot be listed: {error}.")
     if manifest.request and (places := _places(manifest, settings.previews)):
         try:
-            previews = _previews(objects, manifest.request, places, settings.preview_frames)
+            previews = _previews(storage, manifest.request, places, settings.preview_frames)
         except (FvflowError, OSError) as error:
             warnings.append(f"No row is shown, because the model or a shard cannot be read ({describe(error)}).")
     return status | {
@@ -54,9 +54,9 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     }
 
 
-def _examples(objects: Objects, manifest: Manifest) -> dict[str, list[dict[str, str]]]:
+def _examples(storage: Storage, manifest: Manifest) -> dict[str, list[dict[str, str]]]:
     examples: dict[str, list[dict[str, str]]] = defaultdict(list)
-    for verdict in read_note(objects, manifest.verdicts) if manifest.verdicts else ():
+    for verdict in read_note(storage, manifest.verdicts) if manifest.verdicts else ():
         if len(examples[verdict["reason"]]) < _EXAMPLES:
             examples[verdict["reason"]].append(verdict)
     return examples
@@ -70,14 +70,14 @@ def _places(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
     return [(shards[at], row - starts[at]) for at, row in found]
 
 
-def _previews(objects: Objects, request: Request, places: list[tuple[Shard, int]], most_frames: int) -> list[Preview]:
+def _previews(storage: Storage, request: Request, places: list[tuple[Shard, int]], most_frames: int) -> list[Preview]:
     """Its imports take seconds, which a report without previews is spared."""
     from fastvideo_core.records.parquet import ParquetRows
 
     @with_backoff
     def read(shard: Shard, position: int) -> dict[str, Any]:
         assert shard.file is not None
-        with closing(ParquetRows(layout.open_data(objects, shard.file), shard.name)) as stored:
+        with closing(ParquetRows(layout.open_data(storage, shard.file), shard.name)) as stored:
             try:
                 return stored[position]
             except OSError as error:
@@ -89,15 +89,15 @@ def _previews(objects: Objects, request: Request, places: list[tuple[Shard, int]
     if request.recipe["schema"] == "text_only":
         return [Preview(row["caption"]) for row in rows]
 
-    from fastvideo_core.building.clips import ClipReader
-    from fastvideo_core.building.previews import Previewer
+    from fastvideo_core.families.wan.vae import Vae
     from fastvideo_core.models.modules import default_device
-    from fastvideo_core.models.vae import Vae
+    from fastvideo_core.preprocess.worker.clips import ClipReader
+    from fastvideo_core.preprocess.worker.previews import Previewer
 
-    settings = DatasetSettings.stored(request.settings, objects.root)
+    settings = DatasetSettings.stored(request.settings, output_dir=storage.root)
     model = open_model(settings.model_path, settings.cache)
     samples = _samples(settings, model, {row["file_name"] for row in rows if "vae_latent" in row})
-    keys = [Index.read(objects, shard.index).rows[position].input_key for shard, position in places]
+    keys = [Index.read(storage, shard.index).rows[position].input_key for shard, position in places]
     with closing(ClipReader(settings)) as clips:
         previewer = Previewer(Vae(model, "fp32", default_device()), model.geometry, clips, request.recipe)
         return [
@@ -112,8 +112,8 @@ def _samples(settings: DatasetSettings, model: Model, file_names: set[str]) -> d
         return {}
     try:
         entries = [entry for entry in read_entries(settings, settings.cache) if entry.file_name in file_names]
-        facts = Facts(settings.cache, {}, decode_timeout=settings.decode_timeout, retries=0)
+        facts = FileInfoCache(settings.cache, {}, decode_timeout=settings.decode_timeout, retries=0)
         framing = Framing(settings, model.geometry, settings.seed)
-        return {sample.id: sample for sample in Screening(entries, settings, framing, facts, lambda _: None).samples}
+        return {sample.id: sample for sample in screen(entries, settings, framing, facts).samples}
     except (FvflowError, OSError):  # each preview says that its source is missing
         return {}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.locations import join
@@ -12,7 +13,6 @@ from fastvideo_core.regression.folder import NightlyFolder
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.validation import validation_section
-from fastvideo_core.thinning import binned, spaced
 
 _RUNS = 90
 _POINTS = 100
@@ -76,8 +76,8 @@ def _trends(results: list[Result]) -> dict[str, str]:
 def _videos(folder: NightlyFolder, latest: Result, settings: ReportSettings) -> list[Preview]:
     previews: list[Preview] = []
     for name in latest.evidence.cases if latest.evidence else ():
-        if folder.objects.size(f"{folder.work(latest.run)}/{name}/validation/{SCORES}"):
-            videos = join(folder.objects.root, folder.work(latest.run), name, "validation")
+        if folder.storage.size(f"{folder.work(latest.run)}/{name}/validation/{SCORES}"):
+            videos = join(folder.storage.root, folder.work(latest.run), name, "validation")
             shown = validation_section(videos, settings)["previews"]
             previews += (replace(each, file_name=f"{name}/{each.file_name}") for each in shown)
     return previews

@@ -9,12 +9,13 @@ import jinja2
 from rich.filesize import decimal
 
 from fastvideo_core import __version__
+from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.regression.folder import MARK
 from fastvideo_core.report import charts
 from fastvideo_core.report.dataset import dataset_section
@@ -23,7 +24,6 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import validation_section
 from fastvideo_core.store import layout
-from fastvideo_core.thinning import shortened
 from fastvideo_core.training.run_folder import SETTINGS
 
 _SIGNATURE = b'<meta name="generator" content="fvflow'
@@ -42,7 +42,7 @@ _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] =
 def write_report(location: str, settings: ReportSettings) -> dict[str, Any]:
     found = _find(location)
     file = settings.output_file or join(location, "report.html")
-    target = Objects(parent(file))
+    target = Storage(parent(file))
     _check_ours(target, name_of(file))
     sections = []
     for kind, folder in found:
@@ -64,7 +64,7 @@ def _find(location: str) -> list[tuple[str, str]]:
     """The kind and location of the folder, and of those directly in it, as `fvflow run` leaves them."""
     folders = {location: _kinds_of(location)}
     if not {"nightly", "dataset"} & folders[location]:
-        inner = [name for name in Objects(location).children() if not is_clutter(name)][:_FOLDERS_SEARCHED]
+        inner = [name for name in Storage(location).children() if not is_clutter(name)][:_FOLDERS_SEARCHED]
         folders |= {join(location, name): _kinds_of(join(location, name)) for name in inner}
     found = [(kind, folder) for kind in _KINDS for folder in folders if kind in folders[folder]]
     if not found:
@@ -76,25 +76,25 @@ def _find(location: str) -> list[tuple[str, str]]:
 
 
 def _kinds_of(location: str) -> set[str]:
-    objects = Objects(location)
-    names = objects.children()
-    has_manifests = OWN_FOLDER in names and objects.children(layout.MANIFESTS)  # a training run has that folder too
-    if has_manifests or (layout.TRAINING in names and layout.holds_data(objects)):
+    storage = Storage(location)
+    names = storage.children()
+    has_manifests = OWN_FOLDER in names and storage.children(layout.MANIFESTS)  # a training run has that folder too
+    if has_manifests or (layout.TRAINING in names and layout.holds_data(storage)):
         names.append(layout.MANIFESTS)
     return {kind for kind, (mark, _) in _KINDS.items() if mark in names}
 
 
-def _check_ours(objects: Objects, name: str) -> None:
-    if objects.size(name) is None:
+def _check_ours(storage: Storage, name: str) -> None:
+    if storage.size(name) is None:
         return
     try:
-        with objects.open(name) as stream:
+        with storage.open(name) as stream:
             if _SIGNATURE in stream.read(1024):
                 return
     except IsADirectoryError:
         pass
     raise RequestError(
-        f"{objects.root}/{name} is not a report of fvflow's, and is never overwritten. Move it away, or name another "
+        f"{storage.root}/{name} is not a report of fvflow's, and is never overwritten. Move it away, or name another "
         "file with `fvflow report --output-file`."
     )
 

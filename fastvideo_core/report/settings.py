@@ -1,6 +1,6 @@
 from pydantic import NonNegativeInt, PositiveInt
 
-from fastvideo_core.settings import Location, Settings
+from fastvideo_core.config.settings import Location, Settings
 
 
 class ReportSettings(Settings):

@@ -5,13 +5,13 @@ import re
 from statistics import median
 from typing import Any
 
+from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.validation import validation_section
-from fastvideo_core.thinning import binned, spaced
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, VALIDATION, RunFolder
 
 _POINTS = 300
@@ -25,7 +25,7 @@ _CHARTS = {
 
 
 def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
-    objects = Objects(location)
+    storage = Storage(location)
     metrics = RunFolder(location).metrics()
     drawn = {}
     for title, labels in _CHARTS.items():
@@ -33,21 +33,21 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         if series := {label: (binned(x, _POINTS), binned(y, _POINTS)) for label, (x, y) in series.items()}:
             drawn[title] = charts.lines(series, "step", log=title in ("Loss", "Gradient norm"))
 
-    found = (re.fullmatch(r"step_(\d+)\.json", name) for name in objects.children(VALIDATION))
+    found = (re.fullmatch(r"step_(\d+)\.json", name) for name in storage.children(VALIDATION))
     names = [match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
     validations = concurrently(
-        lambda name: json.loads(objects.read(f"{VALIDATION}/{name}")), spaced(names, _VALIDATIONS)
+        lambda name: json.loads(storage.read(f"{VALIDATION}/{name}")), spaced(names, _VALIDATIONS)
     )
     if scored := [each for each in validations if each.get("ssim_mean") is not None]:
         curve = [each["step"] for each in scored], [each["ssim_mean"] for each in scored]
         drawn["Mean SSIM against the references"] = charts.lines({"": curve}, "step", span=(0, 1))
 
     return {
-        "settings": json.loads(objects.read(SETTINGS)),
+        "settings": json.loads(storage.read(SETTINGS)),
         "last": {name: values[-1] for name, (_, values) in metrics.items()},
         "step_time": median(metrics["step_time"][1]) if "step_time" in metrics else None,
         "seconds": sum(metrics["step_time"][1]) if "step_time" in metrics else None,
-        "is_exported": bool(objects.children(EXPORT)),
+        "is_exported": bool(storage.children(EXPORT)),
         "charts": drawn,
         "validation": validation_section(join(location, VALIDATION), settings, names[-1]) if names else None,
     }

@@ -3,16 +3,16 @@
 import json
 from typing import Any
 
+from fastvideo_core.downsample import spaced
 from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.evaluation.preview import generated
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.thinning import spaced
 
 
 def validation_section(location: str, settings: ReportSettings, name: str = SCORES) -> dict[str, Any]:
     """The summary of a validation that has not finished is empty."""
-    summary: dict[str, Any] = json.loads(Objects(location).read(name))
+    summary: dict[str, Any] = json.loads(Storage(location).read(name))
     videos = summary.get("videos", [])
     previews = [generated(video, location) for video in spaced(videos, settings.previews)]
     scores = {name: summary.get(name) for name in ("ssim_mean", "ssim_min", "ms_ssim_mean", "min_ssim", "passed")}

@@ -3,10 +3,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from fastvideo_core.config.settings import CommaSeparated, Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.defaults import Defaults
+from fastvideo_core.families.wan.defaults import Defaults
 from fastvideo_core.models.settings import PlainPrecision
-from fastvideo_core.settings import CommaSeparated, Settings
 
 # Published with Wan2.1 by its authors, and the one that their models were tuned with.
 WAN_NEGATIVE_PROMPT = (

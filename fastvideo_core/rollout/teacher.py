@@ -7,15 +7,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.denoiser import Video
-from fastvideo_core.models.experts import Experts
+from fastvideo_core.families.wan.denoiser import DenoiserInput
+from fastvideo_core.families.wan.experts import Experts
+from fastvideo_core.families.wan.velocities import Velocities
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import pad_text, with_mask
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.tf32 import without_tf32
-from fastvideo_core.models.velocities import Velocities
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance
 
@@ -56,10 +56,10 @@ class Prompted:
         self._extra = [] if first_frame is None else [with_mask(first_frame[None].float(), geometry)[0].to(device)]
         self._image = None if image is None else image.to(device, torch.float32)
 
-    def videos(self, state: Tensor, timestep: float, first: int = 0) -> list[Video]:
+    def videos(self, state: Tensor, timestep: float, first: int = 0) -> list[DenoiserInput]:
         """For the prompt, and then for any negative prompt. `state` begins at latent frame `first`."""
         latents = torch.cat([state, *(extra[:, first : first + state.shape[1]] for extra in self._extra)])
-        return [Video(latents, state.new_full([1], timestep), text, self._image) for text in self._texts]
+        return [DenoiserInput(latents, state.new_full([1], timestep), text, self._image) for text in self._texts]
 
 
 def guided(velocities: Sequence[Tensor], scale: float) -> Tensor:

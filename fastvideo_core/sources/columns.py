@@ -4,10 +4,10 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from fastvideo_core import limits
+from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
 from fastvideo_core.files.text import storable
-from fastvideo_core.settings import nearest_name
 from fastvideo_core.sources.delimited import column_key
 
 PATH_COLUMNS = ("file_name", "video", "video_path", "image_path", "path", "filename", "image")

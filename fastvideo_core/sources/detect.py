@@ -11,9 +11,8 @@ from dataclasses import replace
 
 from fsspec.utils import glob_translate
 
-from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files import archives
+from fastvideo_core.files import archives, limits
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import http_status
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.files.text import decode_text
-from fastvideo_core.rejections import Failure, Rejection
 from fastvideo_core.sources.settings import SourceSettings
 
 HUB_ACCESS = (

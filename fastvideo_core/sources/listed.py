@@ -9,8 +9,8 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import absolute, is_local, redact, scheme
+from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.rejections import Failure, Reason, Rejection
 from fastvideo_core.sources.entry import Entry
 
 _DRIVE = re.compile(r"[A-Za-z]:/")

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from fastvideo_core.settings import Location, OneOrMore, Settings
+from fastvideo_core.config.settings import Location, OneOrMore, Settings
 
 
 class SourceSettings(Settings):

@@ -2,15 +2,15 @@
 
 import posixpath
 
-from fastvideo_core import limits
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder, loose
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import parse_json, storable
-from fastvideo_core.rejections import Failure, Reason, Rejection
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.delimited import column_key
 from fastvideo_core.sources.entry import Entry, Reader, is_media, suffix_of

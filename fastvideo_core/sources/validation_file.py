@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core import limits
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files import limits
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import name_of, parent
-from fastvideo_core.rejections import Failure
+from fastvideo_core.files.rejections import Failure
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.entry import Document, Entry, Reader, explaining_refusals
 from fastvideo_core.sources.listed import listed_entries

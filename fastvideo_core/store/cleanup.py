@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Manifest, existing_manifest, read_version
 from fastvideo_core.store.pins import Pin, read_pins
@@ -16,22 +16,22 @@ from fastvideo_core.store.writer import Misalignment, Writer, open_writer
 
 def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
     """After a commit: drop the receipts, and the staged parts that rows now hold."""
-    objects = writer.objects
-    names = [f"{layout.RECEIPTS}/{name}" for name in objects.children(layout.RECEIPTS)]
+    storage = writer.storage
+    names = [f"{layout.RECEIPTS}/{name}" for name in storage.children(layout.RECEIPTS)]
     names += [
-        f"{layout.STAGED_PARTS}/{name}" for name in objects.children(layout.STAGED_PARTS) if _stem(name) in part_keys
+        f"{layout.STAGED_PARTS}/{name}" for name in storage.children(layout.STAGED_PARTS) if _stem(name) in part_keys
     ]
     writer.check_lease()
-    concurrently(objects.delete, names)
+    concurrently(storage.delete, names)
 
 
 def leftovers(
-    objects: Objects, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
+    storage: Storage, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
 ) -> list[str]:
     """What `manifest`, about to be committed, gives up although no earlier version lists it."""
-    found = {*unrecorded, *layout.staged_files(objects)} - manifest.needs
+    found = {*unrecorded, *layout.staged_files(storage)} - manifest.needs
     if manifest.is_complete:
-        found |= {_stem(name) for name in objects.children(layout.STAGED_PARTS)}.difference(part_keys, [""])
+        found |= {_stem(name) for name in storage.children(layout.STAGED_PARTS)}.difference(part_keys, [""])
     return manifest.leftovers if found.issubset(manifest.leftovers) else sorted(found)
 
 
@@ -40,21 +40,21 @@ def collect_garbage(location: str, *, force: bool = False) -> dict[str, Any]:
 
     Manifests stay: a deleted version number could be created again by a writer that was paused.
     """
-    objects = Objects(location)
-    existing_manifest(objects)
-    with open_writer(objects, collecting=True) as writer:
-        manifest, pins = writer.manifest, read_pins(objects)
-        pinned = {pin: read_version(objects, pin.version) for pin in pins}
-        objection = _objection(objects, manifest, pinned)
+    storage = Storage(location)
+    existing_manifest(storage)
+    with open_writer(storage, collecting=True) as writer:
+        manifest, pins = writer.manifest, read_pins(storage)
+        pinned = {pin: read_version(storage, pin.version) for pin in pins}
+        objection = _objection(storage, manifest, pinned)
         if not objection:
             writer.align()
         folders = (layout.RETIRED, layout.STAGED, layout.NOTES)
-        sizes = {f"{folder}/{name}": size for folder in folders for name, size in objects.sizes(folder).items()}
+        sizes = {f"{folder}/{name}": size for folder in folders for name, size in storage.sizes(folder).items()}
         needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
         unneeded = [name for name in sorted(sizes) if _subject(name) not in needed]
-        garbage = [] if objection else _garbage(objects, manifest, unneeded, force=force)
+        garbage = [] if objection else _garbage(storage, manifest, unneeded, force=force)
         writer.check_lease()
-        concurrently(objects.delete, garbage)
+        concurrently(storage.delete, garbage)
 
     kept = sorted(set(unneeded).difference(garbage))
     warnings = [f"Nothing was removed. {objection}"] if objection else _sparing(manifest, pinned)
@@ -72,11 +72,11 @@ def collect_garbage(location: str, *, force: bool = False) -> dict[str, Any]:
     }
 
 
-def _objection(objects: Objects, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:
+def _objection(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:
     """Why a file that looks superseded may be an only copy."""
-    if lost := Misalignment.of(objects, manifest).lost_manifest:
+    if lost := Misalignment.of(storage, manifest).lost_manifest:
         return lost
-    sizes = layout.data_sizes(objects)
+    sizes = layout.data_sizes(storage)
     for file, shard in manifest.files.items():
         if shard.state == "damaged" or sizes.get(file) != shard.size:
             return f"{shard.name} is damaged, and older files may hold its tensors. Run `fvflow rerun` first."
@@ -86,9 +86,9 @@ def _objection(objects: Objects, manifest: Manifest, pinned: dict[Pin, Manifest 
     return None
 
 
-def _garbage(objects: Objects, manifest: Manifest, unneeded: list[str], *, force: bool) -> list[str]:
+def _garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *, force: bool) -> list[str]:
     """Until the dataset is complete, a rerun would use what is staged, and the notes that go with it."""
-    replaced = superseded(objects, manifest, map(_subject, unneeded))
+    replaced = superseded(storage, manifest, map(_subject, unneeded))
 
     def may_go(name: str) -> bool:
         if name.startswith(layout.RETIRED):

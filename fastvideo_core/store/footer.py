@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastvideo_core.files.backoff import with_backoff
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.records.version import RECIPE_KEY, check_format_version
 from fastvideo_core.store import layout
@@ -35,21 +35,21 @@ class Footer:
 
 
 @with_backoff
-def read_footer(objects: Objects, file: str) -> Footer | None:
+def read_footer(storage: Storage, file: str) -> Footer | None:
     """None if the file is gone, or too damaged to open."""
-    with _parquet(objects, file) as parquet:
+    with _parquet(storage, file) as parquet:
         metadata = (parquet and parquet.metadata.metadata) or {}
     recipe, record = (_parsed(metadata.get(key.encode())) for key in (RECIPE_KEY, _KEY))
-    check_format_version(recipe, f"{objects.root}/{layout.live(file)}")
+    check_format_version(recipe, f"{storage.root}/{layout.live(file)}")
     if record.pop("checksum", None) == key_of(record):
         return Footer(recipe, record["version"], record["settings"], record["facts"], Index.of(record["index"]))
     return Footer(recipe) if parquet else None
 
 
 @with_backoff
-def read_rows(objects: Objects, file: str) -> list[StoredRow]:
+def read_rows(storage: Storage, file: str) -> list[StoredRow]:
     """Reads the whole file. A value whose page fails its checksum is None."""
-    with _parquet(objects, file) as parquet:
+    with _parquet(storage, file) as parquet:
         return [_row(parquet, group) for group in range(parquet.num_row_groups if parquet else 0)]
 
 
@@ -79,11 +79,11 @@ def _cells(parquet: Any, group: int, names: list[str]) -> dict[str, Any]:
 
 
 @contextmanager
-def _parquet(objects: Objects, file: str) -> Iterator[Any]:
+def _parquet(storage: Storage, file: str) -> Iterator[Any]:
     import pyarrow.parquet as pq  # only on demand, to start quickly
 
     try:
-        stream = layout.open_data(objects, file)
+        stream = layout.open_data(storage, file)
     except FileNotFoundError:
         yield None
         return

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from fastvideo_core.files.folder import OWN_FOLDER
 from fastvideo_core.files.locations import absolute, name_of, parent
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 
 TRAINING = "combined_parquet_dataset"
 VALIDATION = "validation_parquet_dataset"
@@ -72,39 +72,39 @@ def places(file: str) -> Iterator[str]:
     yield from (live(file), staged(file), live(file), retired(file))
 
 
-def open_data(objects: Objects, file: str) -> BinaryIO:
+def open_data(storage: Storage, file: str) -> BinaryIO:
     for name in places(file):
         try:
-            return objects.open(name)
+            return storage.open(name)
         except FileNotFoundError:
             continue
-    raise FileNotFoundError(f"{objects.root}/{live(file)} is gone; it was deleted, or `fvflow gc` removed its version")
+    raise FileNotFoundError(f"{storage.root}/{live(file)} is gone; it was deleted, or `fvflow gc` removed its version")
 
 
-def staged_files(objects: Objects) -> list[str]:
-    names = (name.removesuffix(".data") for name in objects.children(STAGED_SHARDS))
+def staged_files(storage: Storage) -> list[str]:
+    names = (name.removesuffix(".data") for name in storage.children(STAGED_SHARDS))
     return [name for name in names if file_of(f"{name}.parquet")]
 
 
-def holds_data(objects: Objects) -> bool:
+def holds_data(storage: Storage) -> bool:
     """Whether there are live data files of ours, whatever has become of their records."""
-    return any(file_of(name) for folder in (TRAINING, VALIDATION) for name in objects.children(folder))
+    return any(file_of(name) for folder in (TRAINING, VALIDATION) for name in storage.children(folder))
 
 
-def data_sizes(objects: Objects) -> dict[str, int]:
+def data_sizes(storage: Storage) -> dict[str, int]:
     """The size of each data file, wherever it is."""
     folders = (STAGED_SHARDS, TRAINING, VALIDATION, RETIRED)
-    return {name.rpartition(".")[0]: size for folder in folders for name, size in objects.sizes(folder).items()}
+    return {name.rpartition(".")[0]: size for folder in folders for name, size in storage.sizes(folder).items()}
 
 
 def numbered(folder: str, number: int) -> str:
     return f"{folder}/{number:08d}.json"
 
 
-def numbers(objects: Objects, folder: str) -> list[int]:
+def numbers(storage: Storage, folder: str) -> list[int]:
     """Of a folder of numbered files, from the highest down."""
-    return sorted((int(name[:-5]) for name in objects.children(folder) if _NUMBERED.fullmatch(name)), reverse=True)
+    return sorted((int(name[:-5]) for name in storage.children(folder) if _NUMBERED.fullmatch(name)), reverse=True)
 
 
-def newest(objects: Objects, folder: str) -> int:
-    return max(numbers(objects, folder), default=0)
+def newest(storage: Storage, folder: str) -> int:
+    return max(numbers(storage, folder), default=0)

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 
 log = logging.getLogger(__name__)
@@ -51,42 +51,42 @@ def _pid_space() -> str:
     return ""
 
 
-def current_holder(objects: Objects) -> tuple[int, Holder]:
+def current_holder(storage: Storage) -> tuple[int, Holder]:
     """The newest lease's number and holder."""
-    if not (number := layout.newest(objects, layout.LEASES)):
+    if not (number := layout.newest(storage, layout.LEASES)):
         return 0, Holder(released=True)
     try:
-        return number, Holder.model_validate_json(objects.read(layout.numbered(layout.LEASES, number)))
+        return number, Holder.model_validate_json(storage.read(layout.numbered(layout.LEASES, number)))
     except (FileNotFoundError, ValidationError):
         return number, Holder()
 
 
-def refuse_if_held(objects: Objects, holder: Holder) -> None:
+def refuse_if_held(storage: Storage, holder: Holder) -> None:
     if holder.is_active:
         raise RequestError(
-            f"Another run (process {holder.pid} on {holder.host}) is writing to {objects.root}. Wait for it, or stop "
+            f"Another run (process {holder.pid} on {holder.host}) is writing to {storage.root}. Wait for it, or stop "
             f"it. If it has died, its lease expires within {max(1, round(holder.expires - time.time()))} s."
         )
 
 
 class Lease:
-    def __init__(self, objects: Objects, seconds: float, *, collecting: bool = False) -> None:
-        self._objects, self._seconds, self._collecting = objects, seconds, collecting
+    def __init__(self, storage: Storage, seconds: float, *, collecting: bool = False) -> None:
+        self._storage, self._seconds, self._collecting = storage, seconds, collecting
         self._stop = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, daemon=True)
         self.token = secrets.token_hex(8)
 
     def __enter__(self) -> Self:
-        self._objects.check_creates(f"{layout.LEASES}/trial-{self.token}")
+        self._storage.check_creates(f"{layout.LEASES}/trial-{self.token}")
         while True:
-            previous_number, previous = current_holder(self._objects)
-            refuse_if_held(self._objects, previous)
+            previous_number, previous = current_holder(self._storage)
+            refuse_if_held(self._storage, previous)
             self._number = previous_number + 1
             self.name = layout.numbered(layout.LEASES, self._number)
-            if self._objects.create(self.name, self._record()) and self.is_held():
+            if self._storage.create(self.name, self._record()) and self.is_held():
                 break
         self.taken_over = not previous.released
-        self._objects.delete(layout.numbered(layout.LEASES, previous_number))
+        self._storage.delete(layout.numbered(layout.LEASES, previous_number))
         self._heartbeat.start()
         return self
 
@@ -96,7 +96,7 @@ class Lease:
         self._renew(released=True)
 
     def is_held(self) -> bool:
-        return layout.newest(self._objects, layout.LEASES) == self._number
+        return layout.newest(self._storage, layout.LEASES) == self._number
 
     def _record(self, *, released: bool = False) -> bytes:
         holder = Holder(
@@ -117,8 +117,8 @@ class Lease:
 
     def _renew(self, *, released: bool) -> None:
         try:
-            self._objects.write(self.name, self._record(released=released))
+            self._storage.write(self.name, self._record(released=released))
         except Exception as error:
             if not is_storage_error(error):
                 raise
-            log.warning("Could not update the lease on %s (%s).", self._objects.root, describe(error))
+            log.warning("Could not update the lease on %s (%s).", self._storage.root, describe(error))

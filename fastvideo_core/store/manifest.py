@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 from fastvideo_core.store import layout
 
@@ -119,11 +119,11 @@ class Manifest(_Stored):
         return self.is_whole and not self.unfinished
 
 
-def read_version(objects: Objects, version: int) -> Manifest | None:
+def read_version(storage: Storage, version: int) -> Manifest | None:
     """None if its file is missing or damaged."""
     try:
-        stored = json.loads(objects.read(layout.numbered(layout.MANIFESTS, version)))
-        check_format_version(stored, objects.root)
+        stored = json.loads(storage.read(layout.numbered(layout.MANIFESTS, version)))
+        check_format_version(stored, storage.root)
         manifest = Manifest.model_validate(stored)
     except RequestError:
         raise
@@ -132,20 +132,20 @@ def read_version(objects: Objects, version: int) -> Manifest | None:
     return manifest if "format_version" in stored and manifest.version == version else None
 
 
-def read_manifest(objects: Objects) -> Manifest:
+def read_manifest(storage: Storage) -> Manifest:
     """The newest version."""
-    if not (version := layout.newest(objects, layout.MANIFESTS)):
+    if not (version := layout.newest(storage, layout.MANIFESTS)):
         return Manifest()
-    if (manifest := read_version(objects, version)) is None:
-        name = f"{objects.root}/{layout.numbered(layout.MANIFESTS, version)}"
-        raise RequestError(f"{name} is damaged. Restore it, or {_rebuild(objects)}")
+    if (manifest := read_version(storage, version)) is None:
+        name = f"{storage.root}/{layout.numbered(layout.MANIFESTS, version)}"
+        raise RequestError(f"{name} is damaged. Restore it, or {_rebuild(storage)}")
     return manifest
 
 
-def surviving_manifest(objects: Objects) -> Manifest:
+def surviving_manifest(storage: Storage) -> Manifest:
     """The newest version. If that is damaged, the last that is not, under the newest's number and as unfinished."""
-    versions = layout.numbers(objects, layout.MANIFESTS)
-    manifest = next(filter(None, (read_version(objects, version) for version in versions)), Manifest())
+    versions = layout.numbers(storage, layout.MANIFESTS)
+    manifest = next(filter(None, (read_version(storage, version) for version in versions)), Manifest())
     if manifest.version == max(versions, default=0):
         return manifest
     return manifest.model_copy(
@@ -153,17 +153,17 @@ def surviving_manifest(objects: Objects) -> Manifest:
     )
 
 
-def existing_manifest(objects: Objects) -> Manifest:
-    manifest = read_manifest(objects)
-    if not manifest.version and layout.holds_data(objects):
-        raise RequestError(f"The manifests of {objects.root} are gone. Restore them, or {_rebuild(objects)}")
+def existing_manifest(storage: Storage) -> Manifest:
+    manifest = read_manifest(storage)
+    if not manifest.version and layout.holds_data(storage):
+        raise RequestError(f"The manifests of {storage.root} are gone. Restore them, or {_rebuild(storage)}")
     if not manifest.version:
-        raise RequestError(f"{objects.root} is not an fvflow dataset. Give the --output-dir of `fvflow preprocess`.")
+        raise RequestError(f"{storage.root} is not an fvflow dataset. Give the --output-dir of `fvflow preprocess`.")
     return manifest
 
 
-def _rebuild(objects: Objects) -> str:
+def _rebuild(storage: Storage) -> str:
     return (
         "rebuild the records from the data files, which keeps every intact row. Repeat the dataset's preprocess "
-        f"command, or run: fvflow rerun {shlex.quote(objects.root)}"
+        f"command, or run: fvflow rerun {shlex.quote(storage.root)}"
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Shard
@@ -17,16 +17,16 @@ class DamagedNoteError(WorkError):
     pass
 
 
-def write_note(objects: Objects, kind: str, lines: Iterable[Any]) -> str:
+def write_note(storage: Storage, kind: str, lines: Iterable[Any]) -> str:
     data = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
     name = _name(kind, data)
-    objects.write(f"{layout.NOTES}/{name}", data)
+    storage.write(f"{layout.NOTES}/{name}", data)
     return name
 
 
-def read_note(objects: Objects, name: str) -> list[Any]:
+def read_note(storage: Storage, name: str) -> list[Any]:
     try:
-        data = objects.read(f"{layout.NOTES}/{name}")
+        data = storage.read(f"{layout.NOTES}/{name}")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise DamagedNoteError(f"{layout.NOTES}/{name} is missing") from None
     if _name(name.partition("-")[0], data) != name:
@@ -66,8 +66,8 @@ class Index:
     def content(self) -> str:
         return key_of(self.rows)
 
-    def write(self, objects: Objects) -> str:
-        return write_note(objects, "index", self.lines)
+    def write(self, storage: Storage) -> str:
+        return write_note(storage, "index", self.lines)
 
     @classmethod
     def of(cls, lines: list[Any]) -> "Index":
@@ -75,8 +75,8 @@ class Index:
         return cls([IndexRow(*row) for row in rows], **header)
 
     @classmethod
-    def read(cls, objects: Objects, name: str) -> "Index":
-        return cls.of(read_note(objects, name))
+    def read(cls, storage: Storage, name: str) -> "Index":
+        return cls.of(read_note(storage, name))
 
 
 class StoredRow(NamedTuple):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store import layout
@@ -37,49 +37,49 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
 
     `holder` is the run's output_dir. Raises a RequestError if the version's files are gone already.
     """
-    objects = Objects(layout.root_of(dataset_location))
-    readable_version(objects, version)
+    storage = Storage(layout.root_of(dataset_location))
+    readable_version(storage, version)
     name = f"{version:08d}-{key_of(holder)}.json"
     now = datetime.now(UTC).isoformat(timespec="seconds")
     record = {"format_version": FORMAT_VERSION, "version": version, "holder": holder, "pinned_at": now}
     try:
-        objects.write(f"{layout.PINS}/{name}", json.dumps(record).encode())
+        storage.write(f"{layout.PINS}/{name}", json.dumps(record).encode())
     except Exception as error:
         if not is_storage_error(error):
             raise
         log.warning(
             "Could not pin version %d of %s (%s). If the dataset is updated, do not run `fvflow gc` on it until this "
             "run has finished.",
-            *(version, objects.root, describe(error)),
+            *(version, storage.root, describe(error)),
         )
         return
     # `gc` takes the lease and then lists the pins. So it has either seen this one, or is seen here.
-    while (writer := current_holder(objects)[1]).is_active and writer.collecting:
+    while (writer := current_holder(storage)[1]).is_active and writer.collecting:
         time.sleep(0.2)
-    readable_version(objects, version)
-    _release(objects, holder, keep=name)
+    readable_version(storage, version)
+    _release(storage, holder, keep=name)
 
 
 def unpin(dataset_location: str, holder: str) -> None:
-    _release(Objects(layout.root_of(dataset_location)), holder)
+    _release(Storage(layout.root_of(dataset_location)), holder)
 
 
-def read_pins(objects: Objects) -> list[Pin]:
+def read_pins(storage: Storage) -> list[Pin]:
     pins = []
-    for match in filter(None, map(_NAME.fullmatch, objects.children(layout.PINS))):
+    for match in filter(None, map(_NAME.fullmatch, storage.children(layout.PINS))):
         name, holder = f"{layout.PINS}/{match[0]}", None
         with suppress(FileNotFoundError, PermissionError, ValueError, KeyError, TypeError):
-            holder = str(json.loads(objects.read(name))["holder"])
-        pins.append(Pin(int(match[1]), holder, f"{objects.root}/{name}"))
+            holder = str(json.loads(storage.read(name))["holder"])
+        pins.append(Pin(int(match[1]), holder, f"{storage.root}/{name}"))
     return pins
 
 
-def _release(objects: Objects, holder: str, keep: str = "") -> None:
+def _release(storage: Storage, holder: str, keep: str = "") -> None:
     try:
-        for name in objects.children(layout.PINS):
+        for name in storage.children(layout.PINS):
             if name.endswith(f"-{key_of(holder)}.json") and name != keep:
-                objects.delete(f"{layout.PINS}/{name}")
+                storage.delete(f"{layout.PINS}/{name}")
     except Exception as error:
         if not is_storage_error(error):
             raise
-        log.warning("Could not release the pin of %s on %s (%s).", holder, objects.root, describe(error))
+        log.warning("Could not release the pin of %s on %s (%s).", holder, storage.root, describe(error))

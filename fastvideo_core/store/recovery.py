@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.store import layout
 from fastvideo_core.store.footer import read_footer, read_rows
@@ -18,18 +18,18 @@ from fastvideo_core.store.writer import Misalignment
 
 
 class Recovery:
-    def __init__(self, objects: Objects) -> None:
-        self._objects = objects
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
 
     def shard(self, file: str, recorded: Shard | None = None) -> IndexedShard:
         """The file's shard, from all of its bytes. `recorded` is what a manifest or a receipt still says of it."""
         shard = recorded or Shard(name=layout.shard_of(file), file=file)
-        if (footer := read_footer(self._objects, file)) is None:
+        if (footer := read_footer(self._storage, file)) is None:
             return IndexedShard(shard.damaged("its file cannot be opened"), Index(), is_noted=False)
         size, sha256 = self._measured(file)
         if recorded and footer.index and sha256 == recorded.sha256:
             return IndexedShard(recorded, footer.index, is_noted=False)
-        rows = read_rows(self._objects, file)
+        rows = read_rows(self._storage, file)
         index = footer.index or self._surviving_index(rows)
         if not recorded:
             content = footer.index.content if footer.index else ""
@@ -42,7 +42,7 @@ class Recovery:
 
     @with_backoff
     def _measured(self, file: str) -> tuple[int, str]:
-        with layout.open_data(self._objects, file) as stream:
+        with layout.open_data(self._storage, file) as stream:
             sha256 = sha256_of(stream)
             return stream.tell(), sha256
 
@@ -54,9 +54,9 @@ class Recovery:
     def _noted(self) -> dict[str, list[Index]]:
         """Every index note that can be read, by the id of its first row."""
         noted = defaultdict(list)
-        for name in self._objects.children(layout.NOTES):
+        for name in self._storage.children(layout.NOTES):
             with suppress(DamagedNoteError):
-                if name.startswith("index-") and (index := Index.read(self._objects, name)).rows:
+                if name.startswith("index-") and (index := Index.read(self._storage, name)).rows:
                     noted[index.rows[0].id].append(index)
         return noted
 
@@ -72,10 +72,10 @@ def _describes(index: Index, rows: Sequence[StoredRow]) -> bool:
     )
 
 
-def latest_request(objects: Objects, manifest: Manifest, unrecorded: Sequence[str]) -> tuple[Request | None, int]:
+def latest_request(storage: Storage, manifest: Manifest, unrecorded: Sequence[str]) -> tuple[Request | None, int]:
     """Of the last run that a manifest or else a data file tells of; and the highest version that either knows."""
-    files = [*unrecorded, *(() if manifest.last_request else layout.staged_files(objects))]
-    footers = [footer for footer in concurrently(partial(read_footer, objects), files) if footer and footer.recipe]
+    files = [*unrecorded, *(() if manifest.last_request else layout.staged_files(storage))]
+    footers = [footer for footer in concurrently(partial(read_footer, storage), files) if footer and footer.recipe]
     if not footers:
         return manifest.last_request, manifest.version
     newest = max(footers, key=lambda footer: footer.version)  # of equals the first, which is no validation file
@@ -84,15 +84,15 @@ def latest_request(objects: Objects, manifest: Manifest, unrecorded: Sequence[st
     return request, max(manifest.version, newest.version)
 
 
-def stored_request(objects: Objects) -> Request:
+def stored_request(storage: Storage) -> Request:
     """What `rerun` repeats."""
-    manifest = surviving_manifest(objects)
-    request, _ = latest_request(objects, manifest, Misalignment.of(objects, manifest).unrecorded)
-    if request is None and not manifest.version and not layout.holds_data(objects):
-        existing_manifest(objects)  # which explains that this is no dataset
+    manifest = surviving_manifest(storage)
+    request, _ = latest_request(storage, manifest, Misalignment.of(storage, manifest).unrecorded)
+    if request is None and not manifest.version and not layout.holds_data(storage):
+        existing_manifest(storage)  # which explains that this is no dataset
     if request is None or not request.settings:
         raise RequestError(
-            f"Nothing in {objects.root} says which settings it was built with. Run its `fvflow preprocess` command "
+            f"Nothing in {storage.root} says which settings it was built with. Run its `fvflow preprocess` command "
             "again, which keeps every intact row."
         )
     return request

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.footer import read_footer
 from fastvideo_core.store.manifest import Manifest, Shard
@@ -20,14 +20,14 @@ from fastvideo_core.store.writer import Misalignment
 
 
 class Snapshot:
-    def __init__(self, objects: Objects, manifest: Manifest) -> None:
+    def __init__(self, storage: Storage, manifest: Manifest) -> None:
         self.manifest = manifest
-        self._objects, self._recovery = objects, Recovery(objects)
-        self._sizes = layout.data_sizes(objects)
-        self.has_staged_parts = bool(objects.children(layout.STAGED_PARTS))
-        misalignment, staged = Misalignment.of(objects, manifest), layout.staged_files(objects)
+        self._storage, self._recovery = storage, Recovery(storage)
+        self._sizes = layout.data_sizes(storage)
+        self.has_staged_parts = bool(storage.children(layout.STAGED_PARTS))
+        misalignment, staged = Misalignment.of(storage, manifest), layout.staged_files(storage)
         self.unrecorded = misalignment.unrecorded
-        self.request, self.last_version = latest_request(objects, manifest, self.unrecorded)
+        self.request, self.last_version = latest_request(storage, manifest, self.unrecorded)
 
         # Live files that no manifest lists are a lost version's. It had replaced those that it moved away.
         replaced = set(misalignment.absent).difference(staged) if self.unrecorded else set()
@@ -38,18 +38,18 @@ class Snapshot:
         self.spares += (each for each in listed if each.shard.file in replaced)
         self.spares += self._predecessors_of_damaged()
 
-        receipts = list(filter(None, concurrently(self._receipt, objects.children(layout.RECEIPTS))))
+        receipts = list(filter(None, concurrently(self._receipt, storage.children(layout.RECEIPTS))))
         known = {*manifest.files, *self.unrecorded}
         self.recovered = concurrently(self._indexed, [shard for shard, _ in receipts if shard.file not in known])
         known |= {*manifest.leftovers, *(each.shard.file for each in self.shards if each.shard.file)}
         unreceipted = [file for file in staged if file not in known and self._own_index(file)]
         self.recovered += concurrently(self._recovery.shard, unreceipted)
 
-        noted = stored_facts(objects, manifest)
+        noted = stored_facts(storage, manifest)
         self.committed_facts = {} if self.unrecorded else noted  # about the very inputs of the committed rows
         lacks_facts = bool(self.unrecorded or (manifest.facts and not noted))
         files = [each.shard.file for each in self.shards if each.shard.file] if lacks_facts else unreceipted
-        footers = list(filter(None, concurrently(partial(read_footer, objects), files)))
+        footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
         self.knows_its_inputs = all(footer.index for footer in footers)
         self.facts = dict(noted)
         for facts in (*(footer.facts for footer in footers), *(facts for _, facts in receipts)):
@@ -64,14 +64,14 @@ class Snapshot:
 
     def _receipt(self, name: str) -> tuple[Shard, dict[str, Any]] | None:
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # the shard's own footer then serves
-            receipt = json.loads(self._objects.read(f"{layout.RECEIPTS}/{name}"))
+            receipt = json.loads(self._storage.read(f"{layout.RECEIPTS}/{name}"))
             return Shard.model_validate(receipt["shard"]), dict(receipt["facts"])
         return None
 
     def _indexed(self, shard: Shard) -> IndexedShard:
         """The shard, marked as damaged if a listing is enough to tell."""
         try:
-            each = IndexedShard(shard, Index.read(self._objects, shard.index))
+            each = IndexedShard(shard, Index.read(self._storage, shard.index))
         except DamagedNoteError as damage:
             lost = IndexedShard(shard.damaged(str(damage)), Index(), is_noted=False)
             each = self._recovery.shard(shard.file, shard) if shard.file else lost
@@ -80,7 +80,7 @@ class Snapshot:
         return each
 
     def _own_index(self, file: str) -> Index | None:
-        footer = read_footer(self._objects, file)
+        footer = read_footer(self._storage, file)
         return footer.index if footer else None
 
     def _predecessors_of_damaged(self) -> list[IndexedShard]:
@@ -94,14 +94,14 @@ class Snapshot:
         ]
 
 
-def stored_facts(objects: Objects, manifest: Manifest) -> dict[str, Any]:
+def stored_facts(storage: Storage, manifest: Manifest) -> dict[str, Any]:
     try:
-        return dict(read_note(objects, manifest.facts)) if manifest.facts else {}
+        return dict(read_note(storage, manifest.facts)) if manifest.facts else {}
     except DamagedNoteError:  # facts can be learned again
         return {}
 
 
-def write_receipt(objects: Objects, shard: Shard, facts: dict[str, Any]) -> None:
+def write_receipt(storage: Storage, shard: Shard, facts: dict[str, Any]) -> None:
     """Record a finished shard, so that a run that is killed before its commit need not read it again."""
     receipt = {"shard": shard.model_dump(), "facts": facts}
-    objects.write(f"{layout.RECEIPTS}/{shard.file or shard.name}.json", json.dumps(receipt).encode())
+    storage.write(f"{layout.RECEIPTS}/{shard.file or shard.name}.json", json.dumps(receipt).encode())

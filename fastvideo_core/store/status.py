@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.lease import current_holder
 from fastvideo_core.store.manifest import existing_manifest
@@ -12,10 +12,10 @@ from fastvideo_core.store.writer import Misalignment
 
 
 def dataset_status(location: str) -> dict[str, Any]:
-    objects = Objects(location)
-    manifest = existing_manifest(objects)
-    holder = current_holder(objects)[1]
-    misalignment = Misalignment.of(objects, manifest)
+    storage = Storage(location)
+    manifest = existing_manifest(storage)
+    holder = current_holder(storage)[1]
+    misalignment = Misalignment.of(storage, manifest)
     recipe = manifest.request.recipe if manifest.request else {}
     warnings = [f"FastVideo would miss {layout.live(file)}. Run `fvflow rerun`." for file in misalignment.absent]
     warnings += [
@@ -26,7 +26,7 @@ def dataset_status(location: str) -> dict[str, Any]:
     notes = {manifest.verdicts, manifest.facts, *(shard.index for shard in manifest.shards)}
     lost = [misalignment.lost_manifest] if misalignment.lost_manifest and not holder.is_active else []
     fastvideo_ready = not warnings and not lost
-    if missing := sorted(filter(None, notes.difference(objects.children(layout.NOTES)))):
+    if missing := sorted(filter(None, notes.difference(storage.children(layout.NOTES)))):
         lost.append(f"{len(missing)} notes are missing, such as {layout.NOTES}/{missing[0]}. Run `fvflow rerun`.")
     is_complete = manifest.is_complete and not lost
     return {
@@ -39,12 +39,12 @@ def dataset_status(location: str) -> dict[str, Any]:
         **manifest.counts.model_dump(),
         "bytes": sum(shard.size for shard in manifest.shards),
         "shards": [shard.model_dump(include={"name", "state", "rows", "failed", "error"}) for shard in manifest.shards],
-        "staged_shards": sum(name.endswith(".json") for name in objects.children(layout.RECEIPTS)),
+        "staged_shards": sum(name.endswith(".json") for name in storage.children(layout.RECEIPTS)),
         "verdicts": manifest.verdicts and f"{location}/{layout.NOTES}/{manifest.verdicts}",
         "latent_statistics": manifest.latent_statistics and manifest.latent_statistics.model_dump(),
         "recipe": recipe,
         "fastvideo_ready": fastvideo_ready,
-        "pins": [asdict(pin) for pin in read_pins(objects)],
+        "pins": [asdict(pin) for pin in read_pins(storage)],
         "warnings": [*lost, *warnings][:20],
     }
 

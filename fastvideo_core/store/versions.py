@@ -3,38 +3,38 @@
 from collections.abc import Iterable
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Manifest, read_version
 
 
-def readable_version(objects: Objects, version: int) -> Manifest:
+def readable_version(storage: Storage, version: int) -> Manifest:
     """That version's manifest, if all of its files are still there."""
-    if (manifest := read_version(objects, version)) is None:
+    if (manifest := read_version(storage, version)) is None:
         raise RequestError(
-            f"Version {version} of {objects.root} does not exist, or its manifest is damaged. `fvflow status` shows "
+            f"Version {version} of {storage.root} does not exist, or its manifest is damaged. `fvflow status` shows "
             "the newest version."
         )
-    sizes = layout.data_sizes(objects)
+    sizes = layout.data_sizes(storage)
     # A file that moves between two listings is in neither.
     unlisted = (file for file in manifest.files if file not in sizes)
-    if gone := [file for file in unlisted if not any(map(objects.size, layout.places(file)))]:
+    if gone := [file for file in unlisted if not any(map(storage.size, layout.places(file)))]:
         raise RequestError(
-            f"Version {version} of {objects.root} has lost {len(gone)} of its {len(manifest.files)} files, such as "
+            f"Version {version} of {storage.root} has lost {len(gone)} of its {len(manifest.files)} files, such as "
             f"{layout.live(gone[0])}: they were deleted, or `fvflow gc` removed them after an update. "
             "`fvflow status` shows the newest version."
         )
     return manifest
 
 
-def superseded(objects: Objects, manifest: Manifest, names: Iterable[str]) -> set[str]:
+def superseded(storage: Storage, manifest: Manifest, names: Iterable[str]) -> set[str]:
     """Those of these data files, notes and staged parts that `manifest` is known to have replaced.
 
     It takes a readable record: a version that it descends from needed the file, or a commit gave the file up.
     """
     unneeded = set(names) - manifest.needs
     unexplained = unneeded - set(manifest.leftovers)
-    for version in layout.numbers(objects, layout.MANIFESTS) if unexplained else ():
-        if unexplained and version < manifest.origin and (earlier := read_version(objects, version)):
+    for version in layout.numbers(storage, layout.MANIFESTS) if unexplained else ():
+        if unexplained and version < manifest.origin and (earlier := read_version(storage, version)):
             unexplained -= earlier.needs.union(earlier.leftovers)
     return unneeded - unexplained

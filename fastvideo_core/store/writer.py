@@ -9,25 +9,25 @@ from datetime import UTC, datetime
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
 from fastvideo_core.store.manifest import Manifest, surviving_manifest
 from fastvideo_core.store.versions import superseded
 
 
-def check_writable(objects: Objects) -> None:
+def check_writable(storage: Storage) -> None:
     """Refuse, without writing anything, a folder that is someone else's or that another run is writing to."""
-    if objects.local and os.path.isfile(objects.root):
-        raise RequestError(f"{objects.root} is a file. Choose a new or empty folder as --output-dir.")
-    children = objects.children()
+    if storage.local and os.path.isfile(storage.root):
+        raise RequestError(f"{storage.root} is a file. Choose a new or empty folder as --output-dir.")
+    children = storage.children()
     foreign = [name for name in children if not is_clutter(name)]
-    if foreign and OWN_FOLDER not in children and not layout.holds_data(objects):
+    if foreign and OWN_FOLDER not in children and not layout.holds_data(storage):
         raise RequestError(
-            f"{objects.root} holds files that fvflow did not write ({', '.join(foreign[:3])}), and they are never "
+            f"{storage.root} holds files that fvflow did not write ({', '.join(foreign[:3])}), and they are never "
             "overwritten. Choose a new or empty --output-dir."
         )
-    refuse_if_held(objects, current_holder(objects)[1])
+    refuse_if_held(storage, current_holder(storage)[1])
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,17 @@ class Misalignment:
     stray: list[str]  # parquet files that are not ours
 
     @classmethod
-    def of(cls, objects: Objects, manifest: Manifest) -> "Misalignment":
+    def of(cls, storage: Storage, manifest: Manifest) -> "Misalignment":
         found = {
             f"{folder}/{name}": layout.file_of(name)
             for folder in (layout.TRAINING, layout.VALIDATION)
-            for name in objects.sizes(folder)
+            for name in storage.sizes(folder)
             if name.endswith(".parquet")
         }
         ours = {file for name, file in found.items() if file and layout.live(file) == name}
         stray = found.keys() - {layout.live(file) for file in ours}
         unlisted = ours - manifest.files.keys()
-        replaced = superseded(objects, manifest, unlisted) | (unlisted & manifest.needs)  # the latter are spares
+        replaced = superseded(storage, manifest, unlisted) | (unlisted & manifest.needs)  # the latter are spares
         return cls(sorted(manifest.files.keys() - ours), sorted(replaced), sorted(unlisted - replaced), sorted(stray))
 
     @property
@@ -64,12 +64,12 @@ class Misalignment:
 
 
 class Writer:
-    def __init__(self, objects: Objects, lease: Lease) -> None:
-        self.objects, self.lease = objects, lease
-        self.manifest = surviving_manifest(objects)
+    def __init__(self, storage: Storage, lease: Lease) -> None:
+        self.storage, self.lease = storage, lease
+        self.manifest = surviving_manifest(storage)
         # Using up the next version number is what stops a paused predecessor from committing when it wakes.
         while lease.taken_over and not self._create(self.manifest):
-            self.manifest = surviving_manifest(objects)
+            self.manifest = surviving_manifest(storage)
 
     def skip_to(self, version: int) -> None:
         """Go on from a version whose manifest is lost, so that versions keep their order."""
@@ -82,7 +82,7 @@ class Writer:
     def align(self) -> None:
         """Move data files until the live folders hold the manifest's, and none that it replaced. Nothing is deleted."""
         self.check_lease()
-        misalignment = Misalignment.of(self.objects, self.manifest)
+        misalignment = Misalignment.of(self.storage, self.manifest)
         if misalignment.absent or misalignment.superseded:
             self._forget_fastvideo_file_lists()
             concurrently(self._retire, misalignment.superseded)
@@ -99,36 +99,36 @@ class Writer:
         manifest = manifest.model_copy(
             update={"version": version, "committed_at": now, "committed_by": self.lease.token}
         )
-        created = self.objects.create(layout.numbered(layout.MANIFESTS, version), manifest.model_dump_json().encode())
+        created = self.storage.create(layout.numbered(layout.MANIFESTS, version), manifest.model_dump_json().encode())
         if created:
             self.manifest = manifest
         return created
 
     def _displaced(self) -> WorkError:
         return WorkError(
-            f"Another run took over {self.objects.root} while this one was paused or cut off, so this one committed "
+            f"Another run took over {self.storage.root} while this one was paused or cut off, so this one committed "
             "nothing more. See `fvflow status`."
         )
 
     def _retire(self, file: str) -> None:
-        self.objects.move(layout.live(file), layout.retired(file))
+        self.storage.move(layout.live(file), layout.retired(file))
 
     def _publish(self, file: str) -> None:
         # A file that is nowhere is left for `verify` and the next plan to report.
         if source := next(
-            (name for name in (layout.staged(file), layout.retired(file)) if self.objects.size(name)), None
+            (name for name in (layout.staged(file), layout.retired(file)) if self.storage.size(name)), None
         ):
-            self.objects.move(source, layout.live(file))
+            self.storage.move(source, layout.live(file))
 
     def _forget_fastvideo_file_lists(self) -> None:
         for folder in ("", f"{layout.TRAINING}/", f"{layout.VALIDATION}/"):
-            self.objects.delete(folder + layout.FASTVIDEO_FILE_LIST)
+            self.storage.delete(folder + layout.FASTVIDEO_FILE_LIST)
 
 
 @contextmanager
 def open_writer(
-    objects: Objects, lease_seconds: float = DEFAULT_SECONDS, *, collecting: bool = False
+    storage: Storage, lease_seconds: float = DEFAULT_SECONDS, *, collecting: bool = False
 ) -> Iterator[Writer]:
-    check_writable(objects)
-    with Lease(objects, lease_seconds, collecting=collecting) as lease:
-        yield Writer(objects, lease)
+    check_writable(storage)
+    with Lease(storage, lease_seconds, collecting=collecting) as lease:
+        yield Writer(storage, lease)

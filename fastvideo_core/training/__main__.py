@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastvideo_core.config_file import read_config
+from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
-from fastvideo_core.imports import lasting_imports
-from fastvideo_core.lifetime import end_with_parent
+from fastvideo_core.process.imports import lasting_imports
+from fastvideo_core.process.lifetime import end_with_parent
 from fastvideo_core.training.messages import SUPERVISED, Notes, say_error
 from fastvideo_core.training.settings import TrainSettings
 

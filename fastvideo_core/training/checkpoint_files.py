@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 
 from fastvideo_core.files.backoff import is_storage_error, with_backoff
 from fastvideo_core.files.locations import filesystem, is_local, name_of, parent
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 
 Result = TypeVar("Result")
 
@@ -43,7 +43,7 @@ class Reader(FileSystemReader):
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         """torch keeps a checkpoint's index in a pickle. Read plainly, one from elsewhere could run any code."""
-        return _IndexUnpickler(io.BytesIO(Objects(str(self.path)).read(".metadata"))).load()
+        return _IndexUnpickler(io.BytesIO(Storage(str(self.path)).read(".metadata"))).load()
 
 
 def _uncovering(transfer: Callable[..., Result], *arguments: Any) -> Result:
@@ -85,7 +85,7 @@ class _Store(FileSystem):
         return False
 
     def rename(self, path: Any, new_path: Any) -> None:
-        Objects(parent(path)).move(name_of(path), name_of(new_path))
+        Storage(parent(path)).move(name_of(path), name_of(new_path))
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -15,7 +15,7 @@ from torch import Tensor
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
 from fastvideo_core.files.locations import name_of
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 from fastvideo_core.training.checkpoint_files import Reader, Writer
 from fastvideo_core.training.parallel import World, local_part
@@ -51,9 +51,9 @@ class Checkpoint(BaseModel):
 
 def read_checkpoint(location: str) -> Checkpoint | None:
     """None unless it is whole."""
-    objects = Objects(location)
+    storage = Storage(location)
     try:
-        stored = json.loads(objects.read(CHECKPOINT_NOTE))
+        stored = json.loads(storage.read(CHECKPOINT_NOTE))
         check_format_version(stored, location)
         checkpoint = Checkpoint.model_validate(stored)
     except (FileNotFoundError, NotADirectoryError):
@@ -61,7 +61,7 @@ def read_checkpoint(location: str) -> Checkpoint | None:
     except (json.JSONDecodeError, UnicodeError, ValidationError):
         log.warning("The note of %s is damaged, so that checkpoint is passed over.", location)
         return None
-    if not checkpoint.sizes.items() <= objects.sizes("").items():
+    if not checkpoint.sizes.items() <= storage.sizes("").items():
         log.warning("A file of %s is missing or cut short, so that checkpoint is passed over.", location)
         return None
     return checkpoint.model_copy(update={"location": location})
@@ -82,7 +82,7 @@ class Checkpoints:
         noted = {
             folder.location(name)
             for name in folder.checkpoints().values()
-            if {CHECKPOINT_NOTE, _SET_ASIDE}.intersection(folder.objects.children(name))
+            if {CHECKPOINT_NOTE, _SET_ASIDE}.intersection(folder.storage.children(name))
         }
         return sorted(noted - {each.location for each in self.whole()})
 
@@ -115,9 +115,9 @@ class Checkpoints:
         checkpoint = checkpoint.model_copy(update={"checksum": checksum(tensors, world), "location": location})
 
         def commit() -> None:
-            objects = Objects(location)
-            sizes = {file: size for file, size in objects.sizes("").items() if file != CHECKPOINT_NOTE}
-            objects.write(CHECKPOINT_NOTE, checkpoint.model_copy(update={"sizes": sizes}).model_dump_json().encode())
+            storage = Storage(location)
+            sizes = {file: size for file, size in storage.sizes("").items() if file != CHECKPOINT_NOTE}
+            storage.write(CHECKPOINT_NOTE, checkpoint.model_copy(update={"sizes": sizes}).model_dump_json().encode())
             earlier = [each for each in self.whole() if each.step <= checkpoint.step]
             self.keep_only(earlier[:limit], up_to=checkpoint.step)
 
@@ -126,7 +126,7 @@ class Checkpoints:
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
         """One that failed to load is not tried again. Its files stay until the run has got as far."""
-        Objects(checkpoint.location).move(CHECKPOINT_NOTE, _SET_ASIDE)
+        Storage(checkpoint.location).move(CHECKPOINT_NOTE, _SET_ASIDE)
 
     def keep_only(self, kept: list[Checkpoint], up_to: float = float("inf")) -> None:
         """Those of later steps than `up_to` stay too, whole or not, since nothing has replaced them."""
@@ -136,7 +136,7 @@ class Checkpoints:
                 self._remove(name)
 
     def _remove(self, name: str) -> None:
-        self._folder.objects.delete(f"{name}/{CHECKPOINT_NOTE}")
+        self._folder.storage.delete(f"{name}/{CHECKPOINT_NOTE}")
         self._folder.remove(name)
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from fastvideo_core.config.settings import as_text
 from fastvideo_core.files.locations import absolute, is_local
-from fastvideo_core.settings import as_text
 
 _BEFORE_ABSOLUTE = re.compile(r",(?=/|\w+://)")
 

@@ -71,7 +71,7 @@ def check_disk(settings: TrainSettings, need: Disk, step: int, *, discards: bool
     if not saves and folder.has_summary():  # at most the export is written again
         return
     less = ["--export-adapter-only"] * (settings.lora_training and not settings.export_adapter_only)
-    if not folder.objects.local:
+    if not folder.storage.local:
         if (free := shutil.disk_usage(scratch := tempfile.gettempdir()).free) < need.export:
             remedy = ", or give ".join(["Set TMPDIR to a folder on a larger disk", *less])
             raise RequestError(
@@ -79,7 +79,7 @@ def check_disk(settings: TrainSettings, need: Disk, step: int, *, discards: bool
                 f"{decimal(free)} free. {remedy}."
             )
         return
-    stored, existing = sum(folder.objects.sizes(CHECKPOINTS).values()), folder.exports()
+    stored, existing = sum(folder.storage.sizes(CHECKPOINTS).values()), folder.exports()
     most = settings.checkpoints_total_limit + 1
     if discards:
         needed = need.checkpoint * min(saves, most) - stored + need.export * (len(exports) - len(existing))

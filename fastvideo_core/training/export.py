@@ -43,7 +43,7 @@ def has_form(note: dict[str, Any], settings: TrainSettings) -> bool:
 def whole_note(folder: RunFolder, name: str) -> dict[str, Any] | None:
     """The note of an export, unless the file that is written last is missing."""
     note = folder.read_json(f"{name}/{EXPORT_NOTE}")
-    is_whole = isinstance(note, dict) and (note.get("adapter_only") or folder.objects.size(f"{name}/{INDEX}"))
+    is_whole = isinstance(note, dict) and (note.get("adapter_only") or folder.storage.size(f"{name}/{INDEX}"))
     return note if is_whole else None
 
 
@@ -51,7 +51,7 @@ class Exporter:
     def __init__(self, settings: TrainSettings, model: Model, component: str, world: World, stop: Stop) -> None:
         self._settings, self._model, self._component, self._world = settings, model, component, world
         self._folder, self._stop = RunFolder(settings.output_dir), stop
-        self._is_local = self._folder.objects.local
+        self._is_local = self._folder.storage.local
         model.check_complete()  # now, since training itself may never read the parts that an export copies
 
     def export(self, name: str, weights: Mapping[str, nn.Parameter], note: dict[str, Any]) -> None:

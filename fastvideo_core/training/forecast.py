@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from fastvideo_core.files.locations import name_of, parent
-from fastvideo_core.files.objects import Objects
-from fastvideo_core.host_memory import host_memory
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model, open_model
+from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.disk import forecast_disk
 from fastvideo_core.training.memory import GIB, Workload
 from fastvideo_core.training.memory_plan import Hardware, Planner
@@ -37,7 +37,7 @@ def forecast(settings: TrainSettings) -> dict[str, Any]:
         height, width, frames, _ = model.geometry.native
         log.warning("There is no dataset yet, so the plan is for %d frames of %dx%d.", frames, width, height)
     else:
-        corpus = Corpus(settings, model)
+        corpus = TrainingData(settings, model)
 
     hardware = Hardware(int(settings.gpu_memory * GIB) if settings.gpu_memory else None)
     if not settings.gpu_memory and torch.cuda.is_available():
@@ -61,7 +61,7 @@ def forecast(settings: TrainSettings) -> dict[str, Any]:
     }
 
 
-def planner_for(settings: TrainSettings, model: Model, corpus: Corpus, world: World) -> Planner:
+def planner_for(settings: TrainSettings, model: Model, corpus: TrainingData, world: World) -> Planner:
     """For the smallest card and node among the ranks. Every rank calls this, and all get the same."""
     on_cuda = world.device.type == "cuda"
     cards, hosts = zip(*world.gather((_card_bytes(world.device) if on_cuda else 0, host_memory())), strict=True)
@@ -77,11 +77,11 @@ def _card_bytes(device: torch.device | int) -> int:
 
 
 def _exists(location: str) -> bool:
-    return bool(Objects(location).children() or Objects(parent(location)).size(name_of(location)))
+    return bool(Storage(location).children() or Storage(parent(location)).size(name_of(location)))
 
 
 def _workload(
-    settings: TrainSettings, model: Model, corpus: Corpus | None, ranks: int, device: torch.device
+    settings: TrainSettings, model: Model, corpus: TrainingData | None, ranks: int, device: torch.device
 ) -> Workload:
     """Without a dataset, at the size that the model was made for."""
     geometry = model.geometry
@@ -121,7 +121,7 @@ def _workload(
     )
 
 
-def _packing(corpus: Corpus, settings: TrainSettings) -> tuple[float, int]:
+def _packing(corpus: TrainingData, settings: TrainSettings) -> tuple[float, int]:
     """The fill of the run's first packs, and the most samples in one."""
     assert settings.pack_tokens
     order, packs, samples = order_for(corpus, settings, 1), list[list[int]](), 0

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvideo_core.ahead import ahead
+from fastvideo_core.families.wan.denoiser import DenoiserInput
 from fastvideo_core.keys import seed_of
-from fastvideo_core.models.denoiser import Video
 from fastvideo_core.packing.mixer import Reference
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.process.prefetch import prefetch_map
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.objectives import Example
 from fastvideo_core.training.order import Order, Pass
 from fastvideo_core.training.parallel import World
@@ -50,7 +50,7 @@ class Batch:
         return batch
 
     def _with(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        def changed(video: Video) -> Video:
+        def changed(video: DenoiserInput) -> DenoiserInput:
             return replace(video, **{name: change(each) for name, each in vars(video).items() if each is not None})
 
         examples = [replace(each, video=changed(each.video), target=change(each.target)) for each in self.examples]
@@ -71,7 +71,7 @@ class Step:
 class Loader:
     """Its threads spend their time in parquet and tensor calls, which release the interpreter's lock."""
 
-    def __init__(self, corpus: Corpus, settings: TrainSettings, world: World) -> None:
+    def __init__(self, corpus: TrainingData, settings: TrainSettings, world: World) -> None:
         self._corpus, self._settings, self._world = corpus, settings, world
         self._thread = threading.local()
 
@@ -91,7 +91,7 @@ class Loader:
                 return Step([batch.pinned() for batch in batches], state)
 
         workers = self._settings.dataloader_num_workers
-        return ahead(read, planned(), workers, threads=1 if self._settings.loader == "streaming" else workers)
+        return prefetch_map(read, planned(), workers, threads=1 if self._settings.loader == "streaming" else workers)
 
     def held_out(self) -> Iterator[Batch]:
         """With the same noise each time. Sharded ranks must make equally many passes, so some count for nothing."""

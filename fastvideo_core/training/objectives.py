@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.defaults import FORMAT_1
-from fastvideo_core.models.denoiser import Video
+from fastvideo_core.families.wan.defaults import FORMAT_1
+from fastvideo_core.families.wan.denoiser import DenoiserInput
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import normalize, pad_text, with_mask
 from fastvideo_core.models.model import Model
@@ -24,7 +24,7 @@ from fastvideo_core.training.settings import TrainSettings
 @dataclass(frozen=True)
 class Example:
     name: str  # for messages
-    video: Video
+    video: DenoiserInput
     target: Tensor  # [C, t, h, w]
 
 
@@ -137,11 +137,13 @@ def _check_conditions(row: Row, condition: str, geometry: Geometry) -> None:
         raise RequestError("The trajectories follow a first frame, which this model cannot take. Train an I2V model.")
 
 
-def _video(row: Row, noisy: Tensor, timesteps: Tensor, condition: str, geometry: Geometry, *, captioned: bool) -> Video:
+def _video(
+    row: Row, noisy: Tensor, timesteps: Tensor, condition: str, geometry: Geometry, *, captioned: bool
+) -> DenoiserInput:
     if geometry.takes_first_frame:
         noisy = torch.cat([noisy, with_mask(row[condition][None, :, : noisy.shape[1]].float(), geometry)[0]])
     image = row["clip_feature"].float().flatten(0, -2) if geometry.image_tokens else None
-    return Video(noisy, timesteps, pad_text(row["text_embedding"][: None if captioned else 0].float()), image)
+    return DenoiserInput(noisy, timesteps, pad_text(row["text_embedding"][: None if captioned else 0].float()), image)
 
 
 def _name(row: Row) -> str:

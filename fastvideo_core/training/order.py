@@ -9,7 +9,7 @@ from fastvideo_core.loading.stream import Batches, Epochs
 from fastvideo_core.packing.mixer import Reference
 from fastvideo_core.packing.packer import plan_packs
 from fastvideo_core.packing.steps import balanced_steps
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.settings import TrainSettings
 
 Pass = list[Reference]  # a reference's position is its row
@@ -31,13 +31,13 @@ class Order(Protocol):
         """A step's loss is the mean of its samples' losses under these weights."""
 
 
-def order_for(corpus: Corpus, settings: TrainSettings, data_ranks: int) -> Order:
+def order_for(corpus: TrainingData, settings: TrainSettings, data_ranks: int) -> Order:
     passes = data_ranks * settings.gradient_accumulation_steps
     return (_Packed if settings.pack_tokens else _Batched)(corpus, settings, passes)
 
 
 class _Batched(Iterator[list[Pass]]):
-    def __init__(self, corpus: Corpus, settings: TrainSettings, passes: int) -> None:
+    def __init__(self, corpus: TrainingData, settings: TrainSettings, passes: int) -> None:
         self._sources, self._batch_size = corpus.sources, settings.train_batch_size
         columns, files = [], 0
         for number, source in enumerate(corpus.sources):
@@ -71,7 +71,7 @@ class _Batched(Iterator[list[Pass]]):
 class _Packed(Iterator[list[Pass]]):
     """The loss is averaged per token. Per sample, one in a step of many stills would count for less than elsewhere."""
 
-    def __init__(self, corpus: Corpus, settings: TrainSettings, passes: int) -> None:
+    def __init__(self, corpus: TrainingData, settings: TrainSettings, passes: int) -> None:
         assert settings.pack_tokens
         self._sources = corpus.sources
         lengths = [source.tokens[source.training].tolist() for source in corpus.sources]

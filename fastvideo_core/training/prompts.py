@@ -19,7 +19,7 @@ from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.rollout.teacher import Conditions
 from fastvideo_core.store import layout
-from fastvideo_core.training.corpus import Corpus, check_encoders
+from fastvideo_core.training.data import TrainingData, check_encoders
 from fastvideo_core.training.run_folder import VALIDATION
 from fastvideo_core.training.settings import TrainSettings
 
@@ -33,7 +33,7 @@ class Prompt:
     noise: Tensor
 
 
-def validation_settings(settings: TrainSettings, corpus: Corpus) -> ValidationSettings:
+def validation_settings(settings: TrainSettings, corpus: TrainingData) -> ValidationSettings:
     first = corpus.sources[0]
     stored = first.dataset.manifest and first.dataset.manifest.request
     return ValidationSettings.parse(
@@ -49,7 +49,7 @@ def validation_settings(settings: TrainSettings, corpus: Corpus) -> ValidationSe
     )
 
 
-def prepare_prompts(settings: TrainSettings, corpus: Corpus, model: Model, device: torch.device) -> list[Prompt]:
+def prepare_prompts(settings: TrainSettings, corpus: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
     """The text encoder is loaded only if there is no validation parquet."""
     wanted, student = validation_settings(settings, corpus), corpus.objective.student
     studio = Studio(wanted, model, device)
@@ -75,7 +75,7 @@ def prepare_prompts(settings: TrainSettings, corpus: Corpus, model: Model, devic
     return prompts
 
 
-def _parquet(settings: TrainSettings, corpus: Corpus, model: Model) -> Dataset | None:
+def _parquet(settings: TrainSettings, corpus: TrainingData, model: Model) -> Dataset | None:
     location, first = settings.validation_preprocessed_path, corpus.sources[0].dataset
     if (
         not location

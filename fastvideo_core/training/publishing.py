@@ -21,12 +21,12 @@ _MOVES = ".export.moves.json"  # in an object store: the export in _PARTIAL is w
 def published(folder: RunFolder, name: str, check: Callable[[], None]) -> Iterator[Path]:
     """A local folder to fill. `check` is called before each upload, and may give up by raising."""
     recover(folder)
-    if not folder.objects.local:
+    if not folder.storage.local:
         with tempfile.TemporaryDirectory(prefix="fvflow-") as scratch:
             yield Path(scratch)
             _upload(Path(scratch), folder, name, check)
         return
-    final, new, previous = (Path(folder.objects.root, each) for each in (name, _PARTIAL, f".{name}.old"))
+    final, new, previous = (Path(folder.storage.root, each) for each in (name, _PARTIAL, f".{name}.old"))
     new.mkdir()
     try:
         yield new
@@ -42,8 +42,8 @@ def published(folder: RunFolder, name: str, check: Callable[[], None]) -> Iterat
 
 def recover(folder: RunFolder) -> None:
     """Finish or undo a replacement that was cut short."""
-    if folder.objects.local:
-        for previous in Path(folder.objects.root).iterdir():
+    if folder.storage.local:
+        for previous in Path(folder.storage.root).iterdir():
             if match := re.fullmatch(rf"\.({EXPORT_NAME.pattern})\.old", previous.name):
                 if (final := previous.with_name(match[1])).exists():
                     shutil.rmtree(previous, ignore_errors=True)
@@ -57,23 +57,23 @@ def recover(folder: RunFolder) -> None:
 def _upload(source: Path, folder: RunFolder, name: str, check: Callable[[], None]) -> None:
     found = (str(path.relative_to(source)) for path in source.rglob("*") if path.is_file())
     files = sorted(found, key=lambda file: (file == INDEX, file == EXPORT_NOTE))  # these two mark a folder as whole
-    replaces = bool(folder.objects.sizes(name))
+    replaces = bool(folder.storage.sizes(name))
     for file in files:
         check()
-        patiently(partial(folder.objects.upload, source / file, f"{_PARTIAL if replaces else name}/{file}"))
+        patiently(partial(folder.storage.upload, source / file, f"{_PARTIAL if replaces else name}/{file}"))
     if replaces:
         folder.write_json(_MOVES, {"name": name, "files": files})
         _move_in(folder, name, files)
 
 
 def _move_in(folder: RunFolder, name: str, files: list[str]) -> None:
-    objects = folder.objects
-    waiting = objects.sizes(_PARTIAL)
+    storage = folder.storage
+    waiting = storage.sizes(_PARTIAL)
     for marker in {INDEX, EXPORT_NOTE}.intersection(waiting):
-        objects.delete(f"{name}/{marker}")
-    for file in objects.sizes(name).keys() - set(files):
-        objects.delete(f"{name}/{file}")
+        storage.delete(f"{name}/{marker}")
+    for file in storage.sizes(name).keys() - set(files):
+        storage.delete(f"{name}/{file}")
     for file in files:
         if file in waiting:
-            objects.move(f"{_PARTIAL}/{file}", f"{name}/{file}")
-    objects.delete(_MOVES)
+            storage.move(f"{_PARTIAL}/{file}", f"{name}/{file}")
+    storage.delete(_MOVES)

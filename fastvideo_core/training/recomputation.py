@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from fastvideo_core.models.denoiser import Runner, run_plainly
+from fastvideo_core.families.wan.denoiser import Runner, run_plainly
 from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.training.settings import Checkpointing
 

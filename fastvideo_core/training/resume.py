@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from fastvideo_core.config.settings import flag
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.models.defaults import FORMAT_1, defaults_of
+from fastvideo_core.families.wan.defaults import FORMAT_1, defaults_of
 from fastvideo_core.models.model import Model
-from fastvideo_core.settings import flag
 from fastvideo_core.training.checkpoints import Checkpoint, DamagedCheckpointError, load_checkpoint, read_checkpoint
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.export import has_form
 from fastvideo_core.training.history import History
 from fastvideo_core.training.lora import alpha_of
@@ -49,7 +49,7 @@ def with_shift(settings: TrainSettings, model: Model, history: History) -> Train
     return settings.model_copy(update={"flow_shift": shift})
 
 
-def beginning(settings: TrainSettings, corpus: Corpus, base_weights: str, world: World) -> Checkpoint:
+def beginning(settings: TrainSettings, corpus: TrainingData, base_weights: str, world: World) -> Checkpoint:
     """Describes the run before its first step."""
     identity = settings.model_dump(mode="json", include={*ResultSettings.model_fields, "seed"}) | {
         "mixed_precision": "bf16" if uses_bf16(settings, world.device) else "no",

@@ -19,7 +19,7 @@ from fastvideo_core.store.lease import Lease
 from fastvideo_core.training import resume, run_folder, sharding
 from fastvideo_core.training.checkpoints import Checkpoint, Checkpoints, checksum
 from fastvideo_core.training.checks import trained_component
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.disk import check_disk, estimate_disk
 from fastvideo_core.training.export import Exporter
 from fastvideo_core.training.forecast import planner_for
@@ -75,10 +75,10 @@ class _Run:
         )
         self._component = component = trained_component(settings, model)
         self._exporter = Exporter(settings, model, component, world, self.stop)
-        is_new = world.once(lambda: not self._folder.objects.children())  # then a refusal leaves nothing behind
+        is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
         history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
         shifted = world.once(lambda: resume.with_shift(settings, model, history))
-        self._corpus = corpus = world.once(lambda: Corpus(shifted, model, history.versions(settings)))
+        self._corpus = corpus = world.once(lambda: TrainingData(shifted, model, history.versions(settings)))
         self.planner = planner_for(settings, model, corpus, world)
         self._beginning = resume.beginning(shifted, corpus, world.once(lambda: model.identity(component)), world)
         self._history = world.once(lambda: self._take_folder(cleanup)) if is_new else history

@@ -13,7 +13,7 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import INDEX
 from fastvideo_core.store.lease import Lease, current_holder, refuse_if_held
 
@@ -42,52 +42,52 @@ def parsed_metrics(line: bytes) -> dict[str, Any] | None:
 
 class RunFolder:
     def __init__(self, location: str) -> None:
-        self.objects = Objects(location)
+        self.storage = Storage(location)
 
     def location(self, name: str) -> str:
-        return join(self.objects.root, name)
+        return join(self.storage.root, name)
 
     def check_available(self) -> None:
         """Refuse a folder with someone else's results, or one that a living run is using."""
-        children = self.objects.children()
+        children = self.storage.children()
         for name in children if SETTINGS not in children else ():
             if name in (METRICS, CHECKPOINTS, VALIDATION, SUMMARY) or EXPORT_NAME.fullmatch(name):
                 raise RequestError(
                     f"{self.location(name)} was not written by fvflow, and is never overwritten. Choose another "
                     "--output-dir."
                 )
-        first = holder = current_holder(self.objects)[1]
+        first = holder = current_holder(self.storage)[1]
         while holder.is_active and holder == first:  # if it died on another node, only its silence tells
             time.sleep(0.5)
-            holder = current_holder(self.objects)[1]
-        refuse_if_held(self.objects, holder)
+            holder = current_holder(self.storage)[1]
+        refuse_if_held(self.storage, holder)
 
     @contextmanager
     def held(self) -> Iterator[Lease]:
         self.check_available()
-        with Lease(self.objects, _LEASE_SECONDS) as lease:
+        with Lease(self.storage, _LEASE_SECONDS) as lease:
             yield lease
 
     def wait_for_release(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while current_holder(self.objects)[1].is_active and time.monotonic() < deadline:
+        while current_holder(self.storage)[1].is_active and time.monotonic() < deadline:
             time.sleep(0.5)
 
     def checkpoints(self) -> dict[int, str]:
         """The names of their folders, whole or not, by step."""
-        found = (re.fullmatch(r"checkpoint-(\d+)", name) for name in self.objects.children(CHECKPOINTS))
+        found = (re.fullmatch(r"checkpoint-(\d+)", name) for name in self.storage.children(CHECKPOINTS))
         return {int(match[1]): f"{CHECKPOINTS}/{match[0]}" for match in found if match}
 
     def exports(self) -> list[str]:
         """Some stores go on listing a folder that has been emptied."""
-        return [name for name in self.objects.children() if EXPORT_NAME.fullmatch(name) and self.objects.sizes(name)]
+        return [name for name in self.storage.children() if EXPORT_NAME.fullmatch(name) and self.storage.sizes(name)]
 
     def has_summary(self) -> bool:
-        return self.objects.size(SUMMARY) is not None
+        return self.storage.size(SUMMARY) is not None
 
     def interruption(self) -> str:
         """What a signal has left, for the user."""
-        noted = (step for step, name in self.checkpoints().items() if self.objects.size(f"{name}/{CHECKPOINT_NOTE}"))
+        noted = (step for step, name in self.checkpoints().items() if self.storage.size(f"{name}/{CHECKPOINT_NOTE}"))
         saved, reached = max(noted, default=0), int(max(self.metrics().get("step", ([], []))[0], default=0))
         if not saved:
             return "Interrupted before any checkpoint was saved. The same command starts again."
@@ -97,15 +97,15 @@ class RunFolder:
     def read_json(self, name: str) -> Any:
         """None if there is no such file."""
         with suppress(FileNotFoundError, ValueError):
-            return json.loads(self.objects.read(name))
+            return json.loads(self.storage.read(name))
 
     def write_json(self, name: str, value: Any) -> None:
-        self.objects.write(name, json.dumps(value, indent=2).encode())
+        self.storage.write(name, json.dumps(value, indent=2).encode())
 
     def metrics(self) -> dict[str, tuple[list[float], list[float]]]:
         """Each metric's steps and values. A line that is still being written is left out."""
         try:
-            lines = self.objects.read(METRICS).split(b"\n")[:-1]
+            lines = self.storage.read(METRICS).split(b"\n")[:-1]
         except FileNotFoundError:
             return {}
         series: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
@@ -118,8 +118,8 @@ class RunFolder:
 
     def remove(self, folder: str) -> None:
         """Not with fsspec's `rm`, which would take brackets and stars in the run's path for a pattern."""
-        if not self.objects.local:
-            concurrently(lambda name: self.objects.delete(f"{folder}/{name}"), list(self.objects.sizes(folder)))
+        if not self.storage.local:
+            concurrently(lambda name: self.storage.delete(f"{folder}/{name}"), list(self.storage.sizes(folder)))
         elif os.path.islink(path := self.location(folder)):
             os.unlink(path)
         else:
@@ -131,12 +131,12 @@ class RunFolder:
         for name in self.exports():
             if name == EXPORT or int(name.rpartition("-")[2]) > after:
                 if not os.path.islink(self.location(name)):
-                    self.objects.delete(f"{name}/{INDEX}")  # without it, nothing takes what is left for a model
+                    self.storage.delete(f"{name}/{INDEX}")  # without it, nothing takes what is left for a model
                 self.remove(name)
 
     def rewind(self, step: int) -> None:
         """Remove the summary and the videos of later steps, which are about to be made again."""
-        self.objects.delete(SUMMARY)
-        for name in self.objects.children(VALIDATION):
+        self.storage.delete(SUMMARY)
+        for name in self.storage.children(VALIDATION):
             if (match := re.match(r"(?:validation_)?step_(\d+)", name)) and int(match[1]) > step:
-                self.objects.delete(f"{VALIDATION}/{name}")
+                self.storage.delete(f"{VALIDATION}/{name}")

@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
+from fastvideo_core.config.settings import CommaSeparated, Location, Settings
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.rollout.settings import Timestep
-from fastvideo_core.settings import CommaSeparated, Location, Settings
 from fastvideo_core.training.data_path import DataPath, datasets_in
 
 log = logging.getLogger(__name__)

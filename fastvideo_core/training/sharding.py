@@ -8,7 +8,7 @@ from diffusers import WanTransformer3DModel
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from fastvideo_core.models.denoiser import Denoiser, compiled, run_plainly
+from fastvideo_core.families.wan.denoiser import Denoiser, compiled, run_plainly
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.training import fp8, lora

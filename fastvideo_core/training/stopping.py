@@ -13,8 +13,8 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 from torch import nn
 
 from fastvideo_core.errors import StoppedError
-from fastvideo_core.lifetime import REPEAT_SECONDS, SAVING_SECONDS, STOP_SIGNALS
-from fastvideo_core.models.denoiser import Denoiser
+from fastvideo_core.families.wan.denoiser import Denoiser
+from fastvideo_core.process.lifetime import REPEAT_SECONDS, SAVING_SECONDS, STOP_SIGNALS
 from fastvideo_core.training.messages import SUPERVISED, say
 from fastvideo_core.training.parallel import World
 

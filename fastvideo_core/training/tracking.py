@@ -29,13 +29,13 @@ _PRINT_SECONDS = 1
 class Tracker:
     def __init__(self, settings: TrainSettings, folder: RunFolder, step: int) -> None:
         """Lines after `step` are from work that was lost, and are dropped."""
-        self._objects, self._steps = folder.objects, settings.max_train_steps
+        self._storage, self._steps = folder.storage, settings.max_train_steps
         self._lines: list[bytes] = []
         with suppress(FileNotFoundError):
-            for line in self._objects.read(METRICS).splitlines(keepends=True):
+            for line in self._storage.read(METRICS).splitlines(keepends=True):
                 if (values := parsed_metrics(line)) and values["step"] <= step and line.endswith(b"\n"):
                     self._lines.append(line)
-        self._objects.write(METRICS, b"".join(self._lines))
+        self._storage.write(METRICS, b"".join(self._lines))
         self._uploaded, self._printed = time.monotonic(), 0.0
         self._wandb = _wandb_run(settings, folder, step)
 
@@ -45,8 +45,8 @@ class Tracker:
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         self._lines.append(json.dumps(metrics).encode() + b"\n")
-        if self._objects.local:
-            with open(f"{self._objects.root}/{METRICS}", "ab") as stream:
+        if self._storage.local:
+            with open(f"{self._storage.root}/{METRICS}", "ab") as stream:
                 stream.write(self._lines[-1])
         elif time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self._try_flush()
@@ -70,8 +70,8 @@ class Tracker:
             self._tell_wandb(lambda run: run.log(logged))
 
     def flush(self) -> None:
-        if not self._objects.local:
-            self._objects.write(METRICS, b"".join(self._lines))
+        if not self._storage.local:
+            self._storage.write(METRICS, b"".join(self._lines))
             self._uploaded = time.monotonic()
 
     def close(self, *, failed: bool) -> None:
@@ -107,16 +107,16 @@ def _wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:
     One W&B run cannot hold them: its history never goes back, and syncing an offline part replaces the part before.
     """
     if not step:
-        folder.objects.delete(TRACKER_ID)
+        folder.storage.delete(TRACKER_ID)
     mode: Any = settings.wandb_mode or os.environ.get("WANDB_MODE") or "offline"
     if mode == "disabled":
         return None
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    if not folder.objects.size(TRACKER_ID):
-        folder.objects.write(TRACKER_ID, secrets.token_hex(6).encode())
-    directory = settings.output_dir if folder.objects.local else str(settings.cache.root)
+    if not folder.storage.size(TRACKER_ID):
+        folder.storage.write(TRACKER_ID, secrets.token_hex(6).encode())
+    directory = settings.output_dir if folder.storage.local else str(settings.cache.root)
     os.makedirs(directory, exist_ok=True)
     # Its survey of the machine records the command line and asks cloud metadata services.
     quiet = wandb.Settings(
@@ -128,7 +128,7 @@ def _wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:
             project=settings.tracker_project_name,
             name=f"{name} from step {step}" if step else name,
             id=secrets.token_hex(6),
-            group=os.environ.get("WANDB_RUN_GROUP") or folder.objects.read(TRACKER_ID).decode(errors="replace"),
+            group=os.environ.get("WANDB_RUN_GROUP") or folder.storage.read(TRACKER_ID).decode(errors="replace"),
             mode=mode,
             dir=directory,
             config=settings.model_dump(mode="json"),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.models.denoiser import Denoiser
+from fastvideo_core.families.wan.denoiser import Denoiser
 from fastvideo_core.training.loader import Batch
 from fastvideo_core.training.memory import MemoryPlan
 from fastvideo_core.training.objectives import Objective

@@ -10,12 +10,12 @@ from torch import Tensor
 from fastvideo_core.evaluation.gate import judge
 from fastvideo_core.evaluation.sampling import load_scheduler, sample_causally, sample_with_scheduler
 from fastvideo_core.evaluation.studio import Studio, random_for
-from fastvideo_core.models.denoiser import Denoiser, Video
+from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.rollout.teacher import Prompted
 from fastvideo_core.training import sharding
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.prompts import Prompt, prepare_prompts, validation_settings
 from fastvideo_core.training.run_folder import VALIDATION, RunFolder
@@ -27,7 +27,7 @@ from fastvideo_core.training.trainer import Trainer
 class Validation:
     """All ranks sample. Only rank 0 loads encoders and the VAE, or touches references."""
 
-    def __init__(self, settings: TrainSettings, corpus: Corpus, model: Model, world: World) -> None:
+    def __init__(self, settings: TrainSettings, corpus: TrainingData, model: Model, world: World) -> None:
         self._settings, self._model, self._world, self._student = settings, model, world, corpus.objective.student
         self._folder = RunFolder(settings.output_dir)
         wanted = validation_settings(settings, corpus)
@@ -37,7 +37,7 @@ class Validation:
 
     def run(self, step: int, trainer: Trainer, tracker: Tracker | None) -> None:
         world, scores = self._world, f"{VALIDATION}/step_{step}.json"
-        if world.once(lambda: self._folder.objects.size(scores)):
+        if world.once(lambda: self._folder.storage.size(scores)):
             return
         with trainer.optimiser.averaged(), trainer.autocast():
             ours = self._sample_share(self._experts(trainer))
@@ -72,7 +72,7 @@ class Validation:
             random = random_for(prompt.case, settings.seed, "causal noise")
             return sample_causally(expert_at(0), self._student, noise, prompted, random)
 
-        def velocities(timestep: float, videos: list[Video]) -> list[Tensor]:
+        def velocities(timestep: float, videos: list[DenoiserInput]) -> list[Tensor]:
             return [expert_at(timestep)([video])[0] for video in videos]
 
         scheduler = load_scheduler(self._model)
@@ -90,7 +90,7 @@ class Validation:
                 name = f"validation_step_{step}_inference_steps_{case.steps}_video_{case.number}"
                 videos.append(self._studio.finish(name, case, results[at]) | {"inference_steps": case.steps})
                 copy = Path(scratch, f"{name}.mp4")
-                copy.write_bytes(self._folder.objects.read(f"{VALIDATION}/{copy.name}"))
+                copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, case.caption))
             summary = {"step": step, **judge(videos, None)}
             tracker.log_validation(step, copies, summary["ssim_mean"])

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput, random_video
 from fastvideo_core.models.attention import attention_by, choose_attention
-from fastvideo_core.models.denoiser import Denoiser, Video, random_video
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Field, Racer, distance
 from fastvideo_core.models.sizes import TransformerSize
@@ -88,7 +88,9 @@ def first_block(settings: TrainSettings, model: Model, plan: MemoryPlan, device:
     return denoiser
 
 
-def _trial(settings: TrainSettings, denoiser: Denoiser, plan: MemoryPlan, compiles: bool, video: Video) -> list[Tensor]:
+def _trial(
+    settings: TrainSettings, denoiser: Denoiser, plan: MemoryPlan, compiles: bool, video: DenoiserInput
+) -> list[Tensor]:
     """The velocity, and the block's gradients."""
     device = video.latents.device
     sharding.arrange_blocks(denoiser, plan, device, compiles=compiles)

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 
 from cyclopts import CycloptsError, MissingArgumentError
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from fastvideo_core.config.settings import explain, flag
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.settings import explain, flag
 from flows.cli import commands  # noqa: F401 - registers them
 from flows.cli.registry import COMMANDS, app
 from flows.cli.summaries import Summary
@@ -75,14 +75,14 @@ def _execute(tokens: list[str], *, verbose: bool) -> Summary | None:
         return None
     try:
         with redirect_stdout(sys.stderr):
-            summary: Summary = function(*bound.args, **bound.kwargs)
+            summary: Summary | BaseModel = function(*bound.args, **bound.kwargs)
     except Exception as error:
         if verbose:
             console.print_exception()
         if is_storage_error(error):
             raise WorkError(f"{describe(error)}. Check the storage and your access to it, then run again.") from None
         raise
-    return summary
+    return summary.model_dump(mode="json") if isinstance(summary, BaseModel) else summary
 
 
 def _set_up_logging(*, verbose: bool) -> None:

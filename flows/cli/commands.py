@@ -69,8 +69,8 @@ def plan(
     """
     from fastvideo_core.calibration.result import Calibration
     from fastvideo_core.models.model import open_model
-    from fastvideo_core.planning.guards import check_usable
-    from fastvideo_core.planning.survey import Survey, check_settings
+    from fastvideo_core.preprocess.guards import check_usable
+    from fastvideo_core.preprocess.survey import Survey, check_settings
     from fastvideo_core.sources.detect import read_entries
     from tasks.ui.progress import Bar
 

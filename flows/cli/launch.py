@@ -3,9 +3,9 @@
 import importlib
 from contextlib import ExitStack
 
-from fastvideo_core.files.objects import Objects
-from fastvideo_core.imports import lasting_imports
-from fastvideo_core.settings import Settings
+from fastvideo_core.config.settings import Settings
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.process.imports import lasting_imports
 from flows.cli.summaries import Summary
 from tasks.runtime.workers import BUILDER
 from tasks.settings import ClusterSettings
@@ -31,4 +31,4 @@ def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSet
 
 def builders(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
     """A dataset that exists may need no work, and then no Ray."""
-    return None if Objects(output_dir).children() else (settings, BUILDER)
+    return None if Storage(output_dir).children() else (settings, BUILDER)

@@ -8,9 +8,9 @@ from typing import Any
 from cyclopts import App, Parameter
 
 from fastvideo_core import __version__
+from fastvideo_core.config.flags import normalised
+from fastvideo_core.config.settings import Settings, flag
 from fastvideo_core.files.text import printable
-from fastvideo_core.settings import Settings, flag
-from flows.cli.arguments import normalised
 from flows.cli.summaries import Summary
 
 # As in argparse, the last of a repeated flag wins, and a list takes all that a shell's glob expands to.

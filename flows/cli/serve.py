@@ -13,10 +13,10 @@ import platformdirs
 import psutil
 from filelock import FileLock, Timeout
 
-from fastvideo_core.config_file import read_config
+from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.lifetime import SAVING_SECONDS
+from fastvideo_core.process.lifetime import SAVING_SECONDS
 from flows.settings import ServeSettings
 from tasks.runtime.ports import free_port
 from tasks.runtime.prefect_server import loopback_server

@@ -20,7 +20,7 @@ from typing import Any
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
-from fastvideo_core.hosting import Host
+from fastvideo_core.process.actor import WorkerActor
 from tasks.runtime import autoscaler
 from tasks.runtime.processes import python_child, tail
 from tasks.runtime.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
@@ -87,7 +87,7 @@ class Cluster:
         sizing = self.size(settings, 1)
         import ray
 
-        actor: Any = ray.remote(Host).options(num_gpus=sizing.gpus, num_cpus=0).remote(os.environ.get("HOME"))
+        actor: Any = ray.remote(WorkerActor).options(num_gpus=sizing.gpus, num_cpus=0).remote(os.environ.get("HOME"))
         actor.prepare.remote(worker, sizing.threads, sizing.gpus > 0)
         self._spare = worker, sizing.gpus, actor
 

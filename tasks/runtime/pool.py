@@ -14,7 +14,7 @@ import psutil
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.hosting import Host
+from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.version import package_version
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
@@ -168,7 +168,7 @@ class ActorPool:
         options |= {"memory": self._sizing.host_bytes} if self._sizing.host_bytes else {}
         with self._lock:
             if self._error is None:
-                actor, self._spare = self._spare or ray.remote(Host).options(**options).remote(self._home), None
+                actor, self._spare = self._spare or ray.remote(WorkerActor).options(**options).remote(self._home), None
                 self._actors[actor] = None
                 threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
 

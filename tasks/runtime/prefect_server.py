@@ -11,7 +11,7 @@ from pathlib import Path
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
-from fastvideo_core.imports import lasting_imports
+from fastvideo_core.process.imports import lasting_imports
 from tasks.runtime.ports import free_port
 from tasks.runtime.processes import GRACE_SECONDS, python_child, tail
 

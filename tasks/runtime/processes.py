@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from fastvideo_core.lifetime import STOP_SIGNALS, end_with_parent
+from fastvideo_core.process.lifetime import STOP_SIGNALS, end_with_parent
 
 GRACE_SECONDS = 15
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from fastvideo_core.lifetime import REPEAT_SECONDS, STOP_SIGNALS
+from fastvideo_core.process.lifetime import REPEAT_SECONDS, STOP_SIGNALS
 
 
 class _Handler:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from fastvideo_core.host_memory import out_of_memory_kills
-from fastvideo_core.hosting import machine_has_gpu
-from fastvideo_core.lifetime import SAVING_SECONDS
+from fastvideo_core.process.actor import machine_has_gpu
+from fastvideo_core.process.host_memory import out_of_memory_kills
+from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.training.messages import SUPERVISED, line
 from tasks.runtime.processes import python_child
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.hosting import Host
+from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime.autoscaler import wait_seconds
@@ -45,7 +45,7 @@ def torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]:
         yield lambda: [torchrun.poll()]
 
 
-class _Node(Torchrun, Host):
+class _Node(Torchrun, WorkerActor):
     def address(self) -> tuple[str, int]:
         import ray
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 from uuid import UUID
 
+from fastvideo_core.downsample import shortened
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.thinning import shortened
 from tasks.runtime.prefect_server import is_embedded
 
 log = logging.getLogger(__name__)

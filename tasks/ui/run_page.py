@@ -7,12 +7,12 @@ from typing import Any
 
 from prefect.client.schemas import FlowRun
 
+from fastvideo_core.downsample import shortened, spaced
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.evaluation.preview import Preview, generated
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.regression.evidence import Result
 from fastvideo_core.store.manifest import Manifest
-from fastvideo_core.thinning import shortened, spaced
 from tasks.ui.artifacts import command_block, literal, publish_markdown, publish_table, watched_run
 
 _TABLE_ROWS = 500

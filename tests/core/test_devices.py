@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.hosting import Host
+from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.training.parallel import joined_world
 from tests.support.training import settings_for
 
@@ -22,7 +22,7 @@ with joined_world(settings) as world:
 
 
 def prepare(has_gpu=True):
-    return Host(None).prepare("pathlib.Path", torch.get_num_threads(), has_gpu)
+    return WorkerActor(None).prepare("pathlib.Path", torch.get_num_threads(), has_gpu)
 
 
 def join():

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import assert_same_rows, build
 from tests.support.media import sidecar_folder, write_sample
@@ -44,15 +44,15 @@ class Scenario:
         flags = as_flags(TASKS[task])
         self._arguments = preprocess(inputs / "new", output, "--samples-per-file", 2, *flags)
         self._expected, self._output, self._services = inputs / task, str(output), services
-        self._objects = Objects(self._output)
-        self._before = set(self._objects.sizes(""))
+        self._storage = Storage(self._output)
+        self._before = set(self._storage.sizes(""))
         self.run = Run(*self._arguments, env=services)
 
     def reach(self, folder, count):
         """Wait until the run has put `count` files into the folder, or has ended."""
         seen = set()
         while len(seen) < count and self.run.process.poll() is None:
-            seen |= {f"{folder}/{name}" for name in self._objects.children(folder) if name[0] != "."} - self._before
+            seen |= {f"{folder}/{name}" for name in self._storage.children(folder) if name[0] != "."} - self._before
             time.sleep(0.005)
 
     def check_the_next_run(self):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import SMALL, assert_same_rows, build, live_files
 from tests.support.deployments import (
@@ -135,7 +135,7 @@ def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services)
     nightly = ["nightly", "--output-dir", bucket, "--config", tmp_path / "c.json", "--keep-runs", 1, "--json"]
     first, second = (fvflow(*nightly, *flags, env=services).json for flags in (["--accept"], []))
     assert (first["status"], second["status"], second["baseline"]) == ("no_baseline", "passed", first["run"])
-    assert (Objects(bucket).children("runs"), second["report"]) == ([second["run"]], f"{bucket}/report.html")
+    assert (Storage(bucket).children("runs"), second["report"]) == ([second["run"]], f"{bucket}/report.html")
 
 
 def test_a_wrong_parameter_is_refused_when_the_run_is_created(server):
@@ -164,7 +164,7 @@ def test_cancelling_commits_the_finished_shards_and_ends_the_actors(server, head
         settings = {"input": [f"{web.url}/t.csv"], "output_dir": tmp_path / "out", "samples_per_file": 1}
         run = server.start("preprocess", SMALL | settings)
         assert fetching.wait(240)
-        wait_until(lambda: Objects(str(tmp_path / "out")).children("_fvflow/staged/receipts"))
+        wait_until(lambda: Storage(str(tmp_path / "out")).children("_fvflow/staged/receipts"))
         assert head.actors(busy=True)
         cancel(server, run)
         wait_until(lambda: not head.actors(), 60)

@@ -8,9 +8,9 @@ from fastvideo_core.doctor import machine
 from fastvideo_core.doctor.collective import check_collective
 from fastvideo_core.doctor.store import check_store
 from fastvideo_core.errors import FvflowError
+from fastvideo_core.families.wan import denoiser
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.objects import Objects
-from fastvideo_core.models import denoiser
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.variants import PATHS
 from flows.cli import main
 from tests.support import reference
@@ -37,7 +37,7 @@ def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(
         speeds = {each["variant"]: each["speed"] for each in race["variants"] if each["error"] < 1e-4}
         assert speeds["stock"] == 1 <= speeds[race["chosen"]]
         assert race["path"] == "vae" or tuple(speeds) == PATHS[race["path"]]
-    assert not Objects(bucket).sizes("")
+    assert not Storage(bucket).sizes("")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fastvideo_core.config_file import read_config
+from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError
 from flows.settings import PreprocessSettings, TrainFlowSettings
 from tests.support import reference
@@ -68,7 +68,7 @@ REMEDIED = {
 _CAPPED = """
 import json, os, resource, sys
 import psutil, pyarrow.parquet
-import fastvideo_core.planning.survey
+import fastvideo_core.preprocess.survey
 from flows.cli import main
 
 for name, line in json.loads(sys.argv[1]).items():

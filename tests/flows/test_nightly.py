@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from fastvideo_core.building import makers
+from fastvideo_core.families.wan import vae
 from fastvideo_core.media.writer import encode_mp4
-from fastvideo_core.models import vae
 from fastvideo_core.models.latents import normalize
-from fastvideo_core.planning.settings import DatasetSettings
+from fastvideo_core.parts import loaded_models as models
+from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.inspector import Inspector
 from fastvideo_core.report.page import write_report
@@ -43,7 +43,7 @@ def home(tmp_path_factory, services):
 
 
 def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, services, head, tmp_path):
-    root = home.objects.root
+    root = home.storage.root
     result = fvflow(
         "nightly", "--output-dir", root, "--json", env=services, program=(sys.executable, "-c", REPORT_IMPORTS)
     )
@@ -68,11 +68,11 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, servic
         assert len(server.table(validation["id"], "ssim")) == 2
         assert server.artifacts(validation["id"])["videos"]["data"].count("data:image/webp") == 2
     assert [result.status for result in home.history(9)] == ["no_baseline", "passed", "passed"]
-    assert home.objects.read("report.html").count(b"<video") == 4
+    assert home.storage.read("report.html").count(b"<video") == 4
 
 
 def test_the_report_of_a_real_case_has_its_dataset_training_and_videos(home):
-    folder = Path(home.objects.root, "runs", home.runs()[0], "i2v")
+    folder = Path(home.storage.root, "runs", home.runs()[0], "i2v")
     assert write_report(str(folder), ReportSettings())["sections"] == ["dataset", "training", "validation"]
     assert (folder / "report.html").read_text().count("<video") == 4
 
@@ -95,9 +95,9 @@ def pixels_from_0_to_1(config, monkeypatch, services):
 
 def latents_normalised_twice(config, monkeypatch, services):
     """They are stored normalised but labelled raw, so that training normalises them again."""
-    encode = makers.Makers.from_pixels
+    encode = models.LoadedModels.from_pixels
     monkeypatch.setattr(
-        makers.Makers, "from_pixels", lambda self, *given: normalize(encode(self, *given), self._recipe.geometry)
+        models.LoadedModels, "from_pixels", lambda self, *given: normalize(encode(self, *given), self._recipe.geometry)
     )
     rebuild(config.t2v.preprocess)
 
@@ -134,7 +134,7 @@ def frozen_output(config, monkeypatch, services):
 )
 def test_a_fault_in_one_stage_of_a_real_nightly_is_caught(home, services, tmp_path, monkeypatch, plant, caught_by):
     """That stage's output is made again with the fault, in a copy of the baseline's own run."""
-    root = shutil.copytree(home.objects.root, tmp_path / "nightly")
+    root = shutil.copytree(home.storage.root, tmp_path / "nightly")
     work = (root / "runs" / home.runs()[0]).rename(root / "runs" / new_run())
     config = NightlyConfig.of(NightlySettings(output_dir=root), str(work))
     with monkeypatch.context() as patches:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from fastvideo_core.files.locations import filesystem
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.status import dataset_status
 from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build, live_files, raw_rows
@@ -95,13 +95,13 @@ def test_rollouts_on_two_workers_that_share_a_gpu_give_the_rows_of_one(tmp_path,
     build(folder, tmp_path / "one", model_path="tiny-i2v", **options)
     assert_same_rows(bucket, tmp_path / "one")
 
-    objects = Objects(bucket)
-    videos = objects.sizes("trajectory_videos")
+    storage = Storage(bucket)
+    videos = storage.sizes("trajectory_videos")
     assert len(videos) == 4 * 5
-    (tmp_path / "state.mp4").write_bytes(objects.read(f"trajectory_videos/{min(videos)}"))
+    (tmp_path / "state.mp4").write_bytes(storage.read(f"trajectory_videos/{min(videos)}"))
     assert reference.frames(tmp_path / "state.mp4", 99).shape == (9, 3, 32, 32)
     secret = CREDENTIALS["AWS_SECRET_ACCESS_KEY"]
-    assert not any(secret.encode() in objects.read(name) for name in objects.sizes(""))
+    assert not any(secret.encode() in storage.read(name) for name in storage.sizes(""))
     assert secret not in json.dumps(ask_prefect(services["PREFECT_API_URL"], "flow_runs", {}))
 
 
@@ -206,7 +206,7 @@ def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shar
     with served_clips(tmp_path / "in", 3, lambda _: next(fetches) and stopped.wait(240)) as table:
         env = EMBEDDED | {"HOME": str(tmp_path)} | dict.fromkeys(CREDENTIALS)
         run = Run(*preprocess(table, bucket, "--samples-per-file", 1, "--workers", 1), env=env)
-        run.wait_for(lambda: Objects(bucket).children("_fvflow/staged/receipts"))
+        run.wait_for(lambda: Storage(bucket).children("_fvflow/staged/receipts"))
         run.process.send_signal(how)
         result = run.finish()
         run.assert_nothing_is_left()

@@ -27,7 +27,7 @@ except ValueError:
 
 _FLOW = """
 import logging, sys
-from fastvideo_core.settings import Settings
+from fastvideo_core.config.settings import Settings
 from flows.flow import flow
 
 @flow("failing")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.manifest import existing_manifest
 from tests.support import cuda, reference
 from tests.support.datasets import build, raw_rows
@@ -37,7 +37,7 @@ def test_actors_use_a_gpu_exactly_if_they_ask_for_one(on_gpus, tmp_path, share):
         reference.assert_close(
             row["vae_latent"], reference.posterior(reference.frames(folder / row["file_name"], 9)).mean[0]
         )
-    assert existing_manifest(Objects(str(tmp_path / "out"))).request.recipe["on_cuda"] == bool(share)
+    assert existing_manifest(Storage(str(tmp_path / "out"))).request.recipe["on_cuda"] == bool(share)
 
 
 def test_training_takes_one_rank_for_each_gpu(gpus, on_gpus, tmp_path):

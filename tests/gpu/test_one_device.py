@@ -13,19 +13,19 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.generator import Generator
 from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput, KVCache
+from fastvideo_core.families.wan.frame_encoder import FrameEncoder
+from fastvideo_core.families.wan.vae import Vae
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import Denoiser, Past, Video
-from fastvideo_core.models.frame_encoder import FrameEncoder
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.tf32 import without_tf32
-from fastvideo_core.models.vae import Vae
 from fastvideo_core.packing.masks import Splits
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance, RolloutSettings
 from fastvideo_core.rollout.teacher import Conditions, Teacher
 from fastvideo_core.training import sharding
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.loader import Loader
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import RunFolder
@@ -204,9 +204,9 @@ def test_validation_in_bf16_scores_as_on_the_cpu(cuda, tmp_path, kind, monkeypat
 def test_under_autocast_the_denoiser_is_diffusers_and_keeps_its_keys_in_bf16(cuda):
     stock = WanTransformer3DModel.from_pretrained(reference.I2V / "transformer")
     latents, timestep, text, image = noise(36, 2, 4, 4), torch.tensor([937.5]), noise(512, 32), noise(17, 32)
-    expected, past = stock(latents[None], timestep, text[None], image[None]).sample[0], Past()
+    expected, past = stock(latents[None], timestep, text[None], image[None]).sample[0], KVCache()
     with cuda() as device, torch.autocast("cuda", torch.bfloat16):
-        video = Video(*(each.to(device) for each in (latents, timestep, text, image)))
+        video = DenoiserInput(*(each.to(device) for each in (latents, timestep, text, image)))
         ours = Denoiser(stock.to(device))([video], past, remember=True)[0].cpu()
     assert distance(ours, expected) < TOLERANCE["bf16"]
     assert {each.dtype for layer in past.layers.values() for each in layer} == {torch.bfloat16}
@@ -230,7 +230,7 @@ def test_a_trainer_in_bf16_measures_the_loss_and_the_videos_of_the_cpu(cuda, tmp
         watched = {"held_out_samples": 1, "validation_sampling_steps": "2", "validation_guidance_scale": 1}
         settings = settings_for(tmp_path / "data", tmp_path / world.device.type, **watched, **options)
         model = open_model(settings.model_path, settings.cache)
-        corpus, folder = Corpus(settings, model), RunFolder(settings.output_dir)
+        corpus, folder = TrainingData(settings, model), RunFolder(settings.output_dir)
         trainer = Trainer(settings, sharding.load(settings, model, "transformer", world), corpus.objective, world)
         tracker = Tracker(settings, folder, 0)
         Validation(settings, corpus, model, world).run(0, trainer, tracker)

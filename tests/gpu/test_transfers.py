@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from fastvideo_core.families.wan import experts
+from fastvideo_core.families.wan.denoiser import random_video
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models import experts
-from fastvideo_core.models.denoiser import random_video
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.rollout.settings import Guidance

@@ -7,15 +7,15 @@ from contextlib import closing
 import pyarrow.parquet as pq
 import torch
 
-from fastvideo_core.building.builder import ShardBuilder
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.models.model import open_model
-from fastvideo_core.planning import guards
-from fastvideo_core.planning.ledger import Ledger
-from fastvideo_core.planning.outcome import check_outcome
-from fastvideo_core.planning.parts import Part
-from fastvideo_core.planning.settings import DatasetSettings
-from fastvideo_core.planning.survey import Survey
+from fastvideo_core.parts.part import Part
+from fastvideo_core.preprocess import guards
+from fastvideo_core.preprocess.ledger import Ledger
+from fastvideo_core.preprocess.outcome import check_outcome
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.survey import Survey
+from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store.writer import open_writer
 from flows.settings import RerunSettings
@@ -38,7 +38,7 @@ def build(source, output, *, failing=(), only=(), on_cuda=False, judged=False, *
     survey = survey_of(source, output, **options)
     guards.check_usable(survey.screening, survey.summary)
     settings = survey.recipe.settings
-    with open_writer(survey.objects) as writer:
+    with open_writer(survey.storage) as writer:
         ledger = Ledger.opened(survey, survey.recipe.identified(), writer, settings.model_dump(mode="json"), only)
         if ledger.open_jobs:
             ledger.begin(on_cuda=on_cuda)

@@ -12,7 +12,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fastvideo_core.lifetime import end_with_parent
+from fastvideo_core.process.lifetime import end_with_parent
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test-access-key", "AWS_SECRET_ACCESS_KEY": "test-secret-not-to-be-stored"}
 WEED = os.environ.get("FVFLOW_TEST_WEED")

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run import train
 from fastvideo_core.training.settings import TrainSettings
@@ -130,18 +130,18 @@ def needs_own_network():
 
 
 def metrics(output):
-    return [json.loads(line) for line in Objects(str(output)).read("metrics.jsonl").splitlines()]
+    return [json.loads(line) for line in Storage(str(output)).read("metrics.jsonl").splitlines()]
 
 
 def summary(output):
-    return json.loads(Objects(str(output)).read("summary.json"))
+    return json.loads(Storage(str(output)).read("summary.json"))
 
 
 def results(output):
     """The content of every file that a run could lose."""
-    objects = Objects(str(output))
+    storage = Storage(str(output))
     kept = ("export", "checkpoints/checkpoint", "metrics", "validation")
-    return {name: objects.read(name) for name in objects.sizes("") if name.startswith(kept)}
+    return {name: storage.read(name) for name in storage.sizes("") if name.startswith(kept)}
 
 
 def column(lines, name):
@@ -149,7 +149,7 @@ def column(lines, name):
 
 
 def weights(folder, component="transformer"):
-    return load(Objects(str(folder)).read(f"{component}/diffusion_pytorch_model.safetensors"))
+    return load(Storage(str(folder)).read(f"{component}/diffusion_pytorch_model.safetensors"))
 
 
 def assert_identical(first, second):

@@ -1,1 +1,1 @@
-"""A Wan model small enough to ship, and the recipe that trains it."""
+"""The weights of the tiny models. They stay here, since exports link to them."""

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from fastvideo_core.files.file import stat
+from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import DecodeError, Decoders
-from fastvideo_core.rejections import RejectedError
 from tests.support.datasets import verdicts_of
 from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.web import serve

@@ -10,8 +10,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.generator import Generator
 from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.families.wan.defaults import defaults_of
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.defaults import defaults_of
 from fastvideo_core.models.model import open_model
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, raw_rows

@@ -6,8 +6,8 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 from fastvideo_core.evaluation.sampling import Prompted, sample_causally
+from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import Denoiser, Video
 from fastvideo_core.models.model import open_model
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.rollout.teacher import Conditions
@@ -28,7 +28,7 @@ def video(stock, shape, seed, timesteps=None):
         torch.randn(512, 32, generator=random),
     )
     image = torch.randn(17, 32, generator=random) if stock.config.image_dim else None
-    return Video(latents, torch.tensor(timesteps or [937.5 - 200 * seed]), text, image)
+    return DenoiserInput(latents, torch.tensor(timesteps or [937.5 - 200 * seed]), text, image)
 
 
 def alone(stock, video, timesteps=None):
@@ -102,7 +102,7 @@ def test_cached_sampling_equals_uncached(stock):
             latents = torch.cat([*finished, state], dim=1)
             timesteps = torch.tensor([0.0] * len(finished) + [1000 * sigma])
             (velocity,) = student(
-                [Video(torch.cat([latents, extra[:, : latents.shape[1]]]), timesteps, given.text, given.image)]
+                [DenoiserInput(torch.cat([latents, extra[:, : latents.shape[1]]]), timesteps, given.text, given.image)]
             )
             state = state - sigma * velocity[:, -2:]
             if following:

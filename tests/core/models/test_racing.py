@@ -9,14 +9,14 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families.wan.vae import Vae
+from fastvideo_core.families.wan.winograd import Winograd
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models import attention, racing
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.racing import Field, Racer
 from fastvideo_core.models.settings import ModelSettings
-from fastvideo_core.models.vae import Vae
 from fastvideo_core.models.variants import PATHS
-from fastvideo_core.models.winograd import Winograd
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance, RolloutSettings
 from fastvideo_core.rollout.teacher import Conditions, Teacher

@@ -9,11 +9,11 @@ from diffusers import AutoencoderKLWan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastvideo_core.families.wan.frame_encoder import FrameEncoder
+from fastvideo_core.families.wan.vae import Vae
+from fastvideo_core.families.wan.winograd import Winograd
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.frame_encoder import FrameEncoder
 from fastvideo_core.models.model import open_model
-from fastvideo_core.models.vae import Vae
-from fastvideo_core.models.winograd import Winograd
 from tests.support import reference
 
 CPU = torch.device("cpu")

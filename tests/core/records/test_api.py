@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastvideo_core import SCHEMAS, build_row, collate, open_dataset, write_rows
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 
 
 def ones(*shape):
@@ -52,7 +52,7 @@ def test_a_row_of_any_schema_comes_back_as_it_was_written(output, schema):
 def test_a_bad_row_leaves_no_file(output):
     with pytest.raises(ValueError, match="text_embedding holds NaN"):
         write_rows(f"{output}/a.parquet", "text_only", [TEXT, TEXT | {"text_embedding": ones(2, 4) * np.nan}])
-    assert Objects(output).sizes("") == {}
+    assert Storage(output).sizes("") == {}
 
 
 def test_the_collator_honours_dtypes_pads_text_and_builds_its_mask(tmp_path):

@@ -51,7 +51,7 @@ def night(tmp_path, clips):
         case = Case("t2v", SETTINGS | {"train.mixed_precision": "no"} | (settings or {}), min_ssim=0.5)
         return enter(
             home,
-            Inspector(home.objects.root, Tolerances(), gate).judge(name, [case]),
+            Inspector(home.storage.root, Tolerances(), gate).judge(name, [case]),
             accept=accept,
         )
 
@@ -101,7 +101,7 @@ def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night,
     result = night(losses=[1.0] * 50, settings={"train.learning_rate": 0})
     assert result.differences == {"numpy": (np.__version__, "99.1"), "t2v.train.learning_rate": ("absent", "0")}
     assert (result.status, regressed(result)) == ("regressed", {"loss"})
-    write_report(night.home.objects.root, ReportSettings())
+    write_report(night.home.storage.root, ReportSettings())
     page = (tmp_path / "nightly/report.html").read_text()
     assert f"<td>{np.__version__}</td><td>99.1</td>" in page
     assert ("Loss of t2v" in page, page.count("<video")) == (True, 1)

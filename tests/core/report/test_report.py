@@ -11,14 +11,14 @@ import av
 import numpy as np
 import pytest
 
+from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.writer import encode_mp4
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.store.notes import write_note
-from fastvideo_core.thinning import binned, spaced
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.deployments import HOSTILE
@@ -31,7 +31,7 @@ class Page(HTMLParser):
         super().__init__()
         self.summary = write_report(str(folder), ReportSettings(**settings))
         self.elements, self.texts = [], []
-        self.feed(Objects(str(folder)).read("report.html").decode())
+        self.feed(Storage(str(folder)).read("report.html").decode())
         self.text = " ".join(" ".join(self.texts).split())
 
     def handle_starttag(self, tag, attributes):
@@ -119,7 +119,7 @@ def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
     manifest["shards"] += [failed | {"name": f"shard-{number:05d}"} for number in range(1, 5000)]
     manifest["counts"] |= {"rows": 10**6, "buckets": {f"32x32x{number}": 1000 for number in range(1000)}}
     verdict = {"file_name": "a.mp4", "caption": "long " * 100, "reason": "empty", "detail": "It is empty."}
-    manifest["verdicts"] = write_note(Objects(str(tmp_path / "out")), "verdicts", [verdict] * 50_000)
+    manifest["verdicts"] = write_note(Storage(str(tmp_path / "out")), "verdicts", [verdict] * 50_000)
     path.write_text(json.dumps(manifest))
     page = Page(tmp_path / "out")
     assert ("t2v rows 1,000,000" in page.text, "and 4,969 more" in page.text) == (True, True)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import NOTHING, assert_same_rows, build
@@ -28,18 +28,18 @@ def crashing(is_last):
     crashed = []
 
     def guarded(operation):
-        def run(objects, name, *rest):
+        def run(storage, name, *rest):
             if "/leases/" not in name:
                 if crashed:
                     raise Crash
                 crashed.extend([name] * is_last(name))
-            return operation(objects, name, *rest)
+            return operation(storage, name, *rest)
 
         return run
 
     with pytest.MonkeyPatch.context() as patch, suppress(Crash):
         for operation in ("writing", "create", "move", "delete"):
-            patch.setattr(Objects, operation, guarded(getattr(Objects, operation)))
+            patch.setattr(Storage, operation, guarded(getattr(Storage, operation)))
         yield
 
 

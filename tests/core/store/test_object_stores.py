@@ -11,7 +11,7 @@ from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.locations import filesystem
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.pins import pin
 from fastvideo_core.store.status import dataset_status
@@ -36,10 +36,10 @@ def test_a_datasets_whole_life_needs_nothing_outside_its_prefix(tmp_path, strict
 def test_a_file_of_several_parts_is_uploaded_and_moved_on_r2(tmp_path, strict):
     strict.enforce(only_prefix=True, equal_parts=True)
     (tmp_path / "file").write_bytes(data := os.urandom(1 << 20) * 110)
-    objects = Objects(strict.url)
-    objects.upload(tmp_path / "file", "a")
-    objects.move("a", "b")
-    assert (objects.read("b") == data, objects.children()) == (True, ["b"])
+    storage = Storage(strict.url)
+    storage.upload(tmp_path / "file", "a")
+    storage.move("a", "b")
+    assert (storage.read("b") == data, storage.children()) == (True, ["b"])
 
 
 @pytest.mark.parametrize(("behaviour", "flaw"), [("ignored", "ignores"), ("unimplemented", "does not implement")])
@@ -47,7 +47,7 @@ def test_a_store_without_conditional_writes_is_refused_and_takes_a_copy(tmp_path
     strict.enforce(if_none_match=behaviour)
     with pytest.raises(RequestError, match=f"{flaw} conditional writes .* write to a disk and copy the result there"):
         build_prompts(tmp_path, strict.url, "a", 1)
-    assert Objects(strict.url).sizes("") == {}
+    assert Storage(strict.url).sizes("") == {}
     build_prompts(tmp_path, tmp_path / "out", "a", 1)
     fs, path = filesystem(strict.url)
     fs.put(f"{tmp_path}/out/", path, recursive=True)
@@ -88,14 +88,14 @@ def test_a_broken_transfer_costs_no_row_and_no_model_call(tmp_path, strict, meth
 @pytest.mark.parametrize("pattern", ["manifests/", "notes/", r"\.parquet$"])
 def test_a_record_that_may_not_be_read_is_not_taken_for_a_lost_one(tmp_path, strict, pattern):
     build_prompts(tmp_path, strict.url, "a", 1)
-    objects = Objects(strict.url)
+    storage = Storage(strict.url)
     if "parquet" in pattern:
-        objects.delete("_fvflow/manifests/00000002.json")
-    before = objects.sizes("")
+        storage.delete("_fvflow/manifests/00000002.json")
+    before = storage.sizes("")
     strict.break_transfers("GET", pattern, status=403)
     with pytest.raises(PermissionError):
         rerun(strict.url)
-    assert objects.sizes("") == before
+    assert storage.sizes("") == before
 
 
 def test_a_transfer_that_breaks_after_ten_minutes_gets_another_attempt(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.pins import pin, read_pins, unpin
 from fastvideo_core.store.status import dataset_status
@@ -36,7 +36,7 @@ def test_a_pinned_version_opens_after_an_update_and_gc_until_its_last_pin_goes(t
         build_prompts(tmp_path, output, word, 2)
     unpin(output, "/runs/a")
     collect_garbage(output)
-    assert len(Objects(output).children("_fvflow/retired")) == 2
+    assert len(Storage(output).children("_fvflow/retired")) == 2
     assert words_in(open_dataset(output, version=version)) == ["old"] * 2
     assert [each["holder"] for each in dataset_status(output)["pins"]] == ["/runs/b"]
     unpin(output, "/runs/b")
@@ -53,35 +53,35 @@ def test_gc_names_the_pin_even_if_a_record_is_damaged_and_deleting_it_frees_the_
         pattern = "pins/*" if damaged == "pin" else f"manifests/{version:08d}.json"
         next(Path(output, "_fvflow").glob(pattern)).write_text("{")
     (warning,) = collect_garbage(output, force=True)["warnings"]
-    assert len(Objects(output).children("_fvflow/retired")) == 2
+    assert len(Storage(output).children("_fvflow/retired")) == 2
     Path(re.search(r"delete (\S+) and run `fvflow gc` again", warning)[1]).unlink()
     collect_garbage(output)
-    assert Objects(output).children("_fvflow/retired") == []
+    assert Storage(output).children("_fvflow/retired") == []
 
 
 def test_a_run_holds_one_pin(updated):
     output, _ = updated
     newest = dataset_status(output)["version"]
     pin(output, newest, "/runs/a")
-    assert [each.version for each in read_pins(Objects(output))] == [newest]
+    assert [each.version for each in read_pins(Storage(output))] == [newest]
 
 
 def test_a_pin_that_comes_too_late_for_a_running_gc_fails(updated):
     output, version = updated
-    objects = Objects(output)
+    storage = Storage(output)
     unpin(output, "/runs/a")
     with ThreadPoolExecutor(1) as pool:
-        with open_writer(objects, collecting=True):
+        with open_writer(storage, collecting=True):
             pinning = pool.submit(pin, output, version, "/runs/b")
-            wait_until(lambda: read_pins(objects))
-            objects.delete(f"_fvflow/retired/{objects.children('_fvflow/retired')[0]}")
+            wait_until(lambda: read_pins(storage))
+            storage.delete(f"_fvflow/retired/{storage.children('_fvflow/retired')[0]}")
         with pytest.raises(RequestError, match="has lost 1 of its 2 files"):
             pinning.result()
 
 
 def test_a_running_update_blocks_neither_opening_nor_pinning_the_last_whole_version(updated):
     output, _ = updated
-    with open_writer(Objects(output)) as writer:
+    with open_writer(Storage(output)) as writer:
         writer.commit(writer.manifest.model_copy(update={"unfinished": writer.manifest.request}))
         dataset = open_dataset(output)
         pin(output, dataset.manifest.version, "/runs/b")

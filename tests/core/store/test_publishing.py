@@ -8,7 +8,7 @@ import pytest
 
 from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.lease import Holder, current_holder
@@ -21,7 +21,7 @@ from tests.support.s3 import wait_until
 
 HOLD = """
 import sys
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Objects
 from fastvideo_core.store.writer import open_writer
 with open_writer(Objects(sys.argv[1]), float(sys.argv[2])) as writer:
     print("holding", flush=True)
@@ -38,24 +38,24 @@ def holder_process(output, seconds):
 
 
 def test_of_many_racing_creates_exactly_one_wins(output):
-    objects = Objects(output)
+    storage = Storage(output)
     with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda number: objects.create("a/b", b"%d" % number), range(8)))
+        won = list(pool.map(lambda number: storage.create("a/b", b"%d" % number), range(8)))
     assert won.count(True) == 1
-    assert objects.read("a/b") == b"%d" % won.index(True)
+    assert storage.read("a/b") == b"%d" % won.index(True)
 
 
 def test_a_write_that_fails_half_way_publishes_nothing(output):
-    objects = Objects(output)
+    storage = Storage(output)
 
     def fail_half_way():
-        with objects.writing("a") as path:
+        with storage.writing("a") as path:
             path.write_bytes(b"half")
             raise OSError
 
     with pytest.raises(OSError):  # noqa: PT011
         fail_half_way()
-    assert objects.sizes("") == {}
+    assert storage.sizes("") == {}
 
 
 def test_a_second_writer_is_refused_and_a_killed_one_is_taken_over_at_once(tmp_path, output):
@@ -67,40 +67,40 @@ def test_a_second_writer_is_refused_and_a_killed_one_is_taken_over_at_once(tmp_p
 
 
 def test_a_writer_on_another_machine_is_taken_over_only_when_its_lease_expires(tmp_path):
-    objects = Objects(str(tmp_path / "out"))
+    storage = Storage(str(tmp_path / "out"))
     name = layout.numbered(layout.LEASES, 1)
-    objects.write(name, Holder(host="elsewhere", pid=2**30, expires=time.time() + 3600).model_dump_json().encode())
+    storage.write(name, Holder(host="elsewhere", pid=2**30, expires=time.time() + 3600).model_dump_json().encode())
     with pytest.raises(RequestError, match="on elsewhere"):
-        build_prompts(tmp_path, objects.root, "old")
-    objects.write(name, Holder(host="elsewhere", pid=2**30, expires=time.time() - 1).model_dump_json().encode())
-    assert build_prompts(tmp_path, objects.root, "old")["rows"] == 4
+        build_prompts(tmp_path, storage.root, "old")
+    storage.write(name, Holder(host="elsewhere", pid=2**30, expires=time.time() - 1).model_dump_json().encode())
+    assert build_prompts(tmp_path, storage.root, "old")["rows"] == 4
 
 
 def test_the_heartbeat_extends_the_lease(tmp_path):
-    objects = Objects(str(tmp_path))
-    with open_writer(objects, 1):
-        first = current_holder(objects)[1].expires
-        assert wait_until(lambda: current_holder(objects)[1].expires > first + 1)
+    storage = Storage(str(tmp_path))
+    with open_writer(storage, 1):
+        first = current_holder(storage)[1].expires
+        assert wait_until(lambda: current_holder(storage)[1].expires > first + 1)
 
 
 def test_a_paused_writer_that_wakes_after_a_takeover_cannot_commit(tmp_path, output):
     with holder_process(output, 1) as paused:
         paused.send_signal(signal.SIGSTOP)
         try:
-            wait_until(lambda: not current_holder(Objects(output))[1].is_active)
+            wait_until(lambda: not current_holder(Storage(output))[1].is_active)
             version = build_prompts(tmp_path, output, "new")["version"]
         finally:
             paused.send_signal(signal.SIGCONT)
         assert "took over" in paused.communicate("\n")[1]
-    assert read_manifest(Objects(output)).version == version
+    assert read_manifest(Storage(output)).version == version
 
 
 def test_nor_can_one_that_was_paused_between_checking_its_lease_and_committing(output):
-    objects = Objects(output)
-    with open_writer(objects, 3600) as paused:
+    storage = Storage(output)
+    with open_writer(storage, 3600) as paused:
         paused.lease.is_held = lambda: True
-        objects.write(paused.lease.name, Holder(expires=0).model_dump_json().encode())
-        with open_writer(objects), pytest.raises(WorkError, match="took over"):
+        storage.write(paused.lease.name, Holder(expires=0).model_dump_json().encode())
+        with open_writer(storage), pytest.raises(WorkError, match="took over"):
             paused.commit(paused.manifest)
 
 
@@ -145,10 +145,10 @@ def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_f
 
 
 def test_a_storage_outage_is_waited_out(bucket, s3_relay):
-    objects = Objects(bucket)
+    storage = Storage(bucket)
     s3_relay.cut(2)
-    objects.write("a", b"data")
-    assert objects.read("a") == b"data"
+    storage.write("a", b"data")
+    assert storage.read("a") == b"data"
 
 
 def test_a_bucket_that_does_not_exist_is_named(tmp_path, bucket):

@@ -7,7 +7,7 @@ import pytest
 
 from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
@@ -204,12 +204,12 @@ def test_the_lost_manifest_of_an_update_does_not_bring_back_the_old_rows(tmp_pat
     version = build_prompts(tmp_path, output, "new")["version"]
     if collected:
         collect_garbage(output)
-    Objects(output).delete(f"_fvflow/manifests/{version:08d}.json")
+    Storage(output).delete(f"_fvflow/manifests/{version:08d}.json")
     summary = collect_garbage(output, force=True)
     assert (summary["removed_files"], "Run `fvflow rerun`" in summary["warnings"][0]) == (0, True)
     assert rerun(output)["encoded"] == NOTHING
     collect_garbage(output)
-    assert (words_in(open_dataset(output)), Objects(output).children("_fvflow/retired")) == (["new"] * 4, [])
+    assert (words_in(open_dataset(output)), Storage(output).children("_fvflow/retired")) == (["new"] * 4, [])
 
 
 def test_gc_keeps_retired_files_that_no_manifest_accounts_for(tmp_path):

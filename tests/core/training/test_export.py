@@ -7,8 +7,8 @@ from diffusers import WanImageToVideoPipeline, WanPipeline, WanTransformer3DMode
 from safetensors.torch import load_file
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families.wan.denoiser import DenoiserInput
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import Video
 from fastvideo_core.models.model import open_model
 from fastvideo_core.training import export, sharding
 from fastvideo_core.training.checkpoints import load_checkpoint, read_checkpoint
@@ -68,7 +68,7 @@ def test_a_lora_whose_alpha_is_not_its_rank_gives_the_trainers_output_from_every
         torch.randn(1, 512, 32, generator=random),
     )
     image, timestep = torch.randn(1, 17, 32, generator=random) if task == "i2v" else None, torch.tensor([700.0])
-    (expected,) = denoiser([Video(latents[0], timestep, text[0], None if image is None else image[0])])
+    (expected,) = denoiser([DenoiserInput(latents[0], timestep, text[0], None if image is None else image[0])])
 
     def output(loaded):
         return loaded.transformer(latents, timestep, text, image).sample[0]

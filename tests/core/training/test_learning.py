@@ -10,8 +10,8 @@ from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.gate import judge
 from fastvideo_core.evaluation.generator import Generator
 from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
 from fastvideo_core.models.model import open_model
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import write_video

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.writer import open_writer
 from tests.support.datasets import build
@@ -107,7 +107,7 @@ def test_validation_keeps_the_prompts_of_the_runs_version(data, tmp_path):
 
 
 def test_an_update_under_way_does_not_block_training(dataset, straight, tmp_path):
-    with open_writer(Objects(str(dataset))) as writer:
+    with open_writer(Storage(str(dataset))) as writer:
         writer.commit(writer.manifest.model_copy(update={"unfinished": writer.manifest.request}))
         trained(dataset, tmp_path / "run", **RUN)
     assert_identical(straight, tmp_path / "run")

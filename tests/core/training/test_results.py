@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.trainer import Trainer
 from tests.support.training import (
@@ -105,7 +105,7 @@ def test_giving_up_the_average_exports_the_trained_weights(data, tmp_path):
 def test_a_replacement_that_is_cut_short_leaves_a_whole_export_without_any_checkpoint(data, output, monkeypatch):
     """On a disk it ends between its two renames, and in S3 among the moves."""
     trained(data / "t2v", output)
-    old, (owner, name) = weights(f"{output}/export"), (Path, "rename") if Objects(output).local else (Objects, "move")
+    old, (owner, name) = weights(f"{output}/export"), (Path, "rename") if Storage(output).local else (Storage, "move")
     original = getattr(owner, name)
 
     def ending(self, *paths):
@@ -120,5 +120,5 @@ def test_a_replacement_that_is_cut_short_leaves_a_whole_export_without_any_check
     with pytest.raises(RequestError, match="--on-change restart"):
         trained(data / "t2v", output, max_train_steps=5)
     steps = RunFolder(output).read_json("export/fvflow.json")["steps"]
-    assert Objects(output).size("export/model_index.json")
+    assert Storage(output).size("export/model_index.json")
     assert weights(f"{output}/export")["proj_out.weight"].equal(old["proj_out.weight"]) == (steps == 3)

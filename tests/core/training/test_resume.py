@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.run_folder import RunFolder
 from tests.support import reference
 from tests.support.datasets import build
@@ -17,10 +17,10 @@ RICH = {"train_batch_size": 3, "ema_decay": 0.5, "lr_warmup_steps": 4, "cfg": 0.
 
 
 def checkpoints(run):
-    objects = Objects(str(run))
-    names = objects.children("checkpoints")
-    if WEED and not objects.local:  # SeaweedFS goes on listing an emptied folder
-        return [name for name in names if objects.sizes(f"checkpoints/{name}")]
+    storage = Storage(str(run))
+    names = storage.children("checkpoints")
+    if WEED and not storage.local:  # SeaweedFS goes on listing an emptied folder
+        return [name for name in names if storage.sizes(f"checkpoints/{name}")]
     return names
 
 

@@ -10,8 +10,8 @@ from benchmarks.counts import BUCKETS, compilations
 from benchmarks.published import write_configs
 from benchmarks.tracing import fake_batch, traced_flops
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families.wan.denoiser import random_video
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import random_video
 from fastvideo_core.models.model import open_model
 from fastvideo_core.training import fp8, sharding
 from fastvideo_core.training.forecast import forecast

@@ -9,7 +9,7 @@ import torch
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.objects import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import open_model
 from fastvideo_core.training.checkpoints import Checkpoint, Checkpoints, load_checkpoint, read_checkpoint
 from fastvideo_core.training.disk import forecast_disk
@@ -26,7 +26,7 @@ MB = 10**6
 
 
 def size_of(folder):
-    return sum(Objects(str(folder)).sizes("").values())
+    return sum(Storage(str(folder)).sizes("").values())
 
 
 @pytest.mark.parametrize(
@@ -126,14 +126,14 @@ def test_a_run_saves_resumes_and_replaces_its_export_under_a_policy_for_one_pref
     for steps in (1, 2):
         trained(data / "t2v", f"{strict.url}/run", max_train_steps=steps, checkpoints_total_limit=1)
     assert_identical(tmp_path, f"{strict.url}/run")
-    assert Objects(strict.url).children("run/checkpoints") == ["checkpoint-2"]
+    assert Storage(strict.url).children("run/checkpoints") == ["checkpoint-2"]
 
 
 def test_a_store_that_refuses_checkpoints_is_found_out_before_step_1(data, strict):
     strict.break_transfers("PUT", "/checkpoints/", status=403)
     with pytest.raises(RequestError, match=r"Checkpoints cannot be written .*Access ?Denied.*Allow"):
         trained(data / "t2v", strict.url)
-    assert not Objects(strict.url).size("metrics.jsonl")
+    assert not Storage(strict.url).size("metrics.jsonl")
     strict.mend()
     assert len(trained(data / "t2v", strict.url, max_train_steps=1)) == 1
 

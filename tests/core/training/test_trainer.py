@@ -12,7 +12,7 @@ from fastvideo_core import open_dataset, write_rows
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
-from fastvideo_core.training.corpus import Corpus
+from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.loader import Loader
 from fastvideo_core.training.order import order_for
 from tests.support import reference
@@ -21,7 +21,7 @@ from tests.support.training import CPU, assert_identical, assert_same_update, co
 
 
 def steps_of(settings):
-    corpus = Corpus(settings, open_model(settings.model_path, Cache()))
+    corpus = TrainingData(settings, open_model(settings.model_path, Cache()))
     steps = Loader(corpus, settings, CPU).steps(order_for(corpus, settings, 1), settings.max_train_steps)
     return [[example for batch in step.batches for example in batch.examples] for step in steps]
 

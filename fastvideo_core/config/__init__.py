@@ -1,0 +1,1 @@
+"""Settings, and where they come from: config files, flags and users' extensions."""

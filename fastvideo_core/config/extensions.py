@@ -1,0 +1,60 @@
+"""Finding layouts, parts, methods and families by name: ours by listing their folder, users' by entry points."""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import EntryPoint, entry_points
+from typing import Generic, TypeVar
+
+from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.errors import RequestError
+
+Extension = TypeVar("Extension")
+
+
+@dataclass(frozen=True)
+class Extensions(Generic[Extension]):
+    """All extensions of one kind. Each is imported only when it is asked for, so a broken one harms no other."""
+
+    kind: str  # such as "part": ours are each module's `PART`, and users' the entry points of `fvflow.parts`
+    base: type[Extension]
+    package: str | None = None  # the folder with ours, one in each module or subpackage
+
+    @cached_property
+    def _points(self) -> dict[str, list[EntryPoint]]:
+        group, points = f"fvflow.{self.kind}s", dict[str, list[EntryPoint]]()
+        for module in pkgutil.iter_modules(importlib.import_module(self.package).__path__) if self.package else ():
+            points[module.name] = [EntryPoint(module.name, f"{self.package}.{module.name}:{self.kind.upper()}", group)]
+        for point in entry_points(group=group):
+            points.setdefault(point.name, []).append(point)
+        return points
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._points)
+
+    def load(self, name: str) -> Extension:
+        if name not in self._points:
+            raise RequestError(
+                f"There is no {self.kind} '{name}'.{nearest_name(name, self.names)} Installed: "
+                f"{', '.join(self.names) or 'none'}. For one of your own, install its package on every machine."
+            )
+        point, *rivals = self._points[name]
+        if rivals:
+            raise RequestError(
+                f"Both {point.value} and {rivals[0].value} are the {self.kind} '{name}'. Rename the entry point of "
+                "the second, or uninstall its package."
+            )
+        try:
+            extension = point.load()
+        except (ImportError, AttributeError) as error:
+            raise RequestError(
+                f"The {self.kind} '{name}' cannot be imported from {point.value} ({error}). Install its package again."
+            ) from error
+        if not isinstance(extension, self.base):
+            raise RequestError(
+                f"{point.value} is not an instance of fastvideo_core.{self.base.__name__}. Point the entry point "
+                f"'{name}' at one."
+            )
+        return extension

@@ -1,0 +1,33 @@
+"""Lets FastVideo's command lines carry over: underscores, other names, inert flags and `--flag True`."""
+
+from collections.abc import Collection, Sequence
+
+from fastvideo_core.config.settings import Settings, flag, nearest_name, notice_inert
+from fastvideo_core.errors import RequestError
+
+
+def normalised(tokens: Sequence[str], settings: type[Settings], flags: Collection[str]) -> list[str]:
+    """`flags` are the names that the command takes."""
+    result: list[str] = []
+    rest = list(tokens)
+    while rest:
+        token = rest.pop(0)
+        if token == "--":
+            return [*result, token, *rest]
+        if not token.startswith("--") or " " in token.partition("=")[0]:
+            result.append(token)
+            continue
+        spelled, equals, value = token.partition("=")
+        name = settings.field_name(spelled[2:])
+        has_value = not equals and rest and not rest[0].startswith("--")
+        field = settings.model_fields.get(name)
+        if name in settings.inert:
+            notice_inert(name)
+            del rest[: int(bool(has_value))]
+        elif name not in flags and name != "help":
+            raise RequestError(f"There is no flag {spelled}.{nearest_name(flag(name), map(flag, flags))}")
+        elif field and field.annotation in (bool, bool | None) and has_value and rest[0].lower() in ("true", "false"):
+            result.append(f"{flag(name)}={rest.pop(0).lower()}")
+        else:
+            result.append(flag(name) + equals + value)
+    return result

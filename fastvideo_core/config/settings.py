@@ -1,0 +1,146 @@
+"""The base of every settings model. One field gives the flag, the YAML key and the Prefect form field."""
+
+import difflib
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, cast
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from fastvideo_core.config.file import read_config
+from fastvideo_core.downsample import shortened
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
+from fastvideo_core.files.locations import absolute
+
+log = logging.getLogger(__name__)
+
+_PROBLEMS_SHOWN = 20
+
+
+def _listed(value: Any) -> Any:
+    return () if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for item in _listed(value) for part in str(item).split(",") if part.strip()]
+
+
+def as_text(value: Any) -> str:
+    """A YAML key without a value must not become a folder named None."""
+    if value is None:
+        raise ValueError("it has no value")
+    if isinstance(value, dict | list | tuple | set):
+        raise ValueError("it must be one value. In YAML, put quotes around one that begins with [ or {")
+    return str(value)
+
+
+Location = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
+OneOrMore = BeforeValidator(_listed)
+CommaSeparated = BeforeValidator(_split_commas)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True, allow_inf_nan=False
+    )
+
+    heading: ClassVar[str] = "Options"
+    """The title under which `--help` shows the fields that this very class declares."""
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names for fields, as FastVideo spells them."""
+    inert: ClassVar[frozenset[str]] = frozenset()
+    """FastVideo's settings that are accepted, with a notice that they do nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        values = {cls.field_name(str(key)): value for key, value in given.items()}
+        for name in sorted(values.keys() & cls.inert):
+            notice_inert(name)
+            del values[name]
+        cls.check_keys(values)
+        return values
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _of_bounded_extent(cls, given: Any) -> Any:
+        limits.check_extent(given)
+        return given
+
+    @field_validator("*")
+    @classmethod
+    def _within_limits(cls, value: Any, field: ValidationInfo) -> Any:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, int | float):
+                limits.check_number(str(field.field_name), item)
+            elif isinstance(item, str) and len(item) > limits.MAX_SETTING_CHARACTERS:
+                raise ValueError(f"it is past the limit of {limits.MAX_SETTING_CHARACTERS:,} characters")
+            elif isinstance(item, str) and "\0" in item:
+                raise ValueError("it holds a NUL character")
+        return value
+
+    @classmethod
+    def check_keys(cls, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in cls.model_fields:
+                name = shortened(name, 100)
+                raise ValueError(f"there is no setting '{name}'.{nearest_name(name, cls.model_fields)}")
+
+    @classmethod
+    def field_name(cls, key: str) -> str:
+        name = key.replace("-", "_")
+        return cls.aliases.get(name, name)
+
+    @classmethod
+    def part_of(cls, wider: "Settings") -> Self:
+        """Just this model's fields, from a model that extends it."""
+        return cast(Self, cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields}))
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        return cls.parse(read_config(path))
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise RequestError(explain(error)) from None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def notice_inert(name: str) -> None:
+    log.warning("%s is accepted for FastVideo's sake and does nothing.", flag(name))
+
+
+def nearest_name(name: str, names: Iterable[str]) -> str:
+    return "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, list(names), 1, 0.4))
+
+
+def explain(error: ValidationError, spell: Callable[[str], str] = str) -> str:
+    """One sentence for each invalid setting."""
+    sentences = []
+    for problem in error.errors()[:_PROBLEMS_SHOWN]:
+        where = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        what = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        sentence = f"Invalid {spell(where) if where else 'settings'}: {what}"
+        if problem["type"] == "missing":
+            sentence = f"{spell(where)} is required"
+        sentences.append(sentence if sentence.endswith("?") else f"{sentence}.")
+    return " ".join(sentences)

@@ -1,0 +1,1 @@
+"""One folder for each model family. Nothing else names a model's classes."""

@@ -1,0 +1,178 @@
+"""Writing under one root, on a disk or in an object store, so that no reader ever sees part of a file."""
+
+import errno
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.locations import filesystem, is_local
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+class Storage:
+    """Names are relative to the root. Every operation can be repeated, and backs off on storage errors."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.local = is_local(root)
+        self._fs, self._base = filesystem(root)
+
+    def _path(self, name: str) -> str:
+        return f"{self._base.rstrip('/')}/{name}" if name else self._base
+
+    @with_backoff
+    def read(self, name: str) -> bytes:
+        data: bytes = self._fs.cat_file(self._path(name))
+        return data
+
+    @with_backoff
+    def open(self, name: str) -> BinaryIO:
+        stream: BinaryIO = self._fs.open(self._path(name), "rb", cache_type="none")
+        return stream
+
+    @with_backoff
+    def size(self, name: str) -> int | None:
+        try:
+            size: int = self._fs.info(self._path(name))["size"]
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return size
+
+    @with_backoff
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Every file below the folder, by its name within it."""
+        prefix = self._path(folder).rstrip("/") + "/"
+        found = self._fs.find(self._path(folder), detail=True)
+        inside = (path for path in found if path.startswith(prefix) and not path.endswith("/"))
+        return {path[len(prefix) :]: found[path]["size"] for path in inside}
+
+    @with_backoff
+    def children(self, folder: str = "") -> list[str]:
+        prefix = self._path(folder).rstrip("/") + "/"
+        try:
+            paths = self._fs.ls(self._path(folder), detail=False)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if not self.local and "bucket does not exist" in str(error):  # s3fs gives no other sign of it
+                raise RequestError(f"The bucket of {self.root} does not exist. Create it, or check its name.") from None
+            return []
+        return sorted(name for path in paths if path.startswith(prefix) and (name := path[len(prefix) :].strip("/")))
+
+    @with_backoff
+    def write(self, name: str, data: bytes) -> None:
+        if self.local:
+            with self.writing(name) as path:
+                path.write_bytes(data)
+        else:
+            self._fs.pipe_file(self._path(name), data)
+
+    @with_backoff
+    def create(self, name: str, data: bytes) -> bool:
+        """Write only if the name is free, and say whether it now holds `data`, which must be unique and not empty."""
+        try:
+            if self.local:
+                self._create_locally(name, data)
+            else:
+                self._fs.pipe_file(self._path(name), data, mode="create")
+        except OSError:
+            # Stores differ in how they report a lost race, and an attempt whose answer went missing may have won.
+            with suppress(FileNotFoundError):
+                return self.read(name) == data
+            raise
+        return True
+
+    def check_creates(self, name: str) -> None:
+        """Refuse a store on which `create` cannot be trusted, by creating the unused `name` twice."""
+        if self.local:
+            return
+        try:
+            self.create(name, b"first")
+            flaw = "ignores" if self.create(name, b"second") else None
+        except OSError as error:
+            if error.errno != errno.ENOSYS:  # how s3fs reports 501
+                raise
+            flaw = "does not implement"
+        self.delete(name)
+        if flaw:
+            raise RequestError(
+                f"The store of {self.root} {flaw} conditional writes (If-None-Match), so two runs could overwrite "
+                "each other's work. Upgrade the store, or write to a disk and copy the result there."
+            )
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """A local path to fill. It is published as `name` if the block ends without an error."""
+        if self.local:
+            with self._beside(name) as path:
+                yield path
+                _sync(path)
+                path.rename(self._path(name))
+                _sync(path.parent)
+        else:
+            with tempfile.NamedTemporaryFile(prefix="fvflow-") as scratch:
+                yield Path(scratch.name)
+                self.upload(Path(scratch.name), name)
+
+    @with_backoff
+    def upload(self, source: Path, name: str) -> None:
+        if self.local:
+            with self.writing(name) as path:
+                shutil.copyfile(source, path)
+        else:
+            self._fs.put_file(str(source), self._path(name))
+
+    @with_backoff
+    def move(self, source: str, target: str) -> None:
+        """In an object store, a copy within the store and then a delete, so the file is always at one of the two."""
+        if self.local:
+            os.makedirs(os.path.dirname(self._path(target)), exist_ok=True)
+            os.replace(self._path(source), self._path(target))
+        else:
+            self._fs.cp_file(self._path(source), self._path(target))
+            self.delete(source)
+
+    @with_backoff
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(name))
+
+    @contextmanager
+    def _beside(self, name: str) -> Iterator[Path]:
+        target = Path(self._path(name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path = target.with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _create_locally(self, name: str, data: bytes) -> None:
+        with self._beside(name) as path:
+            path.write_bytes(data)
+            _sync(path)
+            try:
+                os.link(path, self._path(name))
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                with open(self._path(name), "xb") as stream:
+                    stream.write(data)
+            _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network filesystems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

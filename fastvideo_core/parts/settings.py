@@ -1,0 +1,32 @@
+"""The settings that decide a row's tensors."""
+
+from typing import Literal
+
+from fastvideo_core.config.settings import Settings
+from fastvideo_core.models.settings import Convolutions, PlainPrecision, Precision
+from fastvideo_core.rollout.settings import RolloutSettings
+
+
+class EncodingSettings(Settings):
+    """How the encoders compute, and how their results are stored."""
+
+    heading = "What a row holds"
+
+    normalize_latents: bool = False
+    """Store normalised latents. FastVideo expects raw ones."""
+    latent_sampling: Literal["mean", "sample"] = "mean"
+    """Store the mean of the VAE's posterior, or a seeded sample from it."""
+    storage_dtype: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 halves the size. FastVideo reads only float32."""
+    vae_precision: Precision = "auto"
+    """The VAE's precision; auto is tf32 on CUDA, which is what diffusers computes there, and fp32 on a CPU."""
+    vae_convolutions: Convolutions = "auto"
+    """auto is winograd on a CPU in fp32, and else stock. A VAE that winograd does not suit falls back to stock."""
+    image_encoder_precision: PlainPrecision = "fp32"
+    """The precision of CLIP."""
+
+
+class RecipeSettings(RolloutSettings, EncodingSettings):
+    """Every setting that a part's key or value may depend on, apart from the sample."""
+
+    seed: int

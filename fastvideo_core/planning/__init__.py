@@ -1,1 +1,0 @@
-"""Verdicts, buckets, what is reusable, and the shard plan."""

@@ -1,0 +1,102 @@
+"""An index for a data file of release 0.1.0 whose note is lost, worked out from its rows and the present input.
+
+Such a file records its recipe, but not the bytes of its clips. A row is taken to come from the clip that now has its
+id, unless the clip's header, the stored or cached facts or the row's noise seed say otherwise. The shard stays marked
+as damaged, so it is written again from its own tensors, into a file that carries its index.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fastvideo_core.keys import key_of
+from fastvideo_core.parts.part import COLUMNS, ENCODER, PIXEL_PARTS, Part
+from fastvideo_core.parts.recipe import BFLOAT16_SUFFIX, Recipe
+from fastvideo_core.samples.sample import Sample
+from fastvideo_core.store.notes import Index, IndexedShard, IndexRow, StoredRow
+
+_OF_THE_SOURCE = ("media_type", "duration_sec", "fps")
+_OF_THE_WINDOW = ("width", "height", "num_frames")
+
+
+def reindexed(
+    each: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], facts: Mapping[str, Any]
+) -> IndexedShard:
+    """`facts` are those that were committed with the file, if they survive."""
+    if each.unindexed is None:
+        return each
+    stored, rows = each.unindexed
+    recipe = recipe.for_validation() if each.shard.is_validation else recipe
+    alike = {part for part in recipe.parts if _is_made_alike(part, stored, recipe)}
+    suffix = BFLOAT16_SUFFIX if stored.get("storage_dtype") == "bfloat16" else ""
+    samples = _without_replaced_clips([samples.get(row.values.get("id", "")) for row in rows])
+    index = Index()
+    for position, row in enumerate(rows):
+        unmatched = key_of(each.shard.file, position)  # the key of no sample's part
+        id, caption = row.values.get("id") or unmatched, row.values.get("caption")
+        keys, input_key = {} if caption is None else {Part.TEXT: recipe.text_key(caption)}, ""
+        if (sample := samples.get(id)) and _has_same_source(row, sample, recipe, facts):
+            sample = sample if caption is None else replace(sample, caption=caption)
+            input_key = sample.input_key
+            if _has_same_window(row, sample, recipe, stored, facts):
+                keys = recipe.keys(sample) if caption is not None else _of_pixels(recipe.keys(sample))
+        checksums = {
+            part: row.checksums[name] or 0 for part in Part for name in COLUMNS[part] if name in row.checksums
+        } or {Part.TEXT: 0}
+        part_keys = {
+            part.value: keys[part].removesuffix(BFLOAT16_SUFFIX) + suffix if part in alike & keys.keys() else unmatched
+            for part in checksums
+        }
+        index.rows.append(
+            IndexRow(id, unmatched, input_key, part_keys, {part.value: checksums[part] for part in checksums})
+        )
+    return replace(each, index=index)
+
+
+def _without_replaced_clips(samples: Sequence[Sample | None]) -> dict[str, Sample]:
+    """A cache that remembers decoding some of a shard's clips would remember the others, had they been the same."""
+    present = [sample for sample in samples if sample]
+    remembered = [sample for sample in present if not sample.clip or sample.clip.measures]
+    return {sample.id: sample for sample in (remembered if any(each.clip for each in remembered) else present)}
+
+
+def _of_pixels(keys: dict[Part, str]) -> dict[Part, str]:
+    return {part: key for part, key in keys.items() if part in PIXEL_PARTS}
+
+
+def _is_made_alike(part: Part, stored: Mapping[str, Any], recipe: Recipe) -> bool:
+    now, decisive = recipe.as_stored, {"recipe_version"}
+    if part is Part.LATENT:
+        decisive |= {"latents_normalized", "latent_sampling"}
+        decisive |= {"seed"} if recipe.settings.latent_sampling == "sample" else set()
+    if part is Part.ROLLOUT:
+        decisive = now.keys() - {"model", "on_cuda", "vae_convolutions", "storage_dtype"}
+    by_encoder = ("weights", "precision") if part in ENCODER else ()
+    return all(stored.get(name) == now[name] for name in decisive) and all(
+        stored.get(name, {}).get(ENCODER[part]) == now[name][ENCODER[part]] for name in by_encoder
+    )
+
+
+def _agrees(row: StoredRow, values: Mapping[str, Any], names: tuple[str, ...]) -> bool:
+    return all(row.values.get(name) in (None, values[name]) for name in names if name in values)
+
+
+def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, facts: Mapping[str, Any]) -> bool:
+    if sample.clip is None:
+        return True
+    was_read = sample.is_identified and (not facts or f"size:{sample.clip.digest}" in facts)
+    return was_read and _agrees(row, recipe.values(sample), _OF_THE_SOURCE)
+
+
+def _has_same_window(
+    row: StoredRow, sample: Sample, recipe: Recipe, stored: Mapping[str, Any], facts: Mapping[str, Any]
+) -> bool:
+    if sample.clip is None:
+        return True
+    was_decoded = not facts or f"window:{sample.clip.pixels_key}" in facts
+    seeded = ("noise_seed",) if stored.get("seed") == recipe.settings.seed and row.values.get("caption") else ()
+    return (
+        was_decoded
+        and stored.get("fps") == recipe.framing.fps
+        and _agrees(row, recipe.values(sample), (*_OF_THE_WINDOW, *seeded))
+    )

@@ -1,0 +1,58 @@
+"""The settings of preprocessing."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fastvideo_core.config.settings import Location, Settings
+from fastvideo_core.parts.settings import EncodingSettings
+from fastvideo_core.rollout.settings import RolloutSettings
+from fastvideo_core.samples.settings import ScreeningSettings
+from fastvideo_core.store.lease import DEFAULT_SECONDS
+
+
+class BatchSettings(Settings):
+    """How much a worker takes on at once."""
+
+    heading = "Speed and memory"
+
+    preprocess_video_batch_size: PositiveInt = 1
+    """Clips in one VAE call. Halved when memory runs out."""
+    text_batch_size: PositiveInt = 16
+    """Captions in one text encoder call. Halved when memory runs out."""
+    dataloader_num_workers: NonNegativeInt = 2
+    """Clips that each worker fetches and decodes ahead of its models."""
+
+
+class OutputSettings(Settings):
+    """Where a dataset goes, how it is sharded, and what a failure does."""
+
+    heading = "Shards and failures"
+
+    output_dir: Location
+    """The dataset's folder or URL: new, empty, or written by fvflow."""
+    samples_per_file: PositiveInt | None = None
+    """The most samples in a new shard. Default: a 64th of the new samples, from 8 to 256."""
+    flush_frequency: PositiveInt | None = None
+    """Save work at least every so many samples. A shard is saved when it is done, so this bounds shards too."""
+    max_shard_mb: PositiveFloat = 1024
+    """The most megabytes in a shard, unless it has a single row."""
+    max_failed: NonNegativeInt = 0
+    """How many samples may fail without failing the run."""
+    retries: NonNegativeInt = 2
+    """How often a failed sample or shard is tried again. A shard's last retry isolates its samples."""
+    force: bool = False
+    """Go ahead even if most stored rows would be discarded."""
+    lease_seconds: float = Field(DEFAULT_SECONDS, ge=1)
+    """How long after this run's last heartbeat a run on another machine may take the dataset over."""
+
+
+class DatasetSettings(RolloutSettings, BatchSettings, EncodingSettings, OutputSettings, ScreeningSettings):
+    """Everything that decides what a dataset holds and how it is written."""
+
+    aliases: ClassVar[Mapping[str, str]] = {"data_merge_path": "input"}
+    inert = frozenset(
+        "model_type dataset text_max_length text_encoder_name group_frame group_resolution use_image_num "
+        "num_latent_t training_cfg_rate".split()
+    )

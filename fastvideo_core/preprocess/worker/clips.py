@@ -1,0 +1,109 @@
+"""Fetching, hashing and decoding a shard's clips ahead of the models."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.fetch import content_digest, on_this_disk
+from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.rejections import RejectedError, Rejection
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.pixels import measure, read_window
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.process.prefetch import prefetch_map
+from fastvideo_core.samples.file_info import digest_facts, window_facts
+from fastvideo_core.samples.sample import Sample
+
+_WINDOWS_PER_FETCH = 8
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Holds one of `frames`, `rejection` and `error`."""
+
+    sample: Sample  # with its digest and measures
+    frames: Tensor | None = None  # uint8 [T, 3, H, W]
+    rejection: Rejection | None = None
+    error: str | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+class ClipReader:
+    def __init__(self, settings: DatasetSettings) -> None:
+        self._cache, self._ahead = settings.cache, settings.dataloader_num_workers
+        self._decoders = Decoders(settings.decode_timeout)
+
+    def close(self) -> None:
+        self._decoders.close()
+
+    def read(self, samples: Sequence[Sample]) -> Iterator[Decoded]:
+        """In order, with a bounded number in flight. Neighbouring windows of one file share one fetch."""
+        files = [list(windows) for _, windows in groupby(samples, key=lambda sample: sample.clip and sample.clip.file)]
+        fetches = [
+            each[at : at + _WINDOWS_PER_FETCH] for each in files for at in range(0, len(each), _WINDOWS_PER_FETCH)
+        ]
+        with (
+            _reader_setup() as setup,
+            closing(prefetch_map(self._read_file, fetches, self._ahead, initializer=setup)) as results,
+        ):
+            for decoded in results:
+                yield from decoded
+
+    def _read_file(self, samples: list[Sample]) -> list[Decoded]:
+        assert samples[0].clip is not None
+        file, known = samples[0].clip.file, samples[0].clip.digest
+        try:
+            with on_this_disk(file, self._cache) as local:
+                digest = content_digest(local, self._cache)
+                decoded = [self._decode(sample, local, digest) for sample in samples]
+            if known not in (None, digest) or _has_changed(file):
+                raise OSError("the file changed after it was listed; run again")
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            return [Decoded(sample, error=describe(error)) for sample in samples]
+        return decoded
+
+    def _decode(self, sample: Sample, local: File, digest: str) -> Decoded:
+        assert sample.clip is not None
+        clip = replace(sample.clip, digest=digest)
+        facts = digest_facts(clip.file, digest)
+        try:
+            frames = read_window(self._decoders, local, clip.window, is_image=clip.probe.is_image)
+        except RejectedError as error:
+            return Decoded(sample, rejection=error.rejection, facts=facts | window_facts(clip, error.rejection))
+        measures = measure(frames)
+        sample = replace(sample, clip=replace(clip, measures=measures))
+        return Decoded(sample, frames, facts=facts | window_facts(clip, measures))
+
+
+@contextmanager
+def _reader_setup() -> Iterator[Callable[[], None] | None]:
+    """What a reader runs first. Beside models on a CPU, it gives up torch's OpenMP threads.
+
+    Once a process has more of those than cores, all of them sleep between operations rather than spin, and the VAE
+    takes half as long again. Each thread keeps its own count, and a new thread takes the one that was set last.
+    """
+    if torch.cuda.is_available():
+        yield None
+        return
+    threads = torch.get_num_threads()
+    try:
+        yield partial(torch.set_num_threads, 1)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _has_changed(file: File) -> bool:
+    if file.archive or not is_local(file.url):
+        return False
+    now = stat(file.url)
+    return now is None or now.stamp != file.stamp

@@ -1,0 +1,106 @@
+"""Where a worker finds a part before it resorts to a model: its memory, a stored row, or the staging area."""
+
+import logging
+import zlib
+from collections import OrderedDict
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fastvideo_core.files.backoff import describe, with_backoff
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.parts.part import COLUMNS, Part
+from fastvideo_core.preprocess.jobs import Donor, ShardJob
+from fastvideo_core.records.parquet import ParquetRows
+from fastvideo_core.store import layout
+from fastvideo_core.store.footer import is_damage
+
+log = logging.getLogger(__name__)
+
+
+class PartCache:
+    """Holds one shard's parts, so its memory is bounded like the shard's size."""
+
+    def __init__(self, storage: Storage, job: ShardJob, *, durable: bool) -> None:
+        self._storage, self._job, self._durable = storage, job, durable
+        self._dtype = getattr(torch, job.recipe.settings.storage_dtype)
+        self._parts: dict[str, Tensor | None] = {}
+        self._open: tuple[str, ParquetRows] | None = None
+
+    def get(self, part: Part, key: str) -> Tensor | None:
+        if key not in self._parts:
+            tensor = self._donated(part, self._job.donors[key]) if key in self._job.donors else None
+            if tensor is None and self._job.staged:
+                tensor = self._staged(key)
+            self._parts[key] = None if tensor is None else tensor.to(self._dtype)
+        return self._parts[key]
+
+    def __getitem__(self, key: str) -> Tensor:
+        tensor = self._parts[key]
+        assert tensor is not None
+        return tensor
+
+    def put(self, part: Part, key: str, tensor: Tensor) -> bool:
+        """Keep a new part, unless it is not finite. A rollout is made durable at once."""
+        tensor = tensor.to(self._dtype).contiguous()
+        if not torch.isfinite(tensor).all():
+            return False
+        if self._durable or part is Part.ROLLOUT:
+            self._storage.write(_staged_name(key), safetensors.torch.save({"part": tensor}))
+        self._parts[key] = tensor
+        return True
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open = None
+
+    def _staged(self, key: str) -> Tensor | None:
+        try:
+            return safetensors.torch.load(self._storage.read(_staged_name(key)))["part"]
+        except (FileNotFoundError, SafetensorError):
+            return None
+
+    @with_backoff
+    def _donated(self, part: Part, donor: Donor) -> Tensor | None:
+        """None if the stored part is gone or fails its checksum, so that only it is made again."""
+        try:
+            if not self._open or self._open[0] != donor.file:
+                self.close()
+                self._open = donor.file, ParquetRows(layout.open_data(self._storage, donor.file), donor.file)
+            tensors = self._open[1].tensors(donor.position, COLUMNS[part])
+        except (OSError, ValueError, IndexError) as error:
+            self.close()
+            if not is_damage(error) and not isinstance(error, FileNotFoundError):
+                raise
+            log.warning("Cannot reuse row %d of %s (%s).", donor.position, donor.file, describe(error))
+            return None
+        return next((each for each in tensors.values() if each is not None and checksum(each) == donor.checksum), None)
+
+
+class RecentParts:
+    """What a worker made for earlier shards, up to a number of bytes. The least recently used goes first."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._room, self._parts = most_bytes, OrderedDict[str, Tensor]()
+
+    def get(self, key: str) -> Tensor | None:
+        if key in self._parts:
+            self._parts.move_to_end(key)
+        return self._parts.get(key)
+
+    def put(self, key: str, tensor: Tensor) -> None:
+        self._parts[key] = tensor
+        self._room -= tensor.nbytes
+        while self._room < 0:
+            self._room += self._parts.popitem(last=False)[1].nbytes
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)
+
+
+def _staged_name(key: str) -> str:
+    return f"{layout.STAGED_PARTS}/{key}.safetensors"

@@ -1,0 +1,62 @@
+"""Stored latents decoded back to video, beside the frames that they were made from."""
+
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.downsample import spaced
+from fastvideo_core.evaluation.preview import Preview
+from fastvideo_core.evaluation.ssim import score
+from fastvideo_core.families.wan.vae import Vae
+from fastvideo_core.media.data_uris import Film, still
+from fastvideo_core.media.pixels import as_pixels
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.latents import normalize
+from fastvideo_core.preprocess.worker.clips import ClipReader
+from fastvideo_core.records.schemas import Row
+from fastvideo_core.samples.sample import Sample
+
+_STRIP_STATES = 9
+
+
+class Previewer:
+    def __init__(self, vae: Vae, geometry: Geometry, clips: ClipReader, recipe: dict[str, Any]) -> None:
+        self._vae, self._geometry, self._clips, self._recipe = vae, geometry, clips, recipe
+
+    def preview(self, row: Row, sample: Sample | None, input_key: str, most_frames: int) -> Preview:
+        """`sample` is what the input holds under the row's id now, and `input_key` what the row was made from."""
+        length = self._geometry.latent_shape(most_frames, 0, 0)[1]  # the VAE is causal, so a beginning decodes alone
+        about = {"file_name": row.get("file_name", ""), "caption": row["caption"], "strip": self._strip(row)}
+        if (latent := row.get("vae_latent")) is None:
+            frames = self._vae.decode(row["trajectory_latents"][0, -1, :, :length])
+            return Preview(**about, film=self._film(frames), labels=("end of the rollout",))
+        if not self._recipe["latents_normalized"]:
+            latent = normalize(latent.float(), self._geometry)
+        frames = self._vae.decode(latent[:, :length])
+        source = self._source(sample, input_key)
+        if source is None or source[: len(frames)].shape != frames.shape:
+            note = "Its source has changed, or cannot be read from here."
+            return Preview(**about, film=self._film(frames), labels=("decoded",), note=note)
+        source = source[: len(frames)]
+        film = self._film(torch.cat([source, frames], dim=3))
+        return Preview(**about, film=film, labels=("source", "decoded"), ssim=fmean(score(frames, source).ssim))
+
+    def _source(self, sample: Sample | None, input_key: str) -> Tensor | None:
+        if sample is None or sample.clip is None:
+            return None
+        (decoded,) = self._clips.read([sample])
+        return decoded.frames if decoded.sample.input_key == input_key else None
+
+    def _strip(self, row: Row) -> list[tuple[float, str]]:
+        if "trajectory_latents" not in row:
+            return []
+        states = list(zip(row["trajectory_timesteps"].tolist(), row["trajectory_latents"][0], strict=True))
+        return [
+            (timestep, still(as_pixels(self._vae.decode(state[:, :1]))[0]))
+            for timestep, state in spaced(states, _STRIP_STATES)
+        ]
+
+    def _film(self, frames: Tensor) -> Film:
+        return Film.shrunk(as_pixels(frames), self._recipe["fps"])

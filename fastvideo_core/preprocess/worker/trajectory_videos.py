@@ -1,0 +1,28 @@
+"""Decoding the stored states of trajectories to mp4."""
+
+from contextlib import closing
+
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.media.pixels import as_pixels
+from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.parts.loaded_models import LoadedModels
+from fastvideo_core.parts.recipe import Recipe
+from fastvideo_core.records.parquet import ParquetRows
+from fastvideo_core.store import layout
+
+
+class TrajectoryDecoder:
+    def __init__(self, recipe: Recipe) -> None:
+        self._storage, self._models, self._fps = (
+            Storage(recipe.settings.output_dir),
+            LoadedModels(recipe),
+            recipe.framing.fps,
+        )
+
+    def decode(self, file: str, videos: dict[int, list[str]]) -> None:
+        """`videos` has, for rows of the data file by position, a name for each stored state."""
+        with closing(ParquetRows(layout.open_data(self._storage, file), file)) as rows:
+            for position, names in videos.items():
+                for name, state in zip(names, rows[position]["trajectory_latents"][0], strict=True):
+                    frames = as_pixels(self._models.vae.decode(state))
+                    self._storage.write(name, encode_mp4(frames, self._fps))

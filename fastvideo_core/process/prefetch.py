@@ -1,0 +1,30 @@
+"""Doing work in threads ahead of the one that uses it."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def prefetch_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    count: int,
+    threads: int | None = None,
+    initializer: Callable[[], object] | None = None,
+) -> Generator[Result]:
+    """`map`, with at most `count` results under way besides the one in use."""
+    pool = ThreadPoolExecutor(max(1, threads or count), initializer=initializer)
+    try:
+        running: deque[Future[Result]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

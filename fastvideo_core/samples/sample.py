@@ -1,0 +1,70 @@
+"""A sample is what becomes one row; a verdict says why one does not."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastvideo_core.files.file import File
+from fastvideo_core.files.rejections import Rejection
+from fastvideo_core.keys import key_of
+from fastvideo_core.media.probe import Measures, Probe, Window
+
+PIXELS_VERSION = 1  # raise it when decoding, retiming or resizing gives other pixels
+_CAPTION_SHOWN = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    file: File
+    probe: Probe
+    window: Window
+    digest: str | None = None  # of the file; None until someone has read it
+    measures: Measures | None = None  # None until someone has decoded the window
+
+    @property
+    def first_frame_key(self) -> str:
+        assert self.digest is not None
+        window = self.window
+        return key_of(PIXELS_VERSION, self.digest, window.start / window.fps, window.height, window.width)
+
+    @property
+    def pixels_key(self) -> str:
+        return key_of(self.first_frame_key, self.window.frames, self.window.fps if self.window.frames > 1 else 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    id: str
+    file_name: str
+    caption: str
+    clip: Clip | None = None
+    columns: dict[str, Any] | None = None  # a validation row's own values
+
+    @property
+    def is_identified(self) -> bool:
+        """Whether its content, and so its keys, are known."""
+        return self.clip is None or self.clip.digest is not None
+
+    @property
+    def input_key(self) -> str:
+        return key_of(self.caption, self.clip and self.clip.digest)[:12]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """On a sample that has no row."""
+
+    id: str
+    file_name: str
+    caption: str
+    verdict: Literal["reject", "failed"]
+    reason: str
+    detail: str
+
+    @classmethod
+    def rejected(cls, sample: Sample, rejection: Rejection) -> "Verdict":
+        caption = sample.caption[:_CAPTION_SHOWN]
+        return cls(sample.id, sample.file_name, caption, "reject", rejection.reason.value, rejection.detail)
+
+    @classmethod
+    def failed(cls, sample: Sample, error: str) -> "Verdict":
+        return cls(sample.id, sample.file_name, sample.caption[:_CAPTION_SHOWN], "failed", "failed", error)

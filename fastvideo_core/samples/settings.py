@@ -1,0 +1,87 @@
+"""The settings that decide which samples an input gives."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
+
+from fastvideo_core.config.settings import CommaSeparated, Location, Settings
+from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
+from fastvideo_core.models.settings import ModelSettings
+from fastvideo_core.sources.settings import SourceSettings
+
+Aspect = Annotated[str, StringConstraints(pattern=r"^(auto|[1-9]\d{0,8}:[1-9]\d{0,8})$")]
+
+
+def _text_means_text_only(task: Any) -> Any:
+    return "text_only" if task == "text" else task
+
+
+Task = Annotated[Literal["t2v", "i2v", "text_only", "ode_trajectory"], BeforeValidator(_text_means_text_only)]
+
+
+class WindowSettings(Settings):
+    """The size, length and rate of a sample, and which videos can give one."""
+
+    heading = "Size and length"
+
+    max_height: PositiveInt | None = None
+    """The exact height of a sample. Default: the model's own, 480 for Wan2.1."""
+    max_width: PositiveInt | None = None
+    """The exact width of a sample. Default: the model's own, 832 for Wan2.1."""
+    num_frames: PositiveInt | None = None
+    """Frames in a sample. Default: the longest frame bucket, or else the model's own, 81 for Wan2.1."""
+    train_fps: PositiveFloat | None = None
+    """The rate that every clip is retimed to. Default: the model's own, 16 for Wan2.1."""
+    aspect_buckets: Annotated[tuple[Aspect, ...], CommaSeparated] = ()
+    """Give each clip the nearest of these shapes, at the same area: width:height such as 16:9,9:16,1:1, or auto."""
+    frame_buckets: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
+    """Shorter lengths for videos that cannot fill num_frames, such as 33,49. Each takes the longest that fits."""
+    clips_per_video: PositiveInt = 1
+    """Cut a long video into up to this many windows that do not overlap, each a sample."""
+    do_temporal_sample: bool = False
+    """Start each window at a seeded place instead of at the beginning."""
+    aspect_tolerance: float = Field(1.5, ge=1)
+    """Without aspect buckets, reject a video whose shape is further than this factor from the target's."""
+    video_length_tolerance_range: PositiveFloat | None = None
+    """Reject a video that is more than this many times as long as a sample. Default: no limit."""
+    speed_factor: PositiveFloat = 1.0
+    """Multiplies that limit, as in FastVideo. It does not change the speed of playback."""
+    drop_short_ratio: float = Field(1.0, ge=0, le=1)
+    """The share of too short videos that is rejected. The others keep as many frames as they have."""
+    min_resolution: PositiveInt | None = None
+    """Reject a clip whose shorter side has fewer pixels than this."""
+
+
+class ContentSettings(Settings):
+    """The filters that need decoded frames."""
+
+    heading = "Filters"
+
+    reject_blank: bool = False
+    """Reject a sample whose every frame is one flat colour."""
+    reject_static: bool = False
+    """Reject a video sample in which nothing moves."""
+    decode_timeout: PositiveFloat = DEFAULT_TIMEOUT
+    """Seconds that probing or decoding one sample may take."""
+
+
+class TaskSettings(Settings):
+    """Which kind of rows a dataset has."""
+
+    heading = "What a row holds"
+
+    preprocess_task: Task = "t2v"
+    """What each row holds."""
+    validation_dataset_file: Location | None = None
+    """Also encode these prompts, and their images, into validation_parquet_dataset/."""
+
+
+class ScreeningSettings(TaskSettings, ContentSettings, WindowSettings, SourceSettings, ModelSettings):
+    """All that it takes to get from a dataset's input to its samples."""
+
+    @classmethod
+    def stored(cls, settings: Mapping[str, Any], **given: Any) -> Self:
+        """Read them from a manifest's settings, with this machine's own cache."""
+        known = {name: settings[name] for name in settings.keys() & cls.model_fields.keys() - {"cache_dir"}}
+        return cls.parse(known | given)

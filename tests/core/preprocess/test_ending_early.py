@@ -1,0 +1,175 @@
+"""A run that is stopped, runs out of room, or fails in every shard."""
+
+import errno
+import os
+import shutil
+import tempfile
+from contextlib import closing, contextmanager
+
+import pytest
+
+from fastvideo_core import open_dataset
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.file import stat
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.files.streams import download
+from fastvideo_core.parts.loaded_models import LoadedModels
+from fastvideo_core.preprocess.ledger import Ledger
+from fastvideo_core.preprocess.streak import FailureStreak
+from fastvideo_core.preprocess.worker.builder import ShardBuilder
+from fastvideo_core.store import layout
+from fastvideo_core.store.cleanup import collect_garbage
+from fastvideo_core.store.status import dataset_status
+from fastvideo_core.store.verify import verify_dataset
+from fastvideo_core.store.writer import open_writer
+from tests.support.datasets import NOTHING, advised_rerun, assert_same_rows, build, raw_rows, rerun, survey_of
+from tests.support.media import sidecar_folder
+
+
+@contextmanager
+def begun(source, output, **options):
+    survey = survey_of(source, output, **{"samples_per_file": 1} | options)
+    with open_writer(survey.storage) as writer:
+        settings = survey.recipe.settings.model_dump(mode="json")
+        ledger = Ledger.opened(survey, survey.recipe.identified(), writer, settings)
+        ledger.begin(on_cuda=False)
+        with closing(ShardBuilder(ledger.plan.recipe)) as builder, ledger.committing_if_stopped():
+            yield ledger, builder
+
+
+def interrupt(source, output, *, after, **options):
+    with pytest.raises(KeyboardInterrupt), begun(source, output, **options) as (ledger, builder):  # noqa: PT012
+        for job in ledger.open_jobs[:after]:
+            ledger.record(builder.build(job))
+        raise KeyboardInterrupt
+
+
+@pytest.fixture
+def clips(tmp_path):
+    return sidecar_folder(tmp_path / "in", 3)
+
+
+def test_a_stopped_run_commits_its_finished_shards_and_rerun_does_the_rest(clips, tmp_path):
+    output = str(tmp_path / "out")
+    for rows in (1, 2):
+        interrupt(clips, output, after=1)
+        status = dataset_status(output)
+        assert (status["state"], status["rows"], len(raw_rows(output))) == ("incomplete", rows, rows)
+        assert not open_dataset(output).manifest.is_whole
+        assert not verify_dataset(output)["passed"]
+        collect_garbage(output, force=True)
+    assert rerun(output, cache_dir=tmp_path / "empty")["encoded"] == NOTHING | {"vae": 1, "text": 1}
+    assert verify_dataset(output)["passed"]
+    build(clips, tmp_path / "fresh")
+    assert_same_rows(output, tmp_path / "fresh")
+
+
+def test_a_signal_before_the_store_has_answered_for_a_receipt_commits_that_shard_too(clips, tmp_path, monkeypatch):
+    write = Storage.write
+
+    def interrupted(self, name, data):
+        write(self, name, data)
+        if name.startswith(layout.RECEIPTS):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Storage, "write", interrupted)
+    interrupt(clips, str(tmp_path / "out"), after=3)
+    assert len(raw_rows(tmp_path / "out")) == 1
+
+
+def test_a_stopped_update_keeps_the_rows_that_it_did_not_reach(clips, tmp_path):
+    output = str(tmp_path / "out")
+    build(clips, output, samples_per_file=1)
+    for number in (0, 1):
+        (clips / f"{number}.txt").write_text(f"new {number}")
+    interrupt(clips, output, after=1)
+    collect_garbage(output, force=True)
+    dataset = open_dataset(output)
+    assert dataset.column("caption") == ["new 0", "clip number 1", "clip number 2"]
+    assert dataset.manifest.is_whole
+    assert rerun(output)["encoded"] == NOTHING | {"text": 1}
+
+
+def test_rows_of_other_settings_are_held_back_until_all_are_made(clips, tmp_path):
+    output = str(tmp_path / "out")
+    build(clips, output, samples_per_file=1)
+    interrupt(clips, output, after=2, num_frames=5, force=True)
+    collect_garbage(output)
+    assert open_dataset(output).column("num_frames") == [3] * 3
+    assert rerun(output)["encoded"] == NOTHING | {"vae": 1}
+    assert open_dataset(output).column("num_frames") == [2] * 3
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (tmp_path / "p.txt").write_text("".join(f"prompt {number}\n" for number in range(7)))
+    return tmp_path / "p.txt"
+
+
+def run_with_faults(prompts, output, faults, **options):
+    """`faults` has, for each shard in turn, the error that it ends in or None."""
+    with begun(prompts, output, preprocess_task="text_only", **options) as (ledger, builder):
+        streak = FailureStreak(ledger, len(ledger.open_jobs))
+        for job, fault in zip(ledger.open_jobs, faults, strict=True):
+            if fault:
+                ledger.fail(job, str(fault))
+            else:
+                ledger.record(built := builder.build(job))
+            streak.note(job, fault or built)
+        return ledger.commit()
+
+
+def full(number):
+    return OSError(errno.ENOSPC, "No space left on device", f"/tmp/fvflow-{number}")
+
+
+def test_three_shards_that_fail_alike_stop_the_run_and_the_advised_rerun_finishes_it(prompts, tmp_path):
+    with pytest.raises(WorkError, match=r"3 shards in a row .*No space left.* 3 still to do") as stop:
+        run_with_faults(prompts, tmp_path / "out", [None, *map(full, range(6))])
+    assert [stop.value.summary[name] for name in ("inputs", "written", "failed", "rows")] == [7, 1, 6, 1]
+    summary = rerun(advised_rerun(stop.value))
+    assert (summary["rows"], summary["encoded"]) == (7, NOTHING | {"text": 6})
+
+
+def test_the_advised_max_failed_gets_past_samples_that_are_at_fault(prompts, tmp_path):
+    faults = [*map(full, range(3)), *[None] * 4]
+    with pytest.raises(WorkError, match="--max-failed 3 or more"):
+        run_with_faults(prompts, tmp_path / "out", faults)
+    assert run_with_faults(prompts, tmp_path / "out", faults, max_failed=3)["rows"] == 4
+
+
+def test_scattered_or_unlike_failures_do_not_stop_the_others(prompts, tmp_path):
+    faults = [full(0), full(1), None, full(2), full(3), TimeoutError("no answer"), None]
+    assert run_with_faults(prompts, tmp_path / "out", faults)["rows"] == 2
+
+
+@pytest.fixture
+def small_scratch(tmp_path, monkeypatch):
+    """$TMPDIR has 20 kB free, which holds one row and not three."""
+    (scratch := tmp_path / "scratch").mkdir()
+    usage = shutil.disk_usage
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(
+        shutil,
+        "disk_usage",
+        lambda path: usage(path)._replace(free=20_000) if os.path.samefile(path, scratch) else usage(path),
+    )
+    return scratch
+
+
+@pytest.mark.parametrize("remedy", ["TMPDIR", "--max-shard-mb"])
+def test_too_little_scratch_space_is_refused_before_a_model_runs(clips, bucket, small_scratch, monkeypatch, remedy):
+    size = {"max_height": 48, "max_width": 48}
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match=f"in {small_scratch} .*{remedy}"):  # noqa: PT012
+        patch.setattr(LoadedModels, "vae", property(lambda _: pytest.fail("the VAE was loaded")))
+        build(clips, bucket, **size)
+    if remedy == "TMPDIR":
+        monkeypatch.setattr(tempfile, "tempdir", str(clips.parent))
+    assert build(clips, bucket, **size, **{"max_shard_mb": 0.015} if remedy != "TMPDIR" else {})["rows"] == 3
+
+
+def test_a_download_that_cannot_fit_does_not_start(bucket, small_scratch):
+    Storage(bucket).write("large", bytes(30_000))
+    with pytest.raises(OSError, match=r"No space left .* 30,000 bytes, and 20,000 are free"):
+        download(stat(f"{bucket}/large"), small_scratch / "copy")
+    assert (small_scratch / "copy").stat().st_size == 0

@@ -1,0 +1,213 @@
+"""A second run gives the rows of a fresh build, and runs a model only for what changed."""
+
+import os
+import shutil
+
+import pytest
+import torch
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.samples import file_info as facts
+from fastvideo_core.store.cleanup import collect_garbage
+from fastvideo_core.store.status import dataset_status
+from tests.support import reference
+from tests.support.datasets import NOTHING, assert_same_rows, build, live_files, raw_rows, survey_of
+from tests.support.media import sidecar_folder, write_sample
+
+ODE = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}
+
+
+@pytest.fixture
+def clips(tmp_path):
+    return sidecar_folder(tmp_path / "in", 4)
+
+
+def rename(folder):
+    for suffix in (".mp4", ".txt"):
+        (folder / f"0{suffix}").rename(folder / f"z{suffix}")
+
+
+def replace_keeping_its_time(folder):
+    before = (folder / "0.mp4").stat()
+    write_sample(folder, "0.mp4", "clip number 0", seed=99)
+    os.utime(folder / "0.mp4", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+# The edit; then rows written, reused and removed; model calls; and how many of the two files stay.
+EDITS = {
+    "caption": (lambda folder: (folder / "0.txt").write_text("edited"), (1, 3, 0), {"text": 1}, 1),
+    "caption of another": (lambda folder: (folder / "0.txt").write_text("clip number 3"), (1, 3, 0), {}, 1),
+    "video": (replace_keeping_its_time, (1, 3, 0), {"vae": 1}, 1),
+    "added": (lambda folder: write_sample(folder, "00.mp4", "new"), (1, 4, 0), {"vae": 1, "text": 1}, 2),
+    "removed": (lambda folder: (folder / "0.mp4").unlink(), (0, 3, 1), {}, 1),
+    "renamed": (rename, (1, 3, 1), {}, 1),
+    "touched": (lambda folder: (folder / "0.mp4").touch(), (0, 4, 0), {}, 2),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_costs_only_itself(clips, tmp_path, output, edit):
+    apply, counts, encoded, files_kept = EDITS[edit]
+    build(clips, output, samples_per_file=2)
+    before = live_files(output)
+    apply(clips)
+    forecast = survey_of(clips, output).forecast()
+    summary = build(clips, output)
+    assert ((summary["written"], summary["reused"], summary["removed"]), summary["encoded"]) == (
+        counts,
+        NOTHING | encoded,
+    )
+    assert ((forecast["to_write"], forecast["reused"], forecast["removed"]), forecast["to_encode"]) == (
+        counts,
+        NOTHING | encoded,
+    )
+    assert len(set(before) & set(live_files(output))) == files_kept
+    build(clips, tmp_path / "fresh")
+    assert_same_rows(output, tmp_path / "fresh")
+
+
+def test_an_unchanged_input_commits_nothing_and_is_neither_probed_nor_hashed_again(clips, tmp_path, monkeypatch):
+    version = build(clips, tmp_path / "out")["version"]
+    monkeypatch.setattr(facts, "content_digest", lambda *_, **__: pytest.fail("hashed again"))
+    monkeypatch.setattr(facts.Decoders, "probe", lambda *_: pytest.fail("probed again"))
+    summary = build(clips, tmp_path / "out")
+    assert (summary["reused"], summary["version"]) == (4, version)
+
+
+def test_a_moved_input_and_model_leave_no_shard_to_write(clips, tmp_path):
+    build(clips, tmp_path / "out")
+    moved = {"model_path": shutil.copytree(reference.T2V, tmp_path / "model"), "cache_dir": tmp_path / "empty"}
+    forecast = survey_of(shutil.copytree(clips, tmp_path / "moved"), tmp_path / "out", **moved).forecast()
+    assert (forecast["shards_to_write"], forecast["reused"], forecast["provisional"]) == (0, 4, 0)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "encoded"),
+    [
+        ({}, {"model_path": "other text encoder"}, {"text": 4}),
+        ({}, {"storage_dtype": "bfloat16"}, {}),
+        ({"storage_dtype": "bfloat16"}, {"force": True}, {"vae": 4, "text": 4}),
+        ({}, {"preprocess_task": "i2v", "model_path": "tiny-i2v"}, {"vae": 4, "clip": 4}),
+        ({}, ODE, {"rollout": 4}),
+        (ODE, ODE | {"negative_prompt": "dots", "force": True}, {"rollout": 4}),
+        ({}, {"seed": 7}, {}),
+    ],
+)
+def test_other_settings_keep_every_tensor_that_they_do_not_affect(clips, tmp_path, before, after, encoded):
+    if after.get("model_path") == "other text encoder":
+        after = {"model_path": reference.altered(reference.T2V, tmp_path / "model", "text_encoder")}
+    build(clips, tmp_path / "out", **before)
+    assert build(clips, tmp_path / "out", **after)["encoded"] == NOTHING | encoded
+    build(clips, tmp_path / "fresh", **after)
+    assert_same_rows(tmp_path / "out", tmp_path / "fresh")
+
+
+def test_stored_rollouts_convert_to_bfloat16_without_a_model(clips, tmp_path):
+    build(clips, tmp_path / "out", **ODE)
+    assert build(clips, tmp_path / "out", **ODE, storage_dtype="bfloat16")["encoded"] == NOTHING
+    build(clips, tmp_path / "fresh", **ODE, storage_dtype="bfloat16")
+    converted, fresh = (
+        torch.stack([row["trajectory_latents"] for row in raw_rows(tmp_path / name)]) for name in ("out", "fresh")
+    )
+    assert converted.dtype == torch.bfloat16
+    assert (converted.float() - fresh).norm() < 0.01 * fresh.float().norm()
+
+
+def test_a_rename_costs_no_rollout_and_no_sampled_latent(clips, tmp_path):
+    options = ODE | {"latent_sampling": "sample"}
+    build(clips, tmp_path / "out", **options)
+    rename(clips)
+    assert build(clips, tmp_path / "out", **options)["encoded"] == NOTHING
+
+
+def test_reordering_prompts_changes_nothing(tmp_path):
+    (tmp_path / "p.txt").write_text("one\ntwo\none")
+    build(tmp_path / "p.txt", tmp_path / "out", **ODE)
+    (tmp_path / "p.txt").write_text("new\none\none\ntwo")
+    summary = build(tmp_path / "p.txt", tmp_path / "out", **ODE)
+    assert (summary["reused"], summary["encoded"]) == (3, NOTHING | {"text": 1, "rollout": 1})
+
+
+def test_a_changed_sample_that_fails_loses_its_stale_row_but_not_its_latent(clips, tmp_path):
+    build(clips, tmp_path / "out", samples_per_file=2)
+    (clips / "0.txt").write_text("edited")
+    summary = build(clips, tmp_path / "out", failing=["shard-00000"])
+    assert (summary["inputs"], summary["reused"], summary["failed"]) == (4, 2, 2)
+    assert sorted(row["file_name"] for row in raw_rows(tmp_path / "out")) == ["2.mp4", "3.mp4"]
+    assert dataset_status(str(tmp_path / "out"))["state"] == "incomplete"
+    assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"text": 1}
+    build(clips, tmp_path / "fresh")
+    assert_same_rows(tmp_path / "out", tmp_path / "fresh")
+
+
+def test_a_clip_that_cannot_be_read_for_now_fails_and_keeps_its_tensors(clips, tmp_path):
+    build(clips, tmp_path / "out")
+    (clips / "0.mp4").touch()
+    summary = build(clips, tmp_path / "out", decode_timeout=0.001, retries=0)
+    assert (summary["failed"], summary["rejected"], summary["rows"]) == (1, 0, 3)
+    collect_garbage(str(tmp_path / "out"), force=True)
+    summary = build(clips, tmp_path / "out")
+    assert (summary["rows"], summary["encoded"]) == (4, NOTHING)
+
+
+def test_naming_shards_retries_only_those(clips, tmp_path):
+    build(clips, tmp_path / "out", samples_per_file=2, failing=["shard-00000", "shard-00001"])
+    summary = build(clips, tmp_path / "out", only=["shard-00001"])
+    assert (summary["written"], list(summary["failed_shards"])) == (2, ["shard-00000"])
+    with pytest.raises(RequestError, match=r"no shard 'shard-0000'\. Did you mean"):
+        build(clips, tmp_path / "out", only=["shard-0000"])
+
+
+def test_an_input_that_lost_most_of_its_samples_stops_unless_forced(clips, tmp_path):
+    build(clips, tmp_path / "out")
+    for number in range(3):
+        (clips / f"{number}.mp4").unlink()
+    with pytest.raises(RequestError, match=r"3 of the 4 stored rows are no longer.*mounted.*--force"):
+        build(clips, tmp_path / "out")
+    assert len(raw_rows(tmp_path / "out")) == 4
+    assert build(clips, tmp_path / "out", force=True)["rows"] == 1
+
+
+def test_settings_that_would_discard_the_rows_stop_and_are_named(clips, tmp_path):
+    build(clips, tmp_path / "out")
+    with pytest.raises(RequestError, match=r"4 of the 4 stored rows.*frames 9 -> 5.*--force"):
+        build(clips, tmp_path / "out", num_frames=5)
+    assert "would refuse" in survey_of(clips, tmp_path / "out", num_frames=5).forecast()["warnings"][0]
+
+
+def test_someone_elses_folder_is_left_alone(clips, tmp_path):
+    theirs = tmp_path / "out/combined_parquet_dataset/data_chunk_0.parquet"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("theirs")
+    with pytest.raises(RequestError, match="did not write"):
+        build(clips, tmp_path / "out", force=True)
+    assert [path for path in (tmp_path / "out").rglob("*") if path.is_file()] == [theirs]
+
+
+def test_the_disk_estimate_is_close_and_too_large_a_run_is_refused(tmp_path, monkeypatch):
+    clips = sidecar_folder(tmp_path / "in", 2)
+    size = {"max_height": 256, "max_width": 256}
+    estimate = survey_of(clips, tmp_path / "out", **size).forecast()["disk_bytes"]
+    assert not (tmp_path / "out").exists()
+    build(clips, tmp_path / "out", **size)
+    assert estimate == pytest.approx(dataset_status(str(tmp_path / "out"))["bytes"], rel=0.03)
+    usage = shutil.disk_usage(tmp_path)._replace(free=estimate // 2)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(RequestError, match=r"needs about .* free"):
+        build(clips, tmp_path / "other", **size)
+
+
+def test_shards_are_bounded_in_bytes_even_when_their_rows_grow(clips, tmp_path):
+    build(clips, tmp_path / "out", max_shard_mb=0.12)
+    assert len(live_files(tmp_path / "out")) == 1
+    build(clips, tmp_path / "out", max_shard_mb=0.12, max_height=128, max_width=128, force=True)
+    assert [os.path.getsize(name) < 120_000 for name in live_files(tmp_path / "out")] == [True, True]
+
+
+def test_a_dataset_begun_on_cuda_keeps_its_text_in_bf16_wherever_it_is_updated(clips, tmp_path):
+    build(clips, tmp_path / "out", on_cuda=True)
+    write_sample(clips, "new.mp4", "new")
+    assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"vae": 1, "text": 1}
+    assert dataset_status(str(tmp_path / "out"))["recipe"]["precision"] == {"text": "bf16", "vae": "tf32"}
+    for row in raw_rows(tmp_path / "out"):
+        assert row["text_embedding"].equal(row["text_embedding"].bfloat16().float())

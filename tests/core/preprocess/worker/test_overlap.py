@@ -1,0 +1,72 @@
+"""What a worker carries from one shard to the next."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+from fastvideo_core import open_dataset
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.preprocess.worker.builder import ShardBuilder
+from fastvideo_core.preprocess.worker.part_cache import RecentParts
+from fastvideo_core.preprocess.worker.uploads import Uploads
+from fastvideo_core.store import layout
+from tests.support import reference
+from tests.support.datasets import build, raw_rows, survey_of
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.s3 import WEED, wait_until
+
+
+def test_a_shard_is_uploaded_while_the_worker_is_free_for_the_next(tmp_path, bucket, s3_relay):
+    survey = survey_of(sidecar_folder(tmp_path, 2), bucket, samples_per_file=1)
+    plan = survey.plan(survey.recipe.identified())
+    with closing(ShardBuilder(plan.recipe)) as builder:
+        s3_relay.cut(600)
+        first = builder.build(plan.jobs[0], overlap=True).shard
+        assert not builder.has_uploaded(first.file)
+        s3_relay.cut(0)
+        second = builder.build(plan.jobs[1], overlap=True).shard
+        assert builder.has_uploaded(first.file)  # or uploads could pile up
+        wait_until(lambda: builder.has_uploaded(second.file))
+    assert Storage(bucket).sizes(layout.STAGED_SHARDS) == {f"{each.file}.data": each.size for each in (first, second)}
+
+
+def test_a_failed_upload_is_reported_and_leaves_no_file_behind(bucket):
+    uploads = Uploads(Storage("s3://No_Such_Bucket"))  # SeaweedFS would create a bucket whose name is valid
+    with uploads.writing("a") as path:
+        path.write_bytes(b"a")
+    uploads.wait()
+    with pytest.raises(OSError if WEED else FileNotFoundError, match="bucket"):
+        uploads.has_ended("a")
+    assert not path.exists()
+
+
+def test_equal_captions_are_encoded_once_across_shards_and_long_and_short_ones_alike(tmp_path):
+    captions = ["a red disc", "a blue disc " * 30, "a red disc", "a disc", "a red disc"]
+    for number, caption in enumerate(captions):
+        write_sample(tmp_path / "in", f"{number}.mp4", caption)
+    assert build(tmp_path / "in", tmp_path / "out", samples_per_file=2)["encoded"]["text"] == 3
+    for row in raw_rows(tmp_path / "out"):
+        reference.assert_close(row["text_embedding"], reference.text(row["caption"]))
+
+
+def test_recent_parts_stay_within_their_bytes():
+    recent = RecentParts(100)
+    for key in "abc":
+        recent.put(key, torch.zeros(10))
+        recent.get("a")
+    assert [recent.get(key) is not None for key in "abc"] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("options", "used"),
+    [
+        ({}, "winograd"),
+        ({"vae_convolutions": "stock"}, "stock"),
+        ({"vae_convolutions": "winograd", "vae_precision": "bf16"}, "stock"),
+    ],
+)
+def test_the_convolutions_that_were_used_are_recorded(tmp_path, options, used):
+    summary = build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", **options)
+    assert summary["vae_convolutions"] == [open_dataset(tmp_path / "out").recipe["vae_convolutions"]] == [used]
+    assert any("do not suit" in warning for warning in summary["warnings"]) == ("vae_precision" in options)

@@ -1,0 +1,53 @@
+"""A user's own package, made of an example in the manual."""
+
+import re
+import sys
+import tomllib
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from fastvideo_core.config.extensions import Extensions
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def example(heading):
+    """The Python and the entry points below a heading of docs/extending*.md."""
+    pages = "\n".join(page.read_text() for page in sorted(DOCS.glob("extending*.md")))
+    section = re.search(rf"(?ms)^## {heading}\n(.*?)(?=^## |\Z)", pages)[1]
+    code, toml = (re.search(rf"(?s)```{language}\n(.*?)```", section)[1] for language in ("python", "toml"))
+    return code, tomllib.loads(toml)["project"]["entry-points"]
+
+
+@contextmanager
+def installed(folder, code, entry_points):
+    """The files that pip would write, on the path of this process and of those that it starts."""
+    (module,) = {value.partition(":")[0] for group in entry_points.values() for value in group.values()}
+    info = folder / f"{module}-1.0.dist-info"
+    info.mkdir(parents=True)
+    (folder / f"{module}.py").write_text(code)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "".join(
+            f"[{group}]\n" + "".join(f"{name} = {value}\n" for name, value in points.items())
+            for group, points in entry_points.items()
+        )
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("PYTHONPATH", str(folder), prepend=":")
+        _list_afresh()
+        try:
+            yield
+        finally:
+            sys.modules.pop(module, None)
+            _list_afresh()
+
+
+def _list_afresh():
+    for name, module in list(sys.modules.items()):
+        for value in vars(module).values() if name.startswith("fastvideo_core.") else ():
+            if type(value) is Extensions:
+                vars(value).pop("_points", None)
