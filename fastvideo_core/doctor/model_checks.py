@@ -1,26 +1,23 @@
 """Checks of a model: its files, and each hot path on this device, by the winner of its race."""
 
-import math
 import time
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 import torch.nn.functional as F
-from diffusers import WanTransformer3DModel
 from rich.filesize import decimal
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastvideo_core.doctor.settings import DoctorSettings
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.families.wan.denoiser import DenoiserInput, random_video
-from fastvideo_core.families.wan.experts import Experts
-from fastvideo_core.families.wan.vae import Vae
-from fastvideo_core.families.wan.velocities import Velocities
+from fastvideo_core.families import open_model
 from fastvideo_core.media.pixels import to_signed
 from fastvideo_core.models.attention import attention_by
-from fastvideo_core.models.model import Model, open_model
-from fastvideo_core.models.modules import load_module, load_tokenizer
+from fastvideo_core.models.denoiser import DenoiserInput, random_video
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import empty_transformer, load_module
 from fastvideo_core.models.racing import Racer, distance
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.weight_files import WeightFiles
@@ -61,12 +58,12 @@ class ModelChecks:
                 safe_open(path, "pt")
             except SafetensorError as error:
                 raise RequestError(f"Cannot load {path} ({error}). Download the model again.") from None
-        load_tokenizer(model)
+        model.family.text_encoder(model, "fp32", _CPU).is_truncated("")  # loads the tokenizer
         return f"{model.name} is whole: {len(paths)} files, {decimal(sum(path.stat().st_size for path in paths))}"
 
     def encoding(self) -> str:
         precision = resolve_precision("auto", on_cuda=self._on_cuda, is_vae=True)
-        vae = Vae(self._model, precision, self._device, "auto", self._racer)
+        vae = self._model.family.vae(self._model, precision, self._device, "auto", self._racer)
         clip = torch.randint(256, (1, self._size[0], 3, *self._size[1:]), dtype=torch.uint8)
         vae.encode(clip)
         started = time.perf_counter()
@@ -96,14 +93,13 @@ class ModelChecks:
         agreement = self._agreement([loss.cpu(), ours], self._reference_step(video, target, list(weights)))
         speed = ""
         if race := next((race for race in self._racer.races if race.path == "training"), None):
-            speed = f" takes about {race.seconds * model.configs['transformer']['num_layers']:.2g} s a step, and"
+            speed = f" takes about {race.seconds * model.family.transformer_size(model).layers:.2g} s a step, and"
         return f"on {self._video}, {kind}{speed} fits; {agreement}"
 
     @torch.inference_mode()
     def sampling(self) -> str:
         model, device = self._model, self._device
-        experts = Experts(model, resolve_precision("auto", on_cuda=self._on_cuda), device)
-        velocities = Velocities(model, experts, self._racer, calls=0)
+        velocities = model.family.velocity_model(model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
         videos = [random_video(model, self._shape[1:], device, seed) for seed in range(2)]
         if not velocities("transformer", videos)[0].isfinite().all():
             raise WorkError("The transformer gave NaN or infinity. Download the model again.")
@@ -134,7 +130,7 @@ class ModelChecks:
 
     def _what_fits(self) -> tuple[str, TrainSettings, MemoryPlan]:
         """The first kind of training that this machine's GPUs can hold together."""
-        tokens, gpus = math.prod(self._shape[1:]) // math.prod(self._model.geometry.patch), torch.cuda.device_count()
+        tokens, gpus = self._model.geometry.tokens(self._shape), torch.cuda.device_count()
         card = torch.cuda.get_device_properties(self._device).total_memory if self._on_cuda else None
         work = Workload(tokens, tokens, self._shape[1], ranks=gpus or 1, bf16=self._on_cuda)
         for kind, options in _KINDS.items():
@@ -144,12 +140,12 @@ class ModelChecks:
         raise WorkError(f"Not even a LoRA fits at {self._video}. `fvflow train --dry-run` says what would.")
 
     def _reference_step(self, video: DenoiserInput, target: Tensor, names: list[str]) -> list[Tensor]:
-        """The loss, and the gradients of the named weights."""
-        files = WeightFiles(self._model, "transformer")
-        stock = WanTransformer3DModel.from_config(self._model.configs["transformer"] | {"num_layers": 1})
+        """Return the loss of diffusers' first block, and the gradients of the named weights."""
+        model, files = self._model, WeightFiles(self._model, "transformer")
+        short = replace(model, configs={"transformer": model.configs["transformer"] | {"num_layers": 1}})
+        stock = empty_transformer(short, "transformer", _CPU)
         stock.load_state_dict({name: files.read(name) for name in stock.state_dict()})
-        image = None if video.image is None else video.image[None]
-        loss = F.mse_loss(stock(video.latents[None], video.timesteps, video.text[None], image).sample[0], target)
+        loss = F.mse_loss(model.family.stock_velocities(stock, [video])[0], target)
         gradients = torch.autograd.grad(loss, [stock.get_parameter(name) for name in names])
         return [loss.detach(), torch.cat([each.flatten() for each in gradients])]
 

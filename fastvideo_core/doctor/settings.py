@@ -1,9 +1,13 @@
 from fastvideo_core.config.settings import Location
-from fastvideo_core.models.settings import ModelPath, ModelSettings, Wishes
+from fastvideo_core.families.settings import ModelPath, ModelSettings, Wishes
 from fastvideo_core.models.variants import RACE
 
 
 class DoctorSettings(ModelSettings):
+    """What `fvflow doctor` tries."""
+
+    heading = "Checks"
+
     model_path: ModelPath = "tiny"
     """The model to try. It is downloaded if need be. The tiny one proves the machine, but says little of its speed."""
     output_dir: Location | None = None

@@ -35,6 +35,8 @@ _DEFAULT_CLIPS = 4
 
 @dataclass(frozen=True)
 class Case:
+    """One video to generate."""
+
     number: int
     caption: str
     steps: int
@@ -45,7 +47,7 @@ class Case:
 
 
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
-    """`student` is for a model that is still being made into one."""
+    """List the videos to generate. `student` is for a model that is still being made into one."""
     student = student or Student.of(model)
     settings.guidance_for(model)  # refuses what does not suit the model
     planner = _Planner(settings, model, *_dataset(settings, model))
@@ -61,6 +63,7 @@ def plan_cases(settings: ValidationSettings, model: Model, student: Student | No
 
 
 def check_blocks(window: Window, geometry: Geometry, student: Student | None) -> None:
+    """Refuse a length that a causal student cannot generate in whole blocks."""
     frames = geometry.latent_shape(window.frames, window.height, window.width)[1]
     if student and frames % student.block_frames:
         fitting = (frames - frames % student.block_frames + student.block_frames - 1) * geometry.temporal + 1
@@ -97,7 +100,7 @@ class _Planner:
         self._root, self._sample_ids = root, list[str]()
 
     def rows(self) -> list[tuple[ValidationRow, Clip | None]]:
-        """Each row, with the dataset's own sample of its reference where that matters."""
+        """Return each row, with the dataset's own sample of its reference where that matters."""
         settings, dataset = self._settings, self._dataset
         if file := settings.validation_dataset_file or (dataset and dataset.validation_dataset_file):
             rows = read_validation_file(file, settings.cache, dataset.charset if dataset else None)[
@@ -116,7 +119,7 @@ class _Planner:
         raise RequestError("The dataset's input has no usable samples any more. Give --validation-dataset-file.")
 
     def rollouts(self) -> dict[int, tuple[str, int]]:
-        """By case, where the teacher's trajectory is stored, if the cases are the dataset's samples as they are."""
+        """Locate each case's stored trajectory, if the cases are the dataset's samples as they are."""
         settings, dataset = self._settings, self._dataset
         if not dataset or dataset.preprocess_task != "ode_trajectory" or dataset.validation_dataset_file:
             return {}

@@ -13,6 +13,8 @@ from fastvideo_core.media.data_uris import Film
 
 @dataclass(frozen=True)
 class Preview:
+    """One card of a gallery."""
+
     caption: str
     film: Film | None = None
     labels: tuple[str, ...] = ()  # of the film's panes, from the left
@@ -24,7 +26,7 @@ class Preview:
 
 
 def generated(video: dict[str, Any], folder: str) -> Preview:
-    """Of one of a validation's `videos`. `folder` holds its summary, and may have been moved since."""
+    """Preview one of the `videos` of a validation's summary, whose `folder` may have been moved since."""
     recorded = video.get("beside_reference") or video["video"]
     about = {"caption": video["caption"], "file_name": name_of(video["video"]), "ssim": video.get("ssim_mean")}
     parts = recorded.split("/")

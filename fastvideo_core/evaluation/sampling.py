@@ -10,11 +10,16 @@ from torch import Tensor
 from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput, KVCache
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.rollout.teacher import Prompted, guided
+from fastvideo_core.rollout.teacher import Prompted
 
 
 def load_scheduler(model: Model) -> Any:
     return getattr(diffusers, model.index["scheduler"][1]).from_pretrained(model.fetch(["scheduler"]) / "scheduler")
+
+
+def guided(velocities: list[Tensor], scale: float) -> Tensor:  # moved: this whole file
+    prompted, *negative = velocities
+    return negative[0] + scale * (prompted - negative[0]) if negative else prompted
 
 
 @torch.no_grad()

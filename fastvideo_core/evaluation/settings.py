@@ -1,13 +1,16 @@
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from fastvideo_core.config.settings import Location
-from fastvideo_core.families.wan.defaults import defaults_of
+from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.rollout.settings import Guidance, GuidanceSettings
 
 
 class ValidationSettings(GuidanceSettings, ModelSettings):
+    """Which videos to generate, and the score that they must reach."""
+
+    heading = "Validation"
+
     output_dir: Location
     """Where the videos and ssim.json are written."""
     validation_dataset_file: Location | None = None
@@ -32,4 +35,5 @@ class ValidationSettings(GuidanceSettings, ModelSettings):
     """Fail unless the mean SSIM against the references reaches this. Default: report without gating."""
 
     def guidance_for(self, model: Model) -> Guidance:
-        return self.guidance(defaults_of(model), len(model.transformers))
+        """Complete the scales with the model's defaults, and refuse those that do not suit it."""
+        return self.guidance(model.family.defaults(model), len(model.transformers))

@@ -8,7 +8,7 @@ from pytorch_msssim import ms_ssim, ssim
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.gate import spread
+from fastvideo_core.evaluation.results import Comparison, spread
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
@@ -22,6 +22,8 @@ _MS_SSIM_SHORT_SIDE = 160  # five scales of an 11-pixel window need more than th
 
 @dataclass(frozen=True)
 class Scores:
+    """The scores of each frame."""
+
     ssim: Sequence[float]
     ms_ssim: Sequence[float]  # empty for frames that are too small
 
@@ -30,7 +32,7 @@ class Scores:
 
 
 def score(first: Tensor, second: Tensor) -> Scores:
-    """Of two uint8 [T, 3, H, W] videos."""
+    """Compare two uint8 [T, 3, H, W] videos."""
     if first.shape != second.shape:
         sizes = " and ".join(f"{len(each)} frames of {each.shape[3]}x{each.shape[2]}" for each in (first, second))
         raise RequestError(
@@ -47,16 +49,22 @@ def score(first: Tensor, second: Tensor) -> Scores:
     return Scores(single, multiple)
 
 
-def compare_files(first: str, second: str) -> dict[str, Any]:
+def compare_videos(first: str, second: str) -> Comparison:
+    """Compare two video files of the same length and size."""
     with Decoders() as decoders:
         scores = score(read_file(decoders, first), read_file(decoders, second))
-    return scores.summary() | {"frames": len(scores.ssim), "ssim_by_frame": scores.ssim}
+    return Comparison(**scores.summary(), frames=len(scores.ssim), ssim_by_frame=list(scores.ssim))
 
 
 def read_file(decoders: Decoders, location: str) -> Tensor:
+    """Decode a whole video to uint8 [T, 3, H, W]."""
     if (file := stat(location)) is None:
         raise RequestError(f"{location} does not exist, or is not a file.")
     try:
         return read_all(decoders, reachable(file, Cache()))
     except RejectedError as error:
         raise RequestError(f"Cannot read {location}. {error.rejection.detail}") from None
+
+
+def compare_files(first: str, second: str) -> dict[str, Any]:  # moved
+    return compare_videos(first, second).model_dump()

@@ -1,1 +1,75 @@
-"""One folder for each model family. Nothing else names a model's classes."""
+"""One folder for each model family, found by listing this one. Nothing else names a model's classes."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+from fastvideo_core.config.file import read_config
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.family import Family
+from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
+from fastvideo_core.models.repositories import FileRepository, open_repository
+from fastvideo_core.records.version import check_format_version
+
+FAMILIES: dict[str, Family] = {
+    folder.name: importlib.import_module(f"{__name__}.{folder.name}").FAMILY
+    for folder in pkgutil.iter_modules(__path__)
+    if folder.ispkg
+}
+DEFAULT_FAMILY = FAMILIES["wan"]
+"""Gives the released defaults that are needed before any model is known: of --negative-prompt, and of `collate`."""
+TINY_MODELS = {name: folder for family in FAMILIES.values() for name, folder in family.tiny_models.items()}
+
+_USED_SUFFIXES = (".json", ".safetensors", ".model")
+
+
+def open_model(model_path: str, cache: Cache) -> Model:
+    """Pin a model, fetch its configs and find its family. No weights are read."""
+    tiny = TINY_MODELS.get(model_path)
+    repository = FileRepository(model_path, cache, bundled=tiny) if tiny else open_repository(model_path, cache)
+    names = repository.names()
+    if INDEX not in names and EXPORT_NOTE in names and "pytorch_lora_weights.safetensors" in names:
+        raise RequestError(
+            f"{model_path} holds only a LoRA. For the merged model, repeat its `fvflow train` command without "
+            "--export-adapter-only."
+        )
+    if INDEX not in names:
+        raise RequestError(
+            f"The model {model_path} has no {INDEX}, so it is not in diffusers format. For Wan, use the repository "
+            "whose name ends in -Diffusers; for a training run, its export folder."
+        )
+    weighted = (each for family in FAMILIES.values() for each in family.weighted)
+    config_names = {each: f"{each}/config.json" for each in weighted if f"{each}/config.json" in names}
+    folder = repository.fetch([INDEX, *config_names.values(), *{EXPORT_NOTE}.intersection(names)])
+    index = _config(folder / INDEX)
+    classes = {name: value[-1] for name, value in index.items() if isinstance(value, list) and value and value[-1]}
+    family = _family_of(model_path, classes)
+    configs = {each: _config(folder / name) for each, name in config_names.items() if each in classes}
+    note = _config(folder / EXPORT_NOTE) if EXPORT_NOTE in names else {}
+    used = [name for name in names if name.endswith(_USED_SUFFIXES)]
+    files = {component: [name for name in used if name.startswith(f"{component}/")] for component in classes}
+    model = Model(family, repository, index, files, configs, note)
+    try:
+        _ = model.geometry
+    except KeyError as error:
+        raise RequestError(f"A config of {model_path} is missing or damaged ({error!r}). Download it again.") from None
+    check_format_version(note, model_path)
+    return model
+
+
+def _family_of(model_path: str, classes: dict[str, Any]) -> Family:
+    """Return the family that has these classes, or say how the model differs from the nearest one."""
+    family = min(FAMILIES.values(), key=lambda each: sum(classes.get(at) != name for at, name in each.classes.items()))
+    for component, expected in family.classes.items():
+        if (found := classes.get(component)) != expected:
+            raise RequestError(f"Cannot use {model_path}: its {component} is {found}, not {expected}. {family.advice}")
+    return family
+
+
+def _config(path: Path) -> dict[str, Any]:
+    try:
+        return read_config(path)
+    except RequestError as error:
+        raise RequestError(f"A config of the model is missing or damaged. Download it again. {error}") from None

@@ -1,1 +1,1 @@
-"""Diffusers-format Wan models: where they are, their geometry, their encoders."""
+"""What all model families share: the `Family` seam, a pinned `Model`, its files, and the races between variants."""

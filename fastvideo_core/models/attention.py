@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import attention
 from torch.nn.attention import SDPBackend
 
-from fastvideo_core.models.racing import Field, Racer, distance
+from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.variants import STOCK
 
 _KERNELS = {
@@ -53,9 +53,9 @@ def choose_attention(
             output = F.scaled_dot_product_attention(*given)
             return [output.detach(), *(torch.autograd.grad(output, given, gradient) if trains else ())]
 
-    def field() -> Field:
+    def contestants() -> Contestants:
         inputs = torch.randn(4, *shape, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
         rounding = distance(attended(STOCK, inputs[:, :_SHORT]), attended(STOCK, inputs[:, :_SHORT].float()))
-        return Field({name: partial(attended, name, inputs) for name in suited}, rounding)
+        return Contestants({name: partial(attended, name, inputs) for name in suited}, rounding)
 
-    return racer.choose("attention", [str(dtype), trains], shape, flops, field, suited=suited)
+    return racer.choose("attention", [str(dtype), trains], shape, flops, contestants, suited=suited)

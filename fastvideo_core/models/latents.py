@@ -1,4 +1,4 @@
-"""The forms in which Wan's transformer takes latents, text and the first-frame condition."""
+"""Latents and text between the form in which they are stored and that in which a transformer takes them."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from fastvideo_core.models.geometry import TEXT_LENGTH, Geometry
 
 
 def normalize(latents: Tensor, geometry: Geometry) -> Tensor:
-    """Raw [..., C, t, h, w] to zero mean and unit variance."""
+    """Scale raw [..., C, t, h, w] to zero mean and unit variance."""
     mean, std = _statistics(latents, geometry)
     return (latents - mean) / std
 
@@ -19,12 +19,11 @@ def denormalize(latents: Tensor, geometry: Geometry) -> Tensor:
 
 
 def _statistics(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
-    return like.new_tensor(geometry.latents_mean).view(-1, 1, 1, 1), like.new_tensor(geometry.latents_std).view(
-        -1, 1, 1, 1
-    )
+    mean, std = like.new_tensor([geometry.latents_mean, geometry.latents_std])[..., None, None, None]
+    return mean, std
 
 
-def with_mask(condition: Tensor, geometry: Geometry) -> Tensor:
+def with_mask(condition: Tensor, geometry: Geometry) -> Tensor:  # moved
     """Put the mask channels, which mark the first frame as given, in front of a [B, C, t, h, w] condition."""
     mask = torch.zeros_like(condition[:, : geometry.temporal])
     mask[:, :, 0] = 1
@@ -32,5 +31,5 @@ def with_mask(condition: Tensor, geometry: Geometry) -> Tensor:
 
 
 def pad_text(embedding: Tensor, length: int = TEXT_LENGTH) -> Tensor:
-    """[L, D] to [length, D]. Wan attends to these zeros, so their number matters."""
+    """Cut [L, D] to [length, D], or fill it up with zeros."""
     return F.pad(embedding[:length], (0, 0, 0, max(0, length - len(embedding))))

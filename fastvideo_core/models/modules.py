@@ -1,6 +1,7 @@
 """Loads one component of a model, by the same code for every size."""
 
 import gc
+import importlib
 import platform
 import re
 from collections.abc import Iterator
@@ -12,7 +13,6 @@ import diffusers
 import torch
 import transformers
 from safetensors import SafetensorError
-from tokenizers import Tokenizer
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
@@ -29,7 +29,7 @@ def default_device() -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
-    """A CPU's has the instructions that torch uses on it, since they decide its speed and rounding."""
+    """Name a GPU, or a CPU with the instructions that torch uses on it, which decide its speed and rounding."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = platform.processor() or platform.machine()
@@ -40,7 +40,7 @@ def device_name(device: torch.device) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Also in the words of the CPU's allocator, and of the CUDA libraries that allocate for themselves."""
+    """Recognise torch's error, and also those of the CPU's allocator and of CUDA's libraries."""
     signs = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
     is_told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_told or isinstance(error, torch.OutOfMemoryError | MemoryError)
@@ -53,17 +53,26 @@ def release_memory() -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process could still allocate on a GPU."""
+    """Return what this process could still allocate on a GPU."""
     (free, total), share = torch.cuda.mem_get_info(device), torch.cuda.get_per_process_memory_fraction(device.index)
     allowed = min(free + torch.cuda.memory_reserved(device), share * total)
     return int(allowed) - torch.cuda.memory_allocated(device)
 
 
-def load_module(model: Model, component: str, precision: Precision, device: torch.device) -> Any:
-    """The component, frozen and in evaluation mode."""
-    library, name = model.index[component]
-    name = name.removesuffix("WithProjection")  # Wan takes CLIP's hidden states, and never its projection
-    module_class = getattr(diffusers if library == "diffusers" else transformers, name)
+def empty_transformer(model: Model, component: str, device: torch.device | str = "meta") -> Any:
+    """Build diffusers' transformer from its config, without loading its weights."""
+    with torch.device(device):
+        return getattr(diffusers, model.index[component][-1]).from_config(model.configs[component])
+
+
+def load_scheduler(model: Model) -> Any:
+    return getattr(diffusers, model.index["scheduler"][1]).from_pretrained(model.fetch(["scheduler"]) / "scheduler")
+
+
+def load_module(model: Model, component: str, precision: Precision, device: torch.device, name: str = "") -> Any:
+    """Load a component, frozen and in evaluation mode, as the class of this `name` or else of the model's index."""
+    library, indexed = model.index[component]
+    module_class = getattr(diffusers if library == "diffusers" else transformers, name or indexed)
     options: dict[str, Any] = {"torch_dtype": DTYPES[precision]}
     if library != "diffusers":  # on a GPU, transformers would swap layers for kernels that it fetches from the Hub
         options = {"dtype": DTYPES[precision], "use_kernels": False}
@@ -88,7 +97,7 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
 
 @contextmanager
 def fitting(component: str, precision: Precision) -> Iterator[None]:
-    """Around putting a component on the GPU."""
+    """Explain it if the GPU runs out of memory while a component is put on it."""
     try:
         yield
     except torch.OutOfMemoryError:  # a smaller batch would not help
@@ -98,16 +107,5 @@ def fitting(component: str, precision: Precision) -> Iterator[None]:
         ) from None
 
 
-def load_tokenizer(model: Model) -> Any:
-    folder = model.fetch(["tokenizer"]) / "tokenizer"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
-    # transformers 5 rebuilds a T5 tokenizer with piece 2 as the unknown one. In UMT5 that is <s>, and <unk> is 3.
-    if (stored := folder / "tokenizer.json").exists():
-        tokenizer.backend_tokenizer.model = Tokenizer.from_file(str(stored)).model
-    return tokenizer
-
-
-def load_image_processor(model: Model) -> Any:
-    """Always Pillow's: the torchvision one resizes differently, and results must not depend on what is installed."""
-    folder = model.fetch(["image_processor"]) / "image_processor"
-    return transformers.CLIPImageProcessorPil.from_pretrained(folder, local_files_only=True)
+def load_tokenizer(model: Model) -> Any:  # moved
+    return importlib.import_module("fastvideo_core.families.wan.encoders").load_tokenizer(model)

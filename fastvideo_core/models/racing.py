@@ -35,8 +35,8 @@ _LEAST_ROUNDING = 1e-5  # float32's, after many layers
 
 
 @dataclass(frozen=True)
-class Field:
-    """What takes part in a race."""
+class Contestants:
+    """The variants in a race, and how far stock's own result lies from a more exact one."""
 
     trials: Mapping[str, Trial]  # with stock first
     rounding: float
@@ -70,7 +70,7 @@ class Racer:
         model: Any,
         shape: Sequence[int],
         flops: float,
-        field: Callable[[], Field],
+        contestants: Callable[[], Contestants],
         default: str = STOCK,
         suited: Sequence[str] | None = None,
     ) -> str:
@@ -83,11 +83,13 @@ class Racer:
             log.warning("%s=%s cannot run here, so it is not used. These can: %s.", path, chosen, ", ".join(suited))
             chosen = default
         if not chosen and len(suited) > 1:
-            chosen = self._winner(path, [model, suited], list(shape), flops, field)
+            chosen = self._winner(path, [model, suited], list(shape), flops, contestants)
         self.chosen[path] = chosen or default
         return self.chosen[path]
 
-    def _winner(self, path: str, model: Any, shape: list[int], flops: float, field: Callable[[], Field]) -> str | None:
+    def _winner(
+        self, path: str, model: Any, shape: list[int], flops: float, contestants: Callable[[], Contestants]
+    ) -> str | None:
         is_asked = RACE in self._wishes
         is_repaid = is_asked or flops / _NOMINAL_FLOPS[self.device.type] > _REPAID_SECONDS
         if not is_repaid:
@@ -99,7 +101,7 @@ class Racer:
                     "The variants of %s race on this %s, and the winner is remembered.", path, device_name(self.device)
                 )
                 try:
-                    stored = self._race(path, shape, field(), key).model_dump()
+                    stored = self._race(path, shape, contestants(), key).model_dump()
                     self._cache.remember({key: stored})
                 except (RuntimeError, MemoryError) as error:  # as when its fp32 copy does not fit. The job still may
                     log.warning("The race of %s could not be held (%s).", path, _first_line(error))
@@ -121,13 +123,13 @@ class Racer:
         finally:
             lock.release()
 
-    def _race(self, path: str, shape: list[int], field: Field, key: str) -> Race:
-        expected, limit = field.trials[STOCK](), _ROUNDINGS * max(field.rounding, _LEAST_ROUNDING)
+    def _race(self, path: str, shape: list[int], contestants: Contestants, key: str) -> Race:
+        expected, limit = contestants.trials[STOCK](), _ROUNDINGS * max(contestants.rounding, _LEAST_ROUNDING)
         results = {STOCK: Result(variant=STOCK, error=0)}
-        for name, trial in list(field.trials.items())[1:]:
+        for name, trial in list(contestants.trials.items())[1:]:
             results[name] = result = self._checked(name, trial, expected, f"{key}:{name}")
             if result.error is not None and result.error > limit:
-                result.dropped = f"it is off by {result.error:.1e}, and stock by {field.rounding:.1e}"
+                result.dropped = f"it is off by {result.error:.1e}, and stock by {contestants.rounding:.1e}"
                 result.error = result.error if math.isfinite(result.error) else None
             if result.dropped:
                 log.warning("The %s variant of %s is not used: %s.", name, path, result.dropped)
@@ -135,7 +137,7 @@ class Racer:
         times: dict[str, list[float]] = {name: [] for name, result in results.items() if not result.dropped}
         for _ in range(_ROUNDS):
             for name, taken in times.items():
-                taken.append(self._timed(field.trials[name]))
+                taken.append(self._timed(contestants.trials[name]))
         chosen, best = STOCK, 1.0
         for name, taken in times.items():
             results[name].speed = speed = median(times[STOCK]) / median(taken)
@@ -145,7 +147,7 @@ class Racer:
             path=path,
             device=device_name(self.device),
             shape=shape,
-            rounding=field.rounding,
+            rounding=contestants.rounding,
             variants=list(results.values()),
             chosen=chosen,
             seconds=median(times[chosen]),
@@ -190,3 +192,6 @@ def _machine(device: torch.device) -> list[Any]:
     compilers = [shutil.which(os.environ.get(name, default)) for name, default in (("CC", "gcc"), ("CXX", "g++"))]
     kernels = torch.backends.cudnn.version() if device.type == "cuda" else torch.get_num_threads()
     return [device_name(device), torch.__version__, kernels, compilers, package_version()]
+
+
+Field = Contestants  # moved

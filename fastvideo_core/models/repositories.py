@@ -1,6 +1,7 @@
 """Where a model's files come from: the Hub, or a folder or archive on any filesystem."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +18,13 @@ from fastvideo_core.files.locations import is_local, name_of
 from fastvideo_core.files.streams import download
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.hub import HubRepository
-from fastvideo_core.models.settings import HUB_ID, TINY_MODELS
 
-_TINY_WEIGHTS = Path(__file__).parent / "tiny" / "weights"
+HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
 
 class Repository(Protocol):
+    """The files of one version of a model."""
+
     @property
     def pinned(self) -> str:
         """A `--model-path` that gives these files again."""
@@ -30,27 +32,30 @@ class Repository(Protocol):
     def names(self) -> list[str]: ...
 
     def fetch(self, names: Sequence[str]) -> Path:
-        """A folder on this machine that has at least these files. Each machine downloads a file once."""
+        """Return a folder on this machine that has at least these files. Each machine downloads a file once."""
 
     def digests(self, names: Sequence[str]) -> list[str]:
-        """The SHA-256 of each file."""
+        """Return the SHA-256 of each file."""
 
 
 def open_repository(model_path: str, cache: Cache) -> Repository:
-    if model_path not in TINY_MODELS and (match := HUB_ID.fullmatch(model_path)):
+    if match := HUB_ID.fullmatch(model_path):
         return HubRepository.pin(f"{match['owner']}/{match['name']}", match["revision"] or "main", cache)
     if archives.is_archive(name_of(model_path)) and (archive := stat(model_path)):
         return FileRepository(model_path, cache, archive)
-    if is_local(model_path) and model_path not in TINY_MODELS and not os.path.isdir(model_path):
+    if is_local(model_path) and not os.path.isdir(model_path):
         raise RequestError(f"The model {model_path} is not a folder. Give a folder, a Hub id (owner/name) or a URL.")
     return FileRepository(model_path, cache)
 
 
 @dataclass(frozen=True)
 class FileRepository:
+    """A model in a folder or an archive. A remote one is mirrored in the cache."""
+
     pinned: str
     cache: Cache
     archive: File | None = None
+    bundled: str | None = None  # a tiny model's folder within this package, wherever a machine has that installed
 
     def names(self) -> list[str]:
         return list(self._folder().files)
@@ -80,4 +85,4 @@ class FileRepository:
         if self.archive:
             root = archives.unpacked_folder(self.archive, self.cache)
             return Folder(str(next((index.parent for index in root.glob("*/model_index.json")), root)))
-        return Folder(str(_TINY_WEIGHTS / TINY_MODELS[self.pinned]) if self.pinned in TINY_MODELS else self.pinned)
+        return Folder(str(Path(__file__).parents[1] / self.bundled) if self.bundled else self.pinned)

@@ -1,81 +1,77 @@
-"""How many weights a model has, counted from its configs without torch."""
+"""How large a transformer is, as its family counts it from the configs without torch."""
 
-import math
-from collections.abc import Mapping
+import importlib
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision
 
 FILE_BYTES = 5 * 10**9  # weights pass through host memory a file at a time
-_TILE_SIDE = 256  # diffusers'
-_VAE_WEIGHTS, _TILE_COPIES, _PIXEL_COPIES = 14_000, 70, 5  # above a trace of Wan's VAEs, for cuDNN's workspace
 
 
 @dataclass(frozen=True)
-class TransformerSize:
-    """Counts of weights, without the biases and norms, which are under a thousandth of a published model."""
+class BlockActivations:
+    """The bytes that one block takes in a training pass."""
+
+    hidden: int  # its input, and likewise self-attention's output
+    whole: int  # what it keeps for the backward pass if nothing is recomputed
+    products: int  # the results of its matrix products and of attention
+    working: int  # what it needs besides while it runs
+
+
+@dataclass(frozen=True)
+class TransformerSize(ABC):
+    """A transformer's shape and its counts of weights. Biases and norms are under a thousandth, and counted apart."""
 
     layers: int
-    width: int
-    ffn_width: int
-    has_image_attention: bool
+    heads: int
+    head_width: int
+    block: int  # the weights in each
     outside_blocks: int
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "TransformerSize":
-        width, image = config["num_attention_heads"] * config["attention_head_dim"], config.get("image_dim") or 0
-        frames, rows, columns = config["patch_size"]
-        ends = (config["in_channels"] + config["out_channels"]) * frames * rows * columns
-        outside = width * (ends + config["freq_dim"] + config["text_dim"] + 8 * width + image) + image**2
-        return cls(config["num_layers"], width, config["ffn_dim"], bool(config.get("added_kv_proj_dim")), outside)
+    block_vectors: int  # the most weights in a block's biases, norms and modulation
+    block_tensors: int  # at the most
+    lora_tensors: int  # in a block, at the most
 
     @property
-    def block(self) -> int:
-        return self._projections * self.width**2 + 2 * self.width * self.ffn_width
+    def width(self) -> int:
+        return self.heads * self.head_width
 
     @property
     def total(self) -> int:
         return self.layers * self.block + self.outside_blocks
 
+    @abstractmethod
     def lora_block(self, rank: int) -> int:
-        return 2 * rank * (self._projections * self.width + self.width + self.ffn_width)
+        """Count the weights that a LoRA adds to each block."""
 
+    @abstractmethod
     def forward_flops(self, tokens: int, image_tokens: int = 0) -> tuple[float, float]:
-        """Of the blocks, for one video: the matrix products, and attention."""
-        context = TEXT_LENGTH + image_tokens
-        products = 2 * (tokens * (6 * self.width + 2 * self.ffn_width) + 2 * context * self.width) * self.width
-        return self.layers * products, self.layers * 4 * tokens * (tokens + context) * self.width
+        """Count the operations of all blocks on one video: in the matrix products, and in attention."""
 
+    @abstractmethod
     def sampling_bytes(self, tokens: float, computing: int) -> int:
-        """The activations of a pass without gradients, at `computing` bytes a value."""
-        return int(tokens * (3 * self.ffn_width * computing + self.width * (8 * computing + 8)))
+        """Estimate the activations of a pass without gradients, at `computing` bytes a value."""
 
-    @property
-    def _projections(self) -> int:
-        return 10 if self.has_image_attention else 8
+    @abstractmethod
+    def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
+        """Estimate a training pass on so many `tokens`, which attend to `context` tokens of text and pictures."""
 
-
-def text_encoder_weights(model: Model) -> int:
-    config = model.configs["text_encoder"]
-    layer = config["d_model"] * (4 * config["num_heads"] * config["d_kv"] + 3 * config["d_ff"])
-    count: int = config["num_layers"] * layer + config["vocab_size"] * config["d_model"]
-    return count
-
-
-def decoding_bytes(model: Model, tokens: int) -> int:
-    """The GPU memory in which the VAE decodes a video in tiles: its weights, one tile's activations, and the pixels."""
-    config, geometry = model.configs["vae"], model.geometry
-    width = config.get("decoder_base_dim") or config.get("base_dim", 96)
-    tile = (_TILE_SIDE // (config.get("patch_size") or 1)) ** 2
-    pixels = tokens * math.prod(geometry.patch) * geometry.temporal * geometry.spatial**2
-    return 4 * int(_VAE_WEIGHTS * width**2 + _TILE_COPIES * width * tile + _PIXEL_COPIES * 3 * pixels)
+    @staticmethod
+    def of(config: "Any") -> "Any":  # moved
+        return importlib.import_module("fastvideo_core.families.wan.sizes").WanSize.of(config)
 
 
 def host_bytes(model: Model, precision: Precision) -> int:
-    """The host memory for weights in one worker that samples on a GPU: a file on its way, and any second expert."""
-    size = 4 if precision in ("fp32", "tf32") else 2
-    expert = size * TransformerSize.of(model.configs["transformer"]).total
+    """Estimate the host memory for weights in a worker that samples on a GPU: one file, and any second expert."""
+    expert = (4 if precision in ("fp32", "tf32") else 2) * model.family.transformer_size(model).total
     return (len(model.transformers) - 1) * expert + min(expert, FILE_BYTES)
+
+
+def text_encoder_weights(model: Model) -> int:  # moved
+    return model.family.text_encoder_weights(model)
+
+
+def decoding_bytes(model: Model, tokens: int) -> int:  # moved
+    return model.family.decoding_bytes(model, tokens)

@@ -5,17 +5,11 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fastvideo_core.config.settings import CommaSeparated, Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families.wan.defaults import Defaults
+from fastvideo_core.families import DEFAULT_FAMILY
+from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.settings import PlainPrecision
 
-# Published with Wan2.1 by its authors, and the one that their models were tuned with.
-WAN_NEGATIVE_PROMPT = (
-    "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "
-    "overall gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly "
-    "drawn hands, poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, messy "
-    "background, three legs, many people in the background, walking backwards"
-)
-
+WAN_NEGATIVE_PROMPT = DEFAULT_FAMILY.negative_prompt  # moved
 STUDENT_TIMESTEPS = (1000, 750, 500, 250)
 ROLLOUT_SHIFT = 5.0
 
@@ -25,16 +19,22 @@ Timestep = Annotated[float, Field(gt=0, le=1000)]
 
 @dataclass(frozen=True)
 class Guidance:
+    """The scales of classifier-free guidance."""
+
     scale: float
     low_noise_scale: float  # the second expert's
 
 
 class GuidanceSettings(Settings):
+    """What rollouts and validation share: the guidance, and the precisions of the networks that sample."""
+
+    heading = "Sampling"
+
     guidance_scale: NonNegativeFloat | None = None
     """Classifier-free guidance. Default: the model's own, 6 for Wan2.1 1.3B. At 1 the negative prompt is not used."""
     guidance_scale_2: NonNegativeFloat | None = None
     """The guidance of a Wan2.2 model's low-noise expert. Default: --guidance-scale if given, or the model's own."""
-    negative_prompt: str = WAN_NEGATIVE_PROMPT
+    negative_prompt: str = DEFAULT_FAMILY.negative_prompt
     """What guidance steers away from."""
     transformer_precision: PlainPrecision = "auto"
     """The transformer's precision when sampling; auto is bf16 on CUDA and fp32 on a CPU."""
@@ -42,6 +42,7 @@ class GuidanceSettings(Settings):
     """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
 
     def guidance(self, defaults: Defaults, experts: int) -> Guidance:
+        """Complete the scales with a model's defaults, and refuse those that do not suit it."""
         first, second = self.guidance_scale, self.guidance_scale_2
         if second is not None and experts < 2:
             raise RequestError("This model has one transformer, so leave out --guidance-scale-2.")
@@ -53,6 +54,10 @@ class GuidanceSettings(Settings):
 
 
 class RolloutSettings(GuidanceSettings):
+    """How a teacher's trajectory is solved, and which of its states are stored."""
+
+    heading = "Teacher rollouts"
+
     solver: Solver = "euler"
     """multistep is of second order, and needs fewer steps for the same error. `fvflow calibrate` tells how many."""
     num_inference_steps: PositiveInt | None = None

@@ -1,37 +1,29 @@
-"""The teacher's guided velocity, and the solvers that follow it."""
+"""The solvers that follow a teacher's guided velocity."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from fastvideo_core.families.wan.denoiser import DenoiserInput
-from fastvideo_core.families.wan.experts import Experts
-from fastvideo_core.families.wan.velocities import Velocities
+from fastvideo_core.models.denoiser import Conditions as Conditions
+from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import pad_text, with_mask
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.tf32 import without_tf32
+from fastvideo_core.rollout.sampling import guided_velocity
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance
 
 Velocity = Callable[[Tensor, float], Tensor]
 
 
-@dataclass(frozen=True)
-class Conditions:
-    text: Tensor  # [L, D]
-    negative_text: Tensor | None  # None without guidance
-    first_frame: Tensor | None  # normalised [C, t, h, w]
-    image_features: Tensor | None  # [tokens, D]
-
-
 def solve(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
-    """The kept states, stacked. State i is the one at sigma i, before step i."""
+    """Return the kept states, stacked. State i is the one at sigma i, before step i."""
     state, kept = noise, []
     previous: tuple[float, Tensor] | None = None
     for index, (sigma, following) in enumerate(pairwise(schedule.sigmas)):
@@ -46,7 +38,7 @@ def solve(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
     return torch.stack([*kept, state.cpu()])
 
 
-class Prompted:
+class Prompted:  # moved
     """Makes the denoiser's input from a state, on one device."""
 
     def __init__(self, conditions: Conditions, geometry: Geometry, device: torch.device) -> None:
@@ -62,30 +54,17 @@ class Prompted:
         return [DenoiserInput(latents, state.new_full([1], timestep), text, self._image) for text in self._texts]
 
 
-def guided(velocities: Sequence[Tensor], scale: float) -> Tensor:
-    """From the prompt's velocity, and any negative prompt's."""
-    prompted, *negative = velocities
-    return negative[0] + scale * (prompted - negative[0]) if negative else prompted
-
-
 class Teacher:
+    """A model whose trajectories a student learns from."""
+
     def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> None:
         """The job has about so many `calls` of the model ahead of it, each for both branches of guidance."""
         self._model, self._device = model, racer.device
-        self._velocities = Velocities(model, Experts(model, precision, racer.device), racer, calls)
-        self._boundary = model.index.get("boundary_ratio") or 0.0
+        self._velocities = model.family.velocity_model(model, precision, racer, calls)
 
     @torch.inference_mode()
     @without_tf32()
     def roll_out(self, noise: Tensor, conditions: Conditions, schedule: Schedule, guidance: Guidance) -> Tensor:
-        """From noise [C, t, h, w], the kept states [S, C, t, h, w] in float32."""
-        prompted = Prompted(conditions, self._model.geometry, self._device)
-
-        def velocity(state: Tensor, sigma: float) -> Tensor:
-            is_noisy = sigma >= self._boundary - 1e-9
-            branches = self._velocities(
-                self._model.transformers[0 if is_noisy else -1], prompted.videos(state, 1000 * sigma)
-            )
-            return guided(branches, guidance.scale if is_noisy else guidance.low_noise_scale)
-
-        return solve(velocity, noise.to(self._device), schedule)
+        """Return the kept states [S, C, t, h, w] in float32, from noise [C, t, h, w]."""
+        velocity = partial(guided_velocity, self._model, self._velocities, conditions.to(self._device), guidance)
+        return solve(lambda state, sigma: velocity(state, 1000 * sigma), noise.to(self._device), schedule)

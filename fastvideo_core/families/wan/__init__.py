@@ -1,1 +1,111 @@
-"""Wan2.1 and Wan2.2."""
+"""Wan2.1 and Wan2.2. The files that need torch are imported only by the methods that use them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastvideo_core.families.wan import configs, sizes
+from fastvideo_core.models.family import Family
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, VelocityModel
+    from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+    from fastvideo_core.models.model import Model
+    from fastvideo_core.models.racing import Racer
+    from fastvideo_core.models.settings import Precision
+
+_PROJECTIONS = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o", "add_k_proj": "k_img", "add_v_proj": "v_img"}
+_COMFYUI_NAMES = {"ffn.net.0.proj": "ffn.0", "ffn.net.2": "ffn.2"} | {
+    f"{ours}.{projection}": f"{theirs}.{letter}"
+    for ours, theirs in (("attn1", "self_attn"), ("attn2", "cross_attn"))
+    for projection, letter in _PROJECTIONS.items()
+}
+_CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
+_ENCODERS = {"text": ("tokenizer", "text_encoder"), "vae": ("vae",), "clip": ("image_processor", "image_encoder")}
+_TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v"}  # where exports link to them
+
+
+class Wan(Family):
+    """Wan's T2V and I2V models, with one transformer or two experts, and TI2V from text."""
+
+    classes, encoder_components, tiny_models = _CLASSES, _ENCODERS, _TINY
+    weighted = (*_CLASSES, "image_encoder", "transformer_2")
+    advice = "Use a Wan T2V, I2V or TI2V model."
+    text_length = configs.TEXT_LENGTH
+    # Published with Wan2.1 by its authors, and the one that their models were tuned with.
+    negative_prompt = (
+        "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "
+        "overall gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly "
+        "drawn hands, poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, messy "
+        "background, three legs, many people in the background, walking backwards"
+    )
+    lora_layers = tuple(_COMFYUI_NAMES)
+
+    geometry = staticmethod(configs.geometry)
+    defaults = staticmethod(configs.defaults)
+    check_trainable = staticmethod(configs.check_trainable)
+    text_encoder_weights = staticmethod(sizes.text_encoder_weights)
+    decoding_bytes = staticmethod(sizes.decoding_bytes)
+
+    def boundary(self, model: Model) -> float | None:
+        return model.index.get("boundary_ratio")
+
+    def parts(self, model: Model, task: str) -> tuple[str, ...]:
+        first_frame = ("condition", "clip") if model.geometry.image_tokens else ("condition",)
+        return ("latent", *first_frame) if task == "i2v" else ("latent",)
+
+    def transformer_size(self, model: Model, component: str = "transformer") -> sizes.WanSize:
+        return sizes.WanSize.of(model.configs[component])
+
+    def comfyui_layer(self, layer: str) -> str:
+        _, number, ours = layer.split(".", 2)
+        return f"diffusion_model.blocks.{number}.{_COMFYUI_NAMES[ours]}"
+
+    def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
+        from fastvideo_core.families.wan.encoders import Umt5Encoder
+
+        return Umt5Encoder(model, precision, device)
+
+    def image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
+        from fastvideo_core.families.wan.encoders import ClipEncoder
+
+        return ClipEncoder(model, precision, device)
+
+    def vae(self, model: Model, *options: Any, **named: Any) -> Vae:
+        from fastvideo_core.families.wan.vae import WanVae
+
+        return WanVae(model, *options, **named)
+
+    def decoder_class(self) -> type[nn.Module]:
+        from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
+
+        return WanDecoder3d  # type: ignore[no-any-return]
+
+    def condition(
+        self, model: Model, noisy: Tensor, timesteps: Tensor, conditions: Conditions, first: int = 0
+    ) -> DenoiserInput:
+        from fastvideo_core.families.wan.conditioning import condition
+
+        return condition(model, noisy, timesteps, conditions, first)
+
+    def denoiser(self, transformer: Any, block_frames: int | None = None, group: Any = None) -> Denoiser:
+        from fastvideo_core.families.wan.denoiser import WanDenoiser
+
+        return WanDenoiser(transformer, block_frames, group)
+
+    def stock_velocities(self, transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        from fastvideo_core.families.wan.velocities import stock_velocities
+
+        return stock_velocities(transformer, videos)
+
+    def velocity_model(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> VelocityModel:
+        from fastvideo_core.families.wan.velocities import WanVelocityModel
+
+        return WanVelocityModel(model, precision, racer, calls)
+
+
+FAMILY = Wan()

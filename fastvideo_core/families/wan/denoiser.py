@@ -5,8 +5,7 @@ differ at all. This one also serves packs, the block-causal student and sequence
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,70 +15,24 @@ import torch.nn.functional as F
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor, nn
 
+from fastvideo_core.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.compiling import compiled_function
-from fastvideo_core.models.geometry import TEXT_LENGTH
-from fastvideo_core.models.model import Model
+from fastvideo_core.models.denoiser import (
+    Block,
+    Denoiser,
+    DenoiserInput,
+    KVCache,
+    Runner,
+    random_video,
+    run_plainly,
+)
 from fastvideo_core.models.tokens import Runs, Slice
 
-Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments
 
+class WanDenoiser(Denoiser):
+    """A `Denoiser` made of the modules of a `WanTransformer3DModel`."""
 
-def run_plainly(block: Any, *given: Any) -> Tensor:
-    output: Tensor = block.compute(*given)
-    return output
-
-
-def compiled(runner: Runner) -> Runner:
-    """One graph for videos of one size, whichever that is. A pack's videos take it in turn, each by itself."""
-    graph = compiled_function(runner)
-
-    def run(block: nn.Module, tokens: Tensor, tables: nn.Module, *given: Any) -> Tensor:
-        layout: _Layout = given[-1]
-        if layout.is_regular:
-            return graph(block, tokens, tables, *given)
-        if not layout.is_pack:
-            return runner(block, tokens, tables, *given)
-        return torch.cat([graph(block, own, tables, *rest) for own, *rest in layout.by_itself(tokens, *given[:-1])])
-
-    return run
-
-
-@dataclass(frozen=True)
-class DenoiserInput:
-    latents: Tensor  # [C, t, h, w], with any condition channels
-    timesteps: Tensor  # float32 [n], for n equal spans of its frames
-    text: Tensor  # [512, D]
-    image: Tensor | None = None  # [tokens, D]
-
-    def cropped(self, frames: int, side: int) -> "DenoiserInput":
-        """Its first frames and their top left corner, at its first timestep."""
-        return replace(self, latents=self.latents[:, :frames, :side, :side], timesteps=self.timesteps[:1])
-
-
-def random_video(
-    model: Model, sides: Sequence[int], device: torch.device, seed: int = 0, spans: int = 1
-) -> DenoiserInput:
-    """An input of so many latent frames, rows and columns, on which to try the model."""
-    random, geometry, config = torch.Generator().manual_seed(seed), model.geometry, model.configs["transformer"]
-
-    def drawn(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=random).to(device)
-
-    latents = drawn(config["in_channels"], *sides)
-    image = drawn(geometry.image_tokens, geometry.image_dim) if config.get("image_dim") else None
-    return DenoiserInput(latents, latents.new_full([spans], 700.0), drawn(TEXT_LENGTH, geometry.text_dim), image)
-
-
-class KVCache:
-    """The keys and values of the frames that a causal student has finished, by layer."""
-
-    def __init__(self) -> None:
-        self.frames = 0
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
-
-
-class Denoiser(nn.Module):
-    """With `block_frames`, a token sees only its own and earlier blocks of frames. `group` shares each sequence."""
+    text_length = TEXT_LENGTH
 
     def __init__(self, stock: Any, block_frames: int | None = None, group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
@@ -88,20 +41,36 @@ class Denoiser(nn.Module):
         self.block_tables = nn.ModuleList(map(_BlockTables, stock.blocks))
         self.norm_out, self.proj_out, self.scale_shift_table = stock.norm_out, stock.proj_out, stock.scale_shift_table
         self.block_frames, self._group = block_frames, group
-        self._patch = tuple(stock.config.patch_size)
+        self._patch, self._in_float32 = tuple(stock.config.patch_size), frozenset(stock._keep_in_fp32_modules)
         # Not a child module, whose tables would be lost when the weights leave the meta device.
         rope = WanRotaryPosEmbed(stock.config.attention_head_dim, self._patch, stock.config.rope_max_seq_len)
         self._rotations = lru_cache(32)(lambda *where: _rotations(rope, *where))
 
-    def run_blocks(self, runner: Runner, layers: Sequence[int] | None = None) -> None:
-        """Say how these blocks, or all, are run: recomputed, say, or compiled."""
-        for layer in range(len(self.blocks)) if layers is None else layers:
-            self.blocks[layer].runner = runner  # type: ignore[assignment]
+    @staticmethod
+    def compiled(runner: Runner) -> Runner:
+        """Make one graph for videos of one size, whichever that is. A pack's videos take it in turn, each by itself."""
+        graph = compiled_function(runner)
+
+        def run(block: nn.Module, tokens: Tensor, tables: nn.Module, *given: Any) -> Tensor:
+            layout: _Layout = given[-1]
+            if layout.is_regular:
+                return graph(block, tokens, tables, *given)
+            if not layout.is_pack:
+                return runner(block, tokens, tables, *given)
+            videos = layout.by_itself(tokens, *given[:-1])
+            return torch.cat([graph(block, own, tables, *rest) for own, *rest in videos])
+
+        return run
+
+    def stored_name(self, name: str) -> str:
+        return name.replace("block_tables.", "blocks.")
+
+    def keeps_float32(self, name: str) -> bool:
+        return not self._in_float32.isdisjoint(name.split("."))
 
     def forward(
         self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False
     ) -> list[Tensor]:
-        """Each video's velocity in float32. One video may follow `past`, to which `remember` adds it."""
         device, embedder = videos[0].latents.device, self.condition_embedder
         grids = [[side // step for side, step in zip(v.latents.shape[1:], self._patch, strict=True)] for v in videos]
         spans = [len(video.timesteps) for video in videos]
@@ -158,7 +127,7 @@ class _Layout:
     def by_itself(
         self, tokens: Tensor, modulation: Tensor, text: Tensor, image: Tensor | None, rotations: Tensor
     ) -> Iterator[tuple[Any, ...]]:
-        """A block's arguments for each video alone."""
+        """Yield a block's arguments for each video alone."""
         images = [None] * len(text) if image is None else image.split(1)
         layouts = [
             _Layout([count], [grid], self._block_frames, None, None, False)
@@ -168,7 +137,7 @@ class _Layout:
         return zip(*parts, rotations.split(self.lengths), layouts, strict=True)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Self-attention within each video, on [n, H, d]. No mask is ever built, so the fused kernels serve."""
+        """Attend within each video, on [n, H, d]. No mask is ever built, so the fused kernels serve."""
         query, key, value = map(self.slice.by_heads, (query, key, value))
         if self._past:
             if earlier := self._past.layers.get(layer):
@@ -198,15 +167,11 @@ class _BlockTables(nn.Module):
         self.scale_shift_table, self.norm2 = stock.scale_shift_table, stock.norm2
 
 
-class _Block(nn.Module):
+class _Block(Block):
     def __init__(self, stock: Any, layer: int) -> None:
         super().__init__()
         self.attn1, self.attn2, self.ffn = stock.attn1, stock.attn2, stock.ffn
         self.norm1, self.norm3, self._layer = stock.norm1, stock.norm3, layer
-        self.runner: Runner = run_plainly
-
-    def forward(self, *given: Any) -> Tensor:
-        return self.runner(self, *given)
 
     def compute(
         self,
@@ -218,7 +183,7 @@ class _Block(nn.Module):
         rotations: Tensor,
         layout: _Layout,
     ) -> Tensor:
-        """`tokens` is [n, D], and `modulation` has [6, D] for each timestep."""
+        """Apply the block to `tokens` [n, D]. `modulation` has [6, D] for each timestep."""
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (tables.scale_shift_table + modulation).chunk(6, 1)
         own, cross, by_time = self.attn1, self.attn2, layout.by_time
 
@@ -253,13 +218,13 @@ def _modulated(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """On [B, length, H, d]."""
+    """Attend on [B, length, H, d]."""
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
 
 
 def _rotations(rope: Any, first: int, frames: int, height: int, width: int, device: torch.device) -> Tensor:
-    """[tokens, 1, d / 2, 2]: the cosines and sines for latent frames from `first` on."""
+    """Return the cosines and sines for latent frames from `first` on, as [tokens, 1, d / 2, 2]."""
     tables = rope(torch.empty(1, 0, first + frames, height, width))
     pairs = torch.stack([table[0, :, :, ::2] for table in tables], dim=-1)
     return pairs[len(pairs) // (first + frames) * first :].to(device, torch.float32)
@@ -274,7 +239,7 @@ def _rotated(heads: Tensor, rotations: Tensor) -> Tensor:
 
 
 def _patches(latents: Tensor, patch: Sequence[int]) -> Tensor:
-    """[C, t, h, w] to [tokens, C x patch], in the order of the patch embedding's weight."""
+    """Cut [C, t, h, w] into [tokens, C x patch], in the order of the patch embedding's weight."""
     cut: Tensor = latents.unflatten(3, (-1, patch[2])).unflatten(2, (-1, patch[1])).unflatten(1, (-1, patch[0]))
     return cut.permute(1, 3, 5, 0, 2, 4, 6).flatten(3).flatten(0, 2)
 
@@ -282,3 +247,8 @@ def _patches(latents: Tensor, patch: Sequence[int]) -> Tensor:
 def _unpatched(tokens: Tensor, grid: Sequence[int], patch: Sequence[int]) -> Tensor:
     cut = tokens.view(*grid, *patch, -1).permute(6, 0, 3, 1, 4, 2, 5)
     return cut.flatten(5, 6).flatten(3, 4).flatten(1, 2)
+
+
+compiled = WanDenoiser.compiled  # moved
+__all__ = ["Denoiser", "DenoiserInput", "KVCache", "Runner", "WanDenoiser", "compiled", "random_video", "run_plainly"]
+globals()["Denoiser"] = WanDenoiser

@@ -1,15 +1,19 @@
-"""The text encoder and the image encoder. Each takes and returns CPU tensors."""
+"""Wan's text encoder and image encoder."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import takewhile
+from typing import Any
 
 import torch
+import transformers
+from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import load_image_processor, load_module, load_tokenizer
+from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.tf32 import without_tf32
 
@@ -17,39 +21,69 @@ from fastvideo_core.models.tf32 import without_tf32
 _MOST_PADDING, _FREE_PADDING = 0.04, 3
 
 
-class TextEncoder:
+def load_tokenizer(model: Model) -> Any:
+    folder = model.fetch(["tokenizer"]) / "tokenizer"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
+    # transformers 5 rebuilds a T5 tokenizer with piece 2 as the unknown one. In UMT5 that is <s>, and <unk> is 3.
+    if (stored := folder / "tokenizer.json").exists():
+        tokenizer.backend_tokenizer.model = Tokenizer.from_file(str(stored)).model
+    return tokenizer
+
+
+class Umt5Encoder:
+    """A `TextEncoder` whose embeddings have their end token and no padding."""
+
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
-        self._tokenizer = load_tokenizer(model)
-        self._module = load_module(model, "text_encoder", precision, device)
+        self._model, self._precision, self._device = model, precision, device
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        return load_tokenizer(self._model), load_module(self._model, "text_encoder", self._precision, self._device)
+
+    @cached_property
+    def _counter(self) -> Any:
+        """A tokenizer of its own, since truncation is a state of the tokenizer and another thread may be encoding."""
+        return load_tokenizer(self._model)
+
+    def is_truncated(self, caption: str) -> bool:
+        return len(self._counter(caption, verbose=False).input_ids) > TEXT_LENGTH
 
     @torch.inference_mode()
     def encode(self, captions: Sequence[str]) -> list[Tensor]:
-        """One [L, D] for each caption, with its end token and without padding."""
-        ids = self._tokenizer(list(captions), truncation=True, max_length=TEXT_LENGTH).input_ids
+        tokenizer, module = self._loaded
+        ids = tokenizer(list(captions), truncation=True, max_length=TEXT_LENGTH).input_ids
         waiting, encoded = sorted(range(len(ids)), key=lambda at: -len(ids[at])), dict[int, Tensor]()
         while waiting:
             shortest = (1 - _MOST_PADDING) * len(ids[waiting[0]]) - _FREE_PADDING
             batch = list(takewhile(lambda at: len(ids[at]) >= shortest, waiting))  # noqa: B023 - used at once
             waiting = waiting[len(batch) :]
             padded = pad_sequence([torch.tensor(ids[at]) for at in batch], batch_first=True, padding_value=-1)
-            padded = padded.to(self._module.device)
-            hidden = self._module(input_ids=padded.clamp(min=0), attention_mask=(padded >= 0).long()).last_hidden_state
+            padded = padded.to(module.device)
+            hidden = module(input_ids=padded.clamp(min=0), attention_mask=(padded >= 0).long()).last_hidden_state
             encoded |= {
                 at: states[: len(ids[at])].clone() for at, states in zip(batch, hidden.float().cpu(), strict=True)
             }
         return [encoded[at] for at in range(len(ids))]
 
 
-class ImageEncoder:
+class ClipEncoder:
+    """An `ImageEncoder` that gives CLIP's last but one hidden state."""
+
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
-        self._processor = load_image_processor(model)
-        self._module = load_module(model, "image_encoder", precision, device)
+        folder = model.fetch(["image_processor"]) / "image_processor"
+        # Always Pillow's: the torchvision one resizes differently, and results must not depend on what is installed.
+        self.processor = transformers.CLIPImageProcessorPil.from_pretrained(folder, local_files_only=True)
+        without_projection = model.index["image_encoder"][-1].removesuffix("WithProjection")
+        self.module = load_module(model, "image_encoder", precision, device, without_projection)
 
     @torch.inference_mode()
     @without_tf32()
     def encode(self, frames: Tensor) -> Tensor:
-        """From uint8 [B, 3, H, W], CLIP's last but one hidden state, [B, tokens, D]."""
-        inputs = self._processor(images=list(frames.numpy()), input_data_format="channels_first", return_tensors="pt")
-        pixels = inputs.pixel_values.to(self._module.device, self._module.dtype)
-        features: Tensor = self._module(pixel_values=pixels, output_hidden_states=True).hidden_states[-2]
+        inputs = self.processor(images=list(frames.numpy()), input_data_format="channels_first", return_tensors="pt")
+        pixels = inputs.pixel_values.to(self.module.device, self.module.dtype)
+        features: Tensor = self.module(pixel_values=pixels, output_hidden_states=True).hidden_states[-2]
         return features.float().cpu()
+
+
+TextEncoder = Umt5Encoder  # moved
+ImageEncoder = ClipEncoder

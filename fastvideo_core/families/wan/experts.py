@@ -1,7 +1,6 @@
 """A model's one transformer, or Wan2.2's two experts, loaded for sampling."""
 
 import logging
-import math
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import DTYPES, fitting, free_bytes, load_module
 from fastvideo_core.models.settings import Precision
-from fastvideo_core.models.sizes import TransformerSize
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +16,7 @@ _HOST = torch.device("cpu")
 
 
 class Experts:
-    """Only the one last called is on the device: two of 14B parameters do not fit beside activations.
+    """The transformers, of which only the one last called is on the device: two of 14B do not fit beside activations.
 
     Where not even one fits, its blocks wait in host memory, and each is fetched while the one before it works.
     """
@@ -39,6 +37,7 @@ class Experts:
                 expert.register_forward_pre_hook(partial(self._before_forward, name))
 
     def bring(self, component: str) -> Any:
+        """Return an expert, having swapped it onto the device."""
         expert = self.by_component[component]
         if component != self._on_device and not self.are_offloaded:
             self._on_device, other = None, next(each for each in self.by_component.values() if each is not expert)
@@ -56,8 +55,8 @@ class Experts:
 
 
 def _needed_bytes(model: Model, precision: Precision) -> int:
-    """For one transformer, at the size of video that it was made for."""
-    size, geometry = TransformerSize.of(model.configs["transformer"]), model.geometry
+    """Estimate the memory for one transformer, at the size of video that it was made for."""
+    size, geometry = model.family.transformer_size(model), model.geometry
     height, width, frames, _ = geometry.native
-    tokens = math.prod(geometry.latent_shape(frames, height, width)[1:]) / math.prod(geometry.patch)
+    tokens = geometry.tokens(geometry.latent_shape(frames, height, width))
     return DTYPES[precision].itemsize * size.total + size.sampling_bytes(tokens, DTYPES[precision].itemsize)

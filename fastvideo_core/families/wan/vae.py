@@ -1,4 +1,4 @@
-"""The VAE. It takes and returns CPU tensors, and encodes by the fastest way that agrees with diffusers' own."""
+"""Wan's VAE."""
 
 import logging
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from fastvideo_core.media.pixels import to_bytes, to_signed
 from fastvideo_core.models.latents import denormalize, normalize
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import load_module
-from fastvideo_core.models.racing import Field, Racer, distance
+from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.settings import Convolutions, Precision
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.models.variants import PATHS, STOCK, WINOGRAD
@@ -29,7 +29,9 @@ _FLOPS = 540  # for each pixel and squared base channel: Wan2.1's encoder takes 
 _PLAIN = "streamed-4"
 
 
-class Vae:
+class WanVae:
+    """A `Vae` that encodes by the fastest way that agrees with diffusers' own."""
+
     def __init__(
         self,
         model: Model,
@@ -39,7 +41,6 @@ class Vae:
         racer: Racer | None = None,
         clips: int = 1,
     ) -> None:
-        """With a `racer`, the first clips choose the variant, for a job of about so many `clips`."""
         self._model, self._geometry, self._precision = model, model.geometry, precision
         self.module = load_module(model, "vae", precision, device)
         self._convolutions, self._racer, self._clips = convolutions, racer, clips
@@ -48,19 +49,17 @@ class Vae:
 
     @property
     def convolutions(self) -> Convolutions:
-        """Those that are in use."""
         return "winograd" if self.variant.startswith("winograd") else "stock"
 
     @cached_property
     def variant(self) -> str:
-        """The one that is in use."""
+        """The variant that is in use."""
         if self._wanted not in self._suited() or not self._agrees(self._wanted):
             return STOCK
         return self._wanted
 
     @torch.inference_mode()
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """From uint8 [B, T, 3, H, W], the posterior's raw mean and deviation, each [B, C, t, h, w]."""
         self._choose(*frames.shape[1:])
         with self._arithmetic(self.variant):
             posterior = DiagonalGaussianDistribution(self._moments(self.variant, frames.to(self.module.device)))
@@ -68,7 +67,7 @@ class Vae:
 
     @torch.inference_mode()
     def encode_condition(self, first_frames: Tensor, length: int) -> Tensor:
-        """From uint8 [B, 3, H, W], the normalised latents of each frame followed by zeros up to `length` frames."""
+        """Encode each frame followed by zeros up to `length` frames."""
         self._choose(length, *first_frames.shape[1:])
         pictures, streaming = self._input(first_frames), self._for_conditions
         with self._arithmetic(self.variant):
@@ -80,7 +79,6 @@ class Vae:
 
     @torch.inference_mode()
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
-        """From normalised [C, t, h, w], uint8 [T, 3, H, W]."""
         raw = denormalize(latents.float(), self._geometry)[None].to(self.module.device, self.module.dtype)
         self.module.use_tiling = tiled  # only here: it would change what encoding gives too
         try:
@@ -90,7 +88,7 @@ class Vae:
             self.module.clear_cache()
 
     def _suited(self) -> list[str]:
-        """In 16 bits, Winograd's transforms would round away most of the result. It is written for a CPU's caches."""
+        """Name the variants that can run. Winograd's is written for a CPU, and would round too much in 16 bits."""
         on_cpu, kinds = self.module.device.type == "cpu", {STOCK, "channels"}
         if is_supported(self.module):
             kinds |= {"streamed", "compiled"}
@@ -111,12 +109,12 @@ class Vae:
         raced = suited
         if racer.device.type == "cpu" and WINOGRAD in suited:  # there, nothing else has come near it
             raced = [name for name in suited if name.startswith((STOCK, "winograd"))]
-        model, field = [config, self._precision], partial(self._field, raced, shape)
-        self._wanted = racer.choose("vae", model, shape, flops, field, self._wanted, suited)
+        model, contestants = [config, self._precision], partial(self._contestants, raced, shape)
+        self._wanted = racer.choose("vae", model, shape, flops, contestants, self._wanted, suited)
         racer.chosen["vae"] = self.variant
         self._encoders = {name: each for name, each in self._encoders.items() if name == self.variant}
 
-    def _field(self, names: list[str], shape: list[int]) -> Field:
+    def _contestants(self, names: list[str], shape: list[int]) -> Contestants:
         random = torch.Generator().manual_seed(0)
         clip = torch.randint(256, (1, shape[0], 3, *shape[1:]), generator=random, dtype=torch.uint8)
         clip, rounding = clip.to(self.module.device), 0.0
@@ -126,15 +124,15 @@ class Vae:
                 return list(self._moments(name, frames).chunk(2, dim=1))
 
         if self._precision != "fp32":
-            small, exact = clip[:, :5, :, :128, :128], Vae(self._model, "fp32", self.module.device)
+            small, exact = clip[:, :5, :, :128, :128], WanVae(self._model, "fp32", self.module.device)
             with without_tf32():
                 expected = exact._moments(STOCK, small).chunk(2, dim=1)
             rounding = distance(trial(STOCK, small), expected)
-        return Field({name: partial(trial, name) for name in names}, rounding)
+        return Contestants({name: partial(trial, name) for name in names}, rounding)
 
     @contextmanager
     def _arithmetic(self, variant: str) -> Iterator[None]:
-        """cuDNN's autotuner times its own kernels, once for each shape."""
+        """Set TF32 and, for any variant but stock, let cuDNN time its own kernels once for each shape."""
         before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, variant != STOCK
         try:
             with without_tf32(except_convolutions=self._precision == "tf32"):
@@ -143,7 +141,7 @@ class Vae:
             torch.backends.cudnn.benchmark = before
 
     def _moments(self, variant: str, frames: Tensor) -> Tensor:
-        """From uint8 [B, T, 3, H, W] on the device, the means and then the log variances."""
+        """Return the means and then the log variances, for uint8 [B, T, 3, H, W] on the device."""
         if _is_streamed(variant):
             return torch.stack([self._encoder(variant).encode(map(self._input, clip), len(clip)) for clip in frames])
         return self._stock(self._input(frames).transpose(1, 2), channels_last=variant != STOCK)
@@ -178,7 +176,7 @@ class Vae:
 
     @cached_property
     def _for_conditions(self) -> str | None:
-        """A stream of frames skips the zeros, so it wins wherever there is one."""
+        """The streamed variant for conditions, if there is one. It skips their zeros, so it always wins."""
         if _is_streamed(self.variant):
             return self.variant
         return _PLAIN if is_supported(self.module) and self._agrees(_PLAIN) else None
@@ -186,7 +184,7 @@ class Vae:
     @torch.inference_mode()
     @without_tf32()
     def _agrees(self, variant: str) -> bool:
-        """Whether on these very weights it gives what the stock encoder does, for a clip and for a condition."""
+        """Tell whether on these very weights a variant gives what stock does, for a clip and for a condition."""
         if not _is_streamed(variant):
             return True
         clip = self._input(torch.randint(256, _PROBE, generator=torch.Generator().manual_seed(0), dtype=torch.uint8))
@@ -202,3 +200,6 @@ class Vae:
 
 def _is_streamed(variant: str) -> bool:
     return variant not in (STOCK, "channels-last")
+
+
+Vae = WanVae  # moved

@@ -1,37 +1,48 @@
 """A model's transformers for sampling: diffusers' own forward pass, or the variant of it that wins the race."""
 
 import copy
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import diffusers
 import torch
+from PIL import Image
 from torch import Tensor
 
-from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput, compiled, random_video, run_plainly
+from fastvideo_core.families.wan.denoiser import WanDenoiser
+from fastvideo_core.families.wan.encoders import ClipEncoder
 from fastvideo_core.families.wan.experts import Experts
+from fastvideo_core.families.wan.sizes import WanSize
 from fastvideo_core.models.attention import attention_by, choose_attention
+from fastvideo_core.models.denoiser import DenoiserInput, random_video, run_plainly
+from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.latents import pad_text
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.racing import Field, Racer, distance
-from fastvideo_core.models.sizes import TransformerSize
+from fastvideo_core.models.modules import load_scheduler
+from fastvideo_core.models.racing import Contestants, Racer, distance
+from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.variants import PATHS, STOCK
 
 _RACED_BLOCKS = 2
 _SMALL_SIDE = 32  # of the latents on which stock's rounding is measured
 
 
-class Velocities:
-    """Gives the velocity of a state for its prompt, and for any negative prompt."""
+class WanVelocityModel:
+    """A `VelocityModel` of Wan's one transformer or two experts."""
 
-    def __init__(self, model: Model, experts: Experts, racer: Racer, calls: int) -> None:
-        """The job has about so many `calls` of this worker ahead of it."""
-        self._model, self._experts, self._racer, self._calls = model, experts, racer, calls
+    def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int) -> None:
+        self._model, self._experts, self._racer, self._calls = (
+            model,
+            Experts(model, precision, racer.device),
+            racer,
+            calls,
+        )
+        self._pipeline: Any = None
         self._forwards: dict[str, _Forward] = {}
         self._attention, self._variant, self._raced_tokens = STOCK, "", 0
 
     def is_stock(self, shape: Sequence[int], branches: int) -> bool:
-        """Whether nothing is faster than diffusers' own way. That is decided once, for the first latents' shape."""
         if not self._variant:
             self._choose(list(shape[1:]), branches)
         return self._attention == self._variant == STOCK
@@ -39,7 +50,7 @@ class Velocities:
     def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         shape = videos[0].latents.shape
         variant = STOCK if self.is_stock(shape, len(videos)) else self._variant
-        if self._tokens(shape[1:]) > self._raced_tokens:  # a pair of these may not fit
+        if self._model.geometry.tokens(shape) > self._raced_tokens:  # a pair of these may not fit
             variant = "compiled" if "compiled" in variant else STOCK
         transformer = self._experts.bring(component)
         if component not in self._forwards:
@@ -47,57 +58,95 @@ class Velocities:
         with attention_by(self._attention, self._racer.device):
             return self._forwards[component](variant, videos)
 
-    def _tokens(self, sides: Sequence[int]) -> int:
-        return math.prod(sides) // math.prod(self._model.geometry.patch)
+    def run_pipeline(
+        self,
+        vae: Vae,
+        *,
+        texts: tuple[Tensor, Tensor],
+        picture: Tensor | None,
+        size: tuple[int, int, int],
+        steps: int,
+        scales: tuple[float, float],
+        random: torch.Generator,
+    ) -> Tensor:
+        self._pipeline = self._pipeline or self._load_pipeline(vae)
+        prompt, negative = (pad_text(text, WanDenoiser.text_length)[None].to(self._racer.device) for text in texts)
+        optional: dict[str, Any] = {"guidance_scale_2": scales[1]} if len(self._model.transformers) > 1 else {}
+        if picture is not None:
+            optional["image"] = Image.fromarray(picture.permute(1, 2, 0).numpy())
+        latents: Tensor = self._pipeline(
+            **optional,
+            **dict(zip(("num_frames", "height", "width"), size, strict=True)),
+            prompt_embeds=prompt,
+            negative_prompt_embeds=negative,
+            num_inference_steps=steps,
+            guidance_scale=scales[0],
+            generator=random,
+            output_type="latent",
+        ).frames[0]
+        return latents
+
+    def _load_pipeline(self, vae: Vae) -> Any:
+        model = self._model
+        parts = self._experts.by_component | {"scheduler": load_scheduler(model)}
+        parts |= {name: model.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in model.index}
+        if model.geometry.image_tokens:
+            clip = ClipEncoder(model, "fp32", self._racer.device)
+            parts |= {"image_encoder": clip.module, "image_processor": clip.processor}
+        kind: Any = diffusers.WanImageToVideoPipeline if model.geometry.takes_first_frame else diffusers.WanPipeline
+        pipeline = kind(tokenizer=None, text_encoder=None, vae=vae.module, **parts)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
 
     def _choose(self, sides: list[int], branches: int) -> None:
         config, transformer = self._model.configs["transformer"], self._experts.bring("transformer")
-        self._raced_tokens = tokens = self._tokens(sides)
-        flops = self._calls * branches * sum(TransformerSize.of(config).forward_flops(tokens))
+        self._raced_tokens = tokens = self._model.geometry.tokens(sides)
+        flops = self._calls * branches * sum(WanSize.of(config).forward_flops(tokens))
         heads, dtype = (config["num_attention_heads"], config["attention_head_dim"]), _dtype(transformer)
         self._attention = choose_attention(self._racer, (tokens, *heads), dtype, flops, trains=False)
 
         suited = [STOCK] if self._experts.are_offloaded else None  # only diffusers' own pass fetches the blocks
 
-        def field() -> Field:
+        def contestants() -> Contestants:
             short, device = _first_blocks(transformer), self._racer.device
             videos = [random_video(self._model, sides, device, seed) for seed in range(branches)]
             forward, small = _Forward(short), [each.cropped(1, _SMALL_SIDE) for each in videos]
             rounding = distance(forward(STOCK, small), _Forward(copy.deepcopy(short).float())(STOCK, small))
             names = [name for name in PATHS["sampling"] if branches > 1 or "paired" not in name]
-            return Field({name: partial(forward, name, videos) for name in names}, rounding)
+            return Contestants({name: partial(forward, name, videos) for name in names}, rounding)
 
         with attention_by(self._attention, self._racer.device):
             model, shape = [config, str(dtype), self._attention], [branches, *sides]
-            self._variant = self._racer.choose("sampling", model, shape, flops, field, suited=suited)
+            self._variant = self._racer.choose("sampling", model, shape, flops, contestants, suited=suited)
 
 
 class _Forward:
     """One transformer in every variant. They share its weights."""
 
     def __init__(self, transformer: Any) -> None:
-        self._transformer, self._denoiser = transformer, list[Denoiser]()
+        self._transformer, self._denoiser = transformer, list[WanDenoiser]()
 
     def __call__(self, variant: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
-        forward = self._compiled if "compiled" in variant else self._stock
+        forward = self._compiled if "compiled" in variant else partial(stock_velocities, self._transformer)
         return forward(videos) if "paired" in variant else [forward([video])[0] for video in videos]
-
-    def _stock(self, videos: Sequence[DenoiserInput]) -> list[Tensor]:
-        def stacked(name: str) -> Tensor | None:
-            tensors = [getattr(video, name) for video in videos]
-            return None if tensors[0] is None else torch.stack(tensors).to(_dtype(self._transformer))
-
-        timesteps = torch.cat([video.timesteps for video in videos])
-        return list(self._transformer(stacked("latents"), timesteps, stacked("text"), stacked("image")).sample.float())
 
     def _compiled(self, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         if not self._denoiser:
-            self._denoiser.append(Denoiser(self._transformer))
-            self._denoiser[0].run_blocks(compiled(run_plainly))
+            self._denoiser.append(WanDenoiser(self._transformer))
+            self._denoiser[0].run_blocks(WanDenoiser.compiled(run_plainly))
         dtype = _dtype(self._transformer)
         with torch.autocast(videos[0].latents.device.type, dtype, enabled=dtype != torch.float32):
             velocities: list[Tensor] = self._denoiser[0](videos)
         return velocities
+
+
+def stock_velocities(transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+    def stacked(name: str) -> Tensor | None:
+        tensors = [getattr(video, name) for video in videos]
+        return None if tensors[0] is None else torch.stack(tensors).to(_dtype(transformer))
+
+    timesteps = torch.cat([video.timesteps for video in videos])
+    return list(transformer(stacked("latents"), timesteps, stacked("text"), stacked("image")).sample.float())
 
 
 def _dtype(transformer: Any) -> torch.dtype:
@@ -106,7 +155,7 @@ def _dtype(transformer: Any) -> torch.dtype:
 
 
 def _first_blocks(transformer: Any) -> Any:
-    """A shorter transformer with the same weights, and without the hook that would move it between devices."""
+    """Make a shorter transformer with the same weights, and without the hook that would move it between devices."""
     short = copy.copy(transformer)
     short._modules = transformer._modules | {"blocks": transformer.blocks[:_RACED_BLOCKS]}
     short._forward_pre_hooks = {}

@@ -1,1 +1,1 @@
-"""The weights of the tiny models. They stay here, since exports link to them."""
+"""The clips that the tiny models learn, and the released ones' weights, which stay here since exports link to them."""

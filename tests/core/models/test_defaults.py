@@ -79,7 +79,7 @@ def test_validation_gives_each_expert_its_guidance(two_experts, tmp_path, given,
     model = open_model(settings.model_path, settings.cache)
     generator = Generator(settings, model, cases := plan_cases(settings, model))
     generator.run(cases[0])
-    pipeline = generator._pipeline
+    pipeline = generator._velocities._pipeline
     assert isinstance(pipeline, WanPipeline)
     assert (pipeline.guidance_scale, pipeline._guidance_scale_2) == expected
 

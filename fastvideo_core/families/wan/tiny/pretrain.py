@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import CLIPImageProcessorPil
 
 from fastvideo_core.families.wan.tiny import architecture
-from fastvideo_core.families.wan.tiny.scenes import TEXTURES, Scene, random_scene
+from fastvideo_core.models.tiny.scenes import TEXTURES, Scene, random_scene
 
 log = logging.getLogger(__name__)
 

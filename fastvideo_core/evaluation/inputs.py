@@ -1,0 +1,91 @@
+"""What a case's video is generated from and compared with: its conditions, its noise and its reference."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.cases import Case
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.fetch import on_this_disk
+from fastvideo_core.files.locations import redact
+from fastvideo_core.files.rejections import RejectedError
+from fastvideo_core.keys import seed_of
+from fastvideo_core.loading.dataset import open_dataset
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.pixels import read_window
+from fastvideo_core.models.denoiser import Conditions
+from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import release_memory
+from fastvideo_core.models.settings import Precision, resolve_precision
+from fastvideo_core.samples.sample import Clip
+
+
+def random_for(case: Case, seed: int, purpose: str = "validation noise") -> torch.Generator:
+    """Return a generator that depends only on the seed, the case's caption and the purpose."""
+    return torch.Generator().manual_seed(seed_of(seed, case.caption, purpose))
+
+
+def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:
+    """Return the case's starting noise [C, t, h, w], which is its teacher's if it has a stored rollout."""
+    if case.rollout:
+        return read_trajectory(*case.rollout)[0]
+    shape = geometry.latent_shape(case.window.frames, case.window.height, case.window.width)
+    return torch.randn(shape, generator=random_for(case, seed))
+
+
+def read_trajectory(location: str, row: int) -> Tensor:
+    states: Tensor = open_dataset(location)[row]["trajectory_latents"][0]
+    return states.float()
+
+
+def read_clip(clip: Clip, cache: Cache) -> Tensor:
+    """Decode a reference or a first frame to uint8 [T, 3, H, W]."""
+    try:
+        with Decoders() as decoders, on_this_disk(clip.file, cache) as file:
+            return read_window(decoders, file, clip.window, is_image=clip.probe.is_image)
+    except RejectedError as error:
+        raise RequestError(f"Cannot use the reference {redact(clip.file.url)}. {error.rejection.detail}") from None
+
+
+class ConditionEncoder:
+    """Encodes the captions and first frames of cases. It keeps only the VAE loaded."""
+
+    def __init__(self, model: Model, device: torch.device, cache: Cache) -> None:
+        self._model, self._device, self._cache = model, device, cache
+
+    @cached_property
+    def vae(self) -> Vae:
+        return self._model.family.vae(self._model, "fp32", self._device)
+
+    def texts(self, wanted: Iterable[str], precision: Precision) -> dict[str, Tensor]:
+        """Encode texts uncleaned, as preprocessing does. Give all at once: the encoder is gone afterwards."""
+        precision = resolve_precision(precision, on_cuda=self._device.type == "cuda")
+        encoder = self._model.family.text_encoder(self._model, precision, self._device)
+        texts = {text: encoder.encode([text])[0] for text in set(wanted)}
+        del encoder
+        release_memory()
+        return texts
+
+    def conditions(
+        self,
+        case: Case,
+        text: Tensor,
+        negative: Tensor | None,
+        picture: Tensor | None = None,
+        features: Tensor | None = None,
+    ) -> Conditions:
+        """Add any first frame to the texts. Its `picture`, uint8 [1, 3, H, W], and `features` default to the case's."""
+        model = self._model
+        if not model.geometry.takes_first_frame:
+            return Conditions(text, negative)
+        if picture is None:
+            assert case.first_frame
+            picture = read_clip(case.first_frame, self._cache)
+        if features is None and model.geometry.image_tokens:
+            features = model.family.image_encoder(model, "fp32", self._device).encode(picture)[0]
+        return Conditions(text, negative, self.vae.encode_condition(picture, case.window.frames)[0], features)

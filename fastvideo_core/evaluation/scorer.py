@@ -1,0 +1,74 @@
+"""From a case's generated latents to its video and its scores."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.errors import WorkError
+from fastvideo_core.evaluation.cases import Case
+from fastvideo_core.evaluation.inputs import read_clip, read_trajectory
+from fastvideo_core.evaluation.results import VideoResult
+from fastvideo_core.evaluation.ssim import score
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.media.pixels import as_pixels
+from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.modules import is_out_of_memory, release_memory
+
+log = logging.getLogger(__name__)
+
+
+class VideoScorer:
+    """Decodes latents, writes the videos to a folder, and scores them against their references."""
+
+    def __init__(self, vae: Vae, geometry: Geometry, output_dir: str, cache: Cache, *, tiled: bool = False) -> None:
+        self._vae, self._geometry, self._cache, self._tiled = vae, geometry, cache, tiled
+        self._storage = Storage(output_dir)
+
+    def score(self, name: str, case: Case, latents: Tensor, make_room: Callable[[], None] | None = None) -> VideoResult:
+        """Write `name`.mp4. If decoding runs out of memory, `make_room` lets go of what else is on the device."""
+        if not torch.isfinite(latents).all():
+            raise WorkError(
+                f"The model gave NaN or infinity for {case.caption[:60]!r}. Its training may have diverged."
+            )
+        frames, tiled = self._decoded(latents, make_room)
+        found: dict[str, Any] = {"caption": case.caption, "video": self._save(name, frames, case), "tiled": tiled}
+        if case.rollout:
+            teacher = read_trajectory(*case.rollout)[-1]
+            found["latent_error"] = float((latents.cpu() - teacher).norm() / teacher.norm())
+            reference = self._vae.decode(teacher, tiled=tiled)
+        elif case.reference:
+            reference = read_clip(case.reference, self._cache)
+        else:
+            return VideoResult(**found)
+        # I2V is handed its first frame, which proves nothing.
+        given = int(self._geometry.takes_first_frame and len(frames) > 1)
+        scores = score(frames[given:], reference[given:])
+        beside = self._save(f"{name}_beside_reference", torch.cat([frames, reference], dim=3), case)
+        return VideoResult(**found, **scores.summary(), beside_reference=beside, ssim_by_frame=list(scores.ssim))
+
+    def _decoded(self, latents: Tensor, make_room: Callable[[], None] | None) -> tuple[Tensor, bool]:
+        """Return the frames, and whether they were made in tiles. Those change the pixels a little, so come last."""
+        tiled = self._tiled
+        while True:
+            try:
+                return self._vae.decode(latents, tiled=tiled), tiled
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or (tiled and not make_room):
+                    raise
+            if make_room:  # outside the handler, whose traceback still holds the activations
+                make_room()
+                make_room = None
+            else:
+                log.warning("Decoding ran out of memory, so this video is decoded in tiles.")
+                tiled = True
+            release_memory()
+
+    def _save(self, name: str, frames: Tensor, case: Case) -> str:
+        self._storage.write(f"{name}.mp4", encode_mp4(as_pixels(frames), case.window.fps))
+        return f"{self._storage.root}/{name}.mp4"

@@ -1,0 +1,68 @@
+"""What a Wan model's configs say of it: its geometry, its defaults, and whether it can be trained."""
+
+import json
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import Defaults
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.model import Model
+
+TEXT_LENGTH = 512
+
+_HEADS_OF_14B = 40
+# Height, width, frames and fps that each generation of Wan was trained at, by its VAE's spatial compression.
+_NATIVE = {8: (480, 832, 81, 16.0), 16: (704, 1280, 121, 24.0)}
+
+
+def geometry(model: Model) -> Geometry:
+    vae, transformer, image = model.configs["vae"], model.configs["transformer"], model.configs.get("image_encoder")
+    if transformer.get("pos_embed_seq_len"):
+        raise RequestError(
+            f"{model.name} cannot be trained or run: it takes a first and a last frame. {model.family.advice}"
+        )
+    halvings = vae.get("temperal_downsample", [False, True, True])
+    spatial = 2 ** len(halvings) * (vae.get("patch_size") or 1)
+    return Geometry(
+        spatial=spatial,
+        temporal=2 ** sum(halvings),
+        patch=tuple(transformer["patch_size"]),
+        latents_mean=tuple(vae["latents_mean"]),
+        latents_std=tuple(vae["latents_std"]),
+        text_length=TEXT_LENGTH,
+        text_dim=transformer["text_dim"],
+        image_tokens=(image["image_size"] // image["patch_size"]) ** 2 + 1 if image else 0,
+        image_dim=image["hidden_size"] if image else 0,
+        takes_first_frame=transformer["in_channels"] > len(vae["latents_mean"]),
+        native=_NATIVE.get(spatial, _NATIVE[8]),
+    )
+
+
+def defaults(model: Model) -> Defaults:
+    """Tell the published model by its architecture. As in FastVideo, Wan2.1 trains at shift 3, and 1.3B guides by 6."""
+    takes_first_frame = model.geometry.takes_first_frame
+    if len(model.transformers) > 1:
+        return Defaults(5.0, 3.5, 3.5, 5.0) if takes_first_frame else Defaults(12.0, 4.0, 3.0, 12.0)
+    if model.index.get("expand_timesteps"):
+        return Defaults(5.0, 5.0, 5.0, 5.0)
+    if model.configs["transformer"]["num_attention_heads"] != _HEADS_OF_14B:
+        return Defaults(5.0, 6.0, 6.0, 3.0)
+    if not takes_first_frame:
+        return Defaults(5.0, 5.0, 5.0, 3.0)
+    # The I2V models for 480p and 720p differ only in their weights and in this.
+    name = "scheduler/scheduler_config.json"
+    is_there = name in model.files.get("scheduler", ())
+    scheduler = json.loads((model.repository.fetch([name]) / name).read_bytes()) if is_there else {}
+    return Defaults(scheduler.get("flow_shift", 5.0), 5.0, 5.0, 3.0)
+
+
+def check_trainable(model: Model, component: str) -> None:
+    config, sizes = model.configs[component], model.geometry
+    taken, known = config["in_channels"], (sizes.channels, 2 * sizes.channels + sizes.temporal)
+    obstacles = {
+        f"it takes {taken} channels, which is neither T2V nor I2V": taken not in known,
+        "its patches span several frames": sizes.patch[0] != 1,
+        "its weights are quantised": config.get("quantization_config"),
+        "it needs image features and has no image_encoder": config.get("image_dim") and not sizes.image_tokens,
+    }
+    for obstacle in (reason for reason, holds in obstacles.items() if holds):
+        raise RequestError(f"{model.name} cannot be trained: {obstacle}. Use a Wan T2V or I2V model.")

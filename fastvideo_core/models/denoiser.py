@@ -1,0 +1,146 @@
+"""What goes into a family's transformer, and the two forms in which it is run: for training, and for sampling."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.model import Model
+
+Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments, of which the tokens come first
+
+
+def run_plainly(block: Any, *given: Any) -> Tensor:
+    output: Tensor = block.compute(*given)
+    return output
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a video is generated from, as the encoders give it."""
+
+    text: Tensor  # [L, D]
+    negative_text: Tensor | None = None  # None without guidance
+    first_frame: Tensor | None = None  # normalised [C, t, h, w]
+    image_features: Tensor | None = None  # [tokens, D]
+
+    def to(self, device: torch.device) -> "Conditions":
+        """Return the conditions on the device, in float32."""
+        given = {name: each for name, each in vars(self).items() if each is not None}
+        return Conditions(**{name: each.to(device, torch.float32) for name, each in given.items()})
+
+    @property
+    def branches(self) -> list["Conditions"]:
+        """The conditions for each branch of guidance: with the prompt, and then with any negative prompt."""
+        return [replace(self, text=text) for text in (self.text, self.negative_text) if text is not None]
+
+
+@dataclass(frozen=True)
+class DenoiserInput:
+    """One video as a transformer takes it. `Family.condition` makes it."""
+
+    latents: Tensor  # [C, t, h, w]: the state's channels, and then any of the condition
+    timesteps: Tensor  # float32 [n], for n equal spans of its frames
+    text: Tensor  # [text_length, D]
+    image: Tensor | None = None  # [tokens, D]
+
+    def cropped(self, frames: int, side: int) -> "DenoiserInput":
+        """Return its first frames and their top left corner, at its first timestep."""
+        return replace(self, latents=self.latents[:, :frames, :side, :side], timesteps=self.timesteps[:1])
+
+
+def random_video(
+    model: Model, sides: Sequence[int], device: torch.device, seed: int = 0, spans: int = 1
+) -> DenoiserInput:
+    """Make an input of so many latent frames, rows and columns, on which to try the model."""
+    random, geometry = torch.Generator().manual_seed(seed), model.geometry
+
+    def drawn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=random).to(device)
+
+    state = drawn(geometry.channels, *sides)
+    first_frame = drawn(*state.shape) if geometry.takes_first_frame else None
+    image = drawn(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
+    conditions = Conditions(drawn(geometry.text_length, geometry.text_dim), None, first_frame, image)
+    return model.family.condition(model, state, state.new_full([spans], 700.0), conditions)
+
+
+class KVCache:
+    """The keys and values of the frames that a causal student has finished, by layer."""
+
+    def __init__(self) -> None:
+        self.frames = 0
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+
+class Block(nn.Module):
+    """One layer of a denoiser, and the unit of sharding. Its `runner` calls its `compute`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.runner: Runner = run_plainly
+
+    def forward(self, *given: Any) -> Tensor:
+        return self.runner(self, *given)
+
+
+class Denoiser(nn.Module, ABC):
+    """A transformer that can be trained: on videos of several sizes at once, causally, and across ranks."""
+
+    blocks: nn.ModuleList  # of `Block`s
+    block_frames: int | None  # if it is causal
+    text_length: int  # the keys of its attention to the text
+
+    @abstractmethod
+    def forward(
+        self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False
+    ) -> list[Tensor]:
+        """Return each video's velocity in float32. One video may follow `past`, to which `remember` adds it."""
+
+    def run_blocks(self, runner: Runner, layers: Sequence[int] | None = None) -> None:
+        """Say how these blocks, or all, are run: recomputed, say, or compiled."""
+        for layer in range(len(self.blocks)) if layers is None else layers:
+            self.blocks[layer].runner = runner  # type: ignore[assignment]
+
+    @abstractmethod
+    def compiled(self, runner: Runner) -> Runner:
+        """Return the runner under torch.compile."""
+
+    @abstractmethod
+    def stored_name(self, name: str) -> str:
+        """Return the name that one of its parameters has in diffusers' files."""
+
+    @abstractmethod
+    def keeps_float32(self, name: str) -> bool:
+        """Tell whether a parameter stays in float32 while the others are stored in 16 bits."""
+
+
+class VelocityModel(Protocol):
+    """A model's transformers, loaded for sampling and run by the variant that is fastest here."""
+
+    def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        """Return one expert's velocity for each branch of guidance."""
+
+    def is_stock(self, shape: Sequence[int], branches: int) -> bool:
+        """Tell whether nothing is faster than diffusers' own way. The first latents' shape decides that for all."""
+
+    def run_pipeline(
+        self,
+        vae: Vae,
+        *,
+        texts: tuple[Tensor, Tensor],
+        picture: Tensor | None,
+        size: tuple[int, int, int],
+        steps: int,
+        scales: tuple[float, float],
+        random: torch.Generator,
+    ) -> Tensor:
+        """Generate normalised latents with diffusers' own pipeline.
+
+        `texts` are the prompt's and the negative prompt's embeddings, `picture` is a uint8 [3, H, W] first frame,
+        `size` is the frames, height and width, and `scales` are the first and the last expert's guidance.
+        """

@@ -1,0 +1,122 @@
+"""The seam between a model family and everything else."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+    from torch.distributed import ProcessGroup
+
+    from fastvideo_core.models.defaults import Defaults
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, VelocityModel
+    from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+    from fastvideo_core.models.geometry import Geometry
+    from fastvideo_core.models.model import Model
+    from fastvideo_core.models.racing import Racer
+    from fastvideo_core.models.settings import Convolutions, Precision
+    from fastvideo_core.models.sizes import TransformerSize
+
+
+class Family(ABC):
+    """All that is known of one kind of model. Each folder in `families/` has one, as its `FAMILY`.
+
+    It holds no state, since it travels to workers inside a `Model`. The methods up to `comfyui_layer` run on the
+    driver, and must not import torch.
+    """
+
+    classes: Mapping[str, str]  # by component, the classes in model_index.json by which its models are told
+    weighted: Sequence[str]  # the components that have weights and a config.json, if a model has them at all
+    encoder_components: Mapping[str, Sequence[str]]  # behind "text", "vae" and "clip"; the last has the weights
+    advice: str  # a sentence for a user whose model is refused
+    tiny_models: Mapping[str, str]  # by their --model-path, folders within this package
+    text_length: int  # the most tokens of a caption
+    negative_prompt: str
+    lora_layers: Sequence[str]  # the layers that a LoRA changes, by their names within a block
+
+    @abstractmethod
+    def geometry(self, model: Model) -> Geometry:
+        """Read the model's sizes from its configs, or refuse it. Callers use `model.geometry`."""
+
+    @abstractmethod
+    def defaults(self, model: Model) -> Defaults:
+        """Return the shift and guidance that the model was published with. An export has its base model's."""
+
+    def boundary(self, model: Model) -> float | None:
+        """Return the sigma below which the model's second expert takes over, if it states one."""
+        return None
+
+    @abstractmethod
+    def parts(self, model: Model, task: str) -> tuple[str, ...]:
+        """Name the parts, beside the text, of the rows that a task such as t2v or i2v makes for the model."""
+
+    @abstractmethod
+    def check_trainable(self, model: Model, component: str) -> None:
+        """Refuse a transformer that the family's `Denoiser` cannot train."""
+
+    @abstractmethod
+    def transformer_size(self, model: Model, component: str = "transformer") -> TransformerSize: ...
+
+    @abstractmethod
+    def text_encoder_weights(self, model: Model) -> int:
+        """Count the text encoder's weights."""
+
+    @abstractmethod
+    def decoding_bytes(self, model: Model, tokens: int) -> int:
+        """Estimate the GPU memory in which the VAE decodes a video of so many tokens, in tiles."""
+
+    @abstractmethod
+    def comfyui_layer(self, layer: str) -> str:
+        """Translate the full name of a LoRA's layer from diffusers' to ComfyUI's."""
+
+    @abstractmethod
+    def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder: ...
+
+    @abstractmethod
+    def image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
+        """Load the image encoder of a model whose geometry has `image_tokens`."""
+
+    @abstractmethod
+    def vae(
+        self,
+        model: Model,
+        precision: Precision,
+        device: torch.device,
+        convolutions: Convolutions = "stock",
+        racer: Racer | None = None,
+        clips: int = 1,
+    ) -> Vae:
+        """Load the VAE. With a `racer`, its first clips choose a variant, for a job of about so many `clips`."""
+
+    @abstractmethod
+    def decoder_class(self) -> type[nn.Module]:
+        """Return the module that the VAE calls again and again while it decodes, so that a hook can interrupt it."""
+
+    @abstractmethod
+    def condition(
+        self, model: Model, noisy: Tensor, timesteps: Tensor, conditions: Conditions, first: int = 0
+    ) -> DenoiserInput:
+        """Make the denoiser's input for the prompt, from a float32 state [C, t, h, w] on the conditions' device.
+
+        The state begins at latent frame `first`, and may end before the conditions do.
+        """
+
+    @abstractmethod
+    def denoiser(
+        self, transformer: Any, block_frames: int | None = None, group: ProcessGroup | None = None
+    ) -> Denoiser:
+        """Make a denoiser that shares the weights of diffusers' `transformer`, which may be on the meta device.
+
+        With `block_frames`, a token sees only its own and earlier blocks of frames. `group` shares each sequence.
+        """
+
+    @abstractmethod
+    def stock_velocities(self, transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        """Run diffusers' own forward pass on videos of one size. Every other pass must agree with it."""
+
+    @abstractmethod
+    def velocity_model(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> VelocityModel:
+        """Load the transformers for sampling, in a job of about so many guided `calls`."""
