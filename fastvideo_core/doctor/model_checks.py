@@ -1,7 +1,6 @@
 """Checks of a model: its files, and each hot path on this device, by the winner of its race."""
 
 import time
-from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -142,8 +141,7 @@ class ModelChecks:
     def _reference_step(self, video: DenoiserInput, target: Tensor, names: list[str]) -> list[Tensor]:
         """Return the loss of diffusers' first block, and the gradients of the named weights."""
         model, files = self._model, WeightFiles(self._model, "transformer")
-        short = replace(model, configs={"transformer": model.configs["transformer"] | {"num_layers": 1}})
-        stock = empty_transformer(short, "transformer", _CPU)
+        stock = empty_transformer(model.with_one_block("transformer"), "transformer", _CPU)
         stock.load_state_dict({name: files.read(name) for name in stock.state_dict()})
         loss = F.mse_loss(model.family.stock_velocities(stock, [video])[0], target)
         gradients = torch.autograd.grad(loss, [stock.get_parameter(name) for name in names])

@@ -3,7 +3,7 @@
 import importlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,10 @@ class Model:
     def has_weights(self) -> bool:
         """Whether it has more than its configs."""
         return any(name.endswith(".safetensors") for names in self.files.values() for name in names)
+
+    def with_one_block(self, component: str) -> "Model":
+        """Return the model with a transformer cut off after its first block, which then stands for all in a trial."""
+        return replace(self, configs=self.configs | {component: self.configs[component] | {"num_layers": 1}})
 
     def fetch(self, components: Iterable[str]) -> Path:
         """Return the model's folder on this machine, with at least these components in it."""
