@@ -19,9 +19,7 @@ from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM
-from fastvideo_core.training.parallel import joined_world
-from fastvideo_core.training.run import train
-from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.in_process import train_model
 
 _CARD, _CONTEXT = 23.5 * 2**30, 2**30  # what a card of 24 GB reports, and what of it torch's allocator cannot have
 _FILES = 8
@@ -47,11 +45,8 @@ def small_card(root: Path, scale: Scale) -> None:
 
 def _train(folder: Path, options: dict[str, object]) -> None:
     run = {"output_dir": folder, "max_train_steps": 2, "export_adapter_only": True, "wandb_mode": "disabled"}
-    settings = TrainSettings.parse(options | run | {"gpu_memory": _CARD / 2**30})
     _begin()
-    with joined_world(settings) as world:
-        train(settings, world)
-    plan = json.loads((folder / "summary.json").read_text())["plan"]
+    plan = train_model(options | run | {"gpu_memory": _CARD / 2**30}).model_dump()["plan"]
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     seconds = [line["step_time"] for line in lines if "step_time" in line][-1]
     _record(f"14B {folder.name}", f"{plan['description']}; {seconds:.1f} s a step", seconds=seconds, plan=plan)

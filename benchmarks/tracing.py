@@ -16,11 +16,12 @@ from fastvideo_core.families.wan.denoiser import DenoiserInput
 from fastvideo_core.media.pixels import to_bytes
 from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.model import Model
-from fastvideo_core.training import sharding
 from fastvideo_core.training.checks import trained_component
-from fastvideo_core.training.loader import Batch
-from fastvideo_core.training.memory import MemoryPlan
-from fastvideo_core.training.objectives import Example, FlowMatching
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
+from fastvideo_core.training.network import sharding
+from fastvideo_core.training.objective import Example
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
@@ -62,7 +63,7 @@ def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks
     """The peak of one step's passes on latents of this shape, by torch's own tracker."""
     with fake_trainer(settings, model, plan, ranks) as trainer:
         tracker = _TotalTracker()
-        tracker.track_external(*trainer.optimiser.tensors().values(), *trainer.denoiser.parameters())
+        tracker.track_external(*trainer.tensors().values(), *trainer.denoiser.parameters())
         with tracker:
             for number in range(1, settings.gradient_accumulation_steps + 1):
                 trainer.accumulate(number, fake_batch(model, shape))

@@ -19,18 +19,18 @@ from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.process.stopwatch import timed
-from fastvideo_core.training import sharding
-from fastvideo_core.training.data import TrainingData
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.data.loader import Loader
+from fastvideo_core.training.data.order import order_for
 from fastvideo_core.training.forecast import planner_for
-from fastvideo_core.training.loader import Loader
-from fastvideo_core.training.memory import MemoryPlan, estimate_memory
-from fastvideo_core.training.objectives import Example
-from fastvideo_core.training.order import order_for
+from fastvideo_core.training.memory.estimate import MemoryPlan, estimate_memory
+from fastvideo_core.training.monitoring.throughput import Throughput
+from fastvideo_core.training.network import sharding
+from fastvideo_core.training.network.variants import choose_variants
+from fastvideo_core.training.objective import Example
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.throughput import Throughput
 from fastvideo_core.training.trainer import Trainer
-from fastvideo_core.training.variants import choose_variants
 
 _WORLD = World(0, 1, DEVICE)
 _STEPS, _PACKS = 4, 6 if ON_CUDA else 12
@@ -46,16 +46,16 @@ class _Ours:
         places = {"model_path": model_path, "data_path": rows, "output_dir": root / "run", "cache_dir": root / "cache"}
         settings = TrainSettings.parse(places | {"max_train_steps": LONG_JOB} | options)
         model = open_model(settings.model_path, settings.cache)
-        corpus, self.racer = TrainingData(settings, model), Racer(settings.variants, settings.cache, DEVICE)
-        planner = planner_for(settings, model, corpus, _WORLD)
+        data, self.racer = TrainingData(settings, model), Racer(settings.variants, settings.cache, DEVICE)
+        planner = planner_for(settings, model, data, _WORLD)
         self.plan = plan = plan or planner.plan
         self.estimate = estimate_memory(settings, model, planner.work, plan)
-        self.variants = choose_variants(settings, model, plan, corpus.largest_shape, self.racer)
+        self.variants = choose_variants(settings, model, plan, data.largest_shape, self.racer)
         denoiser = sharding.load(settings, model, "transformer", _WORLD, plan)
         sharding.arrange_blocks(denoiser, plan, DEVICE, compiles=self.variants["training"] == "compiled")
-        self.trainer = Trainer(settings, denoiser, corpus.objective, _WORLD, plan)
+        self.trainer = Trainer(settings, denoiser, data.objective, _WORLD, plan)
         self.throughput = Throughput(settings, model, _WORLD)
-        self._steps = Loader(corpus, settings, _WORLD).steps(order_for(corpus, settings, 1), 1000)
+        self._steps = Loader(data, settings, _WORLD).steps(order_for(data, settings, 1), 1000)
         self.seconds: dict[str, float] = {}
         self.examples: list[list[Example]] = []
 

@@ -5,7 +5,7 @@ import logging
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.training.memory_plan import smaller_gpu_memory
+from fastvideo_core.training.memory.planner import smaller_gpu_memory
 from fastvideo_core.training.settings import TrainSettings
 from flows.flow import Summary, flow
 from flows.settings import TrainFlowSettings
@@ -23,11 +23,12 @@ def train(settings: TrainFlowSettings) -> Summary:
     check_training(settings, model)
     pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))
     if settings.dry_run:
-        return dict(forecast_training(pinned))
+        return dict(forecast_training(pinned).model_dump())
     with ray_cluster(settings) as cluster, reporting_signals(pinned):
         while True:
             try:
-                return dict(launch_training.with_options(retries=settings.retries)(pinned, quote(cluster)))
+                summary = launch_training.with_options(retries=settings.retries)(pinned, quote(cluster))
+                return dict(summary.model_dump())
             except WorkError as error:
                 if not (smaller := smaller_gpu_memory(str(error))):
                     raise

@@ -18,6 +18,7 @@ from fastvideo_core.training.checks import check_task, mesh_shape, trained_compo
 from fastvideo_core.training.messages import heard
 from fastvideo_core.training.run_folder import LOG, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.summaries import Forecast, TrainSummary
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.signals import ignore_repeats
 from tasks.runtime.torchrun import was_signalled
@@ -37,8 +38,8 @@ def _crashed(_task: Any, _run: Any, state: Any) -> bool:
 
 
 @task(name="train", retry_condition_fn=_crashed, retry_delay_seconds=[1, 10, 60])
-def launch_training(settings: TrainSettings, cluster: Cluster) -> dict[str, Any]:
-    """A retry resumes from the newest checkpoint, as running the command again would."""
+def launch_training(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
+    """Run the ranks to their end. A retry resumes from the newest checkpoint, as running the command again would."""
     folder = RunFolder(settings.output_dir)
     folder.check_available()
     statuses: list[int | None] = [None]
@@ -58,8 +59,7 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> dict[str, Any]
                 raise
     if any(statuses):
         raise follower.error()
-    summary: dict[str, Any] = folder.read_json(SUMMARY)
-    return summary
+    return TrainSummary.model_validate(folder.read_json(SUMMARY))
 
 
 @contextmanager
@@ -77,7 +77,7 @@ def reporting_signals(settings: TrainSettings) -> Iterator[None]:
 
 @task(name="check training")
 def check_training(settings: TrainSettings, model: Model, dataset: DatasetSettings | None = None) -> None:
-    """From the configs alone. `dataset` is one that has yet to be preprocessed."""
+    """Refuse what the configs alone show to be wrong. `dataset` is one that has yet to be preprocessed."""
     trained_component(settings, model)
     if not settings.dry_run or model.has_weights:
         model.check_complete()
@@ -88,10 +88,10 @@ def check_training(settings: TrainSettings, model: Model, dataset: DatasetSettin
 
 
 @task(name="forecast training")
-def forecast_training(settings: TrainSettings) -> dict[str, Any]:
-    from fastvideo_core.training.forecast import forecast
+def forecast_training(settings: TrainSettings) -> Forecast:
+    from fastvideo_core.training import forecast
 
-    return forecast(settings)
+    return forecast.forecast_training(settings)
 
 
 class _Follower:
@@ -116,7 +116,7 @@ class _Follower:
         self._try_saving()
 
     def follow(self, poll: Poll) -> list[int | None]:
-        """Each torchrun's exit status."""
+        """Read the torchruns' new output, and return each one's exit status."""
         news = poll()
         self.read("".join(output for _, output in news))
         return [status for status, _ in news]
@@ -142,7 +142,7 @@ class _Follower:
             self._try_saving()
 
     def wait_for_ranks(self, error: BaseException | None) -> None:
-        """Ranks that have lost their torchrun, as when Ray shuts down, still save. Their lease tells when they have."""
+        """Wait for the run's lease: ranks that have lost their torchrun, as when Ray shuts down, still save."""
         is_second_signal = isinstance(error, _SIGNALS) and isinstance(error.__context__, _SIGNALS)
         if not is_second_signal and "refused" not in self._endings:
             self._folder.wait_for_release(SAVING_SECONDS)
@@ -160,7 +160,7 @@ class _Follower:
         return error
 
     def _try_saving(self) -> None:
-        """The log is not worth ending the ranks for, nor hiding their own error."""
+        """Save the log if the storage allows. It is not worth ending the ranks for, nor hiding their own error."""
         try:
             self._save()
         except Exception as error:

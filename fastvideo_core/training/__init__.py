@@ -1,1 +1,1 @@
-"""The torchrun entry point and its parts."""
+"""Training: `run.py` is one rank from its checks to its export, and `methods/` has what it can train for."""

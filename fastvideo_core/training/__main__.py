@@ -10,27 +10,50 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import create_model
 
 from fastvideo_core.config.file import read_config
+from fastvideo_core.config.flags import normalised
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
 from fastvideo_core.process.imports import lasting_imports
 from fastvideo_core.process.lifetime import end_with_parent
-from fastvideo_core.training.messages import SUPERVISED, Notes, say_error
+from fastvideo_core.training.messages import SUPERVISED, Notes, say, say_error
 from fastvideo_core.training.settings import TrainSettings
+
+_STEP_SECONDS = 1  # between two lines of progress
+
+# Values stay text, to be validated together with the file's.
+_Value = Annotated[str, Parameter(allow_leading_hyphen=True)]
+_Switch = Annotated[list[str], Parameter(consume_multiple=(0, 1))]
+_FLAGS: dict[str, Any] = {
+    name: (_Switch if field.annotation in (bool, bool | None) else _Value, None)
+    for name, field in TrainSettings.model_fields.items()
+}
+_Flags: Any = create_model("Flags", **_FLAGS)
+_Flattened = Parameter(name="*", allow_repeating=True, negative=())
+
+
+def _given(*, flags: Annotated[_Flags | None, _Flattened] = None) -> Any:
+    given = flags.model_dump(exclude_unset=True) if flags else {}
+    return given | {name: values[-1] if values else True for name, values in given.items() if isinstance(values, list)}
 
 
 def settings_from(arguments: Sequence[str]) -> TrainSettings:
+    """Read the file, if one comes first, and then the flags, of which the last wins."""
     rest = list(arguments)
-    values: dict[str, Any] = read_config(Path(rest.pop(0))) if rest and not rest[0].startswith("--") else {}
-    while rest:
-        name, equals, value = rest.pop(0).partition("=")
-        if not name.startswith("--"):
-            raise RequestError(f"'{name}' is not a flag. Give lists with commas, and quote a value that has spaces.")
-        is_switch = not equals and (not rest or rest[0].startswith("--"))
-        values[TrainSettings.field_name(name[2:])] = True if is_switch else value if equals else rest.pop(0)
+    values = read_config(Path(rest.pop(0))) if rest and not rest[0].startswith("--") else {}
+    app = App(default_command=_given, help_flags=(), version_flags=(), result_action="return_value")
+    try:
+        if tokens := normalised(rest, TrainSettings, _FLAGS):
+            values |= app(tokens, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        raise RequestError(f"{error} Give lists with commas, and quote a value that has spaces.") from None
     return TrainSettings.parse(values)
 
 
@@ -57,14 +80,22 @@ def main(arguments: Sequence[str]) -> None:
 
 def _run(settings: TrainSettings) -> None:
     with lasting_imports():
-        from fastvideo_core.training.forecast import forecast
+        from fastvideo_core.training.forecast import forecast_training
         from fastvideo_core.training.parallel import joined_world
         from fastvideo_core.training.run import train
 
     if settings.dry_run:
-        return print(json.dumps(forecast(settings)))
+        return print(json.dumps(forecast_training(settings).model_dump()))
+    said = 0.0
+
+    def say_step(metrics: Mapping[str, Any]) -> None:
+        nonlocal said
+        if time.monotonic() - said > _STEP_SECONDS or metrics["step"] == settings.max_train_steps:
+            say("step", f"{metrics['step']}/{settings.max_train_steps} loss {metrics['train_loss']:.4f}")
+            said = time.monotonic()
+
     with joined_world(settings) as world:
-        train(settings, world)
+        train(settings, world, say_step if world.rank == 0 else None)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.settings import LayoutSettings, TrainSettings
 
 
 def trained_component(settings: TrainSettings, model: Model) -> str:
-    """The transformer to train, or an error that says why there is none."""
+    """Return the transformer to train, or raise an error that says why there is none."""
     experts = len(model.transformers) > 1
-    if experts and settings.objective == "ode_init":
+    if experts and settings.method.causal:
         raise RequestError(f"{model.name} has two experts, and a causal student has one. Start from a Wan2.1 model.")
     if experts and not settings.expert:
         raise RequestError(f"{model.name} has two experts. Train one at a time, with --expert high or --expert low.")
@@ -39,15 +39,8 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     return component
 
 
-def schemas_for(settings: TrainSettings, geometry: Geometry) -> tuple[str, ...]:
-    """The rows that the objective can use."""
-    if settings.objective == "ode_init":
-        return ("ode_trajectory",) if geometry.takes_first_frame else ("ode_trajectory_text_only", "ode_trajectory")
-    return (geometry.task,)
-
-
 def check_task(settings: TrainSettings, model: Model, task: str) -> None:
-    """For rows that are still to be made."""
+    """Refuse a `--preprocess-task` whose rows, which are still to be made, the method cannot use."""
     if task != (wanted := task_for(settings, model.geometry)):
         raise RequestError(
             f"preprocess would make {task} rows, and {settings.objective} on {model.name} needs {wanted} rows. "
@@ -56,11 +49,12 @@ def check_task(settings: TrainSettings, model: Model, task: str) -> None:
 
 
 def task_for(settings: TrainSettings, geometry: Geometry) -> str:
-    return schemas_for(settings, geometry)[0].removesuffix("_text_only")
+    """Return the `--preprocess-task` that makes the rows which the method takes."""
+    return settings.method.schemas(geometry)[0].removesuffix("_text_only")
 
 
-def mesh_shape(settings: TrainSettings, ranks: int) -> tuple[int, int]:
-    """How many copies of the model there are, and over how many ranks each is sharded."""
+def mesh_shape(settings: LayoutSettings, ranks: int) -> tuple[int, int]:
+    """Return how many copies of the model there are, and over how many ranks each is sharded."""
     if ranks % settings.sp_size:
         raise RequestError(f"--sp-size {settings.sp_size} does not divide the {ranks} ranks. Change one of them.")
     copies = settings.hsdp_replicate_dim

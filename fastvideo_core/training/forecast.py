@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +12,15 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model, open_model
 from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
-from fastvideo_core.training.data import TrainingData
-from fastvideo_core.training.disk import forecast_disk
-from fastvideo_core.training.memory import GIB, Workload
-from fastvideo_core.training.memory_plan import Hardware, Planner
-from fastvideo_core.training.order import order_for
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.memory.estimate import GIB, Workload
+from fastvideo_core.training.memory.planner import Hardware, Planner
+from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
+from fastvideo_core.training.saving.disk import forecast_disk
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.sharding import uses_bf16
+from fastvideo_core.training.summaries import Forecast
 
 log = logging.getLogger(__name__)
 
@@ -27,47 +28,52 @@ _MOST_PLANNED = 200_000  # samples, for the fill
 
 
 def forecast(settings: TrainSettings) -> dict[str, Any]:
-    """The summary of a dry run. With --gpu-memory it needs only the model's configs."""
+    return forecast_training(settings).model_dump()
+
+
+def forecast_training(settings: TrainSettings | Mapping[str, Any]) -> Forecast:
+    """Check a run and count what it needs, as `--dry-run` does. With `gpu_memory`, the model's configs are enough."""
+    settings = settings if isinstance(settings, TrainSettings) else TrainSettings.parse(settings)
     model = open_model(settings.model_path, settings.cache)
     component = trained_component(settings, model)
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
     mesh_shape(settings, ranks)
-    corpus = None
+    data = None
     if settings.gpu_memory and not any(_exists(location) for location, _ in settings.datasets):
         height, width, frames, _ = model.geometry.native
         log.warning("There is no dataset yet, so the plan is for %d frames of %dx%d.", frames, width, height)
     else:
-        corpus = TrainingData(settings, model)
+        data = TrainingData(settings, model)
 
     hardware = Hardware(int(settings.gpu_memory * GIB) if settings.gpu_memory else None)
     if not settings.gpu_memory and torch.cuda.is_available():
         hardware = Hardware(min(map(_card_bytes, range(torch.cuda.device_count()))), host_memory())
-    work = _workload(settings, model, corpus, ranks, torch.device("cuda"))
+    work = _workload(settings, model, data, ranks, torch.device("cuda"))
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
     step: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
     if settings.pack_tokens:
-        step = {"fill": corpus and _packing(corpus, settings)[0], "packs": passes}
-    sources = corpus.sources if corpus else []
-    held_out = len(corpus.held_out) if corpus else 0
-    return {
-        "samples": corpus.samples if corpus else 0,
-        "held_out": held_out,
-        "dropped": sum(len(each.dataset) - len(each.training) for each in sources) - held_out,
+        step = {"fill": data and _packing(data, settings)[0], "packs": passes}
+    sources = data.sources if data else []
+    held_out = len(data.held_out) if data else 0
+    return Forecast(
+        samples=data.samples if data else 0,
+        held_out=held_out,
+        dropped=sum(len(each.dataset) - len(each.training) for each in sources) - held_out,
         **step,
-        "ranks": ranks,
-        "longest_tokens": work.longest,
+        ranks=ranks,
+        longest_tokens=work.longest,
         **Planner(settings, model, work, hardware).summary(),
         **forecast_disk(settings, model, component),
-    }
+    )
 
 
-def planner_for(settings: TrainSettings, model: Model, corpus: TrainingData, world: World) -> Planner:
-    """For the smallest card and node among the ranks. Every rank calls this, and all get the same."""
+def planner_for(settings: TrainSettings, model: Model, data: TrainingData, world: World) -> Planner:
+    """Plan for the smallest card and node among the ranks. Every rank calls this, and all get the same."""
     on_cuda = world.device.type == "cuda"
     cards, hosts = zip(*world.gather((_card_bytes(world.device) if on_cuda else 0, host_memory())), strict=True)
     limits = [min(cards), int((settings.gpu_memory or 0) * GIB)]
     hardware = Hardware(min(filter(None, limits), default=None), min(hosts), can_offload=on_cuda)
-    work = world.once(lambda: _workload(settings, model, corpus, world.size, world.device))
+    work = world.once(lambda: _workload(settings, model, data, world.size, world.device))
     return Planner(settings, model, work, hardware)
 
 
@@ -81,23 +87,23 @@ def _exists(location: str) -> bool:
 
 
 def _workload(
-    settings: TrainSettings, model: Model, corpus: TrainingData | None, ranks: int, device: torch.device
+    settings: TrainSettings, model: Model, data: TrainingData | None, ranks: int, device: torch.device
 ) -> Workload:
-    """Without a dataset, at the size that the model was made for."""
+    """Find the largest pass: without a dataset, at the size that the model was made for."""
     geometry = model.geometry
     height, width, frames, _ = geometry.native
 
     def tokens(shape: Sequence[int]) -> int:
         return math.prod(shape[1:]) // math.prod(geometry.patch)
 
-    whole = corpus.largest_shape if corpus else geometry.latent_shape(frames, height, width)
+    whole = data.largest_shape if data else geometry.latent_shape(frames, height, width)
     latent_frames = min(whole[1], settings.num_latent_t or whole[1])
     longest = tokens(whole) * latent_frames // whole[1]
-    if corpus:
-        longest = max(int(source.tokens.max()) for source in corpus.sources)
+    if data:
+        longest = max(int(source.tokens.max()) for source in data.sources)
     videos = settings.train_batch_size
     if settings.pack_tokens:
-        videos = _packing(corpus, settings)[1] if corpus else max(1, settings.pack_tokens // longest)
+        videos = _packing(data, settings)[1] if data else max(1, settings.pack_tokens // longest)
 
     generated, encodes_text = 0, False
     if settings.log_validation:
@@ -106,7 +112,7 @@ def _workload(
         generated = tokens(
             [0, *(new if flag else old for flag, new, old in zip(given, asked[1:], whole[1:], strict=True))]
         )
-        manifest = corpus and corpus.sources[0].dataset.manifest
+        manifest = data and data.sources[0].dataset.manifest
         has_rows = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
         encodes_text = not (settings.validation_preprocessed_path or has_rows)
     return Workload(
@@ -121,11 +127,11 @@ def _workload(
     )
 
 
-def _packing(corpus: TrainingData, settings: TrainSettings) -> tuple[float, int]:
-    """The fill of the run's first packs, and the most samples in one."""
+def _packing(data: TrainingData, settings: TrainSettings) -> tuple[float, int]:
+    """Return the fill of the run's first packs, and the most samples in one."""
     assert settings.pack_tokens
-    order, packs, samples = order_for(corpus, settings, 1), list[list[int]](), 0
-    while samples < min(_MOST_PLANNED, corpus.samples) or len(packs) < 100:
+    order, packs, samples = order_for(data, settings, 1), list[list[int]](), 0
+    while samples < min(_MOST_PLANNED, data.samples) or len(packs) < 100:
         for pack in next(order):
             packs.append([order.weight(sample) for sample in pack])
             samples += len(pack)

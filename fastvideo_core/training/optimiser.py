@@ -13,8 +13,8 @@ from fastvideo_core.training.settings import TrainSettings
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def learning_rate(settings: TrainSettings, step: int) -> float:
-    """Of a step, counted from 1."""
+def learning_rate_at(settings: TrainSettings, step: int) -> float:
+    """Return the learning rate of the run's step `step` (from 1), after warm-up and decay."""
     if step <= settings.lr_warmup_steps:
         return settings.learning_rate * step / settings.lr_warmup_steps
     progress = (step - 1 - settings.lr_warmup_steps) / max(1, settings.max_train_steps - settings.lr_warmup_steps)
@@ -23,9 +23,12 @@ def learning_rate(settings: TrainSettings, step: int) -> float:
 
 
 class Optimiser:
+    """AdamW on one network's trainable weights, with their moving average."""
+
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: TrainSettings) -> None:
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        self._settings = settings
+        self.settings = settings
+        self.updates = 0  # a method may leave a network out of some steps
         self._adam = torch.optim.AdamW(self.weights.values(), weight_decay=settings.weight_decay, fused=True)
         for weight in self.weights.values():  # now rather than in the first step, so that a checkpoint can fill them
             self._adam.state[weight] = {moment: torch.zeros_like(weight.detach()) for moment in _MOMENTS}
@@ -33,7 +36,7 @@ class Optimiser:
         self._average = {name: weight.detach().clone() for name, weight in self.weights.items() if settings.ema_decay}
 
     def tensors(self, *, with_average: bool | None = None) -> dict[str, Tensor]:
-        """All that a checkpoint holds, sharing memory with it. `with_average` says that of a checkpoint to be read."""
+        """Return the state itself, not a copy. `with_average` says whether a checkpoint to be read has the average."""
         averages = self._average
         if with_average is not None and with_average != bool(averages):
             averages = {name: weight.detach().clone() for name, weight in self.weights.items() if with_average}
@@ -43,23 +46,27 @@ class Optimiser:
             tensors |= {f"{moment}.{name}": self._adam.state[weight][moment] for moment in _MOMENTS}
         return tensors
 
-    def restored(self, step: int, *, with_average: bool) -> None:
-        """Call this when `tensors` have been filled."""
+    def restored(self, updates: int, *, with_average: bool) -> None:
+        """Go on from `tensors`, which have been filled with the state after so many updates."""
+        self.updates = updates
         for state in self._adam.state.values():
-            state["step"].fill_(step)
+            state["step"].fill_(updates)
         if not with_average:
             self._follow(1.0)
 
     def clip(self) -> Tensor:
-        """The gradients' norm before clipping."""
-        return whole(nn.utils.clip_grad_norm_(self.weights.values(), self._settings.max_grad_norm))
+        """Clip the gradients, and return their norm from before."""
+        return whole(nn.utils.clip_grad_norm_(self.weights.values(), self.settings.max_grad_norm))
 
-    def step(self, step: int) -> None:
-        settings = self._settings
-        self._adam.param_groups[0]["lr"] = learning_rate(settings, step)
+    def step(self, step: int) -> float:
+        """Update the weights in the run's step `step`, and return the learning rate."""
+        settings = self.settings
+        self._adam.param_groups[0]["lr"] = rate = learning_rate_at(settings, step)
+        self.updates += 1
         self._adam.step()
         self._adam.zero_grad()
         self._follow(1.0 if step <= settings.ema_start_step else 1 - settings.ema_decay)
+        return rate
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

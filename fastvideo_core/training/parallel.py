@@ -1,32 +1,37 @@
 """The ranks of a run, and how they are grouped."""
 
+import itertools
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.process.actor import has_cuda
 from fastvideo_core.training.checks import mesh_shape
-from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.settings import LayoutSettings
 
 Result = TypeVar("Result")
 
 INIT_METHOD = "FVFLOW_INIT_METHOD"
 _LONGEST_WAIT = timedelta(hours=4)  # for a rank that downloads, saves or validates; the watchdog bounds steps
+_groups_formed = itertools.count()
 
 
 @dataclass(frozen=True)
 class World:
+    """This rank, its device, and the groups in which it works with the others."""
+
     rank: int
     size: int
     device: torch.device
@@ -34,8 +39,8 @@ class World:
     sequence_group: dist.ProcessGroup | None = None
 
     @classmethod
-    def arranged(cls, settings: TrainSettings, device: torch.device) -> "World":
-        """The process group's ranks. Neighbours share a sequence and a copy of the model, so both stay on a node."""
+    def arranged(cls, settings: LayoutSettings, device: torch.device) -> "World":
+        """Group the ranks. Neighbours share a sequence and a copy of the model, so both stay on a node."""
         size = dist.get_world_size()
         copies, shards = mesh_shape(settings, size)
         mesh = group = None
@@ -47,7 +52,7 @@ class World:
         return cls(dist.get_rank(), size, device, mesh, group)
 
     def offloading(self) -> "World":
-        """With a mesh even for one GPU, since it is FSDP that moves the weights."""
+        """Return this world with a mesh even for one GPU, since it is FSDP that moves the weights."""
         if self.mesh or self.device.type != "cuda":
             return self
         return replace(self, mesh=init_device_mesh("cuda", (1,), mesh_dim_names=("shard",)))
@@ -65,7 +70,7 @@ class World:
         return self.size // self.sequence_size
 
     def gather(self, value: Result) -> list[Result]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -87,19 +92,19 @@ class World:
         return result
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over all ranks."""
+        """Return the sum over all ranks."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """What this rank holds of a tensor, sharing its memory."""
+    """Return what this rank holds of a tensor, sharing its memory."""
     return detached.to_local() if isinstance(detached := tensor.detach(), DTensor) else detached
 
 
 def local_rows(tensor: Tensor) -> slice:
-    """Which rows `local_part` has."""
+    """Return which rows `local_part` has."""
     if not isinstance(tensor, DTensor):
         return slice(None)
     mesh = tensor.device_mesh["shard"]
@@ -108,33 +113,51 @@ def local_rows(tensor: Tensor) -> slice:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor. Every rank must ask."""
+    """Gather all of a tensor. Every rank must ask."""
     return detached.full_tensor() if isinstance(detached := tensor.detach(), DTensor) else detached
 
 
-@contextmanager
-def joined_world(settings: TrainSettings) -> Iterator[World]:
-    """Join the group that torchrun or srun describes, or form one alone: NCCL on GPUs, gloo otherwise."""
+def launched_ranks() -> tuple[int, int, int]:
+    """Return this rank, the number of ranks and the rank on this node, as torchrun or srun gives them."""
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
     if "RANK" not in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ:
         names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     rank, size, local_rank = (int(os.environ.get(name, default)) for name, default in zip(names, "010", strict=True))
-    device = _device(local_rank)
-    with tempfile.TemporaryDirectory(prefix="fvflow-") as alone:
-        method = os.environ.get(INIT_METHOD, "env://")
-        if size == 1:
-            method = f"file://{alone}/ranks"
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        elif method == "env://" and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-            raise RequestError("The ranks cannot find each other. Export MASTER_ADDR and MASTER_PORT, or use torchrun.")
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded tensors need gloo too
-        dist.init_process_group(backend, method, _LONGEST_WAIT, size, rank)
+    return rank, size, local_rank
+
+
+@contextmanager
+def joined_world(settings: LayoutSettings) -> Iterator[World]:
+    """Join the group that torchrun or srun describes, or form one alone: NCCL on GPUs, gloo otherwise."""
+    rank, size, local_rank = launched_ranks()
+    device, method = _device(local_rank), os.environ.get(INIT_METHOD, "env://")
+    if size == 1:
+        store: Store = HashStore()
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    elif method == "env://" and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise RequestError("The ranks cannot find each other. Export MASTER_ADDR and MASTER_PORT, or use torchrun.")
+    else:  # a later group must not find an earlier one's addresses
+        store = PrefixStore(f"fvflow-{next(_groups_formed)}", _meeting_place(method, rank, size))
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded tensors need gloo too
+    dist.init_process_group(backend, timeout=_LONGEST_WAIT, world_size=size, rank=rank, store=store)
+    may_leave = size == 1  # after an error the other ranks may be in a collective, and their launcher ends them
+    try:
         world = World.arranged(settings, device)
         for group in world.mesh.get_all_groups() if world.mesh else ():  # these do not inherit the world's timeout
             group.set_timeout(_LONGEST_WAIT)
         yield world
-        # Not after an error: the other ranks may be in a collective, and their launcher ends them.
-        dist.destroy_process_group()
+        may_leave = True
+    finally:
+        if may_leave:
+            dist.destroy_process_group()
+
+
+@cache
+def _meeting_place(method: str, rank: int, size: int) -> Store:
+    """Open the ranks' store once, since one rank may come back for another run before the others have left it."""
+    store: Store = next(rendezvous(method, rank, size, timeout=_LONGEST_WAIT))[0]
+    store.set_timeout(_LONGEST_WAIT)
+    return store
 
 
 def _device(local_rank: int) -> torch.device:

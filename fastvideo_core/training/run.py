@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
+from fastvideo_core.families.wan.denoiser import Denoiser
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import is_out_of_memory
@@ -16,34 +18,42 @@ from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.lease import Lease
-from fastvideo_core.training import resume, run_folder, sharding
-from fastvideo_core.training.checkpoints import Checkpoint, Checkpoints, checksum
+from fastvideo_core.training import run_folder
 from fastvideo_core.training.checks import trained_component
-from fastvideo_core.training.data import TrainingData
-from fastvideo_core.training.disk import check_disk, estimate_disk
-from fastvideo_core.training.export import Exporter
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.data.loader import Loader
+from fastvideo_core.training.data.order import order_for
 from fastvideo_core.training.forecast import planner_for
-from fastvideo_core.training.history import History
-from fastvideo_core.training.loader import Loader
+from fastvideo_core.training.memory.estimate import DescribedPlan
 from fastvideo_core.training.messages import say
-from fastvideo_core.training.order import order_for
+from fastvideo_core.training.method import Role
+from fastvideo_core.training.monitoring.throughput import Throughput
+from fastvideo_core.training.monitoring.tracking import Tracker
+from fastvideo_core.training.monitoring.validation import Validation
+from fastvideo_core.training.network import sharding
+from fastvideo_core.training.network.variants import choose_variants
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.publishing import recover
 from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.saving import resume
+from fastvideo_core.training.saving.checkpoints import Checkpoint, Checkpoints, checksum
+from fastvideo_core.training.saving.disk import check_disk, estimate_disk
+from fastvideo_core.training.saving.export import Exporter
+from fastvideo_core.training.saving.history import History
+from fastvideo_core.training.saving.publishing import recover
+from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import Stop
-from fastvideo_core.training.storage_faults import full_disk_errors, patiently
-from fastvideo_core.training.throughput import Throughput
-from fastvideo_core.training.tracking import Tracker
+from fastvideo_core.training.summaries import TrainSummary
 from fastvideo_core.training.trainer import Trainer
-from fastvideo_core.training.validation import Validation
-from fastvideo_core.training.variants import choose_variants
 from fastvideo_core.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
+OnStep = Callable[[Mapping[str, Any]], None]
 
-def train(settings: TrainSettings, world: World) -> None:
+
+def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) -> TrainSummary:
+    """Train to the end, from where the run's folder says. `on_step` is given each step's metrics."""
     torch.backends.cuda.matmul.allow_tf32 = settings.allow_tf32
     with (
         Watchdog(settings.stall_seconds, world.rank) as watchdog,
@@ -57,7 +67,7 @@ def train(settings: TrainSettings, world: World) -> None:
         try:
             run.load(cleanup)
             signals.enter_context(run.stop.listening(watchdog.hurry))
-            run.to_the_end(watchdog)
+            return run.to_the_end(watchdog, on_step)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, FvflowError) or not is_out_of_memory(error):
                 raise
@@ -68,7 +78,7 @@ class _Run:
     def __init__(self, settings: TrainSettings, world: World, cleanup: ExitStack) -> None:
         self._settings, self._world, self._folder = settings, world, RunFolder(settings.output_dir)
         self._checkpoints, self._lease = Checkpoints(self._folder), list[Lease]()
-        self.stop = Stop(world)
+        self.stop, self._kind = Stop(world), settings.method.trainer_class
         self._tracker: Tracker | None = None  # it and the lease are rank 0's
         self._model = model = open_model(
             world.once(lambda: open_model(settings.model_path, settings.cache).name), settings.cache
@@ -78,47 +88,52 @@ class _Run:
         is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
         history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
         shifted = world.once(lambda: resume.with_shift(settings, model, history))
-        self._corpus = corpus = world.once(lambda: TrainingData(shifted, model, history.versions(settings)))
-        self.planner = planner_for(settings, model, corpus, world)
-        self._beginning = resume.beginning(shifted, corpus, world.once(lambda: model.identity(component)), world)
+        self._data = data = world.once(lambda: TrainingData(shifted, model, history.versions(settings)))
+        self.planner = planner_for(settings, model, data, world)
+        self._beginning = resume.beginning(shifted, data, world.once(lambda: model.identity(component)), world)
         self._history = world.once(lambda: self._take_folder(cleanup)) if is_new else history
         self.start = world.once(lambda: resume.start(settings, self._beginning, self._history))
 
-    def report_done(self) -> None:
+    def report_done(self) -> TrainSummary:
+        assert self._history.summary
         log.warning("The run in %s is finished, so nothing is trained.", self._settings.output_dir)
-        summary = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(run_folder.EXPORT)}
-        self._folder.write_json(run_folder.SUMMARY, (self._history.summary or {}) | summary)
+        now = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(run_folder.EXPORT)}
+        return self._record(self._history.summary.model_copy(update=now))
 
     def load(self, cleanup: ExitStack) -> None:
-        """All that can be refused is refused before weights load, and before any result in the folder changes."""
-        settings, world, model, corpus = self._settings, self._world, self._model, self._corpus
+        """Load the networks and resume. All refusals come before weights load, and before any result changes."""
+        settings, world, model, data = self._settings, self._world, self._model, self._data
         if told := self.planner.check():
             log.warning("%s", told)
         if (plan := self.planner.plan).cpu_offload:
             self._world = world = world.offloading()
         world.once(self._check_disk)
-        self._validation = Validation(settings, corpus, model, world) if settings.log_validation else None
+        self._validation = Validation(settings, data, model, world) if settings.log_validation else None
         world.once(self._claim_folder)
         self._checkpoints.try_saving(world)
-        world.once(lambda: corpus.pin(settings.output_dir, self._history.datasets))
+        world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
 
         variants, self._races = world.once(self._choose_variants)
         self._beginning = self._beginning.model_copy(update={"variants": variants})
         cleanup.enter_context(attention_by(variants["attention"], world.device))
-        denoiser = sharding.load(settings, model, self._component, world, plan)
-        sharding.arrange_blocks(denoiser, plan, world.device, compiles=variants["training"] == "compiled")
-        self._trainer = Trainer(settings, denoiser, corpus.objective, world, plan)
-        self._order, self._saved = order_for(corpus, settings, world.data_size), self._beginning
+
+        def network(role: Role) -> Denoiser:
+            denoiser = sharding.load(settings, model, self._component, world, plan, role=role)
+            sharding.arrange_blocks(denoiser, plan, world.device, compiles=variants["training"] == "compiled")
+            return denoiser
+
+        others = {name: network(role) for name, role in settings.method.networks.items()}
+        self._trainer: Trainer = self._kind(settings, network("exported"), data.objective, world, plan, others)
+        self._order, self._saved = order_for(data, settings, world.data_size), self._beginning
         if found := self.start.checkpoints:
-            optimiser = self._trainer.optimiser
-            self._saved = resume.restore(found, self._beginning, optimiser, self._order, world, self._set_aside)
+            self._saved = resume.restore(found, self._beginning, self._trainer, self._order, world, self._set_aside)
         self._step, self._order_state = self._saved.step, self._saved.order_state
         world.once(lambda: self._open_folder(cleanup))
 
-    def to_the_end(self, watchdog: Watchdog) -> None:
-        """Or to a signal. A validation or an export is then given up, and the resumed run makes it."""
+    def to_the_end(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
+        """Train to the end or to a signal. A validation or an export is then given up, for the resumed run to make."""
         try:
-            self._work(watchdog)
+            return self._work(watchdog, on_step)
         except StoppedError:
             self._save()
             message = self._world.once(self._folder.interruption)
@@ -126,9 +141,9 @@ class _Run:
                 say("stopped", message)
             raise StoppedError(message) from None
 
-    def _work(self, watchdog: Watchdog) -> None:
+    def _work(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
         settings, first = self._settings, self._saved.step
-        loader, spent = Loader(self._corpus, settings, self._world), 0.0
+        loader, spent = Loader(self._data, settings, self._world), 0.0
         throughput = Throughput(settings, self._model, self._world)
         self._validate_and_export(first)
         with closing(loader.steps(self._order, settings.max_train_steps - first)) as steps:
@@ -147,13 +162,16 @@ class _Run:
                 self._step, self._order_state = step, work.order_state
                 if self._tracker:
                     self._tracker.log(metrics)
+                if on_step:
+                    on_step(metrics)
                 if self._is_due(step, settings.checkpointing_steps):
                     self._save()
                 self.stop.check_together()
                 self._validate_and_export(step)
         self._export(run_folder.EXPORT, settings.max_train_steps)
-        self._world.once(lambda: self._folder.write_json(run_folder.SUMMARY, self._summary(first)))
-        self._world.once(lambda: self._corpus.unpin(settings.output_dir))
+        summary = self._world.once(lambda: self._record(self._summary(first)))
+        self._world.once(lambda: self._data.unpin(settings.output_dir))
+        return summary
 
     def _take_folder(self, cleanup: ExitStack) -> History:
         self._lease.append(cleanup.enter_context(self._folder.held()))
@@ -167,14 +185,14 @@ class _Run:
 
     def _choose_variants(self) -> tuple[dict[str, str], list[Race]]:
         settings, found = self._settings, self.start.checkpoints
-        racer, corpus = Racer(settings.variants, settings.cache, self._world.device), self._corpus
-        earlier, shape = found[0].variants if found else None, corpus.largest_shape
-        varies = any(source.tokens.min() < self.planner.work.longest for source in corpus.sources)
+        racer, data = Racer(settings.variants, settings.cache, self._world.device), self._data
+        earlier, shape = found[0].variants if found else None, data.largest_shape
+        varies = any(source.tokens.min() < self.planner.work.longest for source in data.sources)
         chosen = choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier, sizes_vary=varies)
         return chosen, racer.races
 
     def _claim_folder(self) -> None:
-        """Without the settings, the next attempt would take what this one writes for someone else's."""
+        """Write the settings, or the next attempt would take what this one writes for someone else's."""
         if not self._history.settings:
             self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
 
@@ -186,7 +204,7 @@ class _Run:
             self._world.once(lambda: self._checkpoints.set_aside(checkpoint))
 
     def _open_folder(self, cleanup: ExitStack) -> None:
-        """Exports and checkpoints go only in a restart. Otherwise each stays until it is replaced."""
+        """Rewind the folder. Unless this is a restart, each export and checkpoint stays until it is replaced."""
         folder, step = self._folder, self._saved.step if self._is_own(self._saved) else -1
         if self.start.discards:
             folder.discard_exports(after=step)
@@ -211,12 +229,14 @@ class _Run:
             self._tracker.flush()
 
         self._world.once(lambda: patiently(prepare))
-        checkpoint = self._beginning.model_copy(update={"step": self._step, "order_state": self._order_state})
-        tensors, limit = self._trainer.optimiser.tensors(), self._settings.checkpoints_total_limit
+        updates = {name: each.updates for name, each in self._trainer.optimisers.items() if each.updates != self._step}
+        progress = {"step": self._step, "order_state": self._order_state, "updates": updates}
+        checkpoint = self._beginning.model_copy(update=progress)
+        tensors, limit = self._trainer.tensors(), self._settings.checkpoints_total_limit
         self._saved = self._checkpoints.save(checkpoint, tensors, self._world, limit)
 
     def _validate_and_export(self, step: int) -> None:
-        """Neither is repeated if its result is there."""
+        """Validate and export where they are due, unless their results are there."""
         if self._validation and self._is_due(step, self._settings.validation_steps):
             with self.stop.during_validation():
                 self._validation.run(step, self._trainer, self._tracker)
@@ -224,11 +244,11 @@ class _Run:
             self._export(f"{run_folder.EXPORT}-{step}", step)
 
     def _export(self, name: str, step: int) -> None:
-        student = self._corpus.objective.student
+        student = self._data.objective.student
         note = {
             "format_version": FORMAT_VERSION,
             "base_model": self._model.name,
-            "data_path": self._corpus.sources[0].location,
+            "data_path": self._data.sources[0].location,
             "steps": step,
             "checkpoint": self._saved.checksum if self._saved.step == step else None,
             "weights": "average" if self._settings.ema_decay else "trained",
@@ -238,18 +258,24 @@ class _Run:
             note["weights_checksum"] = checksum(self._trainer.optimiser.weights, self._world)
             self._exporter.export(name, sharding.named_weights(self._trainer.denoiser), note)
 
-    def _summary(self, resumed_from: int) -> dict[str, Any]:
+    def _summary(self, resumed_from: int) -> TrainSummary:
         assert self._tracker
-        last = self._tracker.last
-        return {
-            "steps": self._settings.max_train_steps,
-            "resumed_from": resumed_from,
-            **{name: last.get(name) for name in ("train_loss", "avg_step_time", "held_out_loss")},
-            "samples": self._corpus.samples,
-            "ranks": self._world.size,
-            "plan": self.planner.plan.as_json(),
-            "variants": self._beginning.variants,
-            "races": [race.model_dump() for race in self._races],
-            "export": self._folder.location(run_folder.EXPORT),
-            "metrics": self._folder.location(run_folder.METRICS),
-        }
+        last, plan = self._tracker.last, self.planner.plan
+        return TrainSummary(
+            steps=self._settings.max_train_steps,
+            resumed_from=resumed_from,
+            train_loss=last.get("train_loss"),
+            avg_step_time=last.get("avg_step_time"),
+            held_out_loss=last.get("held_out_loss"),
+            samples=self._data.samples,
+            ranks=self._world.size,
+            plan=DescribedPlan(**asdict(plan), description=str(plan)),
+            variants=self._beginning.variants,
+            races=self._races,
+            export=self._folder.location(run_folder.EXPORT),
+            metrics=self._folder.location(run_folder.METRICS),
+        )
+
+    def _record(self, summary: TrainSummary) -> TrainSummary:
+        self._folder.write_json(run_folder.SUMMARY, summary.model_dump())
+        return summary

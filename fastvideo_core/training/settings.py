@@ -1,9 +1,12 @@
+"""The settings of a training run."""
+
 import logging
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -17,6 +20,7 @@ from fastvideo_core.config.settings import CommaSeparated, Location, Settings
 from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.rollout.settings import Timestep
 from fastvideo_core.training.data_path import DataPath, datasets_in
+from fastvideo_core.training.method import METHODS, Method
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +31,23 @@ _BLANK_IN_FORMS: dict[str, Any] = {"json_schema_extra": lambda schema: schema.po
 Checkpointing = Literal["full", "ops", "block_skip", "attention"]
 
 
+def _installed_method(name: str) -> str:
+    METHODS.load(name)
+    return name
+
+
+MethodName = Annotated[
+    str, AfterValidator(_installed_method), Field(json_schema_extra=lambda schema: schema.update(enum=[*METHODS.names]))
+]
+
+
 class ResultSettings(Settings):
     """A run is not resumed after a change to any of these, unless the user says how."""
 
-    objective: Literal["flow_matching", "ode_init"] = "flow_matching"
-    """Fine-tune on t2v or i2v rows, or initialise a block-causal student from stored trajectories."""
+    heading = "What is learned"
+
+    objective: MethodName = "flow_matching"
+    """flow_matching fine-tunes on clips; ode_init makes a block-causal student from trajectories; or your own."""
     expert: Literal["high", "low"] | None = None
     """Which expert of a Wan2.2 model to train, on its own side of the boundary."""
     lora_training: bool = Field(False, **_BLANK_IN_FORMS)
@@ -77,10 +93,20 @@ class ResultSettings(Settings):
     held_out_samples: NonNegativeInt = 0
     """Leave this many samples out of training, and report their loss."""
 
+    @property
+    def method(self) -> Method:
+        return METHODS.load(self.objective)
+
+    @property
+    def causal_frames(self) -> int | None:
+        """The latent frames in a block of the exported network, if that is causal."""
+        return self.block_frames if self.method.causal else None
+
 
 class LayoutSettings(Settings):
     """How the work is spread and kept within memory."""
 
+    heading = "Ranks and memory"
     memory_flags: ClassVar = ("gradient_checkpointing", "enable_gradient_checkpointing_type", "cpu_offload")
 
     train_batch_size: PositiveInt = 1
@@ -135,6 +161,10 @@ class LayoutSettings(Settings):
 
 
 class SavingSettings(Settings):
+    """What a run stores, and how it goes on from there."""
+
+    heading = "Checkpoints and exports"
+
     checkpointing_steps: NonNegativeInt = 500
     """Save a checkpoint every so many steps, and always after the last."""
     checkpoints_total_limit: PositiveInt = 2
@@ -160,7 +190,11 @@ class SavingSettings(Settings):
         return None if given in ("", "latest") else given
 
 
-class WatchingSettings(Settings):
+class MonitoringSettings(Settings):
+    """What a run shows of its progress. None of it changes the result."""
+
+    heading = "Validation and logging"
+
     log_validation: bool = Field(False, **_BLANK_IN_FORMS)
     """Generate validation videos during training. Giving their steps or their prompts implies this."""
     validation_steps: PositiveInt = Field(100, **_BLANK_IN_FORMS)
@@ -192,6 +226,8 @@ class WatchingSettings(Settings):
 
 
 class _RunSettings(ModelSettings):
+    heading = "The run"
+
     data_path: DataPath
     """A dataset or its parquet folder; or several with repeat counts, as a:2,b:1."""
     output_dir: Location
@@ -210,7 +246,9 @@ _IMPLIED = {
 }
 
 
-class TrainSettings(WatchingSettings, SavingSettings, LayoutSettings, ResultSettings, _RunSettings):
+class TrainSettings(MonitoringSettings, SavingSettings, LayoutSettings, ResultSettings, _RunSettings):
+    """The settings of a training run: the flags of `fvflow train`, without those of the cluster."""
+
     aliases: ClassVar[Mapping[str, str]] = {
         "pretrained_model_name_or_path": "model_path",
         "cfg": "training_cfg_rate",

@@ -1,8 +1,7 @@
-"""One optimiser step, the same for every objective and layout."""
+"""A method's networks and optimisers, and the step that updates them under any layout of ranks."""
 
 import math
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,16 +9,22 @@ from torch.distributed.fsdp import FSDPModule
 
 from fastvideo_core.errors import WorkError
 from fastvideo_core.families.wan.denoiser import Denoiser
-from fastvideo_core.training.loader import Batch
-from fastvideo_core.training.memory import MemoryPlan
-from fastvideo_core.training.objectives import Objective
-from fastvideo_core.training.optimiser import Optimiser, learning_rate
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.network.sharding import autocast, named_weights
+from fastvideo_core.training.objective import Example, Objective
+from fastvideo_core.training.optimiser import Optimiser
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.sharding import autocast, named_weights
+
+EXPORTED = ""  # the name of the network that is validated and exported
+
+Losses = Callable[[Sequence[Example]], Tensor]  # one for each example
 
 
 class Trainer:
+    """Trains the exported network on its objective's loss. A method with further networks overrides `step`."""
+
     def __init__(
         self,
         settings: TrainSettings,
@@ -27,63 +32,84 @@ class Trainer:
         objective: Objective,
         world: World,
         plan: MemoryPlan | None = None,
+        others: Mapping[str, Denoiser] | None = None,
     ) -> None:
+        """`others` are the networks that the method declares."""
+        self.settings, self.objective, self.world = settings, objective, world
         self.plan = plan or MemoryPlan.from_flags(settings)
-        self._settings, self._objective, self._world = settings, objective, world
         self.denoiser, self.optimiser = denoiser, Optimiser(named_weights(denoiser), settings)
-
-    def autocast(self) -> AbstractContextManager[None]:
-        return autocast(self._settings, self._world.device)
+        self.networks, unaveraged = {**(others or {}), EXPORTED: denoiser}, settings.model_copy(update={"ema_decay": 0})
+        self.optimisers = {EXPORTED: self.optimiser} | {
+            name: Optimiser(named_weights(self.networks[name]), unaveraged) for name in settings.method.named("trained")
+        }
 
     def step(self, step: int, batches: Iterable[Batch]) -> dict[str, float]:
-        names, losses, total = [], [], torch.zeros((), device=self._world.device)
+        """Take step `step` (from 1) and return its metrics, `train_loss` among them. `batches` can be reread."""
+        return self.update(step, batches, self.losses)
+
+    def losses(self, examples: Sequence[Example]) -> Tensor:
+        """Return the exported network's loss on each example."""
+        return torch.stack(list(map(self.objective.loss, self.velocities(examples), examples)))
+
+    def velocities(self, examples: Sequence[Example], network: str = EXPORTED) -> list[Tensor]:
+        """Return a network's [C, t, h, w] answer to each example, in float32."""
+        with autocast(self.settings, self.world.device):
+            answers: list[Tensor] = self.networks[network]([example.video for example in examples])
+        return answers
+
+    def update(self, step: int, batches: Iterable[Batch], losses: Losses, network: str = EXPORTED) -> dict[str, float]:
+        """Take one optimiser step of one network, on the mean of `losses` over all passes and ranks."""
+        names, found, total = [], [], torch.zeros((), device=self.world.device)
         for number, batch in enumerate(batches, 1):
-            each, weighted = self.accumulate(number, batch)
+            each, weighted = self.accumulate(number, batch, losses, network)
             names += [example.name for example in batch.examples]
-            losses.append(each)
+            found.append(each)
             total += weighted
-        unclipped = self.optimiser.clip()
-        self.optimiser.step(step)
+        unclipped, rate = self.optimisers[network].clip(), self.optimisers[network].step(step)
         loss, norm = self._mean(total), float(unclipped)  # the step's one wait for the device, when all is queued
         if not math.isfinite(loss + norm):
-            found = [
-                pair
-                for ours in self._world.gather(list(zip(names, torch.cat(losses).tolist(), strict=True)))
-                for pair in ours
-            ]
-            culprits = {name for name, value in found if not math.isfinite(value)} or {name for name, _ in found}
+            gathered = self.world.gather(list(zip(names, torch.cat(found).tolist(), strict=True)))
+            pairs = [pair for ours in gathered for pair in ours]
+            culprits = {name for name, value in pairs if not math.isfinite(value)} or {name for name, _ in pairs}
             raise WorkError(
                 f"The loss or its gradient is not finite at step {step}, on {', '.join(sorted(culprits))}. The "
                 "checkpoints are kept. Lower --learning-rate, or check the data with `fvflow verify`."
             )
-        return {"train_loss": loss, "learning_rate": learning_rate(self._settings, step), "grad_norm": norm}
+        return {"train_loss": loss, "learning_rate": rate, "grad_norm": norm}
 
-    def accumulate(self, number: int, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Add the gradients of a step's pass `number`, from 1. Returns the losses, as `_losses` does."""
-        self._exchange_gradients(number >= self._settings.gradient_accumulation_steps)
-        each, weighted = self._losses(batch)
-        torch.autograd.backward(weighted * self._world.size)  # FSDP averages over all ranks, and we need the sum
+    def accumulate(
+        self, number: int, batch: Batch, losses: Losses | None = None, network: str = EXPORTED
+    ) -> tuple[Tensor, Tensor]:
+        """Add the gradients of a step's pass `number`, from 1. Return each loss, and the pass's part of the step's."""
+        self._exchange_gradients(self.networks[network], number >= self.settings.gradient_accumulation_steps)
+        each, weighted = self._weighted(batch, losses or self.losses)
+        torch.autograd.backward(weighted * self.world.size)  # FSDP averages over all ranks, and we need the sum
         return each.detach(), weighted.detach()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        return self._mean(torch.stack([self._losses(batch)[1] for batch in batches]).sum())
+        """Return the mean of `losses` over the held-out batches of all ranks."""
+        return self._mean(torch.stack([self._weighted(batch, self.losses)[1] for batch in batches]).sum())
 
-    def _exchange_gradients(self, is_last_pass: bool) -> None:
-        if not isinstance(self.denoiser, FSDPModule) or self.plan.cpu_offload:  # what waits would stay on the GPU
+    def tensors(self, *, with_average: bool | None = None) -> dict[str, Tensor]:
+        """Return all that a checkpoint holds, as `Optimiser.tensors` does. Other networks' get a prefix."""
+        tensors = self.optimiser.tensors(with_average=with_average)
+        for network in sorted(self.optimisers.keys() - {EXPORTED}):
+            tensors |= {f"{network}.{name}": tensor for name, tensor in self.optimisers[network].tensors().items()}
+        return tensors
+
+    def _exchange_gradients(self, network: Denoiser, is_last_pass: bool) -> None:
+        if not isinstance(network, FSDPModule) or self.plan.cpu_offload:  # what waits would stay on the GPU
             return
         if self.plan.whole_gradients:
-            self.denoiser.set_requires_gradient_sync(is_last_pass)
+            network.set_requires_gradient_sync(is_last_pass)
         else:
-            self.denoiser.set_requires_all_reduce(is_last_pass)  # between the copies of the model
+            network.set_requires_all_reduce(is_last_pass)  # between the copies of the model
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each example's, and this batch's part of the step's."""
-        batch = batch.to(self._world.device)
-        with self.autocast():
-            velocities = self.denoiser([example.video for example in batch.examples])
-        each = torch.stack(list(map(self._objective.loss, velocities, batch.examples)))
+    def _weighted(self, batch: Batch, losses: Losses) -> tuple[Tensor, Tensor]:
+        batch = batch.to(self.world.device)
+        each = losses(batch.examples)
         return each, (each * batch.shares).sum()
 
     def _mean(self, ours: Tensor) -> float:
-        return float(self._world.total(ours)) / self._world.sequence_size
+        return float(self.world.total(ours)) / self.world.sequence_size

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self, TypeVar
 
@@ -19,8 +19,18 @@ _FROZEN_SECONDS = 20  # added to the limit for a rank whose threads do not run a
 _HURRIED_SECONDS, _HURRIED_FACTOR = 60, 5  # the least limit after a signal, and how many of the longest pass it allows
 
 
+class _Watched(Iterable[Item]):
+    def __init__(self, items: Iterable[Item], on_item: Callable[[], None]) -> None:
+        self._items, self._on_item = items, on_item
+
+    def __iter__(self) -> Iterator[Item]:
+        for item in self._items:
+            self._on_item()
+            yield item
+
+
 class Watchdog:
-    """A rank that is frozen cannot end itself, so where torchrun has a timer, the watchdog keeps putting it off."""
+    """A thread that ends a stalled rank. A frozen one cannot end itself, so it also puts off torchrun's timer."""
 
     def __init__(self, seconds: float, rank: int) -> None:
         self._seconds, self._rank = seconds, rank
@@ -41,21 +51,19 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Only within this is there a limit."""
+        """Apply the limit within this block only."""
         self._restart(time.monotonic())
         try:
             yield
         finally:
             self._restart(None)
 
-    def each(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Each item has the whole limit to itself."""
-        for item in items:
-            self._restart(time.monotonic())
-            yield item
+    def each(self, items: Iterable[Item]) -> Iterable[Item]:
+        """Return the items, of which each has the whole limit to itself whenever it is taken."""
+        return _Watched(items, lambda: self._restart(time.monotonic()))
 
     def hurry(self) -> None:
-        """After a signal, which may have come because a node was lost. NCCL would wait for that node's ranks."""
+        """Shorten the limit after a signal, which may mean that a node was lost. NCCL would wait for its ranks."""
         if self._longest:
             self._seconds = min(self._seconds, max(_HURRIED_SECONDS, round(_HURRIED_FACTOR * self._longest)))
 

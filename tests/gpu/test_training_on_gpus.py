@@ -5,10 +5,11 @@ from functools import cache
 
 import pytest
 
+from fastvideo_core.training.run import train
 from tests.support import cuda, reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder
-from tests.support.training import assert_same_update, metrics, on_ranks, settings_for, trained
+from tests.support.training import CPU, assert_same_update, metrics, on_ranks, settings_for
 
 pytestmark = pytest.mark.gpu
 
@@ -39,6 +40,11 @@ LAYOUTS = {1: ON_ANY, 2: ON_ANY | ON_TWO}
 PASSES = 2  # in a step, on all ranks together
 
 
+def trained_on_cpu(data, output, **options):
+    train(settings_for(data, output, **options), CPU)
+    return metrics(output)
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     cuda.needs_gpus(1)
@@ -65,7 +71,7 @@ def all_runs(ranks, data):
         passes = PASSES * layout.get("sp_size", 1) // ranks
         return settings_for(data / dataset, root / name, gradient_accumulation_steps=passes, **result, **layout)
 
-    trained(data / "t2v", root / "resumed", gradient_accumulation_steps=PASSES, max_train_steps=1, **FP32)
+    trained_on_cpu(data / "t2v", root / "resumed", gradient_accumulation_steps=PASSES, max_train_steps=1, **FP32)
     on_ranks(
         ranks,
         *(run(name, *each) for name, each in LAYOUTS[ranks].items()),
@@ -83,7 +89,7 @@ def ssim_by_frame(run):
 @pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks in LAYOUTS for name in LAYOUTS[ranks]])
 def test_gpus_reach_the_weights_of_the_cpu(runs, name, data, tmp_path):
     dataset, result, _ = LAYOUTS[2][name]
-    lines = trained(data / dataset, tmp_path, gradient_accumulation_steps=PASSES, **result)
+    lines = trained_on_cpu(data / dataset, tmp_path, gradient_accumulation_steps=PASSES, **result)
     base = reference.I2V if dataset == "i2v" else reference.T2V
     assert_same_update(runs / name, tmp_path, base, 0.03 if BF16.items() <= result.items() else 1e-3)
     if "validation_steps" in result:

@@ -15,8 +15,13 @@ from safetensors.torch import load
 
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.model import open_model
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.data.loader import Loader
+from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.forecast import forecast_training
+from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.run import train
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
 from tests.support.processes import Run, marked
@@ -38,13 +43,9 @@ OWN_NETWORK = [
 
 _SEVERAL_RUNS = """
 import json, sys
-from fastvideo_core.training.parallel import World, joined_world
-from fastvideo_core.training.run import train
-from fastvideo_core.training.settings import TrainSettings
-runs = [TrainSettings.parse(each) for each in json.loads(sys.argv[1])]
-with joined_world(runs[0]) as world:
-    for settings in runs:
-        train(settings, World.arranged(settings, world.device))
+from fastvideo_core.training.in_process import train_model
+for settings in json.loads(sys.argv[1]):
+    train_model(settings)
 """
 
 
@@ -53,9 +54,20 @@ def settings_for(data, output, **options):
 
 
 def trained(data, output, **options):
-    """The lines of metrics.jsonl."""
-    train(settings_for(data, output, **options), CPU)
+    """Train in this process, and return the lines of metrics.jsonl."""
+    train_model(settings_for(data, output, **options))
     return metrics(output)
+
+
+def steps_of(settings):
+    """The examples of each step of a run."""
+    data = TrainingData(settings, open_model(settings.model_path, settings.cache))
+    steps = Loader(data, settings, CPU).steps(order_for(data, settings, 1), settings.max_train_steps)
+    return [[example for batch in step.batches for example in batch.examples] for step in steps]
+
+
+def forecast(settings):
+    return forecast_training(settings).model_dump()
 
 
 @contextmanager

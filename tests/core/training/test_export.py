@@ -10,9 +10,10 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.families.wan.denoiser import DenoiserInput
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
-from fastvideo_core.training import export, sharding
-from fastvideo_core.training.checkpoints import load_checkpoint, read_checkpoint
+from fastvideo_core.training.network import sharding
 from fastvideo_core.training.optimiser import Optimiser
+from fastvideo_core.training.saving import export
+from fastvideo_core.training.saving.checkpoints import load_checkpoint, read_checkpoint
 from tests.support import reference
 from tests.support.training import CPU, settings_for, trained, weights
 

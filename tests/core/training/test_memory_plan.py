@@ -15,13 +15,12 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.sizes import decoding_bytes
-from fastvideo_core.training import sharding
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.forecast import forecast
-from fastvideo_core.training.memory import MemoryPlan, Workload, estimate_memory
-from fastvideo_core.training.memory_plan import Hardware, Planner, smaller_gpu_memory
+from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estimate_memory
+from fastvideo_core.training.memory.planner import Hardware, Planner, smaller_gpu_memory
+from fastvideo_core.training.network import sharding
 from tests.support import reference
-from tests.support.training import CPU, assert_same_update, settings_for, trained
+from tests.support.training import CPU, assert_same_update, forecast, settings_for, trained
 
 GIB = 2**30
 SMALL, LARGE = "Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B"

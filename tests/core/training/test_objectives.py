@@ -8,8 +8,7 @@ from scipy import stats
 from fastvideo_core import open_dataset
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
-from fastvideo_core.training.data import TrainingData
-from fastvideo_core.training.objectives import objective_for
+from fastvideo_core.training.data.datasets import TrainingData
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.training import settings_for
@@ -17,7 +16,8 @@ from tests.support.training import settings_for
 
 def examples(location, count=1, **options):
     settings, dataset = settings_for(location, "unused", **options), open_dataset(location)
-    objective, row = objective_for(settings, open_model(settings.model_path, Cache()), dataset.recipe), dataset[0]
+    model = open_model(settings.model_path, Cache())
+    objective, row = settings.method.objective_class(settings, model, dataset.recipe), dataset[0]
     return objective, [objective.example(row, torch.Generator().manual_seed(seed)) for seed in range(count)]
 
 
@@ -99,5 +99,5 @@ def test_the_student_follows_the_datasets_newest_timesteps_although_no_file_was_
     options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "keep_states": "all"}
     build(tmp_path / "p.txt", tmp_path / "data", **options)
     assert build(tmp_path / "p.txt", tmp_path / "data", **options, student_timesteps="1000,500")["written"] == 0
-    corpus = TrainingData(settings_for(tmp_path / "data", tmp_path, objective="ode_init"), open_model("tiny", Cache()))
-    assert corpus.objective.student.timesteps == (1000, 500)
+    loaded = TrainingData(settings_for(tmp_path / "data", tmp_path, objective="ode_init"), open_model("tiny", Cache()))
+    assert loaded.objective.student.timesteps == (1000, 500)

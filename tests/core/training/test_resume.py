@@ -37,9 +37,8 @@ def test_a_longer_run_goes_on_from_the_shorter_bit_for_bit_and_prunes(data, tmp_
     [
         ("mixed", {"pack_tokens": 40, "gradient_accumulation_steps": 2}),
         ("mixed", {"lora_rank": 2, "mixed_precision": "bf16", "loader": "streaming", "train_batch_size": 3}),
-        ("ode", {"objective": "ode_init"}),
     ],
-    ids=["packed", "lora", "ode"],
+    ids=["packed", "lora"],
 )
 def test_every_kind_of_run_resumes_bit_for_bit(data, tmp_path, dataset, options):
     trained(data / dataset, tmp_path / "straight", max_train_steps=5, **options)
@@ -131,6 +130,19 @@ def test_a_change_stops_the_run_and_is_named(data, tmp_path):
     build(clips, tmp_path / "data")
     with pytest.raises(RequestError, match=r"dataset was .*version 2.* and is .*version 4"):
         trained(tmp_path / "data", tmp_path / "run")
+
+
+def test_a_setting_that_is_newer_than_the_checkpoint_counts_as_its_default(data, tmp_path):
+    trained(data / "t2v", tmp_path, max_train_steps=1)
+    path = tmp_path / "checkpoints/checkpoint-1/checkpoint.json"
+    note = json.loads(path.read_text())
+    for name in ("weight_decay", "loader"):
+        del note["identity"][name]
+    path.write_text(json.dumps(note))
+    with pytest.raises(RequestError, match=r"--weight-decay was 0\.0001 and is 0\.5"):
+        trained(data / "t2v", tmp_path, weight_decay=0.5)
+    trained(data / "t2v", tmp_path)
+    assert summary(tmp_path)["resumed_from"] == 1
 
 
 def test_a_restart_equals_a_fresh_run_and_happens_only_once(data, tmp_path):

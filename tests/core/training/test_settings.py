@@ -5,14 +5,13 @@ from pathlib import Path
 import pytest
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.training import sharding
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.data_path import datasets_in
-from fastvideo_core.training.forecast import forecast
+from fastvideo_core.training.network import sharding
 from fastvideo_core.training.settings import TrainSettings
 from flows.cli.registry import COMMANDS, app
-from tests.support.training import settings_for
+from tests.support.training import forecast, settings_for
 
 CONFIGS = Path(__file__).parents[3] / "deployments/configs"
 FASTVIDEO = """--model_path tiny --pretrained_model_name_or_path tiny --data_path /a:2,/b:1 --output_dir /a/out
@@ -51,6 +50,20 @@ def test_a_rank_implies_lora_unless_that_is_turned_off(flags, is_lora):
     tokens = f"--model-path tiny --data-path a --output-dir b {flags}".split()
     _, bound, _ = app.parse_args(COMMANDS["train"].normalised(["train", *tokens]), exit_on_error=False)
     assert bound.kwargs["settings"].lora_training == settings_from(tokens).lora_training == is_lora
+
+
+def test_the_modules_flags_outrank_its_file_in_every_spelling(tmp_path):
+    (file := tmp_path / "s.yaml").write_text("model_path: tiny\ndata_path: a\noutput_dir: b\ncfg: 1\nseed: 3\n")
+    assert settings_from([str(file)]).seed == 3
+    flags = (
+        "--training-cfg-rate 0.5 --seed 1 --seed -2 --allow-tf32 yes --cpu-offload --wandb-run-name -h --vae_tiling=1"
+    )
+    settings = settings_from([str(file), *flags.split()])
+    assert (settings.training_cfg_rate, settings.seed, settings.wandb_run_name) == (0.5, -2, "-h")
+    assert settings.allow_tf32 and settings.cpu_offload and settings.vae_tiling  # noqa: PT018
+    for flags, message in (("--seed 1 2", "Give lists with commas"), ("--sed 1", "Did you mean '--seed'")):
+        with pytest.raises(RequestError, match=message):
+            settings_from([str(file), *flags.split()])
 
 
 @pytest.mark.parametrize("key", ["model_path", "data_path", "output_dir"])

@@ -13,16 +13,16 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.families.wan.denoiser import random_video
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
-from fastvideo_core.training import fp8, sharding
-from fastvideo_core.training.forecast import forecast
-from fastvideo_core.training.memory import MemoryPlan
+from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.monitoring.throughput import Throughput
+from fastvideo_core.training.network import fp8, sharding
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.throughput import Throughput
 from tests.support import reference
 from tests.support.training import (
     CPU,
     assert_same_update,
     column,
+    forecast,
     metrics,
     on_ranks,
     settings_for,

@@ -8,7 +8,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.evaluation.sampling import Prompted
-from fastvideo_core.training import export
+from fastvideo_core.training.saving import export
 from fastvideo_core.training.trainer import Trainer
 from tests.support.training import assert_identical, column, metrics, trained
 

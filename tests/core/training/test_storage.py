@@ -11,15 +11,23 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import open_model
-from fastvideo_core.training.checkpoints import Checkpoint, Checkpoints, load_checkpoint, read_checkpoint
-from fastvideo_core.training.disk import forecast_disk
-from fastvideo_core.training.forecast import forecast
 from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.saving.checkpoints import Checkpoint, Checkpoints, load_checkpoint, read_checkpoint
+from fastvideo_core.training.saving.disk import forecast_disk
 from tests.support import reference
 from tests.support.disks import small_disk
 from tests.support.published import edit_json
 from tests.support.strict_s3 import strict as strict
-from tests.support.training import CPU, assert_identical, crashed_in_step, in_step, settings_for, summary, trained
+from tests.support.training import (
+    CPU,
+    assert_identical,
+    crashed_in_step,
+    forecast,
+    in_step,
+    settings_for,
+    summary,
+    trained,
+)
 
 NOTE = Checkpoint(step=1, origin=None, identity={}, datasets=[], data_ranks=1, order_state={})
 MB = 10**6
@@ -53,7 +61,7 @@ def test_the_configs_alone_give_the_room_for_a_published_model(tmp_path):
     disk = forecast_disk(settings_for("unused", tmp_path / "run", max_train_steps=2000), model, "transformer")["disk"]
     weights = 14.288e9  # of Wan2.1-T2V-14B
     expected = {"checkpoint": 12 * weights, "checkpoints": 3, "export": 4 * weights, "exports": 1}
-    assert disk == pytest.approx(expected, rel=0.002)
+    assert vars(disk) == pytest.approx(expected, rel=0.002)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from fastvideo_core.training.monitoring.tracking import Tracker
 from fastvideo_core.training.run_folder import RunFolder
-from fastvideo_core.training.tracking import Tracker
 from tests.support.training import passed_in_own_network, settings_for
 
 _HISTORY = "wandb-history.jsonl"

@@ -10,20 +10,17 @@ from diffusers import WanTransformer3DModel
 
 from fastvideo_core import open_dataset, write_rows
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
-from fastvideo_core.training.data import TrainingData
-from fastvideo_core.training.loader import Loader
-from fastvideo_core.training.order import order_for
 from tests.support import reference
 from tests.support.datasets import build
-from tests.support.training import CPU, assert_identical, assert_same_update, column, settings_for, trained, weights
-
-
-def steps_of(settings):
-    corpus = TrainingData(settings, open_model(settings.model_path, Cache()))
-    steps = Loader(corpus, settings, CPU).steps(order_for(corpus, settings, 1), settings.max_train_steps)
-    return [[example for batch in step.batches for example in batch.examples] for step in steps]
+from tests.support.training import (
+    assert_identical,
+    assert_same_update,
+    column,
+    settings_for,
+    steps_of,
+    trained,
+    weights,
+)
 
 
 def test_the_trainer_reaches_the_weights_and_average_of_a_plain_diffusers_loop(data, tmp_path):

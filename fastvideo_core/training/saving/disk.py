@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _BLOCK_VECTORS = 30  # biases, norms and modulation, in widths
 
 @dataclass(frozen=True)
 class Disk:
-    """Bytes, and how many of each there are at the most."""
+    """The bytes of a checkpoint and of an export, and how many of each there are at the most."""
 
     checkpoint: int
     checkpoints: int
@@ -36,14 +36,15 @@ class Disk:
 
 
 def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> Disk:
-    """For a run from step 0. `copied` is what an export's frozen parts take, where they are not linked."""
+    """Count a run from step 0. `copied` is what an export's frozen parts take, where they are not linked."""
     size = TransformerSize.of(model.configs[component])
     blocks = size.layers + 1  # what is outside them has about as many small tensors as one
     transformer = 4 * (size.total + blocks * _BLOCK_VECTORS * size.width)
     adapter = 4 * size.layers * size.lora_block(settings.lora_rank) * settings.lora_training
     tensors = size.layers * _LORA_TENSORS if adapter else blocks * _BLOCK_TENSORS
+    copies = 3 * (1 + len(settings.method.named("trained"))) + bool(settings.ema_decay)
     return Disk(
-        checkpoint=(4 if settings.ema_decay else 3) * ((adapter or transformer) + tensors * _TENSOR_OVERHEAD),
+        checkpoint=copies * ((adapter or transformer) + tensors * _TENSOR_OVERHEAD),
         checkpoints=min(_saves_after(0, settings), settings.checkpoints_total_limit + 1),
         export=2 * adapter + (0 if settings.export_adapter_only else transformer + copied),  # diffusers' and ComfyUI's
         exports=len(_exports_after(0, settings)),
@@ -51,7 +52,7 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
 
 
 def forecast_disk(settings: TrainSettings, model: Model, component: str) -> dict[str, Any]:
-    """A dry run's fields. It takes the text encoder and any other expert to be fp32, and leaves out the VAE."""
+    """Return a forecast's fields about the disk. The frozen parts count as fp32, and the VAE not at all."""
     others = (TransformerSize.of(model.configs[each]).total for each in model.transformers if each != component)
     copied, free = 4 * (text_encoder_weights(model) + sum(others)), None
     if is_local(settings.output_dir):
@@ -61,11 +62,11 @@ def forecast_disk(settings: TrainSettings, model: Model, component: str) -> dict
         can_link = settings.export_symlinks or existing.stat().st_dev == model.fetch([]).stat().st_dev
         copied *= settings.export_copies or not can_link
     disk = estimate_disk(settings, model, component, copied)
-    return {"disk_bytes": disk.total, "disk": asdict(disk), "disk_free_bytes": free}
+    return {"disk_bytes": disk.total, "disk": disk, "disk_free_bytes": free}
 
 
 def check_disk(settings: TrainSettings, need: Disk, step: int, *, discards: bool) -> None:
-    """For a run that goes on from `step`. With `discards`, it first removes the folder's checkpoints and exports."""
+    """Refuse a run that lacks the room to go on from `step`. With `discards`, it first removes earlier results."""
     folder = RunFolder(settings.output_dir)
     exports, saves = _exports_after(step, settings), _saves_after(step, settings)
     if not saves and folder.has_summary():  # at most the export is written again

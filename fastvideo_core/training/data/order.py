@@ -9,7 +9,7 @@ from fastvideo_core.loading.stream import Batches, Epochs
 from fastvideo_core.packing.mixer import Reference
 from fastvideo_core.packing.packer import plan_packs
 from fastvideo_core.packing.steps import balanced_steps
-from fastvideo_core.training.data import TrainingData
+from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.settings import TrainSettings
 
 Pass = list[Reference]  # a reference's position is its row
@@ -31,23 +31,23 @@ class Order(Protocol):
         """A step's loss is the mean of its samples' losses under these weights."""
 
 
-def order_for(corpus: TrainingData, settings: TrainSettings, data_ranks: int) -> Order:
+def order_for(data: TrainingData, settings: TrainSettings, data_ranks: int) -> Order:
     passes = data_ranks * settings.gradient_accumulation_steps
-    return (_Packed if settings.pack_tokens else _Batched)(corpus, settings, passes)
+    return (_Packed if settings.pack_tokens else _Batched)(data, settings, passes)
 
 
 class _Batched(Iterator[list[Pass]]):
-    def __init__(self, corpus: TrainingData, settings: TrainSettings, passes: int) -> None:
-        self._sources, self._batch_size = corpus.sources, settings.train_batch_size
+    def __init__(self, data: TrainingData, settings: TrainSettings, passes: int) -> None:
+        self._sources, self._batch_size = data.sources, settings.train_batch_size
         columns, files = [], 0
-        for number, source in enumerate(corpus.sources):
+        for number, source in enumerate(data.sources):
             rows, lengths = source.training, source.dataset.file_lengths
             for copy in range(source.repeats):
                 file = files + np.repeat(np.arange(len(lengths)), lengths)[rows]
                 columns.append(np.stack(np.broadcast_arrays(number, rows, copy, source.tokens[rows], file)))
                 files += len(lengths)
         *self._places, tokens, in_file = np.concatenate(columns, axis=1)
-        epochs = Epochs(corpus.samples, settings.seed, in_file if settings.loader == "streaming" else None)
+        epochs = Epochs(data.samples, settings.seed, in_file if settings.loader == "streaming" else None)
         self._batches = Batches(epochs, tokens.tolist(), passes * self._batch_size)
 
     def __next__(self) -> list[Pass]:
@@ -71,14 +71,14 @@ class _Batched(Iterator[list[Pass]]):
 class _Packed(Iterator[list[Pass]]):
     """The loss is averaged per token. Per sample, one in a step of many stills would count for less than elsewhere."""
 
-    def __init__(self, corpus: TrainingData, settings: TrainSettings, passes: int) -> None:
+    def __init__(self, data: TrainingData, settings: TrainSettings, passes: int) -> None:
         assert settings.pack_tokens
-        self._sources = corpus.sources
-        lengths = [source.tokens[source.training].tolist() for source in corpus.sources]
-        weights = [source.repeats * len(source.training) for source in corpus.sources]
+        self._sources = data.sources
+        lengths = [source.tokens[source.training].tolist() for source in data.sources]
+        weights = [source.repeats * len(source.training) for source in data.sources]
         self._packer = plan_packs(lengths, settings.pack_tokens, settings.seed, weights=weights)
         # A pool of several epochs would put the copies of one sample, which cost alike, into one step.
-        tokens = sum(source.repeats * sum(each) for source, each in zip(corpus.sources, lengths, strict=True))
+        tokens = sum(source.repeats * sum(each) for source, each in zip(data.sources, lengths, strict=True))
         pool_steps = min(_POOL_STEPS, max(1, tokens // settings.pack_tokens // passes))
         self._steps = balanced_steps(self._packer, passes, settings.seed, pool_steps)
 

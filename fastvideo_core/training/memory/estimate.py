@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.model import Model
@@ -50,8 +49,19 @@ class MemoryPlan:
         parts += ["one exchange of gradients a step"] * self.whole_gradients
         return "; ".join(parts)
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"description": str(self)}
+
+@dataclass(frozen=True)
+class DescribedPlan(MemoryPlan):
+    """A plan as a run's summary gives it."""
+
+    description: str = ""
+
+
+@dataclass(frozen=True)
+class ExplainedPlan(DescribedPlan):
+    """A plan as a forecast gives it."""
+
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -95,13 +105,15 @@ class Memory:
 
 
 def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan: MemoryPlan) -> Memory:
+    """Count a rank's peak, for a method that holds one network's activations at a time."""
     size = TransformerSize.of(model.configs[trained_component(settings, model)])
     shards, computing = mesh_shape(settings, work.ranks)[1], 2 if work.bf16 else 4
     adapter = size.lora_block(settings.lora_rank) if settings.lora_training else 0
-    trained = 4 * (size.layers * adapter or size.total)
+    learners, each = 1 + len(settings.method.named("trained")), 4 * (size.layers * adapter or size.total)
+    trained = learners * each
     frozen = computing * size.total - (computing - 1) * size.layers * size.block * bool(settings.base_precision)
-    weights = trained + (frozen if adapter else 0)
-    optimiser = trained * (3 if settings.ema_decay else 2)
+    weights = trained + frozen * (learners * bool(adapter) + len(settings.method.named("frozen")))
+    optimiser = 2 * trained + each * bool(settings.ema_decay)
     share = 0 if plan.cpu_offload else 1 / shards
 
     gathered = 0
@@ -113,7 +125,7 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
 
     kept, working, away = _activations(settings, model, size, work, plan, is_sharded)
     if settings.gradient_accumulation_steps == 1:  # the gradients then grow as the activations are freed
-        kept = max(0, kept - int(share * trained))
+        kept = max(0, kept - int(share * each))
     resting, step = share * (weights + optimiser), share * trained + gathered + kept + working
 
     validating = 0.0
@@ -135,7 +147,7 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
 
 
 def host_bytes(settings: TrainSettings, model: Model, work: Workload, memory: Memory) -> int:
-    """On each node. The first rank also holds a file of the export, and then its bytes."""
+    """Count each node's host memory. The first rank also holds a file of the export, and then its bytes."""
     transformer = 4 * TransformerSize.of(model.configs["transformer"]).total
     passing = 2 * min(FILE_BYTES, transformer)
     return work.ranks // (settings.nnodes or 1) * (_PROCESS_BYTES + memory.offloaded) + passing
@@ -144,7 +156,7 @@ def host_bytes(settings: TrainSettings, model: Model, work: Workload, memory: Me
 def _activations(
     settings: TrainSettings, model: Model, size: TransformerSize, work: Workload, plan: MemoryPlan, is_sharded: bool
 ) -> tuple[int, int, int]:
-    """What the forward pass keeps for the backward pass, what one block works with besides, and what is on the host."""
+    """Count what is kept for the backward pass, what one block works with besides, and what is on the host."""
     tokens, computing = math.ceil(work.tokens / settings.sp_size), 2 if work.bf16 else 4
     width, ffn, is_lora = size.width, size.ffn_width, settings.lora_training
     hidden = tokens * width * computing

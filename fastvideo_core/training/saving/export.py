@@ -4,29 +4,31 @@ import json
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
-from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WHOLE, WeightFiles
-from fastvideo_core.training import lora
+from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WeightFiles
+from fastvideo_core.training.network import lora
 from fastvideo_core.training.parallel import World, whole
-from fastvideo_core.training.publishing import published
 from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.saving.publishing import published
+from fastvideo_core.training.saving.storage_faults import full_disk_errors
+from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import Stop
-from fastvideo_core.training.storage_faults import full_disk_errors
-from fastvideo_core.training.tensor_files import save_file
 
 _FILE_BYTES = 5 * 10**9
 
 
 def _form_of(settings: TrainSettings) -> dict[str, bool]:
-    """The part of an export's note that its flags decide."""
+    """Return the part of an export's note that its flags decide."""
     return {
         "copies": settings.export_copies,
         "symlinks": settings.export_symlinks,
@@ -35,19 +37,21 @@ def _form_of(settings: TrainSettings) -> dict[str, bool]:
 
 
 def has_form(note: dict[str, Any], settings: TrainSettings) -> bool:
-    """The first release did not note its flags, and always wrote the whole model."""
+    """Whether an export was written with these flags. The first release noted none, and wrote the whole model."""
     form = _form_of(settings)
     return form.items() <= (form | {"adapter_only": False} | note).items()
 
 
 def whole_note(folder: RunFolder, name: str) -> dict[str, Any] | None:
-    """The note of an export, unless the file that is written last is missing."""
+    """Return the note of an export, unless the file that is written last is missing."""
     note = folder.read_json(f"{name}/{EXPORT_NOTE}")
     is_whole = isinstance(note, dict) and (note.get("adapter_only") or folder.storage.size(f"{name}/{INDEX}"))
     return note if is_whole else None
 
 
 class Exporter:
+    """Writes a run's exports: the trained weights, beside the base model's frozen parts."""
+
     def __init__(self, settings: TrainSettings, model: Model, component: str, world: World, stop: Stop) -> None:
         self._settings, self._model, self._component, self._world = settings, model, component, world
         self._folder, self._stop = RunFolder(settings.output_dir), stop
@@ -55,7 +59,7 @@ class Exporter:
         model.check_complete()  # now, since training itself may never read the parts that an export copies
 
     def export(self, name: str, weights: Mapping[str, nn.Parameter], note: dict[str, Any]) -> None:
-        """Every rank calls this. Rank 0 holds one file's weights at a time, and never the whole model."""
+        """Write an export, unless it is there. Every rank calls this, and rank 0 holds one file's weights at a time."""
         note = json.loads(json.dumps(note | _form_of(self._settings)))
         if self._world.once(lambda: whole_note(self._folder, name) == note):
             return
@@ -67,7 +71,7 @@ class Exporter:
                 if self._settings.lora_training:
                     adapter = lora.Lora(dict(on_host), self._settings)
                 else:
-                    _save_weights(on_host, target / self._component)
+                    _save_weights(on_host, weights, target / self._component)
             for _ in trained:  # the other ranks' part in gathering
                 pass
 
@@ -76,7 +80,7 @@ class Exporter:
                     adapter.save(target)
                 if not self._settings.export_adapter_only:
                     if adapter:
-                        _save_weights(self._merged(adapter, weights), target / self._component)
+                        _save_weights(self._merged(adapter, weights), weights, target / self._component)
                     self._add_frozen_parts(target)
                 (target / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
                 publishing.close()
@@ -84,7 +88,7 @@ class Exporter:
             self._world.once(finish)
 
     def copied_bytes(self) -> int:
-        """What each export takes on a disk for the frozen parts, which are downloaded now."""
+        """Return what each export takes on a disk for the frozen parts, which are downloaded now."""
         if self._settings.export_adapter_only:
             return 0
         files = enumerate(self._frozen_files().items())
@@ -115,7 +119,7 @@ class Exporter:
         return {name: (base / name).resolve() for name in names}
 
     def _add_frozen_parts(self, target: Path) -> None:
-        """Byte for byte the base model's: FastVideo rejects the scheduler config that diffusers writes."""
+        """Add the base model's files byte for byte: FastVideo rejects the scheduler config that diffusers writes."""
         for name, source in self._frozen_files().items():
             self._stop.check_alone()
             (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -123,7 +127,7 @@ class Exporter:
                 shutil.copyfile(source, target / name)
 
     def _link(self, name: str, source: Path, target: Path) -> bool:
-        """Configs are always copied, since people edit them. An upload reads through any link, and so needs no copy."""
+        """Try to link a file. Configs are copied, since people edit them. An upload reads through any link."""
         if not name.endswith(".safetensors") or (self._settings.export_copies and self._is_local):
             return False
         if self._is_local and _is_private(source, target):
@@ -143,29 +147,22 @@ def _is_private(source: Path, target: Path) -> bool:
     return bool(readers & ~source.stat().st_mode)
 
 
-def _save_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+def _save_weights(weights: Iterable[tuple[str, Tensor]], like: Mapping[str, Tensor], folder: Path) -> None:
+    """Write each file as soon as its weights have come. They are split by their sizes in `like`, as float32."""
+    split = split_state_dict_into_shards_factory(
+        {key: 4 * weight.numel() for key, weight in like.items() if not lora.is_lora(key)},
+        get_storage_size=int,
+        filename_pattern=STEM + "{suffix}.safetensors",
+        max_shard_size=_FILE_BYTES,
+    )
     folder.mkdir()
-    files: list[list[str]] = []
-    total = 0
-    for group in _grouped(weights):
-        save_file(group, folder / str(len(files)), {"format": "pt"})
-        files.append(list(group))
-        total += sum(weight.nbytes for weight in group.values())
-    names = [f"{STEM}-{number + 1:05d}-of-{len(files):05d}.safetensors" for number in range(len(files))]
-    if len(files) > 1:
-        where = {key: name for name, keys in zip(names, files, strict=True) for key in keys}
-        index = {"metadata": {"total_size": total}, "weight_map": where}
-        (folder / SHARD_INDEX).write_text(json.dumps(index, indent=2))
-    for number, name in enumerate(names if len(files) > 1 else [WHOLE]):
-        (folder / str(number)).rename(folder / name)
-
-
-def _grouped(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    group: dict[str, Tensor] = {}
-    size = 0
+    waiting, total = defaultdict[str, dict[str, Tensor]](dict), 0
     for key, weight in weights:
-        if group and size + weight.nbytes > _FILE_BYTES:
-            yield group
-            group, size = {}, 0
-        group[key], size = weight.contiguous(), size + weight.nbytes
-    yield group
+        file = split.tensor_to_filename[key]
+        waiting[file][key], total = weight.contiguous(), total + weight.nbytes
+        if len(waiting[file]) == len(split.filename_to_tensors[file]):
+            save_file(waiting.pop(file), folder / file, {"format": "pt"})
+    assert not waiting
+    if split.is_sharded:
+        index = {"metadata": {"total_size": total}, "weight_map": split.tensor_to_filename}
+        (folder / SHARD_INDEX).write_text(json.dumps(index, indent=2))

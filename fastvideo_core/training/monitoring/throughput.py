@@ -8,10 +8,10 @@ import torch
 
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import TransformerSize
-from fastvideo_core.training.loader import Batch
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.sharding import uses_bf16
 
 # Dense bf16 with float32 sums, from NVIDIA's data sheets. The first name that a card's contains counts.
 _TERAFLOPS = {
@@ -28,6 +28,8 @@ _TERAFLOPS = {
 
 
 class Throughput:
+    """Measures steps. It counts one forward and one backward pass of the exported network for each example."""
+
     def __init__(self, settings: TrainSettings, model: Model, world: World) -> None:
         self._settings, self._model, self._world = settings, model, world
         self._size, self._peak = TransformerSize.of(model.configs["transformer"]), 0.0
@@ -36,7 +38,7 @@ class Throughput:
             self._peak = 1e12 * next((rate for name, rate in _TERAFLOPS.items() if name in card), 0)
 
     def of(self, batches: Iterable[Batch], seconds: float) -> dict[str, float]:
-        """Every rank calls this, with its own share of the step. The memory is this rank's peak so far."""
+        """Return a step's metrics. Every rank calls this with its own batches, and gets its own peak memory."""
         world, shapes = self._world, [each.target.shape for batch in batches for each in batch.examples]
         ours = torch.tensor([sum(map(self._tokens, shapes)), sum(map(self.flops, shapes))], dtype=torch.float64)
         tokens, flops = (world.total(ours) / world.sequence_size / seconds).tolist()
@@ -47,11 +49,11 @@ class Throughput:
         return {"tokens_per_second": tokens, **utilisation, "peak_memory_bytes": peak}
 
     def flops(self, shape: torch.Size) -> float:
-        """Of a forward and a backward pass, without any recomputation. Frozen weights need no gradients."""
+        """Count a forward and a backward pass, without any recomputation. Frozen weights need no gradients."""
         settings = self._settings
         products, attention = self._size.forward_flops(self._tokens(shape), self._model.geometry.image_tokens)
-        if settings.objective == "ode_init":  # each block of frames sees only itself and those before it
-            attention *= (1 + settings.block_frames / shape[1]) / 2
+        if settings.causal_frames:  # each block of frames sees only itself and those before it
+            attention *= (1 + settings.causal_frames / shape[1]) / 2
         return (2 if settings.lora_training else 3) * products + 3 * attention
 
     def _tokens(self, shape: torch.Size) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX
 from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder
-from fastvideo_core.training.storage_faults import patiently
+from fastvideo_core.training.saving.storage_faults import patiently
 
 _PARTIAL = ".export.partial"
 _MOVES = ".export.moves.json"  # in an object store: the export in _PARTIAL is whole, and on its way to its place

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_core.keys import seed_of
+from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.tensor_files import save_file
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui_lora.safetensors"

@@ -18,8 +18,8 @@ from fastvideo_core.models.model import ENCODER_COMPONENTS, Model
 from fastvideo_core.store.layout import root_of
 from fastvideo_core.store.manifest import read_manifest
 from fastvideo_core.store.pins import pin, unpin
-from fastvideo_core.training.checks import schemas_for, task_for
-from fastvideo_core.training.objectives import Objective, objective_for
+from fastvideo_core.training.checks import task_for
+from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ _ENCODERS = {
 
 @dataclass(frozen=True)
 class Source:
+    """One dataset of a run."""
+
     location: str
     dataset: Dataset
     repeats: int
@@ -50,7 +52,7 @@ class Source:
 
 
 class TrainingData:
-    """Made by one rank and sent to the others, so that all read the same version."""
+    """A run's checked datasets and its objective. One rank makes it for all, so that all read the same version."""
 
     def __init__(self, settings: TrainSettings, model: Model, versions: Sequence[tuple[int | None, str]] = ()) -> None:
         """`versions` has, for a run that has begun, each dataset's version and content key. Default: the newest."""
@@ -61,7 +63,7 @@ class TrainingData:
         ]
         # A file that an update had no need to rewrite still has the recipe of its time.
         request = datasets[0].manifest and datasets[0].manifest.request
-        self.objective: Objective = objective_for(settings, model, (request or datasets[0]).recipe)
+        self.objective = settings.method.objective_class(settings, model, (request or datasets[0]).recipe)
         self.held_out = _held_out(datasets, settings)
         self.sources: list[Source] = []
         self.largest_shape: tuple[int, ...] = (0,)  # of the latents, before --num-latent-t
@@ -81,7 +83,7 @@ class TrainingData:
 
     @property
     def samples(self) -> int:
-        """In an epoch."""
+        """The number of samples in an epoch."""
         return sum(len(source.training) * source.repeats for source in self.sources)
 
     def pin(self, run: str, before: Sequence[str]) -> None:
@@ -109,7 +111,7 @@ def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
 
 
 def _opened(location: str, version: int | None, key: str, settings: TrainSettings) -> Dataset:
-    """The run's own version if it is still there. The newest is otherwise compared with the checkpoint's rows."""
+    """Open the run's own version if it is still there, or else the newest, which is compared with the checkpoint."""
     with suppress(RequestError):
         if version and (own := open_dataset(location, version=version)).manifest and own.content_key() == key:
             if read_manifest(Storage(own.root)).files.keys() != own.manifest.files.keys():
@@ -120,12 +122,11 @@ def _opened(location: str, version: int | None, key: str, settings: TrainSetting
 
 
 def _checked(location: str, dataset: Dataset, settings: TrainSettings, model: Model) -> Dataset:
-    wanted = schemas_for(settings, model.geometry)
+    wanted = settings.method.schemas(model.geometry)
     if (found := dataset.schema.name) not in wanted:
-        remedy = "--objective ode_init" if found.startswith("ode") else "a model and an --objective that suit them"
         raise RequestError(
             f"{location} holds {found} rows, and {settings.objective} on this model needs {wanted[0]}. Preprocess "
-            f"with --preprocess-task {task_for(settings, model.geometry)}, or train with {remedy}."
+            f"with --preprocess-task {task_for(settings, model.geometry)}, or train with {_suiting(found, model)}."
         )
     if not len(dataset):
         raise RequestError(f"{location} has no rows to train on.")
@@ -138,9 +139,18 @@ def _checked(location: str, dataset: Dataset, settings: TrainSettings, model: Mo
     return dataset
 
 
+def _suiting(schema: str, model: Model) -> str:
+    """Return what to train with on rows of this schema, for a message."""
+    for name in METHODS.names:
+        with suppress(RequestError):  # someone's broken package
+            if schema in METHODS.load(name).schemas(model.geometry):
+                return f"--objective {name}"
+    return "a model and an --objective that suit them"
+
+
 def _shapes(dataset: Dataset, key: str, settings: TrainSettings) -> list[tuple[int, ...]]:
-    """Remembered, since in an object store each row's takes a request."""
-    column = "trajectory_latents_shape" if settings.objective == "ode_init" else "vae_latent_shape"
+    """Return each row's [C, t, h, w]. They are cached, since in an object store each takes a request."""
+    column = f"{settings.method.latents_column}_shape"
     name = f"shapes:{key}:{column}"
     if (stored := settings.cache.recall([name]).get(name)) is None:
         stored = [shape[-4:] for shape in dataset.column(column)]
@@ -178,7 +188,7 @@ def _check_fit(source: Source, limit: int | None) -> None:
 
 
 def _held_out(datasets: list[Dataset], settings: TrainSettings) -> list[tuple[int, int]]:
-    """Sources and rows. They are chosen by id, so most stay the same when a dataset grows."""
+    """Choose the held-out sources and rows by id, so that most stay the same when a dataset grows."""
     if not settings.held_out_samples:
         return []
     draws = [

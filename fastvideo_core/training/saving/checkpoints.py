@@ -17,10 +17,10 @@ from fastvideo_core.files.backoff import describe, is_storage_error, with_backof
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
-from fastvideo_core.training.checkpoint_files import Reader, Writer
 from fastvideo_core.training.parallel import World, local_part
 from fastvideo_core.training.run_folder import CHECKPOINT_NOTE, CHECKPOINTS, RunFolder
-from fastvideo_core.training.storage_faults import full_disk_errors, patiently
+from fastvideo_core.training.saving.checkpoint_files import Reader, Writer
+from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 
 log = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -30,6 +30,8 @@ _SET_ASIDE = "checkpoint.damaged.json"
 
 
 class Checkpoint(BaseModel):
+    """A checkpoint's note: which run it is of, and how far that had got."""
+
     format_version: int = FORMAT_VERSION
     step: int
     origin: str | None  # the checkpoint that the user told the run to start from
@@ -39,6 +41,7 @@ class Checkpoint(BaseModel):
     data_ranks: int
     order_state: dict[str, Any]
     variants: dict[str, str] = {}  # by path
+    updates: dict[str, int] = Field({}, exclude_if=lambda updates: not updates)  # by network, where not `step`
     checksum: int = 0
     sizes: dict[str, int] = {}
     location: str = Field("", exclude=True)
@@ -50,7 +53,7 @@ class Checkpoint(BaseModel):
 
 
 def read_checkpoint(location: str) -> Checkpoint | None:
-    """None unless it is whole."""
+    """Return the note of the checkpoint in a folder, or None unless that is whole."""
     storage = Storage(location)
     try:
         stored = json.loads(storage.read(CHECKPOINT_NOTE))
@@ -68,16 +71,18 @@ def read_checkpoint(location: str) -> Checkpoint | None:
 
 
 class Checkpoints:
+    """The checkpoints in a run's folder."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
     def whole(self) -> list[Checkpoint]:
-        """Newest first."""
+        """Return the whole checkpoints, newest first."""
         found = (read_checkpoint(self._folder.location(name)) for name in self._folder.checkpoints().values())
         return sorted(filter(None, found), key=lambda checkpoint: -checkpoint.step)
 
     def damaged(self) -> list[str]:
-        """Those that were finished once, and are not whole now."""
+        """Return the folders of those that were finished once, and are not whole now."""
         folder = self._folder
         noted = {
             folder.location(name)
@@ -102,7 +107,7 @@ class Checkpoints:
         world.once(lambda: self._folder.remove(_TRIAL))
 
     def save(self, checkpoint: Checkpoint, tensors: dict[str, Tensor], world: World, limit: int) -> Checkpoint:
-        """Every rank calls this. Older checkpoints go only once the new one is whole."""
+        """Write a checkpoint. Every rank calls this. Older checkpoints go only once the new one is whole."""
         name = f"{CHECKPOINTS}/checkpoint-{checkpoint.step}"
         location = self._folder.location(name)
         world.once(lambda: patiently(lambda: self._remove(name)))
@@ -125,11 +130,11 @@ class Checkpoints:
         return checkpoint
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
-        """One that failed to load is not tried again. Its files stay until the run has got as far."""
+        """Keep a checkpoint that failed to load from being tried again. Its files stay until the run has got as far."""
         Storage(checkpoint.location).move(CHECKPOINT_NOTE, _SET_ASIDE)
 
     def keep_only(self, kept: list[Checkpoint], up_to: float = float("inf")) -> None:
-        """Those of later steps than `up_to` stay too, whole or not, since nothing has replaced them."""
+        """Remove all others, except those after step `up_to`, whole or not, since nothing has replaced them."""
         names = {f"{CHECKPOINTS}/{name_of(each.location)}" for each in kept}
         for step, name in sorted(self._folder.checkpoints().items()):
             if step <= up_to and name not in names:
@@ -141,7 +146,7 @@ class Checkpoints:
 
 
 class DamagedCheckpointError(WorkError):
-    pass
+    """A checkpoint's tensors cannot be read, or are not those that were saved."""
 
 
 def load_checkpoint(checkpoint: Checkpoint, tensors: dict[str, Tensor], world: World) -> None:
@@ -158,13 +163,13 @@ def load_checkpoint(checkpoint: Checkpoint, tensors: dict[str, Tensor], world: W
 
 
 def checksum(tensors: Mapping[str, Tensor], world: World) -> int:
-    """The sum of the float32 values' bits, which is the same for any sharding."""
+    """Return the sum of the float32 values' bits, which is the same for any sharding."""
     ours = sum(int(local_part(tensor).view(torch.int32).sum(dtype=torch.int64)) for tensor in tensors.values())
     return sum(world.gather(ours)[: world.mesh["shard"].size() if world.mesh else 1]) % 2**53
 
 
 def _write(tensors: dict[str, Tensor], writer: Writer) -> None:
-    """Every rank raises the same error."""
+    """Save the tensors. If any rank fails, all raise its error."""
     try:
         dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]

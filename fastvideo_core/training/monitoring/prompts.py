@@ -19,7 +19,7 @@ from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.rollout.teacher import Conditions
 from fastvideo_core.store import layout
-from fastvideo_core.training.data import TrainingData, check_encoders
+from fastvideo_core.training.data.datasets import TrainingData, check_encoders
 from fastvideo_core.training.run_folder import VALIDATION
 from fastvideo_core.training.settings import TrainSettings
 
@@ -33,8 +33,8 @@ class Prompt:
     noise: Tensor
 
 
-def validation_settings(settings: TrainSettings, corpus: TrainingData) -> ValidationSettings:
-    first = corpus.sources[0]
+def validation_settings(settings: TrainSettings, data: TrainingData) -> ValidationSettings:
+    first = data.sources[0]
     stored = first.dataset.manifest and first.dataset.manifest.request
     return ValidationSettings.parse(
         settings.model_dump(include={"model_path", "cache_dir", "seed", "validation_dataset_file", "num_frames"})
@@ -49,11 +49,11 @@ def validation_settings(settings: TrainSettings, corpus: TrainingData) -> Valida
     )
 
 
-def prepare_prompts(settings: TrainSettings, corpus: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
+def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
     """The text encoder is loaded only if there is no validation parquet."""
-    wanted, student = validation_settings(settings, corpus), corpus.objective.student
+    wanted, student = validation_settings(settings, data), data.objective.student
     studio = Studio(wanted, model, device)
-    if parquet := _parquet(settings, corpus, model):
+    if parquet := _parquet(settings, data, model):
         negative, *rows = parquet
         cases = _cases_of(rows, parquet, wanted, model, student)
         given = [
@@ -75,8 +75,8 @@ def prepare_prompts(settings: TrainSettings, corpus: TrainingData, model: Model,
     return prompts
 
 
-def _parquet(settings: TrainSettings, corpus: TrainingData, model: Model) -> Dataset | None:
-    location, first = settings.validation_preprocessed_path, corpus.sources[0].dataset
+def _parquet(settings: TrainSettings, data: TrainingData, model: Model) -> Dataset | None:
+    location, first = settings.validation_preprocessed_path, data.sources[0].dataset
     if (
         not location
         and not settings.validation_dataset_file
@@ -86,7 +86,7 @@ def _parquet(settings: TrainSettings, corpus: TrainingData, model: Model) -> Dat
         location = join(first.root, layout.VALIDATION)
     if not location:
         return None
-    version = corpus.sources[0].version if layout.root_of(location) == first.root else None
+    version = data.sources[0].version if layout.root_of(location) == first.root else None
     parquet = open_dataset(location, version=version)
     if parquet.manifest and parquet.manifest.counts.validation_rows:  # the dataset's own folder may have been given
         parquet = open_dataset(join(parquet.root, layout.VALIDATION), version=version)

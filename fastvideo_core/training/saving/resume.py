@@ -9,37 +9,44 @@ from fastvideo_core.config.settings import flag
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.families.wan.defaults import FORMAT_1, defaults_of
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.checkpoints import Checkpoint, DamagedCheckpointError, load_checkpoint, read_checkpoint
-from fastvideo_core.training.data import TrainingData
-from fastvideo_core.training.export import has_form
-from fastvideo_core.training.history import History
-from fastvideo_core.training.lora import alpha_of
-from fastvideo_core.training.optimiser import Optimiser
-from fastvideo_core.training.order import Order
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.data.order import Order
+from fastvideo_core.training.network.lora import alpha_of
+from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import EXPORT
+from fastvideo_core.training.saving.checkpoints import (
+    Checkpoint,
+    DamagedCheckpointError,
+    load_checkpoint,
+    read_checkpoint,
+)
+from fastvideo_core.training.saving.export import has_form
+from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.settings import ResultSettings, TrainSettings
-from fastvideo_core.training.sharding import uses_bf16
+from fastvideo_core.training.trainer import EXPORTED, Trainer
 
 log = logging.getLogger(__name__)
 
-_DATA, _BASE, _BATCH = "data", "base_weights", "global_batch"
-_STRUCTURE = ("expert", "lora_training", "lora_rank")  # these decide which tensors there are
+_DATA, _BASE, _BATCH, _NETWORKS = "data", "base_weights", "global_batch", "networks"
+_STRUCTURE = ("expert", "lora_training", "lora_rank", _NETWORKS)  # these decide which tensors there are
 _ORDER = (_DATA, "seed", "loader", "pack_tokens", "held_out_samples", "num_latent_t")
 _RESTART = "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
 
 
 @dataclass(frozen=True)
 class Start:
+    """Where a run starts."""
+
     checkpoints: list[Checkpoint]  # what the run may resume from, best first
     discards: bool = False  # the folder's checkpoints and results
     is_done: bool = False  # the folder has the result, though no checkpoint
 
 
 def with_shift(settings: TrainSettings, model: Model, history: History) -> TrainSettings:
-    """With the model's own shift, if none is given. Where a run has recorded none, it had the first release's."""
+    """Fill in the model's own shift, if none is given. A run that has recorded none had the first release's."""
     shift = defaults_of(model).training_shift
-    if settings.flow_shift or settings.objective != "flow_matching" or shift == FORMAT_1.training_shift:
+    if settings.flow_shift or not settings.method.takes_model_shift or shift == FORMAT_1.training_shift:
         return settings
     origin = settings.resume_from_checkpoint
     then = next(iter(history.checkpoints), None) or history.beginning or (read_checkpoint(origin) if origin else None)
@@ -49,29 +56,31 @@ def with_shift(settings: TrainSettings, model: Model, history: History) -> Train
     return settings.model_copy(update={"flow_shift": shift})
 
 
-def beginning(settings: TrainSettings, corpus: TrainingData, base_weights: str, world: World) -> Checkpoint:
-    """Describes the run before its first step."""
+def beginning(settings: TrainSettings, data: TrainingData, base_weights: str, world: World) -> Checkpoint:
+    """Describe the run before its first step."""
     identity = settings.model_dump(mode="json", include={*ResultSettings.model_fields, "seed"}) | {
         "mixed_precision": "bf16" if uses_bf16(settings, world.device) else "no",
         "lora_rank": settings.lora_rank if settings.lora_training else None,
         "lora_alpha": alpha_of(settings) if settings.lora_training else None,
-        _DATA: [[source.key, source.repeats] for source in corpus.sources],
+        _DATA: [[source.key, source.repeats] for source in data.sources],
         _BASE: base_weights,
         _BATCH: settings.train_batch_size * settings.gradient_accumulation_steps * world.data_size,
     }
+    if networks := settings.method.named("trained"):
+        identity[_NETWORKS] = networks
     return Checkpoint(
         step=0,
         origin=settings.resume_from_checkpoint,
         identity=identity,
-        datasets=[source.label + f" x {source.repeats}" * (source.repeats > 1) for source in corpus.sources],
-        dataset_versions=[source.version for source in corpus.sources],
+        datasets=[source.label + f" x {source.repeats}" * (source.repeats > 1) for source in data.sources],
+        dataset_versions=[source.version for source in data.sources],
         data_ranks=world.data_size,
         order_state={},
     )
 
 
 def start(settings: TrainSettings, now: Checkpoint, history: History) -> Start:
-    """It changes nothing."""
+    """Decide where the run starts, or refuse it. Nothing in its folder is changed."""
     own, restarts = history.checkpoints, settings.on_change == "restart"
     if not own:
         return _without_checkpoints(settings, now, history)
@@ -88,29 +97,31 @@ def start(settings: TrainSettings, now: Checkpoint, history: History) -> Start:
     _check(settings, own[0], now)
     if differences := _overtaken(settings, history):
         return _again(settings, now, differences)
-    return Start([each for each in own if each.identity == own[0].identity])
+    return Start([each for each in own if _identity(each) == _identity(own[0])])
 
 
 def restore(
     found: list[Checkpoint],
     now: Checkpoint,
-    optimiser: Optimiser,
+    trainer: Trainer,
     order: Order,
     world: World,
     on_damage: Callable[[Checkpoint], None],
 ) -> Checkpoint:
-    """Load the first that is sound. Every rank calls this."""
+    """Load the first checkpoint that is sound. Every rank calls this."""
     for checkpoint in found:
         with_average = bool(checkpoint.identity["ema_decay"])
-        tensors = optimiser.tensors(with_average=with_average)
+        tensors = trainer.tensors(with_average=with_average)
         try:
             load_checkpoint(checkpoint, tensors, world)
         except DamagedCheckpointError as error:
             log.warning("%s, so it is passed over.", error)
             on_damage(checkpoint)
             continue
-        optimiser.restored(checkpoint.step, with_average=with_average)
-        if all(checkpoint.identity[name] == now.identity[name] for name in _ORDER):
+        for network, optimiser in trainer.optimisers.items():
+            updates = checkpoint.updates.get(network, checkpoint.step)
+            optimiser.restored(updates, with_average=with_average or network != EXPORTED)
+        if all(_identity(checkpoint)[name] == now.identity[name] for name in _ORDER):
             order.restore(checkpoint.order_state)
         return checkpoint
     if found[0].location == now.origin:
@@ -123,14 +134,14 @@ def _no_sound_checkpoint(newest: str) -> WorkError:
 
 
 def _without_checkpoints(settings: TrainSettings, now: Checkpoint, history: History) -> Start:
-    """People delete checkpoints/ to free space. What else the folder holds may then be the only copy."""
+    """Decide for a folder without checkpoints. People delete them to free space, so its export may be the only copy."""
     if history.beginning:
         differences = _differences(settings, history.beginning, now)
         if history.beginning.origin != now.origin:
             differences["origin"] = f"--resume-from-checkpoint was {history.beginning.origin or 'unset'}"
     else:
         differences = {name: f"{flag(name)} has changed" for name in history.changed_settings(settings)}
-    note, is_finished = history.exports.get(EXPORT), history.summary is not None or EXPORT in history.exports
+    note, is_finished = history.exports.get(EXPORT), history.has_finished or EXPORT in history.exports
     if note and history.exported_steps != settings.max_train_steps:
         differences["max_train_steps"] = f"--max-train-steps was {history.exported_steps}"
     elif note and not has_form(note, settings):
@@ -157,7 +168,7 @@ def _overtaken(settings: TrainSettings, history: History) -> dict[str, str]:
 
 
 def _again(settings: TrainSettings, now: Checkpoint, differences: dict[str, str]) -> Start:
-    """Only on the user's word."""
+    """Start again and discard the results, but only on the user's word."""
     reasons = "; ".join(differences.values())
     if settings.on_change != "restart":
         raise RequestError(
@@ -169,7 +180,7 @@ def _again(settings: TrainSettings, now: Checkpoint, differences: dict[str, str]
 
 
 def _from_origin(settings: TrainSettings, now: Checkpoint) -> list[Checkpoint]:
-    """The checkpoint that the user named, if any."""
+    """Return the checkpoint that the user named, if any."""
     if not now.origin:
         return []
     if not (given := read_checkpoint(now.origin)):
@@ -195,19 +206,26 @@ def _check(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> None:
         log.warning("With this many ranks, the global batch changes from %d to %d.", before, after)
 
 
+def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what decides a run's result. A setting that is newer than the checkpoint was at its default."""
+    return ResultSettings().model_dump(mode="json") | {_NETWORKS: []} | checkpoint.identity
+
+
 def _differences(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> dict[str, str]:
     def shown(value: Any) -> str:
         return "unset" if value in (None, []) else str(value)
 
+    earlier = _identity(then)
     special = {
         _DATA: f"the dataset was {', '.join(then.datasets)} and is {', '.join(now.datasets)} with other content",
         _BASE: "the base model's weights have changed",
+        _NETWORKS: "the method trains other networks",
         _BATCH: f"the global batch was {then.identity[_BATCH]} and is {now.identity[_BATCH]}",
     }
     differences = {
         name: special.get(name) or f"{flag(name)} was {shown(before)} and is {shown(after)}"
-        for name, after in now.identity.items()
-        if (before := then.identity.get(name)) != after and (name != _BATCH or then.data_ranks == now.data_ranks)
+        for name, after in (now.identity | {_NETWORKS: _identity(now)[_NETWORKS]}).items()
+        if (before := earlier[name]) != after and (name != _BATCH or then.data_ranks == now.data_ranks)
     }
     if then.step > settings.max_train_steps:
         differences["max_train_steps"] = f"it has had {then.step} steps, more than --max-train-steps"

@@ -1,0 +1,48 @@
+"""Flow matching's examples and loss."""
+
+import math
+from collections.abc import Mapping
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.families.wan.defaults import FORMAT_1
+from fastvideo_core.models.latents import normalize
+from fastvideo_core.models.model import Model
+from fastvideo_core.records.schemas import Row
+from fastvideo_core.rollout.schedule import shifted
+from fastvideo_core.training.objective import Example, Objective
+from fastvideo_core.training.settings import TrainSettings
+
+
+class FlowMatching(Objective):
+    """The objective whose input is x_t = (1 - sigma) x0 + sigma noise, and whose target is noise - x0."""
+
+    def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any] | None = None) -> None:
+        super().__init__(settings, model, recipe)
+        self._shift = settings.flow_shift or FORMAT_1.training_shift  # a run fills in its model's own
+        self._dropout = 0.1 if settings.training_cfg_rate is None else settings.training_cfg_rate
+        self._quantiles = 0.0, 1.0
+        if settings.expert:
+            level = shifted(model.index["boundary_ratio"], 1 / self._shift)
+            uniform = settings.timestep_sampling == "uniform"
+            edge = level if uniform else NormalDist().cdf(math.log(level / (1 - level)))
+            self._quantiles = (edge, 1.0) if settings.expert == "high" else (0.0, edge)
+
+    def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
+        clean = row["vae_latent"][:, : self.settings.num_latent_t].float()
+        clean = clean if row["latents_normalized"] else normalize(clean, self.model.geometry)
+        low, high = self._quantiles
+        level = low + (high - low) * torch.rand((), generator=random)
+        if self.settings.timestep_sampling == "logit_normal":
+            level = torch.special.ndtri(level).sigmoid()
+        sigma = shifted(level, self._shift)
+        captioned = bool(torch.rand((), generator=random) >= self._dropout) or held_out
+        noise = torch.randn(clean.shape, generator=random)
+        noisy = torch.lerp(clean, noise, sigma)
+        return self.conditioned(row, noisy, 1000 * sigma[None], noise - clean, captioned=captioned)
+
+    def loss(self, velocity: Tensor, example: Example) -> Tensor:
+        return (velocity - example.target).square().mean()

@@ -1,0 +1,17 @@
+"""Initialising a block-causal student from a teacher's stored trajectories."""
+
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.training.method import Method
+
+
+def _schemas(geometry: Geometry) -> tuple[str, ...]:
+    return ("ode_trajectory",) if geometry.takes_first_frame else ("ode_trajectory_text_only", "ode_trajectory")
+
+
+METHOD = Method(
+    f"{__name__}.objective:OdeInit",
+    schemas=_schemas,
+    latents_column="trajectory_latents",
+    causal=True,
+    takes_model_shift=False,
+)

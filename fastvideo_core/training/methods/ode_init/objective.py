@@ -1,0 +1,61 @@
+"""ODE initialisation's examples and loss."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.model import Model
+from fastvideo_core.records.schemas import Row
+from fastvideo_core.rollout.schedule import Student, student_states
+from fastvideo_core.rollout.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS
+from fastvideo_core.training.objective import Example, Objective
+from fastvideo_core.training.settings import TrainSettings
+
+
+class OdeInit(Objective):
+    """CausVid's initialisation: from any of its states, each block of frames predicts where the teacher ended."""
+
+    first_frame_column = "image_condition_latents"
+    student: Student
+
+    def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any]) -> None:
+        super().__init__(settings, model, recipe)
+        timesteps = settings.student_timesteps or recipe.get("student_timesteps") or STUDENT_TIMESTEPS
+        shift = settings.flow_shift or recipe.get("flow_shift") or ROLLOUT_SHIFT
+        self.student = Student(tuple(sorted(map(float, timesteps), reverse=True)), shift, settings.block_frames)
+
+    def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
+        super().check(row, shapes)
+        self._states(row)
+        block = self.student.block_frames
+        for frames in {shape[1] for shape in shapes if shape[1] % block}:
+            remedy = f"--num-latent-t {frames - frames % block}, or " * (frames > block)
+            raise RequestError(
+                f"The trajectories have {frames} latent frames, which are no whole number of blocks of {block}. "
+                f"Give {remedy}another --block-frames."
+            )
+
+    def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
+        states, block = self._states(row), self.student.block_frames
+        trajectory = row["trajectory_latents"][0, :, :, : self.settings.num_latent_t]
+        drawn = states[torch.randint(len(states), (trajectory.shape[2] // block,), generator=random)]
+        noisy = torch.cat(
+            [trajectory[state, :, at * block : (at + 1) * block] for at, state in enumerate(drawn)], dim=1
+        )
+        captioned = bool(torch.rand((), generator=random) >= (self.settings.training_cfg_rate or 0)) or held_out
+        timesteps = row["trajectory_timesteps"][drawn].float()
+        return self.conditioned(row, noisy.float(), timesteps, trajectory[states[-1]].float(), captioned=captioned)
+
+    def loss(self, velocity: Tensor, example: Example) -> Tensor:
+        sigma = example.video.timesteps.repeat_interleave(self.student.block_frames) / 1000
+        clean = example.video.latents[: len(velocity)] - sigma.view(-1, 1, 1) * velocity
+        by_frame = (clean - example.target).square().mean(dim=(0, 2, 3))
+        return (by_frame * (sigma > 0)).sum() / (sigma > 0).sum().clamp(min=1)
+
+    def _states(self, row: Row) -> Tensor:
+        return torch.tensor(
+            student_states(row["trajectory_timesteps"], self.student.timesteps, self.student.flow_shift)
+        )

@@ -1,0 +1,1 @@
+"""Watching a run: metrics, throughput and validation videos."""

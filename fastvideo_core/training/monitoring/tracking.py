@@ -1,0 +1,145 @@
+"""Rank 0's record of a run: metrics.jsonl always, and W&B."""
+
+import json
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.locations import name_of
+from fastvideo_core.training.run_folder import METRICS, TRACKER_ID, RunFolder, parsed_metrics
+from fastvideo_core.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+_UPLOAD_SECONDS = 30
+_FINISH_SECONDS = 20
+_WANDB_SERVICE = "WANDB_SERVICE"  # set while this process has one
+
+
+class Tracker:
+    """Records each step's metrics, and the validation videos."""
+
+    def __init__(self, settings: TrainSettings, folder: RunFolder, step: int) -> None:
+        """Lines after `step` are from work that was lost, and are dropped."""
+        self._storage = folder.storage
+        self._lines: list[bytes] = []
+        with suppress(FileNotFoundError):
+            for line in self._storage.read(METRICS).splitlines(keepends=True):
+                if (values := parsed_metrics(line)) and values["step"] <= step and line.endswith(b"\n"):
+                    self._lines.append(line)
+        self._storage.write(METRICS, b"".join(self._lines))
+        self._uploaded = time.monotonic()
+        self._owns_service = _WANDB_SERVICE not in os.environ
+        self._wandb = _wandb_run(settings, folder, step)
+
+    @property
+    def last(self) -> dict[str, Any]:
+        return json.loads(self._lines[-1]) if self._lines else {}
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        self._lines.append(json.dumps(metrics).encode() + b"\n")
+        if self._storage.local:
+            with open(f"{self._storage.root}/{METRICS}", "ab") as stream:
+                stream.write(self._lines[-1])
+        elif time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self._try_flush()
+        self._tell_wandb(lambda run: run.log(dict(metrics)))
+
+    def log_validation(self, step: int, videos: Mapping[int, Sequence[tuple[Path, str]]], ssim: float | None) -> None:
+        """`videos` has files and their captions, by their number of sampling steps."""
+        if self._wandb:
+            import wandb
+
+            logged: dict[str, Any] = {
+                f"validation_videos_{steps}_steps": [
+                    wandb.Video(str(path), caption, format="mp4") for path, caption in each
+                ]
+                for steps, each in videos.items()
+            }
+            logged |= {"step": step} | ({} if ssim is None else {"validation_ssim": ssim})
+            self._tell_wandb(lambda run: run.log(logged))
+
+    def flush(self) -> None:
+        if not self._storage.local:
+            self._storage.write(METRICS, b"".join(self._lines))
+            self._uploaded = time.monotonic()
+
+    def close(self, *, failed: bool) -> None:
+        """End the record. A run that ends early does not wait long for a W&B that cannot be reached."""
+        self._try_flush()
+        (finishing := threading.Thread(target=self._finish_wandb, args=[int(failed)], daemon=True)).start()
+        finishing.join(_FINISH_SECONDS if failed else None)
+
+    def _finish_wandb(self, status: int) -> None:
+        self._tell_wandb(lambda run: run.finish(exit_code=status))
+        if self._wandb and self._owns_service:
+            import wandb
+
+            self._tell_wandb(lambda _: wandb.teardown())
+
+    def _try_flush(self) -> None:
+        """An outage here need not end the run, since each checkpoint flushes first."""
+        try:
+            self.flush()
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            self._uploaded = time.monotonic()
+            log.warning("Could not upload %s (%s).", METRICS, describe(error))
+
+    def _tell_wandb(self, call: Callable[[Any], None]) -> None:
+        """Its service is a process of its own, which a signal to the whole job ends before the checkpoint is saved."""
+        try:
+            if self._wandb:
+                call(self._wandb)
+        except Exception as error:  # noqa: BLE001 - whatever W&B does, training goes on
+            self._wandb = None
+            log.warning("W&B has stopped recording (%s). %s has every step.", describe(error), METRICS)
+
+
+def _wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:
+    """Start this attempt's W&B run. Attempts that resume each other form a group.
+
+    One W&B run cannot hold them: its history never goes back, and syncing an offline part replaces the part before.
+    """
+    if not step:
+        folder.storage.delete(TRACKER_ID)
+    mode: Any = settings.wandb_mode or os.environ.get("WANDB_MODE") or "offline"
+    if mode == "disabled":
+        return None
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    if not folder.storage.size(TRACKER_ID):
+        folder.storage.write(TRACKER_ID, secrets.token_hex(6).encode())
+    directory = settings.output_dir if folder.storage.local else str(settings.cache.root)
+    os.makedirs(directory, exist_ok=True)
+    # Its survey of the machine records the command line and asks cloud metadata services.
+    quiet = wandb.Settings(
+        silent=True, console="off", disable_git=True, x_disable_meta=True, x_disable_stats=mode != "online"
+    )
+    name = settings.wandb_run_name or name_of(settings.output_dir)
+    try:
+        run = wandb.init(
+            project=settings.tracker_project_name,
+            name=f"{name} from step {step}" if step else name,
+            id=secrets.token_hex(6),
+            group=os.environ.get("WANDB_RUN_GROUP") or folder.storage.read(TRACKER_ID).decode(errors="replace"),
+            mode=mode,
+            dir=directory,
+            config=settings.model_dump(mode="json"),
+            settings=quiet,
+            reinit="create_new",  # beside any run of the caller's
+        )
+    except wandb.Error as error:
+        raise RequestError(f"Cannot start W&B ({error}). Set WANDB_API_KEY, or give --wandb-mode offline.") from None
+    run.define_metric("*", step_metric="step")  # W&B's own step starts at 0 in each attempt
+    return run

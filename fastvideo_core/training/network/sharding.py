@@ -1,0 +1,126 @@
+"""Building a denoiser on the meta device, sharding it from outside, and loading only this rank's part."""
+
+import warnings
+from functools import partial
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from fastvideo_core.families.wan.denoiser import Denoiser, compiled, run_plainly
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.method import Role
+from fastvideo_core.training.network import fp8, lora
+from fastvideo_core.training.network.recomputation import InputsOnHost, recomputing
+from fastvideo_core.training.parallel import World, local_part, local_rows
+from fastvideo_core.training.settings import TrainSettings
+
+# It warns of wrong gradients if an output is changed in place, which nothing here does.
+warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
+
+_IN_FLOAT32 = frozenset(WanTransformer3DModel._keep_in_fp32_modules)
+
+
+def uses_bf16(settings: TrainSettings, device: torch.device) -> bool:
+    return settings.mixed_precision == "bf16" or (settings.mixed_precision == "auto" and device.type == "cuda")
+
+
+def autocast(settings: TrainSettings, device: torch.device) -> torch.autocast:
+    """Autocast without its cache, which would keep a bf16 copy of each weight, and an outdated one after a swap."""
+    return torch.autocast(device.type, torch.bfloat16, uses_bf16(settings, device), cache_enabled=False)
+
+
+def build(
+    settings: TrainSettings,
+    model: Model,
+    component: str,
+    world: World,
+    plan: MemoryPlan | None = None,
+    *,
+    role: Role = "exported",
+) -> Denoiser:
+    """Build a sharded denoiser on the meta device. The plan defaults to the one that the flags name."""
+    plan = plan or MemoryPlan.from_flags(settings)
+    block_frames, frozen = settings.causal_frames if role == "exported" else None, role == "frozen"
+    with torch.device("meta"):
+        stock = WanTransformer3DModel.from_config(model.configs[component])
+    denoiser = Denoiser(stock, block_frames, world.sequence_group).requires_grad_(not frozen)
+    if settings.lora_training and not frozen:
+        lora.add_lora(denoiser, settings)
+    bf16 = uses_bf16(settings, world.device)
+    for name, weight in denoiser.named_parameters():
+        if bf16 and not weight.requires_grad and _IN_FLOAT32.isdisjoint(name.split(".")):
+            weight.data = weight.data.bfloat16()
+
+    if settings.base_precision == "fp8":
+        fp8.store_in_fp8(denoiser.blocks)
+    arrange_blocks(denoiser, plan, world.device)
+
+    if world.mesh:
+        offload = CPUOffloadPolicy() if _is_offloaded(plan, world) else OffloadPolicy()
+        # Also the root is resharded after a forward pass: otherwise validation would leave stale weights behind.
+        shard = partial(fully_shard, mesh=world.mesh, offload_policy=offload, reshard_after_forward=True)
+        gathered = torch.bfloat16 if bf16 else None
+        for block in denoiser.blocks:
+            shard(block, mp_policy=MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False))
+        shard(denoiser, mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False))
+    return denoiser
+
+
+def arrange_blocks(denoiser: Denoiser, plan: MemoryPlan, device: torch.device, *, compiles: bool = False) -> None:
+    """Have each block recomputed, offloaded and compiled as the plan and `compiles` say."""
+    finished = compiled if compiles else lambda runner: runner
+    denoiser.run_blocks(finished(run_plainly))
+    if plan.checkpointing:
+        runner = finished(recomputing(plan.checkpointing))
+        if plan.inputs_on_host and device.type == "cuda":
+            runner = InputsOnHost().around(runner)
+        denoiser.run_blocks(runner, plan.recomputed(len(denoiser.blocks)))
+
+
+def load(
+    settings: TrainSettings,
+    model: Model,
+    component: str,
+    world: World,
+    plan: MemoryPlan | None = None,
+    *,
+    role: Role = "exported",
+) -> Denoiser:
+    """Build a denoiser, and read this rank's part of its weights."""
+    plan = plan or MemoryPlan.from_flags(settings)
+    denoiser, files = build(settings, model, component, world, plan, role=role), WeightFiles(model, component)
+    files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
+    denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)
+    scales = {_own_name(name): weight for name, weight in denoiser.named_parameters()}
+    for name, weight in named_weights(denoiser).items():
+        if not (part := local_part(weight)).numel():
+            continue
+        rows = local_rows(weight)
+        values = (
+            lora.initial_value(name, weight.shape, settings.seed)[rows]
+            if lora.is_lora(name)
+            else files.read(name, rows)
+        )
+        if (scale := scales.get(name + fp8.SCALE_SUFFIX)) is not None:
+            values, factors = fp8.quantised(values.to(world.device))
+            local_part(scale).copy_(factors)
+        part.copy_(values)
+    return denoiser
+
+
+def named_weights(denoiser: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the model's weights and any LoRA's, by their names in diffusers."""
+    named = denoiser.named_parameters()
+    return {_own_name(name): weight for name, weight in named if not name.endswith(fp8.SCALE_SUFFIX)}
+
+
+def _own_name(name: str) -> str:
+    return lora.base_name(name).replace("block_tables.", "blocks.")
+
+
+def _is_offloaded(plan: MemoryPlan, world: World) -> bool:
+    return plan.cpu_offload and world.device.type == "cuda"

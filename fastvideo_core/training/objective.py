@@ -1,0 +1,66 @@
+"""What a method teaches: the example that it makes of a row, and the loss of the model's answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.families.wan.denoiser import DenoiserInput
+from fastvideo_core.models.latents import pad_text, with_mask
+from fastvideo_core.models.model import Model
+from fastvideo_core.records.schemas import Row
+from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.training.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Example:
+    """A sample as the model is given it, with its noise, and what the answer is compared with."""
+
+    name: str  # for messages
+    video: DenoiserInput
+    target: Tensor  # [C, t, h, w]
+
+
+class Objective(ABC):
+    """The part of a method that needs no weights. One rank makes it, and pickles it for the others."""
+
+    first_frame_column = "first_frame_latent"
+    student: Student | None = None  # how the result is sampled, if not with the model's own scheduler
+
+    def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any] | None = None) -> None:
+        """`recipe` says how the first dataset was made."""
+        self.settings, self.model = settings, model
+
+    def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
+        """Refuse a dataset, given its first row and the [C, t, h, w] that occur in it."""
+        geometry, condition = self.model.geometry, self.first_frame_column
+        for column, needed in ((condition, geometry.takes_first_frame), ("clip_feature", geometry.image_tokens)):
+            if needed and row.get(column) is None:
+                raise RequestError(f"The rows have no {column}, which this model needs. Preprocess with it.")
+        if row.get(condition) is not None and not geometry.takes_first_frame:
+            raise RequestError(
+                "The trajectories follow a first frame, which this model cannot take. Train an I2V model."
+            )
+
+    @abstractmethod
+    def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
+        """Make a row's example on the CPU, in a loader's thread. It may draw only from `random`."""
+
+    @abstractmethod
+    def loss(self, velocity: Tensor, example: Example) -> Tensor:
+        """Return the float32 scalar loss of the model's [C, t, h, w] answer to one example."""
+
+    def conditioned(self, row: Row, noisy: Tensor, timesteps: Tensor, target: Tensor, *, captioned: bool) -> Example:
+        """Return the example of noisy [C, t, h, w] latents under the row's caption and first frame."""
+        geometry = self.model.geometry
+        if geometry.takes_first_frame:
+            first_frame = row[self.first_frame_column][None, :, : noisy.shape[1]].float()
+            noisy = torch.cat([noisy, with_mask(first_frame, geometry)[0]])
+        image = row["clip_feature"].float().flatten(0, -2) if geometry.image_tokens else None
+        text = pad_text(row["text_embedding"][: None if captioned else 0].float())
+        return Example(str(row["file_name"] or row["id"]), DenoiserInput(noisy, timesteps, text, image), target)

@@ -1,0 +1,1 @@
+"""What a run stores: checkpoints, resuming from them, and exports."""

@@ -1,0 +1,96 @@
+"""`train_model`, as a user's own program calls it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.training.in_process import train_model
+from tests.support.training import QUICK, crashed_in_step, metrics, summary
+
+
+@pytest.fixture
+def given(data, tmp_path):
+    return QUICK | {"data_path": data / "t2v", "output_dir": tmp_path / "run"}
+
+
+def process_state():
+    return {
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "environment": dict(os.environ),
+        "threads": set(threading.enumerate()),
+        "children": set(psutil.Process().children()),
+        "group": dist.is_initialized(),
+        "hook": sys.excepthook,
+        "tf32": torch.backends.cuda.matmul.allow_tf32,
+        "random": torch.get_rng_state().tolist(),
+    }
+
+
+def test_it_reports_each_step_and_returns_what_the_folder_records(given, capsys):
+    calls = []
+    first = train_model(given | {"max_train_steps": 2})
+    second = train_model(given, on_progress=lambda *call: calls.append(call))
+    assert calls == [("train", 3, 3)]
+    assert (first.steps, first.resumed_from, second.steps, second.resumed_from) == (2, 0, 3, 2)
+    assert second.train_loss == metrics(given["output_dir"])[-1]["train_loss"]
+    assert second.model_dump(mode="json") == summary(given["output_dir"])
+    assert not capsys.readouterr().out
+
+
+def test_it_leaves_the_process_as_it_was_whether_it_fails_or_not(given, tmp_path, monkeypatch):
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    train_model(given | {"output_dir": tmp_path / "first"})  # libraries set variables and start threads on first use
+    for name in ("GLOO_SOCKET_IFNAME", "WANDB_ERROR_REPORTING"):
+        monkeypatch.delenv(name, raising=False)
+    before, given = process_state(), given | {"allow_tf32": True, "wandb_mode": "offline"}
+    with crashed_in_step(2):
+        train_model(given)
+    assert process_state() == before
+    train_model(given)
+    assert process_state() == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dry_run": True}, "call forecast_training"),
+        ({"nproc_per_node": 2}, "ask for 2 ranks, and this program runs as 1. Start it under a torchrun"),
+        ({"nnodes": 3}, "ask for 3 ranks"),
+        ({"max_train_step": 3}, "Did you mean 'max_train_steps'"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(given, options, message):
+    with pytest.raises(RequestError, match=message):
+        train_model(given | options)
+    assert not given["output_dir"].exists()
+
+
+def test_the_callers_own_process_group_is_left_alone(given, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(RequestError, match=r"Call torch\.distributed\.destroy_process_group"):
+            train_model(given)
+        assert dist.is_initialized()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_it_imports_neither_prefect_nor_ray(given):
+    program = (
+        "import json, sys; from fastvideo_core.training.in_process import train_model; "
+        "assert train_model(json.loads(sys.argv[1])).steps == 3; assert not {'prefect', 'ray'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program, json.dumps(given, default=str)], check=True)

@@ -1,0 +1,219 @@
+"""The seam of training methods: what every method must do, and methods from a user's own package."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+from torch.distributed.checkpoint import FileSystemReader
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.model import open_model
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.method import METHODS
+from tests.support import reference
+from tests.support.extensions import example, installed
+from tests.support.training import (
+    assert_identical,
+    assert_same_update,
+    column,
+    forecast,
+    metrics,
+    on_ranks,
+    settings_for,
+    steps_of,
+    trained,
+    weights,
+)
+
+DATASETS = {"t2v": "t2v", "ode_trajectory_text_only": "ode"}  # by schema
+CRITIC = '''
+import torch
+
+from fastvideo_core.training.method import Method
+from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
+from fastvideo_core.training.trainer import Trainer
+
+
+class Alternating(Trainer):
+    """A critic learns the flow in each step. In every second, the student learns the critic's and teacher's mean."""
+
+    def step(self, step, batches):
+        metrics = self.update(step, batches, self.critics_losses, "critic")
+        if step % 2 == 0:
+            metrics["student_loss"] = self.update(step, batches, self.students_losses)["train_loss"]
+        return metrics
+
+    def critics_losses(self, examples):
+        return torch.stack(list(map(self.objective.loss, self.velocities(examples, "critic"), examples)))
+
+    def students_losses(self, examples):
+        with torch.no_grad():
+            critics, teachers = self.velocities(examples, "critic"), self.velocities(examples, "teacher")
+        answers = zip(self.velocities(examples), critics, teachers)
+        return torch.stack([(ours - (critic + teacher) / 2).square().mean() for ours, critic, teacher in answers])
+
+
+ALTERNATING = Method(FlowMatching, Alternating, {"critic": "trained", "teacher": "frozen"})
+MISSPELT = Method(FlowMatching, "critic_methods:Alternatin")
+'''
+ALTERNATING = {"objective": "alternating", "max_train_steps": 6}
+
+
+@pytest.fixture(scope="module")
+def with_critic(tmp_path_factory):
+    points = {"alternating": "critic_methods:ALTERNATING", "misspelt": "critic_methods:MISSPELT"}
+    with installed(tmp_path_factory.mktemp("site"), CRITIC, {"fvflow.methods": points}):
+        yield
+
+
+@pytest.fixture(scope="module")
+def alternated(data, with_critic, tmp_path_factory):
+    trained(data / "t2v", run := tmp_path_factory.mktemp("alternated"), **ALTERNATING)
+    return run
+
+
+def stock():
+    return WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
+
+
+def velocity(model, example):
+    return model(example.video.latents[None], example.video.timesteps, example.video.text[None]).sample[0]
+
+
+def descend(model, adam, loss):
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    adam.step()
+    adam.zero_grad()
+    return loss.item()
+
+
+def adam_for(model):
+    return torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=1e-4)
+
+
+@pytest.mark.parametrize("name", METHODS.names)
+def test_every_method_keeps_the_contract(data, tmp_path, name):
+    method, model = METHODS.load(name), open_model("tiny", Cache())
+    dataset, options = data / DATASETS[method.schemas(model.geometry)[0]], {"objective": name, "held_out_samples": 1}
+    settings = settings_for(dataset, tmp_path / "straight", **options)
+    loaded = TrainingData(settings, model)
+    objective, row = loaded.objective, loaded.sources[0].dataset[0]
+    state = torch.get_rng_state()
+    first, again = (
+        each.example(row, torch.Generator().manual_seed(1))
+        for each in (objective, pickle.loads(pickle.dumps(objective)))
+    )
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.testing.assert_close((vars(first.video), first.target), (vars(again.video), again.target), atol=0, rtol=0)
+    assert first.target.shape == row[method.latents_column].shape[-4:]
+    assert (objective.student is not None) == method.causal
+
+    expected = forecast(settings)["disk"]["checkpoint"]
+    assert trained(dataset, tmp_path / "straight", **options)[-1]["held_out_loss"] > 0
+    stored = sum(path.stat().st_size for path in tmp_path.glob("straight/checkpoints/*/*"))
+    assert stored <= expected < 1.15 * stored
+    assert not weights(tmp_path / "straight/export")["proj_out.weight"].equal(weights(reference.T2V)["proj_out.weight"])
+    for steps in (1, 3):
+        trained(dataset, tmp_path / "resumed", max_train_steps=steps, **options)
+    assert_identical(tmp_path / "straight", tmp_path / "resumed")
+
+
+def test_every_method_is_checked_and_planned_for_without_torch():
+    program = """
+import sys
+from fastvideo_core.models.model import open_model
+from fastvideo_core.training.checks import task_for
+from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estimate_memory
+from fastvideo_core.training.method import METHODS
+from fastvideo_core.training.settings import TrainSettings
+for name in sys.argv[1:]:
+    settings = TrainSettings(model_path="tiny", data_path="a", output_dir="b", objective=name)
+    model = open_model("tiny", settings.cache)
+    assert task_for(settings, model.geometry)
+    assert estimate_memory(settings, model, Workload(9, 9, 1), MemoryPlan()).total
+assert "torch" not in sys.modules
+"""
+    ours = [name for name in METHODS.names if name not in ("alternating", "misspelt")]
+    assert {"flow_matching", "ode_init"} <= set(ours)
+    subprocess.run([sys.executable, "-c", program, *ours], check=True)
+
+
+def test_the_manuals_method_trains_as_a_plain_loop_with_its_loss_does(data, tmp_path):
+    with installed(tmp_path / "site", *example("A training method")):
+        lines = trained(data / "t2v", tmp_path / "run", objective="huber")
+    model = stock()
+    adam, losses = adam_for(model), []
+    for (each,) in steps_of(settings_for(data / "t2v", tmp_path)):
+        error = (velocity(model, each) - each.target).abs()
+        losses.append(descend(model, adam, torch.where(error < 0.5, error**2 / 2, (error - 0.25) / 2).mean()))
+    assert column(lines, "train_loss") == pytest.approx(losses, rel=1e-4)
+    torch.testing.assert_close(weights(tmp_path / "run/export"), model.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_method_that_cannot_be_found_is_refused_before_anything_is_trained(data, tmp_path, with_critic):
+    with pytest.raises(RequestError, match=r"no method 'ode'\. Did you mean 'ode_init'\? Installed: .*flow_matching"):
+        settings_for("a", "b", objective="ode")
+    with pytest.raises(RequestError, match="critic_methods:Alternatin cannot be imported"):
+        trained(data / "t2v", tmp_path / "run", objective="misspelt")
+    assert not (tmp_path / "run").exists()
+
+
+def test_two_optimisers_take_their_own_steps_as_in_a_plain_loop(data, alternated):
+    student, critic, teacher = stock(), stock(), stock()
+    students_adam, critics_adam = adam_for(student), adam_for(critic)
+    steps = steps_of(settings_for(data / "t2v", "unused", **ALTERNATING))
+    for (each,), line in zip(steps, metrics(alternated), strict=True):
+        loss = descend(critic, critics_adam, (velocity(critic, each) - each.target).square().mean())
+        assert line["train_loss"] == pytest.approx(loss, rel=1e-3)
+        if line["step"] % 2 == 0:
+            wanted = (velocity(critic, each) + velocity(teacher, each)).detach() / 2
+            loss = descend(student, students_adam, (velocity(student, each) - wanted).square().mean())
+            assert line["student_loss"] == pytest.approx(loss, rel=1e-2)
+    ours, theirs, base = (
+        torch.cat([each[name].flatten().float() for name in sorted(each)])
+        for each in (weights(alternated / "export"), student.state_dict(), weights(reference.T2V))
+    )
+    assert (ours - theirs).norm() < 0.01 * (theirs - base).norm()
+
+
+def test_two_optimisers_resume_bit_for_bit_and_the_exported_network_keeps_its_names(data, alternated, tmp_path):
+    for steps in (3, 6):
+        trained(data / "t2v", tmp_path, **ALTERNATING | {"max_train_steps": steps})
+    assert_identical(alternated, tmp_path)
+    checkpoint = tmp_path / "checkpoints/checkpoint-3"
+    assert json.loads((checkpoint / "checkpoint.json").read_text())["updates"] == {"": 1}
+    assert FileSystemReader(checkpoint).read_metadata().state_dict_metadata.keys() == {
+        f"{network}{kind}.{name}"
+        for network in ("", "critic.")
+        for kind in ("weight", "exp_avg", "exp_avg_sq")
+        for name in weights(reference.T2V)
+    }
+
+
+@pytest.mark.parametrize(("before", "after"), [("flow_matching", "alternating"), ("alternating", "flow_matching")])
+def test_a_run_cannot_continue_with_other_networks(data, with_critic, tmp_path, before, after):
+    trained(data / "t2v", tmp_path, objective=before, max_train_steps=1)
+    with pytest.raises(RequestError, match=r"trains other networks; .*\. Give --on-change restart"):
+        trained(data / "t2v", tmp_path, objective=after, on_change="continue")
+
+
+def test_the_forecast_counts_each_declared_network(data, alternated):
+    plain, ours = (forecast(settings_for(data / "t2v", "unused", **options)) for options in ({}, ALTERNATING))
+    ratios = [ours["memory"][part] / plain["memory"][part] for part in ("weights", "gradients", "optimiser")]
+    assert ratios == [2.5, 2, 2]  # the teacher is in bf16
+    stored = sum(path.stat().st_size for path in alternated.glob("checkpoints/*/*"))
+    assert stored <= ours["disk"]["checkpoint"] < 1.15 * stored
+
+
+@pytest.mark.slow
+def test_two_sharded_networks_resume_and_reach_the_weights_of_one_process(data, with_critic, tmp_path):
+    options = ALTERNATING | {"ema_decay": 0.5, "gradient_accumulation_steps": 2}
+    on_ranks(2, *(settings_for(data / "t2v", tmp_path / "ranks", **options | {"max_train_steps": n}) for n in (3, 6)))
+    trained(data / "t2v", tmp_path / "alone", **options, train_batch_size=2)
+    assert_same_update(tmp_path / "ranks", tmp_path / "alone", reference.T2V, 3e-3)
