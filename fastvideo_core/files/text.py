@@ -7,13 +7,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_MARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}  # by a byte order mark
 # What another legacy encoding looks like when read as Windows-1252: long runs of accents, a capital in the middle
 # of a word, or signs that prose does not put against a letter.
 _NOT_WESTERN = re.compile(
@@ -24,8 +18,12 @@ _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
-    """The text, with `\\n` line ends. `encoding` applies only where the bytes are not Unicode."""
-    unicode = next((codec for bom, codec in _BOMS if data.startswith(bom)), None) or _unmarked_utf16(data)
+    """Return the text, with `\\n` line ends. `encoding` applies only where the bytes are not Unicode.
+
+    Content keys depend on the result. Detection libraries read unmarked UTF-16 and files of two encodings otherwise,
+    and take other legacy encodings for Windows-1252, so those three are decided here.
+    """
+    unicode = _MARKED.get(json.detect_encoding(data)) or _unmarked_utf16(data)
     try:
         text = data.decode(unicode or "utf-8")
     except UnicodeDecodeError:
@@ -48,7 +46,7 @@ def _unmarked_utf16(data: bytes) -> str | None:
 
 
 def _decode_line(line: bytes, where: str, encoding: str | None) -> str:
-    """Line by line, since a file that two programs appended to can hold two encodings."""
+    """Decode one line by itself, since a file that two programs appended to can hold two encodings."""
     for codec in (encoding,) if encoding else ("utf-8", "cp1252"):
         try:
             text = line.decode(codec)
