@@ -1,53 +1,57 @@
 """From `--input` to entries: finds out which layout each location has, and reads it."""
 
-import logging
 import math
 import os
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fsspec.utils import glob_translate
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.config.extensions import Extensions
+from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files import archives, limits
+from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import is_http, is_local, join, name_of, parent, redact
 from fastvideo_core.files.text import storable
-from fastvideo_core.sources import layouts
-from fastvideo_core.sources.columns import CAPTION_COLUMNS
+from fastvideo_core.sources.columns import CAPTION_COLUMNS, captions_in
 from fastvideo_core.sources.entry import HUB_ACCESS, Document, Entry, Reader, explaining_refusals, is_media, suffix_of
+from fastvideo_core.sources.layout import Clip, Layout, LayoutInput
+from fastvideo_core.sources.layouts.fastvideo import is_merge_list, merge_list
+from fastvideo_core.sources.listed import listed_entries
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.sidecar import caption_files, sidecars
+from fastvideo_core.sources.table_entries import table_entries
 from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
 
-log = logging.getLogger(__name__)
+LAYOUTS = Extensions("layout", Layout, "fastvideo_core.sources.layouts")
 
+_TABLES = TABLE_SUFFIXES | WORKBOOK_SUFFIXES
 _GLOB = re.compile(r"[*?\[]")
 _BRACE_RANGE = re.compile(r"\{(\d{1,100})\.\.(\d{1,100})\}")
 
 
 @explaining_refusals("The input")
 def read_entries(settings: SourceSettings, cache: Cache) -> list[Entry]:
-    """The entries of every input. With several, names are relative to the folder that they have in common."""
+    """List the entries of every input. With several, names are relative to the folder that they have in common."""
     reader = Reader(settings, cache)
     inputs = [each for location in settings.input for each in _expand(location)]
     roots = [parent(location) if file and not archives.is_archive(location) else location for location, file in inputs]
     common = posixpath.commonpath([root.replace("://", "/", 1).lstrip("/") for root in roots])
     entries = []
     for (location, file), root in zip(inputs, roots, strict=True):
-        found = _read_file(Document(name_of(location), file, Folder(parent(location))), reader) if file else None
-        found = _read_folder(Folder(location), reader) if found is None else found
+        folder = Folder(parent(location) if file else location)
+        found = _read(LayoutInput(folder, reader, Document(name_of(location), file, folder) if file else None))
         entries += _below(root.replace("://", "/", 1).lstrip("/").removeprefix(common).strip("/"), found)
     return entries
 
 
 def _expand(location: str) -> list[tuple[str, File | None]]:
-    """The files that a location or pattern names, or the location itself if it is a folder."""
+    """List the files that a location or pattern names, or the location itself if it is a folder."""
     if file := stat(location):
         return [(location, file)]
     if is_local(location) and os.path.isdir(location):
@@ -70,30 +74,70 @@ def _expand(location: str) -> list[tuple[str, File | None]]:
     return [(location, None)]
 
 
-def _read_file(document: Document, reader: Reader) -> list[Entry]:
-    name = document.name.lower()
-    if archives.is_archive(name):
+def _read(source: LayoutInput) -> list[Entry]:
+    """Ask each layout in turn. What none of them takes is read by the kinds of its files."""
+    document, reader = source.document, source.reader
+    if document and archives.is_archive(document.name):
         if reader.archives >= limits.MAX_ARCHIVE_NESTING:
             raise RequestError(
                 f"{document.name} lies within {reader.archives} other archives, which is the limit. Unpack them "
                 "yourself and give the folder."
             )
-        reader = replace(reader, archives=reader.archives + 1)
-        return _read_folder(_without_wrapper(Folder("", archives.members(document.file, reader.cache))), reader)
-    if suffix_of(name) in TABLE_SUFFIXES | WORKBOOK_SUFFIXES:
-        return layouts.table(document, reader)
-    if is_media(name):
-        caption = layouts.sibling(document.folder, [posixpath.splitext(document.name)[0] + ".txt"])
+        unpacked = _without_wrapper(Folder("", archives.members(document.file, reader.cache)))
+        return _read(LayoutInput(unpacked, replace(reader, archives=reader.archives + 1)))
+    if not source.files and not (folder := source.folder).refused:
+        where = "The archive" if folder.members else f"The input {redact(folder.location)}"
+        remedy = HUB_ACCESS if folder.location.startswith("hf://") else "Check the path, and that its disk is mounted."
+        raise RequestError(f"{where} is empty or does not exist. {remedy}")
+    layouts = {name: LAYOUTS.load(name) for name in LAYOUTS.names}
+    for order in sorted({layout.order for layout in layouts.values()}):
+        asked = {name: _ask(name, layout, source) for name, layout in layouts.items() if layout.order == order}
+        taken = {name: entries for name, entries in asked.items() if entries is not None}
+        if len(taken) > 1:
+            raise RequestError(
+                f"The layouts {' and '.join(taken)} each take {source}. Give one a lower order, or uninstall the rest."
+            )
+        if taken:
+            return taken.popitem()[1]
+    return _read_file(document, reader) if document else _read_folder(source)
+
+
+def _ask(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
+    """Return the entries that a layout makes of the input, or None if it is not that layout's."""
+    try:
+        if (clips := layout.read(source)) is None:
+            return None
+        if not isinstance(clips, Sequence):  # a generator could not say None, and would take every input
+            raise TypeError(f"it must return a list or None, not a {type(clips).__name__}")
+        listed = [_listed(clip, str(source)) for clip in clips if not isinstance(clip, Entry)]
+    except Exception as error:
+        if isinstance(error, FvflowError | MemoryError) or is_storage_error(error):
+            raise
+        raise RequestError(
+            f"The layout '{name}' failed on {source} ({describe(error)}). Mend the input, or else the layout."
+        ) from error
+    entries = [clip for clip in clips if isinstance(clip, Entry)]
+    return entries + listed_entries(source.reader.media_root(source.folder), listed)
+
+
+def _listed(clip: Clip, where: str) -> tuple[str, tuple[str, ...]]:
+    path, captions = clip
+    return str(path or ""), captions_in(list(captions) if isinstance(captions, tuple) else captions, where)
+
+
+def _read_file(document: Document, reader: Reader) -> list[Entry]:
+    if suffix_of(document.name) in _TABLES:
+        return table_entries(document, reader)
+    if is_media(document.name):
+        caption = document.sibling([posixpath.splitext(document.name)[0] + ".txt"])
         files = {each.name: each.file for each in (document, caption) if each}
         return sidecars(Folder("", archives.Members(files)), reader)
-    if name in layouts.PATH_LISTS:
-        return layouts.paired_lists(document, reader)
     text = reader.text(document.name, document.file)
-    if name == "merge.txt" or layouts.is_merge_list(text):
-        return layouts.merge_list(document, reader)
+    if is_merge_list(text):
+        return merge_list(document, reader)
     if _looks_like_a_table(text):
-        return layouts.table(document, reader)
-    return layouts.prompts(document.name, text)
+        return table_entries(document, reader)
+    return [Entry(storable(document.name), (prompt,)) for line in text.split("\n") if (prompt := line.strip())]
 
 
 def _looks_like_a_table(text: str) -> bool:
@@ -102,53 +146,30 @@ def _looks_like_a_table(text: str) -> bool:
     return len(cells) > 1 and bool(cells & set(CAPTION_COLUMNS))
 
 
-def _read_folder(folder: Folder, reader: Reader) -> list[Entry]:
-    names = list(folder.files)
-    if not names and not folder.refused:
-        where = "The archive" if folder.members else f"The input {redact(folder.location)}"
-        remedy = HUB_ACCESS if folder.location.startswith("hf://") else "Check the path, and that its disk is mounted."
-        raise RequestError(f"{where} is empty or does not exist. {remedy}")
-    if metadata := [name for name in names if _is_metadata(name)]:
-        for subfolder, count in Counter(map(posixpath.dirname, metadata)).items():
-            if count > 1:
-                rivals = " and ".join(name for name in metadata if posixpath.dirname(name) == subfolder)
-                raise RequestError(f"The input holds both {rivals}. Give the one that you mean as --input.")
-        try:
-            return _read_each(folder, metadata, reader)
-        except layouts.NoCaptionsError as error:  # it describes the dataset, or holds scores
-            if not any(caption_files(folder).values()):
-                raise
-            log.warning("%s Using the caption files beside the clips instead.", error)
-    top = {name.lower(): name for name in names if "/" not in name}
-    for index in ("merge.txt", layouts.ANNOTATION, *layouts.PATH_LISTS, "captions.json"):
-        if index in top:
-            return _read_each(folder, [top[index]], reader)
-
-    clips = caption_files(folder)
+def _read_folder(source: LayoutInput) -> list[Entry]:
+    if captions := source.named("captions.json"):
+        return table_entries(captions, source.reader)
+    names, clips = source.files, caption_files(source.folder)
     if not any(clips.values()):
-        tables = [name for name in top.values() if suffix_of(name) in TABLE_SUFFIXES | WORKBOOK_SUFFIXES]
+        tables = [name for name in source.top.values() if suffix_of(name) in _TABLES]
         if not clips and (packed := [name for name in names if archives.is_archive(name)]):
-            return _read_each(folder, packed, reader)
+            return read_each(source, packed)
         if len(tables) == 1:
-            return _read_each(folder, tables, reader)
+            return read_each(source, tables)
         if tables:
             raise RequestError(f"The input holds several tables ({', '.join(tables[:5])}). Give one as --input.")
-        if not clips and not folder.refused:
-            return _read_each(folder, [name for name in names if suffix_of(name) == ".txt"], reader)
-    return sidecars(folder, reader)
+        if not clips and not source.folder.refused:
+            return read_each(source, [name for name in names if suffix_of(name) == ".txt"])
+    return sidecars(source.folder, source.reader)
 
 
-def _is_metadata(name: str) -> bool:
-    stem, suffix = posixpath.splitext(posixpath.basename(name).lower())
-    return stem == "metadata" and suffix in TABLE_SUFFIXES
-
-
-def _read_each(folder: Folder, names: Sequence[str], reader: Reader) -> list[Entry]:
+def read_each(source: LayoutInput, names: Sequence[str]) -> list[Entry]:
+    """Read each of these files of a folder as an input of its own, and name its entries relative to the folder."""
     entries = []
     for name in names:
-        subfolder, base = posixpath.split(name)
-        found = _read_file(Document(base, folder.files[name], folder.below(subfolder)), reader)
-        entries += _below(name if archives.is_archive(name) else subfolder, found)
+        document = source.at(name)
+        found = _read(LayoutInput(document.folder, source.reader, document))
+        entries += _below(name if archives.is_archive(name) else posixpath.dirname(name), found)
     return entries
 
 

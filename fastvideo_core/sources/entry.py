@@ -1,7 +1,7 @@
 """What every layout produces, and what it reads with."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -57,20 +57,31 @@ class Document:
     file: File
     folder: Folder
 
+    def sibling(self, names: Sequence[str]) -> "Document | None":
+        """Return the first of `names` that lies beside this file."""
+        found = self.folder.find(names)
+        return next((Document(*found[name], self.folder) for name in names if name in found), None)
+
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads whole files of an input, within the limits and as its settings say."""
+
     settings: SourceSettings
     cache: Cache
     archives: int = 0  # how many lie around the files that it reads
 
-    def data(self, file: File) -> bytes:
+    def media_root(self, own: Folder) -> Folder:
+        """Return the folder that the paths of a list in `own` are relative to."""
+        return Folder(self.settings.media_root) if self.settings.media_root else own
+
+    def data(self, name: str, file: File) -> bytes:
+        check_table_size(name, size=file.size)
+        check_table_size(name, size=reachable(file, self.cache).size)  # a web server may not have said
         return read_bytes(file, self.cache)
 
     def text(self, name: str, file: File) -> str:
-        check_table_size(name, size=file.size)
-        check_table_size(name, size=reachable(file, self.cache).size)  # a web server may not have said
-        text = decode_text(self.data(file), name, self.settings.charset)
+        text = decode_text(self.data(name, file), name, self.settings.charset)
         if suffix_of(name) != ".json":  # whose rows take several lines
             check_table_size(name, rows=text.count("\n"))
         return text
@@ -87,7 +98,7 @@ def check_table_size(name: str, *, size: int = 0, rows: int = 0) -> None:
 
 @contextmanager
 def explaining_refusals(what: str) -> Iterator[None]:
-    """An input within the limits can still be too large for a process whose memory is capped, or be gated."""
+    """Explain an input that is within the limits but too large for this process's memory, or that is gated."""
     try:
         yield
     except MemoryError:

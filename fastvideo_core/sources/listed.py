@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
 
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.fetch import concurrently
@@ -13,6 +12,8 @@ from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources.entry import Entry
 
+Listed = list[tuple[str, tuple[str, ...]]]  # paths, each with its captions
+
 _DRIVE = re.compile(r"[A-Za-z]:/")
 
 
@@ -20,8 +21,8 @@ def archive_limit(why: str) -> Rejection:
     return Rejection(Reason.ARCHIVE_LIMIT, f"{why}, past the limit. Unpack the archive yourself if that is right.")
 
 
-def listed_entries(folder: Folder, listed: Sequence[tuple[str, tuple[str, ...]]]) -> list[Entry]:
-    """One entry for each (path, captions). A path is relative to `folder`, absolute, or a URL."""
+def listed_entries(folder: Folder, listed: Listed) -> list[Entry]:
+    """Make one entry for each (path, captions). A path is relative to `folder`, absolute, or a URL."""
     paths = [_tidy(path, folder) for path, _ in listed]
     elsewhere = list({path for path in paths if scheme(path) or path.startswith("/")})
     answers = dict(zip(elsewhere, concurrently(_stat_or_failure, elsewhere), strict=True))
@@ -42,6 +43,11 @@ def listed_entries(folder: Folder, listed: Sequence[tuple[str, tuple[str, ...]]]
     return entries
 
 
+def within(folder: str, listed: Listed) -> Listed:
+    """Put `folder` in front of each relative path."""
+    return [(path if not is_local(path) or not path else posixpath.join(folder, path), each) for path, each in listed]
+
+
 def _stat_or_failure(location: str) -> File | Failure | None:
     """In a table of URLs, one server that refuses or is down costs only its own rows."""
     try:
@@ -53,7 +59,7 @@ def _stat_or_failure(location: str) -> File | Failure | None:
 
 
 def _tidy(path: str, folder: Folder) -> str:
-    """Forward slashes, and relative to `folder` where possible, so that ids do not depend on where it lives."""
+    """Spell a path with forward slashes, and relative to `folder` if possible, so that ids survive a move."""
     path = path.strip()
     if len(path) > 1 and path[0] == path[-1] == '"':  # as Explorer's "Copy as path" gives it
         path = path[1:-1]

@@ -7,6 +7,10 @@ from fastvideo_core.config.settings import Location, OneOrMore, Settings
 
 
 class SourceSettings(Settings):
+    """Where the samples are, and how their tables and text are read."""
+
+    heading = "Reading the input"
+
     input: Annotated[list[Location], OneOrMore, Field(min_length=1)]
     """The samples: a folder, table, merge.txt, prompt file or archive, as a path, URL or glob. May be repeated."""
     path_column: str | None = None

@@ -1,0 +1,37 @@
+"""A folder with a table named metadata, in itself or in its subfolders, as in a Hugging Face videofolder."""
+
+import logging
+import posixpath
+from collections import Counter
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.sources.detect import read_each
+from fastvideo_core.sources.entry import Entry
+from fastvideo_core.sources.layout import Layout, LayoutInput
+from fastvideo_core.sources.sidecar import caption_files
+from fastvideo_core.sources.table_entries import NoCaptionsError
+from fastvideo_core.sources.tables import TABLE_SUFFIXES
+
+log = logging.getLogger(__name__)
+
+_NAMES = {f"metadata{suffix}" for suffix in TABLE_SUFFIXES}
+
+
+def _read(source: LayoutInput) -> list[Entry] | None:
+    tables = [name for name in source.files if posixpath.basename(name).lower() in _NAMES]
+    if source.document or not tables:
+        return None
+    for subfolder, count in Counter(map(posixpath.dirname, tables)).items():
+        if count > 1:
+            rivals = " and ".join(name for name in tables if posixpath.dirname(name) == subfolder)
+            raise RequestError(f"The input holds both {rivals}. Give the one that you mean as --input.")
+    try:
+        return read_each(source, tables)
+    except NoCaptionsError as error:  # it describes the dataset, or holds scores
+        if not any(caption_files(source.folder).values()):
+            raise
+        log.warning("%s Using the caption files beside the clips instead.", error)
+        return None
+
+
+LAYOUT = Layout(_read, order=10)
