@@ -4,11 +4,14 @@ import bisect
 import itertools
 import os
 import zlib
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
+
+import tenacity
+from cachetools import LRUCache
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import is_storage_error, with_backoff
@@ -26,6 +29,11 @@ Result = TypeVar("Result")
 
 _OPEN_FILES = 64
 _END_BYTES = 1 << 16
+
+# In an object store, a file that a writer moves vanishes from under its open handle. It moves at most twice.
+_following_moves = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(FileNotFoundError), stop=tenacity.stop_after_attempt(3), reraise=True
+)
 
 
 def open_dataset(path: str | Path, schema: str | None = None, *, version: int | None = None) -> "Dataset":
@@ -56,6 +64,13 @@ def open_dataset(path: str | Path, schema: str | None = None, *, version: int | 
     return Dataset(location, names, declared)
 
 
+class _OpenFiles(LRUCache[str, ParquetRows]):
+    def popitem(self) -> tuple[str, ParquetRows]:
+        file, rows = super().popitem()
+        rows.close()
+        return file, rows
+
+
 class Dataset(Sequence[Row]):
     """Rows by position. It can be handed to a DataLoader's workers, but not shared between threads.
 
@@ -65,7 +80,7 @@ class Dataset(Sequence[Row]):
     def __init__(self, root: str, files: list[str], schema: Schema | None, manifest: Manifest | None = None) -> None:
         self.manifest = manifest
         self.root, self._files, self._declared = root, files, schema
-        self._open: OrderedDict[str, ParquetRows] = OrderedDict()
+        self._open = _OpenFiles(_OPEN_FILES)
         self._opened_by = os.getpid()
         self.schema: Schema = self._read(files[0], lambda rows: rows.schema)
         self.recipe: dict[str, Any] = self._read(files[0], lambda rows: rows.recipe)
@@ -126,22 +141,24 @@ class Dataset(Sequence[Row]):
 
     def close(self) -> None:
         while self._open:
-            self._open.popitem()[1].close()
+            self._open.popitem()
 
     def __del__(self) -> None:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": OrderedDict()}
+        return vars(self) | {"_open": _OpenFiles(_OPEN_FILES)}
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
+        @_following_moves
+        @with_backoff
         def read(file: str) -> list[Any]:
             with closing(self._opened(file)) as rows:
                 if name not in rows.columns:
                     raise RequestError(f"{self.root}/{file} has no column '{name}'.")
                 return rows.column(name)
 
-        return concurrently(lambda file: _following_moves(lambda: read(file)), self._files)
+        return concurrently(read, self._files)
 
     def _opened(self, file: str) -> ParquetRows:
         storage = Storage(self.root)
@@ -150,13 +167,13 @@ class Dataset(Sequence[Row]):
 
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions
-            self._open, self._opened_by = OrderedDict(), os.getpid()
+            self._open, self._opened_by = _OpenFiles(_OPEN_FILES), os.getpid()
         try:  # most reads succeed, and are spared the cost of setting up retries
             return self._read_once(file, read)
         except Exception as error:
             if not is_storage_error(error):
                 raise
-        return _following_moves(lambda: self._read_once(file, read))
+        return _following_moves(with_backoff(lambda: self._read_once(file, read)))()
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         rows = self._open.pop(file, None) or self._opened(file)
@@ -166,17 +183,7 @@ class Dataset(Sequence[Row]):
             rows.close()
             raise
         self._open[file] = rows
-        if len(self._open) > _OPEN_FILES:
-            self._open.popitem(last=False)[1].close()
         return result
-
-
-def _following_moves(open_and_read: Callable[[], Result]) -> Result:
-    """In an object store, a file that a writer moves vanishes from under its open handle. It moves at most twice."""
-    for _ in range(2):
-        with suppress(FileNotFoundError):
-            return with_backoff(open_and_read)()
-    return with_backoff(open_and_read)()
 
 
 def _made_unique(ids: Iterator[str]) -> list[str]:
