@@ -16,15 +16,24 @@ from fastvideo_core.regression.evidence import Environment
 from fastvideo_core.version import package_version
 
 _LIBRARIES = "accelerate av diffusers numpy peft pillow prefect pyarrow ray tokenizers torch transformers".split()
+# The settings in a baseline's key, and the word for each there. One more with a default would orphan every baseline.
+_ROLES = {
+    "base_precision": "base",
+    "dit_precision": "dit",
+    "image_encoder_precision": "image_encoder",
+    "mixed_precision": "training",
+    "text_encoder_precision": "text_encoder",
+    "transformer_precision": "transformer",
+    "vae_precision": "vae",
+}
 
 
 def this_environment(settings: Iterable[tuple[str, Any]]) -> Environment:
-    """`settings` are the names and values of every stage's, of which the precisions count."""
+    """Describe this worker. `settings` are every stage's, as (stage.name, value), and give the precisions."""
     on_cuda = torch.cuda.is_available()
     precisions = defaultdict(set)
     for name, value in settings:
-        if name.endswith("_precision") and value:  # one that is unset is not in earlier baselines' keys
-            role = name.rpartition(".")[2].removesuffix("_precision").replace("mixed", "training")
+        if (role := _ROLES.get(name.rpartition(".")[2])) and value:
             asked: Any = "fp32" if value == "no" else value
             precisions[role].add(resolve_precision(asked, on_cuda=on_cuda, is_vae=role == "vae"))
     versions = {"fastvideo-flows": package_version(), "python": platform.python_version()}

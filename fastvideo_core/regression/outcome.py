@@ -1,12 +1,38 @@
 """Entering a run in the history, and what that means for whoever started it."""
 
 import shlex
-from typing import Any
+from typing import Any, Self
 
-from fastvideo_core.regression.evidence import OVERFIT, Check, Result
+from pydantic import BaseModel
+
+from fastvideo_core.regression.evidence import OVERFIT, Check, Environment, Result, Status
 from fastvideo_core.regression.folder import NightlyFolder
 
 _NAMED = 3
+
+
+class NightlySummary(BaseModel, frozen=True):
+    """How a nightly run compares with its baseline, and where its report is."""
+
+    run: str
+    status: Status
+    checks: list[Check]
+    baseline: str | None
+    differences: dict[str, tuple[str, str]]
+    accepted: bool
+    environment: Environment | None
+    output_dir: str
+    report: str | None = None
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, result: Result, location: str) -> Self:
+        return cls(
+            **result.model_dump(exclude={"evidence"}),
+            environment=result.evidence.environment if result.evidence else None,
+            output_dir=location,
+            warnings=[str(check) for check in result.with_outcome("warning")],
+        )
 
 
 def broken_off(run: str, case: str, error: str) -> Result:
@@ -45,9 +71,4 @@ def objection(result: Result, location: str) -> str | None:
 
 
 def summarise(result: Result, location: str) -> dict[str, Any]:
-    return result.model_dump(mode="json", exclude={"evidence"}) | {
-        "environment": result.evidence and result.evidence.environment.model_dump(),
-        "output_dir": location,
-        "report": None,
-        "warnings": [str(check) for check in result.with_outcome("warning")],
-    }
+    return NightlySummary.of(result, location).model_dump(mode="json")

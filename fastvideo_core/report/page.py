@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import jinja2
+from pydantic import BaseModel
 from rich.filesize import decimal
 
 from fastvideo_core import __version__
@@ -39,7 +40,19 @@ _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] =
 }
 
 
-def write_report(location: str, settings: ReportSettings) -> dict[str, Any]:
+class ReportSummary(BaseModel, frozen=True):
+    """Where a report was written, its size, and the kind of each of its sections."""
+
+    report: str
+    bytes: int
+    sections: list[str]
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+def write_report(location: str, settings: ReportSettings) -> ReportSummary:
+    """Write one self-contained page about whatever fvflow left in the folder."""
     found = _find(location)
     file = settings.output_file or join(location, "report.html")
     target = Storage(parent(file))
@@ -57,7 +70,7 @@ def write_report(location: str, settings: ReportSettings) -> dict[str, Any]:
     text = page.render(location=location, name=name_of(location), sections=sections, now=now, version=__version__)
     data = text.encode(errors="backslashreplace")
     target.write(name_of(file), data)
-    return {"report": file, "bytes": len(data), "sections": [kind for kind, _ in found]}
+    return ReportSummary(report=file, bytes=len(data), sections=[kind for kind, _ in found])
 
 
 def _find(location: str) -> list[tuple[str, str]]:
