@@ -1,12 +1,15 @@
 """Writes reference.md from the code: `make docs`. A test fails while the page is out of date."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 import fastvideo_core
-from fastvideo_core.config.settings import flag
+import flows
+from fastvideo_core.config.settings import Settings, flag
 from flows.cli import COMMANDS, app
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -20,13 +23,11 @@ A flag is also a key of a config and a field of Prefect's form, with underscores
 """
 _API = """## Python API
 
-These names of `fastvideo_core` are public, and no other name of any package is. They need neither Prefect nor Ray, and
-raise `ValueError`s that name what is at fault. See [formats](formats.md#reading-and-writing-rows) and
+These names are public, and no other name of any package is. Those of `fastvideo_core` need neither Prefect nor Ray. A
+wrong request raises a `ValueError` that names what is at fault. See [formats](formats.md#reading-and-writing-rows) and
 [packing](packing.md#the-packed-dataset) for examples.
-
-| Name | Is |
-|---|---|
-| `SCHEMAS` | The [schemas](formats.md#schemas) by name. Each has its `name`, and its fields' `names`. |"""
+"""
+_CONSTANTS = {"SCHEMAS": "The [schemas](formats.md#schemas) by name. Each has its `name`, and its fields' `names`."}
 _EXTENDS = {"plan": "preprocess", "calibrate": "preprocess"}
 _LONGEST_DEFAULT = 40
 
@@ -41,47 +42,72 @@ def _default(argument: Any) -> str:
     return f"`{text if len(text) <= _LONGEST_DEFAULT else text[:_LONGEST_DEFAULT].rstrip() + '...'}`"
 
 
-def _arguments(name: str) -> list[Any]:
-    return [each for each in app[name].assemble_argument_collection(parse_docstring=True) if each.show]
+def _row(argument: Any, settings: type[Settings]) -> str:
+    others = [alias for alias, field in settings.aliases.items() if field == argument.field_info.name]
+    names = ", ".join(f"`{each}`" for each in (argument.name, *(f"--{alias}" for alias in others)))
+    choices = argument.get_choices()
+    listed = f" One of {_spans(choices)}." if choices else ""
+    return f"| {names} | {_default(argument)} | {argument.parameter.help}{listed} |"
 
 
-def _rows(name: str) -> Iterator[str]:
-    aliases = COMMANDS[name].settings.aliases
-    for argument in (each for each in _arguments(name) if each.name.startswith("--")):
-        others = [alias for alias, field in aliases.items() if field == argument.field_info.name]
-        names = ", ".join(f"`{each}`" for each in (argument.name, *(f"--{alias}" for alias in others)))
-        choices = argument.get_choices()
-        listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-        yield f"| {names} | {_default(argument)} | {argument.parameter.help}{listed} |"
+def _rows(name: str) -> dict[str, list[str]]:
+    """Return the rows of a command's flags, under the headings of its `--help`."""
+    command = COMMANDS[name]
+    return {
+        heading: [_row(each, command.settings) for each in arguments if each.name.startswith("--")]
+        for heading, arguments in command.grouped().items()
+    }
 
 
 def _command(name: str) -> Iterator[str]:
-    positional = [each.name for each in _arguments(name) if not each.name.startswith("--")]
+    positional = [each.name for group in COMMANDS[name].grouped().values() for each in group if each.name.isupper()]
     yield f"## {' '.join(['fvflow', name, *positional])}\n\n{_summary(app[name].default_command)}\n"
-    rows = list(_rows(name))
+    shared = set()
     if base := _EXTENDS.get(name):
-        lacking = ", ".join(f"`{flag(each)}`" for each in sorted(COMMANDS[base].flags - COMMANDS[name].flags))
-        shared = set(_rows(base))
-        rows = [row for row in rows if row not in shared]
-        yield f"It takes the flags of [{base}](#fvflow-{base}){lacking and f' (without {lacking})'}, and these.\n"
-    if rows:
-        yield "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows, ""])
+        shared = {row for rows in _rows(base).values() for row in rows}
+        yield f"It takes {_flags_of(base, COMMANDS[name].flags)}, and these.\n"
+    for heading, rows in _rows(name).items():
+        if rows := [row for row in rows if row not in shared]:
+            yield "\n".join([f"### {heading}\n", "| Flag | Default | Meaning |", "|---|---|---|", *rows, ""])
+
+
+def _flags_of(command: str, taken: Iterable[str]) -> str:
+    lacking = _spans(map(flag, sorted(COMMANDS[command].flags.difference(taken))))
+    return f"the flags of [{command}](#fvflow-{command}){lacking and f' (without {lacking})'}"
+
+
+def _spans(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _summary(thing: Any) -> str:
     return " ".join((inspect.getdoc(thing) or "").partition("\n\n")[0].split())
 
 
-def _callable(name: str) -> str:
-    thing = getattr(fastvideo_core, name)
+def _fields(model: type[BaseModel]) -> str:
+    for name, command in COMMANDS.items():
+        if name not in _EXTENDS and issubclass(command.settings, model):
+            return f"Its fields are {_flags_of(name, model.model_fields)}."
+    return f"Its fields are {_spans([*model.model_fields, *model.model_computed_fields])}."
+
+
+def _public(name: str, thing: Any) -> str:
+    if name in _CONSTANTS:
+        return f"| `{name}` | {_CONSTANTS[name]} |"
+    if inspect.isclass(thing) and issubclass(thing, BaseModel):
+        return f"| `{name}` | {_summary(thing)} {_fields(thing)} |"
     bare = [each.replace(annotation=each.empty) for each in inspect.signature(thing).parameters.values()]
     return f"| `{name}{inspect.Signature(bare)}` | {_summary(thing)} |"
 
 
+def _package(package: Any) -> Iterator[str]:
+    if rows := [_public(name, getattr(package, name)) for name in getattr(package, "__all__", ())]:
+        yield "\n".join([f"### {package.__name__}\n", "| Name | Is |", "|---|---|", *rows, ""])
+
+
 def page() -> str:
     commands = [part for name in COMMANDS for part in _command(name)]
-    api = [_callable(name) for name in fastvideo_core.__all__ if name != "SCHEMAS"]
-    return "\n".join([_INTRODUCTION, *commands, _API, *api, ""])
+    return "\n".join([_INTRODUCTION, *commands, _API, *_package(fastvideo_core), *_package(flows)])
 
 
 if __name__ == "__main__":

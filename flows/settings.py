@@ -20,19 +20,30 @@ _STAGES = ("preprocess", "train", "validation")
 
 
 class PreprocessSettings(ShardSettings, DatasetSettings):
-    pass
+    """A dataset's settings, and the cluster that builds it."""
+
+    main_flags = ("preprocess_task", "max_height", "max_width", "num_frames", "train_fps", "validation_dataset_file")
 
 
 class TrainFlowSettings(RaySettings, TrainSettings):
+    """A training run's settings, and the cluster that it runs on."""
+
+    heading = "Cluster"
+    main_flags = ("max_train_steps", "learning_rate", "lora_rank", "train_batch_size", "num_gpus", "dry_run")
+
     retries: NonNegativeInt = 2
     """How often training that crashed or stalled is resumed from its newest checkpoint."""
 
 
 class ValidateSettings(ClusterSettings, ValidationSettings):
-    pass
+    """A validation's settings, and the cluster that generates its videos."""
+
+    main_flags = ("data_path", "validation_dataset_file", "max_samples", "min_ssim")
 
 
 class RerunSettings(ClusterSettings):
+    """Which dataset to preprocess again, and what differs from its stored settings."""
+
     output_dir: Location
     """The dataset."""
     shard: list[str] = Field(default_factory=list)
@@ -43,13 +54,17 @@ class RerunSettings(ClusterSettings):
     """Where downloads are kept. Default: the stored setting."""
 
     def over_stored(self) -> PreprocessSettings:
-        """The settings of the dataset's last run, with those that are given here in their place."""
+        """Return the settings of the dataset's last run, with those that are given here in their place."""
         request = stored_request(Storage(self.output_dir))
         stored = request.settings | ({"ray_address": None} if os.environ.get("RAY_ADDRESS") else {})
         return PreprocessSettings.parse(stored | self.model_dump(exclude={"shard"}, exclude_defaults=True))
 
 
 class DemoSettings(ClusterSettings):
+    """Where the demo writes, and the cluster that it runs on."""
+
+    main_flags = ("output_dir",)
+
     output_dir: Location = Field("fvflow-demo", validate_default=True)
     """Where the demo's clips, dataset, model and videos go."""
 
@@ -126,6 +141,11 @@ class PipelineSettings(ClusterSettings, ModelSettings):
 
 
 class NightlySettings(ClusterSettings):
+    """Where the nightly keeps its baselines, what it runs, and whom it tells."""
+
+    heading = "Alerts and history"
+    main_flags = ("accept", "config")
+
     output_dir: Location
     """Holds the baselines, the history, report.html and the newest runs: new, empty, or written by the nightly."""
     accept: bool = False
@@ -141,6 +161,11 @@ class NightlySettings(ClusterSettings):
 
 
 class ServeSettings(Settings):
+    """The Prefect server and worker of `fvflow serve`."""
+
+    heading = "Deployments"
+    main_flags = ("port", "state_dir")
+
     port: int = Field(4200, ge=1, le=65535)
     """The port of the UI and the API, on 127.0.0.1."""
     state_dir: Location | None = None

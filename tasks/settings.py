@@ -1,3 +1,5 @@
+"""The settings of Ray and its actors, which the flows add to the library's."""
+
 from typing import Any
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator
@@ -7,6 +9,10 @@ from fastvideo_core.files import limits
 
 
 class RaySettings(Settings):
+    """Which Ray a flow runs on."""
+
+    heading = "Cluster"
+
     ray_address: str | None = None
     """A running Ray cluster's host:port, or auto. Default: $RAY_ADDRESS, or else (as with `local`) an embedded Ray."""
 
@@ -20,6 +26,10 @@ class RaySettings(Settings):
 
 
 class ClusterSettings(RaySettings):
+    """How many actors a flow starts, and with what share of a GPU."""
+
+    heading = "Cluster"
+
     workers: PositiveInt | None = None
     """How many actors do the work. Default: as many as the GPUs hold, or one for each node without GPUs."""
     gpus_per_worker: float | None = Field(None, ge=0, le=1)
@@ -34,5 +44,9 @@ class ClusterSettings(RaySettings):
 
 
 class ShardSettings(ClusterSettings):
+    """What the flow that builds shards shows of them."""
+
+    heading = "Cluster"
+
     previews: NonNegativeInt = 4
     """How many new rows are decoded again for the run's page on a Prefect server."""

@@ -7,7 +7,7 @@ from fastvideo_core.errors import RequestError
 
 
 def normalised(tokens: Sequence[str], settings: type[Settings], flags: Collection[str]) -> list[str]:
-    """`flags` are the names that the command takes."""
+    """Rewrite a command line in the one spelling that the parser knows. `flags` are the names that it takes."""
     result: list[str] = []
     rest = list(tokens)
     while rest:

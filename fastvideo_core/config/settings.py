@@ -1,6 +1,7 @@
 """The base of every settings model. One field gives the flag, the YAML key and the Prefect form field."""
 
 import difflib
+import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -37,7 +38,7 @@ def _split_commas(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    """A YAML key without a value must not become a folder named None."""
+    """Convert one YAML value to text. A key without a value must not become a folder named None."""
     if value is None:
         raise ValueError("it has no value")
     if isinstance(value, dict | list | tuple | set):
@@ -51,12 +52,16 @@ CommaSeparated = BeforeValidator(_split_commas)
 
 
 class Settings(BaseModel):
+    """Frozen settings that refuse unknown keys and outsized values."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True, allow_inf_nan=False
     )
 
     heading: ClassVar[str] = "Options"
     """The title under which `--help` shows the fields that this very class declares."""
+    main_flags: ClassVar[tuple[str, ...]] = ()
+    """The fields that most people need. `--help` shows them first, after the required ones."""
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other names for fields, as FastVideo spells them."""
     inert: ClassVar[frozenset[str]] = frozenset()
@@ -101,12 +106,19 @@ class Settings(BaseModel):
 
     @classmethod
     def field_name(cls, key: str) -> str:
+        """Return the field that a key stands for, whether it has dashes or is an alias."""
         name = key.replace("-", "_")
         return cls.aliases.get(name, name)
 
     @classmethod
+    def heading_of(cls, name: str) -> str:
+        """Return the heading of the nearest class that declares the field and sets a heading itself."""
+        titled = (each for each in cls.__mro__ if "heading" in vars(each) and name in inspect.get_annotations(each))
+        return str(vars(next(titled, Settings))["heading"])
+
+    @classmethod
     def part_of(cls, wider: "Settings") -> Self:
-        """Just this model's fields, from a model that extends it."""
+        """Take just this model's fields from a model that extends it."""
         return cast(Self, cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields}))
 
     @classmethod
@@ -115,6 +127,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate a config's keys and values, raising a `RequestError` that names each invalid one."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -130,11 +143,12 @@ def notice_inert(name: str) -> None:
 
 
 def nearest_name(name: str, names: Iterable[str]) -> str:
+    """Return " Did you mean ...?" to append to a message, or nothing if no name is near."""
     return "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, list(names), 1, 0.4))
 
 
 def explain(error: ValidationError, spell: Callable[[str], str] = str) -> str:
-    """One sentence for each invalid setting."""
+    """Write one sentence for each invalid setting."""
     sentences = []
     for problem in error.errors()[:_PROBLEMS_SHOWN]:
         where = ".".join(part for part in problem["loc"] if isinstance(part, str))

@@ -4,6 +4,11 @@ from fastvideo_core.config.settings import Location, Settings
 
 
 class ReportSettings(Settings):
+    """Where a report goes, and how many videos it shows."""
+
+    heading = "Previews"
+    main_flags = ("output_file",)
+
     output_file: Location | None = None
     """Where the page goes. Default: report.html in the folder itself."""
     previews: NonNegativeInt = 6

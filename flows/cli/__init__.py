@@ -30,6 +30,7 @@ class _Notices(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, print its summary, and return its exit status."""
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     as_json, verbose = "--json" in tokens, "--verbose" in tokens
     tokens = [token for token in tokens if token not in ("--json", "--verbose")]
@@ -71,7 +72,11 @@ def _execute(tokens: list[str], *, verbose: bool) -> Summary | None:
             explain(error.__cause__, flag) if isinstance(error.__cause__, ValidationError) else str(error)
         ) from None
     if function.__name__ not in COMMANDS:
-        function(*bound.args, **bound.kwargs)
+        named = [COMMANDS[token] for token in tokens if token in COMMANDS]
+        if named and function.__name__ == "help_print":
+            named[0].print_help()
+        else:
+            function(*bound.args, **bound.kwargs)
         return None
     try:
         with redirect_stdout(sys.stderr):

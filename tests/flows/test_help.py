@@ -1,0 +1,60 @@
+"""What `--help` prints."""
+
+import re
+import sys
+
+import pytest
+
+from flows.cli import COMMANDS, main
+from tests.support.processes import REPORT_IMPORTS, fvflow
+
+
+def panels(output):
+    """The first word of each row, by the title of its panel."""
+    found = re.findall(r"(?s)╭─ (.*?) ─.*?\n(.*?)╰", output)
+    return {title: re.findall(r"(?m)^│ (?:\*  |   )?(\S+)", rows) for title, rows in found}
+
+
+@pytest.fixture
+def shown(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+
+    def run(*arguments):
+        assert main(arguments) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_commands_are_grouped_by_what_they_are_for(shown):
+    groups = panels(shown("--help"))
+    assert next(iter(groups.items())) == ("Get started", ["demo", "doctor", "run"])
+    assert groups.pop("Other") == ["--help", "--version"]
+    assert [name for names in groups.values() for name in names] == list(COMMANDS)
+
+
+def test_help_begins_with_the_few_flags_that_most_people_need_and_loads_no_heavy_library():
+    result = fvflow("plan", "--help", program=(sys.executable, "-c", REPORT_IMPORTS), env={"COLUMNS": "1000"})
+    assert result.stderr.endswith("imported:\n")
+    (title, first), *others = panels(result.stdout).items()
+    assert (title, first[:4]) == ("Main options", ["--model-path", "--input", "--output-dir", "--preprocess-task"])
+    assert "--verdicts" in first
+    assert dict(others)["Reading the input"] == ["--path-column", "--caption-column", "--media-root", "--charset"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_is_shown_once_under_a_heading(shown, name):
+    groups = panels(shown(name, "--help"))
+    flags = [flag for rows in groups.values() for flag in rows if flag.startswith("--")]
+    assert sorted(flags) == sorted("--" + flag.replace("_", "-") for flag in COMMANDS[name].flags)
+    assert (next(iter(groups)), len(groups["Main options"]) <= 12) == ("Main options", True)
+    assert "Options" not in groups, "A settings class has no heading."
+
+
+@pytest.mark.parametrize("line", ["train --help", "train -h", "--help train", "train --seed 1 --help"])
+def test_a_flag_comes_with_its_meaning_choices_and_default(shown, line):
+    output = shown(*line.split())
+    assert "Usage: fvflow train --model-path STR --data-path STR --output-dir STR" in output
+    assert re.search(r"--max-train-steps INT +Optimiser steps\. \[default: 1000\]", output)
+    assert re.search(r"--loader CHOICE .* \[choices: map, streaming\] \[default: map\]", output)
+    assert "Main options" in panels(output)
