@@ -9,14 +9,14 @@ Item = TypeVar("Item")
 
 
 def spaced(items: Sequence[Item], count: int) -> list[Item]:
-    """At most `count` items, evenly apart. The last is always among them."""
+    """Pick at most `count` items, evenly apart. The last is always among them."""
     if len(items) <= count:
         return list(items)
     return [items[-1 - number * (len(items) - 1) // max(1, count - 1)] for number in reversed(range(count))]
 
 
 def binned(values: Sequence[float], count: int) -> list[float]:
-    """The means of at most `count` stretches of about equal length."""
+    """Return the means of at most `count` stretches of about equal length."""
     count = min(count, len(values))
     edges = [number * len(values) // max(1, count) for number in range(count + 1)]
     return [fmean(values[start:stop]) for start, stop in pairwise(edges)]

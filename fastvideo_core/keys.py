@@ -8,17 +8,17 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def key_of(*values: Any) -> str:
-    """A 96-bit key, in hex, of values that JSON can hold."""
+    """Return a 96-bit key, in hex, of values that JSON can hold."""
     return hashlib.blake2b(_encode(values).encode(), digest_size=12).hexdigest()
 
 
 def seed_of(seed: int, subject: str, purpose: str) -> int:
-    """A non-negative 63-bit seed, so that it fits an int64 column."""
+    """Derive the seed for one purpose and subject. It has 63 bits, so that it fits an int64 column."""
     return int(key_of(seed, subject, purpose)[:16], 16) >> 1
 
 
 def uniform(seed: int, subject: str, purpose: str) -> float:
-    """A draw from [0, 1)."""
+    """Draw from [0, 1), the same for the same arguments."""
     return (seed_of(seed, subject, purpose) >> 10) / 2**53
 
 

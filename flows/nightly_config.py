@@ -17,6 +17,8 @@ _CHOSEN_FOR_THE_USER = ("output_dir", "data_path", "ray_address")
 
 
 class NightlyConfig(Settings):
+    """The settings of each case that the nightly runs, and its tolerances."""
+
     t2v: PipelineSettings | None = None
     i2v: PipelineSettings | None = None
     rollout: PreprocessSettings | None = None
@@ -24,7 +26,7 @@ class NightlyConfig(Settings):
 
     @classmethod
     def of(cls, settings: NightlySettings, work: str) -> Self:
-        """With every output below `work`, which is new, so that nothing is reused or resumed."""
+        """Read the config, with every output below `work`, which is new, so that nothing is reused or resumed."""
         values = read_config(Path(settings.config)) if settings.config else {}
         if not values.keys() & _TASKS.keys():
             values |= tiny_cases(join(work, "clips"))

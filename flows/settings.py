@@ -8,9 +8,9 @@ from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, m
 
 from fastvideo_core.config.settings import Location, Settings
 from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.store.recovery import stored_request
 from fastvideo_core.training.settings import TrainSettings
@@ -70,7 +70,7 @@ class DemoSettings(ClusterSettings):
 
 
 class PipelineSettings(ClusterSettings, ModelSettings):
-    """What is given at the top level reaches every stage. Each stage's input is the output of the one before."""
+    """The settings of all three stages. The top level reaches each, and each one's input is the last one's output."""
 
     output_dir: Location
     """Receives dataset/, train/ and validation/, unless a stage names its own output_dir."""
@@ -124,7 +124,7 @@ class PipelineSettings(ClusterSettings, ModelSettings):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        """For Prefect's form, which would demand what the stages inherit, or fill in defaults that override it."""
+        """Adapt Prefect's form, which would demand what the stages inherit, or fill in defaults that override it."""
         schema = super().__get_pydantic_json_schema__(core_schema, handler)
         for name in _STAGES:
             stage = copy.deepcopy(handler.resolve_ref_schema(schema["properties"][name]))

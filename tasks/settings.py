@@ -18,7 +18,7 @@ class RaySettings(Settings):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        """Every flow's settings extend this class. Their form in Prefect's UI begins with what must be filled in."""
+        """Begin each flow's form in Prefect's UI with what must be filled in. Every flow's settings inherit this."""
         schema = handler.resolve_ref_schema(handler(core_schema))
         fields = sorted(schema["properties"].items(), key=lambda field: field[0] not in schema.get("required", ()))
         schema["properties"] = {name: field | {"position": at} for at, (name, field) in enumerate(fields)}

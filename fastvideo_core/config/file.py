@@ -12,7 +12,7 @@ from fastvideo_core.files.text import decode_text
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The keys and values of a YAML or JSON file."""
+    """Read the keys and values of a YAML or JSON file."""
     kind = "JSON" if path.suffix == ".json" else "YAML"
     try:
         with path.open("rb") as stream:
@@ -63,7 +63,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML keeps the last of two equal keys, which would silently lose a setting or a whole section."""
+        """Refuse a repeated key. PyYAML would keep the last, and silently lose a setting or a whole section."""
         node, names = super().compose_mapping_node(anchor), set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in names:

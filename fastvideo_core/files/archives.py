@@ -31,6 +31,8 @@ _ZIP_UTF8_FLAG = 0x800
 
 @dataclass
 class Members:
+    """The files in an archive, and those that were too large to unpack."""
+
     files: dict[str, File] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)  # name -> why it was not unpacked
 
@@ -40,6 +42,7 @@ def is_archive(name: str) -> bool:
 
 
 def members(archive: File, cache: Cache) -> Members:
+    """List an archive, unpacking it into the cache unless it can be read in place."""
     if archive.archive is None and archive.seekable and name_of(archive.url).lower().endswith(".tar"):
         key = f"tar:{archive.fingerprint}"
         if (spans := cache.recall([key]).get(key)) is None:
@@ -48,7 +51,7 @@ def members(archive: File, cache: Cache) -> Members:
         if spans:
             base = archive.offset or 0
             return Members({name: replace(archive, offset=base + at, size=size) for name, at, size in spans})
-    listing = json.loads((_unpack(archive, cache) / "members.json").read_text())
+    listing = json.loads((_unpack(archive, cache) / "members.json").read_bytes())
     files = {name: File(name, size, "", archive=archive) for name, size in listing["sizes"].items()}
     return Members(files, listing["refused"])
 
@@ -58,7 +61,7 @@ def unpacked_folder(archive: File, cache: Cache) -> Path:
 
 
 def reachable(file: File, cache: Cache) -> File:
-    """The same bytes in a form that `open_stream` takes, after any unpacking or download that this needs."""
+    """Return the same bytes in a form that `open_stream` takes, after any unpacking or download that this needs."""
     if file.archive is not None:
         path = unpacked_folder(file.archive, cache) / file.url
     elif not file.seekable:
@@ -81,7 +84,7 @@ def _damage_explained(archive: File) -> Iterator[None]:
 
 @with_backoff
 def _tar_spans(archive: File) -> list[tuple[str, int, int]]:
-    """(name, offset, size) of each member; nothing if the file is compressed after all."""
+    """List the (name, offset, size) of each member; nothing if the file is compressed after all."""
     with open_stream(archive) as stream, _damage_explained(archive):
         if stream.read(262)[257:] != b"ustar":
             return []
@@ -144,7 +147,7 @@ def _unpack(archive: File, cache: Cache) -> Path:
 
 
 def _entries(path: Path) -> Iterator[tuple[str, int, int, Callable[[], IO[bytes] | None]]]:
-    """(name, size, compressed size at most, opener) of each regular file."""
+    """Yield the (name, size, compressed size at most, opener) of each regular file."""
     with path.open("rb") as stream:
         zipped = stream.read(2) == b"PK"
     if zipped:
@@ -160,7 +163,7 @@ def _entries(path: Path) -> Iterator[tuple[str, int, int, Callable[[], IO[bytes]
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
-    """macOS and Info-ZIP write UTF-8 names without saying so, and zipfile then reads them as code page 437."""
+    """Return a member's name. macOS and Info-ZIP write UTF-8 without saying so, which zipfile reads as cp437."""
     if info.flag_bits & _ZIP_UTF8_FLAG:
         return info.filename
     try:

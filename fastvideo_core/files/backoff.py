@@ -27,7 +27,7 @@ def is_storage_error(error: BaseException) -> bool:
 
 
 def http_status(error: BaseException) -> int | None:
-    """aiohttp's errors hold the status themselves; those of httpx and the Hub hold a response."""
+    """Return the HTTP status of an error. aiohttp's hold it themselves; those of httpx and the Hub, in a response."""
     return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
 
 
@@ -38,7 +38,7 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """An error in one line that is safe to store."""
+    """Put an error in one line that is safe to store."""
     return redact(" ".join(f"{type(error).__name__}: {error}".split()))[:1000]
 
 
@@ -57,7 +57,7 @@ def _wait(state: tenacity.RetryCallState) -> float:
 
 
 def _has_failed_for_long(state: tenacity.RetryCallState) -> bool:
-    """Counted from the first failure, since a sound transfer may itself take longer than the limit."""
+    """Say whether to give up. Time counts from the first failure, since a sound transfer may itself be long."""
     first_failure: float = vars(state).setdefault("first_failure", time.monotonic())
     return state.attempt_number >= _ATTEMPTS or time.monotonic() - first_failure >= _SECONDS_AFTER_FIRST_FAILURE
 

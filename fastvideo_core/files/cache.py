@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cache:
+    """This machine's downloads and unpacked archives, and a table of what is known of files."""
+
     chosen: str | None = None  # None lets each node use its own default
 
     @property
@@ -34,7 +36,7 @@ class Cache:
         return self.chosen or os.environ.get("FVFLOW_CACHE_DIR")
 
     def once(self, relative: str, make: Callable[[Path], object]) -> Path:
-        """The file or folder at `relative`. If absent, one process makes it, and it appears only when whole."""
+        """Return the file or folder at `relative`. If absent, one process makes it, and it appears only when whole."""
         path = self.root / relative
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +66,7 @@ class Cache:
 
     @contextmanager
     def _memory(self) -> Iterator[sqlite3.Connection]:
-        """A cache that is damaged, full or read-only costs time, never the run."""
+        """Open the table. A cache that is damaged, full or read-only costs time, never the run."""
         table = "CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
         path = self.root / "facts.sqlite"
         try:

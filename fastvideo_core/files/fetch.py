@@ -22,7 +22,7 @@ _REQUESTS_IN_FLIGHT = 16
 
 
 def concurrently(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` for calls that wait on storage."""
+    """Map a function that waits on storage over the items, in threads and in order."""
     if len(items) < 2:
         return [function(item) for item in items]
     pool = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT)
@@ -47,7 +47,7 @@ def content_digest(file: File, cache: Cache) -> str:
 
 @contextmanager
 def on_this_disk(file: File, cache: Cache) -> Iterator[File]:
-    """The file itself if it is local; otherwise a copy that lasts for the block."""
+    """Yield the file itself if it is local; otherwise a copy that lasts for the block."""
     file = reachable(file, cache)
     if is_local(file.url):
         yield file

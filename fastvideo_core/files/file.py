@@ -18,6 +18,8 @@ _STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_mod
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """Where an input file's bytes are, and which version of them a listing saw."""
+
     url: str  # a location; with `archive`, the member's name
     size: int  # -1 where a web server does not say
     stamp: str  # changes whenever the content does
@@ -27,7 +29,7 @@ class File:
 
     @property
     def fingerprint(self) -> str:
-        """Equal fingerprints mean equal bytes."""
+        """A key that is equal only for equal bytes."""
         return key_of(self.url, self.size, self.stamp, self.offset, self.archive and self.archive.fingerprint)
 
 
@@ -43,7 +45,7 @@ def listed_file(url: str, info: Mapping[str, Any]) -> File:
 
 @with_backoff
 def stat(location: str) -> File | None:
-    """The file at `location`; None if there is nothing, or a folder."""
+    """Return the file at `location`; None if there is nothing, or a folder."""
     if is_local(location):
         return local_file(location, os.stat(location)) if os.path.isfile(location) else None
     if is_http(location):
@@ -57,7 +59,7 @@ def stat(location: str) -> File | None:
 
 
 def _stat_http(url: str) -> File | None:
-    """A one-byte GET, since HEAD does not tell whether ranges work and signed URLs refuse it."""
+    """Ask with a one-byte GET, since HEAD does not tell whether ranges work and signed URLs refuse it."""
     request = urllib.request.Request(
         urllib.parse.quote(url, safe="%/:?&=@+,;~!$'()*[]"), headers={"Range": "bytes=0-0"}
     )
@@ -79,5 +81,5 @@ def _stat_http(url: str) -> File | None:
 
 
 def _unknown_stamp() -> str:
-    """Without a stamp nothing that is remembered about a file can be trusted, so it must look new."""
+    """Make up a stamp for a file without one. Nothing remembered about it can be trusted, so it must look new."""
     return secrets.token_hex(8)

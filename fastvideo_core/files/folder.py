@@ -24,17 +24,19 @@ _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@
 
 
 def is_clutter(path: str) -> bool:
-    """Hidden files, and what operating systems leave beside a user's own."""
+    """Say whether a path is hidden, or is what an operating system leaves beside a user's own files."""
     return any(part.startswith(".") or part.lower() in _CLUTTER for part in path.split("/"))
 
 
 def loose(name: str) -> str:
-    """A name as Windows and macOS compare it."""
+    """Spell a name as Windows and macOS compare it."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 @dataclass(frozen=True)
 class Folder:
+    """A tree of input files, which is listed once and only when needed."""
+
     location: str  # with `members`, the path within the archive
     members: Members | None = field(default=None, repr=False)
 
@@ -53,7 +55,7 @@ class Folder:
         return dict(self._within(self.members.refused)) if self.members else {}
 
     def find(self, paths: Iterable[str]) -> dict[str, tuple[str, File]]:
-        """For each relative path that exists, its real spelling and its file.
+        """Map each relative path that exists to its real spelling and its file.
 
         A path that differs from just one file, and only in case or Unicode form, finds that file.
         """

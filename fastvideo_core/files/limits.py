@@ -46,7 +46,7 @@ _RANGE_BY_NAME = {name: span for names, span in _RANGES.items() for name in name
 
 
 def check_number(name: str, value: float) -> None:
-    """Every setting has a range of magnitudes, which is tighter where a value costs time or memory."""
+    """Refuse a setting's value outside its range of magnitudes, which is tighter where it costs time or memory."""
     least, most = _RANGE_BY_NAME.get(name, (0, _MAX_NUMBER))
     if abs(value) > most:
         raise ValueError(f"it is past the limit of {most:,}")
@@ -55,7 +55,7 @@ def check_number(name: str, value: float) -> None:
 
 
 def check_extent(value: object) -> None:
-    """Takes little time even for a value that holds itself, or one list a billion times."""
+    """Refuse a value that is too deep or too large, quickly even if it holds itself, or one list a billion times."""
     pending, count, characters = [(value, 0)], 1, 0
     while pending:
         item, depth = pending.pop()

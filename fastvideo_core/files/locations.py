@@ -18,7 +18,7 @@ _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(token|signature|sig|key|secret|passw
 
 
 def scheme(location: str) -> str:
-    """The URL's protocol, or "" for a local path."""
+    """Return the URL's protocol, or "" for a local path."""
     match = _SCHEME.match(location)
     return match[1].lower() if match else ""
 
@@ -32,7 +32,7 @@ def is_http(location: str) -> bool:
 
 
 def absolute(location: str) -> str:
-    """The form in which a user's location is stored and passed to workers."""
+    """Return the form in which a user's location is stored and passed to workers."""
     if not location:
         raise RequestError("the path is empty. If it comes from a shell variable, check that the variable is set.")
     if scheme(location) == "file":
@@ -69,7 +69,7 @@ def name_of(location: str) -> str:
 
 
 def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
-    """The filesystem and the path within it. Listings are never cached: other processes write there too."""
+    """Return the filesystem and the path within it. Listings are never cached: other processes write there too."""
     import fsspec  # only on demand, to start quickly
 
     if is_local(location):

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Reason(StrEnum):
+    """The stable code of a rejection."""
+
     NO_CAPTION = "no_caption"
     CAPTION_TOO_LONG = "caption_too_long"
     CAPTION_UNREADABLE = "caption_unreadable"
@@ -33,6 +35,8 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Rejection:
+    """Why one sample is left out: a code, and a sentence for people."""
+
     reason: Reason
     detail: str  # a sentence with the numbers and the remedy
 

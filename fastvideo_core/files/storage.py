@@ -18,7 +18,7 @@ _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class Storage:
-    """Names are relative to the root. Every operation can be repeated, and backs off on storage errors."""
+    """The files below one root, by relative name. Every operation can be repeated, and backs off on storage errors."""
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -48,7 +48,7 @@ class Storage:
 
     @with_backoff
     def sizes(self, folder: str) -> dict[str, int]:
-        """Every file below the folder, by its name within it."""
+        """Return the size of every file below the folder, by its name within it."""
         prefix = self._path(folder).rstrip("/") + "/"
         found = self._fs.find(self._path(folder), detail=True)
         inside = (path for path in found if path.startswith(prefix) and not path.endswith("/"))
@@ -108,7 +108,7 @@ class Storage:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """A local path to fill. It is published as `name` if the block ends without an error."""
+        """Yield a local path to fill. It is published as `name` if the block ends without an error."""
         if self.local:
             with self._beside(name) as path:
                 yield path
@@ -130,7 +130,7 @@ class Storage:
 
     @with_backoff
     def move(self, source: str, target: str) -> None:
-        """In an object store, a copy within the store and then a delete, so the file is always at one of the two."""
+        """Move a file. An object store copies and then deletes, so the file is always at one of the two names."""
         if self.local:
             os.makedirs(os.path.dirname(self._path(target)), exist_ok=True)
             os.replace(self._path(source), self._path(target))

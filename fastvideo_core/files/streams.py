@@ -77,7 +77,7 @@ def download(file: File, target: Path) -> None:
 
 
 def cached_copy(file: File, cache: Cache) -> Path:
-    """A local path with the file's bytes, downloaded once for each version of it."""
+    """Return a local path with the file's bytes, downloaded once for each version of it."""
     if is_local(file.url) and file.offset is None:
         return Path(file.url)
     return cache.once(

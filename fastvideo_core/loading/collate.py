@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.models.latents import pad_text
 from fastvideo_core.records.schemas import Row
 
 
-def collate(rows: Sequence[Row], text_length: int | None = TEXT_LENGTH) -> dict[str, Any]:
+def collate(rows: Sequence[Row], text_length: int | None = DEFAULT_FAMILY.text_length) -> dict[str, Any]:
     """Stack each tensor in its stored dtype, and list each other value. A tensor that every row lacks is None.
 
     Text is cut or zero-padded to `text_length`, or to the longest if that is None. `text_attention_mask` marks

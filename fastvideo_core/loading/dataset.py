@@ -111,11 +111,11 @@ class Dataset(Sequence[Row]):
         return row | {"id": self._ids[positions]} if self._ids else row
 
     def column(self, name: str) -> list[Any]:
-        """One parquet column of every row, such as `vae_latent_shape`, without reading any tensor."""
+        """Read one parquet column of every row, such as `vae_latent_shape`, without reading any tensor."""
         return list(itertools.chain.from_iterable(self._columns_by_file(name)))
 
     def ids(self) -> list[str]:
-        """Of the rows, as they are read: repeated ones are numbered."""
+        """Return the rows' ids as they are read: repeated ones are numbered."""
         return self._ids or self.column("id")
 
     @property
@@ -123,7 +123,10 @@ class Dataset(Sequence[Row]):
         return [end - start for start, end in itertools.pairwise(self._starts)]
 
     def content_key(self) -> str:
-        """Changes when the rows do, and not when they move. Without a manifest, it goes by each file's two ends."""
+        """Return a key that changes with the rows, and not with their place.
+
+        Without a manifest, it reads each file's ends.
+        """
         if self.manifest:
             shards = self.manifest.files
             return key_of([shards[file].content or shards[file].sha256 for file in self._files])
@@ -187,7 +190,7 @@ class Dataset(Sequence[Row]):
 
 
 def _made_unique(ids: Iterator[str]) -> list[str]:
-    """FastVideo names rows after file stems, which repeat."""
+    """Number the ids that repeat. FastVideo names rows after file stems, which do."""
     seen, unique = Counter[str](), []
     for id in ids:
         seen[id] += 1

@@ -13,6 +13,8 @@ OPEN_FILES = 16
 
 
 class Occurrence(NamedTuple):
+    """One sample in one epoch."""
+
     position: int  # among the samples
     epoch: int
 
@@ -31,7 +33,7 @@ class Epochs(Iterator[Occurrence]):
 
     @property
     def epoch(self) -> int:
-        """Of the next sample."""
+        """The epoch of the next sample."""
         return self.drawn // self._size
 
     def __next__(self) -> Occurrence:

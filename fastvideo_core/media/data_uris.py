@@ -21,6 +21,8 @@ _STILL_WIDTH = 256
 
 @dataclass(frozen=True)
 class Film:
+    """A short video in memory, to be shown in a page."""
+
     frames: Pixels  # RGB [T, H, W, 3]
     fps: float
 
@@ -30,7 +32,7 @@ class Film:
 
     @classmethod
     def from_mp4(cls, data: bytes) -> "Film":
-        """Of a file that fvflow wrote, which unlike an input needs no decoder process to guard against it."""
+        """Decode a file that fvflow wrote, which unlike an input needs no decoder process to guard against it."""
         with av.open(io.BytesIO(data), "r", format="mp4") as container:
             stream = container.streams.video[0]
             frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(stream))
@@ -41,7 +43,7 @@ class Film:
         return data_uri("video/mp4", encode_mp4(self.frames, self.fps, crf=14 if is_enlarged else 26))
 
     def animation(self) -> str:
-        """For Markdown, which shows images and no videos."""
+        """Encode it as an animated image, for Markdown, which shows no videos."""
         images = [Image.fromarray(frame) for frame in self.frames[:_ANIMATION_FRAMES]]
         first, *rest = (_scaled(image, _ANIMATION_WIDTH / max(image.size)) for image in images)
         output = io.BytesIO()
@@ -50,6 +52,7 @@ class Film:
 
 
 def still(frame: Pixels) -> str:
+    """Encode one frame as a small image."""
     output = io.BytesIO()
     Image.fromarray(_fitted(frame, _STILL_WIDTH)).save(output, "WEBP", quality=85)
     return data_uri("image/webp", output.getvalue())
@@ -65,6 +68,6 @@ def _fitted(frame: Any, longest: int) -> Pixels:
 
 
 def _scaled(image: Image.Image, factor: float) -> Image.Image:
-    """To even sides, which H.264 needs."""
+    """Resize to even sides, which H.264 needs."""
     width, height = (max(2, 2 * round(side * factor / 2)) for side in image.size)
     return image.resize((width, height), Image.Resampling.BICUBIC)

@@ -31,7 +31,7 @@ class _CrashError(Exception):
 
 
 class Decoders:
-    """Safe to call from several threads: each call has a process to itself, which later calls reuse."""
+    """A pool of decoder processes. Threads may share it: each call has a process to itself, which later calls reuse."""
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._timeout = timeout
@@ -125,7 +125,7 @@ class Decoders:
 
 
 def _converse(process: Any, request: dict[str, Any], sink: FrameSink | None) -> Any:
-    """The final reply, or None if the process ends first."""
+    """Send a request and return the final reply, or None if the process ends first."""
     process.stdin.write(json.dumps(request).encode() + b"\n")
     process.stdin.flush()
     position, data = 0, bytearray()

@@ -65,7 +65,7 @@ def _answer(request: dict[str, Any], output: BinaryIO) -> Any:
 
 
 def _listen(requests: "queue.Queue[bytes]") -> None:
-    """The pipe closes when the parent ends, and then this process must end too, even in a decoder that hangs."""
+    """Queue requests until the parent ends, and then end this process too, even in a decoder that hangs."""
     for line in sys.stdin.buffer:
         requests.put(line)
     os._exit(0)

@@ -15,13 +15,15 @@ Pixels = NDArray[np.uint8]
 
 
 class FrameReader(Protocol):
+    """An open clip, from which frames can be read by time."""
+
     def probe(self) -> Probe: ...
 
     def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Any]]:
-        """(time, duration, frame), from one that is on screen no later than `start`."""
+        """Yield (time, duration, frame), from one that is on screen no later than `start`."""
 
     def rgb(self, frame: Any) -> Pixels:
-        """[H, W, 3], as a player shows it."""
+        """Convert a frame to [H, W, 3], as a player shows it."""
 
 
 def check_frame_size(width: int, height: int) -> None:
@@ -33,6 +35,6 @@ def check_frame_size(width: int, height: int) -> None:
 
 
 def over_black(rgba: Pixels) -> Pixels:
-    """Transparent pixels often hide leftover colour, which a player does not show."""
+    """Blend RGBA over black. Transparent pixels often hide leftover colour, which a player does not show."""
     blended: Pixels = ((rgba[..., :3].astype(np.uint16) * rgba[..., 3:] + 127) // 255).astype(np.uint8)
     return blended

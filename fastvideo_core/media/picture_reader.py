@@ -35,6 +35,8 @@ def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
 
 
 class PictureReader:
+    """The frames of a still or animated image."""
+
     def __init__(self, image: Any) -> None:
         self._image = image
         self._animated = image.format in _ANIMATED and getattr(image, "is_animated", False)

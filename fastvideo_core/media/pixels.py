@@ -11,7 +11,7 @@ from fastvideo_core.media.probe import Measures, Window
 
 
 def read_window(decoders: Decoders, file: File, window: Window, *, is_image: bool) -> Tensor:
-    """uint8 [T, 3, H, W]. Frames are resized as they arrive, so memory follows the window and not the source."""
+    """Decode a window to uint8 [T, 3, H, W]. Frames are resized as they arrive, so memory follows the window."""
     # Channels last in memory, as frames arrive, so that storing one is a plain copy.
     frames = torch.empty(window.frames, window.height, window.width, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
 
@@ -24,7 +24,7 @@ def read_window(decoders: Decoders, file: File, window: Window, *, is_image: boo
 
 
 def read_all(decoders: Decoders, file: File) -> Tensor:
-    """Every frame at its own size, uint8 [T, 3, H, W]."""
+    """Decode every frame at its own size, uint8 [T, 3, H, W]."""
     frames: dict[int, Tensor] = {}
     decoders.decode(file, None, lambda at, _, shape, data: frames.update({at: _as_tensor(shape, data).clone()}))
     return torch.stack(list(frames.values()))
@@ -51,22 +51,22 @@ def fit(frame: Tensor, height: int, width: int, *, from_top: bool) -> Tensor:
 
 
 def to_signed(frames: Tensor) -> Tensor:
-    """uint8 to float32 in [-1, 1]."""
+    """Convert uint8 to float32 in [-1, 1]."""
     return frames.to(torch.float32, copy=True).div_(127.5).sub_(1)
 
 
 def to_bytes(frames: Tensor) -> Tensor:
-    """Float in [-1, 1] to uint8."""
+    """Convert float in [-1, 1] to uint8."""
     return ((frames.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
 def as_pixels(frames: Tensor) -> Pixels:
-    """uint8 [T, 3, H, W] to [T, H, W, 3], as writers take it."""
+    """Convert uint8 [T, 3, H, W] to [T, H, W, 3], as writers take it."""
     return frames.permute(0, 2, 3, 1).contiguous().numpy()
 
 
 def measure(frames: Tensor) -> Measures:
-    """Of uint8 [T, 3, H, W], on a grid of about 64 pixels a side."""
+    """Measure the contrast and motion of uint8 [T, 3, H, W], on a grid of about 64 pixels a side."""
     step = max(1, min(frames.shape[2:]) // 64)
     grid = frames[:, :, ::step, ::step].float()
     contrast, motion = grid.std(dim=(2, 3)).max(), (grid - grid[0]).abs().mean(dim=(1, 2, 3)).max()

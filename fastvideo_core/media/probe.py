@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Probe:
+    """A clip's size, length and rate, from its header."""
+
     width: int  # as a player shows it, after rotation and pixel aspect
     height: int
     frames: int = 1
@@ -29,7 +31,7 @@ class Window:
 
 @dataclass(frozen=True, slots=True)
 class Measures:
-    """In 8-bit levels."""
+    """How much a window's frames vary, in 8-bit levels."""
 
     contrast: float  # the largest standard deviation within a frame's colour channel
     motion: float  # the largest mean absolute difference from the first frame

@@ -14,7 +14,7 @@ _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
 def is_picture(stream: BinaryIO, size: int) -> bool:
-    """Whether this is a still or animated image rather than a video. Raises if it is plainly neither."""
+    """Say whether this is a still or animated image rather than a video. Raises if it is plainly neither."""
     head = stream.read(256)
     if not head:
         raise RejectedError(Reason.EMPTY, "The file has 0 bytes. Copy or download it again.")
@@ -58,7 +58,7 @@ def _check_boxes(stream: BinaryIO, size: int) -> None:
 
 
 def _check_segment(head: bytes, at: int, size: int) -> None:
-    """A Matroska segment starts with its length, whose first byte says how wide it is. All ones means unknown."""
+    """Refuse a Matroska segment that is cut short. Its length's first byte gives its width; all ones is unknown."""
     width = 9 - int.from_bytes(head[at : at + 1]).bit_length()
     mask = (1 << 7 * width) - 1
     length = int.from_bytes(head[at : at + width]) & mask

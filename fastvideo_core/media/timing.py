@@ -19,7 +19,7 @@ class Clock:
     rate: Fraction  # the nominal frame rate
 
     def true_time(self, stamped: Fraction) -> Fraction:
-        """The time before rounding: on the nominal rate's grid if within a tick, else the earliest possible."""
+        """Return the time before rounding: on the nominal rate's grid if within a tick, else the earliest possible."""
         on_grid = round(stamped * self.rate) / self.rate
         if abs(on_grid - stamped) <= min(self.tick, 1 / (4 * self.rate)):
             return on_grid
@@ -27,11 +27,12 @@ class Clock:
 
 
 def exact(rate: float) -> Fraction:
+    """Recover the fraction behind a frame rate, such as 30000/1001."""
     return Fraction(rate).limit_denominator(100_000)
 
 
 def retimed_count(duration: float, fps: float) -> int:
-    """How many output frames a clip of this duration fills."""
+    """Count how many output frames a clip of this duration fills."""
     return math.ceil(duration * fps - 1e-6)
 
 

@@ -45,6 +45,8 @@ def _blame(error: av.FFmpegError, reason: Reason, what: str) -> Exception:
 
 
 class VideoReader:
+    """The frames of a container's main video stream."""
+
     def __init__(self, container: Any) -> None:
         self._container = container
         videos = [each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic]
@@ -136,7 +138,10 @@ class VideoReader:
         return frame
 
     def _stamp(self, frame: Any) -> Any:
-        """AVI stores only decoding times, and FFmpeg's guesses at the others go wrong around B-frames."""
+        """Return a frame's timestamp.
+
+        AVI stores only decoding times, and FFmpeg's guesses at the others go wrong around B-frames.
+        """
         return frame.dts if self._container.format.name == "avi" else frame.best_effort_timestamp
 
     def _seek(self, stamp: int) -> None:

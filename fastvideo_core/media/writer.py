@@ -12,7 +12,7 @@ _SMPTE170M = 6
 
 
 def encode_mp4(frames: Pixels, fps: float, crf: int = 12) -> bytes:
-    """H.264 that browsers play, from RGB [T, H, W, 3] with even H and W."""
+    """Encode RGB [T, H, W, 3], with even H and W, as H.264 that browsers play."""
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=exact(fps), options={"crf": str(crf)})

@@ -8,11 +8,15 @@ from fastvideo_core.config.settings import Settings
 
 
 class Size(NamedTuple):
+    """How much of a pack's budget a sample takes."""
+
     tokens: int
     loss_tokens: int = 0  # those that carry a text loss
 
 
 class Budget(Settings):
+    """The limits on a pack, and on each sample in it."""
+
     max_tokens: PositiveInt = 36_864
     """The cap: no pack has more tokens."""
     target_tokens: PositiveInt | None = None
@@ -32,7 +36,7 @@ class Budget(Settings):
         return self
 
     def objection(self, size: Size) -> str | None:
-        """Why no pack can hold a sample of this size, with the remedy."""
+        """Say why no pack can hold a sample of this size, with the remedy."""
         if size.tokens > (limit := self.max_sample_tokens or self.max_tokens):
             setting = "max_sample_tokens" if self.max_sample_tokens else "max_tokens"
             return f"has {size.tokens} tokens, over the limit of {limit}. Shorten it, or raise {setting}"

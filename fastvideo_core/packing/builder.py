@@ -1,4 +1,4 @@
-"""Layouts to a pack's tensors."""
+"""Arrangements to a pack's tensors."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastvideo_core.packing.arrangement import Arrangement
 from fastvideo_core.packing.grids import TokenGrid, latent_positions
-from fastvideo_core.packing.layout import Layout
 from fastvideo_core.packing.masks import Splits
 from fastvideo_core.packing.pack import Pack, TextTokens, VaeTokens, VisualTokens
 from fastvideo_core.packing.pieces import Picture, Piece, Words
@@ -18,21 +18,21 @@ from fastvideo_core.packing.tags import TASK_TAGS, Modality
 _NONE = -1
 
 
-def build_pack(layouts: Sequence[Layout], geometry: GeometrySettings, max_tokens: int) -> Pack:
-    lengths = tuple(layout.size.tokens for layout in layouts)
-    splits = [split for layout in layouts for split in layout.splits]
+def build_pack(arrangements: Sequence[Arrangement], geometry: GeometrySettings, max_tokens: int) -> Pack:
+    lengths = tuple(arrangement.size.tokens for arrangement in arrangements)
+    splits = [split for arrangement in arrangements for split in arrangement.splits]
     table = _Table(sum(lengths))
     for split in splits:
         for piece, position in split.pieces:
             table.append(piece, position, split.timestep)
     return Pack(
-        sample_ids=tuple(layout.id for layout in layouts),
-        sample_kinds=tuple(layout.kind for layout in layouts),
-        target_counts=tuple(sum(piece.modality == Modality.TARGET for piece in each.pieces) for each in layouts),
+        sample_ids=tuple(arrangement.id for arrangement in arrangements),
+        sample_kinds=tuple(arrangement.kind for arrangement in arrangements),
+        target_counts=tuple(sum(piece.modality == Modality.TARGET for piece in each.pieces) for each in arrangements),
         splits=Splits(lengths, tuple(split.tokens for split in splits), tuple(split.mode for split in splits)),
         max_tokens=max_tokens,
         positions=torch.from_numpy(table.positions),
-        tasks=torch.tensor([TASK_TAGS[layout.task] for layout in layouts]).repeat_interleave(torch.tensor(lengths)),
+        tasks=torch.tensor([TASK_TAGS[each.task] for each in arrangements]).repeat_interleave(torch.tensor(lengths)),
         modalities=torch.from_numpy(table.modalities),
         text=table.text(),
         vae=table.vae(geometry),

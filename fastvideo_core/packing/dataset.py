@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.packing.layout import Arranger
+from fastvideo_core.packing.arrangement import Arranger
 from fastvideo_core.packing.pack import Pack
 from fastvideo_core.packing.reader import PackReader
 from fastvideo_core.packing.settings import PackingSettings
@@ -42,7 +42,7 @@ class PackedDataset(IterableDataset[Pack]):
         self._groups = open_groups(settings, sources or {}, self.tokenizer)
 
     def __iter__(self) -> PackReader:
-        """From the start. The iterator has `state_dict` and `load_state_dict`."""
+        """Iterate from the start. The iterator has `state_dict` and `load_state_dict`."""
         settings, info = self.settings, get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         arranger = Arranger(self.markers, settings.geometry, settings.dropout)

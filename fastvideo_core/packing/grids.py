@@ -16,6 +16,8 @@ Form = Literal["pixels", "latent", "features"]
 
 @dataclass(frozen=True, eq=False)
 class TokenGrid:
+    """A visual segment's size in tokens, and the data behind them."""
+
     size: Grid  # in tokens
     form: Form
     data: Tensor | Lazy
@@ -26,7 +28,7 @@ class TokenGrid:
         return math.prod(self.size)
 
     def tensor(self) -> Tensor:
-        """Pixels are cut to whole tokens, so that an encoder gives exactly `tokens`."""
+        """Load the data. Pixels are cut to whole tokens, so that an encoder gives exactly `tokens`."""
         tensor = self.data.load() if isinstance(self.data, Lazy) else self.data
         if tuple(tensor.shape) != tuple(self.data.shape):
             raise RequestError(
@@ -49,7 +51,7 @@ def grid_of(segment: Visual, geometry: GeometrySettings) -> TokenGrid:
 
 
 def latent_positions(size: Grid, geometry: GeometrySettings) -> Tensor:
-    """[tokens, 3]: the frame, row and column of each token, in the order of `flatten`."""
+    """Return [tokens, 3]: the frame, row and column of each token, in the order of `flatten`."""
     axes = [torch.arange(side) for side in size]
     if geometry.latent_positions == "stretched":
         axes = [axis * largest // len(axis) for axis, largest in zip(axes, geometry.max_grid, strict=True)]

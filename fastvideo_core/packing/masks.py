@@ -26,7 +26,7 @@ class Splits:
     modes: tuple[Mode, ...]
 
     def padded(self, tokens: int) -> "Splits":
-        """With one more sample, of padding, unless there is no room for it."""
+        """Add one more sample, of padding, unless there is no room for it."""
         padding = tokens - sum(self.lengths)
         assert padding >= 0
         if not padding:
@@ -34,7 +34,7 @@ class Splits:
         return Splits((*self.sample_lengths, padding), (*self.lengths, padding), (*self.modes, "causal"))
 
     def dense_masks(self, device: torch.device | str = "cpu") -> list[Tensor]:
-        """For each sample, bool [queries, keys], true where the query sees the key."""
+        """Build, for each sample, bool [queries, keys], true where the query sees the key."""
         masks, splits = [], zip(self.lengths, self.modes, strict=True)
         for tokens in self.sample_lengths:
             mask, start = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril_(), 0
@@ -50,7 +50,7 @@ class Splits:
         return masks
 
     def mask_mod(self, device: torch.device | str = "cpu") -> MaskMod:
-        """The rule as flex attention takes it."""
+        """Return the rule as flex attention takes it."""
 
         def per_token(values: Sequence[int], lengths: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32).repeat_interleave(torch.tensor(lengths)).to(device)

@@ -13,6 +13,8 @@ from fastvideo_core.keys import seed_of, uniform
 
 
 class Reference(NamedTuple):
+    """One sample of one source, in one epoch."""
+
     source: int
     position: int  # in the source
     epoch: int
@@ -20,6 +22,8 @@ class Reference(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
+    """A source as the mixer sees it: its size and its weight."""
+
     name: str
     size: int
     weight: float = 1.0  # in samples, relative to the other streams
@@ -32,10 +36,11 @@ class Stream:
 
 
 class Mixer:
-    """Always draws from the source that is furthest behind its weight, so shares are exact and not just expected.
+    """Interleaves weighted sources.
 
-    Reader `reader` of `readers` takes every `readers`-th sample of each stream. Between them they see each sample
-    once in each epoch, even of a source with fewer samples than there are readers. `drawn` is the whole state.
+    Always draws from the source that is furthest behind its weight, so shares are exact and not just expected. Reader
+    `reader` of `readers` takes every `readers`-th sample of each stream. Between them they see each sample once in each
+    epoch, even of a source with fewer samples than there are readers. `drawn` is the whole state.
     """
 
     def __init__(
@@ -57,12 +62,12 @@ class Mixer:
         self._due = [self._due_at(source) for source in self._sources]
 
     def draw(self) -> Reference | None:
-        """The next sample, or None once every source has had its epochs."""
+        """Draw the next sample, or None once every source has had its epochs."""
         due = min(self._due)
         return None if due == math.inf else self._advance(self._due.index(due))
 
     def draw_from(self, sources: Iterable[int]) -> Reference:
-        """A sample out of turn, which counts towards its source's share. It may be from beyond the last epoch."""
+        """Draw a sample out of turn, which counts towards its source's share. It may be from beyond the last epoch."""
         return self._advance(min(sources, key=lambda source: (self._due[source], self._progress(source))))
 
     def _advance(self, source: int) -> Reference:

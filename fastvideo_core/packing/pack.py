@@ -19,7 +19,7 @@ class _Tensors:
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
-        """A DataLoader with `pin_memory=True` calls this."""
+        """Pin every tensor. A DataLoader with `pin_memory=True` calls this."""
         return self._mapped(lambda tensor: tensor.pin_memory())
 
     def _mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
@@ -46,6 +46,8 @@ class TextTokens(_Tensors):
 
 @dataclass(frozen=True, eq=False)
 class VisualTokens(_Tensors):
+    """The tokens of a pack's visual segments of one kind, with the tensors that they stand for."""
+
     indexes: Tensor  # [n], into the pack: segment by segment, each in the order of frame, row and column
     tensors: tuple[Tensor, ...]  # one for each segment
     forms: tuple[Form, ...]  # what each tensor is
@@ -54,6 +56,8 @@ class VisualTokens(_Tensors):
 
 @dataclass(frozen=True, eq=False)
 class VaeTokens(VisualTokens):
+    """The tokens of a pack's VAE segments, with their positions and timesteps."""
+
     positions: Tensor  # [n, 3]: frame, row, column
     position_ids: Tensor  # [n]: the same, flattened over the largest grid
     timesteps: Tensor  # [n]: standard normal, or -inf where clean, which a sigmoid turns into no noise
@@ -62,6 +66,8 @@ class VaeTokens(VisualTokens):
 
 @dataclass(frozen=True, eq=False)
 class Pack(_Tensors):
+    """Several samples in one sequence of tokens, with all that a model needs to tell them apart."""
+
     sample_ids: tuple[str, ...]
     sample_kinds: tuple[Kind, ...]
     target_counts: tuple[int, ...]  # the target segments of each sample
@@ -92,9 +98,9 @@ class Pack(_Tensors):
         return self.splits.padded(self.max_tokens)
 
     def dense_masks(self) -> list[Tensor]:
-        """For each sample, bool [queries, keys]. They are made on demand, on the pack's device, as they are large."""
+        """Build bool [queries, keys] for each sample, on the pack's device. They are large, so they are not kept."""
         return self.splits.dense_masks(self.positions.device)
 
     def block_mask(self) -> BlockMask:
-        """For flex attention over the pack padded to `max_tokens`, so that one compiled kernel serves every pack."""
+        """Build flex attention's mask for the pack padded to `max_tokens`, so that one kernel serves every pack."""
         return self.padded_splits.block_mask(self.positions.device)

@@ -14,6 +14,8 @@ _HOPELESS = 1000  # samples of one source that are refused in a row
 
 
 class PackPlan(NamedTuple):
+    """The samples of one pack and their lengths, before any tensor is read."""
+
     references: tuple[Reference, ...]
     lengths: tuple[int, ...]
 
@@ -28,10 +30,11 @@ class PackPlan(NamedTuple):
 
 
 class Packer(Iterator[PackPlan]):
-    """Opens each pack with the oldest waiting sample, so that none starves, then adds the longest that fits.
+    """Fills packs from a mixer.
 
-    Every pack has a sample from each set of sources in `required`. A sample that no pack can hold goes to `refuse`
-    with the reason, and is left out if that returns.
+    Opens each pack with the oldest waiting sample, so that none starves, then adds the longest that fits. Every pack
+    has a sample from each set of sources in `required`. A sample that no pack can hold goes to `refuse` with the
+    reason, and is left out if that returns.
     """
 
     def __init__(
@@ -65,7 +68,7 @@ class Packer(Iterator[PackPlan]):
         return PackPlan(tuple([each.reference for each in pack]), tuple([each.tokens for each in pack]))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values: a count for each source, and a reference for each waiting sample."""
+        """Return plain JSON values: a count for each source, and a reference for each waiting sample."""
         return {
             "drawn": list(self._mixer.drawn),
             "waiting": [[*each.reference, self._passed_over[each.reference]] for each in self._window],
@@ -136,7 +139,7 @@ class Packer(Iterator[PackPlan]):
         return self._budget.max_tokens - tokens, self._budget.max_loss_tokens - loss_tokens
 
     def _is_owed(self, sample: Waiting) -> bool:
-        """A required source goes on past its last epoch, but only to accompany samples of the others."""
+        """Say whether a sample is within the epochs. A required source goes past them, but only to accompany others."""
         return sample.reference.epoch < self._mixer.epochs
 
     def _refill(self) -> None:
@@ -168,7 +171,7 @@ def plan_packs(
     weights: Sequence[float] | None = None,
     epochs: int | None = None,
 ) -> Packer:
-    """Packs from the token lengths of each source's samples, without end unless `epochs` is given.
+    """Plan packs from the token lengths of each source's samples, without end unless `epochs` is given.
 
     Weights are in samples, and by default each source's size. A sample over the cap is refused here and now.
     """

@@ -26,6 +26,8 @@ class _Piece:
 
 @dataclass(frozen=True, kw_only=True)
 class Words(_Piece):
+    """A run of token ids."""
+
     body: tuple[int, ...]
     predicted: int = 0  # so many of its last tokens are each the label of the token before
 
@@ -36,6 +38,8 @@ class Words(_Piece):
 
 @dataclass(frozen=True, kw_only=True)
 class Picture(_Piece):
+    """A grid of visual tokens between two markers."""
+
     grid: TokenGrid
     mode: Mode = "full"
     advance: int = 1  # of the sequence position
@@ -89,7 +93,7 @@ def _picture(visual: Visual, markers: Markers, geometry: GeometrySettings) -> Pi
 
 
 def _filled(template: TextTemplate, markers: Markers, geometry: GeometrySettings) -> Iterator[Piece]:
-    """A span stands for its visual with both markers, whether or not the template rendered those."""
+    """Yield a template's pieces. A span stands for its visual with both markers, whether or not those were rendered."""
     ids = template.ids
     spans = list(_placeholder_spans(template, markers))
     if len(spans) != len(template.visuals):

@@ -8,9 +8,9 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of
+from fastvideo_core.packing.arrangement import Arrangement, Arranger
 from fastvideo_core.packing.budget import Size
 from fastvideo_core.packing.builder import build_pack
-from fastvideo_core.packing.layout import Arranger, Layout
 from fastvideo_core.packing.mixer import Mixer, Reference, Stream
 from fastvideo_core.packing.pack import Pack
 from fastvideo_core.packing.packer import Packer
@@ -30,7 +30,7 @@ _FREE_TO_CHANGE: Any = {
 
 
 class PackReader(Iterator[Pack]):
-    """Its state holds references and no tensors. Every random draw follows from the seed and a reference."""
+    """One loader worker's packs. Its state holds no tensors: every draw follows from the seed and a reference."""
 
     def __init__(
         self,
@@ -56,21 +56,21 @@ class PackReader(Iterator[Pack]):
             "group sizes": ", ".join(f"{group.name} {len(group)}" for group in groups),
             **{name: json.dumps(value) for name, value in settings.model_dump(exclude=_FREE_TO_CHANGE).items()},
         }
-        self._layouts: dict[Reference, Layout] = {}
+        self._arrangements: dict[Reference, Arrangement] = {}
         self._skipped: list[str] = []
         self._warned: set[tuple[int, int]] = set()
 
     def __next__(self) -> Pack:
         (plan,) = next(self._steps)
-        layouts = [self._take(reference) for reference in plan.references]
-        for reference, layout, planned in zip(plan.references, layouts, plan.lengths, strict=True):
-            if layout.size.tokens != planned:
+        arrangements = [self._take(reference) for reference in plan.references]
+        for reference, each, planned in zip(plan.references, arrangements, plan.lengths, strict=True):
+            if each.size.tokens != planned:
                 raise RequestError(
-                    f"{self._describe(reference)} has {layout.size.tokens} tokens, and had {planned} when the state "
+                    f"{self._describe(reference)} has {each.size.tokens} tokens, and had {planned} when the state "
                     "was saved. Resume with the same data, or start without the state."
                 )
         skipped, self._skipped = tuple(self._skipped), []
-        return replace(build_pack(layouts, self._settings.geometry, self._settings.max_tokens), skipped=skipped)
+        return replace(build_pack(arrangements, self._settings.geometry, self._settings.max_tokens), skipped=skipped)
 
     def state_dict(self) -> dict[str, Any]:
         order = {"packer": self._packer.state_dict(), "steps": self._steps.state_dict()}
@@ -84,20 +84,20 @@ class PackReader(Iterator[Pack]):
                     f"The saved state differs in its {name}: {saved} then, and {own} now. Give each rank its own "
                     "state, with the same config, data, ranks and workers; or start without the state."
                 )
-        self._layouts.clear()
+        self._arrangements.clear()
         self._packer.load_state_dict(state["packer"])
         self._steps.load_state_dict(state["steps"])
 
-    def _take(self, reference: Reference) -> Layout:
-        """After a resume, the packs that were planned ahead have yet to be read again."""
-        return self._layouts.pop(reference) if reference in self._layouts else self._arrange(reference)
+    def _take(self, reference: Reference) -> Arrangement:
+        """Hand over a sample's arrangement. After a resume, those that were planned ahead must be made again."""
+        return self._arrangements.pop(reference) if reference in self._arrangements else self._arrange(reference)
 
     def _measure(self, reference: Reference) -> Size:
-        layout = self._layouts[reference] = self._arrange(reference)
+        arrangement = self._arrangements[reference] = self._arrange(reference)
         # A sample that fits only once dropout has shortened it would never be seen with its conditions.
-        return layout.undropped_size if self._settings.objection(layout.undropped_size) else layout.size
+        return arrangement.undropped_size if self._settings.objection(arrangement.undropped_size) else arrangement.size
 
-    def _arrange(self, reference: Reference) -> Layout:
+    def _arrange(self, reference: Reference) -> Arrangement:
         group = self._groups[reference.source]
         seed = seed_of(self._settings.seed, f"{group.name} {reference.position}", f"packing {reference.epoch}")
         try:
@@ -108,7 +108,7 @@ class PackReader(Iterator[Pack]):
             raise RuntimeError(f"{self._describe(reference)} raised StopIteration") from error  # not the packs' end
 
     def _refuse(self, reference: Reference, objection: str) -> None:
-        id = self._layouts.pop(reference).id
+        id = self._arrangements.pop(reference).id
         message = f"{self._describe(reference)} (id {id}) {objection}."
         if self._settings.oversized == "error":
             raise RequestError(f"{message} To leave such samples out, set `oversized: skip`.")

@@ -23,6 +23,8 @@ _MayBeBlank = BeforeValidator(lambda section: {} if section is None else section
 
 
 class SourceSettings(Settings):
+    """One dataset of a group: a parquet dataset, or samples that are given in Python."""
+
     path: Location | None = None
     """A parquet dataset."""
     source: str | None = None
@@ -47,6 +49,8 @@ class SourceSettings(Settings):
 
 
 class GroupSettings(Settings):
+    """Datasets that are shuffled together, and their share of the samples."""
+
     datasets: Annotated[tuple[SourceSettings, ...], OneOrMore]
     """They are shuffled together, and a pass over the group has each of their samples once."""
     weight: PositiveFloat = 1.0
@@ -68,7 +72,7 @@ class GroupSettings(Settings):
 
 
 class TokenSettings(Settings):
-    """Each is an id, or a token of the tokenizer. The defaults are Qwen's."""
+    """The special tokens, each an id or a token of the tokenizer. The defaults are Qwen's."""
 
     text_begin: Token = "<|im_start|>"
     text_end: Token = "<|im_end|>"
@@ -81,6 +85,8 @@ class TokenSettings(Settings):
 
 
 class DropoutSettings(Settings):
+    """How often each kind of condition is dropped."""
+
     text: Probability = 0.1
     vit: Probability = 0.4
     vae: Probability = 0.1
@@ -89,6 +95,8 @@ class DropoutSettings(Settings):
 
 
 class GeometrySettings(Settings):
+    """How pixels and latents become tokens."""
+
     vae_stride: Grid = (4, 8, 8)
     """Pixels to a latent."""
     latent_patch: Grid = (1, 2, 2)
@@ -104,6 +112,8 @@ class GeometrySettings(Settings):
 
 
 class PackingSettings(Budget):
+    """The whole config of a packed dataset."""
+
     groups: dict[Annotated[str, BeforeValidator(str)], GroupSettings]
     require_both_kinds: bool = False
     """Every pack has a sample for understanding and one for generation."""

@@ -15,7 +15,7 @@ from fastvideo_core.packing.tags import Kind
 
 @runtime_checkable
 class Source(Protocol):
-    """A position must always give a sample of the same length, as a resumed run reads its waiting samples again."""
+    """Samples by position. A position must always give the same length, as a resumed run reads some again."""
 
     def __len__(self) -> int: ...
 
@@ -72,7 +72,7 @@ class RowSource:
 
 
 class Group:
-    """Its sources end to end, each once."""
+    """A group's sources end to end, each once."""
 
     def __init__(self, name: str, kind: Kind, sources: Sequence[tuple[str, Source]]) -> None:
         self.name, self.kind, self.sources = name, kind, sources

@@ -35,7 +35,7 @@ class Steps(Iterator[Step]):
         return tuple(step)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values: the rest of the pool, for steps of any size. Save the packer's state beside it."""
+        """Return the rest of the pool as plain JSON, for steps of any size. Save the packer's state beside it."""
         pending = [[[*reference, length] for reference, length in zip(*pack, strict=True)] for pack in self._pending]
         return {"pools": self._pools, "pending": pending}
 
@@ -58,5 +58,5 @@ class Steps(Iterator[Step]):
 
 
 def balanced_steps(packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int = 16) -> Steps:
-    """Steps of `per_step` packs of like attention cost, costliest first. If the packs end, the last may be short."""
+    """Group packs of like attention cost into steps, costliest first. If the packs end, the last may be short."""
     return Steps(packs, per_step, seed, pool_steps if per_step > 1 else 1)

@@ -11,6 +11,8 @@ TASK_TAGS: dict[Task, int] = {"t2v": 0, "identity_reference": 1, "edit": 2, "ref
 
 
 class Modality(IntEnum):
+    """What a token is."""
+
     TEMPLATE = -1
     TEXT = 0
     TARGET = 1

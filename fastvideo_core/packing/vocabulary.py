@@ -10,6 +10,8 @@ from fastvideo_core.packing.settings import Token, TokenSettings
 
 @dataclass(frozen=True)
 class Markers:
+    """The ids of the special tokens."""
+
     text_begin: int
     text_end: int
     vision_begin: int

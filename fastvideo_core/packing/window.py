@@ -11,7 +11,7 @@ from fastvideo_core.packing.mixer import Reference
 
 
 class Waiting(NamedTuple):
-    """Ordered by length, and among equals with the oldest last."""
+    """A sample in the window. They sort by length, and among equals with the oldest last."""
 
     tokens: int
     seniority: int
@@ -20,7 +20,7 @@ class Waiting(NamedTuple):
 
 
 class Window:
-    """A sample is ready only when none from an earlier epoch of its source waits.
+    """The waiting samples. A sample is ready only when none from an earlier epoch of its source waits.
 
     So a source's passes follow one another, and a small source cannot fill a pack with copies of its longest sample.
     """
@@ -37,7 +37,7 @@ class Window:
         return len(self._by_age)
 
     def __iter__(self) -> Iterator[Waiting]:
-        """Oldest first."""
+        """Iterate from the oldest."""
         return iter(self._by_age.values())
 
     def has(self, source: int) -> bool:

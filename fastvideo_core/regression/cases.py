@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.families.wan.tiny.demo import SIZE, write_clips
-from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import SIZE, write_clips
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
 TRAINED = ("t2v", "i2v")
 ROLLOUT = "rollout"
@@ -23,7 +23,7 @@ class Case:
 
 
 def write_tiny_clips(location: str) -> None:
-    """Two, so that the model must heed its caption."""
+    """Write the default cases' clips: two, so that the model must heed its caption."""
     write_clips(location, DEMO_SCENES[::2], _FRAMES)
 
 

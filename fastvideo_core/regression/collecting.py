@@ -22,7 +22,7 @@ _RATES = {"vae": "clips encoded per second", "rollout": "rollouts per second"}
 
 
 def collect(case: Case, work: str, kept: Storage) -> CaseEvidence:
-    """`work` is the run's folder, and `kept` receives the tensors and videos."""
+    """Gather a case's evidence from the run's folder `work`, writing its tensors and videos to `kept`."""
     folder = join(work, case.name)
     found: dict[str, Any] = {"tensors": {}}
     found["settings"] = {name: str(value).replace(work, "RUN") for name, value in case.settings.items()}

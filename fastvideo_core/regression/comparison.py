@@ -25,12 +25,14 @@ _LEAST_MOTION = 0.1  # in 8-bit levels; less is the codec's noise
 
 @dataclass(frozen=True)
 class Side:
+    """One side of a comparison: a case's evidence, and where its files are."""
+
     case: CaseEvidence
     files: Storage
 
 
 def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:
-    """The norm of the difference over the baseline's. What cannot be compared is infinitely far."""
+    """Return the norm of the difference over the baseline's. What cannot be compared is infinitely far."""
     if tensor is None or baseline is None or tensor.shape != baseline.shape:
         return math.inf
     result = float((tensor.double() - baseline.double()).norm() / baseline.double().norm().clamp(min=1e-12))
@@ -38,6 +40,8 @@ def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:
 
 
 class Comparison:
+    """The checks of one case against its baseline."""
+
     def __init__(self, name: str, now: Side, baseline: Side, tolerances: Tolerances) -> None:
         self._name, self._now, self._baseline, self._tolerances = name, now, baseline, tolerances
 
@@ -75,7 +79,7 @@ class Comparison:
             yield self._at_most("loss", measure, change, self._tolerances.loss)
 
     def videos(self, encode: Callable[[Tensor], Tensor]) -> Iterator[Check]:
-        """`encode` gives the normalised latents of uint8 [T, 3, H, W]."""
+        """Compare the generated videos. `encode` gives the normalised latents of uint8 [T, 3, H, W]."""
         tolerances, videos = self._tolerances, self._now.case.videos
         if videos != self._baseline.case.videos:
             yield self._check("videos", False, "other prompts were generated than for the baseline")

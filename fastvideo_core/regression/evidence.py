@@ -20,6 +20,8 @@ class _Stored(BaseModel):
 
 
 class Environment(_Stored):
+    """What a run computed on and with."""
+
     device: str
     precision: str
     attention_backend: str
@@ -33,11 +35,15 @@ class Environment(_Stored):
 
 
 class Video(_Stored):
+    """A generated video and its prompt."""
+
     caption: str
     file: str  # within the evidence
 
 
 class CaseEvidence(_Stored):
+    """What is kept of one case."""
+
     settings: dict[str, str]
     rows: int
     tensors: dict[str, str]  # by row id, the file within the evidence
@@ -54,6 +60,8 @@ class CaseEvidence(_Stored):
 
 
 class Evidence(_Stored):
+    """What is kept of one run. An accepted run's is a baseline."""
+
     run: str
     environment: Environment
     cases: dict[str, CaseEvidence]
@@ -65,6 +73,8 @@ class Evidence(_Stored):
 
 
 class Check(_Stored):
+    """One finding about one case."""
+
     case: str
     subject: str
     outcome: Outcome

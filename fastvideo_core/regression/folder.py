@@ -25,12 +25,14 @@ _RUN = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{3}")
 
 
 def new_run() -> str:
-    """A name that sorts by time."""
+    """Name a run so that names sort by time."""
     now = datetime.now(UTC)
     return f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}{secrets.token_hex(2)[:3]}"
 
 
 class NightlyFolder:
+    """The nightly's --output-dir."""
+
     def __init__(self, location: str) -> None:
         self.storage = Storage(location)
         with suppress(FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
@@ -56,7 +58,7 @@ class NightlyFolder:
         return Storage(join(self.storage.root, self.work(run), "evidence"))
 
     def baseline(self, environment: Environment) -> tuple[Evidence, Storage] | None:
-        """The one that was accepted last, and its files."""
+        """Return the baseline that was accepted last for this environment, and its files."""
         folder = f"baselines/{environment.key}"
         for run in reversed(self.storage.children(folder)):
             if _RUN.fullmatch(run) and (evidence := self._read(f"{folder}/{run}/{EVIDENCE}", Evidence)):
@@ -64,7 +66,7 @@ class NightlyFolder:
         return None
 
     def accept(self, evidence: Evidence) -> None:
-        """Earlier baselines stay. This one counts once its last file is written."""
+        """Store a new baseline, which counts once its last file is written. Earlier ones stay."""
         source, folder = self.evidence_of(evidence.run), f"baselines/{evidence.environment.key}/{evidence.run}"
         for file in evidence.files:
             self.storage.write(f"{folder}/{file}", source.read(file))
@@ -74,7 +76,7 @@ class NightlyFolder:
         self.storage.write(f"history/{result.run}.json", result.model_dump_json().encode())
 
     def runs(self) -> list[str]:
-        """Those in the history, from the oldest."""
+        """List the runs in the history, from the oldest."""
         names = (name.removesuffix(".json") for name in self.storage.children("history"))
         return [name for name in names if _RUN.fullmatch(name)]
 

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from fastvideo_core.families.wan.vae import Vae
+from fastvideo_core.families import open_model
+from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.latents import normalize
-from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import default_device
-from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.regression.cases import TRAINED, Case
 from fastvideo_core.regression.collecting import collect
 from fastvideo_core.regression.comparison import Comparison, Side
@@ -21,6 +20,8 @@ from fastvideo_core.regression.settings import Tolerances
 
 
 class Inspector:
+    """Collects a run's evidence and compares it with the baseline."""
+
     def __init__(self, location: str, tolerances: Tolerances, gate_throughput: bool) -> None:
         self._folder, self._tolerances, self._gate_throughput = NightlyFolder(location), tolerances, gate_throughput
 
@@ -70,12 +71,12 @@ class Inspector:
 
 def _encoder(settings: ModelSettings) -> Callable[[Tensor], Tensor]:
     model = open_model(settings.model_path, settings.cache)
-    vae = Vae(model, "fp32", default_device())
+    vae = model.family.vae(model, "fp32", default_device())
     return lambda frames: normalize(vae.encode(frames[None])[0], model.geometry)
 
 
 def _overfit(evidence: Evidence) -> Iterator[Check]:
-    """This needs no baseline, and keeps a run that learned nothing from becoming one."""
+    """Check that each case learned its clips. It needs no baseline, and keeps a bad run from becoming one."""
     for name, case in evidence.cases.items():
         if case.min_ssim is not None:
             holds = case.ssim_mean is not None and case.ssim_mean >= case.min_ssim

@@ -41,7 +41,7 @@ def broken_off(run: str, case: str, error: str) -> Result:
 
 
 def enter(folder: NightlyFolder, result: Result, *, accept: bool) -> Result:
-    """A run that broke off, or that did not learn its clips, is never accepted."""
+    """Add a run to the history, and accept it if asked, unless it broke off or did not learn its clips."""
     has_learned = all(check.subject != OVERFIT for check in result.with_outcome("regressed"))
     if accept and result.evidence and has_learned:
         folder.accept(result.evidence)
@@ -51,7 +51,7 @@ def enter(folder: NightlyFolder, result: Result, *, accept: bool) -> Result:
 
 
 def objection(result: Result, location: str) -> str | None:
-    """Why the run fails, if it does."""
+    """Say why the run fails, if it does."""
     if result.accepted or result.status == "passed":
         return None
     command = f"fvflow nightly --output-dir {shlex.quote(location)} --accept"

@@ -1,3 +1,5 @@
+"""The tolerances of the nightly."""
+
 from pydantic import Field, NonNegativeFloat
 
 from fastvideo_core.config.settings import Settings

@@ -43,6 +43,7 @@ def lines(
     span: tuple[float, float] | None = None,
     size: tuple[float, float] = (5.4, 2.4),
 ) -> str:
+    """Draw a line for each series. With `log`, the y axis is logarithmic if the values span a factor of 30."""
     output = io.BytesIO()
     with _axes(output, size, x_label) as axes:
         for label, (x, y) in series.items():
@@ -61,7 +62,7 @@ def lines(
 
 
 def latent_channels(means: Sequence[float], variances: Sequence[float]) -> str:
-    """Each channel's mean and deviation, over the band that a standard normal would fill."""
+    """Draw each channel's mean and deviation, over the band that a standard normal would fill."""
     output = io.BytesIO()
     with _axes(output, (5.4, 2.4), "channel") as axes:
         axes.axhspan(-1, 1, color=_GREY, alpha=0.12, linewidth=0)

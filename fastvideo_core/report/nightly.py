@@ -52,7 +52,7 @@ def _loss_curves(folder: NightlyFolder, latest: Result) -> dict[str, str]:
 
 
 def _trends(results: list[Result]) -> dict[str, str]:
-    """Of the runs that had the newest one's device, precision and attention backend."""
+    """Chart the runs that had the newest one's device, precision and attention backend."""
     measured = [(number - len(results), each.evidence) for number, each in enumerate(results, 1) if each.evidence]
     trends: dict[str, dict[str, tuple[list[float], list[float]]]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
     for age, evidence in measured:

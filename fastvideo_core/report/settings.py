@@ -1,3 +1,5 @@
+"""The settings of `fvflow report`."""
+
 from pydantic import NonNegativeInt, PositiveInt
 
 from fastvideo_core.config.settings import Location, Settings

@@ -11,7 +11,7 @@ from fastvideo_core.report.settings import ReportSettings
 
 
 def validation_section(location: str, settings: ReportSettings, name: str = SCORES) -> dict[str, Any]:
-    """The summary of a validation that has not finished is empty."""
+    """Gather a validation's scores and previews. One that has not finished has none."""
     summary: dict[str, Any] = json.loads(Storage(location).read(name))
     videos = summary.get("videos", [])
     previews = [generated(video, location) for video in spaced(videos, settings.previews)]

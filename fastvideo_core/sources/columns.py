@@ -19,7 +19,7 @@ def candidates(chosen: str | None, usual: Sequence[str]) -> tuple[str, ...]:
 
 
 def present(rows: Sequence[dict[str, Any]], chosen: str | None, usual: Sequence[str], table: str) -> list[str]:
-    """The candidate columns that the table has, in order of preference."""
+    """List the candidate columns that the table has, in order of preference."""
     columns = {column for row in rows for column in row}
     if chosen and rows and column_key(chosen) not in columns:
         raise RequestError(f"{table} has no column '{chosen}'.{nearest_name(column_key(chosen), columns)}")
@@ -27,7 +27,7 @@ def present(rows: Sequence[dict[str, Any]], chosen: str | None, usual: Sequence[
 
 
 def first_filled(row: dict[str, Any], columns: Sequence[str]) -> Any:
-    """Tables that mix videos and images fill one of several columns in each row."""
+    """Return the first value that is not blank. Tables that mix videos and images fill one of several columns."""
     for column in columns:
         value = row.get(column)
         if value.strip() if isinstance(value, str) else value is not None:
@@ -36,7 +36,7 @@ def first_filled(row: dict[str, Any], columns: Sequence[str]) -> Any:
 
 
 def captions_in(value: Any, where: str, depth: int = 0) -> tuple[str, ...]:
-    """A cell's non-empty captions: it holds one, a list, or a list as pandas prints it into a CSV."""
+    """Return a cell's non-empty captions: it holds one, a list, or a list as pandas prints it into a CSV."""
     if isinstance(value, str):
         value = value.strip()
         if not (value.startswith(("['", '["')) and value.endswith("]") and (listed := _printed_list(value))):

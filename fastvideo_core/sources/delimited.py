@@ -15,12 +15,12 @@ csv.field_size_limit(2**31 - 1)
 
 
 def column_key(header: str) -> str:
-    """`File Name`, `file-name` and ` file_name ` are one column."""
+    """Normalise a header, so that `File Name`, `file-name` and ` file_name ` are one column."""
     return re.sub(r"[\s_-]+", "_", header.strip().strip("\"'#").strip().lower())
 
 
 def read_delimited(text: str, name: str, known_columns: Collection[str]) -> list[dict[str, str]]:
-    """The rows below the header, which is the row that names the most of `known_columns`."""
+    """Read the rows below the header, which is the row that names the most of `known_columns`."""
     delimiter, header_line, header = _find_header(text, name, known_columns)
     while not header[-1]:
         header.pop()
@@ -62,7 +62,7 @@ def _find_header(text: str, name: str, known_columns: Collection[str]) -> tuple[
 
 
 def _records(text: str, name: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
-    """(first line, cells) of each record. A quote that is never closed would swallow rows, so it is an error."""
+    """Yield each record's first line and cells. A quote that is never closed would swallow rows, so it is an error."""
     lines = text.split("\n")
     at = header_line
     while at < len(lines):

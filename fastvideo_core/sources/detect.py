@@ -141,7 +141,7 @@ def _read_file(document: Document, reader: Reader) -> list[Entry]:
 
 
 def _looks_like_a_table(text: str) -> bool:
-    """Excel's "Unicode Text" is a tab-separated table named .txt."""
+    """Recognise a tab-separated table by its header. Excel's "Unicode Text" is one, named .txt."""
     cells = {cell.strip(' "').lower() for cell in text[:4096].partition("\n")[0].split("\t")}
     return len(cells) > 1 and bool(cells & set(CAPTION_COLUMNS))
 
@@ -174,7 +174,7 @@ def read_each(source: LayoutInput, names: Sequence[str]) -> list[Entry]:
 
 
 def _without_wrapper(folder: Folder) -> Folder:
-    """Zipping a folder puts its name in front of every member; the same folder unzipped gives the same samples."""
+    """Step into an archive's only folder, so that a zipped folder gives the same samples as the folder itself."""
     names = [*folder.files, *folder.refused]
     tops = {name.partition("/")[0] for name in names}
     return folder.below(tops.pop()) if len(tops) == 1 and all("/" in name for name in names) else folder

@@ -49,7 +49,7 @@ def within(folder: str, listed: Listed) -> Listed:
 
 
 def _stat_or_failure(location: str) -> File | Failure | None:
-    """In a table of URLs, one server that refuses or is down costs only its own rows."""
+    """Look up one file. In a table of URLs, a server that refuses or is down costs only its own rows."""
     try:
         return stat(location)
     except Exception as error:

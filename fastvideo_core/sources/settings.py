@@ -1,3 +1,5 @@
+"""The settings that say where an input is and how it is read."""
+
 import codecs
 from typing import Annotated
 

@@ -20,7 +20,7 @@ _CAPTION_SUFFIXES = (".txt", ".json")
 
 
 def caption_files(folder: Folder) -> dict[str, str | None]:
-    """For each clip in the folder, the name of its caption file."""
+    """Map each clip in the folder to the name of its caption file."""
     captions = [name for name in folder.files if suffix_of(name) in _CAPTION_SUFFIXES]
     by_name = {loose(name): name for name in captions} | {name: name for name in captions}
 
@@ -34,6 +34,8 @@ def caption_files(folder: Folder) -> dict[str, str | None]:
 
 
 def sidecars(folder: Folder, reader: Reader) -> list[Entry]:
+    """Make an entry of each clip in the folder, with the captions of its caption file."""
+
     def entry(pair: tuple[str, str | None]) -> Entry:
         name, caption_name = pair
         file = folder.files[name]

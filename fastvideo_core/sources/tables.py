@@ -32,7 +32,7 @@ def read_table(document: Document, reader: Reader, known_columns: Collection[str
 
 
 def _read_columnar(document: Document, reader: Reader, known_columns: Collection[str]) -> list[Row]:
-    """Sizes are counted as the batches come, since a small file can stand for any amount of text."""
+    """Read parquet or arrow, counting sizes as batches come, since a small file can stand for any amount of text."""
     # Imported here, since most inputs do not need it and `plan` should start quickly.
     import pyarrow as pa
 
@@ -76,7 +76,7 @@ def _wanted(names: Sequence[str], known_columns: Collection[str]) -> list[str]:
 
 
 def _read_json(text: str, name: str) -> list[Row]:
-    """A list of rows, bare or under one key; one row to a line; or an object from file name to captions."""
+    """Read a list of rows, bare or under one key; one row to a line; or an object from file name to captions."""
     lines = [(number, line.strip().rstrip(",")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or (
         len(lines) > 1 and lines[0][1].startswith("{") and lines[0][1].endswith("}") and lines[1][1][0] == "{"

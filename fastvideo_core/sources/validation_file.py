@@ -25,6 +25,8 @@ _NO_VALUE = ("none", "nan", "na", "n/a", "null")
 
 @dataclass(frozen=True)
 class ValidationRow:
+    """One prompt of a validation file, with what that row says of its media and size."""
+
     where: str  # the file and row, for messages
     caption: str
     image_path: Entry | None = None
@@ -39,7 +41,7 @@ class ValidationRow:
 
 @explaining_refusals("The validation file")
 def read_validation_file(location: str, cache: Cache, charset: str | None = None) -> list[ValidationRow]:
-    """Every row must be usable: a validation set that silently shrank would change what its score means."""
+    """Read the rows, refusing any faulty one: a set that silently shrank would change what its score means."""
     if (file := stat(location)) is None:
         raise RequestError(f"The validation file {location} does not exist. Check --validation-dataset-file.")
     document = Document(name_of(location), file, Folder(parent(location)))
@@ -83,7 +85,7 @@ def _parse(row: dict[str, Any], where: str, entries: dict[str, Entry]) -> Valida
 
 
 def _whole_number(value: Any, what: str) -> int:
-    """Spreadsheets and pandas write 480 as 480.0, 480,00 or 4.80E+02. Whether 1,024 is a thousand cannot be known."""
+    """Parse 480 as spreadsheets and pandas write it: 480.0, 480,00 or 4.80E+02. What 1,024 means cannot be known."""
     text = str(value).strip().lstrip("'+").replace(",", ".")
     if not _NUMBER.fullmatch(text) or float(text) < 1 or not float(text).is_integer():
         raise RequestError(f"{what} is {value!r}. It must be a positive whole number, without separators.")

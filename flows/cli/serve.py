@@ -35,7 +35,7 @@ _NOT_INHERITED = (
 
 
 def shipped_deployments() -> Path:
-    """A wheel has the file in the flows package, and a checkout in deployments/."""
+    """Find our prefect.yaml: a wheel has it in the flows package, and a checkout in deployments/."""
     here = Path(__file__).parents[1]
     return next(path for path in (here.parent / "deployments/prefect.yaml", here / "prefect.yaml") if path.exists())
 
@@ -74,7 +74,7 @@ def serve(settings: ServeSettings) -> dict[str, Any]:
 
 @contextmanager
 def _saving_afterwards(worker: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Training gets the time for its checkpoint, which the worker would not give it."""
+    """On leaving, give training the time for its checkpoint, which the worker would not."""
     try:
         yield
     finally:
@@ -90,7 +90,7 @@ def _saving_afterwards(worker: subprocess.Popen[bytes]) -> Iterator[None]:
 
 
 def _point_prefect_at(ui: str, home: Path) -> None:
-    """For this process and its children. The user's own Prefect profile and database are left alone."""
+    """Aim this process and its children at our server. The user's own profile and database are left alone."""
     for name in list(os.environ):
         if name in _NOT_INHERITED or (name.startswith("PREFECT_") and "DATABASE" in name):
             del os.environ[name]
@@ -113,7 +113,7 @@ def _check_alive(worker: subprocess.Popen[bytes], home: Path) -> None:
 
 
 def _wait_for_pool(worker: subprocess.Popen[bytes], home: Path) -> None:
-    """The worker creates it. `prefect work-pool create` would make the server fetch a list from GitHub."""
+    """Wait until the worker has made its pool. `prefect work-pool create` would fetch a list from GitHub."""
     from prefect.client.orchestration import get_client
 
     deadline = time.monotonic() + _STARTUP_SECONDS
@@ -126,7 +126,7 @@ def _wait_for_pool(worker: subprocess.Popen[bytes], home: Path) -> None:
 
 
 def _deploy(file: Path, entries: list[Mapping[str, Any]], home: Path, *, keep_edits: bool) -> list[str]:
-    """With `keep_edits`, a deployment that exists keeps its parameters and schedule, and only its form is renewed."""
+    """Deploy the file. With `keep_edits`, one that exists keeps its parameters and schedule, and gets a new form."""
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.actions import DeploymentUpdate
     from prefect.flows import load_flow_from_entrypoint

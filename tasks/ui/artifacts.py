@@ -20,7 +20,7 @@ _MARKUP = re.compile(r"""[^\w ,.:;()'"/=%+-]|\b_|_\b|://|www\.|^\W|^\d+[.)] """)
 
 
 def watched_run() -> UUID | None:
-    """The flow run that we are in, unless nobody could look at its page."""
+    """Return the flow run that we are in, unless nobody could look at its page."""
     if "prefect" not in sys.modules or is_embedded():
         return None
     from prefect.runtime import flow_run
@@ -29,7 +29,7 @@ def watched_run() -> UUID | None:
 
 
 class Artifact:
-    """Make it in the flow or in a task. It can then be published, and published again, from any thread."""
+    """An item on the run's page. Make it in the flow or a task; any thread can then publish it, again and again."""
 
     def __init__(self, kind: str, key: str) -> None:
         self._kind, self._key = kind, "-".join(re.findall(r"[a-z0-9]+", key.lower()))
@@ -37,7 +37,7 @@ class Artifact:
         self._id: UUID | None = None
 
     def publish(self, data: Any, description: str) -> None:
-        """`description` is Markdown."""
+        """Create or update it. `description` is Markdown."""
         if (run := self._run) is None:
             return
         from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
@@ -63,7 +63,7 @@ def publish_markdown(key: str, paragraphs: Sequence[str], description: str) -> N
 
 
 def literal(text: str) -> str:
-    """Markdown that shows the text as it is, on one line. Unlike backslashes, a code span also stops bare links."""
+    """Quote text for Markdown, on one line. Unlike backslashes, a code span also stops bare links."""
     text = _encodable(" ".join(text.split()))
     fence = _fence(text, 1)
     return f"{fence} {text} {fence}" if text else ""
@@ -88,7 +88,7 @@ def _fence(text: str, shortest: int) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """One of Prefect's two UIs takes a cell as Markdown, and the other shows it as it is, with any backticks."""
+    """Quote a cell only if need be: one of Prefect's two UIs takes it as Markdown, and the other shows backticks."""
     if not isinstance(value, str):
         return value
     text = shortened(value, _LONGEST_CELL)
@@ -96,7 +96,7 @@ def _cell(value: Any) -> Any:
 
 
 def _encodable(text: str) -> str:
-    """A file name that is not UTF-8 holds surrogates, which the server refuses."""
+    """Escape the surrogates of a file name that is not UTF-8, which the server refuses."""
     return text.encode(errors="backslashreplace").decode()
 
 

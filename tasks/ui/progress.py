@@ -16,7 +16,7 @@ _PUBLISH_EVERY_SECONDS = 3
 
 
 class Bar:
-    """It appears with the first total, so a step that turns out to have nothing to do prints nothing."""
+    """A step's progress. It appears with the first total, so a step with nothing to do prints nothing."""
 
     def __init__(self, label: str, total: int | None = None) -> None:
         columns = (TextColumn("{task.description:<9}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -49,7 +49,7 @@ class Bar:
         self._publish()
 
     def tick(self, total: int) -> None:
-        """One more of `total`. After the last, another tick begins a new round."""
+        """Count one more of `total`. After the last, another tick begins a new round."""
         with self._lock:
             if self._task.finished:
                 self._progress.reset(self._id)

@@ -14,7 +14,7 @@ from fastvideo_core.files.text import printable
 
 
 class _Terminal(Console):
-    """Only rich's own control codes reach the screen."""
+    """A console on which only rich's own control codes reach the screen."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)  # rich would drop some, such as a carriage return
@@ -37,7 +37,7 @@ class _Printable(logging.Formatter):
 
 
 def keep_logs_printable() -> None:
-    """The same for what bypasses `console`. Call it within a flow, by when Prefect has set up its handlers."""
+    """Escape control codes in logs and tracebacks too. Call it within a flow, once Prefect has set up its handlers."""
     loggers = map(logging.getLogger, (None, "prefect.flow_runs", "prefect.task_runs"))
     for handler in (logging.lastResort, *(handler for logger in loggers for handler in logger.handlers)):
         if handler and not isinstance(handler.formatter, _Printable):

@@ -13,7 +13,7 @@ from fastvideo_core.regression.cases import Case
 from fastvideo_core.regression.comparison import distance
 from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.inspector import Inspector
-from fastvideo_core.regression.outcome import broken_off, enter, objection
+from fastvideo_core.regression.outcome import NightlySummary, broken_off, enter, objection
 from fastvideo_core.regression.settings import Tolerances
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
@@ -180,3 +180,35 @@ def test_a_config_of_tolerances_alone_keeps_the_tiny_cases(tmp_path):
     stages = config.i2v
     assert (stages.preprocess.preprocess_task, stages.train.output_dir) == ("i2v", "/n/runs/1/i2v/train")
     assert (stages.validation.workers, config.rollout.workers) == (2, 2)
+
+
+def test_a_baselines_key_holds_the_released_precisions_and_no_new_flag():
+    released = {
+        "preprocess.vae_precision": "auto",
+        "preprocess.image_encoder_precision": "fp32",
+        "preprocess.text_encoder_precision": "bf16",
+        "validation.text_encoder_precision": "fp16",
+        "validation.transformer_precision": "fp32",
+        "train.mixed_precision": "no",
+        "train.dit_precision": "fp32",
+        "train.base_precision": None,
+    }
+    expected = "dit fp32, image_encoder fp32, text_encoder bf16/fp16, training fp32, transformer fp32, vae fp32"
+    for more, prefix in (({"train.critic_precision": "bf16"}, ""), ({"train.base_precision": "fp8"}, "base fp8, ")):
+        assert environment.this_environment((released | more).items()).precision == prefix + expected
+
+
+def test_the_summary_of_a_run_that_broke_off_has_every_field():
+    summary = NightlySummary.of(broken_off("run-1", "t2v", "an error"), "/nightly")
+    assert summary.model_dump(mode="json") == {
+        "run": "run-1",
+        "status": "regressed",
+        "checks": [{"case": "t2v", "subject": "run", "outcome": "regressed", "finding": "it broke off with an error"}],
+        "baseline": None,
+        "differences": {},
+        "accepted": False,
+        "environment": None,
+        "output_dir": "/nightly",
+        "report": None,
+        "warnings": [],
+    }

@@ -13,9 +13,9 @@ import pytest
 
 from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.store.notes import write_note

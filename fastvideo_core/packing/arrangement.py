@@ -15,11 +15,15 @@ from fastvideo_core.packing.vocabulary import Markers
 
 
 class Placed(NamedTuple):
+    """A piece at its position in the sequence."""
+
     piece: Piece
     position: int  # of its first token
 
 
 class Split(NamedTuple):
+    """Neighbouring pieces that share one mode of attention."""
+
     mode: Mode
     pieces: tuple[Placed, ...]
     timestep: float  # of the targets in it
@@ -30,7 +34,9 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arrangement:
+    """One occurrence of a sample, as the splits that dropout left of it."""
+
     id: str
     kind: Kind
     task: Task
@@ -53,11 +59,13 @@ class _Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class Arranger:
+    """Turns samples into arrangements, drawing their dropout and timesteps from a seed."""
+
     markers: Markers
     geometry: GeometrySettings
     dropout: DropoutSettings
 
-    def arrange(self, sample: Sample, kind: Kind, seed: int) -> Layout:
+    def arrange(self, sample: Sample, kind: Kind, seed: int) -> Arrangement:
         draws = random.Random(seed)
         drawn: list[_Drawn] = []
         for segment in sample.segments:
@@ -67,7 +75,7 @@ class Arranger:
                 drawn.append(_Drawn(piece, piece.droppable and draw < self._dropout_rate(piece)))
         # A sample that is nothing but conditions keeps them, or it would be lost.
         splits = self._splits(drawn, draws) or self._splits([_Drawn(piece, False) for piece, _ in drawn], draws)
-        return Layout(sample.id, kind, sample.task, splits, _size_of([piece for piece, _ in drawn]))
+        return Arrangement(sample.id, kind, sample.task, splits, _size_of([piece for piece, _ in drawn]))
 
     def _dropout_rate(self, piece: Piece) -> float:
         if isinstance(piece, Words):
@@ -111,7 +119,7 @@ def _joined(drawn: Sequence[_Drawn]) -> Iterator[Sequence[_Drawn]]:
 
 
 def _mode_of(pieces: Sequence[Piece]) -> Mode:
-    """That of the first picture, whether or not dropout takes it."""
+    """Return the attention mode of the first picture, whether or not dropout takes it."""
     mode: Mode = next((piece.mode for piece in pieces if isinstance(piece, Picture)), "causal")
     if mode != "causal" and any(isinstance(piece, Words) and piece.predicted for piece in pieces):
         raise RequestError("Text with a loss is joined to a visual, so it would see its own labels. Keep it apart.")
