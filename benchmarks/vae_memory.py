@@ -8,19 +8,20 @@ from diffusers import AutoencoderKLWan
 from benchmarks.published import write_configs
 from benchmarks.race import DEVICE, ON_CUDA, race, record
 from benchmarks.wan import Scale
-from fastvideo_core.families.wan.vae import Vae
+from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import resolve_precision
-from fastvideo_core.models.sizes import decoding_bytes
 
 
 def vae_memory(root: Path, _: Scale) -> None:
     """At 832x480, for the tiny VAE unless there is a GPU: Wan's own would take a CPU half an hour."""
     model = open_model(str(root / "model") if ON_CUDA else "tiny", Cache(str(root / "cache")))
     precision = resolve_precision("auto", on_cuda=ON_CUDA, is_vae=True)
-    vae, frames = Vae(model, precision, DEVICE, "auto"), torch.randint(256, (1, 77, 3, 480, 832), dtype=torch.uint8)
+    vae, frames = (
+        model.family.vae(model, precision, DEVICE, "auto"),
+        torch.randint(256, (1, 77, 3, 480, 832), dtype=torch.uint8),
+    )
     ways = {f"{count} frames": lambda _, count=count: vae.encode(frames[:, :count]) for count in (33, 77)}
     for name, result in race(ways | {"the condition": lambda _: vae.encode_condition(frames[:, 0], 77)}, 1).items():
         record(f"encoding {name} by {vae.variant}", f"{result.peak_mb:.0f} MB", peak_mb=result.peak_mb)
@@ -35,14 +36,14 @@ def decoding_memory(root: Path, _: Scale) -> None:
         with DEVICE:
             AutoencoderKLWan.from_config(AutoencoderKLWan.load_config(folder / "vae")).save_pretrained(folder / "vae")
         model = open_model(str(folder), Cache(str(root / "cache")))
-        vae, (height, width, *_) = Vae(model, "fp32", DEVICE), model.geometry.native
+        vae, (height, width, *_) = model.family.vae(model, "fp32", DEVICE), model.geometry.native
         for frames, tiled in ((9, False), (9, True), (33, True)):
             latents = torch.randn(model.geometry.latent_shape(frames, height, width))
             release_memory()
             torch.cuda.reset_peak_memory_stats()
             vae.decode(latents, tiled=tiled)
             figures = {"allocated": torch.cuda.max_memory_allocated() / 1e9}
-            figures |= {"estimated": decoding_bytes(model, latents[0].numel() // 4) / 1e9} if tiled else {}
+            figures |= {"estimated": model.family.decoding_bytes(model, latents[0].numel() // 4) / 1e9} if tiled else {}
             told = ", ".join(f"{size:.2f} GB {kind}" for kind, size in figures.items())
             record(f"{name}: decoding {width}x{height}x{frames}{' in tiles' * tiled}", told, **figures)
         del vae

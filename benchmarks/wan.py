@@ -12,7 +12,7 @@ from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionMode
 
 from benchmarks.published import TINY
 from benchmarks.race import DEVICE, DTYPE, ON_CUDA
-from fastvideo_core.models.model import open_model
+from fastvideo_core.families import open_model
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.survey import Survey

@@ -19,19 +19,23 @@ from fastvideo_core.models.variants import Race
 
 
 class Check(BaseModel):
+    """The outcome of one check."""
+
     name: str
     passed: bool
     detail: str  # what it found, or the cause and the remedy
 
 
 class Diagnosis(BaseModel):
+    """All that `fvflow doctor` found."""
+
     passed: bool
     checks: list[Check]
     races: list[Race]
 
 
 def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: None) -> Diagnosis:
-    """`tick` is called after each check, with their number."""
+    """Check the machine, the store and the model. `tick` is called after each check, with their number."""
     racer, gpus = Racer(settings.variants, settings.cache, default_device()), torch.cuda.device_count()
     model, gpus = ModelChecks(settings, racer), gpus * torch.cuda.is_available()
     with_weights = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}

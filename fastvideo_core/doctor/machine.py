@@ -37,7 +37,7 @@ def check_torch() -> str:
 
 
 def check_gpu(index: int) -> str:
-    """A matrix product in bf16, against the CPU's."""
+    """Compare a matrix product in bf16 with the CPU's, and time it."""
     device, values = torch.device("cuda", index), torch.randn(_SIDE, _SIDE).bfloat16()
     free, total = torch.cuda.mem_get_info(device)
     on_device = values.to(device)

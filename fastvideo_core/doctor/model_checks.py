@@ -42,13 +42,14 @@ _KINDS: dict[str, dict[str, object]] = {
 
 
 class ModelChecks:
-    """Each returns what it found, or raises. A GPU works at the size that the model was made for."""
+    """The checks of one model. Each returns what it found, or raises. A GPU works at the model's native size."""
 
     def __init__(self, settings: DoctorSettings, racer: Racer) -> None:
         self._settings, self._racer, self._device = settings, racer, racer.device
         self._on_cuda = self._device.type == "cuda"
 
     def files(self) -> str:
+        """Check that every file is there, and that no weights are cut short."""
         model = self._model
         folder = model.fetch(model.files)
         paths = [folder / name for names in model.files.values() for name in names]
@@ -61,6 +62,7 @@ class ModelChecks:
         return f"{model.name} is whole: {len(paths)} files, {decimal(sum(path.stat().st_size for path in paths))}"
 
     def encoding(self) -> str:
+        """Check the VAE against diffusers' on the CPU, and time it."""
         precision = resolve_precision("auto", on_cuda=self._on_cuda, is_vae=True)
         vae = self._model.family.vae(self._model, precision, self._device, "auto", self._racer)
         clip = torch.randint(256, (1, self._size[0], 3, *self._size[1:]), dtype=torch.uint8)
@@ -74,7 +76,7 @@ class ModelChecks:
         return f"{self._video} takes {seconds:.2g} s; {agreement}"
 
     def training(self) -> str:
-        """The model's first block stands for all of them."""
+        """Check a training step, in which the model's first block stands for all."""
         (kind, settings, plan), model, device = self._what_fits(), self._model, self._device
         variants = choose_variants(settings, model, plan, self._shape, self._racer)
         plan, video = MemoryPlan(plan.checkpointing), random_video(model, (1, 8, 8), _CPU)
@@ -97,6 +99,7 @@ class ModelChecks:
 
     @torch.inference_mode()
     def sampling(self) -> str:
+        """Check that a guided step is finite, and time it."""
         model, device = self._model, self._device
         velocities = model.family.velocity_model(model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
         videos = [random_video(model, self._shape[1:], device, seed) for seed in range(2)]
@@ -128,7 +131,7 @@ class ModelChecks:
         return TrainSettings.parse(given | {"expert": "high" if len(self._model.transformers) > 1 else None} | options)
 
     def _what_fits(self) -> tuple[str, TrainSettings, MemoryPlan]:
-        """The first kind of training that this machine's GPUs can hold together."""
+        """Find the first kind of training that this machine's GPUs can hold together."""
         tokens, gpus = self._model.geometry.tokens(self._shape), torch.cuda.device_count()
         card = torch.cuda.get_device_properties(self._device).total_memory if self._on_cuda else None
         work = Workload(tokens, tokens, self._shape[1], ranks=gpus or 1, bf16=self._on_cuda)

@@ -24,13 +24,14 @@ _SHORT = 2048  # tokens, at which stock's rounding is measured
 
 
 def present_kernels(device: torch.device) -> list[str]:
+    """Name the attention kernels that can be tried on the device."""
     has_third = importlib.util.find_spec("flash_attn_interface") is not None
     return [name for name in _KERNELS if device.type == "cuda" and (name != "flash3" or has_third)]
 
 
 @contextmanager
 def attention_by(variant: str, device: torch.device, *, only: bool = False) -> Iterator[None]:
-    """For the whole process, so also for backward passes. A kernel that this machine lacks leaves torch's choice."""
+    """Use a kernel in the whole process, so also in backward passes. One that is absent leaves torch's choice."""
     with ExitStack() as stack:
         if variant in present_kernels(device):
             if variant == "flash3":
@@ -43,7 +44,7 @@ def attention_by(variant: str, device: torch.device, *, only: bool = False) -> I
 def choose_attention(
     racer: Racer, shape: tuple[int, int, int], dtype: torch.dtype, flops: float, *, trains: bool
 ) -> str:
-    """For self-attention on [tokens, heads, width]."""
+    """Choose the kernel for self-attention on [tokens, heads, width]."""
     device = racer.device
     suited = [STOCK, *present_kernels(device) * (dtype != torch.float32)]  # which has only one fast kernel
 

@@ -14,7 +14,7 @@ _must_compile = ContextVar("must_compile", default=False)
 
 
 def compiled_function(function: Callable[..., Output]) -> Callable[..., Output]:
-    """Where compiling fails, as on resuming where there is no compiler, torch warns and runs it as it is."""
+    """Compile a function. If that fails, as on resuming without a compiler, torch warns and runs it as it is."""
     graph = torch.compile(function)
 
     def call(*given: Any) -> Output:
@@ -26,7 +26,7 @@ def compiled_function(function: Callable[..., Output]) -> Callable[..., Output]:
 
 @contextmanager
 def without_fallback() -> Iterator[None]:
-    """Within this, a failure to compile is raised."""
+    """Raise a failure to compile, instead of warning of it."""
     before = _must_compile.set(True)
     try:
         yield

@@ -28,6 +28,8 @@ _RATE_LIMIT_SECONDS = 900  # three of the Hub's windows
 
 @dataclass(frozen=True)
 class HubRepository:
+    """One commit of a model on the Hub."""
+
     repo_id: str
     commit: str
     cache: Cache
@@ -98,7 +100,7 @@ class HubRepository:
 
 
 def _folders(repo_id: str, cache: Cache) -> list[Path]:
-    """The repository in the cache that the user named, if any, and in Hugging Face's. Downloads go to the first."""
+    """Locate the repository in any cache that the user named, and in Hugging Face's. Downloads go to the first."""
     from huggingface_hub import constants
 
     roots = [cache.root / "hub"] * cache.is_named + [Path(constants.HF_HUB_CACHE)]
@@ -106,7 +108,7 @@ def _folders(repo_id: str, cache: Cache) -> list[Path]:
 
 
 def _downloaded(repo_id: str, revision: str, cache: Cache) -> dict[str, Any] | None:
-    """What `hf download`, or any library, has left. It may be only a part of the repository."""
+    """Find what `hf download`, or any library, has left. It may be only a part of the repository."""
     folders = _folders(repo_id, cache)
     references = (folder / "refs" / revision for folder in folders)
     for commit in (*(each.read_text().strip() for each in references if each.is_file()), revision):
@@ -121,7 +123,7 @@ def _downloaded(repo_id: str, revision: str, cache: Cache) -> dict[str, Any] | N
 
 
 def _leave_reference(folder: Path, revision: str, commit: str) -> None:
-    """For an offline machine that shares only this cache. Other programs may rely on one that is there already."""
+    """Note the revision's commit for offline machines. Other programs may rely on a note that is there already."""
     if revision != commit and ".." not in revision.split("/") and not revision.startswith("/"):
         with suppress(OSError):
             (reference := folder / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
@@ -131,7 +133,7 @@ def _leave_reference(folder: Path, revision: str, commit: str) -> None:
 
 
 def _link(source: Path, target: Path) -> None:
-    """Where links are impossible, the file is downloaded after all."""
+    """Link a file into another cache. Where that is impossible, it is downloaded after all."""
     with suppress(OSError):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -141,7 +143,7 @@ def _link(source: Path, target: Path) -> None:
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The client reports some answers as a file that its cache lacks, with the answer as the cause."""
+    """Find the HTTP status, which the client may give only as the cause of a file that its cache lacks."""
     if error is None:
         return None
     return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
@@ -171,7 +173,7 @@ def _explained(error: BaseException, repo_id: str, revision: str) -> FvflowError
 
 
 def _until_limit_lifts(attempt: tenacity.RetryCallState) -> float:
-    """The Hub gives the time in a RateLimit header, and a mirror may in Retry-After."""
+    """Read the wait from the Hub's RateLimit header, or from a mirror's Retry-After."""
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     error: Any = attempt.outcome and attempt.outcome.exception()

@@ -43,7 +43,7 @@ class Contestants:
 
 
 def distance(ours: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
-    """The largest relative distance among pairs of tensors. It is infinite if a value is not finite."""
+    """Return the largest relative distance among pairs of tensors, or infinity if a value is not finite."""
     found = [
         float((first.float() - second.float()).norm() / second.float().norm().clamp(min=1e-30))
         for first, second in zip(ours, reference, strict=True)
@@ -61,6 +61,7 @@ class Racer:
         self.races: list[Race] = []
 
     def pinned(self, path: str) -> str | None:
+        """Name the variant that the user asked for, if any."""
         pins = dict(wish.split("=") for wish in self._wishes if "=" in wish)
         return pins.get(path, STOCK if STOCK in self._wishes else None)
 
@@ -74,8 +75,9 @@ class Racer:
         default: str = STOCK,
         suited: Sequence[str] | None = None,
     ) -> str:
-        """`model` is all else that the speeds depend on, and `flops` is what this worker's job spends in the path.
+        """Name the variant of a path to use: the pinned one, the winner of a race, or else `default`.
 
+        `model` is all else that the speeds depend on, and `flops` is what this worker's job spends in the path.
         `suited` are the variants that can run here, if not all.
         """
         chosen, suited = self.pinned(path), suited or PATHS[path]
@@ -114,7 +116,7 @@ class Racer:
 
     @contextmanager
     def _alone(self, key: str) -> Iterator[None]:
-        """The workers of a node wait for the first one's result, and so do not disturb its timing."""
+        """Make a node's other workers wait for the first one's result, so that they do not disturb its timing."""
         lock = FileLock(self._cache.root / "races" / f"{key.partition(':')[2]}.lock")
         with suppress(OSError):  # a cache that cannot be written costs only time
             lock.acquire()
@@ -154,7 +156,7 @@ class Racer:
         )
 
     def _checked(self, name: str, trial: Trial, expected: Sequence[Tensor], key: str) -> Result:
-        """A variant that ends the process, or leaves the GPU unusable, is known to the next attempt by its mark."""
+        """Try a variant. One that ends the process, or leaves the GPU unusable, leaves a mark for the next attempt."""
         if self._cache.recall([key]).get(key):
             return Result(
                 variant=name, dropped=f"it ended the process that tried it. Delete {self._cache.root} to retry"

@@ -8,6 +8,7 @@ import torch
 
 @contextmanager
 def without_tf32(*, except_convolutions: bool = False) -> Iterator[None]:
+    """Make float32 arithmetic exact within the block."""
     convolutions, products = torch.backends.cudnn, torch.backends.cuda.matmul
     before = convolutions.allow_tf32, products.allow_tf32
     convolutions.allow_tf32, products.allow_tf32 = except_convolutions, False

@@ -18,7 +18,7 @@ class Runs:
         self.batch = len(lengths) if len(self._groups) == 1 else 0  # how many runs there are, if all are equal
 
     def map(self, function: Callable[..., Tensor], tokens: Sequence[Tensor], by_run: Sequence[Tensor] = ()) -> Tensor:
-        """`function` takes each of `tokens` as [runs, length, ...], and then those runs' rows of each of `by_run`."""
+        """Call `function` with each of `tokens` as [runs, length, ...], and those runs' rows of each of `by_run`."""
         if self.batch:  # without naming their length, so that one compiled graph serves all
             return function(*(each.unflatten(0, (self.batch, -1)) for each in tokens), *by_run).flatten(0, 1)
         pieces = [each.split([count * length for count, length in self._groups]) for each in tokens]
@@ -41,30 +41,31 @@ class Slice:
         self._start = rank * self._size
 
     def of(self, tokens: Tensor) -> Tensor:
+        """Cut this rank's part from the whole sequence."""
         return self._padded(tokens)[self._start : self._start + self._size] if self._group else tokens
 
     def runs(self, lengths: Sequence[int]) -> Runs:
-        """What lies here of runs of these lengths. The padding counts as part of the last."""
+        """Return what lies here of runs of these lengths. The padding counts as part of the last."""
         edges = [0, *accumulate(lengths[:-1]), self._size * self._ranks]
         clipped = [min(max(edge, self._start), self._start + self._size) for edge in edges]
         return Runs([end - start for start, end in pairwise(clipped)])
 
     def by_heads(self, tokens: Tensor) -> Tensor:
-        """From our tokens with all heads, [n, H, d], to all tokens with our heads, [N, H / ranks, d]."""
+        """Trade our tokens with all heads, [n, H, d], for all tokens with our heads, [N, H / ranks, d]."""
         if not self._group:
             return tokens
         exchanged = _exchange(tokens.unflatten(1, (self._ranks, -1)).transpose(0, 1), self._group)
         return exchanged.flatten(0, 1)[: self._total]
 
     def by_tokens(self, tokens: Tensor) -> Tensor:
-        """The inverse of `by_heads`."""
+        """Undo `by_heads`."""
         if not self._group:
             return tokens
         exchanged = _exchange(self._padded(tokens).unflatten(0, (self._ranks, -1)), self._group)
         return exchanged.transpose(0, 1).flatten(1, 2)
 
     def gathered(self, tokens: Tensor) -> Tensor:
-        """The whole sequence. Gradients reach only our own tokens, so the ranks' gradients add up to the whole."""
+        """Gather the whole sequence. Gradients reach only our own tokens, so the ranks' add up to the whole."""
         if not self._group:
             return tokens
         parts = [torch.empty_like(tokens) for _ in range(self._ranks)]

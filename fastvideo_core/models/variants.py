@@ -42,7 +42,7 @@ class Race(BaseModel):
 
 
 def checked_wishes(wishes: Sequence[str]) -> Sequence[str]:
-    """The values of --variants."""
+    """Refuse values of --variants that name no path or variant."""
     for wish in wishes:
         path, is_pin, variant = wish.partition("=")
         if not is_pin and wish in (STOCK, RACE):

@@ -16,6 +16,8 @@ SHARD_INDEX = f"{WHOLE}.index.json"
 
 
 class WeightFiles:
+    """The stored weights of one transformer, by their names."""
+
     def __init__(self, model: Model, component: str) -> None:
         self._folder = model.fetch([component]) / component
         self._paths: dict[str, str] = {}
@@ -30,6 +32,7 @@ class WeightFiles:
             self._paths |= dict.fromkeys(shapes, str(path))
 
     def check(self, wanted: Mapping[str, Tensor]) -> None:
+        """Refuse the files unless they hold each of these weights, in its shape."""
         if wrong := [name for name, tensor in wanted.items() if self._shapes.get(name) != tuple(tensor.shape)]:
             raise RequestError(
                 f"{self._folder} lacks {len(wrong)} weights of the shapes that its config gives, such as {wrong[0]}. "
@@ -43,7 +46,7 @@ class WeightFiles:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Those that diffusers would load, whatever lies beside them."""
+    """List the files that diffusers would load, whatever lies beside them."""
     if not (index := folder / SHARD_INDEX).exists():
         return [folder / WHOLE]
     try:

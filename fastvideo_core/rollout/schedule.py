@@ -21,12 +21,14 @@ _LABEL_TOLERANCE = 1.0  # some writers truncate timesteps to integers
 
 
 def shifted(level: Level, shift: float) -> Level:
-    """The sigma of a noise level in [0, 1], for a number or a tensor."""
+    """Return the sigma of a noise level in [0, 1], for a number or a tensor."""
     return shift * level / (1 + (shift - 1) * level)  # type: ignore[operator, return-value]
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The noise levels that a rollout passes through, and how it steps between them."""
+
     sigmas: tuple[float, ...]  # of every state, from the noise at 1 to the clean sample at 0
     kept: tuple[int, ...]  # the states that are stored
 
@@ -42,12 +44,12 @@ class Schedule:
 
     @property
     def timesteps(self) -> list[float]:
-        """Of the stored states."""
+        """The timesteps of the stored states."""
         return [1000 * self.sigmas[state] for state in self.kept]
 
 
 def _even_levels(steps: int, marks: Sequence[Fraction]) -> list[Fraction]:
-    """FastVideo's grid, which must happen to pass through the student's levels."""
+    """Make FastVideo's grid, which must happen to pass through the student's levels."""
     if missed := [mark for mark in marks if (mark * steps).denominator != 1]:
         unit = math.lcm(*(mark.denominator for mark in marks))
         fitting = " or ".join(str(count) for count in (steps // unit * unit, (steps // unit + 1) * unit) if count)
@@ -60,7 +62,7 @@ def _even_levels(steps: int, marks: Sequence[Fraction]) -> list[Fraction]:
 
 
 def _fitted_levels(steps: int, marks: Sequence[Fraction], shift: float) -> list[Fraction]:
-    """Even steps between each two of the student's levels.
+    """Make even steps between each two of the student's levels.
 
     Each further step goes where they are longest, in level and sigma together.
     """
@@ -89,7 +91,7 @@ class Student:
 
     @classmethod
     def of(cls, model: Model) -> "Student | None":
-        """If the model is the export of one."""
+        """Return the student that the model is an export of, if any."""
         stored = model.note.get("student")
         return cls(**stored | {"timesteps": tuple(stored["timesteps"])}) if stored else None
 
@@ -103,7 +105,7 @@ def student_states(
     student_timesteps: Sequence[float] = STUDENT_TIMESTEPS,
     flow_shift: float = ROLLOUT_SHIFT,
 ) -> list[int]:
-    """Where the student's states, and then the clean sample, are among a row's `trajectory_timesteps`."""
+    """Find the student's states, and then the clean sample, among a row's `trajectory_timesteps`."""
     stored = [float(timestep) for timestep in timesteps]
     states = []
     for wanted in (*(1000 * shifted(timestep / 1000, flow_shift) for timestep in student_timesteps), 0.0):

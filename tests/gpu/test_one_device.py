@@ -10,20 +10,19 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch.nn.modules.module import register_module_forward_hook
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.generator import Generator
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput, KVCache
+from fastvideo_core.evaluation.generate import generate_videos
+from fastvideo_core.families import open_model
+from fastvideo_core.families.wan.denoiser import WanDenoiser
 from fastvideo_core.families.wan.frame_encoder import FrameEncoder
-from fastvideo_core.families.wan.vae import Vae
+from fastvideo_core.families.wan.vae import WanVae
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
+from fastvideo_core.models.denoiser import Conditions, DenoiserInput, KVCache
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.packing.masks import Splits
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance, RolloutSettings
-from fastvideo_core.rollout.teacher import Conditions, Teacher
+from fastvideo_core.rollout.teacher import Teacher
 from fastvideo_core.training import sharding
 from fastvideo_core.training.data import TrainingData
 from fastvideo_core.training.loader import Loader
@@ -114,7 +113,7 @@ def test_a_vae_that_ran_out_of_memory_keeps_no_activations(cuda, side, method):
 
     given = torch.zeros(1, 5, 3, 16, 16, dtype=torch.uint8) if method == "encode" else noise(16, 2, 2, 2)
     with cuda() as device:
-        vae = Vae(open_model("tiny", Cache()), "fp32", device)
+        vae = WanVae(open_model("tiny", Cache()), "fp32", device)
         getattr(vae.module, side).mid_block.register_forward_hook(fail)
         with pytest.raises(torch.OutOfMemoryError):
             getattr(vae, method)(given)
@@ -175,10 +174,8 @@ def validated(folder, model, **options):
     row = {"caption": "a", "video_path": "a.mp4", "height": 32, "width": 32, "num_frames": 9}
     (folder / "v.json").write_text(json.dumps([row]))
     options = {"validation_dataset_file": folder / "v.json", "num_inference_steps": 3, "guidance_scale": 1} | options
-    settings = ValidationSettings.parse({"model_path": model, "output_dir": folder / "videos"} | options)
-    opened = open_model(settings.model_path, settings.cache)
-    (case,) = plan_cases(settings, opened)
-    return Generator(settings, opened, [case]).run(case)
+    (result,) = generate_videos({"model_path": model, "output_dir": folder / "videos"} | options).videos
+    return result.model_dump()
 
 
 def test_validation_keeps_one_expert_on_the_device(cuda, two_experts, tmp_path):
@@ -207,7 +204,7 @@ def test_under_autocast_the_denoiser_is_diffusers_and_keeps_its_keys_in_bf16(cud
     expected, past = stock(latents[None], timestep, text[None], image[None]).sample[0], KVCache()
     with cuda() as device, torch.autocast("cuda", torch.bfloat16):
         video = DenoiserInput(*(each.to(device) for each in (latents, timestep, text, image)))
-        ours = Denoiser(stock.to(device))([video], past, remember=True)[0].cpu()
+        ours = WanDenoiser(stock.to(device))([video], past, remember=True)[0].cpu()
     assert distance(ours, expected) < TOLERANCE["bf16"]
     assert {each.dtype for layer in past.layers.values() for each in layer} == {torch.bfloat16}
 

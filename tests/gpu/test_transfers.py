@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from fastvideo_core.families import open_model
 from fastvideo_core.families.wan import experts
-from fastvideo_core.families.wan.denoiser import random_video
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
+from fastvideo_core.models.denoiser import Conditions, random_video
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.rollout.settings import Guidance
-from fastvideo_core.rollout.teacher import Conditions, Teacher
+from fastvideo_core.rollout.teacher import Teacher
 from fastvideo_core.training import sharding
 from fastvideo_core.training.loader import Batch
 from fastvideo_core.training.memory import MemoryPlan

@@ -23,11 +23,14 @@ _VALUES_AT_ONCE = 1 << 16  # in a CPU's cache
 
 
 def is_supported(vae: Any) -> bool:
+    """Tell whether a VAE has only layers that `FrameEncoder` knows."""
     known = (wan.WanResidualBlock, wan.WanAttentionBlock, wan.WanResample)
     return not vae.config.patch_size and all(type(layer) in known for layer in vae.encoder.down_blocks)
 
 
 class FrameEncoder:
+    """The encoder of a Wan2.1 VAE, run a few frames at a time."""
+
     def __init__(self, vae: Any, *, winograd: int = 0, chunk: int = TILE, compiles: bool = False) -> None:
         """`winograd` is the tiles in a block of its work, or 0 for torch's convolutions, which take `chunk` frames."""
         self._chunk = TILE if winograd else chunk
@@ -49,7 +52,7 @@ class FrameEncoder:
         }
 
     def encode(self, frames: Iterable[Tensor], length: int) -> Tensor:
-        """From frames [3, H, W] in [-1, 1], the posterior's means and then its log variances, [2C, t, h, w].
+        """Return the posterior's means and then its log variances, [2C, t, h, w], for frames [3, H, W] in [-1, 1].
 
         If there are fewer than `length`, the last stands for the rest.
         """
@@ -80,7 +83,7 @@ class FrameEncoder:
 
 
 def _chunked(stream: Chunks, repeats: int, length: int, size: int) -> Chunks:
-    """`size` frames at a time. A stream that ends short of `length` repeats its last frame, up to `repeats` times."""
+    """Yield `size` frames at a time. A stream that is short of `length` repeats its last up to `repeats` times."""
 
     def continued() -> Chunks:
         count = 0
@@ -143,7 +146,7 @@ def _add(target: Tensor, other: Tensor, bias: Tensor) -> None:
 
 
 def _compiled(function: Callable[..., None]) -> Callable[..., None]:
-    """For two tensors of rows, and vectors: one graph for each number of channels, whatever the number of rows."""
+    """Compile a function of two tensors of rows and of vectors, with one graph for each number of channels."""
     graph = compiled_function(function)
 
     def call(first: Tensor, second: Tensor, *vectors: Tensor) -> None:

@@ -14,12 +14,14 @@ _POINTWISE = [0, 0], [1, 1], [1, 1], _SPAN**3  # a convolution's padding, stride
 
 
 def _evaluation(terms: int) -> Tensor:
-    """[6, terms]: a polynomial's values at the points, from its coefficients."""
+    """Return the [6, terms] matrix from a polynomial's coefficients to its values at the points."""
     rows = [[point**power for power in range(terms)] for point in _POINTS]
     return torch.tensor([*rows, [0] * (terms - 1) + [1]], dtype=torch.float64)
 
 
 class Winograd:
+    """One 3x3x3 convolution, computed by Winograd's transforms."""
+
     def __init__(self, weight: Tensor, bias: Tensor, tiles_at_once: int = 64) -> None:
         """`weight` is [out, in, 3, 3, 3]. Too few tiles spend their time reading weights; too many leave the cache."""
         self._tiles_at_once, self._weight, self._bias = tiles_at_once, weight, bias
@@ -28,7 +30,7 @@ class Winograd:
         self._products: _Products | None = None
 
     def __call__(self, padded: Tensor) -> Tensor:
-        """From [6, 4m + 2, 4n + 2, in], the convolution without further padding: [4, 4m, 4n, out]."""
+        """Convolve [6, 4m + 2, 4n + 2, in] without further padding, to [4, 4m, 4n, out]."""
         tiles = padded.unfold(1, _SPAN, TILE).unfold(2, _SPAN, TILE).permute(1, 2, 0, 4, 5, 3)
         rows, columns = tiles.shape[:2]
         output = padded.new_empty(TILE, rows, TILE, columns, TILE, len(self._bias))
@@ -45,7 +47,7 @@ class Winograd:
         return output.flatten(3, 4).flatten(1, 2)
 
     def _block(self, tiles: Tensor, products: "_Products", first: Tensor, second: Tensor) -> Tensor:
-        """[m, n, 6, 6, 6, in] to [m, n, 4, 4, 4, out], back and forth between two buffers."""
+        """Turn [m, n, 6, 6, 6, in] to [m, n, 4, 4, 4, out], back and forth between two buffers."""
         values = first[: tiles.numel()]
         values.view(tiles.shape).copy_(tiles)
         values = products(_along_each_axis(self._into, values, products.tiles, second, first))
@@ -88,10 +90,10 @@ def _along_each_axis(matrix: Tensor, values: Tensor, tiles: int, free: Tensor, o
 
 
 def _starts(total: int, size: int) -> list[int]:
-    """Of parts that all have this size. The last may overlap the one before it."""
+    """Return the starts of parts that all have this size. The last may overlap the one before it."""
     return [min(start, total - size) for start in range(0, total, size)]
 
 
 def _even_part(total: int, most: int) -> int:
-    """The size of the fewest near-equal parts of at most `most`."""
+    """Return the size of the fewest near-equal parts of at most `most`."""
     return -(-total // -(-total // most))

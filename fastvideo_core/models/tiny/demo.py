@@ -13,6 +13,7 @@ MARGIN = 0.2
 
 
 def write_clips(location: str, scenes: Sequence[Scene] = DEMO_SCENES, frames: int = FRAMES) -> str:
+    """Write each scene and its caption to a folder that holds nothing else, and return the folder."""
     storage = Storage(location)
     names = {f"{scene.texture}.{suffix}" for scene in scenes for suffix in ("mp4", "txt")}
     if foreign := {name for name in storage.children() if not name.startswith(".")} - names:
@@ -24,6 +25,7 @@ def write_clips(location: str, scenes: Sequence[Scene] = DEMO_SCENES, frames: in
 
 
 def config(clips: str) -> dict[str, Any]:
+    """Return the settings with which the tiny model overfits the clips."""
     return {
         "model_path": "tiny",
         "preprocess": {
@@ -54,6 +56,7 @@ def config(clips: str) -> dict[str, Any]:
 
 
 def has_learned(ssim: float, controls: Mapping[str, float]) -> bool:
+    """Tell whether the score is clearly above those that a model could get without learning the clips."""
     return (
         ssim >= max(controls["ssim_untrained"], controls["ssim_wrong_clip"]) + MARGIN and ssim > controls["ssim_flat"]
     )

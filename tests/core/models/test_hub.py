@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
 from tests.support import reference
 from tests.support.processes import FVFLOW, SMALL_FLAGS, Run, fvflow
 from tests.support.web import COMMIT, TOKEN, serve

@@ -14,7 +14,7 @@ IMAGE_SIZE = 56
 
 
 def tokenizer() -> T5Tokenizer:
-    """One token for each word of the pretraining captions; any other Latin text is spelled out."""
+    """Make a tokenizer with a token for each word of the pretraining captions, which spells out other Latin text."""
     words = ["a", "and", "disc", "moves", "over", *COLOURS, *DIRECTIONS, *PRETRAINING_TEXTURES]
     letters = string.ascii_letters + string.digits + string.punctuation + "".join(map(chr, range(0xC0, 0x100)))
     vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁", -4.0)]

@@ -91,7 +91,7 @@ def _optimise(name: str, parameters: Iterable[nn.Parameter], steps: int, loss_of
 
 
 def _pixels(frames: np.ndarray) -> Tensor:
-    """uint8 [B, T, H, W, 3] to [B, 3, T, H, W] in [-1, 1]."""
+    """Turn uint8 [B, T, H, W, 3] to [B, 3, T, H, W] in [-1, 1]."""
     return torch.from_numpy(frames).permute(0, 4, 1, 2, 3) / 127.5 - 1
 
 

@@ -5,12 +5,12 @@ import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
-from fastvideo_core.evaluation.sampling import Prompted, sample_causally
-from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput
+from fastvideo_core.families import open_model
+from fastvideo_core.families.wan.denoiser import WanDenoiser
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
+from fastvideo_core.models.denoiser import Conditions, DenoiserInput
+from fastvideo_core.rollout.sampling import sample_causally
 from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.rollout.teacher import Conditions
 from tests.support import reference
 
 SHAPES = [(3, 4, 6), (3, 4, 6), (1, 6, 6), (2, 2, 4), (3, 6, 4)]
@@ -44,7 +44,7 @@ def gradients(stock, outputs):
 
 def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_run_one_by_one(stock):
     videos = [video(stock, shape, seed) for seed, shape in enumerate(SHAPES)]
-    packed, separate = Denoiser(stock)(videos), [alone(stock, each) for each in videos]
+    packed, separate = WanDenoiser(stock)(videos), [alone(stock, each) for each in videos]
     torch.testing.assert_close(packed, separate, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(gradients(stock, packed), gradients(stock, separate), atol=1e-4, rtol=1e-3)
 
@@ -52,15 +52,15 @@ def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_run_one_by_one(st
 @torch.no_grad()
 def test_changing_one_sample_of_a_pack_leaves_its_neighbours_unchanged(stock):
     videos = [video(stock, shape, seed) for seed, shape in enumerate(SHAPES)]
-    before = Denoiser(stock)(videos)
+    before = WanDenoiser(stock)(videos)
     videos[1] = video(stock, SHAPES[1], 4)
-    assert list(map(torch.equal, before, Denoiser(stock)(videos))) == [True, False, True, True, True]
+    assert list(map(torch.equal, before, WanDenoiser(stock)(videos))) == [True, False, True, True, True]
 
 
 @torch.no_grad()
 def test_the_causal_student_is_diffusers_under_a_block_mask_with_a_timestep_for_each_token(stock):
     sample = video(stock, (6, 4, 4), 0, [1000, 0, 625.0])
-    (ours,) = Denoiser(stock, block_frames=2)([sample])
+    (ours,) = WanDenoiser(stock, block_frames=2)([sample])
     block = torch.arange(24) // 8
 
     class Masked(WanAttnProcessor):
@@ -74,7 +74,7 @@ def test_the_causal_student_is_diffusers_under_a_block_mask_with_a_timestep_for_
 
 @torch.no_grad()
 def test_changing_a_later_block_leaves_earlier_outputs_unchanged(stock):
-    student, sample = Denoiser(stock, block_frames=2), video(stock, (6, 4, 4), 0, [1000, 500, 625.0])
+    student, sample = WanDenoiser(stock, block_frames=2), video(stock, (6, 4, 4), 0, [1000, 500, 625.0])
     (before,) = student([sample])
     sample.latents[:, 2:4] += 1
     sample.timesteps[1] = 100
@@ -87,12 +87,10 @@ def test_changing_a_later_block_leaves_earlier_outputs_unchanged(stock):
 def test_cached_sampling_equals_uncached(stock):
     is_i2v, given = bool(stock.config.image_dim), video(stock, (6, 4, 4), 0)
     noise, first_frame = given.latents[:16], given.latents[20:] if is_i2v else None
-    geometry = open_model("tiny", Cache()).geometry
-    prompted = Prompted(Conditions(given.text, None, first_frame, given.image), geometry, noise.device)
-    student = Denoiser(stock, block_frames=2)
-    cached = sample_causally(
-        student, Student((1000, 750, 500, 250), 5, 2), noise, prompted, torch.Generator().manual_seed(1)
-    )
+    model = open_model("tiny-i2v" if is_i2v else "tiny", Cache())
+    conditions, random = Conditions(given.text, None, first_frame, given.image), torch.Generator().manual_seed(1)
+    student = WanDenoiser(stock, block_frames=2)
+    cached = sample_causally(model, student, conditions, Student((1000, 750, 500, 250), 5, 2), noise, random)
 
     mask = torch.zeros(4, 6, 4, 4).index_fill(1, torch.tensor(0), 1)
     extra = torch.cat([mask, first_frame]) if is_i2v else torch.zeros(0, 6, 4, 4)

@@ -15,12 +15,10 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.generator import Generator
-from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.evaluation.generate import generate_videos
+from fastvideo_core.families import open_model
+from fastvideo_core.families.wan.encoders import load_tokenizer
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
-from fastvideo_core.models.modules import load_tokenizer
 from fastvideo_core.models.repositories import open_repository
 from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.training.forecast import forecast
@@ -106,12 +104,10 @@ def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(publi
     if "image_encoder" in encoders:
         reference.assert_close(row["clip_feature"], reference.clip_feature(video))
 
-    settings = ValidationSettings.parse(
+    (made,) = generate_videos(
         {"model_path": export, "output_dir": tmp_path / "videos", "num_inference_steps": 2}
-    )
-    exported = open_model(settings.model_path, settings.cache)
-    (case,) = plan_cases(settings, exported)
-    assert reference.frames(Generator(settings, exported, [case]).run(case)["video"], 99).shape == video.shape
+    ).videos
+    assert reference.frames(made.video, 99).shape == video.shape
 
 
 @pytest.mark.slow

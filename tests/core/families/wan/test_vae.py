@@ -9,11 +9,11 @@ from diffusers import AutoencoderKLWan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastvideo_core.families import open_model
 from fastvideo_core.families.wan.frame_encoder import FrameEncoder
-from fastvideo_core.families.wan.vae import Vae
+from fastvideo_core.families.wan.vae import WanVae
 from fastvideo_core.families.wan.winograd import Winograd
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
 from tests.support import reference
 
 CPU = torch.device("cpu")
@@ -77,7 +77,7 @@ def test_the_condition_needs_only_its_distinct_frames(deep, winograd, frames):
     ],
 )
 def test_convolutions_follow_the_precision_unless_they_are_pinned(asked, precision, used):
-    assert Vae(open_model("tiny", Cache()), precision, CPU, asked).convolutions == used
+    assert WanVae(open_model("tiny", Cache()), precision, CPU, asked).convolutions == used
 
 
 @pytest.mark.parametrize("kind", ["Wan2.2's layers", "weights that magnify rounding"])
@@ -89,7 +89,7 @@ def test_a_vae_that_the_faster_encoder_does_not_suit_gets_the_stock_one(tmp_path
         )
     else:
         model = reference.altered(reference.T2V, tmp_path / "model", "vae", lambda weight: weight * 8)
-    vae, video = Vae(open_model(str(model), Cache()), "fp32", CPU, "winograd"), clip(5)
+    vae, video = WanVae(open_model(str(model), Cache()), "fp32", CPU, "winograd"), clip(5)
     assert torch.equal(vae.encode(video[None])[0], reference.posterior(video, model).mean)
     torch.testing.assert_close(
         vae.encode_condition(video[:1], 5)[0], reference.condition(video, model), atol=1e-3, rtol=1e-3

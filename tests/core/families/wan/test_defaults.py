@@ -1,18 +1,16 @@
 """Each published model's own shift and guidance. The expected values are those of Wan's repositories."""
 
 import json
+from unittest import mock
 
 import pytest
 from diffusers import WanPipeline
 
 from benchmarks.published import write_configs
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.generator import Generator
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.families.wan.defaults import defaults_of
+from fastvideo_core.evaluation.generate import generate_videos
+from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, raw_rows
 from tests.support.media import sidecar_folder
@@ -40,7 +38,8 @@ def prompts(tmp_path):
     ],
 )
 def test_a_published_model_is_told_by_its_configs(tmp_path, name, shift, high_noise, low_noise):
-    defaults = defaults_of(open_model(str(write_configs(name, tmp_path / "any name")), Cache()))
+    model = open_model(str(write_configs(name, tmp_path / "any name")), Cache())
+    defaults = model.family.defaults(model)
     assert (defaults.sampling_shift, defaults.guidance, defaults.low_noise_guidance) == (shift, high_noise, low_noise)
 
 
@@ -75,12 +74,9 @@ def test_validation_gives_each_expert_its_guidance(two_experts, tmp_path, given,
         "output_dir": tmp_path / "videos",
         "validation_dataset_file": tmp_path / "v.json",
     }
-    settings = ValidationSettings.parse(places | {"num_inference_steps": 2} | given)
-    model = open_model(settings.model_path, settings.cache)
-    generator = Generator(settings, model, cases := plan_cases(settings, model))
-    generator.run(cases[0])
-    pipeline = generator._velocities._pipeline
-    assert isinstance(pipeline, WanPipeline)
+    with mock.patch.object(WanPipeline, "__call__", autospec=True, side_effect=WanPipeline.__call__) as call:
+        generate_videos(places | {"num_inference_steps": 2} | given)
+    pipeline = call.call_args.args[0]
     assert (pipeline.guidance_scale, pipeline._guidance_scale_2) == expected
 
 

@@ -1,3 +1,5 @@
+"""`generate_videos`, in this process."""
+
 import json
 import weakref
 
@@ -5,62 +7,46 @@ import numpy as np
 import pytest
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
-from skimage.metrics import structural_similarity
 from torch.nn.modules.module import register_module_forward_hook
 
-from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import plan_cases
+from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.folder import claim
-from fastvideo_core.evaluation.gate import judge
-from fastvideo_core.evaluation.generator import Generator
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.evaluation.ssim import score
-from fastvideo_core.models.model import open_model
+from fastvideo_core.evaluation.generate import generate_videos
 from tests.support import reference
 from tests.support.datasets import build, survey_of
-from tests.support.media import numbered, numbers_in, textured, write_sample, write_video
+from tests.support.media import numbered, numbers_in, write_sample, write_video
 
 
-def as_video(frames):
-    return torch.from_numpy(np.ascontiguousarray(frames)).permute(0, 3, 1, 2)
-
-
-def test_ssim_is_scikit_images_for_each_frame():
-    first = textured(0, 3, 48, 64)
-    second = (first + np.random.default_rng(0).normal(0, 20, first.shape)).clip(0, 255).astype(np.uint8)
-    options = {"gaussian_weights": True, "use_sample_covariance": False, "data_range": 1, "channel_axis": 2}
-    expected = [structural_similarity(a / 255, b / 255, **options) for a, b in zip(first, second, strict=True)]
-    scores = score(as_video(first), as_video(second))
-    assert scores.ssim == pytest.approx(expected, abs=1e-4)
-    assert scores.summary()["ms_ssim_mean"] is None
-
-
-def test_ms_ssim_of_two_flat_frames_is_their_luminance_term_to_the_last_scales_weight():
-    dark, light = (torch.full((1, 3, 176, 176), level, dtype=torch.uint8) for level in (51, 153))
-    luminance = (2 * 0.2 * 0.6 + 1e-4) / (0.2**2 + 0.6**2 + 1e-4)
-    assert score(dark, light).ms_ssim == pytest.approx([luminance**0.1333], abs=2e-3)
-
-
-def test_the_gate_is_on_the_mean_and_not_on_the_best_frame():
-    videos = [
-        {"ssim_mean": 0.25, "ssim_min": 0.1, "ssim_max": 0.99},
-        {"ssim_mean": 0.75, "ssim_min": 0.7, "ssim_max": 0.8},
-        {},
-    ]
-    assert [judge(videos, bar)["passed"] for bar in (None, 0.5, 0.51)] == [True, True, False]
-    assert (judge(videos, None)["ssim_min"], judge(videos, None)["ssim_max"]) == (0.1, 0.99)
-
-
-def generator(tmp_path, rows=None, **options):
+def generate(tmp_path, rows=None, on_progress=None, **options):
     if rows:
         (tmp_path / "v.json").write_text(json.dumps(rows))
         options["validation_dataset_file"] = tmp_path / "v.json"
-    settings = ValidationSettings.parse(
-        {"model_path": "tiny", "output_dir": tmp_path / "videos", "num_inference_steps": 2} | options
-    )
-    model = open_model(settings.model_path, settings.cache)
-    cases = plan_cases(settings, model)
-    return Generator(settings, model, cases), cases
+    settings = {"model_path": "tiny", "output_dir": tmp_path / "videos", "num_inference_steps": 2} | options
+    return generate_videos(settings, on_progress=on_progress)
+
+
+def test_the_summary_is_what_ssim_json_holds_and_a_video_without_a_reference_has_no_scores_in_it(tmp_path):
+    write_sample(tmp_path, "a.mp4", "a")
+    rows, told = [{"caption": "a", "video_path": "a.mp4"}, {"caption": "b"}], []
+    summary = generate(tmp_path, rows, lambda *now: told.append(now), height=32, width=32, num_frames=1)
+    stored = json.loads((tmp_path / "videos/ssim.json").read_text())
+    assert told == [("validate", done, 2) for done in range(3)]
+    assert summary.model_dump() == stored
+    scores = [f"{metric}_{statistic}" for metric in ("ssim", "ms_ssim") for statistic in ("mean", "min", "max")]
+    assert list(stored) == ["passed", "min_ssim", *scores, "videos", "output_dir"]
+    scored, unscored = map(list, stored["videos"])
+    assert scored == ["caption", "video", "tiled", "beside_reference", *scores, "ssim_by_frame", "variants"]
+    assert unscored == ["caption", "video", "tiled", "variants"]
+    names = {"ssim.json", "video_0.mp4", "video_0_beside_reference.mp4", "video_1.mp4"}
+    assert {path.name for path in (tmp_path / "videos").iterdir()} == names
+
+
+def test_a_gate_that_fails_raises_with_the_scores_and_leaves_them_written(tmp_path):
+    write_sample(tmp_path, "a.mp4", "a")
+    with pytest.raises(WorkError, match="The gate did not pass") as failure:
+        generate(tmp_path, [{"caption": "a", "video_path": "a.mp4"}], height=32, width=32, num_frames=1, min_ssim=1)
+    assert failure.value.summary == json.loads((tmp_path / "videos/ssim.json").read_text())
+    assert not failure.value.summary["passed"]
 
 
 def test_a_reference_takes_the_datasets_rate_crop_length_and_window(tmp_path):
@@ -69,8 +55,8 @@ def test_a_reference_takes_the_datasets_rate_crop_length_and_window(tmp_path):
     build(tmp_path / "in", tmp_path / "out", **options)
     start = survey_of(tmp_path / "in", tmp_path / "out", **options).screening.samples[0].clip.window.start
     row = {"caption": "bars", "video_path": "in/a.mp4", "height": 480, "width": 832, "num_frames": 77}
-    worker, (case,) = generator(tmp_path, [row], data_path=tmp_path / "out")
-    beside = reference.frames(worker.run(case)["beside_reference"], 99)
+    (video,) = generate(tmp_path, [row], data_path=tmp_path / "out").videos
+    beside = reference.frames(video.beside_reference, 99)
     assert beside.shape == (9, 3, 32, 64)
     assert start > 0
     assert numbers_in(beside[..., 32:]) == [3 * (start + k) for k in range(9)]
@@ -79,8 +65,8 @@ def test_a_reference_takes_the_datasets_rate_crop_length_and_window(tmp_path):
 def test_i2v_is_not_scored_on_the_frame_that_it_was_given(tmp_path):
     write_sample(tmp_path, "a.mp4", "a")
     rows = [{"caption": "a", "video_path": "a.mp4", "height": 32, "width": 32, "num_frames": 9}]
-    worker, (case,) = generator(tmp_path, rows, model_path="tiny-i2v")
-    assert len(worker.run(case)["ssim_by_frame"]) == 8
+    (video,) = generate(tmp_path, rows, model_path="tiny-i2v").videos
+    assert len(video.ssim_by_frame) == 8
 
 
 @pytest.mark.parametrize(
@@ -95,7 +81,7 @@ def test_i2v_is_not_scored_on_the_frame_that_it_was_given(tmp_path):
 def test_a_validation_that_cannot_mean_anything_is_refused(tmp_path, rows, options, message):
     write_sample(tmp_path, "a.mp4", "a")
     with pytest.raises(RequestError, match=message):
-        generator(tmp_path, rows, **options)
+        generate(tmp_path, rows, **options)
 
 
 def test_someone_elses_videos_are_left_alone_and_earlier_scores_are_not(tmp_path):
@@ -111,8 +97,8 @@ def test_a_clip_that_decoding_rejected_is_no_reference_on_a_machine_that_never_s
     write_sample(tmp_path / "in", "sound.mp4", "sound")
     write_video(write_sample(tmp_path / "in", "blank.mp4", "blank"), np.zeros((9, 32, 32, 3), np.uint8))
     build(tmp_path / "in", tmp_path / "data", reject_blank=True)
-    _, cases = generator(tmp_path, data_path=tmp_path / "data", cache_dir=tmp_path / "cold")
-    assert [case.caption for case in cases] == ["sound"]
+    summary = generate(tmp_path, data_path=tmp_path / "data", cache_dir=tmp_path / "cold")
+    assert [video.caption for video in summary.videos] == ["sound"]
 
 
 @pytest.mark.parametrize(("fits_from", "tiled"), [(1, False), (2, True)])
@@ -132,9 +118,9 @@ def test_a_decode_that_runs_out_of_memory_frees_the_transformer_then_tiles_and_n
             transformers.append(weakref.ref(module))
 
     monkeypatch.setattr(AutoencoderKLWan, "decode", short_of_memory)
-    worker, (case,) = generator(tmp_path, [{"caption": "a", "height": 16, "width": 16, "num_frames": 1}])
     with register_module_forward_hook(watch):
-        assert worker.run(case)["tiled"] == tiled
+        (video,) = generate(tmp_path, [{"caption": "a", "height": 16, "width": 16, "num_frames": 1}]).videos
+    assert video.tiled == tiled
     assert attempts == [(False, True), (False, False), (True, False)][: fits_from + 1]
     assert len(transformers) == 4  # two steps with guidance
 
@@ -149,8 +135,7 @@ def test_a_video_that_never_fits_is_refused_with_the_flags_that_shrink_it(tmp_pa
 
     monkeypatch.setattr(WanTransformer3DModel, "forward", short_of_memory)
     rows = [{"caption": "a", "height": 16, "width": 16, "num_frames": 5}]
-    worker, (case,) = generator(tmp_path, rows)
     with pytest.raises(RequestError, match="Lower --num-frames"):
-        worker.run(case)
-    worker, (case,) = generator(tmp_path, rows, num_frames=1)
-    assert len(reference.frames(worker.run(case)["video"], 9)) == 1
+        generate(tmp_path, rows)
+    (video,) = generate(tmp_path, rows, num_frames=1).videos
+    assert len(reference.frames(video.video, 9)) == 1

@@ -1,0 +1,152 @@
+"""What every family must keep to, tried on each of its tiny models."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from fastvideo_core.families import FAMILIES, TINY_MODELS, open_model
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import Block, Conditions, random_video
+from fastvideo_core.models.modules import empty_transformer, load_module
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.rollout.sampling import sample_with_scheduler
+from fastvideo_core.rollout.settings import Guidance
+from tests.support import reference
+
+PROJECT, CPU = Path(__file__).parents[3], torch.device("cpu")
+
+
+@pytest.fixture(params=TINY_MODELS)
+def model(request):
+    return open_model(request.param, Cache())
+
+
+def clip_for(model):
+    """Three latent frames, of two tokens by three."""
+    geometry = model.geometry
+    shape = 2 * geometry.temporal + 1, 3, 2 * geometry.multiple, 3 * geometry.multiple
+    return torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+
+
+def test_every_family_has_a_tiny_model_of_its_own():
+    assert {open_model(name, Cache()).family for name in TINY_MODELS} == set(FAMILIES.values())
+
+
+def test_nothing_outside_wans_folder_imports_it_or_names_its_classes_and_keys():
+    named = re.compile(
+        r"families\.wan\b|families import .*\bwan\b|\w+Wan\b|Wan[A-Z]\w*|UMT5\w+|CLIP[A-Z]\w+"
+        r"|\"(?:boundary_ratio|expand_timesteps|num_attention_heads|in_channels|ffn_dim)\"|attn[12]\b|block_tables"
+    )
+    found = {
+        (path.relative_to(PROJECT).as_posix(), name)
+        for package in ("fastvideo_core", "flows", "tasks")
+        for path in (PROJECT / package).rglob("*.py")
+        if not path.is_relative_to(PROJECT / "fastvideo_core/families/wan")
+        for name in named.findall(path.read_text())
+    }
+    assert found == {("fastvideo_core/models/tiny/pretrain.py", "families.wan")}  # a released `python -m`
+
+
+_ANOTHER_FAMILY = """
+from fastvideo_core.families.wan import Wan
+
+class Another(Wan):
+    classes = Wan.classes | {"transformer": "AnotherTransformer"}
+    tiny_models = {"tiny-another": "families/another/tiny"}
+
+FAMILY = Another()
+"""
+_ON_THE_DRIVER = """
+import pickle, sys
+from fastvideo_core.families import TINY_MODELS, open_model
+from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.models.sizes import host_bytes
+for name in TINY_MODELS:
+    settings = ModelSettings(model_path=name)
+    model = pickle.loads(pickle.dumps(open_model(settings.model_path, settings.cache)))
+    family = model.family
+    family.check_trainable(model, model.expert_at(1))
+    family.defaults(model), family.parts(model, model.geometry.task), host_bytes(model, "bf16")
+    family.text_encoder_weights(model), family.decoding_bytes(model, 1)
+    print(name, type(family).__name__)
+print("torch" in sys.modules)
+"""
+
+
+def test_a_new_family_is_one_new_folder_and_a_driver_uses_any_without_torch(tmp_path):
+    package = shutil.copytree(PROJECT / "fastvideo_core", tmp_path / "fastvideo_core")
+    index = shutil.copytree(reference.T2V, package / "families/another/tiny") / "model_index.json"
+    index.write_text(index.read_text().replace("WanTransformer3DModel", "AnotherTransformer"))
+    (package / "families/another/__init__.py").write_text(_ANOTHER_FAMILY)
+    lines = subprocess.check_output([sys.executable, "-c", _ON_THE_DRIVER], cwd=tmp_path, text=True).splitlines()
+    assert {"tiny-another Another", "tiny Wan"} < set(lines)
+    assert (len(lines), lines[-1]) == (len(TINY_MODELS) + 2, "False")
+
+
+def test_a_text_encoder_cuts_at_the_text_length_and_says_so_without_its_weights(model, tmp_path):
+    geometry, captions = model.geometry, ["a disc", "a disc " * model.geometry.text_length]
+    short, long = model.family.text_encoder(model, "fp32", CPU).encode(captions)
+    assert (short.shape[1], long.shape) == (geometry.text_dim, (geometry.text_length, geometry.text_dim))
+    folder = shutil.copytree(model.fetch([]), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    encoder = model.family.text_encoder(open_model(str(folder), Cache()), "fp32", CPU)
+    assert list(map(encoder.is_truncated, captions)) == [False, True]
+
+
+def test_a_vae_keeps_to_the_geometry_and_its_decoding_can_be_interrupted(model):
+    vae, clip, called = model.family.vae(model, "fp32", CPU), clip_for(model), set()
+    mean, deviation = vae.encode(clip[None])
+    assert mean.shape == deviation.shape == (1, *model.geometry.latent_shape(len(clip), *clip.shape[2:]))
+    with register_module_forward_pre_hook(lambda module, _: called.add(type(module))):
+        decoded = vae.decode(mean[0])
+    assert (decoded.shape, decoded.dtype) == (clip.shape, torch.uint8)
+    assert model.family.decoder_class() in called
+
+
+@torch.no_grad()
+def test_a_denoiser_gives_the_velocities_of_diffusers_own_pass(model):
+    transformer = load_module(model, "transformer", "fp32", CPU)
+    videos = [random_video(model, (3, 4, 6), CPU, seed) for seed in range(2)]
+    velocities = model.family.denoiser(transformer)(videos)
+    assert velocities[0].shape == (model.geometry.channels, 3, 4, 6)
+    reference.assert_close(velocities, model.family.stock_velocities(transformer, videos))
+
+
+def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_loras(model):
+    family, size = model.family, model.family.transformer_size(model)
+    denoiser = family.denoiser(empty_transformer(model, "transformer"))
+    weights = {denoiser.stored_name(name): weight for name, weight in denoiser.named_parameters()}
+    WeightFiles(model, "transformer").check(weights)
+    assert [isinstance(block, Block) for block in denoiser.blocks] == [True] * size.layers
+    assert (
+        0 <= sum(weight.numel() for weight in weights.values()) - size.total <= (size.layers + 1) * size.block_vectors
+    )
+
+    adapted = {name: each for name, each in denoiser.named_modules() if name.endswith(tuple(family.lora_layers))}
+    assert sum(3 * sum(layer.weight.shape) for layer in adapted.values()) == size.layers * size.lora_block(3)
+    assert len(set(map(family.comfyui_layer, adapted))) == len(adapted)
+
+
+@torch.inference_mode()
+def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(model):
+    family, geometry, clip = model.family, model.geometry, clip_for(model)
+    vae, size = family.vae(model, "fp32", CPU), (len(clip), *clip.shape[2:])
+    texts = tuple(family.text_encoder(model, "fp32", CPU).encode(["a red disc", "dots"]))
+    first_frame = vae.encode_condition(clip[:1], len(clip))[0] if geometry.takes_first_frame else None
+    features = family.image_encoder(model, "fp32", CPU).encode(clip[:1])[0] if geometry.image_tokens else None
+    conditions, random = Conditions(*texts, first_frame, features), torch.Generator()
+
+    velocities = family.velocity_model(model, "fp32", Racer((), Cache(), CPU))
+    given = {"texts": texts, "picture": clip[0] if geometry.takes_first_frame else None, "size": size}
+    expected = velocities.run_pipeline(vae, **given, steps=3, scales=(2, 2), random=random.manual_seed(0))
+    noise = torch.randn(geometry.latent_shape(*size), generator=random.manual_seed(0))
+    reference.assert_close(sample_with_scheduler(model, velocities, conditions, Guidance(2, 2), noise, 3), expected)
+
+    whole, later = (family.condition(model, noise[:, at:], torch.ones(1), conditions, at) for at in (0, 1))
+    assert torch.equal(whole.latents[:, 1:], later.latents)
