@@ -21,15 +21,16 @@ from fastvideo_core.models.racing import Racer, distance
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.process.host_memory import host_memory
-from fastvideo_core.training import sharding
-from fastvideo_core.training.loader import Batch
-from fastvideo_core.training.memory import MemoryPlan, Workload
-from fastvideo_core.training.memory_plan import Hardware, Planner
-from fastvideo_core.training.objectives import Example, FlowMatching
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.memory.estimate import MemoryPlan, Workload
+from fastvideo_core.training.memory.planner import Hardware, Planner
+from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
+from fastvideo_core.training.network import sharding
+from fastvideo_core.training.network.variants import choose_variants, first_block
+from fastvideo_core.training.objective import Example
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
-from fastvideo_core.training.variants import choose_variants, first_block
 
 _CPU = torch.device("cpu")
 _ON_A_CPU = 9, 64, 128  # frames, height and width

@@ -1,5 +1,6 @@
 """`fvflow doctor`, and each way in which it finds that a run would not work."""
 
+import json
 import shutil
 
 import pytest
@@ -12,18 +13,26 @@ from tests.support import reference
 from tests.support.processes import Run
 
 
+def in_this_process(capsys, *arguments):
+    return main(list(arguments)), json.loads(capsys.readouterr().out)
+
+
+def as_a_command(_, *arguments):
+    result = Run(*arguments).finish()
+    return result.status, result.json
+
+
 @pytest.mark.parametrize(
-    ("flags", "raced"),
+    ("run", "flags", "raced"),
     [
-        (["--variants", "race,training=stock,sampling=stock"], ["vae"]),
-        pytest.param([], ["vae", "training", "sampling"], marks=pytest.mark.slow),
+        (in_this_process, ["--variants", "race,training=stock,sampling=stock"], ["vae"]),
+        pytest.param(as_a_command, [], ["vae", "training", "sampling"], marks=pytest.mark.slow),
     ],
     ids=["one race", "all"],
 )
-def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(bucket, flags, raced):
-    result = Run("doctor", "--output-dir", bucket, *flags, "--json").finish()
-    found = result.json
-    assert (result.status, found["passed"]) == (0, True)
+def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(bucket, capsys, run, flags, raced):
+    status, found = run(capsys, "doctor", "--output-dir", bucket, *flags, "--json")
+    assert (status, found["passed"]) == (0, True)
     names = ["torch", "collective", "disks", "shared memory", "store", "model", "encoding", "training", "sampling"]
     assert [check["name"] for check in found["checks"]] == names
     assert [race["path"] for race in found["races"]] == raced

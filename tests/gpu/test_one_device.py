@@ -23,14 +23,14 @@ from fastvideo_core.packing.masks import Splits
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance, RolloutSettings
 from fastvideo_core.rollout.teacher import Teacher
-from fastvideo_core.training import sharding
-from fastvideo_core.training.data import TrainingData
-from fastvideo_core.training.loader import Loader
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.data.loader import Loader
+from fastvideo_core.training.monitoring.tracking import Tracker
+from fastvideo_core.training.monitoring.validation import Validation
+from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import RunFolder
-from fastvideo_core.training.tracking import Tracker
 from fastvideo_core.training.trainer import Trainer
-from fastvideo_core.training.validation import Validation
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder, write_sample

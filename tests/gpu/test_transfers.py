@@ -10,10 +10,11 @@ from fastvideo_core.models.denoiser import Conditions, random_video
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.rollout.settings import Guidance
 from fastvideo_core.rollout.teacher import Teacher
-from fastvideo_core.training import sharding
-from fastvideo_core.training.loader import Batch
-from fastvideo_core.training.memory import MemoryPlan
-from fastvideo_core.training.objectives import Example, FlowMatching
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
+from fastvideo_core.training.network import sharding
+from fastvideo_core.training.objective import Example
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.trainer import Trainer
 from tests.gpu.test_one_device import EULER, EXACT, distance, validated

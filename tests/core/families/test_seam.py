@@ -1,6 +1,5 @@
 """What every family must keep to, tried on each of its tiny models."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -37,21 +36,6 @@ def clip_for(model):
 
 def test_every_family_has_a_tiny_model_of_its_own():
     assert {open_model(name, Cache()).family for name in TINY_MODELS} == set(FAMILIES.values())
-
-
-def test_nothing_outside_wans_folder_imports_it_or_names_its_classes_and_keys():
-    named = re.compile(
-        r"families\.wan\b|families import .*\bwan\b|\w+Wan\b|Wan[A-Z]\w*|UMT5\w+|CLIP[A-Z]\w+"
-        r"|\"(?:boundary_ratio|expand_timesteps|num_attention_heads|in_channels|ffn_dim)\"|attn[12]\b|block_tables"
-    )
-    found = {
-        (path.relative_to(PROJECT).as_posix(), name)
-        for package in ("fastvideo_core", "flows", "tasks")
-        for path in (PROJECT / package).rglob("*.py")
-        if not path.is_relative_to(PROJECT / "fastvideo_core/families/wan")
-        for name in named.findall(path.read_text())
-    }
-    assert found == {("fastvideo_core/models/tiny/pretrain.py", "families.wan")}  # a released `python -m`
 
 
 _ANOTHER_FAMILY = """

@@ -1,7 +1,7 @@
 """The race between variants."""
 
-import subprocess
-import sys
+import multiprocessing
+import os
 
 import pytest
 import torch
@@ -85,14 +85,12 @@ def test_an_unknown_variant_is_refused_with_the_known_ones(wish, told):
         ModelSettings.parse({"model_path": "tiny", "variants": wish})
 
 
-def test_a_variant_that_ends_the_process_is_dropped_by_the_next_attempt(tmp_path):
-    program = """
-import os, sys, torch
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.racing import Contestants, Racer
-contestants = Contestants({"stock": lambda: [torch.ones(1)], "compiled": lambda: os._exit(9)}, 0)
-print(Racer((), Cache(sys.argv[1]), torch.device("cpu")).choose("training", "", [1], 1e20, lambda: contestants))
-"""
-    first, second = (subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True) for _ in range(2))
-    assert (first.returncode, second.stdout) == (9, b"stock\n")
-    assert b"it ended the process that tried it" in second.stderr
+def test_a_variant_that_ends_the_process_is_dropped_by_the_next_attempt(tmp_path, caplog):
+    def attempt(trial):
+        return chosen(tmp_path, lambda: Contestants({"stock": lambda: [torch.ones(1)], "compiled": trial}, 0))
+
+    first = multiprocessing.get_context("fork").Process(target=attempt, args=[lambda: os._exit(9)], daemon=True)
+    first.start()
+    first.join(60)
+    assert (first.exitcode, attempt(lambda: pytest.fail("it was tried again"))) == (9, "stock")
+    assert "it ended the process that tried it" in caplog.text

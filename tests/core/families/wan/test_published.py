@@ -21,7 +21,7 @@ from fastvideo_core.families.wan.encoders import load_tokenizer
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.repositories import open_repository
 from fastvideo_core.models.weight_files import WeightFiles
-from fastvideo_core.training.forecast import forecast
+from fastvideo_core.training.forecast import forecast_training
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder
@@ -81,7 +81,7 @@ def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(publi
     options = where | {"max_train_steps": 1, "validation_sampling_steps": "2"} | options
     with hub_of(model) as hub:
         build(clips, data, preprocess_task=task, train_fps=16, **where)
-        assert forecast(settings_for(data, tmp_path / "run", **options))["samples"] == 1
+        assert forecast_training(settings_for(data, tmp_path / "run", **options)).samples == 1
         assert with_weights_served(hub) == encoders
         trained(data, tmp_path / "run", **options)
     served = [name for name, _ in hub.served]

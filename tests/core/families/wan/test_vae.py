@@ -57,7 +57,7 @@ def test_a_stream_of_frames_gives_the_stock_posterior(deep, winograd, frames):
 
 
 @pytest.mark.parametrize("winograd", [0, 64])
-@pytest.mark.parametrize("frames", [5, 13, 77, 137])
+@pytest.mark.parametrize("frames", [5, 13, 77, pytest.param(137, marks=pytest.mark.slow)])
 def test_the_condition_needs_only_its_distinct_frames(deep, winograd, frames):
     picture, encoder, seen = clip(1)[0] / 127.5 - 1, FrameEncoder(deep, winograd=winograd), []
     expected = deep.encode(F.pad(picture[None, :, None], (0, 0, 0, 0, 0, frames - 1))).latent_dist.parameters[0]

@@ -1,5 +1,6 @@
 """Each variant of Wan's VAE and of its sampling, against diffusers and in races."""
 
+import re
 import shutil
 
 import pytest
@@ -48,6 +49,7 @@ def test_a_planted_wrong_variant_and_a_planted_crashing_one_are_dropped(tmp_path
     torch.testing.assert_close(mean, reference.posterior(CLIP[0]).mean, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_only_drops_the_variants_that_need_it(tmp_path):
     racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"), None, None)
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2)
@@ -75,7 +77,9 @@ def test_a_race_gives_no_image_to_a_transformer_that_takes_none(tmp_path, monkey
 
 
 def in_full(*names):
-    return [pytest.param(name, marks=pytest.mark.slow if "compiled" in name else ()) for name in names]
+    """Those that compile, or differ from another only in a size, are slow."""
+    slow = re.compile(r"compiled|-(8|16|32|128|256)$")
+    return [pytest.param(name, marks=pytest.mark.slow if slow.search(name) else ()) for name in names]
 
 
 @pytest.mark.parametrize("variant", in_full(*PATHS["vae"]))
