@@ -14,9 +14,9 @@ from benchmarks.race import DEVICE, ON_CUDA, record
 from benchmarks.training import random_rows
 from benchmarks.wan import Scale
 from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.generator import Generator
+from fastvideo_core.evaluation.generator import VideoGenerator
 from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.models.model import open_model
+from fastvideo_core.families import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM
 from fastvideo_core.training.in_process import train_model
@@ -56,7 +56,7 @@ def _validate(options: dict[str, object]) -> None:
     settings = ValidationSettings.parse(options | {"guidance_scale": 1})
     model = open_model(settings.model_path, settings.cache)
     cases, started = plan_cases(settings, model), _begin()
-    Generator(settings, model, cases).run(cases[0])
+    VideoGenerator(settings, model, cases).run(cases[0])
     _record("14B validate", f"one step and the video in {time.perf_counter() - started:.0f} s")
 
 

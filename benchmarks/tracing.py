@@ -12,9 +12,8 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
-from fastvideo_core.families.wan.denoiser import DenoiserInput
 from fastvideo_core.media.pixels import to_bytes
-from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.loader import Batch
@@ -54,7 +53,7 @@ def fake_batch(model: Model, shape: tuple[int, ...]) -> Batch:
     geometry, channels = model.geometry, model.configs["transformer"]["in_channels"]
     image = torch.empty(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
     video = DenoiserInput(
-        torch.empty(channels, *shape[1:]), torch.empty(1), torch.empty(TEXT_LENGTH, geometry.text_dim), image
+        torch.empty(channels, *shape[1:]), torch.empty(1), torch.empty(geometry.text_length, geometry.text_dim), image
     )
     return Batch([Example("", video, torch.empty(shape))], torch.ones(1))
 

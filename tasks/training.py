@@ -15,7 +15,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.training.checks import check_task, mesh_shape, trained_component
-from fastvideo_core.training.messages import heard
+from fastvideo_core.training.messages import parse_lines
 from fastvideo_core.training.run_folder import LOG, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast, TrainSummary
@@ -125,11 +125,11 @@ class _Follower:
         self._is_signalled |= was_signalled(output)
         self._log += output.encode().splitlines(keepends=True)
         for line in output.splitlines():
-            if stall := dict(heard(line)).get("stalled"):
+            if stall := dict(parse_lines(line)).get("stalled"):
                 self._causes.append(stall)
-            elif "Error: " in line and "ChildFailed" not in line and not any(heard(line)):
+            elif "Error: " in line and "ChildFailed" not in line and not any(parse_lines(line)):
                 self._causes.append(line)
-        for kind, text in heard(output):
+        for kind, text in parse_lines(output):
             if kind == "step":
                 step, note = int(text.partition("/")[0]), text.partition(" ")[2]
                 self._bar.advance(step - self._done, note)

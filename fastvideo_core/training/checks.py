@@ -10,30 +10,20 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     """Return the transformer to train, or raise an error that says why there is none."""
     experts = len(model.transformers) > 1
     if experts and settings.method.causal:
-        raise RequestError(f"{model.name} has two experts, and a causal student has one. Start from a Wan2.1 model.")
+        raise RequestError(f"{model.name} has two experts, and a causal student has one. Start from a model with one.")
     if experts and not settings.expert:
         raise RequestError(f"{model.name} has two experts. Train one at a time, with --expert high or --expert low.")
     if settings.expert and not experts:
         raise RequestError(f"{model.name} has one transformer, so leave out --expert.")
-    if experts and not 0 < (model.index.get("boundary_ratio") or 0) < 1:
+    if experts and not 0 < (model.family.boundary(model) or 0) < 1:
         raise RequestError(f"{model.name} has two experts and no boundary_ratio in model_index.json. Restore it.")
 
     if settings.export_adapter_only and not settings.lora_training:
         raise RequestError("--export-adapter-only is for a LoRA. Give --lora-rank, or leave it out.")
 
-    component = "transformer_2" if settings.expert == "low" else "transformer"
-    config, geometry = model.configs[component], model.geometry
-    channels = (geometry.channels, 2 * geometry.channels + geometry.temporal)
-    taken = config["in_channels"]
-    obstacles = {
-        f"it takes {taken} channels, which is neither T2V nor I2V": taken not in channels,
-        "its patches span several frames": geometry.patch[0] != 1,
-        "its weights are quantised": config.get("quantization_config"),
-        "it needs image features and has no image_encoder": config.get("image_dim") and not geometry.image_tokens,
-    }
-    for obstacle in (reason for reason, holds in obstacles.items() if holds):
-        raise RequestError(f"{model.name} cannot be trained: {obstacle}. Use a Wan T2V or I2V model.")
-    if (heads := config["num_attention_heads"]) % settings.sp_size:
+    component = model.transformers[-1 if settings.expert == "low" else 0]
+    model.family.check_trainable(model, component)
+    if (heads := model.family.transformer_size(model, component).heads) % settings.sp_size:
         fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise RequestError(f"--sp-size must divide the model's {heads} attention heads. Use one of {fitting}.")
     return component

@@ -13,7 +13,7 @@ _BEFORE_ABSOLUTE = re.compile(r",(?=/|\w+://)")
 
 
 def datasets_in(data_path: str) -> list[tuple[str, int]]:
-    """The locations and repeat counts in `a:2,b`. A comma within an absolute path or an existing one is its own."""
+    """Parse `a:2,b` into locations and repeat counts. A comma within an absolute path or an existing one is its own."""
     if os.path.exists(data_path):
         return [(absolute(data_path), 1)]
     is_absolute = os.path.isabs(data_path) or not is_local(data_path)

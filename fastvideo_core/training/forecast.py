@@ -1,15 +1,15 @@
 """What a run would do and need, found without loading any weights."""
 
 import logging
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.model import Model, open_model
+from fastvideo_core.models.model import Model
 from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
@@ -93,12 +93,9 @@ def _workload(
     geometry = model.geometry
     height, width, frames, _ = geometry.native
 
-    def tokens(shape: Sequence[int]) -> int:
-        return math.prod(shape[1:]) // math.prod(geometry.patch)
-
     whole = data.largest_shape if data else geometry.latent_shape(frames, height, width)
     latent_frames = min(whole[1], settings.num_latent_t or whole[1])
-    longest = tokens(whole) * latent_frames // whole[1]
+    longest = geometry.tokens(whole) * latent_frames // whole[1]
     if data:
         longest = max(int(source.tokens.max()) for source in data.sources)
     videos = settings.train_batch_size
@@ -109,7 +106,7 @@ def _workload(
     if settings.log_validation:
         asked = geometry.latent_shape(settings.num_frames or 1, settings.num_height or 0, settings.num_width or 0)
         given = (settings.num_frames, settings.num_height, settings.num_width)
-        generated = tokens(
+        generated = geometry.tokens(
             [0, *(new if flag else old for flag, new, old in zip(given, asked[1:], whole[1:], strict=True))]
         )
         manifest = data and data.sources[0].dataset.manifest

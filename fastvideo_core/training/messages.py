@@ -27,10 +27,13 @@ def say_error(error: FvflowError) -> None:
     say("refused" if isinstance(error, RequestError) else "failed", str(error))
 
 
-def heard(output: str) -> Iterator[tuple[str, str]]:
+def parse_lines(output: str) -> Iterator[tuple[str, str]]:
+    """Yield the kind and the text of each of our lines in the ranks' output."""
     return ((match[1], match[2]) for match in _LINE.finditer(output))
 
 
 class Notes(logging.Handler):
+    """Prints the library's warnings as a rank's notes."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say("note", record.getMessage())

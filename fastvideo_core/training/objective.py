@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families.wan.denoiser import DenoiserInput
-from fastvideo_core.models.latents import pad_text, with_mask
+from fastvideo_core.models.denoiser import Conditions, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
@@ -57,10 +56,8 @@ class Objective(ABC):
 
     def conditioned(self, row: Row, noisy: Tensor, timesteps: Tensor, target: Tensor, *, captioned: bool) -> Example:
         """Return the example of noisy [C, t, h, w] latents under the row's caption and first frame."""
-        geometry = self.model.geometry
-        if geometry.takes_first_frame:
-            first_frame = row[self.first_frame_column][None, :, : noisy.shape[1]].float()
-            noisy = torch.cat([noisy, with_mask(first_frame, geometry)[0]])
-        image = row["clip_feature"].float().flatten(0, -2) if geometry.image_tokens else None
-        text = pad_text(row["text_embedding"][: None if captioned else 0].float())
-        return Example(str(row["file_name"] or row["id"]), DenoiserInput(noisy, timesteps, text, image), target)
+        model, text = self.model, row["text_embedding"][: None if captioned else 0]
+        first_frame = row[self.first_frame_column] if model.geometry.takes_first_frame else None
+        image = row["clip_feature"].flatten(0, -2) if model.geometry.image_tokens else None
+        video = model.family.condition(model, noisy, timesteps, Conditions(text, None, first_frame, image))
+        return Example(str(row["file_name"] or row["id"]), video, target)

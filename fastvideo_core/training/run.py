@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
-from fastvideo_core.families.wan.denoiser import Denoiser
+from fastvideo_core.families import open_model
 from fastvideo_core.models.attention import attention_by
-from fastvideo_core.models.model import open_model
+from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.modules import is_out_of_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
@@ -238,7 +238,7 @@ class _Run:
     def _validate_and_export(self, step: int) -> None:
         """Validate and export where they are due, unless their results are there."""
         if self._validation and self._is_due(step, self._settings.validation_steps):
-            with self.stop.during_validation():
+            with self.stop.during_validation(self._model.family.decoder_class()):
                 self._validation.run(step, self._trainer, self._tracker)
         if step and (every := self._settings.weight_only_checkpointing_steps) and step % every == 0:
             self._export(f"{run_folder.EXPORT}-{step}", step)

@@ -33,7 +33,7 @@ _LEASE_SECONDS = 30
 
 
 def parsed_metrics(line: bytes) -> dict[str, Any] | None:
-    """None for a damaged line."""
+    """Parse a line of metrics.jsonl, or return None if it is damaged."""
     with suppress(ValueError):
         if isinstance(values := json.loads(line), dict) and isinstance(values.get("step"), int):
             return values
@@ -41,6 +41,8 @@ def parsed_metrics(line: bytes) -> dict[str, Any] | None:
 
 
 class RunFolder:
+    """The files of a run, and the lease that keeps a second run out."""
+
     def __init__(self, location: str) -> None:
         self.storage = Storage(location)
 
@@ -74,19 +76,19 @@ class RunFolder:
             time.sleep(0.5)
 
     def checkpoints(self) -> dict[int, str]:
-        """The names of their folders, whole or not, by step."""
+        """Return the names of the checkpoints' folders, whole or not, by step."""
         found = (re.fullmatch(r"checkpoint-(\d+)", name) for name in self.storage.children(CHECKPOINTS))
         return {int(match[1]): f"{CHECKPOINTS}/{match[0]}" for match in found if match}
 
     def exports(self) -> list[str]:
-        """Some stores go on listing a folder that has been emptied."""
+        """Return the names of the exports that hold files. Some stores go on listing a folder that has been emptied."""
         return [name for name in self.storage.children() if EXPORT_NAME.fullmatch(name) and self.storage.sizes(name)]
 
     def has_summary(self) -> bool:
         return self.storage.size(SUMMARY) is not None
 
     def interruption(self) -> str:
-        """What a signal has left, for the user."""
+        """Tell the user what a signal has left in the folder."""
         noted = (step for step, name in self.checkpoints().items() if self.storage.size(f"{name}/{CHECKPOINT_NOTE}"))
         saved, reached = max(noted, default=0), int(max(self.metrics().get("step", ([], []))[0], default=0))
         if not saved:
@@ -95,7 +97,7 @@ class RunFolder:
         return f"Interrupted with a checkpoint at step {saved}.{lost} The same command goes on from there."
 
     def read_json(self, name: str) -> Any:
-        """None if there is no such file."""
+        """Return a file's value, or None if it is missing or damaged."""
         with suppress(FileNotFoundError, ValueError):
             return json.loads(self.storage.read(name))
 
@@ -103,7 +105,7 @@ class RunFolder:
         self.storage.write(name, json.dumps(value, indent=2).encode())
 
     def metrics(self) -> dict[str, tuple[list[float], list[float]]]:
-        """Each metric's steps and values. A line that is still being written is left out."""
+        """Return each metric's steps and values. A line that is still being written is left out."""
         try:
             lines = self.storage.read(METRICS).split(b"\n")[:-1]
         except FileNotFoundError:
@@ -117,7 +119,7 @@ class RunFolder:
         return dict(series)
 
     def remove(self, folder: str) -> None:
-        """Not with fsspec's `rm`, which would take brackets and stars in the run's path for a pattern."""
+        """Remove a folder. fsspec's `rm` would take brackets and stars in the run's path for a pattern."""
         if not self.storage.local:
             concurrently(lambda name: self.storage.delete(f"{folder}/{name}"), list(self.storage.sizes(folder)))
         elif os.path.islink(path := self.location(folder)):
@@ -127,7 +129,7 @@ class RunFolder:
                 shutil.rmtree(path)
 
     def discard_exports(self, after: int) -> None:
-        """All but the export-STEP of that step and before."""
+        """Remove all exports but the export-STEP of step `after` and before."""
         for name in self.exports():
             if name == EXPORT or int(name.rpartition("-")[2]) > after:
                 if not os.path.islink(self.location(name)):

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings
-from fastvideo_core.models.settings import ModelSettings
+from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.rollout.settings import Timestep
 from fastvideo_core.training.data_path import DataPath, datasets_in
 from fastvideo_core.training.method import METHODS, Method
@@ -49,7 +49,7 @@ class ResultSettings(Settings):
     objective: MethodName = "flow_matching"
     """flow_matching fine-tunes on clips; ode_init makes a block-causal student from trajectories; or your own."""
     expert: Literal["high", "low"] | None = None
-    """Which expert of a Wan2.2 model to train, on its own side of the boundary."""
+    """Which of a model's two experts to train, on its own side of the boundary."""
     lora_training: bool = Field(False, **_BLANK_IN_FORMS)
     """Train a LoRA on the attention and feed-forward layers, instead of all weights. Giving its rank implies this."""
     lora_rank: PositiveInt = Field(32, **_BLANK_IN_FORMS)

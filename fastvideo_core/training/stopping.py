@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 from torch import nn
 
 from fastvideo_core.errors import StoppedError
-from fastvideo_core.families.wan.denoiser import Denoiser
+from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.process.lifetime import REPEAT_SECONDS, SAVING_SECONDS, STOP_SIGNALS
 from fastvideo_core.training.messages import SUPERVISED, say
 from fastvideo_core.training.parallel import World
 
 
 class Stop:
+    """A request to stop, and the places where the ranks look for one."""
+
     def __init__(self, world: World) -> None:
         self._world = world
         self.is_requested = False
@@ -33,18 +34,18 @@ class Stop:
             raise StoppedError("Interrupted.")
 
     def check_alone(self) -> None:
-        """For rank 0 within `World.once`, which passes the error on."""
+        """Stop if this rank was asked to. It is for rank 0 within `World.once`, which passes the error on."""
         if self.is_requested:
             raise StoppedError("Interrupted.")
 
     @contextmanager
-    def during_validation(self) -> Iterator[None]:
-        """Look for a request before each pass of a denoiser, which all ranks make, and of rank 0's VAE."""
+    def during_validation(self, decoder: type[nn.Module]) -> Iterator[None]:
+        """Look for a request before each pass of a denoiser, which all ranks make, and of rank 0's VAE `decoder`."""
 
         def before(module: nn.Module, _: object) -> None:
             if isinstance(module, Denoiser):
                 self.check_together()
-            elif isinstance(module, WanDecoder3d):
+            elif isinstance(module, decoder):
                 self.check_alone()
 
         with nn.modules.module.register_module_forward_pre_hook(before):
@@ -52,7 +53,7 @@ class Stop:
 
     @contextmanager
     def listening(self, on_request: Callable[[], None]) -> Iterator[None]:
-        """Python's handlers wait for the main thread, which may hang in a collective, so a thread listens too."""
+        """Take signals as requests. Handlers wait for the main thread, which may hang, so a thread listens too."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.families.wan.denoiser import Denoiser
+from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.network.sharding import autocast, named_weights

@@ -36,6 +36,8 @@ class Meeting:
 
 
 class Torchrun:
+    """A torchrun process with one node's ranks, and their output."""
+
     def __init__(self, home: str | None = None) -> None:
         """`home` replaces the private HOME of an embedded Ray."""
         self._environment = dict(os.environ) | ({"HOME": home} if home else {})
@@ -45,7 +47,7 @@ class Torchrun:
     def start(
         self, settings: str, ranks: int, meeting: Meeting | None = None, node: int = 0, host: str = _LOOPBACK
     ) -> None:
-        """`settings` is JSON, and `host` is this node's address."""
+        """Start the ranks. `settings` is JSON, and `host` is this node's address."""
         scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fvflow-")))
         (scratch / "settings.json").write_text(settings)
         cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -82,7 +84,7 @@ class Torchrun:
         )
 
     def poll(self) -> tuple[int | None, str]:
-        """After a short wait: the exit status if it has ended, and the whole lines that it has printed since."""
+        """Wait briefly, and return the exit status if it has ended, and the whole lines that it has printed since."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.5)
         status, output = self._process.returncode, self._read()
@@ -94,7 +96,7 @@ class Torchrun:
         return status, lines
 
     def close(self) -> None:
-        """Ranks that are training end their step and save. It takes at most SAVING_SECONDS, and `poll` still works."""
+        """Stop the ranks, which first end their step and save, within SAVING_SECONDS. `poll` still works."""
         self._cleanup.close()
 
     def _read(self) -> bytes:
@@ -109,7 +111,7 @@ def was_signalled(output: str) -> bool:
 
 
 def gpu_count() -> int:
-    """Asked in a child, so that the driver never loads torch."""
+    """Count the GPUs in a child process, so that the driver never loads torch."""
     if not machine_has_gpu():
         return 0
     program = "import torch; print(torch.cuda.device_count())"

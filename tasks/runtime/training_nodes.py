@@ -29,7 +29,7 @@ def is_on_cluster(settings: TrainSettings, cluster: Cluster) -> bool:
 
 @contextmanager
 def torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]:
-    """Call the result for each node's exit status and new output. No torchrun outlives the block."""
+    """Run the torchruns within this block. The result polls each one's exit status and new output."""
     if is_on_cluster(settings, cluster):
         with _on_cluster(settings, cluster, settings.nnodes or 1) as poll:
             yield poll
@@ -107,7 +107,7 @@ def _results(calls: list[Any], cluster: Cluster) -> list[Any]:
 
 
 def _room(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, int]:
-    """Ranks and GPUs on each node. An embedded Ray has one node, which stands for them all."""
+    """Return the ranks and GPUs on each node. An embedded Ray has one node, which stands for them all."""
 
     def gpus() -> list[int]:
         return sorted((int(node.get("GPU", 0)) for node in cluster.nodes().values()), reverse=True)
@@ -133,7 +133,7 @@ def _room(settings: TrainSettings, cluster: Cluster, count: int) -> tuple[int, i
 
 
 def _notice_idle_nodes(cluster: Cluster, count: int | None) -> None:
-    """Without a `count` of nodes, training runs on this machine."""
+    """Tell the user of GPU nodes that stay idle. Without a `count` of nodes, training runs on this machine."""
     import ray
 
     with_gpus = {name for name, node in cluster.nodes().items() if node.get("GPU")}

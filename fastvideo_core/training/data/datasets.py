@@ -14,7 +14,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import uniform
 from fastvideo_core.loading.dataset import Dataset, open_dataset
-from fastvideo_core.models.model import ENCODER_COMPONENTS, Model
+from fastvideo_core.models.model import Model
 from fastvideo_core.store.layout import root_of
 from fastvideo_core.store.manifest import read_manifest
 from fastvideo_core.store.pins import pin, unpin
@@ -74,7 +74,7 @@ class TrainingData:
             shapes = [(channels, min(t, settings.num_latent_t or t), h, w) for channels, t, h, w in stored]
             _check_sizes(location, dataset, set(shapes), model)
             self.objective.check(dataset[0], list(set(shapes)))
-            tokens = np.array([math.prod(shape[1:]) for shape in shapes]) // math.prod(model.geometry.patch)
+            tokens = np.array(list(map(model.geometry.tokens, shapes)))
             training = np.delete(np.arange(len(dataset)), [row for at, row in self.held_out if at == number])
             if not len(training):
                 raise RequestError(f"Nothing of {location} is left to train on. Lower --held-out-samples.")
@@ -104,7 +104,7 @@ class TrainingData:
 def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
     """Compare the model's weights with those that made the rows, which may mean hashing them."""
     stored = dataset.recipe.get("weights", {})
-    for encoder, components in ENCODER_COMPONENTS.items():
+    for encoder, components in model.family.encoder_components.items():
         if encoder in stored and components[-1] in model.files and stored[encoder] != model.identity(*components):
             what, by = _ENCODERS[encoder]
             raise RequestError(f"The {what} in {location} are from another {by}. Preprocess with this model.")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvideo_core.families.wan.denoiser import DenoiserInput
 from fastvideo_core.keys import seed_of
+from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.packing.mixer import Reference
 from fastvideo_core.process.prefetch import prefetch_map
 from fastvideo_core.training.data.datasets import TrainingData
@@ -25,7 +25,7 @@ _HELD_OUT = -1  # as an epoch
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass."""
+    """The examples of one forward pass."""
 
     examples: list[Example]
     shares: Tensor  # of each in the mean loss over all ranks and passes
@@ -34,7 +34,7 @@ class Batch:
         return self._with(Tensor.pin_memory)
 
     def to(self, device: torch.device) -> "Batch":
-        """Pinned tensors travel on a stream of their own, beside the pass before, and the host does not wait."""
+        """Copy the batch to a device. Pinned tensors travel on their own stream, beside the pass before."""
         if not self.shares.is_cpu or not self.shares.is_pinned():
             return self._with(lambda tensor: tensor.to(device))
         computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
@@ -64,12 +64,14 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
 
 @dataclass(frozen=True)
 class Step:
+    """This rank's batches of one optimiser step."""
+
     batches: list[Batch]
     order_state: dict[str, Any]  # after this step
 
 
 class Loader:
-    """Its threads spend their time in parquet and tensor calls, which release the interpreter's lock."""
+    """Makes batches in threads, which spend their time in parquet and tensor calls, without the interpreter's lock."""
 
     def __init__(self, data: TrainingData, settings: TrainSettings, world: World) -> None:
         self._data, self._settings, self._world = data, settings, world
@@ -94,7 +96,7 @@ class Loader:
         return prefetch_map(read, planned(), workers, threads=1 if self._settings.loader == "streaming" else workers)
 
     def held_out(self) -> Iterator[Batch]:
-        """With the same noise each time. Sharded ranks must make equally many passes, so some count for nothing."""
+        """Yield the held-out samples with fixed noise. Ranks make equally many passes, so some count for nothing."""
         samples, world = self._data.held_out, self._world
         for at in range(world.data_rank, -(-len(samples) // world.data_size) * world.data_size, world.data_size):
             yield self._batch([Reference(*samples[at % len(samples)], _HELD_OUT)], [(at < len(samples)) / len(samples)])

@@ -18,17 +18,19 @@ _POOL_STEPS = 16
 
 
 class Order(Protocol):
+    """An endless sequence of steps."""
+
     def __next__(self) -> list[Pass]:
-        """The passes of all ranks in the next step."""
+        """Return the passes of all ranks in the next step."""
 
     @property
     def state(self) -> dict[str, Any]:
-        """JSON values. They can be restored under another number of passes."""
+        """The place in the order, as JSON values. It can be restored under another number of passes."""
 
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
     def weight(self, sample: Reference) -> int:
-        """A step's loss is the mean of its samples' losses under these weights."""
+        """Return a sample's weight in the mean that is its step's loss."""
 
 
 def order_for(data: TrainingData, settings: TrainSettings, data_ranks: int) -> Order:
@@ -69,7 +71,7 @@ class _Batched(Iterator[list[Pass]]):
 
 
 class _Packed(Iterator[list[Pass]]):
-    """The loss is averaged per token. Per sample, one in a step of many stills would count for less than elsewhere."""
+    """Packs, whose loss is averaged per token. Per sample, one among many stills would count for too little."""
 
     def __init__(self, data: TrainingData, settings: TrainSettings, passes: int) -> None:
         assert settings.pack_tokens

@@ -3,9 +3,8 @@
 import math
 from dataclasses import asdict, dataclass
 
-from fastvideo_core.models.geometry import TEXT_LENGTH
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize, decoding_bytes, text_encoder_weights
+from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.settings import Checkpointing, TrainSettings
 
@@ -106,7 +105,7 @@ class Memory:
 
 def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan: MemoryPlan) -> Memory:
     """Count a rank's peak, for a method that holds one network's activations at a time."""
-    size = TransformerSize.of(model.configs[trained_component(settings, model)])
+    size = model.family.transformer_size(model, trained_component(settings, model))
     shards, computing = mesh_shape(settings, work.ranks)[1], 2 if work.bf16 else 4
     adapter = size.lora_block(settings.lora_rank) if settings.lora_training else 0
     learners, each = 1 + len(settings.method.named("trained")), 4 * (size.layers * adapter or size.total)
@@ -132,9 +131,9 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
     if work.validation_tokens:
         other_expert = share * frozen * bool(settings.expert)
         sampling = other_expert + gathered + size.sampling_bytes(work.validation_tokens / settings.sp_size, computing)
-        validating = max(sampling, decoding_bytes(model, work.validation_tokens))
+        validating = max(sampling, model.family.decoding_bytes(model, work.validation_tokens))
     if work.encodes_text:  # before the weights are loaded
-        validating = max(validating, computing * text_encoder_weights(model) - resting)
+        validating = max(validating, computing * model.family.text_encoder_weights(model) - resting)
     return Memory(
         weights=int(share * weights),
         gradients=int(share * trained),
@@ -148,7 +147,7 @@ def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan:
 
 def host_bytes(settings: TrainSettings, model: Model, work: Workload, memory: Memory) -> int:
     """Count each node's host memory. The first rank also holds a file of the export, and then its bytes."""
-    transformer = 4 * TransformerSize.of(model.configs["transformer"]).total
+    transformer = 4 * model.family.transformer_size(model).total
     passing = 2 * min(FILE_BYTES, transformer)
     return work.ranks // (settings.nnodes or 1) * (_PROCESS_BYTES + memory.offloaded) + passing
 
@@ -158,22 +157,15 @@ def _activations(
 ) -> tuple[int, int, int]:
     """Count what is kept for the backward pass, what one block works with besides, and what is on the host."""
     tokens, computing = math.ceil(work.tokens / settings.sp_size), 2 if work.bf16 else 4
-    width, ffn, is_lora = size.width, size.ffn_width, settings.lora_training
-    hidden = tokens * width * computing
-    context = work.videos * (TEXT_LENGTH + model.geometry.image_tokens) * width * computing
-
-    # A block keeps twice the feed-forward width and 14 times the model's in the computing precision, and 8 times in
-    # float32, of which half serve only the modulation's own gradients.
-    whole = tokens * (2 * ffn * computing + 4 * width * (4 if is_lora else 8)) + 14 * hidden + 4 * context
-    whole += hidden * size.has_image_attention
+    context, is_lora = work.videos * (model.geometry.text_length + model.geometry.image_tokens), settings.lora_training
+    block = size.block_activations(tokens, context, computing, is_lora=is_lora)
+    hidden, whole, working = block.hidden, block.whole, block.working
     if settings.base_precision or (work.bf16 and not is_sharded and not is_lora):  # copies of the weights
         whole += computing * size.block
-    products = (tokens * ffn * computing + 7 * hidden + 2 * context) * (2 if is_lora else 1) + 2 * hidden
-    each = hidden + {"attention": hidden, "ops": products}.get(plan.checkpointing or "", 0)
+    each = hidden + {"attention": hidden, "ops": block.products}.get(plan.checkpointing or "", 0)
     recomputed = len(plan.recomputed(size.layers))
     away = max(0, recomputed - 2) * hidden * plan.inputs_on_host  # one is in use, and one on its way
     kept = recomputed * each - away + (size.layers - recomputed) * whole
-    working = 2 * tokens * ffn * computing + 2 * hidden
     if recomputed == size.layers:  # or else it is recomputed in the room that a later block has left
         working += whole + hidden - each
     return kept, working, away

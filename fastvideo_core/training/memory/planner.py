@@ -9,7 +9,6 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.sizes import TransformerSize
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.memory.estimate import (
     GIB,
@@ -118,7 +117,7 @@ class Planner:
     def _plans(self) -> Iterator[MemoryPlan]:
         """Yield the plans, fastest first. Attention is most of a block's work, and little of what it keeps."""
         yield MemoryPlan()
-        layers = TransformerSize.of(self.model.configs["transformer"]).layers
+        layers = self.model.family.transformer_size(self.model).layers
         yield from (MemoryPlan("attention", kept) for kept in reversed(range(layers)))
         yield MemoryPlan("full")
         if self.hardware.can_offload:
@@ -173,7 +172,7 @@ class Planner:
                 (n for n in shorter if fits(replace(work, tokens=work.tokens * n // work.latent_frames))), 0
             ):
                 yield f"--num-latent-t {frames}"
-        heads = self.model.configs["transformer"]["num_attention_heads"]
+        heads = self.model.family.transformer_size(self.model).heads
         layouts = [
             (ranks, sp) for ranks in (2, 4, 8, 16, 32, 64) for sp in (1, 2, 4, 8) if ranks % sp == heads % sp == 0
         ]

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import DEFAULT_STEPS, Case, check_blocks, plan_cases
+from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for
 from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.evaluation.studio import Studio
 from fastvideo_core.files.locations import join
 from fastvideo_core.loading.dataset import Dataset, open_dataset
 from fastvideo_core.media.pixels import fit, to_bytes
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import release_memory
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.rollout.teacher import Conditions
 from fastvideo_core.store import layout
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
 from fastvideo_core.training.run_folder import VALIDATION
@@ -28,12 +29,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompt:
+    """One validation video, ready to be sampled."""
+
     case: Case
     conditions: Conditions
     noise: Tensor
 
 
 def validation_settings(settings: TrainSettings, data: TrainingData) -> ValidationSettings:
+    """Return the settings with which `fvflow validate` would make the run's videos."""
     first = data.sources[0]
     stored = first.dataset.manifest and first.dataset.manifest.request
     return ValidationSettings.parse(
@@ -50,9 +54,9 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
 
 
 def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
-    """The text encoder is loaded only if there is no validation parquet."""
+    """Encode the validation prompts. The text encoder is loaded only if there is no validation parquet."""
     wanted, student = validation_settings(settings, data), data.objective.student
-    studio = Studio(wanted, model, device)
+    encoder = ConditionEncoder(model, device, settings.cache)
     if parquet := _parquet(settings, data, model):
         negative, *rows = parquet
         cases = _cases_of(rows, parquet, wanted, model, student)
@@ -62,16 +66,22 @@ def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, d
         ]
     else:
         cases = plan_cases(wanted, model, student)
-        texts = studio.texts([wanted.negative_prompt, *(case.caption for case in cases)])
+        texts = encoder.texts(
+            [wanted.negative_prompt, *(case.caption for case in cases)], wanted.text_encoder_precision
+        )
         given = [(texts[case.caption], texts[wanted.negative_prompt], None, None) for case in cases]
 
     prompts = []
     for case, (text, against, picture, features) in zip(cases, given, strict=True):
         guided = not student and wanted.guidance_for(model).scale > 1
-        conditions = studio.conditions(case, text, against if guided else None, picture, features)
+        conditions = encoder.conditions(case, text, against if guided else None, picture, features)
         counts = (case.steps,) if student else settings.validation_sampling_steps or (case.steps,)
-        prompts += [Prompt(replace(case, steps=steps), conditions, studio.noise(case)) for steps in counts]
-    studio.release()
+        prompts += [
+            Prompt(replace(case, steps=steps), conditions, noise_for(case, model.geometry, settings.seed))
+            for steps in counts
+        ]
+    del encoder
+    release_memory()
     return prompts
 
 
@@ -99,7 +109,7 @@ def _parquet(settings: TrainSettings, data: TrainingData, model: Model) -> Datas
 def _cases_of(
     rows: list[Row], parquet: Dataset, wanted: ValidationSettings, model: Model, student: Student | None
 ) -> list[Case]:
-    """The parquet has no references, so they come from the file that it was made from, while that still agrees."""
+    """Make cases of the rows. Their references come from the parquet's own input file, while that still agrees."""
     if any(row["media_type"] == "video" for row in rows) and (parquet.manifest or wanted.validation_dataset_file):
         try:
             cases = plan_cases(
@@ -126,7 +136,7 @@ def _cases_of(
 
 
 def _first_frame(row: Row, case: Case, model: Model) -> tuple[Tensor | None, Tensor | None]:
-    """The row's picture and its features, as far as they suit the case."""
+    """Return the row's picture and its features, as far as they suit the case."""
     if not model.geometry.takes_first_frame:
         return None, None
     if row.get("pil_image") is None:

@@ -1,13 +1,11 @@
 """How fast a step was, in tokens and against what the cards could do, and how much memory it took."""
 
-import math
 import resource
 from collections.abc import Iterable
 
 import torch
 
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.sizes import TransformerSize
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
@@ -31,8 +29,8 @@ class Throughput:
     """Measures steps. It counts one forward and one backward pass of the exported network for each example."""
 
     def __init__(self, settings: TrainSettings, model: Model, world: World) -> None:
-        self._settings, self._model, self._world = settings, model, world
-        self._size, self._peak = TransformerSize.of(model.configs["transformer"]), 0.0
+        self._settings, self._geometry, self._world = settings, model.geometry, world
+        self._size, self._peak = model.family.transformer_size(model), 0.0
         if world.device.type == "cuda" and uses_bf16(settings, world.device):
             card = torch.cuda.get_device_name(world.device)
             self._peak = 1e12 * next((rate for name, rate in _TERAFLOPS.items() if name in card), 0)
@@ -40,7 +38,9 @@ class Throughput:
     def of(self, batches: Iterable[Batch], seconds: float) -> dict[str, float]:
         """Return a step's metrics. Every rank calls this with its own batches, and gets its own peak memory."""
         world, shapes = self._world, [each.target.shape for batch in batches for each in batch.examples]
-        ours = torch.tensor([sum(map(self._tokens, shapes)), sum(map(self.flops, shapes))], dtype=torch.float64)
+        ours = torch.tensor(
+            [sum(map(self._geometry.tokens, shapes)), sum(map(self.flops, shapes))], dtype=torch.float64
+        )
         tokens, flops = (world.total(ours) / world.sequence_size / seconds).tolist()
         peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         if world.device.type == "cuda":
@@ -51,10 +51,7 @@ class Throughput:
     def flops(self, shape: torch.Size) -> float:
         """Count a forward and a backward pass, without any recomputation. Frozen weights need no gradients."""
         settings = self._settings
-        products, attention = self._size.forward_flops(self._tokens(shape), self._model.geometry.image_tokens)
+        products, attention = self._size.forward_flops(self._geometry.tokens(shape), self._geometry.image_tokens)
         if settings.causal_frames:  # each block of frames sees only itself and those before it
             attention *= (1 + settings.causal_frames / shape[1]) / 2
         return (2 if settings.lora_training else 3) * products + 3 * attention
-
-    def _tokens(self, shape: torch.Size) -> int:
-        return math.prod(shape[1:]) // math.prod(self._model.geometry.patch)

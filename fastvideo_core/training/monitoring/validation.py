@@ -2,18 +2,19 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import Tensor
 
-from fastvideo_core.evaluation.gate import judge
-from fastvideo_core.evaluation.sampling import load_scheduler, sample_causally, sample_with_scheduler
-from fastvideo_core.evaluation.studio import Studio, random_for
-from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput
+from fastvideo_core.evaluation.gate import judge_videos
+from fastvideo_core.evaluation.inputs import random_for
+from fastvideo_core.evaluation.scorer import VideoScorer
+from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
-from fastvideo_core.rollout.teacher import Prompted
+from fastvideo_core.rollout.sampling import sample_causally, sample_with_scheduler
+from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.monitoring.prompts import Prompt, prepare_prompts, validation_settings
 from fastvideo_core.training.monitoring.tracking import Tracker
@@ -30,12 +31,11 @@ class Validation:
     def __init__(self, settings: TrainSettings, data: TrainingData, model: Model, world: World) -> None:
         self._settings, self._model, self._world, self._student = settings, model, world, data.objective.student
         self._folder = RunFolder(settings.output_dir)
-        wanted = validation_settings(settings, data)
-        self._studio, self._guidance = Studio(wanted, model, world.device), wanted.guidance_for(model)
-        self._boundary = 1000 * (model.index.get("boundary_ratio") or 0)
+        self._wanted = validation_settings(settings, data)
         self._prompts = world.once(lambda: prepare_prompts(settings, data, model, world.device))
 
     def run(self, step: int, trainer: Trainer, tracker: Tracker | None) -> None:
+        """Generate and score the videos of a step, unless its scores are there. Every rank calls this."""
         world, scores = self._world, f"{VALIDATION}/step_{step}.json"
         if world.once(lambda: self._folder.storage.size(scores)):
             return
@@ -44,55 +44,54 @@ class Validation:
         release_memory()
         results = {at: latents for share in world.gather(ours) for at, latents in share.items()}
         world.once(lambda: self._publish(step, scores, results, tracker))
+        release_memory()
 
-    def _experts(self, trainer: Trainer) -> Callable[[float], Denoiser]:
-        """Return which denoiser works at a timestep. The expert that is not trained is loaded only for the while."""
-        trained = trainer.denoiser
-        if not (expert := self._settings.expert):
-            return lambda _: trained
-        other = "transformer_2" if expert == "high" else "transformer"
-        frozen = sharding.load(self._settings, self._model, other, self._world, trainer.plan, role="frozen")
-        return lambda timestep: trained if (timestep >= self._boundary) == (expert == "high") else frozen
+    def _experts(self, trainer: Trainer) -> dict[str, Denoiser]:
+        """Return the denoisers by component. The expert that is not trained is loaded only for the while."""
+        settings, model, trained = self._settings, self._model, trained_component(self._settings, self._model)
+        return {trained: trainer.denoiser} | {
+            other: sharding.load(settings, model, other, self._world, trainer.plan, role="frozen")
+            for other in model.transformers
+            if other != trained
+        }
 
-    def _sample_share(self, expert_at: Callable[[float], Denoiser]) -> dict[int, Tensor]:
-        """Sharded ranks must make equally many passes, so prompts go in rounds of equal steps and length."""
+    def _sample_share(self, experts: dict[str, Denoiser]) -> dict[int, Tensor]:
+        """Sample this rank's prompts. Sharded ranks must make equally many passes, so each round's are alike."""
         alike, world, results = defaultdict(list), self._world, {}
         for at, prompt in enumerate(self._prompts):
             alike[prompt.case.steps, prompt.case.window.frames].append(at)
         for group in alike.values():
             for first in range(0, len(group), world.data_size):
                 at = group[min(first + world.data_rank, len(group) - 1)]
-                results[at] = self._sample(self._prompts[at], expert_at).cpu()
+                results[at] = self._sample(self._prompts[at], experts).cpu()
         return results if world.rank % world.sequence_size == 0 else {}
 
-    def _sample(self, prompt: Prompt, expert_at: Callable[[float], Denoiser]) -> Tensor:
-        settings, device = self._settings, self._world.device
-        prompted, noise = Prompted(prompt.conditions, self._model.geometry, device), prompt.noise.to(device)
+    def _sample(self, prompt: Prompt, experts: dict[str, Denoiser]) -> Tensor:
+        model, conditions, noise = self._model, prompt.conditions, prompt.noise.to(self._world.device)
         if self._student:
-            random = random_for(prompt.case, settings.seed, "causal noise")
-            return sample_causally(expert_at(0), self._student, noise, prompted, random)
+            random = random_for(prompt.case, self._settings.seed, "causal noise")
+            return sample_causally(model, experts[model.transformers[0]], conditions, self._student, noise, random)
 
-        def velocities(timestep: float, videos: list[DenoiserInput]) -> list[Tensor]:
-            return [expert_at(timestep)([video])[0] for video in videos]
+        def velocities(expert: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+            return [experts[expert]([video])[0] for video in videos]
 
-        scheduler = load_scheduler(self._model)
-        return sample_with_scheduler(velocities, scheduler, noise, prompted, prompt.case.steps, self._guidance_at)
-
-    def _guidance_at(self, timestep: float) -> float:
-        return self._guidance.scale if timestep >= self._boundary else self._guidance.low_noise_scale
+        guidance = self._wanted.guidance_for(model)
+        return sample_with_scheduler(model, velocities, conditions, guidance, noise, prompt.case.steps)
 
     def _publish(self, step: int, scores: str, results: dict[int, Tensor], tracker: Tracker | None) -> None:
         assert tracker
+        model, wanted = self._model, self._wanted
+        vae = model.family.vae(model, "fp32", self._world.device)
+        scorer = VideoScorer(vae, model.geometry, wanted.output_dir, wanted.cache, tiled=wanted.vae_tiling)
         videos, copies = [], defaultdict[int, list[tuple[Path, str]]](list)
         with tempfile.TemporaryDirectory(prefix="fvflow-") as scratch:
             for at, prompt in enumerate(self._prompts):
                 case = prompt.case
                 name = f"validation_step_{step}_inference_steps_{case.steps}_video_{case.number}"
-                videos.append(self._studio.finish(name, case, results[at]) | {"inference_steps": case.steps})
+                videos.append(scorer.score(name, case, results[at]).model_copy(update={"inference_steps": case.steps}))
                 copy = Path(scratch, f"{name}.mp4")
                 copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, case.caption))
-            summary = {"step": step, **judge(videos, None)}
+            summary = {"step": step, **judge_videos(videos, None).model_dump()}
             tracker.log_validation(step, copies, summary["ssim_mean"])
-        self._studio.release()
         self._folder.write_json(scores, summary)

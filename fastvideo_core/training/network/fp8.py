@@ -9,6 +9,8 @@ _DTYPE = torch.float8_e4m3fn
 
 
 class Fp8Linear(nn.Linear):
+    """A linear layer that widens its 8-bit weight for each product."""
+
     weight_scale: nn.Parameter
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -25,7 +27,7 @@ def store_in_fp8(blocks: nn.Module) -> None:
 
 
 def quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The values and their scales. Those are powers of two, so that bf16 holds them and their products exactly."""
+    """Return 8-bit values and their scales: powers of two, so that bf16 holds them and their products exactly."""
     largest = rows.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
     scales = (largest / torch.finfo(_DTYPE).max).log2().ceil().exp2()
     return (rows / scales).to(_DTYPE), scales

@@ -2,25 +2,20 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from fastvideo_core.keys import seed_of
+from fastvideo_core.models.family import Family
 from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui_lora.safetensors"
 
-_PROJECTIONS = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o", "add_k_proj": "k_img", "add_v_proj": "v_img"}
-_COMFYUI_NAMES = {"ffn.net.0.proj": "ffn.0", "ffn.net.2": "ffn.2"} | {
-    f"{ours}.{projection}": f"{theirs}.{letter}"
-    for ours, theirs in (("attn1", "self_attn"), ("attn2", "cross_attn"))
-    for projection, letter in _PROJECTIONS.items()
-}
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
@@ -28,11 +23,11 @@ def alpha_of(settings: TrainSettings) -> float:
     return settings.lora_alpha or settings.lora_rank
 
 
-def add_lora(denoiser: nn.Module, settings: TrainSettings) -> None:
+def add_lora(denoiser: nn.Module, layers: Sequence[str], settings: TrainSettings) -> None:
     """Freeze the denoiser, and give it LoRA layers on the meta device."""
     import peft  # takes seconds
 
-    config = peft.LoraConfig(r=settings.lora_rank, lora_alpha=alpha_of(settings), target_modules=list(_COMFYUI_NAMES))
+    config = peft.LoraConfig(r=settings.lora_rank, lora_alpha=alpha_of(settings), target_modules=list(layers))
     peft.inject_adapter_in_model(config, denoiser, low_cpu_mem_usage=True)
     for name, weight in denoiser.named_parameters():
         weight.requires_grad_(is_lora(name))
@@ -46,11 +41,12 @@ def is_lora(name: str) -> bool:
 
 
 def base_name(name: str) -> str:
+    """Return the name that a weight had before peft wrapped its layer."""
     return name.replace(".base_layer.", ".")
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """peft's initialisation, but the same on every rank and for any sharding."""
+    """Return peft's initialisation, but the same on every rank and for any sharding."""
     if name.endswith(_UP):
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(seed_of(seed, name, "lora"))
@@ -66,19 +62,19 @@ class Lora:
         self._rank, self._alpha = settings.lora_rank, alpha_of(settings)
 
     def merged(self, name: str, base: Tensor) -> Tensor:
-        """A changed weight is float32, since bfloat16 would round much of the change away."""
+        """Return a base weight with its change, in float32, since bfloat16 would round much of that away."""
         if not (pair := self._pairs.get(name.removesuffix(".weight"))):
             return base
         return torch.addmm(base.float(), pair[1], pair[0], alpha=self._alpha / self._rank)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, family: Family) -> None:
+        """Write the files for diffusers and for ComfyUI."""
         diffusers, comfyui = dict[str, Tensor](), dict[str, Tensor]()
         for layer, (down, up) in self._pairs.items():
             # Scaled here, since most readers of this format take alpha to be the rank.
             scaled = up * (self._alpha / self._rank)
             diffusers |= {f"transformer.{layer}.lora_A.weight": down, f"transformer.{layer}.lora_B.weight": scaled}
-            _, number, ours = layer.split(".", 2)
-            theirs = f"diffusion_model.blocks.{number}.{_COMFYUI_NAMES[ours]}"
+            theirs = family.comfyui_layer(layer)
             comfyui |= {f"{theirs}.lora_down.weight": down, f"{theirs}.lora_up.weight": up}
             comfyui[f"{theirs}.alpha"] = torch.tensor(float(self._alpha))
         metadata = {"format": "pt", "fvflow": json.dumps({"rank": self._rank, "alpha": self._alpha})}

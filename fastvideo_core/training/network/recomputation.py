@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from fastvideo_core.families.wan.denoiser import Runner, run_plainly
-from fastvideo_core.models.geometry import TEXT_LENGTH
+from fastvideo_core.models.denoiser import Runner, run_plainly
 from fastvideo_core.training.settings import Checkpointing
 
 _PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
@@ -24,18 +23,20 @@ def _keep_products(_context: Any, operation: Any, *_: Any, **__: Any) -> Checkpo
     return _policy(operation in _PRODUCTS or operation in _ATTENTION)
 
 
-def _keep_self_attention(_context: Any, operation: Any, *given: Any, **_: Any) -> CheckpointPolicy:
-    """Attention to as few keys as the text has is cheap to compute again, and its output is just as large."""
-    return _policy(operation in _ATTENTION and bool(given[1].shape[2] > TEXT_LENGTH))
+def _keep_self_attention(text_length: int, _context: Any, operation: Any, *given: Any, **_: Any) -> CheckpointPolicy:
+    """Keep no attention to the text: it is cheap to compute again, and its output is just as large."""
+    return _policy(operation in _ATTENTION and bool(given[1].shape[2] > text_length))
 
 
 def _policy(keeps: bool) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def recomputing(kind: Checkpointing) -> Runner:
+def recomputing(kind: Checkpointing, text_length: int) -> Runner:
+    """Return a runner that keeps only what `kind` says, and computes the rest again in the backward pass."""
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-    if policy := {"ops": _keep_products, "attention": _keep_self_attention}.get(kind):
+    if kind in ("ops", "attention"):
+        policy = _keep_products if kind == "ops" else partial(_keep_self_attention, text_length)
         options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
 
     def run(block: nn.Module, *given: Any) -> Tensor:

@@ -4,12 +4,12 @@ import warnings
 from functools import partial
 
 import torch
-from diffusers import WanTransformer3DModel
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from fastvideo_core.families.wan.denoiser import Denoiser, compiled, run_plainly
+from fastvideo_core.models.denoiser import Denoiser, run_plainly
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.method import Role
@@ -20,8 +20,6 @@ from fastvideo_core.training.settings import TrainSettings
 
 # It warns of wrong gradients if an output is changed in place, which nothing here does.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
-
-_IN_FLOAT32 = frozenset(WanTransformer3DModel._keep_in_fp32_modules)
 
 
 def uses_bf16(settings: TrainSettings, device: torch.device) -> bool:
@@ -45,14 +43,13 @@ def build(
     """Build a sharded denoiser on the meta device. The plan defaults to the one that the flags name."""
     plan = plan or MemoryPlan.from_flags(settings)
     block_frames, frozen = settings.causal_frames if role == "exported" else None, role == "frozen"
-    with torch.device("meta"):
-        stock = WanTransformer3DModel.from_config(model.configs[component])
-    denoiser = Denoiser(stock, block_frames, world.sequence_group).requires_grad_(not frozen)
+    denoiser = model.family.denoiser(empty_transformer(model, component), block_frames, world.sequence_group)
+    denoiser.requires_grad_(not frozen)
     if settings.lora_training and not frozen:
-        lora.add_lora(denoiser, settings)
+        lora.add_lora(denoiser, model.family.lora_layers, settings)
     bf16 = uses_bf16(settings, world.device)
     for name, weight in denoiser.named_parameters():
-        if bf16 and not weight.requires_grad and _IN_FLOAT32.isdisjoint(name.split(".")):
+        if bf16 and not weight.requires_grad and not denoiser.keeps_float32(name):
             weight.data = weight.data.bfloat16()
 
     if settings.base_precision == "fp8":
@@ -72,10 +69,10 @@ def build(
 
 def arrange_blocks(denoiser: Denoiser, plan: MemoryPlan, device: torch.device, *, compiles: bool = False) -> None:
     """Have each block recomputed, offloaded and compiled as the plan and `compiles` say."""
-    finished = compiled if compiles else lambda runner: runner
+    finished = denoiser.compiled if compiles else lambda runner: runner
     denoiser.run_blocks(finished(run_plainly))
     if plan.checkpointing:
-        runner = finished(recomputing(plan.checkpointing))
+        runner = finished(recomputing(plan.checkpointing, denoiser.text_length))
         if plan.inputs_on_host and device.type == "cuda":
             runner = InputsOnHost().around(runner)
         denoiser.run_blocks(runner, plan.recomputed(len(denoiser.blocks)))
@@ -95,7 +92,7 @@ def load(
     denoiser, files = build(settings, model, component, world, plan, role=role), WeightFiles(model, component)
     files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
     denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)
-    scales = {_own_name(name): weight for name, weight in denoiser.named_parameters()}
+    scales = {_own_name(denoiser, name): weight for name, weight in denoiser.named_parameters()}
     for name, weight in named_weights(denoiser).items():
         if not (part := local_part(weight)).numel():
             continue
@@ -112,14 +109,14 @@ def load(
     return denoiser
 
 
-def named_weights(denoiser: nn.Module) -> dict[str, nn.Parameter]:
+def named_weights(denoiser: Denoiser) -> dict[str, nn.Parameter]:
     """Return the model's weights and any LoRA's, by their names in diffusers."""
     named = denoiser.named_parameters()
-    return {_own_name(name): weight for name, weight in named if not name.endswith(fp8.SCALE_SUFFIX)}
+    return {_own_name(denoiser, name): weight for name, weight in named if not name.endswith(fp8.SCALE_SUFFIX)}
 
 
-def _own_name(name: str) -> str:
-    return lora.base_name(name).replace("block_tables.", "blocks.")
+def _own_name(denoiser: Denoiser, name: str) -> str:
+    return denoiser.stored_name(lora.base_name(name))
 
 
 def _is_offloaded(plan: MemoryPlan, world: World) -> bool:

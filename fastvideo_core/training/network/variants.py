@@ -1,18 +1,15 @@
 """The variants that a run trains with: those of its checkpoint, or else the winners of a race on one block."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from fastvideo_core.families.wan.denoiser import Denoiser, DenoiserInput, random_video
 from fastvideo_core.models.attention import attention_by, choose_attention
+from fastvideo_core.models.denoiser import Denoiser, DenoiserInput, random_video
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.racing import Field, Racer, distance
-from fastvideo_core.models.sizes import TransformerSize
+from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.variants import RACE, STOCK
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.memory.estimate import MemoryPlan
@@ -37,28 +34,29 @@ def choose_variants(
     """Choose on one rank, before the weights load. `shape` is the largest latents', and `earlier` a resumed run's."""
     if earlier is not None and RACE not in settings.variants:
         return {path: racer.pinned(path) or earlier.get(path, STOCK) for path in _PATHS}
-    device, config = racer.device, model.configs[trained_component(settings, model)]
+    device, component = racer.device, trained_component(settings, model)
+    size = model.family.transformer_size(model, component)
     frames, block = min(shape[1], settings.num_latent_t or shape[1]), settings.causal_frames or 1
-    tokens = frames * math.prod(shape[2:]) // math.prod(model.geometry.patch)
+    tokens = model.geometry.tokens((frames, *shape[2:]))
     passes = settings.max_train_steps * settings.gradient_accumulation_steps * settings.train_batch_size
-    flops = 3 * passes * sum(TransformerSize.of(config).forward_flops(tokens)) / settings.sp_size
+    flops = 3 * passes * sum(size.forward_flops(tokens)) / settings.sp_size
     dtype = torch.bfloat16 if sharding.uses_bf16(settings, device) else torch.float32
-    heads = config["num_attention_heads"] // settings.sp_size, config["attention_head_dim"]
+    heads = size.heads // settings.sp_size, size.head_width
     attention = choose_attention(racer, (tokens, *heads), dtype, flops, trains=True)
 
     ours = [max(1, frames // settings.sp_size // block) * block, *shape[2:]]
     plan = MemoryPlan(plan.checkpointing)
     kind = settings.model_dump(include={"objective", "lora_training", "lora_rank", "base_precision", "allow_tf32"})
     with attention_by(attention, device):
-        field = partial(_field, settings, model, plan, ours, device, sizes_vary)
-        facts = [config, kind, str(plan), str(dtype), attention, sizes_vary]
-        training = racer.choose("training", facts, ours, flops, field)
+        contestants = partial(_contestants, settings, model, plan, ours, device, sizes_vary)
+        facts = [model.configs[component], kind, str(plan), str(dtype), attention, sizes_vary]
+        training = racer.choose("training", facts, ours, flops, contestants)
     return {"attention": attention, "training": training}
 
 
-def _field(
+def _contestants(
     settings: TrainSettings, model: Model, plan: MemoryPlan, shape: list[int], device: torch.device, sizes_vary: bool
-) -> Field:
+) -> Contestants:
     block = settings.causal_frames or 1
     video = random_video(model, shape, device, spans=shape[0] // block if settings.causal_frames else 1)
     small, exactly = video.cropped(block, _SMALL_SIDE), settings.model_copy(update={"mixed_precision": "no"})
@@ -70,13 +68,13 @@ def _field(
         return [tensor for each in videos for tensor in trial(compiles, each)]
 
     trials = {STOCK: partial(on_all, False), "compiled": partial(on_all, True)}
-    return Field(trials, distance(trial(False, small), exact))
+    return Contestants(trials, distance(trial(False, small), exact))
 
 
 def first_block(settings: TrainSettings, model: Model, plan: MemoryPlan, device: torch.device) -> Denoiser:
     """Load the model without its other blocks."""
     component = trained_component(settings, model)
-    short = replace(model, configs=model.configs | {component: model.configs[component] | {"num_layers": 1}})
+    short = model.with_one_block(component)
     denoiser, random = sharding.load(settings, short, component, World(0, 1, device), plan), torch.Generator()
     for name, weight in denoiser.named_parameters():
         if "lora_B" in name:  # which starts at zero, and would hide a wrong product

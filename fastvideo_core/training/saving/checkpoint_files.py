@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 
 
 class Writer(FileSystemWriter):
+    """Writes a checkpoint's files, each transfer under `retrying`."""
+
     def __init__(self, location: str, retrying: Callable[[Callable[[], Any]], Any]) -> None:
         super().__init__(location, sync_files=is_local(location))
         self._retrying = retrying
@@ -33,6 +35,8 @@ class Writer(FileSystemWriter):
 
 
 class Reader(FileSystemReader):
+    """Reads a checkpoint's files, with backoff."""
+
     def __init__(self, location: str) -> None:
         super().__init__(location)
         if not is_local(location):
@@ -42,12 +46,12 @@ class Reader(FileSystemReader):
         return with_backoff(_uncovering)(super().read_data, plan, planner)
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
-        """torch keeps a checkpoint's index in a pickle. Read plainly, one from elsewhere could run any code."""
+        """Read the index, allowing only torch's own classes: it is a pickle, which could otherwise run any code."""
         return _IndexUnpickler(io.BytesIO(Storage(str(self.path)).read(".metadata"))).load()
 
 
 def _uncovering(transfer: Callable[..., Result], *arguments: Any) -> Result:
-    """When a stream fails, torch's archive code raises an error of its own over the storage's."""
+    """Call `transfer`, and raise the storage's error where torch's archive code has put its own over it."""
     try:
         return transfer(*arguments)
     except Exception as error:
@@ -78,10 +82,10 @@ class _Store(FileSystem):
             raise
 
     def mkdir(self, path: Any) -> None:
-        """s3fs would try to create a bucket that a policy for one prefix does not let it see."""
+        """Do nothing: s3fs would try to create a bucket that a policy for one prefix does not let it see."""
 
     def exists(self, path: Any) -> bool:
-        """Asked only of the index, which is simply replaced."""
+        """Say no: torch asks only about the index, which is simply replaced."""
         return False
 
     def rename(self, path: Any, new_path: Any) -> None:

@@ -12,13 +12,10 @@ from rich.filesize import decimal
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.sizes import TransformerSize, text_encoder_weights
 from fastvideo_core.training.run_folder import CHECKPOINTS, EXPORT, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 
 _TENSOR_OVERHEAD = 2048  # in a checkpoint, each tensor is an archive of its own and has an entry in the index
-_BLOCK_TENSORS, _LORA_TENSORS = 32, 24  # at the most
-_BLOCK_VECTORS = 30  # biases, norms and modulation, in widths
 
 
 @dataclass(frozen=True)
@@ -37,11 +34,11 @@ class Disk:
 
 def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> Disk:
     """Count a run from step 0. `copied` is what an export's frozen parts take, where they are not linked."""
-    size = TransformerSize.of(model.configs[component])
+    size = model.family.transformer_size(model, component)
     blocks = size.layers + 1  # what is outside them has about as many small tensors as one
-    transformer = 4 * (size.total + blocks * _BLOCK_VECTORS * size.width)
+    transformer = 4 * (size.total + blocks * size.block_vectors)
     adapter = 4 * size.layers * size.lora_block(settings.lora_rank) * settings.lora_training
-    tensors = size.layers * _LORA_TENSORS if adapter else blocks * _BLOCK_TENSORS
+    tensors = size.layers * size.lora_tensors if adapter else blocks * size.block_tensors
     copies = 3 * (1 + len(settings.method.named("trained"))) + bool(settings.ema_decay)
     return Disk(
         checkpoint=copies * ((adapter or transformer) + tensors * _TENSOR_OVERHEAD),
@@ -53,8 +50,8 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
 
 def forecast_disk(settings: TrainSettings, model: Model, component: str) -> dict[str, Any]:
     """Return a forecast's fields about the disk. The frozen parts count as fp32, and the VAE not at all."""
-    others = (TransformerSize.of(model.configs[each]).total for each in model.transformers if each != component)
-    copied, free = 4 * (text_encoder_weights(model) + sum(others)), None
+    others = (model.family.transformer_size(model, each).total for each in model.transformers if each != component)
+    copied, free = 4 * (model.family.text_encoder_weights(model) + sum(others)), None
     if is_local(settings.output_dir):
         output = Path(settings.output_dir)
         existing = next(path for path in (output, *output.parents) if path.exists())

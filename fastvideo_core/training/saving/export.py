@@ -77,7 +77,7 @@ class Exporter:
 
             def finish() -> None:
                 if adapter:
-                    adapter.save(target)
+                    adapter.save(target, self._model.family)
                 if not self._settings.export_adapter_only:
                     if adapter:
                         _save_weights(self._merged(adapter, weights), weights, target / self._component)

@@ -19,7 +19,7 @@ _MOVES = ".export.moves.json"  # in an object store: the export in _PARTIAL is w
 
 @contextmanager
 def published(folder: RunFolder, name: str, check: Callable[[], None]) -> Iterator[Path]:
-    """A local folder to fill. `check` is called before each upload, and may give up by raising."""
+    """Yield a local folder to fill, and make it the export `name`. `check` precedes each upload, and may raise."""
     recover(folder)
     if not folder.storage.local:
         with tempfile.TemporaryDirectory(prefix="fvflow-") as scratch:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastvideo_core.config.settings import flag
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.families.wan.defaults import FORMAT_1, defaults_of
+from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.order import Order
@@ -45,7 +45,7 @@ class Start:
 
 def with_shift(settings: TrainSettings, model: Model, history: History) -> TrainSettings:
     """Fill in the model's own shift, if none is given. A run that has recorded none had the first release's."""
-    shift = defaults_of(model).training_shift
+    shift = model.family.defaults(model).training_shift
     if settings.flow_shift or not settings.method.takes_model_shift or shift == FORMAT_1.training_shift:
         return settings
     origin = settings.resume_from_checkpoint

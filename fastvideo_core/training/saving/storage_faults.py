@@ -18,7 +18,7 @@ _OUTAGE_SECONDS = 600
 
 
 def patiently(write: Callable[[], Result]) -> Result:
-    """As `with_backoff`, but for much longer: to give up is to lose the steps since the last checkpoint."""
+    """Retry as `with_backoff` does, but for longer: to give up is to lose the steps since the last checkpoint."""
 
     def has_lasted(state: tenacity.RetryCallState) -> bool:
         now = state.seconds_since_start or 0
@@ -31,7 +31,7 @@ def patiently(write: Callable[[], Result]) -> Result:
 
 @contextmanager
 def full_disk_errors(location: str) -> Iterator[None]:
-    """A full disk or quota is no crash, since a retry would only fill it again."""
+    """Turn a full disk or quota into a `WorkError`, since a retry would only fill it again."""
     try:
         yield
     except OSError as error:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """As any other file: safetensors alone gives the mode 0600 whatever the umask, and hides a full disk's errno."""
+    """Write tensors as any other file. safetensors alone ignores the umask, and hides a full disk's errno."""
     path.touch()
     mode = path.stat().st_mode
     try:

@@ -6,12 +6,10 @@ import shutil
 import pytest
 import torch
 
-from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.gate import judge
-from fastvideo_core.evaluation.generator import Generator
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
-from fastvideo_core.models.model import open_model
+from fastvideo_core.errors import WorkError
+from fastvideo_core.evaluation.generate import generate_videos
+from fastvideo_core.families.wan import Wan
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import write_video
@@ -20,10 +18,10 @@ from tests.support.training import assert_identical, trained
 
 def validated(model, output, **options):
     """What `fvflow validate` finds, which samples with diffusers' own pipeline."""
-    settings = ValidationSettings.parse({"model_path": model, "output_dir": output} | options)
-    model = open_model(settings.model_path, settings.cache)
-    cases = plan_cases(settings, model)
-    return judge(list(map(Generator(settings, model, cases).run, cases)), settings.min_ssim)
+    try:
+        return generate_videos({"model_path": model, "output_dir": output} | options).model_dump()
+    except WorkError as error:  # the gate
+        return error.summary
 
 
 def scores(run, step):
@@ -71,8 +69,8 @@ def test_validation_in_training_shows_the_exported_model_and_leaves_the_training
 
 def test_the_validation_parquet_serves_alone_and_without_a_text_encoder(data, tmp_path, monkeypatch):
     parquet = shutil.copytree(data / "i2v/validation_parquet_dataset", tmp_path / "prompts")
-    for encoder in ("TextEncoder", "ImageEncoder"):
-        monkeypatch.delattr(f"fastvideo_core.evaluation.studio.{encoder}")
+    for encoder in ("text_encoder", "image_encoder"):
+        monkeypatch.setattr(Wan, encoder, None)
     trained(
         data / "i2v",
         tmp_path / "run",

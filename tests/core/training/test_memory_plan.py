@@ -12,9 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.published import write_configs
 from benchmarks.tracing import fake_batch, fake_trainer, traced_decoding, traced_memory
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
-from fastvideo_core.models.sizes import decoding_bytes
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estimate_memory
 from fastvideo_core.training.memory.planner import Hardware, Planner, smaller_gpu_memory
@@ -167,7 +166,11 @@ def test_the_estimate_is_within_a_tenth_of_torchs_own_tracker(published, name, l
 def test_the_estimate_for_decoding_in_tiles_is_a_little_above_torchs_own_tracker(published, name):
     model = open_model(str(published(name)), Cache())
     shape = model.geometry.latent_shape(9, 256, 288)
-    assert 1 < decoding_bytes(model, shape[1] * shape[2] * shape[3] // 4) / traced_decoding(model, shape) < 1.5
+    assert (
+        1
+        < model.family.decoding_bytes(model, shape[1] * shape[2] * shape[3] // 4) / traced_decoding(model, shape)
+        < 1.5
+    )
 
 
 @pytest.mark.parametrize("options", [{"lora_rank": 2}, {}], ids=["lora", "full"])

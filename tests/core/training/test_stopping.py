@@ -7,7 +7,7 @@ import pytest
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.evaluation.sampling import Prompted
+from fastvideo_core.rollout import sampling
 from fastvideo_core.training.saving import export
 from fastvideo_core.training.trainer import Trainer
 from tests.support.training import assert_identical, column, metrics, trained
@@ -66,7 +66,7 @@ def test_the_step_under_way_is_saved_and_the_same_request_resumes_bit_for_bit(
 @pytest.mark.parametrize(
     ("owner", "name", "options", "result"),
     [
-        (Prompted, "videos", WATCHED, "validation/step_2.json"),
+        (sampling, "guided_velocity", WATCHED, "validation/step_2.json"),
         (WanDecoder3d, "forward", WATCHED, "validation/step_2.json"),
         (export, "whole", {"weight_only_checkpointing_steps": 2}, "export-2"),
         (export, "save_file", {"weight_only_checkpointing_steps": 2}, "export-2"),
@@ -84,5 +84,5 @@ def test_a_validation_or_an_export_is_given_up_for_the_checkpoint_and_made_on_re
 
 
 def test_a_signal_before_the_first_step_claims_no_checkpoint(tmp_path, interrupted):
-    assert "before any checkpoint" in interrupted(Prompted, "videos", lambda: True, **WATCHED)
+    assert "before any checkpoint" in interrupted(sampling, "guided_velocity", lambda: True, **WATCHED)
     assert not list(tmp_path.glob("checkpoints/*"))

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.model import open_model
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.saving.checkpoints import Checkpoint, Checkpoints, load_checkpoint, read_checkpoint
 from fastvideo_core.training.saving.disk import forecast_disk

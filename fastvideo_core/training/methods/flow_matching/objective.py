@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvideo_core.families.wan.defaults import FORMAT_1
+from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.model import Model
 from fastvideo_core.records.schemas import Row
@@ -25,8 +25,8 @@ class FlowMatching(Objective):
         self._shift = settings.flow_shift or FORMAT_1.training_shift  # a run fills in its model's own
         self._dropout = 0.1 if settings.training_cfg_rate is None else settings.training_cfg_rate
         self._quantiles = 0.0, 1.0
-        if settings.expert:
-            level = shifted(model.index["boundary_ratio"], 1 / self._shift)
+        if settings.expert and (boundary := model.family.boundary(model)):
+            level = shifted(boundary, 1 / self._shift)
             uniform = settings.timestep_sampling == "uniform"
             edge = level if uniform else NormalDist().cdf(math.log(level / (1 - level)))
             self._quantiles = (edge, 1.0) if settings.expert == "high" else (0.0, edge)
