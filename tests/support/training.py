@@ -49,6 +49,11 @@ for settings in json.loads(sys.argv[1]):
 """
 
 
+def slow(*values, **options):
+    """A case that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def settings_for(data, output, **options):
     return TrainSettings.parse(QUICK | {"data_path": data, "output_dir": output} | options)
 

@@ -1,10 +1,12 @@
 import json
 import logging
+import shutil
 
 import pytest
 
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, write_sample
+from tests.support.training import trained
 
 logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # pytest would format two lines for each saved tensor
 
@@ -44,3 +46,16 @@ def data(tmp_path_factory):
         guidance_scale=1,
     )
     return root
+
+
+@pytest.fixture(scope="session")
+def plain(data, tmp_path_factory):
+    """A finished run of three steps on the t2v rows, which no test may change."""
+    trained(data / "t2v", run := tmp_path_factory.mktemp("plain"))
+    return run
+
+
+@pytest.fixture
+def finished(plain, tmp_path):
+    """The same run, in the test's own folder."""
+    return shutil.copytree(plain, tmp_path, dirs_exist_ok=True)

@@ -13,6 +13,7 @@ from tests.support.training import (
     metrics,
     on_ranks,
     settings_for,
+    slow,
     trained,
 )
 
@@ -42,6 +43,7 @@ ON_TWO = {
     "i2v watched": ("i2v", {"model_path": "tiny-i2v"} | WATCHED, {}, {"train_batch_size": 2}),
     "causal sequence": ("ode", {"objective": "ode_init"} | WATCHED, {"sp_size": 2}, {}),
 }
+QUICK_ON_TWO = {name: ON_TWO.pop(name) for name in ("fsdp", "sequence", "replicated")}
 ON_FOUR = {
     "hsdp": (
         "mixed",
@@ -66,26 +68,31 @@ def laid_out(layouts, data, root):
 
 
 @pytest.fixture(scope="module")
-def runs(data, two_experts, tmp_path_factory, s3_relay):
+def runs(data, tmp_path_factory, s3_relay):
     root = tmp_path_factory.mktemp("ranks")
-    trained(data / "mixed", root / "from one", train_batch_size=4, max_train_steps=1)
     resumed = [
         settings_for(data / "mixed", "s3://tests/resumed", train_batch_size=2, max_train_steps=steps)
         for steps in (1, 3)
     ]
-    experts = settings_for(data / "t2v", root / "experts", model_path=two_experts, expert="high", **WATCHED)
-    on_ranks(
-        2,
-        *laid_out(ON_TWO, data, root),
-        *resumed,
-        experts,
-        settings_for(data / "mixed", root / "from one", train_batch_size=2, max_train_steps=2),
-    )
+    on_ranks(2, *laid_out(QUICK_ON_TWO, data, root), *resumed)
     return root
 
 
 @pytest.fixture(scope="module")
-def runs_on_four(data, runs):
+def runs_on_two(data, two_experts, runs):
+    trained(data / "mixed", runs / "from one", train_batch_size=4, max_train_steps=1)
+    on_ranks(
+        2,
+        *laid_out(ON_TWO, data, runs),
+        settings_for(data / "t2v", runs / "experts", model_path=two_experts, expert="high", **WATCHED),
+        settings_for(data / "mixed", runs / "from one", train_batch_size=2, max_train_steps=2),
+    )
+    return runs
+
+
+@pytest.fixture(scope="module")
+def runs_on_four(data, runs_on_two):
+    runs = runs_on_two
     on_ranks(4, *laid_out(ON_FOUR, data, runs), settings_for(data / "mixed", runs / "from one", hsdp_replicate_dim=2))
     return runs
 
@@ -95,10 +102,10 @@ def ssim_by_frame(run):
     return [value for video in videos for value in video["ssim_by_frame"]]
 
 
-@pytest.mark.parametrize("name", [*ON_TWO, *(pytest.param(name, marks=pytest.mark.slow) for name in ON_FOUR)])
+@pytest.mark.parametrize("name", [*QUICK_ON_TWO, *map(slow, ON_TWO | ON_FOUR)])
 def test_ranks_reach_the_weights_of_one_process(request, data, tmp_path, name):
-    runs = request.getfixturevalue("runs" if name in ON_TWO else "runs_on_four")
-    dataset, result, _, alone = (ON_TWO | ON_FOUR)[name]
+    runs = request.getfixturevalue("runs_on_two" if name in ON_TWO else "runs_on_four" if name in ON_FOUR else "runs")
+    dataset, result, _, alone = (QUICK_ON_TWO | ON_TWO | ON_FOUR)[name]
     lines = trained(data / dataset, tmp_path, **result, **alone)
     assert_same_update(
         runs / name, tmp_path, reference.I2V if dataset == "i2v" else reference.T2V, 0.03 if "bf16" in name else 1e-3
@@ -108,9 +115,10 @@ def test_ranks_reach_the_weights_of_one_process(request, data, tmp_path, name):
         assert ssim_by_frame(runs / name) == pytest.approx(ssim_by_frame(tmp_path), abs=2e-3)
 
 
-def test_sharded_ranks_validate_with_both_experts(data, two_experts, runs, tmp_path):
+@pytest.mark.slow
+def test_sharded_ranks_validate_with_both_experts(data, two_experts, runs_on_two, tmp_path):
     trained(data / "t2v", tmp_path, model_path=two_experts, expert="high", train_batch_size=2, **WATCHED)
-    assert ssim_by_frame(runs / "experts") == pytest.approx(ssim_by_frame(tmp_path), abs=2e-3)
+    assert ssim_by_frame(runs_on_two / "experts") == pytest.approx(ssim_by_frame(tmp_path), abs=2e-3)
 
 
 def test_two_ranks_resume_from_s3_bit_for_bit(runs):

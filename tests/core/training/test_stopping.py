@@ -10,7 +10,7 @@ from fastvideo_core.errors import FvflowError
 from fastvideo_core.rollout import sampling
 from fastvideo_core.training.saving import export
 from fastvideo_core.training.trainer import Trainer
-from tests.support.training import assert_identical, column, metrics, trained
+from tests.support.training import assert_identical, column, metrics, slow, trained
 
 RUN = {"max_train_steps": 4, "ema_decay": 0.5, "lr_scheduler": "cosine", "train_batch_size": 2}
 WATCHED = {"validation_steps": 2, "validation_sampling_steps": "2"}
@@ -50,7 +50,7 @@ def interrupted(data, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [signal.SIGTERM, slow(signal.SIGINT)], ids=lambda how: how.name)
 def test_the_step_under_way_is_saved_and_the_same_request_resumes_bit_for_bit(
     data, tmp_path, straight, interrupted, how
 ):
@@ -66,9 +66,9 @@ def test_the_step_under_way_is_saved_and_the_same_request_resumes_bit_for_bit(
 @pytest.mark.parametrize(
     ("owner", "name", "options", "result"),
     [
-        (sampling, "guided_velocity", WATCHED, "validation/step_2.json"),
-        (WanDecoder3d, "forward", WATCHED, "validation/step_2.json"),
-        (export, "whole", {"weight_only_checkpointing_steps": 2}, "export-2"),
+        slow(sampling, "guided_velocity", WATCHED, "validation/step_2.json"),
+        slow(WanDecoder3d, "forward", WATCHED, "validation/step_2.json"),
+        slow(export, "whole", {"weight_only_checkpointing_steps": 2}, "export-2"),
         (export, "save_file", {"weight_only_checkpointing_steps": 2}, "export-2"),
     ],
     ids=["sampling", "decoding", "gathering", "writing"],

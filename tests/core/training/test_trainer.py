@@ -17,6 +17,7 @@ from tests.support.training import (
     assert_same_update,
     column,
     settings_for,
+    slow,
     steps_of,
     trained,
     weights,
@@ -52,7 +53,7 @@ def test_the_trainer_reaches_the_weights_and_average_of_a_plain_diffusers_loop(d
     torch.testing.assert_close(weights(tmp_path / "averaged/export"), average, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["full", "ops", "block_skip"])
+@pytest.mark.parametrize("kind", ["full", slow("ops"), slow("block_skip")])
 def test_accumulation_and_checkpointing_give_the_step_of_one_large_batch(data, tmp_path, kind):
     trained(data / "mixed", tmp_path / "whole", train_batch_size=4)
     trained(data / "mixed", tmp_path / "parts", gradient_accumulation_steps=4, enable_gradient_checkpointing_type=kind)
@@ -73,7 +74,11 @@ def test_bf16_keeps_updates_that_are_too_small_for_bf16_weights(data, tmp_path):
 
 @pytest.mark.parametrize(
     ("schedule", "factors"),
-    [("constant", [1] * 4), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5])],
+    [
+        slow("constant", [1] * 4),
+        slow("linear", [1, 0.75, 0.5, 0.25]),
+        ("cosine", [1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5]),
+    ],
 )
 def test_the_learning_rate_warms_up_and_falls(data, tmp_path, schedule, factors):
     lines = trained(data / "t2v", tmp_path, max_train_steps=6, lr_warmup_steps=2, lr_scheduler=schedule)

@@ -25,6 +25,7 @@ from tests.support.training import (
     forecast,
     in_step,
     settings_for,
+    slow,
     summary,
     trained,
 )
@@ -38,7 +39,7 @@ def size_of(folder):
 
 
 @pytest.mark.parametrize(
-    "options", [{"ema_decay": 0.5}, {"lora_rank": 64, "export_adapter_only": True}], ids=["full", "lora"]
+    "options", [{"ema_decay": 0.5}, slow({"lora_rank": 64, "export_adapter_only": True})], ids=["full", "lora"]
 )
 def test_a_dry_run_counts_what_the_run_then_stores(data, tmp_path, options):
     options = options | {"checkpointing_steps": 1, "checkpoints_total_limit": 1, "weight_only_checkpointing_steps": 2}
@@ -68,8 +69,8 @@ def test_the_configs_alone_give_the_room_for_a_published_model(tmp_path):
     ("megabytes", "options", "remedy"),
     [
         (18, {"checkpointing_steps": 1}, {"checkpoints_total_limit": 1}),
-        (12, {"weight_only_checkpointing_steps": 1}, {"weight_only_checkpointing_steps": 0}),
-        (2, {"lora_rank": 2}, {"export_adapter_only": True}),
+        slow(12, {"weight_only_checkpointing_steps": 1}, {"weight_only_checkpointing_steps": 0}),
+        slow(2, {"lora_rank": 2}, {"export_adapter_only": True}),
     ],
     ids=["checkpoints", "exports", "adapter"],
 )
@@ -93,9 +94,10 @@ def test_an_export_to_s3_needs_room_in_tmpdir(data, tmp_path, bucket, monkeypatc
     assert len(trained(data / "t2v", bucket)) == 3
 
 
-@pytest.mark.parametrize(("left", "resumed_from"), [(MB, 2), (7 * MB, 3)], ids=["checkpoint", "export"])
-def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room(data, tmp_path, left, resumed_from):
-    trained(data / "t2v", tmp_path / "straight")
+@pytest.mark.parametrize(("left", "resumed_from"), [(MB, 2), slow(7 * MB, 3)], ids=["checkpoint", "export"])
+def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room(
+    data, plain, tmp_path, left, resumed_from
+):
     with small_disk(tmp_path / "disk", 30 * MB) as disk:
         run, filler = disk / "run", disk / "filler"
         with (
@@ -107,7 +109,7 @@ def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room
         filler.unlink()
         trained(data / "t2v", run, checkpointing_steps=2)
         assert summary(run)["resumed_from"] == resumed_from
-        assert_identical(tmp_path / "straight", run)
+        assert_identical(plain, run)
 
 
 def test_the_frozen_weights_are_copied_to_another_disk_unless_symbolic_links_are_asked_for(data, tmp_path):
@@ -120,6 +122,7 @@ def test_the_frozen_weights_are_copied_to_another_disk_unless_symbolic_links_are
         assert os.readlink(disk / "export" / encoder) == str(model / encoder)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_several_parts_reaches_a_store_that_demands_equal_ones(strict):
     strict.enforce(equal_parts=True)
     tensors = {name: torch.rand(size << 18) for name, size in (("a", 51), ("b", 53), ("c", 54))}  # s3fs sends 50 MiB
@@ -128,13 +131,12 @@ def test_a_checkpoint_of_several_parts_reaches_a_store_that_demands_equal_ones(s
     assert not strict.refused()
 
 
-def test_a_run_saves_resumes_and_replaces_its_export_under_a_policy_for_one_prefix(data, tmp_path, strict):
+def test_a_run_saves_resumes_and_replaces_its_export_under_a_policy_for_one_prefix(data, plain, strict):
     strict.enforce(only_prefix=True, equal_parts=True)
-    trained(data / "t2v", tmp_path, max_train_steps=2)
-    for steps in (1, 2):
+    for steps in (1, 3):
         trained(data / "t2v", f"{strict.url}/run", max_train_steps=steps, checkpoints_total_limit=1)
-    assert_identical(tmp_path, f"{strict.url}/run")
-    assert Storage(strict.url).children("run/checkpoints") == ["checkpoint-2"]
+    assert_identical(plain, f"{strict.url}/run")
+    assert Storage(strict.url).children("run/checkpoints") == ["checkpoint-3"]
 
 
 def test_a_store_that_refuses_checkpoints_is_found_out_before_step_1(data, strict):

@@ -11,7 +11,7 @@ from fastvideo_core.training.run_folder import RunFolder
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.s3 import WEED
-from tests.support.training import assert_identical, column, interrupted_in_step, summary, trained, weights
+from tests.support.training import assert_identical, column, interrupted_in_step, slow, summary, trained, weights
 
 RICH = {"train_batch_size": 3, "ema_decay": 0.5, "lr_warmup_steps": 4, "cfg": 0.5}
 
@@ -36,7 +36,7 @@ def test_a_longer_run_goes_on_from_the_shorter_bit_for_bit_and_prunes(data, tmp_
     ("dataset", "options"),
     [
         ("mixed", {"pack_tokens": 40, "gradient_accumulation_steps": 2}),
-        ("mixed", {"lora_rank": 2, "mixed_precision": "bf16", "loader": "streaming", "train_batch_size": 3}),
+        slow("mixed", {"lora_rank": 2, "mixed_precision": "bf16", "loader": "streaming", "train_batch_size": 3}),
     ],
     ids=["packed", "lora"],
 )
@@ -78,20 +78,18 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_checkpoint_that_is_not_whole_is_passed_over(data, tmp_path, damage):
-    trained(data / "t2v", tmp_path / "straight", max_train_steps=4)
-    trained(data / "t2v", tmp_path / "run", checkpointing_steps=1)
-    DAMAGE[damage](tmp_path / "run/checkpoints/checkpoint-3")
-    trained(data / "t2v", tmp_path / "run", max_train_steps=4)
-    assert_identical(tmp_path / "straight", tmp_path / "run")
-    assert summary(tmp_path / "run")["resumed_from"] == 2
+@pytest.mark.parametrize("damage", ["one bit", "foreign pickle", slow("unfinished"), slow("cut short")])
+def test_a_checkpoint_that_is_not_whole_is_passed_over(data, plain, tmp_path, damage):
+    trained(data / "t2v", tmp_path / "run", max_train_steps=2, checkpointing_steps=1)
+    DAMAGE[damage](tmp_path / "run/checkpoints/checkpoint-2")
+    trained(data / "t2v", tmp_path / "run")
+    assert_identical(plain, tmp_path / "run")
+    assert summary(tmp_path / "run")["resumed_from"] == 1
     assert not (tmp_path / "run/ran").exists()
 
 
-@pytest.mark.parametrize("damage", ["cut short", "one bit"])
-def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(data, tmp_path, damage):
-    trained(data / "t2v", tmp_path)
+@pytest.mark.parametrize("damage", ["cut short", slow("one bit")])
+def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(data, finished, tmp_path, damage):
     DAMAGE[damage](tmp_path / "checkpoints/checkpoint-3")
     with pytest.raises(WorkError, match=r"checkpoint-3 is damaged.*give --on-change restart"):
         trained(data / "t2v", tmp_path, max_train_steps=4)
@@ -100,7 +98,7 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(dat
     assert (summary(tmp_path)["resumed_from"], checkpoints(tmp_path)) == (0, ["checkpoint-4"])
 
 
-@pytest.mark.parametrize("damage", ["unfinished", "one bit"])
+@pytest.mark.parametrize("damage", [slow("unfinished"), "one bit"])
 def test_a_checkpoint_that_was_passed_over_stays_until_the_run_has_got_as_far(data, tmp_path, damage):
     trained(data / "t2v", tmp_path, max_train_steps=4, checkpointing_steps=2)
     DAMAGE[damage](tmp_path / "checkpoints/checkpoint-4")
@@ -132,9 +130,8 @@ def test_a_change_stops_the_run_and_is_named(data, tmp_path):
         trained(tmp_path / "data", tmp_path / "run")
 
 
-def test_a_setting_that_is_newer_than_the_checkpoint_counts_as_its_default(data, tmp_path):
-    trained(data / "t2v", tmp_path, max_train_steps=1)
-    path = tmp_path / "checkpoints/checkpoint-1/checkpoint.json"
+def test_a_setting_that_is_newer_than_the_checkpoint_counts_as_its_default(data, finished, tmp_path):
+    path = tmp_path / "checkpoints/checkpoint-3/checkpoint.json"
     note = json.loads(path.read_text())
     for name in ("weight_decay", "loader"):
         del note["identity"][name]
@@ -142,7 +139,7 @@ def test_a_setting_that_is_newer_than_the_checkpoint_counts_as_its_default(data,
     with pytest.raises(RequestError, match=r"--weight-decay was 0\.0001 and is 0\.5"):
         trained(data / "t2v", tmp_path, weight_decay=0.5)
     trained(data / "t2v", tmp_path)
-    assert summary(tmp_path)["resumed_from"] == 1
+    assert summary(tmp_path)["resumed_from"] == 3
 
 
 def test_a_restart_equals_a_fresh_run_and_happens_only_once(data, tmp_path):
@@ -158,16 +155,15 @@ def test_a_restart_equals_a_fresh_run_and_happens_only_once(data, tmp_path):
     assert not (tmp_path / "run/export-4").exists()
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 0.5), (0.5, 0)])
-def test_a_continuation_keeps_the_weights_and_the_history(data, tmp_path, before, after):
-    trained(data / "t2v", tmp_path / "plain")
+@pytest.mark.parametrize(("before", "after"), [(0, 0.5), slow(0.5, 0)])
+def test_a_continuation_keeps_the_weights_and_the_history(data, plain, tmp_path, before, after):
     first = trained(data / "t2v", tmp_path / "run", ema_decay=before)
     lines = trained(
         data / "one", tmp_path / "run", max_train_steps=5, learning_rate=0, ema_decay=after, on_change="continue"
     )
     assert (lines[:3], column(lines, "step")) == (first, [1, 2, 3, 4, 5])
-    ours, plain = weights(tmp_path / "run/export"), weights(tmp_path / "plain/export")
-    assert all(ours[name].equal(plain[name]) for name in plain)
+    ours, expected = weights(tmp_path / "run/export"), weights(plain / "export")
+    assert all(ours[name].equal(expected[name]) for name in expected)
 
 
 def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tmp_path):
@@ -223,6 +219,7 @@ def test_a_run_cannot_replace_the_export_that_it_starts_from(data, tmp_path):
         trained(data / "t2v", tmp_path, model_path=tmp_path / "export", on_change="restart")
 
 
+@pytest.mark.slow
 def test_a_restart_never_trades_the_named_checkpoint_for_the_base_weights(data, tmp_path):
     trained(data / "t2v", tmp_path / "first", max_train_steps=1)
     origin = {"resume_from_checkpoint": tmp_path / "first/checkpoints/checkpoint-1", "max_train_steps": 2}

@@ -19,7 +19,7 @@ from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estima
 from fastvideo_core.training.memory.planner import Hardware, Planner, smaller_gpu_memory
 from fastvideo_core.training.network import sharding
 from tests.support import reference
-from tests.support.training import CPU, assert_same_update, forecast, settings_for, trained
+from tests.support.training import CPU, assert_same_update, forecast, settings_for, slow, trained
 
 GIB = 2**30
 SMALL, LARGE = "Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B"
@@ -129,17 +129,12 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(data, tmp_
         trained(data / "t2v", tmp_path, gpu_memory=1)
 
 
-def test_a_run_resumes_under_the_smallest_plan_and_says_so(data, tmp_path, caplog):
-    trained(data / "t2v", tmp_path / "whole")
+def test_a_run_resumes_under_the_smallest_plan_and_says_so(data, plain, tmp_path, caplog):
     trained(data / "t2v", tmp_path / "run", max_train_steps=1)
     fastest = forecast(settings_for(data / "t2v", tmp_path, gpu_memory=80, mixed_precision="no"))["memory_bytes"]
     trained(data / "t2v", tmp_path / "run", gpu_memory=(fastest - 1) / GIB)
     assert re.search("Memory plan: recomputing .* the fastest that fits", caplog.text)
-    assert_same_update(tmp_path / "run", tmp_path / "whole", reference.T2V)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+    assert_same_update(tmp_path / "run", plain, reference.T2V)
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,11 @@ from fastvideo_core.training.optimiser import Optimiser
 from fastvideo_core.training.saving import export
 from fastvideo_core.training.saving.checkpoints import load_checkpoint, read_checkpoint
 from tests.support import reference
-from tests.support.training import CPU, settings_for, trained, weights
+from tests.support.training import CPU, settings_for, slow, trained, weights
 
 TASKS = pytest.mark.parametrize(
     ("task", "model", "pipeline"),
-    [("t2v", reference.T2V, WanPipeline), ("i2v", reference.I2V, WanImageToVideoPipeline)],
+    [slow("t2v", reference.T2V, WanPipeline), ("i2v", reference.I2V, WanImageToVideoPipeline)],
     ids=["t2v", "i2v"],
 )
 
@@ -37,16 +37,15 @@ def test_the_export_loads_in_diffusers_and_links_to_the_frozen_weights(data, tmp
     assert not (tmp_path / "run/export" / encoder).samefile(model / encoder)
 
 
-def test_a_large_export_is_split_into_files_that_diffusers_and_the_trainer_load(data, tmp_path, monkeypatch):
-    trained(data / "t2v", tmp_path / "whole")
+def test_a_large_export_is_split_into_files_that_diffusers_and_the_trainer_load(data, plain, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "_FILE_BYTES", 500_000)
     trained(data / "t2v", tmp_path / "split", max_train_steps=4, weight_only_checkpointing_steps=3)
     assert len(list((tmp_path / "split/export-3/transformer").glob("*.safetensors"))) > 2
     loaded = WanTransformer3DModel.from_pretrained(tmp_path / "split/export-3/transformer")
-    torch.testing.assert_close(loaded.state_dict(), weights(tmp_path / "whole/export"), atol=0, rtol=0)
+    torch.testing.assert_close(loaded.state_dict(), weights(plain / "export"), atol=0, rtol=0)
     first, second = (
-        trained(data / "t2v", tmp_path / f"{at}", model_path=tmp_path / base)[0]
-        for at, base in enumerate(("split/export-3", "whole/export"))
+        trained(data / "t2v", tmp_path / f"{at}", model_path=base, max_train_steps=1)[0]
+        for at, base in enumerate((tmp_path / "split/export-3", plain / "export"))
     )
     assert first["train_loss"] == second["train_loss"]
 
@@ -96,7 +95,8 @@ def test_only_trainable_weights_have_fp32_masters(data):
 
 
 @pytest.mark.parametrize(
-    ("expert", "changed", "kept"), [("high", "transformer", "transformer_2"), ("low", "transformer_2", "transformer")]
+    ("expert", "changed", "kept"),
+    [slow("high", "transformer", "transformer_2"), ("low", "transformer_2", "transformer")],
 )
 def test_one_expert_is_trained_and_the_export_keeps_the_other(data, two_experts, tmp_path, expert, changed, kept):
     with pytest.raises(RequestError, match="--expert high or --expert low"):
@@ -108,7 +108,7 @@ def test_one_expert_is_trained_and_the_export_keeps_the_other(data, two_experts,
     assert 0 < change.abs().max() < 4e-3
 
 
-@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=["full", "lora"])
+@pytest.mark.parametrize("options", [slow({}), {"lora_rank": 2}], ids=["full", "lora"])
 def test_exported_weights_have_the_mode_that_the_umask_gives(data, tmp_path, options):
     model = shutil.copytree(reference.T2V, tmp_path / "model")
     for path in model.rglob("*.safetensors"):

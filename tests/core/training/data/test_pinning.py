@@ -10,7 +10,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.writer import open_writer
 from tests.support.datasets import build
-from tests.support.training import assert_identical, crashed_in_step, in_step, summary, trained
+from tests.support.training import assert_identical, crashed_in_step, in_step, slow, summary, trained
 
 RUN = {"max_train_steps": 5, "checkpointing_steps": 2, "dataloader_num_workers": 0}
 
@@ -51,7 +51,7 @@ def test_gc_spares_a_living_runs_rows_until_it_has_finished(dataset, update, str
     assert not retired(dataset)
 
 
-@pytest.mark.parametrize(("step", "on_change"), [(4, "stop"), (4, "restart"), (2, "continue")])
+@pytest.mark.parametrize(("step", "on_change"), [(4, "stop"), slow(4, "restart"), slow(2, "continue")])
 def test_the_same_request_resumes_on_its_own_rows(dataset, update, straight, tmp_path, step, on_change):
     with crashed_in_step(step):
         trained(dataset, tmp_path / "run", **RUN, on_change=on_change)
@@ -84,6 +84,7 @@ def test_a_finished_run_whose_rows_were_collected_goes_on_only_when_told_to(data
     assert len(trained(dataset, tmp_path / "run", max_train_steps=4, on_change="continue")) == 4
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_the_first_release_names_its_version_too(dataset, update, straight, tmp_path):
     with crashed_in_step(3):
         trained(dataset, tmp_path / "run", **RUN)

@@ -26,6 +26,7 @@ from tests.support.training import (
     metrics,
     on_ranks,
     settings_for,
+    slow,
     summary,
     trained,
     weights,
@@ -49,7 +50,7 @@ def test_keeping_attentions_outputs_saves_over_a_fifth_of_its_arithmetic(wan):
     assert kept / whole < 0.8
 
 
-@pytest.mark.parametrize("options", [{}, {"lora_rank": 8}], ids=["full", "lora"])
+@pytest.mark.parametrize("options", [{}, slow({"lora_rank": 8})], ids=["full", "lora"])
 def test_utilisation_counts_what_torch_counts_without_recomputation(wan, options):
     settings = settings_for("a", "b", model_path=wan.name, **options)
     attention, products = traced_flops(settings, wan, MemoryPlan(), AT_480P)
@@ -71,8 +72,7 @@ def test_a_step_logs_its_tokens_and_memory_and_on_a_known_card_its_utilisation(d
     assert (figures["mfu"], figures["peak_memory_bytes"]) == pytest.approx((0.25, 7))
 
 
-def test_a_raced_run_trains_as_stock_does_and_a_resumed_one_keeps_its_variants(data, tmp_path):
-    trained(data / "t2v", tmp_path / "stock")
+def test_a_raced_run_trains_as_stock_does_and_a_resumed_one_keeps_its_variants(data, plain, tmp_path):
     trained(data / "t2v", tmp_path / "raced", **COMPILED | {"variants": "race"})
     (race,) = summary(tmp_path / "raced")["races"]
     assert [(each["variant"], each["dropped"]) for each in race["variants"]] == [("stock", None), ("compiled", None)]
@@ -82,7 +82,7 @@ def test_a_raced_run_trains_as_stock_does_and_a_resumed_one_keeps_its_variants(d
     trained(data / "t2v", tmp_path / "run", **COMPILED | {"variants": ""})
     assert summary(tmp_path / "run")["variants"]["training"] == "compiled"
     for run in ("raced", "run"):
-        assert_same_update(tmp_path / run, tmp_path / "stock", reference.T2V)
+        assert_same_update(tmp_path / run, plain, reference.T2V)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from tests.support.training import (
     assert_identical,
     crashed_in_step,
     results,
+    slow,
     summary,
     trained,
     weights,
@@ -34,7 +35,7 @@ def test_a_finished_run_without_its_checkpoints_is_reported_as_done(data, output
     assert (summary(output)["resumed_from"], summary(output)["train_loss"]) == (3, loss)
 
 
-@pytest.mark.parametrize("records", [[], ["beginning.json"]], ids=["ours", "first release"])
+@pytest.mark.parametrize("records", [[], slow(["beginning.json"])], ids=["ours", "first release"])
 def test_another_request_is_refused_until_it_asks_for_a_restart(data, tmp_path, records):
     trained(data / "t2v", run := tmp_path / "run", max_train_steps=4, **EXPORTING)
     shutil.rmtree(run / "checkpoints")
@@ -59,8 +60,7 @@ def test_another_request_is_refused_until_it_asks_for_a_restart(data, tmp_path, 
 
 
 @pytest.mark.parametrize("lost", ["summary.json", "export/fvflow.json"])
-def test_a_missing_record_is_no_reason_to_replace_an_export(data, tmp_path, lost):
-    trained(data / "t2v", tmp_path)
+def test_a_missing_record_is_no_reason_to_replace_an_export(data, finished, tmp_path, lost):
     shutil.rmtree(tmp_path / "checkpoints")
     (tmp_path / lost).unlink()
     before = results(tmp_path)
@@ -95,11 +95,10 @@ def test_someone_elses_numbered_export_is_never_replaced(data, tmp_path):
         trained(data / "t2v", tmp_path, **EXPORTING)
 
 
-def test_giving_up_the_average_exports_the_trained_weights(data, tmp_path):
-    trained(data / "t2v", tmp_path / "plain")
+def test_giving_up_the_average_exports_the_trained_weights(data, plain, tmp_path):
     trained(data / "t2v", tmp_path / "run", ema_decay=0.9)
     trained(data / "t2v", tmp_path / "run", ema_decay=0, on_change="continue")
-    torch.testing.assert_close(weights(tmp_path / "run/export"), weights(tmp_path / "plain/export"), atol=0, rtol=0)
+    torch.testing.assert_close(weights(tmp_path / "run/export"), weights(plain / "export"), atol=0, rtol=0)
 
 
 def test_a_replacement_that_is_cut_short_leaves_a_whole_export_without_any_checkpoint(data, output, monkeypatch):
