@@ -18,9 +18,9 @@ from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPVisionModel, 
 
 from benchmarks.race import DEVICE, DTYPE, LONG_JOB, ON_CUDA, largest_difference, race, report, report_races
 from benchmarks.wan import FRAMES, Scale, plan_for
-from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings
@@ -91,7 +91,7 @@ def preprocessing(root: Path, scale: Scale) -> None:
 
 def _preprocess(plan: Plan, plain: PlainLoop, task: str) -> None:
     warming, *jobs = sorted(plan.jobs, key=lambda job: job.samples[0].clip.window.frames)
-    with closing(ShardBuilder(plan.recipe, LONG_JOB)) as builder:
+    with closing(ShardBuilder(plan.settings, LONG_JOB)) as builder:
         builder.build(warming)
         ways = {
             "ours": lambda number: builder.build(jobs[number]).shard.file,
@@ -100,22 +100,22 @@ def _preprocess(plan: Plan, plain: PlainLoop, task: str) -> None:
             ],
         }
         results = race(ways, ROUNDS)
-    ours = ParquetRows(layout.open_data(Storage(plan.recipe.settings.output_dir), results["ours"].output), "row")[0]
+    ours = ParquetRows(layout.open_data(Storage(plan.settings.output_dir), results["ours"].output), "row")[0]
     theirs = results["diffusers"].output[0]
     difference = largest_difference([ours[name] for name in theirs], list(theirs.values()))
     report(f"{task} preprocessing, {_PER_SHARD} x {FRAMES} frames", results, difference)
-    report_races(builder.models.racer.races)
+    report_races(builder.state(plan.recipe).models.racer.races)
 
 
 def text(root: Path, scale: Scale) -> None:
     (root / "prompts.txt").write_text("a disc")
     models = LoadedModels(plan_for(root, root / "prompts.txt", scale, preprocess_task="text_only").recipe)
     plain = PlainLoop(root / "model")
-    models.texts(["a"]), plain.text("a")
+    models.text_encoder.encode(["a"]), plain.text("a")
     for tokens in (40, 200):
         captions = [" ".join(["disc"] * int(tokens * share - 1)) for share in np.linspace(0.8, 1.2, _TEXT_BATCH)]
         ways = {
-            "ours": lambda _, captions=captions: models.texts(captions),
+            "ours": lambda _, captions=captions: models.text_encoder.encode(captions),
             "padded to 512": lambda _, captions=captions: [
                 plain.text(each, padding="max_length", max_length=512) for each in captions
             ],

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from fastvideo_core.preprocess.survey import Survey
 from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
 
 from benchmarks.published import TINY
@@ -15,7 +16,6 @@ from benchmarks.race import DEVICE, DTYPE, ON_CUDA
 from fastvideo_core.families import open_model
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.preprocess.survey import Survey
 from fastvideo_core.sources.detect import read_entries
 
 FRAMES = 77

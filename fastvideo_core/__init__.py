@@ -10,46 +10,50 @@ from typing import TYPE_CHECKING, Any
 from fastvideo_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from fastvideo_core.loading.collate import collate
-    from fastvideo_core.loading.dataset import open_dataset
-    from fastvideo_core.packing.dataset import PackedDataset
-    from fastvideo_core.packing.segments import Lazy, Sample, Text, TextTemplate, VaeVideo, VitVideo
-    from fastvideo_core.records.parquet import write_rows
-    from fastvideo_core.records.rows import build_row
-    from fastvideo_core.records.schemas import SCHEMAS
-    from fastvideo_core.rollout.schedule import student_states
+    from fastvideo_core.evaluation.generate import generate_videos as generate_videos
+    from fastvideo_core.evaluation.results import ValidationSummary as ValidationSummary
+    from fastvideo_core.evaluation.results import VideoResult as VideoResult
+    from fastvideo_core.evaluation.settings import ValidationSettings as ValidationSettings
+    from fastvideo_core.loading.collate import collate as collate
+    from fastvideo_core.loading.dataset import open_dataset as open_dataset
+    from fastvideo_core.packing.dataset import PackedDataset as PackedDataset
+    from fastvideo_core.packing.segments import Lazy as Lazy
+    from fastvideo_core.packing.segments import Sample as Sample
+    from fastvideo_core.packing.segments import Text as Text
+    from fastvideo_core.packing.segments import TextTemplate as TextTemplate
+    from fastvideo_core.packing.segments import VaeVideo as VaeVideo
+    from fastvideo_core.packing.segments import VitVideo as VitVideo
+    from fastvideo_core.parts.part import Part as Part
+    from fastvideo_core.preprocess.in_process import build_dataset as build_dataset
+    from fastvideo_core.preprocess.settings import DatasetSettings as DatasetSettings
+    from fastvideo_core.preprocess.summaries import BuildSummary as BuildSummary
+    from fastvideo_core.records.parquet import write_rows as write_rows
+    from fastvideo_core.records.rows import build_row as build_row
+    from fastvideo_core.records.schemas import SCHEMAS as SCHEMAS
+    from fastvideo_core.rollout.schedule import student_states as student_states
+    from fastvideo_core.sources.layout import Layout as Layout
+    from fastvideo_core.sources.layout import LayoutInput as LayoutInput
 
-__all__ = [
-    "SCHEMAS",
-    "Lazy",
-    "PackedDataset",
-    "Sample",
-    "Text",
-    "TextTemplate",
-    "VaeVideo",
-    "VitVideo",
-    "build_row",
-    "collate",
-    "open_dataset",
-    "student_states",
-    "write_rows",
-]
-
-_MODULES = {
-    "SCHEMAS": "records.schemas",
-    "Lazy": "packing.segments",
-    "PackedDataset": "packing.dataset",
-    "Sample": "packing.segments",
-    "Text": "packing.segments",
-    "TextTemplate": "packing.segments",
-    "VaeVideo": "packing.segments",
-    "VitVideo": "packing.segments",
-    "build_row": "records.rows",
-    "collate": "loading.collate",
-    "open_dataset": "loading.dataset",
-    "student_states": "rollout.schedule",
-    "write_rows": "records.parquet",
+_NAMES_BY_MODULE = {
+    "evaluation.generate": "generate_videos",
+    "evaluation.results": "ValidationSummary VideoResult",
+    "evaluation.settings": "ValidationSettings",
+    "loading.collate": "collate",
+    "loading.dataset": "open_dataset",
+    "packing.dataset": "PackedDataset",
+    "packing.segments": "Lazy Sample Text TextTemplate VaeVideo VitVideo",
+    "parts.part": "Part",
+    "preprocess.in_process": "build_dataset",
+    "preprocess.settings": "DatasetSettings",
+    "preprocess.summaries": "BuildSummary",
+    "records.parquet": "write_rows",
+    "records.rows": "build_row",
+    "records.schemas": "SCHEMAS",
+    "rollout.schedule": "student_states",
+    "sources.layout": "Layout LayoutInput",
 }
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -2,9 +2,9 @@
 
 from statistics import fmean
 
-from fastvideo_core.evaluation.gate import check_passed
-from fastvideo_core.families.wan.tiny import demo as tiny
+from fastvideo_core.evaluation.results import ValidationSummary
 from fastvideo_core.files.locations import join
+from fastvideo_core.models.tiny import demo as tiny
 from flows.flow import Summary, flow
 from flows.pipeline import pipeline
 from flows.settings import DemoSettings, PipelineSettings
@@ -14,6 +14,10 @@ from tasks.task import task
 from tasks.validation import generators, plan_validation, run_cases, score_controls
 
 write_clips = task(name="generate clips")(tiny.write_clips)
+
+
+class _DemoSummary(ValidationSummary, extra="allow"):
+    """A validation's summary, with those of the stages before it and the scores of the controls."""
 
 
 @flow(name="demo")
@@ -33,5 +37,6 @@ def demo(settings: DemoSettings) -> Summary:
             untrained = run_cases(pool, cases)
             scores = score_controls(pool, [video["video"] for video in summary["videos"]])
 
-    scores["ssim_untrained"] = fmean(video["ssim_mean"] for video in untrained)
-    return check_passed(summary | scores | {"passed": tiny.has_learned(summary["ssim_mean"], scores)})
+    scores["ssim_untrained"] = fmean(video.ssim_mean for video in untrained if video.ssim_mean is not None)
+    scores["passed"] = tiny.has_learned(summary["ssim_mean"], scores)
+    return _DemoSummary(**summary | scores).checked().model_dump()

@@ -40,18 +40,19 @@ def nightly(settings: NightlySettings) -> Summary:
             for doing in config.names:
                 cases.append(_run_case(doing, config))
             doing = "nightly"
-            with ActorPool(cluster, settings, INSPECTOR, 1, [work]) as pool:
-                pool.arguments = (settings.output_dir, config.tolerances, settings.gate_throughput)
+            given = settings.output_dir, config.tolerances, settings.gate_throughput
+            with ActorPool(cluster, settings, INSPECTOR, 1, [work], arguments=lambda _: given) as pool:
                 result = compare(pool, run, cases)
     except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
         result, cause = broken_off(run, doing, describe(error)), error
 
-    result, summary = record_run(folder, result, accept=settings.accept, keep_runs=settings.keep_runs)
+    result, entered = record_run(folder, result, accept=settings.accept, keep_runs=settings.keep_runs)
+    summary: Summary = entered.model_dump(mode="json")
     if message := objection(result, settings.output_dir):
         if block:
             summary["warnings"] += notify(block, f"fvflow nightly: {result.status}", message)
         raise (RequestError if isinstance(cause, RequestError) else WorkError)(message, summary) from cause
-    return dict(summary)
+    return summary
 
 
 def _run_case(name: str, config: NightlyConfig) -> Case:

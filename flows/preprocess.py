@@ -1,12 +1,14 @@
 """download -> filter -> for each shard: encode -> rollout -> flush -> commit."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.preprocess.outcome import check_outcome
-from fastvideo_core.preprocess.survey import check_settings
+from fastvideo_core.preprocess.next_version import NextVersion, begin
+from fastvideo_core.preprocess.plan import Plan
+from fastvideo_core.preprocess.screened_input import resolve
 from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.store.writer import check_writable, open_writer
 from flows.flow import Summary, flow
@@ -14,7 +16,7 @@ from flows.settings import PreprocessSettings, RerunSettings
 from tasks.download import download_data, download_model, identify_weights
 from tasks.planning import commit, filter_samples, plan_shards
 from tasks.runtime.cluster import ray_cluster
-from tasks.shards import decode_trajectories, encode_shards, roll_out_shards
+from tasks.shards import builders, decode_trajectories, encode_shards, roll_out_shards
 
 
 @flow(name="preprocess")
@@ -33,26 +35,28 @@ def _build(settings: PreprocessSettings, only: Sequence[str]) -> Summary:
     dataset, seconds = Storage(settings.output_dir), dict[str, float]()
     check_writable(dataset)
     with timed(seconds, "download"):
-        model = download_model(settings)
-        check_settings(settings, model)
+        request = resolve(settings, download_model(settings))
         entries = download_data(settings)
     with timed(seconds, "filter"):
-        survey = filter_samples(settings, model, entries)
+        input = filter_samples(quote(request), entries)
         del entries  # there may be a million
     with timed(seconds, "plan"):
-        recipe = identify_weights(quote(survey.recipe))
+        recipe = identify_weights(quote(input.unquote().recipe))
 
-    with open_writer(dataset, settings.lease_seconds) as writer, ray_cluster(settings) as cluster:
+    with open_writer(dataset, settings.lease_seconds) as writer, ray_cluster(settings) as cluster, ExitStack() as stage:
         with timed(seconds, "plan"):
-            ledger = plan_shards(survey, quote(recipe), writer, settings, only)
-        with ledger.committing_if_stopped():
-            if ledger.open_jobs:
-                with timed(seconds, "encode"):
-                    encoded = encode_shards(cluster, settings, ledger)
+            plan: Plan = plan_shards(writer, input, quote(recipe), only).unquote()
+        if plan.jobs:
+            with timed(seconds, "encode"):
+                pool = stage.enter_context(builders(cluster, settings, plan, plan.jobs))
+                plan = begin(writer, plan, on_cuda=pool.has_cuda())
+        with NextVersion(writer, plan) as version:
+            if plan.jobs:
+                with timed(seconds, "encode"), stage:
+                    encoded = encode_shards(pool, version, settings.previews)
                 if encoded:
-                    with timed(seconds, "rollout"):
-                        roll_out_shards(cluster, settings, ledger, encoded)
-            summary: Summary = commit(ledger, seconds)
-        decode_trajectories(cluster, settings, ledger)
-    check_outcome(summary, settings.max_failed)
-    return summary
+                    with timed(seconds, "rollout"), builders(cluster, settings, plan, encoded, rollouts=True) as pool:
+                        roll_out_shards(pool, version, encoded, settings.previews)
+            summary = commit(version, seconds)
+        decode_trajectories(cluster, settings, version)
+    return dict(summary.checked(settings.max_failed).model_dump())

@@ -1,6 +1,7 @@
 """download -> for each prompt: generate and score -> gate."""
 
-from fastvideo_core.evaluation.gate import check_passed
+from prefect.utilities.annotations import quote
+
 from flows.flow import Summary, flow
 from flows.settings import ValidateSettings
 from tasks.download import download_model
@@ -15,4 +16,4 @@ def validate(settings: ValidateSettings) -> Summary:
     cases = plan_validation(settings, model)
     with ray_cluster(settings) as cluster, generators(cluster, settings, settings, model, cases) as pool:
         videos = run_cases(pool, cases)
-    return check_passed(gate(settings, videos))
+    return dict(gate(settings, quote(videos)).checked().model_dump())

@@ -2,10 +2,11 @@
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.models.model import Model, open_model
-from fastvideo_core.models.settings import ModelSettings
+from fastvideo_core.families import open_model
+from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.models.model import Model
 from fastvideo_core.parts.recipe import Recipe
-from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.sources.detect import read_entries
 from tasks.task import task
 
@@ -17,7 +18,7 @@ def download_model(settings: ModelSettings) -> Model:
 
 
 @task(name="download data")
-def download_data(settings: DatasetSettings) -> quote:
+def download_data(settings: ScreeningSettings) -> quote:
     """List the input, unpacking archives. Quoted, or Prefect would search a million entries for futures."""
     return quote(read_entries(settings, settings.cache))
 

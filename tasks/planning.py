@@ -1,15 +1,16 @@
-"""The tasks that decide what to do, and the one that publishes what was done."""
+"""The tasks that decide what to do, and the one that publishes what was done.
+
+What is large is passed and returned in `quote`, or Prefect would search a million samples for futures.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
-from fastvideo_core.config.settings import Settings
-from fastvideo_core.models.model import Model
+from prefect.utilities.annotations import quote
+
 from fastvideo_core.parts.recipe import Recipe
-from fastvideo_core.preprocess import guards
-from fastvideo_core.preprocess.ledger import Ledger
-from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.preprocess.survey import Survey
+from fastvideo_core.preprocess.next_version import NextVersion, plan_under_lease
+from fastvideo_core.preprocess.screened_input import BuildRequest, ScreenedInput, check_usable, screen_input
+from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.store.writer import Writer
 from tasks.task import task
@@ -18,20 +19,20 @@ from tasks.ui.run_page import show_dataset
 
 
 @task(name="filter")
-def filter_samples(settings: DatasetSettings, model: Model, entries: list[Entry]) -> Survey:
+def filter_samples(request: BuildRequest, entries: list[Entry]) -> quote:
     with Bar("filter") as bar:
-        survey = Survey(settings, model, entries, bar.tick)
-    guards.check_usable(survey.screening, survey.summary)
-    return survey
+        input = screen_input(request, entries, bar.tick)
+    check_usable(input)
+    return quote(input)
 
 
 @task(name="plan shards")
-def plan_shards(survey: Survey, recipe: Recipe, writer: Writer, settings: Settings, only: Sequence[str]) -> Ledger:
-    return Ledger.opened(survey, recipe, writer, settings.model_dump(mode="json"), only)
+def plan_shards(writer: Writer, input: ScreenedInput, recipe: Recipe, only: Sequence[str]) -> quote:
+    return quote(plan_under_lease(writer, input, recipe, only))
 
 
 @task(name="commit")
-def commit(ledger: Ledger, stage_seconds: dict[str, float]) -> dict[str, Any]:
-    summary = ledger.commit(stage_seconds)
-    show_dataset(ledger.manifest, summary)
+def commit(version: NextVersion, stage_seconds: dict[str, float]) -> BuildSummary:
+    summary = version.commit(stage_seconds)
+    show_dataset(version.writer.manifest, summary.model_dump())
     return summary

@@ -1,37 +1,41 @@
 """The tasks that judge a nightly run and enter it in the history."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.regression.cases import Case, write_tiny_clips
 from fastvideo_core.regression.evidence import Result
 from fastvideo_core.regression.folder import NightlyFolder
-from fastvideo_core.regression.outcome import enter, summarise
+from fastvideo_core.regression.outcome import NightlySummary, enter
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from tasks.runtime.pool import ActorPool
 from tasks.task import task
 from tasks.ui.run_page import show_nightly
 
+if TYPE_CHECKING:
+    from fastvideo_core.regression.inspector import Inspector
+
 write_clips = task(name="generate clips")(write_tiny_clips)
 
 
 @task(name="compare", retries=1)
-def compare(pool: ActorPool, run: str, cases: list[Case]) -> Result:
-    result: Result = pool.call("judge", run, cases)
-    return result
+def compare(pool: ActorPool[Inspector], run: str, cases: list[Case]) -> Result:
+    return pool.worker.judge(run, cases)
 
 
 @task(name="record")
-def record_run(folder: NightlyFolder, result: Result, *, accept: bool, keep_runs: int) -> tuple[Result, dict[str, Any]]:
-    """The result as it was entered, and the run's summary."""
+def record_run(folder: NightlyFolder, result: Result, *, accept: bool, keep_runs: int) -> tuple[Result, NightlySummary]:
+    """Return the result as it was entered, and the run's summary."""
     result = enter(folder, result, accept=accept)
     show_nightly(result)
-    summary = summarise(result, folder.storage.root)
+    summary = NightlySummary.of(result, folder.storage.root)
     try:
         folder.prune(keep_runs)
-        summary["report"] = write_report(folder.storage.root, ReportSettings())["report"]
+        return result, summary.model_copy(update={"report": write_report(folder.storage.root, ReportSettings()).report})
     except (FvflowError, OSError) as error:  # the status stands, and must still be notified
-        summary["warnings"].append(f"The report was not written ({describe(error)}).")
-    return result, summary
+        warning = f"The report was not written ({describe(error)})."
+        return result, summary.model_copy(update={"warnings": [*summary.warnings, warning]})

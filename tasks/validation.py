@@ -1,12 +1,14 @@
 """The validate tasks."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.evaluation.cases import Case, plan_cases
-from fastvideo_core.evaluation.folder import claim, write_scores
-from fastvideo_core.evaluation.gate import judge
+from fastvideo_core.evaluation.cases import Case
+from fastvideo_core.evaluation.generate import begin_validation, finish_validation
+from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import host_bytes
@@ -19,6 +21,9 @@ from tasks.submission import run_all
 from tasks.task import task
 from tasks.ui.run_page import show_validation
 
+if TYPE_CHECKING:
+    from fastvideo_core.evaluation.generator import VideoGenerator
+
 
 @task(name="check validation file")
 def check_validation_file(settings: ValidationSettings) -> None:
@@ -28,40 +33,34 @@ def check_validation_file(settings: ValidationSettings) -> None:
 
 @task(name="plan validation")
 def plan_validation(settings: ValidationSettings, model: Model) -> list[Case]:
-    cases = plan_cases(settings, model)
-    claim(settings.output_dir)
-    return cases
+    return begin_validation(settings, model)
 
 
 def generators(
     cluster: Cluster, resources: ClusterSettings, settings: ValidationSettings, model: Model, cases: list[Case]
-) -> ActorPool:
+) -> ActorPool[VideoGenerator]:
     clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
     paths, memory = [settings.output_dir, model.name, *clips], host_bytes(model, settings.transformer_precision)
-    pool = ActorPool(cluster, resources, GENERATOR, len(cases), paths, host_bytes=memory)
-    pool.arguments = (ValidationSettings.part_of(settings), model, cases, pool.size)
-    return pool
+    given = ValidationSettings.part_of(settings), model, cases
+    return ActorPool(cluster, resources, GENERATOR, len(cases), paths, memory, lambda size: (*given, size))
 
 
 @task(name="validate", task_run_name="validate video {number}", retries=1)
-def validate_case(number: int, pool: ActorPool, case: Case) -> dict[str, Any]:
-    result: dict[str, Any] = pool.call("run", case)
-    return result
+def validate_case(number: int, pool: ActorPool[VideoGenerator], case: Case) -> VideoResult:
+    return pool.worker.run(case)
 
 
-def run_cases(pool: ActorPool, cases: list[Case]) -> list[dict[str, Any]]:
+def run_cases(pool: ActorPool[VideoGenerator], cases: list[Case]) -> list[VideoResult]:
     return run_all("validate", lambda case: validate_case.submit(case.number, pool, quote(case)), cases, pool.size)
 
 
 @task(name="score controls")
-def score_controls(pool: ActorPool, videos: list[str]) -> dict[str, float]:
-    scores: dict[str, float] = pool.call("controls", videos)
-    return scores
+def score_controls(pool: ActorPool[VideoGenerator], videos: list[str]) -> dict[str, float]:
+    return pool.worker.controls(videos)
 
 
 @task(name="gate")
-def gate(settings: ValidationSettings, videos: list[dict[str, Any]]) -> dict[str, Any]:
-    summary = judge(videos, settings.min_ssim) | {"output_dir": settings.output_dir}
-    write_scores(settings.output_dir, summary)
-    show_validation(summary)
+def gate(settings: ValidationSettings, videos: list[VideoResult]) -> ValidationSummary:
+    summary = finish_validation(videos, settings.min_ssim, settings.output_dir)
+    show_validation(summary.model_dump())
     return summary

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
@@ -15,50 +15,52 @@ from torch import Tensor
 from fastvideo_core.calibration.result import Calibration, Trial, conditions_of, model_calls
 from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.model import open_model
 from fastvideo_core.models.modules import default_device
+from fastvideo_core.parts.computing import compute, part_input
 from fastvideo_core.parts.loaded_models import LoadedModels
-from fastvideo_core.parts.part import ENCODER, PIXEL_PARTS, Part
+from fastvideo_core.parts.part import NEGATIVE_TEXT, PARTS, SAMPLE_NEEDS, Part
 from fastvideo_core.parts.recipe import Recipe
-from fastvideo_core.preprocess.guards import check_usable
-from fastvideo_core.preprocess.survey import Survey, check_settings
+from fastvideo_core.preprocess.screened_input import check_usable, resolve, screen_input
 from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import RolloutSettings, Solver
-from fastvideo_core.rollout.teacher import Conditions
+from fastvideo_core.samples.sample import Sample
 from fastvideo_core.sources.detect import read_entries
 
 Result = TypeVar("Result")
 
 
 def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambda total: None) -> Calibration:
-    model, device = open_model(settings.model_path, settings.cache), default_device()
-    check_settings(settings, model)
-    survey = Survey(settings, model, read_entries(settings, settings.cache))
-    check_usable(survey.screening, survey.summary)
-    recipe = replace(survey.recipe, on_cuda=device.type == "cuda")
-    schedules = dict(_schedules(settings, recipe)) if Part.ROLLOUT in recipe.parts else {}
-    samples, bench = _first_samples(survey, settings), _Bench(recipe)
+    """Measure on the input's first samples. `tick` is given the number of rollouts, after each."""
+    request = resolve(settings, open_model(settings.model_path, settings.cache))
+    check_usable(input := screen_input(request, read_entries(settings, settings.cache)))
+    recipe = replace(input.recipe, on_cuda=default_device().type == "cuda")
+    trial_recipes = dict(_trial_recipes(settings, recipe)) if recipe.has("rollout") else {}
+    samples, bench, rollout = (
+        _first_samples(input.screened.samples, settings),
+        _TimedParts(recipe),
+        PARTS.load("rollout"),
+    )
 
     errors, seconds = (
         defaultdict[tuple[Solver, int], list[float]](list),
         defaultdict[tuple[Solver, int], list[float]](list),
     )
     for decoded in samples:
-        conditions = bench.encode(decoded)
-        if not schedules:
+        bench.encode(decoded)
+        if not trial_recipes:
             continue
-        fine = _schedule(recipe, "multistep", settings.reference_steps)
-        reference = bench.models.rollout(decoded.sample, conditions, fine)[0, -1]
+        reference = bench.compute(rollout, _solved_by(recipe, "multistep", settings.reference_steps), decoded)[0, -1]
         if not torch.isfinite(reference).all():
             raise WorkError("The teacher gave NaN or infinity. Try a higher --transformer-precision.")
-        for key, schedule in schedules.items():
-            states, took = _timed(bench.models.rollout, decoded.sample, conditions, schedule)
+        for key, trial_recipe in trial_recipes.items():
+            states, took = _timed(bench.compute, rollout, trial_recipe, decoded)
             errors[key].append(float((states[0, -1] - reference).norm() / reference.norm()))
             seconds[key].append(took)
-            tick(len(samples) * len(schedules))
+            tick(len(samples) * len(trial_recipes))
 
     trials = [
         Trial(
@@ -90,14 +92,14 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
 
 
 def _recommended(trials: list[Trial], settings: RolloutSettings) -> Trial | None:
-    """The cheapest that is as exact as what preprocess would do with these flags, on average and at worst."""
+    """Return the cheapest that is as exact as what preprocess would do with these flags, on average and at worst."""
     for asked in (each for each in trials if (each.solver, each.steps) == (settings.solver, settings.rollout_steps)):
         good = (each for each in trials if each.error <= asked.error and each.worst_error <= asked.worst_error)
         return min(good, key=lambda each: (each.model_calls, each.error))
     return None
 
 
-def _schedules(settings: CalibrationSettings, recipe: Recipe) -> Iterator[tuple[tuple[Solver, int], Schedule]]:
+def _trial_recipes(settings: CalibrationSettings, recipe: Recipe) -> Iterator[tuple[tuple[Solver, int], Recipe]]:
     solvers: tuple[Solver, ...] = ("euler", "multistep")
     wanted = {(solver, steps) for solver in solvers for steps in settings.step_counts}
     wanted.add((settings.solver, settings.rollout_steps))
@@ -105,48 +107,50 @@ def _schedules(settings: CalibrationSettings, recipe: Recipe) -> Iterator[tuple[
         raise RequestError(f"The reference must be much finer than what it judges. Give --reference-steps {2 * most}.")
     for solver, steps in sorted(wanted):
         with suppress(RequestError):  # Euler's grid may miss the student's timesteps
-            yield (solver, steps), _schedule(recipe, solver, steps)
+            yield (solver, steps), _solved_by(recipe, solver, steps)
 
 
-def _schedule(recipe: Recipe, solver: Solver, steps: int) -> Schedule:
+def _solved_by(recipe: Recipe, solver: Solver, steps: int) -> Recipe:
     changed = {"solver": solver, "num_inference_steps": steps, "keep_states": "student"}
-    return replace(recipe, settings=recipe.settings.model_copy(update=changed)).schedule
+    settings = recipe.settings.model_copy(update=changed)
+    Schedule.from_settings(settings, recipe.defaults.sampling_shift)  # refuses steps that do not suit
+    return replace(recipe, settings=settings)
 
 
-def _first_samples(survey: Survey, settings: CalibrationSettings) -> list[Decoded]:
-    samples = survey.screening.samples
+def _first_samples(samples: Sequence[Sample], settings: CalibrationSettings) -> list[Decoded]:
     if not samples[0].clip:
         return [Decoded(sample) for sample in samples[: settings.max_samples]]
-    with closing(ClipReader(settings)) as clips:
+    with closing(ClipReader(settings.cache, settings.decode_timeout, settings.dataloader_num_workers)) as clips:
         found = list(islice((each for each in clips.read(samples) if each.frames is not None), settings.max_samples))
     if not found:
         raise RequestError("None of the input's clips can be decoded. See `fvflow plan`.")
     return found
 
 
-class _Bench:
+class _TimedParts:
+    """Computes the parts of one sample after another, and adds up each encoder's time."""
+
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self.models = recipe, LoadedModels(recipe)
+        self._recipe, self._models = recipe, LoadedModels(recipe)
         self.seconds = defaultdict[str, float](float)
-        self._loaded: set[Part] = set()
+        self._tensors: dict[str, Tensor] = {}  # of the latest sample
 
-    def encode(self, decoded: Decoded) -> Conditions:
-        recipe, sample = self._recipe, decoded.sample
-        parts = {Part.TEXT: self._make(Part.TEXT, lambda: self.models.texts([sample.caption])[0])}
-        for part in set(recipe.parts).intersection(PIXEL_PARTS):
-            assert decoded.frames is not None
-            frames = decoded.frames[None]
-            parts[part] = self._make(part, lambda: next(iter(self.models.from_pixels(part, [sample], frames))))  # noqa: B023
-        negative = None if recipe.negative_prompt is None else self.models.texts([recipe.negative_prompt])[0]
-        return Conditions(parts[Part.TEXT], negative, parts.get(Part.CONDITION), parts.get(Part.CLIP))
+    def encode(self, decoded: Decoded) -> None:
+        """Compute the parts that come before a rollout, or need none."""
+        recipe = self._recipe
+        for part in recipe.parts:
+            if part.name == "rollout":
+                if recipe.negative_prompt is not None:
+                    self._tensors[NEGATIVE_TEXT] = self._models.text_encoder.encode([recipe.negative_prompt])[0]
+            elif {*part.needs} <= SAMPLE_NEEDS | self._tensors.keys():
+                if part.name not in self._tensors:  # the first call loads the model, and does not count
+                    self.compute(part, recipe, decoded)
+                self._tensors[part.name], took = _timed(self.compute, part, recipe, decoded)
+                self.seconds[part.counted_as] += took
 
-    def _make(self, part: Part, make: Callable[[], Tensor]) -> Tensor:
-        if part not in self._loaded:  # the first call loads the model, and does not count
-            self._loaded.add(part)
-            make()
-        tensor, took = _timed(make)
-        self.seconds[ENCODER[part]] += took
-        return tensor
+    def compute(self, part: Part, recipe: Recipe, decoded: Decoded) -> Tensor:
+        given = part_input(part, recipe, decoded.sample, decoded.frames, self._tensors.get)
+        return compute(part, [given], self._models)[0]
 
 
 def _timed(function: Callable[..., Result], *given: object) -> tuple[Result, float]:

@@ -17,6 +17,8 @@ from fastvideo_core.rollout.settings import Solver
 
 
 class Trial(BaseModel):
+    """How one solver did with one number of steps."""
+
     solver: Solver
     steps: int
     model_calls: int
@@ -26,6 +28,8 @@ class Trial(BaseModel):
 
 
 class Calibration(BaseModel):
+    """The times and errors that `fvflow calibrate` measured on one device."""
+
     format_version: int = FORMAT_VERSION
     device: str
     measured_on: dict[str, Any]
@@ -50,7 +54,7 @@ class Calibration(BaseModel):
             raise refusal from None
 
     def hours(self, recipe: Recipe, to_encode: Mapping[str, int]) -> float:
-        """Of one worker's time in the models."""
+        """Estimate one worker's time in the models."""
         for name, value in conditions_of(recipe).items():
             if self.measured_on.get(name) != value:
                 raise RequestError(
@@ -58,11 +62,13 @@ class Calibration(BaseModel):
                     f"{value}. Run `fvflow calibrate` with this run's flags."
                 )
         calls = {"rollout": model_calls(recipe, recipe.settings.rollout_steps)}
-        return sum(to_encode[name] * calls.get(name, 1) * seconds for name, seconds in self.seconds.items()) / 3600
+        return (
+            sum(to_encode.get(name, 0) * calls.get(name, 1) * seconds for name, seconds in self.seconds.items()) / 3600
+        )
 
 
 def conditions_of(recipe: Recipe) -> dict[str, Any]:
-    """What the times depend on, besides the device."""
+    """Return what the times depend on, besides the device."""
     framing = recipe.framing
     return {
         "model": recipe.model.name,

@@ -10,6 +10,9 @@ from fastvideo_core.samples.settings import Task
 class CalibrationSettings(DatasetSettings):
     """The flags of preprocess, so that what is measured is what it would do."""
 
+    heading = "Calibration"
+    main_flags = ("preprocess_task", "max_samples", "step_counts", "output_file")
+
     preprocess_task: Task = "ode_trajectory"
     """What each row would hold. Without rollouts, only the encoders are timed."""
     output_dir: Location = Field("calibration", validate_default=True)

@@ -34,6 +34,11 @@ class Extensions(Generic[Extension]):
     def names(self) -> list[str]:
         return sorted(self._points)
 
+    @cached_property
+    def builtin(self) -> list[Extension]:
+        ours = (points[0] for points in self._points.values() if points[0].dist is None)
+        return [point.load() for point in ours]
+
     def load(self, name: str) -> Extension:
         if name not in self._points:
             raise RequestError(

@@ -1,67 +1,72 @@
 """How a sample becomes a row: which parts the row has, and the key of each.
 
-A part's key covers everything that decides its value: the input bytes, the weights, the settings and RECIPE_VERSION.
-It never covers the sample's id or name.
+A part's key covers everything that decides its value: the input bytes, the weights, the settings and the part's
+version. It never covers the sample's id or name.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families.wan.defaults import FORMAT_1, Defaults, defaults_of
 from fastvideo_core.keys import key_of, seed_of
-from fastvideo_core.models.geometry import TEXT_LENGTH, Geometry
-from fastvideo_core.models.model import ENCODER_COMPONENTS, Model
+from fastvideo_core.media.probe import Window
+from fastvideo_core.models.defaults import FORMAT_1, Defaults
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision, resolve_precision
-from fastvideo_core.parts.part import ENCODER, Part
-from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.records.schemas import SCHEMAS, Schema
+from fastvideo_core.parts.part import PARTS, Part
+from fastvideo_core.parts.settings import RecipeSettings
+from fastvideo_core.records.schemas import Schema
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance
 from fastvideo_core.samples.sample import Sample
 from fastvideo_core.samples.windows import Framing
 
-RECIPE_VERSION = 1  # raise it when the same inputs and settings give other tensors
 BFLOAT16_SUFFIX = "-bf16"
 _ROW_OVERHEAD_BYTES = 2500
+_PRECISION_FLAGS = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder", "rollout": "transformer"}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    settings: DatasetSettings
+    """All that decides a row's tensors, apart from its sample."""
+
+    settings: RecipeSettings
     model: Model
     framing: Framing
     schema: Schema
-    parts: tuple[Part, ...]
-    weights: dict[str, str]  # each encoder's identity; empty until `identified`
+    versions: Mapping[str, int]  # of its parts, each after those that it needs
     defaults: Defaults  # for the shift and guidance that the settings leave open
+    weights: Mapping[str, str]  # each encoder's identity; empty until `identified`
     on_cuda: bool = False  # decides the precisions that are `auto`
 
-    @classmethod
-    def for_task(cls, settings: DatasetSettings, model: Model, framing: Framing, *, has_clips: bool) -> "Recipe":
-        geometry, task = model.geometry, settings.preprocess_task
-        first_frame = [Part.CONDITION, Part.CLIP] if geometry.image_tokens else [Part.CONDITION]
-        schema, parts = {
-            "t2v": ("t2v", [Part.LATENT]),
-            "i2v": ("i2v", [Part.LATENT, *first_frame]),
-            "text_only": ("text_only", []),
-            "ode_trajectory": (
-                ("ode_trajectory", [Part.LATENT, *(first_frame if geometry.takes_first_frame else []), Part.ROLLOUT])
-                if has_clips
-                else ("ode_trajectory_text_only", [Part.ROLLOUT])
-            ),
-        }[task]
-        if task == "ode_trajectory" and geometry.takes_first_frame and not has_clips:
-            raise RequestError(f"{model.name} needs a first frame. Give videos as --input, or use a T2V teacher.")
-        own, defaults = DatasetSettings.part_of(settings), defaults_of(model)
-        own.guidance(defaults, len(model.transformers))  # refuses what does not suit the model
-        return cls(own, model, framing, SCHEMAS[schema], (Part.TEXT, *parts), {}, defaults)
+    def __getstate__(self) -> dict[str, Any]:
+        """A user's part may hold a model, so each worker imports its own."""
+        return {name: value for name, value in vars(self).items() if name != "parts"}
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        parts = tuple(map(PARTS.load, self.versions))
+        for part in parts:
+            if part.version != self.versions[part.name]:
+                raise RequestError(
+                    f"A worker has version {part.version} of the part '{part.name}', and the run was planned with "
+                    f"version {self.versions[part.name]}. Install the same package on every machine."
+                )
+        return parts
+
+    def has(self, part: str) -> bool:
+        return part in self.versions
+
+    def with_parts(self, schema: Schema, parts: Sequence[Part]) -> "Recipe":
+        """Return the recipe of other rows. A part for which the schema has no column gets an extra one."""
+        extra = [part.columns[0] for part in parts if schema.names.isdisjoint(part.columns)]
+        return replace(self, schema=schema.extended(extra), versions={part.name: part.version for part in parts})
 
     def continuing(self, stored: Mapping[str, Any]) -> "Recipe":
-        """With what the dataset of that `as_stored` has settled, wherever and by whichever release it is updated."""
+        """Take over what the dataset of that `as_stored` has settled, wherever and by whichever release."""
         defaults = self.defaults
         if stored.get("weights", {}).get("rollout") == self.weights.get("rollout"):
             if stored.get("flow_shift") == FORMAT_1.sampling_shift:
@@ -70,29 +75,21 @@ class Recipe:
                 defaults = replace(defaults, guidance=FORMAT_1.guidance, low_noise_guidance=FORMAT_1.guidance)
         return replace(self, on_cuda=stored["on_cuda"], defaults=defaults)
 
-    def for_validation(self) -> "Recipe":
-        if Part.CONDITION not in self.parts:
-            return replace(self, schema=SCHEMAS["t2v_validation"], parts=(Part.TEXT,))
-        parts = (*(part for part in self.parts if part in (Part.TEXT, Part.CLIP)), Part.IMAGE)
-        return replace(self, schema=SCHEMAS["i2v_validation"], parts=parts)
+    def identified(self) -> "Recipe":
+        """Add the weights' identities, which takes reading the files that have not been hashed before."""
+        components = {**self.model.family.encoder_components, "rollout": self.model.transformers}
+        return replace(self, weights={name: self.model.identity(*components[name]) for name in self._encoders})
 
     @property
     def geometry(self) -> Geometry:
         return self.model.geometry
 
     @property
-    def components(self) -> dict[str, list[str]]:
-        """The model's components behind each encoder that the task uses."""
-        known = ENCODER_COMPONENTS | {"rollout": self.model.transformers}
-        return {ENCODER[part]: known[ENCODER[part]] for part in self.parts if part in ENCODER}
-
-    def identified(self) -> "Recipe":
-        """With the weights' identities, which takes reading the files that have not been hashed before."""
-        return replace(self, weights={name: self.model.identity(*each) for name, each in self.components.items()})
+    def _encoders(self) -> list[str]:
+        return list(dict.fromkeys(part.encoder for part in self.parts if part.encoder))
 
     def precision(self, encoder: str) -> Precision:
-        field = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder", "rollout": "transformer"}[encoder]
-        asked = getattr(self.settings, f"{field}_precision")
+        asked = getattr(self.settings, f"{_PRECISION_FLAGS[encoder]}_precision")
         return resolve_precision(asked, on_cuda=self.on_cuda, is_vae=encoder == "vae")
 
     @cached_property
@@ -104,116 +101,72 @@ class Recipe:
         return self.settings.guidance(self.defaults, len(self.model.transformers))
 
     @property
-    def _guidance_scales(self) -> dict[str, float]:
-        """The second only where it differs, so that one scale has the same key however it is given."""
-        first, second = self.guidance.scale, self.guidance.low_noise_scale
-        return {"guidance_scale": first} | ({} if second == first else {"guidance_scale_2": second})
+    def negative_prompt(self) -> str | None:
+        return self.settings.negative_prompt if self.guidance.scale != 1 else None
 
     @cached_property
     def as_stored(self) -> dict[str, Any]:
         """What is recorded in the manifest and in each parquet file."""
-        settings, framing, geometry = self.settings, self.framing, self.geometry
+        framing, geometry = self.framing, self.geometry
         recorded: dict[str, Any] = {
-            "recipe_version": RECIPE_VERSION,
+            "recipe_version": 1,  # of every part that `part_versions` does not list
             "schema": self.schema.name,
             "model": self.model.name,
             "weights": self.weights,
-            "precision": {encoder: self.precision(encoder) for encoder in self.components},
+            "precision": {encoder: self.precision(encoder) for encoder in self._encoders},
             "on_cuda": self.on_cuda,
-            "storage_dtype": settings.storage_dtype,
+            "storage_dtype": self.settings.storage_dtype,
             "text_dim": geometry.text_dim,
             "latent_channels": geometry.channels,
             "spatial_compression": geometry.spatial,
-            "seed": settings.seed,
+            "seed": self.settings.seed,
         }
-        if Part.LATENT in self.parts:
-            recorded |= {"latents_normalized": settings.normalize_latents, "latent_sampling": settings.latent_sampling}
-            recorded["vae_convolutions"] = settings.vae_convolutions
-        if Part.ROLLOUT in self.parts:
-            names = {"solver", "negative_prompt", "student_timesteps", "keep_states"}
-            recorded |= settings.model_dump(mode="json", include=names) | self._guidance_scales
-            recorded["flow_shift"] = settings.flow_shift or self.defaults.sampling_shift
-            recorded["num_inference_steps"] = settings.rollout_steps
-        return recorded | {
-            "height": framing.height,
-            "width": framing.width,
-            "frames": framing.frames,
-            "fps": framing.fps,
-        }
+        for part in self.parts:
+            recorded |= part.recorded(self)
+        if raised := {name: version for name, version in self.versions.items() if version != 1}:
+            recorded["part_versions"] = raised
+        if self.schema.extra_columns:
+            recorded["extra_columns"] = self.schema.extra_columns
+        return recorded | {name: getattr(framing, name) for name in ("height", "width", "frames", "fps")}
 
     @cached_property
-    def _bases(self) -> dict[Part, str]:
-        """What a part's key has in common across samples."""
-        settings, geometry = self.settings, self.geometry
-        bases = {}
+    def _shared_keys(self) -> dict[str, str]:
+        def of_encoder(name: str | None) -> list[Any]:
+            return [self.weights[name], self.precision(name)] if name else []
+
+        return {
+            part.name: key_of(part.version, part.name, of_encoder(part.encoder) + part.shared_key(self))
+            for part in self.parts
+        }
+
+    def keys(self, sample: Sample) -> dict[str, str]:
+        """Key the sample's parts, by name. For a clip that nobody has read yet, only its caption's parts have keys."""
+        keys, is_identified = dict[str, str](), sample.is_identified
         for part in self.parts:
-            encoder = ENCODER.get(part)
-            decisive: list[Any] = [self.weights[encoder], self.precision(encoder)] if encoder else []
-            if part is Part.LATENT:
-                decisive += [settings.normalize_latents, settings.latent_sampling]
-            if part is Part.ROLLOUT:
-                boundary = self.model.index.get("boundary_ratio")
-                decisive += [
-                    self.schedule.sigmas,
-                    self.schedule.kept,
-                    self.schedule.solver,
-                    *self._guidance_scales.values(),
-                    boundary,
-                    geometry.patch,
-                ]
-            bases[part] = key_of(RECIPE_VERSION, part, decisive)
-        return bases
-
-    def _key(self, part: Part, *inputs: Any) -> str:
-        """A bfloat16 part's key extends its float32 twin's, from which it can be made without a model."""
-        return key_of(self._bases[part], *inputs) + (
-            BFLOAT16_SUFFIX if self.settings.storage_dtype == "bfloat16" else ""
-        )
-
-    def text_key(self, caption: str) -> str:
-        return self._key(Part.TEXT, caption)
-
-    @property
-    def negative_prompt(self) -> str | None:
-        return self.settings.negative_prompt if self.guidance.scale != 1 else None
-
-    def keys(self, sample: Sample) -> dict[Part, str]:
-        """Of the parts that can be keyed: only the text, for a clip that nobody has read yet."""
-        keys, clip = {Part.TEXT: self.text_key(sample.caption)}, sample.clip
-        if not sample.is_identified:
-            return keys
-        if clip is not None:
-            sampled = self.settings.latent_sampling == "sample"
-            inputs: dict[Part, list[Any]] = {
-                Part.IMAGE: [clip.first_frame_key],
-                Part.CLIP: [clip.first_frame_key],
-                Part.CONDITION: [clip.first_frame_key, clip.window.frames],
-                Part.LATENT: [clip.pixels_key, self.posterior_seed(sample) if sampled else None],
-            }
-            keys |= {part: self._key(part, *inputs[part]) for part in self.parts if part in inputs}
-        if Part.ROLLOUT in self.parts:
-            # Rounding its conditions moves a rollout about as little as rounding the rollout does.
-            given = (keys.get(part) for part in (Part.TEXT, Part.CONDITION, Part.CLIP))
-            conditions = [key and key.removesuffix(BFLOAT16_SUFFIX) for key in given]
-            drawn = self.noise_seed(sample), self.latent_shape(sample)
-            keys[Part.ROLLOUT] = self._key(Part.ROLLOUT, conditions, self.negative_prompt, drawn)
+            if part.needs == ("caption",) or (is_identified and (sample.clip or not part.needs_pixels)):
+                keys[part.name] = key_of(self._shared_keys[part.name], *part.sample_key(self, sample, keys))
+        if self.settings.storage_dtype == "bfloat16":  # it can be made from its float32 twin, without a model
+            return {name: key + BFLOAT16_SUFFIX for name, key in keys.items()}
         return keys
 
-    def posterior_seed(self, sample: Sample) -> int:
-        assert sample.clip is not None
-        return seed_of(self.settings.seed, sample.clip.pixels_key, "posterior")
+    def text_key(self, caption: str) -> str:
+        suffix = BFLOAT16_SUFFIX if self.settings.storage_dtype == "bfloat16" else ""
+        return key_of(self._shared_keys["text"], caption) + suffix
 
     def noise_seed(self, sample: Sample) -> int:
         """A clip's noise follows its content rather than its id, so that renaming it does not cost a rollout."""
         subject = key_of(sample.clip.pixels_key, sample.caption) if sample.clip else sample.id
         return seed_of(self.settings.seed, subject, "rollout noise")
 
+    def size_of(self, sample: Sample) -> Window | Framing:
+        return sample.clip.window if sample.clip else self.framing
+
     def latent_shape(self, sample: Sample) -> tuple[int, int, int, int]:
-        size = sample.clip.window if sample.clip else self.framing
+        size = self.size_of(sample)
         return self.geometry.latent_shape(size.frames, size.height, size.width)
 
     def values(self, sample: Sample) -> dict[str, Any]:
-        """The row's columns other than its tensors."""
+        """Return the row's columns other than its tensors."""
         values: dict[str, Any] = {"id": sample.id, "caption": sample.caption}
         if "file_name" in self.schema.names:
             values["file_name"] = sample.file_name
@@ -228,20 +181,12 @@ class Recipe:
                 "duration_sec": clip.probe.duration,
                 "fps": clip.probe.fps,
             }
-        return values | ({"noise_seed": self.noise_seed(sample)} if Part.ROLLOUT in self.parts else {})
+        return values | ({"noise_seed": self.noise_seed(sample)} if "noise_seed" in self.schema.names else {})
 
-    def row_key(self, sample: Sample, keys: dict[Part, str]) -> str:
+    def row_key(self, sample: Sample, keys: Mapping[str, str]) -> str:
         return key_of(self.schema.name, self.values(sample), keys)
 
     def row_bytes(self, sample: Sample) -> int:
-        """Exact but for the text, whose tokens are estimated from its length."""
-        geometry = self.geometry
-        count = min(TEXT_LENGTH, len(sample.caption.encode()) // 3 + 2) * geometry.text_dim
-        for part in self.parts[1:]:
-            if part is Part.CLIP:
-                count += geometry.image_tokens * geometry.image_dim
-            elif part is Part.IMAGE:
-                count += 3 * sample.clip.window.height * sample.clip.window.width if sample.clip else 0
-            else:
-                count += math.prod(self.latent_shape(sample)) * (len(self.schedule.kept) if part is Part.ROLLOUT else 1)
+        """Estimate the row's size. It is exact but for the text, whose tokens are guessed from its length."""
+        count = sum(part.elements(self, sample) for part in self.parts)
         return count * (2 if self.settings.storage_dtype == "bfloat16" else 4) + _ROW_OVERHEAD_BYTES

@@ -1,8 +1,9 @@
 """The settings that decide a row's tensors."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastvideo_core.config.settings import Settings
+from fastvideo_core.config.settings import CommaSeparated, Settings
+from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.models.settings import Convolutions, PlainPrecision, Precision
 from fastvideo_core.rollout.settings import RolloutSettings
 
@@ -24,9 +25,9 @@ class EncodingSettings(Settings):
     """auto is winograd on a CPU in fp32, and else stock. A VAE that winograd does not suit falls back to stock."""
     image_encoder_precision: PlainPrecision = "fp32"
     """The precision of CLIP."""
+    extra_parts: Annotated[tuple[str, ...], CommaSeparated] = ()
+    """Also compute these parts of your own, each into a column. They are entry points of `fvflow.parts`."""
 
 
-class RecipeSettings(RolloutSettings, EncodingSettings):
+class RecipeSettings(RolloutSettings, EncodingSettings, ModelSettings):
     """Every setting that a part's key or value may depend on, apart from the sample."""
-
-    seed: int

@@ -1,13 +1,17 @@
 """What the driver hands to a worker, and what comes back. Neither holds a tensor."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fastvideo_core.parts.recipe import Recipe
+from fastvideo_core.process.actor import WorkerError
 from fastvideo_core.samples.sample import Sample, Verdict
 from fastvideo_core.store.manifest import Shard
 from fastvideo_core.store.notes import Index
+
+RETRY_DELAYS = [0.5, 2.0, 10.0]  # seconds before a shard's first, second and later retries
 
 
 class Donor(NamedTuple):
@@ -18,34 +22,50 @@ class Donor(NamedTuple):
     checksum: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class ShardStats:
     """What has happened to a job's samples so far."""
 
-    left_out: list[Verdict] = field(default_factory=list)
-    encoded: Counter[str] = field(default_factory=Counter)
-    seconds: dict[str, float] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
-    actor_seconds: dict[str, float] = field(default_factory=dict)  # busy with the job, and idle before it
-    convolutions: set[str] = field(default_factory=set)  # that the VAE used
-    variants: set[tuple[str, str]] = field(default_factory=set)  # each with its path
+    left_out: Sequence[Verdict] = ()
+    encoded: Mapping[str, int] = field(default_factory=dict)
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    actor_seconds: Mapping[str, float] = field(default_factory=dict)  # busy with the job, and idle before it
+    convolutions: frozenset[str] = frozenset()  # that the VAE used
+    variants: frozenset[tuple[str, str]] = frozenset()  # each with its path
 
-    def add(self, other: "ShardStats") -> None:
-        self.left_out += other.left_out
-        self.encoded.update(other.encoded)
-        for ours, theirs in ((self.seconds, other.seconds), (self.actor_seconds, other.actor_seconds)):
-            ours |= {name: ours.get(name, 0.0) + value for name, value in theirs.items()}
-        self.convolutions |= other.convolutions
-        self.variants |= other.variants
-        self.facts |= other.facts
+    @classmethod
+    def total(cls, *parts: "ShardStats") -> "ShardStats":
+        return cls(
+            [verdict for each in parts for verdict in each.left_out],
+            _summed(each.encoded for each in parts),
+            _summed(each.seconds for each in parts),
+            {key: fact for each in parts for key, fact in each.facts.items()},
+            _summed(each.actor_seconds for each in parts),
+            frozenset(name for each in parts for name in each.convolutions),
+            frozenset(variant for each in parts for variant in each.variants),
+        )
+
+    @property
+    def failed(self) -> list[Verdict]:
+        return [verdict for verdict in self.left_out if verdict.verdict == "failed"]
+
+
+def _summed(counts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return dict(total)
 
 
 @dataclass(frozen=True)
 class ShardJob:
+    """The samples of one shard that is to be written, and where their stored parts are."""
+
     name: str
     recipe: Recipe
-    samples: list[Sample]
-    donors: dict[str, Donor]  # by part key
+    samples: Sequence[Sample]
+    donors: Mapping[str, Donor]  # by part key
     staged: bool = False  # whether parts may be waiting in the staging area
     stats: ShardStats = field(default_factory=ShardStats)
     version: int = 0  # of the dataset, at which the run begins
@@ -54,9 +74,26 @@ class ShardJob:
     def file_bytes(self) -> int:
         return sum(map(self.recipe.row_bytes, self.samples))
 
+    def isolated_if_last(self, attempt: int, retries: int, stage: Callable[["ShardJob"], "ShardJob"]) -> "ShardJob":
+        """On the last retry, `stage` each sample by itself, so that one which always ends its worker fails alone."""
+        if attempt <= max(1, retries):
+            return self
+        samples, stats = list[Sample](), [self.stats]
+        for sample in self.samples:
+            try:
+                staged = stage(replace(self, samples=[sample], stats=ShardStats()))
+            except WorkerError as error:
+                stats.append(ShardStats([Verdict.failed(sample, f"It failed even when run alone: {error}")]))
+            else:
+                samples += staged.samples
+                stats.append(staged.stats)
+        return replace(self, samples=samples, staged=True, stats=ShardStats.total(*stats))
+
 
 @dataclass(frozen=True)
-class BuiltShard:
+class ShardResult:
+    """How a job ended: the shard's record, the index of its file, and what became of its samples."""
+
     shard: Shard
     index: Index
     stats: ShardStats

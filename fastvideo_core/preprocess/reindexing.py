@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from fastvideo_core.keys import key_of
-from fastvideo_core.parts.part import COLUMNS, ENCODER, PIXEL_PARTS, Part
+from fastvideo_core.parts.part import PARTS, Part
 from fastvideo_core.parts.recipe import BFLOAT16_SUFFIX, Recipe
+from fastvideo_core.parts.tasks import validation_recipe
 from fastvideo_core.samples.sample import Sample
 from fastvideo_core.store.notes import Index, IndexedShard, IndexRow, StoredRow
 
@@ -22,34 +23,35 @@ _OF_THE_WINDOW = ("width", "height", "num_frames")
 def reindexed(
     each: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], facts: Mapping[str, Any]
 ) -> IndexedShard:
-    """`facts` are those that were committed with the file, if they survive."""
+    """Return the shard with an index. `facts` are those that were committed with the file, if they survive."""
     if each.unindexed is None:
         return each
     stored, rows = each.unindexed
-    recipe = recipe.for_validation() if each.shard.is_validation else recipe
-    alike = {part for part in recipe.parts if _is_made_alike(part, stored, recipe)}
+    recipe = validation_recipe(recipe) if each.shard.is_validation else recipe
+    alike = {part.name for part in recipe.parts if _is_made_alike(part, stored, recipe)}
     suffix = BFLOAT16_SUFFIX if stored.get("storage_dtype") == "bfloat16" else ""
     samples = _without_replaced_clips([samples.get(row.values.get("id", "")) for row in rows])
     index = Index()
     for position, row in enumerate(rows):
         unmatched = key_of(each.shard.file, position)  # the key of no sample's part
         id, caption = row.values.get("id") or unmatched, row.values.get("caption")
-        keys, input_key = {} if caption is None else {Part.TEXT: recipe.text_key(caption)}, ""
+        keys, input_key = {} if caption is None else {"text": recipe.text_key(caption)}, ""
         if (sample := samples.get(id)) and _has_same_source(row, sample, recipe, facts):
             sample = sample if caption is None else replace(sample, caption=caption)
             input_key = sample.input_key
             if _has_same_window(row, sample, recipe, stored, facts):
-                keys = recipe.keys(sample) if caption is not None else _of_pixels(recipe.keys(sample))
+                keys = recipe.keys(sample) if caption is not None else _of_pixels(recipe, sample)
         checksums = {
-            part: row.checksums[name] or 0 for part in Part for name in COLUMNS[part] if name in row.checksums
-        } or {Part.TEXT: 0}
+            part.name: row.checksums[name] or 0
+            for part in PARTS.builtin
+            for name in part.columns
+            if name in row.checksums
+        } or {"text": 0}
         part_keys = {
-            part.value: keys[part].removesuffix(BFLOAT16_SUFFIX) + suffix if part in alike & keys.keys() else unmatched
+            part: keys[part].removesuffix(BFLOAT16_SUFFIX) + suffix if part in alike & keys.keys() else unmatched
             for part in checksums
         }
-        index.rows.append(
-            IndexRow(id, unmatched, input_key, part_keys, {part.value: checksums[part] for part in checksums})
-        )
+        index.rows.append(IndexRow(id, unmatched, input_key, part_keys, checksums))
     return replace(each, index=index)
 
 
@@ -60,20 +62,23 @@ def _without_replaced_clips(samples: Sequence[Sample | None]) -> dict[str, Sampl
     return {sample.id: sample for sample in (remembered if any(each.clip for each in remembered) else present)}
 
 
-def _of_pixels(keys: dict[Part, str]) -> dict[Part, str]:
-    return {part: key for part, key in keys.items() if part in PIXEL_PARTS}
+def _of_pixels(recipe: Recipe, sample: Sample) -> dict[str, str]:
+    keys = recipe.keys(sample)
+    return {part.name: keys[part.name] for part in recipe.parts if part.needs_pixels and part.name in keys}
 
 
 def _is_made_alike(part: Part, stored: Mapping[str, Any], recipe: Recipe) -> bool:
-    now, decisive = recipe.as_stored, {"recipe_version"}
-    if part is Part.LATENT:
+    now, decisive = recipe.as_stored, set[str]()
+    if part.name == "latent":
         decisive |= {"latents_normalized", "latent_sampling"}
         decisive |= {"seed"} if recipe.settings.latent_sampling == "sample" else set()
-    if part is Part.ROLLOUT:
-        decisive = now.keys() - {"model", "on_cuda", "vae_convolutions", "storage_dtype"}
-    by_encoder = ("weights", "precision") if part in ENCODER else ()
-    return all(stored.get(name) == now[name] for name in decisive) and all(
-        stored.get(name, {}).get(ENCODER[part]) == now[name][ENCODER[part]] for name in by_encoder
+    if part.name == "rollout":
+        decisive = now.keys() - {"model", "on_cuda", "vae_convolutions", "storage_dtype", "extra_columns"}
+    by_encoder = ("weights", "precision") if part.encoder else ()
+    return (
+        part.version == stored.get("recipe_version")
+        and all(stored.get(name) == now[name] for name in decisive)
+        and all(stored.get(name, {}).get(part.encoder) == now[name][part.encoder] for name in by_encoder)
     )
 
 

@@ -6,8 +6,7 @@ from typing import ClassVar
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fastvideo_core.config.settings import Location, Settings
-from fastvideo_core.parts.settings import EncodingSettings
-from fastvideo_core.rollout.settings import RolloutSettings
+from fastvideo_core.parts.settings import RecipeSettings
 from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.store.lease import DEFAULT_SECONDS
 
@@ -48,7 +47,7 @@ class OutputSettings(Settings):
     """How long after this run's last heartbeat a run on another machine may take the dataset over."""
 
 
-class DatasetSettings(RolloutSettings, BatchSettings, EncodingSettings, OutputSettings, ScreeningSettings):
+class DatasetSettings(BatchSettings, OutputSettings, RecipeSettings, ScreeningSettings):
     """Everything that decides what a dataset holds and how it is written."""
 
     aliases: ClassVar[Mapping[str, str]] = {"data_merge_path": "input"}

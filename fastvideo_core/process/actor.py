@@ -3,76 +3,18 @@
 import importlib
 import logging
 import os
-import re
 import socket
-import subprocess
 from collections import deque
-from pathlib import Path
 from typing import Any
 
-from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.errors import FvflowError, WorkError
+from fastvideo_core.process.cuda import has_cuda, machine_has_gpu
 from fastvideo_core.process.imports import lasting_imports
 from fastvideo_core.version import package_version
 
-log = logging.getLogger(__name__)
 
-
-def has_cuda(granted: bool = False) -> bool:
-    """GPUs that this process was given and cannot use are an error: torch would quietly leave their work to the CPU.
-
-    Ray and Slurm give GPUs by naming them in CUDA_VISIBLE_DEVICES. Whoever hides them all there has chosen the CPU.
-    """
-    import torch
-
-    if torch.cuda.is_available():
-        if torch.version.cuda and _is_too_old(torch.cuda.get_device_capability(), torch.cuda.get_arch_list()):
-            raise RequestError(_cuda_objection(f"It has no code for the {torch.cuda.get_device_name()}."))
-        return True
-    if _gpus_are_hidden():
-        return False
-    cause = "It is a build without CUDA."
-    if torch.version.cuda or torch.cuda.device_count():
-        cause = f"Their driver may be too old for CUDA {torch.version.cuda}, or its libraries not on LD_LIBRARY_PATH."
-    if granted or "CUDA_VISIBLE_DEVICES" in os.environ or torch.cuda.device_count():
-        raise RequestError(_cuda_objection(cause))
-    if machine_has_gpu():
-        log.warning("Running on CPUs: %s", _cuda_objection(cause))
-    return False
-
-
-def machine_has_gpu() -> bool:
-    """One that the user has not hidden, whatever torch and Ray make of it."""
-    if _gpus_are_hidden():
-        return False
-    if any(Path("/dev").glob("nvidia[0-9]*")):
-        return True
-    try:
-        return b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-
-
-def _gpus_are_hidden() -> bool:
-    """CUDA takes the devices before the first invalid one. Slurm writes NoDevFiles for a job without any."""
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip() in ("", "-1", "NoDevFiles")
-
-
-def _is_too_old(capability: tuple[int, int], architectures: list[str]) -> bool:
-    """`architectures` are such as sm_75, sm_90a and compute_120."""
-    built = [int(re.sub(r"\D", "", name)) for name in architectures]
-    return 10 * capability[0] + capability[1] < min(built, default=0)
-
-
-def _cuda_objection(cause: str) -> str:
-    import torch
-
-    release = torch.__version__.partition("+")[0]
-    return (
-        f"torch {torch.__version__} cannot start CUDA on the GPUs of {socket.gethostname()}. {cause} The default build "
-        "of torch is for CUDA 13, which needs driver 580 and a Turing GPU or later. For older ones: pip install "
-        f"torch=={release}+cu126 --index-url https://download.pytorch.org/whl/cu126. To run on CPUs, export an empty "
-        "CUDA_VISIBLE_DEVICES, or on a running Ray cluster give --gpus-per-worker 0."
-    )
+class WorkerError(WorkError):
+    """A worker died or raised, perhaps because of one sample."""
 
 
 class WorkerActor:
@@ -111,7 +53,7 @@ class WorkerActor:
             return error
 
     def notices(self) -> list[str]:
-        """The library's latest warnings since this was last asked. Nobody reads an actor's own log."""
+        """Return the library's latest warnings since this was last asked. Nobody reads an actor's own log."""
         return [self._notices.texts.popleft() for _ in range(len(self._notices.texts))]
 
 

@@ -9,7 +9,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def host_memory() -> int:
-    """In bytes. Containers and Slurm set their limits through control groups, which psutil does not read."""
+    """Return the bytes that this process may use. Containers and Slurm set limits that psutil does not read."""
     limits = [psutil.virtual_memory().total]
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -23,7 +23,7 @@ def host_memory() -> int:
 
 
 def out_of_memory_kills() -> int:
-    """On this machine since it started, or 0 if it does not say."""
+    """Count the kernel's kills since this machine started, or return 0 if it does not say."""
     with suppress(OSError):
         return int(dict(map(str.split, Path("/proc/vmstat").read_text().splitlines())).get("oom_kill", 0))
     return 0

@@ -12,17 +12,17 @@ Result = TypeVar("Result")
 def prefetch_map(
     function: Callable[[Item], Result],
     items: Iterable[Item],
-    count: int,
+    depth: int,
     threads: int | None = None,
     initializer: Callable[[], object] | None = None,
 ) -> Generator[Result]:
-    """`map`, with at most `count` results under way besides the one in use."""
-    pool = ThreadPoolExecutor(max(1, threads or count), initializer=initializer)
+    """Yield `function(item)` in order, while threads compute up to `depth` later results."""
+    pool = ThreadPoolExecutor(max(1, threads or depth), initializer=initializer)
     try:
         running: deque[Future[Result]] = deque()
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) > count:
+            if len(running) > depth:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

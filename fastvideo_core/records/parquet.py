@@ -60,7 +60,8 @@ class ParquetRows:
             check_format_version(self.recipe, name)
             self.columns = frozenset(arrow.names)
             named = self.recipe.get("schema")
-            self.schema = schema or (schema_named(named) if named else recognise(self.columns))
+            schema = schema or (schema_named(named) if named else recognise(self.columns))
+            self.schema = schema.extended(self.recipe.get("extra_columns", ()))
             if missing := list(self.schema.missing_from(self.columns)):
                 raise RequestError(
                     f"{name} lacks the column {', '.join(missing)}, which {self.schema.name} rows need. "

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,20 @@ _ACCEPTED: dict[type, Any] = {str: str, bool: bool | np.bool_, int: numbers.Inte
 
 
 def build_row(schema: str, **fields: Any) -> Row:
-    """A checked row. Tensors may be any float or integer arrays, and become float32 unless they are bfloat16.
+    """Return a checked row. Tensors may be any float or integer arrays, and become float32 unless they are bfloat16.
 
     Raises a ValueError that names the field at fault.
     """
-    declared = schema_named(schema)
+    return checked_row(schema_named(schema), fields)
+
+
+def checked_row(declared: Schema, fields: Mapping[str, Any]) -> Row:
     for name in fields.keys() - declared.names:
-        raise RequestError(f"The {schema} schema has no field '{name}'.{nearest_name(name, declared.names)}")
+        raise RequestError(f"The {declared.name} schema has no field '{name}'.{nearest_name(name, declared.names)}")
     fields = {name: value for name, value in fields.items() if value is not None}
     row: Row = {column.name: _tensor(column, fields.get(column.name)) for column in declared.tensors}
     row |= {column.name: _value(column, fields.get(column.name, column.default)) for column in declared.values}
-    if schema == "ref2va":
+    if declared.name == "ref2va":
         row = ref2va.completed(row, given=fields.keys())
     check_row(declared, row)
     return row
@@ -40,11 +44,12 @@ def check_row(schema: Schema, row: Row) -> None:
             if not column.optional:
                 raise RequestError(f"{column.name} is required in a {schema.name} row.")
             continue
-        expected = f"[{', '.join(map(str, column.dims))}]"
-        fixed = (isinstance(dim, str) or dim == size for dim, size in zip(column.dims, tensor.shape, strict=False))
-        if tensor.ndim != len(column.dims) or not all(fixed):
+        dims = tensor.shape if column.dims is None else column.dims
+        expected = f"[{', '.join(map(str, dims))}]"
+        fixed = (isinstance(dim, str) or dim == size for dim, size in zip(dims, tensor.shape, strict=False))
+        if tensor.ndim != len(dims) or not all(fixed):
             raise RequestError(f"{column.name} has shape {list(tensor.shape)}; it must be {expected}.")
-        for dim, size in zip(column.dims, tensor.shape, strict=True):
+        for dim, size in zip(dims, tensor.shape, strict=True):
             if isinstance(dim, str) and (first := sizes.setdefault(dim, (size, column.name)))[0] != size:
                 raise RequestError(f"{column.name} is {expected} with {dim} = {size}, but {first[1]} has {first[0]}.")
         if not torch.isfinite(tensor).all():

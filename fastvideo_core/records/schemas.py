@@ -1,6 +1,6 @@
 """Every schema, declared once. The builder, the writer, the reader and the verifier all derive from these."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,10 +14,10 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class TensorColumn:
-    """Stored as three parquet columns: `_bytes`, `_shape` and `_dtype`."""
+    """A tensor, stored as three parquet columns: `_bytes`, `_shape` and `_dtype`."""
 
     name: str
-    dims: tuple[int | str, ...]  # a number is fixed; columns that share a letter must agree on it
+    dims: tuple[int | str, ...] | None  # a number is fixed, columns must agree on a letter, and None is any shape
     optional: bool = False
 
     @property
@@ -27,6 +27,8 @@ class TensorColumn:
 
 @dataclass(frozen=True)
 class ValueColumn:
+    """A string, number or flag, or a list of them."""
+
     name: str
     kind: type
     default: Any = None  # None means that a value must be given
@@ -46,6 +48,8 @@ Column = TensorColumn | ValueColumn
 
 @dataclass(frozen=True)
 class Schema:
+    """The columns of one kind of row."""
+
     name: str
     columns: tuple[Column, ...]
 
@@ -60,6 +64,15 @@ class Schema:
     @cached_property
     def names(self) -> frozenset[str]:
         return frozenset(column.name for column in self.columns)
+
+    @property
+    def extra_columns(self) -> list[str]:
+        return [column.name for column in self.tensors if column.dims is None]
+
+    def extended(self, tensors: Iterable[str]) -> "Schema":
+        """Return it with extra columns for those of the tensors that it lacks."""
+        extra = tuple(TensorColumn(name, None, optional=True) for name in tensors if name not in self.names)
+        return Schema(self.name, self.columns + extra) if extra else self
 
     def missing_from(self, stored: Collection[str]) -> Iterator[str]:
         """The parquet columns that this schema cannot do without, and that are not among `stored`."""
@@ -86,13 +99,14 @@ def _about_video(media_type: str = "video", fps: float = 0.0) -> tuple[ValueColu
 
 
 _CAPTION = ValueColumn("caption", str, "")
-_LATENT = TensorColumn("vae_latent", ("C", "T", "h", "w"))
+_LATENT_DIMS = ("C", "T", "h", "w")
+_LATENT = TensorColumn("vae_latent", _LATENT_DIMS)
 _TEXT = TensorColumn("text_embedding", ("L", "D"))
 _CLIP = TensorColumn("clip_feature", ("P", "E"))
-_FIRST_FRAME = TensorColumn("first_frame_latent", _LATENT.dims)
+_FIRST_FRAME = TensorColumn("first_frame_latent", _LATENT_DIMS)
 _IMAGE = TensorColumn("pil_image", (1, 3, "H", "W"), optional=True)
 _TRAJECTORY = (
-    TensorColumn("trajectory_latents", (1, "S", *_LATENT.dims)),
+    TensorColumn("trajectory_latents", (1, "S", *_LATENT_DIMS)),
     TensorColumn("trajectory_timesteps", ("S",)),
 )
 _NOISE_SEED = ValueColumn("noise_seed", int, -1)
@@ -115,7 +129,7 @@ SCHEMAS = {
             "ode_trajectory",
             _LATENT,
             _TEXT,
-            TensorColumn("image_condition_latents", _LATENT.dims, optional=True),
+            TensorColumn("image_condition_latents", _LATENT_DIMS, optional=True),
             *_TRAJECTORY,
             *_about_video(),
             _optional(_CLIP),

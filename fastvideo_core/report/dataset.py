@@ -9,16 +9,17 @@ from typing import Any
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.evaluation.preview import Preview
+from fastvideo_core.families import open_model
 from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.model import Model, open_model
-from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.samples.file_info import FileInfoCache
 from fastvideo_core.samples.sample import Sample
 from fastvideo_core.samples.screening import screen
+from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store import layout
@@ -63,7 +64,7 @@ def _examples(storage: Storage, manifest: Manifest) -> dict[str, list[dict[str, 
 
 
 def _places(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
-    """Rows from all over the dataset, each as its shard and its position there."""
+    """Choose rows from all over the dataset, each as its shard and its position there."""
     shards = [shard for shard in manifest.files.values() if not shard.is_validation and shard.state != "damaged"]
     starts = [0, *itertools.accumulate(shard.rows for shard in shards)]
     found = ((bisect.bisect_right(starts, row) - 1, row) for row in spaced(range(starts[-1]), count))
@@ -89,25 +90,24 @@ def _previews(storage: Storage, request: Request, places: list[tuple[Shard, int]
     if request.recipe["schema"] == "text_only":
         return [Preview(row["caption"]) for row in rows]
 
-    from fastvideo_core.families.wan.vae import Vae
     from fastvideo_core.models.modules import default_device
     from fastvideo_core.preprocess.worker.clips import ClipReader
     from fastvideo_core.preprocess.worker.previews import Previewer
 
-    settings = DatasetSettings.stored(request.settings, output_dir=storage.root)
+    settings = ScreeningSettings.stored(request.settings)
     model = open_model(settings.model_path, settings.cache)
     samples = _samples(settings, model, {row["file_name"] for row in rows if "vae_latent" in row})
     keys = [Index.read(storage, shard.index).rows[position].input_key for shard, position in places]
-    with closing(ClipReader(settings)) as clips:
-        previewer = Previewer(Vae(model, "fp32", default_device()), model.geometry, clips, request.recipe)
+    with closing(ClipReader(settings.cache, settings.decode_timeout, 0)) as clips:
+        previewer = Previewer(model.family.vae(model, "fp32", default_device()), model.geometry, clips, request.recipe)
         return [
             previewer.preview(row, samples.get(row["id"]), key, most_frames)
             for row, key in zip(rows, keys, strict=True)
         ]
 
 
-def _samples(settings: DatasetSettings, model: Model, file_names: set[str]) -> dict[str, Sample]:
-    """By id, what the input makes of these files now. No other file is opened."""
+def _samples(settings: ScreeningSettings, model: Model, file_names: set[str]) -> dict[str, Sample]:
+    """Return, by id, what the input makes of these files now. No other file is opened."""
     if not file_names:
         return {}
     try:

@@ -4,12 +4,13 @@ Facts are remembered in the user's cache and stored with the dataset, which serv
 """
 
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from threading import BoundedSemaphore
 from typing import Any
+
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import describe, is_storage_error
@@ -34,7 +35,7 @@ def window_facts(clip: Clip, outcome: Measures | Rejection) -> dict[str, Any]:
 
 
 def content_facts(clip: Clip) -> dict[str, Any]:
-    """Of a decoded clip: those that hold wherever its file is."""
+    """Return the facts of a decoded clip that hold wherever its file is."""
     assert clip.measures is not None
     return {f"size:{clip.digest}": clip.file.size} | window_facts(clip, clip.measures)
 
@@ -43,7 +44,13 @@ def _rejection(fact: dict[str, Any]) -> Rejection | None:
     return Rejection(Reason(fact["reason"]), fact["detail"]) if "reason" in fact else None
 
 
+def _failure(last_attempt: Any) -> Failure:
+    return Failure(describe(last_attempt.outcome.exception()))
+
+
 class FileInfoCache:
+    """Answers what a file's header, digest or decoded window is, reading the file only if nothing remembers."""
+
     def __init__(
         self, cache: Cache, stored: Mapping[str, Any], *, decode_timeout: float, retries: int, lost: bool = False
     ) -> None:
@@ -81,7 +88,7 @@ class FileInfoCache:
     def digests(
         self, files: Sequence[File], needed: Sequence[bool], on_file: Callable[[int], None]
     ) -> list[str | Failure | None]:
-        """Each file's digest if it is known or `needed`."""
+        """Return each file's digest if it is known or `needed`."""
         keys = [f"digest:{file.fingerprint}" for file in files]
         wanted = {key for key, is_needed in zip(keys, needed, strict=True) if is_needed}
         unknown = {key: file for key, file in self._unknown(keys, files).items() if key in wanted}
@@ -92,7 +99,7 @@ class FileInfoCache:
         return [failures.get(key) or self.used.get(key) for key in keys]
 
     def windows(self, clips: Sequence[Clip]) -> list[Measures | Rejection | None]:
-        """What decoding each clip's window showed, if that has been done."""
+        """Recall what decoding each clip's window showed, if that has been done."""
         keys = [f"window:{clip.pixels_key}" if clip.digest else "" for clip in clips]
         self._recall(keys)
         return [(fact := self.used.get(key)) and (_rejection(fact) or Measures(**fact)) for key in keys]
@@ -110,16 +117,15 @@ class FileInfoCache:
     def _find_out(
         self, files: dict[str, File], ask: Callable[[File], Any], on_file: Callable[[int], None]
     ) -> dict[str, Failure]:
+        retrying = Retrying(
+            retry=retry_if_exception(is_storage_error),
+            stop=stop_after_attempt(self._retries + 1),
+            wait=wait_incrementing(1, 1),
+            retry_error_callback=_failure,
+        )
+
         def attempt(key: str) -> Any:
-            for failures_so_far in range(self._retries + 1):
-                time.sleep(failures_so_far)
-                try:
-                    answer = ask(files[key])
-                    break
-                except Exception as error:
-                    if not is_storage_error(error):
-                        raise
-                    answer = Failure(describe(error))
+            answer = retrying(ask, files[key])
             on_file(len(files))
             return answer
 

@@ -14,6 +14,8 @@ _CAPTION_SHOWN = 2000
 
 @dataclass(frozen=True, slots=True)
 class Clip:
+    """One window of a video or image file."""
+
     file: File
     probe: Probe
     window: Window
@@ -33,6 +35,8 @@ class Clip:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """What becomes one row: a caption, and a clip unless it is a prompt alone."""
+
     id: str
     file_name: str
     caption: str
@@ -44,6 +48,13 @@ class Sample:
         """Whether its content, and so its keys, are known."""
         return self.clip is None or self.clip.digest is not None
 
+    def key_of(self, need: str) -> str:
+        """Identify its "caption", "frames" or "first_frame" by content."""
+        if need == "caption":
+            return self.caption
+        assert self.clip is not None
+        return self.clip.pixels_key if need == "frames" else self.clip.first_frame_key
+
     @property
     def input_key(self) -> str:
         return key_of(self.caption, self.clip and self.clip.digest)[:12]
@@ -51,7 +62,7 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """On a sample that has no row."""
+    """Why a sample has no row."""
 
     id: str
     file_name: str

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings
+from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
-from fastvideo_core.models.settings import ModelSettings
 from fastvideo_core.sources.settings import SourceSettings
 
 Aspect = Annotated[str, StringConstraints(pattern=r"^(auto|[1-9]\d{0,8}:[1-9]\d{0,8})$")]
@@ -81,7 +81,7 @@ class ScreeningSettings(TaskSettings, ContentSettings, WindowSettings, SourceSet
     """All that it takes to get from a dataset's input to its samples."""
 
     @classmethod
-    def stored(cls, settings: Mapping[str, Any], **given: Any) -> Self:
+    def stored(cls, settings: Mapping[str, Any]) -> Self:
         """Read them from a manifest's settings, with this machine's own cache."""
         known = {name: settings[name] for name in settings.keys() & cls.model_fields.keys() - {"cache_dir"}}
-        return cls.parse(known | given)
+        return cls.parse(known)

@@ -5,7 +5,7 @@ Where manifests or notes are lost, the data files stand in for them.
 
 import json
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,84 +13,109 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.footer import read_footer
-from fastvideo_core.store.manifest import Manifest, Shard
+from fastvideo_core.store.manifest import Manifest, Request, Shard
 from fastvideo_core.store.notes import DamagedNoteError, Index, IndexedShard, read_note
 from fastvideo_core.store.recovery import Recovery, latest_request
 from fastvideo_core.store.writer import Misalignment
 
 
+@dataclass(frozen=True)
 class Snapshot:
-    def __init__(self, storage: Storage, manifest: Manifest) -> None:
-        self.manifest = manifest
-        self._storage, self._recovery = storage, Recovery(storage)
-        self._sizes = layout.data_sizes(storage)
-        self.has_staged_parts = bool(storage.children(layout.STAGED_PARTS))
-        misalignment, staged = Misalignment.of(storage, manifest), layout.staged_files(storage)
-        self.unrecorded = misalignment.unrecorded
-        self.request, self.last_version = latest_request(storage, manifest, self.unrecorded)
+    """A dataset's shards and records, as a run found them."""
 
-        # Live files that no manifest lists are a lost version's. It had replaced those that it moved away.
-        replaced = set(misalignment.absent).difference(staged) if self.unrecorded else set()
-        listed = concurrently(self._indexed, manifest.shards)
-        self.committed = [each for each in listed if each.shard.file not in replaced]
-        self.committed += concurrently(self._recovery.shard, self.unrecorded)
-        self.spares = concurrently(self._indexed, manifest.spares)
-        self.spares += (each for each in listed if each.shard.file in replaced)
-        self.spares += self._predecessors_of_damaged()
-
-        receipts = list(filter(None, concurrently(self._receipt, storage.children(layout.RECEIPTS))))
-        known = {*manifest.files, *self.unrecorded}
-        self.recovered = concurrently(self._indexed, [shard for shard, _ in receipts if shard.file not in known])
-        known |= {*manifest.leftovers, *(each.shard.file for each in self.shards if each.shard.file)}
-        unreceipted = [file for file in staged if file not in known and self._own_index(file)]
-        self.recovered += concurrently(self._recovery.shard, unreceipted)
-
-        noted = stored_facts(storage, manifest)
-        self.committed_facts = {} if self.unrecorded else noted  # about the very inputs of the committed rows
-        lacks_facts = bool(self.unrecorded or (manifest.facts and not noted))
-        files = [each.shard.file for each in self.shards if each.shard.file] if lacks_facts else unreceipted
-        footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
-        self.knows_its_inputs = all(footer.index for footer in footers)
-        self.facts = dict(noted)
-        for facts in (*(footer.facts for footer in footers), *(facts for _, facts in receipts)):
-            self.facts |= facts
-        self.has_lost_records = (
-            lacks_facts or manifest.stands_in_from is not None or not all(each.is_noted for each in self.committed)
-        )
+    manifest: Manifest
+    request: Request | None  # of the last run that a manifest or a data file tells of
+    last_version: int
+    committed: list[IndexedShard]
+    recovered: list[IndexedShard]  # finished by a run that was killed before its commit
+    spares: list[IndexedShard]  # replaced, but their tensors may serve
+    unrecorded: list[str]  # live data files that no readable manifest lists
+    facts: dict[str, Any]
+    committed_facts: dict[str, Any]  # about the very inputs of the committed rows
+    knows_its_inputs: bool
+    has_staged_parts: bool
+    has_lost_records: bool
 
     @property
     def shards(self) -> list[IndexedShard]:
         return [*self.committed, *self.recovered, *self.spares]
 
-    def _receipt(self, name: str) -> tuple[Shard, dict[str, Any]] | None:
+
+def read_snapshot(storage: Storage, manifest: Manifest) -> Snapshot:
+    reader, misalignment = _ShardReader(storage), Misalignment.of(storage, manifest)
+    unrecorded, staged = misalignment.unrecorded, layout.staged_files(storage)
+
+    # Live files that no manifest lists are a lost version's. It had replaced those that it moved away.
+    replaced = set(misalignment.absent).difference(staged) if unrecorded else set()
+    listed = concurrently(reader.indexed, manifest.shards)
+    committed = [each for each in listed if each.shard.file not in replaced]
+    committed += concurrently(reader.recovery.shard, unrecorded)
+    spares = concurrently(reader.indexed, manifest.spares)
+    spares += (each for each in listed if each.shard.file in replaced)
+    spares += reader.predecessors_of_damaged(committed, spares)
+
+    receipts = list(filter(None, concurrently(reader.receipt, storage.children(layout.RECEIPTS))))
+    known = {*manifest.files, *unrecorded}
+    recovered = concurrently(reader.indexed, [shard for shard, _ in receipts if shard.file not in known])
+    held = [each.shard.file for each in (*committed, *recovered, *spares) if each.shard.file]
+    known |= {*manifest.leftovers, *held}
+    unreceipted = [file for file in staged if file not in known and reader.own_index(file)]
+    recovered += concurrently(reader.recovery.shard, unreceipted)
+
+    noted = stored_facts(storage, manifest)
+    lacks_facts = bool(unrecorded or (manifest.facts and not noted))
+    files = held + unreceipted if lacks_facts else unreceipted
+    footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
+    learned = (noted, *(footer.facts for footer in footers), *(facts for _, facts in receipts))
+    is_on_record = manifest.stands_in_from is None and all(each.is_noted for each in committed)
+    return Snapshot(
+        manifest,
+        *latest_request(storage, manifest, unrecorded),
+        committed,
+        recovered,
+        spares,
+        unrecorded,
+        facts={key: fact for facts in learned for key, fact in facts.items()},
+        committed_facts={} if unrecorded else noted,
+        knows_its_inputs=all(footer.index for footer in footers),
+        has_staged_parts=bool(storage.children(layout.STAGED_PARTS)),
+        has_lost_records=lacks_facts or not is_on_record,
+    )
+
+
+class _ShardReader:
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._sizes, self.recovery = storage, layout.data_sizes(storage), Recovery(storage)
+
+    def receipt(self, name: str) -> tuple[Shard, dict[str, Any]] | None:
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # the shard's own footer then serves
             receipt = json.loads(self._storage.read(f"{layout.RECEIPTS}/{name}"))
             return Shard.model_validate(receipt["shard"]), dict(receipt["facts"])
         return None
 
-    def _indexed(self, shard: Shard) -> IndexedShard:
-        """The shard, marked as damaged if a listing is enough to tell."""
+    def indexed(self, shard: Shard) -> IndexedShard:
+        """Read the shard's index, and mark it as damaged if a listing is enough to tell."""
         try:
             each = IndexedShard(shard, Index.read(self._storage, shard.index))
         except DamagedNoteError as damage:
             lost = IndexedShard(shard.damaged(str(damage)), Index(), is_noted=False)
-            each = self._recovery.shard(shard.file, shard) if shard.file else lost
+            each = self.recovery.shard(shard.file, shard) if shard.file else lost
         if shard.file and self._sizes.get(shard.file) != shard.size:
             return replace(each, shard=shard.damaged("its file is missing or has another size"), unindexed=None)
         return each
 
-    def _own_index(self, file: str) -> Index | None:
+    def own_index(self, file: str) -> Index | None:
         footer = read_footer(self._storage, file)
         return footer.index if footer else None
 
-    def _predecessors_of_damaged(self) -> list[IndexedShard]:
+    def predecessors_of_damaged(self, committed: list[IndexedShard], spares: list[IndexedShard]) -> list[IndexedShard]:
         """An earlier file of a damaged shard may now hold the only copy of some of its tensors."""
-        damaged = {each.shard.name for each in self.committed if each.shard.state == "damaged"}
-        known = {each.shard.file for each in (*self.committed, *self.spares)}
+        damaged = {each.shard.name for each in committed if each.shard.state == "damaged"}
+        known = {each.shard.file for each in (*committed, *spares)}
         return [
             IndexedShard(Shard(name=layout.shard_of(file), file=file, size=size), index, is_noted=False)
             for file, size in self._sizes.items()
-            if layout.shard_of(file) in damaged and file not in known and (index := self._own_index(file))
+            if layout.shard_of(file) in damaged and file not in known and (index := self.own_index(file))
         ]
 
 

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import BaseModel
+
 from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.doctor.settings import DoctorSettings
 from fastvideo_core.errors import WorkError
@@ -49,7 +51,13 @@ def doctor(*, settings: Annotated[DoctorSettings | None, Flags] = None) -> Summa
 
 @command(summaries.pipeline)
 def run(config: Path, /) -> Summary:
-    """Run the whole DAG from one YAML file."""
+    """Run the whole DAG from one YAML file.
+
+    Parameters
+    ----------
+    config
+        The file, with model_path, output_dir and a section for each stage.
+    """
     settings = PipelineSettings.from_file(config)
     return run_flow("pipeline", "pipeline", settings, builders(settings.preprocess, settings.preprocess.output_dir))
 
@@ -57,7 +65,7 @@ def run(config: Path, /) -> Summary:
 @command(summaries.plan, PreprocessSettings)
 def plan(
     *, settings: Annotated[PreprocessSettings, Flags], verdicts: Path | None = None, calibration: str | None = None
-) -> Summary:
+) -> BaseModel:
     """Say what preprocess would keep, reject and reuse, without loading weights or writing to the output.
 
     Parameters
@@ -68,36 +76,36 @@ def plan(
         Estimate the hours from this file, which `fvflow calibrate --output-file` wrote.
     """
     from fastvideo_core.calibration.result import Calibration
-    from fastvideo_core.models.model import open_model
-    from fastvideo_core.preprocess.guards import check_usable
-    from fastvideo_core.preprocess.survey import Survey, check_settings
+    from fastvideo_core.families import open_model
+    from fastvideo_core.preprocess.forecast import forecast
+    from fastvideo_core.preprocess.screened_input import check_usable, resolve, screen_input
     from fastvideo_core.sources.detect import read_entries
     from tasks.ui.progress import Bar
 
     measured = Calibration.read(absolute(calibration)) if calibration else None
-    model = open_model(settings.model_path, settings.cache)
-    check_settings(settings, model)
+    request = resolve(settings, open_model(settings.model_path, settings.cache))
     with Bar("filter") as bar:
-        survey = Survey(settings, model, read_entries(settings, settings.cache), bar.tick)
+        input = screen_input(request, read_entries(settings, settings.cache), bar.tick)
     if verdicts:
         verdicts.parent.mkdir(parents=True, exist_ok=True)
         with verdicts.open("w", encoding="utf-8") as stream:
-            stream.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in survey.verdict_lines())
-    check_usable(survey.screening, survey.summary)
-    summary = survey.forecast()
-    if measured:
-        summary |= {"hours": measured.hours(survey.recipe, summary["to_encode"]), "hours_on": measured.device}
-    return summary
+            stream.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in input.verdict_lines())
+    check_usable(input)
+    summary = forecast(input)
+    if not measured:
+        return summary
+    hours = measured.hours(input.recipe, summary.to_encode)
+    return summary.model_copy(update={"hours": hours, "hours_on": measured.device})
 
 
 @command(summaries.calibrate, CalibrationSettings)
-def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> Summary:
+def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> BaseModel:
     """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
     from fastvideo_core.calibration.measuring import calibrate
     from tasks.ui.progress import Bar
 
     with Bar("calibrate") as bar:
-        return calibrate(settings, bar.tick).model_dump()
+        return calibrate(settings, bar.tick)
 
 
 @command(summaries.preprocess, PreprocessSettings)
@@ -108,7 +116,13 @@ def preprocess(*, settings: Annotated[PreprocessSettings, Flags]) -> Summary:
 
 @command(summaries.status)
 def status(output_dir: str, /) -> Summary:
-    """Show a dataset's shards and counts."""
+    """Show a dataset's shards and counts.
+
+    Parameters
+    ----------
+    output_dir
+        The dataset.
+    """
     from fastvideo_core.store.status import dataset_status
 
     return dataset_status(absolute(output_dir))
@@ -128,6 +142,8 @@ def rerun(
 
     Parameters
     ----------
+    output_dir
+        The dataset.
     shard
         Of the failed and damaged shards, redo only this one. May be repeated.
     force
@@ -141,7 +157,13 @@ def rerun(
 
 @command(summaries.verify)
 def verify(output_dir: str, /) -> Summary:
-    """Check every byte of a dataset, and mark damaged shards for rerun."""
+    """Check every byte of a dataset, and mark damaged shards for rerun.
+
+    Parameters
+    ----------
+    output_dir
+        The dataset.
+    """
     from fastvideo_core.store.verify import verify_dataset
     from tasks.ui.progress import Bar
 
@@ -158,6 +180,8 @@ def gc(output_dir: str, /, *, force: bool = False) -> Summary:
 
     Parameters
     ----------
+    output_dir
+        The dataset.
     force
         Also remove the staged work of an unfinished run.
     """
@@ -183,16 +207,30 @@ def validate(*, settings: Annotated[ValidateSettings, Flags]) -> Summary:
 
 
 @command(summaries.ssim)
-def ssim(first: str, second: str, /) -> Summary:
-    """Compare two videos of the same length and size."""
-    from fastvideo_core.evaluation.ssim import compare_files
+def ssim(first: str, second: str, /) -> BaseModel:
+    """Compare two videos of the same length and size.
 
-    return compare_files(absolute(first), absolute(second))
+    Parameters
+    ----------
+    first
+        A video's path or URL.
+    second
+        The video to compare it with.
+    """
+    from fastvideo_core.evaluation.ssim import compare_videos
+
+    return compare_videos(absolute(first), absolute(second))
 
 
 @command(summaries.report, ReportSettings)
-def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Flags] = None) -> Summary:
-    """Write report.html for a dataset, a training run, a validation, a whole run or the nightly's history."""
+def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Flags] = None) -> BaseModel:
+    """Write report.html for a dataset, a training run, a validation, a whole run or the nightly's history.
+
+    Parameters
+    ----------
+    output_dir
+        The --output-dir of the command to report on.
+    """
     from fastvideo_core.report.page import write_report
 
     return write_report(absolute(output_dir), settings or ReportSettings())

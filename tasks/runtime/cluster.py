@@ -88,7 +88,7 @@ class Cluster:
         import ray
 
         actor: Any = ray.remote(WorkerActor).options(num_gpus=sizing.gpus, num_cpus=0).remote(os.environ.get("HOME"))
-        actor.prepare.remote(worker, sizing.threads, sizing.gpus > 0)
+        actor.prepare.remote(str(worker), sizing.threads, sizing.gpus > 0)
         self._spare = worker, sizing.gpus, actor
 
     def take_spare(self, worker: str, gpus: float) -> Any:

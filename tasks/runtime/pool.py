@@ -7,47 +7,68 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from functools import partial
+from typing import Any, Generic, Self, TypeVar, cast
 
 import psutil
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.process.actor import WorkerActor
+from fastvideo_core.process.actor import WorkerActor, WorkerError
 from fastvideo_core.version import package_version
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
+from tasks.runtime.workers import Worker, WorkerClass
 from tasks.settings import ClusterSettings
 
-
-class WorkerError(WorkError):
-    """A worker died or raised, perhaps because of one sample."""
+Result = TypeVar("Result")
 
 
 class PoolClosedError(WorkError):
-    pass
+    """The run has ended, so a call that was waiting for an actor is not tried again."""
 
 
-class ActorPool:
+class _Proxy:
+    """Stands for a worker: calling one of its methods hands the name and the arguments to `send`."""
+
+    def __init__(self, send: Callable[..., Any]) -> None:
+        self._send = send
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._send, method)
+
+
+def _spelled_out(call: Callable[[Any], Any]) -> Any:
+    """Return the name and arguments of the one method that `call` calls."""
+    return call(_Proxy(lambda *method_and_arguments: method_and_arguments))
+
+
+class ActorPool(Generic[Worker]):
+    """Actors that each hold one worker. `pool.worker.method(...)` runs on the next idle one."""
+
     def __init__(
         self,
         cluster: Cluster,
         settings: ClusterSettings,
-        worker: str,
+        worker: WorkerClass[Worker],
         jobs: int,
         paths: Sequence[str],
         host_bytes: int = 0,
+        arguments: Callable[[int], tuple[Any, ...]] = lambda size: (),
     ) -> None:
-        """`worker` is a class's dotted name. Every actor must see those of `paths` that are local.
+        """Every actor must see those of `paths` that are local, and needs `host_bytes` of memory on its node.
 
-        `host_bytes` is the memory that each actor needs on its node.
+        `arguments` gives those of the worker's constructor, from the pool's size.
         """
         self._sizing = cluster.size(settings, jobs, host_bytes)
         self._patience = wait_seconds()  # with no actor alive
         self._cpus_were_chosen, self._notice_once = settings.gpus_per_worker == 0, cluster.notice_once
         self._home = os.environ.get("HOME") if cluster.is_embedded else None
-        self._worker, self._paths = worker, [path for path in paths if is_local(path) and os.path.isabs(path)]
+        self._worker_class, self._paths = (
+            str(worker),
+            [path for path in paths if is_local(path) and os.path.isabs(path)],
+        )
         self._spare = cluster.take_spare(worker, self._sizing.gpus)
         self._idle: queue.Queue[Any] = queue.Queue()
         self._actors: dict[Any, psutil.Process | None] = {}
@@ -56,7 +77,8 @@ class ActorPool:
         self._error: FvflowError | None = None
         self._starts_left = 3 * self._sizing.actors + 3
         self._has_cuda = False
-        self.arguments: tuple[Any, ...] = ()  # the worker's; set them before the first call
+        self._arguments = arguments(self.size)
+        self.worker = cast(Worker, _Proxy(lambda *call: self._call(*call)[0]))
 
     @property
     def size(self) -> int:
@@ -68,7 +90,7 @@ class ActorPool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Returns when the actors on this machine have ended, so that their GPUs are free."""
+        """Return when the actors on this machine have ended, so that their GPUs are free."""
         import ray
 
         with self._lock:
@@ -84,16 +106,16 @@ class ActorPool:
         self._idle.put(self._take())
         return self._has_cuda
 
-    def call(self, method: str, *given: Any) -> Any:
-        return self.call_on_one(method, *given)[0]
+    def call_on_one(self, call: Callable[[Worker], Result]) -> tuple[Result, Any]:
+        """Return the result of one call of the worker, and the actor that gave it."""
+        return self._call(*_spelled_out(call))
 
-    def call_on_one(self, method: str, *given: Any) -> tuple[Any, Any]:
-        """The result, and the actor that gave it."""
+    def _call(self, method: str, *given: Any) -> tuple[Any, Any]:
         import ray
 
         actor = self._take()
         try:
-            result, notices = ray.get([actor.call.remote(self.arguments, method, *given), actor.notices.remote()])
+            result, notices = ray.get([actor.call.remote(self._arguments, method, *given), actor.notices.remote()])
         except ray.exceptions.RayTaskError as error:
             if is_storage_error(error.cause):
                 self._idle.put(actor)
@@ -114,8 +136,8 @@ class ActorPool:
             raise result
         return result, actor
 
-    def wait_for(self, actor: Any, method: str, subject: str, has_ended: Callable[[], bool]) -> None:
-        """Wait for work that an actor does in the background, until its `method` or `has_ended` says yes.
+    def wait_for(self, actor: Any, ask: Callable[[Worker], bool], has_ended: Callable[[], bool]) -> None:
+        """Wait for work that an actor does in the background, until `ask` or `has_ended` says yes.
 
         The actor answers only between its other calls, which is soon enough to learn of a failure.
         """
@@ -123,7 +145,7 @@ class ActorPool:
 
         asked = None
         while not has_ended():
-            asked = asked or actor.call.remote(self.arguments, method, subject)
+            asked = asked or actor.call.remote(self._arguments, *_spelled_out(ask))
             time.sleep(0.2)
             if ray.wait([asked], timeout=0)[0]:
                 try:
@@ -183,7 +205,7 @@ class ActorPool:
                 with suppress(psutil.NoSuchProcess):
                     self._actors[actor] = psutil.Process(node["pid"])
             check_node(node)
-            self._has_cuda = ray.get(actor.prepare.remote(self._worker, sizing.threads, sizing.gpus > 0))
+            self._has_cuda = ray.get(actor.prepare.remote(self._worker_class, sizing.threads, sizing.gpus > 0))
             if not self._has_cuda and not self._cpus_were_chosen:
                 self._explain_cpus(node)
         except RequestError as error:  # Ray wraps one that the actor raised, with its traceback

@@ -1,20 +1,22 @@
-"""Builds datasets with the library alone, in this process, through the calls that the flow's tasks make."""
+"""Datasets, built and read with the library alone."""
 
 import re
 import shlex
-from contextlib import closing
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import torch
 
+from fastvideo_core import DatasetSettings, build_dataset
+from fastvideo_core.errors import FvflowError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import filesystem
-from fastvideo_core.models.model import open_model
-from fastvideo_core.parts.part import Part
-from fastvideo_core.preprocess import guards
-from fastvideo_core.preprocess.ledger import Ledger
-from fastvideo_core.preprocess.outcome import check_outcome
-from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.preprocess.survey import Survey
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.preprocess.forecast import forecast
+from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
+from fastvideo_core.preprocess.plan import plan_shards
+from fastvideo_core.preprocess.screened_input import resolve, screen_input
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store.writer import open_writer
@@ -24,34 +26,66 @@ SMALL = {"model_path": "tiny", "max_height": 32, "max_width": 32, "num_frames": 
 NOTHING = {"vae": 0, "text": 0, "clip": 0, "rollout": 0}
 
 
+def settings_of(source, output, **options):
+    return DatasetSettings.parse(SMALL | {"input": source, "output_dir": output} | options)
+
+
+def screened(source, output, **options):
+    settings = settings_of(source, output, **options)
+    request = resolve(settings, open_model(settings.model_path, settings.cache))
+    return screen_input(request, read_entries(settings, settings.cache))
+
+
 def survey_of(source, output, **options):
-    settings = DatasetSettings.parse(SMALL | {"input": source, "output_dir": output} | options)
-    return Survey(settings, open_model(settings.model_path, settings.cache), read_entries(settings, settings.cache))
+    input = screened(source, output, **options)
+    return SimpleNamespace(screening=input.screened, recipe=input.recipe, forecast=lambda: forecast(input).model_dump())
 
 
 def verdicts_of(source, output, **options):
-    return {line["file_name"]: line for line in survey_of(source, output, **options).verdict_lines()}
+    return {line["file_name"]: line for line in screened(source, output, **options).verdict_lines()}
 
 
-def build(source, output, *, failing=(), only=(), on_cuda=False, judged=False, **options):
-    """The run's summary. The shards named in `failing` fail as a whole, as if their tasks had run out of retries."""
-    survey = survey_of(source, output, **options)
-    guards.check_usable(survey.screening, survey.summary)
-    settings = survey.recipe.settings
-    with open_writer(survey.storage) as writer:
-        ledger = Ledger.opened(survey, survey.recipe.identified(), writer, settings.model_dump(mode="json"), only)
-        if ledger.open_jobs:
-            ledger.begin(on_cuda=on_cuda)
-        with closing(ShardBuilder(ledger.plan.recipe)) as builder:
-            for job in ledger.open_jobs:
-                if job.name in failing:
-                    ledger.fail(job, "the node was lost")
-                else:
-                    ledger.record(builder.build(builder.stage(job, False) if Part.ROLLOUT in job.recipe.parts else job))
-        summary = ledger.commit()
-    if judged:
-        check_outcome(summary, settings.max_failed)
-    return summary
+def forecast_of(source, output, **options):
+    return forecast(screened(source, output, **options)).model_dump()
+
+
+def plan_of(source, output, **options):
+    input = screened(source, output, **options)
+    return plan_shards(input, input.recipe.identified(), input.stored)
+
+
+def build(source, output, *, judged=False, **options):
+    """The summary of `build_dataset`, as --json has it. Unless `judged`, also of a run in which samples failed."""
+    if options.keys() & {"failing", "only", "on_cuda"}:
+        return _build_by_steps(source, output, **options)
+    try:
+        return build_dataset(settings_of(source, output, **options)).model_dump()
+    except FvflowError as error:
+        if judged or "written" not in error.summary:
+            raise
+        return error.summary
+
+
+@contextmanager
+def begun(source, output, *, only=(), on_cuda=False, **options):
+    """The next version and a builder, for a test that plays the part of the flow."""
+    input = screened(source, output, **options)
+    with open_writer(Storage(input.settings.output_dir)) as writer:
+        plan = plan_under_lease(writer, input, input.recipe.identified(), only)
+        plan = begin(writer, plan, on_cuda=on_cuda) if plan.jobs else plan
+        with closing(ShardBuilder(input.settings)) as builder, NextVersion(writer, plan) as version:
+            yield version, builder
+
+
+def _build_by_steps(source, output, *, failing=(), **options):
+    """The shards named in `failing` fail as a whole, as if their tasks had run out of retries."""
+    with begun(source, output, **options) as (version, builder):
+        for job in version.plan.jobs:
+            if job.name in failing:
+                version.fail(job, "the node was lost")
+            else:
+                version.record(builder.build(builder.stage(job, False) if job.recipe.has("rollout") else job))
+        return version.commit({}).model_dump()
 
 
 def rerun(output, **options):

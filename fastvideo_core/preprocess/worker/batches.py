@@ -15,7 +15,7 @@ Output = TypeVar("Output")
 
 
 class Batcher:
-    """Keeps the size that last fitted, so that later shards do not run out again."""
+    """Runs a function in batches, and keeps the size that last fitted, so that later shards do not run out."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -23,7 +23,7 @@ class Batcher:
     def map(
         self, function: Callable[[Sequence[Item]], Iterable[Output]], items: Sequence[Item]
     ) -> Iterator[tuple[Item, Output | MemoryError]]:
-        """Each item with its output, or with an error if it does not fit even alone."""
+        """Yield each item with its output, or with an error if it does not fit even alone."""
         at = 0
         while at < len(items):
             batch = items[at : at + self.size]

@@ -1,29 +1,30 @@
 """The worker: it builds shards one after another, and knows nothing of what schedules it."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 import torch
+from cachetools import LRUCache
 
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.parts.loaded_models import LoadedModels
-from fastvideo_core.parts.part import COLUMNS, Part
 from fastvideo_core.parts.recipe import Recipe
-from fastvideo_core.preprocess.jobs import BuiltShard, FreshRow, ShardJob, ShardStats
+from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
+from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.batches import Batcher
 from fastvideo_core.preprocess.worker.clips import ClipReader
-from fastvideo_core.preprocess.worker.missing_parts import Gathering, WorkerState
-from fastvideo_core.preprocess.worker.part_cache import PartCache, RecentParts, checksum
+from fastvideo_core.preprocess.worker.missing_parts import WorkerState, compute_missing_parts
+from fastvideo_core.preprocess.worker.part_cache import PartCache, checksum
 from fastvideo_core.preprocess.worker.previews import Previewer
 from fastvideo_core.preprocess.worker.room import check_room
 from fastvideo_core.preprocess.worker.uploads import Uploads
 from fastvideo_core.records.parquet import ParquetRows, write_parquet
-from fastvideo_core.records.rows import build_row
+from fastvideo_core.records.rows import checked_row
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.samples.file_info import content_facts
 from fastvideo_core.samples.sample import Sample
@@ -37,130 +38,117 @@ _RECENT_TEXT_BYTES = 256 << 20
 
 
 class ShardBuilder:
-    def __init__(self, recipe: Recipe, samples: int = 0) -> None:
-        """`samples` is this worker's likely share of the job."""
-        settings = recipe.settings
-        self._recipe, self._storage = recipe, Storage(settings.output_dir)
-        batchers = Batcher(settings.preprocess_video_batch_size), Batcher(settings.text_batch_size)
-        self.models = LoadedModels(recipe, samples)
-        self._tools = WorkerState(self.models, ClipReader(settings), *batchers, RecentParts(_RECENT_TEXT_BYTES))
+    """Turns shard jobs into parquet files in the staging area. It keeps its models from one job to the next."""
+
+    def __init__(self, settings: DatasetSettings, samples: int = 0) -> None:
+        """`samples` is this worker's likely share of the run. Each file records the settings, for recovery."""
+        self._settings, self._samples, self._storage = settings, samples, Storage(settings.output_dir)
+        self._clips = ClipReader(settings.cache, settings.decode_timeout, settings.dataloader_num_workers)
         self._uploads = Uploads(self._storage)
+        self._state: WorkerState | None = None
         self._free_since: float | None = None
 
     def close(self) -> None:
         self._uploads.wait()
-        self._tools.clips.close()
+        self._clips.close()
+
+    def state(self, recipe: Recipe) -> WorkerState:
+        """Return the worker's models and caches. They come from the first job, since all of a run's share a model."""
+        settings = self._settings
+        if self._state is None:
+            batchers = Batcher(settings.preprocess_video_batch_size), Batcher(settings.text_batch_size)
+            recent = LRUCache[str, torch.Tensor](_RECENT_TEXT_BYTES, lambda tensor: tensor.nbytes)
+            models = LoadedModels(recipe, self._samples)
+            self._state = WorkerState(models, self._clips, *batchers, recent, settings, settings.retries)
+        return self._state
 
     def stage(self, job: ShardJob, rollouts: bool) -> ShardJob:
         """Make the missing parts and store each by itself. The job that comes back has the samples that are ready."""
-        job = replace(job, staged=True)
-        self._uploads.wait()
-        check_room(job, self._uploads.wait)
-        with self._clocked() as times, closing(PartCache(self._storage, job, durable=True)) as cache:
-            job = self._gathered(job, cache, rollouts=rollouts)
-        job.stats.add(times)
-        return job
+        job, started = replace(job, staged=True), self._start(job, overlap=False)
+        with closing(PartCache(self._storage, job, durable=True)) as cache:
+            job = compute_missing_parts(job, self.state(job.recipe), cache, rollouts=rollouts)
+        return replace(job, stats=self._with_times(job.stats, started))
 
-    def build(self, job: ShardJob, overlap: bool = False) -> BuiltShard:
+    def build(self, job: ShardJob, overlap: bool = False) -> ShardResult:
         """Make the missing parts and write the shard's file to the staging area.
 
         With `overlap`, a file for an object store is still on its way on return; see `has_uploaded`. Without, this
         shard is kept apart from any upload, so that it and another cannot fail because of each other.
         """
-        if not overlap:
-            self._uploads.wait()
-        check_room(job, self._uploads.wait)
-        with self._clocked() as times:
-            built = self._built(job, self._uploads if overlap and not self._storage.local else self._storage)
-        built.stats.add(times)
-        return built
-
-    def has_uploaded(self, file: str) -> bool:
-        return self._uploads.has_ended(layout.staged(file))
-
-    def previews(self, rows: Sequence[FreshRow]) -> list[Preview]:
-        recipe, previews = self._recipe, []
-        previewer = Previewer(self._tools.models.vae, recipe.geometry, self._tools.clips, recipe.as_stored)
-        for row in rows:
-            with closing(ParquetRows(layout.open_data(self._storage, row.file), row.file)) as stored:
-                previews.append(previewer.preview(stored[row.position], row.sample, row.input_key, _PREVIEW_FRAMES))
-        return previews
-
-    @contextmanager
-    def _clocked(self) -> Iterator[ShardStats]:
-        times, started = ShardStats(), time.perf_counter()
-        yield times
-        times.actor_seconds["idle"], self._free_since = started - (self._free_since or started), time.perf_counter()
-        times.actor_seconds["busy"] = self._free_since - started
-
-    def _built(self, job: ShardJob, target: Storage | Uploads) -> BuiltShard:
+        recipe, state, started = job.recipe, self.state(job.recipe), self._start(job, overlap=overlap)
         with closing(PartCache(self._storage, job, durable=False)) as cache:
-            job = self._gathered(job, cache, rollouts=True)
-        recipe = job.recipe
-        keys = [recipe.keys(sample) for sample in job.samples]
-        rows = [_row(recipe, sample, each, cache) for sample, each in zip(job.samples, keys, strict=True)]
-        failed = [verdict for verdict in job.stats.left_out if verdict.verdict == "failed"]
+            job = compute_missing_parts(job, state, cache, rollouts=True)
+        keyed, failed = [(sample, recipe.keys(sample)) for sample in job.samples], job.stats.failed
+        rows = [_row(recipe, sample, keys, cache) for sample, keys in keyed]
+        longest = [row["caption"] for row in rows if len(row["text_embedding"]) == recipe.geometry.text_length]
         index = Index(
-            rows=[_index_row(recipe, sample, each, cache) for sample, each in zip(job.samples, keys, strict=True)],
+            rows=[_index_row(recipe, sample, keys, cache) for sample, keys in keyed],
             pending=[verdict.id for verdict in failed],
-            truncated_captions=sum(
-                self._tools.models.is_truncated(row["caption"], row["text_embedding"]) for row in rows
-            ),
+            truncated_captions=sum(state.models.text_encoder.is_truncated(caption) for caption in longest),
         )
         shard = Shard(name=job.name, rows=len(rows), failed=len(failed))
         if failed:
             shard = shard.model_copy(update={"state": "failed", "error": f"{failed[0].file_name}: {failed[0].detail}"})
         index = _with_latent_sums(index, recipe, rows)
         if rows:
-            shard = shard.model_copy(update={"content": index.content})
-            shard = self._write(shard, recipe, rows, _footer(job, index), target)
-        return BuiltShard(shard, index, job.stats)
+            target = self._uploads if overlap and not self._storage.local else self._storage
+            shard = shard.model_copy(update={"content": index.content} | self._write(job, rows, index, target))
+        return ShardResult(shard, index, self._with_times(job.stats, started))
 
-    def _gathered(self, job: ShardJob, cache: PartCache, *, rollouts: bool) -> ShardJob:
-        samples, latest = Gathering(job, self._tools, cache).run(rollouts=rollouts)
-        stats = ShardStats()
-        stats.add(job.stats)
-        stats.add(latest)
-        stats.convolutions.update(filter(None, [self.models.convolutions]))
-        stats.variants.update(self.models.racer.chosen.items())
-        return replace(job, samples=samples, stats=stats)
+    def has_uploaded(self, file: str) -> bool:
+        return self._uploads.has_ended(layout.staged(file))
 
-    def _write(
-        self, shard: Shard, recipe: Recipe, rows: Sequence[Row], footer: Footer, target: Storage | Uploads
-    ) -> Shard:
-        file = layout.new_file(shard.name)
-        used = self._tools.models.convolutions
+    def previews(self, recipe: Recipe, rows: Sequence[FreshRow]) -> list[Preview]:
+        previewer, previews = (
+            Previewer(self.state(recipe).models.vae, recipe.geometry, self._clips, recipe.as_stored),
+            [],
+        )
+        for row in rows:
+            with closing(ParquetRows(layout.open_data(self._storage, row.file), row.file)) as stored:
+                previews.append(previewer.preview(stored[row.position], row.sample, row.input_key, _PREVIEW_FRAMES))
+        return previews
+
+    def _start(self, job: ShardJob, *, overlap: bool) -> float:
+        """Wait until there is room for the job, and return the time."""
+        if not overlap:
+            self._uploads.wait()
+        check_room(job, self._settings.output_dir, self._settings.dataloader_num_workers, self._uploads.wait)
+        return time.perf_counter()
+
+    def _with_times(self, stats: ShardStats, started: float) -> ShardStats:
+        idle, self._free_since = started - (self._free_since or started), time.perf_counter()
+        return ShardStats.total(stats, ShardStats(actor_seconds={"idle": idle, "busy": self._free_since - started}))
+
+    def _write(self, job: ShardJob, rows: Sequence[Row], index: Index, target: Storage | Uploads) -> dict[str, object]:
+        """Write the file, and return what its `Shard` says of it."""
+        recipe, file, used = job.recipe, layout.new_file(job.name), self.state(job.recipe).models.convolutions
+        names = DatasetSettings.model_fields.keys() - {"output_dir", "cache_dir", "force"}
+        settings = self._settings.model_dump(mode="json", include=names) | {"model_path": recipe.model.name}
+        facts = {key: fact for each in job.samples if each.clip for key, fact in content_facts(each.clip).items()}
+        footer = Footer(
+            recipe.as_stored | ({"vae_convolutions": used} if used else {}), job.version, settings, facts, index
+        )
         with target.writing(layout.staged(file)) as path:
-            recorded = footer.recipe | ({"vae_convolutions": used} if used else {})
-            write_parquet(path, recipe.schema, rows, recorded, footer.metadata())
+            write_parquet(path, recipe.schema, rows, footer.recipe, footer.metadata())
             with path.open("rb") as stream:
-                written = {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}
-        return shard.model_copy(update=written)
+                return {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}
 
 
-def _footer(job: ShardJob, index: Index) -> Footer:
-    recipe = job.recipe
-    settings = recipe.settings.model_dump(mode="json", exclude={"output_dir", "cache_dir", "force"})
-    clips = (sample.clip for sample in job.samples if sample.clip)
-    facts = {key: fact for clip in clips for key, fact in content_facts(clip).items()}
-    return Footer(recipe.as_stored, job.version, settings | {"model_path": recipe.model.name}, facts, index)
+def _row(recipe: Recipe, sample: Sample, keys: Mapping[str, str], cache: PartCache) -> Row:
+    fields = recipe.values(sample)
+    for part in (part for part in recipe.parts if part.name in keys):
+        fields |= dict.fromkeys(recipe.schema.names.intersection(part.columns), cache[keys[part.name]])
+        fields |= part.other_columns(recipe)
+    return checked_row(recipe.schema, fields)
 
 
-def _row(recipe: Recipe, sample: Sample, keys: dict[Part, str], cache: PartCache) -> Row:
-    tensors = {name: cache[key] for part, key in keys.items() for name in COLUMNS[part] if name in recipe.schema.names}
-    if Part.ROLLOUT in keys:  # always float32: bfloat16 would round 937.5 to 936
-        tensors["trajectory_timesteps"] = torch.tensor(recipe.schedule.timesteps)
-    return build_row(recipe.schema.name, **tensors, **recipe.values(sample))
-
-
-def _index_row(recipe: Recipe, sample: Sample, keys: dict[Part, str], cache: PartCache) -> IndexRow:
-    part_keys = {part.value: key for part, key in keys.items()}
-    checksums = {part: checksum(cache[key]) for part, key in part_keys.items()}
-    return IndexRow(sample.id, recipe.row_key(sample, keys), sample.input_key, part_keys, checksums)
+def _index_row(recipe: Recipe, sample: Sample, keys: dict[str, str], cache: PartCache) -> IndexRow:
+    checksums = {part: checksum(cache[key]) for part, key in keys.items()}
+    return IndexRow(sample.id, recipe.row_key(sample, keys), sample.input_key, keys, checksums)
 
 
 def _with_latent_sums(index: Index, recipe: Recipe, rows: Sequence[Row]) -> Index:
-    if Part.LATENT not in recipe.parts or not rows:
+    if not recipe.has("latent") or not rows:
         return index
     count, (sums, squares) = 0, torch.zeros(2, recipe.geometry.channels, dtype=torch.float64)
     for row in rows:

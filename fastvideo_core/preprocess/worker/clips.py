@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import content_digest, on_this_disk
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import RejectedError, Rejection
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import measure, read_window
-from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.process.prefetch import prefetch_map
 from fastvideo_core.samples.file_info import digest_facts, window_facts
 from fastvideo_core.samples.sample import Sample
@@ -27,7 +27,7 @@ _WINDOWS_PER_FETCH = 8
 
 @dataclass(frozen=True)
 class Decoded:
-    """Holds one of `frames`, `rejection` and `error`."""
+    """A sample after its clip was read. It holds one of `frames`, `rejection` and `error`."""
 
     sample: Sample  # with its digest and measures
     frames: Tensor | None = None  # uint8 [T, 3, H, W]
@@ -37,15 +37,16 @@ class Decoded:
 
 
 class ClipReader:
-    def __init__(self, settings: DatasetSettings) -> None:
-        self._cache, self._ahead = settings.cache, settings.dataloader_num_workers
-        self._decoders = Decoders(settings.decode_timeout)
+    """Fetches, hashes and decodes clips in threads, up to `ahead` of them beyond the one in use."""
+
+    def __init__(self, cache: Cache, decode_timeout: float, ahead: int) -> None:
+        self._cache, self._ahead, self._decoders = cache, ahead, Decoders(decode_timeout)
 
     def close(self) -> None:
         self._decoders.close()
 
     def read(self, samples: Sequence[Sample]) -> Iterator[Decoded]:
-        """In order, with a bounded number in flight. Neighbouring windows of one file share one fetch."""
+        """Yield the samples in order. Neighbouring windows of one file share one fetch."""
         files = [list(windows) for _, windows in groupby(samples, key=lambda sample: sample.clip and sample.clip.file)]
         fetches = [
             each[at : at + _WINDOWS_PER_FETCH] for each in files for at in range(0, len(each), _WINDOWS_PER_FETCH)
@@ -87,7 +88,7 @@ class ClipReader:
 
 @contextmanager
 def _reader_setup() -> Iterator[Callable[[], None] | None]:
-    """What a reader runs first. Beside models on a CPU, it gives up torch's OpenMP threads.
+    """Yield what a reader runs first. Beside models on a CPU, it gives up torch's OpenMP threads.
 
     Once a process has more of those than cores, all of them sleep between operations rather than spin, and the VAE
     takes half as long again. Each thread keeps its own count, and a new thread takes the one that was set last.

@@ -1,26 +1,26 @@
-"""Gets every part of a shard's samples onto the shelf, running a model only for those that are nowhere."""
+"""Gets every part of a shard's samples into its cache, running a model only for those that are nowhere."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
 
-import torch
+from cachetools import LRUCache
 from torch import Tensor
 
+from fastvideo_core.parts.computing import compute, part_input
 from fastvideo_core.parts.loaded_models import LoadedModels
-from fastvideo_core.parts.part import ENCODER, PIXEL_PARTS, Part
+from fastvideo_core.parts.part import NEGATIVE_TEXT, Part, PartInput
 from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
 from fastvideo_core.preprocess.worker.batches import Batcher
 from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
-from fastvideo_core.preprocess.worker.part_cache import PartCache, RecentParts
+from fastvideo_core.preprocess.worker.part_cache import PartCache
 from fastvideo_core.process.stopwatch import timed
-from fastvideo_core.rollout.teacher import Conditions
 from fastvideo_core.samples.content import content_rejection
 from fastvideo_core.samples.sample import Sample, Verdict
+from fastvideo_core.samples.settings import ContentSettings
 from fastvideo_core.store.layout import VALIDATION_SHARD
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -31,149 +31,141 @@ class WorkerState:
     clips: ClipReader
     video_batcher: Batcher
     text_batcher: Batcher
-    recent_texts: RecentParts
+    recent: LRUCache[str, Tensor]  # parts that need only a caption, since captions recur across shards
+    filters: ContentSettings
+    retries: int
 
 
-class Gathering:
-    def __init__(self, job: ShardJob, tools: WorkerState, cache: PartCache) -> None:
-        self._job, self._recipe, self._tools, self._cache = job, job.recipe, tools, cache
+def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, *, rollouts: bool) -> ShardJob:
+    """Return the job with the samples that now have all their parts. Its stats say what became of the others.
+
+    Without `rollouts`, the rollout is left for a later stage, and so are the parts after it that need no pixels.
+    """
+    shard, parts = _Shard(job, worker, cache), job.recipe.parts
+    in_turn = parts if rollouts else tuple(takewhile(lambda part: part.name != "rollout", parts))
+    for _ in range(worker.retries + 1):
+        shard.errors.clear()
+        shard.compute_from_pixels([part for part in parts if part.needs_pixels])
+        for part in in_turn:
+            if not part.needs_pixels:
+                shard.compute_without_pixels(part)
+        if not shard.errors:
+            break
+    return replace(job, samples=shard.sound(), stats=ShardStats.total(job.stats, shard.stats()))
+
+
+class _Shard:
+    def __init__(self, job: ShardJob, worker: WorkerState, cache: PartCache) -> None:
+        self._recipe, self._worker, self._cache = job.recipe, worker, cache
+        self._is_validation = job.name == VALIDATION_SHARD
         self._samples = {sample.id: sample for sample in job.samples}
-        self._rejected: dict[str, Verdict] = {}
-        self._errors: dict[str, str] = {}  # by part key, or by sample id for a clip that could not be read
+        self._rejected: list[Verdict] = []
+        self.errors: dict[str, str] = {}  # by part key, or by sample id for a clip that could not be read
         self._encoded: set[tuple[str, str]] = set()
-        self._stats = ShardStats()
+        self._seconds, self._facts = dict[str, float](), dict[str, Any]()
 
-    def run(self, *, rollouts: bool) -> tuple[list[Sample], ShardStats]:
-        """The samples that have all their parts, and what became of the others."""
-        for _ in range(self._recipe.settings.retries + 1):
-            self._errors.clear()
-            self._pixel_parts()
-            self._texts()
-            if rollouts and Part.ROLLOUT in self._recipe.parts:
-                self._rollouts()
-            if not self._errors:
-                break
-        stats = self._stats
-        stats.left_out += self._rejected.values()
-        stats.left_out += (
-            Verdict.failed(each, error) for each in self._samples.values() if (error := self._error(each))
-        )
-        if self._job.name != VALIDATION_SHARD:
-            stats.encoded.update(encoder for encoder, _ in self._encoded)
-        return self._sound(), stats
-
-    def _error(self, sample: Sample) -> str | None:
-        if not self._errors:
-            return None
-        keys = [sample.id, *self._recipe.keys(sample).values()]
-        if self._needs_rollout(sample) and (negative := self._recipe.negative_prompt) is not None:
-            keys.append(self._recipe.text_key(negative))
-        return next((self._errors[key] for key in keys if key in self._errors), None)
-
-    def _sound(self) -> list[Sample]:
+    def sound(self) -> list[Sample]:
         return [sample for sample in self._samples.values() if not self._error(sample)]
 
-    def _lacks(self, sample: Sample, part: Part) -> bool:
-        return self._cache.get(part, self._recipe.keys(sample)[part]) is None
+    def stats(self) -> ShardStats:
+        failed = [Verdict.failed(each, error) for each in self._samples.values() if (error := self._error(each))]
+        encoded, models = Counter(name for name, id in self._encoded if id), self._worker.models
+        used = frozenset(filter(None, [models.convolutions])), frozenset(models.racer.chosen.items())
+        return ShardStats([*self._rejected, *failed], encoded, self._seconds, self._facts, {}, *used)
 
-    def _needs_rollout(self, sample: Sample) -> bool:
-        return Part.ROLLOUT in self._recipe.parts and sample.is_identified and self._lacks(sample, Part.ROLLOUT)
-
-    def _make(
-        self, part: Part, batcher: Batcher, make: Callable[[Sequence[Item]], Iterable[Tensor]], items: dict[str, Item]
-    ) -> None:
-        """Make and shelve the part of each item, which are given by key."""
-        with timed(self._stats.seconds, ENCODER.get(part, "pixels")):
-            for key, output in batcher.map(lambda keys: make([items[key] for key in keys]), list(items)):
-                if isinstance(output, MemoryError):
-                    self._errors[key] = f"The {part} part ran {output}."
-                elif not self._cache.put(part, key, output):
-                    self._errors[key] = f"The {part} part came out with NaN or infinity. Try a higher precision."
-
-    def _pixel_parts(self) -> None:
-        parts = [part for part in self._recipe.parts if part in PIXEL_PARTS]
+    def compute_from_pixels(self, parts: Sequence[Part]) -> None:
+        """Decode each clip once for all of them, and once in any case if nobody has judged its content yet."""
         unread = [
             sample
             for sample in self._samples.values()
             if sample.clip and (sample.clip.measures is None or any(self._lacks(sample, part) for part in parts))
         ]
-        waiting: list[Decoded] = []
-        for decoded in self._tools.clips.read(unread):
-            if self._accept(decoded):
-                if waiting and (
-                    len(waiting) >= self._tools.video_batcher.size or _shape(waiting[0]) != _shape(decoded)
-                ):
-                    self._encode(parts, waiting)
-                    waiting = []
-                waiting.append(decoded)
-        self._encode(parts, waiting)
+        waiting, batcher = list[Decoded](), self._worker.video_batcher
+        for decoded in filter(self._accept, self._worker.clips.read(unread)):
+            if waiting and (len(waiting) >= batcher.size or _shape(waiting[0]) != _shape(decoded)):
+                self._compute_each(parts, waiting)
+                waiting = []
+            waiting.append(decoded)
+        self._compute_each(parts, waiting)
+
+    def compute_without_pixels(self, part: Part) -> None:
+        """Captions go in order of length, so that batches need little padding."""
+        samples, recent = self.sound(), self._worker.recent
+        if part.needs != ("caption",):
+            return self._compute(part, Batcher(1), self._lacking(part, [Decoded(each) for each in samples]))
+        if part.name == "text" and any(map(self._needs_negative, samples)):
+            samples.insert(0, Sample("", "", self._recipe.settings.negative_prompt))  # without an id, it is not counted
+        samples.sort(key=lambda sample: (-len(sample.caption), sample.caption))
+        lacking = self._lacking(part, [Decoded(each) for each in samples])
+        for key in [key for key in lacking if key in recent]:
+            self._cache.put(part, key, recent[key])
+            del lacking[key]
+        self._compute(part, self._worker.text_batcher, lacking)
+        made = ((key, self._cache[key]) for key in lacking if key not in self.errors)
+        recent.update((key, tensor) for key, tensor in made if tensor.nbytes <= recent.maxsize)
+
+    def _error(self, sample: Sample) -> str | None:
+        if not self.errors:
+            return None
+        keys = [sample.id, *self._recipe.keys(sample).values()]
+        if self._needs_negative(sample):
+            keys.append(self._recipe.text_key(self._recipe.settings.negative_prompt))
+        return next((self.errors[key] for key in keys if key in self.errors), None)
+
+    def _lacks(self, sample: Sample, part: Part) -> bool:
+        return self._cache.get(part, self._recipe.keys(sample)[part.name]) is None
+
+    def _lacking(self, part: Part, samples: Sequence[Decoded]) -> dict[str, Decoded]:
+        """Key those that lack the part, so that equal ones are computed once."""
+        return {self._recipe.keys(each.sample)[part.name]: each for each in samples if self._lacks(each.sample, part)}
+
+    def _needs_negative(self, sample: Sample) -> bool:
+        guided = (part for part in self._recipe.parts if NEGATIVE_TEXT in part.needs and sample.is_identified)
+        return any(self._recipe.negative_prompt is not None and self._lacks(sample, part) for part in guided)
 
     def _accept(self, decoded: Decoded) -> bool:
         sample, rejection = decoded.sample, decoded.rejection
-        self._stats.facts |= decoded.facts
+        self._facts |= decoded.facts
         self._samples[sample.id] = sample
-        if self._job.name == VALIDATION_SHARD:  # it is never filtered, and must not shrink unnoticed
+        if self._is_validation:  # it is never filtered, and must not shrink unnoticed
             error, rejection = decoded.error or (rejection and rejection.detail), None
         else:
             error = decoded.error
-            if sample.clip and sample.clip.measures:
-                rejection = rejection or content_rejection(
-                    sample.clip.measures, sample.clip.window.frames, self._recipe.settings
-                )
+            if (clip := sample.clip) and clip.measures:
+                rejection = rejection or content_rejection(clip.measures, clip.window.frames, self._worker.filters)
         if error:
-            self._errors[sample.id] = error
+            self.errors[sample.id] = error
         elif rejection:
-            self._rejected[sample.id] = Verdict.rejected(self._samples.pop(sample.id), rejection)
+            self._rejected.append(Verdict.rejected(self._samples.pop(sample.id), rejection))
         return not error and not rejection
 
-    def _encode(self, parts: Sequence[Part], clips: Sequence[Decoded]) -> None:
-        def make(part: Part, batch: Sequence[Decoded]) -> Iterable[Tensor]:
-            frames = torch.stack([each.frames for each in batch if each.frames is not None])
-            return self._tools.models.from_pixels(part, [each.sample for each in batch], frames)
+    def _input(self, part: Part, decoded: Decoded) -> PartInput:
+        recipe = self._recipe
+        keys, parts = recipe.keys(decoded.sample), {each.name: each for each in recipe.parts}
 
+        def tensor_of(name: str) -> Tensor | None:
+            if name == NEGATIVE_TEXT:
+                return None if recipe.negative_prompt is None else self._cache[recipe.text_key(recipe.negative_prompt)]
+            return self._cache.get(parts[name], keys[name]) if name in keys else None
+
+        return part_input(part, recipe, decoded.sample, decoded.frames, tensor_of)
+
+    def _compute_each(self, parts: Sequence[Part], clips: Sequence[Decoded]) -> None:
         for part in parts:
-            lacking = {self._recipe.keys(each.sample)[part]: each for each in clips if self._lacks(each.sample, part)}
-            self._make(part, self._tools.video_batcher, partial(make, part), lacking)
-            self._encoded.update((ENCODER[part], each.sample.id) for each in lacking.values() if part in ENCODER)
+            self._compute(part, self._worker.video_batcher, self._lacking(part, clips))
 
-    def _texts(self) -> None:
-        """Equal captions are encoded once, and in order of length, so that batches need little padding."""
-        samples = self._sound()
-        captions = {sample.caption for sample in samples}
-        wanted = set(captions)
-        if self._recipe.negative_prompt is not None and any(map(self._needs_rollout, samples)):
-            wanted.add(self._recipe.negative_prompt)
-        keyed = {self._recipe.text_key(text): text for text in sorted(wanted, key=lambda text: (-len(text), text))}
-        lacking, recent = {}, self._tools.recent_texts
-        for key, text in keyed.items():
-            if self._cache.get(Part.TEXT, key) is None:
-                if (tensor := recent.get(key)) is None:
-                    lacking[key] = text
-                else:
-                    self._cache.put(Part.TEXT, key, tensor)
-        self._make(Part.TEXT, self._tools.text_batcher, self._tools.models.texts, lacking)
-        for key in lacking.keys() - self._errors.keys():
-            recent.put(key, self._cache[key])
-        self._encoded.update(("text", key) for key, text in lacking.items() if text in captions)
+    def _compute(self, part: Part, batcher: Batcher, lacking: Mapping[str, Decoded]) -> None:
+        def of_batch(keys: Sequence[str]) -> list[Tensor]:
+            return compute(part, [self._input(part, lacking[key]) for key in keys], self._worker.models)
 
-    def _rollouts(self) -> None:
-        def make(batch: Sequence[Sample]) -> list[Tensor]:
-            (sample,) = batch
-            recipe, cache, keys = self._recipe, self._cache, self._recipe.keys(sample)
-            conditions = Conditions(
-                text=cache[keys[Part.TEXT]],
-                negative_text=None
-                if recipe.negative_prompt is None
-                else cache[recipe.text_key(recipe.negative_prompt)],
-                first_frame=cache[keys[Part.CONDITION]] if Part.CONDITION in keys else None,
-                image_features=cache[keys[Part.CLIP]] if Part.CLIP in keys else None,
-            )
-            return [self._tools.models.rollout(sample, conditions)]
-
-        lacking = {self._recipe.keys(each)[Part.ROLLOUT]: each for each in self._sound() if self._needs_rollout(each)}
-        self._make(Part.ROLLOUT, Batcher(1), make, lacking)
-        self._encoded.update(("rollout", key) for key in lacking)
+        with timed(self._seconds, part.counted_as):
+            for key, output in batcher.map(of_batch, list(lacking)):
+                if isinstance(output, MemoryError):
+                    self.errors[key] = f"The {part.name} part ran {output}."
+                elif not self._cache.put(part, key, output):
+                    self.errors[key] = f"The {part.name} part came out with NaN or infinity. Try a higher precision."
+        self._encoded.update((part.counted_as, each.sample.id) for each in lacking.values())
 
 
-def _shape(decoded: Decoded) -> torch.Size | None:
+def _shape(decoded: Decoded) -> tuple[int, ...] | None:
     return None if decoded.frames is None else decoded.frames.shape

@@ -2,7 +2,6 @@
 
 import logging
 import zlib
-from collections import OrderedDict
 
 import safetensors.torch
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.parts.part import COLUMNS, Part
+from fastvideo_core.parts.part import Part
 from fastvideo_core.preprocess.jobs import Donor, ShardJob
 from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.store import layout
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class PartCache:
-    """Holds one shard's parts, so its memory is bounded like the shard's size."""
+    """The tensors of one shard by content key, looked up in memory, in stored rows and then in the staging area."""
 
     def __init__(self, storage: Storage, job: ShardJob, *, durable: bool) -> None:
         self._storage, self._job, self._durable = storage, job, durable
@@ -47,7 +46,7 @@ class PartCache:
         tensor = tensor.to(self._dtype).contiguous()
         if not torch.isfinite(tensor).all():
             return False
-        if self._durable or part is Part.ROLLOUT:
+        if self._durable or part.name == "rollout":
             self._storage.write(_staged_name(key), safetensors.torch.save({"part": tensor}))
         self._parts[key] = tensor
         return True
@@ -65,12 +64,12 @@ class PartCache:
 
     @with_backoff
     def _donated(self, part: Part, donor: Donor) -> Tensor | None:
-        """None if the stored part is gone or fails its checksum, so that only it is made again."""
+        """Return None if the stored part is gone or fails its checksum, so that only it is made again."""
         try:
             if not self._open or self._open[0] != donor.file:
                 self.close()
                 self._open = donor.file, ParquetRows(layout.open_data(self._storage, donor.file), donor.file)
-            tensors = self._open[1].tensors(donor.position, COLUMNS[part])
+            tensors = self._open[1].tensors(donor.position, part.columns)
         except (OSError, ValueError, IndexError) as error:
             self.close()
             if not is_damage(error) and not isinstance(error, FileNotFoundError):
@@ -78,24 +77,6 @@ class PartCache:
             log.warning("Cannot reuse row %d of %s (%s).", donor.position, donor.file, describe(error))
             return None
         return next((each for each in tensors.values() if each is not None and checksum(each) == donor.checksum), None)
-
-
-class RecentParts:
-    """What a worker made for earlier shards, up to a number of bytes. The least recently used goes first."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self._room, self._parts = most_bytes, OrderedDict[str, Tensor]()
-
-    def get(self, key: str) -> Tensor | None:
-        if key in self._parts:
-            self._parts.move_to_end(key)
-        return self._parts.get(key)
-
-    def put(self, key: str, tensor: Tensor) -> None:
-        self._parts[key] = tensor
-        self._room -= tensor.nbytes
-        while self._room < 0:
-            self._room += self._parts.popitem(last=False)[1].nbytes
 
 
 def checksum(tensor: Tensor) -> int:

@@ -9,9 +9,9 @@ from torch import Tensor
 from fastvideo_core.downsample import spaced
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.evaluation.ssim import score
-from fastvideo_core.families.wan.vae import Vae
 from fastvideo_core.media.data_uris import Film, still
 from fastvideo_core.media.pixels import as_pixels
+from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.preprocess.worker.clips import ClipReader
@@ -22,6 +22,8 @@ _STRIP_STATES = 9
 
 
 class Previewer:
+    """Decodes stored rows, and scores them against their sources."""
+
     def __init__(self, vae: Vae, geometry: Geometry, clips: ClipReader, recipe: dict[str, Any]) -> None:
         self._vae, self._geometry, self._clips, self._recipe = vae, geometry, clips, recipe
 

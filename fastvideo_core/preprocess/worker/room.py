@@ -13,12 +13,11 @@ from fastvideo_core.preprocess.guards import free_bytes, scratch_needed
 from fastvideo_core.preprocess.jobs import ShardJob
 
 
-def check_room(job: ShardJob, finish_uploads: Callable[[], None]) -> None:
+def check_room(job: ShardJob, output: str, clips_ahead: int, finish_uploads: Callable[[], None]) -> None:
     """The output's disk was checked for the whole run, but something else may have filled it since."""
-    output = job.recipe.settings.output_dir
     if (free := free_bytes(output)) is not None and job.file_bytes > free:
         raise OSError(errno.ENOSPC, f"No space left on the disk of {output}: a shard needs {decimal(job.file_bytes)}")
-    scratch, needed = tempfile.gettempdir(), scratch_needed(job)
+    scratch, needed = tempfile.gettempdir(), scratch_needed(job, output, clips_ahead)
     if needed > shutil.disk_usage(scratch).free:
         finish_uploads()
         if needed > (free := shutil.disk_usage(scratch).free):

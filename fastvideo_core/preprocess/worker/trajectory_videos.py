@@ -12,9 +12,11 @@ from fastvideo_core.store import layout
 
 
 class TrajectoryDecoder:
-    def __init__(self, recipe: Recipe) -> None:
+    """The worker behind --save-trajectory-videos."""
+
+    def __init__(self, output_dir: str, recipe: Recipe) -> None:
         self._storage, self._models, self._fps = (
-            Storage(recipe.settings.output_dir),
+            Storage(output_dir),
             LoadedModels(recipe),
             recipe.framing.fps,
         )

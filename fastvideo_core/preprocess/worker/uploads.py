@@ -10,7 +10,7 @@ from fastvideo_core.files.storage import Storage
 
 
 class Uploads:
-    """One at a time, so a worker never has more than two files on its disk."""
+    """A worker's uploads. They run one at a time, so it never has more than two files on its disk."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self._thread = storage, ThreadPoolExecutor(1)
@@ -30,7 +30,7 @@ class Uploads:
         self._started = {name: upload for name, upload in self._started.items() if upload.exception()}
 
     def has_ended(self, name: str) -> bool:
-        """Raises the upload's error, if it had one."""
+        """Say whether it has, or raise the upload's error, if it had one."""
         upload = self._started.get(name)
         return upload is None or (upload.done() and upload.result() is None)
 

@@ -4,7 +4,6 @@ import errno
 import os
 import shutil
 import tempfile
-from contextlib import closing, contextmanager
 
 import pytest
 
@@ -14,33 +13,19 @@ from fastvideo_core.files.file import stat
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.streams import download
 from fastvideo_core.parts.loaded_models import LoadedModels
-from fastvideo_core.preprocess.ledger import Ledger
 from fastvideo_core.preprocess.streak import FailureStreak
-from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from fastvideo_core.store import layout
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
-from fastvideo_core.store.writer import open_writer
-from tests.support.datasets import NOTHING, advised_rerun, assert_same_rows, build, raw_rows, rerun, survey_of
+from tests.support.datasets import NOTHING, advised_rerun, assert_same_rows, begun, build, raw_rows, rerun
 from tests.support.media import sidecar_folder
 
 
-@contextmanager
-def begun(source, output, **options):
-    survey = survey_of(source, output, **{"samples_per_file": 1} | options)
-    with open_writer(survey.storage) as writer:
-        settings = survey.recipe.settings.model_dump(mode="json")
-        ledger = Ledger.opened(survey, survey.recipe.identified(), writer, settings)
-        ledger.begin(on_cuda=False)
-        with closing(ShardBuilder(ledger.plan.recipe)) as builder, ledger.committing_if_stopped():
-            yield ledger, builder
-
-
 def interrupt(source, output, *, after, **options):
-    with pytest.raises(KeyboardInterrupt), begun(source, output, **options) as (ledger, builder):  # noqa: PT012
-        for job in ledger.open_jobs[:after]:
-            ledger.record(builder.build(job))
+    with pytest.raises(KeyboardInterrupt), begun(source, output, samples_per_file=1, **options) as (version, builder):  # noqa: PT012
+        for job in version.plan.jobs[:after]:
+            version.record(builder.build(job))
         raise KeyboardInterrupt
 
 
@@ -108,15 +93,15 @@ def prompts(tmp_path):
 
 def run_with_faults(prompts, output, faults, **options):
     """`faults` has, for each shard in turn, the error that it ends in or None."""
-    with begun(prompts, output, preprocess_task="text_only", **options) as (ledger, builder):
-        streak = FailureStreak(ledger, len(ledger.open_jobs))
-        for job, fault in zip(ledger.open_jobs, faults, strict=True):
+    with begun(prompts, output, preprocess_task="text_only", samples_per_file=1, **options) as (version, builder):
+        streak = FailureStreak(version, len(version.plan.jobs))
+        for job, fault in zip(version.plan.jobs, faults, strict=True):
             if fault:
-                ledger.fail(job, str(fault))
+                version.fail(job, str(fault))
             else:
-                ledger.record(built := builder.build(job))
+                version.record(built := builder.build(job))
             streak.note(job, fault or built)
-        return ledger.commit()
+        return version.commit({}).model_dump()
 
 
 def full(number):

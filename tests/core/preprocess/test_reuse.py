@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.samples import file_info as facts
+from fastvideo_core.samples import file_info
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from tests.support import reference
-from tests.support.datasets import NOTHING, assert_same_rows, build, live_files, raw_rows, survey_of
+from tests.support.datasets import NOTHING, assert_same_rows, build, forecast_of, live_files, raw_rows
 from tests.support.media import sidecar_folder, write_sample
 
 ODE = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}
@@ -51,7 +51,7 @@ def test_an_edit_costs_only_itself(clips, tmp_path, output, edit):
     build(clips, output, samples_per_file=2)
     before = live_files(output)
     apply(clips)
-    forecast = survey_of(clips, output).forecast()
+    forecast = forecast_of(clips, output)
     summary = build(clips, output)
     assert ((summary["written"], summary["reused"], summary["removed"]), summary["encoded"]) == (
         counts,
@@ -68,8 +68,8 @@ def test_an_edit_costs_only_itself(clips, tmp_path, output, edit):
 
 def test_an_unchanged_input_commits_nothing_and_is_neither_probed_nor_hashed_again(clips, tmp_path, monkeypatch):
     version = build(clips, tmp_path / "out")["version"]
-    monkeypatch.setattr(facts, "content_digest", lambda *_, **__: pytest.fail("hashed again"))
-    monkeypatch.setattr(facts.Decoders, "probe", lambda *_: pytest.fail("probed again"))
+    monkeypatch.setattr(file_info, "content_digest", lambda *_, **__: pytest.fail("hashed again"))
+    monkeypatch.setattr(file_info.Decoders, "probe", lambda *_: pytest.fail("probed again"))
     summary = build(clips, tmp_path / "out")
     assert (summary["reused"], summary["version"]) == (4, version)
 
@@ -77,7 +77,7 @@ def test_an_unchanged_input_commits_nothing_and_is_neither_probed_nor_hashed_aga
 def test_a_moved_input_and_model_leave_no_shard_to_write(clips, tmp_path):
     build(clips, tmp_path / "out")
     moved = {"model_path": shutil.copytree(reference.T2V, tmp_path / "model"), "cache_dir": tmp_path / "empty"}
-    forecast = survey_of(shutil.copytree(clips, tmp_path / "moved"), tmp_path / "out", **moved).forecast()
+    forecast = forecast_of(shutil.copytree(clips, tmp_path / "moved"), tmp_path / "out", **moved)
     assert (forecast["shards_to_write"], forecast["reused"], forecast["provisional"]) == (0, 4, 0)
 
 
@@ -172,7 +172,7 @@ def test_settings_that_would_discard_the_rows_stop_and_are_named(clips, tmp_path
     build(clips, tmp_path / "out")
     with pytest.raises(RequestError, match=r"4 of the 4 stored rows.*frames 9 -> 5.*--force"):
         build(clips, tmp_path / "out", num_frames=5)
-    assert "would refuse" in survey_of(clips, tmp_path / "out", num_frames=5).forecast()["warnings"][0]
+    assert "would refuse" in forecast_of(clips, tmp_path / "out", num_frames=5)["warnings"][0]
 
 
 def test_someone_elses_folder_is_left_alone(clips, tmp_path):
@@ -187,7 +187,7 @@ def test_someone_elses_folder_is_left_alone(clips, tmp_path):
 def test_the_disk_estimate_is_close_and_too_large_a_run_is_refused(tmp_path, monkeypatch):
     clips = sidecar_folder(tmp_path / "in", 2)
     size = {"max_height": 256, "max_width": 256}
-    estimate = survey_of(clips, tmp_path / "out", **size).forecast()["disk_bytes"]
+    estimate = forecast_of(clips, tmp_path / "out", **size)["disk_bytes"]
     assert not (tmp_path / "out").exists()
     build(clips, tmp_path / "out", **size)
     assert estimate == pytest.approx(dataset_status(str(tmp_path / "out"))["bytes"], rel=0.03)

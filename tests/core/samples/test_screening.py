@@ -15,7 +15,7 @@ from fastvideo_core.samples.settings import WindowSettings
 from fastvideo_core.samples.windows import Framing
 from flows.cli import summaries
 from tests.support import reference
-from tests.support.datasets import NOTHING, build, raw_rows, survey_of, verdicts_of
+from tests.support.datasets import NOTHING, build, forecast_of, raw_rows, screened, verdicts_of
 from tests.support.media import BLUE, GREEN, RED, sidecar_folder, solid, textured, write_sample, write_video
 
 
@@ -114,7 +114,7 @@ def test_portrait_landscape_short_and_still_share_a_dataset(tmp_path):
     Image.fromarray(textured(0, 1, 50, 50)[0]).save(tmp_path / "in/still.png")
     (tmp_path / "in/still.txt").write_text("still")
     options = {"max_width": 64, "aspect_buckets": "auto", "frame_buckets": "5", "preprocess_video_batch_size": 4}
-    assert survey_of(tmp_path / "in", tmp_path / "out", **options).summary()["buckets"] == {
+    assert screened(tmp_path / "in", tmp_path / "out", **options).summary().buckets == {
         "64x32x9": 1,
         "32x64x5": 1,
         "48x48x1": 1,
@@ -156,7 +156,7 @@ def test_a_duplicate_has_both_the_same_bytes_and_the_same_caption(tmp_path):
 def test_990_absent_clips_make_one_line(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 10)
     (folder / "metadata.csv").write_text("path,text\n" + "".join(f"{number}.mp4,x\n" for number in range(1000)))
-    forecast = survey_of(folder, tmp_path / "out").forecast()
+    forecast = forecast_of(folder, tmp_path / "out")
     assert (forecast["kept"], forecast["rejections"]) == (10, {"missing": 990})
     assert len([line for line in summaries.plan(forecast) if "missing" in line]) == 1
 
@@ -204,7 +204,7 @@ def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tm
     with open(summary["verdicts"]) as stored:
         assert [(line["file_name"], line["reason"]) for line in map(json.loads, stored)] == [("1.mp4", "corrupt")]
     moved = shutil.copytree(folder, tmp_path / "moved")
-    assert survey_of(moved, tmp_path / "out", cache_dir=tmp_path / "cache").forecast()["shards_to_write"] == 0
+    assert forecast_of(moved, tmp_path / "out", cache_dir=tmp_path / "cache")["shards_to_write"] == 0
 
 
 @pytest.mark.parametrize(
@@ -226,4 +226,4 @@ def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tm
 def test_settings_that_cannot_work_are_refused_with_ones_that_can(tmp_path, settings, message):
     (tmp_path / "p.txt").write_text("a prompt")
     with pytest.raises(RequestError, match=message):
-        survey_of(tmp_path / "p.txt", tmp_path / "out", **settings)
+        screened(tmp_path / "p.txt", tmp_path / "out", **settings)

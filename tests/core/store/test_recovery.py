@@ -18,9 +18,9 @@ from tests.support.datasets import (
     assert_same_rows,
     build,
     build_prompts,
+    forecast_of,
     live_files,
     rerun,
-    survey_of,
     words_in,
 )
 from tests.support.media import write_sample
@@ -149,7 +149,7 @@ def test_other_settings_are_still_refused(released, dataset, age, loss):
     dataset = dataset if age == "new" else released / "clips"
     LOSSES[loss](dataset)
     other = CLIPS | {"num_frames": 5}
-    assert "would refuse" in survey_of("input", dataset, **other).forecast()["warnings"][0]
+    assert "would refuse" in forecast_of("input", dataset, **other)["warnings"][0]
     with pytest.raises(RequestError, match=r"3 of the 3 stored rows .*frames 9 -> 5.* pass --force"):
         build("input", dataset, **other)
     assert build("input", dataset, **other, force=True)["encoded"] == NOTHING | {"vae": 3}

@@ -3,24 +3,21 @@
 from contextlib import closing
 
 import pytest
-import torch
 
 from fastvideo_core import open_dataset
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
-from fastvideo_core.preprocess.worker.part_cache import RecentParts
 from fastvideo_core.preprocess.worker.uploads import Uploads
 from fastvideo_core.store import layout
 from tests.support import reference
-from tests.support.datasets import build, raw_rows, survey_of
+from tests.support.datasets import build, plan_of, raw_rows
 from tests.support.media import sidecar_folder, write_sample
 from tests.support.s3 import WEED, wait_until
 
 
 def test_a_shard_is_uploaded_while_the_worker_is_free_for_the_next(tmp_path, bucket, s3_relay):
-    survey = survey_of(sidecar_folder(tmp_path, 2), bucket, samples_per_file=1)
-    plan = survey.plan(survey.recipe.identified())
-    with closing(ShardBuilder(plan.recipe)) as builder:
+    plan = plan_of(sidecar_folder(tmp_path, 2), bucket, samples_per_file=1)
+    with closing(ShardBuilder(plan.settings)) as builder:
         s3_relay.cut(600)
         first = builder.build(plan.jobs[0], overlap=True).shard
         assert not builder.has_uploaded(first.file)
@@ -50,12 +47,13 @@ def test_equal_captions_are_encoded_once_across_shards_and_long_and_short_ones_a
         reference.assert_close(row["text_embedding"], reference.text(row["caption"]))
 
 
-def test_recent_parts_stay_within_their_bytes():
-    recent = RecentParts(100)
-    for key in "abc":
-        recent.put(key, torch.zeros(10))
-        recent.get("a")
-    assert [recent.get(key) is not None for key in "abc"] == [True, False, True]
+@pytest.mark.parametrize(("room", "encoded"), [(2.5, 3), (1.5, 5), (0.5, 5)])
+def test_recent_texts_stay_within_their_bytes_and_the_least_recently_used_goes(tmp_path, monkeypatch, room, encoded):
+    (tmp_path / "p.txt").write_text("red\nblue\nred\ngreen\nred\n")
+    assert len({reference.text(word).nbytes for word in ("red", "blue", "green")}) == 1
+    monkeypatch.setattr(f"{ShardBuilder.__module__}._RECENT_TEXT_BYTES", room * reference.text("red").nbytes)
+    summary = build(tmp_path / "p.txt", tmp_path / "out", preprocess_task="text_only", samples_per_file=1)
+    assert summary["encoded"]["text"] == encoded
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastvideo_core.preprocess.worker import clips
-from tests.support.datasets import survey_of
+from tests.support.datasets import screened
 from tests.support.media import sidecar_folder
 
 
@@ -22,12 +22,12 @@ def three_threads():
 @pytest.mark.usefixtures("three_threads")
 @pytest.mark.parametrize(("has_gpu", "expected"), [(False, 1), (True, 3)])
 def test_readers_leave_torchs_threads_to_models_on_the_cpu(tmp_path, monkeypatch, has_gpu, expected):
-    survey = survey_of(sidecar_folder(tmp_path, 3), tmp_path / "out")
-    samples = survey.plan(survey.recipe.identified()).jobs[0].samples
+    input = screened(sidecar_folder(tmp_path, 3), tmp_path / "out")
+    samples = input.screened.samples
     in_readers, measure = [], clips.measure
     monkeypatch.setattr(clips, "measure", lambda frames: in_readers.append(torch.get_num_threads()) or measure(frames))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
-    with closing(clips.ClipReader(survey.recipe.settings)) as reader:
+    with closing(clips.ClipReader(input.settings.cache, decode_timeout=60, ahead=2)) as reader:
         in_worker = [torch.get_num_threads() for _ in reader.read(samples)]
     assert in_readers == [expected] * len(samples)
     assert in_worker == [3] * len(samples)

@@ -1,0 +1,29 @@
+"""A caption's embedding, [L, D], without padding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from fastvideo_core.parts.part import Part, PartInput
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fastvideo_core.parts.loaded_models import LoadedModels
+    from fastvideo_core.parts.recipe import Recipe
+    from fastvideo_core.samples.sample import Sample
+
+
+class _Text(Part):
+    name, needs, encoder, cost = "text", ("caption",), "text", 3
+    columns = ("text_embedding",)
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        return min(recipe.geometry.text_length, len(sample.caption.encode()) // 3 + 2) * recipe.geometry.text_dim
+
+    def compute(self, batch: Sequence[PartInput], models: LoadedModels) -> Iterable[Tensor]:
+        return models.text_encoder.encode([each["caption"] for each in batch])
+
+
+PART = _Text()

@@ -1,0 +1,152 @@
+"""From a plan and its shards' results to the manifest that a run commits: at its end, or when it is stopped."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.preprocess.jobs import ShardStats
+from fastvideo_core.preprocess.plan import Plan
+from fastvideo_core.preprocess.statistics import latent_statistics
+from fastvideo_core.preprocess.summaries import count_buckets, summarise_left_out
+from fastvideo_core.store.cleanup import leftovers
+from fastvideo_core.store.manifest import Counts, Manifest, Shard, Timing
+from fastvideo_core.store.notes import IndexedShard, write_note
+
+
+def final_manifest(
+    storage: Storage,
+    previous: Manifest,
+    plan: Plan,
+    shards: Sequence[IndexedShard],
+    stats: ShardStats,
+    stage_seconds: Mapping[str, float],
+) -> Manifest:
+    """Write the notes of the version that accounts for every sample, and return its manifest."""
+    shards = [_settled(storage, each) for each in shards if each.shard.rows or each.shard.failed]
+    training, screened = [each for each in shards if not each.shard.is_validation], plan.input.screened
+    left_out = sorted(stats.left_out, key=lambda verdict: (verdict.file_name, verdict.id))
+    summary, absent = summarise_left_out(left_out), {verdict.id for verdict in left_out}
+    counts = Counts(
+        inputs=screened.inputs,
+        **_count_rows(shards),
+        buckets=count_buckets(each for each in screened.samples if each.id not in absent),
+        **{name: summary[name] for name in ("rejected", "failed", "rejections")},
+    )
+    assert counts.inputs == counts.rows + counts.rejected + counts.failed, counts
+
+    # After a failure the stored facts stay, so that a file which could not be read is still recognised by its size.
+    facts = {**(plan.stored.facts if counts.failed else {}), **stats.facts}
+    timing = Timing(stages=dict(stage_seconds), models=dict(stats.seconds), encoded=dict(stats.encoded))
+    manifest = previous.model_copy(
+        update={
+            "request": plan.request(is_finished=True),
+            "unfinished": None,
+            "partial": False,
+            "stands_in_from": None,
+            "shards": [each.shard for each in shards],
+            "spares": _spares(storage, plan, shards),
+            "counts": counts,
+            "latent_statistics": latent_statistics([each.index for each in training]),
+            "timing": timing if stats.encoded else previous.timing,
+            "verdicts": write_note(storage, "verdicts", map(asdict, left_out)) if left_out else None,
+            "facts": _facts_note(storage, facts),
+        }
+    )
+    given_up = leftovers(storage, manifest, plan.stored.unrecorded, part_keys(shards))
+    return manifest.model_copy(update={"leftovers": given_up})
+
+
+def interim_manifest(
+    storage: Storage, previous: Manifest, plan: Plan, finished: Sequence[IndexedShard], stats: ShardStats
+) -> Manifest | None:
+    """Return the version of a stopped run, with its finished shards and the stored ones that it did not reach.
+
+    It is whole only if the version before was. Replaced files stay as spares: other shards may take from them.
+    """
+    if not (shards := [_noted(storage, each) for each in _interim_shards(plan, finished)]):
+        return None
+    training = [each for each in shards if not each.shard.is_validation]
+    held = {row.id for each in training for row in each.index.rows}
+    counts, rows = previous.counts, _count_rows(shards)
+    failed = counts.failed + sum(each.shard.failed for each in training)
+    failed -= sum(shard.failed for shard in previous.shards if not shard.is_validation)
+    buckets = count_buckets(sample for sample in plan.input.screened.samples if sample.id in held)
+    new_counts = {**rows, "inputs": rows["rows"] + counts.rejected + failed, "failed": failed, "buckets": buckets}
+    files = {each.shard.file for each in shards}
+    return previous.model_copy(
+        update={
+            "request": plan.request(is_finished=True),
+            "unfinished": plan.request(is_finished=False),
+            "partial": not previous.is_whole,
+            "shards": [each.shard for each in shards],
+            "spares": [*previous.spares, *(shard for file, shard in previous.files.items() if file not in files)],
+            "counts": counts.model_copy(update=new_counts),
+            "latent_statistics": latent_statistics([each.index for each in training]),
+            "facts": _facts_note(storage, {**plan.stored.facts, **stats.facts}),
+        }
+    )
+
+
+def part_keys(shards: Sequence[IndexedShard]) -> set[str]:
+    return {key for each in shards for row in each.index.rows for key in row.part_keys.values()}
+
+
+def _interim_shards(plan: Plan, finished: Sequence[IndexedShard]) -> list[IndexedShard]:
+    """Return none if there is nothing to publish. What is held back stays staged, and the next run takes it up."""
+    stored = {each.shard.name: each for each in plan.stored.committed}
+    request = plan.stored.manifest.request
+    mixes_recipes = stored and request and _decisive(request.recipe) != _decisive(plan.recipe.as_stored)
+    if mixes_recipes or plan.stored.has_lost_records:
+        return []
+    homes = {row.id: name for name, each in stored.items() for row in each.index.rows}
+    fresh = {
+        name: each
+        for name, each in ((each.shard.name, each) for each in finished)
+        if each.shard.state == "done" and each.shard.rows and each is not stored.get(name)
+        if all(homes.get(row.id, name) == name for row in each.index.rows)  # or a row would be there twice
+    }
+    return [each for _, each in sorted((stored | fresh).items())] if fresh else []
+
+
+def _decisive(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in recipe.items() if name not in ("model", "vae_convolutions")}
+
+
+def _count_rows(shards: Sequence[IndexedShard]) -> dict[str, Any]:
+    training = [each for each in shards if not each.shard.is_validation]
+    return {
+        "rows": sum(each.shard.rows for each in training),
+        "validation_rows": sum(each.shard.rows for each in shards if each.shard.is_validation),
+        "truncated_captions": sum(each.index.truncated_captions for each in training),
+    }
+
+
+def _facts_note(storage: Storage, facts: Mapping[str, Any]) -> str | None:
+    return write_note(storage, "facts", sorted(facts.items())) if facts else None
+
+
+def _spares(storage: Storage, plan: Plan, shards: Sequence[IndexedShard]) -> list[Shard]:
+    """List the files that this version drops, but that hold parts of failed samples."""
+    failed = {each.shard.name for each in shards if each.shard.failed}
+    jobs = (job for job in (*plan.jobs, *plan.skipped) if job.name in failed)
+    needed = {donor.file for job in jobs for donor in job.donors.values()}
+    if unread := {each.id for each in plan.input.screened.left_out if each.verdict == "failed"}:
+        holders = (each for each in plan.stored.shards if any(row.id in unread for row in each.index.rows))
+        needed |= {each.shard.file for each in holders if each.shard.file}
+    needed -= {each.shard.file for each in shards}
+    return [_noted(storage, each).shard for each in plan.stored.shards if each.shard.file in needed]
+
+
+def _settled(storage: Storage, each: IndexedShard) -> IndexedShard:
+    """Give the shard a state and a stored index that match its pending samples."""
+    if each.shard.state == "done":
+        return _noted(storage, each)
+    update: dict[str, Any] = {} if each.index.pending else {"state": "done", "failed": 0, "error": ""}
+    return IndexedShard(each.shard.model_copy(update=update | {"index": each.index.write(storage)}), each.index)
+
+
+def _noted(storage: Storage, each: IndexedShard) -> IndexedShard:
+    if each.is_noted:
+        return each
+    return IndexedShard(each.shard.model_copy(update={"index": each.index.write(storage)}), each.index)

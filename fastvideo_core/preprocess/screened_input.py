@@ -1,0 +1,148 @@
+"""The first steps of preprocessing, which need neither weights nor workers, and write only to the user's cache."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.model import Model
+from fastvideo_core.parts.recipe import Recipe
+from fastvideo_core.parts.settings import RecipeSettings
+from fastvideo_core.parts.tasks import make_recipe
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
+from fastvideo_core.rollout.schedule import Schedule
+from fastvideo_core.samples.file_info import FileInfoCache
+from fastvideo_core.samples.sample import Sample, Verdict
+from fastvideo_core.samples.screening import OnFile, Screened, screen
+from fastvideo_core.samples.validation_set import validation_samples
+from fastvideo_core.samples.windows import Framing
+from fastvideo_core.sources.entry import Entry
+from fastvideo_core.sources.validation_file import read_validation_file
+from fastvideo_core.store.manifest import surviving_manifest
+from fastvideo_core.store.snapshot import Snapshot, read_snapshot
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    """Settings that suit their model and each other."""
+
+    settings: DatasetSettings  # or a flow's, which extend them. All are stored for `rerun`
+    model: Model
+    framing: Framing
+
+
+def resolve(settings: DatasetSettings, model: Model) -> BuildRequest:
+    """Refuse what is wrong whatever the input holds, before that is listed."""
+    if settings.preprocess_task == "ode_trajectory":
+        Schedule.from_settings(settings)
+    return BuildRequest(settings, model, Framing(settings, model.geometry, settings.seed))
+
+
+@dataclass(frozen=True)
+class ScreenedInput:
+    """A request's samples, beside the dataset as it was when they were screened."""
+
+    settings: DatasetSettings
+    recipe: Recipe  # not yet `identified`
+    screened: Screened
+    validation: Sequence[Sample]
+    facts: Mapping[str, Any]  # what is known of the input's files
+    stored: Snapshot
+
+    def summary(self) -> ScreeningSummary:
+        samples = self.screened.samples
+        return ScreeningSummary(
+            inputs=self.screened.inputs,
+            kept=len(samples),
+            provisional=sum(map(_is_provisional, samples)),
+            **summarise_left_out(self.screened.left_out),
+            buckets=count_buckets(samples),
+            validation_rows=len(self.validation),
+        )
+
+    def verdict_lines(self) -> Iterator[dict[str, Any]]:
+        """Yield a line of `--verdicts` for each sample."""
+        for sample in self.screened.samples:
+            window = sample.clip and sample.clip.window
+            detail = ""
+            if window:
+                length = f"{window.frames} frames" if window.frames > 1 else "One frame"
+                detail = f"{length} of {window.width}x{window.height} from {window.start / window.fps:.2f} s."
+            yield _line(sample, "keep", "ok", detail, provisional=_is_provisional(sample))
+        for each in self.screened.left_out:
+            # A failure is no verdict on the sample, which `preprocess` will try again.
+            failed = each.verdict == "failed"
+            yield _line(each, "keep" if failed else "reject", each.reason, each.detail, provisional=failed)
+
+
+def screen_input(request: BuildRequest, entries: Sequence[Entry], on_file: OnFile = lambda _: None) -> ScreenedInput:
+    """Read the headers of the input's files, and the output's manifest."""
+    settings, model, framing = request.settings, request.model, request.framing
+    storage = Storage(settings.output_dir)
+    stored = read_snapshot(storage, surviving_manifest(storage))
+    file_info = FileInfoCache(
+        settings.cache,
+        stored.facts,
+        decode_timeout=settings.decode_timeout,
+        retries=settings.retries,
+        lost=not stored.knows_its_inputs,
+    )
+    screened = screen(entries, settings, framing, file_info, on_file)
+    task, decisive = settings.preprocess_task, RecipeSettings.part_of(settings)
+    recipe = make_recipe(task, decisive, model, framing, has_clips=screened.has_clips)
+    _check_blocks(recipe, screened)
+    validation = []
+    if settings.validation_dataset_file:
+        rows = read_validation_file(settings.validation_dataset_file, settings.cache, settings.charset)
+        i2v = recipe.has("condition")
+        validation = validation_samples(rows, settings.negative_prompt, framing, model.geometry, file_info, i2v=i2v)
+    return ScreenedInput(settings, recipe, screened, validation, file_info.used, stored)
+
+
+def check_usable(input: ScreenedInput) -> None:
+    """Refuse an input of which screening has left no sample."""
+    screened = input.screened
+    if screened.samples:
+        return
+    if not screened.left_out:
+        raise RequestError(
+            "The input has no samples. See docs/inputs.md for the layouts that --input takes.",
+            input.summary().model_dump(),
+        )
+    reasons = Counter(verdict.reason for verdict in screened.left_out)
+    example = next(each for each in screened.left_out if each.reason == reasons.most_common(1)[0][0])
+    counted = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
+    error = WorkError if "failed" in reasons else RequestError
+    raise error(
+        f"Nothing in the input is usable ({counted}). For example, {example.file_name}: {example.detail}",
+        input.summary().model_dump(),
+    )
+
+
+def _check_blocks(recipe: Recipe, screened: Screened) -> None:
+    """A trajectory that is not a whole number of blocks would be found useless only after its rollout."""
+    if not recipe.has("rollout"):
+        return
+    block, temporal = recipe.settings.block_frames, recipe.geometry.temporal
+    for sample in screened.samples if screened.has_clips else screened.samples[:1]:
+        if (length := recipe.latent_shape(sample)[1]) % block:
+            fitting = [
+                (blocks * block - 1) * temporal + 1 for blocks in (length // block, length // block + 1) if blocks
+            ]
+            raise RequestError(
+                f"{(length - 1) * temporal + 1} frames ({sample.file_name}) make {length} latent frames, which a "
+                f"causal student cannot cut into blocks of {block}. Use --num-frames {' or '.join(map(str, fitting))}, "
+                "or --block-frames 1 if the student is not block-causal."
+            )
+
+
+def _is_provisional(sample: Sample) -> bool:
+    return sample.clip is not None and sample.clip.measures is None
+
+
+def _line(subject: Sample | Verdict, verdict: str, reason: str, detail: str, *, provisional: bool) -> dict[str, Any]:
+    about = {"id": subject.id, "file_name": subject.file_name, "caption": subject.caption}
+    return about | {"verdict": verdict, "reason": reason, "detail": detail, "provisional": provisional}

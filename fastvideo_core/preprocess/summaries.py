@@ -1,0 +1,108 @@
+"""What `plan` and `preprocess` say of their work. These are also their `--json`."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.samples.sample import Sample, Verdict
+from fastvideo_core.store import layout
+
+_ENCODERS = ("vae", "text", "clip", "rollout")
+
+
+class _Samples(BaseModel):
+    model_config = ConfigDict(frozen=True, serialize_by_alias=True)
+
+    inputs: int
+    rejected: int
+    failed: int
+    rejections: dict[str, int]  # by reason
+    examples: dict[str, str]  # one for each reason
+    validation_rows: int
+
+
+class ScreeningSummary(_Samples):
+    """What the input holds, as far as its files' headers tell."""
+
+    kept: int
+    provisional: int  # kept, and not yet decoded
+    buckets: dict[str, int]
+
+
+class PlanSummary(ScreeningSummary):
+    """What preprocessing would do."""
+
+    row_schema: str = Field(serialization_alias="schema")
+    reused: int
+    to_write: int
+    removed: int
+    to_encode: dict[str, int]
+    shards_to_write: int
+    disk_bytes: int
+    scratch_bytes: int
+    free_bytes: int | None
+    warnings: list[str]
+    hours: float | None = Field(None, exclude_if=lambda hours: hours is None)  # with a calibration
+    hours_on: str | None = Field(None, exclude_if=lambda device: device is None)
+
+
+class BuildSummary(_Samples):
+    """What preprocessing did. In samples, inputs = written + reused + rejected + failed."""
+
+    written: int
+    reused: int
+    encoded: dict[str, int]  # the samples that went through each model
+    rows: int
+    removed: int
+    truncated_captions: int
+    shards: int
+    failed_shards: dict[str, str]  # each with its error
+    model_seconds: dict[str, float]
+    actor_seconds: dict[str, float]
+    vae_convolutions: list[str]
+    variants: list[str]
+    output_dir: str
+    version: int
+    verdicts: str | None  # the file that lists every sample without a row
+    warnings: list[str]
+
+    def checked(self, max_failed: int) -> Self:
+        """Return it, or raise if the run counts as failed."""
+        if self.failed > max_failed or layout.VALIDATION_SHARD in self.failed_shards:
+            what = f"{self.failed} samples failed" if self.failed else "The validation shard failed"
+            cause = self.examples.get("failed") or self.failed_shards[layout.VALIDATION_SHARD]
+            remedy = f"To try again: fvflow rerun {shlex.quote(self.output_dir)}"
+            raise WorkError(f"{what} ({cause}). Everything else is saved. {remedy}", self.model_dump())
+        if not self.rows:
+            example = next(iter(self.examples.values()))
+            raise RequestError(
+                f"Nothing in the input turned out to be usable. For example, {example}", self.model_dump()
+            )
+        return self
+
+
+def summarise_left_out(verdicts: Sequence[Verdict]) -> dict[str, Any]:
+    """Count the verdicts, and give one example for each reason."""
+    reasons = Counter(verdict.reason for verdict in verdicts)
+    failed = reasons.pop("failed", 0)
+    examples = {verdict.reason: verdict for verdict in reversed(verdicts)}
+    return {
+        "rejected": reasons.total(),
+        "failed": failed,
+        "rejections": dict(reasons.most_common()),
+        "examples": {reason: f"{each.file_name}: {each.detail}" for reason, each in examples.items()},
+    }
+
+
+def count_buckets(samples: Iterable[Sample]) -> dict[str, int]:
+    windows = (sample.clip.window for sample in samples if sample.clip)
+    return dict(Counter(f"{each.width}x{each.height}x{each.frames}" for each in windows).most_common())
+
+
+def by_encoder(counts: Mapping[str, int], extra_parts: Iterable[str]) -> dict[str, int]:
+    """Give a count for each of the model's encoders and each of the user's parts, 0 included."""
+    return {name: counts.get(name, 0) for name in (*_ENCODERS, *extra_parts)}
