@@ -33,6 +33,16 @@ if TYPE_CHECKING:
     from fastvideo_core.rollout.schedule import student_states as student_states
     from fastvideo_core.sources.layout import Layout as Layout
     from fastvideo_core.sources.layout import LayoutInput as LayoutInput
+    from fastvideo_core.training.forecast import forecast_training as forecast_training
+    from fastvideo_core.training.in_process import train_model as train_model
+    from fastvideo_core.training.method import Method as Method
+    from fastvideo_core.training.methods.flow_matching.objective import FlowMatching as FlowMatching
+    from fastvideo_core.training.objective import Example as Example
+    from fastvideo_core.training.objective import Objective as Objective
+    from fastvideo_core.training.settings import TrainSettings as TrainSettings
+    from fastvideo_core.training.summaries import Forecast as Forecast
+    from fastvideo_core.training.summaries import TrainSummary as TrainSummary
+    from fastvideo_core.training.trainer import Trainer as Trainer
 
 _NAMES_BY_MODULE = {
     "evaluation.generate": "generate_videos",
@@ -51,6 +61,14 @@ _NAMES_BY_MODULE = {
     "records.schemas": "SCHEMAS",
     "rollout.schedule": "student_states",
     "sources.layout": "Layout LayoutInput",
+    "training.forecast": "forecast_training",
+    "training.in_process": "train_model",
+    "training.method": "Method",
+    "training.methods.flow_matching.objective": "FlowMatching",
+    "training.objective": "Example Objective",
+    "training.settings": "TrainSettings",
+    "training.summaries": "Forecast TrainSummary",
+    "training.trainer": "Trainer",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -191,12 +191,12 @@ def gc(output_dir: str, /, *, force: bool = False) -> Summary:
 
 
 @command(summaries.train, TrainFlowSettings)
-def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary:
+def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary | BaseModel:
     """Fine-tune a Wan transformer under torchrun, and export it in diffusers format."""
     if settings.dry_run:
-        from fastvideo_core.training.forecast import forecast
+        from fastvideo_core.training.forecast import forecast_training
 
-        return forecast(settings)
+        return forecast_training(settings)
     return run_flow("train", "train", settings)
 
 

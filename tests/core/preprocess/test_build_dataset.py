@@ -1,0 +1,79 @@
+"""The library's own way to a dataset."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from fastvideo_core import DatasetSettings, build_dataset, open_dataset
+from fastvideo_core.preprocess.worker.builder import ShardBuilder
+from tests.support.datasets import NOTHING, SMALL
+from tests.support.media import sidecar_folder
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return SMALL | {"input": sidecar_folder(tmp_path / "in", 3), "output-dir": tmp_path / "out", "samples_per_file": 2}
+
+
+def test_it_takes_a_mapping_or_the_model_and_reports_its_progress(settings, tmp_path):
+    reports = []
+    summary = build_dataset(settings, on_progress=lambda *report: reports.append(report))
+    assert (summary.rows, summary.written, summary.encoded) == (3, 3, NOTHING | {"vae": 3, "text": 3})
+    assert reports[:3] == [("filter", 1, 3), ("filter", 2, 3), ("filter", 3, 3)]
+    assert reports[-2:] == [("encode", 2, 3), ("encode", 3, 3)]
+    again = build_dataset(DatasetSettings.parse(settings))
+    assert (again.reused, again.encoded, again.version) == (3, NOTHING, summary.version)
+    assert len(open_dataset(tmp_path / "out")) == 3
+
+
+def test_it_rolls_out_and_decodes_trajectories(settings, tmp_path):
+    stages = []
+    settings |= {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "save_trajectory_videos": True}
+    summary = build_dataset(settings, on_progress=lambda stage, *_: stages.append(stage))
+    assert summary.encoded["rollout"] == 3
+    assert list(dict.fromkeys(stages)) == ["filter", "encode", "rollout", "decode"]
+    assert len(list((tmp_path / "out").glob("trajectory_videos/*/*.mp4"))) == 3 * 5
+
+
+def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_shard(settings, tmp_path, monkeypatch):
+    faults, build = {"shard-00000": 1, "shard-00001": 9}, ShardBuilder.build
+
+    def unreliable(self, job):
+        faults[job.name] -= 1
+        if faults[job.name] >= 0:
+            raise ConnectionError("the store went away")
+        return build(self, job)
+
+    monkeypatch.setattr(ShardBuilder, "build", unreliable)
+    monkeypatch.setattr("fastvideo_core.preprocess.in_process.RETRY_DELAYS", [0])
+    with pytest.raises(RuntimeError, match=r"1 samples failed .*the store went away.* fvflow rerun") as failure:
+        build_dataset(settings)
+    assert (failure.value.summary["rows"], list(failure.value.summary["failed_shards"])) == (2, ["shard-00001"])
+    assert faults == {"shard-00000": -1, "shard-00001": 9 - 3}
+
+
+def test_an_interrupt_keeps_the_finished_shards(settings, tmp_path):
+    def interrupt(stage, *_):
+        if stage == "encode":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        build_dataset(settings, on_progress=interrupt)
+    assert len(open_dataset(tmp_path / "out")) == 2
+    assert build_dataset(settings).encoded == NOTHING | {"vae": 1, "text": 1}
+
+
+def test_a_wrong_key_is_a_value_error_that_names_the_right_one(settings):
+    with pytest.raises(ValueError, match="Did you mean 'num_frames'"):
+        build_dataset(settings | {"num_frame": 9})
+
+
+def test_it_imports_neither_prefect_nor_ray(settings):
+    program = """if True:
+        import json, sys, fastvideo_core
+        print(fastvideo_core.build_dataset(json.loads(sys.argv[1])).rows, {"prefect", "ray", "tasks"} & {*sys.modules})
+    """
+    command = [sys.executable, "-c", program, json.dumps(settings, default=str)]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "3 set()\n"
