@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tasks.runtime.processes import python_child
 from tasks.runtime.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
-from tests.support.s3 import CREDENTIALS, free_port, is_listening, s3_server, wait_until
+from tests.support.s3 import CREDENTIALS, free_port, s3_server, wait_until
 
 # Set before any library is imported, and inherited by every process that a test starts: nothing may leave loopback
 # or touch the user's own files.
@@ -39,14 +38,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# Prefect and Ray cost time even when idle, so their tests come last: the longest first, to end together.
-_LAST = ["test_pipeline.py", "test_preprocess.py", "test_train.py", "test_deployments.py", "test_chaos.py"]
+_END_TO_END = ("tests/flows/", "tests/tasks/", "tests/deployments/")
+_LONG = ("tests/flows/test_demo.py", "tests/core/training/", "tests/core/test_combinations.py", *_END_TO_END)
+
+
+def _place(item):
+    """Return a test's turn, and the group with which it goes to one of the two processes.
+
+    Long work comes first and short work last, so that both end together. The fast tests that need Prefect or Ray are
+    one group, so `make test` starts these once. The chaos run's points, each by itself, end `make test-full`.
+    """
+    file = item.nodeid.partition("::")[0]
+    if item.get_closest_marker("slow") and file.startswith(_END_TO_END):
+        return (len(_LONG) + 2, None) if file.endswith("test_chaos.py") else (len(_LONG) + 1, f"{file}-slow")
+    if not item.get_closest_marker("slow") and {"served", "head"} & set(item.fixturenames):
+        return -1, "services"
+    return next((turn for turn, start in enumerate(_LONG) if file.startswith(start)), len(_LONG)), file
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: _LAST.index(item.path.name) if item.path.name in _LAST else -1)
+    items.sort(key=lambda item: _place(item)[0])
     for item in items:
+        if group := _place(item)[1]:
+            item.add_marker(pytest.mark.xdist_group(group))
         location = getattr(item, "callspec", None) and item.callspec.params.get("output")
         if "bucket" in item.fixturenames or location == "s3":
             item.add_marker(pytest.mark.s3)
@@ -110,22 +125,36 @@ def report_sink(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def prefect_url(tmp_path_factory):
-    """A Prefect server as a user starts one."""
-    home, port = tmp_path_factory.mktemp("prefect"), free_port()
-    arguments = f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui --analytics-off".split()
-    with python_child(arguments, os.environ | {"PREFECT_HOME": str(home)}, home / "log") as server:
-        wait_until(lambda: is_listening(port) or server.poll() is not None, interval=0.2)
-        assert server.poll() is None, (home / "log").read_text()
-        yield f"http://127.0.0.1:{port}/api"
+def served(tmp_path_factory):
+    """The suite's `fvflow serve`: a Prefect server, a worker and the deployments, whose schedule is paused."""
+    from tests.support.deployments import fvflow_serve
+
+    with fvflow_serve(tmp_path_factory.mktemp("serve"), {}) as server:
+        nightly = server.deployments()["nightly"]
+        for schedule in nightly["schedules"]:
+            server.request(f"/deployments/{nightly['id']}/schedules/{schedule['id']}", {"active": False}, "PATCH")
+        yield server
 
 
 @pytest.fixture(scope="session")
-def head(report_sink):
+def prefect_url(served):
+    return served.url
+
+
+@pytest.fixture(scope="session")
+def node_packages(tmp_path_factory):
+    """A folder on the import path of the suite's Ray, into which a test can install a package."""
+    return tmp_path_factory.mktemp("packages")
+
+
+@pytest.fixture(scope="session")
+def head(report_sink, node_packages):
     """The suite's Ray. It declares one GPU, so a stage that did not free it would block the next."""
     from tests.support.processes import ray_node
 
-    with ray_node("--num-cpus=2", "--num-gpus=1", env=report_sink | {"CUDA_VISIBLE_DEVICES": "-1"}) as node:
+    path = os.pathsep.join(filter(None, [str(node_packages), os.environ.get("PYTHONPATH")]))
+    env = report_sink | {"CUDA_VISIBLE_DEVICES": "-1", "PYTHONPATH": path}
+    with ray_node("--num-cpus=2", "--num-gpus=1", env=env, warm=True) as node:
         yield node
 
 

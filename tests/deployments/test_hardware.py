@@ -12,10 +12,10 @@ from benchmarks.published import write_configs
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.model import open_model
 from fastvideo_core.models.sizes import TransformerSize, decoding_bytes, host_bytes
-from fastvideo_core.training.forecast import forecast
 from flows.cli.registry import COMMANDS, app
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
+from tests.support.training import forecast
 
 PROJECT = Path(__file__).parents[2]
 NAMED = re.compile(r"(\d+) GPUs? of (\d+) GB and (\d+) GB of host memory")

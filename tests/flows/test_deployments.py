@@ -1,4 +1,4 @@
-"""deployments/prefect.yaml on a real Prefect server with a real worker."""
+"""deployments/prefect.yaml on a real Prefect server with a real worker: those of `fvflow serve`, or a user's own."""
 
 import itertools
 import json
@@ -11,13 +11,15 @@ import threading
 import urllib.error
 import urllib.request
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.verify import verify_dataset
-from tests.support.datasets import SMALL, assert_same_rows, build, live_files
+from tasks.runtime.processes import python_child
+from tests.support.datasets import SMALL, assert_same_rows, build, live_files, raw_rows
 from tests.support.deployments import (
     DEPLOYMENTS,
     PREFECT,
@@ -29,37 +31,34 @@ from tests.support.deployments import (
 )
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run, fvflow, marked
-from tests.support.s3 import wait_until
+from tests.support.s3 import free_port, is_listening, wait_until
 from tests.support.web import serve
 
 PROJECT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="module")
-def worker(services, tmp_path_factory):
-    env = services | {"HOME": str(tmp_path_factory.mktemp("worker")), "PREFECT_WORKER_QUERY_SECONDS": "1"}
-    arguments = ["worker", "start", "--pool", "fvflow", "--type", "process", "--install-policy", "never"]
-    with stopped_afterwards(Run(*arguments, program=PREFECT, env=env)) as run:
-        yield run
-
-
-@pytest.fixture(scope="module")
-def server(prefect_url, worker):
-    server = Server(prefect_url)
-    wait_until(
-        lambda: any(pool["base_job_template"] for pool in server.request("/work_pools/filter", {})), interval=0.5
-    )
-    server.cli("--no-prompt", "deploy", "--all", "--prefect-file", "deployments/prefect.yaml", cwd=PROJECT)
-    yield server
-    for deployment in server.deployments().values():
-        server.request(f"/deployments/{deployment['id']}", method="DELETE")
 
 
 def stamps(output):
     return {name: (os.stat(name).st_mtime_ns, Path(name).read_bytes()) for name in live_files(output)}
 
 
-def test_every_flow_is_deployed_with_a_documented_form_and_only_the_nightly_has_a_schedule(server):
+@pytest.fixture
+def users_own(head, tmp_path):
+    """A server, a worker and the deployments, each from Prefect's own command line."""
+    server = Server(f"http://127.0.0.1:{(port := free_port())}/api")
+    start = f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui --analytics-off".split()
+    work = ["worker", "start", "--pool", "fvflow", "--type", "process", "--install-policy", "never"]
+    env = {"PREFECT_API_URL": server.url, "RAY_ADDRESS": head.address, "HOME": str(tmp_path)}
+    with python_child(start, os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")}, tmp_path / "log") as process:
+        wait_until(lambda: is_listening(port) or process.poll() is not None, interval=0.2)
+        assert process.poll() is None, (tmp_path / "log").read_text()
+        with stopped_afterwards(Run(*work, program=PREFECT, env=env | {"PREFECT_WORKER_QUERY_SECONDS": "1"})):
+            pools = partial(server.request, "/work_pools/filter", {})
+            wait_until(lambda: any(pool["base_job_template"] for pool in pools()), interval=0.5)
+            server.cli("--no-prompt", "deploy", "--all", "--prefect-file", "deployments/prefect.yaml", cwd=PROJECT)
+            yield server
+
+
+def assert_deployed(server):
     deployments = server.deployments()
     assert deployments.keys() == DEPLOYMENTS
     crons = {name: [each["schedule"]["cron"] for each in it["schedules"]] for name, it in deployments.items()}
@@ -71,24 +70,36 @@ def test_every_flow_is_deployed_with_a_documented_form_and_only_the_nightly_has_
         assert [name for name, field in form.items() if not field.get("description")] == []
 
 
-def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_others(server, tmp_path):
+def test_every_flow_is_deployed_with_a_documented_form_and_only_the_nightly_has_a_schedule(served):
+    assert_deployed(served)
+
+
+@pytest.mark.slow
+def test_a_users_own_server_and_worker_get_the_same_deployments_and_run_one(users_own, tmp_path):
+    assert_deployed(users_own)
+    settings = SMALL | {"input": [sidecar_folder(tmp_path / "in", 2)], "output_dir": tmp_path / "out"}
+    assert users_own.ended(users_own.run_from_cli("preprocess", settings))["type"] == "COMPLETED"
+    assert len(raw_rows(tmp_path / "out")) == 2
+
+
+def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_others(served, head, tmp_path):
     out, refused = tmp_path / "it's out", {"3.mp4"}
     with clips_with_faults(tmp_path / "in", refused) as settings:
-        run = server.run_from_cli("preprocess", settings | {"output_dir": out})
-        state = server.ended(run)
+        run = served.start("preprocess", settings | {"output_dir": out, "ray_address": head.address})
+        state = served.ended(run)
         assert state["type"] == "FAILED"
         assert shlex.split(state["message"].partition("To try again: ")[2]) == ["fvflow", "rerun", str(out)]
         expected = {f"{node} shard-0000{number}": "COMPLETED" for node in ("encode", "flush") for number in range(3)}
-        wait_until(lambda: (expected | {"flush shard-00001": "FAILED"}).items() <= server.task_states(run).items(), 60)
+        wait_until(lambda: (expected | {"flush shard-00001": "FAILED"}).items() <= served.task_states(run).items(), 60)
 
-        artifacts, shards = server.artifacts(run), server.table(run, "shards")
+        artifacts, shards = served.artifacts(run), served.table(run, "shards")
         assert [(row["shard"], row["state"], row["rows"]) for row in shards] == [
             ("shard-00001", "failed", 1),
             ("shard-00000", "done", 2),
             ("shard-00002", "done", 2),
         ]
         assert re.search(r"3\.mp4: .*403", shards[0]["error"])
-        assert [(row["reason"], row["samples"]) for row in server.table(run, "rejections")] == [("empty", 1)]
+        assert [(row["reason"], row["samples"]) for row in served.table(run, "rejections")] == [("empty", 1)]
         assert (artifacts["progress-encode"]["type"], artifacts["progress-encode"]["data"]) == ("progress", 100)
         assert artifacts["previews"]["data"].count("data:image/webp") == 4
 
@@ -96,15 +107,15 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
         refused.clear()
         program, *command = shlex.split(re.search(r"```sh\n(.*)", artifacts["how-to-rerun"]["data"])[1])
         assert (program, json.loads(command[-1].removeprefix("settings="))["shard"]) == ("prefect", ["shard-00001"])
-        rerun = run_id(server.cli(*command))
-        assert server.ended(rerun)["type"] == "COMPLETED"
+        rerun = run_id(served.cli(*command))
+        assert served.ended(rerun)["type"] == "COMPLETED"
 
-    wait_until(lambda: "commit" in server.task_states(rerun), 60)
-    assert {name for name in server.task_states(rerun) if "shard-" in name} == {
+    wait_until(lambda: "commit" in served.task_states(rerun), 60)
+    assert {name for name in served.task_states(rerun) if "shard-" in name} == {
         "encode shard-00001",
         "flush shard-00001",
     }
-    assert "1 written, 5 reused" in server.artifacts(rerun)["shards"]["description"]
+    assert "1 written, 5 reused" in served.artifacts(rerun)["shards"]["description"]
     untouched = before.items() & stamps(out).items()
     assert sorted(Path(name).name[:11] for name, _ in untouched) == ["shard-00000", "shard-00002"]
     assert verify_dataset(str(out))["problems"] == []
@@ -113,34 +124,24 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
 
 
 @pytest.mark.slow
-def test_a_schedule_starts_the_nightly_by_itself_which_refuses_a_relative_path(server):
+def test_a_schedule_starts_the_nightly_by_itself_which_refuses_a_relative_path(served):
     """The refusal keeps this short. The nightly's own tests let a scheduled run go to its end."""
-    nightly = server.deployments()["nightly"]["id"]
+    nightly = served.deployments()["nightly"]["id"]
     schedule = {"schedule": {"interval": 15}, "parameters": {"settings": {"output_dir": "nightly"}}}
-    (created,) = server.request(f"/deployments/{nightly}/schedules", [schedule])
+    (created,) = served.request(f"/deployments/{nightly}/schedules", [schedule])
     query = {"deployments": {"id": {"any_": [nightly]}}, "flow_runs": {"state": {"type": {"any_": ["FAILED"]}}}}
     try:
-        run = wait_until(lambda: server.request("/flow_runs/filter", query), interval=0.5)[0]
+        run = wait_until(lambda: served.request("/flow_runs/filter", query), interval=0.5)[0]
     finally:
-        server.request(f"/deployments/{nightly}/schedules/{created['id']}", method="DELETE")
+        served.request(f"/deployments/{nightly}/schedules/{created['id']}", method="DELETE")
     assert run["auto_scheduled"]
     assert "output_dir is the relative path nightly" in run["state"]["message"]
-    assert "start a new run" in server.artifacts(run["id"])["how-to-rerun"]["data"]
+    assert "start a new run" in served.artifacts(run["id"])["how-to-rerun"]["data"]
 
 
-def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services):
-    (tmp_path / "prompts.txt").write_text("a red disc")
-    case = SMALL | {"input": str(tmp_path / "prompts.txt"), "num_inference_steps": 4, "guidance_scale": 1}
-    (tmp_path / "c.json").write_text(json.dumps({"rollout": case}))
-    nightly = ["nightly", "--output-dir", bucket, "--config", tmp_path / "c.json", "--keep-runs", 1, "--json"]
-    first, second = (fvflow(*nightly, *flags, env=services).json for flags in (["--accept"], []))
-    assert (first["status"], second["status"], second["baseline"]) == ("no_baseline", "passed", first["run"])
-    assert (Storage(bucket).children("runs"), second["report"]) == ([second["run"]], f"{bucket}/report.html")
-
-
-def test_a_wrong_parameter_is_refused_when_the_run_is_created(server):
+def test_a_wrong_parameter_is_refused_when_the_run_is_created(served):
     with pytest.raises(urllib.error.HTTPError) as refusal:
-        server.start("rerun", {"output_dir": "/out", "shards": ["shard-00001"]})
+        served.start("rerun", {"output_dir": "/out", "shards": ["shard-00001"]})
     assert "'shards' was unexpected" in refusal.value.read().decode()
 
 
@@ -150,7 +151,7 @@ def cancel(server, run):
 
 
 @pytest.mark.slow
-def test_cancelling_commits_the_finished_shards_and_ends_the_actors(server, head, tmp_path):
+def test_cancelling_commits_the_finished_shards_and_ends_the_actors(served, head, tmp_path):
     sidecar_folder(tmp_path / "in", 2)
     (tmp_path / "in/t.csv").write_text("path,text\n0.mp4,a clip\n1.mp4,another\n")
     fetching, finished, fetches = threading.Event(), threading.Event(), itertools.count()
@@ -162,20 +163,20 @@ def test_cancelling_commits_the_finished_shards_and_ends_the_actors(server, head
 
     with serve(tmp_path / "in", before=hold) as web:
         settings = {"input": [f"{web.url}/t.csv"], "output_dir": tmp_path / "out", "samples_per_file": 1}
-        run = server.start("preprocess", SMALL | settings)
+        run = served.start("preprocess", SMALL | settings | {"ray_address": head.address})
         assert fetching.wait(240)
         wait_until(lambda: Storage(str(tmp_path / "out")).children("_fvflow/staged/receipts"))
         assert head.actors(busy=True)
-        cancel(server, run)
+        cancel(served, run)
         wait_until(lambda: not head.actors(), 60)
         finished.set()
     assert len(live_files(tmp_path / "out")) == 1
 
 
 @pytest.mark.slow
-def test_a_retried_pipeline_goes_on_and_cancelling_saves_and_ends_torchrun(server, worker, head, tmp_path):
+def test_a_retried_pipeline_goes_on_and_cancelling_saves_and_ends_torchrun(served, head, tmp_path):
     def trainers():
-        processes = [*marked(worker.mark), *marked(head.mark)]
+        processes = [*marked(served.mark), *marked(head.mark)]
         return [each for each in processes if "fastvideo_core.training" in " ".join(each.cmdline())]
 
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out/dataset")
@@ -185,14 +186,15 @@ def test_a_retried_pipeline_goes_on_and_cancelling_saves_and_ends_torchrun(serve
     stages["train"] = {"max_train_steps": 10**6, "nproc_per_node": 2}
     (tmp_path / "out/train").mkdir()
     (tmp_path / "out/train/metrics.jsonl").write_text("someone else's, so the first attempt fails after preprocess")
-    run = server.start("pipeline", {"model_path": "tiny", "output_dir": tmp_path / "out", **stages})
-    assert server.ended(run)["type"] == "FAILED"
+    shared = {"model_path": "tiny", "output_dir": tmp_path / "out", "ray_address": head.address}
+    run = served.start("pipeline", shared | stages)
+    assert served.ended(run)["type"] == "FAILED"
     (tmp_path / "out/train/metrics.jsonl").unlink()
-    server.request(f"/flow_runs/{run}/set_state", {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}})
+    served.request(f"/flow_runs/{run}/set_state", {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}})
     steps = tmp_path / "out/train/metrics.jsonl"
     wait_until(lambda: steps.exists() and steps.read_text())
     assert len(trainers()) >= 3
-    cancel(server, run)
+    cancel(served, run)
     wait_until(lambda: not trainers(), 60, 0.5)
     last = len(steps.read_text().splitlines())
     assert (tmp_path / f"out/train/checkpoints/checkpoint-{last}/checkpoint.json").exists()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from fastvideo_core.families.wan import vae
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.parts import loaded_models as models
@@ -22,7 +23,7 @@ from fastvideo_core.rollout.schedule import Schedule
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings
 from tests.support import reference
-from tests.support.datasets import build
+from tests.support.datasets import SMALL, build
 from tests.support.deployments import Server, fvflow_serve
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, REPORT_IMPORTS, as_flags, fvflow
@@ -30,7 +31,17 @@ from tests.support.s3 import wait_until
 
 PROJECT = Path(__file__).parents[2]
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
+
+
+def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services):
+    (tmp_path / "prompts.txt").write_text("a red disc")
+    case = SMALL | {"input": str(tmp_path / "prompts.txt"), "num_inference_steps": 4, "guidance_scale": 1}
+    (tmp_path / "c.json").write_text(json.dumps({"rollout": case}))
+    nightly = ["nightly", "--output-dir", bucket, "--config", tmp_path / "c.json", "--keep-runs", 1, "--json"]
+    first, second = (fvflow(*nightly, *flags, env=services).json for flags in (["--accept"], []))
+    assert (first["status"], second["status"], second["baseline"]) == ("no_baseline", "passed", first["run"])
+    assert (Storage(bucket).children("runs"), second["report"]) == ([second["run"]], f"{bucket}/report.html")
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +53,7 @@ def home(tmp_path_factory, services):
     return NightlyFolder(str(folder))
 
 
+@pytest.mark.slow
 def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, services, head, tmp_path):
     root = home.storage.root
     result = fvflow(
@@ -71,9 +83,10 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, servic
     assert home.storage.read("report.html").count(b"<video") == 4
 
 
+@pytest.mark.slow
 def test_the_report_of_a_real_case_has_its_dataset_training_and_videos(home):
     folder = Path(home.storage.root, "runs", home.runs()[0], "i2v")
-    assert write_report(str(folder), ReportSettings())["sections"] == ["dataset", "training", "validation"]
+    assert write_report(str(folder), ReportSettings()).sections == ["dataset", "training", "validation"]
     assert (folder / "report.html").read_text().count("<video") == 4
 
 
@@ -120,6 +133,7 @@ def frozen_output(config, monkeypatch, services):
     path.write_bytes(encode_mp4(first.numpy(), 16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "caught_by"),
     [
@@ -171,6 +185,7 @@ def webhook(prefect_url):
         receiver.shutdown()
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_copy_of_the_source_fails_a_users_nightly_and_notifies(tmp_path, services, webhook):
     case = {"model_path": "tiny", "input": str(sidecar_folder(tmp_path / "in", 1)), "num_inference_steps": 4}
     (tmp_path / "c.yaml").write_text(

@@ -5,13 +5,11 @@ import os
 import pytest
 
 from benchmarks.published import write_configs
-from tasks.runtime import torchrun
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder
-from tests.support.processes import as_flags, fvflow, mark_environment, marked
-from tests.support.s3 import wait_until
-from tests.support.training import QUICK, assert_same_update, settings_for, trained
+from tests.support.processes import as_flags, fvflow
+from tests.support.training import QUICK, assert_same_update, trained
 
 # In the ranks, autograd may keep fewer tensors than one block without recomputation has.
 SMALL_CARD = """
@@ -58,28 +56,6 @@ def test_a_plan_that_the_user_named_is_not_tried_again(dataset, tmp_path, small_
     )
     assert "leaving out the flags" in " ".join(result.stderr.split())
     assert (tmp_path / "run/train.log").read_text().count("ran out of memory") == 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("by_the_kernel", [True, False])
-def test_a_rank_that_the_kernel_killed_for_memory_is_a_failure_and_no_crash(
-    dataset, tmp_path, monkeypatch, by_the_kernel
-):
-    variable, mark = next(iter(mark_environment().items()))
-    monkeypatch.setenv(variable, mark)
-    run, output, status = torchrun.Torchrun(), "", None
-    run.start(settings_for(dataset, tmp_path, max_train_steps=10_000).model_dump_json(), 1)
-    try:
-        wait_until(lambda: any("LOCAL_RANK" in each.environ() for each in marked(mark)))
-        kills = torchrun.out_of_memory_kills()
-        monkeypatch.setattr(torchrun, "out_of_memory_kills", lambda: kills + by_the_kernel)
-        next(each for each in marked(mark) if "LOCAL_RANK" in each.environ()).kill()
-        while status is None:
-            status, lines = run.poll()
-            output += lines
-    finally:
-        run.close()
-    assert ("[fvflow] failed: The kernel killed a rank" in output) == by_the_kernel
 
 
 @pytest.mark.slow

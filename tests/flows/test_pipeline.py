@@ -1,12 +1,6 @@
-"""`demo`, `run` and `validate` on real Prefect, Ray and torchrun."""
+"""`run` and `validate` on real Prefect, Ray and torchrun."""
 
 import json
-import re
-import shutil
-import site
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -14,52 +8,7 @@ import yaml
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder, write_sample
-from tests.support.processes import EMBEDDED, Run, fvflow
-
-PROJECT = Path(__file__).parents[2]
-
-
-def installed(kind, folder):
-    """`fvflow` from a new environment, which borrows only the dependencies of this one."""
-
-    def call(*command):
-        subprocess.run(command, check=True, capture_output=True, cwd=folder)
-
-    source = f"git+{PROJECT.as_uri()}"
-    if kind == "wheel":
-        call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, PROJECT)
-        (source,) = folder.glob("*.whl")
-    call(sys.executable, "-m", "venv", "env")
-    call("env/bin/pip", "install", "--no-deps", source)
-    (next(folder.glob("env/lib/*/site-packages")) / "dependencies.pth").write_text(site.getsitepackages()[0])
-    return folder / "env/bin/fvflow"
-
-
-@pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_the_installed_demo_learns_its_clips_offline_beside_a_tasks_py_and_cleans_up(tmp_path, tmp_path_factory, kind):
-    (tmp_path / "flows").mkdir()
-    for name in ("tasks.py", "flows/__init__.py", "fastvideo_core.py"):
-        (tmp_path / name).write_text("raise SystemExit('the wrong module was imported')")
-    trace = tmp_path / "trace"
-    watch = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-s0", "-o", trace] * bool(
-        shutil.which("strace")
-    )
-    run = Run(
-        "demo", "--json", env=EMBEDDED, cwd=tmp_path, program=(*watch, installed(kind, tmp_path_factory.mktemp(kind)))
-    )
-    result = run.finish()
-    run.assert_nothing_is_left()
-    assert result.status == 0, result.stderr
-
-    scores = result.json
-    assert scores["passed"]
-    assert scores["ssim_mean"] >= max(scores["ssim_untrained"], scores["ssim_wrong_clip"]) + 0.2
-    assert scores["ssim_reconstruction"] > scores["ssim_mean"] > scores["ssim_flat"] + 0.2
-    assert [reference.frames(video["video"], 99).shape for video in scores["videos"]] == [(17, 3, 64, 64)] * 4
-    if watch:
-        addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]*)"', trace.read_text()))
-        assert "127.0.0.1" in addresses
-        assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+from tests.support.processes import fvflow
 
 
 @pytest.mark.slow
@@ -87,17 +36,6 @@ def test_the_whole_dag_runs_on_real_clips_with_one_logical_gpu(tmp_path, real_cl
         video = reference.frames(real_clips / row["file_name"], frames, height, width)
         reference.assert_close(row["vae_latent"], reference.posterior(video).mean[0])
         reference.assert_close(row["text_embedding"], reference.text(row["caption"]))
-
-
-@pytest.mark.slow
-def test_the_real_clips_match_diffusers_at_their_full_size(tmp_path, real_clips):
-    build(real_clips / "validation.json", tmp_path, max_height=480, max_width=832, num_frames=77)
-    rows = raw_rows(tmp_path)
-    assert [row["vae_latent"].shape for row in rows] == [(16, 20, 60, 104)] * 3
-    for row in rows:
-        reference.assert_close(
-            row["vae_latent"], reference.posterior(reference.frames(real_clips / row["file_name"], 77)).mean[0]
-        )
 
 
 @pytest.fixture

@@ -1,8 +1,7 @@
-"""Signals to `fvflow train` and to the training module, on real Prefect, Ray and torchrun."""
+"""Signals to `fvflow train` and `fvflow preprocess`, on real Prefect, Ray and torchrun."""
 
 import os
 import signal
-import sys
 import time
 
 import pytest
@@ -10,14 +9,12 @@ import pytest
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run, as_flags, marked, preprocess, ray_node
-from tests.support.s3 import free_port, wait_until
+from tests.support.s3 import wait_until
 from tests.support.training import (
     ENDLESS,
-    OWN_NETWORK,
     QUICK,
     assert_identical,
     metrics,
-    needs_own_network,
     passed_in_own_network,
     ranks_of,
     trained,
@@ -33,9 +30,9 @@ def dataset(tmp_path_factory):
     return root / "data"
 
 
-def started(dataset, output, command=("train", "--json"), options=None, **how):
+def started(dataset, output, options=None, **how):
     flags = as_flags(QUICK | UNSAVED | {"data_path": dataset, "output_dir": output} | (options or {}))
-    return Run(*command, *flags, **how)
+    return Run("train", "--json", *flags, **how)
 
 
 def in_training(dataset, output, **how):
@@ -57,8 +54,11 @@ def assert_saved(run, output):
     return last
 
 
-def test_sigterm_to_every_process_saves_and_the_run_resumes_bit_for_bit(dataset, tmp_path):
-    run = in_training(dataset, tmp_path / "run", options={"wandb_mode": "offline"}, env=EMBEDDED)
+@pytest.mark.parametrize("embedded", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["served", "embedded"])
+def test_sigterm_to_every_process_saves_and_the_run_resumes_bit_for_bit(dataset, tmp_path, prefect_url, embedded):
+    """An embedded Prefect server and W&B's service get the signal too."""
+    options, env = ({"wandb_mode": "offline"}, EMBEDDED) if embedded else ({}, {"PREFECT_API_URL": prefect_url})
+    run = in_training(dataset, tmp_path / "run", options=options, env=env)
     run.signal_everything()
     run.process.terminate()  # as a batch script's trap does too
     last = assert_saved(run, tmp_path / "run")
@@ -122,20 +122,6 @@ def test_a_slow_checkpoint_outlasts_torchruns_30_s_and_the_kill_that_prefects_ca
     rank.resume()
     run.assert_nothing_is_left()
     assert (tmp_path / f"checkpoints/checkpoint-{metrics(tmp_path)[-1]['step']}/checkpoint.json").exists()
-
-
-@pytest.mark.slow
-def test_ranks_save_under_a_users_own_torchrun(dataset, tmp_path):
-    needs_own_network()
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    command = [*torchrun, "-m", "fastvideo_core.training"]
-    program, env = [*OWN_NETWORK, sys.executable], {"GLOO_SOCKET_IFNAME": "lo"}
-    run = in_training(dataset, tmp_path, command=command, program=program, env=env)
-    run.signal_everything()
-    result, last = run.finish(), metrics(tmp_path)[-1]["step"]
-    assert (result.status != 0, f"checkpoint at step {last}." in result.stdout) == (True, True), result.stderr
-    assert (tmp_path / f"checkpoints/checkpoint-{last}/checkpoint.json").exists()
-    run.assert_nothing_is_left()
 
 
 @pytest.mark.slow

@@ -8,9 +8,11 @@ import sys
 import threading
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
+import fastvideo_core
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.status import dataset_status
@@ -60,7 +62,8 @@ def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
     row = raw_rows(tmp_path / "out")[0]
     reference.assert_close(row["text_embedding"], reference.text(row["caption"]))
 
-    (flow_run,) = ask_prefect(services["PREFECT_API_URL"], "flow_runs", {"sort": "START_TIME_DESC", "limit": 1})
+    latest = {"flows": {"name": {"any_": ["preprocess"]}}, "sort": "START_TIME_DESC", "limit": 1}
+    (flow_run,) = ask_prefect(services["PREFECT_API_URL"], "flow_runs", latest)
     assert (flow_run["state_type"], flow_run["parameters"]["settings"]["samples_per_file"]) == ("COMPLETED", 8)
     nodes = {"download model", "download data", "filter", "commit"}
     nodes |= {f"{node} shard-0000{number}" for node in ("encode", "flush") for number in (0, 1)}
@@ -106,9 +109,13 @@ def test_rollouts_on_two_workers_that_share_a_gpu_give_the_rows_of_one(tmp_path,
 
 
 @pytest.mark.slow
-def test_the_drivers_credentials_do_not_travel_to_the_actors(tmp_path, services, head):
+def test_the_drivers_credentials_do_not_travel_to_the_actors(tmp_path, prefect_url, report_sink):
     seen = {}
-    with served_clips(tmp_path / "in", 1, lambda _: seen.update(head.actors(busy=True)[0].environ())) as table:
+    with (
+        ray_node("--num-cpus=1", env=report_sink) as head,  # the suite's would not show its actors' own environment
+        served_clips(tmp_path / "in", 1, lambda _: seen.update(head.actors(busy=True)[0].environ())) as table,
+    ):
+        services = {"PREFECT_API_URL": prefect_url, "RAY_ADDRESS": head.address}
         fvflow(*preprocess(table, tmp_path / "out"), env=services | dict.fromkeys([*CREDENTIALS, "HF_TOKEN"], "driver"))
     assert {name: seen.get(name) for name in [*CREDENTIALS, "HF_TOKEN"]} == CREDENTIALS | {"HF_TOKEN": None}
 
@@ -138,7 +145,7 @@ def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path,
 @pytest.mark.parametrize(
     ("source", "flags", "message"),
     [
-        ("in", ["--workers", 2], "do not fit the cluster's 1 GPUs"),
+        pytest.param("in", ["--workers", 2], "do not fit the cluster's 1 GPUs", marks=pytest.mark.slow),
         ("/proc/self/cwd/in", [], "cannot see /proc/self/cwd/in"),  # a path that differs for each process
         pytest.param("in", ["--ray-address", "closed"], "No Ray cluster answers", marks=pytest.mark.slow),
     ],
@@ -151,8 +158,8 @@ def test_a_cluster_that_cannot_do_the_work_is_an_immediate_error(tmp_path, servi
 
 @pytest.mark.slow
 def test_a_node_with_another_version_is_an_immediate_error(tmp_path, prefect_url, report_sink):
-    other = shutil.copytree(reference.WEIGHTS.parents[2], tmp_path / "other/fastvideo_core")
-    (other / "limits.py").write_text((other / "limits.py").read_text() + "# edited\n")
+    other = shutil.copytree(Path(fastvideo_core.__file__).parent, tmp_path / "other/fastvideo_core")
+    (other / "errors.py").write_text((other / "errors.py").read_text() + "# edited\n")
     with ray_node("--num-cpus=1", env=report_sink | {"PYTHONPATH": str(other.parent)}) as node:
         arguments = preprocess(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", "--ray-address", node.address)
         assert (
@@ -161,6 +168,7 @@ def test_a_node_with_another_version_is_an_immediate_error(tmp_path, prefect_url
         )
 
 
+@pytest.mark.slow
 def test_two_nodes_that_share_only_the_object_store_finish_after_losing_one(tmp_path, bucket, prefect_url, report_sink):
     fs, path = filesystem(bucket)
     fs.put(f"{reference.T2V}/", f"{path}/model", recursive=True)

@@ -1,8 +1,6 @@
-"""`fvflow train` on real Prefect, Ray and torchrun; and the training module without the first two."""
+"""`fvflow train` on real Prefect, Ray and torchrun."""
 
-import os
 import signal
-import sys
 
 import pytest
 
@@ -10,21 +8,16 @@ from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, write_sample
 from tests.support.processes import Run, as_flags, fvflow, ray_node
-from tests.support.s3 import free_port
 from tests.support.training import (
     ENDLESS,
-    OWN_NETWORK,
     QUICK,
     assert_identical,
     assert_same_update,
     metrics,
-    needs_own_network,
     passed_in_own_network,
     ranks_of,
     trained,
 )
-
-MODULE = ["-m", "fastvideo_core.training"]
 
 
 @pytest.fixture(scope="module")
@@ -146,27 +139,3 @@ def test_two_nodes_of_a_ray_cluster_reach_the_weights_of_one_process(request, tm
 @pytest.mark.slow
 def test_more_nodes_than_the_cluster_has_are_refused(tmp_path, dataset, services):
     assert "cluster has 1 nodes" in fvflow("train", *flags(dataset, tmp_path, nnodes=2), env=services, status=2).stderr
-
-
-@pytest.mark.parametrize("launcher", ["srun", pytest.param("torchrun", marks=pytest.mark.slow)])
-def test_the_module_runs_under_a_users_own_launcher_without_prefect_or_ray(tmp_path, dataset, launcher):
-    needs_own_network()
-    for name in ("prefect", "ray"):
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('it was imported')")
-    port, path = free_port(), f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
-    script = {
-        "torchrun": f'"$0" -m torch.distributed.run --nproc-per-node 2 --master-port {port} "$@"',
-        # What `srun -n 2` gives each task.
-        "srun": f"export SLURM_STEP_NUM_TASKS=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}; "
-        'SLURM_PROCID=1 SLURM_LOCALID=1 "$0" "$@" & SLURM_PROCID=0 SLURM_LOCALID=0 "$0" "$@" && wait $!',
-    }[launcher]
-    program = [*OWN_NETWORK, "sh", "-c", script, sys.executable]
-    result = Run(
-        *MODULE,
-        *flags(dataset, tmp_path / "two"),
-        program=program,
-        env={"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
-    ).finish()
-    assert (result.status, "step: 3/3" in result.stdout) == (0, True), result.stdout + result.stderr
-    trained(dataset, tmp_path / "one", train_batch_size=2)
-    assert_same_update(tmp_path / "one", tmp_path / "two", reference.T2V)

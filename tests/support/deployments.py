@@ -26,6 +26,9 @@ def _is_busy(error):
 
 
 class Server:
+    mark = None
+    """That of the processes of the `fvflow serve` behind it, if there is one."""
+
     def __init__(self, url):
         self.url = url
 
@@ -107,6 +110,7 @@ def fvflow_serve(home, env=EMBEDDED, **options):
     with stopped_afterwards(Run(*arguments, env=env | {"HOME": str(home)}, cwd=home, **options)) as run:
         wait_until(lambda: run.process.poll() is not None or is_deployed(), interval=0.5)
         assert run.process.poll() is None
+        server.mark = run.mark
         yield server
     assert (run.result.status, run.result.json["api_url"]) == (0, server.url), run.result.stderr
 

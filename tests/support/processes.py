@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import psutil
 from tasks.runtime.cluster import private_home
 from tasks.runtime.processes import python_child
 from tasks.runtime.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
+from tests.support import warm_workers
 from tests.support.s3 import free_port, wait_until
 
 FVFLOW = Path(sys.executable).with_name("fvflow")
@@ -145,7 +146,7 @@ class Node:
     def actors(self, busy=False):
         def is_actor(process):
             with suppress(psutil.Error):
-                return " ".join(process.cmdline()).startswith("ray::Host.call" if busy else "ray::Host")
+                return " ".join(process.cmdline()).startswith("ray::WorkerActor.call" if busy else "ray::WorkerActor")
 
         return [process for process in marked(self.mark) if is_actor(process)]
 
@@ -156,6 +157,11 @@ class Node:
 
 
 _START_HEAD = "import sys; from ray.scripts.scripts import main; sys.exit(main())"
+_WITH_WARM_WORKERS = f"""
+from functools import partial
+from ray._private import parameter
+parameter.RayParams = partial(parameter.RayParams, worker_path={warm_workers.__file__!r})
+"""
 # `ray start --address` needs Ray to leave loopback, so a second node starts the way ray.cluster_utils starts one.
 _START_WORKER = """
 import sys
@@ -169,22 +175,32 @@ sys.stdin.read()
 
 
 @contextmanager
-def ray_node(*options, head=None, env=None):
-    """A node on loopback: a head with `ray start`'s options, or a node of one CPU that joins `head`."""
-    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name:
+def ray_node(*options, head=None, env=None, warm=False):
+    """A node on loopback: a head with `ray start`'s options, or a node of one CPU that joins `head`.
+
+    The actors of a `warm` head start without importing torch. psutil shows the node's environment for theirs.
+    """
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name,
+        ExitStack() as stack,
+    ):
         folder, marks, port = Path(name), mark_environment(), free_port()
         address = head.address if head else f"127.0.0.1:{port}"
+        environment = os.environ | private_home(folder) | marks | {"PYTHONUNBUFFERED": "1"} | (env or {})
+
+        def started(arguments, log, sign):
+            process = stack.enter_context(python_child(arguments, environment, log))
+            stack.callback(Node(address, marks[_MARK], process).kill)
+            wait_until(lambda: sign in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            return process
+
+        if warm:
+            started([warm_workers.__file__, warm_workers.SERVE], folder / "forks.log", warm_workers.READY)
         start = f"start --block --head --port={port} --include-dashboard=false --node-ip-address=127.0.0.1"
         start += (
             " --object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0"
         )
-        arguments = ["-c", _START_WORKER, address] if head else ["-c", _START_HEAD, *start.split(), *options]
-        environment = os.environ | private_home(folder) | marks | {"PYTHONUNBUFFERED": "1"} | (env or {})
-        with python_child(arguments, environment, folder / "log") as process:
-            node = Node(address, marks[_MARK], process)
-            try:
-                wait_until(lambda: "runtime started" in (folder / "log").read_text() or process.poll() is not None)
-                assert process.poll() is None, (folder / "log").read_text()
-                yield node
-            finally:
-                node.kill()
+        program = _WITH_WARM_WORKERS * warm + _START_HEAD
+        arguments = ["-c", _START_WORKER, address] if head else ["-c", program, *start.split(), *options]
+        yield Node(address, marks[_MARK], started(arguments, folder / "log", "runtime started"))

@@ -1,0 +1,31 @@
+"""What one node's torchrun reports of its ranks."""
+
+import pytest
+
+from tasks.runtime import torchrun
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder
+from tests.support.processes import mark_environment, marked
+from tests.support.s3 import wait_until
+from tests.support.training import settings_for
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_the_kernel", [True, False])
+def test_a_rank_that_the_kernel_killed_for_memory_is_a_failure_and_no_crash(tmp_path, monkeypatch, by_the_kernel):
+    build(sidecar_folder(tmp_path / "in", 1), dataset := tmp_path / "data")
+    variable, mark = next(iter(mark_environment().items()))
+    monkeypatch.setenv(variable, mark)
+    run, output, status = torchrun.Torchrun(), "", None
+    run.start(settings_for(dataset, tmp_path / "run", max_train_steps=10_000).model_dump_json(), 1)
+    try:
+        wait_until(lambda: any("LOCAL_RANK" in each.environ() for each in marked(mark)))
+        kills = torchrun.out_of_memory_kills()
+        monkeypatch.setattr(torchrun, "out_of_memory_kills", lambda: kills + by_the_kernel)
+        next(each for each in marked(mark) if "LOCAL_RANK" in each.environ()).kill()
+        while status is None:
+            status, lines = run.poll()
+            output += lines
+    finally:
+        run.close()
+    assert ("[fvflow] failed: The kernel killed a rank" in output) == by_the_kernel
