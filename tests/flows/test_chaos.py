@@ -20,6 +20,7 @@ from tests.support.processes import Run, as_flags, fvflow, preprocess
 SHARDS = 6
 TASKS = {"t2v": {}, "ode": {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}}
 QUICK_POINTS = (0,)
+LEASES = "_fvflow/leases"
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +51,15 @@ class Scenario:
 
     def reach(self, folder, count):
         """Wait until the run has put `count` files into the folder, or has ended."""
+        if folder != LEASES:  # close watching takes a core, and the lease comes a second or more before all else
+            self._watch(LEASES, 1, interval=0.2)
+        self._watch(folder, count, interval=0.005)
+
+    def _watch(self, folder, count, interval):
         seen = set()
         while len(seen) < count and self.run.process.poll() is None:
             seen |= {f"{folder}/{name}" for name in self._storage.children(folder) if name[0] != "."} - self._before
-            time.sleep(0.005)
+            time.sleep(interval)
 
     def check_the_next_run(self):
         self.run.assert_nothing_is_left()
@@ -68,7 +74,7 @@ def random_point(rng, task, victim):
     points += [(f"_fvflow/staged/{folder}", rng.randint(1, SHARDS - 3)) for folder in ("shards", "receipts")]
     points += [("_fvflow/staged/parts", rng.randint(1, SHARDS + 2))] * (2 if task == "ode" else 0)
     if victim == "driver":
-        points += [("_fvflow/leases", 1), ("_fvflow/staged/receipts", SHARDS), ("_fvflow/manifests", 2)]
+        points += [(LEASES, 1), ("_fvflow/staged/receipts", SHARDS), ("_fvflow/manifests", 2)]
         points += [("combined_parquet_dataset", 1)]
     return rng.choice(points)
 
