@@ -9,8 +9,8 @@ import av
 import numpy as np
 
 from benchmarks.measure import measure, write_prompts
-from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
 from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
 _DECODE = """
 import sys

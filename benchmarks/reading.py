@@ -16,11 +16,11 @@ from benchmarks.measure import peak_mb
 from benchmarks.race import largest_difference, race, report
 from benchmarks.wan import Scale
 from fastvideo_core import collate, open_dataset, write_rows
-from fastvideo_core.families.wan.tiny.scenes import DEMO_SCENES
 from fastvideo_core.files.file import stat
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
 _READS = 8
 

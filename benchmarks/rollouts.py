@@ -35,7 +35,7 @@ def rollout(root: Path, scale: Scale) -> None:
         num_inference_steps=_STEPS,
     )
     recipe, models, sample = plan.recipe, LoadedModels(plan.recipe, LONG_JOB), plan.jobs[0].samples[0]
-    texts = models.texts([sample.caption, recipe.settings.negative_prompt])
+    texts = models.text_encoder.encode([sample.caption, recipe.settings.negative_prompt])
     conditions, noise = (
         Conditions(*texts, None, None),
         seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample)),
@@ -52,7 +52,7 @@ def rollout(root: Path, scale: Scale) -> None:
         "output_type": "latent",
     }
     ways = {
-        "ours": lambda _: models.rollout(sample, conditions)[0],
+        "ours": lambda _: models.teacher.roll_out(noise, conditions, recipe.schedule, recipe.guidance),
         "diffusers": lambda _: (
             pipeline(
                 prompt_embeds=prompt,

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
-from fastvideo_core.preprocess.survey import Survey
 from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
 
 from benchmarks.published import TINY
 from benchmarks.race import DEVICE, DTYPE, ON_CUDA
 from fastvideo_core.families import open_model
-from fastvideo_core.preprocess.plan import Plan
+from fastvideo_core.preprocess.plan import Plan, plan_shards
+from fastvideo_core.preprocess.screened_input import resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sources.detect import read_entries
 
@@ -64,10 +64,9 @@ def plan_for(root: Path, source: Path, scale: Scale, **options: Any) -> Plan:
     size = {"max_height": scale.height, "max_width": scale.width, "num_frames": FRAMES, "samples_per_file": 1}
     places = {"model_path": root / "model", "input": source, "output_dir": root / "out", "cache_dir": root / "cache"}
     settings = DatasetSettings.parse(places | size | options)
-    survey = Survey(settings, open_model(settings.model_path, settings.cache), read_entries(settings, settings.cache))
-    plan = survey.plan(survey.recipe.identified())
-    plan.on_device(cuda=ON_CUDA)
-    return plan
+    request = resolve(settings, open_model(settings.model_path, settings.cache))
+    input = screen_input(request, read_entries(settings, settings.cache))
+    return plan_shards(input, input.recipe.identified(), input.stored).on_device(cuda=ON_CUDA)
 
 
 def without_clip(root: Path) -> Path:

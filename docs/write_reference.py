@@ -8,9 +8,13 @@ from typing import Any
 from pydantic import BaseModel
 
 import fastvideo_core
-import flows
 from fastvideo_core.config.settings import Settings, flag
 from flows.cli import COMMANDS, app
+from flows.nightly import nightly
+from flows.pipeline import pipeline
+from flows.preprocess import preprocess, rerun
+from flows.train import train
+from flows.validate import validate
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -24,8 +28,9 @@ A flag is also a key of a config and a field of Prefect's form, with underscores
 _API = """## Python API
 
 These names are public, and no other name of any package is. Those of `fastvideo_core` need neither Prefect nor Ray. A
-wrong request raises a `ValueError` that names what is at fault. See [formats](formats.md#reading-and-writing-rows) and
-[packing](packing.md#the-packed-dataset) for examples.
+wrong request raises a `ValueError` that names what is at fault. For examples, see [from Python](python.md),
+[extending it](extending.md), [formats](formats.md#reading-and-writing-rows) and
+[packing](packing.md#the-packed-dataset).
 """
 _CONSTANTS = {"SCHEMAS": "The [schemas](formats.md#schemas) by name. Each has its `name`, and its fields' `names`."}
 _EXTENDS = {"plan": "preprocess", "calibrate": "preprocess"}
@@ -100,14 +105,21 @@ def _public(name: str, thing: Any) -> str:
     return f"| `{name}{inspect.Signature(bare)}` | {_summary(thing)} |"
 
 
-def _package(package: Any) -> Iterator[str]:
-    if rows := [_public(name, getattr(package, name)) for name in getattr(package, "__all__", ())]:
-        yield "\n".join([f"### {package.__name__}\n", "| Name | Is |", "|---|---|", *rows, ""])
+def _library() -> str:
+    rows = [_public(name, getattr(fastvideo_core, name)) for name in fastvideo_core.__all__]
+    return "\n".join(["### fastvideo_core\n", "| Name | Is |", "|---|---|", *rows, ""])
+
+
+def _flows() -> Iterator[str]:
+    yield "### flows\n\n| Prefect flow | Its class in `flows.settings` | Does |\n|---|---|---|"
+    for each in (preprocess, rerun, train, validate, pipeline, nightly):
+        settings = each.fn.__annotations__["settings"].__name__
+        yield f"| `{each.fn.__module__}.{each.name}(settings)` | `{settings}` | {_summary(each.fn)} |"
 
 
 def page() -> str:
     commands = [part for name in COMMANDS for part in _command(name)]
-    return "\n".join([_INTRODUCTION, *commands, _API, *_package(fastvideo_core), *_package(flows)])
+    return "\n".join([_INTRODUCTION, *commands, _API, _library(), *_flows(), ""])
 
 
 if __name__ == "__main__":

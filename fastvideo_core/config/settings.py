@@ -27,6 +27,8 @@ from fastvideo_core.files.locations import absolute
 log = logging.getLogger(__name__)
 
 _PROBLEMS_SHOWN = 20
+FLOW_KEYS = frozenset({"ray_address", "workers", "gpus_per_worker", "previews", "retries"})
+"""What the flows add to the library's settings."""
 
 
 def _listed(value: Any) -> Any:
@@ -120,6 +122,17 @@ class Settings(BaseModel):
     def part_of(cls, wider: "Settings") -> Self:
         """Take just this model's fields from a model that extends it."""
         return cast(Self, cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields}))
+
+    @classmethod
+    def coerce(cls, given: "Settings | Mapping[str, Any]") -> Self:
+        """Take what an entry of the library is given. A flow's settings serve too, less those of its cluster."""
+        if isinstance(given, cls):
+            return cls.part_of(given)
+        values = {cls.field_name(str(key)): value for key, value in dict(given).items()}
+        for name in sorted(values.keys() & FLOW_KEYS.difference(cls.model_fields)):
+            log.warning("%s is a setting of the flow, and does nothing in this process.", name)
+            del values[name]
+        return cls.parse(values)
 
     @classmethod
     def from_file(cls, path: Path) -> Self:

@@ -17,13 +17,13 @@ def generate_videos(
 ) -> ValidationSummary:
     """Generate videos in this process, score them against their references, and write them beside ssim.json.
 
-    `settings` has the keys of `fvflow validate`, without those of the cluster. `on_progress` is given the stage, which
+    `settings` has the keys of `fvflow validate`. `on_progress` is given the stage, which
     is "validate", the videos that are done and their total. A wrong request raises a `ValueError`. A mean SSIM below
     `min_ssim` raises a `RuntimeError`, whose `summary` is what ssim.json holds.
     """
     from fastvideo_core.evaluation.generator import VideoGenerator  # a flow's driver imports this file without torch
 
-    settings = settings if isinstance(settings, ValidationSettings) else ValidationSettings.parse(settings)
+    settings = ValidationSettings.coerce(settings)
     model = open_model(settings.model_path, settings.cache)
     cases, report = begin_validation(settings, model), on_progress or (lambda *_: None)
     generator, videos = VideoGenerator(settings, model, cases), []

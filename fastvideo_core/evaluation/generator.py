@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,8 +112,3 @@ class VideoGenerator:
     @cached_property
     def _velocities(self) -> VelocityModel:
         return self._model.family.velocity_model(self._model, self._precision, self._racer, self._calls)
-
-
-class Generator(VideoGenerator):  # moved
-    def run(self, case: Case) -> Any:
-        return super().run(case).model_dump()

@@ -64,7 +64,3 @@ def read_file(decoders: Decoders, location: str) -> Tensor:
         return read_all(decoders, reachable(file, Cache()))
     except RejectedError as error:
         raise RequestError(f"Cannot read {location}. {error.rejection.detail}") from None
-
-
-def compare_files(first: str, second: str) -> dict[str, Any]:  # moved
-    return compare_videos(first, second).model_dump()

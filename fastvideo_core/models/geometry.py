@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from fastvideo_core.errors import RequestError
 
-TEXT_LENGTH = 512  # moved
-
 
 @dataclass(frozen=True)
 class Geometry:

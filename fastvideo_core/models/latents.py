@@ -1,10 +1,9 @@
 """Latents and text between the form in which they are stored and that in which a transformer takes them."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastvideo_core.models.geometry import TEXT_LENGTH, Geometry
+from fastvideo_core.models.geometry import Geometry
 
 
 def normalize(latents: Tensor, geometry: Geometry) -> Tensor:
@@ -23,13 +22,6 @@ def _statistics(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
     return mean, std
 
 
-def with_mask(condition: Tensor, geometry: Geometry) -> Tensor:  # moved
-    """Put the mask channels, which mark the first frame as given, in front of a [B, C, t, h, w] condition."""
-    mask = torch.zeros_like(condition[:, : geometry.temporal])
-    mask[:, :, 0] = 1
-    return torch.cat([mask, condition], dim=1)
-
-
-def pad_text(embedding: Tensor, length: int = TEXT_LENGTH) -> Tensor:
+def pad_text(embedding: Tensor, length: int) -> Tensor:
     """Cut [L, D] to [length, D], or fill it up with zeros."""
     return F.pad(embedding[:length], (0, 0, 0, max(0, length - len(embedding))))

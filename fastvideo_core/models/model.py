@@ -1,6 +1,5 @@
 """A pinned model: its configs and geometry, without its weights."""
 
-import importlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.family import Family
 from fastvideo_core.models.geometry import Geometry
@@ -17,11 +15,6 @@ from fastvideo_core.models.repositories import Repository
 
 INDEX = "model_index.json"
 EXPORT_NOTE = "fvflow.json"
-ENCODER_COMPONENTS = {  # moved
-    "text": ["tokenizer", "text_encoder"],
-    "vae": ["vae"],
-    "clip": ["image_processor", "image_encoder"],
-}
 
 _NUMBERED = re.compile(r"([^.]+)-\d{5}-of-(\d{5})\.safetensors")
 
@@ -101,8 +94,3 @@ def _companions(name: str) -> list[str]:
     stem, count = match.groups()
     numbered = (f"{stem}-{number + 1:05d}-of-{count}.safetensors" for number in range(int(count)))
     return [*numbered, f"{stem}.safetensors.index.json"]
-
-
-def open_model(model_path: str, cache: Cache) -> Model:  # moved
-    model: Model = importlib.import_module("fastvideo_core.families").open_model(model_path, cache)
-    return model

@@ -1,7 +1,6 @@
 """Loads one component of a model, by the same code for every size."""
 
 import gc
-import importlib
 import platform
 import re
 from collections.abc import Iterator
@@ -105,7 +104,3 @@ def fitting(component: str, precision: Precision) -> Iterator[None]:
             f"The {component} does not fit the GPU in {precision}. Use a lower precision, a larger "
             "--gpus-per-worker, or a GPU with more free memory."
         ) from None
-
-
-def load_tokenizer(model: Model) -> Any:  # moved
-    return importlib.import_module("fastvideo_core.families.wan.encoders").load_tokenizer(model)

@@ -194,6 +194,3 @@ def _machine(device: torch.device) -> list[Any]:
     compilers = [shutil.which(os.environ.get(name, default)) for name, default in (("CC", "gcc"), ("CXX", "g++"))]
     kernels = torch.backends.cudnn.version() if device.type == "cuda" else torch.get_num_threads()
     return [device_name(device), torch.__version__, kernels, compilers, package_version()]
-
-
-Field = Contestants  # moved

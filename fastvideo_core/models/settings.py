@@ -1,7 +1,6 @@
 """The precisions that a network can be loaded in."""
 
-import importlib
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 PlainPrecision = Literal["auto", "fp32", "bf16", "fp16"]  # only the VAE is made of convolutions, which tf32 is for
@@ -13,13 +12,3 @@ def resolve_precision(precision: Precision, *, on_cuda: bool, is_vae: bool = Fal
     if precision != "auto":
         return precision
     return "fp32" if not on_cuda else "tf32" if is_vae else "bf16"
-
-
-if TYPE_CHECKING:  # moved
-    from fastvideo_core.families.settings import ModelSettings as ModelSettings
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "ModelSettings":
-            raise AttributeError(name)
-        return importlib.import_module("fastvideo_core.families.settings").ModelSettings

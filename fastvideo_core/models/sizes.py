@@ -1,9 +1,7 @@
 """How large a transformer is, as its family counts it from the configs without torch."""
 
-import importlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision
@@ -58,20 +56,8 @@ class TransformerSize(ABC):
     def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
         """Estimate a training pass on so many `tokens`, which attend to `context` tokens of text and pictures."""
 
-    @staticmethod
-    def of(config: "Any") -> "Any":  # moved
-        return importlib.import_module("fastvideo_core.families.wan.sizes").WanSize.of(config)
-
 
 def host_bytes(model: Model, precision: Precision) -> int:
     """Estimate the host memory for weights in a worker that samples on a GPU: one file, and any second expert."""
     expert = (4 if precision in ("fp32", "tf32") else 2) * model.family.transformer_size(model).total
     return (len(model.transformers) - 1) * expert + min(expert, FILE_BYTES)
-
-
-def text_encoder_weights(model: Model) -> int:  # moved
-    return model.family.text_encoder_weights(model)
-
-
-def decoding_bytes(model: Model, tokens: int) -> int:  # moved
-    return model.family.decoding_bytes(model, tokens)

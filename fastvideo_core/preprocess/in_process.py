@@ -41,7 +41,7 @@ def build_dataset(
     `on_progress(stage, done, total)` is called as files are screened and samples are finished. Raises a ValueError
     for a wrong request, and a RuntimeError if samples failed; finished shards are kept in either case.
     """
-    settings = settings if isinstance(settings, DatasetSettings) else DatasetSettings.parse(settings)
+    settings = DatasetSettings.coerce(settings)
     report, seconds = on_progress or (lambda *_: None), dict[str, float]()
     check_writable(storage := Storage(settings.output_dir))
     with timed(seconds, "download"):

@@ -8,8 +8,7 @@ from collections import deque
 from typing import Any
 
 from fastvideo_core.errors import FvflowError, WorkError
-from fastvideo_core.process.cuda import has_cuda as has_cuda
-from fastvideo_core.process.cuda import machine_has_gpu as machine_has_gpu
+from fastvideo_core.process.cuda import has_cuda, machine_has_gpu
 from fastvideo_core.process.imports import lasting_imports
 from fastvideo_core.version import package_version
 

@@ -1,7 +1,7 @@
 """Entering a run in the history, and what that means for whoever started it."""
 
 import shlex
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel
 
@@ -68,7 +68,3 @@ def objection(result: Result, location: str) -> str | None:
     if not result.evidence or any(check.subject == OVERFIT for check in regressed):
         remedy = "A run like this cannot be accepted as a baseline."
     return f"The nightly did not pass: {named}{more}. See {location}/report.html. {remedy}"
-
-
-def summarise(result: Result, location: str) -> dict[str, Any]:
-    return NightlySummary.of(result, location).model_dump(mode="json")

@@ -34,7 +34,7 @@ _EXAMPLES = 3  # for each reason
 def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     storage = Storage(location)
     manifest, status = existing_manifest(storage), dataset_status(location)
-    warnings, previews, examples = list(status["warnings"]), [], {}
+    warnings, previews, examples = list(status.warnings), [], {}
     if (statistics := manifest.latent_statistics) and (warning := health_warning(statistics)):
         warnings.append(warning)
     try:
@@ -46,7 +46,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
             previews = _previews(storage, manifest.request, places, settings.preview_frames)
         except (FvflowError, OSError) as error:
             warnings.append(f"No row is shown, because the model or a shard cannot be read ({describe(error)}).")
-    return status | {
+    return status.model_dump() | {
         "warnings": warnings,
         "examples": examples,
         "previews": previews,

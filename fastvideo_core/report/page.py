@@ -47,9 +47,6 @@ class ReportSummary(BaseModel, frozen=True):
     bytes: int
     sections: list[str]
 
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
 
 def write_report(location: str, settings: ReportSettings) -> ReportSummary:
     """Write one self-contained page about whatever fvflow left in the folder."""

@@ -9,7 +9,6 @@ from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.settings import PlainPrecision
 
-WAN_NEGATIVE_PROMPT = DEFAULT_FAMILY.negative_prompt  # moved
 STUDENT_TIMESTEPS = (1000, 750, 500, 250)
 ROLLOUT_SHIFT = 5.0
 

@@ -7,10 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.denoiser import Conditions as Conditions
-from fastvideo_core.models.denoiser import DenoiserInput
-from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.latents import pad_text, with_mask
+from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import Precision
@@ -36,22 +33,6 @@ def solve(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
             previous = sigma, current
         state = state + (following - sigma) * slope
     return torch.stack([*kept, state.cpu()])
-
-
-class Prompted:  # moved
-    """Makes the denoiser's input from a state, on one device."""
-
-    def __init__(self, conditions: Conditions, geometry: Geometry, device: torch.device) -> None:
-        texts = [text for text in (conditions.text, conditions.negative_text) if text is not None]
-        self._texts = [pad_text(text).to(device, torch.float32) for text in texts]
-        first_frame, image = conditions.first_frame, conditions.image_features
-        self._extra = [] if first_frame is None else [with_mask(first_frame[None].float(), geometry)[0].to(device)]
-        self._image = None if image is None else image.to(device, torch.float32)
-
-    def videos(self, state: Tensor, timestep: float, first: int = 0) -> list[DenoiserInput]:
-        """For the prompt, and then for any negative prompt. `state` begins at latent frame `first`."""
-        latents = torch.cat([state, *(extra[:, first : first + state.shape[1]] for extra in self._extra)])
-        return [DenoiserInput(latents, state.new_full([1], timestep), text, self._image) for text in self._texts]
 
 
 class Teacher:

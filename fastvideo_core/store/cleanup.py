@@ -2,8 +2,8 @@
 
 import posixpath
 from collections.abc import Collection
-from dataclasses import asdict
-from typing import Any
+
+from pydantic import BaseModel
 
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.storage import Storage
@@ -12,6 +12,16 @@ from fastvideo_core.store.manifest import Manifest, existing_manifest, read_vers
 from fastvideo_core.store.pins import Pin, read_pins
 from fastvideo_core.store.versions import superseded
 from fastvideo_core.store.writer import Misalignment, Writer, open_writer
+
+
+class Collected(BaseModel, frozen=True):
+    """What `fvflow gc` removed, and what it had to keep."""
+
+    removed_files: int
+    removed_bytes: int
+    kept_staged: bool
+    pins: list[Pin]
+    warnings: list[str]
 
 
 def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
@@ -28,14 +38,14 @@ def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
 def leftovers(
     storage: Storage, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
 ) -> list[str]:
-    """What `manifest`, about to be committed, gives up although no earlier version lists it."""
+    """List what `manifest`, about to be committed, gives up although no earlier version lists it."""
     found = {*unrecorded, *layout.staged_files(storage)} - manifest.needs
     if manifest.is_complete:
         found |= {_stem(name) for name in storage.children(layout.STAGED_PARTS)}.difference(part_keys, [""])
     return manifest.leftovers if found.issubset(manifest.leftovers) else sorted(found)
 
 
-def collect_garbage(location: str, *, force: bool = False) -> dict[str, Any]:
+def collect_garbage(location: str, *, force: bool = False) -> Collected:
     """Delete superseded files, but for those of pinned versions. `force` also gives up staged work.
 
     Manifests stay: a deleted version number could be created again by a writer that was paused.
@@ -63,13 +73,13 @@ def collect_garbage(location: str, *, force: bool = False) -> dict[str, Any]:
             f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
             "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
         )
-    return {
-        "removed_files": len(garbage),
-        "removed_bytes": sum(sizes[name] for name in garbage),
-        "kept_staged": any(name.startswith(layout.STAGED) for name in kept),
-        "pins": [asdict(pin) for pin in pins],
-        "warnings": warnings,
-    }
+    return Collected(
+        removed_files=len(garbage),
+        removed_bytes=sum(sizes[name] for name in garbage),
+        kept_staged=any(name.startswith(layout.STAGED) for name in kept),
+        pins=pins,
+        warnings=warnings,
+    )
 
 
 def _objection(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:

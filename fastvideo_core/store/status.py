@@ -1,17 +1,50 @@
 """The state of a dataset, from its manifest and a few listings."""
 
-from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.lease import current_holder
-from fastvideo_core.store.manifest import existing_manifest
-from fastvideo_core.store.pins import read_pins
+from fastvideo_core.store.manifest import Counts, LatentStatistics, existing_manifest
+from fastvideo_core.store.pins import Pin, read_pins
 from fastvideo_core.store.writer import Misalignment
 
 
-def dataset_status(location: str) -> dict[str, Any]:
+class ShardStatus(BaseModel, frozen=True, from_attributes=True):
+    """One shard, as `fvflow status` lists it."""
+
+    name: str
+    state: str
+    rows: int
+    failed: int
+    error: str | None
+
+
+class DatasetStatus(Counts):
+    """What `fvflow status` says of a dataset."""
+
+    output_dir: str
+    state: Literal["running", "complete", "incomplete"]
+    version: int
+    committed_at: str | None
+    unfinished: bool
+    schema_name: str | None = Field(serialization_alias="schema")
+    bytes: int
+    shards: list[ShardStatus]
+    staged_shards: int
+    verdicts: str | None
+    latent_statistics: LatentStatistics | None
+    recipe: dict[str, Any]
+    fastvideo_ready: bool
+    pins: list[Pin]
+    warnings: list[str]
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+
+def dataset_status(location: str) -> DatasetStatus:
     storage = Storage(location)
     manifest = existing_manifest(storage)
     holder = current_holder(storage)[1]
@@ -29,28 +62,28 @@ def dataset_status(location: str) -> dict[str, Any]:
     if missing := sorted(filter(None, notes.difference(storage.children(layout.NOTES)))):
         lost.append(f"{len(missing)} notes are missing, such as {layout.NOTES}/{missing[0]}. Run `fvflow rerun`.")
     is_complete = manifest.is_complete and not lost
-    return {
-        "output_dir": location,
-        "state": "running" if holder.is_active else "complete" if is_complete else "incomplete",
-        "version": manifest.version,
-        "committed_at": manifest.committed_at,
-        "unfinished": manifest.unfinished is not None,
-        "schema": recipe.get("schema"),
+    return DatasetStatus(
         **manifest.counts.model_dump(),
-        "bytes": sum(shard.size for shard in manifest.shards),
-        "shards": [shard.model_dump(include={"name", "state", "rows", "failed", "error"}) for shard in manifest.shards],
-        "staged_shards": sum(name.endswith(".json") for name in storage.children(layout.RECEIPTS)),
-        "verdicts": manifest.verdicts and f"{location}/{layout.NOTES}/{manifest.verdicts}",
-        "latent_statistics": manifest.latent_statistics and manifest.latent_statistics.model_dump(),
-        "recipe": recipe,
-        "fastvideo_ready": fastvideo_ready,
-        "pins": [asdict(pin) for pin in read_pins(storage)],
-        "warnings": [*lost, *warnings][:20],
-    }
+        output_dir=location,
+        state="running" if holder.is_active else "complete" if is_complete else "incomplete",
+        version=manifest.version,
+        committed_at=manifest.committed_at,
+        unfinished=manifest.unfinished is not None,
+        schema_name=recipe.get("schema"),
+        bytes=sum(shard.size for shard in manifest.shards),
+        shards=[ShardStatus.model_validate(shard) for shard in manifest.shards],
+        staged_shards=sum(name.endswith(".json") for name in storage.children(layout.RECEIPTS)),
+        verdicts=manifest.verdicts and f"{location}/{layout.NOTES}/{manifest.verdicts}",
+        latent_statistics=manifest.latent_statistics,
+        recipe=recipe,
+        fastvideo_ready=fastvideo_ready,
+        pins=read_pins(storage),
+        warnings=[*lost, *warnings][:20],
+    )
 
 
 def fastvideo_hazards(recipe: dict[str, Any]) -> list[str]:
-    """Conventions that FastVideo cannot see, and would silently get wrong."""
+    """List the conventions that FastVideo cannot see, and would silently get wrong."""
     hazards = []
     if recipe.get("storage_dtype") == "bfloat16":
         hazards.append("FastVideo reads only float32, and these tensors are bfloat16.")

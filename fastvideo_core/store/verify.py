@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from pydantic import BaseModel
+
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.storage import Storage
@@ -22,8 +24,19 @@ class _DamageError(Exception):
     pass
 
 
-def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total: None) -> dict[str, Any]:
-    """Damaged shards are marked in a new manifest, so that `rerun` mends them. A sound dataset is only read."""
+class Verification(BaseModel, frozen=True):
+    """What `fvflow verify` found."""
+
+    passed: bool
+    version: int
+    shards: int
+    rows: int
+    damaged: list[str]
+    problems: list[str]
+
+
+def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total: None) -> Verification:
+    """Check every shard, and mark damaged ones in a new manifest for `rerun`. A sound dataset is only read."""
     storage = Storage(location)
     manifest = existing_manifest(storage)
     damage, ids = {}, Counter[str]()
@@ -43,14 +56,14 @@ def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total
             _mark(storage, {shard.index: damage[shard.name] for shard in manifest.shards if shard.name in newly})
         except (RequestError, PermissionError) as error:
             problems.append(f"The damage could not be recorded, so verify again before a rerun: {error}")
-    return {
-        "passed": not problems,
-        "version": manifest.version,
-        "shards": len(manifest.shards),
-        "rows": manifest.counts.rows,
-        "damaged": sorted(damage),
-        "problems": problems,
-    }
+    return Verification(
+        passed=not problems,
+        version=manifest.version,
+        shards=len(manifest.shards),
+        rows=manifest.counts.rows,
+        damaged=sorted(damage),
+        problems=problems,
+    )
 
 
 def _seen_again(ids: Counter[str], id: str) -> bool:
@@ -60,7 +73,7 @@ def _seen_again(ids: Counter[str], id: str) -> bool:
 
 @with_backoff
 def _check_shard(storage: Storage, shard: Shard, manifest: Manifest) -> list[str]:
-    """The ids of its rows."""
+    """Return the ids of the shard's rows, if they are sound."""
     expected = [row.id for row in Index.read(storage, shard.index).rows]
     if shard.file is None:
         return []

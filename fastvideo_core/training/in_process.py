@@ -25,7 +25,7 @@ def train_model(
 
     It resumes as `fvflow train` does. `on_progress` is called after each step with "train", the step and the last step.
     """
-    settings = TrainSettings.part_of(settings) if isinstance(settings, TrainSettings) else TrainSettings.parse(settings)
+    settings = TrainSettings.coerce(settings)
     if settings.dry_run:
         raise RequestError("A dry run trains no model. Leave out dry_run, or call forecast_training.")
     ranks, nodes = launched_ranks()[1], settings.nnodes or 1

@@ -115,7 +115,7 @@ def preprocess(*, settings: Annotated[PreprocessSettings, Flags]) -> Summary:
 
 
 @command(summaries.status)
-def status(output_dir: str, /) -> Summary:
+def status(output_dir: str, /) -> BaseModel:
     """Show a dataset's shards and counts.
 
     Parameters
@@ -156,7 +156,7 @@ def rerun(
 
 
 @command(summaries.verify)
-def verify(output_dir: str, /) -> Summary:
+def verify(output_dir: str, /) -> BaseModel:
     """Check every byte of a dataset, and mark damaged shards for rerun.
 
     Parameters
@@ -169,13 +169,13 @@ def verify(output_dir: str, /) -> Summary:
 
     with Bar("verify") as bar:
         summary = verify_dataset(absolute(output_dir), bar.tick)
-    if not summary["passed"]:
-        raise WorkError("The dataset did not pass verification.", summary)
+    if not summary.passed:
+        raise WorkError("The dataset did not pass verification.", summary.model_dump())
     return summary
 
 
 @command(summaries.gc)
-def gc(output_dir: str, /, *, force: bool = False) -> Summary:
+def gc(output_dir: str, /, *, force: bool = False) -> BaseModel:
     """Remove a dataset's superseded and staged files. Readers of older versions lose their files.
 
     Parameters

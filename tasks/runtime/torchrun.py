@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from fastvideo_core.process.actor import machine_has_gpu
+from fastvideo_core.process.cuda import machine_has_gpu
 from fastvideo_core.process.host_memory import out_of_memory_kills
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.training.messages import SUPERVISED, line

@@ -92,7 +92,7 @@ def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp
     assert (encoded["vae"], encoded["text"]) == (1, 2)
     build(clips, tmp_path / "fresh", **options)
     assert_same_rows(f"{root}/dataset", tmp_path / "fresh", tolerance=0.02 if "bf16-storage" in features else 1e-4)
-    assert verify_dataset(f"{root}/dataset")["problems"] == []
+    assert verify_dataset(f"{root}/dataset").problems == []
 
     options = {"model_path": task["model_path"]} | options_of(features, TRAINING)
     options |= {"objective": "ode_init", "block_frames": 1} if "ode" in features[0] else {}

@@ -83,7 +83,7 @@ def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(p
         expect(page.get_by_text("how-to-rerun")).to_have_count(0)
         look(page, "retried", tmp_path)
         assert sorted(Path(name).name[:11] for name in before & set(live_files(out))) == ["shard-00000", "shard-00002"]
-        assert (len(raw_rows(out)), verify_dataset(str(out))["problems"]) == (6, [])
+        assert (len(raw_rows(out)), verify_dataset(str(out)).problems) == (6, [])
         report = fvflow("report", out, "--json").json["report"]
 
     page.goto(Path(shutil.move(report, tmp_path / "alone.html")).as_uri())

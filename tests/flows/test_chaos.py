@@ -65,7 +65,7 @@ class Scenario:
         self.run.assert_nothing_is_left()
         assert fvflow(*self._arguments, env=self._services).json["rows"] == 2 * SHARDS
         assert_same_rows(self._output, self._expected)
-        assert verify_dataset(self._output)["problems"] == []
+        assert verify_dataset(self._output).problems == []
 
 
 def random_point(rng, task, victim):
@@ -140,6 +140,6 @@ def test_a_disk_that_fills_up_in_the_middle_of_a_run(inputs, tmp_path, services)
         assert (result.status, "No space left" in result.stderr, "Traceback" in result.stderr) == (1, True, False), (
             result.stderr
         )
-        assert verify_dataset(str(disk / "out"))["damaged"] == []
+        assert verify_dataset(str(disk / "out")).damaged == []
         os.remove(disk / "filler")
         scenario.check_the_next_run()

@@ -118,7 +118,7 @@ def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_ot
     assert "1 written, 5 reused" in served.artifacts(rerun)["shards"]["description"]
     untouched = before.items() & stamps(out).items()
     assert sorted(Path(name).name[:11] for name, _ in untouched) == ["shard-00000", "shard-00002"]
-    assert verify_dataset(str(out))["problems"] == []
+    assert verify_dataset(str(out)).problems == []
     build(tmp_path / "in/t.jsonl", tmp_path / "fresh")
     assert_same_rows(out, tmp_path / "fresh")
 

@@ -13,7 +13,7 @@ from fastvideo_core.families.wan import vae
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.latents import normalize
-from fastvideo_core.parts import loaded_models as models
+from fastvideo_core.parts.builtin import latent
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.inspector import Inspector
@@ -108,10 +108,12 @@ def pixels_from_0_to_1(config, monkeypatch, services):
 
 def latents_normalised_twice(config, monkeypatch, services):
     """They are stored normalised but labelled raw, so that training normalises them again."""
-    encode = models.LoadedModels.from_pixels
-    monkeypatch.setattr(
-        models.LoadedModels, "from_pixels", lambda self, *given: normalize(encode(self, *given), self._recipe.geometry)
-    )
+    compute = latent.PART.compute
+
+    def normalised(batch, models):
+        return [normalize(each, batch[0].recipe.geometry) for each in compute(batch, models)]
+
+    monkeypatch.setattr(latent.PART, "compute", normalised)
     rebuild(config.t2v.preprocess)
 
 

@@ -223,7 +223,7 @@ def test_a_stopped_run_on_embedded_services_leaves_no_process_and_keeps_its_shar
             result.stderr
         )
         assert not (tmp_path / ".ray").exists()
-        assert (dataset_status(bucket)["state"], dataset_status(bucket)["staged_shards"]) == ("incomplete", 1)
+        assert (dataset_status(bucket).state, dataset_status(bucket).staged_shards) == ("incomplete", 1)
         assert len(raw_rows(bucket)) == (how != signal.SIGKILL)
         assert fvflow("rerun", bucket, "--json", env=services).json["encoded"] == NOTHING | {"vae": 2, "text": 2}
 

@@ -18,9 +18,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from fastvideo_core.rejections import Reason
+
 import fastvideo_core
 import flows.settings
-from fastvideo_core.rejections import Reason
 from flows.cli import COMMANDS, app
 from tests.released import internals, observing
 from tests.released.flow_runs import run_flows

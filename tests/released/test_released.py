@@ -47,8 +47,8 @@ def test_a_dataset_opens_whole_with_the_rows_that_diffusers_gives():
         reference.assert_close(row["vae_latent"], reference.posterior(video).mean[0])
         reference.assert_close(row["text_embedding"], reference.text(row["caption"]))
     assert open_dataset("clips/validation_parquet_dataset")[1]["caption"] == "a clip"
-    assert [verify_dataset(here(name))["problems"] for name in ("clips", "rollouts")] == [[], []]
-    assert dataset_status(here("clips"))["rejections"] == {"empty": 1}
+    assert [verify_dataset(here(name)).problems for name in ("clips", "rollouts")] == [[], []]
+    assert dataset_status(here("clips")).rejections == {"empty": 1}
     assert RerunSettings(output_dir="rollouts").over_stored().num_inference_steps == 4
 
 

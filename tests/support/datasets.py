@@ -3,7 +3,6 @@
 import re
 import shlex
 from contextlib import closing, contextmanager
-from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import torch
@@ -34,11 +33,6 @@ def screened(source, output, **options):
     settings = settings_of(source, output, **options)
     request = resolve(settings, open_model(settings.model_path, settings.cache))
     return screen_input(request, read_entries(settings, settings.cache))
-
-
-def survey_of(source, output, **options):
-    input = screened(source, output, **options)
-    return SimpleNamespace(screening=input.screened, recipe=input.recipe, forecast=lambda: forecast(input).model_dump())
 
 
 def verdicts_of(source, output, **options):

@@ -13,12 +13,15 @@ from fastvideo_core.config.extensions import Extensions
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+def code_below(page, heading, language="python"):
+    section = re.search(rf"(?ms)^## {heading}\n(.*?)(?=^## |\Z)", (DOCS / page).read_text())[1]
+    return re.search(rf"(?s)```{language}\n(.*?)```", section)[1]
+
+
 def example(heading):
-    """The Python and the entry points below a heading of docs/extending*.md."""
-    pages = "\n".join(page.read_text() for page in sorted(DOCS.glob("extending*.md")))
-    section = re.search(rf"(?ms)^## {heading}\n(.*?)(?=^## |\Z)", pages)[1]
-    code, toml = (re.search(rf"(?s)```{language}\n(.*?)```", section)[1] for language in ("python", "toml"))
-    return code, tomllib.loads(toml)["project"]["entry-points"]
+    """The Python and the entry points below a heading of docs/extending.md."""
+    toml = tomllib.loads(code_below("extending.md", heading, "toml"))
+    return code_below("extending.md", heading), toml["project"]["entry-points"]
 
 
 @contextmanager
@@ -26,7 +29,7 @@ def installed(folder, code, entry_points):
     """The files that pip would write, on the path of this process and of those that it starts."""
     (module,) = {value.partition(":")[0] for group in entry_points.values() for value in group.values()}
     info = folder / f"{module}-1.0.dist-info"
-    info.mkdir(parents=True)
+    info.mkdir(parents=True, exist_ok=True)
     (folder / f"{module}.py").write_text(code)
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(

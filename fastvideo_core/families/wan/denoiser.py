@@ -23,8 +23,6 @@ from fastvideo_core.models.denoiser import (
     DenoiserInput,
     KVCache,
     Runner,
-    random_video,
-    run_plainly,
 )
 from fastvideo_core.models.tokens import Runs, Slice
 
@@ -247,8 +245,3 @@ def _patches(latents: Tensor, patch: Sequence[int]) -> Tensor:
 def _unpatched(tokens: Tensor, grid: Sequence[int], patch: Sequence[int]) -> Tensor:
     cut = tokens.view(*grid, *patch, -1).permute(6, 0, 3, 1, 4, 2, 5)
     return cut.flatten(5, 6).flatten(3, 4).flatten(1, 2)
-
-
-compiled = WanDenoiser.compiled  # moved
-__all__ = ["Denoiser", "DenoiserInput", "KVCache", "Runner", "WanDenoiser", "compiled", "random_video", "run_plainly"]
-globals()["Denoiser"] = WanDenoiser

@@ -83,7 +83,3 @@ class ClipEncoder:
         pixels = inputs.pixel_values.to(self.module.device, self.module.dtype)
         features: Tensor = self.module(pixel_values=pixels, output_hidden_states=True).hidden_states[-2]
         return features.float().cpu()
-
-
-TextEncoder = Umt5Encoder  # moved
-ImageEncoder = ClipEncoder

@@ -200,6 +200,3 @@ class WanVae:
 
 def _is_streamed(variant: str) -> bool:
     return variant not in (STOCK, "channels-last")
-
-
-Vae = WanVae  # moved

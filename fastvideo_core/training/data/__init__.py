@@ -1,3 +1,1 @@
 """What a run trains on: its datasets, the order of their samples, and reading them ahead."""
-
-from fastvideo_core.training.data.datasets import TrainingData as TrainingData

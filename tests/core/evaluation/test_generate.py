@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.folder import claim
 from fastvideo_core.evaluation.generate import generate_videos
 from tests.support import reference
-from tests.support.datasets import build, survey_of
+from tests.support.datasets import build, screened
 from tests.support.media import numbered, numbers_in, write_sample, write_video
 
 
@@ -53,7 +53,7 @@ def test_a_reference_takes_the_datasets_rate_crop_length_and_window(tmp_path):
     write_video(tmp_path / "in/a.mp4", numbered(120, 80, 64), 24).with_suffix(".txt").write_text("bars")
     options = {"train_fps": 8, "do_temporal_sample": True}
     build(tmp_path / "in", tmp_path / "out", **options)
-    start = survey_of(tmp_path / "in", tmp_path / "out", **options).screening.samples[0].clip.window.start
+    start = screened(tmp_path / "in", tmp_path / "out", **options).screened.samples[0].clip.window.start
     row = {"caption": "bars", "video_path": "in/a.mp4", "height": 480, "width": 832, "num_frames": 77}
     (video,) = generate(tmp_path, [row], data_path=tmp_path / "out").videos
     beside = reference.frames(video.beside_reference, 99)

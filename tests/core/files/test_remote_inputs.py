@@ -12,7 +12,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import absolute, filesystem
 from fastvideo_core.files.streams import cached_copy
-from tests.support.datasets import NOTHING, assert_same_rows, build, survey_of, verdicts_of
+from tests.support.datasets import NOTHING, assert_same_rows, build, forecast_of, verdicts_of
 from tests.support.media import sidecar_folder, write_sample
 from tests.support.web import serve
 
@@ -67,7 +67,7 @@ def test_planning_reads_headers_and_only_the_worker_fetches_a_whole_clip(tmp_pat
         return served / clip.stat().st_size
 
     with serve(tmp_path / "web") as server:
-        survey_of(f"{server.url}/t.csv", tmp_path / "out").forecast()
+        forecast_of(f"{server.url}/t.csv", tmp_path / "out")
         assert clip_bytes() < 0.25
         build(f"{server.url}/t.csv", tmp_path / "out")
         assert clip_bytes() == pytest.approx(1, abs=0.01)

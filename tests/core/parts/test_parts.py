@@ -65,7 +65,7 @@ def test_the_manuals_part_is_a_column_that_is_computed_once_for_each_content(cli
         np.testing.assert_allclose(row["brightness"], (signed.mean(axis=(0, 2, 3)) + 1) / 2, atol=1e-5)
         assert torch.equal(row["brightness"], raw["brightness"])
     assert collate(rows)["brightness"].shape == (2, 9)
-    assert verify_dataset(str(output))["passed"]
+    assert verify_dataset(str(output)).passed
 
     with installed(tmp_path / "later", changed(version=2), POINTS):
         assert rerun(output)["encoded"] == NOTHING | {"brightness": 2}
@@ -99,7 +99,7 @@ def test_a_worker_with_another_version_of_a_part_refuses(clips, tmp_path):
         sent = pickle.dumps(plan_of(clips, tmp_path / "out", **EXTRA).jobs[0])
     with installed(tmp_path / "node", changed(version=2), POINTS), pytest.raises(RequestError, match="has version 2"):
         pickle.loads(sent).recipe.row_bytes(pickle.loads(sent).samples[0])
-    with pytest.raises(RequestError, match="no part 'brightness'.* install its package on every machine"):
+    with pytest.raises(RequestError, match=r"no part 'brightness'.* install its package on every machine"):
         _ = pickle.loads(sent).file_bytes
 
 

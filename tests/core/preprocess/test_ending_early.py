@@ -39,12 +39,12 @@ def test_a_stopped_run_commits_its_finished_shards_and_rerun_does_the_rest(clips
     for rows in (1, 2):
         interrupt(clips, output, after=1)
         status = dataset_status(output)
-        assert (status["state"], status["rows"], len(raw_rows(output))) == ("incomplete", rows, rows)
+        assert (status.state, status.rows, len(raw_rows(output))) == ("incomplete", rows, rows)
         assert not open_dataset(output).manifest.is_whole
-        assert not verify_dataset(output)["passed"]
+        assert not verify_dataset(output).passed
         collect_garbage(output, force=True)
     assert rerun(output, cache_dir=tmp_path / "empty")["encoded"] == NOTHING | {"vae": 1, "text": 1}
-    assert verify_dataset(output)["passed"]
+    assert verify_dataset(output).passed
     build(clips, tmp_path / "fresh")
     assert_same_rows(output, tmp_path / "fresh")
 

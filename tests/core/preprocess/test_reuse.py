@@ -134,7 +134,7 @@ def test_a_changed_sample_that_fails_loses_its_stale_row_but_not_its_latent(clip
     summary = build(clips, tmp_path / "out", failing=["shard-00000"])
     assert (summary["inputs"], summary["reused"], summary["failed"]) == (4, 2, 2)
     assert sorted(row["file_name"] for row in raw_rows(tmp_path / "out")) == ["2.mp4", "3.mp4"]
-    assert dataset_status(str(tmp_path / "out"))["state"] == "incomplete"
+    assert dataset_status(str(tmp_path / "out")).state == "incomplete"
     assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"text": 1}
     build(clips, tmp_path / "fresh")
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
@@ -190,7 +190,7 @@ def test_the_disk_estimate_is_close_and_too_large_a_run_is_refused(tmp_path, mon
     estimate = forecast_of(clips, tmp_path / "out", **size)["disk_bytes"]
     assert not (tmp_path / "out").exists()
     build(clips, tmp_path / "out", **size)
-    assert estimate == pytest.approx(dataset_status(str(tmp_path / "out"))["bytes"], rel=0.03)
+    assert estimate == pytest.approx(dataset_status(str(tmp_path / "out")).bytes, rel=0.03)
     usage = shutil.disk_usage(tmp_path)._replace(free=estimate // 2)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(RequestError, match=r"needs about .* free"):
@@ -208,6 +208,6 @@ def test_a_dataset_begun_on_cuda_keeps_its_text_in_bf16_wherever_it_is_updated(c
     build(clips, tmp_path / "out", on_cuda=True)
     write_sample(clips, "new.mp4", "new")
     assert build(clips, tmp_path / "out")["encoded"] == NOTHING | {"vae": 1, "text": 1}
-    assert dataset_status(str(tmp_path / "out"))["recipe"]["precision"] == {"text": "bf16", "vae": "tf32"}
+    assert dataset_status(str(tmp_path / "out")).recipe["precision"] == {"text": "bf16", "vae": "tf32"}
     for row in raw_rows(tmp_path / "out"):
         assert row["text_embedding"].equal(row["text_embedding"].bfloat16().float())

@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import RolloutSettings
 from fastvideo_core.rollout.teacher import solve
-from tests.support.datasets import SMALL, build, raw_rows, survey_of
+from tests.support.datasets import SMALL, build, forecast_of, raw_rows, screened
 from tests.support.media import sidecar_folder
 
 
@@ -93,9 +93,12 @@ def test_hours_are_the_measured_seconds_times_what_is_left_to_encode(tmp_path):
         json.dumps(found.model_dump() | {"seconds": {"text": 1, "vae": 20, "clip": 3, "rollout": 6}})
     )
     known = Calibration.read(str(tmp_path / "known.json"))
-    survey = survey_of(clips, tmp_path / "out", **options)
-    assert known.hours(survey.recipe, survey.forecast()["to_encode"]) == pytest.approx(3 * (24 + 96 * 6) / 3600)
+    recipe, to_encode = (
+        screened(clips, tmp_path / "out", **options).recipe,
+        forecast_of(clips, tmp_path / "out", **options)["to_encode"],
+    )
+    assert known.hours(recipe, to_encode) == pytest.approx(3 * (24 + 96 * 6) / 3600)
     with pytest.raises(RequestError, match="size 32x32x9, and this run has 48x32x9"):
-        known.hours(survey_of(clips, tmp_path / "out", max_width=48, **options).recipe, {})
+        known.hours(screened(clips, tmp_path / "out", max_width=48, **options).recipe, {})
     with pytest.raises(RequestError, match="not a calibration"):
         Calibration.read(str(clips / "0.txt"))

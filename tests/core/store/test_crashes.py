@@ -52,7 +52,7 @@ def test_shards_finished_before_a_crash_are_not_made_again(tmp_path):
     clips = sidecar_folder(tmp_path / "in", 5)
     with crashing(nth(2, "/receipts/")):
         build(clips, tmp_path / "out", samples_per_file=2)
-    assert collect_garbage(str(tmp_path / "out"))["kept_staged"]
+    assert collect_garbage(str(tmp_path / "out")).kept_staged
     assert build(clips, tmp_path / "out", cache_dir=tmp_path / "empty")["encoded"] == NOTHING | {"vae": 1, "text": 1}
 
 
@@ -98,7 +98,7 @@ def check_history(root, history):
     build(clips, root / "out", **options)
     build(clips, root / "fresh", cache_dir=root / "empty")
     assert_same_rows(root / "out", root / "fresh")
-    assert verify_dataset(str(root / "out"))["problems"] == []
+    assert verify_dataset(str(root / "out")).problems == []
     shutil.rmtree(root)
 
 

@@ -28,7 +28,7 @@ def test_a_datasets_whole_life_needs_nothing_outside_its_prefix(tmp_path, strict
     pin(output, build_prompts(tmp_path, output, "old", 1)["version"], "/runs/a")
     build_prompts(tmp_path, output, "new", 1)
     collect_garbage(output)
-    assert (verify_dataset(output)["passed"], dataset_status(output)["state"]) == (True, "complete")
+    assert (verify_dataset(output).passed, dataset_status(output).state) == (True, "complete")
     assert words_in(open_dataset(output)) == ["new"]
 
 
@@ -51,7 +51,7 @@ def test_a_store_without_conditional_writes_is_refused_and_takes_a_copy(tmp_path
     build_prompts(tmp_path, tmp_path / "out", "a", 1)
     fs, path = filesystem(strict.url)
     fs.put(f"{tmp_path}/out/", path, recursive=True)
-    assert (words_in(open_dataset(strict.url)), verify_dataset(strict.url)["passed"]) == (["a"], True)
+    assert (words_in(open_dataset(strict.url)), verify_dataset(strict.url).passed) == (["a"], True)
 
 
 def test_a_read_only_dataset_opens_and_a_pin_only_warns(tmp_path, strict, caplog, monkeypatch):

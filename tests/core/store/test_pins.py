@@ -38,12 +38,12 @@ def test_a_pinned_version_opens_after_an_update_and_gc_until_its_last_pin_goes(t
     collect_garbage(output)
     assert len(Storage(output).children("_fvflow/retired")) == 2
     assert words_in(open_dataset(output, version=version)) == ["old"] * 2
-    assert [each["holder"] for each in dataset_status(output)["pins"]] == ["/runs/b"]
+    assert [each.holder for each in dataset_status(output).pins] == ["/runs/b"]
     unpin(output, "/runs/b")
     collect_garbage(output)
     with pytest.raises(RequestError, match=f"Version {version} .* has lost 2 of its 2 files"):
         open_dataset(output, version=version)
-    assert words_in(open_dataset(output, version=dataset_status(output)["version"])) == ["newest"] * 2
+    assert words_in(open_dataset(output, version=dataset_status(output).version)) == ["newest"] * 2
 
 
 @pytest.mark.parametrize("damaged", [None, "pin", "manifest"])
@@ -52,7 +52,7 @@ def test_gc_names_the_pin_even_if_a_record_is_damaged_and_deleting_it_frees_the_
     if damaged:
         pattern = "pins/*" if damaged == "pin" else f"manifests/{version:08d}.json"
         next(Path(output, "_fvflow").glob(pattern)).write_text("{")
-    (warning,) = collect_garbage(output, force=True)["warnings"]
+    (warning,) = collect_garbage(output, force=True).warnings
     assert len(Storage(output).children("_fvflow/retired")) == 2
     Path(re.search(r"delete (\S+) and run `fvflow gc` again", warning)[1]).unlink()
     collect_garbage(output)
@@ -61,7 +61,7 @@ def test_gc_names_the_pin_even_if_a_record_is_damaged_and_deleting_it_frees_the_
 
 def test_a_run_holds_one_pin(updated):
     output, _ = updated
-    newest = dataset_status(output)["version"]
+    newest = dataset_status(output).version
     pin(output, newest, "/runs/a")
     assert [each.version for each in read_pins(Storage(output))] == [newest]
 

@@ -110,11 +110,11 @@ def test_a_reader_keeps_its_version_through_an_update_until_gc(tmp_path, output)
     assert words_in(opened) == ["old"] * 4
     build_prompts(tmp_path, output, "new")
     assert (words_in(opened), words_in(open_dataset(output))) == (["old"] * 4, ["new"] * 4)
-    assert collect_garbage(output)["removed_bytes"] > 0
+    assert collect_garbage(output).removed_bytes > 0
     with pytest.raises(FileNotFoundError, match="fvflow gc"):
         unread[3]
-    assert verify_dataset(output)["passed"]
-    assert collect_garbage(output)["removed_files"] == 0
+    assert verify_dataset(output).passed
+    assert collect_garbage(output).removed_files == 0
 
 
 def test_readers_never_see_a_mixture_while_updates_go_on(tmp_path, output):
@@ -138,9 +138,9 @@ def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_f
         with pytest.raises(SystemExit):
             build_prompts(tmp_path, output, "new")
     assert words_in(open_dataset(output)) == ["new"] * 4
-    assert not dataset_status(output)["fastvideo_ready"]
+    assert not dataset_status(output).fastvideo_ready
     assert build_prompts(tmp_path, output, "new")["encoded"] == NOTHING
-    assert dataset_status(output)["fastvideo_ready"]
+    assert dataset_status(output).fastvideo_ready
     assert len(live_files(output)) == 4
 
 

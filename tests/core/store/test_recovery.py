@@ -89,9 +89,9 @@ def assert_gc_takes_nothing(dataset):
 
 def assert_mended(dataset, original):
     collect_garbage(str(dataset))
-    assert verify_dataset(str(dataset))["problems"] == []
+    assert verify_dataset(str(dataset)).problems == []
     status = dataset_status(str(dataset))
-    assert (status["state"], status["rejections"]) == ("complete", {"empty": 1})
+    assert (status.state, status.rejections) == ("complete", {"empty": 1})
     assert len(open_dataset(dataset / "validation_parquet_dataset")) == 2
     assert_same_rows(dataset, original, tolerance=0)
 
@@ -130,10 +130,10 @@ def test_the_command_in_the_message_about_a_manifest_mends_it(sound, dataset, lo
 def test_status_and_verify_notice_a_silent_loss_and_advise_rerun(dataset, loss):
     LOSSES[loss](dataset)
     status = dataset_status(str(dataset))
-    assert (status["state"], "Run `fvflow rerun`" in status["warnings"][0]) == ("incomplete", True)
-    assert not verify_dataset(str(dataset))["passed"]
+    assert (status.state, "Run `fvflow rerun`" in status.warnings[0]) == ("incomplete", True)
+    assert not verify_dataset(str(dataset)).passed
     assert rerun(dataset)["encoded"] == NOTHING
-    assert verify_dataset(str(dataset))["passed"]
+    assert verify_dataset(str(dataset)).passed
 
 
 def test_rerun_asks_for_the_command_where_no_file_holds_the_settings(released):
@@ -190,7 +190,7 @@ def test_a_damaged_tensor_alone_is_made_again(released, dataset, age):
     data[1000] ^= 1  # within the first row's latent
     path.write_bytes(data)
     assert build("input", dataset, **CLIPS)["encoded"] == NOTHING | {"vae": 1}
-    assert verify_dataset(str(dataset))["passed"]
+    assert verify_dataset(str(dataset)).passed
     assert_same_rows(dataset, RELEASED / "clips")
 
 
@@ -206,7 +206,7 @@ def test_the_lost_manifest_of_an_update_does_not_bring_back_the_old_rows(tmp_pat
         collect_garbage(output)
     Storage(output).delete(f"_fvflow/manifests/{version:08d}.json")
     summary = collect_garbage(output, force=True)
-    assert (summary["removed_files"], "Run `fvflow rerun`" in summary["warnings"][0]) == (0, True)
+    assert (summary.removed_files, "Run `fvflow rerun`" in summary.warnings[0]) == (0, True)
     assert rerun(output)["encoded"] == NOTHING
     collect_garbage(output)
     assert (words_in(open_dataset(output)), Storage(output).children("_fvflow/retired")) == (["new"] * 4, [])
@@ -218,10 +218,10 @@ def test_gc_keeps_retired_files_that_no_manifest_accounts_for(tmp_path):
         build_prompts(tmp_path, output, word)
     LOSSES["manifests gone"](output)
     rerun(output)
-    (warning,) = collect_garbage(str(output), force=True)["warnings"]
+    (warning,) = collect_garbage(str(output), force=True).warnings
     assert "what replaced 4 retired files" in warning
     shutil.rmtree(output / "_fvflow/retired")
-    assert (verify_dataset(str(output))["passed"], collect_garbage(str(output))["warnings"]) == (True, [])
+    assert (verify_dataset(str(output)).passed, collect_garbage(str(output)).warnings) == (True, [])
 
 
 def test_gc_keeps_the_older_file_of_a_shard_that_is_lost_and_rerun_takes_from_it(sound, dataset, tmp_path):
@@ -230,9 +230,9 @@ def test_gc_keeps_the_older_file_of_a_shard_that_is_lost_and_rerun_takes_from_it
     build(clips, dataset)
     Path(live_files(dataset)[0]).unlink()
     summary = collect_garbage(str(dataset), force=True)
-    assert (summary["removed_files"], "Run `fvflow rerun` first" in summary["warnings"][0]) == (0, True)
+    assert (summary.removed_files, "Run `fvflow rerun` first" in summary.warnings[0]) == (0, True)
     assert rerun(dataset)["encoded"] == NOTHING | {"text": 1}
-    assert collect_garbage(str(dataset))["removed_files"] > 0
+    assert collect_garbage(str(dataset)).removed_files > 0
 
 
 def test_the_same_rows_have_the_same_content_key_whichever_run_wrote_them(sound, tmp_path):

@@ -59,10 +59,10 @@ def test_damage_is_found_and_marked_and_only_what_it_hit_is_made_again(sound, da
     apply, encoded = DAMAGE[damage]
     first, second = live_files(dataset)
     apply(Path(first))
-    assert verify_dataset(str(dataset))["damaged"] == ["shard-00000"]
-    assert [shard["state"] for shard in dataset_status(str(dataset))["shards"]] == ["damaged", "done"]
+    assert verify_dataset(str(dataset)).damaged == ["shard-00000"]
+    assert [shard.state for shard in dataset_status(str(dataset)).shards] == ["damaged", "done"]
     assert build(sound / "in", dataset)["encoded"] == NOTHING | encoded
-    assert verify_dataset(str(dataset))["passed"]
+    assert verify_dataset(str(dataset)).passed
     assert second in live_files(dataset)
     assert_same_rows(dataset, sound / "out")
 
@@ -89,7 +89,7 @@ def test_wrong_rows_are_found_even_under_a_right_checksum(dataset, column, chang
     edit_manifest(
         dataset, lambda manifest: manifest["shards"][0].update(sha256=hashlib.sha256(path.read_bytes()).hexdigest())
     )
-    assert problem in verify_dataset(str(dataset))["problems"][0]
+    assert problem in verify_dataset(str(dataset)).problems[0]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_wrong_rows_are_found_even_under_a_right_checksum(dataset, column, chang
 )
 def test_repeated_ids_wrong_counts_and_another_schema_are_found(dataset, edit, problem):
     edit_manifest(dataset, edit)
-    assert problem in verify_dataset(str(dataset))["problems"][0]
+    assert problem in verify_dataset(str(dataset)).problems[0]
 
 
 @pytest.mark.parametrize("key", ["format_version", "version"])
@@ -114,9 +114,9 @@ def test_a_manifest_that_lacks_a_version_is_damaged(dataset, key):
 
 def test_a_lost_index_is_mended(sound, dataset):
     next((dataset / "_fvflow/notes").glob("index-*")).unlink()
-    assert len(verify_dataset(str(dataset))["damaged"]) == 1
+    assert len(verify_dataset(str(dataset)).damaged) == 1
     assert build(sound / "in", dataset)["written"] == 2
-    assert verify_dataset(str(dataset))["passed"]
+    assert verify_dataset(str(dataset)).passed
 
 
 def test_a_stray_file_is_reported_and_never_touched(sound, dataset):
@@ -125,5 +125,5 @@ def test_a_stray_file_is_reported_and_never_touched(sound, dataset):
     stray.write_text("mine")
     build(sound / "in", dataset)
     collect_garbage(str(dataset))
-    assert "mine.parquet is not part of the dataset" in verify_dataset(str(dataset))["problems"][0]
-    assert (dataset_status(str(dataset))["fastvideo_ready"], stray.read_text()) == (False, "mine")
+    assert "mine.parquet is not part of the dataset" in verify_dataset(str(dataset)).problems[0]
+    assert (dataset_status(str(dataset)).fastvideo_ready, stray.read_text()) == (False, "mine")

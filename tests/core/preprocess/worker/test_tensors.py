@@ -211,9 +211,9 @@ def test_latent_statistics_are_those_of_the_rows_and_warn_when_unhealthy(clips, 
     values = torch.cat(
         [reference.normalised(row["vae_latent"], model).flatten(1) for row in raw_rows(tmp_path / "out")], dim=1
     )
-    statistics = dataset_status(str(tmp_path / "out"))["latent_statistics"]
-    assert statistics["mean"] == pytest.approx(values.mean(1).tolist(), abs=1e-3)
-    assert statistics["variance"] == pytest.approx(values.var(1, correction=0).tolist(), rel=1e-3)
+    statistics = dataset_status(str(tmp_path / "out")).latent_statistics
+    assert statistics.mean == pytest.approx(values.mean(1).tolist(), abs=1e-3)
+    assert statistics.variance == pytest.approx(values.var(1, correction=0).tolist(), rel=1e-3)
     assert health_warning(LatentStatistics(mean=[0.1, -0.1], variance=[0.7, 1.4])) is None
 
 

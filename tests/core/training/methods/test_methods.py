@@ -35,9 +35,7 @@ DATASETS = {"t2v": "t2v", "ode_trajectory_text_only": "ode"}  # by schema
 CRITIC = '''
 import torch
 
-from fastvideo_core.training.method import Method
-from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
-from fastvideo_core.training.trainer import Trainer
+from fastvideo_core import FlowMatching, Method, Trainer
 
 
 class Alternating(Trainer):

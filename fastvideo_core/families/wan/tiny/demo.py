@@ -1,1 +1,0 @@
-from fastvideo_core.models.tiny.demo import *  # noqa: F403  # moved

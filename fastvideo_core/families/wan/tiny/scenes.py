@@ -1,1 +1,0 @@
-from fastvideo_core.models.tiny.scenes import *  # noqa: F403  # moved

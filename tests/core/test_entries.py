@@ -1,0 +1,36 @@
+"""The library's three entries, as the manual shows them."""
+
+import pytest
+
+from fastvideo_core import DatasetSettings, TrainSettings, ValidationSettings, open_dataset
+from fastvideo_core.config.settings import FLOW_KEYS
+from flows.settings import PreprocessSettings, TrainFlowSettings, ValidateSettings
+from tests.support import reference
+from tests.support.extensions import code_below
+from tests.support.media import sidecar_folder
+
+
+def test_the_manuals_example_builds_trains_and_generates(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sidecar_folder(tmp_path / "clips", 1)
+    exec(code_below("python.md", "In your own process"), names := {})
+    assert (len(open_dataset("data")), names["trained"].steps) == (1, 2)
+    assert reference.frames(names["scores"].videos[0].video, 99).shape == (9, 3, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("own", "flows", "more"),
+    [
+        (DatasetSettings, PreprocessSettings, {"input": "/clips"}),
+        (TrainSettings, TrainFlowSettings, {"data_path": "/data"}),
+        (ValidationSettings, ValidateSettings, {}),
+    ],
+)
+def test_an_entry_takes_the_settings_of_its_flow_and_says_what_it_ignores(own, flows, more, caplog):
+    given = {"model_path": "tiny", "output_dir": "/out", "seed": 7} | more
+    wider = flows.parse(given | {"ray-address": "auto"})
+    assert flows.model_fields.keys() - own.model_fields.keys() <= FLOW_KEYS
+    assert (
+        own.coerce(wider).model_dump() == own.coerce(wider.model_dump()).model_dump() == own.parse(given).model_dump()
+    )
+    assert "ray_address is a setting of the flow" in caplog.text

@@ -1,0 +1,24 @@
+"""A user's own Prefect flow, and their own part on the actors."""
+
+import sys
+
+import pytest
+
+from tests.support import reference
+from tests.support.datasets import raw_rows
+from tests.support.extensions import code_below, example, installed
+from tests.support.media import sidecar_folder
+from tests.support.processes import fvflow
+
+
+def test_the_manuals_flow_builds_a_dataset_with_the_manuals_part(tmp_path, services, node_packages):
+    clips = sidecar_folder(tmp_path / "in", 2)
+    code = code_below("python.md", "In your own Prefect flow").replace("**size", '**size, "extra_parts": "brightness"')
+    (tmp_path / "mine.py").write_text(f"{code}\nprint(refresh({str(clips)!r}, {str(tmp_path / 'out')!r}))")
+    with installed(node_packages, *example("A part")):
+        assert fvflow(program=(sys.executable, tmp_path / "mine.py"), env=services).json == 2
+    rows = raw_rows(tmp_path / "out")
+    assert len(rows) == 2
+    for row in rows:
+        expected = reference.frames(clips / row["file_name"], 9).float().mean(dim=(1, 2, 3)) / 255
+        assert row["brightness"].tolist() == pytest.approx(expected.tolist(), abs=1e-5)
