@@ -1,5 +1,6 @@
 """Writes reference.md from the code: `make docs`. A test fails while the page is out of date."""
 
+import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -101,6 +102,8 @@ def _public(name: str, thing: Any) -> str:
         return f"| `{name}` | {_CONSTANTS[name]} |"
     if inspect.isclass(thing) and issubclass(thing, BaseModel):
         return f"| `{name}` | {_summary(thing)} {_fields(thing)} |"
+    if dataclasses.is_dataclass(thing):
+        return f"| `{name}({', '.join(field.name for field in dataclasses.fields(thing))})` | {_summary(thing)} |"
     bare = [each.replace(annotation=each.empty) for each in inspect.signature(thing).parameters.values()]
     return f"| `{name}{inspect.Signature(bare)}` | {_summary(thing)} |"
 

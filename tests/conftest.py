@@ -1,9 +1,11 @@
 import gc
 import json
+import logging
 import os
 import secrets
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from tasks.runtime.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
 from tests.support.s3 import CREDENTIALS, free_port, s3_server, wait_until
+from tests.support.warm_decoders import warm_decoders
 
 # Set before any library is imported, and inherited by every process that a test starts: nothing may leave loopback
 # or touch the user's own files.
@@ -71,10 +74,27 @@ def pytest_collection_finish():
     gc.freeze()  # or every collection would walk the libraries
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_imports():
+    """Most of diffusers and transformers is imported only by the first tests."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _warm_decoders(request):
+    """The tests of the decoders start and end their own."""
+    with nullcontext() if request.node.nodeid.startswith("tests/core/media/") else warm_decoders():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_log_level():
-    """A command that runs in this process would pass its quiet logs on to the processes of later tests."""
+    """A command that runs in this process would pass its quiet logs on to later tests."""
+    ours = logging.getLogger("fastvideo_core")
+    before = ours.handlers[:], ours.propagate
     yield
+    ours.handlers, ours.propagate = before
     os.environ.pop("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", None)
 
 

@@ -7,6 +7,7 @@ class DoctorSettings(ModelSettings):
     """What `fvflow doctor` tries."""
 
     heading = "Checks"
+    main_flags = ("model_path", "output_dir")
 
     model_path: ModelPath = "tiny"
     """The model to try. It is downloaded if need be. The tiny one proves the machine, but says little of its speed."""

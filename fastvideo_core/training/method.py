@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 Role = Literal["exported", "trained", "frozen"]  # of a network. The exported one is trained too
 
 
+def _own_task(geometry: Geometry) -> tuple[str, ...]:
+    return (geometry.task,)
+
+
 @dataclass(frozen=True)
 class Method:
     """A way to train, which `--objective` selects. A class given as "module:Class" is imported only by the ranks."""
@@ -26,7 +30,7 @@ class Method:
     """Holds the networks and their optimisers, and takes a step."""
     networks: Mapping[str, Literal["trained", "frozen"]] = field(default_factory=dict)
     """Those besides the exported one, by name. Each starts as the base model, and attends to the whole video."""
-    schemas: Callable[[Geometry], tuple[str, ...]] = lambda geometry: (geometry.task,)
+    schemas: Callable[[Geometry], tuple[str, ...]] = _own_task
     """The kinds of row that it takes for a model. Messages recommend the first."""
     latents_column: str = "vae_latent"
     """The column whose last four dimensions are a sample's size."""

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from benchmarks.published import write_configs
+from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
 from fastvideo_core.models.sizes import TransformerSize, decoding_bytes, host_bytes
 from flows.cli.registry import COMMANDS, app
 from flows.nightly_config import NightlyConfig

@@ -1,4 +1,4 @@
-"""`fvflow demo` from an installed package, on the Prefect and Ray that it starts itself."""
+"""`fvflow demo`, and the Prefect and Ray that a command starts itself."""
 
 import re
 import shutil
@@ -9,23 +9,27 @@ from pathlib import Path
 
 import pytest
 
-from fastvideo_core.models.tiny import demo
 from tests.support import reference
-from tests.support.processes import EMBEDDED, Run
+from tests.support.processes import EMBEDDED, FVFLOW, Run, fvflow, preprocess
 
 PROJECT = Path(__file__).parents[2]
 WATCH = ["strace", "-fqq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-s0", "-o", "trace"]
 
-# The end of an installed copy of the demo's settings. Without the pipeline's gate, the demo reaches its own.
+# Without the pipeline's gate, the demo reaches its own.
 CUT_SHORT = """
-_whole = config
+from fastvideo_core.models.tiny import demo
+from flows.cli import entry_point
 
 
-def config(clips):
-    values = _whole(clips)
+def config(clips, whole=demo.config):
+    values = whole(clips)
     values["train"] |= {"max_train_steps": 2, "lr_warmup_steps": 0}
     values["validation"] |= {"num_inference_steps": 2, "min_ssim": None}
     return values
+
+
+demo.config = config
+entry_point()
 """
 
 
@@ -39,18 +43,15 @@ def install(source, folder):
     return packages
 
 
-def run_demo(environment, folder):
-    """Run it beside modules with the names of ours. It must stay on loopback, write its videos and leave no process."""
+def run_offline(program, folder, *arguments):
+    """Run it beside modules with the names of ours. It must stay on loopback and leave no process."""
     (folder / "flows").mkdir()
     for name in ("tasks.py", "flows/__init__.py", "fastvideo_core.py"):
         (folder / name).write_text("raise SystemExit('the wrong module was imported')")
     watch = WATCH * bool(shutil.which("strace"))
-    program = (*watch, environment / "bin/fvflow")
-    run = Run("demo", "--json", env=EMBEDDED | {"PYTHONPATH": None}, cwd=folder, program=program)
+    run = Run(*arguments, env=EMBEDDED | {"PYTHONPATH": None}, cwd=folder, program=(*watch, program))
     result = run.finish()
     run.assert_nothing_is_left()
-    assert "videos" in result.stdout, result.stderr
-    assert [reference.frames(video["video"], 99).shape for video in result.json["videos"]] == [(17, 3, 64, 64)] * 4
     if watch:
         addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]*)"', (folder / "trace").read_text()))
         assert "127.0.0.1" in addresses
@@ -58,14 +59,22 @@ def run_demo(environment, folder):
     return result
 
 
-def test_the_installed_demo_runs_every_stage_offline_and_fails_if_its_training_is_cut_short(tmp_path, tmp_path_factory):
-    """pip builds a wheel of the working tree, and installs that."""
-    packages = install(PROJECT, environment := tmp_path_factory.mktemp("env"))
-    settings = packages / Path(demo.__file__).relative_to(PROJECT)
-    settings.write_text(settings.read_text() + CUT_SHORT)
-    result = run_demo(environment, tmp_path)
+def assert_four_videos(result):
+    assert "videos" in result.stdout, result.stderr
+    assert [reference.frames(video["video"], 99).shape for video in result.json["videos"]] == [(17, 3, 64, 64)] * 4
+
+
+def test_a_command_starts_its_own_prefect_and_ray_on_loopback(tmp_path):
+    (tmp_path / "p.txt").write_text("a disc")
+    result = run_offline(FVFLOW, tmp_path, *preprocess("p.txt", "out", "--preprocess-task", "text_only"))
+    assert (result.status, result.json["written"]) == (0, 1), result.stderr
+
+
+def test_the_demo_runs_every_stage_and_fails_if_its_training_is_cut_short(tmp_path, services):
+    result = fvflow("demo", "--json", program=(sys.executable, "-c", CUT_SHORT), cwd=tmp_path, env=services, status=1)
+    assert_four_videos(result)
     scores = result.json
-    assert (result.status, scores["passed"], "Traceback" in result.stderr) == (1, False, False), result.stderr
+    assert not scores["passed"]
     assert (scores["preprocess"]["written"], scores["train"]["steps"]) == (4, 2)
     controls = [scores[f"ssim_{name}"] for name in ("mean", "untrained", "wrong_clip", "flat")]
     assert scores["ssim_reconstruction"] > max(controls) + 0.4
@@ -75,7 +84,7 @@ def test_the_installed_demo_runs_every_stage_offline_and_fails_if_its_training_i
 def test_the_installed_demo_learns_its_clips_offline_beside_a_tasks_py_and_cleans_up(tmp_path, tmp_path_factory):
     """pip builds a wheel of the last commit, and installs that."""
     install(f"git+{PROJECT.as_uri()}", environment := tmp_path_factory.mktemp("env"))
-    result = run_demo(environment, tmp_path)
+    assert_four_videos(result := run_offline(environment / "bin/fvflow", tmp_path, "demo", "--json"))
     assert result.status == 0, result.stderr
     scores = result.json
     assert scores["passed"]

@@ -39,6 +39,7 @@ def small_card(tmp_path, services):
     return services | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
 
 
+@pytest.mark.slow
 def test_training_that_runs_out_of_memory_goes_on_with_a_smaller_plan(dataset, tmp_path, small_card):
     flags = as_flags(QUICK | {"data_path": dataset, "output_dir": tmp_path / "run"})
     result = fvflow("train", *flags, "--train-batch-size", "8", "--json", env=small_card)

@@ -10,8 +10,8 @@ import pytest
 from fastvideo_core import PackedDataset, open_dataset
 from fastvideo_core.calibration.result import Calibration
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.model import open_model
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.regression import inspector
 from fastvideo_core.regression.cases import Case
@@ -81,7 +81,7 @@ def test_a_baseline_is_still_compared_with_and_its_history_reported(monkeypatch)
     result = inspector.Inspector(here("nightly"), Tolerances(), False).judge(run, [Case("rollout", {})])
     assert (result.status, result.baseline) == ("passed", accepted.run)
     assert "trajectory_latents" in {check.subject for check in result.checks}
-    assert write_report(here("nightly"), ReportSettings())["sections"] == ["nightly"]
+    assert write_report(here("nightly"), ReportSettings()).sections == ["nightly"]
 
 
 def restored_packs():

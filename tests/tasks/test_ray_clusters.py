@@ -74,7 +74,8 @@ def drive(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
 def test_an_autoscaling_cluster_grows_to_what_the_flags_ask_and_no_further(drive, report_sink, version):
     with autoscaling_ray(version, {"CPU": 1, "GPU": 1}, 2, report_sink | NO_CUDA | QUICK) as head:
         steps = ["size()", "size(workers=9, jobs=1)", "size(workers=2)", "size(workers=3)", "demands()"]

@@ -61,8 +61,8 @@ def test_the_manuals_part_is_a_column_that_is_computed_once_for_each_content(cli
         assert rerun(output)["encoded"] == NOTHING | {"text": 1, "brightness": 0}
     rows = open_dataset(output, "t2v")[:]  # reading needs no package
     for row, raw in zip(rows, raw_rows(output), strict=True):
-        signed = reference.frames(clips / row["file_name"], 9)[0].numpy()  # [3, T, H, W] from -1 to 1
-        np.testing.assert_allclose(row["brightness"], (signed.mean(axis=(0, 2, 3)) + 1) / 2, atol=1e-5)
+        frames = reference.frames(clips / row["file_name"], 9).numpy()
+        np.testing.assert_allclose(row["brightness"], frames.mean(axis=(1, 2, 3)) / 255, atol=1e-5)
         assert torch.equal(row["brightness"], raw["brightness"])
     assert collate(rows)["brightness"].shape == (2, 9)
     assert verify_dataset(str(output)).passed

@@ -111,7 +111,7 @@ def test_a_trajectory_is_a_strip_of_its_states_with_their_timesteps(tmp_path):
 def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
     """The manifest lists one real shard many times over. Its file is all that the previews read."""
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
-    small = Page(tmp_path / "out").summary["bytes"]
+    small = Page(tmp_path / "out").summary.bytes
     path = max((tmp_path / "out/_fvflow/manifests").iterdir())
     manifest = json.loads(path.read_text())
     (shard,) = manifest["shards"]
@@ -123,7 +123,7 @@ def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
     path.write_text(json.dumps(manifest))
     page = Page(tmp_path / "out")
     assert ("t2v rows 1,000,000" in page.text, "and 4,969 more" in page.text) == (True, True)
-    assert page.summary["bytes"] < small + 30_000
+    assert page.summary.bytes < small + 30_000
 
 
 def test_a_moved_training_run_has_its_curves_and_its_newest_videos(tmp_path):
@@ -136,7 +136,7 @@ def test_a_moved_training_run_has_its_curves_and_its_newest_videos(tmp_path):
         )
     write_validation(tmp_path / "first/videos", textured(2), min_ssim=0.9, passed=False)
     page = Page((tmp_path / "first").rename(tmp_path / "run"))
-    assert page.summary["sections"] == ["training", "validation"]
+    assert page.summary.sections == ["training", "validation"]
     for expected in (
         "last loss 0.25",
         "held-out loss 0.75",
@@ -149,7 +149,7 @@ def test_a_moved_training_run_has_its_curves_and_its_newest_videos(tmp_path):
     assert b"held out" in page.embedded("img", "Loss")[0]
     assert (len(page.embedded("img", "SSIM by frame")), len(page.embedded("img", "Mean SSIM"))) == (2, 1)
     assert np.abs(page.videos()[1] - textured(2)).mean() < np.abs(page.videos()[1] - textured(1)).mean() / 3
-    assert page.summary["bytes"] < 150_000
+    assert page.summary.bytes < 150_000
 
 
 def test_someone_elses_report_is_never_overwritten_and_an_unknown_folder_is_refused(tmp_path):

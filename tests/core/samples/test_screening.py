@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.probe import Probe
-from fastvideo_core.models.model import open_model
 from fastvideo_core.samples.settings import WindowSettings
 from fastvideo_core.samples.windows import Framing
 from flows.cli import summaries

@@ -21,9 +21,9 @@ from tests.support.s3 import wait_until
 
 HOLD = """
 import sys
-from fastvideo_core.files.storage import Objects
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.writer import open_writer
-with open_writer(Objects(sys.argv[1]), float(sys.argv[2])) as writer:
+with open_writer(Storage(sys.argv[1]), float(sys.argv[2])) as writer:
     print("holding", flush=True)
     input()
     writer.commit(writer.manifest)

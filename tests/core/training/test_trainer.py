@@ -16,6 +16,7 @@ from tests.support.training import (
     assert_identical,
     assert_same_update,
     column,
+    forecast,
     settings_for,
     slow,
     steps_of,
@@ -145,7 +146,7 @@ def test_packs_lose_no_sample_and_their_loss_is_the_mean_over_tokens(data, tmp_p
         ("one", {"held_out_samples": 1}, "left to train on"),
         ("mixed", {"pack_tokens": 20}, r"2 samples .* over --pack-tokens 20\. The longest is 0.mp4, with 27"),
         ("t2v", {"expert": "low"}, "one transformer"),
-        ("t2v", {"sp_size": 3}, "4 attention heads. Use one of 1, 2, 4"),
+        ("t2v", {"sp_size": 2}, "does not divide the 1 ranks"),
         ("t2v:0", {}, "repeat count"),
     ],
 )
@@ -153,6 +154,11 @@ def test_a_request_that_cannot_work_is_refused_before_anything_is_written(data, 
     with pytest.raises(RequestError, match=message):
         trained(data / dataset, tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_sequence_is_shared_only_by_ranks_that_divide_the_heads(data, tmp_path):
+    with pytest.raises(RequestError, match=r"4 attention heads\. Use one of 1, 2, 4"):
+        forecast(data / "t2v", tmp_path / "run", sp_size=3, nproc_per_node=3)
 
 
 @pytest.mark.parametrize(("component", "message"), [("vae", "another VAE"), ("text_encoder", "another text encoder")])

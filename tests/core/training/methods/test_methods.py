@@ -198,7 +198,7 @@ def test_two_optimisers_resume_bit_for_bit_and_the_exported_network_keeps_its_na
 @pytest.mark.parametrize(("before", "after"), [("flow_matching", "alternating"), slow("alternating", "flow_matching")])
 def test_a_run_cannot_continue_with_other_networks(data, with_critic, tmp_path, before, after):
     trained(data / "t2v", tmp_path, objective=before, max_train_steps=1)
-    with pytest.raises(RequestError, match=r"trains other networks; .*\. Give --on-change restart"):
+    with pytest.raises(RequestError, match=r"trains other networks\. Give --on-change restart"):
         trained(data / "t2v", tmp_path, objective=after, on_change="continue")
 
 

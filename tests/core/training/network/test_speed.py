@@ -72,6 +72,7 @@ def test_a_step_logs_its_tokens_and_memory_and_on_a_known_card_its_utilisation(d
     assert (figures["mfu"], figures["peak_memory_bytes"]) == pytest.approx((0.25, 7))
 
 
+@pytest.mark.slow
 def test_a_raced_run_trains_as_stock_does_and_a_resumed_one_keeps_its_variants(data, plain, tmp_path):
     trained(data / "t2v", tmp_path / "raced", **COMPILED | {"variants": "race"})
     (race,) = summary(tmp_path / "raced")["races"]

@@ -192,6 +192,7 @@ def test_a_second_run_in_the_same_folder_is_refused(data, tmp_path):
         trained(data / "t2v", tmp_path)
 
 
+@pytest.mark.slow
 def test_wandb_stays_offline_and_has_the_metrics_and_videos_of_every_attempt(data, tmp_path, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
