@@ -43,7 +43,7 @@ test-gpu: $(INSTALLED)
 
 test-seaweedfs: $(INSTALLED)
 	@command -v weed >/dev/null || { echo "Put SeaweedFS's weed on PATH; conda-forge has it as seaweedfs."; exit 1; }
-	FVFLOW_TEST_WEED=$$(command -v weed) $(BIN)/pytest -m "s3 and not slow"
+	FVFLOW_TEST_WEED=$$(command -v weed) $(BIN)/pytest -m s3 tests/core
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

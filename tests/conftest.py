@@ -121,7 +121,7 @@ def bucket(s3_relay):
     s3_relay.cut(0)
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def output(request, tmp_path):
     """Where a dataset goes, on each kind of storage in turn."""
     return f"{request.getfixturevalue('bucket')}/out" if request.param == "s3" else str(tmp_path / "out")

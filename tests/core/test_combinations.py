@@ -47,7 +47,7 @@ TRAINING = {
 }
 FEATURES = [*PREPROCESSING, *TRAINING, "s3"]
 REFUSED = {"packing", "streaming"}
-QUICK = [("i2v", "buckets", "bf16-storage", "lora", "packing", "s3")]
+FIRST = [("i2v", "buckets", "bf16-storage", "lora", "packing", "s3")]
 
 
 def covering(chosen):
@@ -70,9 +70,8 @@ def options_of(features, table):
     return {name: value for feature in features for name, value in table.get(feature, {}).items()}
 
 
-@pytest.mark.parametrize(
-    "features", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in covering(QUICK))], ids="+".join
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [*FIRST, *covering(FIRST)], ids="+".join)
 def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp_path, monkeypatch, features):
     monkeypatch.chdir(tmp_path)
     root = request.getfixturevalue("bucket") if "s3" in features else tmp_path

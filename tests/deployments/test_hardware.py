@@ -11,7 +11,7 @@ import yaml
 from benchmarks.published import write_configs
 from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.sizes import TransformerSize, decoding_bytes, host_bytes
+from fastvideo_core.models.sizes import host_bytes
 from flows.cli.registry import COMMANDS, app
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
@@ -50,7 +50,7 @@ def model_of(settings, folder):
 
 
 def sampling_bytes(model, blocks_on_host=False):
-    size = TransformerSize.of(model.configs["transformer"])
+    size = model.family.transformer_size(model)
     share = 2 / size.layers if blocks_on_host else 1  # the block at work, and the next
     weights = size.outside_blocks + share * (size.total - size.outside_blocks)
     return 2 * weights + 21 * 30 * 52 * (3 * 2 * size.ffn_width + 24 * size.width)
@@ -74,7 +74,10 @@ def assert_training_and_validation_fit(settings, node, folder):
     assert summary["fits"], summary["plan"]
     assert summary["host_bytes"] < node.host_bytes
     on_host = CUDA + CLIP + sampling_bytes(model) > node.gpu_bytes
-    assert CUDA + max(UMT5, CLIP + sampling_bytes(model, on_host), decoding_bytes(model, 21 * 30 * 52)) < node.gpu_bytes
+    assert (
+        CUDA + max(UMT5, CLIP + sampling_bytes(model, on_host), model.family.decoding_bytes(model, 21 * 30 * 52))
+        < node.gpu_bytes
+    )
     if on_host:
         assert node.gpus * (ACTOR + len(model.transformers) * sampling_bytes(model)) < node.host_bytes
 

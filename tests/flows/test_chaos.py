@@ -19,7 +19,6 @@ from tests.support.processes import Run, as_flags, fvflow, preprocess
 
 SHARDS = 6
 TASKS = {"t2v": {}, "ode": {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}}
-QUICK_POINTS = (0,)
 LEASES = "_fvflow/leases"
 
 
@@ -79,9 +78,8 @@ def random_point(rng, task, victim):
     return rng.choice(points)
 
 
-@pytest.mark.parametrize(
-    "point", [each if each in QUICK_POINTS else pytest.param(each, marks=pytest.mark.slow) for each in range(50)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("point", range(50))
 def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, inputs, services, head, point):
     rng = random.Random(point)
     output = request.getfixturevalue("bucket") if point % 2 else tmp_path / "out"

@@ -55,6 +55,7 @@ def test_an_untrained_model_fails_the_gate_and_a_workers_notice_is_shown(tmp_pat
     assert json.loads((tmp_path / "videos/ssim.json").read_text())["ssim_mean"] == summary["ssim_mean"] < 0.5
 
 
+@pytest.mark.slow
 def test_one_config_chains_prompts_rollout_ode_initialisation_and_causal_validation(tmp_path, services):
     (tmp_path / "prompts.txt").write_text("a red disc moves left over stripes")
     size = {"max_height": 32, "max_width": 32, "num_frames": 21, "num_inference_steps": 4, "guidance_scale": 1}
@@ -75,12 +76,13 @@ def test_one_config_chains_prompts_rollout_ode_initialisation_and_causal_validat
     assert after["ssim_mean"] > before["ssim_mean"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_path": "tiny-i2v"}, "Set preprocess_task: i2v"),
-        pytest.param({"train": {"nproc_per_node": 3, "sp_size": 2}}, "does not divide", marks=pytest.mark.slow),
-        pytest.param({"validation": {"validation_dataset_file": "gone"}}, "does not exist", marks=pytest.mark.slow),
+        ({"train": {"nproc_per_node": 3, "sp_size": 2}}, "does not divide"),
+        ({"validation": {"validation_dataset_file": "gone"}}, "does not exist"),
     ],
 )
 def test_what_a_later_stage_would_refuse_is_refused_before_the_first(tmp_path, services, changes, message):

@@ -78,6 +78,7 @@ def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
     assert again.stderr.endswith("imported: prefect\n")
 
 
+@pytest.mark.slow
 def test_nothing_usable_exits_2_before_ray_or_a_model_is_touched(tmp_path, prefect_url):
     (sidecar_folder(tmp_path / "in", 1) / "0.mp4").write_bytes(b"")
     driver = {"program": (sys.executable, "-c", REPORT_IMPORTS), "env": {"PREFECT_API_URL": prefect_url}}
@@ -142,12 +143,13 @@ def test_a_sample_that_kills_its_worker_fails_alone_and_rerun_mends_it(tmp_path,
     assert_same_rows(tmp_path / "out", tmp_path / "fresh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "flags", "message"),
     [
-        pytest.param("in", ["--workers", 2], "do not fit the cluster's 1 GPUs", marks=pytest.mark.slow),
+        ("in", ["--workers", 2], "do not fit the cluster's 1 GPUs"),
         ("/proc/self/cwd/in", [], "cannot see /proc/self/cwd/in"),  # a path that differs for each process
-        pytest.param("in", ["--ray-address", "closed"], "No Ray cluster answers", marks=pytest.mark.slow),
+        ("in", ["--ray-address", "closed"], "No Ray cluster answers"),
     ],
 )
 def test_a_cluster_that_cannot_do_the_work_is_an_immediate_error(tmp_path, services, source, flags, message):

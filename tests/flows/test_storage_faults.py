@@ -14,6 +14,7 @@ def advised(error):
     return shlex.split(error.rpartition("fvflow ")[2])
 
 
+@pytest.mark.slow
 def test_the_advice_for_a_damaged_manifest_and_then_gc_keep_every_row(tmp_path, prefect_url):
     output = tmp_path / "my data"
     build(sidecar_folder(tmp_path / "in", 3), output, samples_per_file=2)

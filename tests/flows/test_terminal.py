@@ -70,6 +70,7 @@ def test_progress_and_tracebacks_are_text(env):
     assert "ValueError" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_flows_log_and_traceback_are_text(prefect_url):
     result = Run(NAME, program=(sys.executable, "-c", _FLOW), env={"PREFECT_API_URL": prefect_url}).finish()
     assert f"noted {SPELLED}" in result.stderr

@@ -45,6 +45,7 @@ def test_an_s3_input_gives_the_rows_of_its_local_twin(site, tmp_path, bucket):
     assert_same_rows(tmp_path / "out", site / "expected")
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_gives_the_rows_of_its_local_twin(site, tmp_path):
     """In a process of its own, since the Hub's client reads its address when it is imported."""
     with serve(site / "set", hub=True) as hub:

@@ -133,6 +133,7 @@ def test_a_decoder_that_is_killed_is_a_failure_and_no_verdict(troubled):
         troubled([psutil.Process.kill])
 
 
+@pytest.mark.slow
 def test_a_hang_fails_that_clip_alone(troubled):
     with pytest.raises(DecodeError, match="--decode-timeout"):
         troubled([lambda _: threading.Event().wait(60)], timeout=5)

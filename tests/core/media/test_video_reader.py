@@ -177,6 +177,7 @@ def test_1080p_is_cropped_to_1872_columns_about_its_centre_for_480p():
     assert torch.equal(fit(frame, 480, 832, from_top=False), expected[0])
 
 
+@pytest.mark.slow
 def test_a_window_of_a_long_4k_clip_takes_only_its_own_frames(tmp_path):
     """The stream is damaged after the window, so a reader that went on would reject it."""
     path = write_video(

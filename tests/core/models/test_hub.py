@@ -88,6 +88,7 @@ def test_the_download_that_an_offline_job_asks_for_lets_it_run(hub, tmp_path):
     assert fvflow(*plan, env=env).json["kept"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["api", "resolvers"])
 def test_a_rate_limit_is_waited_out_without_pressing_on(hub, kind):
     hub.rules.limited = {kind: 1}
@@ -131,7 +132,8 @@ def test_a_model_without_access_is_refused_at_once_until_a_token_is_set(
     assert_has_the_vae(open_model(MODEL, Cache()))
 
 
-@pytest.mark.parametrize("rule", ["gated", pytest.param("private", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["gated", "private"])
 def test_a_dataset_without_access_is_refused_alike(tmp_path, rule):
     (folder := tmp_path / "set").mkdir()
     (folder / "metadata.csv").write_text("caption\none")

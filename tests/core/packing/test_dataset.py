@@ -52,6 +52,7 @@ def loader_of(dataset, workers):
     return StatefulDataLoader(dataset, batch_size=None, num_workers=workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "rank", "ranks"), [(0, 0, 1), (0, 1, 2), (2, 0, 2), (2, 1, 2)])
 def test_a_resumed_loader_yields_the_packs_of_an_uninterrupted_one(workers, rank, ranks):
     loader, packs, states = loader_of(two_groups(rank, ranks), workers), [], []

@@ -50,6 +50,7 @@ def packer_of(lengths, required=(), refused=None, epochs=None, reader=0, readers
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [1, None])
 @pytest.mark.parametrize("cap", [36_864, 65_536])
 def test_the_length_mix_fills_its_packs_and_a_pass_has_each_sample_once(cap, epochs):

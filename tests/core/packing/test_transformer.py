@@ -98,6 +98,7 @@ def test_changing_one_sample_leaves_its_neighbours_outputs_unchanged(model):
     assert len(changed(samples, torch.ones(tokens, tokens, dtype=torch.bool))) == 8  # so it is the mask's doing
 
 
+@pytest.mark.slow
 def test_it_learns_both_to_caption_features_and_to_draw_captions(model):
     generator = torch.Generator().manual_seed(0)
     looks, colours = torch.randn(4, 8, generator=generator), torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])

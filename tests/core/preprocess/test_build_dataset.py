@@ -70,6 +70,7 @@ def test_a_wrong_key_is_a_value_error_that_names_the_right_one(settings):
         build_dataset(settings | {"num_frame": 9})
 
 
+@pytest.mark.slow
 def test_it_imports_neither_prefect_nor_ray(settings):
     program = """if True:
         import json, sys, fastvideo_core

@@ -142,6 +142,7 @@ def small_scratch(tmp_path, monkeypatch):
     return scratch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remedy", ["TMPDIR", "--max-shard-mb"])
 def test_too_little_scratch_space_is_refused_before_a_model_runs(clips, bucket, small_scratch, monkeypatch, remedy):
     size = {"max_height": 48, "max_width": 48}

@@ -108,6 +108,7 @@ def test_a_trajectory_is_a_strip_of_its_states_with_their_timesteps(tmp_path):
     assert len(set(page.embedded("img", "The state"))) == 5
 
 
+@pytest.mark.slow
 def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
     """The manifest lists one real shard many times over. Its file is all that the previews read."""
     build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")

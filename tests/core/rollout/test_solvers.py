@@ -47,6 +47,7 @@ def prompts(tmp_path):
     return tmp_path / "prompts.txt"
 
 
+@pytest.mark.slow
 def test_multistep_is_as_exact_as_euler_48_in_half_the_calls_and_calibration_says_so(prompts, tmp_path):
     given = {
         "input": prompts,

@@ -105,9 +105,9 @@ def check_history(root, history):
 HISTORIES = st.lists(st.tuples(EDITS, ENDINGS), min_size=2, max_size=4)
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(30, marks=pytest.mark.slow)])
-def test_any_history_of_edits_and_crashes_ends_with_the_rows_of_a_fresh_build(tmp_path_factory, examples):
-    @settings(max_examples=examples)
+@pytest.mark.slow
+def test_any_history_of_edits_and_crashes_ends_with_the_rows_of_a_fresh_build(tmp_path_factory):
+    @settings(max_examples=30)
     @given(HISTORIES)
     def check(history):
         check_history(tmp_path_factory.mktemp("history"), history)

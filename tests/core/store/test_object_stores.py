@@ -63,12 +63,13 @@ def test_a_read_only_dataset_opens_and_a_pin_only_warns(tmp_path, strict, caplog
     assert words_in(open_dataset(strict.url, version=version)) == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "pattern", "status"),
     [
         ("GET", "parquet$", 400),
-        pytest.param("GET", "mp4$", None, marks=pytest.mark.slow),
-        pytest.param("PUT", "data$", 400, marks=pytest.mark.slow),
+        ("GET", "mp4$", None),
+        ("PUT", "data$", 400),
     ],
     ids=["stored rows", "clip", "upload"],
 )
@@ -85,6 +86,7 @@ def test_a_broken_transfer_costs_no_row_and_no_model_call(tmp_path, strict, meth
     assert_same_rows(output, tmp_path / "fresh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["manifests/", "notes/", r"\.parquet$"])
 def test_a_record_that_may_not_be_read_is_not_taken_for_a_lost_one(tmp_path, strict, pattern):
     build_prompts(tmp_path, strict.url, "a", 1)

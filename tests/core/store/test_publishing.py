@@ -144,6 +144,7 @@ def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_f
     assert len(live_files(output)) == 4
 
 
+@pytest.mark.slow
 def test_a_storage_outage_is_waited_out(bucket, s3_relay):
     storage = Storage(bucket)
     s3_relay.cut(2)

@@ -107,7 +107,8 @@ def test_lost_records_survive_gc_and_rerun_rebuilds_them_without_a_model(sound, 
     assert (data_of(dataset), open_dataset(dataset).content_key()) == (files, key)
 
 
-@pytest.mark.parametrize("loss", mostly_slow("newest manifest gone", "notes gone", "all gone"))
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["newest manifest gone", "notes gone", "all gone"])
 @pytest.mark.parametrize(("name", "options"), [("clips", CLIPS), ("rollouts", ROLLOUTS)], ids=["clips", "rollouts"])
 def test_so_does_the_same_preprocess_for_a_dataset_of_the_first_release(released, name, options, loss):
     LOSSES[loss](released / name)
@@ -143,6 +144,7 @@ def test_rerun_asks_for_the_command_where_no_file_holds_the_settings(released):
     assert build("input", "clips", **CLIPS)["encoded"] == NOTHING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["notes gone", "all gone"])
 @pytest.mark.parametrize("age", ["new", "released"])
 def test_other_settings_are_still_refused(released, dataset, age, loss):
@@ -155,6 +157,7 @@ def test_other_settings_are_still_refused(released, dataset, age, loss):
     assert build("input", dataset, **other, force=True)["encoded"] == NOTHING | {"vae": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("age", ["new", "released"])
 def test_what_changed_meanwhile_is_made_again(released, dataset, age):
     dataset = dataset if age == "new" else released / "clips"

@@ -158,7 +158,7 @@ def test_a_request_that_cannot_work_is_refused_before_anything_is_written(data, 
 
 def test_a_sequence_is_shared_only_by_ranks_that_divide_the_heads(data, tmp_path):
     with pytest.raises(RequestError, match=r"4 attention heads\. Use one of 1, 2, 4"):
-        forecast(data / "t2v", tmp_path / "run", sp_size=3, nproc_per_node=3)
+        forecast(settings_for(data / "t2v", tmp_path / "run", sp_size=3, nproc_per_node=3))
 
 
 @pytest.mark.parametrize(("component", "message"), [("vae", "another VAE"), ("text_encoder", "another text encoder")])

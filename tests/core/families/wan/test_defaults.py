@@ -80,6 +80,7 @@ def test_validation_gives_each_expert_its_guidance(two_experts, tmp_path, given,
     assert (pipeline.guidance_scale, pipeline._guidance_scale_2) == expected
 
 
+@pytest.mark.slow
 def test_an_expert_trains_at_its_models_shift_unless_its_run_began_at_the_first_releases(two_experts, tmp_path):
     build(sidecar_folder(tmp_path / "in", 1), data := tmp_path / "data")
     options = {"model_path": two_experts, "expert": "low", "lora_rank": 2, "max_train_steps": 2}

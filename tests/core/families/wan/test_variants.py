@@ -106,6 +106,7 @@ def test_every_variant_of_sampling_gives_the_pipelines_rollout(variant, tmp_path
     torch.testing.assert_close(states, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["tiny-i2v", "two experts"])
 def test_validation_by_a_variant_scores_as_the_pipeline_does(model, two_experts, tmp_path):
     model = two_experts if model == "two experts" else model

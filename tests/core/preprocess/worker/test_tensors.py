@@ -87,6 +87,7 @@ def test_text_only_needs_only_the_text_weights_and_neither_cleans_nor_pads(promp
         assert_close(row["text_embedding"], reference.text(row["caption"]))
 
 
+@pytest.mark.slow
 def test_every_state_of_a_default_rollout_is_under_its_true_timestep(prompts, tmp_path):
     build(prompts, tmp_path / "all", preprocess_task="ode_trajectory", keep_states="all")
     build(prompts, tmp_path / "student", preprocess_task="ode_trajectory")

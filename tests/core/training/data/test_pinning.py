@@ -61,6 +61,7 @@ def test_the_same_request_resumes_on_its_own_rows(dataset, update, straight, tmp
     assert_identical(straight, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_notice_says_how_to_go_on_with_the_newest_rows(dataset, update, tmp_path, caplog):
     with crashed_in_step(3):
         trained(dataset, tmp_path / "run", **RUN)

@@ -129,6 +129,7 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(data, tmp_
         trained(data / "t2v", tmp_path, gpu_memory=1)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_the_smallest_plan_and_says_so(data, plain, tmp_path, caplog):
     trained(data / "t2v", tmp_path / "run", max_train_steps=1)
     fastest = forecast(settings_for(data / "t2v", tmp_path, gpu_memory=80, mixed_precision="no"))["memory_bytes"]
@@ -178,6 +179,7 @@ def test_the_tables_that_diffusers_keeps_in_float32_are_so_in_training(options):
     assert {ours[name].dtype for name in exact} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_sharded_blocks_compute_with_those_tables_in_float32():
     settings, model, seen = settings_for("a", "b", mixed_precision="bf16"), open_model("tiny", Cache()), set()
     with fake_trainer(settings, model, MemoryPlan(), ranks=2) as trainer:
@@ -198,6 +200,7 @@ class Counting(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("whole", "scatters"), [(False, 3), (True, 1)])
 def test_copies_exchange_gradients_once_a_step_and_shards_too_if_they_can_keep_them(whole, scatters):
     settings = settings_for("a", "b", hsdp_replicate_dim=2, gradient_accumulation_steps=3)

@@ -84,6 +84,7 @@ def test_the_validation_parquet_serves_alone_and_without_a_text_encoder(data, tm
     assert [reference.frames(video["video"], 99).shape for video in found["videos"]] == [(9, 3, 32, 32)] * 3
 
 
+@pytest.mark.slow
 def test_a_validation_file_is_encoded_when_there_is_no_parquet_and_tiles_decode_it(data, tmp_path):
     (tmp_path / "prompts.json").write_text('[{"caption": "a red disc"}]')
     size = {"num_height": 272, "num_width": 32, "num_frames": 1, "validation_sampling_steps": "1", "max_train_steps": 1}
@@ -127,6 +128,7 @@ def test_ode_initialisation_brings_the_four_step_result_closer_to_the_teachers(d
     assert by_frame(exported) == pytest.approx(by_frame(after), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_an_i2v_student_learns_from_the_trajectories_of_clips(data, tmp_path):
     build(
         data / "one-in",

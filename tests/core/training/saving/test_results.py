@@ -14,7 +14,6 @@ from tests.support.training import (
     assert_identical,
     crashed_in_step,
     results,
-    slow,
     summary,
     trained,
     weights,
@@ -35,7 +34,8 @@ def test_a_finished_run_without_its_checkpoints_is_reported_as_done(data, output
     assert (summary(output)["resumed_from"], summary(output)["train_loss"]) == (3, loss)
 
 
-@pytest.mark.parametrize("records", [[], slow(["beginning.json"])], ids=["ours", "first release"])
+@pytest.mark.slow
+@pytest.mark.parametrize("records", [[], ["beginning.json"]], ids=["ours", "first release"])
 def test_another_request_is_refused_until_it_asks_for_a_restart(data, tmp_path, records):
     trained(data / "t2v", run := tmp_path / "run", max_train_steps=4, **EXPORTING)
     shutil.rmtree(run / "checkpoints")
@@ -69,6 +69,7 @@ def test_a_missing_record_is_no_reason_to_replace_an_export(data, finished, tmp_
     assert results(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_an_export_from_before_the_first_checkpoint_stays_while_the_retry_catches_up(data, tmp_path):
     with crashed_in_step(3):
         trained(data / "t2v", tmp_path, **EXPORTING)

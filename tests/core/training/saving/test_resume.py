@@ -98,7 +98,8 @@ def test_a_run_whose_only_checkpoint_is_damaged_does_not_quietly_start_again(dat
     assert (summary(tmp_path)["resumed_from"], checkpoints(tmp_path)) == (0, ["checkpoint-4"])
 
 
-@pytest.mark.parametrize("damage", [slow("unfinished"), "one bit"])
+@pytest.mark.slow
+@pytest.mark.parametrize("damage", ["unfinished", "one bit"])
 def test_a_checkpoint_that_was_passed_over_stays_until_the_run_has_got_as_far(data, tmp_path, damage):
     trained(data / "t2v", tmp_path, max_train_steps=4, checkpointing_steps=2)
     DAMAGE[damage](tmp_path / "checkpoints/checkpoint-4")
@@ -142,6 +143,7 @@ def test_a_setting_that_is_newer_than_the_checkpoint_counts_as_its_default(data,
     assert summary(tmp_path)["resumed_from"] == 3
 
 
+@pytest.mark.slow
 def test_a_restart_equals_a_fresh_run_and_happens_only_once(data, tmp_path):
     trained(data / "t2v", tmp_path / "run", max_train_steps=4, weight_only_checkpointing_steps=4)
     trained(data / "mixed", tmp_path / "fresh", max_train_steps=3)
@@ -166,6 +168,7 @@ def test_a_continuation_keeps_the_weights_and_the_history(data, plain, tmp_path,
     assert all(ours[name].equal(expected[name]) for name in expected)
 
 
+@pytest.mark.slow
 def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tmp_path):
     trained(data / "t2v", tmp_path / "first", max_train_steps=4, checkpointing_steps=2)
     origin = tmp_path / "first/checkpoints/checkpoint-2"
@@ -187,6 +190,7 @@ def test_a_named_checkpoint_starts_a_run_that_then_resumes_from_its_own(data, tm
     )
 
 
+@pytest.mark.slow
 def test_a_second_run_in_the_same_folder_is_refused(data, tmp_path):
     with RunFolder(str(tmp_path)).held(), pytest.raises(RequestError, match="Another run"):
         trained(data / "t2v", tmp_path)

@@ -86,6 +86,7 @@ def test_a_disk_that_is_too_small_is_refused_before_step_1_and_the_remedy_fits(
         assert len(trained(data / "t2v", disk, **options | remedy)) == 3
 
 
+@pytest.mark.slow
 def test_an_export_to_s3_needs_room_in_tmpdir(data, tmp_path, bucket, monkeypatch):
     with small_disk(tmp_path / "disk", MB) as disk, monkeypatch.context() as patch:
         patch.setattr(tempfile, "tempdir", str(disk))
@@ -131,6 +132,7 @@ def test_a_checkpoint_of_several_parts_reaches_a_store_that_demands_equal_ones(s
     assert not strict.refused()
 
 
+@pytest.mark.slow
 def test_a_run_saves_resumes_and_replaces_its_export_under_a_policy_for_one_prefix(data, plain, strict):
     strict.enforce(only_prefix=True, equal_parts=True)
     for steps in (1, 3):
@@ -139,6 +141,7 @@ def test_a_run_saves_resumes_and_replaces_its_export_under_a_policy_for_one_pref
     assert Storage(strict.url).children("run/checkpoints") == ["checkpoint-3"]
 
 
+@pytest.mark.slow
 def test_a_store_that_refuses_checkpoints_is_found_out_before_step_1(data, strict):
     strict.break_transfers("PUT", "/checkpoints/", status=403)
     with pytest.raises(RequestError, match=r"Checkpoints cannot be written .*Access ?Denied.*Allow"):
@@ -148,12 +151,13 @@ def test_a_store_that_refuses_checkpoints_is_found_out_before_step_1(data, stric
     assert len(trained(data / "t2v", strict.url, max_train_steps=1)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "pattern", "times"),
     [
         ("PUT", r"checkpoint-2/.*distcp", 2),
-        pytest.param("PUT", r"checkpoint-2/\.metadata", 2, marks=pytest.mark.slow),
-        pytest.param("GET", r"checkpoint-1/.*distcp", 2, marks=pytest.mark.slow),
+        ("PUT", r"checkpoint-2/\.metadata", 2),
+        ("GET", r"checkpoint-1/.*distcp", 2),
     ],
     ids=["saving", "index", "loading"],
 )
