@@ -23,6 +23,8 @@ DEFAULT_SECONDS = 60.0
 
 
 class Holder(BaseModel):
+    """The process that took a lease, as its record describes it."""
+
     token: str = ""
     host: str = ""
     pid_space: str = ""  # containers can share a host name and not their process ids
@@ -70,6 +72,8 @@ def refuse_if_held(storage: Storage, holder: Holder) -> None:
 
 
 class Lease:
+    """One writer's claim on a folder, which it renews while it lives."""
+
     def __init__(self, storage: Storage, seconds: float, *, collecting: bool = False) -> None:
         self._storage, self._seconds, self._collecting = storage, seconds, collecting
         self._stop = threading.Event()

@@ -17,6 +17,8 @@ class _Stored(BaseModel):
 
 
 class Shard(_Stored):
+    """A manifest's record of one shard: its state, its file and its index."""
+
     name: str
     state: Literal["done", "failed", "damaged"] = "done"
     file: str | None = None
@@ -72,6 +74,8 @@ class Timing(_Stored):
 
 
 class Manifest(_Stored):
+    """One version of a dataset."""
+
     format_version: int = FORMAT_VERSION
     version: int = 0  # 0 stands for a dataset that does not exist yet
     committed_at: str = ""

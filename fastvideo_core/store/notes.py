@@ -14,7 +14,7 @@ from fastvideo_core.store.manifest import Shard
 
 
 class DamagedNoteError(WorkError):
-    pass
+    """A note is missing, or does not match its checksum."""
 
 
 def write_note(storage: Storage, kind: str, lines: Iterable[Any]) -> str:
@@ -40,6 +40,8 @@ def _name(kind: str, data: bytes) -> str:
 
 
 class IndexRow(NamedTuple):
+    """The keys and checksums of one stored row. It is stored by position."""
+
     id: str
     row_key: str  # of the whole row
     input_key: str  # of the clip and caption that it was made from
@@ -89,6 +91,8 @@ class StoredRow(NamedTuple):
 
 @dataclass(frozen=True)
 class IndexedShard:
+    """A shard with the index of its rows."""
+
     shard: Shard
     index: Index
     is_noted: bool = True  # whether the note that `shard` names exists, and holds `index`

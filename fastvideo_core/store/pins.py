@@ -27,6 +27,8 @@ _NAME = re.compile(r"(\d+)-([0-9a-f]+)\.json")
 
 @dataclass(frozen=True)
 class Pin:
+    """A training run's claim on one version of a dataset."""
+
     version: int
     holder: str | None  # None if the record cannot be read
     record: str  # its location

@@ -18,6 +18,8 @@ from fastvideo_core.store.writer import Misalignment
 
 
 class Recovery:
+    """Rebuilds shards' records from their data files."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 

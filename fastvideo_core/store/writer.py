@@ -64,6 +64,8 @@ class Misalignment:
 
 
 class Writer:
+    """The holder of a dataset's lease, through which versions are committed."""
+
     def __init__(self, storage: Storage, lease: Lease) -> None:
         self.storage, self.lease = storage, lease
         self.manifest = surviving_manifest(storage)

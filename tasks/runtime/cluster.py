@@ -34,6 +34,8 @@ _LONGEST_TEMP_DIR = 20  # Ray puts Unix sockets below it, and their paths may ha
 
 
 class Cluster:
+    """The Ray that a flow runs on, which is started or joined only when it is needed."""
+
     def __init__(self, address: str | None, cleanup: ExitStack) -> None:
         self.is_embedded = address in (None, "local")
         self._address, self._cleanup = address, cleanup

@@ -16,6 +16,8 @@ Resources = Mapping[str, float]  # of one node, as Ray declares them
 
 @dataclass(frozen=True)
 class Sizing:
+    """How many actors a pool has, and what each asks of the cluster."""
+
     actors: int
     gpus: float  # each
     cpus: float

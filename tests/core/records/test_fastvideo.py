@@ -8,6 +8,7 @@ import torch
 
 from fastvideo_core import SCHEMAS, collate, open_dataset, student_states
 from fastvideo_core.records.codec import arrow_schema
+from fastvideo_core.rollout import schedule
 from tests.support.datasets import build
 from tests.support.fastvideo import load_reader
 from tests.support.media import sidecar_folder, write_sample
@@ -120,6 +121,7 @@ def test_text_without_captions_and_with_a_wrong_dtype_label_is_read(tmp_path):
 
 
 def test_its_trajectories_are_relabelled_and_the_first_state_stands_in_for_the_noise(tmp_path, caplog):
+    schedule._notice_lost_noise.cache_clear()  # it is given once in a process
     levels = 1 - np.arange(48) / 48
     before_each_step = (5000 * levels / (1 + 4 * levels)).astype(np.float32)
     old = {"id": "a", "text_embedding": normal(5, 8), "trajectory_latents": normal(1, 48, 16, 3, 2, 2)}
