@@ -3,12 +3,16 @@
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import av
 import numpy as np
 
 from benchmarks.measure import measure, write_prompts
+from fastvideo_core.files.file import local_file
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.probe import Window
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
@@ -54,6 +58,20 @@ def plan_prompts(root: Path) -> None:
         print(f"plan, {count:>9,} prompts {result}")
 
 
+def ranges_of_a_long_video(root: Path) -> None:
+    short = root / "short.mp4"
+    short.write_bytes(encode_mp4(np.tile(DEMO_SCENES[0].render(32), (1, 8, 13, 1))[:, :480], 16))
+    _repeat(short, root / "long.mp4", 1800)
+    seconds = []
+    with Decoders() as decoders:
+        for origin in (0, 0, 60, 3590):  # the first starts the decoder
+            started, window = time.perf_counter(), Window(0, 81, 480, 832, 16, origin)
+            decoders.decode(local_file(f"{root}/long.mp4", (root / "long.mp4").stat()), window, lambda *_: None)
+            seconds.append(time.perf_counter() - started)
+    early, late = (each / seconds[1] for each in seconds[2:])
+    print(f"a range of an hour's video, against its first: at one minute {early:.2f}, at its end {late:.2f}")
+
+
 def decode_memory(root: Path) -> None:
     short = root / "short.mp4"
     short.write_bytes(encode_mp4(np.tile(DEMO_SCENES[0].render(32), (1, 34, 60, 1))[:, :2160], 16))
@@ -79,6 +97,6 @@ def _repeat(source: Path, target: Path, times: int) -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in (plan_clips, plan_prompts, decode_memory):
+    for benchmark in (plan_clips, plan_prompts, ranges_of_a_long_video, decode_memory):
         with tempfile.TemporaryDirectory() as scratch:
             benchmark(Path(scratch))

@@ -28,6 +28,8 @@ def normalised(tokens: Sequence[str], settings: type[Settings], flags: Collectio
             raise RequestError(f"There is no flag {spelled}.{nearest_name(flag(name), map(flag, flags))}")
         elif field and field.annotation in (bool, bool | None) and has_value and rest[0].lower() in ("true", "false"):
             result.append(f"{flag(name)}={rest.pop(0).lower()}")
+        elif name in settings.by_itself and not equals and not has_value:
+            result.append(f"{flag(name)}={settings.by_itself[name]}")
         else:
             result.append(flag(name) + equals + value)
     return result

@@ -66,6 +66,8 @@ class Settings(BaseModel):
     """The fields that most people need. `--help` shows them first, after the required ones."""
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other names for fields, as FastVideo spells them."""
+    by_itself: ClassVar[Mapping[str, str]] = {}
+    """The value of each flag that may be given without one."""
     inert: ClassVar[frozenset[str]] = frozenset()
     """FastVideo's settings that are accepted, with a notice that they do nothing."""
 

@@ -13,6 +13,7 @@ from fastvideo_core.media.timing import retimed_count
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.samples.excerpts import at_rate
 from fastvideo_core.samples.file_info import FileInfoCache
 from fastvideo_core.samples.sample import Clip
 from fastvideo_core.samples.screening import screen
@@ -107,7 +108,7 @@ class _Planner:
                 : settings.max_samples
             ]
             drawn = self._training_clips() if dataset and dataset.do_temporal_sample else []
-            by_file = {clip.file: clip for _, clip in reversed(drawn) if clip}
+            by_file = {clip.file: clip for _, clip in reversed(drawn) if clip and not clip.is_excerpt}
             return [
                 (row, by_file.get(row.video_path.file) if row.video_path and row.video_path.file else None)
                 for row in rows
@@ -155,7 +156,9 @@ class _Planner:
         settings, framing, geometry = self._settings, self._framing, self._model.geometry
         default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
         source = row.video_path or row.image_path
-        probe = source and usable_probe(row, source, self._facts)
+        probe = trained.probe if trained else source and usable_probe(row, source, self._facts)
+        if probe and source and source.file and not trained:
+            probe = at_rate(probe, source.file, settings.fps or framing.fps)
         if self._dataset and row.video_path and probe:
             # The score compares with what was trained on, so here the dataset's size outranks the row's.
             fitting = [length for length in framing.lengths if length <= retimed_count(probe.duration, framing.fps)]
@@ -169,7 +172,8 @@ class _Planner:
         chosen = {name: value for name in ("num_frames", "height", "width") if (value := getattr(settings, name))}
         size = checked_size(replace(row, **chosen), geometry, (default.frames, default.height, default.width))
         fps = settings.fps or default.fps
-        window = Window(round(default.start * fps / default.fps), *size, fps)
+        corrections = trained.window.corrections if trained else framing.corrections(probe) if probe else ()
+        window = Window(round(default.start * fps / default.fps), *size, fps, default.origin, default.crop, corrections)
         clip = Clip(source.file, probe, window) if source and source.file and probe else None
         case = Case(
             number, row.caption, settings.num_inference_steps or row.num_inference_steps or DEFAULT_STEPS, window

@@ -1,5 +1,6 @@
-"""Zip and tar archives. An uncompressed tar is read in place; the others are unpacked into the cache."""
+"""Zips, tars and tables with embedded files. An uncompressed tar is read in place; the rest go through the cache."""
 
+import io
 import json
 import logging
 import lzma
@@ -19,6 +20,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.columnar import embedded_files, is_columnar
 from fastvideo_core.files.file import File, local_file
 from fastvideo_core.files.locations import name_of, redact
 from fastvideo_core.files.streams import cached_copy, open_stream
@@ -62,6 +64,8 @@ def unpacked_folder(archive: File, cache: Cache) -> Path:
 
 def reachable(file: File, cache: Cache) -> File:
     """Return the same bytes in a form that `open_stream` takes, after any unpacking or download that this needs."""
+    if file.pictures:
+        return replace(file, pictures=tuple(reachable(picture, cache) for picture in file.pictures))
     if file.archive is not None:
         path = unpacked_folder(file.archive, cache) / file.url
     elif not file.seekable:
@@ -149,8 +153,11 @@ def _unpack(archive: File, cache: Cache) -> Path:
 def _entries(path: Path) -> Iterator[tuple[str, int, int, Callable[[], IO[bytes] | None]]]:
     """Yield the (name, size, compressed size at most, opener) of each regular file."""
     with path.open("rb") as stream:
-        zipped = stream.read(2) == b"PK"
-    if zipped:
+        magic = stream.read(6)
+    if is_columnar(magic):
+        for name, data in embedded_files(path):
+            yield name, len(data), path.stat().st_size, partial(io.BytesIO, data)
+    elif magic.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             for info in archive.infolist():
                 if not info.filename.endswith(("/", "\\")):

@@ -4,6 +4,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +15,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.streams import BULK_BLOCK, download, open_stream
-from fastvideo_core.keys import sha256_of
+from fastvideo_core.keys import key_of, sha256_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,6 +43,8 @@ def read_bytes(file: File, cache: Cache) -> bytes:
 
 @with_backoff
 def content_digest(file: File, cache: Cache) -> str:
+    if file.pictures:
+        return key_of(concurrently(partial(content_digest, cache=cache), file.pictures))
     with open_stream(reachable(file, cache), BULK_BLOCK) as stream:
         return sha256_of(stream)
 
@@ -49,9 +53,10 @@ def content_digest(file: File, cache: Cache) -> str:
 def on_this_disk(file: File, cache: Cache) -> Iterator[File]:
     """Yield the file itself if it is local; otherwise a copy that lasts for the block."""
     file = reachable(file, cache)
-    if is_local(file.url):
+    if not (sources := [each for each in file.pictures or [file] if not is_local(each.url)]):
         yield file
         return
-    with tempfile.NamedTemporaryFile(prefix="fvflow-") as copy:
-        download(file, Path(copy.name))
-        yield File(copy.name, file.size, file.stamp)
+    with tempfile.TemporaryDirectory(prefix="fvflow-") as folder:
+        copies = {each: File(f"{folder}/{number}", each.size, each.stamp) for number, each in enumerate(sources)}
+        concurrently(lambda each: download(each, Path(copies[each].url)), sources)
+        yield replace(file, pictures=tuple(copies.values())) if file.pictures else copies[file]

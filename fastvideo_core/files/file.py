@@ -5,7 +5,7 @@ import secrets
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,16 @@ class File:
     offset: int | None = None  # where the bytes start within `url`, for a member of an uncompressed tar
     archive: "File | None" = None  # the compressed archive that must be unpacked first
     seekable: bool = True  # False where a web server ignores ranges
+    pictures: "tuple[File, ...]" = ()  # in order, if it is a folder of frames
+
+    @property
+    def place(self) -> Hashable:
+        """Where it is, whichever listing saw it."""
+        return (
+            self.url
+            if self.offset is None and not self.archive
+            else (self.url, self.offset, self.archive and self.archive.place)
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -36,6 +46,11 @@ class File:
 def local_file(path: str, status: os.stat_result) -> File:
     # The change time catches a replacement that keeps its size and modification time, as `cp -p` does.
     return File(path, status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}")
+
+
+def folder_of_frames(url: str, pictures: Sequence[File]) -> File:
+    stamp = key_of([picture.fingerprint for picture in pictures])
+    return File(url, sum(picture.size for picture in pictures), stamp, pictures=tuple(pictures))
 
 
 def listed_file(url: str, info: Mapping[str, Any]) -> File:

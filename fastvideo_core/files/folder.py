@@ -39,6 +39,7 @@ class Folder:
 
     location: str  # with `members`, the path within the archive
     members: Members | None = field(default=None, repr=False)
+    _listed: dict[str, dict[str, File]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def below(self, relative: str) -> "Folder":
         return replace(self, location=join(self.location, relative)) if relative not in ("", ".") else self
@@ -66,7 +67,7 @@ class Folder:
         parents = list({posixpath.dirname(path) for path in wanted})
         listed = {
             posixpath.join(parent, name): file
-            for parent, children in zip(parents, concurrently(self._children, parents), strict=True)
+            for parent, children in zip(parents, concurrently(self.children, parents), strict=True)
             for name, file in children.items()
         }
         found = {path: (path, listed[path]) for path in wanted if path in listed}
@@ -80,6 +81,17 @@ class Folder:
                 path: match[0] for path in wanted if path not in found and len(match := candidates[loose(path)]) == 1
             }
         return found
+
+    def children(self, relative: str) -> dict[str, File]:
+        """List the files that lie directly in a subfolder, clutter included."""
+        if relative not in self._listed:
+            self._listed[relative] = self._children(relative)
+        return self._listed[relative]
+
+    def seen(self) -> Iterator[tuple[str, File]]:
+        """Yield the files of the subfolders that have been listed so far."""
+        for parent, children in self._listed.items():
+            yield from ((posixpath.join(parent, name), file) for name, file in children.items())
 
     def _within(self, by_name: dict[str, Value]) -> Iterator[tuple[str, Value]]:
         prefix = "" if self.location in ("", ".") else self.location + "/"

@@ -47,9 +47,14 @@ def absolute(location: str) -> str:
     return location.rstrip("/")
 
 
-def redact(text: str) -> str:
-    """Remove the passwords and query strings of any URLs in `text`."""
-    return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
+def redact(text: str, *, only_secrets: bool = False) -> str:
+    """Remove the passwords and query strings of any URLs in `text`; with `only_secrets`, the queries that hold one."""
+    if "://" not in text:
+        return text
+    return _QUERY.sub(
+        lambda url: url[0] if only_secrets and not _SECRET_PARAMETER.search(url[0]) else url[1],
+        _USER_INFO.sub("", text),
+    )
 
 
 def join(location: str, *names: str) -> str:

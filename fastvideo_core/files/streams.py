@@ -18,7 +18,7 @@ BULK_BLOCK = 1 << 24
 
 class _Span(io.RawIOBase):
     def __init__(self, stream: BinaryIO, offset: int, size: int) -> None:
-        self._stream, self._offset, self._size, self._position = stream, offset, size, 0
+        self.stream, self._offset, self._size, self._position = stream, offset, size, 0
 
     def readable(self) -> bool:
         return True
@@ -31,14 +31,14 @@ class _Span(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        self._stream.seek(self._offset + self._position)
-        data = self._stream.read(max(0, min(len(buffer), self._size - self._position)))
+        self.stream.seek(self._offset + self._position)
+        data = self.stream.read(max(0, min(len(buffer), self._size - self._position)))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
     def close(self) -> None:
-        self._stream.close()
+        self.stream.close()
         super().close()
 
 
@@ -53,6 +53,13 @@ def open_stream(file: File, block: int = HEADER_BLOCK) -> BinaryIO:
         block = min(block, max(file.size, 1))
         stream = fs.open(path, "rb", block_size=block, cache_type="readahead", **known)
     return stream if file.offset is None else io.BufferedReader(_Span(stream, file.offset, file.size))
+
+
+def read_in_bulk(stream: BinaryIO) -> None:
+    """Make a remote stream's requests large, for a reader that turns out to need all of it."""
+    inner = stream.raw.stream if isinstance(stream, io.BufferedReader) and isinstance(stream.raw, _Span) else stream
+    if cache := getattr(inner, "cache", None):
+        cache.blocksize = BULK_BLOCK
 
 
 @with_backoff

@@ -13,6 +13,7 @@ _MARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}  # by a
 _NOT_WESTERN = re.compile(
     r"[^\x00-\x7f\xa0‘’“”–—…«»]{4}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[^\W\d][ƒ†‡ˆ‰˜¤¦¨¬¯¸±]|[ƒˆ˜¤¦¨¬¯¸]\w|[a-z][‚„¢£¥¹³][a-z]"
 )
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|(?<![,\[{]),(?=\s*+[\]}])', re.DOTALL)  # or a text, which stays
 # C0 and C1 but the newline, the line separators, and the marks that reorder a line.
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -60,10 +61,13 @@ def _decode_line(line: bytes, where: str, encoding: str | None) -> str:
     )
 
 
-def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+def parse_json(text: str, name: str, first_line: int = 1, *, lenient: bool = True) -> Any:
+    """Parse JSON as people type it, with a comma after the last item."""
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
+        if lenient and (mended := _TRAILING_COMMA.sub(lambda match: match[1] or " ", text)) != text:
+            return parse_json(mended, name, first_line, lenient=False)
         where = f"{name}, line {first_line + error.lineno - 1}, column {error.colno}"
         raise RequestError(f"{where} is not valid JSON ({error.msg}). Mend it there.") from None
     except RecursionError:

@@ -7,8 +7,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any, Self
 
 from fastvideo_core.files.file import File
@@ -49,15 +50,24 @@ class Decoders:
             self._end(process)
 
     def probe(self, file: File) -> Probe:
-        return Probe(**self._request(file, {}, None))
+        return Probe.of(self._request(file, {"ask": "probe"}, None))
+
+    def frame_times(self, file: File, numbers: Sequence[int]) -> list[str | None]:
+        """Give the second, as a fraction, at which each frame begins. The one after the last begins at the end."""
+        times: list[str | None] = self._request(file, {"ask": "times", "numbers": numbers}, None)
+        return times
 
     def decode(self, file: File, window: Window | None, sink: FrameSink) -> None:
         """Pass the window's frames to `sink` at their displayed size; without a window, every frame once."""
-        span = {"fps": window.fps, "start": window.start, "frames": window.frames} if window else None
-        self._request(file, span or {"fps": 0, "start": 0, "frames": 1}, sink)
+        self._request(file, {"ask": "frames"} | (_described(window) if window else {}), sink)
+
+    def correction_of(self, file: File, window: Window) -> str | None:
+        """Name the correction by which a video's window differs from what release 0.1.0 read, if it does."""
+        correction: str | None = self._request(file, {"ask": "compare"} | _described(window), None)
+        return correction
 
     def _request(self, file: File, request: dict[str, Any], sink: FrameSink | None) -> Any:
-        request = request | {"file": {"url": file.url, "size": file.size, "stamp": file.stamp, "offset": file.offset}}
+        request = request | {"file": _place(file), "pictures": list(map(_place, file.pictures))}
         try:
             process = self._idle.pop()
         except IndexError:
@@ -122,6 +132,14 @@ class Decoders:
         raise DecodeError(
             f"the decoder process ended with status {process.returncode}; the machine may be out of memory"
         )
+
+
+def _place(file: File) -> dict[str, Any]:
+    return {"url": file.url, "size": file.size, "stamp": file.stamp, "offset": file.offset}
+
+
+def _described(window: Window) -> dict[str, Any]:
+    return asdict(window) | {"origin": str(window.origin)}
 
 
 def _converse(process: Any, request: dict[str, Any], sink: FrameSink | None) -> Any:

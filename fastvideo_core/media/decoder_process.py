@@ -10,9 +10,11 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from fractions import Fraction
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -22,21 +24,30 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.files.streams import open_stream
 from fastvideo_core.media.frames import FrameReader
+from fastvideo_core.media.probe import Correction
 from fastvideo_core.media.sniff import is_picture
 from fastvideo_core.media.timing import exact, on_screen
-from fastvideo_core.media.video_reader import open_video
+from fastvideo_core.media.video_reader import VideoReader, open_video
+
+Timed = Iterator[tuple[Fraction, Fraction, Any]]
 
 
 @contextmanager
-def _open(file: File) -> Iterator[FrameReader]:
+def _open(request: dict[str, Any]) -> Iterator[FrameReader]:
+    file = File(**request["file"])
+    if request["pictures"]:
+        from fastvideo_core.media.sequence_reader import SequenceReader  # only on demand, to start quickly
+
+        yield SequenceReader([File(**each) for each in request["pictures"]], exact(request.get("fps") or 1))
+        return
     with open_stream(file) as stream:
         if is_picture(stream, file.size):
-            from fastvideo_core.media.picture_reader import open_picture  # only on demand, to start quickly
+            from fastvideo_core.media.picture_reader import open_picture
 
             with open_picture(stream) as picture:
                 yield picture
         else:
-            with open_video(stream) as video:
+            with open_video(stream, file, hd_is_bt709=Correction.BT709 in request.get("corrections", ())) as video:
                 yield video
 
 
@@ -47,21 +58,58 @@ def _send(output: BinaryIO, message: dict[str, Any], payload: Any = b"") -> None
 
 
 def _answer(request: dict[str, Any], output: BinaryIO) -> Any:
-    with _open(File(**request["file"])) as reader:
-        if "fps" not in request:
-            return asdict(reader.probe())
-        fps, start, count = exact(request["fps"] or 1), request["start"], request["frames"]
-        frames = reader.frames(start / fps)
-        chosen = on_screen(frames, fps, start, count) if request["fps"] else ((frame, 1) for _, _, frame in frames)
-        sent = 0
-        for frame, repeats in chosen:
-            pixels = np.ascontiguousarray(reader.rgb(frame))
+    with _open(request) as reader:
+        if request["ask"] == "probe":
+            return reader.probe().as_fact()
+        if request["ask"] == "times":
+            times = reader.frame_times()
+            return [str(times[number]) if number < len(times) else None for number in request["numbers"]]
+        if request["ask"] == "compare":
+            assert isinstance(reader, VideoReader)
+            return _compared(reader, request)
+        sent, crop = 0, request.get("crop")
+        for frame, repeats in _chosen(reader.frames, request):
+            pixels = reader.rgb(frame)
+            if crop:
+                pixels = pixels[crop[1] : crop[1] + crop[3], crop[0] : crop[0] + crop[2]]
+            pixels = np.ascontiguousarray(pixels)
             _send(output, {"shape": pixels.shape, "repeats": repeats}, pixels.data)
             sent += repeats
-        if sent < count:
+        if sent < (count := request.get("frames", 1)):
             detail = f"Its header promises more, but only {sent} of {count} frames can be decoded. Replace the file."
             raise RejectedError(Reason.TRUNCATED, detail)
         return sent
+
+
+def _chosen(frames: Callable[[Fraction], Timed], request: dict[str, Any]) -> Iterator[tuple[Any, int]]:
+    """Yield each frame of the window, and how often it is shown; without a window, every frame once."""
+    if "fps" not in request:
+        return ((frame, 1) for _, _, frame in frames(Fraction(0)))
+    fps, origin, start = exact(request["fps"]), Fraction(request["origin"]), request["start"]
+    shifted = ((time - origin, length, frame) for time, length, frame in frames(origin + start / fps))
+    return on_screen(shifted, fps, start, request["frames"])
+
+
+def _compared(reader: VideoReader, request: dict[str, Any]) -> str | None:
+    """Name the correction by which the window differs from what release 0.1.0 read, if it does."""
+    checksums, interlaced = [], False
+    for frame, repeats in _chosen(reader.frames, request):
+        checksums += [zlib.crc32(reader.rgb(frame).tobytes())] * repeats
+        interlaced |= frame.frame.interlaced_frame
+    if interlaced:
+        return Correction.DEINTERLACED
+    if not (suspected := reader.timing_correction(request["start"] / exact(request["fps"]))):
+        return None
+    with _open(request) as again:
+        assert isinstance(again, VideoReader)
+        earlier = _chosen(again.frames_of_release_1, request)
+        try:
+            is_same = checksums == [
+                zlib.crc32(again.rgb(each).tobytes()) for each, count in earlier for _ in range(count)
+            ]
+        except RejectedError:
+            is_same = False
+    return None if is_same else suspected
 
 
 def _listen(requests: "queue.Queue[bytes]") -> None:

@@ -13,11 +13,16 @@ from fastvideo_core.media.probe import Probe
 
 Pixels = NDArray[np.uint8]
 
+_MOST_STRETCH = 1.03  # a call that lowers its resolution rounds each side
+
 
 class FrameReader(Protocol):
     """An open clip, from which frames can be read by time."""
 
     def probe(self) -> Probe: ...
+
+    def frame_times(self) -> list[Fraction]:
+        """List when each frame begins, and then when the last ends."""
 
     def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Any]]:
         """Yield (time, duration, frame), from one that is on screen no later than `start`."""
@@ -31,6 +36,15 @@ def check_frame_size(width: int, height: int) -> None:
         raise RejectedError(
             Reason.FRAME_TOO_LARGE,
             f"Its frames are {width}x{height}, past the limit of {limits.MAX_FRAME_PIXELS:,} pixels. Scale it down.",
+        )
+
+
+def check_same_shape(first: tuple[int, int], later: tuple[int, int]) -> None:
+    """Refuse a frame, given as width and height, that would have to be stretched to the first one's size."""
+    if not 1 / _MOST_STRETCH < (first[0] * later[1]) / (first[1] * later[0]) < _MOST_STRETCH:
+        raise RejectedError(
+            Reason.SHAPE_CHANGES,
+            "Its frames change from {}x{} to {}x{}. Cut it into one file for each shape.".format(*first, *later),
         )
 
 

@@ -1,32 +1,42 @@
 """Still and animated images, through Pillow."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from itertools import islice
 from typing import Any, BinaryIO
 
+import av
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
 
 from fastvideo_core.files.rejections import Reason, RejectedError
+from fastvideo_core.media.display import as_sdr
 from fastvideo_core.media.frames import Pixels, check_frame_size, over_black
-from fastvideo_core.media.probe import Probe
+from fastvideo_core.media.probe import Correction, Probe
+from fastvideo_core.media.tone_mapping import HLG, PQ
 
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF")
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000")
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # the further frames of a JPEG or TIFF are previews and pages
 _QUARTER_TURNS = (5, 6, 7, 8)
+_COLOUR_TAG = re.compile(rb"colrnclx\0(.)\0(.)|\0\0\0\x04cICP(.)(.)", re.DOTALL)  # AVIF's and PNG's
 
+pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None  # `check_frame_size` applies the limit, with a reason code
 
 
 @contextmanager
 def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
+    head = stream.read(4096)
+    stream.seek(0)
     try:
         with Image.open(stream, formats=_FORMATS) as image:
             check_frame_size(*image.size)
-            yield PictureReader(image)
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+            yield PictureReader(image, _hdr_tags(image, head))
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         if getattr(error, "errno", None) or isinstance(error, TimeoutError | ConnectionError):
             raise  # the storage failed, not the picture
         reason = Reason.TRUNCATED if "truncated" in str(error).lower() else Reason.CORRUPT
@@ -37,8 +47,9 @@ def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
 class PictureReader:
     """The frames of a still or animated image."""
 
-    def __init__(self, image: Any) -> None:
-        self._image = image
+    def __init__(self, image: Any, hdr: tuple[int, int] | None) -> None:
+        self._image, self._hdr = image, hdr
+        self._skipped = int(image.format == "PNG" and image.default_image)  # for viewers that cannot animate
         self._animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
 
     def probe(self) -> Probe:
@@ -46,17 +57,23 @@ class PictureReader:
         # Pillow has already turned a TIFF's size.
         if self._image.format != "TIFF" and self._image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
             width, height = height, width
+        applied = {Correction.TONE_MAPPED: self._hdr, Correction.FALLBACK_PICTURE: self._skipped}
+        corrections = tuple(correction.value for correction, applies in applied.items() if applies)
         if not self._animated:
-            return Probe(width, height)
+            return Probe(width, height, corrections=corrections)
         lengths = [length for _, length, _ in self.frames(Fraction(0))]
-        return Probe(width, height, len(lengths), float(sum(lengths)), float(len(lengths) / sum(lengths)))
+        length = len(lengths), float(sum(lengths)), float(len(lengths) / sum(lengths))
+        return Probe(width, height, *length, len(set(lengths)) == 1, corrections)
+
+    def frame_times(self) -> list[Fraction]:
+        return [Fraction(0), *(time + length for time, length, _ in self.frames(Fraction(0)))]
 
     def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Any]]:
         if not self._animated:
             yield Fraction(0), Fraction(1), self._image
             return
         time = Fraction(0)
-        for frame in ImageSequence.Iterator(self._image):
+        for frame in islice(ImageSequence.Iterator(self._image), self._skipped, None):
             copy = frame.copy()
             milliseconds = frame.info.get("duration", 0)
             length = (
@@ -70,8 +87,21 @@ class PictureReader:
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
         alpha = np.asarray(image.convert("RGBA"))[..., 3:] if image.has_transparency_data else None
-        pixels = np.asarray(_in_srgb(image))
+        if self._hdr:
+            pixels = as_sdr(av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")), format="rgb24"), *self._hdr)
+        else:
+            pixels = np.asarray(_in_srgb(image))
         return pixels if alpha is None else over_black(np.concatenate([pixels, alpha], axis=-1))
+
+
+def _hdr_tags(image: Any, head: bytes) -> tuple[int, int] | None:
+    """Return the transfer and primaries of an HDR picture. One with a gain map (tmap) is SDR until that is applied."""
+    tags = None
+    if profile := image.info.get("nclx_profile"):
+        tags = profile["transfer_characteristics"], profile["color_primaries"]
+    elif image.format in ("AVIF", "PNG") and b"tmap" not in head[:64] and (found := _COLOUR_TAG.search(head)):
+        tags = ord(found[2] or found[4]), ord(found[1] or found[3])
+    return tags if tags and tags[0] in (PQ, HLG) else None
 
 
 def _in_srgb(image: Image.Image) -> Image.Image:

@@ -7,7 +7,7 @@ from torch import Tensor
 from fastvideo_core.files.file import File
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.frames import Pixels
-from fastvideo_core.media.probe import Measures, Window
+from fastvideo_core.media.probe import READER_VERSION, Measures, Window
 
 
 def read_window(decoders: Decoders, file: File, window: Window, *, is_image: bool) -> Tensor:
@@ -70,4 +70,4 @@ def measure(frames: Tensor) -> Measures:
     step = max(1, min(frames.shape[2:]) // 64)
     grid = frames[:, :, ::step, ::step].float()
     contrast, motion = grid.std(dim=(2, 3)).max(), (grid - grid[0]).abs().mean(dim=(1, 2, 3)).max()
-    return Measures(round(contrast.item(), 3), round(motion.item(), 3))
+    return Measures(round(contrast.item(), 3), round(motion.item(), 3), READER_VERSION)

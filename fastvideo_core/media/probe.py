@@ -1,6 +1,33 @@
 """What is known about a clip: from its header, and from the frames of a window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from fractions import Fraction
+from typing import Any, NamedTuple, Self
+
+READER_VERSION = 2  # of the code that makes probes and measures. What an earlier one said is checked again
+
+
+class Correction(StrEnum):
+    """A way in which a clip is read that release 0.1.0 lacked. Its value enters the keys, so it never changes."""
+
+    DEINTERLACED = "deinterlaced"
+    TONE_MAPPED = "tone_mapped"
+    APERTURE = "clean_aperture"
+    MATRIX = "colour_matrix"
+    BT709 = "untagged_bt709"
+    FALLBACK_PICTURE = "fallback_picture"
+    CLOCK = "clock_jump"
+    SEEK = "seek"
+
+
+class Crop(NamedTuple):
+    """A rectangle of the picture as it is displayed, in pixels."""
+
+    x: int
+    y: int
+    width: int
+    height: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,10 +39,22 @@ class Probe:
     frames: int = 1
     duration: float = 0.0
     fps: float = 0.0
+    is_steady: bool | None = True  # whether its frames are evenly spaced; None where the container does not tell
+    corrections: tuple[str, ...] = ()  # those that apply to all of its frames
+    is_untagged_hd: bool = False
+    has_clock_jumps: bool = False
 
     @property
     def is_image(self) -> bool:
         return self.fps == 0
+
+    def as_fact(self) -> dict[str, Any]:
+        """Leave out the defaults, since a dataset stores one for each file."""
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+
+    @classmethod
+    def of(cls, fact: dict[str, Any]) -> Self:
+        return cls(**fact | {"corrections": tuple(fact["corrections"])} if "corrections" in fact else fact)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +66,13 @@ class Window:
     height: int
     width: int
     fps: float
+    origin: Fraction | int = 0  # the second of the source at which output frame 0 lies
+    crop: Crop | None = None
+    corrections: tuple[str, ...] = ()
+
+    @property
+    def start_seconds(self) -> float:
+        return float(self.origin + self.start / Fraction(self.fps)) if self.origin else self.start / self.fps
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,3 +81,4 @@ class Measures:
 
     contrast: float  # the largest standard deviation within a frame's colour channel
     motion: float  # the largest mean absolute difference from the first frame
+    reader_version: int = 1

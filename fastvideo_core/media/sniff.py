@@ -6,10 +6,14 @@ from typing import BinaryIO
 from fastvideo_core.files.rejections import Reason, RejectedError
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
-_IMAGE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|II\*\x00|MM\x00\*|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)
+_IMAGE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|BM|II\*\x00|MM\x00\*|RIFF....WEBP|P[1-6]\s|....jP  "
+    rb"|....ftyp(avi[fs]|hei[cxms]|hev[cx]|m[is]f1)",
+    re.DOTALL,
+)
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 _BOXES = (*_FIRST_BOXES, b"moof")
-_HEIF_BRANDS = (b"heic", b"heix", b"mif1", b"msf1")
+_UNSUPPORTED = {(b"\xff\x0a", b"\0\0\0\x0cJXL "): "a JPEG XL", (b"v/1\x01",): "an OpenEXR", (b"8BPS",): "a Photoshop"}
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
@@ -22,9 +26,10 @@ def is_picture(stream: BinaryIO, size: int) -> bool:
         raise RejectedError(Reason.LFS_POINTER, f"It is a Git LFS pointer of {size} bytes. Run `git lfs pull`.")
     if _PLAYLIST.match(head):
         raise RejectedError(Reason.PLAYLIST, "It is a playlist or concat script. List the clips themselves.")
+    for signature, kind in _UNSUPPORTED.items():
+        if head.startswith(signature):
+            raise RejectedError(Reason.UNSUPPORTED, f"It is {kind} image. Convert it to PNG or JPEG.")
     picture = bool(_IMAGE.match(head))
-    if head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS:
-        raise RejectedError(Reason.UNSUPPORTED, "It is a HEIF image. Convert it to PNG or JPEG.")
     if head[4:8] in _FIRST_BOXES and not picture:
         _check_boxes(stream, size)
     elif head.startswith(_MATROSKA) and (at := head.find(_SEGMENT)) > 0:

@@ -1,28 +1,35 @@
 """Videos, through FFmpeg."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from itertools import chain, dropwhile
 from typing import Any, BinaryIO
 
 import av
-import numpy as np
-from av.video.reformatter import VideoReformatter
+from cachetools import LRUCache
 
+from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Reason, RejectedError
-from fastvideo_core.media.frames import Pixels, check_frame_size, over_black
-from fastvideo_core.media.probe import Probe
+from fastvideo_core.files.streams import read_in_bulk
+from fastvideo_core.media.display import Decoded, Display
+from fastvideo_core.media.frames import Pixels, check_frame_size
+from fastvideo_core.media.packets import Packets
+from fastvideo_core.media.probe import Correction, Probe
 from fastvideo_core.media.timing import Clock
 
 # Only containers that hold their own data, so that a file can never make FFmpeg open another.
-_FORMATS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,mxf,yuv4mpegpipe,ivf,h264,hevc,m4v,mp3,wav,aac,flac"
-_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ogg,asf,mxf,yuv4mpegpipe,ivf,h264,hevc,m4v,obu,dv,rm,nut,wtv,"
+    "mp3,wav,aac,flac"
+)
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop webm's alpha plane
 _SEEK_BEYOND_SECONDS = 4
+_CLOCK_JUMPS = LRUCache[File, bool](64)  # finding out may take reading the whole file
 
 
 @contextmanager
-def open_video(stream: BinaryIO) -> Iterator["VideoReader"]:
+def open_video(stream: BinaryIO, file: File, *, hd_is_bt709: bool = False) -> Iterator["VideoReader"]:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     # While it opens a file FFmpeg decodes a frame. An mp4's header makes that needless, and it doubles a probe's time.
     while_opening = {"skip_frame": "all"} if stream.read(8)[4:] == b"ftyp" else {}
@@ -33,7 +40,7 @@ def open_video(stream: BinaryIO) -> Iterator["VideoReader"]:
         raise _blame(error, Reason.NOT_MEDIA, "It is not a video or image in a known format") from None
     with container:
         try:
-            yield VideoReader(container)
+            yield VideoReader(container, stream, file, hd_is_bt709=hd_is_bt709)
         except av.FFmpegError as error:
             raise _blame(error, Reason.CORRUPT, "Its video data is damaged") from None
 
@@ -47,8 +54,8 @@ def _blame(error: av.FFmpegError, reason: Reason, what: str) -> Exception:
 class VideoReader:
     """The frames of a container's main video stream."""
 
-    def __init__(self, container: Any) -> None:
-        self._container = container
+    def __init__(self, container: Any, source: BinaryIO, file: File, *, hd_is_bt709: bool) -> None:
+        self._container, self._source, self._file, self._hd_is_bt709 = container, source, file, hd_is_bt709
         videos = [each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic]
         if not videos:
             raise RejectedError(Reason.NO_VIDEO, "It has no video stream, only audio or data. Remove it.")
@@ -62,116 +69,167 @@ class VideoReader:
         if tags.get("alpha_mode") == "1" and self._codec.name in _ALPHA_DECODERS:
             self._codec = av.CodecContext.create(_ALPHA_DECODERS[self._codec.name], "r")
         self._clock = Clock(stream.time_base, stream.guessed_rate or stream.average_rate or Fraction(25))
-        self._reformatter = VideoReformatter()
-        self._packets_read = 0
+        # AVI stores only decoding times, and FFmpeg's guesses at the others go wrong around B-frames.
+        self._is_avi = container.format.name == "avi"
+        self._packets, self._packets_read = Packets(stream), 0
 
     def probe(self) -> Probe:
         self._codec.thread_count = 1  # probes run side by side
-        stream, rate = self._stream, self._clock.rate
-        duration = stream.frames / rate
+        stream, rate, is_mp4 = self._stream, self._clock.rate, self._container.format.name.startswith("mov")
+        frames, duration = stream.frames, stream.frames / rate
         constant = stream.duration and abs(stream.duration * stream.time_base - duration) < 1 / (4 * rate)
-        stated = constant and self._container.format.name.startswith(("mov", "avi"))
-        first = self._first(self._decode_any() if stated else self._decode())
-        height, width = _as_displayed(np.empty((self._height, self._width, 0), np.uint8), first).shape[:2]
-        if stated:
-            return Probe(width, height, stream.frames, float(duration), float(rate))
-        # Other headers state no length, or the audio's, so read where the last packet ends.
-        duration = self._end(first)
-        frames = max(1, round(duration * rate))
-        frames = min(stream.frames or frames, frames)
-        return Probe(width, height, frames, float(duration), float(frames / duration))
+        stated = constant and (is_mp4 or self._is_avi)
+        first, jumps = self._first(self._decode_any() if stated else self._decode(self._packets.onward())), False
+        if not stated:  # other headers state no length, or the audio's, so read where the last packet ends
+            duration, jumps = self._end(first), self._has_clock_jumps()
+            frames = max(1, round(duration * rate))
+            frames = min(stream.frames or frames, frames)
+        is_steady = True if stated else stream.average_rate == rate if is_mp4 else None
+        (width, height), fps = self._display.size, float(frames / duration)
+        about = self._display.corrections, self._display.is_untagged_hd
+        return Probe(width, height, frames, float(duration), fps, is_steady, *about, jumps)
 
-    def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Any]]:
+    def frame_times(self) -> list[Fraction]:
+        """List when each frame begins, and then when the last ends. It reads the whole file, and decodes one frame."""
+        origin = self._origin(first := self._first(self._decode(self._packets.onward())))
+        read_in_bulk(self._source)
+        if origin is None or self._packets.is_program_stream:  # which stamps only some frames
+            return [number / self._clock.rate for number in range(round(self._end(first) * self._clock.rate) + 1)]
+        stamps = sorted(pair for pair in self._stamps(self._restarted(origin)) if pair[0] >= origin)
+        times = [(stamp - origin) * self._clock.tick for stamp, _ in stamps]
+        return list(map(self._clock.true_time, [*times, times[-1] + self._length(stamps[-1][1])]))
+
+    def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Decoded]]:
         self._codec.thread_type = "AUTO"
-        decoded = self._decode()
-        frame = self._first(decoded)
-        origin = self._stamp(frame)
+        decoded = self._decode(self._packets.onward())
+        first = self._first(decoded)
+        decoded, origin = chain([first], decoded), self._stamp(first)
         if start > _SEEK_BEYOND_SECONDS and origin is not None:
-            # Some containers land after the time asked for; the start of the file is always early enough.
-            for target in (start, start / 2, Fraction(-1)):
-                self._seek(origin + int(target / self._clock.tick))
-                decoded = self._decode()
-                frame = next(decoded, None)
-                stamp = frame and self._stamp(frame)
-                if stamp is not None and (stamp - origin) * self._clock.tick <= start:
-                    break
+            decoded = self._sought(origin, start)
+        return self._timed(_with_neighbours(decoded), origin)
+
+    def rgb(self, frame: Decoded) -> Pixels:
+        return self._display.rgb(frame)
+
+    def timing_correction(self, start: Fraction) -> Correction | None:
+        """Name what may have set the frames that were read from `start` apart from `frames_of_release_1`."""
+        if self._packets.has_jumped or (start > _SEEK_BEYOND_SECONDS and self._has_clock_jumps()):
+            return Correction.CLOCK
+        return Correction.SEEK if start > _SEEK_BEYOND_SECONDS and self._packets.is_joinable else None
+
+    def frames_of_release_1(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Decoded]]:
+        """Read as release 0.1.0 did, which believed every stamp, to tell which of its rows are right."""
+        decoded = self._decode(self._container.demux(self._stream))
+        first: Decoded | None = self._first(decoded)
+        origin: Any = first and self._stamp(first)
+        for target in (start, start / 2, Fraction(-1)) if start > _SEEK_BEYOND_SECONDS and origin is not None else ():
+            self._container.seek(origin + int(target / self._clock.tick), stream=self._stream)
+            self._codec.flush_buffers()
+            first = next(decoded := self._decode(self._container.demux(self._stream)), None)
+            if first and self._is_by(first, origin, start):
+                break
+        return self._timed(chain([first] if first else [], decoded), origin)
+
+    def _timed(self, decoded: Iterable[Decoded], origin: Any) -> Iterator[tuple[Fraction, Fraction, Decoded]]:
         time = -1 / self._clock.rate
-        while frame is not None:
-            stamp = self._stamp(frame)
+        for each in decoded:
+            stamp = self._stamp(each)
             stamped = time + 1 / self._clock.rate if None in (stamp, origin) else (stamp - origin) * self._clock.tick
             time = self._clock.true_time(stamped)
-            yield time, self._clock.true_time(stamped + self._length(frame.duration)) - time, frame
-            frame = next(decoded, None)
+            yield time, self._clock.true_time(stamped + self._length(each.frame.duration)) - time, each
 
-    def rgb(self, frame: Any) -> Pixels:
-        if frame.is_corrupt:
-            raise RejectedError(Reason.CORRUPT, f"Its frame at {frame.time or 0:.2f} s is damaged. Replace the file.")
-        alpha = any(component.is_alpha for component in frame.format.components)
-        converted = self._reformatter.reformat(frame, self._width, self._height, "rgba" if alpha else "rgb24")
-        pixels: Any = converted.to_ndarray()
-        return _as_displayed(over_black(pixels) if alpha else pixels, self._oriented)
-
-    def _decode(self) -> Iterator[Any]:
-        for packet in self._container.demux(self._stream):
-            self._packets_read += packet.size > 0
-            yield from self._codec.decode(packet)
-
-    def _decode_any(self) -> Iterator[Any]:
-        """A frame as soon as possible: left alone, a decoder holds the first back until it has decoded a few more."""
-        packet = next(self._container.demux(self._stream))
-        if packet.is_keyframe and not packet.is_discard:
-            yield from self._codec.decode(packet) or self._codec.decode(None)
+    def _sought(self, origin: int, start: Fraction) -> Iterator[Decoded]:
+        """Decode from a keyframe before `start`, which leaves the frame on screen then a frame before it."""
+        by, lead = start - 2 / self._clock.rate, 0
+        if self._has_clock_jumps():
             self._codec.flush_buffers()
-        yield from self._codec.decode(packet)
-        yield from self._decode()
+            return self._decode(self._packets.skipped_to(origin + int(by / self._clock.tick)))
+        while lead < by:
+            self._codec.flush_buffers()
+            decoded = self._decode(self._packets.near(origin + int((by - lead) / self._clock.tick)))
+            first = next(dropwhile(lambda each: not each.frame.key_frame, decoded), None)
+            if first and self._is_by(first, origin, by):
+                return chain([first], decoded)
+            lead = 2 * lead or 1
+        return self._decode(self._restarted(origin))
 
-    def _first(self, decoded: Iterator[Any]) -> Any:
-        """The first frame, which fixes the size and orientation of all."""
-        if (frame := next(decoded, None)) is None:
-            raise RejectedError(Reason.CORRUPT, "None of its frames can be decoded. Replace the file.")
-        if transfer := _HDR_TRANSFERS.get(int(frame.color_trc)):
-            raise RejectedError(Reason.HDR, f"It is HDR ({transfer}) and would look washed out. Tone-map it to SDR.")
-        stretch = self._stream.sample_aspect_ratio or self._codec.sample_aspect_ratio or 1
-        self._width, self._height = round(frame.width * stretch), frame.height
-        check_frame_size(self._width, self._height)
-        self._oriented = frame
-        return frame
+    def _is_by(self, decoded: Decoded, origin: Any, time: Fraction) -> bool:
+        return (stamp := self._stamp(decoded)) is not None and (stamp - origin) * self._clock.tick <= time
 
-    def _stamp(self, frame: Any) -> Any:
-        """Return a frame's timestamp.
-
-        AVI stores only decoding times, and FFmpeg's guesses at the others go wrong around B-frames.
-        """
-        return frame.dts if self._container.format.name == "avi" else frame.best_effort_timestamp
-
-    def _seek(self, stamp: int) -> None:
-        self._container.seek(stamp, stream=self._stream)
+    def _restarted(self, origin: int) -> Iterator[Any]:
         self._codec.flush_buffers()
+        return self._packets.from_the_start(origin)
+
+    def _has_clock_jumps(self) -> bool:
+        if self._file not in _CLOCK_JUMPS:
+            if self._packets.may_jump():
+                read_in_bulk(self._source)
+                any(self._packets.has_jumped for _ in self._packets.from_the_start(0))
+            _CLOCK_JUMPS[self._file] = self._packets.has_jumped
+        return _CLOCK_JUMPS[self._file]
+
+    def _decode(self, packets: Iterable[Any]) -> Iterator[Decoded]:
+        for packet in packets:
+            self._packets_read += packet.size > 0
+            yield from self._decoded(packet)
+
+    def _decoded(self, packet: Any) -> list[Decoded]:
+        return [Decoded(frame, self._codec.sample_aspect_ratio) for frame in self._codec.decode(packet)]
+
+    def _decode_any(self) -> Iterator[Decoded]:
+        """Yield a frame as soon as possible: left alone, a decoder holds the first back until it has a few more."""
+        packet = next(packets := self._packets.onward())
+        if packet.is_keyframe and not packet.is_discard:
+            yield from self._decoded(packet) or self._decoded(None)
+            self._codec.flush_buffers()
+        yield from self._decode(chain([packet], packets))
+
+    def _first(self, decoded: Iterator[Decoded]) -> Decoded:
+        if (first := next(decoded, None)) is None:
+            raise RejectedError(Reason.CORRUPT, "None of its frames can be decoded. Replace the file.")
+        self._display = Display(self._stream, first, hd_is_bt709=self._hd_is_bt709)
+        return first
+
+    def _stamp(self, decoded: Decoded) -> Any:
+        return decoded.frame.dts if self._is_avi else decoded.frame.best_effort_timestamp
+
+    def _stamps(self, packets: Iterable[Any]) -> Iterator[tuple[int, int]]:
+        """Yield the stamp and duration of each packet that is shown."""
+        for packet in packets:
+            stamp = packet.dts if self._is_avi or packet.pts is None else packet.pts
+            if stamp is not None and packet.size and not packet.is_discard:
+                yield stamp, packet.duration or 0
+
+    def _origin(self, first: Decoded) -> Any:
+        """Return the stamp of the first frame's packet. In AVI, a frame that is held back gets a later one's."""
+        return self._stream.start_time or 0 if self._is_avi else self._stamp(first)
 
     def _length(self, ticks: int | None) -> Fraction:
         return max((ticks or 0) * self._clock.tick, 1 / self._clock.rate)
 
-    def _end(self, first: Any) -> Fraction:
-        origin = self._stamp(first)
-        if origin is None:  # a raw stream has no timestamps, so count its frames
-            rest = sum(packet.size > 0 for packet in self._container.demux(self._stream))
-            return (self._packets_read + rest) / self._clock.rate
+    def _end(self, first: Decoded) -> Fraction:
+        if (origin := self._origin(first)) is None:  # a raw stream has no stamps, so count its frames
+            return (self._packets_read + sum(packet.size > 0 for packet in self._packets.onward())) / self._clock.rate
         declared = int(Fraction(self._container.duration or 0, av.time_base) / self._clock.tick)
         for target in (origin + declared - int(1 / self._clock.tick), origin + declared // 2, origin):
-            self._seek(max(target, origin))
-            packets = (each for each in self._container.demux(self._stream) if each.size and not each.is_discard)
-            stamps = ((each.dts if each.pts is None else each.pts, each.duration) for each in packets)
-            if last := max((pair for pair in stamps if pair[0] is not None), key=lambda pair: pair[0], default=None):
+            if self._has_clock_jumps():
+                packets = self._restarted(origin)
+            else:
+                self._container.seek(max(target, origin), stream=self._stream)
+                packets = self._packets.onward()
+            if last := max(self._stamps(packets), default=None):
                 return self._clock.true_time(max(last[0] - origin, 0) * self._clock.tick + self._length(last[1]))
-        return self._length(first.duration)
+        return self._length(first.frame.duration)
 
 
-def _as_displayed(pixels: Pixels, frame: Any) -> Pixels:
-    """Apply the quarter turns and mirroring of the frame's display matrix."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return pixels
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    if abs(b) > abs(a):  # x' = c y, y' = b x
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+def _with_neighbours(decoded: Iterator[Decoded]) -> Iterator[Decoded]:
+    """Give each interlaced frame those before and after it. No other frame waits for the next."""
+    previous, current = None, next(decoded, None)
+    while current is not None:
+        if current.frame.interlaced_frame:
+            following = next(decoded, None)
+            yield current._replace(previous=previous, following=following and following.frame)
+        else:
+            yield current
+            following = next(decoded, None)
+        previous, current = current.frame, following

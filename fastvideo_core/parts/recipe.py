@@ -127,6 +127,8 @@ class Recipe:
             recorded["part_versions"] = raised
         if self.schema.extra_columns:
             recorded["extra_columns"] = self.schema.extra_columns
+        if self.schema.kept_columns:
+            recorded["kept_columns"] = self.schema.kept_columns
         return recorded | {name: getattr(framing, name) for name in ("height", "width", "frames", "fps")}
 
     @cached_property
@@ -167,7 +169,7 @@ class Recipe:
 
     def values(self, sample: Sample) -> dict[str, Any]:
         """Return the row's columns other than its tensors."""
-        values: dict[str, Any] = {"id": sample.id, "caption": sample.caption}
+        values: dict[str, Any] = {"id": sample.id, "caption": sample.caption, **(sample.kept or {})}
         if "file_name" in self.schema.names:
             values["file_name"] = sample.file_name
         if sample.columns is not None:
@@ -184,7 +186,7 @@ class Recipe:
         return values | ({"noise_seed": self.noise_seed(sample)} if "noise_seed" in self.schema.names else {})
 
     def row_key(self, sample: Sample, keys: Mapping[str, str]) -> str:
-        return key_of(self.schema.name, self.values(sample), keys)
+        return key_of(self.schema.name, self.values(sample), keys, *filter(None, [self.schema.kept_columns]))
 
     def row_bytes(self, sample: Sample) -> int:
         """Estimate the row's size. It is exact but for the text, whose tokens are guessed from its length."""

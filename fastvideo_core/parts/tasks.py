@@ -1,7 +1,7 @@
 """Which parts the rows of each --preprocess-task have."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
@@ -12,7 +12,15 @@ from fastvideo_core.records.schemas import SCHEMAS, Schema
 from fastvideo_core.samples.windows import Framing
 
 
-def make_recipe(task: str, settings: RecipeSettings, model: Model, framing: Framing, *, has_clips: bool) -> Recipe:
+def make_recipe(
+    task: str,
+    settings: RecipeSettings,
+    model: Model,
+    framing: Framing,
+    kept: Mapping[str, str] | None = None,
+    *,
+    has_clips: bool,
+) -> Recipe:
     """Return the recipe of the task's rows, not yet `identified`, or refuse what does not suit the model."""
     schema, names = task, ["text"]
     if task == "ode_trajectory":
@@ -29,7 +37,7 @@ def make_recipe(task: str, settings: RecipeSettings, model: Model, framing: Fram
     defaults = model.family.defaults(model)
     settings.guidance(defaults, len(model.transformers))
     empty = Recipe(settings, model, framing, SCHEMAS[schema], {}, defaults, {})
-    return empty.with_parts(SCHEMAS[schema], list(map(PARTS.load, names)))
+    return empty.with_parts(SCHEMAS[schema].extended(kept=kept), list(map(PARTS.load, names)))
 
 
 def validation_recipe(recipe: Recipe) -> Recipe:

@@ -9,12 +9,14 @@ from rich.filesize import decimal
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.parts.recipe import Recipe
+from fastvideo_core.preprocess.corrections import correction_notices
 from fastvideo_core.preprocess.jobs import ShardJob
 from fastvideo_core.preprocess.plan import Plan
 
 
 def warnings(plan: Plan) -> list[str]:
-    return list(filter(None, [_task_warning(plan.recipe), _trust_warning(plan)]))
+    own = filter(None, [_task_warning(plan.recipe), _trust_warning(plan)])
+    return [*own, *correction_notices(plan.losses.corrected), *plan.input.screened.warnings]
 
 
 def _task_warning(recipe: Recipe) -> str | None:

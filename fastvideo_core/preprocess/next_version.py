@@ -186,6 +186,7 @@ class NextVersion:
             encoded=by_encoder(stats.encoded, plan.settings.extra_parts),
             **counts.model_dump(include={"rows", "validation_rows", "truncated_captions"}),
             removed=removed,
+            unused=plan.input.screened.leftovers.counts,
             shards=len(manifest.shards),
             failed_shards={shard.name: shard.error for shard in manifest.shards if shard.state != "done"},
             model_seconds={name: round(seconds, 3) for name, seconds in stats.seconds.items()},

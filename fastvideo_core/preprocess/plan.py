@@ -12,11 +12,13 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.parts.part import PARTS
 from fastvideo_core.parts.recipe import BFLOAT16_SUFFIX, Recipe
 from fastvideo_core.parts.tasks import validation_recipe
+from fastvideo_core.preprocess.corrections import correction_of, misread_rows
 from fastvideo_core.preprocess.jobs import Donor, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.reindexing import reindexed
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.samples.sample import Sample, Verdict
+from fastvideo_core.samples.screening import Screened
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Request, Shard
 from fastvideo_core.store.notes import Index, IndexedShard
@@ -30,6 +32,7 @@ class Losses(NamedTuple):
     removed: int
     with_input: int
     to_settings: int
+    corrected: Mapping[str, int]  # lost too, but rightly, so they count as neither
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,9 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: Snapshot) -> Plan:
     if validation and not planner.keep(layout.VALIDATION_SHARD, validation, validation_recipe(recipe)):
         jobs.append(planner.job(layout.VALIDATION_SHARD, validation, validation_recipe(recipe)))
     counts = planner.to_encode, planner.bytes_to_write, planner.reused
-    return Plan(input, recipe, stored, planner.unchanged, jobs, *counts, planner.sound_rows, planner.losses(samples))
+    return Plan(
+        input, recipe, stored, planner.unchanged, jobs, *counts, planner.sound_rows, planner.losses(input.screened)
+    )
 
 
 class _Planner:
@@ -214,20 +219,25 @@ class _Planner:
     def _donor(self, key: str) -> Donor | None:
         return self._donors.get(key) or self._donors.get(key.removesuffix(BFLOAT16_SUFFIX))
 
-    def losses(self, samples: Sequence[Sample]) -> Losses:
+    def losses(self, screened: Screened) -> Losses:
         committed, recovered = (
             {row.id: row for each in shards if not each.shard.is_validation for row in each.index.rows}
             for shards in (self._stored.committed, self._stored.recovered)
         )
         rows = (recovered | committed).values()  # a killed run's finished shards are work that can be lost too
-        current = {sample.id: sample for sample in samples} if rows else {}
+        current = {sample.id: sample for sample in screened.samples} if rows else {}
+        misread, corrected = misread_rows(screened.misread, recovered | committed), Counter[str]()
         dearest_first = [part.name for part in sorted(PARTS.builtin, key=lambda part: -part.cost)]
         removed = with_input = to_settings = 0
         for row in rows:
             sample = current.get(row.id)
             removed += sample is None and row.id in committed
-            dearest = next(row.part_keys[part] for part in dearest_first if part in row.part_keys)
-            if dearest not in self._wanted:
+            dearest = next(part for part in dearest_first if part in row.part_keys)
+            if row.part_keys[dearest] in self._wanted:
+                continue
+            if why := correction_of(row, dearest, sample, self._recipe) if sample else misread.get(row.id):
+                corrected[why] += 1
+            else:
                 with_input += sample is None
                 to_settings += sample is not None and sample.input_key == row.input_key
-        return Losses(len(rows), removed, with_input, to_settings)
+        return Losses(len(rows), removed, with_input, to_settings, corrected)

@@ -73,7 +73,14 @@ def _is_made_alike(part: Part, stored: Mapping[str, Any], recipe: Recipe) -> boo
         decisive |= {"latents_normalized", "latent_sampling"}
         decisive |= {"seed"} if recipe.settings.latent_sampling == "sample" else set()
     if part.name == "rollout":
-        decisive = now.keys() - {"model", "on_cuda", "vae_convolutions", "storage_dtype", "extra_columns"}
+        decisive = now.keys() - {
+            "model",
+            "on_cuda",
+            "vae_convolutions",
+            "storage_dtype",
+            "extra_columns",
+            "kept_columns",
+        }
     by_encoder = ("weights", "precision") if part.encoder else ()
     return (
         part.version == stored.get("recipe_version")

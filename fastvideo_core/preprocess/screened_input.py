@@ -61,6 +61,7 @@ class ScreenedInput:
             **summarise_left_out(self.screened.left_out),
             buckets=count_buckets(samples),
             validation_rows=len(self.validation),
+            unused=self.screened.leftovers.counts,
         )
 
     def verdict_lines(self) -> Iterator[dict[str, Any]]:
@@ -70,7 +71,7 @@ class ScreenedInput:
             detail = ""
             if window:
                 length = f"{window.frames} frames" if window.frames > 1 else "One frame"
-                detail = f"{length} of {window.width}x{window.height} from {window.start / window.fps:.2f} s."
+                detail = f"{length} of {window.width}x{window.height} from {window.start_seconds:.2f} s."
             yield _line(sample, "keep", "ok", detail, provisional=_is_provisional(sample))
         for each in self.screened.left_out:
             # A failure is no verdict on the sample, which `preprocess` will try again.
@@ -90,13 +91,16 @@ def screen_input(request: BuildRequest, entries: Sequence[Entry], on_file: OnFil
         retries=settings.retries,
         lost=not stored.knows_its_inputs,
     )
+    file = settings.validation_dataset_file
+    rows = read_validation_file(file, settings.cache, settings.charset) if file else []
+    if theirs := {file, *(entry.file.place for row in rows for entry in row.media if entry.file)} - {None}:
+        entries = [each for each in entries if not (each.is_unused and each.file and each.file.place in theirs)]
     screened = screen(entries, settings, framing, file_info, on_file)
     task, decisive = settings.preprocess_task, RecipeSettings.part_of(settings)
-    recipe = make_recipe(task, decisive, model, framing, has_clips=screened.has_clips)
+    recipe = make_recipe(task, decisive, model, framing, screened.kept_columns, has_clips=screened.has_clips)
     _check_blocks(recipe, screened)
     validation = []
-    if settings.validation_dataset_file:
-        rows = read_validation_file(settings.validation_dataset_file, settings.cache, settings.charset)
+    if rows:
         i2v = recipe.has("condition")
         validation = validation_samples(rows, settings.negative_prompt, framing, model.geometry, file_info, i2v=i2v)
     return ScreenedInput(settings, recipe, screened, validation, file_info.used, stored)
@@ -107,18 +111,15 @@ def check_usable(input: ScreenedInput) -> None:
     screened = input.screened
     if screened.samples:
         return
+    summary = input.summary().model_dump() | {"warnings": list(screened.warnings)}
     if not screened.left_out:
-        raise RequestError(
-            "The input has no samples. See docs/inputs.md for the layouts that --input takes.",
-            input.summary().model_dump(),
-        )
+        raise RequestError("The input has no samples. See docs/inputs.md for the layouts that --input takes.", summary)
     reasons = Counter(verdict.reason for verdict in screened.left_out)
     example = next(each for each in screened.left_out if each.reason == reasons.most_common(1)[0][0])
     counted = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
     error = WorkError if "failed" in reasons else RequestError
     raise error(
-        f"Nothing in the input is usable ({counted}). For example, {example.file_name}: {example.detail}",
-        input.summary().model_dump(),
+        f"Nothing in the input is usable ({counted}). For example, {example.file_name}: {example.detail}", summary
     )
 
 

@@ -23,6 +23,7 @@ class _Samples(BaseModel):
     rejections: dict[str, int]  # by reason
     examples: dict[str, str]  # one for each reason
     validation_rows: int
+    unused: dict[str, int]  # what the input holds beside its samples, by kind
 
 
 class ScreeningSummary(_Samples):
@@ -45,6 +46,8 @@ class PlanSummary(ScreeningSummary):
     disk_bytes: int
     scratch_bytes: int
     free_bytes: int | None
+    unused_files: dict[str, list[str]]
+    corrected: dict[str, int]  # the stored rows that an earlier release misread, by why
     warnings: list[str]
     hours: float | None = Field(None, exclude_if=lambda hours: hours is None)  # with a calibration
     hours_on: str | None = Field(None, exclude_if=lambda device: device is None)

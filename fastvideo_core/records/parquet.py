@@ -61,7 +61,7 @@ class ParquetRows:
             self.columns = frozenset(arrow.names)
             named = self.recipe.get("schema")
             schema = schema or (schema_named(named) if named else recognise(self.columns))
-            self.schema = schema.extended(self.recipe.get("extra_columns", ()))
+            self.schema = schema.extended(self.recipe.get("extra_columns", ()), self.recipe.get("kept_columns"))
             if missing := list(self.schema.missing_from(self.columns)):
                 raise RequestError(
                     f"{name} lacks the column {', '.join(missing)}, which {self.schema.name} rows need. "

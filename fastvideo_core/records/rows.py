@@ -75,6 +75,8 @@ def _tensor(column: TensorColumn, value: Any) -> Tensor | None:
 
 def _value(column: ValueColumn, value: Any) -> Any:
     if value is None:
+        if column.is_kept:
+            return None
         raise RequestError(f"{column.name} is required.")
     if not column.is_list:
         return _scalar(column, value)

@@ -1,6 +1,6 @@
 """Every schema, declared once. The builder, the writer, the reader and the verifier all derive from these."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -33,10 +33,11 @@ class ValueColumn:
     kind: type
     default: Any = None  # None means that a value must be given
     is_list: bool = False
+    is_kept: bool = False  # from the user's table, so it may be null
 
     @property
     def optional(self) -> bool:
-        return self.default is not None
+        return self.default is not None or self.is_kept
 
     @property
     def stored_as(self) -> tuple[str, ...]:
@@ -44,6 +45,7 @@ class ValueColumn:
 
 
 Column = TensorColumn | ValueColumn
+_KINDS = {kind.__name__: kind for kind in (str, int, float, bool)}
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,16 @@ class Schema:
     def extra_columns(self) -> list[str]:
         return [column.name for column in self.tensors if column.dims is None]
 
-    def extended(self, tensors: Iterable[str]) -> "Schema":
-        """Return it with extra columns for those of the tensors that it lacks."""
-        extra = tuple(TensorColumn(name, None, optional=True) for name in tensors if name not in self.names)
-        return Schema(self.name, self.columns + extra) if extra else self
+    @cached_property
+    def kept_columns(self) -> dict[str, str]:
+        return {column.name: column.kind.__name__ for column in self.values if column.is_kept}
+
+    def extended(self, tensors: Iterable[str] = (), kept: Mapping[str, str] | None = None) -> "Schema":
+        """Return it with extra columns for those of the tensors, and of the values by type, that it lacks."""
+        extra: list[Column] = [ValueColumn(name, _KINDS[kind], is_kept=True) for name, kind in (kept or {}).items()]
+        extra += (TensorColumn(name, None, optional=True) for name in tensors)
+        extra = [column for column in extra if column.name not in self.names]
+        return Schema(self.name, (*self.columns, *extra)) if extra else self
 
     def missing_from(self, stored: Collection[str]) -> Iterator[str]:
         """The parquet columns that this schema cannot do without, and that are not among `stored`."""

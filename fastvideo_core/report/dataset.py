@@ -111,6 +111,7 @@ def _samples(settings: ScreeningSettings, model: Model, file_names: set[str]) ->
     if not file_names:
         return {}
     try:
+        settings = settings.model_copy(update={"keep_columns": ()})
         entries = [entry for entry in read_entries(settings, settings.cache) if entry.file_name in file_names]
         facts = FileInfoCache(settings.cache, {}, decode_timeout=settings.decode_timeout, retries=0)
         framing = Framing(settings, model.geometry, settings.seed)

@@ -4,11 +4,12 @@ Facts are remembered in the user's cache and stored with the dataset, which serv
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from fractions import Fraction
 from functools import partial
 from threading import BoundedSemaphore
-from typing import Any
+from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
@@ -19,9 +20,13 @@ from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
+from fastvideo_core.keys import key_of
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.probe import Measures, Probe
-from fastvideo_core.samples.sample import PIXELS_VERSION, Clip
+from fastvideo_core.media.probe import READER_VERSION, Measures, Probe, Window
+from fastvideo_core.samples.sample import Clip
+
+Subject = TypeVar("Subject")
+_Question = Callable[[Decoders, File], dict[str, Any]]
 
 _SAVE_EVERY = 2000
 
@@ -31,7 +36,7 @@ def digest_facts(file: File, digest: str) -> dict[str, Any]:
 
 
 def window_facts(clip: Clip, outcome: Measures | Rejection) -> dict[str, Any]:
-    return {f"window:{clip.pixels_key}": asdict(outcome)}
+    return {f"window:{clip.pixels_key}": {"reader_version": READER_VERSION} | asdict(outcome)}
 
 
 def content_facts(clip: Clip) -> dict[str, Any]:
@@ -42,6 +47,16 @@ def content_facts(clip: Clip) -> dict[str, Any]:
 
 def _rejection(fact: dict[str, Any]) -> Rejection | None:
     return Rejection(Reason(fact["reason"]), fact["detail"]) if "reason" in fact else None
+
+
+def _as_seen(clip: Clip, fact: dict[str, Any] | None) -> tuple[Clip, Rejection | None]:
+    if not fact or "reason" in fact:
+        return clip, _rejection(fact or {})
+    return replace(clip, measures=Measures(**fact)), None
+
+
+def _probe(decoders: Decoders, file: File) -> dict[str, Any]:
+    return decoders.probe(file).as_fact()
 
 
 def _failure(last_attempt: Any) -> Failure:
@@ -69,21 +84,32 @@ class FileInfoCache:
             self.used |= facts
 
     def probes(self, files: Sequence[File], on_file: Callable[[int], None]) -> list[Probe | Rejection | Failure]:
-        keys = [f"probe:{PIXELS_VERSION}:{file.fingerprint}" for file in files]
-        unknown = self._unknown(keys, files)
-        # Local probes are bound by the processors, remote ones by waiting.
-        slots = BoundedSemaphore((os.cpu_count() or 1) * (1 if all(is_local(each.url) for each in files) else 4))
-        with Decoders(self._timeout) as decoders:
+        keys = [f"probe:{READER_VERSION}:{file.fingerprint}" for file in files]
+        unknown = {key: (file, _probe) for key, file in self._unknown(keys, files).items()}
+        failures = self._ask_decoders(unknown, on_file)
+        return [failures.get(key) or _rejection(self.used[key]) or Probe.of(self.used[key]) for key in keys]
 
-            def probe(file: File) -> dict[str, Any]:
-                try:
-                    with slots:
-                        return asdict(decoders.probe(reachable(file, self._cache)))
-                except RejectedError as error:
-                    return asdict(error.rejection)
+    def frame_times(
+        self, numbers: Mapping[File, Collection[int]], on_file: Callable[[int], None]
+    ) -> dict[File, dict[int, Fraction] | Rejection | Failure]:
+        """Return when those frames begin that each file has."""
 
-            failures = self._find_out(unknown, probe, on_file)
-        return [failures.get(key) or _rejection(self.used[key]) or Probe(**self.used[key]) for key in keys]
+        def ask(decoders: Decoders, at: File, wanted: list[int]) -> dict[str, Any]:
+            return {"times": list(zip(wanted, decoders.frame_times(at, wanted), strict=True))}
+
+        keys = {
+            f"times:{READER_VERSION}:{key_of(file.fingerprint, sorted(each))}": file for file, each in numbers.items()
+        }
+        unknown = self._unknown([*keys], [*keys.values()])
+        failures = self._ask_decoders(
+            {key: (file, partial(ask, wanted=[*numbers[file]])) for key, file in unknown.items()}, on_file
+        )
+        return {
+            file: failures.get(key)
+            or _rejection(self.used[key])
+            or {number: Fraction(time) for number, time in self.used[key]["times"] if time}
+            for key, file in keys.items()
+        }
 
     def digests(
         self, files: Sequence[File], needed: Sequence[bool], on_file: Callable[[int], None]
@@ -98,11 +124,69 @@ class FileInfoCache:
                 self.used[f"size:{self.used[key]}"] = file.size
         return [failures.get(key) or self.used.get(key) for key in keys]
 
-    def windows(self, clips: Sequence[Clip]) -> list[Measures | Rejection | None]:
-        """Recall what decoding each clip's window showed, if that has been done."""
+    def windows(
+        self, clips: Sequence[Clip], on_file: Callable[[int], None] = lambda _: None
+    ) -> list[tuple[Clip, Rejection | Failure | None]]:
+        """Give each clip the measures of its window, or its rejection, if that has been decoded."""
         keys = [f"window:{clip.pixels_key}" if clip.digest else "" for clip in clips]
         self._recall(keys)
-        return [(fact := self.used.get(key)) and (_rejection(fact) or Measures(**fact)) for key in keys]
+        outcomes: list[tuple[Clip, Rejection | Failure | None]] = [
+            _as_seen(clip, self.used.get(key)) for clip, key in zip(clips, keys, strict=True)
+        ]
+        doubted = [
+            at
+            for at, (clip, key) in enumerate(zip(clips, keys, strict=True))
+            if clip.probe.is_steady is None and key in self.used and self.used[key].get("reader_version", 1) == 1
+        ]
+        for at, answer in zip(doubted, self._compared([clips[at] for at in doubted], on_file), strict=True):
+            clip = clips[at]
+            if isinstance(answer, Rejection | Failure):
+                outcomes[at] = clip, answer
+            elif answer:
+                (outcomes[at],) = self.windows(
+                    [replace(clip, window=replace(clip.window, corrections=(*clip.window.corrections, answer)))]
+                )
+            elif outcomes[at][1]:
+                outcomes[at] = clip, None
+        return outcomes
+
+    def _compared(
+        self, clips: Sequence[Clip], on_file: Callable[[int], None]
+    ) -> list[str | Rejection | Failure | None]:
+        """Decode once more what release 0.1.0 read from containers whose streams may change on the way, or be joined.
+
+        Only that tells whether a correction changes a window, and so whether its stored row is right.
+        """
+
+        def ask(decoders: Decoders, at: File, window: Window) -> dict[str, Any]:
+            return {"correction": decoders.correction_of(at, window)}
+
+        keys = [f"compared:{clip.pixels_key}" for clip in clips]
+        self._recall(keys)
+        unknown = {
+            key: (clip.file, partial(ask, window=clip.window))
+            for key, clip in zip(keys, clips, strict=True)
+            if key not in self.used
+        }
+        failures = self._ask_decoders(unknown, on_file)
+        return [failures.get(key) or _rejection(self.used[key]) or self.used[key]["correction"] for key in keys]
+
+    def _ask_decoders(
+        self, questions: Mapping[str, tuple[File, _Question]], on_file: Callable[[int], None]
+    ) -> dict[str, Failure]:
+        # Local files are bound by the processors, remote ones by waiting.
+        are_local = all(is_local(file.url) for file, _ in questions.values())
+        slots = BoundedSemaphore((os.cpu_count() or 1) * (1 if are_local else 4))
+        with Decoders(self._timeout) as decoders:
+
+            def answer(question: tuple[File, _Question]) -> dict[str, Any]:
+                try:
+                    with slots:
+                        return question[1](decoders, reachable(question[0], self._cache))
+                except RejectedError as error:
+                    return asdict(error.rejection)
+
+            return self._find_out(questions, answer, on_file)
 
     def _recall(self, keys: Iterable[str]) -> None:
         wanted = set(keys) - self.used.keys()
@@ -115,7 +199,7 @@ class FileInfoCache:
         return {key: file for key, file in zip(keys, files, strict=True) if key not in self.used}
 
     def _find_out(
-        self, files: dict[str, File], ask: Callable[[File], Any], on_file: Callable[[int], None]
+        self, files: Mapping[str, Subject], ask: Callable[[Subject], Any], on_file: Callable[[int], None]
     ) -> dict[str, Failure]:
         retrying = Retrying(
             retry=retry_if_exception(is_storage_error),

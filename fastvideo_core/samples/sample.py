@@ -1,5 +1,6 @@
 """A sample is what becomes one row; a verdict says why one does not."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,8 +9,16 @@ from fastvideo_core.files.rejections import Rejection
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Measures, Probe, Window
 
-PIXELS_VERSION = 1  # raise it when decoding, retiming or resizing gives other pixels
+PIXELS_VERSION = 1  # raise it when reading gives other pixels for most clips; else add a Correction
 _CAPTION_SHOWN = 2000
+
+
+def entry_id(file_name: str, occurrence: int) -> str:
+    return key_of("clip", file_name, occurrence)
+
+
+def window_id(entry: str, number: int) -> str:
+    return key_of(entry, number) if number else entry
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +30,19 @@ class Clip:
     window: Window
     digest: str | None = None  # of the file; None until someone has read it
     measures: Measures | None = None  # None until someone has decoded the window
+    is_excerpt: bool = False  # whether `probe` is of a range, and the file longer
+
+    @property
+    def corrections(self) -> tuple[str, ...]:
+        return self.probe.corrections + self.window.corrections
 
     @property
     def first_frame_key(self) -> str:
+        """What a whole, plain video lacks is left out, so that its key is the one that was released."""
         assert self.digest is not None
         window = self.window
-        return key_of(PIXELS_VERSION, self.digest, window.start / window.fps, window.height, window.width)
+        extras = filter(None, (window.crop, self.corrections, self.file.pictures and window.fps))
+        return key_of(PIXELS_VERSION, self.digest, window.start_seconds, window.height, window.width, *extras)
 
     @property
     def pixels_key(self) -> str:
@@ -42,6 +58,7 @@ class Sample:
     caption: str
     clip: Clip | None = None
     columns: dict[str, Any] | None = None  # a validation row's own values
+    kept: Mapping[str, Any] | None = None  # those of --keep-columns
 
     @property
     def is_identified(self) -> bool:

@@ -1,20 +1,26 @@
 """The filter task: from entries to samples, with a verdict on everything that is left out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
+from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
 from fastvideo_core.keys import key_of
-from fastvideo_core.media.probe import Measures
+from fastvideo_core.media.probe import Correction, Probe
 from fastvideo_core.samples.content import content_rejection
+from fastvideo_core.samples.excerpts import Excerpt, at_rate, excerpt_of, frames_to_time
 from fastvideo_core.samples.file_info import FileInfoCache
-from fastvideo_core.samples.sample import Clip, Sample, Verdict
+from fastvideo_core.samples.kept_columns import KeptColumns
+from fastvideo_core.samples.sample import Clip, Sample, Verdict, entry_id, window_id
 from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
-from fastvideo_core.sources.entry import Entry
+from fastvideo_core.sources.entry import Entry, Unused
+from fastvideo_core.sources.unused import Leftovers, counted
 
 OnFile = Callable[[int], None]
 """Called after each file that had to be read, with how many such files there are."""
@@ -27,6 +33,10 @@ class Screened:
     samples: Sequence[Sample]
     left_out: Sequence[Verdict]
     has_clips: bool
+    leftovers: Leftovers
+    kept_columns: Mapping[str, str]  # each with its type
+    misread: Mapping[str, str]  # the ids under which release 0.1.0 made wrong rows of some entries, each with why
+    warnings: Sequence[str]
 
     @property
     def inputs(self) -> int:
@@ -40,19 +50,51 @@ def screen(
     file_info: FileInfoCache,
     on_file: OnFile = lambda _: None,
 ) -> Screened:
-    """Turn entries into samples, from their files' headers and what `file_info` remembers. Nothing is decoded."""
-    screening, has_clips = (
-        _Screening(settings, framing, file_info, on_file),
-        _uses_clips(entries, settings.preprocess_task),
-    )
+    """Turn entries into samples, from their files' headers and what `file_info` remembers."""
+    if unused := [each for each in entries if each.problem and each.is_unused]:
+        entries = [each for each in entries if not each.is_unused]
+    kept = KeptColumns(entries, settings.keep_columns, getattr(settings, "extra_parts", ()))
+    screening, has_clips = _Screening(settings, framing, file_info, kept, on_file), _uses_clips(entries, settings)
     samples = screening.clips(entries) if has_clips else screening.prompts(entries)
-    return Screened(samples, screening.left_out, has_clips)
+    leftovers = Leftovers.of(unused)
+    misread = screening.misread | _once_taken(unused, has_clips=has_clips)
+    return Screened(
+        samples,
+        screening.left_out,
+        has_clips,
+        leftovers,
+        kept.types,
+        misread,
+        [*leftovers.warnings, *screening.warnings],
+    )
+
+
+class _Windows(NamedTuple):
+    samples: list[Sample]
+    likeness: Any  # with the file's bytes, what makes another entry a duplicate
 
 
 class _Screening:
-    def __init__(self, settings: ScreeningSettings, framing: Framing, facts: FileInfoCache, on_file: OnFile) -> None:
-        self._settings, self._framing, self._facts, self._on_file = settings, framing, facts, on_file
+    def __init__(
+        self, settings: ScreeningSettings, framing: Framing, facts: FileInfoCache, kept: KeptColumns, on_file: OnFile
+    ) -> None:
+        self._settings, self._framing, self._facts, self._kept, self._on_file = settings, framing, facts, kept, on_file
         self.left_out: list[Verdict] = []
+        self.misread: dict[str, str] = {}
+        self._untagged, self._cut_already, self._excerpts = dict[str, None](), list[str](), Counter[Any]()
+
+    @property
+    def warnings(self) -> Iterator[str]:
+        if self._untagged and not self._settings.untagged_hd:
+            yield (
+                f"HD videos without a colour tag ({counted([*self._untagged])}) are read as BT.601, as FastVideo reads "
+                "them. Players take BT.709: for that, give --untagged-hd bt709. --untagged-hd bt601 ends this notice."
+            )
+        if self._cut_already:
+            yield (
+                f"Clips that are as long as their range, which lies past their end ({counted(self._cut_already)}), are "
+                "taken to be cut already, and are read whole. If all are, give --ranges ignore."
+            )
 
     def _caption(self, entry: Entry, subject: str) -> str:
         """Of several, the one with the smallest hash, so that adding one rarely changes the choice."""
@@ -60,18 +102,21 @@ class _Screening:
             return entry.captions[0] if entry.captions else ""
         return min(entry.captions, key=lambda caption: key_of(self._settings.seed, subject, caption))
 
-    def _passes(self, sample: Sample, problem: Rejection | Failure | None) -> bool:
+    def _passes(self, sample: Sample, problem: Rejection | Failure | Unused | None) -> bool:
+        if problem is None:
+            return True
         if isinstance(problem, Failure):
             self.left_out.append(Verdict.failed(sample, str(problem)))
-        elif problem:
+        elif isinstance(problem, Rejection):
             self.left_out.append(Verdict.rejected(sample, problem))
-        return problem is None
+        return False
 
     def prompts(self, entries: Sequence[Entry]) -> list[Sample]:
         samples, occurrences = [], Counter[str]()
         for entry in entries:
             caption = self._caption(entry, entry.file_name)
-            sample = Sample(key_of("prompt", caption, occurrences[caption]), entry.file_name, caption)
+            id = key_of("prompt", caption, occurrences[caption])
+            sample = Sample(id, entry.file_name, caption, kept=self._kept.values(entry))
             occurrences[caption] += 1
             if self._passes(sample, _caption_problem(caption) if caption else entry.problem or _NO_CAPTION):
                 samples.append(sample)
@@ -79,44 +124,82 @@ class _Screening:
 
     def clips(self, entries: Sequence[Entry]) -> list[Sample]:
         listed = [
-            (sample, entry.file, entry.captions)
+            (sample, entry.file, entry)
             for sample, entry in self._identified(entries)
             if self._passes(sample, entry.problem or _caption_problem(sample.caption)) and entry.file
         ]
-        cut: list[tuple[list[Sample], tuple[str, ...]]] = []
         probes = self._facts.probes([file for _, file, _ in listed], self._on_file)
-        for (sample, file, captions), probe in zip(listed, probes, strict=True):
-            try:
-                if isinstance(probe, Rejection | Failure):
-                    self._passes(sample, probe)
-                    continue
-                clips = [Clip(file, probe, window) for window in self._framing.windows(probe, sample.id)]
-                ids = [sample.id, *(key_of(sample.id, number) for number in range(1, len(clips)))]
-                cut.append(([replace(sample, id=id, clip=clip) for id, clip in zip(ids, clips, strict=True)], captions))
-            except RejectedError as error:
-                self._passes(sample, error.rejection)
+        numbers = defaultdict[File, set[int]](set)
+        for (_, file, entry), probe in zip(listed, probes, strict=True):
+            if (
+                entry.details.span
+                and isinstance(probe, Probe)
+                and (wanted := frames_to_time(probe, entry.details.span))
+            ):
+                numbers[file].update(wanted)
+        times, cut = self._facts.frame_times(numbers, self._on_file), list[_Windows]()
+        for (sample, file, entry), probe in zip(listed, probes, strict=True):
+            own = times.get(file, {}) if times else {}
+            if not isinstance(probe, Probe):
+                self._passes(sample, probe)
+            elif not isinstance(own, dict):
+                self._passes(sample, own)
+            elif windows := self._windows(sample, file, entry, probe, own):
+                cut.append(windows)
         return self._judged_by_content(list(self._without_duplicates(cut)))
 
     def _identified(self, entries: Sequence[Entry]) -> Iterator[tuple[Sample, Entry]]:
         occurrences = Counter[str]()
         for entry in sorted(entries, key=lambda entry: (entry.file_name, entry.captions)):
-            id = key_of("clip", entry.file_name, occurrences[entry.file_name])
+            id = entry_id(entry.file_name, occurrences[entry.file_name])
             occurrences[entry.file_name] += 1
-            yield Sample(id, entry.file_name, self._caption(entry, id)), entry
+            yield Sample(id, entry.file_name, self._caption(entry, id), kept=self._kept.values(entry)), entry
 
-    def _without_duplicates(self, cut: Sequence[tuple[list[Sample], tuple[str, ...]]]) -> Iterator[Sample]:
+    def _windows(
+        self, sample: Sample, file: File, entry: Entry, probe: Probe, times: Mapping[int, Fraction]
+    ) -> _Windows | None:
+        try:
+            excerpt = excerpt_of(at_rate(probe, file, self._framing.fps), entry.details, times)
+            sample = self._as_excerpt(sample, entry, excerpt)
+            windows = self._framing.windows(excerpt.probe, sample.id, excerpt.origin, excerpt.crop)
+        except RejectedError as error:
+            self._passes(sample, error.rejection)
+            return None
+        if probe.is_untagged_hd:
+            self._untagged[sample.file_name] = None
+        clips = (Clip(file, excerpt.probe, window, is_excerpt=excerpt.span is not None) for window in windows)
+        samples = [replace(sample, id=window_id(sample.id, number), clip=clip) for number, clip in enumerate(clips)]
+        return _Windows(
+            samples, (entry.captions, excerpt.span, excerpt.crop) if excerpt.span or excerpt.crop else entry.captions
+        )
+
+    def _as_excerpt(self, sample: Sample, entry: Entry, excerpt: Excerpt) -> Sample:
+        """Put the range and the crop into the id, where they leave something out."""
+        if excerpt.is_cut_already:
+            self._cut_already.append(sample.file_name)
+        if excerpt.probe.has_clock_jumps:
+            self.misread[sample.id] = Correction.CLOCK
+        if not excerpt.span and not excerpt.crop:
+            return sample
+        self.misread[sample.id] = "range" if excerpt.span else "crop"
+        part = sample.file_name, excerpt.span and tuple(map(str, excerpt.span)), excerpt.crop
+        id = key_of("excerpt", *part, self._excerpts[part])
+        self._excerpts[part] += 1
+        return replace(sample, id=id, caption=self._caption(entry, id))
+
+    def _without_duplicates(self, cut: Sequence[_Windows]) -> Iterator[Sample]:
         """Also fills in digests. A file is read here only if its size says that it may be a duplicate or be stored."""
-        files = [_clip(windows[0]).file for windows, _ in cut]
-        lookalikes = Counter((file.size, captions) for file, (_, captions) in zip(files, cut, strict=True))
+        files = [_clip(each.samples[0]).file for each in cut]
+        lookalikes = Counter((file.size, each.likeness) for file, each in zip(files, cut, strict=True))
         needed = [
-            lookalikes[file.size, captions] > 1 or self._facts.may_be_stored(file)
-            for file, (_, captions) in zip(files, cut, strict=True)
+            lookalikes[file.size, each.likeness] > 1 or self._facts.may_be_stored(file)
+            for file, each in zip(files, cut, strict=True)
         ]
-        originals: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
-        for (windows, captions), digest in zip(cut, self._facts.digests(files, needed, self._on_file), strict=True):
+        originals: dict[tuple[str, Any], list[str]] = defaultdict(list)
+        for (windows, likeness), digest in zip(cut, self._facts.digests(files, needed, self._on_file), strict=True):
             problem: Rejection | Failure | None = digest if isinstance(digest, Failure) else None
             if digest and not problem:
-                if earlier := originals[digest, captions]:
+                if earlier := originals[digest, likeness]:
                     detail = f"It has the same bytes and caption as {earlier[0]}. Remove one, or change its caption."
                     problem = Rejection(Reason.DUPLICATE, detail)
                 earlier.append(windows[0].file_name)
@@ -126,15 +209,31 @@ class _Screening:
 
     def _judged_by_content(self, samples: Sequence[Sample]) -> list[Sample]:
         kept = []
-        for sample, seen in zip(samples, self._facts.windows([_clip(sample) for sample in samples]), strict=True):
-            clip = _clip(sample)
-            measures = seen if isinstance(seen, Measures) else None
-            problem = (
-                content_rejection(seen, clip.window.frames, self._settings) if isinstance(seen, Measures) else seen
-            )
+        outcomes = self._facts.windows([_clip(sample) for sample in samples], self._on_file)
+        for sample, (clip, problem) in zip(samples, outcomes, strict=True):
+            if isinstance(problem, Rejection) and problem.reason == Reason.SHAPE_CHANGES:
+                self.misread[sample.id] = problem.reason
+            if clip.measures:
+                problem = content_rejection(clip.measures, clip.window.frames, self._settings)
             if self._passes(sample, problem):
-                kept.append(replace(sample, clip=replace(clip, measures=measures)))
+                kept.append(sample if clip is sample.clip else replace(sample, clip=clip))
         return kept
+
+
+def _once_taken(unused: Sequence[Entry], *, has_clips: bool) -> dict[str, str]:
+    """Return the ids that release 0.1.0 gave to what is now known to be no sample."""
+    ids, occurrences = dict[str, str](), Counter[str]()
+    for entry in unused:
+        if isinstance(entry.problem, Unused) and entry.problem.kind in ("held_out", "thumbnail", "other_column"):
+            for subject in [entry.file_name] if has_clips else entry.captions:
+                id = (
+                    entry_id(subject, occurrences[subject])
+                    if has_clips
+                    else key_of("prompt", subject, occurrences[subject])
+                )
+                ids[id] = entry.problem.kind
+                occurrences[subject] += 1
+    return ids
 
 
 _NO_CAPTION = Rejection(
@@ -154,8 +253,8 @@ def _clip(sample: Sample) -> Clip:
     return sample.clip
 
 
-def _uses_clips(entries: Sequence[Entry], task: str) -> bool:
-    prompts = sum(entry.is_prompt for entry in entries)
+def _uses_clips(entries: Sequence[Entry], settings: ScreeningSettings) -> bool:
+    task, prompts = settings.preprocess_task, sum(entry.is_prompt for entry in entries)
     if task == "text_only" or (task == "ode_trajectory" and prompts == len(entries)):
         return False
     if prompts:

@@ -33,6 +33,8 @@ class WindowSettings(Settings):
     """Frames in a sample. Default: the longest frame bucket, or else the model's own, 81 for Wan2.1."""
     train_fps: PositiveFloat | None = None
     """The rate that every clip is retimed to. Default: the model's own, 16 for Wan2.1."""
+    untagged_hd: Literal["bt601", "bt709"] | None = None
+    """The colour matrix of HD video that names none. Players take bt709. Default: bt601, as FastVideo does."""
     aspect_buckets: Annotated[tuple[Aspect, ...], CommaSeparated] = ()
     """Give each clip the nearest of these shapes, at the same area: width:height such as 16:9,9:16,1:1, or auto."""
     frame_buckets: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
@@ -79,6 +81,16 @@ class TaskSettings(Settings):
 
 class ScreeningSettings(TaskSettings, ContentSettings, WindowSettings, SourceSettings, ModelSettings):
     """All that it takes to get from a dataset's input to its samples."""
+
+    @property
+    def takes(self) -> Literal["clips", "either", "prompts"]:
+        return (
+            "prompts"
+            if self.preprocess_task == "text_only"
+            else "either"
+            if self.preprocess_task == "ode_trajectory"
+            else "clips"
+        )
 
     @classmethod
     def stored(cls, settings: Mapping[str, Any]) -> Self:

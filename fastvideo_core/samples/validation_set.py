@@ -7,7 +7,7 @@ from dataclasses import replace
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.keys import key_of
-from fastvideo_core.media.probe import Measures, Probe, Window
+from fastvideo_core.media.probe import Probe, Window
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.samples.file_info import FileInfoCache
 from fastvideo_core.samples.sample import Clip, Sample
@@ -62,12 +62,12 @@ def validation_samples(
         name = entry.file_name if entry else ""
         sample = Sample(key_of("validation", name, row.caption, occurrences[name, row.caption]), name, row.caption)
         occurrences[name, row.caption] += 1
-        clip = _first_frame(row, Window(0, 1, height, width, framing.fps), facts) if i2v else None
+        clip = _first_frame(row, Window(0, 1, height, width, framing.fps), framing, facts) if i2v else None
         samples.append(replace(sample, clip=clip, columns=columns))
     return samples
 
 
-def _first_frame(row: ValidationRow, window: Window, facts: FileInfoCache) -> Clip:
+def _first_frame(row: ValidationRow, window: Window, framing: Framing, facts: FileInfoCache) -> Clip:
     entry = row.image_path or row.video_path
     if entry is None or entry.file is None:
         raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or a video_path.")
@@ -75,9 +75,11 @@ def _first_frame(row: ValidationRow, window: Window, facts: FileInfoCache) -> Cl
     (digest,) = facts.digests([entry.file], [True], lambda _: None)
     if isinstance(digest, Failure):
         raise WorkError(f"{row.where}: could not read {entry.file_name} ({digest}). Try again.")
-    clip = Clip(entry.file, probe, window, digest)
-    (seen,) = facts.windows([clip])
-    if isinstance(seen, Rejection):
-        raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {seen.detail}")
-    assert seen is None or isinstance(seen, Measures)
-    return replace(clip, measures=seen)
+    ((clip, problem),) = facts.windows(
+        [Clip(entry.file, probe, replace(window, corrections=framing.corrections(probe)), digest)]
+    )
+    if isinstance(problem, Failure):
+        raise WorkError(f"{row.where}: could not read {entry.file_name} ({problem}). Try again.")
+    if problem:
+        raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {problem.detail}")
+    return clip

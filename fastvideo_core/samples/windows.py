@@ -1,11 +1,12 @@
 """Which windows a clip gives, from its header alone: the size, aspect and length filters, and the buckets."""
 
 import math
+from fractions import Fraction
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.keys import uniform
-from fastvideo_core.media.probe import Probe, Window
+from fastvideo_core.media.probe import Correction, Crop, Probe, Window
 from fastvideo_core.media.timing import retimed_count
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.samples.settings import WindowSettings
@@ -43,13 +44,18 @@ class Framing:
         """Height and width."""
         return min(self.sizes, key=lambda size: _aspect_factor(probe, *size), default=(self.height, self.width))
 
-    def windows(self, probe: Probe, clip_id: str) -> list[Window]:
+    def corrections(self, probe: Probe) -> tuple[str, ...]:
+        """Return those that the user has asked for, and that apply to the clip."""
+        return (Correction.BT709.value,) if probe.is_untagged_hd and self._settings.untagged_hd == "bt709" else ()
+
+    def windows(self, probe: Probe, clip_id: str, origin: Fraction | int = 0, crop: Crop | None = None) -> list[Window]:
+        """`probe` is of the excerpt that begins at `origin` and has that `crop`."""
         settings = self._settings
         if min(probe.width, probe.height) < (settings.min_resolution or 0):
             detail = f"It is {probe.width}x{probe.height}, below --min-resolution {settings.min_resolution}."
             raise RejectedError(Reason.LOW_RESOLUTION, f"{detail} Lower that, or find a larger copy.")
         if probe.is_image:
-            return [Window(0, 1, *self.size(probe), self.fps)]
+            return [Window(0, 1, *self.size(probe), self.fps, crop=crop)]
         self._check_aspect(probe)
         self._check_not_too_long(probe)
         available = retimed_count(probe.duration, self.fps)
@@ -60,7 +66,10 @@ class Framing:
             stretch = available // count
             draws = (uniform(self._seed, clip_id, f"window {number}") for number in range(count))
             starts = [number * stretch + int(draw * (stretch - frames + 1)) for number, draw in enumerate(draws)]
-        return [Window(start, frames, *self.size(probe), self.fps) for start in starts]
+        return [
+            Window(start, frames, *self.size(probe), self.fps, origin, crop, self.corrections(probe))
+            for start in starts
+        ]
 
     def _check_aspect(self, probe: Probe) -> None:
         factor, tolerance = _aspect_factor(probe, self.height, self.width), self._settings.aspect_tolerance
@@ -85,6 +94,8 @@ class Framing:
     def _length(self, probe: Probe, available: int, clip_id: str) -> int:
         if fitting := [length for length in self.lengths if length <= available]:
             return fitting[-1]
+        if not available:
+            raise RejectedError(Reason.TOO_SHORT, "No frame begins within its range. Mend the row.")
         longest = self._geometry.longest_within(available)
         if uniform(self._seed, clip_id, "drop short") >= self._settings.drop_short_ratio:
             return longest

@@ -19,9 +19,11 @@ def column_key(header: str) -> str:
     return re.sub(r"[\s_-]+", "_", header.strip().strip("\"'#").strip().lower())
 
 
-def read_delimited(text: str, name: str, known_columns: Collection[str]) -> list[dict[str, str]]:
-    """Read the rows below the header, which is the row that names the most of `known_columns`."""
-    delimiter, header_line, header = _find_header(text, name, known_columns)
+def read_delimited(
+    text: str, name: str, known_columns: Collection[str], rarer: Collection[str] = ()
+) -> list[dict[str, str]]:
+    """Read the rows below the header, which is the row that names the most of `known_columns`, or else of `rarer`."""
+    delimiter, header_line, header = _find_header(text, name, known_columns, rarer)
     while not header[-1]:
         header.pop()
     if repeated := {column for column in known_columns if header.count(column) > 1}:
@@ -42,7 +44,9 @@ def read_delimited(text: str, name: str, known_columns: Collection[str]) -> list
     return rows
 
 
-def _find_header(text: str, name: str, known_columns: Collection[str]) -> tuple[str, int, list[str]]:
+def _find_header(
+    text: str, name: str, known_columns: Collection[str], rarer: Collection[str]
+) -> tuple[str, int, list[str]]:
     lines = [line.rstrip("\n") for line in islice(io.StringIO(text), _TITLE_ROWS)]
     declared = re.fullmatch(r'"?sep=(.)"?', lines[0]) if lines else None
     delimiters = declared[1] if declared else "\t" + _DELIMITERS if name.lower().endswith(".tsv") else _DELIMITERS
@@ -51,8 +55,10 @@ def _find_header(text: str, name: str, known_columns: Collection[str]) -> tuple[
         for number, line in enumerate(lines, 1)
         for delimiter in delimiters
     ]
-    best = max(candidates, key=lambda candidate: len(set(candidate[2]) & set(known_columns)), default=None)
-    if best is None or not set(best[2]) & set(known_columns):
+    best = max(
+        candidates, key=lambda each: [len(set(each[2]) & set(names)) for names in (known_columns, rarer)], default=None
+    )
+    if best is None or not set(best[2]) & {*known_columns, *rarer}:
         first = next((line for line in lines if line.strip()), "")
         raise RequestError(
             f"{name} has no header row with a known column ({', '.join(known_columns)}); it starts with "

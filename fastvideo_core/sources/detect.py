@@ -4,6 +4,7 @@ import math
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,14 +20,25 @@ from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import is_http, is_local, join, name_of, parent, redact
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources.columns import CAPTION_COLUMNS, captions_in
-from fastvideo_core.sources.entry import HUB_ACCESS, Document, Entry, Reader, explaining_refusals, is_media, suffix_of
+from fastvideo_core.sources.entry import (
+    CAPTION_SUFFIXES,
+    HUB_ACCESS,
+    Document,
+    Entry,
+    Reader,
+    explaining_refusals,
+    is_media,
+    suffix_of,
+)
 from fastvideo_core.sources.layout import Clip, Layout, LayoutInput
 from fastvideo_core.sources.layouts.fastvideo import is_merge_list, merge_list
-from fastvideo_core.sources.listed import listed_entries
+from fastvideo_core.sources.listed import Listed, searched_entries
 from fastvideo_core.sources.settings import SourceSettings
-from fastvideo_core.sources.sidecar import caption_files, sidecars
+from fastvideo_core.sources.sidecar import Sidecars
+from fastvideo_core.sources.splits import in_split, split_in, without_held_out
 from fastvideo_core.sources.table_entries import table_entries
-from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
+from fastvideo_core.sources.tables import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES
+from fastvideo_core.sources.unused import describes_the_dataset, settled, unused_among
 
 LAYOUTS = Extensions("layout", Layout, "fastvideo_core.sources.layouts")
 
@@ -39,15 +51,23 @@ _BRACE_RANGE = re.compile(r"\{(\d{1,100})\.\.(\d{1,100})\}")
 def read_entries(settings: SourceSettings, cache: Cache) -> list[Entry]:
     """List the entries of every input. With several, names are relative to the folder that they have in common."""
     reader = Reader(settings, cache)
-    inputs = [each for location in settings.input for each in _expand(location)]
-    roots = [parent(location) if file and not archives.is_archive(location) else location for location, file in inputs]
+    inputs = [(number, *each) for number, given in enumerate(settings.input) for each in _expand(given)]
+    roots = [
+        parent(location) if file and not archives.is_archive(location) else location for _, location, file in inputs
+    ]
     common = posixpath.commonpath([root.replace("://", "/", 1).lstrip("/") for root in roots])
-    entries = []
-    for (location, file), root in zip(inputs, roots, strict=True):
+    by_input = defaultdict[int, list[Entry]](list)
+    for (number, location, file), root in zip(inputs, roots, strict=True):
         folder = Folder(parent(location) if file else location)
-        found = _read(LayoutInput(folder, reader, Document(name_of(location), file, folder) if file else None))
-        entries += _below(root.replace("://", "/", 1).lstrip("/").removeprefix(common).strip("/"), found)
-    return entries
+        found = read_input(LayoutInput(folder, reader, Document(name_of(location), file, folder) if file else None))
+        if file and not is_media(location):
+            found = in_split(found, split_in(name_of(location))) if location != settings.input[number] else found
+        by_input[number] += below(root.replace("://", "/", 1).lstrip("/").removeprefix(common).strip("/"), found)
+    if "all" not in settings.splits:
+        wanted, is_asked = settings.splits or ("train",), bool(settings.splits)
+        for number, found in by_input.items():
+            by_input[number] = without_held_out(found, wanted, is_asked=is_asked)
+    return settled([entry for found in by_input.values() for entry in found], reader)
 
 
 def _expand(location: str) -> list[tuple[str, File | None]]:
@@ -74,6 +94,12 @@ def _expand(location: str) -> list[tuple[str, File | None]]:
     return [(location, None)]
 
 
+def read_input(source: LayoutInput) -> list[Entry]:
+    """Read one file, folder or archive. A folder's files that the layout leaves become unused entries."""
+    entries = _read(source)
+    return entries if source.document else entries + unused_among(source.files, entries, source.reader)
+
+
 def _read(source: LayoutInput) -> list[Entry]:
     """Ask each layout in turn. What none of them takes is read by the kinds of its files."""
     document, reader = source.document, source.reader
@@ -83,8 +109,9 @@ def _read(source: LayoutInput) -> list[Entry]:
                 f"{document.name} lies within {reader.archives} other archives, which is the limit. Unpack them "
                 "yourself and give the folder."
             )
+        reader.opened.add(document.file.place)
         unpacked = _without_wrapper(Folder("", archives.members(document.file, reader.cache)))
-        return _read(LayoutInput(unpacked, replace(reader, archives=reader.archives + 1)))
+        return read_input(LayoutInput(unpacked, replace(reader, archives=reader.archives + 1)))
     if not source.files and not (folder := source.folder).refused:
         where = "The archive" if folder.members else f"The input {redact(folder.location)}"
         remedy = HUB_ACCESS if folder.location.startswith("hf://") else "Check the path, and that its disk is mounted."
@@ -117,21 +144,22 @@ def _ask(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
             f"The layout '{name}' failed on {source} ({describe(error)}). Mend the input, or else the layout."
         ) from error
     entries = [clip for clip in clips if isinstance(clip, Entry)]
-    return entries + listed_entries(source.reader.media_root(source.folder), listed)
+    root = source.reader.media_root(source.folder)
+    return entries + (searched_entries(root, listed, source.reader, deeply=False) if listed else [])
 
 
-def _listed(clip: Clip, where: str) -> tuple[str, tuple[str, ...]]:
+def _listed(clip: Clip, where: str) -> Listed:
     path, captions = clip
-    return str(path or ""), captions_in(list(captions) if isinstance(captions, tuple) else captions, where)
+    return Listed(str(path or ""), captions_in(list(captions) if isinstance(captions, tuple) else captions, where))
 
 
 def _read_file(document: Document, reader: Reader) -> list[Entry]:
     if suffix_of(document.name) in _TABLES:
         return table_entries(document, reader)
     if is_media(document.name):
-        caption = document.sibling([posixpath.splitext(document.name)[0] + ".txt"])
+        caption = document.sibling([posixpath.splitext(document.name)[0] + suffix for suffix in CAPTION_SUFFIXES])
         files = {each.name: each.file for each in (document, caption) if each}
-        return sidecars(Folder("", archives.Members(files)), reader)
+        return Sidecars(Folder("", archives.Members(files))).entries(reader)
     text = reader.text(document.name, document.file)
     if is_merge_list(text):
         return merge_list(document, reader)
@@ -149,18 +177,35 @@ def _looks_like_a_table(text: str) -> bool:
 def _read_folder(source: LayoutInput) -> list[Entry]:
     if captions := source.named("captions.json"):
         return table_entries(captions, source.reader)
-    names, clips = source.files, caption_files(source.folder)
-    if not any(clips.values()):
-        tables = [name for name in source.top.values() if suffix_of(name) in _TABLES]
-        if not clips and (packed := [name for name in names if archives.is_archive(name)]):
-            return read_each(source, packed)
-        if len(tables) == 1:
-            return read_each(source, tables)
-        if tables:
-            raise RequestError(f"The input holds several tables ({', '.join(tables[:5])}). Give one as --input.")
-        if not clips and not source.folder.refused:
+    names, sidecars = source.files, Sidecars(source.folder)
+    if not sidecars.has_captions:
+        tables = [name for name in names if suffix_of(name) in _TABLES and not describes_the_dataset(name)]
+        on_top, parts = [name for name in tables if "/" not in name], list(filter(_is_one_of_several, tables))
+        if not sidecars.clips and (packed := [name for name in names if archives.is_archive(name)]):
+            return _archives(source, packed, on_top)
+        if len(on_top) == 1 or (parts and {*on_top} <= {*parts}):
+            return read_each(source, on_top if len(on_top) == 1 and on_top[0] not in parts else parts)
+        if on_top:
+            raise RequestError(f"The input holds several tables ({', '.join(on_top[:5])}). Give one as --input.")
+        if not sidecars.clips and not source.folder.refused:
             return read_each(source, [name for name in names if suffix_of(name) == ".txt"])
-    return sidecars(source.folder, source.reader)
+    return sidecars.entries(source.reader)
+
+
+def _is_one_of_several(table: str) -> bool:
+    """Recognise the parts of one dataset: train.csv and test.csv, or data/train-00000-of-00002.parquet."""
+    is_numbered = suffix_of(table) in COLUMNAR_SUFFIXES and re.search(r"\d{4}", posixpath.basename(table))
+    return bool(is_numbered or split_in(posixpath.basename(table)))
+
+
+def _archives(source: LayoutInput, packed: Sequence[str], tables: Sequence[str]) -> list[Entry]:
+    """Read each archive by itself, unless none has captions and a table lies beside them."""
+    entries = read_each(source, packed)
+    if tables and not any(entry.captions for entry in entries):
+        if len(tables) > 1 and not all(map(_is_one_of_several, tables)):
+            raise RequestError(f"The input holds several tables ({', '.join(tables[:5])}). Give one as --input.")
+        return read_each(source, tables)
+    return entries
 
 
 def read_each(source: LayoutInput, names: Sequence[str]) -> list[Entry]:
@@ -168,8 +213,8 @@ def read_each(source: LayoutInput, names: Sequence[str]) -> list[Entry]:
     entries = []
     for name in names:
         document = source.at(name)
-        found = _read(LayoutInput(document.folder, source.reader, document))
-        entries += _below(name if archives.is_archive(name) else posixpath.dirname(name), found)
+        found = in_split(_read(LayoutInput(document.folder, source.reader, document)), split_in(document.name))
+        entries += below(name if archives.is_archive(name) else posixpath.dirname(name), found)
     return entries
 
 
@@ -180,8 +225,9 @@ def _without_wrapper(folder: Folder) -> Folder:
     return folder.below(tops.pop()) if len(tops) == 1 and all("/" in name for name in names) else folder
 
 
-def _below(subfolder: str, entries: list[Entry]) -> list[Entry]:
-    if not subfolder:
+def below(subfolder: str, entries: list[Entry]) -> list[Entry]:
+    """Name entries that are relative to a subfolder from the folder above."""
+    if subfolder in ("", "."):
         return entries
     prefix = storable(subfolder)
     return [

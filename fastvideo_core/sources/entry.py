@@ -1,9 +1,11 @@
 """What every layout produces, and what it reads with."""
 
-import posixpath
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
@@ -15,6 +17,7 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.files.text import decode_text
+from fastvideo_core.media.probe import Crop
 from fastvideo_core.sources.settings import SourceSettings
 
 HUB_ACCESS = (
@@ -22,17 +25,67 @@ HUB_ACCESS = (
     "token that may read it."
 )
 VIDEO_SUFFIXES = frozenset(
-    ".mp4 .m4v .mov .mkv .webm .avi .gif .apng .mpg .mpeg .ts .mts .m2ts .flv .wmv .ogv .3gp .mxf .y4m".split()
+    ".mp4 .m4v .mov .mkv .webm .avi .gif .apng .mpg .mpeg .ts .mts .m2ts .flv .wmv .ogv .3gp .mxf .y4m .vob .m2v .m2t "
+    ".mpe .tod .dv .3g2 .f4v .asf .qt .divx .ogm .rm .rmvb .wtv .nut .ivf .h264 .264 .h265 .265 .hevc".split()
 )
-IMAGE_SUFFIXES = frozenset(".png .jpg .jpeg .jfif .webp .bmp .tif .tiff .avif .heic .heif".split())
+IMAGE_SUFFIXES = frozenset(".png .jpg .jpeg .jpe .jfif .webp .bmp .tif .tiff .avif .heic .heif .hif .ppm .jp2".split())
+CAPTION_SUFFIXES = (".txt", ".json", ".caption", ".captions", ".cap", ".text", ".prompt")
+# What lies beside clips or prompts, and is not tried as a clip even if it has a caption.
+_OTHER_SUFFIXES = frozenset(
+    ".md .csv .tsv .jsonl .ndjson .parquet .arrow .toml .yaml .yml .xml .ini .cfg .log .html .pdf .docx .rtf .xlsx "
+    ".npz .npy .pt .pth .pkl .pickle .bin .safetensors .h5 .py .sh .ipynb .bak .old .orig .tmp .part .srt .vtt .wav "
+    ".mp3 .m4a .flac .aac .zip .tar .gz .tgz .bz2 .xz .cls .idx".split()
+)
 
 
 def suffix_of(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
+    """As `splitext` gives it, in lower case and a quarter of the time: a large input asks millions of times."""
+    stem, _, suffix = name[name.rfind("/") + 1 :].rpartition(".")
+    return f".{suffix.lower()}" if stem.strip(".") else ""
 
 
 def is_media(name: str) -> bool:
     return suffix_of(name) in VIDEO_SUFFIXES or suffix_of(name) in IMAGE_SUFFIXES
+
+
+def may_be_media(name: str) -> bool:
+    return suffix_of(name) not in _OTHER_SUFFIXES and suffix_of(name) not in ("", *CAPTION_SUFFIXES)
+
+
+class Span(NamedTuple):
+    """A range of a video as a row gives it, in seconds or frame numbers. Its end is not part of it."""
+
+    start: Fraction
+    end: Fraction | None  # None for the video's
+    in_frames: bool = False
+
+    def __str__(self) -> str:
+        end = "the end" if self.end is None else f"{float(self.end):.10g}"
+        return f"{'frames' if self.in_frames else 'seconds'} {float(self.start):.10g} to {end}"
+
+
+class Details(NamedTuple):
+    """What a row says of its clip, beside its captions."""
+
+    span: Span | None = None
+    crop: Crop | None = None
+    split: str | None = None
+    kept: Mapping[str, Any] | None = None  # the cells of --keep-columns
+
+    def in_split(self, split: str) -> "Details":
+        return self._replace(split=split) if any(self) else _only_in(split)
+
+
+PLAIN = Details()
+_only_in = functools.cache(lambda split: Details(split=split))  # one for a million entries
+
+
+@dataclass(frozen=True, slots=True)
+class Unused:
+    """Why something in the input is no sample. It is reported, and does not count among the inputs."""
+
+    kind: Literal["unlisted", "caption", "unknown", "thumbnail", "other_column", "held_out", "notice"]
+    detail: str = ""  # the split, or the notice
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +95,12 @@ class Entry:
     file_name: str
     captions: tuple[str, ...]
     file: File | None = None
-    problem: Rejection | Failure | None = None
+    problem: Rejection | Failure | Unused | None = None
+    details: Details = PLAIN
+
+    @property
+    def is_unused(self) -> bool:
+        return isinstance(self.problem, Unused)
 
     @property
     def is_prompt(self) -> bool:
@@ -70,12 +128,15 @@ class Reader:
     settings: SourceSettings
     cache: Cache
     archives: int = 0  # how many lie around the files that it reads
+    guesses_captions: bool = True  # whether a table's only likely column may serve, if none has a usual name
+    opened: set[Hashable] = field(default_factory=set)  # the places of the files that were read
 
     def media_root(self, own: Folder) -> Folder:
         """Return the folder that the paths of a list in `own` are relative to."""
         return Folder(self.settings.media_root) if self.settings.media_root else own
 
     def data(self, name: str, file: File) -> bytes:
+        self.opened.add(file.place)
         check_table_size(name, size=file.size)
         check_table_size(name, size=reachable(file, self.cache).size)  # a web server may not have said
         return read_bytes(file, self.cache)

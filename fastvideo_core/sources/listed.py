@@ -2,50 +2,140 @@
 
 import posixpath
 import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
+from fastvideo_core.files import archives
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.file import File, stat
-from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.locations import absolute, is_local, redact, scheme
+from fastvideo_core.files.folder import Folder, is_clutter, loose
+from fastvideo_core.files.locations import absolute, is_http, is_local, redact, scheme
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.sources.entry import Entry
+from fastvideo_core.sources.entry import PLAIN, Details, Entry, Reader, is_media
+from fastvideo_core.sources.frame_folders import video_of
+from fastvideo_core.sources.unused import unused_among
 
-Listed = list[tuple[str, tuple[str, ...]]]  # paths, each with its captions
+Found = tuple[str, File | Rejection | Failure]  # a file's real name, and the file or why it cannot be had
 
 _DRIVE = re.compile(r"[A-Za-z]:/")
+
+
+class Listed(NamedTuple):
+    """A clip as a row names it."""
+
+    path: str
+    captions: tuple[str, ...]
+    details: Details = PLAIN
+    problem: Rejection | None = None  # of the row itself
 
 
 def archive_limit(why: str) -> Rejection:
     return Rejection(Reason.ARCHIVE_LIMIT, f"{why}, past the limit. Unpack the archive yourself if that is right.")
 
 
-def listed_entries(folder: Folder, listed: Listed) -> list[Entry]:
-    """Make one entry for each (path, captions). A path is relative to `folder`, absolute, or a URL."""
-    paths = [_tidy(path, folder) for path, _ in listed]
-    elsewhere = list({path for path in paths if scheme(path) or path.startswith("/")})
-    answers = dict(zip(elsewhere, concurrently(_stat_or_failure, elsewhere), strict=True))
-    found = {path: (redact(path), file) for path, file in answers.items() if isinstance(file, File)}
-    found |= folder.find(path for path in paths if path and not scheme(path) and not path.startswith("/"))
-    refused = folder.refused
+def listed_entries(folder: Folder, listed: Sequence[Listed]) -> list[Entry]:
+    """Make one entry for each row. A path is relative to `folder`, absolute, or a URL."""
+    paths = [_tidy(each.path, folder) for each in listed]
+    return _entries(listed, paths, _found(folder, paths))
+
+
+def searched_entries(folder: Folder, listed: Sequence[Listed], reader: Reader, *, deeply: bool = True) -> list[Entry]:
+    """Also look where tables leave their clips without saying so, and add the clips there that no row names.
+
+    Subfolders are searched only if no path leads anywhere, or a clip that was deleted could be taken for its namesake.
+    """
+    paths = [_tidy(each.path, folder) for each in listed]
+    found, packed = _found(folder, paths), dict[str, File]()
+    if not _has_files(found):  # FastVideo's annotations, among others, name the files in videos/
+        inside = [_tidy(each.path, folder) for each in within("videos", listed)]
+        if _has_files(there := _found(folder, inside)):
+            paths, found = inside, there
+    lost = {path for path in paths if path and path not in found and is_local(path)}
+    if lost and deeply and _can_list(folder):
+        anywhere = not _has_files(found)
+        for name, file in folder.children("").items():
+            if archives.is_archive(name) and not is_clutter(name) and (anywhere or name.lower().endswith(".tar")):
+                reader.opened.add(file.place)
+                members = archives.members(file, reader.cache).files
+                packed |= {f"{name}/{member}": each for member, each in members.items() if not is_clutter(member)}
+        found |= _by_ending(lost, packed | (folder.files if anywhere else {}))
+    entries = _entries(listed, paths, found)
+    beside = {name: file for name, file in (*folder.seen(), *packed.items()) if is_media(name) and not is_clutter(name)}
+    return entries + unused_among(beside, entries, reader)
+
+
+def within(folder: str, listed: Sequence[Listed]) -> list[Listed]:
+    """Put `folder` in front of each relative path."""
+    return [
+        each._replace(path=posixpath.join(folder, each.path)) if each.path and is_local(each.path) else each
+        for each in listed
+    ]
+
+
+def _entries(listed: Sequence[Listed], paths: Sequence[str], found: Mapping[str, Found]) -> list[Entry]:
     entries = []
-    for path, (_, captions) in zip(paths, listed, strict=True):
-        if path in found:
-            name, file = found[path]
-            entries.append(Entry(storable(name), captions, file))
+    for path, (_, captions, details, problem) in zip(paths, listed, strict=True):
+        name, file = found.get(path) or (redact(path), _missing(path))
+        if isinstance(file, File):
+            entries.append(Entry(storable(name), captions, file, problem, details))
         else:
-            problem = archive_limit(refused[path]) if path in refused else _missing(path)
-            answer = answers.get(path)
-            entries.append(
-                Entry(storable(redact(path)), captions, None, answer if isinstance(answer, Failure) else problem)
-            )
+            entries.append(Entry(storable(name), captions, None, file, details))
     return entries
 
 
-def within(folder: str, listed: Listed) -> Listed:
-    """Put `folder` in front of each relative path."""
-    return [(path if not is_local(path) or not path else posixpath.join(folder, path), each) for path, each in listed]
+def _found(folder: Folder, paths: Sequence[str]) -> dict[str, Found]:
+    elsewhere = list({path for path in paths if scheme(path) or path.startswith("/")})
+    answers = zip(elsewhere, concurrently(_stat_or_failure, elsewhere), strict=True)
+    found: dict[str, Found] = {path: (redact(path), answer) for path, answer in answers if answer is not None}
+    relative = [path for path in paths if path and not scheme(path) and not path.startswith("/")]
+    found |= folder.find(relative)
+    refused = folder.refused
+    found |= {path: (path, archive_limit(refused[path])) for path in relative if path in refused}
+    if (lost := {path for path in relative if path not in found and not is_media(path)}) and _can_list(folder):
+        found |= _without_suffix(folder, lost)
+    return found
+
+
+def _without_suffix(folder: Folder, paths: Collection[str]) -> dict[str, Found]:
+    """Find the clips that a table names by their ids, and the folders of frames."""
+    by_stem = defaultdict[str, dict[str, File]](dict)
+    for parent in {posixpath.dirname(path) for path in paths}:
+        for name, file in folder.children(parent).items():
+            if is_media(name := posixpath.join(parent, name)):
+                by_stem[loose(posixpath.splitext(name)[0])][name] = file
+    found = {path: _the_only(path, by_stem[loose(path)]) for path in paths if loose(path) in by_stem}
+    rest = [path for path in paths if path not in found]
+    videos = zip(rest, concurrently(lambda path: video_of(folder.children(path)), rest), strict=True)
+    return found | {path: (path, video) for path, video in videos if video}
+
+
+def _by_ending(paths: Collection[str], files: Mapping[str, File]) -> dict[str, Found]:
+    """Find each path as the end of a longer one, with or without a suffix."""
+    wanted, matches = {loose(path) for path in paths}, defaultdict[str, dict[str, File]](dict)
+    for name in filter(is_media, files):
+        parts = loose(name).split("/")
+        for ending in ("/".join(parts[at:]) for at in range(len(parts))):
+            for spelling in wanted.intersection((ending, posixpath.splitext(ending)[0])):
+                matches[spelling][name] = files[name]
+    return {path: _the_only(path, matches[loose(path)]) for path in paths if loose(path) in matches}
+
+
+def _the_only(path: str, matches: Mapping[str, File]) -> Found:
+    if len(matches) == 1:
+        return next(iter(matches.items()))
+    detail = f"It could be {' or '.join(sorted(matches)[:3])}. Write the whole path, or give --media-root."
+    return path, Rejection(Reason.AMBIGUOUS, storable(detail))
+
+
+def _has_files(found: Mapping[str, Found]) -> bool:
+    return any(isinstance(file, File) for _, file in found.values())
+
+
+def _can_list(folder: Folder) -> bool:
+    return not is_http(folder.location)
 
 
 def _stat_or_failure(location: str) -> File | Failure | None:

@@ -1,82 +1,86 @@
 """A table in any supported format, as rows keyed by column."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import reachable
+from fastvideo_core.files.columnar import Columnar, member_name
 from fastvideo_core.files.streams import open_stream
 from fastvideo_core.files.text import parse_json
+from fastvideo_core.sources.columns import CAPTION_COLUMNS
 from fastvideo_core.sources.delimited import column_key, read_delimited
 from fastvideo_core.sources.entry import Document, Reader, check_table_size, is_media, suffix_of
 
 Row = dict[str, Any]
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow"})
+COLUMNAR_SUFFIXES = frozenset({".parquet", ".arrow"})
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xls", ".ods", ".numbers"})
 _BATCH_ROWS = 1024
 
 
-def read_table(document: Document, reader: Reader, known_columns: Collection[str]) -> list[Row]:
+class Embedded(NamedTuple):
+    """A cell that may hold a file's bytes, which `archives.members` of the table then has."""
+
+    member: str
+    path: str
+
+
+def read_table(
+    document: Document,
+    reader: Reader,
+    known_columns: Collection[str],
+    is_wanted: Callable[[str], bool] = lambda column: False,
+    rarer: Collection[str] = (),
+) -> list[Row]:
+    """A header is told by its `known_columns`, or else `rarer` ones. Of parquet and arrow, the wanted are read."""
     suffix = suffix_of(document.name)
     if suffix in WORKBOOK_SUFFIXES:
         raise RequestError(f"{document.name} is a workbook. Save the sheet as 'CSV UTF-8' and give that file.")
-    if suffix in (".parquet", ".arrow"):
-        rows = _read_columnar(document, reader, known_columns)
+    if suffix in COLUMNAR_SUFFIXES:
+        rows = _read_columnar(
+            document, reader, lambda name: column_key(name) in known_columns or is_wanted(column_key(name))
+        )
     elif suffix in (".json", ".jsonl", ".ndjson"):
-        rows = _read_json(reader.text(document.name, document.file), document.name)
+        rows = _read_json(reader.text(document.name, document.file), document.name, [*known_columns, *rarer])
     else:
-        return read_delimited(reader.text(document.name, document.file), document.name, known_columns)
+        return read_delimited(reader.text(document.name, document.file), document.name, known_columns, rarer)
     keys = {header: column_key(header) for header in {header for row in rows for header in row}}
     return [{keys[header]: value for header, value in row.items()} for row in rows]
 
 
-def _read_columnar(document: Document, reader: Reader, known_columns: Collection[str]) -> list[Row]:
+def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str], bool]) -> list[Row]:
     """Read parquet or arrow, counting sizes as batches come, since a small file can stand for any amount of text."""
-    # Imported here, since most inputs do not need it and `plan` should start quickly.
-    import pyarrow as pa
+    import pyarrow as pa  # most inputs do not need it, and `plan` should start quickly
 
+    reader.opened.add(document.file.place)
     batches, size, count = [], 0, 0
     with open_stream(reachable(document.file, reader.cache)) as stream:
         try:
-            for batch in _batches(stream, document.name, known_columns):
-                if not (wanted := _wanted(batch.schema.names, known_columns)) and len(batch):
-                    batches = [batch.slice(0, 1)]  # enough to say which columns it has instead
-                    break
-                batches.append(batch := batch.select(wanted))
+            table = Columnar(stream)
+            check_table_size(document.name, rows=table.stated_rows)
+            wanted = list(filter(is_wanted, table.names))
+            embedding = {name: table.names.index(name) for name in wanted if table.embeds(name)}
+            if len(embedding) == len(wanted):
+                return [dict.fromkeys(table.names)]  # enough to say which columns it has instead
+            for batch in table.without_bytes(is_wanted, _BATCH_ROWS):
+                batches.append(batch)
                 size, count = size + batch.nbytes, count + len(batch)
                 check_table_size(document.name, size=size, rows=count)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise RequestError(
                 f"{document.name} is not a whole parquet or arrow file ({error}). Fetch it again."
             ) from None
-    return [row for batch in batches for row in batch.to_pylist()]
+    rows = [row for batch in batches for row in batch.to_pylist()]
+    for name, column in embedding.items():
+        for number, row in enumerate(rows):
+            row[name] = Embedded(member_name(column, number), row.get(name) or "")
+    return rows
 
 
-def _batches(stream: BinaryIO, name: str, known_columns: Collection[str]) -> Iterator[Any]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    magic = stream.read(6)
-    stream.seek(0)
-    if magic.startswith(b"PAR1"):
-        file = pq.ParquetFile(stream)
-        check_table_size(name, rows=file.metadata.num_rows)
-        wanted = _wanted(file.schema_arrow.names, known_columns)
-        yield from file.iter_batches(_BATCH_ROWS if wanted else 1, columns=wanted or None)
-    elif magic == b"ARROW1":
-        file = pa.ipc.open_file(stream)
-        yield from map(file.get_batch, range(file.num_record_batches))
-    else:
-        yield from pa.ipc.open_stream(stream)
-
-
-def _wanted(names: Sequence[str], known_columns: Collection[str]) -> list[str]:
-    return [name for name in names if column_key(name) in known_columns]
-
-
-def _read_json(text: str, name: str) -> list[Row]:
-    """Read a list of rows, bare or under one key; one row to a line; or an object from file name to captions."""
+def _read_json(text: str, name: str, known_columns: Collection[str]) -> list[Row]:
+    """Read a list of rows, one row to a line, or an object that holds rows."""
     lines = [(number, line.strip().rstrip(",")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or (
         len(lines) > 1 and lines[0][1].startswith("{") and lines[0][1].endswith("}") and lines[1][1][0] == "{"
@@ -84,7 +88,7 @@ def _read_json(text: str, name: str) -> list[Row]:
         value = [parse_json(line, name, number) for number, line in lines]
     else:
         value = parse_json(text, name)
-    rows = _rows_of(value) if isinstance(value, dict) else value
+    rows = _rows_of(value, known_columns) if isinstance(value, dict) else value
     check_table_size(name, rows=len(rows) if isinstance(rows, list) else 0)
     if isinstance(rows, list) and all(isinstance(row, str) for row in rows):
         return [{"caption": row} for row in rows]
@@ -93,11 +97,37 @@ def _read_json(text: str, name: str) -> list[Row]:
     return rows
 
 
-def _rows_of(value: dict[str, Any]) -> Any:
-    if any(is_media(key) for key in value):
+def _rows_of(value: dict[str, Any], known_columns: Collection[str]) -> Any:
+    """Read an object from file name to captions, rows under one key, or any of pandas' `orient`s."""
+    known = {key: cells for key, cells in value.items() if column_key(key) in known_columns}
+    paths = [cells for key, cells in known.items() if column_key(key) not in CAPTION_COLUMNS]
+    if known and all(isinstance(cells, dict) for cells in value.values()) and _are_columns(value):
+        indexes = dict.fromkeys(index for cells in value.values() for index in cells)
+        return [{column: cells.get(index) for column, cells in value.items()} for index in indexes]
+    if paths and all(isinstance(cells, list) and len(cells) == len(paths[0]) for cells in value.values()):
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
+    if isinstance(value.get("columns"), list) and isinstance(rows := value.get("data"), list):
         return [
-            {**entry, "file_name": name} if isinstance(entry, dict) else {"file_name": name, "caption": entry}
-            for name, entry in value.items()
+            dict(zip(map(str, value["columns"]), row, strict=False)) if isinstance(row, list) else row for row in rows
         ]
+    if any(map(is_media, value)):
+        return [_named(name, entry) for name, entry in value.items()]
+    if not known and value and "data" not in value and all(isinstance(entry, dict) for entry in value.values()):
+        has_paths = any(
+            column_key(key) in known_columns and column_key(key) not in CAPTION_COLUMNS
+            for entry in value.values()
+            for key in entry
+        )
+        return list(value.values()) if has_paths else [_named(name, entry) for name, entry in value.items()]
     tables = [rows for rows in value.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
-    return value["data"] if "data" in value else tables[0] if len(tables) == 1 else [value]
+    return value["data"] if "data" in value else tables[0] if len(tables) == 1 and not paths else [value]
+
+
+def _are_columns(value: dict[str, dict[str, Any]]) -> bool:
+    """Tell pandas' columns, which share their index, from one row whose cells are objects."""
+    indexes = [cells.keys() for cells in value.values()]
+    return all(each == indexes[0] for each in indexes) and (len(indexes) > 1 or all(map(str.isdigit, indexes[0])))
+
+
+def _named(name: str, entry: Any) -> Row:
+    return {**entry, "file_name": name} if isinstance(entry, dict) else {"file_name": name, "caption": entry}

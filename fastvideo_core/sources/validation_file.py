@@ -1,5 +1,6 @@
 """A validation file: prompts, each with an optional image or video and its own sampling settings."""
 
+import logging
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,14 @@ from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.rejections import Failure
 from fastvideo_core.sources import columns
+from fastvideo_core.sources.crops import may_name_a_crop
 from fastvideo_core.sources.entry import Document, Entry, Reader, explaining_refusals
-from fastvideo_core.sources.listed import listed_entries
+from fastvideo_core.sources.listed import Listed, listed_entries
+from fastvideo_core.sources.ranges import is_worth_reporting
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.tables import read_table
+
+log = logging.getLogger(__name__)
 
 _PATHS = ("image_path", "video_path", "control_image_path", "control_video_path")
 _NUMBERS = ("height", "width", "num_frames", "num_inference_steps")
@@ -38,6 +43,10 @@ class ValidationRow:
     num_frames: int | None = None
     num_inference_steps: int | None = None
 
+    @property
+    def media(self) -> list[Entry]:
+        return [entry for name in _PATHS if (entry := getattr(self, name))]
+
 
 @explaining_refusals("The validation file")
 def read_validation_file(location: str, cache: Cache, charset: str | None = None) -> list[ValidationRow]:
@@ -46,12 +55,18 @@ def read_validation_file(location: str, cache: Cache, charset: str | None = None
         raise RequestError(f"The validation file {location} does not exist. Check --validation-dataset-file.")
     document = Document(name_of(location), file, Folder(parent(location)))
     reader = Reader(SourceSettings(input=[location], charset=charset), cache)
-    rows = read_table(document, reader, (*columns.CAPTION_COLUMNS, *_PATHS, *_NUMBERS))
+    rows = read_table(document, reader, (*columns.CAPTION_COLUMNS, *_PATHS, *_NUMBERS), _names_a_part)
+    for name in sorted(filter(_names_a_part, {name for row in rows for name in row})):
+        log.warning("%s: the column '%s' is not used, since a reference is read whole.", document.name, name)
     if not rows:
         raise RequestError(f"{document.name} has no rows. Add at least one with a caption.")
     paths = list({str(path) for row in rows for column in _PATHS if (path := columns.first_filled(row, [column]))})
-    entries = dict(zip(paths, listed_entries(document.folder, [(path, ()) for path in paths]), strict=True))
+    entries = dict(zip(paths, listed_entries(document.folder, [Listed(path, ()) for path in paths]), strict=True))
     return [_parse(row, f"{document.name}, row {number}", entries) for number, row in enumerate(rows, 1)]
+
+
+def _names_a_part(column: str) -> bool:
+    return is_worth_reporting(column) or may_name_a_crop(column)
 
 
 def _parse(row: dict[str, Any], where: str, entries: dict[str, Entry]) -> ValidationRow:

@@ -59,7 +59,9 @@ def _row(parquet: Any, group: int) -> StoredRow:
     if not cells:  # one damaged tensor must not cost the others
         for name in names:
             cells |= _cells(parquet, group, [name])
-    tensors = [name.removesuffix("_bytes") for name in names if name.endswith("_bytes")]
+    tensors = [
+        name.removesuffix("_bytes") for name in names if name.endswith("_bytes") and f"{name[:-6]}_dtype" in names
+    ]
     data = {name: cells.get(f"{name}_bytes") for name in tensors}
     return StoredRow(
         {name: cells.get(name) for name in names if name.rpartition("_")[0] not in tensors},

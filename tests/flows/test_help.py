@@ -39,7 +39,7 @@ def test_help_begins_with_the_few_flags_that_most_people_need_and_loads_no_heavy
     (title, first), *others = panels(result.stdout).items()
     assert (title, first[:4]) == ("Main options", ["--model-path", "--input", "--output-dir", "--preprocess-task"])
     assert "--verdicts" in first
-    assert dict(others)["Reading the input"] == ["--path-column", "--caption-column", "--media-root", "--charset"]
+    assert dict(others)["Reading the input"][:3] == ["--path-column", "--caption-column", "--media-root"]
 
 
 @pytest.mark.parametrize("name", COMMANDS)

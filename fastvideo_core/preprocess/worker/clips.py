@@ -12,17 +12,17 @@ from torch import Tensor
 
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import content_digest, on_this_disk
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import RejectedError, Rejection
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import measure, read_window
+from fastvideo_core.preprocess.worker.local_copies import LocalCopies
 from fastvideo_core.process.prefetch import prefetch_map
 from fastvideo_core.samples.file_info import digest_facts, window_facts
 from fastvideo_core.samples.sample import Sample
 
-_WINDOWS_PER_FETCH = 8
+_WINDOWS_PER_READ = 8
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,19 @@ class ClipReader:
     """Fetches, hashes and decodes clips in threads, up to `ahead` of them beyond the one in use."""
 
     def __init__(self, cache: Cache, decode_timeout: float, ahead: int) -> None:
-        self._cache, self._ahead, self._decoders = cache, ahead, Decoders(decode_timeout)
+        self._copies, self._ahead, self._decoders = LocalCopies(cache), ahead, Decoders(decode_timeout)
 
     def close(self) -> None:
         self._decoders.close()
+        self._copies.close()
 
     def read(self, samples: Sequence[Sample]) -> Iterator[Decoded]:
-        """Yield the samples in order. Neighbouring windows of one file share one fetch."""
+        """Yield the samples in order. Neighbouring windows of one file share one fetch, across calls too."""
         files = [list(windows) for _, windows in groupby(samples, key=lambda sample: sample.clip and sample.clip.file)]
-        fetches = [
-            each[at : at + _WINDOWS_PER_FETCH] for each in files for at in range(0, len(each), _WINDOWS_PER_FETCH)
-        ]
+        reads = [each[at : at + _WINDOWS_PER_READ] for each in files for at in range(0, len(each), _WINDOWS_PER_READ)]
         with (
             _reader_setup() as setup,
-            closing(prefetch_map(self._read_file, fetches, self._ahead, initializer=setup)) as results,
+            closing(prefetch_map(self._read_file, reads, self._ahead, initializer=setup)) as results,
         ):
             for decoded in results:
                 yield from decoded
@@ -61,9 +60,9 @@ class ClipReader:
     def _read_file(self, samples: list[Sample]) -> list[Decoded]:
         assert samples[0].clip is not None
         file, known = samples[0].clip.file, samples[0].clip.digest
+        may_go_on = samples[0].clip.is_excerpt or samples[0].clip.window.start > 0 or len(samples) > 1
         try:
-            with on_this_disk(file, self._cache) as local:
-                digest = content_digest(local, self._cache)
+            with self._copies.of(file, keep=may_go_on) as (local, digest):
                 decoded = [self._decode(sample, local, digest) for sample in samples]
             if known not in (None, digest) or _has_changed(file):
                 raise OSError("the file changed after it was listed; run again")
@@ -104,6 +103,8 @@ def _reader_setup() -> Iterator[Callable[[], None] | None]:
 
 
 def _has_changed(file: File) -> bool:
+    if file.pictures:
+        return any(map(_has_changed, file.pictures))
     if file.archive or not is_local(file.url):
         return False
     now = stat(file.url)

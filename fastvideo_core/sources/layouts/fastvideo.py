@@ -8,8 +8,8 @@ from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.sources.entry import Document, Entry, Reader
 from fastvideo_core.sources.layout import Layout, LayoutInput
-from fastvideo_core.sources.listed import Listed, listed_entries, within
-from fastvideo_core.sources.table_entries import paths_and_captions, table_entries
+from fastvideo_core.sources.listed import Listed, listed_entries, searched_entries, within
+from fastvideo_core.sources.table_entries import Table, table_entries
 
 # Possessive, or a long run of spaces would take hours to match.
 _MERGE_LINE = re.compile(r'"?(?P<folder>[^,"]++)"?\s*+,\s*+"?(?P<annotation>[^"]+\.json)"?', re.IGNORECASE)
@@ -29,20 +29,22 @@ def is_merge_list(text: str) -> bool:
 
 def merge_list(document: Document, reader: Reader) -> list[Entry]:
     """Read every annotation that it names. Its paths are relative to the working directory, or else to the file."""
-    listed: Listed = []
+    listed, notices = list[Listed](), list[Entry]()
     for line in _merge_lines(reader.text(document.name, document.file)):
         if not (match := _MERGE_LINE.fullmatch(line)):
             raise RequestError(f"{document.name} has the line {line[:80]!r}; it must be video_folder,annotation.json.")
         folder, annotation = (_from_working_directory(path, document.folder) for path in match.groups())
-        (entry,) = listed_entries(document.folder, [(annotation, ())])
+        (entry,) = listed_entries(document.folder, [Listed(annotation, ())])
         if entry.file is None:
             raise RequestError(
                 f"{document.name} names {match['annotation']}, which is neither in the working directory nor "
                 f"beside {document.name}. Correct the path."
             )
-        rows, _ = paths_and_captions(Document(entry.file_name, entry.file, document.folder), reader)
+        table = Table(Document(entry.file_name, entry.file, document.folder), reader)
+        rows, said = table.listed(next(table.ways_to_paths(), ["path"]))
+        notices += said
         listed += rows if reader.settings.media_root else within(folder, rows)
-    return listed_entries(reader.media_root(document.folder), listed)
+    return searched_entries(reader.media_root(document.folder), listed, reader, deeply=False) + notices
 
 
 def _merge_lines(text: str) -> list[str]:

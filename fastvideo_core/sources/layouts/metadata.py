@@ -3,12 +3,13 @@
 import logging
 import posixpath
 from collections import Counter
+from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.sources.detect import read_each
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.layout import Layout, LayoutInput
-from fastvideo_core.sources.sidecar import caption_files
+from fastvideo_core.sources.sidecar import Sidecars
 from fastvideo_core.sources.table_entries import NoCaptionsError
 from fastvideo_core.sources.tables import TABLE_SUFFIXES
 
@@ -26,10 +27,10 @@ def _read(source: LayoutInput) -> list[Entry] | None:
             rivals = " and ".join(name for name in tables if posixpath.dirname(name) == subfolder)
             raise RequestError(f"The input holds both {rivals}. Give the one that you mean as --input.")
     try:
-        return read_each(source, tables)
+        return read_each(replace(source, reader=replace(source.reader, guesses_captions=False)), tables)
     except NoCaptionsError as error:  # it describes the dataset, or holds scores
-        if not any(caption_files(source.folder).values()):
-            raise
+        if not Sidecars(source.folder).has_captions:
+            return read_each(source, tables)
         log.warning("%s Using the caption files beside the clips instead.", error)
         return None
 

@@ -34,11 +34,6 @@ def audio_only(path):
         container.mux([*stream.encode(sound), *stream.encode()])
 
 
-def hdr(transfer):
-    options = {"x264-params": f"transfer={transfer}:colorprim=bt2020"}
-    return lambda path: write_video(path, textured(0), pix_fmt="yuv420p10le", options=options)
-
-
 def huge_png(path):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
@@ -63,11 +58,10 @@ BAD_FILES = {
     "pointer.mp4": (holding(b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"), "lfs_pointer"),
     "page.mp4": (holding(b"<html><body>Not found</body></html>"), "not_media"),
     "concat.mp4": (holding(b"ffconcat version 1.0\nfile 0.mp4\n"), "playlist"),
-    "pq.mp4": (hdr("smpte2084"), "hdr"),
-    "hlg.mp4": (hdr("arib-std-b67"), "hdr"),
     "huge.png": (huge_png, "frame_too_large"),
     "broken.png": (holding(b"\x89PNG\r\n\x1a\n" + bytes(40)), "corrupt"),
-    "phone.heic": (holding(b"\x00\x00\x00\x18ftypheic" + bytes(40)), "unsupported"),
+    "phone.heic": (holding(b"\x00\x00\x00\x18ftypheic" + bytes(40)), "corrupt"),
+    "new.jxl": (holding(b"\xff\x0a" + bytes(40)), "unsupported"),
 }
 
 

@@ -1,9 +1,32 @@
 """Writing an input, and reading it back as plain values."""
 
+import io
+import tarfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.settings import SourceSettings
+from fastvideo_core.sources.unused import Leftovers
+
+
+def parquet(rows):
+    stream = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), stream)
+    return stream.getvalue()
+
+
+def tar(files):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return stream.getvalue()
 
 
 def write(root, files):
@@ -23,4 +46,9 @@ def read(location, **options):
             read_bytes(each.file, Cache()) if each.file else each.problem and each.problem.reason,
         )
         for each in entries
+        if not each.is_unused
     )
+
+
+def unused(location, **options):
+    return Leftovers.of(read_entries(SourceSettings(input=location, **options), Cache())).names

@@ -1,11 +1,7 @@
-import io
 import json
 import shutil
-import tarfile
 import unicodedata
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from fastvideo_core.errors import RequestError
@@ -13,24 +9,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.settings import SourceSettings
-from tests.core.sources.inputs import read, write
-
-
-def parquet(rows):
-    stream = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows), stream)
-    return stream.getvalue()
-
-
-def tar(files):
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return stream.getvalue()
-
+from tests.core.sources.inputs import parquet, read, tar, write
 
 CLIPS = {"videos/a.mp4": b"A", "videos/b.png": b"B"}
 EXPECTED = [("videos/a.mp4", ("a café",), b"A"), ("videos/b.png", ("b, too",), b"B")]

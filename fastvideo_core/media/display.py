@@ -1,0 +1,146 @@
+"""From a decoded video frame to the RGB picture that a player shows."""
+
+import re
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from fastvideo_core.files.rejections import Reason, RejectedError
+from fastvideo_core.media import filters
+from fastvideo_core.media.frames import Pixels, check_frame_size, check_same_shape, over_black
+from fastvideo_core.media.probe import Correction
+from fastvideo_core.media.tone_mapping import HLG, PQ
+
+# Colour matrices, as H.273 numbers them.
+_BT709, _UNTAGGED, _RESERVED, _YCGCO, _BT2020 = 1, 2, 3, 8, 9
+_SCALERS_OWN = (0, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)
+_UNSUPPORTED = {10: "BT.2020 with constant luminance", 11: "SMPTE ST 2085", 14: "ICtCp", 15: "IPT-C2"}
+_UNSUPPORTED |= dict.fromkeys((12, 13), "chroma-derived") | dict.fromkeys((16, 17), "YCgCo-R")
+
+
+class Decoded(NamedTuple):
+    """A frame, the shape of its pixels, and for an interlaced one its neighbours."""
+
+    frame: Any
+    pixel_aspect: Fraction | None
+    previous: Any = None
+    following: Any = None
+
+
+class Display:
+    """Converts one stream's frames. The first fixes the size and orientation of all."""
+
+    def __init__(self, stream: Any, first: Decoded, *, hd_is_bt709: bool) -> None:
+        self._first, frame, self._hd_is_bt709 = first, first.frame, hd_is_bt709
+        stretch = stream.sample_aspect_ratio or first.pixel_aspect or 1
+        self._scaled = round(frame.width * stretch), frame.height
+        check_frame_size(*self._scaled)
+        described = _side_data(stream)
+        if "profile: 5," in described.get("dovi configuration record", ""):
+            detail = (
+                "It is Dolby Vision profile 5, whose colours only Dolby's decoders know. Export it as HDR10 or SDR."
+            )
+            raise RejectedError(Reason.HDR, detail)
+        left, right, top, bottom = map(int, described.get("frame cropping", "0/0/0/0").split("/"))
+        has_aperture = left + right + top + bottom > 0 and left + right < frame.width and top + bottom < frame.height
+        self._aperture = slice(None), slice(None)
+        if has_aperture:
+            across = slice(round(left * stretch), round((frame.width - right) * stretch))
+            self._aperture = slice(top, frame.height - bottom), across
+        self._reformatter = VideoReformatter()
+        is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
+        has_chroma, is_hdr = frame.format.name.startswith(("yuv", "nv", "uyv", "yuy")), frame.color_trc in (PQ, HLG)
+        self.is_untagged_hd = is_hd and has_chroma and frame.colorspace == _UNTAGGED and not is_hdr
+        applied = {
+            Correction.DEINTERLACED: frame.interlaced_frame,
+            Correction.TONE_MAPPED: is_hdr,
+            Correction.APERTURE: has_aperture,
+            Correction.MATRIX: frame.colorspace not in _SCALERS_OWN,
+        }
+        self.corrections = tuple(correction.value for correction, applies in applied.items() if applies)
+        _check_matrix(frame)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height."""
+        height, width = self._as_displayed(np.empty((*self._scaled[::-1], 0), np.uint8)).shape[:2]
+        return width, height
+
+    def rgb(self, decoded: Decoded) -> Pixels:
+        frame = decoded.frame
+        if frame.is_corrupt:
+            raise RejectedError(Reason.CORRUPT, f"Its frame at {frame.time or 0:.2f} s is damaged. Replace the file.")
+        check_same_shape(_shape(self._first), _shape(decoded))
+        if frame.interlaced_frame:
+            frame = filters.deinterlaced(decoded.previous, frame, decoded.following)
+        frame = self._convertible(frame)
+        if frame.color_trc in (PQ, HLG):
+            deep = self._reformatter.reformat(frame, *self._scaled, "gbrp16le")
+            return self._as_displayed(as_sdr(deep, frame.color_trc, frame.color_primaries))
+        alpha = any(component.is_alpha for component in frame.format.components)
+        pixels: Any = self._reformatter.reformat(frame, *self._scaled, "rgba" if alpha else "rgb24").to_ndarray()
+        return self._as_displayed(over_black(pixels) if alpha else pixels)
+
+    def _convertible(self, frame: Any) -> Any:
+        """Return the frame with a matrix that the scaler knows."""
+        if frame.colorspace in (_UNTAGGED, _RESERVED):
+            is_bt709 = self._hd_is_bt709 and self.is_untagged_hd
+            frame.colorspace = _BT2020 if frame.color_trc in (PQ, HLG) else _BT709 if is_bt709 else _UNTAGGED
+        _check_matrix(frame)
+        return _from_ycgco(frame) if frame.colorspace == _YCGCO else frame
+
+    def _as_displayed(self, pixels: Pixels) -> Pixels:
+        """Apply the clean aperture, and then the quarter turns and mirroring of the display matrix."""
+        pixels, matrix = pixels[self._aperture], self._first.frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return pixels
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        if abs(b) > abs(a):  # x' = c y, y' = b x
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def as_sdr(frame: Any, transfer: int, primaries: int) -> Pixels:
+    """Tone-map an RGB frame in PQ or HLG to [H, W, 3]."""
+    mapped = filters.tone_mapped(frame.reformat(format="gbrp16le"), int(transfer), int(primaries))
+    pixels: Pixels = mapped.to_ndarray(format="rgb24")
+    return pixels
+
+
+def _check_matrix(frame: Any) -> None:
+    if frame.colorspace not in (*_SCALERS_OWN, _RESERVED, _YCGCO):
+        name = _UNSUPPORTED.get(frame.colorspace, frame.colorspace)
+        detail = f"FFmpeg cannot convert its colour matrix ({name}). Export it with BT.709's."
+        raise RejectedError(Reason.UNSUPPORTED, detail)
+
+
+def _from_ycgco(frame: Any) -> Any:
+    """Convert by H.273's formula. FFmpeg's scaler refuses this matrix, and its colorspace filter gets it wrong."""
+    frame.colorspace = _UNTAGGED
+    is_full = frame.color_range == 2 or frame.format.name.startswith("yuvj")
+    planes = frame.reformat(format="yuv444p", dst_color_range=2 if is_full else 1).to_ndarray().astype(np.float32)
+    frame.colorspace = _YCGCO
+    luma, green, orange = planes[0], planes[1] - 128, planes[2] - 128
+    rgb = np.stack([luma - green + orange, luma + green, luma - green - orange], axis=-1)
+    rgb = rgb if is_full else (rgb - 16) * (255 / 219)
+    return av.VideoFrame.from_ndarray(rgb.round().clip(0, 255).astype(np.uint8), format="rgb24")
+
+
+def _shape(decoded: Decoded) -> tuple[int, int]:
+    return round(decoded.frame.width * (decoded.pixel_aspect or 1)), decoded.frame.height
+
+
+def _side_data(stream: Any) -> dict[str, str]:
+    """Read the stream's side data from FFmpeg's description of the file, which is the only place that PyAV shows it."""
+    av.logging.set_level(av.logging.INFO)
+    try:
+        description = stream.container.dumps_format()
+    finally:
+        av.logging.set_level(None)
+    own = re.search(
+        rf"(?m)^ +Stream #0:{stream.index}\b.*\n(?:    .*\n)*?    Side data:\n((?:      .*\n)*)", description
+    )
+    return {name.lower(): value for name, value in re.findall(r" +([^:\n]+): (.*)", own[1] if own else "")}

@@ -1,0 +1,189 @@
+"""The dataset files of musubi-tuner, diffusion-pipe, kohya's sd-scripts and finetrainers."""
+
+import os
+import posixpath
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.archives import Members
+from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.text import parse_json, storable
+from fastvideo_core.sources.detect import below, read_input
+from fastvideo_core.sources.entry import (
+    CAPTION_SUFFIXES,
+    IMAGE_SUFFIXES,
+    Document,
+    Entry,
+    Reader,
+    Unused,
+    is_media,
+    suffix_of,
+)
+from fastvideo_core.sources.layout import Layout, LayoutInput
+from fastvideo_core.sources.listed import Listed, listed_entries
+from fastvideo_core.sources.sidecar import Sidecars
+from fastvideo_core.sources.table_entries import Table
+from fastvideo_core.sources.unused import unused_among
+
+Section = Mapping[str, Any]
+
+_CONFIG_SUFFIXES = (".toml", ".yaml", ".yml", ".ini", ".cfg", ".conf")
+_TABLES = ("video_jsonl_file", "image_jsonl_file", "metadata_file", "dataset_file")
+_FOLDERS = ("video_directory", "image_directory", "image_dir", "path", "data_root")
+_APPLIED = {*_TABLES, *_FOLDERS, "caption_extension", "caption_prefix", "caption_suffix", "class_tokens", "id_token"}
+_IDLE = {"cache_directory", "dataset_type", "datasets", "subsets", "directory", "general"}
+_MOST_BYTES = 1 << 20
+
+
+def _read(source: LayoutInput) -> list[Entry] | None:
+    if not (document := source.document or _only_config(source)):
+        return None
+    if not (sections := _sections(document, source.reader)):
+        if source.document and suffix_of(document.name) in _CONFIG_SUFFIXES:
+            raise RequestError(
+                f"{document.name} is a config, but no dataset file of musubi-tuner, diffusion-pipe, kohya or "
+                "finetrainers. Give that file, or the folder of clips, as --input."
+            )
+        return None
+    entries = [entry for section in sections for entry in _Dataset(document, section, source.reader).entries()]
+    if others := sorted({key for section in sections for key in section} - _APPLIED - _IDLE):
+        notice = (
+            f"these keys are not applied, since fvflow's flags set sizes, lengths and batches: {', '.join(others)}."
+        )
+        entries.append(Entry(storable(document.name), (), problem=Unused("notice", storable(notice))))
+    return entries
+
+
+def _only_config(source: LayoutInput) -> Document | None:
+    """A folder that holds the clips too is read as a folder, unless only its config says where the captions are."""
+    configs = [name for name in source.top.values() if suffix_of(name) == ".toml"]
+    if not configs or any(
+        suffix_of(name) in (*CAPTION_SUFFIXES, ".csv", ".jsonl", ".parquet") for name in source.files
+    ):
+        return None
+    return next((source.at(name) for name in configs if _sections(source.at(name), source.reader)), None)
+
+
+def _sections(document: Document, reader: Reader) -> list[Section]:
+    """List the config's datasets, each with the keys that it inherits."""
+    suffix = suffix_of(document.name)
+    if suffix not in (".toml", ".json") or document.file.size > _MOST_BYTES:
+        return []
+    text = reader.text(document.name, document.file)
+    try:
+        config = (
+            tomllib.loads(text)
+            if suffix == ".toml"
+            else parse_json(text, document.name)
+            if '"datasets"' in text
+            else {}
+        )
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise RequestError(f"{document.name} is not valid TOML ({error}). In a Windows path, write / for \\.") from None
+    except RequestError:  # JSON Lines
+        return []
+    if not isinstance(config, dict):
+        return []
+    shared = config["general"] if isinstance(config.get("general"), dict) else config
+    datasets = [shared | each for name in ("datasets", "directory") for each in _tables_in(config, name)]
+    sections = [dataset | subset for dataset in datasets for subset in _tables_in(dataset, "subsets") or [{}]]
+    return [
+        each
+        for each in sections
+        if any(isinstance(each.get(key), str) for key in (*_TABLES, *_FOLDERS))
+        and (suffix == ".toml" or {"data_root", "dataset_file"} & {*each})
+    ]
+
+
+def _tables_in(config: Section, name: str) -> list[dict[str, Any]]:
+    return [each for each in config[name] if isinstance(each, dict)] if isinstance(config.get(name), list) else []
+
+
+class _Dataset:
+    """One dataset of a config. Its entries are named relative to the config's folder."""
+
+    def __init__(self, config: Document, section: Section, reader: Reader) -> None:
+        self._config, self._section, self._reader = config, section, reader
+
+    def entries(self) -> Iterator[Entry]:
+        section = self._section
+        prefix = str(section.get("caption_prefix") or section.get("id_token") or "")
+        prefix += " " * bool(prefix and "path" not in section)  # diffusion-pipe adds none
+        suffix = f" {section['caption_suffix']}" if section.get("caption_suffix") else ""
+        for entry in self._listed() if any(key in section for key in _TABLES) else self._in_folder():
+            own = entry.captions or ((str(section["class_tokens"]),) if section.get("class_tokens") else ())
+            yield (
+                entry if entry.is_unused else replace(entry, captions=tuple(f"{prefix}{each}{suffix}" for each in own))
+            )
+
+    def _listed(self) -> list[Entry]:
+        """A table's paths start from the dataset's folder, or else the working directory, the table or the config."""
+        written = next(str(self._section[key]) for key in _TABLES if key in self._section)
+        (found,) = listed_entries(self._config.folder, [Listed(self._located(written), ())])
+        if found.file is None:
+            raise self._missing(written)
+        folder = posixpath.dirname(found.file_name)
+        table = Table(Document(posixpath.basename(found.file_name), found.file, self._folder(folder)), self._reader)
+        own = [self._located(str(self._section[key])) for key in _FOLDERS if key in self._section]
+        names, entries = next(table.ways_to_paths(), None), list[Entry]()
+        roots = own or [*[self._located(".")] * self._is_on_disk, ".", folder]
+        for at, root in enumerate(roots if names else (), 1):
+            entries = below(
+                root, table.entries(names or [], self._reader.media_root(self._folder(root)), search=at == len(roots))
+            )
+            if any(entry.file and not entry.is_unused for entry in entries):
+                break
+        return entries or table.prompts()
+
+    def _in_folder(self) -> list[Entry]:
+        key = next(key for key in _FOLDERS if key in self._section)
+        relative = self._located(written := str(self._section[key]))
+        if not written or not (folder := self._folder(relative)).files:
+            if key != "data_root" or not re.fullmatch(r"[\w.-]+/[\w.-]+", written):
+                raise self._missing(written)
+            raise RequestError(
+                f"{self._config.name} names {written}, which is no folder. If it is on the Hub, give --input hf://datasets/{written}."
+            )
+        if key == "data_root" or (
+            key == "path" and any(name == "captions.json" or name.endswith(".tar") for name in folder.files)
+        ):
+            return below(relative, read_input(LayoutInput(folder, self._reader)))
+        kinds = {"video_directory": False, "image_directory": True, "image_dir": True}
+        own = {
+            name: file
+            for name, file in folder.files.items()
+            if "/" not in name and (not is_media(name) or kinds.get(key) in (None, suffix_of(name) in IMAGE_SUFFIXES))
+        }
+        chosen = str(self._section.get("caption_extension") or (".caption" if key == "image_dir" else ".txt")).lower()
+        suffixes = list(dict.fromkeys([chosen if "." in chosen else f".{chosen}", *CAPTION_SUFFIXES]))
+        entries = Sidecars(Folder("", Members(own)), suffixes).entries(self._reader)
+        media = {name: file for name, file in folder.files.items() if is_media(name) or name in own}
+        return below(relative, entries + unused_among(media, entries, self._reader))
+
+    @property
+    def _is_on_disk(self) -> bool:
+        return self._config.folder.members is None and is_local(self._config.folder.location)
+
+    def _located(self, path: str) -> str:
+        """Spell a path from the config's folder. The trainers start from the working directory, so that comes first."""
+        path = path.replace("\\", "/")
+        if self._is_on_disk and is_local(path) and os.path.exists(path := os.path.expanduser(path)):
+            return posixpath.relpath(os.path.abspath(path), self._config.folder.location)
+        return posixpath.normpath(path) if is_local(path) else path.rstrip("/")
+
+    def _folder(self, relative: str) -> Folder:
+        return self._config.folder.below(relative) if is_local(relative) else Folder(relative)
+
+    def _missing(self, path: str) -> RequestError:
+        return RequestError(
+            f"{self._config.name} names {path or 'no path'}, which is empty, or neither in the working "
+            "directory nor beside it. Correct the path."
+        )
+
+
+LAYOUT = Layout(_read, order=40)

@@ -1,0 +1,38 @@
+"""Rows that release 0.1.0 made of inputs which it misread are made again, and no others."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from tests.support.datasets import NOTHING, assert_same_rows, build, forecast_of, raw_rows
+
+INPUTS = ["input/files", "input/tables"]
+OPTIONS = {"num_frames": 5, "train_fps": 4, "clips_per_video": 9, "aspect_buckets": "1:1"}
+
+
+def is_same(old, row):
+    return old["file_name"] == row["file_name"] and torch.allclose(old["vae_latent"], row["vae_latent"], atol=1e-4)
+
+
+def test_only_rows_whose_pixels_change_are_rebuilt_and_the_plan_says_why(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1-misread"), tmp_path / "stored"))
+    stored = raw_rows(tmp_path / "stored/dataset")
+    fresh = build(INPUTS, "fresh", **OPTIONS, cache_dir=tmp_path / "another cache")
+    wanted = raw_rows(Path("fresh").resolve())
+    new = sum(not any(is_same(old, row) for old in stored) for row in wanted)
+
+    plan = forecast_of(INPUTS, "dataset", **OPTIONS)
+    assert plan["corrected"].keys() == {
+        *("deinterlaced", "clean_aperture", "fallback_picture", "clock_jump", "seek", "shape_changes"),
+        *("thumbnail", "held_out"),
+    }
+    assert "1 stored row is rebuilt or removed, because interlaced video is now deinterlaced." in plan["warnings"]
+    summary = build(INPUTS, "dataset", **OPTIONS)
+    assert summary["encoded"] == plan["to_encode"] == NOTHING | {"vae": new}
+    assert 0 < new < len(wanted) / 2
+    assert summary["rejections"] == fresh["rejections"] == {"shape_changes": 1}
+    assert_same_rows(Path("dataset").resolve(), Path("fresh").resolve())
+
+    again = forecast_of(INPUTS, "dataset", **OPTIONS, cache_dir=tmp_path / "a third cache")
+    assert (again["to_write"], again["corrected"]) == (0, {})
