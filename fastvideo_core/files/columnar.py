@@ -1,6 +1,6 @@
 """Parquet and arrow tables, in batches, and the files that are embedded in them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -36,6 +36,11 @@ class Columnar:
         kind = self._schema.field(name).type
         return "bytes" in kind.names if pa.types.is_struct(kind) else str(kind) in ("binary", "large_binary")
 
+    def holds_arrays(self, name: str) -> bool:
+        """Say whether a column's cells are lists of anything but text, such as embeddings."""
+        kind = str(self._schema.field(name).type)
+        return "list<" in kind.partition(":")[0] and "string" not in kind
+
     def batches(self, names: list[str], rows: int) -> Iterator[Any]:
         if self._is_parquet:
             batches: Iterator[Any] = self._file.iter_batches(rows, columns=names, use_threads=False)
@@ -45,11 +50,10 @@ class Columnar:
             batch.select(names) for batch in (self._file if count is None else map(self._file.get_batch, range(count)))
         )
 
-    def without_bytes(self, wanted: Callable[[str], bool], rows: int) -> Iterator[Any]:
-        """Yield batches of the wanted columns. Of one that `embeds`, only the paths are read, if it has any."""
+    def without_bytes(self, names: list[str], rows: int) -> Iterator[Any]:
+        """Yield batches of these columns. Of one that `embeds`, only the paths are read, if it has any."""
         import pyarrow as pa
 
-        names = list(filter(wanted, self.names))
         plain = [name for name in names if not self.embeds(name)]
         named = [
             name

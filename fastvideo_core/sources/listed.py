@@ -14,7 +14,7 @@ from fastvideo_core.files.folder import Folder, is_clutter, loose
 from fastvideo_core.files.locations import absolute, is_http, is_local, redact, scheme
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.sources.entry import PLAIN, Details, Entry, Reader, is_media
+from fastvideo_core.sources.entry import PLAIN, Details, Entry, Reader, Unused, is_media
 from fastvideo_core.sources.frame_folders import video_of
 from fastvideo_core.sources.unused import unused_among
 
@@ -48,7 +48,7 @@ def searched_entries(folder: Folder, listed: Sequence[Listed], reader: Reader, *
     Subfolders are searched only if no path leads anywhere, or a clip that was deleted could be taken for its namesake.
     """
     paths = [_tidy(each.path, folder) for each in listed]
-    found, packed = _found(folder, paths), dict[str, File]()
+    found, packed, notices = _found(folder, paths), dict[str, File](), list[Entry]()
     if not _has_files(found):  # FastVideo's annotations, among others, name the files in videos/
         inside = [_tidy(each.path, folder) for each in within("videos", listed)]
         if _has_files(there := _found(folder, inside)):
@@ -61,10 +61,14 @@ def searched_entries(folder: Folder, listed: Sequence[Listed], reader: Reader, *
                 reader.opened.add(file.place)
                 members = archives.members(file, reader.cache).files
                 packed |= {f"{name}/{member}": each for member, each in members.items() if not is_clutter(member)}
-        found |= _by_ending(lost, packed | (folder.files if anywhere else {}))
+        elsewhere = _by_ending(lost, packed | (folder.files if anywhere else {}))
+        found |= elsewhere
+        if moved := sorted((path, name) for path, (name, _) in elsewhere.items() if name != path):
+            notice = f"taken to be {moved[0][1]}, and so for {len(moved):,} in all. If wrongly, give --media-root."
+            notices.append(Entry(storable(moved[0][0]), (), problem=Unused("notice", storable(notice))))
     entries = _entries(listed, paths, found)
     beside = {name: file for name, file in (*folder.seen(), *packed.items()) if is_media(name) and not is_clutter(name)}
-    return entries + unused_among(beside, entries, reader)
+    return entries + unused_among(beside, entries, reader) + notices
 
 
 def within(folder: str, listed: Sequence[Listed]) -> list[Listed]:

@@ -7,20 +7,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from fastvideo_core.sources.columns import is_blank
 from fastvideo_core.sources.entry import Span
 
-_UNITS = {
-    "frames": r"frames?(?:idx|index|num|number|no|id)?|idx|index",
-    "milliseconds": r"ms|msec|millis|milliseconds?",
-    "seconds": r"s|secs?|seconds?|time|timecode|timestamp|tc|ts|t",
-}
+_IN_FRAMES = r"frames?(?:idx|index|num|number|no|id)?|idx|index"
+_IN_MILLISECONDS = r"ms|msec|millis|milliseconds?"
+_IN_SECONDS = r"s|secs?|seconds?|time|timecode|timestamp|tc|ts|t"
 _FILLER = r"clip|segment|seg|scene|shot|cut|trim|video|range|chunk|event|point|at|in"
 _ROLES = {"start": "start|begin|first(?=frame)|from|in", "end": "end|stop|last(?=frame)|to|out"}
 _ROLES["length"] = "duration|length|len|dur|num(?=frames)|n(?=frames)"
-_WORDS = f"(?:{'|'.join(_UNITS.values())}|{_FILLER})"
+_WORDS = f"(?:{_IN_FRAMES}|{_IN_MILLISECONDS}|{_IN_SECONDS}|{_FILLER})"
 _END_COLUMN = re.compile(
     f"({_WORDS}{{0,3}}?)(?:{'|'.join(f'(?P<{role}>{each})' for role, each in _ROLES.items())})({_WORDS}{{0,3}})"
 )
@@ -33,7 +32,7 @@ _LOOKS_LIKE_ONE = re.compile(r"(?:^|_)(?:start|end|begin|stop|offset|timestamps?
 _TIME = re.compile(r"(?:0 days )?((?:\d{1,4}:){1,2})?(\d{1,12}(?:\.\d{0,20})?|\.\d{1,20})(e[-+]?\d\d?)? ?(s|sec|ms)?")
 _INNERMOST = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
 _NOISE = re.compile(r"""array|dtype=\w+|np\.\w+\((?P<number>[^()]*)\)|['"]""")
-_BETWEEN = re.compile(r"\s*(?:-+>|\bto\b|(?<!e)[-–~]|[,;]|(?<!days)\s(?!days))\s*")
+_BETWEEN = re.compile(r"(?<=[\ds])\s*(?:-+>?|[–~])\s*|\s*(?:\bto\b|[,;]|(?<!days)\s(?!days))\s*")
 _MOST_SECONDS = 10**6  # beyond this, it is a date
 
 
@@ -51,13 +50,8 @@ def _classified(name: str) -> _Column | None:
     if not (match := _END_COLUMN.fullmatch(squeezed)):
         return None
     words = match[1] + match[match.lastindex or 0]
-    unit = (
-        "frames"
-        if re.search("frame|idx|index", words)
-        else "milliseconds"
-        if re.search("ms$|msec|milli", words)
-        else None
-    )
+    units = {"frames": _IN_FRAMES, "milliseconds": f"(?:{_IN_MILLISECONDS})$"}
+    unit = next((unit for unit, pattern in units.items() if re.search(pattern, words)), None)
     return _Column(name, next(role for role in _ROLES if match[role]), unit)
 
 
@@ -115,8 +109,7 @@ class RangeColumns:
 
     def _holds_any(self, rows: Sequence[Mapping[str, Any]]) -> bool:
         filled = (row for row in rows if any(not is_blank(row.get(name)) for name in self.names))
-        outcomes = [self._parses(row) for row, _ in zip(filled, range(100), strict=False)]
-        return any(outcomes)
+        return any(map(self._parses, islice(filled, 100)))
 
     def _parses(self, row: Mapping[str, Any]) -> bool:
         try:
@@ -173,9 +166,8 @@ def _as_text(cell: Any) -> str:
 
 def _split(text: str) -> list[str]:
     """A comma after the seconds of a clock is a decimal point, as in subtitles."""
-    return list(
-        filter(None, _BETWEEN.split(re.sub(r"(:\d\d),(\d{3})\b(?![:.])", r"\1.\2", text).replace(" -1", " end")))
-    )
+    text = re.sub(r"(:\d\d),(\d{3})\b(?![:.])", r"\1.\2", text).replace(" -1", " end")
+    return list(filter(None, _BETWEEN.split(text)))
 
 
 def _texts(cell: Any) -> list[str]:

@@ -11,7 +11,7 @@ from fastvideo_core.sources.delimited import column_key
 from fastvideo_core.sources.entry import Details, Entry, Span, Unused
 from fastvideo_core.sources.listed import Listed
 from fastvideo_core.sources.settings import SourceSettings
-from fastvideo_core.sources.splits import SPLIT_COLUMNS, may_name_a_split, split_in
+from fastvideo_core.sources.splits import SPLIT_COLUMNS, VAGUE_SPLIT_COLUMNS, may_name_a_split, split_in
 
 Row = dict[str, Any]
 
@@ -74,7 +74,7 @@ class RowReader:
         captions = columns.captions_in(cell, self._table)
         if self._is_plain:
             return [Listed(path, captions)]
-        split = (split_in(str(row.get(self._split))) or None) if self._split else None
+        split = split_in(str(row.get(self._split))) if self._split else None
         kept = {name: row.get(name) for name in self._kept}
         try:
             crop = self._crops.crop(row) if self._crops else None
@@ -115,7 +115,7 @@ class RowReader:
                 found.append(
                     (name, "it is no crop in a known form. For four numbers in `crop`, give their order with --crops")
                 )
-            elif may_name_a_split(name) and name not in SPLIT_COLUMNS[4:]:
+            elif may_name_a_split(name) and name not in VAGUE_SPLIT_COLUMNS:
                 found.append((name, "only a column `split` with train, validation or test holds rows out"))
         sentences = (storable(f"the column '{name}' is not used: {why}.") for name, why in found)
         return [Entry(storable(self._table), (), problem=Unused("notice", sentence)) for sentence in sentences]

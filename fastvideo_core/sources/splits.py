@@ -8,7 +8,8 @@ from functools import lru_cache
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.sources.entry import Entry, Unused
 
-SPLIT_COLUMNS = ("split", "data_split", "dataset_split", "split_name", "subset", "set", "partition", "phase")
+VAGUE_SPLIT_COLUMNS = ("subset", "set", "partition", "phase")  # these may as well hold something else
+SPLIT_COLUMNS = ("split", "data_split", "dataset_split", "split_name", *VAGUE_SPLIT_COLUMNS)
 _WORDS = {
     "train": "train training trainval",
     "validation": "val valid validation validate dev",

@@ -48,16 +48,13 @@ class Table:
     def __init__(self, document: Document, reader: Reader) -> None:
         self._document, self._reader, settings = document, reader, reader.settings
         known = columns.candidates(settings.path_column, columns.PATH_COLUMNS)
-        known += tuple(
-            each.partition(".")[0] for each in columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)
-        )
-        known += columns.candidates(settings.caption_column, ())
+        captions = columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)
+        known += tuple(dict.fromkeys([*captions, captions[0].partition(".")[0]]))
 
-        def is_wanted(name: str) -> bool:
-            is_media = settings.takes != "prompts" and (
-                name in (*_ID_COLUMNS, "mp4", "media") or _MAY_HOLD_MEDIA.search(name)
-            )
-            return bool(is_media or _MAY_HOLD_CAPTIONS.search(name) or may_matter(name, settings))
+        def is_wanted(name: str, holds_arrays: bool) -> bool:
+            may_be_media = name in (*_ID_COLUMNS, *_MORE_PATH_COLUMNS) or _MAY_HOLD_MEDIA.search(name)
+            is_likely = (may_be_media and settings.takes != "prompts") or _MAY_HOLD_CAPTIONS.search(name)
+            return bool(is_likely and not holds_arrays) or may_matter(name, settings)
 
         also = [*_MORE_PATH_COLUMNS, "videoid", "video_id"]
         self._rows = with_nested_rows(read_table(document, reader, known, is_wanted, also), settings)

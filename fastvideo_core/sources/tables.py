@@ -31,7 +31,7 @@ def read_table(
     document: Document,
     reader: Reader,
     known_columns: Collection[str],
-    is_wanted: Callable[[str], bool] = lambda column: False,
+    is_wanted: Callable[[str, bool], bool] = lambda column, holds_arrays: False,
     rarer: Collection[str] = (),
 ) -> list[Row]:
     """A header is told by its `known_columns`, or else `rarer` ones. Of parquet and arrow, the wanted are read."""
@@ -39,9 +39,7 @@ def read_table(
     if suffix in WORKBOOK_SUFFIXES:
         raise RequestError(f"{document.name} is a workbook. Save the sheet as 'CSV UTF-8' and give that file.")
     if suffix in COLUMNAR_SUFFIXES:
-        rows = _read_columnar(
-            document, reader, lambda name: column_key(name) in known_columns or is_wanted(column_key(name))
-        )
+        rows = _read_columnar(document, reader, lambda name, arrays: name in known_columns or is_wanted(name, arrays))
     elif suffix in (".json", ".jsonl", ".ndjson"):
         rows = _read_json(reader.text(document.name, document.file), document.name, [*known_columns, *rarer])
     else:
@@ -50,7 +48,7 @@ def read_table(
     return [{keys[header]: value for header, value in row.items()} for row in rows]
 
 
-def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str], bool]) -> list[Row]:
+def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str, bool], bool]) -> list[Row]:
     """Read parquet or arrow, counting sizes as batches come, since a small file can stand for any amount of text."""
     import pyarrow as pa  # most inputs do not need it, and `plan` should start quickly
 
@@ -60,11 +58,11 @@ def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str]
         try:
             table = Columnar(stream)
             check_table_size(document.name, rows=table.stated_rows)
-            wanted = list(filter(is_wanted, table.names))
+            wanted = [name for name in table.names if is_wanted(column_key(name), table.holds_arrays(name))]
             embedding = {name: table.names.index(name) for name in wanted if table.embeds(name)}
             if len(embedding) == len(wanted):
                 return [dict.fromkeys(table.names)]  # enough to say which columns it has instead
-            for batch in table.without_bytes(is_wanted, _BATCH_ROWS):
+            for batch in table.without_bytes(wanted, _BATCH_ROWS):
                 batches.append(batch)
                 size, count = size + batch.nbytes, count + len(batch)
                 check_table_size(document.name, size=size, rows=count)

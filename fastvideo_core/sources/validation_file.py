@@ -55,7 +55,9 @@ def read_validation_file(location: str, cache: Cache, charset: str | None = None
         raise RequestError(f"The validation file {location} does not exist. Check --validation-dataset-file.")
     document = Document(name_of(location), file, Folder(parent(location)))
     reader = Reader(SourceSettings(input=[location], charset=charset), cache)
-    rows = read_table(document, reader, (*columns.CAPTION_COLUMNS, *_PATHS, *_NUMBERS), _names_a_part)
+    rows = read_table(
+        document, reader, (*columns.CAPTION_COLUMNS, *_PATHS, *_NUMBERS), lambda name, _: _names_a_part(name)
+    )
     for name in sorted(filter(_names_a_part, {name for row in rows for name in row})):
         log.warning("%s: the column '%s' is not used, since a reference is read whole.", document.name, name)
     if not rows:

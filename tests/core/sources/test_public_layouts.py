@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.sources.validation_file import read_validation_file
@@ -115,6 +116,12 @@ def test_one_of_a_captioners_lengths_can_be_chosen(tmp_path, printed):
     assert read(tmp_path)[0][1] == ((str(lengths),) if printed else ("a kite", "a red kite"))
 
 
+def test_a_tables_embeddings_are_not_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TABLE_BYTES", 1000)
+    row = {"path": "a.mp4", "text": "a kite"} | dict.fromkeys(["video_features", "caption_vector"], [0.5] * 1000)
+    assert read(write(tmp_path, {"t.parquet": parquet([row]), "a.mp4": b"A"})) == [("a.mp4", KITE, b"A")]
+
+
 def test_commas_inside_texts_are_untouched(tmp_path):
     write(tmp_path, {"v.json": '{"data": [{"caption": "a ,} b \\" ,] c",},]}'})
     assert [row.caption for row in read_validation_file(f"{tmp_path}/v.json", Cache())] == ['a ,} b " ,] c']
@@ -130,6 +137,10 @@ def test_commas_inside_texts_are_untouched(tmp_path):
 def test_two_files_that_match_are_named_and_neither_is_taken(tmp_path, files, rivals):
     (verdict,) = screened(write(tmp_path, files), "/nowhere").screened.left_out
     assert (verdict.reason, rivals in verdict.detail) == ("ambiguous", True)
+
+
+def test_clips_that_were_found_by_a_search_are_reported(tmp_path):
+    assert "a.mp4: taken to be masks/a.mp4" in warnings_of(write(tmp_path, {"t.csv": ROW, "masks/a.mp4": clip()}))
 
 
 def test_a_deleted_clip_is_not_replaced_by_its_namesake_or_its_first_frame(tmp_path):

@@ -107,6 +107,7 @@ def test_one_caption_on_two_ranges_is_no_duplicate_but_on_one_range_it_is(tmp_pa
         (csv(["start", "end"], [2, 4], [5, 4]), "does not end after its start"),
         (csv(["start", "end"], [2, 4], ["soon", 4]), "'soon' is no time"),
         (csv(["start", "end"], [2, 4], ["inf", 4]), "has no start"),
+        (csv(["range"], [[2, 4]], [[-2, 4]]), "'-2' is no time"),
         (csv(["start", "end"], [2, 4], [64, 96]), "--ranges frames"),
         (csv(["start", "end"], [2, 4], [0, 2000]), "milliseconds"),
     ],
