@@ -90,7 +90,7 @@ class _Kernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if torch.is_inference_mode_enabled() and _is_composite(operation):  # autograd would have taken it apart
+        if _is_composite(operation):  # autograd would have taken it apart, but not in inference mode or for its tensors
             with self:
                 return operation.decompose(*args, **kwargs)
         return _computed(operation, args, kwargs)
