@@ -24,7 +24,8 @@ from flows.cli import entry_point
 def config(clips, whole=demo.config):
     values = whole(clips)
     values["train"] |= {"max_train_steps": 2, "lr_warmup_steps": 0}
-    values["validation"] |= {"num_inference_steps": 2, "min_ssim": None}
+    values["validation"] |= {"num_inference_steps": 2, "min_ssim": None, "max_samples": 2}
+    values["preprocess"] |= {"previews": 0}
     return values
 
 
@@ -59,9 +60,9 @@ def run_offline(program, folder, *arguments):
     return result
 
 
-def assert_four_videos(result):
+def assert_videos(result, count):
     assert "videos" in result.stdout, result.stderr
-    assert [reference.frames(video["video"], 99).shape for video in result.json["videos"]] == [(17, 3, 64, 64)] * 4
+    assert [reference.frames(video["video"], 99).shape for video in result.json["videos"]] == [(17, 3, 64, 64)] * count
 
 
 def test_a_command_starts_its_own_prefect_and_ray_on_loopback(tmp_path):
@@ -72,7 +73,7 @@ def test_a_command_starts_its_own_prefect_and_ray_on_loopback(tmp_path):
 
 def test_the_demo_runs_every_stage_and_fails_if_its_training_is_cut_short(tmp_path, services):
     result = fvflow("demo", "--json", program=(sys.executable, "-c", CUT_SHORT), cwd=tmp_path, env=services, status=1)
-    assert_four_videos(result)
+    assert_videos(result, 2)
     scores = result.json
     assert not scores["passed"]
     assert (scores["preprocess"]["written"], scores["train"]["steps"]) == (4, 2)
@@ -84,7 +85,7 @@ def test_the_demo_runs_every_stage_and_fails_if_its_training_is_cut_short(tmp_pa
 def test_the_installed_demo_learns_its_clips_offline_beside_a_tasks_py_and_cleans_up(tmp_path, tmp_path_factory):
     """pip builds a wheel of the last commit, and installs that."""
     install(f"git+{PROJECT.as_uri()}", environment := tmp_path_factory.mktemp("env"))
-    assert_four_videos(result := run_offline(environment / "bin/fvflow", tmp_path, "demo", "--json"))
+    assert_videos(result := run_offline(environment / "bin/fvflow", tmp_path, "demo", "--json"), 4)
     assert result.status == 0, result.stderr
     scores = result.json
     assert scores["passed"]
