@@ -19,12 +19,12 @@ UNEVEN = np.cumsum([0, *np.random.default_rng(0).choice([60, 100, 140], COUNT)])
 MPEG2 = {"codec": "mpeg2video", "options": {"g": "15", "bf": "2", "qmax": "4"}}
 VIDEOS = {
     "h264.mp4": (NTSC, {"options": {"g": "30"}}),
-    "h264.mkv": (NTSC, {"options": {"g": "30"}}),
-    "open-gop.ts": (25, {"options": {"g": "30", "x264-params": "open-gop=1"}}),
     "disc.vob": (25, MPEG2),
     "uneven.mp4": (30, {"times": [tick / 3000 for tick in UNEVEN], "options": {"g": "30"}}),
 }
 MORE = {
+    "h264.mkv": (NTSC, {"options": {"g": "30"}}),
+    "open-gop.ts": (25, {"options": {"g": "30", "x264-params": "open-gop=1"}}),
     "hevc.mov": (24, {"codec": "libx265", "options": {"g": "30", "x265-params": "log-level=none"}}),
     "hevc.ts": (24, {"codec": "libx265", "options": {"g": "30", "x265-params": "log-level=none"}}),
     "vp9.webm": (Fraction(24000, 1001), {"codec": "libvpx-vp9", "options": {"g": "30", "cpu-used": "8"}}),
