@@ -25,7 +25,9 @@ def deinterlaced(previous: Any, frame: Any, following: Any) -> Any:
 
 def tone_mapped(frame: Any, transfer: int, primaries: int) -> Any:
     """Map a gbrp16le frame in PQ or HLG to SDR."""
-    return _through(_tone_mapper(_kind(frame), transfer, primaries), frame)
+    graph = _tone_mapper(_kind(frame), transfer, primaries)
+    graph.push(frame)
+    return graph.pull()
 
 
 @functools.lru_cache(4)
@@ -50,8 +52,3 @@ def _graph(kind: Sequence[Any], name: str, arguments: str | None = None, **optio
     graph.link_nodes(graph.add("buffer", source), graph.add(name, arguments, **options), graph.add("buffersink"))
     graph.configure()
     return graph
-
-
-def _through(graph: Any, frame: Any) -> Any:
-    graph.push(frame)
-    return graph.pull()

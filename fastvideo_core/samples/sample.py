@@ -17,6 +17,10 @@ def entry_id(file_name: str, occurrence: int) -> str:
     return key_of("clip", file_name, occurrence)
 
 
+def prompt_id(caption: str, occurrence: int) -> str:
+    return key_of("prompt", caption, occurrence)
+
+
 def window_id(entry: str, number: int) -> str:
     return key_of(entry, number) if number else entry
 

@@ -16,7 +16,7 @@ from fastvideo_core.samples.content import content_rejection
 from fastvideo_core.samples.excerpts import Excerpt, at_rate, excerpt_of, frames_to_time
 from fastvideo_core.samples.file_info import FileInfoCache
 from fastvideo_core.samples.kept_columns import KeptColumns
-from fastvideo_core.samples.sample import Clip, Sample, Verdict, entry_id, window_id
+from fastvideo_core.samples.sample import Clip, Sample, Verdict, entry_id, prompt_id, window_id
 from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.entry import Entry, Unused
@@ -115,7 +115,7 @@ class _Screening:
         samples, occurrences = [], Counter[str]()
         for entry in entries:
             caption = self._caption(entry, entry.file_name)
-            id = key_of("prompt", caption, occurrences[caption])
+            id = prompt_id(caption, occurrences[caption])
             sample = Sample(id, entry.file_name, caption, kept=self._kept.values(entry))
             occurrences[caption] += 1
             if self._passes(sample, _caption_problem(caption) if caption else entry.problem or _NO_CAPTION):
@@ -223,15 +223,11 @@ class _Screening:
 def _once_taken(unused: Sequence[Entry], *, has_clips: bool) -> dict[str, str]:
     """Return the ids that release 0.1.0 gave to what is now known to be no sample."""
     ids, occurrences = dict[str, str](), Counter[str]()
+    id_of = entry_id if has_clips else prompt_id
     for entry in unused:
         if isinstance(entry.problem, Unused) and entry.problem.kind in ("held_out", "thumbnail", "other_column"):
             for subject in [entry.file_name] if has_clips else entry.captions:
-                id = (
-                    entry_id(subject, occurrences[subject])
-                    if has_clips
-                    else key_of("prompt", subject, occurrences[subject])
-                )
-                ids[id] = entry.problem.kind
+                ids[id_of(subject, occurrences[subject])] = entry.problem.kind
                 occurrences[subject] += 1
     return ids
 

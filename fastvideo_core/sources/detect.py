@@ -186,10 +186,14 @@ def _read_folder(source: LayoutInput) -> list[Entry]:
         if len(on_top) == 1 or (parts and {*on_top} <= {*parts}):
             return read_each(source, on_top if len(on_top) == 1 and on_top[0] not in parts else parts)
         if on_top:
-            raise RequestError(f"The input holds several tables ({', '.join(on_top[:5])}). Give one as --input.")
+            raise _several(on_top)
         if not sidecars.clips and not source.folder.refused:
             return read_each(source, [name for name in names if suffix_of(name) == ".txt"])
     return sidecars.entries(source.reader)
+
+
+def _several(tables: Sequence[str]) -> RequestError:
+    return RequestError(f"The input holds several tables ({', '.join(tables[:5])}). Give one as --input.")
 
 
 def _is_one_of_several(table: str) -> bool:
@@ -203,7 +207,7 @@ def _archives(source: LayoutInput, packed: Sequence[str], tables: Sequence[str])
     entries = read_each(source, packed)
     if tables and not any(entry.captions for entry in entries):
         if len(tables) > 1 and not all(map(_is_one_of_several, tables)):
-            raise RequestError(f"The input holds several tables ({', '.join(tables[:5])}). Give one as --input.")
+            raise _several(tables)
         return read_each(source, tables)
     return entries
 

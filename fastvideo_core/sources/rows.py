@@ -12,8 +12,7 @@ from fastvideo_core.sources.entry import Details, Entry, Span, Unused
 from fastvideo_core.sources.listed import Listed
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.splits import SPLIT_COLUMNS, VAGUE_SPLIT_COLUMNS, may_name_a_split, split_in
-
-Row = dict[str, Any]
+from fastvideo_core.sources.tables import Row
 
 
 def may_matter(column: str, settings: SourceSettings) -> bool:

@@ -13,6 +13,7 @@ import pytest
 from tests.support.datasets import screened
 from tests.support.media import numbered, textured, write_video
 from tests.support.numbered_clips import frames_of
+from tests.support.training import slow
 
 COUNT, NTSC = 250, Fraction(30000, 1001)
 UNEVEN = np.cumsum([0, *np.random.default_rng(0).choice([60, 100, 140], COUNT)]).tolist()  # in 1/3000 s
@@ -35,10 +36,6 @@ MORE = {
     "disc.mpg": (NTSC, MPEG2),
     "broadcast.ts": (25, MPEG2),
 }
-
-
-def slow(name):
-    return pytest.param(name, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("unit", ["seconds", "frames"])
