@@ -98,7 +98,8 @@ def _compared(reader: VideoReader, request: dict[str, Any]) -> str | None:
         interlaced |= frame.frame.interlaced_frame
     if interlaced:
         return Correction.DEINTERLACED
-    if not (suspected := reader.timing_correction(request["start"] / exact(request["fps"]))):
+    start = Fraction(request["origin"]) + request["start"] / exact(request["fps"])
+    if not (suspected := reader.timing_correction(start)):
         return None
     with _open(request) as again:
         assert isinstance(again, VideoReader)

@@ -36,3 +36,12 @@ def test_only_rows_whose_pixels_change_are_rebuilt_and_the_plan_says_why(tmp_pat
 
     again = forecast_of(INPUTS, "dataset", **OPTIONS, cache_dir=tmp_path / "a third cache")
     assert (again["to_write"], again["corrected"]) == (0, {})
+
+
+def test_a_range_does_not_take_the_pixels_of_a_misread_window_at_the_same_time(tmp_path, monkeypatch):
+    """The release misread the window at 5 s, and read the one at 0 s rightly."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1-misread"), tmp_path / "stored"))
+    for start, encoded in ((5, 1), (0, 0)):
+        Path("input/t.csv").write_text(f"video,start,duration,caption\nfiles/disc.mpg,{start},1.25,disc")
+        plan = forecast_of("input/t.csv", "dataset", **OPTIONS, cache_dir=tmp_path / "cache")
+        assert (plan["kept"], plan["to_encode"]["vae"]) == (1, encoded)
