@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.media.decoder import DecodeError, Decoders
 from fastvideo_core.samples import file_info
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
@@ -143,7 +145,8 @@ def test_a_changed_sample_that_fails_loses_its_stale_row_but_not_its_latent(clip
 def test_a_clip_that_cannot_be_read_for_now_fails_and_keeps_its_tensors(clips, tmp_path):
     build(clips, tmp_path / "out")
     (clips / "0.mp4").touch()
-    summary = build(clips, tmp_path / "out", decode_timeout=0.001, retries=0)
+    with mock.patch.object(Decoders, "probe", side_effect=DecodeError("the machine may be out of memory")):
+        summary = build(clips, tmp_path / "out", retries=0)
     assert (summary["failed"], summary["rejected"], summary["rows"]) == (1, 0, 3)
     collect_garbage(str(tmp_path / "out"), force=True)
     summary = build(clips, tmp_path / "out")
