@@ -32,10 +32,12 @@ test: bytecode $(ORACLE)
 # Needs Chromium on PATH, or in FVFLOW_TEST_CHROMIUM. It looks up routes to the outside, so where it can be, it is kept in a
 # network of its own.
 OWN_NETWORK = unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
+BROWSER = $(if $(shell unshare -rn ip link set lo up 2>/dev/null && echo yes),$(OWN_NETWORK)) $(BIN)/pytest
 test-browser: $(INSTALLED)
-	$(if $(shell unshare -rn ip link set lo up 2>/dev/null && echo yes),$(OWN_NETWORK)) $(BIN)/pytest -m browser
+	$(BROWSER) -m "browser and not slow"
 
-test-full: bytecode $(ORACLE) test-browser
+test-full: bytecode $(ORACLE)
+	$(BROWSER) -m browser
 	$(PYTEST) -m "not browser"
 
 test-gpu: $(INSTALLED)
@@ -61,6 +63,7 @@ bench: bytecode $(ORACLE)
 	$(BIN)/python -m benchmarks.orchestration
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.object_store
 
 # Pins what is installed now. torch's CUDA packages are left to torch, which pins them for each platform.
 lock:

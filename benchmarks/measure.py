@@ -30,12 +30,13 @@ class Measured:
         return f"{self.seconds:6.1f} s {self.peak_mb:6.0f} MB"
 
 
-def measure(*arguments: object, cache: Path, model: object = "tiny") -> Measured:
-    command = [sys.executable, "-c", _WITH_PEAK, *map(str, arguments), "--model-path", str(model), "--json"]
+def measure(*arguments: object, cache: Path, model: object = "tiny", source: Path | None = None) -> Measured:
+    """`source` is another checkout of the project, whose code runs instead of this one's."""
+    command = [sys.executable, "-c", _WITH_PEAK, *map(str, arguments), "--json"]
+    command += ["--model-path", str(model)] if model else []
+    env = os.environ | {"FVFLOW_CACHE_DIR": str(cache)} | ({"PYTHONPATH": str(source)} if source else {})
     started = time.perf_counter()
-    done = subprocess.run(
-        command, env=os.environ | {"FVFLOW_CACHE_DIR": str(cache)}, stdout=subprocess.PIPE, check=True
-    )
+    done = subprocess.run(command, env=env, cwd=source, stdout=subprocess.PIPE, check=True)
     summary, peak = done.stdout.splitlines()
     return Measured(time.perf_counter() - started, float(peak), json.loads(summary))
 

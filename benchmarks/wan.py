@@ -14,9 +14,8 @@ from benchmarks.published import TINY
 from benchmarks.race import DEVICE, DTYPE, ON_CUDA
 from fastvideo_core.families import open_model
 from fastvideo_core.preprocess.plan import Plan, plan_shards
-from fastvideo_core.preprocess.screened_input import resolve, screen_input
+from fastvideo_core.preprocess.screened_input import list_input, resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.sources.detect import read_entries
 
 FRAMES = 77
 
@@ -65,7 +64,7 @@ def plan_for(root: Path, source: Path, scale: Scale, **options: Any) -> Plan:
     places = {"model_path": root / "model", "input": source, "output_dir": root / "out", "cache_dir": root / "cache"}
     settings = DatasetSettings.parse(places | size | options)
     request = resolve(settings, open_model(settings.model_path, settings.cache))
-    input = screen_input(request, read_entries(settings, settings.cache))
+    input = screen_input(list_input(request))
     return plan_shards(input, input.recipe.identified(), input.stored).on_device(cuda=ON_CUDA)
 
 

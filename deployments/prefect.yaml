@@ -23,7 +23,12 @@ deployments:
 
   - name: rerun
     entrypoint: flows.preprocess.rerun
-    description: Redo a dataset's failed, damaged and unfinished shards, or those that you list, with its stored settings.
+    description: Redo a dataset's failed, damaged and unfinished shards, or check and redo those that you list, with its stored settings.
+    work_pool: *work_pool
+
+  - name: verify
+    entrypoint: flows.verify.verify
+    description: Check every byte of a dataset. The run's page names each damaged shard, and the rerun that mends it.
     work_pool: *work_pool
 
   - name: train

@@ -1,6 +1,7 @@
 """Less of the same: a few items from many, and few points from a long series."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import TypeVar
@@ -13,6 +14,18 @@ def spaced(items: Sequence[Item], count: int) -> list[Item]:
     if len(items) <= count:
         return list(items)
     return [items[-1 - number * (len(items) - 1) // max(1, count - 1)] for number in reversed(range(count))]
+
+
+def fairly(items: Iterable[Item], kind: Callable[[Item], str], count: int) -> dict[str, list[Item]]:
+    """Pick the first items of each kind, `count` in all. A common kind crowds out no rare one."""
+    groups = defaultdict[str, list[Item]](list)
+    for item in items:
+        if len(group := groups[kind(item)]) < count:
+            group.append(item)
+    for left, group in zip(range(len(groups), 0, -1), sorted(groups.values(), key=len), strict=True):
+        del group[max(1, count // left) :]
+        count -= len(group)
+    return dict(groups)
 
 
 def binned(values: Sequence[float], count: int) -> list[float]:

@@ -32,7 +32,7 @@ def demo(settings: DemoSettings) -> Summary:
         trained = stages.validation
         before = trained.model_copy(update={"model_path": "tiny", "output_dir": join(settings.output_dir, "untrained")})
         model = download_model(before)
-        cases = plan_validation(before, model)
+        cases = plan_validation(before, model)[0].cases
         with generators(cluster, settings, before, model, cases) as pool:
             untrained = run_cases(pool, cases)
             scores = score_controls(pool, [video["video"] for video in summary["videos"]])

@@ -12,17 +12,22 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
+from tasks.runtime.dead_runs import label_with_process
 from tasks.runtime.quiet import turn_off_telemetry
 from tasks.runtime.signals import commands_handler
 from tasks.ui.artifacts import clear_artifacts
-from tasks.ui.run_page import show_failure
+from tasks.ui.progress import Bar
+from tasks.ui.run_page import show_failure, show_warnings
+from tasks.ui.runs import shown, watched_runs
 from tasks.ui.terminal import keep_logs_printable
 
 Given = TypeVar("Given", bound=Settings)
 Summary = dict[str, Any]
 
 
-def flow(name: str) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Given], Summary]]:
+def flow(
+    name: str, *, shows_stages: bool = False
+) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Given], Summary]]:
     def decorate(function: Callable[[Given], Summary]) -> prefect.Flow[[Given], Summary]:
         @functools.wraps(function)
         def run(settings: Given) -> Summary:
@@ -31,16 +36,22 @@ def flow(name: str) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Give
             context = FlowRunContext.get()
             flow_run = context.flow_run if context else None
             assert flow_run is not None
-            if flow_run.run_count > 1:
-                clear_artifacts()  # Retry runs the same flow run again, whose page would go on showing the failure
-            try:
-                if flow_run.deployment_id:
-                    _refuse_relative_paths(settings)
-                with commands_handler():
-                    return function(settings)
-            except Exception as error:
-                show_failure(flow_run, error)
-                raise
+            with shown(name, flow_run.id, shows_stages=shows_stages):
+                if flow_run.run_count > 1:
+                    clear_artifacts()  # Retry runs the same flow run again, whose page would go on showing the failure
+                if watched_runs():
+                    label_with_process(flow_run)
+                try:
+                    if flow_run.deployment_id:
+                        _refuse_relative_paths(settings)
+                    with commands_handler(), Bar(name):
+                        summary = function(settings)
+                except Exception as error:
+                    show_failure(flow_run, error)
+                    show_warnings(getattr(error, "summary", {}))
+                    raise
+                show_warnings(summary)
+                return summary
 
         # Threads only wait for actors, and submission is bounded by the pool's size, so this is never the bottleneck.
         runner: Any = ThreadPoolTaskRunner(max_workers=4096)

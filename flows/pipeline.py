@@ -1,30 +1,40 @@
 """preprocess -> train -> validate."""
 
 from fastvideo_core.errors import FvflowError
+from fastvideo_core.files.observations import Observations
 from flows.flow import Summary, flow
 from flows.preprocess import preprocess
 from flows.settings import PipelineSettings
 from flows.train import train
+from flows.up_to_date import pipeline_key, remember_pipeline
 from flows.validate import validate
 from tasks.download import download_model
 from tasks.runtime.cluster import ray_cluster
 from tasks.training import check_training
+from tasks.ui.pipeline_page import show_pipeline
 from tasks.validation import check_validation_file
 
 
-@flow(name="pipeline")
+@flow(name="pipeline", shows_stages=True)
 def pipeline(settings: PipelineSettings) -> Summary:
     """From videos and captions to a fine-tuned and validated model."""
     # Better now than after hours of the stages before.
-    check_training(settings.train, download_model(settings.train), settings.preprocess)
+    check_training(settings.train, model := download_model(settings.train), settings.preprocess)
     check_validation_file(settings.validation)
 
     summary: Summary = {}
+    key, seen = pipeline_key(settings, model), Observations(settings.output_dir)
     with ray_cluster(settings):
         try:
             summary["preprocess"] = preprocess(settings.preprocess)
+            summary["warnings"] = summary["preprocess"]["warnings"]
             summary["train"] = train(settings.train)
-            return summary | dict(validate(settings.validation))
+            with seen.recording():
+                summary |= validate(settings.validation_beside_base)
         except FvflowError as error:
-            error.summary = summary | error.summary
+            error.summary = summary = summary | error.summary
+            show_pipeline(summary, settings.output_dir)
             raise
+    show_pipeline(summary, settings.output_dir)
+    remember_pipeline(settings, key, seen, summary)
+    return summary

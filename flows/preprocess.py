@@ -14,9 +14,10 @@ from fastvideo_core.store.writer import check_writable, open_writer
 from flows.flow import Summary, flow
 from flows.settings import PreprocessSettings, RerunSettings
 from tasks.download import download_data, download_model, identify_weights
-from tasks.planning import commit, filter_samples, plan_shards
+from tasks.planning import check_unchanged, commit, filter_samples, plan_shards
 from tasks.runtime.cluster import ray_cluster
 from tasks.shards import builders, decode_trajectories, encode_shards, roll_out_shards
+from tasks.ui.progress import Bar
 
 
 @flow(name="preprocess")
@@ -36,10 +37,12 @@ def _build(settings: PreprocessSettings, only: Sequence[str]) -> Summary:
     check_writable(dataset)
     with timed(seconds, "download"):
         request = resolve(settings, download_model(settings))
-        entries = download_data(settings)
+        if not only and (unchanged := check_unchanged(quote(request))):
+            return dict(unchanged.checked(settings.max_failed).model_dump())
+        listed = download_data(quote(request))
     with timed(seconds, "filter"):
-        input = filter_samples(quote(request), entries)
-        del entries  # there may be a million
+        input = filter_samples(listed)
+        del listed  # there may be a million entries
     with timed(seconds, "plan"):
         recipe = identify_weights(quote(input.unquote().recipe))
 
@@ -47,7 +50,7 @@ def _build(settings: PreprocessSettings, only: Sequence[str]) -> Summary:
         with timed(seconds, "plan"):
             plan: Plan = plan_shards(writer, input, quote(recipe), only).unquote()
         if plan.jobs:
-            with timed(seconds, "encode"):
+            with timed(seconds, "encode"), Bar("start workers"):
                 pool = stage.enter_context(builders(cluster, settings, plan, plan.jobs))
                 plan = begin(writer, plan, on_cuda=pool.has_cuda())
         with NextVersion(writer, plan) as version:
@@ -59,4 +62,5 @@ def _build(settings: PreprocessSettings, only: Sequence[str]) -> Summary:
                         roll_out_shards(pool, version, encoded, settings.previews)
             summary = commit(version, seconds)
         decode_trajectories(cluster, settings, version)
+        version.remember(summary)
     return dict(summary.checked(settings.max_failed).model_dump())

@@ -2,11 +2,11 @@
 
 import copy
 import os
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
-from fastvideo_core.config.settings import Location, Settings
+from fastvideo_core.config.settings import Location, Name, Settings
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.locations import absolute, join
@@ -14,6 +14,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.store.recovery import stored_request
 from fastvideo_core.training.settings import TrainSettings
+from tasks.form import fields_of, folded, unfolded
 from tasks.settings import ClusterSettings, RaySettings, ShardSettings
 
 _STAGES = ("preprocess", "train", "validation")
@@ -44,10 +45,12 @@ class ValidateSettings(ClusterSettings, ValidationSettings):
 class RerunSettings(ClusterSettings):
     """Which dataset to preprocess again, and what differs from its stored settings."""
 
+    main_flags = ("shard",)
+
     output_dir: Location
     """The dataset."""
-    shard: list[str] = Field(default_factory=list)
-    """Of the failed and damaged shards, redo only these, such as shard-00003. Default: all of them."""
+    shard: list[Name] = Field(default_factory=list)
+    """Check these shards, such as shard-00003, and redo the failed or damaged ones. Default: redo all known to be."""
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""
     cache_dir: Location | None = None
@@ -58,6 +61,15 @@ class RerunSettings(ClusterSettings):
         request = stored_request(Storage(self.output_dir))
         stored = request.settings | ({"ray_address": None} if os.environ.get("RAY_ADDRESS") else {})
         return PreprocessSettings.parse(stored | self.model_dump(exclude={"shard"}, exclude_defaults=True))
+
+
+class VerifySettings(RaySettings):
+    """Which dataset to check, and how many actors do it."""
+
+    output_dir: Location
+    """The dataset."""
+    workers: PositiveInt | None = None
+    """How many actors check shards, up to 16 at a time each. They take no GPU. Default: one for each node."""
 
 
 class DemoSettings(ClusterSettings):
@@ -86,7 +98,7 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     def _chain_stages(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        top = {cls.field_name(str(key)): value for key, value in given.items()}
+        top = {cls.field_name(str(key)): value for key, value in unfolded(given).items()}
         top["validation"] = top.pop("validate", None) or top.get("validation")
         cls.check_keys(top)
         if absent := [name for name in ("model_path", "output_dir", "preprocess") if not top.get(name)]:
@@ -101,7 +113,7 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             if own.get("ray_address", top.get("ray_address")) != top.get("ray_address"):
                 raise ValueError(f"the stages share one Ray, so move ray_address from '{name}' to the top level")
             inherited = {key: value for key, value in top.items() if key in kind.model_fields}
-            top[name] = inherited | chained | {kind.field_name(str(key)): value for key, value in own.items()}
+            top[name] = inherited | chained | {kind.field_name(str(key)): value for key, value in unfolded(own).items()}
             return top[name]["output_dir"]
 
         dataset = stage("preprocess", PreprocessSettings, output_dir=join(root, "dataset"))
@@ -122,21 +134,29 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             raise ValueError("export_adapter_only would leave no model to validate. Remove it, or use `fvflow train`")
         return self
 
+    @property
+    def validation_beside_base(self) -> ValidateSettings:
+        """The last stage's settings. Unless they say otherwise, it compares this pipeline's export with its base."""
+        stage = self.validation
+        is_open = stage.compare_with_base is None and stage.model_path == join(self.train.output_dir, "export")
+        return stage.model_copy(update={"compare_with_base": True}) if is_open else stage
+
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        """Adapt Prefect's form, which would demand what the stages inherit, or fill in defaults that override it."""
+        """Ask only once for what the stages inherit, and fill in no default that would override it."""
         schema = super().__get_pydantic_json_schema__(core_schema, handler)
         for name in _STAGES:
             stage = copy.deepcopy(handler.resolve_ref_schema(schema["properties"][name]))
-            chained = stage["properties"].keys() & {*cls.model_fields, "data_path", "objective", "block_frames"}
-            for key in chained:
-                stage["properties"][key].pop("default", None)
-            stage["required"] = [key for key in stage["required"] if key not in chained]
+            fields, kind = fields_of(stage), cast(type[Settings], cls.model_fields[name].annotation)
+            hidden = fields.keys() & {*cls.model_fields, "data_path", "dry_run", "export_adapter_only"}
+            for key in hidden | (fields.keys() & {"objective", "block_frames"}):
+                fields[key].pop("default", None)
+            stage["required"] = [key for key in stage["required"] if key not in hidden]
+            main = [key for key in kind.main_flags if key != "validation_dataset_file" or name == "preprocess"]
             own = {key: value for key, value in schema["properties"][name].items() if key != "$ref"}
-            schema["properties"][name] = stage | own | {"title": name}
+            schema["properties"][name] = folded(stage, main, hidden) | own | {"title": name}
         schema["required"] = ["model_path", "output_dir", "preprocess"]
-        for position, name in enumerate(_STAGES, len(cls.model_fields)):  # they are long, so they come last
-            schema["properties"][name] = schema["properties"].pop(name) | {"position": position}
+        schema.update(folded(schema, _STAGES))
         return schema
 
 

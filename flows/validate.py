@@ -12,8 +12,9 @@ from tasks.validation import gate, generators, plan_validation, run_cases
 @flow(name="validate")
 def validate(settings: ValidateSettings) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
-    model = download_model(settings)
-    cases = plan_validation(settings, model)
-    with ray_cluster(settings) as cluster, generators(cluster, settings, settings, model, cases) as pool:
-        videos = run_cases(pool, cases)
-    return dict(gate(settings, quote(videos)).checked().model_dump())
+    generations, scored = plan_validation(settings, download_model(settings)), []
+    with ray_cluster(settings) as cluster:
+        for label, generation in zip(("validate", "validate base"), generations, strict=False):
+            with generators(cluster, settings, *generation) as pool:
+                scored.append(run_cases(pool, generation.cases, label))
+    return dict(gate(settings, quote(scored)).checked().model_dump())

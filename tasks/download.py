@@ -6,9 +6,9 @@ from fastvideo_core.families import open_model
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
 from fastvideo_core.parts.recipe import Recipe
-from fastvideo_core.samples.settings import ScreeningSettings
-from fastvideo_core.sources.detect import read_entries
+from fastvideo_core.preprocess.screened_input import BuildRequest, list_input
 from tasks.task import task
+from tasks.ui.progress import Bar
 
 
 @task(name="download model")
@@ -18,11 +18,13 @@ def download_model(settings: ModelSettings) -> Model:
 
 
 @task(name="download data")
-def download_data(settings: ScreeningSettings) -> quote:
+def download_data(request: BuildRequest) -> quote:
     """List the input, unpacking archives. Quoted, or Prefect would search a million entries for futures."""
-    return quote(read_entries(settings, settings.cache))
+    with Bar("list"):
+        return quote(list_input(request))
 
 
 @task(name="identify weights")
 def identify_weights(recipe: Recipe) -> Recipe:
-    return recipe.identified()
+    with Bar("identify weights"):
+        return recipe.identified()

@@ -1,11 +1,13 @@
 """The settings of Ray and its actors, which the flows add to the library's."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from fastvideo_core.config.settings import Settings
+from fastvideo_core.config.settings import Name, Settings
 from fastvideo_core.files import limits
+from tasks.form import folded, unfolded
 
 
 class RaySettings(Settings):
@@ -13,16 +15,20 @@ class RaySettings(Settings):
 
     heading = "Cluster"
 
-    ray_address: str | None = None
+    ray_address: Name | None = None
     """A running Ray cluster's host:port, or auto. Default: $RAY_ADDRESS, or else (as with `local`) an embedded Ray."""
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        """Begin each flow's form in Prefect's UI with what must be filled in. Every flow's settings inherit this."""
+        """Shape each flow's form in Prefect's UI. Every flow's settings inherit this."""
         schema = handler.resolve_ref_schema(handler(core_schema))
-        fields = sorted(schema["properties"].items(), key=lambda field: field[0] not in schema.get("required", ()))
-        schema["properties"] = {name: field | {"position": at} for at, (name, field) in enumerate(fields)}
+        schema.update(folded(schema, cls.main_flags))
         return schema
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_form(cls, given: Any) -> Any:
+        return unfolded(given) if isinstance(given, Mapping) else given
 
 
 class ClusterSettings(RaySettings):

@@ -14,6 +14,7 @@ from fastvideo_core.models.sizes import host_bytes
 from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.preprocess.jobs import RETRY_DELAYS, FreshRow, ShardJob, ShardResult
 from fastvideo_core.preprocess.next_version import NextVersion
+from fastvideo_core.preprocess.pieces import Piece, StageWork, useful_workers
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.streak import FailureStreak
@@ -23,9 +24,9 @@ from tasks.runtime.workers import BUILDER, TRAJECTORY_DECODER
 from tasks.settings import ClusterSettings
 from tasks.submission import run_all, windowed
 from tasks.task import task
-from tasks.ui.artifacts import watched_run
 from tasks.ui.progress import Bar
 from tasks.ui.run_page import show_previews
+from tasks.ui.runs import watched_runs
 
 if TYPE_CHECKING:
     from fastvideo_core.preprocess.worker.builder import ShardBuilder
@@ -42,8 +43,8 @@ def builders(
     """Return the pool for one stage of these jobs."""
     memory = host_bytes(plan.recipe.model, plan.settings.transformer_precision) if rollouts else 0
     settings, samples = DatasetSettings.part_of(plan.settings), sum(len(job.samples) for job in jobs)
-    paths = plan.shared_paths()
-    return ActorPool(cluster, resources, BUILDER, len(jobs), paths, memory, lambda size: (settings, samples // size))
+    paths, useful = plan.shared_paths(), useful_workers(jobs, rollouts=rollouts)
+    return ActorPool(cluster, resources, BUILDER, useful, paths, memory, lambda size: (settings, samples // size))
 
 
 def encode_shards(pool: ActorPool[ShardBuilder], version: NextVersion, previews: int) -> list[ShardJob]:
@@ -77,6 +78,15 @@ def _roll_out(name: str, pool: ActorPool[ShardBuilder], job: ShardJob, version: 
     return quote(_build(pool, job, version))
 
 
+def _stage_piece(name: str, pool: ActorPool[ShardBuilder], piece: Piece, version: NextVersion, rollouts: bool) -> quote:
+    attempt, retries = task_run.get_run_count(), version.plan.settings.retries
+    shares = [
+        each.isolated_if_last(attempt, retries, lambda alone: pool.worker.stage(alone, rollouts))
+        for each in piece.shares
+    ]
+    return quote(pool.worker.stage_each(shares, rollouts))
+
+
 @task(name="flush", task_run_name="flush {name}")
 def _flush(name: str, version: NextVersion, built: ShardResult) -> None:
     version.record(built)
@@ -99,17 +109,31 @@ def _run_stage(
     stage: Any, pool: ActorPool[ShardBuilder], jobs: Sequence[ShardJob], version: NextVersion, previews: int
 ) -> list[ShardJob]:
     """Run a stage on every job, flushing each shard that it builds. Return the jobs that need a further stage."""
-    stage = stage.with_options(retries=version.plan.settings.retries, retry_delay_seconds=RETRY_DELAYS)
-    unfinished, streak = [], FailureStreak(version, len(jobs))
+    retrying: dict[str, Any] = {"retries": version.plan.settings.retries, "retry_delay_seconds": RETRY_DELAYS}
+    rollouts, stage = stage is _roll_out, stage.with_options(**retrying)
+    in_pieces = task(f"{stage.name} piece", task_run_name=f"{stage.name} {{name}}", **retrying)(_stage_piece)
+    unfinished, streak, work = [], FailureStreak(version, len(jobs)), StageWork(jobs, pool.size, rollouts=rollouts)
+
+    def submit(job: ShardJob | Piece) -> Any:
+        if isinstance(job, Piece):
+            return in_pieces.submit(job.name, pool, quote(job), version, rollouts)
+        return stage.submit(job.name, pool, quote(job), version)
+
     # The commit comes before the bar and the pool close: a signal may have ended Prefect's server and Ray as well.
-    with Bar(stage.name, sum(len(job.samples) for job in jobs)) as bar, version:
+    with (
+        Bar(stage.name, sum(len(job.samples) for job in jobs), pool.done_in_calls) as bar,
+        version,
+        version.usage.stage(bar.meter, pool.size, pool.gpus_each),
+    ):
         # Each actor has one shard at work and one on its way to storage; one more, so that none waits for a flush.
-        for job, outcome in windowed(
-            lambda job: stage.submit(job.name, pool, quote(job), version), jobs, 2 * pool.size + 1
-        ):
+        for job, outcome in windowed(submit, work.waiting, 2 * pool.size + 1):
             if isinstance(outcome, RequestError):
                 raise outcome
             result = outcome.unquote() if isinstance(outcome, quote) else outcome
+            bar.advance(work.uncounted(job))
+            if isinstance(job, Piece):
+                work.end(job, result)
+                continue
             if isinstance(result, ShardResult):
                 flushed = _flush(job.name, version, quote(result), return_state=True).result(raise_on_failure=False)
                 if isinstance(flushed, BaseException) and not isinstance(flushed, IncompleteShardError):
@@ -118,9 +142,8 @@ def _run_stage(
                 unfinished.append(result)
             elif isinstance(result, BaseException):
                 version.fail(job, describe(result))
-            bar.advance(len(job.samples))
             streak.note(job, result)
-    if watched_run() and (rows := version.fresh_rows(previews)):  # while the actors still have their VAE
+    if watched_runs() and (rows := version.fresh_rows(previews)):  # while the actors still have their VAE
         _preview(pool, quote(version.plan.recipe), quote(rows), return_state=True)  # whose failure is not the run's
     return unfinished
 

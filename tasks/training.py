@@ -25,6 +25,7 @@ from tasks.runtime.torchrun import was_signalled
 from tasks.runtime.training_nodes import CrashError, Poll, is_on_cluster, torchruns
 from tasks.task import task
 from tasks.ui.progress import Bar
+from tasks.ui.run_page import LossCurve
 
 log = logging.getLogger("fastvideo_core.training")
 
@@ -59,6 +60,7 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
                 raise
     if any(statuses):
         raise follower.error()
+    follower.loss.show()
     return TrainSummary.model_validate(folder.read_json(SUMMARY))
 
 
@@ -99,6 +101,7 @@ class _Follower:
 
     def __init__(self, folder: RunFolder, steps: int) -> None:
         self._folder, self._bar, self._done = folder, Bar("train", steps), 0
+        self.loss = LossCurve(folder)
         self._endings: dict[str, str] = {}
         self._causes: list[str] = []  # the first is the one: a crash stalls the other ranks, and a stall crashes them
         self._is_signalled = False
@@ -139,7 +142,7 @@ class _Follower:
             else:
                 self._endings.setdefault(kind, text)
         if output and time.monotonic() - self._saved > _SAVE_SECONDS:
-            self._try_saving()
+            self._try_saving(with_loss=True)
 
     def wait_for_ranks(self, error: BaseException | None) -> None:
         """Wait for the run's lease: ranks that have lost their torchrun, as when Ray shuts down, still save."""
@@ -159,10 +162,12 @@ class _Follower:
         log.warning("%s", error)
         return error
 
-    def _try_saving(self) -> None:
+    def _try_saving(self, *, with_loss: bool = False) -> None:
         """Save the log if the storage allows. It is not worth ending the ranks for, nor hiding their own error."""
         try:
             self._save()
+            if with_loss:
+                self.loss.show()
         except Exception as error:
             if not is_storage_error(error):
                 raise

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.generate import begin_validation, finish_validation
+from fastvideo_core.evaluation.generate import Generation, begin_validation, finish_validation
 from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.models.model import Model
@@ -32,7 +32,7 @@ def check_validation_file(settings: ValidationSettings) -> None:
 
 
 @task(name="plan validation")
-def plan_validation(settings: ValidationSettings, model: Model) -> list[Case]:
+def plan_validation(settings: ValidationSettings, model: Model) -> list[Generation]:
     return begin_validation(settings, model)
 
 
@@ -50,8 +50,9 @@ def validate_case(number: int, pool: ActorPool[VideoGenerator], case: Case) -> V
     return pool.worker.run(case)
 
 
-def run_cases(pool: ActorPool[VideoGenerator], cases: list[Case]) -> list[VideoResult]:
-    return run_all("validate", lambda case: validate_case.submit(case.number, pool, quote(case)), cases, pool.size)
+def run_cases(pool: ActorPool[VideoGenerator], cases: list[Case], label: str = "validate") -> list[VideoResult]:
+    named = validate_case.with_options(task_run_name=f"{label} video {{number}}")
+    return run_all(label, lambda case: named.submit(case.number, pool, quote(case)), cases, pool.size)
 
 
 @task(name="score controls")
@@ -60,7 +61,7 @@ def score_controls(pool: ActorPool[VideoGenerator], videos: list[str]) -> dict[s
 
 
 @task(name="gate")
-def gate(settings: ValidationSettings, videos: list[VideoResult]) -> ValidationSummary:
-    summary = finish_validation(videos, settings.min_ssim, settings.output_dir)
+def gate(settings: ValidationSettings, scored: list[list[VideoResult]]) -> ValidationSummary:
+    summary = finish_validation(settings, *scored)
     show_validation(summary.model_dump())
     return summary

@@ -10,7 +10,7 @@ import pytest
 from fastvideo_core.files.rejections import Reason
 from fastvideo_core.records.schemas import SCHEMAS
 from fastvideo_core.regression.settings import Tolerances
-from flows.cli.registry import COMMANDS, app
+from flows.cli import COMMANDS, app
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
 

@@ -23,12 +23,11 @@ from fastvideo_core.parts.computing import compute, part_input
 from fastvideo_core.parts.loaded_models import LoadedModels
 from fastvideo_core.parts.part import NEGATIVE_TEXT, PARTS, SAMPLE_NEEDS, Part
 from fastvideo_core.parts.recipe import Recipe
-from fastvideo_core.preprocess.screened_input import check_usable, resolve, screen_input
+from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import RolloutSettings, Solver
 from fastvideo_core.samples.sample import Sample
-from fastvideo_core.sources.detect import read_entries
 
 Result = TypeVar("Result")
 
@@ -36,7 +35,7 @@ Result = TypeVar("Result")
 def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambda total: None) -> Calibration:
     """Measure on the input's first samples. `tick` is given the number of rollouts, after each."""
     request = resolve(settings, open_model(settings.model_path, settings.cache))
-    check_usable(input := screen_input(request, read_entries(settings, settings.cache)))
+    check_usable(input := screen_input(list_input(request)))
     recipe = replace(input.recipe, on_cuda=default_device().type == "cuda")
     trial_recipes = dict(_trial_recipes(settings, recipe)) if recipe.has("rollout") else {}
     samples, bench, rollout = (

@@ -34,6 +34,10 @@ class Extensions(Generic[Extension]):
     def names(self) -> list[str]:
         return sorted(self._points)
 
+    @property
+    def are_all_builtin(self) -> bool:
+        return all(point.dist is None for points in self._points.values() for point in points)
+
     @cached_property
     def builtin(self) -> list[Extension]:
         ours = (points[0] for points in self._points.values() if points[0].dist is None)

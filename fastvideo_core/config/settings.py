@@ -49,6 +49,7 @@ def as_text(value: Any) -> str:
 
 
 Location = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
+Name = Annotated[str, BeforeValidator(lambda given: given.strip() if isinstance(given, str) else given)]
 OneOrMore = BeforeValidator(_listed)
 CommaSeparated = BeforeValidator(_split_commas)
 

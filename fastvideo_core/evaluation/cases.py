@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
@@ -24,9 +25,9 @@ from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
 from fastvideo_core.store import layout
+from fastvideo_core.store.fact_notes import stored_facts
 from fastvideo_core.store.manifest import Manifest, read_manifest
 from fastvideo_core.store.notes import Index
-from fastvideo_core.store.snapshot import stored_facts
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class _Planner:
     ) -> None:
         self._settings, self._model, self._dataset, self._manifest = settings, model, dataset, manifest
         self._framing = Framing(dataset or WindowSettings(), model.geometry, dataset.seed if dataset else settings.seed)
-        self._facts = FileInfoCache(settings.cache, {}, decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        self._facts = FileInfoCache(settings.cache, Facts(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
         self._root, self._sample_ids = root, list[str]()
 
     def rows(self) -> list[tuple[ValidationRow, Clip | None]]:
@@ -134,9 +135,8 @@ class _Planner:
 
     def _training_clips(self) -> list[tuple[ValidationRow, Clip | None]]:
         assert self._dataset is not None
-        entries = read_entries(self._dataset, self._settings.cache)
-        # Among them is what only decoding could reject.
-        known = stored_facts(Storage(self._root), self._manifest)
+        known, _ = stored_facts(Storage(self._root), self._manifest)  # among them, what only decoding could reject
+        entries = read_entries(self._dataset, self._settings.cache, known)
         facts = FileInfoCache(self._settings.cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
         samples = screen(entries, self._dataset, self._framing, facts).samples
         self._sample_ids = [each.id for each in samples]

@@ -1,15 +1,28 @@
 """A whole validation: plan, generate each case, and gate. The validate flow spreads the same steps over actors."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, plan_cases
 from fastvideo_core.evaluation.folder import claim, write_scores
 from fastvideo_core.evaluation.gate import judge_videos
 from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.families import open_model
+from fastvideo_core.files.locations import join, name_of
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
+from fastvideo_core.store import layout
+from fastvideo_core.store.manifest import read_manifest
+
+
+class Generation(NamedTuple):
+    """The videos that one model is to generate."""
+
+    settings: ValidationSettings
+    model: Model
+    cases: list[Case]
 
 
 def generate_videos(
@@ -22,27 +35,66 @@ def generate_videos(
     `min_ssim` raises a `RuntimeError`, whose `summary` is what ssim.json holds.
     """
     from fastvideo_core.evaluation.generator import VideoGenerator  # a flow's driver imports this file without torch
+    from fastvideo_core.models.modules import release_memory
 
     settings = ValidationSettings.coerce(settings)
     model = open_model(settings.model_path, settings.cache)
-    cases, report = begin_validation(settings, model), on_progress or (lambda *_: None)
-    generator, videos = VideoGenerator(settings, model, cases), []
-    report("validate", 0, len(cases))
-    for case in cases:
-        videos.append(generator.run(case))
-        report("validate", len(videos), len(cases))
-    return finish_validation(videos, settings.min_ssim, settings.output_dir).checked()
+    report, scored = on_progress or (lambda *_: None), list[list[VideoResult]]()
+    generations = begin_validation(settings, model)
+    total = sum(len(each.cases) for each in generations)
+    report("validate", 0, total)
+    for generation in generations:
+        generator = VideoGenerator(*generation)
+        scored.append([])
+        for case in generation.cases:
+            scored[-1].append(generator.run(case))
+            report("validate", sum(map(len, scored)), total)
+        del generator
+        release_memory()
+    return finish_validation(settings, *scored).checked()
 
 
-def begin_validation(settings: ValidationSettings, model: Model) -> list[Case]:
-    """Plan the cases, and claim the output folder."""
-    cases = plan_cases(settings, model)
-    claim(settings.output_dir)
-    return cases
+def begin_validation(settings: ValidationSettings, model: Model) -> list[Generation]:
+    """Plan the model's videos, and then any of its base's, and claim their folders."""
+    generations = [Generation(settings, model, plan_cases(settings, model))]
+    if settings.compare_with_base:
+        generations += _of_the_base(generations[0])
+    for each in generations:
+        claim(each.settings.output_dir)
+    return generations
 
 
-def finish_validation(videos: Sequence[VideoResult], min_ssim: float | None, output_dir: str) -> ValidationSummary:
+def _of_the_base(own: Generation) -> list[Generation]:
+    if not (name := own.model.note.get("base_model")):
+        raise RequestError(
+            f"{own.model.name} is no export of `fvflow train`, so it has no base. Leave out --compare-with-base."
+        )
+    if not (referenced := {case.number for case in own.cases if case.reference}):
+        return []
+    dataset = own.settings.data_path or own.model.note.get("data_path")
+    if dataset and read_manifest(Storage(layout.root_of(dataset))).request is None:
+        dataset = None
+    changes = {
+        "model_path": name,
+        "data_path": dataset,
+        "output_dir": join(own.settings.output_dir, "base"),
+        "min_ssim": None,
+    }
+    settings, model = own.settings.model_copy(update=changes), open_model(name, own.settings.cache)
+    return [Generation(settings, model, [case for case in plan_cases(settings, model) if case.number in referenced])]
+
+
+def finish_validation(
+    settings: ValidationSettings, videos: Sequence[VideoResult], of_the_base: Sequence[VideoResult] = ()
+) -> ValidationSummary:
     """Judge the videos and write ssim.json, whether or not the gate passes."""
-    summary = ValidationSummary(**dict(judge_videos(videos, min_ssim)), output_dir=output_dir)
-    write_scores(output_dir, summary.model_dump())
+    base = judge_videos(of_the_base, None)
+    if of_the_base:
+        write_scores(join(settings.output_dir, "base"), base.model_dump())
+    scores = {name_of(each.video): {"base_ssim_mean": each.ssim_mean} for each in of_the_base}
+    judged = judge_videos(
+        [each.model_copy(update=scores.get(name_of(each.video))) for each in videos], settings.min_ssim
+    )
+    summary = ValidationSummary(**dict(judged), output_dir=settings.output_dir, base_ssim_mean=base.ssim_mean)
+    write_scores(settings.output_dir, summary.model_dump())
     return summary

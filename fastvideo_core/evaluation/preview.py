@@ -20,6 +20,7 @@ class Preview:
     labels: tuple[str, ...] = ()  # of the film's panes, from the left
     file_name: str = ""
     ssim: float | None = None
+    base_ssim: float | None = None
     ssim_by_frame: Sequence[float] = ()  # of the film's last frames: an I2V video's first is not scored
     strip: Sequence[tuple[float, str]] = ()  # a trajectory's timesteps, each with the first frame of its state
     note: str = ""
@@ -29,6 +30,7 @@ def generated(video: dict[str, Any], folder: str) -> Preview:
     """Preview one of the `videos` of a validation's summary, whose `folder` may have been moved since."""
     recorded = video.get("beside_reference") or video["video"]
     about = {"caption": video["caption"], "file_name": name_of(video["video"]), "ssim": video.get("ssim_mean")}
+    about["base_ssim"] = video.get("base_ssim_mean")
     parts = recorded.split("/")
     for location in (join(folder, *parts[-2:]), join(folder, parts[-1]), recorded):
         try:

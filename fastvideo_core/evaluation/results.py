@@ -43,6 +43,7 @@ class VideoResult(BaseModel):
     ms_ssim_min: float | None = None
     ms_ssim_max: float | None = None
     ssim_by_frame: list[float] | None = None
+    base_ssim_mean: float | None = None  # of the model that this one was trained from
     variants: dict[str, str] | None = None  # outside training
     inference_steps: int | None = None  # during training
 
@@ -69,6 +70,7 @@ class ValidationSummary(GateResult):
     """The result of a validation, as in the ssim.json of its `output_dir`."""
 
     output_dir: str
+    base_ssim_mean: float | None = None
 
     def checked(self) -> Self:
         """Return the summary if the gate passed, and otherwise raise a `WorkError` that carries it."""

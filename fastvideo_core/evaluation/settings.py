@@ -33,6 +33,8 @@ class ValidationSettings(GuidanceSettings, ModelSettings):
     """Decode in tiles, to save memory. Default: only after running out of it."""
     min_ssim: float | None = Field(None, ge=-1, le=1)
     """Fail unless the mean SSIM against the references reaches this. Default: report without gating."""
+    compare_with_base: bool | None = None
+    """Also score the model that an export was trained from, on the same cases and noise. Default: in a pipeline."""
 
     def guidance_for(self, model: Model) -> Guidance:
         """Complete the scales with the model's defaults, and refuse those that do not suit it."""

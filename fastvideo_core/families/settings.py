@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings, as_text
 from fastvideo_core.families import TINY_MODELS
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.locations import absolute
+from fastvideo_core.files.locations import absolute, trimmed
 from fastvideo_core.models.model import INDEX
 from fastvideo_core.models.repositories import HUB_ID
 from fastvideo_core.models.variants import checked_wishes
@@ -14,7 +14,7 @@ from fastvideo_core.models.variants import checked_wishes
 
 def _model_location(name: str) -> str:
     """Make a path absolute. A name that could be one is a Hub id only if its first part is not a folder here."""
-    match = HUB_ID.fullmatch(name)
+    match = HUB_ID.fullmatch(name := trimmed(name))
     by_name = name in TINY_MODELS or (match and not os.path.isdir(match["owner"]))
     return name if by_name and not os.path.isfile(os.path.join(name, INDEX)) else absolute(name)
 

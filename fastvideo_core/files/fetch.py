@@ -13,26 +13,34 @@ from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
-from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.locations import REQUESTS_IN_FLIGHT, is_local
 from fastvideo_core.files.streams import BULK_BLOCK, download, open_stream
 from fastvideo_core.keys import key_of, sha256_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_REQUESTS_IN_FLIGHT = 16
+BULK_TRANSFERS = 16
+_HASHED_BLOCK = 1 << 22  # many files are hashed at once
 
 
-def concurrently(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def concurrently(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int = BULK_TRANSFERS
+) -> list[Result]:
     """Map a function that waits on storage over the items, in threads and in order."""
     if len(items) < 2:
         return [function(item) for item in items]
-    pool = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT)
+    pool = ThreadPoolExecutor(threads)
     try:
         batches = (items[at : at + 4096] for at in range(0, len(items), 4096))
         return [result for batch in batches for result in pool.map(function, batch)]
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def many_at_once(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """As `concurrently`, for requests so small that nearly all of their time is waiting."""
+    return concurrently(function, items, REQUESTS_IN_FLIGHT)
 
 
 @with_backoff
@@ -45,7 +53,7 @@ def read_bytes(file: File, cache: Cache) -> bytes:
 def content_digest(file: File, cache: Cache) -> str:
     if file.pictures:
         return key_of(concurrently(partial(content_digest, cache=cache), file.pictures))
-    with open_stream(reachable(file, cache), BULK_BLOCK) as stream:
+    with open_stream(reachable(file, cache), _HASHED_BLOCK) as stream:
         return sha256_of(stream)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.locations import filesystem, is_http, is_local, redact
+from fastvideo_core.files.observations import observed
 from fastvideo_core.keys import key_of
 
 _STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
@@ -58,9 +59,14 @@ def listed_file(url: str, info: Mapping[str, Any]) -> File:
     return File(url, info["size"], str(stamp or _unknown_stamp()))
 
 
-@with_backoff
 def stat(location: str) -> File | None:
     """Return the file at `location`; None if there is nothing, or a folder."""
+    file = _stat(location)
+    return dict(observed("stat", location, [("", file)] if file else [])).get("")
+
+
+@with_backoff
+def _stat(location: str) -> File | None:
     if is_local(location):
         return local_file(location, os.stat(location)) if os.path.isfile(location) else None
     if is_http(location):

@@ -1,6 +1,5 @@
 """A folder of input files, on any filesystem or inside an archive."""
 
-import os
 import posixpath
 import unicodedata
 from collections import defaultdict
@@ -10,22 +9,14 @@ from functools import cached_property
 from typing import TypeVar
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files import limits
+from fastvideo_core.files import listing
 from fastvideo_core.files.archives import Members
-from fastvideo_core.files.backoff import with_backoff
-from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.file import File, listed_file, local_file, stat
-from fastvideo_core.files.locations import filesystem, is_http, is_local, join, redact
+from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
+from fastvideo_core.files.locations import is_http, join, redact
 
 Value = TypeVar("Value")
-
-OWN_FOLDER = "_fvflow"
-_CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"})
-
-
-def is_clutter(path: str) -> bool:
-    """Say whether a path is hidden, or is what an operating system leaves beside a user's own files."""
-    return any(part.startswith(".") or part.lower() in _CLUTTER for part in path.split("/"))
 
 
 def loose(name: str) -> str:
@@ -62,12 +53,13 @@ class Folder:
         """
         wanted = list(dict.fromkeys(paths))
         if is_http(self.location):
-            files = concurrently(lambda path: stat(join(self.location, path)), wanted)
+            files = many_at_once(lambda path: stat(join(self.location, path)), wanted)
             return {path: (path, file) for path, file in zip(wanted, files, strict=True) if file}
         parents = list({posixpath.dirname(path) for path in wanted})
+        self._list_together([parent for parent in parents if not parent.startswith("..")])
         listed = {
             posixpath.join(parent, name): file
-            for parent, children in zip(parents, concurrently(self.children, parents), strict=True)
+            for parent, children in zip(parents, many_at_once(self.children, parents), strict=True)
             for name, file in children.items()
         }
         found = {path: (path, listed[path]) for path in wanted if path in listed}
@@ -93,6 +85,14 @@ class Folder:
         for parent, children in self._listed.items():
             yield from ((posixpath.join(parent, name), file) for name, file in children.items())
 
+    def _list_together(self, parents: list[str]) -> None:
+        """Spare a store a request for each of many subfolders."""
+        unlisted: dict[str, dict[str, File]] = {parent: {} for parent in parents if parent not in self._listed}
+        if not self.members and (files := listing.tree_instead_of(len(unlisted), self.location)):
+            for name, file in files.items():
+                unlisted.get(posixpath.dirname(name), {})[posixpath.basename(name)] = file
+            self._listed.update(unlisted)
+
     def _within(self, by_name: dict[str, Value]) -> Iterator[tuple[str, Value]]:
         prefix = "" if self.location in ("", ".") else self.location + "/"
         return ((name[len(prefix) :], value) for name, value in by_name.items() if name.startswith(prefix))
@@ -100,14 +100,12 @@ class Folder:
     def _walk(self) -> Iterable[tuple[str, File]]:
         if self.members:
             return self._within(self.members.files)
-        if is_local(self.location):
-            return _walk_local(self.location, "", frozenset())
         if is_http(self.location):
             raise RequestError(
                 f"Nothing to read at {redact(self.location)}, and a web server cannot be listed. "
                 "Give the URL of a table, a text file or an archive."
             )
-        return _list_remote(self.location, recursive=True).items()
+        return listing.tree(self.location)
 
     @cached_property
     def _members_by_parent(self) -> dict[str, dict[str, File]]:
@@ -119,45 +117,4 @@ class Folder:
 
     def _children(self, relative: str) -> dict[str, File]:
         location = join(self.location, relative)
-        if self.members:
-            return self._members_by_parent.get(location, {})
-        if not is_local(location):
-            return _list_remote(location, recursive=False)
-        if not os.path.isdir(location):
-            return {}
-        with os.scandir(location) as entries:
-            return {entry.name: local_file(entry.path, entry.stat()) for entry in entries if entry.is_file()}
-
-
-def _walk_local(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, File]]:
-    """Follows links to folders, except back into one of its own parents. A dangling link has size -1."""
-    real = os.path.realpath(path)
-    if real in above or not os.path.isdir(path) or (prefix and os.path.isdir(os.path.join(path, OWN_FOLDER))):
-        return
-    if len(above) > limits.MAX_FOLDER_NESTING:
-        raise RequestError(f"{path} is nested past the limit of {limits.MAX_FOLDER_NESTING} folders. Move it up.")
-    with os.scandir(path) as scan:
-        entries = [entry for entry in scan if not is_clutter(entry.name)]
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk_local(entry.path, f"{prefix}{entry.name}/", above | {real})
-        elif entry.is_file():
-            yield prefix + entry.name, local_file(entry.path, entry.stat())
-        elif entry.is_symlink():
-            yield prefix + entry.name, File(entry.path, -1, "dangling")
-
-
-@with_backoff
-def _list_remote(location: str, *, recursive: bool) -> dict[str, File]:
-    fs, path = filesystem(location)
-    try:
-        infos = list(fs.find(path, detail=True).values()) if recursive else fs.ls(path, detail=True)
-    except FileNotFoundError:
-        return {}
-    prefix = path.rstrip("/") + "/"
-    named = {info["name"].removeprefix(prefix): info for info in infos if info["name"].startswith(prefix)}
-    return {
-        name: listed_file(f"{location}/{name}", info)
-        for name, info in named.items()
-        if info["type"] == "file" and name and not name.endswith("/")
-    }
+        return self._members_by_parent.get(location, {}) if self.members else dict(listing.children(location))

@@ -34,7 +34,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "num_inference_steps reference_steps step_counts validation_sampling_steps": (0, 10_000),
     "train_fps fps speed_factor flow_shift": (0.001, 10_000),
     "guidance_scale guidance_scale_2 validation_guidance_scale validation_guidance_scale_2": (0, 10_000),
-    "decode_timeout lease_seconds stall_seconds": (0, 1_000_000_000),
+    "commit_seconds decode_timeout lease_seconds stall_seconds": (0, 1_000_000_000),
     "nproc_per_node dataloader_num_workers": (0, 1024),
     "workers nnodes num_gpus sp_size hsdp_replicate_dim hsdp_shard_dim": (0, 100_000),
     "lora_rank previews": (0, 100_000),

@@ -11,6 +11,8 @@ from fastvideo_core.errors import RequestError
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
+REQUESTS_IN_FLIGHT = 64
+
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _USER_INFO = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*@|(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")
 _QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]*")
@@ -31,9 +33,18 @@ def is_http(location: str) -> bool:
     return scheme(location) in ("http", "https")
 
 
+def is_s3(location: str) -> bool:
+    return scheme(location) in ("s3", "s3a")
+
+
+def trimmed(location: str) -> str:
+    """Remove the blanks and line ends that come with a pasted path, unless a file really has them."""
+    return location if location == location.strip() or os.path.lexists(location) else location.strip()
+
+
 def absolute(location: str) -> str:
     """Return the form in which a user's location is stored and passed to workers."""
-    if not location:
+    if not (location := trimmed(location)):
         raise RequestError("the path is empty. If it comes from a shell variable, check that the variable is set.")
     if scheme(location) == "file":
         location = unquote(urlsplit(location).path)
@@ -75,12 +86,20 @@ def name_of(location: str) -> str:
 
 def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
     """Return the filesystem and the path within it. Listings are never cached: other processes write there too."""
-    import fsspec  # only on demand, to start quickly
+    import fsspec.config  # only on demand, to start quickly
 
     if is_local(location):
         return fsspec.filesystem("file"), location
-    # Cloudflare R2 refuses an upload whose parts differ in size.
-    options = {"fixed_upload_size": True} if scheme(location) in ("s3", "s3a") else {}
+    options = {}
+    if is_s3(location):
+        client = {
+            "max_pool_connections": REQUESTS_IN_FLIGHT,
+            **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
+        }
+        options = {
+            "config_kwargs": client,
+            "fixed_upload_size": True,
+        }  # Cloudflare R2 refuses parts that differ in size
     try:
         fs = fsspec.filesystem(scheme(location), use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:

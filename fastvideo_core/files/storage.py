@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff
-from fastvideo_core.files.locations import filesystem, is_local
+from fastvideo_core.files.locations import filesystem, is_local, is_s3
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
@@ -30,7 +30,8 @@ class Storage:
 
     @with_backoff
     def read(self, name: str) -> bytes:
-        data: bytes = self._fs.cat_file(self._path(name))
+        at_once = {"max_concurrency": 1} if is_s3(self.root) else {}  # or s3fs would first ask for the size
+        data: bytes = self._fs.cat_file(self._path(name), **at_once)
         return data
 
     @with_backoff

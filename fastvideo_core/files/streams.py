@@ -5,12 +5,12 @@ import io
 import os
 import shutil
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
-from fastvideo_core.files.locations import filesystem, is_http, is_local, name_of, redact
+from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3, name_of, redact
 
 HEADER_BLOCK = 1 << 16
 BULK_BLOCK = 1 << 24
@@ -49,9 +49,11 @@ def open_stream(file: File, block: int = HEADER_BLOCK) -> BinaryIO:
         stream = open(file.url, "rb")  # noqa: SIM115 - the caller closes it
     else:
         fs, path = filesystem(file.url)
-        known = {"size": (file.offset or 0) + file.size} if is_http(file.url) else {}
+        known = {"size": (file.offset or 0) + file.size} if is_http(file.url) or is_s3(file.url) else {}
         block = min(block, max(file.size, 1))
         stream = fs.open(path, "rb", block_size=block, cache_type="readahead", **known)
+        if is_s3(file.url):  # or s3fs would ask for them all the same, before its first read
+            cast(Any, stream).details = {"name": path, **known}
     return stream if file.offset is None else io.BufferedReader(_Span(stream, file.offset, file.size))
 
 

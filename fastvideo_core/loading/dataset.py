@@ -6,16 +6,16 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import tenacity
 from cachetools import LRUCache
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import is_storage_error, with_backoff
-from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.fetch import concurrently, many_at_once
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
@@ -23,17 +23,13 @@ from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.records.schemas import Row, Schema, schema_named
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Manifest, read_manifest
+from fastvideo_core.store.notes import DamagedNoteError, Index
 from fastvideo_core.store.versions import readable_version
 
 Result = TypeVar("Result")
 
 _OPEN_FILES = 64
 _END_BYTES = 1 << 16
-
-# In an object store, a file that a writer moves vanishes from under its open handle. It moves at most twice.
-_following_moves = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(FileNotFoundError), stop=tenacity.stop_after_attempt(3), reraise=True
-)
 
 
 def open_dataset(path: str | Path, schema: str | None = None, *, version: int | None = None) -> "Dataset":
@@ -116,7 +112,29 @@ class Dataset(Sequence[Row]):
 
     def ids(self) -> list[str]:
         """Return the rows' ids as they are read: repeated ones are numbered."""
+        if indexes := self._indexes:
+            return [row.id for index in indexes for row in index.rows]
         return self._ids or self.column("id")
+
+    def noted_shapes(self) -> list[tuple[int, ...]] | None:
+        """Return the [C, t, h, w] of each row's latents, if the dataset's records tell them without its files."""
+        manifest, indexes = self.manifest, self._indexes
+        if indexes and all(index.shapes for index in indexes):
+            distinct = ([tuple(shape) for shape in index.shapes] for index in indexes)
+            return [its[at] for index, its in zip(indexes, distinct, strict=True) for at in index.shape_of_row]
+        if manifest and manifest.is_complete and len(manifest.counts.buckets) <= 1:
+            first = (self[0].get(name) for name in ("vae_latent", "trajectory_latents"))
+            return next(([tuple(each.shape[-4:])] * len(self) for each in first if each is not None), None)
+        return None
+
+    @cached_property
+    def _indexes(self) -> list[Index] | None:
+        """One for each file, or None if the dataset is not ours or has lost one."""
+        if self.manifest:
+            shards, storage = self.manifest.files, Storage(self.root)
+            with suppress(DamagedNoteError):
+                return many_at_once(lambda file: Index.read(storage, shards[file].index), self._files)
+        return None
 
     @property
     def file_lengths(self) -> list[int]:
@@ -150,10 +168,10 @@ class Dataset(Sequence[Row]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": _OpenFiles(_OPEN_FILES)}
+        return {name: it for name, it in vars(self).items() if name != "_indexes"} | {"_open": _OpenFiles(_OPEN_FILES)}
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
-        @_following_moves
+        @layout.following_moves
         @with_backoff
         def read(file: str) -> list[Any]:
             with closing(self._opened(file)) as rows:
@@ -176,7 +194,7 @@ class Dataset(Sequence[Row]):
         except Exception as error:
             if not is_storage_error(error):
                 raise
-        return _following_moves(with_backoff(lambda: self._read_once(file, read)))()
+        return layout.following_moves(with_backoff(lambda: self._read_once(file, read)))()
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         rows = self._open.pop(file, None) or self._opened(file)

@@ -62,6 +62,9 @@ class HubRepository:
     def pinned(self) -> str:
         return f"{self.repo_id}@{self.commit}"
 
+    def stamp(self) -> str:
+        return self.pinned
+
     def names(self) -> list[str]:
         return sorted(self.sha256)
 

@@ -21,6 +21,8 @@ from fastvideo_core.models.hub import HubRepository
 
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
+_SAMPLE_BYTES = 1 << 14
+
 
 class Repository(Protocol):
     """The files of one version of a model."""
@@ -30,6 +32,9 @@ class Repository(Protocol):
         """A `--model-path` that gives these files again."""
 
     def names(self) -> list[str]: ...
+
+    def stamp(self) -> str:
+        """Return a key that changes whenever a file does, without reading much of any."""
 
     def fetch(self, names: Sequence[str]) -> Path:
         """Return a folder on this machine that has at least these files. Each machine downloads a file once."""
@@ -60,6 +65,10 @@ class FileRepository:
     def names(self) -> list[str]:
         return list(self._folder().files)
 
+    def stamp(self) -> str:
+        files = [self.archive] if self.archive else self._folder().files.values()
+        return key_of([_despite_links(file) if is_local(file.url) else file.fingerprint for file in files])
+
     def fetch(self, names: Sequence[str]) -> Path:
         folder = self._folder()
         if is_local(folder.location):
@@ -86,3 +95,12 @@ class FileRepository:
             root = archives.unpacked_folder(self.archive, self.cache)
             return Folder(str(next((index.parent for index in root.glob("*/model_index.json")), root)))
         return Folder(str(Path(__file__).parents[1] / self.bundled) if self.bundled else self.pinned)
+
+
+def _despite_links(file: File) -> str:
+    """Key a local file by a sample of its bytes in place of its change time, which each export's hard link moves."""
+    if file.size < 0:
+        return file.fingerprint
+    with open(file.url, "rb") as stream:
+        stream.seek(max(0, file.size // 2 - _SAMPLE_BYTES // 2))
+        return key_of(file.url, file.size, os.fstat(stream.fileno()).st_mtime_ns, stream.read(_SAMPLE_BYTES).hex())

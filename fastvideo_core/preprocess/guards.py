@@ -11,12 +11,18 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.preprocess.corrections import correction_notices
 from fastvideo_core.preprocess.jobs import ShardJob
+from fastvideo_core.preprocess.pieces import shared_videos
 from fastvideo_core.preprocess.plan import Plan
 
 
 def warnings(plan: Plan) -> list[str]:
-    own = filter(None, [_task_warning(plan.recipe), _trust_warning(plan)])
-    return [*own, *correction_notices(plan.losses.corrected), *plan.input.screened.warnings]
+    once = filter(None, [_trust_warning(plan)])
+    return [*once, *correction_notices(plan.losses.corrected), *lasting_warnings(plan)]
+
+
+def lasting_warnings(plan: Plan) -> list[str]:
+    """List those that the same request would get again."""
+    return [*filter(None, [_task_warning(plan.recipe)]), *plan.input.screened.warnings]
 
 
 def _task_warning(recipe: Recipe) -> str | None:
@@ -63,8 +69,12 @@ def _differences(plan: Plan) -> str:
 
 
 def disk_needed(plan: Plan) -> int:
-    """Rollouts are staged one by one and then copied into their shard, so for a while they are there twice."""
-    return plan.bytes_to_write * (2 if plan.recipe.has("rollout") else 1)
+    """Rollouts, and videos that span shards, are staged and then copied, so for a while they are there twice."""
+    if plan.recipe.has("rollout"):
+        return 2 * plan.bytes_to_write
+    return plan.bytes_to_write + sum(
+        share.file_bytes for shares in shared_videos(plan.jobs).values() for share in shares
+    )
 
 
 def scratch_needed(job: ShardJob, output_dir: str, clips_ahead: int) -> int:

@@ -16,16 +16,17 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.preprocess.jobs import RETRY_DELAYS, ShardJob, ShardResult
 from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
-from fastvideo_core.preprocess.screened_input import check_usable, resolve, screen_input
+from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.streak import FailureStreak
 from fastvideo_core.preprocess.summaries import BuildSummary
+from fastvideo_core.preprocess.up_to_date import unchanged_summary
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
 from fastvideo_core.process.actor import WorkerError
 from fastvideo_core.process.cuda import has_cuda
+from fastvideo_core.process.meter import Meter
 from fastvideo_core.process.stopwatch import timed
-from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store.writer import check_writable, open_writer
 
 log = logging.getLogger(__name__)
@@ -46,10 +47,12 @@ def build_dataset(
     check_writable(storage := Storage(settings.output_dir))
     with timed(seconds, "download"):
         request = resolve(settings, open_model(settings.model_path, settings.cache))
-        entries = read_entries(settings, settings.cache)
+        if unchanged := unchanged_summary(settings.output_dir, request.key):
+            return unchanged.checked(settings.max_failed)
+        listed = list_input(request)
     with timed(seconds, "filter"):
-        check_usable(input := screen_input(request, entries, _counting(partial(report, "filter"))))
-        del entries  # there may be a million
+        check_usable(input := screen_input(listed, _counting(partial(report, "filter"))))
+        del listed  # there may be a million entries
     with timed(seconds, "plan"):
         recipe = input.recipe.identified()
 
@@ -69,6 +72,7 @@ def build_dataset(
             for done, (file, names) in enumerate(videos.items(), 1):
                 decoder.decode(file, names)
                 report("decode", done, len(videos))
+        version.remember(summary)
     return summary.checked(settings.max_failed)
 
 
@@ -77,14 +81,16 @@ def _run_stage(
 ) -> list[ShardJob]:
     """Return the jobs that await their rollouts. The stage's models go with its builder, as they do with an actor."""
     settings, streak = version.plan.settings, FailureStreak(version, len(jobs))
-    unfinished, done, total = [], 0, sum(len(job.samples) for job in jobs)
+    unfinished, done, counted, total = [], 0, 0, sum(len(job.samples) for job in jobs)
     attempts = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(WorkError),
         stop=tenacity.stop_after_attempt(settings.retries + 1),
         wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_DELAYS)),
         reraise=True,
     )
-    with closing(ShardBuilder(settings, total)) as builder:
+    builder = ShardBuilder(settings, total)
+    meter = Meter("rollout" if rollouts else "encode", total, lambda: max(0, builder.samples_done - counted))
+    with closing(builder), version.usage.stage(meter, 1, float(has_cuda())):
 
         def stage(job: ShardJob) -> ShardJob:
             with _as_from_a_worker():
@@ -104,6 +110,8 @@ def _run_stage(
                         version.record(outcome)
             except WorkError as error:
                 version.fail(job, describe(outcome := error))
+            counted = builder.samples_done
+            meter.advance(len(job.samples))
             report(done := done + len(job.samples), total)
             streak.note(job, outcome)
     return unfinished

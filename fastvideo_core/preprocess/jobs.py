@@ -69,6 +69,7 @@ class ShardJob:
     staged: bool = False  # whether parts may be waiting in the staging area
     stats: ShardStats = field(default_factory=ShardStats)
     version: int = 0  # of the dataset, at which the run begins
+    replaces: tuple[str, ...] = ()  # the small shards that it merges. They stay unless it gets all of their rows
 
     @property
     def file_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""From a plan and its shards' results to the manifest that a run commits: at its end, or when it is stopped."""
+"""From a plan and its shards' results to the manifests that a run commits on its way and at its end."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -9,7 +9,8 @@ from fastvideo_core.preprocess.jobs import ShardStats
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.statistics import latent_statistics
 from fastvideo_core.preprocess.summaries import count_buckets, summarise_left_out
-from fastvideo_core.store.cleanup import leftovers
+from fastvideo_core.store.cleanup import leftovers, staged_in_rows
+from fastvideo_core.store.fact_notes import write_fact_notes
 from fastvideo_core.store.manifest import Counts, Manifest, Shard, Timing
 from fastvideo_core.store.notes import IndexedShard, write_note
 
@@ -35,8 +36,6 @@ def final_manifest(
     )
     assert counts.inputs == counts.rows + counts.rejected + counts.failed, counts
 
-    # After a failure the stored facts stay, so that a file which could not be read is still recognised by its size.
-    facts = {**(plan.stored.facts if counts.failed else {}), **stats.facts}
     timing = Timing(stages=dict(stage_seconds), models=dict(stats.seconds), encoded=dict(stats.encoded))
     manifest = previous.model_copy(
         update={
@@ -49,18 +48,21 @@ def final_manifest(
             "counts": counts,
             "latent_statistics": latent_statistics([each.index for each in training]),
             "timing": timing if stats.encoded else previous.timing,
-            "verdicts": write_note(storage, "verdicts", map(asdict, left_out)) if left_out else None,
-            "facts": _facts_note(storage, facts),
+            "verdicts": write_note(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
+            if left_out
+            else None,
+            # After a failure all facts stay, so that a file which could not be read is still recognised by its size.
+            **_fact_notes(storage, previous, plan, keep_unused=counts.failed > 0),
         }
     )
-    given_up = leftovers(storage, manifest, plan.stored.unrecorded, part_keys(shards))
+    given_up = leftovers(storage, manifest, plan.stored.unrecorded, staged_in_rows(storage, shards))
     return manifest.model_copy(update={"leftovers": given_up})
 
 
 def interim_manifest(
-    storage: Storage, previous: Manifest, plan: Plan, finished: Sequence[IndexedShard], stats: ShardStats
+    storage: Storage, previous: Manifest, plan: Plan, finished: Sequence[IndexedShard]
 ) -> Manifest | None:
-    """Return the version of a stopped run, with its finished shards and the stored ones that it did not reach.
+    """Return the version of a run that is under way or stopped, with its finished shards and the other stored ones.
 
     It is whole only if the version before was. Replaced files stay as spares: other shards may take from them.
     """
@@ -83,13 +85,9 @@ def interim_manifest(
             "spares": [*previous.spares, *(shard for file, shard in previous.files.items() if file not in files)],
             "counts": counts.model_copy(update=new_counts),
             "latent_statistics": latent_statistics([each.index for each in training]),
-            "facts": _facts_note(storage, {**plan.stored.facts, **stats.facts}),
+            **_fact_notes(storage, previous, plan, keep_unused=True),
         }
     )
-
-
-def part_keys(shards: Sequence[IndexedShard]) -> set[str]:
-    return {key for each in shards for row in each.index.rows for key in row.part_keys.values()}
 
 
 def _interim_shards(plan: Plan, finished: Sequence[IndexedShard]) -> list[IndexedShard]:
@@ -122,8 +120,9 @@ def _count_rows(shards: Sequence[IndexedShard]) -> dict[str, Any]:
     }
 
 
-def _facts_note(storage: Storage, facts: Mapping[str, Any]) -> str | None:
-    return write_note(storage, "facts", sorted(facts.items())) if facts else None
+def _fact_notes(storage: Storage, previous: Manifest, plan: Plan, *, keep_unused: bool) -> dict[str, Any]:
+    notes = write_fact_notes(storage, plan.input.stored.facts, previous.fact_notes, keep_unused=keep_unused)
+    return {"facts": next(iter(notes), None), "later_facts": notes[1:]}
 
 
 def _spares(storage: Storage, plan: Plan, shards: Sequence[IndexedShard]) -> list[Shard]:

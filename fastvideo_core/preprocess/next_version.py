@@ -1,6 +1,9 @@
 """The steps of preprocessing that hold the dataset's lease: from its plan to its commit."""
 
 import logging
+import threading
+import time
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
@@ -10,27 +13,36 @@ from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.preprocess import guards
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
-from fastvideo_core.preprocess.manifests import final_manifest, interim_manifest, part_keys
+from fastvideo_core.preprocess.manifests import final_manifest, interim_manifest
 from fastvideo_core.preprocess.plan import Plan, plan_shards
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.preprocess.summaries import BuildSummary, by_encoder, summarise_left_out
+from fastvideo_core.preprocess.up_to_date import remember_unchanged
+from fastvideo_core.preprocess.usage import RunUsage
 from fastvideo_core.samples.sample import Verdict
 from fastvideo_core.store import layout
-from fastvideo_core.store.cleanup import clear_committed_work
+from fastvideo_core.store.activity import Activity
+from fastvideo_core.store.cleanup import clear_committed_work, staged_in_rows
 from fastvideo_core.store.notes import IndexedShard, IndexRow
-from fastvideo_core.store.snapshot import read_snapshot, write_receipt
+from fastvideo_core.store.snapshot import read_snapshot, with_checksums, write_receipt
 from fastvideo_core.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
 
 def plan_under_lease(writer: Writer, input: ScreenedInput, recipe: Recipe, only: Collection[str] = ()) -> Plan:
-    """Plan against the version that the writer holds, which may be newer than the screening, unless a guard objects."""
+    """Plan against the version that the writer holds, which may be newer than the screening, unless a guard objects.
+
+    `only` names the shards to check, and to redo if they are failed or damaged.
+    """
+    writer.lease.activity = lambda: Activity(step="plan")
     is_current = writer.manifest.version == input.stored.manifest.version
-    plan = plan_shards(input, recipe, input.stored if is_current else read_snapshot(writer.storage, writer.manifest))
+    stored = input.stored if is_current else read_snapshot(writer.storage, writer.manifest)
+    plan = plan_shards(input, recipe, with_checksums(writer.storage, stored, only))
     guards.check_plan(plan)
     writer.skip_to(plan.stored.last_version)
+    writer.lease.activity = lambda: Activity(step="start workers")
     return plan.restricted(only) if only else plan
 
 
@@ -42,7 +54,7 @@ def begin(writer: Writer, plan: Plan, *, on_cuda: bool) -> Plan:
 
 
 class NextVersion:
-    """The version that a run is building. It collects one result for each job, and is committed once.
+    """The version that a run is building. It collects one result for each job, and publishes some on the way.
 
     As a context, it commits the finished shards if a signal or an error ends the block. That needs only the storage.
     """
@@ -50,7 +62,11 @@ class NextVersion:
     def __init__(self, writer: Writer, plan: Plan) -> None:
         self.writer, self.plan, self._storage = writer, plan, writer.storage
         self._results: dict[str, ShardResult] = {}
-        self._is_committed = False
+        self._is_committed, self._merges = False, {job.name: job for job in plan.jobs if job.replaces}
+        self.usage = RunUsage(plan, writer.manifest)
+        writer.lease.activity = self.usage.activity
+        self._started = self._published = time.monotonic()
+        self._publishing: threading.Thread | None = None
         errors = {each.shard.name: each.shard.error for each in plan.stored.committed}
         for job in plan.skipped:
             self.fail(job, errors[job.name])
@@ -71,10 +87,10 @@ class NextVersion:
         if shard.file and (size := self._storage.size(layout.staged(shard.file))) != shard.size:
             raise WorkError(f"A worker wrote {shard.size} bytes for {shard.name}, but {self._storage.root} has {size}.")
         shard = shard.model_copy(update={"index": built.index.write(self._storage)})
-        if built.stats.facts:
-            self.plan.settings.cache.remember(built.stats.facts)
-        self._results[shard.name] = replace(built, shard=shard)
+        self.plan.input.stored.facts.learn(built.stats.facts, self.plan.settings.cache)
+        self._results[shard.name] = ShardResult(shard, built.index.as_text(), replace(built.stats, facts={}))
         write_receipt(self._storage, shard, dict(built.stats.facts))  # last, so that a signal meanwhile commits it
+        self._publish_if_due()
 
     def fail(self, job: ShardJob, error: str) -> None:
         self._results[job.name] = self.plan.failure(job, error)
@@ -87,28 +103,53 @@ class NextVersion:
             replace(each, index=replace(each.index, pending=[])) if each.shard.state != "done" else each
             for each in self.plan.unchanged
         ]
+        self._wait_for_publishing()
         shards, stats, previous = self._shards(kept), self._stats(), self.writer.manifest
         manifest = final_manifest(self._storage, previous, self.plan, shards, stats, stage_seconds)
+        if self.plan.jobs:
+            manifest = manifest.model_copy(update={"usage": self.usage.as_stored(stats)})
         if manifest != previous:
             self.writer.commit(manifest)
         self._is_committed = True
         self.writer.align()
-        clear_committed_work(self.writer, part_keys(shards))
+        clear_committed_work(self.writer, staged_in_rows(self._storage, shards))
         return self._summary(stats, self.plan.losses.removed)
+
+    def remember(self, summary: BuildSummary) -> None:
+        """Last of all, leave the record by which the same request finds the dataset up to date."""
+        if key := self.plan.input.request_key:
+            repeat = summary.of_a_repeat([*guards.lasting_warnings(self.plan), *self._warnings_of_rows()])
+            remember_unchanged(self._storage, self.writer.manifest, key, self.plan.input.seen, repeat)
 
     def commit_finished(self) -> None:
         """End the run early. Shards that it has not reached keep their stored rows, and `rerun` does the rest."""
-        if self._is_committed:
-            return
-        self._is_committed, shards = True, self._shards(self.plan.unchanged)
+        if not self._is_committed:
+            self._is_committed = True
+            self._wait_for_publishing()
+            self._publish(self._shards(self.plan.unchanged), self._stats())
+
+    def _publish_if_due(self) -> None:
+        """In the background, since a store copies each file and the workers must not wait for that."""
+        now, is_busy = time.monotonic(), self._publishing and self._publishing.is_alive()
+        is_due = now - self._published >= max(self.plan.settings.commit_seconds, (self._published - self._started) / 10)
+        if is_due and not is_busy and any(job.name not in self._results for job in self.plan.jobs):
+            self._published, finished = now, (self._shards(self.plan.unchanged), self._stats())
+            self._publishing = threading.Thread(target=self._publish, args=finished, daemon=True)
+            self._publishing.start()
+
+    def _wait_for_publishing(self) -> None:
+        if self._publishing:
+            self._publishing.join()
+
+    def _publish(self, finished: Sequence[IndexedShard], stats: ShardStats) -> None:
         try:
-            if manifest := interim_manifest(self._storage, self.writer.manifest, self.plan, shards, self._stats()):
-                self.writer.commit(manifest)
+            if manifest := interim_manifest(self._storage, self.writer.manifest, self.plan, finished):
+                self.writer.commit(manifest.model_copy(update={"usage": self.usage.as_stored(stats)}))
                 self.writer.align()
         except Exception as error:
             if not is_storage_error(error) and not isinstance(error, WorkError):
                 raise
-            log.warning("Could not commit the finished shards (%s). The next run takes them up.", describe(error))
+            log.warning("Could not commit the finished shards (%s). They stay staged.", describe(error))
 
     def summary_so_far(self, cause: str) -> BuildSummary:
         """Summarise a run that gives up. Every sample that it has not reached counts as failed."""
@@ -121,7 +162,7 @@ class NextVersion:
         """Return the first new rows of the shards for which latents were made."""
         rows: list[FreshRow] = []
         for job in self.plan.jobs:
-            built = self._results.get(job.name)
+            built = None if job.replaces else self._results.get(job.name)
             if (
                 len(rows) < count
                 and built
@@ -151,8 +192,21 @@ class NextVersion:
         return missing
 
     def _shards(self, unchanged: Sequence[IndexedShard]) -> list[IndexedShard]:
-        built = (IndexedShard(each.shard, each.index) for each in self._results.values())
-        return sorted([*unchanged, *built], key=lambda each: each.shard.name)
+        replaced = {name for job in self._merged() for name in job.replaces}
+        built = [*self._own_results(), *(self._results[job.name] for job in self._merged())]
+        shards = [each for each in unchanged if each.shard.name not in replaced]
+        return sorted(
+            [*shards, *(IndexedShard(each.shard, each.index) for each in built)], key=lambda each: each.shard.name
+        )
+
+    def _own_results(self) -> list[ShardResult]:
+        """List those of the jobs that are no merges."""
+        return [result for name, result in self._results.items() if name not in self._merges]
+
+    def _merged(self) -> list[ShardJob]:
+        """List the merges that have every row of the shards that they replace."""
+        ended = ((job, self._results[name].shard) for name, job in self._merges.items() if name in self._results)
+        return [job for job, shard in ended if shard.state == "done" and shard.rows == len(job.samples)]
 
     def _rows(self) -> Iterator[tuple[str, int, IndexRow]]:
         """Yield each training row, after its file and its position there."""
@@ -161,27 +215,33 @@ class NextVersion:
                 yield from ((each.shard.file, *numbered) for numbered in enumerate(each.index.rows))
 
     def _stats(self) -> ShardStats:
-        """Add up the screening's and the shards'. Of the validation shard's, only the facts count."""
-        shards = (
-            ShardStats(facts=each.stats.facts) if each.shard.is_validation else each.stats
-            for each in self._results.values()
-        )
-        return ShardStats.total(ShardStats(self.plan.input.screened.left_out, facts=self.plan.input.facts), *shards)
+        """Add up the screening's and the shards', but for the validation shard's. A merge leaves no sample out."""
+        own = (each.stats for each in self._own_results() if not each.shard.is_validation)
+        merges = (self._results[job.name].stats for job in self._merged())
+        return ShardStats.total(ShardStats(self.plan.input.screened.left_out), *own, *merges)
+
+    def _warnings_of_rows(self) -> Iterator[str]:
+        manifest, tokens = self.writer.manifest, self.plan.recipe.geometry.text_length
+        if warning := manifest.latent_statistics and health_warning(manifest.latent_statistics):
+            yield warning
+        if cut := manifest.counts.truncated_captions:
+            yield f"{cut} captions are longer than {tokens} tokens and were cut there."
 
     def _summary(self, stats: ShardStats, removed: int) -> BuildSummary:
         plan, manifest, root = self.plan, self.writer.manifest, self.plan.settings.output_dir
-        counts, statistics = manifest.counts, manifest.latent_statistics
-        warnings = [*guards.warnings(plan), statistics and health_warning(statistics)]
+        counts, warnings, merged = manifest.counts, [*guards.warnings(plan), *self._warnings_of_rows()], self._merged()
         if "stock" in stats.convolutions and plan.settings.vae_convolutions == "winograd":
             warnings.append("Winograd's convolutions do not suit this VAE or its precision, so stock ones were used.")
-        if cut := counts.truncated_captions:
-            tokens = plan.recipe.geometry.text_length
-            warnings.append(f"{cut} captions are longer than {tokens} tokens and were cut there.")
-        are_reused = [row.row_key in plan.sound_rows for _, _, row in self._rows()]
+        for name in sorted(self._merges.keys() & self._results.keys() - {job.name for job in merged}):
+            warnings.append(
+                f"Small shards could not be merged, and stay as they are ({self._results[name].shard.error})."
+            )
+        new = (row for each in self._own_results() if not each.shard.is_validation for row in each.index.rows)
+        are_reused = Counter(row.row_key in plan.sound_rows for row in new)
         return BuildSummary(
             inputs=plan.input.screened.inputs,
-            written=are_reused.count(False),
-            reused=are_reused.count(True),
+            written=are_reused[False],
+            reused=are_reused[True] + sum(each.shard.rows for each in plan.unchanged if not each.shard.is_validation),
             **summarise_left_out(sorted(stats.left_out, key=lambda verdict: (verdict.file_name, verdict.id))),
             encoded=by_encoder(stats.encoded, plan.settings.extra_parts),
             **counts.model_dump(include={"rows", "validation_rows", "truncated_captions"}),
@@ -189,6 +249,8 @@ class NextVersion:
             unused=plan.input.screened.leftovers.counts,
             shards=len(manifest.shards),
             failed_shards={shard.name: shard.error for shard in manifest.shards if shard.state != "done"},
+            checked_shards=dict(plan.checked),
+            merged_shards=sum(len(job.replaces) for job in merged),
             model_seconds={name: round(seconds, 3) for name, seconds in stats.seconds.items()},
             actor_seconds={name: round(seconds, 3) for name, seconds in stats.actor_seconds.items()},
             vae_convolutions=sorted(stats.convolutions),
@@ -196,5 +258,5 @@ class NextVersion:
             output_dir=root,
             version=manifest.version,
             verdicts=manifest.verdicts and f"{root}/{layout.NOTES}/{manifest.verdicts}",
-            warnings=[warning for warning in warnings if warning],
+            warnings=warnings,
         )

@@ -3,15 +3,15 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count, groupby
 from typing import NamedTuple
 
-from fastvideo_core.config.settings import nearest_name
-from fastvideo_core.errors import RequestError
 from fastvideo_core.parts.part import PARTS
 from fastvideo_core.parts.recipe import BFLOAT16_SUFFIX, Recipe
 from fastvideo_core.parts.tasks import validation_recipe
+from fastvideo_core.preprocess.compaction import shards_to_merge
 from fastvideo_core.preprocess.corrections import correction_of, misread_rows
 from fastvideo_core.preprocess.jobs import Donor, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.reindexing import reindexed
@@ -23,6 +23,8 @@ from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Request, Shard
 from fastvideo_core.store.notes import Index, IndexedShard
 from fastvideo_core.store.snapshot import Snapshot
+
+_MOST_ROWS = 256
 
 
 class Losses(NamedTuple):
@@ -47,9 +49,10 @@ class Plan:
     to_encode: Mapping[str, int]  # samples, by encoder
     bytes_to_write: int
     reused: int
-    sound_rows: Set[str]  # the keys of the stored rows that are intact
+    sound_rows: Set[str]  # the keys of the intact stored rows, of the shards that do not stay as they are
     losses: Losses
     skipped: Sequence[ShardJob] = ()  # failed or damaged shards that the user leaves as they are
+    checked: Mapping[str, str] = field(default_factory=dict)  # the shards that the user named: "sound", or the damage
 
     @property
     def settings(self) -> DatasetSettings:
@@ -71,11 +74,11 @@ class Plan:
     def restricted(self, names: Collection[str]) -> "Plan":
         """Of the shards that are failed or damaged, try only these again."""
         stored = {each.shard.name: each.shard for each in self.stored.committed}
-        for name in set(names) - stored.keys():
-            raise RequestError(f"The dataset has no shard '{name}'.{nearest_name(name, stored)} See `fvflow status`.")
         others = {name for name, shard in stored.items() if shard.state != "done" and name not in names}
         skipped = [job for job in self.jobs if job.name in others]
-        return replace(self, jobs=[job for job in self.jobs if job.name not in others], skipped=skipped)
+        jobs = [job for job in self.jobs if job.name not in others and not job.replaces]
+        checked = {name: stored[name].error or "sound" for name in names if name in stored}
+        return replace(self, jobs=jobs, skipped=skipped, checked=checked)
 
     def failure(self, job: ShardJob, error: str) -> ShardResult:
         """Return the result of a job that failed whole. It keeps its stored file only if no row in that is stale."""
@@ -99,7 +102,10 @@ class Plan:
 
 
 def plan_shards(input: ScreenedInput, recipe: Recipe, stored: Snapshot) -> Plan:
-    """Rows keep their shard, and new samples form new shards. The dataset keeps the defaults of its first build."""
+    """Rows keep their shard until it is merged, and new samples form new shards.
+
+    The dataset keeps the defaults of its first build.
+    """
     samples, validation = input.screened.samples, input.validation
     if stored.request:
         recipe = recipe.continuing(stored.request.recipe)
@@ -108,9 +114,12 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: Snapshot) -> Plan:
         committed = [reindexed(each, recipe, by_id, stored.committed_facts) for each in stored.committed]
         stored = replace(stored, committed=committed)
     planner = _Planner(input.settings, recipe, stored)
-    jobs = [planner.job(name, members, recipe) for name, members in planner.grouped(samples)]
+    work = [(name, members, recipe) for name, members in planner.grouped(samples)]
     if validation and not planner.keep(layout.VALIDATION_SHARD, validation, validation_recipe(recipe)):
-        jobs.append(planner.job(layout.VALIDATION_SHARD, validation, validation_recipe(recipe)))
+        work.append((layout.VALIDATION_SHARD, list(validation), validation_recipe(recipe)))
+    jobs = [planner.job(*each) for each in work]
+    jobs += planner.merges() if jobs and stored.manifest.is_complete else ()
+    jobs = planner.with_donors(jobs)
     counts = planner.to_encode, planner.bytes_to_write, planner.reused
     return Plan(
         input, recipe, stored, planner.unchanged, jobs, *counts, planner.sound_rows, planner.losses(input.screened)
@@ -128,15 +137,16 @@ class _Planner:
         for each in (*stored.committed, *stored.recovered):
             if each.shard.state != "damaged":
                 self._versions[each.shard.name].append(each)
-        self.sound_rows = {row.row_key for each in self._versions.values() for one in each for row in one.index.rows}
-        self._donors = {
-            key: Donor(each.shard.file, position, row.part_checksums[part])
-            for each in sorted(stored.shards, key=lambda each: each.shard.state != "damaged")
-            if each.shard.file
-            for position, row in enumerate(each.index.rows)
-            for part, key in row.part_keys.items()
-        }
+        self._kept: dict[str, Sequence[Sample]] = {}
         self._wanted: set[str] = set()
+        taken = (int(each.shard.name.rpartition("-")[2]) for each in stored.shards if not each.shard.is_validation)
+        self._new_names = map(layout.shard_name, count(max(taken, default=-1) + 1))
+
+    @cached_property
+    def sound_rows(self) -> set[str]:
+        kept = set(map(id, self.unchanged))
+        others = (each for versions in self._versions.values() for each in versions if id(each) not in kept)
+        return {row.row_key for each in others for row in each.index.rows}
 
     def grouped(self, samples: Sequence[Sample]) -> Iterator[tuple[str, list[Sample]]]:
         homes: dict[str, str] = {}
@@ -155,24 +165,27 @@ class _Planner:
             homeless += (sample for rest in overflow for sample in rest)
             yield name, members
 
-        settings = self._settings
-        size = settings.samples_per_file or min(256, max(8, math.ceil(len(homeless) / 64)))
-        taken = [
-            int(each.shard.name.rpartition("-")[2]) for each in self._stored.shards if not each.shard.is_validation
-        ]
-        names = map(layout.shard_name, count(max(taken, default=-1) + 1))
-        yield from zip(names, self._split(homeless, min(size, settings.flush_frequency or size)), strict=False)
+        for members in self._split(homeless, self._most_rows(min(_MOST_ROWS, max(8, math.ceil(len(homeless) / 64))))):
+            yield next(self._new_names), members
+
+    def _most_rows(self, default: int) -> int:
+        most = self._settings.samples_per_file or default
+        return min(most, self._settings.flush_frequency or most)
 
     def _split(self, samples: Sequence[Sample], most: int) -> Iterator[list[Sample]]:
+        """The windows of a video share a shard, if one can hold them."""
         shard: list[Sample] = []
         size, limit = 0, self._settings.max_shard_mb * 1e6
-        for sample in samples:
-            row = self._recipe.row_bytes(sample)
-            if shard and (len(shard) == most or size + row > limit):
-                yield shard
-                shard, size = [], 0
-            shard.append(sample)
-            size += row
+        for _, of_one_video in groupby(samples, lambda sample: sample.clip.file if sample.clip else sample.id):
+            windows = [(sample, self._recipe.row_bytes(sample)) for sample in of_one_video]
+            are_few = len(windows) <= most and sum(row for _, row in windows) <= limit
+            for together in [windows] if are_few else ([each] for each in windows):
+                added = sum(row for _, row in together)
+                if shard and (len(shard) + len(together) > most or size + added > limit):
+                    yield shard
+                    shard, size = [], 0
+                shard += (sample for sample, _ in together)
+                size += added
         if shard:
             yield shard
 
@@ -184,60 +197,85 @@ class _Planner:
         if is_filtered and any(sample.clip and sample.clip.measures is None for sample in samples):
             return False  # the facts that the filters need are lost
         arrange = list if name == layout.VALIDATION_SHARD else sorted
-        keys = [recipe.keys(sample) for sample in samples]
-        wanted = arrange(map(recipe.row_key, samples, keys))
+        wanted = arrange(recipe.row_key(sample, recipe.keys(sample)) for sample in samples)
         for version in self._versions[name]:
             if arrange(row.row_key for row in version.index.rows) == wanted:
                 self.unchanged.append(version)
                 if name != layout.VALIDATION_SHARD:
                     self.reused += len(samples)
-                    self._wanted.update(key for each in keys for key in each.values())
+                    self._kept[name] = samples
                 return True
         return False
 
     def job(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> ShardJob:
-        is_validation = name == layout.VALIDATION_SHARD
-        donors: dict[str, Donor] = {}
-        all_encoders = {part.counted_as for part in recipe.parts}
-        for sample in samples:
-            self.bytes_to_write += recipe.row_bytes(sample)
-            encoders = all_encoders
-            if self._donors:
-                keys = recipe.keys(sample)
-                found = {part: donor for part, key in keys.items() if (donor := self._donor(key))}
-                donors |= {keys[part]: donor for part, donor in found.items()}
-                encoders = {part.counted_as for part in recipe.parts if part.name not in found}
-                self._wanted.update(keys[part].removesuffix(BFLOAT16_SUFFIX) for part in found)
-                self._wanted.update(keys.values())
-                if sample.is_identified and not is_validation:
-                    self.reused += recipe.row_key(sample, keys) in self.sound_rows
-            if not is_validation:
-                self.to_encode.update(encoders)
+        self.bytes_to_write += sum(map(recipe.row_bytes, samples))
         staged = self._stored.has_staged_parts or recipe.has("rollout")
-        return ShardJob(name, recipe, samples, donors, staged, version=self._stored.last_version + 1)
+        return ShardJob(name, recipe, samples, {}, staged, version=self._stored.last_version + 1)
 
-    def _donor(self, key: str) -> Donor | None:
-        return self._donors.get(key) or self._donors.get(key.removesuffix(BFLOAT16_SUFFIX))
+    def merges(self) -> Iterator[ShardJob]:
+        kept = (each.shard for each in self.unchanged if not each.shard.is_validation)
+        for group in shards_to_merge(kept, self._most_rows(_MOST_ROWS), self._settings.max_shard_mb * 1e6):
+            samples = [sample for shard in group for sample in self._kept[shard.name]]
+            job = self.job(next(self._new_names), samples, self._recipe)
+            yield replace(job, replaces=tuple(shard.name for shard in group))
+
+    def with_donors(self, jobs: Sequence[ShardJob]) -> list[ShardJob]:
+        """Find the stored rows that hold the jobs' parts, and count what is left to encode."""
+        for job in jobs if self._stored.shards else ():
+            self._wanted.update(key for sample in job.samples for key in job.recipe.keys(sample).values())
+        self._wanted.update([key.removesuffix(BFLOAT16_SUFFIX) for key in self._wanted])
+        donors = {
+            key: Donor(each.shard.file, position, row.part_checksums[part])
+            for each in sorted(self._stored.shards, key=lambda each: each.shard.state != "damaged")
+            if each.shard.file and jobs
+            for position, row in enumerate(each.index.rows)
+            for part, key in row.part_keys.items()
+            if key in self._wanted
+        }
+        return [replace(job, donors=self._own_donors(job, donors)) for job in jobs]
+
+    def _own_donors(self, job: ShardJob, stored: Mapping[str, Donor]) -> dict[str, Donor]:
+        recipe, donors = job.recipe, dict[str, Donor]()
+        for sample in job.samples:
+            keys = recipe.keys(sample) if stored else {}
+            for key in keys.values():
+                if donor := stored.get(key) or stored.get(key.removesuffix(BFLOAT16_SUFFIX)):
+                    donors[key] = donor
+            if job.name != layout.VALIDATION_SHARD and not job.replaces:
+                self.to_encode.update({part.counted_as for part in recipe.parts if keys.get(part.name) not in donors})
+                self.reused += bool(keys) and sample.is_identified and recipe.row_key(sample, keys) in self.sound_rows
+        return donors
 
     def losses(self, screened: Screened) -> Losses:
+        kept = {id(each): each for each in self.unchanged if not each.shard.is_validation}
         committed, recovered = (
-            {row.id: row for each in shards if not each.shard.is_validation for row in each.index.rows}
+            {
+                row.id: row
+                for each in shards
+                if not each.shard.is_validation and id(each) not in kept
+                for row in each.index.rows
+            }
             for shards in (self._stored.committed, self._stored.recovered)
         )
-        rows = (recovered | committed).values()  # a killed run's finished shards are work that can be lost too
-        current = {sample.id: sample for sample in screened.samples} if rows else {}
-        misread, corrected = misread_rows(screened.misread, recovered | committed), Counter[str]()
+        rows = recovered | committed  # a killed run's finished shards are work that can be lost too
+        stored_rows = len(rows) + sum(each.shard.rows for each in kept.values())
+        doubtful, wanted = {key for row in rows.values() for key in row.part_keys.values()}, set(self._wanted)
+        for row in (row for each in kept.values() if rows for row in each.index.rows):
+            wanted.update(doubtful.intersection(row.part_keys.values()))
+            stored_rows -= row.id in rows
+        current = {sample.id: sample for sample in screened.samples if sample.id in rows}
+        misread, corrected = misread_rows(screened.misread, rows), Counter[str]()
         dearest_first = [part.name for part in sorted(PARTS.builtin, key=lambda part: -part.cost)]
         removed = with_input = to_settings = 0
-        for row in rows:
+        for row in rows.values():
             sample = current.get(row.id)
             removed += sample is None and row.id in committed
             dearest = next(part for part in dearest_first if part in row.part_keys)
-            if row.part_keys[dearest] in self._wanted:
+            if row.part_keys[dearest] in wanted:
                 continue
             if why := correction_of(row, dearest, sample, self._recipe) if sample else misread.get(row.id):
                 corrected[why] += 1
             else:
                 with_input += sample is None
                 to_settings += sample is not None and sample.input_key == row.input_key
-        return Losses(len(rows), removed, with_input, to_settings, corrected)
+        return Losses(stored_rows, removed, with_input, to_settings, corrected)

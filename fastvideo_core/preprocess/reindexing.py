@@ -5,7 +5,7 @@ id, unless the clip's header, the stored or cached facts or the row's noise seed
 as damaged, so it is written again from its own tensors, into a file that carries its index.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +21,9 @@ _OF_THE_WINDOW = ("width", "height", "num_frames")
 
 
 def reindexed(
-    each: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], facts: Mapping[str, Any]
+    each: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], facts: Collection[str]
 ) -> IndexedShard:
-    """Return the shard with an index. `facts` are those that were committed with the file, if they survive."""
+    """Return the shard with an index. `facts` are the keys of those committed with the file, if they survive."""
     if each.unindexed is None:
         return each
     stored, rows = each.unindexed
@@ -31,7 +31,7 @@ def reindexed(
     alike = {part.name for part in recipe.parts if _is_made_alike(part, stored, recipe)}
     suffix = BFLOAT16_SUFFIX if stored.get("storage_dtype") == "bfloat16" else ""
     samples = _without_replaced_clips([samples.get(row.values.get("id", "")) for row in rows])
-    index = Index()
+    indexed = []
     for position, row in enumerate(rows):
         unmatched = key_of(each.shard.file, position)  # the key of no sample's part
         id, caption = row.values.get("id") or unmatched, row.values.get("caption")
@@ -51,8 +51,8 @@ def reindexed(
             part: keys[part].removesuffix(BFLOAT16_SUFFIX) + suffix if part in alike & keys.keys() else unmatched
             for part in checksums
         }
-        index.rows.append(IndexRow(id, unmatched, input_key, part_keys, checksums))
-    return replace(each, index=index)
+        indexed.append(IndexRow(id, unmatched, input_key, part_keys, checksums))
+    return replace(each, index=Index(indexed))
 
 
 def _without_replaced_clips(samples: Sequence[Sample | None]) -> dict[str, Sample]:
@@ -93,7 +93,7 @@ def _agrees(row: StoredRow, values: Mapping[str, Any], names: tuple[str, ...]) -
     return all(row.values.get(name) in (None, values[name]) for name in names if name in values)
 
 
-def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, facts: Mapping[str, Any]) -> bool:
+def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, facts: Collection[str]) -> bool:
     if sample.clip is None:
         return True
     was_read = sample.is_identified and (not facts or f"size:{sample.clip.digest}" in facts)
@@ -101,7 +101,7 @@ def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, facts: Mapp
 
 
 def _has_same_window(
-    row: StoredRow, sample: Sample, recipe: Recipe, stored: Mapping[str, Any], facts: Mapping[str, Any]
+    row: StoredRow, sample: Sample, recipe: Recipe, stored: Mapping[str, Any], facts: Collection[str]
 ) -> bool:
     if sample.clip is None:
         return True

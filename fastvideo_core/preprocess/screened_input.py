@@ -1,11 +1,12 @@
 """The first steps of preprocessing, which need neither weights nor workers, and write only to the user's cache."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.parts.recipe import Recipe
@@ -13,12 +14,14 @@ from fastvideo_core.parts.settings import RecipeSettings
 from fastvideo_core.parts.tasks import make_recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
+from fastvideo_core.preprocess.up_to_date import request_key
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.samples.file_info import FileInfoCache
 from fastvideo_core.samples.sample import Sample, Verdict
 from fastvideo_core.samples.screening import OnFile, Screened, screen
 from fastvideo_core.samples.validation_set import validation_samples
 from fastvideo_core.samples.windows import Framing
+from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.store.manifest import surviving_manifest
@@ -32,25 +35,45 @@ class BuildRequest:
     settings: DatasetSettings  # or a flow's, which extend them. All are stored for `rerun`
     model: Model
     framing: Framing
+    key: str | None  # by which a later run can tell that it is asked the same
 
 
 def resolve(settings: DatasetSettings, model: Model) -> BuildRequest:
     """Refuse what is wrong whatever the input holds, before that is listed."""
     if settings.preprocess_task == "ode_trajectory":
         Schedule.from_settings(settings)
-    return BuildRequest(settings, model, Framing(settings, model.geometry, settings.seed))
+    return BuildRequest(settings, model, Framing(settings, model.geometry, settings.seed), request_key(settings, model))
+
+
+@dataclass(frozen=True)
+class ListedInput:
+    """A request's entries, beside the dataset as it was when they were listed."""
+
+    request: BuildRequest
+    entries: Sequence[Entry]
+    stored: Snapshot
+    seen: Observations
+
+
+def list_input(request: BuildRequest) -> ListedInput:
+    """Read the output's records, and then the input's lists and captions."""
+    settings, storage = request.settings, Storage(request.settings.output_dir)
+    stored, seen = read_snapshot(storage, surviving_manifest(storage)), Observations(settings.output_dir)
+    with seen.recording():
+        return ListedInput(request, read_entries(settings, settings.cache, stored.facts), stored, seen)
 
 
 @dataclass(frozen=True)
 class ScreenedInput:
-    """A request's samples, beside the dataset as it was when they were screened."""
+    """A request's samples, beside the dataset as it was when they were listed."""
 
     settings: DatasetSettings
     recipe: Recipe  # not yet `identified`
     screened: Screened
     validation: Sequence[Sample]
-    facts: Mapping[str, Any]  # what is known of the input's files
-    stored: Snapshot
+    stored: Snapshot  # its facts now hold what is known of the input's files
+    request_key: str | None
+    seen: Observations
 
     def summary(self) -> ScreeningSummary:
         samples = self.screened.samples
@@ -79,11 +102,10 @@ class ScreenedInput:
             yield _line(each, "keep" if failed else "reject", each.reason, each.detail, provisional=failed)
 
 
-def screen_input(request: BuildRequest, entries: Sequence[Entry], on_file: OnFile = lambda _: None) -> ScreenedInput:
-    """Read the headers of the input's files, and the output's manifest."""
+def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> ScreenedInput:
+    """Read the headers of the input's files."""
+    request, entries, stored = listed.request, listed.entries, listed.stored
     settings, model, framing = request.settings, request.model, request.framing
-    storage = Storage(settings.output_dir)
-    stored = read_snapshot(storage, surviving_manifest(storage))
     file_info = FileInfoCache(
         settings.cache,
         stored.facts,
@@ -92,7 +114,8 @@ def screen_input(request: BuildRequest, entries: Sequence[Entry], on_file: OnFil
         lost=not stored.knows_its_inputs,
     )
     file = settings.validation_dataset_file
-    rows = read_validation_file(file, settings.cache, settings.charset) if file else []
+    with listed.seen.recording():
+        rows = read_validation_file(file, settings.cache, settings.charset) if file else []
     if theirs := {file, *(entry.file.place for row in rows for entry in row.media if entry.file)} - {None}:
         entries = [each for each in entries if not (each.is_unused and each.file and each.file.place in theirs)]
     screened = screen(entries, settings, framing, file_info, on_file)
@@ -103,7 +126,7 @@ def screen_input(request: BuildRequest, entries: Sequence[Entry], on_file: OnFil
     if rows:
         i2v = recipe.has("condition")
         validation = validation_samples(rows, settings.negative_prompt, framing, model.geometry, file_info, i2v=i2v)
-    return ScreenedInput(settings, recipe, screened, validation, file_info.used, stored)
+    return ScreenedInput(settings, recipe, screened, validation, stored, request.key, listed.seen)
 
 
 def check_usable(input: ScreenedInput) -> None:

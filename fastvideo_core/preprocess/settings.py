@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fastvideo_core.config.settings import Location, Settings
 from fastvideo_core.parts.settings import RecipeSettings
@@ -32,11 +32,13 @@ class OutputSettings(Settings):
     output_dir: Location
     """The dataset's folder or URL: new, empty, or written by fvflow."""
     samples_per_file: PositiveInt | None = None
-    """The most samples in a new shard. Default: a 64th of the new samples, from 8 to 256."""
+    """The most samples in a shard. Default: a 64th of the new samples, from 8 to 256; 256 when merging."""
     flush_frequency: PositiveInt | None = None
     """Save work at least every so many samples. A shard is saved when it is done, so this bounds shards too."""
     max_shard_mb: PositiveFloat = 1024
     """The most megabytes in a shard, unless it has a single row."""
+    commit_seconds: NonNegativeFloat = 120
+    """Publish the finished shards so often, or after a further tenth of the run's time if that is longer."""
     max_failed: NonNegativeInt = 0
     """How many samples may fail without failing the run."""
     retries: NonNegativeInt = 2

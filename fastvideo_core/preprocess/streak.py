@@ -22,9 +22,9 @@ class FailureStreak:
         self._samples = 0
 
     def note(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> None:
-        """Raise if the run should stop. Shards that had failed before say nothing about the others."""
+        """Raise if the run should stop. Merges, and shards that had failed before, say nothing about the others."""
         self._left -= 1
-        if job.name in self._failed_before:
+        if job.name in self._failed_before or job.replaces:
             return
         causes = self._causes_of(job, outcome)
         if not causes or (self._causes and _kind(causes[0]) != _kind(self._causes[0])):

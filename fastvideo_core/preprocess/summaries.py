@@ -7,10 +7,12 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fastvideo_core.downsample import fairly, shortened
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.samples.sample import Sample, Verdict
 from fastvideo_core.store import layout
 
+FILES_NAMED = 300
 _ENCODERS = ("vae", "text", "clip", "rollout")
 
 
@@ -22,6 +24,7 @@ class _Samples(BaseModel):
     failed: int
     rejections: dict[str, int]  # by reason
     examples: dict[str, str]  # one for each reason
+    left_out: dict[str, list[dict[str, str]]]  # by reason, the `file_name` and `detail` of a few hundred in all
     validation_rows: int
     unused: dict[str, int]  # what the input holds beside its samples, by kind
 
@@ -64,6 +67,8 @@ class BuildSummary(_Samples):
     truncated_captions: int
     shards: int
     failed_shards: dict[str, str]  # each with its error
+    checked_shards: dict[str, str]  # those that a rerun named: "sound", or what was wrong
+    merged_shards: int
     model_seconds: dict[str, float]
     actor_seconds: dict[str, float]
     vae_convolutions: list[str]
@@ -72,6 +77,13 @@ class BuildSummary(_Samples):
     version: int
     verdicts: str | None  # the file that lists every sample without a row
     warnings: list[str]
+
+    def of_a_repeat(self, warnings: list[str]) -> Self:
+        """Return what a run would say that found nothing changed since this one."""
+        nothing = {"written": 0, "removed": 0, "merged_shards": 0, "encoded": dict.fromkeys(self.encoded, 0)}
+        empty: dict[str, Any] = {"checked_shards": {}, "model_seconds": {}, "actor_seconds": {}}
+        empty |= {"vae_convolutions": [], "variants": []}
+        return self.model_copy(update=nothing | empty | {"reused": self.rows, "warnings": warnings})
 
     def checked(self, max_failed: int) -> Self:
         """Return it, or raise if the run counts as failed."""
@@ -89,7 +101,7 @@ class BuildSummary(_Samples):
 
 
 def summarise_left_out(verdicts: Sequence[Verdict]) -> dict[str, Any]:
-    """Count the verdicts, and give one example for each reason."""
+    """Count the verdicts, and name some files for each reason."""
     reasons = Counter(verdict.reason for verdict in verdicts)
     failed = reasons.pop("failed", 0)
     examples = {verdict.reason: verdict for verdict in reversed(verdicts)}
@@ -98,6 +110,10 @@ def summarise_left_out(verdicts: Sequence[Verdict]) -> dict[str, Any]:
         "failed": failed,
         "rejections": dict(reasons.most_common()),
         "examples": {reason: f"{each.file_name}: {each.detail}" for reason, each in examples.items()},
+        "left_out": {
+            reason: [{"file_name": each.file_name, "detail": shortened(each.detail)} for each in some]
+            for reason, some in fairly(verdicts, lambda verdict: verdict.reason, FILES_NAMED).items()
+        },
     }
 
 

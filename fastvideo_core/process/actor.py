@@ -24,6 +24,7 @@ class WorkerActor:
         if home:  # an embedded Ray runs under a private HOME, but ~/.aws and the model cache are in the real one
             os.environ["HOME"] = home
         self._worker: Any = None
+        self._done_before = 0
         self._notices = _Notices()
 
     def describe(self, paths: list[str]) -> dict[str, Any]:
@@ -51,6 +52,12 @@ class WorkerActor:
             return getattr(self._worker, method)(*given)
         except FvflowError as error:
             return error
+        finally:
+            self._done_before += self.progress()
+
+    def progress(self) -> int:
+        """Count the samples that the call under way has done, if the worker counts them. It runs beside that call."""
+        return int(getattr(self._worker, "samples_done", 0)) - self._done_before
 
     def notices(self) -> list[str]:
         """Return the library's latest warnings since this was last asked. Nobody reads an actor's own log."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECIPE_KEY = "fvflow"  # in a parquet file's metadata, where its recipe and format version are
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.folder import is_clutter
+from fastvideo_core.files.listing import is_clutter
 from fastvideo_core.files.locations import filesystem, join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version

@@ -2,18 +2,19 @@
 
 import bisect
 import itertools
-from collections import defaultdict
 from contextlib import closing
 from typing import Any
 
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import fairly, spaced
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.families import open_model
 from fastvideo_core.files.backoff import describe, with_backoff
+from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.statistics import health_warning
+from fastvideo_core.preprocess.summaries import FILES_NAMED
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.samples.file_info import FileInfoCache
@@ -23,17 +24,16 @@ from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store import layout
+from fastvideo_core.store.damage import as_listed
 from fastvideo_core.store.footer import is_damage
 from fastvideo_core.store.manifest import Manifest, Request, Shard, existing_manifest
 from fastvideo_core.store.notes import DamagedNoteError, Index, read_note
 from fastvideo_core.store.status import dataset_status
 
-_EXAMPLES = 3  # for each reason
-
 
 def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     storage = Storage(location)
-    manifest, status = existing_manifest(storage), dataset_status(location)
+    manifest, status = as_listed(storage, existing_manifest(storage)), dataset_status(location)
     warnings, previews, examples = list(status.warnings), [], {}
     if (statistics := manifest.latent_statistics) and (warning := health_warning(statistics)):
         warnings.append(warning)
@@ -41,7 +41,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         examples = _examples(storage, manifest)
     except DamagedNoteError as error:
         warnings.append(f"The samples that were left out cannot be listed: {error}.")
-    if manifest.request and (places := _places(manifest, settings.previews)):
+    if manifest.request and (places := _places(manifest, settings.previews * settings.decodes_rows)):
         try:
             previews = _previews(storage, manifest.request, places, settings.preview_frames)
         except (FvflowError, OSError) as error:
@@ -56,11 +56,8 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
 
 def _examples(storage: Storage, manifest: Manifest) -> dict[str, list[dict[str, str]]]:
-    examples: dict[str, list[dict[str, str]]] = defaultdict(list)
-    for verdict in read_note(storage, manifest.verdicts) if manifest.verdicts else ():
-        if len(examples[verdict["reason"]]) < _EXAMPLES:
-            examples[verdict["reason"]].append(verdict)
-    return examples
+    verdicts = read_note(storage, manifest.verdicts) if manifest.verdicts else []
+    return fairly(verdicts, lambda verdict: verdict["reason"], FILES_NAMED)
 
 
 def _places(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
@@ -113,7 +110,7 @@ def _samples(settings: ScreeningSettings, model: Model, file_names: set[str]) ->
     try:
         settings = settings.model_copy(update={"keep_columns": ()})
         entries = [entry for entry in read_entries(settings, settings.cache) if entry.file_name in file_names]
-        facts = FileInfoCache(settings.cache, {}, decode_timeout=settings.decode_timeout, retries=0)
+        facts = FileInfoCache(settings.cache, Facts(), decode_timeout=settings.decode_timeout, retries=0)
         framing = Framing(settings, model.geometry, settings.seed)
         return {sample.id: sample for sample in screen(entries, settings, framing, facts).samples}
     except (FvflowError, OSError):  # each preview says that its source is missing

@@ -14,7 +14,7 @@ from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.folder import SCORES
 from fastvideo_core.evaluation.preview import Preview
-from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
+from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.regression.folder import MARK
@@ -25,6 +25,7 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import validation_section
 from fastvideo_core.store import layout
+from fastvideo_core.store.damage import verification_sentence
 from fastvideo_core.training.run_folder import SETTINGS
 
 _SIGNATURE = b'<meta name="generator" content="fvflow'
@@ -115,7 +116,7 @@ def _templates() -> jinja2.Environment:
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters |= {"number": _number, "duration": _duration, "bytes": decimal, "short": shortened}
-    templates.filters |= {"quoted": shlex.quote, "ssim_chart": _ssim_chart}
+    templates.filters |= {"quoted": shlex.quote, "ssim_chart": _ssim_chart, "verification": verification_sentence}
     return templates
 
 

@@ -1,5 +1,7 @@
 """The settings of `fvflow report`."""
 
+from typing import ClassVar
+
 from pydantic import NonNegativeInt, PositiveInt
 
 from fastvideo_core.config.settings import Location, Settings
@@ -17,3 +19,11 @@ class ReportSettings(Settings):
     """How many rows, and how many generated videos, are shown. At 0 no model is loaded."""
     preview_frames: PositiveInt = 33
     """The most frames that are decoded from a row."""
+
+    decodes_rows: ClassVar[bool] = True
+
+
+class WithoutModel(ReportSettings):
+    """For a report that a flow's driver writes: it has the generated videos, and no stored rows."""
+
+    decodes_rows = False

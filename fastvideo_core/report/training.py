@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
@@ -24,15 +25,17 @@ _CHARTS = {
 }
 
 
+def metric_chart(title: str, metrics: Mapping[str, charts.Series]) -> str | None:
+    """Draw one of a run's charts, such as "Loss", unless it has no values yet."""
+    series = {label: metrics[name] for name, label in _CHARTS[title].items() if name in metrics}
+    series = {label: (binned(x, _POINTS), binned(y, _POINTS)) for label, (x, y) in series.items()}
+    return charts.lines(series, "step", log=title in ("Loss", "Gradient norm")) if series else None
+
+
 def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     storage = Storage(location)
     metrics = RunFolder(location).metrics()
-    drawn = {}
-    for title, labels in _CHARTS.items():
-        series = {label: metrics[name] for name, label in labels.items() if name in metrics}
-        if series := {label: (binned(x, _POINTS), binned(y, _POINTS)) for label, (x, y) in series.items()}:
-            drawn[title] = charts.lines(series, "step", log=title in ("Loss", "Gradient norm"))
-
+    drawn = {title: chart for title in _CHARTS if (chart := metric_chart(title, metrics))}
     found = (re.fullmatch(r"step_(\d+)\.json", name) for name in storage.children(VALIDATION))
     names = [match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
     validations = concurrently(

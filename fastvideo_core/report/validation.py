@@ -15,5 +15,8 @@ def validation_section(location: str, settings: ReportSettings, name: str = SCOR
     summary: dict[str, Any] = json.loads(Storage(location).read(name))
     videos = summary.get("videos", [])
     previews = [generated(video, location) for video in spaced(videos, settings.previews)]
-    scores = {name: summary.get(name) for name in ("ssim_mean", "ssim_min", "ms_ssim_mean", "min_ssim", "passed")}
+    scores = {
+        name: summary.get(name)
+        for name in ("ssim_mean", "ssim_min", "ms_ssim_mean", "min_ssim", "passed", "base_ssim_mean")
+    }
     return scores | {"count": len(videos), "previews": previews, "step": summary.get("step")}

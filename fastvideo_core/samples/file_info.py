@@ -4,10 +4,13 @@ Facts are remembered in the user's cache and stored with the dataset, which serv
 """
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from fractions import Fraction
 from functools import partial
+from itertools import compress
+from operator import itemgetter
 from threading import BoundedSemaphore
 from typing import Any, TypeVar
 
@@ -16,7 +19,8 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incr
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import concurrently, content_digest
+from fastvideo_core.files.facts import Facts, in_batches
+from fastvideo_core.files.fetch import content_digest, many_at_once
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
@@ -26,6 +30,7 @@ from fastvideo_core.media.probe import READER_VERSION, Measures, Probe, Window
 from fastvideo_core.samples.sample import Clip
 
 Subject = TypeVar("Subject")
+Answer = TypeVar("Answer")
 _Question = Callable[[Decoders, File], dict[str, Any]]
 
 _SAVE_EVERY = 2000
@@ -66,28 +71,17 @@ def _failure(last_attempt: Any) -> Failure:
 class FileInfoCache:
     """Answers what a file's header, digest or decoded window is, reading the file only if nothing remembers."""
 
-    def __init__(
-        self, cache: Cache, stored: Mapping[str, Any], *, decode_timeout: float, retries: int, lost: bool = False
-    ) -> None:
-        """`lost` says that there are stored rows of whose clips `stored` knows nothing."""
-        self._cache, self._stored, self._timeout, self._retries = cache, stored, decode_timeout, retries
-        self._lost = lost
-        self._stored_sizes = {size for key, size in stored.items() if key.startswith("size:")}
-        self.used: dict[str, Any] = {}
+    def __init__(self, cache: Cache, facts: Facts, *, decode_timeout: float, retries: int, lost: bool = False) -> None:
+        """`lost` says that there are stored rows of whose clips `facts` has nothing."""
+        self._cache, self._facts, self._timeout, self._retries = cache, facts, decode_timeout, retries
+        self._lost, self._stored_sizes = lost, facts.values("size")
 
     def may_be_stored(self, file: File) -> bool:
         return self._lost or file.size in self._stored_sizes
 
-    def learn(self, facts: Mapping[str, Any]) -> None:
-        if facts:
-            self._cache.remember(facts)
-            self.used |= facts
-
     def probes(self, files: Sequence[File], on_file: Callable[[int], None]) -> list[Probe | Rejection | Failure]:
-        keys = [f"probe:{READER_VERSION}:{file.fingerprint}" for file in files]
-        unknown = {key: (file, _probe) for key, file in self._unknown(keys, files).items()}
-        failures = self._ask_decoders(unknown, on_file)
-        return [failures.get(key) or _rejection(self.used[key]) or Probe.of(self.used[key]) for key in keys]
+        questions = ((f"probe:{READER_VERSION}:{file.fingerprint}", file, _probe) for file in files)
+        return self._ask_decoders(questions, Probe.of, on_file)
 
     def frame_times(
         self, numbers: Mapping[File, Collection[int]], on_file: Callable[[int], None]
@@ -97,47 +91,43 @@ class FileInfoCache:
         def ask(decoders: Decoders, at: File, wanted: list[int]) -> dict[str, Any]:
             return {"times": list(zip(wanted, decoders.frame_times(at, wanted), strict=True))}
 
-        keys = {
-            f"times:{READER_VERSION}:{key_of(file.fingerprint, sorted(each))}": file for file, each in numbers.items()
-        }
-        unknown = self._unknown([*keys], [*keys.values()])
-        failures = self._ask_decoders(
-            {key: (file, partial(ask, wanted=[*numbers[file]])) for key, file in unknown.items()}, on_file
+        def times(fact: dict[str, Any]) -> dict[int, Fraction]:
+            return {number: Fraction(time) for number, time in fact["times"] if time}
+
+        questions = (
+            (f"times:{READER_VERSION}:{key_of(file.fingerprint, sorted(each))}", file, partial(ask, wanted=[*each]))
+            for file, each in numbers.items()
         )
-        return {
-            file: failures.get(key)
-            or _rejection(self.used[key])
-            or {number: Fraction(time) for number, time in self.used[key]["times"] if time}
-            for key, file in keys.items()
-        }
+        return dict(zip(numbers, self._ask_decoders(questions, times, on_file), strict=True))
 
     def digests(
         self, files: Sequence[File], needed: Sequence[bool], on_file: Callable[[int], None]
     ) -> list[str | Failure | None]:
         """Return each file's digest if it is known or `needed`."""
-        keys = [f"digest:{file.fingerprint}" for file in files]
-        wanted = {key for key, is_needed in zip(keys, needed, strict=True) if is_needed}
-        unknown = {key: file for key, file in self._unknown(keys, files).items() if key in wanted}
-        failures = self._find_out(unknown, partial(content_digest, cache=self._cache), on_file)
-        for key, file in zip(keys, files, strict=True):
-            if key in self.used:
-                self.used[f"size:{self.used[key]}"] = file.size
-        return [failures.get(key) or self.used.get(key) for key in keys]
+        wanted, unknown = set(compress(files, needed)), dict[str, File]()
+        digests: list[str | Failure | None] = []
+        for key, digest in self._known(f"digest:{file.fingerprint}" for file in files):
+            if digest is None and (file := files[len(digests)]) in wanted:
+                unknown[key] = file
+            digests.append(digest)
+        if unknown:
+            answers = self._find_out(unknown, partial(content_digest, cache=self._cache), on_file)
+            found = {unknown[key]: answer for key, answer in answers}
+            digests = [digest or found.get(file) for file, digest in zip(files, digests, strict=True)]
+        for batch in in_batches(zip(files, digests, strict=True)):
+            self._facts.add({f"size:{each}": file.size for file, each in batch if isinstance(each, str)}, used=True)
+        return digests
 
     def windows(
         self, clips: Sequence[Clip], on_file: Callable[[int], None] = lambda _: None
     ) -> list[tuple[Clip, Rejection | Failure | None]]:
         """Give each clip the measures of its window, or its rejection, if that has been decoded."""
-        keys = [f"window:{clip.pixels_key}" if clip.digest else "" for clip in clips]
-        self._recall(keys)
-        outcomes: list[tuple[Clip, Rejection | Failure | None]] = [
-            _as_seen(clip, self.used.get(key)) for clip, key in zip(clips, keys, strict=True)
-        ]
-        doubted = [
-            at
-            for at, (clip, key) in enumerate(zip(clips, keys, strict=True))
-            if clip.probe.is_steady is None and key in self.used and self.used[key].get("reader_version", 1) == 1
-        ]
+        outcomes, doubted = list[tuple[Clip, Rejection | Failure | None]](), list[int]()
+        known = self._known(f"window:{clip.pixels_key}" if clip.digest else "" for clip in clips)
+        for clip, (_, fact) in zip(clips, known, strict=True):
+            if clip.probe.is_steady is None and fact and fact.get("reader_version", 1) == 1:
+                doubted.append(len(outcomes))
+            outcomes.append(_as_seen(clip, fact))
         for at, answer in zip(doubted, self._compared([clips[at] for at in doubted], on_file), strict=True):
             clip = clips[at]
             if isinstance(answer, Rejection | Failure):
@@ -161,21 +151,26 @@ class FileInfoCache:
         def ask(decoders: Decoders, at: File, window: Window) -> dict[str, Any]:
             return {"correction": decoders.correction_of(at, window)}
 
-        keys = [f"compared:{clip.pixels_key}" for clip in clips]
-        self._recall(keys)
-        unknown = {
-            key: (clip.file, partial(ask, window=clip.window))
-            for key, clip in zip(keys, clips, strict=True)
-            if key not in self.used
-        }
-        failures = self._ask_decoders(unknown, on_file)
-        return [failures.get(key) or _rejection(self.used[key]) or self.used[key]["correction"] for key in keys]
+        questions = ((f"compared:{clip.pixels_key}", clip.file, partial(ask, window=clip.window)) for clip in clips)
+        return self._ask_decoders(questions, itemgetter("correction"), on_file)
 
     def _ask_decoders(
-        self, questions: Mapping[str, tuple[File, _Question]], on_file: Callable[[int], None]
-    ) -> dict[str, Failure]:
+        self,
+        questions: Iterable[tuple[str, File, _Question]],
+        convert: Callable[[dict[str, Any]], Answer],
+        on_file: Callable[[int], None],
+    ) -> list[Answer | Rejection | Failure]:
+        """Answer each question from the fact of its key, or else from its file."""
+        answers, places, unknown = list[Any](), defaultdict[str, list[int]](list), dict[str, tuple[File, _Question]]()
+        for batch in in_batches(questions):
+            known = self._facts.recall((key for key, _, _ in batch), self._cache)
+            for key, file, question in batch:
+                if (fact := known.get(key)) is None:
+                    places[key].append(len(answers))
+                    unknown[key] = file, question
+                answers.append(fact and (_rejection(fact) or convert(fact)))
         # Local files are bound by the processors, remote ones by waiting.
-        are_local = all(is_local(file.url) for file, _ in questions.values())
+        are_local = all(is_local(file.url) for file, _ in unknown.values())
         slots = BoundedSemaphore((os.cpu_count() or 1) * (1 if are_local else 4))
         with Decoders(self._timeout) as decoders:
 
@@ -186,21 +181,20 @@ class FileInfoCache:
                 except RejectedError as error:
                     return asdict(error.rejection)
 
-            return self._find_out(questions, answer, on_file)
+            for key, fact in self._find_out(unknown, answer, on_file):
+                for at in places[key]:
+                    answers[at] = fact if isinstance(fact, Failure) else _rejection(fact) or convert(fact)
+        return answers
 
-    def _recall(self, keys: Iterable[str]) -> None:
-        wanted = set(keys) - self.used.keys()
-        self.used |= {key: self._stored[key] for key in wanted if key in self._stored}
-        if rest := wanted - self.used.keys() - {""}:
-            self.used |= self._cache.recall(rest)
-
-    def _unknown(self, keys: Sequence[str], files: Sequence[File]) -> dict[str, File]:
-        self._recall(keys)
-        return {key: file for key, file in zip(keys, files, strict=True) if key not in self.used}
+    def _known(self, keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
+        for batch in in_batches(keys):
+            known = self._facts.recall(batch, self._cache)
+            yield from ((key, known.get(key)) for key in batch)
 
     def _find_out(
         self, files: Mapping[str, Subject], ask: Callable[[Subject], Any], on_file: Callable[[int], None]
-    ) -> dict[str, Failure]:
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield each key with its new fact, or with a `Failure`."""
         retrying = Retrying(
             retry=retry_if_exception(is_storage_error),
             stop=stop_after_attempt(self._retries + 1),
@@ -213,10 +207,7 @@ class FileInfoCache:
             on_file(len(files))
             return answer
 
-        keys, failures = list(files), dict[str, Failure]()
-        for at in range(0, len(keys), _SAVE_EVERY):
-            batch = keys[at : at + _SAVE_EVERY]
-            answers = dict(zip(batch, concurrently(attempt, batch), strict=True))
-            failures |= {key: answer for key, answer in answers.items() if isinstance(answer, Failure)}
-            self.learn({key: answer for key, answer in answers.items() if key not in failures})
-        return failures
+        for batch in in_batches(files, _SAVE_EVERY):
+            answers = dict(zip(batch, many_at_once(attempt, batch), strict=True))
+            self._facts.learn({key: it for key, it in answers.items() if not isinstance(it, Failure)}, self._cache)
+            yield from answers.items()

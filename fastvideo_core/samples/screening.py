@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
@@ -11,7 +12,7 @@ from fastvideo_core.files import limits
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
 from fastvideo_core.keys import key_of
-from fastvideo_core.media.probe import Correction, Probe
+from fastvideo_core.media.probe import Correction, Probe, Window
 from fastvideo_core.samples.content import content_rejection
 from fastvideo_core.samples.excerpts import Excerpt, at_rate, excerpt_of, frames_to_time
 from fastvideo_core.samples.file_info import FileInfoCache
@@ -80,6 +81,7 @@ class _Screening:
     ) -> None:
         self._settings, self._framing, self._facts, self._kept, self._on_file = settings, framing, facts, kept, on_file
         self.left_out: list[Verdict] = []
+        self._shared: Callable[[Window], Window] = lru_cache(1024)(lambda window: window)  # most clips have the same
         self.misread: dict[str, str] = {}
         self._untagged, self._cut_already, self._excerpts = dict[str, None](), list[str](), Counter[Any]()
 
@@ -123,6 +125,9 @@ class _Screening:
         return samples
 
     def clips(self, entries: Sequence[Entry]) -> list[Sample]:
+        return self._judged_by_content(list(self._without_duplicates(self._cut(entries))))
+
+    def _cut(self, entries: Sequence[Entry]) -> list[_Windows]:
         listed = [
             (sample, entry.file, entry)
             for sample, entry in self._identified(entries)
@@ -146,7 +151,7 @@ class _Screening:
                 self._passes(sample, own)
             elif windows := self._windows(sample, file, entry, probe, own):
                 cut.append(windows)
-        return self._judged_by_content(list(self._without_duplicates(cut)))
+        return cut
 
     def _identified(self, entries: Sequence[Entry]) -> Iterator[tuple[Sample, Entry]]:
         occurrences = Counter[str]()
@@ -167,7 +172,9 @@ class _Screening:
             return None
         if probe.is_untagged_hd:
             self._untagged[sample.file_name] = None
-        clips = (Clip(file, excerpt.probe, window, is_excerpt=excerpt.span is not None) for window in windows)
+        clips = (
+            Clip(file, excerpt.probe, self._shared(window), is_excerpt=excerpt.span is not None) for window in windows
+        )
         samples = [replace(sample, id=window_id(sample.id, number), clip=clip) for number, clip in enumerate(clips)]
         return _Windows(
             samples, (entry.captions, excerpt.span, excerpt.crop) if excerpt.span or excerpt.crop else entry.captions
@@ -195,14 +202,14 @@ class _Screening:
             lookalikes[file.size, each.likeness] > 1 or self._facts.may_be_stored(file)
             for file, each in zip(files, cut, strict=True)
         ]
-        originals: dict[tuple[str, Any], list[str]] = defaultdict(list)
+        originals: dict[tuple[str, Any], str] = {}
         for (windows, likeness), digest in zip(cut, self._facts.digests(files, needed, self._on_file), strict=True):
             problem: Rejection | Failure | None = digest if isinstance(digest, Failure) else None
-            if digest and not problem:
-                if earlier := originals[digest, likeness]:
-                    detail = f"It has the same bytes and caption as {earlier[0]}. Remove one, or change its caption."
+            if digest and not problem and lookalikes[_clip(windows[0]).file.size, likeness] > 1:
+                if earlier := originals.get((digest, likeness)):
+                    detail = f"It has the same bytes and caption as {earlier}. Remove one, or change its caption."
                     problem = Rejection(Reason.DUPLICATE, detail)
-                earlier.append(windows[0].file_name)
+                originals.setdefault((digest, likeness), windows[0].file_name)
             for sample in windows:
                 if self._passes(sample, problem):
                     yield replace(sample, clip=replace(_clip(sample), digest=digest))

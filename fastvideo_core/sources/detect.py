@@ -15,6 +15,7 @@ from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files import archives, limits
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import is_http, is_local, join, name_of, parent, redact
@@ -48,9 +49,9 @@ _BRACE_RANGE = re.compile(r"\{(\d{1,100})\.\.(\d{1,100})\}")
 
 
 @explaining_refusals("The input")
-def read_entries(settings: SourceSettings, cache: Cache) -> list[Entry]:
+def read_entries(settings: SourceSettings, cache: Cache, facts: Facts | None = None) -> list[Entry]:
     """List the entries of every input. With several, names are relative to the folder that they have in common."""
-    reader = Reader(settings, cache)
+    reader = Reader(settings, cache, facts=facts or Facts())
     inputs = [(number, *each) for number, given in enumerate(settings.input) for each in _expand(given)]
     roots = [
         parent(location) if file and not archives.is_archive(location) else location for _, location, file in inputs

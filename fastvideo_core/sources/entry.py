@@ -12,6 +12,7 @@ from fastvideo_core.files import limits
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import http_status
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
@@ -129,6 +130,7 @@ class Reader:
     cache: Cache
     archives: int = 0  # how many lie around the files that it reads
     guesses_captions: bool = True  # whether a table's only likely column may serve, if none has a usual name
+    facts: Facts = field(default_factory=Facts)
     opened: set[Hashable] = field(default_factory=set)  # the places of the files that were read
 
     def media_root(self, own: Folder) -> Folder:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from fastvideo_core.files.file import File, folder_of_frames
-from fastvideo_core.files.folder import is_clutter
+from fastvideo_core.files.listing import is_clutter
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.sources.entry import IMAGE_SUFFIXES, suffix_of
 

@@ -3,15 +3,16 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fastvideo_core.files import archives
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File, stat
-from fastvideo_core.files.folder import Folder, is_clutter, loose
-from fastvideo_core.files.locations import absolute, is_http, is_local, redact, scheme
+from fastvideo_core.files.folder import Folder, loose
+from fastvideo_core.files.listing import is_clutter, tree_instead_of
+from fastvideo_core.files.locations import absolute, is_http, is_local, join, redact, scheme
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources.entry import PLAIN, Details, Entry, Reader, Unused, is_media
@@ -91,8 +92,7 @@ def _entries(listed: Sequence[Listed], paths: Sequence[str], found: Mapping[str,
 
 
 def _found(folder: Folder, paths: Sequence[str]) -> dict[str, Found]:
-    elsewhere = list({path for path in paths if scheme(path) or path.startswith("/")})
-    answers = zip(elsewhere, concurrently(_stat_or_failure, elsewhere), strict=True)
+    answers = _looked_up({path for path in paths if scheme(path) or path.startswith("/")})
     found: dict[str, Found] = {path: (redact(path), answer) for path, answer in answers if answer is not None}
     relative = [path for path in paths if path and not scheme(path) and not path.startswith("/")]
     found |= folder.find(relative)
@@ -112,7 +112,7 @@ def _without_suffix(folder: Folder, paths: Collection[str]) -> dict[str, Found]:
                 by_stem[loose(posixpath.splitext(name)[0])][name] = file
     found = {path: _the_only(path, by_stem[loose(path)]) for path in paths if loose(path) in by_stem}
     rest = [path for path in paths if path not in found]
-    videos = zip(rest, concurrently(lambda path: video_of(folder.children(path)), rest), strict=True)
+    videos = zip(rest, many_at_once(lambda path: video_of(folder.children(path)), rest), strict=True)
     return found | {path: (path, video) for path, video in videos if video}
 
 
@@ -140,6 +140,24 @@ def _has_files(found: Mapping[str, Found]) -> bool:
 
 def _can_list(folder: Folder) -> bool:
     return not is_http(folder.location)
+
+
+def _looked_up(locations: Collection[str]) -> Iterator[tuple[str, File | Failure | None]]:
+    """Find those of one bucket in a listing, if they are many, and the others one by one."""
+    by_bucket, single = defaultdict[str, list[str]](list), list[str]()
+    for location in locations:
+        by_bucket["/".join(location.split("/", 3)[:3])].append(location)
+    for bucket, wanted in by_bucket.items():
+        common = join(
+            bucket, posixpath.commonpath([posixpath.dirname(each[len(bucket) + 1 :].lstrip("/")) for each in wanted])
+        )
+        files = tree_instead_of(len(wanted), common) or {}
+        for location in wanted:
+            if file := files.get(location.removeprefix(f"{common}/")):
+                yield location, file
+            else:
+                single.append(location)
+    yield from zip(single, many_at_once(_stat_or_failure, single), strict=True)
 
 
 def _stat_or_failure(location: str) -> File | Failure | None:

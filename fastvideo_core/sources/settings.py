@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from fastvideo_core.config.settings import CommaSeparated, Location, OneOrMore, Settings
+from fastvideo_core.config.settings import CommaSeparated, Location, Name, OneOrMore, Settings
 
 
 def _true_means_all(given: Any) -> Any:
@@ -20,9 +20,9 @@ class SourceSettings(Settings):
 
     input: Annotated[list[Location], OneOrMore, Field(min_length=1)]
     """The samples: a folder, table, merge.txt, prompt file or archive, as a path, URL or glob. May be repeated."""
-    path_column: str | None = None
+    path_column: Name | None = None
     """The table column that names each video or image, if it has an unusual name."""
-    caption_column: str | None = None
+    caption_column: Name | None = None
     """The table column that holds the captions, if it has an unusual name."""
     media_root: Location | None = None
     """The folder that the paths in a table or list are relative to, if it is not the file's own."""
@@ -34,7 +34,7 @@ class SourceSettings(Settings):
     """The splits to read, such as train,validation. Default: all but validation and test."""
     keep_columns: Annotated[tuple[str, ...], CommaSeparated, BeforeValidator(_true_means_all)] = ()
     """Store these columns of a table in the rows, such as score,source. By itself, or as all: every other column."""
-    charset: str | None = None
+    charset: Name | None = None
     """The encoding of text files that are neither Unicode nor Windows-1252, such as shift_jis or cp1251."""
 
     @property

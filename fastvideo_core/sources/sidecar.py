@@ -3,15 +3,17 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.facts import in_batches
+from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import parse_json, storable
 from fastvideo_core.sources import columns
@@ -19,6 +21,7 @@ from fastvideo_core.sources.caption_files import caption_files
 from fastvideo_core.sources.delimited import column_key
 from fastvideo_core.sources.entry import CAPTION_SUFFIXES, IMAGE_SUFFIXES, Entry, Reader, Unused, is_media, suffix_of
 from fastvideo_core.sources.frame_folders import video_of
+from fastvideo_core.sources.known_captions import KnownCaptions
 from fastvideo_core.sources.listed import Listed, archive_limit
 from fastvideo_core.sources.rows import RowReader, with_nested_rows
 
@@ -41,32 +44,39 @@ class Sidecars:
     def entries(self, reader: Reader) -> list[Entry]:
         of_videos = {each[0] for name, each in self.clips.items() if each and suffix_of(name) not in IMAGE_SUFFIXES}
 
-        def entries_of(name: str) -> list[Entry]:
+        def entries_of(name: str, known: KnownCaptions) -> list[Entry]:
             file, captions = self._videos.get(name) or self._files[name], self.clips[name]
             if isinstance(file, Rejection):
                 return [Entry(storable(name), (), problem=file)]
             if captions and captions[0] in of_videos and suffix_of(name) in IMAGE_SUFFIXES:
                 return [Entry(storable(name), (), file, Unused("thumbnail"))]
-            return self._captioned(storable(name), file, captions, reader)
+            return self._captioned(storable(name), file, captions, reader, known)
 
-        names, is_remote = list(self.clips), any(not is_local(file.url) for file in self._files.values())
-        entries = [
-            entry
-            for each in (concurrently(entries_of, names) if is_remote else map(entries_of, names))
-            for entry in each
-        ]
+        entries = list[Entry]()
+        for names in in_batches(self.clips):
+            known = KnownCaptions(reader, (self._files[each] for name in names for each in self.clips[name]))
+            read = partial(entries_of, known=known)
+            entries += chain.from_iterable(map(read, names) if known.has_all else many_at_once(read, names))
+            known.save()
         refused = self._folder.refused.items()
         return entries + [
             Entry(storable(name), (), problem=archive_limit(why)) for name, why in refused if is_media(name)
         ]
 
-    def _captioned(self, name: str, file: File, caption_names: Sequence[str], reader: Reader) -> list[Entry]:
+    def _captioned(
+        self, name: str, file: File, caption_names: Sequence[str], reader: Reader, known: KnownCaptions
+    ) -> list[Entry]:
         """A JSON file may hold other things than a caption, and then the next file is tried."""
         rows, notices = list[Listed](), list[Entry]()
         for each in caption_names:
-            if isinstance(read := _read(each, self._files[each], reader), Rejection | Failure):
+            if (remembered := known.rows_of(self._files[each])) is not None:
+                rows, notices = remembered, []
+            elif isinstance(read := _read(each, self._files[each], reader), Rejection | Failure):
                 return [Entry(name, (), problem=read)]
-            rows, notices = read
+            else:
+                rows, notices = read
+                if not notices:
+                    known.add(self._files[each], rows)
             if suffix_of(each) != ".json" or any(row.captions for row in rows):
                 break
         if file.size < 0 and not file.pictures:

@@ -1,7 +1,7 @@
 """Removing what no version needs any more. A file goes only if a readable record says that it was replaced."""
 
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from pydantic import BaseModel
 
@@ -9,6 +9,7 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Manifest, existing_manifest, read_version
+from fastvideo_core.store.notes import IndexedShard
 from fastvideo_core.store.pins import Pin, read_pins
 from fastvideo_core.store.versions import superseded
 from fastvideo_core.store.writer import Misalignment, Writer, open_writer
@@ -22,6 +23,13 @@ class Collected(BaseModel, frozen=True):
     kept_staged: bool
     pins: list[Pin]
     warnings: list[str]
+
+
+def staged_in_rows(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]:
+    """Return the keys of the staged parts that these shards hold."""
+    if not (staged := set(map(_stem, storage.children(layout.STAGED_PARTS)))):
+        return staged
+    return {key for each in shards for row in each.index.rows for key in row.part_keys.values() if key in staged}
 
 
 def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:

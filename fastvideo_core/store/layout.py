@@ -5,7 +5,9 @@ import secrets
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from fastvideo_core.files.folder import OWN_FOLDER
+import tenacity
+
+from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
 
@@ -18,6 +20,8 @@ LEASES = f"{OWN_FOLDER}/leases"
 NOTES = f"{OWN_FOLDER}/notes"
 PINS = f"{OWN_FOLDER}/pins"
 RETIRED = f"{OWN_FOLDER}/retired"
+LAST_RESULT = f"{OWN_FOLDER}/last_result.json"
+VERIFIED = f"{OWN_FOLDER}/verified.json"
 STAGED = f"{OWN_FOLDER}/staged"
 STAGED_SHARDS = f"{STAGED}/shards"
 STAGED_PARTS = f"{STAGED}/parts"
@@ -28,6 +32,12 @@ FASTVIDEO_FILE_LIST = "map_style_cache/file_info.pkl"
 
 _NUMBERED = re.compile(r"\d+\.json")
 _DATA_FILE = re.compile(rf"((?:shard-\d+|{VALIDATION_SHARD})-[0-9a-f]{{12}})\.parquet")
+
+
+following_moves = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(FileNotFoundError), stop=tenacity.stop_after_attempt(3), reraise=True
+)
+"""In an object store, a file that a writer moves vanishes from under its open handle. It moves at most twice."""
 
 
 def root_of(location: str) -> str:

@@ -1,56 +1,39 @@
 """One writer at a time. The lease makes a second writer's refusal polite; safety rests on the manifest's create."""
 
 import logging
-import os
 import secrets
-import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Self
 
-import psutil
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.process.identity import ProcessIdentity, this_process
 from fastvideo_core.store import layout
+from fastvideo_core.store.activity import Activity
 
 log = logging.getLogger(__name__)
 
 DEFAULT_SECONDS = 60.0
+_LONGEST_BEAT_SECONDS = 3
 
 
-class Holder(BaseModel):
+class Holder(ProcessIdentity):
     """The process that took a lease, as its record describes it."""
 
     token: str = ""
-    host: str = ""
-    pid_space: str = ""  # containers can share a host name and not their process ids
-    pid: int = 0
-    started: float = 0.0  # tells this process from a later one with its id
     expires: float = 0.0
     released: bool = False
     collecting: bool = False  # whether it is `gc`, for which a new pin waits
+    activity: Activity | None = None
 
     @property
     def is_active(self) -> bool:
-        if self.released or time.time() > self.expires:
-            return False
-        if (self.host, self.pid_space) != (socket.gethostname(), _pid_space()):
-            return True
-        try:
-            process = psutil.Process(self.pid)
-            return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - self.started) < 2
-        except psutil.NoSuchProcess:
-            return False
-
-
-def _pid_space() -> str:
-    with suppress(OSError):
-        return os.readlink("/proc/self/ns/pid")
-    return ""
+        return not self.released and time.time() <= self.expires and not self.has_ended
 
 
 def current_holder(storage: Storage) -> tuple[int, Holder]:
@@ -79,6 +62,7 @@ class Lease:
         self._stop = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, daemon=True)
         self.token = secrets.token_hex(8)
+        self.activity: Callable[[], Activity | None] = lambda: None  # asked at each renewal, in another thread
 
     def __enter__(self) -> Self:
         self._storage.check_creates(f"{layout.LEASES}/trial-{self.token}")
@@ -105,18 +89,16 @@ class Lease:
     def _record(self, *, released: bool = False) -> bytes:
         holder = Holder(
             token=self.token,
-            host=socket.gethostname(),
-            pid_space=_pid_space(),
-            pid=os.getpid(),
-            started=psutil.Process().create_time(),
+            **this_process(),
             expires=time.time() + self._seconds,
             released=released,
             collecting=self._collecting,
+            activity=self.activity(),
         )
         return holder.model_dump_json().encode()
 
     def _beat(self) -> None:
-        while not self._stop.wait(self._seconds / 5):
+        while not self._stop.wait(min(self._seconds / 5, _LONGEST_BEAT_SECONDS)):
             self._renew(released=False)
 
     def _renew(self, *, released: bool) -> None:

@@ -4,12 +4,13 @@ import json
 import shlex
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 from fastvideo_core.store import layout
+from fastvideo_core.store.activity import Costs
 
 
 class _Stored(BaseModel):
@@ -73,6 +74,13 @@ class Timing(_Stored):
     encoded: dict[str, int] = {}  # the samples that went through each
 
 
+class Usage(Costs, frozen=True):
+    """The costs of the last run that used workers. The totals of all runs give the price of a sample."""
+
+    model_seconds: dict[str, float] = Field({})
+    encoded: dict[str, int] = Field({})
+
+
 class Manifest(_Stored):
     """One version of a dataset."""
 
@@ -87,8 +95,10 @@ class Manifest(_Stored):
     counts: Counts = Counts()
     latent_statistics: LatentStatistics | None = None
     timing: Timing = Timing()
+    usage: Usage = Usage()
     verdicts: str | None = None  # the note that lists rejected and failed samples
-    facts: str | None = None  # the note with what is known about the input files
+    facts: str | None = None  # the first note with what is known about the input files
+    later_facts: list[str] = []
     partial: bool = False  # a stopped run committed it, and some samples were not reached
     leftovers: list[str] = []  # data files and staged parts that a commit gave up, and that no version lists
     stands_in_from: int | None = None  # it repeats that version, because the later ones were damaged
@@ -99,10 +109,19 @@ class Manifest(_Stored):
         return self.version if self.stands_in_from is None else self.stands_in_from
 
     @property
+    def fact_notes(self) -> list[str]:
+        return [self.facts, *self.later_facts] if self.facts else []
+
+    @property
+    def notes(self) -> set[str]:
+        """Those of its shards and its input."""
+        return {name for name in (self.verdicts, *self.fact_notes, *(shard.index for shard in self.shards)) if name}
+
+    @property
     def needs(self) -> set[str]:
         """The data files and the notes that it refers to."""
         names = (name for shard in (*self.shards, *self.spares) for name in (shard.file, shard.index))
-        return {name for name in (*names, self.verdicts, self.facts) if name}
+        return {name for name in names if name} | self.notes
 
     @property
     def files(self) -> dict[str, Shard]:

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fastvideo_core.errors import WorkError
@@ -12,25 +13,39 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Shard
 
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
 
 class DamagedNoteError(WorkError):
     """A note is missing, or does not match its checksum."""
 
 
-def write_note(storage: Storage, kind: str, lines: Iterable[Any]) -> str:
-    data = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
-    name = _name(kind, data)
+def write_note(storage: Storage, kind: str, lines: Iterable[Any], *, unless: str | None = None) -> str:
+    """Return its name. It is not written if it is the note `unless`, and that is sound."""
+    data = "".join(_encode(line) + "\n" for line in lines).encode()
+    if (name := _name(kind, data)) == unless:
+        with suppress(DamagedNoteError):
+            _checked(storage, name)
+            return name
     storage.write(f"{layout.NOTES}/{name}", data)
     return name
 
 
 def read_note(storage: Storage, name: str) -> list[Any]:
+    return _parsed(_checked(storage, name))
+
+
+def _checked(storage: Storage, name: str) -> bytes:
     try:
         data = storage.read(f"{layout.NOTES}/{name}")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise DamagedNoteError(f"{layout.NOTES}/{name} is missing") from None
     if _name(name.partition("-")[0], data) != name:
         raise DamagedNoteError(f"{layout.NOTES}/{name} does not match its checksum")
+    return data
+
+
+def _parsed(data: bytes) -> list[Any]:
     lines: list[Any] = json.loads(b"[" + data.rstrip().replace(b"\n", b",") + b"]")
     return lines
 
@@ -50,15 +65,33 @@ class IndexRow(NamedTuple):
 
 
 @dataclass(frozen=True)
+class _RowsAsText(Sequence[IndexRow]):
+    """Rows as a note has them, in a quarter of the memory that they take as objects. Each pass parses them."""
+
+    text: bytes
+
+    def __len__(self) -> int:
+        return self.text.count(b"\n")
+
+    def __iter__(self) -> Iterator[IndexRow]:
+        return (IndexRow(*row) for row in _parsed(self.text))
+
+    def __getitem__(self, position: Any) -> Any:
+        return list(self)[position]
+
+
+@dataclass(frozen=True)
 class Index:
     """What a shard's file holds, row by row."""
 
-    rows: list[IndexRow] = field(default_factory=list)
+    rows: Sequence[IndexRow] = field(default_factory=list)
     pending: list[str] = field(default_factory=list)  # the ids of its failed samples
     truncated_captions: int = 0
     latent_count: int = 0  # values per channel, with their sums and sums of squares, after normalisation
     latent_sums: list[float] = field(default_factory=list)
     latent_squares: list[float] = field(default_factory=list)
+    shapes: list[list[int]] = field(default_factory=list)  # the distinct [C, t, h, w] of its latents; not in format 1
+    shape_of_row: list[int] = field(default_factory=list)
 
     @property
     def lines(self) -> list[Any]:
@@ -66,7 +99,11 @@ class Index:
 
     @property
     def content(self) -> str:
-        return key_of(self.rows)
+        return key_of(list(self.rows))
+
+    def as_text(self) -> "Index":
+        """Return it in the form to keep many in."""
+        return replace(self, rows=_RowsAsText("".join(_encode(row) + "\n" for row in self.rows).encode()))
 
     def write(self, storage: Storage) -> str:
         return write_note(storage, "index", self.lines)
@@ -78,7 +115,8 @@ class Index:
 
     @classmethod
     def read(cls, storage: Storage, name: str) -> "Index":
-        return cls.of(read_note(storage, name))
+        header, _, rows = _checked(storage, name).partition(b"\n")
+        return cls(_RowsAsText(rows), **json.loads(header))
 
 
 class StoredRow(NamedTuple):

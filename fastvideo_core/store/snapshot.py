@@ -4,17 +4,23 @@ Where manifests or notes are lost, the data files stand in for them.
 """
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.facts import Facts
+from fastvideo_core.files.fetch import concurrently, many_at_once
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
+from fastvideo_core.store.damage import WRONG_CHECKSUM, has_its_checksum, listed_damage
+from fastvideo_core.store.fact_notes import stored_facts
 from fastvideo_core.store.footer import read_footer
 from fastvideo_core.store.manifest import Manifest, Request, Shard
-from fastvideo_core.store.notes import DamagedNoteError, Index, IndexedShard, read_note
+from fastvideo_core.store.notes import DamagedNoteError, Index, IndexedShard
 from fastvideo_core.store.recovery import Recovery, latest_request
 from fastvideo_core.store.writer import Misalignment
 
@@ -30,8 +36,8 @@ class Snapshot:
     recovered: list[IndexedShard]  # finished by a run that was killed before its commit
     spares: list[IndexedShard]  # replaced, but their tensors may serve
     unrecorded: list[str]  # live data files that no readable manifest lists
-    facts: dict[str, Any]
-    committed_facts: dict[str, Any]  # about the very inputs of the committed rows
+    facts: Facts
+    committed_facts: set[str]  # the keys of those about the committed rows' inputs, if a shard has lost its index
     knows_its_inputs: bool
     has_staged_parts: bool
     has_lost_records: bool
@@ -47,7 +53,7 @@ def read_snapshot(storage: Storage, manifest: Manifest) -> Snapshot:
 
     # Live files that no manifest lists are a lost version's. It had replaced those that it moved away.
     replaced = set(misalignment.absent).difference(staged) if unrecorded else set()
-    listed = concurrently(reader.indexed, manifest.shards)
+    listed = many_at_once(reader.indexed, manifest.shards)
     committed = [each for each in listed if each.shard.file not in replaced]
     committed += concurrently(reader.recovery.shard, unrecorded)
     spares = concurrently(reader.indexed, manifest.spares)
@@ -62,11 +68,13 @@ def read_snapshot(storage: Storage, manifest: Manifest) -> Snapshot:
     unreceipted = [file for file in staged if file not in known and reader.own_index(file)]
     recovered += concurrently(reader.recovery.shard, unreceipted)
 
-    noted = stored_facts(storage, manifest)
-    lacks_facts = bool(unrecorded or (manifest.facts and not noted))
+    facts, lacks_facts = stored_facts(storage, manifest)
+    needs_keys = not unrecorded and not lacks_facts and any(each.unindexed for each in committed)
+    noted, lacks_facts = facts.noted_keys() if needs_keys else set(), lacks_facts or bool(unrecorded)
     files = held + unreceipted if lacks_facts else unreceipted
     footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
-    learned = (noted, *(footer.facts for footer in footers), *(facts for _, facts in receipts))
+    for learned in (*(footer.facts for footer in footers), *(each for _, each in receipts)):
+        facts.add(learned)
     is_on_record = manifest.stands_in_from is None and all(each.is_noted for each in committed)
     return Snapshot(
         manifest,
@@ -75,12 +83,31 @@ def read_snapshot(storage: Storage, manifest: Manifest) -> Snapshot:
         recovered,
         spares,
         unrecorded,
-        facts={key: fact for facts in learned for key, fact in facts.items()},
-        committed_facts={} if unrecorded else noted,
+        facts=facts,
+        committed_facts=noted,
         knows_its_inputs=all(footer.index for footer in footers),
         has_staged_parts=bool(storage.children(layout.STAGED_PARTS)),
         has_lost_records=lacks_facts or not is_on_record,
     )
+
+
+def with_checksums(storage: Storage, stored: Snapshot, names: Collection[str]) -> Snapshot:
+    """Read the files of the named shards, and mark those as damaged that fail their checksum."""
+    known = {each.shard.name for each in stored.committed}
+    for name in sorted(set(names) - known):
+        raise RequestError(f"The dataset has no shard '{name}'.{nearest_name(name, known)} See `fvflow status`.")
+
+    def checked(each: IndexedShard) -> IndexedShard:
+        shard = each.shard
+        if shard.name not in names or not shard.file or shard.state == "damaged" or has_its_checksum(storage, shard):
+            return each
+        return replace(each, shard=shard.damaged(WRONG_CHECKSUM))
+
+    if not names:
+        return stored
+    committed = concurrently(checked, stored.committed)
+    earlier = _ShardReader(storage).predecessors_of_damaged(committed, stored.spares)
+    return replace(stored, committed=committed, spares=[*stored.spares, *earlier])
 
 
 class _ShardReader:
@@ -97,11 +124,11 @@ class _ShardReader:
         """Read the shard's index, and mark it as damaged if a listing is enough to tell."""
         try:
             each = IndexedShard(shard, Index.read(self._storage, shard.index))
-        except DamagedNoteError as damage:
-            lost = IndexedShard(shard.damaged(str(damage)), Index(), is_noted=False)
+        except DamagedNoteError as error:
+            lost = IndexedShard(shard.damaged(str(error)), Index(), is_noted=False)
             each = self.recovery.shard(shard.file, shard) if shard.file else lost
-        if shard.file and self._sizes.get(shard.file) != shard.size:
-            return replace(each, shard=shard.damaged("its file is missing or has another size"), unindexed=None)
+        if damage := listed_damage(self._storage, shard, self._sizes):
+            return replace(each, shard=shard.damaged(damage), unindexed=None)
         return each
 
     def own_index(self, file: str) -> Index | None:
@@ -117,13 +144,6 @@ class _ShardReader:
             for file, size in self._sizes.items()
             if layout.shard_of(file) in damaged and file not in known and (index := self.own_index(file))
         ]
-
-
-def stored_facts(storage: Storage, manifest: Manifest) -> dict[str, Any]:
-    try:
-        return dict(read_note(storage, manifest.facts)) if manifest.facts else {}
-    except DamagedNoteError:  # facts can be learned again
-        return {}
 
 
 def write_receipt(storage: Storage, shard: Shard, facts: dict[str, Any]) -> None:

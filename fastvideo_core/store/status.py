@@ -6,8 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
+from fastvideo_core.store.activity import Activity, Costs
+from fastvideo_core.store.damage import as_listed, verification_of
 from fastvideo_core.store.lease import current_holder
-from fastvideo_core.store.manifest import Counts, LatentStatistics, existing_manifest
+from fastvideo_core.store.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
 from fastvideo_core.store.pins import Pin, read_pins
 from fastvideo_core.store.writer import Misalignment
 
@@ -22,15 +24,20 @@ class ShardStatus(BaseModel, frozen=True, from_attributes=True):
     error: str | None
 
 
-class DatasetStatus(Counts):
-    """What `fvflow status` says of a dataset."""
+class DatasetStatus(Counts, Costs):
+    """What `fvflow status` says of a dataset. The rows of damaged shards are `damaged_rows`, and not among `rows`."""
 
+    kind: Literal["dataset"] = "dataset"
     output_dir: str
     state: Literal["running", "complete", "incomplete"]
     version: int
     committed_at: str | None
     unfinished: bool
     schema_name: str | None = Field(serialization_alias="schema")
+    activity: Activity | None
+    damaged_rows: int
+    verified_at: str | None
+    unverified_shards: int
     bytes: int
     shards: list[ShardStatus]
     staged_shards: int
@@ -46,9 +53,13 @@ class DatasetStatus(Counts):
 
 def dataset_status(location: str) -> DatasetStatus:
     storage = Storage(location)
-    manifest = existing_manifest(storage)
     holder = current_holder(storage)[1]
+    is_running, activity = holder.is_active, holder.activity if holder.is_active else None
+    manifest = as_listed(storage, (read_manifest if is_running else existing_manifest)(storage))
     misalignment = Misalignment.of(storage, manifest)
+    damaged = {shard.file: shard for shard in manifest.shards if shard.state == "damaged"}
+    damaged_rows = sum(shard.rows for shard in damaged.values() if not shard.is_validation)
+    costs = activity.costs if activity and activity.costs else manifest.usage
     recipe = manifest.request.recipe if manifest.request else {}
     warnings = [f"FastVideo would miss {layout.live(file)}. Run `fvflow rerun`." for file in misalignment.absent]
     warnings += [
@@ -56,16 +67,19 @@ def dataset_status(location: str) -> DatasetStatus:
     ]
     warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in misalignment.stray]
     warnings += fastvideo_hazards(recipe)
-    notes = {manifest.verdicts, manifest.facts, *(shard.index for shard in manifest.shards)}
-    lost = [misalignment.lost_manifest] if misalignment.lost_manifest and not holder.is_active else []
-    fastvideo_ready = not warnings and not lost
-    if missing := sorted(filter(None, notes.difference(storage.children(layout.NOTES)))):
+    lost = [misalignment.lost_manifest] if misalignment.lost_manifest and not is_running else []
+    fastvideo_ready = not warnings and not lost and not damaged
+    if missing := sorted(manifest.notes.difference(storage.children(layout.NOTES))):
         lost.append(f"{len(missing)} notes are missing, such as {layout.NOTES}/{missing[0]}. Run `fvflow rerun`.")
     is_complete = manifest.is_complete and not lost
     return DatasetStatus(
-        **manifest.counts.model_dump(),
+        **manifest.counts.model_dump() | {"rows": manifest.counts.rows - damaged_rows},
+        **costs.model_dump(include=set(Costs.model_fields)),
+        activity=activity,
+        damaged_rows=damaged_rows,
+        **verification_of(storage, manifest),
         output_dir=location,
-        state="running" if holder.is_active else "complete" if is_complete else "incomplete",
+        state="running" if is_running else "complete" if is_complete else "incomplete",
         version=manifest.version,
         committed_at=manifest.committed_at,
         unfinished=manifest.unfinished is not None,

@@ -1,27 +1,28 @@
-"""Reads every byte of a dataset and checks it against the manifest."""
+"""Verifying a dataset: from what was found in each of its shards to a verdict, and the marks for `rerun`."""
 
-from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any
+import logging
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
-from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.keys import sha256_of
-from fastvideo_core.records.parquet import ParquetRows
-from fastvideo_core.records.rows import check_row
-from fastvideo_core.records.schemas import Row
 from fastvideo_core.store import layout
-from fastvideo_core.store.manifest import Manifest, Shard, existing_manifest
-from fastvideo_core.store.notes import DamagedNoteError, Index, read_note
+from fastvideo_core.store.damage import record_verified
+from fastvideo_core.store.manifest import Manifest, existing_manifest
+from fastvideo_core.store.notes import DamagedNoteError, read_note
 from fastvideo_core.store.writer import Misalignment, open_writer
 
+log = logging.getLogger(__name__)
 
-class _DamageError(Exception):
-    pass
+
+class Finding(NamedTuple):
+    """Of one shard: the ids of its rows, or why it is damaged."""
+
+    ids: list[str]
+    damage: str | None = None
 
 
 class Verification(BaseModel, frozen=True):
@@ -33,29 +34,49 @@ class Verification(BaseModel, frozen=True):
     rows: int
     damaged: list[str]
     problems: list[str]
+    causes: dict[str, str]  # of each damaged shard
+    output_dir: str
+
+    def checked(self) -> Self:
+        if not self.passed:
+            raise WorkError("The dataset did not pass verification.", self.model_dump())
+        return self
 
 
 def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total: None) -> Verification:
-    """Check every shard, and mark damaged ones in a new manifest for `rerun`. A sound dataset is only read."""
-    storage = Storage(location)
-    manifest = existing_manifest(storage)
-    damage, ids = {}, Counter[str]()
-    for shard in manifest.shards:
-        try:
-            found = _check_shard(storage, shard, manifest)
-            if not shard.is_validation and (repeated := [id for id in found if _seen_again(ids, id)]):
-                raise _DamageError(f"the id {repeated[0]} occurs more than once")
-        except (_DamageError, DamagedNoteError, FileNotFoundError, RequestError) as error:
-            damage[shard.name] = str(error)
-        on_shard(len(manifest.shards))
+    """Check every shard in this process. The verify flow spreads the same checks over actors."""
+    from fastvideo_core.store.shard_checker import ShardChecker  # a flow's driver imports this file without torch
 
+    manifest = existing_manifest(Storage(location))
+    checker = ShardChecker(location, manifest.request.recipe if manifest.request else {})
+    return judge(location, manifest, checker.check(manifest.shards, lambda: on_shard(len(manifest.shards))))
+
+
+def judge(location: str, manifest: Manifest, findings: Iterable[Finding]) -> Verification:
+    """Mark the damaged shards in a new manifest, and record the time. `findings` has one for each shard."""
+    storage, damage, ids = Storage(location), dict[str, str](), set[str]()
+    for shard, finding in zip(manifest.shards, findings, strict=True):
+        if finding.damage:
+            damage[shard.name] = finding.damage
+        for id in () if shard.is_validation else finding.ids:
+            if id in ids:
+                damage.setdefault(shard.name, f"the id {id} occurs more than once")
+            ids.add(id)
     problems = [f"{name} is damaged: {error}. Run `fvflow rerun`." for name, error in damage.items()]
     problems += _dataset_problems(storage, manifest)
     if newly := {shard.name for shard in manifest.shards if shard.name in damage and shard.state != "damaged"}:
         try:
             _mark(storage, {shard.index: damage[shard.name] for shard in manifest.shards if shard.name in newly})
         except (RequestError, PermissionError) as error:
-            problems.append(f"The damage could not be recorded, so verify again before a rerun: {error}")
+            problems.append(f"The damage could not be recorded, so name the shards in the rerun: {error}")
+    try:
+        if problems:
+            storage.delete(layout.LAST_RESULT)
+        record_verified(storage, [file for file, shard in manifest.files.items() if shard.name not in damage])
+    except Exception as error:
+        if not is_storage_error(error):
+            raise
+        log.warning("`fvflow status` will not know of this verification (%s).", describe(error))
     return Verification(
         passed=not problems,
         version=manifest.version,
@@ -63,45 +84,9 @@ def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total
         rows=manifest.counts.rows,
         damaged=sorted(damage),
         problems=problems,
+        causes=damage,
+        output_dir=location,
     )
-
-
-def _seen_again(ids: Counter[str], id: str) -> bool:
-    ids[id] += 1
-    return ids[id] > 1
-
-
-@with_backoff
-def _check_shard(storage: Storage, shard: Shard, manifest: Manifest) -> list[str]:
-    """Return the ids of the shard's rows, if they are sound."""
-    expected = [row.id for row in Index.read(storage, shard.index).rows]
-    if shard.file is None:
-        return []
-    assert manifest.request is not None
-    recipe = manifest.request.recipe
-    with layout.open_data(storage, shard.file) as stream:
-        if sha256_of(stream) != shard.sha256:
-            raise _DamageError("its file does not match its checksum")
-    with closing(ParquetRows(layout.open_data(storage, shard.file), shard.file)) as rows:
-        if not shard.is_validation and rows.schema.name != recipe["schema"]:
-            raise _DamageError(f"it has the schema {rows.schema.name}, not {recipe['schema']}")
-        if len(rows) != shard.rows or rows.column("id") != expected:
-            raise _DamageError(f"its {len(rows)} rows are not the {shard.rows} that were recorded")
-        for position in range(len(rows)):
-            row = rows[position]
-            check_row(rows.schema, row)
-            _check_geometry(row, recipe)
-    return expected
-
-
-def _check_geometry(row: Row, recipe: dict[str, Any]) -> None:
-    if row["text_embedding"].shape[1] != recipe["text_dim"]:
-        raise _DamageError(f"the text of row {row['id']} is not {recipe['text_dim']} wide")
-    if (latent := row.get("vae_latent")) is not None:
-        scale = recipe["spatial_compression"]
-        expected = [recipe["latent_channels"], row["num_frames"], row["height"] // scale, row["width"] // scale]
-        if list(latent.shape) != expected:
-            raise _DamageError(f"the latent of row {row['id']} has shape {list(latent.shape)}, not {expected}")
 
 
 def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
@@ -109,7 +94,7 @@ def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
     rows = sum(shard.rows for shard in manifest.shards if not shard.is_validation)
     if rows != counts.rows or counts.inputs != rows + counts.rejected + counts.failed:
         problems.append(f"The shards' {rows} rows do not add up to the manifest's counts. Run `fvflow rerun`.")
-    for note in filter(None, (manifest.verdicts, manifest.facts)):
+    for note in filter(None, (manifest.verdicts, *manifest.fact_notes)):
         try:
             read_note(storage, note)
         except DamagedNoteError as error:

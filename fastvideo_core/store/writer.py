@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.folder import OWN_FOLDER, is_clutter
+from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store import layout
 from fastvideo_core.store.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
 from fastvideo_core.store.manifest import Manifest, surviving_manifest
@@ -98,9 +99,8 @@ class Writer:
     def _create(self, manifest: Manifest) -> bool:
         self.check_lease()
         version, now = self.manifest.version + 1, datetime.now(UTC).isoformat(timespec="seconds")
-        manifest = manifest.model_copy(
-            update={"version": version, "committed_at": now, "committed_by": self.lease.token}
-        )
+        stamp = {"version": version, "committed_at": now, "committed_by": self.lease.token}
+        manifest = manifest.model_copy(update=stamp | {"format_version": FORMAT_VERSION})
         created = self.storage.create(layout.numbered(layout.MANIFESTS, version), manifest.model_dump_json().encode())
         if created:
             self.manifest = manifest

@@ -17,6 +17,7 @@ from fastvideo_core.models.modules import is_out_of_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
 from fastvideo_core.records.version import FORMAT_VERSION
+from fastvideo_core.store.activity import Activity
 from fastvideo_core.store.lease import Lease
 from fastvideo_core.training import run_folder
 from fastvideo_core.training.checks import trained_component
@@ -42,6 +43,7 @@ from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.saving.publishing import recover
 from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.status import Attempt
 from fastvideo_core.training.stopping import Stop
 from fastvideo_core.training.summaries import TrainSummary
 from fastvideo_core.training.trainer import Trainer
@@ -79,6 +81,7 @@ class _Run:
         self._settings, self._world, self._folder = settings, world, RunFolder(settings.output_dir)
         self._checkpoints, self._lease = Checkpoints(self._folder), list[Lease]()
         self.stop, self._kind = Stop(world), settings.method.trainer_class
+        self._doing, self._step = "load", 0
         self._tracker: Tracker | None = None  # it and the lease are rank 0's
         self._model = model = open_model(
             world.once(lambda: open_model(settings.model_path, settings.cache).name), settings.cache
@@ -148,7 +151,7 @@ class _Run:
         self._validate_and_export(first)
         with closing(loader.steps(self._order, settings.max_train_steps - first)) as steps:
             for step in range(first + 1, settings.max_train_steps + 1):
-                started = time.perf_counter()
+                self._doing, started = "train", time.perf_counter()
                 with watchdog.watching():
                     work = next(steps)
                     waited = time.perf_counter() - started
@@ -175,6 +178,7 @@ class _Run:
 
     def _take_folder(self, cleanup: ExitStack) -> History:
         self._lease.append(cleanup.enter_context(self._folder.held()))
+        self._lease[0].activity = lambda: Activity(step=self._doing, done=self._step)
         recover(self._folder)
         return History.of(self._folder)
 
@@ -212,6 +216,8 @@ class _Run:
         folder.rewind(step)
         folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
+        attempt = Attempt(first_step=max(step, 0), ranks=self._world.size, on_gpus=self._world.device.type == "cuda")
+        folder.write_json(run_folder.ATTEMPT, attempt.model_dump())
         self._tracker = tracker = Tracker(self._settings, folder, max(step, 0))
         cleanup.push(lambda kind, *_: tracker.close(failed=kind is not None))
 
@@ -228,6 +234,7 @@ class _Run:
             assert self._tracker
             self._tracker.flush()
 
+        self._doing = "save"
         self._world.once(lambda: patiently(prepare))
         updates = {name: each.updates for name, each in self._trainer.optimisers.items() if each.updates != self._step}
         progress = {"step": self._step, "order_state": self._order_state, "updates": updates}
@@ -238,13 +245,14 @@ class _Run:
     def _validate_and_export(self, step: int) -> None:
         """Validate and export where they are due, unless their results are there."""
         if self._validation and self._is_due(step, self._settings.validation_steps):
+            self._doing = "validate"
             with self.stop.during_validation(self._model.family.decoder_class()):
                 self._validation.run(step, self._trainer, self._tracker)
         if step and (every := self._settings.weight_only_checkpointing_steps) and step % every == 0:
             self._export(f"{run_folder.EXPORT}-{step}", step)
 
     def _export(self, name: str, step: int) -> None:
-        student = self._data.objective.student
+        self._doing, student = "export", self._data.objective.student
         note = {
             "format_version": FORMAT_VERSION,
             "base_model": self._model.name,

@@ -19,6 +19,7 @@ from fastvideo_core.store.lease import Lease, current_holder, refuse_if_held
 
 SETTINGS = "train_settings.json"
 BEGINNING = "beginning.json"
+ATTEMPT = "_fvflow/attempt.json"
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
@@ -87,10 +88,14 @@ class RunFolder:
     def has_summary(self) -> bool:
         return self.storage.size(SUMMARY) is not None
 
+    def saved_step(self) -> int:
+        """Return the step of the newest checkpoint that has its note, or 0."""
+        newest_first = sorted(self.checkpoints().items(), reverse=True)
+        return next((step for step, name in newest_first if self.storage.size(f"{name}/{CHECKPOINT_NOTE}")), 0)
+
     def interruption(self) -> str:
         """Tell the user what a signal has left in the folder."""
-        noted = (step for step, name in self.checkpoints().items() if self.storage.size(f"{name}/{CHECKPOINT_NOTE}"))
-        saved, reached = max(noted, default=0), int(max(self.metrics().get("step", ([], []))[0], default=0))
+        saved, reached = self.saved_step(), int(max(self.metrics().get("step", ([], []))[0], default=0))
         if not saved:
             return "Interrupted before any checkpoint was saved. The same command starts again."
         lost = f" The steps since, up to {reached}, were not saved." if reached > saved else ""

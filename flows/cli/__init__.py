@@ -1,104 +1,33 @@
-"""The `fvflow` command: its output, its errors and its exit status."""
+"""The `fvflow` command. It says its first line before it imports anything that takes time."""
 
 import io
-import json
-import logging
-import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from importlib import import_module
+from typing import Any
 
-from cyclopts import CycloptsError, MissingArgumentError
-from pydantic import BaseModel, ValidationError
-
-from fastvideo_core.config.settings import explain, flag
-from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error
-from flows.cli import commands  # noqa: F401 - registers them
-from flows.cli.registry import COMMANDS, app
-from flows.cli.summaries import Summary
-from tasks.runtime.quiet import turn_off_telemetry
 from tasks.runtime.signals import interrupt_on_signals
-from tasks.ui.progress import console
-
-_INTERRUPTED = "Interrupted. Finished work is kept; run the command again."
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        console.print(f"note: {record.getMessage()}", style="yellow")
+def __getattr__(name: str) -> Any:
+    """`COMMANDS` and `app`, with every command registered."""
+    if name not in ("COMMANDS", "app"):
+        raise AttributeError(name)
+    return getattr(import_module("flows.cli.execution"), name)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, print its summary, and return its exit status."""
-    tokens = list(sys.argv[1:] if arguments is None else arguments)
-    as_json, verbose = "--json" in tokens, "--verbose" in tokens
-    tokens = [token for token in tokens if token not in ("--json", "--verbose")]
-    turn_off_telemetry()
-    _set_up_logging(verbose=verbose)
-    command = COMMANDS.get(tokens[0]) if tokens else None
+    from flows.cli.execution import execute
 
-    summary: Summary | None
-    try:
-        summary, status = _execute(command.normalised(tokens) if command else tokens, verbose=verbose), 0
-    except FvflowError as error:
-        summary, status = error.summary | {"error": str(error)}, error.exit_status
-    except KeyboardInterrupt as interrupt:  # a flow may have noted what it saved
-        summary, status = {"error": getattr(interrupt, "__notes__", [_INTERRUPTED])[-1]}, StoppedError.exit_status
-    if summary is None:  # help or the version was shown
-        return status
-
-    if as_json:
-        print(json.dumps(summary))
-    elif command:
-        with suppress(KeyError):  # a run that failed early has only part of its summary
-            for line in command.describe(summary):
-                print(line, flush=True)
-    for warning in summary.get("warnings", []):
-        console.print(f"warning: {warning}", style="yellow")
-    if status:
-        console.print(f"error: {summary['error']}", style="red")
-    return status
-
-
-def _execute(tokens: list[str], *, verbose: bool) -> Summary | None:
-    try:
-        function, bound, _ = app.parse_args(tokens, exit_on_error=False, print_error=False)
-    except CycloptsError as error:
-        command = COMMANDS.get(tokens[0])
-        if isinstance(error, MissingArgumentError) and command and (missing := command.absent(tokens)):
-            raise RequestError(f"{tokens[0]} needs {', '.join(missing)}. See `fvflow {tokens[0]} --help`.") from None
-        raise RequestError(
-            explain(error.__cause__, flag) if isinstance(error.__cause__, ValidationError) else str(error)
-        ) from None
-    if function.__name__ not in COMMANDS:
-        named = [COMMANDS[token] for token in tokens if token in COMMANDS]
-        if named and function.__name__ == "help_print":
-            named[0].print_help()
-        else:
-            function(*bound.args, **bound.kwargs)
-        return None
-    try:
-        with redirect_stdout(sys.stderr):
-            summary: Summary | BaseModel = function(*bound.args, **bound.kwargs)
-    except Exception as error:
-        if verbose:
-            console.print_exception()
-        if is_storage_error(error):
-            raise WorkError(f"{describe(error)}. Check the storage and your access to it, then run again.") from None
-        raise
-    return summary.model_dump(mode="json") if isinstance(summary, BaseModel) else summary
-
-
-def _set_up_logging(*, verbose: bool) -> None:
-    ours = logging.getLogger("fastvideo_core")
-    ours.handlers, ours.propagate = [_Notices()], False
-    if not verbose:  # Prefect's log lines and tracebacks still reach its server
-        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    return execute(list(sys.argv[1:] if arguments is None else arguments))
 
 
 def entry_point() -> None:
     interrupt_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file name must not crash the summary in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    command = "".join(sys.argv[1:2])
+    if command.isascii() and command.isalpha() and {"--help", "-h"}.isdisjoint(sys.argv):
+        print(f"fvflow {command}: starting", file=sys.stderr, flush=True)
     sys.exit(main())

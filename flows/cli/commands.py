@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs only when it runs, so that the others start quickly."""
 
 import json
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.report.settings import ReportSettings
 from flows.cli import summaries
-from flows.cli.launch import builders, run_flow
+from flows.cli.launch import builders, run_flow, up_to_date
 from flows.cli.registry import Flags, command
 from flows.cli.summaries import Summary
 from flows.settings import (
@@ -27,6 +28,8 @@ from flows.settings import (
 )
 from tasks.runtime.workers import GENERATOR
 from tasks.settings import ClusterSettings
+
+_WATCH_SECONDS = 3
 
 
 @command(summaries.pipeline, DemoSettings)
@@ -59,7 +62,8 @@ def run(config: Path, /) -> Summary:
         The file, with model_path, output_dir and a section for each stage.
     """
     settings = PipelineSettings.from_file(config)
-    return run_flow("pipeline", "pipeline", settings, builders(settings.preprocess, settings.preprocess.output_dir))
+    first = builders(settings.preprocess, settings.preprocess.output_dir)
+    return up_to_date(settings) or run_flow("pipeline", "pipeline", settings, first)
 
 
 @command(summaries.plan, PreprocessSettings)
@@ -78,14 +82,16 @@ def plan(
     from fastvideo_core.calibration.result import Calibration
     from fastvideo_core.families import open_model
     from fastvideo_core.preprocess.forecast import forecast
-    from fastvideo_core.preprocess.screened_input import check_usable, resolve, screen_input
-    from fastvideo_core.sources.detect import read_entries
+    from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
     from tasks.ui.progress import Bar
 
     measured = Calibration.read(absolute(calibration)) if calibration else None
     request = resolve(settings, open_model(settings.model_path, settings.cache))
+    with Bar("list"):
+        listed = list_input(request)
     with Bar("filter") as bar:
-        input = screen_input(request, read_entries(settings, settings.cache), bar.tick)
+        input = screen_input(listed, bar.tick)
+    del listed  # there may be a million entries
     if verdicts:
         verdicts.parent.mkdir(parents=True, exist_ok=True)
         with verdicts.open("w", encoding="utf-8") as stream:
@@ -111,21 +117,29 @@ def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> BaseModel:
 @command(summaries.preprocess, PreprocessSettings)
 def preprocess(*, settings: Annotated[PreprocessSettings, Flags]) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
-    return run_flow("preprocess", "preprocess", settings, builders(settings, settings.output_dir))
+    return up_to_date(settings) or run_flow(
+        "preprocess", "preprocess", settings, builders(settings, settings.output_dir)
+    )
 
 
 @command(summaries.status)
-def status(output_dir: str, /) -> BaseModel:
-    """Show a dataset's shards and counts.
+def status(output_dir: str, /, *, watch: bool = False) -> BaseModel:
+    """Show the state of a dataset or a training run: what goes on now, its time left, its cost, and any damage.
 
     Parameters
     ----------
     output_dir
-        The dataset.
+        The --output-dir of preprocess, train or run.
+    watch
+        Follow the run that is under way until it ends.
     """
-    from fastvideo_core.store.status import dataset_status
+    from fastvideo_core.report.status import folder_status
+    from tasks.ui.terminal import console
 
-    return dataset_status(absolute(output_dir))
+    while (now := folder_status(absolute(output_dir))).state == "running" and watch:
+        console.print(" ".join(summaries.activity(now.model_dump())))
+        time.sleep(_WATCH_SECONDS)
+    return now
 
 
 @command(summaries.preprocess, ClusterSettings)
@@ -145,14 +159,15 @@ def rerun(
     output_dir
         The dataset.
     shard
-        Of the failed and damaged shards, redo only this one. May be repeated.
+        Check this shard's bytes, and of the failed and damaged shards redo only it. May be repeated.
     force
         Go ahead even if most stored rows would be discarded.
     cache_dir
         Where downloads are kept. Default: the stored setting.
     """
     values = {"output_dir": output_dir, "shard": shard or [], "force": force, "cache_dir": cache_dir}
-    return run_flow("preprocess", "rerun", RerunSettings.parse(values | dict(cluster or {})))
+    settings = RerunSettings.parse(values | dict(cluster or {}))
+    return (not shard and up_to_date(settings.over_stored())) or run_flow("preprocess", "rerun", settings)
 
 
 @command(summaries.verify)
@@ -168,10 +183,7 @@ def verify(output_dir: str, /) -> BaseModel:
     from tasks.ui.progress import Bar
 
     with Bar("verify") as bar:
-        summary = verify_dataset(absolute(output_dir), bar.tick)
-    if not summary.passed:
-        raise WorkError("The dataset did not pass verification.", summary.model_dump())
-    return summary
+        return verify_dataset(absolute(output_dir), bar.tick).checked()
 
 
 @command(summaries.gc)

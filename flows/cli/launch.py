@@ -1,14 +1,17 @@
 """Running a flow from a command, on whichever of Prefect and Ray must be started for it."""
 
 import importlib
+import os
 from contextlib import ExitStack
 
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.imports import lasting_imports
 from flows.cli.summaries import Summary
+from flows.settings import PipelineSettings, PreprocessSettings
 from tasks.runtime.workers import BUILDER
 from tasks.settings import ClusterSettings
+from tasks.ui.terminal import console
 
 
 def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSettings, str] | None = None) -> Summary:
@@ -26,6 +29,21 @@ def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSet
         with lasting_imports():
             flow = getattr(importlib.import_module(f"flows.{module}"), name)
         summary: Summary = flow(settings)
+    return summary
+
+
+def up_to_date(settings: PreprocessSettings | PipelineSettings) -> Summary | None:
+    """Return the summary of a command that has nothing to do. With a Prefect server, it is a run there all the same."""
+    from flows.up_to_date import unchanged_dataset, unchanged_pipeline
+
+    if os.environ.get("PREFECT_API_URL"):
+        return None
+    if (
+        summary := unchanged_pipeline(settings)
+        if isinstance(settings, PipelineSettings)
+        else unchanged_dataset(settings)
+    ):
+        console.print("Up to date: nothing has changed since the last run.")
     return summary
 
 

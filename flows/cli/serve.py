@@ -1,5 +1,6 @@
 """A Prefect server with its UI, a worker and the deployments, on loopback."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -19,13 +20,14 @@ from fastvideo_core.files.locations import is_local
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from flows.settings import ServeSettings
 from tasks.runtime.ports import free_port
-from tasks.runtime.prefect_server import loopback_server
+from tasks.runtime.prefect_server import REPORTS_FOLDER, loopback_server
 from tasks.runtime.processes import python_child, tail
 from tasks.ui.progress import console
 
 POOL = "fvflow"
 
 _STARTUP_SECONDS = 300
+_TURNS_BETWEEN_SWEEPS = 10
 _NOT_INHERITED = (
     "PREFECT_API_KEY",
     "PREFECT_PROFILE",
@@ -58,14 +60,20 @@ def serve(settings: ServeSettings) -> dict[str, Any]:
             FileLock(home / "serve.lock", timeout=0),
             loopback_server(settings.port, os.environ, home) as api,
         ):
+            from tasks.runtime.dead_runs import crash_dead_runs  # Prefect reads its settings when it is imported
+
             api()
+            crash_dead_runs(idle_pool=POOL)
             with python_child(worker, os.environ, home / "worker.log") as process, _saving_afterwards(process):
                 _wait_for_pool(process, home)
                 names = _deploy(file, entries, home, keep_edits=not settings.deployments)
                 console.print(f"Serving {', '.join(names)}.\nUI: {ui}\nLogs: {home}")
                 console.print(f"To use it from another shell: export PREFECT_API_URL={api()}\nCtrl-C stops it.")
-                while api():
+                for turn in itertools.count(1):
+                    api()
                     _check_alive(process, home)
+                    if turn % _TURNS_BETWEEN_SWEEPS == 0:
+                        crash_dead_runs()
                     time.sleep(2)
     except Timeout:
         raise RequestError(f"Another `fvflow serve` uses {home}. Stop it, or choose another --state-dir.") from None
@@ -102,6 +110,8 @@ def _point_prefect_at(ui: str, home: Path) -> None:
         # Whoever can reach the API can run commands, and by default any page in the user's browser could.
         PREFECT_SERVER_CORS_ALLOWED_ORIGINS=ui,
     )
+    (home / "reports").mkdir(exist_ok=True)
+    os.environ[REPORTS_FOLDER] = str(home / "reports")
     os.environ.setdefault("PREFECT_WORKER_QUERY_SECONDS", "2")
     if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
         os.environ["PREFECT_API_AUTH_STRING"] = password

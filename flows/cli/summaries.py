@@ -2,11 +2,17 @@
 
 import shlex
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 from rich.filesize import decimal
 
+from fastvideo_core.process.meter import spelled_rate
+from fastvideo_core.store.damage import verification_sentence
+
 Summary = dict[str, Any]
+
+_FILES_SHOWN = 20
 
 
 def _many(count: int, noun: str) -> str:
@@ -21,6 +27,9 @@ def _left_out(summary: Summary) -> Iterator[str]:
     for reason, count in {**summary["rejections"], "failed": summary["failed"]}.items():
         if count:
             yield f"  {reason}: {count:,}, such as {summary['examples'][reason]}"
+            if others := [each["file_name"] for each in summary["left_out"][reason][1:_FILES_SHOWN]]:
+                rest = f", and {count - 1 - len(others):,} more" * (count - 1 > len(others))
+                yield f"    also {', '.join(others)}{rest}"
 
 
 def plan(summary: Summary) -> Iterator[str]:
@@ -68,6 +77,10 @@ def preprocess(summary: Summary) -> Iterator[str]:
     counts = ", ".join(f"{summary[name]:,} {name}" for name in ("written", "reused", "rejected", "failed"))
     yield f"{_many(summary['inputs'], 'sample')}: {counts}."
     yield from _left_out(summary)
+    for name, finding in summary["checked_shards"].items():
+        yield f"  {name} is sound." if finding == "sound" else f"  {name} had to be redone: {finding}"
+    if summary["merged_shards"]:
+        yield f"Merged {summary['merged_shards']:,} small shards."
     yield f"Encoded: {_counted(summary['encoded'])}"
     apart = "".join(
         f", {summary[name]:,} {name.replace('_', ' ')}" for name in ("removed", "validation_rows") if summary[name]
@@ -119,6 +132,8 @@ def ssim(summary: Summary) -> Iterator[str]:
 
 def validate(summary: Summary) -> Iterator[str]:
     yield from ssim(summary)
+    if summary["base_ssim_mean"] is not None:
+        yield f"SSIM of the base model on the same cases: mean {summary['base_ssim_mean']:.3f}"
     if summary["min_ssim"] is not None:
         yield f"Gate at {summary['min_ssim']:g}: {'passed' if summary['passed'] else 'FAILED'}."
     yield f"Videos: {summary['output_dir']}"
@@ -136,9 +151,46 @@ def pipeline(summary: Summary) -> Iterator[str]:
     yield from validate(summary)
 
 
+def activity(summary: Summary) -> Iterator[str]:
+    """Say what a run is doing now, and what it or the last one has cost."""
+    if now := summary["activity"]:
+        parts = [now["step"] + (f" {now['done']:,}/{now['total']:,}" if now["total"] else "")]
+        parts += [spelled_rate(now["per_second"])] if now["per_second"] else []
+        parts += [f"{timedelta(seconds=round(now['seconds_left']))} left"] if now["seconds_left"] else []
+        yield f"Now: {', '.join(parts)}."
+    unit = "gpu_hours" if summary["spent_in_all"]["gpu_hours"] else "worker_hours"
+    spent, saved, in_all = (summary[name][unit] for name in ("spent", "saved", "spent_in_all"))
+    if in_all:
+        label, run = "GPU-hours" if unit == "gpu_hours" else "Worker-hours on CPUs", "this" if now else "the last"
+        reuse = f"{_hours(saved)} saved by reuse"
+        yield f"{label}: {_hours(spent)} spent by {run} run, {reuse}, {_hours(in_all)} spent in all."
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+
+
+def _training_status(summary: Summary) -> Iterator[str]:
+    loss = "" if summary["train_loss"] is None else f", with a loss of {summary['train_loss']:.4f}"
+    yield "{output_dir} is {state}, at step {step:,} of {steps:,}".format(**summary) + f"{loss}."
+    yield from activity(summary)
+    if summary["export"]:
+        yield f"Model: {summary['export']}"
+    elif summary["checkpoint_step"]:
+        yield f"The newest checkpoint is of step {summary['checkpoint_step']:,}."
+    if summary["state"] == "incomplete":
+        yield "To go on, repeat its command."
+
+
 def status(summary: Summary) -> Iterator[str]:
-    yield f"{summary['output_dir']} is {summary['state']} (version {summary['version']}, {summary['committed_at']})."
+    if summary["kind"] == "training":
+        yield from _training_status(summary)
+        return
+    version = f" (version {summary['version']}, {summary['committed_at']})" if summary["version"] else ""
+    yield f"{summary['output_dir']} is {summary['state']}{version}."
+    yield from activity(summary)
     counts = ", ".join(f"{summary[name]:,} {name}" for name in ("rows", "rejected", "failed"))
+    counts += f", {summary['damaged_rows']:,} in damaged shards" * bool(summary["damaged_rows"])
     stored = f"{_many(len(summary['shards']), 'shard')}, {decimal(summary['bytes'])}"
     yield f"{_many(summary['inputs'], 'sample')}: {counts}; {stored}."
     if summary["rejections"]:
@@ -147,7 +199,8 @@ def status(summary: Summary) -> Iterator[str]:
         if shard["state"] != "done":
             yield f"  {shard['name']} is {shard['state']}: {shard['error']}"
     if summary["unfinished"]:
-        yield f"A run has begun and not committed; {summary['staged_shards']:,} of its shards are finished and kept."
+        yield f"A run has begun and not finished; {summary['staged_shards']:,} of its shards are done and kept."
+    yield verification_sentence(summary)
     if summary["state"] == "incomplete":
         yield f"To finish it: fvflow rerun {shlex.quote(summary['output_dir'])}"
 

@@ -20,11 +20,11 @@ from typing import Any
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
-from fastvideo_core.process.actor import WorkerActor
 from tasks.runtime import autoscaler
 from tasks.runtime.processes import python_child, tail
 from tasks.runtime.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
 from tasks.runtime.sizing import Resources, Sizing, gpu_places, size_pool
+from tasks.runtime.workers import actor_class
 from tasks.settings import ClusterSettings, RaySettings
 
 log = logging.getLogger("fastvideo_core.cluster")
@@ -87,9 +87,7 @@ class Cluster:
     def start_spare(self, settings: ClusterSettings, worker: str) -> None:
         """Start the first actor of the next pool, which spends seconds on its imports while other things start."""
         sizing = self.size(settings, 1)
-        import ray
-
-        actor: Any = ray.remote(WorkerActor).options(num_gpus=sizing.gpus, num_cpus=0).remote(os.environ.get("HOME"))
+        actor = actor_class().options(num_gpus=sizing.gpus, num_cpus=0).remote(os.environ.get("HOME"))
         actor.prepare.remote(str(worker), sizing.threads, sizing.gpus > 0)
         self._spare = worker, sizing.gpus, actor
 

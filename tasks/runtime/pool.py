@@ -15,14 +15,16 @@ import psutil
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.process.actor import WorkerActor, WorkerError
+from fastvideo_core.process.actor import WorkerError
 from fastvideo_core.version import package_version
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
-from tasks.runtime.workers import Worker, WorkerClass
+from tasks.runtime.workers import BESIDE_CALLS, Worker, WorkerClass, actor_class
 from tasks.settings import ClusterSettings
 
 Result = TypeVar("Result")
+
+_PROGRESS_SECONDS = 2
 
 
 class PoolClosedError(WorkError):
@@ -77,12 +79,21 @@ class ActorPool(Generic[Worker]):
         self._error: FvflowError | None = None
         self._starts_left = 3 * self._sizing.actors + 3
         self._has_cuda = False
+        self._done: dict[Any, int] = {}  # by actor, in its call that is under way
         self._arguments = arguments(self.size)
         self.worker = cast(Worker, _Proxy(lambda *call: self._call(*call)[0]))
 
     @property
     def size(self) -> int:
         return self._sizing.actors
+
+    @property
+    def gpus_each(self) -> float:
+        return self._sizing.gpus
+
+    def done_in_calls(self) -> int:
+        """Count the samples that are done within the calls that are under way."""
+        return sum(self._done.copy().values())
 
     def __enter__(self) -> Self:
         for _ in range(self.size):
@@ -115,7 +126,9 @@ class ActorPool(Generic[Worker]):
 
         actor = self._take()
         try:
-            result, notices = ray.get([actor.call.remote(self._arguments, method, *given), actor.notices.remote()])
+            answers = [actor.call.remote(self._arguments, method, *given), actor.notices.remote()]
+            self._follow(actor, answers[0])
+            result, notices = ray.get(answers)
         except ray.exceptions.RayTaskError as error:
             if is_storage_error(error.cause):
                 self._idle.put(actor)
@@ -135,6 +148,16 @@ class ActorPool(Generic[Worker]):
         if isinstance(result, FvflowError):
             raise result
         return result, actor
+
+    def _follow(self, actor: Any, answer: Any) -> None:
+        """Ask for the call's progress until it has answered."""
+        import ray
+
+        try:
+            while not ray.wait([answer], timeout=_PROGRESS_SECONDS, fetch_local=False)[0]:
+                self._done[actor] = ray.get(actor.progress.options(concurrency_group=BESIDE_CALLS).remote())
+        finally:
+            self._done.pop(actor, None)
 
     def wait_for(self, actor: Any, ask: Callable[[Worker], bool], has_ended: Callable[[], bool]) -> None:
         """Wait for work that an actor does in the background, until `ask` or `has_ended` says yes.
@@ -184,13 +207,11 @@ class ActorPool(Generic[Worker]):
             self._add_actor()
 
     def _add_actor(self) -> None:
-        import ray
-
         options = {"num_gpus": self._sizing.gpus, "num_cpus": self._sizing.cpus, "scheduling_strategy": "SPREAD"}
         options |= {"memory": self._sizing.host_bytes} if self._sizing.host_bytes else {}
         with self._lock:
             if self._error is None:
-                actor, self._spare = self._spare or ray.remote(WorkerActor).options(**options).remote(self._home), None
+                actor, self._spare = self._spare or actor_class().options(**options).remote(self._home), None
                 self._actors[actor] = None
                 threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
 

@@ -15,6 +15,8 @@ from fastvideo_core.process.imports import lasting_imports
 from tasks.runtime.ports import free_port
 from tasks.runtime.processes import GRACE_SECONDS, python_child, tail
 
+REPORTS_FOLDER = "FVFLOW_SERVED_REPORTS"  # in the environment of `fvflow serve`'s server and runs
+
 _STARTUP_SECONDS = 300
 _SERVER_SETTINGS = {
     "PREFECT_UI_ENABLED": "0",
@@ -70,7 +72,7 @@ def loopback_server(
     port: int, environment: Mapping[str, str], logs: Path, grace: float = GRACE_SECONDS
 ) -> Iterator[Callable[[], str]]:
     """Start a Prefect server. Call the result to wait until it answers, for its API's URL."""
-    arguments = ["-m", "uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
+    arguments = ["-m", "uvicorn", "--factory", "tasks.runtime.server_app:create_app", "--log-level", "warning"]
     arguments += ["--host", "127.0.0.1", "--port", str(port), "--timeout-graceful-shutdown", "1"]
     log = logs / "server.log"
     with python_child(arguments, environment, log, grace) as process:

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from fastvideo_core.process.actor import WorkerActor
 
 if TYPE_CHECKING:
     from fastvideo_core.evaluation.generator import VideoGenerator
     from fastvideo_core.preprocess.worker.builder import ShardBuilder
     from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
     from fastvideo_core.regression.inspector import Inspector
+    from fastvideo_core.store.shard_checker import ShardChecker
 
 Worker = TypeVar("Worker")
+
+BESIDE_CALLS = "progress"  # an actor's second thread
+
+
+def actor_class() -> Any:
+    import ray
+
+    options: dict[str, Any] = {"concurrency_groups": {BESIDE_CALLS: 1}}
+    return ray.remote(**options)(WorkerActor)
 
 
 class WorkerClass(str, Generic[Worker]):
@@ -22,4 +34,5 @@ TRAJECTORY_DECODER: WorkerClass[TrajectoryDecoder] = WorkerClass(
     "fastvideo_core.preprocess.worker.trajectory_videos.TrajectoryDecoder"
 )
 GENERATOR: WorkerClass[VideoGenerator] = WorkerClass("fastvideo_core.evaluation.generator.VideoGenerator")
+SHARD_CHECKER: WorkerClass[ShardChecker] = WorkerClass("fastvideo_core.store.shard_checker.ShardChecker")
 INSPECTOR: WorkerClass[Inspector] = WorkerClass("fastvideo_core.regression.inspector.Inspector")

@@ -3,15 +3,14 @@
 import json
 import logging
 import re
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import UUID
 
 from fastvideo_core.downsample import shortened
 from fastvideo_core.files.backoff import describe
-from tasks.runtime.prefect_server import is_embedded
+from tasks.ui.runs import watched_runs
 
 log = logging.getLogger(__name__)
 
@@ -19,38 +18,30 @@ _LONGEST_CELL = 1000
 _MARKUP = re.compile(r"""[^\w ,.:;()'"/=%+-]|\b_|_\b|://|www\.|^\W|^\d+[.)] """)
 
 
-def watched_run() -> UUID | None:
-    """Return the flow run that we are in, unless nobody could look at its page."""
-    if "prefect" not in sys.modules or is_embedded():
-        return None
-    from prefect.runtime import flow_run
-
-    return UUID(run) if (run := flow_run.get_id()) else None
-
-
 class Artifact:
     """An item on the run's page. Make it in the flow or a task; any thread can then publish it, again and again."""
 
-    def __init__(self, kind: str, key: str) -> None:
+    def __init__(self, kind: str, key: str, *, only_here: bool = False) -> None:
+        """Unless `only_here`, it is on a pipeline's page as well as on its stage's."""
         self._kind, self._key = kind, "-".join(re.findall(r"[a-z0-9]+", key.lower()))
-        self._run = watched_run()
-        self._id: UUID | None = None
+        self._ids: dict[UUID, UUID | None] = {run.id: None for run in watched_runs()[: 1 if only_here else None]}
 
     def publish(self, data: Any, description: str) -> None:
         """Create or update it. `description` is Markdown."""
-        if (run := self._run) is None:
+        if not (ids := self._ids):
             return
         from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 
-        self._run = None  # a server that does not answer is waited for only once
+        self._ids = {}  # a server that does not answer is waited for only once
         with _client() as client:
             content = {"data": data, "description": description}
-            if self._id:
-                client.update_artifact(self._id, ArtifactUpdate(**content))
-            else:
-                new = ArtifactCreate(type=self._kind, key=self._key, flow_run_id=run, **content)
-                self._id = client.create_artifact(new).id
-            self._run = run
+            for run, id in ids.items():
+                if id:
+                    client.update_artifact(id, ArtifactUpdate(**content))
+                else:
+                    new = ArtifactCreate(type=self._kind, key=self._key, flow_run_id=run, **content)
+                    ids[run] = client.create_artifact(new).id
+            self._ids = ids
 
 
 def publish_table(key: str, rows: Sequence[dict[str, Any]], description: str) -> None:
@@ -58,8 +49,8 @@ def publish_table(key: str, rows: Sequence[dict[str, Any]], description: str) ->
     Artifact("table", key).publish(json.dumps(cells), description)
 
 
-def publish_markdown(key: str, paragraphs: Sequence[str], description: str) -> None:
-    Artifact("markdown", key).publish("\n\n".join(paragraphs), description)
+def publish_markdown(key: str, paragraphs: Sequence[str], description: str, *, only_here: bool = False) -> None:
+    Artifact("markdown", key, only_here=only_here).publish("\n\n".join(paragraphs), description)
 
 
 def literal(text: str) -> str:
@@ -74,12 +65,23 @@ def command_block(command: str) -> str:
     return f"{fence}sh\n{_encodable(command)}\n{fence}"
 
 
+def deployment_url(name: str) -> str | None:
+    """Return the address of a deployment's page, if the server has it."""
+    from prefect.exceptions import ObjectNotFound
+    from prefect.utilities.urls import url_for
+
+    if watched_runs():
+        with _client() as client, suppress(ObjectNotFound):
+            return url_for("deployment", client.read_deployment_by_name(name).id)
+    return None
+
+
 def clear_artifacts() -> None:
-    if run := watched_run():
+    for run in watched_runs()[:1]:
         from prefect.client.schemas.filters import ArtifactFilter
 
         with _client() as client:
-            for artifact in client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run]})):
+            for artifact in client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]})):
                 client.delete_artifact(artifact.id)
 
 

@@ -1,86 +1,93 @@
-"""Progress: a bar with an ETA on a terminal, an occasional line in a log, and an artifact in Prefect's UI."""
+"""Progress: a bar on a terminal or a line every few seconds, and an artifact and log lines in Prefect's UI."""
 
+import contextvars
 import threading
 import time
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Self
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn
 
 from fastvideo_core.files.text import printable
+from fastvideo_core.process.meter import Meter
 from tasks.ui.artifacts import Artifact, literal
+from tasks.ui.runs import log_line
 from tasks.ui.terminal import console as console
 
-_LINE_EVERY_SECONDS = 15
-_PUBLISH_EVERY_SECONDS = 3
+_REFRESH_SECONDS = 0.25
+_SILENT_SECONDS = 4
+_LOG_EVERY_SECONDS = 15
+
+_open: list["Bar"] = []
 
 
 class Bar:
-    """A step's progress. It appears with the first total, so a step with nothing to do prints nothing."""
+    """A step's progress. Without a total it shows only its time, and only if nothing else has been said for a while.
 
-    def __init__(self, label: str, total: int | None = None) -> None:
-        columns = (TextColumn("{task.description:<9}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        self._progress = Progress(
-            *columns,
-            TextColumn("ETA"),
-            TimeRemainingColumn(),
-            TextColumn("{task.fields[note]}", markup=False),
-            console=console,
-            disable=not console.is_terminal,
-            speed_estimate_period=3600,  # a shard can take many minutes
-        )
-        self._id = self._progress.add_task(label, total=total, note="")
-        self._task = self._progress.tasks[0]
-        self._lock = threading.Lock()
-        self._printed = self._published = time.monotonic()
-        self._artifact = Artifact("progress", f"progress {label}")
+    Of several that are open, the innermost speaks.
+    """
+
+    def __init__(self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0) -> None:
+        self.meter, self._note = Meter(label, total, under_way), ""
+        columns = (TextColumn("{task.description:<9}"), BarColumn(20), TextColumn("{task.fields[text]}", markup=False))
+        self._progress = Progress(*columns, console=console, auto_refresh=False)
+        self._id = self._progress.add_task(label, text="")
+        self._artifact, self._ended = Artifact("progress", f"progress {label}"), threading.Event()
+        self._published = self._logged = time.monotonic()
+        self._reporter = threading.Thread(target=contextvars.copy_context().run, args=[self._report], daemon=True)
 
     def __enter__(self) -> Self:
-        if self._task.total:
-            self._progress.start()
+        _open.append(self)
+        log_line(f"{self.meter.label}: started")
+        if self.meter.reading().total:
+            self._show()
             self._publish()
+        self._reporter.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if console.is_terminal:
+        self._ended.set()
+        _open.remove(self)
+        self._reporter.join()
+        if self.meter.reading().total:
+            self._show()
+            log_line(self._line())
+            self._publish()
+        if self._progress.live.is_started:
             self._progress.stop()
-        elif self._task.total:
-            self._print_line()
-        self._publish()
 
     def tick(self, total: int) -> None:
-        """Count one more of `total`. After the last, another tick begins a new round."""
-        with self._lock:
-            if self._task.finished:
-                self._progress.reset(self._id)
-            self._progress.update(self._id, total=total)
-            self._progress.start()
-            self.advance(1)
+        self.meter.tick(total)
 
     def advance(self, count: int, note: str = "") -> None:
-        self._progress.update(self._id, advance=count, note=printable(note))  # before rich measures it
-        if time.monotonic() - self._published > _PUBLISH_EVERY_SECONDS:
-            self._publish()
-        if (
-            not console.is_terminal
-            and time.monotonic() - self._printed > _LINE_EVERY_SECONDS
-            and not self._task.finished
-        ):
-            self._print_line()
+        self._note = printable(note)  # before rich measures it
+        self.meter.advance(count)
 
-    def _print_line(self) -> None:
-        self._printed = time.monotonic()
-        console.print(self._line())
+    def _report(self) -> None:
+        while not self._ended.wait(_REFRESH_SECONDS):
+            if _open[-1:] != [self]:
+                self._logged = time.monotonic()
+                continue
+            if console.silent_seconds > _SILENT_SECONDS or (console.is_terminal and self.meter.reading().total):
+                self._show()
+            if time.monotonic() - self._published > _SILENT_SECONDS:
+                self._publish()
+            if time.monotonic() - self._logged > _LOG_EVERY_SECONDS:
+                self._logged = time.monotonic()
+                log_line(self._line())
+
+    def _show(self) -> None:
+        if console.is_terminal and (now := self.meter.reading()).total:
+            self._progress.update(self._id, completed=now.done, total=now.total, text=f"{now} {self._note}")
+            self._progress.start()
+            self._progress.refresh()
+        else:
+            console.print(self._line())
 
     def _publish(self) -> None:
-        if self._task.total:
-            self._artifact.publish(round(self._task.percentage, 1), literal(self._line()))
+        if (now := self.meter.reading()).total:
+            self._artifact.publish(round(100 * now.done / now.total, 1), literal(self._line()))
         self._published = time.monotonic()
 
     def _line(self) -> str:
-        task = self._task
-        eta = f", ETA {timedelta(seconds=int(task.time_remaining))}" if task.time_remaining else ""
-        elapsed = timedelta(seconds=int(task.elapsed or 0))
-        return (
-            f"{task.description}: {task.completed:.0f}/{task.total:.0f} in {elapsed}{eta} {task.fields['note']}".strip()
-        )
+        return f"{self.meter.label}: {self.meter.reading()} {self._note}".strip()

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,16 @@ from fastvideo_core.files.text import printable
 
 class _Terminal(Console):
     """A console on which only rich's own control codes reach the screen."""
+
+    _last_output = time.monotonic()
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._last_output
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        self._last_output = time.monotonic()
+        super().print(*objects, **options)
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)  # rich would drop some, such as a carriage return

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from kubernetes_validate import validate
 
-from flows.cli.registry import COMMANDS, app
+from flows.cli import COMMANDS, app
 from flows.settings import PipelineSettings
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder

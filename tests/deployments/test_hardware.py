@@ -12,7 +12,7 @@ from benchmarks.published import write_configs
 from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.sizes import host_bytes
-from flows.cli.registry import COMMANDS, app
+from flows.cli import COMMANDS, app
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
 from tests.support.training import forecast

@@ -1,6 +1,8 @@
 """`fvflow serve`'s UI and the report, in headless Chromium. FVFLOW_TEST_SCREENSHOTS names a folder for pictures."""
 
+import json
 import os
+import re
 import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -8,10 +10,15 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from fastvideo_core.report.page import write_report
+from fastvideo_core.report.settings import WithoutModel
+from fastvideo_core.report.status import folder_status
 from fastvideo_core.store.verify import verify_dataset
-from tests.support.datasets import live_files, raw_rows
+from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
 from tests.support.deployments import HOSTILE, clips_with_faults, fvflow_serve
+from tests.support.media import sidecar_folder
 from tests.support.processes import fvflow
+from tests.support.s3 import wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -47,22 +54,62 @@ def look(page, name, tmp_path):
     page.screenshot(path=Path(os.environ.get("FVFLOW_TEST_SCREENSHOTS", tmp_path), f"{name}.png"), full_page=True)
 
 
-def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(page, head, tmp_path):
+@pytest.fixture(scope="module")
+def server(head, tmp_path_factory):
+    with fvflow_serve(tmp_path_factory.mktemp("serve"), {"RAY_ADDRESS": head.address}) as server:
+        nightly = server.deployments()["nightly"]
+        server.request(f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}", method="DELETE")
+        server.ui = server.url.removesuffix("/api") + "/v2"
+        yield server
+
+
+def from_the_menu(page, action, confirmation):
+    page.get_by_role("button", name="Open menu").click()
+    page.get_by_role("menuitem", name=action).click()
+    page.get_by_role("button", name=confirmation).click()
+
+
+def submitted(page, server, name):
+    """Submit the form, and return the id of its run."""
+    with page.expect_response(f"**/deployments/{server.deployments()[name]['id']}/create_flow_run") as answer:
+        page.get_by_role("button", name="Submit").click()
+    return answer.value.json()["id"]
+
+
+def open_form(page, server, name):
+    page.goto(f"{server.ui}/deployments/deployment/{server.deployments()[name]['id']}/run")
+
+
+def open_artifact(page, server, run, key):
+    page.goto(f"{server.ui}/artifacts/artifact/{server.artifacts(run)[key]['id']}")
+
+
+def assert_fits_a_phone(page, name, tmp_path):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.locator("details").evaluate_all("all => all.forEach(it => it.open = true)")
+    too_wide = "all => all.filter(it => it.scrollWidth > it.clientWidth).map(it => it.innerText.slice(0, 60))"
+    assert page.locator("html, .card, .tile").evaluate_all(too_wide) == []
+    look(page, name, tmp_path)
+
+
+def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(page, server, tmp_path):
     out, refused = tmp_path / "out", {"3.mp4"}
-    with (
-        fvflow_serve(tmp_path, {"RAY_ADDRESS": head.address}) as server,
-        clips_with_faults(tmp_path / "in", refused) as settings,
-    ):
+    with clips_with_faults(tmp_path / "in", refused) as settings:
         first_ui = server.url.removesuffix("/api")  # Prefect ships two, which treat a table's cells differently
         ui = f"{first_ui}/v2"
         run = server.start("preprocess", settings | {"output_dir": out})
         page.goto(f"{ui}/deployments/deployment/{server.deployments()['rerun']['id']}/run")
-        expect(page.get_by_text("Of the failed and damaged shards, redo only these")).to_be_visible()
+        expect(page.get_by_text("Check these shards, such as shard-00003")).to_be_visible()
         look(page, "form", tmp_path)
 
         assert server.ended(run)["type"] == "FAILED"
         before = set(live_files(out))
-        for key, text in {"previews": HOSTILE, "rejections": "<b>empty.mp4", "how-to-rerun": "rerun/rerun"}.items():
+        for key, text in {
+            "previews": HOSTILE,
+            "left-out": "<b>empty.mp4",
+            "rejections": "<b>empty.mp4",
+            "how-to-rerun": "rerun/rerun",
+        }.items():
             for version, root in enumerate((first_ui, ui), 1):
                 page.goto(f"{root}/artifacts/artifact/{server.artifacts(run)[key]['id']}")
                 expect(page.get_by_text(text).first).to_be_visible()
@@ -74,9 +121,7 @@ def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(p
         expect(page.get_by_text("2 of 3 shards are done")).to_be_visible()
         look(page, "failed", tmp_path)
         refused.clear()
-        page.get_by_role("button", name="Open menu").click()
-        page.get_by_role("menuitem", name="Retry").click()
-        page.get_by_role("button", name="Retry").click()
+        from_the_menu(page, "Retry", "Retry")
         assert server.ended(run, attempt=2)["type"] == "COMPLETED"
         page.reload()
         expect(page.get_by_text("3 of 3 shards are done. Samples: 1 written, 5 reused")).to_be_visible()
@@ -93,3 +138,96 @@ def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(p
     assert page.locator("video").evaluate_all("all => all.map(it => [it.videoWidth, it.videoHeight])") == [[64, 32]] * 6
     assert page.locator("script").count() == 0
     look(page, "report", tmp_path)
+    assert_fits_a_phone(page, "report-phone", tmp_path)
+
+
+def test_a_damaged_shard_is_found_and_repaired_without_a_terminal(page, server, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 4), out := tmp_path / "out", samples_per_file=2)
+    sound = shutil.copytree(out, tmp_path / "sound")
+    with open(live_files(out)[1], "r+b") as stream:
+        stream.seek(1000)
+        stream.write(b"rust")
+    open_form(page, server, "verify")
+    page.get_by_label("Output Dir").fill(f"{out}\n")
+    run = submitted(page, server, "verify")
+    assert server.ended(run)["type"] == "FAILED"
+    open_artifact(page, server, run, "damaged-shards")
+    expect(page.get_by_role("row").filter(has_text="shard-00001")).to_contain_text("does not match its checksum")
+    look(page, "damaged", tmp_path)
+    page.goto(Path(write_report(str(out), WithoutModel()).report).as_uri())
+    assert_fits_a_phone(page, "damaged-phone", tmp_path)
+
+    page.set_viewport_size({"width": 1280, "height": 900})
+    open_artifact(page, server, run, "how-to-rerun")
+    look(page, "how-to-repair", tmp_path)
+    assert server.deployments()["rerun"]["id"] in page.get_by_role("link", name="rerun", exact=True).get_attribute(
+        "href"
+    )
+    open_form(page, server, "rerun")
+    page.get_by_label("Output Dir").fill(str(out))
+    run = submitted(page, server, "rerun")
+    assert server.ended(run)["type"] == "COMPLETED"
+    page.goto(f"{server.ui}/runs/flow-run/{run}?tab=Artifacts")
+    expect(page.get_by_text("2 of 2 shards are done. Samples: 2 written, 2 reused")).to_be_visible()
+    assert verify_dataset(str(out)).problems == []
+    assert_same_rows(out, sound)
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_cancelled_and_retried_with_no_step_lost_and_its_own_page_is_enough(page, server, tmp_path):
+    def steps():
+        return [json.loads(line)["step"] for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []
+
+    open_form(page, server, "pipeline")
+    expect(page.get_by_text("Model Path", exact=True)).to_have_count(1)
+    look(page, "pipeline-form", tmp_path)
+    assert page.locator("form").first.bounding_box()["height"] < 4500
+
+    (sidecar_folder(tmp_path / "in", 2) / "empty.mp4").write_bytes(b"")
+    (tmp_path / "in/0.txt").write_text("a long caption " * 300)
+    page.get_by_label("Model Path").fill("tiny")
+    page.get_by_label("Output Dir").fill(str(tmp_path / "out"))
+    page.get_by_role("button", name="Add item").click()
+    page.locator("form textarea").nth(2).fill(str(tmp_path / "in"))
+    for number, value in enumerate(["32", "32", "9"]):  # height, width and frames
+        page.get_by_role("tab", name="int", exact=True).nth(number).click()
+        page.locator("form input[type=number]").nth(number).fill(value)
+    page.get_by_label("Max Train Steps").fill("1500")
+    page.get_by_role("tab", name="Show").nth(2).click()
+    expect(page.get_by_text("Num Inference Steps")).to_be_visible()
+    look(page, "pipeline-form-unfolded", tmp_path)
+    run, metrics = submitted(page, server, "pipeline"), tmp_path / "out/train/metrics.jsonl"
+    page.goto(f"{server.ui}/runs/flow-run/{run}")
+    wait_until(lambda: steps() or server.request(f"/flow_runs/{run}")["state"]["type"] == "FAILED", 300, 0.5)
+    assert fvflow("status", tmp_path / "out", "--json").json["activity"]["total"] == 1500
+    page.reload()
+    from_the_menu(page, "Cancel", "Cancel Flow Run")
+    assert server.ended(run)["type"] == "CANCELLED"
+    wait_until(lambda: folder_status(str(metrics.parent)).state == "incomplete")
+    reached = steps()[-1]
+    page.reload()
+    from_the_menu(page, "Retry", "Retry")
+    assert server.ended(run, attempt=2, seconds=700)["type"] == "COMPLETED"
+    assert json.loads((tmp_path / "out/train/summary.json").read_text())["resumed_from"] == reached < 1500
+    assert steps() == list(range(1, 1501))
+
+    shown = {"progress-train", "shards", "rejections", "warnings", "loss", "ssim", "videos", "summary"}
+    assert shown <= server.artifacts(run).keys()
+    assert all("base_ssim_mean" in row for row in server.table(run, "ssim"))
+    assert "1 captions are longer than 512 tokens" in server.artifacts(run)["warnings"]["data"]
+    for line in ("train: started", r"train: 1500/1500 .*/s.* loss", "1 captions are longer"):
+        wait_until(lambda: any(re.match(line, each) for each in server.logs(run)), 60, 0.5)  # noqa: B023
+    open_artifact(page, server, run, "loss")
+    page.wait_for_function("() => document.querySelector('img[alt=loss]')?.naturalWidth > 0")
+    look(page, "loss", tmp_path)
+    open_artifact(page, server, run, "summary")
+    expect(page.get_by_text("beside the base model's").first).to_be_visible()
+    look(page, "pipeline", tmp_path)
+    links = {
+        name: page.get_by_role("link", name=name, exact=True).get_attribute("href") for name in ("train", "Report")
+    }
+    page.goto(links["train"])
+    expect(page.get_by_text("Completed").first).to_be_visible()
+    page.goto(links["Report"])
+    expect(page.get_by_role("heading", level=2)).to_have_text(["Dataset", "Training", "Validation"])
+    assert_fits_a_phone(page, "pipeline-phone", tmp_path)

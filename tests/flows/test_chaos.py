@@ -32,17 +32,21 @@ def inputs(tmp_path_factory):
             clip.with_suffix(".txt").write_text(f"edited {number}")
         else:
             write_sample(new, clip.name, clip.with_suffix(".txt").read_text(), seed=number)
+    (shutil.copytree(new, root / "fewer") / "0.txt").unlink()
     for task, options in TASKS.items():
         build(new, root / task, **options)
     return root
 
 
 class Scenario:
-    def __init__(self, inputs, output, services, task="t2v", update=False):
-        if update:
+    def __init__(self, inputs, output, services, task="t2v", update=False, merges=False):
+        """A run commits as it goes. With `merges`, it adds a clip to eleven shards of one row, and merges those."""
+        if merges:
+            build(inputs / "fewer", output, samples_per_file=1, **TASKS[task])
+        elif update:
             build(inputs / "old", output, samples_per_file=2, **TASKS[task])
         flags = as_flags(TASKS[task])
-        self._arguments = preprocess(inputs / "new", output, "--samples-per-file", 2, *flags)
+        self._arguments = preprocess(inputs / "new", output, "--samples-per-file", 2, "--commit-seconds", 0, *flags)
         self._expected, self._output, self._services = inputs / task, str(output), services
         self._storage = Storage(self._output)
         self._before = set(self._storage.sizes(""))
@@ -74,7 +78,7 @@ def random_point(rng, task, victim):
     points += [("_fvflow/staged/parts", rng.randint(1, SHARDS + 2))] * (2 if task == "ode" else 0)
     if victim == "driver":
         points += [(LEASES, 1), ("_fvflow/staged/receipts", SHARDS), ("_fvflow/manifests", 2)]
-        points += [("combined_parquet_dataset", 1)]
+        points += [("combined_parquet_dataset", 1), ("_fvflow/manifests", 3), ("combined_parquet_dataset", 2)]
     return rng.choice(points)
 
 
@@ -84,7 +88,7 @@ def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, 
     rng = random.Random(point)
     output = request.getfixturevalue("bucket") if point % 2 else tmp_path / "out"
     victim, task = "actor" if point % 5 > 2 else "driver", "ode" if point % 4 == 2 or point % 8 == 5 else "t2v"
-    scenario = Scenario(inputs, output, services, task, update=rng.random() < 0.5)
+    scenario = Scenario(inputs, output, services, task, update=rng.random() < 0.5, merges=point % 3 == 0)
     scenario.reach(*random_point(rng, task, victim))
     time.sleep(rng.random() * 0.02)
     if victim == "driver":

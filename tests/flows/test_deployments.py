@@ -142,7 +142,7 @@ def test_a_schedule_starts_the_nightly_by_itself_which_refuses_a_relative_path(s
 def test_a_wrong_parameter_is_refused_when_the_run_is_created(served):
     with pytest.raises(urllib.error.HTTPError) as refusal:
         served.start("rerun", {"output_dir": "/out", "shards": ["shard-00001"]})
-    assert "'shards' was unexpected" in refusal.value.read().decode()
+    assert "'shards' is not one of" in refusal.value.read().decode()
 
 
 def cancel(server, run):

@@ -1,14 +1,17 @@
 """`run` and `validate` on real Prefect, Ray and torchrun."""
 
 import json
+import sys
 
 import pytest
 import yaml
 
+from flows.settings import PipelineSettings
+from flows.up_to_date import unchanged_pipeline
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder, write_sample
-from tests.support.processes import fvflow
+from tests.support.processes import EMBEDDED, REPORT_IMPORTS, fvflow
 
 
 @pytest.mark.slow
@@ -90,3 +93,18 @@ def test_what_a_later_stage_would_refuse_is_refused_before_the_first(tmp_path, s
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(config | changes))
     assert message in fvflow("run", "run.yaml", env=services, cwd=tmp_path, status=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_an_unchanged_pipeline_is_up_to_date_without_prefect_and_a_lost_video_is_made_again(tmp_path, services):
+    size = {"max_height": 32, "max_width": 32, "num_frames": 9}
+    config = {"model_path": "tiny", "output_dir": str(tmp_path / "out"), "train": {"max_train_steps": 1}}
+    config |= {"preprocess": size | {"input": str(sidecar_folder(tmp_path / "in", 1))}}
+    (file := tmp_path / "run.yaml").write_text(yaml.safe_dump(config | {"validation": {"num_inference_steps": 2}}))
+    first = fvflow("run", file, "--json", env=services).json
+    assert first["base_ssim_mean"] == first["videos"][0]["base_ssim_mean"] != first["ssim_mean"]
+    again = fvflow("run", file, "--json", env=EMBEDDED, program=(sys.executable, "-c", REPORT_IMPORTS))
+    assert ("Up to date" in again.stderr, "imported:\n" in again.stderr) == (True, True)
+    assert (again.json["videos"], again.json["preprocess"]["reused"]) == (first["videos"], 1)
+    (tmp_path / "out/validation/video_0.mp4").unlink()
+    assert unchanged_pipeline(PipelineSettings.from_file(file)) is None

@@ -72,6 +72,9 @@ def test_nine_samples_at_eight_per_file_and_a_corrupt_one(tmp_path, services):
         lambda: nodes <= {run["name"] for run in ask_prefect(services["PREFECT_API_URL"], "task_runs", query)}, 60, 0.5
     )
 
+    unchanged = fvflow(*arguments, env=EMBEDDED, **driver)
+    assert (unchanged.json["reused"], unchanged.stderr.endswith("imported:\n")) == (9, True)
+
     shutil.copytree(folder, tmp_path / "moved")
     again = fvflow(*preprocess(tmp_path / "moved", tmp_path / "out"), env=services, **driver)
     assert (again.json["reused"], again.json["encoded"]) == (9, NOTHING)

@@ -26,6 +26,7 @@ from safetensors.torch import load_file
 import fastvideo_core
 import flows.cli
 import flows.settings
+from tasks.form import fields_of
 from tests.released.recipes import CLIPS, PACKING, ROLLOUTS, TRAINING, packed_samples
 from tests.support.datasets import build
 from tests.support.processes import as_flags
@@ -131,7 +132,7 @@ def form_of(name):
     return {
         name: {"takes": takes(field), "required": name in schema.get("required", ())}
         | ({"default": field["default"]} if "default" in field else {})
-        for name, field in schema["properties"].items()
+        for name, field in fields_of(schema).items()
     }
 
 

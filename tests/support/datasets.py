@@ -15,9 +15,8 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
 from fastvideo_core.preprocess.plan import plan_shards
-from fastvideo_core.preprocess.screened_input import resolve, screen_input
+from fastvideo_core.preprocess.screened_input import list_input, resolve, screen_input
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
-from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.store.writer import open_writer
 from flows.settings import RerunSettings
 
@@ -32,7 +31,7 @@ def settings_of(source, output, **options):
 def screened(source, output, **options):
     settings = settings_of(source, output, **options)
     request = resolve(settings, open_model(settings.model_path, settings.cache))
-    return screen_input(request, read_entries(settings, settings.cache))
+    return screen_input(list_input(request))
 
 
 def verdicts_of(source, output, **options):

@@ -7,22 +7,15 @@ import sys
 import urllib.request
 from contextlib import contextmanager, suppress
 
-import tenacity
-
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run
 from tests.support.s3 import free_port, wait_until
 from tests.support.web import serve
 
-DEPLOYMENTS = {"preprocess", "rerun", "train", "validate", "pipeline", "nightly"}
+DEPLOYMENTS = {"preprocess", "rerun", "verify", "train", "validate", "pipeline", "nightly"}
 PREFECT = (sys.executable, "-P", "-m", "prefect")
 HOSTILE = '<script>window.hacked = 1</script> <img src=x onerror="window.hacked = 1"> `` **bold** [link](x) {{ 7*7 }}'
 _ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
-
-
-def _is_busy(error):
-    """The server's answer while its SQLite is locked. Prefect's own client tries again too."""
-    return getattr(error, "code", None) == 503
 
 
 class Server:
@@ -32,9 +25,6 @@ class Server:
     def __init__(self, url):
         self.url = url
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(_is_busy), wait=tenacity.wait_fixed(0.5), stop=tenacity.stop_after_attempt(20)
-    )
     def request(self, path, body=None, method=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
@@ -48,6 +38,13 @@ class Server:
 
     def deployments(self):
         return {each["name"]: each for each in self.request("/deployments/filter", {})}
+
+    def is_deployed(self):
+        with suppress(OSError):
+            return self.deployments().keys() == DEPLOYMENTS
+
+    def logs(self, run):
+        return [each["message"] for each in self.request("/logs/filter", {"logs": {"flow_run_id": {"any_": [run]}}})]
 
     def run_from_cli(self, name, settings):
         output = self.cli("deployment", "run", f"{name}/{name}", "-p", f"settings={json.dumps(settings, default=str)}")
@@ -102,13 +99,9 @@ def fvflow_serve(home, env=EMBEDDED, **options):
     port = free_port()
     server = Server(f"http://127.0.0.1:{port}/api")
 
-    def is_deployed():
-        with suppress(OSError):
-            return server.deployments().keys() == DEPLOYMENTS
-
     arguments = ["serve", "--port", port, "--state-dir", home / "state", "--json"]
     with stopped_afterwards(Run(*arguments, env=env | {"HOME": str(home)}, cwd=home, **options)) as run:
-        wait_until(lambda: run.process.poll() is not None or is_deployed(), interval=0.5)
+        wait_until(lambda: run.process.poll() is not None or server.is_deployed(), interval=0.5)
         assert run.process.poll() is None
         server.mark = run.mark
         yield server

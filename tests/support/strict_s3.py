@@ -63,7 +63,11 @@ class StrictBucket:
 
     def refused(self, why=None):
         """Each as "METHOD key". `why` is "denied", "unequal parts", "unimplemented" or "broken"."""
-        return [request for reason, request in self._ask() if why in (None, reason)]
+        return [request for reason, request in self._ask()["refused"] if why in (None, reason)]
+
+    def requests(self):
+        """Those since this was last asked, each as "METHOD key". A listing has no key."""
+        return self._ask(recording=True)["requests"]
 
     def _ask(self, **rules):
         url = f"{os.environ['AWS_ENDPOINT_URL']}{_CONTROL}{self.name}"
@@ -94,13 +98,15 @@ class StrictLayer:
     def __init__(self, application):
         self._application, self._lock = application, threading.Lock()
         self._rules, self._refused, self._parts = defaultdict(dict), defaultdict(list), defaultdict(dict)
+        self._requests = defaultdict(list)
 
     def __call__(self, environ, respond):
         path, method = environ["PATH_INFO"], environ["REQUEST_METHOD"]
         if path.startswith(_CONTROL):
             bucket = path.removeprefix(_CONTROL)
             self._rules[bucket] |= json.loads(_body(environ))
-            return _reply(respond, 200, json.dumps(self._refused[bucket]))
+            answer = {"refused": self._refused[bucket], "requests": self._requests.pop(bucket, [])}
+            return _reply(respond, 200, json.dumps(answer))
         bucket, _, key = path.lstrip("/").partition("/")
         if not bucket and any(rules.get("only_prefix") for rules in self._rules.values()):
             return _error(respond, 403, "AccessDenied")
@@ -108,6 +114,7 @@ class StrictLayer:
             return self._application(environ, respond)
         query = {name: each[0] for name, each in parse_qs(environ["QUERY_STRING"], keep_blank_values=True).items()}
         body = _body(environ)
+        self._requests[bucket].append(f"{method} {key}")
 
         def refuse(why, status, code, message=""):
             self._refused[bucket].append((why, f"{method} {key}"))

@@ -50,6 +50,7 @@ def config(clips: str) -> dict[str, Any]:
             "num_inference_steps": 20,
             "guidance_scale": 1,
             "min_ssim": 0.6,
+            "compare_with_base": False,  # the demo does that itself, with the worker that scores its other controls
             "transformer_precision": "fp32",
         },
     }

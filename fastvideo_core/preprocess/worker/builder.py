@@ -23,6 +23,7 @@ from fastvideo_core.preprocess.worker.part_cache import PartCache, checksum
 from fastvideo_core.preprocess.worker.previews import Previewer
 from fastvideo_core.preprocess.worker.room import check_room
 from fastvideo_core.preprocess.worker.uploads import Uploads
+from fastvideo_core.process.meter import Meter
 from fastvideo_core.records.parquet import ParquetRows, write_parquet
 from fastvideo_core.records.rows import checked_row
 from fastvideo_core.records.schemas import Row
@@ -48,6 +49,11 @@ class ShardBuilder:
         self._state: WorkerState | None = None
         self._free_since: float | None = None
 
+    @property
+    def samples_done(self) -> int:
+        """How many have had their dearest part computed here. Another thread may ask."""
+        return self._state.done.reading().done if self._state else 0
+
     def close(self) -> None:
         self._uploads.wait()
         self._clips.close()
@@ -59,7 +65,9 @@ class ShardBuilder:
             batchers = Batcher(settings.preprocess_video_batch_size), Batcher(settings.text_batch_size)
             recent = LRUCache[str, torch.Tensor](_RECENT_TEXT_BYTES, lambda tensor: tensor.nbytes)
             models = LoadedModels(recipe, self._samples)
-            self._state = WorkerState(models, self._clips, *batchers, recent, settings, settings.retries)
+            self._state = WorkerState(
+                models, self._clips, *batchers, recent, settings, settings.retries, Meter("samples")
+            )
         return self._state
 
     def stage(self, job: ShardJob, rollouts: bool) -> ShardJob:
@@ -68,6 +76,9 @@ class ShardBuilder:
         with closing(PartCache(self._storage, job, durable=True)) as cache:
             job = compute_missing_parts(job, self.state(job.recipe), cache, rollouts=rollouts)
         return replace(job, stats=self._with_times(job.stats, started))
+
+    def stage_each(self, jobs: Sequence[ShardJob], rollouts: bool) -> list[ShardJob]:
+        return [self.stage(job, rollouts) for job in jobs]
 
     def build(self, job: ShardJob, overlap: bool = False) -> ShardResult:
         """Make the missing parts and write the shard's file to the staging area.
@@ -81,10 +92,16 @@ class ShardBuilder:
         keyed, failed = [(sample, recipe.keys(sample)) for sample in job.samples], job.stats.failed
         rows = [_row(recipe, sample, keys, cache) for sample, keys in keyed]
         longest = [row["caption"] for row in rows if len(row["text_embedding"]) == recipe.geometry.text_length]
+        shapes = [
+            list(recipe.latent_shape(each)) for each in job.samples if recipe.has("latent") or recipe.has("rollout")
+        ]
+        distinct = [list(shape) for shape in dict.fromkeys(map(tuple, shapes))]
         index = Index(
             rows=[_index_row(recipe, sample, keys, cache) for sample, keys in keyed],
             pending=[verdict.id for verdict in failed],
             truncated_captions=sum(state.models.text_encoder.is_truncated(caption) for caption in longest),
+            shapes=distinct,
+            shape_of_row=list(map(distinct.index, shapes)),
         )
         shard = Shard(name=job.name, rows=len(rows), failed=len(failed))
         if failed:

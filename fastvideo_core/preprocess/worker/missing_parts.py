@@ -16,6 +16,7 @@ from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
 from fastvideo_core.preprocess.worker.batches import Batcher
 from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
 from fastvideo_core.preprocess.worker.part_cache import PartCache
+from fastvideo_core.process.meter import Meter
 from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.samples.content import content_rejection
 from fastvideo_core.samples.sample import Sample, Verdict
@@ -34,6 +35,7 @@ class WorkerState:
     recent: LRUCache[str, Tensor]  # parts that need only a caption, since captions recur across shards
     filters: ContentSettings
     retries: int
+    done: Meter
 
 
 def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, *, rollouts: bool) -> ShardJob:
@@ -41,8 +43,9 @@ def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, 
 
     Without `rollouts`, the rollout is left for a later stage, and so are the parts after it that need no pixels.
     """
-    shard, parts = _Shard(job, worker, cache), job.recipe.parts
+    parts = job.recipe.parts
     in_turn = parts if rollouts else tuple(takewhile(lambda part: part.name != "rollout", parts))
+    shard = _Shard(job, worker, cache, max(in_turn, key=lambda part: part.cost))
     for _ in range(worker.retries + 1):
         shard.errors.clear()
         shard.compute_from_pixels([part for part in parts if part.needs_pixels])
@@ -55,8 +58,8 @@ def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, 
 
 
 class _Shard:
-    def __init__(self, job: ShardJob, worker: WorkerState, cache: PartCache) -> None:
-        self._recipe, self._worker, self._cache = job.recipe, worker, cache
+    def __init__(self, job: ShardJob, worker: WorkerState, cache: PartCache, dearest: Part) -> None:
+        self._recipe, self._worker, self._cache, self._dearest = job.recipe, worker, cache, dearest
         self._is_validation = job.name == VALIDATION_SHARD
         self._samples = {sample.id: sample for sample in job.samples}
         self._rejected: list[Verdict] = []
@@ -164,6 +167,7 @@ class _Shard:
                     self.errors[key] = f"The {part.name} part ran {output}."
                 elif not self._cache.put(part, key, output):
                     self.errors[key] = f"The {part.name} part came out with NaN or infinity. Try a higher precision."
+                self._worker.done.advance(part is self._dearest)
         self._encoded.update((part.counted_as, each.sample.id) for each in lacking.values())
 
 

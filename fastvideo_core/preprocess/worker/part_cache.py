@@ -62,16 +62,23 @@ class PartCache:
         except (FileNotFoundError, SafetensorError):
             return None
 
-    @with_backoff
-    def _donated(self, part: Part, donor: Donor) -> Tensor | None:
-        """Return None if the stored part is gone or fails its checksum, so that only it is made again."""
+    @layout.following_moves
+    def _stored(self, part: Part, donor: Donor) -> dict[str, Tensor | None]:
         try:
             if not self._open or self._open[0] != donor.file:
                 self.close()
                 self._open = donor.file, ParquetRows(layout.open_data(self._storage, donor.file), donor.file)
-            tensors = self._open[1].tensors(donor.position, part.columns)
-        except (OSError, ValueError, IndexError) as error:
+            return self._open[1].tensors(donor.position, part.columns)
+        except BaseException:
             self.close()
+            raise
+
+    @with_backoff
+    def _donated(self, part: Part, donor: Donor) -> Tensor | None:
+        """Return None if the stored part is gone or fails its checksum, so that only it is made again."""
+        try:
+            tensors = self._stored(part, donor)
+        except (OSError, ValueError, IndexError) as error:
             if not is_damage(error) and not isinstance(error, FileNotFoundError):
                 raise
             log.warning("Cannot reuse row %d of %s (%s).", donor.position, donor.file, describe(error))

@@ -6,6 +6,7 @@ import re
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.observations import exists
 from fastvideo_core.sources.entry import Document, Entry, Reader
 from fastvideo_core.sources.layout import Layout, LayoutInput
 from fastvideo_core.sources.listed import Listed, listed_entries, searched_entries, within
@@ -54,7 +55,7 @@ def _merge_lines(text: str) -> list[str]:
 def _from_working_directory(path: str, folder: Folder) -> str:
     path = path.strip().replace("\\", "/")
     on_disk = folder.members is None and is_local(folder.location)
-    return os.path.abspath(path) if on_disk and os.path.exists(path) else path
+    return os.path.abspath(path) if on_disk and exists(path) else path
 
 
 LAYOUT = Layout(_read, order=20)

@@ -12,6 +12,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import Members
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.observations import exists
 from fastvideo_core.files.text import parse_json, storable
 from fastvideo_core.sources.detect import below, read_input
 from fastvideo_core.sources.entry import (
@@ -172,7 +173,7 @@ class _Dataset:
     def _located(self, path: str) -> str:
         """Spell a path from the config's folder. The trainers start from the working directory, so that comes first."""
         path = path.replace("\\", "/")
-        if self._is_on_disk and is_local(path) and os.path.exists(path := os.path.expanduser(path)):
+        if self._is_on_disk and is_local(path) and exists(path := os.path.expanduser(path)):
             return posixpath.relpath(os.path.abspath(path), self._config.folder.location)
         return posixpath.normpath(path) if is_local(path) else path.rstrip("/")
 

@@ -149,8 +149,10 @@ def _suiting(schema: str, model: Model) -> str:
 
 
 def _shapes(dataset: Dataset, key: str, settings: TrainSettings) -> list[tuple[int, ...]]:
-    """Return each row's [C, t, h, w]. They are cached, since in an object store each takes a request."""
+    """Return each row's [C, t, h, w]. Those from the files are cached, since in a store each takes a request."""
     column = f"{settings.method.latents_column}_shape"
+    if column in ("vae_latent_shape", "trajectory_latents_shape") and (noted := dataset.noted_shapes()):
+        return noted
     name = f"shapes:{key}:{column}"
     if (stored := settings.cache.recall([name]).get(name)) is None:
         stored = [shape[-4:] for shape in dataset.column(column)]

@@ -15,6 +15,7 @@ from fastvideo_core.evaluation.generate import generate_videos
 from tests.support import reference
 from tests.support.datasets import build, screened
 from tests.support.media import numbered, numbers_in, write_sample, write_video
+from tests.support.training import trained
 
 
 def generate(tmp_path, rows=None, on_progress=None, **options):
@@ -33,7 +34,7 @@ def test_the_summary_is_what_ssim_json_holds_and_a_video_without_a_reference_has
     assert told == [("validate", done, 2) for done in range(3)]
     assert summary.model_dump() == stored
     scores = [f"{metric}_{statistic}" for metric in ("ssim", "ms_ssim") for statistic in ("mean", "min", "max")]
-    assert list(stored) == ["passed", "min_ssim", *scores, "videos", "output_dir"]
+    assert list(stored) == ["passed", "min_ssim", *scores, "videos", "output_dir", "base_ssim_mean"]
     scored, unscored = map(list, stored["videos"])
     assert scored == ["caption", "video", "tiled", "beside_reference", *scores, "ssim_by_frame", "variants"]
     assert unscored == ["caption", "video", "tiled", "variants"]
@@ -139,3 +140,15 @@ def test_a_video_that_never_fits_is_refused_with_the_flags_that_shrink_it(tmp_pa
         generate(tmp_path, rows)
     (video,) = generate(tmp_path, rows, num_frames=1).videos
     assert len(reference.frames(video.video, 9)) == 1
+
+
+def test_an_export_is_scored_beside_its_base_on_the_same_cases_noise_and_size(tmp_path):
+    build(write_sample(tmp_path / "in", "a.mp4", "a").parent, tmp_path / "data")
+    trained(tmp_path / "data", tmp_path / "run", max_train_steps=1, learning_rate=0.01)
+    alone = generate(tmp_path, data_path=tmp_path / "data", output_dir=tmp_path / "alone")
+    summary = generate(tmp_path, model_path=tmp_path / "run/export", compare_with_base=True)
+    assert summary.base_ssim_mean == summary.videos[0].base_ssim_mean == pytest.approx(alone.ssim_mean, abs=1e-6)
+    assert summary.ssim_mean != pytest.approx(alone.ssim_mean, abs=1e-4)
+    assert (tmp_path / "videos/base/video_0.mp4").exists()
+    with pytest.raises(RequestError, match="Leave out --compare-with-base"):
+        generate(tmp_path, data_path=tmp_path / "data", compare_with_base=True)

@@ -11,7 +11,7 @@ from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.inputs import read_clip
 from fastvideo_core.families import open_model
 from fastvideo_core.store.verify import verify_dataset
-from flows.cli.registry import COMMANDS, app
+from flows.cli import COMMANDS, app
 from tests.core.sources.inputs import parquet, write
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, raw_rows, rerun, screened

@@ -103,7 +103,7 @@ def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night,
     assert (result.status, regressed(result)) == ("regressed", {"loss"})
     write_report(night.home.storage.root, ReportSettings())
     page = (tmp_path / "nightly/report.html").read_text()
-    assert f"<td>{np.__version__}</td><td>99.1</td>" in page
+    assert f'<td data-label="baseline">{np.__version__}</td><td data-label="this run">99.1</td>' in page
     assert ("Loss of t2v" in page, page.count("<video")) == (True, 1)
 
 

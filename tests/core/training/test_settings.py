@@ -10,7 +10,7 @@ from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.data_path import datasets_in
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.settings import TrainSettings
-from flows.cli.registry import COMMANDS, app
+from flows.cli import COMMANDS, app
 from tests.support.training import forecast, settings_for
 
 CONFIGS = Path(__file__).parents[3] / "deployments/configs"

@@ -1,0 +1,139 @@
+"""Cutting a stage's work by its cost rather than by the files that it lands in.
+
+A piece's tensors are staged one by one, and its shards are written from them once all of their pieces have ended. That
+stores them twice, so only two kinds of work are cut: a video whose windows lie in several shards, which goes to one
+worker; and, towards the end, shards that would outlast the rest.
+"""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from fastvideo_core.files.backoff import describe
+from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
+from fastvideo_core.samples.sample import Sample, Verdict
+from fastvideo_core.store.layout import VALIDATION_SHARD
+
+_CLIPS_FOR_A_WORKER = 8  # fewer take less time than loading its models
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One worker's share of one shard, or of several."""
+
+    name: str
+    shares: Sequence[ShardJob]  # each with some of its shard's samples
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for share in self.shares for sample in share.samples]
+
+
+class StageWork:
+    """What is `waiting` to be handed to workers. A shard that was cut gets there when its last piece has ended."""
+
+    def __init__(self, jobs: Sequence[ShardJob], workers: int, *, rollouts: bool) -> None:
+        self._cut: dict[str, ShardJob] = {}
+        self._staged, self._pieces = defaultdict[str, list[ShardJob]](list), Counter[str]()
+        self._taken = defaultdict[str, set[str]](set)
+        long_videos = {} if rollouts else shared_videos(jobs)
+        self.waiting = deque[ShardJob | Piece](
+            self._piece(f"video {number}, for {shares[0].name} to {shares[-1].name}", shares)
+            for number, shares in enumerate(long_videos.values(), 1)
+        )
+        costs = [sum(_cost(job, sample, rollouts=rollouts) for sample in job.samples) for job in jobs]
+        remaining = sum(costs)
+        for job, cost in zip(jobs, costs, strict=True):
+            limit, remaining = remaining / (2 * workers), remaining - cost
+            if workers > 1 and cost > limit:
+                units = _units(job, rollouts=rollouts)
+                own = [samples for key, samples in units.items() if key not in long_videos]
+                batches = _batched(job, own, limit, rollouts)
+                for number, batch in enumerate(batches if len(batches) > 1 else (), 1):
+                    self.waiting.append(self._piece(f"{job.name} {number}/{len(batches)}", [_share(job, batch)]))
+            if job.name in self._pieces:
+                self._cut[job.name] = job
+            else:
+                self.waiting.append(job)
+
+    def uncounted(self, work: ShardJob | Piece) -> int:
+        """Count the samples that this work finishes, and no piece before it has."""
+        if isinstance(work, Piece):
+            return len(work.samples)
+        return len(self._cut.get(work.name, work).samples) - len(self._taken.get(work.name, ()))
+
+    def end(self, piece: Piece, outcome: Sequence[ShardJob] | BaseException) -> None:
+        """Take the piece's shares as they were staged. If it has failed, its samples have."""
+        if isinstance(outcome, BaseException):
+            failed = ([Verdict.failed(each, describe(outcome)) for each in share.samples] for share in piece.shares)
+            outcome = [
+                replace(share, samples=[], stats=ShardStats(verdicts))
+                for share, verdicts in zip(piece.shares, failed, strict=True)
+            ]
+        for share in outcome:
+            self._staged[share.name].append(share)
+            if len(self._staged[share.name]) == self._pieces[share.name]:
+                self.waiting.appendleft(self._joined(self._cut[share.name], self._staged.pop(share.name)))
+
+    def _piece(self, name: str, shares: list[ShardJob]) -> Piece:
+        for share in shares:
+            self._pieces[share.name] += 1
+            self._taken[share.name].update(sample.id for sample in share.samples)
+        return Piece(name, shares)
+
+    def _joined(self, job: ShardJob, shares: Sequence[ShardJob]) -> ShardJob:
+        ready, taken = {sample.id: sample for share in shares for sample in share.samples}, self._taken[job.name]
+        samples = [ready.get(each.id, each) for each in job.samples if each.id in ready or each.id not in taken]
+        stats = ShardStats.total(job.stats, *(share.stats for share in shares))
+        return replace(job, samples=samples, staged=True, stats=stats)
+
+
+def useful_workers(jobs: Sequence[ShardJob], *, rollouts: bool) -> int:
+    """Count the workers that this stage has work for."""
+    units = sum(len(_units(job, rollouts=rollouts)) for job in jobs)
+    return max(len(jobs), units if rollouts else units // _CLIPS_FOR_A_WORKER)
+
+
+def shared_videos(jobs: Sequence[ShardJob]) -> dict[Hashable, list[ShardJob]]:
+    """Find the videos that several shards would each have to fetch, with each shard's share of them."""
+    readers = Counter(video for job in jobs for video in _units(job, rollouts=False))
+    shares = defaultdict[Hashable, list[ShardJob]](list)
+    for job in jobs if readers.total() > len(readers) else ():
+        for video, samples in _units(job, rollouts=False).items():
+            if readers[video] > 1:
+                shares[video].append(_share(job, samples))
+    return dict(shares)
+
+
+def _share(job: ShardJob, samples: Sequence[Sample]) -> ShardJob:
+    return replace(job, samples=samples, stats=ShardStats())
+
+
+def _units(job: ShardJob, *, rollouts: bool) -> dict[Hashable, list[Sample]]:
+    """Group the samples that cost something into what is never cut: a rollout, or the windows of one video."""
+    units = defaultdict[Hashable, list[Sample]](list)
+    for sample in job.samples:
+        if _cost(job, sample, rollouts=rollouts):
+            units[sample.clip.file if sample.clip and not rollouts else sample.id].append(sample)
+    return units
+
+
+def _batched(job: ShardJob, units: Sequence[list[Sample]], limit: float, rollouts: bool) -> list[list[Sample]]:
+    batches, cost = list[list[Sample]](), math.inf
+    for unit in units:
+        own = sum(_cost(job, sample, rollouts=rollouts) for sample in unit)
+        if (cost := cost + own) > limit:
+            batches.append([])
+            cost = own
+        batches[-1] += unit
+    return batches
+
+
+def _cost(job: ShardJob, sample: Sample, *, rollouts: bool) -> int:
+    """Return the size of its latents, if the stage has a video model to run for it. Text is too quick to count."""
+    if job.name == VALIDATION_SHARD or job.replaces:
+        return 0
+    keys = job.recipe.keys(sample) if job.donors else {}
+    dear = (part for part in job.recipe.parts if (part.name == "rollout" if rollouts else part.needs_pixels))
+    return math.prod(job.recipe.latent_shape(sample)) * any(keys.get(part.name) not in job.donors for part in dear)

@@ -1,0 +1,43 @@
+"""Telling from listings alone that a dataset is up to date, without reading the input or holding its samples."""
+
+from fastvideo_core.files.listing import tree
+from fastvideo_core.files.observations import Observations
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import key_of
+from fastvideo_core.models.model import Model
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.summaries import BuildSummary
+from fastvideo_core.sources.detect import LAYOUTS
+from fastvideo_core.store import last_result, layout
+from fastvideo_core.store.damage import as_listed
+from fastvideo_core.store.manifest import Manifest
+from fastvideo_core.store.writer import Misalignment
+from fastvideo_core.version import package_version
+
+_OWN = (layout.TRAINING, layout.VALIDATION, layout.TRAJECTORY_VIDEOS, layout.MANIFESTS, layout.NOTES, layout.STAGED)
+
+
+def request_key(settings: DatasetSettings, model: Model) -> str | None:
+    """Key all that decides a dataset, apart from its input's files. None where a user's own code has a say."""
+    if settings.extra_parts or not LAYOUTS.are_all_builtin:
+        return None
+    asked = settings.model_dump(mode="json", exclude={"model_path", "cache_dir", "force"})
+    return key_of(package_version(), asked, model.name, model.repository.stamp())
+
+
+def unchanged_summary(output_dir: str, request: str | None) -> BuildSummary | None:
+    """Return what preprocessing would say, if it has nothing to do and the last run's record shows that."""
+    result = request and last_result.recall(Storage(output_dir), layout.LAST_RESULT, request)
+    return BuildSummary.model_validate(result) if result else None
+
+
+def remember_unchanged(
+    storage: Storage, manifest: Manifest, request: str, seen: Observations, summary: BuildSummary
+) -> None:
+    """Record the input's listings with the dataset's own, if that is whole and in order now."""
+    with seen.recording():
+        notes = [dict(tree(f"{storage.root}/{folder}")) for folder in _OWN][_OWN.index(layout.NOTES)]
+    misalignment = Misalignment.of(storage, manifest)
+    is_aligned = not (misalignment.absent or misalignment.superseded or misalignment.unrecorded)
+    if is_aligned and as_listed(storage, manifest).is_complete and manifest.notes <= notes.keys():
+        last_result.remember(storage, layout.LAST_RESULT, request, seen, summary.model_dump(mode="json"))

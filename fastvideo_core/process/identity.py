@@ -1,0 +1,41 @@
+"""Naming a process so that another on its machine can tell whether it has ended."""
+
+import os
+import socket
+from contextlib import suppress
+from typing import Any
+
+import psutil
+from pydantic import BaseModel
+
+
+class ProcessIdentity(BaseModel):
+    """One process on one machine."""
+
+    host: str = ""
+    pid_space: str = ""  # containers can share a host name and not their process ids
+    pid: int = 0
+    started: float = 0.0  # tells this process from a later one with its id
+
+    @property
+    def has_ended(self) -> bool:
+        """False for one on another machine, of which nothing can be known here."""
+        if (self.host, self.pid_space) != (socket.gethostname(), _pid_space()):
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - self.started) >= 2
+        except psutil.NoSuchProcess:
+            return True
+
+
+def this_process() -> dict[str, Any]:
+    """Return the fields of its identity."""
+    place = {"host": socket.gethostname(), "pid_space": _pid_space()}
+    return place | {"pid": os.getpid(), "started": psutil.Process().create_time()}
+
+
+def _pid_space() -> str:
+    with suppress(OSError):
+        return os.readlink("/proc/self/ns/pid")
+    return ""

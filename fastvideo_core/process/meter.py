@@ -1,0 +1,67 @@
+"""How far a step has got, how fast it goes, and how long it will take."""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import NamedTuple
+
+
+def spelled_rate(per_second: float) -> str:
+    count, unit = (per_second, "s") if per_second >= 1 else (per_second * 60, "min")
+    count, unit = (count, unit) if count >= 1 else (count * 60, "h")
+    return f"{count:,.0f}/{unit}" if count >= 100 else f"{count:.3g}/{unit}"
+
+
+class Reading(NamedTuple):
+    """A meter at one moment."""
+
+    done: int
+    total: int | None
+    seconds: float
+    per_second: float | None
+
+    @property
+    def seconds_left(self) -> float | None:
+        return (self.total - self.done) / self.per_second if self.total and self.per_second else None
+
+    def __str__(self) -> str:
+        count = f"{self.done}/{self.total} in " if self.total else ""
+        rate = f", {spelled_rate(self.per_second)}" if self.per_second else ""
+        eta = f", ETA {timedelta(seconds=int(self.seconds_left))}" if self.seconds_left else ""
+        return f"{count}{timedelta(seconds=int(self.seconds))}{rate}{eta}"
+
+
+class Meter:
+    """Counts a step's items, from any thread. The rate counts from the first of them, since models load before it."""
+
+    def __init__(self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0) -> None:
+        """`under_way` tells how many more are done within work that has not ended yet."""
+        self.label, self._under_way, self._lock = label, under_way, threading.RLock()
+        self._begin(total)
+
+    def _begin(self, total: int | None) -> None:
+        self._total, self._done, self._started = total, 0, time.monotonic()
+        self._first = self._last = (self._started, 0)
+
+    def advance(self, count: int) -> None:
+        with self._lock:
+            self._done += count
+            self.reading()
+
+    def tick(self, total: int) -> None:
+        """Count one more of `total`. After the last, another tick begins a new round."""
+        with self._lock:
+            if self._total is None or self._done >= self._total:
+                self._begin(total)
+            self.advance(1)
+
+    def reading(self) -> Reading:
+        with self._lock:
+            now, done = time.monotonic(), self._done + self._under_way()
+            if (done := min(done, self._total or done)) > self._last[1]:
+                self._last = now, done
+                self._first = self._first if self._first[1] else self._last
+            (since, before), (until, done) = self._first, self._last
+            rate = (done - before) / (until - since) if until - since >= 1 else None
+            return Reading(done, self._total, now - self._started, rate)

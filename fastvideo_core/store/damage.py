@@ -1,0 +1,69 @@
+"""Damage to data files that a listing shows, or a checksum; and the record of when all bytes were last checked."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import sha256_of
+from fastvideo_core.store import layout
+from fastvideo_core.store.manifest import Manifest, Shard
+
+WRONG_CHECKSUM = "its file does not match its checksum"
+
+
+def listed_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> str | None:
+    """`sizes` are those of `layout.data_sizes`. A file that moves between two listings is in neither."""
+    if shard.file is None or sizes.get(shard.file) == shard.size:
+        return None
+    size = next((each for each in map(storage.size, layout.places(shard.file)) if each is not None), None)
+    if size is None:
+        return "its file is missing"
+    return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
+
+
+def as_listed(storage: Storage, manifest: Manifest) -> Manifest:
+    """Return the manifest with every shard marked as damaged whose file is missing or has another size."""
+    sizes = layout.data_sizes(storage)
+
+    def judged(shard: Shard) -> Shard:
+        damage = listed_damage(storage, shard, sizes)
+        return shard.damaged(damage) if damage else shard
+
+    return manifest.model_copy(update={"shards": concurrently(judged, manifest.shards)})
+
+
+@with_backoff
+def has_its_checksum(storage: Storage, shard: Shard) -> bool:
+    assert shard.file is not None
+    with suppress(FileNotFoundError), layout.open_data(storage, shard.file) as stream:
+        return sha256_of(stream) == shard.sha256
+    return False
+
+
+def record_verified(storage: Storage, files: list[str]) -> None:
+    record = {"at": datetime.now(UTC).isoformat(timespec="seconds"), "files": files}
+    storage.write(layout.VERIFIED, json.dumps(record).encode())
+
+
+def verification_of(storage: Storage, manifest: Manifest) -> dict[str, Any]:
+    """Say when `verify` last ran, and how many of the manifest's files it did not find sound then."""
+    at, files = None, set[str]()
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        record = json.loads(storage.read(layout.VERIFIED))
+        at, files = datetime.fromisoformat(record["at"]).isoformat(), set(record["files"])
+    return {"verified_at": at, "unverified_shards": len(manifest.files.keys() - files)}
+
+
+def verification_sentence(status: Mapping[str, Any]) -> str:
+    """Say when the bytes were last verified, from the fields of `verification_of`."""
+    if not status["verified_at"]:
+        return "Its bytes have never been verified. Without `verify`, only a missing or resized file is noticed."
+    others = (
+        f" {count:,} of its shards were damaged then, or are newer." if (count := status["unverified_shards"]) else ""
+    )
+    return f"Its bytes were last verified at {status['verified_at']}.{others}"

@@ -1,0 +1,45 @@
+"""A run's result, with the listings that it rests on. While they hold, the same request need not be worked out again.
+
+The record is only ever a shortcut: without it, the request takes the long way to the same result.
+"""
+
+import json
+import logging
+from typing import Any
+
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.listing import still_hold
+from fastvideo_core.files.locations import redact
+from fastvideo_core.files.observations import Observations
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import key_of
+
+log = logging.getLogger(__name__)
+
+
+def remember(storage: Storage, name: str, request: str, seen: Observations, result: dict[str, Any]) -> None:
+    """`request` is a key of all that decides the result, apart from the files that were seen."""
+    if not seen.are_complete or any(redact(location) != location for _, location in seen.answers):
+        return
+    answers = [[*asked, answer] for asked, answer in seen.answers.items()]
+    record = json.loads(json.dumps({"request": request, "answers": answers, "result": result}))
+    try:
+        storage.write(name, json.dumps(record | {"checksum": key_of(record)}).encode())
+    except Exception as error:
+        if not is_storage_error(error):
+            raise
+        log.debug("Could not write %s (%s).", name, describe(error))
+
+
+def recall(storage: Storage, name: str, request: str) -> dict[str, Any] | None:
+    """Return the result of the same request, if every listing is as it was."""
+    try:
+        record = dict(json.loads(storage.read(name)))
+        if record.pop("checksum", None) != key_of(record) or record["request"] != request:
+            return None
+        answers = {(question, location): answer for question, location, answer in record["answers"]}
+        return dict(record["result"]) if still_hold(Observations(storage.root, answers)) else None
+    except Exception as error:
+        if not is_storage_error(error) and not isinstance(error, ValueError | TypeError):
+            raise
+        return None  # the long way explains what is wrong

@@ -1,0 +1,46 @@
+"""A flow's form in Prefect's UI: the few common fields, and the others folded away under `more`."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+Schema = dict[str, Any]
+
+_MORE = "more"
+_FEWEST_TO_FOLD = 4
+
+
+def fields_of(schema: Schema) -> dict[str, Schema]:
+    """Return all fields of a settings model's JSON schema, whether or not it is folded."""
+    unlisted = {pattern[1:-1]: field for pattern, field in schema.get("patternProperties", {}).items()}
+    return {name: field for name, field in schema["properties"].items() if name != _MORE} | unlisted
+
+
+def folded(schema: Schema, main: Sequence[str], hidden: Collection[str] = ()) -> Schema:
+    """Show the required fields and `main`. Every field stays valid as a key of its own, which the UI does not show."""
+    fields = fields_of(schema)
+    shown = [name for name in dict.fromkeys([*schema.get("required", ()), *main]) if name not in hidden]
+    rest = [name for name in fields if name not in shown and name not in hidden]
+    if len(rest) < _FEWEST_TO_FOLD:
+        shown, rest = shown + rest, []
+    properties = {name: fields[name] for name in shown}
+    if rest:
+        others = {"type": "object", "properties": _in_order({name: fields[name] for name in rest})}
+        choices = [{"type": "null", "title": "Defaults"}, others | {"title": "Show", "additionalProperties": False}]
+        about = {"title": "More settings", "description": f"{len(rest)} others, which most runs leave alone."}
+        properties[_MORE] = about | {"anyOf": choices, "default": None}
+    unlisted = {f"^{name}$": field for name, field in fields.items() if name not in shown}
+    names = {"propertyNames": {"enum": [*fields, _MORE]}}  # so that a wrong key is answered with the right ones
+    return schema | names | {"properties": _in_order(properties), "patternProperties": unlisted}
+
+
+def unfolded(given: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return what a form has sent as plain keys and values."""
+    values = dict(given)
+    if isinstance(more := values.get(_MORE), Mapping | None):
+        values.pop(_MORE, None)
+        values |= more or {}
+    return values
+
+
+def _in_order(fields: Mapping[str, Schema]) -> dict[str, Schema]:
+    return {name: field | {"position": at} for at, (name, field) in enumerate(fields.items())}

@@ -1,0 +1,60 @@
+"""The summary on a pipeline's own page, with its links to the stages and to the report."""
+
+import logging
+import os
+import shutil
+from typing import Any
+
+from prefect.settings import get_current_settings
+from prefect.utilities.urls import url_for
+
+from fastvideo_core.errors import FvflowError
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.locations import name_of, parent
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.report.settings import WithoutModel
+from tasks.runtime.prefect_server import REPORTS_FOLDER
+from tasks.ui.artifacts import literal, publish_markdown
+from tasks.ui.run_page import sample_counts, ssim_sentence
+from tasks.ui.runs import Run, watched_runs
+
+log = logging.getLogger("fastvideo_core.report")
+
+
+def show_pipeline(summary: dict[str, Any], output_dir: str) -> None:
+    """`summary` has the stages that have ended."""
+    for run in watched_runs()[:1]:
+        said = dict.fromkeys(run.stages, "It did not finish. See its page.")
+        if dataset := summary.get("preprocess"):
+            said["preprocess"] = f"Samples: {sample_counts(dataset)}. Dataset: {literal(dataset['output_dir'])}"
+        if trained := summary.get("train"):
+            loss = "" if trained["train_loss"] is None else f", last loss {trained['train_loss']:.4f}"
+            said["train"] = f"{trained['steps']:,} steps{loss}. Model: {literal(trained['export'])}"
+        if "videos" in summary:
+            said["validate"] = f"{ssim_sentence(summary)} Videos: {literal(summary['output_dir'])}"
+        paragraphs = [f"**[{name}]({url_for('flow-run', run.stages[name])})**: {text}" for name, text in said.items()]
+        if dataset and (report := _report(run, output_dir)):
+            paragraphs.append(report)
+        if paragraphs:
+            publish_markdown(
+                "summary", paragraphs, ssim_sentence(summary) if "videos" in summary else "The stages so far."
+            )
+
+
+def _report(run: Run, output_dir: str) -> str | None:
+    """Write it, and say where it is. A browser follows no link to a disk, so `fvflow serve` is given a copy."""
+    from fastvideo_core.report.page import write_report
+
+    try:
+        file = write_report(output_dir, WithoutModel()).report
+        if not (folder := os.environ.get(REPORTS_FOLDER)):
+            return f"**Report**: {literal(file)}"
+        with Storage(parent(file)).open(name_of(file)) as page, open(f"{folder}/{run.id}.html", "wb") as copy:
+            shutil.copyfileobj(page, copy)
+    except Exception as error:
+        if not isinstance(error, FvflowError) and not is_storage_error(error):
+            raise
+        log.warning("The report was not written (%s).", describe(error))
+        return None
+    server = str(get_current_settings().api.url).removesuffix("/api")
+    return f"**[Report]({server}/reports/{run.id}.html)**: {literal(file)}"

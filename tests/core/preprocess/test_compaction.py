@@ -1,0 +1,110 @@
+"""Years of small updates: few shards, little metadata, and the rows of a fresh build."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from fastvideo_core import open_dataset
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.facts import Facts
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.preprocess.compaction import shards_to_merge
+from fastvideo_core.store import layout
+from fastvideo_core.store.cleanup import collect_garbage
+from fastvideo_core.store.fact_notes import stored_facts, write_fact_notes
+from fastvideo_core.store.manifest import Manifest, Shard
+from fastvideo_core.store.verify import verify_dataset
+from tests.support.datasets import NOTHING, assert_same_rows, begun, build, forecast_of, live_files, raw_rows
+
+TEXT = {"preprocess_task": "text_only"}
+
+
+@pytest.mark.parametrize("first", [[8] * 13, [16] * 63, [1] * 200, list(range(1, 40))], ids=len)
+def test_two_hundred_updates_leave_at_most_twenty_shards_and_copy_a_row_a_few_times(first):
+    rows, copied = list(first), 0
+    for _ in range(200):
+        shards = [Shard(name=f"{at:03d}", rows=count) for at, count in enumerate(rows)]
+        for group in shards_to_merge(shards, 256, 1e9):
+            shards = [*(each for each in shards if each not in group), Shard(name="", rows=sum(s.rows for s in group))]
+            copied += shards[-1].rows
+        rows = [*(each.rows for each in shards), 1]
+    assert sum(rows) == sum(first) + 200
+    assert len(rows) <= 20
+    assert max(rows) <= 256
+    assert copied < 5 * sum(rows)
+
+
+@pytest.fixture
+def prompts(tmp_path, output):
+    """Twelve of them are stored, each in a shard of its own, and a thirteenth is new."""
+    (file := tmp_path / "p.txt").write_text("".join(f"prompt {number}\n" for number in range(12)))
+    build(file, output, **TEXT, samples_per_file=1)
+    file.write_text(file.read_text() + "a new one\n")
+    return file
+
+
+def test_an_update_merges_small_shards_without_a_model_and_under_a_reader(prompts, output, tmp_path):
+    reader = open_dataset(output)
+    assert reader[0]["caption"] == "prompt 0"
+    assert forecast_of(prompts, output, **TEXT)["to_encode"] == NOTHING | {"text": 1}
+    summary = build(prompts, output, **TEXT)
+    assert [summary[name] for name in ("written", "reused", "merged_shards", "shards")] == [1, 12, 12, 2]
+    assert summary["encoded"] == NOTHING | {"text": 1}
+    assert [row["caption"] for row in reader] == [f"prompt {number}" for number in range(12)]
+    assert collect_garbage(output).removed_files >= 24
+    assert verify_dataset(output).problems == []
+    build(prompts, tmp_path / "fresh", **TEXT)
+    assert_same_rows(output, tmp_path / "fresh")
+
+
+def test_a_merge_that_fails_costs_no_row(prompts, output):
+    summary = build(prompts, output, **TEXT, failing=["shard-00013"])
+    assert [summary[name] for name in ("rows", "failed", "failed_shards", "shards")] == [13, 0, {}, 13]
+    assert "could not be merged" in summary["warnings"][-1]
+    assert verify_dataset(output).problems == []
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_run_that_stops_in_a_merge_publishes_each_row_once(prompts, output, order):
+    with pytest.raises(KeyboardInterrupt), begun(prompts, output, **TEXT, commit_seconds=0) as (version, builder):  # noqa: PT012
+        for job in version.plan.jobs[::order]:
+            version.record(builder.build(job))
+        raise KeyboardInterrupt
+    assert len({row["id"] for row in raw_rows(output)}) == len(raw_rows(output)) == 13
+    assert build(prompts, output, **TEXT)["encoded"] == NOTHING
+    assert (len(raw_rows(output)), verify_dataset(output).problems) == (13, [])
+
+
+def test_a_merge_whose_manifest_is_lost_is_taken_in(prompts, output):
+    summary = build(prompts, output, **TEXT)
+    Storage(output).delete(layout.numbered(layout.MANIFESTS, summary["version"]))
+    assert build(prompts, output, **TEXT)["encoded"] == NOTHING
+    assert (len(live_files(output)), len(raw_rows(output)), verify_dataset(output).problems) == (2, 13, [])
+
+
+def test_an_update_writes_its_own_facts_and_those_of_lost_files_go_in_the_end(tmp_path):
+    storage, cache, rng = Storage(str(tmp_path / "out")), Cache(str(tmp_path / "cache")), random.Random(0)
+    notes, truth = [], {f"probe:{number}": number for number in range(1000)}
+
+    def update():
+        facts, lacks_some = stored_facts(storage, Manifest(facts=next(iter(notes), None), later_facts=notes[1:]))
+        known = facts.recall(truth, cache)
+        facts.add({key: value for key, value in truth.items() if known.get(key) != value}, used=True)
+        notes[:] = write_fact_notes(storage, facts, notes, keep_unused=False)
+        assert not lacks_some
+        return known
+
+    def stored_bytes():
+        return sum(path.stat().st_size for path in Path(storage.root, layout.NOTES).iterdir())
+
+    update()
+    first = stored_bytes()
+    for number in range(40):
+        truth |= {f"new:{number}": 0, f"probe:{rng.randrange(1000)}": -number}
+        update()
+    assert (update(), len(notes) <= 6, stored_bytes() < 1.5 * first) == (truth, True, True)
+    truth = dict(list(truth.items())[:100])
+    update()
+    assert stored_facts(storage, Manifest(facts=notes[0], later_facts=notes[1:]))[0].noted_keys() == truth.keys()
+    assert write_fact_notes(storage, Facts(), [], keep_unused=False) == []

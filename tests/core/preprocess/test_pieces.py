@@ -1,0 +1,94 @@
+"""Work is cut by its cost, and the shards that come of it are those of one worker."""
+
+import heapq
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from fastvideo_core.errors import WorkError
+from fastvideo_core.preprocess.pieces import Piece, StageWork, useful_workers
+from tests.support.datasets import assert_same_rows, begun, build, plan_of
+from tests.support.media import sidecar_folder, write_sample
+
+ODE = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_scale": 2}
+
+
+def simulated(jobs, workers):
+    """Each rollout takes a minute. Returns the minutes until the last worker is done, and how many workers had any."""
+    work, running, idle, now, used = StageWork(jobs, workers, rollouts=True), [], list(range(workers)), 0, set()
+    while work.waiting or running:
+        while work.waiting and idle:
+            minutes, worker = work.uncounted(item := work.waiting.popleft()), idle.pop()
+            used.update([worker] * bool(minutes))
+            heapq.heappush(running, (now + minutes, worker, item))
+        now, worker, item = heapq.heappop(running)
+        idle.append(worker)
+        if isinstance(item, Piece):
+            work.end(item, item.shares)
+    return now, len(used)
+
+
+@pytest.mark.parametrize(("prompts", "per_file", "minutes"), [(64, None, 1), (65 * 64, 64, 65)])
+def test_rollouts_use_all_of_64_workers_which_end_together(tmp_path, prompts, per_file, minutes):
+    (tmp_path / "p.txt").write_text("".join(f"prompt {number}\n" for number in range(prompts)))
+    jobs = plan_of(tmp_path / "p.txt", tmp_path / "out", **ODE, samples_per_file=per_file).jobs
+    assert useful_workers(jobs, rollouts=True) >= 64
+    assert useful_workers(jobs, rollouts=False) == len(jobs)  # their captions are not worth a worker each
+    assert simulated(jobs, 64) == (minutes, 64)
+
+
+def in_pieces(source, output, workers, *, failing=(), **options):
+    """Plays the part of the flow. Returns the summary, and the file names of what each worker call had to do."""
+    calls = []
+    with begun(source, output, **options) as (version, builder):
+        jobs = version.plan.jobs
+        for rollouts in (False, True):
+            work, jobs = StageWork(jobs, workers, rollouts=rollouts), []
+            while work.waiting:
+                if isinstance(item := work.waiting.popleft(), Piece):
+                    calls.append(Counter(sample.file_name for sample in item.samples))
+                    is_lost = calls[-1].keys() & failing
+                    work.end(item, WorkError("lost") if is_lost else builder.stage_each(item.shares, rollouts))
+                elif item.recipe.has("rollout") and not rollouts:
+                    jobs.append(builder.stage(item, False))
+                else:
+                    version.record(builder.build(item))
+        return version.commit({}).model_dump(), calls
+
+
+@pytest.mark.parametrize("options", [{}, ODE], ids=["t2v", "ode"])
+def test_pieces_give_the_rows_of_whole_shards_and_encode_each_once(tmp_path, options):
+    write_sample(clips := sidecar_folder(tmp_path / "in", 3), "static.mp4", "static", count=1)
+    summary, calls = in_pieces(clips, tmp_path / "out", 4, **options)
+    whole = build(clips, tmp_path / "fresh", **options)
+    assert len(calls) == (6 if options else 3)
+    assert (summary["shards"], summary["rejected"], summary["encoded"]) == (1, 1, whole["encoded"])
+    assert_same_rows(tmp_path / "out", tmp_path / "fresh")
+    assert len(list((tmp_path / "out/_fvflow/staged/parts").iterdir())) == bool(options)  # the negative prompt
+
+
+def test_a_piece_that_fails_costs_only_its_samples(tmp_path):
+    summary, _ = in_pieces(sidecar_folder(tmp_path / "in", 3), tmp_path / "out", 4, failing={"1.mp4"})
+    assert (summary["rows"], summary["failed"], summary["examples"]["failed"]) == (2, 1, "1.mp4: WorkError: lost")
+    assert build(tmp_path / "in", tmp_path / "out")["encoded"]["vae"] == 1
+
+
+def test_the_windows_of_a_video_go_to_one_worker_even_from_several_shards(tmp_path):
+    for name, windows in {"a.mp4": 2, "b.mp4": 2, "long.mp4": 7}.items():
+        write_sample(tmp_path / "in", name, name, count=9 * windows)
+    options = {"clips_per_video": 9, "samples_per_file": 3}
+    jobs = plan_of(tmp_path / "in", tmp_path / "out", **options).jobs
+    assert ["".join(each.file_name[0] for each in job.samples) for job in jobs] == ["aa", "bbl", "lll", "lll"]
+    summary, calls = in_pieces(tmp_path / "in", tmp_path / "out", 2, **options)
+    assert (calls, summary["encoded"]["vae"]) == ([{"long.mp4": 7}], 11)
+    build(tmp_path / "in", tmp_path / "fresh", **options)
+    assert_same_rows(tmp_path / "out", tmp_path / "fresh")
+
+
+def test_stored_rows_are_no_work(tmp_path):
+    build(clips := sidecar_folder(tmp_path / "in", 3), tmp_path / "out")
+    (clips / "0.txt").write_text("another caption")
+    (job,) = plan_of(clips, tmp_path / "out").jobs
+    assert list(StageWork([job], 8, rollouts=False).waiting) == [job]
+    assert len(StageWork([replace(job, donors={})], 8, rollouts=False).waiting) == 3

@@ -1,0 +1,101 @@
+"""What a store is asked: something for each listing page and shard, and nothing for an unchanged clip or a row."""
+
+import re
+
+import fsspec
+import pytest
+
+from fastvideo_core import open_dataset
+from fastvideo_core.families import open_model
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.listing import children, tree
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.sources.detect import read_entries
+from fastvideo_core.sources.settings import SourceSettings
+from fastvideo_core.store.verify import verify_dataset
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.settings import TrainSettings
+from tests.support.datasets import NOTHING, build, forecast_of, raw_rows
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.strict_s3 import strict as strict
+
+
+def upload(folder, url):
+    for path in folder.iterdir():
+        Storage(url).write(path.name, path.read_bytes())
+
+
+def matching(pattern, requests):
+    return sorted(request.replace("team/", "") for request in requests if re.search(pattern, request))
+
+
+def test_a_datasets_life_asks_for_each_clip_only_while_it_is_new(strict, tmp_path):
+    source, output = f"{strict.url}/in", f"{strict.url}/out"
+    write_sample(sidecar_folder(tmp_path / "in", 2), "short.mp4", "short", count=5)
+    upload(tmp_path / "in", source)
+    options = {"frame_buckets": "5", "max_height": 128, "max_width": 128}  # the reads of smaller rows are merged
+
+    def with_an_empty_cache(work, name):
+        strict.requests()
+        return work(source, output, cache_dir=tmp_path / name, **options), strict.requests()
+
+    _, asked = with_an_empty_cache(forecast_of, "first")
+    assert matching("in/", asked) == [f"GET in/{path.name}" for path in sorted((tmp_path / "in").iterdir())]
+    with_an_empty_cache(build, "second")
+
+    summary, asked = with_an_empty_cache(build, "third")
+    assert (summary["encoded"], matching(r"in/|parquet|notes/", asked)) == (NOTHING, [])
+
+    strict.requests()
+    assert verify_dataset(output).passed
+    assert len(matching(r"\.parquet", strict.requests())) == 1
+
+    dataset = open_dataset(output)
+    rows = raw_rows(output)
+    strict.requests()
+    assert dataset.noted_shapes() == [tuple(row["vae_latent"].shape) for row in rows]
+    assert dataset.ids() == [row["id"] for row in rows]
+    assert [name.partition("-")[0] for name in matching(".", strict.requests())] == ["GET out/_fvflow/notes/index"]
+
+    write_sample(tmp_path / "new", "new.mp4", "new")
+    upload(tmp_path / "new", source)
+    summary, asked = with_an_empty_cache(build, "fourth")
+    assert (summary["written"], summary["reused"], matching(r"in/(?!new)", asked)) == (1, 3, [])
+
+
+@pytest.mark.slow
+def test_trainings_start_asks_no_more_of_eight_rows_than_of_two(strict, tmp_path):
+    def requests_for(count):
+        output = f"{strict.url}/{count}"
+        build(sidecar_folder(tmp_path / f"{count}", count), output, max_height=128, max_width=128)
+        values = {"model_path": "tiny", "data_path": output, "output_dir": tmp_path / "run", "held_out_samples": 1}
+        strict.requests()
+        assert TrainingData(TrainSettings.parse(values), open_model("tiny", Cache())).samples == count - 1
+        return len(strict.requests())
+
+    assert requests_for(8) <= requests_for(2) + 1  # a longer footer takes a second read
+
+
+def test_many_urls_or_subfolders_are_found_in_a_listing(strict, tmp_path):
+    names = [f"{number}/clip.mp4" for number in range(50)]
+    many_at_once(lambda name: Storage(strict.url).write(f"in/{name}", b"x"), names)
+    (tmp_path / "urls.csv").write_text(
+        "path,text\n" + "".join(f"{strict.url}/in/{name},a\n" for name in [*names, "no.mp4"])
+    )
+    Storage(strict.url).write("in/t.csv", ("path,text\n" + "".join(f"{name},a\n" for name in names)).encode())
+    for table in (tmp_path / "urls.csv", f"{strict.url}/in/t.csv"):
+        strict.requests()
+        entries = read_entries(SourceSettings(input=table), Cache())
+        assert sum(entry.file is not None for entry in entries) == 50
+        assert len(strict.requests()) < 10
+
+
+@pytest.mark.parametrize("count", [0, pytest.param(1001, marks=pytest.mark.slow)])
+def test_a_listing_is_the_one_that_s3fs_gives(bucket, count):
+    names = ["a b+c.mp4", "猫 & <it>.txt", "100%25.mp4", "sub/x.mp4", *map(str, range(count))]
+    many_at_once(lambda name: Storage(bucket).write(name, name.encode()), names)
+    theirs = fsspec.filesystem("s3", skip_instance_cache=True).find(bucket, detail=True)
+    expected = {f"s3://{path}": (info["size"], info["ETag"]) for path, info in theirs.items()}
+    assert {file.url: (file.size, file.stamp) for _, file in tree(bucket)} == expected
+    assert dict(children(bucket)).keys() == set(names) - {"sub/x.mp4"}

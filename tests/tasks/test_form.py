@@ -1,0 +1,57 @@
+"""The deployments' forms: short, and still open to every released parameter."""
+
+import jsonschema
+import pytest
+from prefect.utilities.schema_tools import validate
+
+from flows.pipeline import pipeline
+from flows.preprocess import preprocess
+from flows.settings import PipelineSettings, PreprocessSettings, RerunSettings, TrainFlowSettings
+
+REQUIRED = {"model_path": "tiny", "output_dir": "/out"}
+
+
+def titles(schema, *, unfolded):
+    for name, field in schema.get("properties", {}).items():
+        yield name
+        for inner in (field, *(field.get("anyOf", ()) if unfolded else ())):
+            yield from titles(inner, unfolded=unfolded)
+
+
+def test_the_pipelines_form_asks_for_a_thing_once_and_shows_few_fields():
+    schema = PipelineSettings.model_json_schema()
+    shown, every = (list(titles(schema, unfolded=each)) for each in (False, True))
+    assert (shown[:4], len(shown) <= 25) == (["model_path", "output_dir", "preprocess", "input"], True)
+    assert [every.count(name) for name in ("model_path", "output_dir", "seed", "ray_address", "workers")] == [1] * 5
+    assert len(every) > 140
+
+
+def accepts(flow, settings):
+    return not validate({"settings": settings}, flow.parameters.model_dump_for_openapi())
+
+
+def test_a_folded_field_and_its_released_key_mean_the_same():
+    plain = REQUIRED | {"seed": 1, "preprocess": {"input": ["/in"], "retries": 0}, "train": {"model_path": "tiny-i2v"}}
+    sent = plain | {"more": {"seed": 1}, "preprocess": {"input": ["/in"], "more": {"retries": 0}}}
+    sent |= {"seed": 7, "validation": {"more": None}}
+    assert (accepts(pipeline, plain), accepts(pipeline, sent)) == (True, True)
+    assert PipelineSettings.parse(sent) == PipelineSettings.parse(plain)
+    assert PipelineSettings.parse(sent).validation.seed == 1
+    jsonschema.Draft202012Validator.check_schema(pipeline.parameters.model_dump_for_openapi())
+
+
+@pytest.mark.parametrize("wrong", [{"retries": "many"}, {"retrys": 1}, {"more": {"retrys": 1}}])
+def test_a_wrong_one_is_still_refused_by_the_server(wrong):
+    assert accepts(preprocess, REQUIRED | {"input": ["/in"], "retries": 1})
+    assert not accepts(preprocess, REQUIRED | {"input": ["/in"]} | wrong)
+
+
+def test_what_is_pasted_loses_its_line_end_unless_a_file_has_it(tmp_path):
+    values = {"model_path": " tiny\n", "output_dir": "s3://b/out/\r\n", "input": ["/in \n"], "ray_address": "auto\n"}
+    given = PreprocessSettings.parse(values | {"path_column": "file\n"})
+    assert (given.model_path, given.output_dir, given.input) == ("tiny", "s3://b/out", ["/in"])
+    assert (given.ray_address, given.path_column) == ("auto", "file")
+    assert TrainFlowSettings.parse(REQUIRED | {"data_path": "/a:2,/b\n"}).datasets == [("/a", 2), ("/b", 1)]
+    (odd := tmp_path / "out\n").mkdir()
+    given = RerunSettings.parse({"output_dir": str(odd), "shard": ["shard-00001\n"]})
+    assert (given.output_dir, given.shard) == (str(odd), ["shard-00001"])
