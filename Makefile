@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 ORACLE := .venv/oracle/fastvideo
+PEER := .venv/peers/scenedetect
 # The tolerances are a CPU's, so only test-gpu sees GPUs. tests/conftest.py makes the groups and orders them.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
@@ -18,6 +19,9 @@ $(INSTALLED): requirements.txt pyproject.toml
 # FastVideo's own reader, which the tests run on our files. Its dependencies are not needed for that.
 $(ORACLE): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target .venv/oracle fastvideo==0.2.1
+
+$(PEER): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target .venv/peers scenedetect-headless==0.7.2
 
 # As an installed wheel has it. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile the source anew.
 bytecode: $(INSTALLED)
@@ -56,7 +60,7 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/write_reference.py
 
-bench: bytecode $(ORACLE)
+bench: bytecode $(ORACLE) $(PEER)
 	$(BIN)/python -m benchmarks.counts
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.whole_command
@@ -64,6 +68,7 @@ bench: bytecode $(ORACLE)
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.object_store
+	$(BIN)/python -m benchmarks.curation
 
 # Pins what is installed now. torch's CUDA packages are left to torch, which pins them for each platform.
 lock:

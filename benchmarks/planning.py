@@ -61,7 +61,7 @@ def plan_prompts(root: Path) -> None:
 def ranges_of_a_long_video(root: Path) -> None:
     short = root / "short.mp4"
     short.write_bytes(encode_mp4(np.tile(DEMO_SCENES[0].render(32), (1, 8, 13, 1))[:, :480], 16))
-    _repeat(short, root / "long.mp4", 1800)
+    repeated(short, root / "long.mp4", 1800)
     seconds = []
     with Decoders() as decoders:
         for origin in (0, 0, 60, 3590):  # the first starts the decoder
@@ -76,14 +76,15 @@ def decode_memory(root: Path) -> None:
     short = root / "short.mp4"
     short.write_bytes(encode_mp4(np.tile(DEMO_SCENES[0].render(32), (1, 34, 60, 1))[:, :2160], 16))
     long = root / "long.mp4"
-    _repeat(short, long, 300)
+    repeated(short, long, 300)
     peaks = [float(subprocess.check_output([sys.executable, "-c", _DECODE, path])) for path in (short, long)]
     print(
         f"17 frames of 4K: {peaks[0]:.0f} MB from 2 s, {peaks[1]:.0f} MB from 10 min; ratio {peaks[1] / peaks[0]:.2f}"
     )
 
 
-def _repeat(source: Path, target: Path, times: int) -> None:
+def repeated(source: Path, target: Path, times: int) -> Path:
+    """Join copies of a video without encoding it again."""
     with av.open(str(target), "w") as output:
         for turn in range(times):
             with av.open(str(source)) as clip:
@@ -94,6 +95,7 @@ def _repeat(source: Path, target: Path, times: int) -> None:
                         packet.pts, packet.dts = packet.pts + turn * video.duration, packet.dts + turn * video.duration
                         packet.stream = stream
                         output.mux(packet)
+    return target
 
 
 if __name__ == "__main__":

@@ -16,6 +16,11 @@ definitions:
         PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS: "false"
 
 deployments:
+  - name: curate
+    entrypoint: flows.curate.curate
+    description: Cut, score, deduplicate and caption raw footage into clips.csv. Paths must be absolute, or URLs.
+    work_pool: *work_pool
+
   - name: preprocess
     entrypoint: flows.preprocess.preprocess
     description: Build or update a dataset, running a model only for what changed. Paths must be absolute, or URLs.

@@ -11,11 +11,13 @@ from pydantic import BaseModel
 import fastvideo_core
 from fastvideo_core.config.settings import Settings, flag
 from flows.cli import COMMANDS, app
+from flows.curate import curate
 from flows.nightly import nightly
 from flows.pipeline import pipeline
 from flows.preprocess import preprocess, rerun
 from flows.train import train
 from flows.validate import validate
+from flows.verify import verify
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -115,7 +117,7 @@ def _library() -> str:
 
 def _flows() -> Iterator[str]:
     yield "### flows\n\n| Prefect flow | Its class in `flows.settings` | Does |\n|---|---|---|"
-    for each in (preprocess, rerun, train, validate, pipeline, nightly):
+    for each in (curate, preprocess, rerun, verify, train, validate, pipeline, nightly):
         settings = each.fn.__annotations__["settings"].__name__
         yield f"| `{each.fn.__module__}.{each.name}(settings)` | `{settings}` | {_summary(each.fn)} |"
 

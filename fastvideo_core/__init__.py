@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING, Any
 from fastvideo_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from fastvideo_core.curation.in_process import curate_clips as curate_clips
+    from fastvideo_core.curation.scorer import Scorer as Scorer
+    from fastvideo_core.curation.settings import CurationSettings as CurationSettings
+    from fastvideo_core.curation.summary import CurationSummary as CurationSummary
     from fastvideo_core.evaluation.generate import generate_videos as generate_videos
     from fastvideo_core.evaluation.results import ValidationSummary as ValidationSummary
     from fastvideo_core.evaluation.results import VideoResult as VideoResult
@@ -45,6 +49,10 @@ if TYPE_CHECKING:
     from fastvideo_core.training.trainer import Trainer as Trainer
 
 _NAMES_BY_MODULE = {
+    "curation.in_process": "curate_clips",
+    "curation.scorer": "Scorer",
+    "curation.settings": "CurationSettings",
+    "curation.summary": "CurationSummary",
     "evaluation.generate": "generate_videos",
     "evaluation.results": "ValidationSummary VideoResult",
     "evaluation.settings": "ValidationSettings",

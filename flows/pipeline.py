@@ -1,7 +1,9 @@
-"""preprocess -> train -> validate."""
+"""curate -> preprocess -> train -> validate."""
 
+from fastvideo_core.curation.summary import CurationSummary
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.observations import Observations
+from flows.curate import curate
 from flows.flow import Summary, flow
 from flows.preprocess import preprocess
 from flows.settings import PipelineSettings
@@ -26,8 +28,11 @@ def pipeline(settings: PipelineSettings) -> Summary:
     key, seen = pipeline_key(settings, model), Observations(settings.output_dir)
     with ray_cluster(settings):
         try:
+            if settings.curate:
+                summary["curate"] = curate(settings.curate)
+                CurationSummary.model_validate(summary["curate"]).check_any_kept()
             summary["preprocess"] = preprocess(settings.preprocess)
-            summary["warnings"] = summary["preprocess"]["warnings"]
+            summary["warnings"] = [warning for stage in list(summary.values()) for warning in stage["warnings"]]
             summary["train"] = train(settings.train)
             with seen.recording():
                 summary |= validate(settings.validation_beside_base)

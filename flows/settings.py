@@ -2,11 +2,12 @@
 
 import copy
 import os
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
 from fastvideo_core.config.settings import Location, Name, Settings
+from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.locations import absolute, join
@@ -17,13 +18,17 @@ from fastvideo_core.training.settings import TrainSettings
 from tasks.form import fields_of, folded, unfolded
 from tasks.settings import ClusterSettings, RaySettings, ShardSettings
 
-_STAGES = ("preprocess", "train", "validation")
-
 
 class PreprocessSettings(ShardSettings, DatasetSettings):
     """A dataset's settings, and the cluster that builds it."""
 
     main_flags = ("preprocess_task", "max_height", "max_width", "num_frames", "train_fps", "validation_dataset_file")
+
+
+class CurateSettings(ClusterSettings, CurationSettings):
+    """A curation's settings, and the cluster that does its work."""
+
+    main_flags = ("captioner", "caption_instruction", "min_seconds", "max_seconds", "min_motion")
 
 
 class TrainFlowSettings(RaySettings, TrainSettings):
@@ -81,13 +86,25 @@ class DemoSettings(ClusterSettings):
     """Where the demo's clips, dataset, model and videos go."""
 
 
+_STAGES: dict[str, type[Settings]] = {
+    "curate": CurateSettings,
+    "preprocess": PreprocessSettings,
+    "train": TrainFlowSettings,
+    "validation": ValidateSettings,
+}
+
+
 class PipelineSettings(ClusterSettings, ModelSettings):
-    """The settings of all three stages. The top level reaches each, and each one's input is the last one's output."""
+    """The settings of all stages. The top level reaches each, and each one's input is the last one's output."""
+
+    main_flags = tuple(_STAGES)
 
     output_dir: Location
-    """Receives dataset/, train/ and validation/, unless a stage names its own output_dir."""
+    """Receives any curation/, dataset/, train/ and validation/, unless a stage names its own output_dir."""
+    curate: CurateSettings | None = None
+    """The settings of `fvflow curate`, for raw footage. Only its input is required."""
     preprocess: PreprocessSettings
-    """The settings of `fvflow preprocess`. Only its input is required."""
+    """The settings of `fvflow preprocess`. Only its input is required, and with curate not even that."""
     train: TrainFlowSettings
     """The settings of `fvflow train`."""
     validation: ValidateSettings
@@ -101,7 +118,8 @@ class PipelineSettings(ClusterSettings, ModelSettings):
         top = {cls.field_name(str(key)): value for key, value in unfolded(given).items()}
         top["validation"] = top.pop("validate", None) or top.get("validation")
         cls.check_keys(top)
-        if absent := [name for name in ("model_path", "output_dir", "preprocess") if not top.get(name)]:
+        needed = ("model_path", "output_dir", "curate" if top.get("curate") else "preprocess")
+        if absent := [name for name in needed if not top.get(name)]:
             raise ValueError(f"the config needs {' and '.join(absent)}")
         root = absolute(str(top["output_dir"]))
 
@@ -116,7 +134,12 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             top[name] = inherited | chained | {kind.field_name(str(key)): value for key, value in unfolded(own).items()}
             return top[name]["output_dir"]
 
+        table = top.get("curate") and join(
+            absolute(str(stage("curate", CurateSettings, output_dir=join(root, "curation")))), "clips.csv"
+        )
         dataset = stage("preprocess", PreprocessSettings, output_dir=join(root, "dataset"))
+        if table and not top["preprocess"].get("input"):
+            top["preprocess"]["input"] = table
         from_rollouts = {}
         if top["preprocess"].get("preprocess_task") == "ode_trajectory":
             from_rollouts = {key: value for key, value in top["preprocess"].items() if key == "block_frames"}
@@ -128,6 +151,8 @@ class PipelineSettings(ClusterSettings, ModelSettings):
 
     @model_validator(mode="after")
     def _trains(self) -> Self:
+        if self.curate and join(self.curate.output_dir, "clips.csv") not in self.preprocess.input:
+            raise ValueError("preprocess has an input of its own, and would not read what curate keeps. Remove one")
         if self.train.dry_run:
             raise ValueError("dry_run would leave nothing to validate. Remove it, or use `fvflow train --dry-run`")
         if self.train.export_adapter_only:
@@ -145,18 +170,26 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         """Ask only once for what the stages inherit, and fill in no default that would override it."""
         schema = super().__get_pydantic_json_schema__(core_schema, handler)
-        for name in _STAGES:
-            stage = copy.deepcopy(handler.resolve_ref_schema(schema["properties"][name]))
-            fields, kind = fields_of(stage), cast(type[Settings], cls.model_fields[name].annotation)
+        for name, kind in _STAGES.items():
+            field = schema["properties"][name]
+            stage = copy.deepcopy(handler.resolve_ref_schema(field.get("anyOf", [field])[0]))
+            fields = fields_of(stage)
             hidden = fields.keys() & {*cls.model_fields, "data_path", "dry_run", "export_adapter_only"}
             for key in hidden | (fields.keys() & {"objective", "block_frames"}):
                 fields[key].pop("default", None)
-            stage["required"] = [key for key in stage["required"] if key not in hidden]
-            main = [key for key in kind.main_flags if key != "validation_dataset_file" or name == "preprocess"]
-            own = {key: value for key, value in schema["properties"][name].items() if key != "$ref"}
-            schema["properties"][name] = folded(stage, main, hidden) | own | {"title": name}
-        schema["required"] = ["model_path", "output_dir", "preprocess"]
-        schema.update(folded(schema, _STAGES))
+            stage["required"] = [
+                key for key in stage["required"] if key not in hidden and (name, key) != ("preprocess", "input")
+            ]
+            main = [key for key in ("input", *kind.main_flags) if key in fields]
+            main = [key for key in main if key != "validation_dataset_file" or name == "preprocess"]
+            own = {key: value for key, value in field.items() if key != "$ref"} | {"title": name}
+            if "anyOf" in field:
+                choices = [{"type": "null", "title": "No"}, folded(stage, main, hidden) | {"title": "Yes"}]
+                schema["properties"][name] = own | {"anyOf": choices}
+            else:
+                schema["properties"][name] = folded(stage, main, hidden) | own
+        schema["required"] = ["model_path", "output_dir"]
+        schema.update(folded(schema, list(_STAGES)))
         return schema
 
 

@@ -13,7 +13,7 @@ from fastvideo_core.preprocess.up_to_date import request_key, unchanged_summary
 from fastvideo_core.store import last_result, layout
 from fastvideo_core.store.writer import check_writable
 from fastvideo_core.version import package_version
-from flows.settings import PipelineSettings, PreprocessSettings
+from flows.settings import CurateSettings, PipelineSettings, PreprocessSettings
 
 _RECORD = ".fvflow-result.json"
 
@@ -32,9 +32,23 @@ def unchanged_pipeline(settings: PipelineSettings) -> dict[str, Any] | None:
         return None
     model = open_model(settings.train.model_path, settings.train.cache)
     later_stages = last_result.recall(storage, _RECORD, pipeline_key(settings, model))
-    if later_stages and (dataset := unchanged_dataset(settings.preprocess)):
-        return later_stages | {"preprocess": dataset, "warnings": dataset["warnings"]}
+    first = {"curate": chosen_again(settings.curate)} if later_stages and settings.curate else {}
+    if later_stages and all(first.values()) and (dataset := unchanged_dataset(settings.preprocess)):
+        first["preprocess"] = dataset
+        return (
+            later_stages
+            | first
+            | {"warnings": [each for stage in first.values() if stage for each in stage["warnings"]]}
+        )
     return None
+
+
+def chosen_again(settings: CurateSettings) -> dict[str, Any] | None:
+    """Update a table of clips here, if nothing has to be decoded for that."""
+    from fastvideo_core.curation.in_process import choose_again
+
+    summary = choose_again(settings) if Storage(settings.output_dir).children() else None
+    return summary.model_dump() if summary else None
 
 
 def pipeline_key(settings: PipelineSettings, model: Model) -> str:

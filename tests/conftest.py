@@ -193,6 +193,14 @@ def real_clips():
 
 
 @pytest.fixture(scope="session")
+def real_footage():
+    """The folder with sintel-30s.mp4 of cosmos-curate and testvideo.mp4 of PySceneDetect."""
+    if not (folder := os.environ.get("FVFLOW_TEST_FOOTAGE")):
+        pytest.skip("FVFLOW_TEST_FOOTAGE is not set")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
 def two_experts(tmp_path_factory):
     """The tiny model in Wan2.2's layout."""
     from tests.support import reference

@@ -10,7 +10,8 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, Self
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Reason, RejectedError
@@ -19,12 +20,26 @@ from fastvideo_core.media.probe import Probe, Window
 FrameSink = Callable[[int, int, tuple[int, int, int], bytearray], None]
 """Takes a frame's position, how often it repeats, its shape, and its RGB bytes, which are valid only in the call."""
 
+_Receiver = Callable[[dict[str, Any], bytearray], None]
+
 DEFAULT_TIMEOUT = 600.0
+THUMBNAIL_SIDE = 96
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
 class DecodeError(OSError):
     """Decoding failed for a reason that may be the machine's."""
+
+
+class ScannedFrame(NamedTuple):
+    """One frame of a scan. Its RGB bytes are valid only in the call that gets it."""
+
+    number: int  # begins at 0 again if the decoder has crashed
+    start: float
+    end: float
+    thumbnail: bytes  # squeezed into a square of `THUMBNAIL_SIDE`
+    shape: tuple[int, int, int] | None  # these two only for a sampled frame, at its displayed size
+    pixels: bytearray | None
 
 
 class _CrashError(Exception):
@@ -59,14 +74,31 @@ class Decoders:
 
     def decode(self, file: File, window: Window | None, sink: FrameSink) -> None:
         """Pass the window's frames to `sink` at their displayed size; without a window, every frame once."""
-        self._request(file, {"ask": "frames"} | (_described(window) if window else {}), sink)
+
+        def receive(reply: dict[str, Any], data: bytearray) -> None:
+            sink(reply["position"], reply["repeats"], tuple(reply["shape"]), data)
+
+        self._request(file, {"ask": "frames"} | (_described(window) if window else {}), receive)
+
+    def scan(self, file: File, samples_per_second: int, sink: Callable[[ScannedFrame], None], seconds: float) -> None:
+        """Pass on a thumbnail of every frame, and some frames whole. That may take `seconds` more than the limit."""
+        whole: list[Any] = [None, None]
+
+        def receive(reply: dict[str, Any], data: bytearray) -> None:
+            if "number" in reply:
+                shape, pixels = whole if reply["is_sampled"] else (None, None)
+                sink(ScannedFrame(reply["number"], reply["start"], reply["end"], bytes(data), shape, pixels))
+            else:
+                whole[:] = tuple(reply["shape"]), data
+
+        self._request(file, {"ask": "scan", "samples": samples_per_second, "side": THUMBNAIL_SIDE}, receive, seconds)
 
     def correction_of(self, file: File, window: Window) -> str | None:
         """Name the correction by which a video's window differs from what release 0.1.0 read, if it does."""
         correction: str | None = self._request(file, {"ask": "compare"} | _described(window), None)
         return correction
 
-    def _request(self, file: File, request: dict[str, Any], sink: FrameSink | None) -> Any:
+    def _request(self, file: File, request: dict[str, Any], sink: _Receiver | None, seconds: float = 0) -> Any:
         request = request | {"file": _place(file), "pictures": list(map(_place, file.pictures))}
         try:
             process = self._idle.pop()
@@ -74,9 +106,9 @@ class Decoders:
             process = self._start()
         try:
             try:
-                reply = self._exchange(process, request, sink)
+                reply = self._exchange(process, request, sink, seconds)
             except _CrashError:  # an earlier clip may have left the process unsound
-                reply = self._exchange(self._start(), request, sink)
+                reply = self._exchange(self._start(), request, sink, seconds)
         except _CrashError as crash:
             detail = f"It crashed the decoder twice ({crash}). Re-encode or remove it."
             raise RejectedError(Reason.DECODER_CRASH, detail) from None
@@ -103,14 +135,16 @@ class Decoders:
                 pipe.close()
         self._started.discard(process)
 
-    def _exchange(self, process: subprocess.Popen[bytes], request: dict[str, Any], sink: FrameSink | None) -> Any:
+    def _exchange(
+        self, process: subprocess.Popen[bytes], request: dict[str, Any], sink: _Receiver | None, seconds: float
+    ) -> Any:
         late = threading.Event()
 
         def give_up() -> None:
             late.set()
             process.kill()
 
-        timer = threading.Timer(self._timeout, give_up)
+        timer = threading.Timer(self._timeout + seconds, give_up)
         timer.daemon = True
         timer.start()
         reply = None
@@ -126,7 +160,9 @@ class Decoders:
         if reply is not None:
             return reply
         if late.is_set():
-            raise DecodeError(f"decoding took more than {self._timeout:g} s; raise --decode-timeout or remove the clip")
+            raise DecodeError(
+                f"decoding took more than {self._timeout + seconds:g} s; raise --decode-timeout or remove the clip"
+            )
         if -process.returncode in _CRASHES:
             raise _CrashError(signal.Signals(-process.returncode).name)
         raise DecodeError(
@@ -142,20 +178,18 @@ def _described(window: Window) -> dict[str, Any]:
     return asdict(window) | {"origin": str(window.origin)}
 
 
-def _converse(process: Any, request: dict[str, Any], sink: FrameSink | None) -> Any:
+def _converse(process: Any, request: dict[str, Any], sink: _Receiver | None) -> Any:
     """Send a request and return the final reply, or None if the process ends first."""
     process.stdin.write(json.dumps(request).encode() + b"\n")
     process.stdin.flush()
-    position, data = 0, bytearray()
+    buffer = lru_cache(2)(lambda size, is_thumbnail: bytearray(size))
     while (line := process.stdout.readline()).endswith(b"\n"):
         reply = json.loads(line)
         if "shape" not in reply:
             return reply
-        if len(data) != math.prod(reply["shape"]):
-            data = bytearray(math.prod(reply["shape"]))
+        data = buffer(math.prod(reply["shape"]), "number" in reply)
         if process.stdout.readinto(data) < len(data):
             break
         assert sink is not None
-        sink(position, reply["repeats"], tuple(reply["shape"]), data)
-        position += reply["repeats"]
+        sink(reply, data)
     return None

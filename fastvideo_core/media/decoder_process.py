@@ -67,18 +67,31 @@ def _answer(request: dict[str, Any], output: BinaryIO) -> Any:
         if request["ask"] == "compare":
             assert isinstance(reader, VideoReader)
             return _compared(reader, request)
+        if request["ask"] == "scan":
+            return _scan(reader, request["samples"], request["side"], output)
         sent, crop = 0, request.get("crop")
         for frame, repeats in _chosen(reader.frames, request):
             pixels = reader.rgb(frame)
             if crop:
                 pixels = pixels[crop[1] : crop[1] + crop[3], crop[0] : crop[0] + crop[2]]
             pixels = np.ascontiguousarray(pixels)
-            _send(output, {"shape": pixels.shape, "repeats": repeats}, pixels.data)
+            _send(output, {"shape": pixels.shape, "position": sent, "repeats": repeats}, pixels.data)
             sent += repeats
         if sent < (count := request.get("frames", 1)):
             detail = f"Its header promises more, but only {sent} of {count} frames can be decoded. Replace the file."
             raise RejectedError(Reason.TRUNCATED, detail)
         return sent
+
+
+def _scan(reader: FrameReader, samples_per_second: int, side: int, output: BinaryIO) -> None:
+    due = 0
+    for number, (time, length, frame) in enumerate(reader.frames(Fraction(0))):
+        thumbnail = np.ascontiguousarray(reader.thumbnail(frame, side))
+        if is_sampled := samples_per_second > 0 and time * samples_per_second >= due:
+            pixels, due = np.ascontiguousarray(reader.rgb(frame)), int(time * samples_per_second) + 1
+            _send(output, {"shape": pixels.shape}, pixels.data)
+        about = {"number": number, "start": float(time), "end": float(time + length), "is_sampled": is_sampled}
+        _send(output, about | {"shape": thumbnail.shape}, thumbnail.data)
 
 
 def _chosen(frames: Callable[[Fraction], Timed], request: dict[str, Any]) -> Iterator[tuple[Any, int]]:

@@ -50,7 +50,7 @@ class Display:
         if has_aperture:
             across = slice(round(left * stretch), round((frame.width - right) * stretch))
             self._aperture = slice(top, frame.height - bottom), across
-        self._reformatter = VideoReformatter()
+        self._reformatter, self._shrinker = VideoReformatter(), VideoReformatter()
         is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
         has_chroma, is_hdr = frame.format.name.startswith(("yuv", "nv", "uyv", "yuy")), frame.color_trc in (PQ, HLG)
         self.is_untagged_hd = is_hd and has_chroma and frame.colorspace == _UNTAGGED and not is_hdr
@@ -69,11 +69,13 @@ class Display:
         height, width = self._as_displayed(np.empty((*self._scaled[::-1], 0), np.uint8)).shape[:2]
         return width, height
 
+    def thumbnail(self, decoded: Decoded, side: int) -> Pixels:
+        frame = self._convertible(self._checked(decoded))
+        pixels: Any = self._shrinker.reformat(frame, side, side, "rgb24", interpolation="AREA").to_ndarray()
+        return self._upright(pixels)
+
     def rgb(self, decoded: Decoded) -> Pixels:
-        frame = decoded.frame
-        if frame.is_corrupt:
-            raise RejectedError(Reason.CORRUPT, f"Its frame at {frame.time or 0:.2f} s is damaged. Replace the file.")
-        check_same_shape(_shape(self._first), _shape(decoded))
+        frame = self._checked(decoded)
         if frame.interlaced_frame:
             frame = filters.deinterlaced(decoded.previous, frame, decoded.following)
         frame = self._convertible(frame)
@@ -84,6 +86,13 @@ class Display:
         pixels: Any = self._reformatter.reformat(frame, *self._scaled, "rgba" if alpha else "rgb24").to_ndarray()
         return self._as_displayed(over_black(pixels) if alpha else pixels)
 
+    def _checked(self, decoded: Decoded) -> Any:
+        frame = decoded.frame
+        if frame.is_corrupt:
+            raise RejectedError(Reason.CORRUPT, f"Its frame at {frame.time or 0:.2f} s is damaged. Replace the file.")
+        check_same_shape(_shape(self._first), _shape(decoded))
+        return frame
+
     def _convertible(self, frame: Any) -> Any:
         """Return the frame with a matrix that the scaler knows."""
         if frame.colorspace in (_UNTAGGED, _RESERVED):
@@ -93,9 +102,11 @@ class Display:
         return _from_ycgco(frame) if frame.colorspace == _YCGCO else frame
 
     def _as_displayed(self, pixels: Pixels) -> Pixels:
-        """Apply the clean aperture, and then the quarter turns and mirroring of the display matrix."""
-        pixels, matrix = pixels[self._aperture], self._first.frame.side_data.get("DISPLAYMATRIX")
-        if matrix is None:
+        return self._upright(pixels[self._aperture])
+
+    def _upright(self, pixels: Pixels) -> Pixels:
+        """Apply the quarter turns and mirroring of the display matrix."""
+        if (matrix := self._first.frame.side_data.get("DISPLAYMATRIX")) is None:
             return pixels
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         if abs(b) > abs(a):  # x' = c y, y' = b x

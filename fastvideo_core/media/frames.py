@@ -30,6 +30,9 @@ class FrameReader(Protocol):
     def rgb(self, frame: Any) -> Pixels:
         """Convert a frame to [H, W, 3], as a player shows it."""
 
+    def thumbnail(self, frame: Any, side: int) -> Pixels:
+        """Squeeze a frame into a small square. It is upright, but its colours may be rough."""
+
 
 def check_frame_size(width: int, height: int) -> None:
     if width * height > limits.MAX_FRAME_PIXELS:

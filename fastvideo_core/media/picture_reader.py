@@ -82,6 +82,9 @@ class PictureReader:
             yield time, length, copy
             time += length
 
+    def thumbnail(self, frame: Any, side: int) -> Pixels:
+        return squeezed(self.rgb(frame), side)
+
     def rgb(self, frame: Any) -> Pixels:
         image = ImageOps.exif_transpose(frame)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
@@ -92,6 +95,10 @@ class PictureReader:
         else:
             pixels = np.asarray(_in_srgb(image))
         return pixels if alpha is None else over_black(np.concatenate([pixels, alpha], axis=-1))
+
+
+def squeezed(pixels: Pixels, side: int) -> Pixels:
+    return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BOX))
 
 
 def _hdr_tags(image: Any, head: bytes) -> tuple[int, int] | None:

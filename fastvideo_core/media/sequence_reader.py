@@ -11,7 +11,7 @@ from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.files.streams import open_stream
 from fastvideo_core.files.text import storable
 from fastvideo_core.media.frames import Pixels, check_same_shape
-from fastvideo_core.media.picture_reader import PictureReader, open_picture
+from fastvideo_core.media.picture_reader import PictureReader, open_picture, squeezed
 from fastvideo_core.media.probe import Probe
 from fastvideo_core.media.sniff import is_picture
 
@@ -34,6 +34,9 @@ class SequenceReader:
     def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, File]]:
         for number in range(int(start * self._fps), len(self._pictures)):
             yield number / self._fps, 1 / self._fps, self._pictures[number]
+
+    def thumbnail(self, frame: File, side: int) -> Pixels:
+        return squeezed(self.rgb(frame), side)
 
     def rgb(self, frame: File) -> Pixels:
         with _opened(frame) as picture:

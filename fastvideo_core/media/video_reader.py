@@ -111,6 +111,9 @@ class VideoReader:
     def rgb(self, frame: Decoded) -> Pixels:
         return self._display.rgb(frame)
 
+    def thumbnail(self, frame: Decoded, side: int) -> Pixels:
+        return self._display.thumbnail(frame, side)
+
     def timing_correction(self, start: Fraction) -> Correction | None:
         """Name what may have set the frames that were read from `start` apart from `frames_of_release_1`."""
         if self._packets.has_jumped or (start > _SEEK_BEYOND_SECONDS and self._has_clock_jumps()):

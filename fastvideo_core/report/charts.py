@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
@@ -16,6 +17,7 @@ Series = tuple[Sequence[float], Sequence[float]]
 
 _GREY = "#848c99"
 _DOTS_UP_TO = 40
+_LEAST_ON_LOG = 0.01
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=["#5b6cf0", "#e8912d", "#1fa97f", "#d6568f", "#3aa6d0", "#9a6bdc"]),
     "axes.grid": True,
@@ -67,6 +69,28 @@ def latent_channels(means: Sequence[float], variances: Sequence[float]) -> str:
     with _axes(output, (5.4, 2.4), "channel") as axes:
         axes.axhspan(-1, 1, color=_GREY, alpha=0.12, linewidth=0)
         axes.errorbar(range(len(means)), means, [max(0, each) ** 0.5 for each in variances], fmt="o", markersize=5)
+    return data_uri("image/svg+xml", output.getvalue())
+
+
+def histogram(kept: Sequence[float], dropped: Sequence[float], marks: Sequence[float], *, log: bool) -> str:
+    """Draw the counts of kept and dropped clips, with a line at each threshold."""
+    output, floor = io.BytesIO(), _LEAST_ON_LOG if log else -np.inf
+    values = [np.maximum(each, floor) for each in (kept, dropped)]
+    spanned = np.concatenate([*values, np.maximum(marks, floor)])
+    edges = np.histogram_bin_edges(np.log10(spanned) if log else spanned, 40)
+    with _axes(output, (5.4, 2.0), "") as axes:
+        axes.hist(
+            values, 10**edges * np.linspace(0.999, 1.001, 41) if log else edges, stacked=True, label=["kept", "dropped"]
+        )
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(8))
+        if log:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        for mark in marks:
+            axes.axvline(max(mark, floor), color="#d6568f", linestyle="--", label=f"threshold {mark:g}")
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0)
     return data_uri("image/svg+xml", output.getvalue())
 
 

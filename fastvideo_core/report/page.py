@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from rich.filesize import decimal
 
 from fastvideo_core import __version__
+from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.folder import SCORES
@@ -19,6 +20,7 @@ from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.regression.folder import MARK
 from fastvideo_core.report import charts
+from fastvideo_core.report.curation import curation_section
 from fastvideo_core.report.dataset import dataset_section
 from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.settings import ReportSettings
@@ -35,6 +37,7 @@ _SECTIONS = 8
 # Each kind of folder, with the name in it that tells the kind.
 _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] = {
     "nightly": (MARK, nightly_section),
+    "curation": (RECORD, curation_section),
     "dataset": (layout.MANIFESTS, dataset_section),
     "training": (SETTINGS, training_section),
     "validation": (SCORES, validation_section),
@@ -55,7 +58,7 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
     file = settings.output_file or join(location, "report.html")
     target = Storage(parent(file))
     _check_ours(target, name_of(file))
-    sections = []
+    sections = list[dict[str, Any]]()
     for kind, folder in found:
         try:
             sections.append({"kind": kind, "location": folder, "facts": _KINDS[kind][1](folder, settings)})
@@ -65,23 +68,36 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
             raise RequestError(f"A file of the {kind} in {folder} is damaged ({error!r}). Restore it.") from None
     now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
     page = _templates().get_template("page.html")
-    text = page.render(location=location, name=name_of(location), sections=sections, now=now, version=__version__)
-    data = text.encode(errors="backslashreplace")
-    target.write(name_of(file), data)
+    names = {
+        "name": name_of(location),
+        "main_page": name_of(file),
+        "pages_folder": f"{name_of(file).removesuffix('.html')}-clips",
+    }
+
+    def write(name: str, shown: list[dict[str, Any]]) -> bytes:
+        text = page.render(location=location, sections=shown, now=now, version=__version__, **names)
+        target.write(name, data := text.encode(errors="backslashreplace"))
+        return data
+
+    for number, section in enumerate(sections, 1):
+        for name, facts in section["facts"].get("pages", ()):
+            _check_ours(target, path := f"{names['pages_folder']}/{number}-{name}")
+            write(path, [section | {"kind": "clips", "facts": facts | {"prefix": f"{number}-"}}])
+    data = write(name_of(file), sections)
     return ReportSummary(report=file, bytes=len(data), sections=[kind for kind, _ in found])
 
 
 def _find(location: str) -> list[tuple[str, str]]:
     """The kind and location of the folder, and of those directly in it, as `fvflow run` leaves them."""
     folders = {location: _kinds_of(location)}
-    if not {"nightly", "dataset"} & folders[location]:
+    if not {"nightly", "dataset", "curation"} & folders[location]:
         inner = [name for name in Storage(location).children() if not is_clutter(name)][:_FOLDERS_SEARCHED]
         folders |= {join(location, name): _kinds_of(join(location, name)) for name in inner}
     found = [(kind, folder) for kind in _KINDS for folder in folders if kind in folders[folder]]
     if not found:
         raise RequestError(
-            f"{location} holds nothing to report on. Give the --output-dir of preprocess, train, validate, run or "
-            "nightly."
+            f"{location} holds nothing to report on. Give the --output-dir of curate, preprocess, train, validate, run "
+            "or nightly."
         )
     return found[:_SECTIONS]
 
@@ -92,6 +108,7 @@ def _kinds_of(location: str) -> set[str]:
     has_manifests = OWN_FOLDER in names and storage.children(layout.MANIFESTS)  # a training run has that folder too
     if has_manifests or (layout.TRAINING in names and layout.holds_data(storage)):
         names.append(layout.MANIFESTS)
+    names += [RECORD] if OWN_FOLDER in names and storage.size(RECORD) else []
     return {kind for kind, (mark, _) in _KINDS.items() if mark in names}
 
 

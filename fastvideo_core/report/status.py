@@ -1,5 +1,8 @@
 """`fvflow status` on whichever folder it is given."""
 
+from fastvideo_core.curation.folder import RECORD
+from fastvideo_core.curation.status import CurationStatus, curation_status
+from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.status import DatasetStatus, dataset_status
@@ -7,11 +10,17 @@ from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.training.status import TrainingStatus, training_status
 
 
-def folder_status(location: str) -> DatasetStatus | TrainingStatus:
-    """Describe a dataset or a training run. Of a pipeline's folder, that is the dataset until training has begun."""
-    names = Storage(location).children()
+def folder_status(location: str) -> CurationStatus | DatasetStatus | TrainingStatus:
+    """Describe a curation, a dataset or a training run. Of a pipeline's folder, the stage that it has reached."""
+    names = (storage := Storage(location)).children()
     if SETTINGS in names:
         return training_status(location)
+    if OWN_FOLDER in names and storage.size(RECORD):
+        return curation_status(location)
+    if "curation" in names:
+        curation = curation_status(join(location, "curation"))
+        if curation.state != "complete" or "dataset" not in names:
+            return curation
     if "dataset" not in names:
         return dataset_status(location)
     dataset, run = dataset_status(join(location, "dataset")), join(location, "train")

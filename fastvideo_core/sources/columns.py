@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastvideo_core.sources.delimited import column_key
 PATH_COLUMNS = ("file_name", "video", "video_path", "image_path", "path", "filename", "image")
 CAPTION_COLUMNS = ("caption", "text", "prompt", "cap", "captions")
 
+_PARSING = threading.Lock()  # in Python 3.11, two threads that parse at once can raise a SystemError
 _ABOUT_A_CAPTION = re.compile(r"(^|_)(model|lang|language|source|id|version|by|author|date|time|type|negative)(_|$)")
 _QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 _NUMPY_TEXTS = re.compile(rf"(?:array\()?\[((?:\s*+{_QUOTED}\s*+,?)++)\](?:,\s*dtype=[^)]*\)|\))?", re.DOTALL)
@@ -68,7 +70,8 @@ def structured(cell: Any) -> Any:
     if printed := _NUMPY_TEXTS.fullmatch(text):  # without its commas, Python would join the texts
         text = f"[{','.join(re.findall(_QUOTED, printed[1]))}]"
     try:
-        return ast.literal_eval(text)
+        with _PARSING:
+            return ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return cell
 

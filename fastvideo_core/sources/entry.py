@@ -85,7 +85,7 @@ _only_in = functools.cache(lambda split: Details(split=split))  # one for a mill
 class Unused:
     """Why something in the input is no sample. It is reported, and does not count among the inputs."""
 
-    kind: Literal["unlisted", "caption", "unknown", "thumbnail", "other_column", "held_out", "notice"]
+    kind: Literal["unlisted", "caption", "unknown", "thumbnail", "other_column", "held_out", "not_kept", "notice"]
     detail: str = ""  # the split, or the notice
 
 

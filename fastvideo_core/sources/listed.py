@@ -15,6 +15,7 @@ from fastvideo_core.files.listing import is_clutter, tree_instead_of
 from fastvideo_core.files.locations import absolute, is_http, is_local, join, redact, scheme
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
+from fastvideo_core.sources.addresses import packed_files
 from fastvideo_core.sources.entry import PLAIN, Details, Entry, Reader, Unused, is_media
 from fastvideo_core.sources.frame_folders import video_of
 from fastvideo_core.sources.unused import unused_among
@@ -30,7 +31,7 @@ class Listed(NamedTuple):
     path: str
     captions: tuple[str, ...]
     details: Details = PLAIN
-    problem: Rejection | None = None  # of the row itself
+    problem: Rejection | Unused | None = None  # of the row itself
 
 
 def archive_limit(why: str) -> Rejection:
@@ -50,6 +51,7 @@ def searched_entries(folder: Folder, listed: Sequence[Listed], reader: Reader, *
     """
     paths = [_tidy(each.path, folder) for each in listed]
     found, packed, notices = _found(folder, paths), dict[str, File](), list[Entry]()
+    found |= packed_files(folder, {path for path in paths if path not in found}, reader.cache)
     if not _has_files(found):  # FastVideo's annotations, among others, name the files in videos/
         inside = [_tidy(each.path, folder) for each in within("videos", listed)]
         if _has_files(there := _found(folder, inside)):
@@ -87,7 +89,9 @@ def _entries(listed: Sequence[Listed], paths: Sequence[str], found: Mapping[str,
         if isinstance(file, File):
             entries.append(Entry(storable(name), captions, file, problem, details))
         else:
-            entries.append(Entry(storable(name), captions, None, file, details))
+            entries.append(
+                Entry(storable(name), captions, None, problem if isinstance(problem, Unused) else file, details)
+            )
     return entries
 
 

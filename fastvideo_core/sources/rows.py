@@ -12,13 +12,14 @@ from fastvideo_core.sources.entry import Details, Entry, Span, Unused
 from fastvideo_core.sources.listed import Listed
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.splits import SPLIT_COLUMNS, VAGUE_SPLIT_COLUMNS, may_name_a_split, split_in
+from fastvideo_core.sources.spreadsheets import KEEP, is_kept, keep_in, unguarded
 from fastvideo_core.sources.tables import Row
 
 
 def may_matter(column: str, settings: SourceSettings) -> bool:
     """Say whether a column is worth reading, beside those of paths and captions."""
-    is_kept = settings.keeps_all or column in map(column_key, settings.keep_columns)
-    return is_kept or ranges.may_name_a_range(column) or may_name_a_crop(column) or may_name_a_split(column)
+    is_asked = settings.keeps_all or column in (KEEP, *map(column_key, settings.keep_columns))
+    return is_asked or ranges.may_name_a_range(column) or may_name_a_crop(column) or may_name_a_split(column)
 
 
 def with_nested_rows(rows: list[Row], settings: SourceSettings) -> list[Row]:
@@ -65,14 +66,18 @@ class RowReader:
             else map(column_key, settings.keep_columns)
         )
         self._kept = [name for name in asked if any(name in row for row in rows)]
-        self._is_plain = not (self._ranges or self._crops or self._split or self._kept)
+        self._has_keep = KEEP in names and any(keep_in(row.get(KEEP)) is not None for row in rows)
+        self._is_plain = not (self._ranges or self._crops or self._split or self._kept or self._has_keep)
 
     def listed(self, path: str, row: Row) -> list[Listed]:
         """Return the row's clip, or one for each of its ranges."""
         cell = columns.first_filled(row, self._captions)
+        cell = unguarded(cell) if self._has_keep and isinstance(cell, str) else cell
         captions = columns.captions_in(cell, self._table)
         if self._is_plain:
             return [Listed(path, captions)]
+        if self._has_keep and not is_kept(row.get(KEEP), self._table):
+            return [Listed(path, captions, problem=Unused("not_kept"))]
         split = split_in(str(row.get(self._split))) if self._split else None
         kept = {name: row.get(name) for name in self._kept}
         try:

@@ -43,6 +43,10 @@ class SourceSettings(Settings):
         return "clips"
 
     @property
+    def needs_captions(self) -> bool:
+        return True
+
+    @property
     def keeps_all(self) -> bool:
         return "all" in self.keep_columns
 

@@ -96,7 +96,9 @@ class Table:
     def prompts(self) -> list[Entry]:
         rows, name = self._row_reader(()), storable(self._document.name)
         entries = [
-            Entry(name, each.captions, details=each.details) for row in self._rows for each in rows.listed("", row)
+            Entry(name, each.captions, None, each.problem, each.details)
+            for row in self._rows
+            for each in rows.listed("", row)
         ]
         return entries + rows.notices(self._other_media(())) + self._guesses(())
 
@@ -113,6 +115,8 @@ class Table:
         likely = likely or ["name"] * ({"videoid", "name"} <= set(self._names))  # WebVid's
         if len(likely) == 1 and self._reader.guesses_captions:
             return likely
+        if not likely and self._reader.guesses_captions and not self._reader.settings.needs_captions:
+            return []
         perhaps = f" It could be {' or '.join(likely[:8])}." if likely else ""
         raise NoCaptionsError(
             f"{name} has no caption column ({', '.join(columns.CAPTION_COLUMNS)}).{perhaps} "

@@ -13,6 +13,7 @@ from fastvideo_core.files.text import storable
 from fastvideo_core.sources.entry import CAPTION_SUFFIXES, Entry, Reader, Unused, is_media, suffix_of
 
 _NAMED = 5
+_ROWS = ("held_out", "not_kept")  # the other kinds are of files
 _ABOUT_THE_DATASET = re.compile(r"(readme|licen[cs]e|notice|citation)(\..*)?|(dataset_(infos?|dict)|state)\.json", re.I)
 _SENTENCES = {
     "unlisted": "media files that no row names ({}). List them, or move them away.",
@@ -20,6 +21,7 @@ _SENTENCES = {
     "unknown": "files of no kind that is read ({}). Caption one that is a clip; give a table or config as --input.",
     "thumbnail": "pictures that share a video's caption, as thumbnails do ({}). To train on one, caption it apart.",
     "other_column": "files in a second media column ({}). To train on those instead, give --path-column.",
+    "not_kept": "rows whose keep is false ({}). To train on one, make that true.",
     "held_out": "samples of the {splits} split ({}). To train on them too, give --splits train,{splits_flag}.",
 }
 
@@ -46,13 +48,11 @@ def _kind_of(name: str) -> Literal["unlisted", "caption", "unknown"]:
 def settled(entries: list[Entry], reader: Reader) -> list[Entry]:
     """Drop the files that one table or input left and another used, and name each of the rest once."""
     left = [
-        each
-        for each in entries
-        if each.problem and isinstance(each.problem, Unused) and each.problem.kind != "held_out"
+        each for each in entries if each.problem and isinstance(each.problem, Unused) and each.problem.kind not in _ROWS
     ]
     if not left:
         return entries
-    kept = [each for each in entries if not isinstance(each.problem, Unused) or each.problem.kind == "held_out"]
+    kept = [each for each in entries if not isinstance(each.problem, Unused) or each.problem.kind in _ROWS]
     taken = reader.opened.union(file.place for each in kept if each.file for file in each.file.pictures or [each.file])
     for each in sorted(
         left, key=lambda each: each.problem in (Unused("unlisted"), Unused("caption"), Unused("unknown"))

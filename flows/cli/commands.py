@@ -17,6 +17,7 @@ from flows.cli.launch import builders, run_flow, up_to_date
 from flows.cli.registry import Flags, command
 from flows.cli.summaries import Summary
 from flows.settings import (
+    CurateSettings,
     DemoSettings,
     NightlySettings,
     PipelineSettings,
@@ -62,8 +63,14 @@ def run(config: Path, /) -> Summary:
         The file, with model_path, output_dir and a section for each stage.
     """
     settings = PipelineSettings.from_file(config)
-    first = builders(settings.preprocess, settings.preprocess.output_dir)
+    first = None if settings.curate else builders(settings.preprocess, settings.preprocess.output_dir)
     return up_to_date(settings) or run_flow("pipeline", "pipeline", settings, first)
+
+
+@command(summaries.curate, CurateSettings)
+def curate(*, settings: Annotated[CurateSettings, Flags]) -> Summary:
+    """Cut, score, deduplicate and caption raw footage, into a table of clips that you can edit."""
+    return up_to_date(settings) or run_flow("curate", "curate", settings)
 
 
 @command(summaries.plan, PreprocessSettings)
@@ -129,7 +136,7 @@ def status(output_dir: str, /, *, watch: bool = False) -> BaseModel:
     Parameters
     ----------
     output_dir
-        The --output-dir of preprocess, train or run.
+        The --output-dir of curate, preprocess, train or run.
     watch
         Follow the run that is under way until it ends.
     """
@@ -236,7 +243,7 @@ def ssim(first: str, second: str, /) -> BaseModel:
 
 @command(summaries.report, ReportSettings)
 def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Flags] = None) -> BaseModel:
-    """Write report.html for a dataset, a training run, a validation, a whole run or the nightly's history.
+    """Write report.html for a curation, a dataset, a training run, a validation, a whole run or the nightly's history.
 
     Parameters
     ----------

@@ -32,6 +32,16 @@ def _left_out(summary: Summary) -> Iterator[str]:
                 yield f"    also {', '.join(others)}{rest}"
 
 
+def curate(summary: Summary) -> Iterator[str]:
+    counts = "{kept:,} kept, {dropped:,} dropped".format(**summary)
+    yield f"{_many(summary['clips'], 'clip')} in {_many(summary['videos'], 'video')}: {counts}."
+    for reason, count in summary["reasons"].items():
+        yield f"  {reason}: {count:,}, such as {summary['examples'][reason]}"
+    yield f"Decoded {_many(summary['decoded'], 'video')}, and wrote {_many(summary['captioned'], 'caption')}."
+    yield f"Table: {summary['table']}"
+    yield f"To see the clips: fvflow report {shlex.quote(summary['output_dir'])}"
+
+
 def plan(summary: Summary) -> Iterator[str]:
     yield f"{_many(summary['inputs'], 'sample')}: {summary['kept']:,} kept, {summary['rejected']:,} rejected."
     yield from _left_out(summary)
@@ -140,6 +150,8 @@ def validate(summary: Summary) -> Iterator[str]:
 
 
 def pipeline(summary: Summary) -> Iterator[str]:
+    if "curate" in summary or "clips" in summary:
+        yield from curate(summary.get("curate", summary))
     yield from preprocess(summary["preprocess"])
     yield from train(summary["train"])
     if "ssim_untrained" in summary:
@@ -158,6 +170,8 @@ def activity(summary: Summary) -> Iterator[str]:
         parts += [spelled_rate(now["per_second"])] if now["per_second"] else []
         parts += [f"{timedelta(seconds=round(now['seconds_left']))} left"] if now["seconds_left"] else []
         yield f"Now: {', '.join(parts)}."
+    if "spent" not in summary:
+        return
     unit = "gpu_hours" if summary["spent_in_all"]["gpu_hours"] else "worker_hours"
     spent, saved, in_all = (summary[name][unit] for name in ("spent", "saved", "spent_in_all"))
     if in_all:
@@ -185,6 +199,10 @@ def _training_status(summary: Summary) -> Iterator[str]:
 def status(summary: Summary) -> Iterator[str]:
     if summary["kind"] == "training":
         yield from _training_status(summary)
+        return
+    if summary["kind"] == "curation":
+        yield "{output_dir} is {state}: {kept:,} of {clips:,} clips are kept, and {failed:,} failed.".format(**summary)
+        yield from activity(summary)
         return
     version = f" (version {summary['version']}, {summary['committed_at']})" if summary["version"] else ""
     yield f"{summary['output_dir']} is {summary['state']}{version}."

@@ -113,6 +113,10 @@ class Cluster:
             settings = settings.model_copy(update={"workers": count})
         return size_pool(nodes(), settings, jobs, host_bytes)
 
+    def cpus(self) -> int:
+        self.connect()
+        return int(sum(node.get("CPU", 0) for node in self.nodes().values()))
+
     def nodes(self) -> dict[str, Resources]:
         """The living ones, by id."""
         import ray

@@ -74,6 +74,7 @@ def loopback_server(
     """Start a Prefect server. Call the result to wait until it answers, for its API's URL."""
     arguments = ["-m", "uvicorn", "--factory", "tasks.runtime.server_app:create_app", "--log-level", "warning"]
     arguments += ["--host", "127.0.0.1", "--port", str(port), "--timeout-graceful-shutdown", "1"]
+    arguments += ["--app-dir", os.devnull]  # or a tasks.py in the working directory would be taken for our package
     log = logs / "server.log"
     with python_child(arguments, environment, log, grace) as process:
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from fastvideo_core.process.actor import WorkerActor
 
 if TYPE_CHECKING:
+    from fastvideo_core.curation.worker import Annotator
     from fastvideo_core.evaluation.generator import VideoGenerator
     from fastvideo_core.preprocess.worker.builder import ShardBuilder
     from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
@@ -35,4 +36,5 @@ TRAJECTORY_DECODER: WorkerClass[TrajectoryDecoder] = WorkerClass(
 )
 GENERATOR: WorkerClass[VideoGenerator] = WorkerClass("fastvideo_core.evaluation.generator.VideoGenerator")
 SHARD_CHECKER: WorkerClass[ShardChecker] = WorkerClass("fastvideo_core.store.shard_checker.ShardChecker")
+ANNOTATOR: WorkerClass[Annotator] = WorkerClass("fastvideo_core.curation.worker.Annotator")
 INSPECTOR: WorkerClass[Inspector] = WorkerClass("fastvideo_core.regression.inspector.Inspector")

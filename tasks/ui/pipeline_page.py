@@ -15,7 +15,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.settings import WithoutModel
 from tasks.runtime.prefect_server import REPORTS_FOLDER
 from tasks.ui.artifacts import literal, publish_markdown
-from tasks.ui.run_page import sample_counts, ssim_sentence
+from tasks.ui.run_page import clip_counts, sample_counts, ssim_sentence
 from tasks.ui.runs import Run, watched_runs
 
 log = logging.getLogger("fastvideo_core.report")
@@ -25,6 +25,8 @@ def show_pipeline(summary: dict[str, Any], output_dir: str) -> None:
     """`summary` has the stages that have ended."""
     for run in watched_runs()[:1]:
         said = dict.fromkeys(run.stages, "It did not finish. See its page.")
+        if curated := summary.get("curate"):
+            said["curate"] = clip_counts(curated)
         if dataset := summary.get("preprocess"):
             said["preprocess"] = f"Samples: {sample_counts(dataset)}. Dataset: {literal(dataset['output_dir'])}"
         if trained := summary.get("train"):

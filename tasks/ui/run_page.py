@@ -81,6 +81,20 @@ def show_rejections(summary: dict[str, Any]) -> None:
         publish_markdown("left out", [where, *paragraphs], f"The files without a row, by reason. {where}")
 
 
+def clip_counts(summary: dict[str, Any]) -> str:
+    return "{kept:,} of {clips:,} clips from {videos:,} videos are kept. Table: ".format(**summary) + literal(
+        summary["table"]
+    )
+
+
+def show_curation(summary: dict[str, Any]) -> None:
+    rows = [
+        {"reason": name, "clips": count, "example": summary["examples"][name]}
+        for name, count in summary["reasons"].items()
+    ]
+    publish_table("clips", [{"reason": "kept", "clips": summary["kept"], "example": ""}, *rows], clip_counts(summary))
+
+
 def show_warnings(summary: dict[str, Any]) -> None:
     """List those that the run has logged, and those of its summary, which are logged now."""
     for warning in summary.get("warnings", ()):

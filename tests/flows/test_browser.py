@@ -16,6 +16,7 @@ from fastvideo_core.report.status import folder_status
 from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
 from tests.support.deployments import HOSTILE, clips_with_faults, fvflow_serve
+from tests.support.footage import curate, film, shot
 from tests.support.media import sidecar_folder
 from tests.support.processes import fvflow
 from tests.support.s3 import wait_until
@@ -171,6 +172,24 @@ def test_a_damaged_shard_is_found_and_repaired_without_a_terminal(page, server, 
     expect(page.get_by_text("2 of 2 shards are done. Samples: 2 written, 2 reused")).to_be_visible()
     assert verify_dataset(str(out)).problems == []
     assert_same_rows(out, sound)
+
+
+def test_the_contact_sheet_shows_moving_clips_and_keeps_a_caption_text(page, tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1), shot(2), shot(3, 4))
+    film(tmp_path / "in/b.mp4", shot(2)[2:])
+    (tmp_path / "in/a.txt").write_text(HOSTILE)
+    curate(tmp_path / "in", tmp_path / "out")
+    page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=tmp_path / "out/report.html"))
+    write_report(str(tmp_path / "out"), WithoutModel())
+    page.goto("http://127.0.0.1/report.html")
+    expect(page.locator(".caption").first).to_have_text(HOSTILE)
+    (preview := page.get_by_alt_text("preview").first).scroll_into_view_if_needed()
+    first = preview.screenshot()
+    wait_until(lambda: preview.screenshot() != first, 30)
+    copy, original = (each.bounding_box() for each in page.locator(".pairs figure").all())
+    assert (copy["y"], copy["x"] < original["x"]) == (original["y"], True)
+    look(page, "contact-sheet", tmp_path)
+    assert_fits_a_phone(page, "contact-sheet-phone", tmp_path)
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ def run_flows(env):
         shown[command] = flow_runs() - before
 
     run("preprocess", *as_flags(ROLLOUTS | {"input": "input", "output_dir": "rolled"}), "--save-trajectory-videos")
+    Path("rolled/_fvflow/last_result.json").unlink(missing_ok=True)  # with which it would end at its first task
     run("rerun", "rolled")
 
     preprocess = {name: value for name, value in CLIPS.items() if name != "model_path"} | {"input": "input"}

@@ -21,7 +21,7 @@ def titles(schema, *, unfolded):
 def test_the_pipelines_form_asks_for_a_thing_once_and_shows_few_fields():
     schema = PipelineSettings.model_json_schema()
     shown, every = (list(titles(schema, unfolded=each)) for each in (False, True))
-    assert (shown[:4], len(shown) <= 25) == (["model_path", "output_dir", "preprocess", "input"], True)
+    assert (shown[:4], len(shown) <= 25) == (["model_path", "output_dir", "curate", "preprocess"], True)
     assert [every.count(name) for name in ("model_path", "output_dir", "seed", "ray_address", "workers")] == [1] * 5
     assert len(every) > 140
 

@@ -124,7 +124,7 @@ def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
     path.write_text(json.dumps(manifest))
     page = Page(tmp_path / "out")
     assert ("t2v rows 1,000,000" in page.text, "and 4,969 more" in page.text) == (True, True)
-    assert page.summary.bytes < small + 30_000
+    assert page.summary.bytes < small + 120_000  # most of which is the 300 rejected files that it names
 
 
 def test_a_moved_training_run_has_its_curves_and_its_newest_videos(tmp_path):

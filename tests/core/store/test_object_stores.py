@@ -91,6 +91,7 @@ def test_a_broken_transfer_costs_no_row_and_no_model_call(tmp_path, strict, meth
 def test_a_record_that_may_not_be_read_is_not_taken_for_a_lost_one(tmp_path, strict, pattern):
     build_prompts(tmp_path, strict.url, "a", 1)
     storage = Storage(strict.url)
+    storage.delete("_fvflow/last_result.json")  # with which no record would be read
     if "parquet" in pattern:
         storage.delete("_fvflow/manifests/00000002.json")
     before = storage.sizes("")

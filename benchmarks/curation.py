@@ -1,0 +1,142 @@
+"""Curation's cuts, speed and memory: `[PART]...`.
+
+FVFLOW_TEST_FOOTAGE names a folder with sintel-30s.mp4 of cosmos-curate and testvideo.mp4 of PySceneDetect, and
+FVFLOW_TEST_CLIPS that of FastVideo's crush-smol example. PySceneDetect is taken from .venv/peers.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks.measure import peak_mb
+from benchmarks.planning import repeated
+from fastvideo_core import curate_clips
+from fastvideo_core.curation.duplicates import originals
+from fastvideo_core.curation.folder import CurationFolder
+from fastvideo_core.curation.shots import hard_cuts
+from fastvideo_core.report.page import write_report
+from fastvideo_core.report.settings import ReportSettings
+
+# Labelled by a model. Sintel's 360 and 361 are unclear, and count neither way.
+CUTS = {"sintel-30s.mp4": [176, 286, 348, 356, 372, 523, 573, 610, 624], "testvideo.mp4": [30, 180]}
+BARE = (
+    "import av, sys; video = av.open(sys.argv[1]).streams.video[0]; video.thread_type = 'AUTO'\n"
+    "for _ in video.container.decode(video): pass"
+)
+OURS = (
+    "import json, sys; from benchmarks.measure import peak_mb; from fastvideo_core import curate_clips;"
+    "curate_clips(json.loads(sys.argv[1])); print(peak_mb())"
+)
+
+
+def footage(name: str) -> Path:
+    return Path(os.environ["FVFLOW_TEST_FOOTAGE"], name)
+
+
+def timed(*command: object, **env: str) -> tuple[float, float, str]:
+    """Return a whole process's seconds, those of the CPU with its children's, and its output."""
+
+    def cpu() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    started, spent = time.perf_counter(), cpu()
+    done = subprocess.run([sys.executable, *map(str, command)], env=os.environ | env, check=True, capture_output=True)
+    return time.perf_counter() - started, cpu() - spent, done.stdout.decode()
+
+
+def ours(video: Path, root: Path, **options: object) -> tuple[float, float, str]:
+    folder = tempfile.mkdtemp(dir=root)
+    return timed(
+        "-c", OURS, json.dumps({"input": str(video), "output_dir": f"{folder}/out", "cache_dir": folder} | options)
+    )
+
+
+def cuts(root: Path) -> None:
+    uncut = sorted(Path(os.environ["FVFLOW_TEST_CLIPS"]).rglob("*.mp4"))
+    for video in (*map(footage, CUTS), *uncut):
+        curate_clips({"input": video, "output_dir": root / video.stem, "cache_dir": root / "cache"})
+        folder = CurationFolder(str(root / video.stem))
+        scan = folder.read_scan(*folder.record().digests.values(), needs_samples=True)
+        found, listed = np.flatnonzero(hard_cuts(scan.frames, 3)), CUTS.get(video.name, [])
+        hits = sum(any(abs(found - cut) <= 1) for cut in listed)
+        false = [at for at in found.tolist() if all(abs(at - cut) > 1 for cut in listed) and at not in (360, 361)]
+        print(f"{video.name}: {hits} of {len(listed)} hard cuts; false ones {false}")
+
+
+def speed(root: Path) -> None:
+    peers = os.pathsep.join([f"{sys.prefix}/peers", os.environ.get("PYTHONPATH", "")])
+    for name in CUTS:
+        video = repeated(footage(name), root / name, 8)
+        runs = {
+            "a bare decode": partial(timed, "-c", BARE, video),
+            "all four stages": partial(ours, video, root),
+            "cuts alone": partial(ours, video, root, stages="cuts"),
+            "scenedetect": partial(timed, "-m", "scenedetect", "-q", "-i", video, "detect-adaptive", PYTHONPATH=peers),
+        }
+        rounds = [{what: run()[:2] for what, run in runs.items()} for _ in range(3)]
+        wall, cpu = ({what: median(each[what][at] for each in rounds) for what in runs} for at in (0, 1))
+        for what, against in (("all four stages", "a bare decode"), ("cuts alone", "scenedetect")):
+            print(
+                f"{name} 8 times over, {what}: {wall[what]:.1f} s, {wall[what] / wall[against]:.2f}x the time of "
+                f"{against}, and {cpu[what] / cpu[against]:.2f}x its CPU time"
+            )
+
+
+def memory(root: Path) -> None:
+    for minutes in (1, 60):
+        seconds, _, peak = ours(repeated(footage("sintel-30s.mp4"), root / f"{minutes}.mp4", 2 * minutes), root)
+        print(f"{minutes} min of video: {float(peak):.0f} MB, in {seconds:.0f} s")
+
+
+def duplicates(root: Path) -> None:
+    """Each clip's hash drifts by a bit a frame. A copy is trimmed by up to a third, and has 1 to 4 bits off."""
+    random, count, frames, copies = np.random.default_rng(0), 1_000_000, 96, 100_000
+
+    def bits(*shape: int) -> np.ndarray:
+        return np.uint64(1) << random.integers(0, 64, shape, np.uint64)
+
+    hashes = []
+    for _ in range((count - copies) // 10_000):
+        steps = bits(10_000, frames)
+        steps[:, 0] = random.integers(0, 2**64, 10_000, np.uint64)
+        hashes += list(np.bitwise_xor.accumulate(steps, axis=1))
+    for at in range(copies):
+        trimmed = hashes[at][random.integers(frames // 3) :]
+        hashes.append(trimmed ^ np.bitwise_xor.reduce(bits(len(trimmed), 1 + at % 4), axis=1))
+    started = time.perf_counter()
+    found = originals(hashes, [len(each) / 24 for each in hashes], 6)
+    right = np.array([found.get(count - copies + at) == at for at in range(copies)])
+    recall = ", ".join(f"{right[at::4].mean():.1%} at {at + 1}" for at in range(4))
+    print(f"{count:,} clips of 4 s: {time.perf_counter() - started:.0f} s, {peak_mb():.0f} MB with their hashes")
+    print(f"  copies found, by bits off: {recall}; false ones {len(found) - right.sum()}")
+
+
+def contact_sheet(root: Path) -> None:
+    curate_clips({"input": footage("sintel-30s.mp4"), "output_dir": root / "out", "cache_dir": root / "cache"})
+    header, *rows = (table := root / "out/clips.csv").read_text().splitlines(keepends=True)
+    table.write_text(header + "".join(rows[at % len(rows)] for at in range(10_000)))
+    started, summary = time.perf_counter(), write_report(str(root / "out"), ReportSettings())
+    pages = [each.stat().st_size / 1e6 for each in root.glob("out/report-clips/*")]
+    print(
+        f"10,000 clips: {time.perf_counter() - started:.0f} s; the report has {summary.bytes / 1e6:.1f} MB, and "
+        f"{len(pages)} further pages up to {max(pages):.1f} MB"
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (duplicates, cuts, speed, memory, contact_sheet)}
+    for name in sys.argv[1:] or parts:
+        if name != "duplicates" and not {"FVFLOW_TEST_FOOTAGE", "FVFLOW_TEST_CLIPS"} <= os.environ.keys():
+            print(f"{name}: skipped, since FVFLOW_TEST_FOOTAGE or FVFLOW_TEST_CLIPS is not set")
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))

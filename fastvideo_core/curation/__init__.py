@@ -1,0 +1,1 @@
+"""From raw footage to a table of clips: cuts, bars, scores, duplicates and captions."""

@@ -1,0 +1,53 @@
+"""A clip's moving preview, from the pictures that its scan has stored."""
+
+import io
+from functools import lru_cache
+from itertools import pairwise
+
+from PIL import Image, UnidentifiedImageError
+
+from fastvideo_core.curation.clip import Clip
+from fastvideo_core.curation.folder import Annotation, CurationFolder
+from fastvideo_core.curation.scan import SAMPLES_PER_SECOND
+from fastvideo_core.downsample import spaced
+from fastvideo_core.media.data_uris import data_uri
+
+_PICTURES = 12
+
+
+class Previews:
+    """Makes them without the videos. Threads may share it."""
+
+    def __init__(self, folder: CurationFolder) -> None:
+        self._folder = folder
+        self._scan = lru_cache(64)(lambda digest: folder.read_scan(digest, needs_samples=True))
+
+    def of(self, clip: Clip) -> str | None:
+        """Return an animated image, in which a long clip runs faster."""
+        if not clip.digest or not (scan := self._scan(clip.digest)) or not scan.probe or not len(scan.samples):
+            return None
+        frames = [scan.frame_at(each / 1000 - 1e-3) for each in clip.range] if clip.range else [0, len(scan.frames)]
+        within = scan.samples_within(*frames)
+        ends = [0, *scan.samples["picture_end"].tolist()][within.start : within.stop + 1]
+        try:
+            with self._folder.storage.open(self._folder.path_of(Annotation.pictures(clip.digest))) as stream:
+                stream.seek(ends[0])
+                data = stream.read(ends[-1] - ends[0])
+            places = spaced([slice(low - ends[0], high - ends[0]) for low, high in pairwise(ends)], _PICTURES)
+            pictures = [Image.open(io.BytesIO(data[place]), formats=["JPEG"]).convert("RGB") for place in places]
+        except (FileNotFoundError, UnidentifiedImageError):
+            return None
+        if (
+            pictures
+            and (crop := clip.crop)
+            and crop.x + crop.width <= scan.probe.width
+            and crop.y + crop.height <= scan.probe.height
+        ):
+            scale = pictures[0].width / scan.probe.width
+            left, top, width, height = (round(max(0, each) * scale) for each in crop)
+            pictures = [each.crop((left, top, left + max(1, width), top + max(1, height))) for each in pictures]
+        if not pictures:
+            return None
+        options = {"duration": 1000 // SAMPLES_PER_SECOND, "quality": 50, "method": 0}
+        pictures[0].save(output := io.BytesIO(), "WEBP", save_all=True, append_images=pictures[1:], **options)
+        return data_uri("image/webp", output.getvalue())

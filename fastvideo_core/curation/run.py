@@ -1,0 +1,215 @@
+"""One run of a curation, as its driver sees it: what is left for workers, and the table that their results give."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from fastvideo_core.curation import embedder
+from fastvideo_core.curation.captioners import Endpoint
+from fastvideo_core.curation.choosing import is_compared, without_copies
+from fastvideo_core.curation.clip import Clip
+from fastvideo_core.curation.edits import with_edits
+from fastvideo_core.curation.findings import Findings
+from fastvideo_core.curation.folder import Annotation, CurationFolder
+from fastvideo_core.curation.settings import OWN_SCORES, CurationSettings
+from fastvideo_core.curation.stored_table import StoredTable
+from fastvideo_core.curation.summary import FAILED, CurationSummary
+from fastvideo_core.curation.table import OWN_COLUMNS
+from fastvideo_core.curation.videos import list_videos
+from fastvideo_core.curation.vision_model import VisionModel
+from fastvideo_core.curation.worker import Done, Item, Step
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.rejections import Failure
+from fastvideo_core.sources.delimited import column_key
+from fastvideo_core.store.lease import DEFAULT_SECONDS, Lease
+
+STEPS: tuple[Step, ...] = ("scan", "embed", "caption")
+
+_ITEMS_IN_A_BATCH = 8
+_BYTES_IN_A_BATCH = 128 << 20
+_FAILURES_TO_GIVE_UP = 2  # whole batches in a row, each after its retries
+
+
+@contextmanager
+def open_curation(settings: CurationSettings) -> Iterator["Curation"]:
+    """List the input, and hold the folder's lease."""
+    (folder := CurationFolder(settings.output_dir)).check_ours()
+    curation = Curation(settings, folder)
+    with Lease(folder.storage, DEFAULT_SECONDS) as curation.lease:
+        curation.mark_folder()
+        yield curation
+
+
+class Curation:
+    """For each step: have workers `attempt` what is `pending`, and `end` each batch. Then `publish`."""
+
+    lease: Lease
+
+    def __init__(self, settings: CurationSettings, folder: CurationFolder) -> None:
+        self.settings, self._folder = settings, folder
+        self._table = StoredTable(folder, settings.score_names, settings.charset)
+        if taken := {column_key(name) for name in settings.scorer_bounds} & {*OWN_COLUMNS, *OWN_SCORES}:
+            raise RequestError(f"The table has a column '{min(taken)}' already. Rename the scorer's entry point.")
+        self._table.rows(folder.table())  # better refused now than after hours
+        self.models: dict[Step, VisionModel] = {}
+        if settings.embedder and "duplicates" in settings.stages:
+            self.models["embed"] = VisionModel.pinned(settings.embedder, settings.cache)
+        if settings.captioner and not settings.has_endpoint:
+            self.models["caption"] = VisionModel.pinned(settings.captioner, settings.cache)
+        self._values, self._failures, self._last_failure = dict[str, Any](), dict[str, str](), ""
+        self._served = self._served_model() if settings.has_endpoint else ""
+        videos, leftovers = list_videos(settings)
+        self._findings = Findings(videos, settings, folder, self._table.record.digests)
+        self._warnings = leftovers.warnings
+        self._decoded, self._captioned, self._failed_in_a_row = set[str](), 0, 0
+        self._chosen: tuple[Any, list[Clip], int] | None = None
+
+    def mark_folder(self) -> None:
+        """Read the record again under the lease; a new folder gets one, which tells what it is."""
+        self._table.record = record = self._folder.record()
+        if not record.columns:
+            self._folder.write_record(record)
+
+    def shared_paths(self) -> list[str]:
+        """List what every worker must see: the folder, and the first of the files."""
+        files = (each.file.archive or each.file for each in self._findings.videos.values() if each.file)
+        return [self.settings.output_dir, *(file.url for file in islice(files, 1))]
+
+    def pending(self, step: Step) -> deque[list[Item]]:
+        """Return the batches of what is not stored yet. Clips with the same bytes and range are one item."""
+        if step == "scan":
+            return _batches(Item(file) for file in self._findings.unscanned())
+        if step not in self.models and not (step == "caption" and self._served):
+            return deque()
+        table = self._folder.table()
+        wanted = self._to_embed(self._edited(table)[0]) if step == "embed" else self._to_caption(self._choose(table)[0])
+        return _batches(
+            item for item in {each.key: each for each in wanted.values()}.values() if item.key not in self._values
+        )
+
+    def attempt(
+        self, step: Step, batch: Sequence[Item], annotate: Callable[[Step, Sequence[Item]], Sequence[Done | Failure]]
+    ) -> None:
+        """Have a worker do what is left of a batch. Raises if any of it fails, so that it is tried again."""
+        left, errors = [item for item in batch if item.key not in self._values], []
+        for item, outcome in zip(left, annotate(step, left), strict=True):
+            if isinstance(outcome, Failure):
+                errors.append(outcome)
+                self._failures[item.key] = str(outcome)
+            else:
+                self._values[item.key] = outcome.value
+                self._decoded.update([item.file.fingerprint] * outcome.was_decoded)
+                self._captioned += outcome.was_decoded and step == "caption"
+        if step == "scan":
+            self._findings.learn({item.file: self._values[item.key] for item in left if item.key in self._values})
+        if errors:
+            raise WorkError(errors[0])
+
+    def end(self, step: Step, batch: Sequence[Item], error: BaseException | None) -> bool:
+        """Take a batch's last attempt. Say whether to go on, which is of no use with an endpoint that is down."""
+        self._last_failure = str(error or self._last_failure)
+        self._failed_in_a_row = 0 if any(item.key in self._values for item in batch) else self._failed_in_a_row + 1
+        return not (step == "caption" and self.settings.has_endpoint and self._failed_in_a_row >= _FAILURES_TO_GIVE_UP)
+
+    def publish(self, *, is_final: bool = True) -> CurationSummary:
+        """Write the table, with the edits that it has by now. Unless `is_final`, a missing caption is no failure."""
+        before, clips, deleted, root = None, list[Clip](), 0, self.settings.output_dir
+        while (now := self._folder.table()) != before or not clips:  # the user may save while we choose
+            before, (chosen, deleted) = now, self._choose(now)
+            clips = self._with_captions(chosen, is_final=is_final)
+        if not self.lease.is_held():
+            raise WorkError(f"Another run has taken over {root}. Wait for it, and run again.")
+        said = [f"{deleted:,} rows that you deleted are back, with keep false."] * bool(deleted)
+        counts = {"videos": len(self._findings.videos), "decoded": len(self._decoded), "captioned": self._captioned}
+        summary = CurationSummary.of(
+            clips, [*self._warnings, *said], **counts, output_dir=root, table=self._table.location
+        )
+        settings = self.settings.model_dump(mode="json") | {"captioner_model": self._served or None}
+        recorded = {"settings": settings, "summary": summary.model_dump(), "digests": self._findings.digests}
+        self._table.write(clips, before, **recorded, is_final=is_final)
+        return summary
+
+    def _served_model(self) -> str:
+        """Name the endpoint's model. If it does not answer, the last run's captions may be all that is needed."""
+        try:
+            return self.settings.captioner_model or Endpoint(self.settings).only_model()
+        except WorkError as error:
+            self._last_failure, earlier = str(error), self._table.record.settings
+            return (earlier.get("captioner") == self.settings.captioner and earlier.get("captioner_model")) or ""
+
+    def _edited(self, table: bytes | None) -> tuple[list[Clip], int]:
+        found, rows = self._findings.clips(lambda file: self._failure(file.fingerprint)), self._table.rows(table)
+        return with_edits(found, rows, self._table.once_among(rows), self.settings.output_dir, self._findings.measure)
+
+    def _choose(self, table: bytes | None) -> tuple[list[Clip], int]:
+        """Searching a million clips takes minutes, so it is done again only for another table."""
+        if self._chosen is None or self._chosen[0] != table:
+            clips, deleted = self._edited(table)
+            items = self._to_embed(clips)
+            embeddings = {
+                clips[at].id: self._values[item.key] for at, item in items.items() if item.key in self._values
+            }
+            for at, item in items.items():
+                if item.key not in self._values:
+                    clips[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
+            self._chosen = table, without_copies(clips, embeddings, self.settings), deleted
+        return self._chosen[1:]
+
+    def _with_captions(self, clips: Sequence[Clip], *, is_final: bool) -> list[Clip]:
+        captioned, by = list(clips), f"model:{self._served or getattr(self.models.get('caption'), 'name', '')}"
+        for at, item in self._to_caption(clips).items():
+            if item.key in self._values:
+                captioned[at] = replace(clips[at], caption=self._values[item.key], caption_by=by)
+            elif is_final:
+                captioned[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
+        return captioned
+
+    def _to_embed(self, clips: Sequence[Clip]) -> dict[int, Item]:
+        if not (model := self.models.get("embed")):
+            return {}
+        return self._items(clips, is_compared, "embedding", {"model": model.key, "frames": embedder.FRAMES})
+
+    def _to_caption(self, clips: Sequence[Clip]) -> dict[int, Item]:
+        settings, stays = self.settings, ("user",) if self.settings.recaption else ("user", "input")
+        if not settings.captioner:
+            return {}
+        asked = {
+            "model": self.models["caption"].key if "caption" in self.models else self._served,
+            "instruction": settings.caption_instruction,
+            "frames": settings.caption_frames,
+            "tokens": settings.caption_tokens,
+        }
+        return self._items(clips, lambda clip: clip.keep and clip.caption_by not in stays, "caption", asked)
+
+    def _items(
+        self, clips: Sequence[Clip], is_wanted: Callable[[Clip], bool], kind: str, made_by: dict[str, Any]
+    ) -> dict[int, Item]:
+        """Also read those that are stored."""
+        items = {
+            at: Item(file, Annotation(clip.digest, kind, made_by | {"range": clip.range, "crop": clip.crop}))
+            for at, clip in enumerate(clips)
+            if clip.shot is not None and is_wanted(clip) and (file := self._findings.file_of(clip))
+        }
+        unknown = [each.annotation for each in items.values() if each.annotation and each.key not in self._values]
+        stored = zip(unknown, many_at_once(self._folder.read, unknown), strict=True)
+        self._values |= {annotation.name: value for annotation, value in stored if value is not None}
+        return items
+
+    def _failure(self, key: str) -> str:
+        return self._failures.get(key) or self._last_failure or "It was not reached."
+
+
+def _batches(items: Iterable[Item]) -> deque[list[Item]]:
+    batches, size = deque[list[Item]](), 0
+    for item in items:
+        own = 0 if item.annotation else item.file.size
+        if not batches or len(batches[-1]) == _ITEMS_IN_A_BATCH or size + own > _BYTES_IN_A_BATCH:
+            batches.append([])
+            size = 0
+        batches[-1].append(item)
+        size += own
+    return batches

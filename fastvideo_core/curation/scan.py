@@ -1,0 +1,98 @@
+"""What one decode of a video learns about it. No threshold of a user's enters it, so it is never made twice."""
+
+import io
+import json
+import zipfile
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastvideo_core.files.rejections import Reason, Rejection
+from fastvideo_core.media.probe import READER_VERSION, Probe
+
+VERSION = 1  # raise it when the same video would give other numbers
+SAMPLES_PER_SECOND = 4
+SAMPLE_SIDE = 256
+LAGS = (2, 4, 8, 16, 32)  # in frames, to either side
+SETTINGS = {"version": VERSION, "reader": READER_VERSION, "samples": SAMPLES_PER_SECOND, "side": SAMPLE_SIDE}
+
+FRAME = np.dtype(
+    [
+        ("start", "f8"),
+        ("luma", "f2"),  # the mean, in 8-bit levels like all below
+        ("peak", "u1"),
+        ("contrast", "f2"),
+        ("change", "f2"),  # the mean difference from the frame before
+        ("colour_change", "f2"),  # the distance of their histograms, from 0 to 1
+        ("likeness", "f2"),  # their correlation
+        ("span", "f2", len(LAGS)),  # the mean difference of the frames that lie 2 lags ago and now
+        ("off_blend", "f2", len(LAGS)),  # how far the frame between those is from any mix of them
+        ("span_likeness", "f2", len(LAGS)),
+        ("hash", "u8"),
+    ]
+)
+SAMPLE = np.dtype(
+    [
+        ("frame", "i4"),
+        ("bars", "i4", 4),  # negative for a black frame
+        ("motion", "f4"),  # since the sample before
+        ("brightness", "f4"),
+        ("sharpness", "f4"),
+        ("picture_end", "i8"),  # where its JPEG ends among the video's pictures
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A record of each frame, and a fuller one of a few in each second."""
+
+    probe: Probe | None  # None if it could not be opened
+    frames: NDArray[Any]
+    samples: NDArray[Any]
+    end: float
+    damage: Rejection | None = None  # why it could be read no further
+
+    def time_of(self, frame: int) -> float:
+        return float(self.frames["start"][frame]) if frame < len(self.frames) else self.end
+
+    def frame_at(self, seconds: float) -> int:
+        """Return the first frame that begins at or after this time."""
+        return int(np.searchsorted(self.frames["start"], seconds - 1e-6))
+
+    def samples_within(self, first: int, stop: int) -> slice:
+        """A range that is too short to hold one gets the last before it."""
+        low, high = map(int, np.searchsorted(self.samples["frame"], (first, stop)))
+        return slice(low, high) if low < high else slice(max(0, low - 1), low)
+
+    def as_bytes(self) -> bytes:
+        about = {"probe": self.probe and self.probe.as_fact(), "damage": self.damage and asdict(self.damage)}
+        return packed(about | {"end": self.end, "settings": SETTINGS}, frames=self.frames, samples=self.samples)
+
+    @classmethod
+    def of(cls, data: bytes) -> Self:
+        about, arrays = unpacked(data)
+        damage = about["damage"] and Rejection(Reason(about["damage"]["reason"]), about["damage"]["detail"])
+        probe = about["probe"] and Probe.of(about["probe"])
+        frames, samples = np.frombuffer(arrays["frames"], FRAME), np.frombuffer(arrays["samples"], SAMPLE)
+        return cls(probe, frames, samples, about["end"], damage)
+
+
+def packed(about: dict[str, Any], **arrays: NDArray[Any]) -> bytes:
+    """Make an annotation's file: a zip, for its checksums, of about.json and each array's bytes.
+
+    It is no .npz, whose headers Python 3.11 cannot parse in several threads at once.
+    """
+    with zipfile.ZipFile(output := io.BytesIO(), "w") as file:
+        file.writestr("about.json", json.dumps(about))
+        for name, array in arrays.items():
+            file.writestr(name, array.tobytes())
+    return output.getvalue()
+
+
+def unpacked(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
+    with zipfile.ZipFile(io.BytesIO(data)) as file:
+        arrays = {name: file.read(name) for name in file.namelist()}
+    return json.loads(arrays.pop("about.json")), arrays

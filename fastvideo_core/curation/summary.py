@@ -1,0 +1,66 @@
+"""What a curation says of itself."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from fastvideo_core.curation.clip import Clip
+from fastvideo_core.errors import RequestError, WorkError
+
+FAILED = "failed"
+
+
+class CurationSummary(BaseModel, frozen=True):
+    """The counts of a curation. `clips` is `kept` and `dropped` together, and each video has at least one."""
+
+    videos: int
+    clips: int
+    kept: int
+    dropped: int
+    decoded: int
+    """The videos that this run decoded."""
+    captioned: int
+    """The captions that this run's model wrote."""
+    edited: int
+    failed: int
+    """The clips whose scan, embedding or caption failed. The next run tries them again."""
+    kept_seconds: float
+    reasons: dict[str, int]
+    examples: dict[str, str]
+    output_dir: str
+    table: str
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, clips: Sequence[Clip], warnings: Sequence[str], **others: Any) -> Self:
+        kept, dropped = [each for each in clips if each.keep], [each for each in clips if not each.keep]
+        return cls(
+            clips=len(clips),
+            kept=len(kept),
+            dropped=len(dropped),
+            edited=sum(bool(each.edits) for each in clips),
+            failed=sum(each.reason == FAILED for each in clips),
+            kept_seconds=round(sum(each.range.seconds for each in kept if each.range and each.scores), 3),
+            reasons=dict(Counter(each.shown_reason for each in dropped).most_common()),
+            examples={each.shown_reason: f"{each}: {each.detail}".strip(": ") for each in reversed(dropped)},
+            warnings=[*warnings, *_about(kept)],
+            **others,
+        )
+
+    def checked(self) -> Self:
+        if self.failed:
+            cause = self.examples.get(FAILED, "")
+            raise WorkError(f"{self.failed:,} clips failed. {cause} Run again to do only those.", self.model_dump())
+        return self
+
+    def check_any_kept(self) -> None:
+        if not self.kept:
+            why = ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.items())
+            raise RequestError(f"No clip was kept ({why}). Lower a threshold, or change keep in {self.table}.")
+
+
+def _about(kept: Sequence[Clip]) -> Iterator[str]:
+    if bare := sum(not each.caption for each in kept):
+        yield f"{bare:,} kept clips lack the caption that preprocess needs. Give --captioner, or write them in."

@@ -1,0 +1,147 @@
+"""What an actor does for a curation. Each annotation is stored as soon as it is made."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from fastvideo_core.curation.captioners import Endpoint, LocalCaptioner
+from fastvideo_core.curation.clip import Range
+from fastvideo_core.curation.embedder import Embedder
+from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
+from fastvideo_core.curation.scanner import scan_video
+from fastvideo_core.curation.scorer import SCORERS
+from fastvideo_core.curation.settings import CurationSettings
+from fastvideo_core.curation.vision_model import VisionModel
+from fastvideo_core.downsample import spaced
+from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.files.archives import reachable
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.fetch import concurrently, content_digest, on_this_disk
+from fastvideo_core.files.file import File
+from fastvideo_core.files.rejections import Failure, RejectedError
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.probe import Crop, Window
+
+Step = Literal["scan", "embed", "caption"]
+
+_FRAME_SIDE = 672
+_REQUESTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Item:
+    """A file to scan; or with an `annotation`, a clip of one to embed or to caption."""
+
+    file: File
+    annotation: Annotation | None = None
+
+    @property
+    def key(self) -> str:
+        return self.annotation.name if self.annotation else self.file.fingerprint
+
+
+@dataclass(frozen=True)
+class Done:
+    """An item's result: a digest, an embedding or a caption."""
+
+    value: Any
+    was_decoded: bool
+
+
+class Annotator:
+    """Scans videos, and embeds or captions clips. An item that fails costs only itself."""
+
+    def __init__(self, settings: CurationSettings, models: Mapping[Step, VisionModel]) -> None:
+        self._settings, self._models, self._folder = settings, models, CurationFolder(settings.output_dir)
+        self._decoders, self.samples_done = Decoders(settings.decode_timeout), 0
+
+    def close(self) -> None:
+        self._decoders.close()
+
+    def annotate(self, step: Step, items: Sequence[Item]) -> list[Done | Failure]:
+        if step == "scan":
+            return [self._attempt(self._scan, item) for item in items]
+        threads = _REQUESTS_AT_ONCE if step == "caption" and self._settings.has_endpoint else 1
+        return concurrently(lambda item: self._attempt(self._describe, item), items, threads)
+
+    def _attempt(self, work: Callable[[Item], Done], item: Item) -> Done | Failure:
+        try:
+            return work(item)
+        except RejectedError as error:
+            return Failure(error.rejection.detail)
+        except Exception as error:
+            if isinstance(error, RequestError) or not (isinstance(error, FvflowError) or is_storage_error(error)):
+                raise
+            return Failure(str(error) if isinstance(error, FvflowError) else describe(error))
+        finally:
+            self.samples_done += 1
+
+    def _scan(self, item: Item) -> Done:
+        settings, folder = self._settings, self._folder
+        with on_this_disk(item.file, settings.cache) as file, ExitStack() as cleanup:
+            digest = content_digest(file, settings.cache)[:DIGEST_LENGTH]
+            scorers = {name: SCORERS.load(name) for name in settings.scorer_bounds}
+            wanted = {name: Annotation.scores(digest, name, each.version) for name, each in scorers.items()}
+            scorers = {name: each for name, each in scorers.items() if folder.read(wanted[name]) is None}
+            if not scorers and folder.read_scan(digest, needs_samples=settings.needs_samples):
+                return Done(digest, was_decoded=False)
+            pictures = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="fvflow-"))
+            scan, scores = scan_video(self._decoders, file, pictures if settings.needs_samples else None, scorers)
+            if pictures.tell():
+                pictures.flush()
+                folder.storage.upload(Path(pictures.name), folder.path_of(Annotation.pictures(digest)))
+        for name, values in scores.items():
+            folder.write(wanted[name], np.array(values, np.float32))
+        folder.storage.write(
+            folder.path_of(Annotation.scan(digest, has_samples=settings.needs_samples)), scan.as_bytes()
+        )
+        return Done(digest, was_decoded=True)
+
+    def _describe(self, item: Item) -> Done:
+        annotation = item.annotation
+        assert annotation is not None
+        if (value := self._folder.read(annotation)) is not None:  # by an attempt whose worker then died
+            return Done(value, was_decoded=False)
+        asked = annotation.made_by
+        frames = self._frames(item.file, asked["range"], asked["crop"], asked["frames"])
+        is_caption = annotation.kind == "caption"
+        value = self._captioner.caption(frames, asked["model"]) if is_caption else self._embedder.embed(frames)
+        self._folder.write(annotation, value)
+        return Done(value, was_decoded=True)
+
+    def _frames(self, file: File, span: Range | None, crop: Crop | None, count: int) -> list[Image.Image]:
+        """Take frames from the middles of equal parts of the range. A remote video is read in place."""
+        frames, file = dict[int, Image.Image](), reachable(file, self._settings.cache)
+
+        def keep(position: int, _: int, shape: tuple[int, int, int], data: bytearray) -> None:
+            frames[position] = image = Image.frombytes("RGB", (shape[1], shape[0]), bytes(data))
+            image.thumbnail((_FRAME_SIDE, _FRAME_SIDE))
+
+        window = Window(0, 1, 0, 0, 1, crop=crop)
+        if file.pictures:
+            file = replace(file, pictures=tuple(spaced(file.pictures, count)))
+            window = replace(window, frames=len(file.pictures))
+        elif span:
+            part = Fraction(span.end - span.start, 1000 * count)
+            window = replace(
+                window, frames=count, fps=float(1 / part), origin=Fraction(span.start + 1, 1000) + part / 2
+            )
+        self._decoders.decode(file, window, keep)
+        return list(frames.values())
+
+    @cached_property
+    def _captioner(self) -> Endpoint | LocalCaptioner:
+        settings = self._settings
+        return Endpoint(settings) if settings.has_endpoint else LocalCaptioner(settings, self._models["caption"])
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self._models["embed"])

@@ -1,0 +1,46 @@
+"""The cells of a table that people edit in a spreadsheet: its `keep` column, and text that must stay text."""
+
+import re
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.sources.columns import is_blank
+
+KEEP = "keep"
+
+# A spreadsheet saves true and false in its own language.
+_TRUE = (
+    "true 1 1.0 yes y x wahr vrai verdadero vero verdadeiro waar sant sand sann tosi prawda pravda igaz doğru истина"
+)
+_FALSE = "false 0 0.0 no n falsch faux falso onwaar falskt falsk usann epätosi fałsz nepravda hamis yanliş yanlış ложь"
+_TRUTHS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
+# A formula, or what becomes a number, a date, a time or a truth.
+_NO_TEXT = re.compile(
+    r"'*(?:\s*[=+\-@＝＋－＠]|(?:true|false|(?=.*\d)[^a-z]*(?:(?:e|[ap]m|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
+    r"[^a-z]*)?)$)",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+def keep_in(cell: Any) -> bool | None:
+    return _TRUTHS.get(str(cell).strip().lower())
+
+
+def is_kept(cell: Any, table: str) -> bool:
+    """A blank cell keeps its row."""
+    if (keep := keep_in(cell)) is None and not is_blank(cell):
+        raise RequestError(f"{table} has {str(cell)[:40]!r} in its column '{KEEP}'. Write true or false there.")
+    return keep is not False
+
+
+def guarded(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for something else."""
+    return f"'{text}" if _is_at_risk(text) else text
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _is_at_risk(cell[1:]) else cell
+
+
+def _is_at_risk(text: str) -> bool:
+    return bool(_NO_TEXT.match(text if text.isascii() and len(text) < 40 else text.lstrip("'").lstrip()[:1] + "text"))

@@ -1,0 +1,71 @@
+"""Copies are dropped for the best of them, and different clips are not."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fastvideo_core.curation import duplicates
+from tests.support.footage import curate, edit, film, rows_of, shot
+
+
+def kept(output):
+    return [Path(row["file_name"]).stem for row in rows_of(output) if row["keep"] == "true"]
+
+
+def test_reencoded_resized_and_trimmed_copies_give_way_to_the_best(tmp_path):
+    original, folder = shot(1, 64, 128, 192, speed=3), tmp_path / "in"
+    film(folder / "the original.mp4", original)
+    film(folder / "coarse.mp4", original, options={"crf": "30"})
+    film(folder / "half.mp4", np.stack([np.asarray(Image.fromarray(each).resize((96, 64))) for each in original]))
+    film(folder / "trimmed.mp4", original[21:50])
+    film(folder / "slower rate.mp4", original[::2], fps=8)
+    film(folder / "boxed.mp4", np.pad(original[:-9], ((0, 0), (16, 16), (0, 0), (0, 0))))
+    film(folder / "other.mp4", shot(2, 64, 128, 192, speed=3))
+    curate(folder, out := tmp_path / "out")
+    assert kept(out) == ["other", "the original"]
+    rows = rows_of(out)
+    assert {row["duplicate_of"] for row in rows if row["reason"] == "duplicate"} == {rows[-2]["id"]}
+
+    edit(out, 5, keep="false")
+    curate(folder, out)
+    assert kept(out) == ["other"]
+    edit(out, 2, keep="true")
+    curate(folder, out)
+    assert kept(out) == ["half", "other"]
+
+
+def test_two_takes_before_one_background_both_stay(tmp_path):
+    for take in range(3):
+        frames, random = shot(1, 48, speed=0).copy(), np.random.default_rng(take)
+        for frame, (top, left) in zip(
+            frames, 20 + random.integers(-2, 3, (48, 2)).cumsum(axis=0).clip(-15, 20), strict=True
+        ):
+            frame[top : top + 20, left + 10 : left + 30] = 230
+        film(tmp_path / f"in/{take}.mp4", frames)
+    assert curate(tmp_path / "in", tmp_path / "out").kept == 3
+
+
+def flipped(random, codes, bits):
+    noise = np.uint64(1) << random.integers(0, 64, (len(codes), bits), np.uint64)
+    return codes ^ np.bitwise_xor.reduce(noise, axis=1)
+
+
+def test_the_search_finds_planted_copies_among_many_and_nothing_else():
+    random = np.random.default_rng(0)
+    hashes = list(random.integers(0, 2**64, (2000, 30), np.uint64))
+    hashes += [flipped(random, each[5:25], 3) for each in hashes[:200]]
+    assert duplicates.originals(hashes, [len(each) / 10 for each in hashes], 6) == {2000 + at: at for at in range(200)}
+
+
+@pytest.mark.parametrize("all_pairs_up_to", [10_000, 10])
+def test_so_does_that_of_embeddings_and_a_chain_does_not_collapse(monkeypatch, all_pairs_up_to):
+    monkeypatch.setattr(duplicates, "_ALL_PAIRS_UP_TO", all_pairs_up_to)
+    random = np.random.default_rng(0)
+    vectors = random.standard_normal((1000, 384))
+    step = 0.3 * random.standard_normal((100, 384))
+    vectors = np.concatenate([vectors, vectors[:100] + step, vectors[:100] + 2 * step])
+    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
+    hashes = list(random.integers(0, 2**64, (1200, 2), np.uint64))
+    assert duplicates.originals(hashes, [1] * 1200, 6, vectors, 0.92) == {1000 + at: at for at in range(100)}

@@ -1,0 +1,146 @@
+"""Every kind of input gives a table that preprocess can read, and nothing is decoded twice."""
+
+import shutil
+import tarfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from fastvideo_core.curation.worker import Annotator
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.report.status import folder_status
+from tests.support.datasets import build, screened
+from tests.support.extensions import example, installed
+from tests.support.footage import curate, film, ranges_of, rows_of, shot
+
+SIZE = {"max_height": 32, "max_width": 48}
+
+
+@pytest.fixture
+def raw(tmp_path):
+    film(tmp_path / "raw/day 1/a.mp4", shot(1), shot(2))
+    (tmp_path / "raw/day 1/a.txt").write_text("a pan")
+    return tmp_path / "raw"
+
+
+def as_tar(folder):
+    with tarfile.open(folder.with_suffix(".tar"), "w") as tar:
+        tar.add(folder, ".")
+    return folder.with_suffix(".tar")
+
+
+def as_zip_in_a_tar(folder):
+    shutil.make_archive(folder.with_name("outer") / "inner", "zip", folder)
+    return as_tar(folder.with_name("outer"))
+
+
+def as_parquet(folder):
+    video = {"bytes": (folder / "day 1/a.mp4").read_bytes(), "path": "a.mp4"}
+    pq.write_table(pa.Table.from_pylist([{"video": video, "caption": "a pan"}]), folder.with_suffix(".parquet"))
+    return folder.with_suffix(".parquet")
+
+
+@pytest.mark.parametrize("pack", [as_tar, as_zip_in_a_tar, as_parquet, lambda it: shutil.make_archive(it, "zip", it)])
+def test_a_video_within_an_archive_has_a_name_that_preprocess_finds(raw, tmp_path, pack):
+    curate(pack(raw), tmp_path / "out")
+    samples = screened(tmp_path / "out/clips.csv", tmp_path / "data", **SIZE).screened.samples
+    assert sorted((each.caption, each.clip.window.origin) for each in samples) == [("a pan", 0), ("a pan", 1.5)]
+
+
+def test_both_sides_may_be_in_a_store(raw, bucket, tmp_path):
+    for name in ("a.mp4", "a.txt"):
+        Storage(bucket).upload(raw / "day 1" / name, name)
+    for number, frame in enumerate(shot(5, 12)):
+        Image.fromarray(frame).save(tmp_path / "frame.png")
+        Storage(bucket).upload(tmp_path / "frame.png", f"frames/{number}.png")
+    Storage(bucket).write("frames.txt", b"frames")
+    assert [curate(bucket, f"{bucket}/out", cache_dir=tmp_path / name).decoded for name in "ab"] == [2, 0]
+    assert build(f"{bucket}/out", tmp_path / "data", **SIZE)["rows"] == 3
+
+
+def test_a_tables_ranges_crops_and_columns_are_kept_and_it_needs_no_captions(raw, tmp_path):
+    (raw / "t.csv").write_text("path,start,end,crop,who\nday 1/a.mp4,0.25,2.75,64x48+2+4,me\nday 1/gone.mp4,0,1,,you\n")
+    curate(raw / "t.csv", out := tmp_path / "out", keep_columns="who")
+    found = [tuple(row[name] for name in ("start", "end", "crop", "who", "reason")) for row in rows_of(out)]
+    assert found == [
+        ("0.250", "1.500", "64x48+2+4", "me", ""),
+        ("1.500", "2.750", "64x48+2+4", "me", ""),
+        ("", "", "", "you", "missing"),
+    ]
+
+
+def test_a_picture_is_a_clip_and_its_smaller_copy_a_duplicate(tmp_path):
+    (tmp_path / "in").mkdir()
+    picture = Image.fromarray(shot(1, 1, 128, 192)[0])
+    picture.save(tmp_path / "in/large.png")
+    picture.resize((96, 64)).save(tmp_path / "in/small.jpg")
+    curate(tmp_path / "in", tmp_path / "out")
+    assert [(row["start"], row["reason"]) for row in rows_of(tmp_path / "out")] == [("", ""), ("", "duplicate")]
+
+
+def test_a_new_video_or_a_damaged_annotation_costs_only_itself(raw, tmp_path):
+    curate(raw, out := tmp_path / "out")
+    (scan,) = out.glob("_fvflow/annotations/*/scan-*")
+    film(raw / "b.mp4", shot(3))
+    shutil.copy(raw / "day 1/a.mp4", raw / "same bytes.mp4")
+    assert curate(raw, out).decoded == 1
+    table = (out / "clips.csv").read_bytes()
+    scan.write_bytes(scan.read_bytes()[:200] + b"rust" + scan.read_bytes()[204:])
+    assert (curate(raw, out).decoded, (out / "clips.csv").read_bytes()) == (1, table)
+
+
+def test_a_damaged_video_ends_in_a_verdict_and_keeps_the_shots_before_the_damage(raw, tmp_path):
+    (raw / "empty.mp4").write_bytes(b"")
+    film(raw / "black.mp4", np.zeros((20, 64, 96, 3), np.uint8))
+    data = bytearray(film(raw / "rusty.mp4", shot(3), shot(4, 48), options={"g": "24"}).read_bytes())
+    data[len(data) * 3 // 4 : len(data) * 3 // 4 + 600] = b"\xff" * 600
+    (raw / "rusty.mp4").write_bytes(data)
+    curate(raw, out := tmp_path / "out")
+    found = [(Path(row["file_name"]).stem, row["reason"]) for row in rows_of(out)]
+    assert found[:5] == [("black", "blank"), ("a", ""), ("a", ""), ("empty", "empty"), ("rusty", "")]
+    assert (found[-1], curate(raw, out).decoded) == (("rusty", "corrupt"), 0)
+
+
+def test_a_run_that_is_stopped_keeps_what_it_has_scanned(raw, tmp_path):
+    def scan(self, item, as_it_is=Annotator._scan):
+        if self.samples_done:
+            raise KeyboardInterrupt
+        return as_it_is(self, item)
+
+    film(raw / "b.mp4", shot(3))
+    out = tmp_path / "out"
+    with mock.patch.object(Annotator, "_scan", scan), pytest.raises(KeyboardInterrupt):
+        curate(raw, out)
+    assert folder_status(str(out)).state == "incomplete"
+    assert (curate(raw, out).decoded, folder_status(str(out)).state) == (1, "complete")
+
+
+def test_the_manuals_scorer_is_a_column_with_a_threshold(raw, tmp_path):
+    film(raw / "grey.mp4", shot(3).mean(axis=-1, keepdims=True).repeat(3, -1).astype(np.uint8))
+    (code, points), out = example("A scorer"), tmp_path / "out"
+    with installed(tmp_path / "site", code, points):
+        assert curate(raw, out, scorers="colour:10").reasons == {"low_colour": 1}
+        assert float(rows_of(out)[0]["colour"]) == pytest.approx(np.ptp(shot(1), axis=-1).mean(), rel=0.15)
+        summary = curate(raw, out, scorers="colour::10")
+        assert (summary.reasons, summary.decoded) == ({"high_colour": 2}, 0)
+    broken = code.replace("version = 1", "version = 2").replace("return ", "return 1 / 0 or ")
+    with (
+        installed(tmp_path / "site 2", broken, points),
+        pytest.raises(WorkError, match=r"'colour' failed \(ZeroDivision"),
+    ):
+        curate(raw, out, scorers="colour")
+    assert (curate(raw, out).decoded, "colour" in rows_of(out)[0], len(ranges_of(out))) == (0, False, 3)
+
+
+def test_prompts_and_a_folder_of_other_things_are_refused(raw, tmp_path):
+    with pytest.raises(RequestError, match="did not write"):
+        curate(raw, raw)
+    with pytest.raises(RequestError, match="nothing to curate"):
+        curate(raw / "day 1/a.txt", tmp_path / "out")
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,52 @@
+"""A captioner of Qwen2.5-VL's architecture at toy size, whose processor has a half for videos."""
+
+import json
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+
+from fastvideo_core.errors import RequestError
+from tests.support import reference
+from tests.support.footage import curate, film, rows_of, shot
+
+SPECIAL = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+TEMPLATE = (
+    "{% for part in messages[0].content %}{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}"
+)
+
+
+def write_qwen(folder):
+    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate([*SPECIAL, *map(str, range(200))])}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.add_special_tokens(SPECIAL)
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token=SPECIAL[0]).save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    kinds = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(kinds | {"min_pixels": 3136, "max_pixels": 12845056}))
+    text = {"vocab_size": 205, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
+    text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}, "initializer_range": 0.5}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    tokens = {"vision_start_token_id": 1, "vision_end_token_id": 2, "image_token_id": 3, "video_token_id": 4}
+    torch.manual_seed(0)
+    config = Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"initializer_range": 0.5}, **tokens)
+    Qwen2_5_VLForConditionalGeneration(config).save_pretrained(folder)
+    return folder
+
+
+def test_its_captions_follow_the_frames_and_are_kept_when_it_is_moved(tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1), shot(2))
+    curate(tmp_path / "in", out := tmp_path / "out", captioner=write_qwen(tmp_path / "qwen"), caption_tokens=8)
+    first, second = rows_of(out)
+    assert (first["caption"] != second["caption"], first["caption_by"]) == (True, "model:qwen")
+    moved = (tmp_path / "qwen").rename(tmp_path / "moved")
+    assert curate(tmp_path / "in", out, captioner=moved, caption_tokens=8).decoded == 0
+
+
+def test_a_model_that_takes_no_images_is_refused_by_name(tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1))
+    with pytest.raises(RequestError, match="cannot load text_encoder"):
+        curate(tmp_path / "in", tmp_path / "out", captioner=reference.T2V / "text_encoder")

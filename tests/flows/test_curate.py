@@ -1,0 +1,119 @@
+"""`fvflow curate` on Prefect and Ray, and as the first stage of a pipeline."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fastvideo_core import open_dataset
+from fastvideo_core.errors import RequestError
+from flows.settings import PipelineSettings
+from tests.support.extensions import code_below
+from tests.support.footage import edit, endpoint, film, rows_of, shot
+from tests.support.processes import EMBEDDED, REPORT_IMPORTS, Run, fvflow
+
+SMALL_CAPTIONER = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+ONLINE = {"HF_HUB_OFFLINE": "0", "HF_HOME": None}
+
+
+def test_actors_scan_and_caption_and_choosing_again_takes_neither_prefect_nor_ray(tmp_path, services, served):
+    film(tmp_path / "in/a.mp4", shot(1), shot(2), shot(3, 4))
+    flags, answers = ["curate", "--input", tmp_path / "in", "--output-dir", tmp_path / "out", "--json"], iter([400])
+    with endpoint(lambda frames: next(answers, "a pan")) as server:
+        flags += ["--captioner", server.url, "--captioner-model", "seer"]
+        first = fvflow(*flags, env=services).json
+    assert [first[name] for name in ("videos", "clips", "kept", "dropped", "decoded")] == [1, 3, 2, 1, 1]
+    assert ([row["caption"] for row in rows_of(tmp_path / "out")], len(server.asked)) == (["a pan", "a pan", ""], 3)
+    (run,) = served.request(
+        "/flow_runs/filter", {"flows": {"name": {"any_": ["curate"]}}, "sort": "START_TIME_DESC", "limit": 1}
+    )
+    assert [(row["reason"], row["clips"]) for row in served.table(run["id"], "clips")] == [
+        ("kept", 2),
+        ("too_short", 1),
+    ]
+
+    edit(tmp_path / "out", 0, keep="false")
+    again = fvflow(*flags, env=EMBEDDED, program=(sys.executable, "-c", REPORT_IMPORTS))
+    assert (again.json["kept"], again.json["decoded"], "imported:\n" in again.stderr) == (1, 0, True)
+
+
+def test_a_config_with_curate_needs_no_other_input():
+    config = {"model_path": "tiny", "output_dir": "/out", "workers": 2, "curate": {"input": "/raw"}}
+    settings = PipelineSettings.parse(config)
+    assert (settings.preprocess.input, settings.curate.workers) == (["/out/curation/clips.csv"], 2)
+    assert PipelineSettings.parse(settings.model_dump(mode="json")) == settings
+    with pytest.raises(RequestError, match="would not read what curate keeps"):
+        PipelineSettings.parse(config | {"preprocess": {"input": "/clips"}})
+
+
+@pytest.mark.slow
+def test_a_killed_run_has_lost_no_caption(tmp_path, services):
+    film(tmp_path / "in/a.mp4", *(shot(seed, 16) for seed in range(12)))
+    flags = ["curate", "--input", tmp_path / "in", "--output-dir", tmp_path / "out", "--json"]
+
+    def answer(frames):
+        if len(server.asked) > 8:
+            run.process.send_signal(signal.SIGKILL)
+            return 400
+        return "a pan"
+
+    with endpoint(answer) as server:
+        run = Run(*flags, "--captioner", server.url, env=services)
+        assert run.finish().status == -signal.SIGKILL
+        server.answer = lambda frames: "a pan"
+        summary = fvflow(*flags, "--captioner", server.url, env=services).json
+    assert (summary["kept"], summary["captioned"]) == (12, 4)
+
+
+@pytest.mark.slow
+def test_real_models_name_what_they_see_and_find_a_mirrored_copy(tmp_path, real_footage):
+    """In a process of its own, which may reach the Hub."""
+    import av
+    import numpy as np
+
+    with av.open(real_footage / "testvideo.mp4") as video:
+        frames = [
+            each.to_ndarray(format="rgb24", width=640, height=360)
+            for at, each in enumerate(video.decode())
+            if at in (100, 280)
+        ]
+    for name, frame in {"a leaf": frames[0], "deer": frames[1], "deer mirrored": frames[1][:, ::-1]}.items():
+        film(tmp_path / f"in/{name}.mp4", np.stack([frame] * (20 if "mirrored" in name else 24)))
+    (tmp_path / "in/a leaf.txt").write_text("a leaf")
+    settings = {
+        "input": str(tmp_path / "in"),
+        "output_dir": str(tmp_path / "out"),
+        "min_motion": 0,
+        "caption_frames": 1,
+    }
+    settings |= {"embedder": "facebook/dinov2-small", "captioner": SMALL_CAPTIONER, "caption_tokens": 30}
+    fvflow(program=(sys.executable, "-c", f"from fastvideo_core import *; curate_clips({settings})"), env=ONLINE)
+    rows = {Path(row["file_name"]).stem: row for row in rows_of(tmp_path / "out")}
+    assert {name: row["reason"] for name, row in rows.items()} == {
+        "a leaf": "",
+        "deer": "",
+        "deer mirrored": "duplicate",
+    }
+    assert ("deer" in rows["deer"]["caption"].lower(), rows["deer"]["caption_by"]) == (True, f"model:{SMALL_CAPTIONER}")
+
+
+@pytest.mark.slow
+def test_the_guides_config_takes_raw_footage_to_a_validated_model(tmp_path, real_footage):
+    shutil.copytree(real_footage, tmp_path / "footage")
+    (tmp_path / "footage.yaml").write_text(config := code_below("curation.md", "From footage to a model", "yaml"))
+    env = EMBEDDED | ONLINE | {"OMP_NUM_THREADS": str(os.cpu_count())}
+    summary = fvflow("run", "footage.yaml", "--json", env=env, cwd=tmp_path).json
+    out = tmp_path / yaml.safe_load(config)["output_dir"]
+    kept = [row for row in rows_of(out / "curation") if row["keep"] == "true"]
+    assert {row["caption_by"] for row in kept} == {f"model:{SMALL_CAPTIONER}"}
+    assert sorted(row["caption"] for row in open_dataset(str(out / "dataset"))) == sorted(
+        row["caption"] for row in kept
+    )
+    assert (summary["curate"]["videos"], len(kept), summary["preprocess"]["rejected"]) == (4, 6, 0)
+    assert [0 < video["ssim_mean"] != video["base_ssim_mean"] for video in summary["videos"]] == [True, True]
+    assert "Up to date" in fvflow("run", "footage.yaml", env=env, cwd=tmp_path).stderr
+    assert fvflow("report", out, "--previews", 0, "--json").json["sections"][0] == "curation"
