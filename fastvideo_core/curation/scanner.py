@@ -42,6 +42,7 @@ def scan_video(
 class _Scanner:
     def __init__(self, pictures: IO[bytes] | None, scorers: Mapping[str, Scorer]) -> None:
         self._pictures, self._scorers = pictures, scorers
+        cv2.setNumThreads(1)  # on such small pictures its other threads only spin, on the decoder's cores
         self._flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
         self._begin()
 
@@ -97,10 +98,7 @@ class _Scanner:
         motion = self._motion(_resized_to(before, small.shape)[inside], small[inside]) if is_comparable else np.nan
         sharpness = cv2.meanStdDev(cv2.Laplacian(small[inside], cv2.CV_16S))[1].item() ** 2
         brightness = _percentile(small[inside], 0.99)
-        picture = _resized(
-            pixels[:: (step := max(1, max(width, height) // (2 * _PICTURE_SIDE))), ::step],
-            _PICTURE_SIDE * step / max(width, height),
-        )
+        picture = _picture(pixels)
         assert self._pictures is not None
         self._pictures.write(cv2.imencode(".jpg", picture[..., ::-1], (cv2.IMWRITE_JPEG_QUALITY, 60))[1].data)
         measures = number, bars or (-1,) * 4, motion, brightness, sharpness, self._pictures.tell()
@@ -112,7 +110,7 @@ class _Scanner:
         """Return how far the fastest hundredth of the picture has moved, in pixels of a sample."""
         aspect = min(4, max(1 / 4, after.shape[1] / after.shape[0]))
         shape = (_FLOW_SIDE, round(_FLOW_SIDE * aspect)) if aspect > 1 else (round(_FLOW_SIDE / aspect), _FLOW_SIDE)
-        flow: Any = self._flow.calc(_resized_to(before, shape), _resized_to(after, shape), None)
+        flow: Any = self._flow.calc(cv2.resize(before, shape[::-1]), cv2.resize(after, shape[::-1]), None)
         lengths = np.hypot(flow[::2, ::2, 0], flow[::2, ::2, 1]).ravel()
         return float(np.partition(lengths, at := len(lengths) * 99 // 100)[at]) * SAMPLE_SIDE / _FLOW_SIDE
 
@@ -144,6 +142,13 @@ def _hash(grey: Any) -> int:
     """Return the perceptual hash: which of the 64 lowest frequencies lie above their median."""
     lowest = cv2.dct(_resized_to(grey, _COARSE).astype(np.float32))[:8, :8].ravel()
     return int.from_bytes(np.packbits(lowest > np.partition(lowest, 31)[31]).tobytes())
+
+
+def _picture(pixels: Pixels) -> Any:
+    """Shrink a frame for previews. Averaging is quick only by whole factors, so it comes last, and by two."""
+    scale = min(1, _PICTURE_SIDE / max(pixels.shape[:2]))
+    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
+    return _resized_to(cv2.resize(pixels, (2 * width, 2 * height)), (height, width))
 
 
 def _percentile(grey: Any, share: float) -> int:

@@ -71,8 +71,8 @@ class Display:
 
     def thumbnail(self, decoded: Decoded, side: int) -> Pixels:
         frame = self._convertible(self._checked(decoded))
-        pixels: Any = self._shrinker.reformat(frame, side, side, "rgb24", interpolation="AREA").to_ndarray()
-        return self._upright(pixels)
+        small: Any = self._shrinker.reformat(frame, side, side, "rgb24", interpolation="AREA", threads=1)
+        return self._upright(small.to_ndarray())
 
     def rgb(self, decoded: Decoded) -> Pixels:
         frame = self._checked(decoded)
