@@ -46,6 +46,16 @@ deployments:
     description: Generate videos, score them against their references, and gate on the mean SSIM.
     work_pool: *work_pool
 
+  - name: compare
+    entrypoint: flows.compare.compare
+    description: Put a run's snapshots beside its base model on one page, with their held-out loss, and name the best step.
+    work_pool: *work_pool
+
+  - name: generate
+    entrypoint: flows.generate.generate
+    description: Generate videos from prompts, with a base model, an export or a run, and any LoRAs.
+    work_pool: *work_pool
+
   - name: pipeline
     entrypoint: flows.pipeline.pipeline
     description: Preprocess, train and validate. The settings are the keys of a config for `fvflow run`.

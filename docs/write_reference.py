@@ -11,7 +11,9 @@ from pydantic import BaseModel
 import fastvideo_core
 from fastvideo_core.config.settings import Settings, flag
 from flows.cli import COMMANDS, app
+from flows.compare import compare
 from flows.curate import curate
+from flows.generate import generate
 from flows.nightly import nightly
 from flows.pipeline import pipeline
 from flows.preprocess import preprocess, rerun
@@ -117,7 +119,7 @@ def _library() -> str:
 
 def _flows() -> Iterator[str]:
     yield "### flows\n\n| Prefect flow | Its class in `flows.settings` | Does |\n|---|---|---|"
-    for each in (curate, preprocess, rerun, verify, train, validate, pipeline, nightly):
+    for each in (curate, preprocess, rerun, verify, train, validate, compare, generate, pipeline, nightly):
         settings = each.fn.__annotations__["settings"].__name__
         yield f"| `{each.fn.__module__}.{each.name}(settings)` | `{settings}` | {_summary(each.fn)} |"
 

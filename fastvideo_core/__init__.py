@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 from fastvideo_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from fastvideo_core.comparison.in_process import compare_snapshots as compare_snapshots
+    from fastvideo_core.comparison.result import ComparisonSummary as ComparisonSummary
+    from fastvideo_core.comparison.settings import ComparisonSettings as ComparisonSettings
     from fastvideo_core.curation.in_process import curate_clips as curate_clips
     from fastvideo_core.curation.scorer import Scorer as Scorer
     from fastvideo_core.curation.settings import CurationSettings as CurationSettings
@@ -18,6 +21,9 @@ if TYPE_CHECKING:
     from fastvideo_core.evaluation.results import ValidationSummary as ValidationSummary
     from fastvideo_core.evaluation.results import VideoResult as VideoResult
     from fastvideo_core.evaluation.settings import ValidationSettings as ValidationSettings
+    from fastvideo_core.generation.in_process import generate_from_prompts as generate_from_prompts
+    from fastvideo_core.generation.plan import GenerationSummary as GenerationSummary
+    from fastvideo_core.generation.settings import GenerationSettings as GenerationSettings
     from fastvideo_core.loading.collate import collate as collate
     from fastvideo_core.loading.dataset import open_dataset as open_dataset
     from fastvideo_core.packing.dataset import PackedDataset as PackedDataset
@@ -49,6 +55,9 @@ if TYPE_CHECKING:
     from fastvideo_core.training.trainer import Trainer as Trainer
 
 _NAMES_BY_MODULE = {
+    "comparison.in_process": "compare_snapshots",
+    "comparison.result": "ComparisonSummary",
+    "comparison.settings": "ComparisonSettings",
     "curation.in_process": "curate_clips",
     "curation.scorer": "Scorer",
     "curation.settings": "CurationSettings",
@@ -56,6 +65,9 @@ _NAMES_BY_MODULE = {
     "evaluation.generate": "generate_videos",
     "evaluation.results": "ValidationSummary VideoResult",
     "evaluation.settings": "ValidationSettings",
+    "generation.in_process": "generate_from_prompts",
+    "generation.plan": "GenerationSummary",
+    "generation.settings": "GenerationSettings",
     "loading.collate": "collate",
     "loading.dataset": "open_dataset",
     "packing.dataset": "PackedDataset",

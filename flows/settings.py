@@ -6,12 +6,14 @@ from typing import Any, Self
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
 
+from fastvideo_core.comparison.settings import ComparisonSettings, GridSettings
 from fastvideo_core.config.settings import Location, Name, Settings
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.generation.settings import GenerationSettings
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.store.recovery import stored_request
 from fastvideo_core.training.settings import TrainSettings
@@ -45,6 +47,22 @@ class ValidateSettings(ClusterSettings, ValidationSettings):
     """A validation's settings, and the cluster that generates its videos."""
 
     main_flags = ("data_path", "validation_dataset_file", "max_samples", "min_ssim")
+
+
+class GenerateSettings(ClusterSettings, GenerationSettings):
+    """What to generate, and the cluster that does it for several prompts."""
+
+    main_flags = ("prompt", "prompt_file", "image", "lora", "seed", "num_videos")
+
+
+class CompareFlags(ClusterSettings, GridSettings):
+    """What a comparison shows, and the cluster that generates its videos."""
+
+    main_flags = ("prompt", "prompt_file", "strengths", "steps")
+
+
+class CompareSettings(CompareFlags, ComparisonSettings):
+    """The same with its run, which the command takes by position."""
 
 
 class RerunSettings(ClusterSettings):
@@ -86,11 +104,13 @@ class DemoSettings(ClusterSettings):
     """Where the demo's clips, dataset, model and videos go."""
 
 
+TRIAL = "trial"
 _STAGES: dict[str, type[Settings]] = {
     "curate": CurateSettings,
     "preprocess": PreprocessSettings,
     "train": TrainFlowSettings,
     "validation": ValidateSettings,
+    "compare": CompareSettings,
 }
 
 
@@ -100,7 +120,7 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     main_flags = tuple(_STAGES)
 
     output_dir: Location
-    """Receives any curation/, dataset/, train/ and validation/, unless a stage names its own output_dir."""
+    """Receives any curation/, dataset/, train/, validation/ and comparison/, unless a stage names its own."""
     curate: CurateSettings | None = None
     """The settings of `fvflow curate`, for raw footage. Only its input is required."""
     preprocess: PreprocessSettings
@@ -109,6 +129,8 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     """The settings of `fvflow train`."""
     validation: ValidateSettings
     """The settings of `fvflow validate`."""
+    compare: CompareSettings | None = None
+    """The settings of `fvflow compare`, or true, to end with a page of the snapshots that names the best."""
 
     @model_validator(mode="before")
     @classmethod
@@ -147,6 +169,11 @@ class PipelineSettings(ClusterSettings, ModelSettings):
         run = stage("train", TrainFlowSettings, output_dir=join(root, "train"), data_path=dataset, **from_rollouts)
         export = join(absolute(str(run)), "export")
         stage("validation", ValidateSettings, output_dir=join(root, "validation"), data_path=dataset, model_path=export)
+        if (wanted := top.get("compare")) or wanted == {}:
+            top["compare"] = {} if wanted is True else wanted
+            stage("compare", CompareSettings, output_dir=join(root, "comparison"), run=run, model_path=None)
+        else:
+            top["compare"] = None
         return top
 
     @model_validator(mode="after")
@@ -154,10 +181,22 @@ class PipelineSettings(ClusterSettings, ModelSettings):
         if self.curate and join(self.curate.output_dir, "clips.csv") not in self.preprocess.input:
             raise ValueError("preprocess has an input of its own, and would not read what curate keeps. Remove one")
         if self.train.dry_run:
-            raise ValueError("dry_run would leave nothing to validate. Remove it, or use `fvflow train --dry-run`")
-        if self.train.export_adapter_only:
-            raise ValueError("export_adapter_only would leave no model to validate. Remove it, or use `fvflow train`")
+            raise ValueError("dry_run would leave nothing to validate. Remove it, or use `fvflow run --dry-run`")
         return self
+
+    def as_trial(self, samples: int) -> "PipelineSettings":
+        """Return the settings that take so many samples through every stage. Only their rows are kept for later."""
+        root = join(self.output_dir, TRIAL)
+        run, held_out = join(root, "train"), min(self.train.held_out_samples, samples // 4)
+        changes: dict[str, dict[str, Any]] = {
+            "preprocess": {"max_samples": samples},
+            "train": {"output_dir": run, "max_train_epochs": 1.0, "held_out_samples": held_out, "on_change": "restart"},
+            "validation": {"output_dir": join(root, "validation"), "model_path": join(run, "export")},
+            "compare": {"output_dir": join(root, "comparison"), "run": run, "steps": (), "strengths": (1.0,)},
+        }
+        changes["validation"] |= {"max_samples": 1, "min_ssim": None}
+        stages = {name: own.model_copy(update=changes[name]) for name in changes if (own := getattr(self, name))}
+        return self.model_copy(update=stages | {"output_dir": root})
 
     @property
     def validation_beside_base(self) -> ValidateSettings:
@@ -174,7 +213,7 @@ class PipelineSettings(ClusterSettings, ModelSettings):
             field = schema["properties"][name]
             stage = copy.deepcopy(handler.resolve_ref_schema(field.get("anyOf", [field])[0]))
             fields = fields_of(stage)
-            hidden = fields.keys() & {*cls.model_fields, "data_path", "dry_run", "export_adapter_only"}
+            hidden = fields.keys() & {*cls.model_fields, "data_path", "dry_run", "run"}
             for key in hidden | (fields.keys() & {"objective", "block_frames"}):
                 fields[key].pop("default", None)
             stage["required"] = [

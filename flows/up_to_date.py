@@ -34,12 +34,9 @@ def unchanged_pipeline(settings: PipelineSettings) -> dict[str, Any] | None:
     later_stages = last_result.recall(storage, _RECORD, pipeline_key(settings, model))
     first = {"curate": chosen_again(settings.curate)} if later_stages and settings.curate else {}
     if later_stages and all(first.values()) and (dataset := unchanged_dataset(settings.preprocess)):
-        first["preprocess"] = dataset
-        return (
-            later_stages
-            | first
-            | {"warnings": [each for stage in first.values() if stage for each in stage["warnings"]]}
-        )
+        stages = [*first.values(), dataset, later_stages.get("compare")]
+        warnings = [each for stage in stages if stage for each in stage["warnings"]]
+        return later_stages | first | {"preprocess": dataset, "warnings": warnings}
     return None
 
 
@@ -58,9 +55,11 @@ def pipeline_key(settings: PipelineSettings, model: Model) -> str:
 
 def remember_pipeline(settings: PipelineSettings, key: str, seen: Observations, summary: dict[str, Any]) -> None:
     """`seen` has the files that validation read."""
-    train = settings.train
+    train, compared = settings.train, filter(None, [settings.compare.output_dir if settings.compare else None])
     with seen.recording():
-        for folder in (*dict(train.datasets), train.output_dir, settings.validation.output_dir):
+        for folder in (*dict(train.datasets), train.output_dir, settings.validation.output_dir, *compared):
             deque(tree(folder), maxlen=0)
-    repeat = summary | {"train": summary["train"] | {"resumed_from": train.max_train_steps}}
+    repeat = summary | {"train": summary["train"] | {"resumed_from": summary["train"]["steps"]}}
+    if found := summary.get("compare"):
+        repeat["compare"] = found | {"generated": 0, "reused": found["generated"] + found["reused"]}
     last_result.remember(Storage(settings.output_dir), _RECORD, key, seen, repeat)

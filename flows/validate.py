@@ -12,7 +12,7 @@ from tasks.validation import gate, generators, plan_validation, run_cases
 @flow(name="validate")
 def validate(settings: ValidateSettings) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
-    generations, scored = plan_validation(settings, download_model(settings)), []
+    generations, scored = plan_validation(settings, download_model(settings, to_sample=True)), []
     with ray_cluster(settings) as cluster:
         for label, generation in zip(("validate", "validate base"), generations, strict=False):
             with generators(cluster, settings, *generation) as pool:

@@ -2,6 +2,7 @@
 
 from prefect.utilities.annotations import quote
 
+from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.families import open_model
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
@@ -12,9 +13,9 @@ from tasks.ui.progress import Bar
 
 
 @task(name="download model")
-def download_model(settings: ModelSettings) -> Model:
+def download_model(settings: ModelSettings, *, to_sample: bool = False) -> Model:
     """Pin the model and fetch its configs. Each machine fetches weights when it first needs them."""
-    return open_model(settings.model_path, settings.cache)
+    return (open_trained if to_sample else open_model)(settings.model_path, settings.cache)
 
 
 @task(name="download data")

@@ -12,9 +12,8 @@ from prefect.exceptions import TerminationSignal
 from fastvideo_core.errors import RequestError, StoppedError, WorkError
 from fastvideo_core.files.backoff import is_storage_error
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.process.lifetime import SAVING_SECONDS
-from fastvideo_core.training.checks import check_task, mesh_shape, trained_component
+from fastvideo_core.training.checks import check_request
 from fastvideo_core.training.messages import parse_lines
 from fastvideo_core.training.run_folder import LOG, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
@@ -44,7 +43,10 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
     folder = RunFolder(settings.output_dir)
     folder.check_available()
     statuses: list[int | None] = [None]
-    with _Follower(folder, settings.max_train_steps) as follower, ExitStack() as afterwards:
+    with (
+        _Follower(folder, None if settings.max_train_epochs else settings.max_train_steps) as follower,
+        ExitStack() as afterwards,
+    ):
         afterwards.push(lambda _, error, __: follower.wait_for_ranks(error))
         with torchruns(settings, cluster) as poll:
             if not is_on_cluster(settings, cluster):  # what the ranks say as they stop. A node's actor is gone by then
@@ -78,15 +80,8 @@ def reporting_signals(settings: TrainSettings) -> Iterator[None]:
 
 
 @task(name="check training")
-def check_training(settings: TrainSettings, model: Model, dataset: DatasetSettings | None = None) -> None:
-    """Refuse what the configs alone show to be wrong. `dataset` is one that has yet to be preprocessed."""
-    trained_component(settings, model)
-    if not settings.dry_run or model.has_weights:
-        model.check_complete()
-    if settings.ranks_per_node:
-        mesh_shape(settings, settings.ranks_per_node * (settings.nnodes or 1))
-    if dataset and dataset.output_dir in dict(settings.datasets):
-        check_task(settings, model, dataset.preprocess_task)
+def check_training(settings: TrainSettings, model: Model) -> None:
+    check_request(settings, model)
 
 
 @task(name="forecast training")
@@ -99,7 +94,7 @@ def forecast_training(settings: TrainSettings) -> Forecast:
 class _Follower:
     """Turns the ranks' output into progress, notices, the end of train.log and an error."""
 
-    def __init__(self, folder: RunFolder, steps: int) -> None:
+    def __init__(self, folder: RunFolder, steps: int | None) -> None:
         self._folder, self._bar, self._done = folder, Bar("train", steps), 0
         self.loss = LossCurve(folder)
         self._endings: dict[str, str] = {}
@@ -134,7 +129,9 @@ class _Follower:
                 self._causes.append(line)
         for kind, text in parse_lines(output):
             if kind == "step":
-                step, note = int(text.partition("/")[0]), text.partition(" ")[2]
+                count, _, note = text.partition(" ")
+                step, last = map(int, count.split("/"))
+                self._bar.meter.expect(last)
                 self._bar.advance(step - self._done, note)
                 self._done = step
             elif kind == "note":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from prefect.utilities.annotations import quote
@@ -9,10 +10,10 @@ from prefect.utilities.annotations import quote
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.generate import Generation, begin_validation, finish_validation
 from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
-from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.evaluation.settings import SamplingSettings, ValidationSettings
+from fastvideo_core.files.locations import is_local
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import host_bytes
-from fastvideo_core.sources.validation_file import read_validation_file
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import GENERATOR
@@ -25,22 +26,24 @@ if TYPE_CHECKING:
     from fastvideo_core.evaluation.generator import VideoGenerator
 
 
-@task(name="check validation file")
-def check_validation_file(settings: ValidationSettings) -> None:
-    if settings.validation_dataset_file:
-        read_validation_file(settings.validation_dataset_file, settings.cache)
-
-
 @task(name="plan validation")
 def plan_validation(settings: ValidationSettings, model: Model) -> list[Generation]:
     return begin_validation(settings, model)
 
 
+def sampling_needs(settings: SamplingSettings, output: str, model: Model, cases: list[Case]) -> tuple[list[str], int]:
+    """Return the paths that an actor must see to sample, and the bytes of host memory that it needs."""
+    if is_local(output):
+        os.makedirs(output, exist_ok=True)
+    clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
+    paths = [output, model.name, *(each.name for each in model.loras), *clips]
+    return paths, host_bytes(model, settings.transformer_precision)
+
+
 def generators(
     cluster: Cluster, resources: ClusterSettings, settings: ValidationSettings, model: Model, cases: list[Case]
 ) -> ActorPool[VideoGenerator]:
-    clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
-    paths, memory = [settings.output_dir, model.name, *clips], host_bytes(model, settings.transformer_precision)
+    paths, memory = sampling_needs(settings, settings.output_dir, model, cases)
     given = ValidationSettings.part_of(settings), model, cases
     return ActorPool(cluster, resources, GENERATOR, len(cases), paths, memory, lambda size: (*given, size))
 

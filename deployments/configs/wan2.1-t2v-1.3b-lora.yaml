@@ -1,5 +1,5 @@
 # A LoRA for Wan2.1 T2V 1.3B, on 1 GPU of 24 GB and 32 GB of host memory.
-# export/ has it merged, and as files for diffusers and ComfyUI.
+# export/ has it merged, and each export-STEP/ as files for diffusers and ComfyUI.
 model_path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
 output_dir: runs/wan2.1-t2v-1.3b-lora
 
@@ -16,4 +16,6 @@ train:
   lr_warmup_steps: 50
   max_train_steps: 2000
   checkpointing_steps: 100
-  weight_only_checkpointing_steps: 500
+  held_out_samples: 4
+
+compare: true

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, cast
 
@@ -27,12 +27,36 @@ from fastvideo_core.files.locations import absolute
 log = logging.getLogger(__name__)
 
 _PROBLEMS_SHOWN = 20
+NOT_JSON = "\0"
+"""Goes before an item of a list of texts that begins with [ or {, which cyclopts would parse."""
 FLOW_KEYS = frozenset({"ray_address", "workers", "gpus_per_worker", "previews", "retries"})
 """What the flows add to the library's settings."""
+# What other trainers call our settings. They are only suggested, since not all mean quite the same.
+_SYNONYMS = {
+    "max_train_epochs": "epochs num_epochs",
+    "max_train_steps": "steps max_steps num_steps iterations",
+    "learning_rate": "lr",
+    "lora_rank": "rank network_dim dim",
+    "lora_alpha": "alpha network_alpha",
+    "init_lora": "network_weights",
+    "train_batch_size": "batch_size",
+    "num_inference_steps": "steps infer_steps",
+    "guidance_scale": "guidance cfg_scale",
+    "num_frames": "frames video_length",
+    "max_height": "height",
+    "max_width": "width",
+    "train_fps": "fps",
+    "model_path": "model dit",
+    "output_dir": "output out save_path",
+    "data_path": "data dataset",
+    "lora": "lora_weight lora_path",
+    "trigger_word": "trigger",
+}
 
 
 def _listed(value: Any) -> Any:
-    return () if value is None else value if isinstance(value, list | tuple) else [value]
+    items = () if value is None else value if isinstance(value, list | tuple) else [value]
+    return [item.removeprefix(NOT_JSON) if isinstance(item, str) else item for item in items]
 
 
 def _split_commas(value: Any) -> Any:
@@ -48,8 +72,14 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
+def each_as_text(convert: Callable[[str], str]) -> BeforeValidator:
+    """Return a validator of one or more texts."""
+    return BeforeValidator(lambda given: [convert(as_text(each)) for each in _listed(given)])
+
+
 Location = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
 Name = Annotated[str, BeforeValidator(lambda given: given.strip() if isinstance(given, str) else given)]
+Text = Annotated[Name, BeforeValidator(as_text)]
 OneOrMore = BeforeValidator(_listed)
 CommaSeparated = BeforeValidator(_split_commas)
 
@@ -71,6 +101,8 @@ class Settings(BaseModel):
     """The value of each flag that may be given without one."""
     inert: ClassVar[frozenset[str]] = frozenset()
     """FastVideo's settings that are accepted, with a notice that they do nothing."""
+    refused: ClassVar[Mapping[str, str]] = {}
+    """Settings that users expect and that are not there, each with what to do instead."""
 
     @model_validator(mode="before")
     @classmethod
@@ -107,7 +139,16 @@ class Settings(BaseModel):
         for name in names:
             if name not in cls.model_fields:
                 name = shortened(name, 100)
-                raise ValueError(f"there is no setting '{name}'.{nearest_name(name, cls.model_fields)}")
+                raise ValueError(f"there is no setting '{name}'.{cls.advice_on(name, cls.model_fields)}")
+
+    @classmethod
+    def advice_on(cls, unknown: str, names: Collection[str], spell: Callable[[str], str] = str) -> str:
+        """Return what to do about an unknown setting, to append to a message; nothing if no name is like it."""
+        if unknown in cls.refused:
+            return f" {cls.refused[unknown]}"
+        synonyms = [name for name, others in _SYNONYMS.items() if name in names and unknown in others.split()]
+        close = synonyms or difflib.get_close_matches(unknown.lower(), names, 1, 0.8)
+        return f" Did you mean '{spell(close[0])}'?" if close else ""
 
     @classmethod
     def field_name(cls, key: str) -> str:

@@ -1,13 +1,12 @@
 """What to generate, and what to compare each video with."""
 
-import logging
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.evaluation.training_clips import SourceDataset
 from fastvideo_core.files.facts import Facts
-from fastvideo_core.files.locations import name_of, parent
-from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window
 from fastvideo_core.media.timing import retimed_count
@@ -16,23 +15,23 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.samples.excerpts import at_rate
 from fastvideo_core.samples.file_info import FileInfoCache
-from fastvideo_core.samples.sample import Clip
-from fastvideo_core.samples.screening import screen
-from fastvideo_core.samples.settings import ScreeningSettings, WindowSettings
+from fastvideo_core.samples.sample import Clip, Sample
+from fastvideo_core.samples.selection import filled_in
+from fastvideo_core.samples.settings import WindowSettings
 from fastvideo_core.samples.validation_set import checked_size, usable_probe
 from fastvideo_core.samples.windows import Framing
-from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
-from fastvideo_core.store import layout
-from fastvideo_core.store.fact_notes import stored_facts
-from fastvideo_core.store.manifest import Manifest, read_manifest
-from fastvideo_core.store.notes import Index
-
-log = logging.getLogger(__name__)
 
 DEFAULT_STEPS = 50
 _DEFAULT_CLIPS = 4
+
+
+class DatasetRow(NamedTuple):
+    dataset: str
+    version: int | None
+    position: int
+    key: str  # of its content
 
 
 @dataclass(frozen=True)
@@ -46,22 +45,26 @@ class Case:
     reference: Clip | None = None
     first_frame: Clip | None = None
     rollout: tuple[str, int] | None = None  # the dataset and row whose noise is used, and whose end is the reference
+    first_row: DatasetRow | None = None  # whose picture is the first frame, in place of `first_frame`
+    seed: int | None = None  # of torch's generator itself, as in diffusers. Default: one that follows the caption
+    origin: str = "a row of the validation file"
+    size_origin: str = "the validation parquet's"
 
 
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
     """List the videos to generate. `student` is for a model that is still being made into one."""
     student = student or Student.of(model)
     settings.guidance_for(model)  # refuses what does not suit the model
-    planner = _Planner(settings, model, *_dataset(settings, model))
-    cases = [planner.case(number, row, clip) for number, (row, clip) in enumerate(planner.rows())]
-    if student:
-        for case in cases:
-            check_blocks(case.window, model.geometry, student)
-        rollouts = planner.rollouts()
-        cases = [replace(case, steps=len(student.timesteps), rollout=rollouts.get(case.number)) for case in cases]
+    cases = [fitted_to_student(case, model.geometry, student) for case in CasePlanner(settings, model).cases()]
     if settings.min_ssim is not None and not any(case.reference or case.rollout for case in cases):
         raise RequestError("--min-ssim needs references to compare with. Give validation rows a video_path.")
     return cases
+
+
+def fitted_to_student(case: Case, geometry: Geometry, student: Student | None) -> Case:
+    """A student takes its own steps, and only a student is compared with a stored rollout."""
+    check_blocks(case.window, geometry, student)
+    return replace(case, steps=len(student.timesteps)) if student else replace(case, rollout=None)
 
 
 def check_blocks(window: Window, geometry: Geometry, student: Student | None) -> None:
@@ -74,85 +77,50 @@ def check_blocks(window: Window, geometry: Geometry, student: Student | None) ->
         )
 
 
-def _dataset(settings: ValidationSettings, model: Model) -> tuple[ScreeningSettings | None, Manifest, str]:
-    if (location := settings.data_path or model.note.get("data_path")) is None:
-        return None, Manifest(), ""
-    root = parent(location) if name_of(location) == layout.TRAINING else location
-    manifest = read_manifest(Storage(root))
-    if manifest.request is None:
-        if settings.data_path:
-            raise RequestError(f"{location} is not an fvflow dataset. Give --height, --width and --num-frames instead.")
-        log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", location)
-        return None, manifest, root
-    return ScreeningSettings.stored(manifest.request.settings), manifest, root
+class CasePlanner:
+    """Makes cases of rows, in the sizes of the flags, the dataset, the rows or the model."""
 
-
-class _Planner:
-    def __init__(
-        self,
-        settings: ValidationSettings,
-        model: Model,
-        dataset: ScreeningSettings | None,
-        manifest: Manifest,
-        root: str,
-    ) -> None:
-        self._settings, self._model, self._dataset, self._manifest = settings, model, dataset, manifest
-        self._framing = Framing(dataset or WindowSettings(), model.geometry, dataset.seed if dataset else settings.seed)
+    def __init__(self, settings: ValidationSettings, model: Model) -> None:
+        self._settings, self._model = settings, model
+        self._dataset = dataset = SourceDataset.find(settings.data_path, model.note)
+        windows, seed = (dataset.settings, dataset.settings.seed) if dataset else (WindowSettings(), settings.seed)
+        self._framing = Framing(windows, model.geometry, seed)
         self._facts = FileInfoCache(settings.cache, Facts(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
-        self._root, self._sample_ids = root, list[str]()
 
-    def rows(self) -> list[tuple[ValidationRow, Clip | None]]:
-        """Return each row, with the dataset's own sample of its reference where that matters."""
+    def cases(self) -> list[Case]:
+        """Make those of the validation file, or else of the dataset's first clips."""
         settings, dataset = self._settings, self._dataset
-        if file := settings.validation_dataset_file or (dataset and dataset.validation_dataset_file):
-            rows = read_validation_file(file, settings.cache, dataset.charset if dataset else None)[
-                : settings.max_samples
+        stored = dataset and dataset.settings
+        if file := settings.validation_dataset_file or (stored and stored.validation_dataset_file):
+            charset = settings.charset or (stored.charset if stored else None)
+            rows = read_validation_file(file, settings.cache, charset)[: settings.max_samples]
+            rows = [
+                replace(row, caption=filled_in(row.caption, stored.trigger_word if stored else None)) for row in rows
             ]
-            drawn = self._training_clips() if dataset and dataset.do_temporal_sample else []
-            by_file = {clip.file: clip for _, clip in reversed(drawn) if clip and not clip.is_excerpt}
-            return [
-                (row, by_file.get(row.video_path.file) if row.video_path and row.video_path.file else None)
-                for row in rows
+            is_drawn = dataset and dataset.settings.do_temporal_sample
+            drawn = (
+                [each.clip for each in dataset.samples(self._framing, settings.cache)] if dataset and is_drawn else []
+            )
+            by_file = {clip.file: clip for clip in reversed(drawn) if clip and not clip.is_excerpt}
+            clips = [
+                by_file.get(row.video_path.file) if row.video_path and row.video_path.file else None for row in rows
             ]
+            return [self.case(number, *each) for number, each in enumerate(zip(rows, clips, strict=True))]
         if dataset is None:
             raise RequestError("There is nothing to generate. Give --validation-dataset-file or --data-path.")
-        if clips := self._training_clips()[: settings.max_samples or _DEFAULT_CLIPS]:
-            return clips
-        raise RequestError("The dataset's input has no usable samples any more. Give --validation-dataset-file.")
-
-    def rollouts(self) -> dict[int, tuple[str, int]]:
-        """Locate each case's stored trajectory, if the cases are the dataset's samples as they are."""
-        settings, dataset = self._settings, self._dataset
-        if not dataset or dataset.preprocess_task != "ode_trajectory" or dataset.validation_dataset_file:
-            return {}
-        if settings.validation_dataset_file or settings.height or settings.width or settings.num_frames:
-            return {}
-        storage = Storage(self._root)
-        shards = [shard for shard in self._manifest.files.values() if not shard.is_validation]
-        stored = (row.id for shard in shards for row in Index.read(storage, shard.index).rows)
-        rows = {id: row for row, id in enumerate(stored)}
-        return {case: (storage.root, rows[id]) for case, id in enumerate(self._sample_ids) if id in rows}
-
-    def _training_clips(self) -> list[tuple[ValidationRow, Clip | None]]:
-        assert self._dataset is not None
-        known, _ = stored_facts(Storage(self._root), self._manifest)  # among them, what only decoding could reject
-        entries = read_entries(self._dataset, self._settings.cache, known)
-        facts = FileInfoCache(self._settings.cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
-        samples = screen(entries, self._dataset, self._framing, facts).samples
-        self._sample_ids = [each.id for each in samples]
+        samples, what = dataset.trained_samples(self._framing, settings.cache)
+        if not (samples := samples[: settings.max_samples or _DEFAULT_CLIPS]):
+            raise RequestError("The dataset's input has no usable samples any more. Give --validation-dataset-file.")
+        is_resized = settings.height or settings.width or settings.num_frames
+        has_rollouts = dataset.settings.preprocess_task == "ode_trajectory" and not is_resized
+        places = {row.id: (dataset.root, at) for at, row in enumerate(dataset.rows())} if has_rollouts else {}
         return [
-            (
-                ValidationRow(
-                    each.file_name,
-                    each.caption,
-                    video_path=Entry(each.file_name, (), each.clip.file) if each.clip else None,
-                ),
-                each.clip,
-            )
-            for each in samples
+            replace(self.case(number, _row_of(each), each.clip), origin=what, rollout=places.get(each.id))
+            for number, each in enumerate(samples)
         ]
 
-    def case(self, number: int, row: ValidationRow, trained: Clip | None) -> Case:
+    def case(self, number: int, row: ValidationRow, trained: Clip | None = None) -> Case:
+        """`trained` is the dataset's own sample of the row's reference."""
         settings, framing, geometry = self._settings, self._framing, self._model.geometry
         default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
         source = row.video_path or row.image_path
@@ -175,9 +143,8 @@ class _Planner:
         corrections = trained.window.corrections if trained else framing.corrections(probe) if probe else ()
         window = Window(round(default.start * fps / default.fps), *size, fps, default.origin, default.crop, corrections)
         clip = Clip(source.file, probe, window) if source and source.file and probe else None
-        case = Case(
-            number, row.caption, settings.num_inference_steps or row.num_inference_steps or DEFAULT_STEPS, window
-        )
+        steps = settings.num_inference_steps or row.num_inference_steps or DEFAULT_STEPS
+        case = Case(number, row.caption, steps, window, size_origin=self._size_origin(row))
 
         if geometry.takes_first_frame:
             if clip is None:
@@ -194,3 +161,16 @@ class _Planner:
                 )
             case = replace(case, reference=clip)
         return case
+
+    def _size_origin(self, row: ValidationRow) -> str:
+        default = "the dataset's" if self._dataset else "the model's own; for a dataset's, give --data-path"
+        origins = (
+            "the flags'" if getattr(self._settings, name) else "the row's" if getattr(row, name) else default
+            for name in ("width", "height", "num_frames")
+        )
+        return " and ".join(sorted(set(origins), key=lambda origin: (origin == default, origin)))
+
+
+def _row_of(sample: Sample) -> ValidationRow:
+    clip = Entry(sample.file_name, (), sample.clip.file) if sample.clip else None
+    return ValidationRow(sample.file_name, sample.caption, video_path=clip)

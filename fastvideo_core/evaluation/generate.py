@@ -1,6 +1,7 @@
 """A whole validation: plan, generate each case, and gate. The validate flow spreads the same steps over actors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
@@ -9,6 +10,7 @@ from fastvideo_core.evaluation.folder import claim, write_scores
 from fastvideo_core.evaluation.gate import judge_videos
 from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
 from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
@@ -38,7 +40,7 @@ def generate_videos(
     from fastvideo_core.models.modules import release_memory
 
     settings = ValidationSettings.coerce(settings)
-    model = open_model(settings.model_path, settings.cache)
+    model = open_trained(settings.model_path, settings.cache)
     report, scored = on_progress or (lambda *_: None), list[list[VideoResult]]()
     generations = begin_validation(settings, model)
     total = sum(len(each.cases) for each in generations)
@@ -81,7 +83,11 @@ def _of_the_base(own: Generation) -> list[Generation]:
         "min_ssim": None,
     }
     settings, model = own.settings.model_copy(update=changes), open_model(name, own.settings.cache)
-    return [Generation(settings, model, [case for case in plan_cases(settings, model) if case.number in referenced])]
+    trained_on = {
+        key: own.model.note[key] for key in ("data_path", "data_version", "held_out") if key in own.model.note
+    }
+    cases = plan_cases(settings, replace(model, note=model.note | trained_on) if dataset else model)
+    return [Generation(settings, model, [case for case in cases if case.number in referenced])]
 
 
 def finish_validation(

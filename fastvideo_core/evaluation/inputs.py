@@ -15,10 +15,11 @@ from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.keys import seed_of
 from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.pixels import read_window
+from fastvideo_core.media.pixels import fit, read_window
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import Precision, resolve_precision
@@ -26,8 +27,8 @@ from fastvideo_core.samples.sample import Clip
 
 
 def random_for(case: Case, seed: int, purpose: str = "validation noise") -> torch.Generator:
-    """Return a generator that depends only on the seed, the case's caption and the purpose."""
-    return torch.Generator().manual_seed(seed_of(seed, case.caption, purpose))
+    """Return a generator that depends only on the case's own seed, or else on this one, its caption and the purpose."""
+    return torch.Generator().manual_seed(seed_of(seed, case.caption, purpose) if case.seed is None else case.seed)
 
 
 def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:
@@ -71,6 +72,15 @@ class ConditionEncoder:
         release_memory()
         return texts
 
+    def first_picture(self, case: Case) -> Tensor:
+        """Return an I2V case's first frame, as uint8 [1, 3, H, W]. A training row holds it only as a latent."""
+        if case.first_frame:
+            return read_clip(case.first_frame, self._cache)
+        assert case.first_row
+        row = open_dataset(case.first_row.dataset, version=case.first_row.version)[case.first_row.position]
+        picture = self.vae.decode(normalized_latents(row, self._model.geometry)[:, :1])
+        return fit(picture[0], case.window.height, case.window.width, from_top=False)[None]
+
     def conditions(
         self,
         case: Case,
@@ -84,8 +94,7 @@ class ConditionEncoder:
         if not model.geometry.takes_first_frame:
             return Conditions(text, negative)
         if picture is None:
-            assert case.first_frame
-            picture = read_clip(case.first_frame, self._cache)
+            picture = self.first_picture(case)
         if features is None and model.geometry.image_tokens:
             features = model.family.image_encoder(model, "fp32", self._device).encode(picture)[0]
         return Conditions(text, negative, self.vae.encode_condition(picture, case.window.frames)[0], features)

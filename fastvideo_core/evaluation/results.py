@@ -34,6 +34,9 @@ class VideoResult(BaseModel):
     caption: str
     video: str
     tiled: bool  # whether it was decoded in tiles
+    origin: str | None = None  # what the case is, such as a row that was trained on
+    size: str | None = None  # width x height x frames
+    size_origin: str | None = None  # whose size that is
     latent_error: float | None = None  # a student's relative distance from where its teacher ended
     beside_reference: str | None = None
     ssim_mean: float | None = None

@@ -26,18 +26,31 @@ log = logging.getLogger(__name__)
 class VideoScorer:
     """Decodes latents, writes the videos to a folder, and scores them against their references."""
 
-    def __init__(self, vae: Vae, geometry: Geometry, output_dir: str, cache: Cache, *, tiled: bool = False) -> None:
+    def __init__(
+        self,
+        vae: Vae,
+        geometry: Geometry,
+        output_dir: str,
+        cache: Cache,
+        make_room: Callable[[], None] | None = None,
+        *,
+        tiled: bool = False,
+    ) -> None:
+        """If decoding runs out of memory, `make_room` lets go of what else is on the device."""
         self._vae, self._geometry, self._cache, self._tiled = vae, geometry, cache, tiled
+        self._make_room = make_room
         self._storage = Storage(output_dir)
 
-    def score(self, name: str, case: Case, latents: Tensor, make_room: Callable[[], None] | None = None) -> VideoResult:
-        """Write `name`.mp4. If decoding runs out of memory, `make_room` lets go of what else is on the device."""
+    def score(self, name: str, case: Case, latents: Tensor) -> VideoResult:
+        """Write `name`.mp4."""
         if not torch.isfinite(latents).all():
             raise WorkError(
                 f"The model gave NaN or infinity for {case.caption[:60]!r}. Its training may have diverged."
             )
-        frames, tiled = self._decoded(latents, make_room)
+        frames, tiled = self._decoded(latents)
         found: dict[str, Any] = {"caption": case.caption, "video": self._save(name, frames, case), "tiled": tiled}
+        size = f"{case.window.width}x{case.window.height}x{case.window.frames}"
+        found |= {"origin": case.origin, "size": size, "size_origin": case.size_origin}
         if case.rollout:
             teacher = read_trajectory(*case.rollout)[-1]
             found["latent_error"] = float((latents.cpu() - teacher).norm() / teacher.norm())
@@ -52,9 +65,9 @@ class VideoScorer:
         beside = self._save(f"{name}_beside_reference", torch.cat([frames, reference], dim=3), case)
         return VideoResult(**found, **scores.summary(), beside_reference=beside, ssim_by_frame=list(scores.ssim))
 
-    def _decoded(self, latents: Tensor, make_room: Callable[[], None] | None) -> tuple[Tensor, bool]:
+    def _decoded(self, latents: Tensor) -> tuple[Tensor, bool]:
         """Return the frames, and whether they were made in tiles. Those change the pixels a little, so come last."""
-        tiled = self._tiled
+        tiled, make_room = self._tiled, self._make_room
         while True:
             try:
                 return self._vae.decode(latents, tiled=tiled), tiled

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.family import Family
+from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
 from fastvideo_core.models.repositories import FileRepository, open_repository
 from fastvideo_core.records.version import check_format_version
@@ -25,16 +27,23 @@ TINY_MODELS = {name: folder for family in FAMILIES.values() for name, folder in 
 _USED_SUFFIXES = (".json", ".safetensors", ".model")
 
 
-def open_model(model_path: str, cache: Cache) -> Model:
-    """Pin a model, fetch its configs and find its family. No weights are read."""
+def open_model(model_path: str, cache: Cache, *, with_lora: bool = False) -> Model:
+    """Pin a model, fetch its configs and find its family. No weights are read.
+
+    `with_lora`, an export that is a LoRA alone gives its base model with that LoRA, which only sampling can use.
+    """
     tiny = TINY_MODELS.get(model_path)
     repository = FileRepository(model_path, cache, bundled=tiny) if tiny else open_repository(model_path, cache)
     names = repository.names()
-    if INDEX not in names and EXPORT_NOTE in names and "pytorch_lora_weights.safetensors" in names:
-        raise RequestError(
-            f"{model_path} holds only a LoRA. For the merged model, repeat its `fvflow train` command without "
-            "--export-adapter-only."
-        )
+    if INDEX not in names and EXPORT_NOTE in names and any(name.endswith(DIFFUSERS_FILE) for name in names):
+        if not with_lora:
+            raise RequestError(
+                f"{model_path} holds only a LoRA. To train on from it, give its base model and --init-lora. For the "
+                "merged model, repeat its `fvflow train` command without --export-adapter-only."
+            )
+        check_format_version(note := _config(repository.fetch([EXPORT_NOTE]) / EXPORT_NOTE), model_path)
+        loras = tuple(open_loras([repository.pinned], cache))
+        return replace(open_model(note["base_model"], cache), note=note, loras=loras)
     if INDEX not in names:
         raise RequestError(
             f"The model {model_path} has no {INDEX}, so it is not in diffusers format. For Wan, use the repository "

@@ -2,10 +2,15 @@
 
 import codecs
 import json
+import logging
 import re
+from collections.abc import Callable
 from typing import Any
 
+from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
+
+log = logging.getLogger(__name__)
 
 _MARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}  # by a byte order mark
 # What another legacy encoding looks like when read as Windows-1252: long runs of accents, a capital in the middle
@@ -18,9 +23,12 @@ _TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|(?<![,\[{]),(?=\s*+[\]}])
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
-def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
+def decode_text(
+    data: bytes, name: str, encoding: str | None = None, on_guess: Callable[[str], object] | None = None
+) -> str:
     """Return the text, with `\\n` line ends. `encoding` applies only where the bytes are not Unicode.
 
+    Without it, those are taken for Windows-1252, and `on_guess` or else the log is told so.
     Content keys depend on the result. Detection libraries read unmarked UTF-16 and files of two encodings otherwise,
     and take other legacy encodings for Windows-1252, so those three are decided here.
     """
@@ -31,7 +39,15 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> str:
         if unicode not in (None, "utf-8"):
             raise RequestError(f"{name} starts as {unicode} but is cut short or damaged. Save it again.") from None
         lines = data.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
-        text = "".join(_decode_line(line, f"{name}, line {at}", encoding) for at, line in enumerate(lines, 1))
+        decoded = [_decode_line(line, f"{name}, line {at}", encoding) for at, line in enumerate(lines, 1)]
+        text = "".join(decoded)
+        if not encoding:
+            guessed = next(each for each, line in zip(decoded, lines, strict=True) if each.encode() != line)
+            said = (
+                f'it is not UTF-8, and is read as Windows-1252: "{shortened(guessed.strip(), 200)}". If that is '
+                "garbled, save it as UTF-8, or name its encoding with --charset, such as cp1250."
+            )
+            on_guess(said) if on_guess else log.warning("%s: %s", name, said)
     if text.rstrip("\x00").count("\x00") > max(1, len(text) // 1000):
         raise RequestError(f"{name} is not text, or is UTF-16 without a byte order mark. Save it as UTF-8.")
     # Joined files have byte order marks inside them, fixed-width exports pad with NUL, and DOS tools end with Ctrl-Z.

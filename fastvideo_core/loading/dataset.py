@@ -110,6 +110,11 @@ class Dataset(Sequence[Row]):
         """Read one parquet column of every row, such as `vae_latent_shape`, without reading any tensor."""
         return list(itertools.chain.from_iterable(self._columns_by_file(name)))
 
+    def cell(self, position: int, name: str) -> Any:
+        """Read one parquet column of one row, without reading any tensor."""
+        at = bisect.bisect_right(self._starts, position) - 1
+        return self._read(self._files[at], lambda rows: rows.column(name))[position - self._starts[at]]
+
     def ids(self) -> list[str]:
         """Return the rows' ids as they are read: repeated ones are numbered."""
         if indexes := self._indexes:

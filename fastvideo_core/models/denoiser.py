@@ -125,6 +125,9 @@ class VelocityModel(Protocol):
     def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         """Return one expert's velocity for each branch of guidance."""
 
+    def take_loras_of(self, model: Model) -> bool:
+        """Change to the LoRAs of a model that is otherwise the same. False if it must be loaded anew for that."""
+
     def is_stock(self, shape: Sequence[int], branches: int) -> bool:
         """Tell whether nothing is faster than diffusers' own way. The first latents' shape decides that for all."""
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Family(ABC):
     """All that is known of one kind of model. Each folder in `families/` has one, as its `FAMILY`.
 
-    It holds no state, since it travels to workers inside a `Model`. The methods up to `comfyui_layer` run on the
+    It holds no state, since it travels to workers inside a `Model`. The methods up to `original_name` run on the
     driver, and must not import torch.
     """
 
@@ -35,7 +35,9 @@ class Family(ABC):
     tiny_models: Mapping[str, str]  # by their --model-path, folders within this package
     text_length: int  # the most tokens of a caption
     negative_prompt: str
-    lora_layers: Sequence[str]  # the layers that a LoRA changes, by their names within a block
+    lora_layers: Mapping[str, Sequence[str]]  # by kind, the layers that a LoRA may change, named within a block
+    # For `init`, by Hub id and the best first: how each model's configs differ from those of the first tiny model.
+    suggested_models: Mapping[str, Mapping[str, Mapping[str, Any]]]
 
     @abstractmethod
     def geometry(self, model: Model) -> Geometry:
@@ -69,8 +71,12 @@ class Family(ABC):
         """Estimate the GPU memory in which the VAE decodes a video of so many tokens, in tiles."""
 
     @abstractmethod
-    def comfyui_layer(self, layer: str) -> str:
-        """Translate the full name of a LoRA's layer from diffusers' to ComfyUI's."""
+    def vae_flops(self, model: Model, pixels: int) -> tuple[float, float]:
+        """Estimate the operations that encode a video of so many pixels, and those that decode it."""
+
+    @abstractmethod
+    def original_name(self, name: str) -> str:
+        """Translate diffusers' name for a transformer's layer or weight to its authors', which ComfyUI uses."""
 
     @abstractmethod
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder: ...

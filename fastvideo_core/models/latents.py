@@ -1,5 +1,8 @@
 """Latents and text between the form in which they are stored and that in which a transformer takes them."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -10,6 +13,12 @@ def normalize(latents: Tensor, geometry: Geometry) -> Tensor:
     """Scale raw [..., C, t, h, w] to zero mean and unit variance."""
     mean, std = _statistics(latents, geometry)
     return (latents - mean) / std
+
+
+def normalized_latents(row: Mapping[str, Any], geometry: Geometry) -> Tensor:
+    """Return a row's latents in float32, whether or not its dataset stores them normalised."""
+    latents: Tensor = row["vae_latent"].float()
+    return latents if row["latents_normalized"] else normalize(latents, geometry)
 
 
 def denormalize(latents: Tensor, geometry: Geometry) -> Tensor:

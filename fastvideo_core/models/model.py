@@ -11,6 +11,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.family import Family
 from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.lora_choice import LoraChoice
 from fastvideo_core.models.repositories import Repository
 
 INDEX = "model_index.json"
@@ -29,6 +30,7 @@ class Model:
     files: dict[str, list[str]]  # by component
     configs: dict[str, dict[str, Any]]  # of the components that have weights
     note: dict[str, Any]  # how it was trained, if it is an export
+    loras: tuple[LoraChoice, ...] = ()  # that it is sampled with
 
     @property
     def name(self) -> str:
@@ -74,6 +76,11 @@ class Model:
             settings = {key: value for key, value in config.items() if key[0] != "_" and not key.endswith("_version")}
             parts.append([settings, self.repository.digests(names)])
         return key_of(parts)
+
+    def weights_key(self) -> str:
+        """Key what it samples with, LoRAs included, without reading the model's weights."""
+        loras = [[each.digest(), each.config, each.strength, each.expert] for each in self.loras if each.strength]
+        return key_of(self.repository.stamp(), self.note.get("student"), loras)
 
     def _names(self, component: str) -> list[str]:
         names = self.files.get(component, [])

@@ -48,6 +48,11 @@ def loss_objection(plan: Plan) -> str | None:
     """Object to a plan that would discard most of the stored work."""
     losses = plan.losses
     lost = losses.with_input + losses.to_settings
+    if (trial := plan.settings.max_samples) and trial < losses.stored_rows and not plan.settings.force:
+        return (
+            f"--max-samples {trial} would discard the rest of the {losses.stored_rows} stored rows. Leave it out, try "
+            "it in another --output-dir, or pass --force to go ahead."
+        )
     if plan.settings.force or lost * 2 <= losses.stored_rows or (lost == 1 and not losses.to_settings):
         return None
     if losses.with_input > losses.to_settings:

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.file import stat
 from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
@@ -19,6 +20,8 @@ from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.samples.file_info import FileInfoCache
 from fastvideo_core.samples.sample import Sample, Verdict
 from fastvideo_core.samples.screening import OnFile, Screened, screen
+from fastvideo_core.samples.selection import filled_in
+from fastvideo_core.samples.settings import is_list_file
 from fastvideo_core.samples.validation_set import validation_samples
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
@@ -116,6 +119,9 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     file = settings.validation_dataset_file
     with listed.seen.recording():
         rows = read_validation_file(file, settings.cache, settings.charset) if file else []
+        for given in filter(is_list_file, settings.exclude):
+            stat(given)  # so that a change to it is noticed
+    rows = [replace(row, caption=filled_in(row.caption, settings.trigger_word)) for row in rows]
     if theirs := {file, *(entry.file.place for row in rows for entry in row.media if entry.file)} - {None}:
         entries = [each for each in entries if not (each.is_unused and each.file and each.file.place in theirs)]
     screened = screen(entries, settings, framing, file_info, on_file)

@@ -52,8 +52,18 @@ class OutputSettings(Settings):
 class DatasetSettings(BatchSettings, OutputSettings, RecipeSettings, ScreeningSettings):
     """Everything that decides what a dataset holds and how it is written."""
 
-    aliases: ClassVar[Mapping[str, str]] = {"data_merge_path": "input"}
+    aliases: ClassVar[Mapping[str, str]] = {
+        "data_merge_path": "input",
+        "dataset_path": "input",
+        "dataset_output_dir": "output_dir",
+        "workload_type": "preprocess_task",
+    }
     inert = frozenset(
         "model_type dataset text_max_length text_encoder_name group_frame group_resolution use_image_num "
-        "num_latent_t training_cfg_rate".split()
+        "num_latent_t training_cfg_rate mode dataset_type video_loader_type with_audio".split()
     )
+    refused: ClassVar[Mapping[str, str]] = {"dry_run": "`fvflow plan` takes the same flags, and changes nothing."}
+
+    @classmethod
+    def field_name(cls, key: str) -> str:
+        return super().field_name(key.removeprefix("preprocess."))

@@ -44,6 +44,9 @@ class Meter:
         self._total, self._done, self._started = total, 0, time.monotonic()
         self._first = self._last = (self._started, 0)
 
+    def expect(self, total: int) -> None:
+        self._total = total
+
     def advance(self, count: int) -> None:
         with self._lock:
             self._done += count

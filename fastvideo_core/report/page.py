@@ -1,15 +1,17 @@
 """Finding what a folder holds, and writing the page about it."""
 
+import base64
+import hashlib
 import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime
+from importlib.resources import files
 from typing import Any
 
 import jinja2
 from pydantic import BaseModel
 from rich.filesize import decimal
 
-from fastvideo_core import __version__
 from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
@@ -18,8 +20,10 @@ from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.lora_choice import EXPERTS
 from fastvideo_core.regression.folder import MARK
 from fastvideo_core.report import charts
+from fastvideo_core.report.comparison import COMPARISON, comparison_section
 from fastvideo_core.report.curation import curation_section
 from fastvideo_core.report.dataset import dataset_section
 from fastvideo_core.report.nightly import nightly_section
@@ -29,6 +33,7 @@ from fastvideo_core.report.validation import validation_section
 from fastvideo_core.store import layout
 from fastvideo_core.store.damage import verification_sentence
 from fastvideo_core.training.run_folder import SETTINGS
+from fastvideo_core.version import __version__
 
 _SIGNATURE = b'<meta name="generator" content="fvflow'
 _FOLDERS_SEARCHED = 50
@@ -41,6 +46,7 @@ _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] =
     "dataset": (layout.MANIFESTS, dataset_section),
     "training": (SETTINGS, training_section),
     "validation": (SCORES, validation_section),
+    "comparison": (COMPARISON, comparison_section),
 }
 
 
@@ -73,6 +79,8 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
         "main_page": name_of(file),
         "pages_folder": f"{name_of(file).removesuffix('.html')}-clips",
     }
+    script = files(__package__).joinpath("templates/player.js").read_text() * ("comparison" in dict(found))
+    names |= {"script": script, "script_digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}
 
     def write(name: str, shown: list[dict[str, Any]]) -> bytes:
         text = page.render(location=location, sections=shown, now=now, version=__version__, **names)
@@ -93,11 +101,13 @@ def _find(location: str) -> list[tuple[str, str]]:
     if not {"nightly", "dataset", "curation"} & folders[location]:
         inner = [name for name in Storage(location).children() if not is_clutter(name)][:_FOLDERS_SEARCHED]
         folders |= {join(location, name): _kinds_of(join(location, name)) for name in inner}
+        if "train" in inner:  # which may be a pair of runs
+            folders |= {(run := join(location, "train", each)): _kinds_of(run) for each in EXPERTS}
     found = [(kind, folder) for kind in _KINDS for folder in folders if kind in folders[folder]]
     if not found:
         raise RequestError(
-            f"{location} holds nothing to report on. Give the --output-dir of curate, preprocess, train, validate, run "
-            "or nightly."
+            f"{location} holds nothing to report on. Give the --output-dir of curate, preprocess, train, validate, "
+            "compare, run or nightly."
         )
     return found[:_SECTIONS]
 

@@ -5,6 +5,7 @@ from fastvideo_core.curation.status import CurationStatus, curation_status
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.lora_choice import EXPERTS
 from fastvideo_core.store.status import DatasetStatus, dataset_status
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.training.status import TrainingStatus, training_status
@@ -15,6 +16,8 @@ def folder_status(location: str) -> CurationStatus | DatasetStatus | TrainingSta
     names = (storage := Storage(location)).children()
     if SETTINGS in names:
         return training_status(location)
+    if runs := [run for each in EXPERTS if each in names and Storage(run := join(location, each)).size(SETTINGS)]:
+        return training_status(runs[-1])
     if OWN_FOLDER in names and storage.size(RECORD):
         return curation_status(location)
     if "curation" in names:
@@ -24,4 +27,8 @@ def folder_status(location: str) -> CurationStatus | DatasetStatus | TrainingSta
     if "dataset" not in names:
         return dataset_status(location)
     dataset, run = dataset_status(join(location, "dataset")), join(location, "train")
-    return training_status(run) if dataset.state == "complete" and Storage(run).size(SETTINGS) else dataset
+    return (
+        folder_status(run)
+        if dataset.state == "complete" and {SETTINGS, *EXPERTS} & {*Storage(run).children()}
+        else dataset
+    )

@@ -18,10 +18,13 @@ from fastvideo_core.samples.excerpts import Excerpt, at_rate, excerpt_of, frames
 from fastvideo_core.samples.file_info import FileInfoCache
 from fastvideo_core.samples.kept_columns import KeptColumns
 from fastvideo_core.samples.sample import Clip, Sample, Verdict, entry_id, prompt_id, window_id
+from fastvideo_core.samples.selection import first_files, first_samples, with_trigger_word, without_excluded
 from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.entry import Entry, Unused
 from fastvideo_core.sources.unused import Leftovers, counted
+
+_TRIAL_FILES = 4  # for each sample of a trial, so many files are looked at first
 
 OnFile = Callable[[int], None]
 """Called after each file that had to be read, with how many such files there are."""
@@ -52,11 +55,23 @@ def screen(
     on_file: OnFile = lambda _: None,
 ) -> Screened:
     """Turn entries into samples, from their files' headers and what `file_info` remembers."""
+    entries = without_excluded(entries, settings)
     if unused := [each for each in entries if each.problem and each.is_unused]:
         entries = [each for each in entries if not each.is_unused]
     kept = KeptColumns(entries, settings.keep_columns, getattr(settings, "extra_parts", ()))
-    screening, has_clips = _Screening(settings, framing, file_info, kept, on_file), _uses_clips(entries, settings)
-    samples = screening.clips(entries) if has_clips else screening.prompts(entries)
+    has_clips, wanted = uses_clips(entries, settings), settings.max_samples
+    files = _TRIAL_FILES * (wanted or 0)
+    while True:
+        some = first_files(entries, files, settings.seed) if wanted else entries
+        screening = _Screening(settings, framing, file_info, kept, on_file)
+        samples = screening.clips(some) if has_clips else screening.prompts(some)
+        if not wanted or len(samples) >= wanted or len(some) == len(entries):
+            break
+        files *= _TRIAL_FILES
+    trial = []
+    if wanted and (len(samples) > wanted or len(some) < len(entries)):
+        samples = first_samples(samples, wanted, settings.seed)
+        trial = [f"This is a trial of {wanted:,} samples. For all, leave out --max-samples; these rows are reused."]
     leftovers = Leftovers.of(unused)
     misread = screening.misread | _once_taken(unused, has_clips=has_clips)
     return Screened(
@@ -66,7 +81,7 @@ def screen(
         leftovers,
         kept.types,
         misread,
-        [*leftovers.warnings, *screening.warnings],
+        [*leftovers.warnings, *screening.warnings, *trial],
     )
 
 
@@ -99,6 +114,10 @@ class _Screening:
             )
 
     def _caption(self, entry: Entry, subject: str) -> str:
+        caption = self._own_caption(entry, subject) or self._settings.default_caption or ""
+        return with_trigger_word(caption, self._settings.trigger_word)
+
+    def _own_caption(self, entry: Entry, subject: str) -> str:
         """Of several, the one with the smallest hash, so that adding one rarely changes the choice."""
         if len(entry.captions) < 2:
             return entry.captions[0] if entry.captions else ""
@@ -116,11 +135,11 @@ class _Screening:
     def prompts(self, entries: Sequence[Entry]) -> list[Sample]:
         samples, occurrences = [], Counter[str]()
         for entry in entries:
-            caption = self._caption(entry, entry.file_name)
-            id = prompt_id(caption, occurrences[caption])
-            sample = Sample(id, entry.file_name, caption, kept=self._kept.values(entry))
+            caption = self._own_caption(entry, entry.file_name)
+            id, text = prompt_id(caption, occurrences[caption]), with_trigger_word(caption, self._settings.trigger_word)
+            sample = Sample(id, entry.file_name, text, kept=self._kept.values(entry))
             occurrences[caption] += 1
-            if self._passes(sample, _caption_problem(caption) if caption else entry.problem or _NO_CAPTION):
+            if self._passes(sample, _caption_problem(text) if text else entry.problem or _NO_CAPTION):
                 samples.append(sample)
         return samples
 
@@ -240,7 +259,8 @@ def _once_taken(unused: Sequence[Entry], *, has_clips: bool) -> dict[str, str]:
 
 
 _NO_CAPTION = Rejection(
-    Reason.NO_CAPTION, "Its caption is empty or missing. Add one, in its table or a .txt beside it."
+    Reason.NO_CAPTION,
+    "Its caption is empty or missing. Add one, in its table or a .txt beside it, or give --default-caption.",
 )
 
 
@@ -256,7 +276,8 @@ def _clip(sample: Sample) -> Clip:
     return sample.clip
 
 
-def _uses_clips(entries: Sequence[Entry], settings: ScreeningSettings) -> bool:
+def uses_clips(entries: Sequence[Entry], settings: ScreeningSettings) -> bool:
+    """Tell whether the rows are made of clips, and refuse prompts where clips are needed."""
     task, prompts = settings.preprocess_task, sum(entry.is_prompt for entry in entries)
     if task == "text_only" or (task == "ode_trajectory" and prompts == len(entries)):
         return False
@@ -264,6 +285,7 @@ def _uses_clips(entries: Sequence[Entry], settings: ScreeningSettings) -> bool:
         example = next(entry.file_name for entry in entries if entry.is_prompt)
         raise RequestError(
             f"{example} lists prompts without videos or images, and {task} needs a clip for every sample. Name a "
-            "table's path column with --path-column; for prompts alone, use --preprocess-task text_only."
+            "table's path column with --path-column. To train on prompts alone, use --preprocess-task ode_trajectory, "
+            "in a config `preprocess_task: ode_trajectory`; to store only their embeddings, text_only."
         )
     return True

@@ -1,13 +1,17 @@
 """The settings that decide which samples an input gives."""
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
 
-from fastvideo_core.config.settings import CommaSeparated, Location, Settings
+from fastvideo_core.config.settings import CommaSeparated, Location, Settings, Text, each_as_text
 from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.files.archives import is_archive
+from fastvideo_core.files.locations import absolute, is_local
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
+from fastvideo_core.sources.entry import is_media
 from fastvideo_core.sources.settings import SourceSettings
 
 Aspect = Annotated[str, StringConstraints(pattern=r"^(auto|[1-9]\d{0,8}:[1-9]\d{0,8})$")]
@@ -68,6 +72,33 @@ class ContentSettings(Settings):
     """Seconds that probing or decoding one sample may take."""
 
 
+def is_list_file(exclusion: str) -> bool:
+    return exclusion.lower().endswith((".txt", ".lst", ".list")) or (
+        os.path.isfile(exclusion) and not is_media(exclusion) and not is_archive(exclusion)
+    )
+
+
+def _located(exclusion: str) -> str:
+    """A rerun may begin in another folder. A bare name stays as it is, since it may match in every subfolder."""
+    is_path = "/" in exclusion.rstrip("/") and os.path.exists(exclusion) and not os.path.isabs(exclusion)
+    return absolute(exclusion) if is_list_file(exclusion) or is_path or not is_local(exclusion) else exclusion
+
+
+class SelectionSettings(Settings):
+    """Which of the input's samples are taken, and what is added to their captions."""
+
+    heading = "Choosing and captioning"
+
+    trigger_word: Text | None = None
+    """Put this before each caption that lacks it, or where one says [trigger]. Changing it encodes only text."""
+    default_caption: Text | None = None
+    """The caption of clips that have none. Default: they are rejected."""
+    exclude: Annotated[tuple[str, ...], each_as_text(_located)] = ()
+    """Leave out these files or folders: a name, a pattern such as '*_old.mp4', or a .txt with one on each line."""
+    max_samples: PositiveInt | None = None
+    """For a trial, take only so many samples. A later run without it reuses their rows."""
+
+
 class TaskSettings(Settings):
     """Which kind of rows a dataset has."""
 
@@ -79,7 +110,9 @@ class TaskSettings(Settings):
     """Also encode these prompts, and their images, into validation_parquet_dataset/."""
 
 
-class ScreeningSettings(TaskSettings, ContentSettings, WindowSettings, SourceSettings, ModelSettings):
+class ScreeningSettings(
+    TaskSettings, ContentSettings, SelectionSettings, WindowSettings, SourceSettings, ModelSettings
+):
     """All that it takes to get from a dataset's input to its samples."""
 
     @property
@@ -91,6 +124,10 @@ class ScreeningSettings(TaskSettings, ContentSettings, WindowSettings, SourceSet
             if self.preprocess_task == "ode_trajectory"
             else "clips"
         )
+
+    @property
+    def needs_captions(self) -> bool:
+        return not self.default_caption
 
     @classmethod
     def stored(cls, settings: Mapping[str, Any]) -> Self:

@@ -14,6 +14,10 @@ _TITLE_ROWS = 30
 csv.field_size_limit(2**31 - 1)
 
 
+class NoHeaderError(RequestError):
+    """No row of a table names a known column."""
+
+
 def column_key(header: str) -> str:
     """Normalise a header, so that `File Name`, `file-name` and ` file_name ` are one column."""
     return re.sub(r"[\s_-]+", "_", header.strip().strip("\"'#").strip().lower())
@@ -60,7 +64,7 @@ def _find_header(
     )
     if best is None or not set(best[2]) & {*known_columns, *rarer}:
         first = next((line for line in lines if line.strip()), "")
-        raise RequestError(
+        raise NoHeaderError(
             f"{name} has no header row with a known column ({', '.join(known_columns)}); it starts with "
             f"{first[:80]!r}. Add a header, or name the columns with --path-column and --caption-column."
         )

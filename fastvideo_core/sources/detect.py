@@ -27,6 +27,7 @@ from fastvideo_core.sources.entry import (
     Document,
     Entry,
     Reader,
+    Unused,
     explaining_refusals,
     is_media,
     suffix_of,
@@ -68,7 +69,12 @@ def read_entries(settings: SourceSettings, cache: Cache, facts: Facts | None = N
         wanted, is_asked = settings.splits or ("train",), bool(settings.splits)
         for number, found in by_input.items():
             by_input[number] = without_held_out(found, wanted, is_asked=is_asked)
-    return settled([entry for found in by_input.values() for entry in found], reader)
+    entries = [entry for found in by_input.values() for entry in found]
+    if reader.guesses:
+        name, said = min(reader.guesses.items())
+        others = f" So are {len(reader.guesses) - 1:,} more files." * (len(reader.guesses) > 1)
+        entries.append(Entry(storable(name), (), problem=Unused("notice", said + others)))
+    return settled(entries, reader)
 
 
 def _expand(location: str) -> list[tuple[str, File | None]]:
@@ -166,7 +172,11 @@ def _read_file(document: Document, reader: Reader) -> list[Entry]:
         return merge_list(document, reader)
     if _looks_like_a_table(text):
         return table_entries(document, reader)
-    return [Entry(storable(document.name), (prompt,)) for line in text.split("\n") if (prompt := line.strip())]
+    return [Entry(storable(document.name), (prompt,)) for prompt in prompts_in(text)]
+
+
+def prompts_in(text: str) -> list[str]:
+    return [prompt for line in text.split("\n") if (prompt := line.strip())]
 
 
 def _looks_like_a_table(text: str) -> bool:

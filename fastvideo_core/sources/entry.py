@@ -85,7 +85,9 @@ _only_in = functools.cache(lambda split: Details(split=split))  # one for a mill
 class Unused:
     """Why something in the input is no sample. It is reported, and does not count among the inputs."""
 
-    kind: Literal["unlisted", "caption", "unknown", "thumbnail", "other_column", "held_out", "not_kept", "notice"]
+    kind: Literal[
+        "unlisted", "caption", "unknown", "thumbnail", "other_column", "held_out", "not_kept", "excluded", "notice"
+    ]
     detail: str = ""  # the split, or the notice
 
 
@@ -132,6 +134,7 @@ class Reader:
     guesses_captions: bool = True  # whether a table's only likely column may serve, if none has a usual name
     facts: Facts = field(default_factory=Facts)
     opened: set[Hashable] = field(default_factory=set)  # the places of the files that were read
+    guesses: dict[str, str] = field(default_factory=dict)  # by file, the doubts about its encoding
 
     def media_root(self, own: Folder) -> Folder:
         """Return the folder that the paths of a list in `own` are relative to."""
@@ -144,7 +147,8 @@ class Reader:
         return read_bytes(file, self.cache)
 
     def text(self, name: str, file: File) -> str:
-        text = decode_text(self.data(name, file), name, self.settings.charset)
+        on_guess = functools.partial(self.guesses.setdefault, name)
+        text = decode_text(self.data(name, file), name, self.settings.charset, on_guess)
         if suffix_of(name) != ".json":  # whose rows take several lines
             check_table_size(name, rows=text.count("\n"))
         return text

@@ -3,13 +3,23 @@
 import codecs
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Name, OneOrMore, Settings
 
 
 def _true_means_all(given: Any) -> Any:
     return ["all"] * given if isinstance(given, bool) else given
+
+
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        return name and codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"Python knows no encoding '{name}'; try shift_jis, gbk, cp1251 or mac_roman") from None
+
+
+Charset = Annotated[Name | None, AfterValidator(_known_encoding)]
 
 
 class SourceSettings(Settings):
@@ -34,8 +44,8 @@ class SourceSettings(Settings):
     """The splits to read, such as train,validation. Default: all but validation and test."""
     keep_columns: Annotated[tuple[str, ...], CommaSeparated, BeforeValidator(_true_means_all)] = ()
     """Store these columns of a table in the rows, such as score,source. By itself, or as all: every other column."""
-    charset: Name | None = None
-    """The encoding of text files that are neither Unicode nor Windows-1252, such as shift_jis or cp1251."""
+    charset: Charset = None
+    """The encoding of text files that are not Unicode, such as shift_jis or cp1250. Default: Windows-1252."""
 
     @property
     def takes(self) -> Literal["clips", "either", "prompts"]:
@@ -49,11 +59,3 @@ class SourceSettings(Settings):
     @property
     def keeps_all(self) -> bool:
         return "all" in self.keep_columns
-
-    @field_validator("charset")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        try:
-            return name and codecs.lookup(name).name
-        except LookupError:
-            raise ValueError(f"Python knows no encoding '{name}'; try shift_jis, gbk, cp1251 or mac_roman") from None

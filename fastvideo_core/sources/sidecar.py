@@ -75,7 +75,7 @@ class Sidecars:
                 return [Entry(name, (), problem=read)]
             else:
                 rows, notices = read
-                if not notices:
+                if not notices and each not in reader.guesses:
                     known.add(self._files[each], rows)
             if suffix_of(each) != ".json" or any(row.captions for row in rows):
                 break

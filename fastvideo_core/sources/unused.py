@@ -22,6 +22,7 @@ _SENTENCES = {
     "thumbnail": "pictures that share a video's caption, as thumbnails do ({}). To train on one, caption it apart.",
     "other_column": "files in a second media column ({}). To train on those instead, give --path-column.",
     "not_kept": "rows whose keep is false ({}). To train on one, make that true.",
+    "excluded": "what --exclude names ({}).",
     "held_out": "samples of the {splits} split ({}). To train on them too, give --splits train,{splits_flag}.",
 }
 

@@ -1,4 +1,4 @@
-"""A validation file: prompts, each with an optional image or video and its own sampling settings."""
+"""A validation file: a prompt on each line, or a table that may add an image or video and a size to each."""
 
 import logging
 import re
@@ -14,17 +14,20 @@ from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.rejections import Failure
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.crops import may_name_a_crop
-from fastvideo_core.sources.entry import Document, Entry, Reader, explaining_refusals
+from fastvideo_core.sources.delimited import NoHeaderError, column_key
+from fastvideo_core.sources.detect import prompts_in
+from fastvideo_core.sources.entry import Document, Entry, Reader, explaining_refusals, suffix_of
 from fastvideo_core.sources.listed import Listed, listed_entries
 from fastvideo_core.sources.ranges import is_worth_reporting
 from fastvideo_core.sources.settings import SourceSettings
-from fastvideo_core.sources.tables import read_table
+from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, read_table
 
 log = logging.getLogger(__name__)
 
 _PATHS = ("image_path", "video_path", "control_image_path", "control_video_path")
 _NUMBERS = ("height", "width", "num_frames", "num_inference_steps")
 _NUMBER = re.compile(r"\d+(\.\d\d?|(\.\d+)?[eE]\+?0?\d)?")
+_TITLE_ROWS = 5
 _NO_VALUE = ("none", "nan", "na", "n/a", "null")
 
 
@@ -52,12 +55,12 @@ class ValidationRow:
 def read_validation_file(location: str, cache: Cache, charset: str | None = None) -> list[ValidationRow]:
     """Read the rows, refusing any faulty one: a set that silently shrank would change what its score means."""
     if (file := stat(location)) is None:
-        raise RequestError(f"The validation file {location} does not exist. Check --validation-dataset-file.")
+        raise RequestError(f"The file of prompts {location} does not exist. Check its path.")
     document = Document(name_of(location), file, Folder(parent(location)))
     reader = Reader(SourceSettings(input=[location], charset=charset), cache)
-    rows = read_table(
-        document, reader, (*columns.CAPTION_COLUMNS, *_PATHS, *_NUMBERS), lambda name, _: _names_a_part(name)
-    )
+    rows = _rows(document, reader)
+    for name, said in reader.guesses.items():
+        log.warning("%s: %s", name, said)
     for name in sorted(filter(_names_a_part, {name for row in rows for name in row})):
         log.warning("%s: the column '%s' is not used, since a reference is read whole.", document.name, name)
     if not rows:
@@ -65,6 +68,22 @@ def read_validation_file(location: str, cache: Cache, charset: str | None = None
     paths = list({str(path) for row in rows for column in _PATHS if (path := columns.first_filled(row, [column]))})
     entries = dict(zip(paths, listed_entries(document.folder, [Listed(path, ()) for path in paths]), strict=True))
     return [_parse(row, f"{document.name}, row {number}", entries) for number, row in enumerate(rows, 1)]
+
+
+def _rows(document: Document, reader: Reader) -> list[dict[str, Any]]:
+    known = (*columns.CAPTION_COLUMNS, *_PATHS, *_NUMBERS)
+    if suffix_of(document.name) not in TABLE_SUFFIXES | WORKBOOK_SUFFIXES:
+        lines = prompts_in(reader.text(document.name, document.file))
+        keys = ([column_key(cell) for cell in re.split("[,;|\t]", line)] for line in lines[:_TITLE_ROWS])
+        if not any(2 * sum(key in known for key in each) >= len(each) for each in keys):  # which would be a header
+            return [{"caption": prompt} for prompt in lines]
+    try:
+        return read_table(document, reader, known, lambda name, _: _names_a_part(name))
+    except NoHeaderError:
+        raise RequestError(
+            f"{document.name} has no header. Begin it with the line 'caption', and any of {', '.join(_PATHS[:2])}; "
+            "or save one prompt on each line, as a .txt."
+        ) from None
 
 
 def _names_a_part(column: str) -> bool:

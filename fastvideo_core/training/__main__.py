@@ -34,7 +34,7 @@ _Switch = Annotated[list[str], Parameter(consume_multiple=(0, 1))]
 _FLAGS: dict[str, Any] = {
     name: (_Switch if field.annotation in (bool, bool | None) else _Value, None)
     for name, field in TrainSettings.model_fields.items()
-}
+} | {"init_lora": (tuple[str, ...], None)}
 _Flags: Any = create_model("Flags", **_FLAGS)
 _Flattened = Parameter(name="*", allow_repeating=True, negative=())
 
@@ -88,10 +88,10 @@ def _run(settings: TrainSettings) -> None:
         return print(json.dumps(forecast_training(settings).model_dump()))
     said = 0.0
 
-    def say_step(metrics: Mapping[str, Any]) -> None:
+    def say_step(metrics: Mapping[str, Any], last: int) -> None:
         nonlocal said
-        if time.monotonic() - said > _STEP_SECONDS or metrics["step"] == settings.max_train_steps:
-            say("step", f"{metrics['step']}/{settings.max_train_steps} loss {metrics['train_loss']:.4f}")
+        if time.monotonic() - said > _STEP_SECONDS or metrics["step"] == last:
+            say("step", f"{metrics['step']}/{last} loss {metrics['train_loss']:.4f}")
             said = time.monotonic()
 
     with joined_world(settings) as world:

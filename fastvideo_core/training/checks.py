@@ -1,9 +1,26 @@
 """What can be refused from configs alone, before anything is loaded."""
 
+from fnmatch import fnmatchcase
+
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
+from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.settings import LayoutSettings, TrainSettings
+
+
+def check_request(settings: TrainSettings, model: Model, task: str | None = None) -> None:
+    """Refuse what the configs alone show to be wrong. `task` is that of a dataset which has yet to be preprocessed."""
+    for each in runs_of(settings, model):
+        trained_component(each, model)
+    open_loras(settings.init_lora, settings.cache)
+    if not settings.dry_run or model.has_weights:
+        model.check_complete()
+    if settings.ranks_per_node:
+        mesh_shape(settings, settings.ranks_per_node * (settings.nnodes or 1))
+    if task:
+        check_task(settings, model, task)
 
 
 def trained_component(settings: TrainSettings, model: Model) -> str:
@@ -12,7 +29,10 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     if experts and settings.method.causal:
         raise RequestError(f"{model.name} has two experts, and a causal student has one. Start from a model with one.")
     if experts and not settings.expert:
-        raise RequestError(f"{model.name} has two experts. Train one at a time, with --expert high or --expert low.")
+        raise RequestError(
+            f"{model.name} has two experts. Train one at a time, with --expert high or --expert low; or give "
+            "--lora-rank for a pair of LoRAs."
+        )
     if settings.expert and not experts:
         raise RequestError(f"{model.name} has one transformer, so leave out --expert.")
     if experts and not 0 < (model.family.boundary(model) or 0) < 1:
@@ -20,6 +40,10 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
 
     if settings.export_adapter_only and not settings.lora_training:
         raise RequestError("--export-adapter-only is for a LoRA. Give --lora-rank, or leave it out.")
+
+    if (settings.snapshot_steps or settings.snapshot_epochs) and not settings.lora_training:
+        raise RequestError("Snapshots are of a LoRA. Give --lora-rank, or use --weight-only-checkpointing-steps.")
+    lora_layers(settings, model)
 
     component = model.transformers[-1 if settings.expert == "low" else 0]
     model.family.check_trainable(model, component)
@@ -29,12 +53,30 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     return component
 
 
+def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -> list[str]:
+    """Name the layers that `--lora-layers` chooses, or `every` one. A model may lack some, such as those for images."""
+    kinds, blocks = model.family.lora_layers, range(model.family.transformer_size(model).layers)
+    layers = {f"blocks.{block}.{layer}": kind for block in blocks for kind in kinds for layer in kinds[kind]}
+    chosen = set[str]()
+    for pattern in () if every else settings.lora_layers:
+        named = {name for name, kind in layers.items() if pattern == kind or fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not named:
+            raise RequestError(
+                f"--lora-layers {pattern} names no layer. Choose from {', '.join(kinds)}, or give a part of a name "
+                f"such as {next(iter(layers))}, in which * and [0-4] may stand."
+            )
+        chosen |= named
+    return [name for name in layers if name in chosen or not chosen]
+
+
 def check_task(settings: TrainSettings, model: Model, task: str) -> None:
     """Refuse a `--preprocess-task` whose rows, which are still to be made, the method cannot use."""
     if task != (wanted := task_for(settings, model.geometry)):
         raise RequestError(
             f"preprocess would make {task} rows, and {settings.objective} on {model.name} needs {wanted} rows. "
             f"Set preprocess_task: {wanted}, or change the model or the objective."
+            + " To train on prompts alone, set preprocess_task: ode_trajectory."
+            * (task == "text_only")
         )
 
 

@@ -18,7 +18,7 @@ def datasets_in(data_path: str) -> list[tuple[str, int]]:
         return [(absolute(data_path), 1)]
     is_absolute = os.path.isabs(data_path) or not is_local(data_path)
     found = []
-    for part in re.split(r"(?<=:\d),|(?<=:\d\d),", data_path):
+    for part in re.sub(r"(:\d+),", "\\1\0", data_path).split("\0"):
         for item in _BEFORE_ABSOLUTE.split(part) if is_absolute else part.split(","):
             counted = re.fullmatch(r"(.+):(-?[\d.]+)", item.strip())
             location, count = counted.groups() if counted else (item.strip(), "1")

@@ -1,6 +1,7 @@
 """What a run would do and need, found without loading any weights."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +15,11 @@ from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.experts import runs_of
+from fastvideo_core.training.lengths import in_steps
 from fastvideo_core.training.memory.estimate import GIB, Workload
 from fastvideo_core.training.memory.planner import Hardware, Planner
+from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.saving.disk import forecast_disk
@@ -23,6 +27,8 @@ from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast
 
 log = logging.getLogger(__name__)
+
+Shape = tuple[int, ...]
 
 _MOST_PLANNED = 200_000  # samples, for the fill
 
@@ -34,36 +40,50 @@ def forecast(settings: TrainSettings) -> dict[str, Any]:
 def forecast_training(settings: TrainSettings | Mapping[str, Any]) -> Forecast:
     """Check a run and count what it needs, as `--dry-run` does. With `gpu_memory`, the model's configs are enough."""
     settings = settings if isinstance(settings, TrainSettings) else TrainSettings.parse(settings)
-    model = open_model(settings.model_path, settings.cache)
+    return forecast_for(settings, open_model(settings.model_path, settings.cache))
+
+
+def forecast_for(settings: TrainSettings, model: Model, planned: Mapping[Shape, int] | None = None) -> Forecast:
+    """`planned` counts the latents of a dataset that is yet to be built, by shape. A pair's steps are each run's."""
+    settings, *others = runs_of(settings, model)
     component = trained_component(settings, model)
+    settings = LoraStart.of(settings, model, component).settings
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
     mesh_shape(settings, ranks)
-    data = None
-    if settings.gpu_memory and not any(_exists(location) for location, _ in settings.datasets):
-        height, width, frames, _ = model.geometry.native
+    data, (height, width, frames, _) = None, model.geometry.native
+    if planned:
+        samples = sum(planned.values())
+        samples -= (held_out := min(settings.held_out_samples, samples))
+        tokens = sum(model.geometry.tokens(shape) * count for shape, count in planned.items())
+        settings = in_steps(settings, samples, tokens * samples // (samples + held_out), ranks)
+    elif settings.gpu_memory and not any(_exists(location) for location, _ in settings.datasets):
         log.warning("There is no dataset yet, so the plan is for %d frames of %dx%d.", frames, width, height)
+        samples = held_out = 0
     else:
         data = TrainingData(settings, model)
+        samples, held_out = data.samples, len(data.held_out)
+        settings = in_steps(settings, samples, data.tokens, ranks)
 
     hardware = Hardware(int(settings.gpu_memory * GIB) if settings.gpu_memory else None)
     if not settings.gpu_memory and torch.cuda.is_available():
         hardware = Hardware(min(map(_card_bytes, range(torch.cuda.device_count()))), host_memory())
-    work = _workload(settings, model, data, ranks, torch.device("cuda"))
+    largest = max(planned, key=math.prod) if planned else None
+    work = _workload(settings, model, data, ranks, torch.device("cuda"), largest)
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
     step: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
     if settings.pack_tokens:
         step = {"fill": data and _packing(data, settings)[0], "packs": passes}
     sources = data.sources if data else []
-    held_out = len(data.held_out) if data else 0
     return Forecast(
-        samples=data.samples if data else 0,
+        samples=samples,
+        steps=settings.max_train_steps,
         held_out=held_out,
-        dropped=sum(len(each.dataset) - len(each.training) for each in sources) - held_out,
+        dropped=sum(len(each.dataset) - len(each.training) for each in sources) - held_out if data else 0,
         **step,
         ranks=ranks,
         longest_tokens=work.longest,
         **Planner(settings, model, work, hardware).summary(),
-        **forecast_disk(settings, model, component),
+        **forecast_disk(settings, model, component, runs=1 + len(others)),
     )
 
 
@@ -87,13 +107,18 @@ def _exists(location: str) -> bool:
 
 
 def _workload(
-    settings: TrainSettings, model: Model, data: TrainingData | None, ranks: int, device: torch.device
+    settings: TrainSettings,
+    model: Model,
+    data: TrainingData | None,
+    ranks: int,
+    device: torch.device,
+    largest: Shape | None = None,
 ) -> Workload:
-    """Find the largest pass: without a dataset, at the size that the model was made for."""
+    """Find the largest pass: without a dataset or its `largest` latents, at the size that the model was made for."""
     geometry = model.geometry
     height, width, frames, _ = geometry.native
 
-    whole = data.largest_shape if data else geometry.latent_shape(frames, height, width)
+    whole = data.largest_shape if data else largest or geometry.latent_shape(frames, height, width)
     latent_frames = min(whole[1], settings.num_latent_t or whole[1])
     longest = geometry.tokens(whole) * latent_frames // whole[1]
     if data:

@@ -39,9 +39,10 @@ def train_model(
             "Training forms a process group of its own, and this process has one. Call "
             "torch.distributed.destroy_process_group() first."
         )
-    last = settings.max_train_steps
     with _restoring_process(), joined_world(settings) as world:
-        return train(settings, world, on_progress and (lambda metrics: on_progress("train", metrics["step"], last)))
+        return train(
+            settings, world, on_progress and (lambda metrics, last: on_progress("train", metrics["step"], last))
+        )
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -146,6 +147,8 @@ def joined_world(settings: LayoutSettings) -> Iterator[World]:
         for group in world.mesh.get_all_groups() if world.mesh else ():  # these do not inherit the world's timeout
             group.set_timeout(_LONGEST_WAIT)
         yield world
+        # gloo's thread frees the last tensor after the call has returned. If Python has ended by then, the rank aborts.
+        time.sleep(0.25 * (size > 1))
         may_leave = True
     finally:
         if may_leave:

@@ -13,17 +13,18 @@ from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.families import open_model
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
-from fastvideo_core.models.modules import is_out_of_memory
+from fastvideo_core.models.modules import is_out_of_memory, release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.activity import Activity
 from fastvideo_core.store.lease import Lease
-from fastvideo_core.training import run_folder
+from fastvideo_core.training import lengths, run_folder
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader
 from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.memory.estimate import DescribedPlan
 from fastvideo_core.training.messages import say
@@ -32,6 +33,7 @@ from fastvideo_core.training.monitoring.throughput import Throughput
 from fastvideo_core.training.monitoring.tracking import Tracker
 from fastvideo_core.training.monitoring.validation import Validation
 from fastvideo_core.training.network import sharding
+from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.variants import choose_variants
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import RunFolder
@@ -51,11 +53,19 @@ from fastvideo_core.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-OnStep = Callable[[Mapping[str, Any]], None]
+OnStep = Callable[[Mapping[str, Any], int], None]
 
 
 def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) -> TrainSummary:
-    """Train to the end, from where the run's folder says. `on_step` is given each step's metrics."""
+    """Train to the end, from where the run's folder says. `on_step` is given each step's metrics, and the last step."""
+    summaries = []
+    for each in world.once(lambda: runs_of(settings, open_model(settings.model_path, settings.cache))):
+        summaries.append(_train_one(each, world, on_step))
+        release_memory()
+    return world.once(lambda: joined(settings, summaries))
+
+
+def _train_one(settings: TrainSettings, world: World, on_step: OnStep | None) -> TrainSummary:
     torch.backends.cuda.matmul.allow_tf32 = settings.allow_tf32
     with (
         Watchdog(settings.stall_seconds, world.rank) as watchdog,
@@ -78,7 +88,7 @@ def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) 
 
 class _Run:
     def __init__(self, settings: TrainSettings, world: World, cleanup: ExitStack) -> None:
-        self._settings, self._world, self._folder = settings, world, RunFolder(settings.output_dir)
+        self._world, self._folder = world, RunFolder(settings.output_dir)
         self._checkpoints, self._lease = Checkpoints(self._folder), list[Lease]()
         self.stop, self._kind = Stop(world), settings.method.trainer_class
         self._doing, self._step = "load", 0
@@ -87,13 +97,24 @@ class _Run:
             world.once(lambda: open_model(settings.model_path, settings.cache).name), settings.cache
         )
         self._component = component = trained_component(settings, model)
+        self._lora_start = world.once(lambda: LoraStart.of(settings, model, component))
+        settings = self._lora_start.settings
         self._exporter = Exporter(settings, model, component, world, self.stop)
         is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
         history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
         shifted = world.once(lambda: resume.with_shift(settings, model, history))
-        self._data = data = world.once(lambda: TrainingData(shifted, model, history.versions(settings)))
+        self._data = data = world.once(
+            lambda: TrainingData(
+                shifted,
+                model,
+                history.versions(lengths.as_before(settings, history.settings)),
+                holds_out_videos=resume.holds_out_videos(settings, history),
+            )
+        )
+        self._settings = settings = lengths.in_steps(settings, data.samples, data.tokens, world.size)
         self.planner = planner_for(settings, model, data, world)
-        self._beginning = resume.beginning(shifted, data, world.once(lambda: model.identity(component)), world)
+        base_weights, init_lora = world.once(lambda: (model.identity(component), self._lora_start.identity))
+        self._beginning = resume.beginning(shifted, data, base_weights, world, init_lora)
         self._history = world.once(lambda: self._take_folder(cleanup)) if is_new else history
         self.start = world.once(lambda: resume.start(settings, self._beginning, self._history))
 
@@ -121,7 +142,7 @@ class _Run:
         cleanup.enter_context(attention_by(variants["attention"], world.device))
 
         def network(role: Role) -> Denoiser:
-            denoiser = sharding.load(settings, model, self._component, world, plan, role=role)
+            denoiser = sharding.load(settings, model, self._component, world, plan, role=role, start=self._lora_start)
             sharding.arrange_blocks(denoiser, plan, world.device, compiles=variants["training"] == "compiled")
             return denoiser
 
@@ -166,7 +187,7 @@ class _Run:
                 if self._tracker:
                     self._tracker.log(metrics)
                 if on_step:
-                    on_step(metrics)
+                    on_step(metrics, settings.max_train_steps)
                 if self._is_due(step, settings.checkpointing_steps):
                     self._save()
                 self.stop.check_together()
@@ -250,13 +271,16 @@ class _Run:
                 self._validation.run(step, self._trainer, self._tracker)
         if step and (every := self._settings.weight_only_checkpointing_steps) and step % every == 0:
             self._export(f"{run_folder.EXPORT}-{step}", step)
+        elif step and (every := self._settings.snapshot_interval) and step % every == 0:
+            self._export(f"{run_folder.EXPORT}-{step}", step, is_snapshot=True)
 
-    def _export(self, name: str, step: int) -> None:
+    def _export(self, name: str, step: int, *, is_snapshot: bool = False) -> None:
         self._doing, student = "export", self._data.objective.student
         note = {
             "format_version": FORMAT_VERSION,
             "base_model": self._model.name,
-            "data_path": self._data.sources[0].location,
+            **self._data.origin,
+            **({"expert": self._settings.expert} if self._settings.expert else {}),
             "steps": step,
             "checkpoint": self._saved.checksum if self._saved.step == step else None,
             "weights": "average" if self._settings.ema_decay else "trained",
@@ -264,7 +288,7 @@ class _Run:
         }
         with self._trainer.optimiser.averaged():
             note["weights_checksum"] = checksum(self._trainer.optimiser.weights, self._world)
-            self._exporter.export(name, sharding.named_weights(self._trainer.denoiser), note)
+            self._exporter.export(name, sharding.named_weights(self._trainer.denoiser), note, is_snapshot=is_snapshot)
 
     def _summary(self, resumed_from: int) -> TrainSummary:
         assert self._tracker

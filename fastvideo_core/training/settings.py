@@ -18,7 +18,9 @@ from pydantic import (
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings
 from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.models.lora_choice import LoraNames
 from fastvideo_core.rollout.settings import Timestep
+from fastvideo_core.sources.settings import Charset
 from fastvideo_core.training.data_path import DataPath, datasets_in
 from fastvideo_core.training.method import METHODS, Method
 
@@ -49,13 +51,17 @@ class ResultSettings(Settings):
     objective: MethodName = "flow_matching"
     """flow_matching fine-tunes on clips; ode_init makes a block-causal student from trajectories; or your own."""
     expert: Literal["high", "low"] | None = None
-    """Which of a model's two experts to train, on its own side of the boundary."""
+    """Train only this one of a model's two experts, on its side of the boundary. Default: a LoRA for each."""
     lora_training: bool = Field(False, **_BLANK_IN_FORMS)
     """Train a LoRA on the attention and feed-forward layers, instead of all weights. Giving its rank implies this."""
-    lora_rank: PositiveInt = Field(32, **_BLANK_IN_FORMS)
-    """The LoRA's rank."""
+    lora_rank: NonNegativeInt = Field(32, **_BLANK_IN_FORMS)
+    """The LoRA's rank. With --init-lora, the default is that file's rank and alpha."""
     lora_alpha: PositiveFloat | None = None
     """The LoRA is scaled by alpha / rank. Default: the rank."""
+    lora_layers: Annotated[tuple[str, ...], CommaSeparated] = ()
+    """Adapt only these: self_attention, cross_attention, feed_forward, or parts of names such as to_q, blocks.2?."""
+    init_lora: LoraNames = ()
+    """Carry on from this LoRA, of any trainer, as FILE[:STRENGTH] or on the Hub. Give it twice for two experts."""
     learning_rate: NonNegativeFloat = 1e-5
     """AdamW's peak learning rate."""
     lr_scheduler: Literal["constant", "constant_with_warmup", "linear", "cosine"] = "constant"
@@ -91,7 +97,7 @@ class ResultSettings(Settings):
     pack_tokens: PositiveInt | None = None
     """Fill each forward pass with samples of any size, up to this many tokens, instead of --train-batch-size."""
     held_out_samples: NonNegativeInt = 0
-    """Leave this many samples out of training, and report their loss."""
+    """Leave at least this many samples out of training, as whole source videos, and report their loss."""
 
     @property
     def method(self) -> Method:
@@ -171,6 +177,10 @@ class SavingSettings(Settings):
     """Keep only this many of the newest checkpoints."""
     weight_only_checkpointing_steps: NonNegativeInt = 0
     """Also export the model every so many steps, as export-STEP/."""
+    snapshot_steps: NonNegativeInt | None = None
+    """Write a LoRA by itself every so many steps, as export-STEP/. Default: every --checkpointing-steps."""
+    snapshot_epochs: PositiveFloat | None = None
+    """The same in epochs, in place of --snapshot-steps."""
     resume_from_checkpoint: Location | None = None
     """Start from this checkpoint's folder. Without it, or with `latest`, the run resumes from its own newest."""
     on_change: Literal["stop", "restart", "continue"] = "stop"
@@ -203,6 +213,8 @@ class MonitoringSettings(Settings):
     """The validation parquet. Default: the first dataset's validation_parquet_dataset/."""
     validation_dataset_file: Location | None = None
     """Prompts and references. Default: those of the validation parquet. Without that, they are encoded at the start."""
+    charset: Charset = None
+    """The encoding of the validation file, if it is not Unicode. Default: the dataset's."""
     validation_sampling_steps: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
     """Sample each prompt with each of these numbers of steps. Default: each row's own, or 50."""
     validation_guidance_scale: NonNegativeFloat | None = None
@@ -234,6 +246,8 @@ class _RunSettings(ModelSettings):
     """The run's folder or URL, which receives checkpoints/, export/ and metrics.jsonl."""
     max_train_steps: PositiveInt = 1000
     """Optimiser steps."""
+    max_train_epochs: PositiveFloat | None = None
+    """Train for so many passes over the data, in place of --max-train-steps."""
     allow_failed_shards: bool = False
     """Train on a dataset although some of its samples have failed or are unfinished."""
     dry_run: bool = False
@@ -241,7 +255,7 @@ class _RunSettings(ModelSettings):
 
 
 _IMPLIED = {
-    "lora_training": ("lora_rank", "lora_alpha"),
+    "lora_training": ("lora_rank", "lora_alpha", "lora_layers", "init_lora"),
     "log_validation": ("validation_steps", "validation_preprocessed_path", "validation_dataset_file"),
 }
 
@@ -254,24 +268,40 @@ class TrainSettings(MonitoringSettings, SavingSettings, LayoutSettings, ResultSe
         "cfg": "training_cfg_rate",
         "training_state_checkpointing_steps": "checkpointing_steps",
         "num_frame_per_block": "block_frames",
+        "dmd_denoising_steps": "student_timesteps",
+        "num_train_epochs": "max_train_epochs",
+        "save_every_n_steps": "snapshot_steps",
+        "save_every_n_epochs": "snapshot_epochs",
     }
     inert = frozenset(
         "inference_mode tp_size train_sp_batch_size num_euler_timesteps multi_phased_distill_schedule "
-        "not_apply_cfg_solver".split()
+        "not_apply_cfg_solver warp_denoising_step log_visualization override_transformer_cls_name".split()
     )
+    refused: ClassVar[Mapping[str, str]] = {
+        "init_weights_from_safetensors": "Give a model in diffusers format as --model-path, such as a run's export/; "
+        "or a LoRA as --init-lora.",
+        "trigger_word": "Give it to `fvflow preprocess`, which then encodes only the captions again.",
+    }
 
     @model_validator(mode="before")
     @classmethod
     def _imply_switches(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        named = {cls.field_name(str(key)) for key, value in given.items() if value is not None}
-        return {switch: True for switch, hints in _IMPLIED.items() if named & set(hints)} | dict(given)
+        named = {cls.field_name(str(key)) for key, value in given.items() if value not in (None, [], ())}
+        implied: dict[str, Any] = {switch: True for switch, hints in _IMPLIED.items() if named & set(hints)}
+        return implied | ({"lora_rank": 0} if "init_lora" in named else {}) | dict(given)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if re.fullmatch(rf"{re.escape(self.output_dir)}/export(-\d+)?", self.model_path):
             raise ValueError("--model-path is this run's own export, which it would replace. Use another --output-dir")
+        if any(re.match(rf"{re.escape(self.output_dir)}($|:|/export)", each) for each in self.init_lora):
+            raise ValueError("--init-lora is this run's own export, which it would replace. Use another --output-dir")
+        if not self.lora_rank and not self.init_lora:
+            raise ValueError("--lora-rank must be greater than 0. Only with --init-lora does 0 stand for the file's")
+        if self.init_lora and not self.lora_training:
+            raise ValueError("--init-lora trains a LoRA, so leave out --lora-training false")
         if self.base_precision and not self.lora_training:
             raise ValueError("--base-precision is for frozen weights. Give --lora-rank, or leave it out")
         nodes = self.nnodes or 1
@@ -284,6 +314,10 @@ class TrainSettings(MonitoringSettings, SavingSettings, LayoutSettings, ResultSe
         if self.pack_tokens and self.loader == "streaming":
             raise ValueError("packs are planned over all rows, so --pack-tokens needs --loader map")
         return self
+
+    @property
+    def snapshot_interval(self) -> int:
+        return self.lora_training * (self.checkpointing_steps if self.snapshot_steps is None else self.snapshot_steps)
 
     @property
     def datasets(self) -> list[tuple[str, int]]:

@@ -30,12 +30,14 @@ class TrainSummary(_Summary, frozen=True):
     races: list[Race] = []
     export: str
     metrics: str
+    experts: dict[str, dict[str, Any]] = {}  # after a pair of runs, each one's summary. The rest is the second's
 
 
 class Forecast(_Summary, frozen=True):
     """What a run would train on, and the memory and disk that it would need."""
 
     samples: int  # in an epoch
+    steps: int
     held_out: int
     dropped: int
     global_batch: int | None = None  # without packs

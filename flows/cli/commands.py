@@ -5,20 +5,24 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveInt
 
 from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.doctor.settings import DoctorSettings
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.sizing.settings import InitSettings
 from flows.cli import summaries
 from flows.cli.launch import builders, run_flow, up_to_date
 from flows.cli.registry import Flags, command
 from flows.cli.summaries import Summary
 from flows.settings import (
+    CompareFlags,
+    CompareSettings,
     CurateSettings,
     DemoSettings,
+    GenerateSettings,
     NightlySettings,
     PipelineSettings,
     PreprocessSettings,
@@ -27,7 +31,7 @@ from flows.settings import (
     TrainFlowSettings,
     ValidateSettings,
 )
-from tasks.runtime.workers import GENERATOR
+from tasks.runtime.workers import GENERATOR, VIDEO_MAKER
 from tasks.settings import ClusterSettings
 
 _WATCH_SECONDS = 3
@@ -53,18 +57,49 @@ def doctor(*, settings: Annotated[DoctorSettings | None, Flags] = None) -> Summa
     return diagnosis.model_dump()
 
 
+@command(summaries.init, InitSettings)
+def init(folder: str, /, *, settings: Annotated[InitSettings | None, Flags] = None) -> BaseModel:
+    """Look at a folder of clips and at the GPUs, and write a short config for a LoRA that fits them.
+
+    Parameters
+    ----------
+    folder
+        The clips, as for --input.
+    """
+    from fastvideo_core.sizing.first_config import write_first_config
+
+    return write_first_config(absolute(folder), settings or InitSettings())
+
+
 @command(summaries.pipeline)
-def run(config: Path, /) -> Summary:
+def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | None = None) -> Summary:
     """Run the whole DAG from one YAML file.
 
     Parameters
     ----------
     config
         The file, with model_path, output_dir and a section for each stage.
+    dry_run
+        Only check the whole config, and estimate its disk, memory and hours.
+    max_samples
+        Make a trial: take so many samples through every stage, in trial/. The full run reuses their rows.
     """
+    from fastvideo_core.families import open_model
+    from flows.checks import check_pipeline
+
     settings = PipelineSettings.from_file(config)
+    settings = settings.as_trial(max_samples) if max_samples else settings
+    if dry_run:
+        from flows import dry_run as sizing
+        from tasks.ui.progress import Bar
+
+        with Bar("filter") as bar:
+            return sizing.dry_run(settings, bar.tick)
+    if summary := up_to_date(settings):
+        return summary
+    check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
     first = None if settings.curate else builders(settings.preprocess, settings.preprocess.output_dir)
-    return up_to_date(settings) or run_flow("pipeline", "pipeline", settings, first)
+    return run_flow("pipeline", "pipeline", settings, first)
 
 
 @command(summaries.curate, CurateSettings)
@@ -217,6 +252,32 @@ def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary | BaseMod
 
         return forecast_training(settings)
     return run_flow("train", "train", settings)
+
+
+@command(summaries.compare, CompareFlags)
+def compare(run: str, /, *, settings: Annotated[CompareFlags | None, Flags] = None) -> Summary:
+    """Put a run's snapshots beside its base model on one page, with their held-out loss, and name the best step.
+
+    Parameters
+    ----------
+    run
+        The --output-dir of train or run. It may still be training.
+    """
+    return run_flow("compare", "compare", CompareSettings.parse(dict(settings or {}) | {"run": run}))
+
+
+@command(summaries.generate, GenerateSettings)
+def generate(*, settings: Annotated[GenerateSettings, Flags]) -> Summary | BaseModel:
+    """Generate videos from prompts, with a base model, an export or a run, and any LoRAs."""
+    from fastvideo_core.generation.in_process import make_videos
+    from fastvideo_core.generation.plan import plan_generation
+    from tasks.ui.progress import Bar
+
+    plan = plan_generation(settings)
+    if plan.prompts > (0 if settings.ray_address else 1):
+        return run_flow("generate", "generate", settings, (settings, VIDEO_MAKER))
+    with Bar("generate", len(plan.pending)) as bar:
+        return make_videos(plan, lambda _, done, __: bar.advance(bool(done)))
 
 
 @command(summaries.validate, ValidateSettings)

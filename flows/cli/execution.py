@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from collections import deque
 from contextlib import nullcontext, redirect_stdout, suppress
 
 from cyclopts import CycloptsError, MissingArgumentError
@@ -22,8 +23,16 @@ _INTERRUPTED = "Interrupted. Finished work is kept; run the command again."
 
 
 class _Notices(logging.Handler):
+    """What a command finds before its flow begins, the flow finds again, and that is said once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last = deque[str](maxlen=20)
+
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(f"note: {record.getMessage()}", style="yellow")
+        if (message := record.getMessage()) not in self._last:
+            self._last.append(message)
+            console.print(f"note: {message}", style="yellow")
 
 
 def execute(tokens: list[str]) -> int:

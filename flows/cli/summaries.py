@@ -1,6 +1,7 @@
 """Closing summaries for people. With --json, the same values are printed as they are."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -107,7 +108,7 @@ def _forecast(summary: Summary) -> Iterator[str]:
         step = _many(summary["global_batch"], "sample")
     parts = ", ".join(f"{name} {decimal(size)}" for name, size in summary["memory"].items() if size)
     yield "{samples:,} samples in an epoch, of up to {longest_tokens:,} tokens.".format(**summary)
-    yield f"A step takes {step}, on {_many(summary['ranks'], 'rank')}."
+    yield f"{_many(summary['steps'], 'step')}, each of {step}, on {_many(summary['ranks'], 'rank')}."
     yield "Memory plan: {description}. {reason}".format(**summary["plan"])
     if summary["fits"] is False:
         yield f"It does not fit. What would: {'; or '.join(summary['would_fit'])}."
@@ -116,7 +117,12 @@ def _forecast(summary: Summary) -> Iterator[str]:
     disk, free = summary["disk"], summary["disk_free_bytes"]
     yield (
         f"Storage: up to {decimal(summary['disk_bytes'])}, for {_many(disk['checkpoints'], 'checkpoint')} of "
-        f"{decimal(disk['checkpoint'])} and {_many(disk['exports'], 'export')} of {decimal(disk['export'])}."
+        f"{decimal(disk['checkpoint'])} and {_many(disk['exports'], 'export')} of {decimal(disk['export'])}"
+        + (
+            f", and {_many(disk['snapshots'], 'snapshot')} of {decimal(disk['snapshot'])}."
+            if disk["snapshots"]
+            else "."
+        )
         + ("" if free is None else f" The disk has {decimal(free)} free.")
     )
 
@@ -129,7 +135,26 @@ def train(summary: Summary) -> Iterator[str]:
         yield f"Resumed from step {summary['resumed_from']:,}."
     if summary["resumed_from"] < summary["steps"]:
         yield "Trained to step {steps:,} at {avg_step_time:.2f} s each; last loss {train_loss:.4f}.".format(**summary)
-    yield f"Model: {summary['export']}"
+    yield f"{'A LoRA for each expert' if summary.get('experts') else 'Model'}: {summary['export']}"
+
+
+def generate(summary: Summary) -> Iterator[str]:
+    for each in summary["videos"]:
+        yield each["video"] + " (was there already)" * each["reused"]
+
+
+def compare(summary: Summary) -> Iterator[str]:
+    yield f"The best step is {summary['best_step']:,}. {summary['basis']}"
+    yield f"Generated {_many(summary['generated'], 'video')}, and reused {summary['reused']:,}."
+    yield f"Page: {summary['report']}"
+    yield f"To use it: {summary['command']} --output-dir videos --prompt ..."
+
+
+def init(summary: Summary) -> Iterator[str]:
+    bare = f", {summary['without_captions']:,} without a caption" * bool(summary["without_captions"])
+    yield f"Found {_many(summary['clips'], 'clip')}{bare}, and {_many(summary['gpus'], 'GPU')}."
+    yield "Wrote {config}, for a LoRA of {model_path} at {size}.".format(**summary)
+    yield f"Next: fvflow run {shlex.quote(summary['config'])} --dry-run"
 
 
 def ssim(summary: Summary) -> Iterator[str]:
@@ -141,6 +166,9 @@ def ssim(summary: Summary) -> Iterator[str]:
 
 
 def validate(summary: Summary) -> Iterator[str]:
+    kinds = Counter((each["origin"], each["size"], each["size_origin"]) for each in summary["videos"])
+    for (origin, size, whose), count in kinds.most_common(_FILES_SHOWN):
+        yield f"{_many(count, 'video')} of {size}, each from {origin}. The size is {whose}."
     yield from ssim(summary)
     if summary["base_ssim_mean"] is not None:
         yield f"SSIM of the base model on the same cases: mean {summary['base_ssim_mean']:.3f}"
@@ -149,7 +177,19 @@ def validate(summary: Summary) -> Iterator[str]:
     yield f"Videos: {summary['output_dir']}"
 
 
+def _dry_run(summary: Summary) -> Iterator[str]:
+    if summary["plan"]:
+        yield from plan(summary["plan"])
+    yield from _forecast(summary["train"])
+    stages = ", ".join(f"{stage} {_hours(hours)}" for stage, hours in summary["stage_hours"].items())
+    yield f"In all: {decimal(summary['disk_bytes'])}, and roughly {_hours(summary['hours'])} hours ({stages})."
+    yield f"The hours leave out downloads and loading, and go by {summary['hours_basis']}."
+
+
 def pipeline(summary: Summary) -> Iterator[str]:
+    if "dry_run" in summary:
+        yield from _dry_run(summary)
+        return
     if "curate" in summary or "clips" in summary:
         yield from curate(summary.get("curate", summary))
     yield from preprocess(summary["preprocess"])
@@ -161,6 +201,8 @@ def pipeline(summary: Summary) -> Iterator[str]:
             f"reconstruction {summary['ssim_reconstruction']:.3f}."
         )
     yield from validate(summary)
+    if "compare" in summary:
+        yield from compare(summary["compare"])
 
 
 def activity(summary: Summary) -> Iterator[str]:

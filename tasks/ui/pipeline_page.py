@@ -1,4 +1,4 @@
-"""The summary on a pipeline's own page, with its links to the stages and to the report."""
+"""The summaries on the pages of a pipeline and a comparison, with their links to the stages and to the report."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.settings import WithoutModel
 from tasks.runtime.prefect_server import REPORTS_FOLDER
-from tasks.ui.artifacts import literal, publish_markdown
+from tasks.ui.artifacts import command_block, literal, publish_markdown
 from tasks.ui.run_page import clip_counts, sample_counts, ssim_sentence
 from tasks.ui.runs import Run, watched_runs
 
@@ -34,6 +34,8 @@ def show_pipeline(summary: dict[str, Any], output_dir: str) -> None:
             said["train"] = f"{trained['steps']:,} steps{loss}. Model: {literal(trained['export'])}"
         if "videos" in summary:
             said["validate"] = f"{ssim_sentence(summary)} Videos: {literal(summary['output_dir'])}"
+        if compared := summary.get("compare"):
+            said["compare"] = _best_step(compared)
         paragraphs = [f"**[{name}]({url_for('flow-run', run.stages[name])})**: {text}" for name, text in said.items()]
         if dataset and (report := _report(run, output_dir)):
             paragraphs.append(report)
@@ -43,20 +45,33 @@ def show_pipeline(summary: dict[str, Any], output_dir: str) -> None:
             )
 
 
+def show_comparison(summary: dict[str, Any]) -> None:
+    for run in watched_runs()[:1]:
+        paragraphs = [_best_step(summary), command_block(summary["command"]), _link(run, summary["report"])]
+        publish_markdown("comparison", paragraphs, f"The best step is {summary['best_step']:,}.", only_here=True)
+
+
+def _best_step(summary: dict[str, Any]) -> str:
+    return f"The best step is {summary['best_step']:,}. {summary['basis']}"
+
+
 def _report(run: Run, output_dir: str) -> str | None:
-    """Write it, and say where it is. A browser follows no link to a disk, so `fvflow serve` is given a copy."""
     from fastvideo_core.report.page import write_report
 
     try:
-        file = write_report(output_dir, WithoutModel()).report
-        if not (folder := os.environ.get(REPORTS_FOLDER)):
-            return f"**Report**: {literal(file)}"
-        with Storage(parent(file)).open(name_of(file)) as page, open(f"{folder}/{run.id}.html", "wb") as copy:
-            shutil.copyfileobj(page, copy)
+        return _link(run, write_report(output_dir, WithoutModel()).report)
     except Exception as error:
         if not isinstance(error, FvflowError) and not is_storage_error(error):
             raise
         log.warning("The report was not written (%s).", describe(error))
         return None
+
+
+def _link(run: Run, file: str) -> str:
+    """Say where a report is. A browser follows no link to a disk, so `fvflow serve` is given a copy."""
+    if not (folder := os.environ.get(REPORTS_FOLDER)):
+        return f"**Report**: {literal(file)}"
+    with Storage(parent(file)).open(name_of(file)) as page, open(f"{folder}/{run.id}.html", "wb") as copy:
+        shutil.copyfileobj(page, copy)
     server = str(get_current_settings().api.url).removesuffix("/api")
     return f"**[Report]({server}/reports/{run.id}.html)**: {literal(file)}"

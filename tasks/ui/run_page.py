@@ -162,6 +162,13 @@ def show_validation(summary: dict[str, Any]) -> None:
     show_previews("videos", previews, f"{len(previews)} of {len(videos):,} generated videos.")
 
 
+def show_generated(summary: dict[str, Any]) -> None:
+    if watched_runs():
+        videos = [{"video": each["video"], "caption": each["prompt"]} for each in spaced(summary["videos"], _VIDEOS)]
+        previews = [generated(video, summary["output_dir"]) for video in videos]
+        show_previews("videos", previews, f"{len(previews)} of {len(summary['videos']):,} generated videos.")
+
+
 def show_nightly(result: Result) -> None:
     checks = [*result.with_outcome("regressed"), *result.with_outcome("warning"), *result.with_outcome("passed")]
     status = f"Status: {literal(result.status)}." + (" Accepted as the baseline." if result.accepted else "")

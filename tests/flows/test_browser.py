@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from fastvideo_core import compare_snapshots
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import WithoutModel
 from fastvideo_core.report.status import folder_status
@@ -20,6 +21,7 @@ from tests.support.footage import curate, film, shot
 from tests.support.media import sidecar_folder
 from tests.support.processes import fvflow
 from tests.support.s3 import wait_until
+from tests.support.training import trained
 
 pytestmark = pytest.mark.browser
 
@@ -190,6 +192,35 @@ def test_the_contact_sheet_shows_moving_clips_and_keeps_a_caption_text(page, tmp
     assert (copy["y"], copy["x"] < original["x"]) == (original["y"], True)
     look(page, "contact-sheet", tmp_path)
     assert_fits_a_phone(page, "contact-sheet-phone", tmp_path)
+
+
+def test_a_comparisons_videos_play_in_step_and_follow_its_slider(page, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 3), tmp_path / "data")
+    trained(tmp_path / "data", run := tmp_path / "run", lora_rank=2, snapshot_steps=1, held_out_samples=1)
+    options = {"prompt": [HOSTILE, "a red disc"], "strengths": "0.5,1", "num_inference_steps": 1, "fps": 3}
+    found = compare_snapshots({"run": run, "width": 48, **options})
+    page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=found.report))
+    page.goto("http://127.0.0.1/report.html")
+    expect(page.get_by_role("heading", name=f"The best step is {found.best_step}")).to_be_visible()
+    expect(page.locator(".cells .caption span").first).to_have_text(HOSTILE)
+    expect(page.get_by_alt_text("Held-out loss by noise level")).to_be_visible()
+    assert [each.split("\n")[0] for each in page.locator(".cells figcaption").all_inner_texts()] == 4 * [
+        "base model",
+        *(f"step {step}" for step in (1, 2, 3)),
+    ]
+
+    def first_row():
+        return page.evaluate("[...document.querySelectorAll('video')].slice(0, 4).map(each => each.currentTime)")
+
+    page.locator("video").first.scroll_into_view_if_needed()
+    page.evaluate("document.querySelectorAll('video')[1].currentTime = 2")  # as one that has stalled would differ
+    for start, end in ((1, 2), (0.1, 1)):  # the second is after they have looped
+        wait_until(lambda: start < min(at := first_row()) and max(at) < min(end, min(at) + 0.1), 60)  # noqa: B023
+    page.get_by_label("Position").fill("0.5")
+    wait_until(lambda: first_row() == pytest.approx([1.5] * 4, abs=0.01), 30)  # of 9 frames at 3 a second
+    expect(page.get_by_role("button", name="Play")).to_be_visible()
+    look(page, "comparison", tmp_path)
+    assert_fits_a_phone(page, "comparison-phone", tmp_path)
 
 
 @pytest.mark.slow

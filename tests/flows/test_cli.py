@@ -2,12 +2,15 @@
 
 import json
 import logging
+import shlex
 import sys
 
 import pytest
 
+from fastvideo_core.training.data_path import datasets_in
 from flows.cli import main
 from flows.settings import PipelineSettings, RerunSettings, TrainFlowSettings
+from tests.released.observing import parsed
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.processes import REPORT_IMPORTS, SMALL_FLAGS, fvflow
@@ -146,8 +149,9 @@ def test_a_config_chains_its_stages_and_refuses_unknown_keys(tmp_path):
         PipelineSettings.parse(config | {"train": {"learning_rat": 1}})
     with pytest.raises(ValueError, match="dry_run would leave nothing to validate"):
         PipelineSettings.parse(config | {"train": {"dry_run": True}})
-    with pytest.raises(ValueError, match="export_adapter_only would leave no model to validate"):
-        PipelineSettings.parse(config | {"train": {"lora_rank": 2, "export_adapter_only": True}})
+    compared = PipelineSettings.parse(config | {"compare": True})
+    assert (settings.compare, compared.compare.run, compared.compare.seed) == (None, "/runs/a/train", 7)
+    assert PipelineSettings.model_validate_json(compared.model_dump_json()) == compared
 
 
 def test_a_dry_run_of_training_starts_no_prefect_and_writes_nothing(cli, tmp_path, monkeypatch):
@@ -192,3 +196,80 @@ def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkey
     monkeypatch.setenv("RAY_ADDRESS", "new-head:6379")
     settings = RerunSettings(output_dir=tmp_path / "out", cache_dir="/new").over_stored()
     assert (settings.ray_address, settings.cache_dir, settings.num_frames) == (None, "/new", 9)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("preprocess --dry-run", "`fvflow plan` takes the same flags"),
+        ("validate --dry-run", "There is no flag --dry-run. See --help."),
+        ("train --epochs 3", "Did you mean '--max-train-epochs'?"),
+        ("train --lr 1", "Did you mean '--learning-rate'?"),
+        ("train --lora-rnak 1", "Did you mean '--lora-rank'?"),
+        ("train --init_weights_from_safetensors a", "as --model-path"),
+        ("generate --model-path tiny --output-dir o --prompt a red disc", "red"),
+    ],
+)
+def test_advice_on_a_wrong_flag_is_right_or_absent(cli, line, message):
+    assert message in " ".join(cli(*line.split(), status=2).err.split())
+
+
+def test_fastvideos_newer_preprocessing_flags_carry_over(cli, tmp_path):
+    sidecar_folder(tmp_path / "in", 1)
+    line = """plan --model_path tiny-i2v --mode preprocess --workload_type i2v
+        --preprocess.video_loader_type torchvision
+        --preprocess.dataset_type merged --preprocess.dataset_path in --preprocess.dataset_output_dir out
+        --preprocess.max_height 32 --preprocess.max_width 48 --preprocess.num_frames 5 --json"""
+    found = json.loads(cli(*line.split()).out)
+    assert (found["schema"], found["buckets"]) == ("i2v", {"48x32x5": 1})
+
+
+def test_fastvideos_ode_init_flags_carry_over():
+    line = """train --model_path tiny --data_path /d/a:100,b --output_dir o --dmd_denoising_steps 1000,500
+        --warp_denoising_step --log_visualization --override_transformer_cls_name CausalWanTransformer3DModel"""
+    values = parsed(line)
+    assert values["student_timesteps"] == [1000, 500]
+    assert [(name.rpartition("/")[2], count) for name, count in datasets_in(values["data_path"])] == [
+        ("a", 100),
+        ("b", 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"preprocess": {"input": "p.txt"}}, "preprocess_task: ode_trajectory"),
+        ({"preprocess": {"input": "p.txt", "preprocess_task": "text_only"}}, "preprocess_task: ode_trajectory"),
+        ({"train": {"validation_dataset_file": "bad.csv"}}, "bad.csv has no header. Begin it with"),
+        ({"compare": {"prompt_file": "absent.txt"}}, "absent.txt does not exist"),
+        ({"validation": {"num_frames": 6}}, "Use 5 or 9"),
+    ],
+)
+def test_a_config_is_refused_before_anything_starts(cli, tmp_path, monkeypatch, config, message):
+    monkeypatch.setattr("flows.cli.commands.run_flow", None)
+    (tmp_path / "p.txt").write_text("a red disc\n")
+    (tmp_path / "bad.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "c.yaml").write_text(
+        json.dumps({"model_path": "tiny", "output_dir": "o", "preprocess": {"input": "in"}} | config)
+    )
+    for flags in ([], ["--dry-run"]):
+        assert message in json.loads(cli("run", "c.yaml", "--json", *flags, status=2).out)["error"]
+
+
+def test_init_a_dry_run_and_one_prompt_start_neither_prefect_nor_ray(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("flows.cli.commands.run_flow", None)
+    sidecar_folder(tmp_path / "in", 2)
+    assert "Next: fvflow run" in cli("init", "in", "--model-path", "tiny").out
+    said = cli("run", "fvflow.yaml", "--dry-run").out
+    assert all(words in said for words in ("2 kept", "Memory on each GPU", "8 snapshots", "hours (preprocess"))
+    line = "generate --model-path tiny --output-dir o --height 32 --width 32 --num-frames 1 --num-inference-steps 1"
+    videos = json.loads(cli(*line.split(), "--prompt", '["a", 1]', "--num-videos", 2, "--json").out)["videos"]
+    assert [(each["prompt"], each["seed"]) for each in videos] == [('["a", 1]', 42), ('["a", 1]', 43)]
+
+
+@pytest.mark.parametrize("text", ["[ab]*", '["a"]', '{"a": 1}', "12"])
+def test_text_that_looks_like_json_stays_text(text):
+    quoted = shlex.quote(text)
+    values = parsed(f"plan --model-path tiny --input i --output-dir o --exclude {quoted} --default-caption {quoted}")
+    assert (values["exclude"], values["default_caption"]) == ([text], text)
+    assert parsed(f"generate --model-path tiny --output-dir o --prompt {quoted}")["prompt"] == [text]

@@ -66,7 +66,7 @@ def assert_deployed(server):
     for deployment in deployments.values():
         schema = deployment["parameter_openapi_schema"]
         form = schema["definitions"][schema["properties"]["settings"]["$ref"].rpartition("/")[2]]["properties"]
-        assert "output_dir" in form
+        assert {"output_dir", "run"} & form.keys()
         assert [name for name, field in form.items() if not field.get("description")] == []
 
 

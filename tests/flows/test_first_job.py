@@ -8,27 +8,83 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.media import write_sample
-from tests.support.processes import EMBEDDED, FVFLOW, Run, fvflow
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.processes import EMBEDDED, FVFLOW, Run, as_flags, fvflow
+from tests.support.published import write_published
 from tests.support.training import column, metrics
 
 GUIDE = Path(__file__).parents[2] / "docs/first-job.md"
 
 
 @pytest.mark.slow
-def test_the_first_job_does_what_its_guide_says(tmp_path, bucket, services):
+def test_the_first_job_does_what_its_guide_says(tmp_path, services):
     clips = tmp_path / "clips"
-    for name in "ab":
+    for name in "abcdef":
         write_sample(clips, f"{name}.mp4", name, count=17, height=64, width=112)
     write_sample(clips, "upright and short.mp4", "another", height=112, width=64)
-    script = "".join(re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL)).replace("s3://my-bucket", bucket)
+    script = "".join(re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL))
+    assert len(re.findall(r"(?m)^\w", script)) < 10
     env = services | {"PATH": f"{FVFLOW.parent}:{os.environ['PATH']}"}
     result = Run(script, program=("bash", "-euc"), cwd=tmp_path, env=env).finish()
     assert result.status == 0, result.stderr
-    assert re.findall(r"Encoded: (vae \d, text \d)", result.stdout) == ["vae 3, text 3", "vae 0, text 1"]
-    assert len(json.loads((tmp_path / "run/videos/ssim.json").read_text())["videos"]) == 3
-    for name in ("dataset.html", "run/report.html", "run/export/pytorch_lora_weights.safetensors"):
-        assert (tmp_path / name).stat().st_size
+    assert re.findall(r"Encoded: (vae \d, text \d)", result.stdout) == ["vae 4, text 4", "vae 3, text 3"]
+    assert re.findall(r"Generated (\d+) videos, and reused (\d+)", result.stdout) == [
+        ("8", "0"),
+        ("36", "0"),
+        ("5", "0"),
+    ]
+    assert "The best step is" in (tmp_path / "runs/clips/comparison/report.html").read_text()
+    assert len(list(tmp_path.glob("videos/ohwx-*.mp4"))) == 2
+    assert (tmp_path / "more/export/comfyui_lora.safetensors").stat().st_size
+
+
+def test_a_pipeline_ends_with_a_comparison_and_several_prompts_go_to_the_actors(tmp_path, services):
+    sampling = {"num_inference_steps": 1, "guidance_scale": 1}
+    config = {
+        "model_path": "tiny",
+        "output_dir": "out",
+        "preprocess": {
+            "input": str(sidecar_folder(tmp_path / "in", 2)),
+            "max_height": 32,
+            "max_width": 32,
+            "num_frames": 1,
+        },
+        "train": {"lora_rank": 2, "max_train_epochs": 2, "snapshot_epochs": 1, "held_out_samples": 1},
+        "validation": sampling | {"compare_with_base": False},
+        "compare": sampling,
+    }
+    config["train"] |= {"export_adapter_only": True, "wandb_mode": "disabled"}
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    found = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json["compare"]
+    assert [cell["step"] for cell in found["cells"]] == [0, 0, 1, 1, 2, 2]
+    assert found["report"] == str(tmp_path / "out/comparison/report.html")
+    flags = [
+        "--model-path",
+        "out",
+        "--output-dir",
+        "v",
+        "--prompt",
+        "a",
+        "--prompt",
+        "b",
+        *as_flags(sampling),
+        "--json",
+    ]
+    videos = fvflow("generate", *flags, cwd=tmp_path, env=services).json["videos"]
+    assert [(each["prompt"], Path(each["video"]).exists()) for each in videos] == [("a", True), ("b", True)]
+
+
+@pytest.mark.slow
+def test_one_command_trains_a_pair_that_the_compare_deployment_judges(tmp_path, services, served):
+    model = write_published(tmp_path / "model", "2.2-t2v")
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", model_path=model)
+    flags = {"model_path": model, "data_path": tmp_path / "data", "output_dir": tmp_path / "run", "lora_rank": 2}
+    summary = fvflow("train", *as_flags(flags), "--max-train-steps", 2, "--json", env=services).json
+    assert (list(summary["experts"]), len(list(Path(summary["export"]).glob("*.safetensors")))) == (["high", "low"], 4)
+    settings = {"run": str(tmp_path / "run"), "num_inference_steps": 2, "ray_address": services["RAY_ADDRESS"]}
+    assert served.ended(served.start("compare", settings))["type"] == "COMPLETED"
+    assert json.loads((tmp_path / "run/comparison/comparison.json").read_text())["best_step"] == 2
 
 
 @pytest.mark.slow

@@ -113,6 +113,13 @@ def test_the_flags_that_were_added_since(command):
     assert breaks({name: value for name, (_, _, value) in flags.items()}, given) == []
 
 
+def test_no_command_flag_or_public_name_is_lost_or_left_unlisted():
+    """Add a new name to names.json by hand. None may ever be taken out of it."""
+    listed = json.loads((PROJECT / "tests/released/names.json").read_text())
+    today = {name: {*each.flags, *each.settings.aliases} for name, each in flows.cli.COMMANDS.items()}
+    assert today | {"python": set(fastvideo_core.__all__)} == {name: set(each.split()) for name, each in listed.items()}
+
+
 def module_settings(*arguments):
     return plain(internals.training_module_settings(arguments).model_dump(mode="json"))
 

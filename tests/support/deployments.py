@@ -12,7 +12,18 @@ from tests.support.processes import EMBEDDED, Run
 from tests.support.s3 import free_port, wait_until
 from tests.support.web import serve
 
-DEPLOYMENTS = {"curate", "preprocess", "rerun", "verify", "train", "validate", "pipeline", "nightly"}
+DEPLOYMENTS = {
+    "curate",
+    "preprocess",
+    "rerun",
+    "verify",
+    "train",
+    "validate",
+    "compare",
+    "generate",
+    "pipeline",
+    "nightly",
+}
 PREFECT = (sys.executable, "-P", "-m", "prefect")
 HOSTILE = '<script>window.hacked = 1</script> <img src=x onerror="window.hacked = 1"> `` **bold** [link](x) {{ 7*7 }}'
 _ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastvideo_core.families.wan import configs, sizes
+from fastvideo_core.families.wan import configs, names, sizes
 from fastvideo_core.models.family import Family
 
 if TYPE_CHECKING:
@@ -18,12 +18,6 @@ if TYPE_CHECKING:
     from fastvideo_core.models.racing import Racer
     from fastvideo_core.models.settings import Precision
 
-_PROJECTIONS = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o", "add_k_proj": "k_img", "add_v_proj": "v_img"}
-_COMFYUI_NAMES = {"ffn.net.0.proj": "ffn.0", "ffn.net.2": "ffn.2"} | {
-    f"{ours}.{projection}": f"{theirs}.{letter}"
-    for ours, theirs in (("attn1", "self_attn"), ("attn2", "cross_attn"))
-    for projection, letter in _PROJECTIONS.items()
-}
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _ENCODERS = {"text": ("tokenizer", "text_encoder"), "vae": ("vae",), "clip": ("image_processor", "image_encoder")}
 _TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v"}  # where exports link to them
@@ -43,12 +37,15 @@ class Wan(Family):
         "drawn hands, poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, messy "
         "background, three legs, many people in the background, walking backwards"
     )
-    lora_layers = tuple(_COMFYUI_NAMES)
+    lora_layers = names.LORA_LAYERS
+    suggested_models = configs.SUGGESTED
 
     geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(sizes.text_encoder_weights)
+    original_name = staticmethod(names.original_name)
+    vae_flops = staticmethod(sizes.vae_flops)
     decoding_bytes = staticmethod(sizes.decoding_bytes)
 
     def boundary(self, model: Model) -> float | None:
@@ -60,10 +57,6 @@ class Wan(Family):
 
     def transformer_size(self, model: Model, component: str = "transformer") -> sizes.WanSize:
         return sizes.WanSize.of(model.configs[component])
-
-    def comfyui_layer(self, layer: str) -> str:
-        _, number, ours = layer.split(".", 2)
-        return f"diffusion_model.blocks.{number}.{_COMFYUI_NAMES[ours]}"
 
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
         from fastvideo_core.families.wan.encoders import Umt5Encoder

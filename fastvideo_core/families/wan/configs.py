@@ -13,6 +13,24 @@ _HEADS_OF_14B = 40
 # Height, width, frames and fps that each generation of Wan was trained at, by its VAE's spatial compression.
 _NATIVE = {8: (480, 832, 81, 16.0), 16: (704, 1280, 121, 24.0)}
 
+_FULL_WIDTH = {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256}
+_COMMON = {
+    "vae": {"base_dim": 96},
+    "text_encoder": {
+        "vocab_size": 256384,
+        "d_model": 4096,
+        "d_kv": 64,
+        "d_ff": 10240,
+        "num_layers": 24,
+        "num_heads": 64,
+    },
+}
+SUGGESTED = {
+    f"Wan-AI/Wan2.1-T2V-{size}-Diffusers": _COMMON
+    | {"transformer": _FULL_WIDTH | {"num_attention_heads": heads, "ffn_dim": ffn, "num_layers": layers}}
+    for size, heads, ffn, layers in (("14B", _HEADS_OF_14B, 13824, 40), ("1.3B", 12, 8960, 30))
+}
+
 
 def geometry(model: Model) -> Geometry:
     vae, transformer, image = model.configs["vae"], model.configs["transformer"], model.configs.get("image_encoder")

@@ -1,11 +1,13 @@
 """A model's one transformer, or Wan2.2's two experts, loaded for sampling."""
 
 import logging
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from fastvideo_core.models.lora_weights import LoraWeights, adapt, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import DTYPES, fitting, free_bytes, load_module
 from fastvideo_core.models.settings import Precision
@@ -22,11 +24,13 @@ class Experts:
     """
 
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+        loras = read_loras(model)  # first, since they may be refused
         first, *others = model.transformers
         self.are_offloaded = device.type == "cuda" and _needed_bytes(model, precision) > free_bytes(device)
         self.by_component = {first: load_module(model, first, precision, _HOST if self.are_offloaded else device)}
         self.by_component |= {name: load_module(model, name, precision, _HOST) for name in others}
-        self._precision, self._device = precision, device
+        self._precision, self._device, self._undo = precision, device, list[Callable[[], None]]()
+        self.change_loras(loras)
         self._on_device: str | None = first
         if self.are_offloaded:
             log.warning("The transformer does not fit this GPU in %s, so its blocks wait in host memory.", precision)
@@ -35,6 +39,12 @@ class Experts:
                 expert.enable_group_offload(device, num_blocks_per_group=1, use_stream=True, low_cpu_mem_usage=True)
             else:  # for diffusers' pipelines, which call them directly
                 expert.register_forward_pre_hook(partial(self._before_forward, name))
+
+    def change_loras(self, loras: Mapping[str, Sequence[LoraWeights]]) -> None:
+        """Put these in the place of any others. That is not possible once the blocks wait in host memory."""
+        for undo in self._undo:
+            undo()
+        self._undo = [adapt(expert, loras[name]) for name, expert in self.by_component.items()]
 
     def bring(self, component: str) -> Any:
         """Return an expert, having swapped it onto the device."""

@@ -9,6 +9,7 @@ from fastvideo_core.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import BlockActivations, TransformerSize
 
+_ENCODING, _DECODING = 530, 900  # operations for a pixel, by the square of the first width
 _TILE_SIDE = 256  # diffusers'
 _VAE_WEIGHTS, _TILE_COPIES, _PIXEL_COPIES = 14_000, 70, 5  # above a trace of Wan's VAEs, for cuDNN's workspace
 
@@ -59,6 +60,12 @@ def text_encoder_weights(model: Model) -> int:
     layer = config["d_model"] * (4 * config["num_heads"] * config["d_kv"] + 3 * config["d_ff"])
     count: int = config["num_layers"] * layer + config["vocab_size"] * config["d_model"]
     return count
+
+
+def vae_flops(model: Model, pixels: int) -> tuple[float, float]:
+    config = model.configs["vae"]
+    patches, width = pixels / (config.get("patch_size") or 1) ** 2, config.get("base_dim", 96)
+    return _ENCODING * width**2 * patches, _DECODING * (config.get("decoder_base_dim") or width) ** 2 * patches
 
 
 def decoding_bytes(model: Model, tokens: int) -> int:

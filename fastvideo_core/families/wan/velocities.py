@@ -18,6 +18,7 @@ from fastvideo_core.models.attention import attention_by, choose_attention
 from fastvideo_core.models.denoiser import DenoiserInput, random_video, run_plainly
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.latents import pad_text
+from fastvideo_core.models.lora_weights import read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import load_scheduler
 from fastvideo_core.models.racing import Contestants, Racer, distance
@@ -41,6 +42,13 @@ class WanVelocityModel:
         self._pipeline: Any = None
         self._forwards: dict[str, _Forward] = {}
         self._attention, self._variant, self._raced_tokens = STOCK, "", 0
+
+    def take_loras_of(self, model: Model) -> bool:
+        if self._experts.are_offloaded:
+            return False
+        self._experts.change_loras(read_loras(model))
+        self._forwards.clear()  # which hold on to layers that peft has wrapped or unwrapped
+        return True
 
     def is_stock(self, shape: Sequence[int], branches: int) -> bool:
         if not self._variant:

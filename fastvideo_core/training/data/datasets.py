@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.keys import uniform
 from fastvideo_core.loading.dataset import Dataset, open_dataset
 from fastvideo_core.models.model import Model
+from fastvideo_core.store.damage import as_listed
 from fastvideo_core.store.layout import root_of
 from fastvideo_core.store.manifest import read_manifest
 from fastvideo_core.store.pins import pin, unpin
 from fastvideo_core.training.checks import task_for
+from fastvideo_core.training.data.held_out import hold_out
 from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.settings import TrainSettings
 
@@ -54,7 +55,14 @@ class Source:
 class TrainingData:
     """A run's checked datasets and its objective. One rank makes it for all, so that all read the same version."""
 
-    def __init__(self, settings: TrainSettings, model: Model, versions: Sequence[tuple[int | None, str]] = ()) -> None:
+    def __init__(
+        self,
+        settings: TrainSettings,
+        model: Model,
+        versions: Sequence[tuple[int | None, str]] = (),
+        *,
+        holds_out_videos: bool = True,
+    ) -> None:
         """`versions` has, for a run that has begun, each dataset's version and content key. Default: the newest."""
         earlier = dict(enumerate(versions))
         datasets = [
@@ -64,7 +72,13 @@ class TrainingData:
         # A file that an update had no need to rewrite still has the recipe of its time.
         request = datasets[0].manifest and datasets[0].manifest.request
         self.objective = settings.method.objective_class(settings, model, (request or datasets[0]).recipe)
-        self.held_out = _held_out(datasets, settings)
+        held_out = hold_out(datasets, settings.held_out_samples, settings.seed, by_video=holds_out_videos)
+        self.holds_out_videos = holds_out_videos
+        self.held_out = [(each.source, each.row) for each in held_out]
+        self.held_out_ids = [(each.source, each.id) for each in held_out]
+        requests = (each.manifest.request for each in datasets if each.manifest and each.manifest.request)
+        words = dict.fromkeys(filter(None, (each.settings.get("trigger_word") for each in requests)))
+        self.trigger_word = ", ".join(words) or None
         self.sources: list[Source] = []
         self.largest_shape: tuple[int, ...] = (0,)  # of the latents, before --num-latent-t
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
@@ -85,6 +99,18 @@ class TrainingData:
     def samples(self) -> int:
         """The number of samples in an epoch."""
         return sum(len(source.training) * source.repeats for source in self.sources)
+
+    @property
+    def tokens(self) -> int:
+        """The number of tokens in an epoch."""
+        return sum(int(source.tokens[source.training].sum()) * source.repeats for source in self.sources)
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What an export's note says of the first dataset, so that validation can find the rows that it learned."""
+        first, held_out = self.sources[0], [id for source, id in self.held_out_ids if not source]
+        known = {"data_version": first.version, "held_out": held_out, "trigger_word": self.trigger_word}
+        return {"data_path": first.location} | {name: value for name, value in known.items() if value}
 
     def pin(self, run: str, before: Sequence[str]) -> None:
         """Keep `gc` from the rows until `unpin`. The run lets go of the other datasets that it had `before`."""
@@ -118,6 +144,13 @@ def _opened(location: str, version: int | None, key: str, settings: TrainSetting
                 remedy = " Give --on-change continue to go on with the newest rows." * (settings.on_change == "stop")
                 log.warning("%s has been updated, and the run stays on its version %d.%s", location, version, remedy)
             return own
+    if (manifest := read_manifest(storage := Storage(root_of(location)))).version:
+        listed = zip(manifest.shards, as_listed(storage, manifest).shards, strict=True)
+        if damaged := [now for stored, now in listed if now != stored]:
+            raise RequestError(
+                f"{location} has {len(damaged)} damaged shards, such as {damaged[0].name}: {damaged[0].error}. "
+                "`fvflow rerun` makes them again."
+            )
     return open_dataset(location)
 
 
@@ -187,15 +220,3 @@ def _check_fit(source: Source, limit: int | None) -> None:
             f"{row['file_name'] or row['id']}, with {source.tokens[longest]} tokens. Raise the limit, or shorten them "
             "with --num-latent-t."
         )
-
-
-def _held_out(datasets: list[Dataset], settings: TrainSettings) -> list[tuple[int, int]]:
-    """Choose the held-out sources and rows by id, so that most stay the same when a dataset grows."""
-    if not settings.held_out_samples:
-        return []
-    draws = [
-        (uniform(settings.seed, id, "held out"), number, row)
-        for number, dataset in enumerate(datasets)
-        for row, id in enumerate(dataset.ids())
-    ]
-    return [(number, row) for _, number, row in sorted(draws)[: settings.held_out_samples]]

@@ -80,8 +80,7 @@ class _Packed(Iterator[list[Pass]]):
         weights = [source.repeats * len(source.training) for source in data.sources]
         self._packer = plan_packs(lengths, settings.pack_tokens, settings.seed, weights=weights)
         # A pool of several epochs would put the copies of one sample, which cost alike, into one step.
-        tokens = sum(source.repeats * sum(each) for source, each in zip(data.sources, lengths, strict=True))
-        pool_steps = min(_POOL_STEPS, max(1, tokens // settings.pack_tokens // passes))
+        pool_steps = min(_POOL_STEPS, max(1, data.tokens // settings.pack_tokens // passes))
         self._steps = balanced_steps(self._packer, passes, settings.seed, pool_steps)
 
     def __next__(self) -> list[Pass]:

@@ -41,7 +41,9 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
     first = data.sources[0]
     stored = first.dataset.manifest and first.dataset.manifest.request
     return ValidationSettings.parse(
-        settings.model_dump(include={"model_path", "cache_dir", "seed", "validation_dataset_file", "num_frames"})
+        settings.model_dump(
+            include={"model_path", "cache_dir", "seed", "validation_dataset_file", "charset", "num_frames"}
+        )
         | ({"negative_prompt": stored.settings["negative_prompt"], "data_path": first.dataset.root} if stored else {})
         | {
             "output_dir": join(settings.output_dir, VALIDATION),
@@ -56,6 +58,7 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
 def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
     """Encode the validation prompts. The text encoder is loaded only if there is no validation parquet."""
     wanted, student = validation_settings(settings, data), data.objective.student
+    model = replace(model, note=model.note | {"data_version": None, "held_out": ()} | data.origin)
     encoder = ConditionEncoder(model, device, settings.cache)
     if parquet := _parquet(settings, data, model):
         negative, *rows = parquet

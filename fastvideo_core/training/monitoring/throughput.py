@@ -25,6 +25,11 @@ _TERAFLOPS = {
 }
 
 
+def peak_flops(card: str) -> float:
+    """Return 0 for a card that is not known."""
+    return 1e12 * next((rate for name, rate in _TERAFLOPS.items() if name in card), 0)
+
+
 class Throughput:
     """Measures steps. It counts one forward and one backward pass of the exported network for each example."""
 
@@ -32,8 +37,7 @@ class Throughput:
         self._settings, self._geometry, self._world = settings, model.geometry, world
         self._size, self._peak = model.family.transformer_size(model), 0.0
         if world.device.type == "cuda" and uses_bf16(settings, world.device):
-            card = torch.cuda.get_device_name(world.device)
-            self._peak = 1e12 * next((rate for name, rate in _TERAFLOPS.items() if name in card), 0)
+            self._peak = peak_flops(torch.cuda.get_device_name(world.device))
 
     def of(self, batches: Iterable[Batch], seconds: float) -> dict[str, float]:
         """Return a step's metrics. Every rank calls this with its own batches, and gets its own peak memory."""

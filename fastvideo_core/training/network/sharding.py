@@ -11,9 +11,11 @@ from fastvideo_core.models.denoiser import Denoiser, run_plainly
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.training.checks import lora_layers
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.method import Role
 from fastvideo_core.training.network import fp8, lora
+from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.recomputation import InputsOnHost, recomputing
 from fastvideo_core.training.parallel import World, local_part, local_rows
 from fastvideo_core.training.settings import TrainSettings
@@ -46,7 +48,7 @@ def build(
     denoiser = model.family.denoiser(empty_transformer(model, component), block_frames, world.sequence_group)
     denoiser.requires_grad_(not frozen)
     if settings.lora_training and not frozen:
-        lora.add_lora(denoiser, model.family.lora_layers, settings)
+        lora.add_lora(denoiser, lora_layers(settings, model), settings)
     bf16 = uses_bf16(settings, world.device)
     for name, weight in denoiser.named_parameters():
         if bf16 and not weight.requires_grad and not denoiser.keeps_float32(name):
@@ -86,9 +88,10 @@ def load(
     plan: MemoryPlan | None = None,
     *,
     role: Role = "exported",
+    start: LoraStart | None = None,
 ) -> Denoiser:
-    """Build a denoiser, and read this rank's part of its weights."""
-    plan = plan or MemoryPlan.from_flags(settings)
+    """Build a denoiser, and read this rank's part of its weights. Without a `start`, any LoRA is new."""
+    plan, start = plan or MemoryPlan.from_flags(settings), start or LoraStart(settings)
     denoiser, files = build(settings, model, component, world, plan, role=role), WeightFiles(model, component)
     files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
     denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)
@@ -97,11 +100,7 @@ def load(
         if not (part := local_part(weight)).numel():
             continue
         rows = local_rows(weight)
-        values = (
-            lora.initial_value(name, weight.shape, settings.seed)[rows]
-            if lora.is_lora(name)
-            else files.read(name, rows)
-        )
+        values = start.value(name, weight.shape)[rows] if lora.is_lora(name) else files.read(name, rows)
         if (scale := scales.get(name + fp8.SCALE_SUFFIX)) is not None:
             values, factors = fp8.quantised(values.to(world.device))
             local_part(scale).copy_(factors)

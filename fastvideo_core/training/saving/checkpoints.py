@@ -38,6 +38,7 @@ class Checkpoint(BaseModel):
     identity: dict[str, Any]  # what decides the result
     datasets: list[str]  # described for people
     dataset_versions: list[int | None] = []  # None for a dataset that has no versions
+    held_out: list[tuple[int, str]] | None = None  # each row's dataset and id. The first release recorded none
     data_ranks: int
     order_state: dict[str, Any]
     variants: dict[str, str] = {}  # by path

@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +20,18 @@ _TENSOR_OVERHEAD = 2048  # in a checkpoint, each tensor is an archive of its own
 
 @dataclass(frozen=True)
 class Disk:
-    """The bytes of a checkpoint and of an export, and how many of each there are at the most."""
+    """The bytes of a checkpoint, an export and a snapshot, and how many of each there are at the most."""
 
     checkpoint: int
     checkpoints: int
     export: int
     exports: int
+    snapshot: int = 0
+    snapshots: int = 0
 
     @property
     def total(self) -> int:
-        return self.checkpoint * self.checkpoints + self.export * self.exports
+        return self.checkpoint * self.checkpoints + self.export * self.exports + self.snapshot * self.snapshots
 
 
 def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> Disk:
@@ -45,10 +47,12 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
         checkpoints=min(_saves_after(0, settings), settings.checkpoints_total_limit + 1),
         export=2 * adapter + (0 if settings.export_adapter_only else transformer + copied),  # diffusers' and ComfyUI's
         exports=len(_exports_after(0, settings)),
+        snapshot=2 * adapter,
+        snapshots=len(_snapshots_after(0, settings)),
     )
 
 
-def forecast_disk(settings: TrainSettings, model: Model, component: str) -> dict[str, Any]:
+def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: int = 1) -> dict[str, Any]:
     """Return a forecast's fields about the disk. The frozen parts count as fp32, and the VAE not at all."""
     others = (model.family.transformer_size(model, each).total for each in model.transformers if each != component)
     copied, free = 4 * (model.family.text_encoder_weights(model) + sum(others)), None
@@ -59,6 +63,8 @@ def forecast_disk(settings: TrainSettings, model: Model, component: str) -> dict
         can_link = settings.export_symlinks or existing.stat().st_dev == model.fetch([]).stat().st_dev
         copied *= settings.export_copies or not can_link
     disk = estimate_disk(settings, model, component, copied)
+    counts = {name: runs * getattr(disk, name) for name in ("checkpoints", "exports", "snapshots")}
+    disk = replace(disk, **counts)
     return {"disk_bytes": disk.total, "disk": disk, "disk_free_bytes": free}
 
 
@@ -85,7 +91,9 @@ def check_disk(settings: TrainSettings, need: Disk, step: int, *, discards: bool
         growth = min(need.checkpoint * saves, max(need.checkpoint * most - stored, need.checkpoint))
         # Exports that are replaced take room twice only one at a time.
         needed = growth + need.export * (len(exports.difference(existing)) + bool(exports.intersection(existing)))
+    needed += need.snapshot * len(snapshots := _snapshots_after(step, settings).difference(existing))
     if (free := shutil.disk_usage(settings.output_dir).free) < needed:
+        less += ["--snapshot-steps 0"] * bool(snapshots and not settings.snapshot_epochs)
         less += ["--checkpoints-total-limit 1"] * (need.checkpoints > 2)
         less += ["--weight-only-checkpointing-steps 0"] * (len(exports) > 1)
         raise RequestError(
@@ -101,6 +109,13 @@ def _saves_after(step: int, settings: TrainSettings) -> int:
 
 
 def _exports_after(step: int, settings: TrainSettings) -> set[str]:
-    every = settings.weight_only_checkpointing_steps
+    return {EXPORT, *_due_after(step, settings.weight_only_checkpointing_steps, settings)}
+
+
+def _snapshots_after(step: int, settings: TrainSettings) -> set[str]:
+    return _due_after(step, settings.snapshot_interval, settings) - _exports_after(step, settings)
+
+
+def _due_after(step: int, every: int, settings: TrainSettings) -> set[str]:
     steps = range((step // every + 1) * every, settings.max_train_steps + 1, every) if every else ()
-    return {EXPORT, *(f"{EXPORT}-{each}" for each in steps)}
+    return {f"{EXPORT}-{each}" for each in steps}

@@ -58,10 +58,16 @@ class Exporter:
         self._is_local = self._folder.storage.local
         model.check_complete()  # now, since training itself may never read the parts that an export copies
 
-    def export(self, name: str, weights: Mapping[str, nn.Parameter], note: dict[str, Any]) -> None:
-        """Write an export, unless it is there. Every rank calls this, and rank 0 holds one file's weights at a time."""
-        note = json.loads(json.dumps(note | _form_of(self._settings)))
-        if self._world.once(lambda: whole_note(self._folder, name) == note):
+    def export(
+        self, name: str, weights: Mapping[str, nn.Parameter], note: dict[str, Any], *, is_snapshot: bool = False
+    ) -> None:
+        """Write an export, unless it is there. Every rank calls this, and rank 0 holds one file's weights at a time.
+
+        A snapshot is the LoRA alone, for which a merged export of the same weights serves as well.
+        """
+        note = json.loads(json.dumps(note | _form_of(self._settings) | ({"adapter_only": True} if is_snapshot else {})))
+        stored = self._world.once(lambda: whole_note(self._folder, name)) or {}
+        if stored == note or (is_snapshot and stored.get("weights_checksum") == note["weights_checksum"]):
             return
         trained, adapter = self._gathered(weights), None
         with full_disk_errors(self._folder.location(name)), ExitStack() as publishing:
@@ -77,8 +83,8 @@ class Exporter:
 
             def finish() -> None:
                 if adapter:
-                    adapter.save(target, self._model.family)
-                if not self._settings.export_adapter_only:
+                    adapter.save(target, self._model.family, note)
+                if not note["adapter_only"]:
                     if adapter:
                         _save_weights(self._merged(adapter, weights), weights, target / self._component)
                     self._add_frozen_parts(target)

@@ -59,7 +59,8 @@ class History:
     def changed_settings(self, settings: TrainSettings) -> list[str]:
         """Return the settings that say what to train and that the last attempt had otherwise."""
         now = settings.model_dump(mode="json", include=_REQUEST)
-        return [name for name, value in now.items() if self.settings.get(name) != value]
+        before = self.settings and ResultSettings().model_dump(mode="json") | self.settings  # for newer settings
+        return [name for name, value in now.items() if before.get(name) != value]
 
     def versions(self, settings: TrainSettings) -> list[tuple[int | None, str]]:
         """Return, for each dataset, the version and content key of the rows that a run which has begun goes on with.

@@ -1,7 +1,7 @@
 """Where a run starts, and whether that is still the run that was asked for."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ from fastvideo_core.training.trainer import EXPORTED, Trainer
 log = logging.getLogger(__name__)
 
 _DATA, _BASE, _BATCH, _NETWORKS = "data", "base_weights", "global_batch", "networks"
-_STRUCTURE = ("expert", "lora_training", "lora_rank", _NETWORKS)  # these decide which tensors there are
+_STRUCTURE = ("expert", "lora_training", "lora_rank", "lora_layers", _NETWORKS)  # these decide which tensors there are
 _ORDER = (_DATA, "seed", "loader", "pack_tokens", "held_out_samples", "num_latent_t")
 _RESTART = "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
 
@@ -48,21 +48,33 @@ def with_shift(settings: TrainSettings, model: Model, history: History) -> Train
     shift = model.family.defaults(model).training_shift
     if settings.flow_shift or not settings.method.takes_model_shift or shift == FORMAT_1.training_shift:
         return settings
-    origin = settings.resume_from_checkpoint
-    then = next(iter(history.checkpoints), None) or history.beginning or (read_checkpoint(origin) if origin else None)
-    if then and then.identity["flow_shift"] is None:
+    if (then := _earlier(settings, history)) and then.identity["flow_shift"] is None:
         log.warning("This run keeps the shift of 3 that it began with. A new one would take the model's %g.", shift)
         return settings
     return settings.model_copy(update={"flow_shift": shift})
 
 
-def beginning(settings: TrainSettings, data: TrainingData, base_weights: str, world: World) -> Checkpoint:
+def holds_out_videos(settings: TrainSettings, history: History) -> bool:
+    """A run that the first release began held out single rows, and goes on with those."""
+    then = _earlier(settings, history)
+    return not then or then.held_out is not None or then.identity["held_out_samples"] != settings.held_out_samples
+
+
+def _earlier(settings: TrainSettings, history: History) -> Checkpoint | None:
+    origin = settings.resume_from_checkpoint
+    return next(iter(history.checkpoints), None) or history.beginning or (read_checkpoint(origin) if origin else None)
+
+
+def beginning(
+    settings: TrainSettings, data: TrainingData, base_weights: str, world: World, init_lora: Sequence[Any] = ()
+) -> Checkpoint:
     """Describe the run before its first step."""
     identity = settings.model_dump(mode="json", include={*ResultSettings.model_fields, "seed"}) | {
         "mixed_precision": "bf16" if uses_bf16(settings, world.device) else "no",
         "lora_rank": settings.lora_rank if settings.lora_training else None,
         "lora_alpha": alpha_of(settings) if settings.lora_training else None,
         _DATA: [[source.key, source.repeats] for source in data.sources],
+        "init_lora": list(init_lora),
         _BASE: base_weights,
         _BATCH: settings.train_batch_size * settings.gradient_accumulation_steps * world.data_size,
     }
@@ -74,6 +86,7 @@ def beginning(settings: TrainSettings, data: TrainingData, base_weights: str, wo
         identity=identity,
         datasets=[source.label + f" x {source.repeats}" * (source.repeats > 1) for source in data.sources],
         dataset_versions=[source.version for source in data.sources],
+        held_out=data.held_out_ids if data.holds_out_videos else None,
         data_ranks=world.data_size,
         order_state={},
     )
@@ -219,6 +232,7 @@ def _differences(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> 
     special = {
         _DATA: f"the dataset was {', '.join(then.datasets)} and is {', '.join(now.datasets)} with other content",
         _BASE: "the base model's weights have changed",
+        "init_lora": "--init-lora is another file, or has another strength",
         _NETWORKS: "the method trains other networks",
         _BATCH: f"the global batch was {then.identity[_BATCH]} and is {now.identity[_BATCH]}",
     }

@@ -77,7 +77,9 @@ def test_bars_are_cropped_even_off_a_dark_shot_but_not_off_one_that_fills_the_fr
 
 
 def test_dark_static_and_blurry_clips_are_dropped_and_a_threshold_decodes_nothing(tmp_path):
-    blurred = [np.asarray(Image.fromarray(each).filter(ImageFilter.GaussianBlur(10))) for each in shot(3)]
+    blurred = [
+        np.asarray(Image.fromarray(each).resize((384, 256)).filter(ImageFilter.GaussianBlur(8))) for each in shot(3)
+    ]
     noisy = shot(2, speed=0) + np.random.default_rng(0).normal(0, 3, (24, 64, 96, 3))
     clips = {"blurry": blurred, "dark": shot(1) // 8, "good": shot(4), "static": noisy.clip(0, 255).astype(np.uint8)}
     for name, frames in clips.items():

@@ -36,8 +36,9 @@ def test_the_summary_is_what_ssim_json_holds_and_a_video_without_a_reference_has
     scores = [f"{metric}_{statistic}" for metric in ("ssim", "ms_ssim") for statistic in ("mean", "min", "max")]
     assert list(stored) == ["passed", "min_ssim", *scores, "videos", "output_dir", "base_ssim_mean"]
     scored, unscored = map(list, stored["videos"])
-    assert scored == ["caption", "video", "tiled", "beside_reference", *scores, "ssim_by_frame", "variants"]
-    assert unscored == ["caption", "video", "tiled", "variants"]
+    about = ["caption", "video", "tiled", "origin", "size", "size_origin"]
+    assert scored == [*about, "beside_reference", *scores, "ssim_by_frame", "variants"]
+    assert unscored == [*about, "variants"]
     names = {"ssim.json", "video_0.mp4", "video_0_beside_reference.mp4", "video_1.mp4"}
     assert {path.name for path in (tmp_path / "videos").iterdir()} == names
 

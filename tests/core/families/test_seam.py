@@ -112,9 +112,10 @@ def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_lor
         0 <= sum(weight.numel() for weight in weights.values()) - size.total <= (size.layers + 1) * size.block_vectors
     )
 
-    adapted = {name: each for name, each in denoiser.named_modules() if name.endswith(tuple(family.lora_layers))}
+    layers = tuple(layer for kind in family.lora_layers.values() for layer in kind)
+    adapted = {name: each for name, each in denoiser.named_modules() if name.endswith(layers)}
     assert sum(3 * sum(layer.weight.shape) for layer in adapted.values()) == size.layers * size.lora_block(3)
-    assert len(set(map(family.comfyui_layer, adapted))) == len(adapted)
+    assert len(set(map(family.original_name, adapted))) == len(adapted)
 
 
 @torch.inference_mode()

@@ -219,7 +219,7 @@ def test_damage_that_only_decoding_finds_rejects_that_clip_once_and_is_stored(tm
         ),
         ({"preprocess_task": "ode_trajectory", "num_frames": 77}, "blocks of 3. Use --num-frames 69 or 81"),
         ({"preprocess_task": "ode_trajectory", "model_path": "tiny-i2v"}, "needs a first frame"),
-        ({"preprocess_task": "t2v"}, "use --preprocess-task text_only"),
+        ({"preprocess_task": "t2v"}, "use --preprocess-task ode_trajectory.* text_only"),
         ({"num_frame": 9}, "Did you mean 'num_frames'"),
     ],
 )

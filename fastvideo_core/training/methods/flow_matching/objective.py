@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.models.defaults import FORMAT_1
-from fastvideo_core.models.latents import normalize
+from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import shifted
@@ -32,8 +32,7 @@ class FlowMatching(Objective):
             self._quantiles = (edge, 1.0) if settings.expert == "high" else (0.0, edge)
 
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
-        clean = row["vae_latent"][:, : self.settings.num_latent_t].float()
-        clean = clean if row["latents_normalized"] else normalize(clean, self.model.geometry)
+        clean = normalized_latents(row, self.model.geometry)[:, : self.settings.num_latent_t]
         low, high = self._quantiles
         level = low + (high - low) * torch.rand((), generator=random)
         if self.settings.timestep_sampling == "logit_normal":

@@ -62,7 +62,7 @@ def test_the_configs_alone_give_the_room_for_a_published_model(tmp_path):
     disk = forecast_disk(settings_for("unused", tmp_path / "run", max_train_steps=2000), model, "transformer")["disk"]
     weights = 14.288e9  # of Wan2.1-T2V-14B
     expected = {"checkpoint": 12 * weights, "checkpoints": 3, "export": 4 * weights, "exports": 1}
-    assert vars(disk) == pytest.approx(expected, rel=0.002)
+    assert vars(disk) == pytest.approx(expected | {"snapshot": 0, "snapshots": 0}, rel=0.002)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,117 @@
+"""From a case to its latents, for validation, `generate` and `compare` alike."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.cases import Case
+from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for, random_for
+from fastvideo_core.evaluation.scorer import VideoScorer
+from fastvideo_core.evaluation.settings import SamplingSettings
+from fastvideo_core.models.denoiser import Denoiser, VelocityModel
+from fastvideo_core.models.lora_weights import adapt, read_loras
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import DTYPES, default_device, is_out_of_memory, load_module, release_memory
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.settings import resolve_precision
+from fastvideo_core.models.tf32 import without_tf32
+from fastvideo_core.rollout.sampling import sample_causally, sample_with_scheduler
+from fastvideo_core.rollout.schedule import Student
+
+
+class Sampler:
+    """Samples some of `cases`, as one of so many `workers`. It loads each network on first use."""
+
+    def __init__(self, settings: SamplingSettings, model: Model, cases: Sequence[Case], workers: int = 1) -> None:
+        self._settings, self._model, self._cases, self.device = settings, model, cases, default_device()
+        self._precision = resolve_precision(settings.transformer_precision, on_cuda=self.device.type == "cuda")
+        self.encoder = ConditionEncoder(model, self.device, settings.cache)
+        self.racer = Racer(settings.variants, settings.cache, self.device)
+        self._calls, self._student = sum(case.steps for case in cases) // workers, Student.of(model)
+        read_loras(model)  # so that a file which does not fit is refused before any weights load
+
+    def change_to(self, model: Model) -> None:
+        """Go on with a model that has the same encoders. One that differs only in its LoRAs is not loaded anew."""
+        before, self._model = self._model, model
+        if (model.name, model.loras) == (before.name, before.loras):
+            return
+        if not (model.name == before.name and "velocities" in vars(self) and self.velocities.take_loras_of(model)):
+            self._unload()
+            release_memory()
+
+    def latents(self, case: Case) -> Tensor:
+        noise = noise_for(case, self._model.geometry, self._settings.seed).to(self.device)
+        return self._sample_causally(case, noise, self._student) if self._student else self._sample(case, noise)
+
+    def scorer(self, folder: str) -> VideoScorer:
+        settings, vae = self._settings, self.encoder.vae
+        return VideoScorer(vae, self._model.geometry, folder, settings.cache, self._unload, tiled=settings.vae_tiling)
+
+    @cached_property
+    def velocities(self) -> VelocityModel:
+        _ = self._texts  # whose encoder would not fit beside the transformer
+        return self._model.family.velocity_model(self._model, self._precision, self.racer, self._calls)
+
+    def _sample(self, case: Case, noise: Tensor) -> Tensor:
+        """Sample with the model's own pipeline, unless a variant of its transformer is faster here."""
+        settings, window, guidance = self._settings, case.window, self._settings.guidance_for(self._model)
+        text, negative, is_guided = self._texts[case.caption], self._texts[settings.negative_prompt], guidance.scale > 1
+        velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
+        with torch.inference_mode(), without_tf32():
+            if not velocities.is_stock(noise.shape, branches=1 + is_guided):
+                conditions = self.encoder.conditions(case, text, negative if is_guided else None)
+                return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, case.steps)
+            return velocities.run_pipeline(
+                self.encoder.vae,
+                texts=(text, negative),
+                picture=self.encoder.first_picture(case)[0] if self._model.geometry.takes_first_frame else None,
+                size=(window.frames, window.height, window.width),
+                steps=case.steps,
+                scales=(guidance.scale, guidance.low_noise_scale),
+                random=random_for(case, settings.seed),
+            )
+
+    def _sample_causally(self, case: Case, noise: Tensor, student: Student) -> Tensor:
+        conditions = self.encoder.conditions(case, self._texts[case.caption], None)
+        seed = self._settings.seed if case.seed is None else case.seed
+        denoiser, random = self._causal_denoiser, random_for(replace(case, seed=None), seed, "causal noise")
+        with torch.autocast(self.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
+            return sample_causally(self._model, denoiser, conditions, student, noise, random)
+
+    def _unload(self) -> None:
+        """Drop the transformers. The next case loads them again, which unlike moving them takes no host memory."""
+        for name in ("velocities", "_causal_denoiser"):
+            vars(self).pop(name, None)
+
+    @cached_property
+    def _texts(self) -> dict[str, Tensor]:
+        wanted = [self._settings.negative_prompt, *(case.caption for case in self._cases)]
+        with without_tf32():
+            return self.encoder.texts(wanted, self._settings.text_encoder_precision)
+
+    @cached_property
+    def _causal_denoiser(self) -> Denoiser:
+        assert self._student
+        transformer = load_module(self._model, "transformer", self._precision, self.device)
+        adapt(transformer, read_loras(self._model)["transformer"])
+        return self._model.family.denoiser(transformer, self._student.block_frames)
+
+
+@contextmanager
+def within_memory(case: Case) -> Iterator[None]:
+    """Turn a lack of memory into a refusal, which is not tried again."""
+    try:
+        yield
+        return
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    raise RequestError(
+        f"{case.window.frames} frames of {case.window.width}x{case.window.height} do not fit in memory. Lower "
+        "--num-frames, --height or --width, or raise --gpus-per-worker if workers share a GPU."
+    ) from None

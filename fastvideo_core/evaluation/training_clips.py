@@ -1,0 +1,79 @@
+"""The clips that an export was trained on, found again in its dataset's input."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
+from fastvideo_core.samples.file_info import FileInfoCache
+from fastvideo_core.samples.sample import Sample
+from fastvideo_core.samples.screening import screen
+from fastvideo_core.samples.settings import ScreeningSettings
+from fastvideo_core.samples.windows import Framing
+from fastvideo_core.sources.detect import read_entries
+from fastvideo_core.store import layout
+from fastvideo_core.store.fact_notes import stored_facts
+from fastvideo_core.store.manifest import Manifest, read_manifest, read_version
+from fastvideo_core.store.notes import DamagedNoteError, Index, IndexRow
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SourceDataset:
+    """The dataset that gives a validation its sizes and its default cases."""
+
+    root: str
+    manifest: Manifest  # the newest
+    settings: ScreeningSettings
+    note: Mapping[str, Any]  # of the export, if that was trained on it
+
+    @classmethod
+    def find(cls, data_path: str | None, note: Mapping[str, Any]) -> "SourceDataset | None":
+        if (location := data_path or note.get("data_path")) is None:
+            return None
+        manifest = read_manifest(Storage(root := layout.root_of(location)))
+        if manifest.request is None:
+            if data_path:
+                raise RequestError(
+                    f"{location} is not an fvflow dataset. Give --height, --width and --num-frames instead."
+                )
+            log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", root)
+            return None
+        is_own = "data_path" in note and layout.root_of(note["data_path"]) == root
+        return cls(root, manifest, ScreeningSettings.stored(manifest.request.settings), note if is_own else {})
+
+    def rows(self, manifest: Manifest | None = None) -> list[IndexRow]:
+        shards = [shard for shard in (manifest or self.manifest).files.values() if not shard.is_validation]
+        storage = Storage(self.root)
+        return [
+            row for index in many_at_once(lambda each: Index.read(storage, each.index), shards) for row in index.rows
+        ]
+
+    def samples(self, framing: Framing, cache: Cache) -> list[Sample]:
+        known, _ = stored_facts(Storage(self.root), self.manifest)  # among them, what only decoding could reject
+        facts = FileInfoCache(cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        return list(screen(read_entries(self.settings, cache, known), self.settings, framing, facts).samples)
+
+    def trained_samples(self, framing: Framing, cache: Cache) -> tuple[list[Sample], str]:
+        """Return the input's samples that are rows of the version that was trained on, and what to call them."""
+        rows, what = None, "a row of the dataset"
+        if (number := self.note.get("data_version")) and (version := read_version(Storage(self.root), number)):
+            with suppress(DamagedNoteError):  # `gc` has removed that version's
+                rows, what = self.rows(version), "a row that was trained on"
+        with suppress(DamagedNoteError):
+            rows = rows or self.rows()
+        held_out = set(self.note.get("held_out", ()))
+        samples = [each for each in self.samples(framing, cache) if each.id not in held_out]
+        if rows is None:
+            return samples, "a clip of the dataset's input"
+        inputs = {row.id: row.input_key for row in rows}
+        if same := [each for each in samples if inputs.get(each.id) == each.input_key]:
+            return same, what
+        return [each for each in samples if each.id in inputs], f"{what}, whose clip or caption has changed since"

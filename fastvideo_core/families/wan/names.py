@@ -1,0 +1,32 @@
+"""Wan's own names for the layers that diffusers has renamed. ComfyUI and most trainers use them."""
+
+import re
+
+_PROJECTIONS = {"to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o", "add_k_proj": "k_img", "add_v_proj": "v_img"}
+_ATTENTIONS = {"attn1": "self_attn", "attn2": "cross_attn"}
+
+LORA_LAYERS = {
+    "self_attention": tuple(f"attn1.{each}" for each in list(_PROJECTIONS)[:4]),
+    "cross_attention": tuple(f"attn2.{each}" for each in _PROJECTIONS),
+    "feed_forward": ("ffn.net.0.proj", "ffn.net.2"),
+}
+_IN_A_BLOCK = _ATTENTIONS | _PROJECTIONS | {"net.0.proj": "0", "net.2": "2", "norm2": "norm3"}
+_IN_A_BLOCK |= {"norm_added_k": "norm_k_img", "scale_shift_table": "modulation"}
+_ELSEWHERE = {
+    "condition_embedder.time_embedder.linear_1": "time_embedding.0",
+    "condition_embedder.time_embedder.linear_2": "time_embedding.2",
+    "condition_embedder.text_embedder.linear_1": "text_embedding.0",
+    "condition_embedder.text_embedder.linear_2": "text_embedding.2",
+    "condition_embedder.time_proj": "time_projection.1",
+    "condition_embedder.image_embedder.norm1": "img_emb.proj.0",
+    "condition_embedder.image_embedder.ff.net.0.proj": "img_emb.proj.1",
+    "condition_embedder.image_embedder.ff.net.2": "img_emb.proj.3",
+    "condition_embedder.image_embedder.norm2": "img_emb.proj.4",
+    "proj_out": "head.head",
+    "scale_shift_table": "head.modulation",
+}
+
+
+def original_name(name: str) -> str:
+    renamed = _IN_A_BLOCK if name.startswith("blocks.") else _ELSEWHERE
+    return re.sub(rf"\b({'|'.join(map(re.escape, renamed))})\b", lambda match: renamed[match[0]], name)

@@ -1,0 +1,1 @@
+"""`fvflow generate`: videos from prompts, with any LoRAs."""

@@ -1,0 +1,60 @@
+"""Training a LoRA for each of a model's two experts: two runs in one folder, and the pair that they give."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.locations import join
+from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, EXPERTS, of_expert, open_loras
+from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
+from fastvideo_core.training.saving.publishing import published
+from fastvideo_core.training.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from fastvideo_core.training.summaries import TrainSummary
+
+_DEFAULT_RANK = TrainSettings.model_fields["lora_rank"].default
+
+
+def runs_of(settings: TrainSettings, model: Model) -> list[TrainSettings]:
+    """Return the settings of each run that a request stands for."""
+    if settings.expert or not settings.lora_training or len(model.transformers) < 2:
+        return [settings]
+    if RunFolder(settings.output_dir).storage.size(SETTINGS):
+        raise RequestError(f"{settings.output_dir} is a run of one expert. Give its --expert, or another --output-dir.")
+    if not RunFolder(join(settings.output_dir, EXPERTS[0])).storage.size(SETTINGS):
+        RunFolder(settings.output_dir).check_available()
+    if settings.resume_from_checkpoint:
+        raise RequestError("A checkpoint is of one expert. Give its --expert, or start both from --init-lora.")
+    begun = {each.expert for each in open_loras(settings.init_lora, settings.cache)}
+    return [
+        settings.model_copy(
+            update={"expert": expert, "output_dir": join(settings.output_dir, expert), "export_adapter_only": True}
+            | ({} if begun & {expert, None} else {"init_lora": (), "lora_rank": settings.lora_rank or _DEFAULT_RANK})
+        )
+        for expert in EXPERTS
+    ]
+
+
+def joined(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> TrainSummary:
+    """Return the summary of a request. After two runs, first put their LoRAs side by side in its own export."""
+    if len(summaries) == 1:
+        return summaries[0]
+    folder = RunFolder(settings.output_dir)
+    notes = {expert: folder.read_json(f"{expert}/{EXPORT}/{EXPORT_NOTE}") for expert in EXPERTS}
+    note = {name: value for name, value in notes[EXPERTS[0]].items() if name != "expert"}
+    note["weights_checksum"] = [each["weights_checksum"] for each in notes.values()]
+    if folder.read_json(f"{EXPORT}/{EXPORT_NOTE}") != note:
+        with published(folder, EXPORT, lambda: None) as target:
+            for expert in EXPERTS:
+                for file in (DIFFUSERS_FILE, COMFYUI_FILE):
+                    (target / of_expert(file, expert)).write_bytes(folder.storage.read(f"{expert}/{EXPORT}/{file}"))
+            (target / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
+    experts = {expert: each.model_dump() for expert, each in zip(EXPERTS, summaries, strict=True)}
+    summary = summaries[-1].model_copy(update={"export": folder.location(EXPORT), "experts": experts})
+    folder.write_json(SUMMARY, summary.model_dump())
+    return summary

@@ -1,0 +1,82 @@
+"""`fvflow run --dry-run`: a whole config checked and sized, without Prefect, Ray or any weights."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fastvideo_core.calibration.result import model_calls
+from fastvideo_core.evaluation.cases import DEFAULT_STEPS
+from fastvideo_core.families import open_model
+from fastvideo_core.files.file import stat
+from fastvideo_core.preprocess.forecast import forecast
+from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
+from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
+from fastvideo_core.sources.validation_file import read_validation_file
+from fastvideo_core.training.experts import runs_of
+from fastvideo_core.training.forecast import Shape, forecast_for
+from flows.checks import check_pipeline
+from flows.settings import PipelineSettings
+
+_USUAL_VIDEOS, _MOST_COLUMNS = 4, 9
+
+
+def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[str, Any]:
+    dataset, train = settings.preprocess, settings.train
+    model = open_model(train.model_path, train.cache)
+    check_pipeline(settings, model)
+    request, plan, calls = resolve(dataset, open_model(dataset.model_path, dataset.cache)), None, 0
+    if settings.curate and not stat(dataset.input[0]):
+        warnings = ["The clips are not cut yet, so their encoding is not counted. `fvflow curate` cuts them."]
+        shape = model.geometry.latent_shape(request.framing.frames, request.framing.height, request.framing.width)
+        shapes = Counter[Shape]({shape: 1 + train.held_out_samples})
+    else:
+        input = screen_input(list_input(request), on_file)
+        check_usable(input)
+        plan, calls = forecast(input), model_calls(input.recipe, dataset.rollout_steps)
+        warnings, shapes = plan.warnings, Counter(map(input.recipe.latent_shape, input.screened.samples))
+    run = forecast_for(train, model, shapes)
+    disk = run.disk_bytes + (plan.disk_bytes if plan else 0)
+    if run.disk_free_bytes is not None and disk > run.disk_free_bytes:
+        warnings = [*warnings, "The disk has less room than the job needs."]
+
+    speed, gpus = Speed.here(plans_for_a_gpu=bool(train.gpu_memory)), max(1, torch.cuda.device_count())
+    count, hours = Hours(model, shapes, speed), dict[str, float]()
+    if plan:
+        hours["preprocess"] = count.preprocessing(plan.to_encode, calls, dataset.workers or gpus)
+    runs = zip(runs_of(train, model), runs_of(settings.as_trial(1).train, model), strict=True)
+    measured = [measured_hours(own.output_dir, trial.output_dir, run.steps) for own, trial in runs]
+    hours["train"] = sum(count.training(train, run) if each is None else each for each in measured)
+    for stage, (videos, sampling) in _videos(settings, 1 + run.disk.snapshots // len(measured)).items():
+        calls = (sampling.num_inference_steps or DEFAULT_STEPS) * (1 + (sampling.guidance_for(model).scale > 1))
+        hours[stage] = count.sampling(videos, calls, sampling.workers or gpus)
+    return {
+        "dry_run": True,
+        "plan": plan and plan.model_dump(mode="json"),
+        "train": run.model_dump(mode="json"),
+        "disk_bytes": disk,
+        "memory_bytes": run.memory_bytes,
+        "fits": run.fits,
+        "hours": sum(hours.values()),
+        "stage_hours": hours,
+        "hours_basis": speed.basis + ", and steps that were timed" * any(each is not None for each in measured),
+        "warnings": warnings,
+    }
+
+
+def _videos(settings: PipelineSettings, models: int) -> dict[str, tuple[int, Any]]:
+    """Count the videos of the stages that sample, beside their settings."""
+    validation, compare = settings.validation_beside_base, settings.compare
+
+    def rows(file: str | None, charset: str | None) -> int:
+        return len(read_validation_file(file, settings.cache, charset or settings.preprocess.charset)) if file else 0
+
+    listed = rows(validation.validation_dataset_file or settings.preprocess.validation_dataset_file, validation.charset)
+    cases = min(listed, validation.max_samples or listed) or validation.max_samples or _USUAL_VIDEOS
+    videos: dict[str, tuple[int, Any]] = {"validation": (cases * (1 + bool(validation.compare_with_base)), validation)}
+    if compare:
+        prompts = len(compare.prompt) + rows(compare.prompt_file, compare.charset) or _USUAL_VIDEOS
+        columns = 1 + len(compare.steps) if compare.steps else min(_MOST_COLUMNS, max(2, models))
+        videos["compare"] = prompts * len(compare.strengths) * columns, compare
+    return videos

@@ -1,0 +1,120 @@
+"""Trigger words, default captions, exclusions and trials."""
+
+import pytest
+
+from fastvideo_core import open_dataset
+from fastvideo_core.errors import RequestError
+from fastvideo_core.samples.selection import with_trigger_word
+from tests.support.datasets import build, screened
+from tests.support.media import sidecar_folder, write_sample
+
+
+def captions(location):
+    dataset = open_dataset(location)
+    return dict(zip(dataset.column("file_name"), dataset.column("caption"), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("caption", "result"),
+    [
+        ("a dog runs", "sks, a dog runs"),
+        ("a sks dog", "a sks dog"),
+        ("two desks", "sks, two desks"),
+        ("[trigger] runs to [trigger]", "sks runs to sks"),
+        ("一只sks在跑", "一只sks在跑"),
+    ],
+)
+def test_where_a_trigger_word_goes(caption, result):
+    assert with_trigger_word(caption, "sks") == result
+
+
+def test_changing_the_trigger_word_encodes_only_text(tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 2)
+    (clips / "0.txt").write_text("a dog")
+    (clips / "1.txt").unlink()
+    build(clips, tmp_path / "out", trigger_word="sks", default_caption="a video of [trigger]")
+    assert captions(tmp_path / "out") == {"0.mp4": "sks, a dog", "1.mp4": "a video of sks"}
+    encoded = build(clips, tmp_path / "out", trigger_word=1990, default_caption="a video of [trigger]")["encoded"]
+    assert (encoded["vae"], encoded["text"]) == (0, 2)
+    assert captions(tmp_path / "out") == {"0.mp4": "1990, a dog", "1.mp4": "a video of 1990"}
+
+
+def test_a_default_caption_serves_a_table_without_any(tmp_path):
+    write_sample(tmp_path, "a.mp4", "unused")
+    (tmp_path / "t.csv").write_text("file_name\na.mp4\n")
+    assert screened(tmp_path / "t.csv", tmp_path / "out", default_caption="x").screened.samples[0].caption == "x"
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tree")
+    for name in ("a.mp4", "b [1].mp4", "old/c.mp4", "new/c.mp4", "new/d_old.mp4"):
+        write_sample(root / "in", name, name)
+    (root / "skip.txt").write_bytes("# blurry\r\nA.MP4\r\nnew\\c.mp4\r\n".encode("utf-16"))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("exclude", "gone"),
+    [
+        ("*_old.mp4", {"new/d_old.mp4"}),
+        ("old", {"old/c.mp4"}),
+        ("c.mp4", {"old/c.mp4", "new/c.mp4"}),
+        (["b [1].mp4", "in/new/"], {"b [1].mp4", "new/c.mp4", "new/d_old.mp4"}),
+        ("in/old/c.mp4", {"old/c.mp4"}),
+        ("skip.txt", {"a.mp4", "new/c.mp4"}),
+    ],
+)
+def test_what_an_exclusion_names(tree, monkeypatch, exclude, gone):
+    monkeypatch.chdir(tree)
+    found = screened(tree / "in", tree / "out", exclude=exclude).screened
+    assert (set(found.leftovers.names["excluded"]), len(found.samples)) == (gone, 5 - len(gone))
+    assert len(found.warnings) == 1
+
+
+def test_an_exclusion_that_names_nothing_is_reported(tree):
+    assert "'e.mp4' matches no file" in screened(tree / "in", tree / "out", exclude="e.mp4").screened.warnings[0]
+    with pytest.raises(RequestError, match=r"absent\.txt does not exist"):
+        screened(tree / "in", tree / "out", exclude=str(tree / "absent.txt"))
+
+
+def test_an_edited_list_of_exclusions_is_noticed(tmp_path):
+    clips, listed = sidecar_folder(tmp_path / "in", 3), tmp_path / "skip.txt"
+    for text, kept in (("0.mp4", {"1.mp4", "2.mp4"}), ("1.mp4", {"0.mp4", "2.mp4"})):
+        listed.write_text(text)
+        build(clips, tmp_path / "out", exclude=str(listed))
+        assert captions(tmp_path / "out").keys() == kept
+
+
+def test_a_trials_rows_are_reused_and_a_trial_discards_nothing(tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 10)
+    assert build(clips, tmp_path / "out", max_samples=2)["rows"] == 2
+    assert build(clips, tmp_path / "out", max_samples=3)["encoded"]["vae"] == 1
+    full = build(clips, tmp_path / "out")
+    assert (full["rows"], full["reused"], full["encoded"]["vae"]) == (10, 3, 7)
+    with pytest.raises(RequestError, match="--max-samples 9 would discard"):
+        build(clips, tmp_path / "out", max_samples=9)
+
+
+def test_a_trial_looks_further_until_it_has_enough(tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 2)
+    for number in range(30):
+        (clips / f"empty{number}.mp4").touch()
+    assert len(screened(clips, tmp_path / "out", max_samples=2).screened.samples) == 2
+
+
+def test_a_guessed_encoding_is_reported_with_a_line_and_the_flag_mends_it(tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 1)
+    (clips / "0.txt").write_bytes("Kočka běží přes řeku".encode("cp1250"))
+    (warning,) = screened(clips, tmp_path / "out").screened.warnings
+    assert "Koèka bìží pøes øeku" in warning
+    assert "--charset" in warning
+    mended = screened(clips, tmp_path / "out", charset="cp1250").screened
+    assert (mended.samples[0].caption, mended.warnings) == ("Kočka běží přes řeku", [])
+
+
+def test_a_rollout_says_that_it_passes_over_a_column_of_file_names(tmp_path):
+    (tmp_path / "t.csv").write_text("clipfile,caption\na.mp4,a dog\n")
+    (warning,) = screened(tmp_path / "t.csv", tmp_path / "out", preprocess_task="ode_trajectory").screened.warnings
+    assert "clipfile" in warning
+    assert "--path-column" in warning
