@@ -36,7 +36,8 @@ def hold_out(datasets: Sequence[Dataset], count: int, seed: int, *, by_video: bo
     for video in videos.values():
         if len(chosen) < count and len(chosen) + len(video) <= most:
             chosen += video
-    if rest := [each for each in rows[: 2 * count] if each not in {*chosen}][: max(0, count - len(chosen))]:
+    taken = set(chosen)
+    if rest := [each for each in rows if each not in taken][: max(0, count - len(chosen))]:
         log.warning(
             "There are too few source videos to hold out whole ones, so the held-out loss flatters: %d of its samples "
             "are from videos that are trained on.",

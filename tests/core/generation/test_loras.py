@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from fastvideo_core.errors import RequestError
 from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.generation.settings import GenerationSettings
 from fastvideo_core.models.lora_choice import open_loras
 from tests.support import reference
@@ -177,3 +178,10 @@ def test_each_of_a_pair_changes_its_own_expert(tmp_path, pairs):
     pipeline.load_lora_weights(low, adapter_name="low", load_into_transformer_2=True)
     ours = generated_frames(tmp_path, model_path=model, lora=[f"{high}:high", f"{low}:1:low"], **options)[0]
     assert_same_frames(ours, pipeline_frames(pipeline, "a red disc", 42, **options))
+
+
+@pytest.mark.slow
+def test_a_lora_in_a_store_gives_the_same_frames(tmp_path, bucket, pairs, base_and_merged):
+    for file in write_lora(tmp_path / "lora", pairs, ALPHA, "peft").glob("adapter_*"):
+        Storage(bucket).upload(file, file.name)
+    assert_same_frames(generated_frames(tmp_path, lora=bucket)[0], base_and_merged[1])

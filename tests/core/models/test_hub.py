@@ -11,7 +11,9 @@ from huggingface_hub import constants, hf_hub_download
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.lora_choice import open_loras
 from tests.support import reference
+from tests.support.loras import random_lora, write_lora
 from tests.support.processes import FVFLOW, SMALL_FLAGS, Run, fvflow
 from tests.support.web import COMMIT, TOKEN, serve
 
@@ -20,9 +22,14 @@ VAE = "vae/diffusion_pytorch_model.safetensors"
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def published():
+    return reference.T2V
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch):
     """The client reads most of its environment once, when it is imported."""
-    with serve(reference.T2V, hub=True) as server:
+    with serve(published, hub=True) as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -169,3 +176,20 @@ def test_without_a_named_cache_downloads_go_to_hugging_faces(hub, tmp_path):
 def test_a_name_that_the_hub_does_not_allow_is_a_wrong_request(hub):
     with pytest.raises(RequestError, match="neither a folder nor a Hub id"):
         open_model("owner/a--b", Cache())
+
+
+class TestLoras:
+    @pytest.fixture
+    def published(self, tmp_path):
+        write_lora(tmp_path / "repository/peft", random_lora(), 2.0, "peft")
+        write_lora(tmp_path / "repository/v2", random_lora(), 2.0, "kohya")
+        return tmp_path / "repository"
+
+    def test_a_file_or_a_folder_is_pinned_and_fetched_with_its_config(self, hub, published):
+        file, folder = open_loras([f"{MODEL}/v2/lora.safetensors:0.5", f"{MODEL}@main/peft"], Cache())
+        assert (file.name, file.strength) == (f"{MODEL}@{COMMIT}/v2/lora.safetensors", 0.5)
+        assert file.path().read_bytes() == (published / "v2/lora.safetensors").read_bytes()
+        assert folder.config["lora_alpha"] == 2
+        assert open_loras([file.name], Cache())[0].digest() == file.digest()
+        with pytest.raises(RequestError, match="no LoRA at"):
+            open_loras([f"{MODEL}/v3"], Cache())
