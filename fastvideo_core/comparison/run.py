@@ -87,7 +87,7 @@ def _rows(folder: RunFolder, settings: TrainSettings) -> tuple[list[DatasetRow],
         log.warning("The run's rows cannot be read, so there is no held-out loss and no check for copies. %s", error)
         return [], []
     if (recorded := beginning.get("held_out")) is None:
-        drawn = hold_out(datasets, settings.held_out_samples, settings.seed, by_video=False)
+        drawn = hold_out(datasets, settings.held_out_samples, settings.seed, settings.cache, by_video=False)
         recorded = [(each.source, each.id) for each in drawn]
     held_out, rows = set(map(tuple, recorded)), dict[bool, list[DatasetRow]]({True: [], False: []})
     for source, ((location, _), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):

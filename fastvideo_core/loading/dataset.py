@@ -132,6 +132,11 @@ class Dataset(Sequence[Row]):
             return next(([tuple(each.shape[-4:])] * len(self) for each in first if each is not None), None)
         return None
 
+    def noted_videos(self) -> list[str] | None:
+        """Return the `video_key` of each row, if the dataset's records tell them without its files."""
+        keys = [key for index in self._indexes or () for key in index.video_of_row]
+        return keys if len(keys) == len(self) else None
+
     @cached_property
     def _indexes(self) -> list[Index] | None:
         """One for each file, or None if the dataset is not ours or has lost one."""

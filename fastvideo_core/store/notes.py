@@ -54,6 +54,10 @@ def _name(kind: str, data: bytes) -> str:
     return f"{kind}-{hashlib.sha256(data).hexdigest()[:24]}.jsonl"
 
 
+def video_key(file_name: str) -> str:
+    return key_of(file_name)[:12] if file_name else ""
+
+
 class IndexRow(NamedTuple):
     """The keys and checksums of one stored row. It is stored by position."""
 
@@ -92,6 +96,7 @@ class Index:
     latent_squares: list[float] = field(default_factory=list)
     shapes: list[list[int]] = field(default_factory=list)  # the distinct [C, t, h, w] of its latents; not in format 1
     shape_of_row: list[int] = field(default_factory=list)
+    video_of_row: list[str] = field(default_factory=list)  # each one's `video_key`; not in format 1
 
     @property
     def lines(self) -> list[Any]:

@@ -32,7 +32,7 @@ from fastvideo_core.samples.sample import Sample
 from fastvideo_core.store import layout
 from fastvideo_core.store.footer import Footer
 from fastvideo_core.store.manifest import Shard
-from fastvideo_core.store.notes import Index, IndexRow
+from fastvideo_core.store.notes import Index, IndexRow, video_key
 
 _PREVIEW_FRAMES = 17
 _RECENT_TEXT_BYTES = 256 << 20
@@ -102,6 +102,7 @@ class ShardBuilder:
             truncated_captions=sum(state.models.text_encoder.is_truncated(caption) for caption in longest),
             shapes=distinct,
             shape_of_row=list(map(distinct.index, shapes)),
+            video_of_row=[video_key(each.file_name) for each in job.samples if each.clip],
         )
         shard = Shard(name=job.name, rows=len(rows), failed=len(failed))
         if failed:

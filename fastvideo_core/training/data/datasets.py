@@ -72,7 +72,9 @@ class TrainingData:
         # A file that an update had no need to rewrite still has the recipe of its time.
         request = datasets[0].manifest and datasets[0].manifest.request
         self.objective = settings.method.objective_class(settings, model, (request or datasets[0]).recipe)
-        held_out = hold_out(datasets, settings.held_out_samples, settings.seed, by_video=holds_out_videos)
+        held_out = hold_out(
+            datasets, settings.held_out_samples, settings.seed, settings.cache, by_video=holds_out_videos
+        )
         self.holds_out_videos = holds_out_videos
         self.held_out = [(each.source, each.row) for each in held_out]
         self.held_out_ids = [(each.source, each.id) for each in held_out]

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import uniform
 from fastvideo_core.loading.dataset import Dataset
+from fastvideo_core.store.notes import video_key
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +19,9 @@ class HeldOut(NamedTuple):
     id: str
 
 
-def hold_out(datasets: Sequence[Dataset], count: int, seed: int, *, by_video: bool = True) -> list[HeldOut]:
+def hold_out(
+    datasets: Sequence[Dataset], count: int, seed: int, cache: Cache, *, by_video: bool = True
+) -> list[HeldOut]:
     """Draw by id, so that most stay the same when a dataset grows. The first release did not go `by_video`.
 
     A row takes the others of its source video with it, which would give its content away.
@@ -28,7 +32,7 @@ def hold_out(datasets: Sequence[Dataset], count: int, seed: int, *, by_video: bo
     rows.sort(key=lambda each: (uniform(seed, each.id, "held out"), each))
     if not by_video:
         return rows[:count]
-    names = [[] if each.schema.name.endswith("text_only") else each.column("file_name") for each in datasets]
+    names = [_videos(each, cache) for each in datasets]
     videos = defaultdict[object, list[HeldOut]](list)
     for each in rows:
         videos[(names[each.source] and names[each.source][each.row]) or each].append(each)
@@ -44,3 +48,15 @@ def hold_out(datasets: Sequence[Dataset], count: int, seed: int, *, by_video: bo
             len(rest),
         )
     return chosen + rest
+
+
+def _videos(dataset: Dataset, cache: Cache) -> list[str]:
+    """Key each row's source video. Keys from the files are cached, since in a store each takes a request."""
+    if dataset.schema.name.endswith("text_only"):
+        return []
+    if noted := dataset.noted_videos():
+        return noted
+    name = f"videos:{dataset.content_key()}"
+    keys: list[str] = cache.recall([name]).get(name) or list(map(video_key, dataset.column("file_name")))
+    cache.remember({name: keys})
+    return keys

@@ -1,6 +1,7 @@
 """Held-out videos, the rows that validation takes, and shards that have gone."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -33,7 +34,10 @@ def windows(tmp_path_factory):
     return in_windows(root, 4)
 
 
-def test_no_window_of_a_held_out_video_is_trained_on(windows, tmp_path):
+@pytest.mark.parametrize("has_records", [True, False])
+def test_no_window_of_a_held_out_video_is_trained_on(windows, tmp_path, has_records):
+    if not has_records:
+        windows = shutil.copytree(windows / "combined_parquet_dataset", tmp_path / "files")
     for count, videos in ((2, 1), (5, 2)):
         held_out, learned = names_of(settings_for(windows, tmp_path, held_out_samples=count))
         assert (list(held_out.values()), len(learned), learned & held_out.keys()) == ([4] * videos, 4 - videos, set())

@@ -51,7 +51,8 @@ def test_a_dry_run_counts_what_the_run_then_stores(data, tmp_path, options):
         path.stat().st_size for path in tmp_path.glob("run/export/**/*.safetensors") if path.stat().st_nlink == 1
     )
     assert checkpoint <= expected["disk"]["checkpoint"] < 1.15 * checkpoint
-    assert expected["disk_bytes"] == pytest.approx(2 * checkpoint + 2 * export, rel=0.15)
+    exports = len(list(tmp_path.glob("run/export*")))  # a LoRA's snapshots among them
+    assert expected["disk_bytes"] == pytest.approx(2 * checkpoint + exports * export, rel=0.15)
 
 
 def test_the_configs_alone_give_the_room_for_a_published_model(tmp_path):
