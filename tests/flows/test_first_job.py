@@ -21,8 +21,8 @@ GUIDE = Path(__file__).parents[2] / "docs/first-job.md"
 def test_the_first_job_does_what_its_guide_says(tmp_path, services):
     clips = tmp_path / "clips"
     for name in "abcdef":
-        write_sample(clips, f"{name}.mp4", name, count=17, height=64, width=112)
-    write_sample(clips, "upright and short.mp4", "another", height=112, width=64)
+        write_sample(clips, f"{name}.mp4", name, height=16, width=32)
+    write_sample(clips, "upright and short.mp4", "another", count=5, height=32, width=16)
     script = "".join(re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL))
     assert len(re.findall(r"(?m)^\w", script)) < 10
     env = services | {"PATH": f"{FVFLOW.parent}:{os.environ['PATH']}"}
