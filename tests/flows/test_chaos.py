@@ -71,11 +71,12 @@ class Scenario:
         assert verify_dataset(self._output).problems == []
 
 
-def random_point(rng, task, victim):
-    """A folder, and how many files the run has put there by then."""
+def random_point(rng, task, victim, merges):
+    """A folder, and how many files the run has put there by then. A run that merges stages only one clip's parts."""
     points = [("_fvflow/manifests", 1)]
     points += [(f"_fvflow/staged/{folder}", rng.randint(1, SHARDS - 3)) for folder in ("shards", "receipts")]
-    points += [("_fvflow/staged/parts", rng.randint(1, SHARDS + 2))] * (2 if task == "ode" else 0)
+    parts = rng.randint(1, SHARDS + 2)
+    points += [("_fvflow/staged/parts", min(parts, 2) if merges else parts)] * (2 if task == "ode" else 0)
     if victim == "driver":
         points += [(LEASES, 1), ("_fvflow/staged/receipts", SHARDS), ("_fvflow/manifests", 2)]
         points += [("combined_parquet_dataset", 1), ("_fvflow/manifests", 3), ("combined_parquet_dataset", 2)]
@@ -89,7 +90,7 @@ def test_sigkill_at_a_random_point_loses_and_repeats_nothing(request, tmp_path, 
     output = request.getfixturevalue("bucket") if point % 2 else tmp_path / "out"
     victim, task = "actor" if point % 5 > 2 else "driver", "ode" if point % 4 == 2 or point % 8 == 5 else "t2v"
     scenario = Scenario(inputs, output, services, task, update=rng.random() < 0.5, merges=point % 3 == 0)
-    scenario.reach(*random_point(rng, task, victim))
+    scenario.reach(*random_point(rng, task, victim, merges=point % 3 == 0))
     time.sleep(rng.random() * 0.02)
     if victim == "driver":
         scenario.run.process.kill()
