@@ -5,6 +5,7 @@ diffusers' converters are not used: they drop keys that they do not know, ignore
 
 import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.lora_choice import LoraChoice
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import empty_transformer
+
+warnings.filterwarnings("ignore", "Already found a `peft_config`")  # of a second LoRA, which is meant
 
 _PREFIXES = re.compile(
     r"^(base_model\.|model\.|diffusion_model\.|transformer\.|lora_unet_|lora_transformer_|lycoris_)*"
