@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from fastvideo_core.generation.in_process import generate_from_prompts as generate_from_prompts
     from fastvideo_core.generation.plan import GenerationSummary as GenerationSummary
     from fastvideo_core.generation.settings import GenerationSettings as GenerationSettings
+    from fastvideo_core.judging.in_process import judge_student as judge_student
+    from fastvideo_core.judging.result import JudgingSummary as JudgingSummary
+    from fastvideo_core.judging.settings import JudgingSettings as JudgingSettings
     from fastvideo_core.loading.collate import collate as collate
     from fastvideo_core.loading.dataset import open_dataset as open_dataset
     from fastvideo_core.packing.dataset import PackedDataset as PackedDataset
@@ -68,6 +71,9 @@ _NAMES_BY_MODULE = {
     "generation.in_process": "generate_from_prompts",
     "generation.plan": "GenerationSummary",
     "generation.settings": "GenerationSettings",
+    "judging.in_process": "judge_student",
+    "judging.result": "JudgingSummary",
+    "judging.settings": "JudgingSettings",
     "loading.collate": "collate",
     "loading.dataset": "open_dataset",
     "packing.dataset": "PackedDataset",

@@ -33,8 +33,8 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
         model.geometry.check_frames("num_frames", sampling.num_frames or 1)
         for side in ("height", "width"):
             model.geometry.check_side(side, getattr(sampling, side) or 0)
-    if compare and settings.train.method.causal:
-        raise RequestError("A causal student has no base model of its kind to compare with. Remove compare.")
+    if compare and (settings.train.method.causal or settings.train.method.distils):
+        raise RequestError("A student has no base model of its kind to compare with. Remove compare.")
 
 
 def check_prompt_files(settings: PipelineSettings) -> None:

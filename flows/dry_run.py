@@ -15,7 +15,8 @@ from fastvideo_core.preprocess.screened_input import check_usable, list_input, r
 from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.experts import runs_of
-from fastvideo_core.training.forecast import Shape, forecast_for
+from fastvideo_core.training.forecast import forecast_for
+from fastvideo_core.training.objective import Shape
 from flows.checks import check_pipeline
 from flows.settings import PipelineSettings
 

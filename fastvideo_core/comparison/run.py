@@ -46,8 +46,8 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
     if not (stored := folders[0].read_json(SETTINGS)):
         raise RequestError(f"{location} is no training run. Give the --output-dir of `fvflow train` or `fvflow run`.")
     settings = TrainSettings.parse({name: stored[name] for name in stored.keys() & TrainSettings.model_fields})
-    if settings.method.causal:
-        raise RequestError("A causal student has no base model of its kind to compare with. Use `fvflow validate`.")
+    if settings.method.causal or settings.method.distils:
+        raise RequestError("A student has no base model of its kind to compare with. Use `fvflow judge`.")
     exports = [_exports(folder) for folder in folders]
     if not (steps := sorted(set.intersection(*map(set, exports)))):
         raise RequestError(

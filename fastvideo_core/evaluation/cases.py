@@ -70,7 +70,7 @@ def fitted_to_student(case: Case, geometry: Geometry, student: Student | None) -
 def check_blocks(window: Window, geometry: Geometry, student: Student | None) -> None:
     """Refuse a length that a causal student cannot generate in whole blocks."""
     frames = geometry.latent_shape(window.frames, window.height, window.width)[1]
-    if student and frames % student.block_frames:
+    if student and student.block_frames and frames % student.block_frames:
         fitting = (frames - frames % student.block_frames + student.block_frames - 1) * geometry.temporal + 1
         raise RequestError(
             f"{window.frames} frames are no whole number of the student's blocks. Give --num-frames {fitting}."
@@ -123,6 +123,8 @@ class CasePlanner:
         """`trained` is the dataset's own sample of the row's reference."""
         settings, framing, geometry = self._settings, self._framing, self._model.geometry
         default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
+        if size := self._model.note.get("size"):  # a distilled student's, which need not be its dataset's
+            default = replace(default, **size)
         source = row.video_path or row.image_path
         probe = trained.probe if trained else source and usable_probe(row, source, self._facts)
         if probe and source and source.file and not trained:
@@ -164,6 +166,7 @@ class CasePlanner:
 
     def _size_origin(self, row: ValidationRow) -> str:
         default = "the dataset's" if self._dataset else "the model's own; for a dataset's, give --data-path"
+        default = "the one that it was distilled at" if "size" in self._model.note else default
         origins = (
             "the flags'" if getattr(self._settings, name) else "the row's" if getattr(row, name) else default
             for name in ("width", "height", "num_frames")

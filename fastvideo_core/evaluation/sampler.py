@@ -20,8 +20,9 @@ from fastvideo_core.models.modules import DTYPES, default_device, is_out_of_memo
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.tf32 import without_tf32
-from fastvideo_core.rollout.sampling import sample_causally, sample_with_scheduler
+from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.rollout.student import sample_student
 
 
 class Sampler:
@@ -35,18 +36,21 @@ class Sampler:
         self._calls, self._student = sum(case.steps for case in cases) // workers, Student.of(model)
         read_loras(model)  # so that a file which does not fit is refused before any weights load
 
-    def change_to(self, model: Model) -> None:
+    def change_to(self, model: Model, guidance_scale: float | None = None) -> None:
         """Go on with a model that has the same encoders. One that differs only in its LoRAs is not loaded anew."""
-        before, self._model = self._model, model
+        before, self._model, self._student = self._model, model, Student.of(model)
+        if guidance_scale is not None:
+            self._settings = self._settings.model_copy(update={"guidance_scale": guidance_scale})
         if (model.name, model.loras) == (before.name, before.loras):
             return
-        if not (model.name == before.name and "velocities" in vars(self) and self.velocities.take_loras_of(model)):
+        may_stay = model.name == before.name and not self._student and "velocities" in vars(self)
+        if not (may_stay and self.velocities.take_loras_of(model)):
             self._unload()
             release_memory()
 
     def latents(self, case: Case) -> Tensor:
         noise = noise_for(case, self._model.geometry, self._settings.seed).to(self.device)
-        return self._sample_causally(case, noise, self._student) if self._student else self._sample(case, noise)
+        return self._sample_student(case, noise, self._student) if self._student else self._sample(case, noise)
 
     def scorer(self, folder: str) -> VideoScorer:
         settings, vae = self._settings, self.encoder.vae
@@ -76,16 +80,16 @@ class Sampler:
                 random=random_for(case, settings.seed),
             )
 
-    def _sample_causally(self, case: Case, noise: Tensor, student: Student) -> Tensor:
+    def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
         conditions = self.encoder.conditions(case, self._texts[case.caption], None)
         seed = self._settings.seed if case.seed is None else case.seed
-        denoiser, random = self._causal_denoiser, random_for(replace(case, seed=None), seed, "causal noise")
+        denoiser, random = self._student_denoiser, random_for(replace(case, seed=None), seed, "causal noise")
         with torch.autocast(self.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
-            return sample_causally(self._model, denoiser, conditions, student, noise, random)
+            return sample_student(self._model, denoiser, conditions, student, noise, random)
 
     def _unload(self) -> None:
         """Drop the transformers. The next case loads them again, which unlike moving them takes no host memory."""
-        for name in ("velocities", "_causal_denoiser"):
+        for name in ("velocities", "_student_denoiser"):
             vars(self).pop(name, None)
 
     @cached_property
@@ -95,11 +99,10 @@ class Sampler:
             return self.encoder.texts(wanted, self._settings.text_encoder_precision)
 
     @cached_property
-    def _causal_denoiser(self) -> Denoiser:
-        assert self._student
+    def _student_denoiser(self) -> Denoiser:
         transformer = load_module(self._model, "transformer", self._precision, self.device)
         adapt(transformer, read_loras(self._model)["transformer"])
-        return self._model.family.denoiser(transformer, self._student.block_frames)
+        return self._model.family.denoiser(transformer)
 
 
 @contextmanager

@@ -43,12 +43,8 @@ class VideoScorer:
 
     def score(self, name: str, case: Case, latents: Tensor) -> VideoResult:
         """Write `name`.mp4."""
-        if not torch.isfinite(latents).all():
-            raise WorkError(
-                f"The model gave NaN or infinity for {case.caption[:60]!r}. Its training may have diverged."
-            )
-        frames, tiled = self._decoded(latents)
-        found: dict[str, Any] = {"caption": case.caption, "video": self._save(name, frames, case), "tiled": tiled}
+        frames, tiled = self.decoded(case, latents)
+        found: dict[str, Any] = {"caption": case.caption, "video": self.save(name, frames, case), "tiled": tiled}
         size = f"{case.window.width}x{case.window.height}x{case.window.frames}"
         found |= {"origin": case.origin, "size": size, "size_origin": case.size_origin}
         if case.rollout:
@@ -62,11 +58,15 @@ class VideoScorer:
         # I2V is handed its first frame, which proves nothing.
         given = int(self._geometry.takes_first_frame and len(frames) > 1)
         scores = score(frames[given:], reference[given:])
-        beside = self._save(f"{name}_beside_reference", torch.cat([frames, reference], dim=3), case)
+        beside = self.save(f"{name}_beside_reference", torch.cat([frames, reference], dim=3), case)
         return VideoResult(**found, **scores.summary(), beside_reference=beside, ssim_by_frame=list(scores.ssim))
 
-    def _decoded(self, latents: Tensor) -> tuple[Tensor, bool]:
+    def decoded(self, case: Case, latents: Tensor) -> tuple[Tensor, bool]:
         """Return the frames, and whether they were made in tiles. Those change the pixels a little, so come last."""
+        if not torch.isfinite(latents).all():
+            raise WorkError(
+                f"The model gave NaN or infinity for {case.caption[:60]!r}. Its training may have diverged."
+            )
         tiled, make_room = self._tiled, self._make_room
         while True:
             try:
@@ -82,6 +82,6 @@ class VideoScorer:
                 tiled = True
             release_memory()
 
-    def _save(self, name: str, frames: Tensor, case: Case) -> str:
+    def save(self, name: str, frames: Tensor, case: Case) -> str:
         self._storage.write(f"{name}.mp4", encode_mp4(as_pixels(frames), case.window.fps))
         return f"{self._storage.root}/{name}.mp4"

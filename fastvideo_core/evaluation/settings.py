@@ -36,7 +36,7 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     fps: PositiveFloat | None = None
     """Overrides the dataset's frame rate."""
     num_inference_steps: PositiveInt | None = None
-    """Sampling steps. Default: each row's own, or 50. A causal student always takes its own."""
+    """Sampling steps. Default: each row's own, or 50. A student always takes its own."""
     vae_tiling: bool = False
     """Decode in tiles, to save memory. Default: only after running out of it."""
     charset: Charset = None

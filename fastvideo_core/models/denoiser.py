@@ -70,11 +70,28 @@ def random_video(
 
 
 class KVCache:
-    """The keys and values of the frames that a causal student has finished, by layer."""
+    """The keys and values of the frames that a causal student has finished, for videos of one size."""
 
-    def __init__(self) -> None:
-        self.frames = 0
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+    def __init__(self, most_frames: int | None = None) -> None:
+        """Beyond `most_frames`, the oldest are dropped. Keys keep their positions, of which only differences count."""
+        self.frames, self._most_frames = 0, most_frames
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [videos, frames, a frame's tokens, heads, width]
+
+    def extended(self, layer: int, key: Tensor, value: Tensor, *, remember: bool) -> tuple[Tensor, Tensor]:
+        """Return a layer's keys and values, followed by these."""
+        if earlier := self.layers.get(layer):
+            key, value = torch.cat([earlier[0], key], dim=1), torch.cat([earlier[1], value], dim=1)
+        if remember:
+            start = 0 if self._most_frames is None else max(0, key.shape[1] - self._most_frames)
+            self.layers[layer] = key[:, start:], value[:, start:]
+        return key, value
+
+    def before(self, frame: int) -> "KVCache":
+        """Return views of what it held then. It must not have dropped any since."""
+        earlier = KVCache()
+        earlier.frames = frame
+        earlier.layers = {layer: (key[:, :frame], value[:, :frame]) for layer, (key, value) in self.layers.items()}
+        return earlier
 
 
 class Block(nn.Module):
@@ -99,7 +116,7 @@ class Denoiser(nn.Module, ABC):
     def forward(
         self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False
     ) -> list[Tensor]:
-        """Return each video's velocity in float32. One video may follow `past`, to which `remember` adds it."""
+        """Return each video's velocity in float32. Videos of one size may follow `past`, to which `remember` adds."""
 
     def run_blocks(self, runner: Runner, layers: Sequence[int] | None = None) -> None:
         """Say how these blocks, or all, are run: recomputed, say, or compiled."""

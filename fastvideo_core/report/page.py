@@ -26,6 +26,7 @@ from fastvideo_core.report import charts
 from fastvideo_core.report.comparison import COMPARISON, comparison_section
 from fastvideo_core.report.curation import curation_section
 from fastvideo_core.report.dataset import dataset_section
+from fastvideo_core.report.judgement import JUDGEMENT, judgement_section
 from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
@@ -47,6 +48,7 @@ _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] =
     "training": (SETTINGS, training_section),
     "validation": (SCORES, validation_section),
     "comparison": (COMPARISON, comparison_section),
+    "judgement": (JUDGEMENT, judgement_section),
 }
 
 
@@ -79,7 +81,8 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
         "main_page": name_of(file),
         "pages_folder": f"{name_of(file).removesuffix('.html')}-clips",
     }
-    script = files(__package__).joinpath("templates/player.js").read_text() * ("comparison" in dict(found))
+    has_grid = not {"comparison", "judgement"}.isdisjoint(dict(found))
+    script = files(__package__).joinpath("templates/player.js").read_text() * has_grid
     names |= {"script": script, "script_digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}
 
     def write(name: str, shown: list[dict[str, Any]]) -> bytes:
@@ -107,7 +110,7 @@ def _find(location: str) -> list[tuple[str, str]]:
     if not found:
         raise RequestError(
             f"{location} holds nothing to report on. Give the --output-dir of curate, preprocess, train, validate, "
-            "compare, run or nightly."
+            "compare, judge, run, distill or nightly."
         )
     return found[:_SECTIONS]
 

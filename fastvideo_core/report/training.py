@@ -18,7 +18,7 @@ from fastvideo_core.training.run_folder import EXPORT, SETTINGS, VALIDATION, Run
 _POINTS = 300
 _VALIDATIONS = 100
 _CHARTS = {
-    "Loss": {"train_loss": "training", "held_out_loss": "held out"},
+    "Loss": {"train_loss": "training", "held_out_loss": "held out", "student_loss": "student"},
     "Gradient norm": {"grad_norm": ""},
     "Learning rate": {"learning_rate": ""},
     "Seconds in a step": {"step_time": ""},

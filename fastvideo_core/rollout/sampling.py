@@ -1,14 +1,13 @@
-"""From noise to normalised latents: with the model's own scheduler, or block by block as a causal student."""
+"""From noise to normalised latents: with guidance and the model's own scheduler."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, KVCache
+from fastvideo_core.models.denoiser import Conditions, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import load_scheduler
-from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.rollout.settings import Guidance
 
 Velocities = Callable[[str, Sequence[DenoiserInput]], list[Tensor]]  # of the named expert, for each branch of guidance
@@ -37,26 +36,3 @@ def sample_with_scheduler(
         with torch.autocast(noise.device.type, enabled=False):
             state = scheduler.step(velocity[None], timestep, state[None]).prev_sample[0]
     return state
-
-
-@torch.no_grad()
-def sample_causally(
-    model: Model, denoiser: Denoiser, conditions: Conditions, student: Student, noise: Tensor, random: torch.Generator
-) -> Tensor:
-    """Sample as CausVid does: predict the clean block and noise it afresh to the next level; then cache it, clean."""
-    past, blocks, conditions = KVCache(), [], conditions.to(noise.device)
-
-    def velocity(state: Tensor, sigma: float, remember: bool = False) -> Tensor:
-        video = model.family.condition(model, state, state.new_full([1], 1000 * sigma), conditions, past.frames)
-        found: Tensor = denoiser([video], past, remember=remember)[0]
-        return found
-
-    for state in noise.split(student.block_frames, dim=1):
-        for sigma, following in zip(student.sigmas, [*student.sigmas[1:], 0.0], strict=True):
-            state = state - sigma * velocity(state, sigma)
-            if following:
-                state = torch.lerp(state, torch.randn(state.shape, generator=random).to(state.device), following)
-        blocks.append(state)
-        if past.frames + state.shape[1] < noise.shape[1]:
-            velocity(state, 0, remember=True)
-    return torch.cat(blocks, dim=1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
@@ -20,9 +20,9 @@ Level = TypeVar("Level")
 _LABEL_TOLERANCE = 1.0  # some writers truncate timesteps to integers
 
 
-def shifted(level: Level, shift: float) -> Level:
+def shifted(level: Level, shift: Any) -> Level:
     """Return the sigma of a noise level in [0, 1], for a number or a tensor."""
-    return shift * level / (1 + (shift - 1) * level)  # type: ignore[operator, return-value]
+    return shift * level / (1 + (shift - 1) * level)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -83,17 +83,23 @@ def _fitted_levels(steps: int, marks: Sequence[Fraction], shift: float) -> list[
 
 @dataclass(frozen=True)
 class Student:
-    """How a block-causal student is sampled."""
+    """How a few-step student is sampled."""
 
     timesteps: tuple[float, ...]  # before the shift, falling
     flow_shift: float
-    block_frames: int
+    block_frames: int | None = None  # if it is causal
+    window_frames: int | None = None  # the most that a causal one has seen in training. The first release noted none
 
     @classmethod
     def of(cls, model: Model) -> "Student | None":
-        """Return the student that the model is an export of, if any."""
-        stored = model.note.get("student")
+        """Return the student that the model or one of its LoRAs is an export of, if any."""
+        notes = (*(each.note for each in model.loras if each.strength), model.note)
+        stored = next((note["student"] for note in notes if note.get("student")), None)
         return cls(**stored | {"timesteps": tuple(stored["timesteps"])}) if stored else None
+
+    def passes(self, latent_frames: int) -> float:
+        """Count the calls for a video, in passes over all its frames. Each block but the last is also cached."""
+        return len(self.timesteps) + (1 - self.block_frames / latent_frames if self.block_frames else 0)
 
     @property
     def sigmas(self) -> list[float]:

@@ -6,6 +6,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
+from fastvideo_core.training.distillation.starts import completed, starting_models
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.settings import LayoutSettings, TrainSettings
 
@@ -15,8 +16,10 @@ def check_request(settings: TrainSettings, model: Model, task: str | None = None
     for each in runs_of(settings, model):
         trained_component(each, model)
     open_loras(settings.init_lora, settings.cache)
+    starts = starting_models(completed(settings, model, warns=False), model)
     if not settings.dry_run or model.has_weights:
-        model.check_complete()
+        for start in starts.values():
+            start.check_complete()
     if settings.ranks_per_node:
         mesh_shape(settings, settings.ranks_per_node * (settings.nnodes or 1))
     if task:
@@ -26,8 +29,8 @@ def check_request(settings: TrainSettings, model: Model, task: str | None = None
 def trained_component(settings: TrainSettings, model: Model) -> str:
     """Return the transformer to train, or raise an error that says why there is none."""
     experts = len(model.transformers) > 1
-    if experts and settings.method.causal:
-        raise RequestError(f"{model.name} has two experts, and a causal student has one. Start from a model with one.")
+    if experts and (settings.method.causal or settings.method.distils):
+        raise RequestError(f"{model.name} has two experts, and a student has one. Start from a model with one.")
     if experts and not settings.expert:
         raise RequestError(
             f"{model.name} has two experts. Train one at a time, with --expert high or --expert low; or give "
@@ -71,11 +74,12 @@ def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -
 
 def check_task(settings: TrainSettings, model: Model, task: str) -> None:
     """Refuse a `--preprocess-task` whose rows, which are still to be made, the method cannot use."""
-    if task != (wanted := task_for(settings, model.geometry)):
+    if task not in (schema.removesuffix("_text_only") for schema in settings.method.schemas(model.geometry)):
+        wanted = task_for(settings, model.geometry)
         raise RequestError(
             f"preprocess would make {task} rows, and {settings.objective} on {model.name} needs {wanted} rows. "
             f"Set preprocess_task: {wanted}, or change the model or the objective."
-            + " To train on prompts alone, set preprocess_task: ode_trajectory."
+            + " To train on prompts alone, set preprocess_task: ode_trajectory, or use `fvflow distill`."
             * (task == "text_only")
         )
 

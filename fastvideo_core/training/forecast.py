@@ -15,20 +15,20 @@ from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.distillation.starts import completed, starting_models, video_shape
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.lengths import in_steps
 from fastvideo_core.training.memory.estimate import GIB, Workload
 from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.sharding import uses_bf16
+from fastvideo_core.training.objective import Shape
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.saving.disk import forecast_disk
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast
 
 log = logging.getLogger(__name__)
-
-Shape = tuple[int, ...]
 
 _MOST_PLANNED = 200_000  # samples, for the fill
 
@@ -47,7 +47,7 @@ def forecast_for(settings: TrainSettings, model: Model, planned: Mapping[Shape, 
     """`planned` counts the latents of a dataset that is yet to be built, by shape. A pair's steps are each run's."""
     settings, *others = runs_of(settings, model)
     component = trained_component(settings, model)
-    settings = LoraStart.of(settings, model, component).settings
+    settings = completed(LoraStart.of(settings, model, component).settings, model)
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
     mesh_shape(settings, ranks)
     data, (height, width, frames, _) = None, model.geometry.native
@@ -119,6 +119,8 @@ def _workload(
     height, width, frames, _ = geometry.native
 
     whole = data.largest_shape if data else largest or geometry.latent_shape(frames, height, width)
+    if settings.method.distils and not data:
+        whole = video_shape(settings, geometry, whole)
     latent_frames = min(whole[1], settings.num_latent_t or whole[1])
     longest = geometry.tokens(whole) * latent_frames // whole[1]
     if data:
@@ -129,11 +131,7 @@ def _workload(
 
     generated, encodes_text = 0, False
     if settings.log_validation:
-        asked = geometry.latent_shape(settings.num_frames or 1, settings.num_height or 0, settings.num_width or 0)
-        given = (settings.num_frames, settings.num_height, settings.num_width)
-        generated = geometry.tokens(
-            [0, *(new if flag else old for flag, new, old in zip(given, asked[1:], whole[1:], strict=True))]
-        )
+        generated = geometry.tokens(video_shape(settings, geometry, whole))
         manifest = data and data.sources[0].dataset.manifest
         has_rows = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
         encodes_text = not (settings.validation_preprocessed_path or has_rows)
@@ -145,7 +143,8 @@ def _workload(
         ranks=ranks,
         bf16=uses_bf16(settings, device),
         validation_tokens=generated,
-        encodes_text=encodes_text,
+        encodes_text=encodes_text or (settings.method.distils and settings.guidance_scale != 1),
+        starts=starting_models(settings, model),
     )
 
 

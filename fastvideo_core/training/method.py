@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from fastvideo_core.training.objective import Objective
     from fastvideo_core.training.trainer import Trainer
 
+EXPORTED = ""  # the name of the network that is validated and exported
+
 Role = Literal["exported", "trained", "frozen"]  # of a network. The exported one is trained too
 
 
@@ -36,6 +38,8 @@ class Method:
     """The column whose last four dimensions are a sample's size."""
     causal: bool = False
     """Whether a token of the exported network sees only its own and earlier blocks of `--block-frames` frames."""
+    distils: bool = False
+    """Whether its networks are a `critic` and a `teacher`, which start as the flags of distillation say."""
     takes_model_shift: bool = True
     """Whether `--flow-shift` defaults to the shift that the model was trained with."""
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.training.settings import TrainSettings
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,20 @@ class Objective(ABC):
         """`recipe` says how the first dataset was made."""
         self.settings, self.model = settings, model
 
+    def shape_for(self, stored: Shape | None) -> Shape:
+        """Return the [C, t, h, w] at which a row is trained, given that of its latents if it has any."""
+        assert stored
+        return stored
+
+    def prepared(self, device: torch.device) -> Self:
+        """Return it with whatever needs an encoder. One rank calls this, before the networks load."""
+        return self
+
+    @property
+    def noted(self) -> dict[str, Any]:
+        """What an export's note says of how it was taught."""
+        return {}
+
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
         """Refuse a dataset, given its first row and the [C, t, h, w] that occur in it."""
         geometry, condition = self.model.geometry, self.first_frame_column
@@ -44,6 +60,16 @@ class Objective(ABC):
         if row.get(condition) is not None and not geometry.takes_first_frame:
             raise RequestError(
                 "The trajectories follow a first frame, which this model cannot take. Train an I2V model."
+            )
+
+    def check_blocks(self, lengths: set[int]) -> None:
+        """Refuse latents of these lengths unless a causal student takes each in whole blocks."""
+        block = self.settings.causal_frames or 1
+        for frames in (each for each in lengths if each % block):
+            remedy = f"--num-latent-t {frames - frames % block}, or " * (frames > block)
+            raise RequestError(
+                f"The samples have {frames} latent frames, which are no whole number of blocks of {block}. "
+                f"Give {remedy}another --block-frames."
             )
 
     @abstractmethod
@@ -60,4 +86,4 @@ class Objective(ABC):
         first_frame = row[self.first_frame_column] if model.geometry.takes_first_frame else None
         image = row["clip_feature"].flatten(0, -2) if model.geometry.image_tokens else None
         video = model.family.condition(model, noisy, timesteps, Conditions(text, None, first_frame, image))
-        return Example(str(row["file_name"] or row["id"]), video, target)
+        return Example(str(row.get("file_name") or row["id"]), video, target)

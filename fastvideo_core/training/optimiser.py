@@ -29,7 +29,10 @@ class Optimiser:
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.settings = settings
         self.updates = 0  # a method may leave a network out of some steps
-        self._adam = torch.optim.AdamW(self.weights.values(), weight_decay=settings.weight_decay, fused=True)
+        first, second = settings.betas
+        self._adam = torch.optim.AdamW(
+            self.weights.values(), betas=(first, second), weight_decay=settings.weight_decay, fused=True
+        )
         for weight in self.weights.values():  # now rather than in the first step, so that a checkpoint can fill them
             self._adam.state[weight] = {moment: torch.zeros_like(weight.detach()) for moment in _MOMENTS}
             self._adam.state[weight]["step"] = torch.zeros((), device=weight.device)

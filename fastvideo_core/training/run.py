@@ -11,8 +11,10 @@ import torch
 
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.families import open_model
+from fastvideo_core.keys import key_of
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
+from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import is_out_of_memory, release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
@@ -24,11 +26,12 @@ from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader
 from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.distillation.starts import completed, starting_models
 from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.memory.estimate import DescribedPlan
 from fastvideo_core.training.messages import say
-from fastvideo_core.training.method import Role
+from fastvideo_core.training.method import EXPORTED, Role
 from fastvideo_core.training.monitoring.throughput import Throughput
 from fastvideo_core.training.monitoring.tracking import Tracker
 from fastvideo_core.training.monitoring.validation import Validation
@@ -44,6 +47,7 @@ from fastvideo_core.training.saving.export import Exporter
 from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.saving.publishing import recover
 from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
+from fastvideo_core.training.saving.student_files import sampling_note
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.status import Attempt
 from fastvideo_core.training.stopping import Stop
@@ -98,7 +102,8 @@ class _Run:
         )
         self._component = component = trained_component(settings, model)
         self._lora_start = world.once(lambda: LoraStart.of(settings, model, component))
-        settings = self._lora_start.settings
+        settings = world.once(lambda: completed(self._lora_start.settings, model))
+        self._starts = starting_models(settings, model)
         self._exporter = Exporter(settings, model, component, world, self.stop)
         is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
         history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
@@ -113,7 +118,7 @@ class _Run:
         )
         self._settings = settings = lengths.in_steps(settings, data.samples, data.tokens, world.size)
         self.planner = planner_for(settings, model, data, world)
-        base_weights, init_lora = world.once(lambda: (model.identity(component), self._lora_start.identity))
+        base_weights, init_lora = world.once(lambda: (self._base_weights(), self._lora_start.identity))
         self._beginning = resume.beginning(shifted, data, base_weights, world, init_lora)
         self._history = world.once(lambda: self._take_folder(cleanup)) if is_new else history
         self.start = world.once(lambda: resume.start(settings, self._beginning, self._history))
@@ -132,6 +137,7 @@ class _Run:
         if (plan := self.planner.plan).cpu_offload:
             self._world = world = world.offloading()
         world.once(self._check_disk)
+        data.objective = world.once(lambda: data.objective.prepared(world.device))
         self._validation = Validation(settings, data, model, world) if settings.log_validation else None
         world.once(self._claim_folder)
         self._checkpoints.try_saving(world)
@@ -141,13 +147,16 @@ class _Run:
         self._beginning = self._beginning.model_copy(update={"variants": variants})
         cleanup.enter_context(attention_by(variants["attention"], world.device))
 
-        def network(role: Role) -> Denoiser:
-            denoiser = sharding.load(settings, model, self._component, world, plan, role=role, start=self._lora_start)
+        def network(base: Model, role: Role, further: list[str]) -> Denoiser:
+            start = self._lora_start if role == "exported" or not settings.method.distils else None
+            denoiser = sharding.load(
+                settings, base, self._component, world, plan, role=role, start=start, further=further
+            )
             sharding.arrange_blocks(denoiser, plan, world.device, compiles=variants["training"] == "compiled")
             return denoiser
 
-        others = {name: network(role) for name, role in settings.method.networks.items()}
-        self._trainer: Trainer = self._kind(settings, network("exported"), data.objective, world, plan, others)
+        others = sharding.networks_on(settings, self._starts, network)
+        self._trainer: Trainer = self._kind(settings, others.pop(EXPORTED), data.objective, world, plan, others)
         self._order, self._saved = order_for(data, settings, world.data_size), self._beginning
         if found := self.start.checkpoints:
             self._saved = resume.restore(found, self._beginning, self._trainer, self._order, world, self._set_aside)
@@ -196,6 +205,10 @@ class _Run:
         summary = self._world.once(lambda: self._record(self._summary(first)))
         self._world.once(lambda: self._data.unpin(settings.output_dir))
         return summary
+
+    def _base_weights(self) -> str:
+        own, *others = (each.identity(self._component) for each in self._starts.values())
+        return own if {*others} <= {own} else key_of(own, others)
 
     def _take_folder(self, cleanup: ExitStack) -> History:
         self._lease.append(cleanup.enter_context(self._folder.held()))
@@ -285,6 +298,7 @@ class _Run:
             "checkpoint": self._saved.checksum if self._saved.step == step else None,
             "weights": "average" if self._settings.ema_decay else "trained",
             "student": student and asdict(student),
+            **({"sampling": sampling_note(student)} if student else {}),
         }
         with self._trainer.optimiser.averaged():
             note["weights_checksum"] = checksum(self._trainer.optimiser.weights, self._world)

@@ -16,12 +16,21 @@ from pydantic import (
     model_validator,
 )
 
-from fastvideo_core.config.settings import CommaSeparated, Location, Settings
+from fastvideo_core.config.settings import CommaSeparated, Location, Settings, flag
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.models.lora_choice import LoraNames
 from fastvideo_core.rollout.settings import Timestep
 from fastvideo_core.sources.settings import Charset
 from fastvideo_core.training.data_path import DataPath, datasets_in
+from fastvideo_core.training.distillation.settings import (
+    ALIASES,
+    Betas,
+    Decay,
+    DistillationSettings,
+    FastVideoSettings,
+    TeacherSettings,
+    translated,
+)
 from fastvideo_core.training.method import METHODS, Method
 
 log = logging.getLogger(__name__)
@@ -43,13 +52,11 @@ MethodName = Annotated[
 ]
 
 
-class ResultSettings(Settings):
-    """A run is not resumed after a change to any of these, unless the user says how."""
-
+class _LearningSettings(Settings):
     heading = "What is learned"
 
     objective: MethodName = "flow_matching"
-    """flow_matching fine-tunes on clips; ode_init makes a block-causal student from trajectories; or your own."""
+    """flow_matching fine-tunes on clips; dmd, ode_init and self_forcing make a few-step student; or your own."""
     expert: Literal["high", "low"] | None = None
     """Train only this one of a model's two experts, on its side of the boundary. Default: a LoRA for each."""
     lora_training: bool = Field(False, **_BLANK_IN_FORMS)
@@ -64,10 +71,12 @@ class ResultSettings(Settings):
     """Carry on from this LoRA, of any trainer, as FILE[:STRENGTH] or on the Hub. Give it twice for two experts."""
     learning_rate: NonNegativeFloat = 1e-5
     """AdamW's peak learning rate."""
-    lr_scheduler: Literal["constant", "constant_with_warmup", "linear", "cosine"] = "constant"
+    lr_scheduler: Decay = "constant"
     """How the learning rate falls after the warm-up."""
     lr_warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises to its peak."""
+    betas: Betas = (0.9, 0.999)
+    """AdamW's decay rates for the gradient and its square."""
     weight_decay: NonNegativeFloat = 1e-4
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
@@ -77,15 +86,15 @@ class ResultSettings(Settings):
     ema_start_step: NonNegativeInt = 0
     """Until this step the average just follows the weights."""
     training_cfg_rate: float | None = Field(None, ge=0, le=1)
-    """How often a caption is replaced by zeros. Default: 0.1, or 0 for ode_init."""
+    """How often a caption is replaced by zeros. Default: 0.1, or 0 for a student."""
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
     """How flow matching draws noise levels, before the shift."""
     flow_shift: PositiveFloat | None = None
-    """How far noise levels crowd towards high noise. Default: the model's own; for ode_init the rollout's."""
+    """How far noise levels crowd towards high noise. Default: the model's own; for a student, as in rollouts."""
     student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated] = ()
-    """For ode_init, the student's timesteps before the shift. Default: the rollout's own, or else 1000,750,500,250."""
+    """A student's timesteps before the shift. Default: those of its rollouts or its start, or 1000,750,500,250."""
     block_frames: PositiveInt = 3
-    """For ode_init, latent frames in a block of the causal student."""
+    """Latent frames in a block of a causal student. self_forcing keeps those of the export that it starts from."""
     num_latent_t: PositiveInt | None = None
     """Train on only the first so many latent frames of each sample."""
     mixed_precision: Literal["auto", "bf16", "no"] = "auto"
@@ -107,6 +116,10 @@ class ResultSettings(Settings):
     def causal_frames(self) -> int | None:
         """The latent frames in a block of the exported network, if that is causal."""
         return self.block_frames if self.method.causal else None
+
+
+class ResultSettings(DistillationSettings, _LearningSettings):
+    """A run is not resumed after a change to any of these, unless the user says how."""
 
 
 class LayoutSettings(Settings):
@@ -201,7 +214,7 @@ class SavingSettings(Settings):
 
 
 class MonitoringSettings(Settings):
-    """What a run shows of its progress. None of it changes the result."""
+    """What a run shows of its progress. Only in distillation does any of it change the result: the videos' size."""
 
     heading = "Validation and logging"
 
@@ -218,13 +231,13 @@ class MonitoringSettings(Settings):
     validation_sampling_steps: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
     """Sample each prompt with each of these numbers of steps. Default: each row's own, or 50."""
     validation_guidance_scale: NonNegativeFloat | None = None
-    """Classifier-free guidance in validation. Default: the model's own. A causal student uses none."""
+    """Classifier-free guidance in validation. Default: the model's own. A student uses none."""
     num_height: PositiveInt | None = None
-    """The height of validation videos. Default: the dataset's, or each row's own."""
+    """The height of validation videos, and of a distilled student's samples. Default: the dataset's, or a row's."""
     num_width: PositiveInt | None = None
-    """The width of validation videos."""
+    """Their width."""
     num_frames: PositiveInt | None = None
-    """The length of validation videos."""
+    """Their length."""
     vae_tiling: bool = False
     """Decode validation videos in tiles, to save memory. Default: only after running out of it."""
     held_out_steps: PositiveInt = 100
@@ -260,7 +273,9 @@ _IMPLIED = {
 }
 
 
-class TrainSettings(MonitoringSettings, SavingSettings, LayoutSettings, ResultSettings, _RunSettings):
+class TrainSettings(
+    FastVideoSettings, MonitoringSettings, SavingSettings, LayoutSettings, TeacherSettings, ResultSettings, _RunSettings
+):
     """The settings of a training run: the flags of `fvflow train`, without those of the cluster."""
 
     aliases: ClassVar[Mapping[str, str]] = {
@@ -268,27 +283,29 @@ class TrainSettings(MonitoringSettings, SavingSettings, LayoutSettings, ResultSe
         "cfg": "training_cfg_rate",
         "training_state_checkpointing_steps": "checkpointing_steps",
         "num_frame_per_block": "block_frames",
-        "dmd_denoising_steps": "student_timesteps",
+        **ALIASES,
         "num_train_epochs": "max_train_epochs",
         "save_every_n_steps": "snapshot_steps",
         "save_every_n_epochs": "snapshot_epochs",
     }
     inert = frozenset(
         "inference_mode tp_size train_sp_batch_size num_euler_timesteps multi_phased_distill_schedule "
-        "not_apply_cfg_solver warp_denoising_step log_visualization override_transformer_cls_name".split()
+        "not_apply_cfg_solver log_visualization override_transformer_cls_name enable_gradient_masking "
+        "gradient_mask_last_n_frames validate_cache_structure".split()
     )
     refused: ClassVar[Mapping[str, str]] = {
-        "init_weights_from_safetensors": "Give a model in diffusers format as --model-path, such as a run's export/; "
-        "or a LoRA as --init-lora.",
         "trigger_word": "Give it to `fvflow preprocess`, which then encodes only the captions again.",
     }
 
     @model_validator(mode="before")
     @classmethod
-    def _imply_switches(cls, given: Any) -> Any:
+    def _with_implied(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        named = {cls.field_name(str(key)) for key, value in given.items() if value not in (None, [], ())}
+        given = {cls.field_name(str(key)): value for key, value in given.items()}
+        objective = given.get("objective")
+        given = translated(given, distils=objective in METHODS.names and METHODS.load(objective).distils)
+        named = {name for name, value in given.items() if value not in (None, [], ())}
         implied: dict[str, Any] = {switch: True for switch, hints in _IMPLIED.items() if named & set(hints)}
         return implied | ({"lora_rank": 0} if "init_lora" in named else {}) | dict(given)
 
@@ -313,6 +330,32 @@ class TrainSettings(MonitoringSettings, SavingSettings, LayoutSettings, ResultSe
             raise ValueError("--pack-tokens replaces --train-batch-size. For more packs in a step, accumulate")
         if self.pack_tokens and self.loader == "streaming":
             raise ValueError("packs are planned over all rows, so --pack-tokens needs --loader map")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_method(self) -> Self:
+        fields = DistillationSettings.model_fields | TeacherSettings.model_fields
+        changed = [name for name, field in fields.items() if getattr(self, name) != field.default]
+        if not self.method.distils:
+            if changed:
+                raise ValueError(
+                    f"{flag(changed[0])} is for --objective dmd or self_forcing. Give one, or leave it out"
+                )
+            return self
+        obstacles = {
+            "--min-timestep-ratio is above --max-timestep-ratio": self.min_timestep_ratio > self.max_timestep_ratio,
+            "a student starts from noise, so its timesteps need 1000": max(self.student_timesteps, default=1000) < 1000,
+            "a student always has its caption, so leave out --training-cfg-rate": self.training_cfg_rate,
+            "distillation draws its levels evenly, so leave out --timestep-sampling": self.timestep_sampling
+            != "uniform",
+            "ranks must sample equally many videos, so leave out --pack-tokens": self.pack_tokens
+            and self.method.causal,
+            "self_forcing always learns from its own samples, so leave out --simulate-generator-forward": (
+                self.method.causal and not self.simulate_generator_forward
+            ),
+        }
+        for obstacle in (reason for reason, holds in obstacles.items() if holds):
+            raise ValueError(obstacle)
         return self
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -11,15 +12,16 @@ from fastvideo_core.errors import WorkError
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.method import EXPORTED
+from fastvideo_core.training.network import lora
 from fastvideo_core.training.network.sharding import autocast, named_weights
 from fastvideo_core.training.objective import Example, Objective
 from fastvideo_core.training.optimiser import Optimiser
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 
-EXPORTED = ""  # the name of the network that is validated and exported
-
-Losses = Callable[[Sequence[Example]], Tensor]  # one for each example
+LossTerm = Callable[[], Tensor]  # a part of each example's loss, backpropagated before the next part is computed
+Losses = Callable[[Sequence[Example]], Tensor | Sequence[LossTerm]]  # one for each example
 
 
 class Trainer:
@@ -34,14 +36,23 @@ class Trainer:
         plan: MemoryPlan | None = None,
         others: Mapping[str, Denoiser] | None = None,
     ) -> None:
-        """`others` are the networks that the method declares."""
+        """`others` are the networks that the method declares. Several may be one denoiser, with an adapter each."""
         self.settings, self.objective, self.world = settings, objective, world
         self.plan = plan or MemoryPlan.from_flags(settings)
-        self.denoiser, self.optimiser = denoiser, Optimiser(named_weights(denoiser), settings)
-        self.networks, unaveraged = {**(others or {}), EXPORTED: denoiser}, settings.model_copy(update={"ema_decay": 0})
-        self.optimisers = {EXPORTED: self.optimiser} | {
-            name: Optimiser(named_weights(self.networks[name]), unaveraged) for name in settings.method.named("trained")
+        self.denoiser, self.networks = denoiser, {**(others or {}), EXPORTED: denoiser}
+        self.optimisers = {
+            name: Optimiser(named_weights(self.networks[name], name), self.optimiser_settings(name))
+            for name in (EXPORTED, *settings.method.named("trained"))
         }
+        self.optimiser = self.optimisers[EXPORTED]
+
+    def optimiser_settings(self, network: str) -> TrainSettings:
+        """Return what a network's optimiser goes by. Only the exported one has a moving average."""
+        return self.settings if network == EXPORTED else self.settings.model_copy(update={"ema_decay": 0})
+
+    def acting_as(self, network: str) -> AbstractContextManager[None]:
+        """Within this, a denoiser that several networks share computes as this one."""
+        return lora.adapter_of(self.networks[network], network if network in self.optimisers else None)
 
     def step(self, step: int, batches: Iterable[Batch]) -> dict[str, float]:
         """Take step `step` (from 1) and return its metrics, `train_loss` among them. `batches` can be reread."""
@@ -53,7 +64,7 @@ class Trainer:
 
     def velocities(self, examples: Sequence[Example], network: str = EXPORTED) -> list[Tensor]:
         """Return a network's [C, t, h, w] answer to each example, in float32."""
-        with autocast(self.settings, self.world.device):
+        with self.acting_as(network), autocast(self.settings, self.world.device):
             answers: list[Tensor] = self.networks[network]([example.video for example in examples])
         return answers
 
@@ -81,15 +92,23 @@ class Trainer:
         self, number: int, batch: Batch, losses: Losses | None = None, network: str = EXPORTED
     ) -> tuple[Tensor, Tensor]:
         """Add the gradients of a step's pass `number`, from 1. Return each loss, and the pass's part of the step's."""
-        self._exchange_gradients(self.networks[network], number >= self.settings.gradient_accumulation_steps)
-        each, weighted = self._weighted(batch, losses or self.losses)
-        torch.autograd.backward(weighted * self.world.size)  # FSDP averages over all ranks, and we need the sum
-        return each.detach(), weighted.detach()
+        batch, is_last_pass = batch.to(self.world.device), number >= self.settings.gradient_accumulation_steps
+        with self.acting_as(network):  # also while its blocks are recomputed
+            found = (losses or self.losses)(batch.examples)
+            terms, each = [lambda: found] if isinstance(found, Tensor) else found, torch.zeros_like(batch.shares)
+            for count, term in enumerate(terms, 1):
+                self._exchange_gradients(self.networks[network], is_last_pass and count == len(terms))
+                part = term()
+                # FSDP averages over all ranks, and we need the sum.
+                torch.autograd.backward((part * batch.shares).sum() * self.world.size)
+                each += part.detach()
+        return each, (each * batch.shares).sum()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """Return the mean of `losses` over the held-out batches of all ranks."""
-        return self._mean(torch.stack([self._weighted(batch, self.losses)[1] for batch in batches]).sum())
+        on_device = (batch.to(self.world.device) for batch in batches)
+        return self._mean(torch.stack([(self.losses(each.examples) * each.shares).sum() for each in on_device]).sum())
 
     def tensors(self, *, with_average: bool | None = None) -> dict[str, Tensor]:
         """Return all that a checkpoint holds, as `Optimiser.tensors` does. Other networks' get a prefix."""
@@ -105,11 +124,6 @@ class Trainer:
             network.set_requires_gradient_sync(is_last_pass)
         else:
             network.set_requires_all_reduce(is_last_pass)  # between the copies of the model
-
-    def _weighted(self, batch: Batch, losses: Losses) -> tuple[Tensor, Tensor]:
-        batch = batch.to(self.world.device)
-        each = losses(batch.examples)
-        return each, (each * batch.shares).sum()
 
     def _mean(self, ours: Tensor) -> float:
         return float(self.world.total(ours)) / self.world.sequence_size

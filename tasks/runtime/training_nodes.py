@@ -72,6 +72,7 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int) -> Iterat
             actor = ray.remote(_Node).options(num_cpus=bundle.get("CPU", 0), num_gpus=gpus, scheduling_strategy=placed)
             nodes.append(actor.remote(os.environ.get("HOME") if cluster.is_embedded else None))
         paths = [settings.model_path, settings.output_dir, *(location for location, _ in settings.datasets)]
+        paths += filter(None, [settings.teacher_path, settings.critic_path])
         shared = [path for path in paths if is_local(path) and os.path.isabs(path) and os.path.exists(path)]
         for described in ray.get([node.describe.remote(shared) for node in nodes]):
             check_node(described)

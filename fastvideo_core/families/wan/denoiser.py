@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from diffusers.models.embeddings import get_1d_rotary_pos_embed
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor, nn
 
@@ -138,11 +139,11 @@ class _Layout:
         """Attend within each video, on [n, H, d]. No mask is ever built, so the fused kernels serve."""
         query, key, value = map(self.slice.by_heads, (query, key, value))
         if self._past:
-            if earlier := self._past.layers.get(layer):
-                key, value = torch.cat([earlier[0], key]), torch.cat([earlier[1], value])
-            if self._remember:
-                self._past.layers[layer] = key, value
-            output = _attention(query[None], key[None], value[None])[0]
+            by_frame = len(self._grids), self._grids[0][0], -1
+            seen = self._past.extended(
+                layer, key.unflatten(0, by_frame), value.unflatten(0, by_frame), remember=self._remember
+            )
+            output = self._all_videos.map(_attention, [query], [each.flatten(1, 2) for each in seen])
         elif self._block_tokens:
             videos = zip(self._block_tokens, *(each.split(self.lengths) for each in (query, key, value)), strict=True)
             output = torch.cat(
@@ -223,9 +224,11 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _rotations(rope: Any, first: int, frames: int, height: int, width: int, device: torch.device) -> Tensor:
     """Return the cosines and sines for latent frames from `first` on, as [tokens, 1, d / 2, 2]."""
-    tables = rope(torch.empty(1, 0, first + frames, height, width))
-    pairs = torch.stack([table[0, :, :, ::2] for table in tables], dim=-1)
-    return pairs[len(pairs) // (first + frames) * first :].to(device, torch.float32)
+    pairs = torch.stack([table[0, :, :, ::2] for table in rope(torch.empty(1, 0, frames, height, width))], dim=-1)
+    if first:  # a stream may outlast diffusers' table of times
+        times = get_1d_rotary_pos_embed(rope.t_dim, torch.arange(first, first + frames), freqs_dtype=torch.float64)
+        pairs.unflatten(0, (frames, -1))[..., : rope.t_dim // 2, :] = torch.view_as_real(times)[:, None, None]
+    return pairs.to(device, torch.float32)
 
 
 def _rotated(heads: Tensor, rotations: Tensor) -> Tensor:

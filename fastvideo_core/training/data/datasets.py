@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,9 @@ class TrainingData:
         self.largest_shape: tuple[int, ...] = (0,)  # of the latents, before --num-latent-t
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
             key = dataset.content_key()
-            stored = _shapes(dataset, key, settings)
+            has_latents = settings.method.latents_column in dataset.schema.names
+            own = _shapes(dataset, key, settings) if has_latents else [None] * len(dataset)
+            stored = list(map(cache(self.objective.shape_for), own))
             self.largest_shape = max(self.largest_shape, *stored, key=math.prod)
             shapes = [(channels, min(t, settings.num_latent_t or t), h, w) for channels, t, h, w in stored]
             _check_sizes(location, dataset, set(shapes), model)
@@ -109,10 +112,11 @@ class TrainingData:
 
     @property
     def origin(self) -> dict[str, Any]:
-        """What an export's note says of the first dataset, so that validation can find the rows that it learned."""
+        """What an export's note says of its training, so that validation can find the rows that it learned."""
         first, held_out = self.sources[0], [id for source, id in self.held_out_ids if not source]
         known = {"data_version": first.version, "held_out": held_out, "trigger_word": self.trigger_word}
-        return {"data_path": first.location} | {name: value for name, value in known.items() if value}
+        known = {name: value for name, value in known.items() if value}
+        return {"data_path": first.location} | known | self.objective.noted
 
     def pin(self, run: str, before: Sequence[str]) -> None:
         """Keep `gc` from the rows until `unpin`. The run lets go of the other datasets that it had `before`."""
@@ -176,7 +180,7 @@ def _checked(location: str, dataset: Dataset, settings: TrainSettings, model: Mo
 
 def _suiting(schema: str, model: Model) -> str:
     """Return what to train with on rows of this schema, for a message."""
-    for name in METHODS.names:
+    for name in sorted(METHODS.names, key=lambda name: name not in ("flow_matching", "ode_init")):
         with suppress(RequestError):  # someone's broken package
             if schema in METHODS.load(name).schemas(model.geometry):
                 return f"--objective {name}"
@@ -219,6 +223,6 @@ def _check_fit(source: Source, limit: int | None) -> None:
         row: dict[str, Any] = source.dataset[longest]
         raise RequestError(
             f"{len(over):,} samples of {source.location} are over --pack-tokens {limit}. The longest is "
-            f"{row['file_name'] or row['id']}, with {source.tokens[longest]} tokens. Raise the limit, or shorten them "
-            "with --num-latent-t."
+            f"{row.get('file_name') or row['id']}, with {source.tokens[longest]} tokens. Raise the limit, or shorten "
+            "them with --num-latent-t."
         )

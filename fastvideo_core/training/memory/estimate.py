@@ -1,11 +1,14 @@
 """How much memory a rank needs under a memory plan, counted from the model's configs without torch."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize
 from fastvideo_core.training.checks import mesh_shape, trained_component
+from fastvideo_core.training.distillation.starts import CRITIC, TEACHER, shared_bases
+from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.settings import Checkpointing, TrainSettings
 
 GIB = 1 << 30
@@ -74,7 +77,8 @@ class Workload:
     ranks: int = 1
     bf16: bool = True
     validation_tokens: int = 0  # of the largest video that is generated during training
-    encodes_text: bool = False  # whether validation first loads the text encoder
+    encodes_text: bool = False  # whether the text encoder is loaded first
+    starts: Mapping[str, Model] = field(default_factory=dict)  # of the networks that do not start as the model
 
 
 @dataclass(frozen=True)
@@ -105,43 +109,66 @@ class Memory:
 
 def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan: MemoryPlan) -> Memory:
     """Count a rank's peak, for a method that holds one network's activations at a time."""
-    size = model.family.transformer_size(model, trained_component(settings, model))
-    shards, computing = mesh_shape(settings, work.ranks)[1], 2 if work.bf16 else 4
-    adapter = size.lora_block(settings.lora_rank) if settings.lora_training else 0
-    learners, each = 1 + len(settings.method.named("trained")), 4 * (size.layers * adapter or size.total)
-    trained = learners * each
-    frozen = computing * size.total - (computing - 1) * size.layers * size.block * bool(settings.base_precision)
-    weights = trained + frozen * (learners * bool(adapter) + len(settings.method.named("frozen")))
-    optimiser = 2 * trained + each * bool(settings.ema_decay)
+    component, method = trained_component(settings, model), settings.method
+    starts = {name: work.starts.get(name, model) for name in (EXPORTED, *method.networks)}
+    sizes = {name: each.family.transformer_size(each, component) for name, each in starts.items()}
+    shards, computing, size = mesh_shape(settings, work.ranks)[1], 2 if work.bf16 else 4, sizes[EXPORTED]
+    adapters = {name: each.lora_block(settings.lora_rank) * settings.lora_training for name, each in sizes.items()}
+    learners = {
+        name: 4 * (sizes[name].layers * adapters[name] or sizes[name].total)
+        for name in (EXPORTED, *method.named("trained"))
+    }
+
+    def frozen(size: TransformerSize) -> int:
+        return computing * size.total - (computing - 1) * size.layers * size.block * bool(settings.base_precision)
+
+    firsts = [names[0] for _, names in shared_bases(settings, starts)]
+    weights = sum(learners.values())
+    weights += sum(frozen(sizes[name]) for name in firsts if settings.lora_training or name not in learners)
+    optimiser = 2 * sum(learners.values()) + learners[EXPORTED] * bool(settings.ema_decay)
+    gradients = (max if method.distils else sum)(learners.values())  # a student and its critic take turns
     share = 0 if plan.cpu_offload else 1 / shards
 
     gathered = 0
     if is_sharded := work.ranks > 1 or plan.cpu_offload:
-        # The next block arrives while one works, and the last one's gradients are exchanged in float32.
-        gathered = 2 * computing * (size.block + adapter) + (computing + 4) * (adapter or size.block)
-        gathered += size.outside_blocks * (computing if adapter else 4)
-        gathered += int((1 - share) * trained) * plan.whole_gradients
+        for name, own in sizes.items():
+            # The next block arrives while one works, and the last one's gradients are exchanged in float32.
+            needed = 2 * computing * (own.block + adapters[name])
+            needed += (computing + 4) * (adapters[name] or own.block) * (name in learners)
+            needed += own.outside_blocks * (4 if name in learners and not settings.lora_training else computing)
+            gathered = max(gathered, needed)
+        gathered += int((1 - share) * gradients) * plan.whole_gradients
 
-    kept, working, away = _activations(settings, model, size, work, plan, is_sharded)
-    if settings.gradient_accumulation_steps == 1:  # the gradients then grow as the activations are freed
-        kept = max(0, kept - int(share * each))
-    resting, step = share * (weights + optimiser), share * trained + gathered + kept + working
+    def activations(network: str) -> tuple[int, int]:
+        if network == EXPORTED and method.distils and method.causal:
+            return _of_a_causal_student(settings, model, size, work, plan, is_sharded)
+        kept, working, away = _activations(settings, model, sizes[network], work, plan, is_sharded)
+        if settings.gradient_accumulation_steps == 1:  # the gradients then grow as the activations are freed
+            kept = max(0, kept - int(share * learners[network]))
+        return kept + working, away
+
+    active, away = max(map(activations, learners))
+    if method.distils:
+        tokens = work.tokens / settings.sp_size
+        scoring = max(sizes[name].sampling_bytes(tokens, computing) for name in (CRITIC, TEACHER))
+        active = max(active, scoring + _cache_bytes(size, tokens, computing) * method.causal)
+    resting, step = share * (weights + optimiser), share * gradients + gathered + active
 
     validating = 0.0
     if work.validation_tokens:
-        other_expert = share * frozen * bool(settings.expert)
+        other_expert = share * frozen(size) * bool(settings.expert)
         sampling = other_expert + gathered + size.sampling_bytes(work.validation_tokens / settings.sp_size, computing)
         validating = max(sampling, model.family.decoding_bytes(model, work.validation_tokens))
     if work.encodes_text:  # before the weights are loaded
         validating = max(validating, computing * model.family.text_encoder_weights(model) - resting)
     return Memory(
         weights=int(share * weights),
-        gradients=int(share * trained),
+        gradients=int(share * gradients),
         optimiser=int(share * optimiser),
         gathered=gathered,
-        activations=kept + working,
+        activations=active,
         validation=int(max(0, validating - step)),
-        offloaded=int(_PINNED * away + (_PINNED * (weights + trained) + optimiser) / shards * plan.cpu_offload),
+        offloaded=int(_PINNED * away + (_PINNED * (weights + gradients) + optimiser) / shards * plan.cpu_offload),
     )
 
 
@@ -169,3 +196,18 @@ def _activations(
     if recomputed == size.layers:  # or else it is recomputed in the room that a later block has left
         working += whole + hidden - each
     return kept, working, away
+
+
+def _of_a_causal_student(
+    settings: TrainSettings, model: Model, size: TransformerSize, work: Workload, plan: MemoryPlan, is_sharded: bool
+) -> tuple[int, int]:
+    """Count the cache and the last block's pass, in which each layer has its own copy of the keys and values."""
+    block = replace(work, tokens=work.tokens * settings.block_frames // work.latent_frames)
+    kept, working, away = _activations(settings, model, size, block, plan, is_sharded)
+    cache = _cache_bytes(size, work.tokens / settings.sp_size, 2 if work.bf16 else 4)
+    copies = size.layers - len(plan.recomputed(size.layers)) + 2
+    return cache * (work.tokens - block.tokens) // work.tokens + cache * copies // size.layers + kept + working, away
+
+
+def _cache_bytes(size: TransformerSize, tokens: float, computing: int) -> int:
+    return int(2 * size.layers * tokens * size.width * computing)

@@ -13,7 +13,8 @@ from fastvideo_core.evaluation.scorer import VideoScorer
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
-from fastvideo_core.rollout.sampling import sample_causally, sample_with_scheduler
+from fastvideo_core.rollout.sampling import sample_with_scheduler
+from fastvideo_core.rollout.student import sample_student
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.monitoring.prompts import Prompt, prepare_prompts, validation_settings
@@ -70,7 +71,7 @@ class Validation:
         model, conditions, noise = self._model, prompt.conditions, prompt.noise.to(self._world.device)
         if self._student:
             random = random_for(prompt.case, self._settings.seed, "causal noise")
-            return sample_causally(model, experts[model.transformers[0]], conditions, self._student, noise, random)
+            return sample_student(model, experts[model.transformers[0]], conditions, self._student, noise, random)
 
         def velocities(expert: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
             return [experts[expert]([video])[0] for video in videos]

@@ -1,7 +1,9 @@
 """LoRA layers, and the files in which diffusers and ComfyUI expect them."""
 
 import json
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +16,25 @@ from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE
 from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
 
-DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
+FIRST = "default"  # a denoiser's first adapter. Any other has the name of its network
+DOWN, UP = f".lora_A.{FIRST}.weight", f".lora_B.{FIRST}.weight"
 
 
 def alpha_of(settings: TrainSettings) -> float:
     return settings.lora_alpha or settings.lora_rank
 
 
-def add_lora(denoiser: nn.Module, layers: Sequence[str], settings: TrainSettings) -> None:
-    """Freeze the denoiser, and give it LoRA layers on the meta device."""
+def add_lora(denoiser: nn.Module, layers: Sequence[str], settings: TrainSettings, further: Sequence[str] = ()) -> None:
+    """Freeze the denoiser, and give it LoRA layers on the meta device, with an adapter more for each of `further`."""
     import peft  # takes seconds
 
     if not (present := sorted({name for name, _ in denoiser.named_modules()}.intersection(layers))):
         raise RequestError("This model has none of the layers that --lora-layers names. Choose others.")
     config = peft.LoraConfig(r=settings.lora_rank, lora_alpha=alpha_of(settings), target_modules=present)
-    peft.inject_adapter_in_model(config, denoiser, low_cpu_mem_usage=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")
+        for adapter in (*further, FIRST):  # the last stays active
+            peft.inject_adapter_in_model(config, denoiser, adapter, low_cpu_mem_usage=True)
     for name, weight in denoiser.named_parameters():
         weight.requires_grad_(is_lora(name))
     for module in denoiser.modules():
@@ -36,8 +42,27 @@ def add_lora(denoiser: nn.Module, layers: Sequence[str], settings: TrainSettings
             module.cast_input_dtype_enabled = False
 
 
+def adapter_for(denoiser: nn.Module, network: str) -> str:
+    return network if network in getattr(denoiser, "peft_config", ()) else FIRST
+
+
+@contextmanager
+def adapter_of(denoiser: nn.Module, network: str | None) -> Iterator[None]:
+    """Within this, only the network's adapter is active, or none. peft's own switch would freeze the others."""
+    has_adapters = hasattr(denoiser, "peft_config")
+    layers: list[Any] = [each for each in denoiser.modules() if "_active_adapter" in vars(each)] if has_adapters else []
+    before = [layer._active_adapter for layer in layers]
+    for layer in layers:
+        layer._active_adapter = [] if network is None else [adapter_for(denoiser, network)]
+    try:
+        yield
+    finally:
+        for layer, active in zip(layers, before, strict=True):
+            layer._active_adapter = active
+
+
 def is_lora(name: str) -> bool:
-    return name.endswith((DOWN, UP))
+    return ".lora_A." in name or ".lora_B." in name
 
 
 def base_name(name: str) -> str:
@@ -72,6 +97,9 @@ class Lora:
         about = {"base_model": note["base_model"], "trigger_word": note.get("trigger_word"), "step": note["steps"]}
         about |= {"expert": note.get("expert")}
         metadata = {name: str(value) for name, value in about.items() if value is not None}
-        metadata |= {"format": "pt", "fvflow": json.dumps({"rank": self._rank, "alpha": self._alpha} | about)}
+        about |= {"rank": self._rank, "alpha": self._alpha} | (
+            {"student": note["student"]} if note.get("student") else {}
+        )
+        metadata |= {"format": "pt", "fvflow": json.dumps(about)}
         save_file(diffusers, folder / DIFFUSERS_FILE, metadata)
         save_file(comfyui, folder / COMFYUI_FILE, metadata)

@@ -1,7 +1,9 @@
 """Building a denoiser on the meta device, sharding it from outside, and loading only this rank's part."""
 
 import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import nn
@@ -12,8 +14,9 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.training.checks import lora_layers
+from fastvideo_core.training.distillation.starts import shared_bases
 from fastvideo_core.training.memory.estimate import MemoryPlan
-from fastvideo_core.training.method import Role
+from fastvideo_core.training.method import EXPORTED, Role
 from fastvideo_core.training.network import fp8, lora
 from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.recomputation import InputsOnHost, recomputing
@@ -41,14 +44,19 @@ def build(
     plan: MemoryPlan | None = None,
     *,
     role: Role = "exported",
+    further: Sequence[str] = (),
 ) -> Denoiser:
-    """Build a sharded denoiser on the meta device. The plan defaults to the one that the flags name."""
-    plan = plan or MemoryPlan.from_flags(settings)
-    block_frames, frozen = settings.causal_frames if role == "exported" else None, role == "frozen"
+    """Build a sharded denoiser on the meta device, with an adapter for each of the `further` networks that share it.
+
+    The plan defaults to the one that the flags name.
+    """
+    plan, frozen = plan or MemoryPlan.from_flags(settings), role == "frozen"
+    is_masked = role == "exported" and not settings.method.distils  # a distilled student is causal through its cache
+    block_frames = settings.causal_frames if is_masked else None
     denoiser = model.family.denoiser(empty_transformer(model, component), block_frames, world.sequence_group)
     denoiser.requires_grad_(not frozen)
     if settings.lora_training and not frozen:
-        lora.add_lora(denoiser, lora_layers(settings, model), settings)
+        lora.add_lora(denoiser, lora_layers(settings, model), settings, further)
     bf16 = uses_bf16(settings, world.device)
     for name, weight in denoiser.named_parameters():
         if bf16 and not weight.requires_grad and not denoiser.keeps_float32(name):
@@ -89,10 +97,12 @@ def load(
     *,
     role: Role = "exported",
     start: LoraStart | None = None,
+    further: Sequence[str] = (),
 ) -> Denoiser:
     """Build a denoiser, and read this rank's part of its weights. Without a `start`, any LoRA is new."""
     plan, start = plan or MemoryPlan.from_flags(settings), start or LoraStart(settings)
-    denoiser, files = build(settings, model, component, world, plan, role=role), WeightFiles(model, component)
+    denoiser = build(settings, model, component, world, plan, role=role, further=further)
+    files = WeightFiles(model, component)
     files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
     denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)
     scales = {_own_name(denoiser, name): weight for name, weight in denoiser.named_parameters()}
@@ -105,13 +115,32 @@ def load(
             values, factors = fp8.quantised(values.to(world.device))
             local_part(scale).copy_(factors)
         part.copy_(values)
+    for network in further:
+        for name, weight in named_weights(denoiser, network).items():
+            if weight.requires_grad:
+                local_part(weight).copy_(LoraStart(settings).value(name, weight.shape)[local_rows(weight)])
     return denoiser
 
 
-def named_weights(denoiser: Denoiser) -> dict[str, nn.Parameter]:
-    """Return the model's weights and any LoRA's, by their names in diffusers."""
-    named = denoiser.named_parameters()
-    return {_own_name(denoiser, name): weight for name, weight in named if not name.endswith(fp8.SCALE_SUFFIX)}
+def networks_on(
+    settings: TrainSettings, starts: Mapping[str, Model], make: Callable[[Model, Role, list[str]], Denoiser]
+) -> dict[str, Denoiser]:
+    """Have one denoiser made for each base, by its model, its first network's role and its further trained networks."""
+    roles, denoisers = {EXPORTED: "exported", **settings.method.networks}, dict[str, Denoiser]()
+    for model, names in shared_bases(settings, starts):
+        further = [name for name in names[1:] if roles[name] == "trained"]
+        denoisers |= dict.fromkeys(names, make(model, cast(Role, roles[names[0]]), further))
+    return denoisers
+
+
+def named_weights(denoiser: Denoiser, network: str = EXPORTED) -> dict[str, nn.Parameter]:
+    """Return the model's weights and those of the network's LoRA, if any, by their names in diffusers."""
+    own = f".{lora.adapter_for(denoiser, network)}.weight"
+    return {
+        _own_name(denoiser, name.replace(own, f".{lora.FIRST}.weight")): weight
+        for name, weight in denoiser.named_parameters()
+        if not name.endswith(fp8.SCALE_SUFFIX) and (name.endswith(own) or not lora.is_lora(name))
+    }
 
 
 def _own_name(denoiser: Denoiser, name: str) -> str:

@@ -20,6 +20,7 @@ from fastvideo_core.training.parallel import World, whole
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.saving.publishing import published
 from fastvideo_core.training.saving.storage_faults import full_disk_errors
+from fastvideo_core.training.saving.student_files import write_scheduler
 from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import Stop
@@ -88,6 +89,8 @@ class Exporter:
                     if adapter:
                         _save_weights(self._merged(adapter, weights), weights, target / self._component)
                     self._add_frozen_parts(target)
+                    if note["student"] and not note["student"]["block_frames"]:
+                        write_scheduler(target, note["sampling"]["sigmas"])
                 (target / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
                 publishing.close()
 

@@ -11,6 +11,7 @@ from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.order import Order
+from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.network.lora import alpha_of
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
@@ -24,11 +25,12 @@ from fastvideo_core.training.saving.checkpoints import (
 from fastvideo_core.training.saving.export import has_form
 from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.settings import ResultSettings, TrainSettings
-from fastvideo_core.training.trainer import EXPORTED, Trainer
+from fastvideo_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 _DATA, _BASE, _BATCH, _NETWORKS = "data", "base_weights", "global_batch", "networks"
+_SIZE = "size"  # of the videos that a student samples
 _STRUCTURE = ("expert", "lora_training", "lora_rank", "lora_layers", _NETWORKS)  # these decide which tensors there are
 _ORDER = (_DATA, "seed", "loader", "pack_tokens", "held_out_samples", "num_latent_t")
 _RESTART = "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
@@ -80,6 +82,8 @@ def beginning(
     }
     if networks := settings.method.named("trained"):
         identity[_NETWORKS] = networks
+    if settings.method.distils:
+        identity[_SIZE] = list(data.largest_shape)
     return Checkpoint(
         step=0,
         origin=settings.resume_from_checkpoint,
@@ -221,7 +225,7 @@ def _check(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> None:
 
 def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return what decides a run's result. A setting that is newer than the checkpoint was at its default."""
-    return ResultSettings().model_dump(mode="json") | {_NETWORKS: []} | checkpoint.identity
+    return ResultSettings().model_dump(mode="json") | {_NETWORKS: [], _SIZE: None} | checkpoint.identity
 
 
 def _differences(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> dict[str, str]:
@@ -231,7 +235,8 @@ def _differences(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> 
     earlier = _identity(then)
     special = {
         _DATA: f"the dataset was {', '.join(then.datasets)} and is {', '.join(now.datasets)} with other content",
-        _BASE: "the base model's weights have changed",
+        _BASE: "the teacher's, the critic's or " * settings.method.distils + "the base model's weights have changed",
+        _SIZE: "the student samples videos of another size",
         "init_lora": "--init-lora is another file, or has another strength",
         _NETWORKS: "the method trains other networks",
         _BATCH: f"the global batch was {then.identity[_BATCH]} and is {now.identity[_BATCH]}",

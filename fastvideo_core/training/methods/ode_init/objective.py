@@ -1,12 +1,12 @@
 """ODE initialisation's examples and loss."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student, student_states
@@ -30,16 +30,11 @@ class OdeInit(Objective):
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
         super().check(row, shapes)
         self._states(row)
-        block = self.student.block_frames
-        for frames in {shape[1] for shape in shapes if shape[1] % block}:
-            remedy = f"--num-latent-t {frames - frames % block}, or " * (frames > block)
-            raise RequestError(
-                f"The trajectories have {frames} latent frames, which are no whole number of blocks of {block}. "
-                f"Give {remedy}another --block-frames."
-            )
+        self.check_blocks(lengths := {shape[1] for shape in shapes})
+        self.student = replace(self.student, window_frames=max(*lengths, self.student.window_frames or 0))
 
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
-        states, block = self._states(row), self.student.block_frames
+        states, block = self._states(row), self.settings.block_frames
         trajectory = row["trajectory_latents"][0, :, :, : self.settings.num_latent_t]
         drawn = states[torch.randint(len(states), (trajectory.shape[2] // block,), generator=random)]
         noisy = torch.cat(
@@ -50,7 +45,7 @@ class OdeInit(Objective):
         return self.conditioned(row, noisy.float(), timesteps, trajectory[states[-1]].float(), captioned=captioned)
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
-        sigma = example.video.timesteps.repeat_interleave(self.student.block_frames) / 1000
+        sigma = example.video.timesteps.repeat_interleave(self.settings.block_frames) / 1000
         clean = example.video.latents[: len(velocity)] - sigma.view(-1, 1, 1) * velocity
         by_frame = (clean - example.target).square().mean(dim=(0, 2, 3))
         return (by_frame * (sigma > 0)).sum() / (sigma > 0).sum().clamp(min=1)

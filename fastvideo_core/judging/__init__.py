@@ -1,0 +1,1 @@
+"""`fvflow judge`: a student's videos against its teacher's, as distributions."""
