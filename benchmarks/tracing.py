@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,12 @@ from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.distillation.objective import SeededExample
+from fastvideo_core.training.distillation.starts import CRITIC, completed, starting_models
+from fastvideo_core.training.distillation.trainer import Distiller
 from fastvideo_core.training.memory.estimate import MemoryPlan
-from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
+from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.network import sharding
-from fastvideo_core.training.objective import Example
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
@@ -42,9 +45,19 @@ def fake_trainer(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
         world = World.arranged(settings, _CPU)
-        denoiser = sharding.build(settings, model, trained_component(settings, model), world, plan)
+        settings, component = completed(settings, model, warns=False), trained_component(settings, model)
+        networks = sharding.networks_on(
+            settings,
+            starting_models(settings, model),
+            lambda base, role, further: sharding.build(
+                settings, base, component, world, plan, role=role, further=further
+            ),
+        )
+        objective = settings.method.objective_class(settings, model)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            yield Trainer(settings, denoiser.to_empty(device=_CPU), FlowMatching(settings, model), world, plan)
+            for denoiser in set(networks.values()):
+                denoiser.to_empty(device=_CPU)
+            yield settings.method.trainer_class(settings, networks.pop(EXPORTED), objective, world, plan, networks)
     finally:
         dist.destroy_process_group()
 
@@ -55,17 +68,24 @@ def fake_batch(model: Model, shape: tuple[int, ...]) -> Batch:
     video = DenoiserInput(
         torch.empty(channels, *shape[1:]), torch.empty(1), torch.empty(geometry.text_length, geometry.text_dim), image
     )
-    return Batch([Example("", video, torch.empty(shape))], torch.ones(1))
+    return Batch([SeededExample("", video, torch.empty(shape), 0)], torch.ones(1))
 
 
 def traced_memory(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks: int, shape: tuple[int, ...]) -> int:
     """The peak of one step's passes on latents of this shape, by torch's own tracker."""
     with fake_trainer(settings, model, plan, ranks) as trainer:
         tracker = _TotalTracker()
-        tracker.track_external(*trainer.tensors().values(), *trainer.denoiser.parameters())
+        weights = (weight for network in trainer.networks.values() for weight in network.parameters())
+        tracker.track_external(*trainer.tensors().values(), *weights)
+        turns: dict[str, Any] = {EXPORTED: trainer.losses}
+        if isinstance(trainer, Distiller):
+            trainer.objective.negative_text = torch.empty(1, model.geometry.text_dim)
+            turns = {EXPORTED: partial(trainer.students_losses, 1), CRITIC: partial(trainer.losses, step=1)}
         with tracker:
-            for number in range(1, settings.gradient_accumulation_steps + 1):
-                trainer.accumulate(number, fake_batch(model, shape))
+            for network, losses in turns.items():
+                for number in range(1, settings.gradient_accumulation_steps + 1):
+                    trainer.accumulate(number, fake_batch(model, shape), losses, network)
+                trainer.networks[network].zero_grad()
         peak: int = tracker.get_tracker_snapshot("peak")[_CPU]["Total"]
         return peak
 

@@ -61,6 +61,16 @@ deployments:
     description: Preprocess, train and validate. The settings are the keys of a config for `fvflow run`.
     work_pool: *work_pool
 
+  - name: distill
+    entrypoint: flows.distill.distill
+    description: From prompts to a judged few-step student. The settings are the keys of a config for `fvflow distill`.
+    work_pool: *work_pool
+
+  - name: judge
+    entrypoint: flows.judge.judge
+    description: Compare a student's videos with its teacher's as distributions, and gate on that.
+    work_pool: *work_pool
+
   - name: nightly
     entrypoint: flows.nightly.nightly
     description: Run every stage from scratch, and compare with the baseline. Run it once with `accept` to store one.

@@ -13,7 +13,9 @@ from fastvideo_core.config.settings import Settings, flag
 from flows.cli import COMMANDS, app
 from flows.compare import compare
 from flows.curate import curate
+from flows.distill import distill
 from flows.generate import generate
+from flows.judge import judge
 from flows.nightly import nightly
 from flows.pipeline import pipeline
 from flows.preprocess import preprocess, rerun
@@ -119,7 +121,20 @@ def _library() -> str:
 
 def _flows() -> Iterator[str]:
     yield "### flows\n\n| Prefect flow | Its class in `flows.settings` | Does |\n|---|---|---|"
-    for each in (curate, preprocess, rerun, verify, train, validate, compare, generate, pipeline, nightly):
+    for each in (
+        curate,
+        preprocess,
+        rerun,
+        verify,
+        train,
+        validate,
+        compare,
+        generate,
+        pipeline,
+        distill,
+        judge,
+        nightly,
+    ):
         settings = each.fn.__annotations__["settings"].__name__
         yield f"| `{each.fn.__module__}.{each.name}(settings)` | `{settings}` | {_summary(each.fn)} |"
 

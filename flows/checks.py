@@ -1,14 +1,18 @@
 """What can be refused of a whole config at once, before Prefect, Ray or the first stage."""
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.file import stat
 from fastvideo_core.models.model import Model
+from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.samples.screening import uses_clips
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.validation_file import read_validation_file
-from fastvideo_core.training.checks import check_request
+from fastvideo_core.training.checks import check_blocks, check_request
+from fastvideo_core.training.distillation.starts import video_shape
+from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 
 _SMALL_LIST_BYTES = 1 << 18
@@ -35,6 +39,20 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
             model.geometry.check_side(side, getattr(sampling, side) or 0)
     if compare and (settings.train.method.causal or settings.train.method.distils):
         raise RequestError("A student has no base model of its kind to compare with. Remove compare.")
+
+
+def check_distillation(settings: DistillSettings, model: Model) -> None:
+    for stage in settings.datasets.values():
+        framing = Framing(stage, model.geometry, stage.seed)
+    if rollouts := settings.rollouts:
+        Schedule.from_settings(rollouts)
+        open_model(rollouts.model_path, rollouts.cache).check_complete()
+    for run in settings.runs_before_their_start.values():
+        check_request(run, open_model(run.model_path, run.cache))
+        shape = video_shape(run, model.geometry, model.geometry.latent_shape(framing.frames, 0, 0))
+        check_blocks(run, {min(shape[1], run.num_latent_t or shape[1])})
+    if settings.judge.prompt_file:
+        read_validation_file(settings.judge.prompt_file, settings.cache, settings.judge.charset)
 
 
 def check_prompt_files(settings: PipelineSettings) -> None:

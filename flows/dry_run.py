@@ -1,4 +1,4 @@
-"""`fvflow run --dry-run`: a whole config checked and sized, without Prefect, Ray or any weights."""
+"""--dry-run: a whole config checked and sized, without Prefect, Ray or any weights."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,12 +12,14 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.file import stat
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
+from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.objective import Shape
-from flows.checks import check_pipeline
+from flows.checks import check_distillation, check_pipeline
+from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 
 _USUAL_VIDEOS, _MOST_COLUMNS = 4, 9
@@ -64,6 +66,17 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
         "hours_basis": speed.basis + ", and steps that were timed" * any(each is not None for each in measured),
         "warnings": warnings,
     }
+
+
+def dry_distillation(settings: DistillSettings) -> dict[str, Any]:
+    """Check `fvflow distill`'s config, and plan each of its runs for the size of its videos."""
+    check_distillation(settings, model := open_model(settings.model_path, settings.cache))
+    framing = Framing(settings.preprocess, model.geometry, settings.seed)
+    shape, runs = model.geometry.latent_shape(framing.frames, framing.height, framing.width), {}
+    for name, run in settings.runs_before_their_start.items():
+        planned: dict[Shape, int] = {shape: max(1, len(settings.prompts)) + run.held_out_samples}
+        runs[name] = forecast_for(run, open_model(run.model_path, run.cache), planned).model_dump(mode="json")
+    return {"dry_run": True, **runs}
 
 
 def _videos(settings: PipelineSettings, models: int) -> dict[str, tuple[int, Any]]:

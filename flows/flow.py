@@ -36,7 +36,8 @@ def flow(
             context = FlowRunContext.get()
             flow_run = context.flow_run if context else None
             assert flow_run is not None
-            with shown(name, flow_run.id, shows_stages=shows_stages):
+            stage = flow_run.name if flow_run.name.isidentifier() else name  # Prefect's own names have a hyphen
+            with shown(stage, flow_run.id, shows_stages=shows_stages):
                 if flow_run.run_count > 1:
                     clear_artifacts()  # Retry runs the same flow run again, whose page would go on showing the failure
                 if watched_runs():

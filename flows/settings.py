@@ -1,23 +1,22 @@
 """The parameters of each flow."""
 
-import copy
 import os
 from typing import Any, Self
 
-from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from fastvideo_core.comparison.settings import ComparisonSettings, GridSettings
 from fastvideo_core.config.settings import Location, Name, Settings
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.families.settings import ModelSettings
-from fastvideo_core.files.locations import absolute, join
+from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.generation.settings import GenerationSettings
+from fastvideo_core.judging.settings import JudgingSettings
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.store.recovery import stored_request
 from fastvideo_core.training.settings import TrainSettings
-from tasks.form import fields_of, folded, unfolded
+from flows.stages import Sections, StagedSettings
 from tasks.settings import ClusterSettings, RaySettings, ShardSettings
 
 
@@ -63,6 +62,12 @@ class CompareFlags(ClusterSettings, GridSettings):
 
 class CompareSettings(CompareFlags, ComparisonSettings):
     """The same with its run, which the command takes by position."""
+
+
+class JudgeSettings(ClusterSettings, JudgingSettings):
+    """A judgement's settings, and the cluster that generates its videos."""
+
+    main_flags = ("prompt", "prompt_file", "num_videos")
 
 
 class RerunSettings(ClusterSettings):
@@ -114,10 +119,10 @@ _STAGES: dict[str, type[Settings]] = {
 }
 
 
-class PipelineSettings(ClusterSettings, ModelSettings):
+class PipelineSettings(StagedSettings):
     """The settings of all stages. The top level reaches each, and each one's input is the last one's output."""
 
-    main_flags = tuple(_STAGES)
+    stages, main_flags = _STAGES, tuple(_STAGES)
 
     output_dir: Location
     """Receives any curation/, dataset/, train/, validation/ and comparison/, unless a stage names its own."""
@@ -137,41 +142,23 @@ class PipelineSettings(ClusterSettings, ModelSettings):
     def _chain_stages(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        top = {cls.field_name(str(key)): value for key, value in unfolded(given).items()}
+        top = (sections := Sections(cls, given)).top
         top["validation"] = top.pop("validate", None) or top.get("validation")
-        cls.check_keys(top)
-        needed = ("model_path", "output_dir", "curate" if top.get("curate") else "preprocess")
-        if absent := [name for name in needed if not top.get(name)]:
-            raise ValueError(f"the config needs {' and '.join(absent)}")
-        root = absolute(str(top["output_dir"]))
-
-        def stage(name: str, kind: type[Settings], **chained: Any) -> Any:
-            own = top.get(name) or {}
-            own = own.model_dump() if isinstance(own, Settings) else own
-            if not isinstance(own, dict):
-                raise ValueError(f"'{name}' must hold keys and values, indented below it")
-            if own.get("ray_address", top.get("ray_address")) != top.get("ray_address"):
-                raise ValueError(f"the stages share one Ray, so move ray_address from '{name}' to the top level")
-            inherited = {key: value for key, value in top.items() if key in kind.model_fields}
-            top[name] = inherited | chained | {kind.field_name(str(key)): value for key, value in unfolded(own).items()}
-            return top[name]["output_dir"]
-
-        table = top.get("curate") and join(
-            absolute(str(stage("curate", CurateSettings, output_dir=join(root, "curation")))), "clips.csv"
-        )
-        dataset = stage("preprocess", PreprocessSettings, output_dir=join(root, "dataset"))
+        sections.require("model_path", "output_dir", "curate" if top.get("curate") else "preprocess")
+        table = top.get("curate") and join(sections.fill("curate", output_dir=sections.folder("curation")), "clips.csv")
+        dataset = sections.fill("preprocess", output_dir=sections.folder("dataset"))
         if table and not top["preprocess"].get("input"):
             top["preprocess"]["input"] = table
         from_rollouts = {}
         if top["preprocess"].get("preprocess_task") == "ode_trajectory":
             from_rollouts = {key: value for key, value in top["preprocess"].items() if key == "block_frames"}
             from_rollouts["objective"] = "ode_init"
-        run = stage("train", TrainFlowSettings, output_dir=join(root, "train"), data_path=dataset, **from_rollouts)
-        export = join(absolute(str(run)), "export")
-        stage("validation", ValidateSettings, output_dir=join(root, "validation"), data_path=dataset, model_path=export)
+        run = sections.fill("train", output_dir=sections.folder("train"), data_path=dataset, **from_rollouts)
+        export = join(run, "export")
+        sections.fill("validation", output_dir=sections.folder("validation"), data_path=dataset, model_path=export)
         if (wanted := top.get("compare")) or wanted == {}:
             top["compare"] = {} if wanted is True else wanted
-            stage("compare", CompareSettings, output_dir=join(root, "comparison"), run=run, model_path=None)
+            sections.fill("compare", output_dir=sections.folder("comparison"), run=run, model_path=None)
         else:
             top["compare"] = None
         return top
@@ -204,32 +191,6 @@ class PipelineSettings(ClusterSettings, ModelSettings):
         stage = self.validation
         is_open = stage.compare_with_base is None and stage.model_path == join(self.train.output_dir, "export")
         return stage.model_copy(update={"compare_with_base": True}) if is_open else stage
-
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        """Ask only once for what the stages inherit, and fill in no default that would override it."""
-        schema = super().__get_pydantic_json_schema__(core_schema, handler)
-        for name, kind in _STAGES.items():
-            field = schema["properties"][name]
-            stage = copy.deepcopy(handler.resolve_ref_schema(field.get("anyOf", [field])[0]))
-            fields = fields_of(stage)
-            hidden = fields.keys() & {*cls.model_fields, "data_path", "dry_run", "run"}
-            for key in hidden | (fields.keys() & {"objective", "block_frames"}):
-                fields[key].pop("default", None)
-            stage["required"] = [
-                key for key in stage["required"] if key not in hidden and (name, key) != ("preprocess", "input")
-            ]
-            main = [key for key in ("input", *kind.main_flags) if key in fields]
-            main = [key for key in main if key != "validation_dataset_file" or name == "preprocess"]
-            own = {key: value for key, value in field.items() if key != "$ref"} | {"title": name}
-            if "anyOf" in field:
-                choices = [{"type": "null", "title": "No"}, folded(stage, main, hidden) | {"title": "Yes"}]
-                schema["properties"][name] = own | {"anyOf": choices}
-            else:
-                schema["properties"][name] = folded(stage, main, hidden) | own
-        schema["required"] = ["model_path", "output_dir"]
-        schema.update(folded(schema, list(_STAGES)))
-        return schema
 
 
 class NightlySettings(ClusterSettings):

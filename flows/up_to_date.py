@@ -1,6 +1,7 @@
 """The results of commands that have nothing to do, found without Prefect or Ray."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from fastvideo_core.families import open_model
@@ -8,12 +9,15 @@ from fastvideo_core.files.listing import tree
 from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.up_to_date import request_key, unchanged_summary
 from fastvideo_core.store import last_result, layout
 from fastvideo_core.store.writer import check_writable
 from fastvideo_core.version import package_version
+from flows.distill_settings import DistillSettings
 from flows.settings import CurateSettings, PipelineSettings, PreprocessSettings
+from flows.stages import StagedSettings
 
 _RECORD = ".fvflow-result.json"
 
@@ -40,6 +44,14 @@ def unchanged_pipeline(settings: PipelineSettings) -> dict[str, Any] | None:
     return None
 
 
+def unchanged_distillation(settings: DistillSettings) -> dict[str, Any] | None:
+    if not (storage := Storage(settings.output_dir)).size(_RECORD):
+        return None
+    later_stages = last_result.recall(storage, _RECORD, distillation_key(settings))
+    datasets = {name: later_stages and unchanged_dataset(stage) for name, stage in settings.datasets.items()}
+    return later_stages | datasets if later_stages and all(datasets.values()) else None
+
+
 def chosen_again(settings: CurateSettings) -> dict[str, Any] | None:
     """Update a table of clips here, if nothing has to be decoded for that."""
     from fastvideo_core.curation.in_process import choose_again
@@ -48,7 +60,7 @@ def chosen_again(settings: CurateSettings) -> dict[str, Any] | None:
     return summary.model_dump() if summary else None
 
 
-def pipeline_key(settings: PipelineSettings, model: Model) -> str:
+def pipeline_key(settings: StagedSettings, model: Model) -> str:
     """`model` is the one that is trained."""
     return key_of(package_version(), settings.model_dump(mode="json"), model.name, model.repository.stamp())
 
@@ -56,10 +68,32 @@ def pipeline_key(settings: PipelineSettings, model: Model) -> str:
 def remember_pipeline(settings: PipelineSettings, key: str, seen: Observations, summary: dict[str, Any]) -> None:
     """`seen` has the files that validation read."""
     train, compared = settings.train, filter(None, [settings.compare.output_dir if settings.compare else None])
+    folders = *dict(train.datasets), train.output_dir, settings.validation.output_dir, *compared
+    _remember(settings.output_dir, key, seen, folders, summary)
+
+
+def distillation_key(settings: DistillSettings) -> str:
+    """Key the settings, and each model that the flow does not make itself."""
+    first, last = settings.ode_init or settings.train, settings.train
+    paths = settings.model_path, first.model_path, last.teacher_path, last.critic_path, settings.judge.teacher_path
+    loras = [each.digest() for each in open_loras(first.init_lora, settings.cache)]
+    return key_of([pipeline_key(settings, open_model(path, settings.cache)) for path in paths if path], loras)
+
+
+def remember_distillation(settings: DistillSettings, key: str, seen: Observations, summary: dict[str, Any]) -> None:
+    """`seen` has the files that the judgement read."""
+    runs = settings.runs.values()
+    folders = [folder for run in runs for folder in (*dict(run.datasets), run.output_dir)]
+    _remember(settings.output_dir, key, seen, [*folders, settings.judge.output_dir], summary)
+
+
+def _remember(root: str, key: str, seen: Observations, folders: Iterable[str], summary: dict[str, Any]) -> None:
     with seen.recording():
-        for folder in (*dict(train.datasets), train.output_dir, settings.validation.output_dir, *compared):
+        for folder in folders:
             deque(tree(folder), maxlen=0)
-    repeat = summary | {"train": summary["train"] | {"resumed_from": summary["train"]["steps"]}}
-    if found := summary.get("compare"):
-        repeat["compare"] = found | {"generated": 0, "reused": found["generated"] + found["reused"]}
-    last_result.remember(Storage(settings.output_dir), _RECORD, key, seen, repeat)
+    repeat = dict(summary)
+    for name in filter(summary.get, ("ode_init", "train")):
+        repeat[name] = summary[name] | {"resumed_from": summary[name]["steps"]}
+    for name in filter(summary.get, ("compare", "judge")):
+        repeat[name] = summary[name] | {"generated": 0, "reused": summary[name]["generated"] + summary[name]["reused"]}
+    last_result.remember(Storage(root), _RECORD, key, seen, repeat)

@@ -14,7 +14,6 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.judging.settings import JudgingSettings
-from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.report.judgement import JUDGEMENT, VIDEOS
@@ -106,6 +105,8 @@ def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
 
 
 def _captions(model: Model, settings: JudgingSettings) -> dict[str, tuple[str, ...]]:
+    from fastvideo_core.loading.dataset import open_dataset  # which imports torch
+
     try:
         with closing(open_dataset(model.note["data_path"])) as dataset:
             captions = {id: text for id, text in zip(dataset.ids(), dataset.column("caption"), strict=True) if text}

@@ -84,6 +84,17 @@ def check_task(settings: TrainSettings, model: Model, task: str) -> None:
         )
 
 
+def check_blocks(settings: TrainSettings, lengths: set[int]) -> None:
+    """Refuse latents of these lengths unless a causal student takes each in whole blocks."""
+    block = settings.causal_frames or 1
+    for frames in (each for each in lengths if each % block):
+        remedy = f"--num-latent-t {frames - frames % block}, or " * (frames > block)
+        raise RequestError(
+            f"The samples have {frames} latent frames, which are no whole number of blocks of {block}. "
+            f"Give {remedy}another --block-frames."
+        )
+
+
 def task_for(settings: TrainSettings, geometry: Geometry) -> str:
     """Return the `--preprocess-task` that makes the rows which the method takes."""
     return settings.method.schemas(geometry)[0].removesuffix("_text_only")

@@ -62,16 +62,6 @@ class Objective(ABC):
                 "The trajectories follow a first frame, which this model cannot take. Train an I2V model."
             )
 
-    def check_blocks(self, lengths: set[int]) -> None:
-        """Refuse latents of these lengths unless a causal student takes each in whole blocks."""
-        block = self.settings.causal_frames or 1
-        for frames in (each for each in lengths if each % block):
-            remedy = f"--num-latent-t {frames - frames % block}, or " * (frames > block)
-            raise RequestError(
-                f"The samples have {frames} latent frames, which are no whole number of blocks of {block}. "
-                f"Give {remedy}another --block-frames."
-            )
-
     @abstractmethod
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
         """Make a row's example on the CPU, in a loader's thread. It may draw only from `random`."""

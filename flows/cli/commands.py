@@ -17,12 +17,14 @@ from flows.cli import summaries
 from flows.cli.launch import builders, run_flow, up_to_date
 from flows.cli.registry import Flags, command
 from flows.cli.summaries import Summary
+from flows.distill_settings import DistillSettings
 from flows.settings import (
     CompareFlags,
     CompareSettings,
     CurateSettings,
     DemoSettings,
     GenerateSettings,
+    JudgeSettings,
     NightlySettings,
     PipelineSettings,
     PreprocessSettings,
@@ -100,6 +102,31 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
     check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
     first = None if settings.curate else builders(settings.preprocess, settings.preprocess.output_dir)
     return run_flow("pipeline", "pipeline", settings, first)
+
+
+@command(summaries.distill)
+def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
+    """Go from prompts to a few-step student that is judged against its teacher, from one YAML file.
+
+    Parameters
+    ----------
+    config
+        The file, with model_path, output_dir and a section for each stage.
+    dry_run
+        Only check the whole config, and plan the memory and disk of its training.
+    """
+    from fastvideo_core.families import open_model
+    from flows.checks import check_distillation
+
+    settings = DistillSettings.from_file(config)
+    if dry_run:
+        from flows.dry_run import dry_distillation
+
+        return dry_distillation(settings)
+    if summary := up_to_date(settings):
+        return summary
+    check_distillation(settings, open_model(settings.model_path, settings.cache))
+    return run_flow("distill", "distill", settings, builders(settings.preprocess, settings.preprocess.output_dir))
 
 
 @command(summaries.curate, CurateSettings)
@@ -284,6 +311,12 @@ def generate(*, settings: Annotated[GenerateSettings, Flags]) -> Summary | BaseM
 def validate(*, settings: Annotated[ValidateSettings, Flags]) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
     return run_flow("validate", "validate", settings, (settings, GENERATOR))
+
+
+@command(summaries.judge, JudgeSettings)
+def judge(*, settings: Annotated[JudgeSettings, Flags]) -> Summary:
+    """Compare a student's videos with its teacher's as distributions, and gate on that."""
+    return run_flow("judge", "judge", settings)
 
 
 @command(summaries.ssim)

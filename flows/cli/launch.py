@@ -8,6 +8,7 @@ from fastvideo_core.config.settings import Settings
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.imports import lasting_imports
 from flows.cli.summaries import Summary
+from flows.distill_settings import DistillSettings
 from flows.settings import CurateSettings, PipelineSettings, PreprocessSettings
 from tasks.runtime.workers import BUILDER
 from tasks.settings import ClusterSettings
@@ -32,15 +33,20 @@ def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSet
     return summary
 
 
-def up_to_date(settings: CurateSettings | PreprocessSettings | PipelineSettings) -> Summary | None:
+def up_to_date(settings: CurateSettings | PreprocessSettings | PipelineSettings | DistillSettings) -> Summary | None:
     """Return the summary of a command that needs no worker. With a Prefect server, it is a run there all the same."""
-    from flows.up_to_date import chosen_again, unchanged_dataset, unchanged_pipeline
+    from flows.up_to_date import chosen_again, unchanged_dataset, unchanged_distillation, unchanged_pipeline
 
     if os.environ.get("PREFECT_API_URL"):
         return None
     if isinstance(settings, CurateSettings):
         return chosen_again(settings)
-    summary = unchanged_pipeline(settings) if isinstance(settings, PipelineSettings) else unchanged_dataset(settings)
+    if isinstance(settings, PreprocessSettings):
+        summary = unchanged_dataset(settings)
+    else:
+        summary = (
+            unchanged_pipeline(settings) if isinstance(settings, PipelineSettings) else unchanged_distillation(settings)
+        )
     if summary:
         console.print("Up to date: nothing has changed since the last run.")
     return summary

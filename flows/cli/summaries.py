@@ -205,6 +205,24 @@ def pipeline(summary: Summary) -> Iterator[str]:
         yield from compare(summary["compare"])
 
 
+def judge(summary: Summary) -> Iterator[str]:
+    yield f"{'':<30}distance  detail  motion  diversity  passes  seconds"
+    for each in summary["scores"].values():
+        scores = "{label:<30}{energy_distance:>8.3f}{detail:>8.2f}{motion:>8.2f}{diversity:>11.2f}".format(**each)
+        yield scores + "{passes:>8.3g}{seconds:>9.3g}".format(**each)
+    for each in summary["criteria"]:
+        yield f"{'ok' if each['passed'] else 'FAILED':<7}{each['finding']}"
+    yield f"Page: {summary['report']}"
+
+
+def distill(summary: Summary) -> Iterator[str]:
+    stages = {"preprocess": preprocess, "rollouts": preprocess, "ode_init": train, "train": train, "judge": judge}
+    for name in filter(summary.get, stages):
+        yield f"{name}:"
+        lines = list(stages[name](summary[name]))
+        yield from (f"  {line}" for line in lines["dry_run" in summary :])  # a dry run has not counted the prompts
+
+
 def activity(summary: Summary) -> Iterator[str]:
     """Say what a run is doing now, and what it or the last one has cost."""
     if now := summary["activity"]:

@@ -30,15 +30,19 @@ class RepeatWhileLocked:
     """
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+        self._app, self._turn = app, asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = list[Message]()
-        for attempt in range(1, _ATTEMPTS) if scope["type"] == "http" else ():
-            if await self._try(scope, received, receive, send):
-                return
-            await asyncio.sleep(random.uniform(0, 0.02 * attempt))
-        await self._app(scope, _replaying(received, receive) if received else receive, send)
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+        elif not await self._try(scope, received, receive, send):
+            async with self._turn:  # or on a busy machine the repeats go on spoiling each other
+                for attempt in range(_ATTEMPTS):
+                    if await self._try(scope, received, receive, send):
+                        return
+                    await asyncio.sleep(random.uniform(0, 0.02 * attempt))
+                await self._app(scope, _replaying(received, receive), send)
 
     async def _try(self, scope: Scope, received: list[Message], receive: Receive, send: Send) -> bool:
         is_locked = False

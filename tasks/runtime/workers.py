@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fastvideo_core.curation.worker import Annotator
     from fastvideo_core.evaluation.generator import VideoGenerator
     from fastvideo_core.generation.worker import VideoMaker
+    from fastvideo_core.judging.worker import Measurer
     from fastvideo_core.preprocess.worker.builder import ShardBuilder
     from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
     from fastvideo_core.regression.inspector import Inspector
@@ -39,6 +40,7 @@ TRAJECTORY_DECODER: WorkerClass[TrajectoryDecoder] = WorkerClass(
 GENERATOR: WorkerClass[VideoGenerator] = WorkerClass("fastvideo_core.evaluation.generator.VideoGenerator")
 VIDEO_MAKER: WorkerClass[VideoMaker] = WorkerClass("fastvideo_core.generation.worker.VideoMaker")
 COMPARER: WorkerClass[Comparer] = WorkerClass("fastvideo_core.comparison.worker.Comparer")
+MEASURER: WorkerClass[Measurer] = WorkerClass("fastvideo_core.judging.worker.Measurer")
 SHARD_CHECKER: WorkerClass[ShardChecker] = WorkerClass("fastvideo_core.store.shard_checker.ShardChecker")
 ANNOTATOR: WorkerClass[Annotator] = WorkerClass("fastvideo_core.curation.worker.Annotator")
 INSPECTOR: WorkerClass[Inspector] = WorkerClass("fastvideo_core.regression.inspector.Inspector")

@@ -1,4 +1,4 @@
-"""The summaries on the pages of a pipeline and a comparison, with their links to the stages and to the report."""
+"""The summaries on the pages of staged flows, comparisons and judgements, with links to the stages and the report."""
 
 import logging
 import os
@@ -27,17 +27,19 @@ def show_pipeline(summary: dict[str, Any], output_dir: str) -> None:
         said = dict.fromkeys(run.stages, "It did not finish. See its page.")
         if curated := summary.get("curate"):
             said["curate"] = clip_counts(curated)
-        if dataset := summary.get("preprocess"):
-            said["preprocess"] = f"Samples: {sample_counts(dataset)}. Dataset: {literal(dataset['output_dir'])}"
-        if trained := summary.get("train"):
-            loss = "" if trained["train_loss"] is None else f", last loss {trained['train_loss']:.4f}"
-            said["train"] = f"{trained['steps']:,} steps{loss}. Model: {literal(trained['export'])}"
+        for name in filter(summary.get, ("preprocess", "rollouts")):
+            said[name] = f"Samples: {sample_counts(summary[name])}. Dataset: {literal(summary[name]['output_dir'])}"
+        for name in filter(summary.get, ("ode_init", "train")):
+            loss = "" if summary[name]["train_loss"] is None else f", last loss {summary[name]['train_loss']:.4f}"
+            said[name] = f"{summary[name]['steps']:,} steps{loss}. Model: {literal(summary[name]['export'])}"
+        if judged := summary.get("judge"):
+            said["judge"] = _verdict(judged)
         if "videos" in summary:
             said["validate"] = f"{ssim_sentence(summary)} Videos: {literal(summary['output_dir'])}"
         if compared := summary.get("compare"):
             said["compare"] = _best_step(compared)
         paragraphs = [f"**[{name}]({url_for('flow-run', run.stages[name])})**: {text}" for name, text in said.items()]
-        if dataset and (report := _report(run, output_dir)):
+        if "preprocess" in summary and (report := _report(run, output_dir)):
             paragraphs.append(report)
         if paragraphs:
             publish_markdown(
@@ -49,6 +51,19 @@ def show_comparison(summary: dict[str, Any]) -> None:
     for run in watched_runs()[:1]:
         paragraphs = [_best_step(summary), command_block(summary["command"]), _link(run, summary["report"])]
         publish_markdown("comparison", paragraphs, f"The best step is {summary['best_step']:,}.", only_here=True)
+
+
+def show_judgement(summary: dict[str, Any]) -> None:
+    for run in watched_runs()[:1]:
+        findings = [
+            f"- {'passed' if each['passed'] else '**failed**'}: {each['finding']}" for each in summary["criteria"]
+        ]
+        paragraphs = [_verdict(summary), "\n".join(findings), _link(run, summary["report"])]
+        publish_markdown("judgement", paragraphs, _verdict(summary), only_here=True)
+
+
+def _verdict(summary: dict[str, Any]) -> str:
+    return f"The student {'passed' if summary['passed'] else 'did not pass'}."
 
 
 def _best_step(summary: dict[str, Any]) -> str:

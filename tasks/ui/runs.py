@@ -19,7 +19,7 @@ class Run:
     shows_stages: bool  # whether its page repeats what those of its subflows show
     context: contextvars.Context = field(default_factory=contextvars.copy_context)  # which has Prefect's settings
     warnings: dict[str, None] = field(default_factory=dict)
-    stages: dict[str, UUID] = field(default_factory=dict)  # its subflow runs, by their flow's name
+    stages: dict[str, UUID] = field(default_factory=dict)  # its subflow runs, by their stage's name
 
 
 _open: list[Run] = []

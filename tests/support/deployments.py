@@ -22,6 +22,8 @@ DEPLOYMENTS = {
     "compare",
     "generate",
     "pipeline",
+    "distill",
+    "judge",
     "nightly",
 }
 PREFECT = (sys.executable, "-P", "-m", "prefect")

@@ -16,6 +16,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.training.checks import check_blocks
 from fastvideo_core.training.distillation.starts import completed, video_shape
 from fastvideo_core.training.objective import Example, Objective, Shape
 from fastvideo_core.training.settings import TrainSettings
@@ -57,7 +58,7 @@ class Distillation(Objective):
         return video_shape(self.settings, self.model.geometry, default)
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
-        self.check_blocks({shape[1] for shape in shapes})
+        check_blocks(self.settings, {shape[1] for shape in shapes})
         self._shapes |= set(map(tuple, shapes))
         if self.student.block_frames:
             self.student = replace(self.student, window_frames=shapes[0][1])

@@ -37,6 +37,7 @@ def data(tmp_path_factory):
     build(mixed, root / "mixed", frame_buckets="1,5", max_height=48, max_width=48)  # of 27, 18 and 9 tokens
 
     (root / "prompts.txt").write_text("a red disc moves left over stripes\na blue disc moves up over checks\n")
+    build(root / "prompts.txt", root / "text", preprocess_task="text_only", num_frames=9)
     build(
         root / "prompts.txt",
         root / "ode",

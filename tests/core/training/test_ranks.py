@@ -18,6 +18,8 @@ from tests.support.training import (
 )
 
 WATCHED = {"validation_steps": 2, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}
+DMD, LORA = {"objective": "dmd", "student_every": 2, "max_train_steps": 4, "learning_rate": 1e-4}, {"lora_rank": 3}
+FORCING = DMD | {"objective": "self_forcing", "block_frames": 1}
 # The dataset; what decides the result; how two ranks share a step; how one process takes the same step.
 ON_TWO = {
     "fsdp": ("mixed", {}, {"train_batch_size": 2}, {"train_batch_size": 4}),
@@ -41,14 +43,34 @@ ON_TWO = {
     ),
     "bf16": ("mixed", {"mixed_precision": "bf16"}, {}, {"train_batch_size": 2}),
     "i2v watched": ("i2v", {"model_path": "tiny-i2v"} | WATCHED, {}, {"train_batch_size": 2}),
+    "dmd": (
+        "mixed",
+        DMD | {"ema_decay": 0.5},
+        {"gradient_accumulation_steps": 2, "gpu_memory": 80},
+        {"train_batch_size": 4},
+    ),
+    "dmd lora sequence": ("text", DMD | LORA, {"sp_size": 2, "gradient_checkpointing": True}, {}),
+    "self-forcing sequence": (
+        "text",
+        FORCING | WATCHED,
+        {"sp_size": 2, "train_batch_size": 2},
+        {"train_batch_size": 2},
+    ),
+    "self-forcing lora": ("text", FORCING | LORA, {"gradient_checkpointing": True}, {"train_batch_size": 2}),
     "causal sequence": ("ode", {"objective": "ode_init"} | WATCHED, {"sp_size": 2}, {}),
 }
-QUICK_ON_TWO = {name: ON_TWO.pop(name) for name in ("fsdp", "sequence", "replicated")}
+QUICK_ON_TWO = {name: ON_TWO.pop(name) for name in ("fsdp", "sequence", "replicated", "self-forcing lora")}
 ON_FOUR = {
     "hsdp": (
         "mixed",
         {},
         {"hsdp_replicate_dim": 2, "hsdp_shard_dim": 2, "gradient_accumulation_steps": 2},
+        {"train_batch_size": 8},
+    ),
+    "hsdp self-forcing": (
+        "text",
+        FORCING | LORA,
+        {"hsdp_replicate_dim": 2, "gradient_accumulation_steps": 2},
         {"train_batch_size": 8},
     ),
     "hsdp packed sequence": (
@@ -98,8 +120,8 @@ def runs_on_four(data, runs_on_two):
 
 
 def ssim_by_frame(run):
-    videos = json.loads((run / "validation/step_3.json").read_text())["videos"]
-    return [value for video in videos for value in video["ssim_by_frame"]]
+    videos = json.loads((run / "validation/step_2.json").read_text())["videos"]
+    return [value for video in videos for value in video.get("ssim_by_frame", ())]
 
 
 @pytest.mark.parametrize("name", [*QUICK_ON_TWO, *map(slow, ON_TWO | ON_FOUR)])

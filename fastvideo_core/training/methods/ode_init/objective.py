@@ -11,6 +11,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student, student_states
 from fastvideo_core.rollout.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS
+from fastvideo_core.training.checks import check_blocks
 from fastvideo_core.training.objective import Example, Objective
 from fastvideo_core.training.settings import TrainSettings
 
@@ -30,7 +31,7 @@ class OdeInit(Objective):
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
         super().check(row, shapes)
         self._states(row)
-        self.check_blocks(lengths := {shape[1] for shape in shapes})
+        check_blocks(self.settings, lengths := {shape[1] for shape in shapes})
         self.student = replace(self.student, window_frames=max(*lengths, self.student.window_frames or 0))
 
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:

@@ -9,8 +9,8 @@ from fastvideo_core.families import open_model
 from fastvideo_core.families.wan.denoiser import WanDenoiser
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput
-from fastvideo_core.rollout.sampling import sample_causally
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.rollout.student import sample_student
 from tests.support import reference
 
 SHAPES = [(3, 4, 6), (3, 4, 6), (1, 6, 6), (2, 2, 4), (3, 6, 4)]
@@ -90,7 +90,7 @@ def test_cached_sampling_equals_uncached(stock):
     model = open_model("tiny-i2v" if is_i2v else "tiny", Cache())
     conditions, random = Conditions(given.text, None, first_frame, given.image), torch.Generator().manual_seed(1)
     student = WanDenoiser(stock, block_frames=2)
-    cached = sample_causally(model, student, conditions, Student((1000, 750, 500, 250), 5, 2), noise, random)
+    cached = sample_student(model, student, conditions, Student((1000, 750, 500, 250), 5, 2), noise, random)
 
     mask = torch.zeros(4, 6, 4, 4).index_fill(1, torch.tensor(0), 1)
     extra = torch.cat([mask, first_frame]) if is_i2v else torch.zeros(0, 6, 4, 4)

@@ -25,6 +25,7 @@ GIB = 2**30
 SMALL, LARGE = "Wan2.1-T2V-1.3B", "Wan2.1-T2V-14B"
 AT_480P = (16, 21, 60, 104)
 TOKENS = 21 * 30 * 52
+FORCING, LORA = {"objective": "self_forcing", "student_timesteps": "1000"}, {"lora_rank": 32}
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +148,9 @@ def test_a_run_resumes_under_the_smallest_plan_and_says_so(data, plain, tmp_path
         slow(LARGE, 40, 1, {"lora_rank": 32}, MemoryPlan("full")),
         slow(LARGE, 40, 1, {"lora_rank": 32, "base_precision": "fp8"}, MemoryPlan("full")),
         slow(LARGE, 40, 8, {}, MemoryPlan("attention")),
+        (SMALL, 2, 1, FORCING | LORA, MemoryPlan("full")),
+        slow(SMALL, 6, 1, {"objective": "dmd"}, MemoryPlan("attention", 2)),
+        slow(SMALL, 6, 8, FORCING, MemoryPlan("full")),
     ],
 )
 def test_the_estimate_is_within_a_tenth_of_torchs_own_tracker(published, name, layers, ranks, options, plan):
@@ -155,6 +159,20 @@ def test_the_estimate_is_within_a_tenth_of_torchs_own_tracker(published, name, l
     model = open_model(str(folder), Cache())
     estimate = estimate_memory(settings, model, Workload(TOKENS, TOKENS, 21, ranks=ranks), plan)
     assert estimate.allocated == pytest.approx(traced_memory(settings, model, plan, ranks, AT_480P), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["dmd", "self_forcing"])
+@pytest.mark.parametrize(("name", "ranks"), [(SMALL, 1), (LARGE, 8)])
+def test_two_adapters_on_the_teacher_fit_one_node_by_torchs_own_tracker(published, name, ranks, objective):
+    options = FORCING | LORA | {"objective": objective, "ema_decay": 0.99, "mixed_precision": "bf16"}
+    chosen = planner(published(name), 79, ranks=ranks, **options)
+    traced = traced_memory(chosen.settings, chosen.model, chosen.plan, ranks, AT_480P)
+    print(name, objective, chosen.plan, f"{traced / GIB:.1f} GiB")
+    assert (chosen.plan.cpu_offload, chosen.plan.inputs_on_host) == (False, False)
+    assert 1.08 * traced + 1.5 * GIB < 79.6 * GIB  # with fragmentation and CUDA's own, on an H100
+    estimate = estimate_memory(chosen.settings, chosen.model, chosen.work, chosen.plan)
+    assert estimate.allocated == pytest.approx(traced, rel=0.1)
 
 
 @pytest.mark.slow

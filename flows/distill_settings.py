@@ -1,0 +1,131 @@
+"""The config of `fvflow distill`."""
+
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from fastvideo_core.config.settings import Location, Settings
+from fastvideo_core.evaluation.settings import Prompts
+from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.files.locations import join
+from fastvideo_core.training.settings import LayoutSettings
+from flows.settings import JudgeSettings, PreprocessSettings, TrainFlowSettings
+from flows.stages import Sections, StagedSettings
+
+_STAGES: dict[str, type[Settings]] = {
+    "preprocess": PreprocessSettings,
+    "rollouts": PreprocessSettings,
+    "ode_init": TrainFlowSettings,
+    "train": TrainFlowSettings,
+    "judge": JudgeSettings,
+}
+_SIZES = {"num_height": "max_height", "num_width": "max_width", "num_frames": "num_frames"}  # train's, and a dataset's
+_FOR_ROLLOUTS = {"student_timesteps", "flow_shift", "guidance_scale", "negative_prompt", "block_frames"}
+_FOR_ODE_INIT = {
+    *LayoutSettings.model_fields,
+    *"lora_training lora_rank lora_alpha lora_layers base_precision mixed_precision block_frames num_latent_t".split(),
+    *"on_change export_copies export_symlinks stall_seconds wandb_mode tracker_project_name".split(),
+}
+
+
+class DistillSettings(StagedSettings):
+    """The stages from prompts to a judged student. What `train` says of the student also reaches those before it."""
+
+    stages, main_flags = _STAGES, ("prompts", "preprocess", "train", "judge")
+
+    output_dir: Location
+    """Receives dataset/, any rollouts/ and ode_init/, train/ and judgement/, unless a stage names its own."""
+    prompts: Prompts = ()
+    """A few prompts, in place of the input of preprocess."""
+    preprocess: PreprocessSettings
+    """The settings of `fvflow preprocess`: a file of prompts as its input, and the videos' size."""
+    rollouts: PreprocessSettings | None = None
+    """For self_forcing, how the teacher's rollouts differ from that, as in max_samples or solver."""
+    ode_init: TrainFlowSettings | None = None
+    """For self_forcing, the settings of `fvflow train` that initialise the student on the rollouts."""
+    train: TrainFlowSettings
+    """The settings of `fvflow train`, whose objective is dmd or self_forcing. Default: dmd."""
+    judge: JudgeSettings
+    """The settings of `fvflow judge`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _chain_stages(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        top = (sections := Sections(cls, given)).top
+        sections.require("model_path", "output_dir", *["preprocess"] * (not top.get("prompts")))
+        places = {"output_dir": sections.folder("train"), "data_path": sections.folder("dataset")}
+        own = {"model_path": top["model_path"], "objective": "dmd"} | places | sections.own("train")
+        train, prompts = TrainFlowSettings.parse(own), sections.own("preprocess")
+        if not train.method.distils:
+            raise ValueError(f"{train.objective} distils no student. Give train the objective dmd or self_forcing")
+        size = {theirs: value for ours, theirs in _SIZES.items() if (value := getattr(train, ours))}
+        listed = {"input": sections.folder("prompts.json")} if top.get("prompts") else {}
+        source = {"preprocess_task": "text_only"} | size | listed
+        dataset = sections.fill("preprocess", output_dir=places["data_path"], **source)
+
+        start: dict[str, Any] = {}
+        has_start = (
+            train.init_lora or train.model_path != ModelSettings.parse({"model_path": top["model_path"]}).model_path
+        )
+        if train.method.causal and (top.get("ode_init") or not has_start):
+            taught = train.model_dump(include=_FOR_ROLLOUTS, exclude_defaults=True)
+            taught |= {"flow_shift": 1.0} if train.warp_denoising_step is False else {}
+            taught |= {"model_path": train.teacher_path} if train.teacher_path else {}
+            task = {"output_dir": sections.folder("rollouts"), "preprocess_task": "ode_trajectory"}
+            rollouts = sections.fill("rollouts", **source | prompts | size | taught | task)
+            alike = train.model_dump(include=_FOR_ODE_INIT, exclude_defaults=True)
+            alike |= {"objective": "ode_init", "data_path": rollouts, "export_adapter_only": train.lora_training}
+            export = join(sections.fill("ode_init", output_dir=sections.folder("ode_init"), **alike), "export")
+            start = {"init_lora": export} if train.lora_training else {"model_path": export}
+        elif unused := next((name for name in ("rollouts", "ode_init") if top.get(name)), None):
+            raise ValueError(f"'{unused}' makes the start of a self_forcing student that names none itself. Remove it")
+        run = sections.fill("train", objective="dmd", output_dir=places["output_dir"], data_path=dataset, **start)
+        sections.fill("judge", output_dir=sections.folder("judgement"), model_path=join(run, "export"))
+        return top
+
+    @model_validator(mode="after")
+    def _trains(self) -> Self:
+        if self.prompts and self.preprocess.input != [self.prompts_file]:
+            raise ValueError("preprocess has an input of its own, and would not read the prompts. Remove one")
+        if self.ode_init and join(self.ode_init.output_dir, "export") not in (
+            self.train.model_path,
+            *self.train.init_lora,
+        ):
+            raise ValueError("train has a start of its own, and would not use what ode_init makes. Remove one")
+        if any(stage.dry_run for stage in self.runs.values()):
+            raise ValueError("dry_run would leave nothing to judge. Remove it, or use `fvflow distill --dry-run`")
+        return self
+
+    @property
+    def prompts_file(self) -> str:
+        return join(self.output_dir, "prompts.json")
+
+    @property
+    def datasets(self) -> dict[str, PreprocessSettings]:
+        return {name: stage for name in ("preprocess", "rollouts") if (stage := getattr(self, name))}
+
+    @property
+    def runs(self) -> dict[str, TrainFlowSettings]:
+        return {name: stage for name in ("ode_init", "train") if (stage := getattr(self, name))}
+
+    @property
+    def runs_before_their_start(self) -> dict[str, TrainFlowSettings]:
+        """The runs as they can be checked and sized at once: without the export that one makes for the other."""
+        start = self.ode_init.model_dump(include={"model_path", "init_lora"}) if self.ode_init else {}
+        return {name: run.model_copy(update=start) for name, run in self.runs.items()}
+
+    @classmethod
+    def chained_keys(cls, section: str) -> set[str]:
+        return {"input", "preprocess_task", "objective"} | (
+            set(cls.stages[section].model_fields) if section in ("rollouts", "ode_init") else set()
+        )
+
+    @classmethod
+    def shown_keys(cls, section: str) -> tuple[str, ...]:
+        shown = {
+            "preprocess": tuple(_SIZES.values()),
+            "train": ("objective", "student_timesteps", *TrainFlowSettings.main_flags),
+        }
+        return shown.get(section, super().shown_keys(section))

@@ -1,0 +1,195 @@
+"""Distillation's arithmetic: against Gaussians, where all is known, and against plain loops over diffusers' model."""
+
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+from torch import nn
+
+from fastvideo_core.families import open_model
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import Conditions, DenoiserInput
+from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.rollout.student import sample_student
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.distillation.objective import Distillation, SeededExample
+from fastvideo_core.training.distillation.starts import completed, starting_models
+from fastvideo_core.training.distillation.trainer import Distiller
+from fastvideo_core.training.network import sharding
+from tests.support import reference
+from tests.support.training import CPU, settings_for
+
+MODEL = open_model("tiny", Cache())
+PROMPT, NEGATIVE, DEVIATION = 1.0, 0.5, 0.5  # the teacher's Gaussians
+
+
+def posterior_mean(noisy, sigma, mean, deviation):
+    gain = (1 - sigma) * deviation**2 / ((1 - sigma) ** 2 * deviation**2 + sigma**2)
+    return mean + gain * (noisy - (1 - sigma) * mean)
+
+
+class Toy(nn.Module):
+    """A denoiser that has only a mean and a deviation. It notes what it is given."""
+
+    def __init__(self, clean, mean=0.0, deviation=1.0):
+        super().__init__()
+        self.clean, self.seen = clean, []
+        self.mean, self.deviation = nn.Parameter(torch.tensor(mean)), nn.Parameter(torch.tensor(deviation))
+
+    def stored_name(self, name):
+        return name
+
+    def forward(self, videos, past=None, remember=False):
+        self.seen += videos
+        return [
+            (each.latents - self.clean(self, each, each.timesteps / 1000)) / (each.timesteps / 1000) for each in videos
+        ]
+
+
+def gaussian(toy, video, sigma):
+    return posterior_mean(video.latents, sigma, toy.mean, toy.deviation)
+
+
+def gaussians(*, exact_critic=True, **options):
+    """The student is m + a z, from m = 0 and a = 1. The teacher reads its mean from the text."""
+    student = Toy(lambda toy, video, _: toy.mean + toy.deviation * video.latents)
+    teacher = Toy(lambda _, video, sigma: posterior_mean(video.latents, sigma, video.text[0, 0], DEVIATION))
+    critic = Toy(lambda toy, video, sigma: gaussian(student if exact_critic else toy, video, sigma))
+    options = {"student_timesteps": "1000", "guidance_scale": 4, "flow_shift": 1, "weight_decay": 0} | options
+    settings = settings_for("a", "b", objective="dmd", betas="0,0.999", max_grad_norm=100, **options)
+    objective = Distillation(settings, MODEL)
+    objective.negative_text = torch.full((1, 32), NEGATIVE)
+    return Distiller(settings, student, objective, CPU, others={"critic": critic, "teacher": teacher})
+
+
+def batch(step=0, count=4, shape=(16, 1, 4, 4), text=None):
+    video = DenoiserInput(torch.zeros(shape), torch.zeros(1), torch.full((512, 32), PROMPT) if text is None else text)
+    examples = [SeededExample("", video, video.latents, step * count + at) for at in range(count)]
+    return Batch(examples, torch.full([count], 1 / count))
+
+
+def students_gradients(trainer, given, step=1):
+    trainer.accumulate(1, given, lambda examples: trainer.students_losses(step, examples))
+    weights = sharding.named_weights(trainer.denoiser)
+    return {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+
+
+def test_the_gradient_is_the_analytic_one_of_two_gaussians():
+    """For Gaussians, E[x0 | x] = (x + sigma² score(x)) / (1 - sigma), so the two predictions differ by their scores."""
+    trainer = gaussians(flow_shift=3)
+    found = students_gradients(trainer, batch())
+    noises, expected = [each.latents for each in trainer.denoiser.seen[:4]], torch.zeros(2)
+    for z, video in zip(noises, trainer.networks["critic"].seen, strict=True):
+        x, sigma = video.latents, video.timesteps / 1000
+        real, fake = (
+            -(x - (1 - sigma) * mean) / ((1 - sigma) ** 2 * deviation**2 + sigma**2)
+            for mean, deviation in ((NEGATIVE + 4 * (PROMPT - NEGATIVE), DEVIATION), (0, 1))
+        )
+        gradient = sigma**2 / (1 - sigma) * (fake - real) / (z - (x + sigma**2 * real) / (1 - sigma)).abs().mean()
+        expected += torch.stack([gradient.mean(), (gradient * z).mean()]) / 4
+    torch.testing.assert_close(torch.stack([found["mean"], found["deviation"]]), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("scale", "mean"), [(4, 2.5), pytest.param(3, 2.0, marks=pytest.mark.slow)])
+def test_a_student_ends_at_the_guided_teachers_gaussian(scale, mean):
+    trainer = gaussians(guidance_scale=scale, max_train_steps=300, learning_rate=0.04, lr_scheduler="linear")
+    for step in range(1, 301):
+        trainer.update(step, [batch(step)], lambda examples, step=step: trainer.students_losses(step, examples))
+    student = trainer.denoiser
+    assert [student.mean.item(), student.deviation.item()] == pytest.approx([mean, DEVIATION], abs=0.01)
+
+
+def test_a_critic_learns_the_students_gaussian_and_leaves_the_student_alone():
+    options = {"max_train_steps": 200, "critic_learning_rate": 0.05, "critic_lr_scheduler": "linear"}
+    trainer = gaussians(exact_critic=False, student_every=1000, min_timestep_ratio=0.2, **options)
+    trainer.denoiser.load_state_dict({"mean": torch.tensor(1.5), "deviation": torch.tensor(0.4)})
+    for step in range(1, 201):
+        trainer.step(step, [batch(step)])
+    for toy, tolerance in ((trainer.networks["critic"], 0.03), (trainer.denoiser, 1e-7)):
+        assert [toy.mean.item(), toy.deviation.abs().item()] == pytest.approx([1.5, 0.4], abs=tolerance)
+
+
+def test_levels_are_clamped_after_the_shift():
+    trainer = gaussians(flow_shift=5)
+    trainer.losses(batch(count=1500, shape=(16, 1, 1, 1)).examples)
+    levels = torch.cat([each.timesteps for each in trainer.networks["critic"].seen])
+    assert (levels.min() >= 20, levels.max()) == (True, 980)
+    assert (levels == 980).float().mean() == pytest.approx(1 - 0.98 / (5 - 4 * 0.98), abs=0.02)
+
+
+def test_a_students_sampler_has_the_variance_of_fresh_noise_at_each_step():
+    student, variance = Student((1000, 750, 500, 250), 5), 0
+    for sigma in (1, 0.9375, 0.83333, 0.625):
+        gain = (1 - sigma) * DEVIATION**2 / ((1 - sigma) ** 2 * DEVIATION**2 + sigma**2)
+        variance = gain**2 * ((1 - sigma) ** 2 * variance + sigma**2)
+    random = torch.Generator().manual_seed(0)
+    noise, conditions = torch.randn(16, 4, 32, 32, generator=random), Conditions(torch.zeros(1, 32))
+    sample = sample_student(MODEL, Toy(gaussian, 0.0, DEVIATION), conditions, student, noise, random)
+    assert sample.std() == pytest.approx(variance**0.5, rel=0.01)
+
+
+def real_trainer(**options):
+    settings = completed(settings_for("a", "b", student_timesteps="1000,500", **options), MODEL)
+    networks = sharding.networks_on(
+        settings,
+        starting_models(settings, MODEL),
+        lambda base, role, further: sharding.load(settings, base, "transformer", CPU, role=role, further=further),
+    )
+    return Distiller(
+        settings, networks.pop(""), Distillation(settings, MODEL).prepared(CPU.device), CPU, others=networks
+    )
+
+
+def prompted():
+    return batch(count=2, shape=(16, 3, 4, 4), text=torch.randn(512, 32, generator=torch.Generator().manual_seed(0)))
+
+
+def test_a_critic_that_is_the_unguided_teacher_teaches_nothing():
+    gradients = students_gradients(real_trainer(objective="dmd", guidance_scale=1), prompted())
+    assert max(each.abs().max() for each in gradients.values()) == 0
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_blocks_one_at_a_time_give_the_gradient_of_diffusers_model_under_a_mask(recomputes):
+    """The reference sees each block after the clean earlier ones, whose keys and values carry no gradient."""
+    options = {"block_frames": 1, "last_step_only": True, "gradient_checkpointing": recomputes}
+    trainer, given, calls = real_trainer(objective="self_forcing", **options), prompted(), []
+    trainer.denoiser.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[0]))
+    found = students_gradients(trainer, given)
+
+    stock, frame = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer"), torch.arange(12) // 4
+    state = {}
+    for block in stock.blocks:
+        block.attn1.register_forward_pre_hook(lambda _, given: (given[0], given[1], state["mask"], *given[3:]))
+        for layer in (block.attn1.norm_k, block.attn1.to_v):
+            layer.register_forward_hook(lambda _, __, out: torch.cat([out[:, :-4].detach(), out[:, -4:]], dim=1))
+    samples = []
+    for at, example in enumerate(given.examples):
+        blocks = []
+        for number, call in enumerate(calls[-3:]):
+            seen = frame[: 4 * number + 4]
+            state["mask"] = seen[:, None] >= seen
+            latents = torch.cat([*(each.detach() for each in blocks), call[at].latents], dim=1)
+            timesteps = (seen == number) * call[at].timesteps
+            velocity = stock(latents[None], timesteps[None], example.video.text[None]).sample[0, :, -1:]
+            blocks.append(call[at].latents - call[at].timesteps / 1000 * velocity)
+        samples.append(torch.cat(blocks, dim=1))
+    pairs = zip(samples, trainer.gradients(given.examples, [each.detach() for each in samples]), strict=True)
+    (sum((y - (y - g).detach()).square().mean() / 2 for y, g in pairs) / 2).backward()
+    torch.testing.assert_close(
+        found, {name: each.grad for name, each in stock.named_parameters()}, atol=1e-5, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("objective", ["dmd", "self_forcing"])
+def test_two_adapters_on_one_base_learn_as_three_separate_models_do(objective):
+    options = {"lora_rank": 2, "student_every": 2, "block_frames": 1, "gradient_checkpointing": True}
+    shared = real_trainer(objective=objective, **options)
+    assert len(set(shared.networks.values())) == 1
+    settings, roles = shared.settings, {"": "exported", "critic": "trained", "teacher": "frozen"}
+    networks = {name: sharding.load(settings, MODEL, "transformer", CPU, role=role) for name, role in roles.items()}
+    apart = Distiller(settings, networks.pop(""), shared.objective, CPU, others=networks)
+    for step in range(1, 5):
+        before = {name: each.clone() for name, each in shared.optimiser.weights.items()}
+        assert shared.step(step, [prompted()]) == apart.step(step, [prompted()])
+        assert any(not each.equal(before[name]) for name, each in shared.optimiser.weights.items()) == (step % 2 == 0)
+    torch.testing.assert_close(shared.tensors(), apart.tensors(), atol=0, rtol=0)
