@@ -69,6 +69,7 @@ bench: bytecode $(ORACLE) $(PEER)
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.object_store
 	$(BIN)/python -m benchmarks.curation
+	$(BIN)/python -m benchmarks.distillation
 
 # Pins what is installed now. torch's CUDA packages are left to torch, which pins them for each platform.
 lock:

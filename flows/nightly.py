@@ -1,4 +1,4 @@
-"""From scratch: (preprocess -> train -> validate) for T2V and I2V, and a rollout -> compare -> record -> notify."""
+"""From scratch: (preprocess -> train -> validate) for T2V and I2V, a rollout and two students -> compare -> record -> notify."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import join
 from fastvideo_core.process.stopwatch import timed
-from fastvideo_core.regression.cases import ROLLOUT, Case
+from fastvideo_core.regression.cases import DISTILLED, ROLLOUT, Case
 from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.outcome import broken_off, objection
+from flows.distill import distill
 from flows.flow import Summary, flow
 from flows.nightly_config import NightlyConfig
 from flows.preprocess import preprocess
@@ -24,7 +25,7 @@ from tasks.runtime.workers import INSPECTOR
 
 @flow(name="nightly")
 def nightly(settings: NightlySettings) -> Summary:
-    """Preprocess, overfit, roll out and generate from scratch, and compare the results with a baseline."""
+    """Preprocess, overfit, roll out, distil and generate from scratch, and compare the results with a baseline."""
     folder, run = NightlyFolder(settings.output_dir), new_run()
     work = join(settings.output_dir, folder.work(run))
     config = NightlyConfig.of(settings, work)
@@ -61,6 +62,13 @@ def _run_case(name: str, config: NightlyConfig) -> Case:
 
     if name == ROLLOUT:
         run(preprocess, config.rollout)
+        return config.case(name)
+    if name in DISTILLED:
+        try:
+            run(distill, getattr(config, name))
+        except WorkError as error:
+            if "judge" not in error.summary:  # a failed gate becomes a check among the others
+                raise
         return config.case(name)
     stages, seconds = config.trained[name], dict[str, float]()
     run(preprocess, stages.preprocess)

@@ -7,12 +7,14 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join
-from fastvideo_core.regression.cases import ROLLOUT, TRAINED, Case, tiny_cases
+from fastvideo_core.regression.cases import DISTILLED, ROLLOUT, TRAINED, Case, tiny_cases
 from fastvideo_core.regression.settings import Tolerances
+from flows.distill_settings import DistillSettings
 from flows.settings import NightlySettings, PipelineSettings, PreprocessSettings
 from tasks.settings import ClusterSettings
 
 _TASKS = {"t2v": "t2v", "i2v": "i2v", ROLLOUT: "ode_trajectory"}
+_NAMES = (*_TASKS, *DISTILLED)
 _CHOSEN_FOR_THE_USER = ("output_dir", "data_path", "ray_address")
 
 
@@ -22,29 +24,33 @@ class NightlyConfig(Settings):
     t2v: PipelineSettings | None = None
     i2v: PipelineSettings | None = None
     rollout: PreprocessSettings | None = None
+    dmd: DistillSettings | None = None
+    self_forcing: DistillSettings | None = None
     tolerances: Tolerances = Tolerances()
 
     @classmethod
     def of(cls, settings: NightlySettings, work: str) -> Self:
         """Read the config, with every output below `work`, which is new, so that nothing is reused or resumed."""
         values = read_config(Path(settings.config)) if settings.config else {}
-        if not values.keys() & _TASKS.keys():
+        if not values.keys() & _NAMES:
             values |= tiny_cases(join(work, "clips"))
         cluster = ClusterSettings.part_of(settings).model_dump(exclude_none=True)
-        for name in values.keys() & _TASKS.keys():
+        for name in values.keys() & _NAMES:
             _check_case(name, case := values[name])
-            task = {"preprocess_task": _TASKS[name]}
+            task = {"preprocess_task": _TASKS.get(name)}
             if name == ROLLOUT:
                 values[name] = cluster | case | task | {"output_dir": join(work, name, "dataset")}
             else:
                 values[name] = cluster | case | {"output_dir": join(work, name)}
-                if isinstance(case.get("preprocess"), dict):
+                if name in DISTILLED and isinstance(train := case.get("train") or {}, dict):
+                    values[name]["train"] = train | {"objective": name}
+                elif isinstance(case.get("preprocess"), dict):
                     values[name]["preprocess"] = case["preprocess"] | task
         return cls.parse(values)
 
     @property
     def names(self) -> list[str]:
-        return [name for name in _TASKS if getattr(self, name)]
+        return [name for name in _NAMES if getattr(self, name)]
 
     @property
     def trained(self) -> dict[str, PipelineSettings]:
@@ -58,6 +64,8 @@ class NightlyConfig(Settings):
         stages = getattr(self, name)
         if name == ROLLOUT:
             return Case(name, _flat(preprocess=stages))
+        if name in DISTILLED:
+            return Case(name, _flat(**stages.datasets, **stages.runs, judge=stages.judge))
         settings = _flat(preprocess=stages.preprocess, train=stages.train, validation=stages.validation)
         return Case(name, settings, stages.validation.min_ssim, validation_seconds)
 

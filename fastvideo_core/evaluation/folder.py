@@ -8,6 +8,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 
 SCORES = "ssim.json"  # not validation.json, which is what people call their input
+JUDGEMENT = "judgement.json"  # a student's scores
 
 _VIDEO = re.compile(r"video_\d+(_beside_reference)?\.mp4")
 

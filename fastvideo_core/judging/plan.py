@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import DEFAULT_STEPS, Case
+from fastvideo_core.evaluation.folder import JUDGEMENT
 from fastvideo_core.evaluation.prompts import prompt_cases
 from fastvideo_core.evaluation.sampled import key_of_video
 from fastvideo_core.evaluation.trained import open_trained
@@ -16,7 +17,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.judging.settings import JudgingSettings
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.report.judgement import JUDGEMENT, VIDEOS
+from fastvideo_core.report.judgement import VIDEOS
 from fastvideo_core.rollout.schedule import Student
 
 TEACHER, GUIDED, UNGUIDED, START, STUDENT = "teacher", "guided", "unguided", "start", "student"

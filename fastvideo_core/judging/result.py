@@ -11,13 +11,13 @@ from pydantic import BaseModel
 from safetensors.numpy import load
 
 from fastvideo_core.errors import WorkError
+from fastvideo_core.evaluation.folder import JUDGEMENT
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.judging.measures import Samples, energy_distance, mean_distance
 from fastvideo_core.judging.plan import GUIDED, START, STUDENT, TEACHER, UNGUIDED, Candidate, Job, JudgingPlan
 from fastvideo_core.judging.settings import JudgingSettings
-from fastvideo_core.report.judgement import JUDGEMENT
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import WithoutModel
 from fastvideo_core.rollout.schedule import Student

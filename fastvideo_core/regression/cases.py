@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fastvideo_core.models.tiny.demo import SIZE, write_clips
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.scenes import DEMO_SCENES, random_scene
 
 TRAINED = ("t2v", "i2v")
+DISTILLED = ("dmd", "self_forcing")
 ROLLOUT = "rollout"
 
 _FRAMES = 9
@@ -14,7 +17,7 @@ _FRAMES = 9
 
 @dataclass(frozen=True)
 class Case:
-    """What a case was asked for. Its stages wrote to dataset/, train/ and validation/ in a folder of its name."""
+    """What a case was asked for. Its stages wrote to dataset/, train/ and validation/ or judgement/ in a folder of its name."""
 
     name: str
     settings: dict[str, Any]  # as stage.name
@@ -38,7 +41,25 @@ def tiny_cases(clips: str) -> dict[str, dict[str, Any]]:
         return {"model_path": model, "preprocess": preprocess, "train": train, "validation": validation}
 
     return {
+        **{name: _tiny_distillation(name) for name in DISTILLED},
         "t2v": overfit("tiny", 300, 6e-3),
         "i2v": overfit("tiny-i2v", 120, 4e-3),
         ROLLOUT: {"model_path": "tiny", **preprocess, "num_inference_steps": 8, "guidance_scale": 2},
+    }
+
+
+def _tiny_distillation(objective: str) -> dict[str, Any]:
+    """It is too short for the teacher's detail, but must come nearer to the teacher than the gate's other models."""
+    random = np.random.default_rng(0)
+    train = {"objective": objective, "student_timesteps": "1000,500", "guidance_scale": 3, "block_frames": 1}
+    train |= {"max_train_steps": 200, "student_every": 2, "train_batch_size": 2, "lr_scheduler": "linear"}
+    train |= {"learning_rate": 1e-4, "critic_learning_rate": 6e-4, "betas": "0,0.999", "critic_betas": "0,0.999"}
+    start = {"rollouts": {"num_inference_steps": 8}, "ode_init": {"max_train_steps": 30, "learning_rate": 5e-4}}
+    return {
+        "model_path": "tiny",
+        "prompts": [random_scene(random).caption for _ in range(4)],
+        "preprocess": {"max_height": SIZE, "max_width": SIZE, "num_frames": _FRAMES},
+        **(start if objective == "self_forcing" else {}),
+        "train": train | {"mixed_precision": "no", "nproc_per_node": 1},
+        "judge": {"num_inference_steps": 10, "num_videos": 4, "min_detail": 0.3, "transformer_precision": "fp32"},
     }

@@ -8,16 +8,17 @@ from typing import Any
 from safetensors.torch import save
 
 from fastvideo_core.downsample import binned
-from fastvideo_core.evaluation.folder import SCORES
+from fastvideo_core.evaluation.folder import JUDGEMENT, SCORES
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.loading.dataset import open_dataset
-from fastvideo_core.regression.cases import TRAINED, Case
+from fastvideo_core.regression.cases import DISTILLED, ROLLOUT, Case
 from fastvideo_core.regression.evidence import CaseEvidence, Video
 from fastvideo_core.training.run_folder import RunFolder
 
 _ROWS = 16
 _LOSS_POINTS = 100
+_STUDENT = ("energy_distance", "detail", "motion", "diversity")
 _RATES = {"vae": "clips encoded per second", "rollout": "rollouts per second"}
 
 
@@ -37,12 +38,17 @@ def collect(case: Case, work: str, kept: Storage) -> CaseEvidence:
     rates = {
         unit: timing.encoded[name] / timing.models[name] for name, unit in _RATES.items() if name in timing.encoded
     }
-    if case.name not in TRAINED:
+    if case.name == ROLLOUT:
         return CaseEvidence(**found, throughput=rates)
 
     metrics = RunFolder(join(folder, "train")).metrics()
     losses = metrics["train_loss"][1]
     rates["training steps per second"] = 1 / median(metrics["step_time"][1])
+    if case.name in DISTILLED:
+        judged = json.loads(Storage(join(folder, "judgement")).read(JUDGEMENT))
+        student = {name: judged["scores"]["student"][name] for name in _STUDENT}
+        found |= {"student": student, "criteria": [(each["passed"], each["finding"]) for each in judged["criteria"]]}
+        return CaseEvidence(**found, steps=len(losses), loss=binned(losses, _LOSS_POINTS), throughput=rates)
     validation = Storage(join(folder, "validation"))
     summary = json.loads(validation.read(SCORES))
     videos = [

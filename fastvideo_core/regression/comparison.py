@@ -105,6 +105,13 @@ class Comparison:
                     change = abs(moved - expected) / max(expected, _LEAST_MOTION)
                     yield self._at_most(f"video {number} motion", measure, change, tolerances.motion)
 
+    def student(self) -> Iterator[Check]:
+        """Compare the scores alone: two networks that chase each other turn any rounding into other videos."""
+        for name, expected in self._baseline.case.student.items():
+            found = self._now.case.student[name]
+            change, measure = abs(found - expected) / max(abs(expected), 1e-12), f"{found:.3g} against {expected:.3g}"
+            yield self._at_most(name, f"{measure}; relative change", change, self._tolerances.student)
+
     def throughput(self, *, gate: bool) -> Iterator[Check]:
         least = 1 - self._tolerances.throughput
         for unit, rate in self._now.case.throughput.items():

@@ -12,7 +12,7 @@ Status = Literal["passed", "regressed", "no_baseline"]
 Outcome = Literal["passed", "warning", "regressed"]
 
 EVIDENCE = "evidence.json"
-OVERFIT = "overfit"
+OVERFIT, GATE = "overfit", "gate"  # a run that fails one of these checks has not learned
 
 
 class _Stored(BaseModel):
@@ -53,6 +53,8 @@ class CaseEvidence(_Stored):
     ssim_mean: float | None = None  # against the references
     min_ssim: float | None = None
     throughput: dict[str, float] = {}
+    student: dict[str, float] = {}  # a distilled one's energy distance, detail, motion and diversity
+    criteria: list[tuple[bool, str]] = []  # whether it met each of its gate's, and the finding
 
     @property
     def final_loss(self) -> float | None:

@@ -10,11 +10,11 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.modules import default_device
-from fastvideo_core.regression.cases import TRAINED, Case
+from fastvideo_core.regression.cases import DISTILLED, TRAINED, Case
 from fastvideo_core.regression.collecting import collect
 from fastvideo_core.regression.comparison import Comparison, Side
 from fastvideo_core.regression.environment import this_environment
-from fastvideo_core.regression.evidence import OVERFIT, Check, Evidence, Result, Status
+from fastvideo_core.regression.evidence import GATE, OVERFIT, Check, Evidence, Outcome, Result, Status
 from fastvideo_core.regression.folder import NightlyFolder
 from fastvideo_core.regression.settings import Tolerances
 
@@ -28,18 +28,22 @@ class Inspector:
     def judge(self, run: str, cases: Sequence[Case]) -> Result:
         folder = self._folder
         work, files = join(folder.storage.root, folder.work(run)), folder.evidence_of(run)
-        environment = this_environment(setting for case in cases for setting in case.settings.items())
+        keyed = [case for case in cases if case.name not in DISTILLED] or cases  # as in baselines that have none
+        environment = this_environment(setting for case in keyed for setting in case.settings.items())
         evidence = Evidence(
             run=run, environment=environment, cases={case.name: collect(case, work, files) for case in cases}
         )
-        checks = list(_overfit(evidence))
+        checks = list(_learned(evidence))
         if (found := folder.baseline(environment)) is None:
             return Result(run=run, status="no_baseline", checks=checks, evidence=evidence)
 
         baseline, baseline_files = found
         for name in sorted(evidence.cases.keys() ^ baseline.cases.keys()):
             finding = f"only {'this run' if name in evidence.cases else 'the baseline'} has it"
-            checks.append(Check(case=name, subject="case", outcome="regressed", finding=finding))
+            outcome: Outcome = "regressed"
+            if name in DISTILLED and name in evidence.cases:  # a baseline of the first release goes on serving
+                outcome, finding = "warning", f"{finding}, so only its gate counts until a run is accepted"
+            checks.append(Check(case=name, subject="case", outcome=outcome, finding=finding))
         for case in cases:
             if case.name in baseline.cases:
                 checks += self._compare(case, Side(evidence.cases[case.name], files), baseline, baseline_files)
@@ -66,6 +70,7 @@ class Inspector:
             model = ModelSettings.parse({name: case.settings[f"preprocess.{name}"] for name in names})
             yield from comparison.loss()
             yield from comparison.videos(_encoder(model))
+        yield from comparison.student()
         yield from comparison.throughput(gate=self._gate_throughput)
 
 
@@ -75,9 +80,11 @@ def _encoder(settings: ModelSettings) -> Callable[[Tensor], Tensor]:
     return lambda frames: normalize(vae.encode(frames[None])[0], model.geometry)
 
 
-def _overfit(evidence: Evidence) -> Iterator[Check]:
-    """Check that each case learned its clips. It needs no baseline, and keeps a bad run from becoming one."""
+def _learned(evidence: Evidence) -> Iterator[Check]:
+    """Check that each case learned its clips or its teacher. It needs no baseline, and keeps a bad run from becoming one."""
     for name, case in evidence.cases.items():
+        for holds, finding in case.criteria:
+            yield Check(case=name, subject=GATE, outcome="passed" if holds else "regressed", finding=finding)
         if case.min_ssim is not None:
             holds = case.ssim_mean is not None and case.ssim_mean >= case.min_ssim
             measured = "no SSIM" if case.ssim_mean is None else f"SSIM {case.ssim_mean:.3f}"

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from fastvideo_core.regression.evidence import OVERFIT, Check, Environment, Result, Status
+from fastvideo_core.regression.evidence import GATE, OVERFIT, Check, Environment, Result, Status
 from fastvideo_core.regression.folder import NightlyFolder
 
 _NAMED = 3
@@ -41,8 +41,8 @@ def broken_off(run: str, case: str, error: str) -> Result:
 
 
 def enter(folder: NightlyFolder, result: Result, *, accept: bool) -> Result:
-    """Add a run to the history, and accept it if asked, unless it broke off or did not learn its clips."""
-    has_learned = all(check.subject != OVERFIT for check in result.with_outcome("regressed"))
+    """Add a run to the history, and accept it if asked, unless it broke off or did not learn."""
+    has_learned = all(check.subject not in (OVERFIT, GATE) for check in result.with_outcome("regressed"))
     if accept and result.evidence and has_learned:
         folder.accept(result.evidence)
         result = result.model_copy(update={"accepted": True})
@@ -65,6 +65,6 @@ def objection(result: Result, location: str) -> str | None:
     named = "; ".join(map(str, regressed[:_NAMED]))
     more = f"; and {len(regressed) - _NAMED} more" if len(regressed) > _NAMED else ""
     remedy = f"If the change is intended, run again with --accept: {command}"
-    if not result.evidence or any(check.subject == OVERFIT for check in regressed):
+    if not result.evidence or any(check.subject in (OVERFIT, GATE) for check in regressed):
         remedy = "A run like this cannot be accepted as a baseline."
     return f"The nightly did not pass: {named}{more}. See {location}/report.html. {remedy}"

@@ -20,5 +20,7 @@ class Tolerances(Settings):
     """The distance between those two videos' latents."""
     motion: NonNegativeFloat = 0.5
     """The relative change of how much a generated video moves."""
+    student: NonNegativeFloat = 0.5
+    """The relative change of a distilled student's energy distance, detail, motion and diversity."""
     throughput: float = Field(0.3, ge=0, le=1)
     """The share of the baseline's speed that a stage may lose."""

@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 from fastvideo_core.downsample import spaced
+from fastvideo_core.evaluation.folder import JUDGEMENT
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.data_uris import Film
 from fastvideo_core.report.settings import ReportSettings
 
-JUDGEMENT = "judgement.json"
 VIDEOS = "samples"
 
 _SEEDS = 2  # of each prompt, so that a lack of diversity shows

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.folder import SCORES
+from fastvideo_core.evaluation.folder import JUDGEMENT, SCORES
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
@@ -26,7 +26,7 @@ from fastvideo_core.report import charts
 from fastvideo_core.report.comparison import COMPARISON, comparison_section
 from fastvideo_core.report.curation import curation_section
 from fastvideo_core.report.dataset import dataset_section
-from fastvideo_core.report.judgement import JUDGEMENT, judgement_section
+from fastvideo_core.report.judgement import judgement_section
 from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section

@@ -351,7 +351,7 @@ def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Fla
 
 @command(summaries.nightly, NightlySettings)
 def nightly(*, settings: Annotated[NightlySettings, Flags]) -> Summary:
-    """Preprocess, overfit, roll out and generate from scratch, and compare the results with a baseline."""
+    """Preprocess, overfit, roll out, distil and generate from scratch, and compare the results with a baseline."""
     return run_flow("nightly", "nightly", settings)
 
 
