@@ -1,4 +1,4 @@
-"""The two tiny configs of `fvflow distill`, over three seeds, against their targets. It takes half an hour on 2 cores."""
+"""The two tiny configs of `fvflow distill`, over three seeds, against their targets."""
 
 import json
 import sys

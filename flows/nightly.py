@@ -1,4 +1,4 @@
-"""From scratch: (preprocess -> train -> validate) for T2V and I2V, a rollout and two students -> compare -> record -> notify."""
+"""From scratch: fine-tunes for T2V and I2V, a rollout and two students -> compare -> record -> notify."""
 
 from typing import Any
 

@@ -17,7 +17,7 @@ _FRAMES = 9
 
 @dataclass(frozen=True)
 class Case:
-    """What a case was asked for. Its stages wrote to dataset/, train/ and validation/ or judgement/ in a folder of its name."""
+    """What a case was asked for. Its stages wrote to their usual folders, within one of its name."""
 
     name: str
     settings: dict[str, Any]  # as stage.name

@@ -81,7 +81,7 @@ def _encoder(settings: ModelSettings) -> Callable[[Tensor], Tensor]:
 
 
 def _learned(evidence: Evidence) -> Iterator[Check]:
-    """Check that each case learned its clips or its teacher. It needs no baseline, and keeps a bad run from becoming one."""
+    """Check that each case has learned. It needs no baseline, and keeps a bad run from becoming one."""
     for name, case in evidence.cases.items():
         for holds, finding in case.criteria:
             yield Check(case=name, subject=GATE, outcome="passed" if holds else "regressed", finding=finding)

@@ -13,13 +13,14 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.sizes import host_bytes
 from flows.cli import COMMANDS, app
+from flows.distill_settings import DistillSettings
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
 from tests.support.training import forecast
 
 PROJECT = Path(__file__).parents[2]
 NAMED = re.compile(r"(\d+) GPUs? of (\d+) GB and (\d+) GB of host memory")
-CONFIGS = [*sorted(PROJECT.glob("deployments/configs/*.yaml")), PROJECT / "deployments/kuberay/rayjob.yaml"]
+CONFIGS = [*sorted(PROJECT.glob("deployments/configs/*wan*.yaml")), PROJECT / "deployments/kuberay/rayjob.yaml"]
 GIB = 2**30
 # In bytes. The encoders' weights are the published ones, and the VAE's peaks were measured on an H100 at 832x480.
 UMT5, CLIP, ENCODING, CONDITION, CUDA, ACTOR = 11.4e9, 2.6e9, 7.3e9, 9.8e9, 1.5e9, 3e9
@@ -40,12 +41,12 @@ class Node:
 def commands():
     for page in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))):
         text = page.read_text().replace("\\\n", "")
-        for match in re.finditer(r"(?m)^fvflow .*(Wan-AI/|deployments/configs/).*", text):
+        for match in re.finditer(r"(?m)^fvflow .*(Wan-AI/|deployments/configs/(?!tiny)).*", text):
             yield pytest.param(match[0], text[: match.start()], id=f"{page.name} {match[0].split()[1]}")
 
 
 def model_of(settings, folder):
-    path = folder / "model"
+    path = folder / settings.model_path.rpartition("/")[2]
     return open_model(str(path if path.exists() else write_configs(settings.model_path, path)), Cache())
 
 
@@ -69,6 +70,8 @@ def assert_training_and_validation_fit(settings, node, folder):
     model = model_of(settings, folder)
     assert (settings.ranks_per_node or node.gpus) <= node.gpus
     here = {"model_path": model.name, "data_path": str(folder / "data"), "output_dir": str(folder / "run")}
+    if settings.teacher_path:
+        here["teacher_path"] = model_of(settings.model_copy(update={"model_path": settings.teacher_path}), folder).name
     card = {"nproc_per_node": settings.ranks_per_node or node.gpus, "gpu_memory": node.gpu_bytes / GIB}
     summary = forecast(settings.model_copy(update=here | card | {"log_validation": True, "dry_run": True}))
     assert summary["fits"], summary["plan"]
@@ -92,6 +95,13 @@ def assert_config_fits(path, node, folder):
         config = NightlyConfig.of(NightlySettings(output_dir="/nightly", config=path), "/nightly/runs/1")
         assert_pipeline_fits(config.t2v, node, folder)
         return assert_preprocessing_fits(config.rollout, node, folder)
+    if path.name.startswith("distill"):
+        config = DistillSettings.from_file(path)
+        for dataset in config.datasets.values():
+            assert_preprocessing_fits(dataset, node, folder)
+        return [
+            assert_training_and_validation_fit(run, node, folder) for run in config.runs_before_their_start.values()
+        ]
     if path.name == "rayjob.yaml":
         (folder / "run.yaml").write_text(next(yaml.safe_load_all(path.read_text()))["data"]["run.yaml"])
         path = folder / "run.yaml"
@@ -108,7 +118,8 @@ def test_a_command_in_the_manual_fits_the_hardware_that_it_names(line, before, t
     tokens = shlex.split(line, comments=True)[1:]
     if config := next((PROJECT / token for token in tokens if token.startswith("deployments/configs/")), None):
         named = before if NAMED.search(" ".join(before.split())) else config.read_text()
-        return assert_config_fits(config, Node.named_last_in(named), tmp_path)
+        assert_config_fits(config, Node.named_last_in(named), tmp_path)
+        return
     if tokens[0] == "doctor":  # it needs no more than the run that it tries
         tokens = ["train", *tokens[1:], "--data-path", "data", "--output-dir", "run"]
     _, bound, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)

@@ -206,7 +206,7 @@ def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkey
         ("train --epochs 3", "Did you mean '--max-train-epochs'?"),
         ("train --lr 1", "Did you mean '--learning-rate'?"),
         ("train --lora-rnak 1", "Did you mean '--lora-rank'?"),
-        ("train --init_weights_from_safetensors a", "as --model-path"),
+        ("train --model-path tiny --data-path d --output-dir o --init_weights_from_safetensors a", "as --model-path"),
         ("generate --model-path tiny --output-dir o --prompt a red disc", "red"),
     ],
 )

@@ -65,6 +65,7 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, servic
     compared = {(check["case"], check["subject"]) for check in summary["checks"]}
     for case in ("t2v", "i2v"):
         assert {(case, each) for each in ("vae_latent", "loss", "overfit", "video 1", "throughput")} <= compared
+    assert {(case, each) for case in ("dmd", "self_forcing") for each in ("gate", "energy_distance")} <= compared
     assert {("rollout", "trajectory_latents"), ("i2v", "clip_feature"), ("i2v", "first_frame_latent")} <= compared
 
     with fvflow_serve(tmp_path, {"RAY_ADDRESS": head.address}) as server:
@@ -74,7 +75,7 @@ def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, servic
         query = {"deployments": {"id": {"any_": [nightly]}}, "flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
         (run,) = wait_until(lambda: server.request("/flow_runs/filter", query), interval=0.5)
         server.request(f"/deployments/{nightly}/schedules/{created['id']}", method="DELETE")
-        assert (run["auto_scheduled"], server.ended(run["id"], seconds=900)["type"]) == (True, "COMPLETED")
+        assert (run["auto_scheduled"], server.ended(run["id"], seconds=1500)["type"]) == (True, "COMPLETED")
         assert {row["outcome"] for row in server.table(run["id"], "checks")} <= {"passed", "warning"}
         (validation,) = server.request("/flow_runs/filter", {"flow_runs": {"name": {"any_": ["i2v validate"]}}})
         assert len(server.table(validation["id"], "ssim")) == 2

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.regression import environment
 from fastvideo_core.regression.cases import Case
 from fastvideo_core.regression.comparison import distance
@@ -173,10 +175,30 @@ def test_a_wrong_config_is_refused(tmp_path, config, message):
         NightlyConfig.of(NightlySettings(output_dir="/n", config=tmp_path / "c.yaml"), "/n/runs/1")
 
 
+def test_a_student_is_held_to_its_gate_and_its_baseline_and_an_earlier_baseline_still_serves(night):
+    def distilled(distance, *, passed=True, accept=False):
+        work = Path(night.home.storage.root, "runs", name := new_run())
+        shutil.copytree(work.with_name(first.run) / "t2v", work / "t2v")
+        shutil.copytree(work / "t2v", work / "dmd")
+        scores = {"student": {"energy_distance": distance, "detail": 1, "motion": 1, "diversity": 1}}
+        judged = {"scores": scores, "criteria": [{"passed": passed, "finding": "so it is"}]}
+        Storage(str(work / "dmd/judgement")).write("judgement.json", json.dumps(judged).encode())
+        cases = [Case("t2v", SETTINGS | {"train.mixed_precision": "no"}), Case("dmd", {"judge.vae_precision": "bf16"})]
+        result = enter(
+            night.home, Inspector(night.home.storage.root, Tolerances(), False).judge(name, cases), accept=accept
+        )
+        return result.accepted, [(each.subject, each.outcome) for each in result.checks if each.outcome != "passed"]
+
+    first = night(accept=True)
+    assert distilled(0.2, passed=False, accept=True) == (False, [("gate", "regressed"), ("case", "warning")])
+    assert distilled(0.2, accept=True) == (True, [("case", "warning")])
+    assert [distilled(each)[1] for each in (0.25, 0.4)] == [[], [("energy_distance", "regressed")]]
+
+
 def test_a_config_of_tolerances_alone_keeps_the_tiny_cases(tmp_path):
     (tmp_path / "c.yaml").write_text("tolerances: {loss: 0.5}")
     config = NightlyConfig.of(NightlySettings(output_dir="/n", config=tmp_path / "c.yaml", workers=2), "/n/runs/1")
-    assert (config.names, config.tolerances.loss) == (["t2v", "i2v", "rollout"], 0.5)
+    assert (config.names, config.tolerances.loss) == (["t2v", "i2v", "rollout", "dmd", "self_forcing"], 0.5)
     stages = config.i2v
     assert (stages.preprocess.preprocess_task, stages.train.output_dir) == ("i2v", "/n/runs/1/i2v/train")
     assert (stages.validation.workers, config.rollout.workers) == (2, 2)

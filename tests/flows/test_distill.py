@@ -1,0 +1,107 @@
+"""`fvflow distill`, from its config to its judgement."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.media.data_uris import Film
+from flows.distill_settings import DistillSettings
+from flows.dry_run import dry_distillation
+from tests.support.deployments import HOSTILE, Server
+from tests.support.processes import EMBEDDED, FVFLOW, Run, fvflow
+
+PROJECT = Path(__file__).parents[2]
+CONFIG = {
+    "model_path": "tiny",
+    "output_dir": "out",
+    "prompts": ["a red disc", HOSTILE],
+    "preprocess": {"max_height": 32, "max_width": 32, "num_frames": 5},
+    "rollouts": {"num_inference_steps": 2, "max_samples": 1},
+    "ode_init": {"max_train_steps": 1},
+    "train": {"objective": "self_forcing", "student_timesteps": "1000,500", "block_frames": 1, "lora_rank": 2},
+    "judge": {"num_videos": 2, "num_inference_steps": 3, "max_prompts": 1},
+}
+CONFIG["train"] |= {"max_train_steps": 2, "student_every": 1, "guidance_scale": 2, "wandb_mode": "disabled"}
+
+
+def test_what_train_says_of_the_student_reaches_the_stages_before_it():
+    train = CONFIG["train"] | {"num_height": 48, "teacher_path": "/large", "sp_size": 2, "learning_rate": 0.5}
+    settings = DistillSettings.parse(CONFIG | {"output_dir": "/o", "train": train, "seed": 7})
+    rollouts, start = settings.rollouts, settings.ode_init
+    assert (rollouts.student_timesteps, rollouts.guidance_scale, rollouts.block_frames) == ((1000, 500), 2, 1)
+    assert (rollouts.model_path, rollouts.max_height, rollouts.max_width, rollouts.seed) == ("/large", 48, 32, 7)
+    assert (start.data_path, start.lora_rank, start.sp_size, start.learning_rate) == ("/o/rollouts", 2, 2, 1e-5)
+    assert (settings.train.model_path, settings.train.init_lora) == ("tiny", ("/o/ode_init/export",))
+    assert DistillSettings.parse(settings.model_dump(mode="json")) == settings  # as Prefect stores it, for a retry
+    whole = {name: value for name, value in CONFIG["train"].items() if name != "lora_rank"}
+    assert DistillSettings.parse(CONFIG | {"output_dir": "/o", "train": whole}).train.model_path == "/o/ode_init/export"
+    own_start = CONFIG | {"train": whole | {"model_path": "/mine"}, "rollouts": None, "ode_init": None}
+    assert list(DistillSettings.parse(own_start).runs) == ["train"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"train": {"objective": "ode_init"}}, "distils no student"),
+        ({"train": {"objective": "dmd"}}, "'rollouts' makes the start of a self_forcing student"),
+        ({"train": {"objective": "self_forcing", "model_path": "/mine"}}, "would not use what ode_init makes"),
+        ({"train": {"objective": "self_forcing", "lr": 1}}, "Did you mean 'learning_rate'"),
+        ({"train": {"objective": "self_forcing", "student_timesteps": [1000, 500]}}, "no whole number of blocks of 3"),
+        ({"train": {"objective": "self_forcing", "block_frames": 1}}, "misses the student's timesteps"),
+        ({"preprocess": {"input": "other.txt"}}, "would not read the prompts"),
+        ({"prompts": [], "preprocess": None}, "needs preprocess"),
+        ({"judge": {"prompt_file": "gone.txt"}}, "does not exist"),
+    ],
+)
+def test_a_wrong_config_is_refused_before_any_stage(change, message):
+    with pytest.raises(RequestError, match=message):
+        dry_distillation(DistillSettings.parse(CONFIG | change))
+
+
+def test_every_stage_runs_and_the_gate_stops_a_student_that_has_learned_nothing(tmp_path, services, prefect_url):
+    (tmp_path / "c.yaml").write_text(json.dumps(CONFIG))
+    found = fvflow("distill", "c.yaml", "--json", cwd=tmp_path, env=services, status=1).json
+    assert (found["preprocess"]["rows"], found["rollouts"]["rows"], found["train"]["steps"]) == (2, 1, 2)
+    assert list(found["judge"]["scores"]) == ["teacher", "guided", "unguided", "start", "student"]
+    assert "The student did not pass" in found["error"]
+    server = Server(prefect_url)
+    (flow,) = server.request(
+        "/flow_runs/filter", {"flows": {"name": {"any_": ["distill"]}}, "sort": "START_TIME_DESC", "limit": 1}
+    )
+    stages = re.findall(r"\*\*\[(\w+)\]", server.artifacts(flow["id"])["summary"]["data"])
+    assert stages == ["preprocess", "rollouts", "ode_init", "train", "judge"]
+
+
+@pytest.mark.slow
+def test_only_the_stages_after_a_change_are_done_again_in_s3(tmp_path, bucket, services):
+    def distil(steps):
+        config = CONFIG | {"output_dir": bucket, "train": CONFIG["train"] | {"max_train_steps": steps}}
+        (tmp_path / "c.yaml").write_text(json.dumps(config))
+        return fvflow("distill", "c.yaml", "--json", cwd=tmp_path, env=services, status=1).json
+
+    distil(2)
+    found = distil(3)
+    assert (found["preprocess"]["written"], found["rollouts"]["written"]) == (0, 0)
+    assert (found["ode_init"]["resumed_from"], found["train"]["resumed_from"], found["train"]["steps"]) == (1, 2, 3)
+    assert (found["judge"]["generated"], found["judge"]["reused"]) == (2, 8)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(2400)
+def test_the_tiny_runs_do_what_their_guide_says(tmp_path, services):
+    (tmp_path / "deployments").symlink_to(PROJECT / "deployments")
+    guide = (PROJECT / "docs/distillation.md").read_text().partition("\n## With Wan")[0]
+    script, path = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)), f"{FVFLOW.parent}:{os.environ['PATH']}"
+    result = Run(script, program=("bash", "-euc"), cwd=tmp_path, env=services | {"PATH": path}).finish()
+    assert result.status == 0, result.stderr
+    for name, rivals in (("dmd", {"guided", "unguided"}), ("self-forcing", {"guided", "unguided", "start"})):
+        judged = json.loads((tmp_path / f"runs/tiny-{name}/judgement/judgement.json").read_text())
+        assert judged["passed"]
+        assert {each["name"] for each in judged["criteria"]} == {*rivals, "detail", "motion", "diversity"}
+    assert sorted(len(Film.from_mp4(each.read_bytes()).frames) for each in tmp_path.glob("videos/*.mp4")) == [9, 49]
+    again = fvflow("distill", "deployments/configs/tiny-dmd.yaml", cwd=tmp_path, env=EMBEDDED)
+    assert "Up to date" in again.stderr
