@@ -31,7 +31,7 @@ _FOR_ODE_INIT = {
 class DistillSettings(StagedSettings):
     """The stages from prompts to a judged student. What `train` says of the student also reaches those before it."""
 
-    stages, main_flags = _STAGES, ("prompts", "preprocess", "train", "judge")
+    stages, main_flags = _STAGES, ("prompts", *_STAGES)
 
     output_dir: Location
     """Receives dataset/, any rollouts/ and ode_init/, train/ and judgement/, unless a stage names its own."""

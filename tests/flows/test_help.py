@@ -28,7 +28,7 @@ def shown(capsys, monkeypatch):
 
 def test_the_commands_are_grouped_by_what_they_are_for(shown):
     groups = panels(shown("--help"))
-    assert next(iter(groups.items())) == ("Get started", ["demo", "doctor", "init", "run"])
+    assert next(iter(groups.items())) == ("Get started", ["demo", "doctor", "init", "run", "distill"])
     assert groups.pop("Other") == ["--help", "--version"]
     assert [name for names in groups.values() for name in names] == list(COMMANDS)
 
