@@ -38,7 +38,7 @@ deployments:
 
   - name: train
     entrypoint: flows.train.train
-    description: Fine-tune a Wan transformer under torchrun, and export it. Paths must be absolute, or URLs.
+    description: Fine-tune a video transformer under torchrun, and export it. Paths must be absolute, or URLs.
     work_pool: *work_pool
 
   - name: validate

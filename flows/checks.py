@@ -5,6 +5,7 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.file import stat
 from fastvideo_core.models.model import Model
+from fastvideo_core.parts.tasks import check_task
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.samples.screening import uses_clips
 from fastvideo_core.samples.windows import Framing
@@ -27,6 +28,7 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
     """`model` is the one that is trained."""
     dataset, compare = settings.preprocess, settings.compare
     Framing(dataset, model.geometry, dataset.seed)
+    check_task(dataset.preprocess_task, model)
     files = [] if settings.curate else [stat(each) for each in dataset.input]
     if files and all(each and 0 <= each.size <= _SMALL_LIST_BYTES and not is_archive(each.url) for each in files):
         uses_clips(read_entries(dataset, dataset.cache), dataset)

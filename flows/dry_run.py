@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fastvideo_core.calibration.result import model_calls
-from fastvideo_core.evaluation.cases import DEFAULT_STEPS
 from fastvideo_core.families import open_model
 from fastvideo_core.files.file import stat
 from fastvideo_core.preprocess.forecast import forecast
@@ -52,7 +51,7 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
     measured = [measured_hours(own.output_dir, trial.output_dir, run.steps) for own, trial in runs]
     hours["train"] = sum(count.training(train, run) if each is None else each for each in measured)
     for stage, (videos, sampling) in _videos(settings, 1 + run.disk.snapshots // len(measured)).items():
-        calls = (sampling.num_inference_steps or DEFAULT_STEPS) * (1 + (sampling.guidance_for(model).scale > 1))
+        calls = (sampling.num_inference_steps or model.defaults.steps) * (1 + (sampling.guidance_for(model).scale > 1))
         hours[stage] = count.sampling(videos, calls, sampling.workers or gpus)
     return {
         "dry_run": True,

@@ -20,7 +20,7 @@ log = logging.getLogger("fastvideo_core.training")
 
 @flow(name="train")
 def train(settings: TrainFlowSettings) -> Summary:
-    """Fine-tune a Wan transformer under torchrun, and export it in diffusers format. It resumes by itself."""
+    """Fine-tune a video transformer under torchrun, and export it in diffusers format. It resumes by itself."""
     model = download_model(settings)
     check_training(settings, model)
     pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))

@@ -12,7 +12,7 @@ from fastvideo_core.comparison.run import TrainedRun, open_run
 from fastvideo_core.comparison.settings import ComparisonSettings
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import DEFAULT_STEPS, Case, DatasetRow
+from fastvideo_core.evaluation.cases import Case, DatasetRow
 from fastvideo_core.evaluation.prompts import prompt_cases
 from fastvideo_core.evaluation.sampled import key_of_video
 from fastvideo_core.files.locations import join
@@ -112,7 +112,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
     if not run.settings.lora_training and settings.strengths != (1,):
         raise RequestError("Only a LoRA has a strength. Leave out --strengths.")
     cases = [replace(case, number=at, seed=settings.seed + at) for at, case in enumerate(_cases(settings, run))]
-    shift = run.settings.flow_shift or run.base.family.defaults(run.base).training_shift
+    shift = run.settings.flow_shift or run.base.defaults.training_shift or run.base.defaults.sampling_shift
     sigmas = [shifted(quantile, shift) for quantile in _QUANTILES]
     shown = frozenset((0, *(settings.steps or spaced(list(run.snapshots), _COLUMNS))))
 
@@ -166,4 +166,6 @@ def _case_of(row: DatasetRow, origin: str, settings: ComparisonSettings, model: 
     geometry.check_side("--width", width)
     window = Window(0, frames, height, width, settings.fps or fps or geometry.native[3])
     first_row = row if geometry.takes_first_frame else None
-    return Case(0, caption, settings.num_inference_steps or DEFAULT_STEPS, window, first_row=first_row, origin=origin)
+    return Case(
+        0, caption, settings.num_inference_steps or model.defaults.steps, window, first_row=first_row, origin=origin
+    )

@@ -16,7 +16,7 @@ from fastvideo_core.evaluation.sampler import Sampler, within_memory
 from fastvideo_core.keys import seed_of
 from fastvideo_core.loading.dataset import Dataset, open_dataset
 from fastvideo_core.media.data_uris import Film
-from fastvideo_core.models.denoiser import Conditions
+from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.records.schemas import Row
@@ -53,9 +53,7 @@ class Comparer:
         losses = list[list[float]]()
         for row in map(self._row, self._plan.run.held_out):
             clean = normalized_latents(row, self._geometry).to(device)
-            first_frame = row["first_frame_latent"] if self._geometry.takes_first_frame else None
-            image = row["clip_feature"].flatten(0, -2) if self._geometry.image_tokens else None
-            conditions = Conditions(row["text_embedding"], None, first_frame, image).to(device)
+            conditions = row_conditions(row, self._geometry).to(device)
             random = torch.Generator().manual_seed(seed_of(self._plan.settings.seed, row["id"], "comparison"))
             losses.append([])
             for sigma in reversed(self._plan.sigmas):

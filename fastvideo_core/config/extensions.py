@@ -23,7 +23,7 @@ class Extensions(Generic[Extension]):
 
     @cached_property
     def _points(self) -> dict[str, list[EntryPoint]]:
-        group, points = f"fvflow.{self.kind}s", dict[str, list[EntryPoint]]()
+        group, points = f"fvflow.{self.kind}s".replace("ys", "ies"), dict[str, list[EntryPoint]]()
         for module in pkgutil.iter_modules(importlib.import_module(self.package).__path__) if self.package else ():
             points[module.name] = [EntryPoint(module.name, f"{self.package}.{module.name}:{self.kind.upper()}", group)]
         for point in entry_points(group=group):

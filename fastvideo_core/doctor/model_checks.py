@@ -12,11 +12,10 @@ from torch import Tensor
 from fastvideo_core.doctor.settings import DoctorSettings
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.families import open_model
-from fastvideo_core.media.pixels import to_signed
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import DenoiserInput, random_video
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import empty_transformer, load_module
+from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.models.racing import Racer, distance
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.weight_files import WeightFiles
@@ -70,10 +69,9 @@ class ModelChecks:
         vae.encode(clip)
         started = time.perf_counter()
         vae.encode(clip)
-        seconds, small = time.perf_counter() - started, clip[:, :5, :, :64, :64]
-        with torch.no_grad():
-            expected = load_module(self._model, "vae", "fp32", _CPU).encode(to_signed(small).transpose(1, 2))
-        agreement = self._agreement([vae.encode(small)[0]], [expected.latent_dist.mean])
+        seconds, small = time.perf_counter() - started, clip[:, : self._model.geometry.temporal + 1, :, :64, :64]
+        expected = self._model.family.vae(self._model, "fp32", _CPU, "stock").encode(small)[0]
+        agreement = self._agreement([vae.encode(small)[0]], [expected])
         return f"{self._video} takes {seconds:.2g} s; {agreement}"
 
     def training(self) -> str:

@@ -23,7 +23,6 @@ from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
 
-DEFAULT_STEPS = 50
 _DEFAULT_CLIPS = 4
 
 
@@ -145,7 +144,7 @@ class CasePlanner:
         corrections = trained.window.corrections if trained else framing.corrections(probe) if probe else ()
         window = Window(round(default.start * fps / default.fps), *size, fps, default.origin, default.crop, corrections)
         clip = Clip(source.file, probe, window) if source and source.file and probe else None
-        steps = settings.num_inference_steps or row.num_inference_steps or DEFAULT_STEPS
+        steps = settings.num_inference_steps or row.num_inference_steps or self._model.defaults.steps
         case = Case(number, row.caption, steps, window, size_origin=self._size_origin(row))
 
         if geometry.takes_first_frame:

@@ -92,9 +92,11 @@ class ConditionEncoder:
         """Add any first frame to the texts. Its `picture`, uint8 [1, 3, H, W], and `features` default to the case's."""
         model = self._model
         if not model.geometry.takes_first_frame:
-            return Conditions(text, negative)
+            return Conditions(text, negative, fps=case.window.fps)
         if picture is None:
             picture = self.first_picture(case)
         if features is None and model.geometry.image_tokens:
             features = model.family.image_encoder(model, "fp32", self._device).encode(picture)[0]
-        return Conditions(text, negative, self.vae.encode_condition(picture, case.window.frames)[0], features)
+        return Conditions(
+            text, negative, self.vae.encode_condition(picture, case.window.frames)[0], features, case.window.fps
+        )

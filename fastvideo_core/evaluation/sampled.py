@@ -27,7 +27,8 @@ def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str,
         "num_inference_steps": case.steps,
         "guidance_scale": guidance.scale,
         "guidance_scale_2": guidance.low_noise_scale if len(model.transformers) > 1 else None,
-        **settings.model_dump(include={"negative_prompt", "transformer_precision", "text_encoder_precision"}),
+        "negative_prompt": settings.negative_for(model.family),
+        **settings.model_dump(include={"transformer_precision", "text_encoder_precision"}),
     }
 
 

@@ -13,13 +13,14 @@ from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for, random_for
 from fastvideo_core.evaluation.scorer import VideoScorer
 from fastvideo_core.evaluation.settings import SamplingSettings
-from fastvideo_core.models.denoiser import Denoiser, VelocityModel
+from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.lora_weights import adapt, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import DTYPES, default_device, is_out_of_memory, load_module, release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.tf32 import without_tf32
+from fastvideo_core.models.velocities import VelocityModel
 from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.rollout.student import sample_student
@@ -34,6 +35,7 @@ class Sampler:
         self.encoder = ConditionEncoder(model, self.device, settings.cache)
         self.racer = Racer(settings.variants, settings.cache, self.device)
         self._calls, self._student = sum(case.steps for case in cases) // workers, Student.of(model)
+        self._negative = settings.negative_for(model.family)
         read_loras(model)  # so that a file which does not fit is refused before any weights load
 
     def change_to(self, model: Model, guidance_scale: float | None = None) -> None:
@@ -64,7 +66,7 @@ class Sampler:
     def _sample(self, case: Case, noise: Tensor) -> Tensor:
         """Sample with the model's own pipeline, unless a variant of its transformer is faster here."""
         settings, window, guidance = self._settings, case.window, self._settings.guidance_for(self._model)
-        text, negative, is_guided = self._texts[case.caption], self._texts[settings.negative_prompt], guidance.scale > 1
+        text, negative, is_guided = self._texts[case.caption], self._texts[self._negative], guidance.scale > 1
         velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
         with torch.inference_mode(), without_tf32():
             if not velocities.is_stock(noise.shape, branches=1 + is_guided):
@@ -73,7 +75,7 @@ class Sampler:
             return velocities.run_pipeline(
                 self.encoder.vae,
                 texts=(text, negative),
-                picture=self.encoder.first_picture(case)[0] if self._model.geometry.takes_first_frame else None,
+                pictures=self.encoder.first_picture(case) if self._model.geometry.takes_first_frame else None,
                 size=(window.frames, window.height, window.width),
                 steps=case.steps,
                 scales=(guidance.scale, guidance.low_noise_scale),
@@ -94,7 +96,7 @@ class Sampler:
 
     @cached_property
     def _texts(self) -> dict[str, Tensor]:
-        wanted = [self._settings.negative_prompt, *(case.caption for case in self._cases)]
+        wanted = [self._negative, *(case.caption for case in self._cases)]
         with without_tf32():
             return self.encoder.texts(wanted, self._settings.text_encoder_precision)
 

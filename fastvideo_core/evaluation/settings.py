@@ -36,7 +36,7 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     fps: PositiveFloat | None = None
     """Overrides the dataset's frame rate."""
     num_inference_steps: PositiveInt | None = None
-    """Sampling steps. Default: each row's own, or 50. A student always takes its own."""
+    """Sampling steps. Default: each row's own, or the model's, 50 for Wan. A student always takes its own."""
     vae_tiling: bool = False
     """Decode in tiles, to save memory. Default: only after running out of it."""
     charset: Charset = None
@@ -44,7 +44,7 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
 
     def guidance_for(self, model: Model) -> Guidance:
         """Complete the scales with the model's defaults, and refuse those that do not suit it."""
-        return self.guidance(model.family.defaults(model), len(model.transformers))
+        return self.guidance(model.defaults, len(model.transformers))
 
 
 class PromptSettings(SamplingSettings):

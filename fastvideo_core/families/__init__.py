@@ -3,9 +3,11 @@
 import importlib
 import pkgutil
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
@@ -21,9 +23,11 @@ FAMILIES: dict[str, Family] = {
     if folder.ispkg
 }
 DEFAULT_FAMILY = FAMILIES["wan"]
-"""Gives the released defaults that are needed before any model is known: of --negative-prompt, and of `collate`."""
+"""Gives the released defaults that are needed before any model is known: of --negative-prompt, and of `collate`.
+A dataset that names no family is of this one."""
 TINY_MODELS = {name: folder for family in FAMILIES.values() for name, folder in family.tiny_models.items()}
 
+_OF_USERS = Extensions("family", Family)  # type: ignore[type-abstract]
 _USED_SUFFIXES = (".json", ".safetensors", ".model")
 
 
@@ -49,12 +53,11 @@ def open_model(model_path: str, cache: Cache, *, with_lora: bool = False) -> Mod
             f"The model {model_path} has no {INDEX}, so it is not in diffusers format. For Wan, use the repository "
             "whose name ends in -Diffusers; for a training run, its export folder."
         )
-    weighted = (each for family in FAMILIES.values() for each in family.weighted)
-    config_names = {each: f"{each}/config.json" for each in weighted if f"{each}/config.json" in names}
-    folder = repository.fetch([INDEX, *config_names.values(), *{EXPORT_NOTE}.intersection(names)])
-    index = _config(folder / INDEX)
+    index = _config(repository.fetch([INDEX]) / INDEX)
     classes = {name: value[-1] for name, value in index.items() if isinstance(value, list) and value and value[-1]}
     family = _family_of(model_path, classes)
+    config_names = {each: f"{each}/config.json" for each in family.weighted if f"{each}/config.json" in names}
+    folder = repository.fetch([INDEX, *config_names.values(), *{EXPORT_NOTE}.intersection(names)])
     configs = {each: _config(folder / name) for each, name in config_names.items() if each in classes}
     note = _config(folder / EXPORT_NOTE) if EXPORT_NOTE in names else {}
     used = [name for name in names if name.endswith(_USED_SUFFIXES)]
@@ -70,11 +73,17 @@ def open_model(model_path: str, cache: Cache, *, with_lora: bool = False) -> Mod
 
 def _family_of(model_path: str, classes: dict[str, Any]) -> Family:
     """Return the family that has these classes, or say how the model differs from the nearest one."""
-    family = min(FAMILIES.values(), key=lambda each: sum(classes.get(at) != name for at, name in each.classes.items()))
-    for component, expected in family.classes.items():
-        if (found := classes.get(component)) != expected:
-            raise RequestError(f"Cannot use {model_path}: its {component} is {found}, not {expected}. {family.advice}")
-    return family
+    known = list[Family]()
+    for family in chain(FAMILIES.values(), map(_OF_USERS.load, _OF_USERS.names)):  # a broken one harms only later ones
+        if family.classes.items() <= classes.items():
+            return family
+        known.append(family)
+    nearest = max(known, key=lambda each: (len(each.classes.items() & classes.items()), each is DEFAULT_FAMILY))
+    component, expected = next(pair for pair in nearest.classes.items() if pair not in classes.items())
+    raise RequestError(
+        f"Cannot use {model_path}: its {component} is {classes.get(component)}, not {expected}. {nearest.advice} "
+        f"The known families are {', '.join(each.name for each in known)}."
+    )
 
 
 def _config(path: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class ModelSettings(Settings):
     heading = "Model"
 
     model_path: ModelPath
-    """A Wan model in diffusers format: a Hub id (with @revision if wanted), folder, URL or archive; or `tiny`."""
+    """A model in diffusers format: a Hub id (with @revision if wanted), folder, URL or archive; or `tiny`."""
     cache_dir: Location | None = None
     """Where downloads and known facts are kept. Default: $FVFLOW_CACHE_DIR, or else ~/.cache/fvflow and $HF_HOME."""
     seed: int = 42

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import DEFAULT_STEPS, Case
+from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.folder import JUDGEMENT
 from fastvideo_core.evaluation.prompts import prompt_cases
 from fastvideo_core.evaluation.sampled import key_of_video
@@ -77,7 +77,7 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     teacher = open_model(settings.teacher_path or taught["model_path"], settings.cache)
     few, scale = len(student.timesteps), settings.guidance_for(teacher).scale
     candidates = {
-        TEACHER: Candidate("teacher", teacher, settings.num_inference_steps or DEFAULT_STEPS, scale),
+        TEACHER: Candidate("teacher", teacher, settings.num_inference_steps or teacher.defaults.steps, scale),
         GUIDED: Candidate(f"teacher at {few} steps", teacher, few, scale),
         UNGUIDED: Candidate(f"teacher at {few} steps, unguided", teacher, few, 1),
         **_start(model, settings),

@@ -1,4 +1,4 @@
-"""The shift and guidance that a model is meant to be used with."""
+"""The shift, guidance and steps that a model is meant to be used with."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,9 @@ class Defaults:
     sampling_shift: float
     guidance: float
     low_noise_guidance: float  # the second expert's, if there is one
-    training_shift: float
+    training_shift: float | None  # None if its family draws the levels in a way of its own
+    steps: int = 50
+    caption_dropout: float = 0.1
 
 
 FORMAT_1 = Defaults(5.0, 6.0, 6.0, 3.0)

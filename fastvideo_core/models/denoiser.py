@@ -1,14 +1,14 @@
 """What goes into a family's transformer, and the two forms in which it is run: for training, and for sampling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 
 Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments, of which the tokens come first
@@ -27,16 +27,26 @@ class Conditions:
     negative_text: Tensor | None = None  # None without guidance
     first_frame: Tensor | None = None  # normalised [C, t, h, w]
     image_features: Tensor | None = None  # [tokens, D]
+    fps: float | None = None  # default: the model's own
 
     def to(self, device: torch.device) -> "Conditions":
         """Return the conditions on the device, in float32."""
-        given = {name: each for name, each in vars(self).items() if each is not None}
-        return Conditions(**{name: each.to(device, torch.float32) for name, each in given.items()})
+        given: dict[str, Any] = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+        return replace(self, **{name: each.to(device, torch.float32) for name, each in given.items()})
 
     @property
     def branches(self) -> list["Conditions"]:
         """The conditions for each branch of guidance: with the prompt, and then with any negative prompt."""
         return [replace(self, text=text) for text in (self.text, self.negative_text) if text is not None]
+
+
+def row_conditions(
+    row: Mapping[str, Any], geometry: Geometry, first_frame_column: str = "first_frame_latent"
+) -> Conditions:
+    """Return those that a stored row has for a model."""
+    first_frame = row[first_frame_column] if geometry.takes_first_frame else None
+    image = row["clip_feature"].flatten(0, -2) if geometry.image_tokens else None
+    return Conditions(row["text_embedding"], None, first_frame, image, row.get("fps"))
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class DenoiserInput:
     timesteps: Tensor  # float32 [n], for n equal spans of its frames
     text: Tensor  # [text_length, D]
     image: Tensor | None = None  # [tokens, D]
+    fps: float | None = None  # for a model that takes it
 
     def cropped(self, frames: int, side: int) -> "DenoiserInput":
         """Return its first frames and their top left corner, at its first timestep."""
@@ -106,7 +117,10 @@ class Block(nn.Module):
 
 
 class Denoiser(nn.Module, ABC):
-    """A transformer that can be trained: on videos of several sizes at once, causally, and across ranks."""
+    """A transformer that can be trained. It may leave out weights that it has no use for.
+
+    Sharded ranks call each block together, so the calls must not depend on the videos' sizes.
+    """
 
     blocks: nn.ModuleList  # of `Block`s
     block_frames: int | None  # if it is causal
@@ -135,32 +149,6 @@ class Denoiser(nn.Module, ABC):
     def keeps_float32(self, name: str) -> bool:
         """Tell whether a parameter stays in float32 while the others are stored in 16 bits."""
 
-
-class VelocityModel(Protocol):
-    """A model's transformers, loaded for sampling and run by the variant that is fastest here."""
-
-    def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
-        """Return one expert's velocity for each branch of guidance."""
-
-    def take_loras_of(self, model: Model) -> bool:
-        """Change to the LoRAs of a model that is otherwise the same. False if it must be loaded anew for that."""
-
-    def is_stock(self, shape: Sequence[int], branches: int) -> bool:
-        """Tell whether nothing is faster than diffusers' own way. The first latents' shape decides that for all."""
-
-    def run_pipeline(
-        self,
-        vae: Vae,
-        *,
-        texts: tuple[Tensor, Tensor],
-        picture: Tensor | None,
-        size: tuple[int, int, int],
-        steps: int,
-        scales: tuple[float, float],
-        random: torch.Generator,
-    ) -> Tensor:
-        """Generate normalised latents with diffusers' own pipeline.
-
-        `texts` are the prompt's and the negative prompt's embeddings, `picture` is a uint8 [3, H, W] first frame,
-        `size` is the frames, height and width, and `scales` are the first and the last expert's guidance.
-        """
+    def is_trainable(self, name: str) -> bool:
+        """Tell whether a full fine-tune changes a parameter."""
+        return True

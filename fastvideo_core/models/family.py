@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from fastvideo_core.errors import RequestError
 
 if TYPE_CHECKING:
     import torch
@@ -12,32 +14,46 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from fastvideo_core.models.defaults import Defaults
-    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, VelocityModel
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput
     from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
     from fastvideo_core.models.geometry import Geometry
     from fastvideo_core.models.model import Model
     from fastvideo_core.models.racing import Racer
     from fastvideo_core.models.settings import Convolutions, Precision
     from fastvideo_core.models.sizes import TransformerSize
+    from fastvideo_core.models.velocities import VelocityModel
+
+
+Feature = Literal["first frames", "rollouts", "students", "packing", "sequence parallelism", "fp8"]
 
 
 class Family(ABC):
-    """All that is known of one kind of model. Each folder in `families/` has one, as its `FAMILY`.
+    """All that is known of one kind of model: a folder in `families/` with a `FAMILY`, or an entry point.
 
     It holds no state, since it travels to workers inside a `Model`. The methods up to `original_name` run on the
     driver, and must not import torch.
     """
 
+    name: str  # for people. Datasets record it
+    supports: Collection[Feature] = ()  # besides fine-tuning from text, in full or as a LoRA, and sampling
+    obstacles: Mapping[Feature, str] = {}  # why it lacks the others
     classes: Mapping[str, str]  # by component, the classes in model_index.json by which its models are told
     weighted: Sequence[str]  # the components that have weights and a config.json, if a model has them at all
     encoder_components: Mapping[str, Sequence[str]]  # behind "text", "vae" and "clip"; the last has the weights
     advice: str  # a sentence for a user whose model is refused
-    tiny_models: Mapping[str, str]  # by their --model-path, folders within this package
     text_length: int  # the most tokens of a caption
     negative_prompt: str
+    blocks_name: str = "blocks"  # of the transformer's list of blocks, and of the denoiser's
     lora_layers: Mapping[str, Sequence[str]]  # by kind, the layers that a LoRA may change, named within a block
+    tiny_models: Mapping[str, str] = {}  # by their --model-path, folders within this package
     # For `init`, by Hub id and the best first: how each model's configs differ from those of the first tiny model.
-    suggested_models: Mapping[str, Mapping[str, Mapping[str, Any]]]
+    suggested_models: Mapping[str, Mapping[str, Mapping[str, Any]]] = {}
+
+    def require(self, feature: Feature, remedy: str) -> None:
+        """Refuse a feature that the family lacks."""
+        if feature not in self.supports:
+            reason = self.obstacles.get(feature, "the family does not declare it")
+            raise RequestError(f"{self.name} does not support {feature}: {reason}. {remedy}")
 
     @abstractmethod
     def geometry(self, model: Model) -> Geometry:
@@ -45,15 +61,15 @@ class Family(ABC):
 
     @abstractmethod
     def defaults(self, model: Model) -> Defaults:
-        """Return the shift and guidance that the model was published with. An export has its base model's."""
+        """Return the shift and guidance that the model was published with. Callers use `model.defaults`."""
 
     def boundary(self, model: Model) -> float | None:
         """Return the sigma below which the model's second expert takes over, if it states one."""
         return None
 
-    @abstractmethod
     def parts(self, model: Model, task: str) -> tuple[str, ...]:
         """Name the parts, beside the text, of the rows that a task such as t2v or i2v makes for the model."""
+        return ("latent",)
 
     @abstractmethod
     def check_trainable(self, model: Model, component: str) -> None:
@@ -81,9 +97,9 @@ class Family(ABC):
     @abstractmethod
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder: ...
 
-    @abstractmethod
     def image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
         """Load the image encoder of a model whose geometry has `image_tokens`."""
+        raise NotImplementedError
 
     @abstractmethod
     def vae(
@@ -123,6 +139,19 @@ class Family(ABC):
     def stock_velocities(self, transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         """Run diffusers' own forward pass on videos of one size. Every other pass must agree with it."""
 
-    @abstractmethod
+    def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
+        """Draw a noise level for a sample of so many tokens, if the model's defaults have no `training_shift`."""
+        raise NotImplementedError
+
+    def scheduler(self, model: Model, steps: int, tokens: int, device: torch.device) -> Any:
+        """Return diffusers' scheduler, set up as the model's pipeline does it for a video of so many tokens."""
+        from fastvideo_core.models.modules import load_scheduler
+
+        (scheduler := load_scheduler(model)).set_timesteps(steps, device=device)
+        return scheduler
+
     def velocity_model(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> VelocityModel:
         """Load the transformers for sampling, in a job of about so many guided `calls`."""
+        from fastvideo_core.models.velocities import DenoiserVelocities
+
+        return DenoiserVelocities(model, precision, racer.device)

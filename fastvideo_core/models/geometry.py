@@ -22,6 +22,10 @@ class Geometry:
     image_dim: int
     takes_first_frame: bool  # whether the transformer's input has condition channels
     native: tuple[int, int, int, float]  # the height, width, frames and fps that it was trained at
+    least_side: int = 0  # in pixels
+    takes_fps: bool = False  # then a row's `fps` is that of its latents, and otherwise that of its source
+    fills_text: bool = False  # whether every embedding has `text_length` tokens. Zeros then do not stand for no caption
+    is_normalized: bool = False  # whether its `Vae` normalises by itself, which leaves a mean of 0 and a deviation of 1
 
     @property
     def task(self) -> str:
@@ -49,6 +53,8 @@ class Geometry:
         return frames - (frames - 1) % self.temporal
 
     def check_side(self, what: str, pixels: int) -> None:
+        if 0 < pixels < self.least_side:
+            raise RequestError(f"{what} is {pixels}, but this model needs at least {self.least_side}. Use that.")
         if pixels % self.multiple:
             below = pixels - pixels % self.multiple
             options = " or ".join(str(side) for side in (below, below + self.multiple) if side)

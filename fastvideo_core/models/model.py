@@ -9,6 +9,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.family import Family
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora_choice import LoraChoice
@@ -39,6 +40,10 @@ class Model:
     @cached_property
     def geometry(self) -> Geometry:
         return self.family.geometry(self)
+
+    @cached_property
+    def defaults(self) -> Defaults:
+        return self.family.defaults(self)
 
     @property
     def transformers(self) -> list[str]:

@@ -71,9 +71,9 @@ def load_scheduler(model: Model) -> Any:
 def load_module(model: Model, component: str, precision: Precision, device: torch.device, name: str = "") -> Any:
     """Load a component, frozen and in evaluation mode, as the class of this `name` or else of the model's index."""
     library, indexed = model.index[component]
-    module_class = getattr(diffusers if library == "diffusers" else transformers, name or indexed)
+    module_class = getattr(transformers if library == "transformers" else diffusers, name or indexed)
     options: dict[str, Any] = {"torch_dtype": DTYPES[precision]}
-    if library != "diffusers":  # on a GPU, transformers would swap layers for kernels that it fetches from the Hub
+    if library == "transformers":  # on a GPU, transformers would swap layers for kernels that it fetches from the Hub
         options = {"dtype": DTYPES[precision], "use_kernels": False}
     if component != "vae" and device.type == "cuda":  # or each worker would hold it in host memory
         options["device_map"] = device

@@ -1,7 +1,7 @@
 """How large a transformer is, as its family counts it from the configs without torch."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision
@@ -31,6 +31,7 @@ class TransformerSize(ABC):
     block_vectors: int  # the most weights in a block's biases, norms and modulation
     block_tensors: int  # at the most
     lora_tensors: int  # in a block, at the most
+    unused: int = field(default=0, kw_only=True)  # further weights, which only an export holds
 
     @property
     def width(self) -> int:

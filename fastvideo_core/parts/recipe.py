@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.keys import key_of, seed_of
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import FORMAT_1, Defaults
@@ -88,6 +89,11 @@ class Recipe:
     def _encoders(self) -> list[str]:
         return list(dict.fromkeys(part.encoder for part in self.parts if part.encoder))
 
+    @property
+    def normalizes(self) -> bool:
+        """Whether stored latents are normalised."""
+        return self.settings.normalize_latents or self.geometry.is_normalized
+
     def precision(self, encoder: str) -> Precision:
         asked = getattr(self.settings, f"{_PRECISION_FLAGS[encoder]}_precision")
         return resolve_precision(asked, on_cuda=self.on_cuda, is_vae=encoder == "vae")
@@ -125,6 +131,8 @@ class Recipe:
             recorded |= part.recorded(self)
         if raised := {name: version for name, version in self.versions.items() if version != 1}:
             recorded["part_versions"] = raised
+        if self.model.family.name != DEFAULT_FAMILY.name:
+            recorded["family"] = self.model.family.name
         if self.schema.extra_columns:
             recorded["extra_columns"] = self.schema.extra_columns
         if self.schema.kept_columns:
@@ -181,7 +189,7 @@ class Recipe:
                 "height": clip.window.height,
                 "num_frames": self.latent_shape(sample)[1],
                 "duration_sec": clip.probe.duration,
-                "fps": clip.probe.fps,
+                "fps": clip.window.fps if self.geometry.takes_fps else clip.probe.fps,
             }
         return values | ({"noise_seed": self.noise_seed(sample)} if "noise_seed" in self.schema.names else {})
 

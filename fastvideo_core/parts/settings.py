@@ -14,7 +14,7 @@ class EncodingSettings(Settings):
     heading = "What a row holds"
 
     normalize_latents: bool = False
-    """Store normalised latents. FastVideo expects raw ones."""
+    """Store normalised latents. FastVideo expects raw ones of Wan; LTX-2's are always normalised."""
     latent_sampling: Literal["mean", "sample"] = "mean"
     """Store the mean of the VAE's posterior, or a seeded sample from it."""
     storage_dtype: Literal["float32", "bfloat16"] = "float32"

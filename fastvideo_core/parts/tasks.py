@@ -12,6 +12,14 @@ from fastvideo_core.records.schemas import SCHEMAS, Schema
 from fastvideo_core.samples.windows import Framing
 
 
+def check_task(task: str, model: Model) -> None:
+    """Refuse a task for which the model's family makes no rows."""
+    if task == "ode_trajectory":
+        model.family.require("rollouts", "Use --preprocess-task t2v.")
+    if task == "i2v":
+        model.family.require("first frames", "Use --preprocess-task t2v.")
+
+
 def make_recipe(
     task: str,
     settings: RecipeSettings,
@@ -34,8 +42,9 @@ def make_recipe(
         if name not in names:
             _check_extra(PARTS.load(name), name, names, SCHEMAS[schema], has_clips=has_clips)
             names.append(name)
-    defaults = model.family.defaults(model)
+    defaults = model.defaults
     settings.guidance(defaults, len(model.transformers))
+    settings = settings.model_copy(update={"negative_prompt": settings.negative_for(model.family)})
     empty = Recipe(settings, model, framing, SCHEMAS[schema], {}, defaults, {})
     return empty.with_parts(SCHEMAS[schema].extended(kept=kept), list(map(PARTS.load, names)))
 

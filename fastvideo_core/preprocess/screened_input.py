@@ -12,7 +12,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.parts.settings import RecipeSettings
-from fastvideo_core.parts.tasks import make_recipe
+from fastvideo_core.parts.tasks import check_task, make_recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import request_key
@@ -43,6 +43,7 @@ class BuildRequest:
 
 def resolve(settings: DatasetSettings, model: Model) -> BuildRequest:
     """Refuse what is wrong whatever the input holds, before that is listed."""
+    check_task(settings.preprocess_task, model)
     if settings.preprocess_task == "ode_trajectory":
         Schedule.from_settings(settings)
     return BuildRequest(settings, model, Framing(settings, model.geometry, settings.seed), request_key(settings, model))
@@ -131,7 +132,9 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     validation = []
     if rows:
         i2v = recipe.has("condition")
-        validation = validation_samples(rows, settings.negative_prompt, framing, model.geometry, file_info, i2v=i2v)
+        validation = validation_samples(
+            rows, recipe.settings.negative_prompt, framing, model.geometry, file_info, i2v=i2v
+        )
     return ScreenedInput(settings, recipe, screened, validation, stored, request.key, listed.seen)
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import load_scheduler
 from fastvideo_core.rollout.settings import Guidance
 
 Velocities = Callable[[str, Sequence[DenoiserInput]], list[Tensor]]  # of the named expert, for each branch of guidance
@@ -29,8 +28,8 @@ def sample_with_scheduler(
     model: Model, velocities: Velocities, conditions: Conditions, guidance: Guidance, noise: Tensor, steps: int
 ) -> Tensor:
     """Sample as the model's own pipeline does, on the device of the noise [C, t, h, w]."""
-    scheduler, state, conditions = load_scheduler(model), noise, conditions.to(noise.device)
-    scheduler.set_timesteps(steps, device=noise.device)
+    scheduler = model.family.scheduler(model, steps, model.geometry.tokens(noise.shape), noise.device)
+    state, conditions = noise, conditions.to(noise.device)
     for timestep, level in zip(scheduler.timesteps, scheduler.timesteps.tolist(), strict=True):
         velocity = guided_velocity(model, velocities, conditions, guidance, state, level)
         with torch.autocast(noise.device.type, enabled=False):

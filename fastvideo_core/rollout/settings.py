@@ -7,6 +7,7 @@ from fastvideo_core.config.settings import CommaSeparated, Settings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.models.defaults import Defaults
+from fastvideo_core.models.family import Family
 from fastvideo_core.models.settings import PlainPrecision
 
 STUDENT_TIMESTEPS = (1000, 750, 500, 250)
@@ -34,11 +35,16 @@ class GuidanceSettings(Settings):
     guidance_scale_2: NonNegativeFloat | None = None
     """The guidance of a Wan2.2 model's low-noise expert. Default: --guidance-scale if given, or the model's own."""
     negative_prompt: str = DEFAULT_FAMILY.negative_prompt
-    """What guidance steers away from."""
+    """What guidance steers away from. The default is Wan's, and stands for that of the model's own family."""
     transformer_precision: PlainPrecision = "auto"
     """The transformer's precision when sampling; auto is bf16 on CUDA and fp32 on a CPU."""
     text_encoder_precision: PlainPrecision = "auto"
     """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
+
+    def negative_for(self, family: Family) -> str:
+        return (
+            family.negative_prompt if self.negative_prompt == DEFAULT_FAMILY.negative_prompt else self.negative_prompt
+        )
 
     def guidance(self, defaults: Defaults, experts: int) -> Guidance:
         """Complete the scales with a model's defaults, and refuse those that do not suit it."""

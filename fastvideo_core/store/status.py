@@ -101,7 +101,7 @@ def fastvideo_hazards(recipe: dict[str, Any]) -> list[str]:
     hazards = []
     if recipe.get("storage_dtype") == "bfloat16":
         hazards.append("FastVideo reads only float32, and these tensors are bfloat16.")
-    if recipe.get("latents_normalized"):
+    if recipe.get("latents_normalized") and "family" not in recipe:  # it expects raw ones only of Wan
         hazards.append("FastVideo would normalise these latents a second time.")
     if recipe.get("keep_states") == "student":
         hazards.append("FastVideo's ODE trainer needs --keep-states all.")

@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.family import Feature
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
@@ -28,6 +29,15 @@ def check_request(settings: TrainSettings, model: Model, task: str | None = None
 
 def trained_component(settings: TrainSettings, model: Model) -> str:
     """Return the transformer to train, or raise an error that says why there is none."""
+    asked: dict[Feature, tuple[object, str]] = {
+        "students": (settings.method.causal or settings.method.distils, f"--objective {settings.objective}"),
+        "packing": (settings.pack_tokens, "--pack-tokens"),
+        "sequence parallelism": (settings.sp_size > 1, "--sp-size"),
+        "fp8": (settings.base_precision, "--base-precision"),
+    }
+    for feature, (is_asked, flag) in asked.items():
+        if is_asked:
+            model.family.require(feature, f"Leave out {flag}.")
     experts = len(model.transformers) > 1
     if experts and (settings.method.causal or settings.method.distils):
         raise RequestError(f"{model.name} has two experts, and a student has one. Start from a model with one.")
@@ -59,7 +69,8 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
 def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -> list[str]:
     """Name the layers that `--lora-layers` chooses, or `every` one. A model may lack some, such as those for images."""
     kinds, blocks = model.family.lora_layers, range(model.family.transformer_size(model).layers)
-    layers = {f"blocks.{block}.{layer}": kind for block in blocks for kind in kinds for layer in kinds[kind]}
+    prefix = model.family.blocks_name
+    layers = {f"{prefix}.{block}.{layer}": kind for block in blocks for kind in kinds for layer in kinds[kind]}
     chosen = set[str]()
     for pattern in () if every else settings.lora_layers:
         named = {name for name, kind in layers.items() if pattern == kind or fnmatchcase(f".{name}.", f"*.{pattern}.*")}

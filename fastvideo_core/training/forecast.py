@@ -135,6 +135,11 @@ def _workload(
         manifest = data and data.sources[0].dataset.manifest
         has_rows = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
         encodes_text = not (settings.validation_preprocessed_path or has_rows)
+    needs_text = (
+        settings.guidance_scale != 1
+        if settings.method.distils
+        else geometry.fills_text and settings.caption_dropout(model) > 0
+    )
     return Workload(
         tokens=settings.pack_tokens or longest * videos,
         longest=longest,
@@ -143,7 +148,7 @@ def _workload(
         ranks=ranks,
         bf16=uses_bf16(settings, device),
         validation_tokens=generated,
-        encodes_text=encodes_text or (settings.method.distils and settings.guidance_scale != 1),
+        encodes_text=encodes_text or needs_text,
         starts=starting_models(settings, model),
     )
 

@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.denoiser import Conditions, DenoiserInput
+from fastvideo_core.models.denoiser import DenoiserInput, row_conditions
 from fastvideo_core.models.model import Model
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.texts import encoded_text
 
 Shape = tuple[int, ...]
 
@@ -31,6 +32,7 @@ class Objective(ABC):
     """The part of a method that needs no weights. One rank makes it, and pickles it for the others."""
 
     first_frame_column = "first_frame_latent"
+    _no_caption: Tensor | None = None  # where zeros do not serve
     student: Student | None = None  # how the result is sampled, if not with the model's own scheduler
 
     def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any] | None = None) -> None:
@@ -44,6 +46,8 @@ class Objective(ABC):
 
     def prepared(self, device: torch.device) -> Self:
         """Return it with whatever needs an encoder. One rank calls this, before the networks load."""
+        if self.model.geometry.fills_text and self.settings.caption_dropout(self.model):
+            self._no_caption = encoded_text("", self.model, device, self.settings.cache)
         return self
 
     @property
@@ -72,8 +76,8 @@ class Objective(ABC):
 
     def conditioned(self, row: Row, noisy: Tensor, timesteps: Tensor, target: Tensor, *, captioned: bool) -> Example:
         """Return the example of noisy [C, t, h, w] latents under the row's caption and first frame."""
-        model, text = self.model, row["text_embedding"][: None if captioned else 0]
-        first_frame = row[self.first_frame_column] if model.geometry.takes_first_frame else None
-        image = row["clip_feature"].flatten(0, -2) if model.geometry.image_tokens else None
-        video = model.family.condition(model, noisy, timesteps, Conditions(text, None, first_frame, image))
+        conditions = row_conditions(row, self.model.geometry, self.first_frame_column)
+        if not captioned:
+            conditions = replace(conditions, text=conditions.text[:0] if self._no_caption is None else self._no_caption)
+        video = self.model.family.condition(self.model, noisy, timesteps, conditions)
         return Example(str(row.get("file_name") or row["id"]), video, target)

@@ -19,6 +19,7 @@ from pydantic import (
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings, flag
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.models.lora_choice import LoraNames
+from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.settings import Timestep
 from fastvideo_core.sources.settings import Charset
 from fastvideo_core.training.data_path import DataPath, datasets_in
@@ -86,7 +87,7 @@ class _LearningSettings(Settings):
     ema_start_step: NonNegativeInt = 0
     """Until this step the average just follows the weights."""
     training_cfg_rate: float | None = Field(None, ge=0, le=1)
-    """How often a caption is replaced by zeros. Default: 0.1, or 0 for a student."""
+    """How often a caption is left out. Default: the model's own, 0.1 for Wan; 0 for a student."""
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
     """How flow matching draws noise levels, before the shift."""
     flow_shift: PositiveFloat | None = None
@@ -111,6 +112,9 @@ class _LearningSettings(Settings):
     @property
     def method(self) -> Method:
         return METHODS.load(self.objective)
+
+    def caption_dropout(self, model: Model) -> float:
+        return model.defaults.caption_dropout if self.training_cfg_rate is None else self.training_cfg_rate
 
     @property
     def causal_frames(self) -> int | None:
@@ -229,7 +233,7 @@ class MonitoringSettings(Settings):
     charset: Charset = None
     """The encoding of the validation file, if it is not Unicode. Default: the dataset's."""
     validation_sampling_steps: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
-    """Sample each prompt with each of these numbers of steps. Default: each row's own, or 50."""
+    """Sample each prompt with each of these numbers of steps. Default: each row's own, or the model's."""
     validation_guidance_scale: NonNegativeFloat | None = None
     """Classifier-free guidance in validation. Default: the model's own. A student uses none."""
     num_height: PositiveInt | None = None

@@ -273,7 +273,7 @@ def gc(output_dir: str, /, *, force: bool = False) -> BaseModel:
 
 @command(summaries.train, TrainFlowSettings)
 def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary | BaseModel:
-    """Fine-tune a Wan transformer under torchrun, and export it in diffusers format."""
+    """Fine-tune a video transformer under torchrun, and export it in diffusers format."""
     if settings.dry_run:
         from fastvideo_core.training.forecast import forecast_training
 

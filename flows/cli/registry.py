@@ -29,7 +29,7 @@ _TOPICS = {
 _new_app = partial(
     App,
     name="fvflow",
-    help="From videos and captions to a fine-tuned, validated Wan model.",
+    help="From videos and captions to a fine-tuned, validated video model.",
     help_epilogue="Every command takes --json, to print one JSON object, and --verbose, for logs and tracebacks.",
     help_format="plaintext",
     version=__version__,

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from fastvideo_core.families.wan import configs, names, sizes
-from fastvideo_core.models.family import Family
+from fastvideo_core.models.family import Family, Feature
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
-    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, VelocityModel
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput
     from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
     from fastvideo_core.models.model import Model
     from fastvideo_core.models.racing import Racer
     from fastvideo_core.models.settings import Precision
+    from fastvideo_core.models.velocities import VelocityModel
 
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _ENCODERS = {"text": ("tokenizer", "text_encoder"), "vae": ("vae",), "clip": ("image_processor", "image_encoder")}
@@ -26,6 +27,7 @@ _TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v
 class Wan(Family):
     """Wan's T2V and I2V models, with one transformer or two experts, and TI2V from text."""
 
+    name, supports = "Wan", get_args(Feature)
     classes, encoder_components, tiny_models = _CLASSES, _ENCODERS, _TINY
     weighted = (*_CLASSES, "image_encoder", "transformer_2")
     advice = "Use a Wan T2V, I2V or TI2V model."

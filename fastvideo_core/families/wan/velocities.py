@@ -24,12 +24,13 @@ from fastvideo_core.models.modules import load_scheduler
 from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.variants import PATHS, STOCK
+from fastvideo_core.models.velocities import VelocityModel
 
 _RACED_BLOCKS = 2
 _SMALL_SIDE = 32  # of the latents on which stock's rounding is measured
 
 
-class WanVelocityModel:
+class WanVelocityModel(VelocityModel):
     """A `VelocityModel` of Wan's one transformer or two experts."""
 
     def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int) -> None:
@@ -71,7 +72,7 @@ class WanVelocityModel:
         vae: Vae,
         *,
         texts: tuple[Tensor, Tensor],
-        picture: Tensor | None,
+        pictures: Tensor | None,
         size: tuple[int, int, int],
         steps: int,
         scales: tuple[float, float],
@@ -80,8 +81,8 @@ class WanVelocityModel:
         self._pipeline = self._pipeline or self._load_pipeline(vae)
         prompt, negative = (pad_text(text, WanDenoiser.text_length)[None].to(self._racer.device) for text in texts)
         optional: dict[str, Any] = {"guidance_scale_2": scales[1]} if len(self._model.transformers) > 1 else {}
-        if picture is not None:
-            optional["image"] = Image.fromarray(picture.permute(1, 2, 0).numpy())
+        if pictures is not None:
+            optional["image"] = Image.fromarray(pictures[0].permute(1, 2, 0).numpy())
         latents: Tensor = self._pipeline(
             **optional,
             **dict(zip(("num_frames", "height", "width"), size, strict=True)),

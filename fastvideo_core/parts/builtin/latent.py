@@ -22,7 +22,7 @@ class _Latent(Part):
     columns = ("vae_latent",)
 
     def shared_key(self, recipe: Recipe) -> list[Any]:
-        return [recipe.settings.normalize_latents, recipe.settings.latent_sampling]
+        return [recipe.normalizes, recipe.settings.latent_sampling]
 
     def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
         return [sample.key_of("frames"), _posterior_seed(recipe, sample)]
@@ -32,7 +32,7 @@ class _Latent(Part):
 
     def recorded(self, recipe: Recipe) -> dict[str, Any]:
         chosen = recipe.settings.model_dump(include={"latent_sampling", "vae_convolutions"})
-        return {"latents_normalized": recipe.settings.normalize_latents} | chosen
+        return {"latents_normalized": recipe.normalizes} | chosen
 
     def compute(self, batch: Sequence[PartInput], models: LoadedModels) -> Iterable[Tensor]:
         from fastvideo_core.models.latents import normalize
@@ -42,7 +42,7 @@ class _Latent(Part):
             recipe = each.recipe
             if (seed := _posterior_seed(recipe, each.sample)) is not None:
                 latents = latents + deviations * seeded_noise(latents.shape, seed)
-            yield normalize(latents, recipe.geometry) if recipe.settings.normalize_latents else latents
+            yield normalize(latents, recipe.geometry) if recipe.normalizes else latents
 
 
 def _posterior_seed(recipe: Recipe, sample: Sample) -> int | None:

@@ -20,7 +20,9 @@ class _Text(Part):
     columns = ("text_embedding",)
 
     def elements(self, recipe: Recipe, sample: Sample) -> int:
-        return min(recipe.geometry.text_length, len(sample.caption.encode()) // 3 + 2) * recipe.geometry.text_dim
+        geometry = recipe.geometry
+        tokens = geometry.text_length if geometry.fills_text else len(sample.caption.encode()) // 3 + 2
+        return min(geometry.text_length, tokens) * geometry.text_dim
 
     def compute(self, batch: Sequence[PartInput], models: LoadedModels) -> Iterable[Tensor]:
         return models.text_encoder.encode([each["caption"] for each in batch])

@@ -171,6 +171,6 @@ def _with_latent_sums(index: Index, recipe: Recipe, rows: Sequence[Row]) -> Inde
     count, (sums, squares) = 0, torch.zeros(2, recipe.geometry.channels, dtype=torch.float64)
     for row in rows:
         latent = row["vae_latent"].double()
-        values = (latent if recipe.settings.normalize_latents else normalize(latent, recipe.geometry)).flatten(1)
+        values = (latent if recipe.normalizes else normalize(latent, recipe.geometry)).flatten(1)
         count, sums, squares = count + values.shape[1], sums + values.sum(1), squares + values.square().sum(1)
     return replace(index, latent_count=count, latent_sums=sums.tolist(), latent_squares=squares.tolist())

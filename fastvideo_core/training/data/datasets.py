@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.loading.dataset import Dataset, open_dataset
 from fastvideo_core.models.model import Model
@@ -161,6 +162,14 @@ def _opened(location: str, version: int | None, key: str, settings: TrainSetting
 
 
 def _checked(location: str, dataset: Dataset, settings: TrainSettings, model: Model) -> Dataset:
+    if (
+        "weights" in dataset.recipe
+        and (family := dataset.recipe.get("family", DEFAULT_FAMILY.name)) != model.family.name
+    ):
+        raise RequestError(
+            f"{location} was made for {family}, and {model.name} is of the family {model.family.name}. Preprocess its "
+            "input with this model, into another --output-dir."
+        )
     wanted = settings.method.schemas(model.geometry)
     if (found := dataset.schema.name) not in wanted:
         raise RequestError(

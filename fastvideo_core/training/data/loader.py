@@ -51,7 +51,10 @@ class Batch:
 
     def _with(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         def changed(video: DenoiserInput) -> DenoiserInput:
-            return replace(video, **{name: change(each) for name, each in vars(video).items() if each is not None})
+            tensors: dict[str, Any] = {
+                name: change(each) for name, each in vars(video).items() if torch.is_tensor(each)
+            }
+            return replace(video, **tensors)
 
         examples = [replace(each, video=changed(each.video), target=change(each.target)) for each in self.examples]
         return Batch(examples, change(self.shares))

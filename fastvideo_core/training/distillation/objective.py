@@ -1,6 +1,5 @@
 """Distillation's examples: a prompt, a size, and a seed from which the trainer draws all noise."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -9,17 +8,16 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.inputs import ConditionEncoder
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.training.checks import check_blocks
 from fastvideo_core.training.distillation.starts import completed, video_shape
 from fastvideo_core.training.objective import Example, Objective, Shape
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.texts import encoded_text
 
 
 @dataclass(frozen=True)
@@ -64,12 +62,11 @@ class Distillation(Objective):
             self.student = replace(self.student, window_frames=shapes[0][1])
 
     def prepared(self, device: torch.device) -> Self:
-        ready, prompt = copy.copy(self), self.settings.negative_prompt or ""
         if self.settings.guidance_scale != 1:
-            with without_tf32():
-                texts = ConditionEncoder(self.model, device, self.settings.cache).texts([prompt], "auto")
-            ready.negative_text = texts[prompt]
-        return ready
+            self.negative_text = encoded_text(
+                self.settings.negative_prompt or "", self.model, device, self.settings.cache
+            )
+        return self
 
     @property
     def noted(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def completed(settings: TrainSettings, model: Model, *, warns: bool = True) -> T
     teacher, critic = (open_model(path, settings.cache) if path else base for path in _paths(settings).values())
     _check(settings, model, {TEACHER: teacher, CRITIC: critic})
     start = Student.of(replace(model, loras=tuple(open_loras(settings.init_lora, settings.cache))))
-    defaults = teacher.family.defaults(teacher)
+    defaults = teacher.defaults
     found: dict[str, Any] = {
         "teacher_path": teacher.name,
         "critic_path": critic.name,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import DEFAULT_STEPS, Case, check_blocks, plan_cases
+from fastvideo_core.evaluation.cases import Case, check_blocks, plan_cases
 from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.locations import join
@@ -69,10 +69,9 @@ def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, d
         ]
     else:
         cases = plan_cases(wanted, model, student)
-        texts = encoder.texts(
-            [wanted.negative_prompt, *(case.caption for case in cases)], wanted.text_encoder_precision
-        )
-        given = [(texts[case.caption], texts[wanted.negative_prompt], None, None) for case in cases]
+        unwanted = wanted.negative_for(model.family)
+        texts = encoder.texts([unwanted, *(case.caption for case in cases)], wanted.text_encoder_precision)
+        given = [(texts[case.caption], texts[unwanted], None, None) for case in cases]
 
     prompts = []
     for case, (text, against, picture, features) in zip(cases, given, strict=True):
@@ -132,7 +131,7 @@ def _cases_of(
         geometry.check_frames("The length of a validation video", window.frames)
         for side in size:
             geometry.check_side("A side of a validation video", side)
-        steps = len(student.timesteps) if student else row["num_inference_steps"] or DEFAULT_STEPS
+        steps = len(student.timesteps) if student else row["num_inference_steps"] or model.defaults.steps
         cases.append(Case(number, row["caption"], steps, window))
         check_blocks(window, geometry, student)
     return cases

@@ -54,7 +54,8 @@ def build(
     is_masked = role == "exported" and not settings.method.distils  # a distilled student is causal through its cache
     block_frames = settings.causal_frames if is_masked else None
     denoiser = model.family.denoiser(empty_transformer(model, component), block_frames, world.sequence_group)
-    denoiser.requires_grad_(not frozen)
+    for name, weight in denoiser.named_parameters():
+        weight.requires_grad_(not frozen and denoiser.is_trainable(name))
     if settings.lora_training and not frozen:
         lora.add_lora(denoiser, lora_layers(settings, model), settings, further)
     bf16 = uses_bf16(settings, world.device)

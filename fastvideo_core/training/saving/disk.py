@@ -45,7 +45,8 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
     return Disk(
         checkpoint=copies * ((adapter or transformer) + tensors * _TENSOR_OVERHEAD),
         checkpoints=min(_saves_after(0, settings), settings.checkpoints_total_limit + 1),
-        export=2 * adapter + (0 if settings.export_adapter_only else transformer + copied),  # diffusers' and ComfyUI's
+        export=2 * adapter  # diffusers' and ComfyUI's
+        + (0 if settings.export_adapter_only else transformer + 4 * size.unused + copied),
         exports=len(_exports_after(0, settings)),
         snapshot=2 * adapter,
         snapshots=len(_snapshots_after(0, settings)),

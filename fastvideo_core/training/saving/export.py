@@ -5,8 +5,10 @@ import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
+from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WeightFiles
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.parallel import World, whole
@@ -78,7 +81,8 @@ class Exporter:
                 if self._settings.lora_training:
                     adapter = lora.Lora(dict(on_host), self._settings)
                 else:
-                    _save_weights(on_host, weights, target / self._component)
+                    untouched = self._from_the_base({key for key, each in weights.items() if each.requires_grad})
+                    _save_weights(chain(on_host, untouched), self._stock, target / self._component)
             for _ in trained:  # the other ranks' part in gathering
                 pass
 
@@ -87,7 +91,8 @@ class Exporter:
                     adapter.save(target, self._model.family, note)
                 if not note["adapter_only"]:
                     if adapter:
-                        _save_weights(self._merged(adapter, weights), weights, target / self._component)
+                        merged = ((key, adapter.merged(key, weight)) for key, weight in self._from_the_base())
+                        _save_weights(merged, self._stock, target / self._component)
                     self._add_frozen_parts(target)
                     if note["student"] and not note["student"]["block_frames"]:
                         write_scheduler(target, note["sampling"]["sigmas"])
@@ -113,12 +118,18 @@ class Exporter:
                 self._stop.check_together()
                 yield key, whole(weight)
 
-    def _merged(self, adapter: lora.Lora, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    @cached_property
+    def _stock(self) -> dict[str, Tensor]:
+        """The shapes of what diffusers loads, which may be more than a denoiser has."""
+        return dict(empty_transformer(self._model, self._component).state_dict())
+
+    def _from_the_base(self, without: Container[str] = ()) -> Iterator[tuple[str, Tensor]]:
         base = WeightFiles(self._model, self._component)
-        for key in names:
-            self._stop.check_alone()
-            if not lora.is_lora(key):
-                yield key, adapter.merged(key, base.read(key))
+        for key in self._stock:
+            if key not in without:
+                if not without:  # a merge, for which the other ranks wait to hear how it went
+                    self._stop.check_alone()
+                yield key, base.read(key)
 
     def _frozen_files(self) -> dict[str, Path]:
         model = self._model
@@ -159,7 +170,7 @@ def _is_private(source: Path, target: Path) -> bool:
 def _save_weights(weights: Iterable[tuple[str, Tensor]], like: Mapping[str, Tensor], folder: Path) -> None:
     """Write each file as soon as its weights have come. They are split by their sizes in `like`, as float32."""
     split = split_state_dict_into_shards_factory(
-        {key: 4 * weight.numel() for key, weight in like.items() if not lora.is_lora(key)},
+        {key: 4 * weight.numel() for key, weight in like.items()},
         get_storage_size=int,
         filename_pattern=STEM + "{suffix}.safetensors",
         max_shard_size=_FILE_BYTES,

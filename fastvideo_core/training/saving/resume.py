@@ -47,8 +47,8 @@ class Start:
 
 def with_shift(settings: TrainSettings, model: Model, history: History) -> TrainSettings:
     """Fill in the model's own shift, if none is given. A run that has recorded none had the first release's."""
-    shift = model.family.defaults(model).training_shift
-    if settings.flow_shift or not settings.method.takes_model_shift or shift == FORMAT_1.training_shift:
+    shift = model.defaults.training_shift
+    if settings.flow_shift or not settings.method.takes_model_shift or shift in (None, FORMAT_1.training_shift):
         return settings
     if (then := _earlier(settings, history)) and then.identity["flow_shift"] is None:
         log.warning("This run keeps the shift of 3 that it began with. A new one would take the model's %g.", shift)

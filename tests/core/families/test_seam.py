@@ -128,7 +128,7 @@ def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(model):
     conditions, random = Conditions(*texts, first_frame, features), torch.Generator()
 
     velocities = family.velocity_model(model, "fp32", Racer((), Cache(), CPU))
-    given = {"texts": texts, "picture": clip[0] if geometry.takes_first_frame else None, "size": size}
+    given = {"texts": texts, "pictures": clip[:1] if geometry.takes_first_frame else None, "size": size}
     expected = velocities.run_pipeline(vae, **given, steps=3, scales=(2, 2), random=random.manual_seed(0))
     noise = torch.randn(geometry.latent_shape(*size), generator=random.manual_seed(0))
     reference.assert_close(sample_with_scheduler(model, velocities, conditions, Guidance(2, 2), noise, 3), expected)

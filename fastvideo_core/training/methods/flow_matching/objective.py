@@ -22,8 +22,10 @@ class FlowMatching(Objective):
 
     def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any] | None = None) -> None:
         super().__init__(settings, model, recipe)
-        self._shift = settings.flow_shift or FORMAT_1.training_shift  # a run fills in its model's own
-        self._dropout = 0.1 if settings.training_cfg_rate is None else settings.training_cfg_rate
+        self._shift = settings.flow_shift or FORMAT_1.training_shift or 1  # a run fills in its model's own
+        is_open = not settings.flow_shift and settings.timestep_sampling == "uniform"
+        self._has_own_levels = is_open and model.defaults.training_shift is None
+        self._dropout = settings.caption_dropout(model)
         self._quantiles = 0.0, 1.0
         if settings.expert and (boundary := model.family.boundary(model)):
             level = shifted(boundary, 1 / self._shift)
@@ -33,11 +35,7 @@ class FlowMatching(Objective):
 
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
         clean = normalized_latents(row, self.model.geometry)[:, : self.settings.num_latent_t]
-        low, high = self._quantiles
-        level = low + (high - low) * torch.rand((), generator=random)
-        if self.settings.timestep_sampling == "logit_normal":
-            level = torch.special.ndtri(level).sigmoid()
-        sigma = shifted(level, self._shift)
+        sigma = self._sigma(self.model.geometry.tokens(clean.shape), random)
         captioned = bool(torch.rand((), generator=random) >= self._dropout) or held_out
         noise = torch.randn(clean.shape, generator=random)
         noisy = torch.lerp(clean, noise, sigma)
@@ -45,3 +43,12 @@ class FlowMatching(Objective):
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
         return (velocity - example.target).square().mean()
+
+    def _sigma(self, tokens: int, random: torch.Generator) -> Tensor:
+        if self._has_own_levels:
+            return self.model.family.training_sigma(tokens, random)
+        low, high = self._quantiles
+        level = low + (high - low) * torch.rand((), generator=random)
+        if self.settings.timestep_sampling == "logit_normal":
+            level = torch.special.ndtri(level).sigmoid()
+        return shifted(level, self._shift)

@@ -1,0 +1,22 @@
+"""Texts that training needs besides the rows'. Each is encoded once on a machine, so a resumed run loads no encoder."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from fastvideo_core.evaluation.inputs import ConditionEncoder
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.keys import key_of
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.tf32 import without_tf32
+
+
+def encoded_text(text: str, model: Model, device: torch.device, cache: Cache) -> Tensor:
+    def encode(path: Path) -> None:
+        with without_tf32():
+            path.write_bytes(save({"text": ConditionEncoder(model, device, cache).texts([text], "auto")[text]}))
+
+    key = key_of(text, model.identity(*model.family.encoder_components["text"]), device.type)
+    return load_file(cache.once(f"texts/{key}.safetensors", encode))["text"]
