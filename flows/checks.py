@@ -64,5 +64,6 @@ def check_prompt_files(settings: PipelineSettings) -> None:
             read_validation_file(stage.validation_dataset_file, stage.cache, stage.charset or dataset.charset)
     if compare and compare.prompt_file:
         read_validation_file(compare.prompt_file, compare.cache, compare.charset)
-    if compare and compare.image and not stat(compare.image):
-        raise RequestError(f"The image {compare.image} does not exist. Check compare's image.")
+    for image in filter(None, (compare.image, compare.last_image) if compare else ()):
+        if not stat(image):
+            raise RequestError(f"The image {image} does not exist. Check compare's image.")

@@ -35,7 +35,8 @@ def sampling_needs(settings: SamplingSettings, output: str, model: Model, cases:
     """Return the paths that an actor must see to sample, and the bytes of host memory that it needs."""
     if is_local(output):
         os.makedirs(output, exist_ok=True)
-    clips = [clip.file.url for case in cases if (clip := case.reference or case.first_frame) and not clip.file.archive]
+    files = (clip.file for case in cases for clip in (case.reference, case.first_frame, case.last_frame) if clip)
+    clips = [file.url for file in files if not file.archive]
     paths = [output, model.name, *(each.name for each in model.loras), *clips]
     return paths, host_bytes(model, settings.transformer_precision)
 

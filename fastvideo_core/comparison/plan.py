@@ -143,7 +143,7 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
         return [replace(case, origin="your prompt") for case in prompt_cases(settings, run.base)]
     if not run.trained:
         raise RequestError("The run's dataset is gone, so it has no captions to offer. Give --prompt or --prompt-file.")
-    if settings.image:
+    if settings.image or settings.last_image:
         raise RequestError("--image is the first frame of your own prompts. Give --prompt too, or leave it out.")
     settings.guidance_for(run.base)
     held_out = spaced(run.held_out, _ROWS_OF_EACH_KIND)
@@ -165,7 +165,7 @@ def _case_of(row: DatasetRow, origin: str, settings: ComparisonSettings, model: 
     geometry.check_side("--height", height)
     geometry.check_side("--width", width)
     window = Window(0, frames, height, width, settings.fps or fps or geometry.native[3])
-    first_row = row if geometry.takes_first_frame else None
+    first_row = row if model.starts_from_pictures and (frames > 1 or geometry.takes_first_frame) else None
     return Case(
         0, caption, settings.num_inference_steps or model.defaults.steps, window, first_row=first_row, origin=origin
     )

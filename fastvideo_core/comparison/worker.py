@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -29,6 +30,7 @@ class Comparer:
 
     def __init__(self, plan: ComparisonPlan, workers: int = 1) -> None:
         self._plan, self._geometry = plan, plan.run.base.geometry
+        self._keeps_first_frame = plan.run.base.starts_from_pictures and self._geometry.can_keep_first_frame
         cases = [*plan.cases, *(job.case for job in plan.pending if job.case)]  # a second round may need any
         self._sampler = Sampler(plan.settings, plan.run.base, cases, workers)
         self._dataset: Callable[..., Dataset] = cache(open_dataset)
@@ -54,6 +56,8 @@ class Comparer:
         for row in map(self._row, self._plan.run.held_out):
             clean = normalized_latents(row, self._geometry).to(device)
             conditions = row_conditions(row, self._geometry).to(device)
+            given = int(self._keeps_first_frame and clean.shape[1] > 1)
+            conditions = replace(conditions, first_frame=clean[:, :1]) if given else conditions
             random = torch.Generator().manual_seed(seed_of(self._plan.settings.seed, row["id"], "comparison"))
             losses.append([])
             for sigma in reversed(self._plan.sigmas):
@@ -62,7 +66,7 @@ class Comparer:
                 video = model.family.condition(model, torch.lerp(clean, noise, sigma), timestep, conditions)
                 with torch.inference_mode(), without_tf32():
                     (velocity,) = velocities(model.expert_at(sigma), [video])
-                losses[-1].insert(0, float((velocity - (noise - clean)).square().mean()))
+                losses[-1].insert(0, float((velocity - (noise - clean))[:, given:].square().mean()))
         return losses
 
     def _clips(self, _: Job) -> Any:
@@ -75,6 +79,6 @@ class Comparer:
 
     def _outline(self, latents: Tensor) -> str:
         """Reduce normalised latents to one size, without each channel's mean, which only tells a style's colours."""
-        given = int(self._geometry.takes_first_frame and latents.shape[1] > 1)
+        given = int(self._plan.run.base.starts_from_pictures and latents.shape[1] > 1)
         pooled = F.adaptive_avg_pool3d(latents[:, given:].float().cpu(), _OUTLINE)
         return as_text((pooled - pooled.mean(dim=(1, 2, 3), keepdim=True)).numpy())

@@ -43,11 +43,16 @@ class Case:
     window: Window  # the size, length and rate of the video
     reference: Clip | None = None
     first_frame: Clip | None = None
+    last_frame: Clip | None = None  # of which the last is given
     rollout: tuple[str, int] | None = None  # the dataset and row whose noise is used, and whose end is the reference
-    first_row: DatasetRow | None = None  # whose picture is the first frame, in place of `first_frame`
+    first_row: DatasetRow | None = None  # whose own frames are given, in place of `first_frame` and `last_frame`
     seed: int | None = None  # of torch's generator itself, as in diffusers. Default: one that follows the caption
     origin: str = "a row of the validation file"
     size_origin: str = "the validation parquet's"
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self.first_frame or self.first_row)
 
 
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
@@ -63,6 +68,8 @@ def plan_cases(settings: ValidationSettings, model: Model, student: Student | No
 def fitted_to_student(case: Case, geometry: Geometry, student: Student | None) -> Case:
     """A student takes its own steps, and only a student is compared with a stored rollout."""
     check_blocks(case.window, geometry, student)
+    if student and geometry.can_keep_first_frame:  # it has learned from text alone
+        case = replace(case, first_frame=None)
     return replace(case, steps=len(student.timesteps)) if student else replace(case, rollout=None)
 
 
@@ -147,12 +154,17 @@ class CasePlanner:
         steps = settings.num_inference_steps or row.num_inference_steps or self._model.defaults.steps
         case = Case(number, row.caption, steps, window, size_origin=self._size_origin(row))
 
-        if geometry.takes_first_frame:
+        may_keep = geometry.can_keep_first_frame and window.frames > 1
+        if geometry.takes_first_frame or (may_keep and clip and (row.image_path or self._model.starts_from_pictures)):
             if clip is None:
                 raise RequestError(
                     f"{row.where} has no first frame, which I2V needs. Give it an image_path or video_path."
                 )
             case = replace(case, first_frame=replace(clip, window=replace(window, frames=1)))
+        if geometry.takes_last_frame:
+            case = replace(
+                case, last_frame=self._last_frame(row, window) if row.last_image_path or not row.video_path else clip
+            )
         if row.video_path and clip:
             available = 1 if clip.probe.is_image else retimed_count(clip.probe.duration, fps) - window.start
             if available < window.frames:
@@ -162,6 +174,18 @@ class CasePlanner:
                 )
             case = replace(case, reference=clip)
         return case
+
+    def _last_frame(self, row: ValidationRow, window: Window) -> Clip:
+        if not (source := row.last_image_path) or not source.file:
+            raise RequestError(
+                f"{row.where} has no last frame, which FLF2V needs. Give --last-image, or a row's last_image_path."
+            )
+        if window.frames == 1:
+            raise RequestError(f"{row.where}: a first and a last frame need more than one. Raise --num-frames.")
+        probe = usable_probe(row, source, self._facts)
+        frames = 1 if probe.is_image else window.frames
+        own = Window(0, frames, window.height, window.width, window.fps, corrections=self._framing.corrections(probe))
+        return Clip(source.file, probe, own)
 
     def _size_origin(self, row: ValidationRow) -> str:
         default = "the dataset's" if self._dataset else "the model's own; for a dataset's, give --data-path"

@@ -84,9 +84,12 @@ def _of_the_base(own: Generation) -> list[Generation]:
     }
     settings, model = own.settings.model_copy(update=changes), open_model(name, own.settings.cache)
     trained_on = {
-        key: own.model.note[key] for key in ("data_path", "data_version", "held_out") if key in own.model.note
+        key: own.model.note[key]
+        for key in ("data_path", "data_version", "held_out")
+        if key in own.model.note and dataset
     }
-    cases = plan_cases(settings, replace(model, note=model.note | trained_on) if dataset else model)
+    trained_on["first_frame_rate"] = own.model.note.get("first_frame_rate")
+    cases = plan_cases(settings, replace(model, note=model.note | trained_on))
     return [Generation(settings, model, [case for case in cases if case.number in referenced])]
 
 

@@ -19,7 +19,7 @@ from fastvideo_core.media.pixels import fit, read_window
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.latents import normalized_latents
+from fastvideo_core.models.latents import normalize, normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import Precision, resolve_precision
@@ -72,31 +72,35 @@ class ConditionEncoder:
         release_memory()
         return texts
 
-    def first_picture(self, case: Case) -> Tensor:
-        """Return an I2V case's first frame, as uint8 [1, 3, H, W]. A training row holds it only as a latent."""
+    def pictures(self, case: Case) -> Tensor:
+        """Return a case's first and any last frame, as uint8 [N, 3, H, W]. A training row holds them only as latents."""
         if case.first_frame:
-            return read_clip(case.first_frame, self._cache)
+            return torch.cat(
+                [read_clip(each, self._cache)[-1:] for each in (case.first_frame, case.last_frame) if each]
+            )
         assert case.first_row
         row = open_dataset(case.first_row.dataset, version=case.first_row.version)[case.first_row.position]
-        picture = self.vae.decode(normalized_latents(row, self._model.geometry)[:, :1])
-        return fit(picture[0], case.window.height, case.window.width, from_top=False)[None]
+        latents, has_last = normalized_latents(row, self._model.geometry), self._model.geometry.takes_last_frame
+        frames = self.vae.decode(latents)[[0, -1]] if has_last else self.vae.decode(latents[:, :1])
+        return torch.stack([fit(frame, case.window.height, case.window.width, from_top=False) for frame in frames])
 
     def conditions(
         self,
         case: Case,
         text: Tensor,
         negative: Tensor | None,
-        picture: Tensor | None = None,
+        pictures: Tensor | None = None,
         features: Tensor | None = None,
     ) -> Conditions:
-        """Add any first frame to the texts. Its `picture`, uint8 [1, 3, H, W], and `features` default to the case's."""
-        model = self._model
-        if not model.geometry.takes_first_frame:
-            return Conditions(text, negative, fps=case.window.fps)
-        if picture is None:
-            picture = self.first_picture(case)
-        if features is None and model.geometry.image_tokens:
-            features = model.family.image_encoder(model, "fp32", self._device).encode(picture)[0]
-        return Conditions(
-            text, negative, self.vae.encode_condition(picture, case.window.frames)[0], features, case.window.fps
-        )
+        """Add any given frames to the texts. Their `pictures`, uint8 [N, 3, H, W], and `features` default to the case's."""
+        model, window, first_frame = self._model, case.window, None
+        if pictures is None and case.has_pictures:
+            pictures = self.pictures(case)
+        if pictures is not None and model.geometry.takes_first_frame:
+            last = pictures[1:] if len(pictures) > 1 else None
+            first_frame = self.vae.encode_condition(pictures[:1], window.frames, last)[0]
+            if features is None and model.geometry.image_tokens:
+                features = model.family.image_encoder(model, "fp32", self._device).encode(pictures).flatten(0, 1)
+        elif pictures is not None:
+            first_frame = normalize(self.vae.encode(pictures[None])[0][0], model.geometry)
+        return Conditions(text, negative, first_frame, features, window.fps)

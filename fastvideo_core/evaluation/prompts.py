@@ -24,20 +24,21 @@ def prompt_cases(settings: PromptSettings, model: Model) -> list[Case]:
     rows = [ValidationRow("--prompt", prompt) for prompt in settings.prompt]
     if settings.prompt_file:
         rows += read_validation_file(settings.prompt_file, settings.cache, settings.charset)
-    image = None
-    if settings.image:
-        if not model.geometry.takes_first_frame:
-            raise RequestError(f"{model.name} generates from text alone. Leave out --image, or use an I2V model.")
-        if not (file := stat(settings.image)):
-            raise RequestError(f"The image {settings.image} does not exist. Check --image.")
-        image = Entry(name_of(settings.image), (), file)
+    geometry = model.geometry
+    takes_picture = geometry.takes_first_frame or (geometry.can_keep_first_frame and not Student.of(model))
+    if settings.image and not takes_picture:
+        raise RequestError(f"{model.name} generates from text alone. Leave out --image, or use an I2V model.")
+    if settings.last_image and not geometry.takes_last_frame:
+        raise RequestError(f"{model.name} takes no last frame. Leave out --last-image, or use an FLF2V model.")
+    image, last_image = _picture(settings.image, "--image"), _picture(settings.last_image, "--last-image")
     words = [word for note in (model.note, *(each.note for each in model.loras)) if (word := note.get("trigger_word"))]
     shared = settings.model_dump(include=ValidationSettings.model_fields.keys() - {"max_samples"})
     planner, cases = CasePlanner(ValidationSettings.parse(shared | {"output_dir": "."}), model), []
     for number, row in enumerate(rows):
-        picture = (row.image_path or row.video_path or image) if model.geometry.takes_first_frame else None
+        picture = (row.image_path or row.video_path or image) if takes_picture else None
         if model.geometry.takes_first_frame and not picture:
             raise RequestError(f"{model.name} needs a first frame. Give --image, or an image_path in each row.")
+        row = replace(row, last_image_path=row.last_image_path or row.video_path or last_image)
         caption = filled_in(row.caption, words[0] if words else None)
         case = planner.case(number, replace(row, caption=caption, image_path=picture, video_path=None))
         if case.first_frame and not (settings.height or settings.width or row.height or row.width):
@@ -51,3 +52,11 @@ def prompt_cases(settings: PromptSettings, model: Model) -> list[Case]:
         if lacking := sum(not has_word(case.caption, word) for case in cases):
             log.warning("%d of the prompts lack the trigger word '%s'.", lacking, word)
     return cases
+
+
+def _picture(location: str | None, flag: str) -> Entry | None:
+    if not location:
+        return None
+    if not (file := stat(location)):
+        raise RequestError(f"The image {location} does not exist. Check {flag}.")
+    return Entry(name_of(location), (), file)

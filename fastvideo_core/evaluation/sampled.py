@@ -19,6 +19,7 @@ def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str,
         "lora": [":".join(filter(None, [each.name, f"{each.strength:g}", each.expert])) for each in model.loras],
         "prompt": case.caption,
         "image": case.first_frame and case.first_frame.file.url,
+        **({"last_image": case.last_frame.file.url} if case.last_frame else {}),
         "seed": case.seed,
         "height": window.height,
         "width": window.width,
@@ -36,4 +37,5 @@ def key_of_video(settings: SamplingSettings, model: Model, weights: str, case: C
     """`weights` is the model's `weights_key`."""
     picture = case.first_frame and content_digest(case.first_frame.file, settings.cache)
     content = {"model_path": weights, "lora": None, "image": picture or (case.first_row and case.first_row.key)}
+    content |= {"last_image": content_digest(case.last_frame.file, settings.cache)} if case.last_frame else {}
     return key_of(_VERSION, described(settings, model, case) | content, settings.vae_tiling)

@@ -75,7 +75,7 @@ class Sampler:
             return velocities.run_pipeline(
                 self.encoder.vae,
                 texts=(text, negative),
-                pictures=self.encoder.first_picture(case) if self._model.geometry.takes_first_frame else None,
+                pictures=self.encoder.pictures(case) if case.has_pictures else None,
                 size=(window.frames, window.height, window.width),
                 steps=case.steps,
                 scales=(guidance.scale, guidance.low_noise_scale),

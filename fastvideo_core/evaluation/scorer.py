@@ -55,9 +55,10 @@ class VideoScorer:
             reference = read_clip(case.reference, self._cache)
         else:
             return VideoResult(**found)
-        # I2V is handed its first frame, which proves nothing.
-        given = int(self._geometry.takes_first_frame and len(frames) > 1)
-        scores = score(frames[given:], reference[given:])
+        own = slice(None)  # frames that it was handed prove nothing
+        if len(frames) > 1 and (case.has_pictures or self._geometry.takes_first_frame):
+            own = slice(1, -1 if self._geometry.takes_last_frame else None)
+        scores = score(frames[own], reference[own])
         beside = self.save(f"{name}_beside_reference", torch.cat([frames, reference], dim=3), case)
         return VideoResult(**found, **scores.summary(), beside_reference=beside, ssim_by_frame=list(scores.ssim))
 

@@ -57,7 +57,9 @@ class PromptSettings(SamplingSettings):
     prompt_file: Location | None = None
     """A file with a prompt on each line, or a validation file, whose rows may have their own image and size."""
     image: Location | None = None
-    """The first frame, for an I2V model. Without --height and --width, the video takes its shape."""
+    """The first frame, for a model that takes one. Without --height and --width, the video takes its shape."""
+    last_image: Location | None = None
+    """The last frame, for an FLF2V model."""
 
 
 class ValidationSettings(SamplingSettings):

@@ -25,7 +25,7 @@ class Conditions:
 
     text: Tensor  # [L, D]
     negative_text: Tensor | None = None  # None without guidance
-    first_frame: Tensor | None = None  # normalised [C, t, h, w]
+    first_frame: Tensor | None = None  # normalised [C, t, h, w], with any last frame; [C, 1, h, w] if it is kept
     image_features: Tensor | None = None  # [tokens, D]
     fps: float | None = None  # default: the model's own
 

@@ -37,7 +37,7 @@ class Vae(Protocol):
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posterior's raw mean and deviation, each [B, C, t, h, w], for uint8 [B, T, 3, H, W]."""
 
-    def encode_condition(self, first_frames: Tensor, length: int) -> Tensor:
+    def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
         """Return the normalised latents by which uint8 [B, 3, H, W] condition videos of `length` frames."""
 
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:

@@ -22,6 +22,8 @@ class Geometry:
     image_dim: int
     takes_first_frame: bool  # whether the transformer's input has condition channels
     native: tuple[int, int, int, float]  # the height, width, frames and fps that it was trained at
+    takes_last_frame: bool = False  # besides the first. `image_tokens` then counts both pictures'
+    can_keep_first_frame: bool = False  # whether a clean first latent frame may stand in the noisy one's place
     least_side: int = 0  # in pixels
     takes_fps: bool = False  # then a row's `fps` is that of its latents, and otherwise that of its source
     fills_text: bool = False  # whether every embedding has `text_length` tokens. Zeros then do not stand for no caption
@@ -30,7 +32,12 @@ class Geometry:
     @property
     def task(self) -> str:
         """The task whose rows flow matching can train this model on."""
-        return "i2v" if self.takes_first_frame else "t2v"
+        return "flf2v" if self.takes_last_frame else "i2v" if self.takes_first_frame else "t2v"
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """That task, and any other whose rows serve as well."""
+        return (self.task, "i2v") if self.can_keep_first_frame else (self.task,)
 
     @property
     def channels(self) -> int:

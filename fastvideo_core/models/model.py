@@ -50,6 +50,11 @@ class Model:
         """The one transformer's component, or the high-noise and the low-noise expert's."""
         return [name for name in ("transformer", "transformer_2") if name in self.files]
 
+    @property
+    def starts_from_pictures(self) -> bool:
+        """Whether it is given its reference's first frame: it needs one, or has been trained with them."""
+        return self.geometry.takes_first_frame or bool(self.note.get("first_frame_rate"))
+
     def expert_at(self, sigma: float) -> str:
         """Name the transformer that works at a noise level."""
         return self.transformers[0 if sigma >= (self.family.boundary(self) or 0) - 1e-9 else -1]

@@ -16,6 +16,8 @@ def check_task(task: str, model: Model) -> None:
     """Refuse a task for which the model's family makes no rows."""
     if task == "ode_trajectory":
         model.family.require("rollouts", "Use --preprocess-task t2v.")
+    if (task == "flf2v") != model.geometry.takes_last_frame and task not in ("t2v", "text_only"):
+        raise RequestError(f"{model.name} makes no {task} rows. Use --preprocess-task {model.geometry.task}.")
     if task == "i2v":
         model.family.require("first frames", "Use --preprocess-task t2v.")
 

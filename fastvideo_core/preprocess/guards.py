@@ -28,7 +28,7 @@ def lasting_warnings(plan: Plan) -> list[str]:
 def _task_warning(recipe: Recipe) -> str | None:
     """It is no error: a family's models share their encoders, so the rows may be meant for another."""
     task, suited = recipe.schema.name, recipe.geometry.task
-    if task not in ("t2v", "i2v") or task == suited:
+    if task not in ("t2v", "i2v") or task in recipe.geometry.tasks:
         return None
     return f"{recipe.model.name} cannot be trained on {task} rows. To train it, give --preprocess-task {suited}."
 

@@ -131,6 +131,7 @@ SCHEMAS = {
     for schema in (
         _schema("t2v", _LATENT, _TEXT, *_about_video()),
         _schema("i2v", _LATENT, _TEXT, _optional(_CLIP), _FIRST_FRAME, _IMAGE, *_about_video()),
+        _schema("flf2v", _LATENT, _TEXT, replace(_CLIP, dims=(2, "P", "E")), _FIRST_FRAME, *_about_video()),
         _schema("text_only", _TEXT, _CAPTION),
         _schema("ode_trajectory_text_only", _TEXT, *_TRAJECTORY, *_about("text"), _NOISE_SEED),
         _schema(

@@ -34,4 +34,6 @@ def sample_with_scheduler(
         velocity = guided_velocity(model, velocities, conditions, guidance, state, level)
         with torch.autocast(noise.device.type, enabled=False):
             state = scheduler.step(velocity[None], timestep, state[None]).prev_sample[0]
+    if conditions.first_frame is not None and not model.geometry.takes_first_frame:
+        state[:, :1] = conditions.first_frame
     return state

@@ -21,7 +21,7 @@ def _text_means_text_only(task: Any) -> Any:
     return "text_only" if task == "text" else task
 
 
-Task = Annotated[Literal["t2v", "i2v", "text_only", "ode_trajectory"], BeforeValidator(_text_means_text_only)]
+Task = Annotated[Literal["t2v", "i2v", "flf2v", "text_only", "ode_trajectory"], BeforeValidator(_text_means_text_only)]
 
 
 class WindowSettings(Settings):

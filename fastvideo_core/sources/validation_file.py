@@ -24,7 +24,7 @@ from fastvideo_core.sources.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, rea
 
 log = logging.getLogger(__name__)
 
-_PATHS = ("image_path", "video_path", "control_image_path", "control_video_path")
+_PATHS = ("image_path", "video_path", "control_image_path", "control_video_path", "last_image_path")
 _NUMBERS = ("height", "width", "num_frames", "num_inference_steps")
 _NUMBER = re.compile(r"\d+(\.\d\d?|(\.\d+)?[eE]\+?0?\d)?")
 _TITLE_ROWS = 5
@@ -45,6 +45,7 @@ class ValidationRow:
     width: int | None = None
     num_frames: int | None = None
     num_inference_steps: int | None = None
+    last_image_path: Entry | None = None
 
     @property
     def media(self) -> list[Entry]:

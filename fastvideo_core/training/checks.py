@@ -38,6 +38,12 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     for feature, (is_asked, flag) in asked.items():
         if is_asked:
             model.family.require(feature, f"Leave out {flag}.")
+    geometry, is_student = model.geometry, asked["students"][0]
+    if settings.first_frame_rate is not None and (is_student or not geometry.can_keep_first_frame):
+        raise RequestError("--first-frame-rate is for fine-tuning a TI2V model. Leave it out.")
+    if geometry.takes_last_frame and (is_student or settings.num_latent_t):
+        what = "--num-latent-t, which would cut it off" if settings.num_latent_t else asked["students"][1]
+        raise RequestError(f"{model.name} is given its last frame, so leave out {what}.")
     experts = len(model.transformers) > 1
     if experts and (settings.method.causal or settings.method.distils):
         raise RequestError(f"{model.name} has two experts, and a student has one. Start from a model with one.")

@@ -18,8 +18,8 @@ EXPORTED = ""  # the name of the network that is validated and exported
 Role = Literal["exported", "trained", "frozen"]  # of a network. The exported one is trained too
 
 
-def _own_task(geometry: Geometry) -> tuple[str, ...]:
-    return (geometry.task,)
+def _own_tasks(geometry: Geometry) -> tuple[str, ...]:
+    return geometry.tasks
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Method:
     """Holds the networks and their optimisers, and takes a step."""
     networks: Mapping[str, Literal["trained", "frozen"]] = field(default_factory=dict)
     """Those besides the exported one, by name. Each starts as the base model, and attends to the whole video."""
-    schemas: Callable[[Geometry], tuple[str, ...]] = _own_task
+    schemas: Callable[[Geometry], tuple[str, ...]] = _own_tasks
     """The kinds of row that it takes for a model. Messages recommend the first."""
     latents_column: str = "vae_latent"
     """The column whose last four dimensions are a sample's size."""

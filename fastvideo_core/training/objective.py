@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -26,6 +26,7 @@ class Example:
     name: str  # for messages
     video: DenoiserInput
     target: Tensor  # [C, t, h, w]
+    given_frames: int = field(default=0, kw_only=True)  # at the start, which are clean and have no loss
 
 
 class Objective(ABC):
@@ -61,7 +62,8 @@ class Objective(ABC):
         for column, needed in ((condition, geometry.takes_first_frame), ("clip_feature", geometry.image_tokens)):
             if needed and row.get(column) is None:
                 raise RequestError(f"The rows have no {column}, which this model needs. Preprocess with it.")
-        if row.get(condition) is not None and not geometry.takes_first_frame:
+        is_served = geometry.takes_first_frame or (geometry.can_keep_first_frame and not self.student)
+        if row.get(condition) is not None and not is_served:
             raise RequestError(
                 "The trajectories follow a first frame, which this model cannot take. Train an I2V model."
             )
@@ -74,10 +76,14 @@ class Objective(ABC):
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
         """Return the float32 scalar loss of the model's [C, t, h, w] answer to one example."""
 
-    def conditioned(self, row: Row, noisy: Tensor, timesteps: Tensor, target: Tensor, *, captioned: bool) -> Example:
-        """Return the example of noisy [C, t, h, w] latents under the row's caption and first frame."""
+    def conditioned(
+        self, row: Row, noisy: Tensor, timesteps: Tensor, target: Tensor, *, captioned: bool, kept: Tensor | None = None
+    ) -> Example:
+        """Return the example of noisy [C, t, h, w] latents under the row's conditions, and any `kept` first frame."""
         conditions = row_conditions(row, self.model.geometry, self.first_frame_column)
+        if kept is not None:
+            conditions = replace(conditions, first_frame=kept)
         if not captioned:
             conditions = replace(conditions, text=conditions.text[:0] if self._no_caption is None else self._no_caption)
         video = self.model.family.condition(self.model, noisy, timesteps, conditions)
-        return Example(str(row.get("file_name") or row["id"]), video, target)
+        return Example(str(row.get("file_name") or row["id"]), video, target, given_frames=int(kept is not None))

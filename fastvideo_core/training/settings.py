@@ -88,6 +88,8 @@ class _LearningSettings(Settings):
     """Until this step the average just follows the weights."""
     training_cfg_rate: float | None = Field(None, ge=0, le=1)
     """How often a caption is left out. Default: the model's own, 0.1 for Wan; 0 for a student."""
+    first_frame_rate: float | None = Field(None, ge=0, le=1)
+    """For TI2V, the share of samples that are given their first frame. Default: 0 on t2v rows, and 1 on i2v rows."""
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
     """How flow matching draws noise levels, before the shift."""
     flow_shift: PositiveFloat | None = None

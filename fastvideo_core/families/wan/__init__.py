@@ -25,12 +25,12 @@ _TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v
 
 
 class Wan(Family):
-    """Wan's T2V and I2V models, with one transformer or two experts, and TI2V from text."""
+    """Wan's T2V, I2V, TI2V and FLF2V models, with one transformer or two experts."""
 
     name, supports = "Wan", get_args(Feature)
     classes, encoder_components, tiny_models = _CLASSES, _ENCODERS, _TINY
     weighted = (*_CLASSES, "image_encoder", "transformer_2")
-    advice = "Use a Wan T2V, I2V or TI2V model."
+    advice = "Use a Wan T2V, I2V, TI2V or FLF2V model."
     text_length = configs.TEXT_LENGTH
     # Published with Wan2.1 by its authors, and the one that their models were tuned with.
     negative_prompt = (
@@ -54,6 +54,8 @@ class Wan(Family):
         return model.index.get("boundary_ratio")
 
     def parts(self, model: Model, task: str) -> tuple[str, ...]:
+        if task == "flf2v":
+            return "latent", "ends_condition", "ends_clip"
         first_frame = ("condition", "clip") if model.geometry.image_tokens else ("condition",)
         return ("latent", *first_frame) if task == "i2v" else ("latent",)
 

@@ -12,6 +12,7 @@ TEXT_LENGTH = 512
 _HEADS_OF_14B = 40
 # Height, width, frames and fps that each generation of Wan was trained at, by its VAE's spatial compression.
 _NATIVE = {8: (480, 832, 81, 16.0), 16: (704, 1280, 121, 24.0)}
+_NATIVE_OF_FLF2V = 720, 1280, 81, 16.0
 
 _FULL_WIDTH = {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256}
 _COMMON = {
@@ -34,10 +35,7 @@ SUGGESTED = {
 
 def geometry(model: Model) -> Geometry:
     vae, transformer, image = model.configs["vae"], model.configs["transformer"], model.configs.get("image_encoder")
-    if transformer.get("pos_embed_seq_len"):
-        raise RequestError(
-            f"{model.name} cannot be trained or run: it takes a first and a last frame. {model.family.advice}"
-        )
+    pictures = 2 if transformer.get("pos_embed_seq_len") else 1
     halvings = vae.get("temperal_downsample", [False, True, True])
     spatial = 2 ** len(halvings) * (vae.get("patch_size") or 1)
     return Geometry(
@@ -48,10 +46,12 @@ def geometry(model: Model) -> Geometry:
         latents_std=tuple(vae["latents_std"]),
         text_length=TEXT_LENGTH,
         text_dim=transformer["text_dim"],
-        image_tokens=(image["image_size"] // image["patch_size"]) ** 2 + 1 if image else 0,
+        image_tokens=pictures * ((image["image_size"] // image["patch_size"]) ** 2 + 1) if image else 0,
         image_dim=image["hidden_size"] if image else 0,
         takes_first_frame=transformer["in_channels"] > len(vae["latents_mean"]),
-        native=_NATIVE.get(spatial, _NATIVE[8]),
+        native=_NATIVE_OF_FLF2V if pictures == 2 else _NATIVE.get(spatial, _NATIVE[8]),
+        takes_last_frame=pictures == 2,
+        can_keep_first_frame=bool(model.index.get("expand_timesteps")),
     )
 
 
@@ -60,7 +60,9 @@ def defaults(model: Model) -> Defaults:
     takes_first_frame = model.geometry.takes_first_frame
     if len(model.transformers) > 1:
         return Defaults(5.0, 3.5, 3.5, 5.0) if takes_first_frame else Defaults(12.0, 4.0, 3.0, 12.0)
-    if model.index.get("expand_timesteps"):
+    if model.geometry.takes_last_frame:
+        return Defaults(16.0, 5.5, 5.5, 16.0)
+    if model.geometry.can_keep_first_frame:
         return Defaults(5.0, 5.0, 5.0, 5.0)
     if model.configs["transformer"]["num_attention_heads"] != _HEADS_OF_14B:
         return Defaults(5.0, 6.0, 6.0, 3.0)
@@ -81,6 +83,8 @@ def check_trainable(model: Model, component: str) -> None:
         "its patches span several frames": sizes.patch[0] != 1,
         "its weights are quantised": config.get("quantization_config"),
         "it needs image features and has no image_encoder": config.get("image_dim") and not sizes.image_tokens,
+        "its image encoder does not suit its pos_embed_seq_len": config.get("pos_embed_seq_len")
+        not in (None, 0, sizes.image_tokens),
     }
     for obstacle in (reason for reason, holds in obstacles.items() if holds):
         raise RequestError(f"{model.name} cannot be trained: {obstacle}. Use a Wan T2V or I2V model.")

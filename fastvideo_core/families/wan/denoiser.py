@@ -84,7 +84,7 @@ class WanDenoiser(Denoiser):
         modulation = embedder.time_proj(F.silu(time)).unflatten(1, (6, -1)).float()
         text = embedder.text_embedder(torch.stack([video.text for video in videos]))
         images = [video.image for video in videos if video.image is not None]
-        image = embedder.image_embedder(torch.stack(images)) if images else None
+        image = embedder.image_embedder(by_picture(torch.stack(images), embedder)) if images else None
 
         if torch.is_grad_enabled() and not tokens.requires_grad:  # or the first block would be compiled apart
             tokens.requires_grad_()
@@ -210,6 +210,11 @@ class _Block(Block):
 
         normed = by_time.map(_modulated, [self.norm3(tokens.float())], [ffn_shift, ffn_scale]).type_as(tokens)
         return by_time.map(torch.addcmul, [tokens, self.ffn(normed)], [ffn_gate]).type_as(tokens)
+
+
+def by_picture(features: Tensor, embedder: Any) -> Tensor:
+    """Give FLF2V's two pictures a row each of [videos, tokens, D]. Its image embedder joins them again."""
+    return features if embedder.image_embedder.pos_embed is None else features.unflatten(1, (2, -1)).flatten(0, 1)
 
 
 def _modulated(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

@@ -66,12 +66,19 @@ class WanVae:
         return posterior.mean.float().cpu(), posterior.std.float().cpu()
 
     @torch.inference_mode()
-    def encode_condition(self, first_frames: Tensor, length: int) -> Tensor:
-        """Encode each frame followed by zeros up to `length` frames."""
+    def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
+        """Encode each first frame followed by zeros up to `length` frames, of which the last may be given too."""
         self._choose(length, *first_frames.shape[1:])
         pictures, streaming = self._input(first_frames), self._for_conditions
         with self._arithmetic(self.variant):
-            if streaming:
+            if last_frames is not None and length > 1:
+                videos = F.pad(pictures[:, None], (0, 0) * 3 + (0, length - 1))
+                videos[:, -1] = self._input(last_frames)
+                if streaming:
+                    means = torch.stack([self._encoder(streaming).encode(video, length) for video in videos])
+                else:
+                    means = self._stock(videos.transpose(1, 2))
+            elif streaming:
                 means = torch.stack([self._condition(streaming, picture, length) for picture in pictures])
             else:
                 means = self._stock(F.pad(pictures[:, :, None], (0, 0, 0, 0, 0, length - 1)))

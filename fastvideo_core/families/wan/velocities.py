@@ -1,6 +1,7 @@
 """A model's transformers for sampling: diffusers' own forward pass, or the variant of it that wins the race."""
 
 import copy
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fastvideo_core.families.wan.denoiser import WanDenoiser
+from fastvideo_core.families.wan.denoiser import WanDenoiser, by_picture
 from fastvideo_core.families.wan.encoders import ClipEncoder
 from fastvideo_core.families.wan.experts import Experts
 from fastvideo_core.families.wan.sizes import WanSize
@@ -40,7 +41,7 @@ class WanVelocityModel(VelocityModel):
             racer,
             calls,
         )
-        self._pipeline: Any = None
+        self._pipelines: dict[bool, Any] = {}  # by whether they take pictures
         self._forwards: dict[str, _Forward] = {}
         self._attention, self._variant, self._raced_tokens = STOCK, "", 0
 
@@ -78,12 +79,14 @@ class WanVelocityModel(VelocityModel):
         scales: tuple[float, float],
         random: torch.Generator,
     ) -> Tensor:
-        self._pipeline = self._pipeline or self._load_pipeline(vae)
+        if (is_given := pictures is not None) not in self._pipelines:
+            self._pipelines[is_given] = self._load_pipeline(vae, takes_pictures=is_given)
         prompt, negative = (pad_text(text, WanDenoiser.text_length)[None].to(self._racer.device) for text in texts)
         optional: dict[str, Any] = {"guidance_scale_2": scales[1]} if len(self._model.transformers) > 1 else {}
         if pictures is not None:
-            optional["image"] = Image.fromarray(pictures[0].permute(1, 2, 0).numpy())
-        latents: Tensor = self._pipeline(
+            images = map(Image.fromarray, pictures.permute(0, 2, 3, 1).numpy())
+            optional |= dict(zip(("image", "last_image"), images, strict=False))
+        latents: Tensor = self._pipelines[is_given](
             **optional,
             **dict(zip(("num_frames", "height", "width"), size, strict=True)),
             prompt_embeds=prompt,
@@ -95,14 +98,14 @@ class WanVelocityModel(VelocityModel):
         ).frames[0]
         return latents
 
-    def _load_pipeline(self, vae: Vae) -> Any:
+    def _load_pipeline(self, vae: Vae, *, takes_pictures: bool) -> Any:
         model = self._model
         parts = self._experts.by_component | {"scheduler": load_scheduler(model)}
         parts |= {name: model.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in model.index}
         if model.geometry.image_tokens:
             clip = ClipEncoder(model, "fp32", self._racer.device)
             parts |= {"image_encoder": clip.module, "image_processor": clip.processor}
-        kind: Any = diffusers.WanImageToVideoPipeline if model.geometry.takes_first_frame else diffusers.WanPipeline
+        kind: Any = diffusers.WanImageToVideoPipeline if takes_pictures else diffusers.WanPipeline
         pipeline = kind(tokenizer=None, text_encoder=None, vae=vae.module, **parts)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
@@ -154,8 +157,12 @@ def stock_velocities(transformer: Any, videos: Sequence[DenoiserInput]) -> list[
         tensors = [getattr(video, name) for video in videos]
         return None if tensors[0] is None else torch.stack(tensors).to(_dtype(transformer))
 
-    timesteps = torch.cat([video.timesteps for video in videos])
-    return list(transformer(stacked("latents"), timesteps, stacked("text"), stacked("image")).sample.float())
+    timesteps, image = torch.stack([video.timesteps for video in videos]), stacked("image")
+    if (spans := timesteps.shape[1]) > 1:  # it takes one for a video, or one for each token
+        tokens = math.prod(videos[0].latents.shape[1:]) // math.prod(transformer.config.patch_size)
+        timesteps = timesteps.repeat_interleave(tokens // spans, dim=1)
+    image = None if image is None else by_picture(image, transformer.condition_embedder)
+    return list(transformer(stacked("latents"), timesteps.squeeze(1), stacked("text"), image).sample.float())
 
 
 def _dtype(transformer: Any) -> torch.dtype:

@@ -112,7 +112,8 @@ def _cases_of(
     rows: list[Row], parquet: Dataset, wanted: ValidationSettings, model: Model, student: Student | None
 ) -> list[Case]:
     """Make cases of the rows. Their references come from the parquet's own input file, while that still agrees."""
-    if any(row["media_type"] == "video" for row in rows) and (parquet.manifest or wanted.validation_dataset_file):
+    kinds = {"video", "image"} if _takes_pictures(model) and rows[0].get("pil_image") is None else {"video"}
+    if any(row["media_type"] in kinds for row in rows) and (parquet.manifest or wanted.validation_dataset_file):
         try:
             cases = plan_cases(
                 wanted.model_copy(update={"data_path": parquet.root} if parquet.manifest else {}), model, student
@@ -139,11 +140,15 @@ def _cases_of(
 
 def _first_frame(row: Row, case: Case, model: Model) -> tuple[Tensor | None, Tensor | None]:
     """Return the row's picture and its features, as far as they suit the case."""
-    if not model.geometry.takes_first_frame:
+    if row.get("pil_image") is None or not _takes_pictures(model):
+        if model.geometry.takes_first_frame and not case.first_frame:
+            raise RequestError("The validation parquet has no first frames. Give --validation-dataset-file.")
         return None, None
-    if row.get("pil_image") is None:
-        raise RequestError("The validation parquet has no first frames. Preprocess it with --preprocess-task i2v.")
     picture, size = to_bytes(row["pil_image"]), (case.window.height, case.window.width)
     if picture.shape[2:] == size:
         return picture, row["clip_feature"]
     return None if case.first_frame else fit(picture[0], *size, from_top=False)[None], None
+
+
+def _takes_pictures(model: Model) -> bool:
+    return model.geometry.takes_first_frame or model.geometry.can_keep_first_frame

@@ -26,6 +26,8 @@ class FlowMatching(Objective):
         is_open = not settings.flow_shift and settings.timestep_sampling == "uniform"
         self._has_own_levels = is_open and model.defaults.training_shift is None
         self._dropout = settings.caption_dropout(model)
+        has_pictures = model.geometry.can_keep_first_frame and (recipe or {}).get("schema") == "i2v"
+        self._keeping = float(has_pictures) if settings.first_frame_rate is None else settings.first_frame_rate
         self._quantiles = 0.0, 1.0
         if settings.expert and (boundary := model.family.boundary(model)):
             level = shifted(boundary, 1 / self._shift)
@@ -33,16 +35,22 @@ class FlowMatching(Objective):
             edge = level if uniform else NormalDist().cdf(math.log(level / (1 - level)))
             self._quantiles = (edge, 1.0) if settings.expert == "high" else (0.0, edge)
 
+    @property
+    def noted(self) -> dict[str, Any]:
+        return {"first_frame_rate": self._keeping} if self._keeping else {}
+
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
         clean = normalized_latents(row, self.model.geometry)[:, : self.settings.num_latent_t]
         sigma = self._sigma(self.model.geometry.tokens(clean.shape), random)
         captioned = bool(torch.rand((), generator=random) >= self._dropout) or held_out
         noise = torch.randn(clean.shape, generator=random)
         noisy = torch.lerp(clean, noise, sigma)
-        return self.conditioned(row, noisy, 1000 * sigma[None], noise - clean, captioned=captioned)
+        keeps = clean.shape[1] > 1 and torch.rand((), generator=random) < self._keeping
+        kept = clean[:, :1] if keeps else None
+        return self.conditioned(row, noisy, 1000 * sigma[None], noise - clean, captioned=captioned, kept=kept)
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
-        return (velocity - example.target).square().mean()
+        return (velocity - example.target)[:, example.given_frames :].square().mean()
 
     def _sigma(self, tokens: int, random: torch.Generator) -> Tensor:
         if self._has_own_levels:
