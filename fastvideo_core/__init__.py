@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fastvideo_core.comparison.in_process import compare_snapshots as compare_snapshots
     from fastvideo_core.comparison.result import ComparisonSummary as ComparisonSummary
     from fastvideo_core.comparison.settings import ComparisonSettings as ComparisonSettings
+    from fastvideo_core.conformance import Conformance as Conformance
     from fastvideo_core.curation.in_process import curate_clips as curate_clips
     from fastvideo_core.curation.scorer import Scorer as Scorer
     from fastvideo_core.curation.settings import CurationSettings as CurationSettings
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from fastvideo_core.judging.settings import JudgingSettings as JudgingSettings
     from fastvideo_core.loading.collate import collate as collate
     from fastvideo_core.loading.dataset import open_dataset as open_dataset
+    from fastvideo_core.models.family import Family as Family
     from fastvideo_core.packing.dataset import PackedDataset as PackedDataset
     from fastvideo_core.packing.segments import Lazy as Lazy
     from fastvideo_core.packing.segments import Sample as Sample
@@ -61,6 +63,7 @@ _NAMES_BY_MODULE = {
     "comparison.in_process": "compare_snapshots",
     "comparison.result": "ComparisonSummary",
     "comparison.settings": "ComparisonSettings",
+    "conformance": "Conformance",
     "curation.in_process": "curate_clips",
     "curation.scorer": "Scorer",
     "curation.settings": "CurationSettings",
@@ -76,6 +79,7 @@ _NAMES_BY_MODULE = {
     "judging.settings": "JudgingSettings",
     "loading.collate": "collate",
     "loading.dataset": "open_dataset",
+    "models.family": "Family",
     "packing.dataset": "PackedDataset",
     "packing.segments": "Lazy Sample Text TextTemplate VaeVideo VitVideo",
     "parts.part": "Part",

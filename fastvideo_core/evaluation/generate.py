@@ -83,7 +83,7 @@ def _of_the_base(own: Generation) -> list[Generation]:
         "min_ssim": None,
     }
     settings, model = own.settings.model_copy(update=changes), open_model(name, own.settings.cache)
-    trained_on = {
+    trained_on: dict[str, Any] = {
         key: own.model.note[key]
         for key in ("data_path", "data_version", "held_out")
         if key in own.model.note and dataset

@@ -73,7 +73,7 @@ class ConditionEncoder:
         return texts
 
     def pictures(self, case: Case) -> Tensor:
-        """Return a case's first and any last frame, as uint8 [N, 3, H, W]. A training row holds them only as latents."""
+        """Return a case's first and any last frame, as uint8 [N, 3, H, W]. A row holds them only as latents."""
         if case.first_frame:
             return torch.cat(
                 [read_clip(each, self._cache)[-1:] for each in (case.first_frame, case.last_frame) if each]
@@ -92,7 +92,7 @@ class ConditionEncoder:
         pictures: Tensor | None = None,
         features: Tensor | None = None,
     ) -> Conditions:
-        """Add any given frames to the texts. Their `pictures`, uint8 [N, 3, H, W], and `features` default to the case's."""
+        """Add any given frames to the texts. Their uint8 `pictures` and their `features` default to the case's."""
         model, window, first_frame = self._model, case.window, None
         if pictures is None and case.has_pictures:
             pictures = self.pictures(case)
