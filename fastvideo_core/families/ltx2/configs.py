@@ -1,0 +1,70 @@
+"""What an LTX-2 model's configs say of it: its geometry, its defaults, and whether it can be trained."""
+
+import math
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import Defaults
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.model import Model
+
+TEXT_LENGTH = 1024
+# Published with the model by Lightricks.
+NEGATIVE_PROMPT = (
+    "blurry, out of focus, overexposed, underexposed, low contrast, washed out colors, excessive noise, grainy "
+    "texture, poor lighting, flickering, motion blur, distorted proportions, unnatural skin tones, deformed facial "
+    "features, asymmetrical face, missing facial features, extra limbs, disfigured hands, wrong hand count, artifacts"
+    " around text, inconsistent perspective, camera shake, incorrect depth of field, background too sharp, background"
+    " clutter, distracting reflections, harsh shadows, inconsistent lighting direction, color banding, cartoonish "
+    "rendering, 3D CGI look, unrealistic materials, uncanny valley effect, incorrect ethnicity, wrong gender, "
+    "exaggerated expressions, wrong gaze direction, mismatched lip sync, silent or muted audio, distorted voice, "
+    "robotic voice, echo, background noise, off-sync audio, incorrect dialogue, added dialogue, repetitive speech, "
+    "jittery movement, awkward pauses, incorrect timing, unnatural transitions, inconsistent framing, tilted camera, "
+    "flat lighting, inconsistent tone, cinematic oversaturation, stylized filters, or AI artifacts."
+)
+
+_NATIVE = 512, 768, 121, 24.0
+
+
+def log_shift(tokens: int, fewest: int = 1024, most: int = 4096, low: float = 0.95, high: float = 2.05) -> float:
+    """Return the logarithm of the shift for a video: on a line through two points, which goes on beyond them."""
+    return low + (high - low) * (tokens - fewest) / (most - fewest)
+
+
+def geometry(model: Model) -> Geometry:
+    transformer = model.configs["transformer"]
+    temporal, spatial, _ = transformer["vae_scale_factors"]
+    channels, projects_text = model.configs["vae"]["latent_channels"], transformer.get("use_prompt_embeddings", True)
+    return Geometry(
+        spatial=spatial,
+        temporal=temporal,
+        patch=(transformer["patch_size_t"], transformer["patch_size"], transformer["patch_size"]),
+        latents_mean=(0.0,) * channels,  # the real ones are among the VAE's weights
+        latents_std=(1.0,) * channels,
+        text_length=TEXT_LENGTH,
+        text_dim=transformer["caption_channels" if projects_text else "cross_attention_dim"],
+        image_tokens=0,
+        image_dim=0,
+        takes_first_frame=False,
+        native=_NATIVE,
+        least_side=2 * spatial,  # the decoder pads by reflection
+        takes_fps=True,
+        fills_text=True,
+        is_normalized=True,
+    )
+
+
+def defaults(model: Model) -> Defaults:
+    height, width, frames, _ = _NATIVE
+    shift = math.exp(log_shift(model.geometry.tokens(model.geometry.latent_shape(frames, height, width))))
+    return Defaults(shift, guidance=3.0, low_noise_guidance=3.0, training_shift=None, steps=30, caption_dropout=0.0)
+
+
+def check_trainable(model: Model, component: str) -> None:
+    config = model.configs[component]
+    obstacles = {
+        "its tokens span several latents": set(model.geometry.patch) != {1},
+        "its weights are quantised": config.get("quantization_config"),
+        "it has other channels than its VAE": config["in_channels"] != model.geometry.channels,
+    }
+    for obstacle in (reason for reason, holds in obstacles.items() if holds):
+        raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")
