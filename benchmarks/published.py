@@ -1,5 +1,6 @@
-"""The configs of Wan's published models, without weights. The sizes are those of diffusers' conversion script."""
+"""The configs of published models, without weights. The sizes are those of diffusers' conversion scripts."""
 
+import inspect
 import json
 import shutil
 from pathlib import Path
@@ -16,6 +17,8 @@ _TRANSFORMERS: dict[str, dict[str, Any]] = {
     "Wan2.1-T2V-14B": _LARGE,
     "Wan2.1-I2V-14B-480P": _LARGE | {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120},
     "Wan2.1-I2V-14B-720P": _LARGE | {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120},
+    "Wan2.1-FLF2V-14B-720P": _LARGE
+    | {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120, "pos_embed_seq_len": 514},
     "Wan2.2-T2V-A14B": _LARGE,
     "Wan2.2-I2V-A14B": _LARGE | {"in_channels": 36},
     "Wan2.2-TI2V-5B": {
@@ -46,7 +49,9 @@ _CLIP = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 
 
 def write_configs(name: str, folder: Path, **transformer: Any) -> Path:
     """`name` may be a Hub id. `transformer` changes that component's config."""
-    name = name.removeprefix("Wan-AI/").removesuffix("-Diffusers")
+    if "LTX-2" in name:
+        return _write_ltx2(folder, transformer)
+    name = name.removeprefix("Wan-AI/").removesuffix("-Diffusers").removesuffix("-diffusers")
     sizes = _TRANSFORMERS[name] | {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256} | transformer
     has_clip, is_ti2v = "image_dim" in sizes, "TI2V" in name
     shutil.copytree(TINY / ("i2v" if has_clip else "t2v"), folder, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -66,4 +71,33 @@ def write_configs(name: str, folder: Path, **transformer: Any) -> Path:
         shutil.copytree(folder / "transformer", folder / "transformer_2")
         second = {"transformer_2": ["diffusers", "WanTransformer3DModel"]}
         change("model_index.json", second | {"boundary_ratio": 0.9 if "I2V" in name else 0.875})
+    return folder
+
+
+def _write_ltx2(folder: Path, transformer: dict[str, Any]) -> Path:
+    """diffusers' defaults are LTX-2's."""
+    import diffusers
+
+    gemma = {"hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48, "vocab_size": 262208}
+    gemma |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
+    index, configs = (
+        {"text_encoder": ["transformers", "Gemma3ForConditionalGeneration"]},
+        {"text_encoder": {"text_config": gemma}},
+    )
+    kinds = {
+        "transformer": "LTX2VideoTransformer3DModel",
+        "vae": "AutoencoderKLLTX2Video",
+        "connectors": "LTX2TextConnectors",
+    }
+    for component, kind in kinds.items():
+        defaults = {
+            name: each.default for name, each in inspect.signature(getattr(diffusers, kind).__init__).parameters.items()
+        }
+        del defaults["self"]
+        index[component], configs[component] = ["diffusers", kind], defaults
+    configs["transformer"] |= {"rope_type": "split"} | transformer
+    for component, config in configs.items():
+        (folder / component).mkdir(parents=True)
+        (folder / component / "config.json").write_text(json.dumps(config))
+    (folder / "model_index.json").write_text(json.dumps(index))
     return folder

@@ -1,13 +1,12 @@
 """A full-size training step on fake tensors and a fake process group: its memory and arithmetic, without a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from diffusers import AutoencoderKLWan
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -16,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 from fastvideo_core.media.pixels import to_bytes
 from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.distillation.objective import SeededExample
@@ -66,7 +66,11 @@ def fake_batch(model: Model, shape: tuple[int, ...]) -> Batch:
     geometry, channels = model.geometry, model.configs["transformer"]["in_channels"]
     image = torch.empty(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
     video = DenoiserInput(
-        torch.empty(channels, *shape[1:]), torch.empty(1), torch.empty(geometry.text_length, geometry.text_dim), image
+        torch.empty(channels, *shape[1:]),
+        torch.empty(1),
+        torch.empty(geometry.text_length, geometry.text_dim),
+        image,
+        geometry.native[3],
     )
     return Batch([SeededExample("", video, torch.empty(shape), 0)], torch.ones(1))
 
@@ -112,13 +116,20 @@ def traced_flops(settings: TrainSettings, model: Model, plan: MemoryPlan, shape:
 
 def traced_decoding(model: Model, shape: tuple[int, ...]) -> int:
     """The peak of decoding latents of this shape in tiles, weights included. cuDNN's workspace is not seen."""
-    with torch.device("meta"):
-        vae = AutoencoderKLWan.from_config(model.configs["vae"])
-    vae.enable_tiling()
+    return _traced_vae(model, lambda vae: (vae.enable_tiling(), to_bytes(vae.decode(torch.empty(1, *shape)).sample[0])))
+
+
+def traced_encoding(model: Model, size: tuple[int, int, int]) -> int:
+    """The same for diffusers' own encoding of so many frames, rows and columns."""
+    return _traced_vae(model, lambda vae: vae.encode(torch.empty(1, 3, *size)))
+
+
+def _traced_vae(model: Model, work: Callable[[Any], object]) -> int:
+    vae = empty_transformer(model, "vae")
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         tracker = _TotalTracker()
         tracker.track_external(*vae.to_empty(device=_CPU).parameters())
         with tracker:
-            to_bytes(vae.decode(torch.empty(1, *shape)).sample[0])
+            work(vae)
         peak: int = tracker.get_tracker_snapshot("peak")[_CPU]["Total"]
         return peak

@@ -4,12 +4,14 @@ import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 
 import fastvideo_core
 from fastvideo_core.config.settings import Settings, flag
+from fastvideo_core.families import FAMILIES
+from fastvideo_core.models.family import Feature
 from flows.cli import COMMANDS, app
 from flows.compare import compare
 from flows.curate import curate
@@ -120,7 +122,7 @@ def _library() -> str:
 
 
 def _flows() -> Iterator[str]:
-    yield "### flows\n\n| Prefect flow | Its class in `flows.settings` | Does |\n|---|---|---|"
+    yield "### flows\n\n| Prefect flow | Its settings | Does |\n|---|---|---|"
     for each in (
         curate,
         preprocess,
@@ -135,13 +137,25 @@ def _flows() -> Iterator[str]:
         judge,
         nightly,
     ):
-        settings = each.fn.__annotations__["settings"].__name__
+        kind = each.fn.__annotations__["settings"]
+        settings = f"{kind.__module__}.{kind.__name__}"
         yield f"| `{each.fn.__module__}.{each.name}(settings)` | `{settings}` | {_summary(each.fn)} |"
+
+
+def _families() -> Iterator[str]:
+    families = list(FAMILIES.values())
+    yield "## Families\n\nEach trains from text, in full or as a LoRA, and samples."
+    yield "What it lacks is refused before any weights load.\n"
+    yield f"| | {' | '.join(each.name for each in families)} |\n|---|{'---|' * len(families)}"
+    for feature in get_args(Feature):
+        cells = ("yes" if feature in each.supports else f"no: {each.obstacles[feature]}" for each in families)
+        yield f"| {feature} | {' | '.join(cells)} |"
+    yield ""
 
 
 def page() -> str:
     commands = [part for name in COMMANDS for part in _command(name)]
-    return "\n".join([_INTRODUCTION, *commands, _API, _library(), *_flows(), ""])
+    return "\n".join([_INTRODUCTION, *commands, *_families(), _API, _library(), *_flows(), ""])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from benchmarks.published import write_configs
+from benchmarks.tracing import traced_encoding
 from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.sizes import host_bytes
@@ -20,8 +21,8 @@ from tests.support.training import forecast
 
 PROJECT = Path(__file__).parents[2]
 NAMED = re.compile(r"(\d+) GPUs? of (\d+) GB and (\d+) GB of host memory")
-CONFIGS = [*sorted(PROJECT.glob("deployments/configs/*wan*.yaml")), PROJECT / "deployments/kuberay/rayjob.yaml"]
-GIB = 2**30
+CONFIGS = [*sorted(PROJECT.glob("deployments/configs/[!t]*.yaml")), PROJECT / "deployments/kuberay/rayjob.yaml"]
+GIB, GEMMA = 2**30, 27.3e9  # the second with its vision tower and the connectors
 # In bytes. The encoders' weights are the published ones, and the VAE's peaks were measured on an H100 at 832x480.
 UMT5, CLIP, ENCODING, CONDITION, CUDA, ACTOR = 11.4e9, 2.6e9, 7.3e9, 9.8e9, 1.5e9, 3e9
 
@@ -54,13 +55,16 @@ def sampling_bytes(model, blocks_on_host=False):
     size = model.family.transformer_size(model)
     share = 2 / size.layers if blocks_on_host else 1  # the block at work, and the next
     weights = size.outside_blocks + share * (size.total - size.outside_blocks)
-    return 2 * weights + 21 * 30 * 52 * (3 * 2 * size.ffn_width + 24 * size.width)
+    return 2 * weights + 21 * 30 * 52 * (3 * 2 * getattr(size, "ffn_width", 4 * size.width) + 24 * size.width)
 
 
 def assert_preprocessing_fits(settings, node, folder):
     model = model_of(settings, folder)
     assert (settings.max_height or 480) * (settings.max_width or 832) <= 480 * 832
     encoding = UMT5 + (CLIP + CONDITION if model.geometry.takes_first_frame else ENCODING)
+    if model.family.name == "LTX-2":  # whose VAE takes a whole clip at once
+        frames = settings.num_frames, settings.max_height, settings.max_width
+        encoding = GEMMA + traced_encoding(model, frames)
     rollout = UMT5 + sampling_bytes(model) if settings.preprocess_task == "ode_trajectory" else 0
     assert CUDA + max(encoding, rollout) < node.gpu_bytes
     assert node.gpus * (ACTOR + settings.max_shard_mb * 2e6 + host_bytes(model, "auto")) < node.host_bytes
@@ -78,7 +82,12 @@ def assert_training_and_validation_fit(settings, node, folder):
     assert summary["host_bytes"] < node.host_bytes
     on_host = CUDA + CLIP + sampling_bytes(model) > node.gpu_bytes
     assert (
-        CUDA + max(UMT5, CLIP + sampling_bytes(model, on_host), model.family.decoding_bytes(model, 21 * 30 * 52))
+        CUDA
+        + max(
+            GEMMA if model.family.name == "LTX-2" else UMT5,
+            CLIP + sampling_bytes(model, on_host),
+            model.family.decoding_bytes(model, 21 * 30 * 52),
+        )
         < node.gpu_bytes
     )
     if on_host:

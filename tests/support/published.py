@@ -20,6 +20,7 @@ _LATER_KEYS = {
     "text_encoder": "dtype is_decoder scale_decoder_outputs",
     "image_encoder": "dtype",
 }
+_WITH_CLIP = ("2.1-i2v", "2.1-flf2v")
 _UMT5 = {"output_past": True, "scalable_attention": True, "tie_word_embeddings": False, "dropout_rate": 0.1}
 _TI2V_VAE = {
     "in_channels": 12,
@@ -35,10 +36,10 @@ _TI2V_VAE = {
 
 def write_published(root, layout, dtype=torch.float32):
     """`dtype` is that of the stored transformers. As on the Hub, Wan2.2's text encoder is stored in bfloat16."""
-    is_first, source = layout.startswith("2.1"), reference.I2V if layout == "2.1-i2v" else reference.T2V
+    is_first, source = layout.startswith("2.1"), reference.I2V if layout in _WITH_CLIP else reference.T2V
     shutil.copytree(source, root)
     index = {
-        "_class_name": "WanImageToVideoPipeline" if layout.endswith("-i2v") else "WanPipeline",
+        "_class_name": "WanImageToVideoPipeline" if layout.endswith(("-i2v", "-flf2v")) else "WanPipeline",
         "_diffusers_version": "0.33.0.dev0" if is_first else "0.35.0.dev0",
         "scheduler": ["diffusers", "UniPCMultistepScheduler"],
         "text_encoder": ["transformers", "UMT5EncoderModel"],
@@ -46,7 +47,7 @@ def write_published(root, layout, dtype=torch.float32):
         "transformer": ["diffusers", "WanTransformer3DModel"],
         "vae": ["diffusers", "AutoencoderKLWan"],
     }
-    if layout == "2.1-i2v":
+    if layout in _WITH_CLIP:
         index["image_encoder"] = ["transformers", "CLIPVisionModelWithProjection"]
         index["image_processor"] = ["transformers", "CLIPImageProcessor"]
         _as_clip_with_projection(root / "image_encoder")
@@ -69,6 +70,10 @@ def write_published(root, layout, dtype=torch.float32):
         if is_first or component.endswith("encoder"):
             for path in root.glob(f"{component}/*config.json"):
                 edit_json(path, *keys.split())
+    if layout == "2.1-flf2v":
+        edit_json(root / "transformer/config.json", pos_embed_seq_len=34)
+        places = {"condition_embedder.image_embedder.pos_embed": torch.linspace(-2, 2, 34 * 32).sin().view(1, 34, 32)}
+        edit_weights(root / "transformer", lambda weights: weights | places)
     text_dtype = "float32" if is_first else "bfloat16"
     edit_json(root / "text_encoder/config.json", torch_dtype=text_dtype, transformers_version="4.48.0.dev0", **_UMT5)
     _shard(root / "text_encoder", getattr(torch, text_dtype))

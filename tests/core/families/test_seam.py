@@ -1,4 +1,4 @@
-"""What every family must keep to, tried on each of its tiny models."""
+"""What every family must keep to, tried on small models."""
 
 import shutil
 import subprocess
@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from fastvideo_core.families import FAMILIES, TINY_MODELS, open_model
+from fastvideo_core.errors import RequestError
+from fastvideo_core.families import TINY_MODELS, open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Block, Conditions, random_video
 from fastvideo_core.models.modules import empty_transformer, load_module
@@ -18,13 +19,18 @@ from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.settings import Guidance
 from tests.support import reference
+from tests.support.extensions import installed
+from tests.support.ltx2 import write_ltx2
+from tests.support.published import edit_json
 
 PROJECT, CPU = Path(__file__).parents[3], torch.device("cpu")
 
 
-@pytest.fixture(params=TINY_MODELS)
-def model(request):
-    return open_model(request.param, Cache())
+@pytest.fixture(scope="module", params=[*TINY_MODELS, "2", "2.3"])
+def model(request, tmp_path_factory):
+    if request.param in TINY_MODELS:
+        return open_model(request.param, Cache())
+    return open_model(str(write_ltx2(tmp_path_factory.mktemp("ltx2") / "model", request.param)), Cache())
 
 
 def clip_for(model):
@@ -32,10 +38,6 @@ def clip_for(model):
     geometry = model.geometry
     shape = 2 * geometry.temporal + 1, 3, 2 * geometry.multiple, 3 * geometry.multiple
     return torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
-
-
-def test_every_family_has_a_tiny_model_of_its_own():
-    assert {open_model(name, Cache()).family for name in TINY_MODELS} == set(FAMILIES.values())
 
 
 _ANOTHER_FAMILY = """
@@ -52,7 +54,7 @@ import pickle, sys
 from fastvideo_core.families import TINY_MODELS, open_model
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.models.sizes import host_bytes
-for name in TINY_MODELS:
+for name in [*TINY_MODELS, *sys.argv[1:]]:
     settings = ModelSettings(model_path=name)
     model = pickle.loads(pickle.dumps(open_model(settings.model_path, settings.cache)))
     family = model.family
@@ -69,9 +71,31 @@ def test_a_new_family_is_one_new_folder_and_a_driver_uses_any_without_torch(tmp_
     index = shutil.copytree(reference.T2V, package / "families/another/tiny") / "model_index.json"
     index.write_text(index.read_text().replace("WanTransformer3DModel", "AnotherTransformer"))
     (package / "families/another/__init__.py").write_text(_ANOTHER_FAMILY)
-    lines = subprocess.check_output([sys.executable, "-c", _ON_THE_DRIVER], cwd=tmp_path, text=True).splitlines()
+    lines = subprocess.check_output(
+        [sys.executable, "-c", _ON_THE_DRIVER, write_ltx2(tmp_path / "ltx2")], cwd=tmp_path, text=True
+    ).splitlines()
     assert {"tiny-another Another", "tiny Wan"} < set(lines)
-    assert (len(lines), lines[-1]) == (len(TINY_MODELS) + 2, "False")
+    assert (len(lines), lines[-1]) == (len(TINY_MODELS) + 3, "False")
+
+
+_OF_A_USER = """
+from fastvideo_core.families.ltx2 import Ltx2
+
+class Mine(Ltx2):
+    name, classes = "Mine", Ltx2.classes | {"text_encoder": "Gemma3Model"}
+
+MINE = Mine()
+"""
+
+
+def test_a_users_family_is_found_by_its_entry_point_and_an_unknown_model_is_refused_with_all(tmp_path):
+    folder = write_ltx2(tmp_path / "model")
+    with installed(tmp_path / "site", _OF_A_USER, {"fvflow.families": {"mine": "my_family:MINE"}}):
+        edit_json(folder / "model_index.json", text_encoder=["transformers", "Gemma3Model"])
+        assert open_model(str(folder), Cache()).family.name == "Mine"
+        edit_json(folder / "model_index.json", transformer=["diffusers", "CogVideoXTransformer3DModel"])
+        with pytest.raises(RequestError, match=r"is CogVideoXTransformer3DModel, .* families are LTX-2, Wan, Mine\."):
+            open_model(str(folder), Cache())
 
 
 def test_a_text_encoder_cuts_at_the_text_length_and_says_so_without_its_weights(model, tmp_path):
@@ -113,13 +137,17 @@ def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_lor
     )
 
     layers = tuple(layer for kind in family.lora_layers.values() for layer in kind)
-    adapted = {name: each for name, each in denoiser.named_modules() if name.endswith(layers)}
+    adapted = {
+        name: each for name, each in denoiser.named_modules() if name.endswith(tuple(f".{each}" for each in layers))
+    }
     assert sum(3 * sum(layer.weight.shape) for layer in adapted.values()) == size.layers * size.lora_block(3)
     assert len(set(map(family.original_name, adapted))) == len(adapted)
 
 
 @torch.inference_mode()
-def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(model):
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
+    model = open_model(name, Cache())
     family, geometry, clip = model.family, model.geometry, clip_for(model)
     vae, size = family.vae(model, "fp32", CPU), (len(clip), *clip.shape[2:])
     texts = tuple(family.text_encoder(model, "fp32", CPU).encode(["a red disc", "dots"]))

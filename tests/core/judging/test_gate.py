@@ -116,6 +116,5 @@ def test_a_fault_in_the_tiny_run_fails_the_gate(folder, monkeypatch, plant):
     """The guide's test has the same config pass without one."""
     plant(monkeypatch)
     judged, _ = distilled("tiny-dmd", folder, wandb_run_name=plant.__name__)
-    print([each["finding"] for each in judged["criteria"]])
     assert not judged["passed"]
     assert judged["scores"]["student"]["energy_distance"] > judged["scores"]["guided"]["energy_distance"]

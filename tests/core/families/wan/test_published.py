@@ -133,14 +133,6 @@ def test_tokens_are_those_of_the_tokenizers_own_file(published, caption):
     assert load_tokenizer(open_model(str(model), Cache()))(caption).input_ids == expected
 
 
-def test_a_first_and_last_frame_model_is_refused_from_its_configs(published, tmp_path):
-    model = shutil.copytree(published("2.1-i2v", torch.bfloat16), tmp_path / "model")
-    edit_json(model / "transformer/config.json", pos_embed_seq_len=514)
-    with hub_of(model) as hub, pytest.raises(RequestError, match=r"a first and a last frame\. Use a Wan T2V"):
-        open_model("Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers", Cache(str(tmp_path / "cache")))
-    assert not with_weights_served(hub)
-
-
 def test_vace_is_refused_with_the_models_that_would_do(published, tmp_path):
     model = shutil.copytree(published("2.1-t2v"), tmp_path / "model")
     edit_json(model / "model_index.json", transformer=["diffusers", "WanVACETransformer3DModel"])

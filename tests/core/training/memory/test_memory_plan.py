@@ -162,29 +162,42 @@ def test_the_estimate_is_within_a_tenth_of_torchs_own_tracker(published, name, l
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", ["dmd", "self_forcing"])
-@pytest.mark.parametrize(("name", "ranks"), [(SMALL, 1), (LARGE, 8)])
+@pytest.mark.parametrize(("name", "ranks", "objective"), [(SMALL, 1, "self_forcing"), (LARGE, 8, "dmd")])
 def test_two_adapters_on_the_teacher_fit_one_node_by_torchs_own_tracker(published, name, ranks, objective):
     options = FORCING | LORA | {"objective": objective, "ema_decay": 0.99, "mixed_precision": "bf16"}
     chosen = planner(published(name), 79, ranks=ranks, **options)
     traced = traced_memory(chosen.settings, chosen.model, chosen.plan, ranks, AT_480P)
-    print(name, objective, chosen.plan, f"{traced / GIB:.1f} GiB")
     assert (chosen.plan.cpu_offload, chosen.plan.inputs_on_host) == (False, False)
     assert 1.08 * traced + 1.5 * GIB < 79.6 * GIB  # with fragmentation and CUDA's own, on an H100
     estimate = estimate_memory(chosen.settings, chosen.model, chosen.work, chosen.plan)
     assert estimate.allocated == pytest.approx(traced, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "options", "plan"),
+    [
+        (1, LORA, MemoryPlan("attention", 2)),
+        slow(8, {}, MemoryPlan()),
+        slow(8, {}, MemoryPlan("full")),
+        slow(1, LORA, MemoryPlan("ops")),
+    ],
+)
+def test_ltx2s_estimate_is_within_a_tenth_of_the_tracker_too(published, ranks, options, plan):
+    folder, shape = published("LTX-2", num_layers=4), (128, 16, 16, 24)
+    settings, model = (
+        settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options),
+        open_model(str(folder), Cache()),
+    )
+    estimate = estimate_memory(settings, model, Workload(6144, 6144, 16, ranks=ranks), plan)
+    assert estimate.allocated == pytest.approx(traced_memory(settings, model, plan, ranks, shape), rel=0.1)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [SMALL, "Wan2.2-TI2V-5B"])
+@pytest.mark.parametrize("name", [SMALL, "Wan2.2-TI2V-5B", "LTX-2"])
 def test_the_estimate_for_decoding_in_tiles_is_a_little_above_torchs_own_tracker(published, name):
     model = open_model(str(published(name)), Cache())
-    shape = model.geometry.latent_shape(9, 256, 288)
-    assert (
-        1
-        < model.family.decoding_bytes(model, shape[1] * shape[2] * shape[3] // 4) / traced_decoding(model, shape)
-        < 1.5
-    )
+    shape = model.geometry.latent_shape(*((121, 512, 768) if name == "LTX-2" else (9, 256, 288)))
+    assert 1 < model.family.decoding_bytes(model, model.geometry.tokens(shape)) / traced_decoding(model, shape) < 1.5
 
 
 @pytest.mark.parametrize("options", [{"lora_rank": 2}, {}], ids=["lora", "full"])

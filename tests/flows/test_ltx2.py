@@ -1,0 +1,28 @@
+"""One `fvflow run` on another family."""
+
+import json
+import os
+
+import diffusers
+import pytest
+
+from tests.support.ltx2 import write_ltx2
+from tests.support.processes import fvflow
+
+
+@pytest.mark.skipif("FVFLOW_TEST_CLIPS" not in os.environ, reason="FVFLOW_TEST_CLIPS is not set")
+def test_one_run_takes_real_clips_to_a_validated_lora(tmp_path, services):
+    config = {
+        "model_path": str(write_ltx2(tmp_path / "model")),
+        "output_dir": "out",
+        "preprocess": {"input": os.environ["FVFLOW_TEST_CLIPS"], "max_height": 64, "max_width": 96, "num_frames": 9},
+        "train": {"lora_rank": 4, "max_train_steps": 4, "export_adapter_only": True, "wandb_mode": "disabled"},
+        "validation": {"num_inference_steps": 2, "max_samples": 1, "compare_with_base": False},
+    }
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    found = fvflow("run", "c.yaml", "--json", cwd=tmp_path, env=services).json
+    assert (found["preprocess"]["rows"], found["train"]["steps"], found["passed"]) == (3, 4, True)
+    assert [(each["size"], len(each["ssim_by_frame"])) for each in found["videos"]] == [("96x64x9", 9)]
+    pipeline = diffusers.LTX2Pipeline.from_pretrained(tmp_path / "model")
+    pipeline.load_lora_weights(found["train"]["export"], weight_name="pytorch_lora_weights.safetensors")
+    assert pipeline.transformer.transformer_blocks[1].attn2.to_v.lora_B["default_0"].weight.abs().max() > 0
