@@ -1,5 +1,6 @@
 """The models that a judgement sets side by side, and their videos. Each is stored by all that decides it."""
 
+import logging
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.report.judgement import VIDEOS
 from fastvideo_core.rollout.schedule import Student
+
+log = logging.getLogger(__name__)
 
 TEACHER, GUIDED, UNGUIDED, START, STUDENT = "teacher", "guided", "unguided", "start", "student"
 SUFFIXES = (".mp4", ".safetensors", ".json")  # of a video's files, in the order in which they are written
@@ -99,8 +102,12 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
 
 def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
     """Return the student that this one was distilled from, if any: for Self-Forcing, its ODE initialisation."""
-    loras = open_loras(model.note.get("init_lora", ()), settings.cache)
-    start = replace(open_model(model.note["base_model"], settings.cache), loras=tuple(loras))
+    try:
+        loras = open_loras(model.note.get("init_lora", ()), settings.cache)
+        start = replace(open_model(model.note["base_model"], settings.cache), loras=tuple(loras))
+    except RequestError as error:
+        log.warning("The student is not compared with its start, which is gone. %s", error)
+        return {}
     student = Student.of(start)
     return {START: Candidate("its start", start, len(student.timesteps), 1)} if student else {}
 
