@@ -2,14 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.media.frames import Pixels
 from fastvideo_core.media.probe import Crop
 
-_BLACK = 24  # the mean luma of a row or a column
 _THINNEST = 0.01  # of the frame, for two opposite bars together
 _MOST_UNEVEN = 0.02
 _LEAST_PICTURE = 0.28  # of a side: an upright 9:16 picture in a 16:9 frame has 0.32
@@ -29,14 +26,6 @@ class Bars(NamedTuple):
         (top, bottom), (left, right) = _plausible(*self[:2], height), _plausible(*self[2:], width)
         crop = Crop(left, top, width - left - right, height - top - bottom)
         return crop if _LEAST_AREA <= crop.width * crop.height / (width * height) < 1 else None
-
-
-def bars_of(grey: Pixels) -> Bars | None:
-    """Measure one frame [H, W]. A black one has none."""
-    rows, columns = (cv2.reduce(grey, axis, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel() > _BLACK for axis in (1, 0))
-    if not rows.any() or not columns.any():
-        return None
-    return Bars(*(int(np.argmax(lit)) for lit in (rows, rows[::-1], columns, columns[::-1])))
 
 
 def common_bars(measured: NDArray[Any], share: float = 1) -> Bars:

@@ -14,6 +14,7 @@ from fastvideo_core.curation.clip import Clip
 from fastvideo_core.curation.edits import with_edits
 from fastvideo_core.curation.findings import Findings
 from fastvideo_core.curation.folder import Annotation, CurationFolder
+from fastvideo_core.curation.opencv import require_opencv
 from fastvideo_core.curation.settings import OWN_SCORES, CurationSettings
 from fastvideo_core.curation.stored_table import StoredTable
 from fastvideo_core.curation.summary import FAILED, CurationSummary
@@ -37,6 +38,7 @@ _FAILURES_TO_GIVE_UP = 2  # whole batches in a row, each after its retries
 @contextmanager
 def open_curation(settings: CurationSettings) -> Iterator["Curation"]:
     """List the input, and hold the folder's lease."""
+    require_opencv()
     (folder := CurationFolder(settings.output_dir)).check_ours()
     curation = Curation(settings, folder)
     with Lease(folder.storage, DEFAULT_SECONDS) as curation.lease:

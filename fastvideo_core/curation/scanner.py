@@ -7,7 +7,7 @@ from typing import IO, Any
 import cv2
 import numpy as np
 
-from fastvideo_core.curation.bars import Bars, bars_of
+from fastvideo_core.curation.bars import Bars
 from fastvideo_core.curation.scan import FRAME, LAGS, SAMPLE, SAMPLE_SIDE, SAMPLES_PER_SECOND, Scan
 from fastvideo_core.curation.scorer import Scorer, checked_scores
 from fastvideo_core.files.file import File
@@ -17,6 +17,7 @@ from fastvideo_core.media.frames import Pixels
 from fastvideo_core.media.probe import Crop
 
 _SLOWEST = 20  # seconds of decoding for one of video, past which a decoder is taken to hang
+_BLACK = 24  # the mean luma of a row or a column
 _SAMPLES_FOR_BARS = 10 * SAMPLES_PER_SECOND
 _FLOW_SIDE = 128
 _PICTURE_SIDE = 176
@@ -86,7 +87,7 @@ class _Scanner:
 
     def _sample(self, number: int, pixels: Pixels) -> None:
         grey, (height, width) = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), pixels.shape[:2]
-        if bars := bars_of(grey):
+        if bars := _bars_of(grey):
             self._bars.append(bars)
         crop = Bars(*map(min, zip(*self._bars, strict=True))).picture(width, height) or Crop(0, 0, width, height)
         self._inside = _slices(crop, THUMBNAIL_SIDE / width, THUMBNAIL_SIDE / height)
@@ -123,6 +124,14 @@ class _Scanner:
         for name, scorer in self._scorers.items() if self._unscored else ():
             self.scores[name] += checked_scores(name, scorer, np.stack(self._unscored))
         self._unscored.clear()
+
+
+def _bars_of(grey: Pixels) -> Bars | None:
+    """Measure one frame [H, W]. A black one has none."""
+    rows, columns = (cv2.reduce(grey, axis, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel() > _BLACK for axis in (1, 0))
+    if not rows.any() or not columns.any():
+        return None
+    return Bars(*(int(np.argmax(lit)) for lit in (rows, rows[::-1], columns, columns[::-1])))
 
 
 def _compared(first: Any, middle: Any, last: Any) -> tuple[float, float, float]:

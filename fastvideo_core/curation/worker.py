@@ -16,7 +16,7 @@ from fastvideo_core.curation.captioners import Endpoint, LocalCaptioner
 from fastvideo_core.curation.clip import Range
 from fastvideo_core.curation.embedder import Embedder
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
-from fastvideo_core.curation.scanner import scan_video
+from fastvideo_core.curation.opencv import require_opencv
 from fastvideo_core.curation.scorer import SCORERS
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.vision_model import VisionModel
@@ -85,6 +85,9 @@ class Annotator:
             self.samples_done += 1
 
     def _scan(self, item: Item) -> Done:
+        require_opencv()  # this node may lack what the driver has
+        from fastvideo_core.curation.scanner import scan_video
+
         settings, folder = self._settings, self._folder
         with on_this_disk(item.file, settings.cache) as file, ExitStack() as cleanup:
             digest = content_digest(file, settings.cache)[:DIGEST_LENGTH]
