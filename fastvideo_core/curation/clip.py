@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Crop
 
+TO_THE_END = 10**9  # of a range whose end was left blank
+
 
 class Range(NamedTuple):
     """Milliseconds of a video, rounded down. Its end is not part of it."""
@@ -50,6 +52,11 @@ class Clip:
     @property
     def origin_key(self) -> str:
         return key_of(self.file_name, self.origin)
+
+    @property
+    def known_seconds(self) -> float:
+        """Its length, or 0 if its range does not tell."""
+        return self.range.seconds if self.range and self.range.end != TO_THE_END else 0
 
     @property
     def keep(self) -> bool:

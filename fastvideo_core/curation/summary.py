@@ -42,7 +42,7 @@ class CurationSummary(BaseModel, frozen=True):
             dropped=len(dropped),
             edited=sum(bool(each.edits) for each in clips),
             failed=sum(each.reason == FAILED for each in clips),
-            kept_seconds=round(sum(each.range.seconds for each in kept if each.range and each.scores), 3),
+            kept_seconds=round(sum(each.known_seconds for each in kept), 3),
             reasons=dict(Counter(each.shown_reason for each in dropped).most_common()),
             examples={each.shown_reason: f"{each}: {each.detail}".strip(": ") for each in reversed(dropped)},
             warnings=[*warnings, *_about(kept)],

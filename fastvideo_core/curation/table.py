@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.curation.clip import Clip, Range
+from fastvideo_core.curation.clip import TO_THE_END, Clip, Range
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.text import decode_text, storable
 from fastvideo_core.keys import key_of
@@ -24,7 +24,6 @@ from fastvideo_core.sources.spreadsheets import guarded, is_kept, unguarded
 _FIRST = ("file_name", "start", "end", "crop", "caption", "keep", "reason")
 _LAST = ("caption_by", "edited", "duplicate_of", "detail", "id", "as_written")
 OWN_COLUMNS = (*_FIRST, *_LAST)
-TO_THE_END = 10**9  # of a range whose end was left blank
 
 _EDITABLE = ("caption", "keep", "range", "crop")
 _ROUNDING = 5  # milliseconds, for a spreadsheet that saves the two decimals that it shows

@@ -101,6 +101,12 @@ def test_a_table_without_our_last_columns_still_has_its_edits(out):
     assert (ranges_of(out)[:3], cells(out, "reason")[3]) == ([(0, 24), (24, 48), (48, 58)], ("not_in_input",))
 
 
+def test_the_kept_seconds_need_no_scores_and_a_blank_end_adds_none(out):
+    assert again(out, stages="cuts").kept_seconds == 3
+    edit(out, 1, end="")
+    assert again(out).kept_seconds == 1.5
+
+
 def test_an_edited_row_waits_for_a_video_that_has_gone(out):
     edit(out, 0, caption="mine")
     video = (out.parent / "in/a.mp4").rename(out.parent / "a.mp4")
