@@ -114,8 +114,10 @@ class Curation:
     def end(self, step: Step, batch: Sequence[Item], error: BaseException | None) -> bool:
         """Take a batch's last attempt. Say whether to go on, which is of no use with an endpoint that is down."""
         self._last_failure = str(error or self._last_failure)
+        if step != "caption" or not self.settings.has_endpoint:
+            return True
         self._failed_in_a_row = 0 if any(item.key in self._values for item in batch) else self._failed_in_a_row + 1
-        return not (step == "caption" and self.settings.has_endpoint and self._failed_in_a_row >= _FAILURES_TO_GIVE_UP)
+        return self._failed_in_a_row < _FAILURES_TO_GIVE_UP
 
     def publish(self, *, is_final: bool = True) -> CurationSummary:
         """Write the table, with the edits that it has by now. Unless `is_final`, a missing caption is no failure."""
