@@ -92,9 +92,15 @@ class _Windows(NamedTuple):
 
 class _Screening:
     def __init__(
-        self, settings: ScreeningSettings, framing: Framing, facts: FileInfoCache, kept: KeptColumns, on_file: OnFile
+        self,
+        settings: ScreeningSettings,
+        framing: Framing,
+        file_info: FileInfoCache,
+        kept: KeptColumns,
+        on_file: OnFile,
     ) -> None:
-        self._settings, self._framing, self._facts, self._kept, self._on_file = settings, framing, facts, kept, on_file
+        self._settings, self._framing, self._file_info = settings, framing, file_info
+        self._kept, self._on_file = kept, on_file
         self.left_out: list[Verdict] = []
         self._shared: Callable[[Window], Window] = lru_cache(1024)(lambda window: window)  # most clips have the same
         self.misread: dict[str, str] = {}
@@ -152,7 +158,7 @@ class _Screening:
             for sample, entry in self._identified(entries)
             if self._passes(sample, entry.problem or _caption_problem(sample.caption)) and entry.file
         ]
-        probes = self._facts.probes([file for _, file, _ in listed], self._on_file)
+        probes = self._file_info.probes([file for _, file, _ in listed], self._on_file)
         numbers = defaultdict[File, set[int]](set)
         for (_, file, entry), probe in zip(listed, probes, strict=True):
             if (
@@ -161,7 +167,7 @@ class _Screening:
                 and (wanted := frames_to_time(probe, entry.details.span))
             ):
                 numbers[file].update(wanted)
-        times, cut = self._facts.frame_times(numbers, self._on_file), list[_Windows]()
+        times, cut = self._file_info.frame_times(numbers, self._on_file), list[_Windows]()
         for (sample, file, entry), probe in zip(listed, probes, strict=True):
             own = times.get(file, {}) if times else {}
             if not isinstance(probe, Probe):
@@ -218,11 +224,11 @@ class _Screening:
         files = [_clip(each.samples[0]).file for each in cut]
         lookalikes = Counter((file.size, each.likeness) for file, each in zip(files, cut, strict=True))
         needed = [
-            lookalikes[file.size, each.likeness] > 1 or self._facts.may_be_stored(file)
+            lookalikes[file.size, each.likeness] > 1 or self._file_info.may_be_stored(file)
             for file, each in zip(files, cut, strict=True)
         ]
         originals: dict[tuple[str, Any], str] = {}
-        for (windows, likeness), digest in zip(cut, self._facts.digests(files, needed, self._on_file), strict=True):
+        for (windows, likeness), digest in zip(cut, self._file_info.digests(files, needed, self._on_file), strict=True):
             problem: Rejection | Failure | None = digest if isinstance(digest, Failure) else None
             if digest and not problem and lookalikes[_clip(windows[0]).file.size, likeness] > 1:
                 if earlier := originals.get((digest, likeness)):
@@ -235,7 +241,7 @@ class _Screening:
 
     def _judged_by_content(self, samples: Sequence[Sample]) -> list[Sample]:
         kept = []
-        outcomes = self._facts.windows([_clip(sample) for sample in samples], self._on_file)
+        outcomes = self._file_info.windows([_clip(sample) for sample in samples], self._on_file)
         for sample, (clip, problem) in zip(samples, outcomes, strict=True):
             if isinstance(problem, Rejection) and problem.reason == Reason.SHAPE_CHANGES:
                 self.misread[sample.id] = problem.reason

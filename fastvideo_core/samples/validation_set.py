@@ -25,9 +25,9 @@ def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int
     return frames, height, width
 
 
-def usable_probe(row: ValidationRow, entry: Entry, facts: FileInfoCache) -> Probe:
+def usable_probe(row: ValidationRow, entry: Entry, file_info: FileInfoCache) -> Probe:
     assert entry.file is not None
-    (probe,) = facts.probes([entry.file], lambda _: None)
+    (probe,) = file_info.probes([entry.file], lambda _: None)
     if isinstance(probe, Rejection):
         raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {probe.detail}")
     if isinstance(probe, Failure):
@@ -40,7 +40,7 @@ def validation_samples(
     negative_prompt: str,
     framing: Framing,
     geometry: Geometry,
-    facts: FileInfoCache,
+    file_info: FileInfoCache,
     *,
     i2v: bool,
 ) -> list[Sample]:
@@ -62,20 +62,20 @@ def validation_samples(
         name = entry.file_name if entry else ""
         sample = Sample(key_of("validation", name, row.caption, occurrences[name, row.caption]), name, row.caption)
         occurrences[name, row.caption] += 1
-        clip = _first_frame(row, Window(0, 1, height, width, framing.fps), framing, facts) if i2v else None
+        clip = _first_frame(row, Window(0, 1, height, width, framing.fps), framing, file_info) if i2v else None
         samples.append(replace(sample, clip=clip, columns=columns))
     return samples
 
 
-def _first_frame(row: ValidationRow, window: Window, framing: Framing, facts: FileInfoCache) -> Clip:
+def _first_frame(row: ValidationRow, window: Window, framing: Framing, file_info: FileInfoCache) -> Clip:
     entry = row.image_path or row.video_path
     if entry is None or entry.file is None:
         raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or a video_path.")
-    probe = usable_probe(row, entry, facts)
-    (digest,) = facts.digests([entry.file], [True], lambda _: None)
+    probe = usable_probe(row, entry, file_info)
+    (digest,) = file_info.digests([entry.file], [True], lambda _: None)
     if isinstance(digest, Failure):
         raise WorkError(f"{row.where}: could not read {entry.file_name} ({digest}). Try again.")
-    ((clip, problem),) = facts.windows(
+    ((clip, problem),) = file_info.windows(
         [Clip(entry.file, probe, replace(window, corrections=framing.corrections(probe)), digest)]
     )
     if isinstance(problem, Failure):
