@@ -23,6 +23,7 @@ def uniform(seed: int, subject: str, purpose: str) -> float:
 
 
 def sha256_of(stream: BinaryIO) -> str:
+    """`hashlib.file_digest` reads 256 KiB at a time, and from a store each read can be a request."""
     digest = hashlib.sha256()
     while block := stream.read(1 << 22):
         digest.update(block)

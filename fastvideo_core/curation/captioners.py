@@ -79,9 +79,8 @@ class Endpoint:
 
     @with_backoff
     def _exchange(self, url: str, body: dict[str, Any] | None) -> bytes:
-        request = urllib.request.Request(
-            url, (body and json.dumps(body).encode()) or None, {"Content-Type": "application/json"}
-        )
+        payload = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(url, payload, {"Content-Type": "application/json"})
         if key := os.environ.get(API_KEY, "").strip():
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:

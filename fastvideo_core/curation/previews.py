@@ -37,17 +37,13 @@ class Previews:
             pictures = [Image.open(io.BytesIO(data[place]), formats=["JPEG"]).convert("RGB") for place in places]
         except (FileNotFoundError, UnidentifiedImageError):
             return None
-        if (
-            pictures
-            and (crop := clip.crop)
-            and crop.x + crop.width <= scan.probe.width
-            and crop.y + crop.height <= scan.probe.height
-        ):
+        if not pictures:
+            return None
+        crop = clip.crop
+        if crop and crop.x + crop.width <= scan.probe.width and crop.y + crop.height <= scan.probe.height:
             scale = pictures[0].width / scan.probe.width
             left, top, width, height = (round(max(0, each) * scale) for each in crop)
             pictures = [each.crop((left, top, left + max(1, width), top + max(1, height))) for each in pictures]
-        if not pictures:
-            return None
         options = {"duration": 1000 // SAMPLES_PER_SECOND, "quality": 50, "method": 0}
         pictures[0].save(output := io.BytesIO(), "WEBP", save_all=True, append_images=pictures[1:], **options)
         return data_uri("image/webp", output.getvalue())

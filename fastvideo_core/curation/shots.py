@@ -77,10 +77,8 @@ def _fade_length(level: NDArray[Any], blank: float | None) -> int:
     away, reach = np.abs(level - (blank or 0)), 3
     if len(away) <= reach:
         return 0 if blank is None else len(away)
-    ahead, so_far = (
-        (away[reach:] - away[:-reach]) / reach,
-        (away[:-reach] - away[0]) / np.arange(len(away) - reach).clip(1),
-    )
+    ahead = (away[reach:] - away[:-reach]) / reach
+    so_far = (away[:-reach] - away[0]) / np.arange(len(away) - reach).clip(1)
     has_ended = ahead <= _FADE_SLOPE * so_far
     length = int(np.argmax(has_ended)) + 1 if has_ended.any() else len(away)
     is_fade = blank is not None or away[0] < _FADE_DEPTH * away[length - 1]
@@ -97,9 +95,8 @@ def _dissolving(frames: Frames) -> NDArray[np.bool_]:
         )
         before, middle, after = contrast[: len(span)], contrast[lag : lag + len(span)], contrast[2 * lag :]
         ends, mixed = (before**2 + after**2) / 2, (before**2 + after**2 + 2 * likeness * before * after) / 4
-        pales = (
-            (span >= 20) & (likeness <= 0.6) & (middle**2 <= (ends + mixed) / 2)
-        )  # as a pan over soft shapes does not
+        # A mix has less contrast than its ends, which a pan over soft shapes has not.
+        pales = (span >= 20) & (likeness <= 0.6) & (middle**2 <= (ends + mixed) / 2)
         flares = (span >= 10 * lag + 20) & (abs(luma[2 * lag :] - luma[: len(span)]) >= span / 2)
         for first in np.flatnonzero((pales | flares) & (off <= _MOST_OFF_BLEND * span)).tolist():
             marked[first : first + 2 * lag + 1] = True

@@ -96,10 +96,7 @@ def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
             "max_pool_connections": REQUESTS_IN_FLIGHT,
             **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
         }
-        options = {
-            "config_kwargs": client,
-            "fixed_upload_size": True,
-        }  # Cloudflare R2 refuses parts that differ in size
+        options = {"config_kwargs": client, "fixed_upload_size": True}  # Cloudflare R2 refuses parts of unequal size
     try:
         fs = fsspec.filesystem(scheme(location), use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:

@@ -76,9 +76,8 @@ class PictureReader:
         for frame in islice(ImageSequence.Iterator(self._image), self._skipped, None):
             copy = frame.copy()
             milliseconds = frame.info.get("duration", 0)
-            length = (
-                Fraction(milliseconds if milliseconds > 10 else 100).limit_denominator(1000) / 1000
-            )  # as browsers do
+            shown = milliseconds if milliseconds > 10 else 100  # as browsers do
+            length = Fraction(shown).limit_denominator(1000) / 1000
             yield time, length, copy
             time += length
 

@@ -55,13 +55,9 @@ def _kind(cell: Any) -> str:
         return "bool"
     if isinstance(cell, float):
         return "float" if math.isfinite(cell) else "str"
-    return (
-        "int"
-        if _WHOLE.fullmatch(text)
-        else "float"
-        if re.match(r"-?\.?\d", text) and _DECIMAL.fullmatch(text)
-        else "str"
-    )
+    if _WHOLE.fullmatch(text):
+        return "int"
+    return "float" if re.match(r"-?\.?\d", text) and _DECIMAL.fullmatch(text) else "str"
 
 
 def _widest(kinds: set[str]) -> str:

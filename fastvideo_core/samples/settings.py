@@ -117,13 +117,9 @@ class ScreeningSettings(
 
     @property
     def takes(self) -> Literal["clips", "either", "prompts"]:
-        return (
-            "prompts"
-            if self.preprocess_task == "text_only"
-            else "either"
-            if self.preprocess_task == "ode_trajectory"
-            else "clips"
-        )
+        if self.preprocess_task == "text_only":
+            return "prompts"
+        return "either" if self.preprocess_task == "ode_trajectory" else "clips"
 
     @property
     def needs_captions(self) -> bool:

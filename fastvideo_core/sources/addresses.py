@@ -41,10 +41,8 @@ class Addresses:
 
 def packed_files(folder: Folder, paths: Collection[str], cache: Cache) -> dict[str, tuple[str, File | Rejection]]:
     """Find the paths that lead into an archive, and the URLs of folders of frames."""
-    unpacked, found = (
-        remembered(lambda file: Folder("", archives.members(file, cache))),
-        dict[str, File | Rejection | None](),
-    )
+    found = dict[str, File | Rejection | None]()
+    unpacked = remembered(lambda file: Folder("", archives.members(file, cache)))
     outermost = remembered(partial(_file_at, folder))
     for path in paths:
         if within := _split(path):

@@ -171,10 +171,8 @@ class Table:
         if not cells:
             return {}
         is_unpacked = self._reader.settings.takes != "prompts"
-        members, found = (
-            archives.members(self._document.file, self._reader.cache) if is_unpacked else archives.Members(),
-            {},
-        )
+        members = archives.members(self._document.file, self._reader.cache) if is_unpacked else archives.Members()
+        found = {}
         for row, column, cell in cells:
             file, why = members.files.get(cell.member), members.refused.get(cell.member)
             if file or why:

@@ -76,14 +76,10 @@ def _sections(document: Document, reader: Reader) -> list[Section]:
     if suffix not in (".toml", ".json") or document.file.size > _MOST_BYTES:
         return []
     text = reader.text(document.name, document.file)
+    if suffix == ".json" and '"datasets"' not in text:
+        return []
     try:
-        config = (
-            tomllib.loads(text)
-            if suffix == ".toml"
-            else parse_json(text, document.name)
-            if '"datasets"' in text
-            else {}
-        )
+        config = tomllib.loads(text) if suffix == ".toml" else parse_json(text, document.name)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise RequestError(f"{document.name} is not valid TOML ({error}). In a Windows path, write / for \\.") from None
     except RequestError:  # JSON Lines
