@@ -18,21 +18,14 @@ from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
 from flows.cli import main
 from tests.support.datasets import NOTHING, assert_same_rows, begun, build, live_files
-from tests.support.media import sidecar_folder, write_sample
+from tests.support.media import write_sample
 from tests.support.s3 import wait_until
 from tests.support.training import trained
 
 
-@pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    root = tmp_path_factory.mktemp("sound")
-    build(sidecar_folder(root / "in", 4), root / "out", samples_per_file=2)
-    return root
-
-
 @pytest.fixture
-def dataset(sound, tmp_path):
-    return str(shutil.copytree(sound / "out", tmp_path / "out"))
+def dataset(dataset):
+    return str(dataset)
 
 
 @pytest.mark.parametrize(

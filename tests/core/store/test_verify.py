@@ -1,6 +1,5 @@
 import hashlib
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +12,6 @@ from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import NOTHING, assert_same_rows, build, live_files
-from tests.support.media import sidecar_folder
-
-
-@pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    root = tmp_path_factory.mktemp("sound")
-    build(sidecar_folder(root / "in", 4), root / "out", samples_per_file=2)
-    return root
-
-
-@pytest.fixture
-def dataset(sound, tmp_path):
-    return shutil.copytree(sound / "out", tmp_path / "out")
 
 
 def flip_a_bit(path):
