@@ -32,7 +32,7 @@ def check_shards(cluster: Cluster, workers: int | None, location: str) -> Verifi
     """The actors take no GPUs, and each checks several shards at a time."""
     manifest = existing_manifest(Storage(location))
     batches, findings = list(in_batches(manifest.shards, BULK_TRANSFERS)), list[Finding]()
-    given, paths = (location, manifest.request.recipe if manifest.request else {}), [f"{location}/{layout.MANIFESTS}"]
+    given, paths = (location, manifest.recipe), [f"{location}/{layout.MANIFESTS}"]
     resources = ClusterSettings(workers=workers, gpus_per_worker=0)
     if batches:
         with ActorPool(cluster, resources, SHARD_CHECKER, len(batches), paths, arguments=lambda _: given) as pool:

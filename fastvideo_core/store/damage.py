@@ -13,6 +13,7 @@ from fastvideo_core.keys import sha256_of
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Manifest, Shard
 
+MISSING_FILE = "its file is missing"
 WRONG_CHECKSUM = "its file does not match its checksum"
 
 
@@ -22,7 +23,7 @@ def listed_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> s
         return None
     size = next((each for each in map(storage.size, layout.places(shard.file)) if each is not None), None)
     if size is None:
-        return "its file is missing"
+        return MISSING_FILE
     return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
 
 

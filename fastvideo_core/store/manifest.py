@@ -128,6 +128,11 @@ class Manifest(_Stored):
         return {shard.file: shard for shard in self.shards if shard.file}
 
     @property
+    def recipe(self) -> dict[str, Any]:
+        """That of its rows. It is empty until a run has committed some."""
+        return self.request.recipe if self.request else {}
+
+    @property
     def last_request(self) -> Request | None:
         return self.unfinished or self.request
 

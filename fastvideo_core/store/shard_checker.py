@@ -15,7 +15,7 @@ from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.records.rows import check_row
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.store import layout
-from fastvideo_core.store.damage import WRONG_CHECKSUM
+from fastvideo_core.store.damage import MISSING_FILE, WRONG_CHECKSUM
 from fastvideo_core.store.manifest import Shard
 from fastvideo_core.store.notes import DamagedNoteError, Index
 from fastvideo_core.store.verify import Finding
@@ -65,7 +65,7 @@ class ShardChecker:
         for name in layout.places(file):
             with suppress(FileNotFoundError):
                 return self._storage.read(name)
-        raise _DamageError("its file is missing")
+        raise _DamageError(MISSING_FILE)
 
 
 def _check_geometry(row: Row, recipe: dict[str, Any]) -> None:

@@ -93,8 +93,11 @@ def read_snapshot(storage: Storage, manifest: Manifest) -> Snapshot:
 
 def with_checksums(storage: Storage, stored: Snapshot, names: Collection[str]) -> Snapshot:
     """Read the files of the named shards, and mark those as damaged that fail their checksum."""
+    if not names:
+        return stored
     known = {each.shard.name for each in stored.committed}
-    for name in sorted(set(names) - known):
+    if unknown := set(names) - known:
+        name = min(unknown)
         raise RequestError(f"The dataset has no shard '{name}'.{nearest_name(name, known)} See `fvflow status`.")
 
     def checked(each: IndexedShard) -> IndexedShard:
@@ -103,8 +106,6 @@ def with_checksums(storage: Storage, stored: Snapshot, names: Collection[str]) -
             return each
         return replace(each, shard=shard.damaged(WRONG_CHECKSUM))
 
-    if not names:
-        return stored
     committed = concurrently(checked, stored.committed)
     earlier = _ShardReader(storage).predecessors_of_damaged(committed, stored.spares)
     return replace(stored, committed=committed, spares=[*stored.spares, *earlier])

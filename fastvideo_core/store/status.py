@@ -60,7 +60,7 @@ def dataset_status(location: str) -> DatasetStatus:
     damaged = {shard.file: shard for shard in manifest.shards if shard.state == "damaged"}
     damaged_rows = sum(shard.rows for shard in damaged.values() if not shard.is_validation)
     costs = activity.costs if activity and activity.costs else manifest.usage
-    recipe = manifest.request.recipe if manifest.request else {}
+    recipe = manifest.recipe
     warnings = [f"FastVideo would miss {layout.live(file)}. Run `fvflow rerun`." for file in misalignment.absent]
     warnings += [
         f"FastVideo would read the old {layout.live(file)}. Run `fvflow rerun`." for file in misalignment.superseded

@@ -48,7 +48,7 @@ def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total
     from fastvideo_core.store.shard_checker import ShardChecker  # a flow's driver imports this file without torch
 
     manifest = existing_manifest(Storage(location))
-    checker = ShardChecker(location, manifest.request.recipe if manifest.request else {})
+    checker = ShardChecker(location, manifest.recipe)
     return judge(location, manifest, checker.check(manifest.shards, lambda: on_shard(len(manifest.shards))))
 
 

@@ -117,9 +117,7 @@ class Writer:
 
     def _publish(self, file: str) -> None:
         # A file that is nowhere is left for `verify` and the next plan to report.
-        if source := next(
-            (name for name in (layout.staged(file), layout.retired(file)) if self.storage.size(name)), None
-        ):
+        if source := next(filter(self.storage.size, (layout.staged(file), layout.retired(file))), None):
             self.storage.move(source, layout.live(file))
 
     def _forget_fastvideo_file_lists(self) -> None:
