@@ -66,24 +66,18 @@ def decode_trajectories(cluster: Cluster, resources: ClusterSettings, version: N
 @task(name="encode", task_run_name="encode {name}")
 def _encode(name: str, pool: ActorPool[ShardBuilder], job: ShardJob, version: NextVersion) -> quote:
     """Return the built shard; or, where rollouts come next, the job with its encoded parts staged."""
-    attempt, retries = task_run.get_run_count(), version.plan.settings.retries
-    job = job.isolated_if_last(attempt, retries, lambda alone: pool.worker.stage(alone, False))
+    job = _isolated_if_last(pool, job, version, rollouts=False)
     return quote(pool.worker.stage(job, False) if job.recipe.has("rollout") else _build(pool, job, version))
 
 
 @task(name="rollout", task_run_name="rollout {name}")
 def _roll_out(name: str, pool: ActorPool[ShardBuilder], job: ShardJob, version: NextVersion) -> quote:
-    attempt, retries = task_run.get_run_count(), version.plan.settings.retries
-    job = job.isolated_if_last(attempt, retries, lambda alone: pool.worker.stage(alone, True))
+    job = _isolated_if_last(pool, job, version, rollouts=True)
     return quote(_build(pool, job, version))
 
 
 def _stage_piece(name: str, pool: ActorPool[ShardBuilder], piece: Piece, version: NextVersion, rollouts: bool) -> quote:
-    attempt, retries = task_run.get_run_count(), version.plan.settings.retries
-    shares = [
-        each.isolated_if_last(attempt, retries, lambda alone: pool.worker.stage(alone, rollouts))
-        for each in piece.shares
-    ]
+    shares = [_isolated_if_last(pool, each, version, rollouts=rollouts) for each in piece.shares]
     return quote(pool.worker.stage_each(shares, rollouts))
 
 
@@ -146,6 +140,13 @@ def _run_stage(
     if watched_runs() and (rows := version.fresh_rows(previews)):  # while the actors still have their VAE
         _preview(pool, quote(version.plan.recipe), quote(rows), return_state=True)  # whose failure is not the run's
     return unfinished
+
+
+def _isolated_if_last(
+    pool: ActorPool[ShardBuilder], job: ShardJob, version: NextVersion, *, rollouts: bool
+) -> ShardJob:
+    attempt, retries = task_run.get_run_count(), version.plan.settings.retries
+    return job.isolated_if_last(attempt, retries, lambda alone: pool.worker.stage(alone, rollouts))
 
 
 def _build(pool: ActorPool[ShardBuilder], job: ShardJob, version: NextVersion) -> ShardResult:

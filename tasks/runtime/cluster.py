@@ -77,9 +77,9 @@ class Cluster:
         """Ray's own calls would wait for a head that has ended."""
         import ray
 
-        host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
+        address = ray.get_runtime_context().gcs_address
         try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            _try_connecting(address)
         except OSError:
             return False
         return True
@@ -154,15 +154,19 @@ class Cluster:
             )
         if "://" in os.environ.get("RAY_ADDRESS", ""):  # set for `ray job`; Ray would take it for `auto`
             del os.environ["RAY_ADDRESS"]
-        host, _, port = self._address.rpartition(":")
-        if port.isdigit():
+        if self._address.rpartition(":")[2].isdigit():
             try:
-                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+                _try_connecting(self._address)
             except (OSError, OverflowError, ValueError) as error:
                 raise RequestError(
                     f"No Ray cluster answers at {self._address} ({error}). Check --ray-address, or give `local`."
                 ) from None
         return self._address
+
+
+def _try_connecting(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 _open: list[Cluster] = []

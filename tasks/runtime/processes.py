@@ -12,6 +12,7 @@ import psutil
 from fastvideo_core.process.lifetime import STOP_SIGNALS, end_with_parent
 
 GRACE_SECONDS = 15
+_TAIL_LINES = 12
 
 
 @contextmanager
@@ -64,5 +65,5 @@ def _end_tree(process: subprocess.Popen[bytes], grace: float) -> None:
                 descendant.kill()
 
 
-def tail(log: Path, lines: int = 12) -> str:
-    return "\n".join(log.read_text(errors="replace").splitlines()[-lines:])
+def tail(log: Path) -> str:
+    return "\n".join(log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])

@@ -10,6 +10,7 @@ from uuid import UUID
 
 from fastvideo_core.downsample import shortened
 from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.text import storable
 from tasks.ui.runs import watched_runs
 
 log = logging.getLogger(__name__)
@@ -55,14 +56,14 @@ def publish_markdown(key: str, paragraphs: Sequence[str], description: str, *, o
 
 def literal(text: str) -> str:
     """Quote text for Markdown, on one line. Unlike backslashes, a code span also stops bare links."""
-    text = _encodable(" ".join(text.split()))
+    text = storable(" ".join(text.split()))
     fence = _fence(text, 1)
     return f"{fence} {text} {fence}" if text else ""
 
 
 def command_block(command: str) -> str:
     fence = _fence(command, 3)
-    return f"{fence}sh\n{_encodable(command)}\n{fence}"
+    return f"{fence}sh\n{storable(command)}\n{fence}"
 
 
 def deployment_url(name: str) -> str | None:
@@ -95,11 +96,6 @@ def _cell(value: Any) -> Any:
         return value
     text = shortened(value, _LONGEST_CELL)
     return literal(text) if _MARKUP.search(text) else text
-
-
-def _encodable(text: str) -> str:
-    """Escape the surrogates of a file name that is not UTF-8, which the server refuses."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 @contextmanager
