@@ -67,10 +67,8 @@ class ActorPool(Generic[Worker]):
         self._patience = wait_seconds()  # with no actor alive
         self._cpus_were_chosen, self._notice_once = settings.gpus_per_worker == 0, cluster.notice_once
         self._home = os.environ.get("HOME") if cluster.is_embedded else None
-        self._worker_class, self._paths = (
-            str(worker),
-            [path for path in paths if is_local(path) and os.path.isabs(path)],
-        )
+        self._worker_class = str(worker)
+        self._paths = [path for path in paths if is_local(path) and os.path.isabs(path)]
         self._spare = cluster.take_spare(worker, self._sizing.gpus)
         self._idle: queue.Queue[Any] = queue.Queue()
         self._actors: dict[Any, psutil.Process | None] = {}
@@ -260,7 +258,8 @@ def check_node(node: dict[str, Any]) -> None:
         )
     if node["unseen"]:
         raise RequestError(
-            f"The node {node['host']} cannot see {node['unseen'][0]}. Use a disk that all nodes share, or a URL such as s3://."
+            f"The node {node['host']} cannot see {node['unseen'][0]}. Use a disk that all nodes share, or a URL such "
+            "as s3://."
         )
 
 

@@ -82,9 +82,8 @@ def show_rejections(summary: dict[str, Any]) -> None:
 
 
 def clip_counts(summary: dict[str, Any]) -> str:
-    return "{kept:,} of {clips:,} clips from {videos:,} videos are kept. Table: ".format(**summary) + literal(
-        summary["table"]
-    )
+    counts = "{kept:,} of {clips:,} clips from {videos:,} videos are kept.".format(**summary)
+    return f"{counts} Table: {literal(summary['table'])}"
 
 
 def show_curation(summary: dict[str, Any]) -> None:

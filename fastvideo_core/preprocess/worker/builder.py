@@ -117,10 +117,8 @@ class ShardBuilder:
         return self._uploads.has_ended(layout.staged(file))
 
     def previews(self, recipe: Recipe, rows: Sequence[FreshRow]) -> list[Preview]:
-        previewer, previews = (
-            Previewer(self.state(recipe).models.vae, recipe.geometry, self._clips, recipe.as_stored),
-            [],
-        )
+        previewer = Previewer(self.state(recipe).models.vae, recipe.geometry, self._clips, recipe.as_stored)
+        previews = []
         for row in rows:
             with closing(ParquetRows(layout.open_data(self._storage, row.file), row.file)) as stored:
                 previews.append(previewer.preview(stored[row.position], row.sample, row.input_key, _PREVIEW_FRAMES))

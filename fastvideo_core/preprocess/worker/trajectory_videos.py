@@ -15,11 +15,7 @@ class TrajectoryDecoder:
     """The worker behind --save-trajectory-videos."""
 
     def __init__(self, output_dir: str, recipe: Recipe) -> None:
-        self._storage, self._models, self._fps = (
-            Storage(output_dir),
-            LoadedModels(recipe),
-            recipe.framing.fps,
-        )
+        self._storage, self._models, self._fps = Storage(output_dir), LoadedModels(recipe), recipe.framing.fps
 
     def decode(self, file: str, videos: dict[int, list[str]]) -> None:
         """`videos` has, for rows of the data file by position, a name for each stored state."""
