@@ -58,13 +58,14 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
 def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
     """Encode the validation prompts. The text encoder is loaded only if there is no validation parquet."""
     wanted, student = validation_settings(settings, data), data.objective.student
-    model = replace(model, note=model.note | {"data_version": None, "held_out": ()} | data.origin)
+    not_inherited = {"data_version": None, "held_out": (), "first_frame_rate": None}  # from an export that it starts as
+    model = replace(model, note=model.note | not_inherited | data.origin)
     encoder = ConditionEncoder(model, device, settings.cache)
     if parquet := _parquet(settings, data, model):
         negative, *rows = parquet
         cases = _cases_of(rows, parquet, wanted, model, student)
         given = [
-            (row["text_embedding"], negative["text_embedding"], *_first_frame(row, case, model))
+            (row["text_embedding"], negative["text_embedding"], *_first_frame(row, case, model, student))
             for row, case in zip(rows, cases, strict=True)
         ]
     else:
@@ -112,7 +113,7 @@ def _cases_of(
     rows: list[Row], parquet: Dataset, wanted: ValidationSettings, model: Model, student: Student | None
 ) -> list[Case]:
     """Make cases of the rows. Their references come from the parquet's own input file, while that still agrees."""
-    kinds = {"video", "image"} if _takes_pictures(model) and rows[0].get("pil_image") is None else {"video"}
+    kinds = {"video", "image"} if _takes_pictures(model, student) and rows[0].get("pil_image") is None else {"video"}
     if any(row["media_type"] in kinds for row in rows) and (parquet.manifest or wanted.validation_dataset_file):
         try:
             cases = plan_cases(
@@ -138,9 +139,9 @@ def _cases_of(
     return cases
 
 
-def _first_frame(row: Row, case: Case, model: Model) -> tuple[Tensor | None, Tensor | None]:
+def _first_frame(row: Row, case: Case, model: Model, student: Student | None) -> tuple[Tensor | None, Tensor | None]:
     """Return the row's picture and its features, as far as they suit the case."""
-    if row.get("pil_image") is None or not _takes_pictures(model):
+    if row.get("pil_image") is None or not _takes_pictures(model, student):
         if model.geometry.takes_first_frame and not case.first_frame:
             raise RequestError("The validation parquet has no first frames. Give --validation-dataset-file.")
         return None, None
@@ -150,5 +151,6 @@ def _first_frame(row: Row, case: Case, model: Model) -> tuple[Tensor | None, Ten
     return None if case.first_frame else fit(picture[0], *size, from_top=False)[None], None
 
 
-def _takes_pictures(model: Model) -> bool:
-    return model.geometry.takes_first_frame or model.geometry.can_keep_first_frame
+def _takes_pictures(model: Model, student: Student | None) -> bool:
+    """Tell whether videos may start from a picture. A student of TI2V learns from text alone."""
+    return model.geometry.takes_first_frame or (model.geometry.can_keep_first_frame and not student)

@@ -17,6 +17,7 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.generation.settings import GenerationSettings
 from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.monitoring.prompts import prepare_prompts
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured, write_sample
 from tests.support.published import write_published
@@ -118,6 +119,24 @@ def test_a_lora_is_validated_and_compared_without_the_frames_that_it_was_given(
     assert (len(during), len(after.videos)) == (2, 2)
     compared = compare_snapshots({"run": tmp_path / "run"} | QUICK)
     assert (len(compared.cells), list(compared.held_out_loss)) == (4, [0, 3])
+
+
+def test_a_run_is_validated_without_a_first_frame_unless_it_learns_from_one(root, tmp_path):
+    model = open_model(str(root / "2.2-ti2v"), Cache())
+    (rows := tmp_path / "validation.json").write_text(json.dumps([{"caption": "a", "video_path": f"{root}/in/0.mp4"}]))
+    for task in ("t2v", "i2v"):
+        options = {"preprocess_task": task, "validation_dataset_file": rows}
+        build(root / "in", tmp_path / task, model_path=model.name, **options, **SIZE)
+
+    def is_given_one(start, **options):
+        settings = settings_for(tmp_path / "t2v", tmp_path / "run", model_path=model.name, **options)
+        (prompt,) = prepare_prompts(settings, TrainingData(settings, start), start, torch.device("cpu"))
+        return prompt.conditions.first_frame is not None
+
+    assert is_given_one(model, first_frame_rate=0.5)
+    assert not is_given_one(replace(model, note={"first_frame_rate": 0.5}))
+    assert is_given_one(model, validation_preprocessed_path=tmp_path / "i2v")
+    assert not is_given_one(model, validation_preprocessed_path=tmp_path / "i2v", objective="dmd")
 
 
 def test_another_last_frame_is_another_video(root, tmp_path):
