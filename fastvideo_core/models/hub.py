@@ -14,8 +14,8 @@ import tenacity
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import concurrently, content_digest
-from fastvideo_core.files.file import local_file
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.models.digests import local_digest
 
 log = logging.getLogger(__name__)
 
@@ -92,14 +92,7 @@ class HubRepository:
         return snapshots[0]
 
     def digests(self, names: Sequence[str]) -> list[str]:
-        return [self.sha256[name] or self._digest(self.fetch([name]) / name) for name in names]
-
-    def _digest(self, path: Path) -> str:
-        file = local_file(str(path), path.stat())
-        key = f"digest:{file.fingerprint}"
-        digest: str = self.cache.recall([key]).get(key) or content_digest(file, self.cache)
-        self.cache.remember({key: digest})
-        return digest
+        return [self.sha256[name] or local_digest(self.fetch([name]) / name, self.cache) for name in names]
 
 
 def _folders(repo_id: str, cache: Cache) -> list[Path]:

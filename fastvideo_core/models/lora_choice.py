@@ -15,11 +15,11 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.config.settings import each_as_text
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import content_digest
-from fastvideo_core.files.file import File, local_file, stat
+from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, trimmed
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.streams import download
+from fastvideo_core.models.digests import local_digest
 from fastvideo_core.models.hub import HubRepository
 
 Expert = Literal["high", "low"]
@@ -75,11 +75,7 @@ class LoraChoice:
         return _fetched(self.source, self.cache)
 
     def digest(self) -> str:
-        file = local_file(str(path := self.path()), path.stat())
-        key = f"digest:{file.fingerprint}"
-        digest: str = self.cache.recall([key]).get(key) or content_digest(file, self.cache)
-        self.cache.remember({key: digest})
-        return digest
+        return local_digest(self.path(), self.cache)
 
     def components(self, transformers: Sequence[str]) -> Sequence[str]:
         """Name those of a model's transformers that it changes."""

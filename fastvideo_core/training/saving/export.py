@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
 from fastvideo_core.models.modules import empty_transformer
+from fastvideo_core.models.sizes import FILE_BYTES
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WeightFiles
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.parallel import World, whole
@@ -27,8 +28,6 @@ from fastvideo_core.training.saving.student_files import write_scheduler
 from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import Stop
-
-_FILE_BYTES = 5 * 10**9
 
 
 def _form_of(settings: TrainSettings) -> dict[str, bool]:
@@ -173,7 +172,7 @@ def _save_weights(weights: Iterable[tuple[str, Tensor]], like: Mapping[str, Tens
         {key: 4 * weight.numel() for key, weight in like.items()},
         get_storage_size=int,
         filename_pattern=STEM + "{suffix}.safetensors",
-        max_shard_size=_FILE_BYTES,
+        max_shard_size=FILE_BYTES,
     )
     folder.mkdir()
     waiting, total = defaultdict[str, dict[str, Tensor]](dict), 0

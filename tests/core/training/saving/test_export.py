@@ -38,7 +38,7 @@ def test_the_export_loads_in_diffusers_and_links_to_the_frozen_weights(data, tmp
 
 
 def test_a_large_export_is_split_into_files_that_diffusers_and_the_trainer_load(data, plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_FILE_BYTES", 500_000)
+    monkeypatch.setattr(export, "FILE_BYTES", 500_000)
     trained(data / "t2v", tmp_path / "split", max_train_steps=4, weight_only_checkpointing_steps=3)
     assert len(list((tmp_path / "split/export-3/transformer").glob("*.safetensors"))) > 2
     loaded = WanTransformer3DModel.from_pretrained(tmp_path / "split/export-3/transformer")
