@@ -87,4 +87,4 @@ def check_trainable(model: Model, component: str) -> None:
         not in (None, 0, sizes.image_tokens),
     }
     for obstacle in (reason for reason, holds in obstacles.items() if holds):
-        raise RequestError(f"{model.name} cannot be trained: {obstacle}. Use a Wan T2V or I2V model.")
+        raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")
