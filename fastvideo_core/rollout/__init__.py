@@ -1,1 +1,1 @@
-"""Noise schedules, and the ODE solver that walks them."""
+"""From noise to latents: schedules, a teacher's ODE solvers, and the samplers of models and of students."""

@@ -93,10 +93,11 @@ def _train_one(settings: TrainSettings, world: World, on_step: OnStep | None) ->
 class _Run:
     def __init__(self, settings: TrainSettings, world: World, cleanup: ExitStack) -> None:
         self._world, self._folder = world, RunFolder(settings.output_dir)
-        self._checkpoints, self._lease = Checkpoints(self._folder), list[Lease]()
+        self._checkpoints = Checkpoints(self._folder)
         self.stop, self._kind = Stop(world), settings.method.trainer_class
         self._doing, self._step = "load", 0
         self._tracker: Tracker | None = None  # it and the lease are rank 0's
+        self._lease: Lease | None = None
         self._model = model = open_model(
             world.once(lambda: open_model(settings.model_path, settings.cache).name), settings.cache
         )
@@ -211,8 +212,8 @@ class _Run:
         return own if {*others} <= {own} else key_of(own, others)
 
     def _take_folder(self, cleanup: ExitStack) -> History:
-        self._lease.append(cleanup.enter_context(self._folder.held()))
-        self._lease[0].activity = lambda: Activity(step=self._doing, done=self._step)
+        self._lease = cleanup.enter_context(self._folder.held())
+        self._lease.activity = lambda: Activity(step=self._doing, done=self._step)
         recover(self._folder)
         return History.of(self._folder)
 
@@ -263,7 +264,8 @@ class _Run:
             return
 
         def prepare() -> None:
-            if not self._lease[0].is_held():
+            assert self._lease
+            if not self._lease.is_held():
                 raise WorkError(f"Another run took over {self._settings.output_dir} while this one was cut off.")
             assert self._tracker
             self._tracker.flush()

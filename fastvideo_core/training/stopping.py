@@ -25,12 +25,9 @@ class Stop:
         self._world = world
         self.is_requested = False
 
-    def is_agreed(self) -> bool:
-        """Whether any rank was asked to stop. Every rank calls this. It goes over gloo, so no GPU is waited for."""
-        return bool(self._world.total(torch.tensor(int(self.is_requested), device="cpu")))
-
     def check_together(self) -> None:
-        if self.is_agreed():
+        """Stop if any rank was asked to. Every rank calls this. It goes over gloo, so no GPU is waited for."""
+        if self._world.total(torch.tensor(int(self.is_requested), device="cpu")):
             raise StoppedError("Interrupted.")
 
     def check_alone(self) -> None:

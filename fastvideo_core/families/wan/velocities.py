@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import diffusers
@@ -35,12 +35,8 @@ class WanVelocityModel(VelocityModel):
     """A `VelocityModel` of Wan's one transformer or two experts."""
 
     def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int) -> None:
-        self._model, self._experts, self._racer, self._calls = (
-            model,
-            Experts(model, precision, racer.device),
-            racer,
-            calls,
-        )
+        self._model, self._racer, self._calls = model, racer, calls
+        self._experts = Experts(model, precision, racer.device)
         self._pipelines: dict[bool, Any] = {}  # by whether they take pictures
         self._forwards: dict[str, _Forward] = {}
         self._attention, self._variant, self._raced_tokens = STOCK, "", 0
@@ -136,19 +132,22 @@ class _Forward:
     """One transformer in every variant. They share its weights."""
 
     def __init__(self, transformer: Any) -> None:
-        self._transformer, self._denoiser = transformer, list[WanDenoiser]()
+        self._transformer = transformer
 
     def __call__(self, variant: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         forward = self._compiled if "compiled" in variant else partial(stock_velocities, self._transformer)
         return forward(videos) if "paired" in variant else [forward([video])[0] for video in videos]
 
+    @cached_property
+    def _denoiser(self) -> WanDenoiser:
+        denoiser = WanDenoiser(self._transformer)
+        denoiser.run_blocks(denoiser.compiled(run_plainly))
+        return denoiser
+
     def _compiled(self, videos: Sequence[DenoiserInput]) -> list[Tensor]:
-        if not self._denoiser:
-            self._denoiser.append(WanDenoiser(self._transformer))
-            self._denoiser[0].run_blocks(WanDenoiser.compiled(run_plainly))
         dtype = _dtype(self._transformer)
         with torch.autocast(videos[0].latents.device.type, dtype, enabled=dtype != torch.float32):
-            velocities: list[Tensor] = self._denoiser[0](videos)
+            velocities: list[Tensor] = self._denoiser(videos)
         return velocities
 
 

@@ -29,7 +29,7 @@ BATCH = 8
 
 
 @dataclass(frozen=True)
-class TrainingData:
+class Corpus:
     """The pretraining clips, encoded."""
 
     captions: list[str]
@@ -127,7 +127,7 @@ def _train_vae(rng: np.random.Generator, steps: int) -> Any:
 
 
 @torch.no_grad()
-def _encode(vae: Any, processor: Any, image_encoder: Any, scenes: list[Scene]) -> TrainingData:
+def _encode(vae: Any, processor: Any, image_encoder: Any, scenes: list[Scene]) -> Corpus:
     """Encode the scenes, and record the latents' mean and deviation in the VAE's config."""
     latents, conditions, features = [], [], []
     for scene in scenes:
@@ -142,7 +142,7 @@ def _encode(vae: Any, processor: Any, image_encoder: Any, scenes: list[Scene]) -
     condition = (torch.cat(conditions) - mean) / std
     mask = torch.zeros_like(condition[:, :4])
     mask[:, :, 0] = 1
-    return TrainingData(
+    return Corpus(
         captions=[scene.caption for scene in scenes],
         latents=(torch.cat(latents) - mean) / std,
         conditions=torch.cat([mask, condition], dim=1),
@@ -150,7 +150,7 @@ def _encode(vae: Any, processor: Any, image_encoder: Any, scenes: list[Scene]) -
     )
 
 
-def _flow_loss(transformer: Any, embed: Callable[[list[str]], Tensor], corpus: TrainingData) -> Tensor:
+def _flow_loss(transformer: Any, embed: Callable[[list[str]], Tensor], corpus: Corpus) -> Tensor:
     chosen = torch.randint(len(corpus.captions), (BATCH,))
     length = (1, 3, 3, 5, 6)[int(torch.randint(5, ()))]
     clean = corpus.latents[chosen, :, :length]
