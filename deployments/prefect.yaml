@@ -1,5 +1,5 @@
 # prefect --no-prompt deploy --all --prefect-file deployments/prefect.yaml
-# A worker of the pool `fvflow` runs these from its own installation of fastvideo-flows. See docs/operations.md.
+# A worker of the pool `fvflow` runs these from its own installation of fastvideo-flows. See docs/guides/prefect.md.
 name: fastvideo-flows
 
 build: []

@@ -1,4 +1,4 @@
-"""Writes reference.md from the code: `make docs`. A test fails while the page is out of date."""
+"""Writes reference/flags.md from the code: `make docs`. A test fails while the page is out of date."""
 
 import dataclasses
 import inspect
@@ -25,20 +25,20 @@ from flows.train import train
 from flows.validate import validate
 from flows.verify import verify
 
-PAGE = Path(__file__).with_name("reference.md")
+PAGE = Path(__file__).parent / "reference/flags.md"
 
-_INTRODUCTION = """# Reference
+_INTRODUCTION = """# Flags and public names
 
 Every flag and every public Python name. `make docs` writes this page from the code.
 
 A flag is also a key of a config and a field of Prefect's form, with underscores. Every command also takes `--json` and
-`--verbose`. [Running it](running.md) has the exit statuses and the fields of `--json`.
+`--verbose`. [Commands](commands.md#output-and-exit-status) has the exit statuses and the fields of `--json`.
 """
 _API = """## Python API
 
 These names are public, and no other name of any package is. Those of `fastvideo_core` need neither Prefect nor Ray. A
-wrong request raises a `ValueError` that names what is at fault. For examples, see [from Python](python.md),
-[extending it](extending.md), [formats](formats.md#reading-and-writing-rows) and
+wrong request raises a `ValueError` that names what is at fault. For examples, see [from Python](../guides/python.md),
+[extending it](../guides/extending.md), [formats](formats.md#reading-and-writing-rows) and
 [packing](packing.md#the-packed-dataset).
 """
 _CONSTANTS = {"SCHEMAS": "The [schemas](formats.md#schemas) by name. Each has its `name`, and its fields' `names`."}

@@ -4,7 +4,7 @@ from prefect.utilities.annotations import quote
 
 from flows.flow import Summary, flow
 from flows.settings import CompareSettings
-from tasks.comparison import fill_grid, judge, plan_grid
+from tasks.comparison import fill_grid, name_best_step, plan_grid
 from tasks.runtime.cluster import ray_cluster
 
 
@@ -14,4 +14,4 @@ def compare(settings: CompareSettings) -> Summary:
     plan = plan_grid(settings).unquote()
     with ray_cluster(settings) as cluster:
         plan = fill_grid(cluster, settings, plan)
-    return dict(judge(quote(plan)).model_dump(mode="json"))
+    return dict(name_best_step(quote(plan)).model_dump(mode="json"))

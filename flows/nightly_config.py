@@ -45,7 +45,8 @@ class NightlyConfig(Settings):
                 if name in DISTILLED and isinstance(train := case.get("train") or {}, dict):
                     values[name]["train"] = train | {"objective": name}
                 elif isinstance(case.get("preprocess"), dict):
-                    values[name]["preprocess"] = case["preprocess"] | task
+                    has_both_ends = name == "i2v" and case["preprocess"].get("preprocess_task") == "flf2v"
+                    values[name]["preprocess"] = case["preprocess"] | ({} if has_both_ends else task)
         return cls.parse(values)
 
     @property

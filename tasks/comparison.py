@@ -57,7 +57,7 @@ def fill_grid(cluster: Cluster, resources: ClusterSettings, plan: ComparisonPlan
 
 
 @task(name="name the best step")
-def judge(plan: ComparisonPlan) -> ComparisonSummary:
+def name_best_step(plan: ComparisonPlan) -> ComparisonSummary:
     from fastvideo_core.comparison.result import finish_comparison
 
     summary = finish_comparison(plan)

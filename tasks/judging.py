@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @task(name="plan judgement")
-def plan_videos(settings: JudgingSettings) -> quote:
+def plan_judgement(settings: JudgingSettings) -> quote:
     return quote(plan_judging(JudgingSettings.part_of(settings)))
 
 

@@ -11,7 +11,7 @@ from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Shard, existing_manifest
-from fastvideo_core.store.verify import Finding, Verification, judge
+from fastvideo_core.store.verify import Finding, Verification, record_findings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import SHARD_CHECKER
@@ -44,4 +44,4 @@ def check_shards(cluster: Cluster, workers: int | None, location: str) -> Verifi
                 len,
             )
         findings += (finding for batch in checked for finding in batch.unquote())
-    return judge(location, manifest, findings)
+    return record_findings(location, manifest, findings)

@@ -15,8 +15,9 @@ from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
 
 PROJECT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in (PROJECT / "README.md", *(PROJECT / "docs").glob("*.md"))}
-MANUAL = "\n".join(PAGES.values())
+FILES = [*PROJECT.glob("*.md"), *PROJECT.glob("docs/**/*.md")]
+PAGES = {path.name: path.read_text() for path in FILES}
+MANUAL = "\n".join(path.read_text() for path in sorted(FILES))
 
 
 def test_every_reason_code_and_schema_is_documented():
@@ -33,14 +34,14 @@ def test_every_test_that_backs_a_guarantee_exists():
 
 def test_the_reference_is_what_the_code_says():
     """If a name has gone from the page, programs that used it would break: keep it, as an alias if need be."""
-    assert runpy.run_path(str(PROJECT / "docs/write_reference.py"))["page"]() == PAGES["reference.md"], "make docs"
+    assert runpy.run_path(str(PROJECT / "docs/write_reference.py"))["page"]() == PAGES["flags.md"], "make docs"
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
     def anchors(text):
         return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in re.findall(r"(?m)^#+ (.*)", text)}
 
-    for page in (PROJECT / "README.md", *PROJECT.glob("docs/*.md")):
+    for page in FILES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
@@ -65,10 +66,25 @@ def test_every_flag_that_is_named_exists():
 
 @pytest.mark.parametrize("line", re.findall(r"^fvflow ([^$\n]*)$", MANUAL.replace("\\\n", ""), re.MULTILINE))
 def test_every_example_command_parses(line):
-    """Those with shell variables are the first job's, which a test of its own runs."""
-    tokens = shlex.split(line, comments=True)
+    tokens = shlex.split(line.partition(" || ")[0], comments=True)
     function, _, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
     assert function.__name__ == tokens[0]
+
+
+def test_the_readme_leads_to_every_page_and_a_test_takes_each_pages_commands():
+    pages = {str(path.relative_to(PROJECT)): path.read_text() for path in FILES}
+    assert pages.keys() - set(re.findall(r"\]\(([^)#]*)", pages["README.md"])) == {"README.md"}
+    tests = "".join(path.read_text() for path in PROJECT.glob("tests/**/*.py"))
+    taken = set(re.findall(r'shell_blocks\(\s*"([\w/.-]+)"', tests))
+    assert {page for page, text in pages.items() if "```sh" in text} == taken
+
+
+def test_every_message_that_the_page_of_symptoms_quotes_is_in_the_source():
+    source = "".join(
+        path.read_text() for name in ("fastvideo_core", "flows", "tasks") for path in (PROJECT / name).rglob("*.py")
+    )
+    joined = re.sub(r'"\s+f?"', "", source)
+    assert [words for words in re.findall(r'"(.+?)"', PAGES["troubleshooting.md"]) if words not in joined] == []
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch):
@@ -87,5 +103,5 @@ def test_the_example_configs_name_a_published_model_and_do_not_gate(path):
 def test_the_nightlys_example_config_parses_and_its_tolerances_are_documented():
     settings = NightlySettings(output_dir="/nightly", config=PROJECT / "deployments/configs/nightly-wan2.1.yaml")
     assert NightlyConfig.of(settings, "/nightly/runs/1").names == ["t2v", "rollout"]
-    documented = {name: float(value) for name, value in re.findall(r"`(\w+)`: ([\d.]+)", PAGES["operations.md"])}
+    documented = {name: float(value) for name, value in re.findall(r"`(\w+)`: ([\d.]+)", PAGES["nightly.md"])}
     assert documented == Tolerances().model_dump()

@@ -8,7 +8,7 @@ COPY fastvideo_core /src/fastvideo_core
 COPY flows /src/flows
 COPY tasks /src/tasks
 COPY deployments/prefect.yaml /src/deployments/
-RUN pip install --no-cache-dir --constraint /src/requirements.txt /src "ray[default]"
+RUN pip install --no-cache-dir --constraint /src/requirements.txt "/src[curation]" "ray[default]"
 
 # GKE mounts the driver, with nvidia-smi, here. Elsewhere the container toolkit mounts what the capabilities name.
 ENV PATH=/usr/local/nvidia/bin:$PATH

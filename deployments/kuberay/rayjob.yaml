@@ -35,7 +35,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: fastvideo-flows:0.1.0
+              image: fastvideo-flows:0.2.0
               envFrom:
                 - secretRef:
                     name: fvflow

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.budget import Size
-from fastvideo_core.packing.pieces import Picture, Piece, Words, pieces_of
+from fastvideo_core.packing.elements import Element, Picture, Words, elements_of
 from fastvideo_core.packing.segments import Sample
 from fastvideo_core.packing.settings import DropoutSettings, GeometrySettings
 from fastvideo_core.packing.tags import Kind, Modality, Mode, Task
@@ -15,22 +15,22 @@ from fastvideo_core.packing.vocabulary import Markers
 
 
 class Placed(NamedTuple):
-    """A piece at its position in the sequence."""
+    """An element at its position in the sequence."""
 
-    piece: Piece
+    element: Element
     position: int  # of its first token
 
 
 class Split(NamedTuple):
-    """Neighbouring pieces that share one mode of attention."""
+    """Neighbouring elements that share one mode of attention."""
 
     mode: Mode
-    pieces: tuple[Placed, ...]
+    elements: tuple[Placed, ...]
     timestep: float  # of the targets in it
 
     @property
     def tokens(self) -> int:
-        return sum(placed.piece.tokens for placed in self.pieces)
+        return sum(placed.element.tokens for placed in self.elements)
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,16 @@ class Arrangement:
     undropped_size: Size
 
     @property
-    def pieces(self) -> list[Piece]:
-        return [placed.piece for split in self.splits for placed in split.pieces]
+    def elements(self) -> list[Element]:
+        return [placed.element for split in self.splits for placed in split.elements]
 
     @property
     def size(self) -> Size:
-        return _size_of(self.pieces)
+        return _size_of(self.elements)
 
 
 class _Drawn(NamedTuple):
-    piece: Piece
+    element: Element
     is_dropped: bool
 
 
@@ -70,33 +70,33 @@ class Arranger:
         drawn: list[_Drawn] = []
         for segment in sample.segments:
             text_draw = draws.random()  # one for all of a template's prompts
-            for piece in pieces_of(segment, self.markers, self.geometry):
-                draw = text_draw if isinstance(piece, Words) else draws.random()
-                drawn.append(_Drawn(piece, piece.droppable and draw < self._dropout_rate(piece)))
+            for element in elements_of(segment, self.markers, self.geometry):
+                draw = text_draw if isinstance(element, Words) else draws.random()
+                drawn.append(_Drawn(element, element.droppable and draw < self._dropout_rate(element)))
         # A sample that is nothing but conditions keeps them, or it would be lost.
-        splits = self._splits(drawn, draws) or self._splits([_Drawn(piece, False) for piece, _ in drawn], draws)
-        return Arrangement(sample.id, kind, sample.task, splits, _size_of([piece for piece, _ in drawn]))
+        splits = self._splits(drawn, draws) or self._splits([_Drawn(element, False) for element, _ in drawn], draws)
+        return Arrangement(sample.id, kind, sample.task, splits, _size_of([element for element, _ in drawn]))
 
-    def _dropout_rate(self, piece: Piece) -> float:
-        if isinstance(piece, Words):
+    def _dropout_rate(self, element: Element) -> float:
+        if isinstance(element, Words):
             return self.dropout.text
-        return self.dropout.vit if piece.modality == Modality.VIT else self.dropout.vae
+        return self.dropout.vit if element.modality == Modality.VIT else self.dropout.vae
 
     def _splits(self, drawn: Sequence[_Drawn], draws: random.Random) -> tuple[Split, ...]:
         splits, position, is_first = [], 0, True
         for members in _joined(drawn):
-            mode, placed = _mode_of([piece for piece, _ in members]), []
-            for piece, is_dropped in members:
-                if isinstance(piece, Words):
-                    piece = self._dropped(piece) if is_dropped else piece
-                    if is_first and piece.predicted:  # no token comes before the sample's first to predict it
-                        piece = replace(piece, predicted=min(piece.predicted, piece.tokens - 1))
+            mode, placed = _mode_of([element for element, _ in members]), []
+            for element, is_dropped in members:
+                if isinstance(element, Words):
+                    element = self._dropped(element) if is_dropped else element
+                    if is_first and element.predicted:  # no token comes before the sample's first to predict it
+                        element = replace(element, predicted=min(element.predicted, element.tokens - 1))
                 elif is_dropped:
-                    position += piece.modality == Modality.VIT
+                    position += element.modality == Modality.VIT
                     continue
-                if piece.tokens:
-                    placed.append(Placed(piece, position))
-                    position += piece.tokens if isinstance(piece, Words) else piece.advance
+                if element.tokens:
+                    placed.append(Placed(element, position))
+                    position += element.tokens if isinstance(element, Words) else element.advance
                     is_first = False
             if placed:
                 splits.append(Split(mode, tuple(placed), draws.normalvariate(0, 1)))
@@ -112,21 +112,21 @@ class Arranger:
 
 
 def _joined(drawn: Sequence[_Drawn]) -> Iterator[Sequence[_Drawn]]:
-    if drawn and drawn[0].piece.joins_previous:
+    if drawn and drawn[0].element.joins_previous:
         raise RequestError("The first segment has joins_previous, and nothing comes before it. Set it on the second.")
-    starts = [at for at, (piece, _) in enumerate(drawn) if not piece.joins_previous]
+    starts = [at for at, (element, _) in enumerate(drawn) if not element.joins_previous]
     return (drawn[start:stop] for start, stop in zip(starts, [*starts[1:], len(drawn)], strict=False))
 
 
-def _mode_of(pieces: Sequence[Piece]) -> Mode:
+def _mode_of(elements: Sequence[Element]) -> Mode:
     """Return the attention mode of the first picture, whether or not dropout takes it."""
-    mode: Mode = next((piece.mode for piece in pieces if isinstance(piece, Picture)), "causal")
-    if mode != "causal" and any(isinstance(piece, Words) and piece.predicted for piece in pieces):
+    mode: Mode = next((element.mode for element in elements if isinstance(element, Picture)), "causal")
+    if mode != "causal" and any(isinstance(element, Words) and element.predicted for element in elements):
         raise RequestError("Text with a loss is joined to a visual, so it would see its own labels. Keep it apart.")
     return mode
 
 
-def _size_of(pieces: Sequence[Piece]) -> Size:
-    predicted = sum(piece.predicted for piece in pieces if isinstance(piece, Words))
-    closing = sum(piece.closing_label is not None for piece in pieces)
-    return Size(sum(piece.tokens for piece in pieces), predicted + closing)
+def _size_of(elements: Sequence[Element]) -> Size:
+    predicted = sum(element.predicted for element in elements if isinstance(element, Words))
+    closing = sum(element.closing_label is not None for element in elements)
+    return Size(sum(element.tokens for element in elements), predicted + closing)

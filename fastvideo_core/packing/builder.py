@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.packing.arrangement import Arrangement
+from fastvideo_core.packing.elements import Element, Picture, Words
 from fastvideo_core.packing.grids import TokenGrid, latent_positions
 from fastvideo_core.packing.masks import Splits
 from fastvideo_core.packing.pack import Pack, TextTokens, VaeTokens, VisualTokens
-from fastvideo_core.packing.pieces import Picture, Piece, Words
 from fastvideo_core.packing.settings import GeometrySettings
 from fastvideo_core.packing.tags import TASK_TAGS, Modality
 
@@ -23,12 +23,14 @@ def build_pack(arrangements: Sequence[Arrangement], geometry: GeometrySettings, 
     splits = [split for arrangement in arrangements for split in arrangement.splits]
     table = _Table(sum(lengths))
     for split in splits:
-        for piece, position in split.pieces:
-            table.append(piece, position, split.timestep)
+        for element, position in split.elements:
+            table.append(element, position, split.timestep)
     return Pack(
         sample_ids=tuple(arrangement.id for arrangement in arrangements),
         sample_kinds=tuple(arrangement.kind for arrangement in arrangements),
-        target_counts=tuple(sum(piece.modality == Modality.TARGET for piece in each.pieces) for each in arrangements),
+        target_counts=tuple(
+            sum(element.modality == Modality.TARGET for element in each.elements) for each in arrangements
+        ),
         splits=Splits(lengths, tuple(split.tokens for split in splits), tuple(split.mode for split in splits)),
         max_tokens=max_tokens,
         positions=torch.from_numpy(table.positions),
@@ -51,15 +53,15 @@ class _Table:
         self._vit_grids: list[TokenGrid] = []
         self._filled = 0
 
-    def append(self, piece: Piece, position: int, timestep: float) -> None:
-        start, stop = self._filled, self._filled + piece.tokens
-        self.modalities[start:stop] = piece.modality
-        if isinstance(piece, Words):
-            self._write_words(piece, start, stop, position)
+    def append(self, element: Element, position: int, timestep: float) -> None:
+        start, stop = self._filled, self._filled + element.tokens
+        self.modalities[start:stop] = element.modality
+        if isinstance(element, Words):
+            self._write_words(element, start, stop, position)
         else:
-            self._write_picture(piece, start, stop, position, timestep)
-        if piece.closing_label is not None:
-            self._labels[stop - 1], self._weights[stop - 1] = piece.closing_label, 1
+            self._write_picture(element, start, stop, position, timestep)
+        if element.closing_label is not None:
+            self._labels[stop - 1], self._weights[stop - 1] = element.closing_label, 1
         self._filled = stop
 
     def text(self) -> TextTokens:

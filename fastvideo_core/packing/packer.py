@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.budget import Budget, Size
+from fastvideo_core.packing.look_ahead import LookAhead, Waiting
 from fastvideo_core.packing.mixer import Mixer, Reference, Stream
-from fastvideo_core.packing.window import Waiting, Window
 
 _PATIENCE = 200  # packs for which the oldest sample may find no room beside the required ones
 _HOPELESS = 1000  # samples of one source that are refused in a row
@@ -47,7 +47,7 @@ class Packer(Iterator[PackPlan]):
     ) -> None:
         self._mixer, self._budget, self._measure, self._refuse = mixer, budget, measure, refuse
         self._required = sorted(required, key=len)  # a sample of a narrow set may serve a wider one too
-        self._window = Window()
+        self._look_ahead = LookAhead()
         self._passed_over = Counter[Reference]()
         self._refused_in_a_row = [0] * len(mixer.streams)
 
@@ -60,7 +60,7 @@ class Packer(Iterator[PackPlan]):
         spare = budget.max_tokens - (budget.target_tokens or budget.max_tokens)
         while room > spare:
             self._refill()
-            if (longest := self._window.longest_within(room, loss_room)) is None:
+            if (longest := self._look_ahead.longest_within(room, loss_room)) is None:
                 break
             self._take(longest)
             pack.append(longest)
@@ -71,13 +71,13 @@ class Packer(Iterator[PackPlan]):
         """Return plain JSON values: a count for each source, and a reference for each waiting sample."""
         return {
             "drawn": list(self._mixer.drawn),
-            "waiting": [[*each.reference, self._passed_over[each.reference]] for each in self._window],
+            "waiting": [[*each.reference, self._passed_over[each.reference]] for each in self._look_ahead],
             "refused_in_a_row": list(self._refused_in_a_row),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._mixer.seek(state["drawn"])
-        self._window, self._passed_over = Window(), Counter()
+        self._look_ahead, self._passed_over = LookAhead(), Counter()
         self._refused_in_a_row = list(state["refused_in_a_row"])
         for *place, passed_over in state["waiting"]:
             self._admit(reference := Reference(*place))
@@ -87,14 +87,14 @@ class Packer(Iterator[PackPlan]):
         """The oldest sample that the required ones fit beside, and those."""
         while True:
             self._refill()
-            oldest = next(filter(self._is_owed, self._window), None)
+            oldest = next(filter(self._is_owed, self._look_ahead), None)
             if oldest is None:
                 raise StopIteration
             if not self._required:
                 return [oldest]
             if self._passed_over[oldest.reference] < _PATIENCE and (pack := self._opening_with_required()):
                 return pack
-            self._window.remove(oldest)
+            self._look_ahead.remove(oldest)
             self._passed_over.pop(oldest.reference, None)
             self._turn_away(
                 oldest.reference,
@@ -107,10 +107,10 @@ class Packer(Iterator[PackPlan]):
         # The last resort, for samples that are too long for one another, is a wider choice from any epoch.
         for choice, ready_only in ((1, True), (self._budget.look_ahead, False)):
             for sources in self._required:
-                while sum(each.reference.source in sources for each in self._window) < choice:
+                while sum(each.reference.source in sources for each in self._look_ahead) < choice:
                     self._admit(self._mixer.draw_from(sources))
-            candidates = sorted(each for each in self._window if not ready_only or self._window.is_ready(each))
-            openers = [each for each in self._window if self._is_owed(each) and self._window.is_ready(each)]
+            candidates = sorted(each for each in self._look_ahead if not ready_only or self._look_ahead.is_ready(each))
+            openers = [each for each in self._look_ahead if self._is_owed(each) and self._look_ahead.is_ready(each)]
             for at, opener in enumerate(openers):
                 if pack := self._with_required(opener, candidates):
                     self._passed_over.update(each.reference for each in openers[:at])
@@ -130,7 +130,7 @@ class Packer(Iterator[PackPlan]):
         return pack
 
     def _take(self, sample: Waiting) -> None:
-        self._window.remove(sample)
+        self._look_ahead.remove(sample)
         self._passed_over.pop(sample.reference, None)
         self._refused_in_a_row[sample.reference.source] = 0
 
@@ -143,15 +143,15 @@ class Packer(Iterator[PackPlan]):
         return sample.reference.epoch < self._mixer.epochs
 
     def _refill(self) -> None:
-        while len(self._window) < self._budget.look_ahead and (reference := self._mixer.draw()):
+        while len(self._look_ahead) < self._budget.look_ahead and (reference := self._mixer.draw()):
             self._admit(reference)
 
     def _admit(self, reference: Reference) -> None:
         size = self._measure(reference)
         if objection := self._budget.objection(size):
-            self._turn_away(reference, objection, others_may_fit=self._window.has(reference.source))
+            self._turn_away(reference, objection, others_may_fit=self._look_ahead.has(reference.source))
         else:
-            self._window.add(reference, size)
+            self._look_ahead.add(reference, size)
 
     def _turn_away(self, reference: Reference, objection: str, *, others_may_fit: bool) -> None:
         self._refuse(reference, objection)

@@ -25,7 +25,7 @@ from fastvideo_core.store import layout
 from fastvideo_core.store.activity import Activity
 from fastvideo_core.store.cleanup import clear_committed_work, staged_in_rows
 from fastvideo_core.store.notes import IndexedShard, IndexRow
-from fastvideo_core.store.snapshot import read_snapshot, with_checksums, write_receipt
+from fastvideo_core.store.stored_dataset import read_stored, with_checksums, write_receipt
 from fastvideo_core.store.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def plan_under_lease(writer: Writer, input: ScreenedInput, recipe: Recipe, only:
     """
     writer.lease.activity = lambda: Activity(step="plan")
     is_current = writer.manifest.version == input.stored.manifest.version
-    stored = input.stored if is_current else read_snapshot(writer.storage, writer.manifest)
+    stored = input.stored if is_current else read_stored(writer.storage, writer.manifest)
     plan = plan_shards(input, recipe, with_checksums(writer.storage, stored, only))
     guards.check_plan(plan)
     writer.skip_to(plan.stored.last_version)

@@ -22,7 +22,7 @@ from fastvideo_core.samples.screening import Screened
 from fastvideo_core.store import layout
 from fastvideo_core.store.manifest import Request, Shard
 from fastvideo_core.store.notes import Index, IndexedShard
-from fastvideo_core.store.snapshot import Snapshot
+from fastvideo_core.store.stored_dataset import StoredDataset
 
 _MOST_ROWS = 256
 
@@ -43,7 +43,7 @@ class Plan:
 
     input: ScreenedInput
     recipe: Recipe
-    stored: Snapshot
+    stored: StoredDataset
     unchanged: Sequence[IndexedShard]
     jobs: Sequence[ShardJob]
     to_encode: Mapping[str, int]  # samples, by encoder
@@ -101,7 +101,7 @@ class Plan:
         return [f"{self.settings.output_dir}/{layout.LEASES}", self.recipe.model.name, *clips[:1], *clips[-1:]]
 
 
-def plan_shards(input: ScreenedInput, recipe: Recipe, stored: Snapshot) -> Plan:
+def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> Plan:
     """Rows keep their shard until it is merged, and new samples form new shards.
 
     The dataset keeps the defaults of its first build.
@@ -129,7 +129,7 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: Snapshot) -> Plan:
 class _Planner:
     """Goes through the samples once, and counts as it goes."""
 
-    def __init__(self, settings: DatasetSettings, recipe: Recipe, stored: Snapshot) -> None:
+    def __init__(self, settings: DatasetSettings, recipe: Recipe, stored: StoredDataset) -> None:
         self._settings, self._recipe, self._stored = settings, recipe, stored
         self.unchanged: list[IndexedShard] = []
         self.to_encode, self.bytes_to_write, self.reused = Counter[str](), 0, 0

@@ -28,7 +28,7 @@ from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.store.manifest import surviving_manifest
-from fastvideo_core.store.snapshot import Snapshot, read_snapshot
+from fastvideo_core.store.stored_dataset import StoredDataset, read_stored
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class ListedInput:
 
     request: BuildRequest
     entries: Sequence[Entry]
-    stored: Snapshot
+    stored: StoredDataset
     seen: Observations
 
 
 def list_input(request: BuildRequest) -> ListedInput:
     """Read the output's records, and then the input's lists and captions."""
     settings, storage = request.settings, Storage(request.settings.output_dir)
-    stored, seen = read_snapshot(storage, surviving_manifest(storage)), Observations(settings.output_dir)
+    stored, seen = read_stored(storage, surviving_manifest(storage)), Observations(settings.output_dir)
     with seen.recording():
         return ListedInput(request, read_entries(settings, settings.cache, stored.facts), stored, seen)
 
@@ -75,7 +75,7 @@ class ScreenedInput:
     recipe: Recipe  # not yet `identified`
     screened: Screened
     validation: Sequence[Sample]
-    stored: Snapshot  # its facts now hold what is known of the input's files
+    stored: StoredDataset  # its facts now hold what is known of the input's files
     request_key: str | None
     seen: Observations
 
@@ -145,7 +145,7 @@ def check_usable(input: ScreenedInput) -> None:
         return
     summary = input.summary().model_dump() | {"warnings": list(screened.warnings)}
     if not screened.left_out:
-        raise RequestError("The input has no samples. See docs/inputs.md for the layouts that --input takes.", summary)
+        raise RequestError("The input has no samples. docs/reference/inputs.md has the layouts of --input.", summary)
     reasons = Counter(verdict.reason for verdict in screened.left_out)
     example = next(each for each in screened.left_out if each.reason == reasons.most_common(1)[0][0])
     counted = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())

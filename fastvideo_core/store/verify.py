@@ -49,10 +49,10 @@ def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total
 
     manifest = existing_manifest(Storage(location))
     checker = ShardChecker(location, manifest.recipe)
-    return judge(location, manifest, checker.check(manifest.shards, lambda: on_shard(len(manifest.shards))))
+    return record_findings(location, manifest, checker.check(manifest.shards, lambda: on_shard(len(manifest.shards))))
 
 
-def judge(location: str, manifest: Manifest, findings: Iterable[Finding]) -> Verification:
+def record_findings(location: str, manifest: Manifest, findings: Iterable[Finding]) -> Verification:
     """Mark the damaged shards in a new manifest, and record the time. `findings` has one for each shard."""
     storage, damage, ids = Storage(location), dict[str, str](), set[str]()
     for shard, finding in zip(manifest.shards, findings, strict=True):

@@ -6,14 +6,14 @@ from fastvideo_core import DatasetSettings, TrainSettings, ValidationSettings, o
 from fastvideo_core.config.settings import FLOW_KEYS
 from flows.settings import PreprocessSettings, TrainFlowSettings, ValidateSettings
 from tests.support import reference
-from tests.support.extensions import code_below
+from tests.support.manual import code_below
 from tests.support.media import sidecar_folder
 
 
 def test_the_manuals_example_builds_trains_and_generates(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sidecar_folder(tmp_path / "clips", 1)
-    exec(code_below("python.md", "In your own process"), names := {})
+    exec(code_below("docs/guides/python.md", "In your own process"), names := {})
     assert (len(open_dataset("data")), names["trained"].steps) == (1, 2)
     assert reference.frames(names["scores"].videos[0].video, 99).shape == (9, 3, 32, 32)
 

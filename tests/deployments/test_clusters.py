@@ -107,7 +107,7 @@ def test_the_kuberay_manifest_has_valid_pods_and_runs_the_config_that_it_mounts(
 
 
 def test_the_cluster_examples_train_on_every_gpu_that_they_ask_for():
-    for page in (SCRIPT, PROJECT / "docs/operations.md"):
+    for page in (SCRIPT, PROJECT / "docs/guides/clusters.md"):
         nodes, gpus, path = re.search(
             r"sbatch --nodes (\d+) --gpus-per-node (\d+) .* run (\S+)", page.read_text()
         ).groups()

@@ -40,7 +40,7 @@ class Node:
 
 
 def commands():
-    for page in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))):
+    for page in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))):
         text = page.read_text().replace("\\\n", "")
         for match in re.finditer(r"(?m)^fvflow .*(Wan-AI/|deployments/configs/(?!tiny)).*", text):
             yield pytest.param(match[0], text[: match.start()], id=f"{page.name} {match[0].split()[1]}")

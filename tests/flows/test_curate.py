@@ -1,5 +1,6 @@
 """`fvflow curate` on Prefect and Ray, and as the first stage of a pipeline."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,13 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError
 from flows.settings import PipelineSettings
-from tests.support.extensions import code_below
+from tests.support.datasets import NOTHING
 from tests.support.footage import edit, endpoint, film, rows_of, shot
+from tests.support.manual import code_below, run_shell, shell_blocks
 from tests.support.processes import EMBEDDED, REPORT_IMPORTS, Run, fvflow
 
 SMALL_CAPTIONER = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -102,18 +103,30 @@ def test_real_models_name_what_they_see_and_find_a_mirrored_copy(tmp_path, real_
 
 
 @pytest.mark.slow
-def test_the_guides_config_takes_raw_footage_to_a_validated_model(tmp_path, real_footage):
+def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp_path, real_footage):
     shutil.copytree(real_footage, tmp_path / "footage")
-    (tmp_path / "footage.yaml").write_text(config := code_below("curation.md", "From footage to a model", "yaml"))
-    env = EMBEDDED | ONLINE | {"OMP_NUM_THREADS": str(os.cpu_count())}
-    summary = fvflow("run", "footage.yaml", "--json", env=env, cwd=tmp_path).json
-    out = tmp_path / yaml.safe_load(config)["output_dir"]
-    kept = [row for row in rows_of(out / "curation") if row["keep"] == "true"]
+    (tmp_path / "footage.yaml").write_text(config := code_below("docs/guides/raw-footage.md", "Run it", "yaml"))
+    (script,) = shell_blocks("docs/guides/raw-footage.md", {"run footage.yaml": "run footage.yaml --json > run.json"})
+    env, out = EMBEDDED | ONLINE | {"OMP_NUM_THREADS": str(os.cpu_count())}, tmp_path / "film"
+
+    def run():
+        run_shell(script, tmp_path, env)
+        kept = [row for row in rows_of(out / "curation") if row["keep"] == "true"]
+        assert sorted(row["caption"] for row in open_dataset(str(out / "dataset"))) == sorted(
+            row["caption"] for row in kept
+        )
+        return json.loads((tmp_path / "run.json").read_text()), kept
+
+    summary, kept = run()
     assert {row["caption_by"] for row in kept} == {f"model:{SMALL_CAPTIONER}"}
-    assert sorted(row["caption"] for row in open_dataset(str(out / "dataset"))) == sorted(
-        row["caption"] for row in kept
-    )
     assert (summary["curate"]["videos"], len(kept), summary["preprocess"]["rejected"]) == (4, 6, 0)
     assert [0 < video["ssim_mean"] != video["base_ssim_mean"] for video in summary["videos"]] == [True, True]
+    assert {cell["step"] for cell in summary["compare"]["cells"]} == {0, 10, 20}
     assert "Up to date" in fvflow("run", "footage.yaml", env=env, cwd=tmp_path).stderr
     assert fvflow("report", out, "--previews", 0, "--json").json["sections"][0] == "curation"
+
+    edit(out / "curation", rows_of(out / "curation").index(kept[0]), caption="my own words")
+    (tmp_path / "footage.yaml").write_text(config.replace("train:\n", "train:\n  on_change: restart\n"))
+    summary, kept = run()
+    assert (summary["curate"]["decoded"], summary["preprocess"]["encoded"]) == (0, NOTHING | {"text": 1})
+    assert (kept[0]["caption"], summary["train"]["steps"], summary["train"]["resumed_from"]) == ("my own words", 20, 0)

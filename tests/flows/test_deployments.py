@@ -29,12 +29,14 @@ from tests.support.deployments import (
     run_id,
     stopped_afterwards,
 )
+from tests.support.manual import run_shell, shell_blocks, start_shell
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run, fvflow, marked
 from tests.support.s3 import free_port, is_listening, wait_until
 from tests.support.web import serve
 
 PROJECT = Path(__file__).parents[2]
+SERVE, PREPROCESS, RERUN, WORKER, DEPLOY = shell_blocks("docs/guides/prefect.md")
 
 
 def stamps(output):
@@ -46,7 +48,7 @@ def users_own(head, tmp_path):
     """A server, a worker and the deployments, each from Prefect's own command line."""
     server = Server(f"http://127.0.0.1:{(port := free_port())}/api")
     start = f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui --analytics-off".split()
-    work = ["worker", "start", "--pool", "fvflow", "--type", "process", "--install-policy", "never"]
+    work, deploy = (shlex.split(block)[1:] for block in (WORKER, DEPLOY))
     env = {"PREFECT_API_URL": server.url, "RAY_ADDRESS": head.address, "HOME": str(tmp_path)}
     with python_child(start, os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")}, tmp_path / "log") as process:
         wait_until(lambda: is_listening(port) or process.poll() is not None, interval=0.2)
@@ -54,7 +56,7 @@ def users_own(head, tmp_path):
         with stopped_afterwards(Run(*work, program=PREFECT, env=env | {"PREFECT_WORKER_QUERY_SECONDS": "1"})):
             pools = partial(server.request, "/work_pools/filter", {})
             wait_until(lambda: any(pool["base_job_template"] for pool in pools()), interval=0.5)
-            server.cli("--no-prompt", "deploy", "--all", "--prefect-file", "deployments/prefect.yaml", cwd=PROJECT)
+            server.cli(*deploy, cwd=PROJECT)
             yield server
 
 
@@ -80,6 +82,21 @@ def test_a_users_own_server_and_worker_get_the_same_deployments_and_run_one(user
     settings = SMALL | {"input": [sidecar_folder(tmp_path / "in", 2)], "output_dir": tmp_path / "out"}
     assert users_own.ended(users_own.run_from_cli("preprocess", settings))["type"] == "COMPLETED"
     assert len(raw_rows(tmp_path / "out")) == 2
+
+
+@pytest.mark.slow
+def test_the_guides_commands_build_a_dataset_and_repair_it(head, tmp_path):
+    sidecar_folder(tmp_path / "clips", 2, count=17, height=64, width=112)
+    server, env = Server(f"http://127.0.0.1:{(port := free_port())}/api"), {"HOME": str(tmp_path)}
+    script = f"exec {SERVE.strip()} --port {port}"
+    with stopped_afterwards(start_shell(script, tmp_path, env | {"RAY_ADDRESS": head.address})):
+        wait_until(server.is_deployed, interval=0.5)
+        run_shell(PREPROCESS.replace("4200", str(port)), tmp_path, env)
+        assert len(raw_rows(tmp_path / "out")) == 2
+        Path(live_files(tmp_path / "out")[0]).write_bytes(b"damaged")
+        started = run_shell(RERUN, tmp_path, env | {"PREFECT_API_URL": server.url})
+        assert server.ended(run_id(started.stdout))["type"] == "COMPLETED"
+    assert (len(raw_rows(tmp_path / "out")), verify_dataset(str(tmp_path / "out")).problems) == (2, [])
 
 
 def test_a_shard_fails_and_the_rerun_deployment_mends_it_without_touching_the_others(served, head, tmp_path):

@@ -1,18 +1,19 @@
 """`fvflow distill`, from its config to its judgement."""
 
 import json
-import os
 import re
 from pathlib import Path
 
 import pytest
 
+from benchmarks.published import write_configs
 from fastvideo_core.errors import RequestError
 from fastvideo_core.media.data_uris import Film
 from flows.distill_settings import DistillSettings
 from flows.dry_run import dry_distillation
 from tests.support.deployments import HOSTILE, Server
-from tests.support.processes import EMBEDDED, FVFLOW, Run, fvflow
+from tests.support.manual import WAN, run_shell, shell_blocks
+from tests.support.processes import EMBEDDED, fvflow
 
 PROJECT = Path(__file__).parents[2]
 CONFIG = {
@@ -94,10 +95,15 @@ def test_only_the_stages_after_a_change_are_done_again_in_s3(tmp_path, bucket, s
 @pytest.mark.timeout(2400)
 def test_the_tiny_runs_do_what_their_guide_says(tmp_path, services):
     (tmp_path / "deployments").symlink_to(PROJECT / "deployments")
-    guide = (PROJECT / "docs/distillation.md").read_text().partition("\n## With Wan")[0]
-    script, path = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)), f"{FVFLOW.parent}:{os.environ['PATH']}"
-    result = Run(script, program=("bash", "-euc"), cwd=tmp_path, env=services | {"PATH": path}).finish()
-    assert result.status == 0, result.stderr
+    dmd, self_forcing, dry_run, judge = shell_blocks("docs/guides/distillation.md")
+    for name in (WAN, WAN.replace("1.3B", "14B")):
+        write_configs(name, tmp_path / name)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/prompts.txt").write_text("".join(f"prompt {number}\n" for number in range(99)))
+    assert "fit" in run_shell(dry_run, tmp_path).stdout
+    for script in (dmd, self_forcing, judge):
+        run_shell(script, tmp_path, services)
+    assert json.loads((tmp_path / "judgement/judgement.json").read_text())["passed"]
     for name, rivals in (("dmd", {"guided", "unguided"}), ("self-forcing", {"guided", "unguided", "start"})):
         judged = json.loads((tmp_path / f"runs/tiny-{name}/judgement/judgement.json").read_text())
         assert judged["passed"]

@@ -1,7 +1,6 @@
-"""The manual's first job, exactly as it is printed, and the README's commands."""
+"""The guide to a first LoRA, exactly as it is printed, and the README's commands."""
 
 import json
-import os
 import re
 import shlex
 from pathlib import Path
@@ -9,12 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.datasets import build
+from tests.support.manual import WAN, run_shell, shell_blocks
 from tests.support.media import sidecar_folder, write_sample
-from tests.support.processes import EMBEDDED, FVFLOW, Run, as_flags, fvflow
+from tests.support.processes import EMBEDDED, Run, as_flags, fvflow
 from tests.support.published import write_published
 from tests.support.training import column, metrics
-
-GUIDE = Path(__file__).parents[2] / "docs/first-job.md"
 
 
 @pytest.mark.slow
@@ -23,11 +21,9 @@ def test_the_first_job_does_what_its_guide_says(tmp_path, services):
     for name in "abcdef":
         write_sample(clips, f"{name}.mp4", name, height=16, width=32)
     write_sample(clips, "upright and short.mp4", "another", count=5, height=32, width=16)
-    script = "".join(re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL))
+    script = "".join(shell_blocks("docs/guides/first-lora.md"))
     assert len(re.findall(r"(?m)^\w", script)) < 10
-    env = services | {"PATH": f"{FVFLOW.parent}:{os.environ['PATH']}"}
-    result = Run(script, program=("bash", "-euc"), cwd=tmp_path, env=env).finish()
-    assert result.status == 0, result.stderr
+    result = run_shell(script, tmp_path, services)
     assert re.findall(r"Encoded: (vae \d, text \d)", result.stdout) == ["vae 4, text 4", "vae 3, text 3"]
     assert re.findall(r"Generated (\d+) videos, and reused (\d+)", result.stdout) == [
         ("8", "0"),
@@ -89,9 +85,10 @@ def test_one_command_trains_a_pair_that_the_compare_deployment_judges(tmp_path, 
 
 @pytest.mark.slow
 def test_the_readmes_commands_reach_a_validated_model_through_a_sigterm(tmp_path, real_clips):
-    """With the tiny model, smaller videos and fewer steps."""
-    readme = (GUIDE.parents[1] / "README.md").read_text().replace("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "tiny")
+    """With the tiny model, smaller videos and fewer steps. `make demo` is the demo's own test."""
+    _, readme = shell_blocks("README.md", {WAN: "tiny"})
     commands = {line.split()[0]: shlex.split(line, comments=True) for line in re.findall(r"(?m)^fvflow (.*)", readme)}
+    assert list(commands) == ["doctor", "plan", "preprocess", "train", "validate", "report"]
     (tmp_path / "clips").symlink_to(real_clips)
     here, small = {"cwd": tmp_path, "env": EMBEDDED}, ["--max-height", 96, "--max-width", 160, "--num-frames", 17]
     assert fvflow(*commands["doctor"], "--variants", "stock", "--json", **here).json["passed"]
@@ -110,4 +107,4 @@ def test_the_readmes_commands_reach_a_validated_model_through_a_sigterm(tmp_path
     validated = fvflow(*commands["validate"], "--num-inference-steps", 4, "--json", **here).json
     assert (validated["passed"], len(validated["videos"]), 0 < validated["ssim_mean"] < 1) == (True, 3, True)
     fvflow(*commands["report"], **here)
-    assert (tmp_path / "data/processed/report.html").stat().st_size
+    assert (tmp_path / "run/report.html").stat().st_size

@@ -1,6 +1,7 @@
 """Whole nightlies on real Prefect, Ray and torchrun, and the faults that they must catch."""
 
 import json
+import shlex
 import shutil
 import sys
 import threading
@@ -25,8 +26,11 @@ from flows.settings import NightlySettings
 from tests.support import reference
 from tests.support.datasets import SMALL, build
 from tests.support.deployments import Server, fvflow_serve
+from tests.support.ltx2 import write_ltx2
+from tests.support.manual import shell_blocks
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, REPORT_IMPORTS, as_flags, fvflow
+from tests.support.published import write_published
 from tests.support.s3 import wait_until
 
 PROJECT = Path(__file__).parents[2]
@@ -44,11 +48,16 @@ def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services)
     assert (Storage(bucket).children("runs"), second["report"]) == ([second["run"]], f"{bucket}/report.html")
 
 
+def guides_commands(folder):
+    (block,) = shell_blocks("docs/guides/nightly.md", {"~/fvflow-nightly": folder})
+    return [[*shlex.split(line, comments=True)[1:], "--json"] for line in block.splitlines()]
+
+
 @pytest.fixture(scope="module")
 def home(tmp_path_factory, services):
     """With the default nightly's baseline."""
     folder = tmp_path_factory.mktemp("nightly")
-    summary = fvflow("nightly", "--output-dir", folder, "--accept", "--json", env=services).json
+    summary = fvflow(*guides_commands(folder)[0], env=services).json
     assert (summary["status"], summary["accepted"]) == ("no_baseline", True)
     return NightlyFolder(str(folder))
 
@@ -56,9 +65,7 @@ def home(tmp_path_factory, services):
 @pytest.mark.slow
 def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, services, head, tmp_path):
     root = home.storage.root
-    result = fvflow(
-        "nightly", "--output-dir", root, "--json", env=services, program=(sys.executable, "-c", REPORT_IMPORTS)
-    )
+    result = fvflow(*guides_commands(root)[1], env=services, program=(sys.executable, "-c", REPORT_IMPORTS))
     summary = result.json
     assert result.stderr.endswith("imported: prefect ray\n")
     assert (summary["status"], summary["differences"]) == ("passed", {})
@@ -212,3 +219,28 @@ def test_a_fault_in_a_copy_of_the_source_fails_a_users_nightly_and_notifies(tmp_
     shutil.rmtree(tmp_path / "in")
     assert fvflow(*nightly, env=services, status=2).json["status"] == "regressed"
     assert "does not exist" in webhook[1]["text"]
+
+
+@pytest.mark.slow
+def test_other_models_pass_the_nightly_in_the_cases_that_they_support(tmp_path, services):
+    clips = sidecar_folder(tmp_path / "in", 1, height=64, width=64)
+    case = {"preprocess": {"input": str(clips), "max_height": 64, "max_width": 64, "num_frames": 9}}
+    case |= {"train": {"max_train_steps": 5, "wandb_mode": "disabled"}, "validation": {"num_inference_steps": 2}}
+    both_ends = {"preprocess": case["preprocess"] | {"preprocess_task": "flf2v"}}
+    config = {
+        "t2v": case | {"model_path": str(write_ltx2(tmp_path / "ltx2"))},
+        "i2v": case | both_ends | {"model_path": str(write_published(tmp_path / "flf2v", "2.1-flf2v"))},
+    }
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    nightly = ["nightly", "--output-dir", tmp_path / "out", "--config", tmp_path / "c.json", "--json"]
+    fvflow(*nightly, "--accept", env=services)
+    found = fvflow(*nightly, env=services).json
+    assert found["status"] == "passed"
+    compared = {(check["case"], check["subject"]) for check in found["checks"]}
+    assert {(name, each) for name in config for each in ("vae_latent", "loss", "video 0")} <= compared
+
+    config["rollout"] = case["preprocess"] | {"model_path": config["t2v"]["model_path"]}
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    refused = fvflow(*nightly, env=services, status=2).json
+    assert "LTX-2" in refused["error"]
+    assert len(list(tmp_path.glob("out/runs/*/t2v"))) == 2  # no case was begun

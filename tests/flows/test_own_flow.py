@@ -6,14 +6,17 @@ import pytest
 
 from tests.support import reference
 from tests.support.datasets import raw_rows
-from tests.support.extensions import code_below, example, installed
+from tests.support.extensions import example, installed
+from tests.support.manual import code_below
 from tests.support.media import sidecar_folder
 from tests.support.processes import fvflow
 
 
 def test_the_manuals_flow_builds_a_dataset_with_the_manuals_part(tmp_path, services, node_packages):
     clips = sidecar_folder(tmp_path / "in", 2)
-    code = code_below("python.md", "In your own Prefect flow").replace("**size", '**size, "extra_parts": "brightness"')
+    code = code_below("docs/guides/python.md", "In your own Prefect flow").replace(
+        "**size", '**size, "extra_parts": "brightness"'
+    )
     (tmp_path / "mine.py").write_text(f"{code}\nprint(refresh({str(clips)!r}, {str(tmp_path / 'out')!r}))")
     with installed(node_packages, *example("A part")):
         assert fvflow(program=(sys.executable, tmp_path / "mine.py"), env=services).json == 2

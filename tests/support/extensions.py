@@ -1,27 +1,20 @@
 """A user's own package, made of an example in the manual."""
 
-import re
 import sys
 import tomllib
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from fastvideo_core.config.extensions import Extensions
+from tests.support.manual import code_below
 
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def code_below(page, heading, language="python"):
-    section = re.search(rf"(?ms)^## {heading}\n(.*?)(?=^## |\Z)", (DOCS / page).read_text())[1]
-    return re.search(rf"(?s)```{language}\n(.*?)```", section)[1]
+PAGE = "docs/guides/extending.md"
 
 
 def example(heading):
-    """The Python and the entry points below a heading of docs/extending.md."""
-    toml = tomllib.loads(code_below("extending.md", heading, "toml"))
-    return code_below("extending.md", heading), toml["project"]["entry-points"]
+    """The Python and the entry points below a heading of the guide."""
+    return code_below(PAGE, heading), tomllib.loads(code_below(PAGE, heading, "toml"))["project"]["entry-points"]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pytest
 from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.settings import PackingSettings
 
-MANUAL = (Path(__file__).parents[3] / "docs/packing.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/reference/packing.md").read_text()
 GROUP = "groups:\n  clips:\n    datasets: [data]\n"
 
 

@@ -1,4 +1,4 @@
-"""The four kinds of segment, reduced to two kinds of piece: words and pictures."""
+"""The four kinds of segment, reduced to two kinds of element: words and pictures."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _MODALITIES = {"target": Modality.TARGET, "edit_source": Modality.EDIT_SOURCE, "
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Piece:
+class _Element:
     modality: Modality
     opening: tuple[int, ...] = ()  # a marker, or none
     closing: tuple[int, ...] = ()
@@ -25,7 +25,7 @@ class _Piece:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Words(_Piece):
+class Words(_Element):
     """A run of token ids."""
 
     body: tuple[int, ...]
@@ -37,7 +37,7 @@ class Words(_Piece):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Picture(_Piece):
+class Picture(_Element):
     """A grid of visual tokens between two markers."""
 
     grid: TokenGrid
@@ -50,10 +50,10 @@ class Picture(_Piece):
         return self.grid.tokens + 2
 
 
-Piece = Words | Picture
+Element = Words | Picture
 
 
-def pieces_of(segment: Segment, markers: Markers, geometry: GeometrySettings) -> list[Piece]:
+def elements_of(segment: Segment, markers: Markers, geometry: GeometrySettings) -> list[Element]:
     if isinstance(segment, Text):
         return [_words(segment, markers)]
     if isinstance(segment, TextTemplate):
@@ -92,8 +92,8 @@ def _picture(visual: Visual, markers: Markers, geometry: GeometrySettings) -> Pi
     return replace(picture, mode="noise", advance=0) if visual.role == "target" else picture
 
 
-def _filled(template: TextTemplate, markers: Markers, geometry: GeometrySettings) -> Iterator[Piece]:
-    """Yield a template's pieces. A span stands for its visual with both markers, whether or not those were rendered."""
+def _filled(template: TextTemplate, markers: Markers, geometry: GeometrySettings) -> Iterator[Element]:
+    """Yield a template's elements. A span stands for its visual with both markers, whether or not those were rendered."""
     ids = template.ids
     spans = list(_placeholder_spans(template, markers))
     if len(spans) != len(template.visuals):

@@ -26,7 +26,7 @@ from fastvideo_core.store.writer import Misalignment
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class StoredDataset:
     """A dataset's shards and records, as a run found them."""
 
     manifest: Manifest
@@ -47,7 +47,7 @@ class Snapshot:
         return [*self.committed, *self.recovered, *self.spares]
 
 
-def read_snapshot(storage: Storage, manifest: Manifest) -> Snapshot:
+def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     reader, misalignment = _ShardReader(storage), Misalignment.of(storage, manifest)
     unrecorded, staged = misalignment.unrecorded, layout.staged_files(storage)
 
@@ -76,7 +76,7 @@ def read_snapshot(storage: Storage, manifest: Manifest) -> Snapshot:
     for learned in (*(footer.facts for footer in footers), *(each for _, each in receipts)):
         facts.add(learned)
     is_on_record = manifest.stands_in_from is None and all(each.is_noted for each in committed)
-    return Snapshot(
+    return StoredDataset(
         manifest,
         *latest_request(storage, manifest, unrecorded),
         committed,
@@ -91,7 +91,7 @@ def read_snapshot(storage: Storage, manifest: Manifest) -> Snapshot:
     )
 
 
-def with_checksums(storage: Storage, stored: Snapshot, names: Collection[str]) -> Snapshot:
+def with_checksums(storage: Storage, stored: StoredDataset, names: Collection[str]) -> StoredDataset:
     """Read the files of the named shards, and mark those as damaged that fail their checksum."""
     if not names:
         return stored

@@ -11,7 +11,7 @@ from fastvideo_core.packing.mixer import Reference
 
 
 class Waiting(NamedTuple):
-    """A sample in the window. They sort by length, and among equals with the oldest last."""
+    """A sample in the look-ahead. They sort by length, and among equals with the oldest last."""
 
     tokens: int
     seniority: int
@@ -19,7 +19,7 @@ class Waiting(NamedTuple):
     reference: Reference
 
 
-class Window:
+class LookAhead:
     """The waiting samples. A sample is ready only when none from an earlier epoch of its source waits.
 
     So a source's passes follow one another, and a small source cannot fill a pack with copies of its longest sample.

@@ -1,0 +1,101 @@
+"""The commands of the pages that have no test beside their feature, with the tiny model in Wan's place."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from benchmarks.published import write_configs
+from fastvideo_core import open_dataset
+from fastvideo_core.files.locations import filesystem
+from fastvideo_core.files.storage import Storage
+from tests.support import reference
+from tests.support.datasets import assert_same_rows, build, live_files
+from tests.support.manual import WAN, run_shell, shell_blocks, start_shell
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.training import OWN_NETWORK, QUICK, metrics, needs_own_network
+
+SMALL = "tiny --max-height 32 --max-width 32 --num-frames 9"
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_dataset_in_s3_is_killed_damaged_repaired_and_updated(tmp_path, bucket, services):
+    changes = {"s3://my-bucket": bucket, WAN: f"{SMALL} --samples-per-file 2"}
+    first, after_a_crash, repair, update = shell_blocks("docs/guides/large-datasets.md", changes)
+    clips, data, (fs, root) = sidecar_folder(tmp_path / "clips", 40), f"{bucket}/data", filesystem(bucket)
+    fs.put(str(clips), f"{root}/clips", recursive=True)
+
+    run = start_shell(first, tmp_path, services)
+    run.wait_for(lambda: len(Storage(data).children("_fvflow/staged/receipts")) >= 2)
+    run.signal_everything(signal.SIGKILL)
+    assert run.finish().status == -signal.SIGKILL
+    finished = len(Storage(data).children("_fvflow/staged/receipts"))
+    resumed = run_shell(f"{after_a_crash.strip()} --json > resumed.json", tmp_path, services)
+    assert 0 < json.loads((tmp_path / "resumed.json").read_text())["encoded"]["vae"] <= 40 - 2 * finished, resumed
+
+    damaged = bytearray(fs.cat_file(shard := live_files(data)[3]))
+    damaged[600] ^= 1  # in the first row's latent
+    fs.pipe_file(shard, bytes(damaged))
+    assert "Encoded: vae 1\n" in run_shell(repair, tmp_path, services).stdout.replace(".", "")
+
+    write_sample(clips, "new.mp4", "a new clip")
+    (clips / "7.txt").write_text("another caption")
+    for name in ("new.mp4", "new.txt", "7.txt"):
+        fs.put_file(str(clips / name), f"{root}/clips/{name}")
+    assert "Encoded: vae 1, text 2" in run_shell(update, tmp_path, services).stdout
+    assert (Storage(data).sizes("_fvflow/retired"), "<video" in (tmp_path / "report.html").read_text()) == ({}, True)
+    build(clips, tmp_path / "fresh")
+    assert_same_rows(data, tmp_path / "fresh")
+
+
+def test_fastvideos_flags_and_merge_file(tmp_path, services):
+    sidecar_folder(tmp_path / "data/videos", 1)
+    (tmp_path / "data/a.json").write_text('[{"path": "0.mp4", "cap": ["a clip"]}]')
+    (tmp_path / "data/merge.txt").write_text("data/videos,data/a.json")
+    changes = {WAN: "tiny", "480 --max_width 832 --num_frames 77": "32 --max_width 32 --num_frames 9"}
+    run_shell("".join(shell_blocks("docs/guides/from-fastvideo.md", changes)), tmp_path, services)
+    assert [row["caption"] for row in open_dataset(str(tmp_path / "data/processed"))] == ["a clip"]
+
+
+def test_a_plans_verdicts_and_a_calibration(tmp_path):
+    write_sample(tmp_path / "clips", "short.mp4", "too short")
+    run_shell("".join(shell_blocks("docs/reference/inputs.md")), tmp_path)
+    assert json.loads((tmp_path / "verdicts.jsonl").read_text())["reason"] == "too_short"
+    (tmp_path / "prompts.txt").write_text("a red disc\n")
+    printed = run_shell("".join(shell_blocks("docs/reference/formats.md", {WAN: SMALL})), tmp_path).stdout
+    assert ("multistep" in printed, "hours" in printed) == (True, True)
+
+
+def test_a_memory_plan_an_fp8_lora_and_packs(tmp_path, services):
+    large = "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"
+    write_configs(large, tmp_path / large)
+    changes = {"Wan-AI/Wan2.1-T2V-14B-Diffusers": "tiny --max-train-steps 2 --validation-sampling-steps 2"}
+    dry_run, lora = shell_blocks("docs/reference/training.md", changes)
+    assert json.loads(run_shell(f"{dry_run.strip()} --json", tmp_path).stdout)["fits"]
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "out")
+    run_shell(lora, tmp_path, services)
+    assert (tmp_path / "lora/export/comfyui_lora.safetensors").stat().st_size
+
+    shutil.move(tmp_path / "out", tmp_path / "video-dataset")
+    build(tmp_path / "in", tmp_path / "image-dataset", num_frames=1)
+    (packs,) = shell_blocks("docs/reference/packing.md")
+    assert json.loads(run_shell(f"{packs.strip()} --json", tmp_path).stdout)["samples"] == 2 * 3 + 2
+
+
+def test_your_own_torchrun(tmp_path):
+    """The page's other commands need Slurm or Kubernetes. tests/deployments checks what they are given."""
+    needs_own_network()
+    _, _, torchrun = shell_blocks("docs/guides/clusters.md")
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
+    (tmp_path / "settings.yaml").write_text(json.dumps(QUICK | {"data_path": "data", "output_dir": "run"}))
+    run_shell(torchrun, tmp_path, {"GLOO_SOCKET_IFNAME": "lo"}, OWN_NETWORK)
+    assert metrics(tmp_path / "run")[-1]["step"] == 3
+
+
+def test_the_tiny_models_are_trained_again(tmp_path):
+    (pretrain,) = shell_blocks("CONTRIBUTING.md")
+    run_shell(f"{pretrain.strip()} --steps 3", tmp_path)
+    written = {path.relative_to(tmp_path / "new-weights") for path in tmp_path.rglob("*.safetensors")}
+    assert written == {path.relative_to(reference.WEIGHTS) for path in reference.WEIGHTS.rglob("*.safetensors")}

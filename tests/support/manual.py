@@ -1,0 +1,35 @@
+"""The manual's own code and commands, for the tests that run them."""
+
+import os
+import re
+from pathlib import Path
+
+from tests.support.processes import FVFLOW, Run
+
+PROJECT = Path(__file__).parents[2]
+WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+
+
+def code_below(page, heading, language="python"):
+    section = re.search(rf"(?ms)^## {heading}\n(.*?)(?=^## |\Z)", (PROJECT / page).read_text())[1]
+    return re.search(rf"(?s)```{language}\n(.*?)```", section)[1]
+
+
+def shell_blocks(page, changes=None):
+    """Each block of commands, with some words replaced. Callers unpack or join them all, so that none is left out."""
+    text = (PROJECT / page).read_text()
+    for words, others in (changes or {}).items():
+        assert words in text
+        text = text.replace(words, str(others))
+    return re.findall(r"(?s)```sh\n(.*?)```", text)
+
+
+def start_shell(script, cwd, env=None, prefix=()):
+    env = (env or {}) | {"PATH": f"{FVFLOW.parent}:{os.environ['PATH']}"}
+    return Run(script, program=(*prefix, "bash", "-euc"), cwd=cwd, env=env)
+
+
+def run_shell(script, cwd, env=None, prefix=()):
+    result = start_shell(script, cwd, env, prefix).finish()
+    assert (result.status, "Traceback" in result.stderr) == (0, False), result.stdout + result.stderr
+    return result
