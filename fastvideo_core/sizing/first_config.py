@@ -147,17 +147,19 @@ def _fitting(
 
 
 def _sizes(probes: Sequence[Probe], geometry: Geometry) -> Iterator[_Size]:
-    """Yield ever smaller ones, from the model's own. None is larger or longer than half of the clips are."""
+    """Yield ever smaller ones, from the model's own. None is needlessly larger or longer than half the clips."""
     height, width, frames, fps = geometry.native
     available = sorted(retimed_count(each.duration, fps) for each in probes if not each.is_image) or [1]
     frames = geometry.longest_within(max(1, min(frames, available[len(available) // 2])))
     area, aspect = min(height * width, median(each.height * each.width for each in probes)), _aspect(probes)
+    least_area = geometry.least_side**2 * max(aspect, 1 / aspect)
     while True:
+        area = max(area, least_area)
         sides = (math.sqrt(area / aspect), math.sqrt(area * aspect))
         yield (size := _Size(frames, *(max(1, round(side / geometry.multiple)) * geometry.multiple for side in sides)))
         if frames > _SHORTEST:
             frames = max(_SHORTEST, frames - 4 * geometry.temporal)
-        elif min(size.height, size.width) < min(height, width) / 2:
+        elif min(size.height, size.width) < min(height, width) / 2 or area == least_area:
             return
         else:
             area *= 0.7

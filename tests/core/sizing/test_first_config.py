@@ -9,6 +9,7 @@ from fastvideo_core.sizing.first_config import write_first_config
 from fastvideo_core.sizing.settings import InitSettings
 from flows.dry_run import dry_run
 from flows.settings import PipelineSettings
+from tests.support.ltx2 import write_ltx2
 from tests.support.media import sidecar_folder, write_sample
 
 
@@ -69,3 +70,10 @@ def test_long_footage_is_curated_first(tmp_path):
     config = init(tmp_path / "raw", model_path="tiny")
     assert (config["curate"], "input" in config["preprocess"]) == ({"input": str(tmp_path / "raw")}, False)
     assert "not cut yet" in dry_run(PipelineSettings.parse(config), lambda _: None)["warnings"][0]
+
+
+def test_small_clips_get_the_least_size_that_the_model_takes(tmp_path):
+    clips = sidecar_folder(tmp_path / "clips", 2, height=32, width=96)
+    config = init(clips, model_path=write_ltx2(tmp_path / "model"))
+    assert config["preprocess"].items() >= {"max_height": 64, "max_width": 192}.items()
+    assert dry_run(PipelineSettings.parse(config), lambda _: None)["plan"]["kept"] == 2
