@@ -1,6 +1,7 @@
 """What can be refused of a whole config at once, before Prefect, Ray or the first stage."""
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.families import open_model
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.file import stat
@@ -13,6 +14,7 @@ from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.checks import check_blocks, check_request
 from fastvideo_core.training.distillation.starts import video_shape
+from fastvideo_core.training.objective import Shape
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 
@@ -35,26 +37,33 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
     is_own = dataset.output_dir in dict(settings.train.datasets)
     check_request(settings.train, model, dataset.preprocess_task if is_own else None)
     for sampling in filter(None, (settings.validation, compare)):
-        sampling.guidance_for(model)
-        model.geometry.check_frames("num_frames", sampling.num_frames or 1)
-        for side in ("height", "width"):
-            model.geometry.check_side(side, getattr(sampling, side) or 0)
+        _check_sampling(sampling, model)
     if compare and (settings.train.method.causal or settings.train.method.distils):
         raise RequestError("A student has no base model of its kind to compare with. Remove compare.")
 
 
 def check_distillation(settings: DistillSettings, model: Model) -> None:
-    for stage in settings.datasets.values():
-        framing = Framing(stage, model.geometry, stage.seed)
+    shapes = dataset_shapes(settings, model)
     if rollouts := settings.rollouts:
         Schedule.from_settings(rollouts)
         open_model(rollouts.model_path, rollouts.cache).check_complete()
-    for run in settings.runs_before_their_start.values():
+    for name, run in settings.runs_before_their_start.items():
         check_request(run, open_model(run.model_path, run.cache))
-        shape = video_shape(run, model.geometry, model.geometry.latent_shape(framing.frames, 0, 0))
+        shape = video_shape(run, model.geometry, shapes[name])
         check_blocks(run, {min(shape[1], run.num_latent_t or shape[1])})
+    _check_sampling(settings.judge, model)
     if settings.judge.prompt_file:
         read_validation_file(settings.judge.prompt_file, settings.cache, settings.judge.charset)
+
+
+def dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, Shape]:
+    """Return, for each run, the latents' shape in the dataset that it trains on."""
+    shapes = dict[str, Shape]()
+    for name, dataset in (("train", settings.preprocess), ("ode_init", settings.rollouts)):
+        if dataset:
+            framing = Framing(dataset, model.geometry, dataset.seed)
+            shapes[name] = model.geometry.latent_shape(framing.frames, framing.height, framing.width)
+    return shapes
 
 
 def check_prompt_files(settings: PipelineSettings) -> None:
@@ -67,3 +76,10 @@ def check_prompt_files(settings: PipelineSettings) -> None:
     for image in filter(None, (compare.image, compare.last_image) if compare else ()):
         if not stat(image):
             raise RequestError(f"The image {image} does not exist. Check compare's image.")
+
+
+def _check_sampling(settings: SamplingSettings, model: Model) -> None:
+    settings.guidance_for(model)
+    model.geometry.check_frames("num_frames", settings.num_frames or 1)
+    for side in ("height", "width"):
+        model.geometry.check_side(side, getattr(settings, side) or 0)

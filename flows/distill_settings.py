@@ -57,7 +57,7 @@ class DistillSettings(StagedSettings):
         sections.require("model_path", "output_dir", *["preprocess"] * (not top.get("prompts")))
         places = {"output_dir": sections.folder("train"), "data_path": sections.folder("dataset")}
         own = {"model_path": top["model_path"], "objective": "dmd"} | places | sections.own("train")
-        train, prompts = TrainFlowSettings.parse(own), sections.own("preprocess")
+        train, preprocess = TrainFlowSettings.parse(own), sections.own("preprocess")
         if not train.method.distils:
             raise ValueError(f"{train.objective} distils no student. Give train the objective dmd or self_forcing")
         size = {theirs: value for ours, theirs in _SIZES.items() if (value := getattr(train, ours))}
@@ -74,7 +74,7 @@ class DistillSettings(StagedSettings):
             taught |= {"flow_shift": 1.0} if train.warp_denoising_step is False else {}
             taught |= {"model_path": train.teacher_path} if train.teacher_path else {}
             task = {"output_dir": sections.folder("rollouts"), "preprocess_task": "ode_trajectory"}
-            rollouts = sections.fill("rollouts", **source | prompts | size | taught | task)
+            rollouts = sections.fill("rollouts", **source | preprocess | size | taught | task)
             alike = train.model_dump(include=_FOR_ODE_INIT, exclude_defaults=True)
             alike |= {"objective": "ode_init", "data_path": rollouts, "export_adapter_only": train.lora_training}
             export = join(sections.fill("ode_init", output_dir=sections.folder("ode_init"), **alike), "export")

@@ -11,13 +11,12 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.file import stat
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
-from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.objective import Shape
-from flows.checks import check_distillation, check_pipeline
+from flows.checks import check_distillation, check_pipeline, dataset_shapes
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 
@@ -70,10 +69,9 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
 def dry_distillation(settings: DistillSettings) -> dict[str, Any]:
     """Check `fvflow distill`'s config, and plan each of its runs for the size of its videos."""
     check_distillation(settings, model := open_model(settings.model_path, settings.cache))
-    framing = Framing(settings.preprocess, model.geometry, settings.seed)
-    shape, runs = model.geometry.latent_shape(framing.frames, framing.height, framing.width), {}
+    shapes, runs = dataset_shapes(settings, model), {}
     for name, run in settings.runs_before_their_start.items():
-        planned: dict[Shape, int] = {shape: max(1, len(settings.prompts)) + run.held_out_samples}
+        planned = {shapes[name]: max(1, len(settings.prompts)) + run.held_out_samples}
         runs[name] = forecast_for(run, open_model(run.model_path, run.cache), planned).model_dump(mode="json")
     return {"dry_run": True, **runs}
 

@@ -76,7 +76,7 @@ class Sections:
             raise ValueError(f"the stages share one Ray, so move ray_address from '{name}' to the top level")
         return {self._kind.stages[name].field_name(str(key)): value for key, value in unfolded(own).items()}
 
-    def fill(self, name: str, **chained: Any) -> str:
+    def fill(self, name: str, /, **chained: Any) -> str:
         """Lay a section's own values over the `chained` ones and the top level's, and return its output folder."""
         inherited = {key: value for key, value in self.top.items() if key in self._kind.stages[name].model_fields}
         self.top[name] = inherited | chained | self.own(name)

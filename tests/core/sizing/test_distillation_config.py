@@ -1,0 +1,38 @@
+"""What `fvflow distill --dry-run` checks and plans."""
+
+import pytest
+
+from fastvideo_core.errors import RequestError
+from flows.distill_settings import DistillSettings
+from flows.dry_run import dry_distillation
+
+CONFIG = {
+    "model_path": "tiny",
+    "output_dir": "out",
+    "prompts": ["a red disc"],
+    "preprocess": {"max_height": 32, "max_width": 32, "num_frames": 9},
+    "train": {"objective": "self_forcing"},
+}
+
+
+def planned(**changes):
+    return dry_distillation(DistillSettings.parse(CONFIG | changes))
+
+
+def test_each_run_is_planned_at_the_size_of_its_own_dataset():
+    found = planned(rollouts={"max_height": 64})
+    assert found["ode_init"]["longest_tokens"] == 2 * found["train"]["longest_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"judge": {"height": 50}}, "height is 50"),
+        ({"judge": {"guidance_scale_2": 3}}, "has one transformer"),
+        ({"preprocess": {"num_frames": 5}, "rollouts": {"num_frames": 9}}, "no whole number of blocks"),
+        ({"preprocess": {"name": "mine"}}, "'name'"),
+    ],
+)
+def test_what_a_later_stage_would_refuse_is_refused_at_once(changes, message):
+    with pytest.raises(RequestError, match=message):
+        planned(**changes)
