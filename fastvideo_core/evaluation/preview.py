@@ -21,7 +21,7 @@ class Preview:
     file_name: str = ""
     ssim: float | None = None
     base_ssim: float | None = None
-    ssim_by_frame: Sequence[float] = ()  # of the film's last frames: an I2V video's first is not scored
+    ssim_by_frame: Sequence[float] = ()  # without a first or last frame that the model was given
     strip: Sequence[tuple[float, str]] = ()  # a trajectory's timesteps, each with the first frame of its state
     note: str = ""
 

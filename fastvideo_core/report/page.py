@@ -167,6 +167,7 @@ def _duration(seconds: float | None) -> str:
 
 def _ssim_chart(preview: Preview) -> str:
     assert preview.film is not None
-    last, scores = len(preview.film.frames), preview.ssim_by_frame
-    series = {"": (range(last - len(scores), last), scores)}
+    scores = preview.ssim_by_frame
+    first = int(len(scores) < len(preview.film.frames))  # a given first frame has no score
+    series = {"": (range(first, first + len(scores)), scores)}
     return charts.lines(series, "SSIM by frame", span=(min(0, *scores), 1.05), size=(3.6, 1.25))

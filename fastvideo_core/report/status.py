@@ -10,8 +10,13 @@ from fastvideo_core.store.status import DatasetStatus, dataset_status
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.training.status import TrainingStatus, training_status
 
+FolderStatus = CurationStatus | DatasetStatus | TrainingStatus
 
-def folder_status(location: str) -> CurationStatus | DatasetStatus | TrainingStatus:
+# The folders that follow dataset/ in `fvflow run` or `fvflow distill`, each with the names that show it has begun.
+_LATER_STAGES = {"rollouts": {OWN_FOLDER}, "ode_init": {SETTINGS}, "train": {SETTINGS, *EXPERTS}}
+
+
+def folder_status(location: str) -> FolderStatus:
     """Describe a curation, a dataset or a training run. Of a pipeline's folder, the stage that it has reached."""
     names = (storage := Storage(location)).children()
     if SETTINGS in names:
@@ -26,9 +31,8 @@ def folder_status(location: str) -> CurationStatus | DatasetStatus | TrainingSta
             return curation
     if "dataset" not in names:
         return dataset_status(location)
-    dataset, run = dataset_status(join(location, "dataset")), join(location, "train")
-    return (
-        folder_status(run)
-        if dataset.state == "complete" and {SETTINGS, *EXPERTS} & {*Storage(run).children()}
-        else dataset
-    )
+    reached: FolderStatus = dataset_status(join(location, "dataset"))
+    for stage, marks in _LATER_STAGES.items():
+        if reached.state == "complete" and marks & {*Storage(folder := join(location, stage)).children()}:
+            reached = folder_status(folder)
+    return reached

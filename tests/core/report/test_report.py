@@ -16,8 +16,10 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.report import charts
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.report.status import folder_status
 from fastvideo_core.store.notes import write_note
 from tests.support import reference
 from tests.support.datasets import build
@@ -167,3 +169,24 @@ def test_someone_elses_report_is_never_overwritten_and_an_unknown_folder_is_refu
 def test_long_series_are_thinned_evenly():
     assert [spaced(range(9), count) for count in (0, 1, 3, 20)] == [[], [8], [0, 4, 8], list(range(9))]
     assert (binned([1, 3, 5, 7, 9, 11], 3), binned([2], 3), binned([], 3)) == ([2, 6, 10], [2], [])
+
+
+@pytest.mark.parametrize("scored", [[0, 1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 3]], ids=["t2v", "i2v", "flf2v"])
+def test_each_score_is_drawn_at_its_own_frame(tmp_path, monkeypatch, scored):
+    write_validation(tmp_path, np.zeros((5, 32, 32, 3), np.uint8))
+    summary, drawn = json.loads((tmp_path / "ssim.json").read_text()), []
+    summary["videos"][0]["ssim_by_frame"] = [0.5] * len(scored)
+    (tmp_path / "ssim.json").write_text(json.dumps(summary))
+    monkeypatch.setattr(charts, "lines", lambda series, *_, **__: drawn.extend(series[""][0]))
+    Page(tmp_path)
+    assert drawn == scored
+
+
+def test_the_status_of_a_distillation_is_that_of_the_stage_that_it_has_reached(tmp_path):
+    (tmp_path / "prompts.txt").write_text("a red disc\n")
+    for name in ("dataset", "rollouts"):
+        build(tmp_path / "prompts.txt", tmp_path / "out" / name, preprocess_task="text_only")
+        assert folder_status(str(tmp_path / "out")).output_dir == str(tmp_path / "out" / name)
+    write_training(tmp_path / "out/ode_init", [1.0])
+    status = folder_status(str(tmp_path / "out"))
+    assert (status.output_dir, status.state) == (str(tmp_path / "out/ode_init"), "incomplete")
