@@ -1,4 +1,4 @@
-"""From a case to its latents, for validation, `generate` and `compare` alike."""
+"""From a case to its latents, for validation, `generate`, `compare` and `judge` alike."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

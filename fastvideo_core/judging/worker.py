@@ -31,5 +31,6 @@ class Measurer:
                 frames, _ = scorer.decoded(case, latents)
             scorer.save(key, frames, case)
             results.write(f"{key}.safetensors", save({"latents": latents.half().contiguous()}))
-            found |= {"detail": measures.detail(as_pixels(frames)), "motion": measures.motion(as_pixels(frames))}
+            pixels = as_pixels(frames)
+            found |= {"detail": measures.detail(pixels), "motion": measures.motion(pixels)}
             results.write(f"{key}.json", json.dumps(found).encode())
