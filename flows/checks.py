@@ -1,5 +1,6 @@
 """What can be refused of a whole config at once, before Prefect, Ray or the first stage."""
 
+from fastvideo_core.curation.opencv import require_opencv
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.families import open_model
@@ -28,6 +29,8 @@ def check_pipeline(settings: PipelineSettings, model: Model) -> None:
 
 def check_stages(settings: PipelineSettings, model: Model) -> None:
     """`model` is the one that is trained."""
+    if settings.curate:
+        require_opencv()
     dataset, compare = settings.preprocess, settings.compare
     Framing(dataset, model.geometry, dataset.seed)
     check_task(dataset.preprocess_task, model)
@@ -47,7 +50,7 @@ def check_distillation(settings: DistillSettings, model: Model) -> None:
     if rollouts := settings.rollouts:
         Schedule.from_settings(rollouts)
         open_model(rollouts.model_path, rollouts.cache).check_complete()
-    for name, run in settings.runs_before_their_start.items():
+    for name, run in reversed(settings.runs_before_their_start.items()):  # first the one that the user asked for
         check_request(run, open_model(run.model_path, run.cache))
         shape = video_shape(run, model.geometry, shapes[name])
         check_blocks(run, {min(shape[1], run.num_latent_t or shape[1])})

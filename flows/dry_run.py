@@ -72,7 +72,8 @@ def dry_distillation(settings: DistillSettings) -> dict[str, Any]:
     shapes, runs = dataset_shapes(settings, model), {}
     for name, run in settings.runs_before_their_start.items():
         planned = {shapes[name]: max(1, len(settings.prompts)) + run.held_out_samples}
-        runs[name] = forecast_for(run, open_model(run.model_path, run.cache), planned).model_dump(mode="json")
+        start = open_model(run.model_path, run.cache)  # which stands in for what `ode_init` will export
+        runs[name] = forecast_for(run, start, planned, warns=not settings.ode_init).model_dump(mode="json")
     return {"dry_run": True, **runs}
 
 

@@ -39,6 +39,8 @@ def nightly(settings: NightlySettings) -> Summary:
             if config.reads(clips := join(work, "clips")):
                 write_clips(clips)
             for doing in config.names:
+                config.check(doing)
+            for doing in config.names:
                 cases.append(_run_case(doing, config))
             doing = "nightly"
             given = settings.output_dir, config.tolerances, settings.gate_throughput

@@ -6,9 +6,12 @@ from typing import Any, Self
 from fastvideo_core.config.file import read_config
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import join
+from fastvideo_core.parts.tasks import check_task
 from fastvideo_core.regression.cases import DISTILLED, ROLLOUT, TRAINED, Case, tiny_cases
 from fastvideo_core.regression.settings import Tolerances
+from flows.checks import check_distillation, check_pipeline
 from flows.distill_settings import DistillSettings
 from flows.settings import NightlySettings, PipelineSettings, PreprocessSettings
 from tasks.settings import ClusterSettings
@@ -56,6 +59,18 @@ class NightlyConfig(Settings):
     @property
     def trained(self) -> dict[str, PipelineSettings]:
         return {name: stages for name in TRAINED if (stages := getattr(self, name))}
+
+    def check(self, name: str) -> None:
+        """Refuse what the case's config shows to be wrong, so that no other case runs in vain."""
+        case = getattr(self, name)
+        first = case.train if name in TRAINED else case
+        model = open_model(first.model_path, first.cache)
+        if name == ROLLOUT:
+            check_task(case.preprocess_task, model)
+        elif name in DISTILLED:
+            check_distillation(case, model)
+        else:
+            check_pipeline(case, model)
 
     def reads(self, location: str) -> bool:
         datasets = [self.rollout, *(stages.preprocess for stages in self.trained.values())]

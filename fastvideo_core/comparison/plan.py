@@ -158,6 +158,7 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
 def _case_of(row: DatasetRow, origin: str, settings: ComparisonSettings, model: Model) -> Case:
     with closing(open_dataset(row.dataset, version=row.version)) as dataset:
         caption, fps, shape = (dataset.cell(row.position, name) for name in ("caption", "fps", "vae_latent_shape"))
+        fps = dataset.recipe.get("fps", fps)  # a row's own is its source's, before retiming
     geometry = model.geometry
     frames = settings.num_frames or (shape[-3] - 1) * geometry.temporal + 1
     height, width = settings.height or shape[-2] * geometry.spatial, settings.width or shape[-1] * geometry.spatial

@@ -69,7 +69,7 @@ def fitted_to_student(case: Case, geometry: Geometry, student: Student | None) -
     """A student takes its own steps, and only a student is compared with a stored rollout."""
     check_blocks(case.window, geometry, student)
     if student and geometry.can_keep_first_frame:  # it has learned from text alone
-        case = replace(case, first_frame=None)
+        case = replace(case, first_frame=None, first_row=None)
     return replace(case, steps=len(student.timesteps)) if student else replace(case, rollout=None)
 
 

@@ -93,7 +93,7 @@ def _picture(visual: Visual, markers: Markers, geometry: GeometrySettings) -> Pi
 
 
 def _filled(template: TextTemplate, markers: Markers, geometry: GeometrySettings) -> Iterator[Element]:
-    """Yield a template's elements. A span stands for its visual with both markers, whether or not those were rendered."""
+    """Yield a template's elements. A span stands for its visual with both markers, rendered or not."""
     ids = template.ids
     spans = list(_placeholder_spans(template, markers))
     if len(spans) != len(template.visuals):

@@ -59,7 +59,7 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         "videos": len({each.file_name for each in clips}),
         "clips": len(clips),
         "kept": len(kept),
-        "kept_seconds": sum(each.range.seconds for each in kept if each.range and each.scores),
+        "kept_seconds": sum(each.known_seconds for each in kept),
         "edited": sum(bool(each.edits) for each in clips),
         "is_complete": record.is_final and "failed" not in groups,
         "warnings": record.summary.get("warnings", []),

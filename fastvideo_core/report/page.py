@@ -32,7 +32,7 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import validation_section
 from fastvideo_core.store import layout
-from fastvideo_core.store.damage import verification_sentence
+from fastvideo_core.store.last_verification import verification_sentence
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.version import __version__
 

@@ -37,7 +37,8 @@ class Framing:
             return [(self.height, self.width), (self.width, self.height), *common]
         across, down = map(int, aspect.split(":"))
         scale, multiple = math.sqrt(self.height * self.width / (across * down)), self._geometry.multiple
-        height, width = (max(1, round(side * scale / multiple)) * multiple for side in (down, across))
+        least = max(multiple, self._geometry.least_side)
+        height, width = (max(least, round(side * scale / multiple) * multiple) for side in (down, across))
         return [(height, width)]
 
     def size(self, probe: Probe) -> tuple[int, int]:

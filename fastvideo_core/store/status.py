@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
 from fastvideo_core.store.activity import Activity, Costs
-from fastvideo_core.store.damage import as_listed, verification_of
+from fastvideo_core.store.damage import as_listed
+from fastvideo_core.store.last_verification import verification_of
 from fastvideo_core.store.lease import current_holder
 from fastvideo_core.store.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
 from fastvideo_core.store.pins import Pin, read_pins

@@ -10,7 +10,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import layout
-from fastvideo_core.store.damage import record_verified
+from fastvideo_core.store.last_verification import record_verified
 from fastvideo_core.store.manifest import Manifest, existing_manifest
 from fastvideo_core.store.notes import DamagedNoteError, read_note
 from fastvideo_core.store.writer import Misalignment, open_writer

@@ -33,21 +33,19 @@ log = logging.getLogger(__name__)
 _MOST_PLANNED = 200_000  # samples, for the fill
 
 
-def forecast(settings: TrainSettings) -> dict[str, Any]:
-    return forecast_training(settings).model_dump()
-
-
 def forecast_training(settings: TrainSettings | Mapping[str, Any]) -> Forecast:
     """Check a run and count what it needs, as `--dry-run` does. With `gpu_memory`, the model's configs are enough."""
     settings = settings if isinstance(settings, TrainSettings) else TrainSettings.parse(settings)
     return forecast_for(settings, open_model(settings.model_path, settings.cache))
 
 
-def forecast_for(settings: TrainSettings, model: Model, planned: Mapping[Shape, int] | None = None) -> Forecast:
+def forecast_for(
+    settings: TrainSettings, model: Model, planned: Mapping[Shape, int] | None = None, *, warns: bool = True
+) -> Forecast:
     """`planned` counts the latents of a dataset that is yet to be built, by shape. A pair's steps are each run's."""
     settings, *others = runs_of(settings, model)
     component = trained_component(settings, model)
-    settings = completed(LoraStart.of(settings, model, component).settings, model)
+    settings = completed(LoraStart.of(settings, model, component).settings, model, warns=warns)
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
     mesh_shape(settings, ranks)
     data, (height, width, frames, _) = None, model.geometry.native

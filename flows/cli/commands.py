@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, PositiveInt
 
 from fastvideo_core.calibration.settings import CalibrationSettings
+from fastvideo_core.curation.opencv import require_opencv
 from fastvideo_core.doctor.settings import DoctorSettings
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
@@ -132,6 +133,7 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
 @command(summaries.curate, CurateSettings)
 def curate(*, settings: Annotated[CurateSettings, Flags]) -> Summary:
     """Cut, score, deduplicate and caption raw footage, into a table of clips that you can edit."""
+    require_opencv()
     return up_to_date(settings) or run_flow("curate", "curate", settings)
 
 
@@ -198,7 +200,7 @@ def status(output_dir: str, /, *, watch: bool = False) -> BaseModel:
     Parameters
     ----------
     output_dir
-        The --output-dir of curate, preprocess, train or run.
+        The --output-dir of curate, preprocess, train, run or distill.
     watch
         Follow the run that is under way until it ends.
     """

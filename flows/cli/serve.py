@@ -22,7 +22,7 @@ from flows.settings import ServeSettings
 from tasks.runtime.ports import free_port
 from tasks.runtime.prefect_server import REPORTS_FOLDER, loopback_server
 from tasks.runtime.processes import python_child, tail
-from tasks.ui.progress import console
+from tasks.ui.terminal import console
 
 POOL = "fvflow"
 

@@ -12,7 +12,7 @@ from fastvideo_core.files.text import printable
 from fastvideo_core.process.meter import Meter
 from tasks.ui.artifacts import Artifact, literal
 from tasks.ui.runs import log_line
-from tasks.ui.terminal import console as console
+from tasks.ui.terminal import console
 
 _REFRESH_SECONDS = 0.25
 _SILENT_SECONDS = 4

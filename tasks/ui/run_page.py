@@ -13,7 +13,7 @@ from fastvideo_core.evaluation.preview import Preview, generated
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.regression.evidence import Result
-from fastvideo_core.store.damage import verification_of, verification_sentence
+from fastvideo_core.store.last_verification import verification_of, verification_sentence
 from fastvideo_core.store.manifest import Manifest
 from fastvideo_core.store.verify import Verification
 from fastvideo_core.training.run_folder import RunFolder

@@ -7,6 +7,7 @@ import pytest
 
 from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos, judge_student, open_dataset
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.media.data_uris import Film
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.store.cleanup import collect_garbage
@@ -67,6 +68,20 @@ def test_a_curated_shot_is_conditioned_on_its_own_first_frame():
     assert len(generate_videos({"model_path": "run", "output_dir": "videos"} | TWO_STEPS).videos) == 2
 
 
+def test_a_comparison_plays_retimed_clips_at_the_rate_that_they_were_trained_at():
+    write_video(Path("in/a.mp4"), textured(0, 20), fps=32)
+    build("in", "data", default_caption="a clip")
+    trained("data", Path("run").resolve(), lora_rank=2)
+    compare_snapshots({"run": "run"} | TWO_STEPS)
+    assert {Film.from_mp4(path.read_bytes()).fps for path in Path("run/comparison").rglob("*.mp4")} == {16}
+
+
+def test_no_bucket_is_narrower_than_the_model_can_decode():
+    write_sample(Path("in"), "a.mp4", "a", height=32, width=128)
+    build("in", "data", model_path=model_at("ltx2"), max_height=64, max_width=64, aspect_buckets="4:1")
+    assert [(row["height"], row["width"]) for row in open_dataset("data")] == [(64, 128)]
+
+
 def test_a_trainer_keeps_its_rows_while_their_shards_are_merged_and_collected(output):
     def update():
         write_sample(clips, "new.mp4", "new")
@@ -110,13 +125,21 @@ def test_a_student_resumes_generates_and_is_judged(bucket, model, options):
 @pytest.mark.parametrize(("model", "task"), [("ltx2", "t2v"), ("2.1-flf2v", "flf2v"), ("2.2-ti2v", "i2v")])
 def test_curated_footage_becomes_a_compared_lora_of_another_model(bucket, model, task):
     film(Path("raw/a.mp4"), shot(1), shot(2), shot(3, 40))
-    film(Path("raw/b.mp4"), shot(4, height=96, width=64))
+    film(Path("raw/b.mp4"), shot(4, 48, height=96, width=64), fps=32)
     for name in "ab":
         Path(f"raw/{name}.txt").write_text(f"a {name}")
     curate("raw", "curated")
     options = {"model_path": (model := model_at(model)), "preprocess_task": task, "storage_dtype": "bfloat16"}
-    options |= {"max_height": 64, "max_width": 96, "num_frames": 17, "aspect_buckets": "3:2,2:3", "clips_per_video": 2}
-    assert build("curated/clips.csv", data := f"{bucket}/dataset", **options)["rows"] == 5
+    options |= {
+        "max_height": 64,
+        "max_width": 96,
+        "num_frames": 17,
+        "aspect_buckets": "3:2,2:3",
+        "clips_per_video": 2,
+        "train_fps": 16,
+    }
+    data = f"{bucket}/dataset"
+    assert build("curated/clips.csv", data, **options)["rows"] == 5
     assert build("curated/clips.csv", data, **options, trigger_word="disc")["encoded"] == NOTHING | {"text": 2}
     assert verify_dataset(data).problems == []
 

@@ -61,3 +61,11 @@ def assert_has_released_fields(command, printed):
     assert isinstance(printed, dict), printed
     lines = missing_fields(released("fields")[command], printed, command)
     assert not lines, "\n".join(lines)
+
+
+def assert_still_takes(before, now, name):
+    """What is new is optional, and does not come before a parameter that may be given by position."""
+    positional = [each for each in before if "positional" in each]
+    assert now[: len(positional)] == positional, name
+    assert [each for each in before if each not in now] == [], name
+    assert [each for each in now if each not in before and "=" not in each and "variadic" not in each] == [], name

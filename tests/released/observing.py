@@ -213,3 +213,32 @@ def resumed_run():
         "stored": {"metrics.jsonl": lines[-1], "summary.json": json.loads(Path("run/summary.json").read_text())},
         "adapter_norms": {name: float(f"{tensor.norm():.6g}") for name, tensor in sorted(load_file(adapter).items())},
     }
+
+
+def whole_surface():
+    """Every setting's default, public signature, field of a summary, deployment and group of entry points."""
+
+    def described(thing):
+        if inspect.isclass(thing) and issubclass(thing, BaseModel):
+            return dict.fromkeys([*thing.model_fields, *thing.model_computed_fields], "field")
+        members = inspect.getmembers(thing, inspect.isfunction) if inspect.isclass(thing) else ()
+        return {name: signature_of(each) for name, each in (*members, ("()", thing)) if not name.startswith("_")}
+
+    def defaults(settings):
+        return {
+            name: "required" if field.is_required() else field.default for name, field in settings.model_fields.items()
+        }
+
+    public = {name: getattr(fastvideo_core, name) for name in fastvideo_core.__all__ if name != "SCHEMAS"}
+    source = "".join(path.read_text() for path in PROJECT.glob("fastvideo_core/**/*.py"))
+    return plain(
+        {
+            "defaults": {name: defaults(each.settings) for name, each in flows.cli.COMMANDS.items()},
+            "python": {name: described(thing) for name, thing in public.items()},
+            "schemas": {
+                name: dict.fromkeys(sorted(each.names), "column") for name, each in fastvideo_core.SCHEMAS.items()
+            },
+            "deployments": {name: flow_at(each["entrypoint"])["name"] for name, each in deployments().items()},
+            "entry points": dict.fromkeys(sorted(re.findall(r'"(fvflow\.[a-z]+s)"', source)), "group"),
+        }
+    )

@@ -24,3 +24,14 @@ PACKING = {
 
 def packed_samples():
     return [Sample(str(length), [Text([9] * length)]) for length in range(1, 20)]
+
+
+# Since format 2.
+CURATION = {"input": "footage", "output_dir": "curated", "captioner_model": "seer"}
+STUDENT = TRAINING | {"objective": "self_forcing", "student_timesteps": "1000,500", "student_every": 1}
+STUDENT |= {"block_frames": 1, "export_adapter_only": True}
+SNAPSHOTS = TRAINING | {"max_train_steps": 2, "snapshot_steps": 1, "export_adapter_only": True}
+SAMPLING = {"prompt": "a red disc", "num_inference_steps": 3, "height": 32, "width": 32, "num_frames": 9}
+JUDGING = SAMPLING | {"model_path": "student/export", "output_dir": "judgement", "num_videos": 2}
+ENDS = _SIZE | {"model_path": "flf2v", "preprocess_task": "flf2v"}
+LTX2 = _SIZE | {"model_path": "ltx2", "max_height": 64, "max_width": 64, "train_fps": 16}

@@ -16,7 +16,14 @@ import flows.cli
 import flows.settings
 from tests.released import internals, observing
 from tests.released.flow_runs import run_flows
-from tests.released.frozen import STORED, assert_has_released_fields, breaks, missing_fields, released
+from tests.released.frozen import (
+    STORED,
+    assert_has_released_fields,
+    assert_still_takes,
+    breaks,
+    missing_fields,
+    released,
+)
 from tests.released.observing import PROJECT, parsed, plain, printed_by
 from tests.released.recipes import CLIPS, packed_samples
 from tests.support.processes import as_flags
@@ -203,14 +210,6 @@ def test_each_flag_is_a_key_of_a_config_and_of_a_flows_parameter(command, name):
 def test_a_config_chains_its_stages():
     settings = flows.settings.PipelineSettings.model_validate(PREFECT["pipeline"]["config"])
     assert breaks(PREFECT["pipeline"]["gives"], plain(settings.model_dump(mode="json"))) == []
-
-
-def assert_still_takes(before, now, name):
-    """What is new is optional, and does not come before a parameter that may be given by position."""
-    positional = [each for each in before if "positional" in each]
-    assert now[: len(positional)] == positional, name
-    assert [each for each in before if each not in now] == [], name
-    assert [each for each in now if each not in before and "=" not in each and "variadic" not in each] == [], name
 
 
 @pytest.mark.parametrize("name", PYTHON["signatures"])

@@ -15,6 +15,7 @@ from tests.support import reference
 from tests.support.datasets import NOTHING, build, forecast_of, plan_of, raw_rows, rerun
 from tests.support.extensions import example, installed
 from tests.support.media import sidecar_folder
+from tests.support.published import write_published
 
 CODE, POINTS = example("A part")
 EXTRA = {"extra_parts": "brightness"}
@@ -35,17 +36,19 @@ def changed(**replacements):
 
 def test_each_of_our_parts_is_stored_with_its_key_and_about_its_size(clips, tmp_path):
     (tmp_path / "v.json").write_text('{"data": [{"caption": "a clip", "video_path": "in/0.mp4"}]}')
-    options = {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory", "num_inference_steps": 4}
-    options |= {"validation_dataset_file": tmp_path / "v.json"}
-    build(clips, tmp_path / "out", **options)
-    plan, seen = plan_of(clips, tmp_path / "elsewhere", **options), set()
-    for job, folder in zip(plan.jobs, ("combined_parquet_dataset", "validation_parquet_dataset"), strict=True):
-        sample, row = job.samples[-1], raw_rows(tmp_path / "out", folder)[-1]
-        assert len(set(job.recipe.keys(sample).values())) == len(job.recipe.parts)
-        for part in job.recipe.parts:
-            (tensor,) = (row[column] for column in part.columns if column in row)
-            assert part.elements(job.recipe, sample) == pytest.approx(tensor.numel(), rel=0.7 * (part.name == "text"))
-            seen.add(part)
+    rollouts = {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory", "num_inference_steps": 4}
+    ends, seen = {"model_path": write_published(tmp_path / "model", "2.1-flf2v"), "preprocess_task": "flf2v"}, set()
+    for name, options in {"a": rollouts | {"validation_dataset_file": tmp_path / "v.json"}, "b": ends}.items():
+        build(clips, tmp_path / name, **options)
+        jobs = plan_of(clips, tmp_path / "elsewhere", **options).jobs
+        for job, folder in zip(jobs, ("combined_parquet_dataset", "validation_parquet_dataset"), strict=False):
+            sample, row = job.samples[-1], raw_rows(tmp_path / name, folder)[-1]
+            assert len(set(job.recipe.keys(sample).values())) == len(job.recipe.parts)
+            for part in job.recipe.parts:
+                (tensor,) = (row[column] for column in part.columns if column in row)
+                expected = pytest.approx(tensor.numel(), rel=0.7 * (part.name == "text"))
+                assert part.elements(job.recipe, sample) == expected
+                seen.add(part)
     assert seen == set(PARTS.builtin)
 
 

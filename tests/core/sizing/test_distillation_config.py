@@ -19,9 +19,10 @@ def planned(**changes):
     return dry_distillation(DistillSettings.parse(CONFIG | changes))
 
 
-def test_each_run_is_planned_at_the_size_of_its_own_dataset():
+def test_each_run_is_planned_at_the_size_of_its_own_dataset(caplog):
     found = planned(rollouts={"max_height": 64})
     assert found["ode_init"]["longest_tokens"] == 2 * found["train"]["longest_tokens"]
+    assert "does not start from" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,78 @@
+"""What curation, distillation, comparison and the other models stored in each release is still used, and not redone."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fastvideo_core import compare_snapshots, curate_clips, generate_from_prompts, judge_student, open_dataset
+from fastvideo_core.errors import WorkError
+from fastvideo_core.records.version import FORMAT_VERSION
+from fastvideo_core.store.status import dataset_status
+from fastvideo_core.store.verify import verify_dataset
+from tests.released import observing
+from tests.released.frozen import assert_still_takes, breaks
+from tests.released.recipes import CURATION, ENDS, JUDGING, LTX2, SAMPLING, STUDENT
+from tests.support.datasets import NOTHING, assert_same_rows, build
+from tests.support.footage import endpoint, rows_of
+from tests.support.ltx2 import write_ltx2
+from tests.support.published import write_published
+from tests.support.training import column, metrics, trained
+
+
+@pytest.fixture(params=range(2, FORMAT_VERSION + 1), ids="format-{}".format, autouse=True)
+def stored(request, tmp_path, monkeypatch):
+    """The tests run in a copy."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format-{request.param}-jobs"), tmp_path / "stored"))
+
+
+def test_the_surface_has_only_grown():
+    before, now = json.loads(Path("surface.json").read_text()), observing.whole_surface()
+    for name, members in before.pop("python").items():
+        for member, form in members.items():
+            assert member in now["python"][name], name
+            if form != "field":
+                assert_still_takes(form, now["python"][name][member], f"{name}.{member}")
+    assert breaks(before, now) == []
+
+
+def test_a_curation_keeps_its_scans_captions_and_edits():
+    with endpoint() as server:
+        summary = curate_clips(CURATION | {"captioner": server.url})
+    assert (summary.decoded, server.asked) == (0, [])
+    kept = [(row["caption"], row["keep"]) for row in rows_of("curated")]
+    assert kept == [("my own words", "true"), ("a pan", "false"), ("a pan", "true")]
+    assert dataset_status(str(Path("ranges").resolve())).verified_at
+    assert build("curated/clips.csv", "ranges", max_width=48, keep_columns="motion")["encoded"] == NOTHING
+
+
+def test_a_student_and_its_critic_resume_as_the_run_that_was_never_stopped_went_on():
+    resumed = trained("clips", Path("student").resolve(), **STUDENT, max_train_steps=4)
+    assert json.loads(Path("student/summary.json").read_text())["resumed_from"] == 2
+    for name in ("train_loss", "grad_norm", "student_grad_norm"):
+        assert column(resumed, name) == pytest.approx(column(metrics(Path("longer-student").resolve()), name), rel=1e-3)
+
+
+def test_no_video_of_a_judgement_a_comparison_or_generate_is_made_again():
+    with pytest.raises(WorkError, match="did not pass") as judged:
+        judge_student(JUDGING)
+    compared = compare_snapshots(SAMPLING | {"run": "lora"}).model_dump()
+    assert [(each["generated"], each["reused"]) for each in (judged.value.summary, compared)] == [(0, 8), (0, 3)]
+    (video,) = generate_from_prompts(SAMPLING | {"model_path": "lora/export-1", "output_dir": "videos"}).videos
+    assert video.reused
+
+
+def test_rows_with_both_ends_are_not_encoded_again():
+    write_published(Path("flf2v"), "2.1-flf2v")
+    assert build("input", "ends", **ENDS)["encoded"] == NOTHING
+    build("input", "fresh", **ENDS)
+    assert_same_rows(*(Path(name).resolve() for name in ("ends", "fresh")))
+
+
+def test_another_familys_rows_open_whole():
+    """Its model's seeded weights differ in their last bits between processors, and with them the keys."""
+    write_ltx2(Path("ltx2"))
+    assert (len(open_dataset("other-family")), verify_dataset(str(Path("other-family").resolve())).problems) == (1, [])
+    build("input", "fresh", **LTX2)
+    assert_same_rows(*(Path(name).resolve() for name in ("other-family", "fresh")), tolerance=1e-3)
