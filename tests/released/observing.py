@@ -222,7 +222,8 @@ def whole_surface():
         if inspect.isclass(thing) and issubclass(thing, BaseModel):
             return dict.fromkeys([*thing.model_fields, *thing.model_computed_fields], "field")
         members = inspect.getmembers(thing, inspect.isfunction) if inspect.isclass(thing) else ()
-        return {name: signature_of(each) for name, each in (*members, ("()", thing)) if not name.startswith("_")}
+        public = {name: each for name, each in (*members, ("()", thing)) if not name.startswith("_")}
+        return {name: [re.sub(r"<.*>", "<code>", part) for part in signature_of(each)] for name, each in public.items()}
 
     def defaults(settings):
         return {
