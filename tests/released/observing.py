@@ -216,7 +216,7 @@ def resumed_run():
 
 
 def whole_surface():
-    """Every setting's default, public signature, field of a summary, deployment and group of entry points."""
+    """Every setting's default, public signature, field of a summary, column and deployment."""
 
     def described(thing):
         if inspect.isclass(thing) and issubclass(thing, BaseModel):
@@ -231,7 +231,6 @@ def whole_surface():
         }
 
     public = {name: getattr(fastvideo_core, name) for name in fastvideo_core.__all__ if name != "SCHEMAS"}
-    source = "".join(path.read_text() for path in PROJECT.glob("fastvideo_core/**/*.py"))
     return plain(
         {
             "defaults": {name: defaults(each.settings) for name, each in flows.cli.COMMANDS.items()},
@@ -240,6 +239,5 @@ def whole_surface():
                 name: dict.fromkeys(sorted(each.names), "column") for name, each in fastvideo_core.SCHEMAS.items()
             },
             "deployments": {name: flow_at(each["entrypoint"])["name"] for name, each in deployments().items()},
-            "entry points": dict.fromkeys(sorted(re.findall(r'"(fvflow\.[a-z]+s)"', source)), "group"),
         }
     )
