@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 ORACLE := .venv/oracle/fastvideo
+NEEDS := .venv/fastvideo-needs/torchvision
 PEER := .venv/peers/scenedetect
 # The tolerances are a CPU's, so only test-gpu sees GPUs. tests/conftest.py makes the groups and orders them.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
@@ -19,6 +20,12 @@ $(INSTALLED): requirements.txt pyproject.toml
 # FastVideo's own reader, which the tests run on our files. Its dependencies are not needed for that.
 $(ORACLE): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target .venv/oracle fastvideo==0.2.1
+
+# What FastVideo's preprocessing needs beyond our own packages. Only its process has this folder on its path.
+$(NEEDS): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target .venv/fastvideo-needs datasets==5.2.0 dill==0.4.1 einops==0.8.2 \
+		ftfy==6.3.1 imageio-ffmpeg==0.8.2 loguru==0.8.0 multiprocess==0.70.19 omegaconf==2.4.0 pandas==3.1.2 \
+		remote-pdb==2.1.0 torchvision==0.28.0 wcwidth==0.9.6
 
 $(PEER): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target .venv/peers scenedetect-headless==0.7.2
@@ -40,7 +47,7 @@ BROWSER = $(if $(shell unshare -rn ip link set lo up 2>/dev/null && echo yes),$(
 test-browser: $(INSTALLED)
 	$(BROWSER) -m "browser and not slow"
 
-test-full: bytecode $(ORACLE)
+test-full: bytecode $(ORACLE) $(NEEDS)
 	$(BROWSER) -m browser
 	$(PYTEST) -m "not browser"
 
@@ -60,10 +67,11 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/write_reference.py
 
-bench: bytecode $(ORACLE) $(PEER)
+bench: bytecode $(ORACLE) $(NEEDS) $(PEER)
 	$(BIN)/python -m benchmarks.counts
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.whole_command
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks.fastvideo_preprocess
 	$(BIN)/python -m benchmarks.orchestration
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.scale

@@ -48,11 +48,16 @@ def compare(root: Path, plain: PlainLoop, size: str) -> None:
         )
 
 
+def learn_digests(root: Path, model: Path) -> None:
+    """A first, small run, so that no timed one has to hash the model."""
+    first = write_clips(root / "first", [5], 16, 16)[0].parent
+    flags = ["--input", first, "--output-dir", root / "out", "--preprocess-task", "i2v", "--num-frames", 5]
+    measure("preprocess", *flags, "--max-width", 16, "--max-height", 16, cache=root / "cache", model=model)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         model = wan.save_model(Path(scratch, "model"), wan.SMALL)
-        first = write_clips(Path(scratch, "first"), [5], 16, 16)[0].parent  # so that the model's digests are known
-        flags = ["--input", first, "--output-dir", Path(scratch, "out"), "--preprocess-task", "i2v", "--num-frames", 5]
-        measure("preprocess", *flags, "--max-width", 16, "--max-height", 16, cache=Path(scratch, "cache"), model=model)
+        learn_digests(Path(scratch), model)
         for each in sys.argv[1:] or ("80x48", "112x64"):
             compare(Path(scratch), PlainLoop(model), each)
