@@ -17,7 +17,8 @@ from flows.cli import commands
 from flows.cli.registry import COMMANDS, app
 from flows.cli.summaries import Summary
 from tasks.runtime.quiet import turn_off_telemetry
-from tasks.ui.progress import Bar, console
+from tasks.ui.progress import Bar
+from tasks.ui.terminal import console
 
 _INTERRUPTED = "Interrupted. Finished work is kept; run the command again."
 
