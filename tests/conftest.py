@@ -28,6 +28,7 @@ os.environ.update(
     HF_HOME=f"{_SCRATCH.name}/huggingface",
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",  # the models are too small to gain from more
+    OMP_WAIT_POLICY="PASSIVE",  # actors choose their own threads, which must not spin while other tests need the cores
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{_S3_PORT}",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_DEFAULT_REGION="us-east-1",
