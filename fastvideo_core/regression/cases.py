@@ -49,17 +49,24 @@ def tiny_cases(clips: str) -> dict[str, dict[str, Any]]:
 
 
 def _tiny_distillation(objective: str) -> dict[str, Any]:
-    """It is too short for the teacher's detail, but must come nearer to the teacher than the gate's other models."""
-    random = np.random.default_rng(0)
-    train = {"objective": objective, "student_timesteps": "1000,500", "guidance_scale": 3, "block_frames": 1}
-    train |= {"max_train_steps": 200, "student_every": 2, "train_batch_size": 2, "lr_scheduler": "linear"}
+    """It is too short for the teacher's detail, but must come nearer to the teacher than the gate's other models.
+
+    In so short a run, a causal student does that by a safe margin only at one step.
+    """
+    random, is_causal = np.random.default_rng(0), objective == "self_forcing"
+    train: dict[str, Any] = {"objective": objective, "student_every": 2, "train_batch_size": 2}
+    if is_causal:
+        train |= {"student_timesteps": "1000", "guidance_scale": 3, "max_train_steps": 200, "block_frames": 1}
+    else:
+        train |= {"student_timesteps": "1000,500", "guidance_scale": 4, "max_train_steps": 320}
     train |= {"learning_rate": 1e-4, "critic_learning_rate": 6e-4, "betas": "0,0.999", "critic_betas": "0,0.999"}
     start = {"rollouts": {"num_inference_steps": 8}, "ode_init": {"max_train_steps": 30, "learning_rate": 5e-4}}
+    judge = {"num_inference_steps": 10, "num_videos": 4, "min_detail": 0.3, "min_diversity": 0.3}
     return {
         "model_path": "tiny",
         "prompts": [random_scene(random).caption for _ in range(4)],
         "preprocess": {"max_height": SIZE, "max_width": SIZE, "num_frames": _FRAMES},
-        **(start if objective == "self_forcing" else {}),
-        "train": train | {"mixed_precision": "no", "nproc_per_node": 1},
-        "judge": {"num_inference_steps": 10, "num_videos": 4, "min_detail": 0.3, "transformer_precision": "fp32"},
+        **(start if is_causal else {}),
+        "train": train | {"lr_scheduler": "linear", "mixed_precision": "no", "nproc_per_node": 1},
+        "judge": judge | {"transformer_precision": "fp32"},
     }
