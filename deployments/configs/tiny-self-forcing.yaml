@@ -13,7 +13,7 @@ rollouts:
   num_inference_steps: 12
 
 ode_init:
-  max_train_steps: 300
+  max_train_steps: 80
   learning_rate: 5.0e-4
 
 train:
@@ -21,14 +21,15 @@ train:
   block_frames: 1
   student_timesteps: [1000, 500]
   guidance_scale: 3
-  max_train_steps: 800
-  student_every: 4
+  max_train_steps: 600
+  student_every: 3
   train_batch_size: 4
-  learning_rate: 1.0e-4
+  learning_rate: 5.0e-5
   lr_scheduler: linear
-  critic_learning_rate: 6.0e-4
+  critic_learning_rate: 5.0e-4
   betas: [0, 0.999]
-  critic_betas: [0, 0.999]
+  critic_betas: [0.9, 0.99]
+  ema_decay: 0.95
   nproc_per_node: 1
   mixed_precision: "no"
 
