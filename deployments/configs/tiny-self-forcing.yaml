@@ -13,7 +13,7 @@ rollouts:
   num_inference_steps: 12
 
 ode_init:
-  max_train_steps: 80
+  max_train_steps: 50
   learning_rate: 5.0e-4
 
 train:
@@ -21,7 +21,7 @@ train:
   block_frames: 1
   student_timesteps: [1000, 500]
   guidance_scale: 3
-  max_train_steps: 600
+  max_train_steps: 690
   student_every: 3
   train_batch_size: 4
   learning_rate: 5.0e-5
