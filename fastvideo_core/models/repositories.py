@@ -66,6 +66,8 @@ class FileRepository:
         return list(self._folder().files)
 
     def stamp(self) -> str:
+        if self.bundled:  # small, and the same model in every installation
+            return key_of({name: content_digest(file, self.cache) for name, file in self._folder().files.items()})
         files = [self.archive] if self.archive else self._folder().files.values()
         return key_of([_despite_links(file) if is_local(file.url) else file.fingerprint for file in files])
 
