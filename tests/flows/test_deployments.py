@@ -30,7 +30,7 @@ from tests.support.deployments import (
     stopped_afterwards,
 )
 from tests.support.manual import run_shell, shell_blocks, start_shell
-from tests.support.media import sidecar_folder
+from tests.support.media import sidecar_folder, write_sample
 from tests.support.processes import EMBEDDED, Run, fvflow, marked
 from tests.support.s3 import free_port, is_listening, wait_until
 from tests.support.web import serve
@@ -86,7 +86,8 @@ def test_a_users_own_server_and_worker_get_the_same_deployments_and_run_one(user
 
 @pytest.mark.slow
 def test_the_guides_commands_build_a_dataset_and_repair_it(head, tmp_path):
-    sidecar_folder(tmp_path / "clips", 2, count=17, height=64, width=112)
+    for number in range(2):
+        write_sample(tmp_path / "clips", f"{number}.mp4", f"clip {number}", number, count=17, height=64, width=112)
     server, env = Server(f"http://127.0.0.1:{(port := free_port())}/api"), {"HOME": str(tmp_path)}
     script = f"exec {SERVE.strip()} --port {port}"
     with stopped_afterwards(start_shell(script, tmp_path, env | {"RAY_ADDRESS": head.address})):
