@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.media.data_uris import Film
 from flows.distill_settings import DistillSettings
 from flows.dry_run import dry_distillation
+from tests.support import reference
 from tests.support.deployments import HOSTILE, Server
 from tests.support.manual import WAN, run_shell, shell_blocks
 from tests.support.processes import EMBEDDED, fvflow
@@ -98,9 +100,11 @@ def test_the_tiny_runs_do_what_their_guide_says(tmp_path, services):
     dmd, self_forcing, dry_run, judge = shell_blocks("docs/guides/distillation.md")
     for name in (WAN, WAN.replace("1.3B", "14B")):
         write_configs(name, tmp_path / name)
+        for weights in reference.T2V.glob("*/*.safetensors"):  # a dry run sees that they are there, and reads none
+            shutil.copy(weights, tmp_path / name / weights.parent.name)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/prompts.txt").write_text("".join(f"prompt {number}\n" for number in range(99)))
-    assert "fit" in run_shell(dry_run, tmp_path).stdout
+    assert "600 steps, each of 64 samples, on 8 ranks" in run_shell(dry_run, tmp_path).stdout
     for script in (dmd, self_forcing, judge):
         run_shell(script, tmp_path, services)
     assert json.loads((tmp_path / "judgement/judgement.json").read_text())["passed"]

@@ -38,7 +38,7 @@ def test_a_dataset_in_s3_is_killed_damaged_repaired_and_updated(tmp_path, bucket
     damaged = bytearray(fs.cat_file(shard := live_files(data)[3]))
     damaged[600] ^= 1  # in the first row's latent
     fs.pipe_file(shard, bytes(damaged))
-    assert "Encoded: vae 1\n" in run_shell(repair, tmp_path, services).stdout.replace(".", "")
+    assert "Encoded: vae 1, text 0" in run_shell(repair, tmp_path, services).stdout
 
     write_sample(clips, "new.mp4", "a new clip")
     (clips / "7.txt").write_text("another caption")
@@ -60,7 +60,8 @@ def test_fastvideos_flags_and_merge_file(tmp_path, services):
 
 
 def test_a_plans_verdicts_and_a_calibration(tmp_path):
-    write_sample(tmp_path / "clips", "short.mp4", "too short")
+    for name, frames in (("short.mp4", 9), ("long.mp4", 81)):
+        write_sample(tmp_path / "clips", name, "a clip", count=frames, height=32, width=56)
     run_shell("".join(shell_blocks("docs/reference/inputs.md")), tmp_path)
     assert json.loads((tmp_path / "verdicts.jsonl").read_text())["reason"] == "too_short"
     (tmp_path / "prompts.txt").write_text("a red disc\n")

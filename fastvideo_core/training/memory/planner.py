@@ -63,7 +63,7 @@ class Planner:
     def reason(self) -> str:
         need, gpu = f"needs about {_shown(self._need(self.plan))}", self.hardware.gpu
         if not gpu:
-            return f"It {need}. Give --gpu-memory to plan for a card."
+            return f"It {need}. To plan for a card, give --gpu-memory, or gpu_memory under a config's train."
         need += f" of each GPU's {_shown(gpu)}"
         if self.settings.names_memory_plan:
             return f"The flags ask for it, and it {need}."
