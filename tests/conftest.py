@@ -32,6 +32,7 @@ os.environ.update(
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{_S3_PORT}",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_DEFAULT_REGION="us-east-1",
+    RAY_worker_niceness="0",  # at Ray's 15, an actor gets no core while other tests want one
     RAY_AUTH_MODE="token",
     RAY_AUTH_TOKEN=secrets.token_hex(32),
 )

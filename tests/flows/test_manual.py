@@ -63,7 +63,8 @@ def test_a_plans_verdicts_and_a_calibration(tmp_path):
     for name, frames in (("short.mp4", 9), ("long.mp4", 81)):
         write_sample(tmp_path / "clips", name, "a clip", count=frames, height=32, width=56)
     run_shell("".join(shell_blocks("docs/reference/inputs.md")), tmp_path)
-    assert json.loads((tmp_path / "verdicts.jsonl").read_text())["reason"] == "too_short"
+    verdicts = map(json.loads, (tmp_path / "verdicts.jsonl").read_text().splitlines())
+    assert {each["file_name"]: each["reason"] for each in verdicts} == {"long.mp4": "ok", "short.mp4": "too_short"}
     (tmp_path / "prompts.txt").write_text("a red disc\n")
     printed = run_shell("".join(shell_blocks("docs/reference/formats.md", {WAN: SMALL})), tmp_path).stdout
     assert ("multistep" in printed, "hours" in printed) == (True, True)
