@@ -21,8 +21,6 @@ from fastvideo_core.models.hub import HubRepository
 
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
-_SAMPLE_BYTES = 1 << 14
-
 
 class Repository(Protocol):
     """The files of one version of a model."""
@@ -69,7 +67,7 @@ class FileRepository:
         if self.bundled:  # small, and the same model in every installation
             return key_of({name: content_digest(file, self.cache) for name, file in self._folder().files.items()})
         files = [self.archive] if self.archive else self._folder().files.values()
-        return key_of([_despite_links(file) if is_local(file.url) else file.fingerprint for file in files])
+        return key_of([(file.url, file.size, file.stamp_despite_links) for file in files])
 
     def fetch(self, names: Sequence[str]) -> Path:
         folder = self._folder()
@@ -97,12 +95,3 @@ class FileRepository:
             root = archives.unpacked_folder(self.archive, self.cache)
             return Folder(str(next((index.parent for index in root.glob("*/model_index.json")), root)))
         return Folder(str(Path(__file__).parents[1] / self.bundled) if self.bundled else self.pinned)
-
-
-def _despite_links(file: File) -> str:
-    """Key a local file by a sample of its bytes in place of its change time, which each export's hard link moves."""
-    if file.size < 0:
-        return file.fingerprint
-    with open(file.url, "rb") as stream:
-        stream.seek(max(0, file.size // 2 - _SAMPLE_BYTES // 2))
-        return key_of(file.url, file.size, os.fstat(stream.fileno()).st_mtime_ns, stream.read(_SAMPLE_BYTES).hex())
