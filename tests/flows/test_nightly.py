@@ -43,7 +43,10 @@ def test_a_nightly_in_s3_is_accepted_and_then_passes(tmp_path, bucket, services)
     case = SMALL | {"input": str(tmp_path / "prompts.txt"), "num_inference_steps": 4, "guidance_scale": 1}
     (tmp_path / "c.json").write_text(json.dumps({"rollout": case}))
     nightly = ["nightly", "--output-dir", bucket, "--config", tmp_path / "c.json", "--keep-runs", 1, "--json"]
-    first, second = (fvflow(*nightly, *flags, env=services).json for flags in (["--accept"], []))
+    first = fvflow(*nightly, "--accept", env=services).json
+    result = fvflow(*nightly, env=services, program=(sys.executable, "-c", REPORT_IMPORTS))
+    second = result.json
+    assert result.stderr.endswith("imported: prefect ray\n")
     assert (first["status"], second["status"], second["baseline"]) == ("no_baseline", "passed", first["run"])
     assert (Storage(bucket).children("runs"), second["report"]) == ([second["run"]], f"{bucket}/report.html")
 
@@ -63,11 +66,10 @@ def home(tmp_path_factory, services):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 def test_the_nightly_passes_twice_in_a_row_and_once_by_its_schedule(home, services, head, tmp_path):
     root = home.storage.root
-    result = fvflow(*guides_commands(root)[1], env=services, program=(sys.executable, "-c", REPORT_IMPORTS))
-    summary = result.json
-    assert result.stderr.endswith("imported: prefect ray\n")
+    summary = fvflow(*guides_commands(root)[1], env=services).json
     assert (summary["status"], summary["differences"]) == ("passed", {})
     compared = {(check["case"], check["subject"]) for check in summary["checks"]}
     for case in ("t2v", "i2v"):

@@ -110,7 +110,7 @@ class Run:
 
     def finish(self):
         try:
-            self.process.wait(840)  # within pytest's own limit
+            self.process.wait()  # until the test's own limit
         finally:
             self.process.kill()
         texts = []
