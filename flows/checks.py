@@ -15,7 +15,6 @@ from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.checks import check_blocks, check_request
 from fastvideo_core.training.distillation.starts import video_shape
-from fastvideo_core.training.objective import Shape
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 
@@ -59,9 +58,9 @@ def check_distillation(settings: DistillSettings, model: Model) -> None:
         read_validation_file(settings.judge.prompt_file, settings.cache, settings.judge.charset)
 
 
-def dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, Shape]:
+def dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, tuple[int, ...]]:
     """Return, for each run, the latents' shape in the dataset that it trains on."""
-    shapes = dict[str, Shape]()
+    shapes = dict[str, tuple[int, ...]]()
     for name, dataset in (("train", settings.preprocess), ("ode_init", settings.rollouts)):
         if dataset:
             framing = Framing(dataset, model.geometry, dataset.seed)

@@ -127,7 +127,7 @@ class Run:
         commands = [process.cmdline() for process in left]
         for process in left:
             process.kill()
-        assert not commands
+        assert not commands, commands
 
 
 def fvflow(*arguments, status=0, **options):
