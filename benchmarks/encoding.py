@@ -26,7 +26,7 @@ from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from fastvideo_core.records.parquet import ParquetRows
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 
 ROUNDS = 2
 _PER_SHARD = 3 if ON_CUDA else 1
@@ -100,7 +100,7 @@ def _preprocess(plan: Plan, plain: PlainLoop, task: str) -> None:
             ],
         }
         results = race(ways, ROUNDS)
-    ours = ParquetRows(layout.open_data(Storage(plan.settings.output_dir), results["ours"].output), "row")[0]
+    ours = ParquetRows(paths.open_data(Storage(plan.settings.output_dir), results["ours"].output), "row")[0]
     theirs = results["diffusers"].output[0]
     difference = largest_difference([ours[name] for name in theirs], list(theirs.values()))
     report(f"{task} preprocessing, {_PER_SHARD} x {FRAMES} frames", results, difference)

@@ -6,6 +6,7 @@ from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.families import open_model
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.file import stat
+from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.parts.tasks import check_task
 from fastvideo_core.rollout.schedule import Schedule
@@ -58,9 +59,9 @@ def check_distillation(settings: DistillSettings, model: Model) -> None:
         read_validation_file(settings.judge.prompt_file, settings.cache, settings.judge.charset)
 
 
-def dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, tuple[int, ...]]:
+def dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, Shape]:
     """Return, for each run, the latents' shape in the dataset that it trains on."""
-    shapes = dict[str, tuple[int, ...]]()
+    shapes = dict[str, Shape]()
     for name, dataset in (("train", settings.preprocess), ("ode_init", settings.rollouts)):
         if dataset:
             framing = Framing(dataset, model.geometry, dataset.seed)

@@ -9,13 +9,13 @@ import torch
 from fastvideo_core.calibration.result import model_calls
 from fastvideo_core.families import open_model
 from fastvideo_core.files.file import stat
+from fastvideo_core.models.geometry import Shape
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.forecast import forecast_for
-from fastvideo_core.training.objective import Shape
 from flows.checks import check_distillation, check_pipeline, dataset_shapes
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings

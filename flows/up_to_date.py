@@ -12,7 +12,7 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.up_to_date import request_key, unchanged_summary
-from fastvideo_core.store import last_result, layout
+from fastvideo_core.store import last_result, paths
 from fastvideo_core.store.writer import check_writable
 from fastvideo_core.version import package_version
 from flows.distill_settings import DistillSettings
@@ -24,7 +24,7 @@ _RECORD = ".fvflow-result.json"
 
 def unchanged_dataset(settings: PreprocessSettings) -> dict[str, Any] | None:
     check_writable(storage := Storage(settings.output_dir))
-    if not storage.size(layout.LAST_RESULT):  # then the Hub need not be asked twice
+    if not storage.size(paths.LAST_RESULT):  # then the Hub need not be asked twice
         return None
     request = request_key(settings, open_model(settings.model_path, settings.cache))
     summary = unchanged_summary(settings.output_dir, request)
@@ -75,9 +75,9 @@ def remember_pipeline(settings: PipelineSettings, key: str, seen: Observations, 
 def distillation_key(settings: DistillSettings) -> str:
     """Key the settings, and each model that the flow does not make itself."""
     first, last = settings.ode_init or settings.train, settings.train
-    paths = settings.model_path, first.model_path, last.teacher_path, last.critic_path, settings.judge.teacher_path
+    models = settings.model_path, first.model_path, last.teacher_path, last.critic_path, settings.judge.teacher_path
     loras = [each.digest() for each in open_loras(first.init_lora, settings.cache)]
-    return key_of([pipeline_key(settings, open_model(path, settings.cache)) for path in paths if path], loras)
+    return key_of([pipeline_key(settings, open_model(path, settings.cache)) for path in models if path], loras)
 
 
 def remember_distillation(settings: DistillSettings, key: str, seen: Observations, summary: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from prefect.utilities.annotations import quote
 from fastvideo_core.files.facts import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Shard, existing_manifest
 from fastvideo_core.store.verify import Finding, Verification, record_findings
 from tasks.runtime.cluster import Cluster
@@ -32,10 +32,10 @@ def check_shards(cluster: Cluster, workers: int | None, location: str) -> Verifi
     """The actors take no GPUs, and each checks several shards at a time."""
     manifest = existing_manifest(Storage(location))
     batches, findings = list(in_batches(manifest.shards, BULK_TRANSFERS)), list[Finding]()
-    given, paths = (location, manifest.recipe), [f"{location}/{layout.MANIFESTS}"]
+    given, needed = (location, manifest.recipe), [f"{location}/{paths.MANIFESTS}"]
     resources = ClusterSettings(workers=workers, gpus_per_worker=0)
     if batches:
-        with ActorPool(cluster, resources, SHARD_CHECKER, len(batches), paths, arguments=lambda _: given) as pool:
+        with ActorPool(cluster, resources, SHARD_CHECKER, len(batches), needed, arguments=lambda _: given) as pool:
             checked = run_all(
                 "verify",
                 lambda each: _check.submit(f"{each[0].name} to {each[-1].name}", pool, quote(each)),

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fastvideo_core.curation.clip import Clip
+from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.duplicates import originals
 from fastvideo_core.curation.settings import ChoiceSettings
 from fastvideo_core.files.rejections import Reason
 
 
-def is_compared(clip: Clip) -> bool:
+def is_compared(clip: CuratedClip) -> bool:
     """One that only the user has dropped still stands for its copies, or the next would take its place."""
     return clip.hashes is not None and (clip.keep or not clip.reason)
 
 
-def without_copies(clips: Sequence[Clip], embeddings: Mapping[str, Any], settings: ChoiceSettings) -> list[Clip]:
+def without_copies(
+    clips: Sequence[CuratedClip], embeddings: Mapping[str, Any], settings: ChoiceSettings
+) -> list[CuratedClip]:
     """`embeddings` are by id. What the user has kept comes first, then what they have edited, and then the best."""
 
     def rank(at: int) -> tuple[Any, ...]:
@@ -33,7 +35,7 @@ def without_copies(clips: Sequence[Clip], embeddings: Mapping[str, Any], setting
     def may_be_copy(copy: int, original: int) -> bool:
         return not ranked[copy].edits.get("keep") and not _adjoin(ranked[copy], ranked[original])
 
-    seconds = [each.range.seconds if each.range else 0 for each in ranked]
+    seconds = [each.hashed_seconds for each in ranked]
     limits = settings.duplicate_distance, vectors, settings.duplicate_cosine
     chosen = list(clips)
     for copy, original in originals([each.hashes for each in ranked], seconds, *limits, may_be_copy).items():
@@ -42,6 +44,6 @@ def without_copies(clips: Sequence[Clip], embeddings: Mapping[str, Any], setting
     return chosen
 
 
-def _adjoin(first: Clip, second: Clip) -> bool:
+def _adjoin(first: CuratedClip, second: CuratedClip) -> bool:
     """Say whether they are pieces of one long shot."""
     return first.file_name == second.file_name and first.shot == second.shot and first.range != second.range

@@ -25,7 +25,7 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Clip:
+class CuratedClip:
     """A shot, or what stands for a file without any. It is dropped if it has a `reason`."""
 
     file_name: str
@@ -42,6 +42,7 @@ class Clip:
     edits: Mapping[str, Any] = field(default_factory=dict)  # the user's caption, keep, range and crop
     other_cells: Mapping[str, str] = field(default_factory=dict)
     hashes: Any = field(default=None, compare=False)  # of its frames, uint64
+    hashed_seconds: float = field(default=0, compare=False)  # of those frames. A user's range may reach past them
     shot: int | None = None  # the frame at which its shot begins. None if it has no frames
     quality: float = 0  # the higher of two copies is kept
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastvideo_core.curation.bars import Bars, common_bars
-from fastvideo_core.curation.clip import Clip, Range
+from fastvideo_core.curation.clip import CuratedClip, Range
 from fastvideo_core.curation.scan import Scan
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.shots import shots
@@ -28,8 +28,8 @@ _REASONS = {"brightness": "dark", "motion": "static", "sharpness": "blurry"}
 _BLANK = Rejection(Reason.BLANK, "It is black or fading throughout.")
 
 
-def unread_clip(video: Video, reason: str, detail: str) -> Clip:
-    return Clip(video.address, reason=reason, detail=detail, **_as_listed(video.entries[0]))
+def unread_clip(video: Video, reason: str, detail: str) -> CuratedClip:
+    return CuratedClip(video.address, reason=reason, detail=detail, **_as_listed(video.entries[0]))
 
 
 class ScannedVideo:
@@ -44,16 +44,16 @@ class ScannedVideo:
         self._file = video.file
         self._is_timed = bool(scan.probe and not scan.probe.is_image and not video.file.pictures)
 
-    def clips(self) -> list[Clip]:
+    def clips(self) -> list[CuratedClip]:
         """Entries that name the same range give one clip, with all of their captions."""
-        found, captions = dict[Any, Clip](), dict[Any, dict[str, None]]()
+        found, captions = dict[Any, CuratedClip](), dict[Any, dict[str, None]]()
         for entry in self._video.entries:
             for clip in self._of(entry):
                 found.setdefault(key := (clip.range, clip.crop), clip)
                 captions.setdefault(key, {}).update(dict.fromkeys(entry.captions))
         return [replace(clip, **_captioned([*captions[key]])) for key, clip in found.items()]
 
-    def at(self, range: Range | None, crop: Crop | None, like: Clip) -> Clip:
+    def at(self, range: Range | None, crop: Crop | None, like: CuratedClip) -> CuratedClip:
         """Measure a range that the user has chosen."""
         scan = self._scan
         first, stop = (scan.frame_at(each / 1000 - 1e-3) for each in range) if range else (0, len(scan.frames))
@@ -62,8 +62,8 @@ class ScannedVideo:
             return _rejected(replace(like, range=range, crop=crop, scores={}, hashes=None, shot=None), beyond)
         return replace(self._measured(like, first, stop, crop), range=range, shot=like.shot or 0)
 
-    def _of(self, entry: Entry) -> Iterator[Clip]:
-        scan, plain = self._scan, Clip(self._video.address, self._digest, **_as_listed(entry))
+    def _of(self, entry: Entry) -> Iterator[CuratedClip]:
+        scan, plain = self._scan, CuratedClip(self._video.address, self._digest, **_as_listed(entry))
         try:
             first, stop, crop = self._excerpt(entry)
         except RejectedError as error:
@@ -121,7 +121,7 @@ class ScannedVideo:
         bars = Bars(*map(min, self._common_bars, common_bars(own))) if len(own) else self._common_bars
         return bars.picture(probe.width, probe.height)
 
-    def _measured(self, like: Clip, first: int, stop: int, crop: Crop | None) -> Clip:
+    def _measured(self, like: CuratedClip, first: int, stop: int, crop: Crop | None) -> CuratedClip:
         scan, settings, probe = self._scan, self._settings, self._scan.probe
         assert probe is not None
         span = Range(_milliseconds(scan.time_of(first)), _milliseconds(scan.time_of(stop))) if self._is_timed else None
@@ -142,6 +142,7 @@ class ScannedVideo:
             reason=reason,
             detail=detail,
             hashes=scan.frames["hash"][first:stop].copy() if "duplicates" in settings.stages else None,
+            hashed_seconds=span.seconds if span else 0,
             quality=math.log(max(1, pixels)) + _WEIGHT_OF_BITRATE * math.log(bitrate),
         )
 
@@ -168,7 +169,7 @@ def _captioned(captions: list[str]) -> dict[str, Any]:
     return {"caption": text, "caption_by": "input" * bool(captions)}
 
 
-def _rejected(clip: Clip, rejection: Rejection) -> Clip:
+def _rejected(clip: CuratedClip, rejection: Rejection) -> CuratedClip:
     return replace(clip, reason=rejection.reason.value, detail=rejection.detail)
 
 

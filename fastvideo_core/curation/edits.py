@@ -4,23 +4,23 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from fastvideo_core.curation.clip import Clip, Range
+from fastvideo_core.curation.clip import CuratedClip, Range
 from fastvideo_core.curation.table import SavedRow, checksum, in_windows_1252
 from fastvideo_core.files.locations import is_local, join
 from fastvideo_core.media.probe import Crop
 
-Measure = Callable[[Range | None, Crop | None, Clip], Clip]
+Measure = Callable[[Range | None, Crop | None, CuratedClip], CuratedClip]
 
 _SAME_RANGE = 50  # milliseconds
 
 
 def with_edits(
-    found: Mapping[str, Sequence[Clip]],
+    found: Mapping[str, Sequence[CuratedClip]],
     saved: Sequence[SavedRow],
     written: Collection[str],
     folder: str,
     measure: Measure,
-) -> tuple[list[Clip], int]:
+) -> tuple[list[CuratedClip], int]:
     """Return all clips, and how many the user has deleted; those come back as dropped.
 
     `found` has each file's clips, and `written` the origins of the rows that the table had.
@@ -34,7 +34,7 @@ def with_edits(
         moved = by_digest.get(row.clip.digest) if row.clip.digest and name not in found else None
         by_file[min(moved, key=lambda each: -_common_ending(each, name)) if moved else name].append(row)
 
-    merged, deleted = list[Clip](), 0
+    merged, deleted = list[CuratedClip](), 0
     for name in sorted({*found, *by_file}):
         own = [_against(row, name, found.get(name, ())) for row in by_file.get(name, ())]
         clips = _merged(found.get(name, ()), own, measure)
@@ -51,7 +51,7 @@ def _common_ending(first: str, second: str) -> int:
     return next((at for at, (a, b) in enumerate(zip(first[::-1], second[::-1], strict=False)) if a != b), len(first))
 
 
-def _against(row: SavedRow, file_name: str, found: Sequence[Clip]) -> Clip:
+def _against(row: SavedRow, file_name: str, found: Sequence[CuratedClip]) -> CuratedClip:
     """A row that does not say how it was written is compared with the clip that it stands for."""
     clip = replace(row.clip, file_name=file_name)
     if not row.edition and not found:  # such as a row of totals
@@ -69,7 +69,7 @@ def _is_near(first: Range | None, second: Range | None) -> bool:
     return all(abs(a - b) <= _SAME_RANGE for a, b in zip(first, second, strict=True))
 
 
-def _merged(found: Sequence[Clip], saved: Sequence[Clip], measure: Measure) -> list[Clip]:
+def _merged(found: Sequence[CuratedClip], saved: Sequence[CuratedClip], measure: Measure) -> list[CuratedClip]:
     """An edited row keeps its range whatever is found later, and takes the place of what lies mostly within it."""
     untouched = {each.origin: each for each in saved if not each.edits}
     edited, by_origin = [each for each in saved if each.edits], {each.origin: each for each in found}
@@ -83,7 +83,7 @@ def _merged(found: Sequence[Clip], saved: Sequence[Clip], measure: Measure) -> l
     return sorted(clips, key=lambda each: each.range or Range(0, 0))
 
 
-def _carried_on(clip: Clip, saved: Clip) -> Clip:
+def _carried_on(clip: CuratedClip, saved: CuratedClip) -> CuratedClip:
     """Keep the user's own columns; and a model's caption, though this run may have no captioner."""
     if saved.caption_by.startswith("model:") and not clip.caption:
         clip = replace(clip, caption=saved.caption, caption_by=saved.caption_by)
@@ -94,7 +94,9 @@ def _covers(edited: Range | None, other: Range | None) -> bool:
     return edited == other or bool(edited and other and 2 * edited.overlap(other) > other.end - other.start)
 
 
-def _edited(saved: Clip, same: Clip | None, found: Sequence[Clip], measure: Measure) -> Clip:
+def _edited(
+    saved: CuratedClip, same: CuratedClip | None, found: Sequence[CuratedClip], measure: Measure
+) -> CuratedClip:
     edits = saved.edits
     if not found:
         clip = replace(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from fastvideo_core.curation.clip import Clip, Range
+from fastvideo_core.curation.clip import CuratedClip, Range
 from fastvideo_core.curation.clips import ScannedVideo, unread_clip
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scorer import SCORERS
@@ -31,7 +31,7 @@ class Findings:
         self.digests = {
             each: known for each in fingerprints if (known := digests.get(each) or cached.get(_DIGEST + each))
         }
-        self._clips: dict[str, list[Clip]] = {}
+        self._clips: dict[str, list[CuratedClip]] = {}
 
     def learn(self, digests: Mapping[File, str]) -> None:
         self.digests.update({file.fingerprint: digest for file, digest in digests.items()})
@@ -45,8 +45,8 @@ class Findings:
         files = (each.file for each in videos if each.file and each.address not in self._clips)
         return sorted(files, key=lambda file: -file.size)
 
-    def clips(self, failure: Callable[[File], str]) -> dict[str, list[Clip]]:
-        def unread(video: Video) -> Clip:
+    def clips(self, failure: Callable[[File], str]) -> dict[str, list[CuratedClip]]:
+        def unread(video: Video) -> CuratedClip:
             if isinstance(video.problem, Rejection):
                 return unread_clip(video, video.problem.reason.value, video.problem.detail)
             return unread_clip(video, FAILED, failure(video.file) if video.file else str(video.problem))
@@ -54,10 +54,10 @@ class Findings:
         self.unscanned()
         return {address: self._clips.get(address) or [unread(video)] for address, video in self.videos.items()}
 
-    def file_of(self, clip: Clip) -> File | None:
+    def file_of(self, clip: CuratedClip) -> File | None:
         return video.file if (video := self.videos.get(clip.file_name)) else None
 
-    def measure(self, range: Range | None, crop: Crop | None, like: Clip) -> Clip:
+    def measure(self, range: Range | None, crop: Crop | None, like: CuratedClip) -> CuratedClip:
         scanned = self._scanned(self.videos[like.file_name])
         return scanned.at(range, crop, like) if scanned else replace(like, range=range, crop=crop)
 

@@ -18,7 +18,7 @@ from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 
 TABLE = "clips.csv"
 RECORD = f"{OWN_FOLDER}/curation.json"
@@ -80,7 +80,7 @@ class CurationFolder:
         if storage.local and os.path.isfile(storage.root):
             raise RequestError(f"{storage.root} is a file. Choose a new or empty folder as --output-dir.")
         names = [name for name in storage.children() if not is_clutter(name)]
-        if (names and OWN_FOLDER not in names) or storage.children(layout.MANIFESTS):
+        if (names and OWN_FOLDER not in names) or storage.children(paths.MANIFESTS):
             raise RequestError(
                 f"{storage.root} holds files that curate did not write ({', '.join(names[:3])}), and they are never "
                 "overwritten. Choose a new or empty --output-dir."

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from PIL import Image, UnidentifiedImageError
 
-from fastvideo_core.curation.clip import Clip
+from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scan import SAMPLES_PER_SECOND
 from fastvideo_core.downsample import spaced
@@ -22,7 +22,7 @@ class Previews:
         self._folder = folder
         self._scan = lru_cache(64)(lambda digest: folder.read_scan(digest, needs_samples=True))
 
-    def of(self, clip: Clip) -> str | None:
+    def of(self, clip: CuratedClip) -> str | None:
         """Return an animated image, in which a long clip runs faster."""
         if not clip.digest or not (scan := self._scan(clip.digest)) or not scan.probe or not len(scan.samples):
             return None

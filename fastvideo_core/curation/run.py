@@ -10,7 +10,7 @@ from typing import Any
 from fastvideo_core.curation import embedder
 from fastvideo_core.curation.captioners import Endpoint
 from fastvideo_core.curation.choosing import is_compared, without_copies
-from fastvideo_core.curation.clip import Clip
+from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.edits import with_edits
 from fastvideo_core.curation.findings import Findings
 from fastvideo_core.curation.folder import Annotation, CurationFolder
@@ -64,11 +64,11 @@ class Curation:
             self.models["caption"] = VisionModel.pinned(settings.captioner, settings.cache)
         self._values, self._failures, self._last_failure = dict[str, Any](), dict[str, str](), ""
         self._served = self._served_model() if settings.has_endpoint else ""
-        videos, leftovers = list_videos(settings)
+        videos, unused_files = list_videos(settings)
         self._findings = Findings(videos, settings, folder, self._table.record.digests)
-        self._warnings = leftovers.warnings
+        self._warnings = unused_files.warnings
         self._decoded, self._captioned, self._failed_in_a_row = set[str](), 0, 0
-        self._chosen: tuple[Any, list[Clip], int] | None = None
+        self._chosen: tuple[Any, list[CuratedClip], int] | None = None
 
     def mark_folder(self) -> None:
         """Read the record again under the lease; a new folder gets one, which tells what it is."""
@@ -121,7 +121,7 @@ class Curation:
 
     def publish(self, *, is_final: bool = True) -> CurationSummary:
         """Write the table, with the edits that it has by now. Unless `is_final`, a missing caption is no failure."""
-        before, clips, deleted, root = None, list[Clip](), 0, self.settings.output_dir
+        before, clips, deleted, root = None, list[CuratedClip](), 0, self.settings.output_dir
         while (now := self._folder.table()) != before or not clips:  # the user may save while we choose
             before, (chosen, deleted) = now, self._choose(now)
             clips = self._with_captions(chosen, is_final=is_final)
@@ -145,11 +145,11 @@ class Curation:
             self._last_failure, earlier = str(error), self._table.record.settings
             return (earlier.get("captioner") == self.settings.captioner and earlier.get("captioner_model")) or ""
 
-    def _edited(self, table: bytes | None) -> tuple[list[Clip], int]:
+    def _edited(self, table: bytes | None) -> tuple[list[CuratedClip], int]:
         found, rows = self._findings.clips(lambda file: self._failure(file.fingerprint)), self._table.rows(table)
         return with_edits(found, rows, self._table.once_among(rows), self.settings.output_dir, self._findings.measure)
 
-    def _choose(self, table: bytes | None) -> tuple[list[Clip], int]:
+    def _choose(self, table: bytes | None) -> tuple[list[CuratedClip], int]:
         """Searching a million clips takes minutes, so it is done again only for another table."""
         if self._chosen is None or self._chosen[0] != table:
             clips, deleted = self._edited(table)
@@ -163,7 +163,7 @@ class Curation:
             self._chosen = table, without_copies(clips, embeddings, self.settings), deleted
         return self._chosen[1:]
 
-    def _with_captions(self, clips: Sequence[Clip], *, is_final: bool) -> list[Clip]:
+    def _with_captions(self, clips: Sequence[CuratedClip], *, is_final: bool) -> list[CuratedClip]:
         captioned, by = list(clips), f"model:{self._served or getattr(self.models.get('caption'), 'name', '')}"
         for at, item in self._to_caption(clips).items():
             if item.key in self._values:
@@ -172,12 +172,12 @@ class Curation:
                 captioned[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
         return captioned
 
-    def _to_embed(self, clips: Sequence[Clip]) -> dict[int, Item]:
+    def _to_embed(self, clips: Sequence[CuratedClip]) -> dict[int, Item]:
         if not (model := self.models.get("embed")):
             return {}
         return self._items(clips, is_compared, "embedding", {"model": model.key, "frames": embedder.FRAMES})
 
-    def _to_caption(self, clips: Sequence[Clip]) -> dict[int, Item]:
+    def _to_caption(self, clips: Sequence[CuratedClip]) -> dict[int, Item]:
         settings, stays = self.settings, ("user",) if self.settings.recaption else ("user", "input")
         if not settings.captioner:
             return {}
@@ -190,7 +190,7 @@ class Curation:
         return self._items(clips, lambda clip: clip.keep and clip.caption_by not in stays, "caption", asked)
 
     def _items(
-        self, clips: Sequence[Clip], is_wanted: Callable[[Clip], bool], kind: str, made_by: dict[str, Any]
+        self, clips: Sequence[CuratedClip], is_wanted: Callable[[CuratedClip], bool], kind: str, made_by: dict[str, Any]
     ) -> dict[int, Item]:
         """Also read those that are stored."""
         items = {

@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fastvideo_core.curation.clip import Clip
+from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import EDITED_TABLES, TABLE, CurationFolder, Record
-from fastvideo_core.curation.table import SavedRow, checksum, columns_of, in_windows_1252, read_table, table_of
+from fastvideo_core.curation.table import SavedRow, checksum, columns_of, in_windows_1252, saved_rows, table_of
 
 
 class StoredTable:
@@ -19,14 +19,14 @@ class StoredTable:
 
     def rows(self, data: bytes | None) -> list[SavedRow]:
         ours, charset = [*self.record.columns, *self._scores], self._charset or self.record.settings.get("charset")
-        return [] if data is None else read_table(data, self.location, ours, self.record.captions, charset)
+        return [] if data is None else saved_rows(data, self.location, ours, self.record.captions, charset)
 
     def once_among(self, rows: Sequence[SavedRow]) -> set[str]:
         """Return the origins that these rows' edition had. What a later run has added, the user has not deleted."""
         edition = max((row.edition for row in rows if row.edition), default=None if rows else 0)
         return {origin for origin, first in self.record.rows.items() if edition is None or first <= edition}
 
-    def write(self, clips: Sequence[Clip], before: bytes | None, **recorded: Any) -> None:
+    def write(self, clips: Sequence[CuratedClip], before: bytes | None, **recorded: Any) -> None:
         """Replace the table that was `before`. The record comes first, since it suits either of them."""
         storage, earlier = self._folder.storage, self.record
         rows = {

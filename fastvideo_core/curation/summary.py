@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from fastvideo_core.curation.clip import Clip
+from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.errors import RequestError, WorkError
 
 FAILED = "failed"
@@ -34,7 +34,7 @@ class CurationSummary(BaseModel, frozen=True):
     warnings: list[str]
 
     @classmethod
-    def of(cls, clips: Sequence[Clip], warnings: Sequence[str], **others: Any) -> Self:
+    def of(cls, clips: Sequence[CuratedClip], warnings: Sequence[str], **others: Any) -> Self:
         kept, dropped = [each for each in clips if each.keep], [each for each in clips if not each.keep]
         return cls(
             clips=len(clips),
@@ -61,6 +61,6 @@ class CurationSummary(BaseModel, frozen=True):
             raise RequestError(f"No clip was kept ({why}). Lower a threshold, or change keep in {self.table}.")
 
 
-def _about(kept: Sequence[Clip]) -> Iterator[str]:
+def _about(kept: Sequence[CuratedClip]) -> Iterator[str]:
     if bare := sum(not each.caption for each in kept):
         yield f"{bare:,} kept clips lack the caption that preprocess needs. Give --captioner, or write them in."

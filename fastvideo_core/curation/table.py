@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fastvideo_core.curation.clip import TO_THE_END, Clip, Range
+from fastvideo_core.curation.clip import TO_THE_END, CuratedClip, Range
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.text import decode_text, storable
 from fastvideo_core.keys import key_of
@@ -36,7 +36,7 @@ _CROP = CropColumns(["crop"], "xywh")
 class SavedRow:
     """A row as the user has saved it."""
 
-    clip: Clip  # with its `edits`, and the cells of columns that are not ours as `other_cells`
+    clip: CuratedClip  # with its `edits`, and the cells of columns that are not ours as `other_cells`
     edition: int | None  # of its table. None if it does not say how it was written, and then all are edits
 
 
@@ -44,7 +44,7 @@ def columns_of(scores: Sequence[str]) -> list[str]:
     return [*_FIRST, *scores, *_LAST]
 
 
-def table_of(clips: Sequence[Clip], scores: Sequence[str], edition: int) -> bytes:
+def table_of(clips: Sequence[CuratedClip], scores: Sequence[str], edition: int) -> bytes:
     columns, output = columns_of(scores), io.StringIO()
     others = list(dict.fromkeys(name for clip in clips for name in clip.other_cells if name not in columns))
     writer = csv.DictWriter(output, [*columns[:-2], *others, *columns[-2:]])
@@ -65,7 +65,7 @@ def in_windows_1252(caption: str) -> str:
     return "".join(each.encode("cp1252", "replace").decode("cp1252") * (1 + (each > "\uffff")) for each in caption)
 
 
-def read_table(
+def saved_rows(
     data: bytes, name: str, ours: Collection[str], captions: Mapping[str, str], charset: str | None
 ) -> list[SavedRow]:
     """`ours` are the columns that were written, and `captions` the user's own by their checksums."""
@@ -84,7 +84,7 @@ def read_table(
     return saved
 
 
-def _cells(clip: Clip, edition: int) -> dict[str, Any]:
+def _cells(clip: CuratedClip, edition: int) -> dict[str, Any]:
     crop = "{2}x{3}+{0}+{1}".format(*clip.crop) if clip.crop else ""
     start, end = (f"{each / 1000:.3f}" * (each != TO_THE_END) for each in clip.range) if clip.range else ("", "")
     checks = [checksum(each) for each in (clip.caption, in_windows_1252(clip.caption), crop)]
@@ -124,7 +124,7 @@ def _saved(row: Mapping[str, str], ours: Collection[str], captions: Mapping[str,
         now["caption"] = captions.get(written[5], now["caption"]) if same["caption"] else now["caption"]
         edited = {name for name in edited if not same[name] or name in row.get("edited", "").lower()}
     return SavedRow(
-        Clip(
+        CuratedClip(
             unguarded(row["file_name"].strip()),
             digest,
             now["range"],

@@ -13,7 +13,7 @@ from fastvideo_core.files.text import storable
 from fastvideo_core.sources.addresses import Addresses
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.entry import Entry, Unused
-from fastvideo_core.sources.unused import Leftovers
+from fastvideo_core.sources.unused import UnusedFiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Video:
     problem: Rejection | Failure | None = None
 
 
-def list_videos(settings: CurationSettings) -> tuple[list[Video], Leftovers]:
+def list_videos(settings: CurationSettings) -> tuple[list[Video], UnusedFiles]:
     entries, addresses = read_entries(settings, settings.cache), Addresses(settings.cache)
     if prompt := next((each for each in entries if each.is_prompt), None):
         raise RequestError(
@@ -40,7 +40,7 @@ def list_videos(settings: CurationSettings) -> tuple[list[Video], Leftovers]:
     if not by_address:
         raise RequestError("The input holds no video or picture. Check --input, and --splits.")
     videos = [_video(address, by_address[address]) for address in sorted(by_address)]
-    return videos, Leftovers.of(each for each in entries if each.is_unused)
+    return videos, UnusedFiles.of(each for each in entries if each.is_unused)
 
 
 def _video(address: str, entries: Sequence[Entry]) -> Video:

@@ -15,7 +15,7 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import read_manifest
 
 
@@ -74,7 +74,7 @@ def _of_the_base(own: Generation) -> list[Generation]:
     if not (referenced := {case.number for case in own.cases if case.reference}):
         return []
     dataset = own.settings.data_path or own.model.note.get("data_path")
-    if dataset and read_manifest(Storage(layout.root_of(dataset))).request is None:
+    if dataset and read_manifest(Storage(paths.root_of(dataset))).request is None:
         dataset = None
     changes = {
         "model_path": name,

@@ -17,7 +17,7 @@ from fastvideo_core.samples.screening import screen
 from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.fact_notes import stored_facts
 from fastvideo_core.store.manifest import Manifest, read_manifest, read_version
 from fastvideo_core.store.notes import DamagedNoteError, Index, IndexRow
@@ -38,7 +38,7 @@ class SourceDataset:
     def find(cls, data_path: str | None, note: Mapping[str, Any]) -> "SourceDataset | None":
         if (location := data_path or note.get("data_path")) is None:
             return None
-        manifest = read_manifest(Storage(root := layout.root_of(location)))
+        manifest = read_manifest(Storage(root := paths.root_of(location)))
         if manifest.request is None:
             if data_path:
                 raise RequestError(
@@ -46,7 +46,7 @@ class SourceDataset:
                 )
             log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", root)
             return None
-        is_own = "data_path" in note and layout.root_of(note["data_path"]) == root
+        is_own = "data_path" in note and paths.root_of(note["data_path"]) == root
         return cls(root, manifest, ScreeningSettings.stored(manifest.request.settings), note if is_own else {})
 
     def rows(self, manifest: Manifest | None = None) -> list[IndexRow]:

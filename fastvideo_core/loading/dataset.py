@@ -21,7 +21,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.records.schemas import Row, Schema, schema_named
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Manifest, read_manifest
 from fastvideo_core.store.notes import DamagedNoteError, Index
 from fastvideo_core.store.versions import readable_version
@@ -40,21 +40,21 @@ def open_dataset(path: str | Path, schema: str | None = None, *, version: int | 
     """
     location = absolute(str(path))
     declared = schema_named(schema) if schema else None
-    root = parent(location) if location.endswith(".parquet") else layout.root_of(location)
+    root = parent(location) if location.endswith(".parquet") else paths.root_of(location)
     storage = Storage(root)
     is_file = location.endswith(".parquet") and not os.path.isdir(location) and storage.size(name_of(location))
     if is_file and version is None:
         return Dataset(root, [name_of(location)], declared)
     manifest = read_manifest(storage) if version is None else readable_version(storage, version)
     if manifest.version:
-        validation = name_of(location) == layout.VALIDATION
+        validation = name_of(location) == paths.VALIDATION
         if files := [file for file, shard in manifest.files.items() if shard.is_validation == validation]:
             return Dataset(root, files, declared, manifest)
         raise RequestError(f"{location} has no rows yet. See `fvflow status`.")
     names = sorted(
         name for name in Storage(location).sizes("") if name.endswith(".parquet") and "/._" not in f"/{name}"
     )
-    names = [name for name in names if name.startswith(f"{layout.TRAINING}/")] or names
+    names = [name for name in names if name.startswith(f"{paths.TRAINING}/")] or names
     if not names:
         raise RequestError(f"There are no parquet files at {location}. Give the --output-dir of `fvflow preprocess`.")
     return Dataset(location, names, declared)
@@ -181,7 +181,7 @@ class Dataset(Sequence[Row]):
         return {name: it for name, it in vars(self).items() if name != "_indexes"} | {"_open": _OpenFiles(_OPEN_FILES)}
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
-        @layout.following_moves
+        @paths.following_moves
         @with_backoff
         def read(file: str) -> list[Any]:
             with closing(self._opened(file)) as rows:
@@ -193,8 +193,8 @@ class Dataset(Sequence[Row]):
 
     def _opened(self, file: str) -> ParquetRows:
         storage = Storage(self.root)
-        stream = layout.open_data(storage, file) if self.manifest else storage.open(file)
-        return ParquetRows(stream, f"{self.root}/{layout.live(file) if self.manifest else file}", self._declared)
+        stream = paths.open_data(storage, file) if self.manifest else storage.open(file)
+        return ParquetRows(stream, f"{self.root}/{paths.live(file) if self.manifest else file}", self._declared)
 
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions
@@ -204,7 +204,7 @@ class Dataset(Sequence[Row]):
         except Exception as error:
             if not is_storage_error(error):
                 raise
-        return layout.following_moves(with_backoff(lambda: self._read_once(file, read)))()
+        return paths.following_moves(with_backoff(lambda: self._read_once(file, read)))()
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         rows = self._open.pop(file, None) or self._opened(file)

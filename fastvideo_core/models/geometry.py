@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from fastvideo_core.errors import RequestError
 
+Shape = tuple[int, ...]  # of a video's latents: channels, frames, rows, columns
+
 
 @dataclass(frozen=True)
 class Geometry:

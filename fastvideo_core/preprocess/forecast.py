@@ -30,7 +30,7 @@ def forecast(input: ScreenedInput) -> PlanSummary:
         disk_bytes=guards.disk_needed(plan),
         scratch_bytes=max(scratch, default=0),
         free_bytes=guards.free_bytes(settings.output_dir),
-        unused_files=dict(input.screened.leftovers.names),
+        unused_files=dict(input.screened.unused_files.names),
         corrected=dict(plan.losses.corrected),
         warnings=[*(f"preprocess would refuse: {each}" for each in objections if each), *guards.warnings(plan)],
     )

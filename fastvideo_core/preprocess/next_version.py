@@ -21,7 +21,7 @@ from fastvideo_core.preprocess.summaries import BuildSummary, by_encoder, summar
 from fastvideo_core.preprocess.up_to_date import remember_unchanged
 from fastvideo_core.preprocess.usage import RunUsage
 from fastvideo_core.samples.sample import Verdict
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.activity import Activity
 from fastvideo_core.store.cleanup import clear_committed_work, staged_in_rows
 from fastvideo_core.store.notes import IndexedShard, IndexRow
@@ -79,12 +79,12 @@ class NextVersion:
             self.commit_finished()
 
     def has_arrived(self, built: ShardResult) -> bool:
-        return not built.shard.file or self._storage.size(layout.staged(built.shard.file)) is not None
+        return not built.shard.file or self._storage.size(paths.staged(built.shard.file)) is not None
 
     def record(self, built: ShardResult) -> None:
         """Check that the worker's file has arrived whole, and make its result durable."""
         shard = built.shard
-        if shard.file and (size := self._storage.size(layout.staged(shard.file))) != shard.size:
+        if shard.file and (size := self._storage.size(paths.staged(shard.file))) != shard.size:
             raise WorkError(f"A worker wrote {shard.size} bytes for {shard.name}, but {self._storage.root} has {size}.")
         shard = shard.model_copy(update={"index": built.index.write(self._storage)})
         self.plan.input.stored.facts.learn(built.stats.facts, self.plan.settings.cache)
@@ -182,10 +182,10 @@ class NextVersion:
         recipe = self.plan.recipe
         if not recipe.has("rollout") or not recipe.settings.save_trajectory_videos:
             return {}
-        existing = {f"{layout.TRAJECTORY_VIDEOS}/{name}" for name in self._storage.sizes(layout.TRAJECTORY_VIDEOS)}
+        existing = {f"{paths.TRAJECTORY_VIDEOS}/{name}" for name in self._storage.sizes(paths.TRAJECTORY_VIDEOS)}
         missing: dict[str, dict[int, list[str]]] = {}
         for file, position, row in self._rows():
-            folder = f"{layout.TRAJECTORY_VIDEOS}/{row.id}-{row.part_keys['rollout'][:8]}"
+            folder = f"{paths.TRAJECTORY_VIDEOS}/{row.id}-{row.part_keys['rollout'][:8]}"
             names = [f"{folder}/timestep_{timestep:07.2f}.mp4" for timestep in recipe.schedule.timesteps]
             if not existing.issuperset(names):
                 missing.setdefault(file, {})[position] = names
@@ -246,7 +246,7 @@ class NextVersion:
             encoded=by_encoder(stats.encoded, plan.settings.extra_parts),
             **counts.model_dump(include={"rows", "validation_rows", "truncated_captions"}),
             removed=removed,
-            unused=plan.input.screened.leftovers.counts,
+            unused=plan.input.screened.unused_files.counts,
             shards=len(manifest.shards),
             failed_shards={shard.name: shard.error for shard in manifest.shards if shard.state != "done"},
             checked_shards=dict(plan.checked),
@@ -257,6 +257,6 @@ class NextVersion:
             variants=[f"{path}={variant}" for path, variant in sorted(stats.variants)],
             output_dir=root,
             version=manifest.version,
-            verdicts=manifest.verdicts and f"{root}/{layout.NOTES}/{manifest.verdicts}",
+            verdicts=manifest.verdicts and f"{root}/{paths.NOTES}/{manifest.verdicts}",
             warnings=warnings,
         )

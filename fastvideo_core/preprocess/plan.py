@@ -19,7 +19,7 @@ from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.samples.sample import Sample, Verdict
 from fastvideo_core.samples.screening import Screened
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Request, Shard
 from fastvideo_core.store.notes import Index, IndexedShard
 from fastvideo_core.store.stored_dataset import StoredDataset
@@ -98,7 +98,7 @@ class Plan:
         """List one of each kind of location that every worker must be able to see."""
         files = (sample.clip.file for job in self.jobs for sample in job.samples[:2] if sample.clip)
         clips = list(dict.fromkeys((file.archive or file).url for file in files))
-        return [f"{self.settings.output_dir}/{layout.LEASES}", self.recipe.model.name, *clips[:1], *clips[-1:]]
+        return [f"{self.settings.output_dir}/{paths.LEASES}", self.recipe.model.name, *clips[:1], *clips[-1:]]
 
 
 def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> Plan:
@@ -115,8 +115,8 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> 
         stored = replace(stored, committed=committed)
     planner = _Planner(input.settings, recipe, stored)
     work = [(name, members, recipe) for name, members in planner.grouped(samples)]
-    if validation and not planner.keep(layout.VALIDATION_SHARD, validation, validation_recipe(recipe)):
-        work.append((layout.VALIDATION_SHARD, list(validation), validation_recipe(recipe)))
+    if validation and not planner.keep(paths.VALIDATION_SHARD, validation, validation_recipe(recipe)):
+        work.append((paths.VALIDATION_SHARD, list(validation), validation_recipe(recipe)))
     jobs = [planner.job(*each) for each in work]
     jobs += planner.merges() if jobs and stored.manifest.is_complete else ()
     jobs = planner.with_donors(jobs)
@@ -140,7 +140,7 @@ class _Planner:
         self._kept: dict[str, Sequence[Sample]] = {}
         self._wanted: set[str] = set()
         taken = (int(each.shard.name.rpartition("-")[2]) for each in stored.shards if not each.shard.is_validation)
-        self._new_names = map(layout.shard_name, count(max(taken, default=-1) + 1))
+        self._new_names = map(paths.shard_name, count(max(taken, default=-1) + 1))
 
     @cached_property
     def sound_rows(self) -> set[str]:
@@ -193,15 +193,15 @@ class _Planner:
         """Keep a stored version of the shard, if one holds exactly these samples' rows."""
         if name not in self._versions or not all(sample.is_identified for sample in samples):
             return False
-        is_filtered = (self._settings.reject_blank or self._settings.reject_static) and name != layout.VALIDATION_SHARD
+        is_filtered = (self._settings.reject_blank or self._settings.reject_static) and name != paths.VALIDATION_SHARD
         if is_filtered and any(sample.clip and sample.clip.measures is None for sample in samples):
             return False  # the facts that the filters need are lost
-        arrange = list if name == layout.VALIDATION_SHARD else sorted
+        arrange = list if name == paths.VALIDATION_SHARD else sorted
         wanted = arrange(recipe.row_key(sample, recipe.keys(sample)) for sample in samples)
         for version in self._versions[name]:
             if arrange(row.row_key for row in version.index.rows) == wanted:
                 self.unchanged.append(version)
-                if name != layout.VALIDATION_SHARD:
+                if name != paths.VALIDATION_SHARD:
                     self.reused += len(samples)
                     self._kept[name] = samples
                 return True
@@ -241,7 +241,7 @@ class _Planner:
             for key in keys.values():
                 if donor := stored.get(key) or stored.get(key.removesuffix(BFLOAT16_SUFFIX)):
                     donors[key] = donor
-            if job.name != layout.VALIDATION_SHARD and not job.replaces:
+            if job.name != paths.VALIDATION_SHARD and not job.replaces:
                 self.to_encode.update({part.counted_as for part in recipe.parts if keys.get(part.name) not in donors})
                 self.reused += bool(keys) and sample.is_identified and recipe.row_key(sample, keys) in self.sound_rows
         return donors

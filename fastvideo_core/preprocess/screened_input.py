@@ -88,7 +88,7 @@ class ScreenedInput:
             **summarise_left_out(self.screened.left_out),
             buckets=count_buckets(samples),
             validation_rows=len(self.validation),
-            unused=self.screened.leftovers.counts,
+            unused=self.screened.unused_files.counts,
         )
 
     def verdict_lines(self) -> Iterator[dict[str, Any]]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fastvideo_core.downsample import fairly, shortened
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.samples.sample import Sample, Verdict
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 
 FILES_NAMED = 300
 _ENCODERS = ("vae", "text", "clip", "rollout")
@@ -87,9 +87,9 @@ class BuildSummary(_Samples):
 
     def checked(self, max_failed: int) -> Self:
         """Return it, or raise if the run counts as failed."""
-        if self.failed > max_failed or layout.VALIDATION_SHARD in self.failed_shards:
+        if self.failed > max_failed or paths.VALIDATION_SHARD in self.failed_shards:
             what = f"{self.failed} samples failed" if self.failed else "The validation shard failed"
-            cause = self.examples.get("failed") or self.failed_shards[layout.VALIDATION_SHARD]
+            cause = self.examples.get("failed") or self.failed_shards[paths.VALIDATION_SHARD]
             remedy = f"To try again: fvflow rerun {shlex.quote(self.output_dir)}"
             raise WorkError(f"{what} ({cause}). Everything else is saved. {remedy}", self.model_dump())
         if not self.rows:

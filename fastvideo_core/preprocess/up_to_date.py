@@ -8,13 +8,13 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.sources.detect import LAYOUTS
-from fastvideo_core.store import last_result, layout
+from fastvideo_core.store import last_result, paths
 from fastvideo_core.store.damage import as_listed
 from fastvideo_core.store.manifest import Manifest
 from fastvideo_core.store.writer import Misalignment
 from fastvideo_core.version import package_version
 
-_OWN = (layout.TRAINING, layout.VALIDATION, layout.TRAJECTORY_VIDEOS, layout.MANIFESTS, layout.NOTES, layout.STAGED)
+_OWN = (paths.TRAINING, paths.VALIDATION, paths.TRAJECTORY_VIDEOS, paths.MANIFESTS, paths.NOTES, paths.STAGED)
 
 
 def request_key(settings: DatasetSettings, model: Model) -> str | None:
@@ -27,7 +27,7 @@ def request_key(settings: DatasetSettings, model: Model) -> str | None:
 
 def unchanged_summary(output_dir: str, request: str | None) -> BuildSummary | None:
     """Return what preprocessing would say, if it has nothing to do and the last run's record shows that."""
-    result = request and last_result.recall(Storage(output_dir), layout.LAST_RESULT, request)
+    result = request and last_result.recall(Storage(output_dir), paths.LAST_RESULT, request)
     return BuildSummary.model_validate(result) if result else None
 
 
@@ -36,8 +36,8 @@ def remember_unchanged(
 ) -> None:
     """Record the input's listings with the dataset's own, if that is whole and in order now."""
     with seen.recording():
-        notes = [dict(tree(f"{storage.root}/{folder}")) for folder in _OWN][_OWN.index(layout.NOTES)]
+        notes = [dict(tree(f"{storage.root}/{folder}")) for folder in _OWN][_OWN.index(paths.NOTES)]
     misalignment = Misalignment.of(storage, manifest)
     is_aligned = not (misalignment.absent or misalignment.superseded or misalignment.unrecorded)
     if is_aligned and as_listed(storage, manifest).is_complete and manifest.notes <= notes.keys():
-        last_result.remember(storage, layout.LAST_RESULT, request, seen, summary.model_dump(mode="json"))
+        last_result.remember(storage, paths.LAST_RESULT, request, seen, summary.model_dump(mode="json"))

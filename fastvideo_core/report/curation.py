@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from fastvideo_core.curation.clip import Clip
+from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import TABLE, CurationFolder
 from fastvideo_core.curation.previews import Previews
 from fastvideo_core.curation.settings import ChoiceSettings
@@ -26,12 +26,12 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     if (table := folder.table()) is None:
         raise RequestError(f"{location} has no {TABLE} yet. Run `fvflow curate` to its end.")
     rows = stored.rows(table)
-    clips, groups, previews = [row.clip for row in rows], defaultdict[str, list[Clip]](list), Previews(folder)
+    clips, groups, previews = [row.clip for row in rows], defaultdict[str, list[CuratedClip]](list), Previews(folder)
     by_id = {each.id: each for each in clips}
     for clip in clips:
         groups[clip.reason or "kept"].append(clip)
 
-    def cards(shown: list[Clip]) -> list[list[tuple[Clip, str | None]]]:
+    def cards(shown: list[CuratedClip]) -> list[list[tuple[CuratedClip, str | None]]]:
         """Give each clip its preview, and a copy the clip that is kept for it."""
         sets = [[each, *filter(None, [by_id.get(each.duplicate_of) if not each.keep else None])] for each in shown]
         return concurrently(lambda each: [(clip, previews.of(clip)) for clip in each], sets, 4)
@@ -70,7 +70,7 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     }
 
 
-def _histograms(clips: list[Clip], settings: dict[str, Any]) -> dict[str, str]:
+def _histograms(clips: list[CuratedClip], settings: dict[str, Any]) -> dict[str, str]:
     choice = ChoiceSettings.parse({name: settings[name] for name in settings.keys() & ChoiceSettings.model_fields})
     drawn = {}
     for name, bounds in {"seconds": (choice.min_seconds, None), **choice.bounds}.items():

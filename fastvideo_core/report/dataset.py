@@ -23,7 +23,7 @@ from fastvideo_core.samples.screening import screen
 from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.damage import as_listed
 from fastvideo_core.store.footer import is_damage
 from fastvideo_core.store.manifest import Manifest, Request, Shard, existing_manifest
@@ -75,7 +75,7 @@ def _previews(storage: Storage, request: Request, places: list[tuple[Shard, int]
     @with_backoff
     def read(shard: Shard, position: int) -> dict[str, Any]:
         assert shard.file is not None
-        with closing(ParquetRows(layout.open_data(storage, shard.file), shard.name)) as stored:
+        with closing(ParquetRows(paths.open_data(storage, shard.file), shard.name)) as stored:
             try:
                 return stored[position]
             except OSError as error:

@@ -31,7 +31,7 @@ from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import validation_section
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.last_verification import verification_sentence
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.version import __version__
@@ -44,7 +44,7 @@ _SECTIONS = 8
 _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] = {
     "nightly": (MARK, nightly_section),
     "curation": (RECORD, curation_section),
-    "dataset": (layout.MANIFESTS, dataset_section),
+    "dataset": (paths.MANIFESTS, dataset_section),
     "training": (SETTINGS, training_section),
     "validation": (SCORES, validation_section),
     "comparison": (COMPARISON, comparison_section),
@@ -118,9 +118,9 @@ def _find(location: str) -> list[tuple[str, str]]:
 def _kinds_of(location: str) -> set[str]:
     storage = Storage(location)
     names = storage.children()
-    has_manifests = OWN_FOLDER in names and storage.children(layout.MANIFESTS)  # a training run has that folder too
-    if has_manifests or (layout.TRAINING in names and layout.holds_data(storage)):
-        names.append(layout.MANIFESTS)
+    has_manifests = OWN_FOLDER in names and storage.children(paths.MANIFESTS)  # a training run has that folder too
+    if has_manifests or (paths.TRAINING in names and paths.holds_data(storage)):
+        names.append(paths.MANIFESTS)
     names += [RECORD] if OWN_FOLDER in names and storage.size(RECORD) else []
     return {kind for kind, (mark, _) in _KINDS.items() if mark in names}
 

@@ -22,7 +22,7 @@ from fastvideo_core.samples.selection import first_files, first_samples, with_tr
 from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.entry import Entry, Unused
-from fastvideo_core.sources.unused import Leftovers, counted
+from fastvideo_core.sources.unused import UnusedFiles, counted
 
 _TRIAL_FILES = 4  # for each sample of a trial, so many files are looked at first
 
@@ -37,7 +37,7 @@ class Screened:
     samples: Sequence[Sample]
     left_out: Sequence[Verdict]
     has_clips: bool
-    leftovers: Leftovers
+    unused_files: UnusedFiles
     kept_columns: Mapping[str, str]  # each with its type
     misread: Mapping[str, str]  # the ids under which release 0.1.0 made wrong rows of some entries, each with why
     warnings: Sequence[str]
@@ -72,16 +72,16 @@ def screen(
     if wanted and (len(samples) > wanted or len(some) < len(entries)):
         samples = first_samples(samples, wanted, settings.seed)
         trial = [f"This is a trial of {wanted:,} samples. For all, leave out --max-samples; these rows are reused."]
-    leftovers = Leftovers.of(unused)
+    unused_files = UnusedFiles.of(unused)
     misread = screening.misread | _once_taken(unused, has_clips=has_clips)
     return Screened(
         samples,
         screening.left_out,
         has_clips,
-        leftovers,
+        unused_files,
         kept.types,
         misread,
-        [*leftovers.warnings, *screening.warnings, *trial],
+        [*unused_files.warnings, *screening.warnings, *trial],
     )
 
 

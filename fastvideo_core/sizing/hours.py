@@ -7,11 +7,11 @@ from statistics import fmean, median
 
 import torch
 
+from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import default_device, device_name
 from fastvideo_core.rollout.settings import STUDENT_TIMESTEPS
 from fastvideo_core.training.monitoring.throughput import peak_flops
-from fastvideo_core.training.objective import Shape
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast

@@ -32,7 +32,7 @@ from fastvideo_core.sources.entry import (
     is_media,
     suffix_of,
 )
-from fastvideo_core.sources.layout import Clip, Layout, LayoutInput
+from fastvideo_core.sources.layout import Layout, LayoutInput, PathAndCaptions
 from fastvideo_core.sources.layouts.fastvideo import is_merge_list, merge_list
 from fastvideo_core.sources.listed import Listed, searched_entries
 from fastvideo_core.sources.settings import SourceSettings
@@ -155,7 +155,7 @@ def _ask(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
     return entries + (searched_entries(root, listed, source.reader, deeply=False) if listed else [])
 
 
-def _listed(clip: Clip, where: str) -> Listed:
+def _listed(clip: PathAndCaptions, where: str) -> Listed:
     path, captions = clip
     return Listed(str(path or ""), captions_in(list(captions) if isinstance(captions, tuple) else captions, where))
 

@@ -10,7 +10,7 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.sources.entry import Document, Entry, Reader
 
-Clip = tuple[str, str | Sequence[str] | None]  # a path, and a caption or several to choose from
+PathAndCaptions = tuple[str, str | Sequence[str] | None]  # one caption, or several to choose from
 
 
 @dataclass(frozen=True)
@@ -64,5 +64,5 @@ class Layout:
     Layouts are asked from the lowest `order`. Ours begin at 10.
     """
 
-    read: Callable[[LayoutInput], Sequence[Clip | Entry] | None]
+    read: Callable[[LayoutInput], Sequence[PathAndCaptions | Entry] | None]
     order: int = 0

@@ -13,7 +13,7 @@ from fastvideo_core.sources.listed import Listed
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.splits import SPLIT_COLUMNS, VAGUE_SPLIT_COLUMNS, may_name_a_split, split_in
 from fastvideo_core.sources.spreadsheets import KEEP, is_kept, keep_in, unguarded
-from fastvideo_core.sources.tables import Row
+from fastvideo_core.sources.tables import TableRow
 
 
 def may_matter(column: str, settings: SourceSettings) -> bool:
@@ -22,12 +22,12 @@ def may_matter(column: str, settings: SourceSettings) -> bool:
     return is_asked or ranges.may_name_a_range(column) or may_name_a_crop(column) or may_name_a_split(column)
 
 
-def with_nested_rows(rows: list[Row], settings: SourceSettings) -> list[Row]:
+def with_nested_rows(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
     """Make a row of each object in a list such as "segments": [{"start", "caption"}], if rows have no caption."""
     wanted = {each.partition(".")[0] for each in columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)}
     if not rows or any(wanted.intersection(row) for row in rows[:100]):
         return rows
-    flat = list[Row]()
+    flat = list[TableRow]()
     for row in rows:
         lists = (name for name, cell in row.items() if isinstance(cell, list) and cell and isinstance(cell[0], dict))
         name = next((name for name in lists if wanted.intersection(map(column_key, row[name][0]))), None)
@@ -42,7 +42,7 @@ class RowReader:
 
     def __init__(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[TableRow],
         table: str,
         settings: SourceSettings,
         captions: Sequence[str],
@@ -69,7 +69,7 @@ class RowReader:
         self._has_keep = KEEP in names and any(keep_in(row.get(KEEP)) is not None for row in rows)
         self._is_plain = not (self._ranges or self._crops or self._split or self._kept or self._has_keep)
 
-    def listed(self, path: str, row: Row) -> list[Listed]:
+    def listed(self, path: str, row: TableRow) -> list[Listed]:
         """Return the row's clip, or one for each of its ranges."""
         cell = columns.first_filled(row, self._captions)
         cell = unguarded(cell) if self._has_keep and isinstance(cell, str) else cell

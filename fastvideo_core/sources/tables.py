@@ -12,7 +12,7 @@ from fastvideo_core.sources.columns import CAPTION_COLUMNS
 from fastvideo_core.sources.delimited import column_key, read_delimited
 from fastvideo_core.sources.entry import Document, Reader, check_table_size, is_media, suffix_of
 
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow"})
 COLUMNAR_SUFFIXES = frozenset({".parquet", ".arrow"})
@@ -33,7 +33,7 @@ def read_table(
     known_columns: Collection[str],
     is_wanted: Callable[[str, bool], bool] = lambda column, holds_arrays: False,
     rarer: Collection[str] = (),
-) -> list[Row]:
+) -> list[TableRow]:
     """A header is told by its `known_columns`, or else `rarer` ones. Of parquet and arrow, the wanted are read."""
     suffix = suffix_of(document.name)
     if suffix in WORKBOOK_SUFFIXES:
@@ -48,7 +48,7 @@ def read_table(
     return [{keys[header]: value for header, value in row.items()} for row in rows]
 
 
-def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str, bool], bool]) -> list[Row]:
+def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str, bool], bool]) -> list[TableRow]:
     """Read parquet or arrow, counting sizes as batches come, since a small file can stand for any amount of text."""
     import pyarrow as pa  # most inputs do not need it, and `plan` should start quickly
 
@@ -77,7 +77,7 @@ def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str,
     return rows
 
 
-def _read_json(text: str, name: str, known_columns: Collection[str]) -> list[Row]:
+def _read_json(text: str, name: str, known_columns: Collection[str]) -> list[TableRow]:
     """Read a list of rows, one row to a line, or an object that holds rows."""
     lines = [(number, line.strip().rstrip(",")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or (
@@ -127,5 +127,5 @@ def _are_columns(value: dict[str, dict[str, Any]]) -> bool:
     return all(each == indexes[0] for each in indexes) and (len(indexes) > 1 or all(map(str.isdigit, indexes[0])))
 
 
-def _named(name: str, entry: Any) -> Row:
+def _named(name: str, entry: Any) -> TableRow:
     return {**entry, "file_name": name} if isinstance(entry, dict) else {"file_name": name, "caption": entry}

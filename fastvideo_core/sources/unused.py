@@ -65,14 +65,14 @@ def settled(entries: list[Entry], reader: Reader) -> list[Entry]:
 
 
 @dataclass(frozen=True)
-class Leftovers:
+class UnusedFiles:
     """What an input holds that makes no sample."""
 
     names: Mapping[str, list[str]]  # by kind
     warnings: Sequence[str]
 
     @classmethod
-    def of(cls, entries: Iterable[Entry]) -> "Leftovers":
+    def of(cls, entries: Iterable[Entry]) -> "UnusedFiles":
         names, splits, notices = defaultdict[str, list[str]](list), set[str](), []
         for each in entries:
             if isinstance(unused := each.problem, Unused) and unused.kind == "notice":

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Manifest, existing_manifest, read_version
 from fastvideo_core.store.notes import IndexedShard
 from fastvideo_core.store.pins import Pin, read_pins
@@ -27,7 +27,7 @@ class Collected(BaseModel, frozen=True):
 
 def staged_in_rows(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]:
     """Return the keys of the staged parts that these shards hold."""
-    if not (staged := set(map(_stem, storage.children(layout.STAGED_PARTS)))):
+    if not (staged := set(map(_stem, storage.children(paths.STAGED_PARTS)))):
         return staged
     return {key for each in shards for row in each.index.rows for key in row.part_keys.values() if key in staged}
 
@@ -35,9 +35,9 @@ def staged_in_rows(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]
 def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
     """After a commit: drop the receipts, and the staged parts that rows now hold."""
     storage = writer.storage
-    names = [f"{layout.RECEIPTS}/{name}" for name in storage.children(layout.RECEIPTS)]
+    names = [f"{paths.RECEIPTS}/{name}" for name in storage.children(paths.RECEIPTS)]
     names += [
-        f"{layout.STAGED_PARTS}/{name}" for name in storage.children(layout.STAGED_PARTS) if _stem(name) in part_keys
+        f"{paths.STAGED_PARTS}/{name}" for name in storage.children(paths.STAGED_PARTS) if _stem(name) in part_keys
     ]
     writer.check_lease()
     concurrently(storage.delete, names)
@@ -47,9 +47,9 @@ def leftovers(
     storage: Storage, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
 ) -> list[str]:
     """List what `manifest`, about to be committed, gives up although no earlier version lists it."""
-    found = {*unrecorded, *layout.staged_files(storage)} - manifest.needs
+    found = {*unrecorded, *paths.staged_files(storage)} - manifest.needs
     if manifest.is_complete:
-        found |= {_stem(name) for name in storage.children(layout.STAGED_PARTS)}.difference(part_keys, [""])
+        found |= {_stem(name) for name in storage.children(paths.STAGED_PARTS)}.difference(part_keys, [""])
     return manifest.leftovers if found.issubset(manifest.leftovers) else sorted(found)
 
 
@@ -66,7 +66,7 @@ def collect_garbage(location: str, *, force: bool = False) -> Collected:
         objection = _objection(storage, manifest, pinned)
         if not objection:
             writer.align()
-        folders = (layout.RETIRED, layout.STAGED, layout.NOTES)
+        folders = (paths.RETIRED, paths.STAGED, paths.NOTES)
         sizes = {f"{folder}/{name}": size for folder in folders for name, size in storage.sizes(folder).items()}
         needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
         unneeded = [name for name in sorted(sizes) if _subject(name) not in needed]
@@ -76,7 +76,7 @@ def collect_garbage(location: str, *, force: bool = False) -> Collected:
 
     kept = sorted(set(unneeded).difference(garbage))
     warnings = [f"Nothing was removed. {objection}"] if objection else _sparing(manifest, pinned)
-    if not objection and (unknown := [name for name in kept if name.startswith(layout.RETIRED)]):
+    if not objection and (unknown := [name for name in kept if name.startswith(paths.RETIRED)]):
         warnings.append(
             f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
             "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
@@ -84,7 +84,7 @@ def collect_garbage(location: str, *, force: bool = False) -> Collected:
     return Collected(
         removed_files=len(garbage),
         removed_bytes=sum(sizes[name] for name in garbage),
-        kept_staged=any(name.startswith(layout.STAGED) for name in kept),
+        kept_staged=any(name.startswith(paths.STAGED) for name in kept),
         pins=pins,
         warnings=warnings,
     )
@@ -94,7 +94,7 @@ def _objection(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest 
     """Why a file that looks superseded may be an only copy."""
     if lost := Misalignment.of(storage, manifest).lost_manifest:
         return lost
-    sizes = layout.data_sizes(storage)
+    sizes = paths.data_sizes(storage)
     for file, shard in manifest.files.items():
         if shard.state == "damaged" or sizes.get(file) != shard.size:
             return f"{shard.name} is damaged, and older files may hold its tensors. Run `fvflow rerun` first."
@@ -109,7 +109,7 @@ def _garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *, force
     replaced = superseded(storage, manifest, map(_subject, unneeded))
 
     def may_go(name: str) -> bool:
-        if name.startswith(layout.RETIRED):
+        if name.startswith(paths.RETIRED):
             return _subject(name) in replaced
         return force or (manifest.is_complete and (_subject(name) in replaced or name.endswith(".partial")))
 
@@ -131,7 +131,7 @@ def _pinned_by(pin: Pin) -> str:
 
 def _subject(name: str) -> str:
     """The name by which manifests refer to this file."""
-    return posixpath.basename(name) if name.startswith(layout.NOTES) else _stem(posixpath.basename(name))
+    return posixpath.basename(name) if name.startswith(paths.NOTES) else _stem(posixpath.basename(name))
 
 
 def _stem(name: str) -> str:

@@ -7,7 +7,7 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import sha256_of
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Manifest, Shard
 
 MISSING_FILE = "its file is missing"
@@ -15,10 +15,10 @@ WRONG_CHECKSUM = "its file does not match its checksum"
 
 
 def listed_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> str | None:
-    """`sizes` are those of `layout.data_sizes`. A file that moves between two listings is in neither."""
+    """`sizes` are those of `paths.data_sizes`. A file that moves between two listings is in neither."""
     if shard.file is None or sizes.get(shard.file) == shard.size:
         return None
-    size = next((each for each in map(storage.size, layout.places(shard.file)) if each is not None), None)
+    size = next((each for each in map(storage.size, paths.places(shard.file)) if each is not None), None)
     if size is None:
         return MISSING_FILE
     return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
@@ -26,7 +26,7 @@ def listed_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> s
 
 def as_listed(storage: Storage, manifest: Manifest) -> Manifest:
     """Return the manifest with every shard marked as damaged whose file is missing or has another size."""
-    sizes = layout.data_sizes(storage)
+    sizes = paths.data_sizes(storage)
 
     def judged(shard: Shard) -> Shard:
         damage = listed_damage(storage, shard, sizes)
@@ -38,6 +38,6 @@ def as_listed(storage: Storage, manifest: Manifest) -> Manifest:
 @with_backoff
 def has_its_checksum(storage: Storage, shard: Shard) -> bool:
     assert shard.file is not None
-    with suppress(FileNotFoundError), layout.open_data(storage, shard.file) as stream:
+    with suppress(FileNotFoundError), paths.open_data(storage, shard.file) as stream:
         return sha256_of(stream) == shard.sha256
     return False

@@ -11,7 +11,7 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.records.version import RECIPE_KEY, check_format_version
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.notes import Index, StoredRow
 
 _KEY = "fvflow_shard"
@@ -40,7 +40,7 @@ def read_footer(storage: Storage, file: str) -> Footer | None:
     with _parquet(storage, file) as parquet:
         metadata = (parquet and parquet.metadata.metadata) or {}
     recipe, record = (_parsed(metadata.get(key.encode())) for key in (RECIPE_KEY, _KEY))
-    check_format_version(recipe, f"{storage.root}/{layout.live(file)}")
+    check_format_version(recipe, f"{storage.root}/{paths.live(file)}")
     if record.pop("checksum", None) == key_of(record):
         return Footer(recipe, record["version"], record["settings"], record["facts"], Index.of(record["index"]))
     return Footer(recipe) if parquet else None
@@ -85,7 +85,7 @@ def _parquet(storage: Storage, file: str) -> Iterator[Any]:
     import pyarrow.parquet as pq  # only on demand, to start quickly
 
     try:
-        stream = layout.open_data(storage, file)
+        stream = paths.open_data(storage, file)
     except FileNotFoundError:
         yield None
         return

@@ -7,20 +7,20 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Manifest
 
 
 def record_verified(storage: Storage, files: list[str]) -> None:
     record = {"at": datetime.now(UTC).isoformat(timespec="seconds"), "files": files}
-    storage.write(layout.VERIFIED, json.dumps(record).encode())
+    storage.write(paths.VERIFIED, json.dumps(record).encode())
 
 
 def verification_of(storage: Storage, manifest: Manifest) -> dict[str, Any]:
     """Say when `verify` last ran, and how many of the manifest's files it did not find sound then."""
     at, files = None, set[str]()
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        record = json.loads(storage.read(layout.VERIFIED))
+        record = json.loads(storage.read(paths.VERIFIED))
         at, files = datetime.fromisoformat(record["at"]).isoformat(), set(record["files"])
     return {"verified_at": at, "unverified_shards": len(manifest.files.keys() - files)}
 

@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.identity import ProcessIdentity, this_process
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.activity import Activity
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ class Holder(ProcessIdentity):
 
 def current_holder(storage: Storage) -> tuple[int, Holder]:
     """The newest lease's number and holder."""
-    if not (number := layout.newest(storage, layout.LEASES)):
+    if not (number := paths.newest(storage, paths.LEASES)):
         return 0, Holder(released=True)
     try:
-        return number, Holder.model_validate_json(storage.read(layout.numbered(layout.LEASES, number)))
+        return number, Holder.model_validate_json(storage.read(paths.numbered(paths.LEASES, number)))
     except (FileNotFoundError, ValidationError):
         return number, Holder()
 
@@ -65,16 +65,16 @@ class Lease:
         self.activity: Callable[[], Activity | None] = lambda: None  # asked at each renewal, in another thread
 
     def __enter__(self) -> Self:
-        self._storage.check_creates(f"{layout.LEASES}/trial-{self.token}")
+        self._storage.check_creates(f"{paths.LEASES}/trial-{self.token}")
         while True:
             previous_number, previous = current_holder(self._storage)
             refuse_if_held(self._storage, previous)
             self._number = previous_number + 1
-            self.name = layout.numbered(layout.LEASES, self._number)
+            self.name = paths.numbered(paths.LEASES, self._number)
             if self._storage.create(self.name, self._record()) and self.is_held():
                 break
         self.taken_over = not previous.released
-        self._storage.delete(layout.numbered(layout.LEASES, previous_number))
+        self._storage.delete(paths.numbered(paths.LEASES, previous_number))
         self._heartbeat.start()
         return self
 
@@ -84,7 +84,7 @@ class Lease:
         self._renew(released=True)
 
     def is_held(self) -> bool:
-        return layout.newest(self._storage, layout.LEASES) == self._number
+        return paths.newest(self._storage, paths.LEASES) == self._number
 
     def _record(self, *, released: bool = False) -> bytes:
         holder = Holder(

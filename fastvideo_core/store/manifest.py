@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.activity import Costs
 
 
@@ -33,7 +33,7 @@ class Shard(_Stored):
 
     @property
     def is_validation(self) -> bool:
-        return self.name == layout.VALIDATION_SHARD
+        return self.name == paths.VALIDATION_SHARD
 
     def damaged(self, error: str) -> Self:
         return self.model_copy(update={"state": "damaged", "error": error})
@@ -150,7 +150,7 @@ class Manifest(_Stored):
 def read_version(storage: Storage, version: int) -> Manifest | None:
     """None if its file is missing or damaged."""
     try:
-        stored = json.loads(storage.read(layout.numbered(layout.MANIFESTS, version)))
+        stored = json.loads(storage.read(paths.numbered(paths.MANIFESTS, version)))
         check_format_version(stored, storage.root)
         manifest = Manifest.model_validate(stored)
     except RequestError:
@@ -162,17 +162,17 @@ def read_version(storage: Storage, version: int) -> Manifest | None:
 
 def read_manifest(storage: Storage) -> Manifest:
     """The newest version."""
-    if not (version := layout.newest(storage, layout.MANIFESTS)):
+    if not (version := paths.newest(storage, paths.MANIFESTS)):
         return Manifest()
     if (manifest := read_version(storage, version)) is None:
-        name = f"{storage.root}/{layout.numbered(layout.MANIFESTS, version)}"
+        name = f"{storage.root}/{paths.numbered(paths.MANIFESTS, version)}"
         raise RequestError(f"{name} is damaged. Restore it, or {_rebuild(storage)}")
     return manifest
 
 
 def surviving_manifest(storage: Storage) -> Manifest:
     """The newest version. If that is damaged, the last that is not, under the newest's number and as unfinished."""
-    versions = layout.numbers(storage, layout.MANIFESTS)
+    versions = paths.numbers(storage, paths.MANIFESTS)
     manifest = next(filter(None, (read_version(storage, version) for version in versions)), Manifest())
     if manifest.version == max(versions, default=0):
         return manifest
@@ -183,7 +183,7 @@ def surviving_manifest(storage: Storage) -> Manifest:
 
 def existing_manifest(storage: Storage) -> Manifest:
     manifest = read_manifest(storage)
-    if not manifest.version and layout.holds_data(storage):
+    if not manifest.version and paths.holds_data(storage):
         raise RequestError(f"The manifests of {storage.root} are gone. Restore them, or {_rebuild(storage)}")
     if not manifest.version:
         raise RequestError(f"{storage.root} is not an fvflow dataset. Give the --output-dir of `fvflow preprocess`.")

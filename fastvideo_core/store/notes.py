@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Shard
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -27,7 +27,7 @@ def write_note(storage: Storage, kind: str, lines: Iterable[Any], *, unless: str
         with suppress(DamagedNoteError):
             _checked(storage, name)
             return name
-    storage.write(f"{layout.NOTES}/{name}", data)
+    storage.write(f"{paths.NOTES}/{name}", data)
     return name
 
 
@@ -37,11 +37,11 @@ def read_note(storage: Storage, name: str) -> list[Any]:
 
 def _checked(storage: Storage, name: str) -> bytes:
     try:
-        data = storage.read(f"{layout.NOTES}/{name}")
+        data = storage.read(f"{paths.NOTES}/{name}")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise DamagedNoteError(f"{layout.NOTES}/{name} is missing") from None
+        raise DamagedNoteError(f"{paths.NOTES}/{name} is missing") from None
     if _name(name.partition("-")[0], data) != name:
-        raise DamagedNoteError(f"{layout.NOTES}/{name} does not match its checksum")
+        raise DamagedNoteError(f"{paths.NOTES}/{name} does not match its checksum")
     return data
 
 

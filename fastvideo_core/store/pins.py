@@ -16,7 +16,7 @@ from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.records.version import FORMAT_VERSION
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.lease import current_holder
 from fastvideo_core.store.versions import readable_version
 
@@ -39,13 +39,13 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
 
     `holder` is the run's output_dir. Raises a RequestError if the version's files are gone already.
     """
-    storage = Storage(layout.root_of(dataset_location))
+    storage = Storage(paths.root_of(dataset_location))
     readable_version(storage, version)
     name = f"{version:08d}-{key_of(holder)}.json"
     now = datetime.now(UTC).isoformat(timespec="seconds")
     record = {"format_version": FORMAT_VERSION, "version": version, "holder": holder, "pinned_at": now}
     try:
-        storage.write(f"{layout.PINS}/{name}", json.dumps(record).encode())
+        storage.write(f"{paths.PINS}/{name}", json.dumps(record).encode())
     except Exception as error:
         if not is_storage_error(error):
             raise
@@ -63,13 +63,13 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
 
 
 def unpin(dataset_location: str, holder: str) -> None:
-    _release(Storage(layout.root_of(dataset_location)), holder)
+    _release(Storage(paths.root_of(dataset_location)), holder)
 
 
 def read_pins(storage: Storage) -> list[Pin]:
     pins = []
-    for match in filter(None, map(_NAME.fullmatch, storage.children(layout.PINS))):
-        name, holder = f"{layout.PINS}/{match[0]}", None
+    for match in filter(None, map(_NAME.fullmatch, storage.children(paths.PINS))):
+        name, holder = f"{paths.PINS}/{match[0]}", None
         with suppress(FileNotFoundError, PermissionError, ValueError, KeyError, TypeError):
             holder = str(json.loads(storage.read(name))["holder"])
         pins.append(Pin(int(match[1]), holder, f"{storage.root}/{name}"))
@@ -78,9 +78,9 @@ def read_pins(storage: Storage) -> list[Pin]:
 
 def _release(storage: Storage, holder: str, keep: str = "") -> None:
     try:
-        for name in storage.children(layout.PINS):
+        for name in storage.children(paths.PINS):
             if name.endswith(f"-{key_of(holder)}.json") and name != keep:
-                storage.delete(f"{layout.PINS}/{name}")
+                storage.delete(f"{paths.PINS}/{name}")
     except Exception as error:
         if not is_storage_error(error):
             raise

@@ -10,7 +10,7 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import sha256_of
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.footer import read_footer, read_rows
 from fastvideo_core.store.manifest import Manifest, Request, Shard, existing_manifest, surviving_manifest
 from fastvideo_core.store.notes import DamagedNoteError, Index, IndexedShard, StoredRow
@@ -25,7 +25,7 @@ class Recovery:
 
     def shard(self, file: str, recorded: Shard | None = None) -> IndexedShard:
         """The file's shard, from all of its bytes. `recorded` is what a manifest or a receipt still says of it."""
-        shard = recorded or Shard(name=layout.shard_of(file), file=file)
+        shard = recorded or Shard(name=paths.shard_of(file), file=file)
         if (footer := read_footer(self._storage, file)) is None:
             return IndexedShard(shard.damaged("its file cannot be opened"), Index(), is_noted=False)
         size, sha256 = self._measured(file)
@@ -44,7 +44,7 @@ class Recovery:
 
     @with_backoff
     def _measured(self, file: str) -> tuple[int, str]:
-        with layout.open_data(self._storage, file) as stream:
+        with paths.open_data(self._storage, file) as stream:
             sha256 = sha256_of(stream)
             return stream.tell(), sha256
 
@@ -56,7 +56,7 @@ class Recovery:
     def _noted(self) -> dict[str, list[Index]]:
         """Every index note that can be read, by the id of its first row."""
         noted = defaultdict(list)
-        for name in self._storage.children(layout.NOTES):
+        for name in self._storage.children(paths.NOTES):
             with suppress(DamagedNoteError):
                 if name.startswith("index-") and (index := Index.read(self._storage, name)).rows:
                     noted[index.rows[0].id].append(index)
@@ -76,7 +76,7 @@ def _describes(index: Index, rows: Sequence[StoredRow]) -> bool:
 
 def latest_request(storage: Storage, manifest: Manifest, unrecorded: Sequence[str]) -> tuple[Request | None, int]:
     """Of the last run that a manifest or else a data file tells of; and the highest version that either knows."""
-    files = [*unrecorded, *(() if manifest.last_request else layout.staged_files(storage))]
+    files = [*unrecorded, *(() if manifest.last_request else paths.staged_files(storage))]
     footers = [footer for footer in concurrently(partial(read_footer, storage), files) if footer and footer.recipe]
     if not footers:
         return manifest.last_request, manifest.version
@@ -90,7 +90,7 @@ def stored_request(storage: Storage) -> Request:
     """What `rerun` repeats."""
     manifest = surviving_manifest(storage)
     request, _ = latest_request(storage, manifest, Misalignment.of(storage, manifest).unrecorded)
-    if request is None and not manifest.version and not layout.holds_data(storage):
+    if request is None and not manifest.version and not paths.holds_data(storage):
         existing_manifest(storage)  # which explains that this is no dataset
     if request is None or not request.settings:
         raise RequestError(

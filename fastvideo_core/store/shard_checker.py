@@ -14,7 +14,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.records.rows import check_row
 from fastvideo_core.records.schemas import Row
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.damage import MISSING_FILE, WRONG_CHECKSUM
 from fastvideo_core.store.manifest import Shard
 from fastvideo_core.store.notes import DamagedNoteError, Index
@@ -62,7 +62,7 @@ class ShardChecker:
         return expected
 
     def _fetch(self, file: str) -> bytes:
-        for name in layout.places(file):
+        for name in paths.places(file):
             with suppress(FileNotFoundError):
                 return self._storage.read(name)
         raise _DamageError(MISSING_FILE)

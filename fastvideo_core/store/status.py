@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.activity import Activity, Costs
 from fastvideo_core.store.damage import as_listed
 from fastvideo_core.store.last_verification import verification_of
@@ -62,16 +62,16 @@ def dataset_status(location: str) -> DatasetStatus:
     damaged_rows = sum(shard.rows for shard in damaged.values() if not shard.is_validation)
     costs = activity.costs if activity and activity.costs else manifest.usage
     recipe = manifest.recipe
-    warnings = [f"FastVideo would miss {layout.live(file)}. Run `fvflow rerun`." for file in misalignment.absent]
+    warnings = [f"FastVideo would miss {paths.live(file)}. Run `fvflow rerun`." for file in misalignment.absent]
     warnings += [
-        f"FastVideo would read the old {layout.live(file)}. Run `fvflow rerun`." for file in misalignment.superseded
+        f"FastVideo would read the old {paths.live(file)}. Run `fvflow rerun`." for file in misalignment.superseded
     ]
     warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in misalignment.stray]
     warnings += fastvideo_hazards(recipe)
     lost = [misalignment.lost_manifest] if misalignment.lost_manifest and not is_running else []
     fastvideo_ready = not warnings and not lost and not damaged
-    if missing := sorted(manifest.notes.difference(storage.children(layout.NOTES))):
-        lost.append(f"{len(missing)} notes are missing, such as {layout.NOTES}/{missing[0]}. Run `fvflow rerun`.")
+    if missing := sorted(manifest.notes.difference(storage.children(paths.NOTES))):
+        lost.append(f"{len(missing)} notes are missing, such as {paths.NOTES}/{missing[0]}. Run `fvflow rerun`.")
     is_complete = manifest.is_complete and not lost
     return DatasetStatus(
         **manifest.counts.model_dump() | {"rows": manifest.counts.rows - damaged_rows},
@@ -87,8 +87,8 @@ def dataset_status(location: str) -> DatasetStatus:
         schema_name=recipe.get("schema"),
         bytes=sum(shard.size for shard in manifest.shards),
         shards=[ShardStatus.model_validate(shard) for shard in manifest.shards],
-        staged_shards=sum(name.endswith(".json") for name in storage.children(layout.RECEIPTS)),
-        verdicts=manifest.verdicts and f"{location}/{layout.NOTES}/{manifest.verdicts}",
+        staged_shards=sum(name.endswith(".json") for name in storage.children(paths.RECEIPTS)),
+        verdicts=manifest.verdicts and f"{location}/{paths.NOTES}/{manifest.verdicts}",
         latent_statistics=manifest.latent_statistics,
         recipe=recipe,
         fastvideo_ready=fastvideo_ready,

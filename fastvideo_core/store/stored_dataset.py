@@ -15,7 +15,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.fetch import concurrently, many_at_once
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.damage import WRONG_CHECKSUM, has_its_checksum, listed_damage
 from fastvideo_core.store.fact_notes import stored_facts
 from fastvideo_core.store.footer import read_footer
@@ -49,7 +49,7 @@ class StoredDataset:
 
 def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     reader, misalignment = _ShardReader(storage), Misalignment.of(storage, manifest)
-    unrecorded, staged = misalignment.unrecorded, layout.staged_files(storage)
+    unrecorded, staged = misalignment.unrecorded, paths.staged_files(storage)
 
     # Live files that no manifest lists are a lost version's. It had replaced those that it moved away.
     replaced = set(misalignment.absent).difference(staged) if unrecorded else set()
@@ -60,7 +60,7 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     spares += (each for each in listed if each.shard.file in replaced)
     spares += reader.predecessors_of_damaged(committed, spares)
 
-    receipts = list(filter(None, concurrently(reader.receipt, storage.children(layout.RECEIPTS))))
+    receipts = list(filter(None, concurrently(reader.receipt, storage.children(paths.RECEIPTS))))
     known = {*manifest.files, *unrecorded}
     recovered = concurrently(reader.indexed, [shard for shard, _ in receipts if shard.file not in known])
     held = [each.shard.file for each in (*committed, *recovered, *spares) if each.shard.file]
@@ -86,7 +86,7 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
         facts=facts,
         committed_facts=noted,
         knows_its_inputs=all(footer.index for footer in footers),
-        has_staged_parts=bool(storage.children(layout.STAGED_PARTS)),
+        has_staged_parts=bool(storage.children(paths.STAGED_PARTS)),
         has_lost_records=lacks_facts or not is_on_record,
     )
 
@@ -113,11 +113,11 @@ def with_checksums(storage: Storage, stored: StoredDataset, names: Collection[st
 
 class _ShardReader:
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._sizes, self.recovery = storage, layout.data_sizes(storage), Recovery(storage)
+        self._storage, self._sizes, self.recovery = storage, paths.data_sizes(storage), Recovery(storage)
 
     def receipt(self, name: str) -> tuple[Shard, dict[str, Any]] | None:
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # the shard's own footer then serves
-            receipt = json.loads(self._storage.read(f"{layout.RECEIPTS}/{name}"))
+            receipt = json.loads(self._storage.read(f"{paths.RECEIPTS}/{name}"))
             return Shard.model_validate(receipt["shard"]), dict(receipt["facts"])
         return None
 
@@ -141,13 +141,13 @@ class _ShardReader:
         damaged = {each.shard.name for each in committed if each.shard.state == "damaged"}
         known = {each.shard.file for each in (*committed, *spares)}
         return [
-            IndexedShard(Shard(name=layout.shard_of(file), file=file, size=size), index, is_noted=False)
+            IndexedShard(Shard(name=paths.shard_of(file), file=file, size=size), index, is_noted=False)
             for file, size in self._sizes.items()
-            if layout.shard_of(file) in damaged and file not in known and (index := self.own_index(file))
+            if paths.shard_of(file) in damaged and file not in known and (index := self.own_index(file))
         ]
 
 
 def write_receipt(storage: Storage, shard: Shard, facts: dict[str, Any]) -> None:
     """Record a finished shard, so that a run that is killed before its commit need not read it again."""
     receipt = {"shard": shard.model_dump(), "facts": facts}
-    storage.write(f"{layout.RECEIPTS}/{shard.file or shard.name}.json", json.dumps(receipt).encode())
+    storage.write(f"{paths.RECEIPTS}/{shard.file or shard.name}.json", json.dumps(receipt).encode())

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.last_verification import record_verified
 from fastvideo_core.store.manifest import Manifest, existing_manifest
 from fastvideo_core.store.notes import DamagedNoteError, read_note
@@ -71,7 +71,7 @@ def record_findings(location: str, manifest: Manifest, findings: Iterable[Findin
             problems.append(f"The damage could not be recorded, so name the shards in the rerun: {error}")
     try:
         if problems:
-            storage.delete(layout.LAST_RESULT)
+            storage.delete(paths.LAST_RESULT)
         record_verified(storage, [file for file, shard in manifest.files.items() if shard.name not in damage])
     except Exception as error:
         if not is_storage_error(error):
@@ -104,8 +104,8 @@ def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
         problems.append("Some samples failed or were never finished, and have no row. Run `fvflow rerun`.")
     misalignment = Misalignment.of(storage, manifest)
     problems += filter(None, [misalignment.lost_manifest])
-    problems += [f"{layout.live(file)} is not in place. Run `fvflow rerun`." for file in misalignment.absent]
-    problems += [f"{layout.live(file)} is superseded. Run `fvflow rerun`." for file in misalignment.superseded]
+    problems += [f"{paths.live(file)} is not in place. Run `fvflow rerun`." for file in misalignment.absent]
+    problems += [f"{paths.live(file)} is superseded. Run `fvflow rerun`." for file in misalignment.superseded]
     return problems + [f"{name} is not part of the dataset. Move it away." for name in misalignment.stray]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Manifest, read_version
 
 
@@ -15,13 +15,13 @@ def readable_version(storage: Storage, version: int) -> Manifest:
             f"Version {version} of {storage.root} does not exist, or its manifest is damaged. `fvflow status` shows "
             "the newest version."
         )
-    sizes = layout.data_sizes(storage)
+    sizes = paths.data_sizes(storage)
     # A file that moves between two listings is in neither.
     unlisted = (file for file in manifest.files if file not in sizes)
-    if gone := [file for file in unlisted if not any(map(storage.size, layout.places(file)))]:
+    if gone := [file for file in unlisted if not any(map(storage.size, paths.places(file)))]:
         raise RequestError(
             f"Version {version} of {storage.root} has lost {len(gone)} of its {len(manifest.files)} files, such as "
-            f"{layout.live(gone[0])}: they were deleted, or `fvflow gc` removed them after an update. "
+            f"{paths.live(gone[0])}: they were deleted, or `fvflow gc` removed them after an update. "
             "`fvflow status` shows the newest version."
         )
     return manifest
@@ -34,7 +34,7 @@ def superseded(storage: Storage, manifest: Manifest, names: Iterable[str]) -> se
     """
     unneeded = set(names) - manifest.needs
     unexplained = unneeded - set(manifest.leftovers)
-    for version in layout.numbers(storage, layout.MANIFESTS) if unexplained else ():
+    for version in paths.numbers(storage, paths.MANIFESTS) if unexplained else ():
         if unexplained and version < manifest.origin and (earlier := read_version(storage, version)):
             unexplained -= earlier.needs.union(earlier.leftovers)
     return unneeded - unexplained

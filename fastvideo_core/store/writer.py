@@ -11,7 +11,7 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.records.version import FORMAT_VERSION
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
 from fastvideo_core.store.manifest import Manifest, surviving_manifest
 from fastvideo_core.store.versions import superseded
@@ -23,7 +23,7 @@ def check_writable(storage: Storage) -> None:
         raise RequestError(f"{storage.root} is a file. Choose a new or empty folder as --output-dir.")
     children = storage.children()
     foreign = [name for name in children if not is_clutter(name)]
-    if foreign and OWN_FOLDER not in children and not layout.holds_data(storage):
+    if foreign and OWN_FOLDER not in children and not paths.holds_data(storage):
         raise RequestError(
             f"{storage.root} holds files that fvflow did not write ({', '.join(foreign[:3])}), and they are never "
             "overwritten. Choose a new or empty --output-dir."
@@ -43,13 +43,13 @@ class Misalignment:
     @classmethod
     def of(cls, storage: Storage, manifest: Manifest) -> "Misalignment":
         found = {
-            f"{folder}/{name}": layout.file_of(name)
-            for folder in (layout.TRAINING, layout.VALIDATION)
+            f"{folder}/{name}": paths.file_of(name)
+            for folder in (paths.TRAINING, paths.VALIDATION)
             for name in storage.sizes(folder)
             if name.endswith(".parquet")
         }
-        ours = {file for name, file in found.items() if file and layout.live(file) == name}
-        stray = found.keys() - {layout.live(file) for file in ours}
+        ours = {file for name, file in found.items() if file and paths.live(file) == name}
+        stray = found.keys() - {paths.live(file) for file in ours}
         unlisted = ours - manifest.files.keys()
         replaced = superseded(storage, manifest, unlisted) | (unlisted & manifest.needs)  # the latter are spares
         return cls(sorted(manifest.files.keys() - ours), sorted(replaced), sorted(unlisted - replaced), sorted(stray))
@@ -59,7 +59,7 @@ class Misalignment:
         if not self.unrecorded:
             return None
         return (
-            f"No manifest lists {len(self.unrecorded)} of the data files, such as {layout.live(self.unrecorded[0])}, "
+            f"No manifest lists {len(self.unrecorded)} of the data files, such as {paths.live(self.unrecorded[0])}, "
             "so one is lost. Run `fvflow rerun`, which takes their rows in."
         )
 
@@ -101,7 +101,7 @@ class Writer:
         version, now = self.manifest.version + 1, datetime.now(UTC).isoformat(timespec="seconds")
         stamp = {"version": version, "committed_at": now, "committed_by": self.lease.token}
         manifest = manifest.model_copy(update=stamp | {"format_version": FORMAT_VERSION})
-        created = self.storage.create(layout.numbered(layout.MANIFESTS, version), manifest.model_dump_json().encode())
+        created = self.storage.create(paths.numbered(paths.MANIFESTS, version), manifest.model_dump_json().encode())
         if created:
             self.manifest = manifest
         return created
@@ -113,16 +113,16 @@ class Writer:
         )
 
     def _retire(self, file: str) -> None:
-        self.storage.move(layout.live(file), layout.retired(file))
+        self.storage.move(paths.live(file), paths.retired(file))
 
     def _publish(self, file: str) -> None:
         # A file that is nowhere is left for `verify` and the next plan to report.
-        if source := next(filter(self.storage.size, (layout.staged(file), layout.retired(file))), None):
-            self.storage.move(source, layout.live(file))
+        if source := next(filter(self.storage.size, (paths.staged(file), paths.retired(file))), None):
+            self.storage.move(source, paths.live(file))
 
     def _forget_fastvideo_file_lists(self) -> None:
-        for folder in ("", f"{layout.TRAINING}/", f"{layout.VALIDATION}/"):
-            self.storage.delete(folder + layout.FASTVIDEO_FILE_LIST)
+        for folder in ("", f"{paths.TRAINING}/", f"{paths.VALIDATION}/"):
+            self.storage.delete(folder + paths.FASTVIDEO_FILE_LIST)
 
 
 @contextmanager

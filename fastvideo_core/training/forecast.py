@@ -10,6 +10,7 @@ import torch
 from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
@@ -22,7 +23,6 @@ from fastvideo_core.training.memory.estimate import GIB, Workload
 from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.sharding import uses_bf16
-from fastvideo_core.training.objective import Shape
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.saving.disk import forecast_disk
 from fastvideo_core.training.settings import TrainSettings

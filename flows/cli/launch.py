@@ -24,7 +24,7 @@ def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSet
         cluster = services.enter_context(ray_cluster(first[0])) if first else None
         if cluster and first and cluster.is_embedded:
             cluster.start()
-            services.enter_context(prefect_server(lambda: cluster.start_spare(*first)))
+            services.enter_context(prefect_server(lambda: cluster.start_first_actor(*first)))
         else:
             services.enter_context(prefect_server())
         with lasting_imports():

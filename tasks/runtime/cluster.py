@@ -40,7 +40,7 @@ class Cluster:
         self.is_embedded = address in (None, "local")
         self._address, self._cleanup = address, cleanup
         self._embedded_address: Callable[[], str] | None = None
-        self._spare: tuple[str, float, Any] | None = None
+        self._first_actor: tuple[str, float, Any] | None = None
         self._connection = ExitStack()
         self._denied: set[str] = set()
         self._noticed: set[str] = set()
@@ -84,17 +84,17 @@ class Cluster:
             return False
         return True
 
-    def start_spare(self, settings: ClusterSettings, worker: str) -> None:
+    def start_first_actor(self, settings: ClusterSettings, worker: str) -> None:
         """Start the first actor of the next pool, which spends seconds on its imports while other things start."""
         sizing = self.size(settings, 1)
         actor = actor_class().options(num_gpus=sizing.gpus, num_cpus=0).remote(os.environ.get("HOME"))
         actor.prepare.remote(str(worker), sizing.threads, sizing.gpus > 0)
-        self._spare = worker, sizing.gpus, actor
+        self._first_actor = worker, sizing.gpus, actor
 
-    def take_spare(self, worker: str, gpus: float) -> Any:
-        """None if there is no spare that suits. One that does not is let go, which ends it."""
-        spare, self._spare = self._spare, None
-        return spare[2] if spare and spare[:2] == (worker, gpus) else None
+    def take_first_actor(self, worker: str, gpus: float) -> Any:
+        """None if none that suits was started. One that does not is let go, which ends it."""
+        started, self._first_actor = self._first_actor, None
+        return started[2] if started and started[:2] == (worker, gpus) else None
 
     def size(self, settings: ClusterSettings, jobs: int, host_bytes: int = 0) -> Sizing:
         """`host_bytes` is the memory that each actor needs on its node. A cluster that can grow is asked to."""

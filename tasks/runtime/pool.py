@@ -69,7 +69,7 @@ class ActorPool(Generic[Worker]):
         self._home = os.environ.get("HOME") if cluster.is_embedded else None
         self._worker_class = str(worker)
         self._paths = [path for path in paths if is_local(path) and os.path.isabs(path)]
-        self._spare = cluster.take_spare(worker, self._sizing.gpus)
+        self._first_actor = cluster.take_first_actor(worker, self._sizing.gpus)
         self._idle: queue.Queue[Any] = queue.Queue()
         self._actors: dict[Any, psutil.Process | None] = {}
         self._ready: set[Any] = set()
@@ -209,7 +209,10 @@ class ActorPool(Generic[Worker]):
         options |= {"memory": self._sizing.host_bytes} if self._sizing.host_bytes else {}
         with self._lock:
             if self._error is None:
-                actor, self._spare = self._spare or actor_class().options(**options).remote(self._home), None
+                actor, self._first_actor = (
+                    self._first_actor or actor_class().options(**options).remote(self._home),
+                    None,
+                )
                 self._actors[actor] = None
                 threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
 

@@ -52,7 +52,7 @@ def size_pool(nodes: Sequence[Resources], settings: ClusterSettings, jobs: int, 
             actors = sum(places)
         usable = [node for node, most in zip(usable, places, strict=True) if most]
     cpus_each = min(node["CPU"] for node in usable) / -(-actors // len(usable))
-    # GPUs alone place the actors that have them. The others reserve half of their share, to leave room for spares.
+    # GPUs alone place the actors that have them. The others reserve half their share, to leave room for replacements.
     cpus = 0 if gpus else min(1, int(cpus_each * 50) / 100)
     return Sizing(actors, gpus, cpus, max(1, int(cpus_each)), host_bytes)
 

@@ -29,7 +29,7 @@ from fastvideo_core.records.rows import checked_row
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.samples.file_info import content_facts
 from fastvideo_core.samples.sample import Sample
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.footer import Footer
 from fastvideo_core.store.manifest import Shard
 from fastvideo_core.store.notes import Index, IndexRow, video_key
@@ -114,13 +114,13 @@ class ShardBuilder:
         return ShardResult(shard, index, self._with_times(job.stats, started))
 
     def has_uploaded(self, file: str) -> bool:
-        return self._uploads.has_ended(layout.staged(file))
+        return self._uploads.has_ended(paths.staged(file))
 
     def previews(self, recipe: Recipe, rows: Sequence[FreshRow]) -> list[Preview]:
         previewer = Previewer(self.state(recipe).models.vae, recipe.geometry, self._clips, recipe.as_stored)
         previews = []
         for row in rows:
-            with closing(ParquetRows(layout.open_data(self._storage, row.file), row.file)) as stored:
+            with closing(ParquetRows(paths.open_data(self._storage, row.file), row.file)) as stored:
                 previews.append(previewer.preview(stored[row.position], row.sample, row.input_key, _PREVIEW_FRAMES))
         return previews
 
@@ -137,14 +137,14 @@ class ShardBuilder:
 
     def _write(self, job: ShardJob, rows: Sequence[Row], index: Index, target: Storage | Uploads) -> dict[str, object]:
         """Write the file, and return what its `Shard` says of it."""
-        recipe, file, used = job.recipe, layout.new_file(job.name), self.state(job.recipe).models.convolutions
+        recipe, file, used = job.recipe, paths.new_file(job.name), self.state(job.recipe).models.convolutions
         names = DatasetSettings.model_fields.keys() - {"output_dir", "cache_dir", "force"}
         settings = self._settings.model_dump(mode="json", include=names) | {"model_path": recipe.model.name}
         facts = {key: fact for each in job.samples if each.clip for key, fact in content_facts(each.clip).items()}
         footer = Footer(
             recipe.as_stored | ({"vae_convolutions": used} if used else {}), job.version, settings, facts, index
         )
-        with target.writing(layout.staged(file)) as path:
+        with target.writing(paths.staged(file)) as path:
             write_parquet(path, recipe.schema, rows, footer.recipe, footer.metadata())
             with path.open("rb") as stream:
                 return {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}

@@ -21,7 +21,7 @@ from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.samples.content import content_rejection
 from fastvideo_core.samples.sample import Sample, Verdict
 from fastvideo_core.samples.settings import ContentSettings
-from fastvideo_core.store.layout import VALIDATION_SHARD
+from fastvideo_core.store.paths import VALIDATION_SHARD
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.parts.part import Part
 from fastvideo_core.preprocess.jobs import Donor, ShardJob
 from fastvideo_core.records.parquet import ParquetRows
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.footer import is_damage
 
 log = logging.getLogger(__name__)
@@ -62,12 +62,12 @@ class PartCache:
         except (FileNotFoundError, SafetensorError):
             return None
 
-    @layout.following_moves
+    @paths.following_moves
     def _stored(self, part: Part, donor: Donor) -> dict[str, Tensor | None]:
         try:
             if not self._open or self._open[0] != donor.file:
                 self.close()
-                self._open = donor.file, ParquetRows(layout.open_data(self._storage, donor.file), donor.file)
+                self._open = donor.file, ParquetRows(paths.open_data(self._storage, donor.file), donor.file)
             return self._open[1].tensors(donor.position, part.columns)
         except BaseException:
             self.close()
@@ -91,4 +91,4 @@ def checksum(tensor: Tensor) -> int:
 
 
 def _staged_name(key: str) -> str:
-    return f"{layout.STAGED_PARTS}/{key}.safetensors"
+    return f"{paths.STAGED_PARTS}/{key}.safetensors"

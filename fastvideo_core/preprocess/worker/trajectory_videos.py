@@ -8,7 +8,7 @@ from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.parts.loaded_models import LoadedModels
 from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.records.parquet import ParquetRows
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 
 
 class TrajectoryDecoder:
@@ -19,7 +19,7 @@ class TrajectoryDecoder:
 
     def decode(self, file: str, videos: dict[int, list[str]]) -> None:
         """`videos` has, for rows of the data file by position, a name for each stored state."""
-        with closing(ParquetRows(layout.open_data(self._storage, file), file)) as rows:
+        with closing(ParquetRows(paths.open_data(self._storage, file), file)) as rows:
             for position, names in videos.items():
                 for name, state in zip(names, rows[position]["trajectory_latents"][0], strict=True):
                     frames = as_pixels(self._models.vae.decode(state))

@@ -1,12 +1,12 @@
 """A list of paths and a list of captions, in which line n of one belongs to line n of the other."""
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.sources.layout import Clip, Layout, LayoutInput
+from fastvideo_core.sources.layout import Layout, LayoutInput, PathAndCaptions
 
 _CAPTION_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")
 
 
-def _read(source: LayoutInput) -> list[Clip] | None:
+def _read(source: LayoutInput) -> list[PathAndCaptions] | None:
     if not (listing := source.named("videos.txt", "images.txt")):
         return None
     if not (beside := listing.sibling(_CAPTION_LISTS)):

@@ -15,10 +15,11 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.loading.dataset import Dataset, open_dataset
+from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.store.damage import as_listed
-from fastvideo_core.store.layout import root_of
 from fastvideo_core.store.manifest import read_manifest
+from fastvideo_core.store.paths import root_of
 from fastvideo_core.store.pins import pin, unpin
 from fastvideo_core.training.checks import task_for
 from fastvideo_core.training.data.held_out import hold_out
@@ -84,7 +85,7 @@ class TrainingData:
         words = dict.fromkeys(filter(None, (each.settings.get("trigger_word") for each in requests)))
         self.trigger_word = ", ".join(words) or None
         self.sources: list[Source] = []
-        self.largest_shape: tuple[int, ...] = (0,)  # of the latents, before --num-latent-t
+        self.largest_shape: Shape = (0,)  # of the latents, before --num-latent-t
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
             key = dataset.content_key()
             has_latents = settings.method.latents_column in dataset.schema.names
@@ -196,7 +197,7 @@ def _suiting(schema: str, model: Model) -> str:
     return "a model and an --objective that suit them"
 
 
-def _shapes(dataset: Dataset, key: str, settings: TrainSettings) -> list[tuple[int, ...]]:
+def _shapes(dataset: Dataset, key: str, settings: TrainSettings) -> list[Shape]:
     """Return each row's [C, t, h, w]. Those from the files are cached, since in a store each takes a request."""
     column = f"{settings.method.latents_column}_shape"
     if column in ("vae_latent_shape", "trajectory_latents_shape") and (noted := dataset.noted_shapes()):
@@ -212,7 +213,7 @@ def _shapes(dataset: Dataset, key: str, settings: TrainSettings) -> list[tuple[i
     return list(map(tuple, stored))
 
 
-def _check_sizes(location: str, dataset: Dataset, shapes: set[tuple[int, ...]], model: Model) -> None:
+def _check_sizes(location: str, dataset: Dataset, shapes: set[Shape], model: Model) -> None:
     geometry = model.geometry
     for shape in shapes:
         if shape[0] != geometry.channels or any(

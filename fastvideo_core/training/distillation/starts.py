@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.families import open_model
-from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.geometry import Geometry, Shape
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
@@ -80,7 +80,7 @@ def shared_bases(settings: TrainSettings, starts: Mapping[str, Model]) -> list[S
     return list(groups.values())
 
 
-def video_shape(settings: TrainSettings, geometry: Geometry, default: tuple[int, ...]) -> tuple[int, ...]:
+def video_shape(settings: TrainSettings, geometry: Geometry, default: Shape) -> Shape:
     """Return the latents' [C, t, h, w] that the flags ask for, with `default` for the sides that they leave open."""
     given = settings.num_frames, settings.num_height, settings.num_width
     geometry.check_frames("--num-frames", settings.num_frames or 1)

@@ -19,7 +19,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
 from fastvideo_core.training.run_folder import VALIDATION
 from fastvideo_core.training.settings import TrainSettings
@@ -96,13 +96,13 @@ def _parquet(settings: TrainSettings, data: TrainingData, model: Model) -> Datas
         and first.manifest
         and first.manifest.counts.validation_rows
     ):
-        location = join(first.root, layout.VALIDATION)
+        location = join(first.root, paths.VALIDATION)
     if not location:
         return None
-    version = data.sources[0].version if layout.root_of(location) == first.root else None
+    version = data.sources[0].version if paths.root_of(location) == first.root else None
     parquet = open_dataset(location, version=version)
     if parquet.manifest and parquet.manifest.counts.validation_rows:  # the dataset's own folder may have been given
-        parquet = open_dataset(join(parquet.root, layout.VALIDATION), version=version)
+        parquet = open_dataset(join(parquet.root, paths.VALIDATION), version=version)
     if not parquet.schema.name.endswith("_validation") or len(parquet) < 2:
         raise RequestError(f"{location} holds no validation prompts. Preprocess with --validation-dataset-file.")
     check_encoders(location, parquet, model)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastvideo_core.models.attention import attention_by, choose_attention
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput, random_video
+from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.variants import RACE, STOCK
@@ -25,7 +26,7 @@ def choose_variants(
     settings: TrainSettings,
     model: Model,
     plan: MemoryPlan,
-    shape: tuple[int, ...],
+    shape: Shape,
     racer: Racer,
     earlier: Mapping[str, str] | None = None,
     *,

@@ -107,6 +107,16 @@ def test_the_kept_seconds_need_no_scores_and_a_blank_end_adds_none(out):
     assert again(out).kept_seconds == 1.5
 
 
+@pytest.mark.parametrize("end", ["", "600"])
+def test_a_row_that_ends_past_its_video_still_stands_for_its_copy(tmp_path, end):
+    film(tmp_path / "in/a.mp4", shot(1, 48))
+    film(tmp_path / "in/b.mp4", shot(1, 48)[8:40])
+    curate(tmp_path / "in", out := tmp_path / "out")
+    edit(out, 0, end=end)
+    again(out)
+    assert cells(out, "keep", "reason") == [("true", ""), ("false", "duplicate")]
+
+
 def test_an_edited_row_waits_for_a_video_that_has_gone(out):
     edit(out, 0, caption="mine")
     video = (out.parent / "in/a.mp4").rename(out.parent / "a.mp4")

@@ -10,7 +10,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.compaction import shards_to_merge
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.fact_notes import stored_facts, write_fact_notes
 from fastvideo_core.store.manifest import Manifest, Shard
@@ -78,7 +78,7 @@ def test_a_run_that_stops_in_a_merge_publishes_each_row_once(prompts, output, or
 
 def test_a_merge_whose_manifest_is_lost_is_taken_in(prompts, output):
     summary = build(prompts, output, **TEXT)
-    Storage(output).delete(layout.numbered(layout.MANIFESTS, summary["version"]))
+    Storage(output).delete(paths.numbered(paths.MANIFESTS, summary["version"]))
     assert build(prompts, output, **TEXT)["encoded"] == NOTHING
     assert (len(live_files(output)), len(raw_rows(output)), verify_dataset(output).problems) == (2, 13, [])
 
@@ -96,7 +96,7 @@ def test_an_update_writes_its_own_facts_and_those_of_lost_files_go_in_the_end(tm
         return known
 
     def stored_bytes():
-        return sum(path.stat().st_size for path in Path(storage.root, layout.NOTES).iterdir())
+        return sum(path.stat().st_size for path in Path(storage.root, paths.NOTES).iterdir())
 
     update()
     first = stored_bytes()

@@ -14,7 +14,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.streams import download
 from fastvideo_core.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.streak import FailureStreak
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
@@ -54,7 +54,7 @@ def test_a_signal_before_the_store_has_answered_for_a_receipt_commits_that_shard
 
     def interrupted(self, name, data):
         write(self, name, data)
-        if name.startswith(layout.RECEIPTS):
+        if name.startswith(paths.RECEIPTS):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Storage, "write", interrupted)

@@ -13,7 +13,7 @@ from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess import in_process
 from fastvideo_core.preprocess.next_version import NextVersion
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from fastvideo_core.store.verify import verify_dataset
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, live_files
@@ -44,7 +44,7 @@ def test_the_short_way_says_what_the_long_way_does(tmp_path, built):
     short = is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built, cache_dir=tmp_path / "empty")
     assert (short["reused"], short["rejected"], short["encoded"]) == (2, 1, NOTHING)
     assert any("were cut" in warning for warning in short["warnings"])
-    (tmp_path / "out" / layout.LAST_RESULT).unlink()
+    (tmp_path / "out" / paths.LAST_RESULT).unlink()
     assert not is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built)
     assert build(tmp_path / "in", tmp_path / "out", **built) == short
     assert is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built)
@@ -54,7 +54,7 @@ def test_any_change_takes_the_long_way(tmp_path, built):
     def rewrite(path):
         path.write_bytes(path.read_bytes())
 
-    source, output, record = tmp_path / "in", tmp_path / "out", tmp_path / "out" / layout.LAST_RESULT
+    source, output, record = tmp_path / "in", tmp_path / "out", tmp_path / "out" / paths.LAST_RESULT
     changes = {
         "a caption": lambda: rewrite(source / "1.txt"),
         "a new clip": lambda: write_sample(source, "more/2.mp4", "new"),
@@ -62,7 +62,7 @@ def test_any_change_takes_the_long_way(tmp_path, built):
         "the validation file": lambda: rewrite(tmp_path / "prompts.csv"),
         "the weights": lambda: rewrite(next((tmp_path / "model/vae").glob("*.safetensors"))),
         "a shard": lambda: rewrite(Path(live_files(output)[0])),
-        "a note": lambda: rewrite(next((output / layout.NOTES).iterdir())),
+        "a note": lambda: rewrite(next((output / paths.NOTES).iterdir())),
         "the record": lambda: record.write_text(record.read_text().replace('"rows": 3', '"rows": 4')),
         "a setting": lambda: built.update(reject_static=True),
     }

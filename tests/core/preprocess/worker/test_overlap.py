@@ -8,7 +8,7 @@ from fastvideo_core import open_dataset
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from fastvideo_core.preprocess.worker.uploads import Uploads
-from fastvideo_core.store import layout
+from fastvideo_core.store import paths
 from tests.support import reference
 from tests.support.datasets import build, plan_of, raw_rows
 from tests.support.media import sidecar_folder, write_sample
@@ -25,7 +25,7 @@ def test_a_shard_is_uploaded_while_the_worker_is_free_for_the_next(tmp_path, buc
         second = builder.build(plan.jobs[1], overlap=True).shard
         assert builder.has_uploaded(first.file)  # or uploads could pile up
         wait_until(lambda: builder.has_uploaded(second.file))
-    assert Storage(bucket).sizes(layout.STAGED_SHARDS) == {f"{each.file}.data": each.size for each in (first, second)}
+    assert Storage(bucket).sizes(paths.STAGED_SHARDS) == {f"{each.file}.data": each.size for each in (first, second)}
 
 
 def test_a_failed_upload_is_reported_and_leaves_no_file_behind(bucket):
