@@ -209,10 +209,8 @@ class ActorPool(Generic[Worker]):
         options |= {"memory": self._sizing.host_bytes} if self._sizing.host_bytes else {}
         with self._lock:
             if self._error is None:
-                actor, self._first_actor = (
-                    self._first_actor or actor_class().options(**options).remote(self._home),
-                    None,
-                )
+                actor = self._first_actor or actor_class().options(**options).remote(self._home)
+                self._first_actor = None
                 self._actors[actor] = None
                 threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
 

@@ -68,7 +68,7 @@ def tree(tmp_path_factory):
 def test_what_an_exclusion_names(tree, monkeypatch, exclude, gone):
     monkeypatch.chdir(tree)
     found = screened(tree / "in", tree / "out", exclude=exclude).screened
-    assert (set(found.leftovers.names["excluded"]), len(found.samples)) == (gone, 5 - len(gone))
+    assert (set(found.unused_files.names["excluded"]), len(found.samples)) == (gone, 5 - len(gone))
     assert len(found.warnings) == 1
 
 

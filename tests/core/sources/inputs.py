@@ -10,7 +10,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.sources.detect import read_entries
 from fastvideo_core.sources.settings import SourceSettings
-from fastvideo_core.sources.unused import Leftovers
+from fastvideo_core.sources.unused import UnusedFiles
 
 
 def parquet(rows):
@@ -51,4 +51,4 @@ def read(location, **options):
 
 
 def unused(location, **options):
-    return Leftovers.of(read_entries(SourceSettings(input=location, **options), Cache())).names
+    return UnusedFiles.of(read_entries(SourceSettings(input=location, **options), Cache())).names
