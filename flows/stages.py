@@ -9,7 +9,7 @@ from pydantic import GetJsonSchemaHandler
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.locations import absolute, join
-from tasks.form import fields_of, folded, unfolded
+from tasks.form import fields_of, folded, unfolded, with_single_values
 from tasks.settings import ClusterSettings
 
 
@@ -33,11 +33,13 @@ class StagedSettings(ClusterSettings, ModelSettings):
             main = [key for key in ("input", *cls.shown_keys(name)) if key in fields]
             main = [key for key in main if key != "validation_dataset_file" or name == "preprocess"]
             own = {key: value for key, value in field.items() if key != "$ref"} | {"title": name}
+            form = with_single_values(folded(stage, main, hidden))
             if "anyOf" in field:
-                choices = [{"type": "null", "title": "No"}, folded(stage, main, hidden) | {"title": "Yes"}]
+                choices = [{"type": "null", "title": "No"}, form | {"title": "Yes"}]
+                choices += [{"type": "boolean", "title": "With defaults"}] if name == "compare" else []
                 schema["properties"][name] = own | {"anyOf": choices}
             else:
-                schema["properties"][name] = folded(stage, main, hidden) | own
+                schema["properties"][name] = form | own
         schema["required"] = ["model_path", "output_dir"]
         schema.update(folded(schema, cls.main_flags))
         return schema

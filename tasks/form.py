@@ -7,6 +7,7 @@ Schema = dict[str, Any]
 
 _MORE = "more"
 _FEWEST_TO_FOLD = 4
+_ABOUT = ("title", "description", "default", "position")
 
 
 def fields_of(schema: Schema) -> dict[str, Schema]:
@@ -31,6 +32,22 @@ def folded(schema: Schema, main: Sequence[str], hidden: Collection[str] = ()) ->
     unlisted = {f"^{name}$": field for name, field in fields.items() if name not in shown}
     names = {"propertyNames": {"enum": [*fields, _MORE]}}  # so that a wrong key is answered with the right ones
     return schema | names | {"properties": _in_order(properties), "patternProperties": unlisted}
+
+
+def with_single_values(schema: Schema) -> Schema:
+    """Let a folded schema take one value where it asks for a list, as a config file may."""
+
+    def widened(field: Schema, single: Schema) -> Schema:
+        about = {key: field[key] for key in _ABOUT if key in field}
+        choices = field.get("anyOf") or [{key: field[key] for key in field if key not in about}]
+        is_list = any(each.get("type") == "array" for each in choices)
+        return about | {"anyOf": [*choices, single]} if is_list else field
+
+    singles = {"properties": {"type": "string"}, "patternProperties": {"type": ["string", "number", "boolean"]}}
+    return schema | {
+        place: {name: widened(field, single) for name, field in schema[place].items()}
+        for place, single in singles.items()
+    }
 
 
 def unfolded(given: Mapping[Any, Any]) -> dict[Any, Any]:

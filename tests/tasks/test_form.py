@@ -2,11 +2,14 @@
 
 import jsonschema
 import pytest
+import yaml
 from prefect.utilities.schema_tools import validate
 
+from flows.distill import distill
 from flows.pipeline import pipeline
 from flows.preprocess import preprocess
 from flows.settings import PipelineSettings, PreprocessSettings, RerunSettings, TrainFlowSettings
+from tests.support.manual import PROJECT, code_below
 
 REQUIRED = {"model_path": "tiny", "output_dir": "/out"}
 
@@ -28,6 +31,15 @@ def test_the_pipelines_form_asks_for_a_thing_once_and_shows_few_fields():
 
 def accepts(flow, settings):
     return not validate({"settings": settings}, flow.parameters.model_dump_for_openapi())
+
+
+def test_the_deployments_take_the_configs_that_the_commands_take():
+    configs = {each.stem: each.read_text() for each in (PROJECT / "deployments/configs").glob("[!n]*.yaml")}
+    configs["guide"] = code_below("docs/guides/raw-footage.md", "Run it", "yaml")
+    flows = {name: distill if "fvflow distill" in text else pipeline for name, text in configs.items()}
+    refused = [name for name, text in configs.items() if not accepts(flows[name], yaml.safe_load(text))]
+    assert (refused, set(flows.values())) == ([], {pipeline, distill})
+    assert not accepts(pipeline, REQUIRED | {"preprocess": {"input": {"path": "/in"}}})
 
 
 def test_a_folded_field_and_its_released_key_mean_the_same():
