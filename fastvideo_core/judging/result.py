@@ -92,8 +92,8 @@ def _criteria(scores: Mapping[str, Scores], settings: JudgingSettings) -> Iterat
     student = scores[STUDENT]
     for name, share in ((UNGUIDED, settings.max_distance), (GUIDED, 1), (START, 1)):
         if rival := scores.get(name):
-            limit = f"{share:g} of " * (share != 1) + f"{rival.energy_distance:.3f} for {rival.label}"
-            finding = f"energy distance {student.energy_distance:.3f}, against {limit}"
+            limit = f"{share:g} times " * (share != 1) + f"{rival.energy_distance:.3f} ({rival.label})"
+            finding = f"energy distance {student.energy_distance:.3f}, which must be under {limit}"
             yield Criterion(name=name, passed=student.energy_distance < share * rival.energy_distance, finding=finding)
     for name in _SHARES:
         found, least = getattr(student, name), getattr(settings, f"min_{name}")

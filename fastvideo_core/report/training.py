@@ -18,16 +18,22 @@ from fastvideo_core.training.run_folder import EXPORT, SETTINGS, VALIDATION, Run
 _POINTS = 300
 _VALIDATIONS = 100
 _CHARTS = {
-    "Loss": {"train_loss": "training", "held_out_loss": "held out", "student_loss": "student"},
+    "Loss": {"train_loss": "training", "held_out_loss": "held out"},
     "Gradient norm": {"grad_norm": ""},
     "Learning rate": {"learning_rate": ""},
     "Seconds in a step": {"step_time": ""},
+}
+_STUDENTS_CHARTS = _CHARTS | {
+    "Loss": {"train_loss": "critic", "student_loss": "student", "held_out_loss": "critic, held out"},
+    "Gradient norm": {"grad_norm": "critic", "student_grad_norm": "student"},
+    "Learning rate": {"learning_rate": "critic", "student_learning_rate": "student"},
 }
 
 
 def metric_chart(title: str, metrics: Mapping[str, charts.Series]) -> str | None:
     """Draw one of a run's charts, such as "Loss", unless it has no values yet."""
-    series = {label: metrics[name] for name, label in _CHARTS[title].items() if name in metrics}
+    labels = (_STUDENTS_CHARTS if "student_loss" in metrics else _CHARTS)[title]
+    series = {label: metrics[name] for name, label in labels.items() if name in metrics}
     series = {label: (binned(x, _POINTS), binned(y, _POINTS)) for label, (x, y) in series.items()}
     return charts.lines(series, "step", log=title in ("Loss", "Gradient norm")) if series else None
 

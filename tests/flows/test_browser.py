@@ -4,15 +4,18 @@ import json
 import os
 import re
 import shutil
+from base64 import b64decode
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from fastvideo_core import compare_snapshots
+from fastvideo_core import compare_snapshots, judge_student
+from fastvideo_core.errors import WorkError
 from fastvideo_core.report.page import write_report
-from fastvideo_core.report.settings import WithoutModel
+from fastvideo_core.report.settings import ReportSettings, WithoutModel
 from fastvideo_core.report.status import folder_status
 from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
@@ -221,6 +224,24 @@ def test_a_comparisons_videos_play_in_step_and_follow_its_slider(page, tmp_path)
     expect(page.get_by_role("button", name="Play")).to_be_visible()
     look(page, "comparison", tmp_path)
     assert_fits_a_phone(page, "comparison-phone", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_students_report_has_both_networks_curves_and_plays_the_videos_that_are_scrolled_to(page, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
+    trained(tmp_path / "data", run := tmp_path / "train", objective="dmd", student_every=1)
+    with suppress(WorkError):  # after so few steps, the verdict is chance
+        judge_student({"model_path": run, "output_dir": run / "judgement", "num_videos": 2, "num_inference_steps": 6})
+    report = write_report(str(run), ReportSettings()).report
+    page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=report))
+    page.goto("http://127.0.0.1/report.html")
+    for title in ("Loss", "Gradient norm", "Learning rate"):
+        chart = b64decode(page.get_by_alt_text(title, exact=True).get_attribute("src").partition(",")[2])
+        assert (b"critic" in chart, b"student" in chart) == (True, True)
+    (last := page.locator(".cells .best video").last).scroll_into_view_if_needed()
+    wait_until(lambda: last.evaluate("video => video.getVideoPlaybackQuality().totalVideoFrames") > 9, 60)
+    look(page, "student", tmp_path)
+    assert_fits_a_phone(page, "student-phone", tmp_path)
 
 
 @pytest.mark.slow
