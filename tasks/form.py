@@ -43,10 +43,10 @@ def with_single_values(schema: Schema) -> Schema:
         is_list = any(each.get("type") == "array" for each in choices)
         return about | {"anyOf": [*choices, single]} if is_list else field
 
-    singles = {"properties": {"type": "string"}, "patternProperties": {"type": ["string", "number", "boolean"]}}
+    kinds = {"properties": "string", "patternProperties": ["string", "number", "boolean"]}  # the UI shows only one type
     return schema | {
-        place: {name: widened(field, single) for name, field in schema[place].items()}
-        for place, single in singles.items()
+        place: {name: widened(field, {"type": kind}) for name, field in schema[place].items()}
+        for place, kind in kinds.items()
     }
 
 

@@ -60,9 +60,13 @@ def _end_tree(process: subprocess.Popen[bytes], grace: float) -> None:
             process.wait(grace)
     finally:
         process.kill()
-        for descendant in descendants:
-            with suppress(psutil.NoSuchProcess):
-                descendant.kill()
+        kill_each(descendants)
+
+
+def kill_each(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def tail(log: Path) -> str:

@@ -1,12 +1,27 @@
 """The process that holds an embedded Ray: `python -m tasks.runtime.ray_head FOLDER`.
 
-It writes Ray's address to FOLDER/address, and shuts Ray down when it is terminated or its parent ends.
+It writes Ray's address to FOLDER/address, and kills Ray when it is terminated or its parent ends.
 """
 
 import os
+import select
 import shutil
+import signal
 import sys
+import traceback
 from pathlib import Path
+
+import psutil
+
+from tasks.runtime.processes import kill_each
+
+
+def _wait_for_the_end() -> None:
+    """A killed parent both closes our input and sends SIGTERM. The later of the two must not break off the cleanup."""
+    signals = list[int]()
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    while not signals and not select.select([sys.stdin], [], [], 0.1)[0]:
+        pass
 
 
 def main(folder: Path) -> None:
@@ -20,10 +35,15 @@ def main(folder: Path) -> None:
         ray.init(address="local", include_dashboard=False, log_to_driver=False)
         (folder / "address.partial").write_text(ray.get_runtime_context().gcs_address)
         (folder / "address.partial").rename(folder / "address")
-        sys.stdin.read()
+        _wait_for_the_end()
+    except Exception:  # noqa: BLE001 - the exit below would hide it
+        traceback.print_exc()
     finally:
-        ray.shutdown()
+        # Ray holds nothing to save. Its own shutdown waits for a stuck raylet, or kills it and leaves its agents
+        # trying for a minute to report that.
+        kill_each(psutil.Process().children(recursive=True))
         shutil.rmtree(folder / "ray", ignore_errors=True)
+        os._exit(0)
 
 
 if __name__ == "__main__":

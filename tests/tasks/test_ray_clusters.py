@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.autoscaler import autoscaling_ray
-from tests.support.processes import Run, ray_node
+from tests.support.processes import EMBEDDED, Run, marked, ray_node
 from tests.support.s3 import wait_until
 
 NO_CUDA = {"CUDA_VISIBLE_DEVICES": "-1,-1"}
@@ -162,3 +162,23 @@ def test_auto_joins_the_nodes_cluster_even_if_the_environment_names_a_client_add
     with socket.create_server(("127.0.0.1", 0)) as server:
         env = {"RAY_ADDRESS": f"ray://127.0.0.1:{server.getsockname()[1]}", "RAY_TMPDIR": folder}
         assert drive("auto", "size()", env=env)[0] == [[1, 1]]
+
+
+_HOLDS_RAY = """
+import pathlib, sys, time
+from tasks.runtime.cluster import embedded_ray
+with embedded_ray() as address:
+    pathlib.Path(sys.argv[1]).write_text(address())
+    time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_drivers_ray_leaves_nothing_although_its_raylet_is_too_slow_to_end(tmp_path):
+    run = Run(tmp_path / "address", env=EMBEDDED, program=(sys.executable, "-c", _HOLDS_RAY))
+    run.wait_for((tmp_path / "address").exists)
+    (raylet,) = (process for process in marked(run.mark) if process.name() == "raylet")
+    raylet.suspend()
+    run.process.kill()
+    run.finish()
+    run.assert_nothing_is_left()
