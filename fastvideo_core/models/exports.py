@@ -1,0 +1,130 @@
+"""The exports in a run's folder: which of them hold its newest weights, and which of their files fvflow wrote."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.locations import join, name_of
+from fastvideo_core.files.storage import Storage
+
+log = logging.getLogger(__name__)
+
+INDEX = "model_index.json"
+EXPORT_NOTE = "fvflow.json"
+EXPORT = "export"
+EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
+EXPERT_RUNS = ("high", "low")  # the folders of a pair's two runs
+RUN_SETTINGS = "train_settings.json"
+
+_SUMMARY = "summary.json"
+_SAMPLE_BYTES = 1 << 20
+
+
+def read_record(folder: str, name: str) -> dict[str, Any]:
+    """Return a JSON file of a run or an export, or nothing if it is missing, damaged or someone else's to read."""
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError, ValueError):
+        record = json.loads(Storage(folder).read(name))
+        if isinstance(record, dict):
+            return record
+    return {}
+
+
+def newest_exports(location: str) -> list[str]:
+    """Return the folder with the newest weights of a run or a pipeline, or the two folders of an unfinished pair.
+
+    The list is empty if `location` is no run.
+    """
+    names = Storage(location).children()
+    if INDEX in names or EXPORT_NOTE in names:
+        return []
+    if RUN_SETTINGS not in names and EXPERT_RUNS[0] in names and _is_run(join(location, EXPERT_RUNS[0])):
+        if is_exported(location):
+            return [join(location, EXPORT)]
+        return [_newest_export(join(location, expert)) for expert in EXPERT_RUNS]
+    if RUN_SETTINGS in names or any(map(EXPORT_NAME.fullmatch, names)):
+        return [_newest_export(location)]
+    return newest_exports(join(location, "train")) if "train" in names else []
+
+
+def is_exported(run: str) -> bool:
+    """Whether the run's export/ has its last weights. It has older ones while a finished run is being extended."""
+    note = read_record(run, f"{EXPORT}/{EXPORT_NOTE}")
+    experts = [join(run, expert) for expert in EXPERT_RUNS]
+    if _is_run(run) or not _is_run(experts[0]):
+        return bool(note) and Storage(run).size(_SUMMARY) is not None
+    checksums = [read_record(each, f"{EXPORT}/{EXPORT_NOTE}").get("weights_checksum") for each in experts]
+    return all(map(is_exported, experts)) and note.get("weights_checksum") == checksums
+
+
+def checkpoint_notes(run: str) -> list[dict[str, Any]]:
+    """Return the notes of the run's checkpoints, the newest first."""
+    notes = [read_record(run, f"checkpoints/{name}/checkpoint.json") for name in Storage(run).children("checkpoints")]
+    return sorted((note for note in notes if "step" in note), key=lambda note: -note["step"])
+
+
+def _is_run(location: str) -> bool:
+    return Storage(location).size(RUN_SETTINGS) is not None
+
+
+def _newest_export(run: str) -> str:
+    if is_exported(run):
+        return join(run, EXPORT)
+    names = list(filter(EXPORT_NAME.fullmatch, Storage(run).children()))
+    notes = concurrently(lambda name: read_record(run, f"{name}/{EXPORT_NOTE}"), names)
+    steps = {name: note["steps"] for name, note in zip(names, notes, strict=True) if "steps" in note}
+    if not steps:
+        if EXPORT in names and not _is_run(run):  # another program's
+            return join(run, EXPORT)
+        raise RequestError(f"The run {run} has no export yet. Repeat its `fvflow train` command to finish it.")
+    newest = max(steps, key=lambda name: (steps[name], name == EXPORT))
+    if newest != EXPORT:
+        log.warning("The run is unfinished, so its newest snapshot is used, of step %d.", steps[newest])
+        return join(run, newest)
+    saved = max((note["step"] for note in checkpoint_notes(run)), default=0)
+    if saved > steps[EXPORT]:
+        raise RequestError(
+            f"The run {run} has been trained on to step {saved}, and its export is still of step {steps[EXPORT]}. "
+            f"Repeat its `fvflow train` command to finish it, or with --max-train-steps {saved} to export that step. "
+            f"For the older weights, give {join(run, EXPORT)}."
+        )
+    return join(run, EXPORT)
+
+
+def file_key(storage: Storage, name: str) -> str:
+    """Key a file by its size and its bytes. Of a large file, only the start, the middle and the end are read."""
+    size = storage.size(name) or 0
+    digest = hashlib.blake2b(str(size).encode(), digest_size=12)
+    with storage.open(name) as stream:
+        start = 0
+        if name.endswith(".safetensors"):  # the header's entries have no fixed order
+            start = min(size, 8 + int.from_bytes(stream.read(8), "little"))
+        if size - start <= 8 * _SAMPLE_BYTES:
+            stream.seek(start)
+            digest.update(stream.read())
+        else:
+            for offset in (start, (start + size) // 2, size - _SAMPLE_BYTES):
+                stream.seek(offset)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def changed_files(export: str, note: Mapping[str, Any]) -> list[str]:
+    """Name the files of an export that someone has edited or replaced since it was written."""
+    storage = Storage(export)
+    written: Mapping[str, str] = note.get("files", {})
+
+    def has_changed(name: str) -> bool:
+        return storage.size(name) is not None and file_key(storage, name) != written[name]
+
+    names = sorted(written)
+    return [name for name, changed in zip(names, concurrently(has_changed, names), strict=True) if changed]
+
+
+def is_export_folder(location: str) -> bool:
+    return bool(EXPORT_NAME.fullmatch(name_of(location)))
