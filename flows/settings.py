@@ -1,7 +1,8 @@
 """The parameters of each flow."""
 
 import os
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -123,6 +124,7 @@ class PipelineSettings(StagedSettings):
     """The settings of all stages. The top level reaches each, and each one's input is the last one's output."""
 
     stages, main_flags = _STAGES, tuple(_STAGES)
+    aliases: ClassVar[Mapping[str, str]] = {"validate": "validation"}
 
     output_dir: Location
     """Receives any curation/, dataset/, train/, validation/ and comparison/, unless a stage names its own."""
@@ -143,7 +145,9 @@ class PipelineSettings(StagedSettings):
         if not isinstance(given, dict):
             return given
         top = (sections := Sections(cls, given)).top
-        top["validation"] = top.pop("validate", None) or top.get("validation")
+        for name in ("train", "validation"):
+            if top.get(name) is False:
+                raise ValueError(f"a run always has its {name} stage. Remove `{name}: false`, or use single commands")
         sections.require("model_path", "output_dir", "curate" if top.get("curate") else "preprocess")
         table = top.get("curate") and join(sections.fill("curate", output_dir=sections.folder("curation")), "clips.csv")
         dataset = sections.fill("preprocess", output_dir=sections.folder("dataset"))
@@ -222,8 +226,10 @@ class ServeSettings(Settings):
     port: int = Field(4200, ge=1, le=65535)
     """The port of the UI and the API, on 127.0.0.1."""
     state_dir: Location | None = None
-    """Where the server's database and the logs are kept. Default: ~/.local/share/fvflow/serve."""
+    """The folder for the server's database, password and logs. Default: ~/.local/share/fvflow/serve."""
     deployments: Location | None = None
     """Your own prefect.yaml, which is deployed at every start. Default: ours, keeping what you changed in the UI."""
     limit: PositiveInt = 1
     """How many runs go on at once. Each uses all of the machine's GPUs unless its parameters say otherwise."""
+    nightly: bool | None = None
+    """Turn the nightly's schedule on, or off with --no-nightly. Default: as you left it, and off at first."""

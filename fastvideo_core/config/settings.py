@@ -66,9 +66,11 @@ def _split_commas(value: Any) -> Any:
 def as_text(value: Any) -> str:
     """Convert one YAML value to text. A key without a value must not become a folder named None."""
     if value is None:
-        raise ValueError("it has no value")
+        raise ValueError("it has no value. In YAML, put quotes around a text such as ~ or null")
+    if isinstance(value, bool):
+        raise ValueError(f"it must be text, not {str(value).lower()}. In YAML, put quotes around a word such as no")
     if isinstance(value, dict | list | tuple | set):
-        raise ValueError("it must be one value. In YAML, put quotes around one that begins with [ or {")
+        raise ValueError("it must be one value. In YAML, put quotes around one that begins with [ or {, or holds ': '")
     return str(value)
 
 
@@ -165,7 +167,12 @@ class Settings(BaseModel):
     @classmethod
     def part_of(cls, wider: "Settings") -> Self:
         """Take just this model's fields from a model that extends it."""
-        return cast(Self, cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields}))
+        values = {name: getattr(wider, name) for name in cls.model_fields}
+        return cast(Self, cls.model_construct(wider.model_fields_set & values.keys(), **values))
+
+    def is_given(self, name: str) -> bool:
+        """Tell whether the user chose a value, even if it equals the default. A blank one is no choice."""
+        return name in self.model_fields_set and getattr(self, name) not in (None, (), [])
 
     @classmethod
     def coerce(cls, given: "Settings | Mapping[str, Any]") -> Self:
@@ -180,7 +187,7 @@ class Settings(BaseModel):
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
-        return cls.parse(read_config(path))
+        return cls.parse(read_config(path, cls))
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
