@@ -22,7 +22,7 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.columnar import embedded_files, is_columnar
 from fastvideo_core.files.file import File, local_file
-from fastvideo_core.files.locations import name_of, redact
+from fastvideo_core.files.locations import name_of, redact_url
 from fastvideo_core.files.streams import cached_copy, open_stream
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def _damage_explained(archive: File) -> Iterator[None]:
         yield
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
         raise RequestError(
-            f"Cannot unpack {redact(archive.url)} ({str(error).splitlines()[0]}). If it is cut short, fetch it again; "
+            f"Cannot unpack {redact_url(archive.url)} ({str(error).splitlines()[0]}). If it is cut short, fetch it again; "
             "if it is encrypted or unusually compressed, unpack it yourself and give the folder."
         ) from None
 
@@ -135,7 +135,7 @@ def _unpack(archive: File, cache: Cache) -> Path:
                     continue
                 if len(sizes) >= limits.MAX_ARCHIVE_MEMBERS or size > shutil.disk_usage(folder).free:
                     raise RequestError(
-                        f"{redact(archive.url)} does not fit in the cache {cache.root} after {len(sizes):,} files. "
+                        f"{redact_url(archive.url)} does not fit in the cache {cache.root} after {len(sizes):,} files. "
                         "Choose a larger disk with --cache-dir, or unpack it yourself and give the folder."
                     )
                 target = folder / "files" / name

@@ -3,15 +3,15 @@
 import os
 import secrets
 import urllib.error
-import urllib.parse
 import urllib.request
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from fastvideo_core.files.backoff import with_backoff
-from fastvideo_core.files.locations import filesystem, is_http, is_local, redact
+from fastvideo_core.files.locations import filesystem, is_http, is_local, redact_url, web_request, without_user_part
 from fastvideo_core.files.observations import observed
 from fastvideo_core.keys import key_of
 
@@ -42,8 +42,9 @@ class File:
 
     @property
     def fingerprint(self) -> str:
-        """A key that is equal only for equal bytes."""
-        return key_of(self.url, self.size, self.stamp, self.offset, self.archive and self.archive.fingerprint)
+        """A key that is equal only for equal bytes. A password stays out of it, since a short one could be guessed."""
+        url = without_user_part(self.url)
+        return key_of(url, self.size, self.stamp, self.offset, self.archive and self.archive.fingerprint)
 
     @property
     def stamp_despite_links(self) -> str:
@@ -90,20 +91,38 @@ def _stat(location: str) -> File | None:
     return listed_file(location, info) if info["type"] == "file" else None
 
 
+class _HeadersForOneOrigin(urllib.request.BaseHandler):
+    """Adds headers to the requests for one scheme, host and port, so that no redirect takes them to another."""
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self._origin = urlsplit(url)[:2]
+        self._headers = headers
+
+    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+        if urlsplit(request.full_url)[:2] == self._origin:
+            for name, value in self._headers.items():
+                request.add_unredirected_header(name, value)
+        return request
+
+    https_request = http_request
+
+
 def _stat_http(url: str) -> File | None:
     """Ask with a one-byte GET, since HEAD does not tell whether ranges work and signed URLs refuse it."""
-    request = urllib.request.Request(
-        urllib.parse.quote(url, safe="%/:?&=@+,;~!$'()*[]"), headers={"Range": "bytes=0-0"}
-    )
+    encoded_url, credentials = web_request(url)
+    request = urllib.request.Request(encoded_url, headers={"Range": "bytes=0-0"})
+    send: Callable[..., Any] = urllib.request.urlopen
+    if credentials:
+        send = urllib.request.build_opener(_HeadersForOneOrigin(encoded_url, credentials)).open
     try:
-        with urllib.request.urlopen(request, timeout=60) as response:
+        with send(request, timeout=60) as response:
             headers, seekable = response.headers, response.status == 206
     except urllib.error.HTTPError as error:
         error.close()
         if error.code in (404, 410):
             return None
         if error.code in (401, 403):
-            raise PermissionError(f"{redact(url)} answered {error.code} {error.reason}") from None
+            raise PermissionError(f"{redact_url(url)} answered {error.code} {error.reason}") from None
         if error.code == 416:  # no first byte
             return File(url, 0, "empty")
         raise

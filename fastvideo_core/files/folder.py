@@ -14,7 +14,7 @@ from fastvideo_core.files.archives import Members
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
-from fastvideo_core.files.locations import is_http, join, redact
+from fastvideo_core.files.locations import is_http, join, redact_url
 
 Value = TypeVar("Value")
 
@@ -102,7 +102,7 @@ class Folder:
             return self._within(self.members.files)
         if is_http(self.location):
             raise RequestError(
-                f"Nothing to read at {redact(self.location)}, and a web server cannot be listed. "
+                f"Nothing to read at {redact_url(self.location)}, and a web server cannot be listed. "
                 "Give the URL of a table, a text file or an archive."
             )
         return listing.tree(self.location)

@@ -1,12 +1,14 @@
 """A location is an absolute local path or an fsspec URL."""
 
+import base64
 import os
 import posixpath
 import re
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit, urlunsplit
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.windows_paths import refuse_windows_path
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -14,9 +16,18 @@ if TYPE_CHECKING:
 REQUESTS_IN_FLIGHT = 64
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
-_USER_INFO = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*@|(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")
-_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]*")
-_SECRET_PARAMETER = re.compile(r"[?&][^=&]*(token|signature|sig|key|secret|password|credential)=", re.IGNORECASE)
+# The user part. Outside the web, a name without a password may be a container's, as in abfs://container@account.
+_USER_PART = re.compile(
+    r"(?:(?<=http://)|(?<=https://))[^/?#\s]*@"
+    r"|(?<=://)[^/?#\s:]*+:[^/?#\s]*@"
+    r"|(?<=://)[^/?#\s:\[]*+:(?!\d*(?:[/?#\s]|$))[^\s@]*+@",  # a password with a slash, which is no port
+    re.IGNORECASE,
+)
+_WEB_QUERY = re.compile(r"(https?://[^\s?#\"]*+)([?#][^\s\"]*+)?", re.IGNORECASE)
+# Outside the web, and after a space in a URL, a question mark may belong to a name. With an equals sign it is a query.
+_ANY_QUERY = re.compile(r"()(\?[^\s\"=?]*+=[^\s\"]*+)")
+_ENDS_A_QUOTED_URL = "'),]>"
+_UNQUOTED_IN_A_URL = "%/:?&=@+,;~!$'()*[]"
 
 
 def scheme(location: str) -> str:
@@ -47,25 +58,73 @@ def absolute(location: str) -> str:
     if not (location := trimmed(location)):
         raise RequestError("the path is empty. If it comes from a shell variable, check that the variable is set.")
     if scheme(location) == "file":
-        location = unquote(urlsplit(location).path)
-    if is_local(location):
-        return os.path.abspath(os.path.expanduser(location))
-    if _USER_INFO.search(location) or _SECRET_PARAMETER.search(location):
+        location = path_of_file_url(location)
+    if redact_url(location) != location:
         raise RequestError(
-            f"{redact(location)} was given with a credential in it, which would be recorded with the run. "
-            "Put credentials in the environment, or download the file first."
+            f"{redact_url(location)} was given with a query, a fragment or a user part. That may be a credential, and "
+            "settings are recorded with the run. If the URL works without that part, leave it out. Otherwise download "
+            "the file first, or put an object store's credentials in the environment."
         )
-    return location.rstrip("/")
+    if not is_local(location):
+        return location.rstrip("/")
+    path = os.path.expanduser(location)
+    refuse_windows_path(path)
+    return os.path.abspath(path)
+
+
+def path_of_file_url(url: str) -> str:
+    parts = urlsplit(url)
+    is_drive = parts.netloc.endswith(":") or "\\" in parts.netloc  # as in file://D:/clips
+    return unquote(parts.netloc + parts.path if is_drive else parts.path)
+
+
+def redact_url(location: str) -> str:
+    """Return a location as it may be written down: a URL without its user part, query and fragment, or a path whole."""
+    if "://" not in location:
+        return location
+    if is_http(location):
+        return re.split(r"[?#]", without_user_part(location), maxsplit=1)[0]
+    return redact(location)
 
 
 def redact(text: str, *, only_secrets: bool = False) -> str:
-    """Remove the passwords and query strings of any URLs in `text`; with `only_secrets`, the queries that hold one."""
+    """Remove the user part, the query and the fragment of every URL in a text, such as an error's message."""
     if "://" not in text:
         return text
-    return _QUERY.sub(
-        lambda url: url[0] if only_secrets and not _SECRET_PARAMETER.search(url[0]) else url[1],
-        _USER_INFO.sub("", text),
-    )
+    text = _WEB_QUERY.sub(_without_query, without_user_part(text))
+    return _ANY_QUERY.sub(_without_query, text)
+
+
+def _without_query(match: re.Match[str]) -> str:
+    query = match[2] or ""
+    punctuation = query[len(query.rstrip(_ENDS_A_QUOTED_URL)) :]
+    return match[1] + punctuation
+
+
+def without_user_part(text: str) -> str:
+    return _USER_PART.sub("", text) if "@" in text else text
+
+
+def web_request(url: str) -> tuple[str, dict[str, str]]:
+    """Return the percent-encoded URL to ask a web server for, and the headers that stand for its user part.
+
+    What is encoded already stays as it is, since a signature covers its exact spelling.
+    """
+    try:
+        parts = urlsplit(url)
+        _ = parts.port  # which is no number if a password has ended the host's name early
+        host = parts.netloc.rpartition("@")[2].encode("idna").decode()
+    except ValueError:
+        raise PermissionError(
+            f"{redact_url(url)} is not a valid URL. In a password, write / as %2F, ? as %3F and # as %23."
+        ) from None
+    path = quote(parts.path, safe=_UNQUOTED_IN_A_URL)
+    query = quote(parts.query, safe=_UNQUOTED_IN_A_URL)
+    headers = {}
+    if parts.username is not None:
+        credentials = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+        headers["Authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
+    return urlunsplit((parts.scheme, host, path, query, "")), headers
 
 
 def join(location: str, *names: str) -> str:
@@ -90,6 +149,9 @@ def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
 
     if is_local(location):
         return fsspec.filesystem("file"), location
+    if is_http(location):
+        url, headers = web_request(location)  # aiohttp drops Authorization when a redirect leaves the origin
+        return fsspec.filesystem("http", use_listings_cache=False, encoded=True, headers=headers), url
     options = {}
     if is_s3(location):
         client = {
@@ -100,5 +162,5 @@ def filesystem(location: str) -> tuple["AbstractFileSystem", str]:
     try:
         fs = fsspec.filesystem(scheme(location), use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:
-        raise RequestError(f"Cannot open {redact(location)}: {error}. Install fsspec's driver for it.") from None
+        raise RequestError(f"Cannot open {redact_url(location)}: {error}. Install fsspec's driver for it.") from None
     return fs, fs._strip_protocol(location)

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, cast
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
-from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3, name_of, redact
+from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3, name_of, redact_url
 
 HEADER_BLOCK = 1 << 16
 BULK_BLOCK = 1 << 24
@@ -68,7 +68,7 @@ def read_in_bulk(stream: BinaryIO) -> None:
 def download(file: File, target: Path) -> None:
     target.write_bytes(b"")  # an earlier attempt may have left a part
     if file.size > (free := shutil.disk_usage(target.parent).free):
-        needed = f"{redact(file.url)} has {file.size:,} bytes, and {free:,} are free"
+        needed = f"{redact_url(file.url)} has {file.size:,} bytes, and {free:,} are free"
         raise OSError(errno.ENOSPC, f"No space left in {target.parent}: {needed}")
     if file.offset is None:
         fs, path = filesystem(file.url)
@@ -82,7 +82,7 @@ def download(file: File, target: Path) -> None:
         with open_stream(file, BULK_BLOCK) as stream, target.open("wb") as output:
             shutil.copyfileobj(stream, output, BULK_BLOCK)
     if file.size >= 0 and target.stat().st_size != file.size:
-        raise OSError(f"received {target.stat().st_size} of the {file.size} bytes of {redact(file.url)}")
+        raise OSError(f"received {target.stat().st_size} of the {file.size} bytes of {redact_url(file.url)}")
 
 
 def cached_copy(file: File, cache: Cache) -> Path:

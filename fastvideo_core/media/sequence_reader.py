@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from fastvideo_core.files.file import File
-from fastvideo_core.files.locations import name_of, redact
+from fastvideo_core.files.locations import name_of, redact_url
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.files.streams import open_stream
 from fastvideo_core.files.text import storable
@@ -53,5 +53,5 @@ def _opened(file: File) -> Iterator[PictureReader]:
             with open_picture(stream) as picture:
                 yield picture
     except RejectedError as error:
-        which = storable(name_of(redact(file.url))) if file.offset is None else "in the archive"
+        which = storable(name_of(redact_url(file.url))) if file.offset is None else "in the archive"
         raise RejectedError(error.rejection.reason, f"Its picture {which}: {error.rejection.detail}") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.locations import redact
+from fastvideo_core.files.locations import is_http, redact, redact_url
 from fastvideo_core.files.text import storable
 from fastvideo_core.records.schemas import SCHEMAS
 from fastvideo_core.sources.columns import is_blank
@@ -70,4 +70,4 @@ def _converted(cell: Any, kind: str) -> Any:
     if kind != "str":
         return _FLAGS[str(cell).strip().lower()] if kind == "bool" else int(cell) if kind == "int" else float(cell)
     text = json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else str(cell)
-    return storable(redact(text, only_secrets=True))
+    return storable(redact(redact_url(text) if is_http(text) else text))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
+from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.folder import loose
@@ -16,18 +17,34 @@ from fastvideo_core.samples.settings import ScreeningSettings, is_list_file
 from fastvideo_core.sources.entry import Entry, Reader, Unused
 
 PLACEHOLDER = "[trigger]"
+# [trigger], and what people write for it: [Trigger Word], {trigger}, {{trigger_word}}, <trigger>.
+_PLACEHOLDER = re.compile(
+    r"(?:\$?\{{1,2}|\[{1,2}|[<［【]) ?trigger(?:[ _-]?(?:word|phrase|token))? ?(?:\}{1,2}|\]{1,2}|[>］】])",
+    re.IGNORECASE,
+)
 
 
 def with_trigger_word(caption: str, word: str | None) -> str:
     """Put the word in the placeholder's place, or else before a caption that lacks it."""
-    if not word or not caption:
-        return caption
     caption = filled_in(caption, word)
-    return caption if has_word(caption, word) else f"{word}, {caption}"
+    if not word or not caption or has_word(caption, word):
+        return caption
+    return f"{word}, {caption}"
 
 
-def filled_in(prompt: str, word: str | None) -> str:
-    return prompt.replace(PLACEHOLDER, word) if word else prompt
+def filled_in(prompt: str, word: str | None, remedy: str = "Give the word with --trigger-word.") -> str:
+    """Put the trigger word in place of each placeholder. Without a word, refuse a prompt that has one."""
+    if word:
+        return _PLACEHOLDER.sub(lambda _: word, prompt)
+    if placeholder := _PLACEHOLDER.search(prompt):
+        raise RequestError(
+            f'"{shortened(prompt, 100)}" has the placeholder {placeholder[0]}, and no trigger word is known. {remedy}'
+        )
+    return prompt
+
+
+def has_placeholder(prompt: str) -> bool:
+    return bool(_PLACEHOLDER.search(prompt))
 
 
 def has_word(text: str, word: str) -> bool:

@@ -76,6 +76,14 @@ def structured(cell: Any) -> Any:
         return cell
 
 
+def single(cell: Any) -> Any:
+    """Return the item of a list of one, also of a printed list. An empty list is blank, and other cells stay."""
+    items = structured(cell)
+    if not isinstance(items, list) or len(items) > 1:
+        return cell
+    return items[0] if items else None
+
+
 def captions_in(value: Any, where: str, depth: int = 0) -> tuple[str, ...]:
     """Return a cell's non-empty captions: one, or several in a list, a printed list or an object."""
     if isinstance(value, str):

@@ -18,7 +18,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.locations import is_http, is_local, join, name_of, parent, redact
+from fastvideo_core.files.locations import is_http, is_local, join, name_of, parent, redact_url
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources.columns import CAPTION_COLUMNS, captions_in
 from fastvideo_core.sources.entry import (
@@ -87,7 +87,7 @@ def _expand(location: str) -> list[tuple[str, File | None]]:
         spans = [sorted(map(int, ends)) for ends in _BRACE_RANGE.findall(location)]
         if math.prod(last - first + 1 for first, last in spans) > limits.MAX_VALUES:
             raise RequestError(
-                f"{redact(location)} is past the limit of {limits.MAX_VALUES:,} files. Narrow its range."
+                f"{redact_url(location)} is past the limit of {limits.MAX_VALUES:,} files. Narrow its range."
             )
         numbers = (str(number).zfill(len(match[1])) for number in range(spans[0][0], spans[0][1] + 1))
         return [each for number in numbers for each in _expand(location.replace(match[0], number, 1))]
@@ -120,7 +120,7 @@ def _read(source: LayoutInput) -> list[Entry]:
         unpacked = _without_wrapper(Folder("", archives.members(document.file, reader.cache)))
         return read_input(LayoutInput(unpacked, replace(reader, archives=reader.archives + 1)))
     if not source.files and not (folder := source.folder).refused:
-        where = "The archive" if folder.members else f"The input {redact(folder.location)}"
+        where = "The archive" if folder.members else f"The input {redact_url(folder.location)}"
         remedy = HUB_ACCESS if folder.location.startswith("hf://") else "Check the path, and that its disk is mounted."
         raise RequestError(f"{where} is empty or does not exist. {remedy}")
     layouts = {name: LAYOUTS.load(name) for name in LAYOUTS.names}

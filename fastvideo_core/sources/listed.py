@@ -12,7 +12,7 @@ from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder, loose
 from fastvideo_core.files.listing import is_clutter, tree_instead_of
-from fastvideo_core.files.locations import absolute, is_http, is_local, join, redact, scheme
+from fastvideo_core.files.locations import absolute, is_http, is_local, join, redact_url, scheme
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources.addresses import packed_files
@@ -85,7 +85,7 @@ def within(folder: str, listed: Sequence[Listed]) -> list[Listed]:
 def _entries(listed: Sequence[Listed], paths: Sequence[str], found: Mapping[str, Found]) -> list[Entry]:
     entries = []
     for path, (_, captions, details, problem) in zip(paths, listed, strict=True):
-        name, file = found.get(path) or (redact(path), _missing(path))
+        name, file = found.get(path) or (redact_url(path), _missing(path))
         if isinstance(file, File):
             entries.append(Entry(storable(name), captions, file, problem, details))
         else:
@@ -97,7 +97,7 @@ def _entries(listed: Sequence[Listed], paths: Sequence[str], found: Mapping[str,
 
 def _found(folder: Folder, paths: Sequence[str]) -> dict[str, Found]:
     answers = _looked_up({path for path in paths if scheme(path) or path.startswith("/")})
-    found: dict[str, Found] = {path: (redact(path), answer) for path, answer in answers if answer is not None}
+    found: dict[str, Found] = {path: (redact_url(path), answer) for path, answer in answers if answer is not None}
     relative = [path for path in paths if path and not scheme(path) and not path.startswith("/")]
     found |= folder.find(relative)
     refused = folder.refused

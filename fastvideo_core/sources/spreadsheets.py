@@ -1,10 +1,11 @@
-"""The cells of a table that people edit in a spreadsheet: its `keep` column, and text that must stay text."""
+"""A table that people edit in a spreadsheet: its `keep` column, its totals, and text that must stay text."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.sources.columns import is_blank
+from fastvideo_core.sources.columns import is_blank, single
 
 KEEP = "keep"
 
@@ -20,10 +21,32 @@ _NO_TEXT = re.compile(
     r"[^a-z]*)?)$)",
     re.IGNORECASE | re.ASCII,
 )
+_TOTAL = re.compile(
+    r"(?:(?:grand|sub)[ -]?)?(?:totals?|totale|totaal|totalt|total général|total general|total geral|sum|summe|summa"
+    r"|suma|somme|gesamt|gesamtsumme|gesamtergebnis|ergebnis|razem|celkem|toplam|итог|итого|всего|合计|总计|汇总|合計"
+    r"|總計|総計|集計|합계|총계)\s*[:：]?(?:\s*\(?\d+(?: \w+)?\)?)?",
+    re.IGNORECASE,
+)
+_STATISTIC = re.compile(r"(?:average|mean|median|count|min|max)\s*:?", re.IGNORECASE)
+_FIGURE = re.compile(r"[-+]?\d[\d\s.,:'%]*+(?:e[-+]?\d+)?|#[A-Z/0]+[!?]?", re.IGNORECASE)
+
+
+def is_total_row(cells: Iterable[str]) -> bool:
+    """Recognise the row that a spreadsheet adds below a table: a label such as Total, and otherwise only figures."""
+    labels = list[str]()
+    has_figure = False
+    for cell in filter(None, map(str.strip, cells)):
+        if _FIGURE.fullmatch(cell):
+            has_figure = True
+        elif _TOTAL.fullmatch(cell) or _STATISTIC.fullmatch(cell):
+            labels.append(cell)
+        else:
+            return False
+    return any(has_figure or _TOTAL.fullmatch(label) for label in labels)
 
 
 def keep_in(cell: Any) -> bool | None:
-    return _TRUTHS.get(str(cell).strip().lower())
+    return _TRUTHS.get(str(single(cell)).strip().lower())
 
 
 def is_kept(cell: Any, table: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
 from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.locations import redact
+from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.entry import IMAGE_SUFFIXES, Document, Entry, Reader, Unused, is_media, suffix_of
@@ -136,7 +136,7 @@ class Table:
     def _media_columns(self) -> list[str]:
         def holds_media(name: str) -> bool:
             cells = (cell for row in self._rows[:_LOOKED_AT] if not columns.is_blank(cell := row.get(name)))
-            return any(isinstance(cell, Embedded) or is_media(redact(_path(cell))) for cell in cells)
+            return any(isinstance(cell, Embedded) or is_media(redact_url(_path(cell))) for cell in cells)
 
         return [name for name in self._names if name not in self._captions and holds_media(name)]
 
@@ -177,7 +177,11 @@ class Table:
             file, why = members.files.get(cell.member), members.refused.get(cell.member)
             if file or why:
                 name = posixpath.basename(cell.path.replace("\\", "/")) or posixpath.basename(cell.member)
-                found[_path(cell)] = storable(f"{self._document.name}/{redact(name)}"), file, why and archive_limit(why)
+                found[_path(cell)] = (
+                    storable(f"{self._document.name}/{redact_url(name)}"),
+                    file,
+                    why and archive_limit(why),
+                )
             else:
                 row[column] = cell.path
         return found
@@ -204,7 +208,7 @@ def _is_picture(row: dict[str, Any], cell: Any, names: Sequence[str]) -> bool:
         return suffix_of(cell.path) in IMAGE_SUFFIXES or any(
             row.get(name) is cell and "image" in name for name in names
         )
-    return suffix_of(redact(_path(cell))) in IMAGE_SUFFIXES
+    return suffix_of(redact_url(_path(cell))) in IMAGE_SUFFIXES
 
 
 def _path(cell: Any) -> str:

@@ -11,6 +11,7 @@ from fastvideo_core.files.text import parse_json
 from fastvideo_core.sources.columns import CAPTION_COLUMNS
 from fastvideo_core.sources.delimited import column_key, read_delimited
 from fastvideo_core.sources.entry import Document, Reader, check_table_size, is_media, suffix_of
+from fastvideo_core.sources.spreadsheets import is_total_row
 
 TableRow = dict[str, Any]
 
@@ -43,7 +44,8 @@ def read_table(
     elif suffix in (".json", ".jsonl", ".ndjson"):
         rows = _read_json(reader.text(document.name, document.file), document.name, [*known_columns, *rarer])
     else:
-        return read_delimited(reader.text(document.name, document.file), document.name, known_columns, rarer)
+        rows = read_delimited(reader.text(document.name, document.file), document.name, known_columns, rarer)
+        return [row for row in rows if not is_total_row(row.values())]
     keys = {header: column_key(header) for header in {header for row in rows for header in row}}
     return [{keys[header]: value for header, value in row.items()} for row in rows]
 

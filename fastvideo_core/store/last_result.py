@@ -9,7 +9,7 @@ from typing import Any
 
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.listing import still_hold
-from fastvideo_core.files.locations import redact
+from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def remember(storage: Storage, name: str, request: str, seen: Observations, result: dict[str, Any]) -> None:
     """`request` is a key of all that decides the result, apart from the files that were seen."""
-    if not seen.are_complete or any(redact(location) != location for _, location in seen.answers):
+    if not seen.are_complete or any(redact_url(location) != location for _, location in seen.answers):
         return
     answers = [[*asked, answer] for asked, answer in seen.answers.items()]
     record = json.loads(json.dumps({"request": request, "answers": answers, "result": result}))

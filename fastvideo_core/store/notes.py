@@ -97,6 +97,7 @@ class Index:
     shapes: list[list[int]] = field(default_factory=list)  # the distinct [C, t, h, w] of its latents; not in format 1
     shape_of_row: list[int] = field(default_factory=list)
     video_of_row: list[str] = field(default_factory=list)  # each one's `video_key`; not in format 1
+    digest_of_row: list[str] = field(default_factory=list)  # the start of its clip's digest; not in 0.1.0 or 0.2.0
 
     @property
     def lines(self) -> list[Any]:

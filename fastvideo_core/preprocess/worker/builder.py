@@ -103,6 +103,7 @@ class ShardBuilder:
             shapes=distinct,
             shape_of_row=list(map(distinct.index, shapes)),
             video_of_row=[video_key(each.file_name) for each in job.samples if each.clip],
+            digest_of_row=[each.clip.digest[:12] for each in job.samples if each.clip and each.clip.digest],
         )
         shard = Shard(name=job.name, rows=len(rows), failed=len(failed))
         if failed:

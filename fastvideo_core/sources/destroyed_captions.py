@@ -1,0 +1,82 @@
+"""Recognising a caption that a spreadsheet or a wrong encoding has destroyed."""
+
+import re
+
+# What Excel, LibreOffice and Google Sheets save in place of a formula's value, in their most used languages.
+_SPREADSHEET_ERRORS = (
+    "#NAME? #REF! #VALUE! #N/A #DIV/0! #NULL! #NUM! #SPILL! #CALC! #FIELD! #BLOCKED! #CONNECT! #BUSY! #UNKNOWN! "
+    "#GETTING_DATA #ERROR! #WERT! #BEZUG! #NV #ZAHL! #ÜBERLAUF! #NOM? #VALEUR! #NOMBRE! #NUL! #¿NOMBRE? #¡REF! "
+    "#¡VALOR! #¡DIV/0! #¡NUM! #N/D #NOME? #VALOR! #VALORE! #RIF! #NAAM? #WAARDE! #VERW! #N/B #NAZWA? #ADR! #ARG! "
+    "#NAMN? #NAVN? #NIMI? #NÁZEV? #NÉV? #AD? #ИМЯ? #ССЫЛКА! #ЗНАЧ! #Н/Д #ДЕЛ/0!"
+).split()
+_ERROR_VALUE = re.compile(
+    rf"(?:^|, ?)({'|'.join(map(re.escape, _SPREADSHEET_ERRORS))}|Err:[57]\d\d|#{{3,}}+)(?:,|$)",
+)
+
+# UTF-8 that was read as Windows-1252: each character became a lead byte and one to three continuation bytes.
+# A single such sequence can be honest, as in the German „Fuß“, so only the telling ones count by themselves.
+_CONTINUATION = "[\x80-\xbf€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ]"
+_SEQUENCE = f"(?:[Â-ß]{_CONTINUATION}|[à-ï]{_CONTINUATION}{{2}})"
+_GARBLED = re.compile(f"(?<![A-Z])[ÂÃ]{_CONTINUATION}|[a-z][ÄÅ]{_CONTINUATION}|â€|ðŸ|ï¿½|{_SEQUENCE}{{2}}")
+
+_URL = re.compile(r"(?:://|www\.)\S+")
+_QUESTION_MARKS = re.compile(r"\?+")
+_MOST_FOR_EMPHASIS = 3
+_OPENING_QUOTES = "\"'“‘«(["
+_CLOSING_QUOTES = "\"'”’»)]"
+
+
+def why_destroyed(caption: str) -> str | None:
+    """Return a sentence with the cause and the remedy if the caption is destroyed, and None if it is sound."""
+    caption = caption.strip()
+    if "\ufffd" in caption:
+        return (
+            "Its caption has the character \ufffd, which stands for text that was read in the wrong encoding. "
+            "Restore the caption, and save its file as UTF-8."
+        )
+    if ("#" in caption or "Err:" in caption) and (error := _ERROR_VALUE.search(caption)):
+        return (
+            f"Its caption is a spreadsheet's error value, {error[1][:20]}. Restore the caption. If it begins with "
+            "=, + or -, type an apostrophe before it, or the spreadsheet takes it for a formula."
+        )
+    if not caption.isascii() and (garbled := _GARBLED.search(caption)):
+        return (
+            f"Its caption has {garbled[0]!r}, which is what UTF-8 looks like after it was read in the wrong encoding. "
+            "Restore the caption, and open and save its file as UTF-8."
+        )
+    if "?" in caption and _has_lost_letters(caption):
+        return (
+            "Its caption has question marks in place of letters, as when a spreadsheet saves a plain CSV. Restore the "
+            "caption, and save its file as 'CSV UTF-8'. If the question marks are meant, put a word right before "
+            "them and a space after them."
+        )
+    return None
+
+
+def _has_lost_letters(caption: str) -> bool:
+    """A program that saves in a legacy encoding writes one question mark for each character that the encoding lacks."""
+    if caption.encode("cp1252", "replace").count(b"?") > caption.count("?"):
+        return False  # its other scripts have survived
+    text = _URL.sub("", caption)
+    letters = sum(character.isalpha() for character in text)
+    if not letters:
+        return "?" in text
+    return any(_stands_for_letters(marks, letters) for marks in _QUESTION_MARKS.finditer(text))
+
+
+def _stands_for_letters(marks: re.Match[str], letters_in_caption: int) -> bool:
+    """Tell a run of question marks from one that ends a question, by what lies on each side of it."""
+    count = len(marks[0])
+    before = marks.string[max(0, marks.start() - 2) : marks.start()].rjust(2)
+    after = marks.string[marks.end() : marks.end() + 1] or " "
+    if after.islower():  # Krak?w
+        return True
+    if before[1].isalnum() or before[1] in "!)]”’»":  # What??? Or else a trigger word before a lost sentence
+        return count > max(2 * _MOST_FOR_EMPHASIS, letters_in_caption)
+    if count > _MOST_FOR_EMPHASIS:
+        return True
+    if before[1] in _OPENING_QUOTES and after in _CLOSING_QUOTES:  # a sign that says "???"
+        return False
+    if before.strip() in ("", ","):  # a whole item of a list of tags
+        return count > 1 or after == "," or marks.end() == len(marks.string)
+    return count > 1 and marks.end() < len(marks.string)  # French puts a space before its question marks
