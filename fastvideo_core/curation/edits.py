@@ -1,111 +1,120 @@
-"""Laying the user's edits over the clips that were found."""
+"""Laying the user's edits over the clips that were found. An edit belongs to seconds of a video's content."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from fastvideo_core.curation.clip import CuratedClip, Range
-from fastvideo_core.curation.table import SavedRow, checksum, in_windows_1252
-from fastvideo_core.files.locations import is_local, join
+from fastvideo_core.curation.clip import ADDED, NOT_IN_INPUT, WHOLE_VIDEO, CuratedClip, Range, remaining_seconds
+from fastvideo_core.curation.matching import Found, match_rows
+from fastvideo_core.curation.stored_table import SavedTable
 from fastvideo_core.media.probe import Crop
 
 Measure = Callable[[Range | None, Crop | None, CuratedClip], CuratedClip]
 
-_SAME_RANGE = 50  # milliseconds
+_WAITING = "The input no longer has this footage. The row stays, so that your edits apply if it comes back."
 
 
-def with_edits(
-    found: Mapping[str, Sequence[CuratedClip]],
-    saved: Sequence[SavedRow],
-    written: Collection[str],
-    folder: str,
-    measure: Measure,
-) -> tuple[list[CuratedClip], int]:
-    """Return all clips, and how many the user has deleted; those come back as dropped.
-
-    `found` has each file's clips, and `written` the origins of the rows that the table had.
-    """
-    by_digest, by_file = defaultdict[str, list[str]](list), defaultdict[str, list[SavedRow]](list)
-    for name, clips in found.items():
-        by_digest[clips[0].digest].append(name)
-    for row in saved:
-        name = row.clip.file_name
-        name = name if name in found or name.startswith("/") or not is_local(name) else join(folder, name)
-        moved = by_digest.get(row.clip.digest) if row.clip.digest and name not in found else None
-        by_file[min(moved, key=lambda each: -_common_ending(each, name)) if moved else name].append(row)
-
-    merged, deleted = list[CuratedClip](), 0
-    for name in sorted({*found, *by_file}):
-        own = [_against(row, name, found.get(name, ())) for row in by_file.get(name, ())]
-        clips = _merged(found.get(name, ()), own, measure)
-        for clip in clips:
-            is_deleted = (
-                not clip.edits and clip.origin_key in written and all(each.origin != clip.origin for each in own)
-            )
-            deleted += is_deleted
-            merged.append(replace(clip, edits={"keep": False}) if is_deleted else clip)
-    return merged, deleted
+def with_edits(found: Found, table: SavedTable, measure: Measure) -> list[CuratedClip]:
+    """Return every clip in the table's order. A deleted row comes back as dropped."""
+    matched = match_rows(found, table)
+    clips = []
+    for name, found_in_file in found.items():
+        rows = [replace(row, file_name=name) for row in matched.by_file.get(name, ())]
+        clips += _clips_of_video(found_in_file, rows, measure) if rows else found_in_file
+    for row in matched.without_video:
+        if (row.edits or row.other_cells) and (row.digest or not row.was_deleted):
+            caption_by = "user" if "caption" in row.edits else row.caption_by
+            clips.append(replace(row, reason=NOT_IN_INPUT, detail=_WAITING, caption_by=caption_by))
+    return sorted(clips, key=lambda clip: (clip.file_name, clip.reason != NOT_IN_INPUT, clip.range or Range(0, 0)))
 
 
-def _common_ending(first: str, second: str) -> int:
-    return next((at for at, (a, b) in enumerate(zip(first[::-1], second[::-1], strict=False)) if a != b), len(first))
+def _clips_of_video(found: Sequence[CuratedClip], rows: Sequence[CuratedClip], measure: Measure) -> list[CuratedClip]:
+    """An edited row keeps its seconds whatever cuts are found later, and the other clips are trimmed around it."""
+    rows = [each for row in rows for each in _for_each_shot(row, found)]
+    untouched = _by_origin([row for row in rows if not row.edits])
+    unclaimed = _by_origin(found)
+    edited = []
+    claimed = list[Range]()  # the seconds of edited rows that are no longer one of the clips found
+    for row in (each for each in rows if each.edits):
+        same_clips = unclaimed.get(row.origin, [])
+        same_rows = untouched.get(row.origin, [])
+        like = max(found, key=lambda clip: (row.origin or row.range or WHOLE_VIDEO).overlap(clip.range or WHOLE_VIDEO))
+        if len(same_clips) > len(same_rows):
+            # An input may list the same seconds with several crops.
+            other_crops = [each.crop for each in same_rows]
+            like = max(same_clips, key=lambda clip: (clip.crop == row.crop, clip.crop not in other_crops))
+            same_clips.remove(like)
+        elif row.origin and (same_rows or row.origin == ADDED):
+            row = _as_added(row)
+        elif row.origin:
+            claimed.append(row.origin)
+        edited.append(_edited(row, like, measure))
+
+    dropped = [clip.range or WHOLE_VIDEO for clip in edited if clip.is_dropped_by_user and "range" in clip.edits]
+    clips = []
+    for clip in (each for same_clips in unclaimed.values() for each in same_clips):
+        for piece in _trimmed(clip, claimed + dropped, measure):
+            same_rows = [row for row in untouched.get(piece.origin, ()) if row.crop == piece.crop]
+            clips.append(_carried_over(piece, same_rows or untouched.get(piece.origin, []), rows))
+    for clip in edited:
+        has_own_seconds = "range" in clip.edits or "keep" in clip.edits
+        clips += [clip] if has_own_seconds else _trimmed(clip, dropped, measure)
+    return clips
 
 
-def _against(row: SavedRow, file_name: str, found: Sequence[CuratedClip]) -> CuratedClip:
-    """A row that does not say how it was written is compared with the clip that it stands for."""
-    clip = replace(row.clip, file_name=file_name)
-    if not row.edition and not found:  # such as a row of totals
-        return replace(clip, edits={name: it for name, it in clip.edits.items() if name != "keep"})
-    if row.edition or not (ours := next((each for each in found if _is_near(each.range, clip.range)), None)):
-        return clip
-    same = {"range": True, "crop": clip.crop == ours.crop, "keep": clip.keep == ours.keep}
-    same["caption"] = checksum(clip.caption) in map(checksum, ("", ours.caption, in_windows_1252(ours.caption)))
-    return replace(clip, origin=ours.origin, edits={name: it for name, it in clip.edits.items() if not same[name]})
+def _by_origin(clips: Sequence[CuratedClip]) -> dict[Range | None, list[CuratedClip]]:
+    groups = defaultdict[Range | None, list[CuratedClip]](list)
+    for clip in clips:
+        groups[clip.origin].append(clip)
+    return groups
 
 
-def _is_near(first: Range | None, second: Range | None) -> bool:
-    if not first or not second:
-        return first == second
-    return all(abs(a - b) <= _SAME_RANGE for a, b in zip(first, second, strict=True))
+def _for_each_shot(row: CuratedClip, found: Sequence[CuratedClip]) -> list[CuratedClip]:
+    """The one row of a video that could not be read stands for all of its shots, once it can be."""
+    if row.origin or "range" in row.edits or any(clip.origin is None for clip in found):
+        return [row]
+    return [replace(row, range=clip.range, origin=clip.origin) for clip in found]
 
 
-def _merged(found: Sequence[CuratedClip], saved: Sequence[CuratedClip], measure: Measure) -> list[CuratedClip]:
-    """An edited row keeps its range whatever is found later, and takes the place of what lies mostly within it."""
-    untouched = {each.origin: each for each in saved if not each.edits}
-    edited, by_origin = [each for each in saved if each.edits], {each.origin: each for each in found}
-    taken = [each.origin for each in edited if each.origin not in untouched]
-    clips = [
-        _carried_on(each, untouched.get(each.origin, each))
-        for each in found
-        if not any(_covers(origin, each.origin) for origin in taken)
-    ]
-    clips += (_edited(each, by_origin.get(each.origin), found, measure) for each in edited)
-    return sorted(clips, key=lambda each: each.range or Range(0, 0))
+def _as_added(row: CuratedClip) -> CuratedClip:
+    """A copy of a row is a clip of its own, and takes nothing from the others unless it is dropped."""
+    origin = row.range if row.is_dropped_by_user else ADDED
+    return replace(row, origin=origin, edits={**row.edits, "range": row.range})
 
 
-def _carried_on(clip: CuratedClip, saved: CuratedClip) -> CuratedClip:
-    """Keep the user's own columns; and a model's caption, though this run may have no captioner."""
-    if saved.caption_by.startswith("model:") and not clip.caption:
-        clip = replace(clip, caption=saved.caption, caption_by=saved.caption_by)
-    return replace(clip, other_cells={**saved.other_cells, **clip.other_cells}) if saved.other_cells else clip
+def _edited(row: CuratedClip, like: CuratedClip, measure: Measure) -> CuratedClip:
+    """Apply a row's edits to `like`, the clip that is nearest to it."""
+    span = row.edits.get("range", row.origin)
+    crop = row.edits.get("crop", like.crop)
+    clip = like if (span, crop) == (like.range, like.crop) else measure(span, crop, like)
+    clip = replace(_carried_over(clip, [row], [row]), origin=row.origin, edits=row.edits, was_deleted=row.was_deleted)
+    if row.is_dropped_by_user:
+        clip = replace(clip, duplicate_of=row.duplicate_of)
+    if "caption" in row.edits:
+        clip = replace(clip, caption=row.edits["caption"], caption_by="user")
+    return clip
 
 
-def _covers(edited: Range | None, other: Range | None) -> bool:
-    return edited == other or bool(edited and other and 2 * edited.overlap(other) > other.end - other.start)
+def _trimmed(clip: CuratedClip, taken: Sequence[Range], measure: Measure) -> Iterator[CuratedClip]:
+    """Yield what is left of a clip without these seconds."""
+    if not clip.range or clip.shot is None:
+        yield clip
+        return
+    for span in remaining_seconds(clip.range, taken):
+        if span == clip.range:
+            yield clip
+        elif (piece := measure(span, clip.crop, clip)).shot is not None:  # it has at least one frame
+            yield replace(piece, origin=span)
 
 
-def _edited(
-    saved: CuratedClip, same: CuratedClip | None, found: Sequence[CuratedClip], measure: Measure
-) -> CuratedClip:
-    edits = saved.edits
-    if not found:
-        clip = replace(
-            saved, reason="not_in_input", detail="The input no longer has this file. Its row stays for your edits."
-        )
-    else:
-        shared = saved.origin or Range(0, 0)
-        like = same or max(found, key=lambda each: shared.overlap(each.range) if each.range else 0)
-        span, crop = edits.get("range", saved.origin), edits.get("crop", like.crop)
-        clip = like if (span, crop) == (like.range, like.crop) else measure(span, crop, like)
-        clip = replace(_carried_on(clip, saved), origin=saved.origin, edits=edits)
-    return replace(clip, caption=edits["caption"], caption_by="user") if "caption" in edits else clip
+def _carried_over(clip: CuratedClip, same_rows: Sequence[CuratedClip], rows: Sequence[CuratedClip]) -> CuratedClip:
+    """Give a clip what the table had for its seconds: the user's own columns, and a model's caption."""
+    if same_rows and not clip.caption and same_rows[0].caption_by.startswith("model:"):
+        clip = replace(clip, caption=same_rows[0].caption, caption_by=same_rows[0].caption_by)
+    earlier = same_rows[:1] or [row for row in rows if row.shares_seconds(clip.range)]
+    cells = defaultdict[str, dict[str, None]](dict)
+    for row in earlier:
+        for column, cell in row.other_cells.items():
+            cells[column].update(dict.fromkeys(cell.split("; ") if len(earlier) > 1 else [cell]))
+    clip = clip.with_cells({column: "; ".join(values) for column, values in cells.items()})
+    return replace(clip, was_kept=bool(earlier) and all(row.keep for row in earlier))

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from fastvideo_core.curation import scan
 from fastvideo_core.curation.scan import Scan, packed, unpacked
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.limits import MAX_TABLE_BYTES
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
@@ -30,7 +31,7 @@ _DAMAGED = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFErro
 
 
 class Record(BaseModel, frozen=True):
-    """What a run leaves for the next, and for the report. Only `rows` and `captions` cannot be worked out again."""
+    """What a run leaves for the next, and for the report. Only `captions` cannot be worked out again."""
 
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any] = {}
@@ -39,8 +40,8 @@ class Record(BaseModel, frozen=True):
     digests: dict[str, str] = {}  # by the files' fingerprints
     table: str = ""  # the SHA-256 of the bytes that were written
     columns: list[str] = []  # ours among them
-    edition: int = 0  # which grows when rows are added
-    rows: dict[str, int] = {}  # the first edition of each one's origin, by which a deleted one is noticed
+    edition: int = 0  # of the table. It grows whenever the rows change
+    rows: dict[str, int] = {}  # only in format 2: a checksum of each row, and the first edition that had it
     captions: dict[str, str] = {}  # those that a spreadsheet could spoil, by their checksums
 
 
@@ -100,6 +101,11 @@ class CurationFolder:
         self.storage.write(RECORD, record.model_dump_json().encode())
 
     def table(self) -> bytes | None:
+        if (size := self.storage.size(TABLE) or 0) > MAX_TABLE_BYTES:
+            raise RequestError(
+                f"{self.storage.root}/{TABLE} has {size:,} bytes, which is past the limit of {MAX_TABLE_BYTES:,}. "
+                f"If it is damaged, restore it from {EDITED_TABLES}, or delete it, which gives up your edits."
+            )
         with suppress(FileNotFoundError):
             return self.storage.read(TABLE)
         return None

@@ -68,7 +68,7 @@ class Curation:
         self._findings = Findings(videos, settings, folder, self._table.record.digests)
         self._warnings = unused_files.warnings
         self._decoded, self._captioned, self._failed_in_a_row = set[str](), 0, 0
-        self._chosen: tuple[Any, list[CuratedClip], int] | None = None
+        self._chosen: tuple[bytes | None, list[CuratedClip]] | None = None
 
     def mark_folder(self) -> None:
         """Read the record again under the lease; a new folder gets one, which tells what it is."""
@@ -88,7 +88,7 @@ class Curation:
         if step not in self.models and not (step == "caption" and self._served):
             return deque()
         table = self._folder.table()
-        wanted = self._to_embed(self._edited(table)[0]) if step == "embed" else self._to_caption(self._choose(table)[0])
+        wanted = self._to_embed(self._edited(table)) if step == "embed" else self._to_caption(self._choose(table))
         return _batches(
             item for item in {each.key: each for each in wanted.values()}.values() if item.key not in self._values
         )
@@ -121,17 +121,20 @@ class Curation:
 
     def publish(self, *, is_final: bool = True) -> CurationSummary:
         """Write the table, with the edits that it has by now. Unless `is_final`, a missing caption is no failure."""
-        before, clips, deleted, root = None, list[CuratedClip](), 0, self.settings.output_dir
+        root = self.settings.output_dir
+        before = None
+        clips = list[CuratedClip]()
         while (now := self._folder.table()) != before or not clips:  # the user may save while we choose
-            before, (chosen, deleted) = now, self._choose(now)
-            clips = self._with_captions(chosen, is_final=is_final)
+            before = now
+            clips = self._with_captions(self._choose(now), is_final=is_final)
         if not self.lease.is_held():
             raise WorkError(f"Another run has taken over {root}. Wait for it, and run again.")
-        said = [f"{deleted:,} rows that you deleted are back, with keep false."] * bool(deleted)
+        listed = [clip for clip in clips if clip.is_listed]
+        warnings = list(self._warnings)
+        if deleted := sum(clip.was_deleted for clip in listed):
+            warnings.append(f"{deleted:,} rows that you deleted are back, with keep false.")
         counts = {"videos": len(self._findings.videos), "decoded": len(self._decoded), "captioned": self._captioned}
-        summary = CurationSummary.of(
-            clips, [*self._warnings, *said], **counts, output_dir=root, table=self._table.location
-        )
+        summary = CurationSummary.of(listed, warnings, **counts, output_dir=root, table=self._table.location)
         settings = self.settings.model_dump(mode="json") | {"captioner_model": self._served or None}
         recorded = {"settings": settings, "summary": summary.model_dump(), "digests": self._findings.digests}
         self._table.write(clips, before, **recorded, is_final=is_final)
@@ -145,14 +148,14 @@ class Curation:
             self._last_failure, earlier = str(error), self._table.record.settings
             return (earlier.get("captioner") == self.settings.captioner and earlier.get("captioner_model")) or ""
 
-    def _edited(self, table: bytes | None) -> tuple[list[CuratedClip], int]:
-        found, rows = self._findings.clips(lambda file: self._failure(file.fingerprint)), self._table.rows(table)
-        return with_edits(found, rows, self._table.once_among(rows), self.settings.output_dir, self._findings.measure)
+    def _edited(self, table: bytes | None) -> list[CuratedClip]:
+        found = self._findings.clips(lambda file: self._failure(file.fingerprint))
+        return with_edits(found, self._table.saved(table), self._findings.measure)
 
-    def _choose(self, table: bytes | None) -> tuple[list[CuratedClip], int]:
+    def _choose(self, table: bytes | None) -> list[CuratedClip]:
         """Searching a million clips takes minutes, so it is done again only for another table."""
         if self._chosen is None or self._chosen[0] != table:
-            clips, deleted = self._edited(table)
+            clips = self._edited(table)
             items = self._to_embed(clips)
             embeddings = {
                 clips[at].id: self._values[item.key] for at, item in items.items() if item.key in self._values
@@ -160,8 +163,8 @@ class Curation:
             for at, item in items.items():
                 if item.key not in self._values:
                     clips[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
-            self._chosen = table, without_copies(clips, embeddings, self.settings), deleted
-        return self._chosen[1:]
+            self._chosen = table, without_copies(clips, embeddings, self.settings)
+        return self._chosen[1]
 
     def _with_captions(self, clips: Sequence[CuratedClip], *, is_final: bool) -> list[CuratedClip]:
         captioned, by = list(clips), f"model:{self._served or getattr(self.models.get('caption'), 'name', '')}"

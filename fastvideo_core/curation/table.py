@@ -27,7 +27,7 @@ OWN_COLUMNS = (*_FIRST, *_LAST)
 
 _EDITABLE = ("caption", "keep", "range", "crop")
 _ROUNDING = 5  # milliseconds, for a spreadsheet that saves the two decimals that it shows
-_AS_WRITTEN = re.compile(r"v([0-9a-f]*)/(\d+-\d+|)/(\d+-\d+|)/([01])/([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)/(\d{1,9})")
+_AS_WRITTEN = re.compile(r"v([0-9a-f]*)/(\d+-\d+|)/(\d+-\d+|)/([01w])/([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)/(\d{1,9})")
 _TIMES = RangeColumns.of(("start", "end"), [{"start": "0", "end": "1"}], "seconds")
 _CROP = CropColumns(["crop"], "xywh")
 
@@ -89,6 +89,8 @@ def _cells(clip: CuratedClip, edition: int) -> dict[str, Any]:
     start, end = (f"{each / 1000:.3f}" * (each != TO_THE_END) for each in clip.range) if clip.range else ("", "")
     checks = [checksum(each) for each in (clip.caption, in_windows_1252(clip.caption), crop)]
     ranges = ["{}-{}".format(*each) if each else "" for each in (clip.origin, clip.range)]
+    # "w" is a row that the user wants kept, and that is written as dropped while it waits for its footage.
+    keep_mark = "1" if clip.keep else "w" if clip.edits.get("keep") else "0"
     return {
         **{name: guarded(getattr(clip, name)) for name in ("file_name", "caption", "caption_by", "detail")},
         **{name: f"{score:g}" for name, score in clip.scores.items()},
@@ -96,7 +98,7 @@ def _cells(clip: CuratedClip, edition: int) -> dict[str, Any]:
         "edited": " ".join(name for name in _EDITABLE if name in clip.edits),
         "duplicate_of": clip.duplicate_of,
         "id": clip.id,
-        "as_written": "/".join([f"v{clip.digest}", *ranges, str(int(clip.keep)), *checks, str(edition)]),
+        "as_written": "/".join([f"v{clip.digest}", *ranges, keep_mark, *checks, str(edition)]),
     }
 
 
@@ -112,6 +114,7 @@ def _saved(row: Mapping[str, str], ours: Collection[str], captions: Mapping[str,
         raise ValueError("the range does not end after its start")
     now: dict[str, Any] = {"range": Range(*ends) if ends else None, "crop": _CROP.crop(row)}
     now |= {"caption": unguarded(row.get("caption", "").strip()), "keep": is_kept(row.get("keep"), where)}
+    is_shown_as_kept = now["keep"]
     edited, digest, origin = {name for name in _EDITABLE if name in row or name == "range"}, "", now["range"]
     if written := _AS_WRITTEN.fullmatch(row.get("as_written", "").strip()):
         digest, origin, before = written[1], _range(written[2]), _range(written[3])
@@ -123,6 +126,7 @@ def _saved(row: Mapping[str, str], ours: Collection[str], captions: Mapping[str,
         same |= {"caption": checksum(now["caption"]) in written.group(5, 6), "crop": checksum(crop_cell) == written[7]}
         now["caption"] = captions.get(written[5], now["caption"]) if same["caption"] else now["caption"]
         edited = {name for name in edited if not same[name] or name in row.get("edited", "").lower()}
+        now["keep"] = now["keep"] or written[4] == "w"
     return SavedRow(
         CuratedClip(
             unguarded(row["file_name"].strip()),
@@ -134,7 +138,7 @@ def _saved(row: Mapping[str, str], ours: Collection[str], captions: Mapping[str,
             caption_by=row.get("caption_by", ""),
             detail=unguarded(row.get("detail", "")),
             duplicate_of=row.get("duplicate_of", ""),
-            reason="" if now["keep"] else row.get("reason", "") or "edited",
+            reason="" if is_shown_as_kept else row.get("reason", "") or "edited",
             scores=_numbers({name: cell for name, cell in row.items() if name in ours and name not in OWN_COLUMNS}),
             edits={name: now[name] for name in _EDITABLE if name in edited},
             other_cells={name: unguarded(cell) for name, cell in row.items() if name not in ours and cell.strip()},
