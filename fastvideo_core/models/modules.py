@@ -14,8 +14,10 @@ import transformers
 from safetensors import SafetensorError
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.architecture import check_keys, checked_tensors
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.weight_headers import stored_tensors
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -65,7 +67,13 @@ def empty_transformer(model: Model, component: str, device: torch.device | str =
 
 
 def load_scheduler(model: Model) -> Any:
-    return getattr(diffusers, model.index["scheduler"][1]).from_pretrained(model.fetch(["scheduler"]) / "scheduler")
+    name = model.index["scheduler"][1]
+    if not hasattr(diffusers, name):
+        raise RequestError(
+            f"The scheduler of {model.name} is a {name}, which diffusers does not have. Use a model whose scheduler "
+            "is one of diffusers'."
+        )
+    return getattr(diffusers, name).from_pretrained(model.fetch(["scheduler"]) / "scheduler")
 
 
 def load_module(model: Model, component: str, precision: Precision, device: torch.device, name: str = "") -> Any:
@@ -73,11 +81,16 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
     library, indexed = model.index[component]
     module_class = getattr(transformers if library == "transformers" else diffusers, name or indexed)
     options: dict[str, Any] = {"torch_dtype": DTYPES[precision]}
-    if library == "transformers":  # on a GPU, transformers would swap layers for kernels that it fetches from the Hub
-        options = {"dtype": DTYPES[precision], "use_kernels": False}
+    folder = model.fetch([component]) / component
+    if library == "transformers":
+        # It renames keys as it loads them, so only its report tells which are missing, misshapen or left over.
+        stored_tensors(model, component, folder)
+        # On a GPU, it would swap layers for kernels that it fetches from the Hub.
+        options = {"dtype": DTYPES[precision], "use_kernels": False, "ignore_mismatched_sizes": True}
+    else:
+        checked_tensors(model, component, folder)
     if component != "vae" and device.type == "cuda":  # or each worker would hold it in host memory
         options["device_map"] = device
-    folder = model.fetch([component]) / component
     try:
         with fitting(component, precision):
             module, report = module_class.from_pretrained(
@@ -87,8 +100,13 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
         raise
     except (OSError, SafetensorError, ValueError) as error:
         raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
-    if missing := sorted(report["missing_keys"]):  # both libraries would carry on with random weights
-        raise RequestError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Download the model again.")
+    check_keys(
+        component,
+        folder,
+        missing=report["missing_keys"],
+        misshapen=[key for key, *_ in report["mismatched_keys"]],
+        unexpected=report["unexpected_keys"] if library == "transformers" else (),
+    )
     with fitting(component, precision):
         module.to(device)
     return module.eval().requires_grad_(False)

@@ -6,6 +6,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.pipelines import pipeline_class
 
 TEXT_LENGTH = 1024
 # Published with the model by Lightricks.
@@ -23,6 +24,7 @@ NEGATIVE_PROMPT = (
 )
 
 _NATIVE = 512, 768, 121, 24.0
+_PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline", "LTX2ModularPipeline")
 
 
 def log_shift(tokens: int, fewest: int = 1024, most: int = 4096, low: float = 0.95, high: float = 2.05) -> float:
@@ -59,7 +61,13 @@ def defaults(model: Model) -> Defaults:
     return Defaults(shift, guidance=3.0, low_noise_guidance=3.0, training_shift=None, steps=30, caption_dropout=0.0)
 
 
+def check_pipeline(model: Model) -> None:
+    """Refuse a pipeline class that we do not implement."""
+    pipeline_class(model, _PIPELINES)
+
+
 def check_trainable(model: Model, component: str) -> None:
+    check_pipeline(model)
     config = model.configs[component]
     obstacles = {
         "its tokens span several latents": set(model.geometry.patch) != {1},

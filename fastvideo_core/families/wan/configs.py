@@ -3,6 +3,7 @@
 import json
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families.wan.pipelines import check_pipeline
 from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
@@ -76,6 +77,7 @@ def defaults(model: Model) -> Defaults:
 
 
 def check_trainable(model: Model, component: str) -> None:
+    check_pipeline(model)
     config, sizes = model.configs[component], model.geometry
     taken, known = config["in_channels"], (sizes.channels, 2 * sizes.channels + sizes.temporal)
     obstacles = {

@@ -10,6 +10,8 @@ LORA_LAYERS = {
     "cross_attention": tuple(f"attn2.{each}" for each in _PROJECTIONS),
     "feed_forward": ("ffn.net.0.proj", "ffn.net.2"),
 }
+# Parts of the names, diffusers' and Wan's own, of the layers that only a model with an image encoder has.
+IMAGE_LAYERS = ("add_k_proj", "add_v_proj", "norm_added_k", "image_embedder", "k_img", "v_img", "img_emb")
 _IN_A_BLOCK = _ATTENTIONS | _PROJECTIONS | {"net.0.proj": "0", "net.2": "2", "norm2": "norm3"}
 _IN_A_BLOCK |= {"norm_added_k": "norm_k_img", "scale_shift_table": "modulation"}
 _ELSEWHERE = {
@@ -22,6 +24,7 @@ _ELSEWHERE = {
     "condition_embedder.image_embedder.ff.net.0.proj": "img_emb.proj.1",
     "condition_embedder.image_embedder.ff.net.2": "img_emb.proj.3",
     "condition_embedder.image_embedder.norm2": "img_emb.proj.4",
+    "condition_embedder.image_embedder.pos_embed": "img_emb.emb_pos",
     "proj_out": "head.head",
     "scale_shift_table": "head.modulation",
 }
