@@ -3,7 +3,7 @@
 import json
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.locations import name_of
+from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from flows.checks import check_distillation
@@ -23,7 +23,8 @@ _check = task(name="check distillation")(check_distillation)
 
 @task(name="write prompts")
 def _write_prompts(settings: DistillSettings) -> None:
-    storage, name = Storage(settings.output_dir), name_of(settings.prompts_file)
+    storage = Storage(parent(settings.prompts_file))
+    name = name_of(settings.prompts_file)
     listed = json.dumps([{"caption": prompt} for prompt in settings.prompts], indent=0).encode()
     if storage.size(name) is None or storage.read(name) != listed:  # a newer file would be read again
         storage.write(name, listed)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fastvideo_core.curation.clip import ADDED, CuratedClip, Range
 from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.probe import Crop
 
@@ -28,7 +29,8 @@ class WrittenRow(NamedTuple):
 
     @classmethod
     def of(cls, clip: CuratedClip) -> "WrittenRow":
-        return cls(clip.file_name, clip.digest, clip.origin, clip.range, clip.crop, clip.keep, clip.duplicate_of)
+        name = redact_url(clip.file_name)
+        return cls(name, clip.digest, clip.origin, clip.range, clip.crop, clip.keep, clip.duplicate_of)
 
     def as_dropped(self) -> CuratedClip:
         """Return the row as if the user had set its `keep` to false."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from fastvideo_core.curation.clip import TO_THE_END, CuratedClip, Range
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.text import decode_text, storable
 from fastvideo_core.keys import key_of
 from fastvideo_core.sources.crops import CropColumns
@@ -92,7 +93,8 @@ def _cells(clip: CuratedClip, edition: int) -> dict[str, Any]:
     # "w" is a row that the user wants kept, and that is written as dropped while it waits for its footage.
     keep_mark = "1" if clip.keep else "w" if clip.edits.get("keep") else "0"
     return {
-        **{name: guarded(getattr(clip, name)) for name in ("file_name", "caption", "caption_by", "detail")},
+        "file_name": guarded(redact_url(clip.file_name)),
+        **{name: guarded(getattr(clip, name)) for name in ("caption", "caption_by", "detail")},
         **{name: f"{score:g}" for name, score in clip.scores.items()},
         **{"start": start, "end": end, "crop": crop, "keep": str(clip.keep).lower(), "reason": clip.shown_reason},
         "edited": " ".join(name for name in _EDITABLE if name in clip.edits),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import File
-from fastvideo_core.files.locations import redact
+from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources.addresses import Addresses
@@ -44,8 +44,8 @@ def list_videos(settings: CurationSettings) -> tuple[list[Video], UnusedFiles]:
 
 
 def _video(address: str, entries: Sequence[Entry]) -> Video:
-    if (shown := storable(redact(address, only_secrets=True))) != address or address != address.strip():
-        detail = "A table cannot hold its name, or its URL has a secret. Rename it, or download it."
+    if (shown := storable(redact_url(address))) != address or address != address.strip():
+        detail = "A table cannot hold its name, or its URL has a query or a password. Rename it, or download it."
         return Video(shown.strip(), entries, None, Rejection(Reason.UNSUPPORTED, detail))
     file, problem = entries[0].file, entries[0].problem
     return Video(address, entries, file, None if file or isinstance(problem, Unused) else problem)

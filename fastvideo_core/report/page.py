@@ -87,7 +87,8 @@ def write_report(location: str, settings: ReportSettings) -> ReportSummary:
 
     def write(name: str, shown: list[dict[str, Any]]) -> bytes:
         text = page.render(location=location, sections=shown, now=now, version=__version__, **names)
-        target.write(name, data := text.encode(errors="backslashreplace"))
+        data = text.encode(errors="backslashreplace")
+        target.write(name, data)
         return data
 
     for number, section in enumerate(sections, 1):

@@ -10,10 +10,11 @@ from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.exports import is_exported
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.validation import validation_section
-from fastvideo_core.training.run_folder import EXPORT, SETTINGS, VALIDATION, RunFolder
+from fastvideo_core.training.run_folder import SETTINGS, VALIDATION, RunFolder
 
 _POINTS = 300
 _VALIDATIONS = 100
@@ -56,7 +57,7 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         "last": {name: values[-1] for name, (_, values) in metrics.items()},
         "step_time": median(metrics["step_time"][1]) if "step_time" in metrics else None,
         "seconds": sum(metrics["step_time"][1]) if "step_time" in metrics else None,
-        "is_exported": bool(storage.children(EXPORT)),
+        "is_exported": is_exported(location),
         "charts": drawn,
         "validation": validation_section(join(location, VALIDATION), settings, names[-1]) if names else None,
     }

@@ -9,6 +9,7 @@ import pytest
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
+from tests.support.datasets import screened
 from tests.support.footage import curate, edit, film, rows_of, save, shot
 
 
@@ -246,3 +247,16 @@ def test_a_table_of_gigabytes_is_refused_unread(two_videos):
     os.truncate(two_videos.out / "clips.csv", 5 << 30)
     with pytest.raises(RequestError, match="past the limit"):
         two_videos.curate()
+
+
+def test_preprocess_refuses_a_table_whose_videos_were_renumbered_until_it_is_curated_again(two_videos):
+    edit(two_videos.out, 0, caption="first")
+    edit(two_videos.out, 1, caption="second")
+    two_videos.rename("1.mp4", "3.mp4")
+    two_videos.rename("2.mp4", "1.mp4")
+    places = two_videos.out / "clips.csv", two_videos.out.with_name("data")
+    with pytest.raises(RequestError, match=r"1\.mp4 holds other footage"):
+        screened(*places, max_height=32, max_width=48)
+    two_videos.curate()
+    samples = screened(*places, max_height=32, max_width=48).screened.samples
+    assert {Path(each.file_name).name: each.caption for each in samples} == {"1.mp4": "second", "3.mp4": "first"}
