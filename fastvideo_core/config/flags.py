@@ -29,6 +29,8 @@ def normalised(tokens: Sequence[str], settings: type[Settings], flags: Collectio
         if name in settings.inert:
             notice_inert(name)
             del rest[: int(bool(has_value))]
+        elif not field and not equals and _can_be_turned_off(settings, name):
+            result.append(f"{flag(name.removeprefix('no_'))}=false")
         elif name not in flags and name != "help":
             advice = settings.advice_on(name, flags, flag) or " See --help."
             raise RequestError(f"There is no flag {spelled}.{advice}")
@@ -39,3 +41,9 @@ def normalised(tokens: Sequence[str], settings: type[Settings], flags: Collectio
         else:
             result.append(flag(name) + equals + kept(value))
     return result
+
+
+def _can_be_turned_off(settings: type[Settings], name: str) -> bool:
+    """Tell whether `name` is no_X, for a switch X that is neither on nor off by default."""
+    switch = settings.model_fields.get(name.removeprefix("no_"))
+    return switch is not None and switch.annotation == bool | None
