@@ -2,7 +2,9 @@
 
 from fastvideo_core.curation.opencv import require_opencv
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.row_checks import check_row, check_unguided
 from fastvideo_core.evaluation.settings import SamplingSettings
+from fastvideo_core.evaluation.trigger_words import trigger_word_of
 from fastvideo_core.families import open_model
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.file import stat
@@ -11,9 +13,10 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.parts.tasks import check_task
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.samples.screening import uses_clips
+from fastvideo_core.samples.selection import filled_in
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.sources.validation_file import read_validation_file
+from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
 from fastvideo_core.training.checks import check_blocks, check_request
 from fastvideo_core.training.distillation.starts import video_shape
 from flows.distill_settings import DistillSettings
@@ -24,7 +27,7 @@ _SMALL_LIST_BYTES = 1 << 18
 
 def check_pipeline(settings: PipelineSettings, model: Model) -> None:
     check_stages(settings, model)
-    check_prompt_files(settings)
+    check_prompt_files(settings, model)
 
 
 def check_stages(settings: PipelineSettings, model: Model) -> None:
@@ -69,13 +72,27 @@ def dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, Shape]:
     return shapes
 
 
-def check_prompt_files(settings: PipelineSettings) -> None:
+def check_prompt_files(settings: PipelineSettings, model: Model | None = None) -> None:
+    """Refuse now what the stages that sample would refuse after training. `model` is the one that is trained."""
     dataset, compare = settings.preprocess, settings.compare
+    model = model or open_model(settings.train.model_path, settings.train.cache)
+    is_student = bool(settings.train.method.causal or settings.train.method.distils)
+    rows = []
     for stage in (dataset, settings.train, settings.validation):
         if stage.validation_dataset_file:
-            read_validation_file(stage.validation_dataset_file, stage.cache, stage.charset or dataset.charset)
+            rows += read_validation_file(stage.validation_dataset_file, stage.cache, stage.charset or dataset.charset)
+    if compare:
+        rows += [ValidationRow("compare's prompt", prompt) for prompt in compare.prompt]
     if compare and compare.prompt_file:
-        read_validation_file(compare.prompt_file, compare.cache, compare.charset)
+        rows += read_validation_file(compare.prompt_file, compare.cache, compare.charset)
+    trains_only_on_dataset = dict(settings.train.datasets).keys() == {dataset.output_dir}
+    for row in rows:
+        check_row(row, model, is_student=is_student)
+        if is_student:
+            check_unguided(row)
+        if trains_only_on_dataset:
+            word = dataset.trigger_word or trigger_word_of(model)
+            filled_in(row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place.")
     for image in filter(None, (compare.image, compare.last_image) if compare else ()):
         if not stat(image):
             raise RequestError(f"The image {image} does not exist. Check compare's image.")

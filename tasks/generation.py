@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.generation.plan import GenerationPlan, GenerationSummary, Wanted, plan_generation
+from fastvideo_core.generation.plan import GenerationPlan, GenerationSummary, VideoRequest, plan_generation
 from fastvideo_core.generation.settings import GenerationSettings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
@@ -27,8 +27,8 @@ def plan_videos(settings: GenerationSettings) -> quote:
 
 
 @task(name="generate", task_run_name="generate {name}", retries=1)
-def _make(name: str, pool: ActorPool[VideoMaker], wanted: Wanted) -> None:
-    pool.worker.make(wanted)
+def _make(name: str, pool: ActorPool[VideoMaker], request: VideoRequest) -> None:
+    pool.worker.make(request)
 
 
 def make_videos(cluster: Cluster, resources: ClusterSettings, plan: GenerationPlan) -> GenerationSummary:

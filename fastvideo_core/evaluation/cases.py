@@ -1,12 +1,15 @@
 """What to generate, and what to compare each video with."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.row_checks import check_row, check_unguided, check_video_count, check_video_size
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.training_clips import SourceDataset
+from fastvideo_core.evaluation.trigger_words import filled_row, trigger_word_of
 from fastvideo_core.files.facts import Facts
+from fastvideo_core.files.file import File
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window
 from fastvideo_core.media.timing import retimed_count
@@ -16,11 +19,11 @@ from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.samples.excerpts import at_rate
 from fastvideo_core.samples.file_info import FileInfoCache
 from fastvideo_core.samples.sample import Clip, Sample
-from fastvideo_core.samples.selection import filled_in
 from fastvideo_core.samples.settings import WindowSettings
 from fastvideo_core.samples.validation_set import checked_size, usable_probe
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.entry import Entry
+from fastvideo_core.sources.prompt_options import PromptOptions
 from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
 
 _DEFAULT_CLIPS = 4
@@ -49,6 +52,7 @@ class Case:
     seed: int | None = None  # of torch's generator itself, as in diffusers. Default: one that follows the caption
     origin: str = "a row of the validation file"
     size_origin: str = "the validation parquet's"
+    options: PromptOptions = field(default_factory=PromptOptions)  # the prompt's own, which outrank the settings
 
     @property
     def has_pictures(self) -> bool:
@@ -59,7 +63,7 @@ def plan_cases(settings: ValidationSettings, model: Model, student: Student | No
     """List the videos to generate. `student` is for a model that is still being made into one."""
     student = student or Student.of(model)
     settings.guidance_for(model)  # refuses what does not suit the model
-    cases = [fitted_to_student(case, model.geometry, student) for case in CasePlanner(settings, model).cases()]
+    cases = [fitted_to_student(case, model.geometry, student) for case in CasePlanner(settings, model).cases(student)]
     if settings.min_ssim is not None and not any(case.reference or case.rollout for case in cases):
         raise RequestError("--min-ssim needs references to compare with. Give validation rows a video_path.")
     return cases
@@ -70,7 +74,9 @@ def fitted_to_student(case: Case, geometry: Geometry, student: Student | None) -
     check_blocks(case.window, geometry, student)
     if student and geometry.can_keep_first_frame:  # it has learned from text alone
         case = replace(case, first_frame=None, first_row=None)
-    return replace(case, steps=len(student.timesteps)) if student else replace(case, rollout=None)
+    if not student:
+        return replace(case, rollout=None)
+    return replace(case, steps=len(student.timesteps))
 
 
 def check_blocks(window: Window, geometry: Geometry, student: Student | None) -> None:
@@ -88,30 +94,16 @@ class CasePlanner:
 
     def __init__(self, settings: ValidationSettings, model: Model) -> None:
         self._settings, self._model = settings, model
-        self._dataset = dataset = SourceDataset.find(settings.data_path, model.note)
+        self._dataset = dataset = SourceDataset.find(settings.data_path, model.note, trigger_word_of(model))
         windows, seed = (dataset.settings, dataset.settings.seed) if dataset else (WindowSettings(), settings.seed)
         self._framing = Framing(windows, model.geometry, seed)
         self._facts = FileInfoCache(settings.cache, Facts(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
 
-    def cases(self) -> list[Case]:
-        """Make those of the validation file, or else of the dataset's first clips."""
+    def cases(self, student: Student | None) -> list[Case]:
+        """Build one case for each row of the validation file, or else for the dataset's first clips."""
         settings, dataset = self._settings, self._dataset
-        stored = dataset and dataset.settings
-        if file := settings.validation_dataset_file or (stored and stored.validation_dataset_file):
-            charset = settings.charset or (stored.charset if stored else None)
-            rows = read_validation_file(file, settings.cache, charset)[: settings.max_samples]
-            rows = [
-                replace(row, caption=filled_in(row.caption, stored.trigger_word if stored else None)) for row in rows
-            ]
-            is_drawn = dataset and dataset.settings.do_temporal_sample
-            drawn = (
-                [each.clip for each in dataset.samples(self._framing, settings.cache)] if dataset and is_drawn else []
-            )
-            by_file = {clip.file: clip for clip in reversed(drawn) if clip and not clip.is_excerpt}
-            clips = [
-                by_file.get(row.video_path.file) if row.video_path and row.video_path.file else None for row in rows
-            ]
-            return [self.case(number, *each) for number, each in enumerate(zip(rows, clips, strict=True))]
+        if file := settings.validation_dataset_file or (dataset and dataset.settings.validation_dataset_file):
+            return self._cases_of_file(file, student)
         if dataset is None:
             raise RequestError("There is nothing to generate. Give --validation-dataset-file or --data-path.")
         samples, what = dataset.trained_samples(self._framing, settings.cache)
@@ -125,6 +117,28 @@ class CasePlanner:
             for number, each in enumerate(samples)
         ]
 
+    def _cases_of_file(self, file: str, student: Student | None) -> list[Case]:
+        settings = self._settings
+        charset = settings.charset or (self._dataset.settings.charset if self._dataset else None)
+        rows = read_validation_file(file, settings.cache, charset)[: settings.max_samples]
+        check_video_count(len(rows))
+        drawn = self._drawn_windows()
+        cases = []
+        for number, row in enumerate(rows):
+            check_row(row, self._model, is_student=bool(student))
+            if student:
+                check_unguided(row)
+            trained = drawn.get(row.video_path.file) if row.video_path and row.video_path.file else None
+            cases.append(self.case(number, filled_row(row, self._model, settings.negative_prompt), trained))
+        return cases
+
+    def _drawn_windows(self) -> dict[File, Clip]:
+        """If the dataset drew its windows at random, return the first of each file."""
+        if not self._dataset or not self._dataset.settings.do_temporal_sample:
+            return {}
+        clips = [sample.clip for sample in self._dataset.samples(self._framing, self._settings.cache)]
+        return {clip.file: clip for clip in reversed(clips) if clip and not clip.is_excerpt}
+
     def case(self, number: int, row: ValidationRow, trained: Clip | None = None) -> Case:
         """`trained` is the dataset's own sample of the row's reference."""
         settings, framing, geometry = self._settings, self._framing, self._model.geometry
@@ -134,7 +148,7 @@ class CasePlanner:
         source = row.video_path or row.image_path
         probe = trained.probe if trained else source and usable_probe(row, source, self._facts)
         if probe and source and source.file and not trained:
-            probe = at_rate(probe, source.file, settings.fps or framing.fps)
+            probe = at_rate(probe, source.file, settings.fps or row.fps or framing.fps)
         if self._dataset and row.video_path and probe:
             # The score compares with what was trained on, so here the dataset's size outranks the row's.
             fitting = [length for length in framing.lengths if length <= retimed_count(probe.duration, framing.fps)]
@@ -147,13 +161,19 @@ class CasePlanner:
             row = replace(row, num_frames=None, height=None, width=None)
         chosen = {name: value for name in ("num_frames", "height", "width") if (value := getattr(settings, name))}
         size = checked_size(replace(row, **chosen), geometry, (default.frames, default.height, default.width))
-        fps = settings.fps or default.fps
+        fps = settings.fps or row.fps or default.fps
         corrections = trained.window.corrections if trained else framing.corrections(probe) if probe else ()
         window = Window(round(default.start * fps / default.fps), *size, fps, default.origin, default.crop, corrections)
         clip = Clip(source.file, probe, window) if source and source.file and probe else None
-        steps = settings.num_inference_steps or row.num_inference_steps or self._model.defaults.steps
-        case = Case(number, row.caption, steps, window, size_origin=self._size_origin(row))
+        check_video_size(row.where, window, geometry)
+        options = replace(row.options, num_inference_steps=None) if settings.num_inference_steps else row.options
+        settings.with_options(options).guidance_for(self._model)  # refuses scales that do not go together
+        steps = settings.num_inference_steps or options.num_inference_steps or self._model.defaults.steps
+        size_origin = self._size_origin(row)
+        case = Case(number, row.caption, steps, window, seed=row.seed, size_origin=size_origin, options=options)
 
+        if row.image_path and window.frames == 1 and not geometry.takes_first_frame:
+            raise RequestError(f"{row.where}: a video of one frame would only be its image. Raise its num_frames.")
         may_keep = geometry.can_keep_first_frame and window.frames > 1
         if geometry.takes_first_frame or (may_keep and clip and (row.image_path or self._model.starts_from_pictures)):
             if clip is None:

@@ -1,27 +1,113 @@
-"""A validation's folder: its videos, and their scores."""
+"""A validation's folder: its videos, and their scores. Only files that a validation wrote are replaced or removed."""
 
+from __future__ import annotations
+
+import hashlib
 import json
 import re
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
+
+if TYPE_CHECKING:
+    from fastvideo_core.evaluation.cases import Case
 
 SCORES = "ssim.json"  # not validation.json, which is what people call their input
 JUDGEMENT = "judgement.json"  # a student's scores
 
+_BASE = "base"  # the subfolder for the videos of the base model
+_PLANNED = ".fvflow-planned.json"  # names the videos of a validation until its scores do
 _VIDEO = re.compile(r"video_\d+(_beside_reference)?\.mp4")
 
 
+def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case] = ()) -> None:
+    """Remove an earlier validation's videos and scores, and refuse to overwrite anyone else's files."""
+    inputs = {clip.file.url for case in cases for clip in (case.reference, case.first_frame, case.last_frame) if clip}
+    planned = {location: _video_names(cases), join(location, _BASE): _video_names(base_cases)}
+    with refusing_unwritable(location):
+        earlier = {folder: _own_files(Storage(folder)) for folder in planned}
+        for folder, names in planned.items():
+            _check_free(folder, names, earlier[folder], inputs)
+        for folder, names in planned.items():
+            storage = Storage(folder)
+            for name in sorted(earlier[folder], key=lambda name: not name.endswith(".mp4")):  # the records last
+                storage.delete(name)
+            if names:
+                storage.write(_PLANNED, json.dumps(names).encode())
+                storage.write(SCORES, b"{}")
+
+
 def claim(location: str) -> None:
-    """Refuse to overwrite someone else's videos. No earlier scores may stand beside the new ones."""
-    names = Storage(location).children()
-    if SCORES not in names and (taken := next(filter(_VIDEO.fullmatch, names), None)):
-        raise RequestError(
-            f"{location}/{taken} was not written by fvflow, and is never overwritten. Choose another --output-dir."
-        )
-    write_scores(location, {})
+    Storage(location).write(SCORES, b"{}")
 
 
 def write_scores(location: str, scores: dict[str, Any]) -> None:
-    Storage(location).write(SCORES, json.dumps(scores, indent=2).encode())
+    storage = Storage(location)
+    storage.write(SCORES, json.dumps(scores, indent=2).encode())
+    storage.delete(_PLANNED)
+
+
+def video_digest(storage: Storage, name: str) -> str:
+    return hashlib.sha256(storage.read(name)).hexdigest()
+
+
+@contextmanager
+def refusing_unwritable(location: str) -> Iterator[None]:
+    """Turn a failure to write to the output folder into a refusal."""
+    try:
+        yield
+    except Exception as error:
+        if not is_storage_error(error):
+            raise
+        raise RequestError(
+            f"Cannot write to {location} ({describe(error)}). Choose a folder that you can write to as --output-dir."
+        ) from None
+
+
+def _video_names(cases: Sequence[Case]) -> list[str]:
+    names = [f"video_{case.number}.mp4" for case in cases]
+    return names + [f"video_{case.number}_beside_reference.mp4" for case in cases if case.reference or case.rollout]
+
+
+def _check_free(folder: str, planned: list[str], own: set[str], inputs: set[str]) -> None:
+    foreign = set(Storage(folder).children()) - own
+    if planned and (taken := foreign.intersection([*planned, SCORES])):
+        raise RequestError(
+            f"{join(folder, min(taken))} was not written by fvflow, and is never overwritten. "
+            "Choose another --output-dir."
+        )
+    if needed := inputs.intersection(join(folder, name) for name in own):
+        raise RequestError(f"{min(needed)} is a reference, and would be replaced. Choose another --output-dir.")
+
+
+def _own_files(storage: Storage) -> set[str]:
+    """Name the files that an earlier validation wrote here, and that nobody has replaced since."""
+    present = set(storage.children())
+    scores = _read_json(storage, SCORES) if SCORES in present else None
+    is_finished = isinstance(scores, dict) and {"passed", "videos"} <= scores.keys()
+    if is_finished:
+        videos = {name for video in scores["videos"] for name in _unchanged_files(storage, video, present)}
+    elif _PLANNED in present:
+        videos = set(_read_json(storage, _PLANNED) or ())
+    else:  # an unfinished validation of an earlier release has only its empty scores
+        videos = present if scores == {} else set()
+    records = {_PLANNED, SCORES} if is_finished or scores == {} else {_PLANNED}
+    return present & {*filter(_VIDEO.fullmatch, videos), *records}
+
+
+def _unchanged_files(storage: Storage, video: dict[str, Any], present: set[str]) -> list[str]:
+    names = present.intersection(name_of(video[key]) for key in ("video", "beside_reference") if video.get(key))
+    digests = video.get("sha256")  # which earlier releases did not record
+    return [name for name in names if not digests or digests.get(name) == video_digest(storage, name)]
+
+
+def _read_json(storage: Storage, name: str) -> Any:
+    try:
+        return json.loads(storage.read(name))
+    except ValueError:
+        return None

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from fastvideo_core.evaluation.cases import Case
+from fastvideo_core.evaluation.folder import video_digest
 from fastvideo_core.evaluation.inputs import read_clip
 from fastvideo_core.evaluation.results import VideoResult
 from fastvideo_core.evaluation.sampler import Sampler, within_memory
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.ssim import read_file, score
+from fastvideo_core.files.locations import name_of
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.model import Model
@@ -27,7 +30,10 @@ class VideoGenerator:
         with within_memory(case):
             latents = sampler.latents(case)
             result = sampler.scorer(self._settings.output_dir).score(f"video_{case.number}", case, latents)
-        return result.model_copy(update={"variants": dict(sampler.racer.chosen)})
+        storage = Storage(self._settings.output_dir)
+        names = [name_of(video) for video in (result.video, result.beside_reference) if video]
+        digests = {name: video_digest(storage, name) for name in names}
+        return result.model_copy(update={"sha256": digests, "variants": dict(sampler.racer.chosen)})
 
     def controls(self, videos: Sequence[str]) -> dict[str, float]:
         """Return scores that put those of `videos`, one for each case, in proportion. All must be of one size."""

@@ -10,7 +10,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import on_this_disk
-from fastvideo_core.files.locations import redact
+from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.keys import seed_of
 from fastvideo_core.loading.dataset import open_dataset
@@ -26,9 +26,16 @@ from fastvideo_core.models.settings import Precision, resolve_precision
 from fastvideo_core.samples.sample import Clip
 
 
-def random_for(case: Case, seed: int, purpose: str = "validation noise") -> torch.Generator:
-    """Return a generator that depends only on the case's own seed, or else on this one, its caption and the purpose."""
-    return torch.Generator().manual_seed(seed_of(seed, case.caption, purpose) if case.seed is None else case.seed)
+def random_for(case: Case, seed: int) -> torch.Generator:
+    """Return a generator that depends only on the case's own seed, or else on this one and its caption."""
+    chosen = seed_of(seed, case.caption, "validation noise") if case.seed is None else case.seed
+    return torch.Generator().manual_seed(chosen % 2**64)
+
+
+def student_random_for(case: Case, seed: int) -> torch.Generator:
+    """Return the generator of the noise between a student's steps, which must differ from its starting noise."""
+    chosen = seed if case.seed is None else case.seed
+    return torch.Generator().manual_seed(seed_of(chosen, case.caption, "causal noise"))
 
 
 def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:
@@ -50,7 +57,7 @@ def read_clip(clip: Clip, cache: Cache) -> Tensor:
         with Decoders() as decoders, on_this_disk(clip.file, cache) as file:
             return read_window(decoders, file, clip.window, is_image=clip.probe.is_image)
     except RejectedError as error:
-        raise RequestError(f"Cannot use the reference {redact(clip.file.url)}. {error.rejection.detail}") from None
+        raise RequestError(f"Cannot use the reference {redact_url(clip.file.url)}. {error.rejection.detail}") from None
 
 
 class ConditionEncoder:

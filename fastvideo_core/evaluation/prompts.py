@@ -6,52 +6,88 @@ from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, CasePlanner, fitted_to_student
+from fastvideo_core.evaluation.row_checks import check_row, check_unguided, check_video_count, takes_pictures
 from fastvideo_core.evaluation.settings import PromptSettings, ValidationSettings
+from fastvideo_core.evaluation.trigger_words import filled_row, trigger_words
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import name_of
+from fastvideo_core.models.family import Family
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.samples.selection import filled_in, has_word
+from fastvideo_core.samples.selection import has_word
 from fastvideo_core.sources.entry import Entry
 from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
 
 log = logging.getLogger(__name__)
 
 
-def prompt_cases(settings: PromptSettings, model: Model) -> list[Case]:
-    """Sizes are the flags', or a row's, or those that the model was trained at in the shape of any first frame."""
+def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool = False) -> list[Case]:
+    """Make a case of each prompt.
+
+    Sizes are the flags', or a row's, or those that the model was trained at in the shape of any first frame.
+    `with_teacher` means that a student's teacher samples the cases too, so they may have its steps and guidance.
+    """
     settings.guidance_for(model)  # refuses what does not suit the model
+    student = Student.of(model)
     rows = [ValidationRow("--prompt", prompt) for prompt in settings.prompt]
     if settings.prompt_file:
         rows += read_validation_file(settings.prompt_file, settings.cache, settings.charset)
-    geometry = model.geometry
-    takes_picture = geometry.takes_first_frame or (geometry.can_keep_first_frame and not Student.of(model))
+    check_video_count(len(rows))
+    takes_picture = takes_pictures(model, is_student=bool(student))
     if settings.image and not takes_picture:
         raise RequestError(f"{model.name} generates from text alone. Leave out --image, or use an I2V model.")
-    if settings.last_image and not geometry.takes_last_frame:
+    if settings.last_image and not model.geometry.takes_last_frame:
         raise RequestError(f"{model.name} takes no last frame. Leave out --last-image, or use an FLF2V model.")
-    image, last_image = _picture(settings.image, "--image"), _picture(settings.last_image, "--last-image")
-    words = [word for note in (model.note, *(each.note for each in model.loras)) if (word := note.get("trigger_word"))]
+    image = _picture(settings.image, "--image")
+    last_image = _picture(settings.last_image, "--last-image")
     shared = settings.model_dump(include=ValidationSettings.model_fields.keys() - {"max_samples"})
-    planner, cases = CasePlanner(ValidationSettings.parse(shared | {"output_dir": "."}), model), []
+    planner = CasePlanner(ValidationSettings.parse(shared | {"output_dir": "."}), model)
+
+    cases = []
     for number, row in enumerate(rows):
-        picture = (row.image_path or row.video_path or image) if takes_picture else None
-        if model.geometry.takes_first_frame and not picture:
+        check_row(row, model, is_student=bool(student))
+        if student and not with_teacher:
+            _check_suits_student(row, student, model.family, settings)
+        first = (row.image_path or row.video_path or image) if takes_picture else None
+        if model.geometry.takes_first_frame and not first:
             raise RequestError(f"{model.name} needs a first frame. Give --image, or an image_path in each row.")
-        row = replace(row, last_image_path=row.last_image_path or row.video_path or last_image)
-        caption = filled_in(row.caption, words[0] if words else None)
-        case = planner.case(number, replace(row, caption=caption, image_path=picture, video_path=None))
+        last = row.last_image_path or row.video_path or last_image
+        row = replace(row, image_path=first, last_image_path=last, video_path=None)
+        row = filled_row(row, model, settings.negative_prompt)
+        case = planner.case(number, row)
         if case.first_frame and not (settings.height or settings.width or row.height or row.width):
-            probe, multiple = case.first_frame.probe, model.geometry.multiple
-            scale = math.sqrt(case.window.height * case.window.width / (probe.height * probe.width))
-            height, width = (max(1, round(side * scale / multiple)) * multiple for side in (probe.height, probe.width))
-            shaped = replace(row, caption=caption, image_path=picture, video_path=None, height=height, width=width)
-            case = planner.case(number, shaped)
-        cases.append(fitted_to_student(case, model.geometry, Student.of(model)))
-    for word in dict.fromkeys(words):
+            case = planner.case(number, _in_shape_of_first_frame(row, case, model))
+        if with_teacher and case.options.flow_shift is None:
+            case = replace(case, options=replace(case.options, flow_shift=settings.flow_shift))
+        cases.append(fitted_to_student(case, model.geometry, student))
+    for word in trigger_words(model):
         if lacking := sum(not has_word(case.caption, word) for case in cases):
             log.warning("%d of the prompts lack the trigger word '%s'.", lacking, word)
     return cases
+
+
+def _check_suits_student(row: ValidationRow, student: Student, family: Family, settings: PromptSettings) -> None:
+    check_unguided(row)
+    if (settings.guidance_scale or 1) > 1 or settings.negative_for(family) not in ("", family.negative_prompt):
+        raise RequestError(
+            "A few-step student samples without guidance. Leave out --guidance-scale and --negative-prompt."
+        )
+    steps = len(student.timesteps)
+    if not settings.num_inference_steps and row.options.num_inference_steps not in (None, steps):
+        raise RequestError(
+            f"{row.where} asks for {row.options.num_inference_steps} steps, but this student always takes {steps}. "
+            f"Remove its num_inference_steps, or give --num-inference-steps {steps}."
+        )
+
+
+def _in_shape_of_first_frame(row: ValidationRow, case: Case, model: Model) -> ValidationRow:
+    """Give the row the case's area, in the proportions of its first frame."""
+    assert case.first_frame
+    probe = case.first_frame.probe
+    multiple = model.geometry.multiple
+    scale = math.sqrt(case.window.height * case.window.width / (probe.height * probe.width))
+    height, width = (max(1, round(side * scale / multiple)) * multiple for side in (probe.height, probe.width))
+    return replace(row, height=height, width=width)
 
 
 def _picture(location: str | None, flag: str) -> Entry | None:

@@ -47,6 +47,8 @@ class VideoResult(BaseModel):
     ms_ssim_max: float | None = None
     ssim_by_frame: list[float] | None = None
     base_ssim_mean: float | None = None  # of the model that this one was trained from
+    options: dict[str, Any] | None = None  # the prompt's own seed, guidance and so on, if it has any
+    sha256: dict[str, str] | None = None  # of its files by name, outside training
     variants: dict[str, str] | None = None  # outside training
     inference_steps: int | None = None  # during training
 

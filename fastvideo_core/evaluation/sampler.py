@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for, random_for
+from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for, random_for, student_random_for
 from fastvideo_core.evaluation.scorer import VideoScorer
 from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.models.denoiser import Denoiser
@@ -25,6 +26,8 @@ from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.rollout.student import sample_student
 
+_PROMPTS_AT_ONCE = 64  # the text encoder and the transformer take turns on the device, so a batch costs a reload
+
 
 class Sampler:
     """Samples some of `cases`, as one of so many `workers`. It loads each network on first use."""
@@ -35,7 +38,7 @@ class Sampler:
         self.encoder = ConditionEncoder(model, self.device, settings.cache)
         self.racer = Racer(settings.variants, settings.cache, self.device)
         self._calls, self._student = sum(case.steps for case in cases) // workers, Student.of(model)
-        self._negative = settings.negative_for(model.family)
+        self._embeddings = dict[str, Tensor]()  # of the current batch of prompts
         read_loras(model)  # so that a file which does not fit is refused before any weights load
 
     def change_to(self, model: Model, guidance_scale: float | None = None) -> None:
@@ -60,18 +63,24 @@ class Sampler:
 
     @cached_property
     def velocities(self) -> VelocityModel:
-        _ = self._texts  # whose encoder would not fit beside the transformer
+        if self._cases and not self._embeddings:  # now, since the text encoder would not fit beside the transformer
+            self._embedded(self._cases[0])
         return self._model.family.velocity_model(self._model, self._precision, self.racer, self._calls)
 
     def _sample(self, case: Case, noise: Tensor) -> Tensor:
         """Sample with the model's own pipeline, unless a variant of its transformer is faster here."""
-        settings, window, guidance = self._settings, case.window, self._settings.guidance_for(self._model)
-        text, negative, is_guided = self._texts[case.caption], self._texts[self._negative], guidance.scale > 1
+        settings = self._settings.with_options(case.options)
+        window = case.window
+        guidance = settings.guidance_for(self._model)
+        is_guided = guidance.scale > 1
+        text, negative = self._embedded(case)
         velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
         with torch.inference_mode(), without_tf32():
             if not velocities.is_stock(noise.shape, branches=1 + is_guided):
                 conditions = self.encoder.conditions(case, text, negative if is_guided else None)
-                return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, case.steps)
+                return sample_with_scheduler(
+                    self._model, velocities, conditions, guidance, noise, case.steps, settings.flow_shift
+                )
             return velocities.run_pipeline(
                 self.encoder.vae,
                 texts=(text, negative),
@@ -80,12 +89,16 @@ class Sampler:
                 steps=case.steps,
                 scales=(guidance.scale, guidance.low_noise_scale),
                 random=random_for(case, settings.seed),
+                flow_shift=settings.flow_shift,
             )
 
     def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
-        conditions = self.encoder.conditions(case, self._texts[case.caption], None)
-        seed = self._settings.seed if case.seed is None else case.seed
-        denoiser, random = self._student_denoiser, random_for(replace(case, seed=None), seed, "causal noise")
+        settings = self._settings.with_options(case.options)
+        student = replace(student, flow_shift=settings.flow_shift or student.flow_shift)
+        text, _ = self._embedded(case)
+        conditions = self.encoder.conditions(case, text, None)
+        denoiser = self._student_denoiser
+        random = student_random_for(case, settings.seed)
         with torch.autocast(self.device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
             return sample_student(self._model, denoiser, conditions, student, noise, random)
 
@@ -94,11 +107,23 @@ class Sampler:
         for name in ("velocities", "_student_denoiser"):
             vars(self).pop(name, None)
 
-    @cached_property
-    def _texts(self) -> dict[str, Tensor]:
-        wanted = [self._negative, *(case.caption for case in self._cases)]
-        with without_tf32():
-            return self.encoder.texts(wanted, self._settings.text_encoder_precision)
+    def _embedded(self, case: Case) -> tuple[Tensor, Tensor]:
+        """Return the embeddings of the case's prompt and negative prompt. The next prompts are encoded with them."""
+        prompt, negative = self._texts_of(case)
+        if prompt not in self._embeddings or negative not in self._embeddings:
+            pairs = list(dict.fromkeys(map(self._texts_of, [*self._cases, case])))
+            first = pairs.index((prompt, negative))
+            batch = (pairs[first:] + pairs[:first])[:_PROMPTS_AT_ONCE]  # the next model starts over at the first
+            self._embeddings = {}
+            self._unload()
+            release_memory()
+            with without_tf32():
+                self._embeddings = self.encoder.texts(chain(*batch), self._settings.text_encoder_precision)
+        return self._embeddings[prompt], self._embeddings[negative]
+
+    def _texts_of(self, case: Case) -> tuple[str, str]:
+        negative = case.options.negative_prompt
+        return case.caption, self._settings.negative_for(self._model.family) if negative is None else negative
 
     @cached_property
     def _student_denoiser(self) -> Denoiser:

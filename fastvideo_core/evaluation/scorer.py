@@ -47,6 +47,13 @@ class VideoScorer:
         found: dict[str, Any] = {"caption": case.caption, "video": self.save(name, frames, case), "tiled": tiled}
         size = f"{case.window.width}x{case.window.height}x{case.window.frames}"
         found |= {"origin": case.origin, "size": size, "size_origin": case.size_origin}
+        options = case.options.given()
+        if "num_inference_steps" in options:
+            options["num_inference_steps"] = case.steps
+        if case.seed is not None:
+            options["seed"] = case.seed
+        if options:
+            found["options"] = options
         if case.rollout:
             teacher = read_trajectory(*case.rollout)[-1]
             found["latent_error"] = float((latents.cpu() - teacher).norm() / teacher.norm())

@@ -35,7 +35,8 @@ class SourceDataset:
     note: Mapping[str, Any]  # of the export, if that was trained on it
 
     @classmethod
-    def find(cls, data_path: str | None, note: Mapping[str, Any]) -> "SourceDataset | None":
+    def find(cls, data_path: str | None, note: Mapping[str, Any], trigger_word: str | None) -> "SourceDataset | None":
+        """`note` and `trigger_word` are the sampled model's. Its captions get that word, not the dataset's newest."""
         if (location := data_path or note.get("data_path")) is None:
             return None
         manifest = read_manifest(Storage(root := paths.root_of(location)))
@@ -47,7 +48,13 @@ class SourceDataset:
             log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", root)
             return None
         is_own = "data_path" in note and paths.root_of(note["data_path"]) == root
-        return cls(root, manifest, ScreeningSettings.stored(manifest.request.settings), note if is_own else {})
+        settings = ScreeningSettings.stored(manifest.request.settings)
+        trained = read_version(Storage(root), note["data_version"]) if is_own and note.get("data_version") else None
+        if trained and trained.request:  # a run on several datasets may have had a word for each
+            trigger_word = trained.request.settings.get("trigger_word")
+        if is_own or trigger_word:
+            settings = settings.model_copy(update={"trigger_word": trigger_word})
+        return cls(root, manifest, settings, note if is_own else {})
 
     def rows(self, manifest: Manifest | None = None) -> list[IndexRow]:
         shards = [shard for shard in (manifest or self.manifest).files.values() if not shard.is_validation]
@@ -70,10 +77,14 @@ class SourceDataset:
         with suppress(DamagedNoteError):
             rows = rows or self.rows()
         held_out = set(self.note.get("held_out", ()))
-        samples = [each for each in self.samples(framing, cache) if each.id not in held_out]
+        samples = self.samples(framing, cache)
         if rows is None:
-            return samples, "a clip of the dataset's input"
-        inputs = {row.id: row.input_key for row in rows}
-        if same := [each for each in samples if inputs.get(each.id) == each.input_key]:
+            return [each for each in samples if each.id not in held_out], "a clip of the dataset's input"
+        # By content first, since clips may have been renamed or renumbered since.
+        trained = [row for row in rows if row.id not in held_out]
+        contents = {row.input_key for row in trained}
+        unseen = {(row.id, row.input_key) for row in rows if row.id in held_out}  # windows of a clip share a key
+        if same := [each for each in samples if each.input_key in contents and (each.id, each.input_key) not in unseen]:
             return same, what
-        return [each for each in samples if each.id in inputs], f"{what}, whose clip or caption has changed since"
+        ids = {row.id for row in trained}
+        return [each for each in samples if each.id in ids], f"{what}, whose clip or caption has changed since"

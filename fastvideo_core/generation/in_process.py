@@ -26,7 +26,7 @@ def make_videos(plan: GenerationPlan, on_progress: OnProgress) -> GenerationSumm
 
         maker = VideoMaker(plan)
         on_progress("generate", 0, len(pending))
-        for done, wanted in enumerate(pending, 1):
-            maker.make(wanted)
+        for done, request in enumerate(pending, 1):
+            maker.make(request)
             on_progress("generate", done, len(pending))
     return plan.summary()

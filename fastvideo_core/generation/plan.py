@@ -3,13 +3,18 @@
 import json
 import logging
 import re
+import secrets
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case
+from fastvideo_core.evaluation.folder import refusing_unwritable
 from fastvideo_core.evaluation.prompts import prompt_cases
+from fastvideo_core.evaluation.row_checks import check_video_count
 from fastvideo_core.evaluation.sampled import described, key_of_video
 from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.files.locations import join
@@ -40,7 +45,7 @@ class GenerationSummary(BaseModel, frozen=True):
     output_dir: str
 
 
-class Wanted(NamedTuple):
+class VideoRequest(NamedTuple):
     name: str  # of its files, without a suffix
     case: Case
     settings: dict[str, Any]
@@ -53,10 +58,10 @@ class GenerationPlan:
 
     settings: GenerationSettings
     model: Model
-    videos: list[Wanted]
+    videos: list[VideoRequest]
 
     @property
-    def pending(self) -> list[Wanted]:
+    def pending(self) -> list[VideoRequest]:
         return [each for each in self.videos if not each.is_there]
 
     @property
@@ -83,20 +88,55 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
     model = open_trained(settings.model_path, settings.cache)
     model = replace(model, loras=(*model.loras, *open_loras(settings.lora, settings.cache)))
     for each in model.loras:
-        if len(each.components(model.transformers)) > 1:
-            log.warning("%s changes both experts. For only one, add :high or :low to it.", each.name)
-    there, videos = set(Storage(settings.output_dir).children()), dict[str, Wanted]()
+        log.info("%s changes %s.", each.name, " and ".join(each.components(model.transformers)))
+    prompts = prompt_cases(settings, model)
+    check_video_count(len(prompts) * settings.num_videos)
+    storage = Storage(settings.output_dir)
+    with refusing_unwritable(settings.output_dir):
+        present = set(storage.children())
     weights = model.weights_key()
-    for prompt in prompt_cases(settings, model):
-        for seed in range(settings.seed, settings.seed + settings.num_videos):
+    videos = dict[str, VideoRequest]()
+    for prompt in prompts:
+        first_seed = settings.seed if prompt.seed is None else prompt.seed
+        words = "-".join(re.findall(r"[^\W_]+", prompt.caption.lower()))[:_NAME_LETTERS].strip("-") or "video"
+        for seed in range(first_seed, first_seed + settings.num_videos):
             case = replace(prompt, seed=seed)
-            words = "-".join(re.findall(r"[^\W_]+", case.caption.lower()))[:_NAME_LETTERS].strip("-") or "video"
             name = f"{words}-{seed}-{key_of_video(settings, model, weights, case)[:8]}"
-            is_there = {f"{name}.mp4", f"{name}.json"} <= there
-            videos.setdefault(name, Wanted(name, case, described(settings, model, case), is_there))
-    return GenerationPlan(settings, model, list(videos.values()))
+            is_there = f"{name}.mp4" in present
+            videos.setdefault(name, VideoRequest(name, case, described(settings, model, case), is_there))
+    plan = GenerationPlan(settings, model, list(videos.values()))
+    with refusing_unwritable(settings.output_dir):
+        _prepare_folder(plan, storage, present)
+    return plan
 
 
-def write_settings(folder: str, wanted: Wanted, *, tiled: bool) -> None:
-    text = json.dumps(wanted.settings | {"vae_tiling": tiled}, indent=2, ensure_ascii=False)
-    Storage(folder).write(f"{wanted.name}.json", text.encode(errors="backslashreplace"))
+def write_settings(folder: str, request: VideoRequest, *, tiled: bool) -> None:
+    text = json.dumps(request.settings | {"vae_tiling": tiled}, indent=2, ensure_ascii=False)
+    Storage(folder).write(f"{request.name}.json", text.encode(errors="backslashreplace"))
+
+
+def _prepare_folder(plan: GenerationPlan, storage: Storage, present: set[str]) -> None:
+    """Check that the videos can be written, before any weights load. A video that has lost its .json gets it back."""
+    for request in plan.videos:
+        has_settings = f"{request.name}.json" in present
+        if request.is_there and not has_settings:
+            write_settings(storage.root, request, tiled=plan.settings.vae_tiling)
+        elif has_settings and not request.is_there:
+            _check_settings_are_ours(storage, request)
+    if plan.pending:
+        probe = f".fvflow-{secrets.token_hex(8)}"
+        storage.write(probe, b"?")
+        storage.delete(probe)
+
+
+def _check_settings_are_ours(storage: Storage, request: VideoRequest) -> None:
+    """Refuse to replace a .json that is not the one of a video which has been deleted."""
+    name = f"{request.name}.json"
+    with suppress(ValueError):
+        stored = json.loads(storage.read(name))
+        if isinstance(stored, dict) and stored.keys() == {*request.settings, "vae_tiling"}:
+            return
+    raise RequestError(
+        f"{join(storage.root, name)} was not written by fvflow, and is never overwritten. Move it, or choose another "
+        "--output-dir."
+    )

@@ -2,10 +2,10 @@
 
 from typing import Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from fastvideo_core.config.settings import Location
-from fastvideo_core.evaluation.settings import PromptSettings
+from fastvideo_core.evaluation.settings import MAX_VIDEOS_OF_A_PROMPT, PromptSettings
 from fastvideo_core.families.settings import ModelPath
 from fastvideo_core.models.lora_choice import LoraNames
 
@@ -21,8 +21,8 @@ class GenerationSettings(PromptSettings):
     """Receives each mp4, and a .json of its settings beside it. A video that is there already is not made again."""
     lora: LoraNames = ()
     """A LoRA of any trainer, as FILE[:STRENGTH], a folder, or owner/name[/FILE] on the Hub. May be repeated."""
-    num_videos: PositiveInt = 1
-    """Videos for each prompt, with the seeds from --seed upwards."""
+    num_videos: int = Field(1, gt=0, le=MAX_VIDEOS_OF_A_PROMPT)
+    """Videos for each prompt, with the seeds from the prompt's own or from --seed upwards."""
 
     @model_validator(mode="after")
     def _has_a_prompt(self) -> Self:

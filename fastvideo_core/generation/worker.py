@@ -1,7 +1,7 @@
 """Making a plan's videos, in this process or on an actor."""
 
 from fastvideo_core.evaluation.sampler import Sampler, within_memory
-from fastvideo_core.generation.plan import GenerationPlan, Wanted, write_settings
+from fastvideo_core.generation.plan import GenerationPlan, VideoRequest, write_settings
 
 
 class VideoMaker:
@@ -11,8 +11,8 @@ class VideoMaker:
         self._folder = plan.settings.output_dir
         self._sampler = Sampler(plan.settings, plan.model, [each.case for each in plan.pending], workers)
 
-    def make(self, wanted: Wanted) -> None:
-        with within_memory(wanted.case):
-            latents = self._sampler.latents(wanted.case)
-            result = self._sampler.scorer(self._folder).score(wanted.name, wanted.case, latents)
-        write_settings(self._folder, wanted, tiled=result.tiled)
+    def make(self, request: VideoRequest) -> None:
+        with within_memory(request.case):
+            latents = self._sampler.latents(request.case)
+            result = self._sampler.scorer(self._folder).score(request.name, request.case, latents)
+        write_settings(self._folder, request, tiled=result.tiled)

@@ -45,6 +45,7 @@ class Family(ABC):
     negative_prompt: str
     blocks_name: str = "blocks"  # of the transformer's list of blocks, and of the denoiser's
     lora_layers: Mapping[str, Sequence[str]]  # by kind, the layers that a LoRA may change, named within a block
+    image_layers: Sequence[str] = ()  # parts of the names of the layers that only a model with an image encoder has
     tiny_models: Mapping[str, str] = {}  # by their --model-path, folders within this package
     # For `init`, by Hub id and the best first: how each model's configs differ from those of the first tiny model.
     suggested_models: Mapping[str, Mapping[str, Mapping[str, Any]]] = {}
@@ -65,6 +66,10 @@ class Family(ABC):
 
     def boundary(self, model: Model) -> float | None:
         """Return the sigma below which the model's second expert takes over, if it states one."""
+        return None
+
+    def published_student(self, model: Model) -> dict[str, Any] | None:
+        """Return the fields of a `Student`, if the model is published as a few-step one. Refuse an unknown pipeline."""
         return None
 
     def parts(self, model: Model, task: str) -> tuple[str, ...]:
@@ -143,11 +148,17 @@ class Family(ABC):
         """Draw a noise level for a sample of so many tokens, if the model's defaults have no `training_shift`."""
         raise NotImplementedError
 
-    def scheduler(self, model: Model, steps: int, tokens: int, device: torch.device) -> Any:
-        """Return diffusers' scheduler, set up as the model's pipeline does it for a video of so many tokens."""
-        from fastvideo_core.models.modules import load_scheduler
+    def scheduler(
+        self, model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None
+    ) -> Any:
+        """Return diffusers' scheduler, set up as the model's pipeline does it for a video of so many tokens.
 
-        (scheduler := load_scheduler(model)).set_timesteps(steps, device=device)
+        A `flow_shift` replaces the scheduler's own.
+        """
+        from fastvideo_core.models.flow_shift import shifted_scheduler
+
+        scheduler = shifted_scheduler(model, flow_shift)
+        scheduler.set_timesteps(steps, device=device)
         return scheduler
 
     def velocity_model(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> VelocityModel:

@@ -39,11 +39,13 @@ class VelocityModel(ABC):
         steps: int,
         scales: tuple[float, float],
         random: torch.Generator,
+        flow_shift: float | None = None,
     ) -> Tensor:
         """Generate normalised latents with diffusers' own pipeline.
 
         `texts` are the prompt's and the negative prompt's embeddings, `pictures` are the given frames as uint8
         [N, 3, H, W], `size` is the frames, height and width, and `scales` are the first and the last expert's guidance.
+        A `flow_shift` replaces the scheduler's own.
         """
         raise NotImplementedError
 

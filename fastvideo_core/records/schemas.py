@@ -123,6 +123,7 @@ _VALIDATION = (
     ValueColumn("num_inference_steps", int, 0),
     ValueColumn("control_image_path", str, ""),
     ValueColumn("control_video_path", str, ""),
+    ValueColumn("sampling_options", str, ""),  # as JSON, the row's own seed, guidance, flow shift and negative prompt
 )
 _REFERENCE_COUNTS = ("num_latent_frames", "latent_heights", "latent_widths", "num_audio_latents")
 

@@ -25,10 +25,16 @@ def guided_velocity(
 
 @torch.no_grad()
 def sample_with_scheduler(
-    model: Model, velocities: Velocities, conditions: Conditions, guidance: Guidance, noise: Tensor, steps: int
+    model: Model,
+    velocities: Velocities,
+    conditions: Conditions,
+    guidance: Guidance,
+    noise: Tensor,
+    steps: int,
+    flow_shift: float | None = None,
 ) -> Tensor:
     """Sample as the model's own pipeline does, on the device of the noise [C, t, h, w]."""
-    scheduler = model.family.scheduler(model, steps, model.geometry.tokens(noise.shape), noise.device)
+    scheduler = model.family.scheduler(model, steps, model.geometry.tokens(noise.shape), noise.device, flow_shift)
     state, conditions = noise, conditions.to(noise.device)
     for timestep, level in zip(scheduler.timesteps, scheduler.timesteps.tolist(), strict=True):
         velocity = guided_velocity(model, velocities, conditions, guidance, state, level)

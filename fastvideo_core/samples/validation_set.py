@@ -1,5 +1,6 @@
 """The samples of `validation_parquet_dataset/`: the negative prompt, then the validation file's rows in order."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,12 +54,17 @@ def validation_samples(
             "num_frames": frames,
             "height": height,
             "width": width,
-            "fps": framing.fps,
-            "duration_sec": frames / framing.fps,
-            "num_inference_steps": row.num_inference_steps or 0,
-            "control_image_path": row.control_image_path.file_name if row.control_image_path else "",
-            "control_video_path": row.control_video_path.file_name if row.control_video_path else "",
+            "fps": row.fps or framing.fps,
+            "duration_sec": frames / (row.fps or framing.fps),
+            "num_inference_steps": row.options.num_inference_steps or 0,
+            "control_image_path": "",
+            "control_video_path": "",
         }
+        options = replace(row.options, num_inference_steps=None).given()
+        if row.seed is not None:
+            options["seed"] = row.seed
+        if options:  # a row without any keeps the key that it was stored under
+            columns["sampling_options"] = json.dumps(options)
         name = entry.file_name if entry else ""
         sample = Sample(key_of("validation", name, row.caption, occurrences[name, row.caption]), name, row.caption)
         occurrences[name, row.caption] += 1

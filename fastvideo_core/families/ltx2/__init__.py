@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastvideo_core.families.ltx2 import configs, sizes
+from fastvideo_core.families.ltx2 import configs, names, sizes
 from fastvideo_core.models.family import Family, Feature
 
 if TYPE_CHECKING:
@@ -38,17 +37,6 @@ _LORA_LAYERS = {  # those that Lightricks' own LoRAs change
     "self_attention": tuple(f"attn1.{each}" for each in _PROJECTIONS),
     "cross_attention": tuple(f"attn2.{each}" for each in _PROJECTIONS),
 }
-_ORIGINAL_NAMES = {
-    "proj_in": "patchify_proj",
-    "time_embed": "adaln_single",
-    "prompt_adaln": "prompt_adaln_single",
-    "av_cross_attn_video_scale_shift": "av_ca_video_scale_shift_adaln_single",
-    "av_cross_attn_audio_scale_shift": "av_ca_audio_scale_shift_adaln_single",
-    "av_cross_attn_video_a2v_gate": "av_ca_a2v_gate_adaln_single",
-    "av_cross_attn_audio_v2a_gate": "av_ca_v2a_gate_adaln_single",
-    "norm_q": "q_norm",
-    "norm_k": "k_norm",
-}
 
 
 class Ltx2(Family):
@@ -64,14 +52,13 @@ class Ltx2(Family):
     defaults = staticmethod(configs.defaults)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(sizes.text_encoder_weights)
+    original_name = staticmethod(names.original_name)
+    published_student = staticmethod(configs.check_pipeline)  # none is published under a class of its own
     vae_flops = staticmethod(sizes.vae_flops)
     decoding_bytes = staticmethod(sizes.decoding_bytes)
 
     def transformer_size(self, model: Model, component: str = "transformer") -> sizes.Ltx2Size:
         return sizes.Ltx2Size.of(model.configs[component])
-
-    def original_name(self, name: str) -> str:
-        return re.sub(rf"({'|'.join(_ORIGINAL_NAMES)})\b", lambda match: _ORIGINAL_NAMES[match[0]], name)
 
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
         from fastvideo_core.families.ltx2.encoders import GemmaEncoder
@@ -110,10 +97,12 @@ class Ltx2(Family):
 
         return training_sigma(tokens, random)
 
-    def scheduler(self, model: Model, steps: int, tokens: int, device: torch.device) -> Any:
+    def scheduler(
+        self, model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None
+    ) -> Any:
         from fastvideo_core.families.ltx2.levels import scheduler
 
-        return scheduler(model, steps, tokens, device)
+        return scheduler(model, steps, tokens, device, flow_shift)
 
 
 FAMILY = Ltx2()

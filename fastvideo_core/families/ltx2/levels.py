@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.families.ltx2.configs import log_shift
+from fastvideo_core.models.flow_shift import shifted_scheduler
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import load_scheduler
 
 _ENDS = [NormalDist().inv_cdf(share) for share in (0.005, 0.999)]
 _UNIFORM_SHARE, _LEAST = 0.1, 1e-3
@@ -28,8 +28,8 @@ def training_sigma(tokens: int, random: torch.Generator) -> Tensor:
     return stretched.clamp(max=1).float()
 
 
-def scheduler(model: Model, steps: int, tokens: int, device: torch.device) -> Any:
-    found = load_scheduler(model)
+def scheduler(model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None) -> Any:
+    found = shifted_scheduler(model, flow_shift)
     shift = log_shift(tokens, *(found.config[name] for name in _LINE))
     if steps == 1:  # one level cannot be stretched to end elsewhere, and would become NaN
         found.register_to_config(shift_terminal=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
-from fastvideo_core.families.wan import configs, names, sizes
+from fastvideo_core.families.wan import configs, names, pipelines, sizes
 from fastvideo_core.models.family import Family, Feature
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Wan(Family):
         "background, three legs, many people in the background, walking backwards"
     )
     lora_layers = names.LORA_LAYERS
+    image_layers = names.IMAGE_LAYERS
     suggested_models = configs.SUGGESTED
 
     geometry = staticmethod(configs.geometry)
@@ -47,6 +48,7 @@ class Wan(Family):
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(sizes.text_encoder_weights)
     original_name = staticmethod(names.original_name)
+    published_student = staticmethod(pipelines.published_student)
     vae_flops = staticmethod(sizes.vae_flops)
     decoding_bytes = staticmethod(sizes.decoding_bytes)
 

@@ -18,6 +18,7 @@ from fastvideo_core.families.wan.sizes import WanSize
 from fastvideo_core.models.attention import attention_by, choose_attention
 from fastvideo_core.models.denoiser import DenoiserInput, random_video, run_plainly
 from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.flow_shift import shifted_scheduler
 from fastvideo_core.models.latents import pad_text
 from fastvideo_core.models.lora_weights import read_loras
 from fastvideo_core.models.model import Model
@@ -74,9 +75,11 @@ class WanVelocityModel(VelocityModel):
         steps: int,
         scales: tuple[float, float],
         random: torch.Generator,
+        flow_shift: float | None = None,
     ) -> Tensor:
         if (is_given := pictures is not None) not in self._pipelines:
             self._pipelines[is_given] = self._load_pipeline(vae, takes_pictures=is_given)
+        self._pipelines[is_given].scheduler = shifted_scheduler(self._model, flow_shift)
         prompt, negative = (pad_text(text, WanDenoiser.text_length)[None].to(self._racer.device) for text in texts)
         optional: dict[str, Any] = {"guidance_scale_2": scales[1]} if len(self._model.transformers) > 1 else {}
         if pictures is not None:

@@ -1,5 +1,6 @@
 """What is generated during training: the validation parquet's rows, with the references that go with them."""
 
+import json
 import logging
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,9 @@ from torch import Tensor
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, check_blocks, plan_cases
 from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for
+from fastvideo_core.evaluation.row_checks import check_row, check_unguided, check_video_size, takes_pictures
 from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.evaluation.trigger_words import filled_row
 from fastvideo_core.files.locations import join
 from fastvideo_core.loading.dataset import Dataset, open_dataset
 from fastvideo_core.media.pixels import fit, to_bytes
@@ -19,6 +22,8 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.sources.prompt_options import PromptOptions
+from fastvideo_core.sources.validation_file import ValidationRow
 from fastvideo_core.store import paths
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
 from fastvideo_core.training.run_folder import VALIDATION
@@ -56,28 +61,37 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
 
 
 def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
-    """Encode the validation prompts. The text encoder is loaded only if there is no validation parquet."""
+    """Encode the validation prompts. The text encoder is loaded only for texts that no validation parquet holds."""
     wanted, student = validation_settings(settings, data), data.objective.student
     not_inherited = {"data_version": None, "held_out": (), "first_frame_rate": None}  # from an export that it starts as
     model = replace(model, note=model.note | not_inherited | data.origin)
     encoder = ConditionEncoder(model, device, settings.cache)
+    negative_prompt = wanted.negative_for(model.family)
+    texts = dict[int, Tensor]()  # by the case's number. Someone else's parquet may not record its captions
+    embeddings = dict[str, Tensor]()
     if parquet := _parquet(settings, data, model):
         negative, *rows = parquet
         cases = _cases_of(rows, parquet, wanted, model, student)
-        given = [
-            (row["text_embedding"], negative["text_embedding"], *_first_frame(row, case, model, student))
-            for row, case in zip(rows, cases, strict=True)
-        ]
+        embeddings[negative_prompt] = negative["text_embedding"]
+        for case, row in zip(cases, rows, strict=True):
+            if case.caption == row["caption"]:  # otherwise it had a [trigger] to fill
+                texts[case.number] = row["text_embedding"]
+        first_frames = [_first_frame(row, case, model, student) for row, case in zip(rows, cases, strict=True)]
     else:
         cases = plan_cases(wanted, model, student)
-        unwanted = wanted.negative_for(model.family)
-        texts = encoder.texts([unwanted, *(case.caption for case in cases)], wanted.text_encoder_precision)
-        given = [(texts[case.caption], texts[unwanted], None, None) for case in cases]
+        first_frames = [(None, None)] * len(cases)
+    negatives = [case.options.given().get("negative_prompt", negative_prompt) for case in cases]
+    captions = {case.number: case.caption for case in cases if case.number not in texts}
+    if missing := {*negatives, *captions.values()} - embeddings.keys():
+        embeddings |= encoder.texts(missing, wanted.text_encoder_precision)
+    texts |= {number: embeddings[caption] for number, caption in captions.items()}
 
     prompts = []
-    for case, (text, against, picture, features) in zip(cases, given, strict=True):
-        guided = not student and wanted.guidance_for(model).scale > 1
-        conditions = encoder.conditions(case, text, against if guided else None, picture, features)
+    for case, against, (picture, features) in zip(cases, negatives, first_frames, strict=True):
+        guided = not student and wanted.with_options(case.options).guidance_for(model).scale > 1
+        conditions = encoder.conditions(
+            case, texts[case.number], embeddings[against] if guided else None, picture, features
+        )
         counts = (case.steps,) if student else settings.validation_sampling_steps or (case.steps,)
         prompts += [
             Prompt(replace(case, steps=steps), conditions, noise_for(case, model.geometry, settings.seed))
@@ -113,44 +127,70 @@ def _cases_of(
     rows: list[Row], parquet: Dataset, wanted: ValidationSettings, model: Model, student: Student | None
 ) -> list[Case]:
     """Make cases of the rows. Their references come from the parquet's own input file, while that still agrees."""
-    kinds = {"video", "image"} if _takes_pictures(model, student) and rows[0].get("pil_image") is None else {"video"}
-    if any(row["media_type"] in kinds for row in rows) and (parquet.manifest or wanted.validation_dataset_file):
+    cases = [_stored_case(number, row, wanted, model, student) for number, row in enumerate(rows)]
+    has_images = any(row["media_type"] == "image" for row in rows)
+    needs_file = model.geometry.takes_last_frame or (has_images and rows[0].get("pil_image") is None)
+    has_references = any(row["media_type"] == "video" for row in rows)
+    if not (needs_file or has_references):
+        return cases
+    problem = "The parquet does not say which validation file it was made from."
+    if parquet.manifest or wanted.validation_dataset_file:
+        of_parquet = wanted.model_copy(update={"data_path": parquet.root}) if parquet.manifest else wanted
         try:
-            cases = plan_cases(
-                wanted.model_copy(update={"data_path": parquet.root} if parquet.manifest else {}), model, student
-            )
-            if [case.caption for case in cases] == [row["caption"] for row in rows]:
-                return cases
-            log.warning("The validation file no longer matches its parquet, so the videos are not scored.")
+            planned = plan_cases(of_parquet, model, student)
         except RequestError as error:
-            log.warning("The validation videos are not scored: %s", error)
-
-    cases, geometry = [], model.geometry
-    height, width, frames, fps = geometry.native
-    for number, row in enumerate(rows):
-        size = wanted.height or row["height"] or height, wanted.width or row["width"] or width
-        window = Window(0, wanted.num_frames or row["num_frames"] or frames, *size, row["fps"] or fps)
-        geometry.check_frames("The length of a validation video", window.frames)
-        for side in size:
-            geometry.check_side("A side of a validation video", side)
-        steps = len(student.timesteps) if student else row["num_inference_steps"] or model.defaults.steps
-        cases.append(Case(number, row["caption"], steps, window))
-        check_blocks(window, geometry, student)
+            problem = str(error)
+        else:
+            if [case.caption for case in planned] == [case.caption for case in cases]:
+                return planned
+            problem = "The validation file no longer matches its parquet."
+    if needs_file:
+        raise RequestError(f"The validation prompts' images cannot be read. {problem} Give --validation-dataset-file.")
+    log.warning("The validation videos are not scored. %s", problem)
     return cases
+
+
+def _stored_case(number: int, stored: Row, wanted: ValidationSettings, model: Model, student: Student | None) -> Case:
+    """Make a case of what the parquet alone says of a prompt."""
+    where = f"Row {number + 1} of the validation parquet"
+    unusable = [name for name in ("control_image_path", "control_video_path") if stored[name]]
+    if stored["media_type"] == "image" and not takes_pictures(model, is_student=bool(student)):
+        unusable.append("image_path")
+    if unusable:
+        raise RequestError(
+            f"{where} has a value in {unusable[0]}, which {model.name} does not take. Give a "
+            "--validation-dataset-file without it."
+        )
+    options = json.loads(stored["sampling_options"] or "{}")
+    seed = options.pop("seed", None)
+    row = ValidationRow(where, stored["caption"], options=PromptOptions(**options))
+    check_row(row, model, is_student=bool(student))
+    if student:
+        check_unguided(row)
+    row = filled_row(row, model, wanted.negative_prompt)
+
+    geometry = model.geometry
+    height, width, frames, fps = geometry.native
+    size = wanted.height or stored["height"] or height, wanted.width or stored["width"] or width
+    window = Window(0, wanted.num_frames or stored["num_frames"] or frames, *size, stored["fps"] or fps)
+    geometry.check_frames("The length of a validation video", window.frames)
+    for side in size:
+        geometry.check_side("A side of a validation video", side)
+    check_video_size(where, window, geometry)
+    check_blocks(window, geometry, student)
+    steps = len(student.timesteps) if student else stored["num_inference_steps"] or model.defaults.steps
+    return Case(number, row.caption, steps, window, seed=seed, options=row.options)
 
 
 def _first_frame(row: Row, case: Case, model: Model, student: Student | None) -> tuple[Tensor | None, Tensor | None]:
     """Return the row's picture and its features, as far as they suit the case."""
-    if row.get("pil_image") is None or not _takes_pictures(model, student):
+    if row.get("pil_image") is None or not takes_pictures(model, is_student=bool(student)):
         if model.geometry.takes_first_frame and not case.first_frame:
             raise RequestError("The validation parquet has no first frames. Give --validation-dataset-file.")
         return None, None
     picture, size = to_bytes(row["pil_image"]), (case.window.height, case.window.width)
+    if case.last_frame:  # the parquet holds only the first frame, so both are read from their files
+        return None, None
     if picture.shape[2:] == size:
         return picture, row["clip_feature"]
     return None if case.first_frame else fit(picture[0], *size, from_top=False)[None], None
-
-
-def _takes_pictures(model: Model, student: Student | None) -> bool:
-    """Tell whether videos may start from a picture. A student of TI2V learns from text alone."""
-    return model.geometry.takes_first_frame or (model.geometry.can_keep_first_frame and not student)

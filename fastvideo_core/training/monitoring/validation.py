@@ -1,22 +1,24 @@
 """Validation during training. It draws only from generators of its own, so it cannot change the training."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
 from fastvideo_core.evaluation.gate import judge_videos
-from fastvideo_core.evaluation.inputs import random_for
+from fastvideo_core.evaluation.inputs import student_random_for
 from fastvideo_core.evaluation.scorer import VideoScorer
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
+from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.student import sample_student
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.monitoring.other_expert import other_expert
 from fastvideo_core.training.monitoring.prompts import Prompt, prepare_prompts, validation_settings
 from fastvideo_core.training.monitoring.tracking import Tracker
 from fastvideo_core.training.network import sharding
@@ -34,6 +36,7 @@ class Validation:
         self._folder = RunFolder(settings.output_dir)
         self._wanted = validation_settings(settings, data)
         self._prompts = world.once(lambda: prepare_prompts(settings, data, model, world.device))
+        self._other_expert = world.once(lambda: other_expert(settings, model))
 
     def run(self, step: int, trainer: Trainer, tracker: Tracker | None) -> None:
         """Generate and score the videos of a step, unless its scores are there. Every rank calls this."""
@@ -49,18 +52,18 @@ class Validation:
 
     def _experts(self, trainer: Trainer) -> dict[str, Denoiser]:
         """Return the denoisers by component. The expert that is not trained is loaded only for the while."""
-        settings, model, trained = self._settings, self._model, trained_component(self._settings, self._model)
-        return {trained: trainer.denoiser} | {
-            other: sharding.load(settings, model, other, self._world, trainer.plan, role="frozen")
-            for other in model.transformers
-            if other != trained
-        }
+        experts = {trained_component(self._settings, self._model): trainer.denoiser}
+        if self._other_expert:
+            experts[self._other_expert.component] = self._other_expert.load(self._world, trainer.plan)
+        return experts
 
     def _sample_share(self, experts: dict[str, Denoiser]) -> dict[int, Tensor]:
         """Sample this rank's prompts. Sharded ranks must make equally many passes, so each round's are alike."""
         alike, world, results = defaultdict(list), self._world, {}
         for at, prompt in enumerate(self._prompts):
-            alike[prompt.case.steps, prompt.case.window.frames].append(at)
+            case = prompt.case
+            is_guided = prompt.conditions.negative_text is not None
+            alike[case.steps, case.window.frames, is_guided, case.options.flow_shift].append(at)
         for group in alike.values():
             for first in range(0, len(group), world.data_size):
                 at = group[min(first + world.data_rank, len(group) - 1)]
@@ -69,15 +72,19 @@ class Validation:
 
     def _sample(self, prompt: Prompt, experts: dict[str, Denoiser]) -> Tensor:
         model, conditions, noise = self._model, prompt.conditions, prompt.noise.to(self._world.device)
+        settings = self._wanted.with_options(prompt.case.options)
         if self._student:
-            random = random_for(prompt.case, self._settings.seed, "causal noise")
-            return sample_student(model, experts[model.transformers[0]], conditions, self._student, noise, random)
+            student = replace(self._student, flow_shift=settings.flow_shift or self._student.flow_shift)
+            random = student_random_for(prompt.case, settings.seed)
+            return sample_student(model, experts[model.transformers[0]], conditions, student, noise, random)
 
         def velocities(expert: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
             return [experts[expert]([video])[0] for video in videos]
 
-        guidance = self._wanted.guidance_for(model)
-        return sample_with_scheduler(model, velocities, conditions, guidance, noise, prompt.case.steps)
+        guidance = settings.guidance_for(model)
+        return sample_with_scheduler(
+            model, velocities, conditions, guidance, noise, prompt.case.steps, settings.flow_shift
+        )
 
     def _publish(self, step: int, scores: str, results: dict[int, Tensor], tracker: Tracker | None) -> None:
         assert tracker
@@ -85,12 +92,12 @@ class Validation:
         vae = model.family.vae(model, "fp32", self._world.device)
         scorer = VideoScorer(vae, model.geometry, wanted.output_dir, wanted.cache, tiled=wanted.vae_tiling)
         videos, copies = [], defaultdict[int, list[tuple[Path, str]]](list)
-        with tempfile.TemporaryDirectory(prefix="fvflow-") as scratch:
+        with ScratchFolder() as scratch:
             for at, prompt in enumerate(self._prompts):
                 case = prompt.case
                 name = f"validation_step_{step}_inference_steps_{case.steps}_video_{case.number}"
                 videos.append(scorer.score(name, case, results[at]).model_copy(update={"inference_steps": case.steps}))
-                copy = Path(scratch, f"{name}.mp4")
+                copy = scratch / f"{name}.mp4"
                 copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, case.caption))
             summary = {"step": step, **judge_videos(videos, None).model_dump()}

@@ -10,7 +10,6 @@ from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from torch.nn.modules.module import register_module_forward_hook
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.evaluation.folder import claim
 from fastvideo_core.evaluation.generate import generate_videos
 from tests.support import reference
 from tests.support.datasets import build, screened
@@ -37,8 +36,8 @@ def test_the_summary_is_what_ssim_json_holds_and_a_video_without_a_reference_has
     assert list(stored) == ["passed", "min_ssim", *scores, "videos", "output_dir", "base_ssim_mean"]
     scored, unscored = map(list, stored["videos"])
     about = ["caption", "video", "tiled", "origin", "size", "size_origin"]
-    assert scored == [*about, "beside_reference", *scores, "ssim_by_frame", "variants"]
-    assert unscored == [*about, "variants"]
+    assert scored == [*about, "beside_reference", *scores, "ssim_by_frame", "sha256", "variants"]
+    assert unscored == [*about, "sha256", "variants"]
     names = {"ssim.json", "video_0.mp4", "video_0_beside_reference.mp4", "video_1.mp4"}
     assert {path.name for path in (tmp_path / "videos").iterdir()} == names
 
@@ -84,15 +83,6 @@ def test_a_validation_that_cannot_mean_anything_is_refused(tmp_path, rows, optio
     write_sample(tmp_path, "a.mp4", "a")
     with pytest.raises(RequestError, match=message):
         generate(tmp_path, rows, **options)
-
-
-def test_someone_elses_videos_are_left_alone_and_earlier_scores_are_not(tmp_path):
-    (tmp_path / "video_0.mp4").write_bytes(b"theirs")
-    with pytest.raises(RequestError, match=r"video_0\.mp4 was not written by fvflow"):
-        claim(str(tmp_path))
-    (tmp_path / "ssim.json").write_text('{"passed": true}')
-    claim(str(tmp_path))
-    assert json.loads((tmp_path / "ssim.json").read_text()) == {}
 
 
 def test_a_clip_that_decoding_rejected_is_no_reference_on_a_machine_that_never_saw_it(tmp_path):

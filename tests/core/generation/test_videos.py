@@ -10,9 +10,12 @@ from PIL import Image
 
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
+from fastvideo_core.families.wan.encoders import Umt5Encoder
 from fastvideo_core.generation.plan import plan_generation
 from fastvideo_core.generation.settings import GenerationSettings
+from fastvideo_core.generation.worker import VideoMaker
 from tests.support.loras import SIZE
+from tests.support.web import serve
 
 
 def generate(output, **options):
@@ -78,3 +81,59 @@ def test_refusals(tmp_path, options, message):
     with pytest.raises(RequestError, match=message):
         generate(tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_videos": 10**9}, "num_videos"),
+        ({"num_videos": 10_000, "prompt": list("abcdefghijk")}, "110,000 videos"),
+        ({"height": 16384, "width": 16384, "num_frames": 81}, "past the limit"),
+        ({"height": 4096, "width": 4096, "num_frames": 81}, "past the limit of 1,000,000 tokens"),
+    ],
+)
+def test_an_outsized_request_is_refused(tmp_path, options, message):
+    with pytest.raises(RequestError, match=message):
+        generate(tmp_path, **{"prompt": "a"} | options)
+
+
+def test_an_output_that_cannot_be_written_is_found_while_planning(tmp_path):
+    (tmp_path / "file").touch()
+    settings = GenerationSettings.parse({"model_path": "tiny", "prompt": "a", "output_dir": tmp_path / "file/out"})
+    with pytest.raises(RequestError, match="Cannot write to"):
+        plan_generation(settings)
+
+
+def test_a_video_that_has_lost_its_settings_is_not_replaced(tmp_path):
+    (video,) = generate(tmp_path, prompt="a disc")
+    Path(video.video).write_bytes(b"edited")
+    Path(video.settings).unlink()
+    generate(tmp_path, prompt="a disc")
+    assert Path(video.video).read_bytes() == b"edited"
+
+
+def test_the_signature_of_an_images_url_is_not_written_beside_the_video(tmp_path):
+    Image.fromarray(np.full((32, 48, 3), 200, np.uint8)).save(tmp_path / "a.png")
+    with serve(tmp_path) as server:
+        (tmp_path / "p.txt").write_text(f"a disc --i {server.url}/a.png?pass=secret")
+        (video,) = generate(tmp_path / "out", model_path="tiny-i2v", prompt_file=tmp_path / "p.txt")
+    assert json.loads(Path(video.settings).read_text())["image"] == f"{server.url}/a.png"
+
+
+def test_prompts_are_encoded_in_batches_between_the_videos(tmp_path, monkeypatch):
+    encoded = []
+    encode = Umt5Encoder.encode
+
+    def recording(encoder, texts):
+        encoded.extend(texts)
+        return encode(encoder, texts)
+
+    monkeypatch.setattr(Umt5Encoder, "encode", recording)
+    prompts = [f"disc {number}" for number in range(200)]
+    settings = GenerationSettings.parse({"model_path": "tiny", "prompt": prompts, "output_dir": tmp_path} | SIZE)
+    plan = plan_generation(settings)
+    maker = VideoMaker(plan)
+    maker.make(plan.videos[0])
+    assert len(encoded) < 100
+    maker.make(plan.videos[150])
+    assert "disc 150" in encoded

@@ -32,13 +32,14 @@ def root(tmp_path_factory):
     clips = sidecar_folder(root / "in", 2, height=32, width=32)
     for name, seed in (("first", 1), ("last", 2)):
         Image.fromarray(textured(seed, count=1, height=32, width=32)[0]).save(root / f"{name}.png")
-    rows = [
-        {"caption": "a clip", "video_path": "in/0.mp4"},
-        {"caption": "two pictures", "image_path": "first.png", "last_image_path": "last.png"},
-    ]
-    (root / "validation.json").write_text(json.dumps(rows))
     for name, task in (("2.2-ti2v", "t2v"), ("2.1-flf2v", "flf2v")):
-        options = {"preprocess_task": task, "validation_dataset_file": root / "validation.json"}
+        last = "last.png" if task == "flf2v" else None
+        rows = [
+            {"caption": "a clip", "video_path": "in/0.mp4"},
+            {"caption": "two pictures", "image_path": "first.png", "last_image_path": last},
+        ]
+        (root / f"{task}.json").write_text(json.dumps(rows))
+        options = {"preprocess_task": task, "validation_dataset_file": root / f"{task}.json"}
         build(clips, root / task, model_path=write_published(root / name, name), **options, **SIZE)
     return root
 
@@ -82,10 +83,7 @@ def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, var
         Sampler(settings, model, [case]),
         diffusers.WanImageToVideoPipeline.from_pretrained(root / layout),
     )
-    texts = [
-        torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each)))[None]
-        for each in map(sampler._texts.get, ("a disc", settings.negative_prompt))
-    ]
+    texts = [torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in sampler._embedded(case)]
     theirs = pipeline(
         **{name: Image.open(file) for name, file in files.items()},
         prompt_embeds=texts[0],

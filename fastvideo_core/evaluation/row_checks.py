@@ -1,0 +1,55 @@
+"""Refusing what a prompt asks of a model that cannot do it, and requests that no machine could finish."""
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.settings import MAX_VIDEO_PIXELS
+from fastvideo_core.media.probe import Window
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.model import Model
+from fastvideo_core.sources.validation_file import ValidationRow
+
+_MAX_VIDEOS = 100_000
+_MAX_TOKENS = 1_000_000  # 81 frames of Wan at 720p have 75,600
+
+
+def takes_pictures(model: Model, *, is_student: bool) -> bool:
+    """Tell whether videos may start from a picture. A student of TI2V learns from text alone."""
+    return model.geometry.takes_first_frame or (model.geometry.can_keep_first_frame and not is_student)
+
+
+def check_row(row: ValidationRow, model: Model, *, is_student: bool) -> None:
+    if row.image_path and not takes_pictures(model, is_student=is_student):
+        raise RequestError(
+            f"{row.where} has an image_path, but {model.name} generates from text alone. Remove the image, or use "
+            "an I2V model."
+        )
+    if row.last_image_path and not model.geometry.takes_last_frame:
+        raise RequestError(
+            f"{row.where} has a last_image_path, but {model.name} takes no last frame. Remove the image, or use an "
+            "FLF2V model."
+        )
+    if row.options.guidance_scale_2 is not None and len(model.transformers) < 2:
+        raise RequestError(f"{row.where} has a guidance_scale_2, but {model.name} has one transformer. Remove it.")
+
+
+def check_unguided(row: ValidationRow) -> None:
+    """Refuse guidance in a prompt that only a student samples."""
+    if (row.options.guidance_scale or 1) > 1 or row.options.negative_prompt:
+        name = "negative_prompt" if row.options.negative_prompt else "guidance_scale"
+        raise RequestError(f"{row.where} has a {name}, but a few-step student samples without guidance. Remove it.")
+
+
+def check_video_count(count: int) -> None:
+    if count > _MAX_VIDEOS:
+        raise RequestError(
+            f"The request is for {count:,} videos, past the limit of {_MAX_VIDEOS:,}. Split the prompts over several "
+            "commands, or ask for fewer videos."
+        )
+
+
+def check_video_size(where: str, window: Window, geometry: Geometry) -> None:
+    tokens = geometry.tokens(geometry.latent_shape(window.frames, window.height, window.width))
+    if tokens > _MAX_TOKENS or window.frames * window.height * window.width > MAX_VIDEO_PIXELS:
+        raise RequestError(
+            f"{where}: {window.frames:,} frames of {window.width}x{window.height} are past the limit of "
+            f"{_MAX_TOKENS:,} tokens or {MAX_VIDEO_PIXELS:,} pixels. Lower num_frames, height or width."
+        )

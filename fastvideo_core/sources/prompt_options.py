@@ -1,0 +1,118 @@
+"""What a prompt may say besides its text, under the names that trainers use: as a row's fields, or as `--w 640`."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+
+# For each of our fields, what musubi-tuner, kohya's sd-scripts, ai-toolkit and FastVideo call it.
+_OTHER_NAMES = {
+    "caption": "text prompt cap captions prompt_en",
+    "width": "w",
+    "height": "h",
+    "num_frames": "f frames frame_count video_length",
+    "fps": "frame_rate",
+    "seed": "d",
+    "num_inference_steps": "s steps sample_steps infer_steps inference_steps",
+    "guidance_scale": "g guidance",
+    "cfg_scale": "l cfg scale",
+    "guidance_scale_2": "",
+    "flow_shift": "fs discrete_flow_shift shift sample_shift",
+    "negative_prompt": "n neg negative",
+    "image_path": "i image ctrl_img first_frame",
+    "last_image_path": "ei end_image_path end_image last_image last_frame",
+    "video_path": "video ref_video",
+}
+FIELD_BY_NAME = {name: field for field, others in _OTHER_NAMES.items() for name in (field, *others.split())}
+
+_NO_CONTROL = "no supported model takes a control video or image. Remove it"
+_ONE_STRENGTH = "a LoRA has one strength for all prompts. Remove it, and give --lora FILE:STRENGTH or --strengths"
+_ONE_SCHEDULER = "videos are sampled with the model's own scheduler. Remove it"
+_WHY_UNSUPPORTED = {
+    **dict.fromkeys(["cn", "control_video_path", "control_path", "controlnet_image"], _NO_CONTROL),
+    **dict.fromkeys(["ci", "cim", "control_image_path", "control_image_mask_path"], _NO_CONTROL),
+    **dict.fromkeys(["m", "am", "network_multiplier"], _ONE_STRENGTH),
+    **dict.fromkeys(["ss", "sampler", "sample_sampler"], _ONE_SCHEDULER),
+}
+# Unsupported options that change nothing at these values. ai-toolkit writes them into its files.
+_NEUTRAL_VALUES = {"m": 1, "network_multiplier": 1, "gr": 0, "guidance_rescale": 0, "ctrl_idx": 0}
+
+# A field whose name ends in one of these only describes its row.
+_DESCRIPTIVE_WORDS = """
+    id ids uid uuid key index idx enum no number name filename title label labels tag tags category categories class
+    type kind group topic subject theme dimension split note notes comment comments remark remarks description
+    source author owner by license language lang date created version status score rating info meta metadata schema
+"""
+_DESCRIPTIVE = re.compile(rf"|_.*|unnamed.*|(notes?|comments?)_.*|(.*_)?({'|'.join(_DESCRIPTIVE_WORDS.split())})")
+_OPTION = re.compile(r"(?:^|\s)--([A-Za-z]\w*(?:-\w+)*)(?:=|(?=\s|$))")
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """How one prompt is sampled. The fields are named after the flags, which apply where a field is None."""
+
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+    guidance_scale_2: float | None = None
+    flow_shift: float | None = None
+    negative_prompt: str | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def prompt_lines(text: str) -> list[tuple[int, str]]:
+    """Return the lines that are neither blank nor comments, each with its number."""
+    lines = enumerate((line.strip() for line in text.split("\n")), 1)
+    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+def split_options(line: str) -> tuple[str, list[tuple[str, str]]]:
+    """Split a line into its prompt and its options, such as ("--w", "640"). A value lasts until the next option."""
+    prompt, *rest = _OPTION.split(line)
+    options = [(f"--{name}", value.strip()) for name, value in zip(rest[::2], rest[1::2], strict=True)]
+    return prompt.strip(), options
+
+
+def has_options(line: str) -> bool:
+    """Tell whether a line has an option of a known trainer."""
+    names = {_plain(name) for name, _ in split_options(line)[1]}
+    return not names.isdisjoint([*FIELD_BY_NAME, *_WHY_UNSUPPORTED, *_NEUTRAL_VALUES])
+
+
+def is_descriptive(name: str) -> bool:
+    return name not in _WHY_UNSUPPORTED and bool(_DESCRIPTIVE.fullmatch(name))
+
+
+def field_for(name: str, value: Any, where: str) -> str | None:
+    """Return the field that a column or an option sets, or None if it asks for nothing. Refuse any other."""
+    plain = _plain(name)
+    if plain in FIELD_BY_NAME:
+        return FIELD_BY_NAME[plain]
+    is_option = name.startswith("--")
+    if _is_neutral(plain, value) or (is_descriptive(name) and not is_option):
+        return None
+    if plain in _WHY_UNSUPPORTED:
+        raise RequestError(f"{where} has {name}, but {_WHY_UNSUPPORTED[plain]}.")
+    if is_option:
+        raise RequestError(
+            f"{where} has the unknown option {name}. Remove it, or put a space after its dashes if it is part of the "
+            "prompt. The options are --w, --h, --f, --fps, --d, --s, --g, --l, --fs, --n, --i and --ei."
+        )
+    known = ", ".join(field for field in _OTHER_NAMES if field != "cfg_scale")
+    raise RequestError(
+        f"{where} has the unknown field '{name}'. Remove it, or rename it to 'note_{name}' if it only describes the "
+        f"row. The fields are {known}."
+    )
+
+
+def _plain(name: str) -> str:
+    return name.removeprefix("--").lower().replace("-", "_")
+
+
+def _is_neutral(name: str, value: Any) -> bool:
+    try:
+        return name in _NEUTRAL_VALUES and float(value) == _NEUTRAL_VALUES[name]
+    except (TypeError, ValueError):
+        return False

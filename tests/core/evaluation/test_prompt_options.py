@@ -1,0 +1,203 @@
+"""A prompt's own options and its [trigger], in every command that samples."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos, judge_student
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.evaluation.cases import plan_cases
+from fastvideo_core.evaluation.prompts import prompt_cases
+from fastvideo_core.evaluation.sampler import Sampler
+from fastvideo_core.evaluation.settings import PromptSettings, ValidationSettings
+from fastvideo_core.evaluation.trained import open_trained
+from fastvideo_core.families import open_model
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.lora_choice import LoraChoice
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.ltx2 import write_ltx2
+from tests.support.media import sidecar_folder
+from tests.support.published import write_published
+from tests.support.training import trained
+
+LINE = "a red disc --w 48 --h 32 --f 5 --fps 8 --d 7 --s 3 --l 2.5 --fs 9 --n a blue square"
+FLAGS = {"prompt": "a red disc", "width": 48, "height": 32, "num_frames": 5, "fps": 8, "seed": 7}
+FLAGS |= {"num_inference_steps": 3, "guidance_scale": 2.5, "flow_shift": 9, "negative_prompt": "a blue square"}
+STUDENT = {"student": {"timesteps": [1000, 500], "flow_shift": 5.0}}
+
+
+@pytest.fixture
+def prompt_file(tmp_path):
+    (tmp_path / "p.txt").write_text(LINE)
+    return tmp_path / "p.txt"
+
+
+def tiny(**changes):
+    return replace(open_model("tiny", Cache()), **changes)
+
+
+def cases_of(tmp_path, line, model, **flags):
+    (tmp_path / "line.txt").write_text(line)
+    settings = PromptSettings.parse({"model_path": "tiny", "prompt_file": tmp_path / "line.txt"} | flags)
+    return prompt_cases(settings, model)
+
+
+def frames(video):
+    return np.asarray(reference.frames(video, 99), float)
+
+
+def generated(tmp_path, model="tiny", **flags):
+    """Return the video that the flags give in place of the line's options."""
+    settings = {"model_path": model, "output_dir": tmp_path / "by-flags"} | FLAGS | flags
+    return generate_from_prompts(settings).videos[0].video
+
+
+@pytest.mark.parametrize("variants", ["stock", "sampling=paired"])
+def test_a_lines_options_give_what_diffusers_pipeline_gives_with_them(prompt_file, variants):
+    others = {"guidance_scale": 5, "flow_shift": 2, "negative_prompt": "dots", "seed": 1}  # which the line outranks
+    settings = PromptSettings(model_path="tiny", prompt_file=prompt_file, variants=variants, **others)
+    (case,) = prompt_cases(settings, tiny())
+    pipeline = diffusers.WanPipeline.from_pretrained(reference.T2V)
+    pipeline.scheduler = diffusers.UniPCMultistepScheduler.from_config(pipeline.scheduler.config, flow_shift=9.0)
+    theirs = pipeline(
+        **{name: value for name, value in FLAGS.items() if name not in ("fps", "seed", "flow_shift")},
+        generator=torch.Generator().manual_seed(7),
+        output_type="latent",
+    ).frames[0]
+    torch.testing.assert_close(Sampler(settings, tiny(), [case]).latents(case), theirs, atol=1e-3, rtol=0)
+
+
+def test_the_file_beside_a_video_shows_the_lines_options(prompt_file, tmp_path):
+    (video,) = generate_from_prompts({"model_path": "tiny", "output_dir": tmp_path, "prompt_file": prompt_file}).videos
+    beside = json.loads(Path(video.settings).read_text())
+    assert {name: beside[name] for name in FLAGS} == FLAGS
+
+
+def test_lines_that_differ_in_one_option_are_different_videos(tmp_path):
+    (tmp_path / "p.txt").write_text("\n".join(f"a {each}" for each in ("", "--d 1", "--g 2", "--fs 9", "--n b")))
+    quick = {"height": 16, "width": 16, "num_frames": 1, "num_inference_steps": 1}
+    places = {"model_path": "tiny", "output_dir": tmp_path, "prompt_file": tmp_path / "p.txt"}
+    assert len(generate_from_prompts(places | quick).videos) == 5
+
+
+def test_the_flags_of_size_and_steps_outrank_a_line(tmp_path):
+    (case,) = cases_of(tmp_path, LINE, tiny(), width=16, num_inference_steps=1)
+    assert (case.window.width, case.window.height, case.steps) == (16, 32, 1)
+
+
+def test_validate_takes_a_lines_options(prompt_file, tmp_path):
+    settings = {"model_path": "tiny", "output_dir": tmp_path / "out", "validation_dataset_file": prompt_file}
+    (video,) = generate_videos(settings).videos
+    assert Path(video.video).read_bytes() == Path(generated(tmp_path)).read_bytes()
+
+
+@pytest.mark.slow
+def test_samples_during_training_take_a_lines_options_from_the_dataset_alone(prompt_file, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", validation_dataset_file=prompt_file)
+    prompt_file.unlink()
+    trained(tmp_path / "data", tmp_path / "run", max_train_steps=1, validation_steps=1)
+    before_training = tmp_path / "run/validation/validation_step_0_inference_steps_3_video_0.mp4"
+    assert np.abs(frames(before_training) - frames(generated(tmp_path))).mean() < 1
+
+
+@pytest.mark.slow
+def test_compare_takes_a_lines_options(prompt_file, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
+    trained(tmp_path / "data", tmp_path / "run", max_train_steps=1, lora_rank=2)
+    compare_snapshots({"run": tmp_path / "run", "prompt_file": prompt_file})
+    cells = [path.read_bytes() for path in (tmp_path / "run/comparison").rglob("*.mp4")]
+    assert Path(generated(tmp_path)).read_bytes() in cells
+
+
+@pytest.mark.slow
+def test_judge_samples_the_teacher_with_a_lines_options(prompt_file, tmp_path):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
+    trained(tmp_path / "data", tmp_path / "run", max_train_steps=1, objective="dmd", student_timesteps="1000,500")
+    places = {"model_path": tmp_path / "run", "output_dir": tmp_path / "out", "prompt_file": prompt_file}
+    with pytest.raises(WorkError):  # one step makes no good student
+        judge_student(places | {"num_videos": 2, "max_distance": 0})
+    videos = [path.read_bytes() for path in (tmp_path / "out").rglob("*.mp4")]
+    assert Path(generated(tmp_path)).read_bytes() in videos
+
+
+@pytest.mark.slow
+def test_a_flow_shift_replaces_ltx2s_own_whatever_the_size(tmp_path):
+    model = open_model(str(write_ltx2(tmp_path / "model")), Cache())
+    scheduler = model.family.scheduler(model, 4, 30_000, torch.device("cpu"), 3.0)
+    shifted = np.array([1, 0.9, 0.75, 0.5])  # 3s / (1 + 2s) for s = 1, 3/4, 1/2 and 1/4
+    end = scheduler.config.shift_terminal or 0.5
+    assert scheduler.sigmas[:4].tolist() == pytest.approx(1 - (1 - shifted) * (1 - end) / 0.5, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [{"lora_rank": 2}, {}])
+def test_the_low_noise_experts_samples_use_the_trained_high_noise_expert(prompt_file, tmp_path, lora):
+    model = write_published(tmp_path / "model", "2.2-t2v")
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", model_path=model)
+    options = {"model_path": model, "max_train_steps": 1, "learning_rate": 0.05, "validation_dataset_file": prompt_file}
+    for expert in ("high", "low"):
+        trained(tmp_path / "data", tmp_path / "run" / expert, expert=expert, **options, **lora)
+
+    def sample(expert, step):
+        return frames(tmp_path / f"run/{expert}/validation/validation_step_{step}_inference_steps_3_video_0.mp4")
+
+    assert np.abs(sample("high", 1) - sample("high", 0)).mean() > 1
+    assert np.abs(sample("low", 0) - sample("high", 1)).mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("line", "note", "message"),
+    [
+        ("a --i a.png", {}, "has an image_path"),
+        ("a --ei a.png", {}, "has a last_image_path"),
+        ("a --guidance_scale_2 3", {}, "has a guidance_scale_2"),
+        ("a --l 5", STUDENT, "has a guidance_scale"),
+        ("a --s 30", STUDENT, "asks for 30 steps"),
+        ("[trigger] waves", {}, "no trigger word is known"),
+    ],
+)
+def test_what_the_model_cannot_take_is_refused(tmp_path, line, note, message):
+    Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
+    with pytest.raises(RequestError, match=message):
+        cases_of(tmp_path, line, tiny(note=note))
+
+
+def loras(*words):
+    return tuple(LoraChoice("lora", None, Cache(), note={"trigger_word": word}) for word in words)
+
+
+def test_the_placeholder_is_filled_with_a_loras_word(tmp_path):
+    (case,) = cases_of(tmp_path, "[trigger] waves --n no [trigger]", tiny(loras=loras("ohwx", "ohwx")))
+    assert (case.caption, case.options.negative_prompt) == ("ohwx waves", "no ohwx")
+
+
+def test_the_placeholder_is_refused_among_several_words(tmp_path):
+    with pytest.raises(RequestError, match="several trigger words: ohwx, sks"):
+        cases_of(tmp_path, "[trigger] waves", tiny(loras=loras("ohwx", "sks")))
+
+
+@pytest.mark.slow
+def test_validation_keeps_the_models_word_after_the_datasets_has_changed(tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 1)
+    build(clips, tmp_path / "data", trigger_word="ohwx")
+    trained(tmp_path / "data", tmp_path / "run", max_train_steps=1, lora_rank=2)
+    build(clips, tmp_path / "data", trigger_word="sks", force=True)
+    shutil.move(next(clips.glob("*.mp4")), clips / "renamed.mp4")
+    shutil.move(next(clips.glob("*.txt")), clips / "renamed.txt")
+    (tmp_path / "p.txt").write_text("[trigger] waves")
+    model = open_trained(str(tmp_path / "run"), Cache())
+
+    def caption(**flags):
+        settings = ValidationSettings(model_path=tmp_path / "run", output_dir=tmp_path / "out", **flags)
+        return plan_cases(settings, model)[0].caption
+
+    assert caption(validation_dataset_file=tmp_path / "p.txt") == "ohwx waves"
+    assert caption().startswith("ohwx, ")
