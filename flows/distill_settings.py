@@ -7,6 +7,7 @@ from pydantic import model_validator
 from fastvideo_core.config.settings import Location, Settings
 from fastvideo_core.evaluation.settings import Prompts
 from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.training.settings import LayoutSettings
 from flows.settings import JudgeSettings, PreprocessSettings, TrainFlowSettings
@@ -19,6 +20,7 @@ _STAGES: dict[str, type[Settings]] = {
     "train": TrainFlowSettings,
     "judge": JudgeSettings,
 }
+_PROMPTS_FILE = f"{OWN_FOLDER}/prompts.json"
 _SIZES = {"num_height": "max_height", "num_width": "max_width", "num_frames": "num_frames"}  # train's, and a dataset's
 _FOR_ROLLOUTS = {"student_timesteps", "flow_shift", "guidance_scale", "negative_prompt", "block_frames"}
 _FOR_ODE_INIT = {
@@ -61,7 +63,7 @@ class DistillSettings(StagedSettings):
         if not train.method.distils:
             raise ValueError(f"{train.objective} distils no student. Give train the objective dmd or self_forcing")
         size = {theirs: value for ours, theirs in _SIZES.items() if (value := getattr(train, ours))}
-        listed = {"input": sections.folder("prompts.json")} if top.get("prompts") else {}
+        listed = {"input": sections.folder(_PROMPTS_FILE)} if top.get("prompts") else {}
         source = {"preprocess_task": "text_only"} | size | listed
         dataset = sections.fill("preprocess", output_dir=places["data_path"], **source)
 
@@ -100,7 +102,7 @@ class DistillSettings(StagedSettings):
 
     @property
     def prompts_file(self) -> str:
-        return join(self.output_dir, "prompts.json")
+        return join(self.output_dir, _PROMPTS_FILE)
 
     @property
     def datasets(self) -> dict[str, PreprocessSettings]:
