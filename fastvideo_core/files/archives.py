@@ -81,8 +81,8 @@ def _damage_explained(archive: File) -> Iterator[None]:
         yield
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
         raise RequestError(
-            f"Cannot unpack {redact_url(archive.url)} ({str(error).splitlines()[0]}). If it is cut short, fetch it again; "
-            "if it is encrypted or unusually compressed, unpack it yourself and give the folder."
+            f"Cannot unpack {redact_url(archive.url)} ({str(error).splitlines()[0]}). If it is cut short, "
+            "fetch it again; if it is encrypted or unusually compressed, unpack it yourself and give the folder."
         ) from None
 
 

@@ -4,6 +4,7 @@ import errno
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from typing import Any, cast
 
 import tenacity
 
@@ -40,6 +41,16 @@ def _may_pass(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     """Put an error in one line that is safe to store."""
     return redact(" ".join(f"{type(error).__name__}: {error}".split()))[:1000]
+
+
+def redacted_copy(error: BaseException) -> OSError:
+    """Return an error without any URL's secrets, which is retried as the original would be."""
+    copy: Any = OSError(describe(error))
+    if isinstance(error, FileNotFoundError):
+        copy = FileNotFoundError(redact(str(error)))
+    copy.status = http_status(error)
+    copy.headers = {"Retry-After": str(round(max(0, _retry_after(error))))}
+    return cast(OSError, copy)
 
 
 def _retry_after(error: BaseException | None) -> float:

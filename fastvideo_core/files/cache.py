@@ -1,12 +1,13 @@
 """The user's cache folder on this machine. Everything in it can be deleted between runs."""
 
+import functools
 import json
 import logging
 import os
 import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,8 @@ class Cache:
         """Return the file or folder at `relative`. If absent, one process makes it, and it appears only when whole."""
         path = self.root / relative
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._make_private_folder(path.parent)
+            _remove_abandoned_partials_once(path.parent)
             with FileLock(path.with_name(f".{path.name}.lock")):
                 if not path.exists():
                     partial = path.with_name(f".{path.name}.partial")
@@ -64,13 +66,23 @@ class Cache:
             rows = ((key, json.dumps(value)) for key, value in facts.items())
             database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
+    def _make_private_folder(self, folder: Path) -> None:
+        """What was fetched with the user's credentials is for the user alone. A named folder keeps its own mode."""
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self.is_named:
+            with suppress(OSError):
+                self.root.chmod(0o700)
+
     @contextmanager
     def _memory(self) -> Iterator[sqlite3.Connection]:
         """Open the table. A cache that is damaged, full or read-only costs time, never the run."""
         table = "CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
         path = self.root / "facts.sqlite"
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
+            self._make_private_folder(self.root)
+            if not path.exists():
+                path.touch(mode=0o600)
             database = sqlite3.connect(path, timeout=30)
             database.execute(table)
         except (OSError, sqlite3.Error) as error:
@@ -82,6 +94,16 @@ class Cache:
                 yield database
             except sqlite3.Error as error:
                 log.warning("The cache %s is not usable (%s). Delete it or choose another --cache-dir.", path, error)
+
+
+@functools.cache  # a folder of downloads may hold a million files
+def _remove_abandoned_partials_once(folder: Path) -> None:
+    """Remove what a killed process had begun to make. One that lives holds its lock."""
+    for partial in folder.glob(".*.partial"):
+        lock = partial.with_suffix(".lock")
+        if lock.exists():
+            with suppress(OSError), FileLock(lock, timeout=0):  # its Timeout is an OSError
+                _remove(partial)
 
 
 def _remove(path: Path) -> None:

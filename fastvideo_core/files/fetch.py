@@ -1,6 +1,5 @@
 """Whole-file reads of any input file, wherever it is."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,8 +13,9 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import REQUESTS_IN_FLIGHT, is_local
-from fastvideo_core.files.streams import BULK_BLOCK, download, open_stream
+from fastvideo_core.files.streams import BULK_BLOCK, download, errors_redacted, open_stream
 from fastvideo_core.keys import key_of, sha256_of
+from fastvideo_core.process.scratch import ScratchFolder
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ def many_at_once(function: Callable[[Item], Result], items: Sequence[Item]) -> l
 
 @with_backoff
 def read_bytes(file: File, cache: Cache) -> bytes:
-    with open_stream(reachable(file, cache), BULK_BLOCK) as stream:
+    with errors_redacted(), open_stream(reachable(file, cache), BULK_BLOCK) as stream:
         return stream.read()
 
 
@@ -53,7 +53,7 @@ def read_bytes(file: File, cache: Cache) -> bytes:
 def content_digest(file: File, cache: Cache) -> str:
     if file.pictures:
         return key_of(concurrently(partial(content_digest, cache=cache), file.pictures))
-    with open_stream(reachable(file, cache), _HASHED_BLOCK) as stream:
+    with errors_redacted(), open_stream(reachable(file, cache), _HASHED_BLOCK) as stream:
         return sha256_of(stream)
 
 
@@ -64,7 +64,7 @@ def on_this_disk(file: File, cache: Cache) -> Iterator[File]:
     if not (sources := [each for each in file.pictures or [file] if not is_local(each.url)]):
         yield file
         return
-    with tempfile.TemporaryDirectory(prefix="fvflow-") as folder:
+    with ScratchFolder() as folder:
         copies = {each: File(f"{folder}/{number}", each.size, each.stamp) for number, each in enumerate(sources)}
         concurrently(lambda each: download(each, Path(copies[each].url)), sources)
         yield replace(file, pictures=tuple(copies.values())) if file.pictures else copies[file]

@@ -2,9 +2,7 @@
 
 import errno
 import os
-import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +11,8 @@ from typing import BinaryIO
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.locations import filesystem, is_local, is_s3
+from fastvideo_core.files.partial_files import new_partial_name, remove_abandoned_partials
+from fastvideo_core.process.scratch import ScratchFolder
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
@@ -24,6 +24,7 @@ class Storage:
         self.root = root
         self.local = is_local(root)
         self._fs, self._base = filesystem(root)
+        self._swept_folders: set[Path] = set()
 
     def _path(self, name: str) -> str:
         return f"{self._base.rstrip('/')}/{name}" if name else self._base
@@ -117,9 +118,11 @@ class Storage:
                 path.rename(self._path(name))
                 _sync(path.parent)
         else:
-            with tempfile.NamedTemporaryFile(prefix="fvflow-") as scratch:
-                yield Path(scratch.name)
-                self.upload(Path(scratch.name), name)
+            with ScratchFolder() as scratch:
+                path = scratch / "upload"
+                path.touch()
+                yield path
+                self.upload(path, name)
 
     @with_backoff
     def upload(self, source: Path, name: str) -> None:
@@ -144,11 +147,20 @@ class Storage:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
 
+    def remove_abandoned_partials(self, folder: str) -> None:
+        """Remove what killed writers have left below the folder. A folder that is written to is cleared anyway."""
+        if self.local:
+            for subfolder, _, _ in os.walk(self._path(folder)):
+                remove_abandoned_partials(Path(subfolder))
+
     @contextmanager
     def _beside(self, name: str) -> Iterator[Path]:
         target = Path(self._path(name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        path = target.with_name(f".{secrets.token_hex(8)}.partial")
+        if target.parent not in self._swept_folders:
+            self._swept_folders.add(target.parent)
+            remove_abandoned_partials(target.parent)
+        path = target.with_name(new_partial_name())
         try:
             yield path
         finally:

@@ -4,13 +4,15 @@ import errno
 import io
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.backoff import redacted_copy, with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
-from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3, name_of, redact_url
+from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3, name_of, redact, redact_url
 
 HEADER_BLOCK = 1 << 16
 BULK_BLOCK = 1 << 24
@@ -64,7 +66,20 @@ def read_in_bulk(stream: BinaryIO) -> None:
         cache.blocksize = BULK_BLOCK
 
 
+@contextmanager
+def errors_redacted() -> Iterator[None]:
+    """Replace an error that names a signed URL by one that does not, since its traceback may reach a log."""
+    try:
+        yield
+    except Exception as error:
+        is_the_hubs = type(error).__module__.startswith("huggingface_hub")  # which callers explain by its type
+        if is_the_hubs or redact(str(error)) == str(error):
+            raise
+        raise redacted_copy(error) from None
+
+
 @with_backoff
+@errors_redacted()
 def download(file: File, target: Path) -> None:
     target.write_bytes(b"")  # an earlier attempt may have left a part
     if file.size > (free := shutil.disk_usage(target.parent).free):

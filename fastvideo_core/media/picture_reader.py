@@ -19,7 +19,7 @@ from fastvideo_core.media.frames import Pixels, check_frame_size, over_black
 from fastvideo_core.media.probe import Correction, Probe
 from fastvideo_core.media.tone_mapping import HLG, PQ
 
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000")
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000", "QOI", "TGA")
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # the further frames of a JPEG or TIFF are previews and pages
 _QUARTER_TURNS = (5, 6, 7, 8)
 _COLOUR_TAG = re.compile(rb"colrnclx\0(.)\0(.)|\0\0\0\x04cICP(.)(.)", re.DOTALL)  # AVIF's and PNG's
@@ -35,6 +35,7 @@ def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
     try:
         with Image.open(stream, formats=_FORMATS) as image:
             check_frame_size(*image.size)
+            _refuse_raw_photo(image)
             yield PictureReader(image, _hdr_tags(image, head))
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         if getattr(error, "errno", None) or isinstance(error, TimeoutError | ConnectionError):
@@ -42,6 +43,14 @@ def open_picture(stream: BinaryIO) -> Iterator["PictureReader"]:
         reason = Reason.TRUNCATED if "truncated" in str(error).lower() else Reason.CORRUPT
         cause = "its header is unreadable" if isinstance(error, UnidentifiedImageError) else error
         raise RejectedError(reason, f"The image is damaged ({cause}). Replace the file.") from None
+
+
+def _refuse_raw_photo(image: Any) -> None:
+    """DNG, NEF and ARW files are TIFFs whose first picture is a small preview."""
+    if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1:
+        raise RejectedError(
+            Reason.UNSUPPORTED, "It begins with a preview, as a camera's raw image does. Convert it to PNG or JPEG."
+        )
 
 
 class PictureReader:
@@ -57,7 +66,11 @@ class PictureReader:
         # Pillow has already turned a TIFF's size.
         if self._image.format != "TIFF" and self._image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
             width, height = height, width
-        applied = {Correction.TONE_MAPPED: self._hdr, Correction.FALLBACK_PICTURE: self._skipped}
+        applied = {
+            Correction.TONE_MAPPED: self._hdr,
+            Correction.FALLBACK_PICTURE: self._skipped,
+            Correction.FLOAT_LEVELS: self._image.mode == "F",
+        }
         corrections = tuple(correction.value for correction, applies in applied.items() if applies)
         if not self._animated:
             return Probe(width, height, corrections=corrections)
@@ -88,6 +101,8 @@ class PictureReader:
         image = ImageOps.exif_transpose(frame)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        if image.mode == "F" and (levels := np.asarray(image)).max() <= 1:  # which `convert` would make black
+            image = Image.fromarray((levels * 255).round().clip(0, 255).astype(np.uint8))
         alpha = np.asarray(image.convert("RGBA"))[..., 3:] if image.has_transparency_data else None
         if self._hdr:
             pixels = as_sdr(av.VideoFrame.from_ndarray(np.asarray(image.convert("RGB")), format="rgb24"), *self._hdr)

@@ -19,6 +19,7 @@ class Correction(StrEnum):
     FALLBACK_PICTURE = "fallback_picture"
     CLOCK = "clock_jump"
     SEEK = "seek"
+    FLOAT_LEVELS = "float_levels"
 
 
 class Crop(NamedTuple):

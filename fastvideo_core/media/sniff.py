@@ -7,13 +7,24 @@ from fastvideo_core.files.rejections import Reason, RejectedError
 
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
 _IMAGE = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|GIF8|BM|II\*\x00|MM\x00\*|RIFF....WEBP|P[1-6]\s|....jP  "
-    rb"|....ftyp(avi[fs]|hei[cxms]|hev[cx]|m[is]f1)",
+    rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[1-6]\s|qoif"
+    rb"|II[*+]\x00|MM\x00[*+]"  # TIFF and BigTIFF
+    rb"|....jP  |\xff\x4f\xff\x51"  # JPEG 2000, in its container or bare
+    rb"|.\x00[\x02\x03\x0a\x0b]\x00{5}.{8}[\x08\x10\x18\x20]"  # TGA, which has no signature but its header's form
+    rb"|....ftyp(avi[fso]|hei[cxms]|hev[cxms]|mif[12]|msf1)",
     re.DOTALL,
 )
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 _BOXES = (*_FIRST_BOXES, b"moof")
-_UNSUPPORTED = {(b"\xff\x0a", b"\0\0\0\x0cJXL "): "a JPEG XL", (b"v/1\x01",): "an OpenEXR", (b"8BPS",): "a Photoshop"}
+_UNSUPPORTED = {
+    "a JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
+    "an OpenEXR": re.compile(rb"v/1\x01"),
+    "a Photoshop": re.compile(rb"8BPS"),
+    "a DPX": re.compile(rb"SDPX|XPDS"),
+    "a Radiance HDR": re.compile(rb"#\?(RADIANCE|RGBE)"),
+    "a DirectDraw": re.compile(rb"DDS \x7c"),
+    "a camera's raw": re.compile(rb"II\*\0....CR\x02|....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0", re.DOTALL),
+}
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
@@ -26,8 +37,8 @@ def is_picture(stream: BinaryIO, size: int) -> bool:
         raise RejectedError(Reason.LFS_POINTER, f"It is a Git LFS pointer of {size} bytes. Run `git lfs pull`.")
     if _PLAYLIST.match(head):
         raise RejectedError(Reason.PLAYLIST, "It is a playlist or concat script. List the clips themselves.")
-    for signature, kind in _UNSUPPORTED.items():
-        if head.startswith(signature):
+    for kind, signature in _UNSUPPORTED.items():
+        if signature.match(head):
             raise RejectedError(Reason.UNSUPPORTED, f"It is {kind} image. Convert it to PNG or JPEG.")
     picture = bool(_IMAGE.match(head))
     if head[4:8] in _FIRST_BOXES and not picture:

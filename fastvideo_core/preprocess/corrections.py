@@ -17,6 +17,8 @@ _WHY = {
     "thumbnail": "they are thumbnails of videos",
     "other_column": "their rows' videos are now read, and not the pictures",
     Reason.SHAPE_CHANGES: "their frames change shape, and were stretched",
+    Reason.STILL: "a model that is given the first frame learns nothing from a still",
+    Correction.FLOAT_LEVELS: "floating-point pictures were read as black",
     Correction.DEINTERLACED: "interlaced video is now deinterlaced",
     Correction.TONE_MAPPED: "HDR is now tone-mapped",
     Correction.APERTURE: "their clean aperture is now applied",

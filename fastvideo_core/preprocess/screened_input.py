@@ -126,6 +126,9 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     if theirs := {file, *(entry.file.place for row in rows for entry in row.media if entry.file)} - {None}:
         entries = [each for each in entries if not (each.is_unused and each.file and each.file.place in theirs)]
     screened = screen(entries, settings, framing, file_info, on_file)
+    if not settings.trigger_word:
+        for sample in screened.samples:
+            filled_in(sample.caption, None)  # which refuses a placeholder
     task, decisive = settings.preprocess_task, RecipeSettings.part_of(settings)
     recipe = make_recipe(task, decisive, model, framing, screened.kept_columns, has_clips=screened.has_clips)
     _check_blocks(recipe, screened)

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import json
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +14,7 @@ from torch import Tensor
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.records import codec, legacy
 from fastvideo_core.records.rows import build_row
 from fastvideo_core.records.schemas import Row, Schema, recognise, schema_named
@@ -41,8 +41,8 @@ def write_rows(path: str | Path, schema: str, rows: Iterable[Row], *, latents_no
     `latents_normalized` says that `vae_latent` is already normalised, so that training does not do it again.
     """
     location = absolute(str(path))
-    with tempfile.TemporaryDirectory(prefix="fvflow-") as scratch:
-        file = Path(scratch) / "rows"
+    with ScratchFolder() as scratch:
+        file = scratch / "rows"
         checked = (build_row(schema, **row) for row in rows)
         write_parquet(file, schema_named(schema), checked, {"latents_normalized": latents_normalized})
         Storage(parent(location)).upload(file, name_of(location))

@@ -34,6 +34,7 @@ Answer = TypeVar("Answer")
 _Question = Callable[[Decoders, File], dict[str, Any]]
 
 _SAVE_EVERY = 2000
+_FORMATS_VERSION = 2  # raise it when more formats are read, so that what was no media before is probed again
 
 
 def digest_facts(file: File, digest: str) -> dict[str, Any]:
@@ -52,6 +53,10 @@ def content_facts(clip: Clip) -> dict[str, Any]:
 
 def _rejection(fact: dict[str, Any]) -> Rejection | None:
     return Rejection(Reason(fact["reason"]), fact["detail"]) if "reason" in fact else None
+
+
+def _is_outdated(fact: dict[str, Any]) -> bool:
+    return fact.get("reason") == Reason.NOT_MEDIA and fact.get("formats_version") != _FORMATS_VERSION
 
 
 def _as_seen(clip: Clip, fact: dict[str, Any] | None) -> tuple[Clip, Rejection | None]:
@@ -165,7 +170,7 @@ class FileInfoCache:
         for batch in in_batches(questions):
             known = self._facts.recall((key for key, _, _ in batch), self._cache)
             for key, file, question in batch:
-                if (fact := known.get(key)) is None:
+                if (fact := known.get(key)) is None or _is_outdated(fact):
                     places[key].append(len(answers))
                     unknown[key] = file, question
                 answers.append(fact and (_rejection(fact) or convert(fact)))
@@ -179,7 +184,7 @@ class FileInfoCache:
                     with slots:
                         return question[1](decoders, reachable(question[0], self._cache))
                 except RejectedError as error:
-                    return asdict(error.rejection)
+                    return asdict(error.rejection) | {"formats_version": _FORMATS_VERSION}
 
             for key, fact in self._find_out(unknown, answer, on_file):
                 for at in places[key]:

@@ -21,6 +21,7 @@ from fastvideo_core.samples.sample import Clip, Sample, Verdict, entry_id, promp
 from fastvideo_core.samples.selection import first_files, first_samples, with_trigger_word, without_excluded
 from fastvideo_core.samples.settings import ScreeningSettings
 from fastvideo_core.samples.windows import Framing
+from fastvideo_core.sources.destroyed_captions import why_destroyed
 from fastvideo_core.sources.entry import Entry, Unused
 from fastvideo_core.sources.unused import UnusedFiles, counted
 
@@ -127,7 +128,8 @@ class _Screening:
         """Of several, the one with the smallest hash, so that adding one rarely changes the choice."""
         if len(entry.captions) < 2:
             return entry.captions[0] if entry.captions else ""
-        return min(entry.captions, key=lambda caption: key_of(self._settings.seed, subject, caption))
+        sound = [caption for caption in entry.captions if not why_destroyed(caption)]
+        return min(sound or entry.captions, key=lambda caption: key_of(self._settings.seed, subject, caption))
 
     def _passes(self, sample: Sample, problem: Rejection | Failure | Unused | None) -> bool:
         if problem is None:
@@ -145,7 +147,7 @@ class _Screening:
             id, text = prompt_id(caption, occurrences[caption]), with_trigger_word(caption, self._settings.trigger_word)
             sample = Sample(id, entry.file_name, text, kept=self._kept.values(entry))
             occurrences[caption] += 1
-            if self._passes(sample, _caption_problem(text) if text else entry.problem or _NO_CAPTION):
+            if self._passes(sample, _caption_problem(text, entry) if text else entry.problem or _NO_CAPTION):
                 samples.append(sample)
         return samples
 
@@ -156,7 +158,7 @@ class _Screening:
         listed = [
             (sample, entry.file, entry)
             for sample, entry in self._identified(entries)
-            if self._passes(sample, entry.problem or _caption_problem(sample.caption)) and entry.file
+            if self._passes(sample, entry.problem or _caption_problem(sample.caption, entry)) and entry.file
         ]
         probes = self._file_info.probes([file for _, file, _ in listed], self._on_file)
         numbers = defaultdict[File, set[int]](set)
@@ -194,6 +196,10 @@ class _Screening:
             windows = self._framing.windows(excerpt.probe, sample.id, excerpt.origin, excerpt.crop)
         except RejectedError as error:
             self._passes(sample, error.rejection)
+            return None
+        if windows[0].frames == 1 and self._framing.needs_video(self._settings.preprocess_task):
+            self.misread[sample.id] = Reason.STILL
+            self._passes(sample, _STILL_PICTURE if probe.is_image else _ONE_FRAME)
             return None
         if probe.is_untagged_hd:
             self._untagged[sample.file_name] = None
@@ -268,12 +274,25 @@ _NO_CAPTION = Rejection(
     Reason.NO_CAPTION,
     "Its caption is empty or missing. Add one, in its table or a .txt beside it, or give --default-caption.",
 )
+_STILL_PICTURE = Rejection(
+    Reason.STILL,
+    "It is a still picture, and a model that is given the first frame has nothing to learn from it. Use videos; or "
+    "train a T2V model on pictures, with --preprocess-task t2v.",
+)
+_ONE_FRAME = Rejection(
+    Reason.STILL,
+    "Its sample would be one frame, and a model that is given the first frame has nothing to learn from that. Use a "
+    "longer video, and more than one frame in --num-frames and --frame-buckets.",
+)
 
 
-def _caption_problem(caption: str) -> Rejection | None:
+def _caption_problem(caption: str, entry: Entry) -> Rejection | None:
     if len(caption) > limits.MAX_CAPTION_CHARACTERS:
         detail = f"Its caption has {len(caption):,} characters, past the limit of {limits.MAX_CAPTION_CHARACTERS:,}."
         return Rejection(Reason.CAPTION_TOO_LONG, f"{detail} Shorten it.")
+    causes = [why_destroyed(each) for each in entry.captions]
+    if causes and all(causes):
+        return Rejection(Reason.CAPTION_DESTROYED, str(causes[0]))
     return None if caption else _NO_CAPTION
 
 

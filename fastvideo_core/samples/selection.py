@@ -10,7 +10,7 @@ from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.folder import loose
-from fastvideo_core.files.locations import is_local, name_of
+from fastvideo_core.files.locations import is_local, name_of, redact_url
 from fastvideo_core.keys import key_of
 from fastvideo_core.samples.sample import Sample
 from fastvideo_core.samples.settings import ScreeningSettings, is_list_file
@@ -26,10 +26,10 @@ _PLACEHOLDER = re.compile(
 
 def with_trigger_word(caption: str, word: str | None) -> str:
     """Put the word in the placeholder's place, or else before a caption that lacks it."""
-    caption = filled_in(caption, word)
-    if not word or not caption or has_word(caption, word):
+    if not word or not caption:
         return caption
-    return f"{word}, {caption}"
+    caption = filled_in(caption, word)
+    return caption if has_word(caption, word) else f"{word}, {caption}"
 
 
 def filled_in(prompt: str, word: str | None, remedy: str = "Give the word with --trigger-word.") -> str:
@@ -64,7 +64,7 @@ def without_excluded(entries: Sequence[Entry], settings: ScreeningSettings) -> S
         for pattern in matched:
             unmatched.pop(pattern, None)
         result.append(replace(entry, problem=Unused("excluded")) if matched and not entry.is_unused else entry)
-    said = (f"'{each}' matches no file of the input." for each in unmatched.values())
+    said = (f"'{redact_url(each)}' matches no file of the input." for each in unmatched.values())
     return result + [Entry("--exclude", (), problem=Unused("notice", each)) for each in said]
 
 
@@ -88,6 +88,8 @@ def _names_of(entry: Entry) -> set[str]:
     if entry.file and is_local(entry.file.url):
         place = PurePosixPath(loose(entry.file.url))
         names |= {str(place), *map(str, place.parents[: len(path.parts) - 1])}
+    elif entry.file and entry.file.offset is None:
+        names.add(loose(entry.file.url))  # with the query, which may tell it from others of its name
     return names
 
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringC
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings, Text, each_as_text
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.archives import is_archive
-from fastvideo_core.files.locations import absolute, is_local
+from fastvideo_core.files.locations import absolute, is_local, redact_url
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.sources.entry import is_media
 from fastvideo_core.sources.settings import SourceSettings
@@ -129,4 +129,10 @@ class ScreeningSettings(
     def stored(cls, settings: Mapping[str, Any]) -> Self:
         """Read them from a manifest's settings, with this machine's own cache."""
         known = {name: settings[name] for name in settings.keys() & cls.model_fields.keys() - {"cache_dir"}}
+        # The rows exist already, so what would stop a new build must not stop reading where they came from.
+        known["ignore_columns"] = [*known.get("ignore_columns", ()), "all"]
+        for name in known.keys() & {"input", "exclude"}:
+            known[name] = [redact_url(each) for each in known[name]]
+        for name in known.keys() & {"model_path", "media_root", "validation_dataset_file"}:
+            known[name] = known[name] and redact_url(known[name])
         return cls.parse(known)

@@ -41,6 +41,12 @@ class Framing:
         height, width = (max(least, round(side * scale / multiple) * multiple) for side in (down, across))
         return [(height, width)]
 
+    def needs_video(self, task: str) -> bool:
+        """Say whether the model is always given a row's first frame, so that a still would be its own answer."""
+        if task in ("i2v", "flf2v"):
+            return self._geometry.takes_first_frame or not self._geometry.can_keep_first_frame
+        return task == "ode_trajectory" and self._geometry.takes_first_frame
+
     def size(self, probe: Probe) -> tuple[int, int]:
         """Height and width."""
         return min(self.sizes, key=lambda size: _aspect_factor(probe, *size), default=(self.height, self.width))

@@ -16,7 +16,18 @@ PATH_COLUMNS = ("file_name", "video", "video_path", "image_path", "path", "filen
 CAPTION_COLUMNS = ("caption", "text", "prompt", "cap", "captions")
 
 _PARSING = threading.Lock()  # in Python 3.11, two threads that parse at once can raise a SystemError
-_ABOUT_A_CAPTION = re.compile(r"(^|_)(model|lang|language|source|id|version|by|author|date|time|type|negative)(_|$)")
+_ABOUT_A_CAPTION = re.compile(
+    r"(^|_)(model|lang|language|source|id|version|by|author|date|time|at|type|neg|negative|status|error|reason|url"
+    r"|path|file|name|score|len|length|count|tokens|embeds?|embeddings?|vector|has|is|num|license|system)(_|$)"
+)
+_CAPTION_WORD = r"(captions?|prompts?|descriptions?|sentences?)"
+# Words that can only say which of a clip's captions it is.
+_KIND_OF_CAPTION = (
+    r"(short|brief|medium|long|dense|detail|detailed|full|main|final|refined|structured|re|video|image|clip|scene"
+    r"|text|positive|en|eng|english|zh|cn|chinese|v?\d+)"
+)
+_SURELY_CAPTIONS = re.compile(rf"({_KIND_OF_CAPTION}_)*{_CAPTION_WORD}(_{_KIND_OF_CAPTION})*|txt")
+_PERHAPS_CAPTIONS = re.compile(rf"(^|_){_CAPTION_WORD}(_|$)|^txt$")
 _QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 _NUMPY_TEXTS = re.compile(rf"(?:array\()?\[((?:\s*+{_QUOTED}\s*+,?)++)\](?:,\s*dtype=[^)]*\)|\))?", re.DOTALL)
 
@@ -34,6 +45,16 @@ def present(rows: Sequence[dict[str, Any]], chosen: str | None, usual: Sequence[
     if rows and key not in columns and all(_field(row, key) is None for row in rows):
         raise RequestError(f"{table} has no column '{chosen}'.{nearest_name(key, columns)}")
     return [key] if rows else []
+
+
+def surely_holds_captions(column: str) -> bool:
+    """Say so of `dense_caption`, but not of `caption_style` or `audio_caption`, where a word could mean more."""
+    return bool(_SURELY_CAPTIONS.fullmatch(column))
+
+
+def may_hold_captions(column: str) -> bool:
+    """Say so of every column with a word such as caption in its name, unless it is plainly about the caption."""
+    return bool(_PERHAPS_CAPTIONS.search(column)) and not _ABOUT_A_CAPTION.search(column)
 
 
 def is_blank(value: Any) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastvideo_core.media.probe import Crop
-from fastvideo_core.sources.columns import is_blank, structured
+from fastvideo_core.sources.columns import is_blank, single, structured
 
 _SIDES = {"x": "x x0 x1 xmin left", "y": "y y0 y1 ymin top", "right": "x2 xmax right", "bottom": "y2 ymax bottom"}
 _SIDES |= {"width": "w width", "height": "h height"}
@@ -23,6 +23,13 @@ _WHOLE = re.compile(r"(?:video_)?crop(?:_?(?:box|rect|region|area))?(?:_(xywh|xy
 
 def may_name_a_crop(column: str) -> bool:
     return bool(re.search(r"(?:^|_)crop|^(?:bbox|roi)$", column))
+
+
+def numbers_in_a_cell(column: str) -> int | None:
+    """Return how many numbers the column holds if it names a crop or one side of one, and otherwise None."""
+    if _WHOLE.fullmatch(column):
+        return 4
+    return 1 if column.startswith("crop") and _side(column) else None
 
 
 def _side(name: str) -> str | None:
@@ -58,7 +65,7 @@ class CropColumns:
             return None
         given = self._sides_in(cells[self.names[0]]) if len(cells) == 1 else {_side(k): v for k, v in cells.items()}
         try:
-            sides = {side: _pixels(value) for side, value in given.items() if side}
+            sides = {side: _pixels(single(value)) for side, value in given.items() if side}
             if not all(map(math.isfinite, sides.values())) or 0 < max(sides.values()) <= 1:
                 raise ValueError
             x, y = sides["x"], sides["y"]
@@ -68,7 +75,7 @@ class CropColumns:
         return Crop(*map(round, (x, y, *size)))
 
     def _sides_in(self, cell: Any) -> dict[str | None, Any]:
-        if isinstance(cell := structured(cell), dict):
+        if isinstance(cell := structured(single(cell)), dict):
             return {_side(str(key)): value for key, value in cell.items()}
         if written := next(filter(None, (pattern.fullmatch(str(cell).strip()) for pattern in _WRITTEN)), None):
             return dict(written.groupdict().items())

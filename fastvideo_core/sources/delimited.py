@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.locations import redact
 
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 30
@@ -66,7 +67,7 @@ def _find_header(
         first = next((line for line in lines if line.strip()), "")
         raise NoHeaderError(
             f"{name} has no header row with a known column ({', '.join(known_columns)}); it starts with "
-            f"{first[:80]!r}. Add a header, or name the columns with --path-column and --caption-column."
+            f"{redact(first)[:80]!r}. Add a header, or name the columns with --path-column and --caption-column."
         )
     return best
 

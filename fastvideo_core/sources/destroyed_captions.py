@@ -14,10 +14,11 @@ _ERROR_VALUE = re.compile(
 )
 
 # UTF-8 that was read as Windows-1252: each character became a lead byte and one to three continuation bytes.
-# A single such sequence can be honest, as in the German „Fuß“, so only the telling ones count by themselves.
+# A single such sequence can be honest, as in the German „Fuß“. It takes two in a row, or two of the commonest.
 _CONTINUATION = "[\x80-\xbf€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ]"
 _SEQUENCE = f"(?:[Â-ß]{_CONTINUATION}|[à-ï]{_CONTINUATION}{{2}})"
-_GARBLED = re.compile(f"(?<![A-Z])[ÂÃ]{_CONTINUATION}|[a-z][ÄÅ]{_CONTINUATION}|â€|ðŸ|ï¿½|{_SEQUENCE}{{2}}")
+_GARBLED_WORD = re.compile(f"{_SEQUENCE}{{2}}|ï¿½")
+_GARBLED_CHARACTER = re.compile(f"(?<![A-Z])[Â-Å]{_CONTINUATION}|â€|ðŸ")
 
 _URL = re.compile(r"(?:://|www\.)\S+")
 _QUESTION_MARKS = re.compile(r"\?+")
@@ -39,9 +40,9 @@ def why_destroyed(caption: str) -> str | None:
             f"Its caption is a spreadsheet's error value, {error[1][:20]}. Restore the caption. If it begins with "
             "=, + or -, type an apostrophe before it, or the spreadsheet takes it for a formula."
         )
-    if not caption.isascii() and (garbled := _GARBLED.search(caption)):
+    if not caption.isascii() and (garbled := _garbled_part(caption)):
         return (
-            f"Its caption has {garbled[0]!r}, which is what UTF-8 looks like after it was read in the wrong encoding. "
+            f"Its caption has {garbled!r}, which is what UTF-8 looks like after it was read in the wrong encoding. "
             "Restore the caption, and open and save its file as UTF-8."
         )
     if "?" in caption and _has_lost_letters(caption):
@@ -51,6 +52,13 @@ def why_destroyed(caption: str) -> str | None:
             "them and a space after them."
         )
     return None
+
+
+def _garbled_part(caption: str) -> str | None:
+    if word := _GARBLED_WORD.search(caption):
+        return word[0]
+    characters: list[str] = _GARBLED_CHARACTER.findall(caption)
+    return characters[0] if len(characters) > 1 else None
 
 
 def _has_lost_letters(caption: str) -> bool:

@@ -29,7 +29,10 @@ VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .mkv .webm .avi .gif .apng .mpg .mpeg .ts .mts .m2ts .flv .wmv .ogv .3gp .mxf .y4m .vob .m2v .m2t "
     ".mpe .tod .dv .3g2 .f4v .asf .qt .divx .ogm .rm .rmvb .wtv .nut .ivf .h264 .264 .h265 .265 .hevc".split()
 )
-IMAGE_SUFFIXES = frozenset(".png .jpg .jpeg .jpe .jfif .webp .bmp .tif .tiff .avif .heic .heif .hif .ppm .jp2".split())
+IMAGE_SUFFIXES = frozenset(
+    ".png .jpg .jpeg .jpe .jfif .webp .bmp .tif .tiff .btf .tf8 .avif .heic .heif .hif .ppm .jp2 .j2k .jpf .jpx .qoi "
+    ".tga".split()
+)
 CAPTION_SUFFIXES = (".txt", ".json", ".caption", ".captions", ".cap", ".text", ".prompt")
 # What lies beside clips or prompts, and is not tried as a clip even if it has a caption.
 _OTHER_SUFFIXES = frozenset(

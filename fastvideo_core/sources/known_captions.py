@@ -9,7 +9,7 @@ from fastvideo_core.sources.entry import Reader
 from fastvideo_core.sources.listed import Listed
 from fastvideo_core.sources.settings import SourceSettings
 
-_VERSION = 1  # raise it when the same file gives other captions
+_VERSION = 2  # raise it when the same file gives other captions
 
 
 class KnownCaptions:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
+from urllib.parse import urljoin
 
 from fastvideo_core.files import archives
 from fastvideo_core.files.backoff import describe, is_storage_error
@@ -12,9 +13,10 @@ from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.folder import Folder, loose
 from fastvideo_core.files.listing import is_clutter, tree_instead_of
-from fastvideo_core.files.locations import absolute, is_http, is_local, join, redact_url, scheme
+from fastvideo_core.files.locations import is_http, is_local, join, path_of_file_url, redact_url, scheme
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
+from fastvideo_core.files.windows_paths import is_on_a_windows_drive
 from fastvideo_core.sources.addresses import packed_files
 from fastvideo_core.sources.entry import PLAIN, Details, Entry, Reader, Unused, is_media
 from fastvideo_core.sources.frame_folders import video_of
@@ -22,7 +24,7 @@ from fastvideo_core.sources.unused import unused_among
 
 Found = tuple[str, File | Rejection | Failure]  # a file's real name, and the file or why it cannot be had
 
-_DRIVE = re.compile(r"[A-Za-z]:/")
+_QUERY = re.compile(r"\?[^?=]*+=.*", re.DOTALL)  # of a URL that lacks its scheme
 
 
 class Listed(NamedTuple):
@@ -85,7 +87,8 @@ def within(folder: str, listed: Sequence[Listed]) -> list[Listed]:
 def _entries(listed: Sequence[Listed], paths: Sequence[str], found: Mapping[str, Found]) -> list[Entry]:
     entries = []
     for path, (_, captions, details, problem) in zip(paths, listed, strict=True):
-        name, file = found.get(path) or (redact_url(path), _missing(path))
+        name, file = found.get(path) or (_QUERY.sub("", redact_url(path)), _missing(path))
+        name = redact_url(name)
         if isinstance(file, File):
             entries.append(Entry(storable(name), captions, file, problem, details))
         else:
@@ -97,7 +100,7 @@ def _entries(listed: Sequence[Listed], paths: Sequence[str], found: Mapping[str,
 
 def _found(folder: Folder, paths: Sequence[str]) -> dict[str, Found]:
     answers = _looked_up({path for path in paths if scheme(path) or path.startswith("/")})
-    found: dict[str, Found] = {path: (redact_url(path), answer) for path, answer in answers if answer is not None}
+    found: dict[str, Found] = {path: (path, answer) for path, answer in answers if answer is not None}
     relative = [path for path in paths if path and not scheme(path) and not path.startswith("/")]
     found |= folder.find(relative)
     refused = folder.refused
@@ -180,11 +183,20 @@ def _tidy(path: str, folder: Folder) -> str:
     if len(path) > 1 and path[0] == path[-1] == '"':  # as Explorer's "Copy as path" gives it
         path = path[1:-1]
     if scheme(path) == "file":
-        path = absolute(path)
+        path = path_of_file_url(path)
     if scheme(path):
-        return path.removeprefix(folder.location + "/") if "?" not in path and "%" not in path else path
+        has_fragment = "#" in path and not is_media(path)
+        is_plain = "?" not in path and "%" not in path and not has_fragment
+        return path.removeprefix(folder.location + "/") if is_plain else path
+    if is_http(folder.location) and (query := _QUERY.search(path)):
+        return urljoin(folder.location + "/", path[: query.start()]) + query[0]
     path = posixpath.normpath(path.replace("\\", "/")) if path else ""
-    if path.startswith("/") and folder.members is None and is_local(folder.location):
+    if (
+        path.startswith("/")
+        and folder.members is None
+        and is_local(folder.location)
+        and not is_on_a_windows_drive(path)
+    ):
         return posixpath.relpath(path, folder.location)
     return path
 
@@ -192,5 +204,7 @@ def _tidy(path: str, folder: Folder) -> str:
 def _missing(path: str) -> Rejection:
     if not path:
         return Rejection(Reason.MISSING, "The row names no file. Fill in its path or remove the row.")
-    remedy = "Paths from a Windows drive must be made relative." if _DRIVE.match(path) else "Check --media-root."
+    remedy = "Check --media-root."
+    if is_on_a_windows_drive(path):
+        remedy = "Paths from a Windows drive must be made relative."
     return Rejection(Reason.MISSING, f"The file is listed but is not there. {remedy}")

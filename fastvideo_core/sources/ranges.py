@@ -60,9 +60,15 @@ def may_name_a_range(column: str) -> bool:
     return bool(_classified(column) or _LOOKS_LIKE_ONE.search(column))
 
 
+def role_of(column: str) -> str | None:
+    """Return start, end, length or pair, if the column's name says that it is one."""
+    classified = _classified(column)
+    return classified.role if classified else None
+
+
 def is_worth_reporting(column: str) -> bool:
     """A length by itself only describes the video."""
-    return may_name_a_range(column) and getattr(_classified(column), "role", None) != "length"
+    return may_name_a_range(column) and role_of(column) != "length"
 
 
 @dataclass(frozen=True)

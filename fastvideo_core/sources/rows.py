@@ -3,15 +3,23 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.sources import columns, ranges
+from fastvideo_core.sources import columns, ranges, unsupported_columns
 from fastvideo_core.sources.crops import CropColumns, may_name_a_crop
 from fastvideo_core.sources.delimited import column_key
 from fastvideo_core.sources.entry import Details, Entry, Span, Unused
 from fastvideo_core.sources.listed import Listed
 from fastvideo_core.sources.settings import SourceSettings
-from fastvideo_core.sources.splits import SPLIT_COLUMNS, VAGUE_SPLIT_COLUMNS, may_name_a_split, split_in
+from fastvideo_core.sources.splits import (
+    SPLIT_COLUMNS,
+    VAGUE_SPLIT_COLUMNS,
+    flag_columns,
+    may_name_a_split,
+    split_by_flags,
+    split_in,
+)
 from fastvideo_core.sources.spreadsheets import KEEP, is_kept, keep_in, unguarded
 from fastvideo_core.sources.tables import TableRow
 
@@ -19,7 +27,15 @@ from fastvideo_core.sources.tables import TableRow
 def may_matter(column: str, settings: SourceSettings) -> bool:
     """Say whether a column is worth reading, beside those of paths and captions."""
     is_asked = settings.keeps_all or column in (KEEP, *map(column_key, settings.keep_columns))
-    return is_asked or ranges.may_name_a_range(column) or may_name_a_crop(column) or may_name_a_split(column)
+    names_a_part = ranges.may_name_a_range(column) or may_name_a_crop(column)
+    return is_asked or names_a_part or may_name_a_split(column) or unsupported_columns.may_be_unsupported(column)
+
+
+def without_ignored_columns(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
+    ignored = {column_key(name) for name in settings.ignore_columns} - {"all"}
+    if not ignored:
+        return rows
+    return [{name: cell for name, cell in row.items() if name not in ignored} for row in rows]
 
 
 def with_nested_rows(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
@@ -67,7 +83,11 @@ class RowReader:
         )
         self._kept = [name for name in asked if any(name in row for row in rows)]
         self._has_keep = KEEP in names and any(keep_in(row.get(KEEP)) is not None for row in rows)
-        self._is_plain = not (self._ranges or self._crops or self._split or self._kept or self._has_keep)
+        self._split_flags = flag_columns(names)
+        has_splits = self._split or self._split_flags
+        self._is_plain = not (self._ranges or self._crops or has_splits or self._kept or self._has_keep)
+        if "all" not in settings.ignore_columns:
+            self._refuse_unsupported_columns()
 
     def listed(self, path: str, row: TableRow) -> list[Listed]:
         """Return the row's clip, or one for each of its ranges."""
@@ -79,6 +99,7 @@ class RowReader:
         if self._has_keep and not is_kept(row.get(KEEP), self._table):
             return [Listed(path, captions, problem=Unused("not_kept"))]
         split = split_in(str(row.get(self._split))) if self._split else None
+        split = split or split_by_flags(row, self._split_flags)
         kept = {name: row.get(name) for name in self._kept}
         try:
             crop = self._crops.crop(row) if self._crops else None
@@ -102,6 +123,7 @@ class RowReader:
         used = {
             *self._captions,
             self._split,
+            *self._split_flags,
             *(self._ranges.names if self._ranges else ()),
             *(self._crops.names if self._crops else ()),
         }
@@ -123,6 +145,34 @@ class RowReader:
                 found.append((name, "only a column `split` with train, validation or test holds rows out"))
         sentences = (storable(f"the column '{name}' is not used: {why}.") for name, why in found)
         return [Entry(storable(self._table), (), problem=Unused("notice", sentence)) for sentence in sentences]
+
+    def _refuse_unsupported_columns(self) -> None:
+        """A column that --keep-columns names is one that the user wants stored, and no more."""
+        settings = self._settings
+        accounted_for = {*self._captions, *map(column_key, settings.keep_columns)}
+        for name in self._names:
+            if name not in accounted_for and (why := self._why_unsupported(name)):
+                raise RequestError(
+                    storable(
+                        f"The column '{name}' of {self._table} {why}. "
+                        f"To read the table without it, give --ignore-columns {name}."
+                    )
+                )
+
+    def _why_unsupported(self, name: str) -> str | None:
+        lacks_ranges = self._has_clips and not self._ranges and self._settings.ranges != "ignore"
+        lacks_crops = self._has_clips and not self._crops and self._settings.crops != "ignore"
+
+        def cells() -> list[Any]:
+            return [row[name] for row in self._rows if not columns.is_blank(row.get(name))]
+
+        if lacks_ranges and ranges.may_name_a_range(name):
+            return unsupported_columns.why_no_range(name, cells(), self._names)
+        if lacks_crops and may_name_a_crop(name):
+            return unsupported_columns.why_no_crop(name, cells())
+        if unsupported_columns.may_be_unsupported(name):
+            return unsupported_columns.why_unsupported(name, cells(), has_clips=self._has_clips)
+        return None
 
     def _captions_of(self, spans: Sequence[Span | None], cell: Any, captions: tuple[str, ...]) -> list[tuple[str, ...]]:
         """Pair several ranges with as many captions, in order. One caption serves them all."""

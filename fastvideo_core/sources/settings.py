@@ -44,6 +44,8 @@ class SourceSettings(Settings):
     """The splits to read, such as train,validation. Default: all but validation and test."""
     keep_columns: Annotated[tuple[str, ...], CommaSeparated, BeforeValidator(_true_means_all)] = ()
     """Store these columns of a table in the rows, such as score,source. By itself, or as all: every other column."""
+    ignore_columns: Annotated[tuple[str, ...], CommaSeparated] = ()
+    """Read tables as if they lacked these columns, such as num_repeats,mask. As all: any column that is refused."""
     charset: Charset = None
     """The encoding of text files that are not Unicode, such as shift_jis or cp1250. Default: Windows-1252."""
 

@@ -23,7 +23,7 @@ from fastvideo_core.sources.entry import CAPTION_SUFFIXES, IMAGE_SUFFIXES, Entry
 from fastvideo_core.sources.frame_folders import video_of
 from fastvideo_core.sources.known_captions import KnownCaptions
 from fastvideo_core.sources.listed import Listed, archive_limit
-from fastvideo_core.sources.rows import RowReader, with_nested_rows
+from fastvideo_core.sources.rows import RowReader, with_nested_rows, without_ignored_columns
 
 _WITHIN_A_FOLDER = ("caption.txt", "prompt.txt")
 
@@ -137,6 +137,7 @@ def _json_rows(value: Any, name: str, reader: Reader) -> tuple[list[Listed], lis
     rows = with_nested_rows(
         [{column_key(key): cell for key, cell in each.items()} for each in objects], reader.settings
     )
+    rows = without_ignored_columns(rows, reader.settings)
     wanted = columns.candidates(reader.settings.caption_column, columns.CAPTION_COLUMNS)
     table = RowReader(rows, name, reader.settings, wanted)
     return [listed for row in rows for listed in table.listed("", row)], table.notices(())

@@ -1,15 +1,25 @@
 """Which split a sample belongs to, by a column, its table's name or its folder; and holding the others out."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.sources.entry import Entry, Unused
+from fastvideo_core.sources.spreadsheets import keep_in
 
 VAGUE_SPLIT_COLUMNS = ("subset", "set", "partition", "phase")  # these may as well hold something else
 SPLIT_COLUMNS = ("split", "data_split", "dataset_split", "split_name", *VAGUE_SPLIT_COLUMNS)
+# Columns of true or false, each with the value that holds a row out, and the split that it then is in.
+_FLAG_COLUMNS = {
+    "is_test": (True, "test"),
+    "is_eval": (True, "test"),
+    "is_val": (True, "validation"),
+    "is_validation": (True, "validation"),
+    "is_train": (False, "validation"),
+}
 _WORDS = {
     "train": "train training trainval",
     "validation": "val valid validation validate dev",
@@ -29,6 +39,19 @@ def split_in(name: str) -> str | None:
     """Find the split that a cell or the name of a table or archive has as a word, as Hugging Face does."""
     found = {_SPLIT_OF.get(word) for word in re.findall(r"[a-z]+", name.lower().replace("held_out", "heldout"))}
     return next((split for split in _WORDS if split in found), None)
+
+
+def flag_columns(names: Collection[str]) -> list[str]:
+    return [name for name in _FLAG_COLUMNS if name in names]
+
+
+def split_by_flags(row: Mapping[str, Any], flags: Sequence[str]) -> str | None:
+    """Return the split in which a column such as `is_test` holds the row out."""
+    for name in flags:
+        holds_out, split = _FLAG_COLUMNS[name]
+        if keep_in(row.get(name)) is holds_out:
+            return split
+    return None
 
 
 def in_split(entries: list[Entry], split: str | None) -> list[Entry]:

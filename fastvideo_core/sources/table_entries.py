@@ -10,11 +10,12 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import redact_url
+from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources import columns
 from fastvideo_core.sources.entry import IMAGE_SUFFIXES, Document, Entry, Reader, Unused, is_media, suffix_of
 from fastvideo_core.sources.listed import Listed, archive_limit, listed_entries, searched_entries
-from fastvideo_core.sources.rows import RowReader, may_matter, with_nested_rows
+from fastvideo_core.sources.rows import RowReader, may_matter, with_nested_rows, without_ignored_columns
 from fastvideo_core.sources.tables import Embedded, read_table
 
 _MORE_PATH_COLUMNS = (
@@ -22,8 +23,6 @@ _MORE_PATH_COLUMNS = (
 ).split()
 _ID_COLUMNS = "videoid video_id clip_id clipid vid id key name".split()
 _MAY_HOLD_MEDIA = re.compile(r"video|image|img|path|file|frame|mask|control|pose|depth|clip|url|jpg|png|ref|thumb")
-_MAY_HOLD_CAPTIONS = re.compile(r"(^|_)(captions?|prompts?|descriptions?|sentences?)(_|$)|^txt$")
-_NO_CAPTION = re.compile(r"neg|score|_id$|len|count|model|path|file|embed")
 _LOOKED_AT = 100
 
 
@@ -53,19 +52,23 @@ class Table:
 
         def is_wanted(name: str, holds_arrays: bool) -> bool:
             may_be_media = name in (*_ID_COLUMNS, *_MORE_PATH_COLUMNS) or _MAY_HOLD_MEDIA.search(name)
-            is_likely = (may_be_media and settings.takes != "prompts") or _MAY_HOLD_CAPTIONS.search(name)
+            is_likely = (may_be_media and settings.takes != "prompts") or columns.may_hold_captions(name)
             return bool(is_likely and not holds_arrays) or may_matter(name, settings)
 
         also = [*_MORE_PATH_COLUMNS, "videoid", "video_id"]
-        self._rows = with_nested_rows(read_table(document, reader, known, is_wanted, also), settings)
+        rows = with_nested_rows(read_table(document, reader, known, is_wanted, also), settings)
+        self._rows = without_ignored_columns(rows, settings)
         self._names = list(dict.fromkeys(name for row in self._rows for name in row))
         self._captions = self._caption_columns()
+        self._unwrap_lists_of_one_path()
 
     def ways_to_paths(self) -> Iterator[list[str]]:
         """Yield the columns that may name the clips. Unusual ones are tried only for rows that need clips."""
         settings = self._reader.settings
         usual = columns.present(self._rows, settings.path_column, columns.PATH_COLUMNS, self._document.name)
         more = [name for name in _MORE_PATH_COLUMNS if name in self._names and not settings.path_column]
+        if not usual and not settings.path_column and {"videos", "images"} <= set(self._names):
+            usual = ["videos", "images"]  # each row fills one of them
         if usual:
             yield usual + more
         if settings.takes == "clips" and not settings.path_column:
@@ -79,7 +82,13 @@ class Table:
     def listed(self, path_columns: Sequence[str]) -> tuple[list[Listed], list[Entry]]:
         """Return the rows' clips, and notices about the columns."""
         rows = self._row_reader(path_columns)
-        listed = [each for row in self._rows for each in rows.listed(_path(_cell(row, path_columns)), row)]
+        listed = list[Listed]()
+        for row in self._rows:
+            cell = _cell(row, path_columns)
+            if isinstance(paths := columns.structured(cell), list) and len(paths) > 1:
+                listed += (_with_several_paths(each, len(paths)) for each in rows.listed(_path(paths[0]), row))
+            else:
+                listed += rows.listed(_path(cell), row)
         return listed, rows.notices(self._other_media(path_columns)) + self._guesses(path_columns)
 
     def entries(self, path_columns: Sequence[str], root: Folder, *, search: bool = True) -> list[Entry]:
@@ -102,6 +111,15 @@ class Table:
         ]
         return entries + rows.notices(self._other_media(())) + self._guesses(())
 
+    def _unwrap_lists_of_one_path(self) -> None:
+        """Tables for models that take several clips write every path in a list, and an empty list for none."""
+        chosen = columns.candidates(self._reader.settings.path_column, columns.PATH_COLUMNS)
+        of_paths = {*chosen, *_MORE_PATH_COLUMNS, *_ID_COLUMNS, "videos", "images"}
+        for name in of_paths.intersection(self._names).difference(self._captions):
+            for row in self._rows:
+                if name in row:
+                    row[name] = columns.single(row[name])
+
     def _row_reader(self, paths: Sequence[str]) -> RowReader:
         return RowReader(
             self._rows, self._document.name, self._reader.settings, self._captions, paths, has_clips=bool(paths)
@@ -111,9 +129,12 @@ class Table:
         name, chosen = self._document.name, self._reader.settings.caption_column
         if (found := columns.present(self._rows, chosen, columns.CAPTION_COLUMNS, name)) or not self._rows:
             return found
-        likely = [each for each in self._names if _MAY_HOLD_CAPTIONS.search(each) and not _NO_CAPTION.search(each)]
-        likely = likely or ["name"] * ({"videoid", "name"} <= set(self._names))  # WebVid's
-        if len(likely) == 1 and self._reader.guesses_captions:
+        likely = list(filter(columns.may_hold_captions, self._names))
+        is_sure = len(likely) == 1 and columns.surely_holds_captions(likely[0])
+        if not likely and {"videoid", "name"} <= set(self._names):  # WebVid's
+            likely = ["name"]
+            is_sure = True
+        if is_sure and self._reader.guesses_captions:
             return likely
         if not likely and self._reader.guesses_captions and not self._reader.settings.needs_captions:
             return []
@@ -136,7 +157,7 @@ class Table:
     def _media_columns(self) -> list[str]:
         def holds_media(name: str) -> bool:
             cells = (cell for row in self._rows[:_LOOKED_AT] if not columns.is_blank(cell := row.get(name)))
-            return any(isinstance(cell, Embedded) or is_media(redact_url(_path(cell))) for cell in cells)
+            return any(isinstance(cell, Embedded) or _is_media(cell) for cell in cells)
 
         return [name for name in self._names if name not in self._captions and holds_media(name)]
 
@@ -176,9 +197,9 @@ class Table:
         for row, column, cell in cells:
             file, why = members.files.get(cell.member), members.refused.get(cell.member)
             if file or why:
-                name = posixpath.basename(cell.path.replace("\\", "/")) or posixpath.basename(cell.member)
+                name = posixpath.basename(redact_url(cell.path).replace("\\", "/")) or posixpath.basename(cell.member)
                 found[_path(cell)] = (
-                    storable(f"{self._document.name}/{redact_url(name)}"),
+                    storable(f"{self._document.name}/{name}"),
                     file,
                     why and archive_limit(why),
                 )
@@ -196,11 +217,23 @@ def _cell(row: dict[str, Any], names: Sequence[str]) -> Any:
             (
                 cell
                 for cell in others
-                if not _is_picture(row, cell, names) and (isinstance(cell, Embedded) or is_media(_path(cell)))
+                if not _is_picture(row, cell, names) and (isinstance(cell, Embedded) or _is_media(cell))
             ),
             first,
         )
     return first
+
+
+def _with_several_paths(listed: Listed, count: int) -> Listed:
+    detail = (
+        f"Its row lists {count} files, and a sample has one clip. Give each clip a row of its own. If they are the "
+        "frames of one video, name their folder instead."
+    )
+    return listed._replace(problem=listed.problem or Rejection(Reason.AMBIGUOUS, detail))
+
+
+def _is_media(cell: Any) -> bool:
+    return is_media(redact_url(_path(cell)))
 
 
 def _is_picture(row: dict[str, Any], cell: Any, names: Sequence[str]) -> bool:
@@ -214,6 +247,7 @@ def _is_picture(row: dict[str, Any], cell: Any, names: Sequence[str]) -> bool:
 def _path(cell: Any) -> str:
     if isinstance(cell, Embedded):
         return f"\0{cell.member}"  # which no file is named
+    cell = columns.single(cell)
     if isinstance(cell, dict):  # how Hugging Face datasets writes a video feature
         cell = cell.get("path") or cell.get("src")
     if isinstance(cell, float) and cell.is_integer():  # pandas makes floats of ids in a column with gaps

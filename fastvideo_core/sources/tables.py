@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.columnar import Columnar, member_name
+from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.streams import open_stream
 from fastvideo_core.files.text import parse_json
-from fastvideo_core.sources.columns import CAPTION_COLUMNS
+from fastvideo_core.sources.columns import CAPTION_COLUMNS, surely_holds_captions
 from fastvideo_core.sources.delimited import column_key, read_delimited
 from fastvideo_core.sources.entry import Document, Reader, check_table_size, is_media, suffix_of
 from fastvideo_core.sources.spreadsheets import is_total_row
@@ -110,7 +111,7 @@ def _rows_of(value: dict[str, Any], known_columns: Collection[str]) -> Any:
         return [
             dict(zip(map(str, value["columns"]), row, strict=False)) if isinstance(row, list) else row for row in rows
         ]
-    if any(map(is_media, value)):
+    if any(is_media(redact_url(key)) for key in value) or _are_captions_by_stem(value, known):
         return [_named(name, entry) for name, entry in value.items()]
     if not known and value and "data" not in value and all(isinstance(entry, dict) for entry in value.values()):
         has_paths = any(
@@ -121,6 +122,15 @@ def _rows_of(value: dict[str, Any], known_columns: Collection[str]) -> Any:
         return list(value.values()) if has_paths else [_named(name, entry) for name, entry in value.items()]
     tables = [rows for rows in value.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
     return value["data"] if "data" in value else tables[0] if len(tables) == 1 and not paths else [value]
+
+
+def _are_captions_by_stem(value: dict[str, Any], known: Collection[str]) -> bool:
+    """Recognise an object from names without a suffix to captions. One row would have a column's name as a key."""
+    is_one_row = bool(known) or any(surely_holds_captions(column_key(key)) for key in value)
+    if not value or is_one_row or isinstance(value.get("data"), list):
+        return False
+    lists = (entry if isinstance(entry, list) else [entry] for entry in value.values())
+    return all(isinstance(caption, str | None) for captions in lists for caption in captions)
 
 
 def _are_columns(value: dict[str, dict[str, Any]]) -> bool:

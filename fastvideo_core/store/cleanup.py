@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from pydantic import BaseModel
 
 from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Manifest, existing_manifest, read_version
@@ -33,14 +34,15 @@ def staged_in_rows(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]
 
 
 def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
-    """After a commit: drop the receipts, and the staged parts that rows now hold."""
+    """After a commit: drop the receipts, the staged parts that rows now hold, and what killed writers left."""
     storage = writer.storage
     names = [f"{paths.RECEIPTS}/{name}" for name in storage.children(paths.RECEIPTS)]
     names += [
         f"{paths.STAGED_PARTS}/{name}" for name in storage.children(paths.STAGED_PARTS) if _stem(name) in part_keys
     ]
     writer.check_lease()
-    concurrently(storage.delete, names)
+    concurrently(storage.delete, list(filter(paths.is_ours, names)))
+    storage.remove_abandoned_partials(OWN_FOLDER)
 
 
 def leftovers(
@@ -69,10 +71,11 @@ def collect_garbage(location: str, *, force: bool = False) -> Collected:
         folders = (paths.RETIRED, paths.STAGED, paths.NOTES)
         sizes = {f"{folder}/{name}": size for folder in folders for name, size in storage.sizes(folder).items()}
         needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
-        unneeded = [name for name in sorted(sizes) if _subject(name) not in needed]
+        unneeded = [name for name in sorted(sizes) if _subject(name) not in needed and paths.is_ours(name)]
         garbage = [] if objection else _garbage(storage, manifest, unneeded, force=force)
         writer.check_lease()
         concurrently(storage.delete, garbage)
+        storage.remove_abandoned_partials(OWN_FOLDER)
 
     kept = sorted(set(unneeded).difference(garbage))
     warnings = [f"Nothing was removed. {objection}"] if objection else _sparing(manifest, pinned)

@@ -1,5 +1,6 @@
 """Where things are within a dataset's folder."""
 
+import posixpath
 import re
 import secrets
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import tenacity
 
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import absolute, name_of, parent
+from fastvideo_core.files.partial_files import is_partial_name
 from fastvideo_core.files.storage import Storage
 
 TRAINING = "combined_parquet_dataset"
@@ -32,6 +34,11 @@ FASTVIDEO_FILE_LIST = "map_style_cache/file_info.pkl"
 
 _NUMBERED = re.compile(r"\d+\.json")
 _DATA_FILE = re.compile(rf"((?:shard-\d+|{VALIDATION_SHARD})-[0-9a-f]{{12}})\.parquet")
+_WORKING_FILE = re.compile(
+    rf"(?:shard-\d+|{VALIDATION_SHARD})(?:-[0-9a-f]{{12}}\.data|(?:-[0-9a-f]{{12}})?\.json)"  # a data file or a receipt
+    r"|[0-9a-f]{24}(?:-bf16)?\.safetensors"  # a staged part
+    r"|(?:index|verdicts|facts)-[0-9a-f]{24}\.jsonl"
+)
 
 
 following_moves = tenacity.retry(
@@ -63,6 +70,12 @@ def file_of(name: str) -> str | None:
     """The data file that a name in a live folder stands for, or None if it is not one of ours."""
     match = _DATA_FILE.fullmatch(name)
     return match[1] if match else None
+
+
+def is_ours(name: str) -> bool:
+    """Say whether a retired or staged file, or a note, has a name that fvflow gives. No other is ever deleted."""
+    base = posixpath.basename(name)
+    return bool(_WORKING_FILE.fullmatch(base)) or is_partial_name(base)
 
 
 def live(file: str) -> str:

@@ -22,5 +22,7 @@ class TrajectoryDecoder:
         with closing(ParquetRows(paths.open_data(self._storage, file), file)) as rows:
             for position, names in videos.items():
                 for name, state in zip(names, rows[position]["trajectory_latents"][0], strict=True):
+                    if self._storage.size(name) is not None:
+                        continue
                     frames = as_pixels(self._models.vae.decode(state))
                     self._storage.write(name, encode_mp4(frames, self._fps))

@@ -1,12 +1,12 @@
 """Sending a shard's file to an object store while the worker goes on with the next shard."""
 
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.process.scratch import ScratchFolder
 
 
 class Uploads:
@@ -20,7 +20,7 @@ class Uploads:
     def writing(self, name: str) -> Iterator[Path]:
         """As `Storage.writing`, but the file arrives some time after the block."""
         with ExitStack() as cleanup:
-            path = Path(cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="fvflow-")).name)
+            path = cleanup.enter_context(ScratchFolder()) / "upload"
             yield path
             self.wait()
             self._started[name] = self._thread.submit(self._send, path, name, cleanup.pop_all())

@@ -5,7 +5,7 @@ import re
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.locations import is_local, redact, redact_url
 from fastvideo_core.files.observations import exists
 from fastvideo_core.sources.entry import Document, Entry, Reader
 from fastvideo_core.sources.layout import Layout, LayoutInput
@@ -33,13 +33,14 @@ def merge_list(document: Document, reader: Reader) -> list[Entry]:
     listed, notices = list[Listed](), list[Entry]()
     for line in _merge_lines(reader.text(document.name, document.file)):
         if not (match := _MERGE_LINE.fullmatch(line)):
-            raise RequestError(f"{document.name} has the line {line[:80]!r}; it must be video_folder,annotation.json.")
+            shown = redact(line)[:80]
+            raise RequestError(f"{document.name} has the line {shown!r}; it must be video_folder,annotation.json.")
         folder, annotation = (_from_working_directory(path, document.folder) for path in match.groups())
         (entry,) = listed_entries(document.folder, [Listed(annotation, ())])
         if entry.file is None:
             raise RequestError(
-                f"{document.name} names {match['annotation']}, which is neither in the working directory nor "
-                f"beside {document.name}. Correct the path."
+                f"{document.name} names {redact_url(match['annotation'])}, which is neither in the working directory "
+                f"nor beside {document.name}. Correct the path."
             )
         table = Table(Document(entry.file_name, entry.file, document.folder), reader)
         rows, said = table.listed(next(table.ways_to_paths(), ["path"]))

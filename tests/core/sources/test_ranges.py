@@ -144,10 +144,9 @@ def test_a_clip_that_was_cut_by_its_range_is_read_whole(tmp_path, decoders):
         ("start_time", 1714557600),
         ("timestamps", [0, 0.5, 1, 1.5]),
         ("start_offset_samples", 48000),
-        ("crop", [0, 0, 16, 16]),
         ("bbox", [0, 0, 16, 16]),
-        ("is_test", True),
-        ("control_video", "depth.mp4"),
+        ("cropped", True),
+        ("original_video", "depth.mp4"),
     ],
 )
 def test_a_column_that_may_change_the_meaning_is_reported_if_it_is_not_used(tmp_path, decoders, column, cell):

@@ -1,0 +1,72 @@
+"""What killed processes leave, what only its user may read, and what is never ours to delete."""
+
+import os
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.store.cleanup import collect_garbage
+from tests.core.sources.inputs import write
+from tests.support.datasets import build_prompts
+
+KILLED_WHILE_WRITING = """
+import os, sys
+from fastvideo_core.files.storage import Storage
+with Storage(sys.argv[1]).writing("video.mp4") as path:
+    path.write_bytes(b"half")
+    os._exit(0)
+"""
+
+
+def test_the_next_write_removes_the_partial_file_of_a_killed_writer(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path], check=True)
+    assert len(os.listdir(tmp_path)) == 1
+    Storage(str(tmp_path)).write("other", b"whole")
+    assert os.listdir(tmp_path) == ["other"]
+
+
+def test_the_partial_file_of_a_living_writer_stays(tmp_path):
+    with Storage(str(tmp_path)).writing("first") as path:
+        path.write_bytes(b"whole")
+        Storage(str(tmp_path)).write("second", b"")
+    assert (tmp_path / "first").read_bytes() == b"whole"
+
+
+def test_a_partial_file_of_an_unknown_writer_goes_once_it_is_old_and_a_users_never(tmp_path):
+    old, recent, users = ".0123456789abcdef.partial", ".fedcba9876543210.partial", ".notes.partial"
+    write(tmp_path, dict.fromkeys([old, recent, users], "half"))
+    for name in (old, users):
+        os.utime(tmp_path / name, (0, 0))
+    Storage(str(tmp_path)).write("other", b"")
+    assert set(os.listdir(tmp_path)) == {recent, users, "other"}
+
+
+def test_the_cache_removes_a_download_that_was_cut_off(tmp_path):
+    write(tmp_path, {"downloads/.a.mp4.partial": "half", "downloads/.a.mp4.lock": ""})
+    Cache(str(tmp_path)).once("downloads/b.mp4", lambda path: path.write_bytes(b"whole"))
+    assert not (tmp_path / "downloads/.a.mp4.partial").exists()
+
+
+@pytest.mark.parametrize("name", ["downloads", "facts.sqlite"])
+def test_other_users_cannot_read_a_cache_in_an_open_folder(tmp_path, name):
+    tmp_path.chmod(0o755)
+    cache = Cache(str(tmp_path))
+    cache.once("downloads/a.mp4", lambda path: path.write_bytes(b"private"))
+    cache.remember({"captions": "private"})
+    assert (tmp_path / name).stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) == 0
+
+
+def test_an_update_and_a_forced_gc_keep_every_file_of_the_user(tmp_path):
+    out = tmp_path / "out"
+    build_prompts(tmp_path, out, "first", count=1)
+    (shard,) = (out / "combined_parquet_dataset").iterdir()
+    names = ["report.html", "combined_parquet_dataset/mine.parquet", f"_fvflow/retired/{shard.stem}.data.bak"]
+    names += ["_fvflow/notes/mine.jsonl", "_fvflow/staged/receipts/mine.json", "_fvflow/staged/parts/mine.safetensors"]
+    write(out, dict.fromkeys(names, "mine"))
+    build_prompts(tmp_path, out, "second", count=1)
+    assert collect_garbage(str(out), force=True).removed_files > 0
+    assert [(out / name).read_text() for name in names] == ["mine"] * len(names)
