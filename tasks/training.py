@@ -15,7 +15,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.training.checks import check_request
 from fastvideo_core.training.messages import parse_lines
-from fastvideo_core.training.run_folder import LOG, SUMMARY, RunFolder
+from fastvideo_core.training.run_folder import LOG_MARK, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast, TrainSummary
 from tasks.runtime.cluster import Cluster
@@ -101,8 +101,10 @@ class _Follower:
         self._causes: list[str] = []  # the first is the one: a crash stalls the other ranks, and a stall crashes them
         self._is_signalled = False
         self._log, self._saved = deque[bytes](maxlen=_LOG_BYTES // 100), 0.0
+        self._log_name = folder.log_name()
         with suppress(FileNotFoundError):
-            self._log += folder.storage.read(LOG).splitlines(keepends=True)
+            self._log += folder.storage.read(self._log_name).splitlines(keepends=True)
+        self._log.append(LOG_MARK + b"starting the ranks\n")
 
     def __enter__(self) -> "_Follower":
         self._save()
@@ -155,7 +157,8 @@ class _Follower:
         if "stopped" in self._endings or (self._is_signalled and "stalled" not in self._endings):
             return StoppedError("Interrupted.")
         cause = next(iter(self._causes), "A rank was killed.").strip()
-        error = CrashError(f"Training ended early. {cause} See {self._folder.location(LOG)}. Its checkpoints are kept.")
+        log_file = self._folder.location(self._log_name)
+        error = CrashError(f"Training ended early. {cause} See {log_file}. Its checkpoints are kept.")
         log.warning("%s", error)
         return error
 
@@ -171,5 +174,5 @@ class _Follower:
             self._saved = time.monotonic()
 
     def _save(self) -> None:
-        self._folder.storage.write(LOG, b"".join(self._log))
+        self._folder.storage.write(self._log_name, b"".join(self._log))
         self._saved = time.monotonic()

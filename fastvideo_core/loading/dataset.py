@@ -15,15 +15,17 @@ from cachetools import LRUCache
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import is_storage_error, with_backoff
+from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, many_at_once
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
+from fastvideo_core.loading.identity import RowIdentity, indexed_identity, unindexed_identity
 from fastvideo_core.records.parquet import ParquetRows
 from fastvideo_core.records.schemas import Row, Schema, schema_named
 from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import Manifest, read_manifest
-from fastvideo_core.store.notes import DamagedNoteError, Index
+from fastvideo_core.store.notes import DamagedNoteError, Index, video_key
 from fastvideo_core.store.versions import readable_version
 
 Result = TypeVar("Result")
@@ -82,6 +84,7 @@ class Dataset(Sequence[Row]):
         self.recipe: dict[str, Any] = self._read(files[0], lambda rows: rows.recipe)
         self._declared = self.schema
         self._ids: list[str] | None = None
+        self._identities: list[RowIdentity] | None = None
         if manifest:
             shards = manifest.files
             lengths = [shards[file].rows for file in files]
@@ -132,10 +135,39 @@ class Dataset(Sequence[Row]):
             return next(([tuple(each.shape[-4:])] * len(self) for each in first if each is not None), None)
         return None
 
-    def noted_videos(self) -> list[str] | None:
-        """Return the `video_key` of each row, if the dataset's records tell them without its files."""
-        keys = [key for index in self._indexes or () for key in index.video_of_row]
-        return keys if len(keys) == len(self) else None
+    def identities(self, cache: Cache) -> list[RowIdentity]:
+        """Return what identifies each row, without reading any tensor."""
+        if self._identities is None:
+            names = self._name_keys(cache)
+            if indexes := self._indexes:
+                rows = [row for index in indexes for row in index.rows]
+                digests = [digest for index in indexes for digest in index.digest_of_row or [""] * len(index.rows)]
+                self._identities = list(map(indexed_identity, rows, names, digests))
+            else:
+                files = zip(self._file_keys, self.file_lengths, strict=True)
+                places = [(file, position) for file, length in files for position in range(length)]
+                self._identities = [
+                    unindexed_identity(id, name, *place)
+                    for id, name, place in zip(self.ids(), names, places, strict=True)
+                ]
+        return self._identities
+
+    def _name_keys(self, cache: Cache) -> list[str]:
+        """Key each row's file name. Keys from the files are cached, since in a store each takes a request."""
+        if self.schema.name.endswith("text_only"):
+            return [""] * len(self)
+        noted = [key for index in self._indexes or () for key in index.video_of_row]
+        if len(noted) == len(self):
+            return noted
+        entry = f"videos:{self.content_key()}"
+        keys: list[str] | None = cache.recall([entry]).get(entry)
+        if keys is None:
+            try:
+                keys = list(map(video_key, self.column("file_name")))
+            except RequestError:  # the column is optional
+                keys = [""] * len(self)
+            cache.remember({entry: keys})
+        return keys
 
     @cached_property
     def _indexes(self) -> list[Index] | None:
@@ -155,9 +187,13 @@ class Dataset(Sequence[Row]):
 
         Without a manifest, it reads each file's ends.
         """
+        return key_of(self._file_keys)
+
+    @cached_property
+    def _file_keys(self) -> Sequence[object]:
         if self.manifest:
             shards = self.manifest.files
-            return key_of([shards[file].content or shards[file].sha256 for file in self._files])
+            return [shards[file].content or shards[file].sha256 for file in self._files]
         storage = Storage(self.root)
 
         @with_backoff
@@ -168,7 +204,7 @@ class Dataset(Sequence[Row]):
                 stream.seek(max(0, size - _END_BYTES))
                 return size, zlib.crc32(head + stream.read())
 
-        return key_of(concurrently(ends, self._files))
+        return concurrently(ends, self._files)
 
     def close(self) -> None:
         while self._open:
@@ -178,7 +214,8 @@ class Dataset(Sequence[Row]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: it for name, it in vars(self).items() if name != "_indexes"} | {"_open": _OpenFiles(_OPEN_FILES)}
+        state = {name: value for name, value in vars(self).items() if name != "_indexes"}
+        return state | {"_open": _OpenFiles(_OPEN_FILES), "_identities": None}
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
         @paths.following_moves

@@ -47,7 +47,7 @@ def _given(*, flags: Annotated[_Flags | None, _Flattened] = None) -> Any:
 def settings_from(arguments: Sequence[str]) -> TrainSettings:
     """Read the file, if one comes first, and then the flags, of which the last wins."""
     rest = list(arguments)
-    values = read_config(Path(rest.pop(0))) if rest and not rest[0].startswith("--") else {}
+    values = read_config(Path(rest.pop(0)), TrainSettings) if rest and not rest[0].startswith("--") else {}
     app = App(default_command=_given, help_flags=(), version_flags=(), result_action="return_value")
     try:
         if tokens := normalised(rest, TrainSettings, _FLAGS):

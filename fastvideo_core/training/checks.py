@@ -44,6 +44,10 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
     if geometry.takes_last_frame and (is_student or settings.num_latent_t):
         what = "--num-latent-t, which would cut it off" if settings.num_latent_t else asked["students"][1]
         raise RequestError(f"{model.name} is given its last frame, so leave out {what}.")
+    if geometry.takes_first_frame and settings.num_latent_t == 1:
+        raise RequestError(
+            f"{model.name} is given its first frame, so it learns nothing from --num-latent-t 1. Raise it."
+        )
     experts = len(model.transformers) > 1
     if experts and (settings.method.causal or settings.method.distils):
         raise RequestError(f"{model.name} has two experts, and a student has one. Start from a model with one.")

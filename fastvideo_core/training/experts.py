@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.locations import join
+from fastvideo_core.files.locations import join, name_of, parent
+from fastvideo_core.loading.identity import join_keys
+from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, EXPERTS, of_expert, open_loras
 from fastvideo_core.models.model import EXPORT_NOTE, Model
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
@@ -40,15 +42,20 @@ def runs_of(settings: TrainSettings, model: Model) -> list[TrainSettings]:
     ]
 
 
+def other_expert_folder(settings: TrainSettings) -> RunFolder | None:
+    """Return the folder of the other run of a pair, begun or not. None if this run is not one of a pair."""
+    if not settings.expert or name_of(settings.output_dir) != settings.expert:
+        return None
+    return RunFolder(join(parent(settings.output_dir), "low" if settings.expert == "high" else "high"))
+
+
 def joined(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> TrainSummary:
     """Return the summary of a request. After two runs, first put their LoRAs side by side in its own export."""
     if len(summaries) == 1:
         return summaries[0]
     folder = RunFolder(settings.output_dir)
-    notes = {expert: folder.read_json(f"{expert}/{EXPORT}/{EXPORT_NOTE}") for expert in EXPERTS}
-    note = {name: value for name, value in notes[EXPERTS[0]].items() if name != "expert"}
-    note["weights_checksum"] = [each["weights_checksum"] for each in notes.values()]
-    if folder.read_json(f"{EXPORT}/{EXPORT_NOTE}") != note:
+    if not is_exported(settings.output_dir):
+        note = _note_of_pair(*(folder.read_json(f"{expert}/{EXPORT}/{EXPORT_NOTE}") for expert in EXPERTS))
         with published(folder, EXPORT, lambda: None) as target:
             for expert in EXPERTS:
                 for file in (DIFFUSERS_FILE, COMFYUI_FILE):
@@ -58,3 +65,16 @@ def joined(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> TrainS
     summary = summaries[-1].model_copy(update={"export": folder.location(EXPORT), "experts": experts})
     folder.write_json(SUMMARY, summary.model_dump())
     return summary
+
+
+def _note_of_pair(high: dict[str, Any], low: dict[str, Any]) -> dict[str, Any]:
+    """Say what is true of both experts' weights."""
+    note = {name: value for name, value in high.items() if name not in ("expert", "files", "held_out", "trained_on")}
+    note["weights_checksum"] = [high["weights_checksum"], low["weights_checksum"]]
+    if "base_weights" in high and "base_weights" in low:
+        note["base_weights"] = high["base_weights"] | low["base_weights"]
+    if "trained_on" in high and "trained_on" in low:
+        note["trained_on"] = join_keys({*high["trained_on"].split(), *low["trained_on"].split()})
+    if held_out := [id for id in high.get("held_out", ()) if id in low.get("held_out", ())]:
+        note["held_out"] = held_out
+    return note

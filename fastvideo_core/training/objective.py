@@ -67,6 +67,9 @@ class Objective(ABC):
                 "The trajectories follow a first frame, which this model cannot take. Train an I2V model."
             )
 
+    def check_all(self) -> None:  # noqa: B027 - most objectives need no such check
+        """Refuse the run's datasets as a whole, once `check` has seen each."""
+
     @abstractmethod
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
         """Make a row's example on the CPU, in a loader's thread. It may draw only from `random`."""

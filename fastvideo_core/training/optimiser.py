@@ -11,6 +11,8 @@ from fastvideo_core.training.parallel import local_part, whole
 from fastvideo_core.training.settings import TrainSettings
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_AVERAGE_WARM_UP = 9  # after n updates the decay is at most n / (n + 9), so the average spans about the last tenth
+_MOST_OF_THE_START = 0.05  # the share that the untrained weights may have in an average that had no warm-up
 
 
 def learning_rate_at(settings: TrainSettings, step: int) -> float:
@@ -29,6 +31,7 @@ class Optimiser:
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.settings = settings
         self.updates = 0  # a method may leave a network out of some steps
+        self.averaged_updates = 0  # since the moving average began, or began anew
         first, second = settings.betas
         self._adam = torch.optim.AdamW(
             self.weights.values(), betas=(first, second), weight_decay=settings.weight_decay, fused=True
@@ -57,6 +60,19 @@ class Optimiser:
         if not with_average:
             self._follow(1.0)
 
+    def resume_average(self, averaged_updates: int | None, step: int) -> None:
+        """Go on with a restored average, as of the run's step `step`.
+
+        Releases 0.1 and 0.2 counted no updates and had no warm-up. Where that left much of the untrained weights in
+        the average, it begins anew from the trained ones.
+        """
+        if averaged_updates is None:
+            averaged_updates = self.updates * max(0, step - self.settings.ema_start_step) // step
+            if self.settings.ema_decay**averaged_updates > _MOST_OF_THE_START:
+                self._follow(1.0)
+                averaged_updates = 0
+        self.averaged_updates = averaged_updates
+
     def clip(self) -> Tensor:
         """Clip the gradients, and return their norm from before."""
         return whole(nn.utils.clip_grad_norm_(self.weights.values(), self.settings.max_grad_norm))
@@ -68,7 +84,10 @@ class Optimiser:
         self.updates += 1
         self._adam.step()
         self._adam.zero_grad()
-        self._follow(1.0 if step <= settings.ema_start_step else 1 - settings.ema_decay)
+        if step > settings.ema_start_step:
+            self.averaged_updates += 1
+        warming_up = self.averaged_updates / (self.averaged_updates + _AVERAGE_WARM_UP)
+        self._follow(1 - min(settings.ema_decay, warming_up))
         return rate
 
     @contextmanager

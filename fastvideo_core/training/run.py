@@ -11,6 +11,7 @@ import torch
 
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.families import open_model
+from fastvideo_core.files.backoff import is_storage_error
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
@@ -22,6 +23,7 @@ from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.activity import Activity
 from fastvideo_core.store.lease import Lease
 from fastvideo_core.training import lengths, run_folder
+from fastvideo_core.training.attempt import Attempt
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader
@@ -30,6 +32,7 @@ from fastvideo_core.training.distillation.starts import completed, starting_mode
 from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.memory.estimate import DescribedPlan
+from fastvideo_core.training.memory.planner import Planner
 from fastvideo_core.training.messages import say
 from fastvideo_core.training.method import EXPORTED, Role
 from fastvideo_core.training.monitoring.throughput import Throughput
@@ -41,15 +44,16 @@ from fastvideo_core.training.network.variants import choose_variants
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.saving import resume
-from fastvideo_core.training.saving.checkpoints import Checkpoint, Checkpoints, checksum
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint
+from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
 from fastvideo_core.training.saving.disk import check_disk, estimate_disk
 from fastvideo_core.training.saving.export import Exporter
 from fastvideo_core.training.saving.history import History
+from fastvideo_core.training.saving.past import past_of
 from fastvideo_core.training.saving.publishing import recover
 from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 from fastvideo_core.training.saving.student_files import sampling_note
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.status import Attempt
 from fastvideo_core.training.stopping import Stop
 from fastvideo_core.training.summaries import TrainSummary
 from fastvideo_core.training.trainer import Trainer
@@ -96,6 +100,7 @@ class _Run:
         self._checkpoints = Checkpoints(self._folder)
         self.stop, self._kind = Stop(world), settings.method.trainer_class
         self._doing, self._step = "load", 0
+        self._started_at = time.time()
         self._tracker: Tracker | None = None  # it and the lease are rank 0's
         self._lease: Lease | None = None
         self._model = model = open_model(
@@ -108,21 +113,24 @@ class _Run:
         self._exporter = Exporter(settings, model, component, world, self.stop)
         is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
         history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
+        self._history: History = history
         shifted = world.once(lambda: resume.with_shift(settings, model, history))
-        self._data = data = world.once(
-            lambda: TrainingData(
-                shifted,
-                model,
-                history.versions(lengths.as_before(settings, history.settings)),
-                holds_out_videos=resume.holds_out_videos(settings, history),
-            )
-        )
-        self._settings = settings = lengths.in_steps(settings, data.samples, data.tokens, world.size)
-        self.planner = planner_for(settings, model, data, world)
-        base_weights, init_lora = world.once(lambda: (self._base_weights(), self._lora_start.identity))
-        self._beginning = resume.beginning(shifted, data, base_weights, world, init_lora)
-        self._history = world.once(lambda: self._take_folder(cleanup)) if is_new else history
-        self.start = world.once(lambda: resume.start(settings, self._beginning, self._history))
+        self._describe(settings, shifted, history)
+        if is_new:
+            self._history = world.once(lambda: self._take_folder(cleanup))
+        self.start = world.once(lambda: resume.start(self._settings, model, self._beginning, self._history))
+        if self.start.discards:  # what the discarded weights have seen may be held out again
+            self._describe(settings, shifted, None)
+
+    def _describe(self, settings: TrainSettings, shifted: TrainSettings, history: History | None) -> None:
+        """Choose the rows, and work out what follows from them. `shifted` are the settings with the run's shift."""
+        world, model, lora_start = self._world, self._model, self._lora_start
+        data = world.once(lambda: TrainingData(shifted, model, past_of(settings, model, lora_start.choices, history)))
+        self._data: TrainingData = data
+        self._settings: TrainSettings = lengths.in_steps(settings, data.samples, data.tokens, world.size)
+        self.planner: Planner = planner_for(self._settings, model, data, world)
+        base_weights, init_lora = world.once(lambda: (self._base_weights(), lora_start.identity))
+        self._beginning: Checkpoint = resume.beginning(shifted, data, base_weights, world, init_lora)
 
     def report_done(self) -> TrainSummary:
         assert self._history.summary
@@ -133,6 +141,8 @@ class _Run:
     def load(self, cleanup: ExitStack) -> None:
         """Load the networks and resume. All refusals come before weights load, and before any result changes."""
         settings, world, model, data = self._settings, self._world, self._model, self._data
+        for notice in data.notices(settings):
+            log.warning("%s", notice)
         if told := self.planner.check():
             log.warning("%s", told)
         if (plan := self.planner.plan).cpu_offload:
@@ -159,8 +169,11 @@ class _Run:
         others = sharding.networks_on(settings, self._starts, network)
         self._trainer: Trainer = self._kind(settings, others.pop(EXPORTED), data.objective, world, plan, others)
         self._order, self._saved = order_for(data, settings, world.data_size), self._beginning
-        if found := self.start.checkpoints:
-            self._saved = resume.restore(found, self._beginning, self._trainer, self._order, world, self._set_aside)
+        if self.start.checkpoints:
+            self._saved = resume.restore(self.start, self._beginning, self._trainer, world, self._set_aside)
+            if resume.has_same_order(self._saved, self._beginning, data):
+                self._order.restore(self._saved.order_state)
+        self._first_update = self._trainer.optimiser.updates
         self._step, self._order_state = self._saved.step, self._saved.order_state
         world.once(lambda: self._open_folder(cleanup))
 
@@ -190,7 +203,7 @@ class _Run:
                     spent += (took := time.perf_counter() - started)
                     metrics |= {"step_time": took, "avg_step_time": spent / (step - first), "data_time": waited}
                     metrics |= throughput.of(work.batches, took)
-                    if settings.held_out_samples and self._is_due(step, settings.held_out_steps):
+                    if self._data.held_out and self._is_due(step, settings.held_out_steps):
                         with self._trainer.optimiser.averaged():
                             metrics["held_out_loss"] = self._trainer.evaluate(watchdog.each(loader.held_out()))
                 self._step, self._order_state = step, work.order_state
@@ -251,10 +264,27 @@ class _Run:
         folder.rewind(step)
         folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
-        attempt = Attempt(first_step=max(step, 0), ranks=self._world.size, on_gpus=self._world.device.type == "cuda")
-        folder.write_json(run_folder.ATTEMPT, attempt.model_dump())
+        self._attempt = Attempt(
+            first_step=max(step, 0),
+            ranks=self._world.size,
+            on_gpus=self._world.device.type == "cuda",
+            started_at=self._started_at,
+            earlier=Attempt.read(folder).costs(*folder.metrics().get("step_time", ([], []))).spent_in_all,
+        )
+        self._record_time()
+        cleanup.callback(self._record_time)
         self._tracker = tracker = Tracker(self._settings, folder, max(step, 0))
         cleanup.push(lambda kind, *_: tracker.close(failed=kind is not None))
+
+    def _record_time(self) -> None:
+        """Note how long this attempt has taken. That is not worth ending the run for, nor hiding its own error."""
+        self._attempt.seconds = time.time() - self._started_at
+        try:
+            if self._lease and self._lease.is_held():
+                self._folder.write_json(run_folder.ATTEMPT, self._attempt.model_dump())
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self._settings.max_train_steps or bool(every and step % every == 0)
@@ -269,11 +299,13 @@ class _Run:
                 raise WorkError(f"Another run took over {self._settings.output_dir} while this one was cut off.")
             assert self._tracker
             self._tracker.flush()
+            self._record_time()
 
         self._doing = "save"
         self._world.once(lambda: patiently(prepare))
         updates = {name: each.updates for name, each in self._trainer.optimisers.items() if each.updates != self._step}
         progress = {"step": self._step, "order_state": self._order_state, "updates": updates}
+        progress["averaged_updates"] = self._trainer.optimiser.averaged_updates
         checkpoint = self._beginning.model_copy(update=progress)
         tensors, limit = self._trainer.tensors(), self._settings.checkpoints_total_limit
         self._saved = self._checkpoints.save(checkpoint, tensors, self._world, limit)
@@ -284,6 +316,8 @@ class _Run:
             self._doing = "validate"
             with self.stop.during_validation(self._model.family.decoder_class()):
                 self._validation.run(step, self._trainer, self._tracker)
+        if self.start.is_changed and self._trainer.optimiser.updates == self._first_update:
+            return  # the note would describe data and settings on which these weights have taken no step
         if step and (every := self._settings.weight_only_checkpointing_steps) and step % every == 0:
             self._export(f"{run_folder.EXPORT}-{step}", step)
         elif step and (every := self._settings.snapshot_interval) and step % every == 0:

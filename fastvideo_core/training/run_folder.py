@@ -6,15 +6,18 @@ import re
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.model import INDEX
+from fastvideo_core.models.exports import EXPORT as EXPORT
+from fastvideo_core.models.exports import EXPORT_NAME as EXPORT_NAME
+from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
 from fastvideo_core.store.lease import Lease, current_holder, refuse_if_held
 
 SETTINGS = "train_settings.json"
@@ -23,14 +26,25 @@ ATTEMPT = "_fvflow/attempt.json"
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
+LOG_MARK = b"[fvflow] "  # every log of ours has a line that begins so
 TRACKER_ID = "wandb_id.txt"
-EXPORT = "export"
 CHECKPOINTS = "checkpoints"
 VALIDATION = "validation"
 CHECKPOINT_NOTE = "checkpoint.json"
-EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
 
 _LEASE_SECONDS = 30
+_SPARE_LOG = f"_fvflow/{LOG}"
+_WRITTEN_BY_A_RUN = (SETTINGS, BEGINNING, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
+_IN_ALL_OUR_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps", "export_symlinks"}
+_VALIDATION_FILE = re.compile(
+    r"step_(\d+)\.json|validation_step_(\d+)_inference_steps_\d+_video_\d+(?:_beside_reference)?\.mp4"
+)
+# What an export holds if its note lists no files, as in releases 0.1 and 0.2.
+_USUAL_EXPORT_FILE = re.compile(
+    r"fvflow\.json|model_index\.json|((high|low)_noise_)?(pytorch_lora_weights|comfyui_lora)\.safetensors"
+    r"|\w+/(\w*config\.json|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)"
+    r"|\w+/(tokenizer\.(json|model)|spiece\.model|special_tokens_map\.json|added_tokens\.json|chat_template\.jinja)"
+)
 
 
 def parsed_metrics(line: bytes) -> dict[str, Any] | None:
@@ -52,9 +66,8 @@ class RunFolder:
 
     def check_available(self) -> None:
         """Refuse a folder with someone else's results, or one that a living run is using."""
-        children = self.storage.children()
-        for name in children if SETTINGS not in children else ():
-            if name in (METRICS, CHECKPOINTS, VALIDATION, SUMMARY) or EXPORT_NAME.fullmatch(name):
+        for name in [] if self._is_ours() else self.storage.children():
+            if name in _WRITTEN_BY_A_RUN or EXPORT_NAME.fullmatch(name):
                 raise RequestError(
                     f"{self.location(name)} was not written by fvflow, and is never overwritten. Choose another "
                     "--output-dir."
@@ -64,6 +77,22 @@ class RunFolder:
             time.sleep(0.5)
             holder = current_holder(self.storage)[1]
         refuse_if_held(self.storage, holder)
+
+    def _is_ours(self) -> bool:
+        """Whether fvflow has begun a run here. A user's own train_settings.json does not name every setting."""
+        if self.storage.size(SETTINGS) is None:
+            return False
+        settings = self.read_json(SETTINGS)
+        if isinstance(settings, dict) and settings.keys() >= _IN_ALL_OUR_SETTINGS:
+            return True
+        return bool(self.storage.size(ATTEMPT) or self.saved_step())
+
+    def log_name(self) -> str:
+        """Name the log. It makes way for a train.log of the user's, such as one that a shell is writing."""
+        try:
+            return LOG if LOG_MARK in self.storage.read(LOG) else _SPARE_LOG
+        except FileNotFoundError:
+            return LOG
 
     @contextmanager
     def held(self) -> Iterator[Lease]:
@@ -82,8 +111,26 @@ class RunFolder:
         return {int(match[1]): f"{CHECKPOINTS}/{match[0]}" for match in found if match}
 
     def exports(self) -> list[str]:
-        """Return the names of the exports that hold files. Some stores go on listing a folder that has been emptied."""
-        return [name for name in self.storage.children() if EXPORT_NAME.fullmatch(name) and self.storage.sizes(name)]
+        """Return the names of the exports that hold files of ours."""
+        return [name for name in self.storage.children() if EXPORT_NAME.fullmatch(name) and self.own_export_files(name)]
+
+    def own_export_files(self, name: str) -> list[str]:
+        """Return the files in an export that fvflow wrote, by their names within it."""
+        note = self.read_json(f"{name}/{EXPORT_NOTE}")
+        if not isinstance(note, dict):
+            if name != EXPORT and self.storage.local:  # on a disk, a snapshot never appears without its note
+                return []
+            note = {}
+        if name != EXPORT and note and name != f"{EXPORT}-{note.get('steps')}":  # the user's copy of another step
+            return []
+        if self.storage.local:  # with the links to the base model, whole or broken
+            root = Path(self.location(name))
+            present = [str(path.relative_to(root)) for path in root.rglob("*") if not path.is_dir()]
+        else:
+            present = list(self.storage.sizes(name))
+        if "files" in note:
+            return [file for file in present if file in note["files"] or file == EXPORT_NOTE]
+        return [file for file in present if _USUAL_EXPORT_FILE.fullmatch(file)]
 
     def has_summary(self) -> bool:
         return self.storage.size(SUMMARY) is not None
@@ -133,17 +180,30 @@ class RunFolder:
             with suppress(FileNotFoundError):
                 shutil.rmtree(path)
 
+    def remove_files(self, folder: str, names: Iterable[str]) -> None:
+        """Delete these files of a folder in turn, and the folders that this leaves empty. Of a link, only the link."""
+        root = Path(self.location(folder))
+        if self.storage.local and root.is_symlink():
+            root.unlink()
+            return
+        for name in names:
+            self.storage.delete(f"{folder}/{name}")
+            for inner in Path(name).parents if self.storage.local else ():
+                with suppress(OSError):  # it holds other files
+                    (root / inner).rmdir()
+
     def discard_exports(self, after: int) -> None:
-        """Remove all exports but the export-STEP of step `after` and before."""
+        """Remove all exports but the export-STEP of step `after` and before. Files that the user has added stay."""
         for name in self.exports():
             if name == EXPORT or int(name.rpartition("-")[2]) > after:
-                if not os.path.islink(self.location(name)):
-                    self.storage.delete(f"{name}/{INDEX}")  # without it, nothing takes what is left for a model
-                self.remove(name)
+                # Without the index, nothing takes what is left for a model. The note tells which files are ours.
+                files = sorted(self.own_export_files(name), key=lambda file: (file != INDEX, file == EXPORT_NOTE))
+                self.remove_files(name, files)
 
     def rewind(self, step: int) -> None:
         """Remove the summary and the videos of later steps, which are about to be made again."""
         self.storage.delete(SUMMARY)
         for name in self.storage.children(VALIDATION):
-            if (match := re.match(r"(?:validation_)?step_(\d+)", name)) and int(match[1]) > step:
+            match = _VALIDATION_FILE.fullmatch(name)
+            if match and int(match[1] or match[2]) > step:
                 self.storage.delete(f"{VALIDATION}/{name}")

@@ -83,7 +83,7 @@ class _LearningSettings(Settings):
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
     ema_decay: float = Field(0, ge=0, lt=1)
-    """Above 0, keep a moving average of the weights, which is then what is validated and exported."""
+    """Above 0, validate and export a moving average of the weights. Its decay warms up to this value."""
     ema_start_step: NonNegativeInt = 0
     """Until this step the average just follows the weights."""
     training_cfg_rate: float | None = Field(None, ge=0, le=1)
@@ -109,7 +109,7 @@ class _LearningSettings(Settings):
     pack_tokens: PositiveInt | None = None
     """Fill each forward pass with samples of any size, up to this many tokens, instead of --train-batch-size."""
     held_out_samples: NonNegativeInt = 0
-    """Leave at least this many samples out of training, as whole source videos, and report their loss."""
+    """Leave this many samples out of training, as whole source videos never trained on, and report their loss."""
 
     @property
     def method(self) -> Method:
@@ -205,9 +205,9 @@ class SavingSettings(Settings):
     on_change: Literal["stop", "restart", "continue"] = "stop"
     """What to do when the data, the base weights or a setting that affects the result differ from the checkpoint's."""
     export_copies: bool = False
-    """Always copy the frozen parts of the model into the export. Default: hard links, or copies where those fail."""
+    """Copy the frozen parts of the model into the export, even with --export-symlinks. Copies are the default."""
     export_symlinks: bool = False
-    """Where a hard link fails, link symbolically. The export then works only while this machine's model is there."""
+    """Save room by linking to the base model's frozen weights. The export then shares that model's files."""
     export_adapter_only: bool = False
     """For a LoRA, export only its own files, without the merged model."""
     stall_seconds: PositiveFloat = 900
@@ -241,9 +241,9 @@ class MonitoringSettings(Settings):
     num_height: PositiveInt | None = None
     """The height of validation videos, and of a distilled student's samples. Default: the dataset's, or a row's."""
     num_width: PositiveInt | None = None
-    """Their width."""
+    """The width of validation videos, and of a distilled student's samples. Default: the dataset's, or a row's."""
     num_frames: PositiveInt | None = None
-    """Their length."""
+    """The frames in validation videos, and in a distilled student's samples. Default: the dataset's, or a row's."""
     vae_tiling: bool = False
     """Decode validation videos in tiles, to save memory. Default: only after running out of it."""
     held_out_steps: PositiveInt = 100

@@ -1,28 +1,26 @@
-"""The state of a training run, from its folder."""
+"""The state of a training run, or of a pair of them, from its folder."""
 
+import time
 from statistics import median
 from typing import Literal
 
-from pydantic import BaseModel
-
-from fastvideo_core.store.activity import Activity, Cost, Costs
+from fastvideo_core.files.locations import join
+from fastvideo_core.models.exports import is_exported
+from fastvideo_core.models.lora_choice import EXPERTS
+from fastvideo_core.store.activity import Activity, Costs
 from fastvideo_core.store.lease import current_holder
 from fastvideo_core.training import run_folder
+from fastvideo_core.training.attempt import Attempt
 from fastvideo_core.training.run_folder import RunFolder
 
 _RECENT_STEPS = 50
 
 
-class Attempt(BaseModel):
-    """Where the latest attempt at a run began, and on what. Format 1 recorded none."""
-
-    first_step: int = 0
-    ranks: int = 1
-    on_gpus: bool = False
-
-
 class TrainingStatus(Costs):
-    """What `fvflow status` says of a training run. Costs are those of steps; resuming `saved` the earlier ones."""
+    """What `fvflow status` says of a training run. Resuming `saved` the time of the earlier steps.
+
+    For a pair, steps and costs are those of both runs together.
+    """
 
     kind: Literal["training"] = "training"
     output_dir: str
@@ -33,23 +31,26 @@ class TrainingStatus(Costs):
     train_loss: float | None
     checkpoint_step: int
     export: str | None
+    experts: dict[str, "TrainingStatus"] = {}  # noqa: RUF012 - pydantic copies it
 
 
 def training_status(location: str) -> TrainingStatus:
     folder = RunFolder(location)
-    holder, metrics = current_holder(folder.storage)[1], folder.metrics()
-    attempt = Attempt.model_validate(folder.read_json(run_folder.ATTEMPT) or folder.read_json(run_folder.SUMMARY) or {})
+    holder = current_holder(folder.storage)[1]
+    metrics = folder.metrics()
+    attempt = Attempt.read(folder)
     numbers, seconds = metrics.get("step_time", ([], []))
     step = int(max(numbers, default=0))
     steps = (folder.read_json(run_folder.SETTINGS) or {}).get("max_train_steps", step)
     activity = None
     if holder.is_active:
         doing = holder.activity or Activity(step="train")
-        step, took = max(step, doing.done), median(seconds[-_RECENT_STEPS:]) if seconds else None
+        step = max(step, doing.done)
+        took = median(seconds[-_RECENT_STEPS:]) if seconds else None
         speed = {"per_second": 1 / took, "seconds_left": (steps - step) * took} if took else {}
         activity = doing.model_copy(update={"done": step, "total": steps} | speed)
-    earlier = sum(took for number, took in zip(numbers, seconds, strict=True) if number <= attempt.first_step)
-    saved, spent = (Cost.of(each * attempt.ranks, attempt.on_gpus) for each in (earlier, sum(seconds) - earlier))
+        if attempt.started_at and doing.step != "load":  # while it loads, the record is still the last attempt's
+            attempt.seconds = time.time() - attempt.started_at
     is_finished = not activity and folder.has_summary()
     return TrainingStatus(
         output_dir=location,
@@ -60,7 +61,33 @@ def training_status(location: str) -> TrainingStatus:
         train_loss=metrics["train_loss"][1][-1] if "train_loss" in metrics else None,
         checkpoint_step=folder.saved_step(),
         export=folder.location(run_folder.EXPORT) if is_finished else None,
-        spent=spent,
-        saved=saved,
-        spent_in_all=saved + spent,
+        **dict(attempt.costs(numbers, seconds)),
+    )
+
+
+def pair_status(location: str) -> TrainingStatus:
+    """Describe the two runs that train a LoRA for each expert."""
+    high, low = (training_status(join(location, expert)) for expert in EXPERTS)
+    if low.state != "running" and low.steps < high.steps:  # its turn at the new length has yet to come
+        low = low.model_copy(update={"steps": high.steps, "state": "incomplete", "export": None})
+    step = high.step + low.step
+    steps = high.steps + low.steps
+    activity = high.activity or low.activity
+    if activity:
+        seconds_left = (steps - step) / activity.per_second if activity.per_second else None
+        activity = activity.model_copy(update={"done": step, "total": steps, "seconds_left": seconds_left})
+    is_finished = high.state == low.state == "complete" and is_exported(location)
+    return TrainingStatus(
+        output_dir=location,
+        state="running" if activity else "complete" if is_finished else "incomplete",
+        activity=activity,
+        step=step,
+        steps=steps,
+        train_loss=low.train_loss if high.state == "complete" and low.step else high.train_loss,
+        checkpoint_step=high.checkpoint_step + low.checkpoint_step,
+        export=join(location, run_folder.EXPORT) if is_finished else None,
+        experts=dict(zip(EXPERTS, (high, low), strict=True)),
+        spent=high.spent + low.spent,
+        saved=high.saved + low.saved,
+        spent_in_all=high.spent_in_all + low.spent_in_all,
     )

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +15,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.loading.dataset import Dataset, open_dataset
+from fastvideo_core.loading.identity import footage_of, join_keys
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.store.damage import as_listed
@@ -22,8 +23,10 @@ from fastvideo_core.store.manifest import read_manifest
 from fastvideo_core.store.paths import root_of
 from fastvideo_core.store.pins import pin, unpin
 from fastvideo_core.training.checks import task_for
-from fastvideo_core.training.data.held_out import hold_out
+from fastvideo_core.training.data.held_out import Place, Rows, choose_held_out, left_out_by
+from fastvideo_core.training.data.lineage import lineage_note, recorded_dataset, rows_of
 from fastvideo_core.training.method import METHODS
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -55,52 +58,76 @@ class Source:
         return f"{self.location} ({f'version {self.version}, ' if self.version else ''}{len(self.dataset):,} rows)"
 
 
+@dataclass(frozen=True)
+class Past:
+    """What came before an attempt, as far as that decides its rows."""
+
+    stays_with: Sequence[Checkpoint] = ()  # attempts whose dataset versions it keeps, while the newest has their rows
+    resumed: Checkpoint | None = None  # the attempt that it goes on from
+    seen: Set[str] = frozenset()  # the footage that its weights have been trained on
+
+
 class TrainingData:
     """A run's checked datasets and its objective. One rank makes it for all, so that all read the same version."""
 
-    def __init__(
-        self,
-        settings: TrainSettings,
-        model: Model,
-        versions: Sequence[tuple[int | None, str]] = (),
-        *,
-        holds_out_videos: bool = True,
-    ) -> None:
-        """`versions` has, for a run that has begun, each dataset's version and content key. Default: the newest."""
-        earlier = dict(enumerate(versions))
+    def __init__(self, settings: TrainSettings, model: Model, past: Past | None = None) -> None:
+        past = past or Past()
         datasets = [
-            _checked(location, _opened(location, *earlier.get(at, (None, "")), settings), settings, model)
-            for at, (location, _) in enumerate(settings.datasets)
+            _checked(location, _opened(location, number, past, settings, model), settings, model)
+            for number, (location, _) in enumerate(settings.datasets)
         ]
         # A file that an update had no need to rewrite still has the recipe of its time.
         request = datasets[0].manifest and datasets[0].manifest.request
         self.objective = settings.method.objective_class(settings, model, (request or datasets[0]).recipe)
-        held_out = hold_out(
-            datasets, settings.held_out_samples, settings.seed, settings.cache, by_video=holds_out_videos
-        )
-        self.holds_out_videos = holds_out_videos
-        self.held_out = [(each.source, each.row) for each in held_out]
-        self.held_out_ids = [(each.source, each.id) for each in held_out]
         requests = (each.manifest.request for each in datasets if each.manifest and each.manifest.request)
         words = dict.fromkeys(filter(None, (each.settings.get("trigger_word") for each in requests)))
         self.trigger_word = ", ".join(words) or None
+
+        usable = _usable_rows(datasets, settings, model)
+        self.leaves_out_stills = len(usable) < sum(map(len, datasets))
+        left_out = _left_out(datasets, usable, past, settings)
+        training = usable.keys() - set(left_out)
+        seen = footage_of(usable[place] for place in training).union(past.seen)
+        self.trained_on = join_keys(seen)
+        self.rows = [join_keys(row_contents(dataset, settings, model)) for dataset in datasets]
+        self.held_out = [place for place in left_out if not usable[place].is_among(seen)]
+        self.held_out_ids = [(place[0], usable[place].id) for place in self.held_out]
+        self.unscored_ids = [(place[0], usable[place].id) for place in left_out if usable[place].is_among(seen)]
+
         self.sources: list[Source] = []
         self.largest_shape: Shape = (0,)  # of the latents, before --num-latent-t
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
-            key = dataset.content_key()
             has_latents = settings.method.latents_column in dataset.schema.names
-            own = _shapes(dataset, key, settings) if has_latents else [None] * len(dataset)
+            own = _shapes(dataset, settings) if has_latents else [None] * len(dataset)
             stored = list(map(cache(self.objective.shape_for), own))
             self.largest_shape = max(self.largest_shape, *stored, key=math.prod)
             shapes = [(channels, min(t, settings.num_latent_t or t), h, w) for channels, t, h, w in stored]
-            _check_sizes(location, dataset, set(shapes), model)
-            self.objective.check(dataset[0], list(set(shapes)))
-            tokens = np.array(list(map(model.geometry.tokens, shapes)))
-            training = np.delete(np.arange(len(dataset)), [row for at, row in self.held_out if at == number])
-            if not len(training):
+            positions = sorted(position for source, position in training if source == number)
+            if not positions:
                 raise RequestError(f"Nothing of {location} is left to train on. Lower --held-out-samples.")
-            self.sources.append(Source(location, dataset, repeats, key, tokens, training))
+            _check_sizes(location, dataset, set(shapes), model)
+            self.objective.check(
+                dataset[0], list({shapes[position] for source, position in usable if source == number})
+            )
+            tokens = np.array(list(map(model.geometry.tokens, shapes)))
+            own_request = dataset.manifest and dataset.manifest.request
+            copies = repeats * ((own_request and own_request.settings.get("num_repeats")) or 1)
+            self.sources.append(Source(location, dataset, copies, dataset.content_key(), tokens, np.array(positions)))
             _check_fit(self.sources[-1], settings.pack_tokens)
+        self.objective.check_all()
+
+    def notices(self, settings: TrainSettings) -> list[str]:
+        """Say which rows are used otherwise than the settings suggest."""
+        notices = []
+        rows = sum(len(source.dataset) - len(source.training) for source in self.sources)
+        if stills := rows - len(self.held_out) - len(self.unscored_ids):
+            notices.append(f"{stills:,} rows of one frame are left out, since this model is given that very frame.")
+        if len(self.held_out) < settings.held_out_samples:
+            notices.append(
+                f"{len(self.held_out):,} samples are held out instead of {settings.held_out_samples:,}. Only whole "
+                "source videos that the weights have never been trained on can be. Add other videos to get more."
+            )
+        return notices
 
     @property
     def samples(self) -> int:
@@ -118,7 +145,7 @@ class TrainingData:
         first, held_out = self.sources[0], [id for source, id in self.held_out_ids if not source]
         known = {"data_version": first.version, "held_out": held_out, "trigger_word": self.trigger_word}
         known = {name: value for name, value in known.items() if value}
-        return {"data_path": first.location} | known | self.objective.noted
+        return {"data_path": first.location} | known | lineage_note(self.trained_on) | self.objective.noted
 
     def pin(self, run: str, before: Sequence[str]) -> None:
         """Keep `gc` from the rows until `unpin`. The run lets go of the other datasets that it had `before`."""
@@ -144,13 +171,59 @@ def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
             raise RequestError(f"The {what} in {location} are from another {by}. Preprocess with this model.")
 
 
-def _opened(location: str, version: int | None, key: str, settings: TrainSettings) -> Dataset:
-    """Open the run's own version if it is still there, or else the newest, which is compared with the checkpoint."""
-    with suppress(RequestError):
-        if version and (own := open_dataset(location, version=version)).manifest and own.content_key() == key:
-            if read_manifest(Storage(own.root)).files.keys() != own.manifest.files.keys():
-                remedy = " Give --on-change continue to go on with the newest rows." * (settings.on_change == "stop")
-                log.warning("%s has been updated, and the run stays on its version %d.%s", location, version, remedy)
+def row_contents(dataset: Dataset, settings: TrainSettings, model: Model) -> set[str]:
+    """Return the content keys of the rows that this model can learn from."""
+    stills = _stills(dataset, settings, model)
+    return {row.content for position, row in enumerate(dataset.identities(settings.cache)) if position not in stills}
+
+
+def _stills(dataset: Dataset, settings: TrainSettings, model: Model) -> set[int]:
+    """Return the positions of the rows whose only frame the model would be given, so that it learns to copy it."""
+    if not model.geometry.takes_first_frame or settings.method.latents_column not in dataset.schema.names:
+        return set()
+    return {position for position, shape in enumerate(_shapes(dataset, settings)) if shape[1] == 1}
+
+
+def _usable_rows(datasets: Sequence[Dataset], settings: TrainSettings, model: Model) -> Rows:
+    stills = [_stills(dataset, settings, model) for dataset in datasets]
+    for (location, _), dataset, positions in zip(settings.datasets, datasets, stills, strict=True):
+        if len(positions) == len(dataset):
+            raise RequestError(
+                f"{location} holds only stills, and {model.name} is given its first frame, so it would learn nothing "
+                "from them. Train it on videos, or preprocess the stills for a text-to-video model."
+            )
+    rows = rows_of(datasets, settings.cache)
+    return {(source, position): row for (source, position), row in rows.items() if position not in stills[source]}
+
+
+def _left_out(datasets: Sequence[Dataset], usable: Rows, past: Past, settings: TrainSettings) -> list[Place]:
+    """Return the rows that are kept from training. While the datasets and their number stay, so do the rows."""
+    resumed = past.resumed
+    if (
+        resumed
+        and resumed.identity["held_out_samples"] == settings.held_out_samples
+        and resumed.dataset_keys == [dataset.content_key() for dataset in datasets]
+    ):
+        return [place for place in left_out_by(resumed, rows_of(datasets, settings.cache)) if place in usable]
+    return choose_held_out(usable, settings.held_out_samples, settings.seed, past.seen, resumed)
+
+
+def _opened(location: str, number: int, past: Past, settings: TrainSettings, model: Model) -> Dataset:
+    """Open the run's own version of a dataset, unless that is gone or has rows that the newest no longer has."""
+    for attempt in past.stays_with:
+        own = recorded_dataset(attempt, number, [location])
+        if own is None or not own.manifest:
+            continue
+        if read_manifest(Storage(own.root)).files.keys() == own.manifest.files.keys():
+            return own
+        own_rows = row_contents(own, settings, model)
+        newest_rows = row_contents(open_dataset(location), settings, model)
+        if own_rows < newest_rows:
+            remedy = " Give --on-change continue to go on with the newest rows." if settings.on_change == "stop" else ""
+            log.warning(
+                "%s has new rows, and the run stays on its version %d.%s", location, own.manifest.version, remedy
+            )
+        if own_rows <= newest_rows:
             return own
     if (manifest := read_manifest(storage := Storage(root_of(location)))).version:
         listed = zip(manifest.shards, as_listed(storage, manifest).shards, strict=True)
@@ -197,12 +270,12 @@ def _suiting(schema: str, model: Model) -> str:
     return "a model and an --objective that suit them"
 
 
-def _shapes(dataset: Dataset, key: str, settings: TrainSettings) -> list[Shape]:
+def _shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
     """Return each row's [C, t, h, w]. Those from the files are cached, since in a store each takes a request."""
     column = f"{settings.method.latents_column}_shape"
     if column in ("vae_latent_shape", "trajectory_latents_shape") and (noted := dataset.noted_shapes()):
         return noted
-    name = f"shapes:{key}:{column}"
+    name = f"shapes:{dataset.content_key()}:{column}"
     if (stored := settings.cache.recall([name]).get(name)) is None:
         stored = [shape[-4:] for shape in dataset.column(column)]
         settings.cache.remember({name: stored})

@@ -1,62 +1,80 @@
-"""Which rows a run leaves out of training, to measure their loss."""
+"""Which rows a run leaves out of training, to measure their loss. None shows footage that the weights have seen."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import uniform
 from fastvideo_core.loading.dataset import Dataset
-from fastvideo_core.store.notes import video_key
+from fastvideo_core.loading.identity import RowIdentity
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 
-log = logging.getLogger(__name__)
+Place = tuple[int, int]  # the number of a row's dataset, and its position there
+Rows = Mapping[Place, RowIdentity]
+
+
+def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: Checkpoint | None) -> list[Place]:
+    """Take whole source videos that are not among the `seen` footage, until they have `count` rows or run out.
+
+    Those that the `earlier` attempt held out come first, so that the run's losses stay comparable.
+    """
+    if not count:
+        return []
+    held_before = set(earlier.held_out or ()) if earlier else set()
+    videos = _by_source_video(rows, _drawn_order(rows, seed))
+    videos.sort(key=lambda video: not any((place[0], rows[place].id) in held_before for place in video))
+    most = min(max(count, len(rows) // 2), len(rows) - 1)
+    chosen: list[Place] = []
+    for video in videos:
+        if len(chosen) >= count:
+            break
+        if len(chosen) + len(video) <= most and not any(rows[place].is_among(seen) for place in video):
+            chosen += video
+    return chosen
+
+
+def left_out_by(record: Checkpoint, rows: Rows) -> list[Place]:
+    """Return the rows that an attempt on these very datasets did not train on."""
+    if record.held_out is None:  # the first release drew single rows, and did not record them
+        count = record.identity["held_out_samples"]
+        return _drawn_order(rows, record.identity["seed"])[:count] if count else []
+    recorded = [*record.held_out, *record.unscored]
+    places = {(place[0], row.id): place for place, row in rows.items()} if recorded else {}
+    return [places[each] for each in recorded if each in places]
+
+
+def _drawn_order(rows: Rows, seed: int) -> list[Place]:
+    """Shuffle by id, so that the order of most rows stays when a dataset grows."""
+    return sorted(rows, key=lambda place: (uniform(seed, rows[place].id, "held out"), place))
+
+
+def _by_source_video(rows: Rows, order: list[Place]) -> list[list[Place]]:
+    """Group the windows, captions and copies of each video, in the order of each group's first row."""
+    parents: dict[Hashable, Hashable] = {}
+
+    def root(key: Hashable) -> Hashable:
+        while parents.setdefault(key, key) != key:
+            parents[key] = parents[parents[key]]
+            key = parents[key]
+        return key
+
+    for place, row in rows.items():
+        named = [(place[0], row.name)] if row.name else []
+        for key in (*row.footage, *named):
+            parents[root(key)] = root(row.content)
+    videos = defaultdict[Hashable, list[Place]](list)
+    for place in order:
+        videos[root(rows[place].content)].append(place)
+    return list(videos.values())
 
 
 class HeldOut(NamedTuple):
     source: int
-    row: int
     id: str
 
 
-def hold_out(
-    datasets: Sequence[Dataset], count: int, seed: int, cache: Cache, *, by_video: bool = True
-) -> list[HeldOut]:
-    """Draw by id, so that most stay the same when a dataset grows. The first release did not go `by_video`.
-
-    A row takes the others of its source video with it, which would give its content away.
-    """
-    if not count:
-        return []
-    rows = [HeldOut(source, *each) for source, dataset in enumerate(datasets) for each in enumerate(dataset.ids())]
-    rows.sort(key=lambda each: (uniform(seed, each.id, "held out"), each))
-    if not by_video:
-        return rows[:count]
-    names = [_videos(each, cache) for each in datasets]
-    videos = defaultdict[object, list[HeldOut]](list)
-    for each in rows:
-        videos[(names[each.source] and names[each.source][each.row]) or each].append(each)
-    chosen, most = list[HeldOut](), max(count, len(rows) // 2)
-    for video in videos.values():
-        if len(chosen) < count and len(chosen) + len(video) <= most:
-            chosen += video
-    taken = set(chosen)
-    if rest := [each for each in rows if each not in taken][: max(0, count - len(chosen))]:
-        log.warning(
-            "There are too few source videos to hold out whole ones, so the held-out loss flatters: %d of its samples "
-            "are from videos that are trained on.",
-            len(rest),
-        )
-    return chosen + rest
-
-
-def _videos(dataset: Dataset, cache: Cache) -> list[str]:
-    """Key each row's source video. Keys from the files are cached, since in a store each takes a request."""
-    if dataset.schema.name.endswith("text_only"):
-        return []
-    if noted := dataset.noted_videos():
-        return noted
-    name = f"videos:{dataset.content_key()}"
-    keys: list[str] = cache.recall([name]).get(name) or list(map(video_key, dataset.column("file_name")))
-    cache.remember({name: keys})
-    return keys
+def hold_out(datasets: Sequence[Dataset], count: int, seed: int, cache: Cache, *, by_video: bool) -> list[HeldOut]:
+    """Return the single rows that the first release drew."""
+    rows = {(source, at): row for source, each in enumerate(datasets) for at, row in enumerate(each.identities(cache))}
+    return [HeldOut(place[0], rows[place].id) for place in _drawn_order(rows, seed)[:count]]

@@ -1,7 +1,5 @@
 """Checkpoints in torch's distributed format. One exists from the moment that its note does, which is written last."""
 
-import json
-import logging
 import re
 import warnings
 from collections.abc import Mapping
@@ -9,66 +7,24 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 from fastvideo_core.training.parallel import World, local_part
 from fastvideo_core.training.run_folder import CHECKPOINT_NOTE, CHECKPOINTS, RunFolder
 from fastvideo_core.training.saving.checkpoint_files import Reader, Writer
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint, whole_checkpoints
+from fastvideo_core.training.saving.checkpoint_note import read_checkpoint as read_checkpoint
 from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 
-log = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 _TRIAL = f"{CHECKPOINTS}/.trial"
 _SET_ASIDE = "checkpoint.damaged.json"
-
-
-class Checkpoint(BaseModel):
-    """A checkpoint's note: which run it is of, and how far that had got."""
-
-    format_version: int = FORMAT_VERSION
-    step: int
-    origin: str | None  # the checkpoint that the user told the run to start from
-    identity: dict[str, Any]  # what decides the result
-    datasets: list[str]  # described for people
-    dataset_versions: list[int | None] = []  # None for a dataset that has no versions
-    held_out: list[tuple[int, str]] | None = None  # each row's dataset and id. The first release recorded none
-    data_ranks: int
-    order_state: dict[str, Any]
-    variants: dict[str, str] = {}  # by path
-    updates: dict[str, int] = Field({}, exclude_if=lambda updates: not updates)  # by network, where not `step`
-    checksum: int = 0
-    sizes: dict[str, int] = {}
-    location: str = Field("", exclude=True)
-
-    def model_post_init(self, _: Any) -> None:
-        if not self.dataset_versions:  # the first release named them only for people
-            found = (re.search(r"\(version (\d+), [\d,]+ rows\)", label) for label in self.datasets)
-            self.dataset_versions = [int(match[1]) if match else None for match in found]
-
-
-def read_checkpoint(location: str) -> Checkpoint | None:
-    """Return the note of the checkpoint in a folder, or None unless that is whole."""
-    storage = Storage(location)
-    try:
-        stored = json.loads(storage.read(CHECKPOINT_NOTE))
-        check_format_version(stored, location)
-        checkpoint = Checkpoint.model_validate(stored)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (json.JSONDecodeError, UnicodeError, ValidationError):
-        log.warning("The note of %s is damaged, so that checkpoint is passed over.", location)
-        return None
-    if not checkpoint.sizes.items() <= storage.sizes("").items():
-        log.warning("A file of %s is missing or cut short, so that checkpoint is passed over.", location)
-        return None
-    return checkpoint.model_copy(update={"location": location})
+_TORCH_FILE = re.compile(r"\.metadata(\.tmp)?|__\d+_\d+\.distcp")
 
 
 class Checkpoints:
@@ -79,8 +35,7 @@ class Checkpoints:
 
     def whole(self) -> list[Checkpoint]:
         """Return the whole checkpoints, newest first."""
-        found = (read_checkpoint(self._folder.location(name)) for name in self._folder.checkpoints().values())
-        return sorted(filter(None, found), key=lambda checkpoint: -checkpoint.step)
+        return whole_checkpoints(self._folder)
 
     def damaged(self) -> list[str]:
         """Return the folders of those that were finished once, and are not whole now."""
@@ -122,7 +77,7 @@ class Checkpoints:
 
         def commit() -> None:
             storage = Storage(location)
-            sizes = {file: size for file, size in storage.sizes("").items() if file != CHECKPOINT_NOTE}
+            sizes = {file: size for file, size in storage.sizes("").items() if _TORCH_FILE.fullmatch(file)}
             storage.write(CHECKPOINT_NOTE, checkpoint.model_copy(update={"sizes": sizes}).model_dump_json().encode())
             earlier = [each for each in self.whole() if each.step <= checkpoint.step]
             self.keep_only(earlier[:limit], up_to=checkpoint.step)
@@ -142,8 +97,9 @@ class Checkpoints:
                 self._remove(name)
 
     def _remove(self, name: str) -> None:
-        self._folder.storage.delete(f"{name}/{CHECKPOINT_NOTE}")
-        self._folder.remove(name)
+        """Remove a checkpoint, its note first. Files that the user has put beside it stay."""
+        tensors = filter(_TORCH_FILE.fullmatch, self._folder.storage.children(name))
+        self._folder.remove_files(name, [CHECKPOINT_NOTE, _SET_ASIDE, *tensors])
 
 
 class DamagedCheckpointError(WorkError):

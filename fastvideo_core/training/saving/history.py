@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from fastvideo_core.training.data_path import datasets_in
-from fastvideo_core.training.run_folder import BEGINNING, EXPORT, SETTINGS, SUMMARY, RunFolder
-from fastvideo_core.training.saving.checkpoints import Checkpoint, Checkpoints, read_checkpoint
+from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, read_checkpoint
+from fastvideo_core.training.saving.checkpoints import Checkpoints
 from fastvideo_core.training.saving.export import whole_note
 from fastvideo_core.training.settings import ResultSettings, TrainSettings
 from fastvideo_core.training.summaries import TrainSummary
@@ -30,11 +31,10 @@ class History:
 
     @classmethod
     def of(cls, folder: RunFolder) -> "History":
-        checkpoints, beginning, summary = Checkpoints(folder), None, None
+        checkpoints = Checkpoints(folder)
+        summary = None
         with suppress(ValidationError):
             summary = TrainSummary.model_validate(folder.read_json(SUMMARY))
-        with suppress(ValidationError):
-            beginning = Checkpoint.model_validate(folder.read_json(BEGINNING))
         whole, settings = checkpoints.whole(), folder.read_json(SETTINGS)
         return cls(
             checkpoints=whole,
@@ -43,7 +43,7 @@ class History:
             has_finished=folder.has_summary(),
             summary=summary,
             settings=settings if isinstance(settings, dict) else {},
-            beginning=beginning,
+            beginning=read_beginning(folder),
         )
 
     @property
@@ -62,19 +62,33 @@ class History:
         before = self.settings and ResultSettings().model_dump(mode="json") | self.settings  # for newer settings
         return [name for name, value in now.items() if before.get(name) != value]
 
-    def versions(self, settings: TrainSettings) -> list[tuple[int | None, str]]:
-        """Return, for each dataset, the version and content key of the rows that a run which has begun goes on with.
+    def resumed_attempt(self, settings: TrainSettings) -> Checkpoint | None:
+        """Return the note of the weights that the run would go on from, or of the attempt that left its exports."""
+        if self.checkpoints:
+            return self.checkpoints[0]
+        if self.exports and self.beginning:
+            return self.beginning
+        return read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
 
-        `--on-change` asks for the newest rows, except in a command that is only being repeated after an interruption.
+    def stays_with(self, settings: TrainSettings, other_expert: "History | None") -> list[Checkpoint]:
+        """Return the attempts whose dataset versions the run prefers to the newest, best first.
+
+        An interrupted run keeps its rows. A finished one, or a newly given `--on-change`, asks for the newest.
         """
         is_repeat = self.settings.get("on_change") == settings.on_change and not self.changed_settings(settings)
-        if is_repeat and not self.has_finished and self.beginning:
-            then: Checkpoint | None = self.beginning
-        elif settings.on_change != "stop" or (self.summary and self.summary.steps == settings.max_train_steps):
-            return []
-        elif self.checkpoints:
-            then = self.checkpoints[0]
+        is_interrupted = not self.has_finished
+        leader = None
+        if other_expert and settings.expert == "low":
+            leader = other_expert.beginning
+        elif other_expert and self.summary and self.summary.steps == settings.max_train_steps:
+            is_interrupted = not other_expert.summary or other_expert.summary.steps != self.summary.steps
+
+        if is_interrupted and is_repeat and self.beginning:
+            own: Checkpoint | None = self.beginning
+        elif is_interrupted and settings.on_change == "stop":
+            own = self.resumed_attempt(settings)
+        elif not self.settings:
+            own = None
         else:
-            then = read_checkpoint(origin) if (origin := settings.resume_from_checkpoint) else None
-        keys = [key for key, _ in then.identity["data"]] if then else []
-        return list(zip(then.dataset_versions if then else [], keys, strict=False))
+            return []
+        return [attempt for attempt in (leader, own) if attempt]

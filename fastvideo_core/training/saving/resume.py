@@ -9,19 +9,15 @@ from fastvideo_core.config.settings import flag
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.order import Order
+from fastvideo_core.training.data.datasets import TrainingData, row_contents
+from fastvideo_core.training.data.lineage import recorded_dataset
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.network.lora import alpha_of
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import EXPORT
-from fastvideo_core.training.saving.checkpoints import (
-    Checkpoint,
-    DamagedCheckpointError,
-    load_checkpoint,
-    read_checkpoint,
-)
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint
+from fastvideo_core.training.saving.checkpoints import DamagedCheckpointError, load_checkpoint
 from fastvideo_core.training.saving.export import has_form
 from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.settings import ResultSettings, TrainSettings
@@ -30,10 +26,12 @@ from fastvideo_core.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _DATA, _BASE, _BATCH, _NETWORKS = "data", "base_weights", "global_batch", "networks"
+_ADDED = "added_rows"  # the datasets have all the rows that they had, and more
 _SIZE = "size"  # of the videos that a student samples
 _STRUCTURE = ("expert", "lora_training", "lora_rank", "lora_layers", _NETWORKS)  # these decide which tensors there are
 _ORDER = (_DATA, "seed", "loader", "pack_tokens", "held_out_samples", "num_latent_t")
 _RESTART = "Give --on-change restart to discard the run's checkpoints and results, or another --output-dir."
+_IN_A_CONFIG = "In a config, set such a flag in this run's section, as in `on_change: restart` under `train`."
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,18 @@ class Start:
 
     checkpoints: list[Checkpoint]  # what the run may resume from, best first
     discards: bool = False  # the folder's checkpoints and results
+    is_changed: bool = False  # it goes on from weights that were trained on other rows, or in another way
     is_done: bool = False  # the folder has the result, though no checkpoint
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What is asked for, and what the run's folder holds."""
+
+    settings: TrainSettings
+    model: Model
+    now: Checkpoint
+    history: History
 
 
 def with_shift(settings: TrainSettings, model: Model, history: History) -> TrainSettings:
@@ -54,12 +63,6 @@ def with_shift(settings: TrainSettings, model: Model, history: History) -> Train
         log.warning("This run keeps the shift of 3 that it began with. A new one would take the model's %g.", shift)
         return settings
     return settings.model_copy(update={"flow_shift": shift})
-
-
-def holds_out_videos(settings: TrainSettings, history: History) -> bool:
-    """A run that the first release began held out single rows, and goes on with those."""
-    then = _earlier(settings, history)
-    return not then or then.held_out is not None or then.identity["held_out_samples"] != settings.held_out_samples
 
 
 def _earlier(settings: TrainSettings, history: History) -> Checkpoint | None:
@@ -90,43 +93,43 @@ def beginning(
         identity=identity,
         datasets=[source.label + f" x {source.repeats}" * (source.repeats > 1) for source in data.sources],
         dataset_versions=[source.version for source in data.sources],
-        held_out=data.held_out_ids if data.holds_out_videos else None,
+        held_out=data.held_out_ids,
+        unscored=data.unscored_ids,
+        rows=data.rows,
+        trained_on=data.trained_on,
         data_ranks=world.data_size,
         order_state={},
     )
 
 
-def start(settings: TrainSettings, now: Checkpoint, history: History) -> Start:
+def start(settings: TrainSettings, model: Model, now: Checkpoint, history: History) -> Start:
     """Decide where the run starts, or refuse it. Nothing in its folder is changed."""
-    own, restarts = history.checkpoints, settings.on_change == "restart"
+    request = _Request(settings, model, now, history)
+    own = history.checkpoints
+    restarts = settings.on_change == "restart"
     if not own:
-        return _without_checkpoints(settings, now, history)
+        return _without_checkpoints(request)
     if now.origin and own[0].origin != now.origin:
         if own[0].location != now.origin and not restarts:
             raise RequestError(
                 f"The run has a checkpoint of its own, at step {own[0].step}. Leave out --resume-from-checkpoint to go "
                 f"on from there, or give --on-change restart to discard it for {now.origin}, or another --output-dir."
             )
-        return Start(_from_origin(settings, now), discards=own[0].location != now.origin)
-    differences = _differences(settings, own[0], now)
+        return _from_origin(request, discards=own[0].location != now.origin)
+    differences = _differences(request, own[0])
     if restarts and differences:
-        return _again(settings, now, differences)
-    _check(settings, own[0], now)
-    if differences := _overtaken(settings, history):
-        return _again(settings, now, differences)
-    return Start([each for each in own if _identity(each) == _identity(own[0])])
+        return _again(request, differences)
+    _check(request, own[0], differences)
+    if overtaken := _overtaken(settings, history):
+        return _again(request, overtaken)
+    return Start([each for each in own if _identity(each) == _identity(own[0])], is_changed=bool(differences))
 
 
 def restore(
-    found: list[Checkpoint],
-    now: Checkpoint,
-    trainer: Trainer,
-    order: Order,
-    world: World,
-    on_damage: Callable[[Checkpoint], None],
+    start: Start, now: Checkpoint, trainer: Trainer, world: World, on_damage: Callable[[Checkpoint], None]
 ) -> Checkpoint:
     """Load the first checkpoint that is sound. Every rank calls this."""
-    for checkpoint in found:
+    for checkpoint in start.checkpoints:
         with_average = bool(checkpoint.identity["ema_decay"])
         tensors = trainer.tensors(with_average=with_average)
         try:
@@ -138,23 +141,33 @@ def restore(
         for network, optimiser in trainer.optimisers.items():
             updates = checkpoint.updates.get(network, checkpoint.step)
             optimiser.restored(updates, with_average=with_average or network != EXPORTED)
-        if all(_identity(checkpoint)[name] == now.identity[name] for name in _ORDER):
-            order.restore(checkpoint.order_state)
+        # After a change the average warms up again, or it would hide what the weights learn from here on.
+        trainer.optimiser.resume_average(0 if start.is_changed else checkpoint.averaged_updates, checkpoint.step)
         return checkpoint
-    if found[0].location == now.origin:
+    newest = start.checkpoints[0].location
+    if newest == now.origin:
         raise WorkError(f"{now.origin} is damaged. Restore it, or give another --resume-from-checkpoint.")
-    raise _no_sound_checkpoint(found[0].location)
+    raise _no_sound_checkpoint(newest)
+
+
+def has_same_order(then: Checkpoint, now: Checkpoint, data: TrainingData) -> bool:
+    """Whether the checkpoint's place in the order of samples still means the same."""
+    if then.rows is None and data.leaves_out_stills:  # releases 0.1 and 0.2 trained on them
+        return False
+    return all(_identity(then)[name] == now.identity[name] for name in _ORDER)
 
 
 def _no_sound_checkpoint(newest: str) -> WorkError:
     return WorkError(f"{newest} is damaged, and there is no other. Restore it, or give --on-change restart.")
 
 
-def _without_checkpoints(settings: TrainSettings, now: Checkpoint, history: History) -> Start:
+def _without_checkpoints(request: _Request) -> Start:
     """Decide for a folder without checkpoints. People delete them to free space, so its export may be the only copy."""
+    settings = request.settings
+    history = request.history
     if history.beginning:
-        differences = _differences(settings, history.beginning, now)
-        if history.beginning.origin != now.origin:
+        differences = _differences(request, history.beginning)
+        if history.beginning.origin != request.now.origin:
             differences["origin"] = f"--resume-from-checkpoint was {history.beginning.origin or 'unset'}"
     else:
         differences = {name: f"{flag(name)} has changed" for name in history.changed_settings(settings)}
@@ -170,12 +183,12 @@ def _without_checkpoints(settings: TrainSettings, now: Checkpoint, history: Hist
     if history.damaged:
         if settings.on_change != "restart":
             raise _no_sound_checkpoint(history.damaged[-1])
-        return _again(settings, now, {"checkpoints": "no checkpoint is sound"})
+        return _again(request, {"checkpoints": "no checkpoint is sound"})
     if differences and (is_finished or history.exports):
-        return _again(settings, now, differences)
+        return _again(request, differences)
     if history.exports:
         log.warning("There is no checkpoint, so training starts again. Each export stays until it is made anew.")
-    return Start(_from_origin(settings, now))
+    return _from_origin(request)
 
 
 def _overtaken(settings: TrainSettings, history: History) -> dict[str, str]:
@@ -184,43 +197,75 @@ def _overtaken(settings: TrainSettings, history: History) -> dict[str, str]:
     return {"max_train_steps": f"the export has had {steps} steps, more than --max-train-steps"}
 
 
-def _again(settings: TrainSettings, now: Checkpoint, differences: dict[str, str]) -> Start:
+def _again(request: _Request, differences: dict[str, str]) -> Start:
     """Start again and discard the results, but only on the user's word."""
     reasons = "; ".join(differences.values())
-    if settings.on_change != "restart":
+    if request.settings.on_change != "restart":
         raise RequestError(
-            f"{settings.output_dir} holds results that no checkpoint could bring back, and {reasons}. {_RESTART}"
+            f"{request.settings.output_dir} holds results that no checkpoint could bring back, and {reasons}. "
+            f"{_RESTART} {_IN_A_CONFIG}"
         )
-    found = _from_origin(settings, now)
+    found = _from_origin(request, discards=True)
     log.warning("Starting again, since %s.", reasons)
-    return Start(found, discards=True)
+    return found
 
 
-def _from_origin(settings: TrainSettings, now: Checkpoint) -> list[Checkpoint]:
-    """Return the checkpoint that the user named, if any."""
-    if not now.origin:
-        return []
-    if not (given := read_checkpoint(now.origin)):
-        raise RequestError(f"{now.origin} is not a whole fvflow checkpoint. Give a folder in a run's checkpoints/.")
-    _check(settings, given, now)
-    return [given]
+def _from_origin(request: _Request, *, discards: bool = False) -> Start:
+    """Start from the checkpoint that the user named, if any."""
+    origin = request.now.origin
+    if not origin:
+        return Start([], discards)
+    if not (given := read_checkpoint(origin)):
+        raise RequestError(f"{origin} is not a whole fvflow checkpoint. Give a folder in a run's checkpoints/.")
+    differences = _differences(request, given)
+    _check(request, given, differences)
+    return Start([given], discards, is_changed=bool(differences))
 
 
-def _check(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> None:
-    differences = _differences(settings, then, now)
-    can_continue = differences.keys().isdisjoint((*_STRUCTURE, "max_train_steps"))
-    if differences and not (settings.on_change == "continue" and can_continue):
-        remedies = [f"Give --on-change continue to carry its weights on from step {then.step}."] * can_continue
-        remedies.append(
-            "Leave out --resume-from-checkpoint to do without it." if then.location == now.origin else _RESTART
-        )
-        raise RequestError(
-            f"{then.location} is from another run: {'; '.join(differences.values())}. {' '.join(remedies)}"
-        )
-    if differences:
-        log.warning("Continuing from step %d although %s.", then.step, "; ".join(differences.values()))
-    elif (before := then.identity[_BATCH]) != (after := now.identity[_BATCH]):
-        log.warning("With this many ranks, the global batch changes from %d to %d.", before, after)
+def _check(request: _Request, then: Checkpoint, differences: dict[str, str]) -> None:
+    """Refuse to go on from a checkpoint unless the user allows the differences, and the weights will train on."""
+    settings = request.settings
+    if not differences:
+        before, after = then.identity[_BATCH], request.now.identity[_BATCH]
+        if before != after:
+            log.warning("With this many ranks, the global batch changes from %d to %d.", before, after)
+        return
+
+    fixed = set(_STRUCTURE)
+    if not settings.lora_training and not settings.method.distils:
+        fixed.add(_BASE)  # the checkpoint replaces all of the base's weights, so none would come from the new one
+    can_continue = differences.keys().isdisjoint(fixed)
+    needs_permission = not differences.keys() <= {_ADDED, "max_train_steps"}
+    # Without a step, old weights would be exported under the new description. Dropping the average needs none.
+    drops_average = differences.keys() == {"ema_decay"} and not settings.ema_decay
+    fewest_steps = (
+        then.step if drops_average or differences.keys() == {"max_train_steps"} else _next_update(settings, then)
+    )
+    has_steps = settings.max_train_steps >= fewest_steps
+    reasons = "; ".join(differences.values())
+    if can_continue and has_steps and (settings.on_change == "continue" or not needs_permission):
+        log.warning("Continuing from step %d although %s.", then.step, reasons)
+        return
+
+    flags = ["--on-change continue"] if needs_permission else []
+    if not has_steps and settings.max_train_epochs:
+        flags.append(f"a --max-train-epochs that makes at least {fewest_steps} steps")
+    elif not has_steps:
+        flags.append(f"a --max-train-steps of at least {fewest_steps}")
+    remedies = []
+    if can_continue:
+        remedies.append(f"Give {' and '.join(flags)} to carry its weights on from step {then.step}.")
+    if can_continue and _DATA in differences:
+        remedies.append("They keep what they have learned from the old rows.")
+    is_origin = then.location == request.now.origin
+    remedies.append("Leave out --resume-from-checkpoint to do without it." if is_origin else _RESTART)
+    raise RequestError(f"{then.location} is from another run: {reasons}. {' '.join(remedies)} {_IN_A_CONFIG}")
+
+
+def _next_update(settings: TrainSettings, then: Checkpoint) -> int:
+    """Return the first step after the checkpoint that changes the exported network."""
+    every = settings.student_every if settings.method.distils else 1
+    return (then.step // every + 1) * every
 
 
 def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -228,13 +273,14 @@ def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
     return ResultSettings().model_dump(mode="json") | {_NETWORKS: [], _SIZE: None} | checkpoint.identity
 
 
-def _differences(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> dict[str, str]:
+def _differences(request: _Request, then: Checkpoint) -> dict[str, str]:
     def shown(value: Any) -> str:
         return "unset" if value in (None, []) else str(value)
 
+    settings = request.settings
+    now = request.now
     earlier = _identity(then)
     special = {
-        _DATA: f"the dataset was {', '.join(then.datasets)} and is {', '.join(now.datasets)} with other content",
         _BASE: "the teacher's, the critic's or " * settings.method.distils + "the base model's weights have changed",
         _SIZE: "the student samples videos of another size",
         "init_lora": "--init-lora is another file, or has another strength",
@@ -244,8 +290,39 @@ def _differences(settings: TrainSettings, then: Checkpoint, now: Checkpoint) -> 
     differences = {
         name: special.get(name) or f"{flag(name)} was {shown(before)} and is {shown(after)}"
         for name, after in (now.identity | {_NETWORKS: _identity(now)[_NETWORKS]}).items()
-        if (before := earlier[name]) != after and (name != _BATCH or then.data_ranks == now.data_ranks)
+        if name != _DATA
+        and (before := earlier[name]) != after
+        and (name != _BATCH or then.data_ranks == now.data_ranks)
     }
+    if earlier[_DATA] != now.identity[_DATA]:
+        differences = _data_differences(request, then) | differences
     if then.step > settings.max_train_steps:
         differences["max_train_steps"] = f"it has had {then.step} steps, more than --max-train-steps"
     return differences
+
+
+def _data_differences(request: _Request, then: Checkpoint) -> dict[str, str]:
+    """Compare the rows by content, so that renaming clips or moving a dataset is no difference."""
+    now = request.now
+    described = f"the dataset was {', '.join(then.datasets)} and is {', '.join(now.datasets)}"
+    if then.dataset_repeats != now.dataset_repeats or (rows_before := _rows_of(request, then)) is None:
+        return {_DATA: f"{described} with other content"}
+    pairs = list(zip(rows_before, _rows_of(request, now) or (), strict=True))
+    if lost := sum(len(before - after) for before, after in pairs):
+        return {_DATA: f"{described}, in which {lost:,} of the run's rows have been removed or changed"}
+    if added := sum(len(after - before) for before, after in pairs):
+        return {_ADDED: f"{described}, to which {added:,} rows have been added"}
+    return {}
+
+
+def _rows_of(request: _Request, attempt: Checkpoint) -> list[set[str]] | None:
+    """Return the content keys of each dataset's rows, or None if they were not recorded and the rows are gone."""
+    if attempt.rows is not None:
+        return [set(keys.split()) for keys in attempt.rows]
+    locations = [*(location for location, _ in request.settings.datasets), *request.history.datasets]
+    rows = []
+    for source in range(len(attempt.dataset_keys)):
+        if (dataset := recorded_dataset(attempt, source, locations)) is None:
+            return None
+        rows.append(row_contents(dataset, request.settings, request.model))
+    return rows

@@ -94,11 +94,13 @@ def test_reuse_is_priced_at_what_the_samples_cost_before(sound, dataset, tmp_pat
 def test_a_training_runs_status_has_its_step_and_what_resuming_saved(dataset, tmp_path, capsys):
     run = str(tmp_path / "run")
     trained(dataset, run, max_train_steps=2)
+    first = folder_status(run)
     seconds = [line["step_time"] for line in trained(dataset, run, max_train_steps=3)]
     status = folder_status(run)
     assert (status.state, status.step, status.checkpoint_step, status.export) == ("complete", 3, 3, f"{run}/export")
-    hours = status.saved.worker_hours, status.spent.worker_hours
-    assert hours == pytest.approx((sum(seconds[:2]) / 3600, seconds[2] / 3600))
+    assert status.saved.worker_hours == pytest.approx(sum(seconds[:2]) / 3600)
+    assert status.spent.worker_hours > seconds[2] / 3600
+    assert status.spent_in_all.worker_hours == pytest.approx(first.spent.worker_hours + status.spent.worker_hours)
     assert main(["status", run, "--watch"]) == 0
     assert "is complete, at step 3 of 3" in capsys.readouterr().out
 

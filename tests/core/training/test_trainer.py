@@ -34,7 +34,7 @@ def test_the_trainer_reaches_the_weights_and_average_of_a_plain_diffusers_loop(d
         "weight_decay": 0.1,
     }
     lines = trained(data / "mixed", tmp_path / "plain", **options)
-    trained(data / "mixed", tmp_path / "averaged", ema_decay=0.75, ema_start_step=2, **options)
+    trained(data / "mixed", tmp_path / "averaged", ema_decay=0.125, ema_start_step=2, **options)
 
     model = WanTransformer3DModel.from_pretrained(reference.T2V / "transformer")
     adam, history = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1), []
@@ -48,9 +48,9 @@ def test_the_trainer_reaches_the_weights_and_average_of_a_plain_diffusers_loop(d
         adam.zero_grad()
         history.append({name: weight.detach().clone() for name, weight in model.named_parameters()})
     torch.testing.assert_close(weights(tmp_path / "plain/export"), history[3], atol=1e-4, rtol=0)
-    average = {
-        name: 9 / 16 * history[1][name] + 3 / 16 * history[2][name] + history[3][name] / 4 for name in history[0]
-    }
+    # The decay is 1/10 in the average's first step. In its second it would be 2/11, which is over the limit of 1/8.
+    third = {name: history[1][name] / 10 + 9 / 10 * history[2][name] for name in history[0]}
+    average = {name: third[name] / 8 + 7 / 8 * history[3][name] for name in history[0]}
     torch.testing.assert_close(weights(tmp_path / "averaged/export"), average, atol=1e-4, rtol=0)
 
 

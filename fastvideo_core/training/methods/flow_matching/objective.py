@@ -1,13 +1,14 @@
 """Flow matching's examples and loss."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.model import Model
@@ -28,6 +29,7 @@ class FlowMatching(Objective):
         self._dropout = settings.caption_dropout(model)
         has_pictures = model.geometry.can_keep_first_frame and (recipe or {}).get("schema") == "i2v"
         self._keeping = float(has_pictures) if settings.first_frame_rate is None else settings.first_frame_rate
+        self._has_videos = False
         self._quantiles = 0.0, 1.0
         if settings.expert and (boundary := model.family.boundary(model)):
             level = shifted(boundary, 1 / self._shift)
@@ -38,6 +40,20 @@ class FlowMatching(Objective):
     @property
     def noted(self) -> dict[str, Any]:
         return {"first_frame_rate": self._keeping} if self._keeping else {}
+
+    def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
+        super().check(row, shapes)
+        self._has_videos |= any(shape[1] > 1 for shape in shapes)
+
+    def check_all(self) -> None:
+        """A still is never given its frame, so a run on stills alone teaches nothing about starting from a picture."""
+        if self._has_videos:
+            return
+        if self.settings.first_frame_rate:
+            raise RequestError(
+                "--first-frame-rate needs videos, and every sample has one frame. Add videos, or leave it out."
+            )
+        self._keeping = 0.0
 
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
         clean = normalized_latents(row, self.model.geometry)[:, : self.settings.num_latent_t]

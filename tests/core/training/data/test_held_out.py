@@ -12,11 +12,12 @@ from fastvideo_core.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, write_sample
+from tests.support.released_runs import as_released
 from tests.support.training import forecast, settings_for, trained
 
 
-def names_of(settings, **options):
-    data = TrainingData(settings, open_model("tiny", settings.cache), **options)
+def names_of(settings):
+    data = TrainingData(settings, open_model("tiny", settings.cache))
     names = open_dataset(settings.data_path).column("file_name")
     return Counter(names[row] for _, row in data.held_out), {names[row] for row in data.sources[0].training}
 
@@ -43,18 +44,18 @@ def test_no_window_of_a_held_out_video_is_trained_on(windows, tmp_path, has_reco
         assert (list(held_out.values()), len(learned), learned & held_out.keys()) == ([4] * videos, 4 - videos, set())
 
 
-def test_a_single_long_video_still_gives_held_out_rows_with_a_notice(tmp_path, caplog):
-    in_windows(tmp_path, 1)
-    assert names_of(settings_for(tmp_path / "data", tmp_path / "run", held_out_samples=1)) == ({"0.mp4": 1}, {"0.mp4"})
-    assert "the held-out loss flatters" in caplog.text
+def test_a_single_long_video_has_no_rows_to_hold_out(tmp_path, caplog):
+    lines = trained(in_windows(tmp_path, 1), tmp_path / "run", held_out_samples=1, max_train_steps=1)
+    assert "held_out_loss" not in lines[0]
+    assert "0 samples are held out instead of 1" in caplog.text
 
 
-def test_a_run_that_held_out_single_rows_goes_on_with_those(windows, tmp_path, monkeypatch):
-    with monkeypatch.context() as as_released:
-        as_released.setattr("fastvideo_core.training.saving.resume.holds_out_videos", lambda *_: False)
-        trained(windows, tmp_path, held_out_samples=2, max_train_steps=1)
-    trained(windows, tmp_path, held_out_samples=2, max_train_steps=2)
+def test_single_rows_of_the_first_release_stay_out_of_training_but_are_not_scored(windows, tmp_path):
+    trained(windows, tmp_path, held_out_samples=2, max_train_steps=1)
+    as_released(tmp_path, 1)
+    lines = trained(windows, tmp_path, held_out_samples=2, max_train_steps=2)
     assert json.loads((tmp_path / "summary.json").read_text())["samples"] == 14
+    assert "held_out_loss" not in lines[-1]
 
 
 def test_validation_takes_rows_that_were_trained_on_and_says_so(tmp_path):

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.cleanup import collect_garbage
 from fastvideo_core.store.writer import open_writer
 from tests.support.datasets import build
+from tests.support.media import write_sample
 from tests.support.training import assert_identical, crashed_in_step, in_step, slow, summary, trained
 
 RUN = {"max_train_steps": 5, "checkpointing_steps": 2, "dataloader_num_workers": 0}
@@ -28,10 +28,13 @@ def dataset(data, tmp_path):
 
 @pytest.fixture
 def update(data, dataset, tmp_path):
-    """Drops a clip, and collects the garbage."""
+    """Renames a clip and adds one, and collects the garbage."""
 
     def run():
-        clips = shutil.copytree(data / "in", tmp_path / "in", ignore=shutil.ignore_patterns("2.*"))
+        clips = shutil.copytree(data / "in", tmp_path / "in")
+        for suffix in (".mp4", ".txt"):
+            (clips / f"2{suffix}").rename(clips / f"renamed{suffix}")
+        write_sample(clips, "new.mp4", "a new clip")
         build(clips, dataset, normalize_latents=True, force=True)
         collect_garbage(str(dataset))
 
@@ -74,15 +77,14 @@ def test_the_notice_says_how_to_go_on_with_the_newest_rows(dataset, update, tmp_
     collect_garbage(str(dataset))
     assert not retired(dataset)
     trained(dataset, tmp_path / "run", **RUN, on_change="continue")
-    assert (summary(tmp_path / "run")["resumed_from"], summary(tmp_path / "run")["samples"]) == (2, 2)
+    assert (summary(tmp_path / "run")["resumed_from"], summary(tmp_path / "run")["samples"]) == (2, 4)
 
 
-def test_a_finished_run_whose_rows_were_collected_goes_on_only_when_told_to(dataset, update, tmp_path):
+def test_a_finished_run_is_extended_with_the_rows_that_were_added(dataset, update, tmp_path):
     trained(dataset, tmp_path / "run")
     update()
-    with pytest.raises(RequestError, match=r"dataset was .*version 2.*Give --on-change continue"):
-        trained(dataset, tmp_path / "run", max_train_steps=4)
-    assert len(trained(dataset, tmp_path / "run", max_train_steps=4, on_change="continue")) == 4
+    trained(dataset, tmp_path / "run", max_train_steps=4)
+    assert (summary(tmp_path / "run")["resumed_from"], summary(tmp_path / "run")["samples"]) == (3, 4)
 
 
 @pytest.mark.slow

@@ -1,0 +1,269 @@
+"""What a run does after its clips were edited. The truth is what the objective was given, by caption."""
+
+import json
+import shutil
+
+import pytest
+
+from fastvideo_core import open_dataset
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.store.cleanup import collect_garbage
+from fastvideo_core.training.data.lineage import unseen_rows
+from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
+from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.status import pair_status
+from tests.support.datasets import build
+from tests.support.media import write_sample
+from tests.support.published import write_published
+from tests.support.released_runs import as_released
+from tests.support.training import crashed_in_step, results, slow, summary, trained
+
+LORA = {"lora_rank": 1, "lora_layers": "blocks.0.attn1.to_q", "export_adapter_only": True, "dataloader_num_workers": 0}
+EPOCH = LORA | {"train_batch_size": 8}  # each step sees every row
+
+
+class Job:
+    """Clips whose captions begin with their video's number, their dataset, and a run."""
+
+    def __init__(self, root):
+        self.clips = root / "in"
+        self.data = root / "data"
+        self.run = root / "run"
+        self.options = {}
+        self.learned = set()
+        self.scored = set()
+
+    def add(self, *numbers):
+        for number in numbers:
+            write_sample(self.clips, f"{number}.mp4", f"{number} as first captioned", count=20)
+
+    def remove(self, number):
+        for path in self.clips.glob(f"{number}.*"):
+            path.unlink()
+
+    def rename_all(self):
+        for path in list(self.clips.iterdir()):
+            path.rename(path.with_name(f"renamed-{path.name}"))
+
+    def caption_all_anew(self):
+        for path in self.clips.glob("*.txt"):
+            path.write_text(f"{path.read_text()} and corrected")
+
+    def build(self, **options):
+        build(self.clips, self.data, force=True, **self.options, **options)
+
+    def train(self, steps, run=None, **options):
+        self.scored.clear()
+        return trained(self.data, run or self.run, max_train_steps=steps, **EPOCH | self.options | options)
+
+    def note(self, name="export"):
+        return json.loads((self.run / name / "fvflow.json").read_text())
+
+
+def videos(captions):
+    return {caption.split()[0] for caption in captions}
+
+
+@pytest.fixture(scope="module")
+def four_clips(tmp_path_factory):
+    job = Job(root := tmp_path_factory.mktemp("four"))
+    job.add(0, 1, 2, 3)
+    job.build()
+    return root
+
+
+@pytest.fixture
+def job(four_clips, tmp_path, monkeypatch):
+    job = Job(shutil.copytree(four_clips, tmp_path / "job"))
+    make_example = FlowMatching.example
+
+    def example(self, row, random, *, held_out=False):
+        (job.scored if held_out else job.learned).add(row["caption"])
+        return make_example(self, row, random, held_out=held_out)
+
+    monkeypatch.setattr(FlowMatching, "example", example)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("choice", "resumed_from", "release"), [("continue", 1, None), slow("restart", 0, None), slow("continue", 1, 2)]
+)
+def test_a_removed_clip_stops_an_interrupted_run_and_no_choice_trains_on_it(job, choice, resumed_from, release):
+    with crashed_in_step(2):
+        job.train(2, checkpointing_steps=1)
+    if release:
+        as_released(job.run, release)
+    job.remove(3)
+    job.build()
+    with pytest.raises(RequestError, match=r"1 of the run's rows have been removed.*continue.*restart"):
+        job.train(2)
+    job.learned.clear()
+    job.train(2, on_change=choice)
+    assert videos(job.learned) == {"0", "1", "2"}
+    assert summary(job.run)["resumed_from"] == resumed_from
+
+
+@pytest.mark.slow
+def test_a_standing_continue_does_not_go_on_with_an_old_caption(job):
+    with crashed_in_step(2):
+        job.train(2, checkpointing_steps=1, on_change="continue")
+    job.caption_all_anew()
+    job.build()
+    job.learned.clear()
+    job.train(2, on_change="continue")
+    assert job.learned == {f"{number} as first captioned and corrected" for number in range(4)}
+
+
+@pytest.mark.slow
+def test_renamed_clips_in_a_new_dataset_are_the_same_rows(job):
+    job.train(1)
+    job.rename_all()
+    shutil.rmtree(job.data)
+    job.data = job.data.with_name("elsewhere")
+    job.build()
+    job.train(2)
+    assert summary(job.run)["resumed_from"] == 1
+
+
+def test_continuing_without_a_step_is_refused(job):
+    job.train(1)
+    before = results(job.run)
+    job.build(trigger_word="ohwx")
+    with pytest.raises(RequestError, match="--on-change continue and a --max-train-steps of at least 2"):
+        job.train(1, on_change="continue")
+    assert results(job.run) == before
+
+
+@pytest.mark.slow
+def test_no_snapshot_of_the_old_weights_gets_the_new_trigger_word(job):
+    job.train(1, snapshot_steps=0)
+    job.build(trigger_word="ohwx")
+    job.train(2, snapshot_steps=1, on_change="continue")
+    assert not (job.run / "export-1").exists()
+    assert job.note("export-2")["trigger_word"] == "ohwx"
+
+
+def add_clips(job):
+    job.add(4, 5, 6)
+    job.build()
+
+
+def disguise_every_row(job):
+    job.rename_all()
+    job.caption_all_anew()
+    job.build(num_frames=5, clips_per_video=2)
+    collect_garbage(str(job.data))
+
+
+def copy_every_clip(job):
+    for path in list(job.clips.glob("*.mp4")):
+        shutil.copy(path, path.with_name(f"copy-{path.name}"))
+        path.with_name(f"copy-{path.stem}.txt").write_text(f"{path.stem} in other words")
+    job.build()
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "scored"),
+    [
+        (add_clips, {"held_out_samples": 3}, 3),
+        slow(disguise_every_row, {"held_out_samples": 4}, 1),
+        slow(copy_every_clip, {"seed": 7}, 1),
+        slow(Job.build, {"held_out_samples": 3, "seed": 7}, 1),
+    ],
+)
+def test_footage_that_was_trained_on_is_never_held_out(job, edit, options, scored):
+    job.train(1, held_out_samples=1)
+    edit(job)
+    job.train(2, **{"held_out_samples": 1, "on_change": "continue"} | options)
+    assert len(videos(job.scored)) == scored
+    assert not videos(job.scored) & videos(job.learned)
+
+
+@pytest.mark.slow
+def test_a_row_that_was_let_into_training_is_not_held_out_again(job):
+    for steps, count in enumerate((2, 1, 2), 1):
+        job.train(steps, held_out_samples=count, on_change="continue")
+    assert len(job.scored) == 1
+    assert not job.scored & job.learned
+
+
+@pytest.mark.slow
+def test_a_restart_may_hold_out_any_row(job):
+    job.train(1)
+    job.train(1, held_out_samples=2, on_change="restart")
+    assert len(job.scored) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [None, 1, 2])
+@pytest.mark.parametrize("start", ["model_path", "init_lora", "resume_from_checkpoint"])
+def test_what_the_starting_weights_were_trained_on_is_not_held_out(job, tmp_path, start, release):
+    job.train(1, export_adapter_only=False)
+    if release:
+        as_released(job.run, release)
+    job.add(4)
+    job.build()
+    path = job.run / ("checkpoints/checkpoint-1" if start == "resume_from_checkpoint" else "export")
+    job.train(2, tmp_path / "second", held_out_samples=2, on_change="continue", **{start: path})
+    assert videos(job.scored) == {"4"}
+
+
+@pytest.mark.slow
+def test_a_lora_file_tells_what_it_was_trained_on_without_its_run(job, tmp_path):
+    job.train(1)
+    lora = shutil.copy(job.run / "export/comfyui_lora.safetensors", tmp_path / "mine.safetensors")
+    shutil.rmtree(job.run)
+    job.add(4)
+    job.build()
+    job.train(1, held_out_samples=2, init_lora=lora)
+    assert videos(job.scored) == {"4"}
+
+
+@pytest.mark.slow
+def test_a_released_run_that_held_out_trained_rows_is_not_compared_on_them(job):
+    """Release 0.2 drew the held-out rows afresh, and only its first snapshot tells what had been trained on."""
+    job.train(1, snapshot_steps=1)
+    job.add(4)
+    job.build()
+    job.train(2, held_out_samples=2, on_change="continue")
+    as_released(job.run)
+    dataset = open_dataset(job.data)
+    ids = dict(zip(dataset.column("file_name"), dataset.ids(), strict=True))
+    beginning = json.loads((job.run / "beginning.json").read_text())
+    beginning["held_out"] = [[0, ids["0.mp4"]], [0, ids["4.mp4"]]]
+    (job.run / "beginning.json").write_text(json.dumps(beginning))
+    shutil.rmtree(job.run / "checkpoints")
+    unseen = unseen_rows([RunFolder(str(job.run))], [dataset], Cache())
+    assert [dataset[position]["file_name"] for _, position in unseen] == ["4.mp4"]
+
+
+@pytest.fixture
+def pair(job, tmp_path):
+    """A pair whose high-noise run has finished, and whose other one was interrupted."""
+    write_published(tmp_path / "model", "2.2-t2v")
+    job.options = {"model_path": tmp_path / "model"}
+    job.build()
+    job.train(2, job.run / "high", expert="high", held_out_samples=1)
+    with crashed_in_step(2):
+        job.train(2, held_out_samples=1, checkpointing_steps=1)
+    return job
+
+
+@pytest.mark.slow
+def test_added_clips_stop_neither_expert_of_an_interrupted_pair(pair):
+    add_clips(pair)
+    pair.train(2, held_out_samples=1)
+    assert len(pair.scored) == 1
+    assert not pair.scored & pair.learned
+
+
+@pytest.mark.slow
+def test_a_pairs_status_counts_both_experts(pair):
+    status = pair_status(str(pair.run))
+    assert (status.state, status.step, status.steps) == ("incomplete", 3, 4)
+    assert {name: each.state for name, each in status.experts.items()} == {"high": "complete", "low": "incomplete"}
+    pair.train(2, held_out_samples=1)
+    status = pair_status(str(pair.run))
+    assert status.export == f"{pair.run}/export"
+    assert status.spent_in_all.worker_hours > max(each.spent_in_all.worker_hours for each in status.experts.values())

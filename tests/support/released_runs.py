@@ -1,0 +1,16 @@
+"""Taking out of a run's records what an earlier release did not write."""
+
+import json
+
+_NEWER_THAN = {2: {"rows", "trained_on", "unscored", "averaged_updates", "files"}}
+_NEWER_THAN[1] = _NEWER_THAN[2] | {"held_out", "dataset_versions", "data_version"}
+
+
+def as_released(run, format_version=2):
+    """LoRA files keep their headers."""
+    if format_version == 1:
+        (run / "beginning.json").unlink()
+    patterns = ("beginning.json", "checkpoints/*/checkpoint.json", "export*/fvflow.json")
+    for path in (path for pattern in patterns for path in run.glob(pattern)):
+        record = json.loads(path.read_text())
+        path.write_text(json.dumps({name: record[name] for name in record.keys() - _NEWER_THAN[format_version]}))
