@@ -85,3 +85,4 @@ deployments:
       - cron: "0 2 * * *"
         timezone: UTC
         slug: nightly
+        active: false # turn it on here, in the UI, or with `fvflow serve --nightly`

@@ -8,7 +8,7 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.regression.cases import DISTILLED, ROLLOUT, Case
 from fastvideo_core.regression.folder import NightlyFolder, new_run
-from fastvideo_core.regression.outcome import broken_off, objection
+from fastvideo_core.regression.outcome import broken_off, failure_message
 from flows.distill import distill
 from flows.flow import Summary, flow
 from flows.nightly_config import NightlyConfig
@@ -51,7 +51,7 @@ def nightly(settings: NightlySettings) -> Summary:
 
     result, entered = record_run(folder, result, accept=settings.accept, keep_runs=settings.keep_runs)
     summary: Summary = entered.model_dump(mode="json")
-    if message := objection(result, settings.output_dir):
+    if message := failure_message(result, settings.output_dir, settings.config):
         if block:
             summary["warnings"] += notify(block, f"fvflow nightly: {result.status}", message)
         raise (RequestError if isinstance(cause, RequestError) else WorkError)(message, summary) from cause

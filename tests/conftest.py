@@ -25,6 +25,7 @@ os.environ.update(
     NO_TELEMETRY | RAY_ON_LOOPBACK | CREDENTIALS,
     FVFLOW_CACHE_DIR=f"{_SCRATCH.name}/cache",
     PREFECT_HOME=f"{_SCRATCH.name}/prefect",
+    XDG_DATA_HOME=f"{_SCRATCH.name}/data",  # where commands look for the suite's `fvflow serve`
     HF_HOME=f"{_SCRATCH.name}/huggingface",
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",  # the models are too small to gain from more
@@ -148,13 +149,10 @@ def report_sink(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def served(tmp_path_factory):
-    """The suite's `fvflow serve`: a Prefect server, a worker and the deployments, whose schedule is paused."""
+    """The suite's `fvflow serve`: a Prefect server, a worker and the deployments."""
     from tests.support.deployments import fvflow_serve
 
     with fvflow_serve(tmp_path_factory.mktemp("serve"), {}) as server:
-        nightly = server.deployments()["nightly"]
-        for schedule in nightly["schedules"]:
-            server.request(f"/deployments/{nightly['id']}/schedules/{schedule['id']}", {"active": False}, "PATCH")
         yield server
 
 

@@ -1,6 +1,7 @@
 # kubectl apply -f deployments/kuberay/rayjob.yaml
-# Needs the KubeRay operator, an image from the Dockerfile beside this file, and a ReadWriteMany claim `fvflow-runs`.
-# A Secret `fvflow` may hold AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, HF_TOKEN and PREFECT_API_URL.
+# Needs KubeRay 1.6 or newer, an image from the Dockerfile beside this file, and a ReadWriteMany claim `fvflow-runs`.
+# A Secret `fvflow` may hold AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, HF_TOKEN, PREFECT_API_URL and
+# PREFECT_API_AUTH_STRING.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -28,10 +29,15 @@ spec:
   ttlSecondsAfterFinished: 600
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions:
+      mode: token  # KubeRay generates it, and keeps it in a Secret
     headGroupSpec:
       rayStartParams: {}
       # The head works like any other node. Each has 1 GPU of 80 GB and 96 GB of host memory.
       template: &node
+        metadata:
+          labels:
+            fvflow-job: fvflow
         spec:
           containers:
             - name: ray
@@ -64,3 +70,19 @@ spec:
         maxReplicas: 3
         rayStartParams: {}
         template: *node
+---
+# Training's ranks talk without authentication, so only the job's own pods may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: fvflow
+spec:
+  podSelector: &own_pods
+    matchLabels:
+      fvflow-job: fvflow
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: *own_pods
+    - ports:
+        - port: 8265  # Ray's dashboard, through which KubeRay submits the job. It asks for the token

@@ -105,10 +105,19 @@ on_node() {
   started+=($!)
 }
 
+# Ray opens its temporary folder to every user, so on each node that lies within one that only we can enter.
+# shellcheck disable=SC2016 # the node's shell expands it
+with_private_scratch=(bash -c '
+  mkdir -m 700 "$0" 2>/dev/null
+  [[ -O $0 && ! -L $0 ]] && exec "$@"
+  echo "error: Cannot create $0 on $HOSTNAME." >&2
+  exit 1
+' "$scratch")
+
 on_node "${nodes[0]}" env "${private_home[@]}" "$bin/ray" start --head --port="$port" --include-dashboard=false \
-  --temp-dir="$scratch"
+  --temp-dir="$scratch/ray"
 for node in "${nodes[@]:1}"; do
-  on_node "$node" "$bin/ray" start --address="$RAY_ADDRESS"
+  on_node "$node" "${with_private_scratch[@]}" "$bin/ray" start --address="$RAY_ADDRESS"
 done
 
 # fvflow sizes its pool from the nodes that it finds, so all of them must have joined.

@@ -1,7 +1,6 @@
 """A sum across processes, as training's ranks make it: one on each GPU, or two on the CPU."""
 
 import os
-import tempfile
 import time
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from fastvideo_core.errors import WorkError
+from fastvideo_core.process.scratch import ScratchFolder
 
 _VALUES, _ROUNDS, _SECONDS = 1 << 22, 5, 180
 _REMEDY = "Run again with NCCL_DEBUG=WARN for the cause. Where GPUs cannot reach each other, set NCCL_P2P_DISABLE=1."
@@ -17,7 +17,7 @@ _REMEDY = "Run again with NCCL_DEBUG=WARN for the cause. Where GPUs cannot reach
 
 def check_collective(gpus: int) -> str:
     ranks, backend = gpus or 2, "nccl" if gpus else "gloo"
-    with tempfile.TemporaryDirectory(prefix="fvflow-") as scratch:
+    with ScratchFolder() as scratch:
         group, deadline = start_processes(_rank, (ranks, backend, scratch), ranks, join=False), time.time() + _SECONDS
         try:
             while not group.join(1):
@@ -33,7 +33,7 @@ def check_collective(gpus: int) -> str:
     return f"{backend} adds up {4 * _VALUES / seconds / 1e9:.2g} GB a second across {ranks} rank{'s' * (ranks > 1)}"
 
 
-def _rank(rank: int, ranks: int, backend: str, scratch: str) -> None:
+def _rank(rank: int, ranks: int, backend: str, scratch: Path) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")
     device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")

@@ -18,9 +18,13 @@ class ProcessIdentity(BaseModel):
     started: float = 0.0  # tells this process from a later one with its id
 
     @property
+    def is_on_this_machine(self) -> bool:
+        return (self.host, self.pid_space) == (socket.gethostname(), _pid_space())
+
+    @property
     def has_ended(self) -> bool:
         """False for one on another machine, of which nothing can be known here."""
-        if (self.host, self.pid_space) != (socket.gethostname(), _pid_space()):
+        if not self.is_on_this_machine:
             return False
         try:
             process = psutil.Process(self.pid)

@@ -50,11 +50,12 @@ def enter(folder: NightlyFolder, result: Result, *, accept: bool) -> Result:
     return result
 
 
-def objection(result: Result, location: str) -> str | None:
-    """Say why the run fails, if it does."""
+def failure_message(result: Result, location: str, config: str | None = None) -> str | None:
+    """Say why the run fails, if it does. `config` is the run's --config."""
     if result.accepted or result.status == "passed":
         return None
-    command = f"fvflow nightly --output-dir {shlex.quote(location)} --accept"
+    config_flag = ["--config", config] if config else []
+    command = shlex.join(["fvflow", "nightly", "--output-dir", location, *config_flag, "--accept"])
     regressed = result.with_outcome("regressed")
     if not regressed and result.evidence:
         environment = result.evidence.environment

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from fastvideo_core.config.settings import explain, flag
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.process.scratch import remove_abandoned_folders
 from flows.cli import commands
 from flows.cli.registry import COMMANDS, app
 from flows.cli.summaries import Summary
@@ -83,6 +84,7 @@ def _summary_of(tokens: list[str], *, verbose: bool) -> Summary | None:
         else:
             function(*bound.args, **bound.kwargs)
         return None
+    remove_abandoned_folders()
     try:
         with redirect_stdout(sys.stderr), nullcontext() if function is commands.serve else Bar(function.__name__):
             summary: Summary | BaseModel = function(*bound.args, **bound.kwargs)

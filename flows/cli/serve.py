@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -10,16 +11,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import psutil
 from filelock import FileLock, Timeout
 
 from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.locations import is_local
 from fastvideo_core.process.lifetime import SAVING_SECONDS
+from flows.cli.state_folder import claim_state_folder, password_file
 from flows.settings import ServeSettings
-from tasks.runtime.ports import free_port
+from tasks.runtime.passwords import CLIENT_PASSWORD, SERVER_PASSWORD, announced
+from tasks.runtime.ports import LOOPBACK, listen_on
 from tasks.runtime.prefect_server import REPORTS_FOLDER, loopback_server
 from tasks.runtime.processes import python_child, tail
 from tasks.ui.terminal import console
@@ -46,38 +47,87 @@ def serve(settings: ServeSettings) -> dict[str, Any]:
     file = Path(settings.deployments) if settings.deployments else shipped_deployments()
     if not (entries := read_config(file).get("deployments")):
         raise RequestError(f"{file} has no deployments. Start from a copy of {shipped_deployments()}.")
-    if settings.state_dir and not is_local(settings.state_dir):
-        raise RequestError("The server's database must be on a disk. Give a folder as --state-dir.")
-    home = Path(settings.state_dir or platformdirs.user_data_path("fvflow") / "serve")
-    home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    ui = f"http://127.0.0.1:{free_port(settings.port)}"
-    _point_prefect_at(ui, home)
-    worker = ["-m", "prefect", "worker", "start", "--pool", POOL, "--type", "process", "--install-policy", "never"]
-    worker += ["--limit", str(settings.limit)]
-    try:
+    ui = f"http://{LOOPBACK}:{settings.port}"
+    with listen_on(settings.port) as listener:
+        home = claim_state_folder(settings.state_dir)
+        _point_prefect_at(ui, home)
         with (
             suppress(KeyboardInterrupt),
-            FileLock(home / "serve.lock", timeout=0),
-            loopback_server(settings.port, os.environ, home) as api,
+            _sole_use_of(home),
+            _password_set(home, settings.port) as how_to_log_in,
+            loopback_server(listener, os.environ, home) as api,
         ):
             from tasks.runtime.dead_runs import crash_dead_runs  # Prefect reads its settings when it is imported
 
             api()
             crash_dead_runs(idle_pool=POOL)
-            with python_child(worker, os.environ, home / "worker.log") as process, _saving_afterwards(process):
-                _wait_for_pool(process, home)
-                names = _deploy(file, entries, home, keep_edits=not settings.deployments)
-                console.print(f"Serving {', '.join(names)}.\nUI: {ui}\nLogs: {home}")
-                console.print(f"To use it from another shell: export PREFECT_API_URL={api()}\nCtrl-C stops it.")
+            with _worker_with_deployments(settings, file, entries, home) as worker:
+                console.print(f"UI: {ui}\nLogs: {home}")
+                console.print(f"To use it from another shell: export PREFECT_API_URL={api()}")
+                console.print(f"{how_to_log_in}\nCtrl-C stops it.")
                 for turn in itertools.count(1):
                     api()
-                    _check_alive(process, home)
+                    _check_alive(worker, home)
                     if turn % _TURNS_BETWEEN_SWEEPS == 0:
                         crash_dead_runs()
                     time.sleep(2)
+    return {"ui_url": ui, "api_url": f"{ui}/api", "state_dir": str(home)}
+
+
+@contextmanager
+def _sole_use_of(home: Path) -> Iterator[None]:
+    try:
+        lock = FileLock(home / "serve.lock").acquire(timeout=0)
     except Timeout:
         raise RequestError(f"Another `fvflow serve` uses {home}. Stop it, or choose another --state-dir.") from None
-    return {"ui_url": ui, "api_url": f"{ui}/api", "state_dir": str(home)}
+    with lock:
+        yield
+
+
+@contextmanager
+def _password_set(home: Path, port: int) -> Iterator[str]:
+    """Give the password to the server, its worker and this process. Yield the text that tells how to log in."""
+    if users_own := os.environ.get(SERVER_PASSWORD):
+        os.environ[CLIENT_PASSWORD] = users_own
+        yield f"The password is your {SERVER_PASSWORD}. Log in to the UI with it, and set {CLIENT_PASSWORD} to it."
+        return
+    file = password_file(home)
+    os.environ[SERVER_PASSWORD] = os.environ[CLIENT_PASSWORD] = file.read_text().strip()
+    with announced(port, file):
+        yield (
+            f"The password is in {file}. Paste its whole line into the UI's login page.\n"
+            "Your fvflow commands find it themselves. For `prefect` and your own flows:\n"
+            f'  export {CLIENT_PASSWORD}="$(cat {shlex.quote(str(file))})"'
+        )
+
+
+@contextmanager
+def _worker_with_deployments(
+    settings: ServeSettings, file: Path, entries: list[Mapping[str, Any]], home: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Start the worker, deploy the file, and say what is served and what is scheduled."""
+    from prefect.client.orchestration import get_client
+
+    from flows.cli.schedules import Schedules
+
+    command = ["-m", "prefect", "worker", "start", "--pool", POOL, "--type", "process", "--install-policy", "never"]
+    command += ["--limit", str(settings.limit)]
+    with get_client(sync_client=True) as client:
+        schedules = Schedules(client, entries, home)
+        if settings.nightly is False:
+            schedules.turn_nightly_off()
+        elif not settings.nightly and not settings.deployments and schedules.turn_off_inherited_nightly():
+            console.print("The nightly's schedule is off now. An earlier release had turned it on unasked.")
+        with python_child(command, os.environ, home / "worker.log") as worker, _saving_afterwards(worker):
+            _wait_for_pool(worker, home)
+            with schedules.kept_as_switched():
+                names = _deploy(file, entries, home, keep_edits=not settings.deployments)
+            if settings.nightly:
+                schedules.turn_nightly_on()
+            elif settings.nightly is False:  # again, since the user's own file may just have turned it on
+                schedules.turn_nightly_off()
+            console.print(f"Serving {', '.join(names)}.\n{schedules.describe()}")
+            yield worker
 
 
 @contextmanager
@@ -107,14 +157,12 @@ def _point_prefect_at(ui: str, home: Path) -> None:
         PREFECT_API_URL=f"{ui}/api",
         PREFECT_SERVER_UI_API_URL="/api",
         PREFECT_SERVER_UI_STATIC_DIRECTORY=str(home / "ui"),  # the default is within the installed package
-        # Whoever can reach the API can run commands, and by default any page in the user's browser could.
+        # By default Prefect answers any page in the user's browser.
         PREFECT_SERVER_CORS_ALLOWED_ORIGINS=ui,
     )
     (home / "reports").mkdir(exist_ok=True)
     os.environ[REPORTS_FOLDER] = str(home / "reports")
     os.environ.setdefault("PREFECT_WORKER_QUERY_SECONDS", "2")
-    if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
-        os.environ["PREFECT_API_AUTH_STRING"] = password
 
 
 def _check_alive(worker: subprocess.Popen[bytes], home: Path) -> None:

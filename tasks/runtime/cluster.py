@@ -8,6 +8,7 @@ import signal
 import site
 import socket
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
@@ -20,6 +21,7 @@ from typing import Any
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
+from fastvideo_core.process.scratch import SHORT_PARENT, ScratchFolder
 from tasks.runtime import autoscaler
 from tasks.runtime.processes import python_child, tail
 from tasks.runtime.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
@@ -30,7 +32,7 @@ from tasks.settings import ClusterSettings, RaySettings
 log = logging.getLogger("fastvideo_core.cluster")
 
 _STARTUP_SECONDS = 300
-_LONGEST_TEMP_DIR = 20  # Ray puts Unix sockets below it, and their paths may have 107 bytes
+_LONGEST_TEMP_DIR = 16  # Ray puts Unix sockets below it, and their paths may have 107 bytes
 
 
 class Cluster:
@@ -59,7 +61,8 @@ class Cluster:
         address = self._embedded_address() if self._embedded_address else self._reachable_address()
         on_terminate = signal.getsignal(signal.SIGTERM)
         # Ray puts the driver's working directory first on its workers' import path, where it could shadow a package.
-        with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
+        # A temporary folder will not do: once it is gone, another user could put modules at its path.
+        with contextlib.chdir(sysconfig.get_path("stdlib")):
             try:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
@@ -198,13 +201,12 @@ def embedded_ray() -> Iterator[Callable[[], str]]:
     if "ray" in sys.modules and not RAY_ON_LOOPBACK.items() <= os.environ.items():
         raise RequestError("Ray was imported too early for an embedded one to stay on loopback. Give a ray_address.")
     os.environ.update(RAY_ON_LOOPBACK, RAY_AUTH_MODE="token")
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    short = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="fvr", dir=short, ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        with python_child(
-            ["-m", "tasks.runtime.ray_head", name], os.environ | private_home(folder), folder / "log"
-        ) as head:
+    os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+    scratch = ScratchFolder(None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else SHORT_PARENT)
+    with scratch as folder:
+        arguments = ["-m", "tasks.runtime.ray_head", str(folder)]
+        environment = os.environ | private_home(folder)
+        with python_child(arguments, environment, folder / "log", pass_fds=[scratch.lock]) as head:
 
             def address() -> str:
                 deadline = time.monotonic() + _STARTUP_SECONDS

@@ -1,18 +1,21 @@
 """The Prefect server that the user configured, or else an embedded one for the length of a command."""
 
 import os
-import tempfile
+import socket
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from http import HTTPStatus
 from pathlib import Path
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
 from fastvideo_core.process.imports import lasting_imports
-from tasks.runtime.ports import free_port
+from fastvideo_core.process.scratch import ScratchFolder
+from tasks.runtime.passwords import CLIENT_PASSWORD, SERVER_PASSWORD, find_own_server, new_password
+from tasks.runtime.ports import LOOPBACK, listen_on, port_of
 from tasks.runtime.processes import GRACE_SECONDS, python_child, tail
 
 REPORTS_FOLDER = "FVFLOW_SERVED_REPORTS"  # in the environment of `fvflow serve`'s server and runs
@@ -37,18 +40,21 @@ def is_embedded() -> bool:
 def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Prefect's own temporary server would outlive a killed driver, and would write to the user's database."""
     with lasting_imports():
-        from prefect.settings import PREFECT_API_URL, temporary_settings
+        from prefect.settings import PREFECT_API_URL
 
-    if url := PREFECT_API_URL.value():
-        _check_reachable(url)
-        yield
+    if configured_url := PREFECT_API_URL.value():
+        own_server = find_own_server(configured_url)
+        with _logged_in(*own_server) if own_server else nullcontext():
+            _check_access(configured_url)
+            yield
         return
-    with _embedded_server() as url:
+    password = new_password()
+    with _embedded_server(password) as url:
         with lasting_imports():
             import prefect.flow_engine  # noqa: F401 - slow, and the server is starting meanwhile
 
         meanwhile()
-        with temporary_settings({PREFECT_API_URL: url()}):
+        with _logged_in(url(), password):
             _embedded.append(url())
             try:
                 yield
@@ -58,37 +64,59 @@ def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[Non
 
 
 @contextmanager
-def _embedded_server() -> Iterator[Callable[[], str]]:
+def _logged_in(api_url: str, password: str) -> Iterator[None]:
+    """The password stays out of the environment, where a child process could take it to another server."""
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+
+    _bypass_proxy()
+    with temporary_settings({PREFECT_API_URL: api_url, PREFECT_API_AUTH_STRING: password}):
+        yield
+
+
+@contextmanager
+def _embedded_server(password: str) -> Iterator[Callable[[], str]]:
     """Start a server on loopback with a database of its own. Call the result to wait for its API's URL."""
-    with tempfile.TemporaryDirectory(prefix="fvflow-prefect-") as home:
-        ours = {name: value for name, value in os.environ.items() if "DATABASE" not in name or "PREFECT" not in name}
+    with ScratchFolder() as home, listen_on() as listener:
+        inherited = {
+            name: value for name, value in os.environ.items() if "DATABASE" not in name or "PREFECT" not in name
+        }
+        environment = inherited | _SERVER_SETTINGS | {"PREFECT_HOME": str(home), SERVER_PASSWORD: password}
         # Had it ended on a signal to the whole job, each of Prefect's calls would be retried for a minute.
-        with loopback_server(free_port(), ours | _SERVER_SETTINGS | {"PREFECT_HOME": home}, Path(home), grace=0) as url:
+        with loopback_server(listener, environment, home, grace=0) as url:
+            listener.close()  # the server has its own copy. If it dies, calls then fail instead of waiting
             yield url
 
 
 @contextmanager
 def loopback_server(
-    port: int, environment: Mapping[str, str], logs: Path, grace: float = GRACE_SECONDS
+    listener: socket.socket, environment: Mapping[str, str], logs: Path, grace: float = GRACE_SECONDS
 ) -> Iterator[Callable[[], str]]:
-    """Start a Prefect server. Call the result to wait until it answers, for its API's URL."""
-    arguments = ["-m", "uvicorn", "--factory", "tasks.runtime.server_app:create_app", "--log-level", "warning"]
-    arguments += ["--host", "127.0.0.1", "--port", str(port), "--timeout-graceful-shutdown", "1"]
-    arguments += ["--app-dir", os.devnull]  # or a tasks.py in the working directory would be taken for our package
+    """Start a Prefect server on the socket. Call the result to wait until it answers, for its API's URL.
+
+    Given only a port, the server would leave it free for seconds, in which another user could take its place.
+    """
+    arguments = ["-m", "tasks.runtime.server_app", str(listener.fileno())]
+    address = f"http://{LOOPBACK}:{port_of(listener)}/api"
     log = logs / "server.log"
-    with python_child(arguments, environment, log, grace) as process:
+    with python_child(arguments, environment, log, grace, pass_fds=[listener.fileno()]) as process:
 
         def url() -> str:
-            address, deadline = f"http://127.0.0.1:{port}/api", time.monotonic() + _STARTUP_SECONDS
+            deadline = time.monotonic() + _STARTUP_SECONDS
             while process.poll() is not None or not _answers(address):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise WorkError(f"The Prefect server did not start, or has stopped:\n{tail(log)}")
                 time.sleep(0.1)
             return address
 
-        # An HTTP proxy cannot reach our loopback.
-        os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.getenv("no_proxy") or os.getenv("NO_PROXY")]))
+        _bypass_proxy()
         yield url
+
+
+def _bypass_proxy() -> None:
+    """An HTTP proxy cannot reach our loopback, and must not see the password."""
+    hosts = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
+    if hosts != "*" and LOOPBACK not in hosts.split(","):
+        os.environ["no_proxy"] = f"{LOOPBACK},{hosts}".rstrip(",")
 
 
 def _answers(url: str) -> bool:
@@ -99,7 +127,8 @@ def _answers(url: str) -> bool:
         return False
 
 
-def _check_reachable(url: str) -> None:
+def _check_access(url: str) -> None:
+    import httpx
     from prefect.client.orchestration import get_client
 
     with get_client(sync_client=True) as client:
@@ -108,6 +137,15 @@ def _check_reachable(url: str) -> None:
                 f"The Prefect server at {redact(url)} does not answer ({describe(error)}). Start it, or unset "
                 "PREFECT_API_URL to use an embedded one."
             )
+        try:
+            client.hello()  # unlike the health check, this needs the password
+        except httpx.HTTPStatusError as refusal:
+            if refusal.response.status_code == HTTPStatus.UNAUTHORIZED:
+                raise RequestError(
+                    f"The Prefect server at {redact(url)} wants a password that we do not have. Set {CLIENT_PASSWORD} "
+                    "to it, or unset PREFECT_API_URL to use an embedded server. `fvflow serve` keeps its password in "
+                    "the file `password` of its --state-dir."
+                ) from None
 
 
 def _flush_clients() -> None:

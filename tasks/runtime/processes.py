@@ -17,7 +17,11 @@ _TAIL_LINES = 12
 
 @contextmanager
 def python_child(
-    arguments: Sequence[str], environment: Mapping[str, str], log: Path, grace: float = GRACE_SECONDS
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    log: Path,
+    grace: float = GRACE_SECONDS,
+    pass_fds: Sequence[int] = (),
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run Python for the length of the block, which must stay on one thread.
 
@@ -40,6 +44,7 @@ def python_child(
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
+            pass_fds=pass_fds,
             start_new_session=True,
             preexec_fn=prepare,
         )

@@ -1,25 +1,73 @@
-"""Prefect's server as we start it: it repeats a request that met a locked database, and serves the runs' reports."""
+"""Prefect's server as we start it: `python -m tasks.runtime.server_app FD`, where FD is a listening socket.
+
+It repeats a request that met a locked database, and serves the runs' reports. Prefect's password covers its API and
+websockets, and leaves open only the health checks and the UI's own files. The reports get the same password here.
+"""
 
 import asyncio
+import base64
+import hmac
 import os
 import random
+import socket
+import sys
 from collections import deque
 
+import uvicorn
 from prefect.server.api import server
+from starlette.datastructures import Headers
+from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tasks.runtime.passwords import SERVER_PASSWORD
 from tasks.runtime.prefect_server import REPORTS_FOLDER
 
 _ATTEMPTS = 30
 
+# A browser follows a link without the password, so this page asks again with the one that Prefect's UI has stored.
+_LOGIN_PAGE = """<!doctype html>
+<title>Report</title>
+<p hidden>This report needs the server's password.
+<a href="/" target="_blank">Log in</a>, and then reload this page.</p>
+<script>
+  const headers = {Authorization: `Basic ${localStorage.getItem("prefect-password")}`};
+  fetch(location.pathname, {headers}).then(async (response) => {
+    if (response.status === 401) {
+      document.querySelector("p").hidden = false;
+      return;
+    }
+    const report = await response.text();
+    document.open();
+    document.write(report);
+    document.close();
+  });
+</script>
+"""
+
 
 def create_app() -> ASGIApp:
+    password = os.environ[SERVER_PASSWORD]
     app = server.create_app()
     if folder := os.environ.get(REPORTS_FOLDER):
-        app.router.routes.insert(0, Mount("/reports", StaticFiles(directory=folder)))
+        app.router.routes.insert(0, Mount("/reports", _PrivateFiles(folder, password)))
     return RepeatWhileLocked(app)
+
+
+class _PrivateFiles:
+    """Serves a folder to requests that have the password."""
+
+    def __init__(self, folder: str, password: str) -> None:
+        self._files = StaticFiles(directory=folder)
+        self._authorization = b"Basic " + base64.b64encode(password.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("Authorization", "").encode()
+        if hmac.compare_digest(given, self._authorization):
+            await self._files(scope, receive, send)
+        else:
+            await HTMLResponse(_LOGIN_PAGE, status_code=401)(scope, receive, send)
 
 
 class RepeatWhileLocked:
@@ -70,3 +118,8 @@ def _replaying(received: list[Message], receive: Receive) -> Receive:
         return received[-1]
 
     return next_message
+
+
+if __name__ == "__main__":
+    config = uvicorn.Config(create_app, factory=True, log_level="warning", timeout_graceful_shutdown=1)
+    uvicorn.Server(config).run(sockets=[socket.socket(fileno=int(sys.argv[1]))])

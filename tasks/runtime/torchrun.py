@@ -5,20 +5,19 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from fastvideo_core.process.cuda import machine_has_gpu
 from fastvideo_core.process.host_memory import out_of_memory_kills
 from fastvideo_core.process.lifetime import SAVING_SECONDS
+from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.messages import SUPERVISED, line
+from tasks.runtime.ports import LOOPBACK
 from tasks.runtime.processes import python_child
 
-_LOOPBACK = "127.0.0.1"
 _OUT_OF_HOST_MEMORY = (
     "The kernel killed a rank for lack of host memory. The checkpoints are kept. Ask for more memory, or lower "
     "--nproc-per-node or --dataloader-num-workers; --dry-run shows what a node needs."
@@ -45,10 +44,11 @@ class Torchrun:
         self._was_killed, self._earlier_kills = False, out_of_memory_kills()
 
     def start(
-        self, settings: str, ranks: int, meeting: Meeting | None = None, node: int = 0, host: str = _LOOPBACK
+        self, settings: str, ranks: int, meeting: Meeting | None = None, node: int = 0, host: str = LOOPBACK
     ) -> None:
         """Start the ranks. `settings` is JSON, and `host` is this node's address."""
-        scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fvflow-")))
+        scratch_folder = ScratchFolder()
+        scratch = self._cleanup.enter_context(scratch_folder)
         (scratch / "settings.json").write_text(settings)
         cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         defaults = {
@@ -79,8 +79,9 @@ class Torchrun:
         (log := scratch / "log").touch()
         self._output, self._unread = self._cleanup.enter_context(log.open("rb")), b""
         self._cleanup.callback(self._read)
+        # With the lock, torchrun keeps the folder while the ranks of a killed driver save their checkpoint.
         self._process = self._cleanup.enter_context(
-            python_child(arguments, defaults | self._environment, log, SAVING_SECONDS)
+            python_child(arguments, defaults | self._environment, log, SAVING_SECONDS, pass_fds=[scratch_folder.lock])
         )
 
     def poll(self) -> tuple[int | None, str]:

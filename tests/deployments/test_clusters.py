@@ -5,9 +5,12 @@ import re
 import shlex
 import shutil
 import signal
+import stat
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 from kubernetes_validate import validate
@@ -16,7 +19,7 @@ from flows.cli import COMMANDS, app
 from flows.settings import PipelineSettings
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder
-from tests.support.processes import EMBEDDED, FVFLOW, Run, as_flags, preprocess
+from tests.support.processes import EMBEDDED, FVFLOW, Run, as_flags, marked, preprocess
 from tests.support.training import ENDLESS, QUICK, metrics
 
 PROJECT = Path(__file__).parents[2]
@@ -74,19 +77,31 @@ def test_a_slurm_job_that_trains_on_two_nodes_saves_its_last_step_and_requeues(t
     assert (result.status, result.stdout.endswith("requeue 7\n")) == (130, True), result.stderr
 
 
+def home_of_ray(run):
+    for process in marked(run.mark):
+        with suppress(psutil.Error):
+            if process.name() == "gcs_server":
+                return Path(process.environ()["HOME"])
+    return None
+
+
 @pytest.mark.slow
 def test_the_slurm_script_runs_a_flow_on_two_nodes_and_ends_ray(tmp_path):
     arguments = preprocess(sidecar_folder(tmp_path / "my clips", 2), tmp_path / "out", "--samples-per-file", 1)
     run = submit(tmp_path, *arguments)
+    home = run.wait_for(lambda: home_of_ray(run))
+    run.wait_for(lambda: list(home.glob("**/session_*/sockets")))
+    mode = stat.S_IMODE(home.stat().st_mode)
     result = run.finish()
     run.assert_nothing_is_left()
     assert result.status == 0, result.stderr
+    assert mode == 0o700
     assert "Ray is up on 2 nodes at 10.99.0.1:20007" in result.stderr
     assert result.json["written"] == len(raw_rows(tmp_path / "out")) == 2
 
 
 def test_the_kuberay_manifest_has_valid_pods_and_runs_the_config_that_it_mounts():
-    config, job = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
+    config, job, _ = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
     validate(config, KUBERNETES, strict=True)
     settings = PipelineSettings.parse(yaml.safe_load(config["data"]["run.yaml"]))
     program, *tokens = shlex.split(job["spec"]["entrypoint"])
@@ -106,6 +121,21 @@ def test_the_kuberay_manifest_has_valid_pods_and_runs_the_config_that_it_mounts(
         assert Path(settings.output_dir).is_relative_to(mounts["runs"])
 
 
+def test_the_kuberay_cluster_asks_for_a_token():
+    _, job, _ = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
+    assert job["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+
+
+def test_other_pods_reach_only_the_dashboard_of_the_kuberay_cluster():
+    _, job, policy = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
+    validate(policy, KUBERNETES, strict=True)
+    cluster = job["spec"]["rayClusterSpec"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        own_pods = {"matchLabels": group["template"]["metadata"]["labels"]}
+        assert policy["spec"]["podSelector"] == own_pods
+        assert policy["spec"]["ingress"] == [{"from": [{"podSelector": own_pods}]}, {"ports": [{"port": 8265}]}]
+
+
 def test_the_cluster_examples_train_on_every_gpu_that_they_ask_for():
     for page in (SCRIPT, PROJECT / "docs/guides/clusters.md"):
         nodes, gpus, path = re.search(
@@ -114,7 +144,7 @@ def test_the_cluster_examples_train_on_every_gpu_that_they_ask_for():
         train = PipelineSettings.from_file(PROJECT / path).train
         assert (train.nnodes, train.ranks_per_node) == (int(nodes), int(gpus))
 
-    config, job = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
+    config, job, _ = yaml.safe_load_all((PROJECT / "deployments/kuberay/rayjob.yaml").read_text())
     train = PipelineSettings.parse(yaml.safe_load(config["data"]["run.yaml"])).train
     cluster = job["spec"]["rayClusterSpec"]
     pods = [

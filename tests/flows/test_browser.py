@@ -61,12 +61,24 @@ def look(page, name, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def server(head, tmp_path_factory):
+def running_server(head, tmp_path_factory):
     with fvflow_serve(tmp_path_factory.mktemp("serve"), {"RAY_ADDRESS": head.address}) as server:
-        nightly = server.deployments()["nightly"]
-        server.request(f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}", method="DELETE")
         server.ui = server.url.removesuffix("/api") + "/v2"
         yield server
+
+
+@pytest.fixture
+def server(running_server, page):
+    """The server, with the page logged in to its UI."""
+    log_in(page, running_server)
+    return running_server
+
+
+def log_in(page, server):
+    page.goto(server.ui + "/")
+    page.locator("input[type=password]").fill((server.state / "password").read_text().strip())
+    page.keyboard.press("Enter")
+    page.wait_for_url("**/dashboard*")
 
 
 def from_the_menu(page, action, confirmation):
@@ -96,6 +108,18 @@ def assert_fits_a_phone(page, name, tmp_path):
     too_wide = "all => all.filter(it => it.scrollWidth > it.clientWidth).map(it => it.innerText.slice(0, 60))"
     assert page.locator("html, .card, .tile").evaluate_all(too_wide) == []
     look(page, name, tmp_path)
+
+
+def test_a_report_opens_only_after_logging_in_to_the_ui(page, running_server):
+    report = "<!doctype html><h1>Caf\u00e9</h1><script>window.ran = 1</script>"
+    (running_server.state / "reports/mine.html").write_text(report)
+    link = running_server.url.removesuffix("/api") + "/reports/mine.html"
+    page.goto(link)
+    expect(page.get_by_role("link", name="Log in")).to_be_visible()
+    log_in(page, running_server)
+    page.goto(link)
+    expect(page.get_by_role("heading")).to_have_text("Caf\u00e9")
+    assert page.evaluate("window.ran") == 1
 
 
 def test_retry_in_the_ui_redoes_only_the_failed_shard_and_a_caption_stays_text(page, server, tmp_path):

@@ -65,6 +65,7 @@ def assert_deployed(server):
     assert deployments.keys() == DEPLOYMENTS
     crons = {name: [each["schedule"]["cron"] for each in it["schedules"]] for name, it in deployments.items()}
     assert crons == {name: ["0 2 * * *"] if name == "nightly" else [] for name in DEPLOYMENTS}
+    assert not deployments["nightly"]["schedules"][0]["active"]
     for deployment in deployments.values():
         schema = deployment["parameter_openapi_schema"]
         form = schema["definitions"][schema["properties"]["settings"]["$ref"].rpartition("/")[2]]["properties"]
@@ -88,14 +89,18 @@ def test_a_users_own_server_and_worker_get_the_same_deployments_and_run_one(user
 def test_the_guides_commands_build_a_dataset_and_repair_it(head, tmp_path):
     for number in range(2):
         write_sample(tmp_path / "clips", f"{number}.mp4", f"clip {number}", number, count=17, height=64, width=112)
-    server, env = Server(f"http://127.0.0.1:{(port := free_port())}/api"), {"HOME": str(tmp_path)}
+    port = free_port()
+    env = {"HOME": str(tmp_path), "XDG_DATA_HOME": None}
+    password_file = tmp_path / ".local/share/fvflow/serve/password"
     script = f"exec {SERVE.strip()} --port {port}"
     with stopped_afterwards(start_shell(script, tmp_path, env | {"RAY_ADDRESS": head.address})):
+        password = wait_until(lambda: password_file.exists() and password_file.read_text().strip())
+        server = Server(f"http://127.0.0.1:{port}/api", password)
         wait_until(server.is_deployed, interval=0.5)
         run_shell(PREPROCESS.replace("4200", str(port)), tmp_path, env)
         assert len(raw_rows(tmp_path / "out")) == 2
         Path(live_files(tmp_path / "out")[0]).write_bytes(b"damaged")
-        started = run_shell(RERUN, tmp_path, env | {"PREFECT_API_URL": server.url})
+        started = run_shell(RERUN, tmp_path, env | server.env)
         assert server.ended(run_id(started.stdout))["type"] == "COMPLETED"
     assert (len(raw_rows(tmp_path / "out")), verify_dataset(str(tmp_path / "out")).problems) == (2, [])
 

@@ -12,14 +12,14 @@ from tests.support.media import sidecar_folder
 from tests.support.processes import fvflow
 
 
-def test_the_manuals_flow_builds_a_dataset_with_the_manuals_part(tmp_path, services, node_packages):
+def test_the_manuals_flow_builds_a_dataset_with_the_manuals_part(tmp_path, services, served, node_packages):
     clips = sidecar_folder(tmp_path / "in", 2)
     code = code_below("docs/guides/python.md", "In your own Prefect flow").replace(
         "**size", '**size, "extra_parts": "brightness"'
     )
     (tmp_path / "mine.py").write_text(f"{code}\nprint(refresh({str(clips)!r}, {str(tmp_path / 'out')!r}))")
     with installed(node_packages, *example("A part")):
-        assert fvflow(program=(sys.executable, tmp_path / "mine.py"), env=services).json == 2
+        assert fvflow(program=(sys.executable, tmp_path / "mine.py"), env=services | served.env).json == 2
     rows = raw_rows(tmp_path / "out")
     assert len(rows) == 2
     for row in rows:

@@ -152,7 +152,7 @@ def test_two_nodes_save_and_the_command_waits_for_them_although_ray_has_ended(
 def test_sigterm_to_every_process_of_preprocess_ends_it_as_an_interruption(tmp_path):
     run = Run(*preprocess(sidecar_folder(tmp_path / "in", 12), tmp_path / "out", "--samples-per-file", 1), env=EMBEDDED)
     run.wait_for(lambda: list(tmp_path.glob("out/_fvflow/**/shard-*")))
-    assert any("uvicorn" in process.cmdline() for process in marked(run.mark))
+    assert any("tasks.runtime.server_app" in process.cmdline() for process in marked(run.mark))
     run.signal_everything()
     result = run.finish()
     assert (result.status, result.json["error"].startswith("Interrupted")) == (130, True), result.stderr

@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 import threading
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.store.status import dataset_status
 from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build, live_files, raw_rows
+from tests.support.deployments import Server
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, REPORT_IMPORTS, Run, as_flags, fvflow, preprocess, ray_node
 from tests.support.s3 import CREDENTIALS, free_port, wait_until
@@ -25,11 +25,7 @@ from tests.support.web import serve
 
 
 def ask_prefect(url, what, query):
-    request = urllib.request.Request(
-        f"{url}/{what}/filter", json.dumps(query).encode(), {"Content-Type": "application/json"}
-    )
-    with urllib.request.urlopen(request) as response:
-        return json.load(response)
+    return Server(url).request(f"/{what}/filter", query)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def test_submissions_at_the_same_moment_all_arrive_once(served):
     body = {"parameters": {"settings": {"output_dir": "/out"}}, "state": {"type": "PAUSED"}, "tags": ["at once"]}
 
     def submit(_):
-        request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = urllib.request.Request(url, json.dumps(body).encode(), served.headers)
         with urllib.request.urlopen(request) as response:
             return response.status
 
@@ -43,7 +43,7 @@ def test_submissions_at_the_same_moment_all_arrive_once(served):
 
 @pytest.mark.slow
 def test_a_commands_run_whose_process_died_becomes_crashed(served):
-    Run(program=(sys.executable, "-c", DIES), env={"PREFECT_API_URL": served.url}).finish()
+    Run(program=(sys.executable, "-c", DIES), env=served.env).finish()
     (run,) = served.request("/flow_runs/filter", {"flows": {"name": {"any_": ["dies"]}}})
     state = served.ended(run["id"], seconds=120)
     assert (state["type"], "Run the same command again" in state["message"]) == ("CRASHED", True)

@@ -71,8 +71,8 @@ def test_progress_and_tracebacks_are_text(env):
 
 
 @pytest.mark.slow
-def test_a_flows_log_and_traceback_are_text(prefect_url):
-    result = Run(NAME, program=(sys.executable, "-c", _FLOW), env={"PREFECT_API_URL": prefect_url}).finish()
+def test_a_flows_log_and_traceback_are_text(served):
+    result = Run(NAME, program=(sys.executable, "-c", _FLOW), env=served.env).finish()
     assert f"noted {SPELLED}" in result.stderr
     assert_spelled(result.stderr, times=3)
 

@@ -173,7 +173,9 @@ def test_the_environment_names_the_cache(tmp_path, monkeypatch):
 
 
 def test_the_deployments_and_their_flows_and_tasks():
-    assert breaks(PREFECT["deployments"], observing.deployments()) == []
+    today = observing.deployments()
+    assert today["nightly"]["schedules"][0].pop("active") is False  # it was on, which nobody had asked for
+    assert breaks(PREFECT["deployments"], today) == []
     assert breaks(PREFECT["flows"], {each: observing.flow_at(each) for each in PREFECT["flows"]}) == []
     assert breaks(PREFECT["tasks"], observing.task_names()) == []
 

@@ -1,5 +1,6 @@
 """Using deployments as a user does, through Prefect's own command line and REST API."""
 
+import base64
 import json
 import re
 import signal
@@ -7,6 +8,7 @@ import sys
 import urllib.request
 from contextlib import contextmanager, suppress
 
+from tasks.runtime.passwords import find_own_server
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run
 from tests.support.s3 import free_port, wait_until
@@ -35,17 +37,36 @@ class Server:
     mark = None
     """That of the processes of the `fvflow serve` behind it, if there is one."""
 
-    def __init__(self, url):
+    def __init__(self, url, password=None):
+        """Without a `password`, that of a running `fvflow serve` is looked up."""
         self.url = url
+        self._password = password
+
+    @property
+    def password(self):
+        own_server = find_own_server(self.url)
+        return self._password or (own_server[1] if own_server else None)
+
+    @property
+    def env(self):
+        """The environment in which Prefect's own command line and a user's own flows use this server."""
+        return {"PREFECT_API_URL": self.url, "PREFECT_API_AUTH_STRING": self.password}
+
+    @property
+    def headers(self):
+        headers = {"Content-Type": "application/json"}
+        if password := self.password:
+            headers["Authorization"] = f"Basic {base64.b64encode(password.encode()).decode()}"
+        return headers
 
     def request(self, path, body=None, method=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
+        request = urllib.request.Request(self.url + path, data, self.headers, method=method)
         with urllib.request.urlopen(request) as response:
             return json.loads(response.read() or "null")
 
     def cli(self, *arguments, **options):
-        result = Run(*arguments, program=PREFECT, env={"PREFECT_API_URL": self.url}, **options).finish()
+        result = Run(*arguments, program=PREFECT, env=self.env, **options).finish()
         assert result.status == 0, result.stdout + result.stderr
         return result.stdout
 
@@ -108,14 +129,17 @@ def stopped_afterwards(run):
 
 
 @contextmanager
-def fvflow_serve(home, env=EMBEDDED, **options):
+def fvflow_serve(home, env=EMBEDDED, flags=(), **options):
+    """The server's `state` is its --state-dir, and its `run.result` has what it printed once it has stopped."""
     port = free_port()
-    server = Server(f"http://127.0.0.1:{port}/api")
+    server = Server(f"http://127.0.0.1:{port}/api", env.get("PREFECT_SERVER_API_AUTH_STRING"))
 
-    arguments = ["serve", "--port", port, "--state-dir", home / "state", "--json"]
+    arguments = ["serve", "--port", port, "--state-dir", home / "state", "--json", *flags]
     with stopped_afterwards(Run(*arguments, env=env | {"HOME": str(home)}, cwd=home, **options)) as run:
-        wait_until(lambda: run.process.poll() is not None or server.is_deployed(), interval=0.5)
-        assert run.process.poll() is None
+        wait_until(lambda: run.process.poll() is not None or "Ctrl-C stops it" in run.stderr_so_far(), interval=0.5)
+        assert run.process.poll() is None, run.stderr_so_far()
+        server.state = home / "state"
+        server.run = run
         server.mark = run.mark
         yield server
     assert (run.result.status, run.result.json["api_url"]) == (0, server.url), run.result.stderr

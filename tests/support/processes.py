@@ -95,6 +95,10 @@ class Run:
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
         )
 
+    def stderr_so_far(self):
+        descriptor = self._output[1].fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
     def wait_for(self, condition):
         def holds():
             assert self.process.poll() is None, self.finish()

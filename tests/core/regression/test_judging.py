@@ -15,7 +15,7 @@ from fastvideo_core.regression.cases import Case
 from fastvideo_core.regression.comparison import distance
 from fastvideo_core.regression.folder import NightlyFolder, new_run
 from fastvideo_core.regression.inspector import Inspector
-from fastvideo_core.regression.outcome import NightlySummary, broken_off, enter, objection
+from fastvideo_core.regression.outcome import NightlySummary, broken_off, enter, failure_message
 from fastvideo_core.regression.settings import Tolerances
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
@@ -73,11 +73,11 @@ def test_a_distance_is_relative_and_what_cannot_be_compared_is_infinitely_far():
 
 def test_without_a_baseline_nothing_passes_until_one_is_accepted(night):
     first = night()
-    assert (first.status, "--accept" in objection(first, "d")) == ("no_baseline", True)
+    assert (first.status, "--accept" in failure_message(first, "d")) == ("no_baseline", True)
     accepted = night(accept=True)
-    assert (accepted.status, accepted.accepted, objection(accepted, "d")) == ("no_baseline", True, None)
+    assert (accepted.status, accepted.accepted, failure_message(accepted, "d")) == ("no_baseline", True, None)
     third = night()
-    assert (third.status, third.baseline, third.differences, objection(third, "d")) == (
+    assert (third.status, third.baseline, third.differences, failure_message(third, "d")) == (
         "passed",
         accepted.run,
         {},
@@ -144,7 +144,7 @@ def test_accepting_a_change_moves_the_baseline_but_not_to_a_run_that_is_broken(n
     unlearned = night(accept=True, ssim=0.2)
     crashed = enter(night.home, broken_off(new_run(), "t2v", "an error"), accept=True)
     for result in (unlearned, crashed):
-        assert (result.accepted, "cannot be accepted" in objection(result, "d")) == (False, True)
+        assert (result.accepted, "cannot be accepted" in failure_message(result, "d")) == (False, True)
     assert night(frames=textured(2)).baseline == changed.run
 
 

@@ -1,0 +1,184 @@
+"""Who can use the Prefect servers that we start."""
+
+import json
+import os
+import stat
+import sys
+import urllib.error
+import urllib.request
+from contextlib import suppress
+
+import psutil
+import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+from fastvideo_core.errors import RequestError
+from flows.cli.state_folder import claim_state_folder, password_file
+from tasks.runtime.passwords import announced, find_own_server
+from tasks.runtime.prefect_server import prefect_server
+from tests.support.deployments import Server, fvflow_serve
+from tests.support.processes import EMBEDDED, Run, marked
+from tests.support.s3 import free_port
+
+ANNOUNCES_AND_DIES = """
+import os, sys
+from tasks.runtime.passwords import announced
+
+with announced(int(sys.argv[1]), sys.argv[2]):
+    os._exit(0)
+"""
+
+
+def status_of(url, headers=None, body=None):
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, body, headers or {})) as response:
+            return response.status
+    except urllib.error.HTTPError as refusal:
+        with refusal:
+            return refusal.code
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize(("path", "body"), [("/api/deployments/filter", b"{}"), ("/reports/private.html", None)])
+def test_serve_answers_only_with_its_password(served, path, body):
+    (served.state / "reports/private.html").write_text("captions")
+    url = served.url.removesuffix("/api") + path
+    password = (served.state / "password").read_text().strip()
+    assert status_of(url, body=body) == 401
+    assert status_of(url, Server(served.url, "fvflow:wrong").headers, body) == 401
+    assert status_of(url, Server(served.url, password).headers, body) == 200
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["events/in", "events/out", "logs/out", "task_runs/subscriptions/scheduled", "work_pools/fvflow/workers/connect"],
+)
+def test_a_websocket_without_the_password_is_closed(served, path):
+    with connect(f"{served.url.replace('http', 'ws')}/{path}", subprotocols=["prefect"], proxy=None) as websocket:
+        websocket.send(json.dumps({"type": "auth", "token": None}))
+        with pytest.raises(ConnectionClosed):
+            websocket.recv()
+
+
+def test_the_start_up_text_names_the_passwords_file(served):
+    assert str(served.state / "password") in served.run.stderr_so_far()
+
+
+def test_the_password_is_in_no_output_command_line_or_other_file(served):
+    secret = served.password.partition(":")[2]
+    assert secret not in served.run.stderr_so_far()
+    for process in marked(served.mark):
+        with suppress(psutil.NoSuchProcess):
+            assert secret not in " ".join(process.cmdline())
+    files = [file for file in served.state.iterdir() if file.is_file()]
+    assert [file.name for file in files if secret.encode() in file.read_bytes()] == ["password"]
+
+
+def test_the_state_of_a_running_server_is_private(served):
+    assert mode_of(served.state) == 0o700
+    assert {mode_of(file) for file in [served.state / "password", *served.state.glob("prefect.db*")]} == {0o600}
+
+
+def test_an_earlier_releases_state_folder_is_closed_and_keeps_its_database(tmp_path):
+    database = tmp_path / "prefect.db"
+    database.write_bytes(b"runs")
+    database.chmod(0o644)
+    tmp_path.chmod(0o755)
+    claim_state_folder(str(tmp_path))
+    assert mode_of(tmp_path) == 0o700
+    assert mode_of(database) == 0o600
+    assert database.read_bytes() == b"runs"
+
+
+def test_a_folder_of_other_files_is_not_taken_for_the_state(tmp_path):
+    (tmp_path / "server.log").write_text("mine")
+    tmp_path.chmod(0o755)
+    with pytest.raises(RequestError, match="new or empty --state-dir"):
+        claim_state_folder(str(tmp_path))
+    assert mode_of(tmp_path) == 0o755
+
+
+def test_another_users_state_folder_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.raises(RequestError, match="belongs to another user"):
+        claim_state_folder(str(tmp_path))
+
+
+def test_a_state_folder_keeps_its_password(tmp_path):
+    first = password_file(tmp_path).read_text()
+    assert password_file(tmp_path).read_text() == first
+
+
+def test_deleting_the_password_gives_a_new_one(tmp_path):
+    first = password_file(tmp_path).read_text()
+    (tmp_path / "password").unlink()
+    assert password_file(tmp_path).read_text() != first
+
+
+@pytest.fixture
+def announced_port(tmp_path):
+    (tmp_path / "password").write_text("me:secret\n")
+    port = free_port()
+    with announced(port, tmp_path / "password"):
+        yield port
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:{}/api", "http://localhost:{}/api/"])
+def test_the_password_is_found_for_the_users_own_server(announced_port, url):
+    assert find_own_server(url.format(announced_port)) == (f"http://127.0.0.1:{announced_port}/api", "me:secret")
+
+
+@pytest.mark.parametrize(
+    "url", ["http://example.test:{}/api", "http://127.0.0.1:{}/api@example.test", "http://127.0.0.1:1{}/api"]
+)
+def test_the_password_is_not_found_for_another_server(announced_port, url):
+    assert find_own_server(url.format(announced_port)) is None
+
+
+def test_the_password_is_not_found_once_its_server_was_killed(tmp_path):
+    port = free_port()
+    assert Run(port, password_file(tmp_path), program=(sys.executable, "-c", ANNOUNCES_AND_DIES)).finish().status == 0
+    assert find_own_server(f"http://127.0.0.1:{port}/api") is None
+
+
+def test_a_command_logs_in_to_its_users_server_whatever_password_is_configured(served):
+    from prefect.client.orchestration import get_client
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+
+    configured = {PREFECT_API_URL: served.url, PREFECT_API_AUTH_STRING: "for:another-server"}
+    with temporary_settings(configured), prefect_server(), get_client(sync_client=True) as client:
+        assert client.read_work_pool("fvflow").type == "process"
+
+
+def test_a_command_without_the_password_is_told_how_to_give_it(served, tmp_path, monkeypatch):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # as for another user
+    with (
+        temporary_settings({PREFECT_API_URL: served.url}),
+        pytest.raises(RequestError, match="Set PREFECT_API_AUTH_STRING"),
+        prefect_server(),
+    ):
+        pass
+
+
+@pytest.mark.slow
+def test_a_commands_embedded_server_answers_only_that_command():
+    from prefect.client.orchestration import get_client
+
+    with prefect_server(), get_client(sync_client=True) as client:
+        assert client.read_flows() == []
+        assert status_of(f"{client.api_url}flows/filter", body=b"{}") == 401
+
+
+@pytest.mark.slow
+def test_the_users_own_password_is_used_and_not_stored(tmp_path):
+    with fvflow_serve(tmp_path, EMBEDDED | {"PREFECT_SERVER_API_AUTH_STRING": "me:my-own"}) as server:
+        assert Server(server.url, "me:my-own").is_deployed()
+        assert status_of(f"{server.url}/deployments/filter", body=b"{}") == 401
+    assert not (server.state / "password").exists()
+    assert "my-own" not in server.run.result.stderr
