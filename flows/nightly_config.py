@@ -34,7 +34,7 @@ class NightlyConfig(Settings):
     @classmethod
     def of(cls, settings: NightlySettings, work: str) -> Self:
         """Read the config, with every output below `work`, which is new, so that nothing is reused or resumed."""
-        values = read_config(Path(settings.config)) if settings.config else {}
+        values = read_config(Path(settings.config), cls) if settings.config else {}
         if not values.keys() & _NAMES:
             values |= tiny_cases(join(work, "clips"))
         cluster = ClusterSettings.part_of(settings).model_dump(exclude_none=True)

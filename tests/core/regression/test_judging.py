@@ -86,6 +86,11 @@ def test_without_a_baseline_nothing_passes_until_one_is_accepted(night):
     assert night.home.runs() == [first.run, accepted.run, third.run]
 
 
+def test_the_advice_to_accept_a_run_keeps_its_config(night):
+    message = failure_message(night(), "nights", "my cases.yaml")
+    assert message.endswith("fvflow nightly --output-dir nights --config 'my cases.yaml' --accept")
+
+
 @pytest.mark.parametrize("changed", ["device", "precision", "attention"])
 def test_another_device_precision_or_attention_backend_has_no_baseline(night, monkeypatch, changed):
     night(accept=True)
