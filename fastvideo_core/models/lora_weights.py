@@ -1,14 +1,13 @@
-"""A LoRA's tensors by the layers that they change, whichever trainer named them, and their use on a transformer.
+"""A LoRA's tensors by the layers that they change, whichever trainer named them, and their use on a network.
 
 diffusers' converters are not used: they drop keys that they do not know, ignore some alphas, and need every layer.
 """
 
 import math
-import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -16,26 +15,28 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.lora_choice import LoraChoice
+from fastvideo_core.models.lora_choice import LoraChoice, check_experts
+from fastvideo_core.models.lora_config import by_pattern, configured_scale, of_component
+from fastvideo_core.models.lora_keys import SECOND_TRANSFORMER, lookup_name, parse_key
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import empty_transformer
+from fastvideo_core.models.weight_changes import (
+    LOKR,
+    LORA,
+    OFT,
+    ChangedLinear,
+    Factors,
+    Method,
+    WeightChange,
+    method_of,
+    oft_rotations,
+)
 
 warnings.filterwarnings("ignore", "Already found a `peft_config`")  # of a second LoRA, which is meant
 
-_PREFIXES = re.compile(
-    r"^(base_model\.|model\.|diffusion_model\.|transformer\.|lora_unet_|lora_transformer_|lycoris_)*"
-)
-_ADAPTER = r"(\.default(_\d+)?)?"
-_ROLES = {
-    "down": rf"lora(_A|_down|\.down){_ADAPTER}(\.weight)?",
-    "up": rf"lora(_B|_up|\.up){_ADAPTER}(\.weight)?",
-    "up_bias": rf"lora_B{_ADAPTER}\.bias",
-    "alpha": "(lora_)?alpha",
-    "weight": "diff",  # these three are added to the parameter of that name
-    "bias": "diff_b",
-    "modulation": "diff_m",
-}
-_KEY = re.compile(rf"(?P<layer>.+?)\.(?:{'|'.join(f'(?P<{role}>{form})' for role, form in _ROLES.items())})")
+# For these roles, the last part of the changed parameter's name. For all others, it is the layer's weight.
+_PARAMETER_OF_ROLE = {"diff_b": "bias", "diff_m": "modulation"}
+_WHOLE_ROLES = ("diff", "diff_b", "diff_m", "set_weight")  # whose tensor has the parameter's own shape
 
 
 class Pair(NamedTuple):
@@ -46,110 +47,300 @@ class Pair(NamedTuple):
     scale: float
 
 
+class Difference(NamedTuple):
+    """A whole tensor that is added to a parameter or that replaces it, as in LoRAs extracted from a fine-tune."""
+
+    value: Tensor
+    strength: float
+    replaces: bool = False
+
+    def __call__(self, parameter: Tensor) -> Tensor:
+        value = self.value.to(parameter.device, torch.float32).reshape(parameter.shape)
+        return self.strength * (value - parameter if self.replaces else value)
+
+
 @dataclass(frozen=True)
 class LoraWeights:
-    """What a LoRA changes at its strength, by diffusers' names."""
+    """What a LoRA changes in one component at its strength, by diffusers' names."""
 
-    pairs: dict[str, Pair]  # by layer
-    differences: dict[str, Tensor]  # by parameter. LoRAs that were extracted from a fine-tune have these
+    pairs: dict[str, Pair] = field(default_factory=dict)  # by linear layer
+    differences: dict[str, list[Difference | WeightChange]] = field(default_factory=dict)  # all else, by parameter
+
+
+class _Target(NamedTuple):
+    """A parameter that a LoRA may change."""
+
+    component: str
+    name: str
+    shape: tuple[int, ...]
+    is_linear_weight: bool
 
 
 def read_lora(choice: LoraChoice, model: Model, component: str) -> LoraWeights:
-    """Refuse a file unless every one of its keys fits the transformer. No weights of the model are needed."""
-    transformer = empty_transformer(model, component)
-    shapes = {name: tuple(each.shape) for name, each in transformer.named_parameters()}
-    linear = {name for name, module in transformer.named_modules() if isinstance(module, nn.Linear)}
-    # kohya's names have underscores for dots.
-    known = {
-        spelled.replace(".", "_"): name
-        for name in {*shapes, *(name.rpartition(".")[0] for name in shapes)}
-        for spelled in (name, model.family.original_name(name))
-    }
-    layers, differences, unknown = defaultdict[str, dict[str, Tensor]](dict), dict[str, Tensor](), list[str]()
-    for key, tensor in load_file(choice.path()).items():
-        match = _KEY.fullmatch(_PREFIXES.sub("", key))
-        role, layer = (match.lastgroup, match["layer"].replace(".", "_")) if match else (None, "")
-        changed = known.get(f"{layer}_{role}") or (known.get(layer, "") if role == "weight" else "")
-        if role in ("weight", "bias", "modulation") and changed in shapes:
-            _check_shape(choice, key, tensor.numel() == math.prod(shapes[changed]), model)
-            differences[changed] = choice.strength * tensor.float().reshape(shapes[changed])
-        elif role in ("down", "up", "up_bias", "alpha") and known.get(layer) in linear:
-            layers[known[layer]][role] = tensor.float()
-        else:
-            unknown.append(key)
-    if unknown or not (layers or differences):
+    """Read a LoRA that changes nothing but this transformer."""
+    found = _LoraReader(choice, model, component).read()
+    if others := sorted(found.keys() - {component}):
         raise RequestError(
-            f"{len(unknown):,} keys of the LoRA {choice.name} match nothing in {model.name}, such as "
-            f"{min(unknown, default='none')}. Use the model that it was trained on; DoRA, LoKr and LoHa files and "
-            "whole models are no LoRAs."
+            f"{choice.name} changes the {others[0]}, which are not trained. Such a LoRA serves only "
+            "`fvflow generate --lora`."
         )
-    pairs = {}
-    for layer, found in layers.items():
-        if not {"down", "up"} <= found.keys():
-            raise RequestError(f"The LoRA {choice.name} has only a part of {layer}. Download it again.")
-        (rows, columns), rank = shapes[f"{layer}.weight"], len(found["down"])
-        _check_shape(choice, layer, (found["down"].shape, found["up"].shape) == ((rank, columns), (rows, rank)), model)
-        scale = choice.strength * _scale(layer, rank, found.get("alpha"), choice.config)
-        pairs[layer] = Pair(found["down"], found["up"], scale)
-        if "up_bias" in found:
-            differences[f"{layer}.bias"] = scale * found["up_bias"]
-    return LoraWeights(pairs, differences)
+    return found.get(component, LoraWeights())
 
 
 def read_loras(model: Model) -> dict[str, list[LoraWeights]]:
-    """Read the LoRAs that a model is sampled with, by transformer. One at strength 0 is checked, and left out."""
-    found: dict[str, list[LoraWeights]] = {component: [] for component in model.transformers}
+    """Read the LoRAs that a model is sampled with, by component. One at strength 0 is checked, and left out."""
+    check_experts(model.loras, model.transformers)
+    found: dict[str, list[LoraWeights]] = {component: [] for component in (*model.transformers, *_adapters(model))}
     for choice in model.loras:
-        for component in choice.components(model.transformers):
-            found[component] += [read_lora(choice, model, component)] * bool(choice.strength)
+        changed = {}
+        for transformer in choice.components(model.transformers):
+            changed |= _LoraReader(choice, model, transformer).read()
+        if choice.strength:
+            for component, weights in changed.items():
+                found[component].append(weights)
     return found
 
 
-def _check_shape(choice: LoraChoice, where: str, fits: bool, model: Model) -> None:
-    if not fits:
-        raise RequestError(
-            f"The LoRA {choice.name} is for a model of another size than {model.name}: {where} does not fit. Use the "
-            "model that it was trained on."
+def _adapters(model: Model) -> list[str]:
+    """Name diffusers' networks between the text encoder and the transformer, which a LoRA may change too."""
+    components = model.family.encoder_components["text"]
+    return [each for each in components if each in model.configs and model.index[each][0] != "transformers"]
+
+
+class _LoraReader:
+    """Refuses a file unless every one of its keys fits the model. No weights of the model are needed."""
+
+    def __init__(self, choice: LoraChoice, model: Model, transformer: str) -> None:
+        self._choice = choice
+        self._model = model
+        self._transformer = transformer
+        self._targets = self._targets_in(transformer, prefix="")
+        for component in _adapters(model):
+            self._targets |= self._targets_in(component, prefix=f"{component}.")
+        self._spellings = defaultdict[_Target, set[str]](set)  # the file's names for each target's layer
+
+    def read(self) -> dict[str, LoraWeights]:
+        """Return what changes, by component."""
+        found = defaultdict[str, LoraWeights](LoraWeights)
+        for target, tensors in self._tensors_by_target().items():
+            self._add(found[target.component], target, tensors)
+        return dict(found)
+
+    def _targets_in(self, component: str, prefix: str) -> dict[str, _Target]:
+        network = empty_transformer(self._model, component)
+        linear = {f"{name}.weight" for name, module in network.named_modules() if isinstance(module, nn.Linear)}
+        return {
+            lookup_name(spelled): _Target(component, name, tuple(parameter.shape), name in linear)
+            for name, parameter in network.named_parameters()
+            for spelled in (prefix + name, self._model.family.original_name(prefix + name))
+        }
+
+    def _tensors_by_target(self) -> dict[_Target, dict[str, Tensor]]:
+        """Group the file's tensors by the parameter that they change, and then by their role."""
+        choice, model = self._choice, self._model
+        grouped = defaultdict[_Target, dict[str, Tensor]](dict)
+        unknown, without_input = [], []
+        for key, tensor in self._own_tensors().items():
+            parsed = parse_key(key)
+            target = parsed and self._target_of(*parsed)
+            if parsed and target:
+                self._check_values(key, tensor, parsed.role, is_repeated=parsed.role in grouped[target])
+                grouped[target][parsed.role] = tensor.float()
+                self._spellings[target].add(parsed.layer)
+            elif parsed and not model.geometry.image_tokens and any(each in key for each in model.family.image_layers):
+                without_input.append(key)
+            else:
+                unknown.append(key)
+        if unknown or not grouped:
+            unknown = unknown or without_input
+            raise RequestError(
+                f"{len(unknown):,} keys of the LoRA {choice.name} match nothing in {model.name}, such as "
+                f"{min(unknown, default='none')}. Use the model that it was trained on. Whole models, quantised "
+                "LoRAs and changes to the text encoder cannot be applied."
+            )
+        if without_input:
+            choice.warn_once(
+                f"{len(without_input):,} keys of the LoRA {choice.name} are for image layers, which this model does "
+                "not have. The rest is applied."
+            )
+        return grouped
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        """Leave out the other expert's tensors, if the file holds both."""
+        tensors = load_file(self._choice.path())
+        second = {key for key in tensors if key.startswith(SECOND_TRANSFORMER)}
+        if len(second) in (0, len(tensors)) or len(self._model.transformers) == 1:
+            return tensors
+        is_second = self._transformer == self._model.transformers[1]
+        return {key: tensor for key, tensor in tensors.items() if (key in second) == is_second}
+
+    def _target_of(self, layer: str, role: str) -> _Target | None:
+        target = self._targets.get(lookup_name(f"{layer}.{_PARAMETER_OF_ROLE.get(role, 'weight')}"))
+        if target or role in _PARAMETER_OF_ROLE:
+            return target
+        return self._targets.get(lookup_name(layer))  # a parameter that is no layer's weight, named in full
+
+    def _check_values(self, key: str, tensor: Tensor, role: str, *, is_repeated: bool) -> None:
+        name = self._choice.name
+        if is_repeated:
+            raise RequestError(
+                f"The LoRA {name} holds {key} twice, under different names. Save each adapter in a file of its own."
+            )
+        if role != "alpha" and not tensor.is_floating_point():
+            raise RequestError(f"The LoRA {name} is quantised: {key} is {tensor.dtype}. Use its unquantised file.")
+        if not tensor.float().isfinite().all():
+            raise RequestError(
+                f"The LoRA {name} has NaN or infinite values, in {key}. Its training diverged or the file is "
+                "damaged: use an earlier snapshot, or download it again."
+            )
+
+    def _add(self, weights: LoraWeights, target: _Target, tensors: dict[str, Tensor]) -> None:
+        """Turn one parameter's tensors into its changes."""
+        strength = self._choice.strength
+        whole = {role: tensors.pop(role) for role in _WHOLE_ROLES if role in tensors}
+        for role, value in whole.items():
+            self._check_shape(target, value.shape)
+            weights.differences.setdefault(target.name, []).append(Difference(value, strength, role == "set_weight"))
+        alpha, magnitude, bias = (tensors.pop(role, None) for role in ("alpha", "magnitude", "up_bias"))
+        if whole and not tensors and magnitude is None and bias is None:
+            return
+        if alpha is not None and alpha.numel() != 1:
+            raise self._incomplete(target)
+        method = self._checked_method(target, tensors)
+        if method is OFT:
+            tensors["oft_blocks"] = oft_rotations(tensors["oft_blocks"], 0 if alpha is None else float(alpha))
+        config = of_component(self._choice.config, target.component)
+        if magnitude is None and config.get("use_dora"):
+            raise RequestError(
+                f"The LoRA {self._choice.name} was made with use_dora, but lacks the magnitude of {target.name}. "
+                "Save it again with its lora_magnitude_vector tensors."
+            )
+        scale = self._scale(target, method, tensors, alpha, config)
+        layer = target.name.removesuffix(".weight")
+        if method is LORA and magnitude is None and target.is_linear_weight:
+            weights.pairs[layer] = Pair(tensors["down"].flatten(1), tensors["up"].flatten(1), strength * scale)
+        else:
+            change = WeightChange(method, tensors, scale, strength, self._checked_magnitude(target, magnitude))
+            weights.differences.setdefault(target.name, []).append(change)
+        if bias is not None:
+            bias_target = self._target_of(min(self._spellings[target]), "diff_b")
+            if not bias_target:
+                raise self._other_size(target)
+            self._check_shape(bias_target, bias.shape)
+            weights.differences.setdefault(bias_target.name, []).append(Difference(bias, strength * scale))
+
+    def _checked_method(self, target: _Target, factors: Factors) -> Method:
+        """Find the factors' method, and try its formula on their shapes alone."""
+        methods = set(map(method_of, factors))
+        if len(methods) != 1:
+            raise self._incomplete(target)
+        method = methods.pop()
+        weight = torch.empty(target.shape[0], math.prod(target.shape[1:]), device="meta")
+        try:
+            change = method.formula({role: tensor.to("meta") for role, tensor in factors.items()}, weight)
+        except KeyError:
+            raise self._incomplete(target) from None
+        except (RuntimeError, IndexError):
+            raise self._other_size(target) from None
+        self._check_shape(target, change.shape)
+        return method
+
+    def _checked_magnitude(self, target: _Target, magnitude: Tensor | None) -> Tensor | None:
+        """Return DoRA's norms as [out, 1] or as [1, in]."""
+        if magnitude is None:
+            return None
+        shaped = magnitude.reshape(len(torch.atleast_1d(magnitude)), -1)
+        if shaped.shape not in ((target.shape[0], 1), (1, math.prod(target.shape[1:]))):
+            raise self._other_size(target)
+        return shaped
+
+    def _scale(
+        self, target: _Target, method: Method, factors: Factors, alpha: Tensor | None, config: dict[str, Any]
+    ) -> float:
+        """A layer's own alpha wins over the header's."""
+        layer = target.name.removesuffix(".weight")
+        names = [layer, f"{target.component}.{layer}", self._model.family.original_name(layer)]
+        names += sorted(self._spellings[target])
+        rank = method.rank(factors)
+        if method is LOKR and config.get("peft_type") == "LOKR":  # unlike LyCORIS, PEFT scales whole factors too
+            rank = by_pattern(self._choice.name, config, "rank_pattern", names, config.get("r"))
+        if not rank:
+            return 1.0
+        if alpha is not None:
+            return (float(alpha) or rank) / rank  # kohya's 0 means the rank
+        return configured_scale(self._choice.name, config, names, rank)
+
+    def _check_shape(self, target: _Target, shape: Sequence[int]) -> None:
+        """Tables and convolutions may be stored flattened."""
+        fits = tuple(shape) == target.shape if target.is_linear_weight else math.prod(shape) == math.prod(target.shape)
+        if not fits:
+            raise self._other_size(target)
+
+    def _other_size(self, target: _Target) -> RequestError:
+        return RequestError(
+            f"The LoRA {self._choice.name} is for a model of another size than {self._model.name}: {target.name} does "
+            "not fit. Use the model that it was trained on."
         )
 
-
-def _scale(layer: str, rank: int, alpha: Tensor | None, config: Mapping[str, Any]) -> float:
-    if alpha is not None:
-        return (float(alpha) or rank) / rank  # kohya's 0 means the rank
-    from peft.utils.other import get_pattern_key
-
-    patterns = config.get("alpha_pattern") or {}
-    configured = patterns.get(get_pattern_key(patterns, layer), config.get("lora_alpha", rank))
-    return float(configured / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    def _incomplete(self, target: _Target) -> RequestError:
+        return RequestError(f"The LoRA {self._choice.name} has only a part of {target.name}. Download it again.")
 
 
 @torch.no_grad()
-def adapt(transformer: Any, loras: Sequence[LoraWeights]) -> Callable[[], None]:
-    """Give diffusers' transformer the LoRAs, and return what takes them off again.
+def adapt(network: Any, loras: Sequence[LoraWeights]) -> Callable[[], None]:
+    """Give one of diffusers' networks the LoRAs, and return what takes them off again.
 
-    They stay peft's layers: merged into weights of 16 bits, much of a small change would be rounded away.
+    They stay layers of their own: merged into weights of 16 bits, much of a small change would be rounded away.
     """
-    parameters = dict(transformer.named_parameters())
-    before = {name: parameters[name].to("cpu", copy=True) for lora in loras for name in lora.differences}
-    for number, lora in enumerate(loras):
-        for name, difference in lora.differences.items():
-            parameters[name].add_(difference.to(parameters[name].device))
-        if not lora.pairs:
-            continue
-        tensors = {f"{layer}.lora_A.weight": pair.down for layer, pair in lora.pairs.items()}
-        tensors |= {f"{layer}.lora_B.weight": pair.scale * pair.up for layer, pair in lora.pairs.items()}
-        ranks = {f"^{layer}": len(pair.down) for layer, pair in lora.pairs.items()}
-        config = {"target_modules": [*lora.pairs], "rank_pattern": ranks, "alpha_pattern": ranks}
-        transformer.load_lora_adapter(tensors, prefix=None, adapter_name=f"lora_{number}", metadata=config)
-    if names := [f"lora_{number}" for number, lora in enumerate(loras) if lora.pairs]:
-        transformer.set_adapters(names)
-        transformer.requires_grad_(False)
+    undo_differences = _apply_differences(network, loras)
+    adapters = {f"lora_{number}": lora.pairs for number, lora in enumerate(loras) if lora.pairs}
+    for adapter, pairs in adapters.items():
+        tensors = {f"{layer}.lora_A.weight": pair.down for layer, pair in pairs.items()}
+        tensors |= {f"{layer}.lora_B.weight": pair.scale * pair.up for layer, pair in pairs.items()}
+        ranks = {f"^{layer}": len(pair.down) for layer, pair in pairs.items()}
+        config = {"target_modules": [*pairs], "rank_pattern": ranks, "alpha_pattern": ranks}
+        network.load_lora_adapter(tensors, prefix=None, adapter_name=adapter, metadata=config)
+    if adapters:
+        network.set_adapter(list(adapters))
+        network.requires_grad_(False)
+
+    def undo() -> None:
+        if adapters:
+            network.unload_lora()
+        undo_differences()
+
+    return undo
+
+
+def _apply_differences(network: nn.Module, loras: Sequence[LoraWeights]) -> Callable[[], None]:
+    """Wrap the linear layers that have a `WeightChange`, and add all other changes to their parameters."""
+    by_parameter = defaultdict[str, list[Difference | WeightChange]](list)
+    for lora in loras:
+        for name, changes in lora.differences.items():
+            by_parameter[name] += changes
+    values_before: dict[str, Tensor] = {}
+    layers_before: dict[str, nn.Linear] = {}
+    for name, changes in by_parameter.items():
+        parameter = network.get_parameter(name)
+        layer_name = name.rpartition(".")[0]
+        layer = network.get_submodule(layer_name)
+        merged = changes
+        if isinstance(layer, nn.Linear) and parameter is layer.weight:
+            merged = [each for each in changes if isinstance(each, Difference)]
+            if computed := [each for each in changes if isinstance(each, WeightChange)]:
+                layers_before[layer_name] = layer
+                network.set_submodule(layer_name, ChangedLinear(layer, computed))
+        if merged:
+            values_before[name] = parameter.to("cpu", copy=True)
+            parameter.add_(torch.stack([change(parameter) for change in merged]).sum(0))
 
     @torch.no_grad()
     def undo() -> None:
-        if names:
-            transformer.unload_lora()
-        for name, value in before.items():
-            transformer.get_parameter(name).copy_(value)
+        for layer_name, layer in layers_before.items():
+            changed = network.get_submodule(layer_name)
+            layer.weight, layer.bias = changed.weight, changed.bias  # type: ignore[assignment]
+            network.set_submodule(layer_name, layer)
+        for name, value in values_before.items():
+            network.get_parameter(name).copy_(value)
 
     return undo

@@ -1,10 +1,15 @@
 """Checks that a model's model_index.json asks for a way of sampling that its family implements."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.model import INDEX, Model
+from fastvideo_core.models.exports import INDEX
+
+if TYPE_CHECKING:
+    from fastvideo_core.models.model import Model
 
 _INERT_FIELDS = ("workload_type",)
 

@@ -92,9 +92,10 @@ class Student:
 
     @classmethod
     def of(cls, model: Model) -> "Student | None":
-        """Return the student that the model or one of its LoRAs is an export of, if any."""
+        """Return the student that the model or one of its LoRAs is an export of, or that it is published as, if any."""
+        published = model.family.published_student(model)  # first, since it refuses an unknown pipeline
         notes = (*(each.note for each in model.loras if each.strength), model.note)
-        stored = next((note["student"] for note in notes if note.get("student")), None)
+        stored = next((note["student"] for note in notes if note.get("student")), published)
         return cls(**stored | {"timesteps": tuple(stored["timesteps"])}) if stored else None
 
     def passes(self, latent_frames: int) -> float:

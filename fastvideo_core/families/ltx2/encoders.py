@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastvideo_core.families.ltx2.configs import TEXT_LENGTH
 from fastvideo_core.media.pixels import to_bytes, to_signed
+from fastvideo_core.models.lora_weights import adapt, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.settings import Convolutions, Precision
@@ -30,9 +31,11 @@ class GemmaEncoder:
 
     @cached_property
     def _modules(self) -> list[Any]:
-        return [
-            load_module(self._model, each, self._precision, self._device) for each in ("text_encoder", "connectors")
-        ]
+        loras = read_loras(self._model)["connectors"]
+        gemma = load_module(self._model, "text_encoder", self._precision, self._device)
+        connectors = load_module(self._model, "connectors", self._precision, self._device)
+        adapt(connectors, loras)
+        return [gemma, connectors]
 
     def is_truncated(self, caption: str) -> bool:
         return len(self._tokens(caption)) > TEXT_LENGTH

@@ -6,7 +6,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.parts.part import NEGATIVE_TEXT, Part, PartInput
+from fastvideo_core.rollout.schedule import Student
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +24,11 @@ class _Rollout(Part):
 
     def shared_key(self, recipe: Recipe) -> list[Any]:
         schedule, model = recipe.schedule, recipe.model
+        if Student.of(model):
+            raise RequestError(
+                f"{model.name} is a few-step model, so it has no ODE to roll out. Give the model that it was "
+                "distilled from as --model-path."
+            )
         of_the_model = model.family.boundary(model), recipe.geometry.patch
         return [schedule.sigmas, schedule.kept, schedule.solver, *_scales(recipe).values(), *of_the_model]
 

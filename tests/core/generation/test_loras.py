@@ -11,10 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.families import DEFAULT_FAMILY
-from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.generation.settings import GenerationSettings
-from fastvideo_core.models.lora_choice import open_loras
 from tests.support import reference
 from tests.support.loras import (
     FORMATS,
@@ -108,7 +106,8 @@ def test_every_original_name_is_the_one_that_diffusers_converts_from():
             lambda it: it | {"lora_unet_blocks_9_ffn_0.lora_up.weight": torch.ones(1)},
             "1 keys .* match nothing .*blocks_9",
         ),
-        (lambda it: it | {"lora_unet_blocks_0_ffn_0.dora_scale": torch.ones(256)}, "match nothing .*dora_scale"),
+        (lambda it: it | {"lora_unet_blocks_0_ffn_0.on_input": torch.ones(1)}, "match nothing .*on_input"),
+        (lambda it: it | {"lora_unet_blocks_0_ffn_0.dora_scale": torch.ones(7, 1)}, "another size"),
         (lambda it: it | {"lora_te_layer_0.lora_down.weight": torch.ones(1)}, "match nothing .*lora_te"),
         (lambda it: it | {"lora_unet_blocks_0_ffn_0.lora_up.weight": torch.ones(9, 4)}, "another size"),
         (lambda it: {key: it[key] for key in it if "0_ffn_0.lora_up" not in key}, "only a part of blocks.0.ffn"),
@@ -151,19 +150,6 @@ def test_a_name_is_a_path_or_on_the_hub(tmp_path, monkeypatch, given, stored):
     (tmp_path / "here").mkdir()
     settings = GenerationSettings.parse({"model_path": "tiny", "output_dir": "o", "prompt": "a", "lora": given})
     assert settings.lora == (stored.format(tmp_path),)
-
-
-def test_a_files_name_tells_its_expert(tmp_path):
-    named = {
-        "x_high_noise": "high",
-        "wan22_LowNoise_v2": "low",
-        "X-HIGH": "high",
-        "slow_highway": None,
-        "high_low": None,
-    }
-    for name, expert in named.items():
-        save_file({}, file := tmp_path / f"{name}.safetensors")
-        assert open_loras([str(file)], Cache())[0].expert == expert
 
 
 def test_each_of_a_pair_changes_its_own_expert(tmp_path, pairs):

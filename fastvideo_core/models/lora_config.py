@@ -1,0 +1,113 @@
+"""The settings that a LoRA's header or PEFT's adapter_config.json holds, in PEFT's names. Nothing here needs torch."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.pipelines import is_switched_on
+
+_ALPHA_NAMES = ("lora_alpha", "alpha", "network_alpha", "ss_network_alpha")
+_RSLORA_NAMES = ("use_rslora", "rslora", "rs_lora")
+# Entries of a header that hold a trainer's settings as JSON.
+_NESTED_NAMES = ("lora_config", "peft_config", "adapter_config", "ss_network_args")
+
+# The fields of PEFT's configs that we apply, or that the file's tensors already reflect.
+_UNDERSTOOD = re.compile(
+    r"r|(lora_)?alpha|(rank|alpha)_pattern|use_rslora|use_dora|lora_bias|bias|modules_to_save|(target|exclude)_modules"
+    r"|layers_(to_transform|pattern)|use_effective_conv2d|decompose_(both|factor)|fan_in_fan_out|ensure_weight_tying"
+    # These matter only in training, or only beside another field that is refused.
+    r"|\w+_dropout(_scale)?|init_weights|(eva|runtime|velora)_config|megatron_core|qalora_group_size"
+    r"|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|\w+_version|_\w+"
+)
+_UNDERSTOOD_VALUES = {
+    "peft_type": ("LORA", "LOHA", "LOKR"),
+    # The other initialisations, such as PiSSA, change the base model's weights too.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
+
+
+def read_lora_config(name: str, metadata: Mapping[str, str], peft_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Gather the settings of the LoRA `name`. PEFT's own config wins over diffusers', and that over plain entries."""
+    stored = peft_config or header_json(name, metadata, "lora_adapter_metadata")
+    config = {key.removeprefix("transformer."): value for key, value in stored.items()}
+    for key, value in config.items():
+        field = key.rpartition(".")[2]  # diffusers puts the component's name before it
+        if is_switched_on(value) and not (_UNDERSTOOD.fullmatch(field) or value in _UNDERSTOOD_VALUES.get(field, ())):
+            raise RequestError(
+                f"The LoRA {name} was made with {field} = {value}, which fvflow does not implement. Merge it into "
+                "its base model with PEFT, and give that as --model-path."
+            )
+    return config if config.keys() & {"lora_alpha", "alpha"} else _plain_entries(metadata) | config
+
+
+def header_json(name: str, metadata: Mapping[str, str], entry: str) -> dict[str, Any]:
+    """Return the object that an entry of the header holds, or an empty one if there is no such entry."""
+    value = _parsed(metadata.get(entry, "{}"))
+    if not isinstance(value, dict):
+        raise RequestError(f"The {entry} in the header of the LoRA {name} is damaged. Download the file again.")
+    return value
+
+
+def of_component(config: Mapping[str, Any], component: str) -> dict[str, Any]:
+    """Return the settings for one component. diffusers may store others for each."""
+    own = {key.partition(".")[2]: value for key, value in config.items() if key.startswith(f"{component}.")}
+    return own or dict(config)
+
+
+def configured_scale(name: str, config: Mapping[str, Any], layer_names: Iterable[str], rank: int) -> float:
+    """Return alpha / rank, or what the settings put in its place, for a layer that goes by any of these names."""
+    default = config.get("lora_alpha", config.get("alpha"))
+    alpha = by_pattern(name, config, "alpha_pattern", layer_names, default)
+    if alpha is None:
+        alpha = rank
+    if not isinstance(alpha, int | float) or not math.isfinite(alpha):
+        raise RequestError(
+            f"The LoRA {name} gives its alpha as {alpha}, which is not one number. Correct its header or its "
+            "adapter_config.json, or save it with an alpha for each layer."
+        )
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def by_pattern(name: str, config: Mapping[str, Any], field: str, layer_names: Iterable[str], default: Any) -> Any:
+    """Look a layer up as PEFT does: the first pattern that matches the end of its name gives the value."""
+    layer_names = list(layer_names)
+    try:
+        for pattern, value in dict(config.get(field) or {}).items():
+            if any(re.match(rf"(.*\.)?({pattern})$", each) for each in layer_names):
+                return value
+    except (re.error, TypeError, ValueError) as error:
+        raise RequestError(f"The {field} of the LoRA {name} is damaged ({error}). Download it again.") from None
+    return default
+
+
+def _plain_entries(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Read the entries that trainers put in a header under names of their own. Others only describe the file."""
+    entries = [(key, _parsed(text)) for key, text in metadata.items()]
+    for key, value in list(entries):
+        if key in _NESTED_NAMES and isinstance(value, dict):
+            entries += [(inner, _parsed(each)) for inner, each in value.items()]
+    config: dict[str, Any] = {}
+    alphas = {key: value for key, value in entries if key in _ALPHA_NAMES and value}  # kohya's 0 means the rank
+    if alphas:
+        first = next(iter(alphas.values()))
+        agree = all(value == first for value in alphas.values())
+        # A contradiction is refused only if some layer has no alpha of its own.
+        config["lora_alpha"] = first if agree else ", ".join(f"{key} = {alphas[key]}" for key in sorted(alphas))
+    for key, value in entries:
+        if key in _RSLORA_NAMES and value:
+            config["use_rslora"] = True
+        elif key in ("alpha_pattern", "use_dora") and value:
+            config[key] = value
+    return config
+
+
+def _parsed(value: Any) -> Any:
+    """A header holds only text, which trainers write as JSON or with Python's `str`."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    return value
