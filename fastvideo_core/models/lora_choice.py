@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+from urllib.parse import unquote
 
 from safetensors import SafetensorError, safe_open
 
@@ -16,7 +17,7 @@ from fastvideo_core.config.settings import each_as_text
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File, stat
-from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, trimmed
+from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, redact_url, trimmed
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.streams import download
 from fastvideo_core.models.digests import local_digest
@@ -84,9 +85,9 @@ class LoraChoice:
 
     @property
     def as_argument(self) -> str:
-        """The value of --lora that gives this choice again."""
+        """The value of --lora that gives this choice again, without any secret in its URL."""
         expert = self.expert or ("both" if self.is_declared_for_both else None)
-        return ":".join(filter(None, [self.name, f"{self.strength:g}", expert]))
+        return ":".join(filter(None, [redact_url(self.name), f"{self.strength:g}", expert]))
 
     def path(self) -> Path:
         """Return the file on this machine."""
@@ -127,7 +128,7 @@ class _Found(NamedTuple):
 def open_loras(given: Sequence[str], cache: Cache) -> list[LoraChoice]:
     """Find the files that `LoraNames` name, and read their headers. A folder may give a pair."""
     requests = [(_files(place, cache), strength, expert) for place, strength, expert in map(_split, given)]
-    names = {name for files, _, _ in requests for file in files for name in (file.name, *file.siblings)}
+    names = {_plain(name) for files, _, _ in requests for file in files for name in (file.name, *file.siblings)}
 
     def exists(name: str) -> bool:
         return name in names or (os.path.isabs(name) and os.path.isfile(name))
@@ -164,12 +165,17 @@ def _opened(file: _Found, cache: Cache, strength: float, exists: Callable[[str],
     second = [key for key in keys if key.startswith(SECOND_TRANSFORMER)]
     if second:  # diffusers' keys name each tensor's expert
         return replace(choice, expert="low" if len(second) == len(keys) else None)
-    mark = expert_mark(file.name, exists)
+    mark = expert_mark(_plain(file.name), exists)
     if not mark or not mark.is_certain:
         mark = _mark_in_header(metadata) or mark
     if choice.expert or not mark:
         return choice
     return replace(choice, expert=mark.expert) if mark.is_certain else replace(choice, doubtful_expert=mark.expert)
+
+
+def _plain(name: str) -> str:
+    """Return a location without what a URL adds to the file's path: its query, and percent-encoding."""
+    return unquote(redact_url(name)) if is_http(name) else name
 
 
 def _mark_in_header(metadata: Mapping[str, str]) -> Mark | None:

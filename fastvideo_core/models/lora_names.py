@@ -34,7 +34,7 @@ class Mark(NamedTuple):
 
 def expert_mark(path: str, exists: Callable[[str], bool]) -> Mark | None:
     """Find the mark in a file's name, or else in its folder's. `exists` tells whether another file is there."""
-    parts = re.fullmatch(r"(.*/)??(?:(?P<folder>[^/]*)/)?(?P<stem>[^/]*?)(\.safetensors)?", path, re.DOTALL)
+    parts = re.fullmatch(r"(?:(?:.*/)?(?P<folder>[^/]*)/)?(?P<stem>[^/]*?)(\.safetensors)?", path, re.DOTALL)
     assert parts
     doubtful = None
     for part in ("stem", "folder"):
