@@ -14,6 +14,7 @@ from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.sources.validation_file import read_validation_file
+from fastvideo_core.training.dataset_defaults import with_defaults
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.forecast import forecast_for
 from flows.checks import check_distillation, check_pipeline, dataset_shapes
@@ -37,6 +38,10 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
         check_usable(input)
         plan, calls = forecast(input), model_calls(input.recipe, dataset.rollout_steps)
         warnings, shapes = plan.warnings, Counter(map(input.recipe.latent_shape, input.screened.samples))
+        train = with_defaults(train, input.trainer.train)
+        dataset = input.settings
+    if train.max_train_epochs and dataset.num_repeats:  # `shapes` counts each row once
+        train = train.model_copy(update={"max_train_epochs": train.max_train_epochs * dataset.num_repeats})
     run = forecast_for(train, model, shapes)
     disk = run.disk_bytes + (plan.disk_bytes if plan else 0)
     if run.disk_free_bytes is not None and disk > run.disk_free_bytes:

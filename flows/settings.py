@@ -88,7 +88,9 @@ class RerunSettings(ClusterSettings):
     def over_stored(self) -> PreprocessSettings:
         """Return the settings of the dataset's last run, with those that are given here in their place."""
         request = stored_request(Storage(self.output_dir))
-        stored = request.settings | ({"ray_address": None} if os.environ.get("RAY_ADDRESS") else {})
+        stored = {name: value for name, value in request.settings.items() if name not in request.left_to_input}
+        if os.environ.get("RAY_ADDRESS"):
+            stored["ray_address"] = None
         return PreprocessSettings.parse(stored | self.model_dump(exclude={"shard"}, exclude_defaults=True))
 
 

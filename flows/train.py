@@ -5,6 +5,7 @@ import logging
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import WorkError
+from fastvideo_core.training.dataset_defaults import with_dataset_defaults
 from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.memory.planner import smaller_gpu_memory
 from fastvideo_core.training.settings import TrainSettings
@@ -21,6 +22,7 @@ log = logging.getLogger("fastvideo_core.training")
 @flow(name="train")
 def train(settings: TrainFlowSettings) -> Summary:
     """Fine-tune a video transformer under torchrun, and export it in diffusers format. It resumes by itself."""
+    settings = with_dataset_defaults(settings)
     model = download_model(settings)
     check_training(settings, model)
     pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))

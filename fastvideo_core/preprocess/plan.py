@@ -61,7 +61,12 @@ class Plan:
     def request(self, *, is_finished: bool) -> Request:
         """Return what the manifest records of this run. A finished run's --force must not apply to its reruns."""
         settings = self.settings.model_dump(mode="json") | {"model_path": self.recipe.model.name}
-        return Request(settings=settings | ({"force": False} if is_finished else {}), recipe=self.recipe.as_stored)
+        return Request(
+            settings=settings | ({"force": False} if is_finished else {}),
+            recipe=self.recipe.as_stored,
+            left_to_input=list(self.input.trainer.left_to_input),
+            training_defaults=self.input.trainer.train,
+        )
 
     def on_device(self, *, cuda: bool) -> "Plan":
         """Settle the automatic precisions of a new dataset. One that has stored keys keeps its own."""

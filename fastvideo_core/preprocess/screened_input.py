@@ -22,6 +22,7 @@ from fastvideo_core.samples.sample import Sample, Verdict
 from fastvideo_core.samples.screening import OnFile, Screened, screen
 from fastvideo_core.samples.selection import filled_in
 from fastvideo_core.samples.settings import is_list_file
+from fastvideo_core.samples.trainer_settings import TrainerSettings, without_configs
 from fastvideo_core.samples.validation_set import validation_samples
 from fastvideo_core.samples.windows import Framing
 from fastvideo_core.sources.detect import read_entries
@@ -78,6 +79,7 @@ class ScreenedInput:
     stored: StoredDataset  # its facts now hold what is known of the input's files
     request_key: str | None
     seen: Observations
+    trainer: TrainerSettings  # from another trainer's dataset file. `settings` already has its values
 
     def summary(self) -> ScreeningSummary:
         samples = self.screened.samples
@@ -110,6 +112,11 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     """Read the headers of the input's files."""
     request, entries, stored = listed.request, listed.entries, listed.stored
     settings, model, framing = request.settings, request.model, request.framing
+    trainer = TrainerSettings.of(entries, settings, model.geometry)
+    if trainer.datasets:
+        entries = without_configs(entries)
+        settings = trainer.applied_to(settings)
+        framing = Framing(settings, model.geometry, settings.seed)
     file_info = FileInfoCache(
         settings.cache,
         stored.facts,
@@ -129,6 +136,9 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     if not settings.trigger_word:
         for sample in screened.samples:
             filled_in(sample.caption, None)  # which refuses a placeholder
+    for sample in screened.samples if trainer.datasets else ():
+        if sample.clip:
+            trainer.check_upscaling(sample.clip.file, sample.file_name, sample.clip.probe)
     task, decisive = settings.preprocess_task, RecipeSettings.part_of(settings)
     recipe = make_recipe(task, decisive, model, framing, screened.kept_columns, has_clips=screened.has_clips)
     _check_blocks(recipe, screened)
@@ -138,7 +148,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         validation = validation_samples(
             rows, recipe.settings.negative_prompt, framing, model.geometry, file_info, i2v=i2v
         )
-    return ScreenedInput(settings, recipe, screened, validation, stored, request.key, listed.seen)
+    return ScreenedInput(settings, recipe, screened, validation, stored, request.key, listed.seen, trainer)
 
 
 def check_usable(input: ScreenedInput) -> None:

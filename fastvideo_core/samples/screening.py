@@ -207,9 +207,9 @@ class _Screening:
             Clip(file, excerpt.probe, self._shared(window), is_excerpt=excerpt.span is not None) for window in windows
         )
         samples = [replace(sample, id=window_id(sample.id, number), clip=clip) for number, clip in enumerate(clips)]
-        return _Windows(
-            samples, (entry.captions, excerpt.span, excerpt.crop) if excerpt.span or excerpt.crop else entry.captions
-        )
+        if excerpt.span or excerpt.crop or entry.details.copy:
+            return _Windows(samples, (entry.captions, excerpt.span, excerpt.crop, entry.details.copy))
+        return _Windows(samples, entry.captions)
 
     def _as_excerpt(self, sample: Sample, entry: Entry, excerpt: Excerpt) -> Sample:
         """Put the range and the crop into the id, where they leave something out."""

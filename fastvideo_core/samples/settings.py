@@ -95,6 +95,8 @@ class SelectionSettings(Settings):
     """The caption of clips that have none. Default: they are rejected."""
     exclude: Annotated[tuple[str, ...], each_as_text(_located)] = ()
     """Leave out these files or folders: a name, a pattern such as '*_old.mp4', or a .txt with one on each line."""
+    num_repeats: PositiveInt | None = None
+    """Training takes each row so many times in an epoch. Default: as another trainer's dataset file says, or once."""
     max_samples: PositiveInt | None = None
     """For a trial, take only so many samples. A later run without it reuses their rows."""
 

@@ -75,6 +75,7 @@ class Details(NamedTuple):
     crop: Crop | None = None
     split: str | None = None
     kept: Mapping[str, Any] | None = None  # the cells of --keep-columns
+    copy: int = 0  # above 0 where a trainer's num_repeats lists the clip again, so that it is no duplicate
 
     def in_split(self, split: str) -> "Details":
         return self._replace(split=split) if any(self) else _only_in(split)

@@ -44,6 +44,8 @@ class Request(_Stored):
 
     settings: dict[str, Any]
     recipe: dict[str, Any]
+    left_to_input: list[str] = []  # the settings that another trainer's dataset file decides, also in a rerun
+    training_defaults: dict[str, Any] = {}  # what that file says of training
 
 
 class Counts(_Stored):

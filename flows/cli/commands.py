@@ -67,7 +67,7 @@ def init(folder: str, /, *, settings: Annotated[InitSettings | None, Flags] = No
     Parameters
     ----------
     folder
-        The clips, as for --input.
+        The clips, as for --input. Another trainer's dataset file, given here or at the folder's top, is followed.
     """
     from fastvideo_core.sizing.first_config import write_first_config
 
@@ -277,9 +277,10 @@ def gc(output_dir: str, /, *, force: bool = False) -> BaseModel:
 def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary | BaseModel:
     """Fine-tune a video transformer under torchrun, and export it in diffusers format."""
     if settings.dry_run:
+        from fastvideo_core.training.dataset_defaults import with_dataset_defaults
         from fastvideo_core.training.forecast import forecast_training
 
-        return forecast_training(settings)
+        return forecast_training(with_dataset_defaults(settings))
     return run_flow("train", "train", settings)
 
 

@@ -153,6 +153,8 @@ def compare(summary: Summary) -> Iterator[str]:
 def init(summary: Summary) -> Iterator[str]:
     bare = f", {summary['without_captions']:,} without a caption" * bool(summary["without_captions"])
     yield f"Found {_many(summary['clips'], 'clip')}{bare}, and {_many(summary['gpus'], 'GPU')}."
+    if summary["too_small"]:
+        yield f"Left out by min_resolution, as far smaller than the rest: {_many(summary['too_small'], 'clip')}."
     yield "Wrote {config}, for a LoRA of {model_path} at {size}.".format(**summary)
     yield f"Next: fvflow run {shlex.quote(summary['config'])} --dry-run"
 

@@ -325,13 +325,12 @@ def test_another_trainers_dataset_file_is_an_input(tmp_path, trainer):
     assert read(write(tmp_path, CLIPS | more | {name: config}) / name) == [("clips/a.mp4", (caption,), b"A")]
 
 
-def test_kohyas_subsets_are_read_from_the_working_directory_and_its_other_keys_are_named(tmp_path, monkeypatch):
+def test_kohyas_subsets_are_read_from_the_working_directory(tmp_path, monkeypatch):
     config = """[[datasets]]
         resolution = 512
         [[datasets.subsets]]
         image_dir = 'dog'
         class_tokens = 'sks dog'
-        num_repeats = 10
         [[datasets.subsets]]
         image_dir = 'cat'
         metadata_file = 'cat.json'
@@ -351,7 +350,6 @@ def test_kohyas_subsets_are_read_from_the_working_directory_and_its_other_keys_a
         ("../dog/2.png", ("two",), b"2"),
     ]
     assert read("configs/d.toml") == expected
-    assert "num_repeats, resolution" in warnings_of("configs/d.toml")
 
 
 @pytest.mark.parametrize(

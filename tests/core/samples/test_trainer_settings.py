@@ -1,0 +1,154 @@
+"""Each setting in another trainer's dataset file takes effect, or is refused by name."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.preprocess.in_process import build_dataset
+from fastvideo_core.training.dataset_defaults import with_dataset_defaults
+from fastvideo_core.training.forecast import forecast_training
+from fastvideo_core.training.settings import TrainSettings
+from flows.settings import RerunSettings
+from tests.support.datasets import screened
+from tests.support.media import write_sample
+
+NO_FLAGS = {"max_height": None, "max_width": None, "num_frames": None}
+MUSUBI = "[general]\nresolution = [64, 32]\n[[datasets]]\nvideo_directory = '{root}/wide'\n"
+SECOND = "[[datasets]]\nvideo_directory = '{root}/tall'\n"
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("footage")
+    write_sample(root / "wide", "a.mp4", "The video shows a kite", count=30, height=64, width=128)
+    write_sample(root / "tall", "b.mp4", "a tower", count=14, height=64, width=32)
+    return root
+
+
+@pytest.fixture
+def config(root, tmp_path):
+    def write(text, name="dataset.toml"):
+        (tmp_path / name).write_text(text.replace("{root}", str(root)))
+        return tmp_path / name
+
+    return write
+
+
+def windows(file, **flags):
+    """Each sample's width, height, frames and first frame."""
+    samples = screened(file, "/nowhere", **NO_FLAGS | flags).screened.samples
+    return sorted((w.width, w.height, w.frames, w.start) for w in (each.clip.window for each in samples))
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("target_frames = [13]", [(64, 32, 13, 0)]),
+        ("target_frames = [16]", [(64, 32, 13, 0)]),
+        ("target_frames = [1, 25, 45]", [(64, 32, 25, 0)]),
+        ("target_frames = [13]\nframe_extraction = 'chunk'", [(64, 32, 13, 0), (64, 32, 13, 13)]),
+        ("frame_extraction = 'full'", [(64, 32, 29, 0)]),
+        ("frame_extraction = 'full'\nmax_frames = 22", [(64, 32, 21, 0)]),
+        ("target_frames = [5]\nresolution = 48\nenable_bucket = false", [(48, 48, 5, 0)]),
+        ("target_frames = [5]\ncache_directory = 'c'\nsource_fps = 16.0\nflip_aug = false", [(64, 32, 5, 0)]),
+    ],
+)
+def test_musubis_sizes_and_lengths_decide_the_samples(config, keys, expected):
+    assert windows(config(MUSUBI + keys)) == expected
+
+
+def test_uniform_extraction_gives_so_many_windows(config):
+    assert len(windows(config(MUSUBI + "target_frames = [5]\nframe_extraction = 'uniform'\nframe_sample = 3"))) == 3
+
+
+def test_buckets_keep_each_clips_shape(config):
+    text = (MUSUBI + "target_frames = [9]\n" + SECOND).replace("[general]", "[general]\nenable_bucket = true")
+    assert windows(config(text)) == [(32, 64, 9, 0), (64, 32, 9, 0)]
+
+
+def test_diffusion_pipes_resolution_is_an_area(config):
+    text = """resolutions = [96]
+        enable_ar_bucket = true
+        min_ar = 0.5
+        max_ar = 2.0
+        num_ar_buckets = 3
+        frame_buckets = [1, 13, 33]
+        [[directory]]
+        path = '{root}/wide'
+    """
+    assert windows(config(text)) == [(128, 64, 13, 0)]
+
+
+def test_finetrainers_buckets_are_frames_height_and_width(config):
+    dataset = {"data_root": "{root}/wide", "video_resolution_buckets": [[9, 32, 64]], "reshape_mode": "bicubic"}
+    assert windows(config(json.dumps({"datasets": [dataset]}), "d.json")) == [(64, 32, 9, 0)]
+
+
+def test_finetrainers_takes_a_captioners_opening_off(config):
+    dataset = {"data_root": "{root}/wide", "id_token": "TOK", "remove_common_llm_caption_prefixes": True}
+    file = config(json.dumps({"datasets": [dataset]}), "d.json")
+    (sample,) = screened(file, "/nowhere", max_height=32, max_width=64).screened.samples
+    assert sample.caption == "TOK a kite"
+
+
+def test_a_flag_outranks_the_file(config):
+    file = config(MUSUBI + "target_frames = [5, 13]\nframe_extraction = 'slide'")
+    assert windows(file, max_height=48, max_width=96, num_frames=9, clips_per_video=1) == [(96, 48, 9, 0)]
+
+
+def test_folders_keep_the_proportion_of_their_repeats(config):
+    file = config(MUSUBI + "num_repeats = 6\n" + SECOND + "num_repeats = 2")
+    input = screened(file, "/nowhere", aspect_buckets="auto")
+    rows = Counter(each.caption for each in input.screened.samples)
+    per_epoch = {caption: count * input.settings.num_repeats for caption, count in rows.items()}
+    assert per_epoch == {"The video shows a kite": 6, "a tower": 2}
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ("control_directory = 'c'", "control_directory"),
+        ("mask_path = 'm'", "mask_path"),
+        ("is_reg = true", "is_reg"),
+        ("shuffle_caption = true", "shuffle_caption"),
+        ("target_frame = [9]", "target_frame. Did you mean 'target_frames'"),
+        ("[advanced]\nx = 1", "advanced"),
+        ("num_repeats = 0.5", "num_repeats"),
+        ("resolution = 'big'", "resolution"),
+        ("resolutions = [512, 768]", "resolutions lists several"),
+        ("target_frames = [9]\nframe_extraction = 'slide'", "frame_stride"),
+        (SECOND + "resolution = 32", "differ in resolution"),
+        ("target_frames = [5]\n" + SECOND + "target_frames = [9]", "differ in target_frames"),
+        ("[[datasets]]\nvideo_dir = 'x'", "video_dir"),
+        ("target_frames = [5]\nresolution = 256\nenable_bucket = true\nbucket_no_upscale = true", "bucket_no_upscale"),
+    ],
+)
+def test_what_cannot_take_effect_is_refused_by_name(config, keys, named):
+    with pytest.raises(RequestError, match=named):
+        windows(config(MUSUBI + keys))
+
+
+@pytest.fixture
+def dataset(config, tmp_path):
+    file = config(MUSUBI + "target_frames = [5]\nnum_repeats = 4\nbatch_size = 2\ncaption_dropout_rate = 0.25")
+    build_dataset({"model_path": "tiny", "input": file, "output_dir": tmp_path / "dataset", "max_width": 48})
+    return tmp_path / "dataset"
+
+
+@pytest.mark.slow
+def test_training_follows_the_file_except_for_its_own_flags(dataset, tmp_path):
+    given = {"model_path": "tiny", "data_path": dataset, "output_dir": tmp_path / "run", "train_batch_size": 1}
+    settings = with_dataset_defaults(TrainSettings.parse(given))
+    assert settings.training_cfg_rate == 0.25
+    assert settings.train_batch_size == 1
+    assert forecast_training(settings).samples == 4
+
+
+@pytest.mark.slow
+def test_a_rerun_follows_the_edited_file_and_keeps_the_flags(dataset, config):
+    file = config(MUSUBI + "target_frames = [9]\nframe_extraction = 'chunk'")
+    stored = RerunSettings(output_dir=dataset).over_stored()
+    flags = stored.model_dump(include={"max_height", "max_width", "num_frames", "clips_per_video"}, exclude_unset=True)
+    assert windows(file, **flags) == [(48, 32, 9, 0), (48, 32, 9, 9), (48, 32, 9, 18)]
