@@ -152,6 +152,10 @@ class Dataset(Sequence[Row]):
                 ]
         return self._identities
 
+    def forget_identities(self) -> None:
+        """Free their memory, which for a million rows is hundreds of megabytes."""
+        self._identities = None
+
     def _name_keys(self, cache: Cache) -> list[str]:
         """Key each row's file name. Keys from the files are cached, since in a store each takes a request."""
         if self.schema.name.endswith("text_only"):

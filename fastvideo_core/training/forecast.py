@@ -25,6 +25,7 @@ from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.saving.disk import forecast_disk
+from fastvideo_core.training.saving.past import past_of
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast
 
@@ -45,7 +46,8 @@ def forecast_for(
     """`planned` counts the latents of a dataset that is yet to be built, by shape. A pair's steps are each run's."""
     settings, *others = runs_of(settings, model)
     component = trained_component(settings, model)
-    settings = completed(LoraStart.of(settings, model, component).settings, model, warns=warns)
+    lora_start = LoraStart.of(settings, model, component)
+    settings = completed(lora_start.settings, model, warns=warns)
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
     mesh_shape(settings, ranks)
     data, (height, width, frames, _) = None, model.geometry.native
@@ -58,7 +60,7 @@ def forecast_for(
         log.warning("There is no dataset yet, so the plan is for %d frames of %dx%d.", frames, width, height)
         samples = held_out = 0
     else:
-        data = TrainingData(settings, model)
+        data = TrainingData(settings, model, past_of(settings, model, lora_start.choices, None))
         samples, held_out = data.samples, len(data.held_out)
         settings = in_steps(settings, samples, data.tokens, ranks)
 

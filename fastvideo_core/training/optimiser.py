@@ -1,5 +1,6 @@
 """What changes from step to step: the trainable weights, AdamW's moments and the moving average."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from fastvideo_core.training.parallel import local_part, whole
 from fastvideo_core.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _AVERAGE_WARM_UP = 9  # after n updates the decay is at most n / (n + 9), so the average spans about the last tenth
@@ -68,7 +71,8 @@ class Optimiser:
         """
         if averaged_updates is None:
             averaged_updates = self.updates * max(0, step - self.settings.ema_start_step) // step
-            if self.settings.ema_decay**averaged_updates > _MOST_OF_THE_START:
+            if self._average and self.settings.ema_decay**averaged_updates > _MOST_OF_THE_START:
+                log.warning("The stored moving average had taken in too little, so it begins anew.")
                 self._follow(1.0)
                 averaged_updates = 0
         self.averaged_updates = averaged_updates

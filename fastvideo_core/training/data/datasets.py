@@ -114,6 +114,7 @@ class TrainingData:
             copies = repeats * ((own_request and own_request.settings.get("num_repeats")) or 1)
             self.sources.append(Source(location, dataset, copies, dataset.content_key(), tokens, np.array(positions)))
             _check_fit(self.sources[-1], settings.pack_tokens)
+            dataset.forget_identities()
         self.objective.check_all()
 
     def notices(self, settings: TrainSettings) -> list[str]:

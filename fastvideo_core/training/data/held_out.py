@@ -24,7 +24,7 @@ def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: 
     held_before = set(earlier.held_out or ()) if earlier else set()
     videos = _by_source_video(rows, _drawn_order(rows, seed))
     videos.sort(key=lambda video: not any((place[0], rows[place].id) in held_before for place in video))
-    most = min(max(count, len(rows) // 2), len(rows) - 1)
+    most = max(count, len(rows) // 2)
     chosen: list[Place] = []
     for video in videos:
         if len(chosen) >= count:

@@ -15,7 +15,7 @@ from fastvideo_core.training.settings import TrainSettings
 
 
 def past_of(settings: TrainSettings, model: Model, loras: Sequence[LoraChoice], history: History | None) -> Past:
-    """`loras` are those of --init-lora. `history` is None for a restart, which forgets the run's own folder."""
+    """`loras` are those of --init-lora. `history` is None for a restart or a dry run, which ignore the run's folder."""
     lineage = Lineage([location for location, _ in settings.datasets], settings.cache)
     seen = lineage.of_start(model, loras)
     origin = read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None

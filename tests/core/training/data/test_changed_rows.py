@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from fastvideo_core import open_dataset
+from fastvideo_core import open_dataset, train_model
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.store.cleanup import collect_garbage
@@ -17,7 +17,7 @@ from tests.support.datasets import build
 from tests.support.media import write_sample
 from tests.support.published import write_published
 from tests.support.released_runs import as_released
-from tests.support.training import crashed_in_step, results, slow, summary, trained
+from tests.support.training import crashed_in_step, results, settings_for, slow, summary
 
 LORA = {"lora_rank": 1, "lora_layers": "blocks.0.attn1.to_q", "export_adapter_only": True, "dataloader_num_workers": 0}
 EPOCH = LORA | {"train_batch_size": 8}  # each step sees every row
@@ -55,7 +55,7 @@ class Job:
 
     def train(self, steps, run=None, **options):
         self.scored.clear()
-        return trained(self.data, run or self.run, max_train_steps=steps, **EPOCH | self.options | options)
+        train_model(settings_for(self.data, run or self.run, max_train_steps=steps, **EPOCH | self.options | options))
 
     def note(self, name="export"):
         return json.loads((self.run / name / "fvflow.json").read_text())
