@@ -16,6 +16,7 @@ from fastvideo_core.evaluation.inputs import noise_for
 from fastvideo_core.evaluation.sampler import Sampler
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.ssim import read_file
+from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.loading.dataset import open_dataset
@@ -179,8 +180,8 @@ class _Trial:
 
     def sampled(self, folder: Path, like: Path | None = None, lora: Path | None = None) -> Tensor:
         """Sample as `fvflow validate` does. The case is that of the export that it is `like`, or its own."""
-        model = open_model(str(folder), Cache(), with_lora=True)
-        case = self._case(open_model(str(like), Cache()) if like else model)
+        model = open_trained(str(folder), Cache())
+        case = self._case(open_trained(str(like), Cache()) if like else model)
         if lora:
             model = replace(model, loras=tuple(open_loras([str(lora)], Cache())))
         return Sampler(self._sampling, model, [case]).latents(case)

@@ -1,7 +1,7 @@
 """The results of commands that have nothing to do, found without Prefect or Ray."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fastvideo_core.families import open_model
@@ -60,9 +60,15 @@ def chosen_again(settings: CurateSettings) -> dict[str, Any] | None:
     return summary.model_dump() if summary else None
 
 
-def pipeline_key(settings: StagedSettings, model: Model) -> str:
+def pipeline_key(settings: PipelineSettings, model: Model) -> str:
     """`model` is the one that is trained."""
-    return key_of(package_version(), settings.model_dump(mode="json"), model.name, model.repository.stamp())
+    return _key(settings, [model], settings.train.init_lora)
+
+
+def _key(settings: StagedSettings, models: Sequence[Model], init_lora: Sequence[str]) -> str:
+    weights = [[model.name, model.weights_key()] for model in models]
+    loras = [each.digest() for each in open_loras(init_lora, settings.cache)]
+    return key_of(package_version(), settings.model_dump(mode="json"), weights, loras)
 
 
 def remember_pipeline(settings: PipelineSettings, key: str, seen: Observations, summary: dict[str, Any]) -> None:
@@ -76,8 +82,7 @@ def distillation_key(settings: DistillSettings) -> str:
     """Key the settings, and each model that the flow does not make itself."""
     first, last = settings.ode_init or settings.train, settings.train
     models = settings.model_path, first.model_path, last.teacher_path, last.critic_path, settings.judge.teacher_path
-    loras = [each.digest() for each in open_loras(first.init_lora, settings.cache)]
-    return key_of([pipeline_key(settings, open_model(path, settings.cache)) for path in models if path], loras)
+    return _key(settings, [open_model(path, settings.cache) for path in models if path], first.init_lora)
 
 
 def remember_distillation(settings: DistillSettings, key: str, seen: Observations, summary: dict[str, Any]) -> None:

@@ -22,6 +22,7 @@ from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.model import Model
 from fastvideo_core.report.comparison import CELLS, COMPARISON
+from fastvideo_core.report.result_folder import check_result_folder
 from fastvideo_core.rollout.schedule import shifted
 
 _COLUMNS = 8
@@ -103,8 +104,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
     run = open_run(settings.run, settings.cache, settings.model_path)
     settings = settings.model_copy(update={"model_path": run.base.name})
     output_dir = settings.output_dir or join(settings.run, "comparison")
-    if (names := Storage(output_dir).children()) and {CELLS, COMPARISON}.isdisjoint(names):
-        raise RequestError(f"{output_dir} holds other files, such as {min(names)}. Choose another --output-dir.")
+    check_result_folder(output_dir, CELLS, COMPARISON)
     if missing := sorted({*settings.steps} - run.snapshots.keys()):
         raise RequestError(
             f"There is no snapshot of step {missing[0]}. Choose from {', '.join(map(str, run.snapshots))}."
@@ -112,8 +112,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
     if not run.settings.lora_training and settings.strengths != (1,):
         raise RequestError("Only a LoRA has a strength. Leave out --strengths.")
     cases = [replace(case, number=at, seed=settings.seed + at) for at, case in enumerate(_cases(settings, run))]
-    shift = run.settings.flow_shift or run.base.defaults.training_shift or run.base.defaults.sampling_shift
-    sigmas = [shifted(quantile, shift) for quantile in _QUANTILES]
+    sigmas = _noise_levels(run)
     shown = frozenset((0, *(settings.steps or spaced(list(run.snapshots), _COLUMNS))))
 
     jobs = [Job("clips", key_of(_VERSION, [row.key for row in run.trained]))] if run.trained else []
@@ -122,14 +121,30 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
             model = _at(run, step, strength)
             weights = model.weights_key()
             if run.held_out and strength == 1:
-                rows, precision = [row.key for row in run.held_out], settings.transformer_precision
-                jobs.append(Job("losses", key_of(_VERSION, weights, rows, sigmas, precision, settings.seed), step))
+                jobs.append(Job("losses", _key_of_losses(settings, run, weights, sigmas), step))
             if strength in settings.strengths:
                 keys = (key_of_video(settings, model, weights, case) for case in cases)
                 jobs += [Job("video", key, step, strength, case) for key, case in zip(keys, cases, strict=True)]
     files = set(Storage(join(output_dir, CELLS)).children())
     stored = (job.key for job in jobs if f"{job.key}.json" in files and (not job.case or f"{job.key}.mp4" in files))
     return ComparisonPlan(settings, output_dir, run, cases, sigmas, jobs, shown, frozenset(stored))
+
+
+def _noise_levels(run: TrainedRun) -> list[float]:
+    """Spread the levels as training does. A run of one expert has only those on its side of the boundary."""
+    shift = run.settings.flow_shift or run.base.defaults.training_shift or run.base.defaults.sampling_shift
+    low, high = 0.0, 1.0
+    if run.expert and (boundary := run.base.family.boundary(run.base)):
+        edge = shifted(boundary, 1 / shift)
+        low, high = (edge, 1.0) if run.expert == "high" else (0.0, edge)
+    return [shifted(low + (high - low) * quantile, shift) for quantile in _QUANTILES]
+
+
+def _key_of_losses(settings: ComparisonSettings, run: TrainedRun, weights: str, sigmas: list[float]) -> str:
+    inputs = [weights, [row.key for row in run.held_out], sigmas, settings.transformer_precision, settings.seed]
+    if run.keeps_first_frame:
+        inputs.append("given the first frame")
+    return key_of(_VERSION, *inputs)
 
 
 def _at(run: TrainedRun, step: int, strength: float) -> Model:

@@ -21,7 +21,7 @@ class GridSettings(PromptSettings):
     steps: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
     """The snapshots to show, such as 500,1000. Default: up to 8 that are evenly spaced, and the best."""
     model_path: ModelPath | None = None  # type: ignore[assignment]
-    """The base model, if it has moved. Default: the one that the run was trained from."""
+    """The base model, if it has moved. Other weights are refused. Default: the one that the run was trained from."""
 
 
 class ComparisonSettings(GridSettings):

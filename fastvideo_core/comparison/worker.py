@@ -30,7 +30,7 @@ class Comparer:
 
     def __init__(self, plan: ComparisonPlan, workers: int = 1) -> None:
         self._plan, self._geometry = plan, plan.run.base.geometry
-        self._keeps_first_frame = plan.run.base.starts_from_pictures and self._geometry.can_keep_first_frame
+        self._keeps_first_frame = plan.run.keeps_first_frame
         cases = [*plan.cases, *(job.case for job in plan.pending if job.case)]  # a second round may need any
         self._sampler = Sampler(plan.settings, plan.run.base, cases, workers)
         self._dataset: Callable[..., Dataset] = cache(open_dataset)

@@ -8,10 +8,10 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, plan_cases
 from fastvideo_core.evaluation.folder import claim, write_scores
 from fastvideo_core.evaluation.gate import judge_videos
+from fastvideo_core.evaluation.origins import Origins
 from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.trained import open_trained
-from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
@@ -67,22 +67,24 @@ def begin_validation(settings: ValidationSettings, model: Model) -> list[Generat
 
 
 def _of_the_base(own: Generation) -> list[Generation]:
-    if not (name := own.model.note.get("base_model")):
+    if "base_model" not in own.model.note:
         raise RequestError(
             f"{own.model.name} is no export of `fvflow train`, so it has no base. Leave out --compare-with-base."
         )
     if not (referenced := {case.number for case in own.cases if case.reference}):
         return []
+    remedy = "repeat its `fvflow train` command with that --model-path. Or leave out --compare-with-base"
+    model = Origins.of(own.model, own.settings.cache).base(remedy)
     dataset = own.settings.data_path or own.model.note.get("data_path")
     if dataset and read_manifest(Storage(paths.root_of(dataset))).request is None:
         dataset = None
     changes = {
-        "model_path": name,
+        "model_path": model.name,
         "data_path": dataset,
         "output_dir": join(own.settings.output_dir, "base"),
         "min_ssim": None,
     }
-    settings, model = own.settings.model_copy(update=changes), open_model(name, own.settings.cache)
+    settings = own.settings.model_copy(update=changes)
     trained_on: dict[str, Any] = {
         key: own.model.note[key]
         for key in ("data_path", "data_version", "held_out")

@@ -1,30 +1,98 @@
-"""Finding the model that a user means by a run's folder."""
+"""Opening the model that a user means by an export, a snapshot or a run's folder."""
 
 import logging
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import TINY_MODELS, open_model
+from fastvideo_core.evaluation.origins import MissingOriginError, Origins, has_weights, weights_of_base
+from fastvideo_core.evaluation.places import is_public
+from fastvideo_core.families import export_note, open_model, repository_of
+from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.locations import is_http, join
-from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
-from fastvideo_core.models.repositories import HUB_ID
+from fastvideo_core.files.locations import is_http, name_of
+from fastvideo_core.models.exports import EXPERT_RUNS, INDEX, changed_files, newest_exports
+from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, LoraChoice, open_loras
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.repositories import CombinedRepository, Repository
 
 log = logging.getLogger(__name__)
 
 
 def open_trained(model_path: str, cache: Cache) -> Model:
-    """Open a model to sample from: a base model, an export, a snapshot, or the folder of a run or a pipeline."""
-    is_folder = not (model_path in TINY_MODELS or HUB_ID.fullmatch(model_path) or is_http(model_path))
-    names = Storage(model_path).children() if is_folder else []
-    if INDEX in names or EXPORT_NOTE in names:
-        return open_model(model_path, cache, with_lora=True)
-    if inner := next((name for name in ("export", "train") if name in names), None):
-        return open_trained(join(model_path, inner), cache)
-    if steps := [int(match[1]) for name in names if (match := re.fullmatch(r"export-(\d+)", name))]:
-        log.warning("The run is unfinished, so its newest snapshot is used, of step %d.", max(steps))
-        return open_trained(join(model_path, f"export-{max(steps)}"), cache)
-    if "train_settings.json" in names or "high" in names:
-        raise RequestError(f"The run {model_path} has no export yet. Repeat its `fvflow train` command to finish it.")
-    return open_model(model_path, cache, with_lora=True)
+    """Open a model to sample from: a base model, an export, a snapshot, or the folder of a run or a pipeline.
+
+    A LoRA's export gives its base model's transformer with that LoRA, since merged weights lose much of it in 16 bits.
+    """
+    newest = newest_exports(model_path) if _is_folder(model_path) else []
+    exports = [repository_of(each, cache) for each in newest or [model_path]]
+    export, names = exports[0], exports[0].names()
+    note = export_note(export)
+    origins = Origins(export.pinned, note, cache)
+    if not (note and any(name.endswith(DIFFUSERS_FILE) for name in names)):
+        model = open_model(export.pinned, cache)
+        return replace(model, note=origins.note_with_dataset())
+    if INDEX not in names:
+        return _base_with_loras(exports, origins, cache)
+    merged = replace(open_model(export.pinned, cache), note=origins.note_with_dataset())
+    if changed := _changed_transformer_files(merged):
+        return _as_merged(merged, f"Its {changed[0]} has been changed since it was written.")
+    try:
+        return _unmerged(merged, _base_with_loras(exports, origins, cache))
+    except RequestError as error:
+        if newest and not isinstance(error, MissingOriginError):
+            raise RequestError(f"{error} For the merged model, which needs no base, give {export.pinned}.") from None
+        return _as_merged(merged, str(error))
+
+
+def loras_of(export: Repository, cache: Cache) -> list[LoraChoice]:
+    """Open an export's LoRA, or its pair. The first release named the expert only in the export's note."""
+    place = str(export.fetch([])) if is_archive(name_of(export.pinned)) else export.pinned
+    expert = export_note(export).get("expert")
+    return [replace(lora, expert=expert or lora.expert) for lora in open_loras([place], cache)]
+
+
+def _is_folder(model_path: str) -> bool:
+    return not (is_public(model_path) or is_http(model_path) or is_archive(name_of(model_path)))
+
+
+def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cache) -> Model:
+    """`exports` are one, or the two of a pair that is still being trained."""
+    location = exports[0].pinned
+    loras = [lora for export in exports for lora in loras_of(export, cache)]
+    base = origins.base(f"run `fvflow generate --model-path BASE --lora {location}` once, which also takes other bases")
+    if not has_weights(base, weights_of_base(loras), cache):
+        raise RequestError(
+            f"{base.name} is no longer the base model of both LoRAs of {location}: an expert's weights differ. Put "
+            "those weights back, or train again. To use the LoRAs on it all the same, give each as --lora."
+        )
+    note = origins.note_with_dataset()
+    if len(exports) == len(EXPERT_RUNS):
+        note.pop("expert", None)
+    return replace(base, note=note, export=location, loras=tuple(loras))
+
+
+def _unmerged(merged: Model, base: Model) -> Model:
+    """Take only the trained transformer from the base, since the user may have given the export another VAE."""
+    trained = tuple({component for lora in base.loras for component in lora.components(base.transformers)})
+    return replace(
+        merged,
+        repository=CombinedRepository(merged.repository, base.repository, trained),
+        files=merged.files | {component: base.files[component] for component in trained},
+        loras=base.loras,
+        merged_loras=base.merged_loras,
+    )
+
+
+def _changed_transformer_files(merged: Model) -> list[str]:
+    if not _is_folder(merged.name):
+        return []
+    written = merged.note.get("files", {})
+    weights = {name: key for name, key in written.items() if re.fullmatch(r"transformer(_2)?/.*\.safetensors", name)}
+    return changed_files(merged.name, {"files": weights})
+
+
+def _as_merged(merged: Model, reason: str) -> Model:
+    log.warning("The merged weights of %s are sampled, in place of its base model and LoRA. %s", merged.name, reason)
+    return replace(merged, why_merged=reason)

@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.family import Family
-from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, open_loras
+from fastvideo_core.models.lora_choice import DIFFUSERS_FILE
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
-from fastvideo_core.models.repositories import FileRepository, open_repository
+from fastvideo_core.models.repositories import FileRepository, Repository, open_repository
 from fastvideo_core.records.version import check_format_version
 
 FAMILIES: dict[str, Family] = {
@@ -31,23 +30,32 @@ _OF_USERS = Extensions("family", Family)  # type: ignore[type-abstract]
 _USED_SUFFIXES = (".json", ".safetensors", ".model")
 
 
-def open_model(model_path: str, cache: Cache, *, with_lora: bool = False) -> Model:
-    """Pin a model, fetch its configs and find its family. No weights are read.
-
-    `with_lora`, an export that is a LoRA alone gives its base model with that LoRA, which only sampling can use.
-    """
+def repository_of(model_path: str, cache: Cache) -> Repository:
+    """Pin the files of a model, or of an export that is a LoRA alone."""
     tiny = TINY_MODELS.get(model_path)
-    repository = FileRepository(model_path, cache, bundled=tiny) if tiny else open_repository(model_path, cache)
+    return FileRepository(model_path, cache, bundled=tiny) if tiny else open_repository(model_path, cache)
+
+
+def export_note(repository: Repository) -> dict[str, Any]:
+    """Return how an export was trained, or nothing for any other model."""
+    if EXPORT_NOTE not in repository.names():
+        return {}
+    note = _config(repository.fetch([EXPORT_NOTE]) / EXPORT_NOTE)
+    check_format_version(note, repository.pinned)
+    return note
+
+
+def open_model(model_path: str, cache: Cache) -> Model:
+    """Pin a model, fetch its configs and find its family. No weights are read."""
+    repository = repository_of(model_path, cache)
     names = repository.names()
-    if INDEX not in names and EXPORT_NOTE in names and any(name.endswith(DIFFUSERS_FILE) for name in names):
-        if not with_lora:
-            raise RequestError(
-                f"{model_path} holds only a LoRA. To train on from it, give its base model and --init-lora. For the "
-                "merged model, repeat its `fvflow train` command without --export-adapter-only."
-            )
-        check_format_version(note := _config(repository.fetch([EXPORT_NOTE]) / EXPORT_NOTE), model_path)
-        loras = tuple(open_loras([repository.pinned], cache))
-        return replace(open_model(note["base_model"], cache), note=note, loras=loras)
+    note = export_note(repository)
+    has_lora = bool(note) and any(name.endswith(DIFFUSERS_FILE) for name in names)
+    if INDEX not in names and has_lora:
+        raise RequestError(
+            f"{model_path} holds only a LoRA. To train on from it, give its base model and --init-lora. For the "
+            "merged model, repeat its `fvflow train` command without --export-adapter-only."
+        )
     if INDEX not in names:
         raise RequestError(
             f"The model {model_path} has no {INDEX}, so it is not in diffusers format. For Wan, use the repository "
@@ -57,17 +65,18 @@ def open_model(model_path: str, cache: Cache, *, with_lora: bool = False) -> Mod
     classes = {name: value[-1] for name, value in index.items() if isinstance(value, list) and value and value[-1]}
     family = _family_of(model_path, classes)
     config_names = {each: f"{each}/config.json" for each in family.weighted if f"{each}/config.json" in names}
-    folder = repository.fetch([INDEX, *config_names.values(), *{EXPORT_NOTE}.intersection(names)])
+    folder = repository.fetch([INDEX, *config_names.values()])
     configs = {each: _config(folder / name) for each, name in config_names.items() if each in classes}
-    note = _config(folder / EXPORT_NOTE) if EXPORT_NOTE in names else {}
     used = [name for name in names if name.endswith(_USED_SUFFIXES)]
     files = {component: [name for name in used if name.startswith(f"{component}/")] for component in classes}
-    model = Model(family, repository, index, files, configs, note)
+    merged_loras = list(note.get("loras_in_base", ()))
+    if has_lora and "weights_checksum" in note:
+        merged_loras.append(note["weights_checksum"])
+    model = Model(family, repository, index, files, configs, note, merged_loras=tuple(merged_loras))
     try:
         _ = model.geometry
     except KeyError as error:
         raise RequestError(f"A config of {model_path} is missing or damaged ({error!r}). Download it again.") from None
-    check_format_version(note, model_path)
     return model
 
 

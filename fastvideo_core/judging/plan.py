@@ -9,6 +9,7 @@ from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.folder import JUDGEMENT
+from fastvideo_core.evaluation.origins import Origins
 from fastvideo_core.evaluation.prompts import prompt_cases
 from fastvideo_core.evaluation.sampled import key_of_video
 from fastvideo_core.evaluation.trained import open_trained
@@ -16,9 +17,9 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.judging.settings import JudgingSettings
-from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.report.judgement import VIDEOS
+from fastvideo_core.report.result_folder import check_result_folder
 from fastvideo_core.rollout.schedule import Student
 
 log = logging.getLogger(__name__)
@@ -72,12 +73,11 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     model, folder = open_trained(settings.model_path, settings.cache), settings.output_dir
     if not (student := Student.of(model)):
         raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")
-    if (names := Storage(folder).children()) and {VIDEOS, JUDGEMENT}.isdisjoint(names):
-        raise RequestError(f"{folder} holds other files, such as {min(names)}. Choose another --output-dir.")
-    taught = {"model_path": model.note["base_model"]} | model.note.get("teacher", {})
+    check_result_folder(folder, VIDEOS, JUDGEMENT)
+    taught = {name: value for name, value in model.note.get("teacher", {}).items() if name != "model_path"}
     is_open = {name for name, field in JudgingSettings.model_fields.items() if getattr(settings, name) == field.default}
     settings = settings.model_copy(update={name: taught[name] for name in is_open & taught.keys()})
-    teacher = open_model(settings.teacher_path or taught["model_path"], settings.cache)
+    teacher = _teacher(model, settings)
     few, scale = len(student.timesteps), settings.guidance_for(teacher).scale
     candidates = {
         TEACHER: Candidate("teacher", teacher, settings.num_inference_steps or teacher.defaults.steps, scale),
@@ -100,13 +100,24 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     return JudgingPlan(settings, candidates, cases, jobs, frozenset(stored))
 
 
+def _teacher(model: Model, settings: JudgingSettings) -> Model:
+    if "base_model" in model.note:
+        return Origins.of(model, settings.cache).teacher("give --teacher-path", settings.teacher_path)
+    if not settings.teacher_path:
+        raise RequestError(f"{model.name} does not say which model it was distilled from. Give --teacher-path.")
+    return open_model(settings.teacher_path, settings.cache)
+
+
 def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
     """Return the student that this one was distilled from, if any: for Self-Forcing, its ODE initialisation."""
+    if "base_model" not in model.note:
+        return {}
+    origins = Origins.of(model, settings.cache)
     try:
-        loras = open_loras(model.note.get("init_lora", ()), settings.cache)
-        start = replace(open_model(model.note["base_model"], settings.cache), loras=tuple(loras))
+        base = origins.base("repeat its `fvflow train` command with that --model-path")
+        start = replace(base, loras=tuple(origins.init_loras()))
     except RequestError as error:
-        log.warning("The student is not compared with its start, which is gone. %s", error)
+        log.warning("The student is not compared with its start. %s", error)
         return {}
     student = Student.of(start)
     return {START: Candidate("its start", start, len(student.timesteps), 1)} if student else {}
@@ -115,6 +126,8 @@ def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
 def _captions(model: Model, settings: JudgingSettings) -> dict[str, tuple[str, ...]]:
     from fastvideo_core.loading.dataset import open_dataset  # which imports torch
 
+    if "data_path" not in model.note:
+        raise RequestError("The dataset that the student was trained on is not known. Give --prompt or --prompt-file.")
     try:
         with closing(open_dataset(model.note["data_path"])) as dataset:
             captions = {id: text for id, text in zip(dataset.ids(), dataset.column("caption"), strict=True) if text}

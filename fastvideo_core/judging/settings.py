@@ -17,7 +17,7 @@ class JudgingSettings(PromptSettings):
     output_dir: Location
     """Receives judgement.json, report.html and the videos. The teacher's are reused for the next student."""
     teacher_path: ModelPath | None = None
-    """The teacher, if it has moved. Default: the student's own, with the guidance that it taught with."""
+    """Where the student's teacher is, if it has moved or the student names none. Other weights are refused."""
     max_prompts: PositiveInt = 8
     """Without prompts of your own, take so many of the dataset's: those that were held out, if any were."""
     num_videos: int = Field(8, ge=2)

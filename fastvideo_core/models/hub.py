@@ -1,7 +1,6 @@
 """A model on the Hugging Face Hub, and what this machine's caches already hold of it."""
 
 import logging
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +13,9 @@ import tenacity
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.copies import copy_file
 from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.digests import local_digest
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,9 @@ class HubRepository:
     def stamp(self) -> str:
         return self.pinned
 
+    def content_key(self, names: Sequence[str]) -> str:
+        return self.pinned
+
     def names(self) -> list[str]:
         return sorted(self.sha256)
 
@@ -80,7 +84,7 @@ class HubRepository:
         @with_backoff
         def get(name: str) -> None:
             if not (target := snapshots[0] / name).exists() and (source := snapshots[-1] / name).exists():
-                _link(source, target)
+                _copy(source, target)
             hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=folders[0].parent)
 
         try:
@@ -128,14 +132,10 @@ def _leave_reference(folder: Path, revision: str, commit: str) -> None:
                 stream.write(commit)
 
 
-def _link(source: Path, target: Path) -> None:
-    """Link a file into another cache. Where that is impossible, it is downloaded after all."""
-    with suppress(OSError):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(source.resolve(), target)
-        except OSError:
-            target.symlink_to(source.resolve())
+def _copy(source: Path, target: Path) -> None:
+    """Copy a file from another cache. Where that is impossible, it is downloaded after all."""
+    with suppress(OSError), Storage(str(target.parent)).writing(target.name) as partial:
+        copy_file(source, partial)
 
 
 def _status(error: BaseException | None) -> int | None:

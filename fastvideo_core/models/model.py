@@ -10,13 +10,13 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.defaults import Defaults
+from fastvideo_core.models.exports import EXPORT_NOTE as EXPORT_NOTE
+from fastvideo_core.models.exports import INDEX as INDEX
 from fastvideo_core.models.family import Family
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora_choice import LoraChoice
 from fastvideo_core.models.repositories import Repository
-
-INDEX = "model_index.json"
-EXPORT_NOTE = "fvflow.json"
+from fastvideo_core.models.weight_headers import check_local_weights
 
 _NUMBERED = re.compile(r"([^.]+)-\d{5}-of-(\d{5})\.safetensors")
 
@@ -32,6 +32,9 @@ class Model:
     configs: dict[str, dict[str, Any]]  # of the components that have weights
     note: dict[str, Any]  # how it was trained, if it is an export
     loras: tuple[LoraChoice, ...] = ()  # that it is sampled with
+    export: str | None = None  # where the note is from, if that is not the repository
+    merged_loras: tuple[int, ...] = ()  # the checksums of the LoRAs that are in its weights
+    why_merged: str | None = None  # if it is a LoRA's export that cannot be sampled as base model and LoRA
 
     @property
     def name(self) -> str:
@@ -76,6 +79,15 @@ class Model:
         """Refuse a model that lacks a file, going by the list of files alone."""
         for component in self.files:
             self._names(component)
+        check_local_weights(self, self.transformers)
+
+    def check_precision(self, precision: str) -> None:
+        """Refuse to sample a merged LoRA in a precision that would round much of it away."""
+        if self.why_merged and precision != "fp32":
+            raise RequestError(
+                f"Only the merged weights of {self.name} can be sampled, and in {precision} they would lose much of "
+                f"its LoRA. Give --transformer-precision fp32, or mend the cause: {self.why_merged}"
+            )
 
     def identity(self, *components: str) -> str:
         """Key the components' weights and configs, whatever their location or the version that saved them."""
@@ -84,13 +96,19 @@ class Model:
             names = [name for name in self._names(component) if not name.endswith(("/config.json", ".index.json"))]
             config = self.configs.get(component, {})
             settings = {key: value for key, value in config.items() if key[0] != "_" and not key.endswith("_version")}
-            parts.append([settings, self.repository.digests(names)])
+            # An export takes local paths out of a tokenizer's config, which is the same tokenizer for that.
+            originals = self.note.get("original_digests", {})
+            parts.append([settings, [originals.get(digest, digest) for digest in self.repository.digests(names)]])
+        check_local_weights(self, components)
         return key_of(parts)
 
     def weights_key(self) -> str:
-        """Key what it samples with, LoRAs included, without reading the model's weights."""
+        """Key what it samples with, LoRAs included. The files of a local folder are hashed once."""
+        encoders = [each for components in self.family.encoder_components.values() for each in components]
+        check_local_weights(self, [*self.transformers, *encoders])
+        names = [INDEX, *(name for component in self.files.values() for name in component)]
         loras = [[each.digest(), each.config, each.strength, each.expert] for each in self.loras if each.strength]
-        return key_of(self.repository.stamp(), self.note.get("student"), loras)
+        return key_of(self.repository.content_key(names), self.note.get("student"), loras)
 
     def _names(self, component: str) -> list[str]:
         names = self.files.get(component, [])

@@ -34,6 +34,9 @@ class Repository(Protocol):
     def stamp(self) -> str:
         """Return a key that changes whenever a file does, without reading much of any."""
 
+    def content_key(self, names: Sequence[str]) -> str:
+        """Return a key that changes whenever one of these files does. Nothing is downloaded for it."""
+
     def fetch(self, names: Sequence[str]) -> Path:
         """Return a folder on this machine that has at least these files. Each machine downloads a file once."""
 
@@ -69,6 +72,11 @@ class FileRepository:
         files = [self.archive] if self.archive else self._folder().files.values()
         return key_of([(file.url, file.size, file.stamp_despite_links) for file in files])
 
+    def content_key(self, names: Sequence[str]) -> str:
+        if self.bundled or self.archive or not is_local(self.pinned):
+            return self.stamp()
+        return key_of(dict(zip(names, self.digests(names), strict=True)))
+
     def fetch(self, names: Sequence[str]) -> Path:
         folder = self._folder()
         if is_local(folder.location):
@@ -95,3 +103,40 @@ class FileRepository:
             root = archives.unpacked_folder(self.archive, self.cache)
             return Folder(str(next((index.parent for index in root.glob("*/model_index.json")), root)))
         return Folder(str(Path(__file__).parents[1] / self.bundled) if self.bundled else self.pinned)
+
+
+@dataclass(frozen=True)
+class CombinedRepository:
+    """A model of which some components come from another one."""
+
+    own: Repository
+    other: Repository
+    borrowed: tuple[str, ...]  # the components that are the other's
+
+    @property
+    def pinned(self) -> str:
+        return self.own.pinned
+
+    def names(self) -> list[str]:
+        own = [name for name in self.own.names() if not self._is_borrowed(name)]
+        return sorted([*own, *filter(self._is_borrowed, self.other.names())])
+
+    def stamp(self) -> str:
+        return key_of(self.own.stamp(), self.other.stamp())
+
+    def content_key(self, names: Sequence[str]) -> str:
+        own = [name for name in names if not self._is_borrowed(name)]
+        return key_of(self.own.content_key(own), self.other.content_key(list(filter(self._is_borrowed, names))))
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        """Components must be fetched one at a time, since they lie in two folders."""
+        return self._source(names).fetch(names)
+
+    def digests(self, names: Sequence[str]) -> list[str]:
+        return self._source(names).digests(names)
+
+    def _source(self, names: Sequence[str]) -> Repository:
+        return self.other if any(map(self._is_borrowed, names)) else self.own
+
+    def _is_borrowed(self, name: str) -> bool:
+        return name.partition("/")[0] in self.borrowed

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.origins import Origins
 from fastvideo_core.families import open_model
 from fastvideo_core.models.geometry import Geometry, Shape
 from fastvideo_core.models.lora_choice import open_loras
@@ -96,12 +97,12 @@ def _paths(settings: TrainSettings) -> dict[str, str | None]:
 
 def _undistilled(model: Model, settings: TrainSettings) -> Model:
     while Student.of(model) and not all(_paths(settings).values()):
-        try:
-            model = open_model(model.note["base_model"], settings.cache)
-        except RequestError as error:
+        if "base_model" not in model.note:
             raise RequestError(
-                f"The student's base model is gone. Give --teacher-path and --critic-path. {error}"
-            ) from None
+                f"{model.name} is a few-step student, and does not say which model it was distilled from. Give "
+                "--teacher-path and --critic-path."
+            )
+        model = Origins.of(model, settings.cache).base("give --teacher-path and --critic-path")
     return model
 
 

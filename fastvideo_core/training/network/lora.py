@@ -19,6 +19,8 @@ from fastvideo_core.training.settings import TrainSettings
 FIRST = "default"  # a denoiser's first adapter. Any other has the name of its network
 DOWN, UP = f".lora_A.{FIRST}.weight", f".lora_B.{FIRST}.weight"
 
+_FROM_THE_NOTE = ("student", "base_weights", "weights_checksum", "trained_on")
+
 
 def alpha_of(settings: TrainSettings) -> float:
     return settings.lora_alpha or settings.lora_rank
@@ -97,9 +99,8 @@ class Lora:
         about = {"base_model": note["base_model"], "trigger_word": note.get("trigger_word"), "step": note["steps"]}
         about |= {"expert": note.get("expert")}
         metadata = {name: str(value) for name, value in about.items() if value is not None}
-        about |= {"rank": self._rank, "alpha": self._alpha} | (
-            {"student": note["student"]} if note.get("student") else {}
-        )
+        about |= {"rank": self._rank, "alpha": self._alpha}
+        about |= {name: note[name] for name in _FROM_THE_NOTE if note.get(name)}
         metadata |= {"format": "pt", "fvflow": json.dumps(about)}
         save_file(diffusers, folder / DIFFUSERS_FILE, metadata)
         save_file(comfyui, folder / COMFYUI_FILE, metadata)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.added_loras import distinct_loras
+from fastvideo_core.evaluation.origins import lora_identity
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models.lora_choice import LoraChoice, open_loras
 from fastvideo_core.models.lora_weights import Pair, read_lora
@@ -28,7 +30,7 @@ class LoraStart:
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "LoraStart":
         if not settings.init_lora:
             return cls(settings)
-        given = open_loras(settings.init_lora, settings.cache)
+        given = distinct_loras(model, open_loras(settings.init_lora, settings.cache), settings.cache)
         if not (choices := tuple(each for each in given if component in each.components(model.transformers))):
             raise RequestError(f"{given[0].name} is for the other expert. To use it anyway, add :{settings.expert}.")
         pairs, adapted = dict[str, Pair](), set(lora_layers(settings, model))
@@ -49,7 +51,7 @@ class LoraStart:
 
     @property
     def identity(self) -> list[list[object]]:
-        return [[each.digest()[:16], each.strength] for each in self.choices]
+        return list(map(lora_identity, self.choices))
 
     def value(self, name: str, shape: torch.Size) -> Tensor:
         """Return a weight, the same on every rank and for any sharding."""

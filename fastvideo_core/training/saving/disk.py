@@ -35,7 +35,7 @@ class Disk:
 
 
 def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> Disk:
-    """Count a run from step 0. `copied` is what an export's frozen parts take, where they are not linked."""
+    """Count a run from step 0. `copied` is what an export's frozen parts take, unless they take no room."""
     size = model.family.transformer_size(model, component)
     blocks = size.layers + 1  # what is outside them has about as many small tensors as one
     transformer = 4 * (size.total + blocks * size.block_vectors)
@@ -54,19 +54,28 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
 
 
 def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: int = 1) -> dict[str, Any]:
-    """Return a forecast's fields about the disk. The frozen parts count as fp32, and the VAE not at all."""
-    others = (model.family.transformer_size(model, each).total for each in model.transformers if each != component)
-    copied, free = 4 * (model.family.text_encoder_weights(model) + sum(others)), None
+    """Return a forecast's fields about the disk."""
+    copied, free = _frozen_bytes(model, component), None
     if is_local(settings.output_dir):
         output = Path(settings.output_dir)
         existing = next(path for path in (output, *output.parents) if path.exists())
         free = shutil.disk_usage(existing).free
-        can_link = settings.export_symlinks or existing.stat().st_dev == model.fetch([]).stat().st_dev
-        copied *= settings.export_copies or not can_link
+        if settings.export_symlinks and not settings.export_copies:
+            copied = 0
     disk = estimate_disk(settings, model, component, copied)
     counts = {name: runs * getattr(disk, name) for name in ("checkpoints", "exports", "snapshots")}
     disk = replace(disk, **counts)
     return {"disk_bytes": disk.total, "disk": disk, "disk_free_bytes": free}
+
+
+def _frozen_bytes(model: Model, component: str) -> int:
+    """Measure the parts that an export copies. Until they are downloaded, they count as fp32 and without the VAE."""
+    root = model.fetch([])
+    files = [root / name for each, names in model.files.items() if each != component for name in names]
+    if model.has_weights and all(file.exists() for file in files):
+        return sum(file.stat().st_size for file in files)
+    others = (model.family.transformer_size(model, each).total for each in model.transformers if each != component)
+    return 4 * (model.family.text_encoder_weights(model) + sum(others))
 
 
 def check_disk(settings: TrainSettings, need: Disk, step: int, *, discards: bool) -> None:

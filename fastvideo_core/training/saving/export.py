@@ -1,12 +1,11 @@
 """Writing the trained model as a diffusers folder."""
 
+import hashlib
 import json
-import os
-import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -15,6 +14,8 @@ from typing import Any
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 
+from fastvideo_core.evaluation.places import shared_name
+from fastvideo_core.files.copies import copy_file, reflink
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
 from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.models.sizes import FILE_BYTES
@@ -22,12 +23,15 @@ from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WeightFiles
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.parallel import World, whole
 from fastvideo_core.training.run_folder import RunFolder
-from fastvideo_core.training.saving.publishing import published
+from fastvideo_core.training.saving.provenance import Provenance, without_local_paths
+from fastvideo_core.training.saving.publishing import check_unchanged, published
 from fastvideo_core.training.saving.storage_faults import full_disk_errors
 from fastvideo_core.training.saving.student_files import write_scheduler
 from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import Stop
+
+_WEIGHTS = ("weights_checksum", "steps", "weights", "student")  # the fields of a note that tell its weights
 
 
 def _form_of(settings: TrainSettings) -> dict[str, bool]:
@@ -60,6 +64,7 @@ class Exporter:
         self._folder, self._stop = RunFolder(settings.output_dir), stop
         self._is_local = self._folder.storage.local
         model.check_complete()  # now, since training itself may never read the parts that an export copies
+        self._provenance = world.once(lambda: Provenance.of(settings, model, component))
 
     def export(
         self, name: str, weights: Mapping[str, nn.Parameter], note: dict[str, Any], *, is_snapshot: bool = False
@@ -68,10 +73,17 @@ class Exporter:
 
         A snapshot is the LoRA alone, for which a merged export of the same weights serves as well.
         """
-        note = json.loads(json.dumps(note | _form_of(self._settings) | ({"adapter_only": True} if is_snapshot else {})))
-        stored = self._world.once(lambda: whole_note(self._folder, name)) or {}
-        if stored == note or (is_snapshot and stored.get("weights_checksum") == note["weights_checksum"]):
+        located = note
+        note = self._world.once(lambda: self._provenance.recorded(located, self._model, self._settings))
+        note |= _form_of(self._settings)
+        if is_snapshot:
+            note["adapter_only"] = True
+        note = json.loads(json.dumps(note))
+        if self._world.once(lambda: self._is_written(name, note, is_snapshot=is_snapshot)):
             return
+        self._world.once(lambda: check_unchanged(self._folder, name))
+        if not note["adapter_only"] and self._settings.lora_training:
+            self._world.once(lambda: self._provenance.check_base(self._model))
         trained, adapter = self._gathered(weights), None
         with full_disk_errors(self._folder.location(name)), ExitStack() as publishing:
             if self._world.rank == 0:
@@ -92,7 +104,8 @@ class Exporter:
                     if adapter:
                         merged = ((key, adapter.merged(key, weight)) for key, weight in self._from_the_base())
                         _save_weights(merged, self._stock, target / self._component)
-                    self._add_frozen_parts(target)
+                    if originals := self._add_frozen_parts(target):
+                        note["original_digests"] = originals
                     if note["student"] and not note["student"]["block_frames"]:
                         write_scheduler(target, note["sampling"]["sigmas"])
                 (target / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
@@ -104,12 +117,24 @@ class Exporter:
         """Return what each export takes on a disk for the frozen parts, which are downloaded now."""
         if self._settings.export_adapter_only:
             return 0
-        files = enumerate(self._frozen_files().items())
-        with tempfile.TemporaryDirectory(
-            "", ".fvflow-", self._settings.output_dir if self._is_local else None
-        ) as trial:
-            unlinked = (source for at, (name, source) in files if not self._link(name, source, Path(trial, str(at))))
-            return sum(source.stat().st_size for source in unlinked)
+        output = self._settings.output_dir if self._is_local else None
+        with tempfile.TemporaryDirectory(prefix=".fvflow-", dir=output) as trial:
+            return sum(
+                source.stat().st_size
+                for name, source in self._frozen_files().items()
+                if not self._is_linked(name) and not reflink(source, Path(trial, "copy"))
+            )
+
+    def _is_written(self, name: str, note: dict[str, Any], *, is_snapshot: bool) -> bool:
+        """An export that has these weights stays as it is: later runs know its LoRA's file by its bytes."""
+        stored = whole_note(self._folder, name)
+        if not stored or stored.get("weights_checksum") != note["weights_checksum"]:
+            return False
+        if is_snapshot:
+            return True
+        has_same_parts = note["adapter_only"] or shared_name(stored["base_model"]) == note["base_model"]
+        has_same_weights = all(stored.get(field) == note.get(field) for field in _WEIGHTS)
+        return has_same_weights and has_same_parts and has_form(stored, self._settings)
 
     def _gathered(self, weights: Mapping[str, nn.Parameter]) -> Iterator[tuple[str, Tensor]]:
         for key, weight in weights.items():
@@ -137,33 +162,31 @@ class Exporter:
         names = (INDEX, f"{self._component}/config.json", *(name for each in frozen for name in model.files[each]))
         return {name: (base / name).resolve() for name in names}
 
-    def _add_frozen_parts(self, target: Path) -> None:
-        """Add the base model's files byte for byte: FastVideo rejects the scheduler config that diffusers writes."""
+    def _add_frozen_parts(self, target: Path) -> dict[str, str]:
+        """Add the base model's files byte for byte: FastVideo rejects the scheduler config that diffusers writes.
+
+        Only a config with a local path in it is changed. Return the digest that each of those had, by its new one.
+        """
+        originals = dict(self._model.note.get("original_digests", {}))
         for name, source in self._frozen_files().items():
             self._stop.check_alone()
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            if not self._link(name, source, target / name):
-                shutil.copyfile(source, target / name)
+            if self._is_linked(name):
+                (target / name).symlink_to(source)
+            elif name.endswith(".json"):
+                content = source.read_bytes()
+                cleaned = without_local_paths(name, content)
+                (target / name).write_bytes(cleaned)
+                if cleaned != content:
+                    originals[hashlib.sha256(cleaned).hexdigest()] = hashlib.sha256(content).hexdigest()
+            else:
+                copy_file(source, target / name)
+        return originals
 
-    def _link(self, name: str, source: Path, target: Path) -> bool:
-        """Try to link a file. Configs are copied, since people edit them. An upload reads through any link."""
-        if not name.endswith(".safetensors") or (self._settings.export_copies and self._is_local):
-            return False
-        if self._is_local and _is_private(source, target):
-            return False
-        for link in (os.link, os.symlink) if self._settings.export_symlinks or not self._is_local else (os.link,):
-            with suppress(OSError):
-                link(source, target)
-                return True
-        return False
-
-
-def _is_private(source: Path, target: Path) -> bool:
-    """Whether fewer people may read the source than a new file, as with the weights in the first release's exports."""
-    target.touch()
-    readers = target.stat().st_mode & 0o444
-    target.unlink()
-    return bool(readers & ~source.stat().st_mode)
+    def _is_linked(self, name: str) -> bool:
+        """Configs are always copied, since people edit them. An upload reads through a link, and stores a copy."""
+        is_asked = self._settings.export_symlinks and not self._settings.export_copies
+        return name.endswith(".safetensors") and (is_asked or not self._is_local)
 
 
 def _save_weights(weights: Iterable[tuple[str, Tensor]], like: Mapping[str, Tensor], folder: Path) -> None:

@@ -1,15 +1,18 @@
 """Putting an export in its place. An earlier one goes only when the new one is whole in the same storage."""
 
+import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from fastvideo_core.models.model import EXPORT_NOTE, INDEX
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.exports import EXPORT, EXPORT_NOTE, INDEX, changed_files, file_key, read_record
+from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder
 from fastvideo_core.training.saving.storage_faults import patiently
 
@@ -19,25 +22,48 @@ _MOVES = ".export.moves.json"  # in an object store: the export in _PARTIAL is w
 
 @contextmanager
 def published(folder: RunFolder, name: str, check: Callable[[], None]) -> Iterator[Path]:
-    """Yield a local folder to fill, and make it the export `name`. `check` precedes each upload, and may raise."""
+    """Yield a local folder to fill, and make it the export `name`. `check` precedes each upload, and may raise.
+
+    Files that the user has added to an earlier export of that name stay.
+    """
     recover(folder)
+    check_unchanged(folder, name)
     if not folder.storage.local:
-        with tempfile.TemporaryDirectory(prefix="fvflow-") as scratch:
-            yield Path(scratch)
-            _upload(Path(scratch), folder, name, check)
+        with ScratchFolder() as scratch:
+            (staged := scratch / name).mkdir()
+            yield staged
+            _list_files(staged)
+            _check_names_are_free(folder, name, staged)
+            _upload(staged, folder, name, check)
         return
     final, new, previous = (Path(folder.storage.root, each) for each in (name, _PARTIAL, f".{name}.old"))
     new.mkdir()
     try:
         yield new
+        _list_files(new)
         for path in filter(Path.is_file, new.rglob("*")):
             with path.open("rb") as stream:
                 os.fsync(stream.fileno())
+        _check_names_are_free(folder, name, new)
+        _carry_over(final, new, set(folder.own_export_files(name)))
         with suppress(FileNotFoundError):
             final.rename(previous)
         new.rename(final)
     finally:
         recover(folder)
+
+
+def check_replaceable(folder: RunFolder, after: int) -> None:
+    """Refuse to train on from a step if an export that would be replaced has a file that the user has changed."""
+    for name in folder.exports():
+        if name == EXPORT or int(name.rpartition("-")[2]) > after:
+            check_unchanged(folder, name)
+
+
+def check_unchanged(folder: RunFolder, name: str) -> None:
+    export = folder.location(name)
+    if changed := changed_files(export, read_record(export, EXPORT_NOTE)):
+        raise _in_the_way(export, changed[0])
 
 
 def recover(folder: RunFolder) -> None:
@@ -50,28 +76,71 @@ def recover(folder: RunFolder) -> None:
                 else:
                     previous.rename(final)
     elif moves := folder.read_json(_MOVES):
-        _move_in(folder, moves["name"], moves["files"])
+        _move_in(folder, moves["name"], moves["files"], moves.get("obsolete", []))
     folder.remove(_PARTIAL)
 
 
+def _in_the_way(export: str, file: str) -> RequestError:
+    return RequestError(
+        f"{export}/{file} is not the file that fvflow wrote there, and a new export would replace it. Rename {export} "
+        "to keep it as it is, or remove that file. Then repeat the command."
+    )
+
+
+def _files_in(export: Path) -> list[str]:
+    return sorted(str(path.relative_to(export)) for path in export.rglob("*") if path.is_file())
+
+
+def _list_files(export: Path) -> None:
+    """Add the export's files to its note, by which they are later told from the user's own."""
+    storage = Storage(str(export))
+    note = json.loads((export / EXPORT_NOTE).read_bytes())
+    note["files"] = {name: file_key(storage, name) for name in _files_in(export) if name != EXPORT_NOTE}
+    (export / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
+
+
+def _check_names_are_free(folder: RunFolder, name: str, new: Path) -> None:
+    """Refuse a file that the user has added to an export if the `new` one needs its name."""
+    added = folder.storage.sizes(name).keys() - set(folder.own_export_files(name))
+    if taken := added.intersection(_files_in(new)):
+        raise _in_the_way(folder.location(name), min(taken))
+
+
+def _carry_over(old: Path, new: Path, own: set[str]) -> None:
+    """Give the new export the user's files and folders. The old one keeps them too, until it is removed."""
+    for root, folders, files in os.walk(old):
+        place = Path(root).relative_to(old)
+        if not folders and not files:
+            (new / place).mkdir(parents=True, exist_ok=True)
+        linked_folders = [each for each in folders if Path(root, each).is_symlink()]
+        for name in (*files, *linked_folders):
+            if str(place / name) not in own and not (new / place / name).exists():
+                (new / place).mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(Path(root, name), new / place / name, follow_symlinks=False)
+                except OSError:
+                    shutil.copy2(Path(root, name), new / place / name, follow_symlinks=False)
+
+
 def _upload(source: Path, folder: RunFolder, name: str, check: Callable[[], None]) -> None:
-    found = (str(path.relative_to(source)) for path in source.rglob("*") if path.is_file())
-    files = sorted(found, key=lambda file: (file == INDEX, file == EXPORT_NOTE))  # these two mark a folder as whole
+    # These two mark a folder as whole, so they come last.
+    files = sorted(_files_in(source), key=lambda file: (file == INDEX, file == EXPORT_NOTE))
     replaces = bool(folder.storage.sizes(name))
     for file in files:
         check()
         patiently(partial(folder.storage.upload, source / file, f"{_PARTIAL if replaces else name}/{file}"))
     if replaces:
-        folder.write_json(_MOVES, {"name": name, "files": files})
-        _move_in(folder, name, files)
+        obsolete = sorted(set(folder.own_export_files(name)).difference(files))
+        folder.write_json(_MOVES, {"name": name, "files": files, "obsolete": obsolete})
+        _move_in(folder, name, files, obsolete)
 
 
-def _move_in(folder: RunFolder, name: str, files: list[str]) -> None:
+def _move_in(folder: RunFolder, name: str, files: list[str], obsolete: list[str]) -> None:
     storage = folder.storage
     waiting = storage.sizes(_PARTIAL)
     for marker in {INDEX, EXPORT_NOTE}.intersection(waiting):
         storage.delete(f"{name}/{marker}")
-    for file in storage.sizes(name).keys() - set(files):
+    for file in obsolete:
         storage.delete(f"{name}/{file}")
     for file in files:
         if file in waiting:

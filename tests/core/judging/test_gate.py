@@ -83,9 +83,8 @@ def test_what_cannot_be_judged_is_refused(run, tmp_path):
     with pytest.raises(RequestError, match="holds other files"):
         judge_student({"model_path": run, "output_dir": run})
     export = shutil.copytree(run / "export", tmp_path / "export")
-    (export / "fvflow.json").write_text(
-        json.dumps(json.loads((export / "fvflow.json").read_text()) | {"data_path": "/gone"})
-    )
+    note = json.loads((export / "fvflow.json").read_text())
+    (export / "fvflow.json").write_text(json.dumps(note | {"data_key": "of a dataset that is not here"}))
     with pytest.raises(RequestError, match="Give --prompt or --prompt-file"):
         judge_student({"model_path": export, "output_dir": tmp_path / "out"})
 

@@ -25,16 +25,14 @@ TASKS = pytest.mark.parametrize(
 
 
 @TASKS
-def test_the_export_loads_in_diffusers_and_links_to_the_frozen_weights(data, tmp_path, task, model, pipeline):
+def test_the_export_loads_in_diffusers_and_has_the_frozen_files_byte_for_byte(data, tmp_path, task, model, pipeline):
     model = shutil.copytree(model, tmp_path / "model")
     trained(data / task, tmp_path / "run", model_path=model, mixed_precision="bf16")
     weight = pipeline.from_pretrained(tmp_path / "run/export").transformer.proj_out.weight
     assert 0 < (weight - weights(model)["proj_out.weight"]).abs().max() < 4e-3
     scheduler, encoder = "scheduler/scheduler_config.json", "text_encoder/model.safetensors"
     assert (tmp_path / "run/export" / scheduler).read_bytes() == (model / scheduler).read_bytes()
-    assert (tmp_path / "run/export" / encoder).samefile(model / encoder)
-    trained(data / task, tmp_path / "run", model_path=model, mixed_precision="bf16", export_copies=True)
-    assert not (tmp_path / "run/export" / encoder).samefile(model / encoder)
+    assert (tmp_path / "run/export" / encoder).read_bytes() == (model / encoder).read_bytes()
 
 
 def test_a_large_export_is_split_into_files_that_diffusers_and_the_trainer_load(data, plain, tmp_path, monkeypatch):

@@ -47,9 +47,7 @@ def test_a_dry_run_counts_what_the_run_then_stores(data, tmp_path, options):
     expected = forecast(settings_for(data / "t2v", tmp_path / "run", **options))
     trained(data / "t2v", tmp_path / "run", **options)
     checkpoint = size_of(tmp_path / "run/checkpoints")
-    export = sum(
-        path.stat().st_size for path in tmp_path.glob("run/export/**/*.safetensors") if path.stat().st_nlink == 1
-    )
+    export = sum(path.stat().st_size for path in tmp_path.glob("run/export/**/*.safetensors"))
     assert checkpoint <= expected["disk"]["checkpoint"] < 1.15 * checkpoint
     exports = len(list(tmp_path.glob("run/export*")))  # a LoRA's snapshots among them
     assert expected["disk_bytes"] == pytest.approx(2 * checkpoint + exports * export, rel=0.15)

@@ -1,0 +1,87 @@
+"""Adding the LoRAs that a user names to a model, so that none takes effect twice."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.origins import has_weights
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.file import stat
+from fastvideo_core.files.locations import is_http, join, name_of, parent, scheme
+from fastvideo_core.models.exports import EXPORT_NOTE, is_export_folder, read_record
+from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, EXPERTS, LoraChoice, open_loras
+from fastvideo_core.models.model import Model
+
+log = logging.getLogger(__name__)
+
+
+def with_loras(model: Model, given: Sequence[LoraChoice], cache: Cache) -> Model:
+    """Return the model with these LoRAs. One that it has already takes the strength that is given."""
+    given = distinct_loras(model, given, cache)
+    kept = [own for own in model.loras if not any(_are_same(own, lora, model, cache) for lora in given)]
+    for own in kept:
+        for lora in given:
+            if _are_of_one_run(own, lora) and _overlap(own, lora, model):
+                raise RequestError(
+                    f"{lora.name} is another step of the LoRA that --model-path brings, and the two would add up. "
+                    f"Give --model-path {parent(lora.name)} for that step alone, or for both, the base model "
+                    "and each as --lora."
+                )
+    return replace(model, loras=(*kept, *given))
+
+
+def distinct_loras(model: Model, given: Sequence[LoraChoice], cache: Cache) -> list[LoraChoice]:
+    """Return each of the LoRAs once. Refuse one that has two strengths, or that is merged into the model's weights."""
+    distinct: list[LoraChoice] = []
+    for lora in given:
+        if model.merged_loras and _keys(lora, cache).intersection(model.merged_loras):
+            raise RequestError(
+                f"The LoRA {lora.name} is merged into the weights of {model.name} already, and would take effect "
+                "twice. Leave it out, or give its base model as --model-path."
+            )
+        twin = next((each for each in distinct if _are_same(each, lora, model, cache)), None)
+        if twin is None:
+            _check_base(lora, model, cache)
+            distinct.append(lora)
+        elif (twin.strength, twin.expert) != (lora.strength, lora.expert):
+            raise RequestError(f"{twin.name} and {lora.name} are the same LoRA. Give it once, with one strength.")
+    return distinct
+
+
+def _check_base(lora: LoraChoice, model: Model, cache: Cache) -> None:
+    """The user has named both, and LoRAs are often meant for a fine-tune of their base, so this is only told."""
+    if (weights := lora.note.get("base_weights")) and model.has_weights and not has_weights(model, weights, cache):
+        log.warning("%s was trained on other weights than those of %s.", lora.name, model.name)
+
+
+def _overlap(one: LoraChoice, other: LoraChoice, model: Model) -> bool:
+    return not set(one.components(model.transformers)).isdisjoint(other.components(model.transformers))
+
+
+def _are_same(one: LoraChoice, other: LoraChoice, model: Model, cache: Cache) -> bool:
+    return _overlap(one, other, model) and not _keys(one, cache).isdisjoint(_keys(other, cache))
+
+
+def _are_of_one_run(one: LoraChoice, other: LoraChoice) -> bool:
+    exports = parent(one.name), parent(other.name)
+    return all(map(is_export_folder, exports)) and parent(exports[0]) == parent(exports[1])
+
+
+def _keys(lora: LoraChoice, cache: Cache) -> set[str | int]:
+    """Return what a LoRA is known by, in either of its two formats: its files' digests, and its weights' checksum."""
+    if "weights_checksum" in lora.note:
+        return {lora.digest(), lora.note["weights_checksum"]}
+    keys: set[str | int] = {lora.digest()}
+    is_in_folder = lora.name.startswith("/") or (scheme(lora.name) and not is_http(lora.name))
+    if not (is_in_folder and lora.name.endswith((DIFFUSERS_FILE, COMFYUI_FILE))):
+        return keys
+    # The headers of earlier releases lack the checksum, which the export's note has.
+    folder = parent(lora.name)
+    if checksum := read_record(folder, EXPORT_NOTE).get("weights_checksum"):
+        is_pair = isinstance(checksum, list)
+        keys.add(checksum[int(name_of(lora.name).startswith(EXPERTS[1]))] if is_pair else checksum)
+        twin = join(folder, name_of(lora.name).replace(DIFFUSERS_FILE, COMFYUI_FILE))
+        if stat(twin):
+            keys.add(open_loras([twin], cache)[0].digest())
+    return keys

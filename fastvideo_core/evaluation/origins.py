@@ -1,0 +1,193 @@
+"""What an export was trained from: its base model, teacher, first LoRAs and dataset, each checked by content."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.places import (
+    identify,
+    is_public,
+    moved_with,
+    recorded_places,
+    remembered_places,
+    rows_key,
+    runs_of,
+)
+from fastvideo_core.families import open_model
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import key_of
+from fastvideo_core.models.exports import RUN_SETTINGS, checkpoint_notes, read_record
+from fastvideo_core.models.lora_choice import LoraChoice, open_loras
+from fastvideo_core.models.model import Model
+
+Weights = Mapping[str, str]  # the key of each transformer, by component
+
+_ONE_OF_SEVERAL = "changed"  # stands for a key where the records tell only that some network is not what it was
+
+
+class MissingOriginError(RequestError):
+    """A model that an export was trained from is nowhere to be found."""
+
+
+class Origins:
+    """Finds what an export was trained from. The notes of earlier releases have locations in place of content keys."""
+
+    def __init__(self, export: str, note: Mapping[str, Any], cache: Cache) -> None:
+        self._export, self._note, self._cache = export, note, cache
+
+    @classmethod
+    def of(cls, model: Model, cache: Cache) -> "Origins":
+        return cls(model.export or model.name, model.note, cache)
+
+    @cached_property
+    def base_weights(self) -> Weights:
+        """It is empty for an earlier release's export that has been parted from its run."""
+        weights: Weights = self._note.get("base_weights") or self._weights_by_the_run("base")
+        return weights
+
+    def base(self, remedy: str, given: str | None = None) -> Model:
+        """Open the base model. `given` is where the user says that it is, and `remedy` how to say so."""
+        return self._model("base model", self._note["base_model"], self.base_weights, remedy, given)
+
+    def teacher(self, remedy: str, given: str | None = None) -> Model:
+        """The same for a student's teacher. One that has learned from rollouts has its base model as that."""
+        if not (teacher := self._note.get("teacher")):
+            # The rollouts may be another model's, which only the user can name.
+            return open_model(given, self._cache) if given else self.base(remedy)
+        weights = teacher.get("weights") or self._weights_by_the_run("teacher")
+        return self._model("teacher", teacher["model_path"], weights, remedy, given)
+
+    def init_loras(self) -> list[LoraChoice]:
+        """Open the LoRAs that a student started from."""
+        if "init_lora_weights" in self._note:
+            return [self._lora(digest, strength) for digest, strength in self._note["init_lora_weights"]]
+        names, recorded = self._note.get("init_lora", []), self._identity.get("init_lora")
+        for places in (names, [self._moved(name) for name in names]):
+            with suppress(RequestError):
+                loras = open_loras(places, self._cache)
+                if recorded in (None, [lora_identity(each) for each in loras]):
+                    return loras
+        raise RequestError(f"The LoRA that {self._export} started from is gone, or has changed.")
+
+    def note_with_dataset(self) -> dict[str, Any]:
+        """Return the note with the dataset's location, and with its version only if that has the rows trained on."""
+        note = dict(self._note)
+        if key := note.get("data_key"):
+            own = recorded_places(self._export, key)
+            places = [*own, *remembered_places(key, self._cache)]
+        elif path := note.get("data_path"):
+            places = own = [path, self._moved(path)]
+        else:
+            return note
+        present = list(filter(_has_files, dict.fromkeys(places)))
+        version = note.get("data_version")
+        for place in present:
+            if not (key and version) or rows_key(place, version) == key:
+                return note | {"data_path": place}
+        note.pop("data_version", None)
+        if own:
+            note["data_path"] = next((place for place in own if place in present), own[0])
+        return note
+
+    def _model(self, role: str, name: str, weights: Weights, remedy: str, given: str | None) -> Model:
+        own = [given] if given else self._places(name, weights)
+        others = [] if given else [place for key in weights.values() for place in remembered_places(key, self._cache)]
+        changed, failure = None, ""
+        for place in dict.fromkeys([*own, *others]):
+            try:
+                model = open_model(place, self._cache)
+                if has_weights(model, weights, self._cache):
+                    return model
+            except RequestError as error:
+                if given:
+                    raise
+                failure = failure or f" {error}"
+                continue
+            if place in own:
+                changed = changed or place
+        if changed:
+            raise RequestError(
+                f"{changed} is not the {role} that {self._export} was trained with: its weights differ. Put those "
+                f"weights back there, or train again. If they are in another place, {remedy}."
+            )
+        raise MissingOriginError(
+            f"The {role} of {self._export}, which was called '{name}', cannot be found. To say where it is, "
+            f"{remedy}.{failure}"
+        )
+
+    def _places(self, name: str, weights: Weights) -> list[str]:
+        if "base_weights" not in self._note:
+            return [name, self._moved(name)]
+        recorded = [place for key in weights.values() for place in recorded_places(self._export, key)]
+        return [name, *recorded] if is_public(name) and not recorded else recorded
+
+    def _lora(self, digest: str, strength: float) -> LoraChoice:
+        for place in [*recorded_places(self._export, digest), *remembered_places(digest, self._cache)]:
+            with suppress(RequestError):
+                lora = open_loras([f"{place}:{strength:f}"], self._cache)[0]
+                if lora_identity(lora)[0] == digest:
+                    return lora
+        raise RequestError(f"The LoRA that {self._export} started from is gone, or has changed.")
+
+    @cached_property
+    def _run(self) -> tuple[str, dict[str, Any]]:
+        """The export's run and its settings, if it still lies in that."""
+        for run in runs_of(self._export):
+            if settings := read_record(run, RUN_SETTINGS):
+                return run, settings
+        return "", {}
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        """What the run has recorded of its start. The first release did so only in its checkpoints."""
+        if not (run := self._run[0]):
+            return {}
+        record = read_record(run, "beginning.json") or next(iter(checkpoint_notes(run)), {})
+        return dict(record.get("identity", {}))
+
+    def _moved(self, place: str) -> str:
+        run, settings = self._run
+        return moved_with(place, settings.get("output_dir", ""), run)
+
+    def _weights_by_the_run(self, role: str) -> Weights:
+        """A run records one key: its base model's, or one key of all three if its critic or teacher is another."""
+        if not (recorded := self._identity.get("base_weights")):
+            return {}
+        component = "transformer_2" if self._identity.get("expert") == "low" else "transformer"
+        base = self._note["base_model"]
+        teacher = self._note.get("teacher", {}).get("model_path") or base
+        critic = self._run[1].get("critic_path") or base
+        if not self._note.get("teacher") or base == teacher == critic:
+            return {component: recorded}
+        weights = {}
+        for names in ((base, critic, teacher), map(self._moved, (base, critic, teacher))):
+            with suppress(RequestError):
+                keys = [open_model(name, self._cache).identity(component) for name in names]
+                if recorded == (keys[0] if len(set(keys)) == 1 else key_of(keys[0], keys[1:])):
+                    return {component: keys[0 if role == "base" else 2]}
+                weights = {component: _ONE_OF_SEVERAL}
+        return weights
+
+
+def has_weights(model: Model, weights: Weights, cache: Cache) -> bool:
+    """Whether a model has the transformers of these keys."""
+    return weights.keys() <= set(model.transformers) and identify(model, weights, cache) == weights
+
+
+def lora_identity(lora: LoraChoice) -> list[Any]:
+    """Return what a run records of a LoRA that it starts from."""
+    return [lora.digest()[:16], lora.strength]
+
+
+def weights_of_base(loras: Iterable[LoraChoice]) -> dict[str, str]:
+    """Return the keys of the transformers that LoRAs were trained on, as far as their files say."""
+    return {component: key for lora in loras for component, key in lora.note.get("base_weights", {}).items()}
+
+
+def _has_files(location: str) -> bool:
+    with suppress(RequestError, PermissionError):
+        return bool(Storage(location).children()) or Storage(location).size("") is not None
+    return False

@@ -1,0 +1,312 @@
+"""An export names what it was trained from by content, and whoever reads it finds and checks that."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fastvideo_core import generate_from_prompts, generate_videos
+from fastvideo_core.comparison.plan import plan_comparison
+from fastvideo_core.comparison.settings import ComparisonSettings
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.trained import open_trained
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.generation.plan import plan_generation
+from fastvideo_core.generation.settings import GenerationSettings
+from fastvideo_core.judging.plan import plan_judging
+from fastvideo_core.judging.settings import JudgingSettings
+from fastvideo_core.models.exports import is_exported
+from fastvideo_core.models.weight_files import WeightFiles
+from tests.support import reference
+from tests.support.datasets import build_prompts
+from tests.support.training import interrupted_in_step, slow, trained, weights
+
+TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
+VAE = "vae/diffusion_pytorch_model.safetensors"
+LORA = {"lora_rank": 2, "snapshot_steps": 1, "max_train_steps": 2, "learning_rate": 1e-2}
+STUDENT = {"objective": "dmd", "lora_rank": 2, "max_train_steps": 1, "student_every": 1, "guidance_scale": 1}
+VIDEO = {"prompt": "a red disc", "num_inference_steps": 2, "height": 32, "width": 32, "num_frames": 5}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def change_weights(path):
+    """Change one tensor, and keep the file's size and modification time, as `cp -p` may."""
+    before = path.stat()
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors[min(tensors)] += 0.5
+    save_file(tensors, path, {"format": "pt"})
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def train_on(project, run="run", **options):
+    return trained(project / "data", project / run, **{"model_path": project / "base"} | options)
+
+
+def planned(model_path, **options):
+    return plan_generation(GenerationSettings.parse(VIDEO | {"model_path": model_path, "output_dir": "out"} | options))
+
+
+def opened(model_path):
+    return open_trained(str(model_path), Cache())
+
+
+def comparison(run, **options):
+    return plan_comparison(ComparisonSettings.parse(VIDEO | {"run": run} | options))
+
+
+@pytest.fixture(scope="module")
+def first_place(tmp_path_factory):
+    return tmp_path_factory.mktemp("origins") / "first-place"
+
+
+@pytest.fixture(scope="module")
+def moved_project(data, first_place):
+    """A base model, a dataset and a LoRA run, whose folder has been moved since."""
+    base = shutil.copytree(reference.T2V, first_place / "base")
+    edit_json(base / "vae/config.json", _name_or_path=str(base / "vae"))
+    edit_json(base / "model_index.json", _name_or_path=str(base))
+    shutil.copytree(data / "t2v", first_place / "data")
+    train_on(first_place, **LORA)
+    return first_place.rename(first_place.with_name("moved"))
+
+
+@pytest.fixture
+def project(moved_project, tmp_path, monkeypatch):
+    """A copy of that, with a cache that knows nothing of it."""
+    monkeypatch.setenv("FVFLOW_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return shutil.copytree(moved_project, tmp_path / "project")
+
+
+def files_with(text, run):
+    files = [path for path in run.glob("export*/**/*") if path.is_file()]
+    assert files
+    return [path for path in files if str(text).encode() in path.read_bytes()]
+
+
+def test_no_file_of_an_export_or_a_snapshot_holds_a_local_path(moved_project, first_place):
+    assert files_with(first_place.parent, moved_project / "run") == []
+
+
+@pytest.mark.slow
+def test_a_students_export_holds_no_path_of_its_teacher_or_its_start(project):
+    teacher = shutil.copytree(project / "base", project / "teacher")
+    train_on(project, "student", **STUDENT, teacher_path=teacher, init_lora=project / "run/export-1")
+    assert files_with(project, project / "student") == []
+
+
+@pytest.mark.slow
+def test_a_tokenizer_without_its_local_path_is_still_the_same_tokenizer(project):
+    edit_json(project / "base/tokenizer/tokenizer_config.json", name_or_path=str(project / "base"))
+    build_prompts(project, project / "text", "disc", model_path=project / "base", num_frames=5)
+    trained(project / "text", project / "first", **STUDENT, model_path=project / "base")
+    assert files_with(project, project / "first") == []
+    assert trained(project / "text", project / "second", **STUDENT, model_path=project / "first/export")
+
+
+def test_a_project_that_was_moved_as_a_whole_finds_its_base(project):
+    assert opened(project / "run/export-1").name == str(project / "base")
+
+
+def test_a_project_that_was_moved_as_a_whole_finds_its_dataset(project):
+    assert opened(project / "run").note["data_path"] == str(project / "data")
+    assert {row.dataset for row in comparison(project / "run").run.trained} == {str(project / "data")}
+
+
+def test_another_dataset_in_the_same_place_is_not_taken_for_the_rows_that_were_trained_on(project, data):
+    shutil.rmtree(project / "data")
+    shutil.copytree(data / "one", project / "data")
+    assert "data_version" not in opened(project / "run").note
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        opened,
+        lambda run: opened(run / "export-1"),
+        comparison,
+        lambda run: comparison(run, model_path=run.parent / "base"),
+        lambda run: generate_videos({"model_path": run / "export", "output_dir": "out", "compare_with_base": True}),
+    ],
+    ids=["run", "snapshot", "compare", "compare with the base named", "validate"],
+)
+def test_a_changed_base_is_refused(project, read):
+    change_weights(project / "base" / TRANSFORMER)
+    with pytest.raises(RequestError, match="is not the base model that"):
+        read(project / "run")
+
+
+def test_another_base_can_be_named_on_purpose(project):
+    change_weights(project / "base" / TRANSFORMER)
+    assert len(planned(project / "base", lora=project / "run/export-1").model.loras) == 1
+
+
+def test_a_base_that_has_moved_alone_is_found_once_it_has_been_named(project, tmp_path):
+    snapshot = shutil.copytree(project / "run/export-1", tmp_path / "shared")
+    base = (project / "base").rename(tmp_path / "elsewhere")
+    with pytest.raises(RequestError, match=f"--model-path BASE --lora {snapshot}"):
+        opened(snapshot)
+    planned(base, lora=snapshot)
+    assert opened(snapshot).name == str(base)
+
+
+def test_an_earlier_releases_snapshot_is_checked_against_its_runs_records(project, first_place):
+    path = project / "run/export-1/fvflow.json"
+    note = {name: value for name, value in json.loads(path.read_text()).items() if name != "base_weights"}
+    path.write_text(json.dumps(note | {"base_model": str(first_place / "base")}))
+    assert opened(path.parent).name == str(project / "base")
+    change_weights(project / "base" / TRANSFORMER)
+    with pytest.raises(RequestError, match="is not the base model that"):
+        opened(path.parent)
+
+
+@pytest.mark.slow
+def test_judge_takes_a_moved_teacher_and_refuses_a_changed_one(project):
+    teacher = shutil.copytree(project / "base", project / "teacher")
+    change_weights(teacher / TRANSFORMER)
+    train_on(project, "student", **STUDENT, teacher_path=teacher)
+    given = VIDEO | {"model_path": project / "student", "output_dir": "judged"}
+    kept = shutil.copytree(teacher, project / "kept")
+    change_weights(teacher / TRANSFORMER)
+    with pytest.raises(RequestError, match=r"is not the teacher that .* give --teacher-path"):
+        plan_judging(JudgingSettings.parse(given))
+    plan = plan_judging(JudgingSettings.parse(given | {"teacher_path": kept}))
+    assert plan.candidates["teacher"].model.name == str(kept)
+
+
+def test_a_video_is_not_reused_for_weights_that_kept_their_size_and_time(project):
+    before = planned(project / "base").videos[0].name
+    change_weights(project / "base" / TRANSFORMER)
+    assert planned(project / "base").videos[0].name != before
+
+
+@pytest.mark.parametrize("name", ["run", "run/export"])
+def test_a_lora_run_is_sampled_from_its_bases_transformer(project, name):
+    model, weight = opened(project / name), "blocks.0.attn1.to_q.weight"
+    assert torch.equal(WeightFiles(model, "transformer").read(weight), weights(reference.T2V)[weight])
+    assert [lora.name for lora in model.loras] == [str(project / "run/export/pytorch_lora_weights.safetensors")]
+
+
+@pytest.mark.slow
+def test_in_bf16_a_lora_run_gives_the_video_of_its_base_with_its_lora(project):
+    def video(**options):
+        given = VIDEO | {"output_dir": "out", "transformer_precision": "bf16"} | options
+        return Path(generate_from_prompts(given).videos[0].video).read_bytes()
+
+    assert video(model_path=project / "run") == video(model_path="tiny", lora=project / "run/export-2")
+
+
+def test_a_vae_that_the_user_has_put_into_the_export_is_sampled_with(project):
+    assert opened(project / "run").fetch(["vae"]) == project / "run/export"
+
+
+def test_a_merged_export_without_its_base_is_sampled_only_in_fp32(project):
+    shutil.rmtree(project / "base")
+    given = VIDEO | {"model_path": project / "run/export", "output_dir": "out"}
+    with pytest.raises(RequestError, match="Give --transformer-precision fp32"):
+        generate_from_prompts(given | {"transformer_precision": "bf16"})
+    assert generate_from_prompts(given | {"transformer_precision": "fp32"}).videos
+
+
+@pytest.mark.parametrize("model", ["run", "run/export", "run/export-2"])
+def test_a_copy_of_the_models_own_lora_sets_its_strength(project, model):
+    copy = shutil.copy(project / "run/export-2/comfyui_lora.safetensors", project / "mine.safetensors")
+    assert [lora.strength for lora in planned(project / model, lora=f"{copy}:0.6").model.loras] == [0.6]
+
+
+def test_a_lora_that_is_given_twice_is_applied_once(project):
+    assert len(planned("tiny", lora=[project / "run/export", project / "run/export-2"]).model.loras) == 1
+
+
+def test_a_lora_at_two_strengths_is_refused(project):
+    with pytest.raises(RequestError, match="are the same LoRA"):
+        planned("tiny", lora=[f"{project}/run/export:0.5", project / "run/export"])
+
+
+def test_another_step_of_the_models_own_run_is_refused(project):
+    with pytest.raises(RequestError, match="another step"):
+        planned(project / "run", lora=project / "run/export-1")
+
+
+def test_a_run_cannot_start_from_a_lora_that_is_merged_into_its_base(project):
+    with pytest.raises(RequestError, match="is merged into the weights"):
+        train_on(project, "more", model_path=project / "run/export", init_lora=project / "run/export-2")
+
+
+def test_a_run_that_was_extended_and_stopped_gives_its_newest_snapshot(project):
+    with interrupted_in_step(4):
+        train_on(project, **LORA | {"max_train_steps": 9})
+    assert opened(project / "run").note["steps"] == 3
+    assert planned("tiny", lora=project / "run").model.loras[0].note["step"] == 3
+    assert not is_exported(str(project / "run"))
+
+
+@pytest.mark.slow
+def test_an_export_that_only_a_checkpoint_has_overtaken_is_refused_until_that_is_exported(data, finished):
+    with interrupted_in_step(5):
+        trained(data / "t2v", finished, max_train_steps=9)
+    with pytest.raises(RequestError, match="--max-train-steps 5 to export"):
+        opened(finished)
+    trained(data / "t2v", finished, max_train_steps=5)
+    assert opened(finished).note["steps"] == 5
+
+
+@pytest.mark.slow
+def test_a_pair_that_was_extended_and_stopped_gives_each_experts_newest_weights(data, two_experts, tmp_path):
+    trained(data / "t2v", tmp_path, **LORA, model_path=two_experts)
+    assert is_exported(str(tmp_path))
+    with interrupted_in_step(4):
+        trained(data / "t2v", tmp_path, **LORA | {"max_train_steps": 9}, model_path=two_experts)
+    assert {lora.expert: lora.note["step"] for lora in opened(tmp_path).loras} == {"high": 3, "low": 2}
+    assert not is_exported(str(tmp_path))
+
+
+@pytest.mark.parametrize("expert", [slow("high"), "low"])
+def test_compare_scores_an_expert_on_its_own_side_of_the_boundary(data, two_experts, tmp_path, expert):
+    options = {"lora_rank": 2, "max_train_steps": 1, "export_adapter_only": True}
+    trained(data / "t2v", tmp_path, **options, model_path=two_experts, expert=expert)
+    boundary = json.loads(Path(two_experts, "model_index.json").read_text())["boundary_ratio"]
+    assert [sigma >= boundary for sigma in comparison(tmp_path).sigmas] == 5 * [expert == "high"]
+
+
+@pytest.mark.parametrize("name", ["report.html", "comparison.json"])
+def test_compare_refuses_a_folder_in_which_it_would_replace_the_users_file(project, name):
+    (project / "mine/cells").mkdir(parents=True)
+    (project / "mine" / name).write_text("{}")
+    with pytest.raises(RequestError, match=f"holds other files, such as {name}"):
+        comparison(project / "run", output_dir=project / "mine")
+
+
+def test_an_export_shares_no_file_with_its_base(moved_project):
+    exported = [path for path in (moved_project / "run/export").rglob("*") if path.is_file()]
+    assert {(path.stat().st_nlink, path.is_symlink()) for path in exported} == {(1, False)}
+
+
+@pytest.mark.parametrize("options", [{}, slow({"on_change": "restart", "seed": 1})], ids=["extended", "restarted"])
+def test_files_that_the_user_has_added_stay_in_an_export(data, output, options):
+    trained(data / "t2v", output, max_train_steps=1)
+    storage, added = Storage(str(output)), ["export/README.md", "export/vae/better.safetensors"]
+    for name in added:
+        storage.write(name, b"mine")
+    trained(data / "t2v", output, max_train_steps=2, **options)
+    assert json.loads(storage.read("export/fvflow.json"))["steps"] == 2
+    assert [storage.read(name) for name in added] == [b"mine", b"mine"]
+
+
+def test_a_run_stops_before_it_would_replace_a_file_that_the_user_has_changed(project):
+    change_weights(project / "run/export" / VAE)
+    mine = (project / "run/export" / VAE).read_bytes()
+    with pytest.raises(RequestError, match=f"{VAE} is not the file that fvflow wrote there"):
+        train_on(project, **LORA | {"max_train_steps": 3})
+    assert (project / "run/export" / VAE).read_bytes() == mine
+    assert not (project / "run/export-3").exists()
+    (project / "run/export").rename(project / "mine")
+    assert len(train_on(project, **LORA | {"max_train_steps": 3})) == 3
