@@ -111,7 +111,10 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
         )
     if not run.settings.lora_training and settings.strengths != (1,):
         raise RequestError("Only a LoRA has a strength. Leave out --strengths.")
-    cases = [replace(case, number=at, seed=settings.seed + at) for at, case in enumerate(_cases(settings, run))]
+    cases = [
+        replace(case, number=at, seed=settings.seed + at if case.seed is None else case.seed)
+        for at, case in enumerate(_cases(settings, run))
+    ]
     sigmas = _noise_levels(run)
     shown = frozenset((0, *(settings.steps or spaced(list(run.snapshots), _COLUMNS))))
 

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, plan_cases
-from fastvideo_core.evaluation.folder import claim, write_scores
+from fastvideo_core.evaluation.folder import claim_folder, write_scores
 from fastvideo_core.evaluation.gate import judge_videos
 from fastvideo_core.evaluation.origins import Origins
 from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.trained import open_trained
+from fastvideo_core.evaluation.trigger_words import trigger_word_of
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
@@ -61,8 +62,7 @@ def begin_validation(settings: ValidationSettings, model: Model) -> list[Generat
     generations = [Generation(settings, model, plan_cases(settings, model))]
     if settings.compare_with_base:
         generations += _of_the_base(generations[0])
-    for each in generations:
-        claim(each.settings.output_dir)
+    claim_folder(settings.output_dir, *(each.cases for each in generations))
     return generations
 
 
@@ -91,6 +91,7 @@ def _of_the_base(own: Generation) -> list[Generation]:
         if key in own.model.note and dataset
     }
     trained_on["first_frame_rate"] = own.model.note.get("first_frame_rate")
+    trained_on["trigger_word"] = trigger_word_of(own.model)
     cases = plan_cases(settings, replace(model, note=model.note | trained_on))
     return [Generation(settings, model, [case for case in cases if case.number in referenced])]
 

@@ -21,6 +21,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.report.judgement import VIDEOS
 from fastvideo_core.report.result_folder import check_result_folder
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.sources.prompt_options import PromptOptions
 
 log = logging.getLogger(__name__)
 
@@ -87,17 +88,32 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
         STUDENT: Candidate("student", model, few, 1),
     }
     has_prompts = settings.prompt or settings.prompt_file
-    cases = prompt_cases(settings if has_prompts else settings.model_copy(update=_captions(model, settings)), model)
+    with_prompts = settings if has_prompts else settings.model_copy(update=_captions(model, settings))
+    cases = prompt_cases(with_prompts, model, with_teacher=True)
     jobs = []
     for name, each in candidates.items():
         weights, own = each.model.weights_key(), settings.model_copy(update={"guidance_scale": each.guidance_scale})
         for at, case in enumerate(cases):
-            first = settings.seed + at * settings.num_videos
-            seeded = [replace(case, seed=seed, steps=each.steps) for seed in range(first, first + settings.num_videos)]
+            first = settings.seed + at * settings.num_videos if case.seed is None else case.seed
+            seeds = range(first, first + settings.num_videos)
+            seeded = [replace(_case_for(name, each, case), seed=seed) for seed in seeds]
             jobs.append(Job(name, at, {key_of_video(own, each.model, weights, one): one for one in seeded}))
     files = set(Storage(join(folder, VIDEOS)).children())
     stored = (key for job in jobs for key in job.videos if all(key + suffix in files for suffix in SUFFIXES))
     return JudgingPlan(settings, candidates, cases, jobs, frozenset(stored))
+
+
+def _case_for(name: str, candidate: Candidate, case: Case) -> Case:
+    """A prompt's own steps, guidance and flow shift are the teacher's. The other candidates keep what defines them."""
+    options = case.options
+    steps = candidate.steps
+    if name == TEACHER:
+        steps = options.num_inference_steps or steps
+    elif name == UNGUIDED:
+        options = replace(options, guidance_scale=None, guidance_scale_2=None)
+    elif student := Student.of(candidate.model):
+        options = PromptOptions(flow_shift=None if options.flow_shift is None else student.flow_shift)
+    return replace(case, steps=steps, options=options)
 
 
 def _teacher(model: Model, settings: JudgingSettings) -> Model:

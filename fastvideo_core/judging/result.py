@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from safetensors.numpy import load
 
 from fastvideo_core.errors import WorkError
+from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.folder import JUDGEMENT
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
@@ -123,6 +124,9 @@ def _scores(plan: JudgingPlan) -> dict[str, Scores]:
     def share(name: str, measure: str) -> float:
         return fmean(found[name][measure]) / whole if (whole := fmean(found[TEACHER][measure])) else 1.0
 
+    cases = defaultdict[str, list[Case]](list)  # a prompt may have its own steps and guidance
+    for job in plan.jobs:
+        cases[job.candidate] += job.videos.values()
     frames = plan.candidates[STUDENT].model.geometry.latent_shape(plan.cases[0].window.frames, 0, 0)[1]
     return {
         name: Scores(
@@ -130,8 +134,8 @@ def _scores(plan: JudgingPlan) -> dict[str, Scores]:
             energy_distance=fmean(distances := found[name]["distance"]),
             standard_error=stdev(distances) / len(distances) ** 0.5 if len(distances) > 1 else None,
             **{measure: share(name, measure) for measure in _SHARES},
-            steps=candidate.steps,
-            passes=_passes(candidate, frames),
+            steps=round(fmean(case.steps for case in cases[name])),
+            passes=fmean(_passes(candidate, case, frames) for case in cases[name]),
             seconds=median(found[name]["seconds"]),  # the first includes loading
             device=found[name]["device"][-1],
             videos=found[name]["videos"],
@@ -140,6 +144,8 @@ def _scores(plan: JudgingPlan) -> dict[str, Scores]:
     }
 
 
-def _passes(candidate: Candidate, latent_frames: int) -> float:
-    student = Student.of(candidate.model)
-    return student.passes(latent_frames) if student else candidate.steps * (1 + (candidate.guidance_scale > 1))
+def _passes(candidate: Candidate, case: Case, latent_frames: int) -> float:
+    if student := Student.of(candidate.model):
+        return student.passes(latent_frames)
+    scale = candidate.guidance_scale if case.options.guidance_scale is None else case.options.guidance_scale
+    return case.steps * (2 if scale > 1 else 1)

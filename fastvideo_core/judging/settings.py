@@ -3,7 +3,7 @@
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from fastvideo_core.config.settings import Location
-from fastvideo_core.evaluation.settings import PromptSettings
+from fastvideo_core.evaluation.settings import MAX_VIDEOS_OF_A_PROMPT, PromptSettings
 from fastvideo_core.families.settings import ModelPath
 
 
@@ -20,7 +20,7 @@ class JudgingSettings(PromptSettings):
     """Where the student's teacher is, if it has moved or the student names none. Other weights are refused."""
     max_prompts: PositiveInt = 8
     """Without prompts of your own, take so many of the dataset's: those that were held out, if any were."""
-    num_videos: int = Field(8, ge=2)
+    num_videos: int = Field(8, ge=2, le=MAX_VIDEOS_OF_A_PROMPT)
     """Videos of each model for each prompt. The fewer, the more the scores owe to chance."""
     max_distance: NonNegativeFloat = 0.5
     """The student's energy distance must be under this share of the unguided teacher's at the same steps."""

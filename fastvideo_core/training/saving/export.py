@@ -71,7 +71,8 @@ class Exporter:
     ) -> None:
         """Write an export, unless it is there. Every rank calls this, and rank 0 holds one file's weights at a time.
 
-        A snapshot is the LoRA alone, for which a merged export of the same weights serves as well.
+        A snapshot is the LoRA alone, for which a merged export of the same weights serves as well. It is small, so it
+        is finished even after a signal.
         """
         located = note
         note = self._world.once(lambda: self._provenance.recorded(located, self._model, self._settings))
@@ -84,10 +85,11 @@ class Exporter:
         self._world.once(lambda: check_unchanged(self._folder, name))
         if not note["adapter_only"] and self._settings.lora_training:
             self._world.once(lambda: self._provenance.check_base(self._model))
-        trained, adapter = self._gathered(weights), None
+        check_stop = (lambda: None) if is_snapshot else self._stop.check_alone
+        trained, adapter = self._gathered(weights, may_stop=not is_snapshot), None
         with full_disk_errors(self._folder.location(name)), ExitStack() as publishing:
             if self._world.rank == 0:
-                target = publishing.enter_context(published(self._folder, name, self._stop.check_alone))
+                target = publishing.enter_context(published(self._folder, name, check_stop))
                 on_host = ((key, weight.to("cpu", copy=True)) for key, weight in trained)
                 if self._settings.lora_training:
                     adapter = lora.Lora(dict(on_host), self._settings)
@@ -136,10 +138,11 @@ class Exporter:
         has_same_weights = all(stored.get(field) == note.get(field) for field in _WEIGHTS)
         return has_same_weights and has_same_parts and has_form(stored, self._settings)
 
-    def _gathered(self, weights: Mapping[str, nn.Parameter]) -> Iterator[tuple[str, Tensor]]:
+    def _gathered(self, weights: Mapping[str, nn.Parameter], *, may_stop: bool) -> Iterator[tuple[str, Tensor]]:
         for key, weight in weights.items():
             if weight.requires_grad:
-                self._stop.check_together()
+                if may_stop:
+                    self._stop.check_together()
                 yield key, whole(weight)
 
     @cached_property

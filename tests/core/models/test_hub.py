@@ -165,6 +165,7 @@ def test_a_named_cache_takes_the_downloads_and_reuses_what_hugging_face_has(hub,
     assert (folder / VAE).read_bytes() == (reference.T2V / VAE).read_bytes()
     assert [name for name, _ in hub.served if name.endswith(".safetensors")] == ["text_encoder/model.safetensors"]
     assert [path.parent.name for path in (tmp_path / "hf").rglob("*.safetensors")] == ["vae"]
+    assert not (folder / VAE).samefile(next((tmp_path / "hf").rglob("*.safetensors")))
     shutil.rmtree(tmp_path / "hf")
     assert_has_the_vae(model)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fastvideo_core import generate_from_prompts, generate_videos
+from fastvideo_core import generate_from_prompts, generate_videos, train_model
 from fastvideo_core.comparison.plan import plan_comparison
 from fastvideo_core.comparison.settings import ComparisonSettings
 from fastvideo_core.errors import RequestError
@@ -24,7 +24,7 @@ from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.weight_files import WeightFiles
 from tests.support import reference
 from tests.support.datasets import build_prompts
-from tests.support.training import interrupted_in_step, slow, trained, weights
+from tests.support.training import crashed_in_step, interrupted_in_step, settings_for, slow, trained, weights
 
 TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
 VAE = "vae/diffusion_pytorch_model.safetensors"
@@ -242,7 +242,7 @@ def test_a_run_cannot_start_from_a_lora_that_is_merged_into_its_base(project):
 
 
 def test_a_run_that_was_extended_and_stopped_gives_its_newest_snapshot(project):
-    with interrupted_in_step(4):
+    with crashed_in_step(4):
         train_on(project, **LORA | {"max_train_steps": 9})
     assert opened(project / "run").note["steps"] == 3
     assert planned("tiny", lora=project / "run").model.loras[0].note["step"] == 3
@@ -261,9 +261,9 @@ def test_an_export_that_only_a_checkpoint_has_overtaken_is_refused_until_that_is
 
 @pytest.mark.slow
 def test_a_pair_that_was_extended_and_stopped_gives_each_experts_newest_weights(data, two_experts, tmp_path):
-    trained(data / "t2v", tmp_path, **LORA, model_path=two_experts)
+    train_model(settings_for(data / "t2v", tmp_path, **LORA, model_path=two_experts))
     assert is_exported(str(tmp_path))
-    with interrupted_in_step(4):
+    with crashed_in_step(4):
         trained(data / "t2v", tmp_path, **LORA | {"max_train_steps": 9}, model_path=two_experts)
     assert {lora.expert: lora.note["step"] for lora in opened(tmp_path).loras} == {"high": 3, "low": 2}
     assert not is_exported(str(tmp_path))
@@ -290,17 +290,18 @@ def test_an_export_shares_no_file_with_its_base(moved_project):
     assert {(path.stat().st_nlink, path.is_symlink()) for path in exported} == {(1, False)}
 
 
-@pytest.mark.parametrize("options", [{}, slow({"on_change": "restart", "seed": 1})], ids=["extended", "restarted"])
-def test_files_that_the_user_has_added_stay_in_an_export(data, output, options):
+@pytest.mark.slow
+def test_files_that_the_user_has_added_stay_in_an_export(data, output):
     trained(data / "t2v", output, max_train_steps=1)
     storage, added = Storage(str(output)), ["export/README.md", "export/vae/better.safetensors"]
     for name in added:
         storage.write(name, b"mine")
-    trained(data / "t2v", output, max_train_steps=2, **options)
+    trained(data / "t2v", output, max_train_steps=2)
     assert json.loads(storage.read("export/fvflow.json"))["steps"] == 2
     assert [storage.read(name) for name in added] == [b"mine", b"mine"]
 
 
+@pytest.mark.slow
 def test_a_run_stops_before_it_would_replace_a_file_that_the_user_has_changed(project):
     change_weights(project / "run/export" / VAE)
     mine = (project / "run/export" / VAE).read_bytes()

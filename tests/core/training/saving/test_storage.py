@@ -12,7 +12,8 @@ from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.run_folder import RunFolder
-from fastvideo_core.training.saving.checkpoints import Checkpoint, Checkpoints, load_checkpoint, read_checkpoint
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint
+from fastvideo_core.training.saving.checkpoints import Checkpoints, load_checkpoint
 from fastvideo_core.training.saving.disk import forecast_disk
 from tests.support import reference
 from tests.support.disks import small_disk
