@@ -57,6 +57,9 @@ class DistillSettings(StagedSettings):
             return given
         top = (sections := Sections(cls, given)).top
         sections.require("model_path", "output_dir", *["preprocess"] * (not top.get("prompts")))
+        for name in cls.stages:
+            if top.get(name) is False:
+                raise ValueError(f"the student's objective and start decide which stages run. Remove `{name}: false`")
         places = {"output_dir": sections.folder("train"), "data_path": sections.folder("dataset")}
         own = {"model_path": top["model_path"], "objective": "dmd"} | places | sections.own("train")
         train, preprocess = TrainFlowSettings.parse(own), sections.own("preprocess")

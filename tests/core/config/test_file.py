@@ -131,3 +131,9 @@ def test_a_merged_value_is_read_by_the_setting_that_it_lands_in(values):
 def test_a_word_that_another_yaml_reader_made_a_switch_of_is_refused():
     with pytest.raises(RequestError, match="trigger_word: it must be text"):
         PreprocessSettings.parse({"model_path": "tiny", "output_dir": "/out", "input": "/in", "trigger_word": False})
+
+
+@pytest.mark.parametrize("name", ["data_path", "init_lora", "model_path", "resume_from_checkpoint", "output_dir"])
+def test_a_windows_path_in_a_config_is_refused_as_one(pipeline, name):
+    with pytest.raises(RequestError, match="is a Windows path"):
+        pipeline(train=rf'{name}: "D:\temp\new"')
