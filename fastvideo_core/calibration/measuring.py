@@ -16,6 +16,7 @@ from fastvideo_core.calibration.result import Calibration, Trial, conditions_of,
 from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.families import open_model
+from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.modules import default_device
@@ -34,6 +35,8 @@ Result = TypeVar("Result")
 
 def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambda total: None) -> Calibration:
     """Measure on the input's first samples. `tick` is given the number of rollouts, after each."""
+    if settings.output_file:
+        _check_replaceable(settings.output_file)
     request = resolve(settings, open_model(settings.model_path, settings.cache))
     check_usable(input := screen_input(list_input(request)))
     recipe = replace(input.recipe, on_cuda=default_device().type == "cuda")
@@ -156,3 +159,14 @@ def _timed(function: Callable[..., Result], *given: object) -> tuple[Result, flo
     """Results are on the CPU, so a GPU has finished when the call returns."""
     started = time.perf_counter()
     return function(*given), time.perf_counter() - started
+
+
+def _check_replaceable(location: str) -> None:
+    """Only an empty file or an earlier calibration may be written over."""
+    file = stat(location)
+    if not file or not file.size:
+        return
+    try:
+        Calibration.read(location)
+    except RequestError:
+        raise RequestError(f"{location} exists, and is no calibration. Give --output-file another name.") from None

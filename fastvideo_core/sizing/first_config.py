@@ -70,7 +70,7 @@ def write_first_config(folder: str, settings: InitSettings) -> InitSummary:
         raise exists
 
     cache = Cache()
-    found = survey(folder, cache)
+    found = survey(folder, cache, settings.ignore_columns)
     gpus = torch.cuda.device_count()
     gib = settings.gpu_memory or (None if gpus else _USUAL_GIB)
     choice = _fitting(settings, cache, found, gib)
@@ -107,12 +107,16 @@ def _data_sections(found: Survey, choice: _Choice, trigger_word: str | None, nam
     (location,) = found.reading.input
     seconds = median([each.duration for each in found.probes if not each.is_image] or [0])
     is_cut = found.configs or any(each.details.span for each in found.clips)
+    reading: Lines = {"input": (location, "")}
+    if found.reading.ignore_columns:
+        reading["ignore_columns"] = (found.reading.ignore_columns, "")
     lines = []
     preprocess: Lines = {}
     if seconds > _RAW_SECONDS and not is_cut:
-        lines += ["", "curate:", *_yaml({"input": (location, f"most last {seconds:.0f} s, so they are cut first")})]
+        reading["input"] = (location, f"most last {seconds:.0f} s, so they are cut first")
+        lines += ["", "curate:", *_yaml(reading)]
     else:
-        preprocess["input"] = (location, "")
+        preprocess |= reading
 
     without_captions = sum(not each.captions for each in found.clips)
     if without_captions and not trigger_word:

@@ -1,8 +1,10 @@
 """The settings of `fvflow init`."""
 
+from typing import Annotated
+
 from pydantic import Field, PositiveFloat
 
-from fastvideo_core.config.settings import Location, Settings, Text
+from fastvideo_core.config.settings import CommaSeparated, Location, Settings, Text
 from fastvideo_core.families.settings import ModelPath
 
 
@@ -19,3 +21,5 @@ class InitSettings(Settings):
     """The model to train. Default: the largest Wan2.1 T2V that fits the GPUs."""
     gpu_memory: PositiveFloat | None = None
     """Plan for GPUs of so many GiB. Default: this machine's, or without any 24."""
+    ignore_columns: Annotated[tuple[str, ...], CommaSeparated] = ()
+    """Read a table as if it lacked these columns, such as num_repeats,mask. The config then does so too."""

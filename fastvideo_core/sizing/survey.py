@@ -40,12 +40,14 @@ class Survey:
         return [probe for _, _, probe in self.probed]
 
 
-def survey(location: str, cache: Cache) -> Survey:
-    reading = ScreeningSettings.parse({"model_path": "tiny", "input": location, "default_caption": "any"})
+def survey(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey:
+    reading = ScreeningSettings.parse(
+        {"model_path": "tiny", "input": location, "default_caption": "any", "ignore_columns": ignore_columns}
+    )
     entries = read_entries(reading, cache)
     configs = [each for each in entries if isinstance(each.problem, TrainerConfig)]
     if not configs and (dataset_file := _dataset_file_among(entries, location, reading, cache)):
-        return survey(dataset_file, cache)
+        return survey(dataset_file, cache, ignore_columns)
 
     clips = [each for each in entries if each.file and not each.problem and not each.details.copy]
     photos = [each for each in clips if suffix_of(each.file_name) in IMAGE_SUFFIXES]

@@ -1,6 +1,5 @@
 """The commands. Each imports what it needs only when it runs, so that the others start quickly."""
 
-import json
 import time
 from pathlib import Path
 from typing import Annotated
@@ -154,8 +153,10 @@ def plan(
     from fastvideo_core.families import open_model
     from fastvideo_core.preprocess.forecast import forecast
     from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
+    from fastvideo_core.preprocess.verdicts_file import verdicts_path, write_verdicts
     from tasks.ui.progress import Bar
 
+    verdicts = verdicts_path(verdicts) if verdicts else None
     measured = Calibration.read(absolute(calibration)) if calibration else None
     request = resolve(settings, open_model(settings.model_path, settings.cache))
     with Bar("list"):
@@ -164,9 +165,7 @@ def plan(
         input = screen_input(listed, bar.tick)
     del listed  # there may be a million entries
     if verdicts:
-        verdicts.parent.mkdir(parents=True, exist_ok=True)
-        with verdicts.open("w", encoding="utf-8") as stream:
-            stream.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in input.verdict_lines())
+        write_verdicts(verdicts, input.verdict_lines())
     check_usable(input)
     summary = forecast(input)
     if not measured:

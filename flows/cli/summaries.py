@@ -249,10 +249,12 @@ def _hours(hours: float) -> str:
 def _training_status(summary: Summary) -> Iterator[str]:
     loss = "" if summary["train_loss"] is None else f", with a loss of {summary['train_loss']:.4f}"
     yield "{output_dir} is {state}, at step {step:,} of {steps:,}".format(**summary) + f"{loss}."
+    for expert, run in summary["experts"].items():
+        yield f"  The {expert}-noise expert is {run['state']}, at step {run['step']:,} of {run['steps']:,}."
     yield from activity(summary)
     if summary["export"]:
         yield f"Model: {summary['export']}"
-    elif summary["checkpoint_step"]:
+    elif summary["checkpoint_step"] and not summary["experts"]:
         yield f"The newest checkpoint is of step {summary['checkpoint_step']:,}."
     if summary["state"] == "incomplete":
         yield "To go on, repeat its command."

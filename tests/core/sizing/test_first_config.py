@@ -175,3 +175,10 @@ def test_the_config_reads_back_as_it_was_meant(large, tmp_path, word):
     file = tmp_path / "a.yaml"
     write_first_config(str(large), InitSettings(output_file=file, model_path="tiny", trigger_word=word))
     assert PipelineSettings.from_file(file).preprocess.trigger_word == word
+
+
+def test_a_column_that_init_was_told_to_ignore_is_ignored_by_the_run(tmp_path):
+    write_sample(clips := tmp_path / "clips", "a.mp4", "a")
+    (clips / "a.txt").unlink()
+    (clips / "metadata.csv").write_text("file_name,caption,num_repeats\na.mp4,a kite,3")
+    assert list(sizes_by_config(clips, ignore_columns="num_repeats")) == ["a.mp4"]
