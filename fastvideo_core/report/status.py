@@ -8,7 +8,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora_choice import EXPERTS
 from fastvideo_core.store.status import DatasetStatus, dataset_status
 from fastvideo_core.training.run_folder import SETTINGS
-from fastvideo_core.training.status import TrainingStatus, training_status
+from fastvideo_core.training.status import TrainingStatus, pair_status, training_status
 
 FolderStatus = CurationStatus | DatasetStatus | TrainingStatus
 
@@ -21,8 +21,8 @@ def folder_status(location: str) -> FolderStatus:
     names = (storage := Storage(location)).children()
     if SETTINGS in names:
         return training_status(location)
-    if runs := [run for each in EXPERTS if each in names and Storage(run := join(location, each)).size(SETTINGS)]:
-        return training_status(runs[-1])
+    if any(each in names and Storage(join(location, each)).size(SETTINGS) for each in EXPERTS):
+        return pair_status(location)
     if OWN_FOLDER in names and storage.size(RECORD):
         return curation_status(location)
     if "curation" in names:
