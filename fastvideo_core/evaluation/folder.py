@@ -42,10 +42,6 @@ def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case
                 storage.write(SCORES, b"{}")
 
 
-def claim(location: str) -> None:
-    Storage(location).write(SCORES, b"{}")
-
-
 def write_scores(location: str, scores: dict[str, Any]) -> None:
     storage = Storage(location)
     storage.write(SCORES, json.dumps(scores, indent=2).encode())

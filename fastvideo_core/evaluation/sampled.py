@@ -5,7 +5,7 @@ from typing import Any
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.files.fetch import content_digest
-from fastvideo_core.files.locations import redact_url
+from fastvideo_core.files.locations import redact, redact_url
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
@@ -15,7 +15,7 @@ _VERSION = 1  # raise it when the same settings give another video
 
 def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
     """Return the settings of `fvflow generate` that give the video again. A URL's query is left out of them."""
-    loras = [":".join(filter(None, [redact_url(each.name), f"{each.strength:g}", each.expert])) for each in model.loras]
+    loras = [redact(each.as_argument) for each in model.loras]
     description = {"model_path": redact_url(model.name), "lora": loras, "prompt": case.caption}
     description["image"] = redact_url(case.first_frame.file.url) if case.first_frame else None
     if case.last_frame:

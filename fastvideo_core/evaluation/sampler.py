@@ -35,6 +35,7 @@ class Sampler:
     def __init__(self, settings: SamplingSettings, model: Model, cases: Sequence[Case], workers: int = 1) -> None:
         self._settings, self._model, self._cases, self.device = settings, model, cases, default_device()
         self._precision = resolve_precision(settings.transformer_precision, on_cuda=self.device.type == "cuda")
+        model.check_precision(self._precision)
         self.encoder = ConditionEncoder(model, self.device, settings.cache)
         self.racer = Racer(settings.variants, settings.cache, self.device)
         self._calls, self._student = sum(case.steps for case in cases) // workers, Student.of(model)
@@ -43,6 +44,7 @@ class Sampler:
 
     def change_to(self, model: Model, guidance_scale: float | None = None) -> None:
         """Go on with a model that has the same encoders. One that differs only in its LoRAs is not loaded anew."""
+        model.check_precision(self._precision)
         before, self._model, self._student = self._model, model, Student.of(model)
         if guidance_scale is not None:
             self._settings = self._settings.model_copy(update={"guidance_scale": guidance_scale})

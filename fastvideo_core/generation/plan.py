@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.added_loras import with_loras
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.folder import refusing_unwritable
 from fastvideo_core.evaluation.prompts import prompt_cases
@@ -86,7 +87,7 @@ class GenerationPlan:
 
 def plan_generation(settings: GenerationSettings) -> GenerationPlan:
     model = open_trained(settings.model_path, settings.cache)
-    model = replace(model, loras=(*model.loras, *open_loras(settings.lora, settings.cache)))
+    model = with_loras(model, open_loras(settings.lora, settings.cache), settings.cache)
     for each in model.loras:
         log.info("%s changes %s.", each.name, " and ".join(each.components(model.transformers)))
     prompts = prompt_cases(settings, model)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from fastvideo_core.families import open_model
-from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, EXPERTS, open_loras
 from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.training.experts import other_expert_folder
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.lora_start import LoraStart
@@ -51,9 +51,9 @@ def other_expert(settings: TrainSettings, model: Model) -> OtherExpert | None:
 
 def _run_beside(settings: TrainSettings, expert: str) -> RunFolder | None:
     """Find the other run of a pair, such as OUT/high for OUT/low, if it trained that expert of the same model."""
-    if name_of(settings.output_dir) != settings.expert:
+    folder = other_expert_folder(settings)
+    if folder is None:
         return None
-    folder = RunFolder(join(parent(settings.output_dir), expert))
     stored = folder.read_json(SETTINGS) or {}
     is_of_the_pair = stored.get("expert") == expert and stored.get("model_path") == settings.model_path
     return folder if is_of_the_pair else None
