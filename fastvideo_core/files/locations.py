@@ -87,7 +87,7 @@ def redact_url(location: str) -> str:
     return redact(location)
 
 
-def redact(text: str, *, only_secrets: bool = False) -> str:
+def redact(text: str) -> str:
     """Remove the user part, the query and the fragment of every URL in a text, such as an error's message."""
     if "://" not in text:
         return text

@@ -16,7 +16,6 @@ from fastvideo_core.samples.sample import Sample
 from fastvideo_core.samples.settings import ScreeningSettings, is_list_file
 from fastvideo_core.sources.entry import Entry, Reader, Unused
 
-PLACEHOLDER = "[trigger]"
 # [trigger], and what people write for it: [Trigger Word], {trigger}, {{trigger_word}}, <trigger>.
 _PLACEHOLDER = re.compile(
     r"(?:\$?\{{1,2}|\[{1,2}|[<［【]) ?trigger(?:[ _-]?(?:word|phrase|token))? ?(?:\}{1,2}|\]{1,2}|[>］】])",

@@ -35,6 +35,7 @@ from fastvideo_core.sources.entry import (
 from fastvideo_core.sources.layout import Layout, LayoutInput, PathAndCaptions
 from fastvideo_core.sources.layouts.fastvideo import is_merge_list, merge_list
 from fastvideo_core.sources.listed import Listed, searched_entries
+from fastvideo_core.sources.prompt_options import has_options, prompt_lines
 from fastvideo_core.sources.settings import SourceSettings
 from fastvideo_core.sources.sidecar import Sidecars
 from fastvideo_core.sources.splits import in_split, split_in, without_held_out
@@ -172,11 +173,19 @@ def _read_file(document: Document, reader: Reader) -> list[Entry]:
         return merge_list(document, reader)
     if _looks_like_a_table(text):
         return table_entries(document, reader)
-    return [Entry(storable(document.name), (prompt,)) for prompt in prompts_in(text)]
+    return _prompt_entries(storable(document.name), text)
 
 
-def prompts_in(text: str) -> list[str]:
-    return [prompt for line in text.split("\n") if (prompt := line.strip())]
+def _prompt_entries(name: str, text: str) -> list[Entry]:
+    """Read one prompt from each line that is no comment."""
+    lines = prompt_lines(text)
+    for number, line in lines:
+        if has_options(line):
+            raise RequestError(
+                f"{name}, line {number} has options such as --w or --d, and a dataset's prompts take none. Remove "
+                "them, or give the file as --validation-dataset-file."
+            )
+    return [Entry(name, (line,)) for _, line in lines]
 
 
 def _looks_like_a_table(text: str) -> bool:

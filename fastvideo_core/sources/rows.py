@@ -166,6 +166,11 @@ class RowReader:
         def cells() -> list[Any]:
             return [row[name] for row in self._rows if not columns.is_blank(row.get(name))]
 
+        if name == unsupported_columns.NEGATIVE_PROMPT:
+            makes_rollouts = self._settings.takes == "either"
+            if makes_rollouts and cells():
+                return "gives rows their own negative prompts, and all rollouts share the one of --negative-prompt"
+            return None
         if lacks_ranges and ranges.may_name_a_range(name):
             return unsupported_columns.why_no_range(name, cells(), self._names)
         if lacks_crops and may_name_a_crop(name):

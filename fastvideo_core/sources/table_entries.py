@@ -13,9 +13,11 @@ from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources import columns
+from fastvideo_core.sources.curated import AS_WRITTEN, check_curated_footage, curated_digest
 from fastvideo_core.sources.entry import IMAGE_SUFFIXES, Document, Entry, Reader, Unused, is_media, suffix_of
 from fastvideo_core.sources.listed import Listed, archive_limit, listed_entries, searched_entries
 from fastvideo_core.sources.rows import RowReader, may_matter, with_nested_rows, without_ignored_columns
+from fastvideo_core.sources.spreadsheets import KEEP, keep_in
 from fastvideo_core.sources.tables import Embedded, read_table
 
 _MORE_PATH_COLUMNS = (
@@ -97,6 +99,7 @@ class Table:
         inside = [each for each in listed if each.path in embedded]
         outside = [each for each in listed if each.path not in embedded]
         entries = searched_entries(root, outside, self._reader, deeply=search) if outside else []
+        self._check_curated_footage(path_columns, outside, entries)
         for path, captions, details, problem in inside:
             name, file, refusal = embedded[path]
             entries.append(Entry(name, captions, file, problem or refusal, details))
@@ -110,6 +113,21 @@ class Table:
             for each in rows.listed("", row)
         ]
         return entries + rows.notices(self._other_media(())) + self._guesses(())
+
+    def _check_curated_footage(
+        self, path_columns: Sequence[str], listed: Sequence[Listed], entries: Sequence[Entry]
+    ) -> None:
+        """`entries` begins with one entry for each of `listed`."""
+        if AS_WRITTEN not in self._names or self._reader.settings.takes == "prompts":
+            return
+        by_path = {each.path: entry for each, entry in zip(listed, entries, strict=False)}
+        kept = []
+        for row in self._rows:
+            entry = by_path.get(_path(_cell(row, path_columns)))
+            digest = curated_digest(row)
+            if entry and entry.file and digest and keep_in(row.get(KEEP)) is not False:
+                kept.append((entry.file, entry.file_name, digest))
+        check_curated_footage(self._document.name, kept, self._reader.cache)
 
     def _unwrap_lists_of_one_path(self) -> None:
         """Tables for models that take several clips write every path in a list, and an empty list for none."""

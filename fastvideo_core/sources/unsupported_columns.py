@@ -10,6 +10,8 @@ from fastvideo_core.sources.entry import is_media
 from fastvideo_core.sources.spreadsheets import keep_in
 from fastvideo_core.sources.tables import Embedded
 
+NEGATIVE_PROMPT = "negative_prompt"
+
 _REPEATS = ("num_repeats", "n_repeats", "repeats", "repeat")
 _WEIGHTS = ("weight", "loss_weight", "sample_weight", "sampling_weight", "loss_multiplier")
 _CAPTION_ADDITIONS = ("trigger", "trigger_word", "id_token", "caption_prefix", "caption_suffix")
@@ -25,14 +27,14 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d++[/.]\d++[/.]\d|\d{8}")  # the last is a
 
 
 def may_be_unsupported(column: str) -> bool:
-    return column in _NAMED or bool(_CONDITION.search(column))
+    return column in _NAMED or column == NEGATIVE_PROMPT or bool(_CONDITION.search(column))
 
 
 def why_unsupported(column: str, cells: Collection[Any], *, has_clips: bool) -> str | None:
     """Say what the column asks for and what to do instead. `cells` are its cells that are not blank."""
     truths = {keep_in(cell) for cell in cells} if column in _NAMED else set()
     if column in _REPEATS and not all(map(_is_one, cells)):
-        return "asks for repeats of single clips. To repeat a whole dataset, train with --data-path DATASET:3"
+        return "asks for repeats of single clips. To repeat all alike, give --num-repeats"
     if column in _WEIGHTS and not all(map(_is_one, cells)):
         return "gives samples different weights, and all weigh the same here"
     if column in _CAPTION_ADDITIONS and truths - {True, False}:

@@ -89,7 +89,7 @@ def test_a_list_is_shared_out_among_the_ranges_and_a_signature_is_not_kept(tmp_p
     row = {"path": "a.mp4", "text": ["a", "b"], "cut": [[0, 9], [9, 18]], "score": [0.25, 0.5], "tags": ["x"]}
     row |= {"url": "https://a.example/?v=1", "signed": "https://a.example/a?X-Amz-Signature=secret"}
     write(tmp_path, {"a.mp4": clip(18), "t.json": json.dumps([row])})
-    same = {"tags": '["x"]', "url": "https://a.example/?v=1", "signed": "https://a.example/a"}
+    same = {"tags": '["x"]', "url": "https://a.example/", "signed": "https://a.example/a"}
     assert kept(tmp_path, keep_columns="score,tags,url,signed") == [same | {"score": 0.25}, same | {"score": 0.5}]
     with pytest.raises(RequestError, match="no column 'scores'"):
         kept(tmp_path, keep_columns="scores")

@@ -109,3 +109,14 @@ def test_captions_may_be_keyed_by_a_relative_path_without_its_suffix(tmp_path):
 def test_a_stem_that_two_clips_share_captions_neither(tmp_path):
     write(tmp_path, {"a.mp4": "A", "a.mov": "B", "captions.json": '{"a": "a kite"}'})
     assert read(tmp_path) == [("a", ("a kite",), "ambiguous")]
+
+
+def test_a_comment_in_a_list_of_prompts_is_no_prompt(tmp_path):
+    write(tmp_path, {"p.txt": "# for the first run\na kite\n"})
+    assert read(tmp_path / "p.txt") == [("p.txt", ("a kite",), None)]
+
+
+def test_a_prompts_options_are_not_taken_for_its_text(tmp_path):
+    write(tmp_path, {"p.txt": "a kite\na boat --w 64 --d 7\n"})
+    with pytest.raises(RequestError, match=r"p\.txt, line 2 has options"):
+        read(tmp_path / "p.txt")
