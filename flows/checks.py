@@ -77,7 +77,7 @@ def check_prompt_files(settings: PipelineSettings, model: Model | None = None) -
     dataset, compare = settings.preprocess, settings.compare
     model = model or open_model(settings.train.model_path, settings.train.cache)
     is_student = bool(settings.train.method.causal or settings.train.method.distils)
-    rows = []
+    rows: list[ValidationRow] = []
     for stage in (dataset, settings.train, settings.validation):
         if stage.validation_dataset_file:
             rows += read_validation_file(stage.validation_dataset_file, stage.cache, stage.charset or dataset.charset)

@@ -5,7 +5,7 @@ from typing import Any
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.files.fetch import content_digest
-from fastvideo_core.files.locations import redact, redact_url
+from fastvideo_core.files.locations import redact_url
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
@@ -15,8 +15,8 @@ _VERSION = 1  # raise it when the same settings give another video
 
 def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
     """Return the settings of `fvflow generate` that give the video again. A URL's query is left out of them."""
-    loras = [redact(each.as_argument) for each in model.loras]
-    description = {"model_path": redact_url(model.name), "lora": loras, "prompt": case.caption}
+    loras = [each.as_argument for each in model.loras]
+    description: dict[str, Any] = {"model_path": redact_url(model.name), "lora": loras, "prompt": case.caption}
     description["image"] = redact_url(case.first_frame.file.url) if case.first_frame else None
     if case.last_frame:
         description["last_image"] = redact_url(case.last_frame.file.url)
@@ -29,7 +29,7 @@ def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str,
 def key_of_video(settings: SamplingSettings, model: Model, weights: str, case: Case) -> str:
     """`weights` is the model's `weights_key`."""
     picture = case.first_frame and content_digest(case.first_frame.file, settings.cache)
-    content = {"model_path": weights, "lora": None, "prompt": case.caption}
+    content: dict[str, Any] = {"model_path": weights, "lora": None, "prompt": case.caption}
     content["image"] = picture or (case.first_row.key if case.first_row else None)
     if case.last_frame:
         content["last_image"] = content_digest(case.last_frame.file, settings.cache)

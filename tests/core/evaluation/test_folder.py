@@ -24,6 +24,7 @@ def test_a_smaller_validation_removes_the_earlier_videos_but_not_one_that_the_us
     assert validate(tmp_path, "a") == ["ssim.json", "video_0.mp4", "video_2.mp4"]
 
 
+@pytest.mark.slow
 def test_the_videos_of_an_interrupted_validation_are_removed_but_not_one_that_the_user_added(tmp_path):
     def interrupt(_, done, __):
         if done == 2:

@@ -60,7 +60,7 @@ def generated(tmp_path, model="tiny", **flags):
     return generate_from_prompts(settings).videos[0].video
 
 
-@pytest.mark.parametrize("variants", ["stock", "sampling=paired"])
+@pytest.mark.parametrize("variants", ["stock", pytest.param("sampling=paired", marks=pytest.mark.slow)])
 def test_a_lines_options_give_what_diffusers_pipeline_gives_with_them(prompt_file, variants):
     others = {"guidance_scale": 5, "flow_shift": 2, "negative_prompt": "dots", "seed": 1}  # which the line outranks
     settings = PromptSettings(model_path="tiny", prompt_file=prompt_file, variants=variants, **others)
@@ -93,6 +93,7 @@ def test_the_flags_of_size_and_steps_outrank_a_line(tmp_path):
     assert (case.window.width, case.window.height, case.steps) == (16, 32, 1)
 
 
+@pytest.mark.slow
 def test_validate_takes_a_lines_options(prompt_file, tmp_path):
     settings = {"model_path": "tiny", "output_dir": tmp_path / "out", "validation_dataset_file": prompt_file}
     (video,) = generate_videos(settings).videos
