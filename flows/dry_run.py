@@ -10,13 +10,15 @@ from fastvideo_core.calibration.result import model_calls
 from fastvideo_core.families import open_model
 from fastvideo_core.files.file import stat
 from fastvideo_core.models.geometry import Shape
+from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.dataset_defaults import with_defaults
 from fastvideo_core.training.experts import runs_of
-from fastvideo_core.training.forecast import forecast_for
+from fastvideo_core.training.forecast import Forecast, forecast_for
+from fastvideo_core.training.settings import TrainSettings
 from flows.checks import check_distillation, check_pipeline, dataset_shapes
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
@@ -40,9 +42,7 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
         warnings, shapes = plan.warnings, Counter(map(input.recipe.latent_shape, input.screened.samples))
         train = with_defaults(train, input.trainer.train)
         dataset = input.settings
-    if train.max_train_epochs and dataset.num_repeats:  # `shapes` counts each row once
-        train = train.model_copy(update={"max_train_epochs": train.max_train_epochs * dataset.num_repeats})
-    run = forecast_for(train, model, shapes)
+    run = _forecast_with_repeats(train, model, shapes, dataset.num_repeats or 1)
     disk = run.disk_bytes + (plan.disk_bytes if plan else 0)
     if run.disk_free_bytes is not None and disk > run.disk_free_bytes:
         warnings = [*warnings, "The disk has less room than the job needs."]
@@ -69,6 +69,14 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
         "hours_basis": speed.basis + ", and steps that were timed" * any(each is not None for each in measured),
         "warnings": warnings,
     }
+
+
+def _forecast_with_repeats(train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: int) -> Forecast:
+    """`shapes` counts each row once, and an epoch takes it `repeats` times."""
+    if train.max_train_epochs:
+        train = train.model_copy(update={"max_train_epochs": train.max_train_epochs * repeats})
+    run = forecast_for(train, model, shapes)
+    return run.model_copy(update={"samples": run.samples * repeats})
 
 
 def dry_distillation(settings: DistillSettings) -> dict[str, Any]:

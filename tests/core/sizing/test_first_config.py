@@ -162,6 +162,14 @@ def test_a_dataset_files_resolution_lengths_and_repeats_reach_the_config(tmp_pat
     assert config["train"]["train_batch_size"] == 2
 
 
+def test_a_dry_run_counts_the_repeats(tmp_path):
+    preprocess = {"input": sidecar_folder(tmp_path / "clips", 2), "max_height": 32, "max_width": 48, "num_frames": 5}
+    config = {"model_path": "tiny", "output_dir": tmp_path / "out", "preprocess": preprocess | {"num_repeats": 10}}
+    run = dry_run(PipelineSettings.parse(config | {"train": {"max_train_epochs": 3}}), lambda _: None)["train"]
+    assert run["samples"] == 20
+    assert run["steps"] == 60
+
+
 def test_no_config_is_written_for_a_dataset_file_that_cannot_be_followed(tmp_path):
     clips = sidecar_folder(tmp_path / "clips", 1)
     (clips / "dataset.toml").write_text(DATASET_FILE.replace('"."', f"'{clips}'") + "control_directory = 'c'")
