@@ -17,6 +17,8 @@ _GUIDED = (
 )
 _DMD = ("WanDMDPipeline", "WanImageToVideoDmdPipeline")
 _CAUSAL_DMD = "WanCausalDMDPipeline"
+_TRANSFORMER = "WanTransformer3DModel"
+_CAUSAL_TRANSFORMER = "CausalWanTransformer3DModel"
 _INDEX_FIELDS = ("boundary_ratio", "expand_timesteps")
 
 # FastVideo keeps these in its code (configs/pipelines/wan.py), and not in the models' files.
@@ -30,7 +32,15 @@ _CAUSAL_WINDOW_FRAMES = 21
 
 def check_pipeline(model: Model) -> str | None:
     """Return the model's pipeline class. Refuse one that we do not implement."""
-    return pipeline_class(model, (*_GUIDED, *_DMD, _CAUSAL_DMD), _INDEX_FIELDS)
+    name = pipeline_class(model, (*_GUIDED, *_DMD, _CAUSAL_DMD), _INDEX_FIELDS)
+    # FastVideo goes by the class in the transformer's own config, whatever the index calls it.
+    transformer = model.configs["transformer"].get("_class_name", _TRANSFORMER)
+    if transformer != _TRANSFORMER and (transformer, name) != (_CAUSAL_TRANSFORMER, _CAUSAL_DMD):
+        raise RequestError(
+            f"The transformer of {model.name} is a {transformer}, which fvflow cannot run in this pipeline. "
+            f"Use a {_TRANSFORMER}, or a {_CAUSAL_TRANSFORMER} whose model_index.json names {_CAUSAL_DMD}."
+        )
+    return name
 
 
 def published_student(model: Model) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.rollout.schedule import Student
 from tests.support import reference
+from tests.support.datasets import build
 from tests.support.published import edit_json, edit_weights, stored_weights
 
 CPU = torch.device("cpu")
@@ -133,7 +134,22 @@ def test_fastvideos_dmd_model_is_sampled_at_its_three_timesteps(folder):
 
 def test_fastvideos_causal_model_is_sampled_in_its_blocks(folder):
     edit_json(folder / "model_index.json", _class_name="WanCausalDMDPipeline")
+    edit_json(folder / "transformer/config.json", _class_name="CausalWanTransformer3DModel")
     assert Student.of(opened(folder)) == Student((1000, 750, 500, 250), 5, block_frames=3, window_frames=21)
+
+
+def test_a_causal_transformer_is_refused_in_a_pipeline_that_is_not_causal(folder):
+    edit_json(folder / "transformer/config.json", _class_name="CausalWanTransformer3DModel")
+    with pytest.raises(RequestError, match="is a CausalWanTransformer3DModel"):
+        Student.of(opened(folder))
+
+
+def test_a_few_step_model_is_no_teacher_for_rollouts(tmp_path):
+    shutil.copytree(reference.T2V, student := tmp_path / "student")
+    edit_json(student / "model_index.json", _class_name="WanDMDPipeline")
+    (tmp_path / "prompts.txt").write_text("a red disc\n")
+    with pytest.raises(RequestError, match="is a few-step model"):
+        build(tmp_path / "prompts.txt", tmp_path / "data", model_path=student, preprocess_task="ode_trajectory")
 
 
 @pytest.mark.parametrize(
