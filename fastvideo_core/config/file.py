@@ -131,11 +131,11 @@ class _ScalarLoader(_Loader):
 
     def scan_flow_scalar(self, style: str) -> Any:
         r"""Take a text in double quotes literally if its backslashes are no escapes, as in "D:\new" or "a \(cat\)"."""
-        start = self.get_mark()  # type: ignore[no-untyped-call]
+        start = self.get_mark()
         quoted = _DOUBLE_QUOTED.match(self._text, start.index)
         if not quoted or not _DRIVE.match(quoted[1]):
             try:
-                return super().scan_flow_scalar(style)  # type: ignore[no-untyped-call]
+                return super().scan_flow_scalar(style)
             except yaml.scanner.ScannerError:
                 if not quoted:
                     raise
@@ -143,8 +143,8 @@ class _ScalarLoader(_Loader):
             self.index = start.index
             self.line = start.line
             self.column = start.column
-        self.forward(len(quoted[0]))  # type: ignore[no-untyped-call]
-        return yaml.ScalarToken(quoted[1], False, start, self.get_mark(), style)  # type: ignore[no-untyped-call]
+        self.forward(len(quoted[0]))
+        return yaml.ScalarToken(quoted[1], False, start, self.get_mark(), style)
 
 
 _ScalarLoader.add_constructor(_SCALAR_TAG, _ScalarLoader.construct_typed_scalar)

@@ -131,7 +131,7 @@ def _sections(document: Document, reader: Reader) -> list[Section]:
     if "job" in config and "config" in config:
         raise _no_dataset_file(document)
     general = config["general"] if isinstance(config.get("general"), dict) else {}
-    sections = []
+    sections: list[Section] = []
     for dataset in [*_tables_in(config, "datasets"), *_tables_in(config, "directory")]:
         for subset in _tables_in(dataset, "subsets") or [{}]:
             inherited = config | general | dataset | subset
