@@ -8,12 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from fastvideo_core import open_dataset
+from fastvideo_core import open_dataset, train_model
 from fastvideo_core.errors import RequestError
 from flows.settings import PipelineSettings
 from tests.support.datasets import NOTHING
-from tests.support.footage import edit, endpoint, film, rows_of, shot
+from tests.support.footage import edit, endpoint, film, rows_of, save, shot
 from tests.support.manual import code_below, run_shell, shell_blocks
 from tests.support.processes import EMBEDDED, REPORT_IMPORTS, Run, fvflow
 
@@ -130,3 +132,67 @@ def test_the_guide_takes_raw_footage_to_a_compared_lora_and_takes_up_an_edit(tmp
     summary, kept = run()
     assert (summary["curate"]["decoded"], summary["preprocess"]["encoded"]) == (0, NOTHING | {"text": 1})
     assert (kept[0]["caption"], summary["train"]["steps"], summary["train"]["resumed_from"]) == ("my own words", 20, 0)
+
+
+@pytest.mark.slow
+def test_real_footage_is_edited_renamed_stopped_and_resumed_and_only_the_right_clips_are_trained_on(
+    tmp_path, real_footage, services
+):
+    footage, out = Path(shutil.copytree(real_footage, tmp_path / "footage")), tmp_path / "film"
+    footage.chmod(0o755)
+    train = {"lora_rank": 4, "learning_rate": 1e-3, "max_train_steps": 200, "snapshot_steps": 100}
+    train |= {"checkpointing_steps": 5, "held_out_samples": 1, "variants": "stock"}
+    config = {
+        "model_path": "tiny",
+        "output_dir": str(out),
+        "curate": {"input": str(footage)},
+        "preprocess": {"max_height": 32, "max_width": 32, "num_frames": 9, "aspect_buckets": "auto"}
+        | {"default_caption": "a scene", "force": True},
+        "train": train,
+        "validation": {"max_samples": 1, "num_inference_steps": 2},
+        "compare": {"num_inference_steps": 2},
+    }
+
+    def start(**changes):
+        (tmp_path / "job.json").write_text(json.dumps(config | {"train": train | changes}))
+        return Run("run", tmp_path / "job.json", "--json", env=services)
+
+    def stop_in_training(run):
+        def checkpoints():
+            return {path.stat().st_mtime_ns for path in out.glob("train/checkpoints/*/checkpoint.json")}
+
+        before = checkpoints()
+        run.wait_for(lambda: checkpoints() - before)
+        run.process.send_signal(signal.SIGTERM)
+        assert run.finish().status != 0
+
+    stop_in_training(start())
+    rows = rows_of(out / "curation")
+    dropped, deleted, *wanted = [row for row in rows if row["keep"] == "true" and "sintel" in row["file_name"]]
+    dropped["keep"] = "false"
+    rows.remove(deleted)
+    expected = {("sintel-30s.mp4", "a scene")}  # the pan over rooftops, under the film's old name
+    for row in wanted:
+        row["caption"] = f"the shot at {row['start']}"
+        expected.add(("phone-pq.mp4", row["caption"]))
+    save(out / "curation", rows)
+    (footage / "sintel-30s.mp4").rename(footage / "film.mp4")
+    (footage / "phone-pq.mp4").rename(footage / "sintel-30s.mp4")
+    (footage / "film.mp4").rename(footage / "phone-pq.mp4")
+
+    refused = start().finish()
+    assert refused.status == 2
+    assert "restart" in refused.json["error"]
+    stop_in_training(start(on_change="restart"))
+    summary = start().finish().json
+
+    assert summary["train"]["resumed_from"] > 0
+    assert {cell["step"] for cell in summary["compare"]["cells"]} == {0, 100, 200}
+    stored = [(Path(row["file_name"]).name, row["caption"]) for row in open_dataset(str(out / "dataset"))]
+    assert sorted(stored) == sorted(expected)
+    # A run that never saw the dropped clips, and was never stopped, ends with the same weights.
+    train_model(train | {"model_path": "tiny", "data_path": out / "dataset", "output_dir": tmp_path / "unstopped"})
+    loras = [
+        load_file(run / "export/pytorch_lora_weights.safetensors") for run in (out / "train", tmp_path / "unstopped")
+    ]
+    torch.testing.assert_close(*loras, atol=1e-4, rtol=0)
