@@ -4,10 +4,11 @@ INSTALLED := .venv/installed
 ORACLE := .venv/oracle/fastvideo
 NEEDS := .venv/fastvideo-needs/torchvision
 PEER := .venv/peers/scenedetect
+PEER_PACKAGES := .venv/peer-packages/installed
 # The tolerances are a CPU's, so only test-gpu sees GPUs. tests/conftest.py makes the groups and orders them.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install bytecode demo test test-browser test-full test-gpu test-seaweedfs lint docs bench lock
+.PHONY: install bytecode demo test test-browser test-peers test-full test-gpu test-seaweedfs lint docs bench lock
 
 install: $(INSTALLED)
 
@@ -30,6 +31,11 @@ $(NEEDS): | $(INSTALLED)
 $(PEER): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target .venv/peers scenedetect-headless==0.7.2
 
+$(PEER_PACKAGES): tests/peers/requirements.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	touch $@
+
 # As an installed wheel has it. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile the source anew.
 bytecode: $(INSTALLED)
 	$(BIN)/python -m compileall -q fastvideo_core tasks flows
@@ -38,18 +44,21 @@ demo: $(INSTALLED)
 	$(BIN)/fvflow demo
 
 test: bytecode $(ORACLE)
-	$(PYTEST) -m "not slow and not browser"
+	$(PYTEST) -m "not slow and not browser" --ignore tests/peers
 
 # Needs Chromium on PATH, or in FVFLOW_TEST_CHROMIUM. It looks up routes to the outside, so where it can be, it is kept in a
 # network of its own.
 OWN_NETWORK = unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 BROWSER = $(if $(shell unshare -rn ip link set lo up 2>/dev/null && echo yes),$(OWN_NETWORK)) $(BIN)/pytest
 test-browser: $(INSTALLED)
-	$(BROWSER) -m "browser and not slow"
+	$(BROWSER) -m "browser and not slow" --ignore tests/peers
 
-test-full: bytecode $(ORACLE) $(NEEDS)
-	$(BROWSER) -m browser
-	$(PYTEST) -m "not browser"
+test-peers: bytecode $(ORACLE) $(NEEDS) $(PEER_PACKAGES)
+	$(PYTEST) tests/peers
+
+test-full: test-peers
+	$(BROWSER) -m browser --ignore tests/peers
+	$(PYTEST) -m "not browser" --ignore tests/peers
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu tests/gpu
