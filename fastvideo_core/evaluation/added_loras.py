@@ -35,7 +35,7 @@ def distinct_loras(model: Model, given: Sequence[LoraChoice], cache: Cache) -> l
     """Return each of the LoRAs once. Refuse one that has two strengths, or that is merged into the model's weights."""
     distinct: list[LoraChoice] = []
     for lora in given:
-        if model.merged_loras and _keys(lora, cache).intersection(model.merged_loras):
+        if _is_merged(lora, model, cache):
             raise RequestError(
                 f"The LoRA {lora.name} is merged into the weights of {model.name} already, and would take effect "
                 "twice. Leave it out, or give its base model as --model-path."
@@ -47,6 +47,14 @@ def distinct_loras(model: Model, given: Sequence[LoraChoice], cache: Cache) -> l
         elif (twin.strength, twin.expert) != (lora.strength, lora.expert):
             raise RequestError(f"{twin.name} and {lora.name} are the same LoRA. Give it once, with one strength.")
     return distinct
+
+
+def _is_merged(lora: LoraChoice, model: Model, cache: Cache) -> bool:
+    if model.merged_loras:
+        return not _keys(lora, cache).isdisjoint(model.merged_loras)
+    # The first release noted no checksum, so only the file's place tells.
+    is_exports_own = parent(lora.name) == model.name and name_of(lora.name) in (DIFFUSERS_FILE, COMFYUI_FILE)
+    return is_exports_own and bool(model.note) and not model.loras
 
 
 def _check_base(lora: LoraChoice, model: Model, cache: Cache) -> None:
@@ -78,10 +86,14 @@ def _keys(lora: LoraChoice, cache: Cache) -> set[str | int]:
         return keys
     # The headers of earlier releases lack the checksum, which the export's note has.
     folder = parent(lora.name)
-    if checksum := read_record(folder, EXPORT_NOTE).get("weights_checksum"):
-        is_pair = isinstance(checksum, list)
-        keys.add(checksum[int(name_of(lora.name).startswith(EXPERTS[1]))] if is_pair else checksum)
-        twin = join(folder, name_of(lora.name).replace(DIFFUSERS_FILE, COMFYUI_FILE))
-        if stat(twin):
-            keys.add(open_loras([twin], cache)[0].digest())
+    if not (note := read_record(folder, EXPORT_NOTE)):
+        return keys
+    checksum = note.get("weights_checksum")
+    if isinstance(checksum, list):  # a pair's
+        checksum = checksum[1 if name_of(lora.name).startswith(EXPERTS[1]) else 0]
+    if checksum is not None:
+        keys.add(checksum)
+    twin = join(folder, name_of(lora.name).replace(DIFFUSERS_FILE, COMFYUI_FILE))
+    if stat(twin):
+        keys.add(open_loras([twin], cache)[0].digest())
     return keys

@@ -25,8 +25,6 @@ from fastvideo_core.models.model import Model
 
 Weights = Mapping[str, str]  # the key of each transformer, by component
 
-_ONE_OF_SEVERAL = "changed"  # stands for a key where the records tell only that some network is not what it was
-
 
 class MissingOriginError(RequestError):
     """A model that an export was trained from is nowhere to be found."""
@@ -79,7 +77,7 @@ class Origins:
             own = recorded_places(self._export, key)
             places = [*own, *remembered_places(key, self._cache)]
         elif path := note.get("data_path"):
-            places = own = [path, self._moved(path)]
+            places = own = [path, self._moved(path), *self._dataset_of_last_attempt()]
         else:
             return note
         present = list(filter(_has_files, dict.fromkeys(places)))
@@ -119,9 +117,9 @@ class Origins:
         )
 
     def _places(self, name: str, weights: Weights) -> list[str]:
-        if "base_weights" not in self._note:
-            return [name, self._moved(name)]
         recorded = [place for key in weights.values() for place in recorded_places(self._export, key)]
+        if "base_weights" not in self._note:
+            return [name, self._moved(name), *recorded]
         return [name, *recorded] if is_public(name) and not recorded else recorded
 
     def _lora(self, digest: str, strength: float) -> LoraChoice:
@@ -152,6 +150,14 @@ class Origins:
         run, settings = self._run
         return moved_with(place, settings.get("output_dir", ""), run)
 
+    def _dataset_of_last_attempt(self) -> list[str]:
+        """A run that is repeated after a move has the dataset's new location only in its settings."""
+        path = self._run[1].get("data_path")
+        keys = [key for key, _ in self._identity.get("data", [])]
+        if isinstance(path, str) and _has_files(path) and keys == [rows_key(path, self._note.get("data_version"))]:
+            return [path]
+        return []
+
     def _weights_by_the_run(self, role: str) -> Weights:
         """A run records one key: its base model's, or one key of all three if its critic or teacher is another."""
         if not (recorded := self._identity.get("base_weights")):
@@ -162,14 +168,22 @@ class Origins:
         critic = self._run[1].get("critic_path") or base
         if not self._note.get("teacher") or base == teacher == critic:
             return {component: recorded}
-        weights = {}
-        for names in ((base, critic, teacher), map(self._moved, (base, critic, teacher))):
+        noted = [base, critic, teacher]
+        last_used = [self._run[1].get(f"{network}_path") or base for network in ("model", "critic", "teacher")]
+        has_changed = False
+        for names in (noted, map(self._moved, noted), last_used, map(self._moved, last_used)):
             with suppress(RequestError):
                 keys = [open_model(name, self._cache).identity(component) for name in names]
                 if recorded == (keys[0] if len(set(keys)) == 1 else key_of(keys[0], keys[1:])):
                     return {component: keys[0 if role == "base" else 2]}
-                weights = {component: _ONE_OF_SEVERAL}
-        return weights
+                has_changed = True
+        if has_changed:
+            raise RequestError(
+                f"The base model, the teacher or the critic of {self._export} has changed since it was trained, and "
+                "its run has not recorded which. Put the earlier weights back. If you know that it is only the "
+                "critic or the teacher, copy the export out of its run, and give that copy."
+            )
+        return {}
 
 
 def has_weights(model: Model, weights: Weights, cache: Cache) -> bool:

@@ -61,7 +61,9 @@ def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cac
     """`exports` are one, or the two of a pair that is still being trained."""
     location = exports[0].pinned
     loras = [lora for export in exports for lora in loras_of(export, cache)]
-    base = origins.base(f"run `fvflow generate --model-path BASE --lora {location}` once, which also takes other bases")
+    base = origins.base(
+        f"run `fvflow generate --model-path BASE --lora {location}` once. That also tries the LoRA on any other base"
+    )
     if not has_weights(base, weights_of_base(loras), cache):
         raise RequestError(
             f"{base.name} is no longer the base model of both LoRAs of {location}: an expert's weights differ. Put "

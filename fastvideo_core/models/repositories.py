@@ -70,7 +70,7 @@ class FileRepository:
         if self.bundled:  # small, and the same model in every installation
             return key_of({name: content_digest(file, self.cache) for name, file in self._folder().files.items()})
         files = [self.archive] if self.archive else self._folder().files.values()
-        return key_of([(file.url, file.size, file.stamp_despite_links) for file in files])
+        return key_of([(file.url, file.size, file.stamp) for file in files])
 
     def content_key(self, names: Sequence[str]) -> str:
         if self.bundled or self.archive or not is_local(self.pinned):
