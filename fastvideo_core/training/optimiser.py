@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _AVERAGE_WARM_UP = 9  # after n updates the decay is at most n / (n + 9), so the average spans about the last tenth
-_MOST_OF_THE_START = 0.05  # the share that the untrained weights may have in an average that had no warm-up
+_MOST_OF_THE_START = 0.1  # the share that the untrained weights may have in an average that had no warm-up
 
 
 def learning_rate_at(settings: TrainSettings, step: int) -> float:
@@ -66,16 +66,21 @@ class Optimiser:
     def resume_average(self, averaged_updates: int | None, step: int) -> None:
         """Go on with a restored average, as of the run's step `step`.
 
-        Releases 0.1 and 0.2 counted no updates and had no warm-up. Where that left much of the untrained weights in
-        the average, it begins anew from the trained ones.
+        Releases 0.1 and 0.2 counted no updates and had no warm-up. Their average goes on as it did, unless the next
+        export would still have much of the untrained weights in it. Then it begins anew from the trained ones.
         """
-        if averaged_updates is None:
-            averaged_updates = self.updates * max(0, step - self.settings.ema_start_step) // step
-            if self._average and self.settings.ema_decay**averaged_updates > _MOST_OF_THE_START:
-                log.warning("The stored moving average had taken in too little, so it begins anew.")
-                self._follow(1.0)
-                averaged_updates = 0
-        self.averaged_updates = averaged_updates
+        if averaged_updates is not None or not self._average:
+            self.averaged_updates = averaged_updates or 0
+            return
+        settings = self.settings
+        intervals = filter(None, (settings.snapshot_interval, settings.weight_only_checkpointing_steps))
+        next_export = min([settings.max_train_steps, *(math.ceil(step / every) * every for every in intervals)])
+        updates_by_then = max(0, next_export - settings.ema_start_step) * self.updates / step
+        if settings.ema_decay**updates_by_then <= _MOST_OF_THE_START:
+            self.averaged_updates = math.ceil(_AVERAGE_WARM_UP / (1 - settings.ema_decay))  # past the warm-up
+        else:
+            log.warning("The stored moving average holds too little of what was learned, so it begins anew.")
+            self._follow(1.0)
 
     def clip(self) -> Tensor:
         """Clip the gradients, and return their norm from before."""
@@ -88,10 +93,11 @@ class Optimiser:
         self.updates += 1
         self._adam.step()
         self._adam.zero_grad()
+        decay = 0.0
         if step > settings.ema_start_step:
             self.averaged_updates += 1
-        warming_up = self.averaged_updates / (self.averaged_updates + _AVERAGE_WARM_UP)
-        self._follow(1 - min(settings.ema_decay, warming_up))
+            decay = min(settings.ema_decay, self.averaged_updates / (self.averaged_updates + _AVERAGE_WARM_UP))
+        self._follow(1 - decay)
         return rate
 
     @contextmanager

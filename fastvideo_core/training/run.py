@@ -50,7 +50,7 @@ from fastvideo_core.training.saving.disk import check_disk, estimate_disk
 from fastvideo_core.training.saving.export import Exporter
 from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.saving.past import past_of
-from fastvideo_core.training.saving.publishing import recover
+from fastvideo_core.training.saving.publishing import check_replaceable, recover
 from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 from fastvideo_core.training.saving.student_files import sampling_note
 from fastvideo_core.training.settings import TrainSettings
@@ -183,6 +183,8 @@ class _Run:
             return self._work(watchdog, on_step)
         except StoppedError:
             self._save()
+            if self._step and self._settings.snapshot_interval and self._can_describe_weights():
+                self._export(f"{run_folder.EXPORT}-{self._step}", self._step, is_snapshot=True)
             message = self._world.once(self._folder.interruption)
             if self._world.rank == 0:
                 say("stopped", message)
@@ -234,6 +236,8 @@ class _Run:
         need = estimate_disk(self._settings, self._model, self._component, self._exporter.copied_bytes())
         step = max((each.step for each in self.start.checkpoints), default=0)
         check_disk(self._settings, need, step, discards=self.start.discards)
+        if self.start.discards or step < self._settings.max_train_steps:
+            check_replaceable(self._folder, after=0 if self.start.discards else step)
 
     def _choose_variants(self) -> tuple[dict[str, str], list[Race]]:
         settings, found = self._settings, self.start.checkpoints
@@ -316,12 +320,16 @@ class _Run:
             self._doing = "validate"
             with self.stop.during_validation(self._model.family.decoder_class()):
                 self._validation.run(step, self._trainer, self._tracker)
-        if self.start.is_changed and self._trainer.optimiser.updates == self._first_update:
-            return  # the note would describe data and settings on which these weights have taken no step
+        if not self._can_describe_weights():
+            return
         if step and (every := self._settings.weight_only_checkpointing_steps) and step % every == 0:
             self._export(f"{run_folder.EXPORT}-{step}", step)
         elif step and (every := self._settings.snapshot_interval) and step % every == 0:
             self._export(f"{run_folder.EXPORT}-{step}", step, is_snapshot=True)
+
+    def _can_describe_weights(self) -> bool:
+        """Whether the run's data and settings are true of the weights. After a change, that takes an update."""
+        return not self.start.is_changed or self._trainer.optimiser.updates > self._first_update
 
     def _export(self, name: str, step: int, *, is_snapshot: bool = False) -> None:
         self._doing, student = "export", self._data.objective.student

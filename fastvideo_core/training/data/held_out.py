@@ -1,12 +1,9 @@
 """Which rows a run leaves out of training, to measure their loss. None shows footage that the weights have seen."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence, Set
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Set
 
-from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import uniform
-from fastvideo_core.loading.dataset import Dataset
 from fastvideo_core.loading.identity import RowIdentity
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 
@@ -67,14 +64,3 @@ def _by_source_video(rows: Rows, order: list[Place]) -> list[list[Place]]:
     for place in order:
         videos[root(rows[place].content)].append(place)
     return list(videos.values())
-
-
-class HeldOut(NamedTuple):
-    source: int
-    id: str
-
-
-def hold_out(datasets: Sequence[Dataset], count: int, seed: int, cache: Cache, *, by_video: bool) -> list[HeldOut]:
-    """Return the single rows that the first release drew."""
-    rows = {(source, at): row for source, each in enumerate(datasets) for at, row in enumerate(each.identities(cache))}
-    return [HeldOut(place[0], rows[place].id) for place in _drawn_order(rows, seed)[:count]]

@@ -17,7 +17,6 @@ from fastvideo_core.training.parallel import World, local_part
 from fastvideo_core.training.run_folder import CHECKPOINT_NOTE, CHECKPOINTS, RunFolder
 from fastvideo_core.training.saving.checkpoint_files import Reader, Writer
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, whole_checkpoints
-from fastvideo_core.training.saving.checkpoint_note import read_checkpoint as read_checkpoint
 from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")

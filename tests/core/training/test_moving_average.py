@@ -41,7 +41,7 @@ def test_after_its_warm_up_the_average_lags_as_its_decay_says():
 
 @pytest.mark.parametrize(("decay", "expected"), [(0.9999, 100), (0.9, 60)])
 def test_a_released_average_begins_anew_only_if_it_holds_much_of_the_untrained_weights(decay, expected):
-    optimiser = climbing(ema_decay=decay)
+    optimiser = climbing(ema_decay=decay, max_train_steps=100)
     optimiser.tensors()["weight.height"].fill_(100)
     optimiser.tensors()["ema.height"].fill_(60)
     optimiser.restored(100, with_average=True)
