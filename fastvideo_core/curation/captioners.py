@@ -1,9 +1,8 @@
-"""Captions from a vision-language model: one of transformers', or one behind an OpenAI-compatible endpoint."""
+"""Replies from a vision-language model: one of transformers', or one behind an OpenAI-compatible endpoint."""
 
 import io
 import json
 import os
-import re
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 from PIL.Image import Image
 
+from fastvideo_core.curation.replies import REASONING_END, REASONING_START, Reply
 from fastvideo_core.curation.settings import CaptionSettings
 from fastvideo_core.curation.vision_model import VisionModel
 from fastvideo_core.errors import RequestError, WorkError
@@ -22,29 +22,16 @@ API_KEY = "OPENAI_API_KEY"
 
 _ANSWER_SECONDS = 300
 _MAY_PASS = (408, 409, 425, 429)
-_PREAMBLE = re.compile(
-    r"(?:in )?(?:this|the) (?:video|image|shot|clip)(?:,| shows| depicts| features)\s+",
-    re.IGNORECASE,
-)
-
-
-def tidied(text: str, *, is_cut: bool) -> str:
-    """Leave one paragraph, without a model's thinking, its usual opening, or a sentence that it could not finish."""
-    text = " ".join(re.sub(r"<think>.*?(</think>|$)", "", text, flags=re.DOTALL).split())
-    if opening := _PREAMBLE.match(text):
-        text = text[opening.end() : opening.end() + 1].upper() + text[opening.end() + 1 :]
-    if is_cut and (whole := re.match(r".*(?:[.!?](?=\s|$)|[。！？])", text)):
-        text = whole[0]
-    if not text:
-        raise WorkError("The captioner gave an empty answer. Raise --caption-tokens, or change --caption-instruction.")
-    return text
+_FILTERED = ("content_filter", "safety", "prohibited_content", "recitation", "sensitive", "refusal")
+_CUT = ("length", "max_tokens", "model_length")
+_BROKEN_OFF = ("abort", "error")
 
 
 class Endpoint:
     """A server that answers /chat/completions. Its key is read from the environment at each request."""
 
     def __init__(self, settings: CaptionSettings) -> None:
-        self._settings, self._url = settings, str(settings.captioner).removesuffix("/chat/completions")
+        self._url = str(settings.captioner).removesuffix("/chat/completions")
 
     def only_model(self) -> str:
         try:
@@ -56,15 +43,14 @@ class Endpoint:
             raise RequestError(f"{self._url} has {listed}. Name one with --captioner-model.")
         return names[0]
 
-    def caption(self, frames: Sequence[Image], model: str) -> str:
+    def reply(self, frames: Sequence[Image], instruction: str, model: str, tokens: int) -> Reply:
         content = [{"type": "image_url", "image_url": {"url": _as_jpeg(frame)}} for frame in frames]
-        content.append({"type": "text", "text": self._settings.caption_instruction})
+        content.append({"type": "text", "text": instruction})
         request = {"model": model, "messages": [{"role": "user", "content": content}], "temperature": 0}
-        answer = self._ask("chat/completions", request | {"max_tokens": self._settings.caption_tokens})
+        answer = self._ask("chat/completions", request | {"max_tokens": tokens})
         try:
-            choice = answer["choices"][0]
-            return tidied(choice["message"]["content"] or "", is_cut=choice.get("finish_reason") == "length")
-        except (LookupError, TypeError):
+            return _reply_of(answer["choices"][0])
+        except (LookupError, TypeError, AttributeError, ValueError):
             raise WorkError(f"{self._url} answered without a caption: {_said(json.dumps(answer))}") from None
 
     def _ask(self, path: str, body: dict[str, Any] | None) -> Any:
@@ -104,8 +90,8 @@ class Endpoint:
 class LocalCaptioner:
     """Any model of transformers' that takes images and a chat template. Frames go in as images."""
 
-    def __init__(self, settings: CaptionSettings, model: VisionModel) -> None:
-        self._settings, self._model = settings, model
+    def __init__(self, model: VisionModel) -> None:
+        self._model = model
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
@@ -113,19 +99,51 @@ class LocalCaptioner:
 
         return self._model.load(_processor_of_images, AutoModelForImageTextToText)
 
-    def caption(self, frames: Sequence[Image], model: str) -> str:
+    def reply(self, frames: Sequence[Image], instruction: str, model: str, tokens: int) -> Reply:
         import torch
 
         processor, network = self._loaded
-        content = [*({"type": "image"} for _ in frames), {"type": "text", "text": self._settings.caption_instruction}]
+        content = [*({"type": "image"} for _ in frames), {"type": "text", "text": instruction}]
         prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         whole = {"do_image_splitting": False} if hasattr(processor.image_processor, "do_image_splitting") else {}
         given = processor(text=[prompt], images=[list(frames)], return_tensors="pt", **whole)
         with torch.inference_mode():
-            most = self._settings.caption_tokens
-            tokens = network.generate(**given.to(network.device, network.dtype), max_new_tokens=most, do_sample=False)
-        new = tokens[0, given["input_ids"].shape[1] :]
-        return tidied(processor.tokenizer.decode(new, skip_special_tokens=True), is_cut=len(new) >= most)
+            given = given.to(network.device, network.dtype)
+            generated = network.generate(**given, max_new_tokens=tokens, do_sample=False)
+        new = generated[0, given["input_ids"].shape[1] :].tolist()
+        ends = network.generation_config.eos_token_id
+        has_ended = new[-1] in (ends if isinstance(ends, list) else [ends])
+        text = _opening_tag_of(prompt) + _decoded(processor.tokenizer, new)
+        return Reply(text, is_cut=len(new) >= tokens and not has_ended)
+
+
+def _reply_of(choice: dict[str, Any]) -> Reply:
+    """Read one choice of a chat completion. Reasoning in fields or parts of its own is left out."""
+    finish = str(choice.get("finish_reason")).lower()
+    if finish in _BROKEN_OFF:
+        raise ValueError(finish)
+    message = choice.get("message") or {}
+    content = message.get("content") or ""
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    text = "".join(part["text"] for part in parts if part["type"] == "text")
+    refusal = "".join(each.get("refusal") or "" for each in (message, *parts))
+    if text.strip() == str(message.get("reasoning_content") or message.get("reasoning")).strip():
+        text = ""  # a server that finds no end of the reasoning may give it in both fields
+    return Reply(text, is_cut=finish in _CUT, is_filtered=finish in _FILTERED, refusal=refusal)
+
+
+def _opening_tag_of(prompt: str) -> str:
+    """Return the tag with which a chat template has begun the model's reasoning, if it has."""
+    last_line = prompt.rstrip().rpartition("\n")[2]
+    return next((tag[0] for tag in REASONING_START.finditer(last_line) if tag.end() == len(last_line)), "")
+
+
+def _decoded(tokenizer: Any, tokens: list[int]) -> str:
+    """Leave out the special tokens, unless they mark reasoning."""
+    marked: str = tokenizer.decode(tokens, skip_special_tokens=False)
+    if not REASONING_START.search(marked) and not REASONING_END.search(marked):
+        return str(tokenizer.decode(tokens, skip_special_tokens=True))
+    return marked.removesuffix(tokenizer.eos_token or "")
 
 
 def _processor_of_images(folder: str) -> Any:

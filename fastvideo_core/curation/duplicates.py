@@ -7,10 +7,14 @@ compared in full. The fewer codes there are, the fewer bits must agree, and so t
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fastvideo_core.curation.scan import MINIATURE_SIDE
+from fastvideo_core.curation.takes import Take, are_same_take, have_same_background, places_along
 
 Hashes = NDArray[np.uint64]
 
@@ -18,6 +22,7 @@ _MOST_CODES = 8_000_000
 _HASH_ROUNDS, _EMBEDDING_ROUNDS = 16, 160
 _NEAR_BITS = 12
 _PROBES = 16
+_MOST_TAKES = 32  # of one scene, with which a clip is compared in full
 _ALL_PAIRS_UP_TO = 20_000
 _BLOCK = 1 << 16
 
@@ -29,48 +34,112 @@ def originals(
     embeddings: NDArray[Any] | None = None,
     cosine: float = 1,
     may_be_copy: Callable[[int, int], bool] = lambda copy, original: True,
+    miniatures: Callable[[int], NDArray[Any] | None] | None = None,
 ) -> dict[int, int]:
     """Map each copy to the clip that is kept for it. Clips come best first, each with the hashes of all its frames.
 
-    A clip is compared only with kept ones, so a chain of similar clips does not collapse into one.
+    A clip is compared only with kept ones, so a chain of similar clips does not collapse into one. `miniatures` reads
+    those of a clip, by which other takes of its scene are told from copies.
     """
-    candidates, found = defaultdict[int, set[int]](set), dict[int, int]()
+    candidates = defaultdict[int, set[int]](set)
     for pairs in (*_hash_pairs(hashes), *(() if embeddings is None else _embedding_pairs(embeddings, cosine))):
         for better, worse in pairs.tolist():
             candidates[worse].add(better)
 
-    def are_copies(a: int, b: int) -> bool:
-        if embeddings is not None and embeddings[a].astype(np.float32) @ embeddings[b] >= cosine:
-            return True
-        return _match(hashes[a], seconds[a], hashes[b], seconds[b], distance)
-
+    clips = _Clips(hashes, seconds, distance, embeddings, cosine, miniatures)
+    found: dict[int, int] = {}
+    # The search pairs a clip with only a few of those that look like it. So the takes of a scene share one list.
+    takes_of_scene: dict[int, list[int]] = {}
     for clip in sorted(candidates):
         kept = sorted({found.get(each, each) for each in candidates[clip]})
-        if (
-            original := next((each for each in kept if may_be_copy(clip, each) and are_copies(clip, each)), None)
-        ) is not None:
-            found[clip] = original
+        alike = [each for each in kept if clips.look_alike(clip, each)]
+        takes = {take for each in alike for take in takes_of_scene.get(each, [each])}
+        for take in clips.nearest(clip, takes):
+            if may_be_copy(clip, take) and clips.are_copies(clip, take):
+                found[clip] = take
+                break
+        if alike and clip not in found:
+            takes_of_scene[clip] = takes_of_scene.setdefault(alike[0], [alike[0]])
+            takes_of_scene[clip].append(clip)
     return found
 
 
-def _match(short: Hashes, short_seconds: float, long: Hashes, long_seconds: float, distance: float) -> bool:
-    """Slide the shorter clip along the longer, and say whether at some place most of it has the same frames.
+class _Clips:
+    """Compares two clips, which are given by their numbers."""
 
-    Two takes of one still scene are alike at every place. So the best must also stand out, or be nearly exact.
-    """
-    if (short_seconds, len(short)) > (long_seconds, len(long)):
-        short, short_seconds, long, long_seconds = long, long_seconds, short, short_seconds
-    if (len(short) == 1) != (len(long) == 1):
-        return False
-    probes = np.linspace(0, len(short) - 1, min(_PROBES, len(short))).round().astype(int)
-    bits = np.bitwise_count(short[probes, None] ^ long)
-    rates = len(long) / long_seconds * short_seconds / len(short) if short_seconds else 1
-    steps = (probes * rates).round().astype(int)
-    places = np.arange(-(steps[-1] // 3), max(1, len(long) - 2 * steps[-1] // 3))[:, None] + steps
-    inside = (places >= 0) & (places < len(long))
-    matched = bits[np.arange(len(probes)), places.clip(0, len(long) - 1)] * inside
-    best = (matched.sum(axis=1) / inside.sum(axis=1)).min()
-    return bool(best <= (distance if len(short) == 1 else min(distance, (distance + bits.mean()) / 4)))
+    def __init__(
+        self,
+        hashes: Sequence[Hashes],
+        seconds: Sequence[float],
+        distance: float,
+        embeddings: NDArray[Any] | None,
+        cosine: float,
+        miniatures: Callable[[int], NDArray[Any] | None] | None,
+    ) -> None:
+        self._hashes = hashes
+        self._seconds = seconds
+        self._distance = distance
+        self._embeddings = embeddings
+        self._cosine = cosine
+        self._miniatures = miniatures and lru_cache(4 * _MOST_TAKES)(miniatures)
+        self._mean_picture = cache(self._read_mean_picture)
+
+    def look_alike(self, a: int, b: int) -> bool:
+        return self._embeddings_match(a, b) or self._hashes_match(a, b)
+
+    def nearest(self, clip: int, others: set[int]) -> list[int]:
+        """Of very many takes, choose those whose mean picture is most like the clip's. The best clips come first."""
+        ranked = sorted(others)
+        if len(ranked) <= _MOST_TAKES:
+            return ranked
+        pictures = np.stack([self._mean_picture(each) for each in ranked])
+        distances = np.linalg.norm(pictures - self._mean_picture(clip), axis=1)
+        return sorted(ranked[at] for at in np.argsort(distances, kind="stable")[:_MOST_TAKES])
+
+    def are_copies(self, a: int, b: int) -> bool:
+        if not self._miniatures:
+            return self.look_alike(a, b)
+        first = self._take(a)
+        second = self._take(b)
+        if not first or not second:
+            return False
+        if self._hashes_match(a, b) and are_same_take(first, second):
+            return True
+        if not self._embeddings_match(a, b):
+            return False
+        # Miniatures cannot be compared with those of a reframed copy, for which the embedding's word is taken.
+        same_framings = [each for each in (second, second.mirrored()) if have_same_background(first, each)]
+        return not same_framings or any(are_same_take(first, each) for each in same_framings)
+
+    def _take(self, clip: int) -> Take | None:
+        miniatures = self._miniatures(clip) if self._miniatures else None
+        return None if miniatures is None else Take(miniatures, self._seconds[clip])
+
+    def _read_mean_picture(self, clip: int) -> NDArray[Any]:
+        take = self._take(clip)
+        return take.mean_picture() if take else np.zeros(MINIATURE_SIDE**2, np.float32)
+
+    def _embeddings_match(self, a: int, b: int) -> bool:
+        embeddings = self._embeddings
+        return embeddings is not None and bool(embeddings[a].astype(np.float32) @ embeddings[b] >= self._cosine)
+
+    def _hashes_match(self, a: int, b: int) -> bool:
+        """Slide the shorter clip along the longer, and say whether at some place most of it has the same frames."""
+        a, b = sorted((a, b), key=lambda clip: (self._seconds[clip], len(self._hashes[clip])))
+        short = self._hashes[a]
+        long = self._hashes[b]
+        if (len(short) == 1) != (len(long) == 1):
+            return False
+        probes = np.linspace(0, len(short) - 1, min(_PROBES, len(short))).round().astype(int)
+        bits = np.bitwise_count(short[probes, None] ^ long)
+        rate = len(long) / self._seconds[b] * self._seconds[a] / len(short) if self._seconds[a] else 1
+        if abs(rate - 1) > 0.01:  # another frame rate moves each frame a little in time
+            padded = np.pad(bits, ((0, 0), (1, 1)), mode="edge")
+            bits = np.minimum(bits, np.minimum(padded[:, :-2], padded[:, 2:]))
+        places = places_along((probes * rate).round().astype(int), len(long))
+        is_inside = (places >= 0) & (places < len(long))
+        matched = bits[np.arange(len(probes)), places.clip(0, len(long) - 1)] * is_inside
+        return bool((matched.sum(axis=1) / is_inside.sum(axis=1)).min() <= self._distance)
 
 
 def _hash_pairs(hashes: Sequence[Hashes]) -> Iterator[NDArray[Any]]:

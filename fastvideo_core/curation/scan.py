@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.media.probe import READER_VERSION, Probe
 
-VERSION = 1  # raise it when the same video would give other numbers
+VERSION = 2  # raise it when the same video would give other numbers
 SAMPLES_PER_SECOND = 4
 SAMPLE_SIDE = 256
+MINIATURE_SIDE = 24
 LAGS = (2, 4, 8, 16, 32)  # in frames, to either side
 SETTINGS = {"version": VERSION, "reader": READER_VERSION, "samples": SAMPLES_PER_SECOND, "side": SAMPLE_SIDE}
 
@@ -31,12 +32,16 @@ FRAME = np.dtype(
         ("off_blend", "f2", len(LAGS)),  # how far the frame between those is from any mix of them
         ("span_likeness", "f2", len(LAGS)),
         ("hash", "u8"),
+        ("is_passing", "?"),  # part of a sudden change after which the same picture goes on
     ]
 )
+# Release 0.2.0's scans decide nothing any more, but a report on its tables shows their pictures.
+FIRST_SETTINGS = SETTINGS | {"version": 1, "reader": 2}
+_FIRST_FRAME = np.dtype(FRAME.descr[:-1])
 SAMPLE = np.dtype(
     [
         ("frame", "i4"),
-        ("bars", "i4", 4),  # negative for a black frame
+        ("bars", "i4", 4),  # with any subtitles and logos in them; negative for a black frame
         ("motion", "f4"),  # since the sample before
         ("brightness", "f4"),
         ("sharpness", "f4"),
@@ -76,7 +81,8 @@ class Scan:
         about, arrays = unpacked(data)
         damage = about["damage"] and Rejection(Reason(about["damage"]["reason"]), about["damage"]["detail"])
         probe = about["probe"] and Probe.of(about["probe"])
-        frames, samples = np.frombuffer(arrays["frames"], FRAME), np.frombuffer(arrays["samples"], SAMPLE)
+        frames = np.frombuffer(arrays["frames"], _FIRST_FRAME if about["settings"] == FIRST_SETTINGS else FRAME)
+        samples = np.frombuffer(arrays["samples"], SAMPLE)
         return cls(probe, frames, samples, about["end"], damage)
 
 

@@ -23,19 +23,22 @@ def shots(frames: Frames, threshold: float) -> list[tuple[int, int]]:
     if not len(frames):
         return []
     cuts, usable = hard_cuts(frames, threshold), ~_blank(frames)
+    for first, stop in list(_runs(~usable, np.zeros_like(usable))):  # as in a flash, or behind a hand
+        usable[first:stop] = frames["is_passing"][first : stop + 1].all()
     level = frames["luma"].astype(np.float32) + frames["contrast"]
+    is_passing = _passing_apart_from_fades(frames, usable)
     for first, stop in list(_runs(usable, cuts)):
         for edge, beyond, direction in ((first, first - 1, 1), (stop - 1, stop, -1)):
             meets_blank = 0 <= beyond < len(frames) and not cuts[max(edge, beyond)]
             ramp = np.arange(first, stop)[::direction][:_LONGEST_FADE]
             usable[ramp[: _fade_length(level[ramp], level[beyond] if meets_blank else None)]] = False
     for first, stop in list(_runs(usable, cuts)):
-        usable[first:stop] &= ~_dissolving(frames[first:stop])
+        usable[first:stop] &= ~_dissolving(frames[first:stop], is_passing[first:stop])
     return list(_runs(usable, cuts))
 
 
 def hard_cuts(frames: Frames, threshold: float) -> NDArray[np.bool_]:
-    """Mark each frame that begins another picture: its pixels, colours or layout jump, and no flash explains that."""
+    """Mark each frame that begins another picture: its pixels, colours or layout jump, and that does not pass."""
     change, unlikeness = frames["change"].astype(np.float32), 1 - frames["likeness"].astype(np.float32)
     is_held = _usual(change, 3) < 0.5  # as in animation and screen recordings, which repeat their frames
 
@@ -51,7 +54,15 @@ def hard_cuts(frames: Frames, threshold: float) -> NDArray[np.bool_]:
     blank, peak = _blank(frames), frames["peak"].astype(int)
     begins_a_fade = (blank | np.roll(blank, 1)) & (change < 10) & (abs(peak - np.roll(peak, 1)) < _BRIGHTEST_BLANK)
     marked: NDArray[np.bool_] = cuts & (np.minimum(across, earlier) > change / 3) & ~begins_a_fade
-    return marked
+    return marked & ~frames["is_passing"]
+
+
+def _passing_apart_from_fades(frames: Frames, usable: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Part of a fade looks like a light that is turned up. It is told by the blank frames beside it."""
+    is_passing: NDArray[np.bool_] = frames["is_passing"].copy()
+    for first, stop in list(_runs(is_passing, np.zeros_like(is_passing))):
+        is_passing[first:stop] = usable[max(0, first - 4) : stop + 4].all()
+    return is_passing
 
 
 def _usual(signal: NDArray[Any], reach: int) -> Any:
@@ -85,10 +96,11 @@ def _fade_length(level: NDArray[Any], blank: float | None) -> int:
     return length + 1 if is_fade else 0
 
 
-def _dissolving(frames: Frames) -> NDArray[np.bool_]:
+def _dissolving(frames: Frames, is_passing: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Mark the stretches of one shot whose middle is a mix of their ends, though those are different pictures."""
     marked = np.zeros(len(frames), bool)
     luma, contrast = (frames[name].astype(np.float32) for name in ("luma", "contrast"))
+    passing_change = np.cumsum(frames["change"] * is_passing, dtype=np.float64)
     for at, lag in enumerate(LAGS):
         span, off, likeness = (
             frames[name][2 * lag :, at].astype(np.float32) for name in ("span", "off_blend", "span_likeness")
@@ -98,7 +110,9 @@ def _dissolving(frames: Frames) -> NDArray[np.bool_]:
         # A mix has less contrast than its ends, which a pan over soft shapes has not.
         pales = (span >= 20) & (likeness <= 0.6) & (middle**2 <= (ends + mixed) / 2)
         flares = (span >= 10 * lag + 20) & (abs(luma[2 * lag :] - luma[: len(span)]) >= span / 2)
-        for first in np.flatnonzero((pales | flares) & (off <= _MOST_OFF_BLEND * span)).tolist():
+        passing = passing_change[2 * lag :] - passing_change[: len(span)]
+        is_transition = (pales & (passing < 0.75 * span)) | (flares & (passing == 0))
+        for first in np.flatnonzero(is_transition & (off <= _MOST_OFF_BLEND * span)).tolist():
             marked[first : first + 2 * lag + 1] = True
     for first, stop in list(_runs(marked, np.zeros_like(marked))):  # a long lag reaches into the stillness around
         change = frames["change"][first:stop].astype(np.float32)

@@ -1,22 +1,23 @@
 """What an actor does for a curation. Each annotation is stored as soon as it is made."""
 
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
 from fastvideo_core.curation.captioners import Endpoint, LocalCaptioner
+from fastvideo_core.curation.captions import read_annotation, write_caption
 from fastvideo_core.curation.clip import Range
 from fastvideo_core.curation.embedder import Embedder
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
+from fastvideo_core.curation.miniatures import miniatures_annotation
 from fastvideo_core.curation.opencv import require_opencv
+from fastvideo_core.curation.replies import ask_for_caption
 from fastvideo_core.curation.scorer import SCORERS
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.vision_model import VisionModel
@@ -26,9 +27,10 @@ from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.fetch import concurrently, content_digest, on_this_disk
 from fastvideo_core.files.file import File
-from fastvideo_core.files.rejections import Failure, RejectedError
+from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import Crop, Window
+from fastvideo_core.process.scratch import ScratchFolder
 
 Step = Literal["scan", "embed", "caption"]
 
@@ -50,7 +52,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Done:
-    """An item's result: a digest, an embedding or a caption."""
+    """An item's result: a digest, an embedding, a caption, or the `Rejection` of a reply that is no caption."""
 
     value: Any
     was_decoded: bool
@@ -86,7 +88,7 @@ class Annotator:
 
     def _scan(self, item: Item) -> Done:
         require_opencv()  # this node may lack what the driver has
-        from fastvideo_core.curation.scanner import scan_video
+        from fastvideo_core.curation.scanner import PictureFiles, scan_video
 
         settings, folder = self._settings, self._folder
         with on_this_disk(item.file, settings.cache) as file, ExitStack() as cleanup:
@@ -96,11 +98,15 @@ class Annotator:
             scorers = {name: each for name, each in scorers.items() if folder.read(wanted[name]) is None}
             if not scorers and folder.read_scan(digest, needs_samples=settings.needs_samples):
                 return Done(digest, was_decoded=False)
-            pictures = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="fvflow-"))
-            scan, scores = scan_video(self._decoders, file, pictures if settings.needs_samples else None, scorers)
-            if pictures.tell():
-                pictures.flush()
-                folder.storage.upload(Path(pictures.name), folder.path_of(Annotation.pictures(digest)))
+            stored = Annotation.pictures(digest), miniatures_annotation(digest)
+            scratch = cleanup.enter_context(ScratchFolder())
+            pictures = [cleanup.enter_context((scratch / each.kind).open("wb")) for each in stored]
+            files = PictureFiles(*pictures) if settings.needs_samples else None
+            scan, scores = scan_video(self._decoders, file, files, scorers)
+            for written, annotation in zip(pictures, stored, strict=True):
+                if written.tell():
+                    written.flush()
+                    folder.storage.upload(scratch / annotation.kind, folder.path_of(annotation))
         for name, values in scores.items():
             folder.write(wanted[name], np.array(values, np.float32))
         folder.storage.write(
@@ -111,14 +117,27 @@ class Annotator:
     def _describe(self, item: Item) -> Done:
         annotation = item.annotation
         assert annotation is not None
-        if (value := self._folder.read(annotation)) is not None:  # by an attempt whose worker then died
-            return Done(value, was_decoded=False)
+        stored = read_annotation(self._folder, annotation)
+        if stored is not None:  # by an attempt whose worker then died
+            return Done(stored, was_decoded=False)
         asked = annotation.made_by
         frames = self._frames(item.file, asked["range"], asked["crop"], asked["frames"])
-        is_caption = annotation.kind == "caption"
-        value = self._captioner.caption(frames, asked["model"]) if is_caption else self._embedder.embed(frames)
-        self._folder.write(annotation, value)
-        return Done(value, was_decoded=True)
+        if annotation.kind == "caption":
+            return Done(self._caption(annotation, frames), was_decoded=True)
+        embedding = self._embedder.embed(frames)
+        self._folder.write(annotation, embedding)
+        return Done(embedding, was_decoded=True)
+
+    def _caption(self, annotation: Annotation, frames: Sequence[Image.Image]) -> str | Rejection:
+        """A reply that is no caption is not stored, so the next run asks again."""
+        asked = annotation.made_by
+        ask = partial(self._captioner.reply, frames, asked["instruction"], asked["model"])
+        try:
+            caption = ask_for_caption(ask, asked["instruction"], asked["tokens"])
+        except RejectedError as error:
+            return error.rejection
+        write_caption(self._folder, annotation, caption)
+        return caption
 
     def _frames(self, file: File, span: Range | None, crop: Crop | None, count: int) -> list[Image.Image]:
         """Take frames from the middles of equal parts of the range. A remote video is read in place."""
@@ -143,7 +162,7 @@ class Annotator:
     @cached_property
     def _captioner(self) -> Endpoint | LocalCaptioner:
         settings = self._settings
-        return Endpoint(settings) if settings.has_endpoint else LocalCaptioner(settings, self._models["caption"])
+        return Endpoint(settings) if settings.has_endpoint else LocalCaptioner(self._models["caption"])
 
     @cached_property
     def _embedder(self) -> Embedder:

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 from fastvideo_core import compare_snapshots, curate_clips, generate_from_prompts, judge_student, open_dataset
+from fastvideo_core.curation.clip import CuratedClip, Range
+from fastvideo_core.curation.folder import CurationFolder
+from fastvideo_core.curation.previews import Previews
 from fastvideo_core.errors import WorkError
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.status import dataset_status
@@ -37,14 +40,21 @@ def test_the_surface_has_only_grown():
     assert breaks(before, now) == []
 
 
-def test_a_curation_keeps_its_scans_captions_and_edits():
+def test_a_curation_keeps_its_captions_and_edits():
+    """Its video is scanned again, since the release took passing changes for cuts."""
     with endpoint() as server:
         summary = curate_clips(CURATION | {"captioner": server.url})
-    assert (summary.decoded, server.asked) == (0, [])
+    assert (summary.decoded, server.asked) == (1, [])
     kept = [(row["caption"], row["keep"]) for row in rows_of("curated")]
     assert kept == [("my own words", "true"), ("a pan", "false"), ("a pan", "true")]
     assert dataset_status(str(Path("ranges").resolve())).verified_at
     assert build("curated/clips.csv", "ranges", max_width=48, keep_columns="motion")["encoded"] == NOTHING
+
+
+def test_a_curation_has_its_previews_before_it_is_scanned_again():
+    folder = CurationFolder("curated")
+    (digest,) = set(folder.record().digests.values())
+    assert Previews(folder).of(CuratedClip("a.mp4", digest, Range(0, 1500))).startswith("data:image/webp")
 
 
 def test_a_student_and_its_critic_resume_as_the_run_that_was_never_stopped_went_on():

@@ -85,7 +85,8 @@ class _Chat(BaseHTTPRequestHandler):
         )
         if isinstance(answer := self.server.answer(frames), int):
             return self.send(answer, {"error": {"message": f"no, {self.headers['Authorization']}"}})
-        self.send(200, {"choices": [{"message": {"role": "assistant", "content": answer}, "finish_reason": "stop"}]})
+        choice = {"message": {"role": "assistant", "content": answer}, "finish_reason": "stop"}
+        self.send(200, {"choices": [choice | answer if isinstance(answer, dict) else choice]})
 
     def send(self, status, value):
         self.send_response(status)
@@ -95,7 +96,7 @@ class _Chat(BaseHTTPRequestHandler):
 
 @contextmanager
 def endpoint(answer=lambda frames: f"a view of level {frames[0].mean():.0f}"):
-    """`answer` gives a caption, or an HTTP status."""
+    """`answer` gives a caption, the fields of a whole choice, or an HTTP status."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Chat) as server:
         server.answer, server.asked, server.models = answer, [], ["seer"]
         server.url = f"http://127.0.0.1:{server.server_port}/v1"

@@ -4,8 +4,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from fastvideo_core.curation.captioners import tidied
+from fastvideo_core.curation.folder import Annotation, CurationFolder
+from fastvideo_core.curation.settings import CaptionSettings
 from fastvideo_core.errors import RequestError, WorkError
 from tests.support.footage import curate, edit, endpoint, film, rows_of, shot
 
@@ -95,6 +97,70 @@ def test_what_is_saved_while_captions_are_written_is_kept(raw, tmp_path):
     assert captions(tmp_path / "out")[0] == ("meanwhile", "user")
 
 
-def test_an_answer_loses_its_thinking_and_an_unfinished_sentence():
-    assert tidied("<think>hm</think> A cat\nat 3.5 m. It then", is_cut=True) == "A cat at 3.5 m."
-    assert tidied("a cat that", is_cut=True) == "a cat that"
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "I'm sorry, but I can't describe these images.",
+        {"message": {"content": None, "refusal": "Not this one."}},
+        {"message": {"content": [{"type": "refusal", "refusal": "Not this one."}]}},
+        {"message": {"content": "A person stands. Then"}, "finish_reason": "content_filter"},
+    ],
+    ids=["in words", "in its field", "in a part", "by a filter"],
+)
+def test_a_clip_that_the_captioner_declines_is_dropped_until_it_answers(tmp_path, answer):
+    film(tmp_path / "in/a.mp4", shot(1))
+    with endpoint(lambda frames: answer) as server:
+        summary = curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
+        assert (summary.kept, summary.captioned, summary.reasons) == (0, 0, {"no_caption": 1})
+        server.answer = lambda frames: "A pan."
+        assert curate(tmp_path / "in", tmp_path / "out", captioner=server.url).kept == 1
+
+
+def test_a_declined_clip_is_kept_once_the_user_has_written_its_caption(tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1))
+    with endpoint(lambda frames: "I cannot help with that.") as server:
+        curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
+        edit(tmp_path / "out", 0, caption="mine")
+        assert curate(tmp_path / "in", tmp_path / "out", captioner=server.url).kept == 1
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": "A pan.", "reasoning_content": "It is green."},
+        {"content": [{"type": "thinking", "thinking": "It is green."}, {"type": "text", "text": "A pan."}]},
+    ],
+)
+def test_reasoning_in_a_field_of_its_own_is_left_out(tmp_path, message):
+    film(tmp_path / "in/a.mp4", shot(1))
+    with endpoint(lambda frames: {"message": message}) as server:
+        curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
+    assert captions(tmp_path / "out") == [("A pan.", "model:seer")]
+
+
+def test_a_photo_is_not_asked_about_as_a_video(tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1))
+    Image.fromarray(shot(2)[0]).save(tmp_path / "in/b.png")
+    with endpoint() as server:
+        curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
+    asked = {len(each["frames"]): each["text"] for each in server.asked}
+    assert "camera's movement" in asked[4]
+    assert "photo" in asked[1]
+    assert "movement" not in asked[1]
+
+
+def test_only_the_bad_replies_that_an_earlier_release_stored_are_asked_for_again(tmp_path):
+    stored = ["A good pan.", "Colours first. </think> A slow pan.", "I cannot see any image.", "A person is stan"]
+    film(tmp_path / "in/a.mp4", *(shot(seed, 16) for seed in range(4)))
+    curate(tmp_path / "in", tmp_path / "out")
+    folder = CurationFolder(str(tmp_path / "out"))
+    (digest,) = folder.record().digests.values()
+    asked = {"model": "seer", "instruction": CaptionSettings().caption_instruction, "frames": 4, "tokens": 200}
+    for second, reply in enumerate(stored):
+        clip = {"range": (1000 * second, 1000 * (second + 1)), "crop": None}
+        folder.write(Annotation(digest, "caption", asked | clip), reply)
+    with endpoint(lambda frames: "A new pan") as server:
+        for _ in range(2):
+            curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
+    assert [text for text, _ in captions(tmp_path / "out")] == ["A good pan.", "A slow pan.", "A new pan", "A new pan"]
+    assert len(server.asked) == 2

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, WorkError
 from tests.support import reference
 from tests.support.footage import curate, film, rows_of, shot
 
@@ -18,12 +18,13 @@ TEMPLATE = (
 )
 
 
-def write_qwen(folder):
+def write_qwen(folder, template=TEMPLATE):
+    """Its replies are random words, and end at the limit of tokens as if they were whole."""
     words = Tokenizer(models.WordLevel({word: at for at, word in enumerate([*SPECIAL, *map(str, range(200))])}, "0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.add_special_tokens(SPECIAL)
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token=SPECIAL[0]).save_pretrained(folder)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "chat_template.jinja").write_text(template)
     kinds = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
     (folder / "preprocessor_config.json").write_text(json.dumps(kinds | {"min_pixels": 3136, "max_pixels": 12845056}))
     text = {"vocab_size": 205, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -33,7 +34,9 @@ def write_qwen(folder):
     tokens = {"vision_start_token_id": 1, "vision_end_token_id": 2, "image_token_id": 3, "video_token_id": 4}
     torch.manual_seed(0)
     config = Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"initializer_range": 0.5}, **tokens)
-    Qwen2_5_VLForConditionalGeneration(config).save_pretrained(folder)
+    model = Qwen2_5_VLForConditionalGeneration(config)
+    model.generation_config.update(forced_eos_token_id=0, no_repeat_ngram_size=1)
+    model.save_pretrained(folder)
     return folder
 
 
@@ -44,6 +47,13 @@ def test_its_captions_follow_the_frames_and_are_kept_when_it_is_moved(tmp_path):
     assert (first["caption"] != second["caption"], first["caption_by"]) == (True, "model:qwen")
     moved = (tmp_path / "qwen").rename(tmp_path / "moved")
     assert curate(tmp_path / "in", out, captioner=moved, caption_tokens=8).decoded == 0
+
+
+def test_reasoning_that_the_chat_template_began_and_the_model_never_ended_is_no_caption(tmp_path):
+    film(tmp_path / "in/a.mp4", shot(1))
+    thinker = write_qwen(tmp_path / "qwen", TEMPLATE + "<think>\n")
+    with pytest.raises(WorkError, match="only its reasoning"):
+        curate(tmp_path / "in", tmp_path / "out", captioner=thinker, caption_tokens=8)
 
 
 def test_a_model_that_takes_no_images_is_refused_by_name(tmp_path):

@@ -1,0 +1,144 @@
+"""What changes within a shot, or in its bars, is no cut. Each video is two shots, and the first is disturbed."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from tests.support.footage import FPS, curate, film, rows_of, shot
+
+HEIGHT, WIDTH = 108, 192
+TWO_SHOTS = [(0, 32), (32, 48)]
+WHITE = (255, 255, 255)
+
+
+def two_shots(height=HEIGHT, width=WIDTH, speed=1):
+    return np.concatenate([shot(1, 32, height, width, speed), shot(2, 16, height, width, speed)])
+
+
+def written(frames, text, left, bottom, size=0.4, thickness=1):
+    for frame in frames:
+        cv2.putText(frame, text, (left, bottom), cv2.FONT_HERSHEY_SIMPLEX, size, WHITE, thickness)
+
+
+def lit(frames, gain, offset=0):
+    frames[:] = np.clip(frames * np.reshape(gain, (-1, 1, 1, 1)) + np.reshape(offset, (-1, 1, 1, 1)), 0, 255)
+
+
+def lower_third(frames):
+    frames[10:22, 72:104, :170] = (20, 40, 160)
+    written(frames[10:22], "Jane Doe", 10, 96, 0.8, 2)
+
+
+def passer_by(frames):
+    for step, frame in enumerate(frames[12:18], 1):
+        frame[:, max(0, 70 * step - 300) : 70 * step] = 8
+
+
+PASSING = {
+    "a subtitle": lambda frames: written(frames[10:22], "We should go home", 10, 100, 0.55, 2),
+    "a title": lambda frames: written(frames[10:22], "ONE", 20, 80, 2.5, 7),
+    "a lower third": lower_third,
+    "a white flash": lambda frames: lit(frames[14:17], 0, 255),
+    "a flash that dies away": lambda frames: lit(frames[12:22], 1, 220 * 0.6 ** np.arange(10)),
+    "a light switched on": lambda frames: lit(frames[:16], 0.3),
+    "a step of the exposure": lambda frames: lit(frames[16:32], 1.35),
+    "something before the lens": passer_by,
+}
+
+
+def jump_cut():
+    frames = shot(1, 48, HEIGHT, WIDTH, speed=0).copy()
+    figure = shot(2, 1, 80, 36)[0]
+    for number, frame in enumerate(frames):
+        left = (30 if number < 32 else 110) + number // 2
+        frame[24:104, left : left + 36] = figure
+    return frames
+
+
+def under_a_banner():
+    frames = two_shots()
+    lit(frames[:32], 0.5)
+    frames[:, 74:] = 200 * (shot(3, 1, 34, WIDTH)[0] > 128)
+    return frames
+
+
+def later_in_the_same_pan():
+    frames = shot(1, 120, HEIGHT, WIDTH)
+    return np.concatenate([frames[:32], frames[-16:]])
+
+
+CUTS = {"a jump cut": jump_cut, "under a banner": under_a_banner, "later in the same pan": later_in_the_same_pan}
+
+
+def letterboxed(decorate):
+    frames = np.pad(two_shots(), ((0, 0), (24, 24), (0, 0), (0, 0)))
+    decorate(frames)
+    return frames, "192x108+0+24"
+
+
+def pillarboxed(decorate):
+    frames = np.pad(two_shots(width=108), ((0, 0), (0, 0), (42, 42), (0, 0)))
+    decorate(frames)
+    return frames, "108x108+42+0"
+
+
+def logo_and_timecode(frames):
+    frames[:, :16, 152:] = 240
+    for number in range(len(frames)):
+        written(frames[number : number + 1], f"00:01:{number:02}", 4, 150, 0.6, 2)
+
+
+IN_BARS = {
+    "subtitles": lambda: letterboxed(lambda frames: written(frames[10:40], "We should go home", 10, 149, 0.55, 2)),
+    "across the edge": lambda: letterboxed(lambda frames: written(frames[10:40], "Go home", 50, 138, 0.6, 2)),
+    "a logo and a timecode": lambda: letterboxed(logo_and_timecode),
+    "a logo in a pillar": lambda: pillarboxed(lambda frames: frames[10:, 6:40, 156:186].fill(240)),
+}
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    root = tmp_path_factory.mktemp("passing")
+    for name, disturb in PASSING.items():
+        frames = two_shots()
+        disturb(frames)
+        film(root / f"in/{name}.mp4", frames)
+    for name, make in CUTS.items():
+        film(root / f"in/{name}.mp4", make())
+    for name, make in IN_BARS.items():
+        film(root / f"in/{name}.mp4", make()[0])
+    frames, _ = letterboxed(lambda frames: frames[24:32].fill(0))
+    written(frames, "We should go home", 10, 149, 0.55, 2)
+    film(root / "in/subtitled black.mp4", frames)
+    curate(root / "in", root / "out", stages="cuts,bars", cache_dir=root / "cache")
+    by_name = defaultdict(list)
+    for row in rows_of(root / "out"):
+        by_name[Path(row["file_name"]).stem].append(row)
+    return by_name
+
+
+def ranges(rows):
+    return [(round(float(row["start"]) * FPS), round(float(row["end"]) * FPS)) for row in rows]
+
+
+@pytest.mark.parametrize("name", [*PASSING, *IN_BARS])
+def test_a_passing_change_does_not_cut_its_shot(rows, name):
+    assert ranges(rows[name]) == TWO_SHOTS
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_a_cut_is_found_though_part_of_the_picture_stays(rows, name):
+    assert ranges(rows[name]) == TWO_SHOTS
+
+
+@pytest.mark.parametrize("name", IN_BARS)
+def test_what_is_written_in_bars_is_cropped_off_with_them(rows, name):
+    _, picture = IN_BARS[name]()
+    assert {row["crop"] for row in rows[name]} == {picture}
+
+
+def test_black_frames_are_trimmed_off_though_a_subtitle_stays_in_their_bar(rows):
+    assert ranges(rows["subtitled black"]) == [(0, 24), (32, 48)]

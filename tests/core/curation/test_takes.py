@@ -1,0 +1,89 @@
+"""Takes from one tripod are kept, and their copies are not."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fastvideo_core.curation.duplicates import originals
+from tests.support.footage import curate, film, rows_of, shot
+
+STAGE = shot(1, 1, 144, 256)[0]
+FIGURE = 255 - shot(2, 1, 20, 10)[0]  # a seventh of the frame's height, and half a percent of its area
+ACTIONS = {
+    "walks right": lambda seconds: (110 + 6 * seconds, 80),
+    "walks left": lambda seconds: (122 - 6 * seconds, 80),
+    "jumps": lambda seconds: (116, 80 - 7 * abs(np.sin(4 * seconds))),
+    "sways": lambda seconds: (116 + 4 * np.sin(5 * seconds), 80),
+}
+
+
+def staged(left, top):
+    frame = STAGE.copy()
+    frame[round(top) : round(top) + 20, round(left) : round(left) + 10] = FIGURE
+    return frame
+
+
+def take(action):
+    return np.stack([staged(*ACTIONS[action](number / 16)) for number in range(32)])
+
+
+def halved(frame):
+    return np.asarray(Image.fromarray(frame).reduce(2))
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    root = tmp_path_factory.mktemp("takes")
+    for action in ACTIONS:
+        film(root / f"in/{action}.mp4", take(action))
+    original = take("sways")
+    film(root / "in/re-encoded.mp4", original[1:], options={"crf": "26"})
+    film(root / "in/resized.mp4", np.stack([halved(frame) for frame in original]))
+    film(root / "in/trimmed.mp4", original[5:27])
+    film(root / "in/letterboxed.mp4", np.pad(original[:-2], ((0, 0), (24, 24), (0, 0), (0, 0))))
+    film(root / "in/other rate.mp4", original[np.arange(45) * 16 // 24], fps=24)
+    Image.fromarray(staged(100, 80)).save(root / "in/one pose.png")
+    Image.fromarray(staged(130, 70)).save(root / "in/another pose.png")
+    Image.fromarray(halved(staged(130, 70))).save(root / "in/small photo.jpg")
+    curate(root / "in", root / "out", cache_dir=root / "cache")
+    return {Path(row["file_name"]).stem: row for row in rows_of(root / "out")}
+
+
+@pytest.mark.parametrize("name", [*ACTIONS, "one pose", "another pose"])
+def test_each_take_of_a_small_figure_is_kept(rows, name):
+    assert rows[name]["reason"] == ""
+
+
+@pytest.mark.parametrize("name", ["re-encoded", "resized", "trimmed", "letterboxed", "other rate"])
+def test_a_copy_gives_way_to_its_own_take(rows, name):
+    assert rows[name]["duplicate_of"] == rows["sways"]["id"]
+
+
+def test_a_copy_of_a_photo_gives_way_to_its_own_pose(rows):
+    assert rows["small photo"]["duplicate_of"] == rows["another pose"]["id"]
+
+
+def miniatures_of_takes(count):
+    """In each, another cell of one background flickers."""
+    random = np.random.default_rng(0)
+    takes = np.tile(random.integers(50, 150, (24, 24), np.uint8), (count, 8, 1, 1))
+    for number, frames in enumerate(takes):
+        frames[:, number // 8, number % 8] = random.integers(150, 256, 8)
+    return list(takes)
+
+
+def test_a_copy_is_found_among_many_takes_with_the_same_hashes():
+    takes = miniatures_of_takes(40)
+    takes.append(takes[35])
+    hashes = [np.zeros(8, np.uint64)] * 41
+    assert originals(hashes, [1] * 41, 6, miniatures=takes.__getitem__) == {40: 35}
+
+
+def test_an_embedder_finds_a_mirrored_copy_and_leaves_another_take():
+    first, second = miniatures_of_takes(2)
+    takes = [first, second, first[:, :, ::-1]]
+    hashes = list(np.random.default_rng(0).integers(0, 2**64, (3, 8), np.uint64))
+    embeddings = np.ones((3, 1), np.float16)
+    assert originals(hashes, [1] * 3, 6, embeddings, 0.92, miniatures=takes.__getitem__) == {2: 0}
