@@ -116,9 +116,10 @@ class Sampler:
             pairs = list(dict.fromkeys(map(self._texts_of, [*self._cases, case])))
             first = pairs.index((prompt, negative))
             batch = (pairs[first:] + pairs[:first])[:_PROMPTS_AT_ONCE]  # the next model starts over at the first
-            self._embeddings = {}
-            self._unload()
-            release_memory()
+            if self._embeddings:  # a transformer may have been loaded since the last batch
+                self._embeddings = {}
+                self._unload()
+                release_memory()
             with without_tf32():
                 self._embeddings = self.encoder.texts(chain(*batch), self._settings.text_encoder_precision)
         return self._embeddings[prompt], self._embeddings[negative]
