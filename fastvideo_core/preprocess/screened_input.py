@@ -148,7 +148,9 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         validation = validation_samples(
             rows, recipe.settings.negative_prompt, framing, model.geometry, file_info, i2v=i2v
         )
-    return ScreenedInput(settings, recipe, screened, validation, stored, request.key, listed.seen, trainer)
+    # The key cannot tell a flag that equals its default, and so outranks a dataset file, from no flag.
+    key = None if trainer.datasets else request.key
+    return ScreenedInput(settings, recipe, screened, validation, stored, key, listed.seen, trainer)
 
 
 def check_usable(input: ScreenedInput) -> None:
