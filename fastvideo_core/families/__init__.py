@@ -14,6 +14,7 @@ from fastvideo_core.models.family import Family
 from fastvideo_core.models.lora_choice import DIFFUSERS_FILE
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
 from fastvideo_core.models.repositories import FileRepository, Repository, open_repository
+from fastvideo_core.models.unused_files import unused_weight_files
 from fastvideo_core.records.version import check_format_version
 
 FAMILIES: dict[str, Family] = {
@@ -67,12 +68,17 @@ def open_model(model_path: str, cache: Cache) -> Model:
     config_names = {each: f"{each}/config.json" for each in family.weighted if f"{each}/config.json" in names}
     folder = repository.fetch([INDEX, *config_names.values()])
     configs = {each: _config(folder / name) for each, name in config_names.items() if each in classes}
-    used = [name for name in names if name.endswith(_USED_SUFFIXES)]
-    files = {component: [name for name in used if name.startswith(f"{component}/")] for component in classes}
+    files, unused = {}, list[str]()
+    for component in classes:
+        own = [name for name in names if name.startswith(f"{component}/") and name.endswith(_USED_SUFFIXES)]
+        unused += unused_weight_files(repository, component, index[component][0], own)
+        files[component] = [name for name in own if name not in unused]
     merged_loras = list(note.get("loras_in_base", ()))
     if has_lora and "weights_checksum" in note:
         merged_loras.append(note["weights_checksum"])
-    model = Model(family, repository, index, files, configs, note, merged_loras=tuple(merged_loras))
+    model = Model(
+        family, repository, index, files, configs, note, merged_loras=tuple(merged_loras), unused_files=tuple(unused)
+    )
     try:
         _ = model.geometry
     except KeyError as error:

@@ -1,7 +1,7 @@
 """A pinned model: its configs and geometry, without its weights."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from fastvideo_core.models.exports import INDEX as INDEX
 from fastvideo_core.models.family import Family
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora_choice import LoraChoice
-from fastvideo_core.models.repositories import Repository
+from fastvideo_core.models.repositories import FileRepository, Repository
 from fastvideo_core.models.weight_headers import check_local_weights
 
 _NUMBERED = re.compile(r"([^.]+)-\d{5}-of-(\d{5})\.safetensors")
@@ -35,6 +35,7 @@ class Model:
     export: str | None = None  # where the note is from, if that is not the repository
     merged_loras: tuple[int, ...] = ()  # the checksums of the LoRAs that are in its weights
     why_merged: str | None = None  # if it is a LoRA's export that cannot be sampled as base model and LoRA
+    unused_files: tuple[str, ...] = ()  # weights in the repository that nothing loads, and that `files` leaves out
 
     @property
     def name(self) -> str:
@@ -89,18 +90,29 @@ class Model:
                 f"its LoRA. Give --transformer-precision fp32, or mend the cause: {self.why_merged}"
             )
 
-    def identity(self, *components: str) -> str:
-        """Key the components' weights and configs, whatever their location or the version that saved them."""
-        parts = []
-        for component in components:
-            names = [name for name in self._names(component) if not name.endswith(("/config.json", ".index.json"))]
-            config = self.configs.get(component, {})
-            settings = {key: value for key, value in config.items() if key[0] != "_" and not key.endswith("_version")}
-            # An export takes local paths out of a tokenizer's config, which is the same tokenizer for that.
-            originals = self.note.get("original_digests", {})
-            parts.append([settings, [originals.get(digest, digest) for digest in self.repository.digests(names)]])
+    def identity(self, *components: str, recorded: str | None = None) -> str:
+        """Key the components' weights and configs, whatever their location or the version that saved them.
+
+        Datasets of earlier releases have keys in which an encoder's unused files count too. If the `recorded` key is
+        such a key of these weights, it is returned. In a transformer's key they still count, since runs resume by it.
+        """
+        key = self._key(components, with_unused=self.transformers)
+        if recorded not in (None, key) and recorded == self._key(components, with_unused=components):
+            key = recorded
         check_local_weights(self, components)
-        return key_of(parts)
+        return key
+
+    def unused_digests(self, component: str, *, may_download: bool = True) -> dict[str, str]:
+        """Return the digests of a component's unused files, by name. An export has them in its note instead."""
+        folder = f"{component}/"
+        digests = {name: each for name, each in self.note.get("unused_files", {}).items() if name.startswith(folder)}
+        names = [name for name in self.unused_files if name.startswith(folder) and _is_keyed(name)]
+        if names and not may_download and isinstance(self.repository, FileRepository):  # the Hub lists its digests
+            root = self.repository.fetch([])
+            names = [name for name in names if (root / name).exists()]
+        if names:
+            digests.update(zip(names, self.repository.digests(names), strict=True))
+        return digests
 
     def weights_key(self) -> str:
         """Key what it samples with, LoRAs included. The files of a local folder are hashed once."""
@@ -109,6 +121,20 @@ class Model:
         names = [INDEX, *(name for component in self.files.values() for name in component)]
         loras = [[each.digest(), each.config, each.strength, each.expert] for each in self.loras if each.strength]
         return key_of(self.repository.content_key(names), self.note.get("student"), loras)
+
+    def _key(self, components: Sequence[str], with_unused: Sequence[str]) -> str:
+        # An export takes local paths out of a tokenizer's config, which is the same tokenizer for that.
+        originals = self.note.get("original_digests", {})
+        parts = []
+        for component in components:
+            names = list(filter(_is_keyed, self._names(component)))
+            digests = dict(zip(names, self.repository.digests(names), strict=True))
+            if component in with_unused and (unused := self.unused_digests(component)):
+                digests = dict(sorted((digests | unused).items()))
+            config = self.configs.get(component, {})
+            settings = {key: value for key, value in config.items() if key[0] != "_" and not key.endswith("_version")}
+            parts.append([settings, [originals.get(digest, digest) for digest in digests.values()]])
+        return key_of(parts)
 
     def _names(self, component: str) -> list[str]:
         names = self.files.get(component, [])
@@ -120,6 +146,11 @@ class Model:
         if missing := sorted({each for name in names for each in _companions(name)}.difference(names)):
             raise RequestError(f"The model {self.name} lacks {missing[0]}. Finish downloading it.")
         return names
+
+
+def _is_keyed(name: str) -> bool:
+    """A config is keyed by its values instead, and an index says nothing that its shards do not."""
+    return not name.endswith(("/config.json", ".index.json"))
 
 
 def _companions(name: str) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -54,18 +54,28 @@ def check_local_weights(model: Model, components: Iterable[str]) -> None:
             _refuse_quantised(model, component, _read_headers(path for path in paths if path.exists()))
 
 
+def first_weight_file(library: str, exists: Callable[[str], bool]) -> str:
+    """Name the file that a library opens in a component's folder: all of the weights, or the index of their shards."""
+    is_transformers = library == "transformers"
+    whole = f"{_TRANSFORMERS_STEM if is_transformers else DIFFUSERS_STEM}.safetensors"
+    index = f"{whole}.index.json"
+    # Where there are both, transformers prefers the whole file and diffusers the shards.
+    if not exists(index) or (is_transformers and exists(whole)):
+        return whole
+    return index
+
+
+def shards_named_by(index: Path) -> list[Path]:
+    try:
+        return [index.parent / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise RequestError(f"Cannot load {index} ({error!r}). Download the model again.") from None
+
+
 def _weight_files(model: Model, component: str, folder: Path) -> list[Path]:
     """List the files that the library loads, whatever lies beside them."""
-    is_transformers = model.index[component][0] == "transformers"
-    whole = folder / f"{_TRANSFORMERS_STEM if is_transformers else DIFFUSERS_STEM}.safetensors"
-    index = folder / f"{whole.name}.index.json"
-    # Where there are both, transformers prefers the whole file and diffusers the shards.
-    if not index.exists() or (is_transformers and whole.exists()):
-        return [whole]
-    try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (ValueError, KeyError, RecursionError) as error:
-        raise RequestError(f"Cannot load {index} ({error!r}). Download the model again.") from None
+    first = folder / first_weight_file(model.index[component][0], lambda name: (folder / name).exists())
+    return shards_named_by(first) if first.suffix == ".json" else [first]
 
 
 def _read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:

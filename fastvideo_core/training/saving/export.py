@@ -108,6 +108,8 @@ class Exporter:
                         _save_weights(merged, self._stock, target / self._component)
                     if originals := self._add_frozen_parts(target):
                         note["original_digests"] = originals
+                    if unused := self._unused_digests():
+                        note["unused_files"] = unused
                     if note["student"] and not note["student"]["block_frames"]:
                         write_scheduler(target, note["sampling"]["sigmas"])
                 (target / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
@@ -185,6 +187,14 @@ class Exporter:
             else:
                 copy_file(source, target / name)
         return originals
+
+    def _unused_digests(self) -> dict[str, str]:
+        """Return the digests of the frozen parts' files that are left out, on which stored keys may depend."""
+        digests = {}
+        for component in self._model.files:
+            if component != self._component:
+                digests |= self._model.unused_digests(component, may_download=False)
+        return digests
 
     def _is_linked(self, name: str) -> bool:
         """Configs are always copied, since people edit them. An upload reads through a link, and stores a copy."""
