@@ -31,12 +31,14 @@ from fastvideo_core.preprocess.in_process import build_dataset
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.settings import Guidance
+from fastvideo_core.rollout.stepping import Stepping
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.objective import Example
 from fastvideo_core.training.settings import TrainSettings
 
 _CPU, _SIDE, _STEPS, _GUIDANCE, _NEGATIVE = torch.device("cpu"), 64, 3, 2.0, "a black disc"
+_STEPPING = Stepping("scheduler", _STEPS)  # as in diffusers' pipeline
 _EXACT: dict[str, Any] = {"atol": 1e-4, "rtol": 0}
 _SAMPLED: dict[str, Any] = {"atol": 1e-3, "rtol": 1e-3}  # after several guided steps
 
@@ -89,7 +91,7 @@ class Conformance(ABC):
         (negative,) = model.family.text_encoder(model, "fp32", _CPU).encode([_NEGATIVE])
         conditions, guidance = replace(conditions, negative_text=negative), Guidance(_GUIDANCE, _GUIDANCE)
         ours = sample_with_scheduler(
-            model, lambda _, videos: denoiser(videos), conditions, guidance, trial.noise, _STEPS
+            model, lambda _, videos: denoiser(videos), conditions, guidance, trial.noise, _STEPPING
         )
         assert_close(ours, self._by_pipeline(trial, self.load_pipeline(trial.root / "model")), **_SAMPLED)
 
@@ -99,7 +101,7 @@ class Conformance(ABC):
         own = slice(None), slice(example.given_frames, None)
         noisy, sigma = example.video.latents[: model.geometry.channels], example.video.timesteps[-1] / 1000
         noise, conditions = noisy + (1 - sigma) * example.target, row_conditions(trial.row, model.geometry)
-        end = sample_with_scheduler(model, lambda *_: [example.target], conditions, Guidance(1, 1), noise, _STEPS)
+        end = sample_with_scheduler(model, lambda *_: [example.target], conditions, Guidance(1, 1), noise, _STEPPING)
         assert_close(end[own], trial.row["vae_latent"][own], atol=0.02, rtol=0)  # UniPC starts just below sigma 1
 
     def test_an_export_loads_in_the_pipeline_and_has_learned_its_clips(self, tmp_path_factory: Any) -> None:
@@ -194,7 +196,7 @@ class _Trial:
     def _sampling(self) -> ValidationSettings:
         places = {"model_path": self.model.name, "data_path": self.root / "data", "output_dir": self.root / "unused"}
         guidance = {"num_inference_steps": _STEPS, "guidance_scale": _GUIDANCE, "negative_prompt": _NEGATIVE}
-        return ValidationSettings.parse(places | guidance | {"transformer_precision": "fp32"})
+        return ValidationSettings.parse(places | guidance | {"solver": "scheduler", "transformer_precision": "fp32"})
 
     def _case(self, model: Model) -> Case:
         return plan_cases(self._sampling, model)[0]

@@ -14,6 +14,7 @@ from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, DatasetRow
 from fastvideo_core.evaluation.prompts import prompt_cases
+from fastvideo_core.evaluation.row_checks import check_student_settings
 from fastvideo_core.evaluation.sampled import key_of_video
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
@@ -23,7 +24,7 @@ from fastvideo_core.media.probe import Window
 from fastvideo_core.models.model import Model
 from fastvideo_core.report.comparison import CELLS, COMPARISON
 from fastvideo_core.report.result_folder import check_result_folder
-from fastvideo_core.rollout.schedule import shifted
+from fastvideo_core.rollout.schedule import Student, shifted
 
 _COLUMNS = 8
 _ROWS_OF_EACH_KIND = 2
@@ -164,6 +165,8 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
     if settings.image or settings.last_image:
         raise RequestError("--image is the first frame of your own prompts. Give --prompt too, or leave it out.")
     settings.guidance_for(run.base)
+    if student := Student.of(run.base):
+        check_student_settings(settings, run.base, student)
     held_out = spaced(run.held_out, _ROWS_OF_EACH_KIND)
     trained = spaced(run.trained, 2 * _ROWS_OF_EACH_KIND - len(held_out))
     return [
@@ -185,6 +188,4 @@ def _case_of(row: DatasetRow, origin: str, settings: ComparisonSettings, model: 
     geometry.check_side("--width", width)
     window = Window(0, frames, height, width, settings.fps or fps or geometry.native[3])
     first_row = row if model.starts_from_pictures and (frames > 1 or geometry.takes_first_frame) else None
-    return Case(
-        0, caption, settings.num_inference_steps or model.defaults.steps, window, first_row=first_row, origin=origin
-    )
+    return Case(0, caption, settings.steps_for(model), window, first_row=first_row, origin=origin)

@@ -4,7 +4,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.row_checks import check_row, check_unguided, check_video_count, check_video_size
+from fastvideo_core.evaluation.row_checks import (
+    check_row,
+    check_unguided,
+    check_unshifted,
+    check_video_count,
+    check_video_size,
+)
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.training_clips import SourceDataset
 from fastvideo_core.evaluation.trigger_words import filled_row, trigger_word_of
@@ -62,6 +68,7 @@ class Case:
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
     """List the videos to generate. `student` is for a model that is still being made into one."""
     student = student or Student.of(model)
+    student = student and settings.adjusted(student)
     settings.guidance_for(model)  # refuses what does not suit the model
     cases = [fitted_to_student(case, model.geometry, student) for case in CasePlanner(settings, model).cases(student)]
     if settings.min_ssim is not None and not any(case.reference or case.rollout for case in cases):
@@ -166,9 +173,10 @@ class CasePlanner:
         window = Window(round(default.start * fps / default.fps), *size, fps, default.origin, default.crop, corrections)
         clip = Clip(source.file, probe, window) if source and source.file and probe else None
         check_video_size(row.where, window, geometry)
-        options = replace(row.options, num_inference_steps=None) if settings.num_inference_steps else row.options
+        check_unshifted(row, settings)
+        options = replace(row.options, num_inference_steps=None) if settings.given_steps else row.options
         settings.with_options(options).guidance_for(self._model)  # refuses scales that do not go together
-        steps = settings.num_inference_steps or options.num_inference_steps or self._model.defaults.steps
+        steps = options.num_inference_steps or settings.steps_for(self._model)
         size_origin = self._size_origin(row)
         case = Case(number, row.caption, steps, window, seed=row.seed, size_origin=size_origin, options=options)
 

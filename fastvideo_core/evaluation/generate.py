@@ -10,12 +10,14 @@ from fastvideo_core.evaluation.folder import claim_folder, write_scores
 from fastvideo_core.evaluation.gate import judge_videos
 from fastvideo_core.evaluation.origins import Origins
 from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
+from fastvideo_core.evaluation.row_checks import check_student_settings
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.evaluation.trigger_words import trigger_word_of
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
+from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.store import paths
 from fastvideo_core.store.manifest import read_manifest
 
@@ -59,6 +61,9 @@ def generate_videos(
 
 def begin_validation(settings: ValidationSettings, model: Model) -> list[Generation]:
     """Plan the model's videos, and then any of its base's, and claim their folders."""
+    student = Student.of(model)
+    if student and not settings.compare_with_base:
+        check_student_settings(settings, model, student)
     generations = [Generation(settings, model, plan_cases(settings, model))]
     if settings.compare_with_base:
         generations += _of_the_base(generations[0])

@@ -1,4 +1,4 @@
-"""The validation worker: it generates a video with the model's own pipeline and scheduler, and scores it."""
+"""The validation worker: it generates a video and scores it."""
 
 from collections.abc import Sequence
 from statistics import fmean

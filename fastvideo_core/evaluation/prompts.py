@@ -6,12 +6,17 @@ from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, CasePlanner, fitted_to_student
-from fastvideo_core.evaluation.row_checks import check_row, check_unguided, check_video_count, takes_pictures
+from fastvideo_core.evaluation.row_checks import (
+    check_row,
+    check_student_settings,
+    check_unguided,
+    check_video_count,
+    takes_pictures,
+)
 from fastvideo_core.evaluation.settings import PromptSettings, ValidationSettings
 from fastvideo_core.evaluation.trigger_words import filled_row, trigger_words
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import name_of
-from fastvideo_core.models.family import Family
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.samples.selection import has_word
@@ -29,6 +34,9 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
     """
     settings.guidance_for(model)  # refuses what does not suit the model
     student = Student.of(model)
+    if student and not with_teacher:
+        check_student_settings(settings, model, student)
+        student = settings.adjusted(student)
     rows = [ValidationRow("--prompt", prompt) for prompt in settings.prompt]
     if settings.prompt_file:
         rows += read_validation_file(settings.prompt_file, settings.cache, settings.charset)
@@ -47,7 +55,7 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
     for number, row in enumerate(rows):
         check_row(row, model, is_student=bool(student))
         if student and not with_teacher:
-            _check_suits_student(row, student, model.family, settings)
+            _check_suits_student(row, student, settings)
         first = (row.image_path or row.video_path or image) if takes_picture else None
         if model.geometry.takes_first_frame and not first:
             raise RequestError(f"{model.name} needs a first frame. Give --image, or an image_path in each row.")
@@ -66,14 +74,10 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
     return cases
 
 
-def _check_suits_student(row: ValidationRow, student: Student, family: Family, settings: PromptSettings) -> None:
+def _check_suits_student(row: ValidationRow, student: Student, settings: PromptSettings) -> None:
     check_unguided(row)
-    if (settings.guidance_scale or 1) > 1 or settings.negative_for(family) not in ("", family.negative_prompt):
-        raise RequestError(
-            "A few-step student samples without guidance. Leave out --guidance-scale and --negative-prompt."
-        )
     steps = len(student.timesteps)
-    if not settings.num_inference_steps and row.options.num_inference_steps not in (None, steps):
+    if not settings.given_steps and row.options.num_inference_steps not in (None, steps):
         raise RequestError(
             f"{row.where} asks for {row.options.num_inference_steps} steps, but this student always takes {steps}. "
             f"Remove its num_inference_steps, or give --num-inference-steps {steps}."

@@ -1,10 +1,11 @@
 """Refusing what a prompt asks of a model that cannot do it, and requests that no machine could finish."""
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.settings import MAX_VIDEO_PIXELS
+from fastvideo_core.evaluation.settings import MAX_VIDEO_PIXELS, SamplingSettings
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
+from fastvideo_core.rollout.schedule import Student
 from fastvideo_core.sources.validation_file import ValidationRow
 
 _MAX_VIDEOS = 100_000
@@ -36,6 +37,32 @@ def check_unguided(row: ValidationRow) -> None:
     if (row.options.guidance_scale or 1) > 1 or row.options.negative_prompt:
         name = "negative_prompt" if row.options.negative_prompt else "guidance_scale"
         raise RequestError(f"{row.where} has a {name}, but a few-step student samples without guidance. Remove it.")
+
+
+def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
+    if settings.sigmas and row.options.flow_shift:
+        raise RequestError(
+            f"{row.where} has a flow_shift, but the noise levels are given, and are used as they are. Remove it, or "
+            "leave out the sigmas."
+        )
+
+
+def check_student_settings(settings: SamplingSettings, model: Model, student: Student) -> None:
+    """Refuse flags that do nothing where only a student samples."""
+    own_negative = model.family.negative_prompt_of(model)
+    if (settings.guidance_scale or 1) > 1 or settings.negative_prompt_for(model) not in ("", own_negative):
+        raise RequestError(
+            "A few-step student samples without guidance. Leave out --guidance-scale and --negative-prompt."
+        )
+    if settings.solver:
+        raise RequestError(
+            "A few-step student has no solver: each step predicts the video, and noises it afresh. Leave out --solver."
+        )
+    if settings.num_inference_steps not in (None, len(student.timesteps)):
+        raise RequestError(
+            f"This student takes {len(student.timesteps)} steps. Leave out --num-inference-steps, or give other noise "
+            "levels with --sigmas."
+        )
 
 
 def check_video_count(count: int) -> None:

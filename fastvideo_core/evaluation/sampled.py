@@ -10,8 +10,6 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
 
-_VERSION = 1  # raise it when the same settings give another video
-
 
 def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
     """Return the settings of `fvflow generate` that give the video again. A URL's query is left out of them."""
@@ -23,6 +21,10 @@ def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str,
     description |= _sampling(settings, model, case)
     if Student.of(model):
         description["guidance_scale"] = 1.0
+    elif settings.solver:
+        description["solver"] = settings.solver
+    if "sigmas" in description:
+        description["num_inference_steps"] = None  # the two are refused together
     return description
 
 
@@ -33,7 +35,10 @@ def key_of_video(settings: SamplingSettings, model: Model, weights: str, case: C
     content["image"] = picture or (case.first_row.key if case.first_row else None)
     if case.last_frame:
         content["last_image"] = content_digest(case.last_frame.file, settings.cache)
-    return key_of(_VERSION, content | _sampling(settings, model, case), settings.vae_tiling)
+    content |= _sampling(settings, model, case)
+    for name in ("prompt", "negative_prompt"):
+        content[name] = model.family.cleaned(content[name])
+    return key_of(model.family.sampling_version, content, settings.vae_tiling)
 
 
 def _sampling(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
@@ -48,7 +53,18 @@ def _sampling(settings: SamplingSettings, model: Model, case: Case) -> dict[str,
         "num_inference_steps": case.steps,
         "guidance_scale": guidance.scale,
         "guidance_scale_2": guidance.low_noise_scale if len(model.transformers) > 1 else None,
-        **({"flow_shift": settings.flow_shift} if settings.flow_shift else {}),
-        "negative_prompt": settings.negative_for(model.family),
+        **_solver_and_levels(settings, model, case),
+        "negative_prompt": settings.negative_prompt_for(model),
         **settings.model_dump(include={"transformer_precision", "text_encoder_precision"}),
     }
+
+
+def _solver_and_levels(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:
+    """Leave out the solver "scheduler": release 0.2.0 sampled every video with it, and did not name it."""
+    if Student.of(model):
+        found: dict[str, Any] = {"flow_shift": settings.flow_shift, "sigmas": list(settings.sigmas)}
+    else:
+        stepping = settings.stepping(model, case.steps, case.window.height, case.window.width)
+        solver = None if stepping.solver == "scheduler" else stepping.solver
+        found = {"solver": solver, "flow_shift": stepping.flow_shift, "sigmas": list(stepping.sigmas)}
+    return {name: value for name, value in found.items() if value}

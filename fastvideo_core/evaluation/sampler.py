@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
@@ -17,13 +16,15 @@ from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.lora_weights import adapt, read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import DTYPES, default_device, is_out_of_memory, load_module, release_memory
+from fastvideo_core.models.modules import DTYPES, default_device, fitting, is_out_of_memory, load_module, release_memory
+from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.models.velocities import VelocityModel
 from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.rollout.solvers import scheduler_for
 from fastvideo_core.rollout.student import sample_student
 
 _PROMPTS_AT_ONCE = 64  # the text encoder and the transformer take turns on the device, so a batch costs a reload
@@ -67,36 +68,40 @@ class Sampler:
     def velocities(self) -> VelocityModel:
         if self._cases and not self._embeddings:  # now, since the text encoder would not fit beside the transformer
             self._embedded(self._cases[0])
-        return self._model.family.velocity_model(self._model, self._precision, self.racer, self._calls)
+        tokens = max(map(self._model.geometry.tokens, self._shapes()), default=0)
+        return self._model.family.velocity_model(self._model, self._precision, self.racer, self._calls, tokens)
+
+    def _shapes(self) -> set[tuple[int, int, int, int]]:
+        """Return the shapes of the cases' latents."""
+        windows = (case.window for case in self._cases)
+        return {self._model.geometry.latent_shape(each.frames, each.height, each.width) for each in windows}
 
     def _sample(self, case: Case, noise: Tensor) -> Tensor:
         """Sample with the model's own pipeline, unless a variant of its transformer is faster here."""
         settings = self._settings.with_options(case.options)
         window = case.window
         guidance = settings.guidance_for(self._model)
+        stepping = settings.stepping(self._model, case.steps, window.height, window.width)
         is_guided = guidance.scale > 1
         text, negative = self._embedded(case)
         velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
         with torch.inference_mode(), without_tf32():
             if not velocities.is_stock(noise.shape, branches=1 + is_guided):
                 conditions = self.encoder.conditions(case, text, negative if is_guided else None)
-                return sample_with_scheduler(
-                    self._model, velocities, conditions, guidance, noise, case.steps, settings.flow_shift
-                )
+                return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, stepping)
             return velocities.run_pipeline(
                 self.encoder.vae,
                 texts=(text, negative),
                 pictures=self.encoder.pictures(case) if case.has_pictures else None,
                 size=(window.frames, window.height, window.width),
-                steps=case.steps,
+                scheduler=scheduler_for(self._model, stepping, noise),
                 scales=(guidance.scale, guidance.low_noise_scale),
                 random=random_for(case, settings.seed),
-                flow_shift=settings.flow_shift,
             )
 
     def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
         settings = self._settings.with_options(case.options)
-        student = replace(student, flow_shift=settings.flow_shift or student.flow_shift)
+        student = settings.adjusted(student)
         text, _ = self._embedded(case)
         conditions = self.encoder.conditions(case, text, None)
         denoiser = self._student_denoiser
@@ -126,13 +131,23 @@ class Sampler:
 
     def _texts_of(self, case: Case) -> tuple[str, str]:
         negative = case.options.negative_prompt
-        return case.caption, self._settings.negative_for(self._model.family) if negative is None else negative
+        return case.caption, self._settings.negative_prompt_for(self._model) if negative is None else negative
 
     @cached_property
     def _student_denoiser(self) -> Denoiser:
-        transformer = load_module(self._model, "transformer", self._precision, self.device)
-        adapt(transformer, read_loras(self._model)["transformer"])
-        return self._model.family.denoiser(transformer)
+        model, student, shapes = self._model, self._student, self._shapes()
+        assert student
+        tokens = max(map(model.geometry.tokens, shapes), default=0)
+        cached = (model.geometry.tokens(shape) * student.cached_frames(shape[1]) // shape[1] for shape in shapes)
+        is_offloaded = must_offload(model, self._precision, self.device, tokens, max(cached, default=0))
+        device = torch.device("cpu") if is_offloaded else self.device
+        transformer = load_module(model, "transformer", self._precision, device)
+        adapt(transformer, read_loras(model)["transformer"])
+        denoiser = model.family.denoiser(transformer)
+        if is_offloaded:
+            with fitting("transformer", self._precision):
+                offload_blocks(denoiser, self.device)
+        return denoiser
 
 
 @contextmanager

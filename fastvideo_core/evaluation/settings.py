@@ -1,5 +1,6 @@
 """The settings of sampling videos, and of a validation."""
 
+from dataclasses import replace
 from typing import Annotated, Self
 
 from cyclopts import Parameter
@@ -8,7 +9,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from fastvideo_core.config.settings import Location, each_as_text
 from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.settings import Guidance, GuidanceSettings
+from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.rollout.settings import Guidance, GuidanceSettings, SamplingSolver, Sigmas
+from fastvideo_core.rollout.stepping import Stepping
 from fastvideo_core.sources.prompt_options import PromptOptions
 from fastvideo_core.sources.settings import Charset
 
@@ -40,9 +43,13 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     fps: PositiveFloat | None = None
     """Frame rate of the videos. Default: each prompt's own, or the dataset's, or the model's."""
     num_inference_steps: PositiveInt | None = None
-    """Sampling steps. Default: each row's own, or the model's, 50 for Wan. A student always takes its own."""
+    """Sampling steps. Default: each row's own, or what the model's makers publish. A student has its own."""
     flow_shift: PositiveFloat | None = None
-    """How far the sampling steps crowd towards high noise. Default: the shift of the model's own scheduler."""
+    """How far the sampling steps crowd towards high noise. Default: what the model's makers publish."""
+    solver: SamplingSolver | None = None
+    """How each step is taken; scheduler is the model's scheduler file, as diffusers runs it. Default: the makers'."""
+    sigmas: Sigmas = ()
+    """The noise level before each step, such as 1,0.94,0.83,0.62, in place of a number of steps and a flow shift."""
     vae_tiling: bool = False
     """Decode in tiles, to save memory. Default: only after running out of it."""
     charset: Charset = None
@@ -56,6 +63,39 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
                 "--width"
             )
         return self
+
+    @model_validator(mode="after")
+    def _with_one_source_of_levels(self) -> Self:
+        if self.sigmas and self.num_inference_steps:
+            raise ValueError("--sigmas has one level for each step. Leave out --num-inference-steps")
+        if self.sigmas and self.flow_shift:
+            raise ValueError("--sigmas are used as they are, without a shift. Leave out --flow-shift")
+        if self.sigmas and self.solver == "scheduler":
+            raise ValueError("--solver scheduler has noise levels of its own. Leave out --sigmas, or that solver")
+        return self
+
+    @property
+    def given_steps(self) -> int | None:
+        """The number of steps that the flags ask for, if any."""
+        return len(self.sigmas) or self.num_inference_steps
+
+    def steps_for(self, model: Model) -> int:
+        return self.given_steps or model.defaults.steps
+
+    def stepping(self, model: Model, steps: int, height: int, width: int) -> Stepping:
+        """Complete the solver and the noise levels of one video with what the model's makers publish."""
+        solver = self.solver or model.defaults.solver
+        if self.sigmas:
+            return Stepping("unipc" if solver == "scheduler" else solver, len(self.sigmas), sigmas=self.sigmas)
+        if solver == "scheduler":
+            return Stepping(solver, steps, self.flow_shift)
+        return Stepping(solver, steps, self.flow_shift or model.family.flow_shift(model, height, width))
+
+    def adjusted(self, student: Student) -> Student:
+        """Return a student with any noise levels or flow shift that were given in the place of its own."""
+        if self.sigmas:
+            return replace(student, timesteps=tuple(1000 * sigma for sigma in self.sigmas), flow_shift=1.0)
+        return replace(student, flow_shift=self.flow_shift or student.flow_shift)
 
     def with_options(self, options: PromptOptions) -> Self:
         """Return the settings for one prompt, whose own options come first."""

@@ -32,11 +32,11 @@ def filled_text(text: str, model: Model, where: str) -> str:
     return filled_in(text, trigger_word_of(model), remedy)
 
 
-def filled_row(row: ValidationRow, model: Model, negative_prompt: str) -> ValidationRow:
+def filled_row(row: ValidationRow, model: Model, negative_prompt: str | None) -> ValidationRow:
     """Fill the row's prompt and its negative prompt. `negative_prompt` is the one for a row that has none."""
     options = row.options
     if options.negative_prompt is not None:
         options = replace(options, negative_prompt=filled_text(options.negative_prompt, model, row.where))
-    elif has_placeholder(negative_prompt):
+    elif negative_prompt and has_placeholder(negative_prompt):
         options = replace(options, negative_prompt=filled_text(negative_prompt, model, "--negative-prompt"))
     return replace(row, caption=filled_text(row.caption, model, row.where), options=options)

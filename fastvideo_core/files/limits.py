@@ -32,7 +32,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "max_height max_width height width num_height num_width min_resolution": (0, 16384),
     "num_frames frame_buckets preview_frames num_latent_t block_frames": (0, 100_000),
     "num_inference_steps reference_steps step_counts validation_sampling_steps": (0, 10_000),
-    "train_fps fps speed_factor flow_shift": (0.001, 10_000),
+    "train_fps fps speed_factor flow_shift validation_flow_shift": (0.001, 10_000),
     "guidance_scale guidance_scale_2 validation_guidance_scale validation_guidance_scale_2": (0, 10_000),
     "commit_seconds decode_timeout lease_seconds stall_seconds": (0, 1_000_000_000),
     "nproc_per_node dataloader_num_workers": (0, 1024),

@@ -135,7 +135,7 @@ def _check_settings_are_ours(storage: Storage, request: VideoRequest) -> None:
     name = f"{request.name}.json"
     with suppress(ValueError):
         stored = json.loads(storage.read(name))
-        if isinstance(stored, dict) and stored.keys() == {*request.settings, "vae_tiling"}:
+        if isinstance(stored, dict) and stored.keys() | {"solver"} == {*request.settings, "solver", "vae_tiling"}:
             return
     raise RequestError(
         f"{join(storage.root, name)} was not written by fvflow, and is never overwritten. Move it, or choose another "

@@ -81,7 +81,7 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     teacher = _teacher(model, settings)
     few, scale = len(student.timesteps), settings.guidance_for(teacher).scale
     candidates = {
-        TEACHER: Candidate("teacher", teacher, settings.num_inference_steps or teacher.defaults.steps, scale),
+        TEACHER: Candidate("teacher", teacher, settings.steps_for(teacher), scale),
         GUIDED: Candidate(f"teacher at {few} steps", teacher, few, scale),
         UNGUIDED: Candidate(f"teacher at {few} steps, unguided", teacher, few, 1),
         **_start(model, settings),
@@ -104,7 +104,7 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
 
 
 def _case_for(name: str, candidate: Candidate, case: Case) -> Case:
-    """A prompt's own steps, guidance and flow shift are the teacher's. The other candidates keep what defines them."""
+    """Steps, guidance and noise levels that were given are the teacher's. The others keep what defines them."""
     options = case.options
     steps = candidate.steps
     if name == TEACHER:
@@ -113,6 +113,8 @@ def _case_for(name: str, candidate: Candidate, case: Case) -> Case:
         options = replace(options, guidance_scale=None, guidance_scale_2=None)
     elif student := Student.of(candidate.model):
         options = PromptOptions(flow_shift=None if options.flow_shift is None else student.flow_shift)
+    if name != TEACHER:
+        options = replace(options, sigmas=())
     return replace(case, steps=steps, options=options)
 
 

@@ -1,19 +1,37 @@
-"""The shift, guidance and steps that a model is meant to be used with."""
+"""The shift, guidance, steps and solver that a model is meant to be used with."""
 
 from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+SamplingSolver = Literal["unipc", "dpm++", "euler", "multistep", "scheduler"]
+Level = TypeVar("Level")
+
+
+def shifted(level: Level, shift: Any) -> Level:
+    """Return the sigma of a noise level in [0, 1], for a number or a tensor."""
+    return shift * level / (1 + (shift - 1) * level)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class Defaults:
     """A model's own values for the settings that a user leaves open."""
 
-    sampling_shift: float
+    sampling_shift: float  # of rollouts and students, and of videos unless `Family.flow_shift` says otherwise
     guidance: float
     low_noise_guidance: float  # the second expert's, if there is one
     training_shift: float | None  # None if its family draws the levels in a way of its own
     steps: int = 50
     caption_dropout: float = 0.1
+    solver: SamplingSolver = "scheduler"  # which is the model's scheduler file, as diffusers runs it
 
 
 FORMAT_1 = Defaults(5.0, 6.0, 6.0, 3.0)
 """The first release gave these to every model, and what it stored keeps them."""
+
+ENGLISH_NEGATIVE_PROMPT = (
+    "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "
+    "overall gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly "
+    "drawn hands, poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, messy "
+    "background, three legs, many people in the background, walking backwards"
+)
+"""The Wan team's translation of their negative prompt. FastVideo uses it, and so did releases up to 0.2.0."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import shifted
 
 if TYPE_CHECKING:
     import torch
@@ -42,9 +43,13 @@ class Family(ABC):
     encoder_components: Mapping[str, Sequence[str]]  # behind "text", "vae" and "clip"; the last has the weights
     advice: str  # a sentence for a user whose model is refused
     text_length: int  # the most tokens of a caption
-    negative_prompt: str
+    negative_prompt: str  # its makers'. Callers use `negative_prompt_of`
+    sampling_version: int = 1  # raise it when the same settings give another video, so that stored ones are not reused
     blocks_name: str = "blocks"  # of the transformer's list of blocks, and of the denoiser's
     lora_layers: Mapping[str, Sequence[str]]  # by kind, the layers that a LoRA may change, named within a block
+    # Whether its makers load a LoRA as `diffusion_model.LAYER.lora_A.weight` and `lora_B`, and ignore alpha. diffusers
+    # and ComfyUI must read that form too: both files of an export then have it.
+    has_original_lora_form: bool = False
     image_layers: Sequence[str] = ()  # parts of the names of the layers that only a model with an image encoder has
     tiny_models: Mapping[str, str] = {}  # by their --model-path, folders within this package
     # For `init`, by Hub id and the best first: how each model's configs differ from those of the first tiny model.
@@ -62,7 +67,23 @@ class Family(ABC):
 
     @abstractmethod
     def defaults(self, model: Model) -> Defaults:
-        """Return the shift and guidance that the model was published with. Callers use `model.defaults`."""
+        """Return the shift, guidance, steps and solver that its makers publish. Callers use `model.defaults`."""
+
+    def negative_prompt_of(self, model: Model) -> str:
+        """Return the negative prompt that its makers publish for this model."""
+        return self.negative_prompt
+
+    def flow_shift(self, model: Model, height: int, width: int) -> float:
+        """Return the shift with which its makers sample a video of this size."""
+        return model.defaults.sampling_shift
+
+    def noise_levels(self, model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
+        """Return the sigma before each step, as its makers space them. The last step ends at 0."""
+        return [shifted(1 - step / steps, flow_shift) for step in range(steps)]
+
+    def cleaned(self, text: str) -> str:
+        """Return a prompt as its text encoder reads it."""
+        return text
 
     def boundary(self, model: Model) -> float | None:
         """Return the sigma below which the model's second expert takes over, if it states one."""
@@ -148,12 +169,23 @@ class Family(ABC):
         """Draw a noise level for a sample of so many tokens, if the model's defaults have no `training_shift`."""
         raise NotImplementedError
 
+    def guided_velocity(
+        self,
+        model: Model,
+        predict: Callable[[Sequence[DenoiserInput]], list[Tensor]],
+        videos: Sequence[DenoiserInput],
+        scale: float,
+    ) -> Tensor:
+        """Guide one step as its makers do. `videos` has the prompt's branch, and then any negative prompt's."""
+        prompted, *negative = predict(videos)
+        return negative[0] + scale * (prompted - negative[0]) if negative else prompted
+
     def scheduler(
         self, model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None
     ) -> Any:
         """Return diffusers' scheduler, set up as the model's pipeline does it for a video of so many tokens.
 
-        A `flow_shift` replaces the scheduler's own.
+        It serves `--solver scheduler`. A `flow_shift` replaces the scheduler's own.
         """
         from fastvideo_core.models.flow_shift import shifted_scheduler
 
@@ -161,8 +193,13 @@ class Family(ABC):
         scheduler.set_timesteps(steps, device=device)
         return scheduler
 
-    def velocity_model(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> VelocityModel:
-        """Load the transformers for sampling, in a job of about so many guided `calls`."""
+    def velocity_model(
+        self, model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0
+    ) -> VelocityModel:
+        """Load the transformers for sampling, in a job of about so many guided `calls`.
+
+        The job's largest video has so many `tokens`. At 0, it has the model's own size.
+        """
         from fastvideo_core.models.velocities import DenoiserVelocities
 
-        return DenoiserVelocities(model, precision, racer.device)
+        return DenoiserVelocities(model, precision, racer.device, tokens)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.lora_weights import adapt, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import DTYPES, fitting, load_module
+from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.settings import Precision
 
 
@@ -36,16 +38,15 @@ class VelocityModel(ABC):
         texts: tuple[Tensor, Tensor],
         pictures: Tensor | None,
         size: tuple[int, int, int],
-        steps: int,
+        scheduler: Any,
         scales: tuple[float, float],
         random: torch.Generator,
-        flow_shift: float | None = None,
     ) -> Tensor:
         """Generate normalised latents with diffusers' own pipeline.
 
         `texts` are the prompt's and the negative prompt's embeddings, `pictures` are the given frames as uint8
         [N, 3, H, W], `size` is the frames, height and width, and `scales` are the first and the last expert's guidance.
-        A `flow_shift` replaces the scheduler's own.
+        The `scheduler` has been set up.
         """
         raise NotImplementedError
 
@@ -53,7 +54,8 @@ class VelocityModel(ABC):
 class DenoiserVelocities(VelocityModel):
     """Samples with the family's denoiser. Weights that it does without never reach the device."""
 
-    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+    def __init__(self, model: Model, precision: Precision, device: torch.device, tokens: int = 0) -> None:
+        self._is_offloaded = must_offload(model, precision, device, tokens)
         self._precision, self._device = precision, device
         self._undo: Callable[[], None] = lambda: None
         self._transformer = load_module(model, "transformer", precision, torch.device("cpu"))
@@ -63,7 +65,11 @@ class DenoiserVelocities(VelocityModel):
         self._undo()
         self._undo = adapt(self._transformer, read_loras(model)["transformer"])
         with fitting("transformer", self._precision):
-            self._denoiser = model.family.denoiser(self._transformer).to(self._device)
+            self._denoiser = model.family.denoiser(self._transformer)
+            if self._is_offloaded:
+                offload_blocks(self._denoiser, self._device)
+            else:
+                self._denoiser.to(self._device)
         return True
 
     def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:

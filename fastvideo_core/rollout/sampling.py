@@ -1,6 +1,7 @@
-"""From noise to normalised latents: with guidance and the model's own scheduler."""
+"""From noise to normalised latents: with guidance and a solver."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.settings import Guidance
+from fastvideo_core.rollout.solvers import scheduler_for
+from fastvideo_core.rollout.stepping import Stepping
 
 Velocities = Callable[[str, Sequence[DenoiserInput]], list[Tensor]]  # of the named expert, for each branch of guidance
 
@@ -18,9 +21,8 @@ def guided_velocity(
     """Return the velocity of the expert that works at the timestep, steered away from any negative prompt."""
     expert, timesteps = model.expert_at(timestep / 1000), state.new_full([1], timestep)
     videos = [model.family.condition(model, state, timesteps, branch) for branch in conditions.branches]
-    prompted, *negative = velocities(expert, videos)
     scale = guidance.scale if expert == model.transformers[0] else guidance.low_noise_scale
-    return negative[0] + scale * (prompted - negative[0]) if negative else prompted
+    return model.family.guided_velocity(model, partial(velocities, expert), videos, scale)
 
 
 @torch.no_grad()
@@ -30,11 +32,10 @@ def sample_with_scheduler(
     conditions: Conditions,
     guidance: Guidance,
     noise: Tensor,
-    steps: int,
-    flow_shift: float | None = None,
+    stepping: Stepping,
 ) -> Tensor:
-    """Sample as the model's own pipeline does, on the device of the noise [C, t, h, w]."""
-    scheduler = model.family.scheduler(model, steps, model.geometry.tokens(noise.shape), noise.device, flow_shift)
+    """Sample on the device of the noise [C, t, h, w]."""
+    scheduler = scheduler_for(model, stepping, noise)
     state, conditions = noise, conditions.to(noise.device)
     for timestep, level in zip(scheduler.timesteps, scheduler.timesteps.tolist(), strict=True):
         velocity = guided_velocity(model, velocities, conditions, guidance, state, level)

@@ -7,22 +7,15 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from itertools import pairwise
-from typing import Any, TypeVar
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import shifted as shifted
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS, RolloutSettings, Solver
 
 log = logging.getLogger(__name__)
 
-Level = TypeVar("Level")
-
 _LABEL_TOLERANCE = 1.0  # some writers truncate timesteps to integers
-
-
-def shifted(level: Level, shift: Any) -> Level:
-    """Return the sigma of a noise level in [0, 1], for a number or a tensor."""
-    return shift * level / (1 + (shift - 1) * level)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -101,6 +94,10 @@ class Student:
     def passes(self, latent_frames: int) -> float:
         """Count the calls for a video, in passes over all its frames. Each block but the last is also cached."""
         return len(self.timesteps) + (1 - self.block_frames / latent_frames if self.block_frames else 0)
+
+    def cached_frames(self, latent_frames: int) -> int:
+        """Count the latent frames of a video whose keys and values it keeps at once."""
+        return min(latent_frames, self.window_frames or latent_frames) if self.block_frames else 0
 
     @property
     def sigmas(self) -> list[float]:

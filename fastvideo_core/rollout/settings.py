@@ -1,13 +1,16 @@
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fastvideo_core.config.settings import CommaSeparated, Settings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.families import DEFAULT_FAMILY
-from fastvideo_core.models.defaults import Defaults
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT, Defaults
+from fastvideo_core.models.defaults import SamplingSolver as SamplingSolver
 from fastvideo_core.models.family import Family
+from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import PlainPrecision
 
 STUDENT_TIMESTEPS = (1000, 750, 500, 250)
@@ -15,6 +18,22 @@ ROLLOUT_SHIFT = 5.0
 
 Solver = Literal["euler", "multistep"]
 Timestep = Annotated[float, Field(gt=0, le=1000)]
+
+_LOWEST_FIRST_SIGMA = 0.9
+
+
+def _checked_sigmas(sigmas: tuple[float, ...]) -> tuple[float, ...]:
+    """Drop a final 0, with which many published lists end."""
+    if not all(0 <= sigma <= 1 for sigma in sigmas):
+        raise ValueError("each noise level must be between 0 and 1. Divide timesteps by 1000")
+    if not all(high > low for high, low in pairwise(sigmas)):
+        raise ValueError("each noise level must be lower than the one before it")
+    if sigmas and sigmas[0] < _LOWEST_FIRST_SIGMA:
+        raise ValueError(f"sampling starts from pure noise, so the first level must be {_LOWEST_FIRST_SIGMA} or more")
+    return tuple(sigma for sigma in sigmas if sigma)
+
+
+Sigmas = Annotated[tuple[float, ...], CommaSeparated, Field(max_length=10_000), AfterValidator(_checked_sigmas)]
 
 
 @dataclass(frozen=True)
@@ -34,17 +53,24 @@ class GuidanceSettings(Settings):
     """Classifier-free guidance. Default: the model's own, 6 for Wan2.1 1.3B. At 1 the negative prompt is not used."""
     guidance_scale_2: NonNegativeFloat | None = None
     """The guidance of a Wan2.2 model's low-noise expert. Default: --guidance-scale if given, or the model's own."""
-    negative_prompt: str = DEFAULT_FAMILY.negative_prompt
-    """What guidance steers away from. The default is Wan's, and stands for that of the model's own family."""
+    negative_prompt: str | None = None
+    """What guidance steers away from. Default: the one that the model's makers publish, which for Wan is Chinese."""
     transformer_precision: PlainPrecision = "auto"
     """The transformer's precision when sampling; auto is bf16 on CUDA and fp32 on a CPU."""
     text_encoder_precision: PlainPrecision = "auto"
     """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
 
     def negative_for(self, family: Family) -> str:
-        return (
-            family.negative_prompt if self.negative_prompt == DEFAULT_FAMILY.negative_prompt else self.negative_prompt
-        )
+        if self.negative_prompt not in (None, ENGLISH_NEGATIVE_PROMPT):
+            return str(self.negative_prompt)
+        return ENGLISH_NEGATIVE_PROMPT if family.name == DEFAULT_FAMILY.name else family.negative_prompt
+
+    def negative_prompt_for(self, model: Model) -> str:
+        # Release 0.2.0 stored Wan's English prompt among the settings of any dataset, where it meant the family's own.
+        is_placeholder = self.negative_prompt == ENGLISH_NEGATIVE_PROMPT and model.family.name != DEFAULT_FAMILY.name
+        if self.negative_prompt is None or is_placeholder:
+            return model.family.negative_prompt_of(model)
+        return self.negative_prompt
 
     def guidance(self, defaults: Defaults, experts: int) -> Guidance:
         """Complete the scales with a model's defaults, and refuse those that do not suit it."""

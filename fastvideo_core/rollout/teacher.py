@@ -15,6 +15,7 @@ from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.rollout.sampling import guided_velocity
 from fastvideo_core.rollout.schedule import Schedule
 from fastvideo_core.rollout.settings import Guidance
+from fastvideo_core.rollout.solvers import slope_at_middle
 
 Velocity = Callable[[Tensor, float], Tensor]
 
@@ -22,15 +23,15 @@ Velocity = Callable[[Tensor, float], Tensor]
 def solve(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
     """Return the kept states, stacked. State i is the one at sigma i, before step i."""
     state, kept = noise, []
-    previous: tuple[float, Tensor] | None = None
+    previous: Tensor | None = None
     for index, (sigma, following) in enumerate(pairwise(schedule.sigmas)):
         if index in schedule.kept:
             kept.append(state.cpu())
         slope = current = velocity(state, sigma)
-        if previous:  # two-step Adams-Bashforth: the velocity at the middle of the step, extrapolated
-            slope = current + (current - previous[1]) * ((following - sigma) / (sigma - previous[0]) / 2)
+        if previous is not None:
+            slope = slope_at_middle(current, previous, schedule.sigmas[index - 1 : index + 2])
         if schedule.solver == "multistep":
-            previous = sigma, current
+            previous = current
         state = state + (following - sigma) * slope
     return torch.stack([*kept, state.cpu()])
 
@@ -38,10 +39,13 @@ def solve(velocity: Velocity, noise: Tensor, schedule: Schedule) -> Tensor:
 class Teacher:
     """A model whose trajectories a student learns from."""
 
-    def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> None:
-        """The job has about so many `calls` of the model ahead of it, each for both branches of guidance."""
+    def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0) -> None:
+        """The job has about so many `calls` of the model ahead of it, each for both branches of guidance.
+
+        Its largest video has so many `tokens`.
+        """
         self._model, self._device = model, racer.device
-        self._velocities = model.family.velocity_model(model, precision, racer, calls)
+        self._velocities = model.family.velocity_model(model, precision, racer, calls, tokens)
 
     @torch.inference_mode()
     @without_tf32()

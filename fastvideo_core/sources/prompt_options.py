@@ -28,12 +28,13 @@ FIELD_BY_NAME = {name: field for field, others in _OTHER_NAMES.items() for name 
 
 _NO_CONTROL = "no supported model takes a control video or image. Remove it"
 _ONE_STRENGTH = "a LoRA has one strength for all prompts. Remove it, and give --lora FILE:STRENGTH or --strengths"
-_ONE_SCHEDULER = "videos are sampled with the model's own scheduler. Remove it"
+_ONE_SOLVER = "all prompts have one solver. Remove it, and give --solver"
 _WHY_UNSUPPORTED = {
     **dict.fromkeys(["cn", "control_video_path", "control_path", "controlnet_image"], _NO_CONTROL),
     **dict.fromkeys(["ci", "cim", "control_image_path", "control_image_mask_path"], _NO_CONTROL),
     **dict.fromkeys(["m", "am", "network_multiplier"], _ONE_STRENGTH),
-    **dict.fromkeys(["ss", "sampler", "sample_sampler"], _ONE_SCHEDULER),
+    **dict.fromkeys(["ss", "sampler", "sample_sampler", "solver", "sample_solver"], _ONE_SOLVER),
+    "sigmas": "all prompts have one list of noise levels. Remove it, and give --sigmas",
 }
 # Unsupported options that change nothing at these values. ai-toolkit writes them into its files.
 _NEUTRAL_VALUES = {"m": 1, "network_multiplier": 1, "gr": 0, "guidance_rescale": 0, "ctrl_idx": 0}
@@ -57,6 +58,7 @@ class PromptOptions:
     guidance_scale_2: float | None = None
     flow_shift: float | None = None
     negative_prompt: str | None = None
+    sigmas: tuple[float, ...] | None = None  # which no file sets: a judgement's few-step videos go without the flag's
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

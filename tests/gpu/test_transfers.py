@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fastvideo_core.families import open_model
-from fastvideo_core.families.wan import experts
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Conditions, random_video
 from fastvideo_core.models.racing import Racer
@@ -67,7 +66,7 @@ def test_inputs_that_wait_on_the_host_give_the_same_gradients(compiles):
 def test_experts_that_do_not_fit_roll_out_and_validate_from_host_memory(two_experts, tmp_path, monkeypatch, caplog):
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
     resident = validated(tmp_path, two_experts, transformer_precision="fp32")
-    monkeypatch.setattr(experts, "free_bytes", lambda _: 0)
+    monkeypatch.setattr("fastvideo_core.models.offloading.free_bytes", lambda _: 0)
     teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", Racer(["sampling=compiled"], Cache(), CUDA))
     states = teacher.roll_out(expected[0], Conditions(reference.text("a"), None, None, None), EULER, Guidance(1, 1))
     assert distance(states, expected) < EXACT

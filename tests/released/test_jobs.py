@@ -11,6 +11,9 @@ from fastvideo_core.curation.clip import CuratedClip, Range
 from fastvideo_core.curation.folder import CurationFolder
 from fastvideo_core.curation.previews import Previews
 from fastvideo_core.errors import WorkError
+from fastvideo_core.generation.plan import plan_generation
+from fastvideo_core.generation.settings import GenerationSettings
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.records.version import FORMAT_VERSION
 from fastvideo_core.store.status import dataset_status
 from fastvideo_core.store.verify import verify_dataset
@@ -32,6 +35,9 @@ def stored(request, tmp_path, monkeypatch):
 
 def test_the_surface_has_only_grown():
     before, now = json.loads(Path("surface.json").read_text()), observing.whole_surface()
+    for defaults in before["defaults"].values():
+        if defaults.get("negative_prompt") == ENGLISH_NEGATIVE_PROMPT:  # it is now each model's own
+            defaults["negative_prompt"] = None
     for name, members in before.pop("python").items():
         for member, form in members.items():
             assert member in now["python"][name], name
@@ -65,12 +71,27 @@ def test_a_student_and_its_critic_resume_as_the_run_that_was_never_stopped_went_
 
 
 def test_no_video_of_a_judgement_a_comparison_or_generate_is_made_again():
+    """They are the tiny model's, whose defaults are still its scheduler file and the English negative prompt."""
     with pytest.raises(WorkError, match="did not pass") as judged:
         judge_student(JUDGING)
     compared = compare_snapshots(SAMPLING | {"run": "lora"}).model_dump()
     assert [(each["generated"], each["reused"]) for each in (judged.value.summary, compared)] == [(0, 8), (0, 3)]
     (video,) = generate_from_prompts(SAMPLING | {"model_path": "lora/export-1", "output_dir": "videos"}).videos
     assert video.reused
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_reused"),
+    [
+        ({"solver": "scheduler", "negative_prompt": ENGLISH_NEGATIVE_PROMPT}, True),
+        ({"solver": "unipc", "flow_shift": 3}, False),
+        ({"negative_prompt": "色调艳丽"}, False),
+    ],
+)
+def test_a_stored_video_is_reused_only_for_the_settings_that_it_was_sampled_with(asked, is_reused):
+    settings = GenerationSettings.parse(SAMPLING | {"model_path": "lora/export-1", "output_dir": "videos"} | asked)
+    (video,) = plan_generation(settings).videos
+    assert video.is_there == is_reused
 
 
 def test_rows_with_both_ends_are_not_encoded_again():

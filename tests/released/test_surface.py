@@ -14,6 +14,7 @@ import pytest
 import fastvideo_core
 import flows.cli
 import flows.settings
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from tests.released import internals, observing
 from tests.released.flow_runs import run_flows
 from tests.released.frozen import (
@@ -37,6 +38,7 @@ NOW_UNSET = {
     "guidance_scale": 6.0,
     "validation_guidance_scale": 6.0,
     "flow_shift": 5.0,
+    "negative_prompt": ENGLISH_NEGATIVE_PROMPT,
     # Without either, training takes the fastest memory plan that fits.
     "gradient_checkpointing": False,
     "cpu_offload": False,

@@ -10,8 +10,8 @@ from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import save_file
 
 from fastvideo_core import generate_from_prompts
-from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.tiny.scenes import random_scene
 from tests.support import reference
 from tests.support.datasets import build
@@ -81,7 +81,7 @@ def write_lora(folder, pairs, alpha, format):
 
 def pipeline_frames(pipeline, prompt, seed, **options):
     """uint8 [T, H, W, 3]."""
-    given = SIZE | {"negative_prompt": DEFAULT_FAMILY.negative_prompt, "guidance_scale": 6} | options
+    given = SIZE | {"negative_prompt": ENGLISH_NEGATIVE_PROMPT, "guidance_scale": 6} | options
     pipeline.set_progress_bar_config(disable=True)
     frames = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **given).frames[0]
     return (frames * 255).round().astype(np.uint8)

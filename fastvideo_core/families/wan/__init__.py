@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
-from fastvideo_core.families.wan import configs, names, pipelines, sizes
+from fastvideo_core.families.wan import configs, names, pipelines, sampling, sizes
 from fastvideo_core.models.family import Family, Feature
 
 if TYPE_CHECKING:
@@ -32,19 +32,16 @@ class Wan(Family):
     weighted = (*_CLASSES, "image_encoder", "transformer_2")
     advice = "Use a Wan T2V, I2V, TI2V or FLF2V model."
     text_length = configs.TEXT_LENGTH
-    # Published with Wan2.1 by its authors, and the one that their models were tuned with.
-    negative_prompt = (
-        "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, "
-        "overall gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly "
-        "drawn hands, poorly drawn faces, deformed, disfigured, misshapen limbs, fused fingers, still picture, messy "
-        "background, three legs, many people in the background, walking backwards"
-    )
+    negative_prompt = sampling.NEGATIVE_PROMPT
     lora_layers = names.LORA_LAYERS
     image_layers = names.IMAGE_LAYERS
     suggested_models = configs.SUGGESTED
 
     geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)
+    negative_prompt_of = staticmethod(sampling.negative_prompt)
+    flow_shift = staticmethod(sampling.flow_shift)
+    noise_levels = staticmethod(sampling.noise_levels)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(sizes.text_encoder_weights)
     original_name = staticmethod(names.original_name)
@@ -101,10 +98,12 @@ class Wan(Family):
 
         return stock_velocities(transformer, videos)
 
-    def velocity_model(self, model: Model, precision: Precision, racer: Racer, calls: int = 0) -> VelocityModel:
+    def velocity_model(
+        self, model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0
+    ) -> VelocityModel:
         from fastvideo_core.families.wan.velocities import WanVelocityModel
 
-        return WanVelocityModel(model, precision, racer, calls)
+        return WanVelocityModel(model, precision, racer, calls, tokens)
 
 
 FAMILY = Wan()

@@ -1,6 +1,8 @@
 """What a Wan model's configs say of it: its geometry, its defaults, and whether it can be trained."""
 
 import json
+from dataclasses import replace
+from typing import Literal
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.families.wan.pipelines import check_pipeline
@@ -10,7 +12,23 @@ from fastvideo_core.models.model import Model
 
 TEXT_LENGTH = 512
 
+Published = Literal[
+    "2.1 T2V 1.3B", "2.1 T2V 14B", "2.1 I2V 14B", "2.1 FLF2V", "2.2 T2V A14B", "2.2 I2V A14B", "2.2 TI2V 5B"
+]
+
+_HEADS_OF_SMALLEST = 12
 _HEADS_OF_14B = 40
+# As in FastVideo, Wan2.1 trains at shift 3, and its T2V models roll out at 5.
+_DEFAULTS: dict[Published | None, Defaults] = {
+    "2.1 T2V 1.3B": Defaults(5.0, 6.0, 6.0, 3.0, steps=50, solver="unipc"),
+    "2.1 T2V 14B": Defaults(5.0, 5.0, 5.0, 3.0, steps=50, solver="unipc"),
+    "2.1 I2V 14B": Defaults(5.0, 5.0, 5.0, 3.0, steps=40, solver="unipc"),
+    "2.1 FLF2V": Defaults(16.0, 5.0, 5.0, 16.0, steps=50, solver="unipc"),
+    "2.2 T2V A14B": Defaults(12.0, 4.0, 3.0, 12.0, steps=40, solver="unipc"),
+    "2.2 I2V A14B": Defaults(5.0, 3.5, 3.5, 5.0, steps=40, solver="unipc"),
+    "2.2 TI2V 5B": Defaults(5.0, 5.0, 5.0, 5.0, steps=50, solver="unipc"),
+    None: Defaults(5.0, 6.0, 6.0, 3.0, steps=50, solver="scheduler"),
+}
 # Height, width, frames and fps that each generation of Wan was trained at, by its VAE's spatial compression.
 _NATIVE = {8: (480, 832, 81, 16.0), 16: (704, 1280, 121, 24.0)}
 _NATIVE_OF_FLF2V = 720, 1280, 81, 16.0
@@ -30,7 +48,7 @@ _COMMON = {
 SUGGESTED = {
     f"Wan-AI/Wan2.1-T2V-{size}-Diffusers": _COMMON
     | {"transformer": _FULL_WIDTH | {"num_attention_heads": heads, "ffn_dim": ffn, "num_layers": layers}}
-    for size, heads, ffn, layers in (("14B", _HEADS_OF_14B, 13824, 40), ("1.3B", 12, 8960, 30))
+    for size, heads, ffn, layers in (("14B", _HEADS_OF_14B, 13824, 40), ("1.3B", _HEADS_OF_SMALLEST, 8960, 30))
 }
 
 
@@ -56,24 +74,33 @@ def geometry(model: Model) -> Geometry:
     )
 
 
-def defaults(model: Model) -> Defaults:
-    """Tell the published model by its architecture. As in FastVideo, Wan2.1 trains at shift 3, and 1.3B guides by 6."""
+def published_as(model: Model) -> Published | None:
+    """Tell by its architecture which of Wan's models it is, or is a fine-tune of. The tiny models are none of them."""
     takes_first_frame = model.geometry.takes_first_frame
     if len(model.transformers) > 1:
-        return Defaults(5.0, 3.5, 3.5, 5.0) if takes_first_frame else Defaults(12.0, 4.0, 3.0, 12.0)
+        return "2.2 I2V A14B" if takes_first_frame else "2.2 T2V A14B"
     if model.geometry.takes_last_frame:
-        return Defaults(16.0, 5.5, 5.5, 16.0)
+        return "2.1 FLF2V"
     if model.geometry.can_keep_first_frame:
-        return Defaults(5.0, 5.0, 5.0, 5.0)
-    if model.configs["transformer"]["num_attention_heads"] != _HEADS_OF_14B:
-        return Defaults(5.0, 6.0, 6.0, 3.0)
-    if not takes_first_frame:
-        return Defaults(5.0, 5.0, 5.0, 3.0)
-    # The I2V models for 480p and 720p differ only in their weights and in this.
+        return "2.2 TI2V 5B"
+    heads = model.configs["transformer"]["num_attention_heads"]
+    if heads == _HEADS_OF_14B:
+        return "2.1 I2V 14B" if takes_first_frame else "2.1 T2V 14B"
+    return "2.1 T2V 1.3B" if heads == _HEADS_OF_SMALLEST else None
+
+
+def defaults(model: Model) -> Defaults:
+    name = published_as(model)
+    if name == "2.1 I2V 14B":  # the models for 480p and 720p differ only in their weights and in this
+        return replace(_DEFAULTS[name], sampling_shift=shift_of_scheduler_file(model))
+    return _DEFAULTS[name]
+
+
+def shift_of_scheduler_file(model: Model) -> float:
     name = "scheduler/scheduler_config.json"
     is_there = name in model.files.get("scheduler", ())
     scheduler = json.loads((model.repository.fetch([name]) / name).read_bytes()) if is_there else {}
-    return Defaults(scheduler.get("flow_shift", 5.0), 5.0, 5.0, 3.0)
+    return float(scheduler.get("flow_shift", 5.0))
 
 
 def check_trainable(model: Model, component: str) -> None:

@@ -1,6 +1,5 @@
 """A model's one transformer, or Wan2.2's two experts, loaded for sampling."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,10 +8,9 @@ import torch
 
 from fastvideo_core.models.lora_weights import LoraWeights, adapt, read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import DTYPES, fitting, free_bytes, load_module
+from fastvideo_core.models.modules import fitting, load_module
+from fastvideo_core.models.offloading import must_offload
 from fastvideo_core.models.settings import Precision
-
-log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
 
@@ -23,17 +21,16 @@ class Experts:
     Where not even one fits, its blocks wait in host memory, and each is fetched while the one before it works.
     """
 
-    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+    def __init__(self, model: Model, precision: Precision, device: torch.device, tokens: int = 0) -> None:
+        """The largest video that they are to sample has so many `tokens`."""
         loras = read_loras(model)  # first, since they may be refused
         first, *others = model.transformers
-        self.are_offloaded = device.type == "cuda" and _needed_bytes(model, precision) > free_bytes(device)
+        self.are_offloaded = must_offload(model, precision, device, tokens)
         self.by_component = {first: load_module(model, first, precision, _HOST if self.are_offloaded else device)}
         self.by_component |= {name: load_module(model, name, precision, _HOST) for name in others}
         self._precision, self._device, self._undo = precision, device, list[Callable[[], None]]()
         self.change_loras(loras)
         self._on_device: str | None = first
-        if self.are_offloaded:
-            log.warning("The transformer does not fit this GPU in %s, so its blocks wait in host memory.", precision)
         for name, expert in self.by_component.items():
             if self.are_offloaded:
                 expert.enable_group_offload(device, num_blocks_per_group=1, use_stream=True, low_cpu_mem_usage=True)
@@ -62,11 +59,3 @@ class Experts:
 
     def _before_forward(self, component: str, *_: Any) -> None:
         self.bring(component)
-
-
-def _needed_bytes(model: Model, precision: Precision) -> int:
-    """Estimate the memory for one transformer, at the size of video that it was made for."""
-    size, geometry = model.family.transformer_size(model), model.geometry
-    height, width, frames, _ = geometry.native
-    tokens = geometry.tokens(geometry.latent_shape(frames, height, width))
-    return DTYPES[precision].itemsize * size.total + size.sampling_bytes(tokens, DTYPES[precision].itemsize)

@@ -18,11 +18,9 @@ from fastvideo_core.families.wan.sizes import WanSize
 from fastvideo_core.models.attention import attention_by, choose_attention
 from fastvideo_core.models.denoiser import DenoiserInput, random_video, run_plainly
 from fastvideo_core.models.encoders import Vae
-from fastvideo_core.models.flow_shift import shifted_scheduler
 from fastvideo_core.models.latents import pad_text
 from fastvideo_core.models.lora_weights import read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import load_scheduler
 from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.variants import PATHS, STOCK
@@ -35,9 +33,9 @@ _SMALL_SIDE = 32  # of the latents on which stock's rounding is measured
 class WanVelocityModel(VelocityModel):
     """A `VelocityModel` of Wan's one transformer or two experts."""
 
-    def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int) -> None:
+    def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int, tokens: int) -> None:
         self._model, self._racer, self._calls = model, racer, calls
-        self._experts = Experts(model, precision, racer.device)
+        self._experts = Experts(model, precision, racer.device, tokens)
         self._pipelines: dict[bool, Any] = {}  # by whether they take pictures
         self._forwards: dict[str, _Forward] = {}
         self._attention, self._variant, self._raced_tokens = STOCK, "", 0
@@ -72,14 +70,13 @@ class WanVelocityModel(VelocityModel):
         texts: tuple[Tensor, Tensor],
         pictures: Tensor | None,
         size: tuple[int, int, int],
-        steps: int,
+        scheduler: Any,
         scales: tuple[float, float],
         random: torch.Generator,
-        flow_shift: float | None = None,
     ) -> Tensor:
         if (is_given := pictures is not None) not in self._pipelines:
-            self._pipelines[is_given] = self._load_pipeline(vae, takes_pictures=is_given)
-        self._pipelines[is_given].scheduler = shifted_scheduler(self._model, flow_shift)
+            self._pipelines[is_given] = self._load_pipeline(vae, scheduler, takes_pictures=is_given)
+        self._pipelines[is_given].scheduler = scheduler
         prompt, negative = (pad_text(text, WanDenoiser.text_length)[None].to(self._racer.device) for text in texts)
         optional: dict[str, Any] = {"guidance_scale_2": scales[1]} if len(self._model.transformers) > 1 else {}
         if pictures is not None:
@@ -90,16 +87,16 @@ class WanVelocityModel(VelocityModel):
             **dict(zip(("num_frames", "height", "width"), size, strict=True)),
             prompt_embeds=prompt,
             negative_prompt_embeds=negative,
-            num_inference_steps=steps,
+            num_inference_steps=len(scheduler.timesteps),
             guidance_scale=scales[0],
             generator=random,
             output_type="latent",
         ).frames[0]
         return latents
 
-    def _load_pipeline(self, vae: Vae, *, takes_pictures: bool) -> Any:
+    def _load_pipeline(self, vae: Vae, scheduler: Any, *, takes_pictures: bool) -> Any:
         model = self._model
-        parts = self._experts.by_component | {"scheduler": load_scheduler(model)}
+        parts = self._experts.by_component | {"scheduler": scheduler}
         parts |= {name: model.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in model.index}
         if model.geometry.image_tokens:
             clip = ClipEncoder(model, "fp32", self._racer.device)

@@ -10,7 +10,13 @@ from torch import Tensor
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, check_blocks, plan_cases
 from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for
-from fastvideo_core.evaluation.row_checks import check_row, check_unguided, check_video_size, takes_pictures
+from fastvideo_core.evaluation.row_checks import (
+    check_row,
+    check_unguided,
+    check_unshifted,
+    check_video_size,
+    takes_pictures,
+)
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.trigger_words import filled_row
 from fastvideo_core.files.locations import join
@@ -66,7 +72,7 @@ def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, d
     not_inherited = {"data_version": None, "held_out": (), "first_frame_rate": None}  # from an export that it starts as
     model = replace(model, note=model.note | not_inherited | data.origin)
     encoder = ConditionEncoder(model, device, settings.cache)
-    negative_prompt = wanted.negative_for(model.family)
+    negative_prompt = wanted.negative_prompt_for(model)
     texts = dict[int, Tensor]()  # by the case's number. Someone else's parquet may not record its captions
     embeddings = dict[str, Tensor]()
     if parquet := _parquet(settings, data, model):
@@ -165,6 +171,7 @@ def _stored_case(number: int, stored: Row, wanted: ValidationSettings, model: Mo
     seed = options.pop("seed", None)
     row = ValidationRow(where, stored["caption"], options=PromptOptions(**options))
     check_row(row, model, is_student=bool(student))
+    check_unshifted(row, wanted)
     if student:
         check_unguided(row)
     row = filled_row(row, model, wanted.negative_prompt)
@@ -178,7 +185,8 @@ def _stored_case(number: int, stored: Row, wanted: ValidationSettings, model: Mo
         geometry.check_side("A side of a validation video", side)
     check_video_size(where, window, geometry)
     check_blocks(window, geometry, student)
-    steps = len(student.timesteps) if student else stored["num_inference_steps"] or model.defaults.steps
+    own_steps = len(student.timesteps) if student else stored["num_inference_steps"]
+    steps = wanted.given_steps or own_steps or model.defaults.steps
     return Case(number, row.caption, steps, window, seed=seed, options=row.options)
 
 

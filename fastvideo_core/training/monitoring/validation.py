@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -63,7 +62,9 @@ class Validation:
         for at, prompt in enumerate(self._prompts):
             case = prompt.case
             is_guided = prompt.conditions.negative_text is not None
-            alike[case.steps, case.window.frames, is_guided, case.options.flow_shift].append(at)
+            settings = self._wanted.with_options(case.options)
+            stepping = settings.stepping(self._model, case.steps, case.window.height, case.window.width)
+            alike[stepping, case.window.frames, is_guided].append(at)
         for group in alike.values():
             for first in range(0, len(group), world.data_size):
                 at = group[min(first + world.data_rank, len(group) - 1)]
@@ -74,7 +75,7 @@ class Validation:
         model, conditions, noise = self._model, prompt.conditions, prompt.noise.to(self._world.device)
         settings = self._wanted.with_options(prompt.case.options)
         if self._student:
-            student = replace(self._student, flow_shift=settings.flow_shift or self._student.flow_shift)
+            student = settings.adjusted(self._student)
             random = student_random_for(prompt.case, settings.seed)
             return sample_student(model, experts[model.transformers[0]], conditions, student, noise, random)
 
@@ -82,9 +83,9 @@ class Validation:
             return [experts[expert]([video])[0] for video in videos]
 
         guidance = settings.guidance_for(model)
-        return sample_with_scheduler(
-            model, velocities, conditions, guidance, noise, prompt.case.steps, settings.flow_shift
-        )
+        window = prompt.case.window
+        stepping = settings.stepping(model, prompt.case.steps, window.height, window.width)
+        return sample_with_scheduler(model, velocities, conditions, guidance, noise, stepping)
 
     def _publish(self, step: int, scores: str, results: dict[int, Tensor], tracker: Tracker | None) -> None:
         assert tracker

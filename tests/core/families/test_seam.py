@@ -18,6 +18,7 @@ from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.settings import Guidance
+from fastvideo_core.rollout.stepping import Stepping
 from tests.support import reference
 from tests.support.extensions import installed
 from tests.support.ltx2 import write_ltx2
@@ -157,9 +158,12 @@ def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
 
     velocities = family.velocity_model(model, "fp32", Racer((), Cache(), CPU))
     given = {"texts": texts, "pictures": clip[:1] if geometry.takes_first_frame else None, "size": size}
-    expected = velocities.run_pipeline(vae, **given, steps=3, scales=(2, 2), random=random.manual_seed(0))
+    expected = velocities.run_pipeline(
+        vae, **given, scheduler=family.scheduler(model, 3, 0, CPU), scales=(2, 2), random=random.manual_seed(0)
+    )
     noise = torch.randn(geometry.latent_shape(*size), generator=random.manual_seed(0))
-    reference.assert_close(sample_with_scheduler(model, velocities, conditions, Guidance(2, 2), noise, 3), expected)
+    ours = sample_with_scheduler(model, velocities, conditions, Guidance(2, 2), noise, Stepping("scheduler", 3))
+    reference.assert_close(ours, expected)
 
     whole, later = (family.condition(model, noise[:, at:], torch.ones(1), conditions, at) for at in (0, 1))
     assert torch.equal(whole.latents[:, 1:], later.latents)

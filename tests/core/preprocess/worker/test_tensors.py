@@ -10,7 +10,7 @@ from diffusers import AutoencoderKLWan
 from PIL import Image
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import DEFAULT_FAMILY
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.preprocess.worker.batches import Batcher
 from fastvideo_core.store.manifest import LatentStatistics
@@ -94,9 +94,7 @@ def test_every_state_of_a_default_rollout_is_under_its_true_timestep(prompts, tm
     rows = raw_rows(tmp_path / "all")
     assert len({row["noise_seed"] for row in rows}) == 3
     for row, few in zip(rows, raw_rows(tmp_path / "student"), strict=True):
-        states, timesteps = reference.trajectory(
-            row["caption"], DEFAULT_FAMILY.negative_prompt, row["noise_seed"], steps=48
-        )
+        states, timesteps = reference.trajectory(row["caption"], ENGLISH_NEGATIVE_PROMPT, row["noise_seed"], steps=48)
         assert_close(row["trajectory_latents"][0], states)
         torch.testing.assert_close(row["trajectory_timesteps"], timesteps)
         assert torch.equal(few["trajectory_latents"], row["trajectory_latents"][:, [0, 12, 24, 36, 48]])
@@ -151,7 +149,7 @@ def test_the_validation_set_starts_with_the_negative_prompt_and_keeps_its_order(
     assert (summary["rows"], summary["validation_rows"]) == (3, 3)
     rows = raw_rows(tmp_path / "out", "validation_parquet_dataset")
     assert [(row["caption"], row["width"], row["num_inference_steps"]) for row in rows] == [
-        (DEFAULT_FAMILY.negative_prompt, 0, 0),
+        (ENGLISH_NEGATIVE_PROMPT, 0, 0),
         ("z", 64, 7),
         ("a", 32, 0),
     ]
