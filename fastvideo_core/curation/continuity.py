@@ -1,11 +1,11 @@
-"""Following the picture across sudden changes, to tell those that pass within a shot from cuts.
+"""Following the picture across sudden changes, to tell those that pass within a shot from cuts and wipes.
 
 A subtitle, a flash, a lamp or a hand before the lens changes many pixels at once, as a cut does. But when the change
 is over, the details of the picture are where they were. This runs during the scan, and only at such changes.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ _LEAST_CHANGE = 3  # in levels
 _FLASH = 20
 _LONGEST_SECONDS = 1.5
 _LONGEST_HIDDEN_SECONDS = 0.3
+_SHORTEST_WIPE = 4  # frames
 
 _BLACK = 8
 _SIDE = 96
@@ -28,6 +29,7 @@ _BLOCKS = 8  # along each side
 _LEAST_DETAIL = 0.5  # in levels
 _LEAST_CORRELATION = 0.7
 _FASTEST = 4  # pixels a frame
+_FARTHEST_IN_A_WIPE = 12  # pixels; a quick pan moves the picture further
 
 # Shares of the blocks that have detail.
 _NEARLY_ALL = 0.9
@@ -80,6 +82,7 @@ class _Disturbance:
     largest_change: float
     last_change: float
     hidden_since: float | None = None
+    frames: list[Pixels] = field(default_factory=list)  # since it began
 
 
 class Changes(NamedTuple):
@@ -94,10 +97,11 @@ _FLOORS = Changes(pixels=0.5, layout=0.02, colours=0.01)  # noise changes a stil
 
 
 class Continuity:
-    """Takes a video's frames in turn. `passing` lists the ranges of frames whose change has left the same picture."""
+    """Takes a video's frames in turn, and lists the ranges of frames that are passing changes or wipes."""
 
     def __init__(self) -> None:
         self.passing: list[slice] = []
+        self.wipes: list[slice] = []
         self._flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
         self._flow.setFinestScale(1)
         self._flow.setVariationalRefinementIterations(0)
@@ -132,6 +136,7 @@ class Continuity:
         """Once the picture is calm again, compare it with that before the change."""
         is_calm = change <= 1.5 * disturbance.usual_change + _FLOORS.pixels
         is_dying_away = change < 0.9 * disturbance.last_change  # as the glow after a flash does
+        disturbance.frames.append(previous)
         disturbance.last_change = change
         disturbance.largest_change = max(disturbance.largest_change, change)
         if start - disturbance.start > _LONGEST_SECONDS:
@@ -147,6 +152,9 @@ class Continuity:
             self._pass(disturbance, number)
             return is_calm or not is_dying_away
         if not after.hides(before):
+            middle = _Picture(disturbance.frames[len(disturbance.frames) // 2 - 1][inside])
+            if len(disturbance.frames) >= _SHORTEST_WIPE and self._is_wipe(before, middle, after):
+                self.wipes.append(slice(disturbance.first_frame, number))
             return True
         if disturbance.hidden_since is None:
             disturbance.hidden_since = start
@@ -165,7 +173,7 @@ class Continuity:
             return False
         is_in_place = _are_alike(before.pattern, after.pattern)
         if is_in_place[has_detail].mean() < _NEARLY_ALL:
-            is_in_place |= self._has_moved_a_little(before, after, frames)
+            is_in_place |= self._has_moved_a_little(before, after, _FASTEST * frames)
         share = is_in_place[has_detail].mean()
         if share >= _NEARLY_ALL or share < _SOME:
             return bool(share >= _NEARLY_ALL)
@@ -176,12 +184,23 @@ class Continuity:
         is_replaced = ~is_in_place & (np.maximum(*contrasts) < 3 * np.minimum(*contrasts))
         return is_replaced[has_detail].mean() < _MOST_REPLACED and not _is_jump_cut(after.levels - before.levels)
 
-    def _has_moved_a_little(self, before: _Picture, after: _Picture, frames: int) -> Any:
-        """Say for each block whether its detail is found nearby."""
+    def _is_wipe(self, before: _Picture, middle: _Picture, after: _Picture) -> bool:
+        """Say whether the middle frame is made of the two others, side by side."""
+        is_old = self._has_moved_a_little(middle, before, _FARTHEST_IN_A_WIPE)
+        is_new = self._has_moved_a_little(middle, after, _FARTHEST_IN_A_WIPE)
+        has_detail = middle.strength >= _LEAST_DETAIL
+        if not has_detail.any():
+            return False
+        old = (is_old & ~is_new)[has_detail].mean()
+        new = (is_new & ~is_old)[has_detail].mean()
+        return bool(min(old, new) >= 0.1 and old + new >= 0.5)
+
+    def _has_moved_a_little(self, before: _Picture, after: _Picture, farthest: int) -> Any:
+        """Say for each block whether its detail is found within this many pixels."""
         flow = self._flow.calc(_as_bytes(before.pattern), _as_bytes(after.pattern), None)
         across, down = cv2.split(flow)
         followed = cv2.remap(after.pattern, _COLUMNS + across, _ROWS + down, cv2.INTER_LINEAR)
-        is_near = _block_means(cv2.magnitude(across, down)) <= _FASTEST * frames
+        is_near = _block_means(cv2.magnitude(across, down)) <= farthest
         return is_near & _are_alike(before.pattern, followed)
 
 
@@ -190,7 +209,7 @@ def _inside_bars(grey: Pixels) -> tuple[slice, slice]:
     lit = grey > _BLACK
     inside = []
     for counts in (lit.sum(axis=1), lit.sum(axis=0)):
-        full = np.flatnonzero(counts >= 0.7 * np.quantile(counts, 0.75))
+        full = np.flatnonzero(counts >= 0.7 * np.sort(counts)[len(counts) * 3 // 4])
         is_large = full[-1] - full[0] >= len(counts) // 4
         inside.append(slice(full[0] + 1, full[-1]) if is_large else slice(None))
     return inside[0], inside[1]

@@ -81,7 +81,7 @@ class _Clips:
         self._distance = distance
         self._embeddings = embeddings
         self._cosine = cosine
-        self._miniatures = miniatures and lru_cache(4 * _MOST_TAKES)(miniatures)
+        self._miniatures = miniatures and lru_cache(2 * _MOST_TAKES)(miniatures)
         self._mean_picture = cache(self._read_mean_picture)
 
     def look_alike(self, a: int, b: int) -> bool:

@@ -24,6 +24,10 @@ REASONING_END = re.compile(
     re.IGNORECASE,
 )
 
+# Any other tag may be a trigger word, such as <sks>.
+_MARKUP_TAG = re.compile(
+    r"</\w+>|<(\w+)>(?=.*</\1>)|<(?:answer|caption|p|br ?/?|s|eos|pad|unk|\w+_of_\w+)>", re.IGNORECASE | re.DOTALL
+)
 _SENTENCE_END = r"""[.!?]["'”’)]*(?=\s|$)|[。！？।؟][”」]?"""
 _SENTENCE = re.compile(rf".+?(?:{_SENTENCE_END}|$)\s*")
 _WHOLE_SENTENCES = re.compile(rf".*(?:{_SENTENCE_END})")
@@ -122,7 +126,7 @@ def _without_reasoning(text: str) -> str:
 def _without_markup(text: str) -> str:
     """Leave the words of JSON, Markdown, HTML and a model's special tokens, on one line."""
     text = re.sub(r"```(?:json|text|markdown|plaintext)?|<\|[^<>]*\|>", " ", text)
-    text = re.sub(r"</?(?:[a-z]\w*|ANSWER|CAPTION) ?/?>", " ", text).strip()
+    text = _MARKUP_TAG.sub(" ", text).strip()
     if re.match(r'\[?\s*\{\s*"|\[\s*"', text):
         text = _text_of_json(text)
     text = re.sub(r"(?m)^\s*(?:#+ [^\n.]*|\*\*[^\n*.]*\*\*:?|[-*_=]{3,}) *\n", "", text)  # headings and rules

@@ -13,21 +13,27 @@ _CANNOT = (
     r"|unable|not able|not allowed|not permitted|not going to|not comfortable|not sure|refuse|decline|lack"
     r"|have no|see no|rather not|prefer not)"
 )
+_I_CANNOT = rf"i(?:'m|'d|'ll| am| was| would| must| have to)? (?:\w+ly |still |be )?{_CANNOT}"
 _APOLOGY = r"(?:(?:i'm|i am|we're|we are) )?(?:(?:so|very|really|truly) )?sorry|i apologi[sz]e|(?:my )?apologies"
 
 REFUSAL = _any_of(
     rf"(?:{_APOLOGY})(?:[.!]*$|,? (?:but|i|that|this|there|no|it|as|for)\b)",
-    r"(?:i'm|i am) afraid\b|(?:unfortunately|regrettably),",
+    rf"(?:i'm|i am) afraid\b|(?:unfortunately|regrettably),? (?:i|no|there|this|that|it|the {_MEDIA})\b",
     r"(?:as|i'm|i am) (?:just |only )?an? (?:ai|artificial intelligence|(?:large )?language model|text-\w+)"
     r"(?: \w+){0,2}(?:[,.]| (?:i|and)\b)",
-    rf"(?:[^,]{{0,80}}, )?(?:but |so )?i(?:'m|'d|'ll| am| was| would| must| have to)? (?:\w+ly |still |be )?{_CANNOT}",
+    rf"(?:(?:however|but),? )?{_I_CANNOT}",
+    # After other words too, unless those introduce what a sign or a person says.
+    rf"(?:(?!\b(?:say|read|text|sign|word|writ|subtitle)).){{0,150}}\b{_I_CANNOT}(?: to)? "
+    r"(?:help|assist|describe|provide|comply|fulfil|process|view|caption|generate|continue|do that|see any)",
+    r"my (?:\w+ )?(?:guidelines|polic(?:y|ies)|programming|rules) (?:do not|don't|does not|doesn't|prevent|prohibit)",
     r"(?:unable to|cannot|can't|could not|failed to) (?:\w+ly )?(?:describe|process|see|view|help|assist|comply|load)",
     rf"(?:there (?:is|are|was|were|seems to be|appears to be) )?no {_MEDIA}(?: or \w+)?"
     r"(?: (?:was|were|is|are|has been|have been))?(?: (?:provided|attached|uploaded|included|given|found|received"
     r"|shared|available|to describe|here|in your)\b|\.?$)",
     rf"it (?:seems|appears|looks)(?: like| that| as if)? (?:you\b.*\b{_MEDIA}|(?:there \w+ )?no {_MEDIA})",
     rf"you (?:have not|haven't|did not|didn't|forgot to)\b.*\b{_MEDIA}",
-    rf"(?:the|your) {_MEDIA}(?: you \w+)? (?:did not|didn't|failed to|could not be|couldn't be|cannot be|can't be)"
+    rf"(?:the|your|this|these) (?:{_MEDIA}|content)(?: you \w+)? "
+    r"(?:did not|didn't|failed to|could not be|couldn't be|cannot be|can't be)"
     r" (?:load|upload|come through|process|display|view|describ|attach|open)",
     r"(?:please|(?:could|can) you(?: please)?) (?:re-?)?(?:provide|upload|share|attach|send|try)\b",
     r"(?:this|that|the|your|these) (?:\w+ )?(?:request|prompt|content|response|input|output|image|video)s?\b.{0,60}"

@@ -33,11 +33,12 @@ FRAME = np.dtype(
         ("span_likeness", "f2", len(LAGS)),
         ("hash", "u8"),
         ("is_passing", "?"),  # part of a sudden change after which the same picture goes on
+        ("is_wipe", "?"),  # it shows part of the picture before, beside part of the one after
     ]
 )
 # Release 0.2.0's scans decide nothing any more, but a report on its tables shows their pictures.
 FIRST_SETTINGS = SETTINGS | {"version": 1, "reader": 2}
-_FIRST_FRAME = np.dtype(FRAME.descr[:-1])
+_FIRST_FRAME = np.dtype(FRAME.descr[:-2])
 SAMPLE = np.dtype(
     [
         ("frame", "i4"),

@@ -87,7 +87,7 @@ class _Scanner:
         if self._pictures:
             frame_hash = _hash(grey[self._inside])
             self._pictures.miniatures.write(_resized_to(grey[self._inside], _MINIATURE).tobytes())
-        record = np.array((frame.start, *self._measures(thumbnail, grey), frame_hash, False), FRAME)
+        record = np.array((frame.start, *self._measures(thumbnail, grey), frame_hash, False, False), FRAME)
         self._frames += record.tobytes()
         changes = Changes(float(record["change"]), 1 - float(record["likeness"]), float(record["colour_change"]))
         self._continuity.take(frame.number, frame.start, whole_grey, changes)
@@ -100,6 +100,8 @@ class _Scanner:
         self._continuity.finish(len(frames), self.end)
         for passing in self._continuity.passing:
             frames["is_passing"][passing] = True
+        for wipe in self._continuity.wipes:
+            frames["is_wipe"][wipe] = True
         samples = np.frombuffer(self._samples, SAMPLE)
         samples["bars"] = with_their_text(samples["bars"], np.array(self._edges, int).reshape(-1, 4))
         return frames, samples
@@ -196,10 +198,11 @@ def _thumbnail_bars(picture: Crop | None, width: int, height: int) -> list[Any]:
     """Index the parts of a thumbnail that lie wholly outside the picture."""
     if not picture:
         return []
-    top = picture.y * THUMBNAIL_SIDE // height
-    bottom = math.ceil((picture.y + picture.height) * THUMBNAIL_SIDE / height)
-    left = picture.x * THUMBNAIL_SIDE // width
-    right = math.ceil((picture.x + picture.width) * THUMBNAIL_SIDE / width)
+    margin = 1  # scaling spreads the picture this far
+    top = max(0, picture.y * THUMBNAIL_SIDE // height - margin)
+    bottom = math.ceil((picture.y + picture.height) * THUMBNAIL_SIDE / height) + margin
+    left = max(0, picture.x * THUMBNAIL_SIDE // width - margin)
+    right = math.ceil((picture.x + picture.width) * THUMBNAIL_SIDE / width) + margin
     return [np.s_[:top], np.s_[bottom:], np.s_[:, :left], np.s_[:, right:]]
 
 

@@ -1,4 +1,4 @@
-"""Finding hard cuts, fades and dissolves in a scan's frames, and so the shots between them."""
+"""Finding hard cuts, fades, dissolves and wipes in a scan's frames, and so the shots between them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,14 +19,14 @@ _MOST_OFF_BLEND = 0.25
 
 
 def shots(frames: Frames, threshold: float) -> list[tuple[int, int]]:
-    """Return each shot's first frame and the one after its last, without fades, dissolves and blank frames."""
+    """Return each shot's first frame and the one after its last, without transitions and blank frames."""
     if not len(frames):
         return []
     cuts, usable = hard_cuts(frames, threshold), ~_blank(frames)
-    for first, stop in list(_runs(~usable, np.zeros_like(usable))):  # as in a flash, or behind a hand
-        usable[first:stop] = frames["is_passing"][first : stop + 1].all()
-    level = frames["luma"].astype(np.float32) + frames["contrast"]
+    for first, stop in list(_runs(frames["is_passing"], np.zeros_like(usable))):
+        usable[first:stop] |= not _dips(frames[max(0, first - 1) : stop])  # a flash or a hand may blank some frames
     is_passing = _passing_apart_from_fades(frames, usable)
+    level = frames["luma"].astype(np.float32) + frames["contrast"]
     for first, stop in list(_runs(usable, cuts)):
         for edge, beyond, direction in ((first, first - 1, 1), (stop - 1, stop, -1)):
             meets_blank = 0 <= beyond < len(frames) and not cuts[max(edge, beyond)]
@@ -34,7 +34,7 @@ def shots(frames: Frames, threshold: float) -> list[tuple[int, int]]:
             usable[ramp[: _fade_length(level[ramp], level[beyond] if meets_blank else None)]] = False
     for first, stop in list(_runs(usable, cuts)):
         usable[first:stop] &= ~_dissolving(frames[first:stop], is_passing[first:stop])
-    return list(_runs(usable, cuts))
+    return list(_runs(usable & ~frames["is_wipe"], cuts))
 
 
 def hard_cuts(frames: Frames, threshold: float) -> NDArray[np.bool_]:
@@ -55,6 +55,13 @@ def hard_cuts(frames: Frames, threshold: float) -> NDArray[np.bool_]:
     begins_a_fade = (blank | np.roll(blank, 1)) & (change < 10) & (abs(peak - np.roll(peak, 1)) < _BRIGHTEST_BLANK)
     marked: NDArray[np.bool_] = cuts & (np.minimum(across, earlier) > change / 3) & ~begins_a_fade
     return marked & ~frames["is_passing"]
+
+
+def _dips(frames: Frames) -> bool:
+    """Say whether these frames begin or end blank, or fade evenly to a blank one."""
+    blank = _blank(frames)
+    contrast = frames["contrast"][: int(np.argmax(blank)) + 1]
+    return bool(blank[0] or blank[-1] or (len(contrast) > 3 and (np.diff(contrast) < 0).all()))
 
 
 def _passing_apart_from_fades(frames: Frames, usable: NDArray[np.bool_]) -> NDArray[np.bool_]:

@@ -73,6 +73,21 @@ def later_in_the_same_pan():
 CUTS = {"a jump cut": jump_cut, "under a banner": under_a_banner, "later in the same pan": later_in_the_same_pan}
 
 
+def wiped():
+    """Frames 20 to 26 show both shots."""
+    frames = shot(2, 48, HEIGHT, WIDTH).copy()
+    for number, frame in enumerate(shot(1, 27, HEIGHT, WIDTH)):
+        edge = max(0, 24 * (number - 19))
+        frames[number, :, edge:] = frame[:, edge:]
+    return frames
+
+
+def dipped_to_black():
+    frames = shot(1, 48, HEIGHT, WIDTH, speed=0).copy()
+    lit(frames[20:29], np.abs(np.linspace(-0.8, 0.8, 9)))
+    return frames
+
+
 def letterboxed(decorate):
     frames = np.pad(two_shots(), ((0, 0), (24, 24), (0, 0), (0, 0)))
     decorate(frames)
@@ -113,6 +128,8 @@ def rows(tmp_path_factory):
     frames, _ = letterboxed(lambda frames: frames[24:32].fill(0))
     written(frames, "We should go home", 10, 149, 0.55, 2)
     film(root / "in/subtitled black.mp4", frames)
+    film(root / "in/wipe.mp4", wiped())
+    film(root / "in/dip.mp4", dipped_to_black())
     curate(root / "in", root / "out", stages="cuts,bars", cache_dir=root / "cache")
     by_name = defaultdict(list)
     for row in rows_of(root / "out"):
@@ -138,6 +155,13 @@ def test_a_cut_is_found_though_part_of_the_picture_stays(rows, name):
 def test_what_is_written_in_bars_is_cropped_off_with_them(rows, name):
     _, picture = IN_BARS[name]()
     assert {row["crop"] for row in rows[name]} == {picture}
+
+
+@pytest.mark.parametrize(("name", "stop"), [("wipe", 27), ("dip", 29)])
+def test_a_quick_transition_is_trimmed_off(rows, name, stop):
+    (_, before), (after, _) = ranges(rows[name])
+    assert 18 <= before <= 20
+    assert stop <= after <= stop + 2
 
 
 def test_black_frames_are_trimmed_off_though_a_subtitle_stays_in_their_bar(rows):
