@@ -1,7 +1,7 @@
 """Choosing among the clips: dropping all but the best of each set of copies."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,10 @@ def is_compared(clip: CuratedClip) -> bool:
 
 
 def without_copies(
-    clips: Sequence[CuratedClip], embeddings: Mapping[str, Any], settings: ChoiceSettings
+    clips: Sequence[CuratedClip],
+    embeddings: Mapping[str, Any],
+    settings: ChoiceSettings,
+    miniatures_of: Callable[[CuratedClip], Any],
 ) -> list[CuratedClip]:
     """Mark each copy as a duplicate of the clip that stands for it. `embeddings` are by the clips' ids."""
     chosen = _without_identical_to_unwanted(clips)
@@ -35,7 +38,9 @@ def without_copies(
 
     seconds = [each.hashed_seconds for each in ranked]
     limits = settings.duplicate_distance, vectors, settings.duplicate_cosine
-    for copy, original in originals([each.hashes for each in ranked], seconds, *limits, may_be_copy).items():
+    hashes = [each.hashes for each in ranked]
+    copies = originals(hashes, seconds, *limits, may_be_copy, lambda at: miniatures_of(ranked[at]))
+    for copy, original in copies.items():
         chosen[order[copy]] = _as_copy(ranked[copy], ranked[original])
     return chosen
 

@@ -60,6 +60,7 @@ class CuratedClip:
     edits: Mapping[str, Any] = field(default_factory=dict)  # the user's caption, keep, range and crop
     other_cells: Mapping[str, str] = field(default_factory=dict)
     hashes: Any = field(default=None, compare=False)  # of its frames, uint64
+    first_frame: int = field(default=0, compare=False)  # the number of the first of those frames
     hashed_seconds: float = field(default=0, compare=False)  # of those frames. A user's range may reach past them
     shot: int | None = None  # the frame at which its shot begins. None if it has no frames
     quality: float = 0  # the higher of two copies is kept

@@ -142,6 +142,7 @@ class ScannedVideo:
             reason=reason,
             detail=detail,
             hashes=scan.frames["hash"][first:stop].copy() if "duplicates" in settings.stages else None,
+            first_frame=first,
             hashed_seconds=span.seconds if span else 0,
             quality=math.log(max(1, pixels)) + _WEIGHT_OF_BITRATE * math.log(bitrate),
         )

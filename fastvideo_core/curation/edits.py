@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fastvideo_core.curation.clip import ADDED, NOT_IN_INPUT, WHOLE_VIDEO, CuratedClip, Range, remaining_seconds
 from fastvideo_core.curation.matching import Found, match_rows
+from fastvideo_core.curation.replies import caption_or_none
 from fastvideo_core.curation.stored_table import SavedTable
 from fastvideo_core.media.probe import Crop
 
@@ -110,7 +111,8 @@ def _trimmed(clip: CuratedClip, taken: Sequence[Range], measure: Measure) -> Ite
 def _carried_over(clip: CuratedClip, same_rows: Sequence[CuratedClip], rows: Sequence[CuratedClip]) -> CuratedClip:
     """Give a clip what the table had for its seconds: the user's own columns, and a model's caption."""
     if same_rows and not clip.caption and same_rows[0].caption_by.startswith("model:"):
-        clip = replace(clip, caption=same_rows[0].caption, caption_by=same_rows[0].caption_by)
+        caption = caption_or_none(same_rows[0].caption)  # release 0.2.0 wrote any reply into the table
+        clip = replace(clip, caption=caption, caption_by=same_rows[0].caption_by) if caption else clip
     earlier = same_rows[:1] or [row for row in rows if row.shares_seconds(clip.range)]
     cells = defaultdict[str, dict[str, None]](dict)
     for row in earlier:

@@ -119,6 +119,12 @@ class CurationFolder:
                 return Scan.of(self.storage.read(self.path_of(Annotation.scan(digest, has_samples=has_samples))))
         return None
 
+    def read_first_scan(self, digest: str) -> Scan | None:
+        """Read the scan that release 0.2.0 made, for its pictures."""
+        with suppress(*_DAMAGED):
+            return Scan.of(self.storage.read(self.path_of(Annotation(digest, "scan", scan.FIRST_SETTINGS))))
+        return None
+
     def read(self, annotation: Annotation) -> Any:
         """Return the text or the array; or None."""
         with suppress(*_DAMAGED):

@@ -8,7 +8,7 @@ from PIL import Image, UnidentifiedImageError
 
 from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import Annotation, CurationFolder
-from fastvideo_core.curation.scan import SAMPLES_PER_SECOND
+from fastvideo_core.curation.scan import FIRST_SETTINGS, SAMPLES_PER_SECOND, Scan
 from fastvideo_core.downsample import spaced
 from fastvideo_core.media.data_uris import data_uri
 
@@ -20,17 +20,20 @@ class Previews:
 
     def __init__(self, folder: CurationFolder) -> None:
         self._folder = folder
-        self._scan = lru_cache(64)(lambda digest: folder.read_scan(digest, needs_samples=True))
+        self._scan = lru_cache(64)(self._read_scan)
 
     def of(self, clip: CuratedClip) -> str | None:
         """Return an animated image, in which a long clip runs faster."""
-        if not clip.digest or not (scan := self._scan(clip.digest)) or not scan.probe or not len(scan.samples):
+        if not clip.digest:
+            return None
+        scan, stored_pictures = self._scan(clip.digest)
+        if not scan or not scan.probe or not len(scan.samples):
             return None
         frames = [scan.frame_at(each / 1000 - 1e-3) for each in clip.range] if clip.range else [0, len(scan.frames)]
         within = scan.samples_within(*frames)
         ends = [0, *scan.samples["picture_end"].tolist()][within.start : within.stop + 1]
         try:
-            with self._folder.storage.open(self._folder.path_of(Annotation.pictures(clip.digest))) as stream:
+            with self._folder.storage.open(self._folder.path_of(stored_pictures)) as stream:
                 stream.seek(ends[0])
                 data = stream.read(ends[-1] - ends[0])
             places = spaced([slice(low - ends[0], high - ends[0]) for low, high in pairwise(ends)], _PICTURES)
@@ -47,3 +50,9 @@ class Previews:
         options = {"duration": 1000 // SAMPLES_PER_SECOND, "quality": 50, "method": 0}
         pictures[0].save(output := io.BytesIO(), "WEBP", save_all=True, append_images=pictures[1:], **options)
         return data_uri("image/webp", output.getvalue())
+
+    def _read_scan(self, digest: str) -> tuple[Scan | None, Annotation]:
+        """Return a video's scan, and where its pictures are."""
+        if scan := self._folder.read_scan(digest, needs_samples=True):
+            return scan, Annotation.pictures(digest)
+        return self._folder.read_first_scan(digest), Annotation(digest, "pictures", FIRST_SETTINGS)

@@ -4,11 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from fastvideo_core.curation import embedder
 from fastvideo_core.curation.captioners import Endpoint
+from fastvideo_core.curation.captions import instruction_for, read_annotation
 from fastvideo_core.curation.choosing import is_compared, without_copies
 from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.edits import with_edits
@@ -24,7 +26,8 @@ from fastvideo_core.curation.vision_model import VisionModel
 from fastvideo_core.curation.worker import Done, Item, Step
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.fetch import many_at_once
-from fastvideo_core.files.rejections import Failure
+from fastvideo_core.files.file import File
+from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.sources.delimited import column_key
 from fastvideo_core.store.lease import DEFAULT_SECONDS, Lease
 
@@ -105,7 +108,7 @@ class Curation:
             else:
                 self._values[item.key] = outcome.value
                 self._decoded.update([item.file.fingerprint] * outcome.was_decoded)
-                self._captioned += outcome.was_decoded and step == "caption"
+                self._captioned += outcome.was_decoded and step == "caption" and isinstance(outcome.value, str)
         if step == "scan":
             self._findings.learn({item.file: self._values[item.key] for item in left if item.key in self._values})
         if errors:
@@ -150,7 +153,8 @@ class Curation:
 
     def _edited(self, table: bytes | None) -> list[CuratedClip]:
         found = self._findings.clips(lambda file: self._failure(file.fingerprint))
-        return with_edits(found, self._table.saved(table), self._findings.measure)
+        clips = with_edits(found, self._table.saved(table), self._findings.measure)
+        return [self._findings.with_fingerprints(clip) if clip.is_dropped_by_user else clip for clip in clips]
 
     def _choose(self, table: bytes | None) -> list[CuratedClip]:
         """Searching a million clips takes minutes, so it is done again only for another table."""
@@ -163,14 +167,17 @@ class Curation:
             for at, item in items.items():
                 if item.key not in self._values:
                     clips[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
-            self._chosen = table, without_copies(clips, embeddings, self.settings)
+            self._chosen = table, without_copies(clips, embeddings, self.settings, self._findings.miniatures_of)
         return self._chosen[1]
 
     def _with_captions(self, clips: Sequence[CuratedClip], *, is_final: bool) -> list[CuratedClip]:
         captioned, by = list(clips), f"model:{self._served or getattr(self.models.get('caption'), 'name', '')}"
         for at, item in self._to_caption(clips).items():
-            if item.key in self._values:
-                captioned[at] = replace(clips[at], caption=self._values[item.key], caption_by=by)
+            answer = self._values.get(item.key)
+            if isinstance(answer, Rejection):
+                captioned[at] = replace(clips[at], reason=answer.reason.value, detail=answer.detail)
+            elif answer is not None:
+                captioned[at] = replace(clips[at], caption=answer, caption_by=by)
             elif is_final:
                 captioned[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
         return captioned
@@ -178,7 +185,7 @@ class Curation:
     def _to_embed(self, clips: Sequence[CuratedClip]) -> dict[int, Item]:
         if not (model := self.models.get("embed")):
             return {}
-        return self._items(clips, is_compared, "embedding", {"model": model.key, "frames": embedder.FRAMES})
+        return self._items(clips, is_compared, "embedding", lambda *_: {"model": model.key, "frames": embedder.FRAMES})
 
     def _to_caption(self, clips: Sequence[CuratedClip]) -> dict[int, Item]:
         settings, stays = self.settings, ("user",) if self.settings.recaption else ("user", "input")
@@ -186,23 +193,33 @@ class Curation:
             return {}
         asked = {
             "model": self.models["caption"].key if "caption" in self.models else self._served,
-            "instruction": settings.caption_instruction,
             "frames": settings.caption_frames,
             "tokens": settings.caption_tokens,
         }
-        return self._items(clips, lambda clip: clip.keep and clip.caption_by not in stays, "caption", asked)
+
+        def made_by(clip: CuratedClip, file: File) -> dict[str, Any]:
+            is_photo = not clip.range and not file.pictures
+            return asked | {"instruction": instruction_for(settings, is_photo=is_photo)}
+
+        return self._items(clips, lambda clip: clip.keep and clip.caption_by not in stays, "caption", made_by)
 
     def _items(
-        self, clips: Sequence[CuratedClip], is_wanted: Callable[[CuratedClip], bool], kind: str, made_by: dict[str, Any]
+        self,
+        clips: Sequence[CuratedClip],
+        is_wanted: Callable[[CuratedClip], bool],
+        kind: str,
+        made_by: Callable[[CuratedClip, File], dict[str, Any]],
     ) -> dict[int, Item]:
         """Also read those that are stored."""
         items = {
-            at: Item(file, Annotation(clip.digest, kind, made_by | {"range": clip.range, "crop": clip.crop}))
+            at: Item(
+                file, Annotation(clip.digest, kind, made_by(clip, file) | {"range": clip.range, "crop": clip.crop})
+            )
             for at, clip in enumerate(clips)
             if clip.shot is not None and is_wanted(clip) and (file := self._findings.file_of(clip))
         }
         unknown = [each.annotation for each in items.values() if each.annotation and each.key not in self._values]
-        stored = zip(unknown, many_at_once(self._folder.read, unknown), strict=True)
+        stored = zip(unknown, many_at_once(partial(read_annotation, self._folder), unknown), strict=True)
         self._values |= {annotation.name: value for annotation, value in stored if value is not None}
         return items
 

@@ -58,7 +58,7 @@ class ChoiceSettings(Settings):
     min_sharpness: NonNegativeFloat = 6
     """Drop a clip as blurry if the variance of its Laplacian is lower."""
     duplicate_distance: float = Field(6, ge=0, le=12)
-    """Clips are copies if the 64-bit hashes of their frames differ in at most this many bits on average."""
+    """Clips may be copies if the 64-bit hashes of their frames differ in at most this many bits on average."""
     duplicate_cosine: float = Field(0.92, ge=0.5, le=1)
     """With an embedder, clips are also copies if their embeddings are at least this alike."""
     scorers: Annotated[tuple[Annotated[str, AfterValidator(_named_with_bounds)], ...], CommaSeparated] = ()
@@ -86,11 +86,11 @@ class CaptionSettings(Settings):
     captioner_model: Name | None = None
     """The model to ask an endpoint for. Default: the only one that it serves."""
     caption_instruction: Annotated[str, BeforeValidator(as_text), Field(min_length=1)] = _INSTRUCTION
-    """What the model is asked, beside a clip's frames."""
+    """What the model is asked, beside a clip's frames. By default, a photo gets an instruction for a photo."""
     caption_frames: int = Field(4, ge=1, le=64)
     """How many frames of each clip the model sees."""
     caption_tokens: PositiveInt = 200
-    """The longest caption. One that is cut there loses its unfinished sentence."""
+    """The longest caption, in tokens. A longer one loses its last sentences. A model that reasons gets 2,048 more."""
     recaption: bool = False
     """Also caption the clips that came with a caption. Those that you wrote in the table always stay."""
 
