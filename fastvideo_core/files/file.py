@@ -5,7 +5,6 @@ import secrets
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +15,6 @@ from fastvideo_core.files.observations import observed
 from fastvideo_core.keys import key_of
 
 _STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
-_SAMPLE_BYTES = 1 << 14
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,15 +43,6 @@ class File:
         """A key that is equal only for equal bytes. A password stays out of it, since a short one could be guessed."""
         url = without_user_part(self.url)
         return key_of(url, self.size, self.stamp, self.offset, self.archive and self.archive.fingerprint)
-
-    @property
-    def stamp_despite_links(self) -> str:
-        """For local weights, a sample of the bytes stands in for the change time, which each export's link moves."""
-        if self.url.endswith(".safetensors") and is_local(self.url):
-            with suppress(OSError), open(self.url, "rb") as stream:
-                stream.seek(max(0, self.size // 2 - _SAMPLE_BYTES // 2))
-                return key_of(os.fstat(stream.fileno()).st_mtime_ns, stream.read(_SAMPLE_BYTES).hex())
-        return self.stamp
 
 
 def local_file(path: str, status: os.stat_result) -> File:

@@ -19,7 +19,7 @@ class _Version(Protocol):
     @property
     def size(self) -> int: ...
     @property
-    def stamp_despite_links(self) -> str: ...
+    def stamp(self) -> str: ...
 
 
 Found = TypeVar("Found", bound=_Version)
@@ -57,7 +57,7 @@ def observed(question: Question, location: str, files: Iterable[tuple[str, Found
     for name, file in files:
         for observations in sums:
             if observations.counts(location, file):
-                line = f"{name}\0{file.size}\0{file.stamp_despite_links}".encode(errors="surrogatepass")
+                line = f"{name}\0{file.size}\0{file.stamp}".encode(errors="surrogatepass")
                 sums[observations] += int.from_bytes(hashlib.blake2b(line, digest_size=16).digest())
         yield name, file
     for observations, total in sums.items():

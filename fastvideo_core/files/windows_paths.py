@@ -6,7 +6,8 @@ import re
 from fastvideo_core.errors import RequestError
 
 # A shell takes the backslashes out of D:\loras\cat, so anything may follow the colon. A file:// URL gives /D:/loras.
-_DRIVE = re.compile(r"/?(?P<letter>[A-Za-z]):")
+# But a:2 is a dataset with its repeat count.
+_DRIVE = re.compile(r"/?(?![a-z]:\d)(?P<letter>[A-Za-z]):")
 _NETWORK_SHARE = re.compile(r"[\\/]{2}[^\\/]+")
 
 

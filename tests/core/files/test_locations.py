@@ -29,6 +29,7 @@ def test_a_url_is_written_without_its_user_part_query_and_fragment(url, written)
         "abfs://container@account/a",
         "http://host:8080/logo@2x.png",
         "/clips/watch?v=abc.mp4",
+        "/a:2",
     ],
 )
 def test_a_name_with_such_characters_stays_whole(location):

@@ -2,14 +2,11 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from fastvideo_core.files.listing import still_hold, tree
-from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess import in_process
 from fastvideo_core.preprocess.next_version import NextVersion
@@ -73,26 +70,13 @@ def test_any_change_takes_the_long_way(tmp_path, built):
         build(source, output, **built)
 
 
-def test_an_exports_link_is_no_change_to_the_weights_but_others_with_their_time_are(tmp_path, built):
+def test_other_weights_with_the_same_size_and_time_are_a_change(tmp_path, built):
     weights = next((tmp_path / "model/vae").glob("*.safetensors"))
-    os.link(weights, tmp_path / "exported")
     assert is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built)
     before, data = weights.stat(), weights.read_bytes()
     weights.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert not is_found_up_to_date(tmp_path / "in", tmp_path / "out", **built)
-
-
-def test_a_listing_with_weights_holds_when_another_run_links_them(tmp_path):
-    (weights := tmp_path / "export/model.safetensors").parent.mkdir()
-    weights.write_bytes(b"weights")
-    with (seen := Observations(str(tmp_path / "out"))).recording():
-        list(tree(str(weights.parent)))
-    time.sleep(0.02)  # the kernel's clock for files is coarse
-    os.link(weights, tmp_path / "linked")
-    assert still_hold(seen)
-    weights.write_bytes(b"another")
-    assert not still_hold(seen)
 
 
 def test_a_file_that_is_lost_during_a_run_is_not_recorded_as_in_order(tmp_path):
