@@ -22,6 +22,8 @@ from fastvideo_core.judging.plan import plan_judging
 from fastvideo_core.judging.settings import JudgingSettings
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.weight_files import WeightFiles
+from flows.settings import PipelineSettings
+from flows.up_to_date import pipeline_key
 from tests.support import reference
 from tests.support.datasets import build_prompts
 from tests.support.training import crashed_in_step, interrupted_in_step, settings_for, slow, trained, weights
@@ -247,6 +249,22 @@ def test_a_run_that_was_extended_and_stopped_gives_its_newest_snapshot(project):
     assert opened(project / "run").note["steps"] == 3
     assert planned("tiny", lora=project / "run").model.loras[0].note["step"] == 3
     assert not is_exported(str(project / "run"))
+
+
+@pytest.mark.slow
+def test_a_lora_run_is_sampled_at_the_step_at_which_a_signal_stopped_it(project):
+    with interrupted_in_step(4):
+        train_on(project, **LORA | {"max_train_steps": 9, "snapshot_steps": 100})
+    assert opened(project / "run").note["steps"] == 4
+
+
+def test_a_pipeline_is_not_up_to_date_once_the_lora_that_it_starts_from_has_changed(project):
+    start = shutil.copy(project / "run/export-1/comfyui_lora.safetensors", project / "start.safetensors")
+    stages = {"preprocess": {"input": "clips"}, "train": {"init_lora": str(start)}}
+    settings = PipelineSettings.parse({"model_path": "tiny", "output_dir": "pipeline"} | stages)
+    before = pipeline_key(settings, opened("tiny"))
+    shutil.copy(project / "run/export-2/comfyui_lora.safetensors", start)
+    assert pipeline_key(settings, opened("tiny")) != before
 
 
 @pytest.mark.slow
