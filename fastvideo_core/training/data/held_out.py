@@ -19,8 +19,13 @@ def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: 
     if not count:
         return []
     held_before = set(earlier.held_out or ()) if earlier else set()
+    rows_before = {key for keys in earlier.rows or () for key in keys.split()} if earlier else set()
+
+    def is_new(place: Place) -> bool:
+        return (place[0], rows[place].id) not in held_before and rows[place].content not in rows_before
+
     videos = _by_source_video(rows, _drawn_order(rows, seed))
-    videos.sort(key=lambda video: not any((place[0], rows[place].id) in held_before for place in video))
+    videos.sort(key=lambda video: all(map(is_new, video)))
     most = max(count, len(rows) // 2)
     chosen: list[Place] = []
     for video in videos:

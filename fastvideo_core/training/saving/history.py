@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fastvideo_core.files.locations import name_of
 from fastvideo_core.training.data_path import datasets_in
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, read_checkpoint
@@ -80,8 +81,11 @@ class History:
         leader = None
         if other_expert and settings.expert == "low":
             leader = other_expert.beginning
-        elif other_expert and self.summary and self.summary.steps == settings.max_train_steps:
-            is_interrupted = not other_expert.summary or other_expert.summary.steps != self.summary.steps
+        elif self.summary and self.summary.steps == settings.max_train_steps:  # its job may have a later run
+            if other_expert:
+                is_interrupted = not other_expert.summary or other_expert.summary.steps != self.summary.steps
+            elif _prepares_distillation(settings):
+                is_interrupted = settings.on_change != "restart"
 
         if is_interrupted and is_repeat and self.beginning:
             own: Checkpoint | None = self.beginning
@@ -92,3 +96,8 @@ class History:
         else:
             return []
         return [attempt for attempt in (leader, own) if attempt]
+
+
+def _prepares_distillation(settings: TrainSettings) -> bool:
+    """Whether it is the ode_init/ run of `fvflow distill`. Added prompts are for the run after it to deal with."""
+    return settings.objective == name_of(settings.output_dir) == "ode_init"

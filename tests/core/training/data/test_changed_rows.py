@@ -267,3 +267,14 @@ def test_a_pairs_status_counts_both_experts(pair):
     status = pair_status(str(pair.run))
     assert status.export == f"{pair.run}/export"
     assert status.spent_in_all.worker_hours > max(each.spent_in_all.worker_hours for each in status.experts.values())
+
+
+@pytest.mark.slow
+def test_added_prompts_do_not_stop_a_distillation_at_its_finished_first_run(tmp_path):
+    rollouts = {"preprocess_task": "ode_trajectory", "num_frames": 9, "num_inference_steps": 4, "guidance_scale": 1}
+    settings = settings_for(tmp_path / "data", tmp_path / "ode_init", objective="ode_init", max_train_steps=1)
+    for prompts in ("a red disc\n", "a red disc\na blue disc\n"):
+        (tmp_path / "prompts.txt").write_text(prompts)
+        build(tmp_path / "prompts.txt", tmp_path / "data", **rollouts)
+        finished = train_model(settings)
+    assert (finished.resumed_from, finished.samples) == (1, 1)
