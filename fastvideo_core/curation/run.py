@@ -9,11 +9,11 @@ from itertools import islice
 from typing import Any
 
 from fastvideo_core.curation import embedder
-from fastvideo_core.curation.captioners import Endpoint
 from fastvideo_core.curation.captions import instruction_for, read_annotation
 from fastvideo_core.curation.choosing import is_compared, without_copies
 from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.edits import with_edits
+from fastvideo_core.curation.endpoint import Endpoint
 from fastvideo_core.curation.findings import Findings
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.opencv import require_opencv

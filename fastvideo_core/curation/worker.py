@@ -10,11 +10,12 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from fastvideo_core.curation.captioners import Endpoint, LocalCaptioner
 from fastvideo_core.curation.captions import read_annotation, write_caption
 from fastvideo_core.curation.clip import Range
 from fastvideo_core.curation.embedder import Embedder
+from fastvideo_core.curation.endpoint import Endpoint
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
+from fastvideo_core.curation.local_captioner import LocalCaptioner
 from fastvideo_core.curation.miniatures import miniatures_annotation
 from fastvideo_core.curation.opencv import require_opencv
 from fastvideo_core.curation.replies import ask_for_caption

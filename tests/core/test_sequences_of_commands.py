@@ -206,8 +206,8 @@ class Training(Curating):
         try:
             self.attempt(stops)
         except RequestError as error:
-            assert self.steps, error
-            assert "--on-change" in str(error)
+            if not self.steps or "--on-change" not in str(error):
+                raise
             self.last_step = max(self.last_step, len(self.steps) + 1)
             if choice == "restart":
                 self.steps = []

@@ -80,6 +80,10 @@ class _Chat(BaseHTTPRequestHandler):
         parts = request["messages"][0]["content"]
         urls = [each["image_url"]["url"] for each in parts if each["type"] == "image_url"]
         frames = [np.asarray(Image.open(io.BytesIO(base64.b64decode(url.split("base64,")[1])))) for url in urls]
+        for name in self.server.unsupported:
+            if name in request:
+                error = {"message": f"Unsupported parameter: '{name}' is not supported with this model.", "param": name}
+                return self.send(400, {"error": error})
         self.server.asked.append(
             request | {"frames": frames, "key": self.headers["Authorization"], "text": parts[-1]["text"]}
         )
@@ -99,6 +103,7 @@ def endpoint(answer=lambda frames: f"a view of level {frames[0].mean():.0f}"):
     """`answer` gives a caption, the fields of a whole choice, or an HTTP status."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Chat) as server:
         server.answer, server.asked, server.models = answer, [], ["seer"]
+        server.unsupported = []  # parameters, which it refuses as OpenAI's reasoning models do
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

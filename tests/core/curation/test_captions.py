@@ -24,7 +24,7 @@ def raw(tmp_path):
 
 @pytest.fixture
 def _no_waits():
-    with mock.patch("tenacity.nap.time"):
+    with mock.patch("tenacity.nap.time"), mock.patch("openai._base_client.time"):
         yield
 
 
@@ -85,6 +85,19 @@ def test_a_wrong_key_or_an_unclear_model_is_refused_with_its_remedy(raw, tmp_pat
         server.models = ["one", "two"]
         with pytest.raises(RequestError, match=r"one, two\. Name one with --captioner-model"):
             curate(raw, tmp_path / "out", captioner=server.url)
+
+
+def test_a_model_that_refuses_the_older_parameters_is_asked_without_them(raw, tmp_path):
+    with endpoint() as server:
+        server.unsupported = ["max_tokens", "temperature"]
+        assert curate(raw, tmp_path / "out", captioner=server.url, caption_tokens=77).captioned == 2
+    assert [each["max_completion_tokens"] for each in server.asked] == [77, 77]
+
+
+def test_a_refusal_to_serve_shows_the_servers_own_words_without_the_key(raw, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "hush")
+    with endpoint(lambda frames: 403) as server, pytest.raises(RequestError, match=r"403: .*no, Bearer \.\.\."):
+        curate(raw, tmp_path / "out", captioner=server.url)
 
 
 def test_what_is_saved_while_captions_are_written_is_kept(raw, tmp_path):
