@@ -1,4 +1,4 @@
-"""The tests that every family must pass, against its own pipeline in diffusers. pytest runs them in a subclass."""
+"""The tests that every family must pass, against diffusers and its makers' code. pytest runs them in a subclass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.testing import assert_close
 
 from fastvideo_core.evaluation.cases import Case, plan_cases
 from fastvideo_core.evaluation.inputs import noise_for
 from fastvideo_core.evaluation.sampler import Sampler
-from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.evaluation.settings import SamplingSettings, ValidationSettings
 from fastvideo_core.evaluation.ssim import read_file
 from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.families import open_model
@@ -31,6 +32,7 @@ from fastvideo_core.preprocess.in_process import build_dataset
 from fastvideo_core.records.schemas import Row
 from fastvideo_core.rollout.sampling import sample_with_scheduler
 from fastvideo_core.rollout.settings import Guidance
+from fastvideo_core.rollout.solvers import scheduler_for
 from fastvideo_core.rollout.stepping import Stepping
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.in_process import train_model
@@ -44,7 +46,7 @@ _SAMPLED: dict[str, Any] = {"atol": 1e-3, "rtol": 1e-3}  # after several guided 
 
 
 class Conformance(ABC):
-    """The suite of a family. Name a subclass `Test...`, and give it a small model and its pipeline's answers."""
+    """The suite of a family. Name a subclass `Test...`, and give it a small model and the answers to expect."""
 
     train_settings: ClassVar[Mapping[str, Any]] = {}
     """Further settings of every run, such as a `first_frame_rate`."""
@@ -69,6 +71,60 @@ class Conformance(ABC):
 
         `options` are its prompt, negative_prompt, height, width, num_frames, num_inference_steps and guidance_scale.
         """
+
+    @abstractmethod
+    def makers_sampling(self) -> dict[str, Any]:
+        """State how the makers' own code samples the model at its own size, when it is given no options.
+
+        The keys are num_inference_steps, guidance_scale, solver, negative_prompt and sigmas. The last gives, by the
+        step's index, the noise levels of at least three steps. Take each from their code, and not from diffusers.
+        """
+
+    @abstractmethod
+    def makers_lora(self) -> dict[str, Any]:
+        """State what the makers' loader reads of a LoRA for one layer, or ComfyUI's if they have no loader.
+
+        `file` is the file of an export to give it, and `layer` is diffusers' name for the layer. `down`, `up` and
+        `alpha` are the whole keys that it looks for. `alpha` is None if it reads none.
+        """
+
+    def write_published_configs(self, folder: Path) -> None:
+        """Write the published model's configs, if the small model is too small to be told as that model."""
+        self.write_model(folder)
+
+    def test_the_defaults_are_the_makers(self, tmp_path_factory: Any) -> None:
+        self.write_published_configs(folder := tmp_path_factory.mktemp("published") / "model")
+        model = open_model(str(folder), Cache())
+        settings = SamplingSettings.parse({"model_path": model.name})
+        height, width, frames, _ = model.geometry.native
+        stepping = settings.stepping(model, settings.steps_for(model), height, width)
+        expected = dict(self.makers_sampling())
+        levels = expected.pop("sigmas")
+        ours = {
+            "num_inference_steps": stepping.steps,
+            "guidance_scale": settings.guidance_for(model).scale,
+            "solver": stepping.solver,
+            "negative_prompt": settings.negative_prompt_for(model),
+        }
+        assert ours == expected, f"The defaults are {ours}, and the makers' are {expected}."
+        assert len(levels) >= 3, "State the noise levels of at least three steps."
+        sigmas = scheduler_for(model, stepping, torch.empty(model.geometry.latent_shape(frames, height, width))).sigmas
+        assert_close(sigmas[list(levels)].tolist(), list(levels.values()), atol=1e-5, rtol=0)
+
+    def test_the_makers_loader_reads_what_a_lora_has_learned(self, tmp_path_factory: Any) -> None:
+        trial, stated = self._trial(tmp_path_factory), self.makers_lora()
+        tensors = load_file(trial.lora_export / stated["file"])
+        keys = [stated[role] for role in ("down", "up", "alpha") if stated[role]]
+        missing = [key for key in keys if key not in tensors]
+        assert not missing, f"The makers' loader looks for {missing}, and the file has keys such as {min(tensors)}."
+        down, up = tensors[stated["down"]].float(), tensors[stated["up"]].float()
+        scale = float(tensors[stated["alpha"]]) / len(down) if stated["alpha"] else 1.0
+        merged, base = (
+            load_module(model, "transformer", "fp32", _CPU).get_submodule(stated["layer"]).weight
+            for model in (open_model(str(trial.lora_export), Cache()), trial.model)
+        )
+        assert (merged - base).abs().max() > 20 * _EXACT["atol"], "The LoRA has not changed that layer."
+        assert_close(scale * up @ down, merged - base, **_EXACT)
 
     def test_stored_tensors_are_the_pipelines(self, tmp_path_factory: Any) -> None:
         trial = self._trial(tmp_path_factory)
@@ -112,9 +168,7 @@ class Conformance(ABC):
 
     def test_a_lora_loads_in_the_pipeline(self, tmp_path_factory: Any) -> None:
         trial = self._trial(tmp_path_factory)
-        export = trial.trained(
-            "lora", max_train_steps=3, learning_rate=2e-2, lora_rank=2, lora_alpha=4, snapshot_steps=3
-        )
+        export = trial.lora_export
         ours = trial.sampled(export.with_name("export-3"))
         assert (ours - trial.sampled(trial.root / "model", like=export)).abs().max() > 20 * _SAMPLED["atol"]
         assert_close(ours, self._by_pipeline(trial, self.load_pipeline(export)), **_SAMPLED)
@@ -166,6 +220,11 @@ class _Trial:
     @cached_property
     def noise(self) -> Tensor:
         return noise_for(self._case(self.model), self.model.geometry, self._sampling.seed)
+
+    @cached_property
+    def lora_export(self) -> Path:
+        """Its alpha is not its rank, so a loader that ignores alpha shows."""
+        return self.trained("lora", max_train_steps=3, learning_rate=2e-2, lora_rank=2, lora_alpha=4, snapshot_steps=3)
 
     def example(self, seed: int = 0) -> Example:
         return self._data.objective.example(self.row, torch.Generator().manual_seed(seed), held_out=True)

@@ -3,6 +3,7 @@
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.settings import MAX_VIDEO_PIXELS, SamplingSettings
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.rollout.schedule import Student
@@ -49,8 +50,9 @@ def check_unshifted(row: ValidationRow, settings: SamplingSettings) -> None:
 
 def check_student_settings(settings: SamplingSettings, model: Model, student: Student) -> None:
     """Refuse flags that do nothing where only a student samples."""
-    own_negative = model.family.negative_prompt_of(model)
-    if (settings.guidance_scale or 1) > 1 or settings.negative_prompt_for(model) not in ("", own_negative):
+    # The file beside a student's video names the default negative prompt of its release.
+    defaults = ("", model.family.negative_prompt_of(model), ENGLISH_NEGATIVE_PROMPT)
+    if (settings.guidance_scale or 1) > 1 or settings.negative_prompt_for(model) not in defaults:
         raise RequestError(
             "A few-step student samples without guidance. Leave out --guidance-scale and --negative-prompt."
         )

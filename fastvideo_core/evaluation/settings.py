@@ -82,11 +82,15 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     def steps_for(self, model: Model) -> int:
         return self.given_steps or model.defaults.steps
 
+    def solver_for(self, model: Model) -> SamplingSolver:
+        solver = self.solver or model.defaults.solver
+        return "unipc" if self.sigmas and solver == "scheduler" else solver  # a scheduler file takes no levels
+
     def stepping(self, model: Model, steps: int, height: int, width: int) -> Stepping:
         """Complete the solver and the noise levels of one video with what the model's makers publish."""
-        solver = self.solver or model.defaults.solver
+        solver = self.solver_for(model)
         if self.sigmas:
-            return Stepping("unipc" if solver == "scheduler" else solver, len(self.sigmas), sigmas=self.sigmas)
+            return Stepping(solver, len(self.sigmas), sigmas=self.sigmas)
         if solver == "scheduler":
             return Stepping(solver, steps, self.flow_shift)
         return Stepping(solver, steps, self.flow_shift or model.family.flow_shift(model, height, width))

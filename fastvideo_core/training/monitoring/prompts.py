@@ -32,6 +32,7 @@ from fastvideo_core.sources.prompt_options import PromptOptions
 from fastvideo_core.sources.validation_file import ValidationRow
 from fastvideo_core.store import paths
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
+from fastvideo_core.training.monitoring.sampling import sampling_settings, steps_of_earlier_release
 from fastvideo_core.training.run_folder import VALIDATION
 from fastvideo_core.training.settings import TrainSettings
 
@@ -63,6 +64,7 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
             "guidance_scale": settings.validation_guidance_scale,
             "vae_tiling": settings.vae_tiling,
         }
+        | sampling_settings(settings, is_student=bool(data.objective.student))
     )
 
 
@@ -93,12 +95,14 @@ def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, d
     texts |= {number: embeddings[caption] for number, caption in captions.items()}
 
     prompts = []
+    earlier_steps = {} if wanted.sigmas else steps_of_earlier_release(settings)
     for case, against, (picture, features) in zip(cases, negatives, first_frames, strict=True):
         guided = not student and wanted.with_options(case.options).guidance_for(model).scale > 1
         conditions = encoder.conditions(
             case, texts[case.number], embeddings[against] if guided else None, picture, features
         )
-        counts = (case.steps,) if student else settings.validation_sampling_steps or (case.steps,)
+        own_steps = earlier_steps.get(case.caption, case.steps)
+        counts = (case.steps,) if student else settings.validation_sampling_steps or (own_steps,)
         prompts += [
             Prompt(replace(case, steps=steps), conditions, noise_for(case, model.geometry, settings.seed))
             for steps in counts

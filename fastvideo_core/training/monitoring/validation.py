@@ -101,6 +101,7 @@ class Validation:
                 copy = scratch / f"{name}.mp4"
                 copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, case.caption))
-            summary = {"step": step, **judge_videos(videos, None).model_dump()}
+            solver = None if self._student else wanted.solver_for(model)
+            summary = {"step": step, "solver": solver, **judge_videos(videos, None).model_dump()}
             tracker.log_validation(step, copies, summary["ssim_mean"])
         self._folder.write_json(scores, summary)
