@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -26,12 +27,23 @@ _SIGNALLED = re.compile(r"\] (failed \(exitcode: (130|-15|-2)\)|Received \S+ dea
 
 
 @dataclass(frozen=True)
-class Meeting:
-    """How the nodes of a run find each other."""
+class TcpMeeting:
+    """Where the torchruns of several machines find each other. The store there has no authentication."""
 
     nodes: int
     host: str
     port: int
+
+
+@dataclass(frozen=True)
+class FileMeeting:
+    """A private folder in which the torchruns of one machine find each other."""
+
+    nodes: int
+    folder: Path
+
+
+Meeting = TcpMeeting | FileMeeting
 
 
 class Torchrun:
@@ -69,12 +81,15 @@ class Torchrun:
             f"--local-addr={host}",
             f"--log-dir={scratch}",
         ]
-        if meeting:
-            arguments += [f"--nnodes={meeting.nodes}", f"--node-rank={node}"]
-            arguments += [f"--master-addr={meeting.host}", f"--master-port={meeting.port}"]
-        else:  # through files: torch's TCP store would listen on every interface and send DNS queries
-            arguments += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/agent"]
-            defaults |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "FVFLOW_INIT_METHOD": f"file://{scratch}/ranks"}
+        meeting = meeting or FileMeeting(1, scratch)
+        arguments.append(f"--nnodes={meeting.nodes}")
+        if isinstance(meeting, TcpMeeting):
+            arguments += [f"--node-rank={node}", f"--master-addr={meeting.host}", f"--master-port={meeting.port}"]
+        else:  # torch's TCP store would listen on every interface and send DNS queries
+            arguments += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+            arguments.append(f"--rdzv-endpoint={meeting.folder}/agent")
+            defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+            defaults["FVFLOW_INIT_METHOD"] = f"file://{meeting.folder}/ranks"
         arguments += ["-m", "fastvideo_core.training", str(scratch / "settings.json")]
         (log := scratch / "log").touch()
         self._output, self._unread = self._cleanup.enter_context(log.open("rb")), b""

@@ -3,18 +3,20 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.process.actor import WorkerActor
+from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import check_node
 from tasks.runtime.ports import free_port
-from tasks.runtime.torchrun import Meeting, Torchrun, gpu_count
+from tasks.runtime.torchrun import FileMeeting, TcpMeeting, Torchrun, gpu_count
 
 Poll = Callable[[], list[tuple[int | None, str]]]
 
@@ -31,7 +33,7 @@ def is_on_cluster(settings: TrainSettings, cluster: Cluster) -> bool:
 def torchruns(settings: TrainSettings, cluster: Cluster) -> Iterator[Poll]:
     """Run the torchruns within this block. The result polls each one's exit status and new output."""
     if is_on_cluster(settings, cluster):
-        with _on_cluster(settings, cluster, settings.nnodes or 1) as poll:
+        with ScratchFolder() as scratch, _on_cluster(settings, cluster, settings.nnodes or 1, scratch) as poll:
             yield poll
         return
     ranks = settings.ranks_per_node or gpu_count() or 1
@@ -53,7 +55,7 @@ class _Node(Torchrun, WorkerActor):
 
 
 @contextmanager
-def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int) -> Iterator[Poll]:
+def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scratch: Path) -> Iterator[Poll]:
     cluster.connect()
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -76,9 +78,7 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int) -> Iterat
         shared = [path for path in paths if is_local(path) and os.path.isabs(path) and os.path.exists(path)]
         for described in ray.get([node.describe.remote(shared) for node in nodes]):
             check_node(described)
-        addresses = ray.get([node.address.remote() for node in nodes])
-        meeting, given = Meeting(count, *addresses[0]), settings.model_dump_json()
-        ray.get([node.start.remote(given, ranks, meeting, at, addresses[at][0]) for at, node in enumerate(nodes)])
+        _start(nodes, settings.model_dump_json(), ranks, scratch if cluster.is_embedded else None)
         yield lambda: _results([node.poll.remote() for node in nodes], cluster)
     except ray.exceptions.RayError as error:
         raise CrashError(
@@ -95,6 +95,20 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int) -> Iterat
             cluster.disconnect()
         if ray.is_initialized() and (is_whole or cluster.head_answers()):
             ray.util.remove_placement_group(group)
+
+
+def _start(nodes: list[Any], settings: str, ranks: int, shared_folder: Path | None) -> None:
+    """Start each node's torchrun. They open a TCP store only if they are on several machines."""
+    import ray
+
+    if len(nodes) == 1:
+        ray.get(nodes[0].start.remote(settings, ranks))
+    elif shared_folder:
+        ray.get([node.start.remote(settings, ranks, FileMeeting(len(nodes), shared_folder)) for node in nodes])
+    else:
+        addresses = ray.get([node.address.remote() for node in nodes])
+        meeting = TcpMeeting(len(nodes), *addresses[0])
+        ray.get([node.start.remote(settings, ranks, meeting, at, addresses[at][0]) for at, node in enumerate(nodes)])
 
 
 def _results(calls: list[Any], cluster: Cluster) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Who can use the Prefect servers that we start."""
+"""Who can use the servers that we start."""
 
 import json
 import os
@@ -17,9 +17,12 @@ from fastvideo_core.errors import RequestError
 from flows.cli.state_folder import claim_state_folder, password_file
 from tasks.runtime.passwords import announced, find_own_server
 from tasks.runtime.prefect_server import prefect_server
-from tests.support.deployments import Server, fvflow_serve
-from tests.support.processes import EMBEDDED, Run, marked
+from tests.support.datasets import build
+from tests.support.deployments import Server, fvflow_serve, stopped_afterwards
+from tests.support.media import sidecar_folder
+from tests.support.processes import EMBEDDED, Run, as_flags, marked
 from tests.support.s3 import free_port
+from tests.support.training import ENDLESS, QUICK
 
 ANNOUNCES_AND_DIES = """
 import os, sys
@@ -182,3 +185,17 @@ def test_the_users_own_password_is_used_and_not_stored(tmp_path):
         assert status_of(f"{server.url}/deployments/filter", body=b"{}") == 401
     assert not (server.state / "password").exists()
     assert "my-own" not in server.run.result.stderr
+
+
+@pytest.mark.slow
+def test_two_nodes_on_one_machine_listen_only_on_loopback(tmp_path, prefect_url):
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data")
+    options = {"data_path": tmp_path / "data", "output_dir": tmp_path / "run", "nnodes": 2}
+    run = Run("train", *as_flags(QUICK | ENDLESS | options), env=EMBEDDED | {"PREFECT_API_URL": prefect_url})
+    metrics = tmp_path / "run/metrics.jsonl"
+    with stopped_afterwards(run):
+        run.wait_for(lambda: metrics.exists() and metrics.stat().st_size)
+        sockets = [each for process in marked(run.mark) for each in process.net_connections()]
+    listening = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert listening == {"127.0.0.1"}
+    assert run.result.status == 130, run.result.stderr
