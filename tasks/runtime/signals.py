@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C in the driver. The first ends things in order, and a second cuts that short."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -22,6 +23,11 @@ class _Handler:
             self._last = time.monotonic()
             self._handler(number, frame)
 
+    def send_again(self, number: int) -> None:
+        """Signal the main thread in a moment, and do not take that for a repeat."""
+        self._last = None
+        threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, number)).start()
+
 
 _of_command: list[_Handler] = []
 
@@ -32,6 +38,15 @@ def interrupt_on_signals() -> None:
     for number in STOP_SIGNALS:
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _of_command[0])
+    sys.unraisablehook = _interrupt_again_if_dropped
+
+
+def _interrupt_again_if_dropped(dropped: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that is raised within a `__del__`, and the command would run on."""
+    if isinstance(dropped.exc_value, KeyboardInterrupt):
+        _of_command[0].send_again(signal.SIGTERM)
+    else:
+        sys.__unraisablehook__(dropped)
 
 
 @contextmanager
