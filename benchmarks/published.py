@@ -45,12 +45,31 @@ VAE_2_2 = VAE_2_1 | {
 }
 _TEXT = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 _CLIP = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 16, "num_hidden_layers": 32}
+_LTX_2_3_TRANSFORMER = {
+    "gated_attn": True,
+    "cross_attn_mod": True,
+    "audio_gated_attn": True,
+    "audio_cross_attn_mod": True,
+    "perturbed_attn": True,
+    "use_prompt_embeddings": False,
+}
+_LTX_2_3_CONNECTORS = {
+    "per_modality_projections": True,
+    "proj_bias": True,
+    "video_connector_num_attention_heads": 32,
+    "video_connector_num_layers": 8,
+    "video_gated_attn": True,
+    "audio_connector_num_attention_heads": 32,
+    "audio_connector_attention_head_dim": 64,
+    "audio_connector_num_layers": 8,
+    "audio_gated_attn": True,
+}
 
 
 def write_configs(name: str, folder: Path, **transformer: Any) -> Path:
     """`name` may be a Hub id. `transformer` changes that component's config."""
     if "LTX-2" in name:
-        return _write_ltx2(folder, transformer)
+        return _write_ltx2(folder, transformer, is_2_3="LTX-2.3" in name)
     name = name.removeprefix("Wan-AI/").removesuffix("-Diffusers").removesuffix("-diffusers")
     sizes = _TRANSFORMERS[name] | {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256} | transformer
     has_clip, is_ti2v = "image_dim" in sizes, "TI2V" in name
@@ -74,7 +93,7 @@ def write_configs(name: str, folder: Path, **transformer: Any) -> Path:
     return folder
 
 
-def _write_ltx2(folder: Path, transformer: dict[str, Any]) -> Path:
+def _write_ltx2(folder: Path, transformer: dict[str, Any], *, is_2_3: bool) -> Path:
     """diffusers' defaults are LTX-2's."""
     import diffusers
 
@@ -95,6 +114,9 @@ def _write_ltx2(folder: Path, transformer: dict[str, Any]) -> Path:
         }
         del defaults["self"]
         index[component], configs[component] = ["diffusers", kind], defaults
+    if is_2_3:
+        configs["transformer"] |= _LTX_2_3_TRANSFORMER
+        configs["connectors"] |= _LTX_2_3_CONNECTORS
     configs["transformer"] |= {"rope_type": "split"} | transformer
     for component, config in configs.items():
         (folder / component).mkdir(parents=True)

@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -173,23 +174,37 @@ def test_two_adapters_on_the_teacher_fit_one_node_by_torchs_own_tracker(publishe
     assert estimate.allocated == pytest.approx(traced, rel=0.1)
 
 
+@pytest.fixture
+def cudas_autocast(monkeypatch):
+    """Unlike a CPU's, it computes rms_norm in float32."""
+    stock = F.rms_norm
+
+    def rms_norm(values, shape, weight=None, eps=None):
+        if torch.is_autocast_enabled("cpu"):
+            return stock(values.float(), shape, weight.float(), eps)
+        return stock(values, shape, weight, eps)
+
+    monkeypatch.setattr(F, "rms_norm", rms_norm)
+
+
+@pytest.mark.usefixtures("cudas_autocast")
 @pytest.mark.parametrize(
-    ("ranks", "options", "plan"),
+    ("name", "layers", "ranks", "options", "plan"),
     [
-        (1, LORA, MemoryPlan("attention", 2)),
-        slow(8, {}, MemoryPlan()),
-        slow(8, {}, MemoryPlan("full")),
-        slow(1, LORA, MemoryPlan("ops")),
+        ("LTX-2.3", 4, 1, LORA, MemoryPlan("attention", 2)),
+        slow("LTX-2.3", 48, 1, LORA, MemoryPlan("attention", 24)),
+        slow("LTX-2.3", 48, 8, {}, MemoryPlan("attention", 12)),
+        slow("LTX-2", 12, 8, {}, MemoryPlan()),
+        slow("LTX-2", 12, 8, {}, MemoryPlan("full")),
+        slow("LTX-2", 4, 1, LORA, MemoryPlan("ops")),
     ],
 )
-def test_ltx2s_estimate_is_within_a_tenth_of_the_tracker_too(published, ranks, options, plan):
-    folder, shape = published("LTX-2", num_layers=4), (128, 16, 16, 24)
-    settings, model = (
-        settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options),
-        open_model(str(folder), Cache()),
-    )
+def test_ltx2s_estimate_is_within_a_twentieth_of_the_tracker(published, name, layers, ranks, options, plan):
+    folder = published(name, num_layers=layers)
+    settings = settings_for("a", "b", model_path=folder, mixed_precision="bf16", **options)
+    model = open_model(str(folder), Cache())
     estimate = estimate_memory(settings, model, Workload(6144, 6144, 16, ranks=ranks), plan)
-    assert estimate.allocated == pytest.approx(traced_memory(settings, model, plan, ranks, shape), rel=0.1)
+    assert estimate.allocated == pytest.approx(traced_memory(settings, model, plan, ranks, (128, 16, 16, 24)), rel=0.05)
 
 
 @pytest.mark.slow
