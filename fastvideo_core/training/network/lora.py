@@ -1,8 +1,8 @@
-"""LoRA layers, and the files in which diffusers and ComfyUI expect them."""
+"""LoRA layers, and the files in which diffusers, ComfyUI and the models' makers expect them."""
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -88,14 +88,11 @@ class Lora:
 
     def save(self, folder: Path, family: Family, note: Mapping[str, Any]) -> None:
         """Write the files for diffusers and for ComfyUI. Each says what it is, since they travel without the note."""
-        diffusers, comfyui = dict[str, Tensor](), dict[str, Tensor]()
-        for layer, (down, up) in self._pairs.items():
-            # Scaled here, since most readers of this format take alpha to be the rank.
-            scaled = up * (self._alpha / self._rank)
-            diffusers |= {f"transformer.{layer}.lora_A.weight": down, f"transformer.{layer}.lora_B.weight": scaled}
-            theirs = f"diffusion_model.{family.original_name(layer)}"
-            comfyui |= {f"{theirs}.lora_down.weight": down, f"{theirs}.lora_up.weight": up}
-            comfyui[f"{theirs}.alpha"] = torch.tensor(float(self._alpha))
+        if family.has_original_lora_form:
+            diffusers = comfyui = self._with_alpha_multiplied_in("diffusion_model", family.original_name)
+        else:
+            diffusers = self._with_alpha_multiplied_in("transformer", lambda layer: layer)
+            comfyui = self._with_alpha_apart("diffusion_model", family.original_name)
         about = {"base_model": note["base_model"], "trigger_word": note.get("trigger_word"), "step": note["steps"]}
         about |= {"expert": note.get("expert")}
         metadata = {name: str(value) for name, value in about.items() if value is not None}
@@ -104,3 +101,20 @@ class Lora:
         metadata |= {"format": "pt", "fvflow": json.dumps(about)}
         save_file(diffusers, folder / DIFFUSERS_FILE, metadata)
         save_file(comfyui, folder / COMFYUI_FILE, metadata)
+
+    def _with_alpha_multiplied_in(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
+        """Name the tensors as PEFT does. Most readers of that form take alpha to be the rank."""
+        tensors = {}
+        for layer, (down, up) in self._pairs.items():
+            tensors[f"{prefix}.{name_of(layer)}.lora_A.weight"] = down
+            tensors[f"{prefix}.{name_of(layer)}.lora_B.weight"] = up * (self._alpha / self._rank)
+        return tensors
+
+    def _with_alpha_apart(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
+        """Name the tensors as kohya's trainers do."""
+        tensors = {}
+        for layer, (down, up) in self._pairs.items():
+            tensors[f"{prefix}.{name_of(layer)}.lora_down.weight"] = down
+            tensors[f"{prefix}.{name_of(layer)}.lora_up.weight"] = up
+            tensors[f"{prefix}.{name_of(layer)}.alpha"] = torch.tensor(float(self._alpha))
+        return tensors
