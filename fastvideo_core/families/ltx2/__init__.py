@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.families.ltx2 import configs, names, sizes
@@ -47,6 +47,8 @@ class Ltx2(Family):
     advice = "Use LTX-2 or LTX-2.3 in diffusers format."
     text_length, negative_prompt = configs.TEXT_LENGTH, configs.NEGATIVE_PROMPT
     blocks_name, lora_layers = "transformer_blocks", _LORA_LAYERS
+    has_original_lora_form = True
+    sampling_version = 2
 
     geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)
@@ -59,6 +61,9 @@ class Ltx2(Family):
 
     def transformer_size(self, model: Model, component: str = "transformer") -> sizes.Ltx2Size:
         return sizes.Ltx2Size.of(model.configs[component])
+
+    def noise_levels(self, model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
+        return configs.noise_levels(steps, flow_shift)
 
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
         from fastvideo_core.families.ltx2.encoders import GemmaEncoder
@@ -91,6 +96,17 @@ class Ltx2(Family):
         from fastvideo_core.families.ltx2.denoiser import velocity
 
         return [velocity(transformer, transformer.config, video) for video in videos]
+
+    def guided_velocity(
+        self,
+        model: Model,
+        predict: Callable[[Sequence[DenoiserInput]], list[Tensor]],
+        videos: Sequence[DenoiserInput],
+        scale: float,
+    ) -> Tensor:
+        from fastvideo_core.families.ltx2.guidance import guided_velocity
+
+        return guided_velocity(model, predict, videos, scale)
 
     def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
         from fastvideo_core.families.ltx2.levels import training_sigma

@@ -24,12 +24,19 @@ NEGATIVE_PROMPT = (
 )
 
 _NATIVE = 512, 768, 121, 24.0
+_SAMPLING_TOKENS = 4096  # Lightricks' pipelines sample a video of any size with the shift of one of this size
+_LAST_LEVEL = 0.1
 _PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline", "LTX2ModularPipeline")
 
 
 def log_shift(tokens: int, fewest: int = 1024, most: int = 4096, low: float = 0.95, high: float = 2.05) -> float:
     """Return the logarithm of the shift for a video: on a line through two points, which goes on beyond them."""
     return low + (high - low) * (tokens - fewest) / (most - fewest)
+
+
+def is_2_3(model: Model) -> bool:
+    """Tell LTX-2.3 from LTX-2, whose blocks do not modulate the text."""
+    return bool(model.configs["transformer"].get("cross_attn_mod"))
 
 
 def geometry(model: Model) -> Geometry:
@@ -56,9 +63,24 @@ def geometry(model: Model) -> Geometry:
 
 
 def defaults(model: Model) -> Defaults:
-    height, width, frames, _ = _NATIVE
-    shift = math.exp(log_shift(model.geometry.tokens(model.geometry.latent_shape(frames, height, width))))
-    return Defaults(shift, guidance=3.0, low_noise_guidance=3.0, training_shift=None, steps=30, caption_dropout=0.0)
+    return Defaults(
+        sampling_shift=math.exp(log_shift(_SAMPLING_TOKENS)),
+        guidance=3.0,
+        low_noise_guidance=3.0,
+        training_shift=None,
+        steps=30 if is_2_3(model) else 40,
+        caption_dropout=0.0,
+        solver="euler",
+    )
+
+
+def noise_levels(steps: int, flow_shift: float) -> list[float]:
+    """Shift even levels, and stretch them so that the last step starts at 0.1."""
+    if steps == 1:
+        return [1.0]
+    # The share of the clean video at each level. Unlike 1 - sigma, this keeps its precision under a large shift.
+    signals = [step / (step + flow_shift * (steps - step)) for step in range(steps)]
+    return [1 - (1 - _LAST_LEVEL) * signal / signals[-1] for signal in signals]
 
 
 def check_pipeline(model: Model) -> None:

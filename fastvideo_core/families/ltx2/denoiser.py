@@ -6,11 +6,17 @@ out. They are nearly a third of the weights.
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_ltx2 import LTX2VideoTransformer3DModel, LTX2VideoTransformerBlock
+import torch.nn.functional as F
+from diffusers.models.transformers.transformer_ltx2 import (
+    LTX2PerturbedAttnProcessor,
+    LTX2VideoTransformer3DModel,
+    LTX2VideoTransformerBlock,
+)
 from torch import Tensor, nn
 
 from fastvideo_core.families.ltx2.configs import TEXT_LENGTH
@@ -19,6 +25,13 @@ from fastvideo_core.models.denoiser import Block, Denoiser, DenoiserInput, KVCac
 
 _OF_AUDIO = re.compile("audio|a2v|av_cross|keyframes")  # or of other inputs that are never given
 _LEFT_OUT = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn", "video_to_audio_attn")
+
+
+@dataclass(frozen=True)
+class PerturbedInput(DenoiserInput):
+    """A video for the pass of spatio-temporal guidance, in which one block's tokens do not attend to each other."""
+
+    perturbed_block: int = field(kw_only=True)
 
 
 def velocity(forward: Callable[..., Any], config: Any, video: DenoiserInput) -> Tensor:
@@ -36,6 +49,7 @@ def velocity(forward: Callable[..., Any], config: Any, video: DenoiserInput) -> 
         fps=video.fps,
         audio_num_frames=1,
         isolate_modalities=True,
+        spatio_temporal_guidance_blocks=[video.perturbed_block] if isinstance(video, PerturbedInput) else None,
     ).sample
     return output[0].T.reshape(latents.shape).float()
 
@@ -83,6 +97,11 @@ class _Block(Block):
         vars(self).update({name: value for name, value in vars(stock).items() if isinstance(value, bool)})
         for name in _LEFT_OUT:
             setattr(self, name, _Silence())
+        self.perturbed_attn = True  # diffusers can otherwise perturb only LTX-2.3
+        stock.attn1.set_processor(LTX2PerturbedAttnProcessor())
+        for attention in (stock.attn1, stock.attn2):
+            attention.norm_q = _NormWithoutAutocast(attention.norm_q)
+            attention.norm_k = _NormWithoutAutocast(attention.norm_k)
 
     def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return self.runner(self, hidden_states, given), given["audio_hidden_states"]
@@ -90,6 +109,18 @@ class _Block(Block):
     def compute(self, hidden_states: Tensor, given: dict[str, Any]) -> Tensor:
         output: Tensor = LTX2VideoTransformerBlock.forward(self, hidden_states, **given)[0]
         return output
+
+
+class _NormWithoutAutocast(nn.RMSNorm):
+    """Keeps its input's dtype, as in Lightricks' sampling. CUDA's autocast would give float32, at twice the memory."""
+
+    def __init__(self, stock: nn.RMSNorm) -> None:
+        super().__init__(list(stock.normalized_shape), stock.eps, device="meta")
+        self.weight = stock.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return F.rms_norm(x, self.normalized_shape, self.weight.type_as(x), self.eps)
 
 
 class _Silence(nn.Module):

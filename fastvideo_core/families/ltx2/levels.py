@@ -29,6 +29,7 @@ def training_sigma(tokens: int, random: torch.Generator) -> Tensor:
 
 
 def scheduler(model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None) -> Any:
+    """Set up the model's own scheduler as diffusers' pipeline does, with a shift that grows with the tokens."""
     found = shifted_scheduler(model, flow_shift)
     shift = log_shift(tokens, *(found.config[name] for name in _LINE))
     if steps == 1:  # one level cannot be stretched to end elsewhere, and would become NaN

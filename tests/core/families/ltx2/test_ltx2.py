@@ -13,6 +13,7 @@ from fastvideo_core import generate_from_prompts, open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import random_video
 from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.records.parquet import write_rows
 from fastvideo_core.training.data.datasets import TrainingData
@@ -114,14 +115,50 @@ def test_generating_takes_the_published_defaults(root, tmp_path):
     settings = {"model_path": root / "model", "output_dir": tmp_path, "prompt": "a disc", "num_frames": 1}
     (video,) = generate_from_prompts(settings | {"height": 64, "width": 64}).videos
     told = json.loads((tmp_path / video.settings).read_text())
-    assert (told["num_inference_steps"], told["guidance_scale"], told["fps"]) == (30, 3, 24)
+    assert (told["num_inference_steps"], told["guidance_scale"], told["fps"]) == (40, 3, 24)
     assert told["negative_prompt"] == diffusers.pipelines.ltx2.utils.DEFAULT_NEGATIVE_PROMPT
     with pytest.raises(RequestError, match="needs at least 64"):
         generate_from_prompts(settings | {"height": 32})
 
 
-def test_the_published_model_is_counted_as_diffusers_builds_it(tmp_path):
-    model = open_model(str(write_configs("LTX-2", tmp_path / "model")), Cache())
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [(1, [1.0]), (2, [1.0, 0.1]), (4, [1.0, 0.86708, 0.63157, 0.1])],  # from Lightricks' scheduler, but for one step
+)
+def test_sampling_levels_are_lightricks(root, steps, expected):
+    model = open_model(str(root / "model"), Cache())
+    levels = model.family.noise_levels(model, steps, model.defaults.sampling_shift, model.defaults.solver)
+    assert levels == pytest.approx(expected, abs=1e-4)
+
+
+def test_queries_and_keys_are_normalised_outside_autocast(root, monkeypatch):
+    """CUDA's would give float32, which the memory plan does not count."""
+    model = open_model(str(root / "model"), Cache())
+    denoiser = model.family.denoiser(empty_transformer(model, "transformer", "cpu"))
+    stock = torch.nn.functional.rms_norm
+    under_autocast = set()
+
+    def rms_norm(*given):
+        under_autocast.add(torch.is_autocast_enabled("cpu"))
+        return stock(*given)
+
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", rms_norm)
+    with torch.autocast("cpu"):
+        denoiser([random_video(model, (1, 2, 2), torch.device("cpu"))])
+    assert under_autocast == {False}
+
+
+@pytest.mark.parametrize("name", ["LTX-2", "LTX-2.3"])
+def test_the_connectors_are_counted_as_diffusers_builds_them(tmp_path, name):
+    model = open_model(str(write_configs(name, tmp_path / "model")), Cache())
+    connectors = sum(each.numel() for each in empty_transformer(model, "connectors").parameters())
+    gemma = 11_766_034_176  # the language model of Gemma 3 12B
+    assert model.family.text_encoder_weights(model) == pytest.approx(gemma + connectors, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["LTX-2", slow("LTX-2.3")])
+def test_the_published_model_is_counted_as_diffusers_builds_it(tmp_path, name):
+    model = open_model(str(write_configs(name, tmp_path / "model")), Cache())
     size, stock = model.family.transformer_size(model), empty_transformer(model, "transformer")
     for counted, module in ((size.total, model.family.denoiser(stock)), (size.total + size.unused, stock)):
         assert counted == pytest.approx(sum(each.numel() for each in module.parameters()), rel=1e-3)
