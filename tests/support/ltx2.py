@@ -11,7 +11,7 @@ from transformers import Gemma3Config, Gemma3ForConditionalGeneration, PreTraine
 from fastvideo_core.models.tiny.scenes import COLOURS, DIRECTIONS, TEXTURES
 
 _TRANSFORMER = {"in_channels": 8, "out_channels": 8, "num_attention_heads": 2, "attention_head_dim": 12}
-_TRANSFORMER |= {"cross_attention_dim": 24, "num_layers": 2, "caption_channels": 16, "rope_type": "split"}
+_TRANSFORMER |= {"cross_attention_dim": 24, "caption_channels": 16, "rope_type": "split"}
 _AUDIO = {"in_channels": 4, "out_channels": 4, "num_attention_heads": 2, "attention_head_dim": 4}
 _CONNECTOR = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "num_learnable_registers": 4}
 _ONLY_2_3 = {
@@ -19,11 +19,23 @@ _ONLY_2_3 = {
     | {"perturbed_attn": True, "use_prompt_embeddings": False},
     "connectors": {"per_modality_projections": True, "video_hidden_dim": 24, "audio_hidden_dim": 8, "proj_bias": True}
     | {"video_connector_attention_head_dim": 12, "audio_connector_attention_head_dim": 4, "video_gated_attn": True},
+    "vae": {
+        "block_out_channels": (16, 32, 64, 64),
+        "decoder_block_out_channels": (16, 32, 32, 64),
+        "decoder_layers_per_block": (1,) * 5,
+        "decoder_spatio_temporal_scaling": True,
+        "decoder_inject_noise": False,
+        "upsample_type": ("spatiotemporal", "spatiotemporal", "temporal", "spatial"),
+        "upsample_residual": False,
+        "upsample_factor": (2, 2, 1, 2),
+        "decoder_causal": False,
+        "decoder_spatial_padding_mode": "zeros",
+    },
 }
 
 
-def write_ltx2(folder, version="2"):
-    later = _ONLY_2_3 if version == "2.3" else {"transformer": {}, "connectors": {}}
+def write_ltx2(folder, version="2", layers=2):
+    later = _ONLY_2_3 if version == "2.3" else {"transformer": {}, "connectors": {}, "vae": {}}
     audio = {f"audio_{name}": value for name, value in _AUDIO.items()} | {"audio_cross_attention_dim": 8}
     connectors = {
         f"{kind}_connector_{name}": value for kind in ("video", "audio") for name, value in _CONNECTOR.items()
@@ -35,7 +47,7 @@ def write_ltx2(folder, version="2"):
             scheduler=diffusers.FlowMatchEulerDiscreteScheduler(
                 use_dynamic_shifting=True, base_image_seq_len=1024, base_shift=0.95, max_shift=2.05, shift_terminal=0.1
             ),
-            vae=_vae(),
+            vae=_vae(later["vae"]),
             audio_vae=diffusers.AutoencoderKLLTX2Audio(
                 base_channels=4, ch_mult=(1,), num_res_blocks=1, latent_channels=2, mel_bins=8
             ),
@@ -44,7 +56,9 @@ def write_ltx2(folder, version="2"):
             connectors=diffusers.LTX2TextConnectors(
                 caption_channels=16, text_proj_in_factor=3, rope_type="split", **connectors | later["connectors"]
             ),
-            transformer=diffusers.LTX2VideoTransformer3DModel(**_TRANSFORMER, **audio, **later["transformer"]),
+            transformer=diffusers.LTX2VideoTransformer3DModel(
+                num_layers=layers, **_TRANSFORMER, **audio, **later["transformer"]
+            ),
             vocoder=LTX2Vocoder(in_channels=16, hidden_channels=32),
         ).save_pretrained(folder)
     index = json.loads((folder / "model_index.json").read_text())
@@ -53,16 +67,17 @@ def write_ltx2(folder, version="2"):
     return folder
 
 
-def _vae():
-    vae = diffusers.AutoencoderKLLTX2Video(
-        latent_channels=8,
-        block_out_channels=(16, 32, 64, 128),
-        decoder_block_out_channels=(16, 32, 64),
-        layers_per_block=(1,) * 5,
-        decoder_layers_per_block=(1,) * 4,
-        spatial_compression_ratio=32,
-        temporal_compression_ratio=8,
-    )
+def _vae(changes):
+    config = {
+        "latent_channels": 8,
+        "block_out_channels": (16, 32, 64, 128),
+        "decoder_block_out_channels": (16, 32, 64),
+        "layers_per_block": (1,) * 5,
+        "decoder_layers_per_block": (1,) * 4,
+        "spatial_compression_ratio": 32,
+        "temporal_compression_ratio": 8,
+    }
+    vae = diffusers.AutoencoderKLLTX2Video(**config | changes)
     vae.latents_mean.normal_(0, 0.2)
     vae.latents_std.uniform_(0.2, 0.5)
     return vae

@@ -1,0 +1,217 @@
+"""LTX-2 and LTX-2.3 beside Lightricks' ltx-core and ltx-pipelines, on the same small weights."""
+
+import importlib
+import sys
+from dataclasses import replace
+from types import ModuleType
+
+import diffusers
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, pre_tokenizers
+from torch.testing import assert_close
+
+from fastvideo_core import open_dataset
+from fastvideo_core.evaluation.cases import plan_cases
+from fastvideo_core.evaluation.inputs import noise_for
+from fastvideo_core.evaluation.sampler import Sampler
+from fastvideo_core.evaluation.settings import ValidationSettings
+from fastvideo_core.families import open_model
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.models.denoiser import Conditions
+from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
+from fastvideo_core.models.velocities import DenoiserVelocities
+from fastvideo_core.training.data.datasets import TrainingData
+from tests.support.datasets import build
+from tests.support.ltx2 import write_ltx2
+from tests.support.manual import PROJECT, code_below
+from tests.support.media import window_of, write_sample
+from tests.support.training import settings_for, trained
+
+CPU = torch.device("cpu")
+CLOSE = {"atol": 1e-4, "rtol": 0}
+UNTIDY = " \ta  red disc &amp; a \u201cblue\u201d disc\n moves \n"
+
+
+@pytest.fixture(scope="module")
+def lightricks():
+    importlib.import_module("transformers.models.gemma3.processing_gemma3")  # before it could see the empty torchaudio
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(PROJECT / ".venv/peer-packages")
+        sys.modules["torchaudio"] = ModuleType("torchaudio")  # which only their audio VAE calls
+        try:
+            return importlib.import_module("tests.support.lightricks")
+        finally:
+            del sys.modules["torchaudio"]
+
+
+@pytest.fixture(scope="module", params=["2", "2.3"])
+def version(request):
+    return request.param
+
+
+def write_model(folder, version, layers):
+    write_ltx2(folder, version, layers)
+
+    # Norms begin as ones, which would hide a mix-up. Their loader adds a LoRA only to weights in bfloat16.
+    file = folder / "transformer/diffusion_pytorch_model.safetensors"
+    random = torch.Generator().manual_seed(0)
+    weights = {name: each + 0.05 * torch.randn(each.shape, generator=random) for name, each in load_file(file).items()}
+    save_file({name: each.bfloat16().float() for name, each in weights.items()}, file, {"format": "pt"})
+
+    # Like Gemma's, this tokenizer sees each blank and each sign.
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer/tokenizer.json"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\W"), "isolated")
+    tokenizer.save(str(folder / "tokenizer/tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, version):
+    root = tmp_path_factory.mktemp("ltx2")
+    folder = write_model(root / "model", version, layers=2)
+    write_sample(root / "clips", "clip.mp4", "a red disc moves", count=9, height=64, width=96)
+    build(root / "clips", root / "data", model_path=folder, max_height=64, max_width=96, num_frames=9, train_fps=16)
+    return root
+
+
+@pytest.fixture(scope="module")
+def model(root):
+    return open_model(str(root / "model"), Cache())
+
+
+@pytest.fixture(scope="module")
+def theirs(lightricks, root, version):
+    return lightricks.Lightricks(root / "model", version)
+
+
+@pytest.fixture(scope="module")
+def row(root):
+    return open_dataset(root / "data")[0]
+
+
+@pytest.fixture(scope="module")
+def video(model, row):
+    latents = torch.randn(8, 3, 2, 3, generator=torch.Generator().manual_seed(1))
+    return model.family.condition(model, latents, torch.tensor([637.5]), Conditions(row["text_embedding"], fps=20))
+
+
+@pytest.fixture(scope="module")
+def without_lora(theirs, video):
+    return theirs.velocity(theirs.transformer(), video)
+
+
+@pytest.fixture(scope="module")
+def export(root):
+    options = {"lora_rank": 2, "lora_alpha": 6, "max_train_steps": 2, "learning_rate": 1e-2, "variants": "stock"}
+    trained(root / "data", root / "run", model_path=root / "model", **options)
+    return root / "run/export"
+
+
+@pytest.fixture(scope="module")
+def as_trained(export, video):
+    """The velocity of the merged weights, in which no LoRA's file has a part."""
+    return our_velocity(open_model(str(export), Cache()), video)
+
+
+@torch.no_grad()
+def our_velocity(model, video, *loras):
+    model = replace(model, loras=tuple(open_loras(list(map(str, loras)), Cache())))
+    return DenoiserVelocities(model, "fp32", CPU)("transformer", [video])[0]
+
+
+def assert_differs(one, other):
+    assert (one - other).abs().max() > 100 * CLOSE["atol"]
+
+
+@pytest.mark.parametrize("prompt", [UNTIDY, "", "a red disc " * 200], ids=["untidy", "empty", "too long"])
+def test_a_prompt_has_their_embedding(model, theirs, prompt):
+    (ours,) = model.family.text_encoder(model, "fp32", CPU).encode([prompt])
+    assert_close(ours, theirs.embedding(prompt), **CLOSE)
+
+
+@pytest.mark.parametrize("cleaned", [UNTIDY.replace("&amp;", "&"), " ".join(UNTIDY.split())])
+def test_that_comparison_would_notice_more_cleaning_than_theirs(theirs, cleaned):
+    assert_differs(theirs.embedding(cleaned), theirs.embedding(UNTIDY))
+
+
+def test_a_row_has_their_latents(root, theirs, row):
+    with Decoders() as decoders:
+        frames = window_of(decoders, root / "clips/clip.mp4", frames=9)
+    assert_close(row["vae_latent"], theirs.latents(frames), **CLOSE)
+
+
+def test_latents_decode_to_their_frames(model, theirs, video):
+    ours = model.family.vae(model, "fp32", CPU).decode(video.latents)
+    assert ours.float().std() > 10
+    assert_close(ours.int(), theirs.frames(video.latents).int(), atol=1, rtol=0)  # they round down
+
+
+def test_a_forward_pass_is_theirs(model, video, without_lora):
+    assert_close(our_velocity(model, video), without_lora, **CLOSE)
+
+
+def test_the_training_target_is_the_velocity_that_they_take_to_the_clip(root, model, theirs, row):
+    data = TrainingData(settings_for(root / "data", "unused", model_path=model.name), model)
+    example = data.objective.example(row, torch.Generator().manual_seed(0))
+    assert_close(example.target, theirs.target(example.video, row["vae_latent"]), **CLOSE)
+
+
+def test_the_default_noise_levels_are_theirs(model, theirs):
+    ours = model.family.noise_levels(model, model.defaults.steps, model.defaults.sampling_shift, "euler")
+    assert_close(torch.tensor([*ours, 0]), theirs.levels(), atol=1e-5, rtol=0)
+
+
+def test_the_default_negative_prompt_is_theirs(model, theirs):
+    assert model.family.negative_prompt == theirs.negative_prompt
+
+
+def test_a_video_sampled_with_the_defaults_is_theirs(lightricks, root, version):
+    folder = write_model(root / "deep", version, layers=30)  # their guidance perturbs block 28 or 29
+    model = open_model(str(folder), Cache())
+    theirs = lightricks.Lightricks(folder, version)
+    places = {"model_path": model.name, "data_path": root / "data", "output_dir": root / "unused"}
+    settings = ValidationSettings.parse(places | {"num_inference_steps": 3})
+    (case,) = plan_cases(settings, model)
+    expected = theirs.sampled(case.caption, noise_for(case, model.geometry, settings.seed), steps=3, fps=16)
+    assert_close(Sampler(settings, model, [case]).latents(case), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("file", [COMFYUI_FILE, DIFFUSERS_FILE])
+def test_our_lora_acts_in_their_loader_as_it_was_trained(theirs, video, without_lora, export, as_trained, file):
+    assert_differs(as_trained, without_lora)
+    assert_close(theirs.velocity(theirs.transformer(export / file), video), as_trained, **CLOSE)
+
+
+def test_the_same_file_acts_so_in_diffusers(model, video, export, as_trained):
+    pipeline = diffusers.LTX2Pipeline.from_pretrained(model.name)
+    pipeline.load_lora_weights(export, weight_name=COMFYUI_FILE)
+    assert_close(model.family.stock_velocities(pipeline.transformer, [video])[0], as_trained, **CLOSE)
+
+
+def test_their_lora_acts_in_ours_as_in_their_loader(model, theirs, video, without_lora, tmp_path):
+    """It is saved as their trainer does it. Like their distilling LoRA, it changes every linear layer."""
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules="all-linear")
+    adapted = peft.get_peft_model(theirs.transformer(), config)
+    random = torch.Generator().manual_seed(2)
+    tensors = {
+        name.replace("base_model.model.", "diffusion_model."): 0.1 * torch.randn(each.shape, generator=random)
+        for name, each in peft.get_peft_model_state_dict(adapted).items()
+    }
+    file = tmp_path / "theirs.safetensors"
+    save_file(tensors, file)
+    expected = theirs.velocity(theirs.transformer(file, strength=0.7), video)
+    assert_differs(expected, without_lora)
+    assert_close(our_velocity(model, video, f"{file}:0.7"), expected, **CLOSE)
+
+
+def test_the_manual_converts_a_lora_with_diffusers_keys(theirs, video, export, as_trained, tmp_path, monkeypatch):
+    tensors = load_file(export / DIFFUSERS_FILE)
+    renamed = {name.replace("diffusion_model.", "transformer."): each for name, each in tensors.items()}
+    save_file(renamed, tmp_path / DIFFUSERS_FILE, {"format": "pt"})
+    monkeypatch.chdir(tmp_path)
+    exec(code_below("docs/reference/lora.md", "LTX-2's LoRAs"), {})
+    assert_close(theirs.velocity(theirs.transformer(tmp_path / "ltx_lora.safetensors"), video), as_trained, **CLOSE)
