@@ -114,7 +114,8 @@ def _rows(folders: list[RunFolder], settings: TrainSettings, cache: Cache) -> tu
         log.warning("The run's rows cannot be read, so there is no held-out loss and no check for copies. %s", error)
         return [], []
     unseen = unseen_rows(folders, datasets, cache)
-    held_out, trained = [], []
+    held_out: list[DatasetRow] = []
+    trained: list[DatasetRow] = []
     for source, (location, dataset) in enumerate(zip(locations, datasets, strict=True)):
         version = dataset.manifest.version if dataset.manifest else None
         content = dataset.content_key()

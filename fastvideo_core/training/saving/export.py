@@ -190,7 +190,7 @@ class Exporter:
 
     def _unused_digests(self) -> dict[str, str]:
         """Return the digests of the frozen parts' files that are left out, on which stored keys may depend."""
-        digests = {}
+        digests: dict[str, str] = {}
         for component in self._model.files:
             if component != self._component:
                 digests |= self._model.unused_digests(component, may_download=False)
