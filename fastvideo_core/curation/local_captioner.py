@@ -37,7 +37,7 @@ class LocalCaptioner:
         ends = network.generation_config.eos_token_id
         has_ended = new[-1] in (ends if isinstance(ends, list) else [ends])
         text = _opening_tag_of(prompt) + _decoded(processor.tokenizer, new)
-        return Reply(text, is_cut=len(new) >= tokens and not has_ended)
+        return Reply(text, is_cut=len(new) >= tokens and not has_ended, marks_reasoning=True)
 
 
 def _opening_tag_of(prompt: str) -> str:

@@ -45,6 +45,7 @@ class Reply:
     is_cut: bool = False  # by the limit on tokens
     is_filtered: bool = False  # cut or withheld by the server's content filter
     refusal: str = ""  # the server's own field for one
+    marks_reasoning: bool = False  # whether any reasoning is sure to have its opening tag
 
 
 class UnfinishedReplyError(WorkError):
@@ -62,6 +63,8 @@ def ask_for_caption(ask: Callable[[int], Reply], instruction: str, tokens: int) 
     beginning = ""
     with suppress(UnfinishedReplyError):
         beginning = caption_in(reply, instruction)
+    if beginning and reply.marks_reasoning:
+        return beginning
     caption = caption_in(ask(tokens + TOKENS_FOR_REASONING), instruction)
     return beginning if beginning and caption.startswith(beginning) else caption
 

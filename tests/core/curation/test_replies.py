@@ -138,3 +138,8 @@ def test_a_caption_past_the_limit_loses_its_last_sentences():
 def test_reasoning_that_reads_like_a_caption_is_not_taken_for_one_when_it_is_cut():
     model = model_that_says(f"The wall is red. The animal may be a fox or a cat. </think> {CAPTION}")
     assert ask_for_caption(model, INSTRUCTION, 6) == CAPTION
+
+
+def test_a_model_that_marks_its_reasoning_is_not_asked_twice_for_a_long_caption():
+    replies = {10: Reply("A cat sits. It", is_cut=True, marks_reasoning=True)}
+    assert ask_for_caption(replies.__getitem__, INSTRUCTION, 10) == "A cat sits."
