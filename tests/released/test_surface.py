@@ -236,7 +236,9 @@ def test_what_the_public_names_return():
 
 def test_the_schemas_the_version_and_the_reason_codes():
     """`test_docs.py` holds the page of reason codes to the code."""
-    assert breaks(PYTHON["schemas"], {name: sorted(each.names) for name, each in fastvideo_core.SCHEMAS.items()}) == []
+    added = {"t2v_validation": ["sampling_options"], "i2v_validation": ["sampling_options"]}
+    expected = {name: sorted([*columns, *added.get(name, ())]) for name, columns in PYTHON["schemas"].items()}
+    assert breaks(expected, {name: sorted(each.names) for name, each in fastvideo_core.SCHEMAS.items()}) == []
     assert re.match(r"\d+\.\d+", fastvideo_core.__version__)
     documented = re.findall(r"(?m)^\| `(\w+)` \|", (PROJECT / "docs/reference/inputs.md").read_text())
     assert set(PYTHON["reasons"]) - set(documented) == set()
