@@ -24,6 +24,7 @@ from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.velocities import DenoiserVelocities
+from fastvideo_core.rollout.solvers import scheduler_for
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support.datasets import build
 from tests.support.ltx2 import write_ltx2
@@ -123,6 +124,11 @@ def our_velocity(model, video, *loras):
     return DenoiserVelocities(model, "fp32", CPU)("transformer", [video])[0]
 
 
+def validation_settings(root, model, **options):
+    places = {"model_path": model.name, "data_path": root / "data", "output_dir": root / "unused"}
+    return ValidationSettings.parse(places | options)
+
+
 def assert_differs(one, other):
     assert (one - other).abs().max() > 100 * CLOSE["atol"]
 
@@ -160,9 +166,12 @@ def test_the_training_target_is_the_velocity_that_they_take_to_the_clip(root, mo
     assert_close(example.target, theirs.target(example.video, row["vae_latent"]), **CLOSE)
 
 
-def test_the_default_noise_levels_are_theirs(model, theirs):
-    ours = model.family.noise_levels(model, model.defaults.steps, model.defaults.sampling_shift, "euler")
-    assert_close(torch.tensor([*ours, 0]), theirs.levels(), atol=1e-5, rtol=0)
+@pytest.mark.parametrize("size", [(1, 64, 64), (121, 512, 768), (241, 1088, 1920), (481, 2176, 3840)], ids=str)
+def test_the_default_noise_levels_are_theirs_at_any_size(root, model, theirs, size):
+    settings = validation_settings(root, model)
+    stepping = settings.stepping(model, model.defaults.steps, *size[1:])
+    noise = torch.zeros(()).expand(model.geometry.latent_shape(*size))
+    assert_close(scheduler_for(model, stepping, noise).sigmas.float(), theirs.levels(), atol=1e-5, rtol=0)
 
 
 def test_the_default_negative_prompt_is_theirs(model, theirs):
@@ -173,8 +182,7 @@ def test_a_video_sampled_with_the_defaults_is_theirs(lightricks, root, version):
     folder = write_model(root / "deep", version, layers=30)  # their guidance perturbs block 28 or 29
     model = open_model(str(folder), Cache())
     theirs = lightricks.Lightricks(folder, version)
-    places = {"model_path": model.name, "data_path": root / "data", "output_dir": root / "unused"}
-    settings = ValidationSettings.parse(places | {"num_inference_steps": 3})
+    settings = validation_settings(root, model, num_inference_steps=3)
     (case,) = plan_cases(settings, model)
     expected = theirs.sampled(case.caption, noise_for(case, model.geometry, settings.seed), steps=3, fps=16)
     assert_close(Sampler(settings, model, [case]).latents(case), expected, atol=1e-3, rtol=0)
