@@ -71,10 +71,10 @@ class ConditionEncoder:
         return self._model.family.vae(self._model, "fp32", self._device)
 
     def texts(self, wanted: Iterable[str], precision: Precision) -> dict[str, Tensor]:
-        """Encode texts uncleaned, as preprocessing does. Give all at once: the encoder is gone afterwards."""
+        """Clean and encode the texts. Give all at once: the encoder is gone afterwards."""
         precision = resolve_precision(precision, on_cuda=self._device.type == "cuda")
         encoder = self._model.family.text_encoder(self._model, precision, self._device)
-        texts = {text: encoder.encode([text])[0] for text in set(wanted)}
+        texts = {text: encoder.encode([self._model.family.cleaned(text)])[0] for text in set(wanted)}
         del encoder
         release_memory()
         return texts

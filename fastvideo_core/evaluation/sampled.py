@@ -35,6 +35,8 @@ def key_of_video(settings: SamplingSettings, model: Model, weights: str, case: C
     content["image"] = picture or (case.first_row.key if case.first_row else None)
     if case.last_frame:
         content["last_image"] = content_digest(case.last_frame.file, settings.cache)
+    if content["image"] and model.family.has_own_image_resizing(model):
+        content["image_resizing"] = "makers"
     content |= _sampling(settings, model, case)
     for name in ("prompt", "negative_prompt"):
         content[name] = model.family.cleaned(content[name])

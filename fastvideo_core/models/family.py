@@ -82,8 +82,16 @@ class Family(ABC):
         return [shifted(1 - step / steps, flow_shift) for step in range(steps)]
 
     def cleaned(self, text: str) -> str:
-        """Return a prompt as its text encoder reads it."""
+        """Return a prompt as its makers give it to the tokenizer. Callers of `text_encoder` apply this."""
         return text
+
+    def needs_cleaning(self, text: str) -> bool:
+        """Tell whether `cleaned` changes the text. Planning asks this of every caption, so it must be quick."""
+        return self.cleaned(text) != text
+
+    def has_own_image_resizing(self, model: Model) -> bool:
+        """Tell whether `image_encoder` resizes pictures otherwise than `stock_image_encoder`."""
+        return False
 
     def boundary(self, model: Model) -> float | None:
         """Return the sigma below which the model's second expert takes over, if it states one."""
@@ -126,6 +134,10 @@ class Family(ABC):
     def image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
         """Load the image encoder of a model whose geometry has `image_tokens`."""
         raise NotImplementedError
+
+    def stock_image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
+        """Load it with the repository's image processor, which diffusers and FastVideo use."""
+        return self.image_encoder(model, precision, device)
 
     @abstractmethod
     def vae(
