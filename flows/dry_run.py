@@ -13,12 +13,14 @@ from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
+from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.dataset_defaults import with_defaults
 from fastvideo_core.training.experts import runs_of
-from fastvideo_core.training.forecast import Forecast, forecast_for
+from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.summaries import Forecast
 from flows.checks import check_distillation, check_pipeline, dataset_shapes
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
@@ -27,7 +29,8 @@ _USUAL_VIDEOS, _MOST_COLUMNS = 4, 9
 
 
 def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[str, Any]:
-    dataset, train = settings.preprocess, settings.train
+    dataset: DatasetSettings = settings.preprocess
+    train = settings.train
     model = open_model(train.model_path, train.cache)
     check_pipeline(settings, model)
     request, plan, calls = resolve(dataset, open_model(dataset.model_path, dataset.cache)), None, 0

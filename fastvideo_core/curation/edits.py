@@ -18,7 +18,7 @@ _WAITING = "The input no longer has this footage. The row stays, so that your ed
 def with_edits(found: Found, table: SavedTable, measure: Measure) -> list[CuratedClip]:
     """Return every clip in the table's order. A deleted row comes back as dropped."""
     matched = match_rows(found, table)
-    clips = []
+    clips = list[CuratedClip]()
     for name, found_in_file in found.items():
         rows = [replace(row, file_name=name) for row in matched.by_file.get(name, ())]
         clips += _clips_of_video(found_in_file, rows, measure) if rows else found_in_file

@@ -64,7 +64,8 @@ def _oft(factors: Factors, weight: Tensor) -> Tensor:
             rotated = turned.unflatten(0, (-1, stride, 2)).transpose(1, 2).flatten(0, 2)
     if "rescale" in factors:
         rotated = rotated * factors["rescale"].reshape(-1, 1)
-    return rotated - weight
+    change: Tensor = rotated - weight
+    return change
 
 
 def oft_rotations(blocks: Tensor, limit: float) -> Tensor:

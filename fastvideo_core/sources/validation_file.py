@@ -201,4 +201,5 @@ def _row(where: str, values: dict[str, Any], entries: dict[str, Entry]) -> Valid
     if "image_path" in media and "video_path" in media:
         raise RequestError(f"{where} has both an image_path and a video_path. Keep one.")
     options = {each.name: values.pop(each.name, None) for each in fields(PromptOptions)}
-    return ValidationRow(where, **(values | media), options=PromptOptions(**options))
+    values |= media
+    return ValidationRow(where, **values, options=PromptOptions(**options))
