@@ -58,7 +58,8 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
     measured = [measured_hours(own.output_dir, trial.output_dir, run.steps) for own, trial in runs]
     hours["train"] = sum(count.training(train, run) if each is None else each for each in measured)
     for stage, (videos, sampling) in _videos(settings, 1 + run.disk.snapshots // len(measured)).items():
-        calls = sampling.steps_for(model) * (1 + (sampling.guidance_for(model).scale > 1))
+        passes = model.family.guided_passes if sampling.guidance_for(model).scale > 1 else 1
+        calls = sampling.steps_for(model) * passes
         hours[stage] = count.sampling(videos, calls, sampling.workers or gpus)
     return {
         "dry_run": True,

@@ -87,6 +87,7 @@ def _own_files(storage: Storage) -> set[str]:
     scores = _read_json(storage, SCORES) if SCORES in present else None
     is_finished = isinstance(scores, dict) and {"passed", "videos"} <= scores.keys()
     if is_finished:
+        assert isinstance(scores, dict)
         videos = {name for video in scores["videos"] for name in _unchanged_files(storage, video, present)}
     elif _PLANNED in present:
         videos = set(_read_json(storage, _PLANNED) or ())

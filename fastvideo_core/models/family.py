@@ -44,6 +44,7 @@ class Family(ABC):
     advice: str  # a sentence for a user whose model is refused
     text_length: int  # the most tokens of a caption
     negative_prompt: str  # its makers'. Callers use `negative_prompt_of`
+    guided_passes: int = 2  # of the transformer, in each step of `guided_velocity`
     sampling_version: int = 1  # raise it when the same settings give another video, so that stored ones are not reused
     blocks_name: str = "blocks"  # of the transformer's list of blocks, and of the denoiser's
     lora_layers: Mapping[str, Sequence[str]]  # by kind, the layers that a LoRA may change, named within a block

@@ -53,7 +53,7 @@ def offload_blocks(denoiser: Denoiser, device: torch.device) -> None:
     in_blocks = set(denoiser.blocks.modules())
     for layer in denoiser.modules():
         if layer not in in_blocks:
-            layer._apply(lambda tensor: tensor.to(device), recurse=False)  # type: ignore[no-untyped-call]
+            layer._apply(lambda tensor: tensor.to(device), recurse=False)
 
     def run_with_copy(block: Any, *arguments: Any) -> Tensor:
         tables = [table for layer in block.modules() for table in (layer._parameters, layer._buffers)]

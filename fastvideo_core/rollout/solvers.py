@@ -84,7 +84,7 @@ class _Euler(_FixedLevels, FlowMatchEulerDiscreteScheduler):  # type: ignore[mis
 class _Multistep(_Euler):
     _previous_velocity: Tensor
 
-    def step(self, velocity: Tensor, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def step(self, velocity: Tensor, *arguments: Any, **options: Any) -> Any:
         slope = velocity
         if index := self.step_index:
             sigmas = [*self.levels, 0.0][index - 1 : index + 2]

@@ -189,7 +189,7 @@ def test_validation_keeps_one_expert_on_the_device(cuda, two_experts, tmp_path):
 def test_validation_in_bf16_scores_as_on_the_cpu(cuda, tmp_path, kind, monkeypatch):
     model = reference.altered(reference.I2V if kind == "i2v" else reference.T2V, tmp_path / "model", "transformer")
     if kind == "student":
-        student = {"timesteps": [1000, 500], "flow_shift": 5, "block_frames": 1}
+        student = {"timesteps": [1000, 750, 500], "flow_shift": 5, "block_frames": 1}
         (model / "fvflow.json").write_text(json.dumps({"student": student}))
     with cuda():
         ours = validated(tmp_path, model, vae_tiling=True)

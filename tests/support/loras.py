@@ -32,6 +32,7 @@ ORIGINAL = {
 }
 FORMATS = ("diffusers", "diffusers_with_alpha", "peft", "comfyui", "kohya", "ai_toolkit")
 SIZE = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 3}
+AS_IN_DIFFUSERS = {"solver": "scheduler", "negative_prompt": ENGLISH_NEGATIVE_PROMPT}  # as `pipeline_frames` samples
 
 
 def random_lora(rank=4, seed=0, layers=tuple(ORIGINAL)):

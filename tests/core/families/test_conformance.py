@@ -22,14 +22,13 @@ WANS_NEGATIVE_PROMPT = (
     "JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，毁容的，形态畸形的肢体，"
     "手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
 )
-# Published with LTX-2 by Lightricks.
+# Published with LTX-2 by Lightricks, as in ltx-pipelines 1.0.0.
 LIGHTRICKS_NEGATIVE_PROMPT = (
-    "has_subtitles, has_blurbox, transition from black, transition to black, speech_ending_short, blurry, out of "
-    "focus, overexposed, underexposed, low contrast, washed out colors, excessive noise, grainy texture, poor "
-    "lighting, flickering, motion blur, distorted proportions, unnatural skin tones, deformed facial features, "
-    "asymmetrical face, missing facial features, extra limbs, disfigured hands, wrong hand count, artifacts around "
-    "text, inconsistent perspective, camera shake, incorrect depth of field, background too sharp, background "
-    "clutter, distracting reflections, harsh shadows, inconsistent lighting direction, color banding, cartoonish "
+    "blurry, out of focus, overexposed, underexposed, low contrast, washed out colors, excessive noise, grainy "
+    "texture, poor lighting, flickering, motion blur, distorted proportions, unnatural skin tones, deformed facial "
+    "features, asymmetrical face, missing facial features, extra limbs, disfigured hands, wrong hand count, artifacts"
+    " around text, inconsistent perspective, camera shake, incorrect depth of field, background too sharp, background"
+    " clutter, distracting reflections, harsh shadows, inconsistent lighting direction, color banding, cartoonish "
     "rendering, 3D CGI look, unrealistic materials, uncanny valley effect, incorrect ethnicity, wrong gender, "
     "exaggerated expressions, wrong gaze direction, mismatched lip sync, silent or muted audio, distorted voice, "
     "robotic voice, echo, background noise, off-sync audio, incorrect dialogue, added dialogue, repetitive speech, "

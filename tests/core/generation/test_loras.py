@@ -15,6 +15,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.generation.settings import GenerationSettings
 from tests.support import reference
 from tests.support.loras import (
+    AS_IN_DIFFUSERS,
     FORMATS,
     assert_same_frames,
     differ,
@@ -162,7 +163,8 @@ def test_each_of_a_pair_changes_its_own_expert(tmp_path, pairs):
     )
     pipeline.load_lora_weights(high, adapter_name="high")
     pipeline.load_lora_weights(low, adapter_name="low", load_into_transformer_2=True)
-    ours = generated_frames(tmp_path, model_path=model, lora=[f"{high}:high", f"{low}:1:low"], **options)[0]
+    loras = [f"{high}:high", f"{low}:1:low"]
+    ours = generated_frames(tmp_path, model_path=model, lora=loras, **AS_IN_DIFFUSERS, **options)[0]
     assert_same_frames(ours, pipeline_frames(pipeline, "a red disc", 42, **options))
 
 

@@ -16,6 +16,7 @@ from fastvideo_core.report.status import folder_status
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.loras import (
+    AS_IN_DIFFUSERS,
     assert_same_frames,
     differ,
     generated_frames,
@@ -176,7 +177,7 @@ def test_one_command_trains_a_pair_and_resumes_within_its_second_run(data, tmp_p
     )
     pipeline.load_lora_weights(export / "high_noise_comfyui_lora.safetensors", "high")
     pipeline.load_lora_weights(export / "low_noise_comfyui_lora.safetensors", "low", load_into_transformer_2=True)
-    ours = generated_frames(tmp_path, model_path=tmp_path / "run", **guidance)[0]
+    ours = generated_frames(tmp_path, model_path=tmp_path / "run", **AS_IN_DIFFUSERS, **guidance)[0]
     assert_same_frames(ours, pipeline_frames(pipeline, "a red disc", 42, **guidance))
 
     train_model(

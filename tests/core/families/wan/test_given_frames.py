@@ -75,7 +75,13 @@ def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, var
     files = dict(zip(flags, (root / "first.png", root / "last.png"), strict=False))
     size = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 2, "guidance_scale": 2}
     settings = GenerationSettings(
-        model_path=root / layout, output_dir="unused", prompt="a disc", variants=variants, **files, **size
+        model_path=root / layout,
+        output_dir="unused",
+        prompt="a disc",
+        variants=variants,
+        solver="scheduler",
+        **files,
+        **size,
     )
     model = open_model(settings.model_path, Cache())
     (case,) = prompt_cases(settings, model)
