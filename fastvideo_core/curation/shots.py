@@ -54,7 +54,8 @@ def hard_cuts(frames: Frames, threshold: float) -> NDArray[np.bool_]:
     blank, peak = _blank(frames), frames["peak"].astype(int)
     begins_a_fade = (blank | np.roll(blank, 1)) & (change < 10) & (abs(peak - np.roll(peak, 1)) < _BRIGHTEST_BLANK)
     marked: NDArray[np.bool_] = cuts & (np.minimum(across, earlier) > change / 3) & ~begins_a_fade
-    return marked & ~frames["is_passing"]
+    is_passing: NDArray[np.bool_] = frames["is_passing"]
+    return marked & ~is_passing
 
 
 def _dips(frames: Frames) -> bool:

@@ -18,7 +18,6 @@ from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFo
 from fastvideo_core.curation.local_captioner import LocalCaptioner
 from fastvideo_core.curation.miniatures import miniatures_annotation
 from fastvideo_core.curation.opencv import require_opencv
-from fastvideo_core.curation.replies import ask_for_caption
 from fastvideo_core.curation.scorer import SCORERS
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.vision_model import VisionModel
@@ -32,6 +31,7 @@ from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import Crop, Window
 from fastvideo_core.process.scratch import ScratchFolder
+from fastvideo_core.sources.replies import ask_for_caption
 
 Step = Literal["scan", "embed", "caption"]
 

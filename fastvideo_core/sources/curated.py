@@ -1,4 +1,4 @@
-"""Checking that the files which a curation's table names still hold the footage that its rows describe."""
+"""Checking a curation's table: that its files still hold the footage described, and its model's captions."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import File
+from fastvideo_core.files.rejections import Reason, Rejection
+from fastvideo_core.sources.replies import REASONING_END, caption_or_none
 
 AS_WRITTEN = "as_written"
 CURATED_DIGEST = "curated:"  # begins the key under which the cache has the digest of a file that was curated
@@ -21,6 +23,16 @@ def curated_digest(row: Mapping[str, Any]) -> str:
     """Return the start of the digest of the video that a row was written for, or "" for a row of another table."""
     match = _DIGEST.match(str(row.get(AS_WRITTEN, "")).strip())
     return match[1] if match else ""
+
+
+def caption_fault(row: Mapping[str, Any], caption: Any) -> Rejection | None:
+    """Release 0.2.0 wrote any reply of a captioner into the table, a refusal or its reasoning too."""
+    if not isinstance(caption, str) or not str(row.get("caption_by", "")).startswith("model:"):
+        return None
+    if caption_or_none(caption) and not REASONING_END.search(caption):
+        return None
+    detail = "The captioner's reply is no caption. Repeat the `fvflow curate` command that wrote the table."
+    return Rejection(Reason.NO_CAPTION, detail)
 
 
 def check_curated_footage(table: str, rows: Sequence[tuple[File, str, str]], cache: Cache) -> None:

@@ -8,6 +8,7 @@ from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.sources import columns, ranges, unsupported_columns
 from fastvideo_core.sources.crops import CropColumns, may_name_a_crop
+from fastvideo_core.sources.curated import caption_fault
 from fastvideo_core.sources.delimited import column_key
 from fastvideo_core.sources.entry import Details, Entry, Span, Unused
 from fastvideo_core.sources.listed import Listed
@@ -98,6 +99,8 @@ class RowReader:
             return [Listed(path, captions)]
         if self._has_keep and not is_kept(row.get(KEEP), self._table):
             return [Listed(path, captions, problem=Unused("not_kept"))]
+        if fault := caption_fault(row, cell):
+            return [Listed(path, captions, problem=fault)]
         split = split_in(str(row.get(self._split))) if self._split else None
         split = split or split_by_flags(row, self._split_flags)
         kept = {name: row.get(name) for name in self._kept}

@@ -9,6 +9,7 @@ from PIL import Image
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.settings import CaptionSettings
 from fastvideo_core.errors import RequestError, WorkError
+from tests.support.datasets import screened
 from tests.support.footage import curate, edit, endpoint, film, rows_of, shot
 
 
@@ -177,3 +178,12 @@ def test_only_the_bad_replies_that_an_earlier_release_stored_are_asked_for_again
             curate(tmp_path / "in", tmp_path / "out", captioner=server.url)
     assert [text for text, _ in captions(tmp_path / "out")] == ["A good pan.", "A slow pan.", "A new pan", "A new pan"]
     assert len(server.asked) == 2
+
+
+def test_preprocess_leaves_out_the_bad_replies_in_a_table_of_an_earlier_release(tmp_path):
+    film(tmp_path / "in/a.mp4", *(shot(seed, 16) for seed in range(3)))
+    curate(tmp_path / "in", tmp_path / "out")
+    for number, reply in enumerate(["A good pan.", "Colours first. </think> A slow pan.", "I cannot see any image."]):
+        edit(tmp_path / "out", number, caption=reply, caption_by="model:seer")
+    samples = screened(tmp_path / "out/clips.csv", tmp_path / "data", max_width=48).screened.samples
+    assert [each.caption for each in samples] == ["A good pan."]

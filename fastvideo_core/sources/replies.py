@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from fastvideo_core.curation.reply_phrases import CLOSING, PREAMBLE, REASONING, REFUSAL
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.rejections import Reason, RejectedError
+from fastvideo_core.sources.reply_phrases import CLOSING, PREAMBLE, REASONING, REFUSAL
 
 TOKENS_FOR_REASONING = 2048
 
