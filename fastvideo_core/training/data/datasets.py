@@ -167,7 +167,9 @@ def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
     """Compare the model's weights with those that made the rows, which may mean hashing them."""
     stored = dataset.recipe.get("weights", {})
     for encoder, components in model.family.encoder_components.items():
-        if encoder in stored and components[-1] in model.files and stored[encoder] != model.identity(*components):
+        if encoder not in stored or components[-1] not in model.files:
+            continue
+        if stored[encoder] != model.identity(*components, recorded=stored[encoder]):
             what, by = _ENCODERS[encoder]
             raise RequestError(f"The {what} in {location} are from another {by}. Preprocess with this model.")
 
