@@ -28,6 +28,10 @@ class WeightFiles:
         misshapen = [name for name in present if self._stored[name].shape != tuple(wanted[name].shape)]
         check_keys(self._component, self._folder, missing=wanted.keys() - present, misshapen=misshapen, unexpected=())
 
+    def unused(self) -> list[str]:
+        """Name the stored weights that diffusers ignores, and without which FastVideo does not load an I2V model."""
+        return [name for name in self._stored if ".norm_added_q." in name]
+
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         with safe_open(self._stored[name].path, "pt") as file:
             tensor: Tensor = file.get_slice(name)[rows]

@@ -149,8 +149,10 @@ class Exporter:
 
     @cached_property
     def _stock(self) -> dict[str, Tensor]:
-        """The shapes of what diffusers loads, which may be more than a denoiser has."""
-        return dict(empty_transformer(self._model, self._component).state_dict())
+        """The shapes of what diffusers loads, which may be more than a denoiser has, and of what FastVideo adds."""
+        base = WeightFiles(self._model, self._component)
+        stock = dict(empty_transformer(self._model, self._component).state_dict())
+        return stock | {name: base.read(name) for name in base.unused()}
 
     def _from_the_base(self, without: Container[str] = ()) -> Iterator[tuple[str, Tensor]]:
         base = WeightFiles(self._model, self._component)
