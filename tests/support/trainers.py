@@ -1,0 +1,16 @@
+"""A method's trainer by itself, without a run around it."""
+
+from fastvideo_core.families import open_model
+from fastvideo_core.training.network import sharding
+from tests.support.training import CPU, settings_for
+
+
+def trainer_of(**options):
+    """Every network starts as the model, and no step changes it."""
+    settings = settings_for("unused", "unused", learning_rate=0, **options)
+    model = open_model(settings.model_path, settings.cache)
+    method = settings.method
+    roles = {"": "exported", **method.networks}
+    networks = {name: sharding.load(settings, model, "transformer", CPU, role=role) for name, role in roles.items()}
+    objective = method.objective_class(settings, model, {})
+    return method.trainer_class(settings, networks.pop(""), objective, CPU, others=networks)
