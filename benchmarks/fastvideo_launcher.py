@@ -1,4 +1,4 @@
-"""FastVideo 0.2.1's own `v1_preprocess`, unmodified, in a child process on a CPU.
+"""FastVideo 0.2.1's own code, unmodified, in a child process on a CPU.
 
 `make` installs FastVideo and its further needs in folders of their own, and only the child has them on its path: with
 torchvision in sight, transformers would resize pictures another way in our process too.
@@ -10,7 +10,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 _PACKAGES = (Path(sys.prefix, "oracle"), Path(sys.prefix, "fastvideo-needs"))
+_PREPROCESS = "fastvideo.pipelines.preprocess.v1_preprocess"
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -29,19 +30,24 @@ def as_arguments(flags: Mapping[str, object]) -> list[str]:
 
 
 def run_fastvideo(flags: Mapping[str, object]) -> None:
-    """Paths must be absolute.
+    """Run its `v1_preprocess`. Paths must be absolute.
 
     It fails on a batch whose captions differ in length, so give it batches of one. Of clips it saves only whole files,
     and only after every `flush_frequency` of them: the rest are lost.
     """
+    run_beside_fastvideo(_PREPROCESS, as_arguments(flags))
+
+
+def run_beside_fastvideo(program: str | Path, arguments: Sequence[str]) -> None:
+    """Run its preprocessing, or a script of ours, in a process in which FastVideo works on a CPU."""
     assert all(folder.is_dir() for folder in _PACKAGES), "run `make test-full` or `make bench`, which install FastVideo"
     with tempfile.TemporaryDirectory() as scratch:
         env = os.environ | _OFFLINE | {"CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}
         env |= {"PYTHONPATH": os.pathsep.join(map(str, _PACKAGES)), "XDG_CACHE_HOME": scratch}
-        command = [sys.executable, "-P", __file__, *as_arguments(flags)]  # -P, or our modules would shadow theirs
+        command = [sys.executable, "-P", __file__, str(program), *arguments]  # -P, or our modules would shadow theirs
         done = subprocess.run(command, env=env, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if done.returncode:
-        raise RuntimeError(f"FastVideo's preprocessing failed:\n{done.stdout.decode(errors='replace')[-4000:]}")
+        raise RuntimeError(f"{program} failed:\n{done.stdout.decode(errors='replace')[-4000:]}")
 
 
 def model_for_fastvideo(model: Path, parent: Path, task: str) -> Path:
@@ -132,5 +138,8 @@ def _shim_clip_depth(model: Path) -> None:
 if __name__ == "__main__":
     _shim_torch()
     _shim_fastvideo()
-    _shim_clip_depth(Path(sys.argv[sys.argv.index("--model_path") + 1]))
-    runpy.run_module("fastvideo.pipelines.preprocess.v1_preprocess", run_name="__main__", alter_sys=True)
+    if (target := sys.argv.pop(1)) == _PREPROCESS:
+        _shim_clip_depth(Path(sys.argv[sys.argv.index("--model_path") + 1]))
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(target, run_name="__main__")

@@ -1,0 +1,260 @@
+"""Our rows in FastVideo's own trainers, and our students in its own pipelines.
+
+FastVideo computes in bfloat16 whatever it is asked, and we compute in float32 here. That sets the tolerances.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
+
+from benchmarks.fastvideo_launcher import as_arguments, model_for_fastvideo, run_beside_fastvideo
+from fastvideo_core import GenerationSettings, open_dataset
+from fastvideo_core.evaluation.prompts import prompt_cases
+from fastvideo_core.evaluation.sampler import Sampler
+from fastvideo_core.families import open_model
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.rollout import student
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.distillation import trainer as distillation
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.manual import code_below
+from tests.support.media import textured, write_video
+from tests.support.published import edit_json, write_published
+from tests.support.trainers import trainer_of
+from tests.support.training import trained
+
+PROMPT = "a red disc moves left over blue and white dots"
+HEIGHT, WIDTH, FRAMES = 32, 48, 21
+TRAINERS = {
+    "t2v": "wan_training_pipeline:WanTrainingPipeline",
+    "i2v": "wan_i2v_training_pipeline:WanI2VTrainingPipeline",
+    "ode_trajectory": "ode_causal_pipeline:ODEInitTrainingPipeline",
+    "text_only": "wan_distillation_pipeline:WanDistillationPipeline",
+}
+FINE_TUNED = ("t2v", "i2v")
+
+
+def write_models(root):
+    """FastVideo takes the first 257 tokens for the picture's, so the I2V model gets a CLIP that gives as many."""
+    shutil.copytree(reference.T2V, root / "t2v-model")
+    model = write_published(root / "i2v-model", "2.1-i2v")
+    config = CLIPVisionConfig.from_pretrained(model / "image_encoder", image_size=224)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        CLIPVisionModelWithProjection(config).save_pretrained(model / "image_encoder")
+    edit_json(model / "image_processor/preprocessor_config.json", size={"height": 224, "width": 224})
+
+
+def write_rows(root):
+    (root / "clips").mkdir()
+    write_video(root / "clips/a.mp4", textured(0, FRAMES, HEIGHT, WIDTH), 16)
+    (root / "clips/a.txt").write_text(PROMPT)
+    (root / "prompts.txt").write_text(PROMPT)
+    size = {"max_height": HEIGHT, "max_width": WIDTH, "num_frames": FRAMES}
+    for task in FINE_TUNED:
+        build(root / "clips", root / task, preprocess_task=task, model_path=root / f"{task}-model", **size)
+    build(root / "prompts.txt", root / "text_only", preprocess_task="text_only", **size)
+    # Its trainer takes states 0, 12, 24 and 36, whatever their timesteps are.
+    rollout = {"preprocess_task": "ode_trajectory", "num_inference_steps": 48, "keep_states": "all", "flow_shift": 5}
+    build(root / "prompts.txt", root / "ode_trajectory", guidance_scale=1, **rollout, **size)
+
+
+def training_jobs(root):
+    t2v = model_for_fastvideo(reference.T2V, root, "t2v")
+    # The I2V trainer starts from an export of ours, which must have every weight that FastVideo insists on.
+    trained(root / "i2v", root / "i2v-run", model_path=root / "i2v-model", max_train_steps=1, learning_rate=0)
+    i2v = root / "i2v-run/export"
+    common = {"inference_mode": False, "output_dir": root / "unused", "dit_precision": "fp32", "seed": 3}
+    common |= {"num_height": HEIGHT, "num_width": WIDTH, "num_frames": FRAMES, "num_latent_t": 6}
+    common |= {"train_batch_size": 1, "train_sp_batch_size": 1, "gradient_accumulation_steps": 1}
+    common |= {"num_gpus": 1, "sp_size": 1, "tp_size": 1, "hsdp_replicate_dim": 1, "hsdp_shard_dim": 1}
+    common |= {"dataloader_num_workers": 0, "max_train_steps": 1, "learning_rate": 0, "training_cfg_rate": 0}
+    common |= {"weight_decay": 0, "max_grad_norm": 1, "ema_start_step": 0}
+    further = {
+        "ode_trajectory": {"flow_shift": 5, "override_transformer_cls_name": "CausalWanTransformer3DModel"},
+        "text_only": {"real_score_model_path": t2v, "fake_score_model_path": t2v, "generator_update_interval": 1}
+        | {"flow_shift": 8, "dmd_denoising_steps": "1000,757,522", "real_score_guidance_scale": 3.5},  # FastWan's
+    }
+    switches = {"ode_trajectory": ["--warp_denoising_step"], "text_only": ["--simulate_generator_forward"]}
+    jobs = {}
+    for task, trainer in TRAINERS.items():
+        flags = dict.fromkeys(["model_path", "pretrained_model_name_or_path"], i2v if task == "i2v" else t2v)
+        flags |= common | further.get(task, {}) | {"data_path": root / task / "combined_parquet_dataset"}
+        jobs[task] = {"trainer": trainer, "flags": as_arguments(flags) + switches.get(task, [])}
+    return jobs
+
+
+def sampling_jobs(root):
+    """Train two students, and give them to FastVideo as the manual says."""
+    options = {"max_train_steps": 1, "student_every": 1, "guidance_scale": 2, "flow_shift": 5, "last_step_only": True}
+    for objective in ("dmd", "self_forcing"):
+        trained(root / "text_only", root / objective, objective=objective, **options)
+
+    sigmas = json.loads((root / "dmd/export/fvflow.json").read_text())["sampling"]["sigmas"]
+    dmd = {"model_path": str(root / "dmd/export"), "override_pipeline_cls_name": "WanDMDPipeline"}
+    dmd["dmd_denoising_steps"] = [round(1000 * sigma) for sigma in sigmas]
+
+    copy = shutil.copytree(root / "self_forcing/export", root / "causal")
+    scheduler = code_below("docs/reference/distillation.md", "A student in FastVideo", "json")
+    (copy / "scheduler/scheduler_config.json").write_text(scheduler)
+    causal = {"model_path": str(copy), "override_pipeline_cls_name": "WanCausalDMDPipeline"}
+    causal["override_transformer_cls_name"] = "CausalWanTransformer3DModel"
+    causal["dmd_denoising_steps"] = [1000, 750, 500, 250]
+
+    request = {"prompt": PROMPT, "height": HEIGHT, "width": WIDTH, "num_frames": FRAMES}
+    return {"dmd": {"options": dmd, "request": request}, "self_forcing": {"options": causal, "request": request}}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("peer")
+    write_models(folder)
+    write_rows(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def theirs(root):
+    """What FastVideo computed in each job. One process runs them all, since it takes long to start."""
+    (root / "jobs.json").write_text(json.dumps(training_jobs(root) | sampling_jobs(root)))
+    files = [str(root / "jobs.json"), str(root / "results.pt")]
+    run_beside_fastvideo(Path(__file__).with_name("fastvideo_jobs.py"), files)
+    return torch.load(root / "results.pt")
+
+
+def distance(ours, theirs):
+    """The norm of the difference, as a share of the norm of theirs."""
+    assert ours.shape == theirs.shape
+    return float((ours.detach() - theirs).norm() / theirs.norm())
+
+
+def channels_first(video):
+    """From FastVideo's [1, t, C, h, w] to our [C, t, h, w]."""
+    return video[0].transpose(0, 1).float()
+
+
+def row_of(root, task):
+    return open_dataset(str(root / task))[0]
+
+
+def step_on(trainer, example):
+    return trainer.step(1, [Batch([example], torch.ones(1))])
+
+
+@pytest.fixture(params=FINE_TUNED)
+def fine_tuning(request, root, theirs, monkeypatch):
+    """Our trainer, its example of the row at FastVideo's noise and level, and FastVideo's step."""
+    step = theirs[request.param]
+    trainer = trainer_of(model_path=root / f"{request.param}-model", training_cfg_rate=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer.objective, "_sigma", lambda *_: step["sigma"].reshape(()))
+        patch.setattr(torch, "randn", lambda *_, **__: step["noise"][0][0])
+        example = trainer.objective.example(row_of(root, request.param), torch.Generator())
+    return trainer, example, step
+
+
+def test_fine_tuning_gives_the_model_the_same_noisy_latents_and_conditions(fine_tuning):
+    _, example, step = fine_tuning
+    assert distance(example.video.latents, step["calls"][0]["hidden_states"][0]) < 0.01
+
+
+def test_fine_tuning_has_the_same_target(fine_tuning):
+    _, example, step = fine_tuning
+    assert distance(example.target, step["target"][0]) < 0.01
+
+
+def test_fine_tuning_has_the_same_prediction(fine_tuning):
+    trainer, example, step = fine_tuning
+    assert distance(trainer.velocities([example])[0], step["calls"][0]["output"][0]) < 0.02
+
+
+def test_fine_tuning_has_the_same_loss_and_gradient_norm(fine_tuning):
+    trainer, example, step = fine_tuning
+    metrics = step_on(trainer, example)
+    assert metrics["train_loss"] == pytest.approx(step["loss"], rel=0.01)
+    assert metrics["grad_norm"] == pytest.approx(step["grad_norm"], rel=0.03)
+
+
+def test_ode_initialisation_has_the_same_input_loss_and_gradient_norm(root, theirs, monkeypatch):
+    step = theirs["ode_trajectory"]
+    (call,) = step["calls"]
+    levels = torch.tensor([1000, 937.5, 833.3, 625, 0])
+    drawn = (call["timestep"][0, ::3, None] - levels).abs().argmin(dim=1)
+    assert len(set(drawn.tolist())) == 2  # or the blocks' own timesteps would go untested
+    trainer = trainer_of(objective="ode_init", flow_shift=5)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "randint", lambda *_, **__: drawn)
+        example = trainer.objective.example(row_of(root, "ode_trajectory"), torch.Generator())
+    assert distance(example.video.latents, call["hidden_states"][0]) < 0.01
+    metrics = step_on(trainer, example)
+    assert metrics["train_loss"] == pytest.approx(step["loss"], rel=0.02)
+    assert metrics["grad_norm"] == pytest.approx(step["grad_norm"], rel=0.03)
+
+
+def distiller_at(root, timestep, noise, monkeypatch):
+    """Our DMD trainer with its default guidance, which noises a sample as FastVideo did, and the row's example."""
+    trainer = trainer_of(objective="dmd", flow_shift=1, num_height=HEIGHT, num_width=WIDTH, num_frames=FRAMES)
+    trainer.objective.negative_text = torch.zeros(512, 32)
+    monkeypatch.setattr(distillation, "uniform", lambda *_: float(timestep) / 1000)
+    monkeypatch.setattr(distillation, "noised", lambda *_: channels_first(noise))
+    return trainer, trainer.objective.example(row_of(root, "text_only"), torch.Generator())
+
+
+def test_a_dmd_student_has_the_same_gradient_at_the_published_guidance(root, theirs, monkeypatch):
+    step = theirs["text_only"]["student"]
+    noise = theirs["text_only"]["noise"][4]  # after one that is not used, and the three of the student's sample
+    trainer, example = distiller_at(root, step["dmd_timestep"], noise, monkeypatch)
+    (gradient,) = trainer.gradients([example], [channels_first(step["generator_pred_video"])])
+    assert float(gradient.square().mean() / 2) == pytest.approx(step["loss"], rel=0.03)
+    teachers_lead = channels_first(step["faker_score_pred_video"]) - channels_first(step["real_score_pred_video"])
+    assert distance(gradient / gradient.norm(), teachers_lead / teachers_lead.norm()) < 0.05
+
+
+def test_a_dmd_critic_has_the_same_loss(root, theirs, monkeypatch):
+    step = theirs["text_only"]["critic"]
+    trainer, example = distiller_at(root, step["fake_score_timestep"], theirs["text_only"]["noise"][-1], monkeypatch)
+    sample = student.Prediction(0, 1.0, [], [channels_first(step["generator_pred_video"])])
+    monkeypatch.setattr(trainer, "_sampled", lambda *_: ([sample], None))
+    assert trainer.losses([example]).item() == pytest.approx(step["loss"], rel=0.02)
+
+
+def our_latents(export, draws, monkeypatch, **options):
+    """Sample as `fvflow generate` does, but with FastVideo's noise."""
+    size = {"height": HEIGHT, "width": WIDTH, "num_frames": FRAMES}
+    settings = GenerationSettings(model_path=str(export), output_dir="unused", prompt=PROMPT, **size)
+    model = open_model(str(export), Cache())
+    (case,) = prompt_cases(settings, model)
+    first, *later = draws
+    start = first[0] if first.shape[1] == 16 else channels_first(first)  # its two pipelines differ in their layout
+    fresh = map(channels_first, later)
+    monkeypatch.setattr("fastvideo_core.evaluation.sampler.noise_for", lambda *_: start)
+    monkeypatch.setattr(student, "noised", lambda clean, sigma, _: torch.lerp(clean, next(fresh), sigma))
+    latents = Sampler(settings.model_copy(update=options), model, [case]).latents(case)
+    assert next(fresh, None) is None
+    return latents
+
+
+@pytest.mark.parametrize("objective", ["dmd", "self_forcing"])
+def test_its_pipeline_samples_our_student_as_we_do(root, theirs, objective, monkeypatch):
+    sampled = theirs[objective]
+    latents = our_latents(root / objective / "export", sampled["noise"], monkeypatch)
+    assert distance(latents, sampled["latents"][0]) < 0.03
+
+    vae = AutoencoderKLWan.from_pretrained(reference.T2V / "vae").requires_grad_(False)
+    mean = torch.tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
+    deviation = torch.tensor(vae.config.latents_std).view(-1, 1, 1, 1)
+    video = (vae.decode((latents * deviation + mean)[None]).sample + 1) / 2
+    assert distance(video, sampled["video"]) < 0.02
+
+
+@pytest.mark.parametrize("objective", ["dmd", "self_forcing"])
+def test_that_comparison_tells_a_wrong_shift(root, theirs, objective, monkeypatch):
+    sampled = theirs[objective]
+    latents = our_latents(root / objective / "export", sampled["noise"], monkeypatch, flow_shift=8.0)
+    assert distance(latents, sampled["latents"][0]) > 0.06
