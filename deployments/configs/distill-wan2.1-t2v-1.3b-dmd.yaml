@@ -12,7 +12,7 @@ train:
   objective: dmd
   dmd_denoising_steps: [1000, 757, 522] # shifted already
   flow_shift: 8
-  guidance_scale: 4.5
+  guidance_scale: 4.5 # this, the rate and the weight decay are also the defaults of dmd
   max_train_steps: 4000
   nproc_per_node: 8
   gradient_accumulation_steps: 8

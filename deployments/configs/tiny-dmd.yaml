@@ -20,6 +20,7 @@ train:
   critic_learning_rate: 6.0e-4
   betas: [0, 0.999]
   critic_betas: [0, 0.999]
+  weight_decay: 1.0e-4
   nproc_per_node: 1
   mixed_precision: "no"
 

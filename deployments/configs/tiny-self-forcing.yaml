@@ -29,6 +29,8 @@ train:
   critic_learning_rate: 5.0e-4
   betas: [0, 0.999]
   critic_betas: [0.9, 0.99]
+  weight_decay: 1.0e-4
+  max_grad_norm: 1
   ema_decay: 0.95
   nproc_per_node: 1
   mixed_precision: "no"

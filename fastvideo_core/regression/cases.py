@@ -60,6 +60,7 @@ def _tiny_distillation(objective: str) -> dict[str, Any]:
     else:
         train |= {"student_timesteps": "1000,500", "guidance_scale": 4, "max_train_steps": 320}
     train |= {"learning_rate": 1e-4, "critic_learning_rate": 6e-4, "betas": "0,0.999", "critic_betas": "0,0.999"}
+    train |= {"weight_decay": 1e-4, "max_grad_norm": 1.0}
     start = {"rollouts": {"num_inference_steps": 8}, "ode_init": {"max_train_steps": 30, "learning_rate": 5e-4}}
     judge = {"num_inference_steps": 10, "num_videos": 4, "min_detail": 0.3, "min_diversity": 0.3}
     return {

@@ -26,6 +26,7 @@ from fastvideo_core.sizing.shapes import Size, further_shapes, shorter_lengths, 
 from fastvideo_core.sizing.survey import Survey, survey
 from fastvideo_core.sources.entry import suffix_of
 from fastvideo_core.training.forecast import forecast_for
+from fastvideo_core.training.hyperparameters import LORA_LEARNING_RATE
 from fastvideo_core.training.settings import TrainSettings
 
 _USUAL_GIB = 24
@@ -135,7 +136,7 @@ def _training(found: Survey, choice: _Choice, settings: InitSettings) -> Lines:
     steps = min(4000, max(1000, _SNAPSHOTS * 5 * clips // 200 * 200))
     lines: Lines = {
         "lora_rank": (_RANK, ""),
-        "learning_rate": (1e-4, ""),
+        "learning_rate": (LORA_LEARNING_RATE, ""),
         "max_train_steps": (steps, "or max_train_epochs"),
         "checkpointing_steps": (steps // _SNAPSHOTS, "each also leaves a snapshot of the LoRA"),
         "held_out_samples": (min(8, (clips + 6) // 10), "their loss tells the best step"),

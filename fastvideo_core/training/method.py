@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.training.hyperparameters import Hyperparameters
 
 if TYPE_CHECKING:
     from fastvideo_core.training.objective import Objective
@@ -42,6 +43,8 @@ class Method:
     """Whether its networks are a `critic` and a `teacher`, which start as the flags of distillation say."""
     takes_model_shift: bool = True
     """Whether `--flow-shift` defaults to the shift that the model was trained with."""
+    hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)
+    """The learning rate, guidance and so on that a run gets if it has no flag for them."""
 
     @property
     def objective_class(self) -> "type[Objective]":

@@ -32,6 +32,7 @@ class Objective(ABC):
     """The part of a method that needs no weights. One rank makes it, and pickles it for the others."""
 
     first_frame_column = "first_frame_latent"
+    cleans_text = True  # whether a text that it encodes itself is cleaned first. A resumed run does as it began
     _no_caption: Tensor | None = None  # where zeros do not serve
     student: Student | None = None  # how the result is sampled, if not with the model's own scheduler
 

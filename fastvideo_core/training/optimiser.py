@@ -20,11 +20,13 @@ _MOST_OF_THE_START = 0.1  # the share that the untrained weights may have in an 
 
 def learning_rate_at(settings: TrainSettings, step: int) -> float:
     """Return the learning rate of the run's step `step` (from 1), after warm-up and decay."""
+    peak = settings.with_method_defaults().learning_rate
+    assert peak is not None
     if step <= settings.lr_warmup_steps:
-        return settings.learning_rate * step / settings.lr_warmup_steps
+        return peak * step / settings.lr_warmup_steps
     progress = (step - 1 - settings.lr_warmup_steps) / max(1, settings.max_train_steps - settings.lr_warmup_steps)
     falling = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return settings.learning_rate * falling.get(settings.lr_scheduler, 1.0)
+    return peak * falling.get(settings.lr_scheduler, 1.0)
 
 
 class Optimiser:
@@ -32,7 +34,12 @@ class Optimiser:
 
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: TrainSettings) -> None:
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        settings = settings.with_method_defaults()
+        assert settings.betas is not None
+        assert settings.weight_decay is not None
+        assert settings.max_grad_norm is not None
         self.settings = settings
+        self._max_grad_norm = settings.max_grad_norm
         self.updates = 0  # a method may leave a network out of some steps
         self.averaged_updates = 0  # since the moving average began, or began anew
         first, second = settings.betas
@@ -84,7 +91,7 @@ class Optimiser:
 
     def clip(self) -> Tensor:
         """Clip the gradients, and return their norm from before."""
-        return whole(nn.utils.clip_grad_norm_(self.weights.values(), self.settings.max_grad_norm))
+        return whole(nn.utils.clip_grad_norm_(self.weights.values(), self._max_grad_norm))
 
     def step(self, step: int) -> float:
         """Update the weights in the run's step `step`, and return the learning rate."""

@@ -49,6 +49,7 @@ from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
 from fastvideo_core.training.saving.disk import check_disk, estimate_disk
 from fastvideo_core.training.saving.export import Exporter
 from fastvideo_core.training.saving.history import History
+from fastvideo_core.training.saving.kept_defaults import defaulted_settings, with_kept_defaults
 from fastvideo_core.training.saving.past import past_of
 from fastvideo_core.training.saving.publishing import check_replaceable, recover
 from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
@@ -114,23 +115,26 @@ class _Run:
         is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
         history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
         self._history: History = history
-        shifted = world.once(lambda: resume.with_shift(settings, model, history))
-        self._describe(settings, shifted, history)
+        self._describe(settings, history)
         if is_new:
             self._history = world.once(lambda: self._take_folder(cleanup))
         self.start = world.once(lambda: resume.start(self._settings, model, self._beginning, self._history))
-        if self.start.discards:  # what the discarded weights have seen may be held out again
-            self._describe(settings, shifted, None)
+        if self.start.discards:  # it takes today's defaults, and may hold out what the discarded weights have seen
+            self._describe(settings, None)
 
-    def _describe(self, settings: TrainSettings, shifted: TrainSettings, history: History | None) -> None:
-        """Choose the rows, and work out what follows from them. `shifted` are the settings with the run's shift."""
+    def _describe(self, given: TrainSettings, history: History | None) -> None:
+        """Fill in the defaults, choose the rows, and work out what follows from them. A restart has no `history`."""
         world, model, lora_start = self._world, self._model, self._lora_start
+        defaulted = defaulted_settings(lora_start.settings)
+        settings = world.once(lambda: with_kept_defaults(given, defaulted, history))
+        shifted = world.once(lambda: resume.with_shift(settings, model, self._history))
         data = world.once(lambda: TrainingData(shifted, model, past_of(settings, model, lora_start.choices, history)))
         self._data: TrainingData = data
         self._settings: TrainSettings = lengths.in_steps(settings, data.samples, data.tokens, world.size)
         self.planner: Planner = planner_for(self._settings, model, data, world)
         base_weights, init_lora = world.once(lambda: (self._base_weights(), lora_start.identity))
-        self._beginning: Checkpoint = resume.beginning(shifted, data, base_weights, world, init_lora)
+        beginning = resume.beginning(shifted, data, base_weights, world, init_lora)
+        self._beginning: Checkpoint = beginning.model_copy(update={"defaulted": defaulted})
 
     def report_done(self) -> TrainSummary:
         assert self._history.summary
@@ -148,6 +152,7 @@ class _Run:
         if (plan := self.planner.plan).cpu_offload:
             self._world = world = world.offloading()
         world.once(self._check_disk)
+        data.objective.cleans_text = all(each.cleans_text for each in self.start.checkpoints)
         data.objective = world.once(lambda: data.objective.prepared(world.device))
         self._validation = Validation(settings, data, model, world) if settings.log_validation else None
         world.once(self._claim_folder)
@@ -155,7 +160,9 @@ class _Run:
         world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
 
         variants, self._races = world.once(self._choose_variants)
-        self._beginning = self._beginning.model_copy(update={"variants": variants})
+        self._beginning = self._beginning.model_copy(
+            update={"variants": variants, "cleans_text": data.objective.cleans_text}
+        )
         cleanup.enter_context(attention_by(variants["attention"], world.device))
 
         def network(base: Model, role: Role, further: list[str]) -> Denoiser:

@@ -18,9 +18,10 @@ from pydantic import (
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings, flag
 from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.models.defaults import SamplingSolver
 from fastvideo_core.models.lora_choice import LoraNames
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.settings import Timestep
+from fastvideo_core.rollout.settings import Sigmas, Timestep
 from fastvideo_core.sources.settings import Charset
 from fastvideo_core.training.data_path import DataPath, datasets_in
 from fastvideo_core.training.distillation.settings import (
@@ -32,6 +33,7 @@ from fastvideo_core.training.distillation.settings import (
     TeacherSettings,
     translated,
 )
+from fastvideo_core.training.hyperparameters import RELEASED_DEFAULTS
 from fastvideo_core.training.method import METHODS, Method
 
 log = logging.getLogger(__name__)
@@ -70,18 +72,18 @@ class _LearningSettings(Settings):
     """Adapt only these: self_attention, cross_attention, feed_forward, or parts of names such as to_q, blocks.2?."""
     init_lora: LoraNames = ()
     """Carry on from this LoRA, of any trainer, as FILE[:STRENGTH] or on the Hub. Give it twice for two experts."""
-    learning_rate: NonNegativeFloat = 1e-5
-    """AdamW's peak learning rate."""
+    learning_rate: NonNegativeFloat | None = None
+    """AdamW's peak learning rate. Default: 1e-4 for a LoRA. For all weights, 1e-5 to fine-tune, 2e-6 for a student."""
     lr_scheduler: Decay = "constant"
     """How the learning rate falls after the warm-up."""
     lr_warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises to its peak."""
-    betas: Betas = (0.9, 0.999)
-    """AdamW's decay rates for the gradient and its square."""
-    weight_decay: NonNegativeFloat = 1e-4
-    """AdamW's weight decay."""
-    max_grad_norm: PositiveFloat = 1.0
-    """Gradients are clipped to this norm."""
+    betas: Betas | None = None
+    """AdamW's decay rates for the gradient and its square. Default: 0.9,0.999; for self_forcing, 0,0.999."""
+    weight_decay: NonNegativeFloat | None = None
+    """AdamW's weight decay. Default: 1e-4; for dmd and self_forcing, 0.01."""
+    max_grad_norm: PositiveFloat | None = None
+    """Gradients are clipped to this norm. Default: 1; for self_forcing, 10."""
     ema_decay: float = Field(0, ge=0, lt=1)
     """Above 0, validate and export a moving average of the weights. Its decay warms up to this value."""
     ema_start_step: NonNegativeInt = 0
@@ -126,6 +128,27 @@ class _LearningSettings(Settings):
 
 class ResultSettings(DistillationSettings, _LearningSettings):
     """A run is not resumed after a change to any of these, unless the user says how."""
+
+    @classmethod
+    def before_they_existed(cls) -> dict[str, Any]:
+        """Return the value that each setting stands for in a record which is older than the setting."""
+        return ResultSettings().model_dump(mode="json") | RELEASED_DEFAULTS
+
+    def with_method_defaults(self) -> Self:
+        """Fill in the optimisers' settings that the user has left open, as the method was published."""
+        published = self.method.hyperparameters
+        rate = self.learning_rate
+        if rate is None:
+            rate = published.lora_learning_rate if self.lora_training else published.learning_rate
+        defaults = {
+            "learning_rate": rate,
+            "betas": published.betas,
+            "weight_decay": published.weight_decay,
+            "max_grad_norm": published.max_grad_norm,
+            "critic_learning_rate": 0.0 if published.critic_slowdown == 1 else rate / published.critic_slowdown,
+            "critic_betas": published.betas,
+        }
+        return self.model_copy(update={name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 class LayoutSettings(Settings):
@@ -238,6 +261,12 @@ class MonitoringSettings(Settings):
     """Sample each prompt with each of these numbers of steps. Default: each row's own, or the model's."""
     validation_guidance_scale: NonNegativeFloat | None = None
     """Classifier-free guidance in validation. Default: the model's own. A student uses none."""
+    validation_flow_shift: PositiveFloat | None = None
+    """How far the steps of validation videos crowd towards high noise. Default: what the model's makers publish."""
+    validation_solver: SamplingSolver | None = None
+    """The solver of validation videos, as in `fvflow generate`. Default: that of the model's makers."""
+    validation_sigmas: Sigmas = ()
+    """The noise levels of validation videos, such as 1,0.9,0.6, in place of their steps and flow shift."""
     num_height: PositiveInt | None = None
     """The height of validation videos, and of a distilled student's samples. Default: the dataset's, or a row's."""
     num_width: PositiveInt | None = None
@@ -341,7 +370,10 @@ class TrainSettings(
     @model_validator(mode="after")
     def _suits_the_method(self) -> Self:
         fields = DistillationSettings.model_fields | TeacherSettings.model_fields
-        changed = [name for name, field in fields.items() if getattr(self, name) != field.default]
+        values = self.model_dump(mode="json", include=set(fields))
+        # A run's train_settings.json has values for a critic even if it has none, and may serve as a config.
+        unused = {name: (field.default, RELEASED_DEFAULTS.get(name, field.default)) for name, field in fields.items()}
+        changed = [name for name in fields if values[name] not in unused[name]]
         if not self.method.distils:
             if changed:
                 raise ValueError(

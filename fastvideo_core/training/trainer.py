@@ -37,7 +37,9 @@ class Trainer:
         others: Mapping[str, Denoiser] | None = None,
     ) -> None:
         """`others` are the networks that the method declares. Several may be one denoiser, with an adapter each."""
-        self.settings, self.objective, self.world = settings, objective, world
+        self.settings = settings.with_method_defaults()
+        self.objective = objective
+        self.world = world
         self.plan = plan or MemoryPlan.from_flags(settings)
         self.denoiser, self.networks = denoiser, {**(others or {}), EXPORTED: denoiser}
         self.optimisers = {

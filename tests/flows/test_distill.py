@@ -37,7 +37,7 @@ def test_what_train_says_of_the_student_reaches_the_stages_before_it():
     rollouts, start = settings.rollouts, settings.ode_init
     assert (rollouts.student_timesteps, rollouts.guidance_scale, rollouts.block_frames) == ((1000, 500), 2, 1)
     assert (rollouts.model_path, rollouts.max_height, rollouts.max_width, rollouts.seed) == ("/large", 48, 32, 7)
-    assert (start.data_path, start.lora_rank, start.sp_size, start.learning_rate) == ("/o/rollouts", 2, 2, 1e-5)
+    assert (start.data_path, start.lora_rank, start.sp_size, start.learning_rate) == ("/o/rollouts", 2, 2, None)
     assert (settings.train.model_path, settings.train.init_lora) == ("tiny", ("/o/ode_init/export",))
     assert DistillSettings.parse(settings.model_dump(mode="json")) == settings  # as Prefect stores it, for a retry
     whole = {name: value for name, value in CONFIG["train"].items() if name != "lora_rank"}

@@ -38,6 +38,8 @@ def test_the_surface_has_only_grown():
     for defaults in before["defaults"].values():
         if defaults.get("negative_prompt") == ENGLISH_NEGATIVE_PROMPT:  # it is now each model's own
             defaults["negative_prompt"] = None
+    optimiser = ("learning_rate", "betas", "weight_decay", "max_grad_norm", "critic_learning_rate", "critic_betas")
+    before["defaults"]["train"] |= dict.fromkeys(optimiser)  # they are now each method's own
     for name, members in before.pop("python").items():
         for member, form in members.items():
             assert member in now["python"][name], name

@@ -39,6 +39,10 @@ NOW_UNSET = {
     "validation_guidance_scale": 6.0,
     "flow_shift": 5.0,
     "negative_prompt": ENGLISH_NEGATIVE_PROMPT,
+    # Each method gets what it was published with. A run that began with these values keeps them.
+    "learning_rate": 1e-5,
+    "weight_decay": 1e-4,
+    "max_grad_norm": 1.0,
     # Without either, training takes the fastest memory plan that fits.
     "gradient_checkpointing": False,
     "cpu_offload": False,

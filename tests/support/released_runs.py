@@ -2,7 +2,7 @@
 
 import json
 
-_NEWER_THAN = {2: {"rows", "trained_on", "unscored", "averaged_updates", "files"}}
+_NEWER_THAN = {2: {"rows", "trained_on", "unscored", "averaged_updates", "files", "defaulted", "cleans_text"}}
 _NEWER_THAN[1] = _NEWER_THAN[2] | {"held_out", "dataset_versions", "data_version"}
 
 

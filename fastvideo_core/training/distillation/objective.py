@@ -64,9 +64,10 @@ class Distillation(Objective):
 
     def prepared(self, device: torch.device) -> Self:
         if self.settings.guidance_scale != 1:
-            self.negative_text = encoded_text(
-                self.settings.negative_prompt or "", self.model, device, self.settings.cache
-            )
+            negative = self.settings.negative_prompt or ""
+            if self.cleans_text:
+                negative = self.model.family.cleaned(negative)
+            self.negative_text = encoded_text(negative, self.model, device, self.settings.cache)
         return self
 
     @property

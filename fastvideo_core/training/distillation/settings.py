@@ -31,21 +31,21 @@ class DistillationSettings(Settings):
     heading = "Distillation"
 
     guidance_scale: NonNegativeFloat | None = None
-    """The teacher's guidance, which the student learns to do without. Default: the teacher's own."""
+    """The teacher's guidance, which the student learns to do without. Default: 4.5 for dmd, 4 for self_forcing."""
     negative_prompt: str | None = None
     """What that guidance steers away from. Default: the one published with the model."""
     student_every: PositiveInt = 5
     """Each step trains the critic. Every so many steps train the student first."""
-    critic_learning_rate: NonNegativeFloat = 0
-    """The critic's peak learning rate. Default: --learning-rate."""
-    critic_betas: Betas = (0.9, 0.999)
-    """The critic's --betas."""
+    critic_learning_rate: NonNegativeFloat | None = None
+    """The critic's peak learning rate; 0 stands for the student's. Default: that; for self_forcing, a fifth of it."""
+    critic_betas: Betas | None = None
+    """AdamW's decay rates for the critic. Default: 0.9,0.999; for self_forcing, 0,0.999."""
     critic_lr_scheduler: Decay = "constant"
     """The critic's --lr-scheduler."""
     min_timestep_ratio: float = Field(0.02, gt=0, le=1)
     """The least noise, after the shift, at which teacher and critic see a sample."""
     max_timestep_ratio: float = Field(0.98, gt=0, le=1)
-    """The most."""
+    """The most noise, after the shift, at which teacher and critic see a sample."""
     warp_denoising_step: bool | None = None
     """false takes the student's timesteps as shifted already. Default: false only for --dmd-denoising-steps."""
     simulate_generator_forward: bool = True

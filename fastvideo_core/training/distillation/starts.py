@@ -39,11 +39,12 @@ def completed(settings: TrainSettings, model: Model, *, warns: bool = True) -> T
     _check(settings, model, {TEACHER: teacher, CRITIC: critic})
     start = Student.of(replace(model, loras=tuple(open_loras(settings.init_lora, settings.cache))))
     defaults, negative = teacher.defaults, settings.negative_prompt
+    guidance = settings.method.hyperparameters.guidance_scale or defaults.guidance
     found: dict[str, Any] = {
         "teacher_path": teacher.name,
         "critic_path": critic.name,
-        "guidance_scale": defaults.guidance if settings.guidance_scale is None else settings.guidance_scale,
-        "negative_prompt": teacher.family.negative_prompt if negative is None else negative,
+        "guidance_scale": guidance if settings.guidance_scale is None else settings.guidance_scale,
+        "negative_prompt": teacher.family.negative_prompt_of(teacher) if negative is None else negative,
         "flow_shift": settings.flow_shift or defaults.sampling_shift,
         "student_timesteps": tuple(sorted(map(float, set(settings.student_timesteps or STUDENT_TIMESTEPS)))[::-1]),
         "warp_denoising_step": settings.warp_denoising_step is not False,

@@ -30,6 +30,8 @@ class Checkpoint(BaseModel):
     rows: list[str] | None = None  # the content of each dataset's rows
     trained_on: str | None = None  # the footage that this attempt, those before it and their starts have seen
     averaged_updates: int | None = None  # how many the moving average has taken in
+    defaulted: list[str] | None = None  # the settings that had no flag. Releases 0.1 and 0.2 recorded none
+    cleans_text: bool = False  # whether a teacher's negative prompt is cleaned, which those releases did not do
     data_ranks: int
     order_state: dict[str, Any]
     variants: dict[str, str] = {}  # by path

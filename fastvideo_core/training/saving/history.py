@@ -60,7 +60,7 @@ class History:
     def changed_settings(self, settings: TrainSettings) -> list[str]:
         """Return the settings that say what to train and that the last attempt had otherwise."""
         now = settings.model_dump(mode="json", include=_REQUEST)
-        before = self.settings and ResultSettings().model_dump(mode="json") | self.settings  # for newer settings
+        before = self.settings and ResultSettings.before_they_existed() | self.settings
         return [name for name, value in now.items() if before.get(name) != value]
 
     def resumed_attempt(self, settings: TrainSettings) -> Checkpoint | None:

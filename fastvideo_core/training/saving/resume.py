@@ -270,7 +270,7 @@ def _next_update(settings: TrainSettings, then: Checkpoint) -> int:
 
 def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return what decides a run's result. A setting that is newer than the checkpoint was at its default."""
-    return ResultSettings().model_dump(mode="json") | {_NETWORKS: [], _SIZE: None} | checkpoint.identity
+    return ResultSettings.before_they_existed() | {_NETWORKS: [], _SIZE: None} | checkpoint.identity
 
 
 def _differences(request: _Request, then: Checkpoint) -> dict[str, str]:

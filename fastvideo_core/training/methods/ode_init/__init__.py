@@ -1,6 +1,7 @@
 """Initialising a block-causal student from a teacher's stored trajectories."""
 
 from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.training.hyperparameters import Hyperparameters
 from fastvideo_core.training.method import Method
 
 
@@ -14,4 +15,5 @@ METHOD = Method(
     latents_column="trajectory_latents",
     causal=True,
     takes_model_shift=False,
+    hyperparameters=Hyperparameters(learning_rate=2e-6),  # FastVideo's, on 16,000 trajectories
 )
