@@ -92,7 +92,7 @@ def read_loras(model: Model) -> dict[str, list[LoraWeights]]:
     check_experts(model.loras, model.transformers)
     found: dict[str, list[LoraWeights]] = {component: [] for component in (*model.transformers, *_adapters(model))}
     for choice in model.loras:
-        changed = {}
+        changed: dict[str, LoraWeights] = {}
         for transformer in choice.components(model.transformers):
             changed |= _LoraReader(choice, model, transformer).read()
         if choice.strength:

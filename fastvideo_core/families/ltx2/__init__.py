@@ -49,6 +49,7 @@ class Ltx2(Family):
     blocks_name, lora_layers = "transformer_blocks", _LORA_LAYERS
     has_original_lora_form = True
     sampling_version = 2
+    guided_passes = 3
 
     geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)

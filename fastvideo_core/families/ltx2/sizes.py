@@ -86,7 +86,7 @@ def text_encoder_weights(model: Model) -> int:
     layer = width * (2 * heads * gemma["head_dim"] + 3 * gemma["intermediate_size"])
     count: int = gemma["num_hidden_layers"] * layer + gemma["vocab_size"] * width
 
-    projected = width
+    projected: int = width
     if connectors.get("per_modality_projections"):
         projected = connectors["video_hidden_dim"] + connectors["audio_hidden_dim"]
     count += connectors["text_proj_in_factor"] * width * projected
