@@ -143,7 +143,8 @@ class _TimedParts:
         for part in recipe.parts:
             if part.name == "rollout":
                 if recipe.negative_prompt is not None:
-                    self._tensors[NEGATIVE_TEXT] = self._models.text_encoder.encode([recipe.negative_prompt])[0]
+                    negative = recipe.cleaned(recipe.negative_prompt)
+                    self._tensors[NEGATIVE_TEXT] = self._models.text_encoder.encode([negative])[0]
             elif {*part.needs} <= SAMPLE_NEEDS | self._tensors.keys():
                 if part.name not in self._tensors:  # the first call loads the model, and does not count
                     self.compute(part, recipe, decoded)

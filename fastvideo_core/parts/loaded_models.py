@@ -28,7 +28,9 @@ class LoadedModels:
 
     @cached_property
     def image_encoder(self) -> ImageEncoder:
-        return self._model.family.image_encoder(self._model, self._recipe.precision("clip"), self.device)
+        family = self._model.family
+        load = family.image_encoder if self._recipe.like_makers else family.stock_image_encoder
+        return load(self._model, self._recipe.precision("clip"), self.device)
 
     @cached_property
     def vae(self) -> Vae:
@@ -38,7 +40,9 @@ class LoadedModels:
     @cached_property
     def teacher(self) -> Teacher:
         calls = self._samples * self._recipe.settings.rollout_steps
-        return Teacher(self._model, self._recipe.precision("rollout"), self.racer, calls)
+        geometry, framing = self._recipe.geometry, self._recipe.framing
+        tokens = geometry.tokens(geometry.latent_shape(framing.frames, framing.height, framing.width))
+        return Teacher(self._model, self._recipe.precision("rollout"), self.racer, calls, tokens=tokens)
 
     @property
     def convolutions(self) -> str | None:

@@ -42,6 +42,7 @@ class Recipe:
     defaults: Defaults  # for the shift and guidance that the settings leave open
     weights: Mapping[str, str]  # each encoder's identity; empty until `identified`
     on_cuda: bool = False  # decides the precisions that are `auto`
+    like_makers: bool = True  # whether captions are cleaned, and pictures resized for CLIP, as the model's makers do
 
     def __getstate__(self) -> dict[str, Any]:
         """A user's part may hold a model, so each worker imports its own."""
@@ -74,7 +75,24 @@ class Recipe:
                 defaults = replace(defaults, sampling_shift=FORMAT_1.sampling_shift)
             if stored.get("guidance_scale") == FORMAT_1.guidance and "guidance_scale_2" not in stored:
                 defaults = replace(defaults, guidance=FORMAT_1.guidance, low_noise_guidance=FORMAT_1.guidance)
-        return replace(self, on_cuda=stored["on_cuda"], defaults=defaults)
+        recipe = self if self.settings.encode_like else self.encoding_like(stored)
+        return replace(recipe, on_cuda=stored["on_cuda"], defaults=defaults, weights=self._weights_as_in(stored))
+
+    def encoding_like(self, stored: Mapping[str, Any]) -> "Recipe":
+        """Take over the --encode-like of that `as_stored`. One that has none was encoded like FastVideo's rows."""
+        return replace(self, like_makers=stored.get("encode_like") == "makers")
+
+    def _weights_as_in(self, stored: Mapping[str, Any]) -> dict[str, str]:
+        """Keep the key that a dataset has for an encoder, if that is an earlier key of the same weights."""
+        weights = dict(self.weights)
+        for name, components in self.model.family.encoder_components.items():
+            recorded = stored.get("weights", {}).get(name)
+            if name in weights and recorded not in (None, weights[name]):
+                weights[name] = self.model.identity(*components, recorded=recorded)
+        return weights
+
+    def with_negative_prompt(self, text: str) -> "Recipe":
+        return replace(self, settings=self.settings.model_copy(update={"negative_prompt": text}))
 
     def identified(self) -> "Recipe":
         """Add the weights' identities, which takes reading the files that have not been hashed before."""
@@ -110,6 +128,18 @@ class Recipe:
     def negative_prompt(self) -> str | None:
         return self.settings.negative_prompt if self.guidance.scale != 1 else None
 
+    def cleaned(self, text: str) -> str:
+        """Return a caption or a negative prompt as the text encoder is given it."""
+        return self.model.family.cleaned(text) if self.like_makers else text
+
+    def text_in_key(self, text: str) -> str | list[str]:
+        """Return what stands for a text in a key. One that cleaning does not change has the same key either way."""
+        return ["cleaned", text] if self.like_makers and self.model.family.needs_cleaning(text) else text
+
+    @property
+    def has_own_image_resizing(self) -> bool:
+        return self.like_makers and self.model.family.has_own_image_resizing(self.model)
+
     @cached_property
     def as_stored(self) -> dict[str, Any]:
         """What is recorded in the manifest and in each parquet file."""
@@ -129,6 +159,8 @@ class Recipe:
         }
         for part in self.parts:
             recorded |= part.recorded(self)
+        if self.like_makers:
+            recorded["encode_like"] = "makers"
         if raised := {name: version for name, version in self.versions.items() if version != 1}:
             recorded["part_versions"] = raised
         if self.model.family.name != DEFAULT_FAMILY.name:
@@ -142,7 +174,10 @@ class Recipe:
     @cached_property
     def _shared_keys(self) -> dict[str, str]:
         def of_encoder(name: str | None) -> list[Any]:
-            return [self.weights[name], self.precision(name)] if name else []
+            if name is None:
+                return []
+            resizing = ["makers' resizing"] if name == "clip" and self.has_own_image_resizing else []
+            return [self.weights[name], self.precision(name), *resizing]
 
         return {
             part.name: key_of(part.version, part.name, of_encoder(part.encoder) + part.shared_key(self))
@@ -161,7 +196,7 @@ class Recipe:
 
     def text_key(self, caption: str) -> str:
         suffix = BFLOAT16_SUFFIX if self.settings.storage_dtype == "bfloat16" else ""
-        return key_of(self._shared_keys["text"], caption) + suffix
+        return key_of(self._shared_keys["text"], self.text_in_key(caption)) + suffix
 
     def noise_seed(self, sample: Sample) -> int:
         """A clip's noise follows its content rather than its id, so that renaming it does not cost a rollout."""

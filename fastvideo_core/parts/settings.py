@@ -13,6 +13,8 @@ class EncodingSettings(Settings):
 
     heading = "What a row holds"
 
+    encode_like: Literal["makers", "fastvideo"] | None = None
+    """Whose way of cleaning captions and resizing for CLIP to follow. Default: the stored dataset's, or else makers."""
     normalize_latents: bool = False
     """Store normalised latents. FastVideo expects raw ones of Wan; LTX-2's are always normalised."""
     latent_sampling: Literal["mean", "sample"] = "mean"

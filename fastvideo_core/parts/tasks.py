@@ -46,8 +46,9 @@ def make_recipe(
             names.append(name)
     defaults = model.defaults
     settings.guidance(defaults, len(model.transformers))
-    settings = settings.model_copy(update={"negative_prompt": settings.negative_for(model.family)})
-    empty = Recipe(settings, model, framing, SCHEMAS[schema], {}, defaults, {})
+    settings = settings.model_copy(update={"negative_prompt": settings.negative_prompt_for(model)})
+    like_makers = settings.encode_like != "fastvideo"
+    empty = Recipe(settings, model, framing, SCHEMAS[schema], {}, defaults, {}, like_makers=like_makers)
     return empty.with_parts(SCHEMAS[schema].extended(kept=kept), list(map(PARTS.load, names)))
 
 

@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import count, groupby
 from typing import NamedTuple
 
+from fastvideo_core.families import DEFAULT_FAMILY
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.parts.part import PARTS
 from fastvideo_core.parts.recipe import BFLOAT16_SUFFIX, Recipe
 from fastvideo_core.parts.tasks import validation_recipe
@@ -111,9 +113,12 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> 
 
     The dataset keeps the defaults of its first build.
     """
-    samples, validation = input.screened.samples, input.validation
     if stored.request:
         recipe = recipe.continuing(stored.request.recipe)
+    if input.settings.negative_prompt is None and _keeps_english_negative_prompt(recipe, stored):
+        input = input.with_negative_prompt(ENGLISH_NEGATIVE_PROMPT)
+        recipe = recipe.with_negative_prompt(ENGLISH_NEGATIVE_PROMPT)
+    samples, validation = input.screened.samples, input.validation
     if any(each.unindexed for each in stored.committed):
         by_id = {sample.id: sample for sample in (*samples, *validation)}
         committed = [reindexed(each, recipe, by_id, stored.committed_facts) for each in stored.committed]
@@ -129,6 +134,20 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> 
     return Plan(
         input, recipe, stored, planner.unchanged, jobs, *counts, planner.sound_rows, planner.losses(input.screened)
     )
+
+
+def _keeps_english_negative_prompt(recipe: Recipe, stored: StoredDataset) -> bool:
+    """Tell whether the stored rollouts or validation rows were made with what used to be Wan's default."""
+    request = stored.request
+    if request is None or recipe.model.family.name != DEFAULT_FAMILY.name:
+        return False
+    if recipe.settings.negative_prompt == ENGLISH_NEGATIVE_PROMPT:
+        return False  # it is still this model's default
+    if recipe.has("rollout"):
+        is_same_teacher = request.recipe.get("weights", {}).get("rollout") == recipe.weights.get("rollout")
+        return is_same_teacher and request.recipe.get("negative_prompt") == ENGLISH_NEGATIVE_PROMPT
+    has_validation_rows = any(each.shard.is_validation for each in stored.shards)
+    return has_validation_rows and request.settings.get("negative_prompt") == ENGLISH_NEGATIVE_PROMPT
 
 
 class _Planner:

@@ -27,6 +27,7 @@ def reindexed(
     if each.unindexed is None:
         return each
     stored, rows = each.unindexed
+    recipe = recipe.encoding_like(stored)
     recipe = validation_recipe(recipe) if each.shard.is_validation else recipe
     alike = {part.name for part in recipe.parts if _is_made_alike(part, stored, recipe)}
     suffix = BFLOAT16_SUFFIX if stored.get("storage_dtype") == "bfloat16" else ""

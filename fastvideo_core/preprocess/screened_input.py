@@ -81,6 +81,14 @@ class ScreenedInput:
     seen: Observations
     trainer: TrainerSettings  # from another trainer's dataset file. `settings` already has its values
 
+    def with_negative_prompt(self, text: str) -> "ScreenedInput":
+        """Return it as if the text had been given as --negative-prompt."""
+        validation = list(self.validation)
+        if validation:
+            validation[0] = replace(validation[0], caption=text)
+        settings = self.settings.model_copy(update={"negative_prompt": text})
+        return replace(self, settings=settings, recipe=self.recipe.with_negative_prompt(text), validation=validation)
+
     def summary(self) -> ScreeningSummary:
         samples = self.screened.samples
         return ScreeningSummary(
@@ -146,7 +154,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     if rows:
         i2v = recipe.has("condition")
         validation = validation_samples(
-            rows, recipe.settings.negative_prompt, framing, model.geometry, file_info, i2v=i2v
+            rows, settings.negative_prompt_for(model), framing, model.geometry, file_info, i2v=i2v
         )
     # The key cannot tell a flag that equals its default, and so outranks a dataset file, from no flag.
     key = None if trainer.datasets else request.key

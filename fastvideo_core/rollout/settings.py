@@ -9,7 +9,6 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT, Defaults
 from fastvideo_core.models.defaults import SamplingSolver as SamplingSolver
-from fastvideo_core.models.family import Family
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import PlainPrecision
 
@@ -59,11 +58,6 @@ class GuidanceSettings(Settings):
     """The transformer's precision when sampling; auto is bf16 on CUDA and fp32 on a CPU."""
     text_encoder_precision: PlainPrecision = "auto"
     """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
-
-    def negative_for(self, family: Family) -> str:
-        if self.negative_prompt not in (None, ENGLISH_NEGATIVE_PROMPT):
-            return str(self.negative_prompt)
-        return ENGLISH_NEGATIVE_PROMPT if family.name == DEFAULT_FAMILY.name else family.negative_prompt
 
     def negative_prompt_for(self, model: Model) -> str:
         # Release 0.2.0 stored Wan's English prompt among the settings of any dataset, where it meant the family's own.

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline, WanPipeline
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
+from transformers import AutoTokenizer, BatchFeature, CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
 
 WEIGHTS = Path(__file__).parents[2] / "fastvideo_core/models/tiny/weights"
 T2V, I2V = WEIGHTS / "t2v", WEIGHTS / "i2v"
@@ -66,6 +66,29 @@ def clip_feature(video, model=I2V):
     return CLIPVisionModel.from_pretrained(model / "image_encoder")(**inputs, output_hidden_states=True).hidden_states[
         -2
     ][0]
+
+
+def wans_clip_input(images, **_):
+    """In place of the tiny CLIP's image processor: the pixels that `CLIPModel.visual` of Wan2.1 computes."""
+    signed = (
+        torch.from_numpy(np.stack(images if isinstance(images, list) else [images])).permute(0, 3, 1, 2) / 127.5 - 1
+    )
+    resized = F.interpolate(signed, (56, 56), mode="bicubic", align_corners=False)
+    mean = torch.tensor([0.48145466, 0.4578275, 0.40821073]).view(3, 1, 1)
+    deviation = torch.tensor([0.26862954, 0.26130258, 0.27577711]).view(3, 1, 1)
+    return BatchFeature({"pixel_values": (resized / 2 + 0.5 - mean) / deviation})
+
+
+@torch.no_grad()
+def wans_clip_feature(image):
+    encoder = CLIPVisionModel.from_pretrained(I2V / "image_encoder")
+    return encoder(**wans_clip_input(image), output_hidden_states=True).hidden_states[-2][0]
+
+
+def resize_like_wan(pipeline):
+    """Make the pipeline of a published FLF2V model prepare CLIP's pictures as Wan's code does."""
+    if pipeline.transformer.config.pos_embed_seq_len:
+        pipeline.image_processor.preprocess = wans_clip_input
 
 
 class _EvenEuler(FlowMatchEulerDiscreteScheduler):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
-from fastvideo_core.families.wan import configs, names, pipelines, sampling, sizes
+from fastvideo_core.families.wan import cleaning, configs, names, pipelines, sampling, sizes
 from fastvideo_core.models.family import Family, Feature
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Wan(Family):
     geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)
     negative_prompt_of = staticmethod(sampling.negative_prompt)
+    cleaned = staticmethod(cleaning.cleaned)
+    needs_cleaning = staticmethod(cleaning.needs_cleaning)
     flow_shift = staticmethod(sampling.flow_shift)
     noise_levels = staticmethod(sampling.noise_levels)
     check_trainable = staticmethod(configs.check_trainable)
@@ -66,10 +68,19 @@ class Wan(Family):
 
         return Umt5Encoder(model, precision, device)
 
+    def has_own_image_resizing(self, model: Model) -> bool:
+        """The tiny model was trained with its image processor."""
+        return bool(model.geometry.image_tokens) and configs.published_as(model) is not None
+
     def image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
         from fastvideo_core.families.wan.encoders import ClipEncoder
 
         return ClipEncoder(model, precision, device)
+
+    def stock_image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
+        from fastvideo_core.families.wan.encoders import ClipEncoder
+
+        return ClipEncoder(model, precision, device, is_stock=True)
 
     def vae(self, model: Model, *options: Any, **named: Any) -> Vae:
         from fastvideo_core.families.wan.vae import WanVae

@@ -5,7 +5,9 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -66,20 +68,39 @@ class Umt5Encoder:
         return [encoded[at] for at in range(len(ids))]
 
 
+class _WanImageProcessor(transformers.CLIPImageProcessorPil):
+    """Squeezes a whole picture into CLIP's square as Wan's code does: without antialiasing, and without rounding."""
+
+    def preprocess(self, images: Any, *_: Any, **__: Any) -> transformers.BatchFeature:
+        """Take one picture or a list of them, each a Pillow image or uint8 [H, W, 3]."""
+        pictures = np.stack(images if isinstance(images, list) else [images])
+        pixels = torch.from_numpy(pictures).permute(0, 3, 1, 2) / 255
+        side = self.crop_size["height"] if self.do_center_crop else self.size["height"]
+        resized = F.interpolate(pixels, (side, side), mode="bicubic")
+        mean = torch.tensor(self.image_mean).view(3, 1, 1)
+        deviation = torch.tensor(self.image_std).view(3, 1, 1)
+        return transformers.BatchFeature({"pixel_values": (resized - mean) / deviation})
+
+
 class ClipEncoder:
     """An `ImageEncoder` that gives CLIP's last but one hidden state."""
 
-    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+    def __init__(self, model: Model, precision: Precision, device: torch.device, *, is_stock: bool = False) -> None:
+        """With `is_stock`, pictures are resized as the repository's image processor says."""
         folder = model.fetch(["image_processor"]) / "image_processor"
         # Always Pillow's: the torchvision one resizes differently, and results must not depend on what is installed.
-        self.processor = transformers.CLIPImageProcessorPil.from_pretrained(folder, local_files_only=True)
+        kind = transformers.CLIPImageProcessorPil
+        if model.family.has_own_image_resizing(model) and not is_stock:
+            kind = _WanImageProcessor
+        self.processor = kind.from_pretrained(folder, local_files_only=True)
         without_projection = model.index["image_encoder"][-1].removesuffix("WithProjection")
         self.module = load_module(model, "image_encoder", precision, device, without_projection)
 
     @torch.inference_mode()
     @without_tf32()
     def encode(self, frames: Tensor) -> Tensor:
-        inputs = self.processor(images=list(frames.numpy()), input_data_format="channels_first", return_tensors="pt")
+        pictures = list(frames.permute(0, 2, 3, 1).numpy())
+        inputs = self.processor(images=pictures, input_data_format="channels_last", return_tensors="pt")
         pixels = inputs.pixel_values.to(self.module.device, self.module.dtype)
         features: Tensor = self.module(pixel_values=pixels, output_hidden_states=True).hidden_states[-2]
         return features.float().cpu()

@@ -34,7 +34,8 @@ class _Rollout(Part):
 
     def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
         conditions = [keys.get(name) for name in ("text", "condition", "clip")]
-        return [conditions, recipe.negative_prompt, (recipe.noise_seed(sample), recipe.latent_shape(sample))]
+        negative = recipe.negative_prompt and recipe.text_in_key(recipe.negative_prompt)
+        return [conditions, negative, (recipe.noise_seed(sample), recipe.latent_shape(sample))]
 
     def elements(self, recipe: Recipe, sample: Sample) -> int:
         return math.prod(recipe.latent_shape(sample)) * len(recipe.schedule.kept)

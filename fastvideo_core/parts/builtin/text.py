@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.parts.part import Part, PartInput
 
@@ -19,13 +19,16 @@ class _Text(Part):
     name, needs, encoder, cost = "text", ("caption",), "text", 3
     columns = ("text_embedding",)
 
+    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+        return [recipe.text_in_key(sample.caption)]
+
     def elements(self, recipe: Recipe, sample: Sample) -> int:
         geometry = recipe.geometry
         tokens = geometry.text_length if geometry.fills_text else len(sample.caption.encode()) // 3 + 2
         return min(geometry.text_length, tokens) * geometry.text_dim
 
     def compute(self, batch: Sequence[PartInput], models: LoadedModels) -> Iterable[Tensor]:
-        return models.text_encoder.encode([each["caption"] for each in batch])
+        return models.text_encoder.encode([each.recipe.cleaned(each["caption"]) for each in batch])
 
 
 PART = _Text()

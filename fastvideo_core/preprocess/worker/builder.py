@@ -99,7 +99,7 @@ class ShardBuilder:
         index = Index(
             rows=[_index_row(recipe, sample, keys, cache) for sample, keys in keyed],
             pending=[verdict.id for verdict in failed],
-            truncated_captions=sum(state.models.text_encoder.is_truncated(caption) for caption in longest),
+            truncated_captions=sum(state.models.text_encoder.is_truncated(recipe.cleaned(each)) for each in longest),
             shapes=distinct,
             shape_of_row=list(map(distinct.index, shapes)),
             video_of_row=[video_key(each.file_name) for each in job.samples if each.clip],

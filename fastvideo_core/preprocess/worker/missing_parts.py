@@ -96,8 +96,9 @@ class _Shard:
         samples, recent = self.sound(), self._worker.recent
         if part.needs != ("caption",):
             return self._compute(part, Batcher(1), self._lacking(part, [Decoded(each) for each in samples]))
-        if part.name == "text" and any(map(self._needs_negative, samples)):
-            samples.insert(0, Sample("", "", self._recipe.settings.negative_prompt))  # without an id, it is not counted
+        negative = self._recipe.negative_prompt
+        if part.name == "text" and negative is not None and any(map(self._needs_negative, samples)):
+            samples.insert(0, Sample("", "", negative))  # without an id, it is not counted
         samples.sort(key=lambda sample: (-len(sample.caption), sample.caption))
         lacking = self._lacking(part, [Decoded(each) for each in samples])
         for key in [key for key in lacking if key in recent]:
@@ -111,8 +112,9 @@ class _Shard:
         if not self.errors:
             return None
         keys = [sample.id, *self._recipe.keys(sample).values()]
-        if self._needs_negative(sample):
-            keys.append(self._recipe.text_key(self._recipe.settings.negative_prompt))
+        negative = self._recipe.negative_prompt
+        if negative is not None and self._needs_negative(sample):
+            keys.append(self._recipe.text_key(negative))
         return next((self.errors[key] for key in keys if key in self.errors), None)
 
     def _lacks(self, sample: Sample, part: Part) -> bool:
@@ -124,7 +126,7 @@ class _Shard:
 
     def _needs_negative(self, sample: Sample) -> bool:
         guided = (part for part in self._recipe.parts if NEGATIVE_TEXT in part.needs and sample.is_identified)
-        return any(self._recipe.negative_prompt is not None and self._lacks(sample, part) for part in guided)
+        return any(self._lacks(sample, part) for part in guided)
 
     def _accept(self, decoded: Decoded) -> bool:
         sample, rejection = decoded.sample, decoded.rejection
