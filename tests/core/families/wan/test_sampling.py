@@ -19,6 +19,8 @@ from fastvideo_core.evaluation.sampler import Sampler
 from fastvideo_core.evaluation.settings import PromptSettings, ValidationSettings
 from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.judging.plan import plan_judging
+from fastvideo_core.judging.settings import JudgingSettings
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.rollout.solvers import scheduler_for
 from fastvideo_core.rollout.stepping import Stepping
@@ -191,6 +193,18 @@ def test_a_rows_shift_is_refused_beside_given_levels(tmp_path):
     places = {"model_path": "tiny", "output_dir": tmp_path, "validation_dataset_file": tmp_path / "p.txt"}
     with pytest.raises(RequestError, match="has a flow_shift"):
         plan_cases(ValidationSettings.parse(places | {"sigmas": "1,0.5"}), tiny())
+
+
+def test_in_a_judgement_the_given_levels_are_only_the_teachers(tmp_path):
+    student = reference.altered(reference.T2V, tmp_path / "student", "transformer")
+    (student / "fvflow.json").write_text(json.dumps(STUDENT))
+    places = {"model_path": student, "teacher_path": "tiny", "output_dir": tmp_path / "out", "prompt": "a disc"}
+    plan = plan_judging(JudgingSettings.parse(places | SMALL | {"sigmas": "1,0.8,0.3", "solver": "euler"}))
+    levels = {}
+    for job in plan.jobs:
+        case = next(iter(job.videos.values()))
+        levels[job.candidate] = plan.settings.with_options(case.options).sigmas
+    assert levels == {"teacher": (1, 0.8, 0.3), "guided": (), "unguided": (), "student": ()}
 
 
 @pytest.fixture
