@@ -99,7 +99,7 @@ def test_a_stored_video_is_reused_only_for_the_settings_that_it_was_sampled_with
 def test_rows_with_both_ends_are_not_encoded_again():
     write_published(Path("flf2v"), "2.1-flf2v")
     assert build("input", "ends", **ENDS)["encoded"] == NOTHING
-    build("input", "fresh", **ENDS)
+    build("input", "fresh", **ENDS, encode_like="fastvideo")
     assert_same_rows(*(Path(name).resolve() for name in ("ends", "fresh")))
 
 

@@ -13,6 +13,7 @@ from fastvideo_core import Conformance
 from fastvideo_core.families.ltx2 import Ltx2
 from fastvideo_core.families.ltx2.encoders import Ltx2Vae
 from fastvideo_core.families.wan import Wan
+from tests.support import reference
 from tests.support.ltx2 import write_ltx2
 from tests.support.published import write_published
 
@@ -81,6 +82,7 @@ class WanConformance(Conformance):
             folder, dtype=torch.float32
         )
         pipeline.set_progress_bar_config(disable=True)
+        reference.resize_like_wan(pipeline)
         return pipeline
 
     def encoded(self, pipeline, frames, caption):

@@ -18,6 +18,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.generation.settings import GenerationSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.monitoring.prompts import prepare_prompts
+from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured, write_sample
 from tests.support.published import write_published
@@ -89,6 +90,7 @@ def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, var
         Sampler(settings, model, [case]),
         diffusers.WanImageToVideoPipeline.from_pretrained(root / layout),
     )
+    reference.resize_like_wan(pipeline)
     texts = [torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in sampler._embedded(case)]
     theirs = pipeline(
         **{name: Image.open(file) for name, file in files.items()},
