@@ -9,13 +9,16 @@ from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.distillation.starts import completed, starting_models
 from fastvideo_core.training.experts import runs_of
+from fastvideo_core.training.run_folder import SETTINGS, RunFolder
 from fastvideo_core.training.settings import LayoutSettings, TrainSettings
 
 
 def check_request(settings: TrainSettings, model: Model, task: str | None = None) -> None:
     """Refuse what the configs alone show to be wrong. `task` is that of a dataset which has yet to be preprocessed."""
-    for each in runs_of(settings, model):
+    runs = runs_of(settings, model)
+    for each in runs:
         trained_component(each, model)
+    check_idle_settings(runs[0])
     open_loras(settings.init_lora, settings.cache)
     starts = starting_models(completed(settings, model, warns=False), model)
     if not settings.dry_run or model.has_weights:
@@ -25,6 +28,20 @@ def check_request(settings: TrainSettings, model: Model, task: str | None = None
         mesh_shape(settings, settings.ranks_per_node * (settings.nnodes or 1))
     if task:
         check_task(settings, model, task)
+
+
+def check_idle_settings(settings: TrainSettings) -> None:
+    """Refuse a setting that would do nothing. A run that has begun with one may go on with the same command."""
+    if settings.ema_start_step and not settings.ema_decay:
+        problem = "--ema-start-step is for a moving average. Give --ema-decay, or leave it out."
+    elif settings.lora_alpha and not settings.lora_training:
+        problem = "--lora-alpha is for a LoRA. Leave out either it or --lora-training false."
+    elif settings.lora_layers and not settings.lora_training:
+        problem = "--lora-layers is for a LoRA. Leave out either it or --lora-training false."
+    else:
+        return
+    if not RunFolder(settings.output_dir).storage.size(SETTINGS):
+        raise RequestError(problem)
 
 
 def trained_component(settings: TrainSettings, model: Model) -> str:

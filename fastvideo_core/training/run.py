@@ -24,7 +24,7 @@ from fastvideo_core.store.activity import Activity
 from fastvideo_core.store.lease import Lease
 from fastvideo_core.training import lengths, run_folder
 from fastvideo_core.training.attempt import Attempt
-from fastvideo_core.training.checks import trained_component
+from fastvideo_core.training.checks import check_idle_settings, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader
 from fastvideo_core.training.data.order import order_for
@@ -68,7 +68,9 @@ OnStep = Callable[[Mapping[str, Any], int], None]
 def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) -> TrainSummary:
     """Train to the end, from where the run's folder says. `on_step` is given each step's metrics, and the last step."""
     summaries = []
-    for each in world.once(lambda: runs_of(settings, open_model(settings.model_path, settings.cache))):
+    runs = world.once(lambda: runs_of(settings, open_model(settings.model_path, settings.cache)))
+    world.once(lambda: check_idle_settings(runs[0]))
+    for each in runs:
         summaries.append(_train_one(each, world, on_step))
         release_memory()
     return world.once(lambda: joined(settings, summaries))

@@ -31,5 +31,5 @@ def past_of(settings: TrainSettings, model: Model, loras: Sequence[LoraChoice], 
         return Past(resumed=origin, seen=seen)
 
     seen |= lineage.of_run(RunFolder(settings.output_dir))
-    stays_with = history.stays_with(lengths.as_before(settings, history.settings), other and History.of(other))
+    stays_with = history.stays_with(lengths.as_before(settings, history.settings), History.of(other) if other else None)
     return Past(stays_with, history.resumed_attempt(settings), seen)

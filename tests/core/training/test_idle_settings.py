@@ -1,0 +1,32 @@
+"""A setting that would do nothing is refused by its name."""
+
+import pytest
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.families import open_model
+from fastvideo_core.training.checks import check_request
+from tests.support.training import settings_for
+
+
+def check(output, **options):
+    settings = settings_for("data", output, **options)
+    check_request(settings, open_model("tiny", settings.cache))
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"ema_start_step": 200}, "--ema-start-step"),
+        ({"lora_alpha": 8, "lora_training": False}, "--lora-alpha"),
+        ({"lora_layers": "to_q", "lora_training": False}, "--lora-layers"),
+        ({"export_adapter_only": True}, "--export-adapter-only"),
+        ({"first_frame_rate": 0.5}, "--first-frame-rate"),
+    ],
+)
+def test_a_new_run_is_refused(tmp_path, options, flag):
+    with pytest.raises(RequestError, match=f"^{flag} is for"):
+        check(tmp_path / "run", **options)
+
+
+def test_a_run_that_has_begun_is_not_refused(plain):
+    check(plain, ema_start_step=200)
