@@ -28,6 +28,7 @@ class Ltx2Size(TransformerSize):
         has_gates = config.get("gated_attn", False)
         modulates_text = config.get("cross_attn_mod", False)
         projects_text = config.get("use_prompt_embeddings", True)
+        audio_gates = config["audio_num_attention_heads"] * (3 * audio + width) * has_gates
 
         def outside(own: int, channels: int) -> int:
             outputs = [9, 4, 1, 2] if modulates_text else [6, 4, 1]  # of each embedder of the timestep, in widths
@@ -44,7 +45,7 @@ class Ltx2Size(TransformerSize):
             block_vectors=40 * (width + audio),
             block_tensors=36 + 4 * has_gates + 2 * modulates_text,
             lora_tensors=16,
-            unused=layers * (20 * audio**2 + 4 * audio * width),
+            unused=layers * (20 * audio**2 + 4 * audio * width + audio_gates),
             has_gates=has_gates,
             modulates_text=modulates_text,
         )
