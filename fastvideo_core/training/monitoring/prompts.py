@@ -23,6 +23,7 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.loading.dataset import Dataset, open_dataset
 from fastvideo_core.media.pixels import fit, to_bytes
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
@@ -52,13 +53,17 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
     """Return the settings with which `fvflow validate` would make the run's videos."""
     first = data.sources[0]
     stored = first.dataset.manifest and first.dataset.manifest.request
+    negative_prompt = stored.settings["negative_prompt"] if stored else None
+    if negative_prompt in (None, ENGLISH_NEGATIVE_PROMPT):  # earlier releases stored the English one unasked
+        negative_prompt = ENGLISH_NEGATIVE_PROMPT if steps_of_earlier_release(settings) else None
     return ValidationSettings.parse(
         settings.model_dump(
             include={"model_path", "cache_dir", "seed", "validation_dataset_file", "charset", "num_frames"}
         )
-        | ({"negative_prompt": stored.settings["negative_prompt"], "data_path": first.dataset.root} if stored else {})
+        | ({"data_path": first.dataset.root} if stored else {})
         | {
             "output_dir": join(settings.output_dir, VALIDATION),
+            "negative_prompt": negative_prompt,
             "height": settings.num_height,
             "width": settings.num_width,
             "guidance_scale": settings.validation_guidance_scale,
@@ -80,7 +85,8 @@ def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, d
     if parquet := _parquet(settings, data, model):
         negative, *rows = parquet
         cases = _cases_of(rows, parquet, wanted, model, student)
-        embeddings[negative_prompt] = negative["text_embedding"]
+        is_english = negative["caption"] == ENGLISH_NEGATIVE_PROMPT  # which need not be the model's own
+        embeddings[ENGLISH_NEGATIVE_PROMPT if is_english else negative_prompt] = negative["text_embedding"]
         for case, row in zip(cases, rows, strict=True):
             if case.caption == row["caption"]:  # otherwise it had a [trigger] to fill
                 texts[case.number] = row["text_embedding"]
