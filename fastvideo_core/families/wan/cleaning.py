@@ -4,6 +4,8 @@ import html
 import re
 from functools import lru_cache
 
+# Printable ASCII but "&", with single dashes or accented letters between it. Garbled encodings have runs of those.
+_ALWAYS_KEPT = re.compile("[ -%'-~]*(?:[\u2013\u2014\u2026à-ÿ](?:[ -%'-~]+|\\Z))*")
 # Curly quotes, full-width ASCII and line breaks, which never survive. They are the usual reasons for a change.
 _ALWAYS_REPLACED = re.compile("[\u2018-\u201f\uff01-\uff5e\r\n\t]")
 
@@ -19,7 +21,7 @@ def needs_cleaning(text: str) -> bool:
     """Tell whether `cleaned` changes the text. ftfy is too slow for a million captions, so it is asked last."""
     if "  " in text or text != text.strip():
         return True
-    if text.isascii() and text.isprintable() and "&" not in text:
+    if _ALWAYS_KEPT.fullmatch(text):
         return False
     return bool(_ALWAYS_REPLACED.search(text)) or _is_changed(text)
 

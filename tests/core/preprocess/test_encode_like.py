@@ -67,6 +67,7 @@ def test_a_text_is_cleaned_as_by_wans_tokenizer(text, expected):
 def test_the_usual_captions_are_keyed_without_ftfy():
     with mock.patch("ftfy.fix_text", side_effect=AssertionError):
         assert not needs_cleaning("A red disc moves left, slowly.")
+        assert not needs_cleaning("A naïve disc \u2014 in red.")
         assert needs_cleaning("the disc\u2019s edge")
         assert needs_cleaning("静态\uff0c字幕")
 
