@@ -32,6 +32,10 @@ def prompts(tmp_path):
     return tmp_path / "p.txt"
 
 
+def cleaned_caption(row):
+    return row["caption"].replace("&amp;  cafÃ©", "& café")
+
+
 def edit_index(model, **changes):
     index = json.loads((model / "model_index.json").read_text())
     (model / "model_index.json").write_text(json.dumps(index | changes))
@@ -76,7 +80,7 @@ def test_a_vae_like_ti2v_5bs_sets_the_geometry_and_i2v_needs_no_clip(tmp_path):
     assert_close(row["first_frame_latent"], reference.condition(reference.frames(path, 9), model))
 
 
-def test_text_only_needs_only_the_text_weights_and_neither_cleans_nor_pads(prompts, tmp_path):
+def test_text_only_needs_only_the_text_weights_and_does_not_pad(prompts, tmp_path):
     model = shutil.copytree(T2V, tmp_path / "model", ignore=shutil.ignore_patterns("diffusion_pytorch_model*"))
     prompts.write_text(prompts.read_text() + "disc " * 600 + "\n" + "disc " * 511)
     summary = build(prompts, tmp_path / "out", model_path=model, preprocess_task="text")
@@ -84,7 +88,7 @@ def test_text_only_needs_only_the_text_weights_and_neither_cleans_nor_pads(promp
     rows = raw_rows(tmp_path / "out")
     assert len({row["id"] for row in rows}) == 5
     for row in rows:
-        assert_close(row["text_embedding"], reference.text(row["caption"]))
+        assert_close(row["text_embedding"], reference.text(cleaned_caption(row)))
 
 
 @pytest.mark.slow
@@ -94,7 +98,9 @@ def test_every_state_of_a_default_rollout_is_under_its_true_timestep(prompts, tm
     rows = raw_rows(tmp_path / "all")
     assert len({row["noise_seed"] for row in rows}) == 3
     for row, few in zip(rows, raw_rows(tmp_path / "student"), strict=True):
-        states, timesteps = reference.trajectory(row["caption"], ENGLISH_NEGATIVE_PROMPT, row["noise_seed"], steps=48)
+        states, timesteps = reference.trajectory(
+            cleaned_caption(row), ENGLISH_NEGATIVE_PROMPT, row["noise_seed"], steps=48
+        )
         assert_close(row["trajectory_latents"][0], states)
         torch.testing.assert_close(row["trajectory_timesteps"], timesteps)
         assert torch.equal(few["trajectory_latents"], row["trajectory_latents"][:, [0, 12, 24, 36, 48]])
@@ -131,7 +137,7 @@ def test_two_experts_switch_at_their_boundary(prompts, tmp_path):
         flow_shift=5,
     )
     row = raw_rows(tmp_path / "out")[0]
-    states, _ = reference.trajectory(row["caption"], "", row["noise_seed"], steps=4, guidance=1, model=model)
+    states, _ = reference.trajectory(cleaned_caption(row), "", row["noise_seed"], steps=4, guidance=1, model=model)
     assert_close(row["trajectory_latents"][0], states)
 
 
