@@ -42,7 +42,7 @@ def compare(root: Path, task: str, merges: dict[int, Path], size: dict[str, int]
         flags = size | {"data_merge_path": merge, "preprocess_task": task, "train_fps": 16}
         flags |= {"samples_per_file": count, "flush_frequency": count, "preprocess_video_batch_size": 1}
         our_output, their_output = root / f"ours-{task}-{count}", root / f"theirs-{task}-{count}"
-        arguments = as_arguments(flags | {"output_dir": our_output})
+        arguments = as_arguments(flags | {"output_dir": our_output, "encode_like": "fastvideo"})
         ours[count] = measure("preprocess", *arguments, cache=root / "cache", model=root / "model").seconds
         started = time.perf_counter()
         run_fastvideo(flags | {"output_dir": their_output, "model_path": model})
