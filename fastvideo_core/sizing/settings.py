@@ -11,7 +11,7 @@ from fastvideo_core.families.settings import ModelPath
 class InitSettings(Settings):
     """Where a first config goes, and what is not to be chosen for the user."""
 
-    main_flags = ("output_file", "trigger_word", "model_path", "gpu_memory")
+    main_flags = ("output_file", "trigger_word", "model_path", "gpu_memory", "ignore_columns")
 
     output_file: Location = Field("fvflow.yaml", validate_default=True)
     """Where the config is written. A file that is there is never replaced."""
