@@ -25,7 +25,7 @@ def distilled(name: str, root: Path, **train: Any) -> tuple[dict[str, Any], floa
     if "ode_init" in config:
         config["ode_init"] |= {"output_dir": str(root / f"ode_init-{train.get('seed')}"), "seed": train.get("seed", 42)}
     settings = DistillSettings.parse(config | {"output_dir": str(root)})
-    root.mkdir(exist_ok=True)
+    Path(settings.prompts_file).parent.mkdir(parents=True, exist_ok=True)
     Path(settings.prompts_file).write_text(json.dumps([{"caption": prompt} for prompt in settings.prompts]))
     for dataset in settings.datasets.values():
         build_dataset(dataset)
