@@ -29,11 +29,15 @@ FIELD_BY_NAME = {name: field for field, others in _OTHER_NAMES.items() for name 
 _NO_CONTROL = "no supported model takes a control video or image. Remove it"
 _ONE_STRENGTH = "a LoRA has one strength for all prompts. Remove it, and give --lora FILE:STRENGTH or --strengths"
 _ONE_SOLVER = "all prompts have one solver. Remove it, and give --solver"
+_SAME_LORAS = "all prompts have the same LoRAs. Remove it, and give --lora"
 _WHY_UNSUPPORTED = {
     **dict.fromkeys(["cn", "control_video_path", "control_path", "controlnet_image"], _NO_CONTROL),
     **dict.fromkeys(["ci", "cim", "control_image_path", "control_image_mask_path"], _NO_CONTROL),
     **dict.fromkeys(["m", "am", "network_multiplier"], _ONE_STRENGTH),
     **dict.fromkeys(["ss", "sampler", "sample_sampler", "solver", "sample_solver"], _ONE_SOLVER),
+    **dict.fromkeys(["sampler_name", "sampler_index", "sampler_type", "solver_name", "solver_type"], _ONE_SOLVER),
+    **dict.fromkeys(["scheduler", "scheduler_name", "scheduler_type"], _ONE_SOLVER),
+    **dict.fromkeys(["lora", "lora_name", "lora_path"], _SAME_LORAS),
     "sigmas": "all prompts have one list of noise levels. Remove it, and give --sigmas",
 }
 # Unsupported options that change nothing at these values. ai-toolkit writes them into its files.
