@@ -16,6 +16,7 @@ from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.dataset_defaults import with_dataset_defaults
 from fastvideo_core.training.distillation.starts import completed, starting_models, video_shape
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.lengths import in_steps
@@ -37,7 +38,7 @@ _MOST_PLANNED = 200_000  # samples, for the fill
 def forecast_training(settings: TrainSettings | Mapping[str, Any]) -> Forecast:
     """Check a run and count what it needs, as `--dry-run` does. With `gpu_memory`, the model's configs are enough."""
     settings = settings if isinstance(settings, TrainSettings) else TrainSettings.parse(settings)
-    return forecast_for(settings, open_model(settings.model_path, settings.cache))
+    return forecast_for(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache))
 
 
 def forecast_for(

@@ -28,6 +28,7 @@ from fastvideo_core.training.checks import check_idle_settings, trained_componen
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader
 from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.dataset_defaults import with_dataset_defaults
 from fastvideo_core.training.distillation.starts import completed, starting_models
 from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.forecast import planner_for
@@ -49,7 +50,7 @@ from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
 from fastvideo_core.training.saving.disk import check_disk, estimate_disk
 from fastvideo_core.training.saving.export import Exporter
 from fastvideo_core.training.saving.history import History
-from fastvideo_core.training.saving.kept_defaults import defaulted_settings, with_kept_defaults
+from fastvideo_core.training.saving.kept_defaults import defaulted_settings, tell_kept_defaults, with_kept_defaults
 from fastvideo_core.training.saving.past import past_of
 from fastvideo_core.training.saving.publishing import check_replaceable, recover
 from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
@@ -68,7 +69,7 @@ OnStep = Callable[[Mapping[str, Any], int], None]
 def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) -> TrainSummary:
     """Train to the end, from where the run's folder says. `on_step` is given each step's metrics, and the last step."""
     summaries = []
-    runs = world.once(lambda: runs_of(settings, open_model(settings.model_path, settings.cache)))
+    runs = world.once(lambda: runs_of(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache)))
     world.once(lambda: check_idle_settings(runs[0]))
     for each in runs:
         summaries.append(_train_one(each, world, on_step))
@@ -123,13 +124,16 @@ class _Run:
         self.start = world.once(lambda: resume.start(self._settings, model, self._beginning, self._history))
         if self.start.discards:  # it takes today's defaults, and may hold out what the discarded weights have seen
             self._describe(settings, None)
+        else:
+            tell_kept_defaults(settings, self._settings, defaulted_settings(self._lora_start.settings))
+            resume.tell_kept_shift(settings, model, self._beginning)
 
     def _describe(self, given: TrainSettings, history: History | None) -> None:
         """Fill in the defaults, choose the rows, and work out what follows from them. A restart has no `history`."""
         world, model, lora_start = self._world, self._model, self._lora_start
         defaulted = defaulted_settings(lora_start.settings)
         settings = world.once(lambda: with_kept_defaults(given, defaulted, history))
-        shifted = world.once(lambda: resume.with_shift(settings, model, self._history))
+        shifted = world.once(lambda: resume.with_shift(settings, model, history))
         data = world.once(lambda: TrainingData(shifted, model, past_of(settings, model, lora_start.choices, history)))
         self._data: TrainingData = data
         self._settings: TrainSettings = lengths.in_steps(settings, data.samples, data.tokens, world.size)

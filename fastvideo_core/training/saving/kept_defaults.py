@@ -32,20 +32,23 @@ def with_kept_defaults(settings: TrainSettings, defaulted: Sequence[str], histor
 
     `history` is None for a run that discards its earlier attempts.
     """
-    fresh = settings.with_method_defaults()
     earlier = _earlier_attempt(settings, history)
     if earlier is None or not _trains_alike(earlier, settings):
-        return fresh
+        return settings.with_method_defaults()
 
     stored = RELEASED_DEFAULTS | dict(earlier.settings)
     kept = {name: stored.get(name) for name in defaulted if _was_default(name, stored, earlier)}
     if settings.learning_rate not in (None, stored["learning_rate"]) and stored["critic_learning_rate"]:
         kept.pop("critic_learning_rate", None)  # it follows the student's new rate
     values = {name: getattr(ResultSettings.parse(kept), name) for name in kept}
-    resumed = settings.model_copy(update=values).with_method_defaults()
-    if outdated := [flag(name) for name in kept if getattr(resumed, name) != getattr(fresh, name)]:
+    return settings.model_copy(update=values).with_method_defaults()
+
+
+def tell_kept_defaults(given: TrainSettings, resumed: TrainSettings, defaulted: Sequence[str]) -> None:
+    """Name the `defaulted` settings that a run goes on with, and that a new run would not get."""
+    fresh = given.with_method_defaults()
+    if outdated := [flag(name) for name in defaulted if getattr(resumed, name) != getattr(fresh, name)]:
         log.warning("This run keeps the %s that it began with. A new run has other defaults.", ", ".join(outdated))
-    return resumed
 
 
 def _earlier_attempt(settings: TrainSettings, history: History | None) -> _EarlierAttempt | None:

@@ -54,20 +54,35 @@ class _Request:
     history: History
 
 
-def with_shift(settings: TrainSettings, model: Model, history: History) -> TrainSettings:
-    """Fill in the model's own shift, if none is given. A run that has recorded none had the first release's."""
-    shift = model.defaults.training_shift
-    if settings.flow_shift or not settings.method.takes_model_shift or shift in (None, FORMAT_1.training_shift):
+def with_shift(settings: TrainSettings, model: Model, history: History | None) -> TrainSettings:
+    """Fill in the model's own shift, if none is given. A run that has recorded none had the first release's.
+
+    `history` is None for a run that discards its earlier attempts.
+    """
+    if not (shift := _shift_of_a_new_run(settings, model)):
         return settings
     if (then := _earlier(settings, history)) and then.identity["flow_shift"] is None:
-        log.warning("This run keeps the shift of 3 that it began with. A new one would take the model's %g.", shift)
         return settings
     return settings.model_copy(update={"flow_shift": shift})
 
 
-def _earlier(settings: TrainSettings, history: History) -> Checkpoint | None:
+def tell_kept_shift(settings: TrainSettings, model: Model, now: Checkpoint) -> None:
+    if (shift := _shift_of_a_new_run(settings, model)) and now.identity["flow_shift"] is None:
+        log.warning("This run keeps the shift of 3 that it began with. A new one would take the model's %g.", shift)
+
+
+def _shift_of_a_new_run(settings: TrainSettings, model: Model) -> float | None:
+    """Return the model's own shift, if a new run would take it and it is not the first release's."""
+    shift = model.defaults.training_shift
+    if settings.flow_shift or not settings.method.takes_model_shift or shift == FORMAT_1.training_shift:
+        return None
+    return shift
+
+
+def _earlier(settings: TrainSettings, history: History | None) -> Checkpoint | None:
+    own = next(iter(history.checkpoints), history.beginning) if history else None
     origin = settings.resume_from_checkpoint
-    return next(iter(history.checkpoints), None) or history.beginning or (read_checkpoint(origin) if origin else None)
+    return own or (read_checkpoint(origin) if origin else None)
 
 
 def beginning(

@@ -9,6 +9,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.preprocess.in_process import build_dataset
 from fastvideo_core.training.dataset_defaults import with_dataset_defaults
 from fastvideo_core.training.forecast import forecast_training
+from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.settings import TrainSettings
 from flows.settings import RerunSettings
 from tests.support.datasets import screened
@@ -144,6 +145,15 @@ def test_training_follows_the_file_except_for_its_own_flags(dataset, tmp_path):
     assert settings.training_cfg_rate == 0.25
     assert settings.train_batch_size == 1
     assert forecast_training(settings).samples == 4
+
+
+@pytest.mark.slow
+def test_training_without_a_flow_follows_the_file_too(dataset, tmp_path):
+    given = {"model_path": "tiny", "data_path": dataset, "output_dir": tmp_path / "run", "max_train_steps": 1}
+    assert forecast_training(given).global_batch == 2
+    train_model(given | {"wandb_mode": "disabled", "lora_rank": 2, "export_adapter_only": True})
+    identity = json.loads((tmp_path / "run/beginning.json").read_text())["identity"]
+    assert (identity["global_batch"], identity["training_cfg_rate"]) == (2, 0.25)
 
 
 @pytest.mark.slow

@@ -78,11 +78,12 @@ def rates(run):
 
 
 @pytest.mark.parametrize("release", [slow(1), 2])
-def test_a_lora_of_a_release_keeps_its_rate_each_time_it_is_extended(data, tmp_path, release):
+def test_a_lora_of_a_release_keeps_its_rate_each_time_it_is_extended(data, tmp_path, release, caplog):
     begin_as_released(data / "one", tmp_path, release, **LORA)
     for steps in (2, 3):
         trained(data / "one", tmp_path, max_train_steps=steps, **LORA, **NO_RATE)
     assert rates(tmp_path) == [1e-5] * 3
+    assert "This run keeps the --learning-rate that" in caplog.text
 
 
 @pytest.mark.slow
@@ -119,10 +120,11 @@ def test_a_new_student_and_its_critic_train_at_their_own_rates(data, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_restart_takes_todays_rate(data, tmp_path):
+def test_a_restart_takes_todays_rate(data, tmp_path, caplog):
     begin_as_released(data / "one", tmp_path, **LORA)
     trained(data / "one", tmp_path, max_train_steps=1, seed=1, on_change="restart", **LORA, **NO_RATE)
     assert rates(tmp_path) == [1e-4]
+    assert "This run keeps" not in caplog.text
 
 
 @pytest.mark.slow

@@ -96,3 +96,6 @@ def test_an_expert_trains_at_its_models_shift_unless_its_run_began_at_the_first_
     record.write_text(json.dumps(stored))
     trained(data, tmp_path / "old", **options)
     assert_identical(tmp_path / "old", tmp_path / "three")
+
+    trained(data, tmp_path / "old", on_change="restart", **options | {"lora_rank": 1})
+    assert json.loads((tmp_path / "old/beginning.json").read_text())["identity"]["flow_shift"] == 12
