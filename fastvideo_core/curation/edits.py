@@ -38,7 +38,8 @@ def _clips_of_video(found: Sequence[CuratedClip], rows: Sequence[CuratedClip], m
     claimed = list[Range]()  # the seconds of edited rows that are no longer one of the clips found
     for row in (each for each in rows if each.edits):
         same_clips = unclaimed.get(row.origin, [])
-        same_rows = untouched.get(row.origin, [])
+        # A row without a digest only stood for the video while it could not be read.
+        same_rows = [each for each in untouched.get(row.origin, []) if each.digest]
         like = max(found, key=lambda clip: (row.origin or row.range or WHOLE_VIDEO).overlap(clip.range or WHOLE_VIDEO))
         if len(same_clips) > len(same_rows):
             # An input may list the same seconds with several crops.

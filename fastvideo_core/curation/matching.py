@@ -30,15 +30,16 @@ def match_rows(found: Found, table: SavedTable) -> MatchedRows:
         written_by_name[written.file_name].append(written)
         written_names[written.digest].add(name_of(written.file_name))
 
+    by_digest = {clips[0].digest: clips for clips in found.values()}
     rows = []
     for row in table.rows:
         name = _full_name(row.clip.file_name, found, table.folder)
         clip = replace(row.clip, file_name=name)
         if row.edition is None:
-            clip = _without_checksums(clip, written_by_name.get(name, ()), found)
+            clip = _without_checksums(clip, written_by_name.get(name, ()), found, by_digest)
         elif _names_another_video(row, written_names.get(clip.digest, set()), found.get(name, ())):
             cells = {"caption": clip.caption, "keep": clip.keep, "range": clip.range, "crop": clip.crop}
-            clip = _without_checksums(replace(clip, digest="", origin=clip.range, edits=cells), (), found)
+            clip = _without_checksums(replace(clip, digest="", origin=clip.range, edits=cells), (), found, by_digest)
         rows.append(clip)
 
     matched = _by_content([*rows, *deleted_rows(table.written, rows)], found)
@@ -61,13 +62,15 @@ def _names_another_video(row: SavedRow, written_names: set[str], named: Sequence
     return name_of(row.clip.file_name) not in written_names and named[0].digest != row.clip.digest
 
 
-def _without_checksums(row: CuratedClip, written: Sequence[WrittenRow], found: Found) -> CuratedClip:
+def _without_checksums(
+    row: CuratedClip, written: Sequence[WrittenRow], found: Found, by_digest: Mapping[str, Sequence[CuratedClip]]
+) -> CuratedClip:
     """Work out the video and the edits of a row without `as_written`, by comparing it with the clip at its range."""
     clips = found.get(row.file_name, ())
     if same_row := next((each for each in written if _is_near(each.range, row.range)), None):
         row = replace(row, digest=same_row.digest, origin=same_row.origin)
         if not clips or clips[0].digest != row.digest:
-            clips = next((each for each in found.values() if each[0].digest == row.digest), ())
+            clips = by_digest.get(row.digest, ())
     elif clips:
         row = replace(row, digest=clips[0].digest)
     if not clips and not row.digest:  # such as a row of totals

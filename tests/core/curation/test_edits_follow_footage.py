@@ -260,3 +260,18 @@ def test_preprocess_refuses_a_table_whose_videos_were_renumbered_until_it_is_cur
     two_videos.curate()
     samples = screened(*places, max_height=32, max_width=48).screened.samples
     assert {Path(each.file_name).name: each.caption for each in samples} == {"1.mp4": "second", "3.mp4": "first"}
+
+
+def test_a_caption_returns_to_its_clip_after_a_run_in_which_the_listed_video_was_missing(tmp_path):
+    project = Project(tmp_path)
+    film(project.footage / "1.mp4", shot(1))
+    film(project.footage / "2.mp4", shot(2))
+    listing = project.footage / "list.csv"
+    listing.write_text("path,caption\n1.mp4,first\n2.mp4,second\n")
+    curate(listing, project.out)
+    edit(project.out, 0, caption="mine")
+    project.rename("1.mp4", "../away.mp4")
+    curate(listing, project.out)
+    project.rename("../away.mp4", "1.mp4")
+    curate(listing, project.out)
+    assert [(row["caption"], row["keep"]) for row in rows_of(project.out)] == [("mine", "true"), ("second", "true")]
