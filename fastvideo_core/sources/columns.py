@@ -24,7 +24,8 @@ _CAPTION_WORD = r"(captions?|prompts?|descriptions?|sentences?)"
 # Words that can only say which of a clip's captions it is.
 _KIND_OF_CAPTION = (
     r"(short|brief|medium|long|dense|detail|detailed|full|main|final|refined|structured|re|video|image|clip|scene"
-    r"|text|positive|en|eng|english|zh|cn|chinese|v?\d+)"
+    r"|text|positive|en|eng|english|zh|cn|chinese|v?\d+|generated|synthetic|original|raw|llm|vlm|vl"
+    r"|(blip|cogvlm|florence|gemini|gpt|internvl|joy|llava|qwen|tarsier)(\d[\d.]*[ov]?)?)"
 )
 _SURELY_CAPTIONS = re.compile(rf"({_KIND_OF_CAPTION}_)*{_CAPTION_WORD}(_{_KIND_OF_CAPTION})*|txt")
 _PERHAPS_CAPTIONS = re.compile(rf"(^|_){_CAPTION_WORD}(_|$)|^txt$")

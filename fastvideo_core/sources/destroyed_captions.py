@@ -23,6 +23,7 @@ _GARBLED_CHARACTER = re.compile(f"(?<![A-Z])[Â-Å]{_CONTINUATION}|â€|ðŸ")
 _URL = re.compile(r"(?:://|www\.)\S+")
 _QUESTION_MARKS = re.compile(r"\?+")
 _MOST_FOR_EMPHASIS = 3
+_LEAST_TAGS = 3
 _OPENING_QUOTES = "\"'“‘«(["
 _CLOSING_QUOTES = "\"'”’»)]"
 
@@ -65,11 +66,20 @@ def _has_lost_letters(caption: str) -> bool:
     """A program that saves in a legacy encoding writes one question mark for each character that the encoding lacks."""
     if caption.encode("cp1252", "replace").count(b"?") > caption.count("?"):
         return False  # its other scripts have survived
-    text = _URL.sub("", caption)
+    text = _without_question_tags(_URL.sub("", caption))
     letters = sum(character.isalpha() for character in text)
     if not letters:
         return "?" in text
     return any(_stands_for_letters(marks, letters) for marks in _QUESTION_MARKS.finditer(text))
+
+
+def _without_question_tags(text: str) -> str:
+    """Taggers of drawings write "?" and "??" for the marks over a puzzled head. Each comes once, among many tags."""
+    tags = [tag.strip() for tag in text.split(",")]
+    others = [tag for tag in tags if tag not in ("?", "??")]
+    if len(others) >= _LEAST_TAGS and tags.count("?") <= 1 and tags.count("??") <= 1:
+        return ", ".join(others)
+    return text
 
 
 def _stands_for_letters(marks: re.Match[str], letters_in_caption: int) -> bool:

@@ -8,6 +8,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 
 _MEDIA = r"(?:image|picture|photo|photograph|video|frame|clip|shot|footage|attachment|file)s?"
+_THIS_CLIP = r"(?:this|the) (?:video|image|shot|clip|photo|photograph|picture)(?: clip| shot)?"
 _CANNOT = (
     r"(?:can ?not|can't|could ?not|couldn't|won't|will not|do not|don't|did not|didn't|shouldn't|should not|must not"
     r"|unable|not able|not allowed|not permitted|not going to|not comfortable|not sure|refuse|decline|lack"
@@ -83,8 +84,7 @@ PREAMBLE = _any_of(
     r"here you go[.!:]\s*",
     rf"(?:(?:{_MEDIA}|scene|detailed|short) )?(?:caption|description|answer|response|assistant|output)\s*:\s*",
     rf"based on (?:the|these|this) (?:\w+ )?{_MEDIA}(?: provided| you \w+)?,\s*",
-    r"(?:in )?(?:this|the) (?:video|image|shot|clip|photo|photograph|picture)(?: clip| shot)?"
-    r"(?:,| shows| depicts| features)\s+",
+    rf"in {_THIS_CLIP},\s+|(?:in )?{_THIS_CLIP} (?:shows|depicts|features)\s+",
     r"(?:the|these) (?:frames|images) (?:show|depict)\s+",
     r"i (?:can )?see (?=an? |two |three |several )",
     r"(?:好的|当然(?:可以)?)[,，。!！]|(?:以下|下面)是[^:：。]{0,30}[:：]",

@@ -38,7 +38,7 @@ def is_total_row(cells: Iterable[str]) -> bool:
     for cell in filter(None, map(str.strip, cells)):
         if _FIGURE.fullmatch(cell):
             has_figure = True
-        elif _TOTAL.fullmatch(cell) or _STATISTIC.fullmatch(cell):
+        elif _TOTAL.fullmatch(cell) or (_STATISTIC.fullmatch(cell) and not has_figure):  # after an id, Max is a name
             labels.append(cell)
         else:
             return False

@@ -26,6 +26,7 @@ TEXT = {"preprocess_task": "text_only"}
         "кот бежит",
         "猫",
         "ohwx, 一只猫",
+        "ohwx, 女孩, 微笑, 室内",
         "a cat 在草地上 running",
         "a street in Łódź",
         "4K画质的一只猫在草地上跑",
@@ -64,6 +65,8 @@ def test_a_wrong_encoding_or_a_spreadsheets_error_is_destroyed(caption):
         "a slide with https://a.example/watch?v=1",
         "a spreadsheet that shows #REF! in red",
         "#WOW!",
+        "1girl, solo, ?, spoken question mark, smile",
+        "1boy, confused, ??, ?, indoors",
         "ein „Fuß“ im Café, « l'été\xa0», IRMÃ”",
     ],
 )

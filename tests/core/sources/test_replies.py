@@ -143,3 +143,8 @@ def test_reasoning_that_reads_like_a_caption_is_not_taken_for_one_when_it_is_cut
 def test_a_model_that_marks_its_reasoning_is_not_asked_twice_for_a_long_caption():
     replies = {10: Reply("A cat sits. It", is_cut=True, marks_reasoning=True)}
     assert ask_for_caption(replies.__getitem__, INSTRUCTION, 10) == "A cat sits."
+
+
+def test_the_subject_of_a_sentence_is_not_taken_for_an_opening():
+    caption = "The shot, taken from above, follows a cat."
+    assert caption_in(Reply(caption)) == caption

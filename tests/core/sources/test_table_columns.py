@@ -120,3 +120,14 @@ def test_a_prompts_options_are_not_taken_for_its_text(tmp_path):
     write(tmp_path, {"p.txt": "a kite\na boat --w 64 --d 7\n"})
     with pytest.raises(RequestError, match=r"p\.txt, line 2 has options"):
         read(tmp_path / "p.txt")
+
+
+def test_a_numbered_row_whose_caption_is_max_is_no_row_of_totals(tmp_path):
+    write(tmp_path, {"001.mp4": "A", "t.csv": "path,caption\n001,Max\n"})
+    assert read(tmp_path / "t.csv") == [("001.mp4", ("Max",), b"A")]
+
+
+@pytest.mark.parametrize("column", ["llava_caption", "caption_qwen2_vl", "gpt4o_caption", "generated_caption"])
+def test_the_only_column_of_captions_may_be_named_after_its_captioner(tmp_path, column):
+    write(tmp_path, CLIPS | {"t.csv": f"path,{column}\na.mp4,a kite\nb.mp4,a boat"})
+    assert read(tmp_path / "t.csv") == BOTH
