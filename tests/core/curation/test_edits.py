@@ -67,7 +67,8 @@ def test_a_spreadsheets_own_way_of_saving_is_no_edit(out, encoding, delimiter):
         for row in reversed(rows_of(out))
     ]
     save(out, [dict(reversed(row.items())) for row in rows], encoding, delimiter)
-    assert len(screened(out / "clips.csv", out.with_name("data"), **SIZE).screened.samples) == 2
+    usable = 1 if encoding == "cp1252" else 2  # it leaves only question marks of the edited caption
+    assert len(screened(out / "clips.csv", out.with_name("data"), **SIZE).screened.samples) == usable
     assert (again(out).edited, (out / "clips.csv").read_bytes()) == (1, before)
 
 

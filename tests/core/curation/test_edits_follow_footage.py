@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.keys import key_of
 from tests.support.datasets import screened
 from tests.support.footage import curate, edit, film, rows_of, save, shot
@@ -262,16 +262,15 @@ def test_preprocess_refuses_a_table_whose_videos_were_renumbered_until_it_is_cur
     assert {Path(each.file_name).name: each.caption for each in samples} == {"1.mp4": "second", "3.mp4": "first"}
 
 
-def test_a_caption_returns_to_its_clip_after_a_run_in_which_the_listed_video_was_missing(tmp_path):
-    project = Project(tmp_path)
-    film(project.footage / "1.mp4", shot(1))
-    film(project.footage / "2.mp4", shot(2))
-    listing = project.footage / "list.csv"
-    listing.write_text("path,caption\n1.mp4,first\n2.mp4,second\n")
-    curate(listing, project.out)
-    edit(project.out, 0, caption="mine")
-    project.rename("1.mp4", "../away.mp4")
-    curate(listing, project.out)
-    project.rename("../away.mp4", "1.mp4")
-    curate(listing, project.out)
-    assert [(row["caption"], row["keep"]) for row in rows_of(project.out)] == [("mine", "true"), ("second", "true")]
+def test_a_caption_returns_to_its_clip_after_a_run_that_could_not_read_its_video(two_videos, monkeypatch):
+    def fail(file, cache):
+        raise WorkError("The disk is away.")
+
+    edit(two_videos.out, 0, caption="mine")
+    os.utime(two_videos.footage / "1.mp4", (1, 1))  # so that it is read again
+    with monkeypatch.context() as patch:
+        patch.setattr("fastvideo_core.curation.worker.content_digest", fail)
+        with pytest.raises(WorkError, match="1 clips failed"):
+            two_videos.curate()
+    two_videos.curate()
+    assert [(row["caption"], row["keep"]) for row in rows_of(two_videos.out)] == [("mine", "true"), ("", "true")]
