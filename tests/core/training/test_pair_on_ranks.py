@@ -1,0 +1,23 @@
+"""A pair of LoRAs on two ranks and in an object store, from its first run to its comparison."""
+
+import pytest
+
+from fastvideo_core.comparison.run import open_run
+from fastvideo_core.evaluation.trained import open_trained
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.exports import is_exported
+from tests.support.training import on_ranks, settings_for
+
+WATCHED = {"validation_steps": 2, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}
+
+
+@pytest.mark.slow
+def test_a_pair_is_extended_on_two_ranks_in_s3(data, two_experts, bucket):
+    options = WATCHED | {"model_path": two_experts, "lora_rank": 2, "snapshot_steps": 1}
+    on_ranks(2, *(settings_for(data / "t2v", bucket, max_train_steps=steps, **options) for steps in (1, 2)))
+
+    assert is_exported(bucket)
+    assert {lora.expert: lora.note["step"] for lora in open_trained(bucket, Cache()).loras} == {"high": 2, "low": 2}
+    run = open_run(bucket, Cache(), None)
+    assert list(run.snapshots) == [1, 2]
+    assert (len(run.held_out), len(run.trained)) == (1, 2)
