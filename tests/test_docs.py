@@ -61,7 +61,8 @@ def test_every_file_and_name_that_the_architecture_mentions_exists():
 def test_every_flag_that_is_named_exists():
     known = {name for command in COMMANDS.values() for name in (*command.flags, *command.settings.aliases)}
     named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", MANUAL)}
-    assert named - known == {"help", "json", "verbose", "shutdown_timeout"}  # the last is torchrun's
+    of_other_tools = {"shutdown_timeout", "w", "m", "cn"}  # torchrun's, and options in a trainer's prompt file
+    assert named - known == {"help", "json", "verbose", *of_other_tools}
 
 
 @pytest.mark.parametrize("line", re.findall(r"^fvflow ([^$\n]*)$", MANUAL.replace("\\\n", ""), re.MULTILINE))

@@ -17,6 +17,7 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.loading.dataset import Dataset, open_dataset
+from fastvideo_core.models.exports import check_pair_matches
 from fastvideo_core.models.lora_choice import EXPERTS
 from fastvideo_core.models.model import EXPORT_NOTE, Model
 from fastvideo_core.training.data.lineage import unseen_rows
@@ -59,6 +60,7 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
     settings = TrainSettings.parse({name: stored[name] for name in stored.keys() & TrainSettings.model_fields})
     if settings.method.causal or settings.method.distils:
         raise RequestError("A student has no base model of its kind to compare with. Use `fvflow judge`.")
+    check_pair_matches(location)
     exports = [_exports(folder) for folder in folders]
     if not (steps := sorted(set.intersection(*map(set, exports)))):
         raise RequestError(

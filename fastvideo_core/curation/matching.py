@@ -8,8 +8,9 @@ from typing import NamedTuple
 from fastvideo_core.curation.clip import CuratedClip, Range, remaining_seconds
 from fastvideo_core.curation.editions import WrittenRow, common_ending, deleted_rows
 from fastvideo_core.curation.stored_table import SavedTable
-from fastvideo_core.curation.table import SavedRow, checksum, in_windows_1252
+from fastvideo_core.curation.table import SavedRow, in_windows_1252
 from fastvideo_core.files.locations import is_local, join, name_of
+from fastvideo_core.sources.curated import checksum
 
 Found = Mapping[str, Sequence[CuratedClip]]  # the clips of each file in the input
 

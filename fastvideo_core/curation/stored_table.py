@@ -10,8 +10,9 @@ from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.editions import WrittenRow, newest_edition, read_edition, write_edition
 from fastvideo_core.curation.folder import EDITED_TABLES, TABLE, CurationFolder, Record
 from fastvideo_core.curation.summary import FAILED
-from fastvideo_core.curation.table import SavedRow, checksum, columns_of, in_windows_1252, saved_rows, table_of
+from fastvideo_core.curation.table import SavedRow, columns_of, in_windows_1252, saved_rows, table_of
 from fastvideo_core.keys import key_of
+from fastvideo_core.sources.curated import checksum
 
 
 @dataclass(frozen=True)

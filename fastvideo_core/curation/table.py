@@ -7,7 +7,6 @@ table that was open in a spreadsheet during a later run.
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +15,8 @@ from fastvideo_core.curation.clip import TO_THE_END, CuratedClip, Range
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.text import decode_text, storable
-from fastvideo_core.keys import key_of
 from fastvideo_core.sources.crops import CropColumns
+from fastvideo_core.sources.curated import checksum
 from fastvideo_core.sources.delimited import column_key, read_delimited
 from fastvideo_core.sources.ranges import RangeColumns
 from fastvideo_core.sources.spreadsheets import guarded, is_kept, unguarded
@@ -55,10 +54,6 @@ def table_of(clips: Sequence[CuratedClip], scores: Sequence[str], edition: int) 
     )
     text = storable(output.getvalue())
     return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # Excel needs the mark
-
-
-def checksum(caption: str) -> str:
-    return key_of(unicodedata.normalize("NFC", caption).split())[:8]
 
 
 def in_windows_1252(caption: str) -> str:

@@ -21,6 +21,7 @@ EXPORT = "export"
 EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
 EXPERT_RUNS = ("high", "low")  # the folders of a pair's two runs
 RUN_SETTINGS = "train_settings.json"
+AWAITS_RESTART = "_fvflow/awaits_restart"  # marks a pair's second run, from the restart of the first until its own turn
 
 _SUMMARY = "summary.json"
 _SAMPLE_BYTES = 1 << 20
@@ -46,6 +47,7 @@ def newest_exports(location: str) -> list[str]:
     if RUN_SETTINGS not in names and EXPERT_RUNS[0] in names and _is_run(join(location, EXPERT_RUNS[0])):
         if is_exported(location):
             return [join(location, EXPORT)]
+        check_pair_matches(location)
         return [_newest_export(join(location, expert)) for expert in EXPERT_RUNS]
     if RUN_SETTINGS in names or any(map(EXPORT_NAME.fullmatch, names)):
         return [_newest_export(location)]
@@ -60,6 +62,15 @@ def is_exported(run: str) -> bool:
         return bool(note) and Storage(run).size(_SUMMARY) is not None
     checksums = [read_record(each, f"{EXPORT}/{EXPORT_NOTE}").get("weights_checksum") for each in experts]
     return all(map(is_exported, experts)) and note.get("weights_checksum") == checksums
+
+
+def check_pair_matches(pair: str) -> None:
+    """Refuse to mix the experts of a pair whose restart has so far reached only the first."""
+    if Storage(join(pair, EXPERT_RUNS[1])).size(AWAITS_RESTART) is not None:
+        raise RequestError(
+            f"The run {pair} has been restarted, and its low-noise LoRA is still the earlier one. Repeat its "
+            f"`fvflow train` command to finish it. For the new LoRA alone, give {join(pair, EXPERT_RUNS[0])}."
+        )
 
 
 def checkpoint_notes(run: str) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
-"""Checking a curation's table: that its files still hold the footage described, and its model's captions."""
+"""Checking a curation's table: that its files still hold the footage described, and its captions."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Reason, Rejection
+from fastvideo_core.keys import key_of
 from fastvideo_core.sources.replies import REASONING_END, caption_or_none
 
 AS_WRITTEN = "as_written"
@@ -17,6 +19,11 @@ CURATED_DIGEST = "curated:"  # begins the key under which the cache has the dige
 
 _HASHED = "digest:"  # the same for a file that preprocessing has hashed
 _DIGEST = re.compile(r"v([0-9a-f]+)/")
+_CURATE_AGAIN = "Repeat the `fvflow curate` command that wrote the table."
+
+
+def checksum(caption: str) -> str:
+    return key_of(unicodedata.normalize("NFC", caption).split())[:8]
 
 
 def curated_digest(row: Mapping[str, Any]) -> str:
@@ -26,13 +33,19 @@ def curated_digest(row: Mapping[str, Any]) -> str:
 
 
 def caption_fault(row: Mapping[str, Any], caption: Any) -> Rejection | None:
-    """Release 0.2.0 wrote any reply of a captioner into the table, a refusal or its reasoning too."""
-    if not isinstance(caption, str) or not str(row.get("caption_by", "")).startswith("model:"):
+    """Return why a curated row's caption cannot be trained on, if it cannot."""
+    if not isinstance(caption, str):
         return None
-    if caption_or_none(caption) and not REASONING_END.search(caption):
-        return None
-    detail = "The captioner's reply is no caption. Repeat the `fvflow curate` command that wrote the table."
-    return Rejection(Reason.NO_CAPTION, detail)
+    # The checksums of the caption as it was written, and of what Windows-1252 leaves of it.
+    written = str(row.get(AS_WRITTEN, "")).split("/")[4:6]
+    if len(set(written)) == 2 and checksum(caption) == written[1]:
+        detail = f"A spreadsheet has turned letters of its caption into question marks. {_CURATE_AGAIN}"
+        return Rejection(Reason.CAPTION_DESTROYED, detail)
+    # Release 0.2.0 wrote any reply of a captioner into the table, a refusal or its reasoning too.
+    is_reply = str(row.get("caption_by", "")).startswith("model:")
+    if is_reply and (not caption_or_none(caption) or REASONING_END.search(caption)):
+        return Rejection(Reason.NO_CAPTION, f"The captioner's reply is no caption. {_CURATE_AGAIN}")
+    return None
 
 
 def check_curated_footage(table: str, rows: Sequence[tuple[File, str, str]], cache: Cache) -> None:
@@ -48,6 +61,5 @@ def check_curated_footage(table: str, rows: Sequence[tuple[File, str, str]], cac
     if changed:
         raise RequestError(
             f"{changed[0]} holds other footage than when {table} was written ({len(changed):,} such files in all), so "
-            "its captions and ranges are not of this video. Repeat the `fvflow curate` command that wrote the table. "
-            "Your edits then follow their footage."
+            f"its captions and ranges are not of this video. {_CURATE_AGAIN} Your edits then follow their footage."
         )

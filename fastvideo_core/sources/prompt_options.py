@@ -11,7 +11,7 @@ _OTHER_NAMES = {
     "caption": "text prompt cap captions prompt_en",
     "width": "w",
     "height": "h",
-    "num_frames": "f frames frame_count video_length",
+    "num_frames": "f frames frame_count frame_num frame_number video_length",
     "fps": "frame_rate",
     "seed": "d",
     "num_inference_steps": "s steps sample_steps infer_steps inference_steps",

@@ -15,6 +15,7 @@ from fastvideo_core.files.backoff import is_storage_error
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
+from fastvideo_core.models.exports import AWAITS_RESTART
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import is_out_of_memory, release_memory
 from fastvideo_core.models.racing import Racer
@@ -71,13 +72,15 @@ def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) 
     summaries = []
     runs = world.once(lambda: runs_of(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache)))
     world.once(lambda: check_idle_settings(runs[0]))
-    for each in runs:
-        summaries.append(_train_one(each, world, on_step))
+    for number, each in enumerate(runs):
+        summaries.append(_train_one(each, runs[number + 1 :], world, on_step))
         release_memory()
     return world.once(lambda: joined(settings, summaries))
 
 
-def _train_one(settings: TrainSettings, world: World, on_step: OnStep | None) -> TrainSummary:
+def _train_one(
+    settings: TrainSettings, later_runs: list[TrainSettings], world: World, on_step: OnStep | None
+) -> TrainSummary:
     torch.backends.cuda.matmul.allow_tf32 = settings.allow_tf32
     with (
         Watchdog(settings.stall_seconds, world.rank) as watchdog,
@@ -85,7 +88,7 @@ def _train_one(settings: TrainSettings, world: World, on_step: OnStep | None) ->
         ExitStack() as cleanup,
     ):
         signals = cleanup.enter_context(ExitStack())  # the last to end, so that a repeated signal spares the cleanup
-        run = _Run(settings, world, cleanup)
+        run = _Run(settings, later_runs, world, cleanup)
         if run.start.is_done:
             return world.once(run.report_done)
         try:
@@ -99,7 +102,10 @@ def _train_one(settings: TrainSettings, world: World, on_step: OnStep | None) ->
 
 
 class _Run:
-    def __init__(self, settings: TrainSettings, world: World, cleanup: ExitStack) -> None:
+    def __init__(
+        self, settings: TrainSettings, later_runs: list[TrainSettings], world: World, cleanup: ExitStack
+    ) -> None:
+        self._later_folders = [RunFolder(each.output_dir) for each in later_runs]
         self._world, self._folder = world, RunFolder(settings.output_dir)
         self._checkpoints = Checkpoints(self._folder)
         self.stop, self._kind = Stop(world), settings.method.trainer_class
@@ -144,6 +150,7 @@ class _Run:
 
     def report_done(self) -> TrainSummary:
         assert self._history.summary
+        self._folder.storage.delete(AWAITS_RESTART)
         log.warning("The run in %s is finished, so nothing is trained.", self._settings.output_dir)
         now = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(run_folder.EXPORT)}
         return self._record(self._history.summary.model_copy(update=now))
@@ -276,8 +283,12 @@ class _Run:
         """Rewind the folder. Unless this is a restart, each export and checkpoint stays until it is replaced."""
         folder, step = self._folder, self._saved.step if self._is_own(self._saved) else -1
         if self.start.discards:
+            for later in self._later_folders:
+                if later.storage.size(run_folder.SETTINGS):
+                    later.storage.write(AWAITS_RESTART, b"1")
             folder.discard_exports(after=step)
             self._checkpoints.keep_only([each for each in self._history.checkpoints if each.step <= step])
+        folder.storage.delete(AWAITS_RESTART)
         folder.rewind(step)
         folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))

@@ -276,10 +276,9 @@ def gc(output_dir: str, /, *, force: bool = False) -> BaseModel:
 def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary | BaseModel:
     """Fine-tune a video transformer under torchrun, and export it in diffusers format."""
     if settings.dry_run:
-        from fastvideo_core.training.dataset_defaults import with_dataset_defaults
         from fastvideo_core.training.forecast import forecast_training
 
-        return forecast_training(with_dataset_defaults(settings))
+        return forecast_training(settings)
     return run_flow("train", "train", settings)
 
 

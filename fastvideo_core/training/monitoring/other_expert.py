@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fastvideo_core.families import open_model
 from fastvideo_core.models.denoiser import Denoiser
+from fastvideo_core.models.exports import AWAITS_RESTART
 from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, EXPERTS, open_loras
 from fastvideo_core.models.model import EXPORT_NOTE, Model
 from fastvideo_core.training.experts import other_expert_folder
@@ -52,7 +53,7 @@ def other_expert(settings: TrainSettings, model: Model) -> OtherExpert | None:
 def _run_beside(settings: TrainSettings, expert: str) -> RunFolder | None:
     """Find the other run of a pair, such as OUT/high for OUT/low, if it trained that expert of the same model."""
     folder = other_expert_folder(settings)
-    if folder is None:
+    if folder is None or folder.storage.size(AWAITS_RESTART) is not None:
         return None
     stored = folder.read_json(SETTINGS) or {}
     is_of_the_pair = stored.get("expert") == expert and stored.get("model_path") == settings.model_path

@@ -67,7 +67,7 @@ def test_a_spreadsheets_own_way_of_saving_is_no_edit(out, encoding, delimiter):
         for row in reversed(rows_of(out))
     ]
     save(out, [dict(reversed(row.items())) for row in rows], encoding, delimiter)
-    usable = 1 if encoding == "cp1252" else 2  # it leaves only question marks of the edited caption
+    usable = 0 if encoding == "cp1252" else 2  # it leaves question marks in both captions, until the next run
     assert len(screened(out / "clips.csv", out.with_name("data"), **SIZE).screened.samples) == usable
     assert (again(out).edited, (out / "clips.csv").read_bytes()) == (1, before)
 

@@ -10,7 +10,7 @@ from diffusers import WanPipeline
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from fastvideo_core import generate_videos, train_model
+from fastvideo_core import compare_snapshots, generate_videos, train_model
 from fastvideo_core.errors import RequestError
 from fastvideo_core.report.status import folder_status
 from tests.support import reference
@@ -194,3 +194,18 @@ def test_one_command_trains_a_pair_and_resumes_within_its_second_run(data, tmp_p
         torch.testing.assert_close(
             changes(tmp_path / f"on/{expert}/export"), changes(tmp_path / f"run/{expert}/export")
         )
+
+
+@pytest.mark.slow
+def test_a_pair_whose_restart_was_stopped_never_mixes_the_new_expert_with_the_old(data, tmp_path):
+    model = write_published(tmp_path / "model", "2.2-t2v")
+    build(data / "in", tmp_path / "data", model_path=model)
+    options = {"model_path": model, "lora_rank": 2, "max_train_steps": 2, "snapshot_steps": 1}
+    train_model(settings_for(tmp_path / "data", tmp_path / "run", **options))
+    restart = settings_for(tmp_path / "data", tmp_path / "run", **options | {"lora_rank": 4, "on_change": "restart"})
+    with interrupted_in_step(1):
+        train_model(restart)
+    with pytest.raises(RequestError, match="low-noise LoRA is still the earlier one"):
+        generated_frames(tmp_path, model_path=tmp_path / "run", **AS_IN_DIFFUSERS)
+    train_model(restart)
+    assert compare_snapshots({"run": tmp_path / "run", "prompt": "a disc", "num_inference_steps": 1}).generated == 3
