@@ -12,7 +12,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.generator import VideoGenerator
 from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.families import open_model
+from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.store.verify import verify_dataset
@@ -101,7 +101,8 @@ def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp
 
     asked = {"model_path": f"{root}/train/export", "output_dir": f"{root}/videos", "num_inference_steps": 1}
     settings = ValidationSettings.parse(asked)
-    cases = plan_cases(settings, model := open_model(settings.model_path, settings.cache))
+    model = open_trained(settings.model_path, settings.cache)
+    cases = plan_cases(settings, model)
     generator = VideoGenerator(settings, model, cases)
     assert all(-1 <= generator.run(case).ssim_mean < 1 for case in cases)
     assert {"dataset", "training"} <= set(write_report(str(root), ReportSettings()).sections)
