@@ -53,7 +53,7 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
     speed, gpus = Speed.here(plans_for_a_gpu=bool(train.gpu_memory)), max(1, torch.cuda.device_count())
     count, hours = Hours(model, shapes, speed), dict[str, float]()
     if plan:
-        hours["preprocess"] = count.preprocessing(plan.to_encode, calls, dataset.workers or gpus)
+        hours["preprocess"] = count.preprocessing(plan.to_encode, calls, settings.preprocess.workers or gpus)
     runs = zip(runs_of(train, model), runs_of(settings.as_trial(1).train, model), strict=True)
     measured = [measured_hours(own.output_dir, trial.output_dir, run.steps) for own, trial in runs]
     hours["train"] = sum(count.training(train, run) if each is None else each for each in measured)

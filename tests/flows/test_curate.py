@@ -186,8 +186,9 @@ def test_real_footage_is_edited_renamed_stopped_and_resumed_and_only_the_right_c
     stop_in_training(start(on_change="restart"))
     summary = start().finish().json
 
-    assert summary["train"]["resumed_from"] > 0
-    assert {cell["step"] for cell in summary["compare"]["cells"]} == {0, 100, 200}
+    stopped_at = summary["train"]["resumed_from"]
+    assert stopped_at > 0
+    assert {cell["step"] for cell in summary["compare"]["cells"]} == {0, stopped_at, 100, 200}
     stored = [(Path(row["file_name"]).name, row["caption"]) for row in open_dataset(str(out / "dataset"))]
     assert sorted(stored) == sorted(expected)
     # A run that never saw the dropped clips, and was never stopped, ends with the same weights.

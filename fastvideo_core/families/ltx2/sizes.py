@@ -94,7 +94,7 @@ def text_encoder_weights(model: Model) -> int:
     for name in ("video_connector", "audio_connector"):
         connector_width = connectors[f"{name}_num_attention_heads"] * connectors[f"{name}_attention_head_dim"]
         count += connectors[f"{name}_num_layers"] * 12 * connector_width**2
-    return count
+    return int(count)
 
 
 def vae_flops(model: Model, pixels: int) -> tuple[float, float]:

@@ -68,7 +68,7 @@ class Umt5Encoder:
         return [encoded[at] for at in range(len(ids))]
 
 
-class _WanImageProcessor(transformers.CLIPImageProcessorPil):
+class _WanImageProcessor(transformers.CLIPImageProcessorPil):  # type: ignore[misc]
     """Squeezes a whole picture into CLIP's square as Wan's code does: without antialiasing, and without rounding."""
 
     def preprocess(self, images: Any, *_: Any, **__: Any) -> transformers.BatchFeature:
