@@ -18,15 +18,15 @@ from transformers import AutoTokenizer, CLIPImageProcessorPil, CLIPVisionModel, 
 
 from benchmarks.race import DEVICE, DTYPE, LONG_JOB, ON_CUDA, largest_difference, race, report, report_races
 from benchmarks.wan import FRAMES, Scale, plan_for
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
-from fastvideo_core.parts.loaded_models import LoadedModels
+from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
-from fastvideo_core.records.parquet import ParquetRows
-from fastvideo_core.store import paths
 
 ROUNDS = 2
 _PER_SHARD = 3 if ON_CUDA else 1

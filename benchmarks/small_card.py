@@ -16,7 +16,7 @@ from benchmarks.wan import Scale
 from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.generator import VideoGenerator
 from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.families import open_model
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM
 from fastvideo_core.training.in_process import train_model

@@ -12,7 +12,7 @@ from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionMode
 
 from benchmarks.published import TINY
 from benchmarks.race import DEVICE, DTYPE, ON_CUDA
-from fastvideo_core.families import open_model
+from fastvideo_core.models.families import open_model
 from fastvideo_core.preprocess.plan import Plan, plan_shards
 from fastvideo_core.preprocess.screened_input import list_input, resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 import fastvideo_core
 from fastvideo_core.config.settings import Settings, flag
-from fastvideo_core.families import FAMILIES
+from fastvideo_core.models.families import FAMILIES
 from fastvideo_core.models.family import Feature
 from flows.cli import COMMANDS, app
 from flows.compare import compare

@@ -12,28 +12,28 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.testing import assert_close
 
+from fastvideo_core.dataset.reader import open_dataset
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.evaluation.cases import Case, plan_cases
 from fastvideo_core.evaluation.inputs import noise_for
 from fastvideo_core.evaluation.sampler import Sampler
 from fastvideo_core.evaluation.settings import SamplingSettings, ValidationSettings
 from fastvideo_core.evaluation.ssim import read_file
 from fastvideo_core.evaluation.trained import open_trained
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.denoiser import row_conditions
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.tiny.demo import FPS, write_clips
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.preprocess.in_process import build_dataset
-from fastvideo_core.records.schemas import Row
-from fastvideo_core.rollout.sampling import sample_with_scheduler
-from fastvideo_core.rollout.settings import Guidance
-from fastvideo_core.rollout.solvers import scheduler_for
-from fastvideo_core.rollout.stepping import Stepping
+from fastvideo_core.sampling.sampling import sample_with_scheduler
+from fastvideo_core.sampling.settings import Guidance
+from fastvideo_core.sampling.solvers import scheduler_for
+from fastvideo_core.sampling.stepping import Stepping
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.objective import Example

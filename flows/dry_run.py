@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from fastvideo_core.calibration.result import model_calls
-from fastvideo_core.families import open_model
 from fastvideo_core.files.file import stat
+from fastvideo_core.inputs.validation_file import read_validation_file
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
+from fastvideo_core.preflight.calibration.result import model_calls
+from fastvideo_core.preflight.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.sizing.hours import Hours, Speed, measured_hours
-from fastvideo_core.sources.validation_file import read_validation_file
 from fastvideo_core.training.dataset_defaults import with_defaults
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.forecast import forecast_for

@@ -3,12 +3,12 @@
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, Case
+from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
+from fastvideo_core.evaluation.nightly.outcome import broken_off, failure_message
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import join
 from fastvideo_core.process.stopwatch import timed
-from fastvideo_core.regression.cases import DISTILLED, ROLLOUT, Case
-from fastvideo_core.regression.folder import NightlyFolder, new_run
-from fastvideo_core.regression.outcome import broken_off, failure_message
 from flows.distill import distill
 from flows.flow import Summary, flow
 from flows.nightly_config import NightlyConfig

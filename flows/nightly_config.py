@@ -6,11 +6,11 @@ from typing import Any, Self
 from fastvideo_core.config.file import read_config
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
+from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, TRAINED, Case, tiny_cases
+from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.locations import join
-from fastvideo_core.parts.tasks import check_task
-from fastvideo_core.regression.cases import DISTILLED, ROLLOUT, TRAINED, Case, tiny_cases
-from fastvideo_core.regression.settings import Tolerances
+from fastvideo_core.models.families import open_model
+from fastvideo_core.preprocess.parts.tasks import check_task
 from flows.checks import check_distillation, check_pipeline
 from flows.distill_settings import DistillSettings
 from flows.settings import NightlySettings, PipelineSettings, PreprocessSettings

@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from fastvideo_core.comparison.settings import ComparisonSettings, GridSettings
 from fastvideo_core.config.settings import Location, Name, Settings
 from fastvideo_core.curation.settings import CurationSettings
+from fastvideo_core.dataset.recovery import stored_request
+from fastvideo_core.evaluation.comparison.settings import ComparisonSettings, GridSettings
+from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.judging.settings import JudgingSettings
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.generation.settings import GenerationSettings
-from fastvideo_core.judging.settings import JudgingSettings
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.store.recovery import stored_request
 from fastvideo_core.training.settings import TrainSettings
 from flows.stages import Sections, StagedSettings
 from tasks.settings import ClusterSettings, RaySettings, ShardSettings

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from pydantic import GetJsonSchemaHandler
 
 from fastvideo_core.config.settings import Settings
-from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.locations import absolute, join
+from fastvideo_core.models.families.settings import ModelSettings
 from tasks.form import fields_of, folded, unfolded, with_single_values
 from tasks.settings import ClusterSettings
 

@@ -4,16 +4,16 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastvideo_core.families import open_model
+from fastvideo_core.dataset import last_result, paths
+from fastvideo_core.dataset.writer import check_writable
 from fastvideo_core.files.listing import tree
 from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.up_to_date import request_key, unchanged_summary
-from fastvideo_core.store import last_result, paths
-from fastvideo_core.store.writer import check_writable
 from fastvideo_core.version import package_version
 from flows.distill_settings import DistillSettings
 from flows.settings import CurateSettings, PipelineSettings, PreprocessSettings

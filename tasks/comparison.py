@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.comparison.settings import ComparisonSettings
+from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import COMPARER
@@ -18,14 +18,14 @@ from tasks.ui.pipeline_page import show_comparison
 from tasks.validation import sampling_needs
 
 if TYPE_CHECKING:
-    from fastvideo_core.comparison.plan import ComparisonPlan, Job
-    from fastvideo_core.comparison.result import ComparisonSummary
-    from fastvideo_core.comparison.worker import Comparer
+    from fastvideo_core.evaluation.comparison.plan import ComparisonPlan, Job
+    from fastvideo_core.evaluation.comparison.result import ComparisonSummary
+    from fastvideo_core.evaluation.comparison.worker import Comparer
 
 
 @task(name="plan comparison")
 def plan_grid(settings: ComparisonSettings) -> quote:
-    from fastvideo_core.comparison.plan import plan_comparison
+    from fastvideo_core.evaluation.comparison.plan import plan_comparison
 
     return quote(plan_comparison(ComparisonSettings.part_of(settings)))
 
@@ -58,7 +58,7 @@ def fill_grid(cluster: Cluster, resources: ClusterSettings, plan: ComparisonPlan
 
 @task(name="name the best step")
 def name_best_step(plan: ComparisonPlan) -> ComparisonSummary:
-    from fastvideo_core.comparison.result import finish_comparison
+    from fastvideo_core.evaluation.comparison.result import finish_comparison
 
     summary = finish_comparison(plan)
     show_comparison(summary.model_dump())

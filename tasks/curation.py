@@ -10,9 +10,9 @@ from prefect.utilities.annotations import quote
 from fastvideo_core.curation.run import Curation
 from fastvideo_core.curation.summary import CurationSummary
 from fastvideo_core.curation.worker import Item, Step
+from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.errors import RequestError
 from fastvideo_core.preprocess.jobs import RETRY_DELAYS
-from fastvideo_core.store.activity import Activity
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import ANNOTATOR

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.generation.plan import GenerationPlan, GenerationSummary, VideoRequest, plan_generation
-from fastvideo_core.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.generation.plan import GenerationPlan, GenerationSummary, VideoRequest, plan_generation
+from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import VIDEO_MAKER
@@ -18,7 +18,7 @@ from tasks.ui.run_page import show_generated
 from tasks.validation import sampling_needs
 
 if TYPE_CHECKING:
-    from fastvideo_core.generation.worker import VideoMaker
+    from fastvideo_core.evaluation.generation.worker import VideoMaker
 
 
 @task(name="plan videos")

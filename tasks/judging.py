@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.judging.plan import TEACHER, Job, JudgingPlan, plan_judging
-from fastvideo_core.judging.result import JudgingSummary, finish_judging
-from fastvideo_core.judging.settings import JudgingSettings
+from fastvideo_core.evaluation.judging.plan import TEACHER, Job, JudgingPlan, plan_judging
+from fastvideo_core.evaluation.judging.result import JudgingSummary, finish_judging
+from fastvideo_core.evaluation.judging.settings import JudgingSettings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import MEASURER
@@ -19,7 +19,7 @@ from tasks.ui.pipeline_page import show_judgement
 from tasks.validation import sampling_needs
 
 if TYPE_CHECKING:
-    from fastvideo_core.judging.worker import Measurer
+    from fastvideo_core.evaluation.judging.worker import Measurer
 
 
 @task(name="plan judgement")

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 
 from prefect.utilities.annotations import quote
 
+from fastvideo_core.dataset.damage import as_listed
+from fastvideo_core.dataset.manifest import read_manifest
+from fastvideo_core.dataset.writer import Writer
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.preprocess.next_version import NextVersion, plan_under_lease
+from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.screened_input import (
     BuildRequest,
     ListedInput,
@@ -19,9 +22,6 @@ from fastvideo_core.preprocess.screened_input import (
 )
 from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.preprocess.up_to_date import unchanged_summary
-from fastvideo_core.store.damage import as_listed
-from fastvideo_core.store.manifest import read_manifest
-from fastvideo_core.store.writer import Writer
 from tasks.runtime.prefect_server import is_embedded
 from tasks.task import task
 from tasks.ui.progress import Bar

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from fastvideo_core.errors import FvflowError
+from fastvideo_core.evaluation.nightly.cases import Case, write_tiny_clips
+from fastvideo_core.evaluation.nightly.evidence import Result
+from fastvideo_core.evaluation.nightly.folder import NightlyFolder
+from fastvideo_core.evaluation.nightly.outcome import NightlySummary, enter
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.regression.cases import Case, write_tiny_clips
-from fastvideo_core.regression.evidence import Result
-from fastvideo_core.regression.folder import NightlyFolder
-from fastvideo_core.regression.outcome import NightlySummary, enter
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from tasks.runtime.pool import ActorPool
@@ -17,7 +17,7 @@ from tasks.task import task
 from tasks.ui.run_page import show_nightly
 
 if TYPE_CHECKING:
-    from fastvideo_core.regression.inspector import Inspector
+    from fastvideo_core.evaluation.nightly.inspector import Inspector
 
 write_clips = task(name="generate clips")(write_tiny_clips)
 

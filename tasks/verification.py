@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from prefect.utilities.annotations import quote
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import Shard, existing_manifest
+from fastvideo_core.dataset.verify import Finding, Verification, record_findings
 from fastvideo_core.files.facts import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store import paths
-from fastvideo_core.store.manifest import Shard, existing_manifest
-from fastvideo_core.store.verify import Finding, Verification, record_findings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import SHARD_CHECKER
@@ -20,7 +20,7 @@ from tasks.submission import run_all
 from tasks.task import task
 
 if TYPE_CHECKING:
-    from fastvideo_core.store.shard_checker import ShardChecker
+    from fastvideo_core.dataset.shard_checker import ShardChecker
 
 
 @task(name="check shards", task_run_name="check {names}", retries=2)

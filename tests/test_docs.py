@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from fastvideo_core.dataset.schemas import SCHEMAS
+from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.rejections import Reason
-from fastvideo_core.records.schemas import SCHEMAS
-from fastvideo_core.regression.settings import Tolerances
 from flows.cli import COMMANDS, app
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.settings import CaptionSettings
-from fastvideo_core.sources.replies import caption_or_none, ends_within_a_sentence
+from fastvideo_core.inputs.replies import caption_or_none, ends_within_a_sentence
 
 _VIDEO_INSTRUCTION = CaptionSettings.model_fields["caption_instruction"].default
 _PHOTO_INSTRUCTION = "Describe this photo in one paragraph: the subject, the setting, the light and the framing."

@@ -18,9 +18,9 @@ from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.shots import shots
 from fastvideo_core.curation.videos import Video
 from fastvideo_core.files.rejections import Reason, RejectedError, Rejection
+from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.excerpts import excerpt_of
 from fastvideo_core.media.probe import Crop
-from fastvideo_core.samples.excerpts import excerpt_of
-from fastvideo_core.sources.entry import Entry
 
 _SHARE_WITH_BARS = 0.9  # so that a logo over the whole frame does not cost a film its crop
 _WEIGHT_OF_BITRATE = 0.05  # it decides only between copies of nearly the same size and length

@@ -13,8 +13,8 @@ from fastvideo_core.config.extras import require_extra
 from fastvideo_core.curation.settings import CaptionSettings
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
+from fastvideo_core.inputs.replies import Reply
 from fastvideo_core.media.data_uris import data_uri
-from fastvideo_core.sources.replies import Reply
 
 API_KEY = "OPENAI_API_KEY"
 

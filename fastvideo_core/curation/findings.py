@@ -17,8 +17,8 @@ from fastvideo_core.curation.videos import Video
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Rejection
+from fastvideo_core.inputs.curated import CURATED_DIGEST
 from fastvideo_core.media.probe import Crop
-from fastvideo_core.sources.curated import CURATED_DIGEST
 
 
 class Findings:

@@ -7,7 +7,7 @@ from typing import Any
 from PIL.Image import Image
 
 from fastvideo_core.curation.vision_model import VisionModel
-from fastvideo_core.sources.replies import REASONING_END, REASONING_START, Reply
+from fastvideo_core.inputs.replies import REASONING_END, REASONING_START, Reply
 
 
 class LocalCaptioner:

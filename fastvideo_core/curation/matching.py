@@ -10,7 +10,7 @@ from fastvideo_core.curation.editions import WrittenRow, common_ending, deleted_
 from fastvideo_core.curation.stored_table import SavedTable
 from fastvideo_core.curation.table import SavedRow, in_windows_1252
 from fastvideo_core.files.locations import is_local, join, name_of
-from fastvideo_core.sources.curated import checksum
+from fastvideo_core.inputs.curated import checksum
 
 Found = Mapping[str, Sequence[CuratedClip]]  # the clips of each file in the input
 

@@ -24,12 +24,12 @@ from fastvideo_core.curation.table import OWN_COLUMNS
 from fastvideo_core.curation.videos import list_videos
 from fastvideo_core.curation.vision_model import VisionModel
 from fastvideo_core.curation.worker import Done, Item, Step
+from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Rejection
-from fastvideo_core.sources.delimited import column_key
-from fastvideo_core.store.lease import DEFAULT_SECONDS, Lease
+from fastvideo_core.inputs.delimited import column_key
 
 STEPS: tuple[Step, ...] = ("scan", "embed", "caption")
 

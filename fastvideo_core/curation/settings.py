@@ -15,11 +15,11 @@ from pydantic import (
 )
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Name, Settings, as_text
-from fastvideo_core.families.settings import ModelPath
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http
+from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
-from fastvideo_core.sources.settings import SourceSettings
+from fastvideo_core.models.families.settings import ModelPath
 
 Stage = Literal["cuts", "bars", "scores", "duplicates"]
 Bounds = tuple[float | None, float | None]

@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fastvideo_core.curation.folder import CurationFolder
-from fastvideo_core.store.activity import Activity
-from fastvideo_core.store.lease import current_holder
+from fastvideo_core.dataset.activity import Activity
+from fastvideo_core.dataset.lease import current_holder
 
 
 class CurationStatus(BaseModel, frozen=True):

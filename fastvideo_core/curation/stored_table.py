@@ -11,8 +11,8 @@ from fastvideo_core.curation.editions import WrittenRow, newest_edition, read_ed
 from fastvideo_core.curation.folder import EDITED_TABLES, TABLE, CurationFolder, Record
 from fastvideo_core.curation.summary import FAILED
 from fastvideo_core.curation.table import SavedRow, columns_of, in_windows_1252, saved_rows, table_of
+from fastvideo_core.inputs.curated import checksum
 from fastvideo_core.keys import key_of
-from fastvideo_core.sources.curated import checksum
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.sources.addresses import Addresses
-from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.sources.entry import Entry, Unused
-from fastvideo_core.sources.unused import UnusedFiles
+from fastvideo_core.inputs.addresses import Addresses
+from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.entry import Entry, Unused
+from fastvideo_core.inputs.unused import UnusedFiles
 
 
 @dataclass(frozen=True, slots=True)

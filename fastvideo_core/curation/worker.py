@@ -28,10 +28,10 @@ from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.fetch import concurrently, content_digest, on_this_disk
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
+from fastvideo_core.inputs.replies import ask_for_caption
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import Crop, Window
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.sources.replies import ask_for_caption
 
 Step = Literal["scan", "embed", "caption"]
 

@@ -16,21 +16,21 @@ from fastvideo_core.evaluation.training_clips import SourceDataset
 from fastvideo_core.evaluation.trigger_words import filled_row, trigger_word_of
 from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.file import File
+from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.excerpts import at_rate
+from fastvideo_core.inputs.file_info import FileInfoCache
+from fastvideo_core.inputs.prompt_options import PromptOptions
+from fastvideo_core.inputs.sample import Clip, Sample
+from fastvideo_core.inputs.sample_settings import WindowSettings
+from fastvideo_core.inputs.validation_file import ValidationRow, read_validation_file
+from fastvideo_core.inputs.validation_set import checked_size, usable_probe
+from fastvideo_core.inputs.windows import Framing
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window
 from fastvideo_core.media.timing import retimed_count
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.samples.excerpts import at_rate
-from fastvideo_core.samples.file_info import FileInfoCache
-from fastvideo_core.samples.sample import Clip, Sample
-from fastvideo_core.samples.settings import WindowSettings
-from fastvideo_core.samples.validation_set import checked_size, usable_probe
-from fastvideo_core.samples.windows import Framing
-from fastvideo_core.sources.entry import Entry
-from fastvideo_core.sources.prompt_options import PromptOptions
-from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
+from fastvideo_core.sampling.schedule import Student
 
 _DEFAULT_CLIPS = 4
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, plan_cases
 from fastvideo_core.evaluation.folder import claim_folder, write_scores
@@ -17,9 +19,7 @@ from fastvideo_core.evaluation.trigger_words import trigger_word_of
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.store import paths
-from fastvideo_core.store.manifest import read_manifest
+from fastvideo_core.sampling.schedule import Student
 
 
 class Generation(NamedTuple):

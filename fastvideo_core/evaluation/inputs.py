@@ -6,14 +6,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import on_this_disk
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import RejectedError
+from fastvideo_core.inputs.sample import Clip
 from fastvideo_core.keys import seed_of
-from fastvideo_core.loading.dataset import open_dataset
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import fit, read_window
 from fastvideo_core.models.denoiser import Conditions
@@ -23,7 +24,6 @@ from fastvideo_core.models.latents import normalize, normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import Precision, resolve_precision
-from fastvideo_core.samples.sample import Clip
 
 
 def random_for(case: Case, seed: int) -> torch.Generator:

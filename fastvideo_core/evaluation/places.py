@@ -7,16 +7,16 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 
-from fastvideo_core.families import TINY_MODELS
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import read_version
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.exports import EXPERT_RUNS, is_export_folder, read_record
+from fastvideo_core.models.families import TINY_MODELS
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.repositories import HUB_ID, CombinedRepository
-from fastvideo_core.store import paths
-from fastvideo_core.store.manifest import read_version
 
 _RECORD = "_fvflow/places.json"
 _MOST_PLACES = 8  # for one key

@@ -17,11 +17,11 @@ from fastvideo_core.evaluation.settings import PromptSettings, ValidationSetting
 from fastvideo_core.evaluation.trigger_words import filled_row, trigger_words
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import name_of
+from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.selection import has_word
+from fastvideo_core.inputs.validation_file import ValidationRow, read_validation_file
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.samples.selection import has_word
-from fastvideo_core.sources.entry import Entry
-from fastvideo_core.sources.validation_file import ValidationRow, read_validation_file
+from fastvideo_core.sampling.schedule import Student
 
 log = logging.getLogger(__name__)
 

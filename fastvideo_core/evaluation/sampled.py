@@ -8,7 +8,7 @@ from fastvideo_core.files.fetch import content_digest
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.sampling.schedule import Student
 
 
 def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:

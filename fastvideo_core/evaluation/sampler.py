@@ -22,10 +22,10 @@ from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.models.velocities import VelocityModel
-from fastvideo_core.rollout.sampling import sample_with_scheduler
-from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.rollout.solvers import scheduler_for
-from fastvideo_core.rollout.student import sample_student
+from fastvideo_core.sampling.sampling import sample_with_scheduler
+from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.solvers import scheduler_for
+from fastvideo_core.sampling.student import sample_student
 
 _PROMPTS_AT_ONCE = 64  # the text encoder and the transformer take turns on the device, so a batch costs a reload
 

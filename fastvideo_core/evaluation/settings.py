@@ -7,13 +7,13 @@ from cyclopts import Parameter
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fastvideo_core.config.settings import Location, each_as_text
-from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.inputs.prompt_options import PromptOptions
+from fastvideo_core.inputs.settings import Charset
+from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.rollout.settings import Guidance, GuidanceSettings, SamplingSolver, Sigmas
-from fastvideo_core.rollout.stepping import Stepping
-from fastvideo_core.sources.prompt_options import PromptOptions
-from fastvideo_core.sources.settings import Charset
+from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.settings import Guidance, GuidanceSettings, SamplingSolver, Sigmas
+from fastvideo_core.sampling.stepping import Stepping
 
 MAX_VIDEOS_OF_A_PROMPT = 10_000
 MAX_VIDEO_PIXELS = 2**32  # of all frames together: 500 frames of 4K

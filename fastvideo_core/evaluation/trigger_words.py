@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.inputs.selection import filled_in, has_placeholder
+from fastvideo_core.inputs.validation_file import ValidationRow
 from fastvideo_core.models.model import Model
-from fastvideo_core.samples.selection import filled_in, has_placeholder
-from fastvideo_core.sources.validation_file import ValidationRow
 
 
 def trigger_words(model: Model) -> list[str]:

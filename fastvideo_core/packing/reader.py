@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fastvideo_core.dataset.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of
 from fastvideo_core.packing.arrangement import Arrangement, Arranger
@@ -17,7 +18,6 @@ from fastvideo_core.packing.packer import Packer
 from fastvideo_core.packing.settings import PackingSettings
 from fastvideo_core.packing.sources import Group
 from fastvideo_core.packing.steps import Steps
-from fastvideo_core.records.version import FORMAT_VERSION, check_format_version
 
 log = logging.getLogger(__name__)
 

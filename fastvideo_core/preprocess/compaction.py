@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fastvideo_core.store.manifest import Shard
+from fastvideo_core.dataset.manifest import Shard
 
 _SMALL_SHARDS_LEFT_ALONE = 10
 _MOST_MERGES = 4  # in one run, so that a small update stays short

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import count, takewhile
 
+from fastvideo_core.dataset.notes import IndexRow
 from fastvideo_core.files.rejections import Reason
+from fastvideo_core.inputs.sample import Sample, window_id
 from fastvideo_core.media.probe import Correction
-from fastvideo_core.parts.recipe import Recipe
-from fastvideo_core.samples.sample import Sample, window_id
-from fastvideo_core.store.notes import IndexRow
+from fastvideo_core.preprocess.parts.recipe import Recipe
 
 _WHY = {
     "range": "their table's time ranges are now followed",

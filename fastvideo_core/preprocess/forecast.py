@@ -1,12 +1,12 @@
 """`fvflow plan`: what preprocessing would do."""
 
+from fastvideo_core.dataset.writer import check_writable
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess import guards
 from fastvideo_core.preprocess.plan import plan_shards
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.summaries import PlanSummary, by_encoder
-from fastvideo_core.store.writer import check_writable
 
 
 def forecast(input: ScreenedInput) -> PlanSummary:

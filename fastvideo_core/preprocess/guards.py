@@ -8,9 +8,9 @@ from rich.filesize import decimal
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.preprocess.corrections import correction_notices
 from fastvideo_core.preprocess.jobs import ShardJob
+from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.pieces import shared_videos
 from fastvideo_core.preprocess.plan import Plan
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import tenacity
 
+from fastvideo_core.dataset.writer import check_writable, open_writer
 from fastvideo_core.errors import FvflowError, WorkError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.preprocess.jobs import RETRY_DELAYS, ShardJob, ShardResult
 from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
@@ -27,7 +28,6 @@ from fastvideo_core.process.actor import WorkerError
 from fastvideo_core.process.cuda import has_cuda
 from fastvideo_core.process.meter import Meter
 from fastvideo_core.process.stopwatch import timed
-from fastvideo_core.store.writer import check_writable, open_writer
 
 log = logging.getLogger(__name__)
 

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from fastvideo_core.dataset.cleanup import leftovers, staged_in_rows
+from fastvideo_core.dataset.fact_notes import write_fact_notes
+from fastvideo_core.dataset.manifest import Counts, Manifest, Shard, Timing
+from fastvideo_core.dataset.notes import IndexedShard, write_note
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import ShardStats
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.statistics import latent_statistics
 from fastvideo_core.preprocess.summaries import count_buckets, summarise_left_out
-from fastvideo_core.store.cleanup import leftovers, staged_in_rows
-from fastvideo_core.store.fact_notes import write_fact_notes
-from fastvideo_core.store.manifest import Counts, Manifest, Shard, Timing
-from fastvideo_core.store.notes import IndexedShard, write_note
 
 
 def final_manifest(

@@ -8,25 +8,25 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.activity import Activity
+from fastvideo_core.dataset.cleanup import clear_committed_work, staged_in_rows
+from fastvideo_core.dataset.notes import IndexedShard, IndexRow
+from fastvideo_core.dataset.stored_dataset import read_stored, with_checksums, write_receipt
+from fastvideo_core.dataset.writer import Writer
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.parts.recipe import Recipe
+from fastvideo_core.inputs.sample import Verdict
 from fastvideo_core.preprocess import guards
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.manifests import final_manifest, interim_manifest
+from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.plan import Plan, plan_shards
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.preprocess.summaries import BuildSummary, by_encoder, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import remember_unchanged
 from fastvideo_core.preprocess.usage import RunUsage
-from fastvideo_core.samples.sample import Verdict
-from fastvideo_core.store import paths
-from fastvideo_core.store.activity import Activity
-from fastvideo_core.store.cleanup import clear_committed_work, staged_in_rows
-from fastvideo_core.store.notes import IndexedShard, IndexRow
-from fastvideo_core.store.stored_dataset import read_stored, with_checksums, write_receipt
-from fastvideo_core.store.writer import Writer
 
 log = logging.getLogger(__name__)
 

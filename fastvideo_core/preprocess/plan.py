@@ -8,23 +8,23 @@ from functools import cached_property
 from itertools import count, groupby
 from typing import NamedTuple
 
-from fastvideo_core.families import DEFAULT_FAMILY
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import Request, Shard
+from fastvideo_core.dataset.notes import Index, IndexedShard
+from fastvideo_core.dataset.stored_dataset import StoredDataset
+from fastvideo_core.inputs.sample import Sample, Verdict
+from fastvideo_core.inputs.screening import Screened
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
-from fastvideo_core.parts.part import PARTS
-from fastvideo_core.parts.recipe import BFLOAT16_SUFFIX, Recipe
-from fastvideo_core.parts.tasks import validation_recipe
+from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.preprocess.compaction import shards_to_merge
 from fastvideo_core.preprocess.corrections import correction_of, misread_rows
 from fastvideo_core.preprocess.jobs import Donor, ShardJob, ShardResult, ShardStats
+from fastvideo_core.preprocess.parts.part import PARTS
+from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, Recipe
+from fastvideo_core.preprocess.parts.tasks import validation_recipe
 from fastvideo_core.preprocess.reindexing import reindexed
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.samples.sample import Sample, Verdict
-from fastvideo_core.samples.screening import Screened
-from fastvideo_core.store import paths
-from fastvideo_core.store.manifest import Request, Shard
-from fastvideo_core.store.notes import Index, IndexedShard
-from fastvideo_core.store.stored_dataset import StoredDataset
 
 _MOST_ROWS = 256
 

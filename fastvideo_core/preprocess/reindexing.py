@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fastvideo_core.dataset.notes import Index, IndexedShard, IndexRow, StoredRow
+from fastvideo_core.inputs.sample import Sample
 from fastvideo_core.keys import key_of
-from fastvideo_core.parts.part import PARTS, Part
-from fastvideo_core.parts.recipe import BFLOAT16_SUFFIX, Recipe
-from fastvideo_core.parts.tasks import validation_recipe
-from fastvideo_core.samples.sample import Sample
-from fastvideo_core.store.notes import Index, IndexedShard, IndexRow, StoredRow
+from fastvideo_core.preprocess.parts.part import PARTS, Part
+from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, Recipe
+from fastvideo_core.preprocess.parts.tasks import validation_recipe
 
 _OF_THE_SOURCE = ("media_type", "duration_sec", "fps")
 _OF_THE_WINDOW = ("width", "height", "num_frames")

@@ -5,31 +5,31 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fastvideo_core.dataset.manifest import surviving_manifest
+from fastvideo_core.dataset.stored_dataset import StoredDataset, read_stored
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.file_info import FileInfoCache
+from fastvideo_core.inputs.sample import Sample, Verdict
+from fastvideo_core.inputs.sample_settings import is_list_file
+from fastvideo_core.inputs.screening import OnFile, Screened, screen
+from fastvideo_core.inputs.selection import filled_in
+from fastvideo_core.inputs.trainer_settings import TrainerSettings, without_configs
+from fastvideo_core.inputs.validation_file import read_validation_file
+from fastvideo_core.inputs.validation_set import validation_samples
+from fastvideo_core.inputs.windows import Framing
 from fastvideo_core.models.model import Model
-from fastvideo_core.parts.recipe import Recipe
-from fastvideo_core.parts.settings import RecipeSettings
-from fastvideo_core.parts.tasks import check_task, make_recipe
+from fastvideo_core.preprocess.parts.recipe import Recipe
+from fastvideo_core.preprocess.parts.settings import RecipeSettings
+from fastvideo_core.preprocess.parts.tasks import check_task, make_recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import request_key
-from fastvideo_core.rollout.schedule import Schedule
-from fastvideo_core.samples.file_info import FileInfoCache
-from fastvideo_core.samples.sample import Sample, Verdict
-from fastvideo_core.samples.screening import OnFile, Screened, screen
-from fastvideo_core.samples.selection import filled_in
-from fastvideo_core.samples.settings import is_list_file
-from fastvideo_core.samples.trainer_settings import TrainerSettings, without_configs
-from fastvideo_core.samples.validation_set import validation_samples
-from fastvideo_core.samples.windows import Framing
-from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.sources.entry import Entry
-from fastvideo_core.sources.validation_file import read_validation_file
-from fastvideo_core.store.manifest import surviving_manifest
-from fastvideo_core.store.stored_dataset import StoredDataset, read_stored
+from fastvideo_core.sampling.schedule import Schedule
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import ClassVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fastvideo_core.config.settings import Location, Settings
-from fastvideo_core.parts.settings import RecipeSettings
-from fastvideo_core.samples.settings import ScreeningSettings
-from fastvideo_core.store.lease import DEFAULT_SECONDS
+from fastvideo_core.dataset.lease import DEFAULT_SECONDS
+from fastvideo_core.inputs.sample_settings import ScreeningSettings
+from fastvideo_core.preprocess.parts.settings import RecipeSettings
 
 
 class BatchSettings(Settings):

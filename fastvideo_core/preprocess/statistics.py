@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from fastvideo_core.store.manifest import LatentStatistics
-from fastvideo_core.store.notes import Index
+from fastvideo_core.dataset.manifest import LatentStatistics
+from fastvideo_core.dataset.notes import Index
 
 
 def latent_statistics(indexes: Sequence[Index]) -> LatentStatistics | None:

@@ -1,17 +1,17 @@
 """Telling from listings alone that a dataset is up to date, without reading the input or holding its samples."""
 
+from fastvideo_core.dataset import last_result, paths
+from fastvideo_core.dataset.damage import as_listed
+from fastvideo_core.dataset.manifest import Manifest
+from fastvideo_core.dataset.writer import Misalignment
 from fastvideo_core.files.listing import tree
 from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.inputs.detect import LAYOUTS
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import BuildSummary
-from fastvideo_core.sources.detect import LAYOUTS
-from fastvideo_core.store import last_result, paths
-from fastvideo_core.store.damage import as_listed
-from fastvideo_core.store.manifest import Manifest
-from fastvideo_core.store.writer import Misalignment
 from fastvideo_core.version import package_version
 
 _OWN = (paths.TRAINING, paths.VALIDATION, paths.TRAJECTORY_VIDEOS, paths.MANIFESTS, paths.NOTES, paths.STAGED)

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fastvideo_core.dataset.activity import Activity, Cost, Costs
+from fastvideo_core.dataset.manifest import Manifest, Usage
 from fastvideo_core.preprocess.jobs import ShardStats
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.process.meter import Meter
-from fastvideo_core.store.activity import Activity, Cost, Costs
-from fastvideo_core.store.manifest import Manifest, Usage
 
 
 class RunUsage:

@@ -5,30 +5,30 @@ import itertools
 from contextlib import closing
 from typing import Any
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.damage import as_listed
+from fastvideo_core.dataset.footer import is_damage
+from fastvideo_core.dataset.manifest import Manifest, Request, Shard, existing_manifest
+from fastvideo_core.dataset.notes import DamagedNoteError, Index, read_note
+from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.downsample import fairly, spaced
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.evaluation.preview import Preview
-from fastvideo_core.families import open_model
 from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.file_info import FileInfoCache
+from fastvideo_core.inputs.sample import Sample
+from fastvideo_core.inputs.sample_settings import ScreeningSettings
+from fastvideo_core.inputs.screening import screen
+from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.preprocess.summaries import FILES_NAMED
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.samples.file_info import FileInfoCache
-from fastvideo_core.samples.sample import Sample
-from fastvideo_core.samples.screening import screen
-from fastvideo_core.samples.settings import ScreeningSettings
-from fastvideo_core.samples.windows import Framing
-from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.store import paths
-from fastvideo_core.store.damage import as_listed
-from fastvideo_core.store.footer import is_damage
-from fastvideo_core.store.manifest import Manifest, Request, Shard, existing_manifest
-from fastvideo_core.store.notes import DamagedNoteError, Index, read_note
-from fastvideo_core.store.status import dataset_status
 
 
 def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _places(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
 
 def _previews(storage: Storage, request: Request, places: list[tuple[Shard, int]], most_frames: int) -> list[Preview]:
     """Its imports take seconds, which a report without previews is spared."""
-    from fastvideo_core.records.parquet import ParquetRows
+    from fastvideo_core.dataset.parquet import ParquetRows
 
     @with_backoff
     def read(shard: Shard, position: int) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.evaluation.folder import SCORES
+from fastvideo_core.evaluation.nightly.evidence import Result
+from fastvideo_core.evaluation.nightly.folder import NightlyFolder
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.locations import join
-from fastvideo_core.regression.evidence import Result
-from fastvideo_core.regression.folder import NightlyFolder
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.validation import validation_section

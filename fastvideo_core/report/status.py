@@ -2,11 +2,11 @@
 
 from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.curation.status import CurationStatus, curation_status
+from fastvideo_core.dataset.status import DatasetStatus, dataset_status
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora_choice import EXPERTS
-from fastvideo_core.store.status import DatasetStatus, dataset_status
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.training.status import TrainingStatus, pair_status, training_status
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
-from fastvideo_core.store.activity import Cost, Costs
+from fastvideo_core.dataset.activity import Cost, Costs
 from fastvideo_core.training.run_folder import ATTEMPT, SUMMARY, RunFolder
 
 

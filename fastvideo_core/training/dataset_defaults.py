@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from fastvideo_core.config.settings import flag
+from fastvideo_core.dataset.manifest import surviving_manifest
+from fastvideo_core.dataset.paths import root_of
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store.manifest import surviving_manifest
-from fastvideo_core.store.paths import root_of
 from fastvideo_core.training.settings import TrainSettings
 
 AnySettings = TypeVar("AnySettings", bound=TrainSettings)

@@ -6,9 +6,9 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from fastvideo_core.dataset.identity import join_keys
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join, name_of, parent
-from fastvideo_core.loading.identity import join_keys
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, EXPERTS, of_expert, open_loras
 from fastvideo_core.models.model import EXPORT_NOTE, Model

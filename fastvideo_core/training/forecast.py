@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.host_memory import host_memory

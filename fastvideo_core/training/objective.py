@@ -8,12 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.denoiser import DenoiserInput, row_conditions
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.records.schemas import Row
-from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.texts import encoded_text
 

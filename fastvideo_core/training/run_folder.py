@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from fastvideo_core.dataset.lease import Lease, current_holder, refuse_if_held
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
@@ -18,7 +19,6 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import EXPORT as EXPORT
 from fastvideo_core.models.exports import EXPORT_NAME as EXPORT_NAME
 from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
-from fastvideo_core.store.lease import Lease, current_holder, refuse_if_held
 
 SETTINGS = "train_settings.json"
 BEGINNING = "beginning.json"

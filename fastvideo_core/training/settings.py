@@ -17,12 +17,12 @@ from pydantic import (
 )
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings, flag
-from fastvideo_core.families.settings import ModelSettings
+from fastvideo_core.inputs.settings import Charset
 from fastvideo_core.models.defaults import SamplingSolver
+from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.lora_choice import LoraNames
 from fastvideo_core.models.model import Model
-from fastvideo_core.rollout.settings import Sigmas, Timestep
-from fastvideo_core.sources.settings import Charset
+from fastvideo_core.sampling.settings import Sigmas, Timestep
 from fastvideo_core.training.data_path import DataPath, datasets_in
 from fastvideo_core.training.distillation.settings import (
     ALIASES,

@@ -4,11 +4,11 @@ import time
 from statistics import median
 from typing import Literal
 
+from fastvideo_core.dataset.activity import Activity, Costs
+from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.lora_choice import EXPERTS
-from fastvideo_core.store.activity import Activity, Costs
-from fastvideo_core.store.lease import current_holder
 from fastvideo_core.training import run_folder
 from fastvideo_core.training.attempt import Attempt
 from fastvideo_core.training.run_folder import RunFolder

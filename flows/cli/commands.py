@@ -6,13 +6,13 @@ from typing import Annotated
 
 from pydantic import BaseModel, PositiveInt
 
-from fastvideo_core.calibration.settings import CalibrationSettings
 from fastvideo_core.curation.opencv import require_opencv
-from fastvideo_core.doctor.settings import DoctorSettings
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
+from fastvideo_core.preflight.calibration.settings import CalibrationSettings
+from fastvideo_core.preflight.doctor.settings import DoctorSettings
+from fastvideo_core.preflight.sizing.settings import InitSettings
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.sizing.settings import InitSettings
 from flows.cli import summaries
 from flows.cli.launch import builders, run_flow, up_to_date
 from flows.cli.registry import Flags, command
@@ -49,7 +49,7 @@ def demo(*, settings: Annotated[DemoSettings | None, Flags] = None) -> Summary:
 @command(summaries.doctor, DoctorSettings)
 def doctor(*, settings: Annotated[DoctorSettings | None, Flags] = None) -> Summary:
     """Check this machine, a model and a store before a real run, and race the variants of each hot path."""
-    from fastvideo_core.doctor.diagnosis import diagnose
+    from fastvideo_core.preflight.doctor.diagnosis import diagnose
     from tasks.ui.progress import Bar
 
     with Bar("doctor") as bar:
@@ -68,7 +68,7 @@ def init(folder: str, /, *, settings: Annotated[InitSettings | None, Flags] = No
     folder
         The clips, as for --input. Another trainer's dataset file, given here or at the folder's top, is followed.
     """
-    from fastvideo_core.sizing.first_config import write_first_config
+    from fastvideo_core.preflight.sizing.first_config import write_first_config
 
     return write_first_config(absolute(folder), settings or InitSettings())
 
@@ -86,7 +86,7 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
     max_samples
         Make a trial: take so many samples through every stage, in trial/. The full run reuses their rows.
     """
-    from fastvideo_core.families import open_model
+    from fastvideo_core.models.families import open_model
     from flows.checks import check_pipeline
 
     settings = PipelineSettings.from_file(config)
@@ -115,7 +115,7 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     dry_run
         Only check the whole config, and plan the memory and disk of its training.
     """
-    from fastvideo_core.families import open_model
+    from fastvideo_core.models.families import open_model
     from flows.checks import check_distillation
 
     settings = DistillSettings.from_file(config)
@@ -149,8 +149,8 @@ def plan(
     calibration
         Estimate the hours from this file, which `fvflow calibrate --output-file` wrote.
     """
-    from fastvideo_core.calibration.result import Calibration
-    from fastvideo_core.families import open_model
+    from fastvideo_core.models.families import open_model
+    from fastvideo_core.preflight.calibration.result import Calibration
     from fastvideo_core.preprocess.forecast import forecast
     from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
     from fastvideo_core.preprocess.verdicts_file import verdicts_path, write_verdicts
@@ -177,7 +177,7 @@ def plan(
 @command(summaries.calibrate, CalibrationSettings)
 def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> BaseModel:
     """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
-    from fastvideo_core.calibration.measuring import calibrate
+    from fastvideo_core.preflight.calibration.measuring import calibrate
     from tasks.ui.progress import Bar
 
     with Bar("calibrate") as bar:
@@ -249,7 +249,7 @@ def verify(output_dir: str, /) -> BaseModel:
     output_dir
         The dataset.
     """
-    from fastvideo_core.store.verify import verify_dataset
+    from fastvideo_core.dataset.verify import verify_dataset
     from tasks.ui.progress import Bar
 
     with Bar("verify") as bar:
@@ -267,7 +267,7 @@ def gc(output_dir: str, /, *, force: bool = False) -> BaseModel:
     force
         Also remove the staged work of an unfinished run.
     """
-    from fastvideo_core.store.cleanup import collect_garbage
+    from fastvideo_core.dataset.cleanup import collect_garbage
 
     return collect_garbage(absolute(output_dir), force=force)
 
@@ -297,8 +297,8 @@ def compare(run: str, /, *, settings: Annotated[CompareFlags | None, Flags] = No
 @command(summaries.generate, GenerateSettings)
 def generate(*, settings: Annotated[GenerateSettings, Flags]) -> Summary | BaseModel:
     """Generate videos from prompts, with a base model, an export or a run, and any LoRAs."""
-    from fastvideo_core.generation.in_process import make_videos
-    from fastvideo_core.generation.plan import plan_generation
+    from fastvideo_core.evaluation.generation.in_process import make_videos
+    from fastvideo_core.evaluation.generation.plan import plan_generation
     from tasks.ui.progress import Bar
 
     plan = plan_generation(settings)

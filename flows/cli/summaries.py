@@ -8,8 +8,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from fastvideo_core.dataset.last_verification import verification_sentence
 from fastvideo_core.process.meter import spelled_rate
-from fastvideo_core.store.last_verification import verification_sentence
 
 Summary = dict[str, Any]
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from fastvideo_core.process.actor import WorkerActor
 
 if TYPE_CHECKING:
-    from fastvideo_core.comparison.worker import Comparer
     from fastvideo_core.curation.worker import Annotator
+    from fastvideo_core.dataset.shard_checker import ShardChecker
+    from fastvideo_core.evaluation.comparison.worker import Comparer
+    from fastvideo_core.evaluation.generation.worker import VideoMaker
     from fastvideo_core.evaluation.generator import VideoGenerator
-    from fastvideo_core.generation.worker import VideoMaker
-    from fastvideo_core.judging.worker import Measurer
+    from fastvideo_core.evaluation.judging.worker import Measurer
+    from fastvideo_core.evaluation.nightly.inspector import Inspector
     from fastvideo_core.preprocess.worker.builder import ShardBuilder
     from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
-    from fastvideo_core.regression.inspector import Inspector
-    from fastvideo_core.store.shard_checker import ShardChecker
 
 Worker = TypeVar("Worker")
 
@@ -38,9 +38,9 @@ TRAJECTORY_DECODER: WorkerClass[TrajectoryDecoder] = WorkerClass(
     "fastvideo_core.preprocess.worker.trajectory_videos.TrajectoryDecoder"
 )
 GENERATOR: WorkerClass[VideoGenerator] = WorkerClass("fastvideo_core.evaluation.generator.VideoGenerator")
-VIDEO_MAKER: WorkerClass[VideoMaker] = WorkerClass("fastvideo_core.generation.worker.VideoMaker")
-COMPARER: WorkerClass[Comparer] = WorkerClass("fastvideo_core.comparison.worker.Comparer")
-MEASURER: WorkerClass[Measurer] = WorkerClass("fastvideo_core.judging.worker.Measurer")
-SHARD_CHECKER: WorkerClass[ShardChecker] = WorkerClass("fastvideo_core.store.shard_checker.ShardChecker")
+VIDEO_MAKER: WorkerClass[VideoMaker] = WorkerClass("fastvideo_core.evaluation.generation.worker.VideoMaker")
+COMPARER: WorkerClass[Comparer] = WorkerClass("fastvideo_core.evaluation.comparison.worker.Comparer")
+MEASURER: WorkerClass[Measurer] = WorkerClass("fastvideo_core.evaluation.judging.worker.Measurer")
+SHARD_CHECKER: WorkerClass[ShardChecker] = WorkerClass("fastvideo_core.dataset.shard_checker.ShardChecker")
 ANNOTATOR: WorkerClass[Annotator] = WorkerClass("fastvideo_core.curation.worker.Annotator")
-INSPECTOR: WorkerClass[Inspector] = WorkerClass("fastvideo_core.regression.inspector.Inspector")
+INSPECTOR: WorkerClass[Inspector] = WorkerClass("fastvideo_core.evaluation.nightly.inspector.Inspector")

@@ -7,15 +7,15 @@ from typing import Any
 
 from prefect.client.schemas import FlowRun
 
+from fastvideo_core.dataset.last_verification import verification_of, verification_sentence
+from fastvideo_core.dataset.manifest import Manifest
+from fastvideo_core.dataset.verify import Verification
 from fastvideo_core.downsample import shortened, spaced
 from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.evaluation.nightly.evidence import Result
 from fastvideo_core.evaluation.preview import Preview, generated
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.regression.evidence import Result
-from fastvideo_core.store.last_verification import verification_of, verification_sentence
-from fastvideo_core.store.manifest import Manifest
-from fastvideo_core.store.verify import Verification
 from fastvideo_core.training.run_folder import RunFolder
 from tasks.ui.artifacts import Artifact, command_block, deployment_url, literal, publish_markdown, publish_table
 from tasks.ui.runs import warn, watched_runs

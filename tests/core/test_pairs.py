@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos, judge_student, open_dataset
+from fastvideo_core.dataset.cleanup import collect_garbage
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.data_uris import Film
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.store.cleanup import collect_garbage
-from fastvideo_core.store.verify import verify_dataset
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, live_files, raw_rows
 from tests.support.footage import curate, film, shot

@@ -13,11 +13,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fastvideo_core import compare_snapshots, judge_student
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import WorkError
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings, WithoutModel
 from fastvideo_core.report.status import folder_status
-from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
 from tests.support.deployments import HOSTILE, clips_with_faults, fvflow_serve
 from tests.support.footage import curate, film, shot

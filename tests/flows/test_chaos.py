@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import assert_same_rows, build
 from tests.support.media import sidecar_folder, write_sample
 from tests.support.processes import Run, as_flags, fvflow, preprocess

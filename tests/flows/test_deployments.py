@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store.verify import verify_dataset
 from tasks.runtime.processes import python_child
 from tests.support.datasets import SMALL, assert_same_rows, build, live_files, raw_rows
 from tests.support.deployments import (

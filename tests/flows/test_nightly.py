@@ -10,17 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from fastvideo_core.families.wan import vae
+from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
+from fastvideo_core.evaluation.nightly.inspector import Inspector
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.families.wan import vae
 from fastvideo_core.models.latents import normalize
-from fastvideo_core.parts.builtin import latent
+from fastvideo_core.preprocess.parts.builtin import latent
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.regression.folder import NightlyFolder, new_run
-from fastvideo_core.regression.inspector import Inspector
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.rollout.schedule import Schedule
+from fastvideo_core.sampling.schedule import Schedule
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings
 from tests.support import reference

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import fastvideo_core
+from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store.status import dataset_status
 from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build, live_files, raw_rows
 from tests.support.deployments import Server

@@ -32,7 +32,7 @@ from flows.flow import flow
 
 @flow("failing")
 def failing(settings: Settings):
-    logging.getLogger("fastvideo_core.sources").warning("noted %s", sys.argv[1])
+    logging.getLogger("fastvideo_core.inputs").warning("noted %s", sys.argv[1])
     raise ValueError(sys.argv[1])
 
 failing(Settings())

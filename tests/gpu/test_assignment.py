@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from fastvideo_core.dataset.manifest import existing_manifest
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store.manifest import existing_manifest
 from tests.support import cuda, reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder

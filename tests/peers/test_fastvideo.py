@@ -16,9 +16,9 @@ from benchmarks.fastvideo_launcher import as_arguments, model_for_fastvideo, run
 from fastvideo_core import GenerationSettings, open_dataset
 from fastvideo_core.evaluation.prompts import prompt_cases
 from fastvideo_core.evaluation.sampler import Sampler
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.rollout import student
+from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling import student
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.distillation import trainer as distillation
 from tests.support import reference

@@ -1,6 +1,6 @@
 """The private names that the tests of the surface cannot do without. When one moves, change only this file."""
 
-from fastvideo_core.regression.environment import this_environment
+from fastvideo_core.evaluation.nightly.environment import this_environment
 from fastvideo_core.training.__main__ import settings_from
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings

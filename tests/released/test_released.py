@@ -8,19 +8,19 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastvideo_core import PackedDataset, open_dataset
-from fastvideo_core.calibration.result import Calibration
+from fastvideo_core.dataset.format_version import FORMAT_VERSION
+from fastvideo_core.dataset.status import dataset_status
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
+from fastvideo_core.evaluation.nightly import inspector
+from fastvideo_core.evaluation.nightly.cases import Case
+from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
+from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.records.version import FORMAT_VERSION
-from fastvideo_core.regression import inspector
-from fastvideo_core.regression.cases import Case
-from fastvideo_core.regression.folder import NightlyFolder, new_run
-from fastvideo_core.regression.settings import Tolerances
+from fastvideo_core.models.families import open_model
+from fastvideo_core.preflight.calibration.result import Calibration
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.store.status import dataset_status
-from fastvideo_core.store.verify import verify_dataset
 from flows.settings import RerunSettings
 from tests.released.recipes import CLIPS, PACKING, ROLLOUTS, TRAINING, packed_samples
 from tests.support import reference

@@ -8,16 +8,16 @@ import pyarrow.parquet as pq
 import torch
 
 from fastvideo_core import DatasetSettings, build_dataset
+from fastvideo_core.dataset.writer import open_writer
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.families import open_model
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
 from fastvideo_core.preprocess.plan import plan_shards
 from fastvideo_core.preprocess.screened_input import list_input, resolve, screen_input
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
-from fastvideo_core.store.writer import open_writer
 from flows.settings import RerunSettings
 
 SMALL = {"model_path": "tiny", "max_height": 32, "max_width": 32, "num_frames": 9}

@@ -1,6 +1,6 @@
 """A method's trainer by itself, without a run around it."""
 
-from fastvideo_core.families import open_model
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.network import sharding
 from tests.support.training import CPU, settings_for
 

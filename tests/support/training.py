@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader
 from fastvideo_core.training.data.order import order_for

@@ -3,4 +3,4 @@
 import runpy
 
 if __name__ == "__main__":
-    runpy.run_module("fastvideo_core.families.wan.tiny.pretrain", run_name="__main__")
+    runpy.run_module("fastvideo_core.models.families.wan.tiny.pretrain", run_name="__main__")

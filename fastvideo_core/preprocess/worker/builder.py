@@ -8,13 +8,22 @@ from dataclasses import replace
 import torch
 from cachetools import LRUCache
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.footer import Footer
+from fastvideo_core.dataset.manifest import Shard
+from fastvideo_core.dataset.notes import Index, IndexRow, video_key
+from fastvideo_core.dataset.parquet import ParquetRows, write_parquet
+from fastvideo_core.dataset.rows import checked_row
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.inputs.file_info import content_facts
+from fastvideo_core.inputs.sample import Sample
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.latents import normalize
-from fastvideo_core.parts.loaded_models import LoadedModels
-from fastvideo_core.parts.recipe import Recipe
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
+from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
+from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.batches import Batcher
 from fastvideo_core.preprocess.worker.clips import ClipReader
@@ -24,15 +33,6 @@ from fastvideo_core.preprocess.worker.previews import Previewer
 from fastvideo_core.preprocess.worker.room import check_room
 from fastvideo_core.preprocess.worker.uploads import Uploads
 from fastvideo_core.process.meter import Meter
-from fastvideo_core.records.parquet import ParquetRows, write_parquet
-from fastvideo_core.records.rows import checked_row
-from fastvideo_core.records.schemas import Row
-from fastvideo_core.samples.file_info import content_facts
-from fastvideo_core.samples.sample import Sample
-from fastvideo_core.store import paths
-from fastvideo_core.store.footer import Footer
-from fastvideo_core.store.manifest import Shard
-from fastvideo_core.store.notes import Index, IndexRow, video_key
 
 _PREVIEW_FRAMES = 17
 _RECENT_TEXT_BYTES = 256 << 20

@@ -9,19 +9,19 @@ from typing import Any
 from cachetools import LRUCache
 from torch import Tensor
 
-from fastvideo_core.parts.computing import compute, part_input
-from fastvideo_core.parts.loaded_models import LoadedModels
-from fastvideo_core.parts.part import NEGATIVE_TEXT, Part, PartInput
+from fastvideo_core.dataset.paths import VALIDATION_SHARD
+from fastvideo_core.inputs.content import content_rejection
+from fastvideo_core.inputs.sample import Sample, Verdict
+from fastvideo_core.inputs.sample_settings import ContentSettings
 from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
+from fastvideo_core.preprocess.parts.computing import compute, part_input
+from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
+from fastvideo_core.preprocess.parts.part import NEGATIVE_TEXT, Part, PartInput
 from fastvideo_core.preprocess.worker.batches import Batcher
 from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
 from fastvideo_core.preprocess.worker.part_cache import PartCache
 from fastvideo_core.process.meter import Meter
 from fastvideo_core.process.stopwatch import timed
-from fastvideo_core.samples.content import content_rejection
-from fastvideo_core.samples.sample import Sample, Verdict
-from fastvideo_core.samples.settings import ContentSettings
-from fastvideo_core.store.paths import VALIDATION_SHARD
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.footer import is_damage
+from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.parts.part import Part
 from fastvideo_core.preprocess.jobs import Donor, ShardJob
-from fastvideo_core.records.parquet import ParquetRows
-from fastvideo_core.store import paths
-from fastvideo_core.store.footer import is_damage
+from fastvideo_core.preprocess.parts.part import Part
 
 log = logging.getLogger(__name__)
 

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastvideo_core.dataset.damage import as_listed
+from fastvideo_core.dataset.identity import footage_of, join_keys
+from fastvideo_core.dataset.manifest import read_manifest
+from fastvideo_core.dataset.paths import root_of
+from fastvideo_core.dataset.pins import pin, unpin
+from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import DEFAULT_FAMILY
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.loading.dataset import Dataset, open_dataset
-from fastvideo_core.loading.identity import footage_of, join_keys
+from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.store.damage import as_listed
-from fastvideo_core.store.manifest import read_manifest
-from fastvideo_core.store.paths import root_of
-from fastvideo_core.store.pins import pin, unpin
 from fastvideo_core.training.checks import task_for
 from fastvideo_core.training.data.held_out import Place, Rows, choose_held_out, left_out_by
 from fastvideo_core.training.data.lineage import lineage_note, recorded_dataset, rows_of

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Set
 
+from fastvideo_core.dataset.identity import RowIdentity
 from fastvideo_core.keys import uniform
-from fastvideo_core.loading.identity import RowIdentity
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 
 Place = tuple[int, int]  # the number of a row's dataset, and its position there

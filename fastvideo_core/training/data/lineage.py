@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from fastvideo_core.dataset.identity import footage_of
+from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local, name_of, parent
-from fastvideo_core.loading.dataset import Dataset, open_dataset
-from fastvideo_core.loading.identity import footage_of
 from fastvideo_core.models.lora_choice import EXPERTS, LoraChoice
 from fastvideo_core.models.model import EXPORT_NOTE, Model
 from fastvideo_core.training.data.held_out import Place, Rows, left_out_by

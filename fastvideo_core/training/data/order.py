@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastvideo_core.loading.stream import Batches, Epochs
+from fastvideo_core.dataset.stream import Batches, Epochs
 from fastvideo_core.packing.mixer import Reference
 from fastvideo_core.packing.packer import plan_packs
 from fastvideo_core.packing.steps import balanced_steps

@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.model import Model
-from fastvideo_core.records.schemas import Row
-from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.checks import check_blocks
 from fastvideo_core.training.distillation.starts import completed, video_shape
 from fastvideo_core.training.objective import Example, Objective

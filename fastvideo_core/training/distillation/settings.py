@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt, TypeAdapter
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings, notice_inert
-from fastvideo_core.families.settings import ModelPath
-from fastvideo_core.rollout.settings import Timestep
+from fastvideo_core.models.families.settings import ModelPath
+from fastvideo_core.sampling.settings import Timestep
 
 Betas = Annotated[tuple[Annotated[float, Field(ge=0, lt=1)], ...], CommaSeparated, Field(min_length=2, max_length=2)]
 Decay = Literal["constant", "constant_with_warmup", "linear", "cosine"]

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fastvideo_core.keys import seed_of, uniform
 from fastvideo_core.models.denoiser import Conditions, KVCache
-from fastvideo_core.rollout.schedule import shifted
-from fastvideo_core.rollout.student import Prediction, StudentSampler, noised
+from fastvideo_core.sampling.schedule import shifted
+from fastvideo_core.sampling.student import Prediction, StudentSampler, noised
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.distillation.objective import Distillation, SeededExample
 from fastvideo_core.training.distillation.starts import CRITIC, TEACHER

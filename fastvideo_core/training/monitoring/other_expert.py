@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from fastvideo_core.families import open_model
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.exports import AWAITS_RESTART
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, EXPERTS, open_loras
 from fastvideo_core.models.model import EXPORT_NOTE, Model
 from fastvideo_core.training.experts import other_expert_folder

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.reader import Dataset, open_dataset
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import Case, check_blocks, plan_cases
 from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for
@@ -20,18 +23,15 @@ from fastvideo_core.evaluation.row_checks import (
 from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.evaluation.trigger_words import filled_row
 from fastvideo_core.files.locations import join
-from fastvideo_core.loading.dataset import Dataset, open_dataset
+from fastvideo_core.inputs.prompt_options import PromptOptions
+from fastvideo_core.inputs.validation_file import ValidationRow
 from fastvideo_core.media.pixels import fit, to_bytes
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
-from fastvideo_core.records.schemas import Row
-from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.sources.prompt_options import PromptOptions
-from fastvideo_core.sources.validation_file import ValidationRow
-from fastvideo_core.store import paths
+from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
 from fastvideo_core.training.monitoring.sampling import sampling_settings, steps_of_earlier_release
 from fastvideo_core.training.run_folder import VALIDATION

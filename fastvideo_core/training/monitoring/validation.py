@@ -13,8 +13,8 @@ from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.rollout.sampling import sample_with_scheduler
-from fastvideo_core.rollout.student import sample_student
+from fastvideo_core.sampling.sampling import sample_with_scheduler
+from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.monitoring.other_expert import other_expert

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastvideo_core.models.model import INDEX
-from fastvideo_core.rollout.schedule import Student, shifted
+from fastvideo_core.sampling.schedule import Student, shifted
 
 _SCHEDULER = "FlowMatchEulerDiscreteScheduler"
 _SHIFTS = np.geomspace(0.01, 100, 100_001)[:, None]

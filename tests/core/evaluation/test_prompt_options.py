@@ -18,8 +18,8 @@ from fastvideo_core.evaluation.prompts import prompt_cases
 from fastvideo_core.evaluation.sampler import Sampler
 from fastvideo_core.evaluation.settings import PromptSettings, ValidationSettings
 from fastvideo_core.evaluation.trained import open_trained
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import LoraChoice
 from tests.support import reference
 from tests.support.datasets import build

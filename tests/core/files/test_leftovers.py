@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
+from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store.cleanup import collect_garbage
-from tests.core.sources.inputs import write
+from tests.core.inputs.inputs import write
 from tests.support.datasets import build_prompts
 
 KILLED_WHILE_WRITING = """

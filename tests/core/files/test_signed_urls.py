@@ -11,9 +11,9 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import stat
-from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.sources.settings import SourceSettings
-from tests.core.sources.inputs import read, write
+from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.settings import SourceSettings
+from tests.core.inputs.inputs import read, write
 from tests.support.datasets import NOTHING, build, raw_rows
 from tests.support.media import sidecar_folder
 from tests.support.web import serve

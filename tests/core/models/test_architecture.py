@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save_file
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.weight_files import WeightFiles
-from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.sampling.schedule import Student
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.published import edit_json, edit_weights, stored_weights

@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import open_loras
 from tests.support import reference
 from tests.support.loras import random_lora, write_lora

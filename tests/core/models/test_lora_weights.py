@@ -11,8 +11,8 @@ from diffusers import LTX2Pipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.lora_weights import adapt, read_lora, read_loras
 from tests.support import reference

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
-from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import filesystem
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES, PRETRAINING_TEXTURES
 from tests.support import reference

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families.settings import ModelSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models import attention, racing
+from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.racing import Contestants, Racer
 
 CPU, LONG, SHORT = torch.device("cpu"), 1e20, 1e9

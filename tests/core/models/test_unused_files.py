@@ -9,10 +9,10 @@ import transformers
 
 from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from tests.support import reference
 from tests.support.datasets import build

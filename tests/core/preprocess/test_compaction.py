@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from fastvideo_core import open_dataset
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.cleanup import collect_garbage
+from fastvideo_core.dataset.fact_notes import stored_facts, write_fact_notes
+from fastvideo_core.dataset.manifest import Manifest, Shard
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.compaction import shards_to_merge
-from fastvideo_core.store import paths
-from fastvideo_core.store.cleanup import collect_garbage
-from fastvideo_core.store.fact_notes import stored_facts, write_fact_notes
-from fastvideo_core.store.manifest import Manifest, Shard
-from fastvideo_core.store.verify import verify_dataset
 from tests.support.datasets import NOTHING, assert_same_rows, begun, build, forecast_of, live_files, raw_rows
 
 TEXT = {"preprocess_task": "text_only"}

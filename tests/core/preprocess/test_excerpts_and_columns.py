@@ -6,13 +6,13 @@ from collections import Counter
 import pytest
 
 from fastvideo_core import ValidationSettings, collate, open_dataset
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.inputs import read_clip
-from fastvideo_core.families import open_model
-from fastvideo_core.store.verify import verify_dataset
+from fastvideo_core.models.families import open_model
 from flows.cli import COMMANDS, app
-from tests.core.sources.inputs import parquet, write
+from tests.core.inputs.inputs import parquet, write
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, raw_rows, rerun, screened
 from tests.support.media import sidecar_folder, textured, write_video

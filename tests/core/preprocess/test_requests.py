@@ -6,14 +6,14 @@ import fsspec
 import pytest
 
 from fastvideo_core import open_dataset
-from fastvideo_core.families import open_model
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.listing import children, tree
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.sources.detect import read_entries
-from fastvideo_core.sources.settings import SourceSettings
-from fastvideo_core.store.verify import verify_dataset
+from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.settings import SourceSettings
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.settings import TrainSettings
 from tests.support.datasets import NOTHING, build, forecast_of, raw_rows

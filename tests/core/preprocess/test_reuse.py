@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
+from fastvideo_core.dataset.cleanup import collect_garbage
+from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.errors import RequestError
+from fastvideo_core.inputs import file_info
 from fastvideo_core.media.decoder import DecodeError, Decoders
-from fastvideo_core.samples import file_info
-from fastvideo_core.store.cleanup import collect_garbage
-from fastvideo_core.store.status import dataset_status
 from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build, forecast_of, live_files, raw_rows
 from tests.support.media import sidecar_folder, write_sample

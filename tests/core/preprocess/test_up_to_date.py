@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess import in_process
 from fastvideo_core.preprocess.next_version import NextVersion
-from fastvideo_core.store import paths
-from fastvideo_core.store.verify import verify_dataset
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, live_files
 from tests.support.media import sidecar_folder, write_sample

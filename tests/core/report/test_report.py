@@ -11,6 +11,7 @@ import av
 import numpy as np
 import pytest
 
+from fastvideo_core.dataset.notes import write_note
 from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
@@ -20,7 +21,6 @@ from fastvideo_core.report import charts
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.status import folder_status
-from fastvideo_core.store.notes import write_note
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.deployments import HOSTILE

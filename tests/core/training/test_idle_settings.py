@@ -3,7 +3,7 @@
 import pytest
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.checks import check_request
 from tests.support.training import settings_for
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.distillation.starts import completed
 from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.settings import TrainSettings

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.model import Model
-from fastvideo_core.records.schemas import Row
-from fastvideo_core.rollout.schedule import shifted
+from fastvideo_core.sampling.schedule import shifted
 from fastvideo_core.training.objective import Example, Objective
 from fastvideo_core.training.settings import TrainSettings
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.models.model import Model
-from fastvideo_core.records.schemas import Row
-from fastvideo_core.rollout.schedule import Student, student_states
-from fastvideo_core.rollout.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS
+from fastvideo_core.sampling.schedule import Student, student_states
+from fastvideo_core.sampling.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS
 from fastvideo_core.training.checks import check_blocks
 from fastvideo_core.training.objective import Example, Objective
 from fastvideo_core.training.settings import TrainSettings

@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 
 from fastvideo_core import open_dataset
+from fastvideo_core.dataset import paths
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from fastvideo_core.preprocess.worker.uploads import Uploads
-from fastvideo_core.store import paths
 from tests.support import reference
 from tests.support.datasets import build, plan_of, raw_rows
 from tests.support.media import sidecar_folder, write_sample

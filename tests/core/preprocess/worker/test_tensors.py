@@ -9,12 +9,12 @@ import torch
 from diffusers import AutoencoderKLWan
 from PIL import Image
 
+from fastvideo_core.dataset.manifest import LatentStatistics
+from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.preprocess.worker.batches import Batcher
-from fastvideo_core.store.manifest import LatentStatistics
-from fastvideo_core.store.status import dataset_status
 from tests.support import reference
 from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
 from tests.support.media import sidecar_folder, textured, write_sample

@@ -8,7 +8,7 @@ import pytest
 
 from fastvideo_core import generate_videos, open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, write_sample

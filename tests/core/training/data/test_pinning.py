@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from fastvideo_core.dataset.cleanup import collect_garbage
+from fastvideo_core.dataset.writer import open_writer
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.store.cleanup import collect_garbage
-from fastvideo_core.store.writer import open_writer
 from tests.support.datasets import build
 from tests.support.media import write_sample
 from tests.support.training import assert_identical, crashed_in_step, in_step, slow, summary, trained

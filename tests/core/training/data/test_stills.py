@@ -3,8 +3,8 @@
 import pytest
 
 from fastvideo_core import open_dataset
+from fastvideo_core.dataset.parquet import write_rows
 from fastvideo_core.errors import RequestError
-from fastvideo_core.records.parquet import write_rows
 from tests.support.datasets import build
 from tests.support.media import write_sample
 from tests.support.published import write_published

@@ -5,11 +5,11 @@ import torch
 from diffusers import WanTransformer3DModel
 from torch import nn
 
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput
-from fastvideo_core.rollout.schedule import Student
-from fastvideo_core.rollout.student import sample_student
+from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.distillation.objective import Distillation, SeededExample
 from fastvideo_core.training.distillation.starts import completed, starting_models

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fastvideo_core.models.denoiser import DenoiserInput
-from fastvideo_core.rollout import student
+from fastvideo_core.sampling import student
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.distillation import trainer as distillation
 from fastvideo_core.training.distillation.objective import SeededExample

@@ -10,15 +10,15 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.evaluation.prompts import prompt_cases
 from fastvideo_core.evaluation.sampler import Sampler
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.generation.settings import GenerationSettings
 from fastvideo_core.media.data_uris import Film
 from fastvideo_core.models.denoiser import KVCache, random_video
-from fastvideo_core.rollout import student as sampling
-from fastvideo_core.rollout.schedule import Student
+from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling import student as sampling
+from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.distillation.objective import Distillation
 from fastvideo_core.training.saving.student_files import sampling_note, write_scheduler

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.published import write_configs
 from benchmarks.tracing import fake_batch, fake_trainer, traced_decoding, traced_memory
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estimate_memory
 from fastvideo_core.training.memory.planner import Hardware, Planner, smaller_gpu_memory

@@ -11,8 +11,8 @@ from diffusers import WanTransformer3DModel
 from torch.distributed.checkpoint import FileSystemReader
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.method import METHODS
 from tests.support import reference
@@ -127,7 +127,7 @@ def test_every_method_keeps_the_contract(data, tmp_path, name):
 def test_every_method_is_checked_and_planned_for_without_torch():
     program = """
 import sys
-from fastvideo_core.families import open_model
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.checks import task_for
 from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estimate_memory
 from fastvideo_core.training.method import METHODS

@@ -6,8 +6,8 @@ import torch
 from scipy import stats
 
 from fastvideo_core import open_dataset
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support import reference
 from tests.support.datasets import build, raw_rows

@@ -7,9 +7,9 @@ from diffusers import WanImageToVideoPipeline, WanPipeline, WanTransformer3DMode
 from safetensors.torch import load_file
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import DenoiserInput
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.optimiser import Optimiser
 from fastvideo_core.training.saving import export

@@ -10,16 +10,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fastvideo_core import generate_from_prompts, generate_videos, train_model
-from fastvideo_core.comparison.plan import plan_comparison
-from fastvideo_core.comparison.settings import ComparisonSettings
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.comparison.plan import plan_comparison
+from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
+from fastvideo_core.evaluation.generation.plan import plan_generation
+from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.judging.plan import plan_judging
+from fastvideo_core.evaluation.judging.settings import JudgingSettings
 from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.generation.plan import plan_generation
-from fastvideo_core.generation.settings import GenerationSettings
-from fastvideo_core.judging.plan import plan_judging
-from fastvideo_core.judging.settings import JudgingSettings
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.weight_files import WeightFiles
 from flows.settings import PipelineSettings

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.families import open_model
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.families import open_model
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint
 from fastvideo_core.training.saving.checkpoints import Checkpoints, load_checkpoint

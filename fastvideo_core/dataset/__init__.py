@@ -1,0 +1,1 @@
+"""A stored dataset: its rows, its manifests, and reading it for training."""

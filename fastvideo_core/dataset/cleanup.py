@@ -1,0 +1,141 @@
+"""Removing what no version needs any more. A file goes only if a readable record says that it was replaced."""
+
+import posixpath
+from collections.abc import Collection, Iterable
+
+from pydantic import BaseModel
+
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import Manifest, existing_manifest, read_version
+from fastvideo_core.dataset.notes import IndexedShard
+from fastvideo_core.dataset.pins import Pin, read_pins
+from fastvideo_core.dataset.versions import superseded
+from fastvideo_core.dataset.writer import Misalignment, Writer, open_writer
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.storage import Storage
+
+
+class Collected(BaseModel, frozen=True):
+    """What `fvflow gc` removed, and what it had to keep."""
+
+    removed_files: int
+    removed_bytes: int
+    kept_staged: bool
+    pins: list[Pin]
+    warnings: list[str]
+
+
+def staged_in_rows(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]:
+    """Return the keys of the staged parts that these shards hold."""
+    if not (staged := set(map(_stem, storage.children(paths.STAGED_PARTS)))):
+        return staged
+    return {key for each in shards for row in each.index.rows for key in row.part_keys.values() if key in staged}
+
+
+def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
+    """After a commit: drop the receipts, the staged parts that rows now hold, and what killed writers left."""
+    storage = writer.storage
+    names = [f"{paths.RECEIPTS}/{name}" for name in storage.children(paths.RECEIPTS)]
+    names += [
+        f"{paths.STAGED_PARTS}/{name}" for name in storage.children(paths.STAGED_PARTS) if _stem(name) in part_keys
+    ]
+    writer.check_lease()
+    concurrently(storage.delete, list(filter(paths.is_ours, names)))
+    storage.remove_abandoned_partials(OWN_FOLDER)
+
+
+def leftovers(
+    storage: Storage, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
+) -> list[str]:
+    """List what `manifest`, about to be committed, gives up although no earlier version lists it."""
+    found = {*unrecorded, *paths.staged_files(storage)} - manifest.needs
+    if manifest.is_complete:
+        found |= {_stem(name) for name in storage.children(paths.STAGED_PARTS)}.difference(part_keys, [""])
+    return manifest.leftovers if found.issubset(manifest.leftovers) else sorted(found)
+
+
+def collect_garbage(location: str, *, force: bool = False) -> Collected:
+    """Delete superseded files, but for those of pinned versions. `force` also gives up staged work.
+
+    Manifests stay: a deleted version number could be created again by a writer that was paused.
+    """
+    storage = Storage(location)
+    existing_manifest(storage)
+    with open_writer(storage, collecting=True) as writer:
+        manifest, pins = writer.manifest, read_pins(storage)
+        pinned = {pin: read_version(storage, pin.version) for pin in pins}
+        objection = _objection(storage, manifest, pinned)
+        if not objection:
+            writer.align()
+        folders = (paths.RETIRED, paths.STAGED, paths.NOTES)
+        sizes = {f"{folder}/{name}": size for folder in folders for name, size in storage.sizes(folder).items()}
+        needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
+        unneeded = [name for name in sorted(sizes) if _subject(name) not in needed and paths.is_ours(name)]
+        garbage = [] if objection else _garbage(storage, manifest, unneeded, force=force)
+        writer.check_lease()
+        concurrently(storage.delete, garbage)
+        storage.remove_abandoned_partials(OWN_FOLDER)
+
+    kept = sorted(set(unneeded).difference(garbage))
+    warnings = [f"Nothing was removed. {objection}"] if objection else _sparing(manifest, pinned)
+    if not objection and (unknown := [name for name in kept if name.startswith(paths.RETIRED)]):
+        warnings.append(
+            f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
+            "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
+        )
+    return Collected(
+        removed_files=len(garbage),
+        removed_bytes=sum(sizes[name] for name in garbage),
+        kept_staged=any(name.startswith(paths.STAGED) for name in kept),
+        pins=pins,
+        warnings=warnings,
+    )
+
+
+def _objection(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:
+    """Why a file that looks superseded may be an only copy."""
+    if lost := Misalignment.of(storage, manifest).lost_manifest:
+        return lost
+    sizes = paths.data_sizes(storage)
+    for file, shard in manifest.files.items():
+        if shard.state == "damaged" or sizes.get(file) != shard.size:
+            return f"{shard.name} is damaged, and older files may hold its tensors. Run `fvflow rerun` first."
+    for pin, version in pinned.items():
+        if version is None:
+            return f"The manifest of version {pin.version} is lost, so its files are not known. {_pinned_by(pin)}"
+    return None
+
+
+def _garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *, force: bool) -> list[str]:
+    """Until the dataset is complete, a rerun would use what is staged, and the notes that go with it."""
+    replaced = superseded(storage, manifest, map(_subject, unneeded))
+
+    def may_go(name: str) -> bool:
+        if name.startswith(paths.RETIRED):
+            return _subject(name) in replaced
+        return force or (manifest.is_complete and (_subject(name) in replaced or name.endswith(".partial")))
+
+    return list(filter(may_go, unneeded))
+
+
+def _sparing(manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> list[str]:
+    return [
+        f"The files of version {pin.version} were kept. {_pinned_by(pin)}"
+        for pin, version in pinned.items()
+        if version and version.files.keys() - manifest.files.keys()
+    ]
+
+
+def _pinned_by(pin: Pin) -> str:
+    run = f"The training run in {pin.holder}" if pin.holder else "A training run, whose pin cannot be read,"
+    return f"{run} needs that version. If the run is abandoned, delete {pin.record} and run `fvflow gc` again."
+
+
+def _subject(name: str) -> str:
+    """The name by which manifests refer to this file."""
+    return posixpath.basename(name) if name.startswith(paths.NOTES) else _stem(posixpath.basename(name))
+
+
+def _stem(name: str) -> str:
+    return name.partition(".")[0]

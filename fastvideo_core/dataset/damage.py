@@ -1,0 +1,43 @@
+"""Damage to data files that a listing shows, or a checksum."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import Manifest, Shard
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import sha256_of
+
+MISSING_FILE = "its file is missing"
+WRONG_CHECKSUM = "its file does not match its checksum"
+
+
+def listed_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> str | None:
+    """`sizes` are those of `paths.data_sizes`. A file that moves between two listings is in neither."""
+    if shard.file is None or sizes.get(shard.file) == shard.size:
+        return None
+    size = next((each for each in map(storage.size, paths.places(shard.file)) if each is not None), None)
+    if size is None:
+        return MISSING_FILE
+    return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
+
+
+def as_listed(storage: Storage, manifest: Manifest) -> Manifest:
+    """Return the manifest with every shard marked as damaged whose file is missing or has another size."""
+    sizes = paths.data_sizes(storage)
+
+    def judged(shard: Shard) -> Shard:
+        damage = listed_damage(storage, shard, sizes)
+        return shard.damaged(damage) if damage else shard
+
+    return manifest.model_copy(update={"shards": concurrently(judged, manifest.shards)})
+
+
+@with_backoff
+def has_its_checksum(storage: Storage, shard: Shard) -> bool:
+    assert shard.file is not None
+    with suppress(FileNotFoundError), paths.open_data(storage, shard.file) as stream:
+        return sha256_of(stream) == shard.sha256
+    return False

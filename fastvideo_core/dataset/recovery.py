@@ -1,0 +1,100 @@
+"""Making up for lost manifests and notes from the data files."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.footer import read_footer, read_rows
+from fastvideo_core.dataset.manifest import Manifest, Request, Shard, existing_manifest, surviving_manifest
+from fastvideo_core.dataset.notes import DamagedNoteError, Index, IndexedShard, StoredRow
+from fastvideo_core.dataset.writer import Misalignment
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import sha256_of
+
+
+class Recovery:
+    """Rebuilds shards' records from their data files."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def shard(self, file: str, recorded: Shard | None = None) -> IndexedShard:
+        """The file's shard, from all of its bytes. `recorded` is what a manifest or a receipt still says of it."""
+        shard = recorded or Shard(name=paths.shard_of(file), file=file)
+        if (footer := read_footer(self._storage, file)) is None:
+            return IndexedShard(shard.damaged("its file cannot be opened"), Index(), is_noted=False)
+        size, sha256 = self._measured(file)
+        if recorded and footer.index and sha256 == recorded.sha256:
+            return IndexedShard(recorded, footer.index, is_noted=False)
+        rows = read_rows(self._storage, file)
+        index = footer.index or self._surviving_index(rows)
+        if not recorded:
+            content = footer.index.content if footer.index else ""
+            shard = shard.model_copy(update={"size": size, "sha256": sha256, "content": content, "rows": len(rows)})
+        if index is None:
+            return IndexedShard(shard.damaged("its index is lost"), Index(), False, (footer.recipe, rows))
+        if sha256 != shard.sha256 or not all(row.is_intact for row in rows) or not _describes(index, rows):
+            shard = shard.damaged("its file does not match its checksums")
+        return IndexedShard(shard, index, is_noted=False)
+
+    @with_backoff
+    def _measured(self, file: str) -> tuple[int, str]:
+        with paths.open_data(self._storage, file) as stream:
+            sha256 = sha256_of(stream)
+            return stream.tell(), sha256
+
+    def _surviving_index(self, rows: Sequence[StoredRow]) -> Index | None:
+        candidates = self._noted.get(rows[0].values.get("id", ""), []) if rows else []
+        return next((index for index in candidates if _describes(index, rows)), None)
+
+    @cached_property
+    def _noted(self) -> dict[str, list[Index]]:
+        """Every index note that can be read, by the id of its first row."""
+        noted = defaultdict(list)
+        for name in self._storage.children(paths.NOTES):
+            with suppress(DamagedNoteError):
+                if name.startswith("index-") and (index := Index.read(self._storage, name)).rows:
+                    noted[index.rows[0].id].append(index)
+        return noted
+
+
+def _describes(index: Index, rows: Sequence[StoredRow]) -> bool:
+    """A value that cannot be read does not speak against it."""
+    return len(index.rows) == len(rows) and all(
+        row.values.get("id") in (None, listed.id)
+        and set(listed.part_checksums.values()).issuperset(
+            checksum for name, checksum in row.checksums.items() if checksum and name != "trajectory_timesteps"
+        )
+        for listed, row in zip(index.rows, rows, strict=True)
+    )
+
+
+def latest_request(storage: Storage, manifest: Manifest, unrecorded: Sequence[str]) -> tuple[Request | None, int]:
+    """Of the last run that a manifest or else a data file tells of; and the highest version that either knows."""
+    files = [*unrecorded, *(() if manifest.last_request else paths.staged_files(storage))]
+    footers = [footer for footer in concurrently(partial(read_footer, storage), files) if footer and footer.recipe]
+    if not footers:
+        return manifest.last_request, manifest.version
+    newest = max(footers, key=lambda footer: footer.version)  # of equals the first, which is no validation file
+    is_later = manifest.last_request is None or newest.version > manifest.origin
+    request = Request(settings=newest.settings, recipe=newest.recipe) if is_later else manifest.last_request
+    return request, max(manifest.version, newest.version)
+
+
+def stored_request(storage: Storage) -> Request:
+    """What `rerun` repeats."""
+    manifest = surviving_manifest(storage)
+    request, _ = latest_request(storage, manifest, Misalignment.of(storage, manifest).unrecorded)
+    if request is None and not manifest.version and not paths.holds_data(storage):
+        existing_manifest(storage)  # which explains that this is no dataset
+    if request is None or not request.settings:
+        raise RequestError(
+            f"Nothing in {storage.root} says which settings it was built with. Run its `fvflow preprocess` command "
+            "again, which keeps every intact row."
+        )
+    return request

@@ -1,0 +1,93 @@
+"""Building a row, and the checks that every row passes before it is written."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.dataset import ref2va
+from fastvideo_core.dataset.schemas import Row, Schema, TensorColumn, ValueColumn, schema_named
+from fastvideo_core.errors import RequestError
+
+_ACCEPTED: dict[type, Any] = {str: str, bool: bool | np.bool_, int: numbers.Integral, float: numbers.Real}
+
+
+def build_row(schema: str, **fields: Any) -> Row:
+    """Return a checked row. Tensors may be any float or integer arrays, and become float32 unless they are bfloat16.
+
+    Raises a ValueError that names the field at fault.
+    """
+    return checked_row(schema_named(schema), fields)
+
+
+def checked_row(declared: Schema, fields: Mapping[str, Any]) -> Row:
+    for name in fields.keys() - declared.names:
+        raise RequestError(f"The {declared.name} schema has no field '{name}'.{nearest_name(name, declared.names)}")
+    fields = {name: value for name, value in fields.items() if value is not None}
+    row: Row = {column.name: _tensor(column, fields.get(column.name)) for column in declared.tensors}
+    row |= {column.name: _value(column, fields.get(column.name, column.default)) for column in declared.values}
+    if declared.name == "ref2va":
+        row = ref2va.completed(row, given=fields.keys())
+    check_row(declared, row)
+    return row
+
+
+def check_row(schema: Schema, row: Row) -> None:
+    sizes: dict[str, tuple[int, str]] = {}
+    for column in schema.tensors:
+        if (tensor := row[column.name]) is None:
+            if not column.optional:
+                raise RequestError(f"{column.name} is required in a {schema.name} row.")
+            continue
+        dims = tensor.shape if column.dims is None else column.dims
+        expected = f"[{', '.join(map(str, dims))}]"
+        fixed = (isinstance(dim, str) or dim == size for dim, size in zip(dims, tensor.shape, strict=False))
+        if tensor.ndim != len(dims) or not all(fixed):
+            raise RequestError(f"{column.name} has shape {list(tensor.shape)}; it must be {expected}.")
+        for dim, size in zip(dims, tensor.shape, strict=True):
+            if isinstance(dim, str) and (first := sizes.setdefault(dim, (size, column.name)))[0] != size:
+                raise RequestError(f"{column.name} is {expected} with {dim} = {size}, but {first[1]} has {first[0]}.")
+        if not torch.isfinite(tensor).all():
+            raise RequestError(f"{column.name} holds NaN or infinity. Only finite values are stored.")
+    if schema.name == "ref2va":
+        ref2va.check(row)
+
+
+def _tensor(column: TensorColumn, value: Any) -> Tensor | None:
+    if value is None:
+        return None
+    if isinstance(value, Tensor) and not value.is_complex() and value.dtype != torch.bool:
+        return value.detach().to("cpu", torch.bfloat16 if value.dtype == torch.bfloat16 else torch.float32).contiguous()
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise RequestError(f"{column.name} is ragged; it must be an array of floats or integers.") from None
+    if array.dtype.kind not in "fiu":
+        raise RequestError(f"{column.name} has dtype {array.dtype}; it must be an array of floats or integers.")
+    with np.errstate(over="ignore"):  # the infinities that result are refused with the field's name
+        return torch.from_numpy(np.array(array, np.float32, order="C"))
+
+
+def _value(column: ValueColumn, value: Any) -> Any:
+    if value is None:
+        if column.is_kept:
+            return None
+        raise RequestError(f"{column.name} is required.")
+    if not column.is_list:
+        return _scalar(column, value)
+    if not isinstance(value, list | tuple | np.ndarray | Tensor):
+        raise RequestError(f"{column.name} is {value!r}; it must be a list.")
+    return [_scalar(column, item) for item in (value.tolist() if isinstance(value, Tensor) else value)]
+
+
+def _scalar(column: ValueColumn, value: Any) -> Any:
+    if not isinstance(value, _ACCEPTED[column.kind]) or (isinstance(value, bool) and column.kind is not bool):
+        raise RequestError(f"{column.name} holds {value!r}; it must be of type {column.kind.__name__}.")
+    if (column.kind is int and not -(2**63) <= value < 2**63) or (column.kind is float and not math.isfinite(value)):
+        raise RequestError(f"{column.name} holds {value!r}; it must be finite and fit 64 bits.")
+    return column.kind(value)

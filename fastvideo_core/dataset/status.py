@@ -1,0 +1,111 @@
+"""The state of a dataset, from its manifest and a few listings."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.activity import Activity, Costs
+from fastvideo_core.dataset.damage import as_listed
+from fastvideo_core.dataset.last_verification import verification_of
+from fastvideo_core.dataset.lease import current_holder
+from fastvideo_core.dataset.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
+from fastvideo_core.dataset.pins import Pin, read_pins
+from fastvideo_core.dataset.writer import Misalignment
+from fastvideo_core.files.storage import Storage
+
+
+class ShardStatus(BaseModel, frozen=True, from_attributes=True):
+    """One shard, as `fvflow status` lists it."""
+
+    name: str
+    state: str
+    rows: int
+    failed: int
+    error: str | None
+
+
+class DatasetStatus(Counts, Costs):
+    """What `fvflow status` says of a dataset. The rows of damaged shards are `damaged_rows`, and not among `rows`."""
+
+    kind: Literal["dataset"] = "dataset"
+    output_dir: str
+    state: Literal["running", "complete", "incomplete"]
+    version: int
+    committed_at: str | None
+    unfinished: bool
+    schema_name: str | None = Field(serialization_alias="schema")
+    activity: Activity | None
+    damaged_rows: int
+    verified_at: str | None
+    unverified_shards: int
+    bytes: int
+    shards: list[ShardStatus]
+    staged_shards: int
+    verdicts: str | None
+    latent_statistics: LatentStatistics | None
+    recipe: dict[str, Any]
+    fastvideo_ready: bool
+    pins: list[Pin]
+    warnings: list[str]
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+
+def dataset_status(location: str) -> DatasetStatus:
+    storage = Storage(location)
+    holder = current_holder(storage)[1]
+    is_running, activity = holder.is_active, holder.activity if holder.is_active else None
+    manifest = as_listed(storage, (read_manifest if is_running else existing_manifest)(storage))
+    misalignment = Misalignment.of(storage, manifest)
+    damaged = {shard.file: shard for shard in manifest.shards if shard.state == "damaged"}
+    damaged_rows = sum(shard.rows for shard in damaged.values() if not shard.is_validation)
+    costs = activity.costs if activity and activity.costs else manifest.usage
+    recipe = manifest.recipe
+    warnings = [f"FastVideo would miss {paths.live(file)}. Run `fvflow rerun`." for file in misalignment.absent]
+    warnings += [
+        f"FastVideo would read the old {paths.live(file)}. Run `fvflow rerun`." for file in misalignment.superseded
+    ]
+    warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in misalignment.stray]
+    warnings += fastvideo_hazards(recipe)
+    lost = [misalignment.lost_manifest] if misalignment.lost_manifest and not is_running else []
+    fastvideo_ready = not warnings and not lost and not damaged
+    if missing := sorted(manifest.notes.difference(storage.children(paths.NOTES))):
+        lost.append(f"{len(missing)} notes are missing, such as {paths.NOTES}/{missing[0]}. Run `fvflow rerun`.")
+    is_complete = manifest.is_complete and not lost
+    return DatasetStatus(
+        **manifest.counts.model_dump() | {"rows": manifest.counts.rows - damaged_rows},
+        **costs.model_dump(include=set(Costs.model_fields)),
+        activity=activity,
+        damaged_rows=damaged_rows,
+        **verification_of(storage, manifest),
+        output_dir=location,
+        state="running" if is_running else "complete" if is_complete else "incomplete",
+        version=manifest.version,
+        committed_at=manifest.committed_at,
+        unfinished=manifest.unfinished is not None,
+        schema_name=recipe.get("schema"),
+        bytes=sum(shard.size for shard in manifest.shards),
+        shards=[ShardStatus.model_validate(shard) for shard in manifest.shards],
+        staged_shards=sum(name.endswith(".json") for name in storage.children(paths.RECEIPTS)),
+        verdicts=manifest.verdicts and f"{location}/{paths.NOTES}/{manifest.verdicts}",
+        latent_statistics=manifest.latent_statistics,
+        recipe=recipe,
+        fastvideo_ready=fastvideo_ready,
+        pins=read_pins(storage),
+        warnings=[*lost, *warnings][:20],
+    )
+
+
+def fastvideo_hazards(recipe: dict[str, Any]) -> list[str]:
+    """List the conventions that FastVideo cannot see, and would silently get wrong."""
+    hazards = []
+    if recipe.get("storage_dtype") == "bfloat16":
+        hazards.append("FastVideo reads only float32, and these tensors are bfloat16.")
+    if recipe.get("latents_normalized") and "family" not in recipe:  # it expects raw ones only of Wan
+        hazards.append("FastVideo would normalise these latents a second time.")
+    if recipe.get("keep_states") == "student":
+        hazards.append("FastVideo's ODE trainer needs --keep-states all.")
+    elif "solver" in recipe and (recipe["solver"], recipe["num_inference_steps"]) != ("euler", 48):
+        hazards.append("FastVideo's ODE trainer indexes the states of 48 Euler steps.")
+    return hazards

@@ -1,0 +1,118 @@
+"""Verifying a dataset: from what was found in each of its shards to a verdict, and the marks for `rerun`."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
+
+from pydantic import BaseModel
+
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.last_verification import record_verified
+from fastvideo_core.dataset.manifest import Manifest, existing_manifest
+from fastvideo_core.dataset.notes import DamagedNoteError, read_note
+from fastvideo_core.dataset.writer import Misalignment, open_writer
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.storage import Storage
+
+log = logging.getLogger(__name__)
+
+
+class Finding(NamedTuple):
+    """Of one shard: the ids of its rows, or why it is damaged."""
+
+    ids: list[str]
+    damage: str | None = None
+
+
+class Verification(BaseModel, frozen=True):
+    """What `fvflow verify` found."""
+
+    passed: bool
+    version: int
+    shards: int
+    rows: int
+    damaged: list[str]
+    problems: list[str]
+    causes: dict[str, str]  # of each damaged shard
+    output_dir: str
+
+    def checked(self) -> Self:
+        if not self.passed:
+            raise WorkError("The dataset did not pass verification.", self.model_dump())
+        return self
+
+
+def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total: None) -> Verification:
+    """Check every shard in this process. The verify flow spreads the same checks over actors."""
+    from fastvideo_core.dataset.shard_checker import ShardChecker  # a flow's driver imports this file without torch
+
+    manifest = existing_manifest(Storage(location))
+    checker = ShardChecker(location, manifest.recipe)
+    return record_findings(location, manifest, checker.check(manifest.shards, lambda: on_shard(len(manifest.shards))))
+
+
+def record_findings(location: str, manifest: Manifest, findings: Iterable[Finding]) -> Verification:
+    """Mark the damaged shards in a new manifest, and record the time. `findings` has one for each shard."""
+    storage, damage, ids = Storage(location), dict[str, str](), set[str]()
+    for shard, finding in zip(manifest.shards, findings, strict=True):
+        if finding.damage:
+            damage[shard.name] = finding.damage
+        for id in () if shard.is_validation else finding.ids:
+            if id in ids:
+                damage.setdefault(shard.name, f"the id {id} occurs more than once")
+            ids.add(id)
+    problems = [f"{name} is damaged: {error}. Run `fvflow rerun`." for name, error in damage.items()]
+    problems += _dataset_problems(storage, manifest)
+    if newly := {shard.name for shard in manifest.shards if shard.name in damage and shard.state != "damaged"}:
+        try:
+            _mark(storage, {shard.index: damage[shard.name] for shard in manifest.shards if shard.name in newly})
+        except (RequestError, PermissionError) as error:
+            problems.append(f"The damage could not be recorded, so name the shards in the rerun: {error}")
+    try:
+        if problems:
+            storage.delete(paths.LAST_RESULT)
+        record_verified(storage, [file for file, shard in manifest.files.items() if shard.name not in damage])
+    except Exception as error:
+        if not is_storage_error(error):
+            raise
+        log.warning("`fvflow status` will not know of this verification (%s).", describe(error))
+    return Verification(
+        passed=not problems,
+        version=manifest.version,
+        shards=len(manifest.shards),
+        rows=manifest.counts.rows,
+        damaged=sorted(damage),
+        problems=problems,
+        causes=damage,
+        output_dir=location,
+    )
+
+
+def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
+    counts, problems = manifest.counts, []
+    rows = sum(shard.rows for shard in manifest.shards if not shard.is_validation)
+    if rows != counts.rows or counts.inputs != rows + counts.rejected + counts.failed:
+        problems.append(f"The shards' {rows} rows do not add up to the manifest's counts. Run `fvflow rerun`.")
+    for note in filter(None, (manifest.verdicts, *manifest.fact_notes)):
+        try:
+            read_note(storage, note)
+        except DamagedNoteError as error:
+            problems.append(f"{error}. Run `fvflow rerun`.")
+    has_failed = counts.failed or any(shard.state == "failed" for shard in manifest.shards)
+    if has_failed or manifest.partial or manifest.request is None:
+        problems.append("Some samples failed or were never finished, and have no row. Run `fvflow rerun`.")
+    misalignment = Misalignment.of(storage, manifest)
+    problems += filter(None, [misalignment.lost_manifest])
+    problems += [f"{paths.live(file)} is not in place. Run `fvflow rerun`." for file in misalignment.absent]
+    problems += [f"{paths.live(file)} is superseded. Run `fvflow rerun`." for file in misalignment.superseded]
+    return problems + [f"{name} is not part of the dataset. Move it away." for name in misalignment.stray]
+
+
+def _mark(storage: Storage, errors: dict[str, str]) -> None:
+    """`errors` is keyed by index note, so a shard that was rebuilt with other rows in the meantime is left alone."""
+    with open_writer(storage) as writer:
+        shards = [
+            shard.damaged(errors[shard.index]) if shard.index in errors else shard for shard in writer.manifest.shards
+        ]
+        writer.commit(writer.manifest.model_copy(update={"shards": shards}))

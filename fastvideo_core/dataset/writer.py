@@ -1,0 +1,134 @@
+"""The one process that may change a dataset: it commits manifests and brings the folder in line with them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.format_version import FORMAT_VERSION
+from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
+from fastvideo_core.dataset.manifest import Manifest, surviving_manifest
+from fastvideo_core.dataset.versions import superseded
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
+from fastvideo_core.files.storage import Storage
+
+
+def check_writable(storage: Storage) -> None:
+    """Refuse, without writing anything, a folder that is someone else's or that another run is writing to."""
+    if storage.local and os.path.isfile(storage.root):
+        raise RequestError(f"{storage.root} is a file. Choose a new or empty folder as --output-dir.")
+    children = storage.children()
+    foreign = [name for name in children if not is_clutter(name)]
+    if foreign and OWN_FOLDER not in children and not paths.holds_data(storage):
+        raise RequestError(
+            f"{storage.root} holds files that fvflow did not write ({', '.join(foreign[:3])}), and they are never "
+            "overwritten. Choose a new or empty --output-dir."
+        )
+    refuse_if_held(storage, current_holder(storage)[1])
+
+
+@dataclass(frozen=True)
+class Misalignment:
+    """How the live folders differ from a manifest."""
+
+    absent: list[str]  # data files that should be live
+    superseded: list[str]  # data files that should not
+    unrecorded: list[str]  # live data files that no readable manifest knows of
+    stray: list[str]  # parquet files that are not ours
+
+    @classmethod
+    def of(cls, storage: Storage, manifest: Manifest) -> "Misalignment":
+        found = {
+            f"{folder}/{name}": paths.file_of(name)
+            for folder in (paths.TRAINING, paths.VALIDATION)
+            for name in storage.sizes(folder)
+            if name.endswith(".parquet")
+        }
+        ours = {file for name, file in found.items() if file and paths.live(file) == name}
+        stray = found.keys() - {paths.live(file) for file in ours}
+        unlisted = ours - manifest.files.keys()
+        replaced = superseded(storage, manifest, unlisted) | (unlisted & manifest.needs)  # the latter are spares
+        return cls(sorted(manifest.files.keys() - ours), sorted(replaced), sorted(unlisted - replaced), sorted(stray))
+
+    @property
+    def lost_manifest(self) -> str | None:
+        if not self.unrecorded:
+            return None
+        return (
+            f"No manifest lists {len(self.unrecorded)} of the data files, such as {paths.live(self.unrecorded[0])}, "
+            "so one is lost. Run `fvflow rerun`, which takes their rows in."
+        )
+
+
+class Writer:
+    """The holder of a dataset's lease, through which versions are committed."""
+
+    def __init__(self, storage: Storage, lease: Lease) -> None:
+        self.storage, self.lease = storage, lease
+        self.manifest = surviving_manifest(storage)
+        # Using up the next version number is what stops a paused predecessor from committing when it wakes.
+        while lease.taken_over and not self._create(self.manifest):
+            self.manifest = surviving_manifest(storage)
+
+    def skip_to(self, version: int) -> None:
+        """Go on from a version whose manifest is lost, so that versions keep their order."""
+        self.manifest = self.manifest.model_copy(update={"version": max(version, self.manifest.version)})
+
+    def commit(self, manifest: Manifest) -> None:
+        if not self._create(manifest):
+            raise self._displaced()
+
+    def align(self) -> None:
+        """Move data files until the live folders hold the manifest's, and none that it replaced. Nothing is deleted."""
+        self.check_lease()
+        misalignment = Misalignment.of(self.storage, self.manifest)
+        if misalignment.absent or misalignment.superseded:
+            self._forget_fastvideo_file_lists()
+            concurrently(self._retire, misalignment.superseded)
+            concurrently(self._publish, misalignment.absent)
+            self._forget_fastvideo_file_lists()
+
+    def check_lease(self) -> None:
+        if not self.lease.is_held():
+            raise self._displaced()
+
+    def _create(self, manifest: Manifest) -> bool:
+        self.check_lease()
+        version, now = self.manifest.version + 1, datetime.now(UTC).isoformat(timespec="seconds")
+        stamp = {"version": version, "committed_at": now, "committed_by": self.lease.token}
+        manifest = manifest.model_copy(update=stamp | {"format_version": FORMAT_VERSION})
+        created = self.storage.create(paths.numbered(paths.MANIFESTS, version), manifest.model_dump_json().encode())
+        if created:
+            self.manifest = manifest
+        return created
+
+    def _displaced(self) -> WorkError:
+        return WorkError(
+            f"Another run took over {self.storage.root} while this one was paused or cut off, so this one committed "
+            "nothing more. See `fvflow status`."
+        )
+
+    def _retire(self, file: str) -> None:
+        self.storage.move(paths.live(file), paths.retired(file))
+
+    def _publish(self, file: str) -> None:
+        # A file that is nowhere is left for `verify` and the next plan to report.
+        if source := next(filter(self.storage.size, (paths.staged(file), paths.retired(file))), None):
+            self.storage.move(source, paths.live(file))
+
+    def _forget_fastvideo_file_lists(self) -> None:
+        for folder in ("", f"{paths.TRAINING}/", f"{paths.VALIDATION}/"):
+            self.storage.delete(folder + paths.FASTVIDEO_FILE_LIST)
+
+
+@contextmanager
+def open_writer(
+    storage: Storage, lease_seconds: float = DEFAULT_SECONDS, *, collecting: bool = False
+) -> Iterator[Writer]:
+    check_writable(storage)
+    with Lease(storage, lease_seconds, collecting=collecting) as lease:
+        yield Writer(storage, lease)

@@ -1,0 +1,143 @@
+"""What a training run's folder holds for a comparison: its snapshots, and the rows that it did and did not learn."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fastvideo_core.dataset.reader import Dataset, open_dataset
+from fastvideo_core.downsample import spaced
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.cases import DatasetRow
+from fastvideo_core.evaluation.origins import Origins
+from fastvideo_core.evaluation.places import moved_with
+from fastvideo_core.evaluation.trained import loras_of
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.locations import join
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import key_of
+from fastvideo_core.models.exports import check_pair_matches
+from fastvideo_core.models.families import open_model, repository_of
+from fastvideo_core.models.lora_choice import EXPERTS
+from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.training.data.lineage import unseen_rows
+from fastvideo_core.training.run_folder import BEGINNING, SETTINGS, RunFolder
+from fastvideo_core.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT_ROWS, _TRAINED_ROWS = 32, 256
+
+Exports = dict[int, tuple[str, dict[str, Any]]]  # by step, each one's location and note
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    """A run, or a pair of them for two experts."""
+
+    location: str
+    settings: TrainSettings
+    expert: str | None  # if only one of a model's two was trained
+    base: Model  # with the note of the newest snapshot
+    snapshots: dict[int, Model]  # by step
+    places: dict[int, list[str]]  # their folders, of which a pair has two
+    held_out: list[DatasetRow]
+    trained: list[DatasetRow]  # a few hundred at the most
+
+    @property
+    def keeps_first_frame(self) -> bool:
+        """Whether a TI2V model was trained with each clip's first frame left clean."""
+        return self.base.starts_from_pictures and self.base.geometry.can_keep_first_frame
+
+
+def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
+    names = Storage(location).children()
+    if SETTINGS not in names and "train" in names:
+        return open_run(join(location, "train"), cache, base_model)
+    folders = [RunFolder(location)] if SETTINGS in names else [RunFolder(join(location, each)) for each in EXPERTS]
+    if not (stored := folders[0].read_json(SETTINGS)):
+        raise RequestError(f"{location} is no training run. Give the --output-dir of `fvflow train` or `fvflow run`.")
+    settings = TrainSettings.parse({name: stored[name] for name in stored.keys() & TrainSettings.model_fields})
+    if settings.method.causal or settings.method.distils:
+        raise RequestError("A student has no base model of its kind to compare with. Use `fvflow judge`.")
+    check_pair_matches(location)
+    exports = [_exports(folder) for folder in folders]
+    if not (steps := sorted(set.intersection(*map(set, exports)))):
+        raise RequestError(
+            f"{location} has no snapshot yet{' of both experts' * (len(folders) > 1)}. Compare it when it has got "
+            "further, or train with a smaller --snapshot-steps."
+        )
+    # Each expert's origins open the base model, since each knows only its own transformer.
+    origins = [Origins(*each[steps[-1]], cache) for each in exports]
+    base = origins[0].base("give --model-path", base_model)
+    for other in origins[1:]:
+        other.base("give --model-path", base.name)
+    base = replace(base, note=origins[0].note_with_dataset())
+    places = {step: [each[step][0] for each in exports] for step in _on_one_base(steps, exports, cache)}
+
+    def snapshot(folders: list[str]) -> Model:
+        if not settings.lora_training:
+            return open_model(folders[0], cache)
+        loras = [lora for folder in folders for lora in loras_of(repository_of(folder, cache), cache)]
+        return replace(base, loras=tuple(loras))
+
+    snapshots = {step: snapshot(folders) for step, folders in places.items()}
+    expert = settings.expert if len(folders) == 1 else None
+    return TrainedRun(location, settings, expert, base, snapshots, places, *_rows(folders, settings, cache))
+
+
+def _exports(folder: RunFolder) -> Exports:
+    """A step's own folder outranks export/, which a longer run will replace."""
+    notes = {name: folder.read_json(f"{name}/{EXPORT_NOTE}") for name in sorted(folder.exports())}
+    return {note["steps"]: (folder.location(name), note) for name, note in notes.items() if note}
+
+
+def _on_one_base(steps: list[int], exports: list[Exports], cache: Cache) -> list[int]:
+    """Leave out the snapshots from before `--on-change continue` gave the run another base model."""
+    bases = {step: [Origins(*each[step], cache).base_weights for each in exports] for step in steps}
+    if others := [step for step in steps if bases[step] != bases[steps[-1]]]:
+        log.warning("The snapshots up to step %d were trained on another base model, and are left out.", others[-1])
+    return [step for step in steps if step not in others]
+
+
+def _rows(folders: list[RunFolder], settings: TrainSettings, cache: Cache) -> tuple[list[DatasetRow], list[DatasetRow]]:
+    """Return the held-out rows and some that were trained on, as far as they are still there."""
+    beginning = folders[0].read_json(BEGINNING) or {}
+    versions = dict(enumerate(beginning.get("dataset_versions", ())))
+    keys = dict(enumerate(key for key, _ in beginning.get("identity", {}).get("data", ())))
+    locations, datasets = [], []
+    try:
+        for number, (recorded, _) in enumerate(settings.datasets):
+            places = [moved_with(recorded, settings.output_dir, folders[0].storage.root), recorded]
+            location, dataset = _found(places, versions.get(number), keys.get(number))
+            locations.append(location)
+            datasets.append(dataset)
+    except RequestError as error:
+        log.warning("The run's rows cannot be read, so there is no held-out loss and no check for copies. %s", error)
+        return [], []
+    unseen = unseen_rows(folders, datasets, cache)
+    held_out: list[DatasetRow] = []
+    trained: list[DatasetRow] = []
+    for source, (location, dataset) in enumerate(zip(locations, datasets, strict=True)):
+        version = dataset.manifest.version if dataset.manifest else None
+        content = dataset.content_key()
+        for position, id in enumerate(dataset.ids()):
+            rows = held_out if (source, position) in unseen else trained
+            rows.append(DatasetRow(location, version, position, key_of(content, id)))
+    return list(spaced(held_out, _HELD_OUT_ROWS)), list(spaced(trained, _TRAINED_ROWS))
+
+
+def _found(places: list[str], version: int | None, key: str | None) -> tuple[str, Dataset]:
+    """Open the place that has the run's rows, or else the last, which is where they were."""
+    for place in places[:-1]:
+        with suppress(RequestError):
+            dataset = _opened(place, version)
+            if dataset.content_key() == key:
+                return place, dataset
+    return places[-1], _opened(places[-1], version)
+
+
+def _opened(location: str, version: int | None) -> Dataset:
+    with suppress(RequestError):  # `gc` has removed that version
+        return open_dataset(location, version=version)
+    return open_dataset(location)

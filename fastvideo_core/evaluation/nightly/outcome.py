@@ -1,0 +1,71 @@
+"""Entering a run in the history, and what that means for whoever started it."""
+
+import shlex
+from typing import Self
+
+from pydantic import BaseModel
+
+from fastvideo_core.evaluation.nightly.evidence import GATE, OVERFIT, Check, Environment, Result, Status
+from fastvideo_core.evaluation.nightly.folder import NightlyFolder
+
+_NAMED = 3
+
+
+class NightlySummary(BaseModel, frozen=True):
+    """How a nightly run compares with its baseline, and where its report is."""
+
+    run: str
+    status: Status
+    checks: list[Check]
+    baseline: str | None
+    differences: dict[str, tuple[str, str]]
+    accepted: bool
+    environment: Environment | None
+    output_dir: str
+    report: str | None = None
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, result: Result, location: str) -> Self:
+        return cls(
+            **result.model_dump(exclude={"evidence"}),
+            environment=result.evidence.environment if result.evidence else None,
+            output_dir=location,
+            warnings=[str(check) for check in result.with_outcome("warning")],
+        )
+
+
+def broken_off(run: str, case: str, error: str) -> Result:
+    check = Check(case=case, subject="run", outcome="regressed", finding=f"it broke off with {error}")
+    return Result(run=run, status="regressed", checks=[check])
+
+
+def enter(folder: NightlyFolder, result: Result, *, accept: bool) -> Result:
+    """Add a run to the history, and accept it if asked, unless it broke off or did not learn."""
+    has_learned = all(check.subject not in (OVERFIT, GATE) for check in result.with_outcome("regressed"))
+    if accept and result.evidence and has_learned:
+        folder.accept(result.evidence)
+        result = result.model_copy(update={"accepted": True})
+    folder.add(result)
+    return result
+
+
+def failure_message(result: Result, location: str, config: str | None = None) -> str | None:
+    """Say why the run fails, if it does. `config` is the run's --config."""
+    if result.accepted or result.status == "passed":
+        return None
+    config_flag = ["--config", config] if config else []
+    command = shlex.join(["fvflow", "nightly", "--output-dir", location, *config_flag, "--accept"])
+    regressed = result.with_outcome("regressed")
+    if not regressed and result.evidence:
+        environment = result.evidence.environment
+        return (
+            f"There is no baseline for {environment.device} with {environment.attention_backend} attention at these "
+            f"precisions, so nothing was compared. To store one, run again with --accept: {command}"
+        )
+    named = "; ".join(map(str, regressed[:_NAMED]))
+    more = f"; and {len(regressed) - _NAMED} more" if len(regressed) > _NAMED else ""
+    remedy = f"If the change is intended, run again with --accept: {command}"
+    if not result.evidence or any(check.subject in (OVERFIT, GATE) for check in regressed):
+        remedy = "A run like this cannot be accepted as a baseline."
+    return f"The nightly did not pass: {named}{more}. See {location}/report.html. {remedy}"

@@ -1,0 +1,62 @@
+"""FastVideo's merge.txt, whose lines are `video_folder,annotation.json`, or just its annotation beside videos/."""
+
+import os
+import re
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.locations import is_local, redact, redact_url
+from fastvideo_core.files.observations import exists
+from fastvideo_core.inputs.entry import Document, Entry, Reader
+from fastvideo_core.inputs.layout import Layout, LayoutInput
+from fastvideo_core.inputs.listed import Listed, listed_entries, searched_entries, within
+from fastvideo_core.inputs.table_entries import Table, table_entries
+
+# Possessive, or a long run of spaces would take hours to match.
+_MERGE_LINE = re.compile(r'"?(?P<folder>[^,"]++)"?\s*+,\s*+"?(?P<annotation>[^"]+\.json)"?', re.IGNORECASE)
+
+
+def _read(source: LayoutInput) -> list[Entry] | None:
+    if merge := source.named("merge.txt"):
+        return merge_list(merge, source.reader)
+    annotation = source.named("videos2caption.json")
+    return table_entries(annotation, source.reader) if annotation else None
+
+
+def is_merge_list(text: str) -> bool:
+    lines = _merge_lines(text[:65536].rpartition("\n")[0] or text)
+    return bool(lines) and all(_MERGE_LINE.fullmatch(line) for line in lines)
+
+
+def merge_list(document: Document, reader: Reader) -> list[Entry]:
+    """Read every annotation that it names. Its paths are relative to the working directory, or else to the file."""
+    listed, notices = list[Listed](), list[Entry]()
+    for line in _merge_lines(reader.text(document.name, document.file)):
+        if not (match := _MERGE_LINE.fullmatch(line)):
+            shown = redact(line)[:80]
+            raise RequestError(f"{document.name} has the line {shown!r}; it must be video_folder,annotation.json.")
+        folder, annotation = (_from_working_directory(path, document.folder) for path in match.groups())
+        (entry,) = listed_entries(document.folder, [Listed(annotation, ())])
+        if entry.file is None:
+            raise RequestError(
+                f"{document.name} names {redact_url(match['annotation'])}, which is neither in the working directory "
+                f"nor beside {document.name}. Correct the path."
+            )
+        table = Table(Document(entry.file_name, entry.file, document.folder), reader)
+        rows, said = table.listed(next(table.ways_to_paths(), ["path"]))
+        notices += said
+        listed += rows if reader.settings.media_root else within(folder, rows)
+    return searched_entries(reader.media_root(document.folder), listed, reader, deeply=False) + notices
+
+
+def _merge_lines(text: str) -> list[str]:
+    return [line.strip() for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
+
+
+def _from_working_directory(path: str, folder: Folder) -> str:
+    path = path.strip().replace("\\", "/")
+    on_disk = folder.members is None and is_local(folder.location)
+    return os.path.abspath(path) if on_disk and exists(path) else path
+
+
+LAYOUT = Layout(_read, order=20)

@@ -1,0 +1,38 @@
+"""A folder with a table named metadata, in itself or in its subfolders, as in a Hugging Face videofolder."""
+
+import logging
+import posixpath
+from collections import Counter
+from dataclasses import replace
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.inputs.detect import read_each
+from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.layout import Layout, LayoutInput
+from fastvideo_core.inputs.sidecar import Sidecars
+from fastvideo_core.inputs.table_entries import NoCaptionsError
+from fastvideo_core.inputs.tables import TABLE_SUFFIXES
+
+log = logging.getLogger(__name__)
+
+_NAMES = {f"metadata{suffix}" for suffix in TABLE_SUFFIXES}
+
+
+def _read(source: LayoutInput) -> list[Entry] | None:
+    tables = [name for name in source.files if posixpath.basename(name).lower() in _NAMES]
+    if source.document or not tables:
+        return None
+    for subfolder, count in Counter(map(posixpath.dirname, tables)).items():
+        if count > 1:
+            rivals = " and ".join(name for name in tables if posixpath.dirname(name) == subfolder)
+            raise RequestError(f"The input holds both {rivals}. Give the one that you mean as --input.")
+    try:
+        return read_each(replace(source, reader=replace(source.reader, guesses_captions=False)), tables)
+    except NoCaptionsError as error:  # it describes the dataset, or holds scores
+        if not Sidecars(source.folder).has_captions:
+            return read_each(source, tables)
+        log.warning("%s Using the caption files beside the clips instead.", error)
+        return None
+
+
+LAYOUT = Layout(_read, order=10)

@@ -1,0 +1,248 @@
+"""Turns the sizes, lengths and repeats in another trainer's dataset file into fvflow's settings."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, TypeVar
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.file import File
+from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.sample_settings import ScreeningSettings
+from fastvideo_core.inputs.trainer_datasets import DatasetOptions, TrainerConfig, TrainerDataset
+from fastvideo_core.media.probe import Probe
+from fastvideo_core.models.geometry import Geometry
+
+AnySettings = TypeVar("AnySettings", bound=ScreeningSettings)
+Values = dict[str, Any]
+
+_SETTINGS_FROM_FILES = (
+    "max_height max_width aspect_buckets aspect_tolerance num_frames frame_buckets clips_per_video do_temporal_sample "
+    "drop_short_ratio num_repeats"
+).split()
+_LISTS_OF_SIZES = ("size_buckets", "video_resolution_buckets", "image_resolution_buckets", "resolutions")
+_COMMON_SHAPES = ((1, 1), (4, 3), (3, 2), (16, 9), (2, 1), (21, 9))
+_SAME_SHAPE = 1.06  # aspect ratios within this factor share a bucket
+_SAME_AREA = 1.25  # buckets within this factor are one resolution in several shapes
+_EVERY_WINDOW = 100_000
+_ANY_SHAPE = 100.0
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """What an input's dataset files ask for, except where the user's own settings outrank them."""
+
+    preprocess: Values = field(default_factory=dict)
+    train: Values = field(default_factory=dict)
+    left_to_input: Sequence[str] = ()  # the settings that a rerun reads from the files again
+    datasets: Mapping[TrainerDataset, DatasetOptions] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry], settings: ScreeningSettings, geometry: Geometry) -> "TrainerSettings":
+        configs = [entry.problem for entry in entries if isinstance(entry.problem, TrainerConfig)]
+        if not configs:
+            return cls()
+        datasets = {dataset: dataset.options() for config in configs for dataset in config.datasets}
+        values = _Translation(datasets, settings, geometry).preprocess_values()
+        if not settings.is_given("num_repeats"):
+            values |= _repeats(configs, has_other_inputs=len(settings.input) > len(configs))
+        left_to_input = [name for name in _SETTINGS_FROM_FILES if not settings.is_given(name)]
+        train = _agreed(datasets, "batch_size", lambda options: _if_set("train_batch_size", options.batch_size))
+        train |= _agreed(
+            datasets, "caption_dropout_rate", lambda options: _if_set("training_cfg_rate", options.caption_dropout_rate)
+        )
+        return cls({name: values[name] for name in left_to_input if name in values}, train, left_to_input, datasets)
+
+    def applied_to(self, settings: AnySettings) -> AnySettings:
+        return settings.model_copy(update=self.preprocess) if self.preprocess else settings
+
+    def check_upscaling(self, file: File, name: str, probe: Probe) -> None:
+        """Refuse a clip that is to keep its own smaller size, since all buckets have one area."""
+        if not {"max_height", "max_width"} <= self.preprocess.keys():
+            return
+        if probe.width * probe.height * 1.1 >= self.preprocess["max_height"] * self.preprocess["max_width"]:
+            return
+        for dataset, options in self.datasets.items():
+            if options.enable_bucket and options.bucket_no_upscale and file in dataset.files:
+                raise RequestError(
+                    f"{dataset.config_name} sets bucket_no_upscale, and {name} is only {probe.width}x{probe.height}. "
+                    "fvflow gives all clips the same area. In the file, lower the resolution to that of the smallest "
+                    "clip, or set bucket_no_upscale = false."
+                )
+
+
+def without_configs(entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if not isinstance(entry.problem, TrainerConfig)]
+
+
+def ratio_text(ratio: float) -> str:
+    """Write a width over a height in small whole numbers, as in 16:9."""
+    wide = Fraction(max(ratio, 1 / ratio)).limit_denominator(16)
+    return f"{wide.numerator}:{wide.denominator}" if ratio >= 1 else f"{wide.denominator}:{wide.numerator}"
+
+
+def _if_set(name: str, value: Any) -> Values:
+    return {} if value is None else {name: value}
+
+
+def _agreed(
+    datasets: Mapping[TrainerDataset, DatasetOptions],
+    keys: str,
+    translate: Callable[[DatasetOptions], Values],
+    flags: str = "",
+) -> Values:
+    """Return what the datasets say on one subject. Those that say anything must say the same."""
+    remedy = f", or give preprocess {flags}" if flags else ""
+    agreed: Values = {}
+    first = ""
+    for dataset, options in datasets.items():
+        try:
+            values = translate(options)
+        except ValueError as error:
+            raise RequestError(f"In {dataset.config_name}, {error}{remedy}.") from None
+        if agreed and values and values != agreed:
+            raise RequestError(
+                f"In {dataset.config_name}, {first} and {dataset.name} differ in {keys}, and fvflow has one value for "
+                f"all clips. Make them the same in the file{remedy}."
+            )
+        if values and not agreed:
+            agreed = values
+            first = dataset.name
+    return agreed
+
+
+def _repeats(configs: Sequence[TrainerConfig], *, has_other_inputs: bool) -> Values:
+    counts = {config.common_repeats for config in configs}
+    if has_other_inputs:
+        counts.add(1)
+    if len(counts) > 1:
+        raise RequestError(
+            "The inputs differ in num_repeats. List all their folders in one dataset file, or give --num-repeats."
+        )
+    count = counts.pop()
+    return {"num_repeats": count} if count > 1 else {}
+
+
+class _Translation:
+    """Each method takes one dataset's options, and gives our settings on one subject, or none if it says nothing."""
+
+    def __init__(
+        self, datasets: Mapping[TrainerDataset, DatasetOptions], settings: ScreeningSettings, geometry: Geometry
+    ) -> None:
+        self._datasets = datasets
+        self._settings = settings
+        self._geometry = geometry
+
+    def preprocess_values(self) -> Values:
+        settings = self._settings
+        datasets = self._datasets
+        values: Values = {}
+        if not (settings.max_height and settings.max_width):
+            values |= _agreed(datasets, "resolution", self._size, "--max-height and --max-width")
+        height = settings.max_height or values.get("max_height") or self._geometry.native[0]
+        width = settings.max_width or values.get("max_width") or self._geometry.native[1]
+        if not settings.aspect_buckets:
+            keys = "enable_bucket or their aspect buckets"
+            values |= _agreed(datasets, keys, lambda options: _shapes(options, height, width), "--aspect-buckets")
+        if not (settings.num_frames or settings.frame_buckets):
+            values |= _agreed(datasets, "target_frames, max_frames or frame_buckets", self._lengths, "--num-frames")
+        if not settings.is_given("clips_per_video"):
+            values |= _agreed(datasets, "frame_extraction", _windows, "--clips-per-video")
+        return values
+
+    def _size(self, options: DatasetOptions) -> Values:
+        sizes = _sizes(options)
+        if not sizes:
+            return {}
+        areas = [width * height for width, height in sizes]
+        if max(areas) > _SAME_AREA * min(areas):
+            key = next(key for key in _LISTS_OF_SIZES if getattr(options, key))
+            raise ValueError(f"{key} lists several resolutions, and fvflow trains at one. Keep one in the file")
+        width, height = sizes[0]
+        return {"max_height": self._side(height), "max_width": self._side(width)}
+
+    def _side(self, pixels: int) -> int:
+        multiple = self._geometry.multiple
+        return max(multiple, self._geometry.least_side, pixels // multiple * multiple)
+
+    def _lengths(self, options: DatasetOptions) -> Values:
+        if options.frame_extraction == "full":
+            return {"num_frames": self._geometry.longest_within(options.max_frames)}
+        # diffusion-pipe's bucket of one frame is for pictures, which need none here.
+        buckets = [*(options.frame_buckets or []), *(frames for _, _, frames in options.size_buckets or [])]
+        listed = [frames for frames in buckets if frames > 1]
+        listed += options.target_frames or []
+        listed += [frames for frames, _, _ in options.video_resolution_buckets or []]
+        lengths = sorted({self._geometry.longest_within(frames) for frames in listed})
+        if len(lengths) > 1:
+            return {"num_frames": lengths[-1], "frame_buckets": tuple(lengths[:-1])}
+        return {"num_frames": lengths[0]} if lengths else {}
+
+
+def _listed_buckets(options: DatasetOptions) -> list[tuple[int, int]]:
+    """Return the width and height of each bucket that is given in pixels."""
+    sizes = [(width, height) for width, height, _ in options.size_buckets or []]
+    sizes += [(width, height) for _, height, width in options.video_resolution_buckets or []]
+    sizes += [(width, height) for height, width in options.image_resolution_buckets or []]
+    return list(dict.fromkeys(sizes))
+
+
+def _sizes(options: DatasetOptions) -> list[tuple[int, int]]:
+    resolutions = options.resolutions or ([options.resolution] if options.resolution else [])
+    return _listed_buckets(options) or [(each, each) if isinstance(each, int) else each for each in resolutions]
+
+
+def _shapes(options: DatasetOptions, height: int, width: int) -> Values:
+    if listed := _listed_buckets(options):
+        shapes = [f"{across}:{down}" for across, down in listed]
+    elif options.enable_ar_bucket and (options.ar_buckets or options.num_ar_buckets):
+        shapes = [ratio_text(ratio) for ratio in _listed_ratios(options)]
+    elif options.enable_bucket or options.enable_ar_bucket:
+        shapes = _common_shapes(options, height, width)
+    elif False in (options.enable_bucket, options.enable_ar_bucket):
+        return {"aspect_tolerance": _ANY_SHAPE}  # the other trainer crops every clip to the one size
+    else:
+        return {}
+    return {"aspect_buckets": tuple(dict.fromkeys(shapes))}
+
+
+def _listed_ratios(options: DatasetOptions) -> list[float]:
+    if options.ar_buckets:
+        return [each[0] / each[1] if isinstance(each, tuple) else each for each in options.ar_buckets]
+    count = options.num_ar_buckets or 1
+    step = (options.max_ar / options.min_ar) ** (1 / max(1, count - 1))
+    return [options.min_ar * step**number for number in range(count)]
+
+
+def _common_shapes(options: DatasetOptions, height: int, width: int) -> list[str]:
+    """List the resolution's own shape and the usual ones, both ways up, within the file's bounds on a side."""
+    shapes = [(width, height)]
+    turned = [(down, across) for across, down in _COMMON_SHAPES]
+    for across, down in [(height, width), *_COMMON_SHAPES, *turned]:
+        scale = math.sqrt(height * width / (across * down))
+        is_too_narrow = min(across, down) * scale < (options.min_bucket_reso or 0)
+        is_too_long = max(across, down) * scale > (options.max_bucket_reso or math.inf)
+        is_new = all(abs(math.log(across / down * y / x)) > math.log(_SAME_SHAPE) for x, y in shapes)
+        if is_new and not is_too_narrow and not is_too_long:
+            shapes.append((across, down))
+    return [f"{across}:{down}" for across, down in shapes]
+
+
+def _windows(options: DatasetOptions) -> Values:
+    """Translate musubi-tuner's ways of taking windows from a video."""
+    extraction = options.frame_extraction or ("head" if options.target_frames else None)
+    if extraction is None:
+        return {}
+    if extraction == "full":
+        return {"drop_short_ratio": 0.0}
+    if extraction == "slide" and options.frame_stride != max(options.target_frames or [1]):
+        raise ValueError(
+            'frame_extraction = "slide" takes a window every frame_stride frames, and fvflow takes them end to end. '
+            'Write "chunk" in the file'
+        )
+    if extraction in ("chunk", "slide"):
+        return {"clips_per_video": _EVERY_WINDOW}
+    if extraction == "uniform" and options.frame_sample > 1:
+        return {"clips_per_video": options.frame_sample, "do_temporal_sample": True}
+    return {"clips_per_video": 1}

@@ -1,1 +1,0 @@
-"""Datasets, samplers and batches for training."""

@@ -1,0 +1,125 @@
+"""LTX-2 and LTX-2.3, for video without audio. Files that need torch are imported only by the methods that use them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastvideo_core.models.families.ltx2 import configs, names, sizes
+from fastvideo_core.models.family import Family, Feature
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput
+    from fastvideo_core.models.encoders import TextEncoder, Vae
+    from fastvideo_core.models.model import Model
+    from fastvideo_core.models.settings import Precision
+
+_CLASSES = {
+    "transformer": "LTX2VideoTransformer3DModel",
+    "vae": "AutoencoderKLLTX2Video",
+    "text_encoder": "Gemma3ForConditionalGeneration",
+    "connectors": "LTX2TextConnectors",
+}
+_ENCODERS = {"text": ("tokenizer", "text_encoder", "connectors"), "vae": ("vae",)}
+_SUPPORTS: tuple[Feature, ...] = ("fp8",)
+_OBSTACLES: dict[Feature, str] = {
+    "first frames": "only its text-to-video training is built",
+    "rollouts": "its noise levels follow the video's size, and a rollout's do not",
+    "students": "diffusers' forward pass has no key-value cache, and its exports would need other schedulers",
+    "packing": "diffusers' forward pass takes one video's positions at a time",
+    "sequence parallelism": "diffusers' forward pass is run whole on each rank",
+}
+_PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0")
+_LORA_LAYERS = {  # those that Lightricks' own LoRAs change
+    "self_attention": tuple(f"attn1.{each}" for each in _PROJECTIONS),
+    "cross_attention": tuple(f"attn2.{each}" for each in _PROJECTIONS),
+}
+
+
+class Ltx2(Family):
+    """LTX-2's video branch. Exports keep the audio branch as it was."""
+
+    name, supports, obstacles = "LTX-2", _SUPPORTS, _OBSTACLES
+    classes, encoder_components, weighted = _CLASSES, _ENCODERS, (*_CLASSES, "audio_vae", "vocoder")
+    advice = "Use LTX-2 or LTX-2.3 in diffusers format."
+    text_length, negative_prompt = configs.TEXT_LENGTH, configs.NEGATIVE_PROMPT
+    blocks_name, lora_layers = "transformer_blocks", _LORA_LAYERS
+    has_original_lora_form = True
+    sampling_version = 2
+    guided_passes = 3
+
+    geometry = staticmethod(configs.geometry)
+    defaults = staticmethod(configs.defaults)
+    check_trainable = staticmethod(configs.check_trainable)
+    text_encoder_weights = staticmethod(sizes.text_encoder_weights)
+    original_name = staticmethod(names.original_name)
+    published_student = staticmethod(configs.check_pipeline)  # none is published under a class of its own
+    vae_flops = staticmethod(sizes.vae_flops)
+    decoding_bytes = staticmethod(sizes.decoding_bytes)
+
+    def transformer_size(self, model: Model, component: str = "transformer") -> sizes.Ltx2Size:
+        return sizes.Ltx2Size.of(model.configs[component])
+
+    def noise_levels(self, model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
+        return configs.noise_levels(steps, flow_shift)
+
+    def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
+        from fastvideo_core.models.families.ltx2.encoders import GemmaEncoder
+
+        return GemmaEncoder(model, precision, device)
+
+    def vae(self, model: Model, precision: Precision, device: torch.device, *_: Any, **__: Any) -> Vae:
+        from fastvideo_core.models.families.ltx2.encoders import Ltx2Vae
+
+        return Ltx2Vae(model, precision, device)
+
+    def decoder_class(self) -> type[nn.Module]:
+        from diffusers.models.autoencoders.autoencoder_kl_ltx2 import LTX2VideoResnetBlock3d
+
+        return LTX2VideoResnetBlock3d  # type: ignore[no-any-return]
+
+    def condition(
+        self, model: Model, noisy: Tensor, timesteps: Tensor, conditions: Conditions, first: int = 0
+    ) -> DenoiserInput:
+        from fastvideo_core.models.denoiser import DenoiserInput
+
+        return DenoiserInput(noisy, timesteps, conditions.text.float(), fps=conditions.fps or model.geometry.native[3])
+
+    def denoiser(self, transformer: Any, block_frames: int | None = None, group: Any = None) -> Denoiser:
+        from fastvideo_core.models.families.ltx2.denoiser import Ltx2Denoiser
+
+        return Ltx2Denoiser(transformer)
+
+    def stock_velocities(self, transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        from fastvideo_core.models.families.ltx2.denoiser import velocity
+
+        return [velocity(transformer, transformer.config, video) for video in videos]
+
+    def guided_velocity(
+        self,
+        model: Model,
+        predict: Callable[[Sequence[DenoiserInput]], list[Tensor]],
+        videos: Sequence[DenoiserInput],
+        scale: float,
+    ) -> Tensor:
+        from fastvideo_core.models.families.ltx2.guidance import guided_velocity
+
+        return guided_velocity(model, predict, videos, scale)
+
+    def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
+        from fastvideo_core.models.families.ltx2.levels import training_sigma
+
+        return training_sigma(tokens, random)
+
+    def scheduler(
+        self, model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None
+    ) -> Any:
+        from fastvideo_core.models.families.ltx2.levels import scheduler
+
+        return scheduler(model, steps, tokens, device, flow_shift)
+
+
+FAMILY = Ltx2()

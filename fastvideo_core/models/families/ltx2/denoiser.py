@@ -1,0 +1,133 @@
+"""LTX-2's transformer under diffusers' own forward pass, with its audio branch cut off.
+
+That pass needs audio. It gets one silent token, from which the video is isolated, so the blocks' audio layers are left
+out. They are nearly a third of the weights.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.transformers.transformer_ltx2 import (
+    LTX2PerturbedAttnProcessor,
+    LTX2VideoTransformer3DModel,
+    LTX2VideoTransformerBlock,
+)
+from torch import Tensor, nn
+
+from fastvideo_core.models.compiling import compiled_function
+from fastvideo_core.models.denoiser import Block, Denoiser, DenoiserInput, KVCache, Runner
+from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
+
+_OF_AUDIO = re.compile("audio|a2v|av_cross|keyframes")  # or of other inputs that are never given
+_LEFT_OUT = ("audio_attn1", "audio_attn2", "audio_ff", "audio_to_video_attn", "video_to_audio_attn")
+
+
+@dataclass(frozen=True)
+class PerturbedInput(DenoiserInput):
+    """A video for the pass of spatio-temporal guidance, in which one block's tokens do not attend to each other."""
+
+    perturbed_block: int = field(kw_only=True)
+
+
+def velocity(forward: Callable[..., Any], config: Any, video: DenoiserInput) -> Tensor:
+    """Call the transformer's `forward` on one video."""
+    latents, text = video.latents, video.text[None]
+    audio_text_width = text.shape[2] if config.use_prompt_embeddings else config.audio_cross_attention_dim
+    output: Tensor = forward(
+        latents.flatten(1).T[None],
+        latents.new_zeros(1, 1, config.audio_in_channels),
+        text,
+        text.new_zeros(1, 1, audio_text_width),
+        video.timesteps,
+        sigma=video.timesteps,
+        **dict(zip(("num_frames", "height", "width"), latents.shape[1:], strict=True)),
+        fps=video.fps,
+        audio_num_frames=1,
+        isolate_modalities=True,
+        spatio_temporal_guidance_blocks=[video.perturbed_block] if isinstance(video, PerturbedInput) else None,
+    ).sample
+    return output[0].T.reshape(latents.shape).float()
+
+
+class Ltx2Denoiser(Denoiser):
+    """A `Denoiser` that stands in for an `LTX2VideoTransformer3DModel`, with its modules and their names."""
+
+    text_length, block_frames = TEXT_LENGTH, None
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        _adopt(self, stock)
+        self.config, self.prompt_modulation = stock.config, stock.prompt_modulation
+        self.gradient_checkpointing = False  # each block's runner sees to that
+        self.transformer_blocks = nn.ModuleList(map(_Block, stock.transformer_blocks))
+
+    @property
+    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
+        return self.transformer_blocks
+
+    def compiled(self, runner: Runner) -> Runner:
+        return compiled_function(runner)
+
+    def stored_name(self, name: str) -> str:
+        return name
+
+    def keeps_float32(self, name: str) -> bool:
+        return False
+
+    def is_trainable(self, name: str) -> bool:
+        return not _OF_AUDIO.search(name)
+
+    def forward(
+        self, videos: Sequence[DenoiserInput], past: KVCache | None = None, *, remember: bool = False
+    ) -> list[Tensor]:
+        return [velocity(partial(LTX2VideoTransformer3DModel.forward, self), self.config, each) for each in videos]
+
+
+class _Block(Block):
+    get_mod_params = staticmethod(LTX2VideoTransformerBlock.get_mod_params)
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        _adopt(self, stock)
+        vars(self).update({name: value for name, value in vars(stock).items() if isinstance(value, bool)})
+        for name in _LEFT_OUT:
+            setattr(self, name, _Silence())
+        self.perturbed_attn = True  # diffusers can otherwise perturb only LTX-2.3
+        stock.attn1.set_processor(LTX2PerturbedAttnProcessor())
+        for attention in (stock.attn1, stock.attn2):
+            attention.norm_q = _NormWithoutAutocast(attention.norm_q)
+            attention.norm_k = _NormWithoutAutocast(attention.norm_k)
+
+    def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return self.runner(self, hidden_states, given), given["audio_hidden_states"]
+
+    def compute(self, hidden_states: Tensor, given: dict[str, Any]) -> Tensor:
+        output: Tensor = LTX2VideoTransformerBlock.forward(self, hidden_states, **given)[0]
+        return output
+
+
+class _NormWithoutAutocast(nn.RMSNorm):
+    """Keeps its input's dtype, as in Lightricks' sampling. CUDA's autocast would give float32, at twice the memory."""
+
+    def __init__(self, stock: nn.RMSNorm) -> None:
+        super().__init__(list(stock.normalized_shape), stock.eps, device="meta")
+        self.weight = stock.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return F.rms_norm(x, self.normalized_shape, self.weight.type_as(x), self.eps)
+
+
+class _Silence(nn.Module):
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.zeros_like(hidden_states)
+
+
+def _adopt(module: nn.Module, stock: nn.Module) -> None:
+    for name, part in (*stock.named_children(), *stock.named_parameters(recurse=False)):
+        setattr(module, name, part)

@@ -1,0 +1,91 @@
+"""LTX-2's text encoder and VAE."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from fastvideo_core.media.pixels import to_bytes, to_signed
+from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
+from fastvideo_core.models.lora_weights import adapt, read_loras
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import load_module
+from fastvideo_core.models.settings import Convolutions, Precision
+from fastvideo_core.models.tf32 import without_tf32
+
+
+class GemmaEncoder:
+    """A `TextEncoder` that gives the connectors' output for video, in which learned registers fill up the caption."""
+
+    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+        self._model, self._precision, self._device = model, precision, device
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        folder = self._model.fetch(["tokenizer"]) / "tokenizer"
+        return transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
+
+    @cached_property
+    def _modules(self) -> list[Any]:
+        loras = read_loras(self._model)["connectors"]
+        gemma = load_module(self._model, "text_encoder", self._precision, self._device)
+        connectors = load_module(self._model, "connectors", self._precision, self._device)
+        adapt(connectors, loras)
+        return [gemma, connectors]
+
+    def is_truncated(self, caption: str) -> bool:
+        return len(self._tokens(caption)) > TEXT_LENGTH
+
+    def encode(self, captions: Sequence[str]) -> list[Tensor]:
+        return list(map(self._encoded, captions))
+
+    def _tokens(self, caption: str) -> list[int]:
+        """Truncation would be a state of the tokenizer, which threads share. Gemma adds no token at the end."""
+        tokens: list[int] = self._tokenizer(caption.strip(), verbose=False).input_ids
+        return tokens
+
+    @torch.inference_mode()
+    def _encoded(self, caption: str) -> Tensor:
+        """The pipeline pads on the left, and masks that. Gemma is spared the padding; only the connectors need it."""
+        (gemma, connectors), places = self._modules, torch.arange(TEXT_LENGTH, device=self._device)[None]
+        tokens = places.new_tensor([self._tokens(caption)[:TEXT_LENGTH]])
+        padding = TEXT_LENGTH - tokens.shape[1]
+        states = gemma.model(tokens, position_ids=places[:, padding:], output_hidden_states=True, use_cache=False)
+        hidden = F.pad(torch.stack(states.hidden_states, dim=-1).flatten(2), (0, 0, padding, 0))
+        embedding: Tensor = connectors(hidden, (places >= padding).long())[0][0]
+        return embedding.float().cpu()
+
+
+class Ltx2Vae:
+    """A `Vae` whose latents are always normalised, as in FastVideo's rows for this model."""
+
+    convolutions: Convolutions = "stock"
+
+    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+        self.module, self._precision = load_module(model, "vae", precision, device), precision
+        self._mean = self.module.latents_mean.float().view(-1, 1, 1, 1)
+        self._deviation = self.module.latents_std.float().view(-1, 1, 1, 1) / self.module.config.scaling_factor
+
+    @torch.inference_mode()
+    def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = to_signed(frames.to(self.module.device)).to(self.module.dtype).transpose(1, 2)
+        with without_tf32(except_convolutions=self._precision == "tf32"):
+            posterior = self.module.encode(pixels).latent_dist
+        return ((posterior.mean - self._mean) / self._deviation).cpu(), (posterior.std / self._deviation).cpu()
+
+    def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
+        raise NotImplementedError  # the family does not support first frames
+
+    @torch.inference_mode()
+    def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
+        raw = (latents.to(self.module.device) * self._deviation + self._mean)[None].to(self.module.dtype)
+        timestep = raw.new_zeros(1) if self.module.config.timestep_conditioning else None
+        self.module.use_tiling = tiled  # only here: it would change what encoding gives too
+        try:
+            return to_bytes(self.module.decode(raw, timestep).sample[0].transpose(0, 1)).cpu()
+        finally:
+            self.module.use_tiling = False

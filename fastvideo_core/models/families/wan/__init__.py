@@ -1,0 +1,120 @@
+"""Wan2.1 and Wan2.2. The files that need torch are imported only by the methods that use them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, get_args
+
+from fastvideo_core.models.families.wan import cleaning, configs, names, pipelines, sampling, sizes
+from fastvideo_core.models.family import Family, Feature
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput
+    from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+    from fastvideo_core.models.model import Model
+    from fastvideo_core.models.racing import Racer
+    from fastvideo_core.models.settings import Precision
+    from fastvideo_core.models.velocities import VelocityModel
+
+_CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
+_ENCODERS = {"text": ("tokenizer", "text_encoder"), "vae": ("vae",), "clip": ("image_processor", "image_encoder")}
+_TINY = {"tiny": "models/tiny/weights/t2v", "tiny-i2v": "models/tiny/weights/i2v"}  # where exports link to them
+
+
+class Wan(Family):
+    """Wan's T2V, I2V, TI2V and FLF2V models, with one transformer or two experts."""
+
+    name, supports = "Wan", get_args(Feature)
+    classes, encoder_components, tiny_models = _CLASSES, _ENCODERS, _TINY
+    weighted = (*_CLASSES, "image_encoder", "transformer_2")
+    advice = "Use a Wan T2V, I2V, TI2V or FLF2V model."
+    text_length = configs.TEXT_LENGTH
+    negative_prompt = sampling.NEGATIVE_PROMPT
+    lora_layers = names.LORA_LAYERS
+    image_layers = names.IMAGE_LAYERS
+    suggested_models = configs.SUGGESTED
+
+    geometry = staticmethod(configs.geometry)
+    defaults = staticmethod(configs.defaults)
+    negative_prompt_of = staticmethod(sampling.negative_prompt)
+    cleaned = staticmethod(cleaning.cleaned)
+    needs_cleaning = staticmethod(cleaning.needs_cleaning)
+    flow_shift = staticmethod(sampling.flow_shift)
+    noise_levels = staticmethod(sampling.noise_levels)
+    check_trainable = staticmethod(configs.check_trainable)
+    text_encoder_weights = staticmethod(sizes.text_encoder_weights)
+    original_name = staticmethod(names.original_name)
+    published_student = staticmethod(pipelines.published_student)
+    vae_flops = staticmethod(sizes.vae_flops)
+    decoding_bytes = staticmethod(sizes.decoding_bytes)
+
+    def boundary(self, model: Model) -> float | None:
+        return model.index.get("boundary_ratio")
+
+    def parts(self, model: Model, task: str) -> tuple[str, ...]:
+        if task == "flf2v":
+            return "latent", "ends_condition", "ends_clip"
+        first_frame = ("condition", "clip") if model.geometry.image_tokens else ("condition",)
+        return ("latent", *first_frame) if task == "i2v" else ("latent",)
+
+    def transformer_size(self, model: Model, component: str = "transformer") -> sizes.WanSize:
+        return sizes.WanSize.of(model.configs[component])
+
+    def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
+        from fastvideo_core.models.families.wan.encoders import Umt5Encoder
+
+        return Umt5Encoder(model, precision, device)
+
+    def has_own_image_resizing(self, model: Model) -> bool:
+        """The tiny model was trained with its image processor."""
+        return bool(model.geometry.image_tokens) and configs.published_as(model) is not None
+
+    def image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
+        from fastvideo_core.models.families.wan.encoders import ClipEncoder
+
+        return ClipEncoder(model, precision, device)
+
+    def stock_image_encoder(self, model: Model, precision: Precision, device: torch.device) -> ImageEncoder:
+        from fastvideo_core.models.families.wan.encoders import ClipEncoder
+
+        return ClipEncoder(model, precision, device, is_stock=True)
+
+    def vae(self, model: Model, *options: Any, **named: Any) -> Vae:
+        from fastvideo_core.models.families.wan.vae import WanVae
+
+        return WanVae(model, *options, **named)
+
+    def decoder_class(self) -> type[nn.Module]:
+        from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
+
+        return WanDecoder3d  # type: ignore[no-any-return]
+
+    def condition(
+        self, model: Model, noisy: Tensor, timesteps: Tensor, conditions: Conditions, first: int = 0
+    ) -> DenoiserInput:
+        from fastvideo_core.models.families.wan.conditioning import condition
+
+        return condition(model, noisy, timesteps, conditions, first)
+
+    def denoiser(self, transformer: Any, block_frames: int | None = None, group: Any = None) -> Denoiser:
+        from fastvideo_core.models.families.wan.denoiser import WanDenoiser
+
+        return WanDenoiser(transformer, block_frames, group)
+
+    def stock_velocities(self, transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        from fastvideo_core.models.families.wan.velocities import stock_velocities
+
+        return stock_velocities(transformer, videos)
+
+    def velocity_model(
+        self, model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0
+    ) -> VelocityModel:
+        from fastvideo_core.models.families.wan.velocities import WanVelocityModel
+
+        return WanVelocityModel(model, precision, racer, calls, tokens)
+
+
+FAMILY = Wan()

@@ -1,0 +1,119 @@
+"""What a Wan model's configs say of it: its geometry, its defaults, and whether it can be trained."""
+
+import json
+from dataclasses import replace
+from typing import Literal
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import Defaults
+from fastvideo_core.models.families.wan.pipelines import check_pipeline
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.model import Model
+
+TEXT_LENGTH = 512
+
+Published = Literal[
+    "2.1 T2V 1.3B", "2.1 T2V 14B", "2.1 I2V 14B", "2.1 FLF2V", "2.2 T2V A14B", "2.2 I2V A14B", "2.2 TI2V 5B"
+]
+
+_HEADS_OF_SMALLEST = 12
+_HEADS_OF_14B = 40
+# As in FastVideo, Wan2.1 trains at shift 3, and its T2V models roll out at 5.
+_DEFAULTS: dict[Published | None, Defaults] = {
+    "2.1 T2V 1.3B": Defaults(5.0, 6.0, 6.0, 3.0, steps=50, solver="unipc"),
+    "2.1 T2V 14B": Defaults(5.0, 5.0, 5.0, 3.0, steps=50, solver="unipc"),
+    "2.1 I2V 14B": Defaults(5.0, 5.0, 5.0, 3.0, steps=40, solver="unipc"),
+    "2.1 FLF2V": Defaults(16.0, 5.0, 5.0, 16.0, steps=50, solver="unipc"),
+    "2.2 T2V A14B": Defaults(12.0, 4.0, 3.0, 12.0, steps=40, solver="unipc"),
+    "2.2 I2V A14B": Defaults(5.0, 3.5, 3.5, 5.0, steps=40, solver="unipc"),
+    "2.2 TI2V 5B": Defaults(5.0, 5.0, 5.0, 5.0, steps=50, solver="unipc"),
+    None: Defaults(5.0, 6.0, 6.0, 3.0, steps=50, solver="scheduler"),
+}
+# Height, width, frames and fps that each generation of Wan was trained at, by its VAE's spatial compression.
+_NATIVE = {8: (480, 832, 81, 16.0), 16: (704, 1280, 121, 24.0)}
+_NATIVE_OF_FLF2V = 720, 1280, 81, 16.0
+
+_FULL_WIDTH = {"attention_head_dim": 128, "text_dim": 4096, "freq_dim": 256}
+_COMMON = {
+    "vae": {"base_dim": 96},
+    "text_encoder": {
+        "vocab_size": 256384,
+        "d_model": 4096,
+        "d_kv": 64,
+        "d_ff": 10240,
+        "num_layers": 24,
+        "num_heads": 64,
+    },
+}
+SUGGESTED = {
+    f"Wan-AI/Wan2.1-T2V-{size}-Diffusers": _COMMON
+    | {"transformer": _FULL_WIDTH | {"num_attention_heads": heads, "ffn_dim": ffn, "num_layers": layers}}
+    for size, heads, ffn, layers in (("14B", _HEADS_OF_14B, 13824, 40), ("1.3B", _HEADS_OF_SMALLEST, 8960, 30))
+}
+
+
+def geometry(model: Model) -> Geometry:
+    vae, transformer, image = model.configs["vae"], model.configs["transformer"], model.configs.get("image_encoder")
+    pictures = 2 if transformer.get("pos_embed_seq_len") else 1
+    halvings = vae.get("temperal_downsample", [False, True, True])
+    spatial = 2 ** len(halvings) * (vae.get("patch_size") or 1)
+    return Geometry(
+        spatial=spatial,
+        temporal=2 ** sum(halvings),
+        patch=tuple(transformer["patch_size"]),
+        latents_mean=tuple(vae["latents_mean"]),
+        latents_std=tuple(vae["latents_std"]),
+        text_length=TEXT_LENGTH,
+        text_dim=transformer["text_dim"],
+        image_tokens=pictures * ((image["image_size"] // image["patch_size"]) ** 2 + 1) if image else 0,
+        image_dim=image["hidden_size"] if image else 0,
+        takes_first_frame=transformer["in_channels"] > len(vae["latents_mean"]),
+        native=_NATIVE_OF_FLF2V if pictures == 2 else _NATIVE.get(spatial, _NATIVE[8]),
+        takes_last_frame=pictures == 2,
+        can_keep_first_frame=bool(model.index.get("expand_timesteps")),
+    )
+
+
+def published_as(model: Model) -> Published | None:
+    """Tell by its architecture which of Wan's models it is, or is a fine-tune of. The tiny models are none of them."""
+    takes_first_frame = model.geometry.takes_first_frame
+    if len(model.transformers) > 1:
+        return "2.2 I2V A14B" if takes_first_frame else "2.2 T2V A14B"
+    if model.geometry.takes_last_frame:
+        return "2.1 FLF2V"
+    if model.geometry.can_keep_first_frame:
+        return "2.2 TI2V 5B"
+    heads = model.configs["transformer"]["num_attention_heads"]
+    if heads == _HEADS_OF_14B:
+        return "2.1 I2V 14B" if takes_first_frame else "2.1 T2V 14B"
+    return "2.1 T2V 1.3B" if heads == _HEADS_OF_SMALLEST else None
+
+
+def defaults(model: Model) -> Defaults:
+    name = published_as(model)
+    if name == "2.1 I2V 14B":  # the models for 480p and 720p differ only in their weights and in this
+        return replace(_DEFAULTS[name], sampling_shift=shift_of_scheduler_file(model))
+    return _DEFAULTS[name]
+
+
+def shift_of_scheduler_file(model: Model) -> float:
+    name = "scheduler/scheduler_config.json"
+    is_there = name in model.files.get("scheduler", ())
+    scheduler = json.loads((model.repository.fetch([name]) / name).read_bytes()) if is_there else {}
+    return float(scheduler.get("flow_shift", 5.0))
+
+
+def check_trainable(model: Model, component: str) -> None:
+    check_pipeline(model)
+    config, sizes = model.configs[component], model.geometry
+    taken, known = config["in_channels"], (sizes.channels, 2 * sizes.channels + sizes.temporal)
+    obstacles = {
+        f"it takes {taken} channels, which is neither T2V nor I2V": taken not in known,
+        "its patches span several frames": sizes.patch[0] != 1,
+        "its weights are quantised": config.get("quantization_config"),
+        "it needs image features and has no image_encoder": config.get("image_dim") and not sizes.image_tokens,
+        "its image encoder does not suit its pos_embed_seq_len": config.get("pos_embed_seq_len")
+        not in (None, 0, sizes.image_tokens),
+    }
+    for obstacle in (reason for reason, holds in obstacles.items() if holds):
+        raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")

@@ -1,0 +1,106 @@
+"""Wan's text encoder and image encoder."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from tokenizers import Tokenizer
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import load_module
+from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.tf32 import without_tf32
+
+# Captions share a call only if that pads them by little: this share of its length, and this many tokens.
+_MOST_PADDING, _FREE_PADDING = 0.04, 3
+
+
+def load_tokenizer(model: Model) -> Any:
+    folder = model.fetch(["tokenizer"]) / "tokenizer"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
+    # transformers 5 rebuilds a T5 tokenizer with piece 2 as the unknown one. In UMT5 that is <s>, and <unk> is 3.
+    if (stored := folder / "tokenizer.json").exists():
+        tokenizer.backend_tokenizer.model = Tokenizer.from_file(str(stored)).model
+    return tokenizer
+
+
+class Umt5Encoder:
+    """A `TextEncoder` whose embeddings have their end token and no padding."""
+
+    def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
+        self._model, self._precision, self._device = model, precision, device
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        return load_tokenizer(self._model), load_module(self._model, "text_encoder", self._precision, self._device)
+
+    @cached_property
+    def _counter(self) -> Any:
+        """A tokenizer of its own, since truncation is a state of the tokenizer and another thread may be encoding."""
+        return load_tokenizer(self._model)
+
+    def is_truncated(self, caption: str) -> bool:
+        return len(self._counter(caption, verbose=False).input_ids) > TEXT_LENGTH
+
+    @torch.inference_mode()
+    def encode(self, captions: Sequence[str]) -> list[Tensor]:
+        tokenizer, module = self._loaded
+        ids = tokenizer(list(captions), truncation=True, max_length=TEXT_LENGTH).input_ids
+        waiting, encoded = sorted(range(len(ids)), key=lambda at: -len(ids[at])), dict[int, Tensor]()
+        while waiting:
+            shortest = (1 - _MOST_PADDING) * len(ids[waiting[0]]) - _FREE_PADDING
+            batch = list(takewhile(lambda at: len(ids[at]) >= shortest, waiting))  # noqa: B023 - used at once
+            waiting = waiting[len(batch) :]
+            padded = pad_sequence([torch.tensor(ids[at]) for at in batch], batch_first=True, padding_value=-1)
+            padded = padded.to(module.device)
+            hidden = module(input_ids=padded.clamp(min=0), attention_mask=(padded >= 0).long()).last_hidden_state
+            encoded |= {
+                at: states[: len(ids[at])].clone() for at, states in zip(batch, hidden.float().cpu(), strict=True)
+            }
+        return [encoded[at] for at in range(len(ids))]
+
+
+class _WanImageProcessor(transformers.CLIPImageProcessorPil):  # type: ignore[misc]
+    """Squeezes a whole picture into CLIP's square as Wan's code does: without antialiasing, and without rounding."""
+
+    def preprocess(self, images: Any, *_: Any, **__: Any) -> transformers.BatchFeature:
+        """Take one picture or a list of them, each a Pillow image or uint8 [H, W, 3]."""
+        pictures = np.stack(images if isinstance(images, list) else [images])
+        pixels = torch.from_numpy(pictures).permute(0, 3, 1, 2) / 255
+        side = self.crop_size["height"] if self.do_center_crop else self.size["height"]
+        resized = F.interpolate(pixels, (side, side), mode="bicubic")
+        mean = torch.tensor(self.image_mean).view(3, 1, 1)
+        deviation = torch.tensor(self.image_std).view(3, 1, 1)
+        return transformers.BatchFeature({"pixel_values": (resized - mean) / deviation})
+
+
+class ClipEncoder:
+    """An `ImageEncoder` that gives CLIP's last but one hidden state."""
+
+    def __init__(self, model: Model, precision: Precision, device: torch.device, *, is_stock: bool = False) -> None:
+        """With `is_stock`, pictures are resized as the repository's image processor says."""
+        folder = model.fetch(["image_processor"]) / "image_processor"
+        # Always Pillow's: the torchvision one resizes differently, and results must not depend on what is installed.
+        kind = transformers.CLIPImageProcessorPil
+        if model.family.has_own_image_resizing(model) and not is_stock:
+            kind = _WanImageProcessor
+        self.processor = kind.from_pretrained(folder, local_files_only=True)
+        without_projection = model.index["image_encoder"][-1].removesuffix("WithProjection")
+        self.module = load_module(model, "image_encoder", precision, device, without_projection)
+
+    @torch.inference_mode()
+    @without_tf32()
+    def encode(self, frames: Tensor) -> Tensor:
+        pictures = list(frames.permute(0, 2, 3, 1).numpy())
+        inputs = self.processor(images=pictures, input_data_format="channels_last", return_tensors="pt")
+        pixels = inputs.pixel_values.to(self.module.device, self.module.dtype)
+        features: Tensor = self.module(pixel_values=pixels, output_hidden_states=True).hidden_states[-2]
+        return features.float().cpu()

@@ -1,0 +1,231 @@
+"""Wan2.1's VAE encoder as a stream of frames through its own layers, which allows two savings.
+
+Convolutions can be Winograd's. And a video may stop early, its last frame standing for all that follow: each causal
+convolution then lengthens the part that varies by only two frames.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders import autoencoder_kl_wan as wan
+from torch import Tensor, nn
+
+from fastvideo_core.models.compiling import compiled_function
+from fastvideo_core.models.families.wan.winograd import TILE, Winograd
+
+Chunks = Iterator[Tensor]  # each [frames, H, W, C]
+
+_FEWEST_CHANNELS = 16  # below this, Winograd's transforms cost more than they save
+_VALUES_AT_ONCE = 1 << 16  # in a CPU's cache
+
+
+def is_supported(vae: Any) -> bool:
+    """Tell whether a VAE has only layers that `FrameEncoder` knows."""
+    known = (wan.WanResidualBlock, wan.WanAttentionBlock, wan.WanResample)
+    return not vae.config.patch_size and all(type(layer) in known for layer in vae.encoder.down_blocks)
+
+
+class FrameEncoder:
+    """The encoder of a Wan2.1 VAE, run a few frames at a time."""
+
+    def __init__(self, vae: Any, *, winograd: int = 0, chunk: int = TILE, compiles: bool = False) -> None:
+        """`winograd` is the tiles in a block of its work, or 0 for torch's convolutions, which take `chunk` frames."""
+        self._chunk = TILE if winograd else chunk
+        self._activate, self._add = (_compiled(each) if compiles else each for each in (_activate, _add))
+        self._encoder, self._last = vae.encoder, vae.quant_conv
+        middle = self._encoder.mid_block
+        paired = zip(middle.attentions, middle.resnets[1:], strict=True)
+        self._layers = [*self._encoder.down_blocks, middle.resnets[0], *chain.from_iterable(paired)]
+        self._fast = {
+            layer: Winograd(layer.weight, layer.bias, winograd)
+            for layer in self._encoder.modules()
+            if winograd and isinstance(layer, nn.Conv3d) and layer.kernel_size == (3, 3, 3) and layer.bias is not None
+            if min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
+        }
+        self._weights = {
+            layer: layer.weight.contiguous(memory_format=torch.channels_last_3d)
+            for layer in self._encoder.modules()
+            if isinstance(layer, nn.Conv3d) and layer not in self._fast
+        }
+
+    def encode(self, frames: Iterable[Tensor], length: int) -> Tensor:
+        """Return the posterior's means and then its log variances, [2C, t, h, w], for frames [3, H, W] in [-1, 1].
+
+        If there are fewer than `length`, the last stands for the rest.
+        """
+        scratch: dict[Any, Tensor] = {}
+
+        def convolution(layer: Any, norm: Any = None) -> _Convolution:
+            if fast := self._fast.get(layer):
+                return _WinogradConvolution(norm, fast, scratch)
+            return _DirectConvolution(self._weights[layer], layer.bias, norm, self._activate)
+
+        def chunked(stream: Chunks, repeats: int) -> Chunks:
+            return _chunked(stream, repeats, length, self._chunk)
+
+        stream: Chunks = (frame.permute(1, 2, 0)[None] for frame in frames)
+        stream = map(_with_bias(convolution(self._encoder.conv_in)), chunked(stream, 2))
+        for layer in self._layers:
+            if isinstance(layer, wan.WanResidualBlock):
+                pair = convolution(layer.conv1, layer.norm1), convolution(layer.conv2, layer.norm2)
+                stream = map(_residual(*pair, layer.conv_shortcut, self._add), chunked(stream, 4))
+            elif isinstance(layer, wan.WanAttentionBlock):
+                stream = map(_on_channels_first(layer), stream)
+            else:
+                stream = map(_halved_in_space(layer.resample), stream)
+                if layer.mode == "downsample3d":
+                    stream, length = _halved_in_time(layer.time_conv, chunked(stream, 3)), (length + 1) // 2
+        stream = map(_with_bias(convolution(self._encoder.conv_out, self._encoder.norm_out)), chunked(stream, 2))
+        return torch.cat(list(chunked(map(_on_channels_first(self._last), stream), length))).permute(3, 0, 1, 2)
+
+
+def _chunked(stream: Chunks, repeats: int, length: int, size: int) -> Chunks:
+    """Yield `size` frames at a time. A stream that is short of `length` repeats its last up to `repeats` times."""
+
+    def continued() -> Chunks:
+        count = 0
+        for chunk in stream:
+            count += len(chunk)
+            yield chunk
+        yield from repeat(chunk[-1:], min(repeats, length - count))
+
+    waiting: list[Tensor] = []
+    for chunk in continued():
+        if not waiting and len(chunk) == size:
+            yield chunk
+            continue
+        for frame in chunk:
+            waiting.append(frame)
+            if len(waiting) == size:
+                yield torch.stack(waiting)
+                waiting = []
+    if waiting:
+        yield torch.stack(waiting)
+
+
+class _Convolution(Protocol):
+    """A causal 3x3x3 convolution, after a norm and SiLU if there is one. It remembers its last two input frames."""
+
+    bias: Tensor | None  # what its output still lacks. Whoever reads that next adds it, which saves a pass
+
+    def __call__(self, chunk: Tensor, lacking: Tensor | None = None) -> Tensor: ...
+
+
+class _DirectConvolution:
+    def __init__(self, weight: Tensor, bias: Tensor | None, norm: Any, activate: Callable[..., None]) -> None:
+        self._weight, self.bias, self._activate = weight, bias, activate
+        self._gain = norm and norm.gamma.flatten() * norm.scale
+        self._earlier: Tensor | None = None
+
+    def __call__(self, chunk: Tensor, lacking: Tensor | None = None) -> Tensor:
+        inputs = chunk.new_empty(2 + len(chunk), *chunk.shape[1:])
+        inputs[:2] = 0 if self._earlier is None else self._earlier
+        if self._gain is None:
+            inputs[2:] = chunk
+        else:
+            bias = torch.zeros_like(self._gain) if lacking is None else lacking.detach()
+            self._activate(_rows(chunk), _rows(inputs[2:]), bias, self._gain)
+        self._earlier = inputs[-2:].clone()
+        return F.conv3d(inputs[None].permute(0, 4, 1, 2, 3), self._weight, padding=(0, 1, 1))[0].permute(1, 2, 3, 0)
+
+
+def _rows(chunk: Tensor) -> Tensor:
+    return chunk.flatten(0, 2)
+
+
+def _activate(source: Tensor, target: Tensor, bias: Tensor, gain: Tensor) -> None:
+    values = source.float() + bias
+    target.copy_(F.silu(values / values.norm(dim=-1, keepdim=True).clamp(min=1e-12) * gain))
+
+
+def _add(target: Tensor, other: Tensor, bias: Tensor) -> None:
+    target.add_(other).add_(bias)
+
+
+def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile a function of two tensors of rows and of vectors, with one graph for each number of channels."""
+    graph = compiled_function(function)
+
+    def call(first: Tensor, second: Tensor, *vectors: Tensor) -> None:
+        first, second = first.detach(), second.detach()  # no longer views, whose bases would count as inputs
+        for rows in (first, second):
+            torch._dynamo.maybe_mark_dynamic(rows, 0)
+            torch._dynamo.mark_static(rows, 1)
+        graph(first, second, *vectors)
+
+    return call
+
+
+class _WinogradConvolution:
+    bias: Tensor | None = None
+
+    def __init__(self, norm: Any, fast: Winograd, scratch: dict[Any, Tensor]) -> None:
+        self._norm, self._fast, self._scratch = norm, fast, scratch
+        self._earlier: Tensor | None = None
+
+    def __call__(self, chunk: Tensor, lacking: Tensor | None = None) -> Tensor:
+        chunk = chunk if lacking is None else chunk + lacking
+        count, height, width, channels = chunk.shape
+        if chunk.shape[1:] not in self._scratch:  # shared by the layers of one size, and its border stays zero
+            sides = (side + -side % TILE + 2 for side in (height, width))
+            self._scratch[chunk.shape[1:]] = chunk.new_zeros(TILE + 2, *sides, channels)
+        padded = self._scratch[chunk.shape[1:]]
+        if self._earlier is None:
+            self._earlier = torch.zeros_like(padded[:2])
+        padded[:2], padded[2 + count :] = self._earlier, 0
+        self._activate(chunk, padded[2 : 2 + count, 1 : 1 + height, 1 : 1 + width])
+        self._earlier.copy_(padded[count : count + 2])
+        return self._fast(padded)[:count, :height, :width]
+
+    def _activate(self, chunk: Tensor, target: Tensor) -> None:
+        if self._norm is None:
+            target.copy_(chunk)
+            return
+        gain = self._norm.gamma.flatten() * self._norm.scale
+        rows = max(1, _VALUES_AT_ONCE // chunk[:, 0].numel()) if chunk.is_cpu else chunk.shape[1]
+        for source, strip in zip(chunk.split(rows, dim=1), target.split(rows, dim=1), strict=True):
+            lengths = torch.linalg.vector_norm(source, dim=-1, keepdim=True, dtype=torch.float32).clamp_(min=1e-12)
+            F.silu(torch.div(source, lengths, out=strip).mul_(gain), inplace=True)
+
+
+def _with_bias(convolution: _Convolution) -> Callable[[Tensor], Tensor]:
+    return lambda chunk: convolution(chunk) if convolution.bias is None else convolution(chunk).add_(convolution.bias)
+
+
+def _residual(
+    first: _Convolution, second: _Convolution, shortcut: Any, add: Callable[..., None]
+) -> Callable[[Tensor], Tensor]:
+    def block(chunk: Tensor) -> Tensor:
+        output = second(first(chunk), first.bias)
+        if not isinstance(shortcut, nn.Identity):  # as a convolution, which may use TF32 where a product may not
+            chunk = F.conv2d(chunk.permute(0, 3, 1, 2), shortcut.weight[:, :, 0], shortcut.bias).permute(0, 2, 3, 1)
+        if second.bias is None:
+            return output.add_(chunk)
+        output = output.contiguous()
+        add(_rows(output), _rows(chunk), second.bias.detach())
+        return output
+
+    return block
+
+
+def _on_channels_first(layer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda chunk: layer(chunk.permute(3, 0, 1, 2)[None])[0].permute(1, 2, 3, 0)
+
+
+def _halved_in_space(resample: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda chunk: resample(chunk.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def _halved_in_time(layer: Any, stream: Chunks) -> Chunks:
+    """The first frame passes as it is. Frame k after it comes from frames 2k - 2, 2k - 1 and 2k."""
+    weight, window = layer.weight.flatten(2).transpose(1, 2).flatten(1), list[Tensor]()
+    for frame in chain.from_iterable(stream):
+        window.append(frame)
+        if len(window) == 1:
+            yield frame[None]
+        elif len(window) == 3:
+            yield F.linear(torch.cat(window, dim=-1), weight, layer.bias)[None]
+            window = [frame]

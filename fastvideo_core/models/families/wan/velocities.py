@@ -1,0 +1,177 @@
+"""A model's transformers for sampling: diffusers' own forward pass, or the variant of it that wins the race."""
+
+import copy
+import math
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import diffusers
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fastvideo_core.models.attention import attention_by, choose_attention
+from fastvideo_core.models.denoiser import DenoiserInput, random_video, run_plainly
+from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.families.wan.denoiser import WanDenoiser, by_picture
+from fastvideo_core.models.families.wan.encoders import ClipEncoder
+from fastvideo_core.models.families.wan.experts import Experts
+from fastvideo_core.models.families.wan.sizes import WanSize
+from fastvideo_core.models.latents import pad_text
+from fastvideo_core.models.lora_weights import read_loras
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.racing import Contestants, Racer, distance
+from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.variants import PATHS, STOCK
+from fastvideo_core.models.velocities import VelocityModel
+
+_RACED_BLOCKS = 2
+_SMALL_SIDE = 32  # of the latents on which stock's rounding is measured
+
+
+class WanVelocityModel(VelocityModel):
+    """A `VelocityModel` of Wan's one transformer or two experts."""
+
+    def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int, tokens: int) -> None:
+        self._model, self._racer, self._calls = model, racer, calls
+        self._experts = Experts(model, precision, racer.device, tokens)
+        self._pipelines: dict[bool, Any] = {}  # by whether they take pictures
+        self._forwards: dict[str, _Forward] = {}
+        self._attention, self._variant, self._raced_tokens = STOCK, "", 0
+
+    def take_loras_of(self, model: Model) -> bool:
+        if self._experts.are_offloaded:
+            return False
+        self._experts.change_loras(read_loras(model))
+        self._forwards.clear()  # which hold on to layers that peft has wrapped or unwrapped
+        return True
+
+    def is_stock(self, shape: Sequence[int], branches: int) -> bool:
+        if not self._variant:
+            self._choose(list(shape[1:]), branches)
+        return self._attention == self._variant == STOCK
+
+    def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        shape = videos[0].latents.shape
+        variant = STOCK if self.is_stock(shape, len(videos)) else self._variant
+        if self._model.geometry.tokens(shape) > self._raced_tokens:  # a pair of these may not fit
+            variant = "compiled" if "compiled" in variant else STOCK
+        transformer = self._experts.bring(component)
+        if component not in self._forwards:
+            self._forwards[component] = _Forward(transformer)
+        with attention_by(self._attention, self._racer.device):
+            return self._forwards[component](variant, videos)
+
+    def run_pipeline(
+        self,
+        vae: Vae,
+        *,
+        texts: tuple[Tensor, Tensor],
+        pictures: Tensor | None,
+        size: tuple[int, int, int],
+        scheduler: Any,
+        scales: tuple[float, float],
+        random: torch.Generator,
+    ) -> Tensor:
+        if (is_given := pictures is not None) not in self._pipelines:
+            self._pipelines[is_given] = self._load_pipeline(vae, scheduler, takes_pictures=is_given)
+        self._pipelines[is_given].scheduler = scheduler
+        prompt, negative = (pad_text(text, WanDenoiser.text_length)[None].to(self._racer.device) for text in texts)
+        optional: dict[str, Any] = {"guidance_scale_2": scales[1]} if len(self._model.transformers) > 1 else {}
+        if pictures is not None:
+            images = map(Image.fromarray, pictures.permute(0, 2, 3, 1).numpy())
+            optional |= dict(zip(("image", "last_image"), images, strict=False))
+        latents: Tensor = self._pipelines[is_given](
+            **optional,
+            **dict(zip(("num_frames", "height", "width"), size, strict=True)),
+            prompt_embeds=prompt,
+            negative_prompt_embeds=negative,
+            num_inference_steps=len(scheduler.timesteps),
+            guidance_scale=scales[0],
+            generator=random,
+            output_type="latent",
+        ).frames[0]
+        return latents
+
+    def _load_pipeline(self, vae: Vae, scheduler: Any, *, takes_pictures: bool) -> Any:
+        model = self._model
+        parts = self._experts.by_component | {"scheduler": scheduler}
+        parts |= {name: model.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in model.index}
+        if model.geometry.image_tokens:
+            clip = ClipEncoder(model, "fp32", self._racer.device)
+            parts |= {"image_encoder": clip.module, "image_processor": clip.processor}
+        kind: Any = diffusers.WanImageToVideoPipeline if takes_pictures else diffusers.WanPipeline
+        pipeline = kind(tokenizer=None, text_encoder=None, vae=vae.module, **parts)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def _choose(self, sides: list[int], branches: int) -> None:
+        config, transformer = self._model.configs["transformer"], self._experts.bring("transformer")
+        self._raced_tokens = tokens = self._model.geometry.tokens(sides)
+        flops = self._calls * branches * sum(WanSize.of(config).forward_flops(tokens))
+        heads, dtype = (config["num_attention_heads"], config["attention_head_dim"]), _dtype(transformer)
+        self._attention = choose_attention(self._racer, (tokens, *heads), dtype, flops, trains=False)
+
+        suited = [STOCK] if self._experts.are_offloaded else None  # only diffusers' own pass fetches the blocks
+
+        def contestants() -> Contestants:
+            short, device = _first_blocks(transformer), self._racer.device
+            videos = [random_video(self._model, sides, device, seed) for seed in range(branches)]
+            forward, small = _Forward(short), [each.cropped(1, _SMALL_SIDE) for each in videos]
+            rounding = distance(forward(STOCK, small), _Forward(copy.deepcopy(short).float())(STOCK, small))
+            names = [name for name in PATHS["sampling"] if branches > 1 or "paired" not in name]
+            return Contestants({name: partial(forward, name, videos) for name in names}, rounding)
+
+        with attention_by(self._attention, self._racer.device):
+            model, shape = [config, str(dtype), self._attention], [branches, *sides]
+            self._variant = self._racer.choose("sampling", model, shape, flops, contestants, suited=suited)
+
+
+class _Forward:
+    """One transformer in every variant. They share its weights."""
+
+    def __init__(self, transformer: Any) -> None:
+        self._transformer = transformer
+
+    def __call__(self, variant: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        forward = self._compiled if "compiled" in variant else partial(stock_velocities, self._transformer)
+        return forward(videos) if "paired" in variant else [forward([video])[0] for video in videos]
+
+    @cached_property
+    def _denoiser(self) -> WanDenoiser:
+        denoiser = WanDenoiser(self._transformer)
+        denoiser.run_blocks(denoiser.compiled(run_plainly))
+        return denoiser
+
+    def _compiled(self, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        dtype = _dtype(self._transformer)
+        with torch.autocast(videos[0].latents.device.type, dtype, enabled=dtype != torch.float32):
+            velocities: list[Tensor] = self._denoiser(videos)
+        return velocities
+
+
+def stock_velocities(transformer: Any, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+    def stacked(name: str) -> Tensor | None:
+        tensors = [getattr(video, name) for video in videos]
+        return None if tensors[0] is None else torch.stack(tensors).to(_dtype(transformer))
+
+    timesteps, image = torch.stack([video.timesteps for video in videos]), stacked("image")
+    if (spans := timesteps.shape[1]) > 1:  # it takes one for a video, or one for each token
+        tokens = math.prod(videos[0].latents.shape[1:]) // math.prod(transformer.config.patch_size)
+        timesteps = timesteps.repeat_interleave(tokens // spans, dim=1)
+    image = None if image is None else by_picture(image, transformer.condition_embedder)
+    return list(transformer(stacked("latents"), timesteps.squeeze(1), stacked("text"), image).sample.float())
+
+
+def _dtype(transformer: Any) -> torch.dtype:
+    dtype: torch.dtype = transformer.patch_embedding.weight.dtype
+    return dtype
+
+
+def _first_blocks(transformer: Any) -> Any:
+    """Make a shorter transformer with the same weights, and without the hook that would move it between devices."""
+    short = copy.copy(transformer)
+    short._modules = transformer._modules | {"blocks": transformer.blocks[:_RACED_BLOCKS]}
+    short._forward_pre_hooks = {}
+    return short

@@ -1,0 +1,68 @@
+"""Runs every check, whatever became of those before it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from pydantic import BaseModel
+
+from fastvideo_core.errors import FvflowError
+from fastvideo_core.files.backoff import describe
+from fastvideo_core.models.modules import default_device, release_memory
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.variants import Race
+from fastvideo_core.preflight.doctor import machine
+from fastvideo_core.preflight.doctor.collective import check_collective
+from fastvideo_core.preflight.doctor.model_checks import ModelChecks
+from fastvideo_core.preflight.doctor.settings import DoctorSettings
+from fastvideo_core.preflight.doctor.store import check_store
+
+
+class Check(BaseModel):
+    """The outcome of one check."""
+
+    name: str
+    passed: bool
+    detail: str  # what it found, or the cause and the remedy
+
+
+class Diagnosis(BaseModel):
+    """All that `fvflow doctor` found."""
+
+    passed: bool
+    checks: list[Check]
+    races: list[Race]
+
+
+def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: None) -> Diagnosis:
+    """Check the machine, the store and the model. `tick` is called after each check, with their number."""
+    racer, gpus = Racer(settings.variants, settings.cache, default_device()), torch.cuda.device_count()
+    model, gpus = ModelChecks(settings, racer), gpus * torch.cuda.is_available()
+    with_weights = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}
+    planned: dict[str, Callable[[], str]] = {
+        "torch": machine.check_torch,
+        **{f"gpu {index}": partial(machine.check_gpu, index) for index in range(gpus)},
+        "collective": partial(check_collective, gpus),
+        "disks": partial(machine.check_disks, settings.cache),
+        "shared memory": partial(machine.check_shared_memory, gpus),
+        **({"store": partial(check_store, settings.output_dir)} if settings.output_dir else {}),
+        "model": model.files,
+        **with_weights,
+    }
+    checks: dict[str, Check] = {}
+    for name, check in planned.items():
+        if name not in with_weights or checks["model"].passed:
+            checks[name] = _outcome(name, check)
+            release_memory()
+        tick(len(planned))
+    passed = all(check.passed for check in checks.values())
+    return Diagnosis(passed=passed, checks=list(checks.values()), races=racer.races)
+
+
+def _outcome(name: str, check: Callable[[], str]) -> Check:
+    try:
+        return Check(name=name, passed=True, detail=check())
+    except FvflowError as error:
+        return Check(name=name, passed=False, detail=str(error))
+    except Exception as error:  # noqa: BLE001 - whatever a driver or a library raises is the finding
+        return Check(name=name, passed=False, detail=describe(error))

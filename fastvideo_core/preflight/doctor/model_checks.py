@@ -1,0 +1,156 @@
+"""Checks of a model: its files, and each hot path on this device, by the winner of its race."""
+
+import time
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from rich.filesize import decimal
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.models.attention import attention_by
+from fastvideo_core.models.denoiser import DenoiserInput, random_video
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import empty_transformer
+from fastvideo_core.models.racing import Racer, distance
+from fastvideo_core.models.settings import resolve_precision
+from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.preflight.doctor.settings import DoctorSettings
+from fastvideo_core.process.host_memory import host_memory
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.memory.estimate import MemoryPlan, Workload
+from fastvideo_core.training.memory.planner import Hardware, Planner
+from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
+from fastvideo_core.training.network import sharding
+from fastvideo_core.training.network.variants import choose_variants, first_block
+from fastvideo_core.training.objective import Example
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.trainer import Trainer
+
+_CPU = torch.device("cpu")
+_ON_A_CPU = 9, 64, 128  # frames, height and width
+_TOLERANCE = {"cuda": 0.05, "cpu": 1e-3}  # several times what bf16 and TF32, or float32, are off by
+_KINDS: dict[str, dict[str, object]] = {
+    "a full fine-tune": {},
+    "a LoRA": {"lora_rank": 32},
+    "a LoRA with --base-precision fp8": {"lora_rank": 32, "base_precision": "fp8"},
+}
+
+
+class ModelChecks:
+    """The checks of one model. Each returns what it found, or raises. A GPU works at the model's native size."""
+
+    def __init__(self, settings: DoctorSettings, racer: Racer) -> None:
+        self._settings, self._racer, self._device = settings, racer, racer.device
+        self._on_cuda = self._device.type == "cuda"
+
+    def files(self) -> str:
+        """Check that every file is there, and that no weights are cut short."""
+        model = self._model
+        folder = model.fetch(model.files)
+        paths = [folder / name for names in model.files.values() for name in names]
+        for path in (path for path in paths if path.suffix == ".safetensors"):
+            try:
+                safe_open(path, "pt")
+            except SafetensorError as error:
+                raise RequestError(f"Cannot load {path} ({error}). Download the model again.") from None
+        model.family.text_encoder(model, "fp32", _CPU).is_truncated("")  # loads the tokenizer
+        return f"{model.name} is whole: {len(paths)} files, {decimal(sum(path.stat().st_size for path in paths))}"
+
+    def encoding(self) -> str:
+        """Check the VAE against diffusers' on the CPU, and time it."""
+        precision = resolve_precision("auto", on_cuda=self._on_cuda, is_vae=True)
+        vae = self._model.family.vae(self._model, precision, self._device, "auto", self._racer)
+        clip = torch.randint(256, (1, self._size[0], 3, *self._size[1:]), dtype=torch.uint8)
+        vae.encode(clip)
+        started = time.perf_counter()
+        vae.encode(clip)
+        seconds, small = time.perf_counter() - started, clip[:, : self._model.geometry.temporal + 1, :, :64, :64]
+        expected = self._model.family.vae(self._model, "fp32", _CPU, "stock").encode(small)[0]
+        agreement = self._agreement([vae.encode(small)[0]], [expected])
+        return f"{self._video} takes {seconds:.2g} s; {agreement}"
+
+    def training(self) -> str:
+        """Check a training step, in which the model's first block stands for all."""
+        (kind, settings, plan), model, device = self._what_fits(), self._model, self._device
+        variants = choose_variants(settings, model, plan, self._shape, self._racer)
+        plan, video = MemoryPlan(plan.checkpointing), random_video(model, (1, 8, 8), _CPU)
+        settings = self._train_settings({})  # every weight then has a gradient to compare
+        denoiser, target = first_block(settings, model, plan, device), video.latents[: self._shape[0]].flip(0)
+        sharding.arrange_blocks(denoiser, plan, device, compiles=variants["training"] == "compiled")
+        trainer = Trainer(settings, denoiser, FlowMatching(settings, model), World(0, 1, device), plan)
+        with attention_by(variants["attention"], device):
+            loss, _ = trainer.accumulate(1, Batch([Example("", video, target)], torch.ones(1)))
+        weights = trainer.optimiser.weights
+        ours = torch.cat([weight.grad.flatten().cpu() for weight in weights.values() if weight.grad is not None])
+        trainer.optimiser.step(1)
+        if not all(weight.isfinite().all() for weight in weights.values()):
+            raise WorkError("AdamW's step left weights that are not finite. Install another release of torch.")
+        agreement = self._agreement([loss.cpu(), ours], self._reference_step(video, target, list(weights)))
+        speed = ""
+        if race := next((race for race in self._racer.races if race.path == "training"), None):
+            speed = f" takes about {race.seconds * model.family.transformer_size(model).layers:.2g} s a step, and"
+        return f"on {self._video}, {kind}{speed} fits; {agreement}"
+
+    @torch.inference_mode()
+    def sampling(self) -> str:
+        """Check that a guided step is finite, and time it."""
+        model, device = self._model, self._device
+        velocities = model.family.velocity_model(model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
+        videos = [random_video(model, self._shape[1:], device, seed) for seed in range(2)]
+        if not velocities("transformer", videos)[0].isfinite().all():
+            raise WorkError("The transformer gave NaN or infinity. Download the model again.")
+        started = time.perf_counter()
+        velocities("transformer", videos)[-1].cpu()
+        return f"a guided step on {self._video} takes {time.perf_counter() - started:.2g} s"
+
+    @cached_property
+    def _model(self) -> Model:
+        return open_model(self._settings.model_path, self._settings.cache)
+
+    @property
+    def _size(self) -> tuple[int, int, int]:
+        height, width, frames, _ = self._model.geometry.native
+        return (frames, height, width) if self._on_cuda else _ON_A_CPU
+
+    @property
+    def _shape(self) -> tuple[int, int, int, int]:
+        return self._model.geometry.latent_shape(*self._size)
+
+    @property
+    def _video(self) -> str:
+        return "{2}x{1}x{0}".format(*self._size)
+
+    def _train_settings(self, options: dict[str, object]) -> TrainSettings:
+        given = self._settings.model_dump(exclude={"output_dir"}) | {"data_path": "unused", "output_dir": "unused"}
+        return TrainSettings.parse(given | {"expert": "high" if len(self._model.transformers) > 1 else None} | options)
+
+    def _what_fits(self) -> tuple[str, TrainSettings, MemoryPlan]:
+        """Find the first kind of training that this machine's GPUs can hold together."""
+        tokens, gpus = self._model.geometry.tokens(self._shape), torch.cuda.device_count()
+        card = torch.cuda.get_device_properties(self._device).total_memory if self._on_cuda else None
+        work = Workload(tokens, tokens, self._shape[1], ranks=gpus or 1, bf16=self._on_cuda)
+        for kind, options in _KINDS.items():
+            planner = Planner(self._train_settings(options), self._model, work, Hardware(card, host_memory()))
+            if planner.fits is not False:
+                return kind, planner.settings, planner.plan
+        raise WorkError(f"Not even a LoRA fits at {self._video}. `fvflow train --dry-run` says what would.")
+
+    def _reference_step(self, video: DenoiserInput, target: Tensor, names: list[str]) -> list[Tensor]:
+        """Return the loss of diffusers' first block, and the gradients of the named weights."""
+        model, files = self._model, WeightFiles(self._model, "transformer")
+        stock = empty_transformer(model.with_one_block("transformer"), "transformer", _CPU)
+        stock.load_state_dict({name: files.read(name) for name in stock.state_dict()})
+        loss = F.mse_loss(model.family.stock_velocities(stock, [video])[0], target)
+        gradients = torch.autograd.grad(loss, [stock.get_parameter(name) for name in names])
+        return [loss.detach(), torch.cat([each.flatten() for each in gradients])]
+
+    def _agreement(self, ours: list[Tensor], expected: list[Tensor]) -> str:
+        told = f"{(error := distance(ours, expected)):.0e} from diffusers on the CPU"
+        if error > _TOLERANCE[self._device.type]:
+            raise WorkError(f"The result is {told}. Give --variants stock, or install another release of torch.")
+        return told

@@ -1,0 +1,29 @@
+"""The image encoder's features of the first and the last frame, [2, tokens, D], for FLF2V."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from fastvideo_core.preprocess.parts.part import Part, PartInput
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fastvideo_core.inputs.sample import Sample
+    from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
+    from fastvideo_core.preprocess.parts.recipe import Recipe
+
+
+class _EndsClip(Part):
+    name, needs, encoder, cost = "ends_clip", ("frames",), "clip", 2
+    columns = ("clip_feature",)
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        return recipe.geometry.image_tokens * recipe.geometry.image_dim
+
+    def compute(self, batch: Sequence[PartInput], models: LoadedModels) -> Iterable[Tensor]:
+        return (models.image_encoder.encode(each["frames"][[0, -1]]) for each in batch)
+
+
+PART = _EndsClip()

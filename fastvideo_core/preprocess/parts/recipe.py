@@ -1,0 +1,237 @@
+"""How a sample becomes a row: which parts the row has, and the key of each.
+
+A part's key covers everything that decides its value: the input bytes, the weights, the settings and the part's
+version. It never covers the sample's id or name.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from fastvideo_core.dataset.schemas import Schema
+from fastvideo_core.errors import RequestError
+from fastvideo_core.inputs.sample import Sample
+from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.keys import key_of, seed_of
+from fastvideo_core.media.probe import Window
+from fastvideo_core.models.defaults import FORMAT_1, Defaults
+from fastvideo_core.models.families import DEFAULT_FAMILY
+from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.settings import Precision, resolve_precision
+from fastvideo_core.preprocess.parts.part import PARTS, Part
+from fastvideo_core.preprocess.parts.settings import RecipeSettings
+from fastvideo_core.sampling.schedule import Schedule
+from fastvideo_core.sampling.settings import Guidance
+
+BFLOAT16_SUFFIX = "-bf16"
+_ROW_OVERHEAD_BYTES = 2500
+_PRECISION_FLAGS = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder", "rollout": "transformer"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a row's tensors, apart from its sample."""
+
+    settings: RecipeSettings
+    model: Model
+    framing: Framing
+    schema: Schema
+    versions: Mapping[str, int]  # of its parts, each after those that it needs
+    defaults: Defaults  # for the shift and guidance that the settings leave open
+    weights: Mapping[str, str]  # each encoder's identity; empty until `identified`
+    on_cuda: bool = False  # decides the precisions that are `auto`
+    like_makers: bool = True  # whether captions are cleaned, and pictures resized for CLIP, as the model's makers do
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A user's part may hold a model, so each worker imports its own."""
+        return {name: value for name, value in vars(self).items() if name != "parts"}
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        parts = tuple(map(PARTS.load, self.versions))
+        for part in parts:
+            if part.version != self.versions[part.name]:
+                raise RequestError(
+                    f"A worker has version {part.version} of the part '{part.name}', and the run was planned with "
+                    f"version {self.versions[part.name]}. Install the same package on every machine."
+                )
+        return parts
+
+    def has(self, part: str) -> bool:
+        return part in self.versions
+
+    def with_parts(self, schema: Schema, parts: Sequence[Part]) -> "Recipe":
+        """Return the recipe of other rows. A part for which the schema has no column gets an extra one."""
+        extra = [part.columns[0] for part in parts if schema.names.isdisjoint(part.columns)]
+        return replace(self, schema=schema.extended(extra), versions={part.name: part.version for part in parts})
+
+    def continuing(self, stored: Mapping[str, Any]) -> "Recipe":
+        """Take over what the dataset of that `as_stored` has settled, wherever and by whichever release."""
+        defaults = self.defaults
+        if stored.get("weights", {}).get("rollout") == self.weights.get("rollout"):
+            if stored.get("flow_shift") == FORMAT_1.sampling_shift:
+                defaults = replace(defaults, sampling_shift=FORMAT_1.sampling_shift)
+            if stored.get("guidance_scale") == FORMAT_1.guidance and "guidance_scale_2" not in stored:
+                defaults = replace(defaults, guidance=FORMAT_1.guidance, low_noise_guidance=FORMAT_1.guidance)
+        recipe = self if self.settings.encode_like else self.encoding_like(stored)
+        return replace(recipe, on_cuda=stored["on_cuda"], defaults=defaults, weights=self._weights_as_in(stored))
+
+    def encoding_like(self, stored: Mapping[str, Any]) -> "Recipe":
+        """Take over the --encode-like of that `as_stored`. One that has none was encoded like FastVideo's rows."""
+        return replace(self, like_makers=stored.get("encode_like") == "makers")
+
+    def _weights_as_in(self, stored: Mapping[str, Any]) -> dict[str, str]:
+        """Keep the key that a dataset has for an encoder, if that is an earlier key of the same weights."""
+        weights = dict(self.weights)
+        for name, components in self.model.family.encoder_components.items():
+            recorded = stored.get("weights", {}).get(name)
+            if name in weights and recorded not in (None, weights[name]):
+                weights[name] = self.model.identity(*components, recorded=recorded)
+        return weights
+
+    def with_negative_prompt(self, text: str) -> "Recipe":
+        return replace(self, settings=self.settings.model_copy(update={"negative_prompt": text}))
+
+    def identified(self) -> "Recipe":
+        """Add the weights' identities, which takes reading the files that have not been hashed before."""
+        components = {**self.model.family.encoder_components, "rollout": self.model.transformers}
+        return replace(self, weights={name: self.model.identity(*components[name]) for name in self._encoders})
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.model.geometry
+
+    @property
+    def _encoders(self) -> list[str]:
+        return list(dict.fromkeys(part.encoder for part in self.parts if part.encoder))
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether stored latents are normalised."""
+        return self.settings.normalize_latents or self.geometry.is_normalized
+
+    def precision(self, encoder: str) -> Precision:
+        asked = getattr(self.settings, f"{_PRECISION_FLAGS[encoder]}_precision")
+        return resolve_precision(asked, on_cuda=self.on_cuda, is_vae=encoder == "vae")
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule.from_settings(self.settings, self.defaults.sampling_shift)
+
+    @cached_property
+    def guidance(self) -> Guidance:
+        return self.settings.guidance(self.defaults, len(self.model.transformers))
+
+    @property
+    def negative_prompt(self) -> str | None:
+        return self.settings.negative_prompt if self.guidance.scale != 1 else None
+
+    def cleaned(self, text: str) -> str:
+        """Return a caption or a negative prompt as the text encoder is given it."""
+        return self.model.family.cleaned(text) if self.like_makers else text
+
+    def text_in_key(self, text: str) -> str | list[str]:
+        """Return what stands for a text in a key. One that cleaning does not change has the same key either way."""
+        return ["cleaned", text] if self.like_makers and self.model.family.needs_cleaning(text) else text
+
+    @property
+    def has_own_image_resizing(self) -> bool:
+        return self.like_makers and self.model.family.has_own_image_resizing(self.model)
+
+    @cached_property
+    def as_stored(self) -> dict[str, Any]:
+        """What is recorded in the manifest and in each parquet file."""
+        framing, geometry = self.framing, self.geometry
+        recorded: dict[str, Any] = {
+            "recipe_version": 1,  # of every part that `part_versions` does not list
+            "schema": self.schema.name,
+            "model": self.model.name,
+            "weights": self.weights,
+            "precision": {encoder: self.precision(encoder) for encoder in self._encoders},
+            "on_cuda": self.on_cuda,
+            "storage_dtype": self.settings.storage_dtype,
+            "text_dim": geometry.text_dim,
+            "latent_channels": geometry.channels,
+            "spatial_compression": geometry.spatial,
+            "seed": self.settings.seed,
+        }
+        for part in self.parts:
+            recorded |= part.recorded(self)
+        if self.like_makers:
+            recorded["encode_like"] = "makers"
+        if raised := {name: version for name, version in self.versions.items() if version != 1}:
+            recorded["part_versions"] = raised
+        if self.model.family.name != DEFAULT_FAMILY.name:
+            recorded["family"] = self.model.family.name
+        if self.schema.extra_columns:
+            recorded["extra_columns"] = self.schema.extra_columns
+        if self.schema.kept_columns:
+            recorded["kept_columns"] = self.schema.kept_columns
+        return recorded | {name: getattr(framing, name) for name in ("height", "width", "frames", "fps")}
+
+    @cached_property
+    def _shared_keys(self) -> dict[str, str]:
+        def of_encoder(name: str | None) -> list[Any]:
+            if name is None:
+                return []
+            resizing = ["makers' resizing"] if name == "clip" and self.has_own_image_resizing else []
+            return [self.weights[name], self.precision(name), *resizing]
+
+        return {
+            part.name: key_of(part.version, part.name, of_encoder(part.encoder) + part.shared_key(self))
+            for part in self.parts
+        }
+
+    def keys(self, sample: Sample) -> dict[str, str]:
+        """Key the sample's parts, by name. For a clip that nobody has read yet, only its caption's parts have keys."""
+        keys, is_identified = dict[str, str](), sample.is_identified
+        for part in self.parts:
+            if part.needs == ("caption",) or (is_identified and (sample.clip or not part.needs_pixels)):
+                keys[part.name] = key_of(self._shared_keys[part.name], *part.sample_key(self, sample, keys))
+        if self.settings.storage_dtype == "bfloat16":  # it can be made from its float32 twin, without a model
+            return {name: key + BFLOAT16_SUFFIX for name, key in keys.items()}
+        return keys
+
+    def text_key(self, caption: str) -> str:
+        suffix = BFLOAT16_SUFFIX if self.settings.storage_dtype == "bfloat16" else ""
+        return key_of(self._shared_keys["text"], self.text_in_key(caption)) + suffix
+
+    def noise_seed(self, sample: Sample) -> int:
+        """A clip's noise follows its content rather than its id, so that renaming it does not cost a rollout."""
+        subject = key_of(sample.clip.pixels_key, sample.caption) if sample.clip else sample.id
+        return seed_of(self.settings.seed, subject, "rollout noise")
+
+    def size_of(self, sample: Sample) -> Window | Framing:
+        return sample.clip.window if sample.clip else self.framing
+
+    def latent_shape(self, sample: Sample) -> tuple[int, int, int, int]:
+        size = self.size_of(sample)
+        return self.geometry.latent_shape(size.frames, size.height, size.width)
+
+    def values(self, sample: Sample) -> dict[str, Any]:
+        """Return the row's columns other than its tensors."""
+        values: dict[str, Any] = {"id": sample.id, "caption": sample.caption, **(sample.kept or {})}
+        if "file_name" in self.schema.names:
+            values["file_name"] = sample.file_name
+        if sample.columns is not None:
+            return values | sample.columns
+        if (clip := sample.clip) is not None:
+            values |= {
+                "media_type": "image" if clip.probe.is_image else "video",
+                "width": clip.window.width,
+                "height": clip.window.height,
+                "num_frames": self.latent_shape(sample)[1],
+                "duration_sec": clip.probe.duration,
+                "fps": clip.window.fps if self.geometry.takes_fps else clip.probe.fps,
+            }
+        return values | ({"noise_seed": self.noise_seed(sample)} if "noise_seed" in self.schema.names else {})
+
+    def row_key(self, sample: Sample, keys: Mapping[str, str]) -> str:
+        return key_of(self.schema.name, self.values(sample), keys, *filter(None, [self.schema.kept_columns]))
+
+    def row_bytes(self, sample: Sample) -> int:
+        """Estimate the row's size. It is exact but for the text, whose tokens are guessed from its length."""
+        count = sum(part.elements(self, sample) for part in self.parts)
+        return count * (2 if self.settings.storage_dtype == "bfloat16" else 4) + _ROW_OVERHEAD_BYTES

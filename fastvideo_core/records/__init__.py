@@ -1,1 +1,0 @@
-"""Schemas, the tensor codec, and rows in parquet files."""

@@ -1,0 +1,103 @@
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from fastvideo_core.config.settings import CommaSeparated, Settings
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT, Defaults
+from fastvideo_core.models.defaults import SamplingSolver as SamplingSolver
+from fastvideo_core.models.families import DEFAULT_FAMILY
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.settings import PlainPrecision
+
+STUDENT_TIMESTEPS = (1000, 750, 500, 250)
+ROLLOUT_SHIFT = 5.0
+
+Solver = Literal["euler", "multistep"]
+Timestep = Annotated[float, Field(gt=0, le=1000)]
+
+_LOWEST_FIRST_SIGMA = 0.9
+
+
+def _checked_sigmas(sigmas: tuple[float, ...]) -> tuple[float, ...]:
+    """Drop a final 0, with which many published lists end."""
+    if not all(0 <= sigma <= 1 for sigma in sigmas):
+        raise ValueError("each noise level must be between 0 and 1. Divide timesteps by 1000")
+    if not all(high > low for high, low in pairwise(sigmas)):
+        raise ValueError("each noise level must be lower than the one before it")
+    if sigmas and sigmas[0] < _LOWEST_FIRST_SIGMA:
+        raise ValueError(f"sampling starts from pure noise, so the first level must be {_LOWEST_FIRST_SIGMA} or more")
+    return tuple(sigma for sigma in sigmas if sigma)
+
+
+Sigmas = Annotated[tuple[float, ...], CommaSeparated, Field(max_length=10_000), AfterValidator(_checked_sigmas)]
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """The scales of classifier-free guidance."""
+
+    scale: float
+    low_noise_scale: float  # the second expert's
+
+
+class GuidanceSettings(Settings):
+    """What rollouts and validation share: the guidance, and the precisions of the networks that sample."""
+
+    heading = "Sampling"
+
+    guidance_scale: NonNegativeFloat | None = None
+    """Classifier-free guidance. Default: the model's own, 6 for Wan2.1 1.3B. At 1 the negative prompt is not used."""
+    guidance_scale_2: NonNegativeFloat | None = None
+    """The guidance of a Wan2.2 model's low-noise expert. Default: --guidance-scale if given, or the model's own."""
+    negative_prompt: str | None = None
+    """What guidance steers away from. Default: the one that the model's makers publish, which for Wan is Chinese."""
+    transformer_precision: PlainPrecision = "auto"
+    """The transformer's precision when sampling; auto is bf16 on CUDA and fp32 on a CPU."""
+    text_encoder_precision: PlainPrecision = "auto"
+    """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
+
+    def negative_prompt_for(self, model: Model) -> str:
+        # Release 0.2.0 stored Wan's English prompt among the settings of any dataset, where it meant the family's own.
+        is_placeholder = self.negative_prompt == ENGLISH_NEGATIVE_PROMPT and model.family.name != DEFAULT_FAMILY.name
+        if self.negative_prompt is None or is_placeholder:
+            return model.family.negative_prompt_of(model)
+        return self.negative_prompt
+
+    def guidance(self, defaults: Defaults, experts: int) -> Guidance:
+        """Complete the scales with a model's defaults, and refuse those that do not suit it."""
+        first, second = self.guidance_scale, self.guidance_scale_2
+        if second is not None and experts < 2:
+            raise RequestError("This model has one transformer, so leave out --guidance-scale-2.")
+        if first is None:
+            return Guidance(defaults.guidance, defaults.low_noise_guidance if second is None else second)
+        if first <= 1 and second not in (None, first):
+            raise RequestError("--guidance-scale-2 needs a --guidance-scale above 1. Raise that, or leave this out.")
+        return Guidance(first, first if second is None else second)
+
+
+class RolloutSettings(GuidanceSettings):
+    """How a teacher's trajectory is solved, and which of its states are stored."""
+
+    heading = "Teacher rollouts"
+
+    solver: Solver = "euler"
+    """multistep is of second order, and needs fewer steps for the same error. `fvflow calibrate` tells how many."""
+    num_inference_steps: PositiveInt | None = None
+    """Steps in a rollout. Default: 48 for euler, and 24 for multistep."""
+    flow_shift: PositiveFloat | None = None
+    """How far the rollout's steps crowd towards high noise. Default: the model's own, 5 for Wan2.1 1.3B."""
+    student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated, Field(min_length=1)] = STUDENT_TIMESTEPS
+    """The student's timesteps before the shift. The rollout must pass through each."""
+    keep_states: Literal["student", "all"] = "student"
+    """Store the student's states and the clean sample, or every state, which FastVideo's trainer needs."""
+    block_frames: PositiveInt = 3
+    """Latent frames in a block of the causal student. A trajectory must be a whole number of blocks."""
+    save_trajectory_videos: bool = False
+    """Also decode each stored state to an mp4 in trajectory_videos/."""
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.num_inference_steps or (48 if self.solver == "euler" else 24)

@@ -1,1 +1,0 @@
-"""Dataset layouts, read as one stream of entries."""

@@ -1,1 +1,0 @@
-"""A dataset on disk or in an object store: manifests, publishing, verification."""

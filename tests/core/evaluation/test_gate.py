@@ -1,0 +1,119 @@
+"""The gate's measures against known distributions, and its verdict on students that are sound or not."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+from benchmarks.distillation import distilled
+from fastvideo_core import judge_student
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.evaluation.judging.measures import detail, energy_distance, mean_distance, motion
+from fastvideo_core.training.distillation.starts import CRITIC
+from fastvideo_core.training.distillation.trainer import Distiller
+from tests.support.datasets import build
+from tests.support.deployments import HOSTILE
+from tests.support.training import trained
+
+QUICK = {"num_videos": 2, "num_inference_steps": 4, "variants": "stock"}
+
+
+def test_the_energy_distance_of_two_gaussians_is_the_analytic_one_even_from_the_same_noise():
+    """E|X - Y| for X - Y ~ N(m, 2) is the mean of a folded normal."""
+    noise, other = np.random.default_rng(0).normal(size=(2, 1500, 1))
+    folded = 2 / math.sqrt(math.pi) * math.exp(-1 / 4) + math.erf(1 / 2)
+    assert mean_distance(noise, noise) == pytest.approx(2 / math.sqrt(math.pi), rel=0.04)
+    assert energy_distance(noise + 1, noise) == pytest.approx(2 * folded - 4 / math.sqrt(math.pi), rel=0.04)
+    few = [energy_distance(*pair) for pair in zip(noise.reshape(-1, 3, 1), other.reshape(-1, 3, 1), strict=True)]
+    assert np.mean(few) == pytest.approx(0, abs=0.08)
+
+
+def test_detail_and_motion_of_a_chequerboard_that_blinks():
+    time, row, column = np.mgrid[:3, :8, :8]
+    frames = np.repeat(((time + row + column) % 2 * 10).astype(np.uint8)[..., None], 3, axis=3)
+    assert (detail(frames), motion(frames), motion(frames[:1]), detail(frames * 0 + 200)) == (40**2, 10, 0, 0)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("student")
+    (root / "prompts.txt").write_text(f"a red disc\na blue disc\n{HOSTILE}\n")
+    build(root / "prompts.txt", root / "text", preprocess_task="text_only", num_frames=5)
+    options = {"student_every": 1, "student_timesteps": "1000,500", "guidance_scale": 3, "held_out_samples": 1}
+    trained(root / "text", root / "run", objective="dmd", lora_rank=2, snapshot_steps=1, learning_rate=0, **options)
+    return root / "run"
+
+
+def failed(settings):
+    with pytest.raises(WorkError, match="did not pass") as error:
+        judge_student(QUICK | settings)
+    return error.value.summary
+
+
+def test_a_student_that_has_learned_nothing_fails_and_the_next_reuses_the_teachers_videos(run, tmp_path):
+    first = failed({"model_path": run, "output_dir": tmp_path})
+    assert {each["name"] for each in first["criteria"] if not each["passed"]} >= {"unguided", "guided"}
+    assert {name: each["passes"] for name, each in first["scores"].items()} == {
+        "teacher": 8,
+        "guided": 4,
+        "unguided": 2,
+        "student": 2,
+    }
+    assert (len(first["prompts"]), first["generated"]) == (1, 8)  # the one that was held out
+    assert first == json.loads((tmp_path / "judgement.json").read_text())
+    assert (tmp_path / "report.html").read_text().count("<video") == 8
+    second = failed({"model_path": run / "export-1", "output_dir": tmp_path})
+    assert (second["generated"], second["reused"]) == (2, 6)
+    assert second["scores"]["student"]["energy_distance"] == pytest.approx(
+        first["scores"]["student"]["energy_distance"], rel=0.01
+    )
+
+
+def test_a_prompt_stays_text_on_the_page(run, tmp_path):
+    failed({"model_path": run, "output_dir": tmp_path, "prompt": HOSTILE})
+    page = (tmp_path / "report.html").read_text()
+    assert ("&lt;script&gt;window.hacked" in page, "<script>window.hacked" in page) == (True, False)
+
+
+def test_what_cannot_be_judged_is_refused(run, tmp_path):
+    with pytest.raises(RequestError, match="no few-step student"):
+        judge_student({"model_path": "tiny", "output_dir": tmp_path})
+    with pytest.raises(RequestError, match="holds other files"):
+        judge_student({"model_path": run, "output_dir": run})
+    export = shutil.copytree(run / "export", tmp_path / "export")
+    note = json.loads((export / "fvflow.json").read_text())
+    (export / "fvflow.json").write_text(json.dumps(note | {"data_key": "of a dataset that is not here"}))
+    with pytest.raises(RequestError, match="Give --prompt or --prompt-file"):
+        judge_student({"model_path": export, "output_dir": tmp_path / "out"})
+
+
+def flipped_sign(patch):
+    gradients = Distiller.gradients
+    patch.setattr(Distiller, "gradients", lambda *given: [-each for each in gradients(*given)])
+
+
+def frozen_critic(patch):
+    settings = Distiller.optimiser_settings
+
+    def without_the_critics_rate(self, network):
+        return settings(self, network).model_copy(update={"learning_rate": 0} if network == CRITIC else {})
+
+    patch.setattr(Distiller, "optimiser_settings", without_the_critics_rate)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("plant", [flipped_sign, frozen_critic])
+def test_a_fault_in_the_tiny_run_fails_the_gate(folder, monkeypatch, plant):
+    """The guide's test has the same config pass without one."""
+    plant(monkeypatch)
+    judged, _ = distilled("tiny-dmd", folder, wandb_run_name=plant.__name__)
+    assert not judged["passed"]
+    assert judged["scores"]["student"]["energy_distance"] > judged["scores"]["guided"]["energy_distance"]

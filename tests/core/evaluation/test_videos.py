@@ -1,0 +1,139 @@
+"""`generate_from_prompts`: its files, its reuse and its refusals."""
+
+import json
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from fastvideo_core import generate_from_prompts
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.generation.plan import plan_generation
+from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.generation.worker import VideoMaker
+from fastvideo_core.models.families.wan.encoders import Umt5Encoder
+from tests.support.loras import SIZE
+from tests.support.web import serve
+
+
+def generate(output, **options):
+    return generate_from_prompts({"model_path": "tiny", "output_dir": output} | SIZE | options).videos
+
+
+def test_each_video_plays_and_the_settings_beside_it_make_it_again(tmp_path):
+    (tmp_path / "p.txt").write_text("a red disc, text, and a logo\r\n\r\n../猫 <b>\r\n", encoding="utf-8-sig")
+    videos = generate(tmp_path / "out", prompt="[a] disc", prompt_file=tmp_path / "p.txt", num_videos=2, seed=5)
+    prompts = ["[a] disc", "a red disc, text, and a logo", "../猫 <b>"]
+    assert [(each.prompt, each.seed) for each in videos] == [(prompt, seed) for prompt in prompts for seed in (5, 6)]
+    assert {str(path) for path in (tmp_path / "out").iterdir()} == {
+        name for each in videos for name in (each.video, each.settings)
+    }
+    assert len({Path(each.video).read_bytes() for each in videos}) == 6
+    with av.open(videos[-1].video) as container:
+        stream = container.streams.video[0]
+        assert (stream.codec.name, stream.pix_fmt, stream.width, stream.height, stream.frames) == (
+            "h264",
+            "yuv420p",
+            48,
+            32,
+            5,
+        )
+    (again,) = generate_from_prompts(
+        json.loads(Path(videos[-1].settings).read_text()) | {"output_dir": tmp_path}
+    ).videos
+    assert Path(again.video).read_bytes() == Path(videos[-1].video).read_bytes()
+
+
+def test_a_video_is_made_once_and_never_replaced_by_another(output):
+    (first,) = generate(output, prompt="a disc")
+    assert [(each.video == first.video, each.reused) for each in generate(output, prompt="a disc", num_videos=2)] == [
+        (True, True),
+        (False, False),
+    ]
+    assert generate(output, prompt="a disc", guidance_scale=2)[0].video != first.video
+
+
+def test_an_image_gives_the_first_frame_and_the_shape(tmp_path):
+    sized = {"model_path": "tiny-i2v", "prompt": "a disc", "num_frames": 1, "num_inference_steps": 1}
+    Image.fromarray(np.full((200, 100, 3), 200, np.uint8)).save(picture := tmp_path / "a.png")
+    (first,) = generate(tmp_path, **sized, image=picture)
+    Image.fromarray(np.full((200, 100, 3), 20, np.uint8)).save(picture)
+    (second,) = generate(tmp_path, **sized, image=picture)
+    assert Path(first.video).read_bytes() != Path(second.video).read_bytes()
+    plan = plan_generation(GenerationSettings.parse(sized | {"image": picture, "output_dir": tmp_path}))
+    assert (plan.videos[0].case.window.height, plan.videos[0].case.window.width) == (896, 448)  # the area of 480x832
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Give --prompt or --prompt-file"),
+        ({"prompt": " "}, "it is empty"),
+        ({"prompt": "a", "image": "a.png"}, "from text alone"),
+        ({"prompt": "a", "model_path": "tiny-i2v"}, "Give --image"),
+        ({"prompt": "a", "model_path": "tiny-i2v", "image": "absent.png"}, "does not exist"),
+        ({"prompt": "a", "num_frames": 4}, "Use 1 or 5"),
+    ],
+)
+def test_refusals(tmp_path, options, message):
+    with pytest.raises(RequestError, match=message):
+        generate(tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_videos": 10**9}, "num_videos"),
+        ({"num_videos": 10_000, "prompt": list("abcdefghijk")}, "110,000 videos"),
+        ({"height": 16384, "width": 16384, "num_frames": 81}, "past the limit"),
+        ({"height": 4096, "width": 4096, "num_frames": 81}, "past the limit of 1,000,000 tokens"),
+    ],
+)
+def test_an_outsized_request_is_refused(tmp_path, options, message):
+    with pytest.raises(RequestError, match=message):
+        generate(tmp_path, **{"prompt": "a"} | options)
+
+
+def test_an_output_that_cannot_be_written_is_found_while_planning(tmp_path):
+    (tmp_path / "file").touch()
+    settings = GenerationSettings.parse({"model_path": "tiny", "prompt": "a", "output_dir": tmp_path / "file/out"})
+    with pytest.raises(RequestError, match="Cannot write to"):
+        plan_generation(settings)
+
+
+def test_a_video_that_has_lost_its_settings_is_not_replaced(tmp_path):
+    (video,) = generate(tmp_path, prompt="a disc")
+    Path(video.video).write_bytes(b"edited")
+    Path(video.settings).unlink()
+    generate(tmp_path, prompt="a disc")
+    assert Path(video.video).read_bytes() == b"edited"
+
+
+def test_the_signature_of_an_images_url_is_not_written_beside_the_video(tmp_path):
+    Image.fromarray(np.full((32, 48, 3), 200, np.uint8)).save(tmp_path / "a.png")
+    with serve(tmp_path) as server:
+        (tmp_path / "p.txt").write_text(f"a disc --i {server.url}/a.png?pass=secret")
+        (video,) = generate(tmp_path / "out", model_path="tiny-i2v", prompt_file=tmp_path / "p.txt")
+    assert json.loads(Path(video.settings).read_text())["image"] == f"{server.url}/a.png"
+
+
+def test_prompts_are_encoded_in_batches_between_the_videos(tmp_path, monkeypatch):
+    encoded = []
+    encode = Umt5Encoder.encode
+
+    def recording(encoder, texts):
+        encoded.extend(texts)
+        return encode(encoder, texts)
+
+    monkeypatch.setattr(Umt5Encoder, "encode", recording)
+    prompts = [f"disc {number}" for number in range(200)]
+    settings = GenerationSettings.parse({"model_path": "tiny", "prompt": prompts, "output_dir": tmp_path} | SIZE)
+    plan = plan_generation(settings)
+    maker = VideoMaker(plan)
+    maker.make(plan.videos[0])
+    assert len(encoded) < 100
+    maker.make(plan.videos[150])
+    assert "disc 150" in encoded

@@ -1,0 +1,54 @@
+"""Writing an input, and reading it back as plain values."""
+
+import io
+import tarfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.fetch import read_bytes
+from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.settings import SourceSettings
+from fastvideo_core.inputs.unused import UnusedFiles
+
+
+def parquet(rows):
+    stream = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), stream)
+    return stream.getvalue()
+
+
+def tar(files):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return stream.getvalue()
+
+
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return root
+
+
+def read(location, **options):
+    """Each entry's name, captions, and its clip's bytes or the reason that it has none."""
+    entries = read_entries(SourceSettings(input=location, **options), Cache())
+    return sorted(
+        (
+            each.file_name,
+            each.captions,
+            read_bytes(each.file, Cache()) if each.file else each.problem and each.problem.reason,
+        )
+        for each in entries
+        if not each.is_unused
+    )
+
+
+def unused(location, **options):
+    return UnusedFiles.of(read_entries(SourceSettings(input=location, **options), Cache())).names

@@ -1,0 +1,190 @@
+"""What is particular to LTX-2. The conformance suite has the rest."""
+
+import json
+import math
+
+import diffusers
+import pytest
+import torch
+from scipy import stats
+
+from benchmarks.published import write_configs
+from fastvideo_core import generate_from_prompts, open_dataset
+from fastvideo_core.dataset.parquet import write_rows
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import random_video
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.modules import empty_transformer
+from fastvideo_core.training.data.datasets import TrainingData
+from tests.support.datasets import build
+from tests.support.ltx2 import write_ltx2
+from tests.support.media import sidecar_folder, write_sample
+from tests.support.published import stored_weights
+from tests.support.training import assert_same_update, forecast, on_ranks, settings_for, slow, trained
+
+SIZE = {"max_height": 64, "max_width": 64, "num_frames": 9, "train_fps": 20}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ltx2")
+    clips = sidecar_folder(root / "in", 2, height=64, width=64)
+    write_sample(clips, "short.mp4", "a red disc", count=3, height=64, width=64)
+    build(clips, root / "data", model_path=write_ltx2(root / "model"), frame_buckets="1", **SIZE)
+    return root
+
+
+def test_rows_are_normalised_whole_and_at_the_rate_of_their_latents(root):
+    rows = list(open_dataset(root / "data"))
+    assert {(row["latents_normalized"], row["fps"], row["text_embedding"].shape) for row in rows} == {
+        (True, 20, (1024, 16))
+    }
+    again = build(
+        root / "in", root / "data", model_path=root / "model", frame_buckets="1", normalize_latents=True, **SIZE
+    )
+    assert (again["reused"], again["written"]) == (3, 0)
+
+
+def test_rows_that_fastvideo_wrote_are_not_normalised_again(root, tmp_path):
+    row = open_dataset(root / "data")[0]
+    write_rows(tmp_path / "part.parquet", "t2v", [{name: row[name] for name in row if name != "latents_normalized"}])
+    data = TrainingData(
+        settings_for(tmp_path, "unused", model_path=root / "model"), open_model(str(root / "model"), Cache())
+    )
+    example = data.objective.example(data.sources[0].dataset[0], torch.Generator().manual_seed(0))
+    torch.testing.assert_close(
+        example.video.latents - example.video.timesteps / 1000 * example.target, row["vae_latent"]
+    )
+
+
+@pytest.mark.parametrize(("tokens", "mean"), [(1024, 0.95), (7168, 3.15)])
+def test_training_levels_follow_the_stretched_logit_normal(root, tokens, mean):
+    family, random = open_model(str(root / "model"), Cache()).family, torch.Generator().manual_seed(0)
+    drawn = [float(family.training_sigma(tokens, random)) for _ in range(2000)]
+    low, high = (1 / (1 + math.exp(-mean - z)) for z in (-2.5758, 3.0902))
+
+    def below(sigma):
+        unstretched = low + sigma * (high - low)
+        return 0.9 * stats.norm.cdf(stats.logistic.ppf(unstretched) - mean) + 0.1 * sigma
+
+    assert stats.kstest(drawn, below).statistic < 0.035
+    assert 0 < min(drawn) <= max(drawn) <= 1
+
+
+def test_a_dropped_caption_is_the_encoded_empty_one_and_none_is_dropped_unasked(root):
+    model = open_model(str(root / "model"), Cache())
+    pipeline = diffusers.LTX2Pipeline.from_pretrained(root / "model")
+    empty = pipeline.connectors(*pipeline.encode_prompt("", do_classifier_free_guidance=False)[:2])[0][0].detach()
+    for options, is_dropped in (({"training_cfg_rate": 1}, True), ({}, False)):
+        data = TrainingData(settings_for(root / "data", "unused", model_path=model.name, **options), model)
+        objective, row = data.objective.prepared(torch.device("cpu")), data.sources[0].dataset[0]
+        for seed in range(30):
+            text = objective.example(row, torch.Generator().manual_seed(seed)).video.text
+            torch.testing.assert_close(text, empty if is_dropped else row["text_embedding"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mixed_precision": "bf16", "gradient_checkpointing": True},
+        slow({"lora_rank": 2, "base_precision": "fp8", "mixed_precision": "bf16"}),
+        slow({"validation_steps": 3, "validation_sampling_steps": "1,2", "held_out_samples": 1}),
+    ],
+)
+def test_an_export_keeps_the_audio_branch_as_it_was(root, tmp_path, options):
+    trained(root / "data", tmp_path, model_path=root / "model", **options)
+    before, after = (stored_weights(folder / "transformer") for folder in (root / "model", tmp_path / "export"))
+    changed = {name for name in before if not before[name].equal(after[name])}
+    assert before.keys() == after.keys()
+    assert "transformer_blocks.1.attn2.to_k.weight" in changed
+    assert [name for name in changed if "audio" in name or "av_cross" in name] == []
+
+
+@pytest.mark.slow
+def test_sharded_ranks_with_videos_of_several_sizes_reach_the_weights_of_one_process(root, tmp_path):
+    kinds = {"full": {"model_path": root / "model"}, "lora": {"model_path": root / "model", "lora_rank": 2}}
+    layout = {"train_batch_size": 2, "gradient_checkpointing": True}
+    on_ranks(2, *(settings_for(root / "data", tmp_path / name, **options, **layout) for name, options in kinds.items()))
+    for name, options in kinds.items():
+        trained(root / "data", tmp_path / f"{name} alone", **options, train_batch_size=4)
+        assert_same_update(tmp_path / name, tmp_path / f"{name} alone", root / "model")
+
+
+def test_generating_takes_the_published_defaults(root, tmp_path):
+    settings = {"model_path": root / "model", "output_dir": tmp_path, "prompt": "a disc", "num_frames": 1}
+    (video,) = generate_from_prompts(settings | {"height": 64, "width": 64}).videos
+    told = json.loads((tmp_path / video.settings).read_text())
+    assert (told["num_inference_steps"], told["guidance_scale"], told["fps"]) == (40, 3, 24)
+    assert told["negative_prompt"] == diffusers.pipelines.ltx2.utils.DEFAULT_NEGATIVE_PROMPT
+    with pytest.raises(RequestError, match="needs at least 64"):
+        generate_from_prompts(settings | {"height": 32})
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [(1, [1.0]), (2, [1.0, 0.1]), (4, [1.0, 0.86708, 0.63157, 0.1])],  # from Lightricks' scheduler, but for one step
+)
+def test_sampling_levels_are_lightricks(root, steps, expected):
+    model = open_model(str(root / "model"), Cache())
+    levels = model.family.noise_levels(model, steps, model.defaults.sampling_shift, model.defaults.solver)
+    assert levels == pytest.approx(expected, abs=1e-4)
+
+
+def test_queries_and_keys_are_normalised_outside_autocast(root, monkeypatch):
+    """CUDA's would give float32, which the memory plan does not count."""
+    model = open_model(str(root / "model"), Cache())
+    denoiser = model.family.denoiser(empty_transformer(model, "transformer", "cpu"))
+    stock = torch.nn.functional.rms_norm
+    under_autocast = set()
+
+    def rms_norm(*given):
+        under_autocast.add(torch.is_autocast_enabled("cpu"))
+        return stock(*given)
+
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", rms_norm)
+    with torch.autocast("cpu"):
+        denoiser([random_video(model, (1, 2, 2), torch.device("cpu"))])
+    assert under_autocast == {False}
+
+
+@pytest.mark.parametrize("name", ["LTX-2", "LTX-2.3"])
+def test_the_connectors_are_counted_as_diffusers_builds_them(tmp_path, name):
+    model = open_model(str(write_configs(name, tmp_path / "model")), Cache())
+    connectors = sum(each.numel() for each in empty_transformer(model, "connectors").parameters())
+    gemma = 11_766_034_176  # the language model of Gemma 3 12B
+    assert model.family.text_encoder_weights(model) == pytest.approx(gemma + connectors, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["LTX-2", slow("LTX-2.3")])
+def test_the_published_model_is_counted_as_diffusers_builds_it(tmp_path, name):
+    model = open_model(str(write_configs(name, tmp_path / "model")), Cache())
+    size, stock = model.family.transformer_size(model), empty_transformer(model, "transformer")
+    for counted, module in ((size.total, model.family.denoiser(stock)), (size.total + size.unused, stock)):
+        assert counted == pytest.approx(sum(each.numel() for each in module.parameters()), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "feature"),
+    [({"pack_tokens": 99}, "packing"), ({"sp_size": 2}, "sequence parallelism"), ({"objective": "dmd"}, "students")],
+)
+def test_training_that_it_does_not_support_is_refused_from_its_configs(tmp_path, options, feature):
+    model = write_configs("LTX-2", tmp_path / "model")
+    with pytest.raises(RequestError, match=rf"LTX-2 does not support {feature}: diffusers' .*Leave out --"):
+        forecast(settings_for("unused", tmp_path / "run", model_path=model, dry_run=True, **options))
+
+
+@pytest.mark.parametrize(("task", "feature"), [("i2v", "first frames"), ("ode_trajectory", "rollouts")])
+def test_rows_that_it_does_not_support_are_refused_from_its_configs(tmp_path, task, feature):
+    with pytest.raises(RequestError, match=f"LTX-2 does not support {feature}: "):
+        build("unused", tmp_path / "out", model_path=write_configs("LTX-2", tmp_path / "model"), preprocess_task=task)
+
+
+def test_each_family_refuses_the_others_dataset(root, tmp_path):
+    build(root / "in", tmp_path / "wan", frame_buckets="1", **SIZE)
+    with pytest.raises(RequestError, match="was made for LTX-2, and tiny is of the family Wan"):
+        trained(root / "data", tmp_path / "run")
+    with pytest.raises(RequestError, match=r"was made for Wan, and .* is of the family LTX-2"):
+        trained(tmp_path / "wan", tmp_path / "run", model_path=root / "model")
+    with pytest.raises(RequestError, match="would be made again with other settings"):
+        build(root / "in", tmp_path / "wan", model_path=root / "model", frame_buckets="1", **SIZE)

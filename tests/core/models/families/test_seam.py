@@ -1,0 +1,169 @@
+"""What every family must keep to, tried on small models."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import Block, Conditions, random_video
+from fastvideo_core.models.families import TINY_MODELS, open_model
+from fastvideo_core.models.modules import empty_transformer, load_module
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.sampling.sampling import sample_with_scheduler
+from fastvideo_core.sampling.settings import Guidance
+from fastvideo_core.sampling.stepping import Stepping
+from tests.support import reference
+from tests.support.extensions import installed
+from tests.support.ltx2 import write_ltx2
+from tests.support.published import edit_json
+
+PROJECT, CPU = Path(__file__).parents[4], torch.device("cpu")
+
+
+@pytest.fixture(scope="module", params=[*TINY_MODELS, "2", "2.3"])
+def model(request, tmp_path_factory):
+    if request.param in TINY_MODELS:
+        return open_model(request.param, Cache())
+    return open_model(str(write_ltx2(tmp_path_factory.mktemp("ltx2") / "model", request.param)), Cache())
+
+
+def clip_for(model):
+    """Three latent frames, of two tokens by three."""
+    geometry = model.geometry
+    shape = 2 * geometry.temporal + 1, 3, 2 * geometry.multiple, 3 * geometry.multiple
+    return torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+
+
+_ANOTHER_FAMILY = """
+from fastvideo_core.models.families.wan import Wan
+
+class Another(Wan):
+    classes = Wan.classes | {"transformer": "AnotherTransformer"}
+    tiny_models = {"tiny-another": "families/another/tiny"}
+
+FAMILY = Another()
+"""
+_ON_THE_DRIVER = """
+import pickle, sys
+from fastvideo_core.models.families import TINY_MODELS, open_model
+from fastvideo_core.models.families.settings import ModelSettings
+from fastvideo_core.models.sizes import host_bytes
+for name in [*TINY_MODELS, *sys.argv[1:]]:
+    settings = ModelSettings(model_path=name)
+    model = pickle.loads(pickle.dumps(open_model(settings.model_path, settings.cache)))
+    family = model.family
+    family.check_trainable(model, model.expert_at(1))
+    family.defaults(model), family.parts(model, model.geometry.task), host_bytes(model, "bf16")
+    family.text_encoder_weights(model), family.decoding_bytes(model, 1)
+    print(name, type(family).__name__)
+print("torch" in sys.modules)
+"""
+
+
+def test_a_new_family_is_one_new_folder_and_a_driver_uses_any_without_torch(tmp_path):
+    package = shutil.copytree(PROJECT / "fastvideo_core", tmp_path / "fastvideo_core")
+    index = shutil.copytree(reference.T2V, package / "families/another/tiny") / "model_index.json"
+    index.write_text(index.read_text().replace("WanTransformer3DModel", "AnotherTransformer"))
+    (package / "families/another/__init__.py").write_text(_ANOTHER_FAMILY)
+    lines = subprocess.check_output(
+        [sys.executable, "-c", _ON_THE_DRIVER, write_ltx2(tmp_path / "ltx2")], cwd=tmp_path, text=True
+    ).splitlines()
+    assert {"tiny-another Another", "tiny Wan"} < set(lines)
+    assert (len(lines), lines[-1]) == (len(TINY_MODELS) + 3, "False")
+
+
+_OF_A_USER = """
+from fastvideo_core.models.families.ltx2 import Ltx2
+
+class Mine(Ltx2):
+    name, classes = "Mine", Ltx2.classes | {"text_encoder": "Gemma3Model"}
+
+MINE = Mine()
+"""
+
+
+def test_a_users_family_is_found_by_its_entry_point_and_an_unknown_model_is_refused_with_all(tmp_path):
+    folder = write_ltx2(tmp_path / "model")
+    with installed(tmp_path / "site", _OF_A_USER, {"fvflow.families": {"mine": "my_family:MINE"}}):
+        edit_json(folder / "model_index.json", text_encoder=["transformers", "Gemma3Model"])
+        assert open_model(str(folder), Cache()).family.name == "Mine"
+        edit_json(folder / "model_index.json", transformer=["diffusers", "CogVideoXTransformer3DModel"])
+        with pytest.raises(RequestError, match=r"is CogVideoXTransformer3DModel, .* families are LTX-2, Wan, Mine\."):
+            open_model(str(folder), Cache())
+
+
+def test_a_text_encoder_cuts_at_the_text_length_and_says_so_without_its_weights(model, tmp_path):
+    geometry, captions = model.geometry, ["a disc", "a disc " * model.geometry.text_length]
+    short, long = model.family.text_encoder(model, "fp32", CPU).encode(captions)
+    assert (short.shape[1], long.shape) == (geometry.text_dim, (geometry.text_length, geometry.text_dim))
+    folder = shutil.copytree(model.fetch([]), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    encoder = model.family.text_encoder(open_model(str(folder), Cache()), "fp32", CPU)
+    assert list(map(encoder.is_truncated, captions)) == [False, True]
+
+
+def test_a_vae_keeps_to_the_geometry_and_its_decoding_can_be_interrupted(model):
+    vae, clip, called = model.family.vae(model, "fp32", CPU), clip_for(model), set()
+    mean, deviation = vae.encode(clip[None])
+    assert mean.shape == deviation.shape == (1, *model.geometry.latent_shape(len(clip), *clip.shape[2:]))
+    with register_module_forward_pre_hook(lambda module, _: called.add(type(module))):
+        decoded = vae.decode(mean[0])
+    assert (decoded.shape, decoded.dtype) == (clip.shape, torch.uint8)
+    assert model.family.decoder_class() in called
+
+
+@torch.no_grad()
+def test_a_denoiser_gives_the_velocities_of_diffusers_own_pass(model):
+    transformer = load_module(model, "transformer", "fp32", CPU)
+    videos = [random_video(model, (3, 4, 6), CPU, seed) for seed in range(2)]
+    velocities = model.family.denoiser(transformer)(videos)
+    assert velocities[0].shape == (model.geometry.channels, 3, 4, 6)
+    reference.assert_close(velocities, model.family.stock_velocities(transformer, videos))
+
+
+def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_loras(model):
+    family, size = model.family, model.family.transformer_size(model)
+    denoiser = family.denoiser(empty_transformer(model, "transformer"))
+    weights = {denoiser.stored_name(name): weight for name, weight in denoiser.named_parameters()}
+    WeightFiles(model, "transformer").check(weights)
+    assert [isinstance(block, Block) for block in denoiser.blocks] == [True] * size.layers
+    assert (
+        0 <= sum(weight.numel() for weight in weights.values()) - size.total <= (size.layers + 1) * size.block_vectors
+    )
+
+    layers = tuple(layer for kind in family.lora_layers.values() for layer in kind)
+    adapted = {
+        name: each for name, each in denoiser.named_modules() if name.endswith(tuple(f".{each}" for each in layers))
+    }
+    assert sum(3 * sum(layer.weight.shape) for layer in adapted.values()) == size.layers * size.lora_block(3)
+    assert len(set(map(family.original_name, adapted))) == len(adapted)
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
+    model = open_model(name, Cache())
+    family, geometry, clip = model.family, model.geometry, clip_for(model)
+    vae, size = family.vae(model, "fp32", CPU), (len(clip), *clip.shape[2:])
+    texts = tuple(family.text_encoder(model, "fp32", CPU).encode(["a red disc", "dots"]))
+    first_frame = vae.encode_condition(clip[:1], len(clip))[0] if geometry.takes_first_frame else None
+    features = family.image_encoder(model, "fp32", CPU).encode(clip[:1])[0] if geometry.image_tokens else None
+    conditions, random = Conditions(*texts, first_frame, features), torch.Generator()
+
+    velocities = family.velocity_model(model, "fp32", Racer((), Cache(), CPU))
+    given = {"texts": texts, "pictures": clip[:1] if geometry.takes_first_frame else None, "size": size}
+    expected = velocities.run_pipeline(
+        vae, **given, scheduler=family.scheduler(model, 3, 0, CPU), scales=(2, 2), random=random.manual_seed(0)
+    )
+    noise = torch.randn(geometry.latent_shape(*size), generator=random.manual_seed(0))
+    ours = sample_with_scheduler(model, velocities, conditions, Guidance(2, 2), noise, Stepping("scheduler", 3))
+    reference.assert_close(ours, expected)
+
+    whole, later = (family.condition(model, noise[:, at:], torch.ones(1), conditions, at) for at in (0, 1))
+    assert torch.equal(whole.latents[:, 1:], later.latents)

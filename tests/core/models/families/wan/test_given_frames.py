@@ -1,0 +1,176 @@
+"""TI2V from a picture and FLF2V, from their flags to their videos. The conformance suite holds them to diffusers."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+from PIL import Image
+
+from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.prompts import prompt_cases
+from fastvideo_core.evaluation.sampler import Sampler
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
+from fastvideo_core.training.data.datasets import TrainingData
+from fastvideo_core.training.monitoring.prompts import prepare_prompts
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder, textured, write_sample
+from tests.support.published import write_published
+from tests.support.training import settings_for, slow, trained
+
+SIZE, QUICK = {"max_height": 32, "max_width": 32, "num_frames": 9}, {"num_inference_steps": 2, "guidance_scale": 1}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("given")
+    clips = sidecar_folder(root / "in", 2, height=32, width=32)
+    for name, seed in (("first", 1), ("last", 2)):
+        Image.fromarray(textured(seed, count=1, height=32, width=32)[0]).save(root / f"{name}.png")
+    for name, task in (("2.2-ti2v", "t2v"), ("2.1-flf2v", "flf2v")):
+        last = "last.png" if task == "flf2v" else None
+        rows = [
+            {"caption": "a clip", "video_path": "in/0.mp4"},
+            {"caption": "two pictures", "image_path": "first.png", "last_image_path": last},
+        ]
+        (root / f"{task}.json").write_text(json.dumps(rows))
+        options = {"preprocess_task": task, "validation_dataset_file": root / f"{task}.json"}
+        build(clips, root / task, model_path=write_published(root / name, name), **options, **SIZE)
+    return root
+
+
+def test_a_share_of_ti2vs_samples_keep_a_clean_first_frame_which_has_no_loss(root, tmp_path):
+    model = open_model(str(root / "2.2-ti2v"), Cache())
+
+    def examples(dataset, position=0, **options):
+        data = TrainingData(settings_for(dataset, "unused", model_path=model.name, **options), model)
+        row = data.sources[0].dataset[position]
+        return data.objective, [data.objective.example(row, torch.Generator().manual_seed(seed)) for seed in range(200)]
+
+    objective, drawn = examples(root / "t2v", first_frame_rate=0.3)
+    given = [each for each in drawn if each.video.timesteps[0] == 0]
+    assert len(given) == pytest.approx(60, abs=20)
+    assert all(each.video.latents[:, 0].equal(given[0].video.latents[:, 0]) for each in given)
+    answer = given[0].target + torch.tensor([100.0, 2, 2]).view(3, 1, 1)
+    assert objective.loss(answer, given[0]) == pytest.approx(4)
+    assert {each.given_frames for each in examples(root / "t2v")[1]} == {0}
+
+    write_sample(
+        clips := sidecar_folder(tmp_path / "in", 1, height=32, width=32), "z.mp4", "still", count=1, height=32, width=32
+    )
+    built = build(clips, tmp_path / "i2v", model_path=model.name, preprocess_task="i2v", frame_buckets="1", **SIZE)
+    assert "cannot be trained" not in str(built["warnings"])
+    kinds = {(each.target.shape[1], each.given_frames) for at in (0, 1) for each in examples(tmp_path / "i2v", at)[1]}
+    assert kinds == {(3, 1), (1, 0)}
+
+
+@pytest.mark.parametrize(("layout", "flags"), [("2.2-ti2v", ["image"]), ("2.1-flf2v", ["image", "last_image"])])
+@pytest.mark.parametrize("variants", ["stock", "sampling=paired"])
+def test_generating_from_pictures_is_diffusers_pipeline(root, layout, flags, variants):
+    files = dict(zip(flags, (root / "first.png", root / "last.png"), strict=False))
+    size = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 2, "guidance_scale": 2}
+    settings = GenerationSettings(
+        model_path=root / layout,
+        output_dir="unused",
+        prompt="a disc",
+        variants=variants,
+        solver="scheduler",
+        **files,
+        **size,
+    )
+    model = open_model(settings.model_path, Cache())
+    (case,) = prompt_cases(settings, model)
+    sampler, pipeline = (
+        Sampler(settings, model, [case]),
+        diffusers.WanImageToVideoPipeline.from_pretrained(root / layout),
+    )
+    reference.resize_like_wan(pipeline)
+    texts = [torch.nn.functional.pad(each, (0, 0, 0, 512 - len(each)))[None] for each in sampler._embedded(case)]
+    theirs = pipeline(
+        **{name: Image.open(file) for name, file in files.items()},
+        prompt_embeds=texts[0],
+        negative_prompt_embeds=texts[1],
+        generator=torch.Generator().manual_seed(5),
+        output_type="latent",
+        **size,
+    ).frames[0]
+    torch.testing.assert_close(sampler.latents(replace(case, seed=5)), theirs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("layout", "task", "options", "scored"),
+    [
+        ("2.1-flf2v", "flf2v", {}, 7),
+        slow("2.2-ti2v", "t2v", {"first_frame_rate": 0.5}, 8),
+        slow("2.2-ti2v", "t2v", {}, 9),
+    ],
+)
+def test_a_lora_is_validated_and_compared_without_the_frames_that_it_was_given(
+    root, tmp_path, layout, task, options, scored
+):
+    options = options | {"lora_rank": 2, "validation_steps": 9, "validation_sampling_steps": "1", "held_out_samples": 1}
+    trained(root / task, tmp_path / "run", model_path=root / layout, **options)
+    during = json.loads((tmp_path / "run/validation/step_3.json").read_text())["videos"]
+    after = generate_videos(
+        {"model_path": tmp_path / "run", "output_dir": tmp_path / "out", "compare_with_base": True} | QUICK
+    )
+    base = json.loads((tmp_path / "out/base/ssim.json").read_text())["videos"]
+    assert [len(each[0]["ssim_by_frame"]) for each in (during, after.model_dump()["videos"], base)] == [scored] * 3
+    assert (len(during), len(after.videos)) == (2, 2)
+    compared = compare_snapshots({"run": tmp_path / "run"} | QUICK)
+    assert (len(compared.cells), list(compared.held_out_loss)) == (4, [0, 3])
+
+
+def test_a_run_is_validated_without_a_first_frame_unless_it_learns_from_one(root, tmp_path):
+    model = open_model(str(root / "2.2-ti2v"), Cache())
+    (rows := tmp_path / "validation.json").write_text(json.dumps([{"caption": "a", "video_path": f"{root}/in/0.mp4"}]))
+    for task in ("t2v", "i2v"):
+        options = {"preprocess_task": task, "validation_dataset_file": rows}
+        build(root / "in", tmp_path / task, model_path=model.name, **options, **SIZE)
+
+    def is_given_one(start, **options):
+        settings = settings_for(tmp_path / "t2v", tmp_path / "run", model_path=model.name, **options)
+        (prompt,) = prepare_prompts(settings, TrainingData(settings, start), start, torch.device("cpu"))
+        return prompt.conditions.first_frame is not None
+
+    assert is_given_one(model, first_frame_rate=0.5)
+    assert not is_given_one(replace(model, note={"first_frame_rate": 0.5}))
+    assert is_given_one(model, validation_preprocessed_path=tmp_path / "i2v")
+    assert not is_given_one(model, validation_preprocessed_path=tmp_path / "i2v", objective="dmd")
+
+
+def test_another_last_frame_is_another_video(root, tmp_path):
+    settings = {
+        "model_path": root / "2.1-flf2v",
+        "output_dir": tmp_path,
+        "prompt": "a disc",
+        "image": root / "first.png",
+    }
+    settings |= QUICK | {"height": 32, "width": 32, "num_frames": 5}
+    videos = [
+        generate_from_prompts(settings | {"last_image": root / f"{each}.png"}).videos[0] for each in ("first", "last")
+    ]
+    assert len({Path(each.video).read_bytes() for each in videos}) == 2
+    with pytest.raises(RequestError, match="Give --last-image"):
+        generate_from_prompts(settings)
+    with pytest.raises(RequestError, match="takes no last frame"):
+        generate_from_prompts(settings | {"model_path": "tiny-i2v", "last_image": root / "last.png"})
+
+
+def test_what_would_lose_a_given_frame_is_refused(root, tmp_path):
+    for dataset, options, message in (
+        ("flf2v", {"model_path": root / "2.1-flf2v", "num_latent_t": 2}, "--num-latent-t, which would cut it off"),
+        ("flf2v", {"model_path": "tiny-i2v"}, "holds flf2v rows"),
+        ("t2v", {"first_frame_rate": 0.5}, "is for fine-tuning a TI2V model"),
+    ):
+        with pytest.raises(RequestError, match=message):
+            trained(root / dataset, tmp_path / "run", **options)
+    for model, task in ((root / "2.1-flf2v", "i2v"), ("tiny-i2v", "flf2v")):
+        with pytest.raises(RequestError, match=f"makes no {task} rows"):
+            build(root / "in", tmp_path / "out", model_path=model, preprocess_task=task)

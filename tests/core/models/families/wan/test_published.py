@@ -1,0 +1,194 @@
+"""Models laid out as Wan's repositories on the Hub are."""
+
+import hashlib
+import re
+import shutil
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+import torch
+from diffusers import DiffusionPipeline, WanTransformer3DModel
+from diffusers.pipelines.wan.pipeline_wan import whitespace_clean
+from huggingface_hub import constants
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.generate import generate_videos
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.families.wan.encoders import load_tokenizer
+from fastvideo_core.models.repositories import open_repository
+from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.training.forecast import forecast_training
+from tests.support import reference
+from tests.support.datasets import build, raw_rows
+from tests.support.media import sidecar_folder
+from tests.support.published import UNUSED, edit_json, stored_weights, write_published
+from tests.support.training import assert_same_update, on_ranks, settings_for, trained
+from tests.support.web import serve
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Gives the model of a layout, which no test may change."""
+    return cache(lambda *options: write_published(tmp_path_factory.mktemp("published") / "model", *options))
+
+
+@contextmanager
+def hub_of(model):
+    """This process's Hub, for the block."""
+    with serve(model, hub=True) as hub, pytest.MonkeyPatch.context() as patch:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        patch.setattr(constants, "ENDPOINT", hub.url)
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield hub
+
+
+def with_weights_served(hub):
+    return {name.partition("/")[0] for name, _ in hub.served if name.endswith(".safetensors")}
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "options"),
+    [
+        ("2.1-i2v", torch.bfloat16, {"lora_rank": 2}),
+        slow("2.2-ti2v", torch.float32, {}),
+        slow("2.1-t2v", torch.float32, {}),
+        slow("2.1-t2v", torch.bfloat16, {"mixed_precision": "bf16", "log_validation": True}),
+        slow("2.1-i2v", torch.float32, {"log_validation": True}),
+        slow("2.2-t2v", torch.float32, {"expert": "high", "lora_rank": 2, "log_validation": True}),
+        slow("2.2-i2v", torch.float32, {"expert": "low", "log_validation": True}),
+        slow("2.2-ti2v", torch.bfloat16, {"log_validation": True}),
+    ],
+)
+def test_a_hub_model_is_fetched_as_needed_and_its_trained_export_generates(published, tmp_path, layout, dtype, options):
+    model, data, export = published(layout, dtype), tmp_path / "data", tmp_path / "run/export"
+    clips, task = sidecar_folder(tmp_path / "in", 1), "i2v" if layout.endswith("-i2v") else "t2v"
+    component = "transformer_2" if options.get("expert") == "low" else "transformer"
+    encoders = {"vae", "text_encoder", *(["image_encoder"] if layout == "2.1-i2v" else [])}
+    where = {"model_path": "Wan-AI/Wan-Diffusers", "cache_dir": tmp_path / "cache"}
+    options = where | {"max_train_steps": 1, "validation_sampling_steps": "2"} | options
+    with hub_of(model) as hub:
+        build(clips, data, preprocess_task=task, train_fps=16, **where)
+        assert forecast_training(settings_for(data, tmp_path / "run", **options)).samples == 1
+        assert with_weights_served(hub) == encoders
+        trained(data, tmp_path / "run", **options)
+    served = [name for name, _ in hub.served]
+    assert len(served) == len(set(served) - set(UNUSED))
+    shutil.rmtree(tmp_path / "cache")
+
+    for name in files_in(model) - set(UNUSED):
+        if not name.startswith(f"{component}/diffusion_pytorch_model"):
+            assert (export / name).read_bytes() == (model / name).read_bytes()
+    pipeline, base = DiffusionPipeline.from_pretrained(export, dtype=torch.float32), stored_weights(model / component)
+    changes = [(weight - base[name]).abs().max() for name, weight in getattr(pipeline, component).state_dict().items()]
+    assert 0 < max(changes) < 2e-3  # one step of Adam
+
+    (row,), video = raw_rows(data), reference.frames(clips / "0.mp4", 9)
+    reference.assert_close(row["vae_latent"], reference.posterior(video, model).mean[0])
+    embedding = stored_weights(model / "text_encoder")["shared.weight"].float()
+    assert torch.equal(pipeline.text_encoder.encoder.embed_tokens.weight, embedding)
+    ids = Tokenizer.from_file(str(model / "tokenizer/tokenizer.json")).encode(row["caption"]).ids
+    reference.assert_close(row["text_embedding"], pipeline.text_encoder(torch.tensor([ids])).last_hidden_state[0])
+    if "image_encoder" in encoders:
+        reference.assert_close(row["clip_feature"], reference.clip_feature(video))
+
+    (made,) = generate_videos(
+        {"model_path": export, "output_dir": tmp_path / "videos", "num_inference_steps": 2}
+    ).videos
+    assert reference.frames(made.video, 99).shape == video.shape
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["2.1-t2v", "2.1-i2v", "2.2-t2v", "2.2-i2v", "2.2-ti2v"])
+def test_a_rollout_is_that_of_the_models_own_pipeline(published, tmp_path, layout):
+    model, clips = published(layout), sidecar_folder(tmp_path / "in", 1)
+    options = {"num_inference_steps": 4, "guidance_scale": 1, "solver": "euler", "keep_states": "all", "flow_shift": 5}
+    build(clips, tmp_path / "out", model_path=model, preprocess_task="ode_trajectory", **options)
+    (row,) = raw_rows(tmp_path / "out")
+    states, pipeline = row["trajectory_latents"][0], DiffusionPipeline.from_pretrained(model, dtype=torch.float32)
+    pipeline.scheduler = reference._EvenEuler(shift=5.0)
+    image = {"image": reference.picture(reference.frames(clips / "0.mp4", 1))} if layout.endswith("-i2v") else {}
+    text = torch.nn.functional.pad(row["text_embedding"], (0, 0, 0, 512 - len(row["text_embedding"])))
+    size = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 4, "guidance_scale": 1}
+    clean = pipeline(**image, **size, prompt_embeds=text[None], latents=states[:1], output_type="latent").frames[0]
+    reference.assert_close(states[-1], clean)
+
+
+@pytest.mark.parametrize("caption", ["a red disc", "a 🦙 moves", "色调，disc", " two  spaces\nand a line ", ""])
+def test_tokens_are_those_of_the_tokenizers_own_file(published, caption):
+    model = published("2.1-t2v")
+    expected = Tokenizer.from_file(str(model / "tokenizer/tokenizer.json")).encode(whitespace_clean(caption)).ids
+    assert load_tokenizer(open_model(str(model), Cache()))(caption).input_ids == expected
+
+
+def test_vace_is_refused_with_the_models_that_would_do(published, tmp_path):
+    model = shutil.copytree(published("2.1-t2v"), tmp_path / "model")
+    edit_json(model / "model_index.json", transformer=["diffusers", "WanVACETransformer3DModel"])
+    with pytest.raises(RequestError, match=r"its transformer is WanVACETransformer3DModel.* Use a Wan T2V"):
+        open_model(str(model), Cache())
+
+
+@pytest.mark.parametrize("lost", ["model-00002-of-00003.safetensors", "model.safetensors.index.json"])
+def test_an_unfinished_download_is_named_before_its_weights_are_hashed(published, tmp_path, lost):
+    model = shutil.copytree(published("2.1-t2v"), tmp_path / "model")
+    (model / "text_encoder" / lost).unlink()
+    with pytest.raises(RequestError, match=f"lacks text_encoder/{lost}. Finish downloading"):
+        open_model(str(model), Cache()).identity("text_encoder")
+
+
+def test_a_model_that_would_give_an_incomplete_export_is_refused_before_the_first_step(published, tmp_path):
+    model = shutil.copytree(published("2.2-t2v"), tmp_path / "model")
+    build(sidecar_folder(tmp_path / "in", 1), tmp_path / "data", model_path=model)
+    (model / "transformer_2/diffusion_pytorch_model-00003-of-00003.safetensors").unlink()
+    with pytest.raises(RequestError, match=r"lacks transformer_2/.*00003-of-00003"):
+        trained(tmp_path / "data", tmp_path / "run", model_path=model, expert="high")
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_the_trainer_reads_the_files_that_diffusers_does_when_others_lie_beside_them(published, tmp_path):
+    model = shutil.copytree(published("2.1-t2v"), tmp_path / "model")
+    zeros = {name: torch.zeros_like(weight) for name, weight in stored_weights(model / "transformer").items()}
+    for name in ("diffusion_pytorch_model", "ema", "merged", "old"):
+        save_file(zeros, model / f"transformer/{name}.safetensors")
+    files = WeightFiles(open_model(str(model), Cache()), "transformer")
+    expected = WanTransformer3DModel.from_pretrained(model / "transformer").state_dict()
+    torch.testing.assert_close({name: files.read(name) for name in expected}, expected, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_real_hub_pins_a_commit_and_gives_only_the_files_asked_for(tmp_path, monkeypatch):
+    """Wan's own repositories are too large for a test, so this takes T5's sentencepiece tokenizer."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    try:
+        repository = open_repository("google/flan-t5-small", Cache(str(tmp_path)))
+    except RequestError as error:
+        pytest.skip(str(error))
+    names = ["spiece.model", "tokenizer.json"]
+    folder = repository.fetch(names)
+    assert re.fullmatch(r"google/flan-t5-small@[0-9a-f]{40}", repository.pinned)
+    assert "model.safetensors" in repository.names()
+    assert files_in(folder) == set(names)
+    assert repository.digests(names) == [hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in names]
+
+
+@pytest.mark.slow
+def test_two_ranks_read_their_rows_from_several_files_as_one_rank_does_from_one(published, tmp_path):
+    model = published("2.1-t2v")
+    whole = shutil.copytree(model, tmp_path / "whole", ignore=shutil.ignore_patterns("transformer"))
+    shutil.copytree(reference.T2V / "transformer", whole / "transformer")
+    build(sidecar_folder(tmp_path / "in", 2), tmp_path / "data", model_path=model)
+    trained(tmp_path / "data", tmp_path / "one", model_path=whole, train_batch_size=2)
+    on_ranks(2, settings_for(tmp_path / "data", tmp_path / "two", model_path=model))
+    assert_same_update(tmp_path / "one", tmp_path / "two", whole)

@@ -1,0 +1,97 @@
+"""The faster ways to encode, against diffusers' own."""
+
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLWan
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder
+from fastvideo_core.models.families.wan.vae import WanVae
+from fastvideo_core.models.families.wan.winograd import Winograd
+from tests.support import reference
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def deep():
+    """Every kind of layer that Wan2.1's has, which the tiny model does not."""
+    torch.manual_seed(0)
+    return AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=2).eval()
+
+
+def clip(frames, height=16, width=24):
+    return torch.randint(256, (frames, 3, height, width), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+
+
+@settings(max_examples=20)
+@given(rows=st.integers(1, 12), columns=st.integers(1, 70), inputs=st.integers(1, 5), outputs=st.integers(1, 5))
+def test_winograd_is_the_convolution(rows, columns, inputs, outputs):
+    random = torch.Generator().manual_seed(0)
+    weight, bias, padded = (
+        torch.randn(shape, generator=random)
+        for shape in ((outputs, inputs, 3, 3, 3), (outputs,), (6, 4 * rows + 2, 4 * columns + 2, inputs))
+    )
+    expected = F.conv3d(padded.permute(3, 0, 1, 2), weight, bias).permute(1, 2, 3, 0)
+    torch.testing.assert_close(Winograd(weight, bias)(padded), expected, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("winograd", [0, 64])
+@pytest.mark.parametrize("frames", [1, 5, 9, 21])
+def test_a_stream_of_frames_gives_the_stock_posterior(deep, winograd, frames):
+    video = clip(frames, 24, 40) / 127.5 - 1
+    expected = deep.encode(video.transpose(0, 1)[None]).latent_dist.parameters[0]
+    reference.assert_close(FrameEncoder(deep, winograd=winograd).encode(video, frames), expected)
+
+
+@pytest.mark.parametrize("winograd", [0, 64])
+@pytest.mark.parametrize("frames", [5, 13, 77, pytest.param(137, marks=pytest.mark.slow)])
+def test_the_condition_needs_only_its_distinct_frames(deep, winograd, frames):
+    picture, encoder, seen = clip(1)[0] / 127.5 - 1, FrameEncoder(deep, winograd=winograd), []
+    expected = deep.encode(F.pad(picture[None, :, None], (0, 0, 0, 0, 0, frames - 1))).latent_dist.parameters[0]
+    with deep.encoder.down_blocks[2].resample.register_forward_hook(lambda _, given, __: seen.append(len(given[0]))):
+        ours = encoder.encode([picture, torch.zeros_like(picture)], frames)
+    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
+    assert sum(seen) == min(frames, 2 + 2 * 5)  # five convolutions come before that layer
+
+
+@pytest.mark.parametrize(
+    ("asked", "precision", "used"),
+    [
+        ("auto", "fp32", "winograd"),
+        ("stock", "fp32", "stock"),
+        ("auto", "bf16", "stock"),
+        ("winograd", "bf16", "stock"),
+    ],
+)
+def test_convolutions_follow_the_precision_unless_they_are_pinned(asked, precision, used):
+    assert WanVae(open_model("tiny", Cache()), precision, CPU, asked).convolutions == used
+
+
+@pytest.mark.parametrize("kind", ["Wan2.2's layers", "weights that magnify rounding"])
+def test_a_vae_that_the_faster_encoder_does_not_suit_gets_the_stock_one(tmp_path, kind, caplog):
+    if kind == "Wan2.2's layers":
+        model = shutil.copytree(reference.T2V, tmp_path / "model")
+        AutoencoderKLWan(base_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1, is_residual=True).save_pretrained(
+            model / "vae"
+        )
+    else:
+        model = reference.altered(reference.T2V, tmp_path / "model", "vae", lambda weight: weight * 8)
+    vae, video = WanVae(open_model(str(model), Cache()), "fp32", CPU, "winograd"), clip(5)
+    assert torch.equal(vae.encode(video[None])[0], reference.posterior(video, model).mean)
+    torch.testing.assert_close(
+        vae.encode_condition(video[:1], 5)[0], reference.condition(video, model), atol=1e-3, rtol=1e-3
+    )
+    assert (vae.convolutions, "is off by" in caplog.text) == ("stock", kind != "Wan2.2's layers")

@@ -1,0 +1,121 @@
+"""Each variant of Wan's VAE and of its sampling, against diffusers and in races."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.denoiser import Conditions
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.families.wan.vae import WanVae
+from fastvideo_core.models.families.wan.winograd import Winograd
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.variants import PATHS
+from fastvideo_core.sampling.schedule import Schedule
+from fastvideo_core.sampling.settings import Guidance, RolloutSettings
+from fastvideo_core.sampling.teacher import Teacher
+from tests.gpu.test_one_device import validated
+from tests.support import reference
+from tests.support.datasets import build
+from tests.support.media import sidecar_folder, write_sample
+
+CPU = torch.device("cpu")
+EULER = Schedule.from_settings(RolloutSettings(num_inference_steps=4, keep_states="all"))
+CLIP = torch.randint(256, (1, 5, 3, 16, 16), generator=torch.Generator().manual_seed(1), dtype=torch.uint8)
+
+
+def test_a_pin_that_cannot_run_here_gets_a_notice(tmp_path, caplog):
+    assert validated(tmp_path, "tiny", variants="attention=cudnn")["variants"]["attention"] == "stock"
+    assert "attention=cudnn cannot run here" in caplog.text
+
+
+def test_a_planted_wrong_variant_and_a_planted_crashing_one_are_dropped(tmp_path, monkeypatch, caplog):
+    convolve = Winograd.__call__
+
+    def planted(self, padded):
+        if self._tiles_at_once == 16:
+            raise RuntimeError("a planted crash")
+        return convolve(self, padded) * (1.001 if self._tiles_at_once == 32 else 1)
+
+    monkeypatch.setattr(Winograd, "__call__", planted)
+    racer = Racer(["race"], Cache(str(tmp_path)), CPU)
+    mean, _ = WanVae(open_model("tiny", Cache()), "fp32", CPU, "auto", racer).encode(CLIP)
+    assert [each.variant for each in racer.races[0].variants if each.dropped] == ["winograd-16", "winograd-32"]
+    assert "winograd-16 variant of vae is not used: RuntimeError: a planted crash" in caplog.text
+    assert "winograd-32 variant of vae is not used: it is off by" in caplog.text
+    torch.testing.assert_close(mean, reference.posterior(CLIP[0]).mean, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_missing_compiler_only_drops_the_variants_that_need_it(tmp_path):
+    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"), None, None)
+    expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2)
+    torch.compiler.reset()
+    with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "g++"),), "force_disable_caches": True}):
+        states = Teacher(open_model("tiny", Cache()), "fp32", racer).roll_out(
+            expected[0], conditions, EULER, Guidance(2, 2)
+        )
+    dropped = {each.variant: each.dropped for each in racer.races[0].variants if each.dropped}
+    assert list(dropped) == ["compiled", "compiled-paired"]
+    assert "compiler" in dropped["compiled"]
+    torch.testing.assert_close(states, expected, atol=1e-4, rtol=0)
+
+
+def test_a_race_gives_no_image_to_a_transformer_that_takes_none(tmp_path, monkeypatch):
+    folder = shutil.copytree(reference.I2V, tmp_path / "model", ignore=shutil.ignore_patterns("transformer"))
+    shutil.copytree(reference.T2V / "transformer", folder / "transformer")
+    monkeypatch.setitem(PATHS, "sampling", ("stock", "paired"))
+    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"), None, None)
+    teacher = Teacher(open_model(str(folder), Cache()), "fp32", racer)
+    teacher.roll_out(
+        torch.zeros(open_model("tiny", Cache()).geometry.latent_shape(5, 32, 32)), conditions, EULER, Guidance(2, 2)
+    )
+    assert [(each.variant, each.dropped) for each in racer.races[0].variants] == [("stock", None), ("paired", None)]
+
+
+def in_full(*names):
+    """Those that compile, or differ from another only in a size, are slow."""
+    slow = re.compile(r"compiled|-(8|16|32|128|256)$")
+    return [pytest.param(name, marks=pytest.mark.slow if slow.search(name) else ()) for name in names]
+
+
+@pytest.mark.parametrize("variant", in_full(*PATHS["vae"]))
+@torch.no_grad()
+def test_every_variant_of_the_vae_gives_diffusers_latents(variant, tmp_path):
+    folder = reference.altered(reference.T2V, tmp_path / "model", "vae")
+    torch.manual_seed(0)
+    stock = AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=1).eval()
+    stock.save_pretrained(folder / "vae")
+    clip = torch.randint(256, (1, 13, 3, 16, 24), dtype=torch.uint8)
+    vae = WanVae(open_model(str(folder), Cache()), "fp32", CPU, "auto", Racer([f"vae={variant}"], Cache(), CPU))
+    expected = stock.encode((clip / 127.5 - 1).transpose(1, 2)).latent_dist
+    torch.testing.assert_close(vae.encode(clip), (expected.mean, expected.std), atol=2e-5, rtol=0)
+    assert vae.variant == variant
+
+
+@pytest.mark.parametrize("variant", in_full(*PATHS["sampling"][1:]))
+def test_every_variant_of_sampling_gives_the_pipelines_rollout(variant, tmp_path):
+    video = reference.frames(write_sample(tmp_path, "a.mp4", "a"), 9)
+    expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)
+    conditions = Conditions(*map(reference.text, "ab"), reference.condition(video), reference.clip_feature(video))
+    teacher = Teacher(open_model("tiny-i2v", Cache()), "fp32", Racer([f"sampling={variant}"], Cache(), CPU))
+    states = teacher.roll_out(expected[0], conditions, EULER, Guidance(2, 2))
+    torch.testing.assert_close(states, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tiny-i2v", "two experts"])
+def test_validation_by_a_variant_scores_as_the_pipeline_does(model, two_experts, tmp_path):
+    model = two_experts if model == "two experts" else model
+    stock, paired = (validated(tmp_path, model, guidance_scale=3, variants=each) for each in ("", "sampling=paired"))
+    assert (stock["variants"]["sampling"], paired["variants"]["sampling"]) == ("stock", "paired")
+    assert paired["ssim_by_frame"] == pytest.approx(stock["ssim_by_frame"], abs=1e-3)
+
+
+def test_a_variant_is_recorded_with_the_run_and_changes_no_key(tmp_path):
+    clips = sidecar_folder(tmp_path / "in", 1)
+    assert build(clips, tmp_path / "out", variants="vae=streamed-8")["variants"] == ["vae=streamed-8"]
+    assert build(clips, tmp_path / "out", variants="stock")["reused"] == 1

@@ -1,0 +1,105 @@
+import json
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.preflight.calibration.measuring import calibrate
+from fastvideo_core.preflight.calibration.result import Calibration
+from fastvideo_core.preflight.calibration.settings import CalibrationSettings
+from fastvideo_core.sampling.schedule import Schedule
+from fastvideo_core.sampling.settings import RolloutSettings
+from fastvideo_core.sampling.teacher import solve
+from tests.support.datasets import SMALL, build, forecast_of, raw_rows, screened
+from tests.support.media import sidecar_folder
+
+
+def schedule(solver, steps, **options):
+    return Schedule.from_settings(RolloutSettings(solver=solver, num_inference_steps=steps, **options))
+
+
+@pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("multistep", 2)])
+def test_each_solver_has_its_order_on_the_flow_to_a_gaussian(solver, order):
+    def velocity(state, sigma):  # to a deviation of 1/2, whose flow ends at half the noise
+        return state * (sigma - (1 - sigma) / 4) / (sigma**2 + (1 - sigma) ** 2 / 4)
+
+    coarse, fine = (
+        abs(float(solve(velocity, torch.ones(1, dtype=torch.float64), schedule(solver, steps))[-1]) - 0.5)
+        for steps in (200, 400)
+    )
+    assert math.log2(coarse / fine) == pytest.approx(order, abs=0.25)
+
+
+@given(steps=st.integers(6, 60), timesteps=st.sets(st.integers(1, 1000), min_size=1, max_size=5))
+def test_the_multistep_grid_passes_through_any_students_timesteps(steps, timesteps):
+    grid = schedule("multistep", steps, student_timesteps=tuple(timesteps))
+    assert (len(grid.sigmas), grid.sigmas[0], grid.sigmas[-1]) == (steps + 1, 1, 0)
+    assert list(grid.sigmas) == sorted(set(grid.sigmas), reverse=True)
+    assert grid.timesteps == pytest.approx([5000 * t / (1000 + 4 * t) for t in (*sorted(timesteps, reverse=True), 0)])
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (tmp_path / "prompts.txt").write_text("a red disc moves left over blue and white dots\na blue disc moves down")
+    return tmp_path / "prompts.txt"
+
+
+@pytest.mark.slow
+def test_multistep_is_as_exact_as_euler_48_in_half_the_calls_and_calibration_says_so(prompts, tmp_path):
+    given = {
+        "input": prompts,
+        "step_counts": "10,24",
+        "reference_steps": 96,
+        "output_file": tmp_path / "saved.json",
+        "max_samples": 1,
+    }
+    found = calibrate(CalibrationSettings.parse(SMALL | given | {"max_height": 64, "max_width": 64}))
+    trials = {(trial.solver, trial.steps): trial for trial in found.trials}
+    assert set(trials) == {("euler", 24), ("euler", 48), ("multistep", 10), ("multistep", 24)}
+    assert trials["multistep", 24].error < trials["euler", 48].error < trials["euler", 24].error
+    assert (found.recommended.solver, found.recommended.model_calls, trials["euler", 48].model_calls) == (
+        "multistep",
+        48,
+        96,
+    )
+    assert Calibration.read(str(tmp_path / "saved.json")) == found
+
+
+def test_another_solver_is_another_rollout_with_the_same_labels(prompts, tmp_path):
+    options = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "force": True}
+    build(prompts, tmp_path / "out", **options)
+    euler = raw_rows(tmp_path / "out")[0]
+    assert build(prompts, tmp_path / "out", solver="multistep", **options)["encoded"] == {
+        "vae": 0,
+        "text": 0,
+        "clip": 0,
+        "rollout": 2,
+    }
+    ours = raw_rows(tmp_path / "out")[0]
+    assert torch.equal(ours["trajectory_timesteps"], euler["trajectory_timesteps"])
+    assert [
+        torch.equal(*pair) for pair in zip(ours["trajectory_latents"][0], euler["trajectory_latents"][0], strict=True)
+    ] == [True] * 2 + [False] * 3
+
+
+def test_hours_are_the_measured_seconds_times_what_is_left_to_encode(tmp_path):
+    clips, options = sidecar_folder(tmp_path / "in", 3), {"model_path": "tiny-i2v", "preprocess_task": "ode_trajectory"}
+    given = {"input": clips, "step_counts": "4", "num_inference_steps": 4, "reference_steps": 8, "max_samples": 1}
+    found = calibrate(CalibrationSettings.parse(SMALL | options | given))
+    assert {name for name, seconds in found.seconds.items() if seconds > 0} == {"text", "vae", "clip", "rollout"}
+    (tmp_path / "known.json").write_text(
+        json.dumps(found.model_dump() | {"seconds": {"text": 1, "vae": 20, "clip": 3, "rollout": 6}})
+    )
+    known = Calibration.read(str(tmp_path / "known.json"))
+    recipe, to_encode = (
+        screened(clips, tmp_path / "out", **options).recipe,
+        forecast_of(clips, tmp_path / "out", **options)["to_encode"],
+    )
+    assert known.hours(recipe, to_encode) == pytest.approx(3 * (24 + 96 * 6) / 3600)
+    with pytest.raises(RequestError, match="size 32x32x9, and this run has 48x32x9"):
+        known.hours(screened(clips, tmp_path / "out", max_width=48, **options).recipe, {})
+    with pytest.raises(RequestError, match="not a calibration"):
+        Calibration.read(str(clips / "0.txt"))
