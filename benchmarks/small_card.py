@@ -13,12 +13,12 @@ from benchmarks.published import write_configs
 from benchmarks.race import DEVICE, ON_CUDA, record
 from benchmarks.training import random_rows
 from benchmarks.wan import Scale
-from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.generator import VideoGenerator
-from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM
+from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.in_process import train_model
 
 _CARD, _CONTEXT = 23.5 * 2**30, 2**30  # what a card of 24 GB reports, and what of it torch's allocator cannot have

@@ -23,16 +23,13 @@ if TYPE_CHECKING:
     from fastvideo_core.evaluation.comparison.in_process import compare_snapshots as compare_snapshots
     from fastvideo_core.evaluation.comparison.result import ComparisonSummary as ComparisonSummary
     from fastvideo_core.evaluation.comparison.settings import ComparisonSettings as ComparisonSettings
-    from fastvideo_core.evaluation.generate import generate_videos as generate_videos
     from fastvideo_core.evaluation.generation.in_process import generate_from_prompts as generate_from_prompts
     from fastvideo_core.evaluation.generation.plan import GenerationSummary as GenerationSummary
     from fastvideo_core.evaluation.generation.settings import GenerationSettings as GenerationSettings
     from fastvideo_core.evaluation.judging.in_process import judge_student as judge_student
     from fastvideo_core.evaluation.judging.result import JudgingSummary as JudgingSummary
     from fastvideo_core.evaluation.judging.settings import JudgingSettings as JudgingSettings
-    from fastvideo_core.evaluation.results import ValidationSummary as ValidationSummary
-    from fastvideo_core.evaluation.results import VideoResult as VideoResult
-    from fastvideo_core.evaluation.settings import ValidationSettings as ValidationSettings
+    from fastvideo_core.evaluation.validation import generate_videos as generate_videos
     from fastvideo_core.inputs.layout import Layout as Layout
     from fastvideo_core.inputs.layout import LayoutInput as LayoutInput
     from fastvideo_core.models.family import Family as Family
@@ -47,7 +44,10 @@ if TYPE_CHECKING:
     from fastvideo_core.preprocess.parts.part import Part as Part
     from fastvideo_core.preprocess.settings import DatasetSettings as DatasetSettings
     from fastvideo_core.preprocess.summaries import BuildSummary as BuildSummary
+    from fastvideo_core.sampling.results import ValidationSummary as ValidationSummary
+    from fastvideo_core.sampling.results import VideoResult as VideoResult
     from fastvideo_core.sampling.schedule import student_states as student_states
+    from fastvideo_core.sampling.video_settings import ValidationSettings as ValidationSettings
     from fastvideo_core.training.forecast import forecast_training as forecast_training
     from fastvideo_core.training.in_process import train_model as train_model
     from fastvideo_core.training.method import Method as Method

@@ -14,12 +14,6 @@ from torch.testing import assert_close
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.dataset.schemas import Row
-from fastvideo_core.evaluation.cases import Case, plan_cases
-from fastvideo_core.evaluation.inputs import noise_for
-from fastvideo_core.evaluation.sampler import Sampler
-from fastvideo_core.evaluation.settings import SamplingSettings, ValidationSettings
-from fastvideo_core.evaluation.ssim import read_file
-from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.denoiser import row_conditions
@@ -30,10 +24,16 @@ from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.tiny.demo import FPS, write_clips
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.preprocess.in_process import build_dataset
-from fastvideo_core.sampling.sampling import sample_with_scheduler
+from fastvideo_core.sampling.cases import Case, plan_cases
+from fastvideo_core.sampling.inputs import noise_for
+from fastvideo_core.sampling.loop import sample_with_scheduler
+from fastvideo_core.sampling.sampler import Sampler
+from fastvideo_core.sampling.schedule import Stepping
 from fastvideo_core.sampling.settings import Guidance
 from fastvideo_core.sampling.solvers import scheduler_for
-from fastvideo_core.sampling.stepping import Stepping
+from fastvideo_core.sampling.ssim import read_file
+from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.objective import Example

@@ -2,9 +2,6 @@
 
 from fastvideo_core.curation.opencv import require_opencv
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.row_checks import check_row, check_unguided
-from fastvideo_core.evaluation.settings import SamplingSettings
-from fastvideo_core.evaluation.trigger_words import trigger_word_of
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.file import stat
 from fastvideo_core.inputs.detect import read_entries
@@ -16,7 +13,10 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.tasks import check_task
+from fastvideo_core.sampling.row_checks import check_row, check_unguided
 from fastvideo_core.sampling.schedule import Schedule
+from fastvideo_core.sampling.trigger_words import trigger_word_of
+from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.training.checks import check_blocks, check_request
 from fastvideo_core.training.distillation.starts import video_shape
 from flows.distill_settings import DistillSettings

@@ -2,9 +2,9 @@
 
 from statistics import fmean
 
-from fastvideo_core.evaluation.results import ValidationSummary
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.tiny import demo as tiny
+from fastvideo_core.sampling.results import ValidationSummary
 from flows.flow import Summary, flow
 from flows.pipeline import pipeline
 from flows.settings import DemoSettings, PipelineSettings

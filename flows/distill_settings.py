@@ -5,10 +5,10 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from fastvideo_core.config.settings import Location, Settings
-from fastvideo_core.evaluation.settings import Prompts
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.families.settings import ModelSettings
+from fastvideo_core.sampling.video_settings import Prompts
 from fastvideo_core.training.settings import LayoutSettings
 from flows.settings import JudgeSettings, PreprocessSettings, TrainFlowSettings
 from flows.stages import Sections, StagedSettings

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, Case
+from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, NightlyCase
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
 from fastvideo_core.evaluation.nightly.outcome import broken_off, failure_message
 from fastvideo_core.files.backoff import describe
@@ -32,7 +32,7 @@ def nightly(settings: NightlySettings) -> Summary:
     block = load_block(settings.notify) if settings.notify else None
     folder.claim()
 
-    cases, cause, doing = list[Case](), None, "nightly"
+    cases, cause, doing = list[NightlyCase](), None, "nightly"
     try:
         with ray_cluster(settings) as cluster:
             cluster.start()
@@ -58,7 +58,7 @@ def nightly(settings: NightlySettings) -> Summary:
     return summary
 
 
-def _run_case(name: str, config: NightlyConfig) -> Case:
+def _run_case(name: str, config: NightlyConfig) -> NightlyCase:
     def run(stage: Any, settings: Any) -> None:
         stage.with_options(flow_run_name=f"{name} {stage.name}")(settings)
 

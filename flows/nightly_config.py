@@ -6,7 +6,7 @@ from typing import Any, Self
 from fastvideo_core.config.file import read_config
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, TRAINED, Case, tiny_cases
+from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, TRAINED, NightlyCase, tiny_cases
 from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.families import open_model
@@ -76,14 +76,14 @@ class NightlyConfig(Settings):
         datasets = [self.rollout, *(stages.preprocess for stages in self.trained.values())]
         return any(location in dataset.input for dataset in datasets if dataset)
 
-    def case(self, name: str, validation_seconds: float | None = None) -> Case:
+    def case(self, name: str, validation_seconds: float | None = None) -> NightlyCase:
         stages = getattr(self, name)
         if name == ROLLOUT:
-            return Case(name, _flat(preprocess=stages))
+            return NightlyCase(name, _flat(preprocess=stages))
         if name in DISTILLED:
-            return Case(name, _flat(**stages.datasets, **stages.runs, judge=stages.judge))
+            return NightlyCase(name, _flat(**stages.datasets, **stages.runs, judge=stages.judge))
         settings = _flat(preprocess=stages.preprocess, train=stages.train, validation=stages.validation)
-        return Case(name, settings, stages.validation.min_ssim, validation_seconds)
+        return NightlyCase(name, settings, stages.validation.min_ssim, validation_seconds)
 
 
 def _check_case(name: str, case: Any) -> None:

@@ -12,10 +12,10 @@ from fastvideo_core.dataset.recovery import stored_request
 from fastvideo_core.evaluation.comparison.settings import ComparisonSettings, GridSettings
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.evaluation.judging.settings import JudgingSettings
-from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.settings import TrainSettings
 from flows.stages import Sections, StagedSettings
 from tasks.settings import ClusterSettings, RaySettings, ShardSettings

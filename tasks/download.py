@@ -2,12 +2,12 @@
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.screened_input import BuildRequest, list_input
+from fastvideo_core.sampling.trained import open_trained
 from tasks.task import task
 from tasks.ui.progress import Bar
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.evaluation.nightly.cases import Case, write_tiny_clips
-from fastvideo_core.evaluation.nightly.evidence import Result
+from fastvideo_core.evaluation.nightly.cases import NightlyCase, write_tiny_clips
+from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
 from fastvideo_core.evaluation.nightly.outcome import NightlySummary, enter
 from fastvideo_core.files.backoff import describe
@@ -23,12 +23,14 @@ write_clips = task(name="generate clips")(write_tiny_clips)
 
 
 @task(name="compare", retries=1)
-def compare(pool: ActorPool[Inspector], run: str, cases: list[Case]) -> Result:
+def compare(pool: ActorPool[Inspector], run: str, cases: list[NightlyCase]) -> NightlyResult:
     return pool.worker.judge(run, cases)
 
 
 @task(name="record")
-def record_run(folder: NightlyFolder, result: Result, *, accept: bool, keep_runs: int) -> tuple[Result, NightlySummary]:
+def record_run(
+    folder: NightlyFolder, result: NightlyResult, *, accept: bool, keep_runs: int
+) -> tuple[NightlyResult, NightlySummary]:
     """Return the result as it was entered, and the run's summary."""
     result = enter(folder, result, accept=accept)
     show_nightly(result)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.generate import Generation, begin_validation, finish_validation
-from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
-from fastvideo_core.evaluation.settings import SamplingSettings, ValidationSettings
+from fastvideo_core.evaluation.validation import Generation, begin_validation, finish_validation
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import host_bytes
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.results import ValidationSummary, VideoResult
+from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import GENERATOR

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.folder import video_digest
-from fastvideo_core.evaluation.inputs import read_clip
-from fastvideo_core.evaluation.results import VideoResult
-from fastvideo_core.evaluation.sampler import Sampler, within_memory
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.evaluation.ssim import read_file, score
+from fastvideo_core.evaluation.validation_folder import video_digest
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.inputs import read_clip
+from fastvideo_core.sampling.results import VideoResult
+from fastvideo_core.sampling.sampler import Sampler, within_memory
+from fastvideo_core.sampling.ssim import read_file, score
+from fastvideo_core.sampling.video_settings import ValidationSettings
 
 
 class VideoGenerator:

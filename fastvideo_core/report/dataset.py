@@ -13,7 +13,6 @@ from fastvideo_core.dataset.notes import DamagedNoteError, Index, read_note
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.downsample import fairly, spaced
 from fastvideo_core.errors import FvflowError, WorkError
-from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.storage import Storage
@@ -29,6 +28,7 @@ from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.preprocess.summaries import FILES_NAMED
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.sampling.preview import Preview
 
 
 def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:

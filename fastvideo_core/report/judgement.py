@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from fastvideo_core.downsample import spaced
-from fastvideo_core.evaluation.folder import JUDGEMENT
+from fastvideo_core.evaluation.validation_folder import JUDGEMENT
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.data_uris import Film

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from fastvideo_core.downsample import binned, spaced
-from fastvideo_core.evaluation.folder import SCORES
-from fastvideo_core.evaluation.nightly.evidence import Result
+from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
-from fastvideo_core.evaluation.preview import Preview
+from fastvideo_core.evaluation.validation_folder import SCORES
 from fastvideo_core.files.locations import join
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.validation import validation_section
+from fastvideo_core.sampling.preview import Preview
 
 _RUNS = 90
 _POINTS = 100
@@ -33,7 +33,7 @@ def nightly_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     }
 
 
-def _loss_curves(folder: NightlyFolder, latest: Result) -> dict[str, str]:
+def _loss_curves(folder: NightlyFolder, latest: NightlyResult) -> dict[str, str]:
     if latest.evidence is None:
         return {}
     compared = {"this run": latest.evidence}
@@ -51,7 +51,7 @@ def _loss_curves(folder: NightlyFolder, latest: Result) -> dict[str, str]:
     return drawn
 
 
-def _trends(results: list[Result]) -> dict[str, str]:
+def _trends(results: list[NightlyResult]) -> dict[str, str]:
     """Chart the runs that had the newest one's device, precision and attention backend."""
     measured = [(number - len(results), each.evidence) for number, each in enumerate(results, 1) if each.evidence]
     trends: dict[str, dict[str, tuple[list[float], list[float]]]] = defaultdict(lambda: defaultdict(lambda: ([], [])))
@@ -73,7 +73,7 @@ def _trends(results: list[Result]) -> dict[str, str]:
     }
 
 
-def _videos(folder: NightlyFolder, latest: Result, settings: ReportSettings) -> list[Preview]:
+def _videos(folder: NightlyFolder, latest: NightlyResult, settings: ReportSettings) -> list[Preview]:
     previews: list[Preview] = []
     for name in latest.evidence.cases if latest.evidence else ():
         if folder.storage.size(f"{folder.work(latest.run)}/{name}/validation/{SCORES}"):

@@ -17,9 +17,8 @@ from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.last_verification import verification_sentence
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.folder import JUDGEMENT, SCORES
 from fastvideo_core.evaluation.nightly.folder import MARK
-from fastvideo_core.evaluation.preview import Preview
+from fastvideo_core.evaluation.validation_folder import JUDGEMENT, SCORES
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
@@ -33,6 +32,7 @@ from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import validation_section
+from fastvideo_core.sampling.preview import Preview
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.version import __version__
 

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from fastvideo_core.downsample import spaced
-from fastvideo_core.evaluation.folder import SCORES
-from fastvideo_core.evaluation.preview import generated
+from fastvideo_core.evaluation.validation_folder import SCORES
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.sampling.preview import generated
 
 
 def validation_section(location: str, settings: ReportSettings, name: str = SCORES) -> dict[str, Any]:

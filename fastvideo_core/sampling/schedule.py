@@ -9,6 +9,7 @@ from functools import cache
 from itertools import pairwise
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import SamplingSolver
 from fastvideo_core.models.defaults import shifted as shifted
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS, RolloutSettings, Solver
@@ -129,3 +130,20 @@ def student_states(
 @cache
 def _notice_lost_noise(timestep: float) -> None:
     log.warning("These trajectories lack their starting noise; the state at timestep %s stands in for it.", timestep)
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """How one video is sampled, apart from its guidance."""
+
+    solver: SamplingSolver
+    steps: int
+    flow_shift: float | None = None  # None beside `sigmas`, and where the model's scheduler file decides
+    sigmas: tuple[float, ...] = ()  # the user's own levels
+
+    def levels(self, model: Model) -> list[float]:
+        """Return the noise level before each step. The solver "scheduler" has levels of its own instead."""
+        if self.sigmas:
+            return list(self.sigmas)
+        assert self.flow_shift is not None
+        return model.family.noise_levels(model, self.steps, self.flow_shift, self.solver)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.stepping import Stepping
+from fastvideo_core.sampling.schedule import Stepping
 
 _BELOW_ONE = 1 - 1e-6  # UniPC takes the logarithm of 1 - sigma
 _FLOW: dict[str, Any] = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}

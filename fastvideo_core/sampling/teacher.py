@@ -12,7 +12,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.tf32 import without_tf32
-from fastvideo_core.sampling.sampling import guided_velocity
+from fastvideo_core.sampling.loop import guided_velocity
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import Guidance
 from fastvideo_core.sampling.solvers import slope_at_middle

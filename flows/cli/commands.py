@@ -331,7 +331,7 @@ def ssim(first: str, second: str, /) -> BaseModel:
     second
         The video to compare it with.
     """
-    from fastvideo_core.evaluation.ssim import compare_videos
+    from fastvideo_core.sampling.ssim import compare_videos
 
     return compare_videos(absolute(first), absolute(second))
 

@@ -12,10 +12,10 @@ from fastvideo_core.dataset.manifest import Manifest
 from fastvideo_core.dataset.verify import Verification
 from fastvideo_core.downsample import shortened, spaced
 from fastvideo_core.errors import FvflowError, RequestError
-from fastvideo_core.evaluation.nightly.evidence import Result
-from fastvideo_core.evaluation.preview import Preview, generated
+from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.sampling.preview import Preview, generated
 from fastvideo_core.training.run_folder import RunFolder
 from tasks.ui.artifacts import Artifact, command_block, deployment_url, literal, publish_markdown, publish_table
 from tasks.ui.runs import warn, watched_runs
@@ -168,7 +168,7 @@ def show_generated(summary: dict[str, Any]) -> None:
         show_previews("videos", previews, f"{len(previews)} of {len(summary['videos']):,} generated videos.")
 
 
-def show_nightly(result: Result) -> None:
+def show_nightly(result: NightlyResult) -> None:
     checks = [*result.with_outcome("regressed"), *result.with_outcome("warning"), *result.with_outcome("passed")]
     status = f"Status: {literal(result.status)}." + (" Accepted as the baseline." if result.accepted else "")
     publish_table("checks", [check.model_dump() for check in checks[:_TABLE_ROWS]], status)

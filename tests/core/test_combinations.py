@@ -10,12 +10,12 @@ from PIL import Image
 
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import plan_cases
 from fastvideo_core.evaluation.generator import VideoGenerator
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.video_settings import ValidationSettings
 from tests.support.datasets import assert_same_rows, build
 from tests.support.media import textured, write_sample
 from tests.support.training import assert_identical, trained

@@ -10,7 +10,7 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch.nn.modules.module import register_module_forward_hook
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.generate import generate_videos
+from fastvideo_core.evaluation.validation import generate_videos
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput, KVCache
 from fastvideo_core.models.families import open_model

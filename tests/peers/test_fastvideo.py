@@ -14,11 +14,11 @@ from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 
 from benchmarks.fastvideo_launcher import as_arguments, model_for_fastvideo, run_beside_fastvideo
 from fastvideo_core import GenerationSettings, open_dataset
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.sampler import Sampler
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling import student
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.distillation import trainer as distillation
 from tests.support import reference
@@ -233,7 +233,7 @@ def our_latents(export, draws, monkeypatch, **options):
     first, *later = draws
     start = first[0] if first.shape[1] == 16 else channels_first(first)  # its two pipelines differ in their layout
     fresh = map(channels_first, later)
-    monkeypatch.setattr("fastvideo_core.evaluation.sampler.noise_for", lambda *_: start)
+    monkeypatch.setattr("fastvideo_core.sampling.sampler.noise_for", lambda *_: start)
     monkeypatch.setattr(student, "noised", lambda clean, sigma, _: torch.lerp(clean, next(fresh), sigma))
     latents = Sampler(settings.model_copy(update=options), model, [case]).latents(case)
     assert next(fresh, None) is None

@@ -14,17 +14,17 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 from torch.testing import assert_close
 
 from fastvideo_core import open_dataset
-from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.inputs import noise_for
-from fastvideo_core.evaluation.sampler import Sampler
-from fastvideo_core.evaluation.settings import ValidationSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.velocities import DenoiserVelocities
+from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.inputs import noise_for
+from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.sampling.solvers import scheduler_for
+from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support.datasets import build
 from tests.support.ltx2 import write_ltx2

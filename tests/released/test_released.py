@@ -13,7 +13,7 @@ from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly import inspector
-from fastvideo_core.evaluation.nightly.cases import Case
+from fastvideo_core.evaluation.nightly.cases import NightlyCase
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
 from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.cache import Cache
@@ -78,7 +78,7 @@ def test_a_baseline_is_still_compared_with_and_its_history_reported(monkeypatch)
     (accepted,) = folder.history(9)
     monkeypatch.setattr(inspector, "this_environment", lambda _: accepted.evidence.environment)
     build("input", f"nightly/runs/{run}/rollout/dataset", **ROLLOUTS)
-    result = inspector.Inspector(here("nightly"), Tolerances(), False).judge(run, [Case("rollout", {})])
+    result = inspector.Inspector(here("nightly"), Tolerances(), False).judge(run, [NightlyCase("rollout", {})])
     assert (result.status, result.baseline) == ("passed", accepted.run)
     assert "trajectory_latents" in {check.subject for check in result.checks}
     assert write_report(here("nightly"), ReportSettings()).sections == ["nightly"]

@@ -11,12 +11,8 @@ from typing import Any, Literal, NamedTuple
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import Case, DatasetRow
 from fastvideo_core.evaluation.comparison.run import TrainedRun, open_run
 from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.row_checks import check_student_settings
-from fastvideo_core.evaluation.sampled import key_of_video
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
@@ -24,7 +20,11 @@ from fastvideo_core.media.probe import Window
 from fastvideo_core.models.model import Model
 from fastvideo_core.report.comparison import CELLS, COMPARISON
 from fastvideo_core.report.result_folder import check_result_folder
+from fastvideo_core.sampling.cases import Case, DatasetRow
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.row_checks import check_student_settings
 from fastvideo_core.sampling.schedule import Student, shifted
+from fastvideo_core.sampling.video_keys import key_of_video
 
 _COLUMNS = 8
 _ROWS_OF_EACH_KIND = 2

@@ -8,10 +8,6 @@ from typing import Any
 from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import DatasetRow
-from fastvideo_core.evaluation.origins import Origins
-from fastvideo_core.evaluation.places import moved_with
-from fastvideo_core.evaluation.trained import loras_of
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
@@ -20,6 +16,10 @@ from fastvideo_core.models.exports import check_pair_matches
 from fastvideo_core.models.families import open_model, repository_of
 from fastvideo_core.models.lora_choice import EXPERTS
 from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.sampling.cases import DatasetRow
+from fastvideo_core.sampling.origins import Origins
+from fastvideo_core.sampling.places import moved_with
+from fastvideo_core.sampling.trained import loras_of
 from fastvideo_core.training.data.lineage import unseen_rows
 from fastvideo_core.training.run_folder import BEGINNING, SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from fastvideo_core.config.settings import CommaSeparated, Location
-from fastvideo_core.evaluation.settings import PromptSettings
 from fastvideo_core.models.families.settings import ModelPath
+from fastvideo_core.sampling.video_settings import PromptSettings
 
 
 class GridSettings(PromptSettings):

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.dataset.schemas import Row
-from fastvideo_core.evaluation.cases import DatasetRow
 from fastvideo_core.evaluation.comparison.copies import as_text
 from fastvideo_core.evaluation.comparison.plan import ComparisonPlan, Job
-from fastvideo_core.evaluation.sampler import Sampler, within_memory
 from fastvideo_core.keys import seed_of
 from fastvideo_core.media.data_uris import Film
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.tf32 import without_tf32
+from fastvideo_core.sampling.cases import DatasetRow
+from fastvideo_core.sampling.sampler import Sampler, within_memory
 
 _OUTLINE = (3, 8, 8)  # latent frames, rows and columns
 

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.added_loras import with_loras
-from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.folder import refusing_unwritable
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.row_checks import check_video_count
-from fastvideo_core.evaluation.sampled import described, key_of_video
-from fastvideo_core.evaluation.trained import open_trained
+from fastvideo_core.evaluation.validation_folder import refusing_unwritable
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.added_loras import with_loras
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.row_checks import check_video_count
+from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.video_keys import described, key_of_video
 
 log = logging.getLogger(__name__)
 

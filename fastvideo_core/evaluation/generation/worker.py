@@ -1,7 +1,7 @@
 """Making a plan's videos, in this process or on an actor."""
 
 from fastvideo_core.evaluation.generation.plan import GenerationPlan, VideoRequest, write_settings
-from fastvideo_core.evaluation.sampler import Sampler, within_memory
+from fastvideo_core.sampling.sampler import Sampler, within_memory
 
 
 class VideoMaker:

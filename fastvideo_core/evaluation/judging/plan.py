@@ -7,13 +7,8 @@ from typing import NamedTuple
 
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.folder import JUDGEMENT
 from fastvideo_core.evaluation.judging.settings import JudgingSettings
-from fastvideo_core.evaluation.origins import Origins
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.sampled import key_of_video
-from fastvideo_core.evaluation.trained import open_trained
+from fastvideo_core.evaluation.validation_folder import JUDGEMENT
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.prompt_options import PromptOptions
@@ -21,7 +16,12 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.report.judgement import VIDEOS
 from fastvideo_core.report.result_folder import check_result_folder
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.origins import Origins
+from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.video_keys import key_of_video
 
 log = logging.getLogger(__name__)
 

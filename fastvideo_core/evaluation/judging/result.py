@@ -11,8 +11,6 @@ from pydantic import BaseModel
 from safetensors.numpy import load
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.folder import JUDGEMENT
 from fastvideo_core.evaluation.judging.measures import Samples, energy_distance, mean_distance
 from fastvideo_core.evaluation.judging.plan import (
     GUIDED,
@@ -25,17 +23,19 @@ from fastvideo_core.evaluation.judging.plan import (
     JudgingPlan,
 )
 from fastvideo_core.evaluation.judging.settings import JudgingSettings
+from fastvideo_core.evaluation.validation_folder import JUDGEMENT
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import WithoutModel
+from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.schedule import Student
 
 _SHARES = ("detail", "motion", "diversity")
 
 
-class Scores(BaseModel, frozen=True):
+class CandidateScores(BaseModel, frozen=True):
     """One candidate, over all prompts. Detail, motion and diversity are shares of the teacher's."""
 
     label: str
@@ -64,7 +64,7 @@ class JudgingSummary(BaseModel, frozen=True):
 
     passed: bool
     criteria: list[Criterion]
-    scores: dict[str, Scores]  # of teacher, guided, unguided, any start, and student
+    scores: dict[str, CandidateScores]  # of teacher, guided, unguided, any start, and student
     prompts: list[str]
     generated: int
     reused: int
@@ -98,7 +98,7 @@ def finish_judging(plan: JudgingPlan) -> JudgingSummary:
     return summary
 
 
-def _criteria(scores: Mapping[str, Scores], settings: JudgingSettings) -> Iterator[Criterion]:
+def _criteria(scores: Mapping[str, CandidateScores], settings: JudgingSettings) -> Iterator[Criterion]:
     student = scores[STUDENT]
     for name, share in ((UNGUIDED, settings.max_distance), (GUIDED, 1), (START, 1)):
         if rival := scores.get(name):
@@ -112,7 +112,7 @@ def _criteria(scores: Mapping[str, Scores], settings: JudgingSettings) -> Iterat
         )
 
 
-def _scores(plan: JudgingPlan) -> dict[str, Scores]:
+def _scores(plan: JudgingPlan) -> dict[str, CandidateScores]:
     results, jobs = plan.results, {(job.candidate, job.prompt): job for job in plan.jobs}
 
     def latents(job: Job) -> Samples:
@@ -138,7 +138,7 @@ def _scores(plan: JudgingPlan) -> dict[str, Scores]:
         cases[job.candidate] += job.videos.values()
     frames = plan.candidates[STUDENT].model.geometry.latent_shape(plan.cases[0].window.frames, 0, 0)[1]
     return {
-        name: Scores(
+        name: CandidateScores(
             label=candidate.label,
             energy_distance=fmean(distances := found[name]["distance"]),
             standard_error=stdev(distances) / len(distances) ** 0.5 if len(distances) > 1 else None,

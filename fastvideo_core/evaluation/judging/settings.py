@@ -3,8 +3,8 @@
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from fastvideo_core.config.settings import Location
-from fastvideo_core.evaluation.settings import MAX_VIDEOS_OF_A_PROMPT, PromptSettings
 from fastvideo_core.models.families.settings import ModelPath
+from fastvideo_core.sampling.video_settings import MAX_VIDEOS_OF_A_PROMPT, PromptSettings
 
 
 class JudgingSettings(PromptSettings):

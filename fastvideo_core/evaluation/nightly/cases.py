@@ -16,7 +16,7 @@ _FRAMES = 9
 
 
 @dataclass(frozen=True)
-class Case:
+class NightlyCase:
     """What a case was asked for. Its stages wrote to their usual folders, within one of its name."""
 
     name: str

@@ -9,9 +9,9 @@ from safetensors.torch import save
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import binned
-from fastvideo_core.evaluation.folder import JUDGEMENT, SCORES
-from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, Case
+from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, NightlyCase
 from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, Video
+from fastvideo_core.evaluation.validation_folder import JUDGEMENT, SCORES
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.run_folder import RunFolder
@@ -22,7 +22,7 @@ _STUDENT = ("energy_distance", "detail", "motion", "diversity")
 _RATES = {"vae": "clips encoded per second", "rollout": "rollouts per second"}
 
 
-def collect(case: Case, work: str, kept: Storage) -> CaseEvidence:
+def collect(case: NightlyCase, work: str, kept: Storage) -> CaseEvidence:
     """Gather a case's evidence from the run's folder `work`, writing its tensors and videos to `kept`."""
     folder = join(work, case.name)
     found: dict[str, Any] = {"tensors": {}}

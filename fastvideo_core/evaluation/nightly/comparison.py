@@ -11,12 +11,12 @@ from safetensors.torch import load
 from torch import Tensor
 
 from fastvideo_core.downsample import binned
-from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, Check, Outcome
+from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, NightlyCheck, Outcome
 from fastvideo_core.evaluation.nightly.settings import Tolerances
-from fastvideo_core.evaluation.ssim import read_file, score
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.sampling.ssim import read_file, score
 
 _LABEL_TOLERANCE = 0.01  # timesteps come from arithmetic alone
 _LOSS_STRETCHES = 5
@@ -39,13 +39,13 @@ def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:
     return math.inf if math.isnan(result) else result
 
 
-class Comparison:
+class BaselineComparison:
     """The checks of one case against its baseline."""
 
     def __init__(self, name: str, now: Side, baseline: Side, tolerances: Tolerances) -> None:
         self._name, self._now, self._baseline, self._tolerances = name, now, baseline, tolerances
 
-    def tensors(self) -> Iterator[Check]:
+    def tensors(self) -> Iterator[NightlyCheck]:
         now, baseline, tolerances = self._now.case, self._baseline.case, self._tolerances
         is_same = (now.rows, now.tensors.keys()) == (baseline.rows, baseline.tensors.keys())
         ids = "the same" if now.tensors.keys() == baseline.tensors.keys() else "other"
@@ -68,7 +68,7 @@ class Comparison:
         if shifts:
             yield self._at_most("trajectory_timesteps", "largest shift of a label", max(shifts), _LABEL_TOLERANCE)
 
-    def loss(self) -> Iterator[Check]:
+    def loss(self) -> Iterator[NightlyCheck]:
         now, baseline = self._now.case, self._baseline.case
         if now.steps != baseline.steps:
             yield self._check("loss", False, f"{now.steps:,} steps against {baseline.steps:,}")
@@ -78,7 +78,7 @@ class Comparison:
             measure = f"ends at {now.final_loss:.4g} against {baseline.final_loss:.4g}; largest relative change"
             yield self._at_most("loss", measure, change, self._tolerances.loss)
 
-    def videos(self, encode: Callable[[Tensor], Tensor]) -> Iterator[Check]:
+    def videos(self, encode: Callable[[Tensor], Tensor]) -> Iterator[NightlyCheck]:
         """Compare the generated videos. `encode` gives the normalised latents of uint8 [T, 3, H, W]."""
         tolerances, videos = self._tolerances, self._now.case.videos
         if videos != self._baseline.case.videos:
@@ -105,27 +105,27 @@ class Comparison:
                     change = abs(moved - expected) / max(expected, _LEAST_MOTION)
                     yield self._at_most(f"video {number} motion", measure, change, tolerances.motion)
 
-    def student(self) -> Iterator[Check]:
+    def student(self) -> Iterator[NightlyCheck]:
         """Compare the scores alone: two networks that chase each other turn any rounding into other videos."""
         for name, expected in self._baseline.case.student.items():
             found = self._now.case.student[name]
             change, measure = abs(found - expected) / max(abs(expected), 1e-12), f"{found:.3g} against {expected:.3g}"
             yield self._at_most(name, f"{measure}; relative change", change, self._tolerances.student)
 
-    def throughput(self, *, gate: bool) -> Iterator[Check]:
+    def throughput(self, *, gate: bool) -> Iterator[NightlyCheck]:
         least = 1 - self._tolerances.throughput
         for unit, rate in self._now.case.throughput.items():
             if expected := self._baseline.case.throughput.get(unit):
                 finding = f"{rate:.3g} {unit} against {expected:.3g} (at least {least * expected:.3g})"
                 yield self._check("throughput", rate >= least * expected, finding, "regressed" if gate else "warning")
 
-    def _at_most(self, subject: str, measure: str, value: float, limit: float) -> Check:
+    def _at_most(self, subject: str, measure: str, value: float, limit: float) -> NightlyCheck:
         if math.isinf(value):
             return self._check(subject, False, "it is missing, is not finite, or has another shape than the baseline's")
         return self._check(subject, value <= limit, f"{measure} {value:.3g} (at most {limit:g})")
 
-    def _check(self, subject: str, holds: bool, finding: str, otherwise: Outcome = "regressed") -> Check:
-        return Check(case=self._name, subject=subject, outcome="passed" if holds else otherwise, finding=finding)
+    def _check(self, subject: str, holds: bool, finding: str, otherwise: Outcome = "regressed") -> NightlyCheck:
+        return NightlyCheck(case=self._name, subject=subject, outcome="passed" if holds else otherwise, finding=finding)
 
 
 def _motion(frames: Tensor) -> float:

@@ -74,7 +74,7 @@ class Evidence(_Stored):
         return [file for case in cases for file in (*case.tensors.values(), *(video.file for video in case.videos))]
 
 
-class Check(_Stored):
+class NightlyCheck(_Stored):
     """One finding about one case."""
 
     case: str
@@ -86,16 +86,16 @@ class Check(_Stored):
         return f"{self.case} {self.subject}: {self.finding}"
 
 
-class Result(_Stored):
+class NightlyResult(_Stored):
     """One run in the history."""
 
     run: str
     status: Status
-    checks: list[Check]
+    checks: list[NightlyCheck]
     evidence: Evidence | None = None  # None if the run broke off
     baseline: str | None = None  # the run that it was compared with
     differences: dict[str, tuple[str, str]] = {}  # versions and settings: the baseline's, and this run's
     accepted: bool = False
 
-    def with_outcome(self, outcome: Outcome) -> list[Check]:
+    def with_outcome(self, outcome: Outcome) -> list[NightlyCheck]:
         return [check for check in self.checks if check.outcome == outcome]

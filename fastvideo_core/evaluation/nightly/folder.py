@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.dataset.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.nightly.evidence import EVIDENCE, Environment, Evidence, Result
+from fastvideo_core.evaluation.nightly.evidence import EVIDENCE, Environment, Evidence, NightlyResult
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import is_clutter
 from fastvideo_core.files.locations import filesystem, join
@@ -72,7 +72,7 @@ class NightlyFolder:
             self.storage.write(f"{folder}/{file}", source.read(file))
         self.storage.write(f"{folder}/{EVIDENCE}", evidence.model_dump_json().encode())
 
-    def add(self, result: Result) -> None:
+    def add(self, result: NightlyResult) -> None:
         self.storage.write(f"history/{result.run}.json", result.model_dump_json().encode())
 
     def runs(self) -> list[str]:
@@ -80,10 +80,10 @@ class NightlyFolder:
         names = (name.removesuffix(".json") for name in self.storage.children("history"))
         return [name for name in names if _RUN.fullmatch(name)]
 
-    def result(self, run: str) -> Result | None:
-        return self._read(f"history/{run}.json", Result)
+    def result(self, run: str) -> NightlyResult | None:
+        return self._read(f"history/{run}.json", NightlyResult)
 
-    def history(self, most: int) -> list[Result]:
+    def history(self, most: int) -> list[NightlyResult]:
         return [result for result in concurrently(self.result, self.runs()[-most:]) if result]
 
     def prune(self, keep: int) -> None:

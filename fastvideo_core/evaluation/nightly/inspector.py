@@ -4,11 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from fastvideo_core.evaluation.nightly.cases import DISTILLED, TRAINED, Case
+from fastvideo_core.evaluation.nightly.cases import DISTILLED, TRAINED, NightlyCase
 from fastvideo_core.evaluation.nightly.collecting import collect
-from fastvideo_core.evaluation.nightly.comparison import Comparison, Side
+from fastvideo_core.evaluation.nightly.comparison import BaselineComparison, Side
 from fastvideo_core.evaluation.nightly.environment import this_environment
-from fastvideo_core.evaluation.nightly.evidence import GATE, OVERFIT, Check, Evidence, Outcome, Result, Status
+from fastvideo_core.evaluation.nightly.evidence import (
+    GATE,
+    OVERFIT,
+    Evidence,
+    NightlyCheck,
+    NightlyResult,
+    Outcome,
+    Status,
+)
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
 from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.locations import join
@@ -25,7 +33,7 @@ class Inspector:
     def __init__(self, location: str, tolerances: Tolerances, gate_throughput: bool) -> None:
         self._folder, self._tolerances, self._gate_throughput = NightlyFolder(location), tolerances, gate_throughput
 
-    def judge(self, run: str, cases: Sequence[Case]) -> Result:
+    def judge(self, run: str, cases: Sequence[NightlyCase]) -> NightlyResult:
         folder = self._folder
         work, files = join(folder.storage.root, folder.work(run)), folder.evidence_of(run)
         keyed = [case for case in cases if case.name not in DISTILLED] or cases  # as in baselines that have none
@@ -35,7 +43,7 @@ class Inspector:
         )
         checks = list(_learned(evidence))
         if (found := folder.baseline(environment)) is None:
-            return Result(run=run, status="no_baseline", checks=checks, evidence=evidence)
+            return NightlyResult(run=run, status="no_baseline", checks=checks, evidence=evidence)
 
         baseline, baseline_files = found
         for name in sorted(evidence.cases.keys() ^ baseline.cases.keys()):
@@ -43,12 +51,12 @@ class Inspector:
             outcome: Outcome = "regressed"
             if name in DISTILLED and name in evidence.cases:  # a baseline of the first release goes on serving
                 outcome, finding = "warning", f"{finding}, so only its gate counts until a run is accepted"
-            checks.append(Check(case=name, subject="case", outcome=outcome, finding=finding))
+            checks.append(NightlyCheck(case=name, subject="case", outcome=outcome, finding=finding))
         for case in cases:
             if case.name in baseline.cases:
                 checks += self._compare(case, Side(evidence.cases[case.name], files), baseline, baseline_files)
         status: Status = "regressed" if any(check.outcome == "regressed" for check in checks) else "passed"
-        return Result(
+        return NightlyResult(
             run=run,
             status=status,
             checks=checks,
@@ -57,13 +65,13 @@ class Inspector:
             differences=_differences(baseline, evidence),
         )
 
-    def _compare(self, case: Case, now: Side, baseline: Evidence, files: Storage) -> Iterator[Check]:
+    def _compare(self, case: NightlyCase, now: Side, baseline: Evidence, files: Storage) -> Iterator[NightlyCheck]:
         stored = baseline.cases[case.name]
         if lost := [name for name in baseline.files if name.startswith(f"{case.name}/") and not files.size(name)]:
             finding = f"{files.root}/{lost[0]} is gone; restore it, or accept a new baseline"
-            yield Check(case=case.name, subject="baseline", outcome="regressed", finding=finding)
+            yield NightlyCheck(case=case.name, subject="baseline", outcome="regressed", finding=finding)
             return
-        comparison = Comparison(case.name, now, Side(stored, files), self._tolerances)
+        comparison = BaselineComparison(case.name, now, Side(stored, files), self._tolerances)
         yield from comparison.tensors()
         if case.name in TRAINED:
             names = "model_path", "cache_dir"
@@ -80,16 +88,16 @@ def _encoder(settings: ModelSettings) -> Callable[[Tensor], Tensor]:
     return lambda frames: normalize(vae.encode(frames[None])[0], model.geometry)
 
 
-def _learned(evidence: Evidence) -> Iterator[Check]:
+def _learned(evidence: Evidence) -> Iterator[NightlyCheck]:
     """Check that each case has learned. It needs no baseline, and keeps a bad run from becoming one."""
     for name, case in evidence.cases.items():
         for holds, finding in case.criteria:
-            yield Check(case=name, subject=GATE, outcome="passed" if holds else "regressed", finding=finding)
+            yield NightlyCheck(case=name, subject=GATE, outcome="passed" if holds else "regressed", finding=finding)
         if case.min_ssim is not None:
             holds = case.ssim_mean is not None and case.ssim_mean >= case.min_ssim
             measured = "no SSIM" if case.ssim_mean is None else f"SSIM {case.ssim_mean:.3f}"
             finding = f"{measured} against the references (at least {case.min_ssim:g})"
-            yield Check(case=name, subject=OVERFIT, outcome="passed" if holds else "regressed", finding=finding)
+            yield NightlyCheck(case=name, subject=OVERFIT, outcome="passed" if holds else "regressed", finding=finding)
 
 
 def _differences(baseline: Evidence, now: Evidence) -> dict[str, tuple[str, str]]:

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from fastvideo_core.evaluation.nightly.evidence import GATE, OVERFIT, Check, Environment, Result, Status
+from fastvideo_core.evaluation.nightly.evidence import GATE, OVERFIT, Environment, NightlyCheck, NightlyResult, Status
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
 
 _NAMED = 3
@@ -16,7 +16,7 @@ class NightlySummary(BaseModel, frozen=True):
 
     run: str
     status: Status
-    checks: list[Check]
+    checks: list[NightlyCheck]
     baseline: str | None
     differences: dict[str, tuple[str, str]]
     accepted: bool
@@ -26,7 +26,7 @@ class NightlySummary(BaseModel, frozen=True):
     warnings: list[str]
 
     @classmethod
-    def of(cls, result: Result, location: str) -> Self:
+    def of(cls, result: NightlyResult, location: str) -> Self:
         return cls(
             **result.model_dump(exclude={"evidence"}),
             environment=result.evidence.environment if result.evidence else None,
@@ -35,12 +35,12 @@ class NightlySummary(BaseModel, frozen=True):
         )
 
 
-def broken_off(run: str, case: str, error: str) -> Result:
-    check = Check(case=case, subject="run", outcome="regressed", finding=f"it broke off with {error}")
-    return Result(run=run, status="regressed", checks=[check])
+def broken_off(run: str, case: str, error: str) -> NightlyResult:
+    check = NightlyCheck(case=case, subject="run", outcome="regressed", finding=f"it broke off with {error}")
+    return NightlyResult(run=run, status="regressed", checks=[check])
 
 
-def enter(folder: NightlyFolder, result: Result, *, accept: bool) -> Result:
+def enter(folder: NightlyFolder, result: NightlyResult, *, accept: bool) -> NightlyResult:
     """Add a run to the history, and accept it if asked, unless it broke off or did not learn."""
     has_learned = all(check.subject not in (OVERFIT, GATE) for check in result.with_outcome("regressed"))
     if accept and result.evidence and has_learned:
@@ -50,7 +50,7 @@ def enter(folder: NightlyFolder, result: Result, *, accept: bool) -> Result:
     return result
 
 
-def failure_message(result: Result, location: str, config: str | None = None) -> str | None:
+def failure_message(result: NightlyResult, location: str, config: str | None = None) -> str | None:
     """Say why the run fails, if it does. `config` is the run's --config."""
     if result.accepted or result.status == "passed":
         return None

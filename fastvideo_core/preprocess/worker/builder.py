@@ -15,7 +15,6 @@ from fastvideo_core.dataset.notes import Index, IndexRow, video_key
 from fastvideo_core.dataset.parquet import ParquetRows, write_parquet
 from fastvideo_core.dataset.rows import checked_row
 from fastvideo_core.dataset.schemas import Row
-from fastvideo_core.evaluation.preview import Preview
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.file_info import content_facts
 from fastvideo_core.inputs.sample import Sample
@@ -33,6 +32,7 @@ from fastvideo_core.preprocess.worker.previews import Previewer
 from fastvideo_core.preprocess.worker.room import check_room
 from fastvideo_core.preprocess.worker.uploads import Uploads
 from fastvideo_core.process.meter import Meter
+from fastvideo_core.sampling.preview import Preview
 
 _PREVIEW_FRAMES = 17
 _RECENT_TEXT_BYTES = 256 << 20

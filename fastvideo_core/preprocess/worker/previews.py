@@ -8,8 +8,6 @@ from torch import Tensor
 
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.downsample import spaced
-from fastvideo_core.evaluation.preview import Preview
-from fastvideo_core.evaluation.ssim import score
 from fastvideo_core.inputs.sample import Sample
 from fastvideo_core.media.data_uris import Film, still
 from fastvideo_core.media.pixels import as_pixels
@@ -17,6 +15,8 @@ from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.preprocess.worker.clips import ClipReader
+from fastvideo_core.sampling.preview import Preview
+from fastvideo_core.sampling.ssim import score
 
 _STRIP_STATES = 9
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.origins import Origins
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Geometry, Shape
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.origins import Origins
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.settings import STUDENT_TIMESTEPS
 from fastvideo_core.training.method import EXPORTED

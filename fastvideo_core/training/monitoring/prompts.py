@@ -11,17 +11,6 @@ from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import Case, check_blocks, plan_cases
-from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for
-from fastvideo_core.evaluation.row_checks import (
-    check_row,
-    check_unguided,
-    check_unshifted,
-    check_video_size,
-    takes_pictures,
-)
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.evaluation.trigger_words import filled_row
 from fastvideo_core.files.locations import join
 from fastvideo_core.inputs.prompt_options import PromptOptions
 from fastvideo_core.inputs.validation_file import ValidationRow
@@ -31,7 +20,18 @@ from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
+from fastvideo_core.sampling.cases import Case, check_blocks, plan_cases
+from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for
+from fastvideo_core.sampling.row_checks import (
+    check_row,
+    check_unguided,
+    check_unshifted,
+    check_video_size,
+    takes_pictures,
+)
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.trigger_words import filled_row
+from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
 from fastvideo_core.training.monitoring.sampling import sampling_settings, steps_of_earlier_release
 from fastvideo_core.training.run_folder import VALIDATION

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fastvideo_core.evaluation.gate import judge_videos
-from fastvideo_core.evaluation.inputs import student_random_for
-from fastvideo_core.evaluation.scorer import VideoScorer
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.sampling.sampling import sample_with_scheduler
+from fastvideo_core.sampling.inputs import student_random_for
+from fastvideo_core.sampling.loop import sample_with_scheduler
+from fastvideo_core.sampling.results import judge_videos
+from fastvideo_core.sampling.scorer import VideoScorer
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.added_loras import distinct_loras
-from fastvideo_core.evaluation.origins import lora_identity
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models.lora_choice import LoraChoice, open_loras
 from fastvideo_core.models.lora_weights import Pair, read_lora
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.added_loras import distinct_loras
+from fastvideo_core.sampling.origins import lora_identity
 from fastvideo_core.training.checks import lora_layers
 from fastvideo_core.training.network.lora import DOWN, UP, alpha_of
 from fastvideo_core.training.settings import TrainSettings

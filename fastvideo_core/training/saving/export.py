@@ -14,12 +14,12 @@ from typing import Any
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 
-from fastvideo_core.evaluation.places import shared_name
 from fastvideo_core.files.copies import copy_file, reflink
 from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
 from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.models.sizes import FILE_BYTES
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WeightFiles
+from fastvideo_core.sampling.places import shared_name
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.parallel import World, whole
 from fastvideo_core.training.run_folder import RunFolder

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.origins import lora_identity
-from fastvideo_core.evaluation.places import identify, record_places, rows_key, shared_name
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.origins import lora_identity
+from fastvideo_core.sampling.places import identify, record_places, rows_key, shared_name
 from fastvideo_core.training.settings import TrainSettings
 
 _PATH_SETTING = re.compile(r"_?name_or_path|\w+_file")

@@ -10,7 +10,7 @@ from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from torch.nn.modules.module import register_module_forward_hook
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.evaluation.generate import generate_videos
+from fastvideo_core.evaluation.validation import generate_videos
 from tests.support import reference
 from tests.support.datasets import build, screened
 from tests.support.media import numbered, numbers_in, write_sample, write_video

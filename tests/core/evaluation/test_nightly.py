@@ -10,7 +10,7 @@ import torch
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly import environment
-from fastvideo_core.evaluation.nightly.cases import Case
+from fastvideo_core.evaluation.nightly.cases import NightlyCase
 from fastvideo_core.evaluation.nightly.comparison import distance
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
 from fastvideo_core.evaluation.nightly.inspector import Inspector
@@ -50,7 +50,7 @@ def night(tmp_path, clips):
             shutil.copytree(clips.with_name("dataset"), folder / "dataset")
         write_training(folder / "train", losses, step_time)
         write_validation(folder / "validation", textured(1) if frames is None else frames, ssim=ssim)
-        case = Case("t2v", SETTINGS | {"train.mixed_precision": "no"} | (settings or {}), min_ssim=0.5)
+        case = NightlyCase("t2v", SETTINGS | {"train.mixed_precision": "no"} | (settings or {}), min_ssim=0.5)
         return enter(
             home,
             Inspector(home.storage.root, Tolerances(), gate).judge(name, [case]),
@@ -188,7 +188,10 @@ def test_a_student_is_held_to_its_gate_and_its_baseline_and_an_earlier_baseline_
         scores = {"student": {"energy_distance": distance, "detail": 1, "motion": 1, "diversity": 1}}
         judged = {"scores": scores, "criteria": [{"passed": passed, "finding": "so it is"}]}
         Storage(str(work / "dmd/judgement")).write("judgement.json", json.dumps(judged).encode())
-        cases = [Case("t2v", SETTINGS | {"train.mixed_precision": "no"}), Case("dmd", {"judge.vae_precision": "bf16"})]
+        cases = [
+            NightlyCase("t2v", SETTINGS | {"train.mixed_precision": "no"}),
+            NightlyCase("dmd", {"judge.vae_precision": "bf16"}),
+        ]
         result = enter(
             night.home, Inspector(night.home.storage.root, Tolerances(), False).judge(name, cases), accept=accept
         )

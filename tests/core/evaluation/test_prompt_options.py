@@ -13,14 +13,14 @@ from PIL import Image
 
 from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos, judge_student
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.sampler import Sampler
-from fastvideo_core.evaluation.settings import PromptSettings, ValidationSettings
-from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora_choice import LoraChoice
+from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.sampler import Sampler
+from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.ltx2 import write_ltx2

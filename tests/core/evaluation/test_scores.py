@@ -5,9 +5,8 @@ import pytest
 import torch
 from skimage.metrics import structural_similarity
 
-from fastvideo_core.evaluation.gate import judge_videos
-from fastvideo_core.evaluation.results import VideoResult
-from fastvideo_core.evaluation.ssim import score
+from fastvideo_core.sampling.results import VideoResult, judge_videos
+from fastvideo_core.sampling.ssim import score
 from tests.support.media import textured
 
 

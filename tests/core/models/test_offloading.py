@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from benchmarks.published import write_configs
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.sampler import Sampler
-from fastvideo_core.evaluation.settings import PromptSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models import offloading
 from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.sampler import Sampler
+from fastvideo_core.sampling.video_settings import PromptSettings
 from tests.support.cuda import CUDA, simulated_cuda
 from tests.support.ltx2 import write_ltx2
 

@@ -8,9 +8,9 @@ import pytest
 from fastvideo_core import ValidationSettings, collate, open_dataset
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.inputs import read_clip
 from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.inputs import read_clip
 from flows.cli import COMMANDS, app
 from tests.core.inputs.inputs import parquet, write
 from tests.support import reference

@@ -7,7 +7,7 @@ import pytest
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.sampling import sampling
+from fastvideo_core.sampling import loop as sampling
 from fastvideo_core.training.saving import export
 from fastvideo_core.training.trainer import Trainer
 from tests.support.training import assert_identical, column, metrics, slow, trained

@@ -16,9 +16,9 @@ from fastvideo_core.models.families import TINY_MODELS, open_model
 from fastvideo_core.models.modules import empty_transformer, load_module
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.weight_files import WeightFiles
-from fastvideo_core.sampling.sampling import sample_with_scheduler
+from fastvideo_core.sampling.loop import sample_with_scheduler
+from fastvideo_core.sampling.schedule import Stepping
 from fastvideo_core.sampling.settings import Guidance
-from fastvideo_core.sampling.stepping import Stepping
 from tests.support import reference
 from tests.support.extensions import installed
 from tests.support.ltx2 import write_ltx2

@@ -11,13 +11,13 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.sampler import Sampler
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.data_uris import Film
 from fastvideo_core.models.denoiser import KVCache, random_video
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling import student as sampling
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.distillation.objective import Distillation
@@ -143,7 +143,7 @@ def test_diffusers_samples_the_export_as_we_do(data, tmp_path, monkeypatch):
     (case,) = prompt_cases(settings, model)
     noises = list(torch.randn(3, 1, 16, 3, case.window.height // 8, case.window.width // 8))
     for_us, for_them = iter(noises), iter(noises)
-    monkeypatch.setattr("fastvideo_core.evaluation.sampler.noise_for", lambda *_: next(for_us)[0])
+    monkeypatch.setattr("fastvideo_core.sampling.sampler.noise_for", lambda *_: next(for_us)[0])
     monkeypatch.setattr(sampling, "noised", lambda clean, sigma, _: (1 - sigma) * clean + sigma * next(for_us)[0])
     ours = Sampler(settings, model, [case]).latents(case)
 

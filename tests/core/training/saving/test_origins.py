@@ -17,11 +17,11 @@ from fastvideo_core.evaluation.generation.plan import plan_generation
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.evaluation.judging.plan import plan_judging
 from fastvideo_core.evaluation.judging.settings import JudgingSettings
-from fastvideo_core.evaluation.trained import open_trained
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.sampling.trained import open_trained
 from flows.settings import PipelineSettings
 from flows.up_to_date import pipeline_key
 from tests.support import reference

@@ -12,10 +12,10 @@ from PIL import Image
 from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.sampler import Sampler
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.monitoring.prompts import prepare_prompts
 from tests.support import reference

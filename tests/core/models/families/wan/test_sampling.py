@@ -11,19 +11,19 @@ import torch
 from benchmarks.published import write_configs
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import plan_cases
-from fastvideo_core.evaluation.generate import begin_validation
 from fastvideo_core.evaluation.judging.plan import plan_judging
 from fastvideo_core.evaluation.judging.settings import JudgingSettings
-from fastvideo_core.evaluation.prompts import prompt_cases
-from fastvideo_core.evaluation.sampled import described, key_of_video
-from fastvideo_core.evaluation.sampler import Sampler
-from fastvideo_core.evaluation.settings import PromptSettings, ValidationSettings
+from fastvideo_core.evaluation.validation import begin_validation
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import open_model
+from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.sampler import Sampler
+from fastvideo_core.sampling.schedule import Stepping
 from fastvideo_core.sampling.solvers import scheduler_for
-from fastvideo_core.sampling.stepping import Stepping
+from fastvideo_core.sampling.video_keys import described, key_of_video
+from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.files.fetch import content_digest
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.video_settings import SamplingSettings
 
 
 def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:

@@ -9,10 +9,6 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import Case
-from fastvideo_core.evaluation.inputs import ConditionEncoder, noise_for, random_for, student_random_for
-from fastvideo_core.evaluation.scorer import VideoScorer
-from fastvideo_core.evaluation.settings import SamplingSettings
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.lora_weights import adapt, read_loras
 from fastvideo_core.models.model import Model
@@ -22,10 +18,14 @@ from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.models.velocities import VelocityModel
-from fastvideo_core.sampling.sampling import sample_with_scheduler
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, random_for, student_random_for
+from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.scorer import VideoScorer
 from fastvideo_core.sampling.solvers import scheduler_for
 from fastvideo_core.sampling.student import sample_student
+from fastvideo_core.sampling.video_settings import SamplingSettings
 
 _PROMPTS_AT_ONCE = 64  # the text encoder and the transformer take turns on the device, so a batch costs a reload
 

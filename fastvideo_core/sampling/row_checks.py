@@ -1,13 +1,13 @@
 """Refusing what a prompt asks of a model that cannot do it, and requests that no machine could finish."""
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.settings import MAX_VIDEO_PIXELS, SamplingSettings
 from fastvideo_core.inputs.validation_file import ValidationRow
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.video_settings import MAX_VIDEO_PIXELS, SamplingSettings
 
 _MAX_VIDEOS = 100_000
 _MAX_TOKENS = 1_000_000  # 81 frames of Wan at 720p have 75,600

@@ -8,20 +8,20 @@ from pytorch_msssim import ms_ssim, ssim
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.results import Comparison, spread
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_all
+from fastvideo_core.sampling.results import SsimResult, spread
 
 _WINDOW = 11
 _MS_SSIM_SHORT_SIDE = 160  # five scales of an 11-pixel window need more than this
 
 
 @dataclass(frozen=True)
-class Scores:
+class FrameScores:
     """The scores of each frame."""
 
     ssim: Sequence[float]
@@ -31,7 +31,7 @@ class Scores:
         return spread("ssim", self.ssim) | spread("ms_ssim", self.ms_ssim)
 
 
-def score(first: Tensor, second: Tensor) -> Scores:
+def score(first: Tensor, second: Tensor) -> FrameScores:
     """Compare two uint8 [T, 3, H, W] videos."""
     if first.shape != second.shape:
         sizes = " and ".join(f"{len(each)} frames of {each.shape[3]}x{each.shape[2]}" for each in (first, second))
@@ -46,14 +46,14 @@ def score(first: Tensor, second: Tensor) -> Scores:
         single.append(ssim(*pair, data_range=1).item())
         if min(a.shape[1:]) > _MS_SSIM_SHORT_SIDE:
             multiple.append(ms_ssim(*pair, data_range=1).item())
-    return Scores(single, multiple)
+    return FrameScores(single, multiple)
 
 
-def compare_videos(first: str, second: str) -> Comparison:
+def compare_videos(first: str, second: str) -> SsimResult:
     """Compare two video files of the same length and size."""
     with Decoders() as decoders:
         scores = score(read_file(decoders, first), read_file(decoders, second))
-    return Comparison(**scores.summary(), frames=len(scores.ssim), ssim_by_frame=list(scores.ssim))
+    return SsimResult(**scores.summary(), frames=len(scores.ssim), ssim_by_frame=list(scores.ssim))
 
 
 def read_file(decoders: Decoders, location: str) -> Tensor:

@@ -4,16 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.row_checks import (
-    check_row,
-    check_unguided,
-    check_unshifted,
-    check_video_count,
-    check_video_size,
-)
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.evaluation.training_clips import SourceDataset
-from fastvideo_core.evaluation.trigger_words import filled_row, trigger_word_of
 from fastvideo_core.files.facts import Facts
 from fastvideo_core.files.file import File
 from fastvideo_core.inputs.entry import Entry
@@ -30,7 +20,17 @@ from fastvideo_core.media.probe import Window
 from fastvideo_core.media.timing import retimed_count
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.row_checks import (
+    check_row,
+    check_unguided,
+    check_unshifted,
+    check_video_count,
+    check_video_size,
+)
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.training_clips import SourceDataset
+from fastvideo_core.sampling.trigger_words import filled_row, trigger_word_of
+from fastvideo_core.sampling.video_settings import ValidationSettings
 
 _DEFAULT_CLIPS = 4
 

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.origins import MissingOriginError, Origins, has_weights, weights_of_base
-from fastvideo_core.evaluation.places import is_public
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http, name_of
@@ -16,6 +14,8 @@ from fastvideo_core.models.families import export_note, open_model, repository_o
 from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, LoraChoice, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.repositories import CombinedRepository, Repository
+from fastvideo_core.sampling.origins import MissingOriginError, Origins, has_weights, weights_of_base
+from fastvideo_core.sampling.places import is_public
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import Case
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import on_this_disk
 from fastvideo_core.files.locations import redact_url
@@ -24,6 +23,7 @@ from fastvideo_core.models.latents import normalize, normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import Precision, resolve_precision
+from fastvideo_core.sampling.cases import Case
 
 
 def random_for(case: Case, seed: int) -> torch.Generator:

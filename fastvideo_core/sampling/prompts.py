@@ -5,23 +5,23 @@ import math
 from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import Case, CasePlanner, fitted_to_student
-from fastvideo_core.evaluation.row_checks import (
-    check_row,
-    check_student_settings,
-    check_unguided,
-    check_video_count,
-    takes_pictures,
-)
-from fastvideo_core.evaluation.settings import PromptSettings, ValidationSettings
-from fastvideo_core.evaluation.trigger_words import filled_row, trigger_words
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.selection import has_word
 from fastvideo_core.inputs.validation_file import ValidationRow, read_validation_file
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.cases import Case, CasePlanner, fitted_to_student
+from fastvideo_core.sampling.row_checks import (
+    check_row,
+    check_student_settings,
+    check_unguided,
+    check_video_count,
+    takes_pictures,
+)
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.trigger_words import filled_row, trigger_words
+from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
 
 log = logging.getLogger(__name__)
 

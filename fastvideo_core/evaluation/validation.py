@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.cases import Case, plan_cases
-from fastvideo_core.evaluation.folder import claim_folder, write_scores
-from fastvideo_core.evaluation.gate import judge_videos
-from fastvideo_core.evaluation.origins import Origins
-from fastvideo_core.evaluation.results import ValidationSummary, VideoResult
-from fastvideo_core.evaluation.row_checks import check_student_settings
-from fastvideo_core.evaluation.settings import ValidationSettings
-from fastvideo_core.evaluation.trained import open_trained
-from fastvideo_core.evaluation.trigger_words import trigger_word_of
+from fastvideo_core.evaluation.validation_folder import claim_folder, write_scores
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.cases import Case, plan_cases
+from fastvideo_core.sampling.origins import Origins
+from fastvideo_core.sampling.results import ValidationSummary, VideoResult, judge_videos
+from fastvideo_core.sampling.row_checks import check_student_settings
 from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.trigger_words import trigger_word_of
+from fastvideo_core.sampling.video_settings import ValidationSettings
 
 
 class Generation(NamedTuple):

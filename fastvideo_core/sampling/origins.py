@@ -6,7 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.places import (
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import key_of
+from fastvideo_core.models.exports import RUN_SETTINGS, checkpoint_notes, read_record
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.lora_choice import LoraChoice, open_loras
+from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.places import (
     identify,
     is_public,
     moved_with,
@@ -15,13 +22,6 @@ from fastvideo_core.evaluation.places import (
     rows_key,
     runs_of,
 )
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.storage import Storage
-from fastvideo_core.keys import key_of
-from fastvideo_core.models.exports import RUN_SETTINGS, checkpoint_notes, read_record
-from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import LoraChoice, open_loras
-from fastvideo_core.models.model import Model
 
 Weights = Mapping[str, str]  # the key of each transformer, by component
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.schedule import Stepping
 from fastvideo_core.sampling.settings import Guidance
 from fastvideo_core.sampling.solvers import scheduler_for
-from fastvideo_core.sampling.stepping import Stepping
 
 Velocities = Callable[[str, Sequence[DenoiserInput]], list[Tensor]]  # of the named expert, for each branch of guidance
 

@@ -1,6 +1,7 @@
 """What a validation and `fvflow ssim` find. Each dumps to what ssim.json and --json hold."""
 
 from collections.abc import Sequence
+from itertools import product
 from statistics import fmean
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ def spread(name: str, values: Sequence[float]) -> dict[str, float | None]:
     return {f"{name}_mean": mean, f"{name}_min": min(values, default=None), f"{name}_max": max(values, default=None)}
 
 
-class Comparison(BaseModel):
+class SsimResult(BaseModel):
     """The scores of one video against another. MS-SSIM needs frames of more than 160 pixels a side."""
 
     ssim_mean: float
@@ -86,3 +87,13 @@ class ValidationSummary(GateResult):
                 self.model_dump(),
             )
         return self
+
+
+def judge_videos(videos: Sequence[VideoResult], min_ssim: float | None) -> GateResult:
+    """Gate on the mean SSIM, which counts each video once. The minimum and maximum are of single frames."""
+    scores: dict[str, Any] = {}
+    for metric, statistic in product(("ssim", "ms_ssim"), ("mean", "min", "max")):
+        name = f"{metric}_{statistic}"
+        scores[name] = spread(metric, [each for video in videos if (each := getattr(video, name)) is not None])[name]
+    passed = min_ssim is None or (scores["ssim_mean"] is not None and scores["ssim_mean"] >= min_ssim)
+    return GateResult(passed=passed, min_ssim=min_ssim, **scores, videos=list(videos))

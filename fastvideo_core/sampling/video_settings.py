@@ -11,9 +11,8 @@ from fastvideo_core.inputs.prompt_options import PromptOptions
 from fastvideo_core.inputs.settings import Charset
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.schedule import Stepping, Student
 from fastvideo_core.sampling.settings import Guidance, GuidanceSettings, SamplingSolver, Sigmas
-from fastvideo_core.sampling.stepping import Stepping
 
 MAX_VIDEOS_OF_A_PROMPT = 10_000
 MAX_VIDEO_PIXELS = 2**32  # of all frames together: 500 frames of 4K

@@ -15,7 +15,7 @@ from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 
 if TYPE_CHECKING:
-    from fastvideo_core.evaluation.cases import Case
+    from fastvideo_core.sampling.cases import Case
 
 SCORES = "ssim.json"  # not validation.json, which is what people call their input
 JUDGEMENT = "judgement.json"  # a student's scores
