@@ -18,11 +18,11 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.distillation.objective import SeededExample
-from fastvideo_core.training.distillation.starts import CRITIC, completed, starting_models
-from fastvideo_core.training.distillation.trainer import Distiller
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.method import EXPORTED
+from fastvideo_core.training.methods.dmd.objective import SeededExample
+from fastvideo_core.training.methods.dmd.starts import CRITIC, completed, starting_models
+from fastvideo_core.training.methods.dmd.trainer import Distiller
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings

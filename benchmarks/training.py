@@ -20,8 +20,7 @@ from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.loader import Loader
-from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.data.loader import Loader, order_for
 from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.memory.estimate import MemoryPlan, estimate_memory
 from fastvideo_core.training.monitoring.throughput import Throughput

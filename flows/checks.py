@@ -18,7 +18,7 @@ from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.trigger_words import trigger_word_of
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.training.checks import check_blocks, check_request
-from fastvideo_core.training.distillation.starts import video_shape
+from fastvideo_core.training.methods.dmd.starts import video_shape
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 

@@ -16,7 +16,7 @@ from fastvideo_core.preflight.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.training.dataset_defaults import with_defaults
+from fastvideo_core.training.defaults import with_defaults
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.settings import TrainSettings

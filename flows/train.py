@@ -5,7 +5,7 @@ import logging
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.training.dataset_defaults import with_dataset_defaults
+from fastvideo_core.training.defaults import with_dataset_defaults
 from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.memory.planner import smaller_gpu_memory
 from fastvideo_core.training.settings import TrainSettings

@@ -7,8 +7,8 @@ from fastvideo_core.models.family import Feature
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora_choice import open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.distillation.starts import completed, starting_models
 from fastvideo_core.training.experts import runs_of
+from fastvideo_core.training.methods.dmd.starts import completed, starting_models
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder
 from fastvideo_core.training.settings import LayoutSettings, TrainSettings
 

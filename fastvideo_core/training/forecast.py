@@ -15,18 +15,17 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.process.host_memory import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.order import order_for
-from fastvideo_core.training.dataset_defaults import with_dataset_defaults
-from fastvideo_core.training.distillation.starts import completed, starting_models, video_shape
+from fastvideo_core.training.data.loader import order_for
+from fastvideo_core.training.defaults import in_steps, with_dataset_defaults
 from fastvideo_core.training.experts import runs_of
-from fastvideo_core.training.lengths import in_steps
 from fastvideo_core.training.memory.estimate import GIB, Workload
 from fastvideo_core.training.memory.planner import Hardware, Planner
+from fastvideo_core.training.methods.dmd.starts import completed, starting_models, video_shape
 from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
+from fastvideo_core.training.resolve import past_of
 from fastvideo_core.training.saving.disk import forecast_disk
-from fastvideo_core.training.saving.past import past_of
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast
 

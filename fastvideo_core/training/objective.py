@@ -3,19 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.keys import key_of
 from fastvideo_core.models.denoiser import DenoiserInput, row_conditions
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.modules import release_memory
+from fastvideo_core.models.settings import resolve_precision
+from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.texts import encoded_text
 
 
 @dataclass(frozen=True)
@@ -90,3 +96,17 @@ class Objective(ABC):
             conditions = replace(conditions, text=conditions.text[:0] if self._no_caption is None else self._no_caption)
         video = self.model.family.condition(self.model, noisy, timesteps, conditions)
         return Example(str(row.get("file_name") or row["id"]), video, target, given_frames=int(kept is not None))
+
+
+def encoded_text(text: str, model: Model, device: torch.device, cache: Cache) -> Tensor:
+    """Return the embedding of the text exactly as it is given, without cleaning it."""
+
+    def encode(path: Path) -> None:
+        precision = resolve_precision("auto", on_cuda=device.type == "cuda")
+        with without_tf32():
+            embedding = model.family.text_encoder(model, precision, device).encode([text])[0]
+        release_memory()
+        path.write_bytes(save({"text": embedding}))
+
+    key = key_of(model.family.cleaned(text), model.identity(*model.family.encoder_components["text"]), device.type)
+    return load_file(cache.once(f"texts/{key}.safetensors", encode))["text"]

@@ -23,20 +23,18 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import is_out_of_memory, release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
-from fastvideo_core.training import lengths, run_folder
-from fastvideo_core.training.attempt import Attempt
+from fastvideo_core.training import run_folder
 from fastvideo_core.training.checks import check_idle_settings, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.loader import Loader
-from fastvideo_core.training.data.order import order_for
-from fastvideo_core.training.dataset_defaults import with_dataset_defaults
-from fastvideo_core.training.distillation.starts import completed, starting_models
+from fastvideo_core.training.data.loader import Loader, order_for
+from fastvideo_core.training.defaults import in_steps, with_dataset_defaults
 from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.memory.estimate import DescribedPlan
 from fastvideo_core.training.memory.planner import Planner
 from fastvideo_core.training.messages import say
 from fastvideo_core.training.method import EXPORTED, Role
+from fastvideo_core.training.methods.dmd.starts import completed, starting_models
 from fastvideo_core.training.monitoring.throughput import Throughput
 from fastvideo_core.training.monitoring.tracking import Tracker
 from fastvideo_core.training.monitoring.validation import Validation
@@ -44,23 +42,21 @@ from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.variants import choose_variants
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.resolve import defaulted_settings, past_of, tell_kept_defaults, with_kept_defaults
+from fastvideo_core.training.run_folder import RunFolder, full_disk_errors, patiently
 from fastvideo_core.training.saving import resume
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
 from fastvideo_core.training.saving.disk import check_disk, estimate_disk
 from fastvideo_core.training.saving.export import Exporter
 from fastvideo_core.training.saving.history import History
-from fastvideo_core.training.saving.kept_defaults import defaulted_settings, tell_kept_defaults, with_kept_defaults
-from fastvideo_core.training.saving.past import past_of
 from fastvideo_core.training.saving.publishing import check_replaceable, recover
-from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 from fastvideo_core.training.saving.student_files import sampling_note
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.stopping import Stop
+from fastvideo_core.training.status import Attempt
+from fastvideo_core.training.stopping import Stop, Watchdog
 from fastvideo_core.training.summaries import TrainSummary
 from fastvideo_core.training.trainer import Trainer
-from fastvideo_core.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +138,7 @@ class _Run:
         shifted = world.once(lambda: resume.with_shift(settings, model, history))
         data = world.once(lambda: TrainingData(shifted, model, past_of(settings, model, lora_start.choices, history)))
         self._data: TrainingData = data
-        self._settings: TrainSettings = lengths.in_steps(settings, data.samples, data.tokens, world.size)
+        self._settings: TrainSettings = in_steps(settings, data.samples, data.tokens, world.size)
         self.planner: Planner = planner_for(self._settings, model, data, world)
         base_weights, init_lora = world.once(lambda: (self._base_weights(), lora_start.identity))
         beginning = resume.beginning(shifted, data, base_weights, world, init_lora)

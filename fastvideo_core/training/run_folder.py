@@ -1,20 +1,25 @@
-"""A training run's folder, on a disk or in an object store."""
+"""A training run's folder, on a disk or in an object store, and writing to it when that storage fails."""
 
+import errno
 import json
 import os
 import re
 import shutil
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import tenacity
 
 from fastvideo_core.dataset.lease import Lease, current_holder, refuse_if_held
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.locations import join
+from fastvideo_core.files.locations import is_local, join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import EXPORT as EXPORT
 from fastvideo_core.models.exports import EXPORT_NAME as EXPORT_NAME
@@ -45,6 +50,10 @@ _USUAL_EXPORT_FILE = re.compile(
     r"|\w+/(\w*config\.json|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)"
     r"|\w+/(tokenizer\.(json|model)|spiece\.model|special_tokens_map\.json|added_tokens\.json|chat_template\.jinja)"
 )
+
+Result = TypeVar("Result")
+
+_OUTAGE_SECONDS = 600
 
 
 def parsed_metrics(line: bytes) -> dict[str, Any] | None:
@@ -207,3 +216,30 @@ class RunFolder:
             match = _VALIDATION_FILE.fullmatch(name)
             if match and int(match[1] or match[2]) > step:
                 self.storage.delete(f"{VALIDATION}/{name}")
+
+
+def patiently(write: Callable[[], Result]) -> Result:
+    """Retry as `with_backoff` does, but for longer: to give up is to lose the steps since the last checkpoint."""
+
+    def has_lasted(state: tenacity.RetryCallState) -> bool:
+        now = state.seconds_since_start or 0
+        return bool(now - vars(state).setdefault("first_failure", now) > _OUTAGE_SECONDS)
+
+    retried: Any = with_backoff(write)
+    result: Result = retried.retry_with(stop=has_lasted)()
+    return result
+
+
+@contextmanager
+def full_disk_errors(location: str) -> Iterator[None]:
+    """Turn a full disk or quota into a `WorkError`, since a retry would only fill it again."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        where = "" if is_local(location) else f" in {tempfile.gettempdir()} ($TMPDIR)"
+        raise WorkError(
+            f"Cannot write to {location}: {error.strerror}. Earlier checkpoints and exports are kept. Free some "
+            f"space{where}, and run the same command again."
+        ) from None

@@ -23,8 +23,10 @@ from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.lora_choice import LoraNames
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import Sigmas, Timestep
-from fastvideo_core.training.data_path import DataPath, datasets_in
-from fastvideo_core.training.distillation.settings import (
+from fastvideo_core.training.data.settings import DataPath, datasets_in
+from fastvideo_core.training.hyperparameters import RELEASED_DEFAULTS
+from fastvideo_core.training.method import METHODS, Method
+from fastvideo_core.training.methods.dmd.settings import (
     ALIASES,
     Betas,
     Decay,
@@ -33,8 +35,6 @@ from fastvideo_core.training.distillation.settings import (
     TeacherSettings,
     translated,
 )
-from fastvideo_core.training.hyperparameters import RELEASED_DEFAULTS
-from fastvideo_core.training.method import METHODS, Method
 
 log = logging.getLogger(__name__)
 

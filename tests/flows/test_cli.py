@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fastvideo_core.training.data_path import datasets_in
+from fastvideo_core.training.data.settings import datasets_in
 from flows.cli import main
 from flows.settings import PipelineSettings, RerunSettings, TrainFlowSettings
 from tests.released.observing import parsed

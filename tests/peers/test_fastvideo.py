@@ -20,7 +20,7 @@ from fastvideo_core.sampling import student
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.distillation import trainer as distillation
+from fastvideo_core.training.methods.dmd import trainer as distillation
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.manual import code_below

@@ -17,8 +17,7 @@ from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.loader import Loader
-from fastvideo_core.training.data.order import order_for
+from fastvideo_core.training.data.loader import Loader, order_for
 from fastvideo_core.training.forecast import forecast_training
 from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.parallel import World

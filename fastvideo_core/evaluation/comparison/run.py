@@ -20,7 +20,7 @@ from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.origins import Origins
 from fastvideo_core.sampling.places import moved_with
 from fastvideo_core.sampling.trained import loras_of
-from fastvideo_core.training.data.lineage import unseen_rows
+from fastvideo_core.training.data.held_out import unseen_rows
 from fastvideo_core.training.run_folder import BEGINNING, SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 

@@ -23,8 +23,15 @@ from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import task_for
-from fastvideo_core.training.data.held_out import Place, Rows, choose_held_out, left_out_by
-from fastvideo_core.training.data.lineage import lineage_note, recorded_dataset, rows_of
+from fastvideo_core.training.data.held_out import (
+    Place,
+    Rows,
+    choose_held_out,
+    left_out_by,
+    lineage_note,
+    recorded_dataset,
+    rows_of,
+)
 from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 from fastvideo_core.training.settings import TrainSettings

@@ -1,14 +1,30 @@
-"""Which rows a run leaves out of training, to measure their loss. None shows footage that the weights have seen."""
+"""Which rows a run holds out to measure their loss. None may show footage that the weights have been trained on.
+
+Runs record that footage as `trained_on`. For releases 0.1 and 0.2, it is worked out from the datasets that they name.
+"""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
+from typing import Any
 
-from fastvideo_core.dataset.identity import RowIdentity
+from fastvideo_core.dataset.identity import RowIdentity, footage_of
+from fastvideo_core.dataset.reader import Dataset, open_dataset
+from fastvideo_core.errors import FvflowError
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.file import File
+from fastvideo_core.files.locations import is_local, name_of, parent
 from fastvideo_core.keys import uniform
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint
+from fastvideo_core.models.lora_choice import EXPERTS, LoraChoice
+from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.training.data.settings import datasets_in
+from fastvideo_core.training.run_folder import EXPORT_NAME, SETTINGS, RunFolder
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, whole_checkpoints
 
 Place = tuple[int, int]  # the number of a row's dataset, and its position there
 Rows = Mapping[Place, RowIdentity]
+
+_MOST_KEYS_IN_A_NOTE = 100_000
 
 
 def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: Checkpoint | None) -> list[Place]:
@@ -69,3 +85,139 @@ def _by_source_video(rows: Rows, order: list[Place]) -> list[list[Place]]:
     for place in order:
         videos[root(rows[place].content)].append(place)
     return list(videos.values())
+
+
+def rows_of(datasets: Sequence[Dataset], cache: Cache) -> Rows:
+    return {
+        (source, position): row
+        for source, dataset in enumerate(datasets)
+        for position, row in enumerate(dataset.identities(cache))
+    }
+
+
+def lineage_note(trained_on: str) -> dict[str, str]:
+    """Return what an export says of its footage. A very long list is kept only in the run's folder."""
+    return {"trained_on": trained_on} if trained_on.count(" ") < _MOST_KEYS_IN_A_NOTE else {}
+
+
+def recorded_dataset(record: Checkpoint, source: int, locations: Iterable[str]) -> Dataset | None:
+    """Open the very rows that an attempt had as its dataset number `source`, if one of the locations has them."""
+    if source >= len(record.dataset_keys):
+        return None
+    for location in locations:
+        for version in dict.fromkeys((record.dataset_versions[source], None)):
+            dataset = _opened(location, version)
+            if dataset is not None and dataset.content_key() == record.dataset_keys[source]:
+                return dataset
+    return None
+
+
+def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache: Cache) -> set[Place]:
+    """Return the rows that a run, or a pair of runs, has held out, and that none of its snapshots has seen.
+
+    If the datasets have changed since, rows that were added count too: no snapshot has seen those either.
+    """
+    last_attempt = read_beginning(folders[0]) or next(iter(whole_checkpoints(folders[0])), None)
+    if not last_attempt or not last_attempt.identity["held_out_samples"]:
+        return set()
+    lineage = Lineage([dataset.root for dataset in datasets], cache)
+    seen = set[str]().union(*map(lineage.of_run, folders))
+    rows = rows_of(datasets, cache)
+    is_same_data = last_attempt.dataset_keys == [dataset.content_key() for dataset in datasets]
+    candidates = left_out_by(last_attempt, rows) if is_same_data else list(rows)
+    return {place for place in candidates if not rows[place].is_among(seen)}
+
+
+class Lineage:
+    """Finds the keys of the footage that some weights have seen. In doubt, footage counts as seen."""
+
+    def __init__(self, locations: Sequence[str], cache: Cache) -> None:
+        """`locations` are the datasets in use now, to which those of earlier runs may have been moved."""
+        self._locations = list(locations)
+        self._cache = cache
+
+    def of_run(self, folder: RunFolder) -> set[str]:
+        """Return what any checkpoint or export in a run's folder has seen."""
+        exports = folder.exports()
+        if not exports and not folder.saved_step():
+            return set()
+        beginning = read_beginning(folder)
+        if beginning and beginning.trained_on is not None:  # each attempt takes over what those before it saw
+            return set(beginning.trained_on.split())
+        data_path = (folder.read_json(SETTINGS) or {}).get("data_path")
+        locations = [location for location, _ in datasets_in(data_path)] if data_path else []
+        records = [*whole_checkpoints(folder), *filter(None, [beginning])]
+        seen = set[str]()
+        for record in records:
+            seen |= self.of_checkpoint(record, locations)
+        # Snapshots may be from before the data changed. One of a kind stands for all that had the same rows.
+        covered = {_rows_named(record.dataset_versions[0], _first_held_out(record)) for record in records}
+        for name in exports:
+            note = folder.read_json(f"{name}/{EXPORT_NOTE}") or {}
+            named = _rows_named(note.get("data_version"), note.get("held_out", ()))
+            if "trained_on" in note or (named not in covered and "data_version" in note):
+                seen |= self._of_note(note, [*locations[:1], *self._locations[:1]])
+                covered.add(named)
+        return seen
+
+    def of_checkpoint(self, record: Checkpoint, locations: Sequence[str] = ()) -> set[str]:
+        """`locations` are where its run had its datasets, if that is known."""
+        if record.trained_on is not None:
+            return set(record.trained_on.split())
+        sources = range(len(record.dataset_keys))
+        found = [recorded_dataset(record, source, [*self._locations, *locations]) for source in sources]
+        datasets = [dataset for dataset in found if dataset is not None]
+        if len(datasets) == len(found):
+            rows = rows_of(datasets, self._cache)
+            left_out = set(left_out_by(record, rows))
+            return footage_of(row for place, row in rows.items() if place not in left_out)
+        newest = (_opened(location, None) for location in locations or self._locations)
+        datasets += [dataset for dataset in newest if dataset is not None]
+        return footage_of(rows_of(datasets, self._cache).values())
+
+    def of_start(self, model: Model, loras: Sequence[LoraChoice]) -> set[str]:
+        """Return what a run's base model and its --init-lora have seen, if they are exports of ours."""
+        seen = self._of_export(model.note, model.name) if model.note else set()
+        for lora in (*model.loras, *loras):
+            if "trained_on" in lora.note:
+                seen.update(lora.note["trained_on"].split())
+            elif lora.note and isinstance(lora.source, File) and EXPORT_NAME.fullmatch(name_of(parent(lora.name))):
+                export = parent(lora.name)
+                seen |= self._of_export(RunFolder(export).read_json(EXPORT_NOTE) or {}, export)
+        return seen
+
+    def _of_export(self, note: Mapping[str, Any], location: str) -> set[str]:
+        seen = set[str]()
+        if "trained_on" not in note and EXPORT_NAME.fullmatch(name_of(location)):
+            run = RunFolder(parent(location))
+            for folder in (run, *(RunFolder(run.location(expert)) for expert in EXPERTS)):
+                seen |= self.of_run(folder)
+        return seen or self._of_note(note, [])
+
+    def _of_note(self, note: Mapping[str, Any], locations: Sequence[str]) -> set[str]:
+        if "trained_on" in note:
+            return set(note["trained_on"].split())
+        named = note.get("data_path")
+        if named and (is_local(named) or named in self._locations):  # a stranger's note may name any server
+            locations = [named, *locations]
+        for location in locations:
+            if (dataset := _opened(location, note.get("data_version"))) is not None:
+                held_out = set(note.get("held_out", ()))
+                return footage_of(row for row in dataset.identities(self._cache) if row.id not in held_out)
+            if (dataset := _opened(location, None)) is not None:
+                return footage_of(dataset.identities(self._cache))
+        return set()
+
+
+def _first_held_out(record: Checkpoint) -> list[str]:
+    return [id for source, id in record.held_out or () if source == 0]
+
+
+def _rows_named(version: int | None, held_out: Iterable[str]) -> tuple[int | None, frozenset[str]]:
+    return version, frozenset(held_out)
+
+
+def _opened(location: str, version: int | None) -> Dataset | None:
+    with suppress(FvflowError, FileNotFoundError, PermissionError):
+        return open_dataset(location, version=version)
+    return None

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field, replace
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize
 from fastvideo_core.training.checks import mesh_shape, trained_component
-from fastvideo_core.training.distillation.starts import CRITIC, TEACHER, shared_bases
 from fastvideo_core.training.method import EXPORTED
+from fastvideo_core.training.methods.dmd.starts import CRITIC, TEACHER, shared_bases
 from fastvideo_core.training.settings import Checkpointing, TrainSettings
 
 GIB = 1 << 30

@@ -1,1 +1,1 @@
-"""The training methods. Each folder is a value of `--objective`, and its `METHOD` declares it without torch."""
+"""The training methods. Each module is a value of `--objective`, and its `METHOD` declares it without torch."""

@@ -1,19 +1,21 @@
 """LoRA layers, and the files in which diffusers, ComfyUI and the models' makers expect them."""
 
 import json
+import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.family import Family
 from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE
-from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
 
 FIRST = "default"  # a denoiser's first adapter. Any other has the name of its network
@@ -118,3 +120,17 @@ class Lora:
             tensors[f"{prefix}.{name_of(layer)}.lora_up.weight"] = up
             tensors[f"{prefix}.{name_of(layer)}.alpha"] = torch.tensor(float(self._alpha))
         return tensors
+
+
+def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """Write tensors as any other file. safetensors alone ignores the umask, and hides a full disk's errno."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.torch.save_file(tensors, path, metadata)
+    except safetensors.SafetensorError as error:
+        if number := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
+        raise
+    if path.stat().st_mode != mode:  # mounts without modes refuse the call
+        path.chmod(mode)

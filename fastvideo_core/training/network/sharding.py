@@ -14,9 +14,9 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.training.checks import lora_layers
-from fastvideo_core.training.distillation.starts import shared_bases
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.method import EXPORTED, Role
+from fastvideo_core.training.methods.dmd.starts import shared_bases
 from fastvideo_core.training.network import fp8, lora
 from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.recomputation import InputsOnHost, recomputing

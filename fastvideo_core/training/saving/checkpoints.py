@@ -1,29 +1,35 @@
 """Checkpoints in torch's distributed format. One exists from the moment that its note does, which is written last."""
 
+import io
+import pickle
 import re
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint._fsspec_filesystem import FileSystem
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
-from fastvideo_core.files.locations import name_of
+from fastvideo_core.files.locations import filesystem, is_local, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.parallel import World, local_part
-from fastvideo_core.training.run_folder import CHECKPOINT_NOTE, CHECKPOINTS, RunFolder
-from fastvideo_core.training.saving.checkpoint_files import Reader, Writer
+from fastvideo_core.training.run_folder import CHECKPOINT_NOTE, CHECKPOINTS, RunFolder, full_disk_errors, patiently
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, whole_checkpoints
-from fastvideo_core.training.saving.storage_faults import full_disk_errors, patiently
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 _TRIAL = f"{CHECKPOINTS}/.trial"
 _SET_ASIDE = "checkpoint.damaged.json"
 _TORCH_FILE = re.compile(r"\.metadata(\.tmp)?|__\d+_\d+\.distcp")
+
+Result = TypeVar("Result")
 
 
 class Checkpoints:
@@ -124,7 +130,7 @@ def checksum(tensors: Mapping[str, Tensor], world: World) -> int:
     return sum(world.gather(ours)[: world.mesh["shard"].size() if world.mesh else 1]) % 2**53
 
 
-def _write(tensors: dict[str, Tensor], writer: Writer) -> None:
+def _write(tensors: dict[str, Tensor], writer: "Writer") -> None:
     """Save the tensors. If any rank fails, all raise its error."""
     try:
         dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
@@ -135,3 +141,90 @@ def _write(tensors: dict[str, Tensor], writer: Writer) -> None:
 def _cause(error: Any) -> BaseException:
     cause: BaseException = next(iter(error.failures.values()))[0]
     return cause
+
+
+class Writer(FileSystemWriter):
+    """Writes a checkpoint's files, each transfer under `retrying`."""
+
+    def __init__(self, location: str, retrying: Callable[[Callable[[], Any]], Any]) -> None:
+        super().__init__(location, sync_files=is_local(location))
+        self._retrying = retrying
+        if not is_local(location):
+            self.fs, self.path = _Store(location), location  # type: ignore[assignment]
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        return self._retrying(partial(_uncovering, super().write_data, plan, planner))
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        self._retrying(partial(_uncovering, super().finish, metadata, results))
+
+
+class Reader(FileSystemReader):
+    """Reads a checkpoint's files, with backoff."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        if not is_local(location):
+            self.fs, self.path = _Store(location), location  # type: ignore[assignment]
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        return with_backoff(_uncovering)(super().read_data, plan, planner)
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        """Read the index, allowing only torch's own classes: it is a pickle, which could otherwise run any code."""
+        return _IndexUnpickler(io.BytesIO(Storage(str(self.path)).read(".metadata"))).load()
+
+
+def _uncovering(transfer: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `transfer`, and raise the storage's error where torch's archive code has put its own over it."""
+    try:
+        return transfer(*arguments)
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not is_storage_error(cause):
+            cause = cause.__context__
+        if cause is None:
+            raise
+        raise cause from None
+
+
+class _Store(FileSystem):
+    """Our own filesystem, whose uploads have the equal parts that R2 demands."""
+
+    def __init__(self, location: str) -> None:
+        self._store, _ = filesystem(location)
+
+    @contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        stream = self._store.open(path, mode)
+        try:
+            yield stream
+            stream.close()
+        except BaseException:
+            with suppress(Exception):  # or the store would keep, and charge for, the parts so far
+                stream.discard()
+            stream.closed = True  # closing would publish the part that was written
+            raise
+
+    def mkdir(self, path: Any) -> None:
+        """Do nothing: s3fs would try to create a bucket that a policy for one prefix does not let it see."""
+
+    def exists(self, path: Any) -> bool:
+        """Say no: torch asks only about the index, which is simply replaced."""
+        return False
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        Storage(parent(path)).move(name_of(path), name_of(new_path))
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    _ALLOWED = re.compile(
+        r"torch\.distributed\.checkpoint\.metadata\.(\w*Meta(data)?(Index)?|TensorProperties|_MEM_FORMAT_ENCODING)"
+        r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
+        r"|torch\.(Size|float32|serialization\._get_layout)|pathlib(\._local)?\.PosixPath"
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not self._ALLOWED.fullmatch(f"{module}.{name}"):
+            raise pickle.UnpicklingError(f"its index holds a {name}, which no checkpoint has")
+        return super().find_class(module, name)

@@ -21,13 +21,12 @@ from fastvideo_core.models.sizes import FILE_BYTES
 from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WeightFiles
 from fastvideo_core.sampling.places import shared_name
 from fastvideo_core.training.network import lora
+from fastvideo_core.training.network.lora import save_file
 from fastvideo_core.training.parallel import World, whole
-from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.training.run_folder import RunFolder, full_disk_errors
 from fastvideo_core.training.saving.provenance import Provenance, without_local_paths
 from fastvideo_core.training.saving.publishing import check_unchanged, published
-from fastvideo_core.training.saving.storage_faults import full_disk_errors
 from fastvideo_core.training.saving.student_files import write_scheduler
-from fastvideo_core.training.saving.tensor_files import save_file
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import Stop
 

@@ -13,8 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import EXPORT, EXPORT_NOTE, INDEX, changed_files, file_key, read_record
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder
-from fastvideo_core.training.saving.storage_faults import patiently
+from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder, patiently
 
 _PARTIAL = ".export.partial"
 _MOVES = ".export.moves.json"  # in an object store: the export in _PARTIAL is whole, and on its way to its place

@@ -10,7 +10,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.data.datasets import TrainingData, row_contents
-from fastvideo_core.training.data.lineage import recorded_dataset
+from fastvideo_core.training.data.held_out import recorded_dataset
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.network.lora import alpha_of
 from fastvideo_core.training.network.sharding import uses_bf16

@@ -7,7 +7,7 @@ import pytest
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.preprocess.in_process import build_dataset
-from fastvideo_core.training.dataset_defaults import with_dataset_defaults
+from fastvideo_core.training.defaults import with_dataset_defaults
 from fastvideo_core.training.forecast import forecast_training
 from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.settings import TrainSettings

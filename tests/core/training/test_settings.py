@@ -7,7 +7,7 @@ import pytest
 from fastvideo_core.errors import RequestError
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.checks import mesh_shape
-from fastvideo_core.training.data_path import datasets_in
+from fastvideo_core.training.data.settings import datasets_in
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.settings import TrainSettings
 from flows.cli import COMMANDS, app

@@ -3,7 +3,7 @@ import os
 import signal
 import time
 
-from fastvideo_core.training.watchdog import TIMER_FILE, Watchdog
+from fastvideo_core.training.stopping import TIMER_FILE, Watchdog
 
 
 def test_torchruns_timer_covers_a_rank_from_its_first_instant_to_its_last(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from fastvideo_core import open_dataset, train_model
 from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.training.data.lineage import unseen_rows
+from fastvideo_core.training.data.held_out import unseen_rows
 from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.status import pair_status

@@ -13,8 +13,8 @@ import torch
 from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.sampling import student
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.distillation import trainer as distillation
-from fastvideo_core.training.distillation.objective import SeededExample
+from fastvideo_core.training.methods.dmd import trainer as distillation
+from fastvideo_core.training.methods.dmd.objective import SeededExample
 from fastvideo_core.training.network import sharding
 from tests.support.trainers import trainer_of
 

@@ -20,7 +20,7 @@ from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.distillation.objective import Distillation
+from fastvideo_core.training.methods.dmd.objective import Distillation
 from fastvideo_core.training.saving.student_files import sampling_note, write_scheduler
 from tests.support import reference
 from tests.support.training import assert_identical, forecast, metrics, settings_for, steps_of, trained, weights

@@ -15,10 +15,9 @@ from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.checks import check_blocks
-from fastvideo_core.training.distillation.starts import completed, video_shape
-from fastvideo_core.training.objective import Example, Objective
+from fastvideo_core.training.methods.dmd.starts import completed, video_shape
+from fastvideo_core.training.objective import Example, Objective, encoded_text
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.texts import encoded_text
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from fastvideo_core.models.denoiser import Conditions, KVCache
 from fastvideo_core.sampling.schedule import shifted
 from fastvideo_core.sampling.student import Prediction, StudentSampler, noised
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.distillation.objective import Distillation, SeededExample
-from fastvideo_core.training.distillation.starts import CRITIC, TEACHER
 from fastvideo_core.training.method import EXPORTED
+from fastvideo_core.training.methods.dmd.objective import Distillation, SeededExample
+from fastvideo_core.training.methods.dmd.starts import CRITIC, TEACHER
 from fastvideo_core.training.network.sharding import autocast
 from fastvideo_core.training.objective import Example
 from fastvideo_core.training.settings import TrainSettings

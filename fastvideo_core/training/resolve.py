@@ -1,12 +1,18 @@
-"""The defaults that a run began with. It keeps them when it is resumed or extended, whatever a new run would get."""
+"""Resolving a request into the run that it stands for."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastvideo_core.config.settings import flag
+from fastvideo_core.models.lora_choice import LoraChoice
+from fastvideo_core.models.model import Model
+from fastvideo_core.training.data.datasets import Past
+from fastvideo_core.training.data.held_out import Lineage
+from fastvideo_core.training.defaults import as_before
 from fastvideo_core.training.experts import other_expert_folder
 from fastvideo_core.training.hyperparameters import RELEASED_DEFAULTS
+from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.saving.checkpoint_note import read_checkpoint
 from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.settings import ResultSettings, TrainSettings
@@ -78,3 +84,24 @@ def _was_default(name: str, stored: Mapping[str, Any], earlier: _EarlierAttempt)
     if name in RELEASED_DEFAULTS:
         return bool(stored[name] == RELEASED_DEFAULTS[name])
     return stored.get(name) is not None  # the default was the teacher's, which the record does not tell from a flag
+
+
+def past_of(settings: TrainSettings, model: Model, loras: Sequence[LoraChoice], history: History | None) -> Past:
+    """`loras` are those of --init-lora. `history` is None for a restart or a dry run, which ignore the run's folder."""
+    lineage = Lineage([location for location, _ in settings.datasets], settings.cache)
+    seen = lineage.of_start(model, loras)
+    origin = read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
+    if origin:
+        seen |= lineage.of_checkpoint(origin)
+
+    # The high-noise expert is trained first. Once it has begun, or restarts, the other one follows it.
+    other = other_expert_folder(settings)
+    is_fresh = history is not None and not history.settings and settings.on_change != "restart"
+    if other and (settings.expert == "low" or is_fresh):
+        seen |= lineage.of_run(other)
+    if history is None:
+        return Past(resumed=origin, seen=seen)
+
+    seen |= lineage.of_run(RunFolder(settings.output_dir))
+    stays_with = history.stays_with(as_before(settings, history.settings), History.of(other) if other else None)
+    return Past(stays_with, history.resumed_attempt(settings), seen)

@@ -1,4 +1,4 @@
-"""`--data-path`: several datasets with their repeat counts, in one string."""
+"""The settings that say which samples a run trains on."""
 
 import os
 import re
