@@ -13,11 +13,11 @@ from fastvideo_core.curation.worker import Item, Step
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.errors import RequestError
 from fastvideo_core.preprocess.jobs import RETRY_DELAYS
+from tasks.executor import windowed
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import ANNOTATOR
 from tasks.settings import ClusterSettings
-from tasks.submission import windowed
 from tasks.task import task
 from tasks.ui.progress import Bar
 from tasks.ui.run_page import show_curation

@@ -18,11 +18,12 @@ from fastvideo_core.preprocess.pieces import Piece, StageWork, useful_workers
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.streak import FailureStreak
+from tasks.executor import windowed
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import ActorPool
 from tasks.runtime.workers import BUILDER, TRAJECTORY_DECODER
 from tasks.settings import ClusterSettings
-from tasks.submission import run_all, windowed
+from tasks.submission import run_all
 from tasks.task import task
 from tasks.ui.progress import Bar
 from tasks.ui.run_page import show_previews

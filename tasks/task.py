@@ -7,7 +7,7 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
 from fastvideo_core.errors import RequestError
-from tasks.runtime.pool import PoolClosedError
+from fastvideo_core.executor import PoolClosedError
 
 
 def _may_pass(_task: Any, _run: Any, state: Any) -> bool:

@@ -11,6 +11,7 @@ import tenacity
 
 from fastvideo_core.dataset.writer import check_writable, open_writer
 from fastvideo_core.errors import FvflowError, WorkError
+from fastvideo_core.executor import WorkerError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
@@ -24,7 +25,6 @@ from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.preprocess.up_to_date import unchanged_summary
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
-from fastvideo_core.process.actor import WorkerError
 from fastvideo_core.process.cuda import has_cuda
 from fastvideo_core.process.meter import Meter
 from fastvideo_core.process.stopwatch import timed

@@ -1,20 +1,16 @@
 """What runs inside each actor. It is here, and light, so that a node imports nothing else of ours to start one."""
 
-import importlib
 import logging
 import os
+import pkgutil
 import socket
 from collections import deque
 from typing import Any
 
-from fastvideo_core.errors import FvflowError, WorkError
+from fastvideo_core.errors import FvflowError
 from fastvideo_core.process.cuda import has_cuda, machine_has_gpu
 from fastvideo_core.process.imports import lasting_imports
 from fastvideo_core.version import package_version
-
-
-class WorkerError(WorkError):
-    """A worker died or raised, perhaps because of one sample."""
 
 
 class WorkerActor:
@@ -37,11 +33,10 @@ class WorkerActor:
         if not has_gpu:  # Ray shows an actor that has none all of its node's GPUs
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         logging.getLogger("fastvideo_core").addHandler(self._notices)
-        module, _, name = worker_class.rpartition(".")
         with lasting_imports():
             import torch
 
-            self._class = getattr(importlib.import_module(module), name)
+            self._class = pkgutil.resolve_name(worker_class)
         torch.set_num_threads(threads)
         return has_cuda(granted=has_gpu)
 

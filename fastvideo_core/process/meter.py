@@ -35,9 +35,21 @@ class Reading(NamedTuple):
 class Meter:
     """Counts a step's items, from any thread. The rate counts from the first of them, since models load before it."""
 
-    def __init__(self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0) -> None:
-        """`under_way` tells how many more are done within work that has not ended yet."""
-        self.label, self._under_way, self._lock = label, under_way, threading.RLock()
+    def __init__(
+        self,
+        label: str,
+        total: int | None = None,
+        under_way: Callable[[], int] = lambda: 0,
+        on_advance: Callable[[str, int, int], None] | None = None,
+    ) -> None:
+        """`under_way` tells how many more are done within work that has not ended yet.
+
+        `on_advance` is given the label, the items that are done and their total, whenever some are counted.
+        """
+        self.label = label
+        self._under_way = under_way
+        self._on_advance = on_advance
+        self._lock = threading.RLock()
         self._begin(total)
 
     def _begin(self, total: int | None) -> None:
@@ -51,6 +63,8 @@ class Meter:
         with self._lock:
             self._done += count
             self.reading()
+            if self._on_advance and self._total:
+                self._on_advance(self.label, self._done, self._total)
 
     def tick(self, total: int) -> None:
         """Count one more of `total`. After the last, another tick begins a new round."""

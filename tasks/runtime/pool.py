@@ -7,53 +7,36 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import psutil
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.executor import MethodCalls, PoolClosedError, Result, Worker, WorkerError, Workers, worker_failure
+from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.process.actor import WorkerError
 from fastvideo_core.version import package_version
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
-from tasks.runtime.workers import BESIDE_CALLS, Worker, WorkerClass, actor_class
+from tasks.runtime.workers import BESIDE_CALLS, WorkerClass, actor_class
 from tasks.settings import ClusterSettings
-
-Result = TypeVar("Result")
 
 _PROGRESS_SECONDS = 2
 
 
-class PoolClosedError(WorkError):
-    """The run has ended, so a call that was waiting for an actor is not tried again."""
-
-
-class _Proxy:
-    """Stands for a worker: calling one of its methods hands the name and the arguments to `send`."""
-
-    def __init__(self, send: Callable[..., Any]) -> None:
-        self._send = send
-
-    def __getattr__(self, method: str) -> Any:
-        return partial(self._send, method)
-
-
 def _spelled_out(call: Callable[[Any], Any]) -> Any:
     """Return the name and arguments of the one method that `call` calls."""
-    return call(_Proxy(lambda *method_and_arguments: method_and_arguments))
+    return call(MethodCalls(lambda *method_and_arguments: method_and_arguments))
 
 
-class ActorPool(Generic[Worker]):
-    """Actors that each hold one worker. `pool.worker.method(...)` runs on the next idle one."""
+class ActorPool(Workers[Worker]):
+    """Actors that each hold one worker."""
 
     def __init__(
         self,
         cluster: Cluster,
         settings: ClusterSettings,
-        worker: WorkerClass[Worker],
+        worker: str | WorkerClass[Worker],
         jobs: int,
         paths: Sequence[str],
         host_bytes: int = 0,
@@ -78,19 +61,15 @@ class ActorPool(Generic[Worker]):
         self._starts_left = 3 * self._sizing.actors + 3
         self._has_cuda = False
         self._done: dict[Any, int] = {}  # by actor, in its call that is under way
+        self.size = self._sizing.actors
         self._arguments = arguments(self.size)
-        self.worker = cast(Worker, _Proxy(lambda *call: self._call(*call)[0]))
-
-    @property
-    def size(self) -> int:
-        return self._sizing.actors
+        self.worker = self.next_idle = cast(Worker, MethodCalls(lambda *call: self._call(*call)[0]))
 
     @property
     def gpus_each(self) -> float:
         return self._sizing.gpus
 
     def done_in_calls(self) -> int:
-        """Count the samples that are done within the calls that are under way."""
         return sum(self._done.copy().values())
 
     def __enter__(self) -> Self:
@@ -115,6 +94,17 @@ class ActorPool(Generic[Worker]):
         self._idle.put(self._take())
         return self._has_cuda
 
+    def call_with_upload(
+        self,
+        call: Callable[[Worker, bool], Result],
+        has_uploaded: Callable[[Worker, Result], bool],
+        has_arrived: Callable[[Result], bool],
+    ) -> Result:
+        result: Result
+        result, actor = self._call(*_spelled_out(lambda worker: call(worker, True)))
+        self.wait_for(actor, lambda worker: has_uploaded(worker, result), lambda: has_arrived(result))
+        return result
+
     def call_on_one(self, call: Callable[[Worker], Result]) -> tuple[Result, Any]:
         """Return the result of one call of the worker, and the actor that gave it."""
         return self._call(*_spelled_out(call))
@@ -128,11 +118,12 @@ class ActorPool(Generic[Worker]):
             self._follow(actor, answers[0])
             result, notices = ray.get(answers)
         except ray.exceptions.RayTaskError as error:
-            if is_storage_error(error.cause):
+            failure = worker_failure(error.cause)
+            if isinstance(failure, WorkerError):
+                self._replace(actor)  # after a CUDA error, the process is of no further use
+            else:
                 self._idle.put(actor)
-                raise WorkError(describe(error.cause)) from error
-            self._replace(actor)  # after a CUDA error, the process is of no further use
-            raise WorkerError(describe(error.cause)) from error
+            raise failure from error
         except ray.exceptions.RayError as error:
             self._replace(actor)
             raise self._error or WorkerError(

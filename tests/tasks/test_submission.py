@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from tasks.submission import windowed
+from tasks.executor import windowed
 
 
 def test_no_more_tasks_are_pending_than_the_window():

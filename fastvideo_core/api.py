@@ -1,0 +1,1 @@
+"""The stages as Python functions. Each runs in the caller's process what its command runs on Ray."""

@@ -1,0 +1,277 @@
+"""Where a stage's work runs. A stage is written once, against `Executor`, and knows nothing of what schedules it.
+
+`LocalExecutor` does everything in the caller's process. `tasks.executor.RayExecutor` holds each worker in a Ray actor,
+and makes a Prefect task run of each step and job.
+"""
+
+import gc
+import itertools
+import logging
+import pkgutil
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
+
+from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
+from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.process.cuda import has_cuda
+from fastvideo_core.process.meter import Meter
+
+log = logging.getLogger(__name__)
+
+Worker = TypeVar("Worker")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+OnProgress = Callable[[str, int, int], None]  # is given a step's label, the items that are done, and their total
+
+RETRY_DELAYS = [0.5, 2.0, 10.0]  # seconds before a job's first, second and later retries
+
+
+class WorkerError(WorkError):
+    """A worker died or raised, perhaps because of one sample."""
+
+
+class PoolClosedError(WorkError):
+    """The run has ended, so a call that was waiting for a worker is not tried again."""
+
+
+def worker_failure(error: BaseException) -> WorkError:
+    """Turn an unexpected error of a worker into ours. A fault of the storage is not blamed on the worker."""
+    kind = WorkError if is_storage_error(error) else WorkerError
+    return kind(describe(error))
+
+
+def can_retry(error: BaseException) -> bool:
+    return not isinstance(error, RequestError | StoppedError | PoolClosedError)
+
+
+@dataclass(frozen=True)
+class WorkerSpec(Generic[Worker]):
+    """How to make a stage's workers, and what each of them needs.
+
+    A worker may count its progress within a call in `samples_done`, and may have a `close` method.
+    """
+
+    class_name: str  # as "module:Class", because importing the class would load torch in a flow's driver
+    arguments: Callable[[int], tuple[Any, ...]]  # of the constructor, given the number of workers
+    paths: Sequence[str] = ()  # every worker must see those that are local
+    host_bytes: int = 0  # the host memory that each worker needs
+    uses_gpu: bool = True
+    cpus_each: int | None = None  # start a worker for every so many CPUs, unless the user has chosen a number
+
+
+@dataclass(frozen=True)
+class JobTask:
+    """One job as an executor runs it. `run` is called in the driver, with the attempt's number from 1."""
+
+    kind: str  # the task's name in Prefect
+    name: str  # the task run's name
+    run: Callable[[int], Any]
+    retries: int
+
+
+class MethodCalls:
+    """Stands for a worker: calling one of its methods hands the method's name and the arguments to `send`."""
+
+    def __init__(self, send: Callable[..., Any]) -> None:
+        self._send = send
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._send, method)
+
+
+class Workers(ABC, Generic[Worker]):
+    """Running workers. `workers.next_idle.method(...)` runs on one of them, and takes only positional arguments."""
+
+    size: int
+    next_idle: Worker
+
+    @property
+    @abstractmethod
+    def gpus_each(self) -> float: ...
+
+    @abstractmethod
+    def has_cuda(self) -> bool:
+        """Wait for the first worker, and say whether it can use a GPU."""
+
+    @abstractmethod
+    def done_in_calls(self) -> int:
+        """Count the samples that are done within the calls that are under way."""
+
+    @abstractmethod
+    def call_with_upload(
+        self,
+        call: Callable[[Worker, bool], Result],
+        has_uploaded: Callable[[Worker, Result], bool],
+        has_arrived: Callable[[Result], bool],
+    ) -> Result:
+        """Make a call that ends in an upload, and return once the worker or the storage says that this is done.
+
+        `call` is told whether to upload in the background, so that the worker can take another call meanwhile.
+        """
+
+
+class Executor(ABC):
+    """Runs a stage: its steps in the driver, and its jobs on workers."""
+
+    @abstractmethod
+    def step(self, kind: str, function: Callable[[], Result], name: str | None = None) -> Result:
+        """Run `function` in the driver. In Prefect it is a run of the task `kind`, called `name` if that is given."""
+
+    @abstractmethod
+    def progress(
+        self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0
+    ) -> AbstractContextManager[Meter]:
+        """Show the user a meter for the length of a block."""
+
+    @abstractmethod
+    def start(self, spec: WorkerSpec[Worker], jobs: int) -> AbstractContextManager[Workers[Worker]]:
+        """Hold at most `jobs` workers for the length of a block. Their memory is free afterwards."""
+
+    @abstractmethod
+    def outcomes(
+        self, waiting: deque[Job], as_task: Callable[[Job], JobTask], window: int
+    ) -> Iterator[tuple[Job, Any]]:
+        """Yield each job as it ends, with its result or its last attempt's error. A `RequestError` is raised instead.
+
+        At most `window` jobs are under way. The caller may change `waiting` between them.
+        """
+
+    @contextmanager
+    def pool(self, spec: WorkerSpec[Worker]) -> Iterator["Pool[Worker]"]:
+        with ExitStack() as cleanup:
+            yield Pool(self, lambda jobs: cleanup.enter_context(self.start(spec, jobs)))
+
+
+class Pool(Generic[Worker]):
+    """Workers that start with the first job, and are kept for later rounds of jobs."""
+
+    def __init__(self, executor: Executor, start: Callable[[int], Workers[Worker]]) -> None:
+        self._executor = executor
+        self._start = start
+        self._workers: Workers[Worker] | None = None
+
+    def map(
+        self,
+        work: Callable[[Worker, Job], Result],
+        jobs: Sequence[Job],
+        *,
+        label: str,
+        name: Callable[[Job], str],
+        kind: str | None = None,
+        retries: int = 1,
+        size: Callable[[Job], int] = lambda job: 1,
+    ) -> list[Result]:
+        """Return the jobs' results in order, or raise the first error. `work` runs in the driver and calls the worker.
+
+        `label` names the progress, in which a job counts as `size`. In Prefect a job is a run of the task `kind`
+        (by default the label), called `name`.
+        """
+        if not jobs:
+            return []
+        workers = self._workers = self._workers or self._start(len(jobs))
+
+        def as_task(number: int) -> JobTask:
+            job = jobs[number]
+            return JobTask(kind or label, name(job), lambda attempt: work(workers.next_idle, job), retries)
+
+        results = {}
+        with self._executor.progress(label, sum(map(size, jobs))) as meter:
+            for number, outcome in self._executor.outcomes(deque(range(len(jobs))), as_task, workers.size):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                results[number] = outcome
+                meter.advance(size(jobs[number]))
+        return [results[number] for number in range(len(jobs))]
+
+
+class LocalExecutor(Executor):
+    """Runs one job at a time, on one worker in this process."""
+
+    def __init__(self, on_progress: OnProgress | None = None) -> None:
+        self._on_progress = on_progress
+
+    def step(self, kind: str, function: Callable[[], Result], name: str | None = None) -> Result:
+        return function()
+
+    def progress(
+        self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0
+    ) -> AbstractContextManager[Meter]:
+        return nullcontext(Meter(label, total, under_way, self._on_progress))
+
+    def start(self, spec: WorkerSpec[Worker], jobs: int) -> AbstractContextManager[Workers[Worker]]:
+        return closing(_LocalWorker(spec))
+
+    def outcomes(
+        self, waiting: deque[Job], as_task: Callable[[Job], JobTask], window: int
+    ) -> Iterator[tuple[Job, Any]]:
+        while waiting:
+            job = waiting.popleft()
+            yield job, self._outcome(as_task(job))
+
+    def _outcome(self, task: JobTask) -> Any:
+        for attempt in itertools.count(1):
+            try:
+                return task.run(attempt)
+            except Exception as error:
+                if not can_retry(error):
+                    raise
+                if attempt > task.retries:
+                    return error
+            time.sleep(RETRY_DELAYS[min(attempt, len(RETRY_DELAYS)) - 1])
+
+
+class _LocalWorker(Workers[Worker]):
+    size = 1
+
+    def __init__(self, spec: WorkerSpec[Worker]) -> None:
+        self._spec = spec
+        self._worker: Any = None
+        self._done_before = 0
+        self.next_idle = cast(Worker, MethodCalls(self._call))
+
+    @property
+    def gpus_each(self) -> float:
+        return float(self.has_cuda())
+
+    def has_cuda(self) -> bool:
+        return self._spec.uses_gpu and has_cuda()
+
+    def done_in_calls(self) -> int:
+        return max(0, getattr(self._worker, "samples_done", 0) - self._done_before)
+
+    def call_with_upload(
+        self,
+        call: Callable[[Worker, bool], Result],
+        has_uploaded: Callable[[Worker, Result], bool],
+        has_arrived: Callable[[Result], bool],
+    ) -> Result:
+        return call(self.next_idle, False)  # no other call could use the time
+
+    def close(self) -> None:
+        if hasattr(self._worker, "close"):
+            self._worker.close()
+        self._worker = None
+        if torch := sys.modules.get("torch"):  # free the worker's models
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            if self._worker is None:
+                self._worker = pkgutil.resolve_name(self._spec.class_name)(*self._spec.arguments(1))
+            return getattr(self._worker, method)(*arguments)
+        except FvflowError:
+            raise
+        except Exception as error:
+            log.debug("A job failed.", exc_info=True)
+            raise worker_failure(error) from error
+        finally:
+            self._done_before += self.done_in_calls()

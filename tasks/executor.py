@@ -1,0 +1,111 @@
+"""The executor of flows: workers are Ray actors, and each step and job is a Prefect task run."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import contextmanager
+from typing import Any
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.futures import PrefectFuture
+from prefect.runtime import task_run
+from prefect.utilities.annotations import quote
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.executor import RETRY_DELAYS, Executor, Job, JobTask, Result, Worker, WorkerSpec, can_retry
+from fastvideo_core.process.meter import Meter
+from tasks.runtime.cluster import Cluster, ray_cluster
+from tasks.runtime.pool import ActorPool
+from tasks.settings import ClusterSettings, RaySettings
+from tasks.ui.progress import Bar
+
+
+class RayExecutor(Executor):
+    """Runs a stage within a flow. Ray is started or joined only when the stage has a job for a worker."""
+
+    def __init__(self, cluster: Cluster, resources: ClusterSettings) -> None:
+        self.cluster = cluster
+        self._resources = resources
+
+    def step(self, kind: str, function: Callable[[], Result], name: str | None = None) -> Result:
+        result: Result = _prefect_task(kind, 0)(name or kind, lambda attempt: function()).unquote()
+        return result
+
+    @contextmanager
+    def progress(
+        self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0
+    ) -> Iterator[Meter]:
+        with Bar(label, total, under_way) as bar:
+            yield bar.meter
+
+    def start(self, spec: WorkerSpec[Worker], jobs: int) -> ActorPool[Worker]:
+        workers = self._resources.workers
+        if not workers and spec.cpus_each:
+            workers = max(1, self.cluster.cpus() // spec.cpus_each)
+        gpus = self._resources.gpus_per_worker if spec.uses_gpu else 0
+        resources = ClusterSettings(workers=workers, gpus_per_worker=gpus)
+        return ActorPool(self.cluster, resources, spec.class_name, jobs, spec.paths, spec.host_bytes, spec.arguments)
+
+    def outcomes(
+        self, waiting: deque[Job], as_task: Callable[[Job], JobTask], window: int
+    ) -> Iterator[tuple[Job, Any]]:
+        def submit(job: Job) -> PrefectFuture[Any]:
+            task = as_task(job)
+            return _prefect_task(task.kind, task.retries).submit(task.name, task.run)
+
+        for job, outcome in windowed(submit, waiting, window):
+            if isinstance(outcome, RequestError):
+                raise outcome
+            yield job, outcome.unquote() if isinstance(outcome, quote) else outcome
+
+
+@contextmanager
+def ray_executor(settings: RaySettings) -> Iterator[RayExecutor]:
+    """A flow within another shares the outer one's cluster."""
+    resources = ClusterSettings(
+        workers=getattr(settings, "workers", None), gpus_per_worker=getattr(settings, "gpus_per_worker", None)
+    )
+    with ray_cluster(settings) as cluster:
+        yield RayExecutor(cluster, resources)
+
+
+def windowed(
+    submit: Callable[[Job], PrefectFuture[Any]], jobs: Iterable[Job], window: int
+) -> Iterator[tuple[Job, Any]]:
+    """Yield each job with its task's result or exception, as they end. Thousands of pending tasks would stall Prefect.
+
+    The caller may change a deque of jobs on the way.
+    """
+    waiting = jobs if isinstance(jobs, deque) else deque(jobs)
+    running: dict[Any, tuple[Job, Any]] = {}
+    while waiting or running:
+        while waiting and len(running) < window:
+            job = waiting.popleft()
+            future: Any = submit(job)
+            running[future.wrapped_future] = job, future
+        for finished in wait(running, return_when=FIRST_COMPLETED).done:
+            job, future = running.pop(finished)
+            yield job, future.result(raise_on_failure=False)
+
+
+@functools.cache
+def _prefect_task(kind: str, retries: int) -> Task[[str, Callable[[int], Any]], quote]:
+    """Storage decides what is finished, so Prefect neither caches nor stores results."""
+
+    def run(name: str, function: Callable[[int], Any]) -> quote:
+        # Arguments travel inside the function and the result in `quote`, or Prefect would search them for futures.
+        return quote(function(task_run.get_run_count()))
+
+    run.__name__ = run.__qualname__ = kind.replace(" ", "_")  # from which Prefect derives the task's key
+    return Task(
+        run,
+        name=kind,
+        task_run_name="{name}",
+        retries=retries,
+        retry_delay_seconds=RETRY_DELAYS,
+        retry_condition_fn=lambda _task, _run, state: can_retry(state.data),
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
