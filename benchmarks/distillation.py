@@ -11,7 +11,7 @@ import yaml
 
 from fastvideo_core import build_dataset, judge_student, train_model
 from fastvideo_core.errors import WorkError
-from fastvideo_core.models.modules import default_device, device_name
+from fastvideo_core.models.devices import default_device, device_name
 from flows.distill_settings import DistillSettings
 
 CONFIGS = Path(__file__).parents[1] / "deployments/configs"

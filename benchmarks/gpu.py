@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from fastvideo_core.models.modules import default_device, device_name
+from fastvideo_core.models.devices import default_device, device_name
 
 PARTS = {
     "tests": [],

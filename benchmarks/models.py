@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import wan
 from benchmarks.race import FIGURES, ON_CUDA
-from fastvideo_core.models.modules import default_device, device_name, release_memory
+from fastvideo_core.models.devices import default_device, device_name, release_memory
 
 # By their modules, each of which is imported only if it is needed.
 CASES = {

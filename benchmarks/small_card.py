@@ -14,9 +14,9 @@ from benchmarks.race import DEVICE, ON_CUDA, record
 from benchmarks.training import random_rows
 from benchmarks.wan import Scale
 from fastvideo_core.evaluation.generator import VideoGenerator
+from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.modules import release_memory
-from fastvideo_core.models.weight_files import SHARD_INDEX, STEM
+from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.in_process import train_model
@@ -88,7 +88,7 @@ def _save_14b(root: Path) -> Path:
 
     files = {}
     for number in range(_FILES):
-        file, ours = f"{STEM}-{number + 1:05d}-of-{_FILES:05d}.safetensors", shapes[number::_FILES]
+        file, ours = f"{DIFFUSERS_STEM}-{number + 1:05d}-of-{_FILES:05d}.safetensors", shapes[number::_FILES]
         save_file({name: drawn(name, shape) for name, shape in ours}, folder / "transformer" / file)
         files |= {name: file for name, _ in ours}
     (folder / "transformer" / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))

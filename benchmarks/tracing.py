@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 from fastvideo_core.media.pixels import to_bytes
 from fastvideo_core.models.denoiser import DenoiserInput
+from fastvideo_core.models.loading import empty_transformer
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import empty_transformer
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.estimate import MemoryPlan

@@ -15,8 +15,8 @@ from benchmarks.race import DEVICE, LONG_JOB, ON_CUDA, race, record, report, rep
 from benchmarks.wan import Scale, without_clip
 from fastvideo_core import write_rows
 from fastvideo_core.models.attention import attention_by
+from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.process.stopwatch import timed
 from fastvideo_core.training.data.datasets import TrainingData

@@ -9,8 +9,8 @@ from benchmarks.published import write_configs
 from benchmarks.race import DEVICE, ON_CUDA, race, record
 from benchmarks.wan import Scale
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import resolve_precision
 
 

@@ -18,9 +18,9 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
+from fastvideo_core.models.loading import load_module
+from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.tiny.demo import FPS, write_clips
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.preprocess.in_process import build_dataset

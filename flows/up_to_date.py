@@ -11,7 +11,7 @@ from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import open_loras
+from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.up_to_date import request_key, unchanged_summary
 from fastvideo_core.version import package_version

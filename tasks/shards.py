@@ -10,7 +10,7 @@ from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.models.sizes import host_bytes
+from fastvideo_core.models.model import host_bytes
 from fastvideo_core.preprocess.jobs import RETRY_DELAYS, FreshRow, ShardJob, ShardResult
 from fastvideo_core.preprocess.next_version import NextVersion
 from fastvideo_core.preprocess.parts.recipe import Recipe

@@ -9,8 +9,7 @@ from prefect.utilities.annotations import quote
 
 from fastvideo_core.evaluation.validation import Generation, begin_validation, finish_validation
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.models.model import Model
-from fastvideo_core.models.sizes import host_bytes
+from fastvideo_core.models.model import Model, host_bytes
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.results import ValidationSummary, VideoResult
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings

@@ -14,11 +14,11 @@ from pydantic import BaseModel, ValidationError
 from fastvideo_core.curation import scan
 from fastvideo_core.curation.scan import Scan, packed, unpacked
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.limits import MAX_TABLE_BYTES
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.keys import key_of
 
 TABLE = "clips.csv"

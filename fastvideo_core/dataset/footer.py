@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.format_version import RECIPE_KEY, check_format_version
 from fastvideo_core.dataset.notes import Index, StoredRow
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import RECIPE_KEY, check_format_version
 from fastvideo_core.keys import key_of
 
 _KEY = "fvflow_shard"

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Costs
-from fastvideo_core.dataset.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 
 
 class _Stored(BaseModel):

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 from torch import Tensor
 
 from fastvideo_core.dataset import codec, legacy
-from fastvideo_core.dataset.format_version import FORMAT_VERSION, RECIPE_KEY, check_format_version
 from fastvideo_core.dataset.rows import build_row
 from fastvideo_core.dataset.schemas import Row, Schema, recognise, schema_named
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION, RECIPE_KEY, check_format_version
 from fastvideo_core.process.scratch import ScratchFolder
 
 

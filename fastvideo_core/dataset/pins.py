@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.format_version import FORMAT_VERSION
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.dataset.versions import readable_version
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.keys import key_of
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.format_version import FORMAT_VERSION
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
 from fastvideo_core.dataset.manifest import Manifest, surviving_manifest
 from fastvideo_core.dataset.versions import superseded
@@ -15,6 +14,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION
 
 
 def check_writable(storage: Storage) -> None:

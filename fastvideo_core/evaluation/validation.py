@@ -39,7 +39,7 @@ def generate_videos(
     `min_ssim` raises a `RuntimeError`, whose `summary` is what ssim.json holds.
     """
     from fastvideo_core.evaluation.generator import VideoGenerator  # a flow's driver imports this file without torch
-    from fastvideo_core.models.modules import release_memory
+    from fastvideo_core.models.devices import release_memory
 
     settings = ValidationSettings.coerce(settings)
     model = open_trained(settings.model_path, settings.cache)

@@ -200,7 +200,7 @@ class Family(ABC):
 
         It serves `--solver scheduler`. A `flow_shift` replaces the scheduler's own.
         """
-        from fastvideo_core.models.flow_shift import shifted_scheduler
+        from fastvideo_core.models.model import shifted_scheduler
 
         scheduler = shifted_scheduler(model, flow_shift)
         scheduler.set_timesteps(steps, device=device)

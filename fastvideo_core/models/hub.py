@@ -14,9 +14,9 @@ from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.copies import copy_file
-from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.fetch import concurrently, content_digest
+from fastvideo_core.files.file import local_file
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.digests import local_digest
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +97,15 @@ class HubRepository:
 
     def digests(self, names: Sequence[str]) -> list[str]:
         return [self.sha256[name] or local_digest(self.fetch([name]) / name, self.cache) for name in names]
+
+
+def local_digest(path: Path, cache: Cache) -> str:
+    """Return the file's SHA-256, which is computed once for each version of it."""
+    file = local_file(str(path), path.stat())
+    key = f"digest:{file.fingerprint}"
+    digest: str = cache.recall([key]).get(key) or content_digest(file, cache)
+    cache.remember({key: digest})
+    return digest
 
 
 def _folders(repo_id: str, cache: Cache) -> list[Path]:

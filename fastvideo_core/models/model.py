@@ -1,7 +1,7 @@
 """A pinned model: its configs and geometry, without its weights."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +10,23 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.defaults import Defaults
-from fastvideo_core.models.exports import EXPORT_NOTE as EXPORT_NOTE
-from fastvideo_core.models.exports import INDEX as INDEX
+from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.family import Family
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.lora_choice import LoraChoice
+from fastvideo_core.models.lora.files import LoraChoice
 from fastvideo_core.models.repositories import FileRepository, Repository
-from fastvideo_core.models.weight_headers import check_local_weights
+from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.sizes import FILE_BYTES
+from fastvideo_core.models.stored_files import (
+    StoredTensor,
+    is_switched_on,
+    quantisation_signs,
+    read_headers,
+    weight_files,
+)
 
 _NUMBERED = re.compile(r"([^.]+)-\d{5}-of-(\d{5})\.safetensors")
+_INERT_INDEX_FIELDS = ("workload_type",)
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class Model:
         """Refuse a model that lacks a file, going by the list of files alone."""
         for component in self.files:
             self._names(component)
-        check_local_weights(self, self.transformers)
+        self._check_local_weights(self.transformers)
 
     def check_precision(self, precision: str) -> None:
         """Refuse to sample a merged LoRA in a precision that would round much of it away."""
@@ -99,7 +107,7 @@ class Model:
         key = self._key(components, with_unused=self.transformers)
         if recorded not in (None, key) and recorded == self._key(components, with_unused=components):
             key = recorded
-        check_local_weights(self, components)
+        self._check_local_weights(components)
         return key
 
     def unused_digests(self, component: str, *, may_download: bool = True) -> dict[str, str]:
@@ -117,10 +125,35 @@ class Model:
     def weights_key(self) -> str:
         """Key what it samples with, LoRAs included. The files of a local folder are hashed once."""
         encoders = [each for components in self.family.encoder_components.values() for each in components]
-        check_local_weights(self, [*self.transformers, *encoders])
+        self._check_local_weights([*self.transformers, *encoders])
         names = [INDEX, *(name for component in self.files.values() for name in component)]
         loras = [[each.digest(), each.config, each.strength, each.expert] for each in self.loras if each.strength]
         return key_of(self.repository.content_key(names), self.note.get("student"), loras)
+
+    def stored_tensors(self, component: str) -> dict[str, StoredTensor]:
+        """List the tensors that the component's library would load. Refuse quantised weights."""
+        folder = self.fetch([component]) / component
+        return self._unquantised_tensors(component, weight_files(self.index[component][0], folder))
+
+    def _check_local_weights(self, components: Iterable[str]) -> None:
+        """Refuse quantised components, going by the files that are already on this machine. Nothing is downloaded.
+
+        This comes before any stored result is reused, because the result may have been computed without the scales.
+        """
+        root = self.fetch([])
+        for component in components:
+            if component in self.configs:
+                paths = weight_files(self.index[component][0], root / component)
+                self._unquantised_tensors(component, filter(Path.exists, paths))
+
+    def _unquantised_tensors(self, component: str, paths: Iterable[Path]) -> dict[str, StoredTensor]:
+        tensors = read_headers(paths)
+        if signs := quantisation_signs(self.configs.get(component, {}), tensors):
+            raise RequestError(
+                f"The {component} of {self.name} is quantised ({signs[0]}), and fvflow cannot compute with such "
+                f"weights. Replace its {component} folder by the published one, in bf16, fp16 or fp32."
+            )
+        return tensors
 
     def _key(self, components: Sequence[str], with_unused: Sequence[str]) -> str:
         # An export takes local paths out of a tokenizer's config, which is the same tokenizer for that.
@@ -146,6 +179,56 @@ class Model:
         if missing := sorted({each for name in names for each in _companions(name)}.difference(names)):
             raise RequestError(f"The model {self.name} lacks {missing[0]}. Finish downloading it.")
         return names
+
+
+def host_bytes(model: Model, precision: Precision) -> int:
+    """Estimate the host memory for weights in a worker that samples on a GPU: one file, and any second expert."""
+    expert = (4 if precision in ("fp32", "tf32") else 2) * model.family.transformer_size(model).total
+    return (len(model.transformers) - 1) * expert + min(expert, FILE_BYTES)
+
+
+def shifted_scheduler(model: Model, flow_shift: float | None) -> Any:
+    """Load diffusers' scheduler. A `flow_shift` replaces its own, also one that follows the video's size."""
+    import diffusers
+
+    name = model.index["scheduler"][1]
+    if not hasattr(diffusers, name):
+        raise RequestError(
+            f"The scheduler of {model.name} is a {name}, which diffusers does not have. Use a model whose scheduler "
+            "is one of diffusers'."
+        )
+    scheduler = getattr(diffusers, name).from_pretrained(model.fetch(["scheduler"]) / "scheduler")
+    if flow_shift is None:
+        return scheduler
+    config = scheduler.config
+    has_flow_sigmas = config.get("use_flow_sigmas") and not config.get("use_karras_sigmas")
+    field = "flow_shift" if has_flow_sigmas else "shift"  # as the multistep and the Euler schedulers call it
+    if field not in config:
+        raise RequestError(f"The scheduler of {model.name} has no flow shift. Leave out --flow-shift, and a row's own.")
+    return type(scheduler).from_config(dict(config), use_dynamic_shifting=False, **{field: flow_shift})
+
+
+def pipeline_class(model: Model, classes: Collection[str], fields: Collection[str] = ()) -> str | None:
+    """Return the class that the index names, if any. Refuse any class or field but these."""
+    name: str | None = model.index.get("_class_name")
+    if name is not None and name not in classes:
+        raise RequestError(
+            f"The {INDEX} of {model.name} names the pipeline {name}, whose way of sampling fvflow does not "
+            f"implement. Use a model for one of {', '.join(classes)}."
+        )
+    for field, value in model.index.items():
+        is_known = field.startswith("_") or field in fields or field in _INERT_INDEX_FIELDS
+        if not is_known and not _is_component(value) and is_switched_on(value):
+            raise RequestError(
+                f"The {INDEX} of {model.name} sets {field} to {value}, which fvflow does not implement. Use another "
+                "model, or delete that field if it does not change how the model is sampled."
+            )
+    return name
+
+
+def _is_component(value: Any) -> bool:
+    """A component is given as its library and its class, or as two nulls."""
+    return isinstance(value, list) and len(value) >= 2 and all(isinstance(each, str | None) for each in value[:2])
 
 
 def _is_keyed(name: str) -> bool:

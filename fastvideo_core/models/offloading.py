@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.models.denoiser import Denoiser, run_plainly
+from fastvideo_core.models.devices import free_bytes
+from fastvideo_core.models.loading import DTYPES
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import DTYPES, free_bytes
 from fastvideo_core.models.settings import Precision
 
 log = logging.getLogger(__name__)

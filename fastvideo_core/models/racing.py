@@ -17,8 +17,7 @@ from torch import Tensor
 
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.compiling import without_fallback
-from fastvideo_core.models.modules import device_name, release_memory
+from fastvideo_core.models.devices import device_name, release_memory, without_fallback
 from fastvideo_core.models.variants import PATHS, RACE, STOCK, Race, Result
 from fastvideo_core.version import package_version
 

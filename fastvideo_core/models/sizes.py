@@ -3,9 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import Precision
-
 FILE_BYTES = 5 * 10**9  # weights pass through host memory a file at a time
 
 
@@ -56,9 +53,3 @@ class TransformerSize(ABC):
     @abstractmethod
     def block_activations(self, tokens: int, context: int, computing: int, *, is_lora: bool) -> BlockActivations:
         """Estimate a training pass on so many `tokens`, which attend to `context` tokens of text and pictures."""
-
-
-def host_bytes(model: Model, precision: Precision) -> int:
-    """Estimate the host memory for weights in a worker that samples on a GPU: one file, and any second expert."""
-    expert = (4 if precision in ("fp32", "tf32") else 2) * model.family.transformer_size(model).total
-    return (len(model.transformers) - 1) * expert + min(expert, FILE_BYTES)

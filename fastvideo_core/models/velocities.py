@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.models.encoders import Vae
-from fastvideo_core.models.lora_weights import adapt, read_loras
+from fastvideo_core.models.loading import DTYPES, fitting, load_module
+from fastvideo_core.models.lora.weights import adapt, read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import DTYPES, fitting, load_module
 from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.settings import Precision
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fastvideo_core.dataset.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.errors import RequestError
+from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.keys import seed_of
 from fastvideo_core.packing.arrangement import Arrangement, Arranger
 from fastvideo_core.packing.budget import Size

@@ -14,8 +14,8 @@ from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.executor import WorkerError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.modules import release_memory
 from fastvideo_core.preprocess.jobs import RETRY_DELAYS, ShardJob, ShardResult
 from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input

@@ -87,7 +87,7 @@ def _previews(storage: Storage, request: Request, places: list[tuple[Shard, int]
     if request.recipe["schema"] == "text_only":
         return [Preview(row["caption"]) for row in rows]
 
-    from fastvideo_core.models.modules import default_device
+    from fastvideo_core.models.devices import default_device
     from fastvideo_core.preprocess.worker.clips import ClipReader
     from fastvideo_core.preprocess.worker.previews import Previewer
 

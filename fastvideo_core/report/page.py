@@ -22,7 +22,7 @@ from fastvideo_core.evaluation.validation_folder import JUDGEMENT, SCORES
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.lora_choice import EXPERTS
+from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.report import charts
 from fastvideo_core.report.comparison import COMPARISON, comparison_section
 from fastvideo_core.report.curation import curation_section

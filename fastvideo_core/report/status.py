@@ -6,7 +6,7 @@ from fastvideo_core.dataset.status import DatasetStatus, dataset_status
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.lora_choice import EXPERTS
+from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.training.status import TrainingStatus, pair_status, training_status
 

@@ -9,7 +9,8 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import is_http, join, name_of, parent, scheme
 from fastvideo_core.models.exports import EXPORT_NOTE, is_export_folder, read_record
-from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, EXPERTS, LoraChoice, open_loras
+from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, LoraChoice, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.origins import has_weights
 

@@ -11,7 +11,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.exports import RUN_SETTINGS, checkpoint_notes, read_record
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import LoraChoice, open_loras
+from fastvideo_core.models.lora.files import LoraChoice, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.places import (
     identify,

@@ -12,9 +12,9 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.models.devices import is_out_of_memory, release_memory
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.modules import is_out_of_memory, release_memory
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.inputs import read_clip, read_trajectory
 from fastvideo_core.sampling.results import VideoResult

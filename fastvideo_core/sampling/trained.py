@@ -11,7 +11,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http, name_of
 from fastvideo_core.models.exports import EXPERT_RUNS, INDEX, changed_files, newest_exports
 from fastvideo_core.models.families import export_note, open_model, repository_of
-from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, LoraChoice, open_loras
+from fastvideo_core.models.lora.files import DIFFUSERS_FILE, LoraChoice, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.repositories import CombinedRepository, Repository
 from fastvideo_core.sampling.origins import MissingOriginError, Origins, has_weights, weights_of_base

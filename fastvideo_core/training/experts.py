@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from fastvideo_core.dataset.identity import join_keys
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join, name_of, parent
-from fastvideo_core.models.exports import is_exported
-from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, EXPERTS, of_expert, open_loras
-from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.models.exports import EXPORT_NOTE, is_exported
+from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, of_expert, open_loras
+from fastvideo_core.models.model import Model
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
 from fastvideo_core.training.saving.publishing import published
 from fastvideo_core.training.settings import TrainSettings

@@ -15,11 +15,10 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.denoiser import DenoiserInput, row_conditions
+from fastvideo_core.models.devices import release_memory, without_tf32
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import release_memory
 from fastvideo_core.models.settings import resolve_precision
-from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.settings import TrainSettings
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fastvideo_core.config.settings import flag
-from fastvideo_core.models.lora_choice import LoraChoice
+from fastvideo_core.models.lora.files import LoraChoice
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.data.datasets import Past
 from fastvideo_core.training.data.held_out import Lineage

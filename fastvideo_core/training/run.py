@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from fastvideo_core.dataset.activity import Activity
-from fastvideo_core.dataset.format_version import FORMAT_VERSION
 from fastvideo_core.dataset.lease import Lease
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.files.backoff import is_storage_error
+from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
+from fastvideo_core.models.devices import is_out_of_memory, release_memory
 from fastvideo_core.models.exports import AWAITS_RESTART
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import is_out_of_memory, release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
 from fastvideo_core.training import run_folder

@@ -20,7 +20,7 @@ from fastvideo_core.config.settings import CommaSeparated, Location, Settings, f
 from fastvideo_core.inputs.settings import Charset
 from fastvideo_core.models.defaults import SamplingSolver
 from fastvideo_core.models.families.settings import ModelSettings
-from fastvideo_core.models.lora_choice import LoraNames
+from fastvideo_core.models.lora.files import LoraNames
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import Sigmas, Timestep
 from fastvideo_core.training.data.settings import DataPath, datasets_in

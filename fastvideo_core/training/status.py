@@ -11,7 +11,7 @@ from fastvideo_core.dataset.activity import Activity, Cost, Costs
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.exports import is_exported
-from fastvideo_core.models.lora_choice import EXPERTS
+from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.training import run_folder
 from fastvideo_core.training.run_folder import ATTEMPT, SUMMARY, RunFolder
 

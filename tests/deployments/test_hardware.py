@@ -12,7 +12,7 @@ from benchmarks.published import write_configs
 from benchmarks.tracing import traced_encoding
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.sizes import host_bytes
+from fastvideo_core.models.model import host_bytes
 from flows.cli import COMMANDS, app
 from flows.distill_settings import DistillSettings
 from flows.nightly_config import NightlyConfig

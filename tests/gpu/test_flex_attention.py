@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
-from fastvideo_core.models.modules import default_device
+from fastvideo_core.models.devices import default_device
 from fastvideo_core.packing.masks import Splits
 from tests.support import cuda
 

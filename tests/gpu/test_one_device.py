@@ -13,12 +13,12 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.validation import generate_videos
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput, KVCache
+from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.denoiser import WanDenoiser
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder
 from fastvideo_core.models.families.wan.vae import WanVae
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.packing.masks import Splits
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import Guidance, RolloutSettings

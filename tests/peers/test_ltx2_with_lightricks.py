@@ -18,7 +18,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
+from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.velocities import DenoiserVelocities
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.inputs import noise_for

@@ -10,12 +10,12 @@ from fastvideo_core import compare_snapshots, curate_clips, generate_from_prompt
 from fastvideo_core.curation.clip import CuratedClip, Range
 from fastvideo_core.curation.folder import CurationFolder
 from fastvideo_core.curation.previews import Previews
-from fastvideo_core.dataset.format_version import FORMAT_VERSION
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import WorkError
 from fastvideo_core.evaluation.generation.plan import plan_generation
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from tests.released import observing
 from tests.released.frozen import assert_still_takes, breaks

@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastvideo_core import PackedDataset, open_dataset
-from fastvideo_core.dataset.format_version import FORMAT_VERSION
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
@@ -17,6 +16,7 @@ from fastvideo_core.evaluation.nightly.cases import NightlyCase
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
 from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preflight.calibration.result import Calibration
 from fastvideo_core.report.page import write_report

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from fastvideo_core import PackedDataset
-from fastvideo_core.dataset.format_version import FORMAT_VERSION
+from fastvideo_core.format_version import FORMAT_VERSION
 from tests.released.recipes import CLIPS, PACKING, ROLLOUTS, TRAINING, packed_samples
 from tests.support.media import sidecar_folder
 from tests.support.processes import as_flags, fvflow

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastvideo_core import compare_snapshots, curate_clips, generate_from_prompts, judge_student
-from fastvideo_core.dataset.format_version import FORMAT_VERSION
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import WorkError
+from fastvideo_core.format_version import FORMAT_VERSION
 from tests.released import observing
 from tests.released.recipes import CURATION, ENDS, JUDGING, LTX2, SAMPLING, SNAPSHOTS, STUDENT
 from tests.support.datasets import build

@@ -12,10 +12,10 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.exports import check_pair_matches
+from fastvideo_core.models.exports import EXPORT_NOTE, check_pair_matches
 from fastvideo_core.models.families import open_model, repository_of
-from fastvideo_core.models.lora_choice import EXPERTS
-from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.origins import Origins
 from fastvideo_core.sampling.places import moved_with

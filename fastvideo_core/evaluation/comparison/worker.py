@@ -17,8 +17,8 @@ from fastvideo_core.evaluation.comparison.plan import ComparisonPlan, Job
 from fastvideo_core.keys import seed_of
 from fastvideo_core.media.data_uris import Film
 from fastvideo_core.models.denoiser import row_conditions
+from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.latents import normalized_latents
-from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.sampler import Sampler, within_memory
 

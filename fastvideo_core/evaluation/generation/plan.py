@@ -15,7 +15,7 @@ from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.evaluation.validation_folder import refusing_unwritable
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.lora_choice import open_loras
+from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.added_loras import with_loras
 from fastvideo_core.sampling.cases import Case

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from fastvideo_core.config.settings import Location
 from fastvideo_core.models.families.settings import ModelPath
-from fastvideo_core.models.lora_choice import LoraNames
+from fastvideo_core.models.lora.files import LoraNames
 from fastvideo_core.sampling.video_settings import MAX_VIDEOS_OF_A_PROMPT, PromptSettings
 
 

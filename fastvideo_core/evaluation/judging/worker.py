@@ -8,7 +8,7 @@ from safetensors.torch import save
 from fastvideo_core.evaluation.judging import measures
 from fastvideo_core.evaluation.judging.plan import TEACHER, Job, JudgingPlan
 from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.models.modules import device_name
+from fastvideo_core.models.devices import device_name
 from fastvideo_core.sampling.sampler import Sampler, within_memory
 
 

@@ -11,7 +11,7 @@ import torch
 from diffusers.utils.constants import DIFFUSERS_ATTN_BACKEND
 
 from fastvideo_core.evaluation.nightly.evidence import Environment
-from fastvideo_core.models.modules import default_device, device_name
+from fastvideo_core.models.devices import default_device, device_name
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.version import package_version
 

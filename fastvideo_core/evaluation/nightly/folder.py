@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fastvideo_core.dataset.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.evidence import EVIDENCE, Environment, Evidence, NightlyResult
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import is_clutter
 from fastvideo_core.files.locations import filesystem, join
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 
 Stored = TypeVar("Stored", bound=BaseModel)
 

@@ -8,14 +8,15 @@ from typing import Any
 
 from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.config.file import read_config
-from fastvideo_core.dataset.format_version import check_format_version
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.format_version import check_format_version
+from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
 from fastvideo_core.models.family import Family
-from fastvideo_core.models.lora_choice import DIFFUSERS_FILE
-from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
+from fastvideo_core.models.lora.files import DIFFUSERS_FILE
+from fastvideo_core.models.model import Model
 from fastvideo_core.models.repositories import FileRepository, Repository, open_repository
-from fastvideo_core.models.unused_files import unused_weight_files
+from fastvideo_core.models.stored_files import unused_weight_files
 
 FAMILIES: dict[str, Family] = {
     folder.name: importlib.import_module(f"{__name__}.{folder.name}").FAMILY

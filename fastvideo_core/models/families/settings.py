@@ -6,8 +6,8 @@ from pydantic import AfterValidator, BeforeValidator
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings, as_text
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import absolute, trimmed
+from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.families import TINY_MODELS
-from fastvideo_core.models.model import INDEX
 from fastvideo_core.models.repositories import HUB_ID
 from fastvideo_core.models.variants import checked_wishes
 

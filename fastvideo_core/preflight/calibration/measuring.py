@@ -17,8 +17,8 @@ from fastvideo_core.files.file import stat
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.sample import Sample
+from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.modules import default_device
 from fastvideo_core.preflight.calibration.result import Calibration, Trial, conditions_of, model_calls
 from fastvideo_core.preflight.calibration.settings import CalibrationSettings
 from fastvideo_core.preprocess.parts.computing import compute, part_input

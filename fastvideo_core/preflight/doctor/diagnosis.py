@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.models.modules import default_device, release_memory
+from fastvideo_core.models.devices import default_device, release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
 from fastvideo_core.preflight.doctor import machine

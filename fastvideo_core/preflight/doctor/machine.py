@@ -13,7 +13,7 @@ from rich.filesize import decimal
 
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.modules import device_name
+from fastvideo_core.models.devices import device_name
 from fastvideo_core.models.racing import distance
 from fastvideo_core.process.cuda import has_cuda
 from fastvideo_core.process.host_memory import host_memory

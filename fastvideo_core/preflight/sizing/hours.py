@@ -7,9 +7,9 @@ from statistics import fmean, median
 
 import torch
 
+from fastvideo_core.models.devices import default_device, device_name
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import default_device, device_name
 from fastvideo_core.sampling.settings import STUDENT_TIMESTEPS
 from fastvideo_core.training.monitoring.throughput import peak_flops
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
-from fastvideo_core.models.modules import default_device
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.sampling.teacher import Teacher

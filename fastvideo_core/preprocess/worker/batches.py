@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from fastvideo_core.models.modules import is_out_of_memory
+from fastvideo_core.models.devices import is_out_of_memory
 
 log = logging.getLogger(__name__)
 

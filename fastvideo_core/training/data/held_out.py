@@ -15,8 +15,10 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local, name_of, parent
 from fastvideo_core.keys import uniform
-from fastvideo_core.models.lora_choice import EXPERTS, LoraChoice
-from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.models.exports import EXPORT_NOTE
+from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.models.lora.files import LoraChoice
+from fastvideo_core.models.model import Model
 from fastvideo_core.training.data.settings import datasets_in
 from fastvideo_core.training.run_folder import EXPORT_NAME, SETTINGS, RunFolder
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, whole_checkpoints

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from fastvideo_core.models.denoiser import Denoiser
-from fastvideo_core.models.exports import AWAITS_RESTART
+from fastvideo_core.models.exports import AWAITS_RESTART, EXPORT_NOTE
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import DIFFUSERS_FILE, EXPERTS, open_loras
-from fastvideo_core.models.model import EXPORT_NOTE, Model
+from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.models.lora.files import DIFFUSERS_FILE, open_loras
+from fastvideo_core.models.model import Model
 from fastvideo_core.training.experts import other_expert_folder
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.network import sharding

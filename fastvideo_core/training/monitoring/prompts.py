@@ -18,8 +18,8 @@ from fastvideo_core.media.pixels import fit, to_bytes
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.denoiser import Conditions
+from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import release_memory
 from fastvideo_core.sampling.cases import Case, check_blocks, plan_cases
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for
 from fastvideo_core.sampling.row_checks import (

@@ -7,8 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
+from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import release_memory
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.sampling.inputs import student_random_for
 from fastvideo_core.sampling.loop import sample_with_scheduler

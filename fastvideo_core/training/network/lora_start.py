@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of
-from fastvideo_core.models.lora_choice import LoraChoice, open_loras
-from fastvideo_core.models.lora_weights import Pair, read_lora
+from fastvideo_core.models.lora.files import LoraChoice, open_loras
+from fastvideo_core.models.lora.weights import Pair, read_lora
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.added_loras import distinct_loras
 from fastvideo_core.sampling.origins import lora_identity

@@ -10,9 +10,8 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from fastvideo_core.models.denoiser import Denoiser, run_plainly
+from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import empty_transformer
-from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.training.checks import lora_layers
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.method import EXPORTED, Role

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from fastvideo_core.dataset.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.training.run_folder import BEGINNING, CHECKPOINT_NOTE, RunFolder
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,11 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 
 from fastvideo_core.files.copies import copy_file, reflink
-from fastvideo_core.models.model import EXPORT_NOTE, INDEX, Model
-from fastvideo_core.models.modules import empty_transformer
+from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
+from fastvideo_core.models.loading import WeightFiles, empty_transformer
+from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import FILE_BYTES
-from fastvideo_core.models.weight_files import SHARD_INDEX, STEM, WeightFiles
+from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
 from fastvideo_core.sampling.places import shared_name
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.network.lora import save_file
@@ -208,7 +209,7 @@ def _save_weights(weights: Iterable[tuple[str, Tensor]], like: Mapping[str, Tens
     split = split_state_dict_into_shards_factory(
         {key: 4 * weight.numel() for key, weight in like.items()},
         get_storage_size=int,
-        filename_pattern=STEM + "{suffix}.safetensors",
+        filename_pattern=DIFFUSERS_STEM + "{suffix}.safetensors",
         max_shard_size=FILE_BYTES,
     )
     folder.mkdir()

@@ -10,7 +10,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import open_loras
+from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.origins import lora_identity
 from fastvideo_core.sampling.places import identify, record_places, rows_key, shared_name

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.models.model import INDEX
+from fastvideo_core.models.exports import INDEX
 from fastvideo_core.sampling.schedule import Student, shifted
 
 _SCHEDULER = "FlowMatchEulerDiscreteScheduler"

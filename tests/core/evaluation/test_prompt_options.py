@@ -15,7 +15,7 @@ from fastvideo_core import compare_snapshots, generate_from_prompts, generate_vi
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import LoraChoice
+from fastvideo_core.models.lora.files import LoraChoice
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler

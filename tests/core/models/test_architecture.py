@@ -9,8 +9,7 @@ from safetensors.torch import save_file
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.modules import load_module
-from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.models.loading import WeightFiles, load_module
 from fastvideo_core.sampling.schedule import Student
 from tests.support import reference
 from tests.support.datasets import build

@@ -11,7 +11,7 @@ from huggingface_hub import constants, hf_hub_download
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import open_loras
+from fastvideo_core.models.lora.files import open_loras
 from tests.support import reference
 from tests.support.loras import random_lora, write_lora
 from tests.support.processes import FVFLOW, SMALL_FLAGS, Run, fvflow

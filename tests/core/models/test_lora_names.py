@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.lora_choice import check_experts, open_loras
+from fastvideo_core.models.lora.files import check_experts, open_loras
 
 HIGH, LOW = ["transformer"], ["transformer_2"]
 BOTH = HIGH + LOW

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora_choice import open_loras
-from fastvideo_core.models.lora_weights import adapt, read_lora, read_loras
+from fastvideo_core.models.lora.files import open_loras
+from fastvideo_core.models.lora.weights import adapt, read_lora, read_loras
 from tests.support import reference
 from tests.support.ltx2 import write_ltx2
 

@@ -10,7 +10,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.settings import ModelSettings
-from fastvideo_core.models.modules import load_module
+from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES, PRETRAINING_TEXTURES
 from tests.support import reference
 from tests.support.processes import SMALL_FLAGS, fvflow

@@ -5,8 +5,7 @@ import math
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.model import Model
-from fastvideo_core.models.pipelines import pipeline_class
+from fastvideo_core.models.model import Model, pipeline_class
 
 TEXT_LENGTH = 1024
 # Published with the model by Lightricks.

@@ -19,8 +19,8 @@ from diffusers.models.transformers.transformer_ltx2 import (
 )
 from torch import Tensor, nn
 
-from fastvideo_core.models.compiling import compiled_function
 from fastvideo_core.models.denoiser import Block, Denoiser, DenoiserInput, KVCache, Runner
+from fastvideo_core.models.devices import compiled_function
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
 
 _OF_AUDIO = re.compile("audio|a2v|av_cross|keyframes")  # or of other inputs that are never given

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.models.families.ltx2.configs import log_shift
-from fastvideo_core.models.flow_shift import shifted_scheduler
-from fastvideo_core.models.model import Model
+from fastvideo_core.models.model import Model, shifted_scheduler
 
 _ENDS = [NormalDist().inv_cdf(share) for share in (0.005, 0.999)]
 _UNIFORM_SHARE, _LEAST = 0.1, 1e-3

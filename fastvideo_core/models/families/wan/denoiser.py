@@ -16,7 +16,6 @@ from diffusers.models.embeddings import get_1d_rotary_pos_embed
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor, nn
 
-from fastvideo_core.models.compiling import compiled_function
 from fastvideo_core.models.denoiser import (
     Block,
     Denoiser,
@@ -24,6 +23,7 @@ from fastvideo_core.models.denoiser import (
     KVCache,
     Runner,
 )
+from fastvideo_core.models.devices import compiled_function
 from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.tokens import Runs, Slice
 

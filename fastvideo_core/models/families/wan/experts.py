@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from fastvideo_core.models.lora_weights import LoraWeights, adapt, read_loras
+from fastvideo_core.models.loading import fitting, load_module
+from fastvideo_core.models.lora.weights import LoraWeights, adapt, read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import fitting, load_module
 from fastvideo_core.models.offloading import must_offload
 from fastvideo_core.models.settings import Precision
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
-from fastvideo_core.models.compiling import compiled_function
+from fastvideo_core.models.devices import compiled_function
 from fastvideo_core.models.families.wan.winograd import TILE, Winograd
 
 Chunks = Iterator[Tensor]  # each [frames, H, W, C]

@@ -3,8 +3,7 @@
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.model import Model
-from fastvideo_core.models.pipelines import pipeline_class
+from fastvideo_core.models.model import Model, pipeline_class
 
 _GUIDED = (
     "WanPipeline",

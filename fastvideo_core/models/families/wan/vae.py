@@ -11,13 +11,13 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor, nn
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
+from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder, is_supported
 from fastvideo_core.models.latents import denormalize, normalize
+from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import load_module
 from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.settings import Convolutions, Precision
-from fastvideo_core.models.tf32 import without_tf32
 from fastvideo_core.models.variants import PATHS, STOCK, WINOGRAD
 
 log = logging.getLogger(__name__)

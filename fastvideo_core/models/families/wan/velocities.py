@@ -19,7 +19,7 @@ from fastvideo_core.models.families.wan.encoders import ClipEncoder
 from fastvideo_core.models.families.wan.experts import Experts
 from fastvideo_core.models.families.wan.sizes import WanSize
 from fastvideo_core.models.latents import pad_text
-from fastvideo_core.models.lora_weights import read_loras
+from fastvideo_core.models.lora.weights import read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.settings import Precision

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Geometry, Shape
-from fastvideo_core.models.lora_choice import open_loras
+from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.origins import Origins
 from fastvideo_core.sampling.schedule import Student

@@ -13,9 +13,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.denoiser import Block, Conditions, random_video
 from fastvideo_core.models.families import TINY_MODELS, open_model
-from fastvideo_core.models.modules import empty_transformer, load_module
+from fastvideo_core.models.loading import WeightFiles, empty_transformer, load_module
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.schedule import Stepping
 from fastvideo_core.sampling.settings import Guidance
@@ -54,7 +53,7 @@ _ON_THE_DRIVER = """
 import pickle, sys
 from fastvideo_core.models.families import TINY_MODELS, open_model
 from fastvideo_core.models.families.settings import ModelSettings
-from fastvideo_core.models.sizes import host_bytes
+from fastvideo_core.models.model import host_bytes
 for name in [*TINY_MODELS, *sys.argv[1:]]:
     settings = ModelSettings(model_path=name)
     model = pickle.loads(pickle.dumps(open_model(settings.model_path, settings.cache)))

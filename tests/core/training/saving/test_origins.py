@@ -20,7 +20,7 @@ from fastvideo_core.evaluation.judging.settings import JudgingSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import is_exported
-from fastvideo_core.models.weight_files import WeightFiles
+from fastvideo_core.models.loading import WeightFiles
 from fastvideo_core.sampling.trained import open_trained
 from flows.settings import PipelineSettings
 from flows.up_to_date import pipeline_key

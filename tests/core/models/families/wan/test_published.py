@@ -19,8 +19,8 @@ from fastvideo_core.evaluation.validation import generate_videos
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.encoders import load_tokenizer
+from fastvideo_core.models.loading import WeightFiles
 from fastvideo_core.models.repositories import open_repository
-from fastvideo_core.models.weight_files import WeightFiles
 from fastvideo_core.training.forecast import forecast_training
 from tests.support import reference
 from tests.support.datasets import build, raw_rows

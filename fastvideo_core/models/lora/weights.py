@@ -15,12 +15,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.lora_choice import LoraChoice, check_experts
-from fastvideo_core.models.lora_config import by_pattern, configured_scale, of_component
-from fastvideo_core.models.lora_keys import SECOND_TRANSFORMER, lookup_name, parse_key
-from fastvideo_core.models.model import Model
-from fastvideo_core.models.modules import empty_transformer
-from fastvideo_core.models.weight_changes import (
+from fastvideo_core.models.loading import empty_transformer
+from fastvideo_core.models.lora.changes import (
     LOKR,
     LORA,
     OFT,
@@ -31,6 +27,16 @@ from fastvideo_core.models.weight_changes import (
     method_of,
     oft_rotations,
 )
+from fastvideo_core.models.lora.files import LoraChoice, check_experts
+from fastvideo_core.models.lora.formats import (
+    SECOND_TRANSFORMER,
+    by_pattern,
+    configured_scale,
+    lookup_name,
+    of_component,
+    parse_key,
+)
+from fastvideo_core.models.model import Model
 
 warnings.filterwarnings("ignore", "Already found a `peft_config`")  # of a second LoRA, which is meant
 

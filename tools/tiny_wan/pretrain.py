@@ -1,4 +1,4 @@
-"""Train the tiny models that ship in this package: `python -m fastvideo_core.models.tiny.pretrain OUTPUT_DIR`.
+"""Train the tiny models that ship in the wheel: `python -m tools.tiny_wan.pretrain OUTPUT_DIR`.
 
 The VAE learns every texture, the demo's included. The text encoder and the transformers learn only the pretraining
 textures. The image encoder keeps its random weights, which serve as a fixed projection of the first frame.
@@ -18,8 +18,8 @@ from diffusers import WanImageToVideoPipeline, WanPipeline
 from torch import Tensor, nn
 from transformers import CLIPImageProcessorPil
 
-from fastvideo_core.models.families.wan.tiny import architecture
 from fastvideo_core.models.tiny.scenes import TEXTURES, Scene, random_scene
+from tools.tiny_wan import architecture
 
 log = logging.getLogger(__name__)
 

@@ -20,14 +20,10 @@ from fastvideo_core.files.file import File, stat
 from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, redact_url, trimmed
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.streams import download
-from fastvideo_core.models.digests import local_digest
 from fastvideo_core.models.exports import newest_exports
-from fastvideo_core.models.hub import HubRepository
-from fastvideo_core.models.lora_config import header_json, read_lora_config
-from fastvideo_core.models.lora_keys import SECOND_TRANSFORMER
-from fastvideo_core.models.lora_names import EXPERTS as EXPERTS
-from fastvideo_core.models.lora_names import Expert as Expert
-from fastvideo_core.models.lora_names import Mark, expert_mark
+from fastvideo_core.models.hub import HubRepository, local_digest
+from fastvideo_core.models.lora.experts import EXPERTS, Expert, Mark, expert_mark
+from fastvideo_core.models.lora.formats import SECOND_TRANSFORMER, header_json, read_lora_config
 
 log = logging.getLogger(__name__)
 

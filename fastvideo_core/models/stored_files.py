@@ -1,21 +1,18 @@
-"""What the headers of a component's safetensors files say. No weights are read, and nothing here needs torch."""
-
-from __future__ import annotations
+"""What a model's files hold, going by their names, headers and configs. No weights are read, and no torch is needed."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from fastvideo_core.errors import RequestError
-
-if TYPE_CHECKING:
-    from fastvideo_core.models.model import Model
+from fastvideo_core.models.repositories import Repository
 
 DIFFUSERS_STEM = "diffusion_pytorch_model"
+SHARD_INDEX = f"{DIFFUSERS_STEM}.safetensors.index.json"
 _TRANSFORMERS_STEM = "model"
 
 # fp8 without scales is an ordinary number format, which any loader converts correctly.
@@ -35,26 +32,7 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-def stored_tensors(model: Model, component: str, folder: Path) -> dict[str, StoredTensor]:
-    """List the tensors that the component's library would load from its folder. Refuse quantised weights."""
-    tensors = _read_headers(_weight_files(model, component, folder))
-    _refuse_quantised(model, component, tensors)
-    return tensors
-
-
-def check_local_weights(model: Model, components: Iterable[str]) -> None:
-    """Refuse quantised components, going by the files that are already on this machine. Nothing is downloaded.
-
-    This comes before any stored result is reused, because the result may have been computed without the scales.
-    """
-    root = model.fetch([])
-    for component in components:
-        if component in model.configs:
-            paths = _weight_files(model, component, root / component)
-            _refuse_quantised(model, component, _read_headers(path for path in paths if path.exists()))
-
-
-def first_weight_file(library: str, exists: Callable[[str], bool]) -> str:
+def _first_weight_file(library: str, exists: Callable[[str], bool]) -> str:
     """Name the file that a library opens in a component's folder: all of the weights, or the index of their shards."""
     is_transformers = library == "transformers"
     whole = f"{_TRANSFORMERS_STEM if is_transformers else DIFFUSERS_STEM}.safetensors"
@@ -65,20 +43,33 @@ def first_weight_file(library: str, exists: Callable[[str], bool]) -> str:
     return index
 
 
-def shards_named_by(index: Path) -> list[Path]:
+def _shards_named_by(index: Path) -> list[Path]:
     try:
         return [index.parent / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise RequestError(f"Cannot load {index} ({error!r}). Download the model again.") from None
 
 
-def _weight_files(model: Model, component: str, folder: Path) -> list[Path]:
+def weight_files(library: str, folder: Path) -> list[Path]:
     """List the files that the library loads, whatever lies beside them."""
-    first = folder / first_weight_file(model.index[component][0], lambda name: (folder / name).exists())
-    return shards_named_by(first) if first.suffix == ".json" else [first]
+    first = folder / _first_weight_file(library, lambda name: (folder / name).exists())
+    return _shards_named_by(first) if first.suffix == ".json" else [first]
 
 
-def _read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+def unused_weight_files(repository: Repository, component: str, library: str, names: Sequence[str]) -> list[str]:
+    """Pick out those of a component's files that no library loads: variants such as fp16, and second sets of shards."""
+    weights = [name for name in names if name.endswith(".safetensors") or ".safetensors.index." in name]
+    first = f"{component}/{_first_weight_file(library, lambda name: f'{component}/{name}' in names)}"
+    if first not in names:  # the component is incomplete, which is refused when it is needed
+        return []
+    used = {first}
+    if first.endswith(".json"):
+        shards = _shards_named_by(repository.fetch([first]) / first)
+        used |= {f"{component}/{shard.name}" for shard in shards}
+    return [name for name in weights if name not in used]
+
+
+def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in paths:
         try:
@@ -91,17 +82,19 @@ def _read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _refuse_quantised(model: Model, component: str, tensors: Mapping[str, StoredTensor]) -> None:
+def quantisation_signs(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> list[str]:
+    """Describe whatever shows that a component is quantised."""
     signs = [f"{tensor.path.name} has {name}" for name, tensor in tensors.items() if _QUANTISATION_KEY.search(name)]
     signs += [
         f"{name} is stored as {tensor.dtype}"
         for name, tensor in tensors.items()
         if name.endswith("weight") and tensor.dtype not in _FLOAT_DTYPES
     ]
-    if model.configs.get(component, {}).get("quantization_config"):
+    if config.get("quantization_config"):
         signs.append("its config.json has a quantization_config")
-    if signs:
-        raise RequestError(
-            f"The {component} of {model.name} is quantised ({signs[0]}), and fvflow cannot compute with such "
-            f"weights. Replace its {component} folder by the published one, in bf16, fp16 or fp32."
-        )
+    return signs
+
+
+def is_switched_on(value: Any) -> bool:
+    """Tell whether a config's value asks for anything. null, false, 0, -1 and empty values conventionally do not."""
+    return bool(value) and value != -1

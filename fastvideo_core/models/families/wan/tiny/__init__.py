@@ -1,1 +1,0 @@
-"""A Wan model small enough to ship, and the recipe that trains it."""

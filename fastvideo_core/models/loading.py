@@ -1,0 +1,189 @@
+"""Loads the components of a model, and checks that their files describe the networks that are built for them.
+
+diffusers and transformers only log a missing or left-over tensor, and then compute something else than was intended.
+"""
+
+import inspect
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fastvideo_core.config.file import read_config
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.settings import Precision
+from fastvideo_core.models.stored_files import StoredTensor, is_switched_on
+
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Tensors that published checkpoints hold, and that play no part in what we compute. By component:
+_UNUSED_TENSORS = {
+    # A whole language model's decoder and head, copies of the tied embedding, and ComfyUI's tokenizer.
+    "text_encoder": r"^decoder\.|(^|\.)(lm_head|embed_tokens)\.weight$|^spiece_model$|(^|\.)vision_tower\.",
+    # The rest of a whole CLIP.
+    "image_encoder": r"^(visual_projection|text_projection|text_model)\.|^logit_scale$",
+}
+# In any component: tables that are computed from the config, and a norm that early conversions stored by mistake.
+_ALWAYS_UNUSED = r"\.(position_ids|inv_freq)$|\.norm_added_q\."
+
+# Fields that other programs write into a config.json, and that do not change the network.
+_INERT_FIELDS = {
+    "clip_output",
+    "dtype",
+    "torch_dtype",
+    "model_type",
+    "architectures",
+    "exclude_lora_layers",
+    "gradient_checkpointing",
+    # These two describe a causal model's sampler, and its family reads them.
+    "num_frames_per_block",
+    "sliding_window_num_frames",
+    # These matter only beside sink_size or r_embedder, which are refused.
+    "rope_cache_policy",
+    "r_embedder_fusion",
+    "r_embedder_gate_value",
+    "r_embedder_deltatime_type",
+}
+
+for _library in (diffusers, transformers):
+    _library.utils.logging.disable_progress_bar()
+
+
+def empty_transformer(model: Model, component: str, device: torch.device | str = "meta") -> Any:
+    """Build diffusers' transformer from its config, without loading its weights."""
+    with torch.device(device):
+        return getattr(diffusers, model.index[component][-1]).from_config(model.configs[component])
+
+
+def load_module(model: Model, component: str, precision: Precision, device: torch.device, name: str = "") -> Any:
+    """Load a component, frozen and in evaluation mode, as the class of this `name` or else of the model's index."""
+    library, indexed = model.index[component]
+    module_class = getattr(transformers if library == "transformers" else diffusers, name or indexed)
+    options: dict[str, Any] = {"torch_dtype": DTYPES[precision]}
+    folder = model.fetch([component]) / component
+    if library == "transformers":
+        # It renames keys as it loads them, so only its report tells which are missing, misshapen or left over.
+        model.stored_tensors(component)
+        # On a GPU, it would swap layers for kernels that it fetches from the Hub.
+        options = {"dtype": DTYPES[precision], "use_kernels": False, "ignore_mismatched_sizes": True}
+    else:
+        _checked_tensors(model, component, folder)
+    if component != "vae" and device.type == "cuda":  # or each worker would hold it in host memory
+        options["device_map"] = device
+    try:
+        with fitting(component, precision):
+            module, report = module_class.from_pretrained(
+                folder, use_safetensors=True, local_files_only=True, output_loading_info=True, **options
+            )
+    except RequestError:
+        raise
+    except (OSError, SafetensorError, ValueError) as error:
+        raise RequestError(f"Cannot load {folder} ({error}). Download the model again.") from None
+    _check_keys(
+        component,
+        folder,
+        missing=report["missing_keys"],
+        misshapen=[key for key, *_ in report["mismatched_keys"]],
+        unexpected=report["unexpected_keys"] if library == "transformers" else (),
+    )
+    with fitting(component, precision):
+        module.to(device)
+    return module.eval().requires_grad_(False)
+
+
+@contextmanager
+def fitting(component: str, precision: Precision) -> Iterator[None]:
+    """Explain it if the GPU runs out of memory while a component is put on it."""
+    try:
+        yield
+    except torch.OutOfMemoryError:  # a smaller batch would not help
+        raise RequestError(
+            f"The {component} does not fit the GPU in {precision}. Use a lower precision, a larger "
+            "--gpus-per-worker, or a GPU with more free memory."
+        ) from None
+
+
+class WeightFiles:
+    """The stored weights of one transformer, by their names. Files that do not match their config are refused."""
+
+    def __init__(self, model: Model, component: str) -> None:
+        self._component = component
+        self._folder = model.fetch([component]) / component
+        self._stored = _checked_tensors(model, component, self._folder)
+
+    def check(self, wanted: Mapping[str, Tensor]) -> None:
+        """Refuse the files unless they hold each of these weights, in its shape."""
+        present = wanted.keys() & self._stored.keys()
+        misshapen = [name for name in present if self._stored[name].shape != tuple(wanted[name].shape)]
+        _check_keys(self._component, self._folder, missing=wanted.keys() - present, misshapen=misshapen, unexpected=())
+
+    def unused(self) -> list[str]:
+        """Name the stored weights that diffusers ignores, and without which FastVideo does not load an I2V model."""
+        return [name for name in self._stored if ".norm_added_q." in name]
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        with safe_open(self._stored[name].path, "pt") as file:
+            tensor: Tensor = file.get_slice(name)[rows]
+        is_fp8 = tensor.element_size() == 1  # which torch can hardly compute with, and bfloat16 holds exactly
+        return tensor.bfloat16() if is_fp8 else tensor
+
+
+def _checked_tensors(model: Model, component: str, folder: Path) -> dict[str, StoredTensor]:
+    """List the stored tensors of one of diffusers' components, after holding them to its config.json."""
+    stored = model.stored_tensors(component)
+    module_class = getattr(diffusers, model.index[component][-1])
+    config = read_config(folder / "config.json")  # the model's own may be cut to one block
+    _check_fields(folder, config, module_class, model.geometry.text_length)
+    with torch.device("meta"):
+        module = module_class.from_config(config)
+    shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
+    buffers = {name for name, _ in module.named_buffers()}
+    _check_keys(
+        component,
+        folder,
+        missing=shapes.keys() - stored.keys(),
+        misshapen=[name for name, shape in shapes.items() if name in stored and stored[name].shape != shape],
+        unexpected=stored.keys() - shapes.keys() - buffers,
+    )
+    return stored
+
+
+def _check_keys(
+    component: str, folder: Path, *, missing: Collection[str], misshapen: Collection[str], unexpected: Iterable[str]
+) -> None:
+    """Refuse a component whose files differ from its config in any of these ways."""
+    if missing:
+        raise RequestError(f"{folder} lacks {len(missing)} weights, such as {min(missing)}. Download the model again.")
+    if misshapen:
+        raise RequestError(
+            f"{folder} lacks {len(misshapen)} weights of the shapes that its config gives, such as {min(misshapen)}. "
+            "Download the model again."
+        )
+    unused = re.compile("|".join(filter(None, [_ALWAYS_UNUSED, _UNUSED_TENSORS.get(component)])))
+    if unknown := [name for name in unexpected if not unused.search(name)]:
+        raise RequestError(
+            f"{folder} holds {len(unknown)} tensors that its architecture has no place for, such as {min(unknown)}. "
+            "Without them it would compute something else than it was trained to. Use a model without such "
+            "additions, or the config.json that belongs to these weights."
+        )
+
+
+def _check_fields(folder: Path, config: dict[str, Any], module_class: type, text_length: int) -> None:
+    known = {*inspect.signature(module_class).parameters, *_INERT_FIELDS}
+    for name, value in config.items():
+        is_about_the_file = name.startswith("_") or name.endswith("_version")
+        if name in known or is_about_the_file or (name, value) == ("text_len", text_length):
+            continue
+        if is_switched_on(value):
+            raise RequestError(
+                f"{folder / 'config.json'} sets {name} to {value}, which {module_class.__name__} does not implement. "
+                "Use another model, or delete that field if it does not change what the model computes."
+            )
