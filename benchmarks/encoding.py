@@ -21,7 +21,7 @@ from benchmarks.wan import FRAMES, Scale, plan_for
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.plan import Plan

@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.measure import Measured, measure, peak_mb
 from benchmarks.slow_s3 import BUCKET, control, slow_s3
-from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
 RELEASE, DELAY, SIZES, MILLION = "069d9ca", 0.02, (500, 5000), 1_000_000
@@ -82,8 +82,7 @@ def commands(root: Path) -> None:
 
 def million(root: Path) -> None:
     """The listing that is all of an unchanged rerun's work for each clip, at full size."""
-    from fastvideo_core.files.listing import still_hold
-    from fastvideo_core.files.observations import Observations
+    from fastvideo_core.files.listing import Observations, still_hold
 
     add_clips("million", 0, MILLION)
     control(delay=DELAY)

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measure import measure
-from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 
 SHARDS, PER_SHARD, SIZE = 4, 7, 192

@@ -16,7 +16,7 @@ from benchmarks.measure import peak_mb
 from benchmarks.race import largest_difference, race, report
 from benchmarks.wan import Scale
 from fastvideo_core import collate, open_dataset, write_rows
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from fastvideo_core.evaluation.judging.result import JudgingSummary as JudgingSummary
     from fastvideo_core.evaluation.judging.settings import JudgingSettings as JudgingSettings
     from fastvideo_core.evaluation.validation import generate_videos as generate_videos
-    from fastvideo_core.inputs.layout import Layout as Layout
-    from fastvideo_core.inputs.layout import LayoutInput as LayoutInput
+    from fastvideo_core.inputs.entry import Layout as Layout
+    from fastvideo_core.inputs.entry import LayoutInput as LayoutInput
     from fastvideo_core.models.family import Family as Family
     from fastvideo_core.packing.dataset import PackedDataset as PackedDataset
     from fastvideo_core.packing.segments import Lazy as Lazy
@@ -90,7 +90,7 @@ _NAMES_BY_MODULE = {
     "dataset.rows": "build_row",
     "dataset.schemas": "SCHEMAS",
     "sampling.schedule": "student_states",
-    "inputs.layout": "Layout LayoutInput",
+    "inputs.entry": "Layout LayoutInput",
     "training.forecast": "forecast_training",
     "training.in_process": "train_model",
     "training.method": "Method",

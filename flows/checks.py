@@ -1,14 +1,14 @@
 """What can be refused of a whole config at once, before Prefect, Ray or the first stage."""
 
-from fastvideo_core.curation.opencv import require_opencv
+from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import is_archive
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.inputs.detect import read_entries
-from fastvideo_core.inputs.screening import uses_clips
-from fastvideo_core.inputs.selection import filled_in
-from fastvideo_core.inputs.validation_file import ValidationRow, read_validation_file
-from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
+from fastvideo_core.inputs.samples.screening import uses_clips
+from fastvideo_core.inputs.samples.selection import filled_in
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model

@@ -3,8 +3,8 @@
 import json
 
 from fastvideo_core.errors import FvflowError
+from fastvideo_core.files.listing import Observations
 from fastvideo_core.files.locations import name_of, parent
-from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from flows.checks import check_distillation
 from flows.distill_settings import DistillSettings

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fastvideo_core.files.file import stat
-from fastvideo_core.inputs.validation_file import read_validation_file
+from fastvideo_core.files.listing import stat
+from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model

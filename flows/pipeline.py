@@ -2,7 +2,7 @@
 
 from fastvideo_core.curation.summary import CurationSummary
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.observations import Observations
+from fastvideo_core.files.listing import Observations
 from flows.checks import check_prompt_files, check_stages
 from flows.compare import compare
 from flows.curate import curate

@@ -6,8 +6,7 @@ from typing import Any
 
 from fastvideo_core.dataset import last_result, paths
 from fastvideo_core.dataset.writer import check_writable
-from fastvideo_core.files.listing import tree
-from fastvideo_core.files.observations import Observations
+from fastvideo_core.files.listing import Observations, tree
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.families import open_model

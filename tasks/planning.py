@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.dataset.damage import as_listed
+from fastvideo_core.dataset.integrity import as_listed
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.dataset.writer import Writer
 from fastvideo_core.files.storage import Storage

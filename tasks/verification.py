@@ -9,7 +9,7 @@ from prefect.utilities.annotations import quote
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Shard, existing_manifest
 from fastvideo_core.dataset.verify import Finding, Verification, record_findings
-from fastvideo_core.files.facts import in_batches
+from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
 from tasks.runtime.cluster import Cluster

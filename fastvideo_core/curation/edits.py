@@ -7,7 +7,7 @@ from dataclasses import replace
 from fastvideo_core.curation.clip import ADDED, NOT_IN_INPUT, WHOLE_VIDEO, CuratedClip, Range, remaining_seconds
 from fastvideo_core.curation.matching import Found, match_rows
 from fastvideo_core.curation.stored_table import SavedTable
-from fastvideo_core.inputs.replies import caption_or_none
+from fastvideo_core.inputs.captions.replies import caption_or_none
 from fastvideo_core.media.probe import Crop
 
 Measure = Callable[[Range | None, Crop | None, CuratedClip], CuratedClip]

@@ -1,4 +1,4 @@
-"""A curation's folder: the table, the annotations by content, and the record of the last run."""
+"""A curation's folder: the table, the annotations by content, the record of the last run, and its status."""
 
 import json
 import os
@@ -6,14 +6,17 @@ import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.curation import scan
-from fastvideo_core.curation.scan import Scan, packed, unpacked
+from fastvideo_core.curation.scan import MINIATURE_SIDE, Scan, packed, unpacked
 from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.activity import Activity
+from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.limits import MAX_TABLE_BYTES
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
@@ -137,3 +140,45 @@ class CurationFolder:
         is_text = isinstance(value, str)
         data = packed(about | {"text": value}) if is_text else packed(about | {"dtype": value.dtype.str}, values=value)
         self.storage.write(self.path_of(annotation), data)
+
+
+def miniatures_annotation(digest: str) -> Annotation:
+    return Annotation(digest, "miniatures", scan.SETTINGS)
+
+
+def read_miniatures(folder: CurationFolder, digest: str, first_frame: int, count: int) -> NDArray[Any] | None:
+    """Return [count, side, side] levels, or None if they are not stored whole."""
+    frame_bytes = MINIATURE_SIDE**2
+    try:
+        with folder.storage.open(folder.path_of(miniatures_annotation(digest))) as stream:
+            stream.seek(first_frame * frame_bytes)
+            data = stream.read(count * frame_bytes)
+    except FileNotFoundError:
+        return None
+    if len(data) < count * frame_bytes:
+        return None
+    return np.frombuffer(data, np.uint8).reshape(count, MINIATURE_SIDE, MINIATURE_SIDE)
+
+
+class CurationStatus(BaseModel, frozen=True):
+    """What a curation is doing, and the counts of its table as that was last written."""
+
+    kind: Literal["curation"] = "curation"
+    output_dir: str
+    state: Literal["running", "complete", "incomplete"]
+    activity: Activity | None
+    clips: int = 0
+    kept: int = 0
+    failed: int = 0
+
+
+def curation_status(location: str) -> CurationStatus:
+    record, holder = (folder := CurationFolder(location)).record(), current_holder(folder.storage)[1]
+    counts = {name: record.summary.get(name, 0) for name in ("clips", "kept", "failed")}
+    is_complete = record.is_final and holder.released and not counts["failed"]
+    return CurationStatus(
+        output_dir=location,
+        state="running" if holder.is_active else "complete" if is_complete else "incomplete",
+        activity=holder.activity if holder.is_active else None,
+        **counts,
+    )

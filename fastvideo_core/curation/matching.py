@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastvideo_core.curation.clip import CuratedClip, Range, remaining_seconds
-from fastvideo_core.curation.editions import WrittenRow, common_ending, deleted_rows
-from fastvideo_core.curation.stored_table import SavedTable
+from fastvideo_core.curation.stored_table import SavedTable, WrittenRow, common_ending, deleted_rows
 from fastvideo_core.curation.table import SavedRow, in_windows_1252
 from fastvideo_core.files.locations import is_local, join, name_of
-from fastvideo_core.inputs.curated import checksum
+from fastvideo_core.inputs.tables.curated import checksum
 
 Found = Mapping[str, Sequence[CuratedClip]]  # the clips of each file in the input
 

@@ -10,7 +10,7 @@ from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scan import FIRST_SETTINGS, SAMPLES_PER_SECOND, Scan
 from fastvideo_core.downsample import spaced
-from fastvideo_core.media.data_uris import data_uri
+from fastvideo_core.media.encoding import data_uri
 
 _PICTURES = 12
 

@@ -8,28 +8,26 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from fastvideo_core.curation import embedder
-from fastvideo_core.curation.captions import instruction_for, read_annotation
-from fastvideo_core.curation.choosing import is_compared, without_copies
+from fastvideo_core.curation.captioners import Endpoint, instruction_for, read_annotation
 from fastvideo_core.curation.clip import CuratedClip
+from fastvideo_core.curation.clip_finder import Findings
+from fastvideo_core.curation.duplicates import is_compared, without_copies
 from fastvideo_core.curation.edits import with_edits
-from fastvideo_core.curation.endpoint import Endpoint
-from fastvideo_core.curation.findings import Findings
 from fastvideo_core.curation.folder import Annotation, CurationFolder
-from fastvideo_core.curation.opencv import require_opencv
+from fastvideo_core.curation.scan import require_opencv
+from fastvideo_core.curation.scanned_video import list_videos
 from fastvideo_core.curation.settings import OWN_SCORES, CurationSettings
 from fastvideo_core.curation.stored_table import StoredTable
 from fastvideo_core.curation.summary import FAILED, CurationSummary
 from fastvideo_core.curation.table import OWN_COLUMNS
-from fastvideo_core.curation.videos import list_videos
-from fastvideo_core.curation.vision_model import VisionModel
+from fastvideo_core.curation.vision_model import FRAMES, VisionModel
 from fastvideo_core.curation.worker import Done, Item, Step
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Rejection
-from fastvideo_core.inputs.delimited import column_key
+from fastvideo_core.inputs.tables.columns import column_key
 
 STEPS: tuple[Step, ...] = ("scan", "embed", "caption")
 
@@ -185,7 +183,7 @@ class Curation:
     def _to_embed(self, clips: Sequence[CuratedClip]) -> dict[int, Item]:
         if not (model := self.models.get("embed")):
             return {}
-        return self._items(clips, is_compared, "embedding", lambda *_: {"model": model.key, "frames": embedder.FRAMES})
+        return self._items(clips, is_compared, "embedding", lambda *_: {"model": model.key, "frames": FRAMES})
 
     def _to_caption(self, clips: Sequence[CuratedClip]) -> dict[int, Item]:
         settings, stays = self.settings, ("user",) if self.settings.recaption else ("user", "input")

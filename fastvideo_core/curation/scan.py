@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fastvideo_core.config.extras import require_extra
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.media.probe import READER_VERSION, Probe
 
@@ -103,3 +104,8 @@ def unpacked(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
     with zipfile.ZipFile(io.BytesIO(data)) as file:
         arrays = {name: file.read(name) for name in file.namelist()}
     return json.loads(arrays.pop("about.json")), arrays
+
+
+def require_opencv() -> None:
+    """OpenCV is an extra, which only a worker that scans imports."""
+    require_extra("cv2", "curation", "Curating footage")

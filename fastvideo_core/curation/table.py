@@ -15,11 +15,11 @@ from fastvideo_core.curation.clip import TO_THE_END, CuratedClip, Range
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.text import decode_text, storable
-from fastvideo_core.inputs.crops import CropColumns
-from fastvideo_core.inputs.curated import checksum
-from fastvideo_core.inputs.delimited import column_key, read_delimited
-from fastvideo_core.inputs.ranges import RangeColumns
-from fastvideo_core.inputs.spreadsheets import guarded, is_kept, unguarded
+from fastvideo_core.inputs.tables.columns import column_key, guarded, is_kept, unguarded
+from fastvideo_core.inputs.tables.crops import CropColumns
+from fastvideo_core.inputs.tables.curated import checksum
+from fastvideo_core.inputs.tables.formats import read_delimited
+from fastvideo_core.inputs.tables.ranges import RangeColumns
 
 _FIRST = ("file_name", "start", "end", "crop", "caption", "keep", "reason")
 _LAST = ("caption_by", "edited", "duplicate_of", "detail", "id", "as_written")

@@ -1,8 +1,11 @@
-"""A captioner's or an embedder's files, pinned by their content."""
+"""A vision model's files, pinned by their content, and the embeddings by which reframed copies are found."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
+
+from PIL.Image import Image
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe
@@ -14,6 +17,8 @@ from fastvideo_core.models.repositories import Repository, open_repository
 from fastvideo_core.process.cuda import has_cuda
 
 _SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
+
+FRAMES = 3
 
 
 @dataclass(frozen=True)
@@ -50,3 +55,28 @@ class VisionModel:
                 f"transformers cannot load {self.name} for this ({describe(error)}). Install what it names, or choose "
                 "another model."
             ) from None
+
+
+class Embedder:
+    """An image model with a pooled output, such as DINOv2, or the image half of CLIP or SigLIP."""
+
+    def __init__(self, model: VisionModel) -> None:
+        self._model = model
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        from transformers import AutoImageProcessor, AutoModel
+
+        processor, network = self._model.load(AutoImageProcessor.from_pretrained, AutoModel)
+        return processor, getattr(network, "vision_model", network)
+
+    def embed(self, frames: Sequence[Image]) -> Any:
+        """Return the mean direction of the frames', as float16 of length 1."""
+        import torch
+        import torch.nn.functional as F
+
+        processor, network = self._loaded
+        pixels = processor(images=list(frames), return_tensors="pt")["pixel_values"].to(network.device, network.dtype)
+        with torch.inference_mode():
+            pooled = network(pixel_values=pixels).pooler_output.flatten(1).float()
+        return F.normalize(F.normalize(pooled).mean(dim=0), dim=0).half().cpu().numpy()

@@ -10,17 +10,13 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from fastvideo_core.curation.captions import read_annotation, write_caption
+from fastvideo_core.curation.captioners import Endpoint, LocalCaptioner, read_annotation, write_caption
 from fastvideo_core.curation.clip import Range
-from fastvideo_core.curation.embedder import Embedder
-from fastvideo_core.curation.endpoint import Endpoint
-from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder
-from fastvideo_core.curation.local_captioner import LocalCaptioner
-from fastvideo_core.curation.miniatures import miniatures_annotation
-from fastvideo_core.curation.opencv import require_opencv
+from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder, miniatures_annotation
+from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.curation.scorer import SCORERS
 from fastvideo_core.curation.settings import CurationSettings
-from fastvideo_core.curation.vision_model import VisionModel
+from fastvideo_core.curation.vision_model import Embedder, VisionModel
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.archives import reachable
@@ -28,7 +24,7 @@ from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.fetch import concurrently, content_digest, on_this_disk
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
-from fastvideo_core.inputs.replies import ask_for_caption
+from fastvideo_core.inputs.captions.replies import ask_for_caption
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import Crop, Window
 from fastvideo_core.process.scratch import ScratchFolder

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable
 from pydantic import BaseModel
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.manifest import Manifest, existing_manifest, read_version
-from fastvideo_core.dataset.notes import IndexedShard
+from fastvideo_core.dataset.manifest import Manifest, existing_manifest, read_version, superseded
+from fastvideo_core.dataset.metadata_files import IndexedShard
 from fastvideo_core.dataset.pins import Pin, read_pins
-from fastvideo_core.dataset.versions import superseded
 from fastvideo_core.dataset.writer import Misalignment, Writer, open_writer
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import OWN_FOLDER

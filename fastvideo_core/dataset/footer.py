@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.notes import Index, StoredRow
+from fastvideo_core.dataset.metadata_files import Index, StoredRow
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import RECIPE_KEY, check_format_version

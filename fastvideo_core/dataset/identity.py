@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from fastvideo_core.dataset.notes import IndexRow
+from fastvideo_core.dataset.metadata_files import IndexRow
 from fastvideo_core.keys import key_of
 
 _KEY_DIGITS = 12

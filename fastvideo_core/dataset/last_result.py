@@ -8,9 +8,8 @@ import logging
 from typing import Any
 
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.files.listing import still_hold
+from fastvideo_core.files.listing import Observations, still_hold
 from fastvideo_core.files.locations import redact_url
-from fastvideo_core.files.observations import Observations
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 

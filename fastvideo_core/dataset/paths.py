@@ -10,8 +10,7 @@ import tenacity
 
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import absolute, name_of, parent
-from fastvideo_core.files.partial_files import is_partial_name
-from fastvideo_core.files.storage import Storage
+from fastvideo_core.files.storage import Storage, is_partial_name
 
 TRAINING = "combined_parquet_dataset"
 VALIDATION = "validation_parquet_dataset"

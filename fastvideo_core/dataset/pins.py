@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.lease import current_holder
-from fastvideo_core.dataset.versions import readable_version
+from fastvideo_core.dataset.manifest import readable_version
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION

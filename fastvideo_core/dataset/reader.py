@@ -15,11 +15,10 @@ from cachetools import LRUCache
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.identity import RowIdentity, indexed_identity, unindexed_identity
-from fastvideo_core.dataset.manifest import Manifest, read_manifest
-from fastvideo_core.dataset.notes import DamagedNoteError, Index, video_key
+from fastvideo_core.dataset.manifest import Manifest, read_manifest, readable_version
+from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, video_key
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.schemas import Row, Schema, schema_named
-from fastvideo_core.dataset.versions import readable_version
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import is_storage_error, with_backoff
 from fastvideo_core.files.cache import Cache

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.footer import read_footer, read_rows
 from fastvideo_core.dataset.manifest import Manifest, Request, Shard, existing_manifest, surviving_manifest
-from fastvideo_core.dataset.notes import DamagedNoteError, Index, IndexedShard, StoredRow
+from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, IndexedShard, StoredRow
 from fastvideo_core.dataset.writer import Misalignment
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff

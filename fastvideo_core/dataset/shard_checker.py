@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.damage import MISSING_FILE, WRONG_CHECKSUM
+from fastvideo_core.dataset.integrity import MISSING_FILE, WRONG_CHECKSUM
 from fastvideo_core.dataset.manifest import Shard
-from fastvideo_core.dataset.notes import DamagedNoteError, Index
+from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.rows import check_row
 from fastvideo_core.dataset.schemas import Row

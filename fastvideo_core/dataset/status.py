@@ -6,8 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity, Costs
-from fastvideo_core.dataset.damage import as_listed
-from fastvideo_core.dataset.last_verification import verification_of
+from fastvideo_core.dataset.integrity import as_listed, verification_of
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
 from fastvideo_core.dataset.pins import Pin, read_pins

@@ -12,15 +12,14 @@ from typing import Any
 
 from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.damage import WRONG_CHECKSUM, has_its_checksum, listed_damage
-from fastvideo_core.dataset.fact_notes import stored_facts
 from fastvideo_core.dataset.footer import read_footer
+from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, has_its_checksum, listed_damage
 from fastvideo_core.dataset.manifest import Manifest, Request, Shard
-from fastvideo_core.dataset.notes import DamagedNoteError, Index, IndexedShard
+from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, IndexedShard, stored_facts
 from fastvideo_core.dataset.recovery import Recovery, latest_request
 from fastvideo_core.dataset.writer import Misalignment
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.facts import Facts
+from fastvideo_core.files.cache import Facts
 from fastvideo_core.files.fetch import concurrently, many_at_once
 from fastvideo_core.files.storage import Storage
 

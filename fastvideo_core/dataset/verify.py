@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.last_verification import record_verified
+from fastvideo_core.dataset.integrity import record_verified
 from fastvideo_core.dataset.manifest import Manifest, existing_manifest
-from fastvideo_core.dataset.notes import DamagedNoteError, read_note
+from fastvideo_core.dataset.metadata_files import DamagedNoteError, read_note
 from fastvideo_core.dataset.writer import Misalignment, open_writer
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error

@@ -8,8 +8,7 @@ from datetime import UTC, datetime
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
-from fastvideo_core.dataset.manifest import Manifest, surviving_manifest
-from fastvideo_core.dataset.versions import superseded
+from fastvideo_core.dataset.manifest import Manifest, superseded, surviving_manifest
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter

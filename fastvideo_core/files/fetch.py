@@ -11,9 +11,8 @@ from typing import TypeVar
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.file import File
+from fastvideo_core.files.file import BULK_BLOCK, File, download, errors_redacted, open_stream
 from fastvideo_core.files.locations import REQUESTS_IN_FLIGHT, is_local
-from fastvideo_core.files.streams import BULK_BLOCK, download, errors_redacted, open_stream
 from fastvideo_core.keys import key_of, sha256_of
 from fastvideo_core.process.scratch import ScratchFolder
 

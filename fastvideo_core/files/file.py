@@ -1,20 +1,31 @@
-"""One version of one input file, as a listing saw it."""
+"""One version of one input file, and reading or downloading its bytes."""
 
+import errno
+import io
 import os
-import secrets
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import shutil
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Any, BinaryIO, cast
 
-from fastvideo_core.files.backoff import with_backoff
-from fastvideo_core.files.locations import filesystem, is_http, is_local, redact_url, web_request, without_user_part
-from fastvideo_core.files.observations import observed
+from fastvideo_core.files.backoff import redacted_copy, with_backoff
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.locations import (
+    filesystem,
+    is_http,
+    is_local,
+    is_s3,
+    name_of,
+    redact,
+    redact_url,
+    without_user_part,
+)
 from fastvideo_core.keys import key_of
 
-_STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
+HEADER_BLOCK = 1 << 16
+BULK_BLOCK = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,71 +66,92 @@ def folder_of_frames(url: str, pictures: Sequence[File]) -> File:
     return File(url, sum(picture.size for picture in pictures), stamp, pictures=tuple(pictures))
 
 
-def listed_file(url: str, info: Mapping[str, Any]) -> File:
-    stamp = next((info[field] for field in _STAMP_FIELDS if info.get(field)), None)
-    return File(url, info["size"], str(stamp or _unknown_stamp()))
+class _Span(io.RawIOBase):
+    def __init__(self, stream: BinaryIO, offset: int, size: int) -> None:
+        self.stream, self._offset, self._size, self._position = stream, offset, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self.stream.seek(self._offset + self._position)
+        data = self.stream.read(max(0, min(len(buffer), self._size - self._position)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self.stream.close()
+        super().close()
 
 
-def stat(location: str) -> File | None:
-    """Return the file at `location`; None if there is nothing, or a folder."""
-    file = _stat(location)
-    return dict(observed("stat", location, [("", file)] if file else [])).get("")
+def open_stream(file: File, block: int = HEADER_BLOCK) -> BinaryIO:
+    """Open a seekable file that is not inside a compressed archive. Remote reads are ranged, `block` at a time."""
+    stream: BinaryIO
+    if is_local(file.url):
+        stream = open(file.url, "rb")  # noqa: SIM115 - the caller closes it
+    else:
+        fs, path = filesystem(file.url)
+        known = {"size": (file.offset or 0) + file.size} if is_http(file.url) or is_s3(file.url) else {}
+        block = min(block, max(file.size, 1))
+        stream = fs.open(path, "rb", block_size=block, cache_type="readahead", **known)
+        if is_s3(file.url):  # or s3fs would ask for them all the same, before its first read
+            cast(Any, stream).details = {"name": path, **known}
+    return stream if file.offset is None else io.BufferedReader(_Span(stream, file.offset, file.size))
+
+
+def read_in_bulk(stream: BinaryIO) -> None:
+    """Make a remote stream's requests large, for a reader that turns out to need all of it."""
+    inner = stream.raw.stream if isinstance(stream, io.BufferedReader) and isinstance(stream.raw, _Span) else stream
+    if cache := getattr(inner, "cache", None):
+        cache.blocksize = BULK_BLOCK
+
+
+@contextmanager
+def errors_redacted() -> Iterator[None]:
+    """Replace an error that names a signed URL by one that does not, since its traceback may reach a log."""
+    try:
+        yield
+    except Exception as error:
+        is_the_hubs = type(error).__module__.startswith("huggingface_hub")  # which callers explain by its type
+        if is_the_hubs or redact(str(error)) == str(error):
+            raise
+        raise redacted_copy(error) from None
 
 
 @with_backoff
-def _stat(location: str) -> File | None:
-    if is_local(location):
-        return local_file(location, os.stat(location)) if os.path.isfile(location) else None
-    if is_http(location):
-        return _stat_http(location)
-    fs, path = filesystem(location)
-    try:
-        info = fs.info(path)
-    except FileNotFoundError:
-        return None
-    return listed_file(location, info) if info["type"] == "file" else None
+@errors_redacted()
+def download(file: File, target: Path) -> None:
+    target.write_bytes(b"")  # an earlier attempt may have left a part
+    if file.size > (free := shutil.disk_usage(target.parent).free):
+        needed = f"{redact_url(file.url)} has {file.size:,} bytes, and {free:,} are free"
+        raise OSError(errno.ENOSPC, f"No space left in {target.parent}: {needed}")
+    if file.offset is None:
+        fs, path = filesystem(file.url)
+        with target.open("wb") as output:
+            if is_http(file.url):
+                fs.get_file(path, output)
+            else:
+                with fs.open(path, "rb", block_size=BULK_BLOCK) as stream:
+                    shutil.copyfileobj(stream, output, BULK_BLOCK)
+    else:
+        with open_stream(file, BULK_BLOCK) as stream, target.open("wb") as output:
+            shutil.copyfileobj(stream, output, BULK_BLOCK)
+    if file.size >= 0 and target.stat().st_size != file.size:
+        raise OSError(f"received {target.stat().st_size} of the {file.size} bytes of {redact_url(file.url)}")
 
 
-class _HeadersForOneOrigin(urllib.request.BaseHandler):
-    """Adds headers to the requests for one scheme, host and port, so that no redirect takes them to another."""
-
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self._origin = urlsplit(url)[:2]
-        self._headers = headers
-
-    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-        if urlsplit(request.full_url)[:2] == self._origin:
-            for name, value in self._headers.items():
-                request.add_unredirected_header(name, value)
-        return request
-
-    https_request = http_request
-
-
-def _stat_http(url: str) -> File | None:
-    """Ask with a one-byte GET, since HEAD does not tell whether ranges work and signed URLs refuse it."""
-    encoded_url, credentials = web_request(url)
-    request = urllib.request.Request(encoded_url, headers={"Range": "bytes=0-0"})
-    send: Callable[..., Any] = urllib.request.urlopen
-    if credentials:
-        send = urllib.request.build_opener(_HeadersForOneOrigin(encoded_url, credentials)).open
-    try:
-        with send(request, timeout=60) as response:
-            headers, seekable = response.headers, response.status == 206
-    except urllib.error.HTTPError as error:
-        error.close()
-        if error.code in (404, 410):
-            return None
-        if error.code in (401, 403):
-            raise PermissionError(f"{redact_url(url)} answered {error.code} {error.reason}") from None
-        if error.code == 416:  # no first byte
-            return File(url, 0, "empty")
-        raise
-    size = headers.get("Content-Range", "").rpartition("/")[2] if seekable else headers.get("Content-Length", "")
-    stamp = headers.get("ETag") or headers.get("Last-Modified") or _unknown_stamp()
-    return File(url, int(size) if size.isdigit() else -1, stamp, seekable=seekable and size.isdigit())
-
-
-def _unknown_stamp() -> str:
-    """Make up a stamp for a file without one. Nothing remembered about it can be trusted, so it must look new."""
-    return secrets.token_hex(8)
+def cached_copy(file: File, cache: Cache) -> Path:
+    """Return a local path with the file's bytes, downloaded once for each version of it."""
+    if is_local(file.url) and file.offset is None:
+        return Path(file.url)
+    return cache.once(
+        f"downloads/{file.fingerprint}{Path(name_of(file.url)).suffix[:9]}", lambda to: download(file, to)
+    )

@@ -12,8 +12,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files import listing
 from fastvideo_core.files.archives import Members
 from fastvideo_core.files.fetch import many_at_once
-from fastvideo_core.files.file import File, stat
-from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
+from fastvideo_core.files.file import File
+from fastvideo_core.files.listing import OWN_FOLDER, is_clutter, stat
 from fastvideo_core.files.locations import is_http, join, redact_url
 
 Value = TypeVar("Value")

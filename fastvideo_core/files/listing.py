@@ -1,24 +1,91 @@
-"""Which files a folder holds, on a disk or in a store."""
+"""Which files a folder holds, on a disk or in a store, and whether that has changed since an earlier run."""
 
+import hashlib
 import os
+import secrets
+import urllib.error
+import urllib.request
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
+from urllib.parse import urlsplit
+from xml.etree import ElementTree
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.backoff import is_storage_error, with_backoff
 from fastvideo_core.files.fetch import many_at_once
-from fastvideo_core.files.file import File, listed_file, local_file, stat
-from fastvideo_core.files.locations import filesystem, is_http, is_local, is_s3
-from fastvideo_core.files.observations import Observations, Question, exists, observed
-from fastvideo_core.files.s3_listing import s3_objects
+from fastvideo_core.files.file import File, local_file
+from fastvideo_core.files.locations import (
+    filesystem,
+    is_http,
+    is_local,
+    is_s3,
+    redact_url,
+    web_request,
+)
+
+Question = Literal["tree", "children", "stat", "exists"]
+
+_MOST_ANSWERS = 10_000
+_recording: list["Observations"] = []
 
 OWN_FOLDER = "_fvflow"
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"})
+_STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
 _FEWEST_TO_LIST = 50
 _LISTED_FOR_A_REQUEST = 20  # pages come one after another, and single requests side by side
+
+
+@dataclass(eq=False)
+class Observations:
+    """A digest of each answer. A listing of a folder around `output` leaves out what is in there."""
+
+    output: str
+    answers: dict[tuple[Question, str], str] = field(default_factory=dict)
+    are_complete: bool = True
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record what any thread of this process asks within the block."""
+        _recording.append(self)
+        try:
+            yield
+        finally:
+            _recording.remove(self)
+
+    def note(self, question: Question, location: str, answer: str) -> None:
+        if len(self.answers) >= _MOST_ANSWERS or self.answers.setdefault((question, location), answer) != answer:
+            self.are_complete = False
+
+    def counts(self, location: str, file: File) -> bool:
+        inside = f"{self.output}/"
+        return not file.url.startswith(inside) or f"{location}/".startswith(inside)
+
+
+def observed(question: Question, location: str, files: Iterable[tuple[str, File]]) -> Iterator[tuple[str, File]]:
+    """Pass on a listing, and record it if it is read to its end. Its order does not matter."""
+    sums = dict.fromkeys(_recording, 0)
+    for name, file in files:
+        for observations in sums:
+            if observations.counts(location, file):
+                line = f"{name}\0{file.size}\0{file.stamp}".encode(errors="surrogatepass")
+                sums[observations] += int.from_bytes(hashlib.blake2b(line, digest_size=16).digest())
+        yield name, file
+    for observations, total in sums.items():
+        observations.note(question, location, f"{total:x}")
+
+
+def exists(path: str) -> bool:
+    """Say whether there is a local file or folder, by a path that may be relative to the working directory."""
+    is_there = os.path.exists(path)
+    for observations in _recording:
+        observations.note("exists", path, os.path.abspath(path) if is_there else "")
+    return is_there
 
 
 def is_clutter(path: str) -> bool:
@@ -107,3 +174,104 @@ def _other_objects(location: str, *, recursive: bool) -> Iterator[tuple[str, Map
     prefix = path.rstrip("/") + "/"
     files = (info for info in infos if info["type"] == "file" and info["name"].startswith(prefix))
     return ((info["name"].removeprefix(prefix), info) for info in files)
+
+
+def listed_file(url: str, info: Mapping[str, Any]) -> File:
+    stamp = next((info[field] for field in _STAMP_FIELDS if info.get(field)), None)
+    return File(url, info["size"], str(stamp or _unknown_stamp()))
+
+
+def stat(location: str) -> File | None:
+    """Return the file at `location`; None if there is nothing, or a folder."""
+    file = _stat(location)
+    return dict(observed("stat", location, [("", file)] if file else [])).get("")
+
+
+@with_backoff
+def _stat(location: str) -> File | None:
+    if is_local(location):
+        return local_file(location, os.stat(location)) if os.path.isfile(location) else None
+    if is_http(location):
+        return _stat_http(location)
+    fs, path = filesystem(location)
+    try:
+        info = fs.info(path)
+    except FileNotFoundError:
+        return None
+    return listed_file(location, info) if info["type"] == "file" else None
+
+
+class _HeadersForOneOrigin(urllib.request.BaseHandler):
+    """Adds headers to the requests for one scheme, host and port, so that no redirect takes them to another."""
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self._origin = urlsplit(url)[:2]
+        self._headers = headers
+
+    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+        if urlsplit(request.full_url)[:2] == self._origin:
+            for name, value in self._headers.items():
+                request.add_unredirected_header(name, value)
+        return request
+
+    https_request = http_request
+
+
+def _stat_http(url: str) -> File | None:
+    """Ask with a one-byte GET, since HEAD does not tell whether ranges work and signed URLs refuse it."""
+    encoded_url, credentials = web_request(url)
+    request = urllib.request.Request(encoded_url, headers={"Range": "bytes=0-0"})
+    send: Callable[..., Any] = urllib.request.urlopen
+    if credentials:
+        send = urllib.request.build_opener(_HeadersForOneOrigin(encoded_url, credentials)).open
+    try:
+        with send(request, timeout=60) as response:
+            headers, seekable = response.headers, response.status == 206
+    except urllib.error.HTTPError as error:
+        error.close()
+        if error.code in (404, 410):
+            return None
+        if error.code in (401, 403):
+            raise PermissionError(f"{redact_url(url)} answered {error.code} {error.reason}") from None
+        if error.code == 416:  # no first byte
+            return File(url, 0, "empty")
+        raise
+    size = headers.get("Content-Range", "").rpartition("/")[2] if seekable else headers.get("Content-Length", "")
+    stamp = headers.get("ETag") or headers.get("Last-Modified") or _unknown_stamp()
+    return File(url, int(size) if size.isdigit() else -1, stamp, seekable=seekable and size.isdigit())
+
+
+def _unknown_stamp() -> str:
+    """Make up a stamp for a file without one. Nothing remembered about it can be trusted, so it must look new."""
+    return secrets.token_hex(8)
+
+
+def s3_objects(location: str, *, recursive: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each object's name below the location, and what fsspec would say of it."""
+    fs, path = filesystem(location)
+    bucket, _, key = path.partition("/")
+    prefix = f"{key.rstrip('/')}/" if key else ""
+    request = {"Bucket": bucket, "Prefix": prefix} | ({} if recursive else {"Delimiter": "/"})
+    fs.s3.meta.events.register("before-parse.s3.ListObjectsV2", _take_objects, unique_id="fvflow-listing")
+    while True:
+        page = with_backoff(fs.call_s3)("list_objects_v2", **request)
+        for each in page.get("Contents", ()):
+            yield each["Key"][len(prefix) :], each | {"size": each["Size"]}
+        if not page.get("IsTruncated"):
+            return
+        request["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def _take_objects(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
+    """Read the objects out of a page, and leave the rest of it, or any that is not in order, to botocore."""
+    with suppress(ElementTree.ParseError, KeyError, TypeError, ValueError):
+        page = ElementTree.fromstring(response_dict["body"])
+        objects = [_object(each) for each in page if each.tag.endswith("Contents")]
+        if objects:
+            page[:] = [each for each in page if not each.tag.endswith("Contents")]
+            response_dict["body"], customized_response_dict["Contents"] = ElementTree.tostring(page), objects
+
+
+def _object(element: ElementTree.Element) -> dict[str, Any]:
+    cells = {each.tag.rpartition("}")[2]: each.text or "" for each in element}
+    return cells | {"Size": int(cells["Size"]), "LastModified": datetime.fromisoformat(cells["LastModified"])}

@@ -1,20 +1,33 @@
 """Writing under one root, on a disk or in an object store, so that no reader ever sees part of a file."""
 
 import errno
+import fcntl
+import functools
 import os
+import re
+import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import psutil
+
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.locations import filesystem, is_local, is_s3
-from fastvideo_core.files.partial_files import new_partial_name, remove_abandoned_partials
+from fastvideo_core.keys import key_of
+from fastvideo_core.process.identity import this_process
 from fastvideo_core.process.scratch import ScratchFolder
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+_PARTIAL_NAME = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<pid>\d{1,9})-)?[0-9a-f]{16}\.partial")
+_ABANDONED_AFTER_SECONDS = 24 * 3600  # for a writer on another machine, which cannot be asked
+
+_FICLONE = 0x40049409  # Linux's request for a reflink
 
 
 class Storage:
@@ -189,3 +202,47 @@ def _sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def new_partial_name() -> str:
+    """The name says which process writes the file."""
+    return f".{_this_machine()}-{os.getpid()}-{secrets.token_hex(8)}.partial"
+
+
+def is_partial_name(name: str) -> bool:
+    return bool(_PARTIAL_NAME.fullmatch(name))
+
+
+def remove_abandoned_partials(folder: Path) -> None:
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if match := _PARTIAL_NAME.fullmatch(name):
+                _remove_if_abandoned(folder / name, match["machine"], match["pid"])
+
+
+def _remove_if_abandoned(path: Path, machine: str | None, pid: str | None) -> None:
+    with suppress(OSError):  # its writer has just renamed it, or it is another user's
+        writer_has_ended = machine == _this_machine() and not psutil.pid_exists(int(pid or 0))
+        if writer_has_ended or time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+            path.unlink()
+
+
+@functools.cache
+def _this_machine() -> str:
+    process = this_process()
+    return key_of(process["host"], process["pid_space"])[:8]
+
+
+def reflink(source: Path, target: Path) -> bool:
+    """Try to make a copy that takes no room until it is changed, as Btrfs and XFS can."""
+    with source.open("rb") as original, target.open("wb") as copy:
+        try:
+            fcntl.ioctl(copy, _FICLONE, original.fileno())
+        except OSError:
+            return False
+    return True
+
+
+def copy_file(source: Path, target: Path) -> None:
+    if not reflink(source, target):
+        shutil.copyfile(source, target)

@@ -14,33 +14,35 @@ from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files import archives, limits
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.facts import Facts
-from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.cache import Cache, Facts
+from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_http, is_local, join, name_of, parent, redact_url
 from fastvideo_core.files.text import storable
-from fastvideo_core.inputs.columns import CAPTION_COLUMNS, captions_in
+from fastvideo_core.inputs.captions.sidecars import Sidecars
 from fastvideo_core.inputs.entry import (
     CAPTION_SUFFIXES,
     HUB_ACCESS,
     Document,
     Entry,
+    Layout,
+    LayoutInput,
+    PathAndCaptions,
     Reader,
     Unused,
     explaining_refusals,
     is_media,
     suffix_of,
 )
-from fastvideo_core.inputs.layout import Layout, LayoutInput, PathAndCaptions
+from fastvideo_core.inputs.file_lookup import Listed, searched_entries
 from fastvideo_core.inputs.layouts.fastvideo import is_merge_list, merge_list
-from fastvideo_core.inputs.listed import Listed, searched_entries
-from fastvideo_core.inputs.prompt_options import has_options, prompt_lines
+from fastvideo_core.inputs.prompts.options import has_options, prompt_lines
 from fastvideo_core.inputs.settings import SourceSettings
-from fastvideo_core.inputs.sidecar import Sidecars
-from fastvideo_core.inputs.splits import in_split, split_in, without_held_out
-from fastvideo_core.inputs.table_entries import table_entries
-from fastvideo_core.inputs.tables import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES
+from fastvideo_core.inputs.tables.columns import CAPTION_COLUMNS, captions_in
+from fastvideo_core.inputs.tables.formats import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES
+from fastvideo_core.inputs.tables.splits import in_split, split_in, without_held_out
+from fastvideo_core.inputs.tables.table import table_entries
 from fastvideo_core.inputs.unused import describes_the_dataset, settled, unused_among
 
 LAYOUTS = Extensions("layout", Layout, "fastvideo_core.inputs.layouts")

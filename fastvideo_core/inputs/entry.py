@@ -1,18 +1,19 @@
-"""What every layout produces, and what it reads with."""
+"""What a layout is, what it reads an input with, and the entries that it produces."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import posixpath
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import http_status
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.facts import Facts
+from fastvideo_core.files.cache import Cache, Facts
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
@@ -40,6 +41,8 @@ _OTHER_SUFFIXES = frozenset(
     ".npz .npy .pt .pth .pkl .pickle .bin .safetensors .h5 .py .sh .ipynb .bak .old .orig .tmp .part .srt .vtt .wav "
     ".mp3 .m4a .flac .aac .zip .tar .gz .tgz .bz2 .xz .cls .idx".split()
 )
+
+PathAndCaptions = tuple[str, str | Sequence[str] | None]  # one caption, or several to choose from
 
 
 def suffix_of(name: str) -> str:
@@ -180,3 +183,58 @@ def explaining_refusals(what: str) -> Iterator[None]:
         if type(error).__module__.startswith("huggingface_hub") and (status := http_status(error)) in (401, 403):
             raise RequestError(f"{what} is on the Hugging Face Hub, which answered {status}. {HUB_ACCESS}") from None
         raise
+
+
+@dataclass(frozen=True)
+class LayoutInput:
+    """One input as a layout sees it, wherever it is stored: its `files`, and each one's `text` or `data`."""
+
+    folder: Folder
+    reader: Reader
+    document: Document | None = None  # the input, if it is one file in `folder`
+
+    def __str__(self) -> str:
+        return self.document.name if self.document else "the archive" if self.folder.members else self.folder.location
+
+    @cached_property
+    def files(self) -> Mapping[str, File]:
+        """Every file of a folder or an archive by its relative path, in order; or the one file that was given."""
+        return {self.document.name: self.document.file} if self.document else self.folder.files
+
+    @cached_property
+    def top(self) -> dict[str, str]:
+        """The names of the files that lie in no subfolder, keyed in lower case."""
+        return {name.lower(): name for name in self.files if "/" not in name}
+
+    def text(self, name: str) -> str:
+        """Return a file's text, with `\\n` line ends, from any encoding that a table may have."""
+        return self.reader.text(name, self._file(name))
+
+    def data(self, name: str) -> bytes:
+        return self.reader.data(name, self._file(name))
+
+    def named(self, *names: str) -> Document | None:
+        """Return the first of these lower-case names that is at the top of the input, in whatever case."""
+        return next((self.at(self.top[name]) for name in names if name in self.top), None)
+
+    def at(self, name: str) -> Document:
+        subfolder, base = posixpath.split(name)
+        return Document(base, self.files[name], self.folder.below(subfolder))
+
+    def _file(self, name: str) -> File:
+        if name in self.files:
+            return self.files[name]
+        if not (found := self.folder.find([name])):
+            raise RequestError(f"The input's layout needs {name}, which is not there. Restore the file.")
+        return found[name][1]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A way to list clips. `read` gives a `LayoutInput`'s (path, captions) pairs, or None for another layout's input.
+
+    Layouts are asked from the lowest `order`. Ours begin at 10.
+    """
+
+    read: Callable[[LayoutInput], Sequence[PathAndCaptions | Entry] | None]
+    order: int = 0

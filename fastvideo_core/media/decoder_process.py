@@ -20,12 +20,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.files.file import File
+from fastvideo_core.files.file import File, open_stream
 from fastvideo_core.files.rejections import Reason, RejectedError
-from fastvideo_core.files.streams import open_stream
+from fastvideo_core.media.file_checks import is_picture
 from fastvideo_core.media.frames import FrameReader
 from fastvideo_core.media.probe import Correction
-from fastvideo_core.media.sniff import is_picture
 from fastvideo_core.media.timing import exact, on_screen
 from fastvideo_core.media.video_reader import VideoReader, open_video
 
@@ -36,7 +35,7 @@ Timed = Iterator[tuple[Fraction, Fraction, Any]]
 def _open(request: dict[str, Any]) -> Iterator[FrameReader]:
     file = File(**request["file"])
     if request["pictures"]:
-        from fastvideo_core.media.sequence_reader import SequenceReader  # only on demand, to start quickly
+        from fastvideo_core.media.picture_reader import SequenceReader  # only on demand, to start quickly
 
         yield SequenceReader([File(**each) for each in request["pictures"]], exact(request.get("fps") or 1))
         return

@@ -10,9 +10,9 @@ from av.video.reformatter import VideoReformatter
 
 from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media import filters
+from fastvideo_core.media.filters import HLG, PQ
 from fastvideo_core.media.frames import Pixels, check_frame_size, check_same_shape, over_black
 from fastvideo_core.media.probe import Correction
-from fastvideo_core.media.tone_mapping import HLG, PQ
 
 # Colour matrices, as H.273 numbers them.
 _BT709, _UNTAGGED, _RESERVED, _YCGCO, _BT2020 = 1, 2, 3, 8, 9

@@ -13,10 +13,9 @@ import tenacity
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.copies import copy_file
 from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import local_file
-from fastvideo_core.files.storage import Storage
+from fastvideo_core.files.storage import Storage, copy_file
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, content_digest
-from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.file import File, download
 from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local, name_of
-from fastvideo_core.files.streams import download
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.hub import HubRepository
 

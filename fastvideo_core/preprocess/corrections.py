@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import count, takewhile
 
-from fastvideo_core.dataset.notes import IndexRow
+from fastvideo_core.dataset.metadata_files import IndexRow
 from fastvideo_core.files.rejections import Reason
-from fastvideo_core.inputs.sample import Sample, window_id
+from fastvideo_core.inputs.samples.sample import Sample, window_id
 from fastvideo_core.media.probe import Correction
 from fastvideo_core.preprocess.parts.recipe import Recipe
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fastvideo_core.dataset.manifest import Shard
-from fastvideo_core.dataset.notes import Index
+from fastvideo_core.dataset.metadata_files import Index
 from fastvideo_core.executor import WorkerError
-from fastvideo_core.inputs.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.preprocess.parts.recipe import Recipe
 
 RETRY_DELAYS = [0.5, 2.0, 10.0]  # seconds before a shard's first, second and later retries

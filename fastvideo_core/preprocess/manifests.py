@@ -5,9 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from fastvideo_core.dataset.cleanup import leftovers, staged_in_rows
-from fastvideo_core.dataset.fact_notes import write_fact_notes
 from fastvideo_core.dataset.manifest import Counts, Manifest, Shard, Timing
-from fastvideo_core.dataset.notes import IndexedShard, write_note
+from fastvideo_core.dataset.metadata_files import IndexedShard, write_fact_notes, write_note
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import ShardStats
 from fastvideo_core.preprocess.plan import Plan

@@ -11,12 +11,12 @@ from typing import Self
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.cleanup import clear_committed_work, staged_in_rows
-from fastvideo_core.dataset.notes import IndexedShard, IndexRow
+from fastvideo_core.dataset.metadata_files import IndexedShard, IndexRow
 from fastvideo_core.dataset.stored_dataset import read_stored, with_checksums, write_receipt
 from fastvideo_core.dataset.writer import Writer
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.inputs.sample import Verdict
+from fastvideo_core.inputs.samples.sample import Verdict
 from fastvideo_core.preprocess import guards
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.manifests import final_manifest, interim_manifest

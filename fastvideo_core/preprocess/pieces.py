@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from fastvideo_core.dataset.paths import VALIDATION_SHARD
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.inputs.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
 
 _CLIPS_FOR_A_WORKER = 8  # fewer take less time than loading its models

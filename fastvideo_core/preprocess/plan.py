@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Request, Shard
-from fastvideo_core.dataset.notes import Index, IndexedShard
+from fastvideo_core.dataset.metadata_files import Index, IndexedShard
 from fastvideo_core.dataset.stored_dataset import StoredDataset
-from fastvideo_core.inputs.sample import Sample, Verdict
-from fastvideo_core.inputs.screening import Screened
+from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.screening import Screened
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.preprocess.compaction import shards_to_merge

@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fastvideo_core.dataset.notes import Index, IndexedShard, IndexRow, StoredRow
-from fastvideo_core.inputs.sample import Sample
+from fastvideo_core.dataset.metadata_files import Index, IndexedShard, IndexRow, StoredRow
+from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import key_of
 from fastvideo_core.preprocess.parts.part import PARTS, Part
 from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, Recipe

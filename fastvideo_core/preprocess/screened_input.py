@@ -8,20 +8,19 @@ from typing import Any
 from fastvideo_core.dataset.manifest import surviving_manifest
 from fastvideo_core.dataset.stored_dataset import StoredDataset, read_stored
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.file import stat
-from fastvideo_core.files.observations import Observations
+from fastvideo_core.files.listing import Observations, stat
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import Entry
-from fastvideo_core.inputs.file_info import FileInfoCache
-from fastvideo_core.inputs.sample import Sample, Verdict
-from fastvideo_core.inputs.sample_settings import is_list_file
-from fastvideo_core.inputs.screening import OnFile, Screened, screen
-from fastvideo_core.inputs.selection import filled_in
+from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
+from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.screening import OnFile, Screened, screen
+from fastvideo_core.inputs.samples.selection import filled_in
+from fastvideo_core.inputs.samples.settings import is_list_file
+from fastvideo_core.inputs.samples.validation_set import validation_samples
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.inputs.trainer_settings import TrainerSettings, without_configs
-from fastvideo_core.inputs.validation_file import read_validation_file
-from fastvideo_core.inputs.validation_set import validation_samples
-from fastvideo_core.inputs.windows import Framing
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.parts.settings import RecipeSettings

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from fastvideo_core.config.settings import Location, Settings
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS
-from fastvideo_core.inputs.sample_settings import ScreeningSettings
+from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.preprocess.parts.settings import RecipeSettings
 
 

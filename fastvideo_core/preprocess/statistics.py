@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from fastvideo_core.dataset.manifest import LatentStatistics
-from fastvideo_core.dataset.notes import Index
+from fastvideo_core.dataset.metadata_files import Index
 
 
 def latent_statistics(indexes: Sequence[Index]) -> LatentStatistics | None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fastvideo_core.dataset import paths
 from fastvideo_core.downsample import fairly, shortened
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.inputs.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.sample import Sample, Verdict
 
 FILES_NAMED = 300
 _ENCODERS = ("vae", "text", "clip", "rollout")

@@ -1,11 +1,10 @@
 """Telling from listings alone that a dataset is up to date, without reading the input or holding its samples."""
 
 from fastvideo_core.dataset import last_result, paths
-from fastvideo_core.dataset.damage import as_listed
+from fastvideo_core.dataset.integrity import as_listed
 from fastvideo_core.dataset.manifest import Manifest
 from fastvideo_core.dataset.writer import Misalignment
-from fastvideo_core.files.listing import tree
-from fastvideo_core.files.observations import Observations
+from fastvideo_core.files.listing import Observations, tree
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import LAYOUTS
 from fastvideo_core.keys import key_of

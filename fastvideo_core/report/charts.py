@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from fastvideo_core.media.data_uris import data_uri
+from fastvideo_core.media.encoding import data_uri
 
 Series = tuple[Sequence[float], Sequence[float]]
 

@@ -10,7 +10,7 @@ from fastvideo_core.curation.previews import Previews
 from fastvideo_core.curation.settings import ChoiceSettings
 from fastvideo_core.curation.stored_table import StoredTable
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.facts import in_batches
+from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings

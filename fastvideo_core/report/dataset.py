@@ -6,22 +6,22 @@ from contextlib import closing
 from typing import Any
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.damage import as_listed
 from fastvideo_core.dataset.footer import is_damage
+from fastvideo_core.dataset.integrity import as_listed
 from fastvideo_core.dataset.manifest import Manifest, Request, Shard, existing_manifest
-from fastvideo_core.dataset.notes import DamagedNoteError, Index, read_note
+from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, read_note
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.downsample import fairly, spaced
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.files.backoff import describe, with_backoff
-from fastvideo_core.files.facts import Facts
+from fastvideo_core.files.cache import Facts
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
-from fastvideo_core.inputs.file_info import FileInfoCache
-from fastvideo_core.inputs.sample import Sample
-from fastvideo_core.inputs.sample_settings import ScreeningSettings
-from fastvideo_core.inputs.screening import screen
-from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
+from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.screening import screen
+from fastvideo_core.inputs.samples.settings import ScreeningSettings
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.statistics import health_warning

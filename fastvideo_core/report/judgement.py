@@ -7,7 +7,7 @@ from fastvideo_core.downsample import spaced
 from fastvideo_core.evaluation.validation_folder import JUDGEMENT
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.data_uris import Film
+from fastvideo_core.media.encoding import Film
 from fastvideo_core.report.settings import ReportSettings
 
 VIDEOS = "samples"

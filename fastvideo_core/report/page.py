@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.last_verification import verification_sentence
+from fastvideo_core.dataset.integrity import verification_sentence
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.folder import MARK

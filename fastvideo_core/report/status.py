@@ -1,7 +1,6 @@
 """`fvflow status` on whichever folder it is given."""
 
-from fastvideo_core.curation.folder import RECORD
-from fastvideo_core.curation.status import CurationStatus, curation_status
+from fastvideo_core.curation.folder import RECORD, CurationStatus, curation_status
 from fastvideo_core.dataset.status import DatasetStatus, dataset_status
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import join

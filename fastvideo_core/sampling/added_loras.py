@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_http, join, name_of, parent, scheme
 from fastvideo_core.models.exports import EXPORT_NOTE, is_export_folder, read_record
 from fastvideo_core.models.lora.experts import EXPERTS

@@ -4,17 +4,16 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.facts import Facts
+from fastvideo_core.files.cache import Facts
 from fastvideo_core.files.file import File
 from fastvideo_core.inputs.entry import Entry
-from fastvideo_core.inputs.excerpts import at_rate
-from fastvideo_core.inputs.file_info import FileInfoCache
-from fastvideo_core.inputs.prompt_options import PromptOptions
-from fastvideo_core.inputs.sample import Clip, Sample
-from fastvideo_core.inputs.sample_settings import WindowSettings
-from fastvideo_core.inputs.validation_file import ValidationRow, read_validation_file
-from fastvideo_core.inputs.validation_set import checked_size, usable_probe
-from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.inputs.prompts.options import PromptOptions
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
+from fastvideo_core.inputs.samples.sample import Clip, Sample
+from fastvideo_core.inputs.samples.settings import WindowSettings
+from fastvideo_core.inputs.samples.validation_set import checked_size, usable_probe
+from fastvideo_core.inputs.samples.windows import Framing, at_rate
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window
 from fastvideo_core.media.timing import retimed_count

@@ -12,7 +12,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import on_this_disk
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import RejectedError
-from fastvideo_core.inputs.sample import Clip
+from fastvideo_core.inputs.samples.sample import Clip
 from fastvideo_core.keys import seed_of
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import fit, read_window

@@ -8,7 +8,7 @@ import av
 
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.data_uris import Film
+from fastvideo_core.media.encoding import Film
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ import math
 from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.inputs.entry import Entry
-from fastvideo_core.inputs.selection import has_word
-from fastvideo_core.inputs.validation_file import ValidationRow, read_validation_file
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
+from fastvideo_core.inputs.samples.selection import has_word
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case, CasePlanner, fitted_to_student
 from fastvideo_core.sampling.row_checks import (

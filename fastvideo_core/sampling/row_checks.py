@@ -1,7 +1,7 @@
 """Refusing what a prompt asks of a model that cannot do it, and requests that no machine could finish."""
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.validation_file import ValidationRow
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.geometry import Geometry

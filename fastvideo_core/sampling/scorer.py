@@ -10,8 +10,8 @@ from torch import Tensor
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.models.devices import is_out_of_memory, release_memory
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_all

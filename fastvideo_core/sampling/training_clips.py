@@ -7,19 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.fact_notes import stored_facts
 from fastvideo_core.dataset.manifest import Manifest, read_manifest, read_version
-from fastvideo_core.dataset.notes import DamagedNoteError, Index, IndexRow
+from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, IndexRow, stored_facts
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
-from fastvideo_core.inputs.file_info import FileInfoCache
-from fastvideo_core.inputs.sample import Sample
-from fastvideo_core.inputs.sample_settings import ScreeningSettings
-from fastvideo_core.inputs.screening import screen
-from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
+from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.screening import screen
+from fastvideo_core.inputs.samples.settings import ScreeningSettings
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 
 log = logging.getLogger(__name__)

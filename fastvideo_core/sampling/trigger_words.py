@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.selection import filled_in, has_placeholder
-from fastvideo_core.inputs.validation_file import ValidationRow
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
+from fastvideo_core.inputs.samples.selection import filled_in, has_placeholder
 from fastvideo_core.models.model import Model
 
 

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fastvideo_core.config.settings import Location, each_as_text
-from fastvideo_core.inputs.prompt_options import PromptOptions
+from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.settings import Charset
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.model import Model

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, PositiveInt
 
-from fastvideo_core.curation.opencv import require_opencv
+from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.preflight.calibration.settings import CalibrationSettings

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fastvideo_core.dataset.last_verification import verification_sentence
+from fastvideo_core.dataset.integrity import verification_sentence
 from fastvideo_core.process.meter import spelled_rate
 
 Summary = dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect.client.schemas import FlowRun
 
-from fastvideo_core.dataset.last_verification import verification_of, verification_sentence
+from fastvideo_core.dataset.integrity import verification_of, verification_sentence
 from fastvideo_core.dataset.manifest import Manifest
 from fastvideo_core.dataset.verify import Verification
 from fastvideo_core.downsample import shortened, spaced

@@ -11,7 +11,7 @@ from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.data_uris import Film
+from fastvideo_core.media.encoding import Film
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from tests.support import reference

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.published import write_configs
 from fastvideo_core.errors import RequestError
-from fastvideo_core.media.data_uris import Film
+from fastvideo_core.media.encoding import Film
 from flows.distill_settings import DistillSettings
 from flows.dry_run import dry_distillation
 from tests.support import reference

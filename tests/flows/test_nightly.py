@@ -13,7 +13,7 @@ import pytest
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
 from fastvideo_core.evaluation.nightly.inspector import Inspector
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.families.wan import vae
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.preprocess.parts.builtin import latent

@@ -5,7 +5,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
 

@@ -15,7 +15,7 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.evaluation.comparison.copies import as_text
 from fastvideo_core.evaluation.comparison.plan import ComparisonPlan, Job
 from fastvideo_core.keys import seed_of
-from fastvideo_core.media.data_uris import Film
+from fastvideo_core.media.encoding import Film
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.latents import normalized_latents

@@ -11,7 +11,7 @@ from fastvideo_core.evaluation.judging.settings import JudgingSettings
 from fastvideo_core.evaluation.validation_folder import JUDGEMENT
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.prompt_options import PromptOptions
+from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.report.judgement import VIDEOS

@@ -5,12 +5,11 @@ import re
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.listing import exists
 from fastvideo_core.files.locations import is_local, redact, redact_url
-from fastvideo_core.files.observations import exists
-from fastvideo_core.inputs.entry import Document, Entry, Reader
-from fastvideo_core.inputs.layout import Layout, LayoutInput
-from fastvideo_core.inputs.listed import Listed, listed_entries, searched_entries, within
-from fastvideo_core.inputs.table_entries import Table, table_entries
+from fastvideo_core.inputs.entry import Document, Entry, Layout, LayoutInput, Reader
+from fastvideo_core.inputs.file_lookup import Listed, listed_entries, searched_entries, within
+from fastvideo_core.inputs.tables.table import Table, table_entries
 
 # Possessive, or a long run of spaces would take hours to match.
 _MERGE_LINE = re.compile(r'"?(?P<folder>[^,"]++)"?\s*+,\s*+"?(?P<annotation>[^"]+\.json)"?', re.IGNORECASE)

@@ -6,12 +6,11 @@ from collections import Counter
 from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.inputs.captions.sidecars import Sidecars
 from fastvideo_core.inputs.detect import read_each
-from fastvideo_core.inputs.entry import Entry
-from fastvideo_core.inputs.layout import Layout, LayoutInput
-from fastvideo_core.inputs.sidecar import Sidecars
-from fastvideo_core.inputs.table_entries import NoCaptionsError
-from fastvideo_core.inputs.tables import TABLE_SUFFIXES
+from fastvideo_core.inputs.entry import Entry, Layout, LayoutInput
+from fastvideo_core.inputs.tables.formats import TABLE_SUFFIXES
+from fastvideo_core.inputs.tables.table import NoCaptionsError
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """A list of paths and a list of captions, in which line n of one belongs to line n of the other."""
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.layout import Layout, LayoutInput, PathAndCaptions
+from fastvideo_core.inputs.entry import Layout, LayoutInput, PathAndCaptions
 
 _CAPTION_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")
 

@@ -13,25 +13,26 @@ from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import Members
 from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.listing import exists
 from fastvideo_core.files.locations import is_local
-from fastvideo_core.files.observations import exists
 from fastvideo_core.files.text import parse_json, storable
+from fastvideo_core.inputs.captions.sidecars import Sidecars
 from fastvideo_core.inputs.detect import below, read_input
 from fastvideo_core.inputs.entry import (
     CAPTION_SUFFIXES,
     IMAGE_SUFFIXES,
     Document,
     Entry,
+    Layout,
+    LayoutInput,
     Reader,
     check_table_size,
     is_media,
     suffix_of,
 )
-from fastvideo_core.inputs.layout import Layout, LayoutInput
-from fastvideo_core.inputs.listed import Listed, listed_entries
-from fastvideo_core.inputs.sidecar import Sidecars
-from fastvideo_core.inputs.table_entries import Table
-from fastvideo_core.inputs.trainer_datasets import FOLDER_KEYS, TABLE_KEYS, TrainerConfig, TrainerDataset
+from fastvideo_core.inputs.file_lookup import Listed, listed_entries
+from fastvideo_core.inputs.tables.table import Table
+from fastvideo_core.inputs.trainer_settings import FOLDER_KEYS, TABLE_KEYS, TrainerConfig, TrainerDataset
 from fastvideo_core.inputs.unused import unused_among
 
 Section = Mapping[str, Any]

@@ -16,10 +16,10 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.config.settings import each_as_text
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.file import File, download
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, redact_url, trimmed
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.files.streams import download
 from fastvideo_core.models.exports import newest_exports
 from fastvideo_core.models.hub import HubRepository, local_digest
 from fastvideo_core.models.lora.experts import EXPERTS, Expert, Mark, expert_mark

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES, Scene
 
 SIZE, FRAMES, FPS = 64, 17, 16

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.sample import Sample
+from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preflight.calibration.result import Calibration, Trial, conditions_of, model_calls

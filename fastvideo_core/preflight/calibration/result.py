@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version

@@ -3,7 +3,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from fastvideo_core.config.settings import CommaSeparated, Location
-from fastvideo_core.inputs.sample_settings import Task
+from fastvideo_core.inputs.samples.settings import Task
 from fastvideo_core.preprocess.settings import DatasetSettings
 
 

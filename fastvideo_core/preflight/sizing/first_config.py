@@ -16,9 +16,9 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.entry import suffix_of
-from fastvideo_core.inputs.sample_settings import WindowSettings
+from fastvideo_core.inputs.samples.settings import WindowSettings
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.inputs.trainer_settings import TrainerSettings
-from fastvideo_core.inputs.windows import Framing
 from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model

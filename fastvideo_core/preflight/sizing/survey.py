@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.facts import Facts
-from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.cache import Cache, Facts
+from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Document, Entry, Reader, suffix_of
-from fastvideo_core.inputs.excerpts import excerpt_of
-from fastvideo_core.inputs.file_info import FileInfoCache
 from fastvideo_core.inputs.layouts.trainer_configs import is_dataset_file
-from fastvideo_core.inputs.sample_settings import ScreeningSettings
-from fastvideo_core.inputs.trainer_datasets import TrainerConfig
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
+from fastvideo_core.inputs.samples.settings import ScreeningSettings
+from fastvideo_core.inputs.samples.windows import excerpt_of
+from fastvideo_core.inputs.trainer_settings import TrainerConfig
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Probe
 

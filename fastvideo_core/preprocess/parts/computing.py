@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.sample import Sample
+from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.parts.part import Part, PartInput
 from fastvideo_core.preprocess.parts.recipe import Recipe

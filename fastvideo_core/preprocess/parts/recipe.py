@@ -11,8 +11,8 @@ from typing import Any
 
 from fastvideo_core.dataset.schemas import Schema
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.sample import Sample
-from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.keys import key_of, seed_of
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import FORMAT_1, Defaults

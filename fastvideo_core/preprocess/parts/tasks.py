@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from fastvideo_core.dataset.schemas import SCHEMAS, Schema
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.part import PARTS, SAMPLE_NEEDS, Part
 from fastvideo_core.preprocess.parts.recipe import Recipe

@@ -11,13 +11,13 @@ from cachetools import LRUCache
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.footer import Footer
 from fastvideo_core.dataset.manifest import Shard
-from fastvideo_core.dataset.notes import Index, IndexRow, video_key
+from fastvideo_core.dataset.metadata_files import Index, IndexRow, video_key
 from fastvideo_core.dataset.parquet import ParquetRows, write_parquet
 from fastvideo_core.dataset.rows import checked_row
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.file_info import content_facts
-from fastvideo_core.inputs.sample import Sample
+from fastvideo_core.inputs.samples.file_info import content_facts
+from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.latents import normalize
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats

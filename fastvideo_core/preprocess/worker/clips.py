@@ -12,11 +12,12 @@ from torch import Tensor
 
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.file import File, stat
+from fastvideo_core.files.file import File
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import RejectedError, Rejection
-from fastvideo_core.inputs.file_info import digest_facts, window_facts
-from fastvideo_core.inputs.sample import Sample
+from fastvideo_core.inputs.samples.file_info import digest_facts, window_facts
+from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import measure, read_window
 from fastvideo_core.preprocess.worker.local_copies import LocalCopies

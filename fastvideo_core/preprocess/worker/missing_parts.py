@@ -10,9 +10,8 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from fastvideo_core.dataset.paths import VALIDATION_SHARD
-from fastvideo_core.inputs.content import content_rejection
-from fastvideo_core.inputs.sample import Sample, Verdict
-from fastvideo_core.inputs.sample_settings import ContentSettings
+from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.settings import ContentSettings, content_rejection
 from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
 from fastvideo_core.preprocess.parts.computing import compute, part_input
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.downsample import spaced
-from fastvideo_core.inputs.sample import Sample
-from fastvideo_core.media.data_uris import Film, still
+from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.media.encoding import Film, still
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry

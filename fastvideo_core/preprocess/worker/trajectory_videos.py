@@ -5,8 +5,8 @@ from contextlib import closing
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.media.writer import encode_mp4
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.parts.recipe import Recipe
 

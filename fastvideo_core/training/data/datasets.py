@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.dataset.damage import as_listed
 from fastvideo_core.dataset.identity import footage_of, join_keys
+from fastvideo_core.dataset.integrity import as_listed
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.dataset.paths import root_of
 from fastvideo_core.dataset.pins import pin, unpin

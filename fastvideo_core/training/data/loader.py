@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastvideo_core.dataset.stream import Batches, Epochs
+from fastvideo_core.dataset.epochs import Batches, Epochs
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.packing.mixer import Reference

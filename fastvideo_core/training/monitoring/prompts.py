@@ -12,8 +12,8 @@ from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join
-from fastvideo_core.inputs.prompt_options import PromptOptions
-from fastvideo_core.inputs.validation_file import ValidationRow
+from fastvideo_core.inputs.prompts.options import PromptOptions
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.media.pixels import fit, to_bytes
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT

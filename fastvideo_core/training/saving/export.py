@@ -14,7 +14,7 @@ from typing import Any
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 
-from fastvideo_core.files.copies import copy_file, reflink
+from fastvideo_core.files.storage import copy_file, reflink
 from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.spreadsheets import guarded, unguarded
+from fastvideo_core.inputs.tables.columns import guarded, unguarded
 from tests.support.datasets import build, screened
 from tests.support.footage import curate, edit, film, ranges_of, rows_of, save, shot
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastvideo_core import SCHEMAS, collate, open_dataset, student_states
-from fastvideo_core.dataset.codec import arrow_schema
+from fastvideo_core.dataset.parquet import arrow_schema
 from fastvideo_core.sampling import schedule
 from tests.support.datasets import build
 from tests.support.fastvideo import load_reader

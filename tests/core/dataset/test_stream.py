@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastvideo_core.dataset.stream import OPEN_FILES, Batches, Epochs
+from fastvideo_core.dataset.epochs import OPEN_FILES, Batches, Epochs
 
 BUCKETS = st.lists(st.integers(0, 3), min_size=1, max_size=20)
 

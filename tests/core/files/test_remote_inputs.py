@@ -9,9 +9,9 @@ import pytest
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.file import cached_copy
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import absolute, filesystem
-from fastvideo_core.files.streams import cached_copy
 from tests.support.datasets import NOTHING, assert_same_rows, build, forecast_of, verdicts_of
 from tests.support.media import sidecar_folder, write_sample
 from tests.support.web import serve

@@ -10,7 +10,7 @@ import pytest
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.settings import SourceSettings
 from tests.core.inputs.inputs import read, write

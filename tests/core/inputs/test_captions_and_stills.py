@@ -9,9 +9,9 @@ from PIL import Image
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.file import stat
-from fastvideo_core.inputs.destroyed_captions import why_destroyed
-from fastvideo_core.inputs.selection import filled_in
+from fastvideo_core.files.listing import stat
+from fastvideo_core.inputs.captions.destroyed import why_destroyed
+from fastvideo_core.inputs.samples.selection import filled_in
 from tests.core.inputs.inputs import write
 from tests.support.datasets import screened, verdicts_of
 from tests.support.media import textured, window_of, write_sample

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastvideo_core.files.text import decode_text
-from fastvideo_core.inputs.columns import captions_in
-from fastvideo_core.inputs.delimited import read_delimited
+from fastvideo_core.inputs.tables.columns import captions_in
+from fastvideo_core.inputs.tables.formats import read_delimited
 
 CAPTIONS = st.text("ab é猫,;\t|\"'\n#=\u2028", min_size=1, max_size=12).map(str.strip).filter(bool)
 

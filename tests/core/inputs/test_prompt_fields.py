@@ -4,7 +4,7 @@ import pytest
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.inputs.validation_file import read_validation_file
+from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
 
 
 @pytest.mark.parametrize(

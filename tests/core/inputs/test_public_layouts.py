@@ -12,7 +12,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import filesystem
-from fastvideo_core.inputs.validation_file import read_validation_file
+from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
 from tests.core.inputs.inputs import parquet, read, tar, unused, write
 from tests.support.datasets import forecast_of, screened
 from tests.support.media import numbered, numbers_in

@@ -3,7 +3,7 @@
 import pytest
 
 from fastvideo_core.files.rejections import RejectedError
-from fastvideo_core.inputs.replies import Reply, UnfinishedReplyError, ask_for_caption, caption_in
+from fastvideo_core.inputs.captions.replies import Reply, UnfinishedReplyError, ask_for_caption, caption_in
 
 CAPTION = "A cat crosses a wall at 3.5 m. It is dusk."
 INSTRUCTION = "These are frames of one shot. Describe the shot in one paragraph: the subject, and the light."

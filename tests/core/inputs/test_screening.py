@@ -9,8 +9,8 @@ from PIL import Image
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.rejections import RejectedError
-from fastvideo_core.inputs.sample_settings import WindowSettings
-from fastvideo_core.inputs.windows import Framing
+from fastvideo_core.inputs.samples.settings import WindowSettings
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.probe import Probe
 from fastvideo_core.models.families import open_model
 from flows.cli import summaries

@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image, PngImagePlugin
 
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.rejections import RejectedError
-from fastvideo_core.media import packets
+from fastvideo_core.media import video_reader as packets
 from tests.support import odd_media
 from tests.support.datasets import screened
 from tests.support.media import RED, numbered, numbers_in, solid, textured, window_of, write_video

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import DecodeError, Decoders
 from tests.support.datasets import verdicts_of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
 from tests.support.media import BLUE, GREEN, RED, numbered, numbers_in, solid, window_of

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.listing import stat
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import fit, read_window
 from fastvideo_core.media.probe import Window

@@ -8,11 +8,10 @@ import pytest
 from fastvideo_core import open_dataset
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.cleanup import collect_garbage
-from fastvideo_core.dataset.fact_notes import stored_facts, write_fact_notes
 from fastvideo_core.dataset.manifest import Manifest, Shard
+from fastvideo_core.dataset.metadata_files import stored_facts, write_fact_notes
 from fastvideo_core.dataset.verify import verify_dataset
-from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.facts import Facts
+from fastvideo_core.files.cache import Cache, Facts
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.compaction import shards_to_merge
 from tests.support.datasets import NOTHING, assert_same_rows, begun, build, forecast_of, live_files, raw_rows

@@ -13,9 +13,9 @@ from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.file import stat
+from fastvideo_core.files.file import download
+from fastvideo_core.files.listing import stat
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.files.streams import download
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.streak import FailureStreak
 from tests.support.datasets import NOTHING, advised_rerun, assert_same_rows, begun, build, raw_rows, rerun

@@ -10,7 +10,7 @@ import torch
 from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs import file_info
+from fastvideo_core.inputs.samples import file_info
 from fastvideo_core.media.decoder import DecodeError, Decoders
 from tests.support import reference
 from tests.support.datasets import NOTHING, assert_same_rows, build, forecast_of, live_files, raw_rows

@@ -4,7 +4,7 @@ import pytest
 
 from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.selection import with_trigger_word
+from fastvideo_core.inputs.samples.selection import with_trigger_word
 from tests.support.datasets import build, screened
 from tests.support.media import sidecar_folder, write_sample
 

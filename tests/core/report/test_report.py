@@ -11,11 +11,11 @@ import av
 import numpy as np
 import pytest
 
-from fastvideo_core.dataset.notes import write_note
+from fastvideo_core.dataset.metadata_files import write_note
 from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.writer import encode_mp4
+from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from fastvideo_core.report import charts
 from fastvideo_core.report.page import write_report

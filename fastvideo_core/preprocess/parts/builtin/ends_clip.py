@@ -10,7 +10,7 @@ from fastvideo_core.preprocess.parts.part import Part, PartInput
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fastvideo_core.inputs.sample import Sample
+    from fastvideo_core.inputs.samples.sample import Sample
     from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
     from fastvideo_core.preprocess.parts.recipe import Recipe
 

@@ -1,0 +1,70 @@
+"""Finding damaged data files by size or checksum, and the record of when all were last verified."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import Manifest, Shard
+from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import sha256_of
+
+MISSING_FILE = "its file is missing"
+WRONG_CHECKSUM = "its file does not match its checksum"
+
+
+def listed_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> str | None:
+    """`sizes` are those of `paths.data_sizes`. A file that moves between two listings is in neither."""
+    if shard.file is None or sizes.get(shard.file) == shard.size:
+        return None
+    size = next((each for each in map(storage.size, paths.places(shard.file)) if each is not None), None)
+    if size is None:
+        return MISSING_FILE
+    return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
+
+
+def as_listed(storage: Storage, manifest: Manifest) -> Manifest:
+    """Return the manifest with every shard marked as damaged whose file is missing or has another size."""
+    sizes = paths.data_sizes(storage)
+
+    def judged(shard: Shard) -> Shard:
+        damage = listed_damage(storage, shard, sizes)
+        return shard.damaged(damage) if damage else shard
+
+    return manifest.model_copy(update={"shards": concurrently(judged, manifest.shards)})
+
+
+@with_backoff
+def has_its_checksum(storage: Storage, shard: Shard) -> bool:
+    assert shard.file is not None
+    with suppress(FileNotFoundError), paths.open_data(storage, shard.file) as stream:
+        return sha256_of(stream) == shard.sha256
+    return False
+
+
+def record_verified(storage: Storage, files: list[str]) -> None:
+    record = {"at": datetime.now(UTC).isoformat(timespec="seconds"), "files": files}
+    storage.write(paths.VERIFIED, json.dumps(record).encode())
+
+
+def verification_of(storage: Storage, manifest: Manifest) -> dict[str, Any]:
+    """Say when `verify` last ran, and how many of the manifest's files it did not find sound then."""
+    at, files = None, set[str]()
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        record = json.loads(storage.read(paths.VERIFIED))
+        at, files = datetime.fromisoformat(record["at"]).isoformat(), set(record["files"])
+    return {"verified_at": at, "unverified_shards": len(manifest.files.keys() - files)}
+
+
+def verification_sentence(status: Mapping[str, Any]) -> str:
+    """Say when the bytes were last verified, from the fields of `verification_of`."""
+    if not status["verified_at"]:
+        return "Its bytes have never been verified. Without `verify`, only a missing or resized file is noticed."
+    others = (
+        f" {count:,} of its shards were damaged then, or are newer." if (count := status["unverified_shards"]) else ""
+    )
+    return f"Its bytes were last verified at {status['verified_at']}.{others}"

@@ -1,0 +1,186 @@
+"""The JSON Lines files that a manifest refers to: shard indexes, verdicts and metadata of the input.
+
+Each is named by its content, and lies in `_fvflow/notes`.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import Manifest, Shard
+from fastvideo_core.errors import WorkError
+from fastvideo_core.files.cache import Facts
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import key_of
+from fastvideo_core.process.prefetch import prefetch_map
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+_MOST_IN_A_NOTE = 50_000
+
+
+class DamagedNoteError(WorkError):
+    """A note is missing, or does not match its checksum."""
+
+
+def write_note(storage: Storage, kind: str, lines: Iterable[Any], *, unless: str | None = None) -> str:
+    """Return its name. It is not written if it is the note `unless`, and that is sound."""
+    data = "".join(_encode(line) + "\n" for line in lines).encode()
+    if (name := _name(kind, data)) == unless:
+        with suppress(DamagedNoteError):
+            _checked(storage, name)
+            return name
+    storage.write(f"{paths.NOTES}/{name}", data)
+    return name
+
+
+def read_note(storage: Storage, name: str) -> list[Any]:
+    return _parsed(_checked(storage, name))
+
+
+def _checked(storage: Storage, name: str) -> bytes:
+    try:
+        data = storage.read(f"{paths.NOTES}/{name}")
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise DamagedNoteError(f"{paths.NOTES}/{name} is missing") from None
+    if _name(name.partition("-")[0], data) != name:
+        raise DamagedNoteError(f"{paths.NOTES}/{name} does not match its checksum")
+    return data
+
+
+def _parsed(data: bytes) -> list[Any]:
+    lines: list[Any] = json.loads(b"[" + data.rstrip().replace(b"\n", b",") + b"]")
+    return lines
+
+
+def _name(kind: str, data: bytes) -> str:
+    return f"{kind}-{hashlib.sha256(data).hexdigest()[:24]}.jsonl"
+
+
+def video_key(file_name: str) -> str:
+    return key_of(file_name)[:12] if file_name else ""
+
+
+class IndexRow(NamedTuple):
+    """The keys and checksums of one stored row. It is stored by position."""
+
+    id: str
+    row_key: str  # of the whole row
+    input_key: str  # of the clip and caption that it was made from
+    part_keys: dict[str, str]
+    part_checksums: dict[str, int]  # CRC-32 of each part's bytes, checked before it is reused
+
+
+@dataclass(frozen=True)
+class _RowsAsText(Sequence[IndexRow]):
+    """Rows as a note has them, in a quarter of the memory that they take as objects. Each pass parses them."""
+
+    text: bytes
+
+    def __len__(self) -> int:
+        return self.text.count(b"\n")
+
+    def __iter__(self) -> Iterator[IndexRow]:
+        return (IndexRow(*row) for row in _parsed(self.text))
+
+    def __getitem__(self, position: Any) -> Any:
+        return list(self)[position]
+
+
+@dataclass(frozen=True)
+class Index:
+    """What a shard's file holds, row by row."""
+
+    rows: Sequence[IndexRow] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)  # the ids of its failed samples
+    truncated_captions: int = 0
+    latent_count: int = 0  # values per channel, with their sums and sums of squares, after normalisation
+    latent_sums: list[float] = field(default_factory=list)
+    latent_squares: list[float] = field(default_factory=list)
+    shapes: list[list[int]] = field(default_factory=list)  # the distinct [C, t, h, w] of its latents; not in format 1
+    shape_of_row: list[int] = field(default_factory=list)
+    video_of_row: list[str] = field(default_factory=list)  # each one's `video_key`; not in format 1
+    digest_of_row: list[str] = field(default_factory=list)  # the start of its clip's digest; not in 0.1.0 or 0.2.0
+
+    @property
+    def lines(self) -> list[Any]:
+        return [{name: value for name, value in vars(self).items() if name != "rows"}, *self.rows]
+
+    @property
+    def content(self) -> str:
+        return key_of(list(self.rows))
+
+    def as_text(self) -> "Index":
+        """Return it in the form to keep many in."""
+        return replace(self, rows=_RowsAsText("".join(_encode(row) + "\n" for row in self.rows).encode()))
+
+    def write(self, storage: Storage) -> str:
+        return write_note(storage, "index", self.lines)
+
+    @classmethod
+    def of(cls, lines: list[Any]) -> "Index":
+        header, *rows = lines
+        return cls([IndexRow(*row) for row in rows], **header)
+
+    @classmethod
+    def read(cls, storage: Storage, name: str) -> "Index":
+        header, _, rows = _checked(storage, name).partition(b"\n")
+        return cls(_RowsAsText(rows), **json.loads(header))
+
+
+class StoredRow(NamedTuple):
+    """As read from a data file."""
+
+    values: dict[str, Any]  # the columns that are not part of a tensor
+    checksums: dict[str, int | None]  # CRC-32 of each tensor that is present
+    is_intact: bool
+
+
+@dataclass(frozen=True)
+class IndexedShard:
+    """A shard with the index of its rows."""
+
+    shard: Shard
+    index: Index
+    is_noted: bool = True  # whether the note that `shard` names exists, and holds `index`
+    unindexed: tuple[dict[str, Any], list[StoredRow]] | None = None  # the file's recipe and rows, if no index survives
+
+
+def stored_facts(storage: Storage, manifest: Manifest) -> tuple[Facts, bool]:
+    """Read the facts of the notes that are sound, and say whether any is not. Those can be learned again."""
+
+    def read(note: str) -> list[tuple[str, object]]:
+        with suppress(DamagedNoteError):
+            return read_note(storage, note)
+        return []
+
+    facts, lacks_some = Facts(), False
+    for note, lines in zip(manifest.fact_notes, prefetch_map(read, manifest.fact_notes, 2), strict=True):
+        facts.add_note(note, lines)
+        lacks_some |= not lines
+    return facts, lacks_some
+
+
+def write_fact_notes(storage: Storage, facts: Facts, previous: Sequence[str], *, keep_unused: bool) -> list[str]:
+    """Return the notes of the next version, in which a later one outranks an earlier.
+
+    New facts take in the last notes while those are not much larger, so a fact is written a few times in all. Once
+    most facts are of files that the input no longer has, the others are written anew.
+    """
+    counts = facts.counts()
+    kept = [note for note in previous if note in counts]
+    noted, used = (sum(counts[note][at] for note in kept) for at in (0, 1))
+    if 2 * used < noted and not keep_unused:
+        kept = []
+    new = sum(count if keep_unused else used for note, (count, used) in counts.items() if note not in kept)
+    while kept and counts[kept[-1]][0] <= min(2 * new, _MOST_IN_A_NOTE - new):
+        new += counts[kept.pop()][0]
+    written = []
+    for lines in facts.outside(kept, _MOST_IN_A_NOTE, only_used=not keep_unused) if new else ():
+        written.append(write_note(storage, "facts", lines))
+        facts.add_note(written[-1], lines)
+    return kept + written

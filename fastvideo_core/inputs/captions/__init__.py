@@ -1,0 +1,1 @@
+"""Captions: finding their files, and recognising text that is no usable caption."""

@@ -1,0 +1,1 @@
+"""Files of prompts, for validation and generation."""

@@ -1,0 +1,1 @@
+"""From entries to samples: selecting, cutting into windows and filtering."""

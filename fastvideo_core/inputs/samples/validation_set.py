@@ -1,0 +1,91 @@
+"""The samples of `validation_parquet_dataset/`: the negative prompt, then the validation file's rows in order."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.rejections import Failure, Rejection
+from fastvideo_core.inputs.entry import Entry
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
+from fastvideo_core.inputs.samples.file_info import FileInfoCache
+from fastvideo_core.inputs.samples.sample import Clip, Sample
+from fastvideo_core.inputs.samples.windows import Framing
+from fastvideo_core.keys import key_of
+from fastvideo_core.media.probe import Probe, Window
+from fastvideo_core.models.geometry import Geometry
+
+
+def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int, int]) -> tuple[int, int, int]:
+    """The row's frames, height and width, with `default` for those that it leaves out."""
+    frames, height, width = row.num_frames or default[0], row.height or default[1], row.width or default[2]
+    geometry.check_frames(f"{row.where}: num_frames", frames)
+    geometry.check_side(f"{row.where}: height", height)
+    geometry.check_side(f"{row.where}: width", width)
+    return frames, height, width
+
+
+def usable_probe(row: ValidationRow, entry: Entry, file_info: FileInfoCache) -> Probe:
+    assert entry.file is not None
+    (probe,) = file_info.probes([entry.file], lambda _: None)
+    if isinstance(probe, Rejection):
+        raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {probe.detail}")
+    if isinstance(probe, Failure):
+        raise WorkError(f"{row.where}: could not read {entry.file_name} ({probe}). Try again.")
+    return probe
+
+
+def validation_samples(
+    rows: Sequence[ValidationRow],
+    negative_prompt: str,
+    framing: Framing,
+    geometry: Geometry,
+    file_info: FileInfoCache,
+    *,
+    i2v: bool,
+) -> list[Sample]:
+    samples, occurrences = [Sample("negative_prompt", "", negative_prompt, columns={})], Counter[tuple[str, str]]()
+    for row in rows:
+        frames, height, width = checked_size(row, geometry, (framing.frames, framing.height, framing.width))
+        entry = row.image_path or row.video_path
+        columns = {
+            "media_type": "image" if row.image_path else "video" if row.video_path else "text",
+            "num_frames": frames,
+            "height": height,
+            "width": width,
+            "fps": row.fps or framing.fps,
+            "duration_sec": frames / (row.fps or framing.fps),
+            "num_inference_steps": row.options.num_inference_steps or 0,
+            "control_image_path": "",
+            "control_video_path": "",
+        }
+        options = replace(row.options, num_inference_steps=None).given()
+        if row.seed is not None:
+            options["seed"] = row.seed
+        if options:  # a row without any keeps the key that it was stored under
+            columns["sampling_options"] = json.dumps(options)
+        name = entry.file_name if entry else ""
+        sample = Sample(key_of("validation", name, row.caption, occurrences[name, row.caption]), name, row.caption)
+        occurrences[name, row.caption] += 1
+        clip = _first_frame(row, Window(0, 1, height, width, framing.fps), framing, file_info) if i2v else None
+        samples.append(replace(sample, clip=clip, columns=columns))
+    return samples
+
+
+def _first_frame(row: ValidationRow, window: Window, framing: Framing, file_info: FileInfoCache) -> Clip:
+    entry = row.image_path or row.video_path
+    if entry is None or entry.file is None:
+        raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or a video_path.")
+    probe = usable_probe(row, entry, file_info)
+    (digest,) = file_info.digests([entry.file], [True], lambda _: None)
+    if isinstance(digest, Failure):
+        raise WorkError(f"{row.where}: could not read {entry.file_name} ({digest}). Try again.")
+    ((clip, problem),) = file_info.windows(
+        [Clip(entry.file, probe, replace(window, corrections=framing.corrections(probe)), digest)]
+    )
+    if isinstance(problem, Failure):
+        raise WorkError(f"{row.where}: could not read {entry.file_name} ({problem}). Try again.")
+    if problem:
+        raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {problem.detail}")
+    return clip

@@ -1,0 +1,1 @@
+"""Tables that list clips or prompts: their formats, their columns and their rows."""

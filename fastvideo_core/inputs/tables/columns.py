@@ -1,0 +1,200 @@
+"""Which column holds what, and reading cells as people and spreadsheets write them."""
+
+import ast
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files import limits
+from fastvideo_core.files.text import storable
+
+PATH_COLUMNS = ("file_name", "video", "video_path", "image_path", "path", "filename", "image")
+CAPTION_COLUMNS = ("caption", "text", "prompt", "cap", "captions")
+
+_PARSING = threading.Lock()  # in Python 3.11, two threads that parse at once can raise a SystemError
+_ABOUT_A_CAPTION = re.compile(
+    r"(^|_)(model|lang|language|source|id|version|by|author|date|time|at|type|neg|negative|status|error|reason|url"
+    r"|path|file|name|score|len|length|count|tokens|embeds?|embeddings?|vector|has|is|num|license|system)(_|$)"
+)
+_CAPTION_WORD = r"(captions?|prompts?|descriptions?|sentences?)"
+# Words that can only say which of a clip's captions it is.
+_KIND_OF_CAPTION = (
+    r"(short|brief|medium|long|dense|detail|detailed|full|main|final|refined|structured|re|video|image|clip|scene"
+    r"|text|positive|en|eng|english|zh|cn|chinese|v?\d+|generated|synthetic|original|raw|llm|vlm|vl"
+    r"|(blip|cogvlm|florence|gemini|gpt|internvl|joy|llava|qwen|tarsier)(\d[\d.]*[ov]?)?)"
+)
+_SURELY_CAPTIONS = re.compile(rf"({_KIND_OF_CAPTION}_)*{_CAPTION_WORD}(_{_KIND_OF_CAPTION})*|txt")
+_PERHAPS_CAPTIONS = re.compile(rf"(^|_){_CAPTION_WORD}(_|$)|^txt$")
+_QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
+_NUMPY_TEXTS = re.compile(rf"(?:array\()?\[((?:\s*+{_QUOTED}\s*+,?)++)\](?:,\s*dtype=[^)]*\)|\))?", re.DOTALL)
+
+KEEP = "keep"
+
+# A spreadsheet saves true and false in its own language.
+_TRUE = (
+    "true 1 1.0 yes y x wahr vrai verdadero vero verdadeiro waar sant sand sann tosi prawda pravda igaz doğru истина"
+)
+_FALSE = "false 0 0.0 no n falsch faux falso onwaar falskt falsk usann epätosi fałsz nepravda hamis yanliş yanlış ложь"
+_TRUTHS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
+# A formula, or what becomes a number, a date, a time or a truth.
+_NO_TEXT = re.compile(
+    r"'*(?:\s*[=+\-@＝＋－＠]|(?:true|false|(?=.*\d)[^a-z]*(?:(?:e|[ap]m|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
+    r"[^a-z]*)?)$)",
+    re.IGNORECASE | re.ASCII,
+)
+_TOTAL = re.compile(
+    r"(?:(?:grand|sub)[ -]?)?(?:totals?|totale|totaal|totalt|total général|total general|total geral|sum|summe|summa"
+    r"|suma|somme|gesamt|gesamtsumme|gesamtergebnis|ergebnis|razem|celkem|toplam|итог|итого|всего|合计|总计|汇总|合計"
+    r"|總計|総計|集計|합계|총계)\s*[:：]?(?:\s*\(?\d+(?: \w+)?\)?)?",
+    re.IGNORECASE,
+)
+_STATISTIC = re.compile(r"(?:average|mean|median|count|min|max)\s*:?", re.IGNORECASE)
+_FIGURE = re.compile(r"[-+]?\d[\d\s.,:'%]*+(?:e[-+]?\d+)?|#[A-Z/0]+[!?]?", re.IGNORECASE)
+
+
+def candidates(chosen: str | None, usual: Sequence[str]) -> tuple[str, ...]:
+    return (column_key(chosen),) if chosen else tuple(usual)
+
+
+def present(rows: Sequence[dict[str, Any]], chosen: str | None, usual: Sequence[str], table: str) -> list[str]:
+    """List the candidate columns that the table has, in order of preference. `caption.long` is a field of one."""
+    columns = {column for row in rows for column in row}
+    if not chosen:
+        return [column for column in usual if column in columns]
+    key = column_key(chosen)
+    if rows and key not in columns and all(_field(row, key) is None for row in rows):
+        raise RequestError(f"{table} has no column '{chosen}'.{nearest_name(key, columns)}")
+    return [key] if rows else []
+
+
+def surely_holds_captions(column: str) -> bool:
+    """Say so of `dense_caption`, but not of `caption_style` or `audio_caption`, where a word could mean more."""
+    return bool(_SURELY_CAPTIONS.fullmatch(column))
+
+
+def may_hold_captions(column: str) -> bool:
+    """Say so of every column with a word such as caption in its name, unless it is plainly about the caption."""
+    return bool(_PERHAPS_CAPTIONS.search(column)) and not _ABOUT_A_CAPTION.search(column)
+
+
+def is_blank(value: Any) -> bool:
+    """NaN is how pandas writes an empty cell."""
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
+def first_filled(row: dict[str, Any], columns: Sequence[str]) -> Any:
+    """Return the first value that is not blank. Tables that mix videos and images fill one of several columns."""
+    for column in columns:
+        value = row[column] if column in row else _field(row, column)
+        if not is_blank(value):
+            return value
+    return None
+
+
+def _field(row: dict[str, Any], dotted: str) -> Any:
+    first, *rest = dotted.split(".")
+    value = row.get(first)
+    for name in rest:
+        value = structured(value)
+        value = (
+            {column_key(str(key)): each for key, each in value.items()}.get(name) if isinstance(value, dict) else None
+        )
+    return value
+
+
+def structured(cell: Any) -> Any:
+    """Return the list or object that Python, numpy or JSON printed into a cell; otherwise the cell."""
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "array([")):
+        return cell
+    if len(text) > limits.MAX_CAPTION_FILE_BYTES:  # parsing takes a hundred times its size
+        return cell
+    if printed := _NUMPY_TEXTS.fullmatch(text):  # without its commas, Python would join the texts
+        text = f"[{','.join(re.findall(_QUOTED, printed[1]))}]"
+    try:
+        with _PARSING:
+            return ast.literal_eval(text)
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return cell
+
+
+def single(cell: Any) -> Any:
+    """Return the item of a list of one, also of a printed list. An empty list is blank, and other cells stay."""
+    items = structured(cell)
+    if not isinstance(items, list) or len(items) > 1:
+        return cell
+    return items[0] if items else None
+
+
+def captions_in(value: Any, where: str, depth: int = 0) -> tuple[str, ...]:
+    """Return a cell's non-empty captions: one, or several in a list, a printed list or an object."""
+    if isinstance(value, str):
+        value = value.strip()
+        listed = structured(value) if value.startswith(("['", '["', "array([")) else None
+        if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
+            return (storable(value.replace("\r\n", "\n")),) if value else ()
+        value = listed
+    if isinstance(value, dict):  # a captioner's several lengths, or one caption with its model and score
+        fields = {column_key(str(key)): each for key, each in value.items()}
+        texts = [
+            each for key, each in fields.items() if isinstance(each, str | list) and not _ABOUT_A_CAPTION.search(key)
+        ]
+        value = first_filled(fields, CAPTION_COLUMNS) or texts
+        value = value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        if depth >= limits.MAX_NESTING:
+            raise RequestError(f"Cannot use a caption in {where}: {limits.TOO_DEEP}. Give text or a list of texts.")
+        return tuple(caption for item in value for caption in captions_in(item, where, depth + 1))
+    if is_blank(value):
+        return ()
+    if isinstance(value, int | float):
+        return (str(value),)
+    raise RequestError(
+        f"A caption in {where} is a {type(value).__name__}, not text or a list of texts. "
+        "Choose another column with --caption-column."
+    )
+
+
+def column_key(header: str) -> str:
+    """Normalise a header, so that `File Name`, `file-name` and ` file_name ` are one column."""
+    return re.sub(r"[\s_-]+", "_", header.strip().strip("\"'#").strip().lower())
+
+
+def is_total_row(cells: Iterable[str]) -> bool:
+    """Recognise the row that a spreadsheet adds below a table: a label such as Total, and otherwise only figures."""
+    labels = list[str]()
+    has_figure = False
+    for cell in filter(None, map(str.strip, cells)):
+        if _FIGURE.fullmatch(cell):
+            has_figure = True
+        elif _TOTAL.fullmatch(cell) or (_STATISTIC.fullmatch(cell) and not has_figure):  # after an id, Max is a name
+            labels.append(cell)
+        else:
+            return False
+    return any(has_figure or _TOTAL.fullmatch(label) for label in labels)
+
+
+def keep_in(cell: Any) -> bool | None:
+    return _TRUTHS.get(str(single(cell)).strip().lower())
+
+
+def is_kept(cell: Any, table: str) -> bool:
+    """A blank cell keeps its row."""
+    if (keep := keep_in(cell)) is None and not is_blank(cell):
+        raise RequestError(f"{table} has {str(cell)[:40]!r} in its column '{KEEP}'. Write true or false there.")
+    return keep is not False
+
+
+def guarded(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for something else."""
+    return f"'{text}" if _is_at_risk(text) else text
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _is_at_risk(cell[1:]) else cell
+
+
+def _is_at_risk(text: str) -> bool:
+    return bool(_NO_TEXT.match(text if text.isascii() and len(text) < 40 else text.lstrip("'").lstrip()[:1] + "text"))

@@ -1,0 +1,92 @@
+"""Encoding frames: as mp4, and as data URIs that are small enough to embed in a page."""
+
+import base64
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace
+from PIL import Image
+
+from fastvideo_core.media.frames import Pixels
+from fastvideo_core.media.timing import exact
+
+_SMPTE170M = 6
+
+_VIDEO_WIDTH = 768
+_ANIMATION_WIDTH = 512
+_ANIMATION_FRAMES = 33
+_STILL_WIDTH = 256
+
+
+def encode_mp4(frames: Pixels, fps: float, crf: int = 12) -> bytes:
+    """Encode RGB [T, H, W, 3], with even H and W, as H.264 that browsers play."""
+    output = io.BytesIO()
+    with av.open(output, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=exact(fps), options={"crf": str(crf)})
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
+        stream.codec_context.colorspace = _SMPTE170M  # untagged, players would guess the matrix from the size
+        for pixels in frames:
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            yuv = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU601, dst_color_range=ColorRange.MPEG)
+            container.mux(stream.encode(yuv))
+        container.mux(stream.encode())
+    return output.getvalue()
+
+
+@dataclass(frozen=True)
+class Film:
+    """A short video in memory, to be shown in a page."""
+
+    frames: Pixels  # RGB [T, H, W, 3]
+    fps: float
+
+    @classmethod
+    def shrunk(cls, frames: Iterable[Any], fps: float) -> "Film":
+        return cls(np.stack([_fitted(frame, _VIDEO_WIDTH) for frame in frames]), fps)
+
+    @classmethod
+    def from_mp4(cls, data: bytes) -> "Film":
+        """Decode a file that fvflow wrote, which unlike an input needs no decoder process to guard against it."""
+        with av.open(io.BytesIO(data), "r", format="mp4") as container:
+            stream = container.streams.video[0]
+            frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(stream))
+            return cls.shrunk(frames, float(stream.average_rate or 16))
+
+    def video(self) -> str:
+        is_enlarged = self.frames.shape[2] < _VIDEO_WIDTH / 2  # by the page, which would show every flaw of the codec
+        return data_uri("video/mp4", encode_mp4(self.frames, self.fps, crf=14 if is_enlarged else 26))
+
+    def animation(self) -> str:
+        """Encode it as an animated image, for Markdown, which shows no videos."""
+        images = [Image.fromarray(frame) for frame in self.frames[:_ANIMATION_FRAMES]]
+        first, *rest = (_scaled(image, _ANIMATION_WIDTH / max(image.size)) for image in images)
+        output = io.BytesIO()
+        first.save(output, "WEBP", save_all=True, append_images=rest, duration=round(1000 / self.fps), quality=60)
+        return data_uri("image/webp", output.getvalue())
+
+
+def still(frame: Pixels) -> str:
+    """Encode one frame as a small image."""
+    output = io.BytesIO()
+    Image.fromarray(_fitted(frame, _STILL_WIDTH)).save(output, "WEBP", quality=85)
+    return data_uri("image/webp", output.getvalue())
+
+
+def data_uri(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _fitted(frame: Any, longest: int) -> Pixels:
+    image = Image.fromarray(frame)
+    return np.asarray(_scaled(image, min(1, longest / max(image.size))))
+
+
+def _scaled(image: Image.Image, factor: float) -> Image.Image:
+    """Resize to even sides, which H.264 needs."""
+    width, height = (max(2, 2 * round(side * factor / 2)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC)
