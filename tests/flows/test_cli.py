@@ -10,7 +10,7 @@ import pytest
 from fastvideo_core.training.data.settings import datasets_in
 from flows.cli import main
 from flows.settings import PipelineSettings, RerunSettings, TrainFlowSettings
-from tests.released.observing import parsed
+from tests.support.commands import parsed
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.processes import REPORT_IMPORTS, SMALL_FLAGS, fvflow
@@ -273,3 +273,9 @@ def test_text_that_looks_like_json_stays_text(text):
     values = parsed(f"plan --model-path tiny --input i --output-dir o --exclude {quoted} --default-caption {quoted}")
     assert (values["exclude"], values["default_caption"]) == ([text], text)
     assert parsed(f"generate --model-path tiny --output-dir o --prompt {quoted}")["prompt"] == [text]
+
+
+def test_the_environment_names_the_cache(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("FVFLOW_CACHE_DIR", str(tmp_path / "cache"))
+    cli("plan", *SMALL_FLAGS, "--input", sidecar_folder(tmp_path / "in", 1), "--output-dir", "out")
+    assert any(path.is_file() for path in (tmp_path / "cache").rglob("*"))

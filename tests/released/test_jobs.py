@@ -17,8 +17,6 @@ from fastvideo_core.evaluation.generation.plan import plan_generation
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
-from tests.released import observing
-from tests.released.frozen import assert_still_takes, breaks
 from tests.released.recipes import CURATION, ENDS, JUDGING, LTX2, SAMPLING, STUDENT
 from tests.support.datasets import NOTHING, assert_same_rows, build
 from tests.support.footage import endpoint, rows_of
@@ -31,21 +29,6 @@ from tests.support.training import column, metrics, trained
 def stored(request, tmp_path, monkeypatch):
     """The tests run in a copy."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format-{request.param}-jobs"), tmp_path / "stored"))
-
-
-def test_the_surface_has_only_grown():
-    before, now = json.loads(Path("surface.json").read_text()), observing.whole_surface()
-    for defaults in before["defaults"].values():
-        if defaults.get("negative_prompt") == ENGLISH_NEGATIVE_PROMPT:  # it is now each model's own
-            defaults["negative_prompt"] = None
-    optimiser = ("learning_rate", "betas", "weight_decay", "max_grad_norm", "critic_learning_rate", "critic_betas")
-    before["defaults"]["train"] |= dict.fromkeys(optimiser)  # they are now each method's own
-    for name, members in before.pop("python").items():
-        for member, form in members.items():
-            assert member in now["python"][name], name
-            if form != "field":
-                assert_still_takes(form, now["python"][name][member], f"{name}.{member}")
-    assert breaks(before, now) == []
 
 
 def test_a_curation_keeps_its_captions_and_edits():

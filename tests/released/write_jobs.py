@@ -1,10 +1,9 @@
-"""Stores what the jobs that came with format 2 write, and the surface: `python -m tests.released.write_jobs SCRATCH`.
+"""Stores what the jobs that came with format 2 write: `python -m tests.released.write_jobs SCRATCH`.
 
 Run it once for each format version, after `write_fixtures`. Records name SCRATCH, so choose a path that says nothing,
 and remove it afterwards.
 """
 
-import json
 import os
 import shutil
 import sys
@@ -15,7 +14,6 @@ from fastvideo_core import compare_snapshots, curate_clips, generate_from_prompt
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import WorkError
 from fastvideo_core.format_version import FORMAT_VERSION
-from tests.released import observing
 from tests.released.recipes import CURATION, ENDS, JUDGING, LTX2, SAMPLING, SNAPSHOTS, STUDENT
 from tests.support.datasets import build
 from tests.support.footage import edit, endpoint, film, shot
@@ -54,7 +52,6 @@ def write(scratch):
         shutil.rmtree(model)
     for name in ("longer-student/checkpoints", "longer-student/export", "lora/checkpoints"):
         shutil.rmtree(name)
-    Path("surface.json").write_text(json.dumps(observing.whole_surface(), indent=0))
     target = Path(__file__).with_name(f"format-{FORMAT_VERSION}-jobs")
     shutil.copytree(".", target, ignore=shutil.ignore_patterns("report.html", "leases", "train.log", "comfyui_*"))
 

@@ -1,0 +1,53 @@
+# The public API: one relative import for each name. `__init__.py` reads this file, so it is needed at run time.
+
+from .conformance import Conformance as Conformance
+from .curation.in_process import curate_clips as curate_clips
+from .curation.scorer import Scorer as Scorer
+from .curation.settings import CurationSettings as CurationSettings
+from .curation.summary import CurationSummary as CurationSummary
+from .dataset.collate import collate as collate
+from .dataset.parquet import write_rows as write_rows
+from .dataset.reader import open_dataset as open_dataset
+from .dataset.rows import build_row as build_row
+from .dataset.schemas import SCHEMAS as SCHEMAS
+from .evaluation.comparison.in_process import compare_snapshots as compare_snapshots
+from .evaluation.comparison.result import ComparisonSummary as ComparisonSummary
+from .evaluation.comparison.settings import ComparisonSettings as ComparisonSettings
+from .evaluation.generation.in_process import generate_from_prompts as generate_from_prompts
+from .evaluation.generation.plan import GenerationSummary as GenerationSummary
+from .evaluation.generation.settings import GenerationSettings as GenerationSettings
+from .evaluation.judging.in_process import judge_student as judge_student
+from .evaluation.judging.result import JudgingSummary as JudgingSummary
+from .evaluation.judging.settings import JudgingSettings as JudgingSettings
+from .evaluation.validation import generate_videos as generate_videos
+from .inputs.entry import Layout as Layout
+from .inputs.entry import LayoutInput as LayoutInput
+from .models.family import Family as Family
+from .packing.dataset import PackedDataset as PackedDataset
+from .packing.segments import Lazy as Lazy
+from .packing.segments import Sample as Sample
+from .packing.segments import Text as Text
+from .packing.segments import TextTemplate as TextTemplate
+from .packing.segments import VaeVideo as VaeVideo
+from .packing.segments import VitVideo as VitVideo
+from .preprocess.in_process import build_dataset as build_dataset
+from .preprocess.parts.part import Part as Part
+from .preprocess.settings import DatasetSettings as DatasetSettings
+from .preprocess.summaries import BuildSummary as BuildSummary
+from .sampling.results import ValidationSummary as ValidationSummary
+from .sampling.results import VideoResult as VideoResult
+from .sampling.schedule import student_states as student_states
+from .sampling.video_settings import ValidationSettings as ValidationSettings
+from .training.forecast import forecast_training as forecast_training
+from .training.in_process import train_model as train_model
+from .training.method import Method as Method
+from .training.methods.flow_matching.objective import FlowMatching as FlowMatching
+from .training.objective import Example as Example
+from .training.objective import Objective as Objective
+from .training.settings import TrainSettings as TrainSettings
+from .training.summaries import Forecast as Forecast
+from .training.summaries import TrainSummary as TrainSummary
+from .training.trainer import Trainer as Trainer
+
+__all__: list[str]
+__version__: str
