@@ -18,7 +18,7 @@ from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.process.stopwatch import timed
+from fastvideo_core.process.meter import timed
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader, order_for
 from fastvideo_core.training.forecast import planner_for

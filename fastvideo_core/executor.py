@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.process.cuda import has_cuda
+from fastvideo_core.process.hardware import has_cuda
 from fastvideo_core.process.meter import Meter
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
 from fastvideo_core.evaluation.nightly.outcome import broken_off, failure_message
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import join
-from fastvideo_core.process.stopwatch import timed
+from fastvideo_core.process.meter import timed
 from flows.distill import distill
 from flows.flow import Summary, flow
 from flows.nightly_config import NightlyConfig

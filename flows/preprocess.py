@@ -10,7 +10,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.next_version import NextVersion, begin
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.screened_input import resolve
-from fastvideo_core.process.stopwatch import timed
+from fastvideo_core.process.meter import timed
 from flows.flow import Summary, flow
 from flows.settings import PreprocessSettings, RerunSettings
 from tasks.download import download_data, download_model, identify_weights

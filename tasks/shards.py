@@ -31,7 +31,7 @@ from tasks.ui.runs import watched_runs
 
 if TYPE_CHECKING:
     from fastvideo_core.preprocess.worker.builder import ShardBuilder
-    from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
+    from fastvideo_core.preprocess.worker.previews import TrajectoryDecoder
 
 
 class IncompleteShardError(WorkError):

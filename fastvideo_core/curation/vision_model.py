@@ -14,7 +14,7 @@ from fastvideo_core.files.locations import is_local, name_of
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.hub import HubRepository
 from fastvideo_core.models.repositories import Repository, open_repository
-from fastvideo_core.process.cuda import has_cuda
+from fastvideo_core.process.hardware import has_cuda
 
 _SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
 

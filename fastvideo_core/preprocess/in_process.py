@@ -24,10 +24,9 @@ from fastvideo_core.preprocess.streak import FailureStreak
 from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.preprocess.up_to_date import unchanged_summary
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
-from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
-from fastvideo_core.process.cuda import has_cuda
-from fastvideo_core.process.meter import Meter
-from fastvideo_core.process.stopwatch import timed
+from fastvideo_core.preprocess.worker.previews import TrajectoryDecoder
+from fastvideo_core.process.hardware import has_cuda
+from fastvideo_core.process.meter import Meter, timed
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,18 @@
-"""The steps of preprocessing that hold the dataset's lease: from its plan to its commit."""
+"""The steps of preprocessing that hold the dataset's lease, from its plan to its commit, and what they cost."""
 
 import logging
 import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.activity import Activity
+from fastvideo_core.dataset.activity import Activity, Cost, Costs
 from fastvideo_core.dataset.cleanup import clear_committed_work, staged_in_rows
+from fastvideo_core.dataset.manifest import Manifest, Usage
 from fastvideo_core.dataset.metadata_files import IndexedShard, IndexRow
 from fastvideo_core.dataset.stored_dataset import read_stored, with_checksums, write_receipt
 from fastvideo_core.dataset.writer import Writer
@@ -19,14 +21,13 @@ from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.inputs.samples.sample import Verdict
 from fastvideo_core.preprocess import guards
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
-from fastvideo_core.preprocess.manifests import final_manifest, interim_manifest
+from fastvideo_core.preprocess.manifests import final_manifest, health_warning, interim_manifest
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.plan import Plan, plan_shards
 from fastvideo_core.preprocess.screened_input import ScreenedInput
-from fastvideo_core.preprocess.statistics import health_warning
 from fastvideo_core.preprocess.summaries import BuildSummary, by_encoder, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import remember_unchanged
-from fastvideo_core.preprocess.usage import RunUsage
+from fastvideo_core.process.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -260,3 +261,44 @@ class NextVersion:
             verdicts=manifest.verdicts and f"{root}/{paths.NOTES}/{manifest.verdicts}",
             warnings=warnings,
         )
+
+
+class RunUsage:
+    """Adds up the time for which a run holds workers, busy or not. Other threads may ask it."""
+
+    def __init__(self, plan: Plan, previous: Manifest) -> None:
+        known = previous.usage.encoded  # format 1 has only the last run's figures
+        self._seconds = Counter(previous.usage.model_seconds if known else previous.timing.models)
+        self._encoded, self._before = Counter(known or previous.timing.encoded), previous.usage.spent_in_all
+        encoders, samples = {part.counted_as for part in plan.recipe.parts}, len(plan.input.screened.samples)
+        self._saved_seconds = sum(
+            (samples - plan.to_encode.get(name, 0)) * self._seconds[name] / self._encoded[name]
+            for name in encoders
+            if self._encoded[name]
+        )
+        self._meter, self._gpus = Meter("start workers"), 0.0
+        self._holding = (Cost(), 0, 0.0)  # the cost of the stages that have ended; and this one's workers, and start
+
+    @contextmanager
+    def stage(self, meter: Meter, workers: int, gpus_per_worker: float) -> Iterator[None]:
+        self._holding = self._spent(), workers, time.monotonic()
+        self._meter, self._gpus = meter, gpus_per_worker
+        try:
+            yield
+        finally:
+            self._meter, self._holding = Meter("commit"), (self._spent(), 0, 0.0)
+
+    def activity(self) -> Activity:
+        return Activity.of(self._meter, self._costs())
+
+    def as_stored(self, stats: ShardStats) -> Usage:
+        seconds, encoded = self._seconds + Counter(stats.seconds), self._encoded + Counter(stats.encoded)
+        return Usage(**dict(self._costs()), model_seconds=dict(seconds), encoded=dict(encoded))
+
+    def _costs(self) -> Costs:
+        spent = self._spent()
+        return Costs(spent=spent, saved=Cost.of(self._saved_seconds, self._gpus), spent_in_all=self._before + spent)
+
+    def _spent(self) -> Cost:
+        ended, workers, since = self._holding
+        return ended + Cost.of(workers * (time.monotonic() - since), self._gpus)

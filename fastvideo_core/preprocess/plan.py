@@ -1,8 +1,8 @@
-"""The shard plan: which shards stay as they are, which are rebuilt, and what each can take from stored rows."""
+"""The shard plan: which shards stay, which are rebuilt or merged, and what each can take from stored rows."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, groupby
@@ -16,7 +16,6 @@ from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.inputs.samples.screening import Screened
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
-from fastvideo_core.preprocess.compaction import shards_to_merge
 from fastvideo_core.preprocess.corrections import correction_of, misread_rows
 from fastvideo_core.preprocess.jobs import Donor, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.parts.part import PARTS
@@ -27,6 +26,8 @@ from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.settings import DatasetSettings
 
 _MOST_ROWS = 256
+_SMALL_SHARDS_LEFT_ALONE = 10
+_MOST_MERGES = 4  # in one run, so that a small update stays short
 
 
 class Losses(NamedTuple):
@@ -303,3 +304,24 @@ class _Planner:
                 with_input += sample is None
                 to_settings += sample is not None and sample.input_key == row.input_key
         return Losses(stored_rows, removed, with_input, to_settings, corrected)
+
+
+def shards_to_merge(shards: Iterable[Shard], most_rows: int, most_bytes: float) -> list[list[Shard]]:
+    """Group shards that are at most half full, from the smallest. Their rows are copied, so merging takes no model.
+
+    One joins only if it is no larger than those before it together, so a row is copied a few times in all.
+    """
+    small = [each for each in shards if 2 * each.rows <= most_rows and 2 * each.size <= most_bytes]
+    if len(small) <= _SMALL_SHARDS_LEFT_ALONE:
+        return []
+    groups: list[list[Shard]] = [[]]
+    rows = size = taken = 0
+    for number, shard in enumerate(sorted(small, key=lambda each: (each.rows, each.name))):
+        if shard.rows > taken and number > max(2, len(small) - _SMALL_SHARDS_LEFT_ALONE + len(groups)):
+            break
+        if rows + shard.rows > most_rows or size + shard.size > most_bytes:
+            groups.append([])
+            rows = size = 0
+        groups[-1].append(shard)
+        rows, size, taken = rows + shard.rows, size + shard.size, taken + shard.rows
+    return [sorted(group, key=lambda each: each.name) for group in groups if len(group) > 1][:_MOST_MERGES]

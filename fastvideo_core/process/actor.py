@@ -8,8 +8,8 @@ from collections import deque
 from typing import Any
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.process.cuda import has_cuda, machine_has_gpu
-from fastvideo_core.process.imports import lasting_imports
+from fastvideo_core.process.hardware import has_cuda, machine_has_gpu
+from fastvideo_core.process.lifetime import lasting_imports
 from fastvideo_core.version import package_version
 
 

@@ -1,8 +1,11 @@
-"""How a run's processes end: on a signal, and with their parents, so that a killed run leaves nothing behind."""
+"""How a run's processes start quickly, and how they end: on a signal, and with their parents."""
 
 import ctypes
+import gc
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 REPEAT_SECONDS = 1  # a signal this soon after another is the same one, passed on by a wrapper that got it too
@@ -10,6 +13,17 @@ SAVING_SECONDS = 900  # the longest that training may take over its step and its
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """For a process's start only: whatever exists after the block is never collected."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def end_with_parent(how: signal.Signals = signal.SIGTERM) -> None:

@@ -1,8 +1,9 @@
-"""How far a step has got, how fast it goes, and how long it will take."""
+"""How far a step has got, how fast it goes, and where the time went."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -82,3 +83,10 @@ class Meter:
             (since, before), (until, done) = self._first, self._last
             rate = (done - before) / (until - since) if until - since >= 1 else None
             return Reading(done, self._total, now - self._started, rate)
+
+
+@contextmanager
+def timed(seconds: dict[str, float], name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - started

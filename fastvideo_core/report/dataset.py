@@ -24,7 +24,7 @@ from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.statistics import health_warning
+from fastvideo_core.preprocess.manifests import health_warning
 from fastvideo_core.preprocess.summaries import FILES_NAMED
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings

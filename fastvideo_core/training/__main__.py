@@ -21,8 +21,7 @@ from pydantic import create_model
 from fastvideo_core.config.file import read_config
 from fastvideo_core.config.flags import normalised
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
-from fastvideo_core.process.imports import lasting_imports
-from fastvideo_core.process.lifetime import end_with_parent
+from fastvideo_core.process.lifetime import end_with_parent, lasting_imports
 from fastvideo_core.training.messages import SUPERVISED, Notes, say, say_error
 from fastvideo_core.training.settings import TrainSettings
 

@@ -12,7 +12,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.process.host_memory import host_memory
+from fastvideo_core.process.hardware import host_memory
 from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import order_for

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from fastvideo_core.errors import FvflowError, RequestError
-from fastvideo_core.process.cuda import has_cuda
+from fastvideo_core.process.hardware import has_cuda
 from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.settings import LayoutSettings
 

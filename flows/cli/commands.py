@@ -151,9 +151,8 @@ def plan(
     """
     from fastvideo_core.models.families import open_model
     from fastvideo_core.preflight.calibration.result import Calibration
-    from fastvideo_core.preprocess.forecast import forecast
+    from fastvideo_core.preprocess.forecast import forecast, verdicts_path, write_verdicts
     from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
-    from fastvideo_core.preprocess.verdicts_file import verdicts_path, write_verdicts
     from tasks.ui.progress import Bar
 
     verdicts = verdicts_path(verdicts) if verdicts else None

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.process.imports import lasting_imports
+from fastvideo_core.process.lifetime import lasting_imports
 from flows.cli.summaries import Summary
 from flows.distill_settings import DistillSettings
 from flows.settings import CurateSettings, PipelineSettings, PreprocessSettings

@@ -20,9 +20,8 @@ from fastvideo_core.process.lifetime import SAVING_SECONDS
 from flows.cli.state_folder import claim_state_folder, password_file
 from flows.settings import ServeSettings
 from tasks.runtime.passwords import CLIENT_PASSWORD, SERVER_PASSWORD, announced
-from tasks.runtime.ports import LOOPBACK, listen_on
 from tasks.runtime.prefect_server import REPORTS_FOLDER, loopback_server
-from tasks.runtime.processes import python_child, tail
+from tasks.runtime.processes import LOOPBACK, listen_on, python_child, tail
 from tasks.ui.terminal import console
 
 POOL = "fvflow"

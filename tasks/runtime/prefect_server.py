@@ -12,11 +12,10 @@ from pathlib import Path
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
-from fastvideo_core.process.imports import lasting_imports
+from fastvideo_core.process.lifetime import lasting_imports
 from fastvideo_core.process.scratch import ScratchFolder
 from tasks.runtime.passwords import CLIENT_PASSWORD, SERVER_PASSWORD, find_own_server, new_password
-from tasks.runtime.ports import LOOPBACK, listen_on, port_of
-from tasks.runtime.processes import GRACE_SECONDS, python_child, tail
+from tasks.runtime.processes import GRACE_SECONDS, LOOPBACK, listen_on, port_of, python_child, tail
 
 REPORTS_FOLDER = "FVFLOW_SERVED_REPORTS"  # in the environment of `fvflow serve`'s server and runs
 

@@ -1,6 +1,8 @@
-"""Child processes that never outlive the run that started them."""
+"""Child processes that never outlive the run that started them, and the loopback ports that they listen on."""
 
+import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,10 +11,12 @@ from pathlib import Path
 
 import psutil
 
+from fastvideo_core.errors import RequestError
 from fastvideo_core.process.lifetime import STOP_SIGNALS, end_with_parent
 
 GRACE_SECONDS = 15
 _TAIL_LINES = 12
+LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
@@ -76,3 +80,23 @@ def kill_each(processes: Sequence[psutil.Process]) -> None:
 
 def tail(log: Path) -> str:
     return "\n".join(log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
+
+
+def listen_on(port: int = 0) -> socket.socket:
+    """Take the port, or any for 0. No other user can answer there until the socket is closed."""
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise RequestError(
+            f"Cannot listen on port {port} ({os.strerror(error.errno or 0)}). Choose another --port."
+        ) from None
+
+
+def port_of(listener: socket.socket) -> int:
+    port: int = listener.getsockname()[1]
+    return port
+
+
+def free_port() -> int:
+    with listen_on() as listener:
+        return port_of(listener)

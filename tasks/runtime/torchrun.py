@@ -11,13 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from fastvideo_core.process.cuda import machine_has_gpu
-from fastvideo_core.process.host_memory import out_of_memory_kills
+from fastvideo_core.process.hardware import machine_has_gpu, out_of_memory_kills
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.messages import SUPERVISED, line
-from tasks.runtime.ports import LOOPBACK
-from tasks.runtime.processes import python_child
+from tasks.runtime.processes import LOOPBACK, python_child
 
 _OUT_OF_HOST_MEMORY = (
     "The kernel killed a rank for lack of host memory. The checkpoints are kept. Ask for more memory, or lower "

@@ -15,7 +15,7 @@ from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.pool import check_node
-from tasks.runtime.ports import free_port
+from tasks.runtime.processes import free_port
 from tasks.runtime.torchrun import FileMeeting, TcpMeeting, Torchrun, gpu_count
 
 Poll = Callable[[], list[tuple[int | None, str]]]

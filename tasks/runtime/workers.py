@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fastvideo_core.evaluation.judging.worker import Measurer
     from fastvideo_core.evaluation.nightly.inspector import Inspector
     from fastvideo_core.preprocess.worker.builder import ShardBuilder
-    from fastvideo_core.preprocess.worker.trajectory_videos import TrajectoryDecoder
+    from fastvideo_core.preprocess.worker.previews import TrajectoryDecoder
 
 Worker = TypeVar("Worker")
 
@@ -35,7 +35,7 @@ class WorkerClass(str, Generic[Worker]):
 
 BUILDER: WorkerClass[ShardBuilder] = WorkerClass("fastvideo_core.preprocess.worker.builder.ShardBuilder")
 TRAJECTORY_DECODER: WorkerClass[TrajectoryDecoder] = WorkerClass(
-    "fastvideo_core.preprocess.worker.trajectory_videos.TrajectoryDecoder"
+    "fastvideo_core.preprocess.worker.previews.TrajectoryDecoder"
 )
 GENERATOR: WorkerClass[VideoGenerator] = WorkerClass("fastvideo_core.evaluation.generator.VideoGenerator")
 VIDEO_MAKER: WorkerClass[VideoMaker] = WorkerClass("fastvideo_core.evaluation.generation.worker.VideoMaker")

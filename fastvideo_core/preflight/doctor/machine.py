@@ -15,8 +15,7 @@ from fastvideo_core.errors import WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.devices import device_name
 from fastvideo_core.models.racing import distance
-from fastvideo_core.process.cuda import has_cuda
-from fastvideo_core.process.host_memory import host_memory
+from fastvideo_core.process.hardware import has_cuda, host_memory
 
 log = logging.getLogger(__name__)
 

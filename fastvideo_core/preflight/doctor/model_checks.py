@@ -18,7 +18,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer, distance
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.preflight.doctor.settings import DoctorSettings
-from fastvideo_core.process.host_memory import host_memory
+from fastvideo_core.process.hardware import host_memory
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.estimate import MemoryPlan, Workload
 from fastvideo_core.training.memory.planner import Hardware, Planner

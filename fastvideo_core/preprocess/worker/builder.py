@@ -1,12 +1,19 @@
 """The worker: it builds shards one after another, and knows nothing of what schedules it."""
 
+import errno
+import shutil
+import socket
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from cachetools import LRUCache
+from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.footer import Footer
@@ -15,27 +22,57 @@ from fastvideo_core.dataset.metadata_files import Index, IndexRow, video_key
 from fastvideo_core.dataset.parquet import ParquetRows, write_parquet
 from fastvideo_core.dataset.rows import checked_row
 from fastvideo_core.dataset.schemas import Row
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.file_info import content_facts
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.latents import normalize
+from fastvideo_core.preprocess.guards import free_bytes, scratch_needed
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.preprocess.worker.batches import Batcher
 from fastvideo_core.preprocess.worker.clips import ClipReader
-from fastvideo_core.preprocess.worker.missing_parts import WorkerState, compute_missing_parts
+from fastvideo_core.preprocess.worker.missing_parts import Batcher, WorkerState, compute_missing_parts
 from fastvideo_core.preprocess.worker.part_cache import PartCache, checksum
 from fastvideo_core.preprocess.worker.previews import Previewer
-from fastvideo_core.preprocess.worker.room import check_room
-from fastvideo_core.preprocess.worker.uploads import Uploads
 from fastvideo_core.process.meter import Meter
+from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.sampling.preview import Preview
 
 _PREVIEW_FRAMES = 17
 _RECENT_TEXT_BYTES = 256 << 20
+
+
+class Uploads:
+    """A worker's uploads. They run one at a time, so it never has more than two files on its disk."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._thread = storage, ThreadPoolExecutor(1)
+        self._started: dict[str, Future[None]] = {}
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """As `Storage.writing`, but the file arrives some time after the block."""
+        with ExitStack() as cleanup:
+            path = cleanup.enter_context(ScratchFolder()) / "upload"
+            yield path
+            self.wait()
+            self._started[name] = self._thread.submit(self._send, path, name, cleanup.pop_all())
+
+    def wait(self) -> None:
+        wait(self._started.values())
+        self._started = {name: upload for name, upload in self._started.items() if upload.exception()}
+
+    def has_ended(self, name: str) -> bool:
+        """Say whether it has, or raise the upload's error, if it had one."""
+        upload = self._started.get(name)
+        return upload is None or (upload.done() and upload.result() is None)
+
+    def _send(self, path: Path, name: str, cleanup: ExitStack) -> None:
+        with cleanup:
+            self._storage.upload(path, name)
 
 
 class ShardBuilder:
@@ -173,3 +210,18 @@ def _with_latent_sums(index: Index, recipe: Recipe, rows: Sequence[Row]) -> Inde
         values = (latent if recipe.normalizes else normalize(latent, recipe.geometry)).flatten(1)
         count, sums, squares = count + values.shape[1], sums + values.sum(1), squares + values.square().sum(1)
     return replace(index, latent_count=count, latent_sums=sums.tolist(), latent_squares=squares.tolist())
+
+
+def check_room(job: ShardJob, output: str, clips_ahead: int, finish_uploads: Callable[[], None]) -> None:
+    """The output's disk was checked for the whole run, but something else may have filled it since."""
+    if (free := free_bytes(output)) is not None and job.file_bytes > free:
+        raise OSError(errno.ENOSPC, f"No space left on the disk of {output}: a shard needs {decimal(job.file_bytes)}")
+    scratch, needed = tempfile.gettempdir(), scratch_needed(job, output, clips_ahead)
+    if needed > shutil.disk_usage(scratch).free:
+        finish_uploads()
+        if needed > (free := shutil.disk_usage(scratch).free):
+            raise RequestError(
+                f"A worker on {socket.gethostname()} needs {decimal(needed)} in {scratch} for {job.name}, and "
+                f"{decimal(free)} is free there. Set TMPDIR to a larger disk, on a cluster before Ray starts; or "
+                "lower --max-shard-mb."
+            )

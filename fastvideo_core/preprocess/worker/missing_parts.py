@@ -1,26 +1,62 @@
 """Gets every part of a shard's samples into its cache, running a model only for those that are nowhere."""
 
+import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from cachetools import LRUCache
 from torch import Tensor
 
 from fastvideo_core.dataset.paths import VALIDATION_SHARD
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.inputs.samples.settings import ContentSettings, content_rejection
+from fastvideo_core.models.devices import is_out_of_memory
 from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
 from fastvideo_core.preprocess.parts.computing import compute, part_input
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.parts.part import NEGATIVE_TEXT, Part, PartInput
-from fastvideo_core.preprocess.worker.batches import Batcher
 from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
 from fastvideo_core.preprocess.worker.part_cache import PartCache
-from fastvideo_core.process.meter import Meter
-from fastvideo_core.process.stopwatch import timed
+from fastvideo_core.process.meter import Meter, timed
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
+
+class Batcher:
+    """Runs a function in batches, and keeps the size that last fitted, so that later shards do not run out."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def map(
+        self, function: Callable[[Sequence[Item]], Iterable[Output]], items: Sequence[Item]
+    ) -> Iterator[tuple[Item, Output | MemoryError]]:
+        """Yield each item with its output, or with an error if it does not fit even alone."""
+        at = 0
+        while at < len(items):
+            batch = items[at : at + self.size]
+            outputs: list[Output | MemoryError] | None = None
+            try:
+                outputs = list(function(batch))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if outputs is None:  # outside the handler, whose traceback still holds the activations
+                torch.cuda.empty_cache()
+                if len(batch) > 1:
+                    self.size = len(batch) // 2
+                    log.warning("Out of memory; the batch size is now %d.", self.size)
+                    continue
+                outputs = [MemoryError("out of memory even alone; use a smaller size or a lower precision")]
+            yield from zip(batch, outputs, strict=True)
+            at += len(batch)
 
 
 @dataclass(frozen=True)

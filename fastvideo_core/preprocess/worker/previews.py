@@ -1,19 +1,25 @@
-"""Stored latents decoded back to video, beside the frames that they were made from."""
+"""Stored latents decoded back to video: previews beside their sources, and the states of trajectories."""
 
+from contextlib import closing
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.downsample import spaced
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
-from fastvideo_core.media.encoding import Film, still
+from fastvideo_core.media.encoding import Film, encode_mp4, still
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.latents import normalize
+from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
+from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.worker.clips import ClipReader
 from fastvideo_core.sampling.preview import Preview
 from fastvideo_core.sampling.ssim import score
@@ -62,3 +68,20 @@ class Previewer:
 
     def _film(self, frames: Tensor) -> Film:
         return Film.shrunk(as_pixels(frames), self._recipe["fps"])
+
+
+class TrajectoryDecoder:
+    """The worker behind --save-trajectory-videos."""
+
+    def __init__(self, output_dir: str, recipe: Recipe) -> None:
+        self._storage, self._models, self._fps = Storage(output_dir), LoadedModels(recipe), recipe.framing.fps
+
+    def decode(self, file: str, videos: dict[int, list[str]]) -> None:
+        """`videos` has, for rows of the data file by position, a name for each stored state."""
+        with closing(ParquetRows(paths.open_data(self._storage, file), file)) as rows:
+            for position, names in videos.items():
+                for name, state in zip(names, rows[position]["trajectory_latents"][0], strict=True):
+                    if self._storage.size(name) is not None:
+                        continue
+                    frames = as_pixels(self._models.vae.decode(state))
+                    self._storage.write(name, encode_mp4(frames, self._fps))

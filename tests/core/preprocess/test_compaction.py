@@ -13,7 +13,7 @@ from fastvideo_core.dataset.metadata_files import stored_facts, write_fact_notes
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.cache import Cache, Facts
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.preprocess.compaction import shards_to_merge
+from fastvideo_core.preprocess.plan import shards_to_merge
 from tests.support.datasets import NOTHING, assert_same_rows, begun, build, forecast_of, live_files, raw_rows
 
 TEXT = {"preprocess_task": "text_only"}

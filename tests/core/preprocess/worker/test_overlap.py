@@ -7,8 +7,7 @@ import pytest
 from fastvideo_core import open_dataset
 from fastvideo_core.dataset import paths
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.preprocess.worker.builder import ShardBuilder
-from fastvideo_core.preprocess.worker.uploads import Uploads
+from fastvideo_core.preprocess.worker.builder import ShardBuilder, Uploads
 from tests.support import reference
 from tests.support.datasets import build, plan_of, raw_rows
 from tests.support.media import sidecar_folder, write_sample

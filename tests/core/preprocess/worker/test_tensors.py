@@ -13,8 +13,8 @@ from fastvideo_core.dataset.manifest import LatentStatistics
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
-from fastvideo_core.preprocess.statistics import health_warning
-from fastvideo_core.preprocess.worker.batches import Batcher
+from fastvideo_core.preprocess.manifests import health_warning
+from fastvideo_core.preprocess.worker.missing_parts import Batcher
 from tests.support import reference
 from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
 from tests.support.media import sidecar_folder, textured, write_sample

@@ -1,15 +1,19 @@
-"""Whether this process can use a GPU, and why not."""
+"""What this process may use: whether it has a GPU and why not, and how much of the host's memory."""
 
 import logging
 import os
 import re
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from fastvideo_core.errors import RequestError
 
 log = logging.getLogger(__name__)
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def has_cuda(granted: bool = False) -> bool:
@@ -69,3 +73,24 @@ def _cuda_objection(cause: str) -> str:
         f"torch=={release}+cu126 --index-url https://download.pytorch.org/whl/cu126. To run on CPUs, export an empty "
         "CUDA_VISIBLE_DEVICES, or on a running Ray cluster give --gpus-per-worker 0."
     )
+
+
+def host_memory() -> int:
+    """Return the bytes that this process may use. Containers and Slurm set limits that psutil does not read."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
+            if controllers in ("", "memory"):
+                for folder in (Path(group), *Path(group).parents):
+                    with suppress(OSError, ValueError):  # no limit is "max"
+                        limits.append(int((root / folder.relative_to("/") / name).read_text()))
+    return min(limits)
+
+
+def out_of_memory_kills() -> int:
+    """Count the kernel's kills since this machine started, or return 0 if it does not say."""
+    with suppress(OSError):
+        return int(dict(map(str.split, Path("/proc/vmstat").read_text().splitlines())).get("oom_kill", 0))
+    return 0
