@@ -2,15 +2,27 @@
 
 from typing import Any
 
+from fastvideo_core.summary import Summary
+
 
 class FvflowError(Exception):
     """An expected failure. Its message names the cause and the remedy."""
 
     exit_status = 1
 
-    def __init__(self, message: str, summary: dict[str, Any] | None = None) -> None:
+    def __init__(self, message: str, result: Summary | dict[str, Any] | None = None) -> None:
         super().__init__(message)
-        self.summary = summary or {}
+        self.result = result if isinstance(result, Summary) else None  # what the command had done by then
+        self._fields = result if isinstance(result, dict) else {}
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The fields of `result`, as --json has them."""
+        return self.result.as_dict() if self.result else self._fields
+
+    @summary.setter
+    def summary(self, fields: dict[str, Any]) -> None:
+        self.result, self._fields = None, fields
 
 
 class RequestError(FvflowError, ValueError):

@@ -6,6 +6,7 @@ import os
 import sys
 from collections import deque
 from contextlib import nullcontext, redirect_stdout, suppress
+from typing import Any
 
 from cyclopts import CycloptsError, MissingArgumentError
 from pydantic import BaseModel, ValidationError
@@ -14,12 +15,13 @@ from fastvideo_core.config.settings import explain, flag
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.process.scratch import remove_abandoned_folders
+from fastvideo_core.summary import Summary as TypedSummary
 from flows.cli import commands
 from flows.cli.registry import COMMANDS, app
 from flows.cli.summaries import Summary
 from tasks.runtime.quiet import turn_off_telemetry
 from tasks.ui.progress import Bar
-from tasks.ui.terminal import console
+from tasks.ui.terminal import console, plain_lines
 
 _INTERRUPTED = "Interrupted. Finished work is kept; run the command again."
 
@@ -44,10 +46,14 @@ def execute(tokens: list[str]) -> int:
     _set_up_logging(verbose=verbose)
     command = COMMANDS.get(tokens[0]) if tokens else None
 
-    summary: Summary | None
+    summary: Any
+    typed = None
     try:
         summary, status = _summary_of(command.normalised(tokens) if command else tokens, verbose=verbose), 0
+        typed = summary if isinstance(summary, TypedSummary) else getattr(summary, "summary", None)
+        summary = typed.as_dict() if typed else summary
     except FvflowError as error:
+        typed = error.result
         summary, status = error.summary | {"error": str(error)}, error.exit_status
     except KeyboardInterrupt as interrupt:  # a flow may have noted what it saved
         summary, status = {"error": getattr(interrupt, "__notes__", [_INTERRUPTED])[-1]}, StoppedError.exit_status
@@ -56,6 +62,9 @@ def execute(tokens: list[str]) -> int:
 
     if as_json:
         print(json.dumps(summary))
+    elif typed:
+        for line in plain_lines(typed.describe()):
+            print(line, flush=True)
     elif command:
         with suppress(KeyError):  # a run that failed early has only part of its summary
             for line in command.describe(summary):
@@ -67,7 +76,7 @@ def execute(tokens: list[str]) -> int:
     return status
 
 
-def _summary_of(tokens: list[str], *, verbose: bool) -> Summary | None:
+def _summary_of(tokens: list[str], *, verbose: bool) -> Any:
     try:
         function, bound, _ = app.parse_args(tokens, exit_on_error=False, print_error=False)
     except CycloptsError as error:
@@ -94,7 +103,11 @@ def _summary_of(tokens: list[str], *, verbose: bool) -> Summary | None:
         if is_storage_error(error):
             raise WorkError(f"{describe(error)}. Check the storage and your access to it, then run again.") from None
         raise
-    return summary.model_dump(mode="json") if isinstance(summary, BaseModel) else summary
+    return (
+        summary.model_dump(mode="json")
+        if isinstance(summary, BaseModel) and not isinstance(summary, TypedSummary)
+        else summary
+    )
 
 
 def _set_up_logging(*, verbose: bool) -> None:

@@ -1,10 +1,10 @@
-"""Standard error, on which users' file names, captions and errors stay text."""
+"""The terminal, on which users' file names, captions and errors stay text."""
 
 import logging
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderableType
@@ -12,6 +12,7 @@ from rich.segment import Segment
 from rich.text import Text
 
 from fastvideo_core.files.text import printable
+from fastvideo_core.summary import Block, Bullet, DataTable, Heading, ReportLink, ShellCommand
 
 
 class _Terminal(Console):
@@ -36,6 +37,38 @@ class _Terminal(Console):
 
 
 console = _Terminal(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def plain_lines(blocks: Iterable[Block]) -> Iterator[str]:
+    """Render a summary. Each line stays one line of plain text, whatever the names in it hold."""
+    indent = ""
+    for block in blocks:
+        if isinstance(block, Heading):
+            yield f"{_one_line(block.text)}:"
+            indent = "  "
+        else:
+            yield from (indent + _one_line(line) for line in _lines_of(block))
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", r"\n")
+
+
+def _lines_of(block: Block) -> Iterator[str]:
+    match block:
+        case str():
+            yield block
+        case Bullet(text):
+            yield f"  {text}"
+        case ShellCommand(purpose, command):
+            yield f"{purpose}: {command}"
+        case ReportLink(location):
+            yield f"Report: {location}"
+        case DataTable(rows) if rows:
+            lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
+            widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+            for cells in lines:
+                yield "  ".join(map(str.ljust, cells, widths)).rstrip()
 
 
 class _Printable(logging.Formatter):

@@ -1,0 +1,139 @@
+"""The result of a command, and the values with which it describes itself.
+
+A summary says what to show, and knows nothing of where. The terminal and a run's page in Prefect each render these
+values, and each treats all of their text as plain text, so a caption or a file name needs no escaping here.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+
+
+@dataclass(frozen=True)
+class Bullet:
+    """An item of a list, below the line that introduces the list."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Heading:
+    """The title of the blocks that follow it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class DataTable:
+    """A table. Each row maps the columns' titles to its cells."""
+
+    rows: Sequence[Mapping[str, str | float | None]]
+
+
+@dataclass(frozen=True)
+class ShellCommand:
+    """A command for the user to copy, after a few words on what it does."""
+
+    purpose: str
+    command: str
+
+
+@dataclass(frozen=True)
+class ReportLink:
+    """The location of a report.html."""
+
+    location: str
+
+
+@dataclass(frozen=True)
+class InlineImages:
+    """A row of images, each as its label and its data URI. The terminal leaves them out."""
+
+    images: Sequence[tuple[str, str]]
+
+
+Block = str | Bullet | Heading | DataTable | ShellCommand | ReportLink | InlineImages
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One artifact on a run's page in Prefect."""
+
+    name: str
+    description: str
+    content: DataTable | Sequence[Block]
+
+
+@dataclass(frozen=True)
+class RerunAdvice:
+    """How to recover from a failure, where running the same command again is not the whole answer."""
+
+    text: str | None = None
+    dataset: str | None = None  # that `fvflow rerun` would repair
+    shards: Sequence[str] = ()  # of that dataset, which are failed or damaged
+
+
+class Summary(BaseModel):
+    """What a command did. Its fields are those of --json, and of the dict that its flow returns."""
+
+    panel_name: ClassVar[str] = "summary"  # of the artifact that shows `describe()`
+
+    def describe(self) -> Iterator[Block]:
+        """Yield the closing summary, for the terminal and for the run's page. The first line should stand alone."""
+        raise NotImplementedError
+
+    def panels(self) -> Iterator[Panel]:
+        """Yield the details that only the run's page shows. It is called only if there is a page, and may read files."""
+        yield from ()
+
+    def rerun_advice(self) -> RerunAdvice:
+        """Say how to recover from the failure that carried this summary."""
+        return RerunAdvice()
+
+    def all_warnings(self) -> list[str]:
+        return list(getattr(self, "warnings", ()))
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class StagedSummary(Summary):
+    """The summaries of a flow's stages, as far as they have ended. A stage that failed may have one too."""
+
+    output_dir: str
+    stages: dict[str, Summary] = {}
+    top_level: tuple[str, ...] = ()  # the stages whose fields --json has at its top level, and not under their names
+
+    def describe(self) -> Iterator[Block]:
+        for name, stage in self.stages.items():
+            yield Heading(name)
+            yield from stage.describe()
+
+    def rerun_advice(self) -> RerunAdvice:
+        stages = list(self.stages.values())
+        return stages[-1].rerun_advice() if stages else RerunAdvice()
+
+    def all_warnings(self) -> list[str]:
+        return [warning for stage in self.stages.values() for warning in stage.all_warnings()]
+
+    def as_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for name, stage in self.stages.items():
+            fields |= stage.as_dict() if name in self.top_level else {name: stage.as_dict()}
+        return fields | {"warnings": self.all_warnings()}
+
+
+def counted(count: int, noun: str) -> str:
+    """Return, for example, "1 clip" or "1,200 clips"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed_counts(counts: Mapping[str, int]) -> str:
+    """Return, for example, "vae 1,200, text 40"."""
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
+def rounded_hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
