@@ -4,11 +4,11 @@ A summary says what to show, and knows nothing of where. The terminal and a run'
 values, and each treats all of their text as plain text, so a caption or a file name needs no escaping here.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class DataTable:
     """A table. Each row maps the columns' titles to its cells."""
 
     rows: Sequence[Mapping[str, str | float | None]]
+
+    @classmethod
+    def of(cls, titles: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> "DataTable":
+        return cls([dict(zip(titles, row, strict=True)) for row in rows])
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class RerunAdvice:
 class Summary(BaseModel):
     """What a command did. Its fields are those of --json, and of the dict that its flow returns."""
 
+    model_config = ConfigDict(frozen=True)
+
     panel_name: ClassVar[str] = "summary"  # of the artifact that shows `describe()`
 
     def describe(self) -> Iterator[Block]:
@@ -85,7 +91,7 @@ class Summary(BaseModel):
         raise NotImplementedError
 
     def panels(self) -> Iterator[Panel]:
-        """Yield the details that only the run's page shows. It is called only if there is a page, and may read files."""
+        """Yield the details that only the run's page shows. It may read files."""
         yield from ()
 
     def rerun_advice(self) -> RerunAdvice:

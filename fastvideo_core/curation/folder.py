@@ -3,7 +3,7 @@
 import json
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from fastvideo_core.curation import scan
 from fastvideo_core.curation.scan import MINIATURE_SIDE, Scan, packed, unpacked
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.activity import Activity
+from fastvideo_core.dataset.activity import FolderStatus
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.limits import MAX_TABLE_BYTES
@@ -23,6 +23,7 @@ from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.keys import key_of
+from fastvideo_core.summary import Block
 
 TABLE = "clips.csv"
 RECORD = f"{OWN_FOLDER}/curation.json"
@@ -160,16 +161,18 @@ def read_miniatures(folder: CurationFolder, digest: str, first_frame: int, count
     return np.frombuffer(data, np.uint8).reshape(count, MINIATURE_SIDE, MINIATURE_SIDE)
 
 
-class CurationStatus(BaseModel, frozen=True):
+class CurationStatus(FolderStatus):
     """What a curation is doing, and the counts of its table as that was last written."""
 
     kind: Literal["curation"] = "curation"
-    output_dir: str
-    state: Literal["running", "complete", "incomplete"]
-    activity: Activity | None
     clips: int = 0
     kept: int = 0
     failed: int = 0
+
+    def describe(self) -> Iterator[Block]:
+        counts = f"{self.kept:,} of {self.clips:,} clips are kept, and {self.failed:,} failed"
+        yield f"{self.output_dir} is {self.state}: {counts}."
+        yield from self.describe_activity()
 
 
 def curation_status(location: str) -> CurationStatus:

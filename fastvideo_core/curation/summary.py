@@ -1,18 +1,18 @@
 """What a curation says of itself."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-from pydantic import BaseModel
-
 from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ShellCommand, Summary, counted
 
 FAILED = "failed"
 
 
-class CurationSummary(BaseModel, frozen=True):
+class CurationSummary(Summary):
     """The counts of a curation. `clips` is `kept` and `dropped` together, and each video has at least one."""
 
     videos: int
@@ -49,10 +49,25 @@ class CurationSummary(BaseModel, frozen=True):
             **others,
         )
 
+    def describe(self) -> Iterator[Block]:
+        found = f"{counted(self.clips, 'clip')} in {counted(self.videos, 'video')}"
+        yield f"{found}: {self.kept:,} kept, {self.dropped:,} dropped."
+        for reason, count in self.reasons.items():
+            yield Bullet(f"{reason}: {count:,}, such as {self.examples[reason]}")
+        yield f"Decoded {counted(self.decoded, 'video')}, and wrote {counted(self.captioned, 'caption')}."
+        yield f"Table: {self.table}"
+        yield ShellCommand("To see the clips", f"fvflow report {shlex.quote(self.output_dir)}")
+
+    def panels(self) -> Iterator[Panel]:
+        dropped = [(reason, count, self.examples[reason]) for reason, count in self.reasons.items()]
+        table = DataTable.of(("reason", "clips", "example"), [("kept", self.kept, ""), *dropped])
+        counts = f"{self.kept:,} of {self.clips:,} clips from {self.videos:,} videos are kept."
+        yield Panel("clips", f"{counts} Table: {self.table}", table)
+
     def checked(self) -> Self:
         if self.failed:
             cause = self.examples.get(FAILED, "")
-            raise WorkError(f"{self.failed:,} clips failed. {cause} Run again to do only those.", self.model_dump())
+            raise WorkError(f"{self.failed:,} clips failed. {cause} Run again to do only those.", self)
         return self
 
     def check_any_kept(self) -> None:

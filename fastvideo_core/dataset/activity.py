@@ -1,10 +1,13 @@
 """What a run is doing now, and what it has cost."""
 
-from typing import Self
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
-from fastvideo_core.process.meter import Meter
+from fastvideo_core.process.meter import Meter, spelled_rate
+from fastvideo_core.summary import Summary, rounded_hours
 
 
 class Cost(BaseModel, frozen=True):
@@ -21,12 +24,23 @@ class Cost(BaseModel, frozen=True):
         return Cost(worker_hours=self.worker_hours + other.worker_hours, gpu_hours=self.gpu_hours + other.gpu_hours)
 
 
-class Costs(BaseModel, frozen=True):
+class Costs(BaseModel):
     """What the current or last run has spent, what it has saved by reusing earlier work, and what all runs spent."""
+
+    model_config = ConfigDict(frozen=True)
 
     spent: Cost = Cost()
     saved: Cost = Cost()
     spent_in_all: Cost = Cost()
+
+    def describe_costs(self, *, is_running: bool) -> Iterator[str]:
+        on_gpus = bool(self.spent_in_all.gpu_hours)
+        costs = (self.spent, self.saved, self.spent_in_all)
+        spent, saved, in_all = (rounded_hours(each.gpu_hours if on_gpus else each.worker_hours) for each in costs)
+        if on_gpus or self.spent_in_all.worker_hours:
+            unit = "GPU-hours" if on_gpus else "Worker-hours on CPUs"
+            run = "this run" if is_running else "the last run"
+            yield f"{unit}: {spent} spent by {run}, {saved} saved by reuse, {in_all} spent in all."
 
 
 class Activity(BaseModel, frozen=True):
@@ -44,3 +58,26 @@ class Activity(BaseModel, frozen=True):
         now = meter.reading()
         counts = {"done": now.done, "total": now.total, "per_second": now.per_second}
         return cls(step=meter.label, **counts, seconds_left=now.seconds_left, costs=costs)
+
+    def __str__(self) -> str:
+        parts = [f"{self.step} {self.done:,}/{self.total:,}" if self.total else self.step]
+        if self.per_second:
+            parts.append(spelled_rate(self.per_second))
+        if self.seconds_left:
+            parts.append(f"{timedelta(seconds=round(self.seconds_left))} left")
+        return ", ".join(parts)
+
+
+class FolderStatus(Summary):
+    """What `fvflow status` says of any folder: a curation, a dataset or a training run."""
+
+    output_dir: str
+    state: Literal["running", "complete", "incomplete"]
+    activity: Activity | None
+
+    def describe_activity(self) -> Iterator[str]:
+        """Say what a run is doing now, and what it or the last one has cost."""
+        if self.activity:
+            yield f"Now: {self.activity}."
+        if isinstance(self, Costs):
+            yield from self.describe_costs(is_running=self.activity is not None)

@@ -1,9 +1,9 @@
 """Removing what no version needs any more. A file goes only if a readable record says that it was replaced."""
 
 import posixpath
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
-from pydantic import BaseModel
+from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Manifest, existing_manifest, read_version, superseded
@@ -13,9 +13,10 @@ from fastvideo_core.dataset.writer import Misalignment, Writer, open_writer
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.summary import Block, Summary, counted
 
 
-class Collected(BaseModel, frozen=True):
+class Collected(Summary):
     """What `fvflow gc` removed, and what it had to keep."""
 
     removed_files: int
@@ -23,6 +24,11 @@ class Collected(BaseModel, frozen=True):
     kept_staged: bool
     pins: list[Pin]
     warnings: list[str]
+
+    def describe(self) -> Iterator[Block]:
+        yield f"Removed {counted(self.removed_files, 'file')}, {decimal(self.removed_bytes)}."
+        if self.kept_staged:
+            yield "Staged work was kept for `fvflow rerun`; --force removes it too."
 
 
 def staged_in_rows(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]:

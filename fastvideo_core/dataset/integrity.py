@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+
+from pydantic import BaseModel
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Manifest, Shard
@@ -51,20 +52,27 @@ def record_verified(storage: Storage, files: list[str]) -> None:
     storage.write(paths.VERIFIED, json.dumps(record).encode())
 
 
-def verification_of(storage: Storage, manifest: Manifest) -> dict[str, Any]:
-    """Say when `verify` last ran, and how many of the manifest's files it did not find sound then."""
-    at, files = None, set[str]()
-    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+class LastVerification(BaseModel):
+    """When `verify` last ran, and how many of the dataset's present files it did not find sound then."""
+
+    verified_at: str | None
+    unverified_shards: int
+
+    @property
+    def verification_sentence(self) -> str:
+        if not self.verified_at:
+            return "Its bytes have never been verified. Until they are, only a missing or resized file is noticed."
+        sentence = f"Its bytes were last verified at {self.verified_at}."
+        if self.unverified_shards:
+            sentence += f" {self.unverified_shards:,} of its shards were damaged then, or are newer."
+        return sentence
+
+
+def last_verification(storage: Storage, manifest: Manifest) -> LastVerification:
+    try:
         record = json.loads(storage.read(paths.VERIFIED))
-        at, files = datetime.fromisoformat(record["at"]).isoformat(), set(record["files"])
-    return {"verified_at": at, "unverified_shards": len(manifest.files.keys() - files)}
-
-
-def verification_sentence(status: Mapping[str, Any]) -> str:
-    """Say when the bytes were last verified, from the fields of `verification_of`."""
-    if not status["verified_at"]:
-        return "Its bytes have never been verified. Without `verify`, only a missing or resized file is noticed."
-    others = (
-        f" {count:,} of its shards were damaged then, or are newer." if (count := status["unverified_shards"]) else ""
-    )
-    return f"Its bytes were last verified at {status['verified_at']}.{others}"
+        verified_at = datetime.fromisoformat(record["at"]).isoformat()
+        unverified = manifest.files.keys() - set(record["files"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return LastVerification(verified_at=None, unverified_shards=len(manifest.files))
+    return LastVerification(verified_at=verified_at, unverified_shards=len(unverified))

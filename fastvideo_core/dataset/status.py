@@ -1,17 +1,21 @@
 """The state of a dataset, from its manifest and a few listings."""
 
+import shlex
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.activity import Activity, Costs
-from fastvideo_core.dataset.integrity import as_listed, verification_of
+from fastvideo_core.dataset.activity import Costs, FolderStatus
+from fastvideo_core.dataset.integrity import LastVerification, as_listed, last_verification
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
 from fastvideo_core.dataset.pins import Pin, read_pins
 from fastvideo_core.dataset.writer import Misalignment
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.summary import Block, Bullet, ShellCommand, counted, listed_counts
 
 
 class ShardStatus(BaseModel, frozen=True, from_attributes=True):
@@ -24,20 +28,15 @@ class ShardStatus(BaseModel, frozen=True, from_attributes=True):
     error: str | None
 
 
-class DatasetStatus(Counts, Costs):
+class DatasetStatus(FolderStatus, Counts, Costs, LastVerification):
     """What `fvflow status` says of a dataset. The rows of damaged shards are `damaged_rows`, and not among `rows`."""
 
     kind: Literal["dataset"] = "dataset"
-    output_dir: str
-    state: Literal["running", "complete", "incomplete"]
     version: int
     committed_at: str | None
     unfinished: bool
     schema_name: str | None = Field(serialization_alias="schema")
-    activity: Activity | None
     damaged_rows: int
-    verified_at: str | None
-    unverified_shards: int
     bytes: int
     shards: list[ShardStatus]
     staged_shards: int
@@ -49,6 +48,25 @@ class DatasetStatus(Counts, Costs):
     warnings: list[str]
 
     model_config = ConfigDict(serialize_by_alias=True)
+
+    def describe(self) -> Iterator[Block]:
+        version = f" (version {self.version}, {self.committed_at})" if self.version else ""
+        yield f"{self.output_dir} is {self.state}{version}."
+        yield from self.describe_activity()
+        counts = f"{self.rows:,} rows, {self.rejected:,} rejected, {self.failed:,} failed"
+        if self.damaged_rows:
+            counts += f", {self.damaged_rows:,} in damaged shards"
+        yield f"{counted(self.inputs, 'sample')}: {counts}; {counted(len(self.shards), 'shard')}, {decimal(self.bytes)}."
+        if self.rejections:
+            yield f"Rejected: {listed_counts(self.rejections)}; see {self.verdicts}"
+        for shard in self.shards:
+            if shard.state != "done":
+                yield Bullet(f"{shard.name} is {shard.state}: {shard.error}")
+        if self.unfinished:
+            yield f"A run has begun and not finished; {self.staged_shards:,} of its shards are done and kept."
+        yield self.verification_sentence
+        if self.state == "incomplete":
+            yield ShellCommand("To finish it", f"fvflow rerun {shlex.quote(self.output_dir)}")
 
 
 def dataset_status(location: str) -> DatasetStatus:
@@ -77,7 +95,7 @@ def dataset_status(location: str) -> DatasetStatus:
         **costs.model_dump(include=set(Costs.model_fields)),
         activity=activity,
         damaged_rows=damaged_rows,
-        **verification_of(storage, manifest),
+        **dict(last_verification(storage, manifest)),
         output_dir=location,
         state="running" if is_running else "complete" if is_complete else "incomplete",
         version=manifest.version,

@@ -28,7 +28,7 @@ def forecast(input: ScreenedInput) -> PlanSummary:
         objections.append(str(error))
     scratch = (guards.scratch_needed(job, settings.output_dir, settings.dataloader_num_workers) for job in plan.jobs)
     return PlanSummary(
-        **dict(input.summary()),
+        **input.summary().model_dump(exclude={"warnings"}),
         row_schema=plan.recipe.schema.name,
         reused=plan.reused,
         to_write=len(input.screened.samples) - plan.reused,

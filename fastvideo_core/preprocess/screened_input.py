@@ -98,6 +98,7 @@ class ScreenedInput:
             buckets=count_buckets(samples),
             validation_rows=len(self.validation),
             unused=self.screened.unused_files.counts,
+            warnings=list(self.screened.warnings),
         )
 
     def verdict_lines(self) -> Iterator[dict[str, Any]]:
@@ -165,7 +166,7 @@ def check_usable(input: ScreenedInput) -> None:
     screened = input.screened
     if screened.samples:
         return
-    summary = input.summary().model_dump() | {"warnings": list(screened.warnings)}
+    summary = input.summary()
     if not screened.left_out:
         raise RequestError("The input has no samples. docs/reference/inputs.md has the layouts of --input.", summary)
     reasons = Counter(verdict.reason for verdict in screened.left_out)

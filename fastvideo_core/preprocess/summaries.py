@@ -2,21 +2,37 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
+from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.integrity import as_listed, last_verification
+from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.downsample import fairly, shortened
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.summary import (
+    Block,
+    Bullet,
+    DataTable,
+    Heading,
+    Panel,
+    RerunAdvice,
+    Summary,
+    counted,
+    listed_counts,
+)
 
 FILES_NAMED = 300
+_FILES_ON_A_LINE = 20
 _ENCODERS = ("vae", "text", "clip", "rollout")
 
 
-class _Samples(BaseModel):
+class _Samples(Summary):
     model_config = ConfigDict(frozen=True, serialize_by_alias=True)
 
     inputs: int
@@ -27,6 +43,38 @@ class _Samples(BaseModel):
     left_out: dict[str, list[dict[str, str]]]  # by reason, the `file_name` and `detail` of a few hundred in all
     validation_rows: int
     unused: dict[str, int]  # what the input holds beside its samples, by kind
+    warnings: list[str]
+
+    @property
+    def _left_out_counts(self) -> dict[str, int]:
+        return self.rejections | ({"failed": self.failed} if self.failed else {})
+
+    def _describe_left_out(self) -> Iterator[Block]:
+        for reason, count in self._left_out_counts.items():
+            yield Bullet(f"{reason}: {count:,}, such as {self.examples[reason]}")
+            others = [each["file_name"] for each in self.left_out[reason][1:_FILES_ON_A_LINE]]
+            if others:
+                unnamed = count - 1 - len(others)
+                rest = f", and {unnamed:,} more" if unnamed else ""
+                yield Bullet(f"  also {', '.join(others)}{rest}")
+
+    def _left_out_panels(self, full_list: str) -> Iterator[Panel]:
+        """`full_list` is a sentence that says where to find every file."""
+        if self.rejections:
+            table = DataTable.of(
+                ("reason", "samples", "example"),
+                [(reason, count, self.examples[reason]) for reason, count in self.rejections.items()],
+            )
+            yield Panel("rejections", f"{self.rejected:,} of {self.inputs:,} samples were rejected.", table)
+        blocks: list[Block] = []
+        for reason, files in self.left_out.items():
+            count = self._left_out_counts[reason]
+            blocks.append(Heading(f"{reason}: {count:,}"))
+            blocks += [Bullet(f"{each['file_name']}: {each['detail']}") for each in files]
+            if count > len(files):
+                blocks.append(Bullet(f"and {count - len(files):,} more"))
+        if blocks:
+            yield Panel("left out", f"The files without a row, by reason. {full_list}", [full_list, *blocks])
 
 
 class ScreeningSummary(_Samples):
@@ -35,6 +83,17 @@ class ScreeningSummary(_Samples):
     kept: int
     provisional: int  # kept, and not yet decoded
     buckets: dict[str, int]
+
+    def describe(self) -> Iterator[Block]:
+        yield f"{counted(self.inputs, 'sample')}: {self.kept:,} kept, {self.rejected:,} rejected."
+        yield from self._describe_left_out()
+        if self.provisional:
+            yield f"{self.provisional:,} are kept on their headers alone, and decoding may still reject some."
+        if self.buckets:
+            yield f"Buckets (width x height x frames): {listed_counts(self.buckets)}"
+
+    def panels(self) -> Iterator[Panel]:
+        return self._left_out_panels("To list them all, run fvflow plan with --verdicts FILE.")
 
 
 class PlanSummary(ScreeningSummary):
@@ -51,9 +110,17 @@ class PlanSummary(ScreeningSummary):
     free_bytes: int | None
     unused_files: dict[str, list[str]]
     corrected: dict[str, int]  # the stored rows that an earlier release misread, by why
-    warnings: list[str]
     hours: float | None = Field(None, exclude_if=lambda hours: hours is None)  # with a calibration
     hours_on: str | None = Field(None, exclude_if=lambda device: device is None)
+
+    def describe(self) -> Iterator[Block]:
+        yield from super().describe()
+        yield f"Rows: {self.reused:,} reused, {self.to_write:,} to write, {self.removed:,} to remove."
+        yield f"To encode: {listed_counts(self.to_encode)}"
+        free = "" if self.free_bytes is None else f", with {decimal(self.free_bytes)} free"
+        yield f"Space needed: about {decimal(self.disk_bytes)}{free}."
+        if self.hours is not None:
+            yield f"Time in the models: about {self.hours:.3g} hours for one worker ({self.hours_on})."
 
 
 class BuildSummary(_Samples):
@@ -76,7 +143,56 @@ class BuildSummary(_Samples):
     output_dir: str
     version: int
     verdicts: str | None  # the file that lists every sample without a row
-    warnings: list[str]
+
+    @property
+    def _outcomes(self) -> str:
+        return f"{self.written:,} written, {self.reused:,} reused, {self.rejected:,} rejected, {self.failed:,} failed"
+
+    def describe(self) -> Iterator[Block]:
+        yield f"{counted(self.inputs, 'sample')}: {self._outcomes}."
+        yield from self._describe_left_out()
+        for name, finding in self.checked_shards.items():
+            yield Bullet(f"{name} is sound." if finding == "sound" else f"{name} had to be redone: {finding}")
+        if self.merged_shards:
+            yield f"Merged {self.merged_shards:,} small shards."
+        yield f"Encoded: {listed_counts(self.encoded)}"
+        sizes = [counted(self.rows, "row")]
+        if self.removed:
+            sizes.append(f"{self.removed:,} removed")
+        if self.validation_rows:
+            sizes.append(f"{self.validation_rows:,} validation rows")
+        yield f"Dataset: {self.output_dir} ({', '.join(sizes)})"
+        if self.verdicts:
+            yield f"Every sample that was left out: {self.verdicts}"
+
+    def panels(self) -> Iterator[Panel]:
+        storage = Storage(self.output_dir)
+        manifest = as_listed(storage, read_manifest(storage))
+        shards = sorted(manifest.shards, key=lambda shard: shard.state == "done")
+        done = sum(shard.state == "done" for shard in shards)
+        verified = last_verification(storage, manifest).verification_sentence
+        table = DataTable.of(
+            ("shard", "state", "rows", "failed", "error"),
+            [(each.name, each.state, each.rows, each.failed, each.error) for each in shards],
+        )
+        yield Panel(
+            "shards", f"{done:,} of {len(shards):,} shards are done. Samples: {self._outcomes}. {verified}", table
+        )
+        if self.checked_shards:
+            yield self._named_shards_panel()
+        yield from self._left_out_panels(f"All are in {self.verdicts}." if self.verdicts else "")
+
+    def _named_shards_panel(self) -> Panel:
+        rows = []
+        for name, finding in self.checked_shards.items():
+            outcome = "left alone" if finding == "sound" else "rebuilt"
+            rows.append((name, finding, "failed again" if name in self.failed_shards else outcome))
+        sound = list(self.checked_shards.values()).count("sound")
+        description = f"Of the named shards, {sound:,} were sound and {len(rows) - sound:,} failed or damaged."
+        return Panel("named shards", description, DataTable.of(("shard", "found", "now"), rows))
+
+    def rerun_advice(self) -> RerunAdvice:
+        return RerunAdvice(dataset=self.output_dir if self.failed_shards else None, shards=list(self.failed_shards))
 
     def of_a_repeat(self, warnings: list[str]) -> Self:
         """Return what a run would say that found nothing changed since this one."""
@@ -91,12 +207,10 @@ class BuildSummary(_Samples):
             what = f"{self.failed} samples failed" if self.failed else "The validation shard failed"
             cause = self.examples.get("failed") or self.failed_shards[paths.VALIDATION_SHARD]
             remedy = f"To try again: fvflow rerun {shlex.quote(self.output_dir)}"
-            raise WorkError(f"{what} ({cause}). Everything else is saved. {remedy}", self.model_dump())
+            raise WorkError(f"{what} ({cause}). Everything else is saved. {remedy}", self)
         if not self.rows:
             example = next(iter(self.examples.values()))
-            raise RequestError(
-                f"Nothing in the input turned out to be usable. For example, {example}", self.model_dump()
-            )
+            raise RequestError(f"Nothing in the input turned out to be usable. For example, {example}", self)
         return self
 
 

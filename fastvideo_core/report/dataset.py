@@ -48,6 +48,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
             warnings.append(f"No row is shown, because the model or a shard cannot be read ({describe(error)}).")
     return status.model_dump() | {
         "warnings": warnings,
+        "verification": status.verification_sentence,
         "examples": examples,
         "previews": previews,
         "timing": manifest.timing,

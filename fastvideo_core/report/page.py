@@ -3,18 +3,16 @@
 import base64
 import hashlib
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib.resources import files
 from typing import Any
 
 import jinja2
-from pydantic import BaseModel
 from rich.filesize import decimal
 
 from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.integrity import verification_sentence
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.folder import MARK
@@ -33,6 +31,7 @@ from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
 from fastvideo_core.report.validation import validation_section
 from fastvideo_core.sampling.preview import Preview
+from fastvideo_core.summary import Block, Summary
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.version import __version__
 
@@ -52,12 +51,15 @@ _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] =
 }
 
 
-class ReportSummary(BaseModel, frozen=True):
+class ReportSummary(Summary):
     """Where a report was written, its size, and the kind of each of its sections."""
 
     report: str
     bytes: int
     sections: list[str]
+
+    def describe(self) -> Iterator[Block]:
+        yield f"Report: {self.report} ({decimal(self.bytes)})"
 
 
 def write_report(location: str, settings: ReportSettings) -> ReportSummary:
@@ -147,7 +149,7 @@ def _templates() -> jinja2.Environment:
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters |= {"number": _number, "duration": _duration, "bytes": decimal, "short": shortened}
-    templates.filters |= {"quoted": shlex.quote, "ssim_chart": _ssim_chart, "verification": verification_sentence}
+    templates.filters |= {"quoted": shlex.quote, "ssim_chart": _ssim_chart}
     return templates
 
 

@@ -1,17 +1,19 @@
 """The state and the cost of a training run, or of a pair of them, from its folder."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from statistics import median
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from fastvideo_core.dataset.activity import Activity, Cost, Costs
+from fastvideo_core.dataset.activity import Activity, Cost, Costs, FolderStatus
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.summary import Block, Bullet
 from fastvideo_core.training import run_folder
 from fastvideo_core.training.run_folder import ATTEMPT, SUMMARY, RunFolder
 
@@ -43,22 +45,32 @@ class Attempt(BaseModel):
         return Costs(spent=spent, saved=saved, spent_in_all=(self.earlier or saved) + spent)
 
 
-class TrainingStatus(Costs):
+class TrainingStatus(FolderStatus, Costs):
     """What `fvflow status` says of a training run. Resuming `saved` the time of the earlier steps.
 
     For a pair, steps and costs are those of both runs together.
     """
 
     kind: Literal["training"] = "training"
-    output_dir: str
-    state: Literal["running", "complete", "incomplete"]
-    activity: Activity | None
     step: int
     steps: int
     train_loss: float | None
     checkpoint_step: int
     export: str | None
     experts: dict[str, "TrainingStatus"] = {}  # noqa: RUF012 - pydantic copies it
+
+    def describe(self) -> Iterator[Block]:
+        loss = "" if self.train_loss is None else f", with a loss of {self.train_loss:.4f}"
+        yield f"{self.output_dir} is {self.state}, at step {self.step:,} of {self.steps:,}{loss}."
+        for expert, run in self.experts.items():
+            yield Bullet(f"The {expert}-noise expert is {run.state}, at step {run.step:,} of {run.steps:,}.")
+        yield from self.describe_activity()
+        if self.export:
+            yield f"Model: {self.export}"
+        elif self.checkpoint_step and not self.experts:
+            yield f"The newest checkpoint is of step {self.checkpoint_step:,}."
+        if self.state == "incomplete":
+            yield "To continue the run, repeat its command."
 
 
 def training_status(location: str) -> TrainingStatus:

@@ -1,21 +1,24 @@
 """What a run and a dry run report."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+from rich.filesize import decimal
 
 from fastvideo_core.models.variants import Race
+from fastvideo_core.summary import Block, Summary, counted
 from fastvideo_core.training.memory.estimate import DescribedPlan, ExplainedPlan
 from fastvideo_core.training.saving.disk import Disk
 
 
-class _Summary(BaseModel, frozen=True):
+class _Summary(Summary):
     @model_serializer(mode="wrap")
     def _without_absent_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {name: value for name, value in dump(self).items() if name in self.model_fields_set}
 
 
-class TrainSummary(_Summary, frozen=True):
+class TrainSummary(_Summary):
     """A finished run, as its summary.json has it."""
 
     steps: int
@@ -32,8 +35,17 @@ class TrainSummary(_Summary, frozen=True):
     metrics: str
     experts: dict[str, dict[str, Any]] = {}  # after a pair of runs, each one's summary. The rest is the second's
 
+    def describe(self) -> Iterator[Block]:
+        if self.resumed_from:
+            yield f"Resumed from step {self.resumed_from:,}."
+        if self.train_loss is not None:
+            speed = f" at {self.avg_step_time:.2f} s each" if self.avg_step_time else ""
+            verb = "Trained" if self.resumed_from < self.steps else "Already trained"
+            yield f"{verb} to step {self.steps:,}{speed}; last loss {self.train_loss:.4f}."
+        yield f"A LoRA for each expert: {self.export}" if self.experts else f"Model: {self.export}"
 
-class Forecast(_Summary, frozen=True):
+
+class Forecast(_Summary):
     """What a run would train on, and the memory and disk that it would need."""
 
     samples: int  # in an epoch
@@ -55,3 +67,27 @@ class Forecast(_Summary, frozen=True):
     disk_bytes: int
     disk: Disk
     disk_free_bytes: int | None
+
+    def describe(self) -> Iterator[Block]:
+        yield f"{self.samples:,} samples in an epoch, of up to {self.longest_tokens:,} tokens."
+        yield from self.describe_needs()
+
+    def describe_needs(self) -> Iterator[Block]:
+        """Describe the steps, the memory and the storage."""
+        step = counted(self.packs, "pack") if self.packs else counted(self.global_batch or 0, "sample")
+        if self.fill:
+            step += f", {self.fill:.1%} full"
+        yield f"{counted(self.steps, 'step')}, each of {step}, on {counted(self.ranks, 'rank')}."
+        yield f"Memory plan: {self.plan.description}. {self.plan.reason}"
+        if self.fits is False:
+            yield f"It does not fit. What would: {'; or '.join(self.would_fit)}."
+        parts = ", ".join(f"{name} {decimal(size)}" for name, size in self.memory.items() if size)
+        yield f"Memory on each GPU: about {decimal(self.memory_bytes)} ({parts})."
+        yield f"Host memory on each node: about {decimal(self.host_bytes)}."
+        disk = self.disk
+        files = f"{counted(disk.checkpoints, 'checkpoint')} of {decimal(disk.checkpoint)}"
+        files += f" and {counted(disk.exports, 'export')} of {decimal(disk.export)}"
+        if disk.snapshots:
+            files += f", and {counted(disk.snapshots, 'snapshot')} of {decimal(disk.snapshot)}"
+        free = "" if self.disk_free_bytes is None else f" The disk has {decimal(self.disk_free_bytes)} free."
+        yield f"Storage: up to {decimal(self.disk_bytes)}, for {files}.{free}"

@@ -8,7 +8,6 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fastvideo_core.dataset.integrity import verification_sentence
 from fastvideo_core.process.meter import spelled_rate
 
 Summary = dict[str, Any]
@@ -282,7 +281,6 @@ def status(summary: Summary) -> Iterator[str]:
             yield f"  {shard['name']} is {shard['state']}: {shard['error']}"
     if summary["unfinished"]:
         yield f"A run has begun and not finished; {summary['staged_shards']:,} of its shards are done and kept."
-    yield verification_sentence(summary)
     if summary["state"] == "incomplete":
         yield f"To finish it: fvflow rerun {shlex.quote(summary['output_dir'])}"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect.client.schemas import FlowRun
 
-from fastvideo_core.dataset.integrity import verification_of, verification_sentence
+from fastvideo_core.dataset.integrity import last_verification
 from fastvideo_core.dataset.manifest import Manifest
 from fastvideo_core.dataset.verify import Verification
 from fastvideo_core.downsample import shortened, spaced
@@ -49,7 +49,7 @@ def show_dataset(manifest: Manifest, summary: dict[str, Any]) -> None:
     cut = f" The first {_TABLE_ROWS} are listed." if len(shards) > _TABLE_ROWS else ""
     done = sum(shard.state == "done" for shard in shards)
     counts = f"{done:,} of {len(shards):,} shards are done. Samples: {sample_counts(summary)}."
-    verified = verification_sentence(verification_of(Storage(summary["output_dir"]), manifest))
+    verified = last_verification(Storage(summary["output_dir"]), manifest).verification_sentence
     publish_table("shards", rows, f"{counts}{cut} {verified}")
     if checked := summary["checked_shards"]:
         outcomes = dict.fromkeys(summary["failed_shards"], "failed again")

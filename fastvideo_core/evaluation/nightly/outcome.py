@@ -1,17 +1,17 @@
 """Entering a run in the history, and what that means for whoever started it."""
 
 import shlex
+from collections.abc import Iterator
 from typing import Self
-
-from pydantic import BaseModel
 
 from fastvideo_core.evaluation.nightly.evidence import GATE, OVERFIT, Environment, NightlyCheck, NightlyResult, Status
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
+from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ReportLink, RerunAdvice, Summary
 
 _NAMED = 3
 
 
-class NightlySummary(BaseModel, frozen=True):
+class NightlySummary(Summary):
     """How a nightly run compares with its baseline, and where its report is."""
 
     run: str
@@ -33,6 +33,30 @@ class NightlySummary(BaseModel, frozen=True):
             output_dir=location,
             warnings=[str(check) for check in result.with_outcome("warning")],
         )
+
+    def describe(self) -> Iterator[Block]:
+        passed = sum(check.outcome == "passed" for check in self.checks)
+        against = f" against the baseline {self.baseline}" if self.baseline else ""
+        yield f"Status: {self.status}; {passed} of {len(self.checks)} checks passed{against}."
+        yield from (Bullet(str(check)) for check in self.checks if check.outcome == "regressed")
+        for name, (before, after) in self.differences.items():
+            yield f"Differs from the baseline: {name} {before} -> {after}"
+        if self.accepted and self.environment:
+            yield f"This run is now the baseline for {self.environment.device}."
+        if self.report:
+            yield ReportLink(self.report)
+
+    def panels(self) -> Iterator[Panel]:
+        checks = sorted(self.checks, key=lambda check: ("regressed", "warning", "passed").index(check.outcome))
+        accepted = " Accepted as the baseline." if self.accepted else ""
+        yield Panel("checks", f"Status: {self.status}.{accepted}", DataTable([check.model_dump() for check in checks]))
+        if self.differences:
+            rows = [(name, *values) for name, values in self.differences.items()]
+            table = DataTable.of(("name", "baseline", "this run"), rows)
+            yield Panel("differences", "The versions and settings that are not the baseline's.", table)
+
+    def rerun_advice(self) -> RerunAdvice:
+        return RerunAdvice("A new nightly starts from scratch. To store a baseline, set its parameter accept.")
 
 
 def broken_off(run: str, case: str, error: str) -> NightlyResult:

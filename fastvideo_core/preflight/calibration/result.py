@@ -1,7 +1,7 @@
 """What a calibration found, and how long it says that a run would take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -14,6 +14,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.sampling.settings import Solver
+from fastvideo_core.summary import Block, DataTable, Summary, counted
 
 
 class Trial(BaseModel):
@@ -27,7 +28,7 @@ class Trial(BaseModel):
     seconds: float  # for one rollout
 
 
-class Calibration(BaseModel):
+class Calibration(Summary):
     """The times and errors that `fvflow calibrate` measured on one device."""
 
     format_version: int = FORMAT_VERSION
@@ -52,6 +53,25 @@ class Calibration(BaseModel):
             return cls.model_validate(stored)
         except ValidationError:
             raise refusal from None
+
+    def describe(self) -> Iterator[Block]:
+        encoders = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items() if name != "rollout")
+        yield f"On {self.device}, over {counted(self.samples, 'sample')}, each takes: {encoders}."
+        rows = [
+            (
+                each.solver,
+                each.steps,
+                each.model_calls,
+                f"{each.error:.4f}",
+                f"{each.worst_error:.4f}",
+                f"{each.seconds:.1f}",
+            )
+            for each in self.trials
+        ]
+        yield DataTable.of(("solver", "steps", "calls", "error", "worst", "seconds"), rows)
+        if self.recommended:
+            flags = f"--solver {self.recommended.solver} --num-inference-steps {self.recommended.steps}"
+            yield f"The cheapest that is as exact as these flags: {flags}"
 
     def hours(self, recipe: Recipe, to_encode: Mapping[str, int]) -> float:
         """Estimate one worker's time in the models."""

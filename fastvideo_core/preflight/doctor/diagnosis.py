@@ -1,6 +1,6 @@
 """Runs every check, whatever became of those before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -16,6 +16,7 @@ from fastvideo_core.preflight.doctor.collective import check_collective
 from fastvideo_core.preflight.doctor.model_checks import ModelChecks
 from fastvideo_core.preflight.doctor.settings import DoctorSettings
 from fastvideo_core.preflight.doctor.store import check_store
+from fastvideo_core.summary import Block, Bullet, Summary
 
 
 class Check(BaseModel):
@@ -26,12 +27,22 @@ class Check(BaseModel):
     detail: str  # what it found, or the cause and the remedy
 
 
-class Diagnosis(BaseModel):
+class Diagnosis(Summary):
     """All that `fvflow doctor` found."""
 
     passed: bool
     checks: list[Check]
     races: list[Race]
+
+    def describe(self) -> Iterator[Block]:
+        for check in self.checks:
+            yield f"{'ok' if check.passed else 'FAILED':<7}{check.name}: {check.detail}"
+        for race in self.races:
+            yield f"The variants of {race.path}, at {' x '.join(map(str, race.shape))} on {race.device}:"
+            for each in race.variants:
+                outcome = f"dropped: {each.dropped}" if each.dropped else f"{each.speed:5.2f}x, off by {each.error:.0e}"
+                chosen = "  chosen" if each.variant == race.chosen else ""
+                yield Bullet(f"{each.variant:<16}{outcome}{chosen}")
 
 
 def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: None) -> Diagnosis:

@@ -3,13 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
@@ -25,6 +25,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.preflight.sizing.settings import InitSettings
 from fastvideo_core.preflight.sizing.shapes import Size, further_shapes, shorter_lengths, sizes_for, too_small
 from fastvideo_core.preflight.sizing.survey import Survey, survey
+from fastvideo_core.summary import Block, ShellCommand, Summary, counted
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.hyperparameters import LORA_LEARNING_RATE
 from fastvideo_core.training.settings import TrainSettings
@@ -39,7 +40,7 @@ _FROM_FILE = "from the dataset file"
 Lines = dict[str, tuple[Any, str]]  # each key's value and comment
 
 
-class InitSummary(BaseModel, frozen=True):
+class InitSummary(Summary):
     """What `init` saw, and where it wrote its config."""
 
     config: str
@@ -49,6 +50,14 @@ class InitSummary(BaseModel, frozen=True):
     gpus: int
     model_path: str
     size: str  # width x height x frames
+
+    def describe(self) -> Iterator[Block]:
+        uncaptioned = f", {self.without_captions:,} without a caption" if self.without_captions else ""
+        yield f"Found {counted(self.clips, 'clip')}{uncaptioned}, and {counted(self.gpus, 'GPU')}."
+        if self.too_small:
+            yield f"Left out by min_resolution, as far smaller than the rest: {counted(self.too_small, 'clip')}."
+        yield f"Wrote {self.config}, for a LoRA of {self.model_path} at {self.size}."
+        yield ShellCommand("Next", f"fvflow run {shlex.quote(self.config)} --dry-run")
 
 
 @dataclass(frozen=True)
