@@ -1,10 +1,12 @@
 """--dry-run: a whole config checked and sized, without Prefect, Ray or any weights."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import torch
+from pydantic import Field
+from rich.filesize import decimal
 
 from fastvideo_core.files.listing import stat
 from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
@@ -16,6 +18,8 @@ from fastvideo_core.preflight.sizing.hours import Hours, Speed, measured_hours
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.summaries import PlanSummary
+from fastvideo_core.summary import Block, Heading, Summary, rounded_hours
 from fastvideo_core.training.defaults import with_defaults
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.forecast import forecast_for
@@ -28,7 +32,44 @@ from flows.settings import PipelineSettings
 _USUAL_VIDEOS, _MOST_COLUMNS = 4, 9
 
 
-def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[str, Any]:
+class PipelineForecast(Summary):
+    """What `fvflow run` would do, and the disk, memory and hours that it would take."""
+
+    dry_run: Literal[True] = True
+    plan: PlanSummary | None  # None while the clips are not cut
+    train: Forecast
+    disk_bytes: int
+    memory_bytes: int
+    fits: bool | None
+    hours: float
+    stage_hours: dict[str, float]
+    hours_basis: str
+    warnings: list[str]
+
+    def describe(self) -> Iterator[Block]:
+        if self.plan:
+            yield from self.plan.describe()
+        yield from self.train.describe()
+        stages = ", ".join(f"{stage} {rounded_hours(hours)}" for stage, hours in self.stage_hours.items())
+        yield f"In all: {decimal(self.disk_bytes)}, and roughly {rounded_hours(self.hours)} hours ({stages})."
+        yield f"The hours leave out downloads and loading, and go by {self.hours_basis}."
+
+
+class DistillationForecast(Summary):
+    """The memory and disk that each training run of `fvflow distill` would take."""
+
+    dry_run: Literal[True] = True
+    ode_init: Forecast | None = Field(None, exclude_if=lambda forecast: forecast is None)
+    train: Forecast
+
+    def describe(self) -> Iterator[Block]:
+        for name, forecast in (("ode_init", self.ode_init), ("train", self.train)):
+            if forecast:
+                yield Heading(name)
+                yield from forecast.describe_needs()  # its samples are a guess, since the prompts are not read
+
+
+def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> PipelineForecast:
     dataset: DatasetSettings = settings.preprocess
     train = settings.train
     model = open_model(train.model_path, train.cache)
@@ -61,18 +102,18 @@ def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> dict[
         passes = model.family.guided_passes if sampling.guidance_for(model).scale > 1 else 1
         calls = sampling.steps_for(model) * passes
         hours[stage] = count.sampling(videos, calls, sampling.workers or gpus)
-    return {
-        "dry_run": True,
-        "plan": plan and plan.model_dump(mode="json"),
-        "train": run.model_dump(mode="json"),
-        "disk_bytes": disk,
-        "memory_bytes": run.memory_bytes,
-        "fits": run.fits,
-        "hours": sum(hours.values()),
-        "stage_hours": hours,
-        "hours_basis": speed.basis + ", and steps that were timed" * any(each is not None for each in measured),
-        "warnings": warnings,
-    }
+    is_timed = any(each is not None for each in measured)
+    return PipelineForecast(
+        plan=plan,
+        train=run,
+        disk_bytes=disk,
+        memory_bytes=run.memory_bytes,
+        fits=run.fits,
+        hours=sum(hours.values()),
+        stage_hours=hours,
+        hours_basis=f"{speed.basis}, and steps that were timed" if is_timed else speed.basis,
+        warnings=warnings,
+    )
 
 
 def _forecast_with_repeats(train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: int) -> Forecast:
@@ -83,15 +124,15 @@ def _forecast_with_repeats(train: TrainSettings, model: Model, shapes: Counter[S
     return run.model_copy(update={"samples": run.samples * repeats})
 
 
-def dry_distillation(settings: DistillSettings) -> dict[str, Any]:
+def dry_distillation(settings: DistillSettings) -> DistillationForecast:
     """Check `fvflow distill`'s config, and plan each of its runs for the size of its videos."""
     check_distillation(settings, model := open_model(settings.model_path, settings.cache))
     shapes, runs = dataset_shapes(settings, model), {}
     for name, run in settings.runs_before_their_start.items():
         planned = {shapes[name]: max(1, len(settings.prompts)) + run.held_out_samples}
         start = open_model(run.model_path, run.cache)  # which stands in for what `ode_init` will export
-        runs[name] = forecast_for(run, start, planned, warns=not settings.ode_init).model_dump(mode="json")
-    return {"dry_run": True, **runs}
+        runs[name] = forecast_for(run, start, planned, warns=not settings.ode_init)
+    return DistillationForecast(ode_init=runs.get("ode_init"), train=runs["train"])
 
 
 def _videos(settings: PipelineSettings, models: int) -> dict[str, tuple[int, Any]]:

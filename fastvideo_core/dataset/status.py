@@ -56,7 +56,8 @@ class DatasetStatus(FolderStatus, Counts, Costs, LastVerification):
         counts = f"{self.rows:,} rows, {self.rejected:,} rejected, {self.failed:,} failed"
         if self.damaged_rows:
             counts += f", {self.damaged_rows:,} in damaged shards"
-        yield f"{counted(self.inputs, 'sample')}: {counts}; {counted(len(self.shards), 'shard')}, {decimal(self.bytes)}."
+        stored = f"{counted(len(self.shards), 'shard')}, {decimal(self.bytes)}"
+        yield f"{counted(self.inputs, 'sample')}: {counts}; {stored}."
         if self.rejections:
             yield f"Rejected: {listed_counts(self.rejections)}; see {self.verdicts}"
         for shard in self.shards:

@@ -57,7 +57,7 @@ class TrainingStatus(FolderStatus, Costs):
     train_loss: float | None
     checkpoint_step: int
     export: str | None
-    experts: dict[str, "TrainingStatus"] = {}  # noqa: RUF012 - pydantic copies it
+    experts: dict[str, "TrainingStatus"] = {}
 
     def describe(self) -> Iterator[Block]:
         loss = "" if self.train_loss is None else f", with a loss of {self.train_loss:.4f}"

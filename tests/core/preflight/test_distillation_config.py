@@ -16,7 +16,7 @@ CONFIG = {
 
 
 def planned(**changes):
-    return dry_distillation(DistillSettings.parse(CONFIG | changes))
+    return dry_distillation(DistillSettings.parse(CONFIG | changes)).as_dict()
 
 
 def test_each_run_is_planned_at_the_size_of_its_own_dataset(caplog):

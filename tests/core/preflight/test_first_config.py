@@ -33,7 +33,7 @@ def test_every_clip_of_a_mixed_folder_is_kept_by_the_config(tmp_path):
     (clips / "0.txt").unlink()
     config = init(clips, model_path="tiny")
     assert config["preprocess"].items() >= {"trigger_word": "mydog1", "max_height": 64, "max_width": 96}.items()
-    found = dry_run(PipelineSettings.parse(config), lambda _: None)
+    found = dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()
     assert (found["plan"]["kept"], found["train"]["held_out"], found["warnings"]) == (4, 1, [])
     assert not (tmp_path / "runs").exists()
     with pytest.raises(RequestError, match="never overwritten"):
@@ -52,7 +52,7 @@ def sized(config, folder):
     model = write_configs(config["model_path"], folder / "model")
     for component in ("vae", "text_encoder", "transformer"):
         (model / component / "model.safetensors").touch()
-    return dry_run(PipelineSettings.parse(config | {"model_path": model}), lambda _: None)
+    return dry_run(PipelineSettings.parse(config | {"model_path": model}), lambda _: None).as_dict()
 
 
 def test_the_hours_are_near_those_that_an_h100_took(large, tmp_path):
@@ -71,14 +71,14 @@ def test_long_footage_is_curated_first(tmp_path):
     write_sample(tmp_path / "raw", "film.mp4", "a film", count=16 * 40)
     config = init(tmp_path / "raw", model_path="tiny")
     assert (config["curate"], "input" in config["preprocess"]) == ({"input": str(tmp_path / "raw")}, False)
-    assert "not cut yet" in dry_run(PipelineSettings.parse(config), lambda _: None)["warnings"][0]
+    assert "not cut yet" in dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()["warnings"][0]
 
 
 def test_small_clips_get_the_least_size_that_the_model_takes(tmp_path):
     clips = sidecar_folder(tmp_path / "clips", 2, height=32, width=96)
     config = init(clips, model_path=write_ltx2(tmp_path / "model"))
     assert config["preprocess"].items() >= {"max_height": 64, "max_width": 192}.items()
-    assert dry_run(PipelineSettings.parse(config), lambda _: None)["plan"]["kept"] == 2
+    assert dry_run(PipelineSettings.parse(config), lambda _: None).as_dict()["plan"]["kept"] == 2
 
 
 def write_photos(folder, count, width, height):
@@ -165,7 +165,9 @@ def test_a_dataset_files_resolution_lengths_and_repeats_reach_the_config(tmp_pat
 def test_a_dry_run_counts_the_repeats(tmp_path):
     preprocess = {"input": sidecar_folder(tmp_path / "clips", 2), "max_height": 32, "max_width": 48, "num_frames": 5}
     config = {"model_path": "tiny", "output_dir": tmp_path / "out", "preprocess": preprocess | {"num_repeats": 10}}
-    run = dry_run(PipelineSettings.parse(config | {"train": {"max_train_epochs": 3}}), lambda _: None)["train"]
+    run = dry_run(PipelineSettings.parse(config | {"train": {"max_train_epochs": 3}}), lambda _: None).as_dict()[
+        "train"
+    ]
     assert run["samples"] == 20
     assert run["steps"] == 60
 
