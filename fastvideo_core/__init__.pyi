@@ -1,7 +1,8 @@
 # The public API: one relative import for each name. `__init__.py` reads this file, so it is needed at run time.
 
+from .api import build_dataset as build_dataset
+from .api import curate_clips as curate_clips
 from .conformance import Conformance as Conformance
-from .curation.in_process import curate_clips as curate_clips
 from .curation.scorer import Scorer as Scorer
 from .curation.settings import CurationSettings as CurationSettings
 from .curation.summary import CurationSummary as CurationSummary
@@ -30,7 +31,6 @@ from .packing.segments import Text as Text
 from .packing.segments import TextTemplate as TextTemplate
 from .packing.segments import VaeVideo as VaeVideo
 from .packing.segments import VitVideo as VitVideo
-from .preprocess.in_process import build_dataset as build_dataset
 from .preprocess.parts.part import Part as Part
 from .preprocess.settings import DatasetSettings as DatasetSettings
 from .preprocess.summaries import BuildSummary as BuildSummary

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.dataset.schemas import Row
+from fastvideo_core.executor import LocalExecutor
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.denoiser import row_conditions
@@ -23,7 +24,8 @@ from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, open_
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.tiny.demo import FPS, write_clips
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
-from fastvideo_core.preprocess.in_process import build_dataset
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.stage import preprocess_dataset
 from fastvideo_core.sampling.cases import Case, plan_cases
 from fastvideo_core.sampling.inputs import noise_for
 from fastvideo_core.sampling.loop import sample_with_scheduler
@@ -208,7 +210,8 @@ class _Trial:
         clips = write_clips(str(self.root / "clips"), DEMO_SCENES[:1], frames := 2 * geometry.temporal + 1)
         settings = {"model_path": self.model.name, "input": clips, "output_dir": self.root / "data"}
         settings |= {"max_height": _SIDE, "max_width": _SIDE, "num_frames": frames, "train_fps": FPS}
-        build_dataset(settings | {"preprocess_task": geometry.task, "normalize_latents": True})
+        dataset = DatasetSettings.parse(settings | {"preprocess_task": geometry.task, "normalize_latents": True})
+        preprocess_dataset(dataset, LocalExecutor())
         row: Row = open_dataset(self.root / "data")[0]
         return row
 

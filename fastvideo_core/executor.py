@@ -183,7 +183,7 @@ class Pool(Generic[Worker]):
             return JobTask(kind or label, name(job), lambda attempt: work(workers.next_idle, job), retries)
 
         results = {}
-        with self._executor.progress(label, sum(map(size, jobs))) as meter:
+        with self._executor.progress(label, sum(map(size, jobs)), workers.done_in_calls) as meter:
             for number, outcome in self._executor.outcomes(deque(range(len(jobs))), as_task, workers.size):
                 if isinstance(outcome, BaseException):
                     raise outcome

@@ -53,9 +53,9 @@ def unchanged_distillation(settings: DistillSettings) -> dict[str, Any] | None:
 
 def chosen_again(settings: CurateSettings) -> dict[str, Any] | None:
     """Update a table of clips here, if nothing has to be decoded for that."""
-    from fastvideo_core.curation.in_process import choose_again
+    from fastvideo_core.curation.stage import refilter_from_cache
 
-    summary = choose_again(settings) if Storage(settings.output_dir).children() else None
+    summary = refilter_from_cache(settings) if Storage(settings.output_dir).children() else None
     return summary.model_dump() if summary else None
 
 

@@ -1,16 +1,16 @@
 """for each few shards: fetch and check -> mark the damaged ones."""
 
-from flows.flow import Summary, flow
+from fastvideo_core.dataset.verify import verify_dataset
+from flows.flow import flow
 from flows.settings import VerifySettings
-from tasks.runtime.cluster import ray_cluster
+from tasks.executor import ray_executor
 from tasks.ui.run_page import show_verification
-from tasks.verification import check_shards
 
 
 @flow(name="verify")
-def verify(settings: VerifySettings) -> Summary:
+def verify(settings: VerifySettings) -> dict[str, object]:
     """Check every byte of a dataset on the actors, and mark damaged shards for rerun."""
-    with ray_cluster(settings) as cluster:
-        verification = check_shards(cluster, settings.workers, settings.output_dir)
+    with ray_executor(settings) as executor:
+        verification = verify_dataset(settings.output_dir, executor=executor)
     show_verification(verification)
-    return dict(verification.checked().model_dump())
+    return verification.checked().model_dump()

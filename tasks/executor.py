@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from prefect import Task
-from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 from prefect.runtime import task_run
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.executor import RETRY_DELAYS, Executor, Job, JobTask, Result, Worker, WorkerSpec, can_retry
+from fastvideo_core.executor import RETRY_DELAYS, Executor, Job, JobTask, Result, Worker, WorkerSpec
 from fastvideo_core.process.meter import Meter
 from tasks.runtime.cluster import Cluster, ray_cluster
 from tasks.runtime.pool import ActorPool
 from tasks.settings import ClusterSettings, RaySettings
+from tasks.task import task
 from tasks.ui.progress import Bar
 
 
@@ -52,8 +52,8 @@ class RayExecutor(Executor):
         self, waiting: deque[Job], as_task: Callable[[Job], JobTask], window: int
     ) -> Iterator[tuple[Job, Any]]:
         def submit(job: Job) -> PrefectFuture[Any]:
-            task = as_task(job)
-            return _prefect_task(task.kind, task.retries).submit(task.name, task.run)
+            work = as_task(job)
+            return _prefect_task(work.kind, work.retries).submit(work.name, work.run)
 
         for job, outcome in windowed(submit, waiting, window):
             if isinstance(outcome, RequestError):
@@ -92,20 +92,9 @@ def windowed(
 
 @functools.cache
 def _prefect_task(kind: str, retries: int) -> Task[[str, Callable[[int], Any]], quote]:
-    """Storage decides what is finished, so Prefect neither caches nor stores results."""
-
     def run(name: str, function: Callable[[int], Any]) -> quote:
         # Arguments travel inside the function and the result in `quote`, or Prefect would search them for futures.
         return quote(function(task_run.get_run_count()))
 
     run.__name__ = run.__qualname__ = kind.replace(" ", "_")  # from which Prefect derives the task's key
-    return Task(
-        run,
-        name=kind,
-        task_run_name="{name}",
-        retries=retries,
-        retry_delay_seconds=RETRY_DELAYS,
-        retry_condition_fn=lambda _task, _run, state: can_retry(state.data),
-        cache_policy=NO_CACHE,
-        persist_result=False,
-    )
+    return task(kind, task_run_name="{name}", retries=retries, retry_delay_seconds=RETRY_DELAYS)(run)

@@ -6,12 +6,7 @@ from typing import Any
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
-from fastvideo_core.errors import RequestError
-from fastvideo_core.executor import PoolClosedError
-
-
-def _may_pass(_task: Any, _run: Any, state: Any) -> bool:
-    return not isinstance(state.data, RequestError | PoolClosedError)
+from fastvideo_core.executor import can_retry
 
 
 def task(name: str, **options: Any) -> Callable[[Callable[..., Any]], Task[..., Any]]:
@@ -20,6 +15,6 @@ def task(name: str, **options: Any) -> Callable[[Callable[..., Any]], Task[..., 
         "task_run_name": name,
         "cache_policy": NO_CACHE,
         "persist_result": False,
-        "retry_condition_fn": _may_pass,
+        "retry_condition_fn": lambda _task, _run, state: can_retry(state.data),
     }
     return lambda function: Task(function, name=name, **shared | options)

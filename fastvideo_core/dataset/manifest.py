@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -38,6 +38,13 @@ class Shard(_Stored):
 
     def damaged(self, error: str) -> Self:
         return self.model_copy(update={"state": "damaged", "error": error})
+
+
+class Finding(NamedTuple):
+    """What verifying found of one shard: the ids of its rows, or why it is damaged."""
+
+    ids: list[str]
+    damage: str | None = None
 
 
 class Request(_Stored):

@@ -1,8 +1,7 @@
 """Checking every byte of shards, each fetched once and several at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
-from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -10,12 +9,11 @@ import pyarrow as pa
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import MISSING_FILE, WRONG_CHECKSUM
-from fastvideo_core.dataset.manifest import Shard
+from fastvideo_core.dataset.manifest import Finding, Shard
 from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.rows import check_row
 from fastvideo_core.dataset.schemas import Row
-from fastvideo_core.dataset.verify import Finding
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import BULK_TRANSFERS, concurrently
 from fastvideo_core.files.storage import Storage
@@ -31,18 +29,20 @@ class ShardChecker:
     """The worker behind `verify`."""
 
     def __init__(self, location: str, recipe: dict[str, Any]) -> None:
-        self._storage, self._recipe = Storage(location), recipe
+        self._storage = Storage(location)
+        self._recipe = recipe
+        self.samples_done = 0  # shards, for the progress
 
-    def check(self, shards: Sequence[Shard], on_shard: Callable[[], None] = lambda: None) -> list[Finding]:
+    def check(self, shards: Sequence[Shard]) -> list[Finding]:
         fitting = _BYTES_AT_ONCE // max([1, *(shard.size for shard in shards)])
-        return concurrently(partial(self._finding, on_shard), shards, max(1, min(fitting, BULK_TRANSFERS)))
+        return concurrently(self._finding, shards, max(1, min(fitting, BULK_TRANSFERS)))
 
-    def _finding(self, on_shard: Callable[[], None], shard: Shard) -> Finding:
+    def _finding(self, shard: Shard) -> Finding:
         try:
             finding = Finding(self._checked_ids(shard))
         except (_DamageError, DamagedNoteError, RequestError) as error:
             finding = Finding([], str(error))
-        on_shard()
+        self.samples_done += 1
         return finding
 
     def _checked_ids(self, shard: Shard) -> list[str]:

@@ -1,28 +1,27 @@
 """Verifying a dataset: from what was found in each of its shards to a verdict, and the marks for `rerun`."""
 
 import logging
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import record_verified
-from fastvideo_core.dataset.manifest import Manifest, existing_manifest
+from fastvideo_core.dataset.manifest import Finding, Manifest, existing_manifest
 from fastvideo_core.dataset.metadata_files import DamagedNoteError, read_note
 from fastvideo_core.dataset.writer import Misalignment, open_writer
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.executor import Executor, LocalExecutor, WorkerSpec
 from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.cache import in_batches
+from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
 
+if TYPE_CHECKING:
+    from fastvideo_core.dataset.shard_checker import ShardChecker
+
 log = logging.getLogger(__name__)
-
-
-class Finding(NamedTuple):
-    """Of one shard: the ids of its rows, or why it is damaged."""
-
-    ids: list[str]
-    damage: str | None = None
 
 
 class Verification(BaseModel, frozen=True):
@@ -43,16 +42,29 @@ class Verification(BaseModel, frozen=True):
         return self
 
 
-def verify_dataset(location: str, on_shard: Callable[[int], None] = lambda total: None) -> Verification:
-    """Check every shard in this process. The verify flow spreads the same checks over actors."""
-    from fastvideo_core.dataset.shard_checker import ShardChecker  # a flow's driver imports this file without torch
-
+def verify_dataset(location: str, on_shard: object = None, executor: Executor | None = None) -> Verification:
+    """Check every byte of every shard, by default in this process. Each worker checks several shards at a time."""
     manifest = existing_manifest(Storage(location))
-    checker = ShardChecker(location, manifest.recipe)
-    return record_findings(location, manifest, checker.check(manifest.shards, lambda: on_shard(len(manifest.shards))))
+    spec: WorkerSpec[ShardChecker] = WorkerSpec(
+        "fastvideo_core.dataset.shard_checker:ShardChecker",
+        lambda workers: (location, manifest.recipe),
+        [f"{location}/{paths.MANIFESTS}"],
+        uses_gpu=False,
+    )
+    with (executor or LocalExecutor()).pool(spec) as pool:
+        batches = pool.map(
+            lambda checker, shards: checker.check(shards),
+            list(in_batches(manifest.shards, BULK_TRANSFERS)),
+            label="verify",
+            kind="check shards",
+            name=lambda shards: f"check {shards[0].name} to {shards[-1].name}",
+            retries=2,
+            size=len,
+        )
+    return _record_findings(location, manifest, [finding for batch in batches for finding in batch])
 
 
-def record_findings(location: str, manifest: Manifest, findings: Iterable[Finding]) -> Verification:
+def _record_findings(location: str, manifest: Manifest, findings: Iterable[Finding]) -> Verification:
     """Mark the damaged shards in a new manifest, and record the time. `findings` has one for each shard."""
     storage, damage, ids = Storage(location), dict[str, str](), set[str]()
     for shard, finding in zip(manifest.shards, findings, strict=True):

@@ -1,17 +1,14 @@
 """What the driver hands to a worker, and what comes back. Neither holds a tensor."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fastvideo_core.dataset.manifest import Shard
 from fastvideo_core.dataset.metadata_files import Index
-from fastvideo_core.executor import WorkerError
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.preprocess.parts.recipe import Recipe
-
-RETRY_DELAYS = [0.5, 2.0, 10.0]  # seconds before a shard's first, second and later retries
 
 
 class Donor(NamedTuple):
@@ -74,21 +71,6 @@ class ShardJob:
     @property
     def file_bytes(self) -> int:
         return sum(map(self.recipe.row_bytes, self.samples))
-
-    def isolated_if_last(self, attempt: int, retries: int, stage: Callable[["ShardJob"], "ShardJob"]) -> "ShardJob":
-        """On the last retry, `stage` each sample by itself, so that one which always ends its worker fails alone."""
-        if attempt <= max(1, retries):
-            return self
-        samples, stats = list[Sample](), [self.stats]
-        for sample in self.samples:
-            try:
-                staged = stage(replace(self, samples=[sample], stats=ShardStats()))
-            except WorkerError as error:
-                stats.append(ShardStats([Verdict.failed(sample, f"It failed even when run alone: {error}")]))
-            else:
-                samples += staged.samples
-                stats.append(staged.stats)
-        return replace(self, samples=samples, staged=True, stats=ShardStats.total(*stats))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """A video with what is to be said about it, for the report and for Prefect's UI alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import av
 
+from fastvideo_core.downsample import shortened
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import Film
+from fastvideo_core.summary import Block, Heading, InlineImages
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,19 @@ class Preview:
     ssim_by_frame: Sequence[float] = ()  # without a first or last frame that the model was given
     strip: Sequence[tuple[float, str]] = ()  # a trajectory's timesteps, each with the first frame of its state
     note: str = ""
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield the card for a run's page."""
+        title = " beside ".join(self.labels).capitalize() or "Video"
+        score = "" if self.ssim is None else f", SSIM {self.ssim:.3f}"
+        yield Heading(f"{title}{score}: {self.file_name}")
+        if self.film:
+            yield InlineImages([("preview", self.film.animation())])
+        if self.strip:
+            yield InlineImages([(f"timestep {timestep:.0f}", image) for timestep, image in self.strip])
+        yield shortened(self.caption)
+        if self.note:
+            yield self.note
 
 
 def generated(video: dict[str, Any], folder: str) -> Preview:

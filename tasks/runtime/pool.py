@@ -102,12 +102,8 @@ class ActorPool(Workers[Worker]):
     ) -> Result:
         result: Result
         result, actor = self._call(*_spelled_out(lambda worker: call(worker, True)))
-        self.wait_for(actor, lambda worker: has_uploaded(worker, result), lambda: has_arrived(result))
+        self._wait_for_upload(actor, lambda worker: has_uploaded(worker, result), lambda: has_arrived(result))
         return result
-
-    def call_on_one(self, call: Callable[[Worker], Result]) -> tuple[Result, Any]:
-        """Return the result of one call of the worker, and the actor that gave it."""
-        return self._call(*_spelled_out(call))
 
     def _call(self, method: str, *given: Any) -> tuple[Any, Any]:
         import ray
@@ -148,7 +144,7 @@ class ActorPool(Workers[Worker]):
         finally:
             self._done.pop(actor, None)
 
-    def wait_for(self, actor: Any, ask: Callable[[Worker], bool], has_ended: Callable[[], bool]) -> None:
+    def _wait_for_upload(self, actor: Any, ask: Callable[[Worker], bool], has_ended: Callable[[], bool]) -> None:
         """Wait for work that an actor does in the background, until `ask` or `has_ended` says yes.
 
         The actor answers only between its other calls, which is soon enough to learn of a failure.

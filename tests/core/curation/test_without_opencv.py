@@ -34,5 +34,5 @@ def test_a_worker_that_lacks_it_says_the_same(tmp_path):
 
 
 def test_the_driver_status_and_the_report_do_not_import_it():
-    modules = "fastvideo_core.curation.in_process, fastvideo_core.report.status, fastvideo_core.report.page"
+    modules = "fastvideo_core.curation.stage, fastvideo_core.report.status, fastvideo_core.report.page"
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['cv2'] = None; import {modules}"], check=True)

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from fastvideo_core.api import build_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.preprocess.in_process import build_dataset
 from fastvideo_core.training.defaults import with_dataset_defaults
 from fastvideo_core.training.forecast import forecast_training
 from fastvideo_core.training.in_process import train_model

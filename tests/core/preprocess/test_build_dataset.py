@@ -40,14 +40,14 @@ def test_it_rolls_out_and_decodes_trajectories(settings, tmp_path):
 def test_a_passing_fault_is_retried_and_a_lasting_one_fails_only_its_shard(settings, tmp_path, monkeypatch):
     faults, build = {"shard-00000": 1, "shard-00001": 9}, ShardBuilder.build
 
-    def unreliable(self, job):
+    def unreliable(self, job, overlap=False):
         faults[job.name] -= 1
         if faults[job.name] >= 0:
             raise ConnectionError("the store went away")
-        return build(self, job)
+        return build(self, job, overlap)
 
     monkeypatch.setattr(ShardBuilder, "build", unreliable)
-    monkeypatch.setattr("fastvideo_core.preprocess.in_process.RETRY_DELAYS", [0])
+    monkeypatch.setattr("fastvideo_core.executor.RETRY_DELAYS", [0])
     with pytest.raises(RuntimeError, match=r"1 samples failed .*the store went away.* fvflow rerun") as failure:
         build_dataset(settings)
     assert (failure.value.summary["rows"], list(failure.value.summary["failed_shards"])) == (2, ["shard-00001"])

@@ -87,7 +87,7 @@ def test_a_part_made_of_another_follows_it_and_cannot_change_it(clips, tmp_path)
 
 
 def test_a_sample_for_which_a_part_raises_fails_alone(clips, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastvideo_core.preprocess.in_process.RETRY_DELAYS", [0])
+    monkeypatch.setattr("fastvideo_core.executor.RETRY_DELAYS", [0])
     ones = 'return [sample["frames"][0, 0, 0] * (1 // ("1" not in sample["caption"])) for sample in batch]'
     with (
         installed(tmp_path / "site", changed(needs='("frames", "caption")', **{"return": ones}), POINTS),

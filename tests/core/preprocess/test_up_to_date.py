@@ -10,7 +10,7 @@ import pytest
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.preprocess import in_process
+from fastvideo_core.preprocess import stage
 from fastvideo_core.preprocess.next_version import NextVersion
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, live_files
@@ -19,7 +19,7 @@ from tests.support.web import serve
 
 
 def is_found_up_to_date(source, output, **options):
-    with mock.patch.object(in_process, "list_input", side_effect=LookupError):
+    with mock.patch.object(stage, "list_input", side_effect=LookupError):
         try:
             return build(source, output, **options)
         except LookupError:

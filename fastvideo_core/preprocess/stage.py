@@ -1,0 +1,308 @@
+"""Preprocessing: download -> filter -> plan -> for each shard: encode, roll out, flush -> commit."""
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fastvideo_core.dataset.writer import check_writable, open_writer
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.executor import Executor, JobTask, WorkerError, Workers, WorkerSpec
+from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.model import host_bytes
+from fastvideo_core.preprocess.jobs import ShardJob, ShardResult, ShardStats
+from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
+from fastvideo_core.preprocess.pieces import Piece, StageWork, useful_workers
+from fastvideo_core.preprocess.plan import Plan
+from fastvideo_core.preprocess.screened_input import (
+    BuildRequest,
+    ScreenedInput,
+    check_usable,
+    list_input,
+    resolve,
+    screen_input,
+)
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.summaries import BuildSummary
+from fastvideo_core.preprocess.up_to_date import unchanged_summary
+from fastvideo_core.process.meter import timed
+from fastvideo_core.summary import Panel
+
+if TYPE_CHECKING:
+    from fastvideo_core.preprocess.worker.builder import ShardBuilder
+    from fastvideo_core.preprocess.worker.previews import TrajectoryDecoder
+
+BUILDER = "fastvideo_core.preprocess.worker.builder:ShardBuilder"
+
+_TRAJECTORY_DECODER = "fastvideo_core.preprocess.worker.previews:TrajectoryDecoder"
+_SHARDS_IN_A_STREAK = 3
+_PARTICULARS = re.compile(r"\S*[\d/]\S*")  # numbers, paths and URLs
+
+
+class IncompleteShardError(WorkError):
+    """The shard is recorded with the rows that it has. This makes its task run show that others are missing."""
+
+
+def preprocess_dataset(
+    settings: DatasetSettings,
+    executor: Executor,
+    *,
+    only: Sequence[str] = (),
+    may_be_unchanged: bool = True,
+    previews: int = 0,
+    show: Callable[[Panel], None] = lambda panel: None,
+) -> BuildSummary:
+    """Build or update a dataset, and raise if it counts as failed.
+
+    `only` names the shards to check, and to redo if they are failed or damaged. A caller that has already found a
+    change passes `may_be_unchanged=False`. So many `previews` of new rows are decoded and given to `show`.
+    """
+    storage = Storage(settings.output_dir)
+    check_writable(storage)
+    seconds: dict[str, float] = {}
+    with timed(seconds, "download"):
+        model = executor.step("download model", lambda: open_model(settings.model_path, settings.cache))
+        request = resolve(settings, model)
+        if may_be_unchanged and not only:
+            unchanged = executor.step("check for changes", lambda: unchanged_summary(settings.output_dir, request.key))
+            if unchanged:
+                return unchanged.checked(settings.max_failed)
+    input = _usable_input(request, executor, seconds)
+    with timed(seconds, "plan"), executor.progress("identify weights"):
+        recipe = executor.step("identify weights", input.recipe.identified)
+
+    with open_writer(storage, settings.lease_seconds) as writer, ExitStack() as encoders:
+        with timed(seconds, "plan"), executor.progress("plan"):
+            plan = executor.step("plan shards", lambda: plan_under_lease(writer, input, recipe, only))
+        if plan.jobs:
+            with timed(seconds, "encode"), executor.progress("start workers"):
+                workers = encoders.enter_context(_start_builders(executor, plan, plan.jobs, rollouts=False))
+                plan = begin(writer, plan, on_cuda=workers.has_cuda())
+
+        with NextVersion(writer, plan) as version:
+            encoded: list[ShardJob] = []
+            if plan.jobs:
+                with timed(seconds, "encode"), encoders:
+                    encoded = _ShardPass(executor, workers, version, rollouts=False).run(plan.jobs, previews, show)
+            if encoded:
+                with timed(seconds, "rollout"), _start_builders(executor, plan, encoded, rollouts=True) as workers:
+                    _ShardPass(executor, workers, version, rollouts=True).run(encoded, previews, show)
+            with executor.progress("commit"):
+                summary = executor.step("commit", lambda: version.commit(seconds))
+        _decode_trajectories(executor, version)
+        version.remember(summary)
+    return summary.checked(settings.max_failed)
+
+
+def _usable_input(request: BuildRequest, executor: Executor, seconds: dict[str, float]) -> ScreenedInput:
+    """List and screen the input. Its entries, of which there may be a million, are freed on return."""
+    with timed(seconds, "download"), executor.progress("list"):
+        listed = [executor.step("download data", lambda: list_input(request))]
+
+    def screen() -> ScreenedInput:
+        with executor.progress("filter") as meter:
+            input = screen_input(listed.pop(), meter.tick)  # Prefect may keep this function, but not the entries
+        check_usable(input)
+        return input
+
+    with timed(seconds, "filter"):
+        return executor.step("filter", screen)
+
+
+def _start_builders(
+    executor: Executor, plan: Plan, jobs: Sequence[ShardJob], *, rollouts: bool
+) -> "AbstractContextManager[Workers[ShardBuilder]]":
+    settings = DatasetSettings.part_of(plan.settings)
+    samples = sum(len(job.samples) for job in jobs)
+    memory = host_bytes(plan.recipe.model, settings.transformer_precision) if rollouts else 0
+    spec: WorkerSpec[ShardBuilder] = WorkerSpec(
+        BUILDER, lambda workers: (settings, samples // workers), plan.shared_paths(), memory
+    )
+    return executor.start(spec, useful_workers(jobs, rollouts=rollouts))
+
+
+def _decode_trajectories(executor: Executor, version: NextVersion) -> None:
+    videos = version.missing_videos()
+    if not videos:
+        return
+    plan = version.plan
+    spec: WorkerSpec[TrajectoryDecoder] = WorkerSpec(
+        _TRAJECTORY_DECODER, lambda workers: (plan.settings.output_dir, plan.recipe), plan.shared_paths()
+    )
+    with executor.pool(spec) as pool:
+        pool.map(
+            lambda decoder, file: decoder.decode(file, videos[file]),
+            list(videos),
+            label="decode",
+            kind="decode trajectories",
+            name=lambda file: f"decode {file}",
+            retries=2,
+        )
+
+
+class _ShardPass:
+    """One pass over the shards: the encoders' or the rollouts'. Each has its own workers, so only its models load."""
+
+    def __init__(
+        self, executor: Executor, workers: "Workers[ShardBuilder]", version: NextVersion, *, rollouts: bool
+    ) -> None:
+        self._executor = executor
+        self._workers = workers
+        self._version = version
+        self._rollouts = rollouts
+        self._label = "rollout" if rollouts else "encode"
+        self._retries = version.plan.settings.retries
+
+    def run(self, jobs: Sequence[ShardJob], previews: int, show: Callable[[Panel], None]) -> list[ShardJob]:
+        """Flush each shard that is finished, and return the jobs that await their rollouts."""
+        workers = self._workers
+        version = self._version
+        work = StageWork(jobs, workers.size, rollouts=self._rollouts)
+        streak = FailureStreak(version, len(jobs))
+        samples = sum(len(job.samples) for job in jobs)
+        # Each worker has one shard at work and one on its way to storage; one more, so that none waits for a flush.
+        window = 2 * workers.size + 1
+        unfinished = []
+        # On an error, `version` commits before the progress and the workers close: a signal may have ended Prefect's
+        # server and Ray as well.
+        with (
+            self._executor.progress(self._label, samples, workers.done_in_calls) as meter,
+            version,
+            version.usage.stage(meter, workers.size, workers.gpus_each),
+        ):
+            for job, outcome in self._executor.outcomes(work.waiting, self._as_task, window):
+                if isinstance(job, Piece):
+                    meter.advance(work.uncounted(job))
+                    work.end(job, outcome)
+                    continue
+                if isinstance(outcome, ShardResult):
+                    outcome = self._flush(outcome)
+                if isinstance(outcome, ShardJob):
+                    unfinished.append(outcome)
+                elif isinstance(outcome, BaseException):
+                    version.fail(job, describe(outcome))
+                meter.advance(work.uncounted(job))
+                streak.note(job, outcome)
+        self._preview(previews, show)  # while the workers still have their VAE
+        return unfinished
+
+    def _as_task(self, job: ShardJob | Piece) -> JobTask:
+        name = f"{self._label} {job.name}"
+        if isinstance(job, Piece):
+            return JobTask(f"{self._label} piece", name, partial(self._attempt_piece, job), self._retries)
+        return JobTask(self._label, name, partial(self._attempt_shard, job), self._retries)
+
+    def _attempt_piece(self, piece: Piece, attempt: int) -> list[ShardJob]:
+        shares = [self._isolated_if_last(share, attempt) for share in piece.shares]
+        return self._workers.next_idle.stage_each(shares, self._rollouts)
+
+    def _attempt_shard(self, job: ShardJob, attempt: int) -> ShardJob | ShardResult:
+        """Return the built shard; or, where rollouts come next, the job with its encoded parts staged."""
+        job = self._isolated_if_last(job, attempt)
+        if job.recipe.has("rollout") and not self._rollouts:
+            return self._workers.next_idle.stage(job, False)
+        # Only a first attempt overlaps with its neighbours, since one that kills the worker takes their upload along.
+        if attempt > 1 or not self._retries:
+            return self._workers.next_idle.build(job)
+        return self._workers.call_with_upload(
+            lambda builder, overlap: builder.build(job, overlap),
+            lambda builder, built: builder.has_uploaded(built.shard.file or ""),
+            self._version.has_arrived,
+        )
+
+    def _isolated_if_last(self, job: ShardJob, attempt: int) -> ShardJob:
+        """On the last retry, stage each sample by itself, so that one which always ends its worker fails alone."""
+        if attempt <= max(1, self._retries):
+            return job
+        samples: list[Sample] = []
+        stats = [job.stats]
+        for sample in job.samples:
+            alone = replace(job, samples=[sample], stats=ShardStats())
+            try:
+                staged = self._workers.next_idle.stage(alone, self._rollouts)
+            except WorkerError as error:
+                stats.append(ShardStats([Verdict.failed(sample, f"It failed even when run alone: {error}")]))
+            else:
+                samples += staged.samples
+                stats.append(staged.stats)
+        return replace(job, samples=samples, staged=True, stats=ShardStats.total(*stats))
+
+    def _flush(self, built: ShardResult) -> ShardResult | Exception:
+        """Record the shard. Return it, or the error for which the whole shard fails."""
+
+        def record() -> None:
+            self._version.record(built)
+            if built.shard.state == "failed":
+                raise IncompleteShardError(f"{built.shard.failed} of its samples failed. {built.shard.error}")
+
+        try:
+            with suppress(IncompleteShardError):
+                self._executor.step("flush", record, f"flush {built.shard.name}")
+        except RequestError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the other shards may still be stored
+            return error
+        return built
+
+    def _preview(self, count: int, show: Callable[[Panel], None]) -> None:
+        rows = self._version.fresh_rows(count)
+
+        def preview() -> None:
+            previews = self._workers.next_idle.previews(self._version.plan.recipe, rows)
+            blocks = [block for each in previews for block in each.blocks()]
+            show(Panel("previews", f"{len(rows)} new rows, decoded from their stored latents.", blocks))
+
+        if rows:
+            with suppress(Exception):  # its task run shows the failure, which is not the run's
+                self._executor.step("preview", preview)
+
+
+class FailureStreak:
+    """Stops a run whose latest shards all failed for one reason, before the whole dataset is encoded in vain."""
+
+    def __init__(self, version: NextVersion, jobs: int) -> None:
+        self._version, self._plan, self._left = version, version.plan, jobs
+        self._failed_before = {shard.name for shard in version.writer.manifest.shards if shard.state == "failed"}
+        self._causes: list[str] = []
+        self._samples = 0
+
+    def note(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> None:
+        """Raise if the run should stop. Merges, and shards that had failed before, say nothing about the others."""
+        self._left -= 1
+        if job.name in self._failed_before or job.replaces:
+            return
+        causes = self._causes_of(job, outcome)
+        if not causes or (self._causes and _kind(causes[0]) != _kind(self._causes[0])):
+            self._causes, self._samples = [], 0
+        self._causes += causes[:1]
+        self._samples += len(causes)
+        settings = self._plan.settings
+        if len(self._causes) >= _SHARDS_IN_A_STREAK and self._samples > settings.max_failed and self._left:
+            self._version.commit_finished()
+            raise WorkError(
+                f"{len(self._causes)} shards in a row failed alike ({self._causes[-1]}), so the run stopped with "
+                f"{self._left} still to do. Finished shards are saved. If these samples themselves are at fault, "
+                f"repeat the preprocess command with --max-failed {self._samples} or more. Otherwise remove the "
+                f"cause, then: fvflow rerun {shlex.quote(settings.output_dir)}",
+                self._version.summary_so_far(self._causes[-1]).model_dump(),
+            )
+
+    def _causes_of(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> list[str]:
+        """Return one for each failed sample; or none, if any sample got further than it was."""
+        if isinstance(outcome, BaseException):
+            return [describe(outcome)] * len(job.samples)
+        if isinstance(outcome, ShardResult):
+            advanced = any(row.row_key not in self._plan.sound_rows for row in outcome.index.rows)
+        else:
+            advanced = bool(outcome.samples)
+        return [] if advanced else [each.detail for each in outcome.stats.failed]
+
+
+def _kind(cause: str) -> str:
+    return _PARTICULARS.sub("", cause)
