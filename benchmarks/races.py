@@ -4,8 +4,8 @@ from pathlib import Path
 
 from benchmarks.race import record, report_races
 from benchmarks.wan import Scale, without_clip
-from fastvideo_core.preflight.doctor.diagnosis import diagnose
-from fastvideo_core.preflight.doctor.settings import DoctorSettings
+from fastvideo_core.preflight.diagnosis import diagnose
+from fastvideo_core.preflight.settings import DoctorSettings
 
 
 def doctor(root: Path, _: Scale) -> None:

@@ -11,8 +11,8 @@ from benchmarks.race import DEVICE, DTYPE, LONG_JOB, ON_CUDA, largest_difference
 from benchmarks.wan import Scale, plan_for
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.tiny.scenes import PRETRAINING_TEXTURES, random_scene
-from fastvideo_core.preflight.calibration.measuring import calibrate
-from fastvideo_core.preflight.calibration.settings import CalibrationSettings
+from fastvideo_core.preflight.calibrate import calibrate
+from fastvideo_core.preflight.settings import CalibrationSettings
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels, seeded_noise
 
 _STEPS, _FRAMES = 4, 81

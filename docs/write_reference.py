@@ -12,7 +12,8 @@ import fastvideo_core
 from fastvideo_core.config.settings import Settings, flag
 from fastvideo_core.models.families import FAMILIES
 from fastvideo_core.models.family import Feature
-from flows.cli import COMMANDS, app
+from flows.cli import COMMANDS
+from flows.cli.registry import app, default_text
 from flows.compare import compare
 from flows.curate import curate
 from flows.distill import distill
@@ -31,6 +32,7 @@ _INTRODUCTION = """# Flags and public names
 
 Every flag and every public Python name. `make docs` writes this page from the code.
 
+`fvflow COMMAND --help` shows a command's main options, and `--help-all` the same groups as this page.
 A flag is also a key of a config and a field of Prefect's form, with underscores. Every command also takes `--json` and
 `--verbose`. [Commands](commands.md#output-and-exit-status) has the exit statuses and the fields of `--json`.
 """
@@ -47,12 +49,11 @@ _LONGEST_DEFAULT = 40
 
 
 def _default(argument: Any) -> str:
-    value = argument.field_info.default
     if argument.required:
         return "required"
-    if value is None or value is False or value in ((), [], inspect.Parameter.empty):
+    text = default_text(argument.field_info.default)
+    if text is None:
         return ""
-    text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
     return f"`{text if len(text) <= _LONGEST_DEFAULT else text[:_LONGEST_DEFAULT].rstrip() + '...'}`"
 
 
@@ -65,16 +66,16 @@ def _row(argument: Any, settings: type[Settings]) -> str:
 
 
 def _rows(name: str) -> dict[str, list[str]]:
-    """Return the rows of a command's flags, under the headings of its `--help`."""
+    """Return the rows of a command's flags, under the headings of its `--help-all`."""
     command = COMMANDS[name]
     return {
         heading: [_row(each, command.settings) for each in arguments if each.name.startswith("--")]
-        for heading, arguments in command.grouped().items()
+        for heading, arguments in command.groups().items()
     }
 
 
 def _command(name: str) -> Iterator[str]:
-    positional = [each.name for group in COMMANDS[name].grouped().values() for each in group if each.name.isupper()]
+    positional = [each.name for group in COMMANDS[name].groups().values() for each in group if each.name.isupper()]
     yield f"## {' '.join(['fvflow', name, *positional])}\n\n{_summary(app[name].default_command)}\n"
     shared = set()
     if base := _EXTENDS.get(name):

@@ -13,8 +13,8 @@ from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.preflight.calibration.result import model_calls
-from fastvideo_core.preflight.sizing.hours import Hours, Speed, measured_hours
+from fastvideo_core.preflight.calibration_file import model_calls
+from fastvideo_core.preflight.hours import Hours, Speed, measured_hours
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings

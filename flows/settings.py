@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
 from fastvideo_core.config.settings import Location, Name, Settings
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.dataset.recovery import stored_request
-from fastvideo_core.evaluation.comparison.settings import ComparisonSettings, GridSettings
+from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.evaluation.judging.settings import JudgingSettings
 from fastvideo_core.files.locations import join
@@ -55,14 +56,10 @@ class GenerateSettings(ClusterSettings, GenerationSettings):
     main_flags = ("prompt", "prompt_file", "image", "lora", "seed", "num_videos")
 
 
-class CompareFlags(ClusterSettings, GridSettings):
-    """What a comparison shows, and the cluster that generates its videos."""
+class CompareSettings(ClusterSettings, ComparisonSettings):
+    """Which run a comparison shows and how, and the cluster that generates its videos."""
 
     main_flags = ("prompt", "prompt_file", "strengths", "steps")
-
-
-class CompareSettings(CompareFlags, ComparisonSettings):
-    """The same with its run, which the command takes by position."""
 
 
 class JudgeSettings(ClusterSettings, JudgingSettings):
@@ -78,7 +75,7 @@ class RerunSettings(ClusterSettings):
 
     output_dir: Location
     """The dataset."""
-    shard: list[Name] = Field(default_factory=list)
+    shard: Annotated[list[Name], ONE_VALUE_PER_FLAG] = Field(default_factory=list)
     """Check these shards, such as shard-00003, and redo the failed or damaged ones. Default: redo all known to be."""
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""

@@ -10,9 +10,10 @@ import pytest
 from fastvideo_core.dataset.schemas import SCHEMAS
 from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.rejections import Reason
-from flows.cli import COMMANDS, app
+from flows.cli import COMMANDS
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
+from tests.support.commands import parsed_call
 
 PROJECT = Path(__file__).parents[1]
 FILES = [*PROJECT.glob("*.md"), *PROJECT.glob("docs/**/*.md")]
@@ -62,14 +63,13 @@ def test_every_flag_that_is_named_exists():
     known = {name for command in COMMANDS.values() for name in (*command.flags, *command.settings.aliases)}
     named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", MANUAL)}
     of_other_tools = {"shutdown_timeout", "w", "m", "cn"}  # torchrun's, and options in a trainer's prompt file
-    assert named - known == {"help", "json", "verbose", *of_other_tools}
+    assert named - known == {"help", "help_all", "json", "verbose", *of_other_tools}
 
 
 @pytest.mark.parametrize("line", re.findall(r"^fvflow ([^$\n]*)$", MANUAL.replace("\\\n", ""), re.MULTILINE))
 def test_every_example_command_parses(line):
     tokens = shlex.split(line.partition(" || ")[0], comments=True)
-    function, _, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
-    assert function.__name__ == tokens[0]
+    assert parsed_call(tokens).func.__name__ == tokens[0]
 
 
 def test_the_readme_leads_to_every_page_and_a_test_takes_each_pages_commands():

@@ -1,21 +1,26 @@
-"""Finding layouts, parts, methods and families by name: ours by listing their folder, users' by entry points."""
+"""What users install beside the library: their own layouts, parts, methods and families, and pip's extras."""
 
 import importlib
 import pkgutil
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
 from typing import Generic, TypeVar
 
 from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.errors import RequestError
 
 Extension = TypeVar("Extension")
+_PACKAGES = {"cv2": "opencv-python-headless"}  # where pip's name is not the module's
 
 
 @dataclass(frozen=True)
 class Extensions(Generic[Extension]):
-    """All extensions of one kind. Each is imported only when it is asked for, so a broken one harms no other."""
+    """All extensions of one kind: ours, found by listing their folder, and users', found by their entry points.
+
+    Each is imported only when it is asked for, so a broken one harms no other.
+    """
 
     kind: str  # such as "part": ours are each module's `PART`, and users' the entry points of `fvflow.parts`
     base: type[Extension]
@@ -67,3 +72,12 @@ class Extensions(Generic[Extension]):
                 f"'{name}' at one."
             )
         return extension
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Refuse `purpose`, which begins the message, if a top-level module is not installed. It imports nothing."""
+    if find_spec(module) is None:
+        raise RequestError(
+            f"{purpose} needs {_PACKAGES.get(module, module)}, which is not installed. On every node, run: "
+            f"pip install 'fastvideo-flows[{extra}]'"
+        )

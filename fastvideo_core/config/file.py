@@ -1,29 +1,60 @@
-"""Reading a file of settings."""
+"""Reading a file of settings.
+
+Each value is read by the type of its setting. YAML alone would make 969 of 16:9, and false of `no`.
+"""
 
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, Literal, Protocol, get_args, get_origin
 
 import yaml
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
-from fastvideo_core.config.scalars import Scalar, values_for
+from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.text import decode_text
-
-if TYPE_CHECKING:
-    from fastvideo_core.config.settings import Settings
 
 _SCALAR_TAG = "!scalar"
 _DOUBLE_QUOTED = re.compile(r'"([^"\n]*)"')
 _DRIVE = re.compile(r"[A-Za-z]:\\(?!\\)")  # with a backslash that is not escaped
 _COMMENT = re.compile(r"[ \t]+(#.*)")
 _QUOTING_ADVICE = " Put single quotes around a text that holds ': ' or begins with one of [ { * & ! % @."
+_NO_VALUE = ("", "~", "null", "Null", "NULL")
+SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_PROSE = ("prompt", "prompts", "negative_prompt", "default_caption", "caption_instruction", "trigger_word")
+_LETTER_ESCAPE = re.compile(r"\\[0abtnvfreNLP_]")
 
 
-def read_config(path: Path, settings: "type[Settings] | None" = None) -> dict[str, Any]:
+class TypedKeys(Protocol):
+    """What reading a file needs of a settings class."""
+
+    @property
+    def model_fields(self) -> Mapping[str, FieldInfo]: ...
+
+    @property
+    def by_itself(self) -> Mapping[str, str]: ...
+
+    def field_name(self, key: str) -> str: ...
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """One value of a config as it was typed, before its setting's type is known."""
+
+    text: str
+    is_quoted: bool = False
+    source: str = ""  # what stands between its double quotes, with any escapes
+    comment: str = ""  # the comment that follows an unquoted value on its line, from the #
+
+
+def read_config(path: Path, settings: TypedKeys | None = None) -> dict[str, Any]:
     """Read the keys and values of a YAML or JSON file.
 
     With `settings`, each value is read by the type of its setting. Without, it is read as another program's file is.
@@ -47,7 +78,7 @@ def read_config(path: Path, settings: "type[Settings] | None" = None) -> dict[st
             values = yaml.load(text, _ScalarLoader if settings else _Loader)
         limits.check_extent(values)
         if settings and isinstance(values, dict):
-            values = values_for(settings, values)
+            values = _typed_values(settings, values)
             limits.check_extent(values)  # now with the length of its texts
     except (yaml.YAMLError, json.JSONDecodeError) as error:
         is_about_a_value = kind == "YAML" and "given twice" not in str(error)
@@ -148,3 +179,84 @@ class _ScalarLoader(_Loader):
 
 
 _ScalarLoader.add_constructor(_SCALAR_TAG, _ScalarLoader.construct_typed_scalar)
+
+
+def _typed_values(settings: TypedKeys, section: dict[Any, Any]) -> dict[Any, Any]:
+    """Replace each `Scalar` of a section by what it means for its setting."""
+    values = {}
+    spellings: dict[str, str] = {}
+    for key, value in section.items():
+        name = settings.field_name(str(key))
+        if name in spellings:
+            raise ValueError(f"'{spellings[name]}' and '{key}' are the same setting. Remove one")
+        spellings[name] = key
+        field = settings.model_fields.get(name)
+        types = set(types_in(field.annotation)) if field else {str}
+        if name in settings.by_itself:
+            types.add(bool)
+        values[key] = _converted(name, value, types)
+    return values
+
+
+def types_in(annotation: Any) -> Iterator[Any]:
+    """Yield the containers and plain types that an annotation is made of."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
+    if origin is Literal:
+        yield Literal
+    elif origin is Annotated:
+        yield from types_in(arguments[0])
+    else:
+        yield origin or annotation
+        for argument in arguments:
+            yield from types_in(argument)
+
+
+def _converted(name: str, value: Any, types: set[Any]) -> Any:
+    section: Any = next((each for each in types if isinstance(each, type) and issubclass(each, BaseModel)), None)
+    if isinstance(value, dict):
+        if section and dict not in types:
+            return _typed_values(section, value)
+        return {key: _converted(name, item, types - {dict}) for key, item in value.items()}
+    if isinstance(value, list):
+        if name in _PROSE and value == [Scalar("trigger")]:
+            return "[trigger]"
+        return [_converted(name, item, types - {bool}) for item in value]
+    if not isinstance(value, Scalar):  # it has a tag of its own, such as !!str
+        return value
+    if value.is_quoted:
+        return value.text if name in _PROSE else _windows_path_or_text(value)
+    return _unquoted(name, value, types | {bool} if section else types)
+
+
+def _windows_path_or_text(scalar: Scalar) -> str:
+    r"""Keep the backslashes of "data\new". No path or name is meant to hold a line break or a tab."""
+    is_path = "/" not in scalar.source and "\\\\" not in scalar.source
+    return scalar.source if is_path and _LETTER_ESCAPE.search(scalar.source) else scalar.text
+
+
+def _unquoted(name: str, scalar: Scalar, types: set[Any]) -> Any:
+    text = scalar.text
+    if str in types:
+        _check_comment(name, scalar)
+    if text in _NO_VALUE:
+        is_text = name in _PROSE and text and type(None) not in types
+        return text if is_text else None
+    if bool in types and text.lower() in SWITCH_WORDS:
+        return SWITCH_WORDS[text.lower()]
+    if types & {int, float}:
+        with suppress(ValueError):
+            return int(text, 16 if text.startswith("0x") else 10)
+        with suppress(ValueError):
+            return float(text)
+    return text
+
+
+def _check_comment(name: str, scalar: Scalar) -> None:
+    """Refuse `the #1 cat` or `runs/take #2`, where YAML would drop what may be the rest of the value."""
+    continuation = r"#[^\s#]" if name in _PROSE else r"#\d"
+    if re.match(continuation, scalar.comment):
+        raise ValueError(
+            f"YAML takes '{shortened(scalar.comment, 40)}' after {name} for a comment. If it is part of the value, put "
+            "quotes around the whole value. If it is a comment, put a space after the #"
+        )

@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from fastvideo_core.config.extras import require_extra
+from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.settings import CaptionSettings
 from fastvideo_core.curation.vision_model import VisionModel

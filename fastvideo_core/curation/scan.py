@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.config.extras import require_extra
+from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.media.probe import READER_VERSION, Probe
 

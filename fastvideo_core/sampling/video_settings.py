@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Annotated, Self
 
-from cyclopts import Parameter
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
 from fastvideo_core.config.settings import Location, each_as_text
 from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.settings import Charset
@@ -25,7 +25,7 @@ def _not_blank(prompt: str) -> str:
 
 
 # Words without quotes must not become a prompt each.
-Prompts = Annotated[tuple[str, ...], each_as_text(_not_blank), Parameter(consume_multiple=False)]
+Prompts = Annotated[tuple[str, ...], each_as_text(_not_blank), ONE_VALUE_PER_FLAG]
 
 
 class SamplingSettings(GuidanceSettings, ModelSettings):

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 8 -m fastvideo_core.training [SETTINGS.yaml] [--flag VALUE]...
 
-The flags are those of `fvflow train`, and the file has them as keys.
+The flags are those that `fvflow train --help-all` lists, and the file has them as keys.
 """
 
 import json
@@ -13,13 +13,10 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
-
-from cyclopts import App, CycloptsError, Parameter
-from pydantic import create_model
+from typing import Any
 
 from fastvideo_core.config.file import read_config
-from fastvideo_core.config.flags import normalised
+from fastvideo_core.config.flags import read_command_line
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
 from fastvideo_core.process.lifetime import end_with_parent, lasting_imports
 from fastvideo_core.training.messages import SUPERVISED, Notes, say, say_error
@@ -27,37 +24,23 @@ from fastvideo_core.training.settings import TrainSettings
 
 _STEP_SECONDS = 1  # between two lines of progress
 
-# Values stay text, to be validated together with the file's.
-_Value = Annotated[str, Parameter(allow_leading_hyphen=True)]
-_Switch = Annotated[list[str], Parameter(consume_multiple=(0, 1))]
-_FLAGS: dict[str, Any] = {
-    name: (_Switch if field.annotation in (bool, bool | None) else _Value, None)
-    for name, field in TrainSettings.model_fields.items()
-} | {"init_lora": (tuple[str, ...], None)}
-_Flags: Any = create_model("Flags", **_FLAGS)
-_Flattened = Parameter(name="*", allow_repeating=True, negative=())
-
-
-def _given(*, flags: Annotated[_Flags | None, _Flattened] = None) -> Any:
-    given = flags.model_dump(exclude_unset=True) if flags else {}
-    return given | {name: values[-1] if values else True for name, values in given.items() if isinstance(values, list)}
-
 
 def settings_from(arguments: Sequence[str]) -> TrainSettings:
-    """Read the file, if one comes first, and then the flags, of which the last wins."""
-    rest = list(arguments)
-    values = read_config(Path(rest.pop(0)), TrainSettings) if rest and not rest[0].startswith("--") else {}
-    app = App(default_command=_given, help_flags=(), version_flags=(), result_action="return_value")
-    try:
-        if tokens := normalised(rest, TrainSettings, _FLAGS):
-            values |= app(tokens, exit_on_error=False, print_error=False)
-    except CycloptsError as error:
-        raise RequestError(f"{error} Give lists with commas, and quote a value that has spaces.") from None
-    return TrainSettings.parse(values)
+    """Read the file, if one comes first, and then the flags, which outrank it."""
+    tokens = list(arguments)
+    file_values = {}
+    if tokens and not tokens[0].startswith("--"):
+        file_values = read_config(Path(tokens.pop(0)), TrainSettings)
+    line = read_command_line(tokens, TrainSettings, file_values=file_values)
+    if line.other_tokens:
+        raise RequestError(
+            f"No flag takes '{line.other_tokens[0]}'. Give lists with commas, and quote a value that has spaces."
+        )
+    return TrainSettings.parse(line.values)
 
 
 def main(arguments: Sequence[str]) -> None:
-    if "--help" in arguments or not arguments:
+    if not arguments or "--help" in arguments or "--help-all" in arguments:
         return print(__doc__)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         # Ray kills a node's torchrun as it shuts down, and our launcher then still waits for the checkpoint.

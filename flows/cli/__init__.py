@@ -10,8 +10,8 @@ from tasks.runtime.signals import interrupt_on_signals
 
 
 def __getattr__(name: str) -> Any:
-    """`COMMANDS` and `app`, with every command registered."""
-    if name not in ("COMMANDS", "app"):
+    """Give `COMMANDS`, with every command registered."""
+    if name != "COMMANDS":
         raise AttributeError(name)
     return getattr(import_module("flows.cli.execution"), name)
 
@@ -28,6 +28,6 @@ def entry_point() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file name must not crash the summary in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     command = "".join(sys.argv[1:2])
-    if command.isascii() and command.isalpha() and {"--help", "-h"}.isdisjoint(sys.argv):
+    if command.isascii() and command.isalpha() and {"--help", "-h", "--help-all"}.isdisjoint(sys.argv):
         print(f"fvflow {command}: starting", file=sys.stderr, flush=True)
     sys.exit(main())

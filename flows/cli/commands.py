@@ -2,24 +2,20 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
 
 from pydantic import BaseModel, PositiveInt
 
 from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
-from fastvideo_core.preflight.calibration.settings import CalibrationSettings
-from fastvideo_core.preflight.doctor.settings import DoctorSettings
-from fastvideo_core.preflight.sizing.settings import InitSettings
+from fastvideo_core.preflight.settings import CalibrationSettings, DoctorSettings, InitSettings
 from fastvideo_core.report.settings import ReportSettings
 from flows.cli import summaries
 from flows.cli.launch import builders, run_flow, up_to_date
-from flows.cli.registry import Flags, command
+from flows.cli.registry import command
 from flows.cli.summaries import Summary
 from flows.distill_settings import DistillSettings
 from flows.settings import (
-    CompareFlags,
     CompareSettings,
     CurateSettings,
     DemoSettings,
@@ -34,33 +30,31 @@ from flows.settings import (
     ValidateSettings,
 )
 from tasks.runtime.workers import GENERATOR, VIDEO_MAKER
-from tasks.settings import ClusterSettings
 
 _WATCH_SECONDS = 3
 
 
-@command(summaries.pipeline, DemoSettings)
-def demo(*, settings: Annotated[DemoSettings | None, Flags] = None) -> Summary:
+@command(summaries.pipeline)
+def demo(*, settings: DemoSettings) -> Summary:
     """Run the whole DAG on the tiny model, offline."""
-    settings = settings or DemoSettings()
     return run_flow("demo", "demo", settings, builders(settings, settings.output_dir))
 
 
-@command(summaries.doctor, DoctorSettings)
-def doctor(*, settings: Annotated[DoctorSettings | None, Flags] = None) -> Summary:
+@command(summaries.doctor)
+def doctor(*, settings: DoctorSettings) -> Summary:
     """Check this machine, a model and a store before a real run, and race the variants of each hot path."""
-    from fastvideo_core.preflight.doctor.diagnosis import diagnose
+    from fastvideo_core.preflight.diagnosis import diagnose
     from tasks.ui.progress import Bar
 
     with Bar("doctor") as bar:
-        diagnosis = diagnose(settings or DoctorSettings(), bar.tick)
+        diagnosis = diagnose(settings, bar.tick)
     if failed := [check.name for check in diagnosis.checks if not check.passed]:
         raise WorkError(f"These checks failed: {', '.join(failed)}.", diagnosis.model_dump())
     return diagnosis.model_dump()
 
 
-@command(summaries.init, InitSettings)
-def init(folder: str, /, *, settings: Annotated[InitSettings | None, Flags] = None) -> BaseModel:
+@command(summaries.init)
+def init(folder: str, /, *, settings: InitSettings) -> BaseModel:
     """Look at a folder of clips and at the GPUs, and write a short config for a LoRA that fits them.
 
     Parameters
@@ -68,9 +62,9 @@ def init(folder: str, /, *, settings: Annotated[InitSettings | None, Flags] = No
     folder
         The clips, as for --input. Another trainer's dataset file, given here or at the folder's top, is followed.
     """
-    from fastvideo_core.preflight.sizing.first_config import write_first_config
+    from fastvideo_core.preflight.first_config import write_first_config
 
-    return write_first_config(absolute(folder), settings or InitSettings())
+    return write_first_config(absolute(folder), settings)
 
 
 @command(summaries.pipeline)
@@ -129,17 +123,15 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     return run_flow("distill", "distill", settings, builders(settings.preprocess, settings.preprocess.output_dir))
 
 
-@command(summaries.curate, CurateSettings)
-def curate(*, settings: Annotated[CurateSettings, Flags]) -> Summary:
+@command(summaries.curate)
+def curate(*, settings: CurateSettings) -> Summary:
     """Cut, score, deduplicate and caption raw footage, into a table of clips that you can edit."""
     require_opencv()
     return up_to_date(settings) or run_flow("curate", "curate", settings)
 
 
-@command(summaries.plan, PreprocessSettings)
-def plan(
-    *, settings: Annotated[PreprocessSettings, Flags], verdicts: Path | None = None, calibration: str | None = None
-) -> BaseModel:
+@command(summaries.plan)
+def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibration: str | None = None) -> BaseModel:
     """Say what preprocess would keep, reject and reuse, without loading weights or writing to the output.
 
     Parameters
@@ -150,7 +142,7 @@ def plan(
         Estimate the hours from this file, which `fvflow calibrate --output-file` wrote.
     """
     from fastvideo_core.models.families import open_model
-    from fastvideo_core.preflight.calibration.result import Calibration
+    from fastvideo_core.preflight.calibration_file import Calibration
     from fastvideo_core.preprocess.forecast import forecast, verdicts_path, write_verdicts
     from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
     from tasks.ui.progress import Bar
@@ -173,18 +165,18 @@ def plan(
     return summary.model_copy(update={"hours": hours, "hours_on": measured.device})
 
 
-@command(summaries.calibrate, CalibrationSettings)
-def calibrate(*, settings: Annotated[CalibrationSettings, Flags]) -> BaseModel:
+@command(summaries.calibrate)
+def calibrate(*, settings: CalibrationSettings) -> BaseModel:
     """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
-    from fastvideo_core.preflight.calibration.measuring import calibrate
+    from fastvideo_core.preflight.calibrate import calibrate
     from tasks.ui.progress import Bar
 
     with Bar("calibrate") as bar:
         return calibrate(settings, bar.tick)
 
 
-@command(summaries.preprocess, PreprocessSettings)
-def preprocess(*, settings: Annotated[PreprocessSettings, Flags]) -> Summary:
+@command(summaries.preprocess)
+def preprocess(*, settings: PreprocessSettings) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
     return up_to_date(settings) or run_flow(
         "preprocess", "preprocess", settings, builders(settings, settings.output_dir)
@@ -211,32 +203,16 @@ def status(output_dir: str, /, *, watch: bool = False) -> BaseModel:
     return now
 
 
-@command(summaries.preprocess, ClusterSettings)
-def rerun(
-    output_dir: str,
-    /,
-    *,
-    shard: list[str] | None = None,
-    force: bool = False,
-    cache_dir: str | None = None,
-    cluster: Annotated[ClusterSettings | None, Flags] = None,
-) -> Summary:
+@command(summaries.preprocess)
+def rerun(output_dir: str, /, *, settings: RerunSettings) -> Summary:
     """Preprocess again with the stored settings: redo failed, damaged and unfinished shards, and changed inputs.
 
     Parameters
     ----------
     output_dir
         The dataset.
-    shard
-        Check this shard's bytes, and of the failed and damaged shards redo only it. May be repeated.
-    force
-        Go ahead even if most stored rows would be discarded.
-    cache_dir
-        Where downloads are kept. Default: the stored setting.
     """
-    values = {"output_dir": output_dir, "shard": shard or [], "force": force, "cache_dir": cache_dir}
-    settings = RerunSettings.parse(values | dict(cluster or {}))
-    return (not shard and up_to_date(settings.over_stored())) or run_flow("preprocess", "rerun", settings)
+    return (not settings.shard and up_to_date(settings.over_stored())) or run_flow("preprocess", "rerun", settings)
 
 
 @command(summaries.verify)
@@ -271,8 +247,8 @@ def gc(output_dir: str, /, *, force: bool = False) -> BaseModel:
     return collect_garbage(absolute(output_dir), force=force)
 
 
-@command(summaries.train, TrainFlowSettings)
-def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary | BaseModel:
+@command(summaries.train)
+def train(*, settings: TrainFlowSettings) -> Summary | BaseModel:
     """Fine-tune a video transformer under torchrun, and export it in diffusers format."""
     if settings.dry_run:
         from fastvideo_core.training.forecast import forecast_training
@@ -281,8 +257,8 @@ def train(*, settings: Annotated[TrainFlowSettings, Flags]) -> Summary | BaseMod
     return run_flow("train", "train", settings)
 
 
-@command(summaries.compare, CompareFlags)
-def compare(run: str, /, *, settings: Annotated[CompareFlags | None, Flags] = None) -> Summary:
+@command(summaries.compare)
+def compare(run: str, /, *, settings: CompareSettings) -> Summary:
     """Put a run's snapshots beside its base model on one page, with their held-out loss, and name the best step.
 
     Parameters
@@ -290,11 +266,11 @@ def compare(run: str, /, *, settings: Annotated[CompareFlags | None, Flags] = No
     run
         The --output-dir of train or run. It may still be training.
     """
-    return run_flow("compare", "compare", CompareSettings.parse(dict(settings or {}) | {"run": run}))
+    return run_flow("compare", "compare", settings)
 
 
-@command(summaries.generate, GenerateSettings)
-def generate(*, settings: Annotated[GenerateSettings, Flags]) -> Summary | BaseModel:
+@command(summaries.generate)
+def generate(*, settings: GenerateSettings) -> Summary | BaseModel:
     """Generate videos from prompts, with a base model, an export or a run, and any LoRAs."""
     from fastvideo_core.evaluation.generation.in_process import make_videos
     from fastvideo_core.evaluation.generation.plan import plan_generation
@@ -307,14 +283,14 @@ def generate(*, settings: Annotated[GenerateSettings, Flags]) -> Summary | BaseM
         return make_videos(plan, lambda _, done, __: bar.advance(bool(done)))
 
 
-@command(summaries.validate, ValidateSettings)
-def validate(*, settings: Annotated[ValidateSettings, Flags]) -> Summary:
+@command(summaries.validate)
+def validate(*, settings: ValidateSettings) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
     return run_flow("validate", "validate", settings, (settings, GENERATOR))
 
 
-@command(summaries.judge, JudgeSettings)
-def judge(*, settings: Annotated[JudgeSettings, Flags]) -> Summary:
+@command(summaries.judge)
+def judge(*, settings: JudgeSettings) -> Summary:
     """Compare a student's videos with its teacher's as distributions, and gate on that."""
     return run_flow("judge", "judge", settings)
 
@@ -335,8 +311,8 @@ def ssim(first: str, second: str, /) -> BaseModel:
     return compare_videos(absolute(first), absolute(second))
 
 
-@command(summaries.report, ReportSettings)
-def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Flags] = None) -> BaseModel:
+@command(summaries.report)
+def report(output_dir: str, /, *, settings: ReportSettings) -> BaseModel:
     """Write report.html for a curation, a dataset, a training run, a validation, a whole run or the nightly's history.
 
     Parameters
@@ -346,18 +322,18 @@ def report(output_dir: str, /, *, settings: Annotated[ReportSettings | None, Fla
     """
     from fastvideo_core.report.page import write_report
 
-    return write_report(absolute(output_dir), settings or ReportSettings())
+    return write_report(absolute(output_dir), settings)
 
 
-@command(summaries.nightly, NightlySettings)
-def nightly(*, settings: Annotated[NightlySettings, Flags]) -> Summary:
+@command(summaries.nightly)
+def nightly(*, settings: NightlySettings) -> Summary:
     """Preprocess, overfit, roll out, distil and generate from scratch, and compare the results with a baseline."""
     return run_flow("nightly", "nightly", settings)
 
 
-@command(summaries.serve, ServeSettings)
-def serve(*, settings: Annotated[ServeSettings | None, Flags] = None) -> Summary:
+@command(summaries.serve)
+def serve(*, settings: ServeSettings) -> Summary:
     """Run a Prefect server with its UI, a worker and every deployment on loopback, until Ctrl-C."""
     from flows.cli.serve import serve
 
-    return serve(settings or ServeSettings())
+    return serve(settings)

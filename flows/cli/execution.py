@@ -8,16 +8,14 @@ from collections import deque
 from contextlib import nullcontext, redirect_stdout, suppress
 from typing import Any
 
-from cyclopts import CycloptsError, MissingArgumentError
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from fastvideo_core.config.settings import explain, flag
-from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
+from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.process.scratch import remove_abandoned_folders
 from fastvideo_core.summary import Summary as TypedSummary
 from flows.cli import commands
-from flows.cli.registry import COMMANDS, app
+from flows.cli.registry import COMMANDS, HELP_FLAGS, parse_arguments
 from flows.cli.summaries import Summary
 from tasks.runtime.quiet import turn_off_telemetry
 from tasks.ui.progress import Bar
@@ -49,7 +47,7 @@ def execute(tokens: list[str]) -> int:
     summary: Any
     typed = None
     try:
-        summary, status = _summary_of(command.normalised(tokens) if command else tokens, verbose=verbose), 0
+        summary, status = _summary_of(tokens, verbose=verbose), 0
         typed = summary if isinstance(summary, TypedSummary) else getattr(summary, "summary", None)
         summary = typed.as_dict() if typed else summary
     except FvflowError as error:
@@ -77,26 +75,18 @@ def execute(tokens: list[str]) -> int:
 
 
 def _summary_of(tokens: list[str], *, verbose: bool) -> Any:
-    try:
-        function, bound, _ = app.parse_args(tokens, exit_on_error=False, print_error=False)
-    except CycloptsError as error:
-        command = COMMANDS.get(tokens[0])
-        if isinstance(error, MissingArgumentError) and command and (missing := command.absent(tokens)):
-            raise RequestError(f"{tokens[0]} needs {', '.join(missing)}. See `fvflow {tokens[0]} --help`.") from None
-        raise RequestError(
-            explain(error.__cause__, flag) if isinstance(error.__cause__, ValidationError) else str(error)
-        ) from None
-    if function.__name__ not in COMMANDS:
-        named = [COMMANDS[token] for token in tokens if token in COMMANDS]
-        if named and function.__name__ == "help_print":
-            named[0].print_help()
-        else:
-            function(*bound.args, **bound.kwargs)
+    named = [COMMANDS[token] for token in tokens if token in COMMANDS]
+    if named and not HELP_FLAGS.isdisjoint(tokens):
+        named[0].print_help(tokens)
         return None
+    if not tokens or tokens[0] not in COMMANDS:  # the list of commands, the version, or a misspelled command
+        parse_arguments(["--help" if token in HELP_FLAGS else token for token in tokens])()
+        return None
+    call = COMMANDS[tokens[0]].parse(tokens[1:])
     remove_abandoned_folders()
     try:
-        with redirect_stdout(sys.stderr), nullcontext() if function is commands.serve else Bar(function.__name__):
-            summary: Summary | BaseModel = function(*bound.args, **bound.kwargs)
+        with redirect_stdout(sys.stderr), nullcontext() if call.func is commands.serve else Bar(tokens[0]):
+            summary: Summary | BaseModel = call()
     except Exception as error:
         if verbose:
             console.print_exception()

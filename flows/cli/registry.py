@@ -1,23 +1,29 @@
-"""The table of commands: each one's function, flags and summary."""
+"""The table of commands: how each one's command line is read, and what its help shows.
+
+cyclopts finds the command and reads the arguments of its function. The flags of the function's `settings` are read by
+the library, as they are for `python -m fastvideo_core.training`.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import App, Argument, Group, Parameter
+from cyclopts import App, Argument, ArgumentCollection, CycloptsError, Group, Parameter
+from cyclopts.help import DefaultFormatter, create_parameter_help_panel
+from pydantic import ValidationError
 
 from fastvideo_core import __version__
-from fastvideo_core.config.flags import normalised
-from fastvideo_core.config.settings import Settings, flag
+from fastvideo_core.config.flags import read_command_line
+from fastvideo_core.config.settings import Settings, explain, flag
+from fastvideo_core.errors import RequestError
 from fastvideo_core.files.text import printable
 from flows.cli.summaries import Summary
 
-# As in argparse, the last of a repeated flag wins, and a list takes all that a shell's glob expands to.
-Flags = Parameter(name="*", allow_repeating=True, consume_multiple=True)
-
-_MAIN = "Main options"
+HELP_FLAGS = frozenset({"--help", "-h", "--help-all"})
+MAIN_HEADING = "Main options"
+_MOST_MAIN_OPTIONS = 12
 _TOPICS = {
     Group.create_ordered("Get started"): ("demo", "doctor", "init", "run", "distill"),
     Group.create_ordered("Build a dataset"): ("curate", "plan", "calibrate", "preprocess"),
@@ -25,86 +31,126 @@ _TOPICS = {
     Group.create_ordered("Train and evaluate"): ("train", "compare", "generate", "validate", "judge", "ssim", "report"),
     Group.create_ordered("Run unattended"): ("nightly", "serve"),
 }
+_EPILOGUE = "Every command takes --json, to print one JSON object, and --verbose, for logs and tracebacks."
 
-_new_app = partial(
-    App,
+
+def default_text(value: Any) -> str | None:
+    """Write a default as it would be typed, or return None for a switch that is off and for a value that is unset."""
+    if value is None or value is False or value in ((), [], inspect.Parameter.empty):
+        return None
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+app = App(
     name="fvflow",
     help="From videos and captions to a fine-tuned, validated video model.",
-    help_epilogue="Every command takes --json, to print one JSON object, and --verbose, for logs and tracebacks.",
+    help_epilogue=_EPILOGUE,
     help_format="plaintext",
     version=__version__,
-    default_parameter=Parameter(negative=()),
-    result_action="return_value",
+    default_parameter=Parameter(negative=(), show_default=default_text, parse="^(?!settings$)"),  # all but `settings`
+    group_commands=Group.create_ordered("Other"),
 )
-app = _new_app(group_commands=Group.create_ordered("Other"))
+
+
+def parse_arguments(tokens: Sequence[str]) -> partial[Any]:
+    """Return the function that cyclopts chooses for `tokens`, with the arguments that it reads from them."""
+    try:
+        function, bound, _ = app.parse_args(tokens, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        raise RequestError(str(error)) from None
+    return partial(function, *bound.args, **bound.kwargs)
 
 
 @dataclass(frozen=True)
 class Command:
-    """A command of `fvflow`: the flags that it takes, and the lines that sum up its result."""
+    """A command of `fvflow`. A positional argument with the name of a setting gives that setting its value."""
 
     name: str
     lines: Callable[[Summary], Iterator[str]]
     settings: type[Settings]
-    flags: frozenset[str]
+    positional: tuple[str, ...]
+    own_flags: frozenset[str]  # the keyword arguments of its function
+
+    @property
+    def flags(self) -> frozenset[str]:
+        return self.own_flags.union(self.settings.model_fields).difference(self.positional)
 
     def describe(self, summary: Summary) -> Iterator[str]:
         """Yield the summary for people. Each line stays one line of plain text, whatever its names hold."""
         return (printable(line).replace("\n", r"\n") for line in self.lines(summary))
 
-    def normalised(self, tokens: Sequence[str]) -> list[str]:
-        return normalised(tokens, self.settings, self.flags)
+    def parse(self, tokens: Sequence[str]) -> partial[Any]:
+        """Return the command's function with its arguments. `tokens` are those after the command's name."""
+        line = read_command_line(tokens, self.settings, other_flags=self.own_flags)
+        call = parse_arguments([self.name, *line.other_tokens])
+        if self.settings is Settings:
+            return call
+        fields = line.settings_class.model_fields
+        arguments = zip(self.positional, call.args, strict=True)
+        values = line.values | {name: value for name, value in arguments if name in fields}
+        missing = [flag(name) for name, field in fields.items() if field.is_required() and name not in values]
+        if missing:
+            raise RequestError(f"{self.name} needs {', '.join(missing)}. See `fvflow {self.name} --help`.")
+        try:
+            return partial(call, settings=self.settings.model_validate(values))
+        except ValidationError as error:
+            raise RequestError(explain(error, flag)) from None
 
-    def absent(self, tokens: Sequence[str]) -> list[str]:
-        """Return the required flags that are not among normalised tokens."""
-        given = {token.partition("=")[0] for token in tokens}
-        required = (flag(name) for name, field in self.settings.model_fields.items() if field.is_required())
-        return [name for name in required if name not in given]
-
-    def grouped(self) -> dict[str, list[Argument]]:
-        """Return the arguments by heading. The required ones, the main flags and the function's own come first."""
-        shown = app[self.name].assemble_argument_collection(parse_docstring=True).filter_by(show=True)
-        rest = {each.field_info.name: each for each in shown}
-        first = [name for name, each in rest.items() if each.required] + list(self.settings.main_flags)
-        first += [name for name in rest if name not in self.settings.model_fields]
-        groups = {_MAIN: [rest.pop(name) for name in dict.fromkeys(first)]}
+    def groups(self, settings_class: type[Settings] | None = None) -> dict[str, list[Argument]]:
+        """Return the arguments by heading. The main ones are the required, the `main_flags` and the function's own."""
+        settings_class = settings_class or self.settings
+        rest = _shown_arguments(App(default_command=settings_class)) if settings_class.model_fields else {}
+        own = _shown_arguments(app[self.name])
+        rest |= own
+        required = [name for name, each in rest.items() if each.required]
+        main = dict.fromkeys([*self.positional, *required, *settings_class.main_flags, *own])
+        if len(rest) <= _MOST_MAIN_OPTIONS:
+            main |= dict.fromkeys(rest)
+        groups = {MAIN_HEADING: [rest.pop(name) for name in main]}
         for name, argument in rest.items():
-            groups.setdefault(self.settings.heading_of(name), []).append(argument)
-        return {heading: arguments for heading, arguments in groups.items() if arguments}
+            groups.setdefault(settings_class.heading_of(name), []).append(argument)
+        return groups
 
-    def print_help(self) -> None:
-        """Show a flat copy of the signature. cyclopts takes groups from annotations, which commands share."""
-        parameters = []
-        for heading, arguments in self.grouped().items():
-            group = Group.create_ordered(heading)
-            for each in arguments:
-                field, hint = each.field_info, each.hint
-                has_default = not each.required and field.default not in (None, (), []) and field.default is not False
-                shown = Parameter(group=group, help=each.parameter.help, show_default=has_default)
-                kind = field.KEYWORD_ONLY if each.name.startswith("--") else field.POSITIONAL_ONLY
-                parameters.append(
-                    inspect.Parameter(field.name, kind, default=field.default, annotation=Annotated[hint, shown])
-                )
+    def print_help(self, tokens: Sequence[str]) -> None:
+        """Show the main options, or with --help-all every group. With --objective, a user's method has its group."""
+        try:
+            line = read_command_line([each for each in tokens if each not in HELP_FLAGS], self.settings)
+            groups = self.groups(line.settings_class)
+        except RequestError:  # people also ask for help by adding --help to a wrong line
+            groups = self.groups()
+        required = [each.name for each in groups[MAIN_HEADING] if each.required]
+        usage = [f"{name} VALUE" if name.startswith("--") else name for name in required]
+        show = partial(app.console.print, markup=False, highlight=False)
+        show(f"Usage: fvflow {' '.join([self.name, *usage])} [OPTIONS]\n", style="bold")
+        show(app[self.name].help.partition("\n\n")[0] + "\n")
 
-        def flat() -> None: ...
+        shown = groups if "--help-all" in tokens else {MAIN_HEADING: groups[MAIN_HEADING]}
+        for heading, arguments in shown.items():
+            panel = create_parameter_help_panel(Group(heading), ArgumentCollection(arguments), "plaintext")
+            DefaultFormatter()(app.console, app.console.options, panel)
+        hidden = sum(len(arguments) for heading, arguments in groups.items() if heading not in shown)
+        if hidden:
+            show(f"\n`fvflow {self.name} --help-all` shows {hidden} more flags.")
+        show(f"\n{_EPILOGUE}")
 
-        vars(flat)["__signature__"] = inspect.Signature(parameters)
-        page = _new_app()
-        page.command(flat, name=self.name, help=app[self.name].help)
-        page.help_print([self.name])
+
+def _shown_arguments(source: App) -> dict[str, Argument]:
+    arguments = source.assemble_argument_collection(default_parameter=app.default_parameter, parse_docstring=True)
+    return {each.field_info.name: each for each in arguments if each.show}
 
 
 COMMANDS: dict[str, Command] = {}
 
 
-def command(describe: Callable[[Summary], Iterator[str]], settings: type[Settings] = Settings) -> Callable[[Any], Any]:
-    """Register a function as the command of its name, with the fields of `settings` among its flags."""
+def command(describe: Callable[[Summary], Iterator[str]]) -> Callable[[Any], Any]:
+    """Register a function as the command of its name. The fields of its `settings` are among its flags."""
 
     def register(function: Any) -> Any:
         name = function.__name__
-        own = {each.name for each in inspect.signature(function).parameters.values() if each.kind is each.KEYWORD_ONLY}
-        flags = frozenset(own - {"settings", "cluster"}).union(settings.model_fields)
-        COMMANDS[name] = Command(name, describe, settings, flags)
+        parameters = dict(inspect.signature(function).parameters)
+        settings = parameters.pop("settings").annotation if "settings" in parameters else Settings
+        positional = tuple(key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY)
+        COMMANDS[name] = Command(name, describe, settings, positional, frozenset(parameters).difference(positional))
         topics = [topic for topic, names in _TOPICS.items() if name in names]
         return app.command(function, group=topics, sort_key=len(COMMANDS))
 

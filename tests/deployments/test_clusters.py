@@ -15,8 +15,8 @@ import pytest
 import yaml
 from kubernetes_validate import validate
 
-from flows.cli import COMMANDS, app
 from flows.settings import PipelineSettings
+from tests.support.commands import parsed_call
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, FVFLOW, Run, as_flags, marked, preprocess
@@ -105,8 +105,8 @@ def test_the_kuberay_manifest_has_valid_pods_and_runs_the_config_that_it_mounts(
     validate(config, KUBERNETES, strict=True)
     settings = PipelineSettings.parse(yaml.safe_load(config["data"]["run.yaml"]))
     program, *tokens = shlex.split(job["spec"]["entrypoint"])
-    function, bound, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
-    assert (program, function.__name__, settings.ray_address) == ("fvflow", "run", "auto")
+    call = parsed_call(tokens)
+    assert (program, call.func.__name__, settings.ray_address) == ("fvflow", "run", "auto")
 
     cluster = job["spec"]["rayClusterSpec"]
     assert f"ray=={cluster['rayVersion']}" in (PROJECT / "requirements.txt").read_text().split()
@@ -116,7 +116,7 @@ def test_the_kuberay_manifest_has_valid_pods_and_runs_the_config_that_it_mounts(
         mounts = {each["name"]: Path(each["mountPath"]) for each in pod["containers"][0]["volumeMounts"]}
         volumes = {each["name"]: each for each in pod["volumes"]}
         assert volumes["config"]["configMap"]["name"] == config["metadata"]["name"]
-        assert bound.args == (mounts["config"] / "run.yaml",)
+        assert call.args == (mounts["config"] / "run.yaml",)
         assert "persistentVolumeClaim" in volumes["runs"]
         assert Path(settings.output_dir).is_relative_to(mounts["runs"])
 

@@ -13,10 +13,10 @@ from benchmarks.tracing import traced_encoding
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import host_bytes
-from flows.cli import COMMANDS, app
 from flows.distill_settings import DistillSettings
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
+from tests.support.commands import parsed_settings
 from tests.support.training import forecast
 
 PROJECT = Path(__file__).parents[2]
@@ -131,9 +131,8 @@ def test_a_command_in_the_manual_fits_the_hardware_that_it_names(line, before, t
         return
     if tokens[0] == "doctor":  # it needs no more than the run that it tries
         tokens = ["train", *tokens[1:], "--data-path", "data", "--output-dir", "run"]
-    _, bound, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
     check = assert_training_and_validation_fit if tokens[0] == "train" else assert_preprocessing_fits
-    check(bound.arguments["settings"], Node.named_last_in(before), tmp_path)
+    check(parsed_settings(tokens), Node.named_last_in(before), tmp_path)
 
 
 def test_the_check_fails_for_hardware_that_is_too_small(tmp_path):

@@ -14,7 +14,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from fastvideo_core.errors import RequestError
-from flows.cli.state_folder import claim_state_folder, password_file
+from flows.cli.serve import claim_state_folder, password_file
 from tasks.runtime.passwords import announced, find_own_server
 from tasks.runtime.prefect_server import prefect_server
 from tests.support.datasets import build

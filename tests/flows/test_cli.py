@@ -10,7 +10,7 @@ import pytest
 from fastvideo_core.training.data.settings import datasets_in
 from flows.cli import main
 from flows.settings import PipelineSettings, RerunSettings, TrainFlowSettings
-from tests.support.commands import parsed
+from tests.support.commands import parsed, parsed_settings
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.processes import REPORT_IMPORTS, SMALL_FLAGS, fvflow
@@ -202,8 +202,9 @@ def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkey
     ("line", "message"),
     [
         ("preprocess --dry-run", "`fvflow plan` takes the same flags"),
-        ("validate --dry-run", "There is no flag --dry-run. See --help."),
+        ("validate --dry-run", "There is no flag --dry-run. See --help-all."),
         ("train --epochs 3", "Did you mean '--max-train-epochs'?"),
+        ("train --seed", "--seed needs a value."),
         ("train --lr 1", "Did you mean '--learning-rate'?"),
         ("train --lora-rnak 1", "Did you mean '--lora-rank'?"),
         ("train --model-path tiny --data-path d --output-dir o --init_weights_from_safetensors a", "as --model-path"),
@@ -279,3 +280,17 @@ def test_the_environment_names_the_cache(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("FVFLOW_CACHE_DIR", str(tmp_path / "cache"))
     cli("plan", *SMALL_FLAGS, "--input", sidecar_folder(tmp_path / "in", 1), "--output-dir", "out")
     assert any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
+
+
+def test_a_positional_argument_may_follow_the_flags():
+    settings = parsed_settings("rerun --shard shard-00001 --force --shard shard-00002 /data".split())
+    assert settings.output_dir == "/data"
+    assert settings.shard == ["shard-00001", "shard-00002"]
+    assert settings.force
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [("", None), ("--nightly", True), ("--no-nightly", False), ("--nightly False", False)]
+)
+def test_a_switch_without_a_default_can_be_turned_on_or_off(flags, expected):
+    assert parsed(f"serve {flags}")["nightly"] is expected

@@ -34,7 +34,7 @@ def test_the_commands_are_grouped_by_what_they_are_for(shown):
 
 
 def test_help_begins_with_the_few_flags_that_most_people_need_and_loads_no_heavy_library():
-    result = fvflow("plan", "--help", program=(sys.executable, "-c", REPORT_IMPORTS), env={"COLUMNS": "1000"})
+    result = fvflow("plan", "--help-all", program=(sys.executable, "-c", REPORT_IMPORTS), env={"COLUMNS": "1000"})
     assert result.stderr.endswith("imported:\n")
     (title, first), *others = panels(result.stdout).items()
     assert (title, first[:4]) == ("Main options", ["--model-path", "--input", "--output-dir", "--preprocess-task"])
@@ -44,17 +44,33 @@ def test_help_begins_with_the_few_flags_that_most_people_need_and_loads_no_heavy
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_shown_once_under_a_heading(shown, name):
-    groups = panels(shown(name, "--help"))
+    groups = panels(shown(name, "--help-all"))
     flags = [flag for rows in groups.values() for flag in rows if flag.startswith("--")]
     assert sorted(flags) == sorted("--" + flag.replace("_", "-") for flag in COMMANDS[name].flags)
     assert (next(iter(groups)), len(groups["Main options"]) <= 12) == ("Main options", True)
     assert "Options" not in groups, "A settings class has no heading."
 
 
-@pytest.mark.parametrize("line", ["train --help", "train -h", "--help train", "train --seed 1 --help"])
+@pytest.mark.parametrize("line", ["train --help", "train -h", "--help train", "train --sed 1 --help"])
+def test_help_shows_only_the_main_options_and_says_where_the_others_are(shown, line):
+    output = shown(*line.split())
+    groups = panels(output)
+    assert list(groups) == ["Main options"]
+    hidden = len(COMMANDS["train"].flags) - len(groups["Main options"])
+    assert f"`fvflow train --help-all` shows {hidden} more flags." in output
+
+
+def test_a_command_with_few_flags_shows_them_all(shown):
+    output = shown("rerun", "--help")
+    assert "Usage: fvflow rerun OUTPUT_DIR" in output
+    assert "--ray-address" in panels(output)["Main options"]
+    assert "--help-all" not in output
+
+
+@pytest.mark.parametrize("line", ["train --help-all", "--help-all train", "train --seed 1 --help-all"])
 def test_a_flag_comes_with_its_meaning_choices_and_default(shown, line):
     output = shown(*line.split())
-    assert "Usage: fvflow train --model-path STR --data-path STR --output-dir STR" in output
+    assert "Usage: fvflow train --model-path VALUE --data-path VALUE --output-dir VALUE" in output
     assert re.search(r"--max-train-steps INT +Optimiser steps\. \[default: 1000\]", output)
     assert re.search(r"--loader CHOICE .* \[choices: map, streaming\] \[default: map\]", output)
     assert "Main options" in panels(output)

@@ -18,7 +18,7 @@ from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preflight.calibration.result import Calibration
+from fastvideo_core.preflight.calibration_file import Calibration
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from flows.settings import RerunSettings

@@ -5,14 +5,22 @@ import json
 import shlex
 from contextlib import redirect_stdout
 
-from flows.cli import COMMANDS, app, main
+from flows.cli import COMMANDS, main
+
+
+def parsed_call(tokens):
+    """The function of a command with its arguments, as a `partial`. The command does not run."""
+    name, *rest = tokens
+    return COMMANDS[name].parse(rest)
+
+
+def parsed_settings(tokens):
+    return parsed_call(tokens).keywords["settings"]
 
 
 def parsed(line):
-    """The settings that a command line gives its command, as JSON. The command does not run."""
-    tokens = shlex.split(line)
-    _, bound, _ = app.parse_args(COMMANDS[tokens[0]].normalised(tokens), exit_on_error=False)
-    return bound.kwargs["settings"].model_dump(mode="json")
+    """The settings that a command line gives its command, as JSON."""
+    return parsed_settings(shlex.split(line)).model_dump(mode="json")
 
 
 def printed_by(*arguments, status=0):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from fastvideo_core.config.extras import require_extra
+from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.errors import RequestError
 
 

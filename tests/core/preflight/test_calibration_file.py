@@ -3,8 +3,8 @@
 import pytest
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.preflight.calibration.measuring import calibrate
-from fastvideo_core.preflight.calibration.settings import CalibrationSettings
+from fastvideo_core.preflight.calibrate import calibrate
+from fastvideo_core.preflight.settings import CalibrationSettings
 
 
 def test_a_file_that_is_no_calibration_is_not_replaced(tmp_path):

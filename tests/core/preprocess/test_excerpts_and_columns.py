@@ -11,9 +11,9 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.inputs import read_clip
-from flows.cli import COMMANDS, app
 from tests.core.inputs.inputs import parquet, write
 from tests.support import reference
+from tests.support.commands import parsed_settings
 from tests.support.datasets import NOTHING, build, raw_rows, rerun, screened
 from tests.support.media import sidecar_folder, textured, write_video
 from tests.support.numbered_clips import clip
@@ -103,4 +103,4 @@ def test_a_sidecars_fields_are_columns_too(tmp_path):
 @pytest.mark.parametrize(("given", "names"), [([], ("all",)), (["a,b"], ("a", "b")), (["--seed", "1"], ("all",))])
 def test_the_flag_takes_names_or_stands_by_itself(given, names):
     tokens = ["plan", "--model-path", "tiny", "--input", "a", "--output-dir", "b", "--keep-columns", *given]
-    assert app.parse_args(COMMANDS["plan"].normalised(tokens))[1].kwargs["settings"].keep_columns == names
+    assert parsed_settings(tokens).keep_columns == names

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.preflight.calibration.measuring import calibrate
-from fastvideo_core.preflight.calibration.result import Calibration
-from fastvideo_core.preflight.calibration.settings import CalibrationSettings
+from fastvideo_core.preflight.calibrate import calibrate
+from fastvideo_core.preflight.calibration_file import Calibration
+from fastvideo_core.preflight.settings import CalibrationSettings
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import RolloutSettings
 from fastvideo_core.sampling.teacher import solve

@@ -10,7 +10,7 @@ from fastvideo_core.training.checks import mesh_shape
 from fastvideo_core.training.data.settings import datasets_in
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.settings import TrainSettings
-from flows.cli import COMMANDS, app
+from tests.support.commands import parsed_settings
 from tests.support.training import forecast, settings_for
 
 CONFIGS = Path(__file__).parents[3] / "deployments/configs"
@@ -29,9 +29,9 @@ FASTVIDEO = """--model_path tiny --pretrained_model_name_or_path tiny --data_pat
 
 
 def test_fastvideos_flags_mean_the_same_to_the_command_and_to_the_module(caplog):
-    _, bound, _ = app.parse_args(COMMANDS["train"].normalised(["train", *FASTVIDEO]), exit_on_error=False)
+    of_command = parsed_settings(["train", *FASTVIDEO])
     settings = settings_from(FASTVIDEO)
-    assert TrainSettings.part_of(bound.kwargs["settings"]).model_dump() == settings.model_dump()
+    assert TrainSettings.part_of(of_command).model_dump() == settings.model_dump()
     assert caplog.text.count("does nothing") == 2 * 6
     assert (settings.datasets, settings.ranks_per_node, mesh_shape(settings, 4)) == ([("/a", 2), ("/b", 1)], 4, (1, 4))
     assert (settings.training_cfg_rate, settings.checkpointing_steps, settings.ema_decay) == (0.2, 1000, 0)
@@ -48,8 +48,8 @@ def test_fastvideos_flags_mean_the_same_to_the_command_and_to_the_module(caplog)
 )
 def test_a_rank_implies_lora_unless_that_is_turned_off(flags, is_lora):
     tokens = f"--model-path tiny --data-path a --output-dir b {flags}".split()
-    _, bound, _ = app.parse_args(COMMANDS["train"].normalised(["train", *tokens]), exit_on_error=False)
-    assert bound.kwargs["settings"].lora_training == settings_from(tokens).lora_training == is_lora
+    of_command = parsed_settings(["train", *tokens])
+    assert of_command.lora_training == settings_from(tokens).lora_training == is_lora
 
 
 def test_the_modules_flags_outrank_its_file_in_every_spelling(tmp_path):

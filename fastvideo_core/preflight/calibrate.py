@@ -19,8 +19,8 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preflight.calibration.result import Calibration, Trial, conditions_of, model_calls
-from fastvideo_core.preflight.calibration.settings import CalibrationSettings
+from fastvideo_core.preflight.calibration_file import Calibration, Trial, conditions_of, model_calls
+from fastvideo_core.preflight.settings import CalibrationSettings
 from fastvideo_core.preprocess.parts.computing import compute, part_input
 from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
 from fastvideo_core.preprocess.parts.part import NEGATIVE_TEXT, PARTS, SAMPLE_NEEDS, Part

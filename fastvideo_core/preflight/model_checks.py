@@ -17,7 +17,7 @@ from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer, distance
 from fastvideo_core.models.settings import resolve_precision
-from fastvideo_core.preflight.doctor.settings import DoctorSettings
+from fastvideo_core.preflight.settings import DoctorSettings
 from fastvideo_core.process.hardware import host_memory
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.estimate import MemoryPlan, Workload

@@ -22,9 +22,8 @@ from fastvideo_core.inputs.trainer_settings import TrainerSettings
 from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
-from fastvideo_core.preflight.sizing.settings import InitSettings
-from fastvideo_core.preflight.sizing.shapes import Size, further_shapes, shorter_lengths, sizes_for, too_small
-from fastvideo_core.preflight.sizing.survey import Survey, survey
+from fastvideo_core.preflight.settings import InitSettings
+from fastvideo_core.preflight.survey import Size, Survey, further_shapes, shorter_lengths, sizes_for, survey, too_small
 from fastvideo_core.summary import Block, ShellCommand, Summary, counted
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.hyperparameters import LORA_LEARNING_RATE

@@ -1,6 +1,7 @@
-"""Checks of torch, the GPUs and the disks. Each returns what it found, or raises."""
+"""Checks of torch, the GPUs, their communication and the disks. Each returns what it found, or raises."""
 
 import logging
+import os
 import platform
 import shutil
 import subprocess
@@ -9,19 +10,24 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from rich.filesize import decimal
+from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.devices import device_name
 from fastvideo_core.models.racing import distance
 from fastvideo_core.process.hardware import has_cuda, host_memory
+from fastvideo_core.process.scratch import ScratchFolder
 
 log = logging.getLogger(__name__)
 
 _SIDE, _PRODUCTS = 4096, 50
 _SHARED = Path("/dev/shm")
 _LEAST_BYTES = 10**9  # about a shard, and what NCCL's buffers take on eight GPUs
+_VALUES, _ROUNDS, _SECONDS = 1 << 22, 5, 180
+_REMEDY = "Run again with NCCL_DEBUG=WARN for the cause. Where GPUs cannot reach each other, set NCCL_P2P_DISABLE=1."
 
 
 def check_torch() -> str:
@@ -73,3 +79,41 @@ def check_shared_memory(gpus: int) -> str:
     if free < _LEAST_BYTES and gpus > 1:
         raise WorkError(f"There is {found}, and NCCL needs more. Start the container with --shm-size 8g.")
     return found
+
+
+def check_collective(gpus: int) -> str:
+    """Sum a tensor across processes, as training's ranks do: one on each GPU, or two on the CPU."""
+    ranks, backend = gpus or 2, "nccl" if gpus else "gloo"
+    with ScratchFolder() as scratch:
+        group, deadline = start_processes(_rank, (ranks, backend, scratch), ranks, join=False), time.time() + _SECONDS
+        try:
+            while not group.join(1):
+                if time.time() > deadline:
+                    raise WorkError(f"A sum across {ranks} ranks did not end in {_SECONDS} s. {_REMEDY}")
+        except ProcessException as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise WorkError(f"A sum across {ranks} ranks failed ({cause}). {_REMEDY}") from None
+        finally:
+            for process in group.processes:
+                process.kill()
+        seconds = float(Path(scratch, "seconds").read_text())
+    return f"{backend} adds up {4 * _VALUES / seconds / 1e9:.2g} GB a second across {ranks} rank{'s' * (ranks > 1)}"
+
+
+def _rank(rank: int, ranks: int, backend: str, scratch: Path) -> None:
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
+    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend, f"file://{scratch}/ranks", world_size=ranks, rank=rank)
+    times = []
+    for _ in range(_ROUNDS):
+        values, started = torch.full([_VALUES], rank + 1.0, device=device), time.perf_counter()
+        dist.all_reduce(values)
+        if not values.eq(ranks * (ranks + 1) / 2).all():
+            raise ArithmeticError("the sum is wrong")
+        times.append(time.perf_counter() - started)
+    if rank == 0:
+        Path(scratch, "seconds").write_text(str(min(times)))
+    dist.destroy_process_group()

@@ -11,11 +11,11 @@ from fastvideo_core.files.backoff import describe
 from fastvideo_core.models.devices import default_device, release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
-from fastvideo_core.preflight.doctor import machine
-from fastvideo_core.preflight.doctor.collective import check_collective
-from fastvideo_core.preflight.doctor.model_checks import ModelChecks
-from fastvideo_core.preflight.doctor.settings import DoctorSettings
-from fastvideo_core.preflight.doctor.store import check_store
+from fastvideo_core.preflight import machine_checks as machine
+from fastvideo_core.preflight.machine_checks import check_collective
+from fastvideo_core.preflight.model_checks import ModelChecks
+from fastvideo_core.preflight.settings import DoctorSettings
+from fastvideo_core.preflight.store_check import check_store
 from fastvideo_core.summary import Block, Bullet, Summary
 
 

@@ -1,1 +1,0 @@
-"""Whether a real run will work on this machine, and how fast."""

@@ -1,1 +1,0 @@
-"""Fitting a whole job to a folder and a machine: a first config, and the hours that one takes."""
