@@ -10,7 +10,7 @@ from typing import Any
 from prefect.exceptions import TerminationSignal
 
 from fastvideo_core.errors import RequestError, StoppedError, WorkError
-from fastvideo_core.files.backoff import is_storage_error
+from fastvideo_core.files.backoff import storage_errors
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.training.checks import check_request
@@ -168,9 +168,7 @@ class _Follower:
             self._save()
             if with_loss:
                 self.loss.show()
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
+        except storage_errors():
             self._saved = time.monotonic()
 
     def _save(self) -> None:

@@ -7,7 +7,7 @@ import json
 import logging
 from typing import Any
 
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.listing import Observations, still_hold
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.storage import Storage
@@ -24,9 +24,7 @@ def remember(storage: Storage, name: str, request: str, seen: Observations, resu
     record = json.loads(json.dumps({"request": request, "answers": answers, "result": result}))
     try:
         storage.write(name, json.dumps(record | {"checksum": key_of(record)}).encode())
-    except Exception as error:
-        if not is_storage_error(error):
-            raise
+    except storage_errors() as error:
         log.debug("Could not write %s (%s).", name, describe(error))
 
 
@@ -38,7 +36,5 @@ def recall(storage: Storage, name: str, request: str) -> dict[str, Any] | None:
             return None
         answers = {(question, location): answer for question, location, answer in record["answers"]}
         return dict(record["result"]) if still_hold(Observations(storage.root, answers)) else None
-    except Exception as error:
-        if not is_storage_error(error) and not isinstance(error, ValueError | TypeError):
-            raise
+    except (ValueError, TypeError, *storage_errors()):
         return None  # the long way explains what is wrong

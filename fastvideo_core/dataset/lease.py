@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.identity import ProcessIdentity, this_process
 
@@ -104,7 +104,5 @@ class Lease:
     def _renew(self, *, released: bool) -> None:
         try:
             self._storage.write(self.name, self._record(released=released))
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
+        except storage_errors() as error:
             log.warning("Could not update the lease on %s (%s).", self._storage.root, describe(error))

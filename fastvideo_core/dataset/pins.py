@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.dataset.manifest import readable_version
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.keys import key_of
@@ -46,9 +46,7 @@ def pin(dataset_location: str, version: int, holder: str) -> None:
     record = {"format_version": FORMAT_VERSION, "version": version, "holder": holder, "pinned_at": now}
     try:
         storage.write(f"{paths.PINS}/{name}", json.dumps(record).encode())
-    except Exception as error:
-        if not is_storage_error(error):
-            raise
+    except storage_errors() as error:
         log.warning(
             "Could not pin version %d of %s (%s). If the dataset is updated, do not run `fvflow gc` on it until this "
             "run has finished.",
@@ -81,7 +79,5 @@ def _release(storage: Storage, holder: str, keep: str = "") -> None:
         for name in storage.children(paths.PINS):
             if name.endswith(f"-{key_of(holder)}.json") and name != keep:
                 storage.delete(f"{paths.PINS}/{name}")
-    except Exception as error:
-        if not is_storage_error(error):
-            raise
+    except storage_errors() as error:
         log.warning("Could not release the pin of %s on %s (%s).", holder, storage.root, describe(error))

@@ -20,7 +20,7 @@ from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, video
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.schemas import Row, Schema, schema_named
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import is_storage_error, with_backoff
+from fastvideo_core.files.backoff import storage_errors, with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, many_at_once
 from fastvideo_core.files.locations import absolute, name_of, parent
@@ -162,15 +162,11 @@ class Dataset(Sequence[Row]):
         noted = [key for index in self._indexes or () for key in index.video_of_row]
         if len(noted) == len(self):
             return noted
-        entry = f"videos:{self.content_key()}"
-        keys: list[str] | None = cache.recall([entry]).get(entry)
-        if keys is None:
-            try:
-                keys = list(map(video_key, self.column("file_name")))
-            except RequestError:  # the column is optional
-                keys = [""] * len(self)
-            cache.remember({entry: keys})
-        return keys
+        try:
+            cache_key = f"videos:{self.content_key()}"
+            return cache.get_or_compute(cache_key, lambda: [video_key(name) for name in self.column("file_name")])
+        except RequestError:  # the column is optional
+            return [""] * len(self)
 
     @cached_property
     def _indexes(self) -> list[Index] | None:
@@ -241,10 +237,8 @@ class Dataset(Sequence[Row]):
             self._open, self._opened_by = _OpenFiles(_OPEN_FILES), os.getpid()
         try:  # most reads succeed, and are spared the cost of setting up retries
             return self._read_once(file, read)
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
-        return paths.following_moves(with_backoff(lambda: self._read_once(file, read)))()
+        except storage_errors():
+            return paths.following_moves(with_backoff(lambda: self._read_once(file, read)))()
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         rows = self._open.pop(file, None) or self._opened(file)

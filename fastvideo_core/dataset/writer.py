@@ -1,6 +1,5 @@
 """The one process that may change a dataset: it commits manifests and brings the folder in line with them."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,24 +8,16 @@ from datetime import UTC, datetime
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
 from fastvideo_core.dataset.manifest import Manifest, superseded, surviving_manifest
-from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.errors import WorkError
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
+from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION
 
 
 def check_writable(storage: Storage) -> None:
     """Refuse, without writing anything, a folder that is someone else's or that another run is writing to."""
-    if storage.local and os.path.isfile(storage.root):
-        raise RequestError(f"{storage.root} is a file. Choose a new or empty folder as --output-dir.")
-    children = storage.children()
-    foreign = [name for name in children if not is_clutter(name)]
-    if foreign and OWN_FOLDER not in children and not paths.holds_data(storage):
-        raise RequestError(
-            f"{storage.root} holds files that fvflow did not write ({', '.join(foreign[:3])}), and they are never "
-            "overwritten. Choose a new or empty --output-dir."
-        )
+    storage.check_is_ours("fvflow", lambda names: OWN_FOLDER in names or paths.holds_data(storage))
     refuse_if_held(storage, current_holder(storage)[1])
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 
@@ -57,9 +57,7 @@ def refusing_unwritable(location: str) -> Iterator[None]:
     """Turn a failure to write to the output folder into a refusal."""
     try:
         yield
-    except Exception as error:
-        if not is_storage_error(error):
-            raise
+    except storage_errors() as error:
         raise RequestError(
             f"Cannot write to {location} ({describe(error)}). Choose a folder that you can write to as --output-dir."
         ) from None

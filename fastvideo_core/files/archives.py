@@ -46,10 +46,7 @@ def is_archive(name: str) -> bool:
 def members(archive: File, cache: Cache) -> Members:
     """List an archive, unpacking it into the cache unless it can be read in place."""
     if archive.archive is None and archive.seekable and name_of(archive.url).lower().endswith(".tar"):
-        key = f"tar:{archive.fingerprint}"
-        if (spans := cache.recall([key]).get(key)) is None:
-            spans = _tar_spans(archive)
-            cache.remember({key: spans})
+        spans = cache.get_or_compute(f"tar:{archive.fingerprint}", lambda: _tar_spans(archive))
         if spans:
             base = archive.offset or 0
             return Members({name: replace(archive, offset=base + at, size=size) for name, at, size in spans})

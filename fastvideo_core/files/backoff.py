@@ -12,9 +12,9 @@ from fastvideo_core.files.locations import redact
 
 # Matched by name, since importing these clients would slow every command.
 _CLIENT_PACKAGES = frozenset({"aiohttp", "botocore", "aiobotocore", "httpx", "httpx2", "http"})
-_LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG, errno.ENOSYS)
-_LASTING_STATUSES = (401, 403, 404)  # of HTTP
+_PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+_PERMANENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG, errno.ENOSYS)
+_PERMANENT_STATUSES = (401, 403, 404)  # of HTTP
 
 _ATTEMPTS = 7
 _SECONDS_AFTER_FIRST_FAILURE = 60
@@ -22,9 +22,17 @@ _LONGEST_WAIT = 300  # the length of the Hub's rate-limit window
 _growing_wait = tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25)
 
 
+def storage_errors() -> tuple[type[Exception], ...]:
+    """Return the errors of disks, object stores and web servers, for `except storage_errors():`.
+
+    Only the clients that are imported by now are covered. An `except` clause makes this call after the failure.
+    """
+    roots = (*Exception.__subclasses__(), *RuntimeError.__subclasses__())
+    return OSError, *(kind for kind in roots if kind.__module__.partition(".")[0] in _CLIENT_PACKAGES)
+
+
 def is_storage_error(error: BaseException) -> bool:
-    packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
-    return isinstance(error, OSError) or bool(packages & _CLIENT_PACKAGES)
+    return isinstance(error, storage_errors())
 
 
 def http_status(error: BaseException) -> int | None:
@@ -32,10 +40,10 @@ def http_status(error: BaseException) -> int | None:
     return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _may_pass(error: BaseException) -> bool:
-    lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) in _LASTING_ERRNOS
-    lasting |= http_status(error) in _LASTING_STATUSES
-    return is_storage_error(error) and not lasting and "Credentials" not in type(error).__name__
+def _is_temporary(error: BaseException) -> bool:
+    is_permanent = isinstance(error, _PERMANENT) or getattr(error, "errno", None) in _PERMANENT_ERRNOS
+    is_permanent |= http_status(error) in _PERMANENT_STATUSES
+    return is_storage_error(error) and not is_permanent and "Credentials" not in type(error).__name__
 
 
 def describe(error: BaseException) -> str:
@@ -67,12 +75,12 @@ def _wait(state: tenacity.RetryCallState) -> float:
     return max(_growing_wait(state), min(asked, _LONGEST_WAIT))
 
 
-def _has_failed_for_long(state: tenacity.RetryCallState) -> bool:
+def _should_give_up(state: tenacity.RetryCallState) -> bool:
     """Say whether to give up. Time counts from the first failure, since a sound transfer may itself be long."""
     first_failure: float = vars(state).setdefault("first_failure", time.monotonic())
     return state.attempt_number >= _ATTEMPTS or time.monotonic() - first_failure >= _SECONDS_AFTER_FIRST_FAILURE
 
 
 with_backoff = tenacity.retry(
-    retry=tenacity.retry_if_exception(_may_pass), wait=_wait, stop=_has_failed_for_long, reraise=True
+    retry=tenacity.retry_if_exception(_is_temporary), wait=_wait, stop=_should_give_up, reraise=True
 )

@@ -20,6 +20,7 @@ from filelock import FileLock
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 _BATCH = 900  # an old SQLite takes 999 parameters
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -59,6 +60,28 @@ class Cache:
                     finally:
                         _remove(partial)
         return path
+
+    def get(self, key: str) -> Any:
+        return self.recall([key]).get(key)
+
+    def get_or_compute(self, key: str, compute: Callable[[], Value]) -> Value:
+        """Return the key's value, which is computed only once. It is stored as JSON, so tuples come back as lists."""
+        value: Value | None = self.get(key)
+        if value is None:
+            value = compute()
+            self.remember({key: value})
+        return value
+
+    def get_or_compute_all(
+        self, keys: Mapping[Item, str], compute: Callable[[list[Item]], Iterable[Value]]
+    ) -> dict[Item, Value]:
+        """Return each item's value. Those that the cache lacks under their keys are computed in one call."""
+        values = self.recall(keys.values())
+        if missing := [item for item, key in keys.items() if key not in values]:
+            computed = {keys[item]: value for item, value in zip(missing, compute(missing), strict=True)}
+            self.remember(computed)
+            values |= computed
+        return {item: values[key] for item, key in keys.items()}
 
     def recall(self, keys: Iterable[str]) -> dict[str, Any]:
         found = {}

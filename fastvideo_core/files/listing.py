@@ -17,7 +17,7 @@ from xml.etree import ElementTree
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
-from fastvideo_core.files.backoff import is_storage_error, with_backoff
+from fastvideo_core.files.backoff import storage_errors, with_backoff
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File, local_file
 from fastvideo_core.files.locations import (
@@ -112,9 +112,7 @@ def tree_instead_of(requests: int, location: str) -> dict[str, File] | None:
     most = max(1000, requests * _LISTED_FOR_A_REQUEST)
     try:
         files = dict(islice(tree(location), most))
-    except Exception as error:
-        if not is_storage_error(error):
-            raise
+    except storage_errors():
         return None
     return files if len(files) < most else None
 

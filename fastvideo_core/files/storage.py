@@ -8,7 +8,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +17,7 @@ import psutil
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import with_backoff
+from fastvideo_core.files.listing import is_clutter
 from fastvideo_core.files.locations import filesystem, is_local, is_s3
 from fastvideo_core.keys import key_of
 from fastvideo_core.process.identity import this_process
@@ -79,6 +80,17 @@ class Storage:
                 raise RequestError(f"The bucket of {self.root} does not exist. Create it, or check its name.") from None
             return []
         return sorted(name for path in paths if path.startswith(prefix) and (name := path[len(prefix) :].strip("/")))
+
+    def check_is_ours(self, command: str, is_ours: Callable[[list[str]], bool], flag: str = "--output-dir") -> None:
+        """Refuse a root that is a file, or a folder with files that `is_ours` does not recognise by their names."""
+        if self.local and os.path.isfile(self.root):
+            raise RequestError(f"{self.root} is a file. Choose a new or empty folder as {flag}.")
+        names = [name for name in self.children() if not is_clutter(name)]
+        if names and not is_ours(names):
+            raise RequestError(
+                f"{self.root} holds files that {command} did not write ({', '.join(names[:3])}), and they are never "
+                f"overwritten. Choose a new or empty {flag}."
+            )
 
     @with_backoff
     def write(self, name: str, data: bytes) -> None:

@@ -13,7 +13,7 @@ from fsspec.utils import glob_translate
 from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files import archives, limits
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.cache import Cache, Facts
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
@@ -147,9 +147,9 @@ def _ask(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
         if not isinstance(clips, Sequence):  # a generator could not say None, and would take every input
             raise TypeError(f"it must return a list or None, not a {type(clips).__name__}")
         listed = [_listed(clip, str(source)) for clip in clips if not isinstance(clip, Entry)]
+    except (FvflowError, MemoryError, *storage_errors()):
+        raise
     except Exception as error:
-        if isinstance(error, FvflowError | MemoryError) or is_storage_error(error):
-            raise
         raise RequestError(
             f"The layout '{name}' failed on {source} ({describe(error)}). Mend the input, or else the layout."
         ) from error

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import urljoin
 
 from fastvideo_core.files import archives
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File, folder_of_frames
@@ -182,9 +182,7 @@ def _stat_or_failure(location: str) -> File | Failure | None:
     """Look up one file. In a table of URLs, a server that refuses or is down costs only its own rows."""
     try:
         return stat(location)
-    except Exception as error:
-        if not is_storage_error(error):
-            raise
+    except storage_errors() as error:
         return Failure(describe(error))
 
 

@@ -89,14 +89,13 @@ class FileRepository:
     def digests(self, names: Sequence[str]) -> list[str]:
         files = self._folder().files
         keys = {name: f"digest:{files[name].fingerprint}" for name in names}
-        known = self.cache.recall(keys.values())
-        if unknown := [name for name in names if keys[name] not in known]:
+
+        def compute(unknown: list[str]) -> list[str]:
             root = self.fetch(unknown)
-            digests = concurrently(lambda name: content_digest(File(str(root / name), 0, ""), self.cache), unknown)
-            learned = dict(zip((keys[name] for name in unknown), digests, strict=True))
-            self.cache.remember(learned)
-            known |= learned
-        return [known[keys[name]] for name in names]
+            return concurrently(lambda name: content_digest(File(str(root / name), 0, ""), self.cache), unknown)
+
+        digests = self.cache.get_or_compute_all(keys, compute)
+        return [digests[name] for name in names]
 
     def _folder(self) -> Folder:
         if self.archive:

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.storage import Storage
 
@@ -31,9 +31,7 @@ def check_store(location: str) -> str:
         is_listed = {first, second}.intersection(storage.children()) == {second}
         storage.delete(second)
         storage.check_creates(first)
-    except Exception as error:
-        if not is_storage_error(error):
-            raise
+    except storage_errors() as error:
         raise WorkError(
             f"Cannot {doing} in {location} ({describe(error)}). Allow listing, reading, writing and deleting there."
         ) from None

@@ -17,7 +17,7 @@ from fastvideo_core.dataset.metadata_files import IndexedShard, IndexRow
 from fastvideo_core.dataset.stored_dataset import read_stored, with_checksums, write_receipt
 from fastvideo_core.dataset.writer import Writer
 from fastvideo_core.errors import WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.inputs.samples.sample import Verdict
 from fastvideo_core.preprocess import guards
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
@@ -147,9 +147,7 @@ class NextVersion:
             if manifest := interim_manifest(self._storage, self.writer.manifest, self.plan, finished):
                 self.writer.commit(manifest.model_copy(update={"usage": self.usage.as_stored(stats)}))
                 self.writer.align()
-        except Exception as error:
-            if not is_storage_error(error) and not isinstance(error, WorkError):
-                raise
+        except (WorkError, *storage_errors()) as error:
             log.warning("Could not commit the finished shards (%s). They stay staged.", describe(error))
 
     def summary_so_far(self, cause: str) -> BuildSummary:

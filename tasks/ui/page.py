@@ -12,7 +12,7 @@ from prefect.utilities.urls import url_for
 
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.summary import (
@@ -80,9 +80,7 @@ def _stages(summary: StagedSummary, run: Run) -> list[str]:
 
         try:
             paragraphs.append(_report_link(write_report(summary.output_dir, WithoutModel()).report))
-        except Exception as error:
-            if not isinstance(error, FvflowError) and not is_storage_error(error):
-                raise
+        except (FvflowError, *storage_errors()) as error:
             log.warning("The report was not written (%s).", describe(error))
     return paragraphs
 

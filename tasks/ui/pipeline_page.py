@@ -9,7 +9,7 @@ from prefect.settings import get_current_settings
 from prefect.utilities.urls import url_for
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.settings import WithoutModel
@@ -75,9 +75,7 @@ def _report(run: Run, output_dir: str) -> str | None:
 
     try:
         return _link(run, write_report(output_dir, WithoutModel()).report)
-    except Exception as error:
-        if not isinstance(error, FvflowError) and not is_storage_error(error):
-            raise
+    except (FvflowError, *storage_errors()) as error:
         log.warning("The report was not written (%s).", describe(error))
         return None
 

@@ -12,7 +12,6 @@ from pydantic import BaseModel, ValidationError
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.evidence import EVIDENCE, Environment, Evidence, NightlyResult
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.listing import is_clutter
 from fastvideo_core.files.locations import filesystem, join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
@@ -40,15 +39,9 @@ class NightlyFolder:
 
     def claim(self) -> None:
         """Refuse a folder that is someone else's, since old runs are deleted from it."""
-        names = [name for name in self.storage.children() if not is_clutter(name)]
-        if MARK in names:
-            return
-        if names:
-            raise RequestError(
-                f"{self.storage.root} holds files that the nightly did not write ({', '.join(names[:3])}). "
-                "Choose a new or empty --output-dir."
-            )
-        self.storage.write(MARK, json.dumps({"format_version": FORMAT_VERSION}).encode())
+        self.storage.check_is_ours("the nightly", lambda names: MARK in names)
+        if not self.storage.size(MARK):
+            self.storage.write(MARK, json.dumps({"format_version": FORMAT_VERSION}).encode())
 
     @staticmethod
     def work(run: str) -> str:

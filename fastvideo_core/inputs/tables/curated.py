@@ -17,7 +17,6 @@ from fastvideo_core.keys import key_of
 AS_WRITTEN = "as_written"
 CURATED_DIGEST = "curated:"  # begins the key under which the cache has the digest of a file that was curated
 
-_HASHED = "digest:"  # the same for a file that preprocessing has hashed
 _DIGEST = re.compile(r"v([0-9a-f]+)/")
 _CURATE_AGAIN = "Repeat the `fvflow curate` command that wrote the table."
 
@@ -50,14 +49,12 @@ def caption_fault(row: Mapping[str, Any], caption: Any) -> Rejection | None:
 
 def check_curated_footage(table: str, rows: Sequence[tuple[File, str, str]], cache: Cache) -> None:
     """Refuse a table whose videos were renumbered or replaced. Each row has its file, its name and its digest."""
-    files = {file.fingerprint: file for file, _, _ in rows}
-    known = cache.recall(kind + fingerprint for fingerprint in files for kind in (CURATED_DIGEST, _HASHED))
-    digests = {key.partition(":")[2]: digest for key, digest in known.items()}
-    unknown = [file for fingerprint, file in files.items() if fingerprint not in digests]
-    for file, digest in zip(unknown, concurrently(partial(content_digest, cache=cache), unknown), strict=True):
-        digests[file.fingerprint] = digest
-    cache.remember({_HASHED + file.fingerprint: digests[file.fingerprint] for file in unknown})
-    changed = sorted({name for file, name, digest in rows if not digests[file.fingerprint].startswith(digest)})
+    files = {file for file, _, _ in rows}
+    curated = cache.recall(CURATED_DIGEST + file.fingerprint for file in files)
+    digests = {file: curated.get(CURATED_DIGEST + file.fingerprint, "") for file in files}
+    keys = {file: f"digest:{file.fingerprint}" for file in files if not digests[file]}
+    digests |= cache.get_or_compute_all(keys, partial(concurrently, partial(content_digest, cache=cache)))
+    changed = sorted({name for file, name, digest in rows if not digests[file].startswith(digest)})
     if changed:
         raise RequestError(
             f"{changed[0]} holds other footage than when {table} was written ({len(changed):,} such files in all), so "

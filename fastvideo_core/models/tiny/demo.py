@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES, Scene
@@ -16,8 +15,7 @@ def write_clips(location: str, scenes: Sequence[Scene] = DEMO_SCENES, frames: in
     """Write each scene and its caption to a folder that holds nothing else, and return the folder."""
     storage = Storage(location)
     names = {f"{scene.texture}.{suffix}" for scene in scenes for suffix in ("mp4", "txt")}
-    if foreign := {name for name in storage.children() if not name.startswith(".")} - names:
-        raise RequestError(f"{location} holds other files, such as {min(foreign)}. Choose another --output-dir.")
+    storage.check_is_ours("the demo", names.issuperset)
     for scene in scenes:
         storage.write(f"{scene.texture}.mp4", encode_mp4(scene.render(frames, SIZE), FPS))
         storage.write(f"{scene.texture}.txt", scene.caption.encode())

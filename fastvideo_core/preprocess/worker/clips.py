@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import content_digest, on_this_disk
 from fastvideo_core.files.file import File
@@ -113,9 +113,7 @@ class ClipReader:
                 decoded = [self._decode(sample, local, digest) for sample in samples]
             if known not in (None, digest) or _has_changed(file):
                 raise OSError("the file changed after it was listed; run again")
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
+        except storage_errors() as error:
             return [Decoded(sample, error=describe(error)) for sample in samples]
         return decoded
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.training.run_folder import METRICS, TRACKER_ID, RunFolder, parsed_metrics
 from fastvideo_core.training.settings import TrainSettings
@@ -89,9 +89,7 @@ class Tracker:
         """An outage here need not end the run, since each checkpoint flushes first."""
         try:
             self.flush()
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
+        except storage_errors() as error:
             self._uploaded = time.monotonic()
             log.warning("Could not upload %s (%s).", METRICS, describe(error))
 

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FileSystem
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
+from fastvideo_core.files.backoff import describe, is_storage_error, storage_errors, with_backoff
 from fastvideo_core.files.locations import filesystem, is_local, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.parallel import World, local_part
@@ -58,9 +58,7 @@ class Checkpoints:
         try:
             with full_disk_errors(location):
                 _write({str(world.rank): torch.zeros(1)}, Writer(location, lambda write: with_backoff(write)()))
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
+        except storage_errors() as error:
             raise RequestError(
                 f"Checkpoints cannot be written to {self._folder.location(CHECKPOINTS)} ({describe(error)}). Allow "
                 "reading, writing and deleting there, or give another --output-dir."

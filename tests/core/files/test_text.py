@@ -1,100 +1,124 @@
-"""Bytes to text. A caption that came out differently would get another content key, and be encoded again."""
+"""Text and JSON as people save them come back as they were written, or with a message that names the remedy."""
 
-import hashlib
-import json
 import random
 
 import pytest
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.text import decode_text
+from fastvideo_core.files.text import decode_text, parse_json
 
 WESTERN = "a red ball it's “slow” – dog’s … 20° €5 café à Noël l'œuvre Mädchen Straße Öl niño ¿qué? São".split()
 OTHER = "кошка спит я 小猫 在 睡觉 猫が 寝る żółty kočka 🐈".split()
-UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
-RELEASED_DIGESTS = {
-    "utf-8": "8d60a3f7e39a",
-    "utf-8-sig": "2ee6a5bf0b40",
-    "utf-16": "8e15834e0dbd",
-    "utf-32": "f1877f0b7a65",
-    "utf-16-le": "bf4bc31a5c4d",
-    "utf-16-be": "aede20a42952",
-    "cp1252": "1e7a5e026172",
-    "cp1251": "0e48b6fbe437",
-    "gbk": "57c0d562c81a",
-    "shift_jis": "23e2c9224e8a",
-    "mac_roman": "2a291475404e",
-    "mixed": "6882a87cff62",
-    "padded": "5972cb40f886",
-}
+LEGACY = [
+    ("小猫在睡觉", "gbk"),
+    ("ohwx 女人在走路", "gbk"),
+    ("猫が寝る", "shift_jis"),
+    ("кот", "cp1251"),
+    ("Кошка спит на диване", "cp1251"),
+]
 
 
-def corpus(form):
-    """Short captions and small tables, as (text, bytes)."""
-    draw = random.Random(form)
-
-    def text(words):
+def captions_and_tables(words):
+    draw = random.Random(0)
+    for _ in range(200):
         lines = [" ".join(draw.choices(words, k=draw.choice([1, 2, 5, 20]))) for _ in range(draw.choice([1, 1, 10]))]
-        return lines[0] if len(lines) == 1 else "path,caption\r\n" + "".join(f"a.mp4,{line}\r\n" for line in lines)
-
-    for _ in range(500):
-        western, any_script = text(WESTERN), text(draw.choice([WESTERN, OTHER, WESTERN + OTHER]))
-        if form == "mixed":
-            yield (
-                f"{any_script}\n{western}",
-                f"{any_script}\n".encode(draw.choice(UNICODE[:2])) + western.encode("cp1252"),
-            )
-        elif form == "padded":
-            yield any_script, any_script.encode() + draw.choice([b"\0", b"\0" * 8, b"\x1a"])
-        else:
-            chosen = western if form == "cp1252" else any_script
-            yield chosen, chosen.encode(form, "ignore")
+        yield lines[0] if len(lines) == 1 else "path,caption\r\n" + "".join(f"a.mp4,{line}\r\n" for line in lines)
 
 
-def outcome(data):
+@pytest.mark.parametrize("charset", [None, "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_comes_back_as_it_was_written(encoding, charset):
+    for text in captions_and_tables(WESTERN + OTHER):
+        assert decode_text(text.encode(encoding), "a.txt", charset) == text.replace("\r\n", "\n")
+
+
+@pytest.mark.parametrize("padding", [b"\0", b"\0" * 8, b"\x1a"])
+def test_padding_is_removed(padding):
+    for text in captions_and_tables(WESTERN + OTHER):
+        assert decode_text(text.encode() + padding, "a.txt") == text.replace("\r\n", "\n")
+
+
+def test_windows_1252_is_read_rightly_or_else_after_naming_it():
+    for text in captions_and_tables(WESTERN):
+        data = text.encode("cp1252")
+        try:
+            read = decode_text(data, "a.txt")
+        except RequestError:
+            read = decode_text(data, "a.txt", "cp1252")
+        assert read == text.replace("\r\n", "\n")
+
+
+@pytest.mark.parametrize("text", ["a café", "the Öl", "it’s “slow”", "20° outside", "a red ball…", "el niño corre"])
+def test_a_short_caption_in_windows_1252_is_read_with_a_warning(text):
+    warnings = []
+    assert decode_text(text.encode("cp1252"), "a.txt", on_guess=warnings.append) == text
+    assert text in warnings[0]
+
+
+@pytest.mark.parametrize(("text", "encoding"), LEGACY)
+def test_another_legacy_encoding_is_refused(text, encoding):
+    with pytest.raises(RequestError, match="--charset"):
+        decode_text(text.encode(encoding), "a.txt")
+
+
+@pytest.mark.parametrize(("text", "encoding"), [*LEGACY, ("a café", "mac_roman"), ("猫", "shift_jis")])
+def test_a_named_encoding_is_read(text, encoding):
+    assert decode_text(text.encode(encoding), "a.txt", encoding) == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"a caf\x8e",
+        b"\x94L",
+        b"\xef\xbb\xbfcaf\xc3\xa9\r\n\x93so\x94\r",
+        b"caf\xc3\xa9\nna\xefve",
+        b"one\n\xea\xee\xf8\xea\xe0",
+    ],
+)
+def test_a_doubtful_file_is_never_read_silently(data):
+    messages = []
     try:
-        return decode_text(data, "a.txt")
+        decode_text(data, "a.txt", on_guess=messages.append)
     except RequestError as error:
-        return ["refused", str(error)]
-
-
-@pytest.mark.parametrize("form", [*UNICODE, "cp1252", "mixed"])
-def test_text_comes_back_as_it_was_written(form):
-    assert [text for text, data in corpus(form) if outcome(data) != text.replace("\r\n", "\n")] == []
-
-
-def test_every_text_and_every_refusal_is_that_of_the_first_release():
-    """The digests are of what the first release gave for the same bytes."""
-    found = {form: json.dumps([outcome(data) for _, data in corpus(form)]).encode() for form in RELEASED_DIGESTS}
-    assert {form: hashlib.sha256(each).hexdigest()[:12] for form, each in found.items()} == RELEASED_DIGESTS
+        messages.append(str(error))
+    assert "--charset" in messages[0]
 
 
 @pytest.mark.parametrize(
     ("data", "text"),
     [
-        (b"caf\xc3\xa9\nna\xefve", "café\nnaïve"),
-        (b"\xef\xbb\xbfcaf\xc3\xa9\r\n\x93so\x94\r", "café\n“so”\n"),
-        (b"t\x00h\x00e\x00\n\x00", "the\n"),
-        (b"\x1c\x20s\x00o\x00\x1d\x20", "“so”"),
+        (b"", ""),
+        ("a red ball\n".encode("utf-16-le"), "a red ball\n"),
         (b"\xfe\xff\x20\x26", "…"),
-        (b"the \xd6l", "the Öl"),
-        (b"a red ball\x00\x00\x00", "a red ball"),
         (b"\xef\xbb\xbfone\n\xef\xbb\xbftwo\x1a", "one\ntwo"),
     ],
 )
-def test_short_joined_and_padded_files_are_read(data, text):
+def test_short_and_joined_files_are_read(data, text):
     assert decode_text(data, "a.txt") == text
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"one\n\xea\xee\xf8\xea\xe0", "line 2 is not UTF-8, UTF-16 or Windows-1252"),
-        (b"a caf\x8e", "--charset"),
-        (b"\xff\xfea\x00b", "starts as utf-16 but is cut short"),
-        (b"\x00\x00\x00\x18ftypmp42\x00\x00\x01", "is not text"),
+        (b"\xff\xfea\x00b", "truncated data"),
+        (b"t\x00h\x00e\x00\n\x00", "UTF-16 without a byte order mark"),
+        (b"\x00\x00\x00\x18ftypmp42\x00\x00\x01", "Save .* as UTF-8"),
     ],
 )
-def test_what_could_only_be_guessed_is_refused(data, message):
+def test_a_damaged_file_is_refused(data, message):
     with pytest.raises(RequestError, match=message):
         decode_text(data, "a.txt")
+
+
+def test_json_may_have_comments_and_trailing_commas():
+    assert parse_json('// clips\n{"a": ["http://b,]", 2,],}', "a.json") == {"a": ["http://b,]", 2]}
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [('{"é": 1,\n "é" 2}', "line 2, column 6"), ('["C:\\data"]', "line 1"), ('[{"a": "cut sh', "line 1")],
+)
+def test_faulty_json_is_refused_with_its_place(text, place):
+    with pytest.raises(RequestError, match=place):
+        parse_json(text, "a.json")

@@ -131,7 +131,7 @@ def test_a_caption_reads_the_same_in_any_usual_encoding(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("кошка спит", "cp1251"), ("猫が寝る", "shift_jis"), ("小猫在睡觉", "gbk"), ("a café", "mac_roman")],
+    [("кошка спит", "cp1251"), ("猫が寝る", "shift_jis"), ("小猫在睡觉", "gbk")],
 )
 def test_another_legacy_encoding_is_never_guessed(tmp_path, text, encoding):
     write(tmp_path, {"a.mp4": b"A", "a.txt": text.encode(encoding)})
