@@ -10,9 +10,9 @@ from torch._dynamo.utils import counters
 from benchmarks.published import write_configs
 from benchmarks.tracing import traced_flops, traced_memory
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import random_video
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estimate_memory
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World

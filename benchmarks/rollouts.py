@@ -13,7 +13,8 @@ from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.tiny.scenes import PRETRAINING_TEXTURES, random_scene
 from fastvideo_core.preflight.calibrate import calibrate
 from fastvideo_core.preflight.settings import CalibrationSettings
-from fastvideo_core.preprocess.parts.loaded_models import LoadedModels, seeded_noise
+from fastvideo_core.preprocess.parts.builtin import seeded_noise
+from fastvideo_core.preprocess.parts.computing import LoadedModels
 
 _STEPS, _FRAMES = 4, 81
 

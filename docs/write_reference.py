@@ -11,7 +11,7 @@ from pydantic import BaseModel
 import fastvideo_core
 from fastvideo_core.config.settings import Settings, flag
 from fastvideo_core.models.families import FAMILIES
-from fastvideo_core.models.family import Feature
+from fastvideo_core.models.model import Feature
 from flows.cli import COMMANDS
 from flows.cli.registry import app, default_text
 from flows.compare import compare

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.encoders import pad_text
 from fastvideo_core.models.families import DEFAULT_FAMILY
-from fastvideo_core.models.latents import pad_text
 
 
 def collate(rows: Sequence[Row], text_length: int | None = DEFAULT_FAMILY.text_length) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from fastvideo_core.evaluation.validation_folder import video_digest
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.models.latents import normalize
+from fastvideo_core.models.encoders import normalize
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.inputs import read_clip

@@ -1,4 +1,4 @@
-"""Which of torch's attention kernels is used, and the race between them."""
+"""Attention: the one function through which every denoiser computes it, and the choice of torch's kernel."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-import torch.nn.functional as F
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 from torch.nn import attention
 from torch.nn.attention import SDPBackend
@@ -23,6 +23,15 @@ _FALLBACKS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # for float32, a
 _SHORT = 2048  # tokens, at which stock's rounding is measured
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Compute attention on [batch, tokens, heads, width], in which every query sees every key.
+
+    There is no mask, so that the fused kernels serve. For packs and causal blocks, callers slice the sequence.
+    """
+    output: Tensor = dispatch_attention_fn(query, key, value)
+    return output
+
+
 def present_kernels(device: torch.device) -> list[str]:
     """Name the attention kernels that can be tried on the device."""
     has_third = importlib.util.find_spec("flash_attn_interface") is not None
@@ -31,7 +40,11 @@ def present_kernels(device: torch.device) -> list[str]:
 
 @contextmanager
 def attention_by(variant: str, device: torch.device, *, only: bool = False) -> Iterator[None]:
-    """Use a kernel in the whole process, so also in backward passes. One that is absent leaves torch's choice."""
+    """Prefer one of torch's kernels in the whole process, backward passes included. An absent one is ignored.
+
+    diffusers' backends for these kernels would not do: they have no fallback for the shapes and dtypes that a kernel
+    refuses, and its FlashAttention 3 bypasses the operators whose results recomputation keeps.
+    """
     with ExitStack() as stack:
         if variant in present_kernels(device):
             if variant == "flash3":
@@ -49,9 +62,9 @@ def choose_attention(
     suited = [STOCK, *present_kernels(device) * (dtype != torch.float32)]  # which has only one fast kernel
 
     def attended(variant: str, inputs: Tensor) -> list[Tensor]:
-        *given, gradient = (each[None].transpose(1, 2).requires_grad_(trains) for each in inputs)
+        *given, gradient = (each[None].requires_grad_(trains) for each in inputs)
         with attention_by(variant, device, only=True), torch.set_grad_enabled(trains):
-            output = F.scaled_dot_product_attention(*given)
+            output = attend(*given)
             return [output.detach(), *(torch.autograd.grad(output, given, gradient) if trains else ())]
 
     def contestants() -> Contestants:

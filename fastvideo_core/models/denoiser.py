@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastvideo_core.models.conditions import Condition, Role
+from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.model import Model
 
 Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments, of which the tokens come first
 
@@ -21,32 +23,58 @@ def run_plainly(block: Any, *given: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Conditions:
-    """What a video is generated from, as the encoders give it."""
+    """The tensors that a video is generated from, as the encoders give them."""
 
     text: Tensor  # [L, D]
     negative_text: Tensor | None = None  # None without guidance
-    first_frame: Tensor | None = None  # normalised [C, t, h, w], with any last frame; [C, 1, h, w] if it is kept
-    image_features: Tensor | None = None  # [tokens, D]
+    tensors: Mapping[Condition, Tensor] = field(default_factory=dict)
     fps: float | None = None  # default: the model's own
 
     def to(self, device: torch.device) -> "Conditions":
         """Return the conditions on the device, in float32."""
-        given: dict[str, Any] = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
-        return replace(self, **{name: each.to(device, torch.float32) for name, each in given.items()})
+        negative_text = None if self.negative_text is None else self.negative_text.to(device, torch.float32)
+        tensors = {condition: tensor.to(device, torch.float32) for condition, tensor in self.tensors.items()}
+        return Conditions(self.text.to(device, torch.float32), negative_text, tensors, self.fps)
 
     @property
     def branches(self) -> list["Conditions"]:
         """The conditions for each branch of guidance: with the prompt, and then with any negative prompt."""
         return [replace(self, text=text) for text in (self.text, self.negative_text) if text is not None]
 
+    @property
+    def masked_frames(self) -> int:
+        """The number of latent frames, at the start of the video, that are given and have no loss."""
+        return sum(condition.masked_frames for condition in self.tensors)
 
-def row_conditions(
-    row: Mapping[str, Any], geometry: Geometry, first_frame_column: str = "first_frame_latent"
-) -> Conditions:
-    """Return those that a stored row has for a model."""
-    first_frame = row[first_frame_column] if geometry.takes_first_frame else None
-    image = row["clip_feature"].flatten(0, -2) if geometry.image_tokens else None
-    return Conditions(row["text_embedding"], None, first_frame, image, row.get("fps"))
+    def with_role(self, role: Role) -> dict[Condition, Tensor]:
+        return {condition: tensor for condition, tensor in self.tensors.items() if condition.role == role}
+
+    def with_clean_frames(self, clean: Tensor, geometry: Geometry) -> "Conditions":
+        """Add the model's optional conditions, cut from a clip's own latents [C, t, h, w]. A still gets none."""
+        added = {
+            condition: clean[:, : condition.masked_frames]
+            for condition in geometry.conditions.optional
+            if clean.shape[1] > condition.masked_frames
+        }
+        return replace(self, tensors={**self.tensors, **added})
+
+    def put_in_place(self, latents: Tensor) -> Tensor:
+        """Return latents [C, t, h, w] whose first frames are replaced by any clean ones."""
+        if not self.masked_frames:
+            return latents
+        return torch.cat([*self.with_role("in_place").values(), latents[:, self.masked_frames :]], dim=1)
+
+    def frame_timesteps(self, timesteps: Tensor, frames: int) -> Tensor:
+        """If there are clean frames, turn a video's timestep [1] into one for each latent frame, with 0 for those."""
+        if not self.masked_frames:
+            return timesteps
+        return F.pad(timesteps.expand(frames - self.masked_frames), (self.masked_frames, 0))
+
+
+def row_conditions(row: Mapping[str, Any], geometry: Geometry) -> Conditions:
+    """Read from a stored row its text, and the conditions that a model requires."""
+    tensors = {condition: row[condition.column_in(row)] for condition in geometry.conditions.required}
+    return Conditions(row["text_embedding"], None, tensors, row.get("fps"))
 
 
 @dataclass(frozen=True)
@@ -62,22 +90,6 @@ class DenoiserInput:
     def cropped(self, frames: int, side: int) -> "DenoiserInput":
         """Return its first frames and their top left corner, at its first timestep."""
         return replace(self, latents=self.latents[:, :frames, :side, :side], timesteps=self.timesteps[:1])
-
-
-def random_video(
-    model: Model, sides: Sequence[int], device: torch.device, seed: int = 0, spans: int = 1
-) -> DenoiserInput:
-    """Make an input of so many latent frames, rows and columns, on which to try the model."""
-    random, geometry = torch.Generator().manual_seed(seed), model.geometry
-
-    def drawn(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=random).to(device)
-
-    state = drawn(geometry.channels, *sides)
-    first_frame = drawn(*state.shape) if geometry.takes_first_frame else None
-    image = drawn(geometry.image_tokens, geometry.image_dim) if geometry.image_tokens else None
-    conditions = Conditions(drawn(geometry.text_length, geometry.text_dim), None, first_frame, image)
-    return model.family.condition(model, state, state.new_full([spans], 700.0), conditions)
 
 
 class KVCache:
@@ -152,3 +164,38 @@ class Denoiser(nn.Module, ABC):
     def is_trainable(self, name: str) -> bool:
         """Tell whether a full fine-tune changes a parameter."""
         return True
+
+
+class VelocityModel(ABC):
+    """What a sampler calls."""
+
+    @abstractmethod
+    def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
+        """Return one expert's velocity for each branch of guidance."""
+
+    @abstractmethod
+    def take_loras_of(self, model: Model) -> bool:
+        """Change to the LoRAs of a model that is otherwise the same. False if it must be loaded anew for that."""
+
+    def is_stock(self, shape: Sequence[int], branches: int) -> bool:
+        """Tell whether to sample with `run_pipeline`. The first latents' shape decides that for all."""
+        return False
+
+    def run_pipeline(
+        self,
+        vae: Vae,
+        *,
+        texts: tuple[Tensor, Tensor],
+        pictures: Tensor | None,
+        size: tuple[int, int, int],
+        scheduler: Any,
+        scales: tuple[float, float],
+        random: torch.Generator,
+    ) -> Tensor:
+        """Generate normalised latents with diffusers' own pipeline.
+
+        `texts` are the prompt's and the negative prompt's embeddings, `pictures` are the given frames as uint8
+        [N, 3, H, W], `size` is the frames, height and width, and `scales` are the first and the last expert's guidance.
+        The `scheduler` has been set up.
+        """
+        raise NotImplementedError

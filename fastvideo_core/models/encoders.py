@@ -1,10 +1,13 @@
-"""What a family's text encoder, image encoder and VAE can do. Each takes and returns CPU tensors."""
+"""What a family's encoders can do, and the forms of their results. Each encoder takes and returns CPU tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import torch.nn.functional as F
 from torch import Tensor
 
+from fastvideo_core.models.conditions import Condition
+from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.settings import Convolutions
 
 
@@ -33,12 +36,72 @@ class Vae(Protocol):
     @property
     def convolutions(self) -> Convolutions:
         """The convolutions that it encodes with."""
+        return "stock"
 
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posterior's raw mean and deviation, each [B, C, t, h, w], for uint8 [B, T, 3, H, W]."""
 
     def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
-        """Return the normalised latents by which uint8 [B, 3, H, W] condition videos of `length` frames."""
+        """Return the normalised latents by which uint8 [B, 3, H, W] condition videos of `length` frames.
+
+        Only a model that has a condition with the role "channels" needs this.
+        """
+        raise NotImplementedError
 
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
         """Return uint8 [T, 3, H, W] for normalised [C, t, h, w]."""
+
+
+class PictureEncoders(Protocol):
+    """The encoders that conditions are made with. Each may be loaded only when it is first used."""
+
+    @property
+    def vae(self) -> Vae: ...
+
+    @property
+    def image_encoder(self) -> ImageEncoder: ...
+
+
+def encode_pictures(
+    condition: Condition, pictures: Tensor, frames: int, encoders: PictureEncoders, geometry: Geometry
+) -> Tensor:
+    """Return a condition, as rows store it, for a batch of videos of so many frames.
+
+    `pictures` is uint8 [B, N, 3, H, W], with one picture for each of the condition's N sources.
+    """
+    if condition.role == "features":
+        features = encoders.image_encoder.encode(pictures.flatten(0, 1))
+        by_video: Tensor = features.unflatten(0, pictures.shape[:2])
+        return by_video.squeeze(1)
+    if condition.role == "channels":
+        last_frames = pictures[:, 1] if len(condition.sources) > 1 else None
+        return encoders.vae.encode_condition(pictures[:, 0], frames, last_frames)
+    means, _ = encoders.vae.encode(pictures)
+    return normalize(means, geometry)
+
+
+def normalize(latents: Tensor, geometry: Geometry) -> Tensor:
+    """Scale raw [..., C, t, h, w] to zero mean and unit variance."""
+    mean, std = _statistics(latents, geometry)
+    return (latents - mean) / std
+
+
+def normalized_latents(row: Mapping[str, Any], geometry: Geometry) -> Tensor:
+    """Return a row's latents in float32, whether or not its dataset stores them normalised."""
+    latents: Tensor = row["vae_latent"].float()
+    return latents if row["latents_normalized"] else normalize(latents, geometry)
+
+
+def denormalize(latents: Tensor, geometry: Geometry) -> Tensor:
+    mean, std = _statistics(latents, geometry)
+    return latents * std + mean
+
+
+def _statistics(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    mean, std = like.new_tensor([geometry.latents_mean, geometry.latents_std])[..., None, None, None]
+    return mean, std
+
+
+def pad_text(embedding: Tensor, length: int) -> Tensor:
+    """Cut [L, D] to [length, D], or fill it up with zeros."""
+    return F.pad(embedding[:length], (0, 0, 0, max(0, length - len(embedding))))

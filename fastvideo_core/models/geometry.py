@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.conditions import ConditionSet
 
 Shape = tuple[int, ...]  # of a video's latents: channels, frames, rows, columns
 
@@ -20,12 +21,10 @@ class Geometry:
     latents_std: tuple[float, ...]
     text_length: int  # the most tokens of a caption
     text_dim: int
-    image_tokens: int  # 0 without an image encoder
-    image_dim: int
-    takes_first_frame: bool  # whether the transformer's input has condition channels
     native: tuple[int, int, int, float]  # the height, width, frames and fps that it was trained at
-    takes_last_frame: bool = False  # besides the first. `image_tokens` then counts both pictures'
-    can_keep_first_frame: bool = False  # whether a clean first latent frame may stand in the noisy one's place
+    conditions: ConditionSet = field(default_factory=ConditionSet)
+    image_tokens: int = 0  # that its image encoder makes of all of a sample's pictures
+    image_dim: int = 0
     least_side: int = 0  # in pixels
     takes_fps: bool = False  # then a row's `fps` is that of its latents, and otherwise that of its source
     fills_text: bool = False  # whether every embedding has `text_length` tokens. Zeros then do not stand for no caption
@@ -34,12 +33,12 @@ class Geometry:
     @property
     def task(self) -> str:
         """The task whose rows flow matching can train this model on."""
-        return "flf2v" if self.takes_last_frame else "i2v" if self.takes_first_frame else "t2v"
+        return next((condition.task for condition in self.conditions.required), "t2v")
 
     @property
     def tasks(self) -> tuple[str, ...]:
         """That task, and any other whose rows serve as well."""
-        return (self.task, "i2v") if self.can_keep_first_frame else (self.task,)
+        return (self.task, *(condition.task for condition in self.conditions.optional))
 
     @property
     def channels(self) -> int:

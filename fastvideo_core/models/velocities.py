@@ -1,54 +1,17 @@
 """A model's transformers, loaded for sampling."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.denoiser import DenoiserInput
-from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.denoiser import Conditions, DenoiserInput, VelocityModel
 from fastvideo_core.models.loading import DTYPES, fitting, load_module
 from fastvideo_core.models.lora.weights import adapt, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading import must_offload, offload_blocks
+from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import Precision
-
-
-class VelocityModel(ABC):
-    """What a sampler calls."""
-
-    @abstractmethod
-    def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
-        """Return one expert's velocity for each branch of guidance."""
-
-    @abstractmethod
-    def take_loras_of(self, model: Model) -> bool:
-        """Change to the LoRAs of a model that is otherwise the same. False if it must be loaded anew for that."""
-
-    def is_stock(self, shape: Sequence[int], branches: int) -> bool:
-        """Tell whether to sample with `run_pipeline`. The first latents' shape decides that for all."""
-        return False
-
-    def run_pipeline(
-        self,
-        vae: Vae,
-        *,
-        texts: tuple[Tensor, Tensor],
-        pictures: Tensor | None,
-        size: tuple[int, int, int],
-        scheduler: Any,
-        scales: tuple[float, float],
-        random: torch.Generator,
-    ) -> Tensor:
-        """Generate normalised latents with diffusers' own pipeline.
-
-        `texts` are the prompt's and the negative prompt's embeddings, `pictures` are the given frames as uint8
-        [N, 3, H, W], `size` is the frames, height and width, and `scales` are the first and the last expert's guidance.
-        The `scheduler` has been set up.
-        """
-        raise NotImplementedError
 
 
 class DenoiserVelocities(VelocityModel):
@@ -75,3 +38,31 @@ class DenoiserVelocities(VelocityModel):
     def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         with torch.autocast(self._device.type, DTYPES[self._precision], enabled=self._precision != "fp32"):
             return [self._denoiser([video])[0] for video in videos]
+
+
+def load_velocity_model(
+    model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0
+) -> VelocityModel:
+    """Load the transformers for sampling, in a job of about so many guided `calls`.
+
+    The job's largest video has so many `tokens`. At 0, it has the model's own size.
+    """
+    own = model.family.velocity_model(model, precision, racer, calls, tokens)
+    return own or DenoiserVelocities(model, precision, racer.device, tokens)
+
+
+def random_video(
+    model: Model, sides: Sequence[int], device: torch.device, seed: int = 0, spans: int = 1
+) -> DenoiserInput:
+    """Make an input of so many latent frames, rows and columns, on which to try the model."""
+    random = torch.Generator().manual_seed(seed)
+    geometry = model.geometry
+
+    def drawn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=random).to(device)
+
+    state = drawn(geometry.channels, *sides)
+    shapes = {"channels": tuple(state.shape), "features": (geometry.image_tokens, geometry.image_dim)}
+    tensors = {condition: drawn(*shapes[condition.role]) for condition in geometry.conditions.required}
+    conditions = Conditions(drawn(geometry.text_length, geometry.text_dim), None, tensors)
+    return model.family.condition(model, state, state.new_full([spans], 700.0), conditions)

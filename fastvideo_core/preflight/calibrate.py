@@ -21,10 +21,8 @@ from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preflight.calibration_file import Calibration, Trial, conditions_of, model_calls
 from fastvideo_core.preflight.settings import CalibrationSettings
-from fastvideo_core.preprocess.parts.computing import compute, part_input
-from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
-from fastvideo_core.preprocess.parts.part import NEGATIVE_TEXT, PARTS, SAMPLE_NEEDS, Part
-from fastvideo_core.preprocess.parts.recipe import Recipe
+from fastvideo_core.preprocess.parts.computing import LoadedModels, compute, part_input
+from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, PARTS, SAMPLE_NEEDS, Part, Recipe
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
 from fastvideo_core.sampling.schedule import Schedule

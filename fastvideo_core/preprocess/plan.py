@@ -18,8 +18,7 @@ from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.preprocess.corrections import correction_of, misread_rows
 from fastvideo_core.preprocess.jobs import Donor, ShardJob, ShardResult, ShardStats
-from fastvideo_core.preprocess.parts.part import PARTS
-from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, Recipe
+from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Recipe
 from fastvideo_core.preprocess.parts.tasks import validation_recipe
 from fastvideo_core.preprocess.reindexing import reindexed
 from fastvideo_core.preprocess.screened_input import ScreenedInput

@@ -12,8 +12,7 @@ from typing import Any
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard, IndexRow, StoredRow
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import key_of
-from fastvideo_core.preprocess.parts.part import PARTS, Part
-from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, Recipe
+from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Part, Recipe
 from fastvideo_core.preprocess.parts.tasks import validation_recipe
 
 _OF_THE_SOURCE = ("media_type", "duration_sec", "fps")

@@ -18,9 +18,8 @@ from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import fit, read_window
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.devices import release_memory
-from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.encoders import Vae, normalize, normalized_latents
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.latents import normalize, normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision, resolve_precision
 from fastvideo_core.sampling.cases import Case

@@ -3,10 +3,9 @@
 from fnmatch import fnmatchcase
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.family import Feature
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora.files import open_loras
-from fastvideo_core.models.model import Model
+from fastvideo_core.models.model import Feature, Model
 from fastvideo_core.training.experts import runs_of
 from fastvideo_core.training.methods.dmd.starts import completed, starting_models
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder

@@ -14,8 +14,8 @@ from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
 from fastvideo_core.evaluation.nightly.inspector import Inspector
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
+from fastvideo_core.models.encoders import normalize
 from fastvideo_core.models.families.wan import vae
-from fastvideo_core.models.latents import normalize
 from fastvideo_core.preprocess.parts.builtin import latent
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.report.page import write_report

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import Conditions, random_video
+from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.velocities import random_video
 from fastvideo_core.sampling.settings import Guidance
 from fastvideo_core.sampling.teacher import Teacher
 from fastvideo_core.training.data.loader import Batch

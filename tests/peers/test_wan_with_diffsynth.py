@@ -17,8 +17,8 @@ from torch.testing import assert_close
 
 from fastvideo_core import open_dataset
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.in_process import train_model

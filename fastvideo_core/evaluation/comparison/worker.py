@@ -18,7 +18,7 @@ from fastvideo_core.keys import seed_of
 from fastvideo_core.media.encoding import Film
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.devices import without_tf32
-from fastvideo_core.models.latents import normalized_latents
+from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.sampler import Sampler, within_memory
 

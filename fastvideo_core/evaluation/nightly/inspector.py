@@ -22,9 +22,9 @@ from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.devices import default_device
+from fastvideo_core.models.encoders import normalize
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.settings import ModelSettings
-from fastvideo_core.models.latents import normalize
 
 
 class Inspector:

@@ -12,9 +12,8 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.format_version import check_format_version
 from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
-from fastvideo_core.models.family import Family
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE
-from fastvideo_core.models.model import Model
+from fastvideo_core.models.model import Family, Model
 from fastvideo_core.models.repositories import FileRepository, Repository, open_repository
 from fastvideo_core.models.stored_files import unused_weight_files
 

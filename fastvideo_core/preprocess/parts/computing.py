@@ -1,16 +1,56 @@
-"""Calling a part: it is given what it needs and no more, and what it returns is checked."""
+"""Computing a part: the models that it may use, the inputs that it is given, and the check of its result."""
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.samples.sample import Sample
-from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
-from fastvideo_core.preprocess.parts.part import Part, PartInput
-from fastvideo_core.preprocess.parts.recipe import Recipe
+from fastvideo_core.models.devices import default_device
+from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+from fastvideo_core.models.racing import Racer
+from fastvideo_core.preprocess.parts.recipe import Part, PartInput, Recipe
+from fastvideo_core.sampling.teacher import Teacher
+
+
+class LoadedModels:
+    """The `PartModels` of a worker."""
+
+    def __init__(self, recipe: Recipe, samples: int = 0) -> None:
+        """About so many `samples` will come to this worker, which decides whether a race is worth its time."""
+        self._recipe, self._model, self._samples = recipe, recipe.model, samples
+        self.device = default_device()
+        self.racer = Racer(recipe.settings.variants, recipe.settings.cache, self.device)
+
+    @cached_property
+    def text_encoder(self) -> TextEncoder:
+        return self._model.family.text_encoder(self._model, self._recipe.precision("text"), self.device)
+
+    @cached_property
+    def image_encoder(self) -> ImageEncoder:
+        family = self._model.family
+        load = family.image_encoder if self._recipe.like_makers else family.stock_image_encoder
+        return load(self._model, self._recipe.precision("clip"), self.device)
+
+    @cached_property
+    def vae(self) -> Vae:
+        precision = self._recipe.precision("vae")
+        return self._model.family.vae(self._model, precision, self.device, "auto", self.racer, self._samples)
+
+    @cached_property
+    def teacher(self) -> Teacher:
+        calls = self._samples * self._recipe.settings.rollout_steps
+        geometry, framing = self._recipe.geometry, self._recipe.framing
+        tokens = geometry.tokens(geometry.latent_shape(framing.frames, framing.height, framing.width))
+        return Teacher(self._model, self._recipe.precision("rollout"), self.racer, calls, tokens=tokens)
+
+    @property
+    def convolutions(self) -> str | None:
+        """Those that the VAE has encoded with, if it has."""
+        return self.vae.convolutions if "vae" in self.racer.chosen else None
 
 
 def part_input(

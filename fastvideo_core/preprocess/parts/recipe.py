@@ -4,11 +4,15 @@ A part's key covers everything that decides its value: the input bytes, the weig
 version. It never covers the sample's id or name.
 """
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.dataset.schemas import Schema
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.samples.sample import Sample
@@ -20,14 +24,108 @@ from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision, resolve_precision
-from fastvideo_core.preprocess.parts.part import PARTS, Part
 from fastvideo_core.preprocess.parts.settings import RecipeSettings
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import Guidance
 
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
+    from fastvideo_core.sampling.teacher import Teacher
+
+PIXEL_NEEDS = frozenset({"frames", "first_frame"})
+SAMPLE_NEEDS = PIXEL_NEEDS | {"caption"}
+NEGATIVE_TEXT = "negative_text"  # a need that the text part of the negative prompt meets
 BFLOAT16_SUFFIX = "-bf16"
 _ROW_OVERHEAD_BYTES = 2500
 _PRECISION_FLAGS = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder", "rollout": "transformer"}
+
+
+@dataclass(frozen=True)
+class PartInput:
+    """One sample, as a part is given it. It holds only what the part `needs`, so that the part's key covers it all."""
+
+    needed: Mapping[str, Any]
+    sample: Sample
+    recipe: Recipe
+
+    def __getitem__(self, need: str) -> Any:
+        return self.needed[need]
+
+
+class PartModels(Protocol):
+    """A worker's `device`, and the model's components on it. Each is loaded when a part first asks for it."""
+
+    device: torch.device
+
+    @property
+    def text_encoder(self) -> TextEncoder: ...
+
+    @property
+    def image_encoder(self) -> ImageEncoder: ...
+
+    @property
+    def vae(self) -> Vae: ...
+
+    @property
+    def teacher(self) -> Teacher: ...
+
+
+class Part(ABC):
+    """One tensor of each row: what it is computed from, and how.
+
+    `needs` names its inputs: "caption"; "frames", uint8 [T, 3, H, W]; "first_frame", uint8 [3, H, W]; or other parts.
+    Its content key covers them and `version`, so a stored tensor is reused until one of them changes.
+    """
+
+    name: str
+    needs: tuple[str, ...]
+    version: int = 1  # raise it when the same inputs give another tensor
+    encoder: str | None = None  # which of the model's components computes it: text, vae, clip or rollout
+    cost: int = 0  # a stored row counts as lost when its part of the highest cost is
+
+    @abstractmethod
+    def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
+        """Return one tensor for each sample of the batch, whose frames are all of one size."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Where it is stored. A schema that has none of these gets the first as an extra column."""
+        return (self.name,)
+
+    @property
+    def needs_pixels(self) -> bool:
+        return not PIXEL_NEEDS.isdisjoint(self.needs)
+
+    @property
+    def counted_as(self) -> str:
+        """Its name in a summary's `encoded` and `model_seconds`."""
+        return self.encoder or self.name
+
+    def shared_key(self, recipe: Recipe) -> list[Any]:
+        """List the settings that decide its value, beside its encoder's weights and precision."""
+        return []
+
+    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+        """List what decides its value for this sample. `keys` are those of the parts before it."""
+        return [sample.key_of(need) if need in SAMPLE_NEEDS else keys[need] for need in self.needs]
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        """Estimate how many numbers it holds, for the size of shards and the disk space."""
+        return 0
+
+    def recorded(self, recipe: Recipe) -> dict[str, Any]:
+        """Return what the manifest and the parquet files say of how it was made."""
+        return {}
+
+    def other_columns(self, recipe: Recipe) -> dict[str, Any]:
+        """Return the values of further columns that go with it, and are the same in every row."""
+        return {}
+
+
+PARTS = Extensions("part", Part, "fastvideo_core.preprocess.parts.builtin")  # type: ignore[type-abstract]
 
 
 @dataclass(frozen=True)
@@ -62,12 +160,12 @@ class Recipe:
     def has(self, part: str) -> bool:
         return part in self.versions
 
-    def with_parts(self, schema: Schema, parts: Sequence[Part]) -> "Recipe":
+    def with_parts(self, schema: Schema, parts: Sequence[Part]) -> Recipe:
         """Return the recipe of other rows. A part for which the schema has no column gets an extra one."""
         extra = [part.columns[0] for part in parts if schema.names.isdisjoint(part.columns)]
         return replace(self, schema=schema.extended(extra), versions={part.name: part.version for part in parts})
 
-    def continuing(self, stored: Mapping[str, Any]) -> "Recipe":
+    def continuing(self, stored: Mapping[str, Any]) -> Recipe:
         """Take over what the dataset of that `as_stored` has settled, wherever and by whichever release."""
         defaults = self.defaults
         if stored.get("weights", {}).get("rollout") == self.weights.get("rollout"):
@@ -78,7 +176,7 @@ class Recipe:
         recipe = self if self.settings.encode_like else self.encoding_like(stored)
         return replace(recipe, on_cuda=stored["on_cuda"], defaults=defaults, weights=self._weights_as_in(stored))
 
-    def encoding_like(self, stored: Mapping[str, Any]) -> "Recipe":
+    def encoding_like(self, stored: Mapping[str, Any]) -> Recipe:
         """Take over the --encode-like of that `as_stored`. One that has none was encoded like FastVideo's rows."""
         return replace(self, like_makers=stored.get("encode_like") == "makers")
 
@@ -91,10 +189,10 @@ class Recipe:
                 weights[name] = self.model.identity(*components, recorded=recorded)
         return weights
 
-    def with_negative_prompt(self, text: str) -> "Recipe":
+    def with_negative_prompt(self, text: str) -> Recipe:
         return replace(self, settings=self.settings.model_copy(update={"negative_prompt": text}))
 
-    def identified(self) -> "Recipe":
+    def identified(self) -> Recipe:
         """Add the weights' identities, which takes reading the files that have not been hashed before."""
         components = {**self.model.family.encoder_components, "rollout": self.model.transformers}
         return replace(self, weights={name: self.model.identity(*components[name]) for name in self._encoders})

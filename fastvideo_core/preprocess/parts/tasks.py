@@ -7,8 +7,7 @@ from fastvideo_core.dataset.schemas import SCHEMAS, Schema
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.parts.part import PARTS, SAMPLE_NEEDS, Part
-from fastvideo_core.preprocess.parts.recipe import Recipe
+from fastvideo_core.preprocess.parts.recipe import PARTS, SAMPLE_NEEDS, Part, Recipe
 from fastvideo_core.preprocess.parts.settings import RecipeSettings
 
 
@@ -16,7 +15,7 @@ def check_task(task: str, model: Model) -> None:
     """Refuse a task for which the model's family makes no rows."""
     if task == "ode_trajectory":
         model.family.require("rollouts", "Use --preprocess-task t2v.")
-    if (task == "flf2v") != model.geometry.takes_last_frame and task not in ("t2v", "text_only"):
+    if (task == "flf2v") != (model.geometry.task == "flf2v") and task not in ("t2v", "text_only"):
         raise RequestError(f"{model.name} makes no {task} rows. Use --preprocess-task {model.geometry.task}.")
     if task == "i2v":
         model.family.require("first frames", "Use --preprocess-task t2v.")
@@ -34,7 +33,7 @@ def make_recipe(
     """Return the recipe of the task's rows, not yet `identified`, or refuse what does not suit the model."""
     schema, names = task, ["text"]
     if task == "ode_trajectory":
-        if model.geometry.takes_first_frame and not has_clips:
+        if model.geometry.conditions.required and not has_clips:
             raise RequestError(f"{model.name} needs a first frame. Give videos as --input, or use a T2V teacher.")
         schema = task if has_clips else "ode_trajectory_text_only"
         names += [*(model.family.parts(model, model.geometry.task) if has_clips else ()), "rollout"]

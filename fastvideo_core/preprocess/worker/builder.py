@@ -27,10 +27,10 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.file_info import content_facts
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import sha256_of
-from fastvideo_core.models.latents import normalize
+from fastvideo_core.models.encoders import normalize
 from fastvideo_core.preprocess.guards import free_bytes, scratch_needed
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
-from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
+from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader

@@ -16,9 +16,8 @@ from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.inputs.samples.settings import ContentSettings, content_rejection
 from fastvideo_core.models.devices import is_out_of_memory
 from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
-from fastvideo_core.preprocess.parts.computing import compute, part_input
-from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
-from fastvideo_core.preprocess.parts.part import NEGATIVE_TEXT, Part, PartInput
+from fastvideo_core.preprocess.parts.computing import LoadedModels, compute, part_input
+from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, Part, PartInput
 from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
 from fastvideo_core.preprocess.worker.part_cache import PartCache
 from fastvideo_core.process.meter import Meter, timed

@@ -14,7 +14,7 @@ from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import Donor, ShardJob
-from fastvideo_core.preprocess.parts.part import Part
+from fastvideo_core.preprocess.parts.recipe import Part
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,9 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.media.encoding import Film, encode_mp4, still
 from fastvideo_core.media.pixels import as_pixels
-from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.encoders import Vae, normalize
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.latents import normalize
-from fastvideo_core.preprocess.parts.loaded_models import LoadedModels
+from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.worker.clips import ClipReader
 from fastvideo_core.sampling.preview import Preview

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.family import Family
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE
+from fastvideo_core.models.model import Family
 from fastvideo_core.training.settings import TrainSettings
 
 FIRST = "default"  # a denoiser's first adapter. Any other has the name of its network

@@ -48,7 +48,7 @@ def test_offloading_follows_the_size_and_the_card(tmp_path, monkeypatch, name, g
 def test_the_largest_video_of_a_job_decides(tmp_path):
     (tmp_path / "p.txt").write_text("small --w 32 --h 32 --f 1\nlarge --w 1280 --h 720 --f 81")
     sampler, _ = sampler_and_cases(open_model("tiny", Cache()), prompt=(), prompt_file=tmp_path / "p.txt")
-    with mock.patch("fastvideo_core.models.families.wan.experts.must_offload", return_value=False) as decide:
+    with mock.patch("fastvideo_core.models.families.wan.velocities.must_offload", return_value=False) as decide:
         _ = sampler.velocities
     assert decide.call_args.args[3] == TOKENS_AT_720P
 

@@ -10,7 +10,7 @@ import torch
 from fastvideo_core import collate, open_dataset
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.preprocess.parts.part import PARTS
+from fastvideo_core.preprocess.parts.recipe import PARTS
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, forecast_of, plan_of, raw_rows, rerun
 from tests.support.extensions import example, installed

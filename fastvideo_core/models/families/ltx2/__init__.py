@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastvideo_core.models.families.ltx2 import configs, names, sizes
-from fastvideo_core.models.family import Family, Feature
+from fastvideo_core.models.families.ltx2 import configs, sizes
+from fastvideo_core.models.model import Family, Feature
 
 if TYPE_CHECKING:
     import torch
@@ -45,7 +45,7 @@ class Ltx2(Family):
     name, supports, obstacles = "LTX-2", _SUPPORTS, _OBSTACLES
     classes, encoder_components, weighted = _CLASSES, _ENCODERS, (*_CLASSES, "audio_vae", "vocoder")
     advice = "Use LTX-2 or LTX-2.3 in diffusers format."
-    text_length, negative_prompt = configs.TEXT_LENGTH, configs.NEGATIVE_PROMPT
+    negative_prompt = configs.NEGATIVE_PROMPT
     blocks_name, lora_layers = "transformer_blocks", _LORA_LAYERS
     has_original_lora_form = True
     sampling_version = 2
@@ -55,7 +55,7 @@ class Ltx2(Family):
     defaults = staticmethod(configs.defaults)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(sizes.text_encoder_weights)
-    original_name = staticmethod(names.original_name)
+    original_name = staticmethod(configs.original_name)
     published_student = staticmethod(configs.check_pipeline)  # none is published under a class of its own
     vae_flops = staticmethod(sizes.vae_flops)
     decoding_bytes = staticmethod(sizes.decoding_bytes)
@@ -105,19 +105,19 @@ class Ltx2(Family):
         videos: Sequence[DenoiserInput],
         scale: float,
     ) -> Tensor:
-        from fastvideo_core.models.families.ltx2.guidance import guided_velocity
+        from fastvideo_core.models.families.ltx2.sampling import guided_velocity
 
         return guided_velocity(model, predict, videos, scale)
 
     def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
-        from fastvideo_core.models.families.ltx2.levels import training_sigma
+        from fastvideo_core.models.families.ltx2.sampling import training_sigma
 
         return training_sigma(tokens, random)
 
     def scheduler(
         self, model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None
     ) -> Any:
-        from fastvideo_core.models.families.ltx2.levels import scheduler
+        from fastvideo_core.models.families.ltx2.sampling import scheduler
 
         return scheduler(model, steps, tokens, device, flow_shift)
 

@@ -1,6 +1,7 @@
-"""What an LTX-2 model's configs say of it: its geometry, its defaults, and whether it can be trained."""
+"""What an LTX-2 model's configs say of it, and Lightricks' own names for the layers that diffusers has renamed."""
 
 import math
+import re
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import Defaults
@@ -27,6 +28,31 @@ _SAMPLING_TOKENS = 4096  # Lightricks' pipelines sample a video of any size with
 _LAST_LEVEL = 0.1
 _PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ConditionPipeline", "LTX2ModularPipeline")
 
+# From diffusers' names to Lightricks', which ComfyUI and most trainers use.
+_IN_THE_TRANSFORMER = {
+    "proj_in": "patchify_proj",
+    "time_embed": "adaln_single",
+    "prompt_adaln": "prompt_adaln_single",
+    "av_cross_attn_video_scale_shift": "av_ca_video_scale_shift_adaln_single",
+    "av_cross_attn_audio_scale_shift": "av_ca_audio_scale_shift_adaln_single",
+    "av_cross_attn_video_a2v_gate": "av_ca_a2v_gate_adaln_single",
+    "av_cross_attn_audio_v2a_gate": "av_ca_v2a_gate_adaln_single",
+    "video_a2v_cross_attn_scale_shift_table": "scale_shift_table_a2v_ca_video",
+    "audio_a2v_cross_attn_scale_shift_table": "scale_shift_table_a2v_ca_audio",
+    "norm_q": "q_norm",
+    "norm_k": "k_norm",
+}
+_IN_THE_CONNECTORS = {
+    "connectors.text_proj_in": "text_embedding_projection.aggregate_embed",
+    "connectors.video_text_proj_in": "text_embedding_projection.video_aggregate_embed",
+    "connectors.audio_text_proj_in": "text_embedding_projection.audio_aggregate_embed",
+    "connectors.video_connector": "video_embeddings_connector",
+    "connectors.audio_connector": "audio_embeddings_connector",
+    "transformer_blocks": "transformer_1d_blocks",
+    "norm_q": "q_norm",
+    "norm_k": "k_norm",
+}
+
 
 def log_shift(tokens: int, fewest: int = 1024, most: int = 4096, low: float = 0.95, high: float = 2.05) -> float:
     """Return the logarithm of the shift for a video: on a line through two points, which goes on beyond them."""
@@ -50,9 +76,6 @@ def geometry(model: Model) -> Geometry:
         latents_std=(1.0,) * channels,
         text_length=TEXT_LENGTH,
         text_dim=transformer["caption_channels" if projects_text else "cross_attention_dim"],
-        image_tokens=0,
-        image_dim=0,
-        takes_first_frame=False,
         native=_NATIVE,
         least_side=2 * spatial,  # the decoder pads by reflection
         takes_fps=True,
@@ -97,3 +120,9 @@ def check_trainable(model: Model, component: str) -> None:
     }
     for obstacle in (reason for reason, holds in obstacles.items() if holds):
         raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")
+
+
+def original_name(name: str) -> str:
+    """Translate a name in the transformer, or one in the connectors that begins with `connectors.`."""
+    renamed = _IN_THE_CONNECTORS if name.startswith("connectors.") else _IN_THE_TRANSFORMER
+    return re.sub(rf"({'|'.join(map(re.escape, renamed))})\b", lambda match: renamed[match[0]], name)

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_ltx2 import (
-    LTX2PerturbedAttnProcessor,
     LTX2VideoTransformer3DModel,
     LTX2VideoTransformerBlock,
+    apply_interleaved_rotary_emb,
+    apply_split_rotary_emb,
 )
 from torch import Tensor, nn
 
+from fastvideo_core.models.attention import attend
 from fastvideo_core.models.denoiser import Block, Denoiser, DenoiserInput, KVCache, Runner
 from fastvideo_core.models.devices import compiled_function
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
@@ -98,8 +100,8 @@ class _Block(Block):
         for name in _LEFT_OUT:
             setattr(self, name, _Silence())
         self.perturbed_attn = True  # diffusers can otherwise perturb only LTX-2.3
-        stock.attn1.set_processor(LTX2PerturbedAttnProcessor())
         for attention in (stock.attn1, stock.attn2):
+            attention.set_processor(_AttentionProcessor())
             attention.norm_q = _NormWithoutAutocast(attention.norm_q)
             attention.norm_k = _NormWithoutAutocast(attention.norm_k)
 
@@ -108,6 +110,36 @@ class _Block(Block):
 
     def compute(self, hidden_states: Tensor, given: dict[str, Any]) -> Tensor:
         output: Tensor = LTX2VideoTransformerBlock.forward(self, hidden_states, **given)[0]
+        return output
+
+
+class _AttentionProcessor:
+    """Computes an `LTX2Attention` layer through `attend`. diffusers passes the arguments by these names."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: None = None,
+        query_rotary_emb: Any = None,
+        key_rotary_emb: None = None,
+        perturbation_mask: Tensor | None = None,
+        all_perturbed: Any = None,
+    ) -> Tensor:
+        context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+        heads = attn.to_v(context).unflatten(2, (attn.heads, -1))
+        if perturbation_mask is None:  # in a perturbed block, each token keeps its own value
+            query = attn.norm_q(attn.to_q(hidden_states))
+            key = attn.norm_k(attn.to_k(context))
+            if query_rotary_emb is not None:
+                rotate = apply_split_rotary_emb if attn.rope_type == "split" else apply_interleaved_rotary_emb
+                query = rotate(query, query_rotary_emb)
+                key = rotate(key, query_rotary_emb)
+            heads = attend(query.unflatten(2, (attn.heads, -1)), key.unflatten(2, (attn.heads, -1)), heads)
+        if attn.to_gate_logits is not None:
+            heads = heads * (2 * attn.to_gate_logits(hidden_states).sigmoid())[..., None]
+        output: Tensor = attn.to_out[0](heads.flatten(2))
         return output
 
 

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
 from fastvideo_core.models.devices import without_tf32
+from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.lora.weights import adapt, read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import Convolutions, Precision
+from fastvideo_core.models.settings import Precision
 
 
 class GemmaEncoder:
@@ -60,10 +61,8 @@ class GemmaEncoder:
         return embedding.float().cpu()
 
 
-class Ltx2Vae:
+class Ltx2Vae(Vae):
     """A `Vae` whose latents are always normalised, as in FastVideo's rows for this model."""
-
-    convolutions: Convolutions = "stock"
 
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:
         self.module, self._precision = load_module(model, "vae", precision, device), precision
@@ -76,9 +75,6 @@ class Ltx2Vae:
         with without_tf32(except_convolutions=self._precision == "tf32"):
             posterior = self.module.encode(pixels).latent_dist
         return ((posterior.mean - self._mean) / self._deviation).cpu(), (posterior.std / self._deviation).cpu()
-
-    def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
-        raise NotImplementedError  # the family does not support first frames
 
     @torch.inference_mode()
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:

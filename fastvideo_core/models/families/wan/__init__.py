@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
-from fastvideo_core.models.families.wan import cleaning, configs, names, pipelines, sampling, sizes
-from fastvideo_core.models.family import Family, Feature
+from fastvideo_core.models.families.wan import configs, names, sampling, sizes
+from fastvideo_core.models.model import Family, Feature
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
-    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput
+    from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, VelocityModel
     from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
     from fastvideo_core.models.model import Model
     from fastvideo_core.models.racing import Racer
     from fastvideo_core.models.settings import Precision
-    from fastvideo_core.models.velocities import VelocityModel
 
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _ENCODERS = {"text": ("tokenizer", "text_encoder"), "vae": ("vae",), "clip": ("image_processor", "image_encoder")}
@@ -31,7 +30,6 @@ class Wan(Family):
     classes, encoder_components, tiny_models = _CLASSES, _ENCODERS, _TINY
     weighted = (*_CLASSES, "image_encoder", "transformer_2")
     advice = "Use a Wan T2V, I2V, TI2V or FLF2V model."
-    text_length = configs.TEXT_LENGTH
     negative_prompt = sampling.NEGATIVE_PROMPT
     lora_layers = names.LORA_LAYERS
     image_layers = names.IMAGE_LAYERS
@@ -40,14 +38,14 @@ class Wan(Family):
     geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)
     negative_prompt_of = staticmethod(sampling.negative_prompt)
-    cleaned = staticmethod(cleaning.cleaned)
-    needs_cleaning = staticmethod(cleaning.needs_cleaning)
+    cleaned = staticmethod(sampling.cleaned)
+    needs_cleaning = staticmethod(sampling.needs_cleaning)
     flow_shift = staticmethod(sampling.flow_shift)
     noise_levels = staticmethod(sampling.noise_levels)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(sizes.text_encoder_weights)
     original_name = staticmethod(names.original_name)
-    published_student = staticmethod(pipelines.published_student)
+    published_student = staticmethod(configs.published_student)
     vae_flops = staticmethod(sizes.vae_flops)
     decoding_bytes = staticmethod(sizes.decoding_bytes)
 
@@ -55,13 +53,13 @@ class Wan(Family):
         return model.index.get("boundary_ratio")
 
     def parts(self, model: Model, task: str) -> tuple[str, ...]:
-        if task == "flf2v":
-            return "latent", "ends_condition", "ends_clip"
-        first_frame = ("condition", "clip") if model.geometry.image_tokens else ("condition",)
-        return ("latent", *first_frame) if task == "i2v" else ("latent",)
+        """Wan's models share their VAE, so one without I2V's conditions can still make i2v rows for another."""
+        if task != "i2v":
+            return super().parts(model, task)
+        return ("latent", "condition", "clip") if model.geometry.image_tokens else ("latent", "condition")
 
     def transformer_size(self, model: Model, component: str = "transformer") -> sizes.WanSize:
-        return sizes.WanSize.of(model.configs[component])
+        return sizes.WanSize.of(model.configs[component], model.geometry.image_tokens)
 
     def text_encoder(self, model: Model, precision: Precision, device: torch.device) -> TextEncoder:
         from fastvideo_core.models.families.wan.encoders import Umt5Encoder
@@ -95,9 +93,9 @@ class Wan(Family):
     def condition(
         self, model: Model, noisy: Tensor, timesteps: Tensor, conditions: Conditions, first: int = 0
     ) -> DenoiserInput:
-        from fastvideo_core.models.families.wan.conditioning import condition
+        from fastvideo_core.models.families.wan.denoiser import condition
 
-        return condition(model, noisy, timesteps, conditions, first)
+        return condition(model.geometry, noisy, timesteps, conditions, first)
 
     def denoiser(self, transformer: Any, block_frames: int | None = None, group: Any = None) -> Denoiser:
         from fastvideo_core.models.families.wan.denoiser import WanDenoiser

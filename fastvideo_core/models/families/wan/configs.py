@@ -1,14 +1,21 @@
-"""What a Wan model's configs say of it: its geometry, its defaults, and whether it can be trained."""
+"""What a Wan model's configs say of it: its geometry, its defaults, its pipeline, and whether it can be trained."""
 
 import json
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.conditions import (
+    CLEAN_FIRST_FRAME,
+    END_FRAMES_FEATURES,
+    END_FRAMES_LATENTS,
+    FIRST_FRAME_FEATURES,
+    FIRST_FRAME_LATENTS,
+    ConditionSet,
+)
 from fastvideo_core.models.defaults import Defaults
-from fastvideo_core.models.families.wan.pipelines import check_pipeline
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.model import Model
+from fastvideo_core.models.model import Model, pipeline_class
 
 TEXT_LENGTH = 512
 
@@ -51,6 +58,30 @@ SUGGESTED = {
     for size, heads, ffn, layers in (("14B", _HEADS_OF_14B, 13824, 40), ("1.3B", _HEADS_OF_SMALLEST, 8960, 30))
 }
 
+# The pipeline classes under which Wan models are published.
+_GUIDED = (
+    "WanPipeline",
+    "WanImageToVideoPipeline",
+    "WanVideoToVideoPipeline",
+    "WanModularPipeline",
+    "WanImage2VideoModularPipeline",
+    "Wan22ModularPipeline",
+    "Wan22Image2VideoModularPipeline",
+)
+_DMD = ("WanDMDPipeline", "WanImageToVideoDmdPipeline")
+_CAUSAL_DMD = "WanCausalDMDPipeline"
+_TRANSFORMER = "WanTransformer3DModel"
+_CAUSAL_TRANSFORMER = "CausalWanTransformer3DModel"
+_INDEX_FIELDS = ("boundary_ratio", "expand_timesteps")
+
+# FastVideo keeps these in its code (configs/pipelines/wan.py), and not in the models' files.
+_DMD_SIGMAS = (1.0, 0.757, 0.522)  # after the shift
+_DMD_SHIFT = 8.0
+_CAUSAL_TIMESTEPS = (1000.0, 750.0, 500.0, 250.0)  # before the shift
+_CAUSAL_SHIFT = 5.0
+_CAUSAL_BLOCK_FRAMES = 3
+_CAUSAL_WINDOW_FRAMES = 21
+
 
 def geometry(model: Model) -> Geometry:
     vae, transformer, image = model.configs["vae"], model.configs["transformer"], model.configs.get("image_encoder")
@@ -67,25 +98,38 @@ def geometry(model: Model) -> Geometry:
         text_dim=transformer["text_dim"],
         image_tokens=pictures * ((image["image_size"] // image["patch_size"]) ** 2 + 1) if image else 0,
         image_dim=image["hidden_size"] if image else 0,
-        takes_first_frame=transformer["in_channels"] > len(vae["latents_mean"]),
         native=_NATIVE_OF_FLF2V if pictures == 2 else _NATIVE.get(spatial, _NATIVE[8]),
-        takes_last_frame=pictures == 2,
-        can_keep_first_frame=bool(model.index.get("expand_timesteps")),
+        conditions=_conditions(model),
     )
+
+
+def _conditions(model: Model) -> ConditionSet:
+    transformer = model.configs["transformer"]
+    if transformer.get("pos_embed_seq_len"):
+        return ConditionSet((END_FRAMES_LATENTS, END_FRAMES_FEATURES))
+    declared = []
+    if transformer["in_channels"] > len(model.configs["vae"]["latents_mean"]):
+        declared.append(FIRST_FRAME_LATENTS)
+    if transformer.get("image_dim") and "image_encoder" in model.configs:
+        declared.append(FIRST_FRAME_FEATURES)
+    if not declared and model.index.get("expand_timesteps"):
+        declared.append(CLEAN_FIRST_FRAME)
+    return ConditionSet(tuple(declared))
 
 
 def published_as(model: Model) -> Published | None:
     """Tell by its architecture which of Wan's models it is, or is a fine-tune of. The tiny models are none of them."""
-    takes_first_frame = model.geometry.takes_first_frame
+    conditions = model.geometry.conditions.declared
+    is_i2v = FIRST_FRAME_LATENTS in conditions
     if len(model.transformers) > 1:
-        return "2.2 I2V A14B" if takes_first_frame else "2.2 T2V A14B"
-    if model.geometry.takes_last_frame:
+        return "2.2 I2V A14B" if is_i2v else "2.2 T2V A14B"
+    if END_FRAMES_LATENTS in conditions:
         return "2.1 FLF2V"
-    if model.geometry.can_keep_first_frame:
+    if CLEAN_FIRST_FRAME in conditions:
         return "2.2 TI2V 5B"
     heads = model.configs["transformer"]["num_attention_heads"]
     if heads == _HEADS_OF_14B:
-        return "2.1 I2V 14B" if takes_first_frame else "2.1 T2V 14B"
+        return "2.1 I2V 14B" if is_i2v else "2.1 T2V 14B"
     return "2.1 T2V 1.3B" if heads == _HEADS_OF_SMALLEST else None
 
 
@@ -117,3 +161,38 @@ def check_trainable(model: Model, component: str) -> None:
     }
     for obstacle in (reason for reason, holds in obstacles.items() if holds):
         raise RequestError(f"{model.name} cannot be trained: {obstacle}. {model.family.advice}")
+
+
+def check_pipeline(model: Model) -> str | None:
+    """Return the model's pipeline class. Refuse one that we do not implement."""
+    name = pipeline_class(model, (*_GUIDED, *_DMD, _CAUSAL_DMD), _INDEX_FIELDS)
+    # FastVideo goes by the class in the transformer's own config, whatever the index calls it.
+    transformer = model.configs["transformer"].get("_class_name", _TRANSFORMER)
+    if transformer != _TRANSFORMER and (transformer, name) != (_CAUSAL_TRANSFORMER, _CAUSAL_DMD):
+        raise RequestError(
+            f"The transformer of {model.name} is a {transformer}, which fvflow cannot run in this pipeline. "
+            f"Use a {_TRANSFORMER}, or a {_CAUSAL_TRANSFORMER} whose model_index.json names {_CAUSAL_DMD}."
+        )
+    return name
+
+
+def published_student(model: Model) -> dict[str, Any] | None:
+    """Return the fields of a `Student`, if the model's pipeline class is a few-step one."""
+    name = check_pipeline(model)
+    if name not in (*_DMD, _CAUSAL_DMD):
+        return None
+    if len(model.transformers) > 1:
+        raise RequestError(
+            f"{model.name} is a {name} with two experts, and fvflow samples few-step models only with one "
+            "transformer. Use such a model, or sample this one with FastVideo."
+        )
+    if name in _DMD:
+        timesteps = [1000 * sigma / (_DMD_SHIFT - (_DMD_SHIFT - 1) * sigma) for sigma in _DMD_SIGMAS]
+        return {"timesteps": timesteps, "flow_shift": _DMD_SHIFT}
+    config = model.configs["transformer"]
+    return {
+        "timesteps": _CAUSAL_TIMESTEPS,
+        "flow_shift": _CAUSAL_SHIFT,
+        "block_frames": config.get("num_frames_per_block", _CAUSAL_BLOCK_FRAMES),
+        "window_frames": config.get("sliding_window_num_frames", _CAUSAL_WINDOW_FRAMES),
+    }

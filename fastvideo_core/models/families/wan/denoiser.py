@@ -16,16 +16,33 @@ from diffusers.models.embeddings import get_1d_rotary_pos_embed
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor, nn
 
-from fastvideo_core.models.denoiser import (
-    Block,
-    Denoiser,
-    DenoiserInput,
-    KVCache,
-    Runner,
-)
+from fastvideo_core.models.attention import attend
+from fastvideo_core.models.conditions import LAST_FRAME
+from fastvideo_core.models.denoiser import Block, Conditions, Denoiser, DenoiserInput, KVCache, Runner
 from fastvideo_core.models.devices import compiled_function
+from fastvideo_core.models.encoders import pad_text
 from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
+from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.tokens import Runs, Slice
+
+
+def condition(
+    geometry: Geometry, noisy: Tensor, timesteps: Tensor, conditions: Conditions, first: int
+) -> DenoiserInput:
+    """Make Wan's input: the noisy latents' channels, then a mask of the given frames, then those frames' latents."""
+    latents = conditions.put_in_place(noisy)
+    for declared, tensor in conditions.with_role("channels").items():
+        given = tensor[:, first : first + noisy.shape[1]].float()
+        mask = torch.zeros_like(given[: geometry.temporal])  # a channel for each frame of a latent frame
+        if first == 0:
+            mask[:, 0] = 1
+        if LAST_FRAME in declared.sources:
+            mask[-1, -1] = 1
+        latents = torch.cat([latents, mask, given])
+    text = pad_text(conditions.text.float(), TEXT_LENGTH)  # Wan attends to the zeros, so their number matters
+    features = [tensor.flatten(0, -2).float() for tensor in conditions.with_role("features").values()]
+    image = features[0] if features else None
+    return DenoiserInput(latents, conditions.frame_timesteps(timesteps, noisy.shape[1]), text, image)
 
 
 class WanDenoiser(Denoiser):
@@ -135,7 +152,7 @@ class _Layout:
         parts = tokens.split(self.lengths), modulation.split(self._spans), text.split(1), images
         return zip(*parts, rotations.split(self.lengths), layouts, strict=True)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def self_attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attend within each video, on [n, H, d]. No mask is ever built, so the fused kernels serve."""
         query, key, value = map(self.slice.by_heads, (query, key, value))
         if self._past:
@@ -143,18 +160,18 @@ class _Layout:
             seen = self._past.extended(
                 layer, key.unflatten(0, by_frame), value.unflatten(0, by_frame), remember=self._remember
             )
-            output = self._all_videos.map(_attention, [query], [each.flatten(1, 2) for each in seen])
+            output = self._all_videos.map(attend, [query], [each.flatten(1, 2) for each in seen])
         elif self._block_tokens:
             videos = zip(self._block_tokens, *(each.split(self.lengths) for each in (query, key, value)), strict=True)
             output = torch.cat(
                 [
-                    _attention(block[None], keys[None, : count * size], values[None, : count * size])[0]
+                    attend(block[None], keys[None, : count * size], values[None, : count * size])[0]
                     for size, queries, keys, values in videos
                     for count, block in enumerate(queries.split(size), 1)
                 ]
             )
         else:
-            output = self._all_videos.map(_attention, [query, key, value])
+            output = self._all_videos.map(attend, [query, key, value])
         return self.slice.by_tokens(output)
 
 
@@ -196,16 +213,14 @@ class _Block(Block):
         normed = by_time.map(_modulated, [self.norm1(tokens.float())], [shift, scale]).type_as(tokens)
         query = _rotated(heads(own.to_q(normed), own.norm_q), rotations)
         key = _rotated(heads(own.to_k(normed), own.norm_k), rotations)
-        update = own.to_out[0](layout.attend(self._layer, query, key, heads(own.to_v(normed))).flatten(1))
+        update = own.to_out[0](layout.self_attention(self._layer, query, key, heads(own.to_v(normed))).flatten(1))
         tokens = by_time.map(torch.addcmul, [tokens, update], [gate]).type_as(tokens)
 
         query = heads(cross.to_q(tables.norm2(tokens.float()).type_as(tokens)), cross.norm_q)
-        seen = layout.by_video.map(
-            _attention, [query], [heads(cross.to_k(text), cross.norm_k), heads(cross.to_v(text))]
-        )
+        seen = layout.by_video.map(attend, [query], [heads(cross.to_k(text), cross.norm_k), heads(cross.to_v(text))])
         if image is not None:
             context = heads(cross.add_k_proj(image), cross.norm_added_k), heads(cross.add_v_proj(image))
-            seen = seen + layout.by_video.map(_attention, [query], context)
+            seen = seen + layout.by_video.map(attend, [query], context)
         tokens = tokens + cross.to_out[0](seen.flatten(1))
 
         normed = by_time.map(_modulated, [self.norm3(tokens.float())], [ffn_shift, ffn_scale]).type_as(tokens)
@@ -219,12 +234,6 @@ def by_picture(features: Tensor, embedder: Any) -> Tensor:
 
 def _modulated(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, tokens, 1 + scale)
-
-
-def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attend on [B, length, H, d]."""
-    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
 
 
 def _rotations(rope: Any, first: int, frames: int, height: int, width: int, device: torch.device) -> Tensor:

@@ -1,4 +1,11 @@
-"""How Wan's authors sample their models: in `generate.py`, `wan/configs` and the README of Wan2.1 and Wan2.2."""
+"""How Wan's authors sample their models: in `generate.py`, `wan/configs` and the README of Wan2.1 and Wan2.2.
+
+That includes the cleaning that their tokenizer gives every text: ftfy's repairs, HTML entities and whitespace.
+"""
+
+import html
+import re
+from functools import lru_cache
 
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT, shifted
 from fastvideo_core.models.families.wan import configs
@@ -15,6 +22,11 @@ _CAMERA_CUT = "镜头切换，"
 
 _HIGHEST_OF_UNIPC = 0.9990000128746033  # 0.999 in float32
 _PIXELS_BETWEEN_480P_AND_720P = 600_000
+
+# Printable ASCII but "&", with single dashes or accented letters between it. Garbled encodings have runs of those.
+_ALWAYS_KEPT = re.compile("[ -%'-~]*(?:[\u2013\u2014\u2026à-ÿ](?:[ -%'-~]+|\\Z))*")
+# Curly quotes, full-width ASCII and line breaks, which never survive. They are the usual reasons for a change.
+_ALWAYS_REPLACED = re.compile("[\u2018-\u201f\uff01-\uff5e\r\n\t]")
 
 
 def negative_prompt(model: Model) -> str:
@@ -44,3 +56,24 @@ def noise_levels(model: Model, steps: int, flow_shift: float, solver: str) -> li
     """Space the levels evenly, and shift them. Only Wan's UniPC starts below 1."""
     highest = _HIGHEST_OF_UNIPC if solver == "unipc" else 1.0
     return [shifted(highest * (1 - step / steps), flow_shift) for step in range(steps)]
+
+
+def cleaned(text: str) -> str:
+    import ftfy  # its import is slow, and most commands never need it
+
+    repaired = html.unescape(html.unescape(ftfy.fix_text(text)))
+    return " ".join(repaired.split())
+
+
+def needs_cleaning(text: str) -> bool:
+    """Tell whether `cleaned` changes the text. ftfy is too slow for a million captions, so it is asked last."""
+    if "  " in text or text != text.strip():
+        return True
+    if _ALWAYS_KEPT.fullmatch(text):
+        return False
+    return bool(_ALWAYS_REPLACED.search(text)) or _is_changed(text)
+
+
+@lru_cache(maxsize=2**20)  # a plan asks about each caption several times
+def _is_changed(text: str) -> bool:
+    return cleaned(text) != text

@@ -20,24 +20,34 @@ class WanSize(TransformerSize):
 
     ffn_width: int
     has_image_attention: bool
+    image_tokens: int
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "WanSize":
+    def of(cls, config: Mapping[str, Any], image_tokens: int) -> "WanSize":
         heads, head_width, ffn = config["num_attention_heads"], config["attention_head_dim"], config["ffn_dim"]
         width, image, attends = heads * head_width, config.get("image_dim") or 0, bool(config.get("added_kv_proj_dim"))
         ends = (config["in_channels"] + config["out_channels"]) * math.prod(config["patch_size"])
         outside = width * (ends + config["freq_dim"] + config["text_dim"] + 8 * width + image) + image**2
         block = (8 + 2 * attends) * width**2 + 2 * width * ffn
-        small = {"block_vectors": 30 * width, "block_tensors": 32, "lora_tensors": 24}
         return cls(
-            config["num_layers"], heads, head_width, block, outside, **small, ffn_width=ffn, has_image_attention=attends
+            config["num_layers"],
+            heads,
+            head_width,
+            block,
+            outside,
+            block_vectors=30 * width,
+            block_tensors=32,
+            lora_tensors=24,
+            ffn_width=ffn,
+            has_image_attention=attends,
+            image_tokens=image_tokens,
         )
 
     def lora_block(self, rank: int) -> int:
         return 2 * rank * ((9 + 2 * self.has_image_attention) * self.width + self.ffn_width)
 
-    def forward_flops(self, tokens: int, image_tokens: int = 0) -> tuple[float, float]:
-        context = TEXT_LENGTH + image_tokens
+    def forward_flops(self, tokens: int) -> tuple[float, float]:
+        context = TEXT_LENGTH + self.image_tokens
         products = 2 * (tokens * (6 * self.width + 2 * self.ffn_width) + 2 * context * self.width) * self.width
         return self.layers * products, self.layers * 4 * tokens * (tokens + context) * self.width
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
 from fastvideo_core.models.devices import without_tf32
+from fastvideo_core.models.encoders import denormalize, normalize
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder, is_supported
-from fastvideo_core.models.latents import denormalize, normalize
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Contestants, Racer, distance
@@ -96,12 +96,15 @@ class WanVae:
 
     def _suited(self) -> list[str]:
         """Name the variants that can run. Winograd's is written for a CPU, and would round too much in 16 bits."""
-        on_cpu, kinds = self.module.device.type == "cpu", {STOCK, "channels"}
+        kinds = {STOCK, "channels"}
         if is_supported(self.module):
             kinds |= {"streamed", "compiled"}
-            is_wanted = self._convolutions == "winograd" or (self._convolutions == "auto" and on_cpu)
-            if is_wanted and self.module.dtype == torch.float32:
-                kinds = {STOCK, "winograd"} | (kinds if self._convolutions == "auto" else set())
+            if (
+                self._convolutions != "stock"
+                and self.module.device.type == "cpu"
+                and self.module.dtype == torch.float32
+            ):
+                kinds.add("winograd")
         return [name for name in PATHS["vae"] if name.partition("-")[0] in kinds]
 
     def _choose(self, frames: int, _channels: int, height: int, width: int) -> None:

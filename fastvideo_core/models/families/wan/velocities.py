@@ -1,8 +1,8 @@
-"""A model's transformers for sampling: diffusers' own forward pass, or the variant of it that wins the race."""
+"""Wan's transformers for sampling: diffusers' own forward pass, or the variant of it that wins the race."""
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,20 +12,20 @@ from PIL import Image
 from torch import Tensor
 
 from fastvideo_core.models.attention import attention_by, choose_attention
-from fastvideo_core.models.denoiser import DenoiserInput, random_video, run_plainly
-from fastvideo_core.models.encoders import Vae
+from fastvideo_core.models.denoiser import DenoiserInput, VelocityModel, run_plainly
+from fastvideo_core.models.encoders import Vae, pad_text
 from fastvideo_core.models.families.wan.denoiser import WanDenoiser, by_picture
 from fastvideo_core.models.families.wan.encoders import ClipEncoder
-from fastvideo_core.models.families.wan.experts import Experts
-from fastvideo_core.models.families.wan.sizes import WanSize
-from fastvideo_core.models.latents import pad_text
-from fastvideo_core.models.lora.weights import read_loras
+from fastvideo_core.models.loading import fitting, load_module
+from fastvideo_core.models.lora.weights import LoraWeights, adapt, read_loras
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.offloading import must_offload
 from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.variants import PATHS, STOCK
-from fastvideo_core.models.velocities import VelocityModel
+from fastvideo_core.models.velocities import random_video
 
+_HOST = torch.device("cpu")
 _RACED_BLOCKS = 2
 _SMALL_SIDE = 32  # of the latents on which stock's rounding is measured
 
@@ -109,7 +109,7 @@ class WanVelocityModel(VelocityModel):
     def _choose(self, sides: list[int], branches: int) -> None:
         config, transformer = self._model.configs["transformer"], self._experts.bring("transformer")
         self._raced_tokens = tokens = self._model.geometry.tokens(sides)
-        flops = self._calls * branches * sum(WanSize.of(config).forward_flops(tokens))
+        flops = self._calls * branches * sum(self._model.family.transformer_size(self._model).forward_flops(tokens))
         heads, dtype = (config["num_attention_heads"], config["attention_head_dim"]), _dtype(transformer)
         self._attention = choose_attention(self._racer, (tokens, *heads), dtype, flops, trains=False)
 
@@ -175,3 +175,49 @@ def _first_blocks(transformer: Any) -> Any:
     short._modules = transformer._modules | {"blocks": transformer.blocks[:_RACED_BLOCKS]}
     short._forward_pre_hooks = {}
     return short
+
+
+class Experts:
+    """The transformers, of which only the one last called is on the device: two of 14B do not fit beside activations.
+
+    Where not even one fits, its blocks wait in host memory, and each is fetched while the one before it works.
+    """
+
+    def __init__(self, model: Model, precision: Precision, device: torch.device, tokens: int = 0) -> None:
+        """The largest video that they are to sample has so many `tokens`."""
+        loras = read_loras(model)  # first, since they may be refused
+        first, *others = model.transformers
+        self.are_offloaded = must_offload(model, precision, device, tokens)
+        self.by_component = {first: load_module(model, first, precision, _HOST if self.are_offloaded else device)}
+        self.by_component |= {name: load_module(model, name, precision, _HOST) for name in others}
+        self._precision, self._device, self._undo = precision, device, list[Callable[[], None]]()
+        self.change_loras(loras)
+        self._on_device: str | None = first
+        for name, expert in self.by_component.items():
+            if self.are_offloaded:
+                expert.enable_group_offload(device, num_blocks_per_group=1, use_stream=True, low_cpu_mem_usage=True)
+            else:  # for diffusers' pipelines, which call them directly
+                expert.register_forward_pre_hook(partial(self._before_forward, name))
+
+    def change_loras(self, loras: Mapping[str, Sequence[LoraWeights]]) -> None:
+        """Put these in the place of any others. That is not possible once the blocks wait in host memory."""
+        for undo in self._undo:
+            undo()
+        self._undo = [adapt(expert, loras[name]) for name, expert in self.by_component.items()]
+
+    def bring(self, component: str) -> Any:
+        """Return an expert, having swapped it onto the device."""
+        expert = self.by_component[component]
+        if component != self._on_device and not self.are_offloaded:
+            self._on_device, other = None, next(each for each in self.by_component.values() if each is not expert)
+            with fitting(component, self._precision):
+                for leaving, coming in zip(other.blocks, expert.blocks, strict=False):  # so the host never holds both
+                    leaving.to(_HOST)
+                    coming.to(self._device)
+                other.to(_HOST)
+                expert.to(self._device)
+            self._on_device = component
+        return expert
+
+    def _before_forward(self, component: str, *_: Any) -> None:
+        self.bring(component)

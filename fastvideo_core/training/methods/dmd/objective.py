@@ -10,8 +10,8 @@ from torch import Tensor
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of
+from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.geometry import Shape
-from fastvideo_core.models.latents import normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.checks import check_blocks

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import FORMAT_1
-from fastvideo_core.models.latents import normalized_latents
+from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.schedule import shifted
 from fastvideo_core.training.objective import Example, Objective

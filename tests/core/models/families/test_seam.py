@@ -11,10 +11,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import Block, Conditions, random_video
+from fastvideo_core.models.denoiser import Block, Conditions
 from fastvideo_core.models.families import TINY_MODELS, open_model
 from fastvideo_core.models.loading import WeightFiles, empty_transformer, load_module
 from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.velocities import random_video
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.schedule import Stepping
 from fastvideo_core.sampling.settings import Guidance

@@ -13,8 +13,9 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.encoding import Film
-from fastvideo_core.models.denoiser import KVCache, random_video
+from fastvideo_core.models.denoiser import KVCache
 from fastvideo_core.models.families import open_model
+from fastvideo_core.models.velocities import random_video
 from fastvideo_core.sampling import student as sampling
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler

@@ -11,8 +11,8 @@ from benchmarks.published import write_configs
 from benchmarks.tracing import fake_batch, traced_flops
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import random_video
 from fastvideo_core.models.families import open_model
+from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.monitoring.throughput import Throughput
 from fastvideo_core.training.network import fp8, sharding

@@ -13,9 +13,9 @@ from fastvideo_core import generate_from_prompts, open_dataset
 from fastvideo_core.dataset.parquet import write_rows
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.denoiser import random_video
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.loading import empty_transformer
+from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support.datasets import build
 from tests.support.ltx2 import write_ltx2

@@ -1,5 +1,6 @@
-"""LTX-2's noise levels, which lie higher the more tokens a video has."""
+"""LTX-2's noise levels, which lie higher the more tokens a video has, and the guidance of Lightricks' pipelines."""
 
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -7,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.families.ltx2.configs import log_shift
+from fastvideo_core.models.denoiser import DenoiserInput
+from fastvideo_core.models.families.ltx2.configs import is_2_3, log_shift
+from fastvideo_core.models.families.ltx2.denoiser import PerturbedInput
 from fastvideo_core.models.model import Model, shifted_scheduler
 
 _ENDS = [NormalDist().inv_cdf(share) for share in (0.005, 0.999)]
 _UNIFORM_SHARE, _LEAST = 0.1, 1e-3
+_RESCALED_SHARE = 0.7
 _LINE = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
 
 
@@ -36,3 +40,29 @@ def scheduler(model: Model, steps: int, tokens: int, device: torch.device, flow_
     found.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=shift, device=device)
     found.set_begin_index(0)
     return found
+
+
+def guided_velocity(
+    model: Model,
+    predict: Callable[[Sequence[DenoiserInput]], list[Tensor]],
+    videos: Sequence[DenoiserInput],
+    scale: float,
+) -> Tensor:
+    """Steer away from the negative prompt and from a perturbed pass, and then rescale.
+
+    Without a negative prompt's branch there is no guidance of any kind, as distilled models need it.
+    """
+    if len(videos) == 1:
+        return predict(videos)[0]
+    video = videos[0]
+    perturbed_video = PerturbedInput(**vars(video), perturbed_block=28 if is_2_3(model) else 29)
+    prompted, negative, perturbed = predict([*videos, perturbed_video])
+    guided = prompted + (scale - 1) * (prompted - negative) + (prompted - perturbed)
+
+    # Guidance raises the contrast of the predicted clean video, most of which is taken back.
+    sigma = video.timesteps / 1000
+    prompted_clean = video.latents - sigma * prompted
+    guided_clean = video.latents - sigma * guided
+    factor = 1 + _RESCALED_SHARE * (prompted_clean.std() / guided_clean.std() - 1)
+    velocity: Tensor = (video.latents - factor * guided_clean) / sigma
+    return velocity

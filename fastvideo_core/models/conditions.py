@@ -1,0 +1,106 @@
+"""Conditions: what a video is generated from besides its prompt.
+
+A family lists a model's conditions in its `Geometry`. Preprocessing, training and sampling read that list, and never
+ask which kind of model they have. The tensors themselves travel in `denoiser.Conditions`. This module needs no torch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Role = Literal["channels", "features", "in_place"]
+"""How a transformer takes a condition.
+
+channels: normalised latents [C, t, h, w] of the video's size, which follow the channels of the noisy latents.
+features: the image encoder's output [tokens, D], to which the transformer attends.
+in_place: clean latent frames [C, n, h, w] that replace the first noisy ones. They have no loss.
+"""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A picture that conditions are made from. Training takes it from the clip, and for sampling the user names it."""
+
+    name: str  # for messages
+    frame: int  # its index among the clip's frames
+    setting: str  # that names its file. A row of prompts has the field `{setting}_path`
+    kind_of_model: str  # that takes it, for messages
+    refusal: str  # what a message says of a model that does not take it
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.setting.replace("_", "-")
+
+    @property
+    def row_field(self) -> str:
+        return f"{self.setting}_path"
+
+
+FIRST_FRAME = Source("first frame", 0, "image", "I2V", "generates from text alone")
+LAST_FRAME = Source("last frame", -1, "last_image", "FLF2V", "takes no last frame")
+SOURCES = (FIRST_FRAME, LAST_FRAME)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One tensor that a transformer is given: what it is made from, how it is taken, and where a row stores it."""
+
+    sources: tuple[Source, ...]
+    role: Role
+    task: str  # the --preprocess-task whose rows serve it
+    part: str | None = None  # the part that stores it. None if it is cut from the row's own latents
+    columns: tuple[str, ...] = ()  # each schema has at most one of them
+
+    @property
+    def masked_frames(self) -> int:
+        """The number of latent frames, at the start of a video, that it leaves out of the loss."""
+        return 1 if self.role == "in_place" else 0
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether the model also generates without it."""
+        return self.role == "in_place"
+
+    def column_in(self, row: Mapping[str, Any]) -> str:
+        return next((column for column in self.columns if column in row), self.columns[0])
+
+
+FIRST_FRAME_LATENTS = Condition(
+    (FIRST_FRAME,), "channels", "i2v", "condition", ("first_frame_latent", "image_condition_latents")
+)
+FIRST_FRAME_FEATURES = Condition((FIRST_FRAME,), "features", "i2v", "clip", ("clip_feature",))
+END_FRAMES_LATENTS = Condition(
+    (FIRST_FRAME, LAST_FRAME), "channels", "flf2v", "ends_condition", ("first_frame_latent",)
+)
+END_FRAMES_FEATURES = Condition((FIRST_FRAME, LAST_FRAME), "features", "flf2v", "ends_clip", ("clip_feature",))
+CLEAN_FIRST_FRAME = Condition((FIRST_FRAME,), "in_place", "i2v")
+
+
+@dataclass(frozen=True)
+class ConditionSet:
+    """The conditions that one model takes."""
+
+    declared: tuple[Condition, ...] = ()
+
+    @property
+    def required(self) -> tuple[Condition, ...]:
+        return tuple(condition for condition in self.declared if not condition.is_optional)
+
+    @property
+    def optional(self) -> tuple[Condition, ...]:
+        """Those that fine-tuning gives to a share of its samples. A few-step student learns without them."""
+        return tuple(condition for condition in self.declared if condition.is_optional)
+
+    def requires(self, source: Source) -> bool:
+        """Tell whether the model cannot generate without this source."""
+        return any(source in condition.sources for condition in self.required)
+
+    def accepts(self, source: Source, *, is_student: bool = False) -> bool:
+        """Tell whether the model can be given this source."""
+        usable = self.required if is_student else self.declared
+        return any(source in condition.sources for condition in usable)
+
+    @property
+    def generated_frames(self) -> slice:
+        """The frames of a video that the model makes up itself, if it is given all its sources."""
+        return slice(1 if self.accepts(FIRST_FRAME) else 0, -1 if self.accepts(LAST_FRAME) else None)

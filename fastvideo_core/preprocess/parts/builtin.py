@@ -1,0 +1,221 @@
+"""The parts that ship with fvflow. A flow's driver imports them, so they import torch only to compute."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.inputs.samples.sample import Sample
+from fastvideo_core.keys import seed_of
+from fastvideo_core.models.conditions import (
+    END_FRAMES_FEATURES,
+    END_FRAMES_LATENTS,
+    FIRST_FRAME,
+    FIRST_FRAME_FEATURES,
+    FIRST_FRAME_LATENTS,
+    Condition,
+)
+from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, Part, PartInput, PartModels, Recipe
+from fastvideo_core.sampling.schedule import Student
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class _Text(Part):
+    """A caption's embedding, [L, D], without padding."""
+
+    name = "text"
+    needs = ("caption",)
+    encoder = "text"
+    cost = 3
+    columns = ("text_embedding",)
+
+    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+        return [recipe.text_in_key(sample.caption)]
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        geometry = recipe.geometry
+        tokens = geometry.text_length if geometry.fills_text else len(sample.caption.encode()) // 3 + 2
+        return min(geometry.text_length, tokens) * geometry.text_dim
+
+    def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
+        return models.text_encoder.encode([each.recipe.cleaned(each["caption"]) for each in batch])
+
+
+class _Latent(Part):
+    """A clip's latents, [C, t, h, w]: the mean of the VAE's posterior, or a seeded sample from it."""
+
+    name = "latent"
+    needs = ("frames",)
+    encoder = "vae"
+    cost = 5
+    columns = ("vae_latent",)
+
+    def shared_key(self, recipe: Recipe) -> list[Any]:
+        return [recipe.normalizes, recipe.settings.latent_sampling]
+
+    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+        return [sample.key_of("frames"), _posterior_seed(recipe, sample)]
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        return math.prod(recipe.latent_shape(sample))
+
+    def recorded(self, recipe: Recipe) -> dict[str, Any]:
+        return {
+            "latents_normalized": recipe.normalizes,
+            "latent_sampling": recipe.settings.latent_sampling,
+            "vae_convolutions": "auto",  # each parquet file has those that its worker used
+        }
+
+    def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
+        from fastvideo_core.models.encoders import normalize
+
+        for each, latents, deviations in zip(batch, *models.vae.encode(_stacked(batch, "frames")), strict=True):
+            recipe = each.recipe
+            if (seed := _posterior_seed(recipe, each.sample)) is not None:
+                latents = latents + deviations * seeded_noise(latents.shape, seed)
+            yield normalize(latents, recipe.geometry) if recipe.normalizes else latents
+
+
+def _posterior_seed(recipe: Recipe, sample: Sample) -> int | None:
+    is_sampled = recipe.settings.latent_sampling == "sample"
+    return seed_of(recipe.settings.seed, sample.key_of("frames"), "posterior") if is_sampled else None
+
+
+class _ConditionPart(Part):
+    """A stored condition: latents [C, t, h, w], or image features [tokens, D] for each of its sources."""
+
+    def __init__(self, condition: Condition) -> None:
+        assert condition.part
+        self._condition = condition
+        self.name = condition.part
+        self.needs = ("first_frame",) if condition.sources == (FIRST_FRAME,) else ("frames",)
+        self.encoder = "clip" if condition.role == "features" else "vae"
+        self.cost = 2 if condition.role == "features" else 4
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self._condition.columns
+
+    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+        key = super().sample_key(recipe, sample, keys)
+        if self.encoder == "vae" and "frames" not in self.needs:  # latents have the length of the whole clip
+            key.append(recipe.size_of(sample).frames)
+        return key
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        if self.encoder == "clip":
+            return recipe.geometry.image_tokens * recipe.geometry.image_dim
+        return math.prod(recipe.latent_shape(sample))
+
+    def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
+        import torch
+
+        from fastvideo_core.models.encoders import encode_pictures
+
+        if "frames" in self.needs:
+            indices = [source.frame for source in self._condition.sources]
+            pictures = torch.stack([each["frames"][indices] for each in batch])
+        else:
+            pictures = _stacked(batch, "first_frame")[:, None]
+        recipe = batch[0].recipe
+        frames = recipe.size_of(batch[0].sample).frames
+        return encode_pictures(self._condition, pictures, frames, models, recipe.geometry)
+
+
+class _Image(Part):
+    """The first frame's pixels, [1, 3, H, W] from -1 to 1. Validation rows of I2V hold them."""
+
+    name = "image"
+    needs = ("first_frame",)
+    cost = 1
+    columns = ("pil_image",)
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        return 3 * sample.clip.window.height * sample.clip.window.width if sample.clip else 0
+
+    def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
+        from fastvideo_core.media.pixels import to_signed
+
+        return to_signed(_stacked(batch, "first_frame")[:, None])
+
+
+class _Rollout(Part):
+    """The kept states of the teacher's ODE from seeded noise to a clean sample, [1, S, C, t, h, w]."""
+
+    name = "rollout"
+    needs = ("text", NEGATIVE_TEXT, "condition", "clip")
+    encoder = "rollout"
+    cost = 6
+    columns = ("trajectory_latents",)
+
+    def shared_key(self, recipe: Recipe) -> list[Any]:
+        schedule, model = recipe.schedule, recipe.model
+        if Student.of(model):
+            raise RequestError(
+                f"{model.name} is a few-step model, so it has no ODE to roll out. Give the model that it was "
+                "distilled from as --model-path."
+            )
+        of_the_model = model.family.boundary(model), recipe.geometry.patch
+        return [schedule.sigmas, schedule.kept, schedule.solver, *_scales(recipe).values(), *of_the_model]
+
+    def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
+        conditions = [keys.get(name) for name in ("text", "condition", "clip")]
+        negative = recipe.negative_prompt and recipe.text_in_key(recipe.negative_prompt)
+        return [conditions, negative, (recipe.noise_seed(sample), recipe.latent_shape(sample))]
+
+    def elements(self, recipe: Recipe, sample: Sample) -> int:
+        return math.prod(recipe.latent_shape(sample)) * len(recipe.schedule.kept)
+
+    def recorded(self, recipe: Recipe) -> dict[str, Any]:
+        settings, names = recipe.settings, {"solver", "negative_prompt", "student_timesteps", "keep_states"}
+        shift = settings.flow_shift or recipe.defaults.sampling_shift
+        settled = {"flow_shift": shift, "num_inference_steps": settings.rollout_steps}
+        return settings.model_dump(mode="json", include=names) | _scales(recipe) | settled
+
+    def other_columns(self, recipe: Recipe) -> dict[str, Any]:
+        return {"trajectory_timesteps": recipe.schedule.timesteps}  # always float32: bfloat16 would round 937.5 to 936
+
+    def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
+        from fastvideo_core.models.denoiser import Conditions
+
+        for each in batch:
+            recipe = each.recipe
+            tensors = {
+                condition: each[condition.part] for condition in recipe.geometry.conditions.required if condition.part
+            }
+            conditions = Conditions(each["text"], each[NEGATIVE_TEXT], tensors)
+            noise = seeded_noise(recipe.latent_shape(each.sample), recipe.noise_seed(each.sample))
+            yield models.teacher.roll_out(noise, conditions, recipe.schedule, recipe.guidance)[None]
+
+
+def _scales(recipe: Recipe) -> dict[str, float]:
+    """Give the second scale only where it differs, so that one scale has the same key however it is given."""
+    first, second = recipe.guidance.scale, recipe.guidance.low_noise_scale
+    return {"guidance_scale": first} | ({} if second == first else {"guidance_scale_2": second})
+
+
+def _stacked(batch: Sequence[PartInput], need: str) -> Tensor:
+    import torch
+
+    return torch.stack([each[need] for each in batch])
+
+
+def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
+    """Draw on the CPU, whose generator gives the same numbers whatever GPU the model is on."""
+    import torch
+
+    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed))
+
+
+TEXT = _Text()
+LATENT = _Latent()
+IMAGE = _Image()
+ROLLOUT = _Rollout()
+CONDITION = _ConditionPart(FIRST_FRAME_LATENTS)
+CLIP = _ConditionPart(FIRST_FRAME_FEATURES)
+ENDS_CONDITION = _ConditionPart(END_FRAMES_LATENTS)
+ENDS_CLIP = _ConditionPart(END_FRAMES_FEATURES)
