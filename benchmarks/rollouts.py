@@ -38,7 +38,7 @@ def rollout(root: Path, scale: Scale) -> None:
     recipe, models, sample = plan.recipe, LoadedModels(plan.recipe, LONG_JOB), plan.jobs[0].samples[0]
     texts = models.text_encoder.encode([sample.caption, recipe.settings.negative_prompt])
     conditions, noise = (
-        Conditions(*texts, None, None),
+        Conditions(*texts),
         seeded_noise(recipe.latent_shape(sample), recipe.noise_seed(sample)),
     )
     transformer = WanTransformer3DModel.from_pretrained(root / "model/transformer", torch_dtype=DTYPE).to(DEVICE)

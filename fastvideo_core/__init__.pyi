@@ -23,7 +23,7 @@ from .evaluation.judging.settings import JudgingSettings as JudgingSettings
 from .evaluation.validation import generate_videos as generate_videos
 from .inputs.entry import Layout as Layout
 from .inputs.entry import LayoutInput as LayoutInput
-from .models.family import Family as Family
+from .models.model import Family as Family
 from .packing.dataset import PackedDataset as PackedDataset
 from .packing.segments import Lazy as Lazy
 from .packing.segments import Sample as Sample
@@ -31,7 +31,7 @@ from .packing.segments import Text as Text
 from .packing.segments import TextTemplate as TextTemplate
 from .packing.segments import VaeVideo as VaeVideo
 from .packing.segments import VitVideo as VitVideo
-from .preprocess.parts.part import Part as Part
+from .preprocess.parts.recipe import Part as Part
 from .preprocess.settings import DatasetSettings as DatasetSettings
 from .preprocess.summaries import BuildSummary as BuildSummary
 from .sampling.results import ValidationSummary as ValidationSummary

@@ -174,8 +174,8 @@ class VelocityModel(ABC):
         """Return one expert's velocity for each branch of guidance."""
 
     @abstractmethod
-    def take_loras_of(self, model: Model) -> bool:
-        """Change to the LoRAs of a model that is otherwise the same. False if it must be loaded anew for that."""
+    def take_loras_of(self, model: Any) -> bool:
+        """Change to the LoRAs of a `Model` that is otherwise the same. False if it must be loaded anew for that."""
 
     def is_stock(self, shape: Sequence[int], branches: int) -> bool:
         """Tell whether to sample with `run_pipeline`. The first latents' shape decides that for all."""

@@ -17,7 +17,7 @@ from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer, distance
 from fastvideo_core.models.settings import resolve_precision
-from fastvideo_core.models.velocities import random_video
+from fastvideo_core.models.velocities import load_velocity_model, random_video
 from fastvideo_core.preflight.settings import DoctorSettings
 from fastvideo_core.process.hardware import host_memory
 from fastvideo_core.training.data.loader import Batch
@@ -100,7 +100,7 @@ class ModelChecks:
     def sampling(self) -> str:
         """Check that a guided step is finite, and time it."""
         model, device = self._model, self._device
-        velocities = model.family.velocity_model(model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
+        velocities = load_velocity_model(model, resolve_precision("auto", on_cuda=self._on_cuda), self._racer)
         videos = [random_video(model, self._shape[1:], device, seed) for seed in range(2)]
         if not velocities("transformer", videos)[0].isfinite().all():
             raise WorkError("The transformer gave NaN or infinity. Download the model again.")

@@ -16,9 +16,10 @@ from fastvideo_core.inputs.samples.sample import Clip
 from fastvideo_core.keys import seed_of
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import fit, read_window
+from fastvideo_core.models.conditions import LAST_FRAME
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.devices import release_memory
-from fastvideo_core.models.encoders import Vae, normalize, normalized_latents
+from fastvideo_core.models.encoders import ImageEncoder, Vae, encode_pictures, normalized_latents
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision, resolve_precision
@@ -69,6 +70,10 @@ class ConditionEncoder:
     def vae(self) -> Vae:
         return self._model.family.vae(self._model, "fp32", self._device)
 
+    @property
+    def image_encoder(self) -> ImageEncoder:
+        return self._model.family.image_encoder(self._model, "fp32", self._device)
+
     def texts(self, wanted: Iterable[str], precision: Precision) -> dict[str, Tensor]:
         """Clean and encode the texts. Give all at once: the encoder is gone afterwards."""
         precision = resolve_precision(precision, on_cuda=self._device.type == "cuda")
@@ -86,7 +91,8 @@ class ConditionEncoder:
             )
         assert case.first_row
         row = open_dataset(case.first_row.dataset, version=case.first_row.version)[case.first_row.position]
-        latents, has_last = normalized_latents(row, self._model.geometry), self._model.geometry.takes_last_frame
+        latents = normalized_latents(row, self._model.geometry)
+        has_last = self._model.geometry.conditions.accepts(LAST_FRAME)
         frames = self.vae.decode(latents)[[0, -1]] if has_last else self.vae.decode(latents[:, :1])
         return torch.stack([fit(frame, case.window.height, case.window.width, from_top=False) for frame in frames])
 
@@ -99,14 +105,16 @@ class ConditionEncoder:
         features: Tensor | None = None,
     ) -> Conditions:
         """Add any given frames to the texts. Their uint8 `pictures` and their `features` default to the case's."""
-        model, window, first_frame = self._model, case.window, None
+        geometry = self._model.geometry
         if pictures is None and case.has_pictures:
             pictures = self.pictures(case)
-        if pictures is not None and model.geometry.takes_first_frame:
-            last = pictures[1:] if len(pictures) > 1 else None
-            first_frame = self.vae.encode_condition(pictures[:1], window.frames, last)[0]
-            if features is None and model.geometry.image_tokens:
-                features = model.family.image_encoder(model, "fp32", self._device).encode(pictures).flatten(0, 1)
-        elif pictures is not None:
-            first_frame = normalize(self.vae.encode(pictures[None])[0][0], model.geometry)
-        return Conditions(text, negative, first_frame, features, window.fps)
+        tensors = {}
+        if pictures is not None:
+            for condition in geometry.conditions.declared:
+                if condition.role == "features" and features is not None:
+                    tensors[condition] = features
+                else:
+                    tensors[condition] = encode_pictures(condition, pictures[None], case.window.frames, self, geometry)[
+                        0
+                    ]
+        return Conditions(text, negative, tensors, case.window.fps)

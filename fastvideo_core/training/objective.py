@@ -14,6 +14,7 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.conditions import FIRST_FRAME, FIRST_FRAME_LATENTS
 from fastvideo_core.models.denoiser import DenoiserInput, row_conditions
 from fastvideo_core.models.devices import release_memory, without_tf32
 from fastvideo_core.models.geometry import Shape
@@ -36,7 +37,6 @@ class Example:
 class Objective(ABC):
     """The part of a method that needs no weights. One rank makes it, and pickles it for the others."""
 
-    first_frame_column = "first_frame_latent"
     cleans_text = True  # whether a text that it encodes itself is cleaned first. A resumed run does as it began
     _no_caption: Tensor | None = None  # where zeros do not serve
     student: Student | None = None  # how the result is sampled, if not with the model's own scheduler
@@ -63,12 +63,13 @@ class Objective(ABC):
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
         """Refuse a dataset, given its first row and the [C, t, h, w] that occur in it."""
-        geometry, condition = self.model.geometry, self.first_frame_column
-        for column, needed in ((condition, geometry.takes_first_frame), ("clip_feature", geometry.image_tokens)):
-            if needed and row.get(column) is None:
+        conditions = self.model.geometry.conditions
+        for condition in conditions.required:
+            column = condition.column_in(row)
+            if row.get(column) is None:
                 raise RequestError(f"The rows have no {column}, which this model needs. Preprocess with it.")
-        is_served = geometry.takes_first_frame or (geometry.can_keep_first_frame and not self.student)
-        if row.get(condition) is not None and not is_served:
+        follows_first_frame = row.get(FIRST_FRAME_LATENTS.column_in(row)) is not None
+        if follows_first_frame and not conditions.accepts(FIRST_FRAME, is_student=bool(self.student)):
             raise RequestError(
                 "The trajectories follow a first frame, which this model cannot take. Train an I2V model."
             )
@@ -85,16 +86,26 @@ class Objective(ABC):
         """Return the float32 scalar loss of the model's [C, t, h, w] answer to one example."""
 
     def conditioned(
-        self, row: Row, noisy: Tensor, timesteps: Tensor, target: Tensor, *, captioned: bool, kept: Tensor | None = None
+        self,
+        row: Row,
+        noisy: Tensor,
+        timesteps: Tensor,
+        target: Tensor,
+        *,
+        captioned: bool,
+        clean: Tensor | None = None,
     ) -> Example:
-        """Return the example of noisy [C, t, h, w] latents under the row's conditions, and any `kept` first frame."""
-        conditions = row_conditions(row, self.model.geometry, self.first_frame_column)
-        if kept is not None:
-            conditions = replace(conditions, first_frame=kept)
+        """Return the example of noisy [C, t, h, w] latents under the row's conditions.
+
+        With the `clean` latents, the example also gets the model's optional conditions, such as a clean first frame.
+        """
+        conditions = row_conditions(row, self.model.geometry)
+        if clean is not None:
+            conditions = conditions.with_clean_frames(clean, self.model.geometry)
         if not captioned:
             conditions = replace(conditions, text=conditions.text[:0] if self._no_caption is None else self._no_caption)
         video = self.model.family.condition(self.model, noisy, timesteps, conditions)
-        return Example(str(row.get("file_name") or row["id"]), video, target, given_frames=int(kept is not None))
+        return Example(str(row.get("file_name") or row["id"]), video, target, given_frames=conditions.masked_frames)
 
 
 def encoded_text(text: str, model: Model, device: torch.device, cache: Cache) -> Tensor:

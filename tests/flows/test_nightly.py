@@ -16,7 +16,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.encoders import normalize
 from fastvideo_core.models.families.wan import vae
-from fastvideo_core.preprocess.parts.builtin import latent
+from fastvideo_core.preprocess.parts.builtin import LATENT
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
@@ -118,12 +118,12 @@ def pixels_from_0_to_1(config, monkeypatch, services):
 
 def latents_normalised_twice(config, monkeypatch, services):
     """They are stored normalised but labelled raw, so that training normalises them again."""
-    compute = latent.PART.compute
+    compute = LATENT.compute
 
     def normalised(batch, models):
         return [normalize(each, batch[0].recipe.geometry) for each in compute(batch, models)]
 
-    monkeypatch.setattr(latent.PART, "compute", normalised)
+    monkeypatch.setattr(LATENT, "compute", normalised)
     rebuild(config.t2v.preprocess)
 
 

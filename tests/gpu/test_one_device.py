@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.validation import generate_videos
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.conditions import FIRST_FRAME_FEATURES, FIRST_FRAME_LATENTS
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput, KVCache
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.families import open_model
@@ -126,7 +127,10 @@ def test_a_vae_that_ran_out_of_memory_keeps_no_activations(cuda, side, method):
 def test_a_rollout_from_a_first_frame_is_the_pipelines(cuda, tmp_path, precision):
     video = reference.frames(write_sample(tmp_path, "a.mp4", "a"), 9)
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)
-    conditions = Conditions(*map(reference.text, "ab"), reference.condition(video), reference.clip_feature(video))
+    conditions = Conditions(
+        *map(reference.text, "ab"),
+        {FIRST_FRAME_LATENTS: reference.condition(video), FIRST_FRAME_FEATURES: reference.clip_feature(video)},
+    )
     with cuda() as device:
         teacher = Teacher(open_model("tiny-i2v", Cache()), precision, Racer((), Cache(), device))
         states = teacher.roll_out(expected[0], conditions, EULER, Guidance(2, 2))
@@ -140,7 +144,7 @@ def test_a_teacher_keeps_one_expert_on_the_device_and_outlives_running_out_of_me
         return block
 
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
-    given = expected[0], Conditions(reference.text("a"), None, None, None), EULER, Guidance(1, 1)
+    given = expected[0], Conditions(reference.text("a")), EULER, Guidance(1, 1)
     with cuda() as device:
         teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", Racer((), Cache(), device))
         monkeypatch.setattr(WanTransformerBlock, "_apply", fail_on_the_way_in)

@@ -69,7 +69,7 @@ def test_experts_that_do_not_fit_roll_out_and_validate_from_host_memory(two_expe
     resident = validated(tmp_path, two_experts, transformer_precision="fp32")
     monkeypatch.setattr("fastvideo_core.models.offloading.free_bytes", lambda _: 0)
     teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", Racer(["sampling=compiled"], Cache(), CUDA))
-    states = teacher.roll_out(expected[0], Conditions(reference.text("a"), None, None, None), EULER, Guidance(1, 1))
+    states = teacher.roll_out(expected[0], Conditions(reference.text("a")), EULER, Guidance(1, 1))
     assert distance(states, expected) < EXACT
     assert "its blocks wait in host memory" in caplog.text
     offloaded = validated(tmp_path, two_experts, transformer_precision="fp32")

@@ -14,6 +14,7 @@ from fastvideo_core.inputs.samples.settings import WindowSettings
 from fastvideo_core.keys import uniform
 from fastvideo_core.media.probe import Correction, Crop, Probe, Window
 from fastvideo_core.media.timing import exact, retimed_count
+from fastvideo_core.models.conditions import FIRST_FRAME
 from fastvideo_core.models.geometry import Geometry
 
 _ROUNDING = Fraction(1, 1000)  # tables write a frame's time in milliseconds, rounded either way
@@ -53,8 +54,8 @@ class Framing:
     def needs_video(self, task: str) -> bool:
         """Say whether the model is always given a row's first frame, so that a still would be its own answer."""
         if task in ("i2v", "flf2v"):
-            return self._geometry.takes_first_frame or not self._geometry.can_keep_first_frame
-        return task == "ode_trajectory" and self._geometry.takes_first_frame
+            return not self._geometry.conditions.optional
+        return task == "ode_trajectory" and self._geometry.conditions.requires(FIRST_FRAME)
 
     def size(self, probe: Probe) -> tuple[int, int]:
         """Height and width."""

@@ -27,7 +27,7 @@ class FlowMatching(Objective):
         is_open = not settings.flow_shift and settings.timestep_sampling == "uniform"
         self._has_own_levels = is_open and model.defaults.training_shift is None
         self._dropout = settings.caption_dropout(model)
-        has_pictures = model.geometry.can_keep_first_frame and (recipe or {}).get("schema") == "i2v"
+        has_pictures = any(each.task == (recipe or {}).get("schema") for each in model.geometry.conditions.optional)
         self._keeping = float(has_pictures) if settings.first_frame_rate is None else settings.first_frame_rate
         self._has_videos = False
         self._quantiles = 0.0, 1.0
@@ -62,8 +62,9 @@ class FlowMatching(Objective):
         noise = torch.randn(clean.shape, generator=random)
         noisy = torch.lerp(clean, noise, sigma)
         keeps = clean.shape[1] > 1 and torch.rand((), generator=random) < self._keeping
-        kept = clean[:, :1] if keeps else None
-        return self.conditioned(row, noisy, 1000 * sigma[None], noise - clean, captioned=captioned, kept=kept)
+        return self.conditioned(
+            row, noisy, 1000 * sigma[None], noise - clean, captioned=captioned, clean=clean if keeps else None
+        )
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
         return (velocity - example.target)[:, example.given_frames :].square().mean()

@@ -6,7 +6,7 @@ from fastvideo_core.training.method import Method
 
 
 def _schemas(geometry: Geometry) -> tuple[str, ...]:
-    return ("ode_trajectory",) if geometry.takes_first_frame else ("ode_trajectory_text_only", "ode_trajectory")
+    return ("ode_trajectory",) if geometry.conditions.required else ("ode_trajectory_text_only", "ode_trajectory")
 
 
 METHOD = Method(

@@ -19,7 +19,6 @@ from fastvideo_core.training.settings import TrainSettings
 class OdeInit(Objective):
     """CausVid's initialisation: from any of its states, each block of frames predicts where the teacher ended."""
 
-    first_frame_column = "image_condition_latents"
     student: Student
 
     def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any]) -> None:

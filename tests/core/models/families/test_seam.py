@@ -11,6 +11,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models import attention
+from fastvideo_core.models.conditions import FIRST_FRAME_FEATURES, FIRST_FRAME_LATENTS
 from fastvideo_core.models.denoiser import Block, Conditions
 from fastvideo_core.models.families import TINY_MODELS, open_model
 from fastvideo_core.models.loading import WeightFiles, empty_transformer, load_module
@@ -46,7 +48,7 @@ from fastvideo_core.models.families.wan import Wan
 
 class Another(Wan):
     classes = Wan.classes | {"transformer": "AnotherTransformer"}
-    tiny_models = {"tiny-another": "families/another/tiny"}
+    tiny_models = {"tiny-another": "models/families/another/tiny"}
 
 FAMILY = Another()
 """
@@ -69,9 +71,9 @@ print("torch" in sys.modules)
 
 def test_a_new_family_is_one_new_folder_and_a_driver_uses_any_without_torch(tmp_path):
     package = shutil.copytree(PROJECT / "fastvideo_core", tmp_path / "fastvideo_core")
-    index = shutil.copytree(reference.T2V, package / "families/another/tiny") / "model_index.json"
+    index = shutil.copytree(reference.T2V, package / "models/families/another/tiny") / "model_index.json"
     index.write_text(index.read_text().replace("WanTransformer3DModel", "AnotherTransformer"))
-    (package / "families/another/__init__.py").write_text(_ANOTHER_FAMILY)
+    (package / "models/families/another/__init__.py").write_text(_ANOTHER_FAMILY)
     lines = subprocess.check_output(
         [sys.executable, "-c", _ON_THE_DRIVER, write_ltx2(tmp_path / "ltx2")], cwd=tmp_path, text=True
     ).splitlines()
@@ -122,9 +124,19 @@ def test_a_vae_keeps_to_the_geometry_and_its_decoding_can_be_interrupted(model):
 def test_a_denoiser_gives_the_velocities_of_diffusers_own_pass(model):
     transformer = load_module(model, "transformer", "fp32", CPU)
     videos = [random_video(model, (3, 4, 6), CPU, seed) for seed in range(2)]
+    expected = model.family.stock_velocities(transformer, videos)  # first: a denoiser may replace its processors
     velocities = model.family.denoiser(transformer)(videos)
     assert velocities[0].shape == (model.geometry.channels, 3, 4, 6)
-    reference.assert_close(velocities, model.family.stock_velocities(transformer, videos))
+    reference.assert_close(velocities, expected)
+
+
+@torch.no_grad()
+def test_all_of_a_denoisers_attention_goes_through_one_function(model, monkeypatch):
+    monkeypatch.setattr(attention, "dispatch_attention_fn", lambda query, key, value: torch.zeros_like(query))
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    denoiser = model.family.denoiser(load_module(model, "transformer", "fp32", CPU))
+    (velocity,) = denoiser([random_video(model, (3, 4, 6), CPU)])
+    assert velocity.isfinite().all()
 
 
 def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_loras(model):
@@ -152,12 +164,14 @@ def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
     family, geometry, clip = model.family, model.geometry, clip_for(model)
     vae, size = family.vae(model, "fp32", CPU), (len(clip), *clip.shape[2:])
     texts = tuple(family.text_encoder(model, "fp32", CPU).encode(["a red disc", "dots"]))
-    first_frame = vae.encode_condition(clip[:1], len(clip))[0] if geometry.takes_first_frame else None
-    features = family.image_encoder(model, "fp32", CPU).encode(clip[:1])[0] if geometry.image_tokens else None
-    conditions, random = Conditions(*texts, first_frame, features), torch.Generator()
+    tensors = {}
+    if geometry.conditions.required:
+        tensors[FIRST_FRAME_LATENTS] = vae.encode_condition(clip[:1], len(clip))[0]
+        tensors[FIRST_FRAME_FEATURES] = family.image_encoder(model, "fp32", CPU).encode(clip[:1])[0]
+    conditions, random = Conditions(*texts, tensors), torch.Generator()
 
     velocities = family.velocity_model(model, "fp32", Racer((), Cache(), CPU))
-    given = {"texts": texts, "pictures": clip[:1] if geometry.takes_first_frame else None, "size": size}
+    given = {"texts": texts, "pictures": clip[:1] if tensors else None, "size": size}
     expected = velocities.run_pipeline(
         vae, **given, scheduler=family.scheduler(model, 3, 0, CPU), scales=(2, 2), random=random.manual_seed(0)
     )

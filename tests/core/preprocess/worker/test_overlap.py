@@ -59,11 +59,12 @@ def test_recent_texts_stay_within_their_bytes_and_the_least_recently_used_goes(t
     ("options", "used"),
     [
         ({}, "winograd"),
-        ({"vae_convolutions": "stock"}, "stock"),
-        ({"vae_convolutions": "winograd", "vae_precision": "bf16"}, "stock"),
+        ({"variants": ["vae=stock"]}, "stock"),
+        ({"vae_precision": "bf16"}, "stock"),
+        ({"variants": ["vae=winograd-64"], "vae_precision": "bf16"}, "stock"),
     ],
 )
-def test_the_convolutions_that_were_used_are_recorded(tmp_path, options, used):
+def test_the_convolutions_that_were_used_are_recorded(tmp_path, caplog, options, used):
     summary = build(sidecar_folder(tmp_path / "in", 1), tmp_path / "out", **options)
     assert summary["vae_convolutions"] == [open_dataset(tmp_path / "out").recipe["vae_convolutions"]] == [used]
-    assert any("do not suit" in warning for warning in summary["warnings"]) == ("vae_precision" in options)
+    assert ("cannot run here" in caplog.text) == (options.keys() == {"variants", "vae_precision"})

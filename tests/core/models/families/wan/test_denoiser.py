@@ -6,6 +6,7 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.conditions import FIRST_FRAME_FEATURES, FIRST_FRAME_LATENTS
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.denoiser import WanDenoiser
@@ -88,7 +89,8 @@ def test_cached_sampling_equals_uncached(stock):
     is_i2v, given = bool(stock.config.image_dim), video(stock, (6, 4, 4), 0)
     noise, first_frame = given.latents[:16], given.latents[20:] if is_i2v else None
     model = open_model("tiny-i2v" if is_i2v else "tiny", Cache())
-    conditions, random = Conditions(given.text, None, first_frame, given.image), torch.Generator().manual_seed(1)
+    tensors = {FIRST_FRAME_LATENTS: first_frame, FIRST_FRAME_FEATURES: given.image} if is_i2v else {}
+    conditions, random = Conditions(given.text, None, tensors), torch.Generator().manual_seed(1)
     student = WanDenoiser(stock, block_frames=2)
     cached = sample_student(model, student, conditions, Student((1000, 750, 500, 250), 5, 2), noise, random)
 

@@ -8,6 +8,7 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.conditions import FIRST_FRAME_FEATURES, FIRST_FRAME_LATENTS
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.vae import WanVae
@@ -51,7 +52,7 @@ def test_a_planted_wrong_variant_and_a_planted_crashing_one_are_dropped(tmp_path
 
 @pytest.mark.slow
 def test_a_missing_compiler_only_drops_the_variants_that_need_it(tmp_path):
-    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"), None, None)
+    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"))
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2)
     torch.compiler.reset()
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "g++"),), "force_disable_caches": True}):
@@ -68,7 +69,7 @@ def test_a_race_gives_no_image_to_a_transformer_that_takes_none(tmp_path, monkey
     folder = shutil.copytree(reference.I2V, tmp_path / "model", ignore=shutil.ignore_patterns("transformer"))
     shutil.copytree(reference.T2V / "transformer", folder / "transformer")
     monkeypatch.setitem(PATHS, "sampling", ("stock", "paired"))
-    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"), None, None)
+    racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"))
     teacher = Teacher(open_model(str(folder), Cache()), "fp32", racer)
     teacher.roll_out(
         torch.zeros(open_model("tiny", Cache()).geometry.latent_shape(5, 32, 32)), conditions, EULER, Guidance(2, 2)
@@ -100,7 +101,10 @@ def test_every_variant_of_the_vae_gives_diffusers_latents(variant, tmp_path):
 def test_every_variant_of_sampling_gives_the_pipelines_rollout(variant, tmp_path):
     video = reference.frames(write_sample(tmp_path, "a.mp4", "a"), 9)
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)
-    conditions = Conditions(*map(reference.text, "ab"), reference.condition(video), reference.clip_feature(video))
+    conditions = Conditions(
+        *map(reference.text, "ab"),
+        {FIRST_FRAME_LATENTS: reference.condition(video), FIRST_FRAME_FEATURES: reference.clip_feature(video)},
+    )
     teacher = Teacher(open_model("tiny-i2v", Cache()), "fp32", Racer([f"sampling={variant}"], Cache(), CPU))
     states = teacher.roll_out(expected[0], conditions, EULER, Guidance(2, 2))
     torch.testing.assert_close(states, expected, atol=1e-4, rtol=0)
