@@ -46,7 +46,6 @@ class Vae(Protocol):
 
         Only a model that has a condition with the role "channels" needs this.
         """
-        raise NotImplementedError
 
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
         """Return uint8 [T, 3, H, W] for normalised [C, t, h, w]."""

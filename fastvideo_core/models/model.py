@@ -423,12 +423,14 @@ class Family(ABC):
 
     def velocity_model(
         self, model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0
-    ) -> VelocityModel | None:
+    ) -> VelocityModel:
         """Load the transformers for sampling, if the family has a faster way than its denoiser.
 
         Callers use `load_velocity_model`, which explains the arguments.
         """
-        return None
+        from fastvideo_core.models.velocities import DenoiserVelocities
+
+        return DenoiserVelocities(model, precision, racer.device, tokens)
 
 
 def _is_keyed(name: str) -> bool:

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fastvideo_core.config.extensions import Extensions
@@ -125,7 +126,17 @@ class Part(ABC):
         return {}
 
 
-PARTS = Extensions("part", Part, "fastvideo_core.preprocess.parts.builtin")  # type: ignore[type-abstract]
+class _Parts(Extensions[Part]):
+    @cached_property
+    def _points(self) -> dict[str, list[EntryPoint]]:
+        names = ("clip", "condition", "ends_clip", "ends_condition", "image", "latent", "rollout", "text")
+        points = {name: [EntryPoint(name, f"{self.package}:{name.upper()}", "fvflow.parts")] for name in names}
+        for point in entry_points(group="fvflow.parts"):
+            points.setdefault(point.name, []).append(point)
+        return points
+
+
+PARTS = _Parts("part", Part, "fastvideo_core.preprocess.parts.builtin")  # type: ignore[type-abstract]
 
 
 @dataclass(frozen=True)

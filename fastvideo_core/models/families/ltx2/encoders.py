@@ -76,6 +76,9 @@ class Ltx2Vae(Vae):
             posterior = self.module.encode(pixels).latent_dist
         return ((posterior.mean - self._mean) / self._deviation).cpu(), (posterior.std / self._deviation).cpu()
 
+    def encode_condition(self, first_frames: Tensor, length: int, last_frames: Tensor | None = None) -> Tensor:
+        raise NotImplementedError  # LTX-2 has no condition with the role "channels"
+
     @torch.inference_mode()
     def decode(self, latents: Tensor, *, tiled: bool = False) -> Tensor:
         raw = (latents.to(self.module.device) * self._deviation + self._mean)[None].to(self.module.dtype)

@@ -133,7 +133,7 @@ def test_a_denoiser_gives_the_velocities_of_diffusers_own_pass(model):
 @torch.no_grad()
 def test_all_of_a_denoisers_attention_goes_through_one_function(model, monkeypatch):
     monkeypatch.setattr(attention, "dispatch_attention_fn", lambda query, key, value: torch.zeros_like(query))
-    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
     denoiser = model.family.denoiser(load_module(model, "transformer", "fp32", CPU))
     (velocity,) = denoiser([random_video(model, (3, 4, 6), CPU)])
     assert velocity.isfinite().all()
