@@ -35,6 +35,14 @@ class WorkError(FvflowError, RuntimeError):
     """The request was sound, but work failed or a gate did not pass."""
 
 
+class TrainingMemoryError(WorkError):
+    """Training ran out of GPU memory. If a smaller memory plan is left, this --gpu-memory selects it."""
+
+    def __init__(self, message: str, smaller_gpu_memory: float | None = None) -> None:
+        super().__init__(message)
+        self.smaller_gpu_memory = smaller_gpu_memory
+
+
 class StoppedError(FvflowError):
     """A signal ended the work. Nothing is wrong, and nothing is retried."""
 

@@ -59,14 +59,14 @@ class DistillationForecast(Summary):
     """The memory and disk that each training run of `fvflow distill` would take."""
 
     dry_run: Literal[True] = True
-    ode_init: Forecast | None = Field(None, exclude_if=lambda forecast: forecast is None)
+    ode_init: Forecast | None = Field(None, exclude_if=lambda run: run is None)
     train: Forecast
 
     def describe(self) -> Iterator[Block]:
-        for name, forecast in (("ode_init", self.ode_init), ("train", self.train)):
-            if forecast:
+        for name, run in (("ode_init", self.ode_init), ("train", self.train)):
+            if run:
                 yield Heading(name)
-                yield from forecast.describe_needs()  # its samples are a guess, since the prompts are not read
+                yield from run.describe_needs()  # its samples are a guess, since the prompts are not read
 
 
 def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> PipelineForecast:

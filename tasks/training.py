@@ -9,12 +9,12 @@ from typing import Any
 
 from prefect.exceptions import TerminationSignal
 
-from fastvideo_core.errors import RequestError, StoppedError, WorkError
+from fastvideo_core.errors import StoppedError
 from fastvideo_core.files.backoff import storage_errors
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.training.checks import check_request
-from fastvideo_core.training.messages import parse_lines
+from fastvideo_core.training.messages import Kind, RankMessage
 from fastvideo_core.training.run_folder import LOG_MARK, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast, TrainSummary
@@ -97,7 +97,7 @@ class _Follower:
     def __init__(self, folder: RunFolder, steps: int | None) -> None:
         self._folder, self._bar, self._done = folder, Bar("train", steps), 0
         self.loss = LossCurve(folder)
-        self._endings: dict[str, str] = {}
+        self._endings: dict[Kind, RankMessage] = {}
         self._causes: list[str] = []  # the first is the one: a crash stalls the other ranks, and a stall crashes them
         self._is_signalled = False
         self._log, self._saved = deque[bytes](maxlen=_LOG_BYTES // 100), 0.0
@@ -125,23 +125,24 @@ class _Follower:
         self._is_signalled |= was_signalled(output)
         self._log += output.encode().splitlines(keepends=True)
         for line in output.splitlines():
-            if stall := dict(parse_lines(line)).get("stalled"):
-                self._causes.append(stall)
-            elif "Error: " in line and "ChildFailed" not in line and not any(parse_lines(line)):
+            if message := RankMessage.parse(line):
+                self._receive(message)
+            elif "Error: " in line and "ChildFailed" not in line:
                 self._causes.append(line)
-        for kind, text in parse_lines(output):
-            if kind == "step":
-                count, _, note = text.partition(" ")
-                step, last = map(int, count.split("/"))
-                self._bar.meter.expect(last)
-                self._bar.advance(step - self._done, note)
-                self._done = step
-            elif kind == "note":
-                log.warning("%s", text)
-            else:
-                self._endings.setdefault(kind, text)
         if output and time.monotonic() - self._saved > _SAVE_SECONDS:
             self._try_saving(with_loss=True)
+
+    def _receive(self, message: RankMessage) -> None:
+        if "step" in message.data:
+            self._bar.meter.expect(message.data["last_step"])
+            self._bar.advance(message.data["step"] - self._done, f"loss {message.data['loss']:.4f}")
+            self._done = message.data["step"]
+        elif message.kind == "note":
+            log.warning("%s", message.text)
+        else:
+            self._endings.setdefault(message.kind, message)
+        if message.kind == "stalled":
+            self._causes.append(message.text)
 
     def wait_for_ranks(self, error: BaseException | None) -> None:
         """Wait for the run's lease: ranks that have lost their torchrun, as when Ray shuts down, still save."""
@@ -150,10 +151,8 @@ class _Follower:
             self._folder.wait_for_release(SAVING_SECONDS)
 
     def error(self) -> Exception:
-        if "refused" in self._endings:
-            return RequestError(self._endings["refused"])
-        if "failed" in self._endings:
-            return WorkError(self._endings["failed"])
+        if ending := self._endings.get("refused") or self._endings.get("failed"):
+            return ending.error()
         if "stopped" in self._endings or (self._is_signalled and "stalled" not in self._endings):
             return StoppedError("Interrupted.")
         cause = next(iter(self._causes), "A rank was killed.").strip()

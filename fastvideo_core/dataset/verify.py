@@ -1,10 +1,8 @@
 """Verifying a dataset: from what was found in each of its shards to a verdict, and the marks for `rerun`."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Self
-
-from pydantic import BaseModel
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import record_verified
@@ -17,6 +15,7 @@ from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.summary import Block, Bullet, DataTable, Panel, RerunAdvice, Summary, counted
 
 if TYPE_CHECKING:
     from fastvideo_core.dataset.shard_checker import ShardChecker
@@ -24,8 +23,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Verification(BaseModel, frozen=True):
+class Verification(Summary):
     """What `fvflow verify` found."""
+
+    panel_name = "verification"
 
     passed: bool
     version: int
@@ -36,9 +37,23 @@ class Verification(BaseModel, frozen=True):
     causes: dict[str, str]  # of each damaged shard
     output_dir: str
 
+    def describe(self) -> Iterator[Block]:
+        outcome = "sound" if self.passed else "NOT sound"
+        yield f"Checked {counted(self.rows, 'row')} in {counted(self.shards, 'shard')}: {outcome}."
+        yield from map(Bullet, self.problems)
+
+    def panels(self) -> Iterator[Panel]:
+        if self.causes:
+            description = f"{len(self.causes):,} of {self.shards:,} shards are damaged."
+            yield Panel("damaged shards", description, DataTable.of(("shard", "cause"), self.causes.items()))
+
+    def rerun_advice(self) -> RerunAdvice:
+        text = "Run the rerun deployment on this dataset. It rebuilds only what is damaged or missing."
+        return RerunAdvice(text, self.output_dir, list(self.causes))
+
     def checked(self) -> Self:
         if not self.passed:
-            raise WorkError("The dataset did not pass verification.", self.model_dump())
+            raise WorkError("The dataset did not pass verification.", self)
         return self
 
 

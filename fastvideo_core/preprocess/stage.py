@@ -290,7 +290,7 @@ class FailureStreak:
                 f"{self._left} still to do. Finished shards are saved. If these samples themselves are at fault, "
                 f"repeat the preprocess command with --max-failed {self._samples} or more. Otherwise remove the "
                 f"cause, then: fvflow rerun {shlex.quote(settings.output_dir)}",
-                self._version.summary_so_far(self._causes[-1]).model_dump(),
+                self._version.summary_so_far(self._causes[-1]),
             )
 
     def _causes_of(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> list[str]:

@@ -73,7 +73,8 @@ def _run(settings: TrainSettings) -> None:
     def say_step(metrics: Mapping[str, Any], last: int) -> None:
         nonlocal said
         if time.monotonic() - said > _STEP_SECONDS or metrics["step"] == last:
-            say("step", f"{metrics['step']}/{last} loss {metrics['train_loss']:.4f}")
+            step, loss = metrics["step"], metrics["train_loss"]
+            say("step", f"{step}/{last} loss {loss:.4f}", step=step, last_step=last, loss=loss)
             said = time.monotonic()
 
     with joined_world(settings) as world:

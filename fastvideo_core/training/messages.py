@@ -1,35 +1,68 @@
-"""The lines that ranks print. People read them under their own torchrun, and our launcher follows them."""
+"""The lines that ranks print. People read them under their own torchrun, and our launcher follows them.
 
+The launcher never parses their text. What it needs of a line follows the text as JSON, after a tab.
+"""
+
+import json
 import logging
+import os
 import re
-from collections.abc import Iterator
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict, Unpack, cast
 
-from fastvideo_core.errors import FvflowError, RequestError
+from fastvideo_core.errors import FvflowError, RequestError, TrainingMemoryError, WorkError
 from fastvideo_core.files.text import printable
 
 Kind = Literal["step", "note", "refused", "failed", "stalled", "stopped"]
 
 SUPERVISED = "FVFLOW_SUPERVISED"  # in the environment of the ranks that our launcher follows
 
-_LINE = re.compile(r"\[fvflow\] (step|note|refused|failed|stalled|stopped): (.*)")
+_LINE = re.compile(r"\[fvflow\] (step|note|refused|failed|stalled|stopped): ([^\t]*)(?:\t(\{[^{}]*\}))?")
 
 
-def line(kind: Kind, text: str) -> str:
-    return f"[fvflow] {kind}: {printable(' '.join(text.splitlines()))}\n"
+class MessageData(TypedDict, total=False):
+    """The values that a line carries for the launcher."""
+
+    step: int
+    last_step: int
+    loss: float
+    smaller_gpu_memory: float
 
 
-def say(kind: Kind, text: str) -> None:
-    print(line(kind, text), end="", flush=True)  # one write, or ranks would mingle
+@dataclass(frozen=True)
+class RankMessage:
+    """One of our lines in the ranks' output."""
+
+    kind: Kind
+    text: str
+    data: MessageData = field(default_factory=MessageData)
+
+    @classmethod
+    def parse(cls, line: str) -> "RankMessage | None":
+        match = _LINE.search(line)
+        return cls(cast(Kind, match[1]), match[2], json.loads(match[3] or "{}")) if match else None
+
+    def line(self) -> str:
+        data = f"\t{json.dumps(self.data)}" if self.data else ""
+        return f"[fvflow] {self.kind}: {printable(' '.join(self.text.splitlines()))}{data}\n"
+
+    def error(self) -> FvflowError:
+        """Return the error that `say_error` was given."""
+        if "smaller_gpu_memory" in self.data:
+            return TrainingMemoryError(self.text, self.data["smaller_gpu_memory"])
+        return RequestError(self.text) if self.kind == "refused" else WorkError(self.text)
+
+
+def say(kind: Kind, text: str, **data: Unpack[MessageData]) -> None:
+    message = RankMessage(kind, text, data if SUPERVISED in os.environ else {})
+    print(message.line(), end="", flush=True)  # one write, or ranks would mingle
 
 
 def say_error(error: FvflowError) -> None:
-    say("refused" if isinstance(error, RequestError) else "failed", str(error))
-
-
-def parse_lines(output: str) -> Iterator[tuple[str, str]]:
-    """Yield the kind and the text of each of our lines in the ranks' output."""
-    return ((match[1], match[2]) for match in _LINE.finditer(output))
+    if isinstance(error, TrainingMemoryError) and error.smaller_gpu_memory:
+        say("failed", str(error), smaller_gpu_memory=error.smaller_gpu_memory)
+    else:
+        say("refused" if isinstance(error, RequestError) else "failed", str(error))
 
 
 class Notes(logging.Handler):

@@ -14,7 +14,7 @@ import psutil
 from fastvideo_core.process.hardware import machine_has_gpu, out_of_memory_kills
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.training.messages import SUPERVISED, line
+from fastvideo_core.training.messages import SUPERVISED, RankMessage
 from tasks.runtime.processes import LOOPBACK, python_child
 
 _OUT_OF_HOST_MEMORY = (
@@ -106,7 +106,7 @@ class Torchrun:
         self._unread, lines = output[end:], output[:end].decode(errors="replace")
         self._was_killed |= status == -signal.SIGKILL or "failed (exitcode: -9)" in lines
         if self._was_killed and out_of_memory_kills() > self._earlier_kills:
-            lines += line("failed", _OUT_OF_HOST_MEMORY)
+            lines += RankMessage("failed", _OUT_OF_HOST_MEMORY).line()
         return status, lines
 
     def close(self) -> None:
