@@ -18,10 +18,10 @@ from fastvideo_core.models.loading import empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.method import EXPORTED
+from fastvideo_core.training.methods.dmd import CRITIC
 from fastvideo_core.training.methods.dmd.objective import SeededExample
-from fastvideo_core.training.methods.dmd.starts import CRITIC, completed, starting_models
 from fastvideo_core.training.methods.dmd.trainer import Distiller
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
@@ -45,10 +45,10 @@ def fake_trainer(settings: TrainSettings, model: Model, plan: MemoryPlan, ranks:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
         world = World.arranged(settings, _CPU)
-        settings, component = completed(settings, model, warns=False), trained_component(settings, model)
+        settings, component = settings.with_model_defaults(model), trained_component(settings, model)
         networks = sharding.networks_on(
             settings,
-            starting_models(settings, model),
+            settings.method.starting_models(settings, model),
             lambda base, role, further: sharding.build(
                 settings, base, component, world, plan, role=role, further=further
             ),

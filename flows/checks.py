@@ -18,7 +18,7 @@ from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.trigger_words import trigger_word_of
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.training.checks import check_blocks, check_request
-from fastvideo_core.training.methods.dmd.starts import video_shape
+from fastvideo_core.training.monitoring.settings import video_shape
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
 
@@ -44,7 +44,7 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
     check_request(settings.train, model, dataset.preprocess_task if is_own else None)
     for sampling in filter(None, (settings.validation, compare)):
         _check_sampling(sampling, model)
-    if compare and (settings.train.method.causal or settings.train.method.distils):
+    if compare and settings.train.method.makes_student:
         raise RequestError("A student has no base model of its kind to compare with. Remove compare.")
 
 
@@ -76,7 +76,7 @@ def check_prompt_files(settings: PipelineSettings, model: Model | None = None) -
     """Refuse now what the stages that sample would refuse after training. `model` is the one that is trained."""
     dataset, compare = settings.preprocess, settings.compare
     model = model or open_model(settings.train.model_path, settings.train.cache)
-    is_student = bool(settings.train.method.causal or settings.train.method.distils)
+    is_student = settings.train.method.makes_student
     rows: list[ValidationRow] = []
     for stage in (dataset, settings.train, settings.validation):
         if stage.validation_dataset_file:

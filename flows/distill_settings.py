@@ -9,7 +9,7 @@ from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.sampling.video_settings import Prompts
-from fastvideo_core.training.settings import LayoutSettings
+from fastvideo_core.training.memory.settings import LayoutSettings
 from flows.settings import JudgeSettings, PreprocessSettings, TrainFlowSettings
 from flows.stages import Sections, StagedSettings
 
@@ -63,7 +63,7 @@ class DistillSettings(StagedSettings):
         places = {"output_dir": sections.folder("train"), "data_path": sections.folder("dataset")}
         own = {"model_path": top["model_path"], "objective": "dmd"} | places | sections.own("train")
         train, preprocess = TrainFlowSettings.parse(own), sections.own("preprocess")
-        if not train.method.distils:
+        if not train.method.few_step:
             raise ValueError(f"{train.objective} distils no student. Give train the objective dmd or self_forcing")
         size = {theirs: value for ours, theirs in _SIZES.items() if (value := getattr(train, ours))}
         listed = {"input": sections.folder(_PROMPTS_FILE)} if top.get("prompts") else {}

@@ -30,7 +30,9 @@ def folded(schema: Schema, main: Sequence[str], hidden: Collection[str] = ()) ->
         about = {"title": "More settings", "description": f"{len(rest)} others, which most runs leave alone."}
         properties[_MORE] = about | {"anyOf": choices, "default": None}
     unlisted = {f"^{name}$": field for name, field in fields.items() if name not in shown}
-    names = {"propertyNames": {"enum": [*fields, _MORE]}}  # so that a wrong key is answered with the right ones
+    names = {}
+    if not schema.get("additionalProperties"):
+        names["propertyNames"] = {"enum": [*fields, _MORE]}  # so that a wrong key is answered with the right ones
     return schema | names | {"properties": _in_order(properties), "patternProperties": unlisted}
 
 

@@ -115,7 +115,7 @@ class Settings(BaseModel):
         for name in sorted(values.keys() & cls.inert):
             notice_inert(name)
             del values[name]
-        cls.check_keys(values)
+        cls.extended_for(values).check_keys(values)
         return values
 
     @field_validator("*", mode="before")
@@ -135,6 +135,11 @@ class Settings(BaseModel):
             elif isinstance(item, str) and "\0" in item:
                 raise ValueError("it holds a NUL character")
         return value
+
+    @classmethod
+    def extended_for(cls, values: Mapping[str, Any]) -> type[Self]:
+        """Return this class with any further fields that the values call for, such as those of a training method."""
+        return cls
 
     @classmethod
     def check_keys(cls, names: Iterable[str]) -> None:

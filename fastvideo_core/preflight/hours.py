@@ -10,7 +10,6 @@ import torch
 from fastvideo_core.models.devices import default_device, device_name
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.settings import STUDENT_TIMESTEPS
 from fastvideo_core.training.monitoring.throughput import peak_flops
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings
@@ -64,10 +63,7 @@ class Hours:
         again = _RECOMPUTED.get(plan.checkpointing or "", 0) * (products + attention)
         again += products * (plan.checkpointing == "attention")
         sample = (2 if settings.lora_training else 3) * products + 3.5 * attention + again
-        if settings.method.distils:  # the student samples for the critic, and at its own turn is scored in three calls
-            sampling = (1 + len(settings.student_timesteps or STUDENT_TIMESTEPS)) / 2 + settings.method.causal
-            turns = 1 / settings.student_every
-            sample = (1 + turns) * (sample + sampling * (products + attention)) + 3 * turns * (products + attention)
+        sample = settings.method.step_flops(settings, sample, products + attention)
         tokens = fmean(map(self.model.geometry.tokens, self.shapes), list(self.shapes.values()))
         samples = forecast.global_batch or (forecast.packs or 1) * (settings.pack_tokens or 0) / tokens
         return self._hours(forecast.steps * samples * sample / forecast.ranks)

@@ -21,8 +21,8 @@ from fastvideo_core.models.velocities import load_velocity_model, random_video
 from fastvideo_core.preflight.settings import DoctorSettings
 from fastvideo_core.process.hardware import host_memory
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.memory.estimate import MemoryPlan, Workload
 from fastvideo_core.training.memory.planner import Hardware, Planner
+from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.variants import choose_variants, first_block

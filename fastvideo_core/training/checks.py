@@ -7,9 +7,9 @@ from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Feature, Model
 from fastvideo_core.training.experts import runs_of
-from fastvideo_core.training.methods.dmd.starts import completed, starting_models
+from fastvideo_core.training.memory.settings import mesh_shape
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder
-from fastvideo_core.training.settings import LayoutSettings, TrainSettings
+from fastvideo_core.training.settings import TrainSettings
 
 
 def check_request(settings: TrainSettings, model: Model, task: str | None = None) -> None:
@@ -19,7 +19,7 @@ def check_request(settings: TrainSettings, model: Model, task: str | None = None
         trained_component(each, model)
     check_idle_settings(runs[0])
     open_loras(settings.init_lora, settings.cache)
-    starts = starting_models(completed(settings, model, warns=False), model)
+    starts = settings.method.starting_models(settings.with_model_defaults(model), model)
     if not settings.dry_run or model.has_weights:
         for start in starts.values():
             start.check_complete()
@@ -46,7 +46,7 @@ def check_idle_settings(settings: TrainSettings) -> None:
 def trained_component(settings: TrainSettings, model: Model) -> str:
     """Return the transformer to train, or raise an error that says why there is none."""
     asked: dict[Feature, tuple[object, str]] = {
-        "students": (settings.method.causal or settings.method.distils, f"--objective {settings.objective}"),
+        "students": (settings.method.makes_student, f"--objective {settings.objective}"),
         "packing": (settings.pack_tokens, "--pack-tokens"),
         "sequence parallelism": (settings.sp_size > 1, "--sp-size"),
         "fp8": (settings.base_precision, "--base-precision"),
@@ -65,7 +65,7 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
             f"{model.name} is given its first frame, so it learns nothing from --num-latent-t 1. Raise it."
         )
     experts = len(model.transformers) > 1
-    if experts and (settings.method.causal or settings.method.distils):
+    if experts and is_student:
         raise RequestError(f"{model.name} has two experts, and a student has one. Start from a model with one.")
     if experts and not settings.expert:
         raise RequestError(
@@ -84,7 +84,7 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
         raise RequestError("Snapshots are of a LoRA. Give --lora-rank, or use --weight-only-checkpointing-steps.")
     lora_layers(settings, model)
 
-    component = model.transformers[-1 if settings.expert == "low" else 0]
+    component = settings.transformer_of(model)
     model.family.check_trainable(model, component)
     if (heads := model.family.transformer_size(model, component).heads) % settings.sp_size:
         fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
@@ -135,19 +135,3 @@ def check_blocks(settings: TrainSettings, lengths: set[int]) -> None:
 def task_for(settings: TrainSettings, geometry: Geometry) -> str:
     """Return the `--preprocess-task` that makes the rows which the method takes."""
     return settings.method.schemas(geometry)[0].removesuffix("_text_only")
-
-
-def mesh_shape(settings: LayoutSettings, ranks: int) -> tuple[int, int]:
-    """Return how many copies of the model there are, and over how many ranks each is sharded."""
-    if ranks % settings.sp_size:
-        raise RequestError(f"--sp-size {settings.sp_size} does not divide the {ranks} ranks. Change one of them.")
-    copies = settings.hsdp_replicate_dim
-    shards = settings.hsdp_shard_dim if settings.hsdp_shard_dim > 0 else max(1, ranks // copies)
-    if copies == 1 and ranks % shards == 0:
-        copies = ranks // shards
-    if copies * shards != ranks:
-        raise RequestError(
-            f"--hsdp-replicate-dim {copies} times --hsdp-shard-dim {shards} is not the {ranks} ranks. Change them, or "
-            "--nproc-per-node."
-        )
-    return copies, shards

@@ -31,7 +31,7 @@ def with_defaults(settings: AnySettings, defaults: Mapping[str, Any]) -> AnySett
     values = {name: value for name, value in defaults.items() if not settings.is_given(name)}
     if settings.pack_tokens:
         values.pop("train_batch_size", None)
-    if settings.method.distils:
+    if not settings.method.drops_captions:
         values.pop("training_cfg_rate", None)
     return settings.model_copy(update=values)
 
@@ -45,9 +45,3 @@ def in_steps(settings: TrainSettings, samples: int, tokens: int, ranks: int) -> 
         if epochs:
             steps[name] = max(1, math.ceil(round(epochs * epoch, 6)))
     return settings.model_copy(update=steps)
-
-
-def as_before(settings: TrainSettings, stored: Mapping[str, Any]) -> TrainSettings:
-    """Until the data is known, take the epochs to be as many steps as in the run's last attempt."""
-    is_same = settings.max_train_epochs and stored.get("max_train_epochs") == settings.max_train_epochs
-    return settings.model_copy(update={"max_train_steps": stored["max_train_steps"]}) if is_same else settings

@@ -13,18 +13,18 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.hardware import host_memory
-from fastvideo_core.training.checks import mesh_shape, trained_component
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import order_for
 from fastvideo_core.training.defaults import in_steps, with_dataset_defaults
 from fastvideo_core.training.experts import runs_of
-from fastvideo_core.training.memory.estimate import GIB, Workload
+from fastvideo_core.training.memory.estimate import GIB
 from fastvideo_core.training.memory.planner import Hardware, Planner
-from fastvideo_core.training.methods.dmd.starts import completed, starting_models, video_shape
-from fastvideo_core.training.network.lora_start import LoraStart
+from fastvideo_core.training.memory.settings import mesh_shape
+from fastvideo_core.training.memory.step import Workload
+from fastvideo_core.training.monitoring.settings import video_shape
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.resolve import past_of
+from fastvideo_core.training.resolve import open_request, past_of
 from fastvideo_core.training.saving.disk import forecast_disk
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast
@@ -44,10 +44,9 @@ def forecast_for(
     settings: TrainSettings, model: Model, planned: Mapping[Shape, int] | None = None, *, warns: bool = True
 ) -> Forecast:
     """`planned` counts the latents of a dataset that is yet to be built, by shape. A pair's steps are each run's."""
-    settings, *others = runs_of(settings, model)
-    component = trained_component(settings, model)
-    lora_start = LoraStart.of(settings, model, component)
-    settings = completed(lora_start.settings, model, warns=warns)
+    runs = runs_of(settings, model)
+    request = open_request(runs[0], model, warns=warns)
+    settings = request.settings
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
     mesh_shape(settings, ranks)
     data, (height, width, frames, _) = None, model.geometry.native
@@ -60,7 +59,7 @@ def forecast_for(
         log.warning("There is no dataset yet, so the plan is for %d frames of %dx%d.", frames, width, height)
         samples = held_out = 0
     else:
-        data = TrainingData(settings, model, past_of(settings, model, lora_start.choices, None))
+        data = TrainingData(settings, model, past_of(request, settings, None))
         samples, held_out = data.samples, len(data.held_out)
         settings = in_steps(settings, samples, data.tokens, ranks)
 
@@ -83,7 +82,7 @@ def forecast_for(
         ranks=ranks,
         longest_tokens=work.longest,
         **Planner(settings, model, work, hardware).summary(),
-        **forecast_disk(settings, model, component, runs=1 + len(others)),
+        **forecast_disk(settings, model, request.component, runs=len(runs)),
     )
 
 
@@ -119,8 +118,8 @@ def _workload(
     height, width, frames, _ = geometry.native
 
     whole = data.largest_shape if data else largest or geometry.latent_shape(frames, height, width)
-    if settings.method.distils and not data:
-        whole = video_shape(settings, geometry, whole)
+    if not data:
+        whole = settings.method.generated_shape(settings, geometry, whole) or whole
     latent_frames = min(whole[1], settings.num_latent_t or whole[1])
     longest = geometry.tokens(whole) * latent_frames // whole[1]
     if data:
@@ -135,11 +134,6 @@ def _workload(
         manifest = data and data.sources[0].dataset.manifest
         has_rows = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
         encodes_text = not (settings.validation_preprocessed_path or has_rows)
-    needs_text = (
-        settings.guidance_scale != 1
-        if settings.method.distils
-        else geometry.fills_text and settings.caption_dropout(model) > 0
-    )
     return Workload(
         tokens=settings.pack_tokens or longest * videos,
         longest=longest,
@@ -148,8 +142,8 @@ def _workload(
         ranks=ranks,
         bf16=uses_bf16(settings, device),
         validation_tokens=generated,
-        encodes_text=encodes_text or needs_text,
-        starts=starting_models(settings, model),
+        encodes_text=encodes_text or settings.method.needs_text_encoder(settings, model),
+        starts=settings.method.starting_models(settings, model),
     )
 
 

@@ -3,20 +3,29 @@
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from fastvideo_core.config.extensions import Extensions
+from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.geometry import Geometry, Shape
+from fastvideo_core.models.model import Model
+from fastvideo_core.training.common_settings import CommonSettings
 from fastvideo_core.training.hyperparameters import Hyperparameters
-
-if TYPE_CHECKING:
-    from fastvideo_core.training.objective import Objective
-    from fastvideo_core.training.trainer import Trainer
+from fastvideo_core.training.memory.step import StepCounter, StepMemory
 
 EXPORTED = ""  # the name of the network that is validated and exported
 
 Role = Literal["exported", "trained", "frozen"]  # of a network. The exported one is trained too
+RunSettings = TypeVar("RunSettings", bound=CommonSettings)  # with the method's own
+
+
+class SharedBase(NamedTuple):
+    """One copy of a transformer's weights, and the networks that compute with it."""
+
+    model: Model
+    networks: list[str]
 
 
 def _own_tasks(geometry: Geometry) -> tuple[str, ...]:
@@ -24,13 +33,16 @@ def _own_tasks(geometry: Geometry) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Method:
-    """A way to train, which `--objective` selects. A class given as "module:Class" is imported only by the ranks."""
+class Method(Generic[RunSettings]):
+    """A way to train, which `--objective` selects. A class given as "module:Class" is imported only by the ranks.
 
-    objective: "type[Objective] | str"
-    """Makes examples of rows, and scores the answers."""
-    trainer: "type[Trainer] | str" = "fastvideo_core.training.trainer:Trainer"
-    """Holds the networks and their optimisers, and takes a step."""
+    The functions describe fine-tuning. A method that has other defaults, checks or needs overrides them.
+    """
+
+    objective: type | str
+    """The `Objective` that makes examples of rows, and scores the answers."""
+    trainer: type | str = "fastvideo_core.training.trainer:Trainer"
+    """The `Trainer` that holds the networks and their optimisers, and takes a step."""
     networks: Mapping[str, Literal["trained", "frozen"]] = field(default_factory=dict)
     """Those besides the exported one, by name. Each starts as the base model, and attends to the whole video."""
     schemas: Callable[[Geometry], tuple[str, ...]] = _own_tasks
@@ -39,29 +51,104 @@ class Method:
     """The column whose last four dimensions are a sample's size."""
     causal: bool = False
     """Whether a token of the exported network sees only its own and earlier blocks of `--block-frames` frames."""
-    distils: bool = False
-    """Whether its networks are a `critic` and a `teacher`, which start as the flags of distillation say."""
+    few_step: bool = False
+    """Whether the exported network is a few-step student. A causal one always is."""
     takes_model_shift: bool = True
     """Whether `--flow-shift` defaults to the shift that the model was trained with."""
     hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)
-    """The learning rate, guidance and so on that a run gets if it has no flag for them."""
+    """The learning rate, weight decay and so on that a run gets if it has no flag for them."""
+    settings: type[Settings] = Settings
+    """The method's own settings. Each is a flag, a config key and an attribute of the run's settings."""
+
+    locations: ClassVar[tuple[str, ...]] = ()
+    """Its settings that say where a model is. A run goes by the weights, so these may change when it resumes."""
+    kept_defaults: ClassVar[tuple[str, ...]] = ()
+    """The settings that `model_defaults` fills in, and that a resumed run keeps as it began."""
+    follow_learning_rate: ClassVar[tuple[str, ...]] = ()
+    """Its settings whose defaults are derived from `--learning-rate`."""
+    drops_captions: ClassVar[bool] = True
+    """Whether it takes a dataset's default for `--training-cfg-rate`."""
+    shares_base: ClassVar[bool] = False
+    """Whether LoRAs that start from one model share its weights. Only the exported one then gets `--init-lora`."""
+    masks_attention: ClassVar[bool] = True
+    """Whether a causal network is trained through an attention mask, and not through its key-value cache."""
 
     @property
-    def objective_class(self) -> "type[Objective]":
-        found: type[Objective] = _imported(self.objective)
-        return found
+    def objective_class(self) -> Any:
+        return _imported(self.objective)
 
     @property
-    def trainer_class(self) -> "type[Trainer]":
-        found: type[Trainer] = _imported(self.trainer)
-        return found
+    def trainer_class(self) -> Any:
+        return _imported(self.trainer)
+
+    @property
+    def makes_student(self) -> bool:
+        return self.few_step or self.causal
 
     def named(self, role: Role) -> list[str]:
         """Return the names of the further networks that have this role."""
         return sorted(name for name, own in self.networks.items() if own == role)
 
+    def check(self, settings: RunSettings) -> None:
+        """Raise a `ValueError` if the run's settings do not suit the method."""
 
-METHODS = Extensions("method", Method, "fastvideo_core.training.methods")
+    def defaults(self, settings: RunSettings) -> dict[str, Any]:
+        """Return values for the settings that are None unless the user gives them."""
+        published = self.hyperparameters
+        return {
+            "learning_rate": published.lora_learning_rate if settings.lora_training else published.learning_rate,
+            "betas": published.betas,
+            "weight_decay": published.weight_decay,
+            "max_grad_norm": published.max_grad_norm,
+        }
+
+    def model_defaults(self, settings: RunSettings, model: Model, *, warns: bool) -> dict[str, Any]:
+        """Return the settings that follow from the model, or refuse the model. `warns` is off for repeated checks."""
+        return {}
+
+    def starting_paths(self, settings: RunSettings) -> dict[str, str]:
+        """Return the models that further networks start as, where a setting names them."""
+        return {}
+
+    def generated_shape(self, settings: RunSettings, geometry: Geometry, default: Shape) -> Shape | None:
+        """Return the [C, t, h, w] of the videos that it generates to learn from, if it does."""
+        return None
+
+    def needs_text_encoder(self, settings: RunSettings, model: Model) -> bool:
+        """Whether the objective encodes a text of its own before training."""
+        return model.geometry.fills_text and settings.caption_dropout(model) > 0
+
+    def update_interval(self, settings: RunSettings) -> int:
+        """Return the number of steps from one update of the exported network to the next."""
+        return 1
+
+    def step_memory(self, settings: RunSettings, counter: StepCounter) -> StepMemory:
+        """Count what a step holds besides weights and optimisers: all gradients, and one network's activations."""
+        activations, on_host = max(map(counter.training_bytes, counter.trained_bytes))
+        return StepMemory(sum(counter.trained_bytes.values()), activations, on_host)
+
+    def step_flops(self, settings: RunSettings, training: float, forward: float) -> float:
+        """Count a step's work for one sample, from that of a training pass and of a forward pass alone."""
+        return training
+
+    def starting_models(self, settings: RunSettings, model: Model) -> dict[str, Model]:
+        """Return the model that each network starts as. The settings must have their `model_defaults`."""
+        starts = dict.fromkeys((EXPORTED, *self.networks), model)
+        for network, path in self.starting_paths(settings).items():
+            if path != model.name:
+                starts[network] = open_model(path, settings.cache)
+        return starts
+
+    def shared_bases(self, settings: RunSettings, starts: Mapping[str, Model]) -> list[SharedBase]:
+        """Group the networks by the weights that they compute with, the exported one first."""
+        groups: dict[str, SharedBase] = {}
+        for name, model in starts.items():
+            key = model.name if self.shares_base and settings.lora_training else name
+            groups.setdefault(key, SharedBase(model, [])).networks.append(name)
+        return list(groups.values())
+
+
+METHODS = Extensions[Method[Any]]("method", Method, "fastvideo_core.training.methods")
 
 
 def _imported(target: type | str) -> Any:

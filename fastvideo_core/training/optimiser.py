@@ -20,7 +20,7 @@ _MOST_OF_THE_START = 0.1  # the share that the untrained weights may have in an 
 
 def learning_rate_at(settings: TrainSettings, step: int) -> float:
     """Return the learning rate of the run's step `step` (from 1), after warm-up and decay."""
-    peak = settings.with_method_defaults().learning_rate
+    peak = settings.learning_rate
     assert peak is not None
     if step <= settings.lr_warmup_steps:
         return peak * step / settings.lr_warmup_steps
@@ -30,11 +30,10 @@ def learning_rate_at(settings: TrainSettings, step: int) -> float:
 
 
 class Optimiser:
-    """AdamW on one network's trainable weights, with their moving average."""
+    """AdamW on one network's trainable weights, with their moving average. Its settings have the method's defaults."""
 
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: TrainSettings) -> None:
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        settings = settings.with_method_defaults()
         assert settings.betas is not None
         assert settings.weight_decay is not None
         assert settings.max_grad_norm is not None

@@ -19,8 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.process.hardware import has_cuda
-from fastvideo_core.training.checks import mesh_shape
-from fastvideo_core.training.settings import LayoutSettings
+from fastvideo_core.training.memory.settings import LayoutSettings, mesh_shape
 
 Result = TypeVar("Result")
 

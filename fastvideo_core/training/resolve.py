@@ -1,25 +1,55 @@
-"""Resolving a request into the run that it stands for."""
+"""Resolving a request into the settings, rows and identity of a run. The rest of training only reads the result.
+
+A run keeps the defaults that it began with when it is resumed or extended, whatever a new run would get. `history` is
+None for a restart or a dry run, which ignore the run's folder.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastvideo_core.config.settings import flag
-from fastvideo_core.models.lora.files import LoraChoice
+from fastvideo_core.keys import key_of
+from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.data.datasets import Past
+from fastvideo_core.training.checks import trained_component
+from fastvideo_core.training.data.datasets import Past, TrainingData
 from fastvideo_core.training.data.held_out import Lineage
-from fastvideo_core.training.defaults import as_before
+from fastvideo_core.training.defaults import in_steps
 from fastvideo_core.training.experts import other_expert_folder
 from fastvideo_core.training.hyperparameters import RELEASED_DEFAULTS
+from fastvideo_core.training.network.lora_start import LoraStart
+from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import RunFolder
-from fastvideo_core.training.saving.checkpoint_note import read_checkpoint
+from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint
 from fastvideo_core.training.saving.history import History
-from fastvideo_core.training.settings import ResultSettings, TrainSettings
+from fastvideo_core.training.saving.resume import identity_of
+from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-_OF_A_DISTILLATION = ("guidance_scale", "negative_prompt", "flow_shift")
+
+@dataclass(frozen=True)
+class OpenedRequest:
+    """A request with all that follows from its models. The run's folder and data have not been read yet."""
+
+    settings: TrainSettings
+    model: Model
+    component: str  # the transformer that is trained
+    lora_start: LoraStart
+    starts: dict[str, Model]  # by network
+    defaulted: list[str]  # the settings that the user has left to the method or its teacher
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    """A run with every default filled in."""
+
+    settings: TrainSettings
+    data: TrainingData
+    beginning: Checkpoint  # describes it before its first step
+    notices: list[str]  # of the defaults that it keeps, and that a new run would not get
 
 
 class _EarlierAttempt(NamedTuple):
@@ -27,34 +57,107 @@ class _EarlierAttempt(NamedTuple):
     defaulted: Sequence[str] | None  # None if its release did not record them
 
 
-def defaulted_settings(given: TrainSettings) -> list[str]:
-    """Name the settings that the user has left to the method or to its teacher."""
-    names = [*RELEASED_DEFAULTS, *(_OF_A_DISTILLATION if given.method.distils else ())]
-    return [name for name in names if getattr(given, name) is None]
+def open_request(given: TrainSettings, model: Model, *, warns: bool = True) -> OpenedRequest:
+    """Check the request of one run, and open the LoRAs and the models that it starts from."""
+    component = trained_component(given, model)
+    lora_start = LoraStart.of(given, model, component)
+    settings = lora_start.settings.with_model_defaults(model, warns=warns)
+    names = (*given.method.defaults(given), *given.method.kept_defaults)
+    defaulted = [name for name in names if getattr(given, name) is None]
+    return OpenedRequest(
+        settings, model, component, lora_start, given.method.starting_models(settings, model), defaulted
+    )
 
 
-def with_kept_defaults(settings: TrainSettings, defaulted: Sequence[str], history: History | None) -> TrainSettings:
-    """Fill in the `defaulted` settings: as the run had them if they were defaults then too, or else as the method says.
+def resolve_run(request: OpenedRequest, history: History | None, world: World) -> ResolvedRun:
+    """Fill in the remaining defaults, and choose the rows. One rank calls this for all."""
+    settings = _with_kept_defaults(request, history)
+    fresh = request.settings.with_method_defaults()
+    notices = []
+    if outdated := [flag(name) for name in request.defaulted if getattr(settings, name) != getattr(fresh, name)]:
+        notices.append(f"This run keeps the {', '.join(outdated)} that it began with. A new run has other defaults.")
 
-    `history` is None for a run that discards its earlier attempts.
-    """
+    # The model's shift is recorded in checkpoints, and not in train_settings.json, which may serve another model.
+    shifted = settings
+    shift = request.model.defaults.training_shift
+    if shift and shift != FORMAT_1.training_shift and settings.method.takes_model_shift and not settings.flow_shift:
+        if _began_without_shift(settings, history):
+            notices.append(
+                f"This run keeps the shift of 3 that it began with. A new one would take the model's {shift:g}."
+            )
+        else:
+            shifted = settings.model_copy(update={"flow_shift": shift})
+
+    data = TrainingData(shifted, request.model, past_of(request, settings, history))
+    beginning = Checkpoint(
+        step=0,
+        origin=settings.resume_from_checkpoint,
+        identity=identity_of(shifted, request.model, data, _base_weights(request), request.lora_start.identity, world),
+        datasets=[f"{each.label} x {each.repeats}" if each.repeats > 1 else each.label for each in data.sources],
+        dataset_versions=[source.version for source in data.sources],
+        held_out=data.held_out_ids,
+        unscored=data.unscored_ids,
+        rows=data.rows,
+        trained_on=data.trained_on,
+        defaulted=request.defaulted,
+        data_ranks=world.data_size,
+        order_state={},
+    )
+    return ResolvedRun(in_steps(settings, data.samples, data.tokens, world.size), data, beginning, notices)
+
+
+def past_of(request: OpenedRequest, settings: TrainSettings, history: History | None) -> Past:
+    """Find what came before an attempt: in its folder, in the other expert's, and in its starting weights."""
+    lineage = Lineage([location for location, _ in settings.datasets], settings.cache)
+    seen = lineage.of_start(request.model, request.lora_start.choices)
+    origin = read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
+    if origin:
+        seen |= lineage.of_checkpoint(origin)
+
+    # The high-noise expert is trained first. Once it has begun, or restarts, the other one follows it.
+    other = other_expert_folder(settings)
+    is_fresh = history is not None and not history.settings and settings.on_change != "restart"
+    if other and (settings.expert == "low" or is_fresh):
+        seen |= lineage.of_run(other)
+    if history is None:
+        return Past(resumed=origin, seen=seen)
+
+    seen |= lineage.of_run(RunFolder(settings.output_dir))
+    # Until the data is known, the same epochs are taken to be as many steps as in the last attempt.
+    if settings.max_train_epochs and history.settings.get("max_train_epochs") == settings.max_train_epochs:
+        settings = settings.model_copy(update={"max_train_steps": history.settings["max_train_steps"]})
+    stays_with = history.stays_with(settings, History.of(other) if other else None)
+    return Past(stays_with, history.resumed_attempt(settings), seen)
+
+
+def _base_weights(request: OpenedRequest) -> str:
+    own, *others = (each.identity(request.component) for each in request.starts.values())
+    return own if {*others} <= {own} else key_of(own, others)
+
+
+def _began_without_shift(settings: TrainSettings, history: History | None) -> bool:
+    """Whether the run goes on from one that recorded no shift, and so had the first release's."""
+    earlier = next(iter(history.checkpoints), history.beginning) if history else None
+    if earlier is None and settings.resume_from_checkpoint:
+        earlier = read_checkpoint(settings.resume_from_checkpoint)
+    return earlier is not None and earlier.identity["flow_shift"] is None
+
+
+def _with_kept_defaults(request: OpenedRequest, history: History | None) -> TrainSettings:
+    """Fill in the open settings: as the run had them if they were defaults then too, or else as the method says."""
+    settings = request.settings
     earlier = _earlier_attempt(settings, history)
     if earlier is None or not _trains_alike(earlier, settings):
         return settings.with_method_defaults()
 
     stored = RELEASED_DEFAULTS | dict(earlier.settings)
-    kept = {name: stored.get(name) for name in defaulted if _was_default(name, stored, earlier)}
-    if settings.learning_rate not in (None, stored["learning_rate"]) and stored["critic_learning_rate"]:
-        kept.pop("critic_learning_rate", None)  # it follows the student's new rate
-    values = {name: getattr(ResultSettings.parse(kept), name) for name in kept}
+    kept = {name: stored.get(name) for name in request.defaulted if _was_default(name, stored, earlier)}
+    if settings.learning_rate not in (None, stored["learning_rate"]):
+        for name in settings.method.follow_learning_rate:
+            if stored.get(name):
+                kept.pop(name, None)
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in kept.items()}
     return settings.model_copy(update=values).with_method_defaults()
-
-
-def tell_kept_defaults(given: TrainSettings, resumed: TrainSettings, defaulted: Sequence[str]) -> None:
-    """Name the `defaulted` settings that a run goes on with, and that a new run would not get."""
-    fresh = given.with_method_defaults()
-    if outdated := [flag(name) for name in defaulted if getattr(resumed, name) != getattr(fresh, name)]:
-        log.warning("This run keeps the %s that it began with. A new run has other defaults.", ", ".join(outdated))
 
 
 def _earlier_attempt(settings: TrainSettings, history: History | None) -> _EarlierAttempt | None:
@@ -84,24 +187,3 @@ def _was_default(name: str, stored: Mapping[str, Any], earlier: _EarlierAttempt)
     if name in RELEASED_DEFAULTS:
         return bool(stored[name] == RELEASED_DEFAULTS[name])
     return stored.get(name) is not None  # the default was the teacher's, which the record does not tell from a flag
-
-
-def past_of(settings: TrainSettings, model: Model, loras: Sequence[LoraChoice], history: History | None) -> Past:
-    """`loras` are those of --init-lora. `history` is None for a restart or a dry run, which ignore the run's folder."""
-    lineage = Lineage([location for location, _ in settings.datasets], settings.cache)
-    seen = lineage.of_start(model, loras)
-    origin = read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
-    if origin:
-        seen |= lineage.of_checkpoint(origin)
-
-    # The high-noise expert is trained first. Once it has begun, or restarts, the other one follows it.
-    other = other_expert_folder(settings)
-    is_fresh = history is not None and not history.settings and settings.on_change != "restart"
-    if other and (settings.expert == "low" or is_fresh):
-        seen |= lineage.of_run(other)
-    if history is None:
-        return Past(resumed=origin, seen=seen)
-
-    seen |= lineage.of_run(RunFolder(settings.output_dir))
-    stays_with = history.stays_with(as_before(settings, history.settings), History.of(other) if other else None)
-    return Past(stays_with, history.resumed_attempt(settings), seen)

@@ -14,7 +14,6 @@ from fastvideo_core.dataset.lease import Lease
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.files.backoff import is_storage_error
 from fastvideo_core.format_version import FORMAT_VERSION
-from fastvideo_core.keys import key_of
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.devices import is_out_of_memory, release_memory
@@ -24,25 +23,23 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import Race
 from fastvideo_core.training import run_folder
-from fastvideo_core.training.checks import check_idle_settings, trained_component
+from fastvideo_core.training.checks import check_idle_settings
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader, order_for
-from fastvideo_core.training.defaults import in_steps, with_dataset_defaults
+from fastvideo_core.training.defaults import with_dataset_defaults
 from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.forecast import planner_for
 from fastvideo_core.training.memory.estimate import DescribedPlan
 from fastvideo_core.training.memory.planner import Planner
 from fastvideo_core.training.messages import say
 from fastvideo_core.training.method import EXPORTED, Role
-from fastvideo_core.training.methods.dmd.starts import completed, starting_models
 from fastvideo_core.training.monitoring.throughput import Throughput
 from fastvideo_core.training.monitoring.tracking import Tracker
 from fastvideo_core.training.monitoring.validation import Validation
 from fastvideo_core.training.network import sharding
-from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.variants import choose_variants
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.resolve import defaulted_settings, past_of, tell_kept_defaults, with_kept_defaults
+from fastvideo_core.training.resolve import open_request, resolve_run
 from fastvideo_core.training.run_folder import RunFolder, full_disk_errors, patiently
 from fastvideo_core.training.saving import resume
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint
@@ -98,51 +95,57 @@ def _train_one(
 
 
 class _Run:
+    """One attempt at a run. Its methods stand in the order in which they are first called."""
+
     def __init__(
         self, settings: TrainSettings, later_runs: list[TrainSettings], world: World, cleanup: ExitStack
     ) -> None:
+        """Resolve the request, take the run's folder, and decide where the run starts."""
+        self._world = world
+        self._folder = RunFolder(settings.output_dir)
         self._later_folders = [RunFolder(each.output_dir) for each in later_runs]
-        self._world, self._folder = world, RunFolder(settings.output_dir)
         self._checkpoints = Checkpoints(self._folder)
-        self.stop, self._kind = Stop(world), settings.method.trainer_class
-        self._doing, self._step = "load", 0
+        self._trainer_class = settings.method.trainer_class
+        self.stop = Stop(world)
+        self._doing = "load"
+        self._step = 0
         self._started_at = time.time()
         self._tracker: Tracker | None = None  # it and the lease are rank 0's
         self._lease: Lease | None = None
-        self._model = model = open_model(
-            world.once(lambda: open_model(settings.model_path, settings.cache).name), settings.cache
-        )
-        self._component = component = trained_component(settings, model)
-        self._lora_start = world.once(lambda: LoraStart.of(settings, model, component))
-        settings = world.once(lambda: completed(self._lora_start.settings, model))
-        self._starts = starting_models(settings, model)
-        self._exporter = Exporter(settings, model, component, world, self.stop)
+
+        # Rank 0 pins the model's revision, so that all ranks open the same.
+        pinned_name = world.once(lambda: open_model(settings.model_path, settings.cache).name)
+        self._model = open_model(pinned_name, settings.cache)
+        self._request = world.once(lambda: open_request(settings, self._model))
+        self._component = self._request.component
+        self._exporter = Exporter(self._request.settings, self._model, self._component, world, self.stop)
+
         is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
-        history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
-        self._history: History = history
-        self._describe(settings, history)
+        self._history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
+        notices = self._resolve(self._history)
         if is_new:
             self._history = world.once(lambda: self._take_folder(cleanup))
-        self.start = world.once(lambda: resume.start(self._settings, model, self._beginning, self._history))
+        self.start = world.once(lambda: resume.start(self._settings, self._model, self._beginning, self._history))
         if self.start.discards:  # it takes today's defaults, and may hold out what the discarded weights have seen
-            self._describe(settings, None)
+            self._resolve(None)
         else:
-            tell_kept_defaults(settings, self._settings, defaulted_settings(self._lora_start.settings))
-            resume.tell_kept_shift(settings, model, self._beginning)
+            for notice in notices:
+                log.warning("%s", notice)
 
-    def _describe(self, given: TrainSettings, history: History | None) -> None:
-        """Fill in the defaults, choose the rows, and work out what follows from them. A restart has no `history`."""
-        world, model, lora_start = self._world, self._model, self._lora_start
-        defaulted = defaulted_settings(lora_start.settings)
-        settings = world.once(lambda: with_kept_defaults(given, defaulted, history))
-        shifted = world.once(lambda: resume.with_shift(settings, model, history))
-        data = world.once(lambda: TrainingData(shifted, model, past_of(settings, model, lora_start.choices, history)))
-        self._data: TrainingData = data
-        self._settings: TrainSettings = in_steps(settings, data.samples, data.tokens, world.size)
-        self.planner: Planner = planner_for(self._settings, model, data, world)
-        base_weights, init_lora = world.once(lambda: (self._base_weights(), lora_start.identity))
-        beginning = resume.beginning(shifted, data, base_weights, world, init_lora)
-        self._beginning: Checkpoint = beginning.model_copy(update={"defaulted": defaulted})
+    def _take_folder(self, cleanup: ExitStack) -> History:
+        self._lease = cleanup.enter_context(self._folder.held())
+        self._lease.activity = lambda: Activity(step=self._doing, done=self._step)
+        recover(self._folder)
+        return History.of(self._folder)
+
+    def _resolve(self, history: History | None) -> list[str]:
+        """Settle the run's settings, rows and memory plan. Return notices of the defaults that it keeps."""
+        resolved = self._world.once(lambda: resolve_run(self._request, history, self._world))
+        self._settings: TrainSettings = resolved.settings
+        self._data: TrainingData = resolved.data
+        self._beginning: Checkpoint = resolved.beginning
+        self.planner: Planner = planner_for(self._settings, self._model, self._data, self._world)
+        return resolved.notices
 
     def report_done(self) -> TrainSummary:
         assert self._history.summary
@@ -150,6 +153,10 @@ class _Run:
         log.warning("The run in %s is finished, so nothing is trained.", self._settings.output_dir)
         now = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(run_folder.EXPORT)}
         return self._record(self._history.summary.model_copy(update=now))
+
+    def _record(self, summary: TrainSummary) -> TrainSummary:
+        self._folder.write_json(run_folder.SUMMARY, summary.model_dump())
+        return summary
 
     def load(self, cleanup: ExitStack) -> None:
         """Load the networks and resume. All refusals come before weights load, and before any result changes."""
@@ -174,17 +181,12 @@ class _Run:
         )
         cleanup.enter_context(attention_by(variants["attention"], world.device))
 
-        def network(base: Model, role: Role, further: list[str]) -> Denoiser:
-            start = self._lora_start if role == "exported" or not settings.method.distils else None
-            denoiser = sharding.load(
-                settings, base, self._component, world, plan, role=role, start=start, further=further
-            )
-            sharding.arrange_blocks(denoiser, plan, world.device, compiles=variants["training"] == "compiled")
-            return denoiser
-
-        others = sharding.networks_on(settings, self._starts, network)
-        self._trainer: Trainer = self._kind(settings, others.pop(EXPORTED), data.objective, world, plan, others)
-        self._order, self._saved = order_for(data, settings, world.data_size), self._beginning
+        starts = settings.method.starting_models(settings, model)  # each rank opens them on its own machine
+        others = sharding.networks_on(settings, starts, self._load_network)
+        denoiser = others.pop(EXPORTED)
+        self._trainer: Trainer = self._trainer_class(settings, denoiser, data.objective, world, plan, others)
+        self._order = order_for(data, settings, world.data_size)
+        self._saved = self._beginning
         if self.start.checkpoints:
             self._saved = resume.restore(self.start, self._beginning, self._trainer, world, self._set_aside)
             if resume.has_same_order(self._saved, self._beginning, data):
@@ -192,6 +194,78 @@ class _Run:
         self._first_update = self._trainer.optimiser.updates
         self._step, self._order_state = self._saved.step, self._saved.order_state
         world.once(lambda: self._open_folder(cleanup))
+
+    def _check_disk(self) -> None:
+        need = estimate_disk(self._settings, self._model, self._component, self._exporter.copied_bytes())
+        step = max((each.step for each in self.start.checkpoints), default=0)
+        check_disk(self._settings, need, step, discards=self.start.discards)
+        if self.start.discards or step < self._settings.max_train_steps:
+            check_replaceable(self._folder, after=0 if self.start.discards else step)
+
+    def _claim_folder(self) -> None:
+        """Write the settings, or the next attempt would take what this one writes for someone else's."""
+        if not self._history.settings:
+            self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
+
+    def _choose_variants(self) -> tuple[dict[str, str], list[Race]]:
+        settings, found = self._settings, self.start.checkpoints
+        racer, data = Racer(settings.variants, settings.cache, self._world.device), self._data
+        earlier, shape = found[0].variants if found else None, data.largest_shape
+        varies = any(source.tokens.min() < self.planner.work.longest for source in data.sources)
+        chosen = choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier, sizes_vary=varies)
+        return chosen, racer.races
+
+    def _load_network(self, base: Model, role: Role, further: list[str]) -> Denoiser:
+        plan = self.planner.plan
+        start = self._request.lora_start if role == "exported" or not self._settings.method.shares_base else None
+        denoiser = sharding.load(
+            self._settings, base, self._component, self._world, plan, role=role, start=start, further=further
+        )
+        compiles = self._beginning.variants["training"] == "compiled"
+        sharding.arrange_blocks(denoiser, plan, self._world.device, compiles=compiles)
+        return denoiser
+
+    def _set_aside(self, checkpoint: Checkpoint) -> None:
+        if self._is_own(checkpoint):
+            self._world.once(lambda: self._checkpoints.set_aside(checkpoint))
+
+    def _is_own(self, checkpoint: Checkpoint) -> bool:
+        return any(checkpoint.location == each.location for each in self._history.checkpoints)
+
+    def _open_folder(self, cleanup: ExitStack) -> None:
+        """Rewind the folder. Unless this is a restart, each export and checkpoint stays until it is replaced."""
+        folder, step = self._folder, self._saved.step if self._is_own(self._saved) else -1
+        if self.start.discards:
+            for later in self._later_folders:
+                if later.storage.size(run_folder.SETTINGS):
+                    later.storage.write(AWAITS_RESTART, b"1")
+            folder.discard_exports(after=step)
+            self._checkpoints.keep_only([each for each in self._history.checkpoints if each.step <= step])
+        folder.storage.delete(AWAITS_RESTART)
+        folder.rewind(step)
+        folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
+        folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
+        self._attempt = Attempt(
+            first_step=max(step, 0),
+            ranks=self._world.size,
+            on_gpus=self._world.device.type == "cuda",
+            started_at=self._started_at,
+            earlier=Attempt.read(folder).costs(*folder.metrics().get("step_time", ([], []))).spent_in_all,
+        )
+        self._record_time()
+        cleanup.callback(self._record_time)
+        self._tracker = tracker = Tracker(self._settings, folder, max(step, 0))
+        cleanup.push(lambda kind, *_: tracker.close(failed=kind is not None))
+
+    def _record_time(self) -> None:
+        """Note how long this attempt has taken. That is not worth ending the run for, nor hiding its own error."""
+        self._attempt.seconds = time.time() - self._started_at
+        try:
+            if self._lease and self._lease.is_held():
+                self._folder.write_json(run_folder.ATTEMPT, self._attempt.model_dump())
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
 
     def to_the_end(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
         """Train to the end or to a signal. A validation or an export is then given up, for the resumed run to make."""
@@ -237,78 +311,6 @@ class _Run:
         summary = self._world.once(lambda: self._record(self._summary(first)))
         self._world.once(lambda: self._data.unpin(settings.output_dir))
         return summary
-
-    def _base_weights(self) -> str:
-        own, *others = (each.identity(self._component) for each in self._starts.values())
-        return own if {*others} <= {own} else key_of(own, others)
-
-    def _take_folder(self, cleanup: ExitStack) -> History:
-        self._lease = cleanup.enter_context(self._folder.held())
-        self._lease.activity = lambda: Activity(step=self._doing, done=self._step)
-        recover(self._folder)
-        return History.of(self._folder)
-
-    def _check_disk(self) -> None:
-        need = estimate_disk(self._settings, self._model, self._component, self._exporter.copied_bytes())
-        step = max((each.step for each in self.start.checkpoints), default=0)
-        check_disk(self._settings, need, step, discards=self.start.discards)
-        if self.start.discards or step < self._settings.max_train_steps:
-            check_replaceable(self._folder, after=0 if self.start.discards else step)
-
-    def _choose_variants(self) -> tuple[dict[str, str], list[Race]]:
-        settings, found = self._settings, self.start.checkpoints
-        racer, data = Racer(settings.variants, settings.cache, self._world.device), self._data
-        earlier, shape = found[0].variants if found else None, data.largest_shape
-        varies = any(source.tokens.min() < self.planner.work.longest for source in data.sources)
-        chosen = choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier, sizes_vary=varies)
-        return chosen, racer.races
-
-    def _claim_folder(self) -> None:
-        """Write the settings, or the next attempt would take what this one writes for someone else's."""
-        if not self._history.settings:
-            self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
-
-    def _is_own(self, checkpoint: Checkpoint) -> bool:
-        return any(checkpoint.location == each.location for each in self._history.checkpoints)
-
-    def _set_aside(self, checkpoint: Checkpoint) -> None:
-        if self._is_own(checkpoint):
-            self._world.once(lambda: self._checkpoints.set_aside(checkpoint))
-
-    def _open_folder(self, cleanup: ExitStack) -> None:
-        """Rewind the folder. Unless this is a restart, each export and checkpoint stays until it is replaced."""
-        folder, step = self._folder, self._saved.step if self._is_own(self._saved) else -1
-        if self.start.discards:
-            for later in self._later_folders:
-                if later.storage.size(run_folder.SETTINGS):
-                    later.storage.write(AWAITS_RESTART, b"1")
-            folder.discard_exports(after=step)
-            self._checkpoints.keep_only([each for each in self._history.checkpoints if each.step <= step])
-        folder.storage.delete(AWAITS_RESTART)
-        folder.rewind(step)
-        folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
-        folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
-        self._attempt = Attempt(
-            first_step=max(step, 0),
-            ranks=self._world.size,
-            on_gpus=self._world.device.type == "cuda",
-            started_at=self._started_at,
-            earlier=Attempt.read(folder).costs(*folder.metrics().get("step_time", ([], []))).spent_in_all,
-        )
-        self._record_time()
-        cleanup.callback(self._record_time)
-        self._tracker = tracker = Tracker(self._settings, folder, max(step, 0))
-        cleanup.push(lambda kind, *_: tracker.close(failed=kind is not None))
-
-    def _record_time(self) -> None:
-        """Note how long this attempt has taken. That is not worth ending the run for, nor hiding its own error."""
-        self._attempt.seconds = time.time() - self._started_at
-        try:
-            if self._lease and self._lease.is_held():
-                self._folder.write_json(run_folder.ATTEMPT, self._attempt.model_dump())
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self._settings.max_train_steps or bool(every and step % every == 0)
@@ -385,7 +387,3 @@ class _Run:
             export=self._folder.location(run_folder.EXPORT),
             metrics=self._folder.location(run_folder.METRICS),
         )
-
-    def _record(self, summary: TrainSummary) -> TrainSummary:
-        self._folder.write_json(run_folder.SUMMARY, summary.model_dump())
-        return summary

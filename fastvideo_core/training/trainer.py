@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from fastvideo_core.errors import WorkError
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.network.sharding import autocast, named_weights

@@ -10,7 +10,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.training.checks import mesh_shape
+from fastvideo_core.training.memory.settings import mesh_shape
 from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster
@@ -74,7 +74,7 @@ def _on_cluster(settings: TrainSettings, cluster: Cluster, count: int, scratch: 
             actor = ray.remote(_Node).options(num_cpus=bundle.get("CPU", 0), num_gpus=gpus, scheduling_strategy=placed)
             nodes.append(actor.remote(os.environ.get("HOME") if cluster.is_embedded else None))
         paths = [settings.model_path, settings.output_dir, *(location for location, _ in settings.datasets)]
-        paths += filter(None, [settings.teacher_path, settings.critic_path])
+        paths += settings.method.starting_paths(settings).values()
         shared = [path for path in paths if is_local(path) and os.path.isabs(path) and os.path.exists(path)]
         for described in ray.get([node.describe.remote(shared) for node in nodes]):
             check_node(described)

@@ -11,7 +11,7 @@ from fastvideo_core.models.velocities import random_video
 from fastvideo_core.sampling.settings import Guidance
 from fastvideo_core.sampling.teacher import Teacher
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.methods.flow_matching.objective import FlowMatching
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.objective import Example

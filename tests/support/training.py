@@ -65,7 +65,8 @@ def trained(data, output, **options):
 
 def steps_of(settings):
     """The examples of each step of a run."""
-    data = TrainingData(settings, open_model(settings.model_path, settings.cache))
+    model = open_model(settings.model_path, settings.cache)
+    data = TrainingData(settings.with_model_defaults(model), model)
     steps = Loader(data, settings, CPU).steps(order_for(data, settings, 1), settings.max_train_steps)
     return [[example for batch in step.batches for example in batch.examples] for step in steps]
 

@@ -57,8 +57,9 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
     folders = [RunFolder(location)] if SETTINGS in names else [RunFolder(join(location, each)) for each in EXPERTS]
     if not (stored := folders[0].read_json(SETTINGS)):
         raise RequestError(f"{location} is no training run. Give the --output-dir of `fvflow train` or `fvflow run`.")
-    settings = TrainSettings.parse({name: stored[name] for name in stored.keys() & TrainSettings.model_fields})
-    if settings.method.causal or settings.method.distils:
+    known = stored.keys() & TrainSettings.extended_for(stored).model_fields
+    settings = TrainSettings.parse({name: stored[name] for name in known})
+    if settings.method.makes_student:
         raise RequestError("A student has no base model of its kind to compare with. Use `fvflow judge`.")
     check_pair_matches(location)
     exports = [_exports(folder) for folder in folders]

@@ -33,6 +33,7 @@ from fastvideo_core.training.data.held_out import (
     rows_of,
 )
 from fastvideo_core.training.method import METHODS
+from fastvideo_core.training.objective import Objective
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 from fastvideo_core.training.settings import TrainSettings
 
@@ -85,7 +86,7 @@ class TrainingData:
         ]
         # A file that an update had no need to rewrite still has the recipe of its time.
         request = datasets[0].manifest and datasets[0].manifest.request
-        self.objective = settings.method.objective_class(settings, model, (request or datasets[0]).recipe)
+        self.objective: Objective = settings.method.objective_class(settings, model, (request or datasets[0]).recipe)
         requests = (each.manifest.request for each in datasets if each.manifest and each.manifest.request)
         words = dict.fromkeys(filter(None, (each.settings.get("trigger_word") for each in requests)))
         self.trigger_word = ", ".join(words) or None

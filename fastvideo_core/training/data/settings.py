@@ -2,11 +2,11 @@
 
 import os
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
-from fastvideo_core.config.settings import as_text
+from fastvideo_core.config.settings import Settings, as_text
 from fastvideo_core.files.locations import absolute, is_local, trimmed
 
 _BEFORE_ABSOLUTE = re.compile(r",(?=/|\w+://)")
@@ -34,3 +34,16 @@ def _absolute_data_path(given: Any) -> str:
 
 
 DataPath = Annotated[str, BeforeValidator(_absolute_data_path)]
+
+
+class SampleSettings(Settings):
+    heading = "Samples"
+
+    num_latent_t: PositiveInt | None = None
+    """Train on only the first so many latent frames of each sample."""
+    loader: Literal["map", "streaming"] = "map"
+    """map shuffles all rows. streaming shuffles files and reads each in order, which suits large row groups and S3."""
+    pack_tokens: PositiveInt | None = None
+    """Fill each forward pass with samples of any size, up to this many tokens, instead of --train-batch-size."""
+    held_out_samples: NonNegativeInt = 0
+    """Leave this many samples out of training, as whole source videos never trained on, and report their loss."""

@@ -9,16 +9,9 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.checks import mesh_shape
-from fastvideo_core.training.memory.estimate import (
-    GIB,
-    ExplainedPlan,
-    Memory,
-    MemoryPlan,
-    Workload,
-    estimate_memory,
-    host_bytes,
-)
+from fastvideo_core.training.memory.estimate import GIB, ExplainedPlan, Memory, estimate_memory, host_bytes
+from fastvideo_core.training.memory.settings import mesh_shape
+from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.settings import TrainSettings
 
 _HOPELESS = 1.25  # times the card: a plan that the user's own flags name is tried up to here
@@ -173,9 +166,8 @@ class Planner:
             ):
                 yield f"--num-latent-t {frames}"
         heads = self.model.family.transformer_size(self.model).heads
-        layouts = [
-            (ranks, sp) for ranks in (2, 4, 8, 16, 32, 64) for sp in (1, 2, 4, 8) if ranks % sp == heads % sp == 0
-        ]
+        sp_sizes = (1, 2, 4, 8) if "sequence parallelism" in self.model.family.supports else (1,)
+        layouts = [(ranks, sp) for ranks in (2, 4, 8, 16, 32, 64) for sp in sp_sizes if ranks % sp == heads % sp == 0]
         for ranks, sp in layouts:
             nodes, unset = -(-ranks // 8), {"hsdp_replicate_dim": 1, "hsdp_shard_dim": -1}
             if ranks >= work.ranks and fits(replace(work, ranks=ranks), sp_size=sp, nnodes=nodes, **unset):

@@ -9,7 +9,7 @@ from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.experts import other_expert_folder
-from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.parallel import World

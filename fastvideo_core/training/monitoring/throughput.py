@@ -31,12 +31,12 @@ def peak_flops(card: str) -> float:
 
 
 class Throughput:
-    """Measures steps. It counts one forward and one backward pass for each example, so distillation has no `mfu`."""
+    """Measures steps. Its `mfu` counts one forward and backward pass, so methods with further networks have none."""
 
     def __init__(self, settings: TrainSettings, model: Model, world: World) -> None:
         self._settings, self._geometry, self._world = settings, model.geometry, world
         self._size, self._peak = model.family.transformer_size(model), 0.0
-        if world.device.type == "cuda" and uses_bf16(settings, world.device) and not settings.method.distils:
+        if world.device.type == "cuda" and uses_bf16(settings, world.device) and not settings.method.networks:
             self._peak = peak_flops(torch.cuda.get_device_name(world.device))
 
     def of(self, batches: Iterable[Batch], seconds: float) -> dict[str, float]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from fastvideo_core.models.denoiser import Runner, run_plainly
-from fastvideo_core.training.settings import Checkpointing
+from fastvideo_core.training.memory.settings import Checkpointing
 
 _PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
 _ATTENTION = {

@@ -13,9 +13,8 @@ from fastvideo_core.models.denoiser import Denoiser, run_plainly
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import lora_layers
-from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.method import EXPORTED, Role
-from fastvideo_core.training.methods.dmd.starts import shared_bases
 from fastvideo_core.training.network import fp8, lora
 from fastvideo_core.training.network.lora_start import LoraStart
 from fastvideo_core.training.network.recomputation import InputsOnHost, recomputing
@@ -50,7 +49,7 @@ def build(
     The plan defaults to the one that the flags name.
     """
     plan, frozen = plan or MemoryPlan.from_flags(settings), role == "frozen"
-    is_masked = role == "exported" and not settings.method.distils  # a distilled student is causal through its cache
+    is_masked = role == "exported" and settings.method.masks_attention
     block_frames = settings.causal_frames if is_masked else None
     denoiser = model.family.denoiser(empty_transformer(model, component), block_frames, world.sequence_group)
     for name, weight in denoiser.named_parameters():
@@ -127,7 +126,7 @@ def networks_on(
 ) -> dict[str, Denoiser]:
     """Have one denoiser made for each base, by its model, its first network's role and its further trained networks."""
     roles, denoisers = {EXPORTED: "exported", **settings.method.networks}, dict[str, Denoiser]()
-    for model, names in shared_bases(settings, starts):
+    for model, names in settings.method.shared_bases(settings, starts):
         further = [name for name in names[1:] if roles[name] == "trained"]
         denoisers |= dict.fromkeys(names, make(model, cast(Role, roles[names[0]]), further))
     return denoisers

@@ -14,7 +14,7 @@ from fastvideo_core.models.racing import Contestants, Racer, distance
 from fastvideo_core.models.variants import RACE, STOCK
 from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.checks import trained_component
-from fastvideo_core.training.memory.estimate import MemoryPlan
+from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings

@@ -12,10 +12,10 @@ from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFol
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, read_checkpoint
 from fastvideo_core.training.saving.checkpoints import Checkpoints
 from fastvideo_core.training.saving.export import whole_note
-from fastvideo_core.training.settings import ResultSettings, TrainSettings
+from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import TrainSummary
 
-_REQUEST = {*ResultSettings.model_fields, "seed", "model_path", "data_path", "resume_from_checkpoint"}
+_LOCATIONS = {"model_path", "data_path", "resume_from_checkpoint"}
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class History:
 
     def changed_settings(self, settings: TrainSettings) -> list[str]:
         """Return the settings that say what to train and that the last attempt had otherwise."""
-        now = settings.model_dump(mode="json", include=_REQUEST)
-        before = self.settings and ResultSettings.before_they_existed() | self.settings
+        now = settings.model_dump(mode="json", include=settings.result_fields | _LOCATIONS)
+        before = self.settings and settings.before_they_existed() | self.settings
         return [name for name, value in now.items() if before.get(name) != value]
 
     def resumed_attempt(self, settings: TrainSettings) -> Checkpoint | None:

@@ -33,7 +33,7 @@ class Provenance:
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "Provenance":
         base_weights = identify(model, [component], settings.cache)
         teacher_weights, places = {}, {}
-        if settings.method.distils and settings.teacher_path:
+        if settings.teacher_path:
             teacher = open_model(settings.teacher_path, settings.cache)
             teacher_weights = identify(teacher, [component], settings.cache)
             places[teacher_weights[component]] = teacher.name

@@ -7,8 +7,8 @@ from typing import Any
 
 from fastvideo_core.config.settings import flag
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
+from fastvideo_core.training.common_settings import ResultSettings
 from fastvideo_core.training.data.datasets import TrainingData, row_contents
 from fastvideo_core.training.data.held_out import recorded_dataset
 from fastvideo_core.training.method import EXPORTED
@@ -20,7 +20,7 @@ from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_chec
 from fastvideo_core.training.saving.checkpoints import DamagedCheckpointError, load_checkpoint
 from fastvideo_core.training.saving.export import has_form
 from fastvideo_core.training.saving.history import History
-from fastvideo_core.training.settings import ResultSettings, TrainSettings
+from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -54,42 +54,11 @@ class _Request:
     history: History
 
 
-def with_shift(settings: TrainSettings, model: Model, history: History | None) -> TrainSettings:
-    """Fill in the model's own shift, if none is given. A run that has recorded none had the first release's.
-
-    `history` is None for a run that discards its earlier attempts.
-    """
-    if not (shift := _shift_of_a_new_run(settings, model)):
-        return settings
-    if (then := _earlier(settings, history)) and then.identity["flow_shift"] is None:
-        return settings
-    return settings.model_copy(update={"flow_shift": shift})
-
-
-def tell_kept_shift(settings: TrainSettings, model: Model, now: Checkpoint) -> None:
-    if (shift := _shift_of_a_new_run(settings, model)) and now.identity["flow_shift"] is None:
-        log.warning("This run keeps the shift of 3 that it began with. A new one would take the model's %g.", shift)
-
-
-def _shift_of_a_new_run(settings: TrainSettings, model: Model) -> float | None:
-    """Return the model's own shift, if a new run would take it and it is not the first release's."""
-    shift = model.defaults.training_shift
-    if settings.flow_shift or not settings.method.takes_model_shift or shift == FORMAT_1.training_shift:
-        return None
-    return shift
-
-
-def _earlier(settings: TrainSettings, history: History | None) -> Checkpoint | None:
-    own = next(iter(history.checkpoints), history.beginning) if history else None
-    origin = settings.resume_from_checkpoint
-    return own or (read_checkpoint(origin) if origin else None)
-
-
-def beginning(
-    settings: TrainSettings, data: TrainingData, base_weights: str, world: World, init_lora: Sequence[Any] = ()
-) -> Checkpoint:
-    """Describe the run before its first step."""
-    identity = settings.model_dump(mode="json", include={*ResultSettings.model_fields, "seed"}) | {
+def identity_of(
+    settings: TrainSettings, model: Model, data: TrainingData, base_weights: str, init_lora: Sequence[Any], world: World
+) -> dict[str, Any]:
+    """Return all that decides a run's result, as its checkpoints record it."""
+    identity = settings.model_dump(mode="json", include=settings.result_fields) | {
         "mixed_precision": "bf16" if uses_bf16(settings, world.device) else "no",
         "lora_rank": settings.lora_rank if settings.lora_training else None,
         "lora_alpha": alpha_of(settings) if settings.lora_training else None,
@@ -100,21 +69,9 @@ def beginning(
     }
     if networks := settings.method.named("trained"):
         identity[_NETWORKS] = networks
-    if settings.method.distils:
+    if settings.method.generated_shape(settings, model.geometry, data.largest_shape):
         identity[_SIZE] = list(data.largest_shape)
-    return Checkpoint(
-        step=0,
-        origin=settings.resume_from_checkpoint,
-        identity=identity,
-        datasets=[source.label + f" x {source.repeats}" * (source.repeats > 1) for source in data.sources],
-        dataset_versions=[source.version for source in data.sources],
-        held_out=data.held_out_ids,
-        unscored=data.unscored_ids,
-        rows=data.rows,
-        trained_on=data.trained_on,
-        data_ranks=world.data_size,
-        order_state={},
-    )
+    return identity
 
 
 def start(settings: TrainSettings, model: Model, now: Checkpoint, history: History) -> Start:
@@ -137,7 +94,8 @@ def start(settings: TrainSettings, model: Model, now: Checkpoint, history: Histo
     _check(request, own[0], differences)
     if overtaken := _overtaken(settings, history):
         return _again(request, overtaken)
-    return Start([each for each in own if _identity(each) == _identity(own[0])], is_changed=bool(differences))
+    newest = _identity(request, own[0])
+    return Start([each for each in own if _identity(request, each) == newest], is_changed=bool(differences))
 
 
 def restore(
@@ -169,7 +127,8 @@ def has_same_order(then: Checkpoint, now: Checkpoint, data: TrainingData) -> boo
     """Whether the checkpoint's place in the order of samples still means the same."""
     if then.rows is None and data.leaves_out_stills:  # releases 0.1 and 0.2 trained on them
         return False
-    return all(_identity(then)[name] == now.identity[name] for name in _ORDER)
+    earlier = ResultSettings().model_dump(mode="json") | then.identity
+    return all(earlier[name] == now.identity[name] for name in _ORDER)
 
 
 def _no_sound_checkpoint(newest: str) -> WorkError:
@@ -247,7 +206,7 @@ def _check(request: _Request, then: Checkpoint, differences: dict[str, str]) -> 
         return
 
     fixed = set(_STRUCTURE)
-    if not settings.lora_training and not settings.method.distils:
+    if not settings.lora_training and not settings.method.starting_paths(settings):
         fixed.add(_BASE)  # the checkpoint replaces all of the base's weights, so none would come from the new one
     can_continue = differences.keys().isdisjoint(fixed)
     needs_permission = not differences.keys() <= {_ADDED, "max_train_steps"}
@@ -279,13 +238,14 @@ def _check(request: _Request, then: Checkpoint, differences: dict[str, str]) -> 
 
 def _next_update(settings: TrainSettings, then: Checkpoint) -> int:
     """Return the first step after the checkpoint that changes the exported network."""
-    every = settings.student_every if settings.method.distils else 1
+    every = settings.method.update_interval(settings)
     return (then.step // every + 1) * every
 
 
-def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return what decides a run's result. A setting that is newer than the checkpoint was at its default."""
-    return ResultSettings.before_they_existed() | {_NETWORKS: [], _SIZE: None} | checkpoint.identity
+def _identity(request: _Request, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return a checkpoint's values for all that decides this run's result. A newer setting was at its default."""
+    recorded: dict[str, Any] = request.settings.before_they_existed() | {_NETWORKS: []} | checkpoint.identity
+    return {name: recorded.get(name) for name in (*request.now.identity, _NETWORKS)}
 
 
 def _differences(request: _Request, then: Checkpoint) -> dict[str, str]:
@@ -294,9 +254,11 @@ def _differences(request: _Request, then: Checkpoint) -> dict[str, str]:
 
     settings = request.settings
     now = request.now
-    earlier = _identity(then)
+    earlier = _identity(request, then)
+    others = [f"the {network}'s" for network in settings.method.starting_paths(settings)]
+    owners = f"{', '.join(others)} or the base model's" if others else "the base model's"
     special = {
-        _BASE: "the teacher's, the critic's or " * settings.method.distils + "the base model's weights have changed",
+        _BASE: f"{owners} weights have changed",
         _SIZE: "the student samples videos of another size",
         "init_lora": "--init-lora is another file, or has another strength",
         _NETWORKS: "the method trains other networks",
@@ -304,7 +266,7 @@ def _differences(request: _Request, then: Checkpoint) -> dict[str, str]:
     }
     differences = {
         name: special.get(name) or f"{flag(name)} was {shown(before)} and is {shown(after)}"
-        for name, after in (now.identity | {_NETWORKS: _identity(now)[_NETWORKS]}).items()
+        for name, after in _identity(request, now).items()
         if name != _DATA
         and (before := earlier[name]) != after
         and (name != _BATCH or then.data_ranks == now.data_ranks)

@@ -10,7 +10,7 @@ from tests.support.training import settings_for, trained, weights
 def climbing(**options):
     """Under a constant gradient, Adam raises this weight by the learning rate, 1, in every step."""
     settings = settings_for("data", "run", learning_rate=1, weight_decay=0, **options)
-    return Optimiser({"height": torch.nn.Parameter(torch.zeros(()))}, settings)
+    return Optimiser({"height": torch.nn.Parameter(torch.zeros(()))}, settings.with_method_defaults())
 
 
 def climb(optimiser, steps):

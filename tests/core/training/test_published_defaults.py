@@ -8,7 +8,6 @@ import torch
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.in_process import train_model
-from fastvideo_core.training.methods.dmd.starts import completed
 from fastvideo_core.training.settings import TrainSettings
 from tests.support.datasets import build
 from tests.support.published import write_published
@@ -22,7 +21,7 @@ STUDENT = LORA | {"objective": "self_forcing", "student_timesteps": "1000", "stu
 
 def defaults_of(**options):
     settings = TrainSettings.parse({"model_path": "tiny", "data_path": "data", "output_dir": "run"} | options)
-    return completed(settings, open_model("tiny", settings.cache), warns=False).with_method_defaults()
+    return settings.with_model_defaults(open_model("tiny", settings.cache)).with_method_defaults()
 
 
 def optimiser_of(settings):

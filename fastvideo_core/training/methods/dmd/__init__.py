@@ -1,15 +1,166 @@
 """DMD2: a few-step student learns from the gap between a teacher and a critic of its samples."""
 
-from fastvideo_core.training.hyperparameters import Hyperparameters
-from fastvideo_core.training.method import Method
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-METHOD = Method(
+from fastvideo_core.errors import RequestError
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.geometry import Geometry, Shape
+from fastvideo_core.models.lora.files import open_loras
+from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.origins import Origins
+from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.settings import STUDENT_TIMESTEPS
+from fastvideo_core.training.hyperparameters import Hyperparameters
+from fastvideo_core.training.memory.step import StepCounter, StepMemory
+from fastvideo_core.training.method import EXPORTED, Method
+from fastvideo_core.training.methods.dmd.settings import DistillationRun, DistillationSettings
+from fastvideo_core.training.monitoring.settings import video_shape
+
+log = logging.getLogger(__name__)
+
+CRITIC = "critic"
+TEACHER = "teacher"
+
+_DEFAULT_BLOCK = DistillationRun.model_fields["block_frames"].default
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationMethod(Method[DistillationRun]):
+    """DMD2, or with `causal` Self-Forcing."""
+
+    guidance_scale: float  # the teacher's, as published
+    critic_slowdown: float = 1  # the student's learning rate over the critic's
+
+    locations = ("teacher_path", "critic_path")
+    kept_defaults = ("guidance_scale", "negative_prompt", "flow_shift")
+    follow_learning_rate = ("critic_learning_rate",)
+    drops_captions = False
+    shares_base = True
+    masks_attention = False
+
+    def check(self, settings: DistillationRun) -> None:
+        if settings.min_timestep_ratio > settings.max_timestep_ratio:
+            raise ValueError("--min-timestep-ratio is above --max-timestep-ratio")
+        if max(settings.student_timesteps, default=1000) < 1000:
+            raise ValueError("a student starts from noise, so its timesteps need 1000")
+        if settings.training_cfg_rate:
+            raise ValueError("a student always has its caption, so leave out --training-cfg-rate")
+        if settings.timestep_sampling != "uniform":
+            raise ValueError("distillation draws its levels evenly, so leave out --timestep-sampling")
+        if self.causal and settings.pack_tokens:
+            raise ValueError("ranks must sample equally many videos, so leave out --pack-tokens")
+        if self.causal and not settings.simulate_generator_forward:
+            raise ValueError(
+                "self_forcing always learns from its own samples, so leave out --simulate-generator-forward"
+            )
+
+    def defaults(self, settings: DistillationRun) -> dict[str, Any]:
+        defaults = super().defaults(settings)
+        rate = defaults["learning_rate"] if settings.learning_rate is None else settings.learning_rate
+        critics_rate = 0.0 if self.critic_slowdown == 1 else rate / self.critic_slowdown
+        return defaults | {"critic_learning_rate": critics_rate, "critic_betas": defaults["betas"]}
+
+    def model_defaults(self, settings: DistillationRun, model: Model, *, warns: bool) -> dict[str, Any]:
+        """Pin the teacher and the critic. A student takes over the timesteps and blocks of the one it starts from."""
+        base = _undistilled(model, settings)
+        teacher = open_model(settings.teacher_path, settings.cache) if settings.teacher_path else base
+        critic = open_model(settings.critic_path, settings.cache) if settings.critic_path else base
+        _check_models(settings, model, {TEACHER: teacher, CRITIC: critic})
+        start = Student.of(replace(model, loras=tuple(open_loras(settings.init_lora, settings.cache))))
+        negative = settings.negative_prompt
+        found: dict[str, Any] = {
+            "teacher_path": teacher.name,
+            "critic_path": critic.name,
+            "guidance_scale": self.guidance_scale if settings.guidance_scale is None else settings.guidance_scale,
+            "negative_prompt": teacher.family.negative_prompt_of(teacher) if negative is None else negative,
+            "flow_shift": settings.flow_shift or teacher.defaults.sampling_shift,
+            "student_timesteps": tuple(sorted(map(float, set(settings.student_timesteps or STUDENT_TIMESTEPS)))[::-1]),
+            "warp_denoising_step": settings.warp_denoising_step is not False,
+        }
+        if start and not settings.student_timesteps:
+            found |= {"student_timesteps": start.timesteps, "warp_denoising_step": start.flow_shift != 1}
+        if start and not settings.flow_shift and start.flow_shift != 1:
+            found["flow_shift"] = start.flow_shift
+        if self.causal and start and start.block_frames:
+            if settings.block_frames not in (_DEFAULT_BLOCK, start.block_frames):
+                raise RequestError(f"The student starts with blocks of {start.block_frames}. Leave out --block-frames.")
+            found["block_frames"] = start.block_frames
+        elif self.causal and warns:
+            log.warning("The student does not start from an export of --objective ode_init, so it may learn poorly.")
+        if warns and settings.max_train_steps < settings.student_every and not settings.max_train_epochs:
+            log.warning(
+                "The student is first trained in step %d, which this run does not reach.", settings.student_every
+            )
+        return found
+
+    def starting_paths(self, settings: DistillationRun) -> dict[str, str]:
+        paths = {TEACHER: settings.teacher_path, CRITIC: settings.critic_path}
+        return {network: path for network, path in paths.items() if path}
+
+    def generated_shape(self, settings: DistillationRun, geometry: Geometry, default: Shape) -> Shape:
+        return video_shape(settings, geometry, default)
+
+    def needs_text_encoder(self, settings: DistillationRun, model: Model) -> bool:
+        return settings.guidance_scale != 1
+
+    def update_interval(self, settings: DistillationRun) -> int:
+        return settings.student_every
+
+    def step_memory(self, settings: DistillationRun, counter: StepCounter) -> StepMemory:
+        """The student and the critic take turns, and between their passes the critic and the teacher score a sample."""
+        student = counter.cached_training_bytes(EXPORTED) if self.causal else counter.training_bytes(EXPORTED)
+        activations, on_host = max(student, counter.training_bytes(CRITIC))
+        scoring = max(counter.sampling_bytes(CRITIC), counter.sampling_bytes(TEACHER))
+        if self.causal:
+            scoring += counter.cache_bytes(EXPORTED)
+        return StepMemory(max(counter.trained_bytes.values()), max(activations, scoring), on_host)
+
+    def step_flops(self, settings: DistillationRun, training: float, forward: float) -> float:
+        """The student samples for the critic. At its own turn it samples again, and is scored in three calls."""
+        sampling = (1 + len(settings.student_timesteps or STUDENT_TIMESTEPS)) / 2 + self.causal
+        turns = 1 / settings.student_every
+        return (1 + turns) * (training + sampling * forward) + 3 * turns * forward
+
+
+METHOD = DistillationMethod(
     f"{__name__}.objective:Distillation",
     f"{__name__}.trainer:Distiller",
-    {"critic": "trained", "teacher": "frozen"},
+    {CRITIC: "trained", TEACHER: "frozen"},
+    settings=DistillationSettings,
     schemas=lambda _: ("text_only", "t2v", "ode_trajectory_text_only", "ode_trajectory"),
-    distils=True,
+    few_step=True,
     takes_model_shift=False,
     # FastVideo's, for FastWan. Its scripts say guidance 3.5, since their formula counts from the prompt's prediction.
-    hyperparameters=Hyperparameters(learning_rate=2e-6, weight_decay=0.01, guidance_scale=4.5),
+    hyperparameters=Hyperparameters(learning_rate=2e-6, weight_decay=0.01),
+    guidance_scale=4.5,
 )
+
+
+def _undistilled(model: Model, settings: DistillationRun) -> Model:
+    while Student.of(model) and not (settings.teacher_path and settings.critic_path):
+        if "base_model" not in model.note:
+            raise RequestError(
+                f"{model.name} is a few-step student, and does not say which model it was distilled from. Give "
+                "--teacher-path and --critic-path."
+            )
+        model = Origins.of(model, settings.cache).base("give --teacher-path and --critic-path")
+    return model
+
+
+def _check_models(settings: DistillationRun, student: Model, others: Mapping[str, Model]) -> None:
+    if student.geometry.takes_first_frame:
+        raise RequestError(f"{student.name} needs a first frame, and distillation is from text. Use a T2V model.")
+    for name, model in others.items():
+        heads = model.family.transformer_size(model).heads
+        obstacles = {
+            "has another VAE, text encoder or task than the student": model.geometry != student.geometry,
+            "is a few-step student itself": Student.of(model),
+            "has two experts": len(model.transformers) > 1,
+            f"has {heads} attention heads, which --sp-size must divide": heads % settings.sp_size,
+        }
+        for obstacle in (reason for reason, holds in obstacles.items() if holds):
+            raise RequestError(f"The {name} {model.name} {obstacle}. Give another --{name}-path.")
+        model.family.check_trainable(model, "transformer")

@@ -15,7 +15,7 @@ from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.checks import check_blocks
-from fastvideo_core.training.methods.dmd.starts import completed, video_shape
+from fastvideo_core.training.monitoring.settings import video_shape
 from fastvideo_core.training.objective import Example, Objective, encoded_text
 from fastvideo_core.training.settings import TrainSettings
 
@@ -37,7 +37,7 @@ class Distillation(Objective):
     negative_text: Tensor | None = None  # [L, D] once `prepared`, unless the teacher is unguided
 
     def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any] | None = None) -> None:
-        super().__init__(settings := completed(settings, model, warns=False), model, recipe)
+        super().__init__(settings, model, recipe)
         assert settings.flow_shift
         shift = settings.flow_shift if settings.warp_denoising_step else 1.0
         self.student = Student(settings.student_timesteps, shift, settings.causal_frames)

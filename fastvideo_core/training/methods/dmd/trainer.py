@@ -19,8 +19,8 @@ from fastvideo_core.sampling.schedule import shifted
 from fastvideo_core.sampling.student import Prediction, StudentSampler, noised
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.method import EXPORTED
+from fastvideo_core.training.methods.dmd import CRITIC, TEACHER
 from fastvideo_core.training.methods.dmd.objective import Distillation, SeededExample
-from fastvideo_core.training.methods.dmd.starts import CRITIC, TEACHER
 from fastvideo_core.training.network.sharding import autocast
 from fastvideo_core.training.objective import Example
 from fastvideo_core.training.settings import TrainSettings
@@ -63,7 +63,7 @@ class Distiller(Trainer):
         noisy = [self._noised(each, sample, TEACHER) for each, sample in zip(examples, samples, strict=True)]
         critics, teachers = self._clean(noisy, CRITIC), self._clean(noisy, TEACHER)
         if (negative := self.objective.negative_text) is not None:
-            text, scale = negative.to(self.world.device), self.objective.settings.guidance_scale
+            text, scale = negative.to(self.world.device), self.settings.guidance_scale
             against = self._clean(
                 [self._with(each, each.video.latents, each.video.timesteps, text) for each in noisy], TEACHER
             )
@@ -99,7 +99,7 @@ class Distiller(Trainer):
 
     def _noised(self, example: SeededExample, sample: Tensor, purpose: str) -> Example:
         """Return flow matching's example of a sample, at one level for the whole video."""
-        settings, random = self.objective.settings, example.random(f"noise for the {purpose}")
+        settings, random = self.settings, example.random(f"noise for the {purpose}")
         sigma = shifted(uniform(example.seed, purpose, "level"), settings.flow_shift or 1)
         sigma = min(max(sigma, settings.min_timestep_ratio), settings.max_timestep_ratio)
         noise = noised(sample, 1, random)

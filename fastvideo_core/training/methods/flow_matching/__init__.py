@@ -1,5 +1,6 @@
 """Fine-tuning on the latents of clips."""
 
+from fastvideo_core.training.common_settings import CommonSettings
 from fastvideo_core.training.method import Method
 
-METHOD = Method(f"{__name__}.objective:FlowMatching")
+METHOD = Method[CommonSettings](f"{__name__}.objective:FlowMatching")

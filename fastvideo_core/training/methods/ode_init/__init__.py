@@ -1,6 +1,7 @@
 """Initialising a block-causal student from a teacher's stored trajectories."""
 
 from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.training.common_settings import CommonSettings
 from fastvideo_core.training.hyperparameters import Hyperparameters
 from fastvideo_core.training.method import Method
 
@@ -9,7 +10,7 @@ def _schemas(geometry: Geometry) -> tuple[str, ...]:
     return ("ode_trajectory",) if geometry.conditions.required else ("ode_trajectory_text_only", "ode_trajectory")
 
 
-METHOD = Method(
+METHOD = Method[CommonSettings](
     f"{__name__}.objective:OdeInit",
     schemas=_schemas,
     latents_column="trajectory_latents",

@@ -12,7 +12,6 @@ from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.methods.dmd.objective import Distillation, SeededExample
-from fastvideo_core.training.methods.dmd.starts import completed, starting_models
 from fastvideo_core.training.methods.dmd.trainer import Distiller
 from fastvideo_core.training.network import sharding
 from tests.support import reference
@@ -56,6 +55,7 @@ def gaussians(*, exact_critic=True, **options):
     critic = Toy(lambda toy, video, sigma: gaussian(student if exact_critic else toy, video, sigma))
     options = {"student_timesteps": "1000", "guidance_scale": 4, "flow_shift": 1, "weight_decay": 0} | options
     settings = settings_for("a", "b", objective="dmd", betas="0,0.999", max_grad_norm=100, **options)
+    settings = settings.with_model_defaults(MODEL)
     objective = Distillation(settings, MODEL)
     objective.negative_text = torch.full((1, 32), NEGATIVE)
     return Distiller(settings, student, objective, CPU, others={"critic": critic, "teacher": teacher})
@@ -128,10 +128,10 @@ def test_a_students_sampler_has_the_variance_of_fresh_noise_at_each_step():
 
 
 def real_trainer(**options):
-    settings = completed(settings_for("a", "b", student_timesteps="1000,500", **options), MODEL)
+    settings = settings_for("a", "b", student_timesteps="1000,500", **options).with_model_defaults(MODEL)
     networks = sharding.networks_on(
         settings,
-        starting_models(settings, MODEL),
+        settings.method.starting_models(settings, MODEL),
         lambda base, role, further: sharding.load(settings, base, "transformer", CPU, role=role, further=further),
     )
     return Distiller(

@@ -54,7 +54,8 @@ def initialised(data, tmp_path_factory):
     ],
 )
 def test_fastvideos_steps_are_shifted_only_when_they_are_to_be_warped(line, timesteps):
-    student = Distillation(from_flags(f"--objective dmd {line}"), open_model("tiny", Cache())).student
+    model = open_model("tiny", Cache())
+    student = Distillation(from_flags(f"--objective dmd {line}").with_model_defaults(model), model).student
     assert [1000 * sigma for sigma in student.sigmas] == pytest.approx(timesteps, abs=0.01)
 
 

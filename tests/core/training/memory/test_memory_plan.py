@@ -16,8 +16,9 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estimate_memory
+from fastvideo_core.training.memory.estimate import estimate_memory
 from fastvideo_core.training.memory.planner import Hardware, Planner, smaller_gpu_memory
+from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.network import sharding
 from tests.support import reference
 from tests.support.training import CPU, assert_same_update, forecast, settings_for, slow, trained

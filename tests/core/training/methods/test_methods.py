@@ -100,9 +100,9 @@ def adam_for(model):
 def test_every_method_keeps_the_contract(data, tmp_path, name):
     method, model = METHODS.load(name), open_model("tiny", Cache())
     dataset, options = data / DATASETS[method.schemas(model.geometry)[0]], {"objective": name, "held_out_samples": 1}
-    options |= {"student_every": 2} if method.distils else {}
+    options |= {"student_every": 2} if "student_every" in method.settings.model_fields else {}
     settings = settings_for(dataset, tmp_path / "straight", **options)
-    loaded = TrainingData(settings, model)
+    loaded = TrainingData(settings.with_model_defaults(model), model)
     objective, row = loaded.objective, loaded.sources[0].dataset[0]
     state = torch.get_rng_state()
     first, again = (
@@ -111,8 +111,8 @@ def test_every_method_keeps_the_contract(data, tmp_path, name):
     )
     assert torch.equal(torch.get_rng_state(), state)
     torch.testing.assert_close((vars(first.video), first.target), (vars(again.video), again.target), atol=0, rtol=0)
-    assert method.distils or first.target.shape == row[method.latents_column].shape[-4:]
-    assert (objective.student is not None) == (method.causal or method.distils)
+    assert method.few_step or first.target.shape == row[method.latents_column].shape[-4:]
+    assert (objective.student is not None) == method.makes_student
 
     expected = forecast(settings)["disk"]["checkpoint"]
     assert trained(dataset, tmp_path / "straight", **options)[-1]["held_out_loss"] > 0
@@ -129,7 +129,8 @@ def test_every_method_is_checked_and_planned_for_without_torch():
 import sys
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.checks import task_for
-from fastvideo_core.training.memory.estimate import MemoryPlan, Workload, estimate_memory
+from fastvideo_core.training.memory.estimate import estimate_memory
+from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.settings import TrainSettings
 for name in sys.argv[1:]:

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from fastvideo_core.training.memory.step import MemoryPlan
 
 from benchmarks.counts import BUCKETS, compilations
 from benchmarks.published import write_configs
@@ -13,7 +14,6 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.velocities import random_video
-from fastvideo_core.training.memory.estimate import MemoryPlan
 from fastvideo_core.training.monitoring.throughput import Throughput
 from fastvideo_core.training.network import fp8, sharding
 from fastvideo_core.training.parallel import World

@@ -59,7 +59,7 @@ def test_a_lora_whose_alpha_is_not_its_rank_gives_the_trainers_output_from_every
         trained(data / task, tmp_path, **options)
     settings = settings_for(data / task, tmp_path, **options)
     denoiser = sharding.load(settings, open_model(str(model), Cache()), "transformer", CPU)
-    tensors = Optimiser(sharding.named_weights(denoiser), settings).tensors()
+    tensors = Optimiser(sharding.named_weights(denoiser), settings.with_method_defaults()).tensors()
     load_checkpoint(read_checkpoint(f"{tmp_path}/checkpoints/checkpoint-3"), tensors, CPU)
     random = torch.Generator().manual_seed(0)
     latents, text = (

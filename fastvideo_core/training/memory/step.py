@@ -1,0 +1,138 @@
+"""Memory plans, and the bytes that each pass of a step takes under one. A method adds them up for its own step."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fastvideo_core.models.model import Model
+from fastvideo_core.models.sizes import TransformerSize
+from fastvideo_core.training.common_settings import CommonSettings
+from fastvideo_core.training.memory.settings import Checkpointing, LayoutSettings
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """What a run trades for memory. None of it changes the result, beyond rounding."""
+
+    checkpointing: Checkpointing | None = None
+    kept_blocks: int = 0  # the last so many are not recomputed
+    cpu_offload: bool = False
+    inputs_on_host: bool = False  # those of recomputed blocks
+    whole_gradients: bool = False  # sharded ranks add up a step's passes by themselves, and exchange only the sum
+
+    @classmethod
+    def from_flags(cls, settings: LayoutSettings) -> "MemoryPlan":
+        return cls(settings.checkpointing, cpu_offload=bool(settings.cpu_offload))
+
+    def recomputed(self, layers: int) -> range:
+        last = layers - self.kept_blocks if self.checkpointing else 0
+        return range(0, last, 2 if self.checkpointing == "block_skip" else 1)
+
+    def __str__(self) -> str:
+        blocks = f"all blocks but {self.kept_blocks}" if self.kept_blocks else "every block"
+        recomputation = {
+            None: "no recomputation",
+            "attention": f"recomputing {blocks}, except for self-attention",
+            "ops": f"recomputing {blocks}, except for matrix products",
+            "block_skip": "recomputing every second block",
+            "full": f"recomputing {blocks}",
+        }
+        parts = [recomputation[self.checkpointing]]
+        if self.cpu_offload:
+            parts.append("weights and optimiser in host memory")
+        if self.inputs_on_host:
+            parts.append("the blocks' inputs in host memory")
+        if self.whole_gradients:
+            parts.append("one exchange of gradients a step")
+        return "; ".join(parts)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The largest forward pass of a run, and the ranks that there are for it."""
+
+    tokens: int
+    longest: int  # the tokens of one sample
+    latent_frames: int  # of that sample
+    videos: int = 1
+    ranks: int = 1
+    bf16: bool = True
+    validation_tokens: int = 0  # of the largest video that is generated during training
+    encodes_text: bool = False  # whether the text encoder is loaded first
+    starts: Mapping[str, Model] = field(default_factory=dict)  # of the networks that do not start as the model
+
+    @property
+    def value_bytes(self) -> int:
+        """The size of one number in the precision of computation."""
+        return 2 if self.bf16 else 4
+
+
+class StepMemory(NamedTuple):
+    """The bytes that a step holds at its peak, besides weights and optimisers."""
+
+    gradients: int  # before sharding
+    activations: int
+    on_host: int = 0
+
+
+@dataclass(frozen=True)
+class StepCounter:
+    """Counts the bytes of one network's pass on one rank. The exported network has the name ""."""
+
+    settings: CommonSettings
+    model: Model
+    work: Workload
+    plan: MemoryPlan
+    sizes: Mapping[str, TransformerSize]  # of each network
+    trained_bytes: Mapping[str, int]  # the trainable weights of each trained network
+    share: float  # of the weights, that each GPU holds
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.work.ranks > 1 or self.plan.cpu_offload
+
+    def training_bytes(self, network: str) -> tuple[int, int]:
+        """Count the activations of a forward and backward pass: on the GPU, and on the host."""
+        kept, working, on_host = self._activations(network, self.work.tokens)
+        if self.settings.gradient_accumulation_steps == 1:  # the gradients then grow as the activations are freed
+            kept = max(0, kept - int(self.share * self.trained_bytes[network]))
+        return kept + working, on_host
+
+    def cached_training_bytes(self, network: str) -> tuple[int, int]:
+        """Count the same for the last block of a causal video. Each layer copies its cached keys and values."""
+        tokens = self.work.tokens
+        block_tokens = tokens * self.settings.block_frames // self.work.latent_frames
+        kept, working, on_host = self._activations(network, block_tokens)
+        cache = self.cache_bytes(network)
+        layers = self.sizes[network].layers
+        copies = layers - len(self.plan.recomputed(layers)) + 2
+        return cache * (tokens - block_tokens) // tokens + cache * copies // layers + kept + working, on_host
+
+    def sampling_bytes(self, network: str) -> int:
+        """Count a forward pass without gradients."""
+        return self.sizes[network].sampling_bytes(self.work.tokens / self.settings.sp_size, self.work.value_bytes)
+
+    def cache_bytes(self, network: str) -> int:
+        """Count the keys and values of whole videos."""
+        size = self.sizes[network]
+        return int(2 * size.layers * (self.work.tokens / self.settings.sp_size) * size.width * self.work.value_bytes)
+
+    def _activations(self, network: str, tokens: int) -> tuple[int, int, int]:
+        """Count what is kept for the backward pass, what one block works with besides, and what is on the host."""
+        size = self.sizes[network]
+        is_lora = self.settings.lora_training
+        context = self.work.videos * (self.model.geometry.text_length + self.model.geometry.image_tokens)
+        own_tokens = math.ceil(tokens / self.settings.sp_size)
+        block = size.block_activations(own_tokens, context, self.work.value_bytes, is_lora=is_lora)
+        whole = block.whole
+        if self.settings.base_precision or (self.work.bf16 and not self.is_sharded and not is_lora):
+            whole += self.work.value_bytes * size.block  # copies of the weights
+        each = block.hidden + {"attention": block.hidden, "ops": block.products}.get(self.plan.checkpointing or "", 0)
+        recomputed = len(self.plan.recomputed(size.layers))
+        on_host = max(0, recomputed - 2) * block.hidden * self.plan.inputs_on_host  # one is in use, and one on its way
+        kept = recomputed * each - on_host + (size.layers - recomputed) * whole
+        working = block.working
+        if recomputed == size.layers:  # or else it is recomputed in the room that a later block has left
+            working += whole + block.hidden - each
+        return kept, working, on_host
