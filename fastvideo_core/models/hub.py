@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hf  # which imports each of its parts only when that is first used
 import tenacity
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
@@ -19,7 +20,6 @@ from fastvideo_core.files.storage import Storage, copy_file
 
 log = logging.getLogger(__name__)
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _REFUSALS = (401, 403, 404)
 _RATE_LIMITED = 429
@@ -43,19 +43,19 @@ class HubRepository:
         if known and known["commit"] == revision:
             return cls(repo_id, revision, cache, known["sha256"])
         try:
-            known = _ask_hub(repo_id, revision)
+            known = _fetch_listing(repo_id, revision)
         except Exception as error:
             if not is_storage_error(error):
                 raise
-            known = known or _downloaded(repo_id, revision, cache)
+            known = known or _cached_listing(repo_id, revision, cache)
             if known is None or _status(error) in _REFUSALS:
-                raise _explained(error, repo_id, revision) from None
+                raise _error_for_user(error, repo_id, revision) from None
             if known["commit"] != revision:
-                cause = "HF_HUB_OFFLINE is set" if _is_offline() else "The Hub did not answer"
+                cause = "HF_HUB_OFFLINE is set" if hf.is_offline_mode() else "The Hub did not answer"
                 log.warning("%s; using %s at commit %s.", cause, repo_id, known["commit"])
         else:
             cache.remember({key: known, f"hub:{repo_id}@{known['commit']}": known})
-            _leave_reference(_folders(repo_id, cache)[0], revision, known["commit"])
+            _record_revision(repo_id, revision, _cache_dirs(cache)[0])
         return cls(repo_id, known["commit"], cache, known["sha256"])
 
     @property
@@ -72,25 +72,25 @@ class HubRepository:
         return sorted(self.sha256)
 
     def fetch(self, names: Sequence[str]) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        folders = _folders(self.repo_id, self.cache)
-        snapshots = [folder / "snapshots" / self.commit for folder in folders]
+        snapshots = _snapshot_folders(self.repo_id, self.commit, self.cache)
         for snapshot in snapshots:
             if all((snapshot / name).exists() for name in names):
                 return snapshot
 
         @with_backoff
         def get(name: str) -> None:
-            if not (target := snapshots[0] / name).exists() and (source := snapshots[-1] / name).exists():
-                _copy(source, target)
-            hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=folders[0].parent)
+            target = snapshots[0] / name
+            source = snapshots[-1] / name
+            if source.exists() and not target.exists():
+                with suppress(OSError), Storage(str(target.parent)).writing(target.name) as partial:
+                    copy_file(source, partial)  # if this fails, the file is downloaded after all
+            hf.hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=_cache_dirs(self.cache)[0])
 
         try:
             concurrently(get, names)
         except Exception as error:
-            if is_storage_error(error) and (_is_offline() or _status(error) in (*_REFUSALS, _RATE_LIMITED)):
-                raise _explained(error, self.repo_id, self.commit) from None
+            if is_storage_error(error) and (hf.is_offline_mode() or _status(error) in (*_REFUSALS, _RATE_LIMITED)):
+                raise _error_for_user(error, self.repo_id, self.commit) from None
             raise
         return snapshots[0]
 
@@ -107,21 +107,36 @@ def local_digest(path: Path, cache: Cache) -> str:
     return digest
 
 
-def _folders(repo_id: str, cache: Cache) -> list[Path]:
-    """Locate the repository in any cache that the user named, and in Hugging Face's. Downloads go to the first."""
-    from huggingface_hub import constants
+def _cache_dirs(cache: Cache) -> list[Path]:
+    """List any cache that the user named, and then Hugging Face's own. Downloads go to the first."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    roots = [cache.root / "hub"] * cache.is_named + [Path(constants.HF_HUB_CACHE)]
-    return [root.absolute() / f"models--{repo_id.replace('/', '--')}" for root in roots]
+    default = Path(HF_HUB_CACHE).absolute()
+    return [cache.root.absolute() / "hub", default] if cache.is_named else [default]
 
 
-def _downloaded(repo_id: str, revision: str, cache: Cache) -> dict[str, Any] | None:
-    """Find what `hf download`, or any library, has left. It may be only a part of the repository."""
-    folders = _folders(repo_id, cache)
-    references = (folder / "refs" / revision for folder in folders)
-    for commit in (*(each.read_text().strip() for each in references if each.is_file()), revision):
+def _snapshot_folders(repo_id: str, commit: str, cache: Cache) -> list[Path]:
+    """Return the commit's folder in each cache. `snapshot_download` names a folder only once it has files."""
+    from huggingface_hub.file_download import repo_folder_name
+
+    name = repo_folder_name(repo_id=repo_id, repo_type="model")
+    return [cache_dir / name / "snapshots" / commit for cache_dir in _cache_dirs(cache)]
+
+
+def _cached_commit(repo_id: str, revision: str, cache_dir: Path) -> str | None:
+    from huggingface_hub.errors import RevisionResolutionError
+
+    with suppress(RevisionResolutionError):
+        return hf.resolve_revision(repo_id, revision=revision, cache_dir=cache_dir, local_files_only=True).resolved
+    return None
+
+
+def _cached_listing(repo_id: str, revision: str, cache: Cache) -> dict[str, Any] | None:
+    """List what `hf download`, or any library, has left. It may be only a part of the repository."""
+    commits = (_cached_commit(repo_id, revision, cache_dir) for cache_dir in _cache_dirs(cache))
+    for commit in filter(None, commits):
         sha256: dict[str, str | None] = {}
-        for snapshot in (folder / "snapshots" / commit for folder in folders if _COMMIT.fullmatch(commit)):
+        for snapshot in _snapshot_folders(repo_id, commit, cache):
             for path in filter(Path.is_file, snapshot.rglob("*")):
                 blob = path.readlink().name if path.is_symlink() else ""  # a large file's is named by its digest
                 sha256[path.relative_to(snapshot).as_posix()] = blob if _SHA256.fullmatch(blob) else None
@@ -130,20 +145,11 @@ def _downloaded(repo_id: str, revision: str, cache: Cache) -> dict[str, Any] | N
     return None
 
 
-def _leave_reference(folder: Path, revision: str, commit: str) -> None:
-    """Note the revision's commit for offline machines. Other programs may rely on a note that is there already."""
-    if revision != commit and ".." not in revision.split("/") and not revision.startswith("/"):
+def _record_revision(repo_id: str, revision: str, cache_dir: Path) -> None:
+    """Have the cache record the revision's commit, for offline machines. Other programs may rely on an older record."""
+    if not _cached_commit(repo_id, revision, cache_dir):
         with suppress(OSError):
-            (reference := folder / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
-            (folder / "snapshots" / commit).mkdir(parents=True, exist_ok=True)  # or `hf cache` finds it corrupt
-            with reference.open("x") as stream:
-                stream.write(commit)
-
-
-def _copy(source: Path, target: Path) -> None:
-    """Copy a file from another cache. Where that is impossible, it is downloaded after all."""
-    with suppress(OSError), Storage(str(target.parent)).writing(target.name) as partial:
-        copy_file(source, partial)
+            hf.resolve_revision(repo_id, revision=revision, cache_dir=cache_dir)
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -153,15 +159,9 @@ def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
 
 
-def _is_offline() -> bool:
-    from huggingface_hub import is_offline_mode
-
-    return is_offline_mode()
-
-
-def _explained(error: BaseException, repo_id: str, revision: str) -> FvflowError:
+def _error_for_user(error: BaseException, repo_id: str, revision: str) -> FvflowError:
     failure = f"Cannot get the model {repo_id} from the Hugging Face Hub"
-    if _is_offline():
+    if hf.is_offline_mode():
         return RequestError(
             f"{failure}: HF_HUB_OFFLINE is set, and the cache lacks files of it. Where there is a network, and with "
             f"the same HF_HOME, run `hf download {repo_id} --revision {revision}`."
@@ -200,12 +200,11 @@ def _until_limit_lifts(attempt: tenacity.RetryCallState) -> float:
     stop=tenacity.stop_after_attempt(4),
     reraise=True,
 )
-def _ask_hub(repo_id: str, revision: str) -> dict[str, Any]:
-    from huggingface_hub import HfApi
+def _fetch_listing(repo_id: str, revision: str) -> dict[str, Any]:
     from huggingface_hub.errors import HFValidationError
 
     try:
-        info = HfApi().model_info(repo_id, revision=revision, files_metadata=True, timeout=30)
+        info = hf.HfApi().model_info(repo_id, revision=revision, files_metadata=True, timeout=30)
     except HFValidationError as error:
         raise RequestError(f"The model is neither a folder nor a Hub id. {error}") from None
     return {
