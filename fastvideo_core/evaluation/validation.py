@@ -71,7 +71,7 @@ def begin_validation(settings: ValidationSettings, model: Model) -> list[Generat
 
 
 def _of_the_base(own: Generation) -> list[Generation]:
-    if "base_model" not in own.model.note:
+    if not own.model.metadata.base_model:
         raise RequestError(
             f"{own.model.name} is no export of `fvflow train`, so it has no base. Leave out --compare-with-base."
         )
@@ -79,7 +79,7 @@ def _of_the_base(own: Generation) -> list[Generation]:
         return []
     remedy = "repeat its `fvflow train` command with that --model-path. Or leave out --compare-with-base"
     model = Origins.of(own.model, own.settings.cache).base(remedy)
-    dataset = own.settings.data_path or own.model.note.get("data_path")
+    dataset = own.settings.data_path or own.model.metadata.data_path
     if dataset and read_manifest(Storage(paths.root_of(dataset))).request is None:
         dataset = None
     changes = {
@@ -89,14 +89,13 @@ def _of_the_base(own: Generation) -> list[Generation]:
         "min_ssim": None,
     }
     settings = own.settings.model_copy(update=changes)
-    trained_on: dict[str, Any] = {
-        key: own.model.note[key]
-        for key in ("data_path", "data_version", "held_out")
-        if key in own.model.note and dataset
-    }
-    trained_on["first_frame_rate"] = own.model.note.get("first_frame_rate")
-    trained_on["trigger_word"] = trigger_word_of(own.model)
-    cases = plan_cases(settings, replace(model, note=model.note | trained_on))
+    trained = own.model.metadata
+    metadata = model.metadata.replace(
+        first_frame_rate=trained.first_frame_rate, trigger_word=trigger_word_of(own.model)
+    )
+    if dataset and trained.data_path:
+        metadata = metadata.replace(**trained.model_dump(include={"data_path", "data_version", "held_out"}))
+    cases = plan_cases(settings, replace(model, metadata=metadata))
     return [Generation(settings, model, [case for case in cases if case.number in referenced])]
 
 

@@ -12,11 +12,11 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.export_metadata import METADATA_FILE, ExportMetadata
 
 log = logging.getLogger(__name__)
 
 INDEX = "model_index.json"
-EXPORT_NOTE = "fvflow.json"
 EXPORT = "export"
 EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
 EXPERT_RUNS = ("high", "low")  # the folders of a pair's two runs
@@ -36,13 +36,18 @@ def read_record(folder: str, name: str) -> dict[str, Any]:
     return {}
 
 
+def read_metadata(export: str) -> ExportMetadata:
+    """Return the metadata in an export's folder. It is empty if the file is missing or damaged."""
+    return ExportMetadata.from_stored(read_record(export, METADATA_FILE))
+
+
 def newest_exports(location: str) -> list[str]:
     """Return the folder with the newest weights of a run or a pipeline, or the two folders of an unfinished pair.
 
     The list is empty if `location` is no run.
     """
     names = Storage(location).children()
-    if INDEX in names or EXPORT_NOTE in names:
+    if INDEX in names or METADATA_FILE in names:
         return []
     if RUN_SETTINGS not in names and EXPERT_RUNS[0] in names and _is_run(join(location, EXPERT_RUNS[0])):
         if is_exported(location):
@@ -56,12 +61,12 @@ def newest_exports(location: str) -> list[str]:
 
 def is_exported(run: str) -> bool:
     """Whether the run's export/ has its last weights. It has older ones while a finished run is being extended."""
-    note = read_record(run, f"{EXPORT}/{EXPORT_NOTE}")
+    metadata = read_metadata(join(run, EXPORT))
     experts = [join(run, expert) for expert in EXPERT_RUNS]
     if _is_run(run) or not _is_run(experts[0]):
-        return bool(note) and Storage(run).size(_SUMMARY) is not None
-    checksums = [read_record(each, f"{EXPORT}/{EXPORT_NOTE}").get("weights_checksum") for each in experts]
-    return all(map(is_exported, experts)) and note.get("weights_checksum") == checksums
+        return bool(metadata) and Storage(run).size(_SUMMARY) is not None
+    checksums = [read_metadata(join(each, EXPORT)).weights_checksum for each in experts]
+    return all(map(is_exported, experts)) and metadata.weights_checksum == checksums
 
 
 def check_pair_matches(pair: str) -> None:
@@ -87,8 +92,8 @@ def _newest_export(run: str) -> str:
     if is_exported(run):
         return join(run, EXPORT)
     names = list(filter(EXPORT_NAME.fullmatch, Storage(run).children()))
-    notes = concurrently(lambda name: read_record(run, f"{name}/{EXPORT_NOTE}"), names)
-    steps = {name: note["steps"] for name, note in zip(names, notes, strict=True) if "steps" in note}
+    found = concurrently(lambda name: read_metadata(join(run, name)).steps, names)
+    steps = {name: step for name, step in zip(names, found, strict=True) if step is not None}
     if not steps:
         if EXPORT in names and not _is_run(run):  # another program's
             return join(run, EXPORT)
@@ -125,10 +130,9 @@ def file_key(storage: Storage, name: str) -> str:
     return digest.hexdigest()
 
 
-def changed_files(export: str, note: Mapping[str, Any]) -> list[str]:
-    """Name the files of an export that someone has edited or replaced since it was written."""
+def changed_files(export: str, written: Mapping[str, str]) -> list[str]:
+    """Name the files of an export that someone has edited or replaced. `written` has the keys that they had."""
     storage = Storage(export)
-    written: Mapping[str, str] = note.get("files", {})
 
     def has_changed(name: str) -> bool:
         return storage.size(name) is not None and file_key(storage, name) != written[name]

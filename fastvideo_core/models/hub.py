@@ -127,7 +127,9 @@ def _cached_commit(repo_id: str, revision: str, cache_dir: Path) -> str | None:
     from huggingface_hub.errors import RevisionResolutionError
 
     with suppress(RevisionResolutionError):
-        return hf.resolve_revision(repo_id, revision=revision, cache_dir=cache_dir, local_files_only=True).resolved
+        return (
+            hf.HfApi().resolve_revision(repo_id, revision=revision, cache_dir=cache_dir, local_files_only=True).resolved
+        )
     return None
 
 
@@ -147,9 +149,11 @@ def _cached_listing(repo_id: str, revision: str, cache: Cache) -> dict[str, Any]
 
 def _record_revision(repo_id: str, revision: str, cache_dir: Path) -> None:
     """Have the cache record the revision's commit, for offline machines. Other programs may rely on an older record."""
+    from huggingface_hub.errors import RevisionResolutionError
+
     if not _cached_commit(repo_id, revision, cache_dir):
-        with suppress(OSError):
-            hf.resolve_revision(repo_id, revision=revision, cache_dir=cache_dir)
+        with suppress(OSError, RevisionResolutionError):
+            hf.HfApi().resolve_revision(repo_id, revision=revision, cache_dir=cache_dir)
 
 
 def _status(error: BaseException | None) -> int | None:

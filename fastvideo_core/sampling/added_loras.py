@@ -8,7 +8,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_http, join, name_of, parent, scheme
-from fastvideo_core.models.exports import EXPORT_NOTE, is_export_folder, read_record
+from fastvideo_core.models.exports import is_export_folder, read_metadata
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, LoraChoice, open_loras
 from fastvideo_core.models.model import Model
@@ -55,12 +55,13 @@ def _is_merged(lora: LoraChoice, model: Model, cache: Cache) -> bool:
         return not _keys(lora, cache).isdisjoint(model.merged_loras)
     # The first release noted no checksum, so only the file's place tells.
     is_exports_own = parent(lora.name) == model.name and name_of(lora.name) in (DIFFUSERS_FILE, COMFYUI_FILE)
-    return is_exports_own and bool(model.note) and not model.loras
+    return is_exports_own and bool(model.metadata) and not model.loras
 
 
 def _check_base(lora: LoraChoice, model: Model, cache: Cache) -> None:
     """The user has named both, and LoRAs are often meant for a fine-tune of their base, so this is only told."""
-    if (weights := lora.note.get("base_weights")) and model.has_weights and not has_weights(model, weights, cache):
+    weights = lora.metadata.base_weights
+    if weights and model.has_weights and not has_weights(model, weights, cache):
         log.warning("%s was trained on other weights than those of %s.", lora.name, model.name)
 
 
@@ -79,17 +80,18 @@ def _are_of_one_run(one: LoraChoice, other: LoraChoice) -> bool:
 
 def _keys(lora: LoraChoice, cache: Cache) -> set[str | int]:
     """Return what a LoRA is known by, in either of its two formats: its files' digests, and its weights' checksum."""
-    if "weights_checksum" in lora.note:
-        return {lora.digest(), lora.note["weights_checksum"]}
+    if isinstance(lora.metadata.weights_checksum, int):
+        return {lora.digest(), lora.metadata.weights_checksum}
     keys: set[str | int] = {lora.digest()}
     is_in_folder = lora.name.startswith("/") or (scheme(lora.name) and not is_http(lora.name))
     if not (is_in_folder and lora.name.endswith((DIFFUSERS_FILE, COMFYUI_FILE))):
         return keys
-    # The headers of earlier releases lack the checksum, which the export's note has.
+    # The headers of earlier releases lack the checksum, which the export's metadata has.
     folder = parent(lora.name)
-    if not (note := read_record(folder, EXPORT_NOTE)):
+    metadata = read_metadata(folder)
+    if not metadata:
         return keys
-    checksum = note.get("weights_checksum")
+    checksum = metadata.weights_checksum
     if isinstance(checksum, list):  # a pair's
         checksum = checksum[1 if name_of(lora.name).startswith(EXPERTS[1]) else 0]
     if checksum is not None:

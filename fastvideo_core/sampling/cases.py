@@ -100,7 +100,7 @@ class CasePlanner:
 
     def __init__(self, settings: ValidationSettings, model: Model) -> None:
         self._settings, self._model = settings, model
-        self._dataset = dataset = SourceDataset.find(settings.data_path, model.note, trigger_word_of(model))
+        self._dataset = dataset = SourceDataset.find(settings.data_path, model.metadata, trigger_word_of(model))
         windows, seed = (dataset.settings, dataset.settings.seed) if dataset else (WindowSettings(), settings.seed)
         self._framing = Framing(windows, model.geometry, seed)
         self._facts = FileInfoCache(settings.cache, Facts(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
@@ -149,8 +149,8 @@ class CasePlanner:
         """`trained` is the dataset's own sample of the row's reference."""
         settings, framing, geometry = self._settings, self._framing, self._model.geometry
         default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
-        if size := self._model.note.get("size"):  # a distilled student's, which need not be its dataset's
-            default = replace(default, **size)
+        if size := self._model.metadata.size:  # a distilled student's, which need not be its dataset's
+            default = replace(default, **size.model_dump())
         source = row.video_path or row.image_path
         probe = trained.probe if trained else source and usable_probe(row, source, self._facts)
         if probe and source and source.file and not trained:
@@ -216,7 +216,7 @@ class CasePlanner:
 
     def _size_origin(self, row: ValidationRow) -> str:
         default = "the dataset's" if self._dataset else "the model's own; for a dataset's, give --data-path"
-        default = "the one that it was distilled at" if "size" in self._model.note else default
+        default = "the one that it was distilled at" if self._model.metadata.size else default
         origins = (
             "the flags'" if getattr(self._settings, name) else "the row's" if getattr(row, name) else default
             for name in ("width", "height", "num_frames")

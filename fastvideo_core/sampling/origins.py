@@ -9,6 +9,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.exports import RUN_SETTINGS, checkpoint_notes, read_record
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import LoraChoice, open_loras
@@ -31,38 +32,42 @@ class MissingOriginError(RequestError):
 
 
 class Origins:
-    """Finds what an export was trained from. The notes of earlier releases have locations in place of content keys."""
+    """Finds what an export was trained from. Earlier releases wrote locations in place of content keys."""
 
-    def __init__(self, export: str, note: Mapping[str, Any], cache: Cache) -> None:
-        self._export, self._note, self._cache = export, note, cache
+    def __init__(self, export: str, metadata: ExportMetadata, cache: Cache) -> None:
+        self._export = export
+        self._metadata = metadata
+        self._base_name = metadata.base_model or ""
+        self._cache = cache
 
     @classmethod
     def of(cls, model: Model, cache: Cache) -> "Origins":
-        return cls(model.export or model.name, model.note, cache)
+        return cls(model.export or model.name, model.metadata, cache)
 
     @cached_property
     def base_weights(self) -> Weights:
         """It is empty for an earlier release's export that has been parted from its run."""
-        weights: Weights = self._note.get("base_weights") or self._weights_by_the_run("base")
-        return weights
+        return self._metadata.base_weights or self._weights_by_the_run("base")
 
     def base(self, remedy: str, given: str | None = None) -> Model:
         """Open the base model. `given` is where the user says that it is, and `remedy` how to say so."""
-        return self._model("base model", self._note["base_model"], self.base_weights, remedy, given)
+        return self._model("base model", self._base_name, self.base_weights, remedy, given)
 
     def teacher(self, remedy: str, given: str | None = None) -> Model:
         """The same for a student's teacher. One that has learned from rollouts has its base model as that."""
-        if not (teacher := self._note.get("teacher")):
+        teacher = self._metadata.teacher
+        if not teacher:
             # The rollouts may be another model's, which only the user can name.
             return open_model(given, self._cache) if given else self.base(remedy)
-        weights = teacher.get("weights") or self._weights_by_the_run("teacher")
-        return self._model("teacher", teacher["model_path"], weights, remedy, given)
+        weights = teacher.weights or self._weights_by_the_run("teacher")
+        return self._model("teacher", teacher.model_path or self._base_name, weights, remedy, given)
 
     def init_loras(self) -> list[LoraChoice]:
         """Open the LoRAs that a student started from."""
-        if "init_lora_weights" in self._note:
-            return [self._lora(digest, strength) for digest, strength in self._note["init_lora_weights"]]
-        names, recorded = self._note.get("init_lora", []), self._identity.get("init_lora")
+        if self._metadata.init_lora_weights is not None:
+            return [self._lora(digest, strength) for digest, strength in self._metadata.init_lora_weights]
+        names = self._metadata.init_lora or []
+        recorded = self._identity.get("init_lora")
         for places in (names, [self._moved(name) for name in names]):
             with suppress(RequestError):
                 loras = open_loras(places, self._cache)
@@ -70,25 +75,23 @@ class Origins:
                     return loras
         raise RequestError(f"The LoRA that {self._export} started from is gone, or has changed.")
 
-    def note_with_dataset(self) -> dict[str, Any]:
-        """Return the note with the dataset's location, and with its version only if that has the rows trained on."""
-        note = dict(self._note)
-        if key := note.get("data_key"):
+    def metadata_with_dataset(self) -> ExportMetadata:
+        """Return the metadata with the dataset's location, and with its version only if that has the same rows."""
+        metadata = self._metadata
+        key = metadata.data_key
+        if key:
             own = recorded_places(self._export, key)
             places = [*own, *remembered_places(key, self._cache)]
-        elif path := note.get("data_path"):
+        elif path := metadata.data_path:
             places = own = [path, self._moved(path), *self._dataset_of_last_attempt()]
         else:
-            return note
+            return metadata
         present = list(filter(_has_files, dict.fromkeys(places)))
-        version = note.get("data_version")
         for place in present:
-            if not (key and version) or rows_key(place, version) == key:
-                return note | {"data_path": place}
-        note.pop("data_version", None)
-        if own:
-            note["data_path"] = next((place for place in own if place in present), own[0])
-        return note
+            if not (key and metadata.data_version) or rows_key(place, metadata.data_version) == key:
+                return metadata.replace(data_path=place)
+        candidates = [*(place for place in own if place in present), *own, metadata.data_path]
+        return metadata.replace(data_path=candidates[0], data_version=None)
 
     def _model(self, role: str, name: str, weights: Weights, remedy: str, given: str | None) -> Model:
         own = [given] if given else self._places(name, weights)
@@ -118,7 +121,7 @@ class Origins:
 
     def _places(self, name: str, weights: Weights) -> list[str]:
         recorded = [place for key in weights.values() for place in recorded_places(self._export, key)]
-        if "base_weights" not in self._note:
+        if not self._metadata.base_weights:
             return [name, self._moved(name), *recorded]
         return [name, *recorded] if is_public(name) and not recorded else recorded
 
@@ -154,7 +157,7 @@ class Origins:
         """A run that is repeated after a move has the dataset's new location only in its settings."""
         path = self._run[1].get("data_path")
         keys = [key for key, _ in self._identity.get("data", [])]
-        if isinstance(path, str) and _has_files(path) and keys == [rows_key(path, self._note.get("data_version"))]:
+        if isinstance(path, str) and _has_files(path) and keys == [rows_key(path, self._metadata.data_version)]:
             return [path]
         return []
 
@@ -163,10 +166,11 @@ class Origins:
         if not (recorded := self._identity.get("base_weights")):
             return {}
         component = "transformer_2" if self._identity.get("expert") == "low" else "transformer"
-        base = self._note["base_model"]
-        teacher = self._note.get("teacher", {}).get("model_path") or base
+        base = self._base_name
+        taught_by = self._metadata.teacher
+        teacher = (taught_by.model_path if taught_by else None) or base
         critic = self._run[1].get("critic_path") or base
-        if not self._note.get("teacher") or base == teacher == critic:
+        if not taught_by or base == teacher == critic:
             return {component: recorded}
         noted = [base, critic, teacher]
         last_used = [self._run[1].get(f"{network}_path") or base for network in ("model", "critic", "teacher")]
@@ -198,7 +202,7 @@ def lora_identity(lora: LoraChoice) -> list[Any]:
 
 def weights_of_base(loras: Iterable[LoraChoice]) -> dict[str, str]:
     """Return the keys of the transformers that LoRAs were trained on, as far as their files say."""
-    return {component: key for lora in loras for component, key in lora.note.get("base_weights", {}).items()}
+    return {component: key for lora in loras for component, key in lora.metadata.base_weights.items()}
 
 
 def _has_files(location: str) -> bool:

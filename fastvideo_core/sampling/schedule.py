@@ -88,8 +88,8 @@ class Student:
     def of(cls, model: Model) -> "Student | None":
         """Return the student that the model or one of its LoRAs is an export of, or that it is published as, if any."""
         published = model.family.published_student(model)  # first, since it refuses an unknown pipeline
-        notes = (*(each.note for each in model.loras if each.strength), model.note)
-        stored = next((note["student"] for note in notes if note.get("student")), published)
+        sources = (*(each.metadata for each in model.loras if each.strength), model.metadata)
+        stored = next((each.student for each in sources if each.student), published)
         return cls(**stored | {"timesteps": tuple(stored["timesteps"])}) if stored else None
 
     def passes(self, latent_frames: int) -> float:

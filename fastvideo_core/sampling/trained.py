@@ -10,7 +10,7 @@ from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http, name_of
 from fastvideo_core.models.exports import EXPERT_RUNS, INDEX, changed_files, newest_exports
-from fastvideo_core.models.families import export_note, open_model, repository_of
+from fastvideo_core.models.families import metadata_of, open_model, repository_of
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE, LoraChoice, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.repositories import CombinedRepository, Repository
@@ -28,14 +28,14 @@ def open_trained(model_path: str, cache: Cache) -> Model:
     newest = newest_exports(model_path) if _is_folder(model_path) else []
     exports = [repository_of(each, cache) for each in newest or [model_path]]
     export, names = exports[0], exports[0].names()
-    note = export_note(export)
-    origins = Origins(export.pinned, note, cache)
-    if not (note and any(name.endswith(DIFFUSERS_FILE) for name in names)):
+    metadata = metadata_of(export)
+    origins = Origins(export.pinned, metadata, cache)
+    if not (metadata and any(name.endswith(DIFFUSERS_FILE) for name in names)):
         model = open_model(export.pinned, cache)
-        return replace(model, note=origins.note_with_dataset())
+        return replace(model, metadata=origins.metadata_with_dataset())
     if INDEX not in names:
         return _base_with_loras(exports, origins, cache)
-    merged = replace(open_model(export.pinned, cache), note=origins.note_with_dataset())
+    merged = replace(open_model(export.pinned, cache), metadata=origins.metadata_with_dataset())
     if changed := _changed_transformer_files(merged):
         return _as_merged(merged, f"Its {changed[0]} has been changed since it was written.")
     try:
@@ -47,9 +47,9 @@ def open_trained(model_path: str, cache: Cache) -> Model:
 
 
 def loras_of(export: Repository, cache: Cache) -> list[LoraChoice]:
-    """Open an export's LoRA, or its pair. The first release named the expert only in the export's note."""
+    """Open an export's LoRA, or its pair. The first release named the expert only in the export's metadata."""
     place = str(export.fetch([])) if is_archive(name_of(export.pinned)) else export.pinned
-    expert = export_note(export).get("expert")
+    expert = metadata_of(export).expert
     return [replace(lora, expert=expert or lora.expert) for lora in open_loras([place], cache)]
 
 
@@ -69,10 +69,10 @@ def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cac
             f"{base.name} is no longer the base model of both LoRAs of {location}: an expert's weights differ. Put "
             "those weights back, or train again. To use the LoRAs on it all the same, give each as --lora."
         )
-    note = origins.note_with_dataset()
+    metadata = origins.metadata_with_dataset()
     if len(exports) == len(EXPERT_RUNS):
-        note.pop("expert", None)
-    return replace(base, note=note, export=location, loras=tuple(loras))
+        metadata = metadata.replace(expert=None)
+    return replace(base, metadata=metadata, export=location, loras=tuple(loras))
 
 
 def _unmerged(merged: Model, base: Model) -> Model:
@@ -90,9 +90,9 @@ def _unmerged(merged: Model, base: Model) -> Model:
 def _changed_transformer_files(merged: Model) -> list[str]:
     if not _is_folder(merged.name):
         return []
-    written = merged.note.get("files", {})
+    written = merged.metadata.files or {}
     weights = {name: key for name, key in written.items() if re.fullmatch(r"transformer(_2)?/.*\.safetensors", name)}
-    return changed_files(merged.name, {"files": weights})
+    return changed_files(merged.name, weights)
 
 
 def _as_merged(merged: Model, reason: str) -> Model:

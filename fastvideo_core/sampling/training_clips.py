@@ -1,10 +1,8 @@
 """The clips that an export was trained on, found again in its dataset's input."""
 
 import logging
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Manifest, read_manifest, read_version
@@ -20,6 +18,7 @@ from fastvideo_core.inputs.samples.screening import screen
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
+from fastvideo_core.models.export_metadata import ExportMetadata
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +30,12 @@ class SourceDataset:
     root: str
     manifest: Manifest  # the newest
     settings: ScreeningSettings
-    note: Mapping[str, Any]  # of the export, if that was trained on it
+    metadata: ExportMetadata  # of the export, if that was trained on it
 
     @classmethod
-    def find(cls, data_path: str | None, note: Mapping[str, Any], trigger_word: str | None) -> "SourceDataset | None":
-        """`note` and `trigger_word` are the sampled model's. Its captions get that word, not the dataset's newest."""
-        if (location := data_path or note.get("data_path")) is None:
+    def find(cls, data_path: str | None, metadata: ExportMetadata, trigger_word: str | None) -> "SourceDataset | None":
+        """`metadata` and `trigger_word` are the sampled model's. Captions get that word, not the dataset's."""
+        if (location := data_path or metadata.data_path) is None:
             return None
         manifest = read_manifest(Storage(root := paths.root_of(location)))
         if manifest.request is None:
@@ -46,14 +45,14 @@ class SourceDataset:
                 )
             log.warning("The model was trained on %s, which is no fvflow dataset now, so its sizes do not apply.", root)
             return None
-        is_own = "data_path" in note and paths.root_of(note["data_path"]) == root
+        is_own = metadata.data_path is not None and paths.root_of(metadata.data_path) == root
         settings = ScreeningSettings.stored(manifest.request.settings)
-        trained = read_version(Storage(root), note["data_version"]) if is_own and note.get("data_version") else None
+        trained = read_version(Storage(root), metadata.data_version) if is_own and metadata.data_version else None
         if trained and trained.request:  # a run on several datasets may have had a word for each
             trigger_word = trained.request.settings.get("trigger_word")
         if is_own or trigger_word:
             settings = settings.model_copy(update={"trigger_word": trigger_word})
-        return cls(root, manifest, settings, note if is_own else {})
+        return cls(root, manifest, settings, metadata if is_own else ExportMetadata())
 
     def rows(self, manifest: Manifest | None = None) -> list[IndexRow]:
         shards = [shard for shard in (manifest or self.manifest).files.values() if not shard.is_validation]
@@ -70,12 +69,12 @@ class SourceDataset:
     def trained_samples(self, framing: Framing, cache: Cache) -> tuple[list[Sample], str]:
         """Return the input's samples that are rows of the version that was trained on, and what to call them."""
         rows, what = None, "a row of the dataset"
-        if (number := self.note.get("data_version")) and (version := read_version(Storage(self.root), number)):
+        if (number := self.metadata.data_version) and (version := read_version(Storage(self.root), number)):
             with suppress(DamagedNoteError):  # `gc` has removed that version's
                 rows, what = self.rows(version), "a row that was trained on"
         with suppress(DamagedNoteError):
             rows = rows or self.rows()
-        held_out = set(self.note.get("held_out", ()))
+        held_out = set(self.metadata.held_out)
         samples = self.samples(framing, cache)
         if rows is None:
             return [each for each in samples if each.id not in held_out], "a clip of the dataset's input"

@@ -10,8 +10,8 @@ from fastvideo_core.models.model import Model
 
 def trigger_words(model: Model) -> list[str]:
     """List the different words of a model and its LoRAs."""
-    notes = [model.note, *(lora.note for lora in model.loras)]
-    return list(dict.fromkeys(note["trigger_word"] for note in notes if note.get("trigger_word")))
+    sources = [model.metadata, *(lora.metadata for lora in model.loras)]
+    return list(dict.fromkeys(each.trigger_word for each in sources if each.trigger_word))
 
 
 def trigger_word_of(model: Model) -> str | None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fastvideo_core.dataset.identity import join_keys
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join, name_of, parent
-from fastvideo_core.models.exports import EXPORT_NOTE, is_exported
+from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, of_expert, open_loras
 from fastvideo_core.models.model import Model
@@ -56,26 +56,29 @@ def joined(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> TrainS
         return summaries[0]
     folder = RunFolder(settings.output_dir)
     if not is_exported(settings.output_dir):
-        note = _note_of_pair(*(folder.read_json(f"{expert}/{EXPORT}/{EXPORT_NOTE}") for expert in EXPERTS))
+        metadata = _metadata_of_pair(*(folder.export_metadata(f"{expert}/{EXPORT}") for expert in EXPERTS))
         with published(folder, EXPORT, lambda: None) as target:
             for expert in EXPERTS:
                 for file in (DIFFUSERS_FILE, COMFYUI_FILE):
                     (target / of_expert(file, expert)).write_bytes(folder.storage.read(f"{expert}/{EXPORT}/{file}"))
-            (target / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
+            metadata.write(target)
     experts = {expert: each.model_dump() for expert, each in zip(EXPERTS, summaries, strict=True)}
     summary = summaries[-1].model_copy(update={"export": folder.location(EXPORT), "experts": experts})
     folder.write_json(SUMMARY, summary.model_dump())
     return summary
 
 
-def _note_of_pair(high: dict[str, Any], low: dict[str, Any]) -> dict[str, Any]:
+def _metadata_of_pair(high: ExportMetadata, low: ExportMetadata) -> ExportMetadata:
     """Say what is true of both experts' weights."""
-    note = {name: value for name, value in high.items() if name not in ("expert", "files", "held_out", "trained_on")}
-    note["weights_checksum"] = [high["weights_checksum"], low["weights_checksum"]]
-    if "base_weights" in high and "base_weights" in low:
-        note["base_weights"] = high["base_weights"] | low["base_weights"]
-    if "trained_on" in high and "trained_on" in low:
-        note["trained_on"] = join_keys({*high["trained_on"].split(), *low["trained_on"].split()})
-    if held_out := [id for id in high.get("held_out", ()) if id in low.get("held_out", ())]:
-        note["held_out"] = held_out
-    return note
+    pair = high.replace(
+        expert=None,
+        files=None,
+        weights_checksum=[high.weights_checksum, low.weights_checksum],
+        held_out=[id for id in high.held_out if id in low.held_out],
+        trained_on=None,
+    )
+    if high.base_weights:
+        pair = pair.replace(base_weights=high.base_weights | low.base_weights)
+    if high.trained_on is not None and low.trained_on is not None:
+        pair = pair.replace(trained_on=join_keys({*high.trained_on.split(), *low.trained_on.split()}))
+    return pair

@@ -21,9 +21,10 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import is_local, join
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.export_metadata import METADATA_FILE, ExportMetadata
 from fastvideo_core.models.exports import EXPORT as EXPORT
 from fastvideo_core.models.exports import EXPORT_NAME as EXPORT_NAME
-from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
+from fastvideo_core.models.exports import INDEX
 
 SETTINGS = "train_settings.json"
 BEGINNING = "beginning.json"
@@ -40,11 +41,11 @@ CHECKPOINT_NOTE = "checkpoint.json"
 _LEASE_SECONDS = 30
 _SPARE_LOG = f"_fvflow/{LOG}"
 _WRITTEN_BY_A_RUN = (SETTINGS, BEGINNING, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
-_IN_ALL_OUR_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps", "export_symlinks"}
+_IN_ALL_OUR_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps", "export_copies"}
 _VALIDATION_FILE = re.compile(
     r"step_(\d+)\.json|validation_step_(\d+)_inference_steps_\d+_video_\d+(?:_beside_reference)?\.mp4"
 )
-# What an export holds if its note lists no files, as in releases 0.1 and 0.2.
+# What an export holds if its metadata lists no files, as in releases 0.1 and 0.2.
 _USUAL_EXPORT_FILE = re.compile(
     r"fvflow\.json|model_index\.json|((high|low)_noise_)?(pytorch_lora_weights|comfyui_lora)\.safetensors"
     r"|\w+/(\w*config\.json|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)"
@@ -123,22 +124,31 @@ class RunFolder:
         """Return the names of the exports that hold files of ours."""
         return [name for name in self.storage.children() if EXPORT_NAME.fullmatch(name) and self.own_export_files(name)]
 
+    def export_metadata(self, name: str) -> ExportMetadata:
+        """Return an export's metadata. It is empty if the file is missing or damaged."""
+        return ExportMetadata.from_stored(self.read_json(f"{name}/{METADATA_FILE}"))
+
+    def whole_export(self, name: str) -> ExportMetadata | None:
+        """Return an export's metadata, unless the file that is written last is missing."""
+        metadata = self.export_metadata(name)
+        is_whole = metadata and (metadata.adapter_only or self.storage.size(f"{name}/{INDEX}"))
+        return metadata if is_whole else None
+
     def own_export_files(self, name: str) -> list[str]:
         """Return the files in an export that fvflow wrote, by their names within it."""
-        note = self.read_json(f"{name}/{EXPORT_NOTE}")
-        if not isinstance(note, dict):
-            if name != EXPORT and self.storage.local:  # on a disk, a snapshot never appears without its note
+        metadata = self.export_metadata(name)
+        if name != EXPORT:
+            if not metadata and self.storage.local:  # on a disk, a snapshot never appears without its metadata
                 return []
-            note = {}
-        if name != EXPORT and note and name != f"{EXPORT}-{note.get('steps')}":  # the user's copy of another step
-            return []
+            if metadata and name != f"{EXPORT}-{metadata.steps}":  # the user's copy of another step
+                return []
         if self.storage.local:  # with the links to the base model, whole or broken
             root = Path(self.location(name))
             present = [str(path.relative_to(root)) for path in root.rglob("*") if not path.is_dir()]
         else:
             present = list(self.storage.sizes(name))
-        if "files" in note:
-            return [file for file in present if file in note["files"] or file == EXPORT_NOTE]
+        if metadata.files is not None:
+            return [file for file in present if file in metadata.files or file == METADATA_FILE]
         return [file for file in present if _USUAL_EXPORT_FILE.fullmatch(file)]
 
     def has_summary(self) -> bool:
@@ -205,8 +215,8 @@ class RunFolder:
         """Remove all exports but the export-STEP of step `after` and before. Files that the user has added stay."""
         for name in self.exports():
             if name == EXPORT or int(name.rpartition("-")[2]) > after:
-                # Without the index, nothing takes what is left for a model. The note tells which files are ours.
-                files = sorted(self.own_export_files(name), key=lambda file: (file != INDEX, file == EXPORT_NOTE))
+                # Without the index, nothing takes what is left for a model. The metadata tells which files are ours.
+                files = sorted(self.own_export_files(name), key=lambda file: (file != INDEX, file == METADATA_FILE))
                 self.remove_files(name, files)
 
     def rewind(self, step: int) -> None:

@@ -3,7 +3,6 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.downsample import spaced
@@ -12,7 +11,8 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.exports import EXPORT_NOTE, check_pair_matches
+from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import check_pair_matches
 from fastvideo_core.models.families import open_model, repository_of
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Model
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _HELD_OUT_ROWS, _TRAINED_ROWS = 32, 256
 
-Exports = dict[int, tuple[str, dict[str, Any]]]  # by step, each one's location and note
+Exports = dict[int, tuple[str, ExportMetadata]]  # by step, each one's location and metadata
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TrainedRun:
     location: str
     settings: TrainSettings
     expert: str | None  # if only one of a model's two was trained
-    base: Model  # with the note of the newest snapshot
+    base: Model  # with the metadata of the newest snapshot
     snapshots: dict[int, Model]  # by step
     places: dict[int, list[str]]  # their folders, of which a pair has two
     held_out: list[DatasetRow]
@@ -73,7 +73,7 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
     base = origins[0].base("give --model-path", base_model)
     for other in origins[1:]:
         other.base("give --model-path", base.name)
-    base = replace(base, note=origins[0].note_with_dataset())
+    base = replace(base, metadata=origins[0].metadata_with_dataset())
     places = {step: [each[step][0] for each in exports] for step in _on_one_base(steps, exports, cache)}
 
     def snapshot(folders: list[str]) -> Model:
@@ -89,8 +89,8 @@ def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
 
 def _exports(folder: RunFolder) -> Exports:
     """A step's own folder outranks export/, which a longer run will replace."""
-    notes = {name: folder.read_json(f"{name}/{EXPORT_NOTE}") for name in sorted(folder.exports())}
-    return {note["steps"]: (folder.location(name), note) for name, note in notes.items() if note}
+    found = {name: folder.export_metadata(name) for name in sorted(folder.exports())}
+    return {each.steps: (folder.location(name), each) for name, each in found.items() if each.steps is not None}
 
 
 def _on_one_base(steps: list[int], exports: list[Exports], cache: Cache) -> list[int]:

@@ -75,7 +75,8 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     if not (student := Student.of(model)):
         raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")
     check_result_folder(folder, VIDEOS, JUDGEMENT)
-    taught = {name: value for name, value in model.note.get("teacher", {}).items() if name != "model_path"}
+    taught_by = model.metadata.teacher
+    taught = taught_by.model_dump(include={"guidance_scale", "negative_prompt"}, exclude_none=True) if taught_by else {}
     is_open = {name for name, field in JudgingSettings.model_fields.items() if getattr(settings, name) == field.default}
     settings = settings.model_copy(update={name: taught[name] for name in is_open & taught.keys()})
     teacher = _teacher(model, settings)
@@ -119,7 +120,7 @@ def _case_for(name: str, candidate: Candidate, case: Case) -> Case:
 
 
 def _teacher(model: Model, settings: JudgingSettings) -> Model:
-    if "base_model" in model.note:
+    if model.metadata.base_model:
         return Origins.of(model, settings.cache).teacher("give --teacher-path", settings.teacher_path)
     if not settings.teacher_path:
         raise RequestError(f"{model.name} does not say which model it was distilled from. Give --teacher-path.")
@@ -128,7 +129,7 @@ def _teacher(model: Model, settings: JudgingSettings) -> Model:
 
 def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
     """Return the student that this one was distilled from, if any: for Self-Forcing, its ODE initialisation."""
-    if "base_model" not in model.note:
+    if not model.metadata.base_model:
         return {}
     origins = Origins.of(model, settings.cache)
     try:
@@ -144,14 +145,14 @@ def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
 def _captions(model: Model, settings: JudgingSettings) -> dict[str, tuple[str, ...]]:
     from fastvideo_core.dataset.reader import open_dataset  # which imports torch
 
-    if "data_path" not in model.note:
+    if not model.metadata.data_path:
         raise RequestError("The dataset that the student was trained on is not known. Give --prompt or --prompt-file.")
     try:
-        with closing(open_dataset(model.note["data_path"])) as dataset:
+        with closing(open_dataset(model.metadata.data_path)) as dataset:
             captions = {id: text for id, text in zip(dataset.ids(), dataset.column("caption"), strict=True) if text}
     except RequestError as error:
         raise RequestError(f"The student's prompts cannot be read. Give --prompt or --prompt-file. {error}") from None
-    chosen = [captions[id] for id in model.note.get("held_out", ()) if id in captions] or captions.values()
+    chosen = [captions[id] for id in model.metadata.held_out if id in captions] or captions.values()
     if not chosen:
         raise RequestError("The student's dataset has no captions. Give --prompt or --prompt-file.")
     return {"prompt": tuple(spaced(sorted(set(chosen)), settings.max_prompts))}

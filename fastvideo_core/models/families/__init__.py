@@ -11,7 +11,8 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.format_version import check_format_version
-from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
+from fastvideo_core.models.export_metadata import METADATA_FILE, ExportMetadata
+from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE
 from fastvideo_core.models.model import Family, Model
 from fastvideo_core.models.repositories import FileRepository, Repository, open_repository
@@ -37,21 +38,24 @@ def repository_of(model_path: str, cache: Cache) -> Repository:
     return FileRepository(model_path, cache, bundled=tiny) if tiny else open_repository(model_path, cache)
 
 
-def export_note(repository: Repository) -> dict[str, Any]:
-    """Return how an export was trained, or nothing for any other model."""
-    if EXPORT_NOTE not in repository.names():
-        return {}
-    note = _config(repository.fetch([EXPORT_NOTE]) / EXPORT_NOTE)
-    check_format_version(note, repository.pinned)
-    return note
+def metadata_of(repository: Repository) -> ExportMetadata:
+    """Return how an export was trained. It is empty for any other model."""
+    if METADATA_FILE not in repository.names():
+        return ExportMetadata()
+    stored = _config(repository.fetch([METADATA_FILE]) / METADATA_FILE)
+    check_format_version(stored, repository.pinned)
+    metadata = ExportMetadata.from_stored(stored)
+    if stored and not metadata:
+        raise RequestError(f"The {METADATA_FILE} of {repository.pinned} is damaged. Download or export it again.")
+    return metadata
 
 
 def open_model(model_path: str, cache: Cache) -> Model:
     """Pin a model, fetch its configs and find its family. No weights are read."""
     repository = repository_of(model_path, cache)
     names = repository.names()
-    note = export_note(repository)
-    has_lora = bool(note) and any(name.endswith(DIFFUSERS_FILE) for name in names)
+    metadata = metadata_of(repository)
+    has_lora = bool(metadata) and any(name.endswith(DIFFUSERS_FILE) for name in names)
     if INDEX not in names and has_lora:
         raise RequestError(
             f"{model_path} holds only a LoRA. To train on from it, give its base model and --init-lora. For the "
@@ -73,11 +77,18 @@ def open_model(model_path: str, cache: Cache) -> Model:
         own = [name for name in names if name.startswith(f"{component}/") and name.endswith(_USED_SUFFIXES)]
         unused += unused_weight_files(repository, component, index[component][0], own)
         files[component] = [name for name in own if name not in unused]
-    merged_loras = list(note.get("loras_in_base", ()))
-    if has_lora and "weights_checksum" in note:
-        merged_loras.append(note["weights_checksum"])
+    merged_loras = list(metadata.loras_in_base)
+    if has_lora and isinstance(metadata.weights_checksum, int):
+        merged_loras.append(metadata.weights_checksum)
     model = Model(
-        family, repository, index, files, configs, note, merged_loras=tuple(merged_loras), unused_files=tuple(unused)
+        family,
+        repository,
+        index,
+        files,
+        configs,
+        metadata,
+        merged_loras=tuple(merged_loras),
+        unused_files=tuple(unused),
     )
     try:
         _ = model.geometry

@@ -20,6 +20,7 @@ from fastvideo_core.files.file import File, download
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, redact_url, trimmed
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.export_metadata import LoraMetadata
 from fastvideo_core.models.exports import newest_exports
 from fastvideo_core.models.hub import HubRepository, local_digest
 from fastvideo_core.models.lora.experts import EXPERTS, Expert, Mark, expert_mark
@@ -73,7 +74,7 @@ class LoraChoice:
     cache: Cache
     strength: float = 1.0
     expert: Expert | None = None  # None if it is for both
-    note: dict[str, Any] = field(default_factory=dict)  # what fvflow wrote into it
+    metadata: LoraMetadata = field(default_factory=LoraMetadata)  # what fvflow wrote into it
     config: dict[str, Any] = field(default_factory=dict)  # its settings, in PEFT's names
     doubtful_expert: Expert | None = None  # one that its name may or may not mean
     is_declared_for_both: bool = False  # by the user's :both
@@ -152,18 +153,18 @@ def check_experts(loras: Sequence[LoraChoice], transformers: Sequence[str]) -> N
 
 
 def _opened(file: _Found, cache: Cache, strength: float, exists: Callable[[str], bool]) -> LoraChoice:
-    metadata, keys = _header(file.name, _fetched(file.source, cache))
-    note = header_json(file.name, metadata, "fvflow")
+    header, keys = _header(file.name, _fetched(file.source, cache))
+    metadata = LoraMetadata.from_stored(header_json(file.name, header, "fvflow"))
     config_source = file.peft_config or _config_of_renamed(file.name, keys)
     peft_config = read_config(_fetched(config_source, cache)) if config_source else {}
-    config = read_lora_config(file.name, metadata, peft_config)
-    choice = LoraChoice(file.name, file.source, cache, strength, note.get("expert"), note, config)
+    config = read_lora_config(file.name, header, peft_config)
+    choice = LoraChoice(file.name, file.source, cache, strength, metadata.expert, metadata, config)
     second = [key for key in keys if key.startswith(SECOND_TRANSFORMER)]
     if second:  # diffusers' keys name each tensor's expert
         return replace(choice, expert="low" if len(second) == len(keys) else None)
     mark = expert_mark(_plain(file.name), exists)
     if not mark or not mark.is_certain:
-        mark = _mark_in_header(metadata) or mark
+        mark = _mark_in_header(header) or mark
     if choice.expert or not mark:
         return choice
     return replace(choice, expert=mark.expert) if mark.is_certain else replace(choice, doubtful_expert=mark.expert)

@@ -19,6 +19,7 @@ from fastvideo_core.dataset.pins import pin, unpin
 from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
@@ -27,8 +28,8 @@ from fastvideo_core.training.data.held_out import (
     Place,
     Rows,
     choose_held_out,
+    footage_for_export,
     left_out_by,
-    lineage_note,
     recorded_dataset,
     rows_of,
 )
@@ -149,12 +150,16 @@ class TrainingData:
         return sum(int(source.tokens[source.training].sum()) * source.repeats for source in self.sources)
 
     @property
-    def origin(self) -> dict[str, Any]:
-        """What an export's note says of its training, so that validation can find the rows that it learned."""
-        first, held_out = self.sources[0], [id for source, id in self.held_out_ids if not source]
-        known = {"data_version": first.version, "held_out": held_out, "trigger_word": self.trigger_word}
-        known = {name: value for name, value in known.items() if value}
-        return {"data_path": first.location} | known | lineage_note(self.trained_on) | self.objective.noted
+    def origin(self) -> ExportMetadata:
+        """What an export says of its training, so that validation can find the rows that it learned."""
+        metadata = ExportMetadata(
+            data_path=self.sources[0].location,
+            data_version=self.sources[0].version or None,
+            held_out=[id for source, id in self.held_out_ids if not source],
+            trained_on=footage_for_export(self.trained_on),
+            trigger_word=self.trigger_word or None,
+        )
+        return metadata.replace(**self.objective.noted)
 
     def pin(self, run: str, before: Sequence[str]) -> None:
         """Keep `gc` from the rows until `unpin`. The run lets go of the other datasets that it had `before`."""

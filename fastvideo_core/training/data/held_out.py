@@ -6,7 +6,6 @@ Runs record that footage as `trained_on`. For releases 0.1 and 0.2, it is worked
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
-from typing import Any
 
 from fastvideo_core.dataset.identity import RowIdentity, footage_of
 from fastvideo_core.dataset.reader import Dataset, open_dataset
@@ -15,7 +14,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local, name_of, parent
 from fastvideo_core.keys import uniform
-from fastvideo_core.models.exports import EXPORT_NOTE
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import LoraChoice
 from fastvideo_core.models.model import Model
@@ -26,7 +25,7 @@ from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_begi
 Place = tuple[int, int]  # the number of a row's dataset, and its position there
 Rows = Mapping[Place, RowIdentity]
 
-_MOST_KEYS_IN_A_NOTE = 100_000
+_MOST_KEYS_IN_AN_EXPORT = 100_000
 
 
 def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: Checkpoint | None) -> list[Place]:
@@ -97,9 +96,9 @@ def rows_of(datasets: Sequence[Dataset], cache: Cache) -> Rows:
     }
 
 
-def lineage_note(trained_on: str) -> dict[str, str]:
+def footage_for_export(trained_on: str) -> str | None:
     """Return what an export says of its footage. A very long list is kept only in the run's folder."""
-    return {"trained_on": trained_on} if trained_on.count(" ") < _MOST_KEYS_IN_A_NOTE else {}
+    return trained_on if trained_on.count(" ") < _MOST_KEYS_IN_AN_EXPORT else None
 
 
 def recorded_dataset(record: Checkpoint, source: int, locations: Iterable[str]) -> Dataset | None:
@@ -155,10 +154,10 @@ class Lineage:
         # Snapshots may be from before the data changed. One of a kind stands for all that had the same rows.
         covered = {_rows_named(record.dataset_versions[0], _first_held_out(record)) for record in records}
         for name in exports:
-            note = folder.read_json(f"{name}/{EXPORT_NOTE}") or {}
-            named = _rows_named(note.get("data_version"), note.get("held_out", ()))
-            if "trained_on" in note or (named not in covered and "data_version" in note):
-                seen |= self._of_note(note, [*locations[:1], *self._locations[:1]])
+            metadata = folder.export_metadata(name)
+            named = _rows_named(metadata.data_version, metadata.held_out)
+            if metadata.trained_on is not None or (named not in covered and metadata.data_version):
+                seen |= self._of_metadata(metadata, [*locations[:1], *self._locations[:1]])
                 covered.add(named)
         return seen
 
@@ -179,32 +178,32 @@ class Lineage:
 
     def of_start(self, model: Model, loras: Sequence[LoraChoice]) -> set[str]:
         """Return what a run's base model and its --init-lora have seen, if they are exports of ours."""
-        seen = self._of_export(model.note, model.name) if model.note else set()
+        seen = self._of_export(model.metadata, model.name) if model.metadata else set()
         for lora in (*model.loras, *loras):
-            if "trained_on" in lora.note:
-                seen.update(lora.note["trained_on"].split())
-            elif lora.note and isinstance(lora.source, File) and EXPORT_NAME.fullmatch(name_of(parent(lora.name))):
+            if lora.metadata.trained_on is not None:
+                seen.update(lora.metadata.trained_on.split())
+            elif lora.metadata and isinstance(lora.source, File) and EXPORT_NAME.fullmatch(name_of(parent(lora.name))):
                 export = parent(lora.name)
-                seen |= self._of_export(RunFolder(export).read_json(EXPORT_NOTE) or {}, export)
+                seen |= self._of_export(RunFolder(parent(export)).export_metadata(name_of(export)), export)
         return seen
 
-    def _of_export(self, note: Mapping[str, Any], location: str) -> set[str]:
+    def _of_export(self, metadata: ExportMetadata, location: str) -> set[str]:
         seen = set[str]()
-        if "trained_on" not in note and EXPORT_NAME.fullmatch(name_of(location)):
+        if metadata.trained_on is None and EXPORT_NAME.fullmatch(name_of(location)):
             run = RunFolder(parent(location))
             for folder in (run, *(RunFolder(run.location(expert)) for expert in EXPERTS)):
                 seen |= self.of_run(folder)
-        return seen or self._of_note(note, [])
+        return seen or self._of_metadata(metadata, [])
 
-    def _of_note(self, note: Mapping[str, Any], locations: Sequence[str]) -> set[str]:
-        if "trained_on" in note:
-            return set(note["trained_on"].split())
-        named = note.get("data_path")
-        if named and (is_local(named) or named in self._locations):  # a stranger's note may name any server
+    def _of_metadata(self, metadata: ExportMetadata, locations: Sequence[str]) -> set[str]:
+        if metadata.trained_on is not None:
+            return set(metadata.trained_on.split())
+        named = metadata.data_path
+        if named and (is_local(named) or named in self._locations):  # a stranger's export may name any server
             locations = [named, *locations]
         for location in locations:
-            if (dataset := _opened(location, note.get("data_version"))) is not None:
-                held_out = set(note.get("held_out", ()))
+            if (dataset := _opened(location, metadata.data_version)) is not None:
+                held_out = set(metadata.held_out)
                 return footage_of(row for row in dataset.identities(self._cache) if row.id not in held_out)
             if (dataset := _opened(location, None)) is not None:
                 return footage_of(dataset.identities(self._cache))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fastvideo_core.models.denoiser import Denoiser
-from fastvideo_core.models.exports import AWAITS_RESTART, EXPORT_NOTE
+from fastvideo_core.models.exports import AWAITS_RESTART
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE, open_loras
@@ -40,7 +40,7 @@ def other_expert(settings: TrainSettings, model: Model) -> OtherExpert | None:
     component = model.transformers[index]
     loras = settings.init_lora
     folder = _run_beside(settings, EXPERTS[index])
-    if folder and folder.read_json(f"{EXPORT}/{EXPORT_NOTE}"):
+    if folder and folder.export_metadata(EXPORT):
         if not folder.storage.size(f"{EXPORT}/{DIFFUSERS_FILE}"):
             return OtherExpert(settings, open_model(folder.location(EXPORT), settings.cache), component)
         loras = (f"{folder.location(f'{EXPORT}/{DIFFUSERS_FILE}')}:{EXPERTS[index]}",)

@@ -76,8 +76,8 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
 def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
     """Encode the validation prompts. The text encoder is loaded only for texts that no validation parquet holds."""
     wanted, student = validation_settings(settings, data), data.objective.student
-    not_inherited = {"data_version": None, "held_out": (), "first_frame_rate": None}  # from an export that it starts as
-    model = replace(model, note=model.note | not_inherited | data.origin)
+    inherited = model.metadata.replace(data_version=None, held_out=[], first_frame_rate=None)
+    model = replace(model, metadata=inherited.replace(**data.origin.model_dump(exclude_defaults=True)))
     encoder = ConditionEncoder(model, device, settings.cache)
     negative_prompt = wanted.negative_prompt_for(model)
     texts = dict[int, Tensor]()  # by the case's number. Someone else's parquet may not record its captions

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.export_metadata import ExportMetadata, LoraMetadata
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE
 from fastvideo_core.models.model import Family
 from fastvideo_core.training.settings import TrainSettings
@@ -21,7 +22,16 @@ from fastvideo_core.training.settings import TrainSettings
 FIRST = "default"  # a denoiser's first adapter. Any other has the name of its network
 DOWN, UP = f".lora_A.{FIRST}.weight", f".lora_B.{FIRST}.weight"
 
-_FROM_THE_NOTE = ("student", "base_weights", "weights_checksum", "trained_on")
+_REPEATED_IN_HEADER = {
+    "base_model",
+    "trigger_word",
+    "expert",
+    "student",
+    "base_weights",
+    "weights_checksum",
+    "trained_on",
+}
+_PLAIN_IN_HEADER = ("base_model", "trigger_word", "step", "expert")  # for other programs to show
 
 
 def alpha_of(settings: TrainSettings) -> float:
@@ -88,21 +98,20 @@ class Lora:
             return base
         return torch.addmm(base.float(), pair[1], pair[0], alpha=self._alpha / self._rank)
 
-    def save(self, folder: Path, family: Family, note: Mapping[str, Any]) -> None:
-        """Write the files for diffusers and for ComfyUI. Each says what it is, since they travel without the note."""
+    def save(self, folder: Path, family: Family, export: ExportMetadata) -> None:
+        """Write the files for diffusers and for ComfyUI. Each says what it is, since it travels without its export."""
         if family.has_original_lora_form:
             diffusers = comfyui = self._with_alpha_multiplied_in("diffusion_model", family.original_name)
         else:
             diffusers = self._with_alpha_multiplied_in("transformer", lambda layer: layer)
             comfyui = self._with_alpha_apart("diffusion_model", family.original_name)
-        about = {"base_model": note["base_model"], "trigger_word": note.get("trigger_word"), "step": note["steps"]}
-        about |= {"expert": note.get("expert")}
-        metadata = {name: str(value) for name, value in about.items() if value is not None}
-        about |= {"rank": self._rank, "alpha": self._alpha}
-        about |= {name: note[name] for name in _FROM_THE_NOTE if note.get(name)}
-        metadata |= {"format": "pt", "fvflow": json.dumps(about)}
-        save_file(diffusers, folder / DIFFUSERS_FILE, metadata)
-        save_file(comfyui, folder / COMFYUI_FILE, metadata)
+        repeated = export.model_dump(include=_REPEATED_IN_HEADER)
+        metadata = LoraMetadata(**repeated, step=export.steps, rank=self._rank, alpha=self._alpha)
+        fields = metadata.model_dump(mode="json", exclude_defaults=True)
+        header = {name: str(fields[name]) for name in _PLAIN_IN_HEADER if name in fields}
+        header |= {"format": "pt", "fvflow": json.dumps(fields)}
+        save_file(diffusers, folder / DIFFUSERS_FILE, header)
+        save_file(comfyui, folder / COMFYUI_FILE, header)
 
     def _with_alpha_multiplied_in(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
         """Name the tensors as PEFT does. Most readers of that form take alpha to be the rank."""

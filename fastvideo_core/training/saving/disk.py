@@ -60,8 +60,6 @@ def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: i
         output = Path(settings.output_dir)
         existing = next(path for path in (output, *output.parents) if path.exists())
         free = shutil.disk_usage(existing).free
-        if settings.export_symlinks and not settings.export_copies:
-            copied = 0
     disk = estimate_disk(settings, model, component, copied)
     counts = {name: runs * getattr(disk, name) for name in ("checkpoints", "exports", "snapshots")}
     disk = replace(disk, **counts)

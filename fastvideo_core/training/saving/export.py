@@ -9,51 +9,40 @@ from contextlib import ExitStack
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastvideo_core.files.storage import copy_file, reflink
-from fastvideo_core.models.exports import EXPORT_NOTE, INDEX
+from fastvideo_core.format_version import FORMAT_VERSION
+from fastvideo_core.models.defaults import shifted
+from fastvideo_core.models.export_metadata import DiffusersSampling, ExportMetadata
+from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.sizes import FILE_BYTES
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
 from fastvideo_core.sampling.places import shared_name
+from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.network.lora import save_file
 from fastvideo_core.training.parallel import World, whole
 from fastvideo_core.training.run_folder import RunFolder, full_disk_errors
 from fastvideo_core.training.saving.provenance import Provenance, without_local_paths
 from fastvideo_core.training.saving.publishing import check_unchanged, published
-from fastvideo_core.training.saving.student_files import write_scheduler
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import Stop
 
-_WEIGHTS = ("weights_checksum", "steps", "weights", "student")  # the fields of a note that tell its weights
+_SCHEDULER = "FlowMatchEulerDiscreteScheduler"
+_SHIFTS = np.geomspace(0.01, 100, 100_001)[:, None]
+_WEIGHT_FIELDS = {"weights_checksum", "steps", "weights", "student"}  # of the metadata, which tell an export's weights
 
 
-def _form_of(settings: TrainSettings) -> dict[str, bool]:
-    """Return the part of an export's note that its flags decide."""
-    return {
-        "copies": settings.export_copies,
-        "symlinks": settings.export_symlinks,
-        "adapter_only": settings.export_adapter_only,
-    }
-
-
-def has_form(note: dict[str, Any], settings: TrainSettings) -> bool:
-    """Whether an export was written with these flags. The first release noted none, and wrote the whole model."""
-    form = _form_of(settings)
-    return form.items() <= (form | {"adapter_only": False} | note).items()
-
-
-def whole_note(folder: RunFolder, name: str) -> dict[str, Any] | None:
-    """Return the note of an export, unless the file that is written last is missing."""
-    note = folder.read_json(f"{name}/{EXPORT_NOTE}")
-    is_whole = isinstance(note, dict) and (note.get("adapter_only") or folder.storage.size(f"{name}/{INDEX}"))
-    return note if is_whole else None
+def has_form(metadata: ExportMetadata, settings: TrainSettings) -> bool:
+    """Whether an export was written with these --export flags. The first release recorded none."""
+    return metadata.adapter_only == settings.export_adapter_only and metadata.copies in (None, settings.export_copies)
 
 
 class Exporter:
@@ -67,23 +56,23 @@ class Exporter:
         self._provenance = world.once(lambda: Provenance.of(settings, model, component))
 
     def export(
-        self, name: str, weights: Mapping[str, nn.Parameter], note: dict[str, Any], *, is_snapshot: bool = False
+        self, name: str, weights: Mapping[str, nn.Parameter], metadata: ExportMetadata, *, is_snapshot: bool = False
     ) -> None:
         """Write an export, unless it is there. Every rank calls this, and rank 0 holds one file's weights at a time.
 
         A snapshot is the LoRA alone, for which a merged export of the same weights serves as well. It is small, so it
         is finished even after a signal.
         """
-        located = note
-        note = self._world.once(lambda: self._provenance.recorded(located, self._model, self._settings))
-        note |= _form_of(self._settings)
-        if is_snapshot:
-            note["adapter_only"] = True
-        note = json.loads(json.dumps(note))
-        if self._world.once(lambda: self._is_written(name, note, is_snapshot=is_snapshot)):
+        with_locations = metadata.replace(
+            format_version=FORMAT_VERSION,
+            copies=self._settings.export_copies,
+            adapter_only=is_snapshot or self._settings.export_adapter_only,
+        )
+        metadata = self._world.once(lambda: self._provenance.recorded(with_locations, self._model, self._settings))
+        if self._world.once(lambda: self._is_written(name, metadata, is_snapshot=is_snapshot)):
             return
         self._world.once(lambda: check_unchanged(self._folder, name))
-        if not note["adapter_only"] and self._settings.lora_training:
+        if not metadata.adapter_only and self._settings.lora_training:
             self._world.once(lambda: self._provenance.check_base(self._model))
         check_stop = (lambda: None) if is_snapshot else self._stop.check_alone
         trained, adapter = self._gathered(weights, may_stop=not is_snapshot), None
@@ -100,19 +89,7 @@ class Exporter:
                 pass
 
             def finish() -> None:
-                if adapter:
-                    adapter.save(target, self._model.family, note)
-                if not note["adapter_only"]:
-                    if adapter:
-                        merged = ((key, adapter.merged(key, weight)) for key, weight in self._from_the_base())
-                        _save_weights(merged, self._stock, target / self._component)
-                    if originals := self._add_frozen_parts(target):
-                        note["original_digests"] = originals
-                    if unused := self._unused_digests():
-                        note["unused_files"] = unused
-                    if note["student"] and not note["student"]["block_frames"]:
-                        write_scheduler(target, note["sampling"]["sigmas"])
-                (target / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
+                self._finish(target, metadata, adapter)
                 publishing.close()
 
             self._world.once(finish)
@@ -129,16 +106,31 @@ class Exporter:
                 if not self._is_linked(name) and not reflink(source, Path(trial, "copy"))
             )
 
-    def _is_written(self, name: str, note: dict[str, Any], *, is_snapshot: bool) -> bool:
+    def _is_written(self, name: str, metadata: ExportMetadata, *, is_snapshot: bool) -> bool:
         """An export that has these weights stays as it is: later runs know its LoRA's file by its bytes."""
-        stored = whole_note(self._folder, name)
-        if not stored or stored.get("weights_checksum") != note["weights_checksum"]:
+        stored = self._folder.whole_export(name)
+        if not stored or stored.weights_checksum != metadata.weights_checksum:
             return False
         if is_snapshot:
             return True
-        has_same_parts = note["adapter_only"] or shared_name(stored["base_model"]) == note["base_model"]
-        has_same_weights = all(stored.get(field) == note.get(field) for field in _WEIGHTS)
+        has_same_parts = metadata.adapter_only or shared_name(stored.base_model or "") == metadata.base_model
+        stored_weights = stored.model_dump(mode="json", include=_WEIGHT_FIELDS)
+        has_same_weights = stored_weights == metadata.model_dump(mode="json", include=_WEIGHT_FIELDS)
         return has_same_weights and has_same_parts and has_form(stored, self._settings)
+
+    def _finish(self, target: Path, metadata: ExportMetadata, adapter: lora.Lora | None) -> None:
+        """Write all that needs no other rank: a LoRA's files and merged weights, the frozen parts and the metadata."""
+        if adapter:
+            adapter.save(target, self._model.family, metadata)
+        if not metadata.adapter_only:
+            if adapter:
+                merged = ((key, adapter.merged(key, weight)) for key, weight in self._from_the_base())
+                _save_weights(merged, self._stock, target / self._component)
+            originals = self._add_frozen_parts(target)
+            metadata = metadata.replace(original_digests=originals, unused_files=self._unused_digests())
+            if metadata.sampling and metadata.student and not metadata.student["block_frames"]:
+                write_scheduler(target, metadata.sampling.sigmas)
+        metadata.write(target)
 
     def _gathered(self, weights: Mapping[str, nn.Parameter], *, may_stop: bool) -> Iterator[tuple[str, Tensor]]:
         for key, weight in weights.items():
@@ -174,7 +166,7 @@ class Exporter:
 
         Only a config with a local path in it is changed. Return the digest that each of those had, by its new one.
         """
-        originals = dict(self._model.note.get("original_digests", {}))
+        originals = dict(self._model.metadata.original_digests)
         for name, source in self._frozen_files().items():
             self._stop.check_alone()
             (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -199,9 +191,8 @@ class Exporter:
         return digests
 
     def _is_linked(self, name: str) -> bool:
-        """Configs are always copied, since people edit them. An upload reads through a link, and stores a copy."""
-        is_asked = self._settings.export_symlinks and not self._settings.export_copies
-        return name.endswith(".safetensors") and (is_asked or not self._is_local)
+        """Weights that are to be uploaded need no local copy: the upload reads through a link."""
+        return name.endswith(".safetensors") and not self._is_local
 
 
 def _save_weights(weights: Iterable[tuple[str, Tensor]], like: Mapping[str, Tensor], folder: Path) -> None:
@@ -223,3 +214,37 @@ def _save_weights(weights: Iterable[tuple[str, Tensor]], like: Mapping[str, Tens
     if split.is_sharded:
         index = {"metadata": {"total_size": total}, "weight_map": split.tensor_to_filename}
         (folder / SHARD_INDEX).write_text(json.dumps(index, indent=2))
+
+
+def diffusers_sampling(student: Student) -> DiffusersSampling:
+    """Tell people and other programs how to sample a student."""
+    how = "Start from noise. At each sigma, predict the clean video as x - sigma v, and noise it afresh to the next."
+    if student.block_frames:
+        how += (
+            f" Do so for {student.block_frames} latent frames at a time, attending to the earlier ones through keys "
+            "and values that were cached at timestep 0. diffusers has no such sampler; `fvflow generate` has."
+        )
+    else:
+        error = _fitted(student.sigmas)[1]
+        how += f" In diffusers, the merged export's scheduler does that, within {error:.1f} of each timestep."
+    return DiffusersSampling(how=how, sigmas=student.sigmas, num_inference_steps=len(student.sigmas), guidance_scale=1)
+
+
+def write_scheduler(export: Path, sigmas: list[float]) -> None:
+    """Replace the base model's scheduler by one that noises afresh. Pipelines take no list of sigmas."""
+    config = {"_class_name": _SCHEDULER, "stochastic_sampling": True, "shift": _fitted(sigmas)[0]}
+    config |= {"shift_terminal": sigmas[-1] if len(sigmas) > 1 else None}
+    (export / "scheduler/scheduler_config.json").write_text(json.dumps(config, indent=2))
+    index = json.loads((export / INDEX).read_bytes()) | {"scheduler": ["diffusers", _SCHEDULER]}
+    (export / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _fitted(sigmas: list[float]) -> tuple[float, float]:
+    """Return the shift at which that scheduler comes nearest to the sigmas, and its largest error in timesteps."""
+    if len(sigmas) < 3:
+        return 1.0, 0.0
+    # It shifts its lowest level once, spaces the levels evenly, shifts them all, and stretches them to the last sigma.
+    levels: NDArray[np.float64] = shifted(1 - np.linspace(0, 1, len(sigmas)) * (1 - shifted(0.001, _SHIFTS)), _SHIFTS)
+    stretched = 1 - (1 - levels) * (1 - sigmas[-1]) / (1 - levels[:, -1:])
+    errors = 1000 * np.abs(stretched - sigmas).max(axis=1)
+    return float(_SHIFTS[errors.argmin(), 0]), float(errors.min())

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.keys import key_of
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
@@ -50,22 +50,26 @@ class Provenance:
                 "export. Put the earlier ones back, and repeat the command."
             )
 
-    def recorded(self, note: Mapping[str, Any], model: Model, settings: TrainSettings) -> dict[str, Any]:
-        """Record the note's locations in the run's folder, and return the note with content keys in their place."""
-        shared = dict(note)
-        dataset = shared.pop("data_path")
-        shared["data_key"] = rows_key(dataset, note.get("data_version")) or key_of(dataset)
-        shared["base_model"] = shared_name(note["base_model"])
-        shared["base_weights"] = self.base_weights
-        if model.merged_loras:
-            shared["loras_in_base"] = model.merged_loras
-        if teacher := note.get("teacher"):
-            name = shared_name(teacher["model_path"])
-            shared["teacher"] = teacher | {"model_path": name, "weights": self.teacher_weights}
-        if "init_lora" in note:
-            shared["init_lora"] = list(map(shared_name, note["init_lora"]))
-            shared["init_lora_weights"] = self.init_loras
-        record_places(settings.output_dir, self.places | {shared["data_key"]: dataset}, settings.cache)
+    def recorded(self, metadata: ExportMetadata, model: Model, settings: TrainSettings) -> ExportMetadata:
+        """Record the metadata's locations in the run's folder, and return it with content keys in their place."""
+        dataset = metadata.data_path
+        assert dataset
+        data_key = rows_key(dataset, metadata.data_version) or key_of(dataset)
+        record_places(settings.output_dir, self.places | {data_key: dataset}, settings.cache)
+        shared = metadata.replace(
+            data_path=None,
+            data_key=data_key,
+            base_model=shared_name(model.name),
+            base_weights=self.base_weights,
+            loras_in_base=model.merged_loras,
+        )
+        teacher = metadata.teacher
+        if teacher and teacher.model_path:
+            by_content = {"model_path": shared_name(teacher.model_path), "weights": self.teacher_weights}
+            shared = shared.replace(teacher=teacher.model_copy(update=by_content))
+        if metadata.init_lora is not None:
+            names = list(map(shared_name, metadata.init_lora))
+            shared = shared.replace(init_lora=names, init_lora_weights=self.init_loras)
         return shared
 
 

@@ -1,6 +1,5 @@
 """Putting an export in its place. An earlier one goes only when the new one is whole in the same storage."""
 
-import json
 import os
 import re
 import shutil
@@ -11,7 +10,8 @@ from pathlib import Path
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.exports import EXPORT, EXPORT_NOTE, INDEX, changed_files, file_key, read_record
+from fastvideo_core.models.export_metadata import METADATA_FILE
+from fastvideo_core.models.exports import EXPORT, INDEX, changed_files, file_key, read_metadata
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder, patiently
 
@@ -61,7 +61,7 @@ def check_replaceable(folder: RunFolder, after: int) -> None:
 
 def check_unchanged(folder: RunFolder, name: str) -> None:
     export = folder.location(name)
-    if changed := changed_files(export, read_record(export, EXPORT_NOTE)):
+    if changed := changed_files(export, read_metadata(export).files or {}):
         raise _in_the_way(export, changed[0])
 
 
@@ -91,11 +91,10 @@ def _files_in(export: Path) -> list[str]:
 
 
 def _list_files(export: Path) -> None:
-    """Add the export's files to its note, by which they are later told from the user's own."""
+    """Add the export's files to its metadata, by which they are later told from the user's own."""
     storage = Storage(str(export))
-    note = json.loads((export / EXPORT_NOTE).read_bytes())
-    note["files"] = {name: file_key(storage, name) for name in _files_in(export) if name != EXPORT_NOTE}
-    (export / EXPORT_NOTE).write_text(json.dumps(note, indent=2))
+    files = {name: file_key(storage, name) for name in _files_in(export) if name != METADATA_FILE}
+    read_metadata(str(export)).replace(files=files).write(export)
 
 
 def _check_names_are_free(folder: RunFolder, name: str, new: Path) -> None:
@@ -123,7 +122,7 @@ def _carry_over(old: Path, new: Path, own: set[str]) -> None:
 
 def _upload(source: Path, folder: RunFolder, name: str, check: Callable[[], None]) -> None:
     # These two mark a folder as whole, so they come last.
-    files = sorted(_files_in(source), key=lambda file: (file == INDEX, file == EXPORT_NOTE))
+    files = sorted(_files_in(source), key=lambda file: (file == INDEX, file == METADATA_FILE))
     replaces = bool(folder.storage.sizes(name))
     for file in files:
         check()
@@ -137,7 +136,7 @@ def _upload(source: Path, folder: RunFolder, name: str, check: Callable[[], None
 def _move_in(folder: RunFolder, name: str, files: list[str], obsolete: list[str]) -> None:
     storage = folder.storage
     waiting = storage.sizes(_PARTIAL)
-    for marker in {INDEX, EXPORT_NOTE}.intersection(waiting):
+    for marker in {INDEX, METADATA_FILE}.intersection(waiting):
         storage.delete(f"{name}/{marker}")
     for file in obsolete:
         storage.delete(f"{name}/{file}")

@@ -14,6 +14,7 @@ from PIL import Image
 from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos, judge_student
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.export_metadata import ExportMetadata, LoraMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import LoraChoice
 from fastvideo_core.sampling.cases import plan_cases
@@ -168,11 +169,11 @@ def test_the_low_noise_experts_samples_use_the_trained_high_noise_expert(prompt_
 def test_what_the_model_cannot_take_is_refused(tmp_path, line, note, message):
     Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
     with pytest.raises(RequestError, match=message):
-        cases_of(tmp_path, line, tiny(note=note))
+        cases_of(tmp_path, line, tiny(metadata=ExportMetadata(**note)))
 
 
 def loras(*words):
-    return tuple(LoraChoice("lora", None, Cache(), note={"trigger_word": word}) for word in words)
+    return tuple(LoraChoice("lora", None, Cache(), metadata=LoraMetadata(trigger_word=word)) for word in words)
 
 
 def test_the_placeholder_is_filled_with_a_loras_word(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from benchmarks.published import write_configs
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models import offloading
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
@@ -68,7 +69,7 @@ def assert_same_from_host_memory(model, monkeypatch, denoiser_of, **flags):
 @pytest.mark.parametrize("block_frames", [pytest.param(None, marks=pytest.mark.slow), 1])
 def test_a_student_samples_the_same_from_host_memory(monkeypatch, block_frames):
     student = {"timesteps": [1000, 500], "flow_shift": 5.0, "block_frames": block_frames}
-    model = replace(open_model("tiny", Cache()), note={"student": student})
+    model = replace(open_model("tiny", Cache()), metadata=ExportMetadata(student=student))
     size = {"height": 16, "width": 16, "num_frames": 5}
     assert_same_from_host_memory(model, monkeypatch, lambda sampler: sampler._student_denoiser, **size)
 

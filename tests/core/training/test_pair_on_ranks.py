@@ -17,7 +17,7 @@ def test_a_pair_is_extended_on_two_ranks_in_s3(data, two_experts, bucket):
     on_ranks(2, *(settings_for(data / "t2v", bucket, max_train_steps=steps, **options) for steps in (1, 2)))
 
     assert is_exported(bucket)
-    assert {lora.expert: lora.note["step"] for lora in open_trained(bucket, Cache()).loras} == {"high": 2, "low": 2}
+    assert {lora.expert: lora.metadata.step for lora in open_trained(bucket, Cache()).loras} == {"high": 2, "low": 2}
     run = open_run(bucket, Cache(), None)
     assert list(run.snapshots) == [1, 2]
     assert (len(run.held_out), len(run.trained)) == (1, 2)

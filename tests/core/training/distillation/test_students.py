@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
+from fastvideo_core.training.saving.student_files import diffusers_sampling, write_scheduler
 
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
@@ -22,7 +23,6 @@ from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.methods.dmd.objective import Distillation
-from fastvideo_core.training.saving.student_files import sampling_note, write_scheduler
 from tests.support import reference
 from tests.support.training import assert_identical, forecast, metrics, settings_for, steps_of, trained, weights
 
@@ -164,7 +164,7 @@ def test_the_exported_scheduler_is_as_near_to_the_students_steps_as_the_note_say
     scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(export / "scheduler")
     scheduler.set_timesteps(len(timesteps))
     error = float((scheduler.timesteps - 1000 * torch.tensor(student.sigmas)).abs().max())
-    assert f"within {error:.1f} of" in sampling_note(student)["how"]
+    assert f"within {error:.1f} of" in diffusers_sampling(student).how
     assert error < 0.5 or len(timesteps) == 5
 
 

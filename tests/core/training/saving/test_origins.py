@@ -119,14 +119,14 @@ def test_a_project_that_was_moved_as_a_whole_finds_its_base(project):
 
 
 def test_a_project_that_was_moved_as_a_whole_finds_its_dataset(project):
-    assert opened(project / "run").note["data_path"] == str(project / "data")
+    assert opened(project / "run").metadata.data_path == str(project / "data")
     assert {row.dataset for row in comparison(project / "run").run.trained} == {str(project / "data")}
 
 
 def test_another_dataset_in_the_same_place_is_not_taken_for_the_rows_that_were_trained_on(project, data):
     shutil.rmtree(project / "data")
     shutil.copytree(data / "one", project / "data")
-    assert "data_version" not in opened(project / "run").note
+    assert opened(project / "run").metadata.data_version is None
 
 
 @pytest.mark.parametrize(
@@ -246,8 +246,8 @@ def test_a_run_cannot_start_from_a_lora_that_is_merged_into_its_base(project):
 def test_a_run_that_was_extended_and_stopped_gives_its_newest_snapshot(project):
     with crashed_in_step(4):
         train_on(project, **LORA | {"max_train_steps": 9})
-    assert opened(project / "run").note["steps"] == 3
-    assert planned("tiny", lora=project / "run").model.loras[0].note["step"] == 3
+    assert opened(project / "run").metadata.steps == 3
+    assert planned("tiny", lora=project / "run").model.loras[0].metadata.step == 3
     assert not is_exported(str(project / "run"))
 
 
@@ -255,7 +255,7 @@ def test_a_run_that_was_extended_and_stopped_gives_its_newest_snapshot(project):
 def test_a_lora_run_is_sampled_at_the_step_at_which_a_signal_stopped_it(project):
     with interrupted_in_step(4):
         train_on(project, **LORA | {"max_train_steps": 9, "snapshot_steps": 100})
-    assert opened(project / "run").note["steps"] == 4
+    assert opened(project / "run").metadata.steps == 4
 
 
 def test_a_pipeline_is_not_up_to_date_once_the_lora_that_it_starts_from_has_changed(project):
@@ -274,7 +274,7 @@ def test_an_export_that_only_a_checkpoint_has_overtaken_is_refused_until_that_is
     with pytest.raises(RequestError, match="--max-train-steps 5 to export"):
         opened(finished)
     trained(data / "t2v", finished, max_train_steps=5)
-    assert opened(finished).note["steps"] == 5
+    assert opened(finished).metadata.steps == 5
 
 
 @pytest.mark.slow
@@ -283,7 +283,7 @@ def test_a_pair_that_was_extended_and_stopped_gives_each_experts_newest_weights(
     assert is_exported(str(tmp_path))
     with crashed_in_step(4):
         trained(data / "t2v", tmp_path, **LORA | {"max_train_steps": 9}, model_path=two_experts)
-    assert {lora.expert: lora.note["step"] for lora in opened(tmp_path).loras} == {"high": 3, "low": 2}
+    assert {lora.expert: lora.metadata.step for lora in opened(tmp_path).loras} == {"high": 3, "low": 2}
     assert not is_exported(str(tmp_path))
 
 

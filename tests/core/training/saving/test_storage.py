@@ -1,6 +1,5 @@
 """Checkpoints and exports on small disks, and in stores that behave as real ones do."""
 
-import os
 import shutil
 import tempfile
 
@@ -113,14 +112,12 @@ def test_a_disk_that_fills_up_is_no_crash_and_the_run_goes_on_once_there_is_room
         assert_identical(plain, run)
 
 
-def test_the_frozen_weights_are_copied_to_another_disk_unless_symbolic_links_are_asked_for(data, tmp_path):
+def test_the_frozen_weights_are_copied_to_another_disk(data, tmp_path):
     model, encoder = shutil.copytree(reference.T2V, tmp_path / "model"), "text_encoder/model.safetensors"
     with small_disk(tmp_path / "disk", 30 * MB) as disk:
         trained(data / "t2v", disk, model_path=model)
         assert not [path for path in disk.rglob("*") if path.is_symlink()]
         assert (disk / "export" / encoder).read_bytes() == (model / encoder).read_bytes()
-        trained(data / "t2v", disk, model_path=model, export_symlinks=True)
-        assert os.readlink(disk / "export" / encoder) == str(model / encoder)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from fastvideo_core.evaluation.judging.settings import JudgingSettings
 from fastvideo_core.evaluation.validation import begin_validation
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.prompts import prompt_cases
@@ -142,8 +143,8 @@ def test_diffusers_pipeline_and_our_own_loop_solve_alike(two_experts, solver):
 
 
 def test_a_students_levels_can_be_given():
-    expected = latents(tiny(note={"student": {"timesteps": [1000, 800, 300], "flow_shift": 1.0}}))
-    torch.testing.assert_close(latents(tiny(note=STUDENT), sigmas="1,0.8,0.3,0"), expected)
+    expected = latents(tiny(metadata=ExportMetadata(student={"timesteps": [1000, 800, 300], "flow_shift": 1.0})))
+    torch.testing.assert_close(latents(tiny(metadata=ExportMetadata(**STUDENT)), sigmas="1,0.8,0.3,0"), expected)
 
 
 def test_each_way_of_sampling_has_its_own_key(tmp_path):
@@ -179,13 +180,13 @@ def test_a_videos_description_asks_for_the_same_video(tmp_path, flags):
 )
 def test_a_setting_that_cannot_take_effect_is_refused(flags, note, message):
     with pytest.raises(RequestError, match=message):
-        request(tiny(note=note), **flags)
+        request(tiny(metadata=ExportMetadata(**note)), **flags)
 
 
 def test_a_validation_refuses_a_solver_for_a_student(tmp_path):
     settings = ValidationSettings.parse({"model_path": "tiny", "output_dir": tmp_path, "solver": "euler"})
     with pytest.raises(RequestError, match="Leave out --solver"):
-        begin_validation(settings, tiny(note=STUDENT))
+        begin_validation(settings, tiny(metadata=ExportMetadata(**STUDENT)))
 
 
 def test_a_rows_shift_is_refused_beside_given_levels(tmp_path):
