@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import FIRST_FRAME
@@ -52,9 +53,9 @@ class Model:
     index: dict[str, Any]
     files: dict[str, list[str]]  # by component
     configs: dict[str, dict[str, Any]]  # of the components that have weights
-    note: dict[str, Any]  # how it was trained, if it is an export
+    metadata: ExportMetadata  # empty unless it is an export
     loras: tuple[LoraChoice, ...] = ()  # that it is sampled with
-    export: str | None = None  # where the note is from, if that is not the repository
+    export: str | None = None  # where the metadata is from, if that is not the repository
     merged_loras: tuple[int, ...] = ()  # the checksums of the LoRAs that are in its weights
     why_merged: str | None = None  # if it is a LoRA's export that cannot be sampled as base model and LoRA
     unused_files: tuple[str, ...] = ()  # weights in the repository that nothing loads, and that `files` leaves out
@@ -79,7 +80,7 @@ class Model:
     @property
     def starts_from_pictures(self) -> bool:
         """Whether it is given its reference's first frame: it needs one, or has been trained with them."""
-        return self.geometry.conditions.requires(FIRST_FRAME) or bool(self.note.get("first_frame_rate"))
+        return self.geometry.conditions.requires(FIRST_FRAME) or bool(self.metadata.first_frame_rate)
 
     def expert_at(self, sigma: float) -> str:
         """Name the transformer that works at a noise level."""
@@ -125,9 +126,9 @@ class Model:
         return key
 
     def unused_digests(self, component: str, *, may_download: bool = True) -> dict[str, str]:
-        """Return the digests of a component's unused files, by name. An export has them in its note instead."""
+        """Return the digests of a component's unused files, by name. An export has them in its metadata instead."""
         folder = f"{component}/"
-        digests = {name: each for name, each in self.note.get("unused_files", {}).items() if name.startswith(folder)}
+        digests = {name: each for name, each in self.metadata.unused_files.items() if name.startswith(folder)}
         names = [name for name in self.unused_files if name.startswith(folder) and _is_keyed(name)]
         if names and not may_download and isinstance(self.repository, FileRepository):  # the Hub lists its digests
             root = self.repository.fetch([])
@@ -142,7 +143,7 @@ class Model:
         self._check_local_weights([*self.transformers, *encoders])
         names = [INDEX, *(name for component in self.files.values() for name in component)]
         loras = [[each.digest(), each.config, each.strength, each.expert] for each in self.loras if each.strength]
-        return key_of(self.repository.content_key(names), self.note.get("student"), loras)
+        return key_of(self.repository.content_key(names), self.metadata.student, loras)
 
     def stored_tensors(self, component: str) -> dict[str, StoredTensor]:
         """List the tensors that the component's library would load. Refuse quantised weights."""
@@ -171,7 +172,7 @@ class Model:
 
     def _key(self, components: Sequence[str], with_unused: Sequence[str]) -> str:
         # An export takes local paths out of a tokenizer's config, which is the same tokenizer for that.
-        originals = self.note.get("original_digests", {})
+        originals = self.metadata.original_digests
         parts = []
         for component in components:
             names = list(filter(_is_keyed, self._names(component)))
