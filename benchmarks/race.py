@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.measure import peak_mb
-from fastvideo_core.models.variants import Race
+from fastvideo_core.models.variants import RaceResult
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CUDA = DEVICE.type == "cuda"
@@ -60,7 +60,7 @@ def report(work: str, results: Mapping[str, Result], difference: float | None = 
     record(work, "; ".join(parts), ways=ways, difference=difference)
 
 
-def report_races(races: Iterable[Race]) -> None:
+def report_races(races: Iterable[RaceResult]) -> None:
     for each in races:
         told = (f"{one.variant} {one.dropped or f'{one.speed:.2f}x'}" for one in each.variants)
         record(f"  race of {each.path}", f"{', '.join(told)}; {each.chosen} is chosen", **each.model_dump())

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import attention
 from torch.nn.attention import SDPBackend
 
-from fastvideo_core.models.racing import Contestants, Racer, distance
+from fastvideo_core.models.devices import distance
+from fastvideo_core.models.racing import Contestants, Racer
 from fastvideo_core.models.variants import STOCK
 
 _KERNELS = {

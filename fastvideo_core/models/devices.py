@@ -1,15 +1,17 @@
 """The device that a network runs on: its name, its memory, its float32 arithmetic, and compiling for it."""
 
 import gc
+import math
 import platform
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 Output = TypeVar("Output")
 
@@ -62,6 +64,15 @@ def without_tf32(*, except_convolutions: bool = False) -> Iterator[None]:
         yield
     finally:
         convolutions.allow_tf32, products.allow_tf32 = before
+
+
+def distance(ours: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
+    """Return the largest relative distance among pairs of tensors, or infinity if a value is not finite."""
+    found = [
+        float((first.float() - second.float()).norm() / second.float().norm().clamp(min=1e-30))
+        for first, second in zip(ours, reference, strict=True)
+    ]
+    return max(found) if all(map(math.isfinite, found)) else math.inf
 
 
 def compiled_function(function: Callable[..., Output]) -> Callable[..., Output]:

@@ -2,9 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fastvideo_core.models.lora.experts import Expert
 
 METADATA_FILE = "fvflow.json"
 
@@ -63,7 +65,7 @@ class ExportMetadata(BaseModel):
     size: VideoSize | None = None  # that a student was distilled at
 
     # Its weights.
-    expert: Literal["high", "low"] | None = None
+    expert: Expert | None = None
     steps: int | None = None
     checkpoint: int | None = None  # the checksum of the checkpoint of that step
     weights: str | None = None  # trained, or average

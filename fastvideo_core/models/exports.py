@@ -13,13 +13,13 @@ from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.export_metadata import METADATA_FILE, ExportMetadata
+from fastvideo_core.models.lora.experts import EXPERTS
 
 log = logging.getLogger(__name__)
 
 INDEX = "model_index.json"
 EXPORT = "export"
 EXPORT_NAME = re.compile(rf"{EXPORT}(?:-\d+)?")
-EXPERT_RUNS = ("high", "low")  # the folders of a pair's two runs
 RUN_SETTINGS = "train_settings.json"
 AWAITS_RESTART = "_fvflow/awaits_restart"  # marks a pair's second run, from the restart of the first until its own turn
 
@@ -49,11 +49,11 @@ def newest_exports(location: str) -> list[str]:
     names = Storage(location).children()
     if INDEX in names or METADATA_FILE in names:
         return []
-    if RUN_SETTINGS not in names and EXPERT_RUNS[0] in names and _is_run(join(location, EXPERT_RUNS[0])):
+    if RUN_SETTINGS not in names and EXPERTS[0] in names and _is_run(join(location, EXPERTS[0])):
         if is_exported(location):
             return [join(location, EXPORT)]
         check_pair_matches(location)
-        return [_newest_export(join(location, expert)) for expert in EXPERT_RUNS]
+        return [_newest_export(join(location, expert)) for expert in EXPERTS]
     if RUN_SETTINGS in names or any(map(EXPORT_NAME.fullmatch, names)):
         return [_newest_export(location)]
     return newest_exports(join(location, "train")) if "train" in names else []
@@ -62,7 +62,7 @@ def newest_exports(location: str) -> list[str]:
 def is_exported(run: str) -> bool:
     """Whether the run's export/ has its last weights. It has older ones while a finished run is being extended."""
     metadata = read_metadata(join(run, EXPORT))
-    experts = [join(run, expert) for expert in EXPERT_RUNS]
+    experts = [join(run, expert) for expert in EXPERTS]
     if _is_run(run) or not _is_run(experts[0]):
         return bool(metadata) and Storage(run).size(_SUMMARY) is not None
     checksums = [read_metadata(join(each, EXPORT)).weights_checksum for each in experts]
@@ -71,10 +71,10 @@ def is_exported(run: str) -> bool:
 
 def check_pair_matches(pair: str) -> None:
     """Refuse to mix the experts of a pair whose restart has so far reached only the first."""
-    if Storage(join(pair, EXPERT_RUNS[1])).size(AWAITS_RESTART) is not None:
+    if Storage(join(pair, EXPERTS[1])).size(AWAITS_RESTART) is not None:
         raise RequestError(
             f"The run {pair} has been restarted, and its low-noise LoRA is still the earlier one. Repeat its "
-            f"`fvflow train` command to finish it. For the new LoRA alone, give {join(pair, EXPERT_RUNS[0])}."
+            f"`fvflow train` command to finish it. For the new LoRA alone, give {join(pair, EXPERTS[0])}."
         )
 
 

@@ -10,14 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import FIRST_FRAME
 from fastvideo_core.models.defaults import Defaults, shifted
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.lora.files import LoraChoice
+from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.repositories import FileRepository, Repository
 from fastvideo_core.models.settings import Convolutions, Precision
 from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize
@@ -54,7 +54,7 @@ class Model:
     files: dict[str, list[str]]  # by component
     configs: dict[str, dict[str, Any]]  # of the components that have weights
     metadata: ExportMetadata  # empty unless it is an export
-    loras: tuple[LoraChoice, ...] = ()  # that it is sampled with
+    loras: tuple[LoraFile, ...] = ()  # that it is sampled with
     export: str | None = None  # where the metadata is from, if that is not the repository
     merged_loras: tuple[int, ...] = ()  # the checksums of the LoRAs that are in its weights
     why_merged: str | None = None  # if it is a LoRA's export that cannot be sampled as base model and LoRA

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.devices import device_name, release_memory, without_fallback
-from fastvideo_core.models.variants import PATHS, RACE, STOCK, Race, Result
+from fastvideo_core.models.devices import device_name, distance, release_memory, without_fallback
+from fastvideo_core.models.variants import RACE, STOCK, VARIANTS, RaceResult, VariantResult
 from fastvideo_core.version import package_version
 
 log = logging.getLogger(__name__)
@@ -41,28 +41,21 @@ class Contestants:
     rounding: float
 
 
-def distance(ours: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
-    """Return the largest relative distance among pairs of tensors, or infinity if a value is not finite."""
-    found = [
-        float((first.float() - second.float()).norm() / second.float().norm().clamp(min=1e-30))
-        for first, second in zip(ours, reference, strict=True)
-    ]
-    return max(found) if all(map(math.isfinite, found)) else math.inf
-
-
 class Racer:
     """Chooses the variants of one worker or run, and keeps what it chose."""
 
-    def __init__(self, wishes: Sequence[str], cache: Cache, device: torch.device) -> None:
-        """`wishes` are the values of --variants."""
-        self._wishes, self._cache, self.device = wishes, cache, device
+    def __init__(self, overrides: Sequence[str], cache: Cache, device: torch.device) -> None:
+        """`overrides` are the values of --variants."""
+        self._overrides = overrides
+        self._cache = cache
+        self.device = device
         self.chosen: dict[str, str] = {}
-        self.races: list[Race] = []
+        self.races: list[RaceResult] = []
 
     def pinned(self, path: str) -> str | None:
         """Name the variant that the user asked for, if any."""
-        pins = dict(wish.split("=") for wish in self._wishes if "=" in wish)
-        return pins.get(path, STOCK if STOCK in self._wishes else None)
+        pins = dict(each.split("=") for each in self._overrides if "=" in each)
+        return pins.get(path, STOCK if STOCK in self._overrides else None)
 
     def choose(
         self,
@@ -79,7 +72,8 @@ class Racer:
         `model` is all else that the speeds depend on, and `flops` is what this worker's job spends in the path.
         `suited` are the variants that can run here, if not all.
         """
-        chosen, suited = self.pinned(path), suited or PATHS[path]
+        chosen = self.pinned(path)
+        suited = suited or VARIANTS[path]
         if chosen and chosen not in suited:
             log.warning("%s=%s cannot run here, so it is not used. These can: %s.", path, chosen, ", ".join(suited))
             chosen = default
@@ -91,13 +85,14 @@ class Racer:
     def _winner(
         self, path: str, model: Any, shape: list[int], flops: float, contestants: Callable[[], Contestants]
     ) -> str | None:
-        is_asked = RACE in self._wishes
+        is_asked = RACE in self._overrides
         is_repaid = is_asked or flops / _NOMINAL_FLOPS[self.device.type] > _REPAID_SECONDS
         if not is_repaid:
             return None
         key = "race:" + key_of(path, model, shape, _machine(self.device))
-        with self._alone(key):
-            if is_asked or not (stored := self._cache.recall([key]).get(key)):
+        with self._node_lock(key):
+            stored = None if is_asked else self._cache.recall([key]).get(key)
+            if not stored:
                 log.warning(
                     "The variants of %s race on this %s, and the winner is remembered.", path, device_name(self.device)
                 )
@@ -106,15 +101,14 @@ class Racer:
                     self._cache.remember({key: stored})
                 except (RuntimeError, MemoryError) as error:  # as when its fp32 copy does not fit. The job still may
                     log.warning("The race of %s could not be held (%s).", path, _first_line(error))
-                    stored = None
                 release_memory()
         if not stored:
             return None
-        self.races.append(Race.model_validate(stored))
+        self.races.append(RaceResult.model_validate(stored))
         return self.races[-1].chosen
 
     @contextmanager
-    def _alone(self, key: str) -> Iterator[None]:
+    def _node_lock(self, key: str) -> Iterator[None]:
         """Make a node's other workers wait for the first one's result, so that they do not disturb its timing."""
         lock = FileLock(self._cache.root / "races" / f"{key.partition(':')[2]}.lock")
         with suppress(OSError):  # a cache that cannot be written costs only time
@@ -124,11 +118,12 @@ class Racer:
         finally:
             lock.release()
 
-    def _race(self, path: str, shape: list[int], contestants: Contestants, key: str) -> Race:
-        expected, limit = contestants.trials[STOCK](), _ROUNDINGS * max(contestants.rounding, _LEAST_ROUNDING)
-        results = {STOCK: Result(variant=STOCK, error=0)}
+    def _race(self, path: str, shape: list[int], contestants: Contestants, key: str) -> RaceResult:
+        expected = contestants.trials[STOCK]()
+        limit = _ROUNDINGS * max(contestants.rounding, _LEAST_ROUNDING)
+        results = {STOCK: VariantResult(variant=STOCK, error=0)}
         for name, trial in list(contestants.trials.items())[1:]:
-            results[name] = result = self._checked(name, trial, expected, f"{key}:{name}")
+            results[name] = result = self._try_variant(name, trial, expected, f"{key}:{name}")
             if result.error is not None and result.error > limit:
                 result.dropped = f"it is off by {result.error:.1e}, and stock by {contestants.rounding:.1e}"
                 result.error = result.error if math.isfinite(result.error) else None
@@ -139,12 +134,14 @@ class Racer:
         for _ in range(_ROUNDS):
             for name, taken in times.items():
                 taken.append(self._timed(contestants.trials[name]))
-        chosen, best = STOCK, 1.0
+        chosen = STOCK
+        best = 1.0
         for name, taken in times.items():
             results[name].speed = speed = median(times[STOCK]) / median(taken)
             if speed > _MARGIN * best:
-                chosen, best = name, speed
-        return Race(
+                chosen = name
+                best = speed
+        return RaceResult(
             path=path,
             device=device_name(self.device),
             shape=shape,
@@ -154,33 +151,33 @@ class Racer:
             seconds=median(times[chosen]),
         )
 
-    def _checked(self, name: str, trial: Trial, expected: Sequence[Tensor], key: str) -> Result:
+    def _try_variant(self, name: str, trial: Trial, expected: Sequence[Tensor], key: str) -> VariantResult:
         """Try a variant. One that ends the process, or leaves the GPU unusable, leaves a mark for the next attempt."""
         if self._cache.recall([key]).get(key):
-            return Result(
+            return VariantResult(
                 variant=name, dropped=f"it ended the process that tried it. Delete {self._cache.root} to retry"
             )
         self._cache.remember({key: True})
         try:
             with without_fallback():
-                result = Result(variant=name, error=distance(trial(), expected))
+                result = VariantResult(variant=name, error=distance(trial(), expected))
         except KeyboardInterrupt:
             self._cache.remember({key: False})
             raise
         except Exception as error:  # noqa: BLE001 - whatever a kernel or a compiler raises
-            result = Result(variant=name, dropped=_first_line(error))
-        self._wait()
+            result = VariantResult(variant=name, dropped=_first_line(error))
+        self._synchronize()
         self._cache.remember({key: False})
         return result
 
     def _timed(self, trial: Trial) -> float:
-        self._wait()
+        self._synchronize()
         started = time.perf_counter()
         trial()
-        self._wait()
+        self._synchronize()
         return time.perf_counter() - started
 
-    def _wait(self) -> None:
+    def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 

@@ -1,13 +1,17 @@
 """The hot paths, the names of their variants, and what a race between them found. It needs no torch."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
-STOCK, RACE = "stock", "race"
+from fastvideo_core.config.settings import CommaSeparated
+
+STOCK = "stock"
+RACE = "race"
 WINOGRAD = "winograd-64"  # what a CPU takes without a race
 
-PATHS = {
+VARIANTS = {
     "vae": (
         STOCK,
         "channels-last",
@@ -20,7 +24,7 @@ PATHS = {
 }
 
 
-class Result(BaseModel):
+class VariantResult(BaseModel):
     """How one variant did."""
 
     variant: str
@@ -29,26 +33,30 @@ class Result(BaseModel):
     dropped: str | None = None  # why
 
 
-class Race(BaseModel):
+class RaceResult(BaseModel):
     """The variants of one path, on one device and at one shape."""
 
     path: str
     device: str
     shape: list[int]
     rounding: float  # the relative distance of stock's result from a more exact one
-    variants: list[Result]
+    variants: list[VariantResult]
     chosen: str
     seconds: float  # that it took
 
 
-def checked_wishes(wishes: Sequence[str]) -> Sequence[str]:
+def _checked_overrides(overrides: Sequence[str]) -> Sequence[str]:
     """Refuse values of --variants that name no path or variant."""
-    for wish in wishes:
-        path, is_pin, variant = wish.partition("=")
-        if not is_pin and wish in (STOCK, RACE):
+    for override in overrides:
+        path, is_pin, variant = override.partition("=")
+        if not is_pin and override in (STOCK, RACE):
             continue
-        if path not in PATHS or not is_pin:
-            raise ValueError(f"'{wish}' is not stock, race or PATH=VARIANT. The paths are {', '.join(PATHS)}")
-        if variant not in PATHS[path]:
-            raise ValueError(f"{path} has no variant '{variant}'. Choose from {', '.join(PATHS[path])}")
-    return wishes
+        if path not in VARIANTS or not is_pin:
+            raise ValueError(f"'{override}' is not stock, race or PATH=VARIANT. The paths are {', '.join(VARIANTS)}")
+        if variant not in VARIANTS[path]:
+            raise ValueError(f"{path} has no variant '{variant}'. Choose from {', '.join(VARIANTS[path])}")
+    return overrides
+
+
+VariantOverrides = Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_checked_overrides)]
+"""The values of --variants: stock, race, or PATH=VARIANT."""

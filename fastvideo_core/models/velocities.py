@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput, VelocityModel
 from fastvideo_core.models.loading import DTYPES, fitting, load_module
-from fastvideo_core.models.lora.weights import adapt, read_loras
+from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.racing import Racer
@@ -26,7 +26,7 @@ class DenoiserVelocities(VelocityModel):
 
     def take_loras_of(self, model: Model) -> bool:
         self._undo()
-        self._undo = adapt(self._transformer, read_loras(model)["transformer"])
+        self._undo = apply_loras(self._transformer, read_loras(model)["transformer"])
         with fitting("transformer", self._precision):
             self._denoiser = model.family.denoiser(self._transformer)
             if self._is_offloaded:

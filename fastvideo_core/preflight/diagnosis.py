@@ -10,7 +10,7 @@ from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.models.devices import default_device, release_memory
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.variants import Race
+from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.preflight import machine_checks as machine
 from fastvideo_core.preflight.machine_checks import check_collective
 from fastvideo_core.preflight.model_checks import ModelChecks
@@ -32,7 +32,7 @@ class Diagnosis(Summary):
 
     passed: bool
     checks: list[Check]
-    races: list[Race]
+    races: list[RaceResult]
 
     def describe(self) -> Iterator[Block]:
         for check in self.checks:

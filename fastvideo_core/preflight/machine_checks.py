@@ -16,8 +16,7 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.devices import device_name
-from fastvideo_core.models.racing import distance
+from fastvideo_core.models.devices import device_name, distance
 from fastvideo_core.process.hardware import has_cuda, host_memory
 from fastvideo_core.process.scratch import ScratchFolder
 

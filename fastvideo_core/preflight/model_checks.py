@@ -12,10 +12,11 @@ from torch import Tensor
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import DenoiserInput
+from fastvideo_core.models.devices import distance
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.racing import Racer, distance
+from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.velocities import load_velocity_model, random_video
 from fastvideo_core.preflight.settings import DoctorSettings

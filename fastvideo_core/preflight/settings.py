@@ -6,8 +6,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from fastvideo_core.config.settings import CommaSeparated, Location, Settings, Text
 from fastvideo_core.inputs.samples.settings import Task
-from fastvideo_core.models.families.settings import ModelPath, ModelSettings, Wishes
-from fastvideo_core.models.variants import RACE
+from fastvideo_core.models.families.settings import ModelPath, ModelSettings
+from fastvideo_core.models.variants import RACE, VariantOverrides
 from fastvideo_core.preprocess.settings import DatasetSettings
 
 
@@ -21,7 +21,7 @@ class DoctorSettings(ModelSettings):
     """The model to try. It is downloaded if need be. The tiny one proves the machine, but says little of its speed."""
     output_dir: Location | None = None
     """Also try this folder or URL. Nothing is left there."""
-    variants: Wishes = (RACE,)
+    variants: VariantOverrides = (RACE,)
     """race tries every variant anew. stock, or a pin such as training=stock, leaves races out."""
 
 

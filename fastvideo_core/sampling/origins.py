@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from fastvideo_core.dataset import paths
+from fastvideo_core.dataset.manifest import read_version
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
@@ -12,15 +14,14 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.exports import RUN_SETTINGS, checkpoint_notes, read_record
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora.files import LoraChoice, open_loras
+from fastvideo_core.models.lora.files import LoraFile, lora_identity, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.places import (
-    identify,
+from fastvideo_core.models.places import (
+    has_weights,
     is_public,
     moved_with,
     recorded_places,
     remembered_places,
-    rows_key,
     runs_of,
 )
 
@@ -62,7 +63,7 @@ class Origins:
         weights = teacher.weights or self._weights_by_the_run("teacher")
         return self._model("teacher", teacher.model_path or self._base_name, weights, remedy, given)
 
-    def init_loras(self) -> list[LoraChoice]:
+    def init_loras(self) -> list[LoraFile]:
         """Open the LoRAs that a student started from."""
         if self._metadata.init_lora_weights is not None:
             return [self._lora(digest, strength) for digest, strength in self._metadata.init_lora_weights]
@@ -125,7 +126,7 @@ class Origins:
             return [name, self._moved(name), *recorded]
         return [name, *recorded] if is_public(name) and not recorded else recorded
 
-    def _lora(self, digest: str, strength: float) -> LoraChoice:
+    def _lora(self, digest: str, strength: float) -> LoraFile:
         for place in [*recorded_places(self._export, digest), *remembered_places(digest, self._cache)]:
             with suppress(RequestError):
                 lora = open_loras([f"{place}:{strength:f}"], self._cache)[0]
@@ -190,17 +191,15 @@ class Origins:
         return {}
 
 
-def has_weights(model: Model, weights: Weights, cache: Cache) -> bool:
-    """Whether a model has the transformers of these keys."""
-    return weights.keys() <= set(model.transformers) and identify(model, weights, cache) == weights
+def rows_key(dataset: str, version: int | None) -> str | None:
+    """Key the training rows of one version of a dataset, if it has that version."""
+    manifest = read_version(Storage(paths.root_of(dataset)), version) if version else None
+    if manifest is None:
+        return None
+    return key_of([shard.content or shard.sha256 for shard in manifest.files.values() if not shard.is_validation])
 
 
-def lora_identity(lora: LoraChoice) -> list[Any]:
-    """Return what a run records of a LoRA that it starts from."""
-    return [lora.digest()[:16], lora.strength]
-
-
-def weights_of_base(loras: Iterable[LoraChoice]) -> dict[str, str]:
+def weights_of_base(loras: Iterable[LoraFile]) -> dict[str, str]:
     """Return the keys of the transformers that LoRAs were trained on, as far as their files say."""
     return {component: key for lora in loras for component, key in lora.metadata.base_weights.items()}
 

@@ -12,7 +12,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.denoiser import Denoiser, VelocityModel
 from fastvideo_core.models.devices import default_device, is_out_of_memory, release_memory, without_tf32
 from fastvideo_core.models.loading import DTYPES, fitting, load_module
-from fastvideo_core.models.lora.weights import adapt, read_loras
+from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.racing import Racer
@@ -141,7 +141,7 @@ class Sampler:
         is_offloaded = must_offload(model, self._precision, self.device, tokens, max(cached, default=0))
         device = torch.device("cpu") if is_offloaded else self.device
         transformer = load_module(model, "transformer", self._precision, device)
-        adapt(transformer, read_loras(model)["transformer"])
+        apply_loras(transformer, read_loras(model)["transformer"])
         denoiser = model.family.denoiser(transformer)
         if is_offloaded:
             with fitting("transformer", self._precision):

@@ -9,13 +9,14 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_http, name_of
-from fastvideo_core.models.exports import EXPERT_RUNS, INDEX, changed_files, newest_exports
+from fastvideo_core.models.exports import INDEX, changed_files, newest_exports
 from fastvideo_core.models.families import metadata_of, open_model, repository_of
-from fastvideo_core.models.lora.files import DIFFUSERS_FILE, LoraChoice, open_loras
+from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.models.lora.files import DIFFUSERS_FILE, LoraFile, open_loras
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.places import has_weights, is_public
 from fastvideo_core.models.repositories import CombinedRepository, Repository
-from fastvideo_core.sampling.origins import MissingOriginError, Origins, has_weights, weights_of_base
-from fastvideo_core.sampling.places import is_public
+from fastvideo_core.sampling.origins import MissingOriginError, Origins, weights_of_base
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def open_trained(model_path: str, cache: Cache) -> Model:
         return _as_merged(merged, str(error))
 
 
-def loras_of(export: Repository, cache: Cache) -> list[LoraChoice]:
+def loras_of(export: Repository, cache: Cache) -> list[LoraFile]:
     """Open an export's LoRA, or its pair. The first release named the expert only in the export's metadata."""
     place = str(export.fetch([])) if is_archive(name_of(export.pinned)) else export.pinned
     expert = metadata_of(export).expert
@@ -70,7 +71,7 @@ def _base_with_loras(exports: Sequence[Repository], origins: Origins, cache: Cac
             "those weights back, or train again. To use the LoRAs on it all the same, give each as --lora."
         )
     metadata = origins.metadata_with_dataset()
-    if len(exports) == len(EXPERT_RUNS):
+    if len(exports) == len(EXPERTS):
         metadata = metadata.replace(expert=None)
     return replace(base, metadata=metadata, export=location, loras=tuple(loras))
 

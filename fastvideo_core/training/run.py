@@ -21,7 +21,7 @@ from fastvideo_core.models.exports import AWAITS_RESTART
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.variants import Race
+from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.training import run_folder
 from fastvideo_core.training.checks import check_idle_settings
 from fastvideo_core.training.data.datasets import TrainingData
@@ -45,10 +45,9 @@ from fastvideo_core.training.saving import resume
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
 from fastvideo_core.training.saving.disk import check_disk, estimate_disk
-from fastvideo_core.training.saving.export import Exporter
+from fastvideo_core.training.saving.export import Exporter, diffusers_sampling
 from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.saving.publishing import check_replaceable, recover
-from fastvideo_core.training.saving.student_files import sampling_note
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.status import Attempt
 from fastvideo_core.training.stopping import Stop, Watchdog
@@ -207,7 +206,7 @@ class _Run:
         if not self._history.settings:
             self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
 
-    def _choose_variants(self) -> tuple[dict[str, str], list[Race]]:
+    def _choose_variants(self) -> tuple[dict[str, str], list[RaceResult]]:
         settings, found = self._settings, self.start.checkpoints
         racer, data = Racer(settings.variants, settings.cache, self._world.device), self._data
         earlier, shape = found[0].variants if found else None, data.largest_shape
@@ -364,7 +363,7 @@ class _Run:
             "checkpoint": self._saved.checksum if self._saved.step == step else None,
             "weights": "average" if self._settings.ema_decay else "trained",
             "student": student and asdict(student),
-            **({"sampling": sampling_note(student)} if student else {}),
+            **({"sampling": diffusers_sampling(student)} if student else {}),
         }
         with self._trainer.optimiser.averaged():
             note["weights_checksum"] = checksum(self._trainer.optimiser.weights, self._world)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 from rich.filesize import decimal
 
-from fastvideo_core.models.variants import Race
+from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.summary import Block, Summary, counted
 from fastvideo_core.training.memory.estimate import DescribedPlan, ExplainedPlan
 from fastvideo_core.training.saving.disk import Disk
@@ -30,7 +30,7 @@ class TrainSummary(_Summary):
     ranks: int
     plan: DescribedPlan | None = None  # the first release recorded neither this nor the next two
     variants: dict[str, str] = {}
-    races: list[Race] = []
+    races: list[RaceResult] = []
     export: str
     metrics: str
     experts: dict[str, dict[str, Any]] = {}  # after a pair of runs, each one's summary. The rest is the second's

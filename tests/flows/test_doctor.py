@@ -7,7 +7,7 @@ import pytest
 
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families.wan import denoiser
-from fastvideo_core.models.variants import PATHS
+from fastvideo_core.models.variants import VARIANTS
 from flows.cli import main
 from tests.support import reference
 from tests.support.processes import Run
@@ -39,7 +39,7 @@ def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(
     for race in found["races"]:
         speeds = {each["variant"]: each["speed"] for each in race["variants"] if each["error"] < 1e-4}
         assert speeds["stock"] == 1 <= speeds[race["chosen"]]
-        assert race["path"] == "vae" or tuple(speeds) == PATHS[race["path"]]
+        assert race["path"] == "vae" or tuple(speeds) == VARIANTS[race["path"]]
     assert not Storage(bucket).sizes("")
 
 

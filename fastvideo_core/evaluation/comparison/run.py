@@ -16,9 +16,9 @@ from fastvideo_core.models.exports import check_pair_matches
 from fastvideo_core.models.families import open_model, repository_of
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.places import moved_with
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.origins import Origins
-from fastvideo_core.sampling.places import moved_with
 from fastvideo_core.sampling.trained import loras_of
 from fastvideo_core.training.data.held_out import unseen_rows
 from fastvideo_core.training.run_folder import BEGINNING, SETTINGS, RunFolder

@@ -15,9 +15,9 @@ from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.evaluation.validation_folder import refusing_unwritable
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.lora.adding import with_loras
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.added_loras import with_loras
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.row_checks import check_video_count

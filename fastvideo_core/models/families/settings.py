@@ -3,13 +3,13 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
 
-from fastvideo_core.config.settings import CommaSeparated, Location, Settings, as_text
+from fastvideo_core.config.settings import Location, Settings, as_text
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import absolute, trimmed
 from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.families import TINY_MODELS
 from fastvideo_core.models.repositories import HUB_ID
-from fastvideo_core.models.variants import checked_wishes
+from fastvideo_core.models.variants import VariantOverrides
 
 
 def _model_location(name: str) -> str:
@@ -20,7 +20,6 @@ def _model_location(name: str) -> str:
 
 
 ModelPath = Annotated[str, BeforeValidator(as_text), AfterValidator(_model_location)]
-Wishes = Annotated[tuple[str, ...], CommaSeparated, AfterValidator(checked_wishes)]
 
 
 class ModelSettings(Settings):
@@ -34,7 +33,7 @@ class ModelSettings(Settings):
     """Where downloads and known facts are kept. Default: $FVFLOW_CACHE_DIR, or else ~/.cache/fvflow and $HF_HOME."""
     seed: int = 42
     """All randomness derives from this."""
-    variants: Wishes = ()
+    variants: VariantOverrides = ()
     """stock, race, or pins such as attention=flash. Default: the winners of a race here, if the job repays one."""
 
     @property

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 Factors = Mapping[str, Tensor]  # by their roles in a LoRA's file
 
 
-class Method(NamedTuple):
+class Factorisation(NamedTuple):
     """One way to store a change."""
 
     # Gives the unscaled change [out, in] from the factors and the weight [out, in]. KeyError if a factor is missing.
@@ -77,14 +77,14 @@ def oft_rotations(blocks: Tensor, limit: float) -> Tensor:
     return (identity + skew) @ (identity - skew).inverse()
 
 
-LORA = Method(_lora, lambda factors: len(factors["down"]))
-LOHA = Method(_loha, lambda factors: len(factors["hada_w1_b"]))
-LOKR = Method(_lokr, _lokr_rank)
-GLORA = Method(_glora, lambda factors: min(len(factors["a1"]), len(factors["a2"])))
-OFT = Method(_oft, lambda _: None)
+LORA = Factorisation(_lora, lambda factors: len(factors["down"]))
+LOHA = Factorisation(_loha, lambda factors: len(factors["hada_w1_b"]))
+LOKR = Factorisation(_lokr, _lokr_rank)
+GLORA = Factorisation(_glora, lambda factors: min(len(factors["a1"]), len(factors["a2"])))
+OFT = Factorisation(_oft, lambda _: None)
 
 
-def method_of(role: str) -> Method:
+def factorisation_of(role: str) -> Factorisation:
     """Return the method that a factor belongs to."""
     if role in ("down", "up"):
         return LORA
@@ -97,7 +97,7 @@ class WeightChange(nn.Module):
     """Computes a change from its factors when it is needed. Kept whole, the changes would be as large as the model."""
 
     def __init__(
-        self, method: Method, factors: Factors, scale: float, strength: float, magnitude: Tensor | None = None
+        self, method: Factorisation, factors: Factors, scale: float, strength: float, magnitude: Tensor | None = None
     ) -> None:
         """`magnitude` is DoRA's: the norm that each row [out, 1] or each column [1, in] has after the change."""
         super().__init__()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 Expert = Literal["high", "low"]
 
-EXPERTS: tuple[Expert, ...] = ("high", "low")
+EXPERTS: tuple[Expert, ...] = ("high", "low")  # also the folders of a pair's two runs
 
 # Words are separated by punctuation, by digits and by a change of case: wan22_HighNoise is wan, 22, High and Noise.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_A-Za-z]+")
@@ -25,14 +25,14 @@ _SUBJECT = re.compile(
 )
 
 
-class Mark(NamedTuple):
+class ExpertMark(NamedTuple):
     """A word in a path that names an expert, or that may."""
 
     expert: Expert
     is_certain: bool
 
 
-def expert_mark(path: str, exists: Callable[[str], bool]) -> Mark | None:
+def expert_mark(path: str, exists: Callable[[str], bool]) -> ExpertMark | None:
     """Find the mark in a file's name, or else in its folder's. `exists` tells whether another file is there."""
     parts = re.fullmatch(r"(?:(?:.*/)?(?P<folder>[^/]*)/)?(?P<stem>[^/]*?)(\.safetensors)?", path, re.DOTALL)
     assert parts
@@ -46,13 +46,13 @@ def expert_mark(path: str, exists: Callable[[str], bool]) -> Mark | None:
         certain = {mark.expert for mark in marks if mark.is_certain}
         if len(certain) == 1:
             expert = certain.pop()
-            return Mark(expert, is_certain=doubtful is None or doubtful.expert == expert)
+            return ExpertMark(expert, is_certain=doubtful is None or doubtful.expert == expert)
         if marks and not doubtful:
-            doubtful = Mark(marks[0].expert, is_certain=False)
+            doubtful = ExpertMark(marks[0].expert, is_certain=False)
     return doubtful
 
 
-def _marks(path: str, start: int, end: int, exists: Callable[[str], bool]) -> list[Mark]:
+def _marks(path: str, start: int, end: int, exists: Callable[[str], bool]) -> list[ExpertMark]:
     matches = list(_WORD.finditer(path, start, end))
     words = [match[0].lower() for match in matches]
     marks = []
@@ -61,17 +61,17 @@ def _marks(path: str, start: int, end: int, exists: Callable[[str], bool]) -> li
         after = words[at + 1] if at + 1 < len(words) else ""
         expert: Expert = "high" if word.startswith("h") else "low"
         if word in ("highnoise", "lownoise") or (word in EXPERTS and after == "noise") or match[0] in ("HN", "LN"):
-            marks.append(Mark(expert, is_certain=True))
+            marks.append(ExpertMark(expert, is_certain=True))
         elif word not in _PARTNERS or _SUBJECT.fullmatch(after):
             continue
         elif len(word) == 1 and not (match[0].isupper() and before and not after):
             continue  # a single letter counts only as a capital at the end
         elif exists(_with_partner(path, match)):
-            marks.append(Mark(expert, is_certain=True))
+            marks.append(ExpertMark(expert, is_certain=True))
         elif not after or _TECHNICAL.fullmatch(after):
-            marks.append(Mark(expert, is_certain=False))  # it describes no word after it, as in style_high_v2
+            marks.append(ExpertMark(expert, is_certain=False))  # it describes no word after it, as in style_high_v2
         elif _TECHNICAL.fullmatch(before) or (match[0].isupper() and not path[start:end].isupper()):
-            marks.append(Mark(expert, is_certain=False))  # it stands apart, as in wan22_high_cat and my_HIGH_cat
+            marks.append(ExpertMark(expert, is_certain=False))  # it stands apart, as in wan22_high_cat and my_HIGH_cat
     return marks
 
 

@@ -23,12 +23,12 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.export_metadata import LoraMetadata
 from fastvideo_core.models.exports import newest_exports
 from fastvideo_core.models.hub import HubRepository, local_digest
-from fastvideo_core.models.lora.experts import EXPERTS, Expert, Mark, expert_mark
+from fastvideo_core.models.lora.experts import EXPERTS, Expert, ExpertMark, expert_mark
 from fastvideo_core.models.lora.formats import SECOND_TRANSFORMER, header_json, read_lora_config
 
 log = logging.getLogger(__name__)
 
-Source = File | tuple[HubRepository, str]
+LoraSource = File | tuple[HubRepository, str]
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui_lora.safetensors"
@@ -66,11 +66,11 @@ LoraNames = Annotated[tuple[str, ...], each_as_text(_located)]
 
 
 @dataclass(frozen=True)
-class LoraChoice:
+class LoraFile:
     """One version of a LoRA's file, with its strength. It is small, so it can be sent to workers."""
 
     name: str  # a location, or a Hub id with its commit and the file's path
-    source: Source
+    source: LoraSource
     cache: Cache
     strength: float = 1.0
     expert: Expert | None = None  # None if it is for both
@@ -117,12 +117,12 @@ class _Found(NamedTuple):
     """A LoRA's file, before it is opened."""
 
     name: str
-    source: Source
-    peft_config: Source | None  # the adapter_config.json that belongs to it
+    source: LoraSource
+    peft_config: LoraSource | None  # the adapter_config.json that belongs to it
     siblings: Collection[str] = ()  # the names of the files that are known to lie around it
 
 
-def open_loras(given: Sequence[str], cache: Cache) -> list[LoraChoice]:
+def open_loras(given: Sequence[str], cache: Cache) -> list[LoraFile]:
     """Find the files that `LoraNames` name, and read their headers. A folder may give a pair."""
     requests = [(_files(place, cache), strength, expert) for place, strength, expert in map(_split, given)]
     names = {_plain(name) for files, _, _ in requests for file in files for name in (file.name, *file.siblings)}
@@ -142,7 +142,12 @@ def open_loras(given: Sequence[str], cache: Cache) -> list[LoraChoice]:
     return choices
 
 
-def check_experts(loras: Sequence[LoraChoice], transformers: Sequence[str]) -> None:
+def lora_identity(lora: LoraFile) -> list[Any]:
+    """Return what a run records of a LoRA that it starts from."""
+    return [lora.digest()[:16], lora.strength]
+
+
+def check_experts(loras: Sequence[LoraFile], transformers: Sequence[str]) -> None:
     """Refuse a pair of LoRAs on a model with one transformer, where the two would add up."""
     by_expert = {each.expert: each for each in loras if each.expert and each.strength}
     if len(transformers) == 1 and len(by_expert) == len(EXPERTS):
@@ -152,13 +157,13 @@ def check_experts(loras: Sequence[LoraChoice], transformers: Sequence[str]) -> N
         )
 
 
-def _opened(file: _Found, cache: Cache, strength: float, exists: Callable[[str], bool]) -> LoraChoice:
+def _opened(file: _Found, cache: Cache, strength: float, exists: Callable[[str], bool]) -> LoraFile:
     header, keys = _header(file.name, _fetched(file.source, cache))
     metadata = LoraMetadata.from_stored(header_json(file.name, header, "fvflow"))
     config_source = file.peft_config or _config_of_renamed(file.name, keys)
     peft_config = read_config(_fetched(config_source, cache)) if config_source else {}
     config = read_lora_config(file.name, header, peft_config)
-    choice = LoraChoice(file.name, file.source, cache, strength, metadata.expert, metadata, config)
+    choice = LoraFile(file.name, file.source, cache, strength, metadata.expert, metadata, config)
     second = [key for key in keys if key.startswith(SECOND_TRANSFORMER)]
     if second:  # diffusers' keys name each tensor's expert
         return replace(choice, expert="low" if len(second) == len(keys) else None)
@@ -175,12 +180,12 @@ def _plain(name: str) -> str:
     return unquote(redact_url(name)) if is_http(name) else name
 
 
-def _mark_in_header(metadata: Mapping[str, str]) -> Mark | None:
+def _mark_in_header(metadata: Mapping[str, str]) -> ExpertMark | None:
     """musubi-tuner records the timesteps that it trained on."""
     if metadata.get("ss_min_timestep") in _BOUNDARY_TIMESTEPS:
-        return Mark("high", is_certain=True)
+        return ExpertMark("high", is_certain=True)
     if metadata.get("ss_max_timestep") in _BOUNDARY_TIMESTEPS:
-        return Mark("low", is_certain=True)
+        return ExpertMark("low", is_certain=True)
     return None
 
 
@@ -240,7 +245,7 @@ def _chosen(place: str, names: Sequence[str]) -> list[str]:
     raise RequestError(f"{place} holds several files ({', '.join(names[:_NAMED])}). Add the name of one to it.")
 
 
-def _fetched(source: Source, cache: Cache) -> Path:
+def _fetched(source: LoraSource, cache: Cache) -> Path:
     if not isinstance(source, File):
         return source[0].fetch([source[1]]) / source[1]
     if is_local(source.url):

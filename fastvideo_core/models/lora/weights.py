@@ -21,13 +21,13 @@ from fastvideo_core.models.lora.changes import (
     LORA,
     OFT,
     ChangedLinear,
+    Factorisation,
     Factors,
-    Method,
     WeightChange,
-    method_of,
+    factorisation_of,
     oft_rotations,
 )
-from fastvideo_core.models.lora.files import LoraChoice, check_experts
+from fastvideo_core.models.lora.files import LoraFile, check_experts
 from fastvideo_core.models.lora.formats import (
     SECOND_TRANSFORMER,
     by_pattern,
@@ -45,7 +45,7 @@ _PARAMETER_OF_ROLE = {"diff_b": "bias", "diff_m": "modulation"}
 _WHOLE_ROLES = ("diff", "diff_b", "diff_m", "set_weight")  # whose tensor has the parameter's own shape
 
 
-class Pair(NamedTuple):
+class LoraMatrices(NamedTuple):
     """A layer's weight changes by `scale * up @ down`."""
 
     down: Tensor
@@ -69,7 +69,7 @@ class Difference(NamedTuple):
 class LoraWeights:
     """What a LoRA changes in one component at its strength, by diffusers' names."""
 
-    pairs: dict[str, Pair] = field(default_factory=dict)  # by linear layer
+    pairs: dict[str, LoraMatrices] = field(default_factory=dict)  # by linear layer
     differences: dict[str, list[Difference | WeightChange]] = field(default_factory=dict)  # all else, by parameter
 
 
@@ -82,7 +82,7 @@ class _Target(NamedTuple):
     is_linear_weight: bool
 
 
-def read_lora(choice: LoraChoice, model: Model, component: str) -> LoraWeights:
+def read_lora(choice: LoraFile, model: Model, component: str) -> LoraWeights:
     """Read a LoRA that changes nothing but this transformer."""
     found = _LoraReader(choice, model, component).read()
     if others := sorted(found.keys() - {component}):
@@ -116,7 +116,7 @@ def _adapters(model: Model) -> list[str]:
 class _LoraReader:
     """Refuses a file unless every one of its keys fits the model. No weights of the model are needed."""
 
-    def __init__(self, choice: LoraChoice, model: Model, transformer: str) -> None:
+    def __init__(self, choice: LoraFile, model: Model, transformer: str) -> None:
         self._choice = choice
         self._model = model
         self._transformer = transformer
@@ -224,7 +224,7 @@ class _LoraReader:
         scale = self._scale(target, method, tensors, alpha, config)
         layer = target.name.removesuffix(".weight")
         if method is LORA and magnitude is None and target.is_linear_weight:
-            weights.pairs[layer] = Pair(tensors["down"].flatten(1), tensors["up"].flatten(1), strength * scale)
+            weights.pairs[layer] = LoraMatrices(tensors["down"].flatten(1), tensors["up"].flatten(1), strength * scale)
         else:
             change = WeightChange(method, tensors, scale, strength, self._checked_magnitude(target, magnitude))
             weights.differences.setdefault(target.name, []).append(change)
@@ -235,9 +235,9 @@ class _LoraReader:
             self._check_shape(bias_target, bias.shape)
             weights.differences.setdefault(bias_target.name, []).append(Difference(bias, strength * scale))
 
-    def _checked_method(self, target: _Target, factors: Factors) -> Method:
+    def _checked_method(self, target: _Target, factors: Factors) -> Factorisation:
         """Find the factors' method, and try its formula on their shapes alone."""
-        methods = set(map(method_of, factors))
+        methods = set(map(factorisation_of, factors))
         if len(methods) != 1:
             raise self._incomplete(target)
         method = methods.pop()
@@ -261,7 +261,7 @@ class _LoraReader:
         return shaped
 
     def _scale(
-        self, target: _Target, method: Method, factors: Factors, alpha: Tensor | None, config: dict[str, Any]
+        self, target: _Target, method: Factorisation, factors: Factors, alpha: Tensor | None, config: dict[str, Any]
     ) -> float:
         """A layer's own alpha wins over the header's."""
         layer = target.name.removesuffix(".weight")
@@ -293,7 +293,7 @@ class _LoraReader:
 
 
 @torch.no_grad()
-def adapt(network: Any, loras: Sequence[LoraWeights]) -> Callable[[], None]:
+def apply_loras(network: Any, loras: Sequence[LoraWeights]) -> Callable[[], None]:
     """Give one of diffusers' networks the LoRAs, and return what takes them off again.
 
     They stay layers of their own: merged into weights of 16 bits, much of a small change would be rounded away.

@@ -16,7 +16,7 @@ from fastvideo_core.files.locations import is_local, name_of, parent
 from fastvideo_core.keys import uniform
 from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.lora.experts import EXPERTS
-from fastvideo_core.models.lora.files import LoraChoice
+from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.data.settings import datasets_in
 from fastvideo_core.training.run_folder import EXPORT_NAME, SETTINGS, RunFolder
@@ -176,7 +176,7 @@ class Lineage:
         datasets += [dataset for dataset in newest if dataset is not None]
         return footage_of(rows_of(datasets, self._cache).values())
 
-    def of_start(self, model: Model, loras: Sequence[LoraChoice]) -> set[str]:
+    def of_start(self, model: Model, loras: Sequence[LoraFile]) -> set[str]:
         """Return what a run's base model and its --init-lora have seen, if they are exports of ours."""
         seen = self._of_export(model.metadata, model.name) if model.metadata else set()
         for lora in (*model.loras, *loras):

@@ -84,7 +84,7 @@ def base_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-class Lora:
+class TrainedLora:
     """A trained LoRA, from the whole trainable weights."""
 
     def __init__(self, weights: Mapping[str, Tensor], settings: TrainSettings) -> None:

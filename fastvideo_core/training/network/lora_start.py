@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of
-from fastvideo_core.models.lora.files import LoraChoice, open_loras
-from fastvideo_core.models.lora.weights import Pair, read_lora
+from fastvideo_core.models.lora.adding import distinct_loras
+from fastvideo_core.models.lora.files import LoraFile, lora_identity, open_loras
+from fastvideo_core.models.lora.weights import LoraMatrices, read_lora
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.added_loras import distinct_loras
-from fastvideo_core.sampling.origins import lora_identity
 from fastvideo_core.training.checks import lora_layers
 from fastvideo_core.training.network.lora import DOWN, UP, alpha_of
 from fastvideo_core.training.settings import TrainSettings
@@ -23,8 +22,8 @@ class LoraStart:
     """Several files stand side by side along the rank. What they leave free starts as a new LoRA does."""
 
     settings: TrainSettings  # with the rank and alpha of the files, if none were given
-    pairs: dict[str, Pair] = field(default_factory=dict)
-    choices: tuple[LoraChoice, ...] = ()
+    pairs: dict[str, LoraMatrices] = field(default_factory=dict)
+    choices: tuple[LoraFile, ...] = ()
 
     @classmethod
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "LoraStart":
@@ -33,7 +32,7 @@ class LoraStart:
         given = distinct_loras(model, open_loras(settings.init_lora, settings.cache), settings.cache)
         if not (choices := tuple(each for each in given if component in each.components(model.transformers))):
             raise RequestError(f"{given[0].name} is for the other expert. To use it anyway, add :{settings.expert}.")
-        pairs, adapted = dict[str, Pair](), set(lora_layers(settings, model))
+        pairs, adapted = dict[str, LoraMatrices](), set(lora_layers(settings, model))
         for choice in choices:
             lora = read_lora(choice, model, component)
             if outside := sorted({*lora.differences, *lora.pairs.keys() - adapted}):
@@ -68,8 +67,8 @@ class LoraStart:
         return down
 
 
-def _beside(first: Pair | None, second: Pair) -> Pair:
+def _beside(first: LoraMatrices | None, second: LoraMatrices) -> LoraMatrices:
     if first is None:
         return second
     ups = [first.scale * first.up, second.scale * second.up]
-    return Pair(torch.cat([first.down, second.down]), torch.cat(ups, dim=1), 1.0)
+    return LoraMatrices(torch.cat([first.down, second.down]), torch.cat(ups, dim=1), 1.0)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fastvideo_core.models.attention import attention_by, choose_attention
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
+from fastvideo_core.models.devices import distance
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.racing import Contestants, Racer, distance
+from fastvideo_core.models.racing import Contestants, Racer
 from fastvideo_core.models.variants import RACE, STOCK
 from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.checks import trained_component

@@ -22,9 +22,9 @@ from fastvideo_core.models.export_metadata import DiffusersSampling, ExportMetad
 from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
+from fastvideo_core.models.places import shared_name
 from fastvideo_core.models.sizes import FILE_BYTES
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
-from fastvideo_core.sampling.places import shared_name
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.network.lora import save_file
@@ -81,7 +81,7 @@ class Exporter:
                 target = publishing.enter_context(published(self._folder, name, check_stop))
                 on_host = ((key, weight.to("cpu", copy=True)) for key, weight in trained)
                 if self._settings.lora_training:
-                    adapter = lora.Lora(dict(on_host), self._settings)
+                    adapter = lora.TrainedLora(dict(on_host), self._settings)
                 else:
                     untouched = self._from_the_base({key for key, each in weights.items() if each.requires_grad})
                     _save_weights(chain(on_host, untouched), self._stock, target / self._component)
@@ -118,7 +118,7 @@ class Exporter:
         has_same_weights = stored_weights == metadata.model_dump(mode="json", include=_WEIGHT_FIELDS)
         return has_same_weights and has_same_parts and has_form(stored, self._settings)
 
-    def _finish(self, target: Path, metadata: ExportMetadata, adapter: lora.Lora | None) -> None:
+    def _finish(self, target: Path, metadata: ExportMetadata, adapter: lora.TrainedLora | None) -> None:
         """Write all that needs no other rank: a LoRA's files and merged weights, the frozen parts and the metadata."""
         if adapter:
             adapter.save(target, self._model.family, metadata)

@@ -10,10 +10,10 @@ from fastvideo_core.files.locations import name_of
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora.files import open_loras
+from fastvideo_core.models.lora.files import lora_identity, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.origins import lora_identity
-from fastvideo_core.sampling.places import identify, record_places, rows_key, shared_name
+from fastvideo_core.models.places import identify, record_places, shared_name
+from fastvideo_core.sampling.origins import rows_key
 from fastvideo_core.training.settings import TrainSettings
 
 _PATH_SETTING = re.compile(r"_?name_or_path|\w+_file")

@@ -16,7 +16,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.export_metadata import ExportMetadata, LoraMetadata
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.lora.files import LoraChoice
+from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
@@ -173,7 +173,7 @@ def test_what_the_model_cannot_take_is_refused(tmp_path, line, note, message):
 
 
 def loras(*words):
-    return tuple(LoraChoice("lora", None, Cache(), metadata=LoraMetadata(trigger_word=word)) for word in words)
+    return tuple(LoraFile("lora", None, Cache(), metadata=LoraMetadata(trigger_word=word)) for word in words)
 
 
 def test_the_placeholder_is_filled_with_a_loras_word(tmp_path):

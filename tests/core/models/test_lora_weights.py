@@ -14,7 +14,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import open_loras
-from fastvideo_core.models.lora.weights import adapt, read_lora, read_loras
+from fastvideo_core.models.lora.weights import apply_loras, read_lora, read_loras
 from tests.support import reference
 from tests.support.ltx2 import write_ltx2
 
@@ -63,7 +63,7 @@ def acting_weight(network, layer=LAYER):
 
 def change_by(file, model, transformer):
     before = acting_weight(transformer)
-    adapt(transformer, read_loras(with_lora(model, file))["transformer"])
+    apply_loras(transformer, read_loras(with_lora(model, file))["transformer"])
     return acting_weight(transformer) - before
 
 
@@ -193,7 +193,7 @@ def test_a_small_change_is_not_rounded_into_16_bit_weights(model, transformer, w
     layer.weight.data = torch.tensor([1.0, -1.0]).repeat(WIDTH, WIDTH // 2).bfloat16()
     layer.bias.data.zero_()
     file = write({f"{THEIRS}.lokr_w1": torch.full((8, 8), 2.0**-10), f"{THEIRS}.lokr_w2": torch.ones(12, 12)})
-    adapt(transformer, read_loras(with_lora(model, file))["transformer"])
+    apply_loras(transformer, read_loras(with_lora(model, file))["transformer"])
     assert transformer.get_submodule(LAYER)(torch.ones(1, WIDTH).bfloat16())[0, 0] == WIDTH * 2.0**-10
 
 
@@ -202,7 +202,7 @@ def test_stacked_loras_of_every_kind_come_off_again(model, transformer, write):
     acting = acting_weight(transformer)
     other = {f"{THEIRS}.lokr_w1": drawn(8, 8), f"{THEIRS}.lokr_w2": drawn(12, 12), f"{THEIRS}.diff_b": drawn(WIDTH)}
     loras = [read_loras(with_lora(model, write(tensors)))["transformer"][0] for tensors in (other, PLAIN, PLAIN)]
-    undo = adapt(transformer, loras)
+    undo = apply_loras(transformer, loras)
     assert_close(acting_weight(transformer) - acting, torch.kron(drawn(8, 8), drawn(12, 12)) + 2 * UP @ DOWN)
     undo()
     torch.testing.assert_close(dict(transformer.state_dict()), before)

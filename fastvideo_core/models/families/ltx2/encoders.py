@@ -14,7 +14,7 @@ from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
 from fastvideo_core.models.loading import load_module
-from fastvideo_core.models.lora.weights import adapt, read_loras
+from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import Precision
 
@@ -35,7 +35,7 @@ class GemmaEncoder:
         loras = read_loras(self._model)["connectors"]
         gemma = load_module(self._model, "text_encoder", self._precision, self._device)
         connectors = load_module(self._model, "connectors", self._precision, self._device)
-        adapt(connectors, loras)
+        apply_loras(connectors, loras)
         return [gemma, connectors]
 
     def is_truncated(self, caption: str) -> bool:

@@ -11,14 +11,14 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor, nn
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
-from fastvideo_core.models.devices import without_tf32
+from fastvideo_core.models.devices import distance, without_tf32
 from fastvideo_core.models.encoders import denormalize, normalize
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder, is_supported
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.racing import Contestants, Racer, distance
+from fastvideo_core.models.racing import Contestants, Racer
 from fastvideo_core.models.settings import Convolutions, Precision
-from fastvideo_core.models.variants import PATHS, STOCK, WINOGRAD
+from fastvideo_core.models.variants import STOCK, VARIANTS, WINOGRAD
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class WanVae:
                 and self.module.dtype == torch.float32
             ):
                 kinds.add("winograd")
-        return [name for name in PATHS["vae"] if name.partition("-")[0] in kinds]
+        return [name for name in VARIANTS["vae"] if name.partition("-")[0] in kinds]
 
     def _choose(self, frames: int, _channels: int, height: int, width: int) -> None:
         racer, self._racer = self._racer, None

@@ -13,16 +13,17 @@ from torch import Tensor
 
 from fastvideo_core.models.attention import attention_by, choose_attention
 from fastvideo_core.models.denoiser import DenoiserInput, VelocityModel, run_plainly
+from fastvideo_core.models.devices import distance
 from fastvideo_core.models.encoders import Vae, pad_text
 from fastvideo_core.models.families.wan.denoiser import WanDenoiser, by_picture
 from fastvideo_core.models.families.wan.encoders import ClipEncoder
 from fastvideo_core.models.loading import fitting, load_module
-from fastvideo_core.models.lora.weights import LoraWeights, adapt, read_loras
+from fastvideo_core.models.lora.weights import LoraWeights, apply_loras, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading import must_offload
-from fastvideo_core.models.racing import Contestants, Racer, distance
+from fastvideo_core.models.racing import Contestants, Racer
 from fastvideo_core.models.settings import Precision
-from fastvideo_core.models.variants import PATHS, STOCK
+from fastvideo_core.models.variants import STOCK, VARIANTS
 from fastvideo_core.models.velocities import random_video
 
 _HOST = torch.device("cpu")
@@ -120,7 +121,7 @@ class WanVelocityModel(VelocityModel):
             videos = [random_video(self._model, sides, device, seed) for seed in range(branches)]
             forward, small = _Forward(short), [each.cropped(1, _SMALL_SIDE) for each in videos]
             rounding = distance(forward(STOCK, small), _Forward(copy.deepcopy(short).float())(STOCK, small))
-            names = [name for name in PATHS["sampling"] if branches > 1 or "paired" not in name]
+            names = [name for name in VARIANTS["sampling"] if branches > 1 or "paired" not in name]
             return Contestants({name: partial(forward, name, videos) for name in names}, rounding)
 
         with attention_by(self._attention, self._racer.device):
@@ -203,7 +204,7 @@ class Experts:
         """Put these in the place of any others. That is not possible once the blocks wait in host memory."""
         for undo in self._undo:
             undo()
-        self._undo = [adapt(expert, loras[name]) for name, expert in self.by_component.items()]
+        self._undo = [apply_loras(expert, loras[name]) for name, expert in self.by_component.items()]
 
     def bring(self, component: str) -> Any:
         """Return an expert, having swapped it onto the device."""

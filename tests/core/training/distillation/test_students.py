@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
-from fastvideo_core.training.saving.student_files import diffusers_sampling, write_scheduler
 
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
@@ -23,6 +22,7 @@ from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.methods.dmd.objective import Distillation
+from fastvideo_core.training.saving.export import diffusers_sampling, write_scheduler
 from tests.support import reference
 from tests.support.training import assert_identical, forecast, metrics, settings_for, steps_of, trained, weights
 

@@ -14,7 +14,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.vae import WanVae
 from fastvideo_core.models.families.wan.winograd import Winograd
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.variants import PATHS
+from fastvideo_core.models.variants import VARIANTS
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import Guidance, RolloutSettings
 from fastvideo_core.sampling.teacher import Teacher
@@ -68,7 +68,7 @@ def test_a_missing_compiler_only_drops_the_variants_that_need_it(tmp_path):
 def test_a_race_gives_no_image_to_a_transformer_that_takes_none(tmp_path, monkeypatch):
     folder = shutil.copytree(reference.I2V, tmp_path / "model", ignore=shutil.ignore_patterns("transformer"))
     shutil.copytree(reference.T2V / "transformer", folder / "transformer")
-    monkeypatch.setitem(PATHS, "sampling", ("stock", "paired"))
+    monkeypatch.setitem(VARIANTS, "sampling", ("stock", "paired"))
     racer, conditions = Racer(["race"], Cache(str(tmp_path)), CPU), Conditions(*map(reference.text, "ab"))
     teacher = Teacher(open_model(str(folder), Cache()), "fp32", racer)
     teacher.roll_out(
@@ -83,7 +83,7 @@ def in_full(*names):
     return [pytest.param(name, marks=pytest.mark.slow if slow.search(name) else ()) for name in names]
 
 
-@pytest.mark.parametrize("variant", in_full(*PATHS["vae"]))
+@pytest.mark.parametrize("variant", in_full(*VARIANTS["vae"]))
 @torch.no_grad()
 def test_every_variant_of_the_vae_gives_diffusers_latents(variant, tmp_path):
     folder = reference.altered(reference.T2V, tmp_path / "model", "vae")
@@ -97,7 +97,7 @@ def test_every_variant_of_the_vae_gives_diffusers_latents(variant, tmp_path):
     assert vae.variant == variant
 
 
-@pytest.mark.parametrize("variant", in_full(*PATHS["sampling"][1:]))
+@pytest.mark.parametrize("variant", in_full(*VARIANTS["sampling"][1:]))
 def test_every_variant_of_sampling_gives_the_pipelines_rollout(variant, tmp_path):
     video = reference.frames(write_sample(tmp_path, "a.mp4", "a"), 9)
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=2, model=reference.I2V, first_frames=video)

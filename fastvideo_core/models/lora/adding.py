@@ -10,14 +10,14 @@ from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_http, join, name_of, parent, scheme
 from fastvideo_core.models.exports import is_export_folder, read_metadata
 from fastvideo_core.models.lora.experts import EXPERTS
-from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, LoraChoice, open_loras
+from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, LoraFile, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.origins import has_weights
+from fastvideo_core.models.places import has_weights
 
 log = logging.getLogger(__name__)
 
 
-def with_loras(model: Model, given: Sequence[LoraChoice], cache: Cache) -> Model:
+def with_loras(model: Model, given: Sequence[LoraFile], cache: Cache) -> Model:
     """Return the model with these LoRAs. One that it has already takes the strength that is given."""
     given = distinct_loras(model, given, cache)
     kept = [own for own in model.loras if not any(_are_same(own, lora, model, cache) for lora in given)]
@@ -32,9 +32,9 @@ def with_loras(model: Model, given: Sequence[LoraChoice], cache: Cache) -> Model
     return replace(model, loras=(*kept, *given))
 
 
-def distinct_loras(model: Model, given: Sequence[LoraChoice], cache: Cache) -> list[LoraChoice]:
+def distinct_loras(model: Model, given: Sequence[LoraFile], cache: Cache) -> list[LoraFile]:
     """Return each of the LoRAs once. Refuse one that has two strengths, or that is merged into the model's weights."""
-    distinct: list[LoraChoice] = []
+    distinct: list[LoraFile] = []
     for lora in given:
         if _is_merged(lora, model, cache):
             raise RequestError(
@@ -50,7 +50,7 @@ def distinct_loras(model: Model, given: Sequence[LoraChoice], cache: Cache) -> l
     return distinct
 
 
-def _is_merged(lora: LoraChoice, model: Model, cache: Cache) -> bool:
+def _is_merged(lora: LoraFile, model: Model, cache: Cache) -> bool:
     if model.merged_loras:
         return not _keys(lora, cache).isdisjoint(model.merged_loras)
     # The first release noted no checksum, so only the file's place tells.
@@ -58,27 +58,27 @@ def _is_merged(lora: LoraChoice, model: Model, cache: Cache) -> bool:
     return is_exports_own and bool(model.metadata) and not model.loras
 
 
-def _check_base(lora: LoraChoice, model: Model, cache: Cache) -> None:
+def _check_base(lora: LoraFile, model: Model, cache: Cache) -> None:
     """The user has named both, and LoRAs are often meant for a fine-tune of their base, so this is only told."""
     weights = lora.metadata.base_weights
     if weights and model.has_weights and not has_weights(model, weights, cache):
         log.warning("%s was trained on other weights than those of %s.", lora.name, model.name)
 
 
-def _overlap(one: LoraChoice, other: LoraChoice, model: Model) -> bool:
+def _overlap(one: LoraFile, other: LoraFile, model: Model) -> bool:
     return not set(one.components(model.transformers)).isdisjoint(other.components(model.transformers))
 
 
-def _are_same(one: LoraChoice, other: LoraChoice, model: Model, cache: Cache) -> bool:
+def _are_same(one: LoraFile, other: LoraFile, model: Model, cache: Cache) -> bool:
     return _overlap(one, other, model) and not _keys(one, cache).isdisjoint(_keys(other, cache))
 
 
-def _are_of_one_run(one: LoraChoice, other: LoraChoice) -> bool:
+def _are_of_one_run(one: LoraFile, other: LoraFile) -> bool:
     exports = parent(one.name), parent(other.name)
     return all(map(is_export_folder, exports)) and parent(exports[0]) == parent(exports[1])
 
 
-def _keys(lora: LoraChoice, cache: Cache) -> set[str | int]:
+def _keys(lora: LoraFile, cache: Cache) -> set[str | int]:
     """Return what a LoRA is known by, in either of its two formats: its files' digests, and its weights' checksum."""
     if isinstance(lora.metadata.weights_checksum, int):
         return {lora.digest(), lora.metadata.weights_checksum}

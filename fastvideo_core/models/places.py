@@ -7,14 +7,12 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 
-from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.manifest import read_version
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.keys import key_of
-from fastvideo_core.models.exports import EXPERT_RUNS, is_export_folder, read_record
+from fastvideo_core.models.exports import is_export_folder, read_record
 from fastvideo_core.models.families import TINY_MODELS
+from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.repositories import HUB_ID, CombinedRepository
 
@@ -40,12 +38,9 @@ def identify(model: Model, components: Iterable[str], cache: Cache) -> dict[str,
     return keys
 
 
-def rows_key(dataset: str, version: int | None) -> str | None:
-    """Key the training rows of one version of a dataset, if it has that version."""
-    manifest = read_version(Storage(paths.root_of(dataset)), version) if version else None
-    if manifest is None:
-        return None
-    return key_of([shard.content or shard.sha256 for shard in manifest.files.values() if not shard.is_validation])
+def has_weights(model: Model, weights: Mapping[str, str], cache: Cache) -> bool:
+    """Whether a model has the transformers of these keys."""
+    return weights.keys() <= set(model.transformers) and identify(model, weights, cache) == weights
 
 
 def remember_places(places: Mapping[str, str], cache: Cache) -> None:
@@ -74,7 +69,7 @@ def runs_of(export: str) -> list[str]:
     if not is_export_folder(export):
         return []
     run = parent(export)
-    return [run, *(join(run, expert) for expert in EXPERT_RUNS)]
+    return [run, *(join(run, expert) for expert in EXPERTS)]
 
 
 def recorded_places(export: str, key: str) -> list[str]:
