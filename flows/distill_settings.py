@@ -26,7 +26,7 @@ _FOR_ROLLOUTS = {"student_timesteps", "flow_shift", "guidance_scale", "negative_
 _FOR_ODE_INIT = {
     *LayoutSettings.model_fields,
     *"lora_training lora_rank lora_alpha lora_layers base_precision mixed_precision block_frames num_latent_t".split(),
-    *"on_change export_copies stall_seconds wandb_mode tracker_project_name".split(),
+    *"on_change stall_seconds wandb_mode tracker_project_name".split(),
 }
 
 

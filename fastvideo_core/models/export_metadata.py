@@ -39,7 +39,7 @@ class DiffusersSampling(BaseModel):
 
 class ExportMetadata(BaseModel):
     """How an export was trained. Each field is optional, since earlier releases wrote fewer. It is empty for a model
-    that is no export. Fields that a user's training method adds are kept.
+    that is no export. Fields that are not declared here are kept.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow")
@@ -65,6 +65,7 @@ class ExportMetadata(BaseModel):
     size: VideoSize | None = None  # that a student was distilled at
 
     # Its weights.
+    method_settings: dict[str, Any] = {}  # those that a user's training method declares
     expert: Expert | None = None
     steps: int | None = None
     checkpoint: int | None = None  # the checksum of the checkpoint of that step
@@ -74,7 +75,6 @@ class ExportMetadata(BaseModel):
     sampling: DiffusersSampling | None = None
 
     # Its files.
-    copies: bool | None = None  # --export-copies
     adapter_only: bool = False
     original_digests: dict[str, str] = {}  # of the configs from which local paths were removed, by their new digests
     unused_files: dict[str, str] = {}  # the digests of the base model's files that were left out, by name

@@ -13,7 +13,6 @@ from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import Lease
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.files.backoff import is_storage_error
-from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.devices import is_out_of_memory, release_memory
@@ -353,21 +352,20 @@ class _Run:
         return not self.start.is_changed or self._trainer.optimiser.updates > self._first_update
 
     def _export(self, name: str, step: int, *, is_snapshot: bool = False) -> None:
-        self._doing, student = "export", self._data.objective.student
-        note = {
-            "format_version": FORMAT_VERSION,
-            "base_model": self._model.name,
-            **self._data.origin,
-            **({"expert": self._settings.expert} if self._settings.expert else {}),
-            "steps": step,
-            "checkpoint": self._saved.checksum if self._saved.step == step else None,
-            "weights": "average" if self._settings.ema_decay else "trained",
-            "student": student and asdict(student),
-            **({"sampling": diffusers_sampling(student)} if student else {}),
-        }
+        self._doing = "export"
+        student = self._data.objective.student
         with self._trainer.optimiser.averaged():
-            note["weights_checksum"] = checksum(self._trainer.optimiser.weights, self._world)
-            self._exporter.export(name, sharding.named_weights(self._trainer.denoiser), note, is_snapshot=is_snapshot)
+            metadata = self._data.origin.replace(
+                expert=self._settings.expert,
+                steps=step,
+                checkpoint=self._saved.checksum if self._saved.step == step else None,
+                weights="average" if self._settings.ema_decay else "trained",
+                weights_checksum=checksum(self._trainer.optimiser.weights, self._world),
+                student=asdict(student) if student else None,
+                sampling=diffusers_sampling(student) if student else None,
+            )
+            weights = sharding.named_weights(self._trainer.denoiser)
+            self._exporter.export(name, weights, metadata, is_snapshot=is_snapshot)
 
     def _summary(self, resumed_from: int) -> TrainSummary:
         assert self._tracker

@@ -41,7 +41,7 @@ CHECKPOINT_NOTE = "checkpoint.json"
 _LEASE_SECONDS = 30
 _SPARE_LOG = f"_fvflow/{LOG}"
 _WRITTEN_BY_A_RUN = (SETTINGS, BEGINNING, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
-_IN_ALL_OUR_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps", "export_copies"}
+_IN_ALL_OUR_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps"}
 _VALIDATION_FILE = re.compile(
     r"step_(\d+)\.json|validation_step_(\d+)_inference_steps_\d+_video_\d+(?:_beside_reference)?\.mp4"
 )

@@ -40,11 +40,6 @@ _SHIFTS = np.geomspace(0.01, 100, 100_001)[:, None]
 _WEIGHT_FIELDS = {"weights_checksum", "steps", "weights", "student"}  # of the metadata, which tell an export's weights
 
 
-def has_form(metadata: ExportMetadata, settings: TrainSettings) -> bool:
-    """Whether an export was written with these --export flags. The first release recorded none."""
-    return metadata.adapter_only == settings.export_adapter_only and metadata.copies in (None, settings.export_copies)
-
-
 class Exporter:
     """Writes a run's exports: the trained weights, beside the base model's frozen parts."""
 
@@ -65,7 +60,6 @@ class Exporter:
         """
         with_locations = metadata.replace(
             format_version=FORMAT_VERSION,
-            copies=self._settings.export_copies,
             adapter_only=is_snapshot or self._settings.export_adapter_only,
         )
         metadata = self._world.once(lambda: self._provenance.recorded(with_locations, self._model, self._settings))
@@ -116,7 +110,7 @@ class Exporter:
         has_same_parts = metadata.adapter_only or shared_name(stored.base_model or "") == metadata.base_model
         stored_weights = stored.model_dump(mode="json", include=_WEIGHT_FIELDS)
         has_same_weights = stored_weights == metadata.model_dump(mode="json", include=_WEIGHT_FIELDS)
-        return has_same_weights and has_same_parts and has_form(stored, self._settings)
+        return has_same_weights and has_same_parts and stored.adapter_only == metadata.adapter_only
 
     def _finish(self, target: Path, metadata: ExportMetadata, adapter: lora.TrainedLora | None) -> None:
         """Write all that needs no other rank: a LoRA's files and merged weights, the frozen parts and the metadata."""

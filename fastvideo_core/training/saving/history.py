@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from fastvideo_core.files.locations import name_of
+from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.training.data.settings import datasets_in
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, read_checkpoint
 from fastvideo_core.training.saving.checkpoints import Checkpoints
-from fastvideo_core.training.saving.export import whole_note
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import TrainSummary
 
@@ -24,7 +24,7 @@ class History:
 
     checkpoints: list[Checkpoint]  # the whole ones, newest first
     damaged: list[str]
-    exports: dict[str, dict[str, Any] | None]  # the note of each that is whole
+    exports: dict[str, ExportMetadata | None]  # the metadata of each that is whole
     has_finished: bool  # the last attempt
     summary: TrainSummary | None  # unless that is damaged
     settings: dict[str, Any]  # of the last attempt
@@ -40,7 +40,7 @@ class History:
         return cls(
             checkpoints=whole,
             damaged=[] if whole else checkpoints.damaged(),
-            exports={name: whole_note(folder, name) for name in folder.exports()},
+            exports={name: folder.whole_export(name) for name in folder.exports()},
             has_finished=folder.has_summary(),
             summary=summary,
             settings=settings if isinstance(settings, dict) else {},
@@ -49,8 +49,8 @@ class History:
 
     @property
     def exported_steps(self) -> int:
-        steps: int = (self.exports.get(EXPORT) or {}).get("steps", 0)
-        return steps
+        export = self.exports.get(EXPORT) or ExportMetadata()
+        return export.steps or 0
 
     @property
     def datasets(self) -> list[str]:

@@ -18,7 +18,6 @@ from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import EXPORT
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint
 from fastvideo_core.training.saving.checkpoints import DamagedCheckpointError, load_checkpoint
-from fastvideo_core.training.saving.export import has_form
 from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
@@ -145,12 +144,13 @@ def _without_checkpoints(request: _Request) -> Start:
             differences["origin"] = f"--resume-from-checkpoint was {history.beginning.origin or 'unset'}"
     else:
         differences = {name: f"{flag(name)} has changed" for name in history.changed_settings(settings)}
-    note, is_finished = history.exports.get(EXPORT), history.has_finished or EXPORT in history.exports
-    if note and history.exported_steps != settings.max_train_steps:
+    export = history.exports.get(EXPORT)
+    is_finished = history.has_finished or EXPORT in history.exports
+    if export and history.exported_steps != settings.max_train_steps:
         differences["max_train_steps"] = f"--max-train-steps was {history.exported_steps}"
-    elif note and not has_form(note, settings):
+    elif export and export.adapter_only != settings.export_adapter_only:
         differences["export"] = "the export was written with other --export flags"
-    elif is_finished and not (note and history.summary):
+    elif is_finished and not (export and history.summary):
         differences["export"] = "the export or the summary is missing or damaged"
     if is_finished and not differences:
         return Start([], is_done=True)

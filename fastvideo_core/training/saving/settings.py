@@ -29,10 +29,6 @@ class SavingSettings(Settings):
     """Start from this checkpoint's folder. Without it, or with `latest`, the run resumes from its own newest."""
     on_change: Literal["stop", "restart", "continue"] = "stop"
     """What to do when the data, the base weights or a setting that affects the result differ from the checkpoint's."""
-    export_copies: bool = False
-    """Copy the frozen parts of the model into the export, even with --export-symlinks. Copies are the default."""
-    export_symlinks: bool = False
-    """Save room by linking to the base model's frozen weights. The export then shares that model's files."""
     export_adapter_only: bool = False
     """For a LoRA, export only its own files, without the merged model."""
     stall_seconds: PositiveFloat = 900

@@ -141,7 +141,7 @@ METHOD = DistillationMethod(
 
 def _undistilled(model: Model, settings: DistillationRun) -> Model:
     while Student.of(model) and not (settings.teacher_path and settings.critic_path):
-        if "base_model" not in model.note:
+        if not model.metadata.base_model:
             raise RequestError(
                 f"{model.name} is a few-step student, and does not say which model it was distilled from. Give "
                 "--teacher-path and --critic-path."
