@@ -82,12 +82,12 @@ def commands(root: Path) -> None:
 
 def million(root: Path) -> None:
     """The listing that is all of an unchanged rerun's work for each clip, at full size."""
-    from fastvideo_core.files.listing import Observations, still_hold
+    from fastvideo_core.files.listing import ListingRecord, listings_unchanged
 
     add_clips("million", 0, MILLION)
     control(delay=DELAY)
     started = time.perf_counter()
-    still_hold(Observations(str(root), {("tree", f"s3://{BUCKET}/million"): ""}))
+    listings_unchanged(ListingRecord(str(root), {("tree", f"s3://{BUCKET}/million"): ""}))
     seconds, pages = time.perf_counter() - started, control(delay=0)["LIST"]
     print(f"listing a million clips and their captions: {seconds:.0f} s, {peak_mb():.0f} MB, {pages:,} requests")
 

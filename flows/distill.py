@@ -3,7 +3,7 @@
 import json
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.listing import Observations
+from fastvideo_core.files.listing import ListingRecord
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from flows.checks import check_distillation
@@ -37,7 +37,7 @@ def distill(settings: DistillSettings) -> Summary:
     if settings.prompts:
         _write_prompts(settings)
     summary: Summary = {"warnings": []}
-    key, seen = distillation_key(settings), Observations(settings.output_dir)
+    key, seen = distillation_key(settings), ListingRecord(settings.output_dir)
     with ray_cluster(settings):
         try:
             for name, dataset in settings.datasets.items():

@@ -2,7 +2,7 @@
 
 from fastvideo_core.curation.summary import CurationSummary
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.listing import Observations
+from fastvideo_core.files.listing import ListingRecord
 from flows.checks import check_prompt_files, check_stages
 from flows.compare import compare
 from flows.curate import curate
@@ -29,7 +29,7 @@ def pipeline(settings: PipelineSettings) -> Summary:
     _check_prompt_files(settings)
 
     summary: Summary = {}
-    key, seen = pipeline_key(settings, model), Observations(settings.output_dir)
+    key, seen = pipeline_key(settings, model), ListingRecord(settings.output_dir)
     with ray_cluster(settings):
         try:
             if settings.curate:

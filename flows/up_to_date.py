@@ -6,7 +6,7 @@ from typing import Any
 
 from fastvideo_core.dataset import last_result, paths
 from fastvideo_core.dataset.writer import check_writable
-from fastvideo_core.files.listing import Observations, tree
+from fastvideo_core.files.listing import ListingRecord, tree
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.families import open_model
@@ -70,7 +70,7 @@ def _key(settings: StagedSettings, models: Sequence[Model], init_lora: Sequence[
     return key_of(package_version(), settings.model_dump(mode="json"), weights, loras)
 
 
-def remember_pipeline(settings: PipelineSettings, key: str, seen: Observations, summary: dict[str, Any]) -> None:
+def remember_pipeline(settings: PipelineSettings, key: str, seen: ListingRecord, summary: dict[str, Any]) -> None:
     """`seen` has the files that validation read."""
     train, compared = settings.train, filter(None, [settings.compare.output_dir if settings.compare else None])
     folders = *dict(train.datasets), train.output_dir, settings.validation.output_dir, *compared
@@ -84,14 +84,14 @@ def distillation_key(settings: DistillSettings) -> str:
     return _key(settings, [open_model(path, settings.cache) for path in models if path], first.init_lora)
 
 
-def remember_distillation(settings: DistillSettings, key: str, seen: Observations, summary: dict[str, Any]) -> None:
+def remember_distillation(settings: DistillSettings, key: str, seen: ListingRecord, summary: dict[str, Any]) -> None:
     """`seen` has the files that the judgement read."""
     runs = settings.runs.values()
     folders = [folder for run in runs for folder in (*dict(run.datasets), run.output_dir)]
     _remember(settings.output_dir, key, seen, [*folders, settings.judge.output_dir], summary)
 
 
-def _remember(root: str, key: str, seen: Observations, folders: Iterable[str], summary: dict[str, Any]) -> None:
+def _remember(root: str, key: str, seen: ListingRecord, folders: Iterable[str], summary: dict[str, Any]) -> None:
     with seen.recording():
         for folder in folders:
             deque(tree(folder), maxlen=0)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fastvideo_core.curation.clip import CuratedClip, Range
 from fastvideo_core.curation.folder import Annotation, CurationFolder, read_miniatures
-from fastvideo_core.curation.scanned_video import ScannedVideo, Video, unread_clip
+from fastvideo_core.curation.scanned_video import ScannedVideo, SourceVideo, unread_clip
 from fastvideo_core.curation.scorer import SCORERS
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.summary import FAILED
@@ -19,11 +19,15 @@ from fastvideo_core.inputs.tables.curated import CURATED_DIGEST
 from fastvideo_core.media.probe import Crop
 
 
-class Findings:
+class ClipFinder:
     """Holds each video's clips. Its scan is read again for a range of the user's."""
 
     def __init__(
-        self, videos: Sequence[Video], settings: CurationSettings, folder: CurationFolder, digests: Mapping[str, str]
+        self,
+        videos: Sequence[SourceVideo],
+        settings: CurationSettings,
+        folder: CurationFolder,
+        digests: Mapping[str, str],
     ) -> None:
         self.videos, self._settings, self._folder = {each.address: each for each in videos}, settings, folder
         self._versions = {name: SCORERS.load(name).version for name in settings.scorer_bounds}
@@ -47,7 +51,7 @@ class Findings:
         return sorted(files, key=lambda file: -file.size)
 
     def clips(self, failure: Callable[[File], str]) -> dict[str, list[CuratedClip]]:
-        def unread(video: Video) -> CuratedClip:
+        def unread(video: SourceVideo) -> CuratedClip:
             if isinstance(video.problem, Rejection):
                 return unread_clip(video, video.problem.reason.value, video.problem.detail)
             return unread_clip(video, FAILED, failure(video.file) if video.file else str(video.problem))
@@ -69,9 +73,7 @@ class Findings:
         scan = self._folder.read_scan(clip.digest, needs_samples=True)
         if scan is None:
             return clip
-        first, stop = 0, len(scan.frames)
-        if clip.range:
-            first, stop = (scan.frame_at(each / 1000 - 1e-3) for each in clip.range)
+        first, stop = scan.frames_within(clip.range)
         if first >= stop:
             return clip
         seconds = scan.time_of(stop) - scan.time_of(first) if clip.range else 0
@@ -80,7 +82,7 @@ class Findings:
     def miniatures_of(self, clip: CuratedClip) -> NDArray[Any] | None:
         return read_miniatures(self._folder, clip.digest, clip.first_frame, len(clip.hashes))
 
-    def _scanned(self, video: Video) -> ScannedVideo | None:
+    def _scanned(self, video: SourceVideo) -> ScannedVideo | None:
         if not (digest := video.file and self.digests.get(video.file.fingerprint)):
             return None
         scan = self._folder.read_scan(digest, needs_samples=self._settings.needs_samples)

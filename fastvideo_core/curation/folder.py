@@ -34,7 +34,7 @@ DIGEST_LENGTH = 24
 _DAMAGED = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError)
 
 
-class Record(BaseModel, frozen=True):
+class CurationRecord(BaseModel, frozen=True):
     """What a run leaves for the next, and for the report. Only `captions` cannot be worked out again."""
 
     format_version: int = FORMAT_VERSION
@@ -91,17 +91,17 @@ class CurationFolder:
                 "overwritten. Choose a new or empty --output-dir."
             )
 
-    def record(self) -> Record:
+    def record(self) -> CurationRecord:
         try:
             stored = dict(json.loads(self.storage.read(RECORD)))
         except (FileNotFoundError, ValueError, TypeError):
-            return Record()
+            return CurationRecord()
         check_format_version(stored, f"{self.storage.root}/{RECORD}")
         with suppress(ValidationError):
-            return Record.model_validate(stored)
-        return Record()
+            return CurationRecord.model_validate(stored)
+        return CurationRecord()
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: CurationRecord) -> None:
         self.storage.write(RECORD, record.model_dump_json().encode())
 
     def table(self) -> bytes | None:

@@ -35,7 +35,7 @@ def match_rows(found: Found, table: SavedTable) -> MatchedRows:
     for row in table.rows:
         name = _full_name(row.clip.file_name, found, table.folder)
         clip = replace(row.clip, file_name=name)
-        if row.edition is None:
+        if row.revision is None:
             clip = _without_checksums(clip, written_by_name.get(name, ()), found, by_digest)
         elif _names_another_video(row, written_names.get(clip.digest, set()), found.get(name, ())):
             cells = {"caption": clip.caption, "keep": clip.keep, "range": clip.range, "crop": clip.crop}

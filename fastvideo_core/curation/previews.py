@@ -29,8 +29,7 @@ class Previews:
         scan, stored_pictures = self._scan(clip.digest)
         if not scan or not scan.probe or not len(scan.samples):
             return None
-        frames = [scan.frame_at(each / 1000 - 1e-3) for each in clip.range] if clip.range else [0, len(scan.frames)]
-        within = scan.samples_within(*frames)
+        within = scan.samples_within(*scan.frames_within(clip.range))
         ends = [0, *scan.samples["picture_end"].tolist()][within.start : within.stop + 1]
         try:
             with self._folder.storage.open(self._folder.path_of(stored_pictures)) as stream:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastvideo_core.curation.captioners import Endpoint, instruction_for, read_annotation
 from fastvideo_core.curation.clip import CuratedClip
-from fastvideo_core.curation.clip_finder import Findings
+from fastvideo_core.curation.clip_finder import ClipFinder
 from fastvideo_core.curation.duplicates import is_compared, without_copies
 from fastvideo_core.curation.edits import with_edits
 from fastvideo_core.curation.folder import Annotation, CurationFolder
@@ -66,7 +66,7 @@ class Curation:
         self._values, self._failures, self._last_failure = dict[str, Any](), dict[str, str](), ""
         self._served = self._served_model() if settings.has_endpoint else ""
         videos, unused_files = list_videos(settings)
-        self._findings = Findings(videos, settings, folder, self._table.record.digests)
+        self._findings = ClipFinder(videos, settings, folder, self._table.record.digests)
         self._warnings = unused_files.warnings
         self._decoded, self._captioned, self._failed_in_a_row = set[str](), 0, 0
         self._chosen: tuple[bytes | None, list[CuratedClip]] | None = None

@@ -69,13 +69,20 @@ class Scan:
         """Return the first frame that begins at or after this time."""
         return int(np.searchsorted(self.frames["start"], seconds - 1e-6))
 
+    def frames_within(self, milliseconds: tuple[int, int] | None) -> tuple[int, int]:
+        """Return the first frame of a range and the one after its last. No range stands for the whole video."""
+        if milliseconds is None:
+            return 0, len(self.frames)
+        first, stop = (self.frame_at(each / 1000 - 1e-3) for each in milliseconds)
+        return first, stop
+
     def samples_within(self, first: int, stop: int) -> slice:
         """A range that is too short to hold one gets the last before it."""
         low, high = map(int, np.searchsorted(self.samples["frame"], (first, stop)))
         return slice(low, high) if low < high else slice(max(0, low - 1), low)
 
     def as_bytes(self) -> bytes:
-        about = {"probe": self.probe and self.probe.as_fact(), "damage": self.damage and asdict(self.damage)}
+        about = {"probe": self.probe and self.probe.as_metadata(), "damage": self.damage and asdict(self.damage)}
         return packed(about | {"end": self.end, "settings": SETTINGS}, frames=self.frames, samples=self.samples)
 
     @classmethod

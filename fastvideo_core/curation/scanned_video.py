@@ -36,7 +36,7 @@ _BLANK = Rejection(Reason.BLANK, "It is black or fading throughout.")
 
 
 @dataclass(frozen=True, slots=True)
-class Video:
+class SourceVideo:
     """A video, a picture or a folder of frames. It has a `file` or a `problem`."""
 
     address: str  # as the table names it
@@ -45,7 +45,7 @@ class Video:
     problem: Rejection | Failure | None = None
 
 
-def list_videos(settings: CurationSettings) -> tuple[list[Video], UnusedFiles]:
+def list_videos(settings: CurationSettings) -> tuple[list[SourceVideo], UnusedFiles]:
     entries, addresses = read_entries(settings, settings.cache), Addresses(settings.cache)
     if prompt := next((each for each in entries if each.is_prompt), None):
         raise RequestError(
@@ -62,15 +62,15 @@ def list_videos(settings: CurationSettings) -> tuple[list[Video], UnusedFiles]:
     return videos, UnusedFiles.of(each for each in entries if each.is_unused)
 
 
-def _video(address: str, entries: Sequence[Entry]) -> Video:
+def _video(address: str, entries: Sequence[Entry]) -> SourceVideo:
     if (shown := storable(redact_url(address))) != address or address != address.strip():
         detail = "A table cannot hold its name, or its URL has a query or a password. Rename it, or download it."
-        return Video(shown.strip(), entries, None, Rejection(Reason.UNSUPPORTED, detail))
+        return SourceVideo(shown.strip(), entries, None, Rejection(Reason.UNSUPPORTED, detail))
     file, problem = entries[0].file, entries[0].problem
-    return Video(address, entries, file, None if file or isinstance(problem, Unused) else problem)
+    return SourceVideo(address, entries, file, None if file or isinstance(problem, Unused) else problem)
 
 
-def unread_clip(video: Video, reason: str, detail: str) -> CuratedClip:
+def unread_clip(video: SourceVideo, reason: str, detail: str) -> CuratedClip:
     return CuratedClip(video.address, reason=reason, detail=detail, **_as_listed(video.entries[0]))
 
 
@@ -78,7 +78,7 @@ class ScannedVideo:
     """Makes the clips of one video."""
 
     def __init__(
-        self, video: Video, digest: str, scan: Scan, scores: Mapping[str, Any], settings: CurationSettings
+        self, video: SourceVideo, digest: str, scan: Scan, scores: Mapping[str, Any], settings: CurationSettings
     ) -> None:
         """`scores` has those of each scorer, for the scan's samples."""
         assert video.file is not None
@@ -98,7 +98,7 @@ class ScannedVideo:
     def at(self, range: Range | None, crop: Crop | None, like: CuratedClip) -> CuratedClip:
         """Measure a range that the user has chosen."""
         scan = self._scan
-        first, stop = (scan.frame_at(each / 1000 - 1e-3) for each in range) if range else (0, len(scan.frames))
+        first, stop = scan.frames_within(range)
         if first >= stop:
             beyond = Rejection(Reason.BAD_RANGE, f"It has no frame there. It lasts {scan.end:.3f} s.")
             return _rejected(replace(like, range=range, crop=crop, scores={}, hashes=None, shot=None), beyond)
@@ -175,7 +175,7 @@ class ScannedVideo:
         scores = {name: float(f"{np.median(values):.4g}") for name, values in series.items() if len(values)}
         pixels = math.prod(crop[2:] if crop else (probe.width, probe.height)) * (span.seconds + 1e-3 if span else 1)
         bitrate = max(1, self._file.size) / (probe.width * probe.height * (probe.duration or 1))
-        reason, detail = self._objection(span, scores)
+        reason, detail = self._drop_reason(span, scores)
         return replace(
             like,
             range=span,
@@ -189,7 +189,7 @@ class ScannedVideo:
             quality=math.log(max(1, pixels)) + _WEIGHT_OF_BITRATE * math.log(bitrate),
         )
 
-    def _objection(self, span: Range | None, scores: Mapping[str, float]) -> tuple[str, str]:
+    def _drop_reason(self, span: Range | None, scores: Mapping[str, float]) -> tuple[str, str]:
         if span and span.seconds + 1e-3 < (shortest := self._settings.min_seconds):
             return Reason.TOO_SHORT.value, f"It lasts {span.seconds:g} s, and --min-seconds is {shortest:g}."
         for name, (least, most) in self._settings.bounds.items():

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastvideo_core.curation.clip import ADDED, CuratedClip, Range
-from fastvideo_core.curation.folder import EDITED_TABLES, TABLE, CurationFolder, Record
+from fastvideo_core.curation.folder import EDITED_TABLES, TABLE, CurationFolder, CurationRecord
 from fastvideo_core.curation.summary import FAILED
 from fastvideo_core.curation.table import SavedRow, columns_of, in_windows_1252, saved_rows, table_of
 from fastvideo_core.files.listing import OWN_FOLDER
@@ -24,7 +24,7 @@ from fastvideo_core.inputs.tables.curated import checksum
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Crop
 
-EDITIONS = f"{OWN_FOLDER}/editions"
+REVISIONS = f"{OWN_FOLDER}/editions"
 
 
 class WrittenRow(NamedTuple):
@@ -60,10 +60,10 @@ class WrittenRow(NamedTuple):
         )
 
 
-def read_edition(storage: Storage, edition: int) -> list[WrittenRow] | None:
-    """Return None if the edition's file is missing or damaged. Format 2 wrote no such files."""
+def read_revision(storage: Storage, revision: int) -> list[WrittenRow] | None:
+    """Return None if the revision's file is missing or damaged. Format 2 wrote no such files."""
     try:
-        stored = json.loads(gzip.decompress(storage.read(f"{EDITIONS}/{edition}.json.gz")))
+        stored = json.loads(gzip.decompress(storage.read(f"{REVISIONS}/{revision}.json.gz")))
     except (FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
         return None
     return [
@@ -72,12 +72,12 @@ def read_edition(storage: Storage, edition: int) -> list[WrittenRow] | None:
     ]
 
 
-def write_edition(storage: Storage, edition: int, rows: Sequence[WrittenRow]) -> None:
-    storage.write(f"{EDITIONS}/{edition}.json.gz", gzip.compress(json.dumps(rows).encode(), compresslevel=1))
+def write_revision(storage: Storage, revision: int, rows: Sequence[WrittenRow]) -> None:
+    storage.write(f"{REVISIONS}/{revision}.json.gz", gzip.compress(json.dumps(rows).encode(), compresslevel=1))
 
 
-def newest_edition(storage: Storage) -> int:
-    numbers = (name.partition(".")[0] for name in storage.children(EDITIONS))
+def newest_revision(storage: Storage) -> int:
+    numbers = (name.partition(".")[0] for name in storage.children(REVISIONS))
     return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
 
@@ -115,7 +115,7 @@ class SavedTable:
 
 
 class StoredTable:
-    """Reads and writes clips.csv. Each table whose rows differ from the last one's is a new edition."""
+    """Reads and writes clips.csv. Each table whose rows differ from the last one's is a new revision."""
 
     def __init__(self, folder: CurationFolder, scores: Sequence[str] = (), charset: str | None = None) -> None:
         self._folder = folder
@@ -132,14 +132,14 @@ class StoredTable:
         return saved_rows(data, self.location, our_columns, self.record.captions, charset)
 
     def saved(self, data: bytes | None) -> SavedTable:
-        """The table may be of an older edition, if it was open in a spreadsheet during a later run."""
+        """The table may be of an older revision, if it was open in a spreadsheet during a later run."""
         storage = self._folder.storage
         if not (rows := self.rows(data)):
             return SavedTable(storage.root)
-        edition = max((row.edition for row in rows if row.edition), default=self.record.edition)
-        if (written := read_edition(storage, edition)) is not None:
+        revision = max((row.revision for row in rows if row.revision), default=self.record.edition)
+        if (written := read_revision(storage, revision)) is not None:
             return SavedTable(storage.root, rows, written)
-        written_keys = {key for key, first_edition in self.record.rows.items() if first_edition <= edition}
+        written_keys = {key for key, first_revision in self.record.rows.items() if first_revision <= revision}
         saved_keys = {key_of(row.clip.file_name, row.clip.origin) for row in rows}
         digests = set(self.record.digests.values()) if written_keys - saved_keys else set()
         return SavedTable(storage.root, rows, with_unlisted_deletions=digests)
@@ -147,16 +147,16 @@ class StoredTable:
     def write(self, clips: Sequence[CuratedClip], before: bytes | None, **recorded: Any) -> None:
         """Replace the table that was `before`. The records come first, since they suit either table."""
         storage = self._folder.storage
-        edition = self._edition_of(clips, before)
-        table = table_of([clip for clip in clips if clip.is_listed], self._scores, edition)
+        revision = self._revision_of(clips, before)
+        table = table_of([clip for clip in clips if clip.is_listed], self._scores, revision)
         if before and hashlib.sha256(before).hexdigest() != self.record.table:
             stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
             storage.write(f"{EDITED_TABLES}/{stamp}-{hashlib.sha256(before).hexdigest()[:6]}.csv", before)
         captions = (each.caption for each in clips if each.caption_by != "input" and not each.caption.isascii())
-        self.record = Record(
+        self.record = CurationRecord(
             **recorded,
             table=hashlib.sha256(table).hexdigest(),
-            edition=edition,
+            edition=revision,
             columns=list(dict.fromkeys([*columns_of(self._scores), *self.record.columns])),
             captions={checksum(each): each for each in captions if each != in_windows_1252(each)},
         )
@@ -164,18 +164,18 @@ class StoredTable:
         if table != before:
             storage.write(TABLE, table)
 
-    def _edition_of(self, clips: Sequence[CuratedClip], before: bytes | None) -> int:
-        """Store the rows as a new edition, unless they are the last one's."""
+    def _revision_of(self, clips: Sequence[CuratedClip], before: bytes | None) -> int:
+        """Store the rows as a new revision, unless they are the last one's."""
         storage = self._folder.storage
         rows = [WrittenRow.of(clip) for clip in clips if clip.digest or clip.reason == FAILED]
-        last = read_edition(storage, self.record.edition)
+        last = read_revision(storage, self.record.edition)
         if rows == last:
             return self.record.edition
         if last is None and self.record.rows:
             # The record of format 2 is about to go. Its table may still be open, and be saved again.
             deleted = [clip for clip in clips if clip.was_deleted]
             earlier = [row.clip for row in self.rows(before) if row.clip.digest]
-            write_edition(storage, self.record.edition, [WrittenRow.of(clip) for clip in earlier + deleted])
-        edition = max(self.record.edition, newest_edition(storage)) + 1
-        write_edition(storage, edition, rows)
-        return edition
+            write_revision(storage, self.record.edition, [WrittenRow.of(clip) for clip in earlier + deleted])
+        revision = max(self.record.edition, newest_revision(storage)) + 1
+        write_revision(storage, revision, rows)
+        return revision

@@ -15,7 +15,7 @@ from fastvideo_core.curation.clip import TO_THE_END, CuratedClip, Range
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.text import decode_text, storable
-from fastvideo_core.inputs.tables.columns import column_key, guarded, is_kept, unguarded
+from fastvideo_core.inputs.tables.columns import column_key, escape_cell, is_kept, unescape_cell
 from fastvideo_core.inputs.tables.crops import CropColumns
 from fastvideo_core.inputs.tables.curated import checksum
 from fastvideo_core.inputs.tables.formats import read_delimited
@@ -37,20 +37,20 @@ class SavedRow:
     """A row as the user has saved it."""
 
     clip: CuratedClip  # with its `edits`, and the cells of columns that are not ours as `other_cells`
-    edition: int | None  # of its table. None if it does not say how it was written, and then all are edits
+    revision: int | None  # of its table. None if it does not say how it was written, and then all are edits
 
 
 def columns_of(scores: Sequence[str]) -> list[str]:
     return [*_FIRST, *scores, *_LAST]
 
 
-def table_of(clips: Sequence[CuratedClip], scores: Sequence[str], edition: int) -> bytes:
+def table_of(clips: Sequence[CuratedClip], scores: Sequence[str], revision: int) -> bytes:
     columns, output = columns_of(scores), io.StringIO()
     others = list(dict.fromkeys(name for clip in clips for name in clip.other_cells if name not in columns))
     writer = csv.DictWriter(output, [*columns[:-2], *others, *columns[-2:]])
-    writer.writerow({name: guarded(name) for name in writer.fieldnames})
+    writer.writerow({name: escape_cell(name) for name in writer.fieldnames})
     writer.writerows(
-        {name: _other(cell) for name, cell in clip.other_cells.items()} | _cells(clip, edition) for clip in clips
+        {name: _other(cell) for name, cell in clip.other_cells.items()} | _cells(clip, revision) for clip in clips
     )
     text = storable(output.getvalue())
     return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # Excel needs the mark
@@ -80,7 +80,7 @@ def saved_rows(
     return saved
 
 
-def _cells(clip: CuratedClip, edition: int) -> dict[str, Any]:
+def _cells(clip: CuratedClip, revision: int) -> dict[str, Any]:
     crop = "{2}x{3}+{0}+{1}".format(*clip.crop) if clip.crop else ""
     start, end = (f"{each / 1000:.3f}" * (each != TO_THE_END) for each in clip.range) if clip.range else ("", "")
     checks = [checksum(each) for each in (clip.caption, in_windows_1252(clip.caption), crop)]
@@ -88,19 +88,19 @@ def _cells(clip: CuratedClip, edition: int) -> dict[str, Any]:
     # "w" is a row that the user wants kept, and that is written as dropped while it waits for its footage.
     keep_mark = "1" if clip.keep else "w" if clip.edits.get("keep") else "0"
     return {
-        "file_name": guarded(redact_url(clip.file_name)),
-        **{name: guarded(getattr(clip, name)) for name in ("caption", "caption_by", "detail")},
+        "file_name": escape_cell(redact_url(clip.file_name)),
+        **{name: escape_cell(getattr(clip, name)) for name in ("caption", "caption_by", "detail")},
         **{name: f"{score:g}" for name, score in clip.scores.items()},
         **{"start": start, "end": end, "crop": crop, "keep": str(clip.keep).lower(), "reason": clip.shown_reason},
         "edited": " ".join(name for name in _EDITABLE if name in clip.edits),
         "duplicate_of": clip.duplicate_of,
         "id": clip.id,
-        "as_written": "/".join([f"v{clip.digest}", *ranges, keep_mark, *checks, str(edition)]),
+        "as_written": "/".join([f"v{clip.digest}", *ranges, keep_mark, *checks, str(revision)]),
     }
 
 
 def _other(cell: str) -> str:
-    return cell if re.fullmatch(r"-?[\d.,]+|[^=+\-@\t\r].*", cell, re.DOTALL) else guarded(cell)
+    return cell if re.fullmatch(r"-?[\d.,]+|[^=+\-@\t\r].*", cell, re.DOTALL) else escape_cell(cell)
 
 
 def _saved(row: Mapping[str, str], ours: Collection[str], captions: Mapping[str, str], where: str) -> SavedRow:
@@ -110,7 +110,7 @@ def _saved(row: Mapping[str, str], ours: Collection[str], captions: Mapping[str,
     if ends and ends[0] >= ends[1]:
         raise ValueError("the range does not end after its start")
     now: dict[str, Any] = {"range": Range(*ends) if ends else None, "crop": _CROP.crop(row)}
-    now |= {"caption": unguarded(row.get("caption", "").strip()), "keep": is_kept(row.get("keep"), where)}
+    now |= {"caption": unescape_cell(row.get("caption", "").strip()), "keep": is_kept(row.get("keep"), where)}
     is_shown_as_kept = now["keep"]
     edited, digest, origin = {name for name in _EDITABLE if name in row or name == "range"}, "", now["range"]
     if written := _AS_WRITTEN.fullmatch(row.get("as_written", "").strip()):
@@ -126,19 +126,19 @@ def _saved(row: Mapping[str, str], ours: Collection[str], captions: Mapping[str,
         now["keep"] = now["keep"] or written[4] == "w"
     return SavedRow(
         CuratedClip(
-            unguarded(row["file_name"].strip()),
+            unescape_cell(row["file_name"].strip()),
             digest,
             now["range"],
             origin,
             now["crop"],
             now["caption"],
             caption_by=row.get("caption_by", ""),
-            detail=unguarded(row.get("detail", "")),
+            detail=unescape_cell(row.get("detail", "")),
             duplicate_of=row.get("duplicate_of", ""),
             reason="" if is_shown_as_kept else row.get("reason", "") or "edited",
             scores=_numbers({name: cell for name, cell in row.items() if name in ours and name not in OWN_COLUMNS}),
             edits={name: now[name] for name in _EDITABLE if name in edited},
-            other_cells={name: unguarded(cell) for name, cell in row.items() if name not in ours and cell.strip()},
+            other_cells={name: unescape_cell(cell) for name, cell in row.items() if name not in ours and cell.strip()},
         ),
         int(written[8]) if written else None,
     )

@@ -9,7 +9,7 @@ from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Manifest, existing_manifest, read_version, superseded
 from fastvideo_core.dataset.metadata_files import IndexedShard
 from fastvideo_core.dataset.pins import Pin, read_pins
-from fastvideo_core.dataset.writer import Misalignment, Writer, open_writer
+from fastvideo_core.dataset.writer import DatasetWriter, FolderMismatch, open_writer
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.storage import Storage
@@ -38,7 +38,7 @@ def staged_in_rows(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]
     return {key for each in shards for row in each.index.rows for key in row.part_keys.values() if key in staged}
 
 
-def clear_committed_work(writer: Writer, part_keys: Collection[str]) -> None:
+def clear_committed_work(writer: DatasetWriter, part_keys: Collection[str]) -> None:
     """After a commit: drop the receipts, the staged parts that rows now hold, and what killed writers left."""
     storage = writer.storage
     names = [f"{paths.RECEIPTS}/{name}" for name in storage.children(paths.RECEIPTS)]
@@ -70,21 +70,21 @@ def collect_garbage(location: str, *, force: bool = False) -> Collected:
     with open_writer(storage, collecting=True) as writer:
         manifest, pins = writer.manifest, read_pins(storage)
         pinned = {pin: read_version(storage, pin.version) for pin in pins}
-        objection = _objection(storage, manifest, pinned)
-        if not objection:
+        why_unsafe = _why_unsafe(storage, manifest, pinned)
+        if not why_unsafe:
             writer.align()
         folders = (paths.RETIRED, paths.STAGED, paths.NOTES)
         sizes = {f"{folder}/{name}": size for folder in folders for name, size in storage.sizes(folder).items()}
         needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
-        unneeded = [name for name in sorted(sizes) if _subject(name) not in needed and paths.is_ours(name)]
-        garbage = [] if objection else _garbage(storage, manifest, unneeded, force=force)
+        unneeded = [name for name in sorted(sizes) if _name_in_manifests(name) not in needed and paths.is_ours(name)]
+        garbage = [] if why_unsafe else _garbage(storage, manifest, unneeded, force=force)
         writer.check_lease()
         concurrently(storage.delete, garbage)
         storage.remove_abandoned_partials(OWN_FOLDER)
 
     kept = sorted(set(unneeded).difference(garbage))
-    warnings = [f"Nothing was removed. {objection}"] if objection else _sparing(manifest, pinned)
-    if not objection and (unknown := [name for name in kept if name.startswith(paths.RETIRED)]):
+    warnings = [f"Nothing was removed. {why_unsafe}"] if why_unsafe else _pin_warnings(manifest, pinned)
+    if not why_unsafe and (unknown := [name for name in kept if name.startswith(paths.RETIRED)]):
         warnings.append(
             f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
             "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
@@ -98,9 +98,9 @@ def collect_garbage(location: str, *, force: bool = False) -> Collected:
     )
 
 
-def _objection(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:
+def _why_unsafe(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> str | None:
     """Why a file that looks superseded may be an only copy."""
-    if lost := Misalignment.of(storage, manifest).lost_manifest:
+    if lost := FolderMismatch.of(storage, manifest).lost_manifest:
         return lost
     sizes = paths.data_sizes(storage)
     for file, shard in manifest.files.items():
@@ -114,17 +114,17 @@ def _objection(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest 
 
 def _garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *, force: bool) -> list[str]:
     """Until the dataset is complete, a rerun would use what is staged, and the notes that go with it."""
-    replaced = superseded(storage, manifest, map(_subject, unneeded))
+    replaced = superseded(storage, manifest, map(_name_in_manifests, unneeded))
 
     def may_go(name: str) -> bool:
         if name.startswith(paths.RETIRED):
-            return _subject(name) in replaced
-        return force or (manifest.is_complete and (_subject(name) in replaced or name.endswith(".partial")))
+            return _name_in_manifests(name) in replaced
+        return force or (manifest.is_complete and (_name_in_manifests(name) in replaced or name.endswith(".partial")))
 
     return list(filter(may_go, unneeded))
 
 
-def _sparing(manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> list[str]:
+def _pin_warnings(manifest: Manifest, pinned: dict[Pin, Manifest | None]) -> list[str]:
     return [
         f"The files of version {pin.version} were kept. {_pinned_by(pin)}"
         for pin, version in pinned.items()
@@ -137,7 +137,7 @@ def _pinned_by(pin: Pin) -> str:
     return f"{run} needs that version. If the run is abandoned, delete {pin.record} and run `fvflow gc` again."
 
 
-def _subject(name: str) -> str:
+def _name_in_manifests(name: str) -> str:
     """The name by which manifests refer to this file."""
     return posixpath.basename(name) if name.startswith(paths.NOTES) else _stem(posixpath.basename(name))
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from pydantic import BaseModel
@@ -40,11 +39,10 @@ def as_listed(storage: Storage, manifest: Manifest) -> Manifest:
 
 
 @with_backoff
-def has_its_checksum(storage: Storage, shard: Shard) -> bool:
-    assert shard.file is not None
-    with suppress(FileNotFoundError), paths.open_data(storage, shard.file) as stream:
-        return sha256_of(stream) == shard.sha256
-    return False
+def size_and_sha256(storage: Storage, file: str) -> tuple[int, str]:
+    with paths.open_data(storage, file) as stream:
+        sha256 = sha256_of(stream)
+        return stream.tell(), sha256
 
 
 def record_verified(storage: Storage, files: list[str]) -> None:

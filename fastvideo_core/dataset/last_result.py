@@ -8,7 +8,7 @@ import logging
 from typing import Any
 
 from fastvideo_core.files.backoff import describe, storage_errors
-from fastvideo_core.files.listing import Observations, still_hold
+from fastvideo_core.files.listing import ListingRecord, listings_unchanged
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
@@ -16,7 +16,7 @@ from fastvideo_core.keys import key_of
 log = logging.getLogger(__name__)
 
 
-def remember(storage: Storage, name: str, request: str, seen: Observations, result: dict[str, Any]) -> None:
+def remember(storage: Storage, name: str, request: str, seen: ListingRecord, result: dict[str, Any]) -> None:
     """`request` is a key of all that decides the result, apart from the files that were seen."""
     if not seen.are_complete or any(redact_url(location) != location for _, location in seen.answers):
         return
@@ -35,6 +35,6 @@ def recall(storage: Storage, name: str, request: str) -> dict[str, Any] | None:
         if record.pop("checksum", None) != key_of(record) or record["request"] != request:
             return None
         answers = {(question, location): answer for question, location, answer in record["answers"]}
-        return dict(record["result"]) if still_hold(Observations(storage.root, answers)) else None
+        return dict(record["result"]) if listings_unchanged(ListingRecord(storage.root, answers)) else None
     except (ValueError, TypeError, *storage_errors()):
         return None  # the long way explains what is wrong

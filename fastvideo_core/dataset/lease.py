@@ -22,7 +22,7 @@ DEFAULT_SECONDS = 60.0
 _LONGEST_BEAT_SECONDS = 3
 
 
-class Holder(ProcessIdentity):
+class LeaseHolder(ProcessIdentity):
     """The process that took a lease, as its record describes it."""
 
     token: str = ""
@@ -36,17 +36,17 @@ class Holder(ProcessIdentity):
         return not self.released and time.time() <= self.expires and not self.has_ended
 
 
-def current_holder(storage: Storage) -> tuple[int, Holder]:
+def current_holder(storage: Storage) -> tuple[int, LeaseHolder]:
     """The newest lease's number and holder."""
     if not (number := paths.newest(storage, paths.LEASES)):
-        return 0, Holder(released=True)
+        return 0, LeaseHolder(released=True)
     try:
-        return number, Holder.model_validate_json(storage.read(paths.numbered(paths.LEASES, number)))
+        return number, LeaseHolder.model_validate_json(storage.read(paths.numbered(paths.LEASES, number)))
     except (FileNotFoundError, ValidationError):
-        return number, Holder()
+        return number, LeaseHolder()
 
 
-def refuse_if_held(storage: Storage, holder: Holder) -> None:
+def refuse_if_held(storage: Storage, holder: LeaseHolder) -> None:
     if holder.is_active:
         raise RequestError(
             f"Another run (process {holder.pid} on {holder.host}) is writing to {storage.root}. Wait for it, or stop "
@@ -87,7 +87,7 @@ class Lease:
         return paths.newest(self._storage, paths.LEASES) == self._number
 
     def _record(self, *, released: bool = False) -> bytes:
-        holder = Holder(
+        holder = LeaseHolder(
             token=self.token,
             **this_process(),
             expires=time.time() + self._seconds,

@@ -30,7 +30,7 @@ class Shard(_Stored):
     rows: int = 0
     failed: int = 0  # samples that belong here and have no row
     error: str = ""
-    index: str = ""  # the note that lists its rows
+    index: str = ""  # the metadata file that lists its rows
 
     @property
     def is_validation(self) -> bool:
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
     damage: str | None = None
 
 
-class Request(_Stored):
+class StoredRequest(_Stored):
     """What a run was asked for, and what it made of that."""
 
     settings: dict[str, Any]
@@ -98,16 +98,16 @@ class Manifest(_Stored):
     version: int = 0  # 0 stands for a dataset that does not exist yet
     committed_at: str = ""
     committed_by: str = ""  # the writer's lease
-    request: Request | None = None
-    unfinished: Request | None = None  # a run that began and has not committed its work
+    request: StoredRequest | None = None
+    unfinished: StoredRequest | None = None  # a run that began and has not committed its work
     shards: list[Shard] = []
     spares: list[Shard] = []  # retired shards with tensors that failed samples still need
     counts: Counts = Counts()
     latent_statistics: LatentStatistics | None = None
     timing: Timing = Timing()
     usage: Usage = Usage()
-    verdicts: str | None = None  # the note that lists rejected and failed samples
-    facts: str | None = None  # the first note with what is known about the input files
+    verdicts: str | None = None  # the metadata file that lists rejected and failed samples
+    facts: str | None = None  # the first metadata file with what is known about the input files
     later_facts: list[str] = []
     partial: bool = False  # a stopped run committed it, and some samples were not reached
     leftovers: list[str] = []  # data files and staged parts that a commit gave up, and that no version lists
@@ -119,17 +119,21 @@ class Manifest(_Stored):
         return self.version if self.stands_in_from is None else self.stands_in_from
 
     @property
-    def fact_notes(self) -> list[str]:
+    def input_metadata_files(self) -> list[str]:
         return [self.facts, *self.later_facts] if self.facts else []
 
     @property
     def notes(self) -> set[str]:
-        """Those of its shards and its input."""
-        return {name for name in (self.verdicts, *self.fact_notes, *(shard.index for shard in self.shards)) if name}
+        """The metadata files of its shards and its input."""
+        return {
+            name
+            for name in (self.verdicts, *self.input_metadata_files, *(shard.index for shard in self.shards))
+            if name
+        }
 
     @property
     def needs(self) -> set[str]:
-        """The data files and the notes that it refers to."""
+        """The data files and the metadata files that it refers to."""
         names = (name for shard in (*self.shards, *self.spares) for name in (shard.file, shard.index))
         return {name for name in names if name} | self.notes
 
@@ -143,7 +147,7 @@ class Manifest(_Stored):
         return self.request.recipe if self.request else {}
 
     @property
-    def last_request(self) -> Request | None:
+    def last_request(self) -> StoredRequest | None:
         return self.unfinished or self.request
 
     @property
@@ -227,7 +231,7 @@ def readable_version(storage: Storage, version: int) -> Manifest:
 
 
 def superseded(storage: Storage, manifest: Manifest, names: Iterable[str]) -> set[str]:
-    """Those of these data files, notes and staged parts that `manifest` is known to have replaced.
+    """Those of these data files, metadata files and staged parts that `manifest` is known to have replaced.
 
     It takes a readable record: a version that it descends from needed the file, or a commit gave the file up.
     """

@@ -13,32 +13,32 @@ from typing import Any, NamedTuple
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Manifest, Shard
 from fastvideo_core.errors import WorkError
-from fastvideo_core.files.cache import Facts
+from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.process.prefetch import prefetch_map
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
-_MOST_IN_A_NOTE = 50_000
+_MAX_ENTRIES_PER_FILE = 50_000
 
 
-class DamagedNoteError(WorkError):
-    """A note is missing, or does not match its checksum."""
+class DamagedMetadataError(WorkError):
+    """A metadata file is missing, or does not match its checksum."""
 
 
-def write_note(storage: Storage, kind: str, lines: Iterable[Any], *, unless: str | None = None) -> str:
-    """Return its name. It is not written if it is the note `unless`, and that is sound."""
+def write_metadata_file(storage: Storage, kind: str, lines: Iterable[Any], *, unless: str | None = None) -> str:
+    """Return its name. It is not written if it is the file `unless`, and that is sound."""
     data = "".join(_encode(line) + "\n" for line in lines).encode()
     if (name := _name(kind, data)) == unless:
-        with suppress(DamagedNoteError):
+        with suppress(DamagedMetadataError):
             _checked(storage, name)
             return name
     storage.write(f"{paths.NOTES}/{name}", data)
     return name
 
 
-def read_note(storage: Storage, name: str) -> list[Any]:
+def read_metadata_file(storage: Storage, name: str) -> list[Any]:
     return _parsed(_checked(storage, name))
 
 
@@ -46,9 +46,9 @@ def _checked(storage: Storage, name: str) -> bytes:
     try:
         data = storage.read(f"{paths.NOTES}/{name}")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise DamagedNoteError(f"{paths.NOTES}/{name} is missing") from None
+        raise DamagedMetadataError(f"{paths.NOTES}/{name} is missing") from None
     if _name(name.partition("-")[0], data) != name:
-        raise DamagedNoteError(f"{paths.NOTES}/{name} does not match its checksum")
+        raise DamagedMetadataError(f"{paths.NOTES}/{name} does not match its checksum")
     return data
 
 
@@ -77,7 +77,7 @@ class IndexRow(NamedTuple):
 
 @dataclass(frozen=True)
 class _RowsAsText(Sequence[IndexRow]):
-    """Rows as a note has them, in a quarter of the memory that they take as objects. Each pass parses them."""
+    """Rows as their file has them, in a quarter of the memory that they take as objects. Each pass parses them."""
 
     text: bytes
 
@@ -119,7 +119,7 @@ class Index:
         return replace(self, rows=_RowsAsText("".join(_encode(row) + "\n" for row in self.rows).encode()))
 
     def write(self, storage: Storage) -> str:
-        return write_note(storage, "index", self.lines)
+        return write_metadata_file(storage, "index", self.lines)
 
     @classmethod
     def of(cls, lines: list[Any]) -> "Index":
@@ -146,41 +146,45 @@ class IndexedShard:
 
     shard: Shard
     index: Index
-    is_noted: bool = True  # whether the note that `shard` names exists, and holds `index`
+    has_index_file: bool = True  # whether the index file that `shard` names exists, and holds `index`
     unindexed: tuple[dict[str, Any], list[StoredRow]] | None = None  # the file's recipe and rows, if no index survives
 
 
-def stored_facts(storage: Storage, manifest: Manifest) -> tuple[Facts, bool]:
-    """Read the facts of the notes that are sound, and say whether any is not. Those can be learned again."""
+def read_input_metadata(storage: Storage, manifest: Manifest) -> tuple[InputMetadata, bool]:
+    """Read the input's metadata from the sound files, and say whether any is damaged. That can be computed again."""
 
-    def read(note: str) -> list[tuple[str, object]]:
-        with suppress(DamagedNoteError):
-            return read_note(storage, note)
+    def read(name: str) -> list[tuple[str, object]]:
+        with suppress(DamagedMetadataError):
+            return read_metadata_file(storage, name)
         return []
 
-    facts, lacks_some = Facts(), False
-    for note, lines in zip(manifest.fact_notes, prefetch_map(read, manifest.fact_notes, 2), strict=True):
-        facts.add_note(note, lines)
+    metadata, lacks_some = InputMetadata(), False
+    for name, lines in zip(
+        manifest.input_metadata_files, prefetch_map(read, manifest.input_metadata_files, 2), strict=True
+    ):
+        metadata.add_file(name, lines)
         lacks_some |= not lines
-    return facts, lacks_some
+    return metadata, lacks_some
 
 
-def write_fact_notes(storage: Storage, facts: Facts, previous: Sequence[str], *, keep_unused: bool) -> list[str]:
-    """Return the notes of the next version, in which a later one outranks an earlier.
+def write_input_metadata(
+    storage: Storage, metadata: InputMetadata, previous: Sequence[str], *, keep_unused: bool
+) -> list[str]:
+    """Write the new entries, and return the next version's files, of which a later one outranks an earlier.
 
-    New facts take in the last notes while those are not much larger, so a fact is written a few times in all. Once
-    most facts are of files that the input no longer has, the others are written anew.
+    New entries take in the last files while those are not much larger, so an entry is written a few times in all. Once
+    most entries are of inputs that are gone, the others are written anew.
     """
-    counts = facts.counts()
-    kept = [note for note in previous if note in counts]
-    noted, used = (sum(counts[note][at] for note in kept) for at in (0, 1))
-    if 2 * used < noted and not keep_unused:
+    counts = metadata.counts()
+    kept = [name for name in previous if name in counts]
+    stored, used = (sum(counts[name][at] for name in kept) for at in (0, 1))
+    if 2 * used < stored and not keep_unused:
         kept = []
-    new = sum(count if keep_unused else used for note, (count, used) in counts.items() if note not in kept)
-    while kept and counts[kept[-1]][0] <= min(2 * new, _MOST_IN_A_NOTE - new):
+    new = sum(count if keep_unused else used for name, (count, used) in counts.items() if name not in kept)
+    while kept and counts[kept[-1]][0] <= min(2 * new, _MAX_ENTRIES_PER_FILE - new):
         new += counts[kept.pop()][0]
     written = []
-    for lines in facts.outside(kept, _MOST_IN_A_NOTE, only_used=not keep_unused) if new else ():
-        written.append(write_note(storage, "facts", lines))
-        facts.add_note(written[-1], lines)
+    for lines in metadata.not_in_files(kept, _MAX_ENTRIES_PER_FILE, only_used=not keep_unused) if new else ():
+        written.append(write_metadata_file(storage, "facts", lines))
+        metadata.add_file(written[-1], lines)
     return kept + written

@@ -16,7 +16,7 @@ from cachetools import LRUCache
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.identity import RowIdentity, indexed_identity, unindexed_identity
 from fastvideo_core.dataset.manifest import Manifest, read_manifest, readable_version
-from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, video_key
+from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, video_key
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.schemas import Row, Schema, schema_named
 from fastvideo_core.errors import RequestError
@@ -123,7 +123,7 @@ class Dataset(Sequence[Row]):
             return [row.id for index in indexes for row in index.rows]
         return self._ids or self.column("id")
 
-    def noted_shapes(self) -> list[tuple[int, ...]] | None:
+    def indexed_shapes(self) -> list[tuple[int, ...]] | None:
         """Return the [C, t, h, w] of each row's latents, if the dataset's records tell them without its files."""
         manifest, indexes = self.manifest, self._indexes
         if indexes and all(index.shapes for index in indexes):
@@ -173,7 +173,7 @@ class Dataset(Sequence[Row]):
         """One for each file, or None if the dataset is not ours or has lost one."""
         if self.manifest:
             shards, storage = self.manifest.files, Storage(self.root)
-            with suppress(DamagedNoteError):
+            with suppress(DamagedMetadataError):
                 return many_at_once(lambda file: Index.read(storage, shards[file].index), self._files)
         return None
 

@@ -1,4 +1,4 @@
-"""Making up for lost manifests and notes from the data files."""
+"""Making up for lost manifests and indexes from the data files."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,14 +7,13 @@ from functools import cached_property, partial
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.footer import read_footer, read_rows
-from fastvideo_core.dataset.manifest import Manifest, Request, Shard, existing_manifest, surviving_manifest
-from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, IndexedShard, StoredRow
-from fastvideo_core.dataset.writer import Misalignment
+from fastvideo_core.dataset.integrity import size_and_sha256
+from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest, existing_manifest, surviving_manifest
+from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, IndexedShard, StoredRow
+from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.keys import sha256_of
 
 
 class Recovery:
@@ -27,10 +26,10 @@ class Recovery:
         """The file's shard, from all of its bytes. `recorded` is what a manifest or a receipt still says of it."""
         shard = recorded or Shard(name=paths.shard_of(file), file=file)
         if (footer := read_footer(self._storage, file)) is None:
-            return IndexedShard(shard.damaged("its file cannot be opened"), Index(), is_noted=False)
-        size, sha256 = self._measured(file)
+            return IndexedShard(shard.damaged("its file cannot be opened"), Index(), has_index_file=False)
+        size, sha256 = size_and_sha256(self._storage, file)
         if recorded and footer.index and sha256 == recorded.sha256:
-            return IndexedShard(recorded, footer.index, is_noted=False)
+            return IndexedShard(recorded, footer.index, has_index_file=False)
         rows = read_rows(self._storage, file)
         index = footer.index or self._surviving_index(rows)
         if not recorded:
@@ -40,27 +39,21 @@ class Recovery:
             return IndexedShard(shard.damaged("its index is lost"), Index(), False, (footer.recipe, rows))
         if sha256 != shard.sha256 or not all(row.is_intact for row in rows) or not _describes(index, rows):
             shard = shard.damaged("its file does not match its checksums")
-        return IndexedShard(shard, index, is_noted=False)
-
-    @with_backoff
-    def _measured(self, file: str) -> tuple[int, str]:
-        with paths.open_data(self._storage, file) as stream:
-            sha256 = sha256_of(stream)
-            return stream.tell(), sha256
+        return IndexedShard(shard, index, has_index_file=False)
 
     def _surviving_index(self, rows: Sequence[StoredRow]) -> Index | None:
-        candidates = self._noted.get(rows[0].values.get("id", ""), []) if rows else []
+        candidates = self._stored_indexes.get(rows[0].values.get("id", ""), []) if rows else []
         return next((index for index in candidates if _describes(index, rows)), None)
 
     @cached_property
-    def _noted(self) -> dict[str, list[Index]]:
-        """Every index note that can be read, by the id of its first row."""
-        noted = defaultdict(list)
+    def _stored_indexes(self) -> dict[str, list[Index]]:
+        """Every index that can be read, by the id of its first row."""
+        indexes = defaultdict(list)
         for name in self._storage.children(paths.NOTES):
-            with suppress(DamagedNoteError):
+            with suppress(DamagedMetadataError):
                 if name.startswith("index-") and (index := Index.read(self._storage, name)).rows:
-                    noted[index.rows[0].id].append(index)
-        return noted
+                    indexes[index.rows[0].id].append(index)
+        return indexes
 
 
 def _describes(index: Index, rows: Sequence[StoredRow]) -> bool:
@@ -74,7 +67,7 @@ def _describes(index: Index, rows: Sequence[StoredRow]) -> bool:
     )
 
 
-def latest_request(storage: Storage, manifest: Manifest, unrecorded: Sequence[str]) -> tuple[Request | None, int]:
+def latest_request(storage: Storage, manifest: Manifest, unrecorded: Sequence[str]) -> tuple[StoredRequest | None, int]:
     """Of the last run that a manifest or else a data file tells of; and the highest version that either knows."""
     files = [*unrecorded, *(() if manifest.last_request else paths.staged_files(storage))]
     footers = [footer for footer in concurrently(partial(read_footer, storage), files) if footer and footer.recipe]
@@ -82,14 +75,14 @@ def latest_request(storage: Storage, manifest: Manifest, unrecorded: Sequence[st
         return manifest.last_request, manifest.version
     newest = max(footers, key=lambda footer: footer.version)  # of equals the first, which is no validation file
     is_later = manifest.last_request is None or newest.version > manifest.origin
-    request = Request(settings=newest.settings, recipe=newest.recipe) if is_later else manifest.last_request
+    request = StoredRequest(settings=newest.settings, recipe=newest.recipe) if is_later else manifest.last_request
     return request, max(manifest.version, newest.version)
 
 
-def stored_request(storage: Storage) -> Request:
+def stored_request(storage: Storage) -> StoredRequest:
     """What `rerun` repeats."""
     manifest = surviving_manifest(storage)
-    request, _ = latest_request(storage, manifest, Misalignment.of(storage, manifest).unrecorded)
+    request, _ = latest_request(storage, manifest, FolderMismatch.of(storage, manifest).unrecorded)
     if request is None and not manifest.version and not paths.holds_data(storage):
         existing_manifest(storage)  # which explains that this is no dataset
     if request is None or not request.settings:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import MISSING_FILE, WRONG_CHECKSUM
 from fastvideo_core.dataset.manifest import Finding, Shard
-from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index
+from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.rows import check_row
 from fastvideo_core.dataset.schemas import Row
@@ -40,7 +40,7 @@ class ShardChecker:
     def _finding(self, shard: Shard) -> Finding:
         try:
             finding = Finding(self._checked_ids(shard))
-        except (_DamageError, DamagedNoteError, RequestError) as error:
+        except (_DamageError, DamagedMetadataError, RequestError) as error:
             finding = Finding([], str(error))
         self.samples_done += 1
         return finding

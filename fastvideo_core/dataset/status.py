@@ -13,7 +13,7 @@ from fastvideo_core.dataset.integrity import LastVerification, as_listed, last_v
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
 from fastvideo_core.dataset.pins import Pin, read_pins
-from fastvideo_core.dataset.writer import Misalignment
+from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.summary import Block, Bullet, ShellCommand, counted, listed_counts
 
@@ -75,18 +75,18 @@ def dataset_status(location: str) -> DatasetStatus:
     holder = current_holder(storage)[1]
     is_running, activity = holder.is_active, holder.activity if holder.is_active else None
     manifest = as_listed(storage, (read_manifest if is_running else existing_manifest)(storage))
-    misalignment = Misalignment.of(storage, manifest)
+    mismatch = FolderMismatch.of(storage, manifest)
     damaged = {shard.file: shard for shard in manifest.shards if shard.state == "damaged"}
     damaged_rows = sum(shard.rows for shard in damaged.values() if not shard.is_validation)
     costs = activity.costs if activity and activity.costs else manifest.usage
     recipe = manifest.recipe
-    warnings = [f"FastVideo would miss {paths.live(file)}. Run `fvflow rerun`." for file in misalignment.absent]
+    warnings = [f"FastVideo would miss {paths.live(file)}. Run `fvflow rerun`." for file in mismatch.absent]
     warnings += [
-        f"FastVideo would read the old {paths.live(file)}. Run `fvflow rerun`." for file in misalignment.superseded
+        f"FastVideo would read the old {paths.live(file)}. Run `fvflow rerun`." for file in mismatch.superseded
     ]
-    warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in misalignment.stray]
+    warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in mismatch.stray]
     warnings += fastvideo_hazards(recipe)
-    lost = [misalignment.lost_manifest] if misalignment.lost_manifest and not is_running else []
+    lost = [mismatch.lost_manifest] if mismatch.lost_manifest and not is_running else []
     fastvideo_ready = not warnings and not lost and not damaged
     if missing := sorted(manifest.notes.difference(storage.children(paths.NOTES))):
         lost.append(f"{len(missing)} notes are missing, such as {paths.NOTES}/{missing[0]}. Run `fvflow rerun`.")

@@ -1,6 +1,6 @@
 """Everything in a dataset that a run can build on: its newest version, and what killed runs had finished.
 
-Where manifests or notes are lost, the data files stand in for them.
+Where manifests or indexes are lost, the data files stand in for them.
 """
 
 import json
@@ -13,13 +13,13 @@ from typing import Any
 from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.footer import read_footer
-from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, has_its_checksum, listed_damage
-from fastvideo_core.dataset.manifest import Manifest, Request, Shard
-from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, IndexedShard, stored_facts
+from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, listed_damage, size_and_sha256
+from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest
+from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, IndexedShard, read_input_metadata
 from fastvideo_core.dataset.recovery import Recovery, latest_request
-from fastvideo_core.dataset.writer import Misalignment
+from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import Facts
+from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.fetch import concurrently, many_at_once
 from fastvideo_core.files.storage import Storage
 
@@ -29,14 +29,16 @@ class StoredDataset:
     """A dataset's shards and records, as a run found them."""
 
     manifest: Manifest
-    request: Request | None  # of the last run that a manifest or a data file tells of
+    request: StoredRequest | None  # of the last run that a manifest or a data file tells of
     last_version: int
     committed: list[IndexedShard]
     recovered: list[IndexedShard]  # finished by a run that was killed before its commit
     spares: list[IndexedShard]  # replaced, but their tensors may serve
     unrecorded: list[str]  # live data files that no readable manifest lists
-    facts: Facts
-    committed_facts: set[str]  # the keys of those about the committed rows' inputs, if a shard has lost its index
+    facts: InputMetadata
+    committed_metadata_keys: set[
+        str
+    ]  # the keys of those about the committed rows' inputs, if a shard has lost its index
     knows_its_inputs: bool
     has_staged_parts: bool
     has_lost_records: bool
@@ -47,11 +49,11 @@ class StoredDataset:
 
 
 def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
-    reader, misalignment = _ShardReader(storage), Misalignment.of(storage, manifest)
-    unrecorded, staged = misalignment.unrecorded, paths.staged_files(storage)
+    reader, mismatch = _ShardReader(storage), FolderMismatch.of(storage, manifest)
+    unrecorded, staged = mismatch.unrecorded, paths.staged_files(storage)
 
     # Live files that no manifest lists are a lost version's. It had replaced those that it moved away.
-    replaced = set(misalignment.absent).difference(staged) if unrecorded else set()
+    replaced = set(mismatch.absent).difference(staged) if unrecorded else set()
     listed = many_at_once(reader.indexed, manifest.shards)
     committed = [each for each in listed if each.shard.file not in replaced]
     committed += concurrently(reader.recovery.shard, unrecorded)
@@ -67,14 +69,14 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     unreceipted = [file for file in staged if file not in known and reader.own_index(file)]
     recovered += concurrently(reader.recovery.shard, unreceipted)
 
-    facts, lacks_facts = stored_facts(storage, manifest)
-    needs_keys = not unrecorded and not lacks_facts and any(each.unindexed for each in committed)
-    noted, lacks_facts = facts.noted_keys() if needs_keys else set(), lacks_facts or bool(unrecorded)
-    files = held + unreceipted if lacks_facts else unreceipted
+    facts, lacks_metadata = read_input_metadata(storage, manifest)
+    needs_keys = not unrecorded and not lacks_metadata and any(each.unindexed for each in committed)
+    stored_keys, lacks_metadata = facts.keys_in_files() if needs_keys else set(), lacks_metadata or bool(unrecorded)
+    files = held + unreceipted if lacks_metadata else unreceipted
     footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
     for learned in (*(footer.facts for footer in footers), *(each for _, each in receipts)):
         facts.add(learned)
-    is_on_record = manifest.stands_in_from is None and all(each.is_noted for each in committed)
+    is_on_record = manifest.stands_in_from is None and all(each.has_index_file for each in committed)
     return StoredDataset(
         manifest,
         *latest_request(storage, manifest, unrecorded),
@@ -83,10 +85,10 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
         spares,
         unrecorded,
         facts=facts,
-        committed_facts=noted,
+        committed_metadata_keys=stored_keys,
         knows_its_inputs=all(footer.index for footer in footers),
         has_staged_parts=bool(storage.children(paths.STAGED_PARTS)),
-        has_lost_records=lacks_facts or not is_on_record,
+        has_lost_records=lacks_metadata or not is_on_record,
     )
 
 
@@ -101,8 +103,10 @@ def with_checksums(storage: Storage, stored: StoredDataset, names: Collection[st
 
     def checked(each: IndexedShard) -> IndexedShard:
         shard = each.shard
-        if shard.name not in names or not shard.file or shard.state == "damaged" or has_its_checksum(storage, shard):
-            return each
+        with suppress(FileNotFoundError):
+            is_checked = shard.name in names and shard.state != "damaged"
+            if not is_checked or not shard.file or size_and_sha256(storage, shard.file)[1] == shard.sha256:
+                return each
         return replace(each, shard=shard.damaged(WRONG_CHECKSUM))
 
     committed = concurrently(checked, stored.committed)
@@ -124,8 +128,8 @@ class _ShardReader:
         """Read the shard's index, and mark it as damaged if a listing is enough to tell."""
         try:
             each = IndexedShard(shard, Index.read(self._storage, shard.index))
-        except DamagedNoteError as error:
-            lost = IndexedShard(shard.damaged(str(error)), Index(), is_noted=False)
+        except DamagedMetadataError as error:
+            lost = IndexedShard(shard.damaged(str(error)), Index(), has_index_file=False)
             each = self.recovery.shard(shard.file, shard) if shard.file else lost
         if damage := listed_damage(self._storage, shard, self._sizes):
             return replace(each, shard=shard.damaged(damage), unindexed=None)
@@ -140,7 +144,7 @@ class _ShardReader:
         damaged = {each.shard.name for each in committed if each.shard.state == "damaged"}
         known = {each.shard.file for each in (*committed, *spares)}
         return [
-            IndexedShard(Shard(name=paths.shard_of(file), file=file, size=size), index, is_noted=False)
+            IndexedShard(Shard(name=paths.shard_of(file), file=file, size=size), index, has_index_file=False)
             for file, size in self._sizes.items()
             if paths.shard_of(file) in damaged and file not in known and (index := self.own_index(file))
         ]

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Self
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import record_verified
 from fastvideo_core.dataset.manifest import Finding, Manifest, existing_manifest
-from fastvideo_core.dataset.metadata_files import DamagedNoteError, read_note
-from fastvideo_core.dataset.writer import Misalignment, open_writer
+from fastvideo_core.dataset.metadata_files import DamagedMetadataError, read_metadata_file
+from fastvideo_core.dataset.writer import FolderMismatch, open_writer
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, LocalExecutor, WorkerSpec
 from fastvideo_core.files.backoff import describe, is_storage_error
@@ -121,19 +121,19 @@ def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
     rows = sum(shard.rows for shard in manifest.shards if not shard.is_validation)
     if rows != counts.rows or counts.inputs != rows + counts.rejected + counts.failed:
         problems.append(f"The shards' {rows} rows do not add up to the manifest's counts. Run `fvflow rerun`.")
-    for note in filter(None, (manifest.verdicts, *manifest.fact_notes)):
+    for note in filter(None, (manifest.verdicts, *manifest.input_metadata_files)):
         try:
-            read_note(storage, note)
-        except DamagedNoteError as error:
+            read_metadata_file(storage, note)
+        except DamagedMetadataError as error:
             problems.append(f"{error}. Run `fvflow rerun`.")
     has_failed = counts.failed or any(shard.state == "failed" for shard in manifest.shards)
     if has_failed or manifest.partial or manifest.request is None:
         problems.append("Some samples failed or were never finished, and have no row. Run `fvflow rerun`.")
-    misalignment = Misalignment.of(storage, manifest)
-    problems += filter(None, [misalignment.lost_manifest])
-    problems += [f"{paths.live(file)} is not in place. Run `fvflow rerun`." for file in misalignment.absent]
-    problems += [f"{paths.live(file)} is superseded. Run `fvflow rerun`." for file in misalignment.superseded]
-    return problems + [f"{name} is not part of the dataset. Move it away." for name in misalignment.stray]
+    mismatch = FolderMismatch.of(storage, manifest)
+    problems += filter(None, [mismatch.lost_manifest])
+    problems += [f"{paths.live(file)} is not in place. Run `fvflow rerun`." for file in mismatch.absent]
+    problems += [f"{paths.live(file)} is superseded. Run `fvflow rerun`." for file in mismatch.superseded]
+    return problems + [f"{name} is not part of the dataset. Move it away." for name in mismatch.stray]
 
 
 def _mark(storage: Storage, errors: dict[str, str]) -> None:

@@ -22,7 +22,7 @@ def check_writable(storage: Storage) -> None:
 
 
 @dataclass(frozen=True)
-class Misalignment:
+class FolderMismatch:
     """How the live folders differ from a manifest."""
 
     absent: list[str]  # data files that should be live
@@ -31,7 +31,7 @@ class Misalignment:
     stray: list[str]  # parquet files that are not ours
 
     @classmethod
-    def of(cls, storage: Storage, manifest: Manifest) -> "Misalignment":
+    def of(cls, storage: Storage, manifest: Manifest) -> "FolderMismatch":
         found = {
             f"{folder}/{name}": paths.file_of(name)
             for folder in (paths.TRAINING, paths.VALIDATION)
@@ -54,7 +54,7 @@ class Misalignment:
         )
 
 
-class Writer:
+class DatasetWriter:
     """The holder of a dataset's lease, through which versions are committed."""
 
     def __init__(self, storage: Storage, lease: Lease) -> None:
@@ -75,11 +75,11 @@ class Writer:
     def align(self) -> None:
         """Move data files until the live folders hold the manifest's, and none that it replaced. Nothing is deleted."""
         self.check_lease()
-        misalignment = Misalignment.of(self.storage, self.manifest)
-        if misalignment.absent or misalignment.superseded:
+        mismatch = FolderMismatch.of(self.storage, self.manifest)
+        if mismatch.absent or mismatch.superseded:
             self._forget_fastvideo_file_lists()
-            concurrently(self._retire, misalignment.superseded)
-            concurrently(self._publish, misalignment.absent)
+            concurrently(self._retire, mismatch.superseded)
+            concurrently(self._publish, mismatch.absent)
             self._forget_fastvideo_file_lists()
 
     def check_lease(self) -> None:
@@ -118,7 +118,7 @@ class Writer:
 @contextmanager
 def open_writer(
     storage: Storage, lease_seconds: float = DEFAULT_SECONDS, *, collecting: bool = False
-) -> Iterator[Writer]:
+) -> Iterator[DatasetWriter]:
     check_writable(storage)
     with Lease(storage, lease_seconds, collecting=collecting) as lease:
-        yield Writer(storage, lease)
+        yield DatasetWriter(storage, lease)

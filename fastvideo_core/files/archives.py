@@ -32,7 +32,7 @@ _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
 @dataclass
-class Members:
+class ArchiveMembers:
     """The files in an archive, and those that were too large to unpack."""
 
     files: dict[str, File] = field(default_factory=dict)
@@ -43,16 +43,16 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def members(archive: File, cache: Cache) -> Members:
+def members(archive: File, cache: Cache) -> ArchiveMembers:
     """List an archive, unpacking it into the cache unless it can be read in place."""
     if archive.archive is None and archive.seekable and name_of(archive.url).lower().endswith(".tar"):
         spans = cache.get_or_compute(f"tar:{archive.fingerprint}", lambda: _tar_spans(archive))
         if spans:
             base = archive.offset or 0
-            return Members({name: replace(archive, offset=base + at, size=size) for name, at, size in spans})
+            return ArchiveMembers({name: replace(archive, offset=base + at, size=size) for name, at, size in spans})
     listing = json.loads((_unpack(archive, cache) / "members.json").read_bytes())
     files = {name: File(name, size, "", archive=archive) for name, size in listing["sizes"].items()}
-    return Members(files, listing["refused"])
+    return ArchiveMembers(files, listing["refused"])
 
 
 def unpacked_folder(archive: File, cache: Cache) -> Path:
@@ -180,7 +180,7 @@ def is_columnar(magic: bytes) -> bool:
     return magic.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
 
 
-class Columnar:
+class ColumnarFile:
     """One open table. pyarrow is imported only for one, since `plan` should start quickly."""
 
     def __init__(self, stream: BinaryIO) -> None:
@@ -241,7 +241,7 @@ def member_name(column: int, row: int) -> str:
 def embedded_files(path: Path) -> Iterator[tuple[str, bytes]]:
     """Yield each embedded file under its `member_name`, a few rows at a time."""
     with path.open("rb") as stream:
-        table, row = Columnar(stream), 0
+        table, row = ColumnarFile(stream), 0
         names = list(filter(table.embeds, table.names))
         for batch in table.batches(names, 4):
             for at in range(len(batch)):

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
+_VARIABLE = "FVFLOW_CACHE_DIR"
 _BATCH = 900  # an old SQLite takes 999 parameters
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -34,15 +35,11 @@ class Cache:
 
     @property
     def root(self) -> Path:
-        return Path(self._named or platformdirs.user_cache_dir("fvflow")).expanduser()
+        return Path(self.chosen or os.environ.get(_VARIABLE) or platformdirs.user_cache_dir("fvflow")).expanduser()
 
     @property
     def is_named(self) -> bool:
-        return bool(self._named)
-
-    @property
-    def _named(self) -> str | None:
-        return self.chosen or os.environ.get("FVFLOW_CACHE_DIR")
+        return bool(self.chosen or os.environ.get(_VARIABLE))
 
     def once(self, relative: str, make: Callable[[Path], object]) -> Path:
         """Return the file or folder at `relative`. If absent, one process makes it, and it appears only when whole."""
@@ -85,15 +82,15 @@ class Cache:
 
     def recall(self, keys: Iterable[str]) -> dict[str, Any]:
         found = {}
-        with self._memory() as database:
+        with self._database() as database:
             for key in keys:
                 if row := database.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone():
                     found[key] = json.loads(row[0])
         return found
 
-    def remember(self, facts: Mapping[str, Any]) -> None:
-        with self._memory() as database, database:
-            rows = ((key, json.dumps(value)) for key, value in facts.items())
+    def remember(self, entries: Mapping[str, Any]) -> None:
+        with self._database() as database, database:
+            rows = ((key, json.dumps(value)) for key, value in entries.items())
             database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
     def _make_private_folder(self, folder: Path) -> None:
@@ -105,7 +102,7 @@ class Cache:
                 self.root.chmod(0o700)
 
     @contextmanager
-    def _memory(self) -> Iterator[sqlite3.Connection]:
+    def _database(self) -> Iterator[sqlite3.Connection]:
         """Open the table. A cache that is damaged, full or read-only costs time, never the run."""
         table = "CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID"
         path = self.root / "facts.sqlite"
@@ -149,8 +146,12 @@ def in_batches(items: Iterable[Item], size: int = _BATCH) -> Iterator[list[Item]
         yield batch
 
 
-class Facts:
-    """Facts by key. It knows which note holds each, and which the run has used. Threads may share it."""
+class InputMetadata:
+    """What a run knows of its input files, such as headers and digests, by key. Threads may share it.
+
+    A million clips have five million entries, so they spill to disk. Each entry records which of the dataset's
+    metadata files holds it, and whether the run has used it.
+    """
 
     def __init__(self) -> None:
         self._lock, self._table = threading.Lock(), sqlite3.connect("", check_same_thread=False, isolation_level=None)
@@ -158,68 +159,70 @@ class Facts:
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -65536; "
             "CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT, note INTEGER, used INTEGER) WITHOUT ROWID; BEGIN"
         )
-        self._numbers: dict[str, int] = {}  # of the notes. 0 is for a fact that none holds
+        self._numbers: dict[str, int] = {}  # of the metadata files. 0 is for an entry that none holds
 
-    def add(self, facts: Mapping[str, Any], *, used: bool = False) -> None:
-        """A fact that is here already, and with this value, stays in its note."""
+    def add(self, entries: Mapping[str, Any], *, used: bool = False) -> None:
+        """An entry that is here already, and with this value, stays in its file."""
         with self._lock:
             self._table.executemany(
                 "INSERT INTO facts VALUES (?, ?, 0, ?) ON CONFLICT (key) DO UPDATE "
                 "SET note = note * (value = excluded.value), value = excluded.value, used = used OR excluded.used",
-                ((key, _encode(value), used) for key, value in facts.items()),
+                ((key, _encode(value), used) for key, value in entries.items()),
             )
 
-    def add_note(self, note: str, facts: Iterable[tuple[str, Any]]) -> None:
-        """Take in the facts of a note that was read, or has just been written."""
+    def add_file(self, file: str, entries: Iterable[tuple[str, Any]]) -> None:
+        """Take in the entries of a metadata file that was read, or has just been written."""
         with self._lock:
-            number = self._numbers.setdefault(note, len(self._numbers) + 1)
+            number = self._numbers.setdefault(file, len(self._numbers) + 1)
             self._table.executemany(
                 "INSERT INTO facts VALUES (?, ?, ?, 0) ON CONFLICT (key) DO UPDATE "
                 "SET note = excluded.note, value = excluded.value",
-                ((key, _encode(value), number) for key, value in facts),
+                ((key, _encode(value), number) for key, value in entries),
             )
 
-    def learn(self, facts: Mapping[str, Any], cache: Cache) -> None:
-        if facts:
-            cache.remember(facts)
-            self.add(facts, used=True)
+    def learn(self, entries: Mapping[str, Any], cache: Cache) -> None:
+        if entries:
+            cache.remember(entries)
+            self.add(entries, used=True)
 
     def recall(self, keys: Iterable[str], cache: Cache) -> dict[str, Any]:
         """Return those that are here, or else in this machine's cache. They then count as used."""
         found: dict[str, Any] = {}
         for batch in in_batches(keys):
             among = f"key IN ({','.join('?' * len(batch))})"
-            self._ask(f"UPDATE facts SET used = 1 WHERE {among}", *batch)
-            here = {key: json.loads(it) for key, it in self._ask(f"SELECT key, value FROM facts WHERE {among}", *batch)}
+            self._query(f"UPDATE facts SET used = 1 WHERE {among}", *batch)
+            here = {
+                key: json.loads(it) for key, it in self._query(f"SELECT key, value FROM facts WHERE {among}", *batch)
+            }
             cached = cache.recall(rest) if (rest := set(batch) - here.keys() - {""}) else {}
             self.add(cached, used=True)
             found |= here | cached
         return found
 
     def values(self, kind: str) -> set[Any]:
-        """Return the values of the facts whose keys begin with `kind` and a colon."""
-        rows = self._ask("SELECT DISTINCT value FROM facts WHERE key > ? AND key < ?", f"{kind}:", f"{kind};")
+        """Return the values of the entries whose keys begin with `kind` and a colon."""
+        rows = self._query("SELECT DISTINCT value FROM facts WHERE key > ? AND key < ?", f"{kind}:", f"{kind};")
         return {json.loads(value) for (value,) in rows}
 
-    def noted_keys(self) -> set[str]:
-        return {key for (key,) in self._ask("SELECT key FROM facts WHERE note")}
+    def keys_in_files(self) -> set[str]:
+        return {key for (key,) in self._query("SELECT key FROM facts WHERE note")}
 
     def counts(self) -> dict[str | None, tuple[int, int]]:
-        """Count the facts of each note, and the used ones among them. Those of no note are under None."""
-        names = {number: note for note, number in self._numbers.items()}
-        rows = self._ask("SELECT note, COUNT(*), SUM(used) FROM facts GROUP BY note")
+        """Count the entries of each file, and the used ones among them. Those of no file are under None."""
+        names = {number: file for file, number in self._numbers.items()}
+        rows = self._query("SELECT note, COUNT(*), SUM(used) FROM facts GROUP BY note")
         return {names.get(number): (count, used) for number, count, used in rows}
 
-    def outside(self, notes: Collection[str], size: int, *, only_used: bool) -> Iterator[list[tuple[str, Any]]]:
-        """Yield the facts that none of these notes holds, in the order of their keys and `size` at a time."""
-        numbers, last = ",".join(str(self._numbers[note]) for note in notes), ""
+    def not_in_files(self, files: Collection[str], size: int, *, only_used: bool) -> Iterator[list[tuple[str, Any]]]:
+        """Yield the entries that none of these files holds, in the order of their keys and `size` at a time."""
+        numbers, last = ",".join(str(self._numbers[file]) for file in files), ""
         query = (
             f"SELECT key, value FROM facts WHERE key > ? AND note NOT IN ({numbers}) AND used >= ? ORDER BY key LIMIT ?"
         )
-        while rows := self._ask(query, last, only_used, size):
+        while rows := self._query(query, last, only_used, size):
             yield [(key, json.loads(value)) for key, value in rows]
             last = rows[-1][0]
 
-    def _ask(self, query: str, *parameters: Any) -> list[Any]:
+    def _query(self, query: str, *parameters: Any) -> list[Any]:
         with self._lock:
             return self._table.execute(query, parameters).fetchall()

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import listing
-from fastvideo_core.files.archives import Members
+from fastvideo_core.files.archives import ArchiveMembers
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter, stat
@@ -19,7 +19,7 @@ from fastvideo_core.files.locations import is_http, join, redact_url
 Value = TypeVar("Value")
 
 
-def loose(name: str) -> str:
+def case_folded(name: str) -> str:
     """Spell a name as Windows and macOS compare it."""
     return unicodedata.normalize("NFC", name).casefold()
 
@@ -29,7 +29,7 @@ class Folder:
     """A tree of input files, which is listed once and only when needed."""
 
     location: str  # with `members`, the path within the archive
-    members: Members | None = field(default=None, repr=False)
+    members: ArchiveMembers | None = field(default=None, repr=False)
     _listed: dict[str, dict[str, File]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def below(self, relative: str) -> "Folder":
@@ -68,9 +68,11 @@ class Folder:
             # The whole tree is walked only if a folder's own name may be the misspelt part.
             unlisted = set(parents) - {posixpath.dirname(name) for name in listed}
             for name, file in ((self.files if unlisted else {}) | listed).items():
-                candidates[loose(name)].append((name, file))
+                candidates[case_folded(name)].append((name, file))
             found |= {
-                path: match[0] for path in wanted if path not in found and len(match := candidates[loose(path)]) == 1
+                path: match[0]
+                for path in wanted
+                if path not in found and len(match := candidates[case_folded(path)]) == 1
             }
         return found
 
@@ -88,7 +90,7 @@ class Folder:
     def _list_together(self, parents: list[str]) -> None:
         """Spare a store a request for each of many subfolders."""
         unlisted: dict[str, dict[str, File]] = {parent: {} for parent in parents if parent not in self._listed}
-        if not self.members and (files := listing.tree_instead_of(len(unlisted), self.location)):
+        if not self.members and (files := listing.tree_if_cheaper(len(unlisted), self.location)):
             for name, file in files.items():
                 unlisted.get(posixpath.dirname(name), {})[posixpath.basename(name)] = file
             self._listed.update(unlisted)

@@ -32,7 +32,7 @@ from fastvideo_core.files.locations import (
 Question = Literal["tree", "children", "stat", "exists"]
 
 _MOST_ANSWERS = 10_000
-_recording: list["Observations"] = []
+_recording: list["ListingRecord"] = []
 
 OWN_FOLDER = "_fvflow"
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"})
@@ -42,7 +42,7 @@ _LISTED_FOR_A_REQUEST = 20  # pages come one after another, and single requests 
 
 
 @dataclass(eq=False)
-class Observations:
+class ListingRecord:
     """A digest of each answer. A listing of a folder around `output` leaves out what is in there."""
 
     output: str
@@ -58,11 +58,11 @@ class Observations:
         finally:
             _recording.remove(self)
 
-    def note(self, question: Question, location: str, answer: str) -> None:
+    def record(self, question: Question, location: str, answer: str) -> None:
         if len(self.answers) >= _MOST_ANSWERS or self.answers.setdefault((question, location), answer) != answer:
             self.are_complete = False
 
-    def counts(self, location: str, file: File) -> bool:
+    def includes(self, location: str, file: File) -> bool:
         inside = f"{self.output}/"
         return not file.url.startswith(inside) or f"{location}/".startswith(inside)
 
@@ -72,19 +72,19 @@ def observed(question: Question, location: str, files: Iterable[tuple[str, File]
     sums = dict.fromkeys(_recording, 0)
     for name, file in files:
         for observations in sums:
-            if observations.counts(location, file):
+            if observations.includes(location, file):
                 line = f"{name}\0{file.size}\0{file.stamp}".encode(errors="surrogatepass")
                 sums[observations] += int.from_bytes(hashlib.blake2b(line, digest_size=16).digest())
         yield name, file
     for observations, total in sums.items():
-        observations.note(question, location, f"{total:x}")
+        observations.record(question, location, f"{total:x}")
 
 
 def exists(path: str) -> bool:
     """Say whether there is a local file or folder, by a path that may be relative to the working directory."""
     is_there = os.path.exists(path)
     for observations in _recording:
-        observations.note("exists", path, os.path.abspath(path) if is_there else "")
+        observations.record("exists", path, os.path.abspath(path) if is_there else "")
     return is_there
 
 
@@ -105,7 +105,7 @@ def children(location: str) -> Iterator[tuple[str, File]]:
     return observed("children", location, found)
 
 
-def tree_instead_of(requests: int, location: str) -> dict[str, File] | None:
+def tree_if_cheaper(requests: int, location: str) -> dict[str, File] | None:
     """List a store's folder if that is allowed, and cheaper than so many single requests."""
     if requests < _FEWEST_TO_LIST or is_local(location) or is_http(location):
         return None
@@ -117,9 +117,9 @@ def tree_instead_of(requests: int, location: str) -> dict[str, File] | None:
     return files if len(files) < most else None
 
 
-def still_hold(earlier: Observations) -> bool:
+def listings_unchanged(earlier: ListingRecord) -> bool:
     """Ask everything again, holding no more than a page of any listing."""
-    now = Observations(earlier.output)
+    now = ListingRecord(earlier.output)
     with now.recording():
         many_at_once(lambda asked: _ask(*asked), list(earlier.answers))
     return earlier.answers.items() <= now.answers.items()

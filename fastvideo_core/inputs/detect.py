@@ -14,7 +14,7 @@ from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files import archives, limits
 from fastvideo_core.files.backoff import describe, storage_errors
-from fastvideo_core.files.cache import Cache, Facts
+from fastvideo_core.files.cache import Cache, InputMetadata
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.listing import stat
@@ -24,18 +24,17 @@ from fastvideo_core.inputs.captions.sidecars import Sidecars
 from fastvideo_core.inputs.entry import (
     CAPTION_SUFFIXES,
     HUB_ACCESS,
-    Document,
     Entry,
+    InputFile,
+    InputReader,
     Layout,
     LayoutInput,
     PathAndCaptions,
-    Reader,
-    Unused,
     explaining_refusals,
     is_media,
     suffix_of,
 )
-from fastvideo_core.inputs.file_lookup import Listed, searched_entries
+from fastvideo_core.inputs.file_lookup import ListedClip, searched_entries
 from fastvideo_core.inputs.layouts.fastvideo import is_merge_list, merge_list
 from fastvideo_core.inputs.prompts.options import has_options, prompt_lines
 from fastvideo_core.inputs.settings import SourceSettings
@@ -43,7 +42,7 @@ from fastvideo_core.inputs.tables.columns import CAPTION_COLUMNS, captions_in
 from fastvideo_core.inputs.tables.formats import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES
 from fastvideo_core.inputs.tables.splits import in_split, split_in, without_held_out
 from fastvideo_core.inputs.tables.table import table_entries
-from fastvideo_core.inputs.unused import describes_the_dataset, settled, unused_among
+from fastvideo_core.inputs.unused import deduplicate_unused, describes_the_dataset, unused_among
 
 LAYOUTS = Extensions("layout", Layout, "fastvideo_core.inputs.layouts")
 
@@ -53,9 +52,9 @@ _BRACE_RANGE = re.compile(r"\{(\d{1,100})\.\.(\d{1,100})\}")
 
 
 @explaining_refusals("The input")
-def read_entries(settings: SourceSettings, cache: Cache, facts: Facts | None = None) -> list[Entry]:
+def read_entries(settings: SourceSettings, cache: Cache, metadata: InputMetadata | None = None) -> list[Entry]:
     """List the entries of every input. With several, names are relative to the folder that they have in common."""
-    reader = Reader(settings, cache, facts=facts or Facts())
+    reader = InputReader(settings, cache, metadata=metadata or InputMetadata())
     inputs = [(number, *each) for number, given in enumerate(settings.input) for each in _expand(given)]
     roots = [
         parent(location) if file and not archives.is_archive(location) else location for _, location, file in inputs
@@ -64,20 +63,20 @@ def read_entries(settings: SourceSettings, cache: Cache, facts: Facts | None = N
     by_input = defaultdict[int, list[Entry]](list)
     for (number, location, file), root in zip(inputs, roots, strict=True):
         folder = Folder(parent(location) if file else location)
-        found = read_input(LayoutInput(folder, reader, Document(name_of(location), file, folder) if file else None))
+        found = read_input(LayoutInput(folder, reader, InputFile(name_of(location), file, folder) if file else None))
         if file and not is_media(location):
             found = in_split(found, split_in(name_of(location))) if location != settings.input[number] else found
-        by_input[number] += below(root.replace("://", "/", 1).lstrip("/").removeprefix(common).strip("/"), found)
+        by_input[number] += prefix_names(root.replace("://", "/", 1).lstrip("/").removeprefix(common).strip("/"), found)
     if "all" not in settings.splits:
         wanted, is_asked = settings.splits or ("train",), bool(settings.splits)
         for number, found in by_input.items():
             by_input[number] = without_held_out(found, wanted, is_asked=is_asked)
     entries = [entry for found in by_input.values() for entry in found]
-    if reader.guesses:
-        name, said = min(reader.guesses.items())
-        others = f" So are {len(reader.guesses) - 1:,} more files." * (len(reader.guesses) > 1)
-        entries.append(Entry(storable(name), (), problem=Unused("notice", said + others)))
-    return settled(entries, reader)
+    if reader.encoding_warnings:
+        name, said = min(reader.encoding_warnings.items())
+        others = f" So are {len(reader.encoding_warnings) - 1:,} more files." * (len(reader.encoding_warnings) > 1)
+        entries.append(Entry.notice(name, said + others))
+    return deduplicate_unused(entries, reader)
 
 
 def _expand(location: str) -> list[tuple[str, File | None]]:
@@ -158,18 +157,18 @@ def _ask(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
     return entries + (searched_entries(root, listed, source.reader, deeply=False) if listed else [])
 
 
-def _listed(clip: PathAndCaptions, where: str) -> Listed:
+def _listed(clip: PathAndCaptions, where: str) -> ListedClip:
     path, captions = clip
-    return Listed(str(path or ""), captions_in(list(captions) if isinstance(captions, tuple) else captions, where))
+    return ListedClip(str(path or ""), captions_in(list(captions) if isinstance(captions, tuple) else captions, where))
 
 
-def _read_file(document: Document, reader: Reader) -> list[Entry]:
+def _read_file(document: InputFile, reader: InputReader) -> list[Entry]:
     if suffix_of(document.name) in _TABLES:
         return table_entries(document, reader)
     if is_media(document.name):
         caption = document.sibling([posixpath.splitext(document.name)[0] + suffix for suffix in CAPTION_SUFFIXES])
         files = {each.name: each.file for each in (document, caption) if each}
-        return Sidecars(Folder("", archives.Members(files))).entries(reader)
+        return Sidecars(Folder("", archives.ArchiveMembers(files))).entries(reader)
     text = reader.text(document.name, document.file)
     if is_merge_list(text):
         return merge_list(document, reader)
@@ -240,7 +239,7 @@ def read_each(source: LayoutInput, names: Sequence[str]) -> list[Entry]:
     for name in names:
         document = source.at(name)
         found = in_split(_read(LayoutInput(document.folder, source.reader, document)), split_in(document.name))
-        entries += below(name if archives.is_archive(name) else posixpath.dirname(name), found)
+        entries += prefix_names(name if archives.is_archive(name) else posixpath.dirname(name), found)
     return entries
 
 
@@ -251,7 +250,7 @@ def _without_wrapper(folder: Folder) -> Folder:
     return folder.below(tops.pop()) if len(tops) == 1 and all("/" in name for name in names) else folder
 
 
-def below(subfolder: str, entries: list[Entry]) -> list[Entry]:
+def prefix_names(subfolder: str, entries: list[Entry]) -> list[Entry]:
     """Name entries that are relative to a subfolder from the folder above."""
     if subfolder in ("", "."):
         return entries

@@ -13,12 +13,12 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import http_status
-from fastvideo_core.files.cache import Cache, Facts
+from fastvideo_core.files.cache import Cache, InputMetadata
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.rejections import Failure, Rejection
-from fastvideo_core.files.text import decode_text
+from fastvideo_core.files.text import decode_text, storable
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.media.probe import Crop
 
@@ -71,7 +71,7 @@ class Span(NamedTuple):
         return f"{'frames' if self.in_frames else 'seconds'} {float(self.start):.10g} to {end}"
 
 
-class Details(NamedTuple):
+class ClipDetails(NamedTuple):
     """What a row says of its clip, beside its captions."""
 
     span: Span | None = None
@@ -80,12 +80,12 @@ class Details(NamedTuple):
     kept: Mapping[str, Any] | None = None  # the cells of --keep-columns
     copy: int = 0  # above 0 where a trainer's num_repeats lists the clip again, so that it is no duplicate
 
-    def in_split(self, split: str) -> "Details":
+    def in_split(self, split: str) -> "ClipDetails":
         return self._replace(split=split) if any(self) else _only_in(split)
 
 
-PLAIN = Details()
-_only_in = functools.cache(lambda split: Details(split=split))  # one for a million entries
+PLAIN = ClipDetails()
+_only_in = functools.cache(lambda split: ClipDetails(split=split))  # one for a million entries
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +106,12 @@ class Entry:
     captions: tuple[str, ...]
     file: File | None = None
     problem: Rejection | Failure | Unused | None = None
-    details: Details = PLAIN
+    details: ClipDetails = PLAIN
+
+    @classmethod
+    def notice(cls, subject: str, message: str) -> "Entry":
+        """Make an entry that only carries a warning about a file or a flag."""
+        return cls(storable(subject), (), problem=Unused("notice", storable(message)))
 
     @property
     def is_unused(self) -> bool:
@@ -118,30 +123,30 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Document:
+class InputFile:
     """A file that lists samples, and the folder that it lies in."""
 
     name: str
     file: File
     folder: Folder
 
-    def sibling(self, names: Sequence[str]) -> "Document | None":
+    def sibling(self, names: Sequence[str]) -> "InputFile | None":
         """Return the first of `names` that lies beside this file."""
         found = self.folder.find(names)
-        return next((Document(*found[name], self.folder) for name in names if name in found), None)
+        return next((InputFile(*found[name], self.folder) for name in names if name in found), None)
 
 
 @dataclass(frozen=True)
-class Reader:
+class InputReader:
     """Reads whole files of an input, within the limits and as its settings say."""
 
     settings: SourceSettings
     cache: Cache
     archives: int = 0  # how many lie around the files that it reads
     guesses_captions: bool = True  # whether a table's only likely column may serve, if none has a usual name
-    facts: Facts = field(default_factory=Facts)
+    metadata: InputMetadata = field(default_factory=InputMetadata)
     opened: set[Hashable] = field(default_factory=set)  # the places of the files that were read
-    guesses: dict[str, str] = field(default_factory=dict)  # by file, the doubts about its encoding
+    encoding_warnings: dict[str, str] = field(default_factory=dict)  # by file
 
     def media_root(self, own: Folder) -> Folder:
         """Return the folder that the paths of a list in `own` are relative to."""
@@ -154,7 +159,7 @@ class Reader:
         return read_bytes(file, self.cache)
 
     def text(self, name: str, file: File) -> str:
-        on_guess = functools.partial(self.guesses.setdefault, name)
+        on_guess = functools.partial(self.encoding_warnings.setdefault, name)
         text = decode_text(self.data(name, file), name, self.settings.charset, on_guess)
         if suffix_of(name) != ".json":  # whose rows take several lines
             check_table_size(name, rows=text.count("\n"))
@@ -190,8 +195,8 @@ class LayoutInput:
     """One input as a layout sees it, wherever it is stored: its `files`, and each one's `text` or `data`."""
 
     folder: Folder
-    reader: Reader
-    document: Document | None = None  # the input, if it is one file in `folder`
+    reader: InputReader
+    document: InputFile | None = None  # the input, if it is one file in `folder`
 
     def __str__(self) -> str:
         return self.document.name if self.document else "the archive" if self.folder.members else self.folder.location
@@ -213,13 +218,13 @@ class LayoutInput:
     def data(self, name: str) -> bytes:
         return self.reader.data(name, self._file(name))
 
-    def named(self, *names: str) -> Document | None:
+    def named(self, *names: str) -> InputFile | None:
         """Return the first of these lower-case names that is at the top of the input, in whatever case."""
         return next((self.at(self.top[name]) for name in names if name in self.top), None)
 
-    def at(self, name: str) -> Document:
+    def at(self, name: str) -> InputFile:
         subfolder, base = posixpath.split(name)
-        return Document(base, self.files[name], self.folder.below(subfolder))
+        return InputFile(base, self.files[name], self.folder.below(subfolder))
 
     def _file(self, name: str) -> File:
         if name in self.files:

@@ -14,8 +14,8 @@ from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File, folder_of_frames
-from fastvideo_core.files.folder import Folder, loose
-from fastvideo_core.files.listing import is_clutter, stat, tree_instead_of
+from fastvideo_core.files.folder import Folder, case_folded
+from fastvideo_core.files.listing import is_clutter, stat, tree_if_cheaper
 from fastvideo_core.files.locations import (
     is_http,
     is_local,
@@ -27,7 +27,16 @@ from fastvideo_core.files.locations import (
 )
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, PLAIN, Details, Entry, Reader, Unused, is_media, suffix_of
+from fastvideo_core.inputs.entry import (
+    IMAGE_SUFFIXES,
+    PLAIN,
+    ClipDetails,
+    Entry,
+    InputReader,
+    Unused,
+    is_media,
+    suffix_of,
+)
 from fastvideo_core.inputs.tables.formats import COLUMNAR_SUFFIXES
 from fastvideo_core.inputs.unused import unused_among
 
@@ -38,12 +47,12 @@ _QUERY = re.compile(r"\?[^?=]*+=.*", re.DOTALL)  # of a URL that lacks its schem
 _NUMBER = re.compile(r"\d{1,30}")
 
 
-class Listed(NamedTuple):
+class ListedClip(NamedTuple):
     """A clip as a row names it."""
 
     path: str
     captions: tuple[str, ...]
-    details: Details = PLAIN
+    details: ClipDetails = PLAIN
     problem: Rejection | Unused | None = None  # of the row itself
 
 
@@ -51,13 +60,15 @@ def archive_limit(why: str) -> Rejection:
     return Rejection(Reason.ARCHIVE_LIMIT, f"{why}, past the limit. Unpack the archive yourself if that is right.")
 
 
-def listed_entries(folder: Folder, listed: Sequence[Listed]) -> list[Entry]:
+def listed_entries(folder: Folder, listed: Sequence[ListedClip]) -> list[Entry]:
     """Make one entry for each row. A path is relative to `folder`, absolute, or a URL."""
     paths = [_tidy(each.path, folder) for each in listed]
     return _entries(listed, paths, _found(folder, paths))
 
 
-def searched_entries(folder: Folder, listed: Sequence[Listed], reader: Reader, *, deeply: bool = True) -> list[Entry]:
+def searched_entries(
+    folder: Folder, listed: Sequence[ListedClip], reader: InputReader, *, deeply: bool = True
+) -> list[Entry]:
     """Also look where tables leave their clips without saying so, and add the clips there that no row names.
 
     Subfolders are searched only if no path leads anywhere, or a clip that was deleted could be taken for its namesake.
@@ -66,7 +77,7 @@ def searched_entries(folder: Folder, listed: Sequence[Listed], reader: Reader, *
     found, packed, notices = _found(folder, paths), dict[str, File](), list[Entry]()
     found |= packed_files(folder, {path for path in paths if path not in found}, reader.cache)
     if not _has_files(found):  # FastVideo's annotations, among others, name the files in videos/
-        inside = [_tidy(each.path, folder) for each in within("videos", listed)]
+        inside = [_tidy(each.path, folder) for each in prefix_paths("videos", listed)]
         if _has_files(there := _found(folder, inside)):
             paths, found = inside, there
     lost = {path for path in paths if path and path not in found and is_local(path)}
@@ -81,13 +92,13 @@ def searched_entries(folder: Folder, listed: Sequence[Listed], reader: Reader, *
         found |= elsewhere
         if moved := sorted((path, name) for path, (name, _) in elsewhere.items() if name != path):
             notice = f"taken to be {moved[0][1]}, and so for {len(moved):,} in all. If wrongly, give --media-root."
-            notices.append(Entry(storable(moved[0][0]), (), problem=Unused("notice", storable(notice))))
+            notices.append(Entry.notice(moved[0][0], notice))
     entries = _entries(listed, paths, found)
     beside = {name: file for name, file in (*folder.seen(), *packed.items()) if is_media(name) and not is_clutter(name)}
     return entries + unused_among(beside, entries, reader) + notices
 
 
-def within(folder: str, listed: Sequence[Listed]) -> list[Listed]:
+def prefix_paths(folder: str, listed: Sequence[ListedClip]) -> list[ListedClip]:
     """Put `folder` in front of each relative path."""
     return [
         each._replace(path=posixpath.join(folder, each.path)) if each.path and is_local(each.path) else each
@@ -95,7 +106,7 @@ def within(folder: str, listed: Sequence[Listed]) -> list[Listed]:
     ]
 
 
-def _entries(listed: Sequence[Listed], paths: Sequence[str], found: Mapping[str, Found]) -> list[Entry]:
+def _entries(listed: Sequence[ListedClip], paths: Sequence[str], found: Mapping[str, Found]) -> list[Entry]:
     entries = []
     for path, (_, captions, details, problem) in zip(paths, listed, strict=True):
         name, file = found.get(path) or (_QUERY.sub("", redact_url(path)), _missing(path))
@@ -127,22 +138,22 @@ def _without_suffix(folder: Folder, paths: Collection[str]) -> dict[str, Found]:
     for parent in {posixpath.dirname(path) for path in paths}:
         for name, file in folder.children(parent).items():
             if is_media(name := posixpath.join(parent, name)):
-                by_stem[loose(posixpath.splitext(name)[0])][name] = file
-    found = {path: _the_only(path, by_stem[loose(path)]) for path in paths if loose(path) in by_stem}
+                by_stem[case_folded(posixpath.splitext(name)[0])][name] = file
+    found = {path: _the_only(path, by_stem[case_folded(path)]) for path in paths if case_folded(path) in by_stem}
     rest = [path for path in paths if path not in found]
-    videos = zip(rest, many_at_once(lambda path: video_of(folder.children(path)), rest), strict=True)
+    videos = zip(rest, many_at_once(lambda path: video_from_frames(folder.children(path)), rest), strict=True)
     return found | {path: (path, video) for path, video in videos if video}
 
 
 def _by_ending(paths: Collection[str], files: Mapping[str, File]) -> dict[str, Found]:
     """Find each path as the end of a longer one, with or without a suffix."""
-    wanted, matches = {loose(path) for path in paths}, defaultdict[str, dict[str, File]](dict)
+    wanted, matches = {case_folded(path) for path in paths}, defaultdict[str, dict[str, File]](dict)
     for name in filter(is_media, files):
-        parts = loose(name).split("/")
+        parts = case_folded(name).split("/")
         for ending in ("/".join(parts[at:]) for at in range(len(parts))):
             for spelling in wanted.intersection((ending, posixpath.splitext(ending)[0])):
                 matches[spelling][name] = files[name]
-    return {path: _the_only(path, matches[loose(path)]) for path in paths if loose(path) in matches}
+    return {path: _the_only(path, matches[case_folded(path)]) for path in paths if case_folded(path) in matches}
 
 
 def _the_only(path: str, matches: Mapping[str, File]) -> Found:
@@ -169,7 +180,7 @@ def _looked_up(locations: Collection[str]) -> Iterator[tuple[str, File | Failure
         common = join(
             bucket, posixpath.commonpath([posixpath.dirname(each[len(bucket) + 1 :].lstrip("/")) for each in wanted])
         )
-        files = tree_instead_of(len(wanted), common) or {}
+        files = tree_if_cheaper(len(wanted), common) or {}
         for location in wanted:
             if file := files.get(location.removeprefix(f"{common}/")):
                 yield location, file
@@ -252,9 +263,11 @@ def packed_files(folder: Folder, paths: Collection[str], cache: Cache) -> dict[s
             file, rest = outermost(within[0]), within[1]
             while file and (within := _split(rest)):
                 file, rest = _members(unpacked(file)).get(within[0]), within[1]
-            found[path] = file and (_members(unpacked(file)).get(rest) or video_of(unpacked(file).children(rest)))
+            found[path] = file and (
+                _members(unpacked(file)).get(rest) or video_from_frames(unpacked(file).children(rest))
+            )
         elif not is_local(path) and not is_http(path) and not is_media(path):
-            found[path] = video_of(Folder(path).children(""))
+            found[path] = video_from_frames(Folder(path).children(""))
     return {path: (path, file) for path, file in found.items() if file}
 
 
@@ -277,7 +290,7 @@ def _split(path: str) -> tuple[str, str] | None:
     return ("/".join(parts[:at]), "/".join(parts[at:])) if (at := next(packed, 0)) else None
 
 
-def video_of(children: Mapping[str, File]) -> File | Rejection | None:
+def video_from_frames(children: Mapping[str, File]) -> File | Rejection | None:
     """Order a folder's pictures by their numbers, so that 10 follows 9. Return None if it holds no such series."""
     series = defaultdict[str, list[str]](list)
     for name in children:

@@ -50,7 +50,7 @@ class SourceSettings(Settings):
     """The encoding of text files that are not Unicode, such as shift_jis or cp1250. Default: Windows-1252."""
 
     @property
-    def takes(self) -> Literal["clips", "either", "prompts"]:
+    def input_kind(self) -> Literal["clips", "either", "prompts"]:
         """What the rows are made of."""
         return "clips"
 

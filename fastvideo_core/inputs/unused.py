@@ -10,7 +10,7 @@ from typing import Literal
 from fastvideo_core.downsample import shortened
 from fastvideo_core.files.file import File
 from fastvideo_core.files.text import storable
-from fastvideo_core.inputs.entry import CAPTION_SUFFIXES, Entry, Reader, Unused, is_media, suffix_of
+from fastvideo_core.inputs.entry import CAPTION_SUFFIXES, Entry, InputReader, Unused, is_media, suffix_of
 
 _NAMED = 5
 _ROWS = ("held_out", "not_kept")  # the other kinds are of files
@@ -31,7 +31,7 @@ def describes_the_dataset(name: str) -> bool:
     return bool(_ABOUT_THE_DATASET.fullmatch(posixpath.basename(name)))
 
 
-def unused_among(files: Mapping[str, File], entries: Sequence[Entry], reader: Reader) -> list[Entry]:
+def unused_among(files: Mapping[str, File], entries: Sequence[Entry], reader: InputReader) -> list[Entry]:
     """Make an entry of each file that was neither read nor taken as a clip."""
     named = {entry.file_name for entry in entries}
     return [
@@ -46,7 +46,7 @@ def _kind_of(name: str) -> Literal["unlisted", "caption", "unknown"]:
     return "unlisted" if is_media(name) else "caption" if suffix_of(name) in CAPTION_SUFFIXES else "unknown"
 
 
-def settled(entries: list[Entry], reader: Reader) -> list[Entry]:
+def deduplicate_unused(entries: list[Entry], reader: InputReader) -> list[Entry]:
     """Drop the files that one table or input left and another used, and name each of the rest once."""
     left = [
         each for each in entries if each.problem and isinstance(each.problem, Unused) and each.problem.kind not in _ROWS
@@ -81,7 +81,9 @@ class UnusedFiles:
                 names[unused.kind].append(each.file_name)
                 splits |= {unused.detail} - {""}
         which = {"splits": " or ".join(sorted(splits)), "splits_flag": ",".join(sorted(splits))}
-        sentences = ["Left out: " + _SENTENCES[kind].format(counted(names[kind]), **which) for kind in names]
+        sentences = [
+            "Left out: " + _SENTENCES[kind].format(count_with_examples(names[kind]), **which) for kind in names
+        ]
         return cls(dict(names), [*sentences, *notices[:20]])
 
     @property
@@ -89,6 +91,6 @@ class UnusedFiles:
         return {kind: len(names) for kind, names in self.names.items()}
 
 
-def counted(names: Sequence[str]) -> str:
+def count_with_examples(names: Sequence[str]) -> str:
     first = ", ".join(shortened(name, 200) for name in names[:_NAMED])
     return f"{len(names):,}: {first}" + ", ..." * (len(names) > _NAMED)

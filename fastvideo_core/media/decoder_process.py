@@ -59,7 +59,7 @@ def _send(output: BinaryIO, message: dict[str, Any], payload: Any = b"") -> None
 def _answer(request: dict[str, Any], output: BinaryIO) -> Any:
     with _open(request) as reader:
         if request["ask"] == "probe":
-            return reader.probe().as_fact()
+            return reader.probe().as_metadata()
         if request["ask"] == "times":
             times = reader.frame_times()
             return [str(times[number]) if number < len(times) else None for number in request["numbers"]]

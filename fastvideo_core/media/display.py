@@ -21,7 +21,7 @@ _UNSUPPORTED = {10: "BT.2020 with constant luminance", 11: "SMPTE ST 2085", 14: 
 _UNSUPPORTED |= dict.fromkeys((12, 13), "chroma-derived") | dict.fromkeys((16, 17), "YCgCo-R")
 
 
-class Decoded(NamedTuple):
+class DecodedFrame(NamedTuple):
     """A frame, the shape of its pixels, and for an interlaced one its neighbours."""
 
     frame: Any
@@ -33,7 +33,7 @@ class Decoded(NamedTuple):
 class Display:
     """Converts one stream's frames. The first fixes the size and orientation of all."""
 
-    def __init__(self, stream: Any, first: Decoded, *, hd_is_bt709: bool) -> None:
+    def __init__(self, stream: Any, first: DecodedFrame, *, hd_is_bt709: bool) -> None:
         self._first, frame, self._hd_is_bt709 = first, first.frame, hd_is_bt709
         stretch = stream.sample_aspect_ratio or first.pixel_aspect or 1
         self._scaled = round(frame.width * stretch), frame.height
@@ -69,12 +69,12 @@ class Display:
         height, width = self._as_displayed(np.empty((*self._scaled[::-1], 0), np.uint8)).shape[:2]
         return width, height
 
-    def thumbnail(self, decoded: Decoded, side: int) -> Pixels:
+    def thumbnail(self, decoded: DecodedFrame, side: int) -> Pixels:
         frame = self._convertible(self._checked(decoded))
         small: Any = self._shrinker.reformat(frame, side, side, "rgb24", interpolation="AREA", threads=1)
         return self._upright(small.to_ndarray())
 
-    def rgb(self, decoded: Decoded) -> Pixels:
+    def rgb(self, decoded: DecodedFrame) -> Pixels:
         frame = self._checked(decoded)
         if frame.interlaced_frame:
             frame = filters.deinterlaced(decoded.previous, frame, decoded.following)
@@ -86,7 +86,7 @@ class Display:
         pixels: Any = self._reformatter.reformat(frame, *self._scaled, "rgba" if alpha else "rgb24").to_ndarray()
         return self._as_displayed(over_black(pixels) if alpha else pixels)
 
-    def _checked(self, decoded: Decoded) -> Any:
+    def _checked(self, decoded: DecodedFrame) -> Any:
         frame = decoded.frame
         if frame.is_corrupt:
             raise RejectedError(Reason.CORRUPT, f"Its frame at {frame.time or 0:.2f} s is damaged. Replace the file.")
@@ -140,7 +140,7 @@ def _from_ycgco(frame: Any) -> Any:
     return av.VideoFrame.from_ndarray(rgb.round().clip(0, 255).astype(np.uint8), format="rgb24")
 
 
-def _shape(decoded: Decoded) -> tuple[int, int]:
+def _shape(decoded: DecodedFrame) -> tuple[int, int]:
     return round(decoded.frame.width * (decoded.pixel_aspect or 1)), decoded.frame.height
 
 

@@ -39,18 +39,18 @@ def encode_mp4(frames: Pixels, fps: float, crf: int = 12) -> bytes:
 
 
 @dataclass(frozen=True)
-class Film:
+class PreviewVideo:
     """A short video in memory, to be shown in a page."""
 
     frames: Pixels  # RGB [T, H, W, 3]
     fps: float
 
     @classmethod
-    def shrunk(cls, frames: Iterable[Any], fps: float) -> "Film":
+    def shrunk(cls, frames: Iterable[Any], fps: float) -> "PreviewVideo":
         return cls(np.stack([_fitted(frame, _VIDEO_WIDTH) for frame in frames]), fps)
 
     @classmethod
-    def from_mp4(cls, data: bytes) -> "Film":
+    def from_mp4(cls, data: bytes) -> "PreviewVideo":
         """Decode a file that fvflow wrote, which unlike an input needs no decoder process to guard against it."""
         with av.open(io.BytesIO(data), "r", format="mp4") as container:
             stream = container.streams.video[0]

@@ -49,13 +49,13 @@ class Probe:
     def is_image(self) -> bool:
         return self.fps == 0
 
-    def as_fact(self) -> dict[str, Any]:
+    def as_metadata(self) -> dict[str, Any]:
         """Leave out the defaults, since a dataset stores one for each file."""
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
 
     @classmethod
-    def of(cls, fact: dict[str, Any]) -> Self:
-        return cls(**fact | {"corrections": tuple(fact["corrections"])} if "corrections" in fact else fact)
+    def of(cls, stored: dict[str, Any]) -> Self:
+        return cls(**stored | {"corrections": tuple(stored["corrections"])} if "corrections" in stored else stored)
 
 
 @dataclass(frozen=True, slots=True)

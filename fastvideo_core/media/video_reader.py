@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from fastvideo_core.files.file import File, read_in_bulk
 from fastvideo_core.files.rejections import Reason, RejectedError
-from fastvideo_core.media.display import Decoded, Display
+from fastvideo_core.media.display import DecodedFrame, Display
 from fastvideo_core.media.frames import Pixels, check_frame_size
 from fastvideo_core.media.probe import Correction, Probe
 from fastvideo_core.media.timing import Clock
@@ -103,7 +103,7 @@ class VideoReader:
         times = [(stamp - origin) * self._clock.tick for stamp, _ in stamps]
         return list(map(self._clock.true_time, [*times, times[-1] + self._length(stamps[-1][1])]))
 
-    def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Decoded]]:
+    def frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, DecodedFrame]]:
         self._codec.thread_type = "AUTO"
         decoded = self._decode(self._packets.onward())
         first = self._first(decoded)
@@ -112,10 +112,10 @@ class VideoReader:
             decoded = self._sought(origin, start)
         return self._timed(_with_neighbours(decoded), origin)
 
-    def rgb(self, frame: Decoded) -> Pixels:
+    def rgb(self, frame: DecodedFrame) -> Pixels:
         return self._display.rgb(frame)
 
-    def thumbnail(self, frame: Decoded, side: int) -> Pixels:
+    def thumbnail(self, frame: DecodedFrame, side: int) -> Pixels:
         return self._display.thumbnail(frame, side)
 
     def timing_correction(self, start: Fraction) -> Correction | None:
@@ -124,10 +124,10 @@ class VideoReader:
             return Correction.CLOCK
         return Correction.SEEK if start > _SEEK_BEYOND_SECONDS and self._packets.is_joinable else None
 
-    def frames_of_release_1(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, Decoded]]:
+    def frames_of_release_1(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, DecodedFrame]]:
         """Read as release 0.1.0 did, which believed every stamp, to tell which of its rows are right."""
         decoded = self._decode(self._container.demux(self._stream))
-        first: Decoded | None = self._first(decoded)
+        first: DecodedFrame | None = self._first(decoded)
         origin: Any = first and self._stamp(first)
         for target in (start, start / 2, Fraction(-1)) if start > _SEEK_BEYOND_SECONDS and origin is not None else ():
             self._container.seek(origin + int(target / self._clock.tick), stream=self._stream)
@@ -137,7 +137,7 @@ class VideoReader:
                 break
         return self._timed(chain([first] if first else [], decoded), origin)
 
-    def _timed(self, decoded: Iterable[Decoded], origin: Any) -> Iterator[tuple[Fraction, Fraction, Decoded]]:
+    def _timed(self, decoded: Iterable[DecodedFrame], origin: Any) -> Iterator[tuple[Fraction, Fraction, DecodedFrame]]:
         time = -1 / self._clock.rate
         for each in decoded:
             stamp = self._stamp(each)
@@ -145,7 +145,7 @@ class VideoReader:
             time = self._clock.true_time(stamped)
             yield time, self._clock.true_time(stamped + self._length(each.frame.duration)) - time, each
 
-    def _sought(self, origin: int, start: Fraction) -> Iterator[Decoded]:
+    def _sought(self, origin: int, start: Fraction) -> Iterator[DecodedFrame]:
         """Decode from a keyframe before `start`, which leaves the frame on screen then a frame before it."""
         by, lead = start - 2 / self._clock.rate, 0
         if self._has_clock_jumps():
@@ -160,7 +160,7 @@ class VideoReader:
             lead = 2 * lead or 1
         return self._decode(self._restarted(origin))
 
-    def _is_by(self, decoded: Decoded, origin: Any, time: Fraction) -> bool:
+    def _is_by(self, decoded: DecodedFrame, origin: Any, time: Fraction) -> bool:
         return (stamp := self._stamp(decoded)) is not None and (stamp - origin) * self._clock.tick <= time
 
     def _restarted(self, origin: int) -> Iterator[Any]:
@@ -175,15 +175,15 @@ class VideoReader:
             _CLOCK_JUMPS[self._file] = self._packets.has_jumped
         return _CLOCK_JUMPS[self._file]
 
-    def _decode(self, packets: Iterable[Any]) -> Iterator[Decoded]:
+    def _decode(self, packets: Iterable[Any]) -> Iterator[DecodedFrame]:
         for packet in packets:
             self._packets_read += packet.size > 0
             yield from self._decoded(packet)
 
-    def _decoded(self, packet: Any) -> list[Decoded]:
-        return [Decoded(frame, self._codec.sample_aspect_ratio) for frame in self._codec.decode(packet)]
+    def _decoded(self, packet: Any) -> list[DecodedFrame]:
+        return [DecodedFrame(frame, self._codec.sample_aspect_ratio) for frame in self._codec.decode(packet)]
 
-    def _decode_any(self) -> Iterator[Decoded]:
+    def _decode_any(self) -> Iterator[DecodedFrame]:
         """Yield a frame as soon as possible: left alone, a decoder holds the first back until it has a few more."""
         packet = next(packets := self._packets.onward())
         if packet.is_keyframe and not packet.is_discard:
@@ -191,13 +191,13 @@ class VideoReader:
             self._codec.flush_buffers()
         yield from self._decode(chain([packet], packets))
 
-    def _first(self, decoded: Iterator[Decoded]) -> Decoded:
+    def _first(self, decoded: Iterator[DecodedFrame]) -> DecodedFrame:
         if (first := next(decoded, None)) is None:
             raise RejectedError(Reason.CORRUPT, "None of its frames can be decoded. Replace the file.")
         self._display = Display(self._stream, first, hd_is_bt709=self._hd_is_bt709)
         return first
 
-    def _stamp(self, decoded: Decoded) -> Any:
+    def _stamp(self, decoded: DecodedFrame) -> Any:
         return decoded.frame.dts if self._is_avi else decoded.frame.best_effort_timestamp
 
     def _stamps(self, packets: Iterable[Any]) -> Iterator[tuple[int, int]]:
@@ -207,14 +207,14 @@ class VideoReader:
             if stamp is not None and packet.size and not packet.is_discard:
                 yield stamp, packet.duration or 0
 
-    def _origin(self, first: Decoded) -> Any:
+    def _origin(self, first: DecodedFrame) -> Any:
         """Return the stamp of the first frame's packet. In AVI, a frame that is held back gets a later one's."""
         return self._stream.start_time or 0 if self._is_avi else self._stamp(first)
 
     def _length(self, ticks: int | None) -> Fraction:
         return max((ticks or 0) * self._clock.tick, 1 / self._clock.rate)
 
-    def _end(self, first: Decoded) -> Fraction:
+    def _end(self, first: DecodedFrame) -> Fraction:
         if (origin := self._origin(first)) is None:  # a raw stream has no stamps, so count its frames
             return (self._packets_read + sum(packet.size > 0 for packet in self._packets.onward())) / self._clock.rate
         declared = int(Fraction(self._container.duration or 0, av.time_base) / self._clock.tick)
@@ -229,7 +229,7 @@ class VideoReader:
         return self._length(first.frame.duration)
 
 
-def _with_neighbours(decoded: Iterator[Decoded]) -> Iterator[Decoded]:
+def _with_neighbours(decoded: Iterator[DecodedFrame]) -> Iterator[DecodedFrame]:
     """Give each interlaced frame those before and after it. No other frame waits for the next."""
     previous, current = None, next(decoded, None)
     while current is not None:

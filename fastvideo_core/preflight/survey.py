@@ -8,14 +8,14 @@ from statistics import median
 
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import Cache, Facts
+from fastvideo_core.files.cache import Cache, InputMetadata
 from fastvideo_core.files.file import File
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.inputs.detect import read_entries
-from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Document, Entry, Reader, suffix_of
+from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Entry, InputFile, InputReader, suffix_of
 from fastvideo_core.inputs.layouts.trainer_configs import is_dataset_file
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
@@ -61,7 +61,7 @@ def survey(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey
     photos = [each for each in clips if suffix_of(each.file_name) in IMAGE_SUFFIXES]
     videos = [each for each in clips if suffix_of(each.file_name) not in IMAGE_SUFFIXES]
     chosen = [(each, each.file) for each in spaced(videos, _PROBED) + spaced(photos, _PROBED) if each.file]
-    file_info = FileInfoCache(cache, Facts(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
+    file_info = FileInfoCache(cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
     headers = file_info.probes([file for _, file in chosen], lambda _: None)
     probed = []
     for (entry, file), probe in zip(chosen, headers, strict=True):
@@ -75,12 +75,12 @@ def survey(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey
 
 def _dataset_file_among(entries: Sequence[Entry], folder: str, reading: ScreeningSettings, cache: Cache) -> str | None:
     """Find another trainer's dataset file at the top of a folder that was read without it."""
-    reader = Reader(reading, cache)
+    reader = InputReader(reading, cache)
     names = [
         each.file_name
         for each in entries
         if each.file and "/" not in each.file_name and suffix_of(each.file_name) == ".toml"
-        if is_dataset_file(Document(each.file_name, each.file, Folder(folder)), reader)
+        if is_dataset_file(InputFile(each.file_name, each.file, Folder(folder)), reader)
     ]
     if len(names) > 1:
         raise RequestError(f"{name_of(folder)} holds several dataset files ({', '.join(names[:5])}). Give init one.")

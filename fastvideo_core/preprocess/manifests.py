@@ -7,7 +7,7 @@ from typing import Any
 
 from fastvideo_core.dataset.cleanup import leftovers, staged_in_rows
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, Manifest, Shard, Timing
-from fastvideo_core.dataset.metadata_files import Index, IndexedShard, write_fact_notes, write_note
+from fastvideo_core.dataset.metadata_files import Index, IndexedShard, write_input_metadata, write_metadata_file
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import ShardStats
 from fastvideo_core.preprocess.plan import Plan
@@ -47,7 +47,7 @@ def final_manifest(
             "counts": counts,
             "latent_statistics": latent_statistics([each.index for each in training]),
             "timing": timing if stats.encoded else previous.timing,
-            "verdicts": write_note(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
+            "verdicts": write_metadata_file(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
             if left_out
             else None,
             # After a failure all facts stay, so that a file which could not be read is still recognised by its size.
@@ -120,7 +120,9 @@ def _count_rows(shards: Sequence[IndexedShard]) -> dict[str, Any]:
 
 
 def _fact_notes(storage: Storage, previous: Manifest, plan: Plan, *, keep_unused: bool) -> dict[str, Any]:
-    notes = write_fact_notes(storage, plan.input.stored.facts, previous.fact_notes, keep_unused=keep_unused)
+    notes = write_input_metadata(
+        storage, plan.input.stored.facts, previous.input_metadata_files, keep_unused=keep_unused
+    )
     return {"facts": next(iter(notes), None), "later_facts": notes[1:]}
 
 
@@ -145,7 +147,7 @@ def _settled(storage: Storage, each: IndexedShard) -> IndexedShard:
 
 
 def _noted(storage: Storage, each: IndexedShard) -> IndexedShard:
-    if each.is_noted:
+    if each.has_index_file:
         return each
     return IndexedShard(each.shard.model_copy(update={"index": each.index.write(storage)}), each.index)
 

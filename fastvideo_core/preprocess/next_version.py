@@ -15,7 +15,7 @@ from fastvideo_core.dataset.cleanup import clear_committed_work, staged_in_rows
 from fastvideo_core.dataset.manifest import Manifest, Usage
 from fastvideo_core.dataset.metadata_files import IndexedShard, IndexRow
 from fastvideo_core.dataset.stored_dataset import read_stored, with_checksums, write_receipt
-from fastvideo_core.dataset.writer import Writer
+from fastvideo_core.dataset.writer import DatasetWriter
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.inputs.samples.sample import Verdict
@@ -32,7 +32,7 @@ from fastvideo_core.process.meter import Meter
 log = logging.getLogger(__name__)
 
 
-def plan_under_lease(writer: Writer, input: ScreenedInput, recipe: Recipe, only: Collection[str] = ()) -> Plan:
+def plan_under_lease(writer: DatasetWriter, input: ScreenedInput, recipe: Recipe, only: Collection[str] = ()) -> Plan:
     """Plan against the version that the writer holds, which may be newer than the screening, unless a guard objects.
 
     `only` names the shards to check, and to redo if they are failed or damaged.
@@ -47,7 +47,7 @@ def plan_under_lease(writer: Writer, input: ScreenedInput, recipe: Recipe, only:
     return plan.restricted(only) if only else plan
 
 
-def begin(writer: Writer, plan: Plan, *, on_cuda: bool) -> Plan:
+def begin(writer: DatasetWriter, plan: Plan, *, on_cuda: bool) -> Plan:
     """Bind the plan to the workers' device, and record its request, so that `rerun` can finish a killed run."""
     plan = plan.on_device(cuda=on_cuda)
     writer.commit(writer.manifest.model_copy(update={"unfinished": plan.request(is_finished=False)}))
@@ -60,7 +60,7 @@ class NextVersion:
     As a context, it commits the finished shards if a signal or an error ends the block. That needs only the storage.
     """
 
-    def __init__(self, writer: Writer, plan: Plan) -> None:
+    def __init__(self, writer: DatasetWriter, plan: Plan) -> None:
         self.writer, self.plan, self._storage = writer, plan, writer.storage
         self._results: dict[str, ShardResult] = {}
         self._is_committed, self._merges = False, {job.name: job for job in plan.jobs if job.replaces}

@@ -9,7 +9,7 @@ from itertools import count, groupby
 from typing import NamedTuple
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.manifest import Request, Shard
+from fastvideo_core.dataset.manifest import Shard, StoredRequest
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard
 from fastvideo_core.dataset.stored_dataset import StoredDataset
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
@@ -60,10 +60,10 @@ class Plan:
     def settings(self) -> DatasetSettings:
         return self.input.settings
 
-    def request(self, *, is_finished: bool) -> Request:
+    def request(self, *, is_finished: bool) -> StoredRequest:
         """Return what the manifest records of this run. A finished run's --force must not apply to its reruns."""
         settings = self.settings.model_dump(mode="json") | {"model_path": self.recipe.model.name}
-        return Request(
+        return StoredRequest(
             settings=settings | ({"force": False} if is_finished else {}),
             recipe=self.recipe.as_stored,
             left_to_input=list(self.input.trainer.left_to_input),
@@ -121,7 +121,7 @@ def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> 
     samples, validation = input.screened.samples, input.validation
     if any(each.unindexed for each in stored.committed):
         by_id = {sample.id: sample for sample in (*samples, *validation)}
-        committed = [reindexed(each, recipe, by_id, stored.committed_facts) for each in stored.committed]
+        committed = [reindexed(each, recipe, by_id, stored.committed_metadata_keys) for each in stored.committed]
         stored = replace(stored, committed=committed)
     planner = _Planner(input.settings, recipe, stored)
     work = [(name, members, recipe) for name, members in planner.grouped(samples)]

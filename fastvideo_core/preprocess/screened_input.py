@@ -8,7 +8,7 @@ from typing import Any
 from fastvideo_core.dataset.manifest import surviving_manifest
 from fastvideo_core.dataset.stored_dataset import StoredDataset, read_stored
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.listing import Observations, stat
+from fastvideo_core.files.listing import ListingRecord, stat
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import Entry
@@ -56,13 +56,13 @@ class ListedInput:
     request: BuildRequest
     entries: Sequence[Entry]
     stored: StoredDataset
-    seen: Observations
+    seen: ListingRecord
 
 
 def list_input(request: BuildRequest) -> ListedInput:
     """Read the output's records, and then the input's lists and captions."""
     settings, storage = request.settings, Storage(request.settings.output_dir)
-    stored, seen = read_stored(storage, surviving_manifest(storage)), Observations(settings.output_dir)
+    stored, seen = read_stored(storage, surviving_manifest(storage)), ListingRecord(settings.output_dir)
     with seen.recording():
         return ListedInput(request, read_entries(settings, settings.cache, stored.facts), stored, seen)
 
@@ -77,7 +77,7 @@ class ScreenedInput:
     validation: Sequence[Sample]
     stored: StoredDataset  # its facts now hold what is known of the input's files
     request_key: str | None
-    seen: Observations
+    seen: ListingRecord
     trainer: TrainerSettings  # from another trainer's dataset file. `settings` already has its values
 
     def with_negative_prompt(self, text: str) -> "ScreenedInput":

@@ -3,8 +3,8 @@
 from fastvideo_core.dataset import last_result, paths
 from fastvideo_core.dataset.integrity import as_listed
 from fastvideo_core.dataset.manifest import Manifest
-from fastvideo_core.dataset.writer import Misalignment
-from fastvideo_core.files.listing import Observations, tree
+from fastvideo_core.dataset.writer import FolderMismatch
+from fastvideo_core.files.listing import ListingRecord, tree
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import LAYOUTS
 from fastvideo_core.keys import key_of
@@ -31,12 +31,12 @@ def unchanged_summary(output_dir: str, request: str | None) -> BuildSummary | No
 
 
 def remember_unchanged(
-    storage: Storage, manifest: Manifest, request: str, seen: Observations, summary: BuildSummary
+    storage: Storage, manifest: Manifest, request: str, seen: ListingRecord, summary: BuildSummary
 ) -> None:
     """Record the input's listings with the dataset's own, if that is whole and in order now."""
     with seen.recording():
         notes = [dict(tree(f"{storage.root}/{folder}")) for folder in _OWN][_OWN.index(paths.NOTES)]
-    misalignment = Misalignment.of(storage, manifest)
-    is_aligned = not (misalignment.absent or misalignment.superseded or misalignment.unrecorded)
+    mismatch = FolderMismatch.of(storage, manifest)
+    is_aligned = not (mismatch.absent or mismatch.superseded or mismatch.unrecorded)
     if is_aligned and as_listed(storage, manifest).is_complete and manifest.notes <= notes.keys():
         last_result.remember(storage, paths.LAST_RESULT, request, seen, summary.model_dump(mode="json"))

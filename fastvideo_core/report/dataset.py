@@ -8,13 +8,13 @@ from typing import Any
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.footer import is_damage
 from fastvideo_core.dataset.integrity import as_listed
-from fastvideo_core.dataset.manifest import Manifest, Request, Shard, existing_manifest
-from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, read_note
+from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest, existing_manifest
+from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, read_metadata_file
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.downsample import fairly, spaced
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.files.backoff import describe, with_backoff
-from fastvideo_core.files.cache import Facts
+from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
@@ -39,7 +39,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         warnings.append(warning)
     try:
         examples = _examples(storage, manifest)
-    except DamagedNoteError as error:
+    except DamagedMetadataError as error:
         warnings.append(f"The samples that were left out cannot be listed: {error}.")
     if manifest.request and (places := _places(manifest, settings.previews * settings.decodes_rows)):
         try:
@@ -57,7 +57,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
 
 def _examples(storage: Storage, manifest: Manifest) -> dict[str, list[dict[str, str]]]:
-    verdicts = read_note(storage, manifest.verdicts) if manifest.verdicts else []
+    verdicts = read_metadata_file(storage, manifest.verdicts) if manifest.verdicts else []
     return fairly(verdicts, lambda verdict: verdict["reason"], FILES_NAMED)
 
 
@@ -69,7 +69,9 @@ def _places(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
     return [(shards[at], row - starts[at]) for at, row in found]
 
 
-def _previews(storage: Storage, request: Request, places: list[tuple[Shard, int]], most_frames: int) -> list[Preview]:
+def _previews(
+    storage: Storage, request: StoredRequest, places: list[tuple[Shard, int]], most_frames: int
+) -> list[Preview]:
     """Its imports take seconds, which a report without previews is spared."""
     from fastvideo_core.dataset.parquet import ParquetRows
 
@@ -111,7 +113,7 @@ def _samples(settings: ScreeningSettings, model: Model, file_names: set[str]) ->
     try:
         settings = settings.model_copy(update={"keep_columns": ()})
         entries = [entry for entry in read_entries(settings, settings.cache) if entry.file_name in file_names]
-        facts = FileInfoCache(settings.cache, Facts(), decode_timeout=settings.decode_timeout, retries=0)
+        facts = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=settings.decode_timeout, retries=0)
         framing = Framing(settings, model.geometry, settings.seed)
         return {sample.id: sample for sample in screen(entries, settings, framing, facts).samples}
     except (FvflowError, OSError):  # each preview says that its source is missing

@@ -7,7 +7,7 @@ from fastvideo_core.downsample import spaced
 from fastvideo_core.evaluation.validation_folder import JUDGEMENT
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.encoding import Film
+from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.report.settings import ReportSettings
 
 VIDEOS = "samples"
@@ -21,7 +21,7 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
 
     def preview(video: str) -> str | None:
         name = f"{VIDEOS}/{name_of(video)}"
-        return Film.from_mp4(storage.read(name)).video() if storage.size(name) else None
+        return PreviewVideo.from_mp4(storage.read(name)).video() if storage.size(name) else None
 
     rows = [
         {

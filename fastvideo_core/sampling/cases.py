@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.cache import Facts
+from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.file import File
 from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.options import PromptOptions
@@ -103,7 +103,7 @@ class CasePlanner:
         self._dataset = dataset = SourceDataset.find(settings.data_path, model.metadata, trigger_word_of(model))
         windows, seed = (dataset.settings, dataset.settings.seed) if dataset else (WindowSettings(), settings.seed)
         self._framing = Framing(windows, model.geometry, seed)
-        self._facts = FileInfoCache(settings.cache, Facts(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
+        self._facts = FileInfoCache(settings.cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
 
     def cases(self, student: Student | None) -> list[Case]:
         """Build one case for each row of the validation file, or else for the dataset's first clips."""

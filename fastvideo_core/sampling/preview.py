@@ -9,7 +9,7 @@ import av
 from fastvideo_core.downsample import shortened
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.encoding import Film
+from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.summary import Block, Heading, InlineImages
 
 
@@ -18,7 +18,7 @@ class Preview:
     """One card of a gallery."""
 
     caption: str
-    film: Film | None = None
+    film: PreviewVideo | None = None
     labels: tuple[str, ...] = ()  # of the film's panes, from the left
     file_name: str = ""
     ssim: float | None = None
@@ -49,7 +49,7 @@ def generated(video: dict[str, Any], folder: str) -> Preview:
     parts = recorded.split("/")
     for location in (join(folder, *parts[-2:]), join(folder, parts[-1]), recorded):
         try:
-            film = Film.from_mp4(Storage(parent(location)).read(name_of(location)))
+            film = PreviewVideo.from_mp4(Storage(parent(location)).read(name_of(location)))
         except (OSError, av.FFmpegError):
             continue
         labels = ("generated", "reference") if video.get("beside_reference") else ("generated",)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Manifest, read_manifest, read_version
-from fastvideo_core.dataset.metadata_files import DamagedNoteError, Index, IndexRow, stored_facts
+from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, IndexRow, read_input_metadata
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import many_at_once
@@ -62,7 +62,7 @@ class SourceDataset:
         ]
 
     def samples(self, framing: Framing, cache: Cache) -> list[Sample]:
-        known, _ = stored_facts(Storage(self.root), self.manifest)  # among them, what only decoding could reject
+        known, _ = read_input_metadata(Storage(self.root), self.manifest)  # among them, what only decoding could reject
         facts = FileInfoCache(cache, known, decode_timeout=DEFAULT_TIMEOUT, retries=2)
         return list(screen(read_entries(self.settings, cache, known), self.settings, framing, facts).samples)
 
@@ -70,9 +70,9 @@ class SourceDataset:
         """Return the input's samples that are rows of the version that was trained on, and what to call them."""
         rows, what = None, "a row of the dataset"
         if (number := self.metadata.data_version) and (version := read_version(Storage(self.root), number)):
-            with suppress(DamagedNoteError):  # `gc` has removed that version's
+            with suppress(DamagedMetadataError):  # `gc` has removed that version's
                 rows, what = self.rows(version), "a row that was trained on"
-        with suppress(DamagedNoteError):
+        with suppress(DamagedMetadataError):
             rows = rows or self.rows()
         held_out = set(self.metadata.held_out)
         samples = self.samples(framing, cache)

@@ -39,7 +39,7 @@ from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.variants import choose_variants
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.resolve import open_request, resolve_run
-from fastvideo_core.training.run_folder import RunFolder, full_disk_errors, patiently
+from fastvideo_core.training.run_folder import RunFolder, full_disk_errors, retry_during_outage
 from fastvideo_core.training.saving import resume
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
@@ -326,7 +326,7 @@ class _Run:
             self._record_time()
 
         self._doing = "save"
-        self._world.once(lambda: patiently(prepare))
+        self._world.once(lambda: retry_during_outage(prepare))
         updates = {name: each.updates for name, each in self._trainer.optimisers.items() if each.updates != self._step}
         progress = {"step": self._step, "order_state": self._order_state, "updates": updates}
         progress["averaged_updates"] = self._trainer.optimiser.averaged_updates

@@ -228,7 +228,7 @@ class RunFolder:
                 self.storage.delete(f"{VALIDATION}/{name}")
 
 
-def patiently(write: Callable[[], Result]) -> Result:
+def retry_during_outage(write: Callable[[], Result]) -> Result:
     """Retry as `with_backoff` does, but for longer: to give up is to lose the steps since the last checkpoint."""
 
     def has_lasted(state: tenacity.RetryCallState) -> bool:

@@ -11,7 +11,7 @@ from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.media.encoding import Film
+from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from tests.support import reference
@@ -75,7 +75,7 @@ def test_a_comparison_plays_retimed_clips_at_the_rate_that_they_were_trained_at(
     build("in", "data", default_caption="a clip")
     trained("data", Path("run").resolve(), lora_rank=2)
     compare_snapshots({"run": "run"} | TWO_STEPS)
-    assert {Film.from_mp4(path.read_bytes()).fps for path in Path("run/comparison").rglob("*.mp4")} == {16}
+    assert {PreviewVideo.from_mp4(path.read_bytes()).fps for path in Path("run/comparison").rglob("*.mp4")} == {16}
 
 
 def test_no_bucket_is_narrower_than_the_model_can_decode():

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.published import write_configs
 from fastvideo_core.errors import RequestError
-from fastvideo_core.media.encoding import Film
+from fastvideo_core.media.encoding import PreviewVideo
 from flows.distill_settings import DistillSettings
 from flows.dry_run import dry_distillation
 from tests.support import reference
@@ -112,6 +112,9 @@ def test_the_tiny_runs_do_what_their_guide_says(tmp_path, services):
         judged = json.loads((tmp_path / f"runs/tiny-{name}/judgement/judgement.json").read_text())
         assert judged["passed"]
         assert {each["name"] for each in judged["criteria"]} == {*rivals, "detail", "motion", "diversity"}
-    assert sorted(len(Film.from_mp4(each.read_bytes()).frames) for each in tmp_path.glob("videos/*.mp4")) == [9, 49]
+    assert sorted(len(PreviewVideo.from_mp4(each.read_bytes()).frames) for each in tmp_path.glob("videos/*.mp4")) == [
+        9,
+        49,
+    ]
     again = fvflow("distill", "deployments/configs/tiny-dmd.yaml", cwd=tmp_path, env=EMBEDDED)
     assert "Up to date" in again.stderr

@@ -15,7 +15,7 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.evaluation.comparison.copies import as_text
 from fastvideo_core.evaluation.comparison.plan import ComparisonPlan, Job
 from fastvideo_core.keys import seed_of
-from fastvideo_core.media.encoding import Film
+from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.denoiser import row_conditions
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.encoders import normalized_latents
@@ -46,7 +46,7 @@ class Comparer:
         with within_memory(job.case):
             latents = self._sampler.latents(job.case)
             self._sampler.scorer(self._plan.results.root).score(job.key, job.case, latents)
-        preview = Film.from_mp4(self._plan.results.read(f"{job.key}.mp4")).video()
+        preview = PreviewVideo.from_mp4(self._plan.results.read(f"{job.key}.mp4")).video()
         return {"preview": preview, "outline": self._outline(latents)}
 
     def _losses(self, job: Job) -> list[list[float]]:

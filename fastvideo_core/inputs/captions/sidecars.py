@@ -14,7 +14,7 @@ from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File
-from fastvideo_core.files.folder import Folder, loose
+from fastvideo_core.files.folder import Folder, case_folded
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import parse_json, storable
@@ -22,13 +22,13 @@ from fastvideo_core.inputs.entry import (
     CAPTION_SUFFIXES,
     IMAGE_SUFFIXES,
     Entry,
-    Reader,
+    InputReader,
     Unused,
     is_media,
     may_be_media,
     suffix_of,
 )
-from fastvideo_core.inputs.file_lookup import Listed, archive_limit, video_of
+from fastvideo_core.inputs.file_lookup import ListedClip, archive_limit, video_from_frames
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.inputs.tables import columns
 from fastvideo_core.inputs.tables.columns import column_key
@@ -57,7 +57,7 @@ class Sidecars:
     def has_captions(self) -> bool:
         return any(self.clips.values())
 
-    def entries(self, reader: Reader) -> list[Entry]:
+    def entries(self, reader: InputReader) -> list[Entry]:
         of_videos = {each[0] for name, each in self.clips.items() if each and suffix_of(name) not in IMAGE_SUFFIXES}
 
         def entries_of(name: str, known: "KnownCaptions") -> list[Entry]:
@@ -80,10 +80,10 @@ class Sidecars:
         ]
 
     def _captioned(
-        self, name: str, file: File, caption_names: Sequence[str], reader: Reader, known: "KnownCaptions"
+        self, name: str, file: File, caption_names: Sequence[str], reader: InputReader, known: "KnownCaptions"
     ) -> list[Entry]:
         """A JSON file may hold other things than a caption, and then the next file is tried."""
-        rows, notices = list[Listed](), list[Entry]()
+        rows, notices = list[ListedClip](), list[Entry]()
         for each in caption_names:
             if (remembered := known.rows_of(self._files[each])) is not None:
                 rows, notices = remembered, []
@@ -91,14 +91,16 @@ class Sidecars:
                 return [Entry(name, (), problem=read)]
             else:
                 rows, notices = read
-                if not notices and each not in reader.guesses:
+                if not notices and each not in reader.encoding_warnings:
                     known.add(self._files[each], rows)
             if suffix_of(each) != ".json" or any(row.captions for row in rows):
                 break
         if file.size < 0 and not file.pictures:
             dangling = Rejection(Reason.MISSING, "It is a link to a file that is not there. Restore the file.")
             return [Entry(name, rows[0].captions if rows else (), problem=dangling)]
-        return [Entry(name, row.captions, file, row.problem, row.details) for row in rows or [Listed("", ())]] + notices
+        return [
+            Entry(name, row.captions, file, row.problem, row.details) for row in rows or [ListedClip("", ())]
+        ] + notices
 
     def _join_frames(self, suffixes: Sequence[str]) -> None:
         """Take a folder as a video if it has a caption, and its pictures have none."""
@@ -118,13 +120,13 @@ class Sidecars:
             captions = beside[f"{folder}.mp4"] + [
                 name for each in _WITHIN_A_FOLDER if (name := f"{folder}/{each}") in self._files
             ]
-            if captions and f"{folder}.mp4" not in self._files and (video := video_of(pictures[folder])):
+            if captions and f"{folder}.mp4" not in self._files and (video := video_from_frames(pictures[folder])):
                 for name in pictures[folder]:
                     del self.clips[f"{folder}/{name}"]
                 self.clips[folder], self._videos[folder] = captions, video
 
 
-def _read(name: str, file: File, reader: Reader) -> tuple[list[Listed], list[Entry]] | Rejection | Failure:
+def _read(name: str, file: File, reader: InputReader) -> tuple[list[ListedClip], list[Entry]] | Rejection | Failure:
     """Return the rows of a caption file, and any notices about its fields."""
     reader.opened.add(file.place)
     if file.size > limits.MAX_CAPTION_FILE_BYTES:
@@ -137,7 +139,7 @@ def _read(name: str, file: File, reader: Reader) -> tuple[list[Listed], list[Ent
         if text.startswith(("{\\rtf", "version https://git-lfs")):
             raise RequestError(f"{name} holds rich text or a Git LFS pointer. Replace it with the plain text.")
         if suffix_of(name) != ".json":
-            return [Listed("", (text.strip(),))] if text.strip() else [], []
+            return [ListedClip("", (text.strip(),))] if text.strip() else [], []
         return _json_rows(parse_json(text, name), name, reader)
     except RequestError as error:
         return Rejection(Reason.CAPTION_UNREADABLE, storable(str(error)))
@@ -145,11 +147,11 @@ def _read(name: str, file: File, reader: Reader) -> tuple[list[Listed], list[Ent
         return Failure(storable(describe(error)))
 
 
-def _json_rows(value: Any, name: str, reader: Reader) -> tuple[list[Listed], list[Entry]]:
+def _json_rows(value: Any, name: str, reader: InputReader) -> tuple[list[ListedClip], list[Entry]]:
     """An object is a row of a table about this clip, and so is each of a list of them."""
     objects = value if isinstance(value, list) and value else [value]
     if not all(isinstance(each, Mapping) for each in objects):
-        return [Listed("", columns.captions_in(value, name))], []
+        return [ListedClip("", columns.captions_in(value, name))], []
     rows = with_nested_rows(
         [{column_key(key): cell for key, cell in each.items()} for each in objects], reader.settings
     )
@@ -162,26 +164,26 @@ def _json_rows(value: Any, name: str, reader: Reader) -> tuple[list[Listed], lis
 class KnownCaptions:
     """What is known of one batch of caption files. A file that says more than captions is always read."""
 
-    def __init__(self, reader: Reader, files: Iterable[File]) -> None:
+    def __init__(self, reader: InputReader, files: Iterable[File]) -> None:
         decisive = reader.settings.model_dump(include=SourceSettings.model_fields.keys() - {"input", "media_root"})
-        how = key_of(_VERSION, decisive, reader.settings.takes)
+        how = key_of(_VERSION, decisive, reader.settings.input_kind)
         self._keys = {file: f"captions:{key_of(how, file.fingerprint)}" for file in files if not is_local(file.url)}
-        self._reader, self._known = reader, reader.facts.recall(self._keys.values(), reader.cache)
+        self._reader, self._known = reader, reader.metadata.recall(self._keys.values(), reader.cache)
         self._learned: dict[str, list[tuple[str, ...]]] = {}
         self.has_all = len(self._known) == len(self._keys)
 
-    def rows_of(self, file: File) -> list[Listed] | None:
+    def rows_of(self, file: File) -> list[ListedClip] | None:
         if (rows := self._known.get(self._keys.get(file, ""))) is None:
             return None
         self._reader.opened.add(file.place)
-        return [Listed("", tuple(captions)) for captions in rows]
+        return [ListedClip("", tuple(captions)) for captions in rows]
 
-    def add(self, file: File, rows: list[Listed]) -> None:
+    def add(self, file: File, rows: list[ListedClip]) -> None:
         if file in self._keys and not any(row.problem or any(row.details) for row in rows):
             self._learned[self._keys[file]] = [row.captions for row in rows]
 
     def save(self) -> None:
-        self._reader.facts.learn(self._learned, self._reader.cache)
+        self._reader.metadata.learn(self._learned, self._reader.cache)
 
 
 def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFFIXES) -> dict[str, list[str]]:
@@ -194,7 +196,7 @@ def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFF
     for suffix in suffixes:
         for name in captions:
             if name.lower().endswith(suffix):
-                by_stem[loose(name[: -len(suffix)])].append(name)
+                by_stem[case_folded(name[: -len(suffix)])].append(name)
     clips = {name: _beside(name, by_stem, suffixes) for name in names if is_media(name)}
     taken = {caption for own in clips.values() for caption in own}
     if free := [name for name in captions if name not in taken]:
@@ -209,7 +211,7 @@ def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFF
 
 def _beside(clip: str, by_stem: Mapping[str, list[str]], suffixes: Sequence[str]) -> list[str]:
     """Find `a.mp4.txt`, `a.txt`, and `a.txt.txt`, which Notepad makes when Windows hides extensions."""
-    whole = loose(clip)
+    whole = case_folded(clip)
     stem = whole.rpartition(".")[0]
     found = [name for base in (whole, stem, f"{stem}.txt", f"{stem}.json") for name in by_stem.get(base, ())]
     if len(found) > 1:
@@ -217,7 +219,7 @@ def _beside(clip: str, by_stem: Mapping[str, list[str]], suffixes: Sequence[str]
 
         def rank(name: str) -> tuple[int, int, bool]:
             at, suffix = next(pair for pair in enumerate(suffixes) if name.lower().endswith(pair[1]))
-            base = loose(name[: -len(suffix)])
+            base = case_folded(name[: -len(suffix)])
             return at, (whole, stem, base).index(base), not name.startswith(exact)
 
         found.sort(key=rank)
@@ -233,7 +235,7 @@ def _in_sister_folders(clips: Iterable[str], captions: Iterable[str]) -> Iterato
                 by_key[key].append((_CAPTION_FOLDERS.index(folder), name))
     claims = defaultdict[str, dict[str, str]](dict)
     for clip in clips if by_key else ():
-        for folder, key in (("videos", loose(posixpath.splitext(clip)[0])), *_without_one_folder(clip)):
+        for folder, key in (("videos", case_folded(posixpath.splitext(clip)[0])), *_without_one_folder(clip)):
             if key in by_key:
                 claims[key][clip] = folder
                 break
@@ -263,11 +265,11 @@ def _main_ones(rivals: Mapping[str, str]) -> list[str]:
 
 
 def _without_one_folder(name: str) -> Iterator[tuple[str, str]]:
-    parts = loose(posixpath.splitext(name)[0]).split("/")
+    parts = case_folded(posixpath.splitext(name)[0]).split("/")
     return ((parts[at], "/".join(parts[:at] + parts[at + 1 :])) for at in reversed(range(len(parts) - 1)))
 
 
 def _key_and_field(name: str) -> tuple[str, str]:
-    folder, base = posixpath.split(loose(posixpath.splitext(name)[0]))
+    folder, base = posixpath.split(case_folded(posixpath.splitext(name)[0]))
     key, _, field = base.partition(".")
     return f"{folder}/{key}", field

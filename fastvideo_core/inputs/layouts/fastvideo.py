@@ -7,9 +7,9 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.listing import exists
 from fastvideo_core.files.locations import is_local, redact, redact_url
-from fastvideo_core.inputs.entry import Document, Entry, Layout, LayoutInput, Reader
-from fastvideo_core.inputs.file_lookup import Listed, listed_entries, searched_entries, within
-from fastvideo_core.inputs.tables.table import Table, table_entries
+from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, Layout, LayoutInput
+from fastvideo_core.inputs.file_lookup import ListedClip, listed_entries, prefix_paths, searched_entries
+from fastvideo_core.inputs.tables.table import InputTable, table_entries
 
 # Possessive, or a long run of spaces would take hours to match.
 _MERGE_LINE = re.compile(r'"?(?P<folder>[^,"]++)"?\s*+,\s*+"?(?P<annotation>[^"]+\.json)"?', re.IGNORECASE)
@@ -27,24 +27,24 @@ def is_merge_list(text: str) -> bool:
     return bool(lines) and all(_MERGE_LINE.fullmatch(line) for line in lines)
 
 
-def merge_list(document: Document, reader: Reader) -> list[Entry]:
+def merge_list(document: InputFile, reader: InputReader) -> list[Entry]:
     """Read every annotation that it names. Its paths are relative to the working directory, or else to the file."""
-    listed, notices = list[Listed](), list[Entry]()
+    listed, notices = list[ListedClip](), list[Entry]()
     for line in _merge_lines(reader.text(document.name, document.file)):
         if not (match := _MERGE_LINE.fullmatch(line)):
             shown = redact(line)[:80]
             raise RequestError(f"{document.name} has the line {shown!r}; it must be video_folder,annotation.json.")
         folder, annotation = (_from_working_directory(path, document.folder) for path in match.groups())
-        (entry,) = listed_entries(document.folder, [Listed(annotation, ())])
+        (entry,) = listed_entries(document.folder, [ListedClip(annotation, ())])
         if entry.file is None:
             raise RequestError(
                 f"{document.name} names {redact_url(match['annotation'])}, which is neither in the working directory "
                 f"nor beside {document.name}. Correct the path."
             )
-        table = Table(Document(entry.file_name, entry.file, document.folder), reader)
+        table = InputTable(InputFile(entry.file_name, entry.file, document.folder), reader)
         rows, said = table.listed(next(table.ways_to_paths(), ["path"]))
         notices += said
-        listed += rows if reader.settings.media_root else within(folder, rows)
+        listed += rows if reader.settings.media_root else prefix_paths(folder, rows)
     return searched_entries(reader.media_root(document.folder), listed, reader, deeply=False) + notices
 
 

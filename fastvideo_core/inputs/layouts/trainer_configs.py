@@ -11,27 +11,27 @@ from typing import Any
 
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.archives import Members
+from fastvideo_core.files.archives import ArchiveMembers
 from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.listing import exists
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.text import parse_json, storable
 from fastvideo_core.inputs.captions.sidecars import Sidecars
-from fastvideo_core.inputs.detect import below, read_input
+from fastvideo_core.inputs.detect import prefix_names, read_input
 from fastvideo_core.inputs.entry import (
     CAPTION_SUFFIXES,
     IMAGE_SUFFIXES,
-    Document,
     Entry,
+    InputFile,
+    InputReader,
     Layout,
     LayoutInput,
-    Reader,
     check_table_size,
     is_media,
     suffix_of,
 )
-from fastvideo_core.inputs.file_lookup import Listed, listed_entries
-from fastvideo_core.inputs.tables.table import Table
+from fastvideo_core.inputs.file_lookup import ListedClip, listed_entries
+from fastvideo_core.inputs.tables.table import InputTable
 from fastvideo_core.inputs.trainer_settings import FOLDER_KEYS, TABLE_KEYS, TrainerConfig, TrainerDataset
 from fastvideo_core.inputs.unused import unused_among
 
@@ -69,7 +69,7 @@ def _read(source: LayoutInput) -> list[Entry] | None:
     return [*entries, Entry(storable(document.name), (), problem=config)]
 
 
-def _no_dataset_file(document: Document) -> RequestError:
+def _no_dataset_file(document: InputFile) -> RequestError:
     return RequestError(
         f"{document.name} is a config, but no dataset file of musubi-tuner, diffusion-pipe, kohya or finetrainers. "
         "Give that file, or the folder of clips, as --input. For a job of ai-toolkit, give its folder_path, and its "
@@ -83,7 +83,7 @@ def _repeats(section: Section) -> int:
     return max(1, int(count)) if str(count).removesuffix(".0").isdecimal() else 1
 
 
-def _copies(entries: list[Entry], times: int, document: Document) -> list[Entry]:
+def _copies(entries: list[Entry], times: int, document: InputFile) -> list[Entry]:
     """Return the further entries by which a dataset counts so many `times` beside the file's others."""
     if times > _MOST_COPIES:
         raise RequestError(
@@ -95,11 +95,11 @@ def _copies(entries: list[Entry], times: int, document: Document) -> list[Entry]
     return [replace(entry, details=entry.details._replace(copy=copy)) for copy in range(1, times) for entry in usable]
 
 
-def is_dataset_file(document: Document, reader: Reader) -> bool:
+def is_dataset_file(document: InputFile, reader: InputReader) -> bool:
     return bool(_sections(document, reader))
 
 
-def _only_config(source: LayoutInput) -> Document | None:
+def _only_config(source: LayoutInput) -> InputFile | None:
     """A folder that holds the clips too is read as a folder, unless only its config says where the captions are."""
     documents = [source.at(name) for name in source.top.values() if suffix_of(name) == ".toml"]
     if not documents:
@@ -113,7 +113,7 @@ def _only_config(source: LayoutInput) -> Document | None:
     return documents[0] if documents else None
 
 
-def _sections(document: Document, reader: Reader) -> list[Section]:
+def _sections(document: InputFile, reader: InputReader) -> list[Section]:
     """List the config's datasets, each with the keys that it inherits."""
     suffix = suffix_of(document.name)
     if suffix not in (".toml", ".json") or document.file.size > _MOST_BYTES:
@@ -157,7 +157,7 @@ def _tables_in(config: Section, name: str) -> list[dict[str, Any]]:
 class _Dataset:
     """One dataset of a config. Its entries are named relative to the config's folder."""
 
-    def __init__(self, config: Document, section: Section, reader: Reader) -> None:
+    def __init__(self, config: InputFile, section: Section, reader: InputReader) -> None:
         self._config, self._section, self._reader = config, section, reader
 
     def entries(self) -> Iterator[Entry]:
@@ -178,16 +178,18 @@ class _Dataset:
     def _listed(self) -> list[Entry]:
         """A table's paths start from the dataset's folder, or else the working directory, the table or the config."""
         written = next(str(self._section[key]) for key in TABLE_KEYS if key in self._section)
-        (found,) = listed_entries(self._config.folder, [Listed(self._located(written), ())])
+        (found,) = listed_entries(self._config.folder, [ListedClip(self._located(written), ())])
         if found.file is None:
             raise self._missing(written)
         folder = posixpath.dirname(found.file_name)
-        table = Table(Document(posixpath.basename(found.file_name), found.file, self._folder(folder)), self._reader)
+        table = InputTable(
+            InputFile(posixpath.basename(found.file_name), found.file, self._folder(folder)), self._reader
+        )
         own = [self._located(str(self._section[key])) for key in FOLDER_KEYS if key in self._section]
         names, entries = next(table.ways_to_paths(), None), list[Entry]()
         roots = own or [*[self._located(".")] * self._is_on_disk, ".", folder]
         for at, root in enumerate(roots if names else (), 1):
-            entries = below(
+            entries = prefix_names(
                 root, table.entries(names or [], self._reader.media_root(self._folder(root)), search=at == len(roots))
             )
             if any(entry.file and not entry.is_unused for entry in entries):
@@ -206,7 +208,7 @@ class _Dataset:
         if key == "data_root" or (
             key == "path" and any(name == "captions.json" or name.endswith(".tar") for name in folder.files)
         ):
-            return below(relative, read_input(LayoutInput(folder, self._reader)))
+            return prefix_names(relative, read_input(LayoutInput(folder, self._reader)))
         kinds = {"video_directory": False, "image_directory": True, "image_dir": True}
         if self._section.get("frame_buckets") == [1]:  # diffusion-pipe then leaves out every video
             kinds["path"] = True
@@ -217,9 +219,9 @@ class _Dataset:
         }
         chosen = str(self._section.get("caption_extension") or (".caption" if key == "image_dir" else ".txt")).lower()
         suffixes = list(dict.fromkeys([chosen if "." in chosen else f".{chosen}", *CAPTION_SUFFIXES]))
-        entries = Sidecars(Folder("", Members(own)), suffixes).entries(self._reader)
+        entries = Sidecars(Folder("", ArchiveMembers(own)), suffixes).entries(self._reader)
         media = {name: file for name, file in folder.files.items() if is_media(name) or name in own}
-        return below(relative, entries + unused_among(media, entries, self._reader))
+        return prefix_names(relative, entries + unused_among(media, entries, self._reader))
 
     @property
     def _is_on_disk(self) -> bool:

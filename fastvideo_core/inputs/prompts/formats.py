@@ -9,7 +9,7 @@ import yaml
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.text import parse_json
-from fastvideo_core.inputs.entry import Document, Reader, check_table_size, suffix_of
+from fastvideo_core.inputs.entry import InputFile, InputReader, check_table_size, suffix_of
 from fastvideo_core.inputs.prompts.options import FIELD_BY_NAME, is_descriptive, prompt_lines
 from fastvideo_core.inputs.tables.columns import column_key, is_blank
 from fastvideo_core.inputs.tables.formats import (
@@ -33,7 +33,7 @@ class RawPrompt(NamedTuple):
     shared: dict[str, Any]  # the fields that the file gives to all of its prompts
 
 
-def read_raw_prompts(document: Document, reader: Reader) -> list[RawPrompt]:
+def read_raw_prompts(document: InputFile, reader: InputReader) -> list[RawPrompt]:
     name = document.name
     suffix = suffix_of(name)
     if suffix in COLUMNAR_SUFFIXES | WORKBOOK_SUFFIXES:
@@ -61,7 +61,7 @@ def _is_header(line: str) -> bool:
     return has_caption and ("\t" in line or 2 * known > len(names))
 
 
-def _table(document: Document, reader: Reader) -> list[RawPrompt]:
+def _table(document: InputFile, reader: InputReader) -> list[RawPrompt]:
     try:
         rows = read_table(document, reader, _HEADER_NAMES, lambda name, _: not is_descriptive(name))
     except NoHeaderError:

@@ -16,8 +16,8 @@ from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.rejections import Failure
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.captions.destroyed import why_destroyed
-from fastvideo_core.inputs.entry import Document, Entry, Reader, explaining_refusals
-from fastvideo_core.inputs.file_lookup import Listed, listed_entries
+from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, explaining_refusals
+from fastvideo_core.inputs.file_lookup import ListedClip, listed_entries
 from fastvideo_core.inputs.prompts.formats import RawPrompt, read_raw_prompts
 from fastvideo_core.inputs.prompts.options import PromptOptions, field_for, has_options, split_options
 from fastvideo_core.inputs.settings import SourceSettings
@@ -58,16 +58,16 @@ def read_validation_file(location: str, cache: Cache, charset: str | None = None
     """Read the rows, refusing any faulty one: a set that silently shrank would change what its score means."""
     if (file := stat(location)) is None:
         raise RequestError(f"The file of prompts {location} does not exist. Check its path.")
-    document = Document(name_of(location), file, Folder(parent(location)))
-    reader = Reader(SourceSettings(input=[location], charset=charset), cache)
+    document = InputFile(name_of(location), file, Folder(parent(location)))
+    reader = InputReader(SourceSettings(input=[location], charset=charset), cache)
     prompts = read_raw_prompts(document, reader)
-    for name, said in reader.guesses.items():
+    for name, said in reader.encoding_warnings.items():
         log.warning("%s: %s", name, said)
     if not prompts:
         raise RequestError(f"{document.name} has no rows. Add at least one with a caption.")
     parsed = [(prompt.where, values) for prompt in prompts for values in _values_by_caption(prompt)]
     paths = list({values[name] for _, values in parsed for name in _PATHS if name in values})
-    entries = dict(zip(paths, listed_entries(document.folder, [Listed(path, ()) for path in paths]), strict=True))
+    entries = dict(zip(paths, listed_entries(document.folder, [ListedClip(path, ()) for path in paths]), strict=True))
     return [_row(where, values, entries) for where, values in parsed]
 
 

@@ -1,6 +1,6 @@
 """What has been learned about input files, so that none is probed, hashed or judged twice.
 
-Facts are remembered in the user's cache and stored with the dataset, which serves a run on another machine.
+This metadata is kept in the user's cache and stored with the dataset, which serves a run on another machine.
 """
 
 import os
@@ -18,7 +18,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incr
 
 from fastvideo_core.files.archives import reachable
 from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.files.cache import Cache, Facts, in_batches
+from fastvideo_core.files.cache import Cache, InputMetadata, in_batches
 from fastvideo_core.files.fetch import content_digest, many_at_once
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local
@@ -36,36 +36,36 @@ _SAVE_EVERY = 2000
 _FORMATS_VERSION = 2  # raise it when more formats are read, so that what was no media before is probed again
 
 
-def digest_facts(file: File, digest: str) -> dict[str, Any]:
+def digest_metadata(file: File, digest: str) -> dict[str, Any]:
     return {f"digest:{file.fingerprint}": digest, f"size:{digest}": file.size}
 
 
-def window_facts(clip: Clip, outcome: Measures | Rejection) -> dict[str, Any]:
+def window_metadata(clip: Clip, outcome: Measures | Rejection) -> dict[str, Any]:
     return {f"window:{clip.pixels_key}": {"reader_version": READER_VERSION} | asdict(outcome)}
 
 
-def content_facts(clip: Clip) -> dict[str, Any]:
-    """Return the facts of a decoded clip that hold wherever its file is."""
+def content_metadata(clip: Clip) -> dict[str, Any]:
+    """Return the metadata of a decoded clip that holds wherever its file is."""
     assert clip.measures is not None
-    return {f"size:{clip.digest}": clip.file.size} | window_facts(clip, clip.measures)
+    return {f"size:{clip.digest}": clip.file.size} | window_metadata(clip, clip.measures)
 
 
-def _rejection(fact: dict[str, Any]) -> Rejection | None:
-    return Rejection(Reason(fact["reason"]), fact["detail"]) if "reason" in fact else None
+def _rejection(stored: dict[str, Any]) -> Rejection | None:
+    return Rejection(Reason(stored["reason"]), stored["detail"]) if "reason" in stored else None
 
 
-def _is_outdated(fact: dict[str, Any]) -> bool:
-    return fact.get("reason") == Reason.NOT_MEDIA and fact.get("formats_version") != _FORMATS_VERSION
+def _is_outdated(stored: dict[str, Any]) -> bool:
+    return stored.get("reason") == Reason.NOT_MEDIA and stored.get("formats_version") != _FORMATS_VERSION
 
 
-def _as_seen(clip: Clip, fact: dict[str, Any] | None) -> tuple[Clip, Rejection | None]:
-    if not fact or "reason" in fact:
-        return clip, _rejection(fact or {})
-    return replace(clip, measures=Measures(**fact)), None
+def _with_measures(clip: Clip, stored: dict[str, Any] | None) -> tuple[Clip, Rejection | None]:
+    if not stored or "reason" in stored:
+        return clip, _rejection(stored or {})
+    return replace(clip, measures=Measures(**stored)), None
 
 
 def _probe(decoders: Decoders, file: File) -> dict[str, Any]:
-    return decoders.probe(file).as_fact()
+    return decoders.probe(file).as_metadata()
 
 
 def _failure(last_attempt: Any) -> Failure:
@@ -75,10 +75,12 @@ def _failure(last_attempt: Any) -> Failure:
 class FileInfoCache:
     """Answers what a file's header, digest or decoded window is, reading the file only if nothing remembers."""
 
-    def __init__(self, cache: Cache, facts: Facts, *, decode_timeout: float, retries: int, lost: bool = False) -> None:
-        """`lost` says that there are stored rows of whose clips `facts` has nothing."""
-        self._cache, self._facts, self._timeout, self._retries = cache, facts, decode_timeout, retries
-        self._lost, self._stored_sizes = lost, facts.values("size")
+    def __init__(
+        self, cache: Cache, metadata: InputMetadata, *, decode_timeout: float, retries: int, lost: bool = False
+    ) -> None:
+        """`lost` says that there are stored rows of whose clips `metadata` has nothing."""
+        self._cache, self._metadata, self._timeout, self._retries = cache, metadata, decode_timeout, retries
+        self._lost, self._stored_sizes = lost, metadata.values("size")
 
     def may_be_stored(self, file: File) -> bool:
         return self._lost or file.size in self._stored_sizes
@@ -95,8 +97,8 @@ class FileInfoCache:
         def ask(decoders: Decoders, at: File, wanted: list[int]) -> dict[str, Any]:
             return {"times": list(zip(wanted, decoders.frame_times(at, wanted), strict=True))}
 
-        def times(fact: dict[str, Any]) -> dict[int, Fraction]:
-            return {number: Fraction(time) for number, time in fact["times"] if time}
+        def times(stored: dict[str, Any]) -> dict[int, Fraction]:
+            return {number: Fraction(time) for number, time in stored["times"] if time}
 
         questions = (
             (f"times:{READER_VERSION}:{key_of(file.fingerprint, sorted(each))}", file, partial(ask, wanted=[*each]))
@@ -115,24 +117,26 @@ class FileInfoCache:
                 unknown[key] = file
             digests.append(digest)
         if unknown:
-            answers = self._find_out(unknown, partial(content_digest, cache=self._cache), on_file)
+            answers = self._compute(unknown, partial(content_digest, cache=self._cache), on_file)
             found = {unknown[key]: answer for key, answer in answers}
             digests = [digest or found.get(file) for file, digest in zip(files, digests, strict=True)]
         for batch in in_batches(zip(files, digests, strict=True)):
-            self._facts.add({f"size:{each}": file.size for file, each in batch if isinstance(each, str)}, used=True)
+            self._metadata.add({f"size:{each}": file.size for file, each in batch if isinstance(each, str)}, used=True)
         return digests
 
     def windows(
         self, clips: Sequence[Clip], on_file: Callable[[int], None] = lambda _: None
     ) -> list[tuple[Clip, Rejection | Failure | None]]:
         """Give each clip the measures of its window, or its rejection, if that has been decoded."""
-        outcomes, doubted = list[tuple[Clip, Rejection | Failure | None]](), list[int]()
+        outcomes, from_release_1 = list[tuple[Clip, Rejection | Failure | None]](), list[int]()
         known = self._known(f"window:{clip.pixels_key}" if clip.digest else "" for clip in clips)
-        for clip, (_, fact) in zip(clips, known, strict=True):
-            if clip.probe.is_steady is None and fact and fact.get("reader_version", 1) == 1:
-                doubted.append(len(outcomes))
-            outcomes.append(_as_seen(clip, fact))
-        for at, answer in zip(doubted, self._compared([clips[at] for at in doubted], on_file), strict=True):
+        for clip, (_, stored) in zip(clips, known, strict=True):
+            if clip.probe.is_steady is None and stored and stored.get("reader_version", 1) == 1:
+                from_release_1.append(len(outcomes))
+            outcomes.append(_with_measures(clip, stored))
+        for at, answer in zip(
+            from_release_1, self._compared([clips[at] for at in from_release_1], on_file), strict=True
+        ):
             clip = clips[at]
             if isinstance(answer, Rejection | Failure):
                 outcomes[at] = clip, answer
@@ -164,15 +168,15 @@ class FileInfoCache:
         convert: Callable[[dict[str, Any]], Answer],
         on_file: Callable[[int], None],
     ) -> list[Answer | Rejection | Failure]:
-        """Answer each question from the fact of its key, or else from its file."""
+        """Answer each question from the metadata under its key, or else from its file."""
         answers, places, unknown = list[Any](), defaultdict[str, list[int]](list), dict[str, tuple[File, _Question]]()
         for batch in in_batches(questions):
-            known = self._facts.recall((key for key, _, _ in batch), self._cache)
+            known = self._metadata.recall((key for key, _, _ in batch), self._cache)
             for key, file, question in batch:
-                if (fact := known.get(key)) is None or _is_outdated(fact):
+                if (stored := known.get(key)) is None or _is_outdated(stored):
                     places[key].append(len(answers))
                     unknown[key] = file, question
-                answers.append(fact and (_rejection(fact) or convert(fact)))
+                answers.append(stored and (_rejection(stored) or convert(stored)))
         # Local files are bound by the processors, remote ones by waiting.
         are_local = all(is_local(file.url) for file, _ in unknown.values())
         slots = BoundedSemaphore((os.cpu_count() or 1) * (1 if are_local else 4))
@@ -185,20 +189,20 @@ class FileInfoCache:
                 except RejectedError as error:
                     return asdict(error.rejection) | {"formats_version": _FORMATS_VERSION}
 
-            for key, fact in self._find_out(unknown, answer, on_file):
+            for key, stored in self._compute(unknown, answer, on_file):
                 for at in places[key]:
-                    answers[at] = fact if isinstance(fact, Failure) else _rejection(fact) or convert(fact)
+                    answers[at] = stored if isinstance(stored, Failure) else _rejection(stored) or convert(stored)
         return answers
 
     def _known(self, keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
         for batch in in_batches(keys):
-            known = self._facts.recall(batch, self._cache)
+            known = self._metadata.recall(batch, self._cache)
             yield from ((key, known.get(key)) for key in batch)
 
-    def _find_out(
+    def _compute(
         self, files: Mapping[str, Subject], ask: Callable[[Subject], Any], on_file: Callable[[int], None]
     ) -> Iterator[tuple[str, Any]]:
-        """Yield each key with its new fact, or with a `Failure`."""
+        """Yield each key with its new value, or with a `Failure`."""
         retrying = Retrying(
             retry=retry_if_exception(is_storage_error),
             stop=stop_after_attempt(self._retries + 1),
@@ -213,5 +217,5 @@ class FileInfoCache:
 
         for batch in in_batches(files, _SAVE_EVERY):
             answers = dict(zip(batch, many_at_once(attempt, batch), strict=True))
-            self._facts.learn({key: it for key, it in answers.items() if not isinstance(it, Failure)}, self._cache)
+            self._metadata.learn({key: it for key, it in answers.items() if not isinstance(it, Failure)}, self._cache)
             yield from answers.items()

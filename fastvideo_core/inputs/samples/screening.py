@@ -19,7 +19,7 @@ from fastvideo_core.inputs.samples.sample import Clip, Sample, Verdict, entry_id
 from fastvideo_core.inputs.samples.selection import first_files, first_samples, with_trigger_word, without_excluded
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, content_rejection
 from fastvideo_core.inputs.samples.windows import Excerpt, Framing, at_rate, excerpt_of, frames_to_time
-from fastvideo_core.inputs.unused import UnusedFiles, counted
+from fastvideo_core.inputs.unused import UnusedFiles, count_with_examples
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Correction, Probe, Window
 
@@ -72,7 +72,7 @@ def screen(
         samples = first_samples(samples, wanted, settings.seed)
         trial = [f"This is a trial of {wanted:,} samples. For all, leave out --max-samples; these rows are reused."]
     unused_files = UnusedFiles.of(unused)
-    misread = screening.misread | _once_taken(unused, has_clips=has_clips)
+    misread = screening.misread | _obsolete_v1_row_ids(unused, has_clips=has_clips)
     return Screened(
         samples,
         screening.left_out,
@@ -109,12 +109,12 @@ class _Screening:
     def warnings(self) -> Iterator[str]:
         if self._untagged and not self._settings.untagged_hd:
             yield (
-                f"HD videos without a colour tag ({counted([*self._untagged])}) are read as BT.601, as FastVideo reads "
+                f"HD videos without a colour tag ({count_with_examples([*self._untagged])}) are read as BT.601, as FastVideo reads "
                 "them. Players take BT.709: for that, give --untagged-hd bt709. --untagged-hd bt601 ends this notice."
             )
         if self._cut_already:
             yield (
-                f"Clips that are as long as their range, which lies past their end ({counted(self._cut_already)}), are "
+                f"Clips that are as long as their range, which lies past their end ({count_with_examples(self._cut_already)}), are "
                 "taken to be cut already, and are read whole. If all are, give --ranges ignore."
             )
 
@@ -256,7 +256,7 @@ class _Screening:
         return kept
 
 
-def _once_taken(unused: Sequence[Entry], *, has_clips: bool) -> dict[str, str]:
+def _obsolete_v1_row_ids(unused: Sequence[Entry], *, has_clips: bool) -> dict[str, str]:
     """Return the ids that release 0.1.0 gave to what is now known to be no sample."""
     ids, occurrences = dict[str, str](), Counter[str]()
     id_of = entry_id if has_clips else prompt_id

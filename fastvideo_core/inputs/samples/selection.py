@@ -8,10 +8,10 @@ from pathlib import PurePosixPath
 
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.folder import loose
+from fastvideo_core.files.folder import case_folded
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local, name_of, redact_url
-from fastvideo_core.inputs.entry import Entry, Reader, Unused
+from fastvideo_core.inputs.entry import Entry, InputReader, Unused
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, is_list_file
 from fastvideo_core.keys import key_of
@@ -55,7 +55,9 @@ def without_excluded(entries: Sequence[Entry], settings: ScreeningSettings) -> S
     """Mark the entries that `--exclude` names as unused, and add a notice for each pattern that names none."""
     if not settings.exclude:
         return entries
-    patterns = {loose(each.replace("\\", "/")).removeprefix("./").rstrip("/"): each for each in _patterns(settings)}
+    patterns = {
+        case_folded(each.replace("\\", "/")).removeprefix("./").rstrip("/"): each for each in _patterns(settings)
+    }
     wild, unmatched, result = [each for each in patterns if {*"*?["} & {*each}], dict(patterns), []
     for entry in entries:
         names = _names_of(entry)
@@ -64,14 +66,14 @@ def without_excluded(entries: Sequence[Entry], settings: ScreeningSettings) -> S
             unmatched.pop(pattern, None)
         result.append(replace(entry, problem=Unused("excluded")) if matched and not entry.is_unused else entry)
     said = (f"'{redact_url(each)}' matches no file of the input." for each in unmatched.values())
-    return result + [Entry("--exclude", (), problem=Unused("notice", each)) for each in said]
+    return result + [Entry.notice("--exclude", each) for each in said]
 
 
 def _patterns(settings: ScreeningSettings) -> list[str]:
     patterns = []
     for given in settings.exclude:
         if is_list_file(given) and (file := stat(given)):
-            lines = Reader(settings, settings.cache).text(name_of(given), file).split("\n")
+            lines = InputReader(settings, settings.cache).text(name_of(given), file).split("\n")
             patterns += [pattern for line in lines if (pattern := line.strip()) and not pattern.startswith("# ")]
         elif is_list_file(given) and not {*"*?["} & {*given}:
             raise RequestError(f"The list {given} does not exist. Check --exclude, which takes clips' names or a list.")
@@ -82,13 +84,13 @@ def _patterns(settings: ScreeningSettings) -> list[str]:
 
 def _names_of(entry: Entry) -> set[str]:
     """Return what a user may call it by: its path, its name and its folders, in the input or on the disk."""
-    path = PurePosixPath(loose(entry.file_name))
+    path = PurePosixPath(case_folded(entry.file_name))
     names = {str(path), *path.parts, *map(str, path.parents)} - {".", "/"}
     if entry.file and is_local(entry.file.url):
-        place = PurePosixPath(loose(entry.file.url))
+        place = PurePosixPath(case_folded(entry.file.url))
         names |= {str(place), *map(str, place.parents[: len(path.parts) - 1])}
     elif entry.file and entry.file.offset is None:
-        names.add(loose(entry.file.url))  # with the query, which may tell it from others of its name
+        names.add(case_folded(entry.file.url))  # with the query, which may tell it from others of its name
     return names
 
 

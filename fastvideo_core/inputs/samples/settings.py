@@ -124,7 +124,7 @@ class ScreeningSettings(
     """All that it takes to get from a dataset's input to its samples."""
 
     @property
-    def takes(self) -> Literal["clips", "either", "prompts"]:
+    def input_kind(self) -> Literal["clips", "either", "prompts"]:
         if self.preprocess_task == "text_only":
             return "prompts"
         return "either" if self.preprocess_task == "ode_trajectory" else "clips"

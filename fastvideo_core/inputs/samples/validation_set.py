@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.rejections import Failure, Rejection
@@ -15,6 +16,8 @@ from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Probe, Window
 from fastvideo_core.models.geometry import Geometry
+
+Value = TypeVar("Value")
 
 
 def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int, int]) -> tuple[int, int, int]:
@@ -29,11 +32,16 @@ def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int
 def usable_probe(row: ValidationRow, entry: Entry, file_info: FileInfoCache) -> Probe:
     assert entry.file is not None
     (probe,) = file_info.probes([entry.file], lambda _: None)
-    if isinstance(probe, Rejection):
-        raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {probe.detail}")
-    if isinstance(probe, Failure):
-        raise WorkError(f"{row.where}: could not read {entry.file_name} ({probe}). Try again.")
-    return probe
+    return _checked(probe, row, entry)
+
+
+def _checked(outcome: Value | Rejection | Failure, row: ValidationRow, entry: Entry) -> Value:
+    """Return what was read of a row's file, or raise its error."""
+    if isinstance(outcome, Rejection):
+        raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {outcome.detail}")
+    if isinstance(outcome, Failure):
+        raise WorkError(f"{row.where}: could not read {entry.file_name} ({outcome}). Try again.")
+    return outcome
 
 
 def validation_samples(
@@ -79,13 +87,6 @@ def _first_frame(row: ValidationRow, window: Window, framing: Framing, file_info
         raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or a video_path.")
     probe = usable_probe(row, entry, file_info)
     (digest,) = file_info.digests([entry.file], [True], lambda _: None)
-    if isinstance(digest, Failure):
-        raise WorkError(f"{row.where}: could not read {entry.file_name} ({digest}). Try again.")
-    ((clip, problem),) = file_info.windows(
-        [Clip(entry.file, probe, replace(window, corrections=framing.corrections(probe)), digest)]
-    )
-    if isinstance(problem, Failure):
-        raise WorkError(f"{row.where}: could not read {entry.file_name} ({problem}). Try again.")
-    if problem:
-        raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {problem.detail}")
-    return clip
+    window = replace(window, corrections=framing.corrections(probe))
+    ((clip, problem),) = file_info.windows([Clip(entry.file, probe, window, _checked(digest, row, entry))])
+    return _checked(problem or clip, row, entry)

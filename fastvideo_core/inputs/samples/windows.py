@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Reason, RejectedError
-from fastvideo_core.inputs.entry import Details, Span
+from fastvideo_core.inputs.entry import ClipDetails, Span
 from fastvideo_core.inputs.samples.settings import WindowSettings
 from fastvideo_core.keys import uniform
 from fastvideo_core.media.probe import Correction, Crop, Probe, Window
@@ -151,7 +151,7 @@ def frames_to_time(probe: Probe, span: Span | None) -> list[int]:
     return [int(number) for number in (span.start, span.end) if number is not None]
 
 
-def excerpt_of(probe: Probe, details: Details, times: Mapping[int, Fraction]) -> Excerpt:
+def excerpt_of(probe: Probe, details: ClipDetails, times: Mapping[int, Fraction]) -> Excerpt:
     """`times` has those of `frames_to_time` that the video has."""
     excerpt = Excerpt(probe)
     if details.span and not probe.is_image:

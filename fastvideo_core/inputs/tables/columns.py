@@ -176,23 +176,23 @@ def is_total_row(cells: Iterable[str]) -> bool:
     return any(has_figure or _TOTAL.fullmatch(label) for label in labels)
 
 
-def keep_in(cell: Any) -> bool | None:
+def parse_bool(cell: Any) -> bool | None:
     return _TRUTHS.get(str(single(cell)).strip().lower())
 
 
 def is_kept(cell: Any, table: str) -> bool:
     """A blank cell keeps its row."""
-    if (keep := keep_in(cell)) is None and not is_blank(cell):
+    if (keep := parse_bool(cell)) is None and not is_blank(cell):
         raise RequestError(f"{table} has {str(cell)[:40]!r} in its column '{KEEP}'. Write true or false there.")
     return keep is not False
 
 
-def guarded(text: str) -> str:
+def escape_cell(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would take for something else."""
     return f"'{text}" if _is_at_risk(text) else text
 
 
-def unguarded(cell: str) -> str:
+def unescape_cell(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _is_at_risk(cell[1:]) else cell
 
 

@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.archives import Columnar, member_name, reachable
+from fastvideo_core.files.archives import ColumnarFile, member_name, reachable
 from fastvideo_core.files.file import open_stream
 from fastvideo_core.files.locations import redact, redact_url
 from fastvideo_core.files.text import parse_json
-from fastvideo_core.inputs.entry import Document, Reader, check_table_size, is_media, suffix_of
+from fastvideo_core.inputs.entry import InputFile, InputReader, check_table_size, is_media, suffix_of
 from fastvideo_core.inputs.tables.columns import CAPTION_COLUMNS, column_key, is_total_row, surely_holds_captions
 
 TableRow = dict[str, Any]
@@ -36,8 +36,8 @@ class Embedded(NamedTuple):
 
 
 def read_table(
-    document: Document,
-    reader: Reader,
+    document: InputFile,
+    reader: InputReader,
     known_columns: Collection[str],
     is_wanted: Callable[[str, bool], bool] = lambda column, holds_arrays: False,
     rarer: Collection[str] = (),
@@ -57,7 +57,7 @@ def read_table(
     return [{keys[header]: value for header, value in row.items()} for row in rows]
 
 
-def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str, bool], bool]) -> list[TableRow]:
+def _read_columnar(document: InputFile, reader: InputReader, is_wanted: Callable[[str, bool], bool]) -> list[TableRow]:
     """Read parquet or arrow, counting sizes as batches come, since a small file can stand for any amount of text."""
     import pyarrow as pa  # most inputs do not need it, and `plan` should start quickly
 
@@ -65,7 +65,7 @@ def _read_columnar(document: Document, reader: Reader, is_wanted: Callable[[str,
     batches, size, count = [], 0, 0
     with open_stream(reachable(document.file, reader.cache)) as stream:
         try:
-            table = Columnar(stream)
+            table = ColumnarFile(stream)
             check_table_size(document.name, rows=table.stated_rows)
             wanted = [name for name in table.names if is_wanted(column_key(name), table.holds_arrays(name))]
             embedding = {name: table.names.index(name) for name in wanted if table.embeds(name)}

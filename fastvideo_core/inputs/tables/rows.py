@@ -11,11 +11,11 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.inputs.entry import Details, Entry, Span, Unused, is_media
-from fastvideo_core.inputs.file_lookup import Listed
+from fastvideo_core.inputs.entry import ClipDetails, Entry, Span, Unused, is_media
+from fastvideo_core.inputs.file_lookup import ListedClip
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.inputs.tables import columns, crops, ranges
-from fastvideo_core.inputs.tables.columns import KEEP, column_key, is_kept, keep_in, unguarded
+from fastvideo_core.inputs.tables.columns import KEEP, column_key, is_kept, parse_bool, unescape_cell
 from fastvideo_core.inputs.tables.crops import CropColumns, may_name_a_crop
 from fastvideo_core.inputs.tables.curated import caption_fault
 from fastvideo_core.inputs.tables.formats import Embedded, TableRow
@@ -90,7 +90,7 @@ class RowReader:
     ) -> None:
         self._rows, self._table, self._settings, self._captions = rows, table, settings, captions
         self._names = names = list(dict.fromkeys(name for row in rows for name in row if name not in paths))
-        self._has_clips = has_clips = has_clips and settings.takes != "prompts"
+        self._has_clips = has_clips = has_clips and settings.input_kind != "prompts"
         self._ranges = self._crops = None
         if has_clips and settings.ranges != "ignore":
             self._ranges = ranges.RangeColumns.of(names, rows, settings.ranges)
@@ -104,24 +104,24 @@ class RowReader:
             else map(column_key, settings.keep_columns)
         )
         self._kept = [name for name in asked if any(name in row for row in rows)]
-        self._has_keep = KEEP in names and any(keep_in(row.get(KEEP)) is not None for row in rows)
+        self._has_keep = KEEP in names and any(parse_bool(row.get(KEEP)) is not None for row in rows)
         self._split_flags = flag_columns(names)
         has_splits = self._split or self._split_flags
         self._is_plain = not (self._ranges or self._crops or has_splits or self._kept or self._has_keep)
         if "all" not in settings.ignore_columns:
             self._refuse_unsupported_columns()
 
-    def listed(self, path: str, row: TableRow) -> list[Listed]:
+    def listed(self, path: str, row: TableRow) -> list[ListedClip]:
         """Return the row's clip, or one for each of its ranges."""
         cell = columns.first_filled(row, self._captions)
-        cell = unguarded(cell) if self._has_keep and isinstance(cell, str) else cell
+        cell = unescape_cell(cell) if self._has_keep and isinstance(cell, str) else cell
         captions = columns.captions_in(cell, self._table)
         if self._is_plain:
-            return [Listed(path, captions)]
+            return [ListedClip(path, captions)]
         if self._has_keep and not is_kept(row.get(KEEP), self._table):
-            return [Listed(path, captions, problem=Unused("not_kept"))]
+            return [ListedClip(path, captions, problem=Unused("not_kept"))]
         if fault := caption_fault(row, cell):
-            return [Listed(path, captions, problem=fault)]
+            return [ListedClip(path, captions, problem=fault)]
         split = split_in(str(row.get(self._split))) if self._split else None
         split = split or split_by_flags(row, self._split_flags)
         kept = {name: row.get(name) for name in self._kept}
@@ -129,15 +129,15 @@ class RowReader:
             crop = self._crops.crop(row) if self._crops else None
         except ValueError as error:
             problem = Rejection(Reason.BAD_CROP, storable(f"In {self._table}, {error}. Mend the row."))
-            return [Listed(path, captions, Details(split=split), problem)]
+            return [ListedClip(path, captions, ClipDetails(split=split), problem)]
         try:
             spans: Sequence[Span | None] = (self._ranges and self._ranges.spans(row)) or [None]
             each_ones = self._captions_of(spans, cell, captions)
         except ValueError as error:
             problem = Rejection(Reason.BAD_RANGE, storable(f"In {self._table}, {error}. Mend the row."))
-            return [Listed(path, captions, Details(split=split), problem)]
+            return [ListedClip(path, captions, ClipDetails(split=split), problem)]
         return [
-            Listed(path, own, Details(span, crop, split, _share_of(kept, at, len(spans)) or None))
+            ListedClip(path, own, ClipDetails(span, crop, split, _share_of(kept, at, len(spans)) or None))
             for at, (span, own) in enumerate(zip(spans, each_ones, strict=True))
         ]
 
@@ -167,8 +167,7 @@ class RowReader:
                 )
             elif may_name_a_split(name) and name not in VAGUE_SPLIT_COLUMNS:
                 found.append((name, "only a column `split` with train, validation or test holds rows out"))
-        sentences = (storable(f"the column '{name}' is not used: {why}.") for name, why in found)
-        return [Entry(storable(self._table), (), problem=Unused("notice", sentence)) for sentence in sentences]
+        return [Entry.notice(self._table, f"the column '{name}' is not used: {why}.") for name, why in found]
 
     def _refuse_unsupported_columns(self) -> None:
         """A column that --keep-columns names is one that the user wants stored, and no more."""
@@ -191,7 +190,7 @@ class RowReader:
             return [row[name] for row in self._rows if not columns.is_blank(row.get(name))]
 
         if name == NEGATIVE_PROMPT:
-            makes_rollouts = self._settings.takes == "either"
+            makes_rollouts = self._settings.input_kind == "either"
             if makes_rollouts and cells():
                 return "gives rows their own negative prompts, and all rollouts share the one of --negative-prompt"
             return None
@@ -228,7 +227,7 @@ def may_be_unsupported(column: str) -> bool:
 
 def why_unsupported(column: str, cells: Collection[Any], *, has_clips: bool) -> str | None:
     """Say what the column asks for and what to do instead. `cells` are its cells that are not blank."""
-    truths = {keep_in(cell) for cell in cells} if column in _REFUSED_NAMES else set()
+    truths = {parse_bool(cell) for cell in cells} if column in _REFUSED_NAMES else set()
     if column in _REPEATS and not all(map(_is_one, cells)):
         return "asks for repeats of single clips. To repeat all alike, give --num-repeats"
     if column in _WEIGHTS and not all(map(_is_one, cells)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.inputs.entry import Entry, Unused
-from fastvideo_core.inputs.tables.columns import keep_in
+from fastvideo_core.inputs.tables.columns import parse_bool
 
 VAGUE_SPLIT_COLUMNS = ("subset", "set", "partition", "phase")  # these may as well hold something else
 SPLIT_COLUMNS = ("split", "data_split", "dataset_split", "split_name", *VAGUE_SPLIT_COLUMNS)
@@ -49,7 +49,7 @@ def split_by_flags(row: Mapping[str, Any], flags: Sequence[str]) -> str | None:
     """Return the split in which a column such as `is_test` holds the row out."""
     for name in flags:
         holds_out, split = _FLAG_COLUMNS[name]
-        if keep_in(row.get(name)) is holds_out:
+        if parse_bool(row.get(name)) is holds_out:
             return split
     return None
 

@@ -12,10 +12,10 @@ from fastvideo_core.files.folder import Folder
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
-from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Document, Entry, Reader, Unused, is_media, suffix_of
-from fastvideo_core.inputs.file_lookup import Listed, archive_limit, listed_entries, searched_entries
+from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Entry, InputFile, InputReader, Unused, is_media, suffix_of
+from fastvideo_core.inputs.file_lookup import ListedClip, archive_limit, listed_entries, searched_entries
 from fastvideo_core.inputs.tables import columns
-from fastvideo_core.inputs.tables.columns import KEEP, keep_in
+from fastvideo_core.inputs.tables.columns import KEEP, parse_bool
 from fastvideo_core.inputs.tables.curated import AS_WRITTEN, check_curated_footage, curated_digest
 from fastvideo_core.inputs.tables.formats import Embedded, read_table
 from fastvideo_core.inputs.tables.rows import RowReader, may_matter, with_nested_rows, without_ignored_columns
@@ -32,9 +32,9 @@ class NoCaptionsError(RequestError):
     """A table has rows, but no column of captions."""
 
 
-def table_entries(document: Document, reader: Reader) -> list[Entry]:
+def table_entries(document: InputFile, reader: InputReader) -> list[Entry]:
     """Read a table of clips and captions; without a path column, of prompts."""
-    table, root, first = Table(document, reader), reader.media_root(document.folder), None
+    table, root, first = InputTable(document, reader), reader.media_root(document.folder), None
     for names in table.ways_to_paths():
         entries = table.entries(names, root)
         if any(entry.file and not entry.is_unused for entry in entries):
@@ -43,10 +43,10 @@ def table_entries(document: Document, reader: Reader) -> list[Entry]:
     return first or table.prompts()
 
 
-class Table:
+class InputTable:
     """A table's rows, and which of its columns hold the captions and the paths."""
 
-    def __init__(self, document: Document, reader: Reader) -> None:
+    def __init__(self, document: InputFile, reader: InputReader) -> None:
         self._document, self._reader, settings = document, reader, reader.settings
         known = columns.candidates(settings.path_column, columns.PATH_COLUMNS)
         captions = columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)
@@ -54,7 +54,7 @@ class Table:
 
         def is_wanted(name: str, holds_arrays: bool) -> bool:
             may_be_media = name in (*_ID_COLUMNS, *_MORE_PATH_COLUMNS) or _MAY_HOLD_MEDIA.search(name)
-            is_likely = (may_be_media and settings.takes != "prompts") or columns.may_hold_captions(name)
+            is_likely = (may_be_media and settings.input_kind != "prompts") or columns.may_hold_captions(name)
             return bool(is_likely and not holds_arrays) or may_matter(name, settings)
 
         also = [*_MORE_PATH_COLUMNS, "videoid", "video_id"]
@@ -73,7 +73,7 @@ class Table:
             usual = ["videos", "images"]  # each row fills one of them
         if usual:
             yield usual + more
-        if settings.takes == "clips" and not settings.path_column:
+        if settings.input_kind == "clips" and not settings.path_column:
             yield from ([name] for name in more)
             ids = [name for name in _ID_COLUMNS if name in self._names and name not in self._captions]
             if not usual and not more:
@@ -81,10 +81,10 @@ class Table:
                 holding = [name for name in self._media_columns() if not (ids and "url" in name)]
                 yield from [holding] * (len(holding) == 1)
 
-    def listed(self, path_columns: Sequence[str]) -> tuple[list[Listed], list[Entry]]:
+    def listed(self, path_columns: Sequence[str]) -> tuple[list[ListedClip], list[Entry]]:
         """Return the rows' clips, and notices about the columns."""
         rows = self._row_reader(path_columns)
-        listed = list[Listed]()
+        listed = list[ListedClip]()
         for row in self._rows:
             cell = _cell(row, path_columns)
             if isinstance(paths := columns.structured(cell), list) and len(paths) > 1:
@@ -115,17 +115,17 @@ class Table:
         return entries + rows.notices(self._other_media(())) + self._guesses(())
 
     def _check_curated_footage(
-        self, path_columns: Sequence[str], listed: Sequence[Listed], entries: Sequence[Entry]
+        self, path_columns: Sequence[str], listed: Sequence[ListedClip], entries: Sequence[Entry]
     ) -> None:
         """`entries` begins with one entry for each of `listed`."""
-        if AS_WRITTEN not in self._names or self._reader.settings.takes == "prompts":
+        if AS_WRITTEN not in self._names or self._reader.settings.input_kind == "prompts":
             return
         by_path = {each.path: entry for each, entry in zip(listed, entries, strict=False)}
         kept = []
         for row in self._rows:
             entry = by_path.get(_path(_cell(row, path_columns)))
             digest = curated_digest(row)
-            if entry and entry.file and digest and keep_in(row.get(KEEP)) is not False:
+            if entry and entry.file and digest and parse_bool(row.get(KEEP)) is not False:
                 kept.append((entry.file, entry.file_name, digest))
         check_curated_footage(self._document.name, kept, self._reader.cache)
 
@@ -170,7 +170,7 @@ class Table:
             )
         if paths and not settings.path_column and paths[0] not in (*columns.PATH_COLUMNS, *_MORE_PATH_COLUMNS):
             said.append(f"the clips are found by '{paths[0]}'. For another column, give --path-column.")
-        return [Entry(storable(self._document.name), (), problem=Unused("notice", storable(each))) for each in said]
+        return [Entry.notice(self._document.name, each) for each in said]
 
     def _media_columns(self) -> list[str]:
         def holds_media(name: str) -> bool:
@@ -181,7 +181,7 @@ class Table:
 
     def _other_media(self, paths: Sequence[str]) -> list[tuple[str, str]]:
         """Name the columns of media in which some row has another file than the one that is read."""
-        if self._reader.settings.takes == "prompts":
+        if self._reader.settings.input_kind == "prompts":
             return []
 
         def is_passed_over(name: str) -> bool:
@@ -198,7 +198,9 @@ class Table:
             return []
         cells = ((columns.first_filled(row, paths), _cell(row, paths)) for row in self._rows)
         lost = [
-            Listed(_path(first), ()) for first, used in cells if first is not used and not isinstance(first, Embedded)
+            ListedClip(_path(first), ())
+            for first, used in cells
+            if first is not used and not isinstance(first, Embedded)
         ]
         return [replace(each, problem=Unused("other_column")) for each in listed_entries(root, lost) if each.file]
 
@@ -209,8 +211,8 @@ class Table:
         ]
         if not cells:
             return {}
-        is_unpacked = self._reader.settings.takes != "prompts"
-        members = archives.members(self._document.file, self._reader.cache) if is_unpacked else archives.Members()
+        is_unpacked = self._reader.settings.input_kind != "prompts"
+        members = archives.members(self._document.file, self._reader.cache) if is_unpacked else archives.ArchiveMembers()
         found = {}
         for row, column, cell in cells:
             file, why = members.files.get(cell.member), members.refused.get(cell.member)
@@ -242,7 +244,7 @@ def _cell(row: dict[str, Any], names: Sequence[str]) -> Any:
     return first
 
 
-def _with_several_paths(listed: Listed, count: int) -> Listed:
+def _with_several_paths(listed: ListedClip, count: int) -> ListedClip:
     detail = (
         f"Its row lists {count} files, and a sample has one clip. Give each clip a row of its own. If they are the "
         "frames of one video, name their folder instead."

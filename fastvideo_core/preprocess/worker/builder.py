@@ -24,7 +24,7 @@ from fastvideo_core.dataset.rows import checked_row
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.samples.file_info import content_facts
+from fastvideo_core.inputs.samples.file_info import content_metadata
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.encoders import normalize
@@ -178,7 +178,7 @@ class ShardBuilder:
         recipe, file, used = job.recipe, paths.new_file(job.name), self.state(job.recipe).models.convolutions
         names = DatasetSettings.model_fields.keys() - {"output_dir", "cache_dir", "force"}
         settings = self._settings.model_dump(mode="json", include=names) | {"model_path": recipe.model.name}
-        facts = {key: fact for each in job.samples if each.clip for key, fact in content_facts(each.clip).items()}
+        facts = {key: fact for each in job.samples if each.clip for key, fact in content_metadata(each.clip).items()}
         footer = Footer(
             recipe.as_stored | ({"vae_convolutions": used} if used else {}), job.version, settings, facts, index
         )

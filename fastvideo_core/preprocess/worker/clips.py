@@ -18,7 +18,7 @@ from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import RejectedError, Rejection
-from fastvideo_core.inputs.samples.file_info import digest_facts, window_facts
+from fastvideo_core.inputs.samples.file_info import digest_metadata, window_metadata
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import measure, read_window
@@ -120,14 +120,14 @@ class ClipReader:
     def _decode(self, sample: Sample, local: File, digest: str) -> Decoded:
         assert sample.clip is not None
         clip = replace(sample.clip, digest=digest)
-        facts = digest_facts(clip.file, digest)
+        facts = digest_metadata(clip.file, digest)
         try:
             frames = read_window(self._decoders, local, clip.window, is_image=clip.probe.is_image)
         except RejectedError as error:
-            return Decoded(sample, rejection=error.rejection, facts=facts | window_facts(clip, error.rejection))
+            return Decoded(sample, rejection=error.rejection, facts=facts | window_metadata(clip, error.rejection))
         measures = measure(frames)
         sample = replace(sample, clip=replace(clip, measures=measures))
-        return Decoded(sample, frames, facts=facts | window_facts(clip, measures))
+        return Decoded(sample, frames, facts=facts | window_metadata(clip, measures))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.downsample import spaced
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
-from fastvideo_core.media.encoding import Film, encode_mp4, still
+from fastvideo_core.media.encoding import PreviewVideo, encode_mp4, still
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.encoders import Vae, normalize
 from fastvideo_core.models.geometry import Geometry
@@ -65,8 +65,8 @@ class Previewer:
             for timestep, state in spaced(states, _STRIP_STATES)
         ]
 
-    def _film(self, frames: Tensor) -> Film:
-        return Film.shrunk(as_pixels(frames), self._recipe["fps"])
+    def _film(self, frames: Tensor) -> PreviewVideo:
+        return PreviewVideo.shrunk(as_pixels(frames), self._recipe["fps"])
 
 
 class TrajectoryDecoder:

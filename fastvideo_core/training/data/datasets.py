@@ -289,7 +289,7 @@ def _suiting(schema: str, model: Model) -> str:
 def _shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
     """Return each row's [C, t, h, w]. Those from the files are cached, since in a store each takes a request."""
     column = f"{settings.method.latents_column}_shape"
-    if column in ("vae_latent_shape", "trajectory_latents_shape") and (noted := dataset.noted_shapes()):
+    if column in ("vae_latent_shape", "trajectory_latents_shape") and (noted := dataset.indexed_shapes()):
         return noted
     name = f"shapes:{dataset.content_key()}:{column}"
     if (stored := settings.cache.recall([name]).get(name)) is None:

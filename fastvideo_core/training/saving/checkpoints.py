@@ -20,7 +20,13 @@ from fastvideo_core.files.backoff import describe, is_storage_error, storage_err
 from fastvideo_core.files.locations import filesystem, is_local, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.parallel import World, local_part
-from fastvideo_core.training.run_folder import CHECKPOINT_NOTE, CHECKPOINTS, RunFolder, full_disk_errors, patiently
+from fastvideo_core.training.run_folder import (
+    CHECKPOINT_NOTE,
+    CHECKPOINTS,
+    RunFolder,
+    full_disk_errors,
+    retry_during_outage,
+)
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, whole_checkpoints
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -69,10 +75,10 @@ class Checkpoints:
         """Write a checkpoint. Every rank calls this. Older checkpoints go only once the new one is whole."""
         name = f"{CHECKPOINTS}/checkpoint-{checkpoint.step}"
         location = self._folder.location(name)
-        world.once(lambda: patiently(lambda: self._remove(name)))
+        world.once(lambda: retry_during_outage(lambda: self._remove(name)))
         try:
             with full_disk_errors(location):
-                _write(tensors, Writer(location, patiently))
+                _write(tensors, Writer(location, retry_during_outage))
         except WorkError:
             world.once(lambda: self._remove(name))
             raise
@@ -85,7 +91,7 @@ class Checkpoints:
             earlier = [each for each in self.whole() if each.step <= checkpoint.step]
             self.keep_only(earlier[:limit], up_to=checkpoint.step)
 
-        world.once(lambda: patiently(commit))
+        world.once(lambda: retry_during_outage(commit))
         return checkpoint
 
     def set_aside(self, checkpoint: Checkpoint) -> None:

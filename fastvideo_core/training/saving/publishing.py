@@ -13,7 +13,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.export_metadata import METADATA_FILE
 from fastvideo_core.models.exports import EXPORT, INDEX, changed_files, file_key, read_metadata
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder, patiently
+from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder, retry_during_outage
 
 _PARTIAL = ".export.partial"
 _MOVES = ".export.moves.json"  # in an object store: the export in _PARTIAL is whole, and on its way to its place
@@ -126,7 +126,7 @@ def _upload(source: Path, folder: RunFolder, name: str, check: Callable[[], None
     replaces = bool(folder.storage.sizes(name))
     for file in files:
         check()
-        patiently(partial(folder.storage.upload, source / file, f"{_PARTIAL if replaces else name}/{file}"))
+        retry_during_outage(partial(folder.storage.upload, source / file, f"{_PARTIAL if replaces else name}/{file}"))
     if replaces:
         obsolete = sorted(set(folder.own_export_files(name)).difference(files))
         folder.write_json(_MOVES, {"name": name, "files": files, "obsolete": obsolete})

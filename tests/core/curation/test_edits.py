@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fastvideo_core import open_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.inputs.tables.columns import guarded, unguarded
+from fastvideo_core.inputs.tables.columns import escape_cell, unescape_cell
 from tests.support.datasets import build, screened
 from tests.support.footage import curate, edit, film, ranges_of, rows_of, save, shot
 
@@ -156,16 +156,16 @@ def test_an_edited_table_is_kept_and_a_lost_record_costs_no_edit(out):
     "text", ["=1+1", "+a", "-a cat", "@SUM(A1)", "\t=1", "007", "1/2", "1e5", "3 March", "TRUE", "'=1"]
 )
 def test_text_that_a_spreadsheet_would_convert_is_guarded(text):
-    assert guarded(text) == f"'{text}"
+    assert escape_cell(text) == f"'{text}"
 
 
 @given(st.text("'=1a é\t"))
 def test_any_text_comes_back_as_it_was(text):
-    assert unguarded(guarded(text)) == text
+    assert unescape_cell(escape_cell(text)) == text
 
 
 def test_ordinary_text_and_another_tables_apostrophe_are_left_alone(tmp_path):
-    assert [guarded(each) for each in ("2 cats", "'tis a cat", "猫")] == ["2 cats", "'tis a cat", "猫"]
+    assert [escape_cell(each) for each in ("2 cats", "'tis a cat", "猫")] == ["2 cats", "'tis a cat", "猫"]
     film(tmp_path / "a.mp4", shot(1))
     Path(tmp_path / "t.csv").write_text("path,caption\na.mp4,'90\n")
     assert screened(tmp_path / "t.csv", tmp_path / "data", **SIZE).screened.samples[0].caption == "'90"

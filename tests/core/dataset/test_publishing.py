@@ -9,11 +9,11 @@ import pytest
 from fastvideo_core import open_dataset
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.cleanup import collect_garbage
-from fastvideo_core.dataset.lease import Holder, current_holder
+from fastvideo_core.dataset.lease import LeaseHolder, current_holder
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.dataset.verify import verify_dataset
-from fastvideo_core.dataset.writer import Writer, open_writer
+from fastvideo_core.dataset.writer import DatasetWriter, open_writer
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.storage import Storage
 from tests.support.datasets import NOTHING, build_prompts, live_files, words_in
@@ -69,10 +69,10 @@ def test_a_second_writer_is_refused_and_a_killed_one_is_taken_over_at_once(tmp_p
 def test_a_writer_on_another_machine_is_taken_over_only_when_its_lease_expires(tmp_path):
     storage = Storage(str(tmp_path / "out"))
     name = paths.numbered(paths.LEASES, 1)
-    storage.write(name, Holder(host="elsewhere", pid=2**30, expires=time.time() + 3600).model_dump_json().encode())
+    storage.write(name, LeaseHolder(host="elsewhere", pid=2**30, expires=time.time() + 3600).model_dump_json().encode())
     with pytest.raises(RequestError, match="on elsewhere"):
         build_prompts(tmp_path, storage.root, "old")
-    storage.write(name, Holder(host="elsewhere", pid=2**30, expires=time.time() - 1).model_dump_json().encode())
+    storage.write(name, LeaseHolder(host="elsewhere", pid=2**30, expires=time.time() - 1).model_dump_json().encode())
     assert build_prompts(tmp_path, storage.root, "old")["rows"] == 4
 
 
@@ -99,7 +99,7 @@ def test_nor_can_one_that_was_paused_between_checking_its_lease_and_committing(o
     storage = Storage(output)
     with open_writer(storage, 3600) as paused:
         paused.lease.is_held = lambda: True
-        storage.write(paused.lease.name, Holder(expires=0).model_dump_json().encode())
+        storage.write(paused.lease.name, LeaseHolder(expires=0).model_dump_json().encode())
         with open_writer(storage), pytest.raises(WorkError, match="took over"):
             paused.commit(paused.manifest)
 
@@ -134,7 +134,7 @@ def test_a_run_killed_between_commit_and_alignment_is_whole_for_us_and_flagged_f
 ):
     build_prompts(tmp_path, output, "old")
     with monkeypatch.context() as patch:
-        patch.setattr(Writer, "_publish", lambda *_: sys.exit())
+        patch.setattr(DatasetWriter, "_publish", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             build_prompts(tmp_path, output, "new")
     assert words_in(open_dataset(output)) == ["new"] * 4

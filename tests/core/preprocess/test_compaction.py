@@ -9,9 +9,9 @@ from fastvideo_core import open_dataset
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.cleanup import collect_garbage
 from fastvideo_core.dataset.manifest import Manifest, Shard
-from fastvideo_core.dataset.metadata_files import stored_facts, write_fact_notes
+from fastvideo_core.dataset.metadata_files import read_input_metadata, write_input_metadata
 from fastvideo_core.dataset.verify import verify_dataset
-from fastvideo_core.files.cache import Cache, Facts
+from fastvideo_core.files.cache import Cache, InputMetadata
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.plan import shards_to_merge
 from tests.support.datasets import NOTHING, assert_same_rows, begun, build, forecast_of, live_files, raw_rows
@@ -87,10 +87,10 @@ def test_an_update_writes_its_own_facts_and_those_of_lost_files_go_in_the_end(tm
     notes, truth = [], {f"probe:{number}": number for number in range(1000)}
 
     def update():
-        facts, lacks_some = stored_facts(storage, Manifest(facts=next(iter(notes), None), later_facts=notes[1:]))
+        facts, lacks_some = read_input_metadata(storage, Manifest(facts=next(iter(notes), None), later_facts=notes[1:]))
         known = facts.recall(truth, cache)
         facts.add({key: value for key, value in truth.items() if known.get(key) != value}, used=True)
-        notes[:] = write_fact_notes(storage, facts, notes, keep_unused=False)
+        notes[:] = write_input_metadata(storage, facts, notes, keep_unused=False)
         assert not lacks_some
         return known
 
@@ -105,5 +105,7 @@ def test_an_update_writes_its_own_facts_and_those_of_lost_files_go_in_the_end(tm
     assert (update(), len(notes) <= 6, stored_bytes() < 1.5 * first) == (truth, True, True)
     truth = dict(list(truth.items())[:100])
     update()
-    assert stored_facts(storage, Manifest(facts=notes[0], later_facts=notes[1:]))[0].noted_keys() == truth.keys()
-    assert write_fact_notes(storage, Facts(), [], keep_unused=False) == []
+    assert (
+        read_input_metadata(storage, Manifest(facts=notes[0], later_facts=notes[1:]))[0].keys_in_files() == truth.keys()
+    )
+    assert write_input_metadata(storage, InputMetadata(), [], keep_unused=False) == []

@@ -54,7 +54,7 @@ def test_a_datasets_life_asks_for_each_clip_only_while_it_is_new(strict, tmp_pat
     dataset = open_dataset(output)
     rows = raw_rows(output)
     strict.requests()
-    assert dataset.noted_shapes() == [tuple(row["vae_latent"].shape) for row in rows]
+    assert dataset.indexed_shapes() == [tuple(row["vae_latent"].shape) for row in rows]
     assert dataset.ids() == [row["id"] for row in rows]
     assert [name.partition("-")[0] for name in matching(".", strict.requests())] == ["GET out/_fvflow/notes/index"]
 

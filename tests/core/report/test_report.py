@@ -11,7 +11,7 @@ import av
 import numpy as np
 import pytest
 
-from fastvideo_core.dataset.metadata_files import write_note
+from fastvideo_core.dataset.metadata_files import write_metadata_file
 from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
@@ -122,7 +122,7 @@ def test_a_report_of_a_million_rows_is_as_small_as_one_of_a_few(tmp_path):
     manifest["shards"] += [failed | {"name": f"shard-{number:05d}"} for number in range(1, 5000)]
     manifest["counts"] |= {"rows": 10**6, "buckets": {f"32x32x{number}": 1000 for number in range(1000)}}
     verdict = {"file_name": "a.mp4", "caption": "long " * 100, "reason": "empty", "detail": "It is empty."}
-    manifest["verdicts"] = write_note(Storage(str(tmp_path / "out")), "verdicts", [verdict] * 50_000)
+    manifest["verdicts"] = write_metadata_file(Storage(str(tmp_path / "out")), "verdicts", [verdict] * 50_000)
     path.write_text(json.dumps(manifest))
     page = Page(tmp_path / "out")
     assert ("t2v rows 1,000,000" in page.text, "and 4,969 more" in page.text) == (True, True)

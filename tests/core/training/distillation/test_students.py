@@ -12,7 +12,7 @@ from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.media.encoding import Film
+from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.denoiser import KVCache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.velocities import random_video
@@ -175,7 +175,7 @@ def test_a_students_lora_makes_its_base_model_sample_as_the_student(data, tmp_pa
     file = shutil.copy(tmp_path / "run/export/comfyui_lora.safetensors", tmp_path / "fast.safetensors")
     size = {"num_frames": 5, "height": 32, "width": 32}
     (adapted,) = generate_from_prompts(shared | size | {"model_path": "tiny", "lora": file}).videos
-    first, second = (Film.from_mp4(Path(each.video).read_bytes()).frames for each in (merged, adapted))
+    first, second = (PreviewVideo.from_mp4(Path(each.video).read_bytes()).frames for each in (merged, adapted))
     assert abs(first.astype(float) - second).mean() < 1
 
 
