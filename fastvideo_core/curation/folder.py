@@ -82,14 +82,7 @@ class CurationFolder:
 
     def check_ours(self) -> None:
         storage = self.storage
-        if storage.local and os.path.isfile(storage.root):
-            raise RequestError(f"{storage.root} is a file. Choose a new or empty folder as --output-dir.")
-        names = [name for name in storage.children() if not is_clutter(name)]
-        if (names and OWN_FOLDER not in names) or storage.children(paths.MANIFESTS):
-            raise RequestError(
-                f"{storage.root} holds files that curate did not write ({', '.join(names[:3])}), and they are never "
-                "overwritten. Choose a new or empty --output-dir."
-            )
+        storage.check_is_ours("curate", lambda names: OWN_FOLDER in names and not storage.children(paths.MANIFESTS))
 
     def record(self) -> CurationRecord:
         try:

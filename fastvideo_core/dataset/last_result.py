@@ -36,5 +36,5 @@ def recall(storage: Storage, name: str, request: str) -> dict[str, Any] | None:
             return None
         answers = {(question, location): answer for question, location, answer in record["answers"]}
         return dict(record["result"]) if listings_unchanged(ListingRecord(storage.root, answers)) else None
-    except (ValueError, TypeError, *storage_errors()):
+    except storage_errors(ValueError, TypeError):
         return None  # the long way explains what is wrong

@@ -11,7 +11,7 @@ from fastvideo_core.dataset.metadata_files import DamagedMetadataError, read_met
 from fastvideo_core.dataset.writer import FolderMismatch, open_writer
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, LocalExecutor, WorkerSpec
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import storage_errors, describe, is_storage_error
 from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
@@ -100,9 +100,7 @@ def _record_findings(location: str, manifest: Manifest, findings: Iterable[Findi
         if problems:
             storage.delete(paths.LAST_RESULT)
         record_verified(storage, [file for file, shard in manifest.files.items() if shard.name not in damage])
-    except Exception as error:
-        if not is_storage_error(error):
-            raise
+    except storage_errors() as error:
         log.warning("`fvflow status` will not know of this verification (%s).", describe(error))
     return Verification(
         passed=not problems,

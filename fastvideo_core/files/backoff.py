@@ -22,13 +22,13 @@ _LONGEST_WAIT = 300  # the length of the Hub's rate-limit window
 _growing_wait = tenacity.wait_exponential(multiplier=0.25, max=8) + tenacity.wait_random(0, 0.25)
 
 
-def storage_errors() -> tuple[type[Exception], ...]:
-    """Return the errors of disks, object stores and web servers, for `except storage_errors():`.
+def storage_errors(*others: type[Exception]) -> tuple[type[Exception], ...]:
+    """Return the errors of disks, object stores and web servers, and any `others`, for `except storage_errors():`.
 
     Only the clients that are imported by now are covered. An `except` clause makes this call after the failure.
     """
     roots = (*Exception.__subclasses__(), *RuntimeError.__subclasses__())
-    return OSError, *(kind for kind in roots if kind.__module__.partition(".")[0] in _CLIENT_PACKAGES)
+    return OSError, *others, *(kind for kind in roots if kind.__module__.partition(".")[0] in _CLIENT_PACKAGES)
 
 
 def is_storage_error(error: BaseException) -> bool:

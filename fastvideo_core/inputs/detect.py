@@ -146,7 +146,7 @@ def _ask(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
         if not isinstance(clips, Sequence):  # a generator could not say None, and would take every input
             raise TypeError(f"it must return a list or None, not a {type(clips).__name__}")
         listed = [_listed(clip, str(source)) for clip in clips if not isinstance(clip, Entry)]
-    except (FvflowError, MemoryError, *storage_errors()):
+    except storage_errors(FvflowError, MemoryError):
         raise
     except Exception as error:
         raise RequestError(

@@ -12,7 +12,7 @@ import huggingface_hub as hf  # which imports each of its parts only when that i
 import tenacity
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error, with_backoff
+from fastvideo_core.files.backoff import storage_errors, describe, is_storage_error, with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import local_file
@@ -39,14 +39,12 @@ class HubRepository:
     def pin(cls, repo_id: str, revision: str, cache: Cache) -> "HubRepository":
         """Resolve the revision to a commit. When the Hub cannot be reached, use the commit that it last had."""
         key = f"hub:{repo_id}@{revision}"
-        known = cache.recall([key]).get(key)
+        known = cache.get(key)
         if known and known["commit"] == revision:
             return cls(repo_id, revision, cache, known["sha256"])
         try:
             known = _fetch_listing(repo_id, revision)
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
+        except storage_errors() as error:
             known = known or _cached_listing(repo_id, revision, cache)
             if known is None or _status(error) in _REFUSALS:
                 raise _error_for_user(error, repo_id, revision) from None
@@ -101,10 +99,7 @@ class HubRepository:
 def local_digest(path: Path, cache: Cache) -> str:
     """Return the file's SHA-256, which is computed once for each version of it."""
     file = local_file(str(path), path.stat())
-    key = f"digest:{file.fingerprint}"
-    digest: str = cache.recall([key]).get(key) or content_digest(file, cache)
-    cache.remember({key: digest})
-    return digest
+    return cache.get_or_compute(f"digest:{file.fingerprint}", lambda: content_digest(file, cache))
 
 
 def _cache_dirs(cache: Cache) -> list[Path]:

@@ -83,7 +83,7 @@ def recorded_places(export: str, key: str) -> list[str]:
 
 def remembered_places(key: str, cache: Cache) -> list[str]:
     """Return where any command on this machine has seen the content of this key."""
-    places: list[str] = cache.recall([f"places:{key}"]).get(f"places:{key}", [])
+    places: list[str] = cache.get(f"places:{key}") or []
     return places
 
 

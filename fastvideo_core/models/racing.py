@@ -91,7 +91,7 @@ class Racer:
             return None
         key = "race:" + key_of(path, model, shape, _machine(self.device))
         with self._node_lock(key):
-            stored = None if is_asked else self._cache.recall([key]).get(key)
+            stored = None if is_asked else self._cache.get(key)
             if not stored:
                 log.warning(
                     "The variants of %s race on this %s, and the winner is remembered.", path, device_name(self.device)
@@ -153,7 +153,7 @@ class Racer:
 
     def _try_variant(self, name: str, trial: Trial, expected: Sequence[Tensor], key: str) -> VariantResult:
         """Try a variant. One that ends the process, or leaves the GPU unusable, leaves a mark for the next attempt."""
-        if self._cache.recall([key]).get(key):
+        if self._cache.get(key):
             return VariantResult(
                 variant=name, dropped=f"it ended the process that tried it. Delete {self._cache.root} to retry"
             )

@@ -147,7 +147,7 @@ class NextVersion:
             if manifest := interim_manifest(self._storage, self.writer.manifest, self.plan, finished):
                 self.writer.commit(manifest.model_copy(update={"usage": self.usage.as_stored(stats)}))
                 self.writer.align()
-        except (WorkError, *storage_errors()) as error:
+        except storage_errors(WorkError) as error:
             log.warning("Could not commit the finished shards (%s). They stay staged.", describe(error))
 
     def summary_so_far(self, cause: str) -> BuildSummary:

@@ -12,7 +12,7 @@ import torch
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import Lease
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
-from fastvideo_core.files.backoff import is_storage_error
+from fastvideo_core.files.backoff import storage_errors, is_storage_error
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.devices import is_out_of_memory, release_memory
@@ -261,9 +261,8 @@ class _Run:
         try:
             if self._lease and self._lease.is_held():
                 self._folder.write_json(run_folder.ATTEMPT, self._attempt.model_dump())
-        except Exception as error:
-            if not is_storage_error(error):
-                raise
+        except storage_errors():
+            pass
 
     def to_the_end(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
         """Train to the end or to a signal. A validation or an export is then given up, for the resumed run to make."""

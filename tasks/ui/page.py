@@ -80,7 +80,7 @@ def _stages(summary: StagedSummary, run: Run) -> list[str]:
 
         try:
             paragraphs.append(_report_link(write_report(summary.output_dir, WithoutModel()).report))
-        except (FvflowError, *storage_errors()) as error:
+        except storage_errors(FvflowError) as error:
             log.warning("The report was not written (%s).", describe(error))
     return paragraphs
 

@@ -75,7 +75,7 @@ def _report(run: Run, output_dir: str) -> str | None:
 
     try:
         return _link(run, write_report(output_dir, WithoutModel()).report)
-    except (FvflowError, *storage_errors()) as error:
+    except storage_errors(FvflowError) as error:
         log.warning("The report was not written (%s).", describe(error))
         return None
 

@@ -292,9 +292,7 @@ def _shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
     if column in ("vae_latent_shape", "trajectory_latents_shape") and (noted := dataset.indexed_shapes()):
         return noted
     name = f"shapes:{dataset.content_key()}:{column}"
-    if (stored := settings.cache.recall([name]).get(name)) is None:
-        stored = [shape[-4:] for shape in dataset.column(column)]
-        settings.cache.remember({name: stored})
+    stored = settings.cache.get_or_compute(name, lambda: [shape[-4:] for shape in dataset.column(column)])
     if empty := sum(len(shape) < 4 for shape in stored):
         raise RequestError(
             f"{empty} rows have no {column.removesuffix('_shape')} of four dimensions. Write them again."
