@@ -55,38 +55,32 @@ class DistillSettings(StagedSettings):
     def _chain_stages(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        top = (sections := Sections(cls, given)).top
-        sections.require("model_path", "output_dir", *["preprocess"] * (not top.get("prompts")))
+        sections = Sections(cls, given)
+        top = sections.top
+        sections.require("model_path", "output_dir", "prompts" if top.get("prompts") else "preprocess")
         for name in cls.stages:
             if top.get(name) is False:
                 raise ValueError(f"the student's objective and start decide which stages run. Remove `{name}: false`")
-        places = {"output_dir": sections.folder("train"), "data_path": sections.folder("dataset")}
-        own = {"model_path": top["model_path"], "objective": "dmd"} | places | sections.own("train")
-        train, preprocess = TrainFlowSettings.parse(own), sections.own("preprocess")
-        if not train.method.few_step:
-            raise ValueError(f"{train.objective} distils no student. Give train the objective dmd or self_forcing")
-        size = {theirs: value for ours, theirs in _SIZES.items() if (value := getattr(train, ours))}
-        listed = {"input": sections.folder(_PROMPTS_FILE)} if top.get("prompts") else {}
-        source = {"preprocess_task": "text_only"} | size | listed
-        dataset = sections.fill("preprocess", output_dir=places["data_path"], **source)
 
-        start: dict[str, Any] = {}
-        has_start = (
-            train.init_lora or train.model_path != ModelSettings.parse({"model_path": top["model_path"]}).model_path
-        )
-        if train.method.causal and (top.get("ode_init") or not has_start):
-            taught = train.model_dump(include=_FOR_ROLLOUTS, exclude_defaults=True)
-            taught |= {"flow_shift": 1.0} if train.warp_denoising_step is False else {}
-            taught |= {"model_path": train.teacher_path} if train.teacher_path else {}
-            task = {"output_dir": sections.folder("rollouts"), "preprocess_task": "ode_trajectory"}
-            rollouts = sections.fill("rollouts", **source | preprocess | size | taught | task)
-            alike = train.model_dump(include=_FOR_ODE_INIT, exclude_defaults=True)
-            alike |= {"objective": "ode_init", "data_path": rollouts, "export_adapter_only": train.lora_training}
-            export = join(sections.fill("ode_init", output_dir=sections.folder("ode_init"), **alike), "export")
-            start = {"init_lora": export} if train.lora_training else {"model_path": export}
+        # The other stages follow from the student's settings, so those are read first.
+        train = {"objective": "dmd", "output_dir": sections.folder("train"), "data_path": sections.folder("dataset")}
+        student = TrainFlowSettings.parse({"model_path": top["model_path"]} | train | sections.own("train"))
+        if not student.method.few_step:
+            raise ValueError(f"{student.objective} distils no student. Give train the objective dmd or self_forcing")
+        size = {key: getattr(student, name) for name, key in _SIZES.items() if getattr(student, name)}
+        source = {"input": sections.folder(_PROMPTS_FILE)} if top.get("prompts") else {}
+        rollouts = source | sections.own("preprocess") | size
+        dataset = source | size | {"preprocess_task": "text_only", "output_dir": train["data_path"]}
+        train["data_path"] = sections.fill("preprocess", **dataset)
+
+        teacher = ModelSettings.parse({"model_path": top["model_path"]})
+        has_start = student.init_lora or student.model_path != teacher.model_path
+        if student.method.causal and (top.get("ode_init") or not has_start):
+            export = _fill_ode_init(sections, student, rollouts)
+            train["init_lora" if student.lora_training else "model_path"] = export
         elif unused := next((name for name in ("rollouts", "ode_init") if top.get(name)), None):
             raise ValueError(f"'{unused}' makes the start of a self_forcing student that names none itself. Remove it")
-        run = sections.fill("train", objective="dmd", output_dir=places["output_dir"], data_path=dataset, **start)
+        run = sections.fill("train", **train)
         sections.fill("judge", output_dir=sections.folder("judgement"), model_path=join(run, "export"))
         return top
 
@@ -134,3 +128,17 @@ class DistillSettings(StagedSettings):
             "train": ("objective", "student_timesteps", *TrainFlowSettings.main_flags),
         }
         return shown.get(section, super().shown_keys(section))
+
+
+def _fill_ode_init(sections: Sections, student: TrainFlowSettings, dataset: dict[str, Any]) -> str:
+    """Fill in the teacher's rollouts of `dataset` and the run that learns them. Return that run's export."""
+    rollouts = dataset | student.model_dump(include=_FOR_ROLLOUTS, exclude_defaults=True)
+    rollouts |= {"output_dir": sections.folder("rollouts"), "preprocess_task": "ode_trajectory"}
+    if student.warp_denoising_step is False:
+        rollouts["flow_shift"] = 1.0
+    if student.teacher_path:
+        rollouts["model_path"] = student.teacher_path
+    run = student.model_dump(include=_FOR_ODE_INIT, exclude_defaults=True)
+    run |= {"objective": "ode_init", "export_adapter_only": student.lora_training}
+    run |= {"output_dir": sections.folder("ode_init"), "data_path": sections.fill("rollouts", **rollouts)}
+    return join(sections.fill("ode_init", **run), "export")

@@ -37,19 +37,10 @@ class NightlyConfig(Settings):
         values = read_config(Path(settings.config), cls) if settings.config else {}
         if not values.keys() & _NAMES:
             values |= tiny_cases(join(work, "clips"))
-        cluster = ClusterSettings.part_of(settings).model_dump(exclude_none=True)
+        cluster = settings.model_dump(include=set(ClusterSettings.model_fields), exclude_none=True)
         for name in values.keys() & _NAMES:
-            _check_case(name, case := values[name])
-            task = {"preprocess_task": _TASKS.get(name)}
-            if name == ROLLOUT:
-                values[name] = cluster | case | task | {"output_dir": join(work, name, "dataset")}
-            else:
-                values[name] = cluster | case | {"output_dir": join(work, name)}
-                if name in DISTILLED and isinstance(train := case.get("train") or {}, dict):
-                    values[name]["train"] = train | {"objective": name}
-                elif isinstance(case.get("preprocess"), dict):
-                    has_both_ends = name == "i2v" and case["preprocess"].get("preprocess_task") == "flf2v"
-                    values[name]["preprocess"] = case["preprocess"] | ({} if has_both_ends else task)
+            _check_case(name, values[name])
+            values[name] = cluster | values[name] | _fixed_settings(name, values[name], join(work, name))
         return cls.parse(values)
 
     @property
@@ -95,6 +86,21 @@ def _check_case(name: str, case: Any) -> None:
                 f"Remove {chosen[0]} from '{name}' in the nightly's config. Every run starts from scratch in a new "
                 "folder below --output-dir, on the Ray of --ray-address."
             )
+
+
+def _fixed_settings(name: str, case: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Return what a case's name decides: its folder, and its task or its objective."""
+    if name == ROLLOUT:
+        return {"output_dir": join(folder, "dataset"), "preprocess_task": _TASKS[name]}
+    fixed: dict[str, Any] = {"output_dir": folder}
+    train = case.get("train") or {}
+    preprocess = case.get("preprocess")
+    if name in DISTILLED and isinstance(train, dict):
+        fixed["train"] = train | {"objective": name}
+    if name in TRAINED and isinstance(preprocess, dict):
+        has_both_ends = name == "i2v" and preprocess.get("preprocess_task") == "flf2v"
+        fixed["preprocess"] = preprocess | {"preprocess_task": "flf2v" if has_both_ends else _TASKS[name]}
+    return fixed
 
 
 def _flat(**stages: Settings) -> dict[str, Any]:

@@ -9,8 +9,7 @@ from pydantic import GetJsonSchemaHandler
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.models.families.settings import ModelSettings
-from tasks.form import fields_of, folded, unfolded, with_single_values
-from tasks.settings import ClusterSettings
+from tasks.settings import ClusterSettings, fields_of, folded, unfolded, with_single_values
 
 
 class StagedSettings(ClusterSettings, ModelSettings):
@@ -58,7 +57,8 @@ class Sections:
     """The values of a config, while its sections are filled in."""
 
     def __init__(self, kind: type[StagedSettings], given: Mapping[Any, Any]) -> None:
-        self._kind, self.top = kind, {kind.field_name(str(key)): value for key, value in unfolded(given).items()}
+        self._kind = kind
+        self.top = {kind.field_name(str(key)): value for key, value in unfolded(given).items()}
 
     def require(self, *names: str) -> None:
         self._kind.check_keys(self.top)

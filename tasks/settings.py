@@ -1,13 +1,21 @@
-"""The settings of Ray and its actors, which the flows add to the library's."""
+"""The settings of Ray and its actors, which the flows add to the library's, and their form in Prefect's UI.
 
-from collections.abc import Mapping
+A form shows the few common fields, and folds the others away under `more`.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from fastvideo_core.config.settings import Name, Settings
 from fastvideo_core.files import limits
-from tasks.form import folded, unfolded
+
+Schema = dict[str, Any]
+
+_MORE = "more"
+_FEWEST_TO_FOLD = 4
+_ABOUT = ("title", "description", "default", "position")
 
 
 class RaySettings(Settings):
@@ -56,3 +64,58 @@ class ShardSettings(ClusterSettings):
 
     previews: NonNegativeInt = 4
     """How many new rows are decoded again for the run's page on a Prefect server."""
+
+
+def fields_of(schema: Schema) -> dict[str, Schema]:
+    """Return all fields of a settings model's JSON schema, whether or not it is folded."""
+    unlisted = {pattern[1:-1]: field for pattern, field in schema.get("patternProperties", {}).items()}
+    return {name: field for name, field in schema["properties"].items() if name != _MORE} | unlisted
+
+
+def folded(schema: Schema, main: Sequence[str], hidden: Collection[str] = ()) -> Schema:
+    """Show the required fields and `main`. Every field stays valid as a key of its own, which the UI does not show."""
+    fields = fields_of(schema)
+    shown = [name for name in dict.fromkeys([*schema.get("required", ()), *main]) if name not in hidden]
+    rest = [name for name in fields if name not in shown and name not in hidden]
+    if len(rest) < _FEWEST_TO_FOLD:
+        shown, rest = shown + rest, []
+    properties = {name: fields[name] for name in shown}
+    if rest:
+        others = {"type": "object", "properties": _in_order({name: fields[name] for name in rest})}
+        choices = [{"type": "null", "title": "Defaults"}, others | {"title": "Show", "additionalProperties": False}]
+        about = {"title": "More settings", "description": f"{len(rest)} others, which most runs leave alone."}
+        properties[_MORE] = about | {"anyOf": choices, "default": None}
+    unlisted = {f"^{name}$": field for name, field in fields.items() if name not in shown}
+    names = {}
+    if not schema.get("additionalProperties"):
+        names["propertyNames"] = {"enum": [*fields, _MORE]}  # so that a wrong key is answered with the right ones
+    return schema | names | {"properties": _in_order(properties), "patternProperties": unlisted}
+
+
+def with_single_values(schema: Schema) -> Schema:
+    """Let a folded schema take one value where it asks for a list, as a config file may."""
+
+    def widened(field: Schema, single: Schema) -> Schema:
+        about = {key: field[key] for key in _ABOUT if key in field}
+        choices = field.get("anyOf") or [{key: field[key] for key in field if key not in about}]
+        is_list = any(each.get("type") == "array" for each in choices)
+        return about | {"anyOf": [*choices, single]} if is_list else field
+
+    kinds = {"properties": "string", "patternProperties": ["string", "number", "boolean"]}  # the UI shows only one type
+    return schema | {
+        place: {name: widened(field, {"type": kind}) for name, field in schema[place].items()}
+        for place, kind in kinds.items()
+    }
+
+
+def unfolded(given: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return what a form has sent as plain keys and values."""
+    values = dict(given)
+    if isinstance(more := values.get(_MORE), Mapping | None):
+        values.pop(_MORE, None)
+        values |= more or {}
+    return values
+
+
+def _in_order(fields: Mapping[str, Schema]) -> dict[str, Schema]:
+    return {name: field | {"position": at} for at, (name, field) in enumerate(fields.items())}

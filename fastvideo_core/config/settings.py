@@ -27,8 +27,6 @@ from fastvideo_core.files.locations import absolute
 log = logging.getLogger(__name__)
 
 _PROBLEMS_SHOWN = 20
-NOT_JSON = "\0"
-"""Goes before an item of a list of texts that begins with [ or {, which cyclopts would parse."""
 FLOW_KEYS = frozenset({"ray_address", "workers", "gpus_per_worker", "previews", "retries"})
 """What the flows add to the library's settings."""
 # What other trainers call our settings. They are only suggested, since not all mean quite the same.
@@ -55,8 +53,9 @@ _SYNONYMS = {
 
 
 def _listed(value: Any) -> Any:
-    items = () if value is None else value if isinstance(value, list | tuple) else [value]
-    return [item.removeprefix(NOT_JSON) if isinstance(item, str) else item for item in items]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _split_commas(value: Any) -> Any:
@@ -94,9 +93,9 @@ class Settings(BaseModel):
     )
 
     heading: ClassVar[str] = "Options"
-    """The title under which `--help` shows the fields that this very class declares."""
+    """The title under which `--help-all` shows the fields that this very class declares."""
     main_flags: ClassVar[tuple[str, ...]] = ()
-    """The fields that most people need. `--help` shows them first, after the required ones."""
+    """The fields that most people need. `--help` and Prefect's form show only these and the required ones."""
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other names for fields, as FastVideo spells them."""
     by_itself: ClassVar[Mapping[str, str]] = {}
@@ -195,12 +194,12 @@ class Settings(BaseModel):
         return cls.parse(read_config(path, cls))
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any], spell: Callable[[str], str] = str) -> Self:
         """Validate a config's keys and values, raising a `RequestError` that names each invalid one."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise RequestError(explain(error)) from None
+            raise RequestError(explain(error, spell)) from None
 
 
 def flag(name: str) -> str:
@@ -216,7 +215,7 @@ def nearest_name(name: str, names: Iterable[str]) -> str:
     return "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, list(names), 1, 0.4))
 
 
-def explain(error: ValidationError, spell: Callable[[str], str] = str) -> str:
+def explain(error: ValidationError, spell: Callable[[str], str]) -> str:
     """Write one sentence for each invalid setting."""
     sentences = []
     for problem in error.errors()[:_PROBLEMS_SHOWN]:

@@ -19,7 +19,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preflight.calibration_file import Calibration, Trial, conditions_of, model_calls
+from fastvideo_core.preflight.calibration_file import Calibration, SolverTrial, conditions_of, model_calls
 from fastvideo_core.preflight.settings import CalibrationSettings
 from fastvideo_core.preprocess.parts.computing import LoadedModels, compute, part_input
 from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, PARTS, SAMPLE_NEEDS, Part, Recipe
@@ -63,7 +63,7 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
             tick(len(samples) * len(trial_recipes))
 
     trials = [
-        Trial(
+        SolverTrial(
             solver=solver,
             steps=steps,
             model_calls=model_calls(recipe, steps),
@@ -91,7 +91,7 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
     return result
 
 
-def _recommended(trials: list[Trial], settings: RolloutSettings) -> Trial | None:
+def _recommended(trials: list[SolverTrial], settings: RolloutSettings) -> SolverTrial | None:
     """Return the cheapest that is as exact as what preprocess would do with these flags, on average and at worst."""
     for asked in (each for each in trials if (each.solver, each.steps) == (settings.solver, settings.rollout_steps)):
         good = (each for each in trials if each.error <= asked.error and each.worst_error <= asked.worst_error)

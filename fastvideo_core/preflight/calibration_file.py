@@ -17,7 +17,7 @@ from fastvideo_core.sampling.settings import Solver
 from fastvideo_core.summary import Block, DataTable, Summary, counted
 
 
-class Trial(BaseModel):
+class SolverTrial(BaseModel):
     """How one solver did with one number of steps."""
 
     solver: Solver
@@ -36,8 +36,8 @@ class Calibration(Summary):
     measured_on: dict[str, Any]
     samples: int
     seconds: dict[str, float]  # for one sample in each encoder, and for one call of the teacher as `rollout`
-    trials: list[Trial]
-    recommended: Trial | None
+    trials: list[SolverTrial]
+    recommended: SolverTrial | None
 
     @classmethod
     def read(cls, location: str) -> "Calibration":

@@ -11,15 +11,20 @@ from fastvideo_core.files.backoff import describe
 from fastvideo_core.models.devices import default_device, release_memory
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import RaceResult
-from fastvideo_core.preflight import machine_checks as machine
-from fastvideo_core.preflight.machine_checks import check_collective
+from fastvideo_core.preflight.machine_checks import (
+    check_collective,
+    check_disks,
+    check_gpu,
+    check_shared_memory,
+    check_store,
+    check_torch,
+)
 from fastvideo_core.preflight.model_checks import ModelChecks
 from fastvideo_core.preflight.settings import DoctorSettings
-from fastvideo_core.preflight.store_check import check_store
 from fastvideo_core.summary import Block, Bullet, Summary
 
 
-class Check(BaseModel):
+class DoctorCheck(BaseModel):
     """The outcome of one check."""
 
     name: str
@@ -31,7 +36,7 @@ class Diagnosis(Summary):
     """All that `fvflow doctor` found."""
 
     passed: bool
-    checks: list[Check]
+    checks: list[DoctorCheck]
     races: list[RaceResult]
 
     def describe(self) -> Iterator[Block]:
@@ -51,16 +56,16 @@ def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: N
     model, gpus = ModelChecks(settings, racer), gpus * torch.cuda.is_available()
     with_weights = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}
     planned: dict[str, Callable[[], str]] = {
-        "torch": machine.check_torch,
-        **{f"gpu {index}": partial(machine.check_gpu, index) for index in range(gpus)},
+        "torch": check_torch,
+        **{f"gpu {index}": partial(check_gpu, index) for index in range(gpus)},
         "collective": partial(check_collective, gpus),
-        "disks": partial(machine.check_disks, settings.cache),
-        "shared memory": partial(machine.check_shared_memory, gpus),
+        "disks": partial(check_disks, settings.cache),
+        "shared memory": partial(check_shared_memory, gpus),
         **({"store": partial(check_store, settings.output_dir)} if settings.output_dir else {}),
         "model": model.files,
         **with_weights,
     }
-    checks: dict[str, Check] = {}
+    checks: dict[str, DoctorCheck] = {}
     for name, check in planned.items():
         if name not in with_weights or checks["model"].passed:
             checks[name] = _outcome(name, check)
@@ -70,10 +75,10 @@ def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: N
     return Diagnosis(passed=passed, checks=list(checks.values()), races=racer.races)
 
 
-def _outcome(name: str, check: Callable[[], str]) -> Check:
+def _outcome(name: str, check: Callable[[], str]) -> DoctorCheck:
     try:
-        return Check(name=name, passed=True, detail=check())
+        return DoctorCheck(name=name, passed=True, detail=check())
     except FvflowError as error:
-        return Check(name=name, passed=False, detail=str(error))
+        return DoctorCheck(name=name, passed=False, detail=str(error))
     except Exception as error:  # noqa: BLE001 - whatever a driver or a library raises is the finding
-        return Check(name=name, passed=False, detail=describe(error))
+        return DoctorCheck(name=name, passed=False, detail=describe(error))

@@ -23,7 +23,15 @@ from fastvideo_core.models.families import DEFAULT_FAMILY, open_model
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.preflight.settings import InitSettings
-from fastvideo_core.preflight.survey import Size, Survey, further_shapes, shorter_lengths, sizes_for, survey, too_small
+from fastvideo_core.preflight.survey import (
+    ClipSize,
+    Survey,
+    further_shapes,
+    shorter_lengths,
+    sizes_for,
+    survey,
+    too_small,
+)
 from fastvideo_core.summary import Block, ShellCommand, Summary, counted
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.hyperparameters import LORA_LEARNING_RATE
@@ -65,7 +73,7 @@ class _Choice:
 
     model_path: str
     geometry: Geometry
-    size: Size
+    size: ClipSize
     framing: Lines
     trainer: TrainerSettings
     uses_fp8: bool
@@ -197,14 +205,14 @@ def _candidate_models(settings: InitSettings, cache: Cache) -> dict[str, Model]:
     }
 
 
-def _as_in_file(size: Size, trainer: TrainerSettings) -> Size:
+def _as_in_file(size: ClipSize, trainer: TrainerSettings) -> ClipSize:
     given = trainer.preprocess
-    return Size(
+    return ClipSize(
         given.get("num_frames", size.frames), given.get("max_height", size.height), given.get("max_width", size.width)
     )
 
 
-def _framing(found: Survey, size: Size, geometry: Geometry, trainer: TrainerSettings) -> Lines:
+def _framing(found: Survey, size: ClipSize, geometry: Geometry, trainer: TrainerSettings) -> Lines:
     """Write the dataset file's settings, and choose those that it leaves open."""
     given = trainer.preprocess
     probes = found.probes

@@ -1,8 +1,9 @@
-"""Checks of torch, the GPUs, their communication and the disks. Each returns what it found, or raises."""
+"""Checks of torch, the GPUs, the disks and the store. Each returns what it found, or raises."""
 
 import logging
 import os
 import platform
+import secrets
 import shutil
 import subprocess
 import tempfile
@@ -15,7 +16,10 @@ from rich.filesize import decimal
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from fastvideo_core.errors import WorkError
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.devices import device_name, distance
 from fastvideo_core.process.hardware import has_cuda, host_memory
 from fastvideo_core.process.scratch import ScratchFolder
@@ -27,6 +31,7 @@ _SHARED = Path("/dev/shm")
 _LEAST_BYTES = 10**9  # about a shard, and what NCCL's buffers take on eight GPUs
 _VALUES, _ROUNDS, _SECONDS = 1 << 22, 5, 180
 _REMEDY = "Run again with NCCL_DEBUG=WARN for the cause. Where GPUs cannot reach each other, set NCCL_P2P_DISABLE=1."
+_TRIAL_FILE_BYTES = 8 << 20
 
 
 def check_torch() -> str:
@@ -116,3 +121,31 @@ def _rank(rank: int, ranks: int, backend: str, scratch: Path) -> None:
     if rank == 0:
         Path(scratch, "seconds").write_text(str(min(times)))
     dist.destroy_process_group()
+
+
+def check_store(location: str) -> str:
+    """Try all that datasets and training runs ask of their storage."""
+    if is_local(location):  # so that no folder is left behind
+        location = str(next(path for path in (Path(location), *Path(location).parents) if path.exists()))
+    storage, data, doing = Storage(location), secrets.token_bytes(_TRIAL_FILE_BYTES), "list"
+    first, second = (f".doctor-{secrets.token_hex(8)}" for _ in range(2))
+    try:
+        storage.children()
+        doing, started = "write", time.perf_counter()
+        storage.write(first, data)
+        doing, written = "read", time.perf_counter()
+        is_same, read = storage.read(first) == data, time.perf_counter()
+        doing = "copy and delete"
+        storage.move(first, second)
+        is_listed = {first, second}.intersection(storage.children()) == {second}
+        storage.delete(second)
+        storage.check_creates(first)
+    except storage_errors() as error:
+        raise WorkError(
+            f"Cannot {doing} in {location} ({describe(error)}). Allow listing, reading, writing and deleting there."
+        ) from None
+    if not (is_same and is_listed):
+        raise WorkError(f"{location} does not show what was just written there. Use a store that is consistent.")
+    room = f"{decimal(shutil.disk_usage(location).free)} free" if storage.local else "conditional writes hold"
+    rates = (decimal(int(_TRIAL_FILE_BYTES / seconds)) for seconds in (written - started, read - written))
+    return "writes {}/s and reads {}/s; ".format(*rates) + room

@@ -90,7 +90,7 @@ def _dataset_file_among(entries: Sequence[Entry], folder: str, reading: Screenin
 
 
 @dataclass(frozen=True)
-class Size:
+class ClipSize:
     """The length and size of a sample."""
 
     frames: int
@@ -98,7 +98,7 @@ class Size:
     width: int
 
 
-def sizes_for(probes: Sequence[Probe], geometry: Geometry) -> Iterator[Size]:
+def sizes_for(probes: Sequence[Probe], geometry: Geometry) -> Iterator[ClipSize]:
     """Yield ever smaller sizes, from the largest that the videos fill. Photos count only where there is no video."""
     height, width, frames, fps = geometry.native
     videos = [each for each in probes if not each.is_image]
@@ -110,7 +110,7 @@ def sizes_for(probes: Sequence[Probe], geometry: Geometry) -> Iterator[Size]:
     least_area = geometry.least_side**2 * max(aspect, 1 / aspect)
     while True:
         area = max(area, least_area)
-        size = Size(frames, _side(math.sqrt(area / aspect), geometry), _side(math.sqrt(area * aspect), geometry))
+        size = ClipSize(frames, _side(math.sqrt(area / aspect), geometry), _side(math.sqrt(area * aspect), geometry))
         yield size
         if frames > _SHORTEST:
             frames = max(_SHORTEST, frames - 4 * geometry.temporal)
@@ -131,7 +131,7 @@ def _filled_area(probes: Sequence[Probe]) -> float:
     return min(median(areas), areas[len(areas) // _SMALLEST_SHARE] * _PLANNED_UPSCALE**2)
 
 
-def too_small(probes: Sequence[Probe], size: Size) -> tuple[list[Probe], int]:
+def too_small(probes: Sequence[Probe], size: ClipSize) -> tuple[list[Probe], int]:
     """Return the clips that `size` would upscale much, and the `min_resolution` that leaves out only such clips."""
     least_area = min(size.height * size.width, _filled_area(probes)) / _MOST_UPSCALE**2
     shortest_kept = min(_short_side(each) for each in probes if each.height * each.width >= least_area)
@@ -143,7 +143,7 @@ def _short_side(probe: Probe) -> int:
     return min(probe.height, probe.width)
 
 
-def further_shapes(probes: Sequence[Probe], size: Size, tolerance: float) -> list[str]:
+def further_shapes(probes: Sequence[Probe], size: ClipSize, tolerance: float) -> list[str]:
     """List the aspect buckets, beside `size`'s own, that bring each clip within a factor of `tolerance` of one."""
     ratios = [size.width / size.height]
     for probe in sorted(probes, key=lambda each: each.is_image):  # the videos get their exact shapes

@@ -86,7 +86,7 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
     settings = PipelineSettings.from_file(config)
     settings = settings.as_trial(max_samples) if max_samples else settings
     if dry_run:
-        from flows import dry_run as sizing
+        from flows import checks as sizing
         from tasks.ui.progress import Bar
 
         with Bar("filter") as bar:
@@ -114,7 +114,7 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
 
     settings = DistillSettings.from_file(config)
     if dry_run:
-        from flows.dry_run import dry_distillation
+        from flows.checks import dry_distillation
 
         return dry_distillation(settings)
     if summary := up_to_date(settings):

@@ -12,11 +12,10 @@ from typing import Any
 
 from cyclopts import App, Argument, ArgumentCollection, CycloptsError, Group, Parameter
 from cyclopts.help import DefaultFormatter, create_parameter_help_panel
-from pydantic import ValidationError
 
 from fastvideo_core import __version__
 from fastvideo_core.config.flags import read_command_line
-from fastvideo_core.config.settings import Settings, explain, flag
+from fastvideo_core.config.settings import Settings, flag
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.text import printable
 from flows.cli.summaries import Summary
@@ -91,10 +90,7 @@ class Command:
         missing = [flag(name) for name, field in fields.items() if field.is_required() and name not in values]
         if missing:
             raise RequestError(f"{self.name} needs {', '.join(missing)}. See `fvflow {self.name} --help`.")
-        try:
-            return partial(call, settings=self.settings.model_validate(values))
-        except ValidationError as error:
-            raise RequestError(explain(error, flag)) from None
+        return partial(call, settings=self.settings.parse(values, flag))
 
     def groups(self, settings_class: type[Settings] | None = None) -> dict[str, list[Argument]]:
         """Return the arguments by heading. The main ones are the required, the `main_flags` and the function's own."""

@@ -10,8 +10,8 @@ import pytest
 from benchmarks.published import write_configs
 from fastvideo_core.errors import RequestError
 from fastvideo_core.media.encoding import PreviewVideo
+from flows.checks import dry_distillation
 from flows.distill_settings import DistillSettings
-from flows.dry_run import dry_distillation
 from tests.support import reference
 from tests.support.deployments import HOSTILE, Server
 from tests.support.manual import WAN, run_shell, shell_blocks

@@ -3,8 +3,8 @@
 import pytest
 
 from fastvideo_core.errors import RequestError
+from flows.checks import dry_distillation
 from flows.distill_settings import DistillSettings
-from flows.dry_run import dry_distillation
 
 CONFIG = {
     "model_path": "tiny",

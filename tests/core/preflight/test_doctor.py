@@ -7,8 +7,7 @@ import pytest
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.preflight import machine_checks as machine
-from fastvideo_core.preflight.machine_checks import check_collective
-from fastvideo_core.preflight.store_check import check_store
+from fastvideo_core.preflight.machine_checks import check_collective, check_store
 from tests.support.strict_s3 import strict as strict
 
 

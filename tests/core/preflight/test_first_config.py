@@ -8,7 +8,7 @@ from benchmarks.published import write_configs
 from fastvideo_core.errors import RequestError
 from fastvideo_core.preflight.first_config import write_first_config
 from fastvideo_core.preflight.settings import InitSettings
-from flows.dry_run import dry_run
+from flows.checks import dry_run
 from flows.settings import PipelineSettings
 from tests.support.datasets import screened
 from tests.support.ltx2 import write_ltx2

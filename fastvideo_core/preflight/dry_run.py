@@ -1,0 +1,239 @@
+"""A dry run of a whole job: its disk and memory, and rough hours for each stage from counts of operations."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Literal
+
+import torch
+from pydantic import Field
+from rich.filesize import decimal
+
+from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
+from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
+from fastvideo_core.models.devices import default_device, device_name
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.geometry import Shape
+from fastvideo_core.models.model import Model
+from fastvideo_core.preflight.calibration_file import model_calls
+from fastvideo_core.preflight.config_checks import latent_shape_of
+from fastvideo_core.preprocess.forecast import forecast
+from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.summaries import PlanSummary
+from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
+from fastvideo_core.summary import Block, Heading, Summary, rounded_hours
+from fastvideo_core.training.defaults import with_defaults
+from fastvideo_core.training.experts import runs_of
+from fastvideo_core.training.forecast import forecast_for
+from fastvideo_core.training.monitoring.throughput import peak_flops
+from fastvideo_core.training.run_folder import SETTINGS, RunFolder
+from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.summaries import Forecast
+
+# On an H100, the transformer reached this share of the data sheet's rate, and the VAE this share of the transformer's.
+_OF_THE_PEAK, _VAE_SHARE = 0.4, 0.17
+_OF_A_PRODUCT = 0.6
+_ASSUMED = "H100"
+_CAPTION_TOKENS = 64
+_RECOMPUTED = {"full": 1.0, "block_skip": 0.5}
+_USUAL_VIDEOS = 4
+_MOST_COLUMNS = 9  # of a comparison
+
+
+class PipelineForecast(Summary):
+    """What `fvflow run` would do, and the disk, memory and hours that it would take."""
+
+    dry_run: Literal[True] = True
+    plan: PlanSummary | None  # None while the clips are not cut
+    train: Forecast
+    disk_bytes: int
+    memory_bytes: int
+    fits: bool | None
+    hours: float
+    stage_hours: dict[str, float]
+    hours_basis: str
+    warnings: list[str]
+
+    def describe(self) -> Iterator[Block]:
+        if self.plan:
+            yield from self.plan.describe()
+        yield from self.train.describe()
+        stages = ", ".join(f"{stage} {rounded_hours(hours)}" for stage, hours in self.stage_hours.items())
+        yield f"In all: {decimal(self.disk_bytes)}, and roughly {rounded_hours(self.hours)} hours ({stages})."
+        yield f"The hours leave out downloads and loading, and go by {self.hours_basis}."
+
+
+class DistillationForecast(Summary):
+    """The memory and disk that each training run of `fvflow distill` would take."""
+
+    dry_run: Literal[True] = True
+    ode_init: Forecast | None = Field(None, exclude_if=lambda run: run is None)
+    train: Forecast
+
+    def describe(self) -> Iterator[Block]:
+        for name, run in (("ode_init", self.ode_init), ("train", self.train)):
+            if run:
+                yield Heading(name)
+                yield from run.describe_needs()  # its samples are a guess, since the prompts are not read
+
+
+@dataclass(frozen=True)
+class DeviceSpeed:
+    """The operations a second that a transformer gets from one device, and how that is known."""
+
+    flops: float
+    basis: str
+
+    @classmethod
+    def here(cls, *, plans_for_a_gpu: bool) -> "DeviceSpeed":
+        device = default_device()
+        name = _ASSUMED if plans_for_a_gpu and device.type != "cuda" else device_name(device)
+        if peak := peak_flops(name):
+            return cls(_OF_THE_PEAK * peak, f"the data sheet of an {name}")
+        side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
+        matrix, seconds = torch.randn(side, side, device=device, dtype=dtype), []
+        for _ in range(5):
+            started = time.perf_counter()
+            float((matrix @ matrix)[0, 0])
+            seconds.append(time.perf_counter() - started)
+        return cls(_OF_A_PRODUCT * 2 * side**3 / min(seconds), f"a matrix product on this {name}")
+
+
+@dataclass(frozen=True)
+class HourEstimator:
+    """Estimates for a model on latents of these `shapes`, each with its count."""
+
+    model: Model
+    shapes: Mapping[Shape, int]
+    speed: DeviceSpeed
+
+    def preprocessing(self, to_encode: Mapping[str, int], rollout_calls: int, devices: int) -> float:
+        text = 2 * _CAPTION_TOKENS * self.model.family.text_encoder_weights(self.model)
+        each = {"vae": self._vae()[0], "text": text, "rollout": rollout_calls * sum(self._forward())}
+        return self._hours(sum(to_encode.get(name, 0) * flops for name, flops in each.items()) / devices)
+
+    def training(self, settings: TrainSettings, forecast: Forecast) -> float:
+        (products, attention), plan = self._forward(), forecast.plan
+        again = _RECOMPUTED.get(plan.checkpointing or "", 0) * (products + attention)
+        again += products * (plan.checkpointing == "attention")
+        sample = (2 if settings.lora_training else 3) * products + 3.5 * attention + again
+        sample = settings.method.step_flops(settings, sample, products + attention)
+        tokens = fmean(map(self.model.geometry.tokens, self.shapes), list(self.shapes.values()))
+        samples = forecast.global_batch or (forecast.packs or 1) * (settings.pack_tokens or 0) / tokens
+        return self._hours(forecast.steps * samples * sample / forecast.ranks)
+
+    def sampling(self, settings: SamplingSettings, videos: int, devices: int) -> float:
+        is_guided = settings.guidance_for(self.model).scale > 1
+        calls = settings.steps_for(self.model) * (self.model.family.guided_passes if is_guided else 1)
+        return self._hours(videos * (calls * sum(self._forward()) + self._vae()[1]) / max(1, min(videos, devices)))
+
+    def _forward(self) -> list[float]:
+        size, geometry = self.model.family.transformer_size(self.model), self.model.geometry
+        return self._means([size.forward_flops(geometry.tokens(each), geometry.image_tokens) for each in self.shapes])
+
+    def _vae(self) -> list[float]:
+        geometry = self.model.geometry
+        pixels = (((t - 1) * geometry.temporal + 1) * h * w * geometry.spatial**2 for _, t, h, w in self.shapes)
+        return [each / _VAE_SHARE for each in self._means([self.model.family.vae_flops(self.model, n) for n in pixels])]
+
+    def _means(self, by_shape: list[tuple[float, float]]) -> list[float]:
+        return [fmean(values, list(self.shapes.values())) for values in zip(*by_shape, strict=True)]
+
+    def _hours(self, flops: float) -> float:
+        return flops / self.speed.flops / 3600
+
+
+def _measured_hours(run: str, trial: str, steps: int) -> float | None:
+    """Return the hours of the steps that are left, if the run or its trial has taken some."""
+    for folder in map(RunFolder, (run, trial)):
+        if folder.storage.size(SETTINGS) and (seconds := folder.metrics().get("step_time")):
+            return median(seconds[1]) * max(0, steps - RunFolder(run).saved_step()) / 3600
+    return None
+
+
+def forecast_pipeline(
+    dataset: DatasetSettings,
+    train: TrainSettings,
+    validation: ValidationSettings,
+    compare: ComparisonSettings | None,
+    *,
+    trial: TrainSettings,
+    workers: Mapping[str, int | None],
+    has_clips: bool,
+    on_file: Callable[[int], None],
+) -> PipelineForecast:
+    """Size a job without loading weights. `workers` has each stage's, and without `has_clips` curation is yet to run."""
+    model = open_model(train.model_path, train.cache)
+    request = resolve(dataset, open_model(dataset.model_path, dataset.cache))
+    plan = None
+    rollout_calls = 0
+    if has_clips:
+        input = screen_input(list_input(request), on_file)
+        check_usable(input)
+        plan = forecast(input)
+        rollout_calls = model_calls(input.recipe, dataset.rollout_steps)
+        warnings = list(plan.warnings)
+        shapes = Counter(map(input.recipe.latent_shape, input.screened.samples))
+        train = with_defaults(train, input.trainer.train)
+        repeats = input.settings.num_repeats
+    else:
+        warnings = ["The clips are not cut yet, so their encoding is not counted. `fvflow curate` cuts them."]
+        shapes = Counter({latent_shape_of(dataset, model): 1 + train.held_out_samples})
+        repeats = dataset.num_repeats
+    run = _forecast_with_repeats(train, model, shapes, repeats or 1)
+    disk_bytes = run.disk_bytes + (plan.disk_bytes if plan else 0)
+    if run.disk_free_bytes is not None and disk_bytes > run.disk_free_bytes:
+        warnings.append("The disk has less room than the job needs.")
+
+    speed = DeviceSpeed.here(plans_for_a_gpu=bool(train.gpu_memory))
+    estimator = HourEstimator(model, shapes, speed)
+    devices = {stage: count or max(1, torch.cuda.device_count()) for stage, count in workers.items()}
+    hours = {}
+    if plan:
+        hours["preprocess"] = estimator.preprocessing(plan.to_encode, rollout_calls, devices["preprocess"])
+    runs = zip(runs_of(train, model), runs_of(trial, model), strict=True)  # one for each expert
+    measured = [_measured_hours(full.output_dir, short.output_dir, run.steps) for full, short in runs]
+    hours["train"] = sum(estimator.training(train, run) if each is None else each for each in measured)
+    hours["validation"] = estimator.sampling(validation, _validation_videos(validation, dataset), devices["validation"])
+    if compare:
+        videos = _comparison_videos(compare, dataset, snapshots=run.disk.snapshots // len(measured))
+        hours["compare"] = estimator.sampling(compare, videos, devices["compare"])
+    is_timed = any(each is not None for each in measured)
+    return PipelineForecast(
+        plan=plan,
+        train=run,
+        disk_bytes=disk_bytes,
+        memory_bytes=run.memory_bytes,
+        fits=run.fits,
+        hours=sum(hours.values()),
+        stage_hours=hours,
+        hours_basis=f"{speed.basis}, and steps that were timed" if is_timed else speed.basis,
+        warnings=warnings,
+    )
+
+
+def _forecast_with_repeats(train: TrainSettings, model: Model, shapes: Counter[Shape], repeats: int) -> Forecast:
+    """`shapes` counts each row once, and an epoch takes it `repeats` times."""
+    if train.max_train_epochs:
+        train = train.model_copy(update={"max_train_epochs": train.max_train_epochs * repeats})
+    run = forecast_for(train, model, shapes)
+    return run.model_copy(update={"samples": run.samples * repeats})
+
+
+def _validation_videos(settings: ValidationSettings, dataset: DatasetSettings) -> int:
+    listed = _count_prompts(settings.validation_dataset_file or dataset.validation_dataset_file, settings, dataset)
+    cases = min(listed, settings.max_samples or listed) or settings.max_samples or _USUAL_VIDEOS
+    return 2 * cases if settings.compare_with_base else cases
+
+
+def _comparison_videos(settings: ComparisonSettings, dataset: DatasetSettings, snapshots: int) -> int:
+    prompts = len(settings.prompt) + _count_prompts(settings.prompt_file, settings, dataset) or _USUAL_VIDEOS
+    columns = 1 + len(settings.steps) if settings.steps else min(_MOST_COLUMNS, max(2, 1 + snapshots))
+    return prompts * len(settings.strengths) * columns
+
+
+def _count_prompts(file: str | None, settings: SamplingSettings, dataset: DatasetSettings) -> int:
+    return len(read_validation_file(file, settings.cache, settings.charset or dataset.charset)) if file else 0
