@@ -165,7 +165,7 @@ def forecast_pipeline(
     has_clips: bool,
     on_file: Callable[[int], None],
 ) -> PipelineForecast:
-    """Size a job without loading weights. `workers` has each stage's, and without `has_clips` curation is yet to run."""
+    """Size a job without loading weights. `workers` is by stage. Without `has_clips`, curation is yet to run."""
     model = open_model(train.model_path, train.cache)
     request = resolve(dataset, open_model(dataset.model_path, dataset.cache))
     plan = None

@@ -294,3 +294,8 @@ def test_a_positional_argument_may_follow_the_flags():
 )
 def test_a_switch_without_a_default_can_be_turned_on_or_off(flags, expected):
     assert parsed(f"serve {flags}")["nightly"] is expected
+
+
+def test_the_section_for_validation_may_have_its_commands_name():
+    config = {"model_path": "tiny", "output_dir": "/r", "preprocess": {"input": "/in"}, "validate": {"min_ssim": 0.5}}
+    assert PipelineSettings.parse(config).validation.min_ssim == 0.5

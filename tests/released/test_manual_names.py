@@ -10,7 +10,7 @@ import yaml
 import fastvideo_core
 from fastvideo_core.files.rejections import Reason
 from flows.cli import COMMANDS
-from tests.released.recipes import CLIPS, ROLLOUTS, TRAINING
+from tests.released.recipes import CLIPS, PACKING, ROLLOUTS, TRAINING, packed_samples
 from tests.support.commands import printed_by
 from tests.support.processes import as_flags
 
@@ -51,6 +51,12 @@ def test_the_deployments_and_their_flows():
         flow = pkgutil.resolve_name(entrypoint)
         assert flow.name == name
         assert list(flow.parameters.properties) == ["settings"]
+
+
+def test_the_keys_and_defaults_of_a_packing_config():
+    config = {"tokens": PACKING["tokens"], "groups": PACKING["groups"]}
+    defaults = fastvideo_core.PackedDataset(config, {"mine": packed_samples()}).settings.model_dump(mode="json")
+    assert {key: defaults[key] for key in NAMES["packing"]} == NAMES["packing"]
 
 
 def test_the_fields_of_the_summaries():

@@ -1,0 +1,58 @@
+"""How the words of a command line become the values of settings."""
+
+import shlex
+from typing import Annotated, ClassVar
+
+import pytest
+
+from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG, read_command_line
+from fastvideo_core.config.settings import CommaSeparated, Settings
+
+
+class ToySettings(Settings):
+    aliases: ClassVar = {"random_state": "seed"}
+    inert = frozenset({"tp_size"})
+
+    seed: int = 0
+    run_name: str = ""
+    allow_tf32: bool = False
+    steps: Annotated[tuple[int, ...], CommaSeparated] = ()
+    prompt: Annotated[tuple[str, ...], ONE_VALUE_PER_FLAG] = ()
+
+
+def read(line, **options):
+    return read_command_line(shlex.split(line), ToySettings, **options)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--run-name a", {"run_name": "a"}),
+        ("--run_name=a=b", {"run_name": "a=b"}),
+        ("--run-name '--a b'", {"run_name": "--a b"}),
+        ("--seed 1 --random-state -2", {"seed": -2}),
+        ("--allow-tf32", {"allow_tf32": True}),
+        ("--allow_tf32 False", {"allow_tf32": False}),
+        ("--allow-tf32 no", {"allow_tf32": False}),
+        ("--allow-tf32=1", {"allow_tf32": True}),
+        ("--steps 1,2 3 --steps 4", {"steps": (1, 2, 3, 4)}),
+        ("--prompt a --prompt '[b]'", {"prompt": ("a", "[b]")}),
+        ("--tp_size 1 --seed 1", {"seed": 1}),
+    ],
+)
+def test_each_spelling_gives_its_value(line, expected):
+    command_line = read(line)
+    assert ToySettings.parse(command_line.values).model_dump(exclude_unset=True) == expected
+    assert command_line.other_tokens == []
+
+
+def test_words_that_no_setting_takes_are_left_for_the_caller():
+    command_line = read(
+        "a --allow-tf32 b --prompt red disc --dry_run --limit=3 -- --seed", other_flags=["dry_run", "limit"]
+    )
+    assert command_line.other_tokens == ["a", "b", "disc", "--dry-run", "--limit=3", "--", "--seed"]
+
+
+def test_a_flag_replaces_the_value_of_a_file_under_any_of_its_names():
+    command_line = read("--seed 2 --steps 3", file_values={"random-state": 1, "steps": [1, 2], "run_name": "a"})
+    assert ToySettings.parse(command_line.values) == ToySettings(seed=2, steps=(3,), run_name="a")
