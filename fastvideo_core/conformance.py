@@ -141,7 +141,7 @@ class Conformance(ABC):
         model, example = trial.model, trial.example()
         conditions = row_conditions(trial.row, model.geometry)
         if example.given_frames:
-            conditions = replace(conditions, first_frame=example.video.latents[:, :1])
+            conditions = conditions.with_clean_frames(example.video.latents, model.geometry)
         state, timesteps = example.video.latents[: model.geometry.channels], example.video.timesteps[-1:]
         assert_close(vars(model.family.condition(model, state, timesteps, conditions)), vars(example.video))
 

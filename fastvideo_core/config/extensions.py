@@ -24,16 +24,26 @@ class Extensions(Generic[Extension]):
 
     kind: str  # such as "part": ours are each module's `PART`, and users' the entry points of `fvflow.parts`
     base: type[Extension]
-    package: str | None = None  # the folder with ours, one in each module or subpackage
+    package: str | None = None  # where ours are: a folder with one in each module or subpackage, or one module
 
     @cached_property
     def _points(self) -> dict[str, list[EntryPoint]]:
         group, points = f"fvflow.{self.kind}s".replace("ys", "ies"), dict[str, list[EntryPoint]]()
-        for module in pkgutil.iter_modules(importlib.import_module(self.package).__path__) if self.package else ():
-            points[module.name] = [EntryPoint(module.name, f"{self.package}.{module.name}:{self.kind.upper()}", group)]
+        for name, target in sorted(self._builtin_targets().items()):
+            points[name] = [EntryPoint(name, target, group)]
         for point in entry_points(group=group):
             points.setdefault(point.name, []).append(point)
         return points
+
+    def _builtin_targets(self) -> dict[str, str]:
+        if not self.package:
+            return {}
+        module = importlib.import_module(self.package)
+        if hasattr(module, "__path__"):
+            names = [each.name for each in pkgutil.iter_modules(module.__path__)]
+            return {name: f"{self.package}.{name}:{self.kind.upper()}" for name in names}
+        names = [name for name, value in vars(module).items() if isinstance(value, self.base)]
+        return {name.lower(): f"{self.package}:{name}" for name in names}
 
     @property
     def names(self) -> list[str]:

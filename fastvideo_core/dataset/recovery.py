@@ -14,6 +14,7 @@ from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 
 
 class Recovery:
@@ -90,4 +91,8 @@ def stored_request(storage: Storage) -> StoredRequest:
             f"Nothing in {storage.root} says which settings it was built with. Run its `fvflow preprocess` command "
             "again, which keeps every intact row."
         )
-    return request
+    settings = dict(request.settings)
+    settings.pop("vae_convolutions", None)  # a flag of releases up to 0.2.0
+    if "family" in request.recipe and settings.get("negative_prompt") == ENGLISH_NEGATIVE_PROMPT:
+        settings["negative_prompt"] = None  # release 0.2.0 stored Wan's prompt for other families, and used their own
+    return request.model_copy(update={"settings": settings})

@@ -57,6 +57,11 @@ class Geometry:
         return len(self.latents_mean)
 
     @property
+    def context_tokens(self) -> int:
+        """The number of tokens, of text and of image features, that a video attends to besides its own."""
+        return self.text_length + self.image_tokens
+
+    @property
     def multiple(self) -> int:
         """Heights and widths are multiples of this."""
         return self.spatial * self.patch[-1]

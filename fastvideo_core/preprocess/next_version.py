@@ -229,8 +229,6 @@ class NextVersion:
     def _summary(self, stats: ShardStats, removed: int) -> BuildSummary:
         plan, manifest, root = self.plan, self.writer.manifest, self.plan.settings.output_dir
         counts, warnings, merged = manifest.counts, [*guards.warnings(plan), *self._warnings_of_rows()], self._merged()
-        if "stock" in stats.convolutions and plan.settings.vae_convolutions == "winograd":
-            warnings.append("Winograd's convolutions do not suit this VAE or its precision, so stock ones were used.")
         for name in sorted(self._merges.keys() & self._results.keys() - {job.name for job in merged}):
             warnings.append(
                 f"Small shards could not be merged, and stay as they are ({self._results[name].shard.error})."

@@ -1,5 +1,6 @@
 """What to generate, and what to compare each video with."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from fastvideo_core.inputs.samples.windows import Framing, at_rate
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window
 from fastvideo_core.media.timing import retimed_count
+from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, Source
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.row_checks import (
@@ -50,18 +52,25 @@ class Case:
     steps: int
     window: Window  # the size, length and rate of the video
     reference: Clip | None = None
-    first_frame: Clip | None = None
-    last_frame: Clip | None = None  # of which the last is given
+    sources: Mapping[Source, Clip] = field(default_factory=dict, hash=False)  # each picture is its clip's last frame
     rollout: tuple[str, int] | None = None  # the dataset and row whose noise is used, and whose end is the reference
-    first_row: DatasetRow | None = None  # whose own frames are given, in place of `first_frame` and `last_frame`
+    first_row: DatasetRow | None = None  # whose own frames are given, in place of `sources`
     seed: int | None = None  # of torch's generator itself, as in diffusers. Default: one that follows the caption
     origin: str = "a row of the validation file"
     size_origin: str = "the validation parquet's"
     options: PromptOptions = field(default_factory=PromptOptions)  # the prompt's own, which outrank the settings
 
     @property
+    def first_frame(self) -> Clip | None:
+        return self.sources.get(FIRST_FRAME)
+
+    @property
+    def last_frame(self) -> Clip | None:
+        return self.sources.get(LAST_FRAME)
+
+    @property
     def has_pictures(self) -> bool:
-        return bool(self.first_frame or self.first_row)
+        return bool(self.sources or self.first_row)
 
 
 def plan_cases(settings: ValidationSettings, model: Model, student: Student | None = None) -> list[Case]:
@@ -78,8 +87,8 @@ def plan_cases(settings: ValidationSettings, model: Model, student: Student | No
 def fitted_to_student(case: Case, geometry: Geometry, student: Student | None) -> Case:
     """A student takes its own steps, and only a student is compared with a stored rollout."""
     check_blocks(case.window, geometry, student)
-    if student and geometry.can_keep_first_frame:  # it has learned from text alone
-        case = replace(case, first_frame=None, first_row=None)
+    if student and not geometry.conditions.required:  # it has learned from text alone
+        case = replace(case, sources={}, first_row=None)
     if not student:
         return replace(case, rollout=None)
     return replace(case, steps=len(student.timesteps))
@@ -179,19 +188,7 @@ class CasePlanner:
         size_origin = self._size_origin(row)
         case = Case(number, row.caption, steps, window, seed=row.seed, size_origin=size_origin, options=options)
 
-        if row.image_path and window.frames == 1 and not geometry.takes_first_frame:
-            raise RequestError(f"{row.where}: a video of one frame would only be its image. Raise its num_frames.")
-        may_keep = geometry.can_keep_first_frame and window.frames > 1
-        if geometry.takes_first_frame or (may_keep and clip and (row.image_path or self._model.starts_from_pictures)):
-            if clip is None:
-                raise RequestError(
-                    f"{row.where} has no first frame, which I2V needs. Give it an image_path or video_path."
-                )
-            case = replace(case, first_frame=replace(clip, window=replace(window, frames=1)))
-        if geometry.takes_last_frame:
-            case = replace(
-                case, last_frame=self._last_frame(row, window) if row.last_image_path or not row.video_path else clip
-            )
+        case = replace(case, sources=self._sources(row, window, clip))
         if row.video_path and clip:
             available = 1 if clip.probe.is_image else retimed_count(clip.probe.duration, fps) - window.start
             if available < window.frames:
@@ -201,6 +198,23 @@ class CasePlanner:
                 )
             case = replace(case, reference=clip)
         return case
+
+    def _sources(self, row: ValidationRow, window: Window, clip: Clip | None) -> dict[Source, Clip]:
+        """Choose the pictures that a row's video is given. `clip` is the row's own video or image."""
+        conditions = self._model.geometry.conditions
+        is_required = conditions.requires(FIRST_FRAME)
+        if row.image_path and window.frames == 1 and not is_required:
+            raise RequestError(f"{row.where}: a video of one frame would only be its image. Raise its num_frames.")
+        if is_required and not clip:
+            raise RequestError(f"{row.where} has no first frame, which I2V needs. Give it an image_path or video_path.")
+        is_wanted = window.frames > 1 and (row.image_path or self._model.starts_from_pictures)
+        sources = {}
+        if clip and (is_required or (is_wanted and conditions.accepts(FIRST_FRAME))):
+            sources[FIRST_FRAME] = replace(clip, window=replace(window, frames=1))
+        if clip and conditions.requires(LAST_FRAME):
+            is_of_video = row.video_path and not row.last_image_path
+            sources[LAST_FRAME] = clip if is_of_video else self._last_frame(row, window)
+        return sources
 
     def _last_frame(self, row: ValidationRow, window: Window) -> Clip:
         if not (source := row.last_image_path) or not source.file:

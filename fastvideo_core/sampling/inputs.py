@@ -85,10 +85,8 @@ class ConditionEncoder:
 
     def pictures(self, case: Case) -> Tensor:
         """Return a case's first and any last frame, as uint8 [N, 3, H, W]. A row holds them only as latents."""
-        if case.first_frame:
-            return torch.cat(
-                [read_clip(each, self._cache)[-1:] for each in (case.first_frame, case.last_frame) if each]
-            )
+        if case.sources:
+            return torch.cat([read_clip(clip, self._cache)[-1:] for clip in case.sources.values()])
         assert case.first_row
         row = open_dataset(case.first_row.dataset, version=case.first_row.version)[case.first_row.position]
         latents = normalized_latents(row, self._model.geometry)

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import stat
@@ -10,6 +11,7 @@ from fastvideo_core.files.locations import name_of
 from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
 from fastvideo_core.inputs.samples.selection import has_word
+from fastvideo_core.models.conditions import FIRST_FRAME, SOURCES, Source
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case, CasePlanner, fitted_to_student
 from fastvideo_core.sampling.row_checks import (
@@ -17,7 +19,6 @@ from fastvideo_core.sampling.row_checks import (
     check_student_settings,
     check_unguided,
     check_video_count,
-    takes_pictures,
 )
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.trigger_words import filled_row, trigger_words
@@ -41,13 +42,7 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
     if settings.prompt_file:
         rows += read_validation_file(settings.prompt_file, settings.cache, settings.charset)
     check_video_count(len(rows))
-    takes_picture = takes_pictures(model, is_student=bool(student))
-    if settings.image and not takes_picture:
-        raise RequestError(f"{model.name} generates from text alone. Leave out --image, or use an I2V model.")
-    if settings.last_image and not model.geometry.takes_last_frame:
-        raise RequestError(f"{model.name} takes no last frame. Leave out --last-image, or use an FLF2V model.")
-    image = _picture(settings.image, "--image")
-    last_image = _picture(settings.last_image, "--last-image")
+    pictures = _pictures_of_flags(settings, model, is_student=bool(student))
     shared = settings.model_dump(include=ValidationSettings.model_fields.keys() - {"max_samples"})
     planner = CasePlanner(ValidationSettings.parse(shared | {"output_dir": "."}), model)
 
@@ -56,11 +51,13 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
         check_row(row, model, is_student=bool(student))
         if student and not with_teacher:
             _check_suits_student(row, student, settings)
-        first = (row.image_path or row.video_path or image) if takes_picture else None
-        if model.geometry.takes_first_frame and not first:
+        paths: dict[str, Any] = {
+            source.row_field: getattr(row, source.row_field) or row.video_path or picture
+            for source, picture in pictures.items()
+        }
+        row = replace(row, **paths, video_path=None)
+        if model.geometry.conditions.requires(FIRST_FRAME) and not row.image_path:
             raise RequestError(f"{model.name} needs a first frame. Give --image, or an image_path in each row.")
-        last = row.last_image_path or row.video_path or last_image
-        row = replace(row, image_path=first, last_image_path=last, video_path=None)
         row = filled_row(row, model, settings.negative_prompt)
         case = planner.case(number, row)
         if case.first_frame and not (settings.height or settings.width or row.height or row.width):
@@ -92,6 +89,17 @@ def _in_shape_of_first_frame(row: ValidationRow, case: Case, model: Model) -> Va
     scale = math.sqrt(case.window.height * case.window.width / (probe.height * probe.width))
     height, width = (max(1, round(side * scale / multiple)) * multiple for side in (probe.height, probe.width))
     return replace(row, height=height, width=width)
+
+
+def _pictures_of_flags(settings: PromptSettings, model: Model, *, is_student: bool) -> dict[Source, Entry | None]:
+    """Return, for each source that the model takes, the file that its flag names. Refuse the other sources' flags."""
+    accepted = [source for source in SOURCES if model.geometry.conditions.accepts(source, is_student=is_student)]
+    for source in SOURCES:
+        if getattr(settings, source.setting) and source not in accepted:
+            raise RequestError(
+                f"{model.name} {source.refusal}. Leave out {source.flag}, or use an {source.kind_of_model} model."
+            )
+    return {source: _picture(getattr(settings, source.setting), source.flag) for source in accepted}
 
 
 def _picture(location: str | None, flag: str) -> Entry | None:

@@ -3,6 +3,7 @@
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.conditions import SOURCES
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
@@ -13,22 +14,14 @@ _MAX_VIDEOS = 100_000
 _MAX_TOKENS = 1_000_000  # 81 frames of Wan at 720p have 75,600
 
 
-def takes_pictures(model: Model, *, is_student: bool) -> bool:
-    """Tell whether videos may start from a picture. A student of TI2V learns from text alone."""
-    return model.geometry.takes_first_frame or (model.geometry.can_keep_first_frame and not is_student)
-
-
 def check_row(row: ValidationRow, model: Model, *, is_student: bool) -> None:
-    if row.image_path and not takes_pictures(model, is_student=is_student):
-        raise RequestError(
-            f"{row.where} has an image_path, but {model.name} generates from text alone. Remove the image, or use "
-            "an I2V model."
-        )
-    if row.last_image_path and not model.geometry.takes_last_frame:
-        raise RequestError(
-            f"{row.where} has a last_image_path, but {model.name} takes no last frame. Remove the image, or use an "
-            "FLF2V model."
-        )
+    for source in SOURCES:
+        if getattr(row, source.row_field) and not model.geometry.conditions.accepts(source, is_student=is_student):
+            article = "an" if source.row_field[0] in "aeiou" else "a"
+            raise RequestError(
+                f"{row.where} has {article} {source.row_field}, but {model.name} {source.refusal}. Remove the image, "
+                f"or use an {source.kind_of_model} model."
+            )
     if row.options.guidance_scale_2 is not None and len(model.transformers) < 2:
         raise RequestError(f"{row.where} has a guidance_scale_2, but {model.name} has one transformer. Remove it.")
 

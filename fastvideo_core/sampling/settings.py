@@ -6,9 +6,8 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, Pos
 
 from fastvideo_core.config.settings import CommaSeparated, Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT, Defaults
+from fastvideo_core.models.defaults import Defaults
 from fastvideo_core.models.defaults import SamplingSolver as SamplingSolver
-from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.settings import PlainPrecision
 
@@ -60,11 +59,7 @@ class GuidanceSettings(Settings):
     """The text encoder's precision; auto is bf16 on CUDA, which fits a 24 GB card, and fp32 on a CPU."""
 
     def negative_prompt_for(self, model: Model) -> str:
-        # Release 0.2.0 stored Wan's English prompt among the settings of any dataset, where it meant the family's own.
-        is_placeholder = self.negative_prompt == ENGLISH_NEGATIVE_PROMPT and model.family.name != DEFAULT_FAMILY.name
-        if self.negative_prompt is None or is_placeholder:
-            return model.family.negative_prompt_of(model)
-        return self.negative_prompt
+        return model.family.negative_prompt_of(model) if self.negative_prompt is None else self.negative_prompt
 
     def guidance(self, defaults: Defaults, experts: int) -> Guidance:
         """Complete the scales with a model's defaults, and refuse those that do not suit it."""

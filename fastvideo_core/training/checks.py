@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Feature, Model
@@ -55,12 +56,12 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
         if is_asked:
             model.family.require(feature, f"Leave out {flag}.")
     geometry, is_student = model.geometry, asked["students"][0]
-    if settings.first_frame_rate is not None and (is_student or not geometry.can_keep_first_frame):
+    if settings.first_frame_rate is not None and (is_student or not geometry.conditions.optional):
         raise RequestError("--first-frame-rate is for fine-tuning a TI2V model. Leave it out.")
-    if geometry.takes_last_frame and (is_student or settings.num_latent_t):
+    if geometry.conditions.requires(LAST_FRAME) and (is_student or settings.num_latent_t):
         what = "--num-latent-t, which would cut it off" if settings.num_latent_t else asked["students"][1]
         raise RequestError(f"{model.name} is given its last frame, so leave out {what}.")
-    if geometry.takes_first_frame and settings.num_latent_t == 1:
+    if geometry.conditions.requires(FIRST_FRAME) and settings.num_latent_t == 1:
         raise RequestError(
             f"{model.name} is given its first frame, so it learns nothing from --num-latent-t 1. Raise it."
         )

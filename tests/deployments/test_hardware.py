@@ -61,7 +61,7 @@ def sampling_bytes(model, blocks_on_host=False):
 def assert_preprocessing_fits(settings, node, folder):
     model = model_of(settings, folder)
     assert (settings.max_height or 480) * (settings.max_width or 832) <= 480 * 832
-    encoding = UMT5 + (CLIP + CONDITION if model.geometry.takes_first_frame else ENCODING)
+    encoding = UMT5 + (CLIP + CONDITION if model.geometry.conditions.required else ENCODING)
     if model.family.name == "LTX-2":  # whose VAE takes a whole clip at once
         frames = settings.num_frames, settings.max_height, settings.max_width
         encoding = GEMMA + traced_encoding(model, frames)

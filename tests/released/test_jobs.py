@@ -17,6 +17,7 @@ from fastvideo_core.evaluation.generation.plan import plan_generation
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
+from flows.settings import RerunSettings
 from tests.released.recipes import CURATION, ENDS, JUDGING, LTX2, SAMPLING, STUDENT
 from tests.support.datasets import NOTHING, assert_same_rows, build
 from tests.support.footage import endpoint, rows_of
@@ -84,6 +85,11 @@ def test_rows_with_both_ends_are_not_encoded_again():
     assert build("input", "ends", **ENDS)["encoded"] == NOTHING
     build("input", "fresh", **ENDS, encode_like="fastvideo")
     assert_same_rows(*(Path(name).resolve() for name in ("ends", "fresh")))
+
+
+def test_a_rerun_of_another_familys_rows_takes_its_own_negative_prompt():
+    settings = RerunSettings.parse({"output_dir": "other-family"}).over_stored()
+    assert settings.negative_prompt is None
 
 
 def test_another_familys_rows_open_whole():

@@ -47,7 +47,7 @@ class TrainedRun:
     @property
     def keeps_first_frame(self) -> bool:
         """Whether a TI2V model was trained with each clip's first frame left clean."""
-        return self.base.starts_from_pictures and self.base.geometry.can_keep_first_frame
+        return self.base.starts_from_pictures and bool(self.base.geometry.conditions.optional)
 
 
 def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:

@@ -24,8 +24,7 @@ FAMILIES: dict[str, Family] = {
     if folder.ispkg
 }
 DEFAULT_FAMILY = FAMILIES["wan"]
-"""Gives the released defaults that are needed before any model is known: of --negative-prompt, and of `collate`.
-A dataset that names no family is of this one."""
+"""The family that `init` suggests, and that of a dataset which names none."""
 TINY_MODELS = {name: folder for family in FAMILIES.values() for name, folder in family.tiny_models.items()}
 
 _OF_USERS = Extensions("family", Family)  # type: ignore[type-abstract]

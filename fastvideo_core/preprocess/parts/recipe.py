@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fastvideo_core.config.extensions import Extensions
@@ -126,17 +125,7 @@ class Part(ABC):
         return {}
 
 
-class _Parts(Extensions[Part]):
-    @cached_property
-    def _points(self) -> dict[str, list[EntryPoint]]:
-        names = ("clip", "condition", "ends_clip", "ends_condition", "image", "latent", "rollout", "text")
-        points = {name: [EntryPoint(name, f"{self.package}:{name.upper()}", "fvflow.parts")] for name in names}
-        for point in entry_points(group="fvflow.parts"):
-            points.setdefault(point.name, []).append(point)
-        return points
-
-
-PARTS = _Parts("part", Part, "fastvideo_core.preprocess.parts.builtin")  # type: ignore[type-abstract]
+PARTS = Extensions("part", Part, "fastvideo_core.preprocess.parts.builtin")  # type: ignore[type-abstract]
 
 
 @dataclass(frozen=True)

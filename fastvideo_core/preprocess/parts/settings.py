@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from fastvideo_core.config.settings import CommaSeparated, Settings
 from fastvideo_core.models.families.settings import ModelSettings
-from fastvideo_core.models.settings import Convolutions, PlainPrecision, Precision
+from fastvideo_core.models.settings import PlainPrecision, Precision
 from fastvideo_core.sampling.settings import RolloutSettings
 
 
@@ -23,8 +23,6 @@ class EncodingSettings(Settings):
     """bfloat16 halves the size. FastVideo reads only float32."""
     vae_precision: Precision = "auto"
     """The VAE's precision; auto is tf32 on CUDA, which is what diffusers computes there, and fp32 on a CPU."""
-    vae_convolutions: Convolutions = "auto"
-    """Whether Winograd's convolutions may run."""
     image_encoder_precision: PlainPrecision = "fp32"
     """The precision of CLIP."""
     extra_parts: Annotated[tuple[str, ...], CommaSeparated] = ()

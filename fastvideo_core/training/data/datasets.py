@@ -19,6 +19,7 @@ from fastvideo_core.dataset.pins import pin, unpin
 from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.conditions import FIRST_FRAME
 from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Shape
@@ -195,7 +196,10 @@ def row_contents(dataset: Dataset, settings: TrainSettings, model: Model) -> set
 
 def _stills(dataset: Dataset, settings: TrainSettings, model: Model) -> set[int]:
     """Return the positions of the rows whose only frame the model would be given, so that it learns to copy it."""
-    if not model.geometry.takes_first_frame or settings.method.latents_column not in dataset.schema.names:
+    if (
+        not model.geometry.conditions.requires(FIRST_FRAME)
+        or settings.method.latents_column not in dataset.schema.names
+    ):
         return set()
     return {position for position, shape in enumerate(_shapes(dataset, settings)) if shape[1] == 1}
 

@@ -122,7 +122,7 @@ class StepCounter:
         """Count what is kept for the backward pass, what one block works with besides, and what is on the host."""
         size = self.sizes[network]
         is_lora = self.settings.lora_training
-        context = self.work.videos * (self.model.geometry.text_length + self.model.geometry.image_tokens)
+        context = self.work.videos * self.model.geometry.context_tokens
         own_tokens = math.ceil(tokens / self.settings.sp_size)
         block = size.block_activations(own_tokens, context, self.work.value_bytes, is_lora=is_lora)
         whole = block.whole

@@ -16,9 +16,11 @@ from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
 from fastvideo_core.media.pixels import fit, to_bytes
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.devices import release_memory
+from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case, check_blocks, plan_cases
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for
@@ -27,7 +29,6 @@ from fastvideo_core.sampling.row_checks import (
     check_unguided,
     check_unshifted,
     check_video_size,
-    takes_pictures,
 )
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.trigger_words import filled_row
@@ -55,7 +56,8 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
     stored = first.dataset.manifest and first.dataset.manifest.request
     negative_prompt = stored.settings["negative_prompt"] if stored else None
     if negative_prompt in (None, ENGLISH_NEGATIVE_PROMPT):  # earlier releases stored the English one unasked
-        negative_prompt = ENGLISH_NEGATIVE_PROMPT if steps_of_earlier_release(settings) else None
+        is_wan = data.objective.model.family.name == DEFAULT_FAMILY.name
+        negative_prompt = ENGLISH_NEGATIVE_PROMPT if is_wan and steps_of_earlier_release(settings) else None
     return ValidationSettings.parse(
         settings.model_dump(
             include={"model_path", "cache_dir", "seed", "validation_dataset_file", "charset", "num_frames"}
@@ -145,7 +147,7 @@ def _cases_of(
     """Make cases of the rows. Their references come from the parquet's own input file, while that still agrees."""
     cases = [_stored_case(number, row, wanted, model, student) for number, row in enumerate(rows)]
     has_images = any(row["media_type"] == "image" for row in rows)
-    needs_file = model.geometry.takes_last_frame or (has_images and rows[0].get("pil_image") is None)
+    needs_file = model.geometry.conditions.requires(LAST_FRAME) or (has_images and rows[0].get("pil_image") is None)
     has_references = any(row["media_type"] == "video" for row in rows)
     if not (needs_file or has_references):
         return cases
@@ -170,7 +172,8 @@ def _stored_case(number: int, stored: Row, wanted: ValidationSettings, model: Mo
     """Make a case of what the parquet alone says of a prompt."""
     where = f"Row {number + 1} of the validation parquet"
     unusable = [name for name in ("control_image_path", "control_video_path") if stored[name]]
-    if stored["media_type"] == "image" and not takes_pictures(model, is_student=bool(student)):
+    takes_image = model.geometry.conditions.accepts(FIRST_FRAME, is_student=bool(student))
+    if stored["media_type"] == "image" and not takes_image:
         unusable.append("image_path")
     if unusable:
         raise RequestError(
@@ -202,12 +205,12 @@ def _stored_case(number: int, stored: Row, wanted: ValidationSettings, model: Mo
 
 def _first_frame(row: Row, case: Case, model: Model, student: Student | None) -> tuple[Tensor | None, Tensor | None]:
     """Return the row's picture and its features, as far as they suit the case."""
-    if row.get("pil_image") is None or not takes_pictures(model, is_student=bool(student)):
-        if model.geometry.takes_first_frame and not case.first_frame:
+    if row.get("pil_image") is None or not model.geometry.conditions.accepts(FIRST_FRAME, is_student=bool(student)):
+        if model.geometry.conditions.requires(FIRST_FRAME) and not case.first_frame:
             raise RequestError("The validation parquet has no first frames. Give --validation-dataset-file.")
         return None, None
     picture, size = to_bytes(row["pil_image"]), (case.window.height, case.window.width)
-    if case.last_frame:  # the parquet holds only the first frame, so both are read from their files
+    if len(case.sources) > 1:  # the parquet holds only the first frame, so all are read from their files
         return None, None
     if picture.shape[2:] == size:
         return picture, row["clip_feature"]

@@ -65,6 +65,13 @@ def test_the_collator_honours_dtypes_pads_text_and_builds_its_mask(tmp_path):
     assert batch["text_attention_mask"].tolist() == [[1, 0, 0, 0], [1, 1, 1, 0]]
 
 
+@pytest.mark.parametrize(("tokens", "padded"), [(3, 512), (1024, 1024)])
+def test_the_collator_pads_wans_text_and_does_not_cut_ltx2s(tokens, padded):
+    batch = collate([{"id": "a", "text_embedding": torch.ones(tokens, 2)}])
+    assert batch["text_embedding"].shape == (1, padded, 2)
+    assert batch["text_attention_mask"].sum() == tokens
+
+
 def test_a_missing_column_is_named(tmp_path):
     write_rows(tmp_path / "a.parquet", "t2v", [example("t2v")])
     with pytest.raises(ValueError, match="lacks the column first_frame_latent_bytes"):

@@ -151,8 +151,9 @@ def _undistilled(model: Model, settings: DistillationRun) -> Model:
 
 
 def _check_models(settings: DistillationRun, student: Model, others: Mapping[str, Model]) -> None:
-    if student.geometry.takes_first_frame:
-        raise RequestError(f"{student.name} needs a first frame, and distillation is from text. Use a T2V model.")
+    if required := student.geometry.conditions.required:
+        source = required[0].sources[0]
+        raise RequestError(f"{student.name} needs a {source.name}, and distillation is from text. Use a T2V model.")
     for name, model in others.items():
         heads = model.family.transformer_size(model).heads
         obstacles = {

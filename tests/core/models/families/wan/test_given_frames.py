@@ -13,6 +13,7 @@ from fastvideo_core import compare_snapshots, generate_from_prompts, generate_vi
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.generation.settings import GenerationSettings
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.conditions import CLEAN_FIRST_FRAME
 from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.prompts import prompt_cases
@@ -138,7 +139,7 @@ def test_a_run_is_validated_without_a_first_frame_unless_it_learns_from_one(root
     def is_given_one(start, **options):
         settings = settings_for(tmp_path / "t2v", tmp_path / "run", model_path=model.name, **options)
         (prompt,) = prepare_prompts(settings, TrainingData(settings, start), start, torch.device("cpu"))
-        return prompt.conditions.first_frame is not None
+        return CLEAN_FIRST_FRAME in prompt.conditions.tensors
 
     assert is_given_one(model, first_frame_rate=0.5)
     assert not is_given_one(replace(model, metadata=ExportMetadata(first_frame_rate=0.5)))
