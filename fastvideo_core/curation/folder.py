@@ -1,7 +1,6 @@
 """A curation's folder: the table, the annotations by content, the record of the last run, and its status."""
 
 import json
-import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +18,7 @@ from fastvideo_core.dataset.activity import FolderStatus
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.limits import MAX_TABLE_BYTES
-from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
+from fastvideo_core.files.listing import OWN_FOLDER
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.keys import key_of

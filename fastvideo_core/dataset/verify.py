@@ -11,7 +11,7 @@ from fastvideo_core.dataset.metadata_files import DamagedMetadataError, read_met
 from fastvideo_core.dataset.writer import FolderMismatch, open_writer
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, LocalExecutor, WorkerSpec
-from fastvideo_core.files.backoff import storage_errors, describe, is_storage_error
+from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage

@@ -3,30 +3,26 @@
 import hashlib
 import os
 import secrets
-import urllib.error
-import urllib.request
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
 from typing import Any, Literal
-from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.backoff import storage_errors, with_backoff
 from fastvideo_core.files.fetch import many_at_once
-from fastvideo_core.files.file import File, local_file
+from fastvideo_core.files.file import File, errors_redacted, local_file
 from fastvideo_core.files.locations import (
     filesystem,
     is_http,
     is_local,
     is_s3,
     redact_url,
-    web_request,
 )
 
 Question = Literal["tree", "children", "stat", "exists"]
@@ -199,41 +195,29 @@ def _stat(location: str) -> File | None:
     return listed_file(location, info) if info["type"] == "file" else None
 
 
-class _HeadersForOneOrigin(urllib.request.BaseHandler):
-    """Adds headers to the requests for one scheme, host and port, so that no redirect takes them to another."""
-
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self._origin = urlsplit(url)[:2]
-        self._headers = headers
-
-    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-        if urlsplit(request.full_url)[:2] == self._origin:
-            for name, value in self._headers.items():
-                request.add_unredirected_header(name, value)
-        return request
-
-    https_request = http_request
-
-
+@errors_redacted()
 def _stat_http(url: str) -> File | None:
     """Ask with a one-byte GET, since HEAD does not tell whether ranges work and signed URLs refuse it."""
-    encoded_url, credentials = web_request(url)
-    request = urllib.request.Request(encoded_url, headers={"Range": "bytes=0-0"})
-    send: Callable[..., Any] = urllib.request.urlopen
-    if credentials:
-        send = urllib.request.build_opener(_HeadersForOneOrigin(encoded_url, credentials)).open
-    try:
-        with send(request, timeout=60) as response:
-            headers, seekable = response.headers, response.status == 206
-    except urllib.error.HTTPError as error:
-        error.close()
-        if error.code in (404, 410):
-            return None
-        if error.code in (401, 403):
-            raise PermissionError(f"{redact_url(url)} answered {error.code} {error.reason}") from None
-        if error.code == 416:  # no first byte
-            return File(url, 0, "empty")
-        raise
+    from fsspec.asyn import sync  # only on demand, to start quickly
+
+    fs, encoded_url = filesystem(url)
+
+    async def first_byte() -> Any:
+        session = await fs.set_session()
+        headers = fs.kwargs["headers"] | {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
+        async with session.get(fs.encode_url(encoded_url), headers=headers, timeout=60) as response:
+            return response
+
+    response = sync(fs.loop, first_byte)
+    if response.status in (404, 410):
+        return None
+    if response.status in (401, 403):
+        raise PermissionError(f"{redact_url(url)} answered {response.status} {response.reason}")
+    if response.status == 416:  # no first byte
+        return File(url, 0, "empty")
+    response.raise_for_status()
+    headers = response.headers
+    seekable = response.status == 206
     size = headers.get("Content-Range", "").rpartition("/")[2] if seekable else headers.get("Content-Length", "")
     stamp = headers.get("ETag") or headers.get("Last-Modified") or _unknown_stamp()
     return File(url, int(size) if size.isdigit() else -1, stamp, seekable=seekable and size.isdigit())

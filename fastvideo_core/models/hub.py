@@ -12,7 +12,7 @@ import huggingface_hub as hf  # which imports each of its parts only when that i
 import tenacity
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
-from fastvideo_core.files.backoff import storage_errors, describe, is_storage_error, with_backoff
+from fastvideo_core.files.backoff import describe, is_storage_error, storage_errors, with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import local_file

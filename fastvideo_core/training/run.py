@@ -12,7 +12,7 @@ import torch
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import Lease
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
-from fastvideo_core.files.backoff import storage_errors, is_storage_error
+from fastvideo_core.files.backoff import storage_errors
 from fastvideo_core.models.attention import attention_by
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.devices import is_out_of_memory, release_memory

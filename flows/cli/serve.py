@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 
 from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.listing import is_clutter
 from fastvideo_core.files.locations import is_local
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from flows.settings import ServeSettings
 from tasks.runtime.passwords import CLIENT_PASSWORD, SERVER_PASSWORD, announced, new_password
@@ -219,14 +219,10 @@ def claim_state_folder(given: str | None) -> Path:
         raise RequestError("The server's database must be on a disk. Give a folder as --state-dir.")
     folder = Path(given or platformdirs.user_data_path("fvflow") / "serve").absolute()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    names = sorted(path.name for path in folder.iterdir() if not is_clutter(path.name))
-    if given and names and _DATABASE not in names:
-        raise RequestError(
-            f"{folder} holds files that `fvflow serve` did not write ({', '.join(names[:3])}). "
-            "Choose a new or empty --state-dir."
-        )
+    if given:
+        Storage(str(folder)).check_is_ours("`fvflow serve`", lambda names: _DATABASE in names, "--state-dir")
     _make_private(folder)
-    if _DATABASE not in names:
+    if not (folder / _DATABASE).exists():
         (folder / _DATABASE).touch(mode=0o600)  # SQLite takes an empty file, and gives its journals the same mode
     for file in folder.glob(f"{_DATABASE}*"):
         _make_private(file)
