@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.packing.budget import Size
-from fastvideo_core.packing.elements import Element, Picture, Words, elements_of
+from fastvideo_core.packing.elements import Element, Markers, Picture, Words, elements_of
 from fastvideo_core.packing.segments import Sample
-from fastvideo_core.packing.settings import DropoutSettings, GeometrySettings
-from fastvideo_core.packing.tags import Kind, Modality, Mode, Task
-from fastvideo_core.packing.vocabulary import Markers
+from fastvideo_core.packing.settings import DropoutSettings, GeometrySettings, Kind, Modality, Mode, Size, Task
 
 
 class Placed(NamedTuple):

@@ -1,16 +1,88 @@
-"""What a packed dataset yields."""
+"""What a packed dataset yields, and building it from arranged samples.
 
-from collections.abc import Callable
+A query sees a key exactly when they are in one sample; and the key is not after the query, or both are in one split
+that is not causal; and the key is not in a noise split other than the query's own.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
-from fastvideo_core.packing.grids import Form
-from fastvideo_core.packing.masks import Splits
-from fastvideo_core.packing.tags import Kind
+from fastvideo_core.packing.arrangement import Arrangement
+from fastvideo_core.packing.elements import Element, Form, Picture, TokenGrid, Words, latent_positions
+from fastvideo_core.packing.settings import TASK_TAGS, GeometrySettings, Kind, Modality, Mode
+
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_NONE = -1
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The attention splits of a pack. No split spans two samples."""
+
+    sample_lengths: tuple[int, ...]
+    lengths: tuple[int, ...]
+    modes: tuple[Mode, ...]
+
+    def padded(self, tokens: int) -> "Splits":
+        """Add one more sample, of padding, unless there is no room for it."""
+        padding = tokens - sum(self.lengths)
+        assert padding >= 0
+        if not padding:
+            return self
+        return Splits((*self.sample_lengths, padding), (*self.lengths, padding), (*self.modes, "causal"))
+
+    def dense_masks(self, device: torch.device | str = "cpu") -> list[Tensor]:
+        """Build, for each sample, bool [queries, keys], true where the query sees the key."""
+        masks, splits = [], zip(self.lengths, self.modes, strict=True)
+        for tokens in self.sample_lengths:
+            mask, start = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril_(), 0
+            while start < tokens:
+                length, mode = next(splits)
+                stop = start + length
+                if mode != "causal":
+                    mask[start:stop, start:stop] = True
+                if mode == "noise":
+                    mask[stop:, start:stop] = False
+                start = stop
+            masks.append(mask)
+        return masks
+
+    def mask_mod(self, device: torch.device | str = "cpu") -> MaskMod:
+        """Return the rule as flex attention takes it."""
+
+        def per_token(values: Sequence[int], lengths: Sequence[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32).repeat_interleave(torch.tensor(lengths)).to(device)
+
+        # Each token is seen by one range of queries, which makes the kernel's test two look-ups.
+        stops = list(itertools.accumulate(self.lengths))
+        starts = [0, *stops[:-1]]
+        is_causal, is_noise = (
+            per_token([mode == wanted for mode in self.modes], self.lengths).bool() for wanted in ("causal", "noise")
+        )
+        own = torch.arange(stops[-1], dtype=torch.int32, device=device)
+        sample_stops = per_token(list(itertools.accumulate(self.sample_lengths)), self.sample_lengths)
+        first = torch.where(is_causal, own, per_token(starts, self.lengths))
+        stop = torch.where(is_noise, per_token(stops, self.lengths), sample_stops)
+
+        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (query >= first[key]) & (query < stop[key])
+
+        return sees
+
+    def block_mask(self, device: torch.device | str = "cpu") -> BlockMask:
+        # Uncompiled, this holds the whole dense mask for a moment: gigabytes at a real cap.
+        create = torch.compile(create_block_mask) if torch.device(device).type == "cuda" else create_block_mask
+        tokens = sum(self.lengths)
+        return create(self.mask_mod(device), None, None, tokens, tokens, device=device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,3 +176,96 @@ class Pack(_Tensors):
     def block_mask(self) -> BlockMask:
         """Build flex attention's mask for the pack padded to `max_tokens`, so that one kernel serves every pack."""
         return self.padded_splits.block_mask(self.positions.device)
+
+
+def build_pack(arrangements: Sequence[Arrangement], geometry: GeometrySettings, max_tokens: int) -> Pack:
+    lengths = tuple(arrangement.size.tokens for arrangement in arrangements)
+    splits = [split for arrangement in arrangements for split in arrangement.splits]
+    table = _Table(sum(lengths))
+    for split in splits:
+        for element, position in split.elements:
+            table.append(element, position, split.timestep)
+    return Pack(
+        sample_ids=tuple(arrangement.id for arrangement in arrangements),
+        sample_kinds=tuple(arrangement.kind for arrangement in arrangements),
+        target_counts=tuple(
+            sum(element.modality == Modality.TARGET for element in each.elements) for each in arrangements
+        ),
+        splits=Splits(lengths, tuple(split.tokens for split in splits), tuple(split.mode for split in splits)),
+        max_tokens=max_tokens,
+        positions=torch.from_numpy(table.positions),
+        tasks=torch.tensor([TASK_TAGS[each.task] for each in arrangements]).repeat_interleave(torch.tensor(lengths)),
+        modalities=torch.from_numpy(table.modalities),
+        text=table.text(),
+        vae=table.vae(geometry),
+        vit=table.vit(),
+    )
+
+
+class _Table:
+    """One row for each token. Every array of the pack is selected from it, so their lengths cannot disagree."""
+
+    def __init__(self, tokens: int) -> None:
+        self.positions, self.modalities = np.zeros(tokens, np.int64), np.zeros(tokens, np.int64)
+        self._ids, self._labels = np.full(tokens, _NONE, np.int64), np.full(tokens, _NONE, np.int64)
+        self._weights, self._timesteps = np.zeros(tokens, np.float32), np.full(tokens, -np.inf, np.float32)
+        self._vae_grids: list[TokenGrid] = []
+        self._vit_grids: list[TokenGrid] = []
+        self._filled = 0
+
+    def append(self, element: Element, position: int, timestep: float) -> None:
+        start, stop = self._filled, self._filled + element.tokens
+        self.modalities[start:stop] = element.modality
+        if isinstance(element, Words):
+            self._write_words(element, start, stop, position)
+        else:
+            self._write_picture(element, start, stop, position, timestep)
+        if element.closing_label is not None:
+            self._labels[stop - 1], self._weights[stop - 1] = element.closing_label, 1
+        self._filled = stop
+
+    def text(self) -> TextTokens:
+        indexes, losses = np.flatnonzero(self._ids != _NONE), np.flatnonzero(self._labels != _NONE)
+        columns = indexes, self._ids[indexes], losses, self._labels[losses], self._weights[losses]
+        return TextTokens(*map(torch.from_numpy, columns))
+
+    def vit(self) -> VisualTokens:
+        return _visual_tokens(self._vit_grids, self._visual_indexes(vit=True))
+
+    def vae(self, geometry: GeometrySettings) -> VaeTokens:
+        indexes = self._visual_indexes(vit=False)
+        by_segment = [latent_positions(grid.size, geometry) for grid in self._vae_grids]
+        positions = torch.cat([torch.empty(0, 3, dtype=torch.int64), *by_segment])
+        _, rows, columns = geometry.max_grid
+        timesteps = torch.from_numpy(self._timesteps)[indexes]
+        return VaeTokens(
+            **vars(_visual_tokens(self._vae_grids, indexes)),
+            positions=positions,
+            position_ids=(positions[:, 0] * rows + positions[:, 1]) * columns + positions[:, 2],
+            timesteps=timesteps,
+            loss_indexes=indexes[timesteps.isfinite()],
+        )
+
+    def _write_words(self, words: Words, start: int, stop: int, position: int) -> None:
+        self._ids[start:stop] = words.opening + words.body + words.closing
+        self.positions[start:stop] = np.arange(position, position + words.tokens)
+        if count := words.predicted:
+            self._labels[stop - count - 1 : stop - 1] = self._ids[stop - count : stop]
+            self._weights[stop - count - 1 : stop - 1] = 1 / math.sqrt(count)
+
+    def _write_picture(self, picture: Picture, start: int, stop: int, position: int, timestep: float) -> None:
+        self._ids[[start, stop - 1]] = picture.opening + picture.closing
+        self.positions[start:stop] = position
+        (self._vit_grids if picture.modality == Modality.VIT else self._vae_grids).append(picture.grid)
+        if picture.modality == Modality.TARGET:
+            by_frame = self._timesteps[start + 1 : stop - 1].reshape(picture.grid.size[0], -1)
+            by_frame[:] = timestep
+            by_frame[list(picture.clean_frames)] = -np.inf
+
+    def _visual_indexes(self, *, vit: bool) -> Tensor:
+        return torch.from_numpy(np.flatnonzero((self._ids == _NONE) & ((self.modalities == Modality.VIT) == vit)))
+
+
+def _visual_tokens(grids: Sequence[TokenGrid], indexes: Tensor) -> VisualTokens:
+    sizes = torch.tensor([grid.size for grid in grids], dtype=torch.int64).view(-1, 3)
+    return VisualTokens(indexes, tuple(grid.tensor() for grid in grids), tuple(grid.form for grid in grids), sizes)

@@ -1,16 +1,89 @@
-"""Which samples share a pack. The packer sees only their lengths."""
+"""Which samples share a pack, and which packs share a step. Planning sees only their lengths."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastvideo_core.errors import RequestError
-from fastvideo_core.packing.budget import Budget, Size
-from fastvideo_core.packing.look_ahead import LookAhead, Waiting
+from fastvideo_core.keys import seed_of
 from fastvideo_core.packing.mixer import Mixer, Reference, Stream
+from fastvideo_core.packing.settings import Budget, Size
 
 _PATIENCE = 200  # packs for which the oldest sample may find no room beside the required ones
 _HOPELESS = 1000  # samples of one source that are refused in a row
+
+
+class Waiting(NamedTuple):
+    """A sample in the look-ahead. They sort by length, and among equals with the oldest last."""
+
+    tokens: int
+    seniority: int
+    loss_tokens: int
+    reference: Reference
+
+
+class LookAhead:
+    """The waiting samples. A sample is ready only when none from an earlier epoch of its source waits.
+
+    So a source's passes follow one another, and a small source cannot fill a pack with copies of its longest sample.
+    """
+
+    def __init__(self) -> None:
+        self._by_age: dict[int, Waiting] = {}
+        self._ready: list[Waiting] = []  # sorted
+        self._ready_counts = Counter[int]()
+        self._epochs: dict[int, int] = {}  # of each source's ready samples
+        self._held = defaultdict[int, list[Waiting]](list)  # for each source, oldest first
+        self._seniorities = itertools.count(0, -1)
+
+    def __len__(self) -> int:
+        return len(self._by_age)
+
+    def __iter__(self) -> Iterator[Waiting]:
+        """Iterate from the oldest."""
+        return iter(self._by_age.values())
+
+    def has(self, source: int) -> bool:
+        return self._ready_counts[source] > 0
+
+    def is_ready(self, sample: Waiting) -> bool:
+        return sample.reference.epoch == self._epochs[sample.reference.source]
+
+    def add(self, reference: Reference, size: Size) -> None:
+        sample = Waiting(size.tokens, next(self._seniorities), size.loss_tokens, reference)
+        self._by_age[sample.seniority] = sample
+        self._place(sample)
+
+    def remove(self, sample: Waiting) -> None:
+        source = sample.reference.source
+        del self._by_age[sample.seniority]
+        if not self.is_ready(sample):
+            self._held[source].remove(sample)
+            return
+        del self._ready[bisect.bisect_left(self._ready, sample)]
+        self._ready_counts[source] -= 1
+        if not self._ready_counts[source]:
+            for held in self._held.pop(source, ()):
+                self._place(held)
+
+    def longest_within(self, tokens: int, loss_tokens: int) -> Waiting | None:
+        for at in reversed(range(bisect.bisect_left(self._ready, (tokens + 1,)))):
+            if self._ready[at].loss_tokens <= loss_tokens:
+                return self._ready[at]
+        return None
+
+    def _place(self, sample: Waiting) -> None:
+        source, _, epoch = sample.reference
+        if self._ready_counts[source] and epoch != self._epochs[source]:
+            self._held[source].append(sample)
+            return
+        self._epochs[source] = epoch
+        self._ready_counts[source] += 1
+        bisect.insort(self._ready, sample)
 
 
 class PackPlan(NamedTuple):
@@ -148,18 +221,18 @@ class Packer(Iterator[PackPlan]):
 
     def _admit(self, reference: Reference) -> None:
         size = self._measure(reference)
-        if objection := self._budget.objection(size):
-            self._turn_away(reference, objection, others_may_fit=self._look_ahead.has(reference.source))
+        if reason := self._budget.why_it_cannot_fit(size):
+            self._turn_away(reference, reason, others_may_fit=self._look_ahead.has(reference.source))
         else:
             self._look_ahead.add(reference, size)
 
-    def _turn_away(self, reference: Reference, objection: str, *, others_may_fit: bool) -> None:
-        self._refuse(reference, objection)
+    def _turn_away(self, reference: Reference, reason: str, *, others_may_fit: bool) -> None:
+        self._refuse(reference, reason)
         self._refused_in_a_row[reference.source] += 1
         if self._refused_in_a_row[reference.source] >= _HOPELESS and not others_may_fit:
             raise RequestError(
                 f"Nothing in {self._mixer.streams[reference.source].name} fits a pack: {_HOPELESS} samples in a row "
-                f"were left out. The last {objection}."
+                f"were left out. The last {reason}."
             )
 
 
@@ -184,12 +257,61 @@ def plan_packs(
     def measure(reference: Reference) -> Size:
         return Size(int(lengths[reference.source][reference.position]))
 
-    def refuse(reference: Reference, objection: str) -> None:
-        raise RequestError(f"Sample {reference.position} of source {reference.source} {objection}.")
+    def refuse(reference: Reference, reason: str) -> None:
+        raise RequestError(f"Sample {reference.position} of source {reference.source} {reason}.")
 
     for source, each in enumerate(lengths):
         for extreme in (max, min):
             reference = Reference(source, extreme(range(len(each)), key=each.__getitem__), 0)
-            if objection := budget.objection(measure(reference)):
-                refuse(reference, objection)
+            if reason := budget.why_it_cannot_fit(measure(reference)):
+                refuse(reference, reason)
     return Packer(Mixer(streams, seed, epochs=epochs), budget, measure, refuse)
+
+
+class Steps(Iterator[tuple[PackPlan, ...]]):
+    """Takes a pool of packs, sorts it by attention cost, cuts it into steps and shuffles those.
+
+    No pack waits for longer than its pool lasts. The shuffle depends only on the seed and the pool's number, so ranks
+    that plan apart still have their costly packs in the same steps.
+    """
+
+    def __init__(self, packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int) -> None:
+        assert min(per_step, pool_steps) > 0
+        self._packs, self._per_step, self._seed, self._pool_steps = iter(packs), per_step, seed, pool_steps
+        self._pools = 0
+        self._pending: list[PackPlan] = []
+
+    def __next__(self) -> tuple[PackPlan, ...]:
+        if len(self._pending) < self._per_step:
+            self._pending = [pack for step in self._next_pool() for pack in step]
+        if not self._pending:
+            raise StopIteration
+        step, self._pending = self._pending[: self._per_step], self._pending[self._per_step :]
+        return tuple(step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the rest of the pool as plain JSON, for steps of any size. Save the packer's state beside it."""
+        pending = [[[*reference, length] for reference, length in zip(*pack, strict=True)] for pack in self._pending]
+        return {"pools": self._pools, "pending": pending}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        def plan(samples: list[list[int]]) -> PackPlan:
+            return PackPlan(tuple(Reference(*each[:-1]) for each in samples), tuple(each[-1] for each in samples))
+
+        self._pools, self._pending = state["pools"], list(map(plan, state["pending"]))
+
+    def _next_pool(self) -> list[tuple[PackPlan, ...]]:
+        size = self._per_step
+        pool = itertools.islice(itertools.chain(self._pending, self._packs), size * self._pool_steps)
+        by_cost = sorted(pool, key=lambda pack: pack.attention_cost, reverse=True)
+        steps = [tuple(by_cost[at : at + size]) for at in range(0, len(by_cost), size)]
+        if (whole := len(by_cost) // size) > 1:
+            order = np.random.default_rng(seed_of(self._seed, str(self._pools), "steps")).permutation(whole)
+            steps[:whole] = [steps[at] for at in order]
+        self._pools += 1
+        return steps
+
+
+def balanced_steps(packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int = 16) -> Steps:
+    """Group packs of like attention cost into steps, costliest first. If the packs end, the last may be short."""
+    return Steps(packs, per_step, seed, pool_steps if per_step > 1 else 1)

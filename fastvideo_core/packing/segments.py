@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.packing.tags import Task
+from fastvideo_core.packing.settings import Task
 
 Role = Literal["target", "reference", "edit_source"]
 Span = tuple[int, int]  # start and stop, as in a slice

@@ -1,18 +1,75 @@
-"""The YAML file of a packed dataset."""
+"""The YAML file of a packed dataset, and the tags of samples and tokens, with the numbers that Lance's models expect."""
 
 from collections import Counter
+from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fastvideo_core.config.settings import Location, OneOrMore, Settings
-from fastvideo_core.packing.budget import Budget
-from fastvideo_core.packing.tags import Kind, Task
+
+Kind = Literal["understanding", "generation"]
+Mode = Literal["causal", "full", "noise"]
+Task = Literal["t2v", "identity_reference", "edit", "reference_edit", "maze"]
+
+TASK_TAGS: dict[Task, int] = {"t2v": 0, "identity_reference": 1, "edit": 2, "reference_edit": 3, "maze": 3}
 
 Grid = tuple[PositiveInt, PositiveInt, PositiveInt]  # frames, height, width
 Probability = Annotated[float, Field(ge=0, le=1)]
 Token = Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")]
+
+
+class Modality(IntEnum):
+    """What a token is."""
+
+    TEMPLATE = -1
+    TEXT = 0
+    TARGET = 1
+    EDIT_SOURCE = 2
+    REFERENCE = 3
+    VIT = 4
+
+
+class Size(NamedTuple):
+    """How much of a pack's budget a sample takes."""
+
+    tokens: int
+    loss_tokens: int = 0  # those that carry a text loss
+
+
+class Budget(Settings):
+    """The limits on a pack, and on each sample in it."""
+
+    max_tokens: PositiveInt = 36_864
+    """The cap: no pack has more tokens."""
+    target_tokens: PositiveInt | None = None
+    """A pack that has this many tokens takes no more samples. By default, the cap."""
+    max_sample_tokens: PositiveInt | None = None
+    """The longest sample. By default, the cap."""
+    max_loss_tokens: PositiveInt = 1_000_000
+    """The most tokens with a text loss in a pack, which bounds the memory for logits."""
+    look_ahead: PositiveInt = 50
+    """How many samples wait for a place."""
+
+    @model_validator(mode="after")
+    def _within_the_cap(self) -> Self:
+        for name in ("target_tokens", "max_sample_tokens"):
+            if (getattr(self, name) or 0) > self.max_tokens:
+                raise ValueError(f"{name} is over max_tokens ({self.max_tokens}). Lower it, or raise max_tokens")
+        return self
+
+    def why_it_cannot_fit(self, size: Size) -> str | None:
+        """Say why no pack can hold a sample of this size, with the remedy."""
+        if size.tokens > (limit := self.max_sample_tokens or self.max_tokens):
+            setting = "max_sample_tokens" if self.max_sample_tokens else "max_tokens"
+            return f"has {size.tokens} tokens, over the limit of {limit}. Shorten it, or raise {setting}"
+        if size.loss_tokens > self.max_loss_tokens:
+            return (
+                f"has {size.loss_tokens} tokens with a text loss, over the limit of {self.max_loss_tokens}. "
+                "Shorten it, or raise max_loss_tokens"
+            )
+        return None if size.tokens > 0 else "has no tokens. Remove it"
 
 
 def _text_mode(value: Any) -> Any:

@@ -9,8 +9,7 @@ from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.segments import Lazy, Sample, Segment, Text, VaeVideo, VitVideo
-from fastvideo_core.packing.settings import PackingSettings, SourceSettings
-from fastvideo_core.packing.tags import Kind
+from fastvideo_core.packing.settings import Kind, PackingSettings, SourceSettings
 
 
 @runtime_checkable

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
 from fastvideo_core.models.devices import default_device
-from fastvideo_core.packing.masks import Splits
+from fastvideo_core.packing.pack import Splits
 from tests.support import cuda
 
 pytestmark = pytest.mark.gpu

@@ -20,7 +20,7 @@ from fastvideo_core.models.families.wan.denoiser import WanDenoiser
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder
 from fastvideo_core.models.families.wan.vae import WanVae
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.packing.masks import Splits
+from fastvideo_core.packing.pack import Splits
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import Guidance, RolloutSettings
 from fastvideo_core.sampling.teacher import Teacher

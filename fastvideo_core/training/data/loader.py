@@ -15,8 +15,7 @@ from fastvideo_core.dataset.epochs import Batches, Epochs
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.packing.mixer import Reference
-from fastvideo_core.packing.packer import plan_packs
-from fastvideo_core.packing.steps import balanced_steps
+from fastvideo_core.packing.packer import balanced_steps, plan_packs
 from fastvideo_core.process.prefetch import prefetch_map
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.objective import Example

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.packing.budget import Budget, Size
 from fastvideo_core.packing.mixer import Mixer, Stream
-from fastvideo_core.packing.packer import Packer, plan_packs
-from fastvideo_core.packing.steps import Steps, balanced_steps
+from fastvideo_core.packing.packer import Packer, Steps, balanced_steps, plan_packs
+from fastvideo_core.packing.settings import Budget, Size
 
 SOURCES = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
 
@@ -220,5 +219,7 @@ def test_steps_have_every_pack_once_and_none_leaves_its_pool(count, per_step, po
 
 
 def test_planning_imports_no_torch():
-    code = "import sys, fastvideo_core.packing.steps, fastvideo_core.packing.settings; sys.exit('torch' in sys.modules)"
+    code = (
+        "import sys, fastvideo_core.packing.packer, fastvideo_core.packing.settings; sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
