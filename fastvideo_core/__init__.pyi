@@ -2,6 +2,7 @@
 
 from .api import build_dataset as build_dataset
 from .api import curate_clips as curate_clips
+from .config.settings import Settings as Settings
 from .conformance import Conformance as Conformance
 from .curation.scorer import Scorer as Scorer
 from .curation.settings import CurationSettings as CurationSettings
@@ -39,7 +40,9 @@ from .sampling.results import VideoResult as VideoResult
 from .sampling.schedule import student_states as student_states
 from .sampling.video_settings import ValidationSettings as ValidationSettings
 from .training.forecast import forecast_training as forecast_training
+from .training.hyperparameters import Hyperparameters as Hyperparameters
 from .training.in_process import train_model as train_model
+from .training.memory.step import StepMemory as StepMemory
 from .training.method import Method as Method
 from .training.methods.flow_matching.objective import FlowMatching as FlowMatching
 from .training.objective import Example as Example

@@ -49,6 +49,8 @@ def read_command_line(
     end = tokens.index("--") if "--" in tokens else len(tokens)
     other_tokens, typed_flags = _split(tokens[:end])
     from_file = {settings_class.field_name(str(key)): value for key, value in (file_values or {}).items()}
+    first_words = {settings_class.field_name(each.spelling[2:]): each.words[0] for each in typed_flags if each.words}
+    settings_class = settings_class.extended_for(from_file | first_words)
     fields = settings_class.model_fields
 
     values: dict[str, Any] = {}

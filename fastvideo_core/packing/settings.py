@@ -1,4 +1,4 @@
-"""The YAML file of a packed dataset, and the tags of samples and tokens, with the numbers that Lance's models expect."""
+"""The YAML file of a packed dataset, and the tags of samples and tokens as Lance's models expect them."""
 
 from collections import Counter
 from enum import IntEnum

@@ -2,9 +2,11 @@
 
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 
+import jsonschema
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
@@ -13,9 +15,14 @@ from torch.distributed.checkpoint import FileSystemReader
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
+from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.method import METHODS
+from fastvideo_core.training.settings import TrainSettings
+from flows.cli import main
+from flows.settings import PipelineSettings, TrainFlowSettings
 from tests.support import reference
+from tests.support.commands import parsed_settings
 from tests.support.extensions import example, installed
 from tests.support.training import (
     assert_identical,
@@ -35,7 +42,11 @@ DATASETS = {"t2v": "t2v", "ode_trajectory_text_only": "ode", "text_only": "text"
 CRITIC = '''
 import torch
 
-from fastvideo_core import FlowMatching, Method, Trainer
+from fastvideo_core import FlowMatching, Method, Settings, Trainer
+
+
+class OwnSeed(Settings):
+    seed: int = 0
 
 
 class Alternating(Trainer):
@@ -58,14 +69,16 @@ class Alternating(Trainer):
 
 
 ALTERNATING = Method(FlowMatching, Alternating, {"critic": "trained", "teacher": "frozen"})
+CLASHING = Method(FlowMatching, settings=OwnSeed)
 MISSPELT = Method(FlowMatching, "critic_methods:Alternatin")
 '''
+REQUIRED_FLAGS = "--model-path tiny --data-path a --output-dir b".split()
 ALTERNATING = {"objective": "alternating", "max_train_steps": 6}
 
 
 @pytest.fixture(scope="module")
 def with_critic(tmp_path_factory):
-    points = {"alternating": "critic_methods:ALTERNATING", "misspelt": "critic_methods:MISSPELT"}
+    points = {name: f"critic_methods:{name.upper()}" for name in ("alternating", "misspelt", "clashing")}
     with installed(tmp_path_factory.mktemp("site"), CRITIC, {"fvflow.methods": points}):
         yield
 
@@ -73,6 +86,18 @@ def with_critic(tmp_path_factory):
 @pytest.fixture(scope="module")
 def alternated(data, with_critic, tmp_path_factory):
     trained(data / "t2v", run := tmp_path_factory.mktemp("alternated"), **ALTERNATING)
+    return run
+
+
+@pytest.fixture(scope="module")
+def with_huber(tmp_path_factory):
+    with installed(tmp_path_factory.mktemp("site"), *example("A training method")):
+        yield
+
+
+@pytest.fixture(scope="module")
+def huber_run(data, with_huber, tmp_path_factory):
+    trained(data / "t2v", run := tmp_path_factory.mktemp("huber"), objective="huber", delta=0.25)
     return run
 
 
@@ -140,21 +165,91 @@ for name in sys.argv[1:]:
     assert estimate_memory(settings, model, Workload(9, 9, 1), MemoryPlan()).total
 assert "torch" not in sys.modules
 """
-    ours = [name for name in METHODS.names if name not in ("alternating", "misspelt")]
+    ours = [name for name in METHODS.names if name not in ("alternating", "misspelt", "clashing", "huber")]
     assert {"flow_matching", "ode_init"} <= set(ours)
     subprocess.run([sys.executable, "-c", program, *ours], check=True)
 
 
-def test_the_manuals_method_trains_as_a_plain_loop_with_its_loss_does(data, tmp_path):
-    with installed(tmp_path / "site", *example("A training method")):
-        lines = trained(data / "t2v", tmp_path / "run", objective="huber")
+def test_the_manuals_method_trains_as_a_plain_loop_with_its_loss_does(data, huber_run, tmp_path):
+    lines = metrics(huber_run)
     model = stock()
     adam, losses = adam_for(model), []
     for (each,) in steps_of(settings_for(data / "t2v", tmp_path)):
         error = (velocity(model, each) - each.target).abs()
-        losses.append(descend(model, adam, torch.where(error < 0.5, error**2 / 2, (error - 0.25) / 2).mean()))
+        losses.append(descend(model, adam, torch.where(error < 0.25, error**2 / 2, (error - 0.125) / 4).mean()))
     assert column(lines, "train_loss") == pytest.approx(losses, rel=1e-4)
-    torch.testing.assert_close(weights(tmp_path / "run/export"), model.state_dict(), atol=3e-4, rtol=0)
+    torch.testing.assert_close(weights(huber_run / "export"), model.state_dict(), atol=3e-4, rtol=0)
+
+
+def test_a_methods_setting_has_its_default(with_huber):
+    assert settings_for("a", "b", objective="huber").delta == 0.5
+
+
+@pytest.mark.parametrize("parse", [settings_from, lambda tokens: parsed_settings(["train", *tokens])])
+def test_a_methods_setting_is_a_flag(with_huber, parse):
+    settings = parse([*REQUIRED_FLAGS, "--delta", "0.1", "--objective", "huber"])
+    assert pickle.loads(pickle.dumps(settings)).delta == 0.1
+    with pytest.raises(RequestError, match=r"no flag --delta\. It is for --objective huber"):
+        parse([*REQUIRED_FLAGS, "--delta", "0.1"])
+
+
+def test_a_methods_setting_has_its_help(with_huber, capsys):
+    main(["train", "--objective", "huber", "--help-all"])
+    assert "The error above which" in capsys.readouterr().out
+
+
+def test_a_methods_setting_is_a_key_of_a_config(with_huber, tmp_path):
+    config = tmp_path / "run.yaml"
+    config.write_text("model_path: tiny\noutput_dir: a\npreprocess: {input: b}\ntrain: {objective: huber, delta: 1e-1}")
+    assert TrainSettings.part_of(PipelineSettings.from_file(config).train).delta == 0.1
+
+
+def test_a_methods_setting_passes_through_a_deployment(with_huber):
+    given = {"model_path": "tiny", "data_path": "/a", "output_dir": "/b", "more": {"objective": "huber"}, "delta": 0.1}
+    jsonschema.validate(given, TrainFlowSettings.model_json_schema())
+    for_the_ranks = TrainSettings.part_of(TrainFlowSettings.model_validate(given)).model_dump_json()
+    assert TrainSettings.model_validate_json(for_the_ranks).delta == 0.1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"objective": "huber", "delta": -1}, "Invalid delta: Input should be greater than 0"),
+        ({"objective": "huber", "deltas": 1}, "Did you mean 'delta'"),
+        ({"objective": "dmd", "delta": 1}, r"no setting 'delta'\. It is for --objective huber"),
+        ({"objective": "huber", "student_every": 2}, "--student-every is for --objective dmd or self_forcing"),
+    ],
+)
+def test_a_wrong_setting_of_a_method_is_refused_by_name(with_huber, options, message):
+    with pytest.raises(RequestError, match=message):
+        settings_for("a", "b", **options)
+
+
+def test_a_methods_setting_cannot_have_a_name_of_ours(with_critic):
+    with pytest.raises(RequestError, match="OwnSeed has a setting 'seed', and fvflow uses that name"):
+        settings_for("a", "b", objective="clashing")
+
+
+def test_a_run_records_its_methods_setting(huber_run):
+    assert json.loads((huber_run / "train_settings.json").read_text())["delta"] == 0.25
+
+
+def test_a_run_resumes_only_with_its_methods_setting(data, huber_run, tmp_path):
+    run = shutil.copytree(huber_run, tmp_path / "run")
+    with pytest.raises(RequestError, match=r"--delta was 0\.25 and is 0\.5"):
+        trained(data / "t2v", run, objective="huber", max_train_steps=4)
+    trained(data / "t2v", run, objective="huber", delta=0.25, max_train_steps=4)
+    assert json.loads((run / "summary.json").read_text())["resumed_from"] == 3
+
+
+def test_a_checkpoint_from_before_a_methods_setting_had_its_default(data, huber_run, tmp_path):
+    run = shutil.copytree(huber_run, tmp_path / "run")
+    note = run / "checkpoints/checkpoint-3/checkpoint.json"
+    stored = json.loads(note.read_text())
+    del stored["identity"]["delta"]
+    note.write_text(json.dumps(stored))
+    with pytest.raises(RequestError, match=r"--delta was 0\.5 and is 0\.25"):
+        trained(data / "t2v", run, objective="huber", delta=0.25, max_train_steps=4)
 
 
 def test_a_method_that_cannot_be_found_is_refused_before_anything_is_trained(data, tmp_path, with_critic):
