@@ -108,6 +108,8 @@ class Summary(BaseModel):
 class StagedSummary(Summary):
     """The summaries of a flow's stages, as far as they have ended. A stage that failed may have one too."""
 
+    model_config = ConfigDict(frozen=False)  # it grows as the stages end
+
     output_dir: str
     stages: dict[str, Summary] = {}
     top_level: tuple[str, ...] = ()  # the stages whose fields --json has at its top level, and not under their names
