@@ -1,4 +1,4 @@
-"""What a data file says of itself, which is enough to rebuild the manifest and the notes. Nothing here needs torch."""
+"""What a data file says of itself, which is enough to rebuild the manifest and its metadata files. Nothing here needs torch."""
 
 import json
 import zlib
@@ -24,13 +24,18 @@ class Footer:
     recipe: dict[str, Any]
     version: int = 0  # at which its run began: the highest marks the latest settings
     settings: dict[str, Any] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
+    input_metadata: dict[str, Any] = field(default_factory=dict)
     index: Index | None = None
 
     def metadata(self) -> dict[str, str]:
         """All but the recipe, which every parquet file of ours has. Parquet gives its footer no checksum."""
         assert self.index is not None
-        record = {"version": self.version, "settings": self.settings, "facts": self.facts, "index": self.index.lines}
+        record = {
+            "version": self.version,
+            "settings": self.settings,
+            "facts": self.input_metadata,
+            "index": self.index.lines,
+        }
         return {_KEY: json.dumps(record | {"checksum": key_of(record)}, separators=(",", ":"))}
 
 

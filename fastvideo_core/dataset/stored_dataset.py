@@ -35,10 +35,8 @@ class StoredDataset:
     recovered: list[IndexedShard]  # finished by a run that was killed before its commit
     spares: list[IndexedShard]  # replaced, but their tensors may serve
     unrecorded: list[str]  # live data files that no readable manifest lists
-    facts: InputMetadata
-    committed_metadata_keys: set[
-        str
-    ]  # the keys of those about the committed rows' inputs, if a shard has lost its index
+    input_metadata: InputMetadata
+    committed_metadata_keys: set[str]  # about the committed rows' inputs, if a shard has lost its index
     knows_its_inputs: bool
     has_staged_parts: bool
     has_lost_records: bool
@@ -69,13 +67,16 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     unreceipted = [file for file in staged if file not in known and reader.own_index(file)]
     recovered += concurrently(reader.recovery.shard, unreceipted)
 
-    facts, lacks_metadata = read_input_metadata(storage, manifest)
+    input_metadata, lacks_metadata = read_input_metadata(storage, manifest)
     needs_keys = not unrecorded and not lacks_metadata and any(each.unindexed for each in committed)
-    stored_keys, lacks_metadata = facts.keys_in_files() if needs_keys else set(), lacks_metadata or bool(unrecorded)
+    stored_keys, lacks_metadata = (
+        input_metadata.keys_in_files() if needs_keys else set(),
+        lacks_metadata or bool(unrecorded),
+    )
     files = held + unreceipted if lacks_metadata else unreceipted
     footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
-    for learned in (*(footer.facts for footer in footers), *(each for _, each in receipts)):
-        facts.add(learned)
+    for learned in (*(footer.input_metadata for footer in footers), *(each for _, each in receipts)):
+        input_metadata.add(learned)
     is_on_record = manifest.stands_in_from is None and all(each.has_index_file for each in committed)
     return StoredDataset(
         manifest,
@@ -84,7 +85,7 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
         recovered,
         spares,
         unrecorded,
-        facts=facts,
+        input_metadata=input_metadata,
         committed_metadata_keys=stored_keys,
         knows_its_inputs=all(footer.index for footer in footers),
         has_staged_parts=bool(storage.children(paths.STAGED_PARTS)),
@@ -150,7 +151,7 @@ class _ShardReader:
         ]
 
 
-def write_receipt(storage: Storage, shard: Shard, facts: dict[str, Any]) -> None:
+def write_receipt(storage: Storage, shard: Shard, input_metadata: dict[str, Any]) -> None:
     """Record a finished shard, so that a run that is killed before its commit need not read it again."""
-    receipt = {"shard": shard.model_dump(), "facts": facts}
+    receipt = {"shard": shard.model_dump(), "facts": input_metadata}
     storage.write(f"{paths.RECEIPTS}/{shard.file or shard.name}.json", json.dumps(receipt).encode())

@@ -11,7 +11,7 @@ from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.preprocess.parts.recipe import Recipe
 
 
-class Donor(NamedTuple):
+class ReusablePart(NamedTuple):
     """The stored row that already holds a part."""
 
     file: str
@@ -26,7 +26,7 @@ class ShardStats:
     left_out: Sequence[Verdict] = ()
     encoded: Mapping[str, int] = field(default_factory=dict)
     seconds: Mapping[str, float] = field(default_factory=dict)
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    input_metadata: Mapping[str, Any] = field(default_factory=dict)
     actor_seconds: Mapping[str, float] = field(default_factory=dict)  # busy with the job, and idle before it
     convolutions: frozenset[str] = frozenset()  # that the VAE used
     variants: frozenset[tuple[str, str]] = frozenset()  # each with its path
@@ -37,7 +37,7 @@ class ShardStats:
             [verdict for each in parts for verdict in each.left_out],
             _summed(each.encoded for each in parts),
             _summed(each.seconds for each in parts),
-            {key: fact for each in parts for key, fact in each.facts.items()},
+            {key: value for each in parts for key, value in each.input_metadata.items()},
             _summed(each.actor_seconds for each in parts),
             frozenset(name for each in parts for name in each.convolutions),
             frozenset(variant for each in parts for variant in each.variants),
@@ -62,7 +62,7 @@ class ShardJob:
     name: str
     recipe: Recipe
     samples: Sequence[Sample]
-    donors: Mapping[str, Donor]  # by part key
+    reusable_parts: Mapping[str, ReusablePart]  # by part key
     staged: bool = False  # whether parts may be waiting in the staging area
     stats: ShardStats = field(default_factory=ShardStats)
     version: int = 0  # of the dataset, at which the run begins

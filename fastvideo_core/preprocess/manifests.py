@@ -50,7 +50,7 @@ def final_manifest(
             "verdicts": write_metadata_file(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
             if left_out
             else None,
-            # After a failure all facts stay, so that a file which could not be read is still recognised by its size.
+            # After a failure all metadata stays, so that a file which could not be read is still recognised by its size.
             **_fact_notes(storage, previous, plan, keep_unused=counts.failed > 0),
         }
     )
@@ -121,7 +121,7 @@ def _count_rows(shards: Sequence[IndexedShard]) -> dict[str, Any]:
 
 def _fact_notes(storage: Storage, previous: Manifest, plan: Plan, *, keep_unused: bool) -> dict[str, Any]:
     notes = write_input_metadata(
-        storage, plan.input.stored.facts, previous.input_metadata_files, keep_unused=keep_unused
+        storage, plan.input.stored.input_metadata, previous.input_metadata_files, keep_unused=keep_unused
     )
     return {"facts": next(iter(notes), None), "later_facts": notes[1:]}
 
@@ -130,7 +130,7 @@ def _spares(storage: Storage, plan: Plan, shards: Sequence[IndexedShard]) -> lis
     """List the files that this version drops, but that hold parts of failed samples."""
     failed = {each.shard.name for each in shards if each.shard.failed}
     jobs = (job for job in (*plan.jobs, *plan.skipped) if job.name in failed)
-    needed = {donor.file for job in jobs for donor in job.donors.values()}
+    needed = {reusable.file for job in jobs for reusable in job.reusable_parts.values()}
     if unread := {each.id for each in plan.input.screened.left_out if each.verdict == "failed"}:
         holders = (each for each in plan.stored.shards if any(row.id in unread for row in each.index.rows))
         needed |= {each.shard.file for each in holders if each.shard.file}

@@ -88,9 +88,11 @@ class NextVersion:
         if shard.file and (size := self._storage.size(paths.staged(shard.file))) != shard.size:
             raise WorkError(f"A worker wrote {shard.size} bytes for {shard.name}, but {self._storage.root} has {size}.")
         shard = shard.model_copy(update={"index": built.index.write(self._storage)})
-        self.plan.input.stored.facts.learn(built.stats.facts, self.plan.settings.cache)
-        self._results[shard.name] = ShardResult(shard, built.index.as_text(), replace(built.stats, facts={}))
-        write_receipt(self._storage, shard, dict(built.stats.facts))  # last, so that a signal meanwhile commits it
+        self.plan.input.stored.input_metadata.learn(built.stats.input_metadata, self.plan.settings.cache)
+        self._results[shard.name] = ShardResult(shard, built.index.as_text(), replace(built.stats, input_metadata={}))
+        write_receipt(
+            self._storage, shard, dict(built.stats.input_metadata)
+        )  # last, so that a signal meanwhile commits it
         self._publish_if_due()
 
     def fail(self, job: ShardJob, error: str) -> None:

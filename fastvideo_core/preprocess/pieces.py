@@ -134,6 +134,8 @@ def _cost(job: ShardJob, sample: Sample, *, rollouts: bool) -> int:
     """Return the size of its latents, if the stage has a video model to run for it. Text is too quick to count."""
     if job.name == VALIDATION_SHARD or job.replaces:
         return 0
-    keys = job.recipe.keys(sample) if job.donors else {}
+    keys = job.recipe.keys(sample) if job.reusable_parts else {}
     dear = (part for part in job.recipe.parts if (part.name == "rollout" if rollouts else part.needs_pixels))
-    return math.prod(job.recipe.latent_shape(sample)) * any(keys.get(part.name) not in job.donors for part in dear)
+    return math.prod(job.recipe.latent_shape(sample)) * any(
+        keys.get(part.name) not in job.reusable_parts for part in dear
+    )

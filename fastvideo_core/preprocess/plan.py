@@ -17,7 +17,7 @@ from fastvideo_core.inputs.samples.screening import Screened
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.preprocess.corrections import correction_of, misread_rows
-from fastvideo_core.preprocess.jobs import Donor, ShardJob, ShardResult, ShardStats
+from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Recipe
 from fastvideo_core.preprocess.parts.tasks import validation_recipe
 from fastvideo_core.preprocess.reindexing import reindexed
@@ -219,7 +219,7 @@ class _Planner:
             return False
         is_filtered = (self._settings.reject_blank or self._settings.reject_static) and name != paths.VALIDATION_SHARD
         if is_filtered and any(sample.clip and sample.clip.measures is None for sample in samples):
-            return False  # the facts that the filters need are lost
+            return False  # the metadata that the filters need is lost
         arrange = list if name == paths.VALIDATION_SHARD else sorted
         wanted = arrange(recipe.row_key(sample, recipe.keys(sample)) for sample in samples)
         for version in self._versions[name]:
@@ -248,27 +248,29 @@ class _Planner:
         for job in jobs if self._stored.shards else ():
             self._wanted.update(key for sample in job.samples for key in job.recipe.keys(sample).values())
         self._wanted.update([key.removesuffix(BFLOAT16_SUFFIX) for key in self._wanted])
-        donors = {
-            key: Donor(each.shard.file, position, row.part_checksums[part])
+        reusable_parts = {
+            key: ReusablePart(each.shard.file, position, row.part_checksums[part])
             for each in sorted(self._stored.shards, key=lambda each: each.shard.state != "damaged")
             if each.shard.file and jobs
             for position, row in enumerate(each.index.rows)
             for part, key in row.part_keys.items()
             if key in self._wanted
         }
-        return [replace(job, donors=self._own_donors(job, donors)) for job in jobs]
+        return [replace(job, reusable_parts=self._own_reusable_parts(job, reusable_parts)) for job in jobs]
 
-    def _own_donors(self, job: ShardJob, stored: Mapping[str, Donor]) -> dict[str, Donor]:
-        recipe, donors = job.recipe, dict[str, Donor]()
+    def _own_reusable_parts(self, job: ShardJob, stored: Mapping[str, ReusablePart]) -> dict[str, ReusablePart]:
+        recipe, reusable_parts = job.recipe, dict[str, ReusablePart]()
         for sample in job.samples:
             keys = recipe.keys(sample) if stored else {}
             for key in keys.values():
-                if donor := stored.get(key) or stored.get(key.removesuffix(BFLOAT16_SUFFIX)):
-                    donors[key] = donor
+                if reusable := stored.get(key) or stored.get(key.removesuffix(BFLOAT16_SUFFIX)):
+                    reusable_parts[key] = reusable
             if job.name != paths.VALIDATION_SHARD and not job.replaces:
-                self.to_encode.update({part.counted_as for part in recipe.parts if keys.get(part.name) not in donors})
+                self.to_encode.update(
+                    {part.counted_as for part in recipe.parts if keys.get(part.name) not in reusable_parts}
+                )
                 self.reused += bool(keys) and sample.is_identified and recipe.row_key(sample, keys) in self.sound_rows
-        return donors
+        return reusable_parts
 
     def losses(self, screened: Screened) -> Losses:
         kept = {id(each): each for each in self.unchanged if not each.shard.is_validation}

@@ -1,7 +1,7 @@
 """An index for a data file of release 0.1.0 whose note is lost, worked out from its rows and the present input.
 
 Such a file records its recipe, but not the bytes of its clips. A row is taken to come from the clip that now has its
-id, unless the clip's header, the stored or cached facts or the row's noise seed say otherwise. The shard stays marked
+id, unless the clip's header, the stored or cached metadata or the row's noise seed say otherwise. The shard stays marked
 as damaged, so it is written again from its own tensors, into a file that carries its index.
 """
 
@@ -20,9 +20,9 @@ _OF_THE_WINDOW = ("width", "height", "num_frames")
 
 
 def reindexed(
-    each: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], facts: Collection[str]
+    each: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], metadata_keys: Collection[str]
 ) -> IndexedShard:
-    """Return the shard with an index. `facts` are the keys of those committed with the file, if they survive."""
+    """Return the shard with an index. `metadata_keys` are those that were committed with the file, if they survive."""
     if each.unindexed is None:
         return each
     stored, rows = each.unindexed
@@ -36,10 +36,10 @@ def reindexed(
         unmatched = key_of(each.shard.file, position)  # the key of no sample's part
         id, caption = row.values.get("id") or unmatched, row.values.get("caption")
         keys, input_key = {} if caption is None else {"text": recipe.text_key(caption)}, ""
-        if (sample := samples.get(id)) and _has_same_source(row, sample, recipe, facts):
+        if (sample := samples.get(id)) and _has_same_source(row, sample, recipe, metadata_keys):
             sample = sample if caption is None else replace(sample, caption=caption)
             input_key = sample.input_key
-            if _has_same_window(row, sample, recipe, stored, facts):
+            if _has_same_window(row, sample, recipe, stored, metadata_keys):
                 keys = recipe.keys(sample) if caption is not None else _of_pixels(recipe, sample)
         checksums = {
             part.name: row.checksums[name] or 0
@@ -93,19 +93,19 @@ def _agrees(row: StoredRow, values: Mapping[str, Any], names: tuple[str, ...]) -
     return all(row.values.get(name) in (None, values[name]) for name in names if name in values)
 
 
-def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, facts: Collection[str]) -> bool:
+def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, metadata_keys: Collection[str]) -> bool:
     if sample.clip is None:
         return True
-    was_read = sample.is_identified and (not facts or f"size:{sample.clip.digest}" in facts)
+    was_read = sample.is_identified and (not metadata_keys or f"size:{sample.clip.digest}" in metadata_keys)
     return was_read and _agrees(row, recipe.values(sample), _OF_THE_SOURCE)
 
 
 def _has_same_window(
-    row: StoredRow, sample: Sample, recipe: Recipe, stored: Mapping[str, Any], facts: Collection[str]
+    row: StoredRow, sample: Sample, recipe: Recipe, stored: Mapping[str, Any], metadata_keys: Collection[str]
 ) -> bool:
     if sample.clip is None:
         return True
-    was_decoded = not facts or f"window:{sample.clip.pixels_key}" in facts
+    was_decoded = not metadata_keys or f"window:{sample.clip.pixels_key}" in metadata_keys
     seeded = ("noise_seed",) if stored.get("seed") == recipe.settings.seed and row.values.get("caption") else ()
     return (
         was_decoded

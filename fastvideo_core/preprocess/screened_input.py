@@ -64,7 +64,7 @@ def list_input(request: BuildRequest) -> ListedInput:
     settings, storage = request.settings, Storage(request.settings.output_dir)
     stored, seen = read_stored(storage, surviving_manifest(storage)), ListingRecord(settings.output_dir)
     with seen.recording():
-        return ListedInput(request, read_entries(settings, settings.cache, stored.facts), stored, seen)
+        return ListedInput(request, read_entries(settings, settings.cache, stored.input_metadata), stored, seen)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class ScreenedInput:
     recipe: Recipe  # not yet `identified`
     screened: Screened
     validation: Sequence[Sample]
-    stored: StoredDataset  # its facts now hold what is known of the input's files
+    stored: StoredDataset  # its `input_metadata` now holds what is known of the input's files
     request_key: str | None
     seen: ListingRecord
     trainer: TrainerSettings  # from another trainer's dataset file. `settings` already has its values
@@ -127,7 +127,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         framing = Framing(settings, model.geometry, settings.seed)
     file_info = FileInfoCache(
         settings.cache,
-        stored.facts,
+        stored.input_metadata,
         decode_timeout=settings.decode_timeout,
         retries=settings.retries,
         lost=not stored.knows_its_inputs,

@@ -178,9 +178,15 @@ class ShardBuilder:
         recipe, file, used = job.recipe, paths.new_file(job.name), self.state(job.recipe).models.convolutions
         names = DatasetSettings.model_fields.keys() - {"output_dir", "cache_dir", "force"}
         settings = self._settings.model_dump(mode="json", include=names) | {"model_path": recipe.model.name}
-        facts = {key: fact for each in job.samples if each.clip for key, fact in content_metadata(each.clip).items()}
+        input_metadata = {
+            key: value for each in job.samples if each.clip for key, value in content_metadata(each.clip).items()
+        }
         footer = Footer(
-            recipe.as_stored | ({"vae_convolutions": used} if used else {}), job.version, settings, facts, index
+            recipe.as_stored | ({"vae_convolutions": used} if used else {}),
+            job.version,
+            settings,
+            input_metadata,
+            index,
         )
         with target.writing(paths.staged(file)) as path:
             write_parquet(path, recipe.schema, rows, footer.recipe, footer.metadata())

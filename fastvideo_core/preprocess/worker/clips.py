@@ -80,7 +80,7 @@ class Decoded:
     frames: Tensor | None = None  # uint8 [T, 3, H, W]
     rejection: Rejection | None = None
     error: str | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    input_metadata: dict[str, Any] = field(default_factory=dict)
 
 
 class ClipReader:
@@ -120,14 +120,18 @@ class ClipReader:
     def _decode(self, sample: Sample, local: File, digest: str) -> Decoded:
         assert sample.clip is not None
         clip = replace(sample.clip, digest=digest)
-        facts = digest_metadata(clip.file, digest)
+        input_metadata = digest_metadata(clip.file, digest)
         try:
             frames = read_window(self._decoders, local, clip.window, is_image=clip.probe.is_image)
         except RejectedError as error:
-            return Decoded(sample, rejection=error.rejection, facts=facts | window_metadata(clip, error.rejection))
+            return Decoded(
+                sample,
+                rejection=error.rejection,
+                input_metadata=input_metadata | window_metadata(clip, error.rejection),
+            )
         measures = measure(frames)
         sample = replace(sample, clip=replace(clip, measures=measures))
-        return Decoded(sample, frames, facts=facts | window_metadata(clip, measures))
+        return Decoded(sample, frames, input_metadata=input_metadata | window_metadata(clip, measures))
 
 
 @contextmanager

@@ -99,7 +99,7 @@ class _Shard:
         self._rejected: list[Verdict] = []
         self.errors: dict[str, str] = {}  # by part key, or by sample id for a clip that could not be read
         self._encoded: set[tuple[str, str]] = set()
-        self._seconds, self._facts = dict[str, float](), dict[str, Any]()
+        self._seconds, self._input_metadata = dict[str, float](), dict[str, Any]()
 
     def sound(self) -> list[Sample]:
         return [sample for sample in self._samples.values() if not self._error(sample)]
@@ -108,7 +108,7 @@ class _Shard:
         failed = [Verdict.failed(each, error) for each in self._samples.values() if (error := self._error(each))]
         encoded, models = Counter(name for name, id in self._encoded if id), self._worker.models
         used = frozenset(filter(None, [models.convolutions])), frozenset(models.racer.chosen.items())
-        return ShardStats([*self._rejected, *failed], encoded, self._seconds, self._facts, {}, *used)
+        return ShardStats([*self._rejected, *failed], encoded, self._seconds, self._input_metadata, {}, *used)
 
     def compute_from_pixels(self, parts: Sequence[Part]) -> None:
         """Decode each clip once for all of them, and once in any case if nobody has judged its content yet."""
@@ -164,7 +164,7 @@ class _Shard:
 
     def _accept(self, decoded: Decoded) -> bool:
         sample, rejection = decoded.sample, decoded.rejection
-        self._facts |= decoded.facts
+        self._input_metadata |= decoded.input_metadata
         self._samples[sample.id] = sample
         if self._is_validation:  # it is never filtered, and must not shrink unnoticed
             error, rejection = decoded.error or (rejection and rejection.detail), None

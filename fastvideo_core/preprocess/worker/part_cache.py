@@ -13,7 +13,7 @@ from fastvideo_core.dataset.footer import is_damage
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.files.backoff import describe, with_backoff
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.preprocess.jobs import Donor, ShardJob
+from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob
 from fastvideo_core.preprocess.parts.recipe import Part
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,9 @@ class PartCache:
 
     def get(self, part: Part, key: str) -> Tensor | None:
         if key not in self._parts:
-            tensor = self._donated(part, self._job.donors[key]) if key in self._job.donors else None
+            tensor = (
+                self._read_reusable(part, self._job.reusable_parts[key]) if key in self._job.reusable_parts else None
+            )
             if tensor is None and self._job.staged:
                 tensor = self._staged(key)
             self._parts[key] = None if tensor is None else tensor.to(self._dtype)
@@ -63,27 +65,29 @@ class PartCache:
             return None
 
     @paths.following_moves
-    def _stored(self, part: Part, donor: Donor) -> dict[str, Tensor | None]:
+    def _stored(self, part: Part, reusable: ReusablePart) -> dict[str, Tensor | None]:
         try:
-            if not self._open or self._open[0] != donor.file:
+            if not self._open or self._open[0] != reusable.file:
                 self.close()
-                self._open = donor.file, ParquetRows(paths.open_data(self._storage, donor.file), donor.file)
-            return self._open[1].tensors(donor.position, part.columns)
+                self._open = reusable.file, ParquetRows(paths.open_data(self._storage, reusable.file), reusable.file)
+            return self._open[1].tensors(reusable.position, part.columns)
         except BaseException:
             self.close()
             raise
 
     @with_backoff
-    def _donated(self, part: Part, donor: Donor) -> Tensor | None:
+    def _read_reusable(self, part: Part, reusable: ReusablePart) -> Tensor | None:
         """Return None if the stored part is gone or fails its checksum, so that only it is made again."""
         try:
-            tensors = self._stored(part, donor)
+            tensors = self._stored(part, reusable)
         except (OSError, ValueError, IndexError) as error:
             if not is_damage(error) and not isinstance(error, FileNotFoundError):
                 raise
-            log.warning("Cannot reuse row %d of %s (%s).", donor.position, donor.file, describe(error))
+            log.warning("Cannot reuse row %d of %s (%s).", reusable.position, reusable.file, describe(error))
             return None
-        return next((each for each in tensors.values() if each is not None and checksum(each) == donor.checksum), None)
+        return next(
+            (each for each in tensors.values() if each is not None and checksum(each) == reusable.checksum), None
+        )
 
 
 def checksum(tensor: Tensor) -> int:

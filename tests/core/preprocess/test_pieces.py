@@ -91,4 +91,4 @@ def test_stored_rows_are_no_work(tmp_path):
     (clips / "0.txt").write_text("another caption")
     (job,) = plan_of(clips, tmp_path / "out").jobs
     assert list(StageWork([job], 8, rollouts=False).waiting) == [job]
-    assert len(StageWork([replace(job, donors={})], 8, rollouts=False).waiting) == 3
+    assert len(StageWork([replace(job, reusable_parts={})], 8, rollouts=False).waiting) == 3
