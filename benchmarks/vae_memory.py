@@ -9,9 +9,9 @@ from benchmarks.published import write_configs
 from benchmarks.race import DEVICE, ON_CUDA, race, record
 from benchmarks.wan import Scale
 from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.settings import resolve_precision
 
 
 def vae_memory(root: Path, _: Scale) -> None:

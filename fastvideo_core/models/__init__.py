@@ -1,1 +1,1 @@
-"""What all model families share: the `Family` seam, a pinned `Model`, its files, and the races between variants."""
+"""Models: what a `Family` provides, pinning and loading weights, LoRAs, exports, and the choice of fast variants."""

@@ -1,10 +1,22 @@
-"""The shift, guidance, steps and solver that a model is meant to be used with."""
+"""The precision, shift, guidance, steps and solver that a model is meant to be used with."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
+PlainPrecision = Literal["auto", "fp32", "bf16", "fp16"]  # only the VAE is made of convolutions, which tf32 is for
+Convolutions = Literal["auto", "stock", "winograd"]
 SamplingSolver = Literal["unipc", "dpm++", "euler", "multistep", "scheduler"]
 Level = TypeVar("Level")
+
+
+def resolve_precision(precision: Precision, *, on_cuda: bool, is_vae: bool = False) -> Precision:
+    """Replace auto: by fp32 on a CPU, and on CUDA by tf32 for the VAE and bf16 for the rest."""
+    if precision != "auto":
+        return precision
+    if not on_cuda:
+        return "fp32"
+    return "tf32" if is_vae else "bf16"
 
 
 def shifted(level: Level, shift: Any) -> Level:
@@ -22,7 +34,12 @@ class Defaults:
     training_shift: float | None  # None if its family draws the levels in a way of its own
     steps: int = 50
     caption_dropout: float = 0.1
-    solver: SamplingSolver = "scheduler"  # which is the model's scheduler file, as diffusers runs it
+    solver: Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
+
+
+PlainPrecision = Literal["auto", "fp32", "bf16", "fp16"]  # only the VAE is made of convolutions, which tf32 is for
+Convolutions = Literal["auto", "stock", "winograd"]
+SamplingSolver = "scheduler"  # which is the model's scheduler file, as diffusers runs it
 
 
 FORMAT_1 = Defaults(5.0, 6.0, 6.0, 3.0)

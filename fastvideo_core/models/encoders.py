@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastvideo_core.models.conditions import Condition
+from fastvideo_core.models.defaults import Convolutions
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.settings import Convolutions
 
 
 class TextEncoder(Protocol):

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.stored_files import StoredTensor, is_switched_on
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import FIRST_FRAME
-from fastvideo_core.models.defaults import Defaults, shifted
+from fastvideo_core.models.defaults import Convolutions, Defaults, Precision, shifted
 from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.repositories import FileRepository, Repository
-from fastvideo_core.models.settings import Convolutions, Precision
 from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize
 from fastvideo_core.models.stored_files import (
     StoredTensor,

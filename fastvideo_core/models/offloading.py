@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.denoiser import Denoiser, run_plainly
 from fastvideo_core.models.devices import free_bytes
 from fastvideo_core.models.loading import DTYPES
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import Precision
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput, VelocityModel
 from fastvideo_core.models.loading import DTYPES, fitting, load_module
 from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.settings import Precision
 
 
 class DenoiserVelocities(VelocityModel):

@@ -8,8 +8,7 @@ from pydantic import BaseModel
 
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.backoff import describe
-from fastvideo_core.models.devices import default_device, release_memory
-from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.preflight.machine_checks import (
     check_collective,
@@ -52,8 +51,8 @@ class Diagnosis(Summary):
 
 def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: None) -> Diagnosis:
     """Check the machine, the store and the model. `tick` is called after each check, with their number."""
-    racer, gpus = Racer(settings.variants, settings.cache, default_device()), torch.cuda.device_count()
-    model, gpus = ModelChecks(settings, racer), gpus * torch.cuda.is_available()
+    model = ModelChecks(settings)
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     with_weights = {"encoding": model.encoding, "training": model.training, "sampling": model.sampling}
     planned: dict[str, Callable[[], str]] = {
         "torch": check_torch,
@@ -72,7 +71,7 @@ def diagnose(settings: DoctorSettings, tick: Callable[[int], None] = lambda _: N
             release_memory()
         tick(len(planned))
     passed = all(check.passed for check in checks.values())
-    return Diagnosis(passed=passed, checks=list(checks.values()), races=racer.races)
+    return Diagnosis(passed=passed, checks=list(checks.values()), races=model.races)
 
 
 def _outcome(name: str, check: Callable[[], str]) -> DoctorCheck:

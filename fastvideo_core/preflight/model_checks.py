@@ -11,13 +11,13 @@ from torch import Tensor
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.models.attention import attention_by
+from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.denoiser import DenoiserInput
-from fastvideo_core.models.devices import distance
+from fastvideo_core.models.devices import default_device, distance
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.models.velocities import load_velocity_model, random_video
 from fastvideo_core.preflight.settings import DoctorSettings
 from fastvideo_core.process.hardware import host_memory
@@ -45,8 +45,11 @@ _KINDS: dict[str, dict[str, object]] = {
 class ModelChecks:
     """The checks of one model. Each returns what it found, or raises. A GPU works at the model's native size."""
 
-    def __init__(self, settings: DoctorSettings, racer: Racer) -> None:
-        self._settings, self._racer, self._device = settings, racer, racer.device
+    def __init__(self, settings: DoctorSettings) -> None:
+        self._settings = settings
+        self._device = default_device()
+        self._racer = Racer(settings.variants, settings.cache, self._device)
+        self.races = self._racer.races  # grows as the checks run
         self._on_cuda = self._device.type == "cuda"
 
     def files(self) -> str:

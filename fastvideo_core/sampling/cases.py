@@ -158,8 +158,8 @@ class CasePlanner:
         """`trained` is the dataset's own sample of the row's reference."""
         settings, framing, geometry = self._settings, self._framing, self._model.geometry
         default = Window(0, framing.frames, framing.height, framing.width, framing.fps)
-        if size := self._model.metadata.size:  # a distilled student's, which need not be its dataset's
-            default = replace(default, **size.model_dump())
+        if distilled_size := self._model.metadata.size:  # which need not be its dataset's
+            default = replace(default, **distilled_size.model_dump())
         source = row.video_path or row.image_path
         probe = trained.probe if trained else source and usable_probe(row, source, self._facts)
         if probe and source and source.file and not trained:

@@ -17,12 +17,12 @@ from fastvideo_core.keys import seed_of
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import fit, read_window
 from fastvideo_core.models.conditions import LAST_FRAME
+from fastvideo_core.models.defaults import Precision, resolve_precision
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.encoders import ImageEncoder, Vae, encode_pictures, normalized_latents
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import Precision, resolve_precision
 from fastvideo_core.sampling.cases import Case
 
 

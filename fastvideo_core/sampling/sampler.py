@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
+from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.denoiser import Denoiser, VelocityModel
 from fastvideo_core.models.devices import default_device, is_out_of_memory, release_memory, without_tf32
 from fastvideo_core.models.loading import DTYPES, fitting, load_module
@@ -16,7 +17,6 @@ from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, random_for, student_random_for
 from fastvideo_core.sampling.loop import sample_with_scheduler

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import SamplingSolver
@@ -90,7 +91,10 @@ class Student:
         published = model.family.published_student(model)  # first, since it refuses an unknown pipeline
         sources = (*(each.metadata for each in model.loras if each.strength), model.metadata)
         stored = next((each.student for each in sources if each.student), published)
-        return cls(**stored | {"timesteps": tuple(stored["timesteps"])}) if stored else None
+        if not stored:
+            return None
+        fields: dict[str, Any] = stored | {"timesteps": tuple(stored["timesteps"])}
+        return cls(**fields)
 
     def passes(self, latent_frames: int) -> float:
         """Count the calls for a video, in passes over all its frames. Each block but the last is also cached."""

@@ -6,10 +6,9 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, Pos
 
 from fastvideo_core.config.settings import CommaSeparated, Settings
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.defaults import Defaults
+from fastvideo_core.models.defaults import Defaults, PlainPrecision
 from fastvideo_core.models.defaults import SamplingSolver as SamplingSolver
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import PlainPrecision
 
 STUDENT_TIMESTEPS = (1000, 750, 500, 250)
 ROLLOUT_SHIFT = 5.0

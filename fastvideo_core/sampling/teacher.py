@@ -7,11 +7,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.settings import Precision
 from fastvideo_core.sampling.loop import guided_velocity
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import Guidance

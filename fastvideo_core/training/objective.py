@@ -15,11 +15,11 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import FIRST_FRAME, FIRST_FRAME_LATENTS
+from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.denoiser import DenoiserInput, row_conditions
 from fastvideo_core.models.devices import release_memory, without_tf32
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.settings import TrainSettings
 

@@ -11,8 +11,8 @@ import torch
 from diffusers.utils.constants import DIFFUSERS_ATTN_BACKEND
 
 from fastvideo_core.evaluation.nightly.evidence import Environment
+from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.devices import default_device, device_name
-from fastvideo_core.models.settings import resolve_precision
 from fastvideo_core.version import package_version
 
 _LIBRARIES = "accelerate av diffusers numpy peft pillow prefect pyarrow ray tokenizers torch transformers".split()

@@ -19,11 +19,10 @@ from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.keys import key_of, seed_of
 from fastvideo_core.media.probe import Window
-from fastvideo_core.models.defaults import FORMAT_1, Defaults
+from fastvideo_core.models.defaults import FORMAT_1, Defaults, Precision, resolve_precision
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import Precision, resolve_precision
 from fastvideo_core.preprocess.parts.settings import RecipeSettings
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import Guidance

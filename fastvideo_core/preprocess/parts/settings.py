@@ -3,8 +3,8 @@
 from typing import Annotated, Literal
 
 from fastvideo_core.config.settings import CommaSeparated, Settings
+from fastvideo_core.models.defaults import PlainPrecision, Precision
 from fastvideo_core.models.families.settings import ModelSettings
-from fastvideo_core.models.settings import PlainPrecision, Precision
 from fastvideo_core.sampling.settings import RolloutSettings
 
 

@@ -37,9 +37,11 @@ def choose_variants(
     """Choose on one rank, before the weights load. `shape` is the largest latents', and `earlier` a resumed run's."""
     if earlier is not None and RACE not in settings.variants:
         return {path: racer.pinned(path) or earlier.get(path, STOCK) for path in _PATHS}
-    device, component = racer.device, trained_component(settings, model)
+    device = racer.device
+    component = trained_component(settings, model)
     size = model.family.transformer_size(model, component)
-    frames, block = min(shape[1], settings.num_latent_t or shape[1]), settings.causal_frames or 1
+    frames = min(shape[1], settings.num_latent_t or shape[1])
+    block = settings.causal_frames or 1
     tokens = model.geometry.tokens((frames, *shape[2:]))
     passes = settings.max_train_steps * settings.gradient_accumulation_steps * settings.train_batch_size
     flops = 3 * passes * sum(size.forward_flops(tokens)) / settings.sp_size
@@ -62,10 +64,13 @@ def _contestants(
 ) -> Contestants:
     block = settings.causal_frames or 1
     video = random_video(model, shape, device, spans=shape[0] // block if settings.causal_frames else 1)
-    small, exactly = video.cropped(block, _SMALL_SIDE), settings.model_copy(update={"mixed_precision": "no"})
-    exact = _trial(exactly, first_block(exactly, model, plan, device), plan, False, small)
+    small = video.cropped(block, _SMALL_SIDE)
+    in_float32 = settings.model_copy(update={"mixed_precision": "no"})
+    exact = _trial(in_float32, first_block(in_float32, model, plan, device), plan, False, small)
     trial = partial(_trial, settings, first_block(settings, model, plan, device), plan)
-    videos = [video.cropped(block, _SMALL_SIDE // 2)] * sizes_vary + [video]  # so that the graph for any size is tried
+    videos = [video]
+    if sizes_vary:  # a second size makes torch compile the graph that serves any size
+        videos.insert(0, video.cropped(block, _SMALL_SIDE // 2))
 
     def on_all(compiles: bool) -> list[Tensor]:
         return [tensor for each in videos for tensor in trial(compiles, each)]

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+    from fastvideo_core.models.defaults import Precision
     from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput
     from fastvideo_core.models.encoders import TextEncoder, Vae
     from fastvideo_core.models.model import Model
-    from fastvideo_core.models.settings import Precision
 
 _CLASSES = {
     "transformer": "LTX2VideoTransformer3DModel",

@@ -10,13 +10,13 @@ import transformers
 from torch import Tensor
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
+from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import Precision
 
 
 class GemmaEncoder:

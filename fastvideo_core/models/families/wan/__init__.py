@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+    from fastvideo_core.models.defaults import Precision
     from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserInput, VelocityModel
     from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
     from fastvideo_core.models.model import Model
     from fastvideo_core.models.racing import Racer
-    from fastvideo_core.models.settings import Precision
 
 _CLASSES = {"vae": "AutoencoderKLWan", "text_encoder": "UMT5EncoderModel", "transformer": "WanTransformer3DModel"}
 _ENCODERS = {"text": ("tokenizer", "text_encoder"), "vae": ("vae",), "clip": ("image_processor", "image_encoder")}

@@ -13,11 +13,11 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.settings import Precision
 
 # Captions share a call only if that pads them by little: this share of its length, and this many tokens.
 _MOST_PADDING, _FREE_PADDING = 0.04, 3

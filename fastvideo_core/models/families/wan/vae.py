@@ -11,13 +11,13 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor, nn
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
+from fastvideo_core.models.defaults import Convolutions, Precision
 from fastvideo_core.models.devices import distance, without_tf32
 from fastvideo_core.models.encoders import denormalize, normalize
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder, is_supported
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.racing import Contestants, Racer
-from fastvideo_core.models.settings import Convolutions, Precision
 from fastvideo_core.models.variants import STOCK, VARIANTS, WINOGRAD
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from fastvideo_core.models.attention import attention_by, choose_attention
+from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.denoiser import DenoiserInput, VelocityModel, run_plainly
 from fastvideo_core.models.devices import distance
 from fastvideo_core.models.encoders import Vae, pad_text
@@ -22,7 +23,6 @@ from fastvideo_core.models.lora.weights import LoraWeights, apply_loras, read_lo
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading import must_offload
 from fastvideo_core.models.racing import Contestants, Racer
-from fastvideo_core.models.settings import Precision
 from fastvideo_core.models.variants import STOCK, VARIANTS
 from fastvideo_core.models.velocities import random_video
 
