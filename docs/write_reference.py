@@ -12,7 +12,7 @@ import fastvideo_core
 from fastvideo_core.config.settings import Settings, flag
 from fastvideo_core.models.families import FAMILIES
 from fastvideo_core.models.model import Feature
-from flows.cli import COMMANDS
+from flows.cli.execution import COMMANDS
 from flows.cli.registry import app, default_text
 from flows.compare import compare
 from flows.curate import curate

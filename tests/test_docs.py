@@ -10,7 +10,7 @@ import pytest
 from fastvideo_core.dataset.schemas import SCHEMAS
 from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.rejections import Reason
-from flows.cli import COMMANDS
+from flows.cli.execution import COMMANDS
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
 from tests.support.commands import parsed_call

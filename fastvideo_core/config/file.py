@@ -10,11 +10,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel
-from pydantic.fields import FieldInfo
 
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
@@ -32,16 +31,19 @@ _PROSE = ("prompt", "prompts", "negative_prompt", "default_caption", "caption_in
 _LETTER_ESCAPE = re.compile(r"\\[0abtnvfreNLP_]")
 
 
-class TypedKeys(Protocol):
-    """What reading a file needs of a settings class."""
+class ConfigSection(BaseModel):
+    """A model whose fields are the keys of a file, and which knows their other spellings."""
 
-    @property
-    def model_fields(self) -> Mapping[str, FieldInfo]: ...
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names for fields, as FastVideo spells them."""
+    by_itself: ClassVar[Mapping[str, str]] = {}
+    """The value of each flag that may be given without one."""
 
-    @property
-    def by_itself(self) -> Mapping[str, str]: ...
-
-    def field_name(self, key: str) -> str: ...
+    @classmethod
+    def field_name(cls, key: str) -> str:
+        """Return the field that a key stands for, whether it has dashes or is an alias."""
+        name = key.replace("-", "_")
+        return cls.aliases.get(name, name)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Scalar:
     comment: str = ""  # the comment that follows an unquoted value on its line, from the #
 
 
-def read_config(path: Path, settings: TypedKeys | None = None) -> dict[str, Any]:
+def read_config(path: Path, settings: type[ConfigSection] | None = None) -> dict[str, Any]:
     """Read the keys and values of a YAML or JSON file.
 
     With `settings`, each value is read by the type of its setting. Without, it is read as another program's file is.
@@ -181,7 +183,7 @@ class _ScalarLoader(_Loader):
 _ScalarLoader.add_constructor(_SCALAR_TAG, _ScalarLoader.construct_typed_scalar)
 
 
-def _typed_values(settings: TypedKeys, section: dict[Any, Any]) -> dict[Any, Any]:
+def _typed_values(settings: type[ConfigSection], section: dict[Any, Any]) -> dict[Any, Any]:
     """Replace each `Scalar` of a section by what it means for its setting."""
     values = {}
     spellings: dict[str, str] = {}

@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     ValidationError,
@@ -18,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from fastvideo_core.config.file import read_config
+from fastvideo_core.config.file import ConfigSection, read_config
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
@@ -85,7 +84,7 @@ OneOrMore = BeforeValidator(_listed)
 CommaSeparated = BeforeValidator(_split_commas)
 
 
-class Settings(BaseModel):
+class Settings(ConfigSection):
     """Frozen settings that refuse unknown keys and outsized values."""
 
     model_config = ConfigDict(
@@ -96,10 +95,6 @@ class Settings(BaseModel):
     """The title under which `--help-all` shows the fields that this very class declares."""
     main_flags: ClassVar[tuple[str, ...]] = ()
     """The fields that most people need. `--help` and Prefect's form show only these and the required ones."""
-    aliases: ClassVar[Mapping[str, str]] = {}
-    """Other names for fields, as FastVideo spells them."""
-    by_itself: ClassVar[Mapping[str, str]] = {}
-    """The value of each flag that may be given without one."""
     inert: ClassVar[frozenset[str]] = frozenset()
     """FastVideo's settings that are accepted, with a notice that they do nothing."""
     refused: ClassVar[Mapping[str, str]] = {}
@@ -155,12 +150,6 @@ class Settings(BaseModel):
         synonyms = [name for name, others in _SYNONYMS.items() if name in names and unknown in others.split()]
         close = synonyms or difflib.get_close_matches(unknown.lower(), names, 1, 0.8)
         return f" Did you mean '{spell(close[0])}'?" if close else ""
-
-    @classmethod
-    def field_name(cls, key: str) -> str:
-        """Return the field that a key stands for, whether it has dashes or is an alias."""
-        name = key.replace("-", "_")
-        return cls.aliases.get(name, name)
 
     @classmethod
     def heading_of(cls, name: str) -> str:

@@ -36,19 +36,16 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
     if settings.output_file:
         _check_replaceable(settings.output_file)
     request = resolve(settings, open_model(settings.model_path, settings.cache))
-    check_usable(input := screen_input(list_input(request)))
+    input = screen_input(list_input(request))
+    check_usable(input)
     recipe = replace(input.recipe, on_cuda=default_device().type == "cuda")
     trial_recipes = dict(_trial_recipes(settings, recipe)) if recipe.has("rollout") else {}
-    samples, bench, rollout = (
-        _first_samples(input.screened.samples, settings),
-        _TimedParts(recipe),
-        PARTS.load("rollout"),
-    )
+    samples = _first_samples(input.screened.samples, settings)
+    bench = _TimedParts(recipe)
+    rollout = PARTS.load("rollout")
 
-    errors, seconds = (
-        defaultdict[tuple[Solver, int], list[float]](list),
-        defaultdict[tuple[Solver, int], list[float]](list),
-    )
+    errors = defaultdict[tuple[Solver, int], list[float]](list)
+    seconds = defaultdict[tuple[Solver, int], list[float]](list)
     for decoded in samples:
         bench.encode(decoded)
         if not trial_recipes:
@@ -85,9 +82,8 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
         recommended=_recommended(trials, settings),
     )
     if settings.output_file:
-        Storage(parent(settings.output_file)).write(
-            name_of(settings.output_file), result.model_dump_json(indent=2).encode()
-        )
+        folder = Storage(parent(settings.output_file))
+        folder.write(name_of(settings.output_file), result.model_dump_json(indent=2).encode())
     return result
 
 

@@ -176,7 +176,7 @@ def forecast_pipeline(
         plan = forecast(input)
         rollout_calls = model_calls(input.recipe, dataset.rollout_steps)
         warnings = list(plan.warnings)
-        shapes = Counter(map(input.recipe.latent_shape, input.screened.samples))
+        shapes = Counter[Shape](map(input.recipe.latent_shape, input.screened.samples))
         train = with_defaults(train, input.trainer.train)
         repeats = input.settings.num_repeats
     else:

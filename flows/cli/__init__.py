@@ -9,13 +9,6 @@ from typing import Any
 from tasks.runtime.signals import interrupt_on_signals
 
 
-def __getattr__(name: str) -> Any:
-    """Give `COMMANDS`, with every command registered."""
-    if name != "COMMANDS":
-        raise AttributeError(name)
-    return getattr(import_module("flows.cli.execution"), name)
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, print its summary, and return its exit status."""
     from flows.cli.execution import execute

@@ -122,7 +122,8 @@ class Command:
 
         shown = groups if "--help-all" in tokens else {MAIN_HEADING: groups[MAIN_HEADING]}
         for heading, arguments in shown.items():
-            panel = create_parameter_help_panel(Group(heading), ArgumentCollection(arguments), "plaintext")
+            collection = ArgumentCollection(arguments)  # type: ignore[no-untyped-call]
+            panel = create_parameter_help_panel(Group(heading), collection, "plaintext")
             DefaultFormatter()(app.console, app.console.options, panel)
         hidden = sum(len(arguments) for heading, arguments in groups.items() if heading not in shown)
         if hidden:

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from flows.cli import COMMANDS, main
+from flows.cli import main
+from flows.cli.execution import COMMANDS
 from tests.support.processes import REPORT_IMPORTS, fvflow
 
 

@@ -9,13 +9,13 @@ import yaml
 
 import fastvideo_core
 from fastvideo_core.files.rejections import Reason
-from flows.cli import COMMANDS
+from flows.cli.execution import COMMANDS
 from tests.released.recipes import CLIPS, PACKING, ROLLOUTS, TRAINING, packed_samples
 from tests.support.commands import printed_by
 from tests.support.processes import as_flags
 
 HERE = Path(__file__).parent
-PROJECT = HERE.parents[1]
+DEPLOYMENTS = yaml.safe_load((HERE.parents[1] / "deployments/prefect.yaml").read_text())["deployments"]
 NAMES = tomllib.loads((HERE / "manual_names.toml").read_text())
 
 
@@ -44,13 +44,19 @@ def test_the_columns_and_the_reason_codes():
 
 
 def test_the_deployments_and_their_flows():
-    deployments = yaml.safe_load((PROJECT / "deployments/prefect.yaml").read_text())["deployments"]
-    entrypoints = {each["name"]: each["entrypoint"] for each in deployments}
+    entrypoints = {each["name"]: each["entrypoint"] for each in DEPLOYMENTS}
     for name, entrypoint in NAMES["deployments"].items():
         assert entrypoints[name] == entrypoint
         flow = pkgutil.resolve_name(entrypoint)
         assert flow.name == name
         assert list(flow.parameters.properties) == ["settings"]
+
+
+def test_the_nightly_is_scheduled_but_off_and_never_runs_twice_at_once():
+    (nightly,) = [each for each in DEPLOYMENTS if each["name"] == "nightly"]
+    assert nightly["schedules"] == [{"cron": "0 2 * * *", "timezone": "UTC", "slug": "nightly", "active": False}]
+    assert nightly["concurrency_limit"] == {"limit": 1, "collision_strategy": "CANCEL_NEW"}
+    assert nightly["parameters"] == {"settings": {"output_dir": "~/fvflow-nightly"}}
 
 
 def test_the_keys_and_defaults_of_a_packing_config():

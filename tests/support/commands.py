@@ -5,7 +5,8 @@ import json
 import shlex
 from contextlib import redirect_stdout
 
-from flows.cli import COMMANDS, main
+from flows.cli import main
+from flows.cli.execution import COMMANDS
 
 
 def parsed_call(tokens):
