@@ -20,7 +20,7 @@ from fastvideo_core.packing.mixer import Mixer, Reference, Stream
 from fastvideo_core.packing.pack import Pack, build_pack
 from fastvideo_core.packing.packer import Packer, Steps
 from fastvideo_core.packing.settings import PackingSettings, Size
-from fastvideo_core.packing.sources import Group, Source, open_groups
+from fastvideo_core.packing.sources import Group, SampleSource, open_groups
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +148,7 @@ class PackedDataset(IterableDataset[Pack]):
     def __init__(
         self,
         config: str | Path | Mapping[str, Any],
-        sources: Mapping[str, Source] | None = None,
+        sources: Mapping[str, SampleSource] | None = None,
         *,
         rank: int | None = None,
         world_size: int | None = None,

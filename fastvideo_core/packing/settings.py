@@ -79,7 +79,7 @@ def _text_mode(value: Any) -> Any:
 _MayBeBlank = BeforeValidator(lambda section: {} if section is None else section)
 
 
-class SourceSettings(Settings):
+class GroupDatasetSettings(Settings):
     """One dataset of a group: a parquet dataset, or samples that are given in Python."""
 
     path: Location | None = None
@@ -108,7 +108,7 @@ class SourceSettings(Settings):
 class GroupSettings(Settings):
     """Datasets that are shuffled together, and their share of the samples."""
 
-    datasets: Annotated[tuple[SourceSettings, ...], OneOrMore]
+    datasets: Annotated[tuple[GroupDatasetSettings, ...], OneOrMore]
     """They are shuffled together, and a pass over the group has each of their samples once."""
     weight: PositiveFloat = 1.0
     """The group's share of the samples, relative to the other groups."""

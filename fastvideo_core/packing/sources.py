@@ -9,11 +9,11 @@ from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.segments import Lazy, Sample, Segment, Text, VaeVideo, VitVideo
-from fastvideo_core.packing.settings import Kind, PackingSettings, SourceSettings
+from fastvideo_core.packing.settings import GroupDatasetSettings, Kind, PackingSettings
 
 
 @runtime_checkable
-class Source(Protocol):
+class SampleSource(Protocol):
     """Samples by position. A position must always give the same length, as a resumed run reads some again."""
 
     def __len__(self) -> int: ...
@@ -28,7 +28,7 @@ class RowSource:
     then the caption with a loss.
     """
 
-    def __init__(self, settings: SourceSettings, kind: Kind, tokenizer: Any | None) -> None:
+    def __init__(self, settings: GroupDatasetSettings, kind: Kind, tokenizer: Any | None) -> None:
         assert settings.path is not None
         if tokenizer is None:
             raise RequestError(f"The captions of {settings.path} need a tokenizer. Name one under `tokenizer`.")
@@ -73,7 +73,7 @@ class RowSource:
 class Group:
     """A group's sources end to end, each once."""
 
-    def __init__(self, name: str, kind: Kind, sources: Sequence[tuple[str, Source]]) -> None:
+    def __init__(self, name: str, kind: Kind, sources: Sequence[tuple[str, SampleSource]]) -> None:
         self.name, self.kind, self.sources = name, kind, sources
         for label, source in sources:
             if not len(source):
@@ -93,18 +93,18 @@ class Group:
         label, _, within = self._locate(position)
         return f"Sample {within} of {label}"
 
-    def _locate(self, position: int) -> tuple[str, Source, int]:
+    def _locate(self, position: int) -> tuple[str, SampleSource, int]:
         at = bisect.bisect_right(self._starts, position) - 1
         return *self.sources[at], position - self._starts[at]
 
 
-def open_groups(settings: PackingSettings, given: Mapping[str, Source], tokenizer: Any | None) -> list[Group]:
-    def opened(dataset: SourceSettings, kind: Kind) -> tuple[str, Source]:
+def open_groups(settings: PackingSettings, given: Mapping[str, SampleSource], tokenizer: Any | None) -> list[Group]:
+    def opened(dataset: GroupDatasetSettings, kind: Kind) -> tuple[str, SampleSource]:
         if (name := dataset.source) is None:
             return str(dataset.path), RowSource(dataset, kind, tokenizer)
         if name not in given:
             raise RequestError(f"There is no source '{name}'.{nearest_name(name, given)} Pass it in `sources`.")
-        if not isinstance(given[name], Source):
+        if not isinstance(given[name], SampleSource):
             raise RequestError(f"The source '{name}' cannot be shuffled or resumed. Give it __len__ and __getitem__.")
         return f"'{name}'", given[name]
 

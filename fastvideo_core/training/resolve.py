@@ -19,7 +19,7 @@ from fastvideo_core.training.data.held_out import Lineage
 from fastvideo_core.training.defaults import in_steps
 from fastvideo_core.training.experts import other_expert_folder
 from fastvideo_core.training.hyperparameters import RELEASED_DEFAULTS
-from fastvideo_core.training.network.lora_start import LoraStart
+from fastvideo_core.training.network.lora import LoraStart
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import RunFolder
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint

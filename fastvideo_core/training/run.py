@@ -49,7 +49,7 @@ from fastvideo_core.training.saving.history import History
 from fastvideo_core.training.saving.publishing import check_replaceable, recover
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.status import Attempt
-from fastvideo_core.training.stopping import Stop, Watchdog
+from fastvideo_core.training.stopping import StopRequest, Watchdog
 from fastvideo_core.training.summaries import TrainSummary
 from fastvideo_core.training.trainer import Trainer
 
@@ -104,7 +104,7 @@ class _Run:
         self._later_folders = [RunFolder(each.output_dir) for each in later_runs]
         self._checkpoints = Checkpoints(self._folder)
         self._trainer_class = settings.method.trainer_class
-        self.stop = Stop(world)
+        self.stop = StopRequest(world)
         self._doing = "load"
         self._step = 0
         self._started_at = time.time()
@@ -158,17 +158,20 @@ class _Run:
 
     def load(self, cleanup: ExitStack) -> None:
         """Load the networks and resume. All refusals come before weights load, and before any result changes."""
-        settings, world, model, data = self._settings, self._world, self._model, self._data
+        settings = self._settings
+        world = self._world
+        data = self._data
         for notice in data.notices(settings):
             log.warning("%s", notice)
         if told := self.planner.check():
             log.warning("%s", told)
-        if (plan := self.planner.plan).cpu_offload:
+        plan = self.planner.plan
+        if plan.cpu_offload:
             self._world = world = world.offloading()
         world.once(self._check_disk)
         data.objective.cleans_text = all(each.cleans_text for each in self.start.checkpoints)
         data.objective = world.once(lambda: data.objective.prepared(world.device))
-        self._validation = Validation(settings, data, model, world) if settings.log_validation else None
+        self._validation = Validation(settings, data, self._model, world) if settings.log_validation else None
         world.once(self._claim_folder)
         self._checkpoints.try_saving(world)
         world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
@@ -179,7 +182,7 @@ class _Run:
         )
         cleanup.enter_context(attention_by(variants["attention"], world.device))
 
-        starts = settings.method.starting_models(settings, model)  # each rank opens them on its own machine
+        starts = settings.method.starting_models(settings, self._model)  # each rank opens them on its own machine
         others = sharding.networks_on(settings, starts, self._load_network)
         denoiser = others.pop(EXPORTED)
         self._trainer: Trainer = self._trainer_class(settings, denoiser, data.objective, world, plan, others)
@@ -190,7 +193,8 @@ class _Run:
             if resume.has_same_order(self._saved, self._beginning, data):
                 self._order.restore(self._saved.order_state)
         self._first_update = self._trainer.optimiser.updates
-        self._step, self._order_state = self._saved.step, self._saved.order_state
+        self._step = self._saved.step
+        self._order_state = self._saved.order_state
         world.once(lambda: self._open_folder(cleanup))
 
     def _check_disk(self) -> None:
@@ -206,10 +210,11 @@ class _Run:
             self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
 
     def _choose_variants(self) -> tuple[dict[str, str], list[RaceResult]]:
-        settings, found = self._settings, self.start.checkpoints
-        racer, data = Racer(settings.variants, settings.cache, self._world.device), self._data
-        earlier, shape = found[0].variants if found else None, data.largest_shape
-        varies = any(source.tokens.min() < self.planner.work.longest for source in data.sources)
+        settings = self._settings
+        racer = Racer(settings.variants, settings.cache, self._world.device)
+        earlier = self.start.checkpoints[0].variants if self.start.checkpoints else None
+        varies = any(source.tokens.min() < self.planner.work.longest for source in self._data.sources)
+        shape = self._data.largest_shape
         chosen = choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier, sizes_vary=varies)
         return chosen, racer.races
 
@@ -232,7 +237,8 @@ class _Run:
 
     def _open_folder(self, cleanup: ExitStack) -> None:
         """Rewind the folder. Unless this is a restart, each export and checkpoint stays until it is replaced."""
-        folder, step = self._folder, self._saved.step if self._is_own(self._saved) else -1
+        folder = self._folder
+        step = self._saved.step if self._is_own(self._saved) else -1
         if self.start.discards:
             for later in self._later_folders:
                 if later.storage.size(run_folder.SETTINGS):
@@ -267,7 +273,7 @@ class _Run:
     def to_the_end(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
         """Train to the end or to a signal. A validation or an export is then given up, for the resumed run to make."""
         try:
-            return self._work(watchdog, on_step)
+            return self._take_steps(watchdog, on_step)
         except StoppedError:
             self._save()
             if self._step and self._settings.snapshot_interval and self._can_describe_weights():
@@ -277,25 +283,30 @@ class _Run:
                 say("stopped", message)
             raise StoppedError(message) from None
 
-    def _work(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
-        settings, first = self._settings, self._saved.step
-        loader, spent = Loader(self._data, settings, self._world), 0.0
+    def _take_steps(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
+        settings = self._settings
+        first = self._saved.step
+        spent = 0.0
+        loader = Loader(self._data, settings, self._world)
         throughput = Throughput(settings, self._model, self._world)
         self._validate_and_export(first)
         with closing(loader.steps(self._order, settings.max_train_steps - first)) as steps:
             for step in range(first + 1, settings.max_train_steps + 1):
-                self._doing, started = "train", time.perf_counter()
+                self._doing = "train"
+                started = time.perf_counter()
                 with watchdog.watching():
                     work = next(steps)
                     waited = time.perf_counter() - started
                     metrics = {"step": step, **self._trainer.step(step, watchdog.each(work.batches))}
-                    spent += (took := time.perf_counter() - started)
+                    took = time.perf_counter() - started
+                    spent += took
                     metrics |= {"step_time": took, "avg_step_time": spent / (step - first), "data_time": waited}
                     metrics |= throughput.of(work.batches, took)
                     if self._data.held_out and self._is_due(step, settings.held_out_steps):
                         with self._trainer.optimiser.averaged():
                             metrics["held_out_loss"] = self._trainer.evaluate(watchdog.each(loader.held_out()))
-                self._step, self._order_state = step, work.order_state
+                self._step = step
+                self._order_state = work.order_state
                 if self._tracker:
                     self._tracker.log(metrics)
                 if on_step:
@@ -310,7 +321,7 @@ class _Run:
         return summary
 
     def _is_due(self, step: int, every: int) -> bool:
-        return step == self._settings.max_train_steps or bool(every and step % every == 0)
+        return step == self._settings.max_train_steps or _is_multiple(step, every)
 
     def _save(self) -> None:
         if self._step == self._saved.step:
@@ -330,8 +341,8 @@ class _Run:
         progress = {"step": self._step, "order_state": self._order_state, "updates": updates}
         progress["averaged_updates"] = self._trainer.optimiser.averaged_updates
         checkpoint = self._beginning.model_copy(update=progress)
-        tensors, limit = self._trainer.tensors(), self._settings.checkpoints_total_limit
-        self._saved = self._checkpoints.save(checkpoint, tensors, self._world, limit)
+        limit = self._settings.checkpoints_total_limit
+        self._saved = self._checkpoints.save(checkpoint, self._trainer.tensors(), self._world, limit)
 
     def _validate_and_export(self, step: int) -> None:
         """Validate and export where they are due, unless their results are there."""
@@ -339,11 +350,11 @@ class _Run:
             self._doing = "validate"
             with self.stop.during_validation(self._model.family.decoder_class()):
                 self._validation.run(step, self._trainer, self._tracker)
-        if not self._can_describe_weights():
+        if not step or not self._can_describe_weights():
             return
-        if step and (every := self._settings.weight_only_checkpointing_steps) and step % every == 0:
+        if _is_multiple(step, self._settings.weight_only_checkpointing_steps):
             self._export(f"{run_folder.EXPORT}-{step}", step)
-        elif step and (every := self._settings.snapshot_interval) and step % every == 0:
+        elif _is_multiple(step, self._settings.snapshot_interval):
             self._export(f"{run_folder.EXPORT}-{step}", step, is_snapshot=True)
 
     def _can_describe_weights(self) -> bool:
@@ -355,6 +366,7 @@ class _Run:
         student = self._data.objective.student
         with self._trainer.optimiser.averaged():
             metadata = self._data.origin.replace(
+                method_settings=self._settings.exported_method_settings,
                 expert=self._settings.expert,
                 steps=step,
                 checkpoint=self._saved.checksum if self._saved.step == step else None,
@@ -368,7 +380,8 @@ class _Run:
 
     def _summary(self, resumed_from: int) -> TrainSummary:
         assert self._tracker
-        last, plan = self._tracker.last, self.planner.plan
+        last = self._tracker.last
+        plan = self.planner.plan
         return TrainSummary(
             steps=self._settings.max_train_steps,
             resumed_from=resumed_from,
@@ -383,3 +396,7 @@ class _Run:
             export=self._folder.location(run_folder.EXPORT),
             metrics=self._folder.location(run_folder.METRICS),
         )
+
+
+def _is_multiple(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

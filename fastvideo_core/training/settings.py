@@ -140,6 +140,11 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         own = self.method.settings.model_fields.keys() - set(self.method.locations)
         return {*ResultSettings.model_fields, *own, "seed"}
 
+    @property
+    def exported_method_settings(self) -> dict[str, Any]:
+        """The settings of a user's method, as an export records them."""
+        return self.model_dump(mode="json", include=self.result_fields - TrainSettings.model_fields.keys())
+
     def before_they_existed(self) -> dict[str, Any]:
         """Return the value that each setting stands for in a record which is older than the setting."""
         own = self.method.settings.model_construct()

@@ -26,7 +26,7 @@ _FROZEN_SECONDS = 20  # added to the limit for a rank whose threads do not run a
 _HURRIED_SECONDS, _HURRIED_FACTOR = 60, 5  # the least limit after a signal, and how many of the longest pass it allows
 
 
-class Stop:
+class StopRequest:
     """A request to stop, and the places where the ranks look for one."""
 
     def __init__(self, world: World) -> None:

@@ -49,7 +49,7 @@ _ENCODERS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class RunDataset:
     """One dataset of a run."""
 
     location: str
@@ -104,7 +104,7 @@ class TrainingData:
         self.held_out_ids = [(place[0], usable[place].id) for place in self.held_out]
         self.unscored_ids = [(place[0], usable[place].id) for place in left_out if usable[place].is_among(seen)]
 
-        self.sources: list[Source] = []
+        self.sources: list[RunDataset] = []
         self.largest_shape: Shape = (0,)  # of the latents, before --num-latent-t
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
             has_latents = settings.method.latents_column in dataset.schema.names
@@ -122,7 +122,9 @@ class TrainingData:
             tokens = np.array(list(map(model.geometry.tokens, shapes)))
             own_request = dataset.manifest and dataset.manifest.request
             copies = repeats * ((own_request and own_request.settings.get("num_repeats")) or 1)
-            self.sources.append(Source(location, dataset, copies, dataset.content_key(), tokens, np.array(positions)))
+            self.sources.append(
+                RunDataset(location, dataset, copies, dataset.content_key(), tokens, np.array(positions))
+            )
             _check_fit(self.sources[-1], settings.pack_tokens)
             dataset.forget_identities()
         self.objective.check_all()
@@ -318,7 +320,7 @@ def _check_sizes(location: str, dataset: Dataset, shapes: set[Shape], model: Mod
         raise RequestError(f"The text in {location} is from another text encoder. Preprocess with this model.")
 
 
-def _check_fit(source: Source, limit: int | None) -> None:
+def _check_fit(source: RunDataset, limit: int | None) -> None:
     if limit and len(over := np.flatnonzero(source.tokens > limit)):
         longest = int(source.tokens.argmax())
         row: dict[str, Any] = source.dataset[longest]

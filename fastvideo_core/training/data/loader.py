@@ -156,7 +156,7 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepBatches:
     """This rank's batches of one optimiser step."""
 
     batches: list[Batch]
@@ -170,20 +170,20 @@ class Loader:
         self._data, self._settings, self._world = data, settings, world
         self._thread = threading.local()
 
-    def steps(self, order: Order, count: int) -> Generator[Step]:
+    def steps(self, order: Order, count: int) -> Generator[StepBatches]:
         def planned() -> Iterator[tuple[list[Pass], dict[str, Any]]]:
             for _ in range(count):
                 yield next(order), order.state
 
-        def read(plan: tuple[list[Pass], dict[str, Any]]) -> Step:
+        def read(plan: tuple[list[Pass], dict[str, Any]]) -> StepBatches:
             passes, state = plan
             total = sum(order.weight(sample) for each in passes for sample in each)
             ours = passes[self._world.data_rank :: self._world.data_size]
             batches = [self._batch(each, [order.weight(sample) / total for sample in each]) for each in ours]
             if self._world.device.type != "cuda":
-                return Step(batches, state)
+                return StepBatches(batches, state)
             with torch.cuda.device(self._world.device):  # or each rank's threads would start CUDA on the first GPU
-                return Step([batch.pinned() for batch in batches], state)
+                return StepBatches([batch.pinned() for batch in batches], state)
 
         workers = self._settings.dataloader_num_workers
         return prefetch_map(read, planned(), workers, threads=1 if self._settings.loader == "streaming" else workers)

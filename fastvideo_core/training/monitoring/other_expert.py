@@ -11,7 +11,7 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.training.experts import other_expert_folder
 from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.network import sharding
-from fastvideo_core.training.network.lora_start import LoraStart
+from fastvideo_core.training.network.lora import LoraStart
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings

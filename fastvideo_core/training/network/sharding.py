@@ -6,7 +6,8 @@ from functools import partial
 from typing import cast
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from fastvideo_core.models.denoiser import Denoiser, run_plainly
@@ -15,14 +16,17 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import lora_layers
 from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.method import EXPORTED, Role
-from fastvideo_core.training.network import fp8, lora
-from fastvideo_core.training.network.lora_start import LoraStart
+from fastvideo_core.training.network import lora
+from fastvideo_core.training.network.lora import LoraStart
 from fastvideo_core.training.network.recomputation import InputsOnHost, recomputing
 from fastvideo_core.training.parallel import World, local_part, local_rows
 from fastvideo_core.training.settings import TrainSettings
 
 # It warns of wrong gradients if an output is changed in place, which nothing here does.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
+
+SCALE_SUFFIX = "_scale"
+_FP8 = torch.float8_e4m3fn
 
 
 def uses_bf16(settings: TrainSettings, device: torch.device) -> bool:
@@ -62,7 +66,7 @@ def build(
             weight.data = weight.data.bfloat16()
 
     if settings.base_precision == "fp8":
-        fp8.store_in_fp8(denoiser.blocks)
+        store_in_fp8(denoiser.blocks)
     arrange_blocks(denoiser, plan, world.device)
 
     if world.mesh:
@@ -110,8 +114,8 @@ def load(
             continue
         rows = local_rows(weight)
         values = start.value(name, weight.shape)[rows] if lora.is_lora(name) else files.read(name, rows)
-        if (scale := scales.get(name + fp8.SCALE_SUFFIX)) is not None:
-            values, factors = fp8.quantised(values.to(world.device))
+        if (scale := scales.get(name + SCALE_SUFFIX)) is not None:
+            values, factors = quantised(values.to(world.device))
             local_part(scale).copy_(factors)
         part.copy_(values)
     for network in further:
@@ -138,7 +142,7 @@ def named_weights(denoiser: Denoiser, network: str = EXPORTED) -> dict[str, nn.P
     return {
         _own_name(denoiser, name.replace(own, f".{lora.FIRST}.weight")): weight
         for name, weight in denoiser.named_parameters()
-        if not name.endswith(fp8.SCALE_SUFFIX) and (name.endswith(own) or not lora.is_lora(name))
+        if not name.endswith(SCALE_SUFFIX) and (name.endswith(own) or not lora.is_lora(name))
     }
 
 
@@ -148,3 +152,28 @@ def _own_name(denoiser: Denoiser, name: str) -> str:
 
 def _is_offloaded(plan: MemoryPlan, world: World) -> bool:
     return plan.cpu_offload and world.device.type == "cuda"
+
+
+class Fp8Linear(nn.Linear):
+    """A layer that stores its frozen weight in 8 bits, with a scale for each row, and widens it for each product."""
+
+    weight_scale: nn.Parameter
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, self.weight.to(self.weight_scale.dtype) * self.weight_scale, self.bias)
+
+
+def store_in_fp8(blocks: nn.Module) -> None:
+    """Change each frozen linear layer, on the meta device."""
+    for layer in blocks.modules():
+        if type(layer) is nn.Linear and not layer.weight.requires_grad:
+            layer.__class__ = Fp8Linear
+            layer.weight_scale = nn.Parameter(layer.weight.new_empty(len(layer.weight), 1), requires_grad=False)
+            layer.weight = nn.Parameter(layer.weight.to(_FP8), requires_grad=False)
+
+
+def quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return 8-bit values and their scales: powers of two, so that bf16 holds them and their products exactly."""
+    largest = rows.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
+    scales = (largest / torch.finfo(_FP8).max).log2().ceil().exp2()
+    return (rows / scales).to(_FP8), scales

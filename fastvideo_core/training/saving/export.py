@@ -33,7 +33,7 @@ from fastvideo_core.training.run_folder import RunFolder, full_disk_errors
 from fastvideo_core.training.saving.provenance import Provenance, without_local_paths
 from fastvideo_core.training.saving.publishing import check_unchanged, published
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.stopping import Stop
+from fastvideo_core.training.stopping import StopRequest
 
 _SCHEDULER = "FlowMatchEulerDiscreteScheduler"
 _SHIFTS = np.geomspace(0.01, 100, 100_001)[:, None]
@@ -43,7 +43,7 @@ _WEIGHT_FIELDS = {"weights_checksum", "steps", "weights", "student"}  # of the m
 class Exporter:
     """Writes a run's exports: the trained weights, beside the base model's frozen parts."""
 
-    def __init__(self, settings: TrainSettings, model: Model, component: str, world: World, stop: Stop) -> None:
+    def __init__(self, settings: TrainSettings, model: Model, component: str, world: World, stop: StopRequest) -> None:
         self._settings, self._model, self._component, self._world = settings, model, component, world
         self._folder, self._stop = RunFolder(settings.output_dir), stop
         self._is_local = self._folder.storage.local

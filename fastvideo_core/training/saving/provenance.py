@@ -33,8 +33,9 @@ class Provenance:
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "Provenance":
         base_weights = identify(model, [component], settings.cache)
         teacher_weights, places = {}, {}
-        if settings.teacher_path:
-            teacher = open_model(settings.teacher_path, settings.cache)
+        teacher_path = settings.method.starting_paths(settings).get("teacher")
+        if teacher_path:
+            teacher = open_model(teacher_path, settings.cache)
             teacher_weights = identify(teacher, [component], settings.cache)
             places[teacher_weights[component]] = teacher.name
         loras = open_loras(settings.init_lora, settings.cache)

@@ -234,6 +234,10 @@ def test_a_run_records_its_methods_setting(huber_run):
     assert json.loads((huber_run / "train_settings.json").read_text())["delta"] == 0.25
 
 
+def test_an_export_records_its_methods_setting(huber_run):
+    assert json.loads((huber_run / "export/fvflow.json").read_text())["method_settings"] == {"delta": 0.25}
+
+
 def test_a_run_resumes_only_with_its_methods_setting(data, huber_run, tmp_path):
     run = shutil.copytree(huber_run, tmp_path / "run")
     with pytest.raises(RequestError, match=r"--delta was 0\.25 and is 0\.5"):
