@@ -3,8 +3,6 @@
 import io
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Any
 
 from tasks.runtime.signals import interrupt_on_signals
 
