@@ -34,12 +34,7 @@ class Defaults:
     training_shift: float | None  # None if its family draws the levels in a way of its own
     steps: int = 50
     caption_dropout: float = 0.1
-    solver: Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
-
-
-PlainPrecision = Literal["auto", "fp32", "bf16", "fp16"]  # only the VAE is made of convolutions, which tf32 is for
-Convolutions = Literal["auto", "stock", "winograd"]
-SamplingSolver = "scheduler"  # which is the model's scheduler file, as diffusers runs it
+    solver: SamplingSolver = "scheduler"  # which is the model's scheduler file, as diffusers runs it
 
 
 FORMAT_1 = Defaults(5.0, 6.0, 6.0, 3.0)
