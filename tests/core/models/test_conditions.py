@@ -1,0 +1,56 @@
+"""What follows from the conditions that a family declares, whichever family that is."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.models.conditions import (
+    CLEAN_FIRST_FRAME,
+    END_FRAMES_LATENTS,
+    FIRST_FRAME,
+    FIRST_FRAME_LATENTS,
+    ConditionSet,
+)
+from fastvideo_core.models.denoiser import Conditions
+from fastvideo_core.models.families import open_model
+
+TEXT = torch.zeros(1, 32)
+
+
+def geometry_with(*conditions):
+    return replace(open_model("tiny", Cache()).geometry, conditions=ConditionSet(conditions))
+
+
+@pytest.mark.parametrize(
+    ("declared", "tasks", "generated"),
+    [
+        ((), ("t2v",), "abcd"),
+        ((CLEAN_FIRST_FRAME,), ("t2v", "i2v"), "bcd"),
+        ((FIRST_FRAME_LATENTS,), ("i2v",), "bcd"),
+        ((END_FRAMES_LATENTS,), ("flf2v",), "bc"),
+    ],
+)
+def test_the_tasks_and_the_scored_frames_follow_from_the_conditions(declared, tasks, generated):
+    geometry = geometry_with(*declared)
+    assert geometry.tasks == tasks
+    assert "abcd"[geometry.conditions.generated_frames] == generated
+
+
+def test_a_student_does_not_take_an_optional_condition():
+    conditions = ConditionSet((CLEAN_FIRST_FRAME,))
+    assert conditions.accepts(FIRST_FRAME)
+    assert not conditions.accepts(FIRST_FRAME, is_student=True)
+
+
+def test_a_clean_frame_replaces_the_noisy_one_at_timestep_zero():
+    conditions = Conditions(TEXT).with_clean_frames(torch.ones(1, 3, 1, 1), geometry_with(CLEAN_FIRST_FRAME))
+    assert conditions.masked_frames == 1
+    assert conditions.put_in_place(torch.zeros(1, 3, 1, 1)).flatten().tolist() == [1, 0, 0]
+    assert conditions.frame_timesteps(torch.tensor([700.0]), 3).tolist() == [0, 700, 700]
+
+
+def test_a_still_is_not_given_its_only_frame():
+    conditions = Conditions(TEXT).with_clean_frames(torch.ones(1, 1, 1, 1), geometry_with(CLEAN_FIRST_FRAME))
+    assert conditions.masked_frames == 0
