@@ -12,6 +12,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
+from fastvideo_core.models.racing import Racer
 
 
 def vae_memory(root: Path, _: Scale) -> None:
@@ -19,7 +20,12 @@ def vae_memory(root: Path, _: Scale) -> None:
     model = open_model(str(root / "model") if ON_CUDA else "tiny", Cache(str(root / "cache")))
     precision = resolve_precision("auto", on_cuda=ON_CUDA, is_vae=True)
     vae, frames = (
-        model.family.vae(model, precision, DEVICE, "auto"),
+        model.family.vae(
+            model,
+            precision,
+            DEVICE,
+            Racer(["vae=winograd-64" if DEVICE.type == "cpu" else "vae=stock"], Cache(), DEVICE),
+        ),
         torch.randint(256, (1, 77, 3, 480, 832), dtype=torch.uint8),
     )
     ways = {f"{count} frames": lambda _, count=count: vae.encode(frames[:, :count]) for count in (33, 77)}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import FIRST_FRAME
-from fastvideo_core.models.defaults import Convolutions, Defaults, Precision, shifted
+from fastvideo_core.models.defaults import Defaults, Precision, shifted
 from fastvideo_core.models.export_metadata import ExportMetadata
 from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.geometry import Geometry
@@ -359,13 +359,7 @@ class Family(ABC):
 
     @abstractmethod
     def vae(
-        self,
-        model: Model,
-        precision: Precision,
-        device: torch.device,
-        convolutions: Convolutions = "stock",
-        racer: Racer | None = None,
-        clips: int = 1,
+        self, model: Model, precision: Precision, device: torch.device, racer: Racer | None = None, clips: int = 1
     ) -> Vae:
         """Load the VAE. With a `racer`, its first clips choose a variant, for a job of about so many `clips`."""
 

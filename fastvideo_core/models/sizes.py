@@ -43,7 +43,7 @@ class TransformerSize(ABC):
         """Count the weights that a LoRA adds to each block."""
 
     @abstractmethod
-    def forward_flops(self, tokens: int, image_tokens: int = 0) -> tuple[float, float]:
+    def forward_flops(self, tokens: int) -> tuple[float, float]:
         """Count the operations of all blocks on one video: in the matrix products, and in attention."""
 
     @abstractmethod

@@ -60,3 +60,8 @@ def _checked_overrides(overrides: Sequence[str]) -> Sequence[str]:
 
 VariantOverrides = Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_checked_overrides)]
 """The values of --variants: stock, race, or PATH=VARIANT."""
+
+
+def convolutions_of(vae_variant: str) -> str:
+    """Name the kind of convolution that a variant of the VAE uses, as datasets record it."""
+    return "winograd" if vae_variant.startswith("winograd") else STOCK

@@ -132,7 +132,7 @@ class HourEstimator:
 
     def _forward(self) -> list[float]:
         size, geometry = self.model.family.transformer_size(self.model), self.model.geometry
-        return self._means([size.forward_flops(geometry.tokens(each), geometry.image_tokens) for each in self.shapes])
+        return self._means([size.forward_flops(geometry.tokens(each)) for each in self.shapes])
 
     def _vae(self) -> list[float]:
         geometry = self.model.geometry

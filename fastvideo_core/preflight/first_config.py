@@ -142,7 +142,7 @@ def _data_sections(found: Survey, choice: _Choice, trigger_word: str | None, nam
         preprocess["trigger_word"] = (trigger_word, "goes before each caption; changing it encodes only text")
     if without_captions:
         preprocess["default_caption"] = ("[trigger]", f"for the {without_captions:,} without a caption")
-    if choice.geometry.takes_first_frame:
+    if choice.geometry.conditions.required:
         preprocess["preprocess_task"] = (choice.geometry.task, "")
     return [*lines, "", "preprocess:", *_yaml(preprocess | choice.framing)]
 

@@ -68,13 +68,13 @@ class ModelChecks:
     def encoding(self) -> str:
         """Check the VAE against diffusers' on the CPU, and time it."""
         precision = resolve_precision("auto", on_cuda=self._on_cuda, is_vae=True)
-        vae = self._model.family.vae(self._model, precision, self._device, "auto", self._racer)
+        vae = self._model.family.vae(self._model, precision, self._device, self._racer)
         clip = torch.randint(256, (1, self._size[0], 3, *self._size[1:]), dtype=torch.uint8)
         vae.encode(clip)
         started = time.perf_counter()
         vae.encode(clip)
         seconds, small = time.perf_counter() - started, clip[:, : self._model.geometry.temporal + 1, :, :64, :64]
-        expected = self._model.family.vae(self._model, "fp32", _CPU, "stock").encode(small)[0]
+        expected = self._model.family.vae(self._model, "fp32", _CPU).encode(small)[0]
         agreement = self._agreement([vae.encode(small)[0]], [expected])
         return f"{self._video} takes {seconds:.2g} s; {agreement}"
 

@@ -28,7 +28,6 @@ class ShardStats:
     seconds: Mapping[str, float] = field(default_factory=dict)
     input_metadata: Mapping[str, Any] = field(default_factory=dict)
     actor_seconds: Mapping[str, float] = field(default_factory=dict)  # busy with the job, and idle before it
-    convolutions: frozenset[str] = frozenset()  # that the VAE used
     variants: frozenset[tuple[str, str]] = frozenset()  # each with its path
 
     @classmethod
@@ -39,7 +38,6 @@ class ShardStats:
             _summed(each.seconds for each in parts),
             {key: value for each in parts for key, value in each.input_metadata.items()},
             _summed(each.actor_seconds for each in parts),
-            frozenset(name for each in parts for name in each.convolutions),
             frozenset(variant for each in parts for variant in each.variants),
         )
 

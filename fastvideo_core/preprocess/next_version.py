@@ -19,6 +19,7 @@ from fastvideo_core.dataset.writer import DatasetWriter
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.inputs.samples.sample import Verdict
+from fastvideo_core.models.variants import convolutions_of
 from fastvideo_core.preprocess import guards
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.manifests import final_manifest, health_warning, interim_manifest
@@ -252,7 +253,7 @@ class NextVersion:
             merged_shards=sum(len(job.replaces) for job in merged),
             model_seconds={name: round(seconds, 3) for name, seconds in stats.seconds.items()},
             actor_seconds={name: round(seconds, 3) for name, seconds in stats.actor_seconds.items()},
-            vae_convolutions=sorted(stats.convolutions),
+            vae_convolutions=sorted({convolutions_of(variant) for path, variant in stats.variants if path == "vae"}),
             variants=[f"{path}={variant}" for path, variant in sorted(stats.variants)],
             output_dir=root,
             version=manifest.version,

@@ -38,7 +38,7 @@ class LoadedModels:
     @cached_property
     def vae(self) -> Vae:
         precision = self._recipe.precision("vae")
-        return self._model.family.vae(self._model, precision, self.device, "auto", self.racer, self._samples)
+        return self._model.family.vae(self._model, precision, self.device, self.racer, self._samples)
 
     @cached_property
     def teacher(self) -> Teacher:
@@ -46,11 +46,6 @@ class LoadedModels:
         geometry, framing = self._recipe.geometry, self._recipe.framing
         tokens = geometry.tokens(geometry.latent_shape(framing.frames, framing.height, framing.width))
         return Teacher(self._model, self._recipe.precision("rollout"), self.racer, calls, tokens=tokens)
-
-    @property
-    def convolutions(self) -> str | None:
-        """Those that the VAE has encoded with, if it has."""
-        return self.vae.convolutions if "vae" in self.racer.chosen else None
 
 
 def part_input(

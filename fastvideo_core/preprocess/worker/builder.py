@@ -28,6 +28,7 @@ from fastvideo_core.inputs.samples.file_info import content_metadata
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.encoders import normalize
+from fastvideo_core.models.variants import convolutions_of
 from fastvideo_core.preprocess.guards import free_bytes, scratch_needed
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.parts.computing import LoadedModels
@@ -175,14 +176,16 @@ class ShardBuilder:
 
     def _write(self, job: ShardJob, rows: Sequence[Row], index: Index, target: Storage | Uploads) -> dict[str, object]:
         """Write the file, and return what its `Shard` says of it."""
-        recipe, file, used = job.recipe, paths.new_file(job.name), self.state(job.recipe).models.convolutions
+        recipe = job.recipe
+        file = paths.new_file(job.name)
+        variant = self.state(recipe).models.racer.chosen.get("vae")
         names = DatasetSettings.model_fields.keys() - {"output_dir", "cache_dir", "force"}
         settings = self._settings.model_dump(mode="json", include=names) | {"model_path": recipe.model.name}
         input_metadata = {
             key: value for each in job.samples if each.clip for key, value in content_metadata(each.clip).items()
         }
         footer = Footer(
-            recipe.as_stored | ({"vae_convolutions": used} if used else {}),
+            recipe.as_stored | ({"vae_convolutions": convolutions_of(variant)} if variant else {}),
             job.version,
             settings,
             input_metadata,

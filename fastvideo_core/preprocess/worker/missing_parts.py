@@ -107,8 +107,8 @@ class _Shard:
     def stats(self) -> ShardStats:
         failed = [Verdict.failed(each, error) for each in self._samples.values() if (error := self._error(each))]
         encoded, models = Counter(name for name, id in self._encoded if id), self._worker.models
-        used = frozenset(filter(None, [models.convolutions])), frozenset(models.racer.chosen.items())
-        return ShardStats([*self._rejected, *failed], encoded, self._seconds, self._input_metadata, {}, *used)
+        variants = frozenset(models.racer.chosen.items())
+        return ShardStats([*self._rejected, *failed], encoded, self._seconds, self._input_metadata, {}, variants)
 
     def compute_from_pixels(self, parts: Sequence[Part]) -> None:
         """Decode each clip once for all of them, and once in any case if nobody has judged its content yet."""

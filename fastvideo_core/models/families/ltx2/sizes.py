@@ -53,7 +53,7 @@ class Ltx2Size(TransformerSize):
     def lora_block(self, rank: int) -> int:
         return 16 * rank * self.width
 
-    def forward_flops(self, tokens: int, image_tokens: int = 0) -> tuple[float, float]:
+    def forward_flops(self, tokens: int) -> tuple[float, float]:
         products = 2 * (14 * tokens + 2 * TEXT_LENGTH) * self.width**2
         return self.layers * products, self.layers * 4 * tokens * (tokens + TEXT_LENGTH) * self.width
 

@@ -16,14 +16,13 @@ from diffusers.models.embeddings import get_1d_rotary_pos_embed
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor, nn
 
-from fastvideo_core.models.attention import attend
+from fastvideo_core.models.attention import Runs, Slice, attend
 from fastvideo_core.models.conditions import LAST_FRAME
 from fastvideo_core.models.denoiser import Block, Conditions, Denoiser, DenoiserInput, KVCache, Runner
 from fastvideo_core.models.devices import compiled_function
 from fastvideo_core.models.encoders import pad_text
 from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.models.tokens import Runs, Slice
 
 
 def condition(

@@ -46,7 +46,7 @@ class WanSize(TransformerSize):
     def lora_block(self, rank: int) -> int:
         return 2 * rank * ((9 + 2 * self.has_image_attention) * self.width + self.ffn_width)
 
-    def forward_flops(self, tokens: int, image_tokens: int = 0) -> tuple[float, float]:
+    def forward_flops(self, tokens: int) -> tuple[float, float]:
         context = TEXT_LENGTH + self.image_tokens
         products = 2 * (tokens * (6 * self.width + 2 * self.ffn_width) + 2 * context * self.width) * self.width
         return self.layers * products, self.layers * 4 * tokens * (tokens + context) * self.width

@@ -11,7 +11,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor, nn
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
-from fastvideo_core.models.defaults import Convolutions, Precision
+from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.devices import distance, without_tf32
 from fastvideo_core.models.encoders import denormalize, normalize
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder, is_supported
@@ -33,23 +33,15 @@ class WanVae:
     """A `Vae` that encodes by the fastest way that agrees with diffusers' own."""
 
     def __init__(
-        self,
-        model: Model,
-        precision: Precision,
-        device: torch.device,
-        convolutions: Convolutions = "stock",
-        racer: Racer | None = None,
-        clips: int = 1,
+        self, model: Model, precision: Precision, device: torch.device, racer: Racer | None = None, clips: int = 1
     ) -> None:
         self._model, self._geometry, self._precision = model, model.geometry, precision
         self.module = load_module(model, "vae", precision, device)
-        self._convolutions, self._racer, self._clips = convolutions, racer, clips
+        self._racer = racer
+        self._clips = clips
+        self._may_use_winograd = racer is not None
         self._encoders: dict[str, FrameEncoder] = {}
         self._wanted = WINOGRAD if WINOGRAD in self._suited() else STOCK
-
-    @property
-    def convolutions(self) -> Convolutions:
-        return "winograd" if self.variant.startswith("winograd") else "stock"
 
     @cached_property
     def variant(self) -> str:
@@ -99,11 +91,7 @@ class WanVae:
         kinds = {STOCK, "channels"}
         if is_supported(self.module):
             kinds |= {"streamed", "compiled"}
-            if (
-                self._convolutions != "stock"
-                and self.module.device.type == "cpu"
-                and self.module.dtype == torch.float32
-            ):
+            if self._may_use_winograd and self.module.device.type == "cpu" and self.module.dtype == torch.float32:
                 kinds.add("winograd")
         return [name for name in VARIANTS["vae"] if name.partition("-")[0] in kinds]
 

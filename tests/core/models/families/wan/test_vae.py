@@ -14,6 +14,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder
 from fastvideo_core.models.families.wan.vae import WanVae
 from fastvideo_core.models.families.wan.winograd import Winograd
+from fastvideo_core.models.racing import Racer
 from tests.support import reference
 
 CPU = torch.device("cpu")
@@ -68,15 +69,13 @@ def test_the_condition_needs_only_its_distinct_frames(deep, winograd, frames):
 
 
 @pytest.mark.parametrize(
-    ("asked", "precision", "used"),
-    [
-        ("auto", "fp32", "winograd"),
-        ("stock", "fp32", "stock"),
-        ("auto", "bf16", "stock"),
-    ],
+    ("pins", "precision", "used"),
+    [((), "fp32", "winograd-64"), (("vae=stock",), "fp32", "stock"), ((), "bf16", "stock")],
 )
-def test_convolutions_follow_the_precision_unless_they_are_pinned(asked, precision, used):
-    assert WanVae(open_model("tiny", Cache()), precision, CPU, asked).convolutions == used
+def test_convolutions_follow_the_precision_unless_they_are_pinned(pins, precision, used):
+    vae = WanVae(open_model("tiny", Cache()), precision, CPU, Racer(pins, Cache(), CPU))
+    vae.encode(clip(1)[None])
+    assert vae.variant == used
 
 
 @pytest.mark.parametrize("kind", ["Wan2.2's layers", "weights that magnify rounding"])
@@ -88,9 +87,9 @@ def test_a_vae_that_the_faster_encoder_does_not_suit_gets_the_stock_one(tmp_path
         )
     else:
         model = reference.altered(reference.T2V, tmp_path / "model", "vae", lambda weight: weight * 8)
-    vae, video = WanVae(open_model(str(model), Cache()), "fp32", CPU, "auto"), clip(5)
+    vae, video = WanVae(open_model(str(model), Cache()), "fp32", CPU, Racer((), Cache(), CPU)), clip(5)
     assert torch.equal(vae.encode(video[None])[0], reference.posterior(video, model).mean)
     torch.testing.assert_close(
         vae.encode_condition(video[:1], 5)[0], reference.condition(video, model), atol=1e-3, rtol=1e-3
     )
-    assert (vae.convolutions, "is off by" in caplog.text) == ("stock", kind != "Wan2.2's layers")
+    assert (vae.variant, "is off by" in caplog.text) == ("stock", kind != "Wan2.2's layers")

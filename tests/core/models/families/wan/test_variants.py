@@ -43,7 +43,7 @@ def test_a_planted_wrong_variant_and_a_planted_crashing_one_are_dropped(tmp_path
 
     monkeypatch.setattr(Winograd, "__call__", planted)
     racer = Racer(["race"], Cache(str(tmp_path)), CPU)
-    mean, _ = WanVae(open_model("tiny", Cache()), "fp32", CPU, "auto", racer).encode(CLIP)
+    mean, _ = WanVae(open_model("tiny", Cache()), "fp32", CPU, racer).encode(CLIP)
     assert [each.variant for each in racer.races[0].variants if each.dropped] == ["winograd-16", "winograd-32"]
     assert "winograd-16 variant of vae is not used: RuntimeError: a planted crash" in caplog.text
     assert "winograd-32 variant of vae is not used: it is off by" in caplog.text
@@ -91,7 +91,7 @@ def test_every_variant_of_the_vae_gives_diffusers_latents(variant, tmp_path):
     stock = AutoencoderKLWan(base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=1).eval()
     stock.save_pretrained(folder / "vae")
     clip = torch.randint(256, (1, 13, 3, 16, 24), dtype=torch.uint8)
-    vae = WanVae(open_model(str(folder), Cache()), "fp32", CPU, "auto", Racer([f"vae={variant}"], Cache(), CPU))
+    vae = WanVae(open_model(str(folder), Cache()), "fp32", CPU, Racer([f"vae={variant}"], Cache(), CPU))
     expected = stock.encode((clip / 127.5 - 1).transpose(1, 2)).latent_dist
     torch.testing.assert_close(vae.encode(clip), (expected.mean, expected.std), atol=2e-5, rtol=0)
     assert vae.variant == variant
