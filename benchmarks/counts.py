@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from torch._dynamo.utils import counters
 
 from benchmarks.published import write_configs
@@ -15,6 +14,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.memory.estimate import estimate_memory
+from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings

@@ -212,7 +212,9 @@ class InputTable:
         if not cells:
             return {}
         is_unpacked = self._reader.settings.input_kind != "prompts"
-        members = archives.members(self._document.file, self._reader.cache) if is_unpacked else archives.ArchiveMembers()
+        members = (
+            archives.members(self._document.file, self._reader.cache) if is_unpacked else archives.ArchiveMembers()
+        )
         found = {}
         for row, column, cell in cells:
             file, why = members.files.get(cell.member), members.refused.get(cell.member)
