@@ -13,12 +13,10 @@ from benchmarks.published import write_configs
 from benchmarks.race import DEVICE, ON_CUDA, record
 from benchmarks.training import random_rows
 from benchmarks.wan import Scale
-from fastvideo_core.evaluation.generator import VideoGenerator
+from fastvideo_core import ValidationSettings, generate_videos
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
-from fastvideo_core.sampling.cases import plan_cases
-from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.in_process import train_model
 
 _CARD, _CONTEXT = 23.5 * 2**30, 2**30  # what a card of 24 GB reports, and what of it torch's allocator cannot have
@@ -53,10 +51,10 @@ def _train(folder: Path, options: dict[str, object]) -> None:
 
 
 def _validate(options: dict[str, object]) -> None:
-    settings = ValidationSettings.parse(options | {"guidance_scale": 1})
-    model = open_model(settings.model_path, settings.cache)
-    cases, started = plan_cases(settings, model), _begin()
-    VideoGenerator(settings, model, cases).run(cases[0])
+    settings = ValidationSettings.parse(options)
+    open_model(settings.model_path, settings.cache).weights_key()  # hashed once, which is not what is timed
+    started = _begin()
+    generate_videos(options | {"guidance_scale": 1, "max_samples": 1})
     _record("14B validate", f"one step and the video in {time.perf_counter() - started:.0f} s")
 
 

@@ -1,7 +1,11 @@
 # The public API: one relative import for each name. `__init__.py` reads this file, so it is needed at run time.
 
 from .api import build_dataset as build_dataset
+from .api import compare_snapshots as compare_snapshots
 from .api import curate_clips as curate_clips
+from .api import generate_from_prompts as generate_from_prompts
+from .api import generate_videos as generate_videos
+from .api import judge_student as judge_student
 from .config.settings import Settings as Settings
 from .conformance import Conformance as Conformance
 from .curation.scorer import Scorer as Scorer
@@ -12,16 +16,12 @@ from .dataset.parquet import write_rows as write_rows
 from .dataset.reader import open_dataset as open_dataset
 from .dataset.rows import build_row as build_row
 from .dataset.schemas import SCHEMAS as SCHEMAS
-from .evaluation.comparison.in_process import compare_snapshots as compare_snapshots
-from .evaluation.comparison.result import ComparisonSummary as ComparisonSummary
-from .evaluation.comparison.settings import ComparisonSettings as ComparisonSettings
-from .evaluation.generation.in_process import generate_from_prompts as generate_from_prompts
-from .evaluation.generation.plan import GenerationSummary as GenerationSummary
-from .evaluation.generation.settings import GenerationSettings as GenerationSettings
-from .evaluation.judging.in_process import judge_student as judge_student
-from .evaluation.judging.result import JudgingSummary as JudgingSummary
-from .evaluation.judging.settings import JudgingSettings as JudgingSettings
-from .evaluation.validation import generate_videos as generate_videos
+from .evaluation.command_settings import ComparisonSettings as ComparisonSettings
+from .evaluation.command_settings import GenerationSettings as GenerationSettings
+from .evaluation.command_settings import JudgingSettings as JudgingSettings
+from .evaluation.comparison import ComparisonSummary as ComparisonSummary
+from .evaluation.generation import GenerationSummary as GenerationSummary
+from .evaluation.judging import JudgingSummary as JudgingSummary
 from .inputs.entry import Layout as Layout
 from .inputs.entry import LayoutInput as LayoutInput
 from .models.model import Family as Family
@@ -54,3 +54,5 @@ from .training.trainer import Trainer as Trainer
 
 __all__: list[str]
 __version__: str
+from .sampling.metrics import MeasuredVideo as MeasuredVideo
+from .sampling.metrics import Metric as Metric

@@ -1,15 +1,25 @@
 """The stages as Python functions. Each runs in the caller's process what its command runs on Ray."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.curation.stage import curate_footage
 from fastvideo_core.curation.summary import CurationSummary
-from fastvideo_core.executor import LocalExecutor, OnProgress
+from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
+from fastvideo_core.evaluation.generation import GenerationSummary, generate_prompts
+from fastvideo_core.evaluation.judging import JudgingSummary, judge_model
+from fastvideo_core.evaluation.validation import validate_model
+from fastvideo_core.executor import Executor, LocalExecutor, OnProgress
+from fastvideo_core.files.locations import parent
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.stage import preprocess_dataset
 from fastvideo_core.preprocess.summaries import BuildSummary
+from fastvideo_core.sampling.results import ValidationSummary
+from fastvideo_core.sampling.video_settings import ValidationSettings
+
+if TYPE_CHECKING:
+    from fastvideo_core.evaluation.comparison import ComparisonSummary
 
 
 def curate_clips(
@@ -28,3 +38,69 @@ def build_dataset(
     for a wrong request, and a RuntimeError if samples failed; finished shards are kept in either case.
     """
     return preprocess_dataset(DatasetSettings.coerce(settings), LocalExecutor(on_progress))
+
+
+def generate_videos(
+    settings: ValidationSettings | Mapping[str, Any], *, on_progress: OnProgress | None = None
+) -> ValidationSummary:
+    """Generate videos in this process, score them against their references, and write them beside ssim.json.
+
+    `settings` has the keys of `fvflow validate`. `on_progress` is given the stage, which is "validate", the videos
+    that are done and the total that was not stored. A wrong request raises a `ValueError`. A mean SSIM below
+    `min_ssim` raises a `RuntimeError`, whose `summary` is what ssim.json holds.
+    """
+    return validate_model(ValidationSettings.coerce(settings), LocalExecutor(on_progress)).checked()
+
+
+def generate_from_prompts(
+    settings: GenerationSettings | Mapping[str, Any], *, on_progress: OnProgress | None = None
+) -> GenerationSummary:
+    """Write a video for each prompt and seed in this process, with any LoRAs, unless it is there already.
+
+    `settings` has the keys of `fvflow generate`. `on_progress` is given "generate", the videos that are done and
+    their total.
+    """
+    return generate_prompts(GenerationSettings.coerce(settings), LocalExecutor(on_progress))
+
+
+def compare_snapshots(
+    settings: ComparisonSettings | Mapping[str, Any], *, on_progress: OnProgress | None = None
+) -> "ComparisonSummary":
+    """Compare a run's snapshots with its base model in this process, write the page, and name the best step.
+
+    `settings` has the keys of `fvflow compare`, and `run`. `on_progress` is given "compare", the jobs that are done
+    and their total, in up to two rounds.
+    """
+    return compare_with_page(ComparisonSettings.coerce(settings), LocalExecutor(on_progress))
+
+
+def judge_student(
+    settings: JudgingSettings | Mapping[str, Any], *, on_progress: OnProgress | None = None
+) -> JudgingSummary:
+    """Compare a student's videos with its teacher's in this process, and write judgement.json and the report.
+
+    `settings` has the keys of `fvflow judge`. `on_progress` is given "judge", the videos that are done and their
+    total. A student that does not pass raises a `RuntimeError`, whose `summary` is what judgement.json holds.
+    """
+    return judge_with_page(JudgingSettings.coerce(settings), LocalExecutor(on_progress))
+
+
+def compare_with_page(settings: ComparisonSettings, executor: Executor) -> "ComparisonSummary":
+    from fastvideo_core.evaluation.comparison import compare_run  # reading a run's rows takes torch
+
+    summary = compare_run(settings, executor)
+    _write_page(parent(summary.report))
+    return summary
+
+
+def judge_with_page(settings: JudgingSettings, executor: Executor) -> JudgingSummary:
+    summary = judge_model(settings, executor)
+    _write_page(summary.output_dir)
+    return summary.checked()
+
+
+def _write_page(folder: str) -> None:
+    from fastvideo_core.report.page import write_report  # which the other stages need not import
+    from fastvideo_core.report.settings import WithoutModel
+
+    write_report(folder, WithoutModel())

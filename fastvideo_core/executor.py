@@ -184,6 +184,7 @@ class Pool(Generic[Worker]):
 
         results = {}
         with self._executor.progress(label, sum(map(size, jobs)), workers.done_in_calls) as meter:
+            meter.advance(0)
             for number, outcome in self._executor.outcomes(deque(range(len(jobs))), as_task, workers.size):
                 if isinstance(outcome, BaseException):
                     raise outcome

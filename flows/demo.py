@@ -1,42 +1,77 @@
 """The pipeline on the tiny model and four generated clips, with the scores that put its result in proportion."""
 
-from statistics import fmean
+from collections.abc import Iterator
+from typing import Any
 
+from fastvideo_core.errors import WorkError
+from fastvideo_core.evaluation.validation import finish_validation, plan_validation, score_videos
+from fastvideo_core.executor import Executor
 from fastvideo_core.files.locations import join
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.tiny import demo as tiny
-from fastvideo_core.sampling.results import ValidationSummary
-from flows.flow import Summary, flow
+from fastvideo_core.sampling.video_jobs import video_workers
+from fastvideo_core.sampling.video_settings import ValidationSettings
+from fastvideo_core.summary import Block, Summary
+from flows.flow import flow
 from flows.pipeline import pipeline
 from flows.settings import DemoSettings, PipelineSettings
-from tasks.download import download_model
-from tasks.runtime.cluster import ray_cluster
-from tasks.task import task
-from tasks.validation import generators, plan_validation, run_cases, score_controls
+from tasks.executor import ray_executor
 
-write_clips = task(name="generate clips")(tiny.write_clips)
+_WORKER = "fastvideo_core.evaluation.demo_worker:DemoWorker"
 
 
-class _DemoSummary(ValidationSummary, extra="allow"):
-    """A validation's summary, with those of the stages before it and the scores of the controls."""
+class DemoSummary(Summary):
+    """The pipeline's summary, and the scores of the controls. `--json` has the fields of both at its top level."""
+
+    pipeline: Summary
+    controls: dict[str, float]
+    passed: bool
+
+    def describe(self) -> Iterator[Block]:
+        yield from self.pipeline.describe()
+        yield (
+            "For comparison, the SSIM of the untrained model is {ssim_untrained:.3f}, of the wrong clip "
+            "{ssim_wrong_clip:.3f}, of a flat image {ssim_flat:.3f}, and of the VAE's own reconstruction "
+            "{ssim_reconstruction:.3f}."
+        ).format(**self.controls)
+
+    def all_warnings(self) -> list[str]:
+        return self.pipeline.all_warnings()
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.pipeline.as_dict() | self.controls | {"passed": self.passed}
 
 
 @flow(name="demo")
-def demo(settings: DemoSettings) -> Summary:
+def demo(settings: DemoSettings) -> DemoSummary:
     """The whole DAG, offline."""
-    with ray_cluster(settings) as cluster:
-        cluster.start()
-        clips = write_clips(join(settings.output_dir, "clips"))
+    with ray_executor(settings) as executor:
+        executor.cluster.start()
+        clips = executor.step("generate clips", lambda: tiny.write_clips(join(settings.output_dir, "clips")))
         stages = PipelineSettings.parse(tiny.config(clips) | settings.model_dump())
-        summary = pipeline(stages)
+        result = pipeline(stages)
+        changes = {"model_path": "tiny", "output_dir": join(settings.output_dir, "untrained")}
+        untrained = ValidationSettings.part_of(stages.validation).model_copy(update=changes)
+        controls = _score_controls(untrained, [video["video"] for video in result["videos"]], executor)
 
-        trained = stages.validation
-        before = trained.model_copy(update={"model_path": "tiny", "output_dir": join(settings.output_dir, "untrained")})
-        model = download_model(before)
-        cases = plan_validation(before, model)[0].cases
-        with generators(cluster, settings, before, model, cases) as pool:
-            untrained = run_cases(pool, cases)
-            scores = score_controls(pool, [video["video"] for video in summary["videos"]])
+    passed = tiny.has_learned(result["ssim_mean"], controls)
+    summary = DemoSummary(pipeline=result.summary, controls=controls, passed=passed)
+    if not passed:
+        scored = f"with a mean SSIM of {result['ssim_mean']:.3f}"
+        raise WorkError(f"The gate did not pass, {scored}. The videos are in {result['output_dir']}.", summary)
+    return summary
 
-    scores["ssim_untrained"] = fmean(video.ssim_mean for video in untrained if video.ssim_mean is not None)
-    scores["passed"] = tiny.has_learned(summary["ssim_mean"], scores)
-    return _DemoSummary(**summary | scores).checked().model_dump()
+
+def _score_controls(untrained: ValidationSettings, videos: list[str], executor: Executor) -> dict[str, float]:
+    """Validate the untrained model, and compare the trained model's `videos` with what it has not learned."""
+    model = open_model(untrained.model_path, untrained.cache)
+    plan = executor.step("plan validation", lambda: plan_validation(untrained, model))
+    with executor.pool(video_workers(plan.store, plan.requests, class_name=_WORKER)) as pool:
+        ssim = finish_validation(untrained, *score_videos(plan, pool)).ssim_mean
+        (controls,) = pool.map(
+            lambda worker, job: worker.controls(plan.requests, job),
+            [videos],
+            label="score controls",
+            name=lambda _: "score controls",
+        )
+    return {**controls, "ssim_untrained": ssim}

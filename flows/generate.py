@@ -1,14 +1,13 @@
 """for each prompt and seed: generate."""
 
-from flows.flow import Summary, flow
+from fastvideo_core.evaluation.generation import GenerationSummary, generate_prompts
+from flows.flow import flow
 from flows.settings import GenerateSettings
-from tasks.generation import make_videos, plan_videos
-from tasks.runtime.cluster import ray_cluster
+from tasks.executor import ray_executor
 
 
 @flow(name="generate")
-def generate(settings: GenerateSettings) -> Summary:
+def generate(settings: GenerateSettings) -> GenerationSummary:
     """Generate videos from prompts, with any LoRAs. Those that are there already are not made again."""
-    plan = plan_videos(settings).unquote()
-    with ray_cluster(settings) as cluster:
-        return dict(make_videos(cluster, settings, plan).model_dump())
+    with ray_executor(settings) as executor:
+        return generate_prompts(settings, executor)

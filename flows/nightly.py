@@ -2,29 +2,33 @@
 
 from typing import Any
 
-from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, NightlyCase
+from fastvideo_core.errors import FvflowError, RequestError, WorkError
+from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, NightlyCase, write_tiny_clips
+from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
-from fastvideo_core.evaluation.nightly.outcome import broken_off, failure_message
+from fastvideo_core.evaluation.nightly.outcome import NightlySummary, broken_off, enter, failure_message
+from fastvideo_core.executor import WorkerSpec
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import join
 from fastvideo_core.process.meter import timed
+from fastvideo_core.report.page import write_report
+from fastvideo_core.report.settings import ReportSettings
 from flows.distill import distill
-from flows.flow import Summary, flow
+from flows.flow import flow
 from flows.nightly_config import NightlyConfig
 from flows.preprocess import preprocess
 from flows.settings import NightlySettings
 from flows.train import train
 from flows.validate import validate
+from tasks.executor import ray_executor
 from tasks.notification import load_block, notify
-from tasks.regression import compare, record_run, write_clips
-from tasks.runtime.cluster import ray_cluster
-from tasks.runtime.pool import ActorPool
-from tasks.runtime.workers import INSPECTOR
+from tasks.task import task
+
+_INSPECTOR = "fastvideo_core.evaluation.nightly.inspector:Inspector"
 
 
 @flow(name="nightly")
-def nightly(settings: NightlySettings) -> Summary:
+def nightly(settings: NightlySettings) -> NightlySummary:
     """Preprocess, overfit, roll out, distil and generate from scratch, and compare the results with a baseline."""
     folder, run = NightlyFolder(settings.output_dir), new_run()
     work = join(settings.output_dir, folder.work(run))
@@ -34,28 +38,47 @@ def nightly(settings: NightlySettings) -> Summary:
 
     cases, cause, doing = list[NightlyCase](), None, "nightly"
     try:
-        with ray_cluster(settings) as cluster:
-            cluster.start()
-            if config.reads(clips := join(work, "clips")):
-                write_clips(clips)
+        with ray_executor(settings) as executor:
+            executor.cluster.start()
+            clips = join(work, "clips")
+            if config.reads(clips):
+                executor.step("generate clips", lambda: write_tiny_clips(clips))
             for doing in config.names:
                 config.check(doing)
             for doing in config.names:
                 cases.append(_run_case(doing, config))
             doing = "nightly"
             given = settings.output_dir, config.tolerances, settings.gate_throughput
-            with ActorPool(cluster, settings, INSPECTOR, 1, [work], arguments=lambda _: given) as pool:
-                result = compare(pool, run, cases)
+            with executor.pool(WorkerSpec[Any](_INSPECTOR, lambda _: given, [work])) as pool:
+                (result,) = pool.map(
+                    lambda worker, job: worker.judge(run, job), [cases], label="compare", name=lambda _: "compare"
+                )
     except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
         result, cause = broken_off(run, doing, describe(error)), error
 
-    result, entered = record_run(folder, result, accept=settings.accept, keep_runs=settings.keep_runs)
-    summary: Summary = entered.model_dump(mode="json")
+    summary: NightlySummary
+    result, summary = _record_run(folder, result, accept=settings.accept, keep_runs=settings.keep_runs)
     if message := failure_message(result, settings.output_dir, settings.config):
         if block:
-            summary["warnings"] += notify(block, f"fvflow nightly: {result.status}", message)
+            unsent = notify(block, f"fvflow nightly: {result.status}", message)
+            summary = summary.model_copy(update={"warnings": [*summary.warnings, *unsent]})
         raise (RequestError if isinstance(cause, RequestError) else WorkError)(message, summary) from cause
     return summary
+
+
+@task(name="record")
+def _record_run(
+    folder: NightlyFolder, result: NightlyResult, *, accept: bool, keep_runs: int
+) -> tuple[NightlyResult, NightlySummary]:
+    """Return the result as it was entered, and the run's summary."""
+    result = enter(folder, result, accept=accept)
+    summary = NightlySummary.of(result, folder.storage.root)
+    try:
+        folder.prune(keep_runs)
+        return result, summary.model_copy(update={"report": write_report(folder.storage.root, ReportSettings()).report})
+    except (FvflowError, OSError) as error:  # the status stands, and must still be notified
+        warning = f"The report was not written ({describe(error)})."
+        return result, summary.model_copy(update={"warnings": [*summary.warnings, warning]})
 
 
 def _run_case(name: str, config: NightlyConfig) -> NightlyCase:

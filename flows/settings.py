@@ -10,9 +10,8 @@ from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
 from fastvideo_core.config.settings import Location, Name, Settings
 from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.dataset.recovery import stored_request
-from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
-from fastvideo_core.evaluation.generation.settings import GenerationSettings
-from fastvideo_core.evaluation.judging.settings import JudgingSettings
+from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
+from fastvideo_core.evaluation.output_folders import COMPARISON_STORE
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.settings import DatasetSettings
@@ -158,12 +157,15 @@ class PipelineSettings(StagedSettings):
             from_rollouts["objective"] = "ode_init"
         run = sections.fill("train", output_dir=sections.folder("train"), data_path=dataset, **from_rollouts)
         export = join(run, "export")
-        sections.fill("validation", output_dir=sections.folder("validation"), data_path=dataset, model_path=export)
+        shared_store = {}
         if (wanted := top.get("compare")) or wanted == {}:
             top["compare"] = {} if wanted is True else wanted
-            sections.fill("compare", output_dir=sections.folder("comparison"), run=run, model_path=None)
+            comparison = sections.fill("compare", output_dir=sections.folder("comparison"), run=run, model_path=None)
+            shared_store["video_store"] = top["compare"].get("video_store") or join(comparison, COMPARISON_STORE)
         else:
             top["compare"] = None
+        folder = sections.folder("validation")
+        sections.fill("validation", output_dir=folder, data_path=dataset, model_path=export, **shared_store)
         return top
 
     @model_validator(mode="after")
@@ -184,7 +186,7 @@ class PipelineSettings(StagedSettings):
             "validation": {"output_dir": join(root, "validation"), "model_path": join(run, "export")},
             "compare": {"output_dir": join(root, "comparison"), "run": run, "steps": (), "strengths": (1.0,)},
         }
-        changes["validation"] |= {"max_samples": 1, "min_ssim": None}
+        changes["validation"] |= {"max_samples": 1, "min_ssim": None, "video_store": None}
         stages = {name: own.model_copy(update=changes[name]) for name in changes if (own := getattr(self, name))}
         return self.model_copy(update=stages | {"output_dir": root})
 

@@ -1,102 +1,138 @@
-"""A whole validation: plan, generate each case, and gate. The validate flow spreads the same steps over actors."""
+"""`fvflow validate`: a video for each case, scored against its reference, and a gate on the mean SSIM."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.validation_folder import claim_folder, write_scores
+from fastvideo_core.evaluation.output_folders import HIDDEN_STORE, claim_folder, video_digest, write_scores
+from fastvideo_core.executor import Executor, Pool
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case, plan_cases
+from fastvideo_core.sampling.metrics import REFERENCE_METRICS
 from fastvideo_core.sampling.origins import Origins
-from fastvideo_core.sampling.results import ValidationSummary, VideoResult, judge_videos
+from fastvideo_core.sampling.results import ValidationSummary, VideoResult, judge_videos, mean_metrics, video_metrics
 from fastvideo_core.sampling.row_checks import check_student_settings
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.trained import open_trained
 from fastvideo_core.sampling.trigger_words import trigger_word_of
+from fastvideo_core.sampling.video_jobs import make_videos, video_workers
+from fastvideo_core.sampling.video_keys import key_of_reference, key_of_video
 from fastvideo_core.sampling.video_settings import ValidationSettings
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+
+if TYPE_CHECKING:
+    from fastvideo_core.sampling.video_worker import VideoWorker
 
 
-class Generation(NamedTuple):
-    """The videos that one model is to generate."""
+@dataclass(frozen=True)
+class ValidationPlan:
+    """The videos of a model, and any of the model that it was trained from."""
 
     settings: ValidationSettings
-    model: Model
-    cases: list[Case]
+    store: VideoStore
+    requests: list[VideoRequest]
+    base_requests: list[VideoRequest]
+    pending: list[VideoRequest]  # of both
 
 
-def generate_videos(
-    settings: ValidationSettings | Mapping[str, Any], *, on_progress: Callable[[str, int, int], None] | None = None
-) -> ValidationSummary:
-    """Generate videos in this process, score them against their references, and write them beside ssim.json.
-
-    `settings` has the keys of `fvflow validate`. `on_progress` is given the stage, which
-    is "validate", the videos that are done and their total. A wrong request raises a `ValueError`. A mean SSIM below
-    `min_ssim` raises a `RuntimeError`, whose `summary` is what ssim.json holds.
-    """
-    from fastvideo_core.evaluation.generator import VideoGenerator  # a flow's driver imports this file without torch
-    from fastvideo_core.models.devices import release_memory
-
-    settings = ValidationSettings.coerce(settings)
-    model = open_trained(settings.model_path, settings.cache)
-    report, scored = on_progress or (lambda *_: None), list[list[VideoResult]]()
-    generations = begin_validation(settings, model)
-    total = sum(len(each.cases) for each in generations)
-    report("validate", 0, total)
-    for generation in generations:
-        generator = VideoGenerator(*generation)
-        scored.append([])
-        for case in generation.cases:
-            scored[-1].append(generator.run(case))
-            report("validate", sum(map(len, scored)), total)
-        del generator
-        release_memory()
-    return finish_validation(settings, *scored).checked()
+def validate_model(settings: ValidationSettings, executor: Executor) -> ValidationSummary:
+    """Score the videos and write ssim.json, whether or not the gate passes."""
+    settings = ValidationSettings.part_of(settings)
+    model = executor.step("download model", lambda: open_trained(settings.model_path, settings.cache))
+    plan = executor.step("plan validation", lambda: plan_validation(settings, model))
+    with executor.pool(video_workers(plan.store, plan.pending)) as pool:
+        videos = score_videos(plan, pool)
+    return executor.step("gate", lambda: finish_validation(settings, *videos))
 
 
-def begin_validation(settings: ValidationSettings, model: Model) -> list[Generation]:
+def plan_validation(settings: ValidationSettings, model: Model) -> ValidationPlan:
     """Plan the model's videos, and then any of its base's, and claim their folders."""
     student = Student.of(model)
     if student and not settings.compare_with_base:
         check_student_settings(settings, model, student)
-    generations = [Generation(settings, model, plan_cases(settings, model))]
-    if settings.compare_with_base:
-        generations += _of_the_base(generations[0])
-    claim_folder(settings.output_dir, *(each.cases for each in generations))
-    return generations
+    cases = plan_cases(settings, model)
+    base_requests = _requests_of_base(settings, model, cases) if settings.compare_with_base else []
+    requests = _requests(settings, model, cases, "video")
+    has_references = any(request.reference_key for request in requests)
+    default_root = join(settings.output_dir, HIDDEN_STORE)
+    store = VideoStore.of(settings, default_root, REFERENCE_METRICS, has_references=has_references)
+    claim_folder(settings.output_dir, cases, [request.case for request in base_requests])
+    return ValidationPlan(settings, store, requests, base_requests, store.incomplete([*requests, *base_requests]))
 
 
-def _of_the_base(own: Generation) -> list[Generation]:
-    if not own.model.metadata.base_model:
+def _requests(settings: ValidationSettings, model: Model, cases: Sequence[Case], label: str) -> list[VideoRequest]:
+    weights = model.weights_key()
+
+    def request(case: Case) -> VideoRequest:
+        key = key_of_video(settings, model, weights, case)
+        return VideoRequest(key, f"{label} {case.number}", settings, model, case, key_of_reference(settings, case))
+
+    return [request(case) for case in cases]
+
+
+def _requests_of_base(settings: ValidationSettings, model: Model, cases: Sequence[Case]) -> list[VideoRequest]:
+    """Request the cases that have references from the model that this one was trained from."""
+    if not model.metadata.base_model:
         raise RequestError(
-            f"{own.model.name} is no export of `fvflow train`, so it has no base. Leave out --compare-with-base."
+            f"{model.name} is no export of `fvflow train`, so it has no base. Leave out --compare-with-base."
         )
-    if not (referenced := {case.number for case in own.cases if case.reference}):
+    referenced = {case.number for case in cases if case.reference}
+    if not referenced:
         return []
     remedy = "repeat its `fvflow train` command with that --model-path. Or leave out --compare-with-base"
-    model = Origins.of(own.model, own.settings.cache).base(remedy)
-    dataset = own.settings.data_path or own.model.metadata.data_path
+    base = Origins.of(model, settings.cache).base(remedy)
+    dataset = settings.data_path or model.metadata.data_path
     if dataset and read_manifest(Storage(paths.root_of(dataset))).request is None:
         dataset = None
-    changes = {
-        "model_path": model.name,
-        "data_path": dataset,
-        "output_dir": join(own.settings.output_dir, "base"),
-        "min_ssim": None,
-    }
-    settings = own.settings.model_copy(update=changes)
-    trained = own.model.metadata
-    metadata = model.metadata.replace(
-        first_frame_rate=trained.first_frame_rate, trigger_word=trigger_word_of(own.model)
-    )
+    settings = settings.model_copy(update={"model_path": base.name, "data_path": dataset, "min_ssim": None})
+    trained = model.metadata
+    metadata = base.metadata.replace(first_frame_rate=trained.first_frame_rate, trigger_word=trigger_word_of(model))
     if dataset and trained.data_path:
         metadata = metadata.replace(**trained.model_dump(include={"data_path", "data_version", "held_out"}))
-    cases = plan_cases(settings, replace(model, metadata=metadata))
-    return [Generation(settings, model, [case for case in cases if case.number in referenced])]
+    base_cases = plan_cases(settings, replace(base, metadata=metadata))
+    return _requests(settings, base, [case for case in base_cases if case.number in referenced], "base video")
+
+
+def score_videos(plan: ValidationPlan, pool: Pool["VideoWorker"]) -> tuple[list[VideoResult], list[VideoResult]]:
+    """Return the model's videos and its base's. Each appears in the output folder as soon as it is made."""
+    base_labels = {request.label for request in plan.base_requests}
+    results = dict[str, VideoResult]()
+
+    def publish(request: VideoRequest) -> None:
+        folder = join(plan.settings.output_dir, "base") if request.label in base_labels else plan.settings.output_dir
+        results[request.label] = _copy_from_store(plan.store, request, folder)
+
+    make_videos(pool, plan.pending, "validate", publish)
+    for request in (*plan.requests, *plan.base_requests):
+        if request.label not in results:
+            publish(request)
+    videos = [results[request.label] for request in plan.requests]
+    return videos, [results[request.label] for request in plan.base_requests]
+
+
+def _copy_from_store(store: VideoStore, request: VideoRequest, folder: str) -> VideoResult:
+    """Give a stored video its name in the folder, and describe it."""
+    stem = f"video_{request.case.number}"
+    copies = {"video": (store.mp4(request), f"{stem}.mp4")}
+    if beside_reference := store.mp4_beside_reference(request):
+        copies["beside_reference"] = (beside_reference, f"{stem}_beside_reference.mp4")
+    storage = Storage(folder)
+    fields: dict[str, Any] = {"sha256": {}}
+    for field, (source, name) in copies.items():
+        storage.write(name, store.storage.read(name_of(source)))
+        fields[field] = join(folder, name)
+        fields["sha256"][name] = video_digest(storage, name)
+    record = store.record(request)
+    assert record is not None
+    values = store.values(request, record)
+    if store.chosen:
+        fields["metrics"] = video_metrics(values, store.chosen)
+    return VideoResult.of(request.case, values, **fields, tiled=record.tiled, variants=record.variants)
 
 
 def finish_validation(
@@ -110,6 +146,11 @@ def finish_validation(
     judged = judge_videos(
         [each.model_copy(update=scores.get(name_of(each.video))) for each in videos], settings.min_ssim
     )
-    summary = ValidationSummary(**dict(judged), output_dir=settings.output_dir, base_ssim_mean=base.ssim_mean)
+    summary = ValidationSummary(
+        **dict(judged),
+        output_dir=settings.output_dir,
+        base_ssim_mean=base.ssim_mean,
+        metrics=mean_metrics(video.metrics or {} for video in videos),
+    )
     write_scores(settings.output_dir, summary.model_dump())
     return summary

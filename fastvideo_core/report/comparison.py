@@ -4,14 +4,13 @@ import json
 from statistics import fmean
 from typing import Any
 
+from fastvideo_core.evaluation.output_folders import COMPARISON, COMPARISON_STORE
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.locations import name_of
+from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
-
-COMPARISON = "comparison.json"
-CELLS = "cells"
+from fastvideo_core.sampling.video_store import read_record
 
 
 def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
@@ -19,8 +18,11 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
     found: dict[str, Any] = json.loads(storage.read(COMPARISON))
 
     def preview(cell: dict[str, Any]) -> str | None:
-        name = f"{CELLS}/{name_of(cell['video']).removesuffix('.mp4')}.json"
-        return json.loads(storage.read(name))["preview"] if storage.size(name) else None
+        """The folder may have been moved since, or the store may lie outside it."""
+        for store in (join(location, COMPARISON_STORE), parent(cell["video"])):
+            if record := read_record(Storage(store), name_of(cell["video"]).removesuffix(".mp4")):
+                return record.values.get("preview:1")
+        return None
 
     rows: dict[tuple[int, float], list[dict[str, Any]]] = {}
     for cell, shown in zip(found["cells"], concurrently(preview, found["cells"]), strict=True):
@@ -31,7 +33,7 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
             {"prompt": found["prompts"][at], "strength": each, "cells": rows[at, each]} for at, each in sorted(rows)
         ],
         "has_strengths": {strength for _, strength in rows} != {1},
-        "charts": _charts(found),
+        "charts": _charts(found) | _metric_charts(found.get("metrics", {})),
     }
 
 
@@ -50,6 +52,15 @@ def _charts(found: dict[str, Any]) -> dict[str, str]:
             relative, "step", span=_span([value for _, values in relative.values() for value in values])
         ),
     }
+
+
+def _metric_charts(by_step: dict[str, dict[str, float]]) -> dict[str, str]:
+    drawn = {}
+    for name in dict.fromkeys(name for means in by_step.values() for name in means):
+        values = {int(step): means[name] for step, means in by_step.items() if name in means}
+        series = list(values), list(values.values())
+        drawn[f"Mean {name}"] = charts.lines({"": series}, "step", span=_span(series[1]))
+    return drawn
 
 
 def _span(values: list[float]) -> tuple[float, float]:

@@ -4,13 +4,11 @@ import json
 from typing import Any
 
 from fastvideo_core.downsample import spaced
-from fastvideo_core.evaluation.validation_folder import JUDGEMENT
-from fastvideo_core.files.locations import name_of
+from fastvideo_core.evaluation.output_folders import JUDGEMENT, JUDGEMENT_STORE
+from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.report.settings import ReportSettings
-
-VIDEOS = "samples"
 
 _SEEDS = 2  # of each prompt, so that a lack of diversity shows
 
@@ -20,8 +18,11 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
     found: dict[str, Any] = json.loads(storage.read(JUDGEMENT))
 
     def preview(video: str) -> str | None:
-        name = f"{VIDEOS}/{name_of(video)}"
-        return PreviewVideo.from_mp4(storage.read(name)).video() if storage.size(name) else None
+        """The folder may have been moved since, or the store may lie outside it."""
+        for store in (Storage(join(location, JUDGEMENT_STORE)), Storage(parent(video))):
+            if store.size(name_of(video)):
+                return PreviewVideo.from_mp4(store.read(name_of(video))).video()
+        return None
 
     rows = [
         {
@@ -33,4 +34,4 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
         }
         for at in spaced(range(len(found["prompts"])), -(-settings.previews // _SEEDS))
     ]
-    return found | {"rows": rows}
+    return found | {"rows": rows, "metrics": list(found["scores"]["student"].get("metrics", {}))}

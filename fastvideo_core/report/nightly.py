@@ -7,7 +7,7 @@ from typing import Any
 from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
-from fastvideo_core.evaluation.validation_folder import SCORES
+from fastvideo_core.evaluation.output_folders import SCORES
 from fastvideo_core.files.locations import join
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings

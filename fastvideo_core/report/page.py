@@ -16,13 +16,13 @@ from fastvideo_core.dataset import paths
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.folder import MARK
-from fastvideo_core.evaluation.validation_folder import JUDGEMENT, SCORES
+from fastvideo_core.evaluation.output_folders import COMPARISON, JUDGEMENT, SCORES
 from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.report import charts
-from fastvideo_core.report.comparison import COMPARISON, comparison_section
+from fastvideo_core.report.comparison import comparison_section
 from fastvideo_core.report.curation import curation_section
 from fastvideo_core.report.dataset import dataset_section
 from fastvideo_core.report.judgement import judgement_section

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from fastvideo_core.downsample import spaced
-from fastvideo_core.evaluation.validation_folder import SCORES
+from fastvideo_core.evaluation.output_folders import SCORES
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sampling.preview import generated
@@ -19,4 +19,5 @@ def validation_section(location: str, settings: ReportSettings, name: str = SCOR
         name: summary.get(name)
         for name in ("ssim_mean", "ssim_min", "ms_ssim_mean", "min_ssim", "passed", "base_ssim_mean")
     }
+    scores["metrics"] = summary.get("metrics", {})
     return scores | {"count": len(videos), "previews": previews, "step": summary.get("step")}

@@ -69,6 +69,11 @@ class Case:
         return self.sources.get(LAST_FRAME)
 
     @property
+    def clips(self) -> list[Clip]:
+        """The clips that are read to generate or to score the video."""
+        return [clip for clip in (self.reference, *self.sources.values()) if clip]
+
+    @property
     def has_pictures(self) -> bool:
         return bool(self.sources or self.first_row)
 

@@ -1,7 +1,9 @@
-"""From noise to normalised latents: with guidance and a solver."""
+"""Flow matching in both directions: the one loop from noise to latents, and the loss of a noised video."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +27,17 @@ def guided_velocity(
     return model.family.guided_velocity(model, partial(velocities, expert), videos, scale)
 
 
+def denoising_states(velocity: Callable[[Tensor, float], Tensor], noise: Tensor, scheduler: Any) -> Iterator[Tensor]:
+    """Yield the noise, and then the state after each step. `velocity` takes a state and its timestep."""
+    state = noise
+    yield state
+    for timestep, level in zip(scheduler.timesteps, scheduler.timesteps.tolist(), strict=True):
+        slope = velocity(state, level)
+        with torch.autocast(noise.device.type, enabled=False):
+            state = scheduler.step(slope[None], timestep, state[None]).prev_sample[0]
+        yield state
+
+
 @torch.no_grad()
 def sample_with_scheduler(
     model: Model,
@@ -36,11 +49,17 @@ def sample_with_scheduler(
 ) -> Tensor:
     """Sample on the device of the noise [C, t, h, w]."""
     scheduler = scheduler_for(model, stepping, noise)
-    state, conditions = noise, conditions.to(noise.device)
-    for timestep, level in zip(scheduler.timesteps, scheduler.timesteps.tolist(), strict=True):
-        velocity = guided_velocity(model, velocities, conditions, guidance, state, level)
-        with torch.autocast(noise.device.type, enabled=False):
-            state = scheduler.step(velocity[None], timestep, state[None]).prev_sample[0]
-    if conditions.first_frame is not None and not model.geometry.takes_first_frame:
-        state[:, :1] = conditions.first_frame
-    return state
+    conditions = conditions.to(noise.device)
+    velocity = partial(guided_velocity, model, velocities, conditions, guidance)
+    (clean,) = deque(denoising_states(velocity, noise, scheduler), maxlen=1)
+    return conditions.put_in_place(clean)
+
+
+def noised_with_target(clean: Tensor, noise: Tensor, sigma: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Return flow matching's input, (1 - sigma) clean + sigma noise, and its target, noise - clean."""
+    return torch.lerp(clean, noise, sigma), noise - clean
+
+
+def flow_loss(velocity: Tensor, target: Tensor, given_frames: int) -> Tensor:
+    """Return the mean squared error of a velocity [C, t, h, w], without the first frames that the model was given."""
+    return (velocity - target)[:, given_frames:].square().mean()

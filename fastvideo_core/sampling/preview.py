@@ -6,11 +6,13 @@ from typing import Any
 
 import av
 
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shortened, spaced
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import PreviewVideo
-from fastvideo_core.summary import Block, Heading, InlineImages
+from fastvideo_core.summary import Block, Heading, InlineImages, Panel
+
+_VIDEOS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -55,3 +57,10 @@ def generated(video: dict[str, Any], folder: str) -> Preview:
         labels = ("generated", "reference") if video.get("beside_reference") else ("generated",)
         return Preview(**about, film=film, labels=labels, ssim_by_frame=video.get("ssim_by_frame", ()))
     return Preview(**about, note="The video is gone, or cannot be read.")
+
+
+def videos_panel(videos: Sequence[dict[str, Any]], folder: str) -> Panel:
+    """Show some of a summary's videos on a run's page."""
+    previews = [generated(video, folder) for video in spaced(videos, _VIDEOS_SHOWN)]
+    blocks = [block for preview in previews for block in preview.blocks()]
+    return Panel("videos", f"{len(previews)} of {len(videos):,} generated videos.", blocks)

@@ -1,6 +1,7 @@
-"""What a validation and `fvflow ssim` find. Each dumps to what ssim.json and --json hold."""
+"""The scores of a validation's videos, as ssim.json and --json hold them, and the means of any metrics."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from statistics import fmean
 from typing import Any, Self
@@ -8,25 +9,45 @@ from typing import Any, Self
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from fastvideo_core.errors import WorkError
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.preview import videos_panel
+from fastvideo_core.summary import Block, DataTable, Panel, Summary, counted
+
+_MOST_KINDS = 20
+_TABLE_SCORES = {"ssim_mean", "base_ssim_mean", "ssim_min", "ms_ssim_mean"}
 
 
-def spread(name: str, values: Sequence[float]) -> dict[str, float | None]:
+def spread(name: str, values: Sequence[float]) -> dict[str, Any]:
     """Return the mean, minimum and maximum of the values, as the fields of the metric `name`."""
     mean = fmean(values) if values else None
     return {f"{name}_mean": mean, f"{name}_min": min(values, default=None), f"{name}_max": max(values, default=None)}
 
 
-class SsimResult(BaseModel):
-    """The scores of one video against another. MS-SSIM needs frames of more than 160 pixels a side."""
+def describe_ssim(scores: BaseModel) -> Iterator[str]:
+    """Describe the fields that `spread` gave."""
+    for metric, label in (("ssim", "SSIM"), ("ms_ssim", "MS-SSIM")):
+        mean, lowest, highest = (getattr(scores, f"{metric}_{statistic}") for statistic in ("mean", "min", "max"))
+        if mean is not None:
+            yield f"{label}: mean {mean:.3f}, min {lowest:.3f}, max {highest:.3f}"
 
-    ssim_mean: float
-    ssim_min: float
-    ssim_max: float
-    ms_ssim_mean: float | None
-    ms_ssim_min: float | None
-    ms_ssim_max: float | None
-    frames: int
-    ssim_by_frame: list[float]
+
+def video_metrics(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, float]:
+    """Reduce a video's stored values to one number for each of the named metrics that applies to it."""
+    return {name: fmean(values[name]) for name in names if values.get(name)}
+
+
+def mean_metrics(videos: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Average each metric over the videos that have it."""
+    by_name = defaultdict[str, list[float]](list)
+    for metrics in videos:
+        for name, value in metrics.items():
+            by_name[name].append(value)
+    return {name: fmean(values) for name, values in by_name.items()}
+
+
+def describe_metrics(means: Mapping[str, float]) -> Iterator[str]:
+    for name, mean in means.items():
+        yield f"{name}: mean {mean:.4g}"
 
 
 class VideoResult(BaseModel):
@@ -48,10 +69,28 @@ class VideoResult(BaseModel):
     ms_ssim_max: float | None = None
     ssim_by_frame: list[float] | None = None
     base_ssim_mean: float | None = None  # of the model that this one was trained from
+    metrics: dict[str, float] | None = None  # those of --metrics
     options: dict[str, Any] | None = None  # the prompt's own seed, guidance and so on, if it has any
     sha256: dict[str, str] | None = None  # of its files by name, outside training
     variants: dict[str, str] | None = None  # outside training
     inference_steps: int | None = None  # during training
+
+    @classmethod
+    def of(cls, case: Case, values: Mapping[str, Any], **fields: Any) -> Self:
+        """Describe the case's video, with the scores among `values` that compare it with its reference."""
+        fields["size"] = f"{case.window.width}x{case.window.height}x{case.window.frames}"
+        options = case.options.given()
+        if "num_inference_steps" in options:
+            options["num_inference_steps"] = case.steps
+        if case.seed is not None:
+            options["seed"] = case.seed
+        if options:
+            fields["options"] = options
+        if values.get("ssim"):
+            fields |= spread("ssim", values["ssim"]) | spread("ms_ssim", values["ms_ssim"])
+            fields["ssim_by_frame"] = values["ssim"]
+        fields |= video_metrics(values, ["latent_error"])
+        return cls(caption=case.caption, origin=case.origin, size_origin=case.size_origin, **fields)
 
     @model_serializer(mode="wrap")
     def _without_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -72,11 +111,41 @@ class GateResult(BaseModel):
     videos: list[VideoResult]
 
 
-class ValidationSummary(GateResult):
+class ValidationSummary(GateResult, Summary):
     """The result of a validation, as in the ssim.json of its `output_dir`."""
 
     output_dir: str
     base_ssim_mean: float | None = None
+    metrics: dict[str, float] = {}  # the mean of each of --metrics
+
+    def describe(self) -> Iterator[Block]:
+        kinds = Counter((video.origin, video.size, video.size_origin) for video in self.videos)
+        for (origin, size, size_origin), count in kinds.most_common(_MOST_KINDS):
+            yield f"{counted(count, 'video')} of {size}, each from {origin}. The size is {size_origin}."
+        yield from describe_ssim(self)
+        if self.base_ssim_mean is not None:
+            yield f"SSIM of the base model on the same cases: mean {self.base_ssim_mean:.3f}"
+        yield from describe_metrics(self.metrics)
+        if self.min_ssim is not None:
+            yield f"Gate at {self.min_ssim:g}: {'passed' if self.passed else 'FAILED'}."
+        yield f"Videos: {self.output_dir}"
+
+    def panels(self) -> Iterator[Panel]:
+        rows = []
+        for number, video in enumerate(self.videos):
+            scores = video.model_dump(include=_TABLE_SCORES, exclude_none=True) | (video.metrics or {})
+            rounded = {name: round(score, 4) for name, score in scores.items()}
+            rows.append({"video": number, "caption": video.caption, **rounded})
+        yield Panel("ssim", self._ssim_sentence(), DataTable(rows))
+        yield videos_panel([video.model_dump() for video in self.videos], self.output_dir)
+
+    def _ssim_sentence(self) -> str:
+        if self.ssim_mean is None:
+            return "No video has a reference."
+        base = "" if self.base_ssim_mean is None else f", beside the base model's {self.base_ssim_mean:.3f}"
+        outcome = "passed" if self.passed else "did not pass"
+        gate = "" if self.min_ssim is None else f" The gate at {self.min_ssim:g} {outcome}."
+        return f"Mean SSIM {self.ssim_mean:.3f}{base}.{gate}"
 
     def checked(self) -> Self:
         """Return the summary if the gate passed, and otherwise raise a `WorkError` that carries it."""
@@ -84,7 +153,7 @@ class ValidationSummary(GateResult):
             raise WorkError(
                 f"The gate did not pass, with a mean SSIM of {self.ssim_mean:.3f}. "
                 f"The videos are in {self.output_dir}.",
-                self.model_dump(),
+                self,
             )
         return self
 

@@ -17,11 +17,12 @@ from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.racing import Racer
+from fastvideo_core.models.velocities import load_velocity_model
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, random_for, student_random_for
 from fastvideo_core.sampling.loop import sample_with_scheduler
+from fastvideo_core.sampling.rendering import VideoRenderer
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.scorer import VideoScorer
 from fastvideo_core.sampling.solvers import scheduler_for
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.sampling.video_settings import SamplingSettings
@@ -42,15 +43,21 @@ class Sampler:
         self._embeddings = dict[str, Tensor]()  # of the current batch of prompts
         read_loras(model)  # so that a file which does not fit is refused before any weights load
 
+    def has_weights_of(self, model: Model) -> bool:
+        return (model.name, model.loras) == (self._model.name, self._model.loras)
+
     def change_to(self, model: Model, guidance_scale: float | None = None) -> None:
         """Go on with a model that has the same encoders. One that differs only in its LoRAs is not loaded anew."""
         model.check_precision(self._precision)
-        before, self._model, self._student = self._model, model, Student.of(model)
+        has_weights = self.has_weights_of(model)
+        has_base = model.name == self._model.name
+        self._model = model
+        self._student = Student.of(model)
         if guidance_scale is not None:
             self._settings = self._settings.model_copy(update={"guidance_scale": guidance_scale})
-        if (model.name, model.loras) == (before.name, before.loras):
+        if has_weights:
             return
-        may_stay = model.name == before.name and not self._student and "velocities" in vars(self)
+        may_stay = has_base and not self._student and "velocities" in vars(self)
         if not (may_stay and self.velocities.take_loras_of(model)):
             self._unload()
             release_memory()
@@ -59,16 +66,15 @@ class Sampler:
         noise = noise_for(case, self._model.geometry, self._settings.seed).to(self.device)
         return self._sample_student(case, noise, self._student) if self._student else self._sample(case, noise)
 
-    def scorer(self, folder: str) -> VideoScorer:
-        settings, vae = self._settings, self.encoder.vae
-        return VideoScorer(vae, self._model.geometry, folder, settings.cache, self._unload, tiled=settings.vae_tiling)
+    def renderer(self) -> VideoRenderer:
+        return VideoRenderer(self.encoder.vae, self._model.geometry, self._settings.cache, self._unload)
 
     @cached_property
     def velocities(self) -> VelocityModel:
         if self._cases and not self._embeddings:  # now, since the text encoder would not fit beside the transformer
             self._embedded(self._cases[0])
         tokens = max(map(self._model.geometry.tokens, self._shapes()), default=0)
-        return self._model.family.velocity_model(self._model, self._precision, self.racer, self._calls, tokens)
+        return load_velocity_model(self._model, self._precision, self.racer, self._calls, tokens)
 
     def _shapes(self) -> set[tuple[int, int, int, int]]:
         """Return the shapes of the cases' latents."""

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from diffusers import DPMSolverMultistepScheduler, FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
+from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.schedule import Stepping
+from fastvideo_core.sampling.schedule import Schedule, Stepping
 
 _BELOW_ONE = 1 - 1e-6  # UniPC takes the logarithm of 1 - sigma
 _FLOW: dict[str, Any] = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
@@ -40,13 +41,13 @@ def scheduler_for(model: Model, stepping: Stepping, noise: Tensor) -> Any:
     return scheduler
 
 
-def slope_at_middle(velocity: Tensor, previous_velocity: Tensor, sigmas: Sequence[float]) -> Tensor:
-    """Extrapolate the velocity to the middle of a step, which is the two-step Adams-Bashforth method.
-
-    `sigmas` are those of the previous, the present and the following state.
-    """
-    previous, present, following = sigmas
-    return velocity + (velocity - previous_velocity) * ((following - present) / (present - previous) / 2)
+def rollout_scheduler(schedule: Schedule) -> Any:
+    """Return a scheduler for a teacher's rollout, whose timesteps are not rounded."""
+    scheduler = _Multistep() if schedule.solver == "multistep" else _Euler()
+    scheduler.levels = list(schedule.sigmas[:-1])
+    scheduler.set_timesteps()
+    scheduler.timesteps = 1000 * torch.tensor(scheduler.levels, dtype=torch.float64)
+    return scheduler
 
 
 class _FixedLevels:
@@ -78,16 +79,29 @@ class _DpmPlusPlus(_FixedLevels, DPMSolverMultistepScheduler):  # type: ignore[m
 
 
 class _Euler(_FixedLevels, FlowMatchEulerDiscreteScheduler):  # type: ignore[misc]
-    pass
+    """Steps by the levels themselves, where diffusers' own would first round them to float32."""
+
+    def step(self, velocity: Tensor, timestep: Any, state: Tensor, return_dict: bool = True) -> Any:
+        index = self.step_index or 0
+        self._step_index = index + 1
+        sigmas = [*self.levels, 0.0]
+        state = state + (sigmas[index + 1] - sigmas[index]) * self._slope(velocity, sigmas, index)
+        state = state.to(velocity.dtype)
+        return SchedulerOutput(state) if return_dict else (state,)
+
+    def _slope(self, velocity: Tensor, sigmas: Sequence[float], index: int) -> Tensor:
+        return velocity
 
 
 class _Multistep(_Euler):
+    """Extrapolates the velocity to the middle of each step, which is the two-step Adams-Bashforth method."""
+
     _previous_velocity: Tensor
 
-    def step(self, velocity: Tensor, *arguments: Any, **options: Any) -> Any:
+    def _slope(self, velocity: Tensor, sigmas: Sequence[float], index: int) -> Tensor:
         slope = velocity
-        if index := self.step_index:
-            sigmas = [*self.levels, 0.0][index - 1 : index + 2]
-            slope = slope_at_middle(velocity, self._previous_velocity, sigmas)
+        if index:
+            previous, present, following = sigmas[index - 1 : index + 2]
+            slope = velocity + (velocity - self._previous_velocity) * ((following - present) / (present - previous) / 2)
         self._previous_velocity = velocity
-        return super().step(slope, *arguments, **options)
+        return slope

@@ -1,9 +1,9 @@
 """SSIM and MS-SSIM for each frame, at data range 1, with the library that FastVideo's own gates use."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from statistics import fmean
 
+import torch
 from pytorch_msssim import ms_ssim, ssim
 from torch import Tensor
 
@@ -13,47 +13,64 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.pixels import read_all
-from fastvideo_core.sampling.results import SsimResult, spread
+from fastvideo_core.media.frames import Pixels
+from fastvideo_core.media.pixels import as_pixels, read_all
+from fastvideo_core.sampling.results import describe_ssim, spread
+from fastvideo_core.summary import Block, Summary
 
 _WINDOW = 11
 _MS_SSIM_SHORT_SIDE = 160  # five scales of an 11-pixel window need more than this
 
 
-@dataclass(frozen=True)
-class FrameScores:
-    """The scores of each frame."""
+class SsimSummary(Summary):
+    """The scores of one video against another. MS-SSIM needs frames of more than 160 pixels a side."""
 
-    ssim: Sequence[float]
-    ms_ssim: Sequence[float]  # empty for frames that are too small
+    ssim_mean: float
+    ssim_min: float
+    ssim_max: float
+    ms_ssim_mean: float | None
+    ms_ssim_min: float | None
+    ms_ssim_max: float | None
+    frames: int
+    ssim_by_frame: list[float]
 
-    def summary(self) -> dict[str, Any]:
-        return spread("ssim", self.ssim) | spread("ms_ssim", self.ms_ssim)
+    def describe(self) -> Iterator[Block]:
+        return describe_ssim(self)
 
 
-def score(first: Tensor, second: Tensor) -> FrameScores:
-    """Compare two uint8 [T, 3, H, W] videos."""
+def ssim_by_frame(first: Pixels, second: Pixels, *, multiscale: bool = False) -> list[float]:
+    """Compare two uint8 [T, H, W, 3] videos. Frames that are too small for MS-SSIM give an empty list."""
     if first.shape != second.shape:
-        sizes = " and ".join(f"{len(each)} frames of {each.shape[3]}x{each.shape[2]}" for each in (first, second))
+        sizes = " and ".join(f"{len(each)} frames of {each.shape[2]}x{each.shape[1]}" for each in (first, second))
         raise RequestError(
             f"The videos differ in length or size ({sizes}), so they have no SSIM. Cut and scale them alike."
         )
-    if min(first.shape[2:]) < _WINDOW:
+    short_side = min(first.shape[1:3])
+    if short_side < _WINDOW:
         raise RequestError(f"SSIM needs frames of at least {_WINDOW} pixels a side.")
-    single, multiple = [], []
-    for a, b in zip(first, second, strict=True):
-        pair = a[None] / 255, b[None] / 255
-        single.append(ssim(*pair, data_range=1).item())
-        if min(a.shape[1:]) > _MS_SSIM_SHORT_SIDE:
-            multiple.append(ms_ssim(*pair, data_range=1).item())
-    return FrameScores(single, multiple)
+    if multiscale and short_side <= _MS_SSIM_SHORT_SIDE:
+        return []
+    compare = ms_ssim if multiscale else ssim
+    pairs = zip(first, second, strict=True)
+    return [compare(_as_batch(one), _as_batch(other), data_range=1).item() for one, other in pairs]
 
 
-def compare_videos(first: str, second: str) -> SsimResult:
+def _as_batch(frame: Pixels) -> Tensor:
+    return torch.tensor(frame).permute(2, 0, 1)[None].contiguous() / 255
+
+
+def mean_ssim(first: Tensor, second: Tensor) -> float:
+    """Compare two uint8 [T, 3, H, W] videos."""
+    return fmean(ssim_by_frame(as_pixels(first), as_pixels(second)))
+
+
+def compare_videos(first: str, second: str) -> SsimSummary:
     """Compare two video files of the same length and size."""
     with Decoders() as decoders:
-        scores = score(read_file(decoders, first), read_file(decoders, second))
-    return SsimResult(**scores.summary(), frames=len(scores.ssim), ssim_by_frame=list(scores.ssim))
+        one, other = (as_pixels(read_file(decoders, location)) for location in (first, second))
+    scores = ssim_by_frame(one, other)
+    statistics = spread("ssim", scores) | spread("ms_ssim", ssim_by_frame(one, other, multiscale=True))
+    return SsimSummary(**statistics, frames=len(scores), ssim_by_frame=scores)
 
 
 def read_file(decoders: Decoders, location: str) -> Tensor:

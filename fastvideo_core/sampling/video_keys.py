@@ -1,12 +1,16 @@
 """What decides a generated video: for people, and as a key."""
 
+from dataclasses import replace
 from typing import Any
 
+from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.files.fetch import content_digest
 from fastvideo_core.files.locations import redact_url
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.places import rows_key
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import SamplingSettings
 
@@ -38,9 +42,36 @@ def key_of_video(settings: SamplingSettings, model: Model, weights: str, case: C
     if content["image"] and model.family.has_own_image_resizing(model):
         content["image_resizing"] = "makers"
     content |= _sampling(settings, model, case)
+    content |= _of_validation_only(settings, case)
     for name in ("prompt", "negative_prompt"):
         content[name] = model.family.cleaned(content[name])
     return key_of(model.family.sampling_version, content, settings.vae_tiling)
+
+
+def key_of_reference(settings: SamplingSettings, case: Case) -> str | None:
+    """Key the frames that the case's video is compared with, if it has any."""
+    if case.rollout:
+        return _key_of_rollout(*case.rollout)
+    if case.reference:
+        return replace(case.reference, digest=content_digest(case.reference.file, settings.cache)).pixels_key
+    return None
+
+
+def _key_of_rollout(dataset: str, position: int) -> str:
+    return key_of(rows_key(dataset, read_manifest(Storage(dataset)).version), position)
+
+
+def _of_validation_only(settings: SamplingSettings, case: Case) -> dict[str, Any]:
+    """Return what else decides a validation's video. It is empty for other videos, which keep their released keys."""
+    content: dict[str, Any] = {}
+    if case.seed is None:
+        content["noise"] = [settings.seed, case.caption]
+    if case.rollout:
+        content["rollout"] = _key_of_rollout(*case.rollout)
+    window = case.window
+    if case.first_frame and (window.start_seconds or window.crop):
+        content["image_window"] = [window.start_seconds, window.crop]
+    return content
 
 
 def _sampling(settings: SamplingSettings, model: Model, case: Case) -> dict[str, Any]:

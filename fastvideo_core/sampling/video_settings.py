@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fastvideo_core.config.flags import ONE_VALUE_PER_FLAG
-from fastvideo_core.config.settings import Location, each_as_text
+from fastvideo_core.config.settings import CommaSeparated, Location, each_as_text
 from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.settings import Charset
 from fastvideo_core.models.families.settings import ModelSettings
@@ -53,6 +53,10 @@ class SamplingSettings(GuidanceSettings, ModelSettings):
     """Decode in tiles, to save memory. Default: only after running out of it."""
     charset: Charset = None
     """The encoding of the prompts' file, if it is not Unicode, such as gbk. Default: the dataset's."""
+    metrics: Annotated[tuple[str, ...], CommaSeparated] = ()
+    """Also measure each video with these metrics: detail, motion, or those of installed packages."""
+    video_store: Location | None = None
+    """The folder that keeps videos and their metrics for reuse. Commands may share one. Default: in --output-dir."""
 
     @model_validator(mode="after")
     def _of_a_possible_size(self) -> Self:

@@ -29,7 +29,6 @@ from flows.settings import (
     TrainFlowSettings,
     ValidateSettings,
 )
-from tasks.runtime.workers import GENERATOR, VIDEO_MAKER
 
 _WATCH_SECONDS = 3
 
@@ -272,21 +271,24 @@ def compare(run: str, /, *, settings: CompareSettings) -> Summary:
 @command(summaries.generate)
 def generate(*, settings: GenerateSettings) -> Summary | BaseModel:
     """Generate videos from prompts, with a base model, an export or a run, and any LoRAs."""
-    from fastvideo_core.evaluation.generation.in_process import make_videos
-    from fastvideo_core.evaluation.generation.plan import plan_generation
+    from fastvideo_core.evaluation.generation import generate_planned, plan_generation
+    from fastvideo_core.executor import LocalExecutor
+    from fastvideo_core.sampling.video_jobs import VIDEO_WORKER
     from tasks.ui.progress import Bar
 
     plan = plan_generation(settings)
-    if plan.prompts > (0 if settings.ray_address else 1):
-        return run_flow("generate", "generate", settings, (settings, VIDEO_MAKER))
+    if plan.pending_prompts > (0 if settings.ray_address else 1):
+        return run_flow("generate", "generate", settings, (settings, VIDEO_WORKER))
     with Bar("generate", len(plan.pending)) as bar:
-        return make_videos(plan, lambda _, done, __: bar.advance(bool(done)))
+        return generate_planned(plan, LocalExecutor(lambda _, done, __: bar.advance(bool(done))))
 
 
 @command(summaries.validate)
 def validate(*, settings: ValidateSettings) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
-    return run_flow("validate", "validate", settings, (settings, GENERATOR))
+    from fastvideo_core.sampling.video_jobs import VIDEO_WORKER
+
+    return run_flow("validate", "validate", settings, (settings, VIDEO_WORKER))
 
 
 @command(summaries.judge)

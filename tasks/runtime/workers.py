@@ -9,11 +9,6 @@ from fastvideo_core.process.actor import WorkerActor
 if TYPE_CHECKING:
     from fastvideo_core.curation.worker import Annotator
     from fastvideo_core.dataset.shard_checker import ShardChecker
-    from fastvideo_core.evaluation.comparison.worker import Comparer
-    from fastvideo_core.evaluation.generation.worker import VideoMaker
-    from fastvideo_core.evaluation.generator import VideoGenerator
-    from fastvideo_core.evaluation.judging.worker import Measurer
-    from fastvideo_core.evaluation.nightly.inspector import Inspector
     from fastvideo_core.preprocess.worker.builder import ShardBuilder
     from fastvideo_core.preprocess.worker.previews import TrajectoryDecoder
 
@@ -37,10 +32,5 @@ BUILDER: WorkerClass[ShardBuilder] = WorkerClass("fastvideo_core.preprocess.work
 TRAJECTORY_DECODER: WorkerClass[TrajectoryDecoder] = WorkerClass(
     "fastvideo_core.preprocess.worker.previews.TrajectoryDecoder"
 )
-GENERATOR: WorkerClass[VideoGenerator] = WorkerClass("fastvideo_core.evaluation.generator.VideoGenerator")
-VIDEO_MAKER: WorkerClass[VideoMaker] = WorkerClass("fastvideo_core.evaluation.generation.worker.VideoMaker")
-COMPARER: WorkerClass[Comparer] = WorkerClass("fastvideo_core.evaluation.comparison.worker.Comparer")
-MEASURER: WorkerClass[Measurer] = WorkerClass("fastvideo_core.evaluation.judging.worker.Measurer")
 SHARD_CHECKER: WorkerClass[ShardChecker] = WorkerClass("fastvideo_core.dataset.shard_checker.ShardChecker")
 ANNOTATOR: WorkerClass[Annotator] = WorkerClass("fastvideo_core.curation.worker.Annotator")
-INSPECTOR: WorkerClass[Inspector] = WorkerClass("fastvideo_core.evaluation.nightly.inspector.Inspector")

@@ -8,14 +8,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from fastvideo_core import generate_videos
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.generator import VideoGenerator
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.sampling.cases import plan_cases
-from fastvideo_core.sampling.trained import open_trained
-from fastvideo_core.sampling.video_settings import ValidationSettings
 from tests.support.datasets import assert_same_rows, build
 from tests.support.media import textured, write_sample
 from tests.support.training import assert_identical, trained
@@ -100,11 +97,7 @@ def test_a_dataset_updates_trains_resumes_validates_and_is_reported(request, tmp
     assert_identical(f"{root}/train", tmp_path / "straight")
 
     asked = {"model_path": f"{root}/train/export", "output_dir": f"{root}/videos", "num_inference_steps": 1}
-    settings = ValidationSettings.parse(asked)
-    model = open_trained(settings.model_path, settings.cache)
-    cases = plan_cases(settings, model)
-    generator = VideoGenerator(settings, model, cases)
-    assert all(-1 <= generator.run(case).ssim_mean < 1 for case in cases)
+    assert all(-1 <= video.ssim_mean < 1 for video in generate_videos(asked).videos)
     assert {"dataset", "training"} <= set(write_report(str(root), ReportSettings()).sections)
 
 

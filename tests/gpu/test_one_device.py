@@ -9,8 +9,8 @@ from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch.nn.modules.module import register_module_forward_hook
 
+from fastvideo_core.api import generate_videos
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.validation import generate_videos
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.conditions import FIRST_FRAME_FEATURES, FIRST_FRAME_LATENTS
 from fastvideo_core.models.denoiser import Conditions, DenoiserInput, KVCache

@@ -13,8 +13,8 @@ from fastvideo_core.curation.previews import Previews
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import WorkError
-from fastvideo_core.evaluation.generation.plan import plan_generation
-from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.command_settings import GenerationSettings
+from fastvideo_core.evaluation.generation import plan_generation
 from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from flows.settings import RerunSettings
@@ -76,8 +76,7 @@ def test_no_video_of_a_judgement_a_comparison_or_generate_is_made_again():
 )
 def test_a_stored_video_is_reused_only_for_the_settings_that_it_was_sampled_with(asked, is_reused):
     settings = GenerationSettings.parse(SAMPLING | {"model_path": "lora/export-1", "output_dir": "videos"} | asked)
-    (video,) = plan_generation(settings).videos
-    assert video.is_there == is_reused
+    assert (plan_generation(settings).pending == []) == is_reused
 
 
 def test_rows_with_both_ends_are_not_encoded_again():

@@ -11,7 +11,7 @@ from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import binned
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, NightlyCase
 from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, Video
-from fastvideo_core.evaluation.validation_folder import JUDGEMENT, SCORES
+from fastvideo_core.evaluation.output_folders import JUDGEMENT, SCORES
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.run_folder import RunFolder

@@ -4,8 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import fmean
 
 from safetensors.torch import load
 from torch import Tensor
@@ -16,7 +14,9 @@ from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.sampling.ssim import read_file, score
+from fastvideo_core.media.pixels import as_pixels
+from fastvideo_core.sampling.metrics import motion
+from fastvideo_core.sampling.ssim import mean_ssim, read_file
 
 _LABEL_TOLERANCE = 0.01  # timesteps come from arithmetic alone
 _LOSS_STRETCHES = 5
@@ -92,7 +92,8 @@ class BaselineComparison:
                 if ours.shape != theirs.shape:
                     yield self._check(f"video {number}", False, "its size or length is not the baseline's")
                     continue
-                ssim, far = fmean(score(ours, theirs).ssim), distance(encode(ours), encode(theirs))
+                ssim = mean_ssim(ours, theirs)
+                far = distance(encode(ours), encode(theirs))
                 yield self._check(
                     f"video {number}",
                     ssim >= tolerances.video_ssim and far <= tolerances.video_latents,
@@ -100,7 +101,8 @@ class BaselineComparison:
                     f"latent distance {far:.3f} (at most {tolerances.video_latents:g})",
                 )
                 if len(ours) > 1:  # against a calm video, a frozen one has a high SSIM
-                    moved, expected = _motion(ours), _motion(theirs)
+                    moved = motion(as_pixels(ours))
+                    expected = motion(as_pixels(theirs))
                     measure = f"moves {moved:.2f} levels a frame against {expected:.2f}; relative change"
                     change = abs(moved - expected) / max(expected, _LEAST_MOTION)
                     yield self._at_most(f"video {number} motion", measure, change, tolerances.motion)
@@ -126,8 +128,3 @@ class BaselineComparison:
 
     def _check(self, subject: str, holds: bool, finding: str, otherwise: Outcome = "regressed") -> NightlyCheck:
         return NightlyCheck(case=self._name, subject=subject, outcome="passed" if holds else otherwise, finding=finding)
-
-
-def _motion(frames: Tensor) -> float:
-    """The mean difference between neighbouring frames of uint8 [T, 3, H, W]."""
-    return fmean(float((after.float() - before).abs().mean()) for before, after in pairwise(frames))

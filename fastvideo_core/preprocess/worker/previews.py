@@ -1,7 +1,6 @@
 """Stored latents decoded back to video: previews beside their sources, and the states of trajectories."""
 
 from contextlib import closing
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.worker.clips import ClipReader
 from fastvideo_core.sampling.preview import Preview
-from fastvideo_core.sampling.ssim import score
+from fastvideo_core.sampling.ssim import mean_ssim
 
 _STRIP_STATES = 9
 
@@ -48,7 +47,7 @@ class Previewer:
             return Preview(**about, film=self._film(frames), labels=("decoded",), note=note)
         source = source[: len(frames)]
         film = self._film(torch.cat([source, frames], dim=3))
-        return Preview(**about, film=film, labels=("source", "decoded"), ssim=fmean(score(frames, source).ssim))
+        return Preview(**about, film=film, labels=("source", "decoded"), ssim=mean_ssim(frames, source))
 
     def _source(self, sample: Sample | None, input_key: str) -> Tensor | None:
         if sample is None or sample.clip is None:

@@ -6,14 +6,17 @@ from pathlib import Path
 
 from torch import Tensor
 
+from fastvideo_core.files.locations import join
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.scratch import ScratchFolder
+from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.inputs import student_random_for
 from fastvideo_core.sampling.loop import sample_with_scheduler
-from fastvideo_core.sampling.results import judge_videos
-from fastvideo_core.sampling.scorer import VideoScorer
+from fastvideo_core.sampling.metrics import REFERENCE_METRICS
+from fastvideo_core.sampling.rendering import VideoRenderer, check_finite, write_beside_reference, write_mp4
+from fastvideo_core.sampling.results import VideoResult, judge_videos
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
@@ -91,13 +94,13 @@ class Validation:
         assert tracker
         model, wanted = self._model, self._wanted
         vae = model.family.vae(model, "fp32", self._world.device)
-        scorer = VideoScorer(vae, model.geometry, wanted.output_dir, wanted.cache, tiled=wanted.vae_tiling)
+        renderer = VideoRenderer(vae, model.geometry, wanted.cache)
         videos, copies = [], defaultdict[int, list[tuple[Path, str]]](list)
         with ScratchFolder() as scratch:
             for at, prompt in enumerate(self._prompts):
                 case = prompt.case
                 name = f"validation_step_{step}_inference_steps_{case.steps}_video_{case.number}"
-                videos.append(scorer.score(name, case, results[at]).model_copy(update={"inference_steps": case.steps}))
+                videos.append(self._score(renderer, name, case, results[at]))
                 copy = scratch / f"{name}.mp4"
                 copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, case.caption))
@@ -105,3 +108,15 @@ class Validation:
             summary = {"step": step, "solver": solver, **judge_videos(videos, None).model_dump()}
             tracker.log_validation(step, copies, summary["ssim_mean"])
         self._folder.write_json(scores, summary)
+
+    def _score(self, renderer: VideoRenderer, name: str, case: Case, latents: Tensor) -> VideoResult:
+        check_finite(case, latents)
+        video, tiled = renderer.render(case, latents, tiled=self._wanted.vae_tiling)
+        files = {"video": join(self._wanted.output_dir, f"{name}.mp4")}
+        write_mp4(files["video"], video.frames, video.fps)
+        values = {}
+        if video.reference is not None:
+            files["beside_reference"] = join(self._wanted.output_dir, f"{name}_beside_reference.mp4")
+            write_beside_reference(files["beside_reference"], video)
+            values = {metric: feature.compute(video) for metric, feature in REFERENCE_METRICS.items()}
+        return VideoResult.of(case, values, **files, tiled=tiled, inference_steps=case.steps)

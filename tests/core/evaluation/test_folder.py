@@ -15,7 +15,7 @@ def validate(tmp_path, prompts, on_progress=None):
     (tmp_path / "p.json").write_text(json.dumps(list(prompts)))
     places = {"validation_dataset_file": tmp_path / "p.json", "output_dir": tmp_path / "out"}
     generate_videos(QUICK | places, on_progress=on_progress)
-    return sorted(path.name for path in (tmp_path / "out").iterdir())
+    return sorted(path.name for path in (tmp_path / "out").iterdir() if path.name != ".fvflow-videos")
 
 
 def test_a_smaller_validation_removes_the_earlier_videos_but_not_one_that_the_user_replaced(tmp_path):

@@ -10,7 +10,8 @@ import pytest
 from benchmarks.distillation import distilled
 from fastvideo_core import judge_student
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.evaluation.judging.measures import detail, energy_distance, mean_distance, motion
+from fastvideo_core.evaluation.judging import energy_distance, mean_distance
+from fastvideo_core.sampling.metrics import detail, motion
 from fastvideo_core.training.methods.dmd import CRITIC
 from fastvideo_core.training.methods.dmd.trainer import Distiller
 from tests.support.datasets import build

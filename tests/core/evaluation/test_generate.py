@@ -9,8 +9,8 @@ import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from torch.nn.modules.module import register_module_forward_hook
 
+from fastvideo_core.api import generate_videos
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.evaluation.validation import generate_videos
 from tests.support import reference
 from tests.support.datasets import build, screened
 from tests.support.media import numbered, numbers_in, write_sample, write_video
@@ -33,12 +33,12 @@ def test_the_summary_is_what_ssim_json_holds_and_a_video_without_a_reference_has
     assert told == [("validate", done, 2) for done in range(3)]
     assert summary.model_dump() == stored
     scores = [f"{metric}_{statistic}" for metric in ("ssim", "ms_ssim") for statistic in ("mean", "min", "max")]
-    assert list(stored) == ["passed", "min_ssim", *scores, "videos", "output_dir", "base_ssim_mean"]
+    assert list(stored) == ["passed", "min_ssim", *scores, "videos", "output_dir", "base_ssim_mean", "metrics"]
     scored, unscored = map(list, stored["videos"])
     about = ["caption", "video", "tiled", "origin", "size", "size_origin"]
     assert scored == [*about, "beside_reference", *scores, "ssim_by_frame", "sha256", "variants"]
     assert unscored == [*about, "sha256", "variants"]
-    names = {"ssim.json", "video_0.mp4", "video_0_beside_reference.mp4", "video_1.mp4"}
+    names = {".fvflow-videos", "ssim.json", "video_0.mp4", "video_0_beside_reference.mp4", "video_1.mp4"}
     assert {path.name for path in (tmp_path / "videos").iterdir()} == names
 
 

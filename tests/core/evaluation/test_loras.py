@@ -10,7 +10,7 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from safetensors.torch import load_file, save_file
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.command_settings import GenerationSettings
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from tests.support import reference

@@ -2,16 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 from skimage.metrics import structural_similarity
 
 from fastvideo_core.sampling.results import VideoResult, judge_videos
-from fastvideo_core.sampling.ssim import score
+from fastvideo_core.sampling.ssim import ssim_by_frame
 from tests.support.media import textured
-
-
-def as_video(frames):
-    return torch.from_numpy(np.ascontiguousarray(frames)).permute(0, 3, 1, 2)
 
 
 def test_ssim_is_scikit_images_for_each_frame():
@@ -19,15 +14,14 @@ def test_ssim_is_scikit_images_for_each_frame():
     second = (first + np.random.default_rng(0).normal(0, 20, first.shape)).clip(0, 255).astype(np.uint8)
     options = {"gaussian_weights": True, "use_sample_covariance": False, "data_range": 1, "channel_axis": 2}
     expected = [structural_similarity(a / 255, b / 255, **options) for a, b in zip(first, second, strict=True)]
-    scores = score(as_video(first), as_video(second))
-    assert scores.ssim == pytest.approx(expected, abs=1e-4)
-    assert scores.summary()["ms_ssim_mean"] is None
+    assert ssim_by_frame(first, second) == pytest.approx(expected, abs=1e-4)
+    assert ssim_by_frame(first, second, multiscale=True) == []
 
 
 def test_ms_ssim_of_two_flat_frames_is_their_luminance_term_to_the_last_scales_weight():
-    dark, light = (torch.full((1, 3, 176, 176), level, dtype=torch.uint8) for level in (51, 153))
+    dark, light = (np.full((1, 176, 176, 3), level, np.uint8) for level in (51, 153))
     luminance = (2 * 0.2 * 0.6 + 1e-4) / (0.2**2 + 0.6**2 + 1e-4)
-    assert score(dark, light).ms_ssim == pytest.approx([luminance**0.1333], abs=2e-3)
+    assert ssim_by_frame(dark, light, multiscale=True) == pytest.approx([luminance**0.1333], abs=2e-3)
 
 
 def test_the_gate_is_on_the_mean_and_not_on_the_best_frame():

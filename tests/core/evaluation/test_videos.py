@@ -10,10 +10,10 @@ from PIL import Image
 
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.generation.plan import plan_generation
-from fastvideo_core.evaluation.generation.settings import GenerationSettings
-from fastvideo_core.evaluation.generation.worker import VideoMaker
+from fastvideo_core.evaluation.command_settings import GenerationSettings
+from fastvideo_core.evaluation.generation import plan_generation
 from fastvideo_core.models.families.wan.encoders import Umt5Encoder
+from fastvideo_core.sampling.video_worker import VideoWorker
 from tests.support.loras import SIZE
 from tests.support.web import serve
 
@@ -29,7 +29,7 @@ def test_each_video_plays_and_the_settings_beside_it_make_it_again(tmp_path):
     assert [(each.prompt, each.seed) for each in videos] == [(prompt, seed) for prompt in prompts for seed in (5, 6)]
     assert {str(path) for path in (tmp_path / "out").iterdir()} == {
         name for each in videos for name in (each.video, each.settings)
-    }
+    } | {str(tmp_path / "out/.fvflow-videos")}
     assert len({Path(each.video).read_bytes() for each in videos}) == 6
     with av.open(videos[-1].video) as container:
         stream = container.streams.video[0]
@@ -63,7 +63,10 @@ def test_an_image_gives_the_first_frame_and_the_shape(tmp_path):
     (second,) = generate(tmp_path, **sized, image=picture)
     assert Path(first.video).read_bytes() != Path(second.video).read_bytes()
     plan = plan_generation(GenerationSettings.parse(sized | {"image": picture, "output_dir": tmp_path}))
-    assert (plan.videos[0].case.window.height, plan.videos[0].case.window.width) == (896, 448)  # the area of 480x832
+    assert (plan.requests[0].case.window.height, plan.requests[0].case.window.width) == (
+        896,
+        448,
+    )  # the area of 480x832
 
 
 @pytest.mark.parametrize(
@@ -132,8 +135,8 @@ def test_prompts_are_encoded_in_batches_between_the_videos(tmp_path, monkeypatch
     prompts = [f"disc {number}" for number in range(200)]
     settings = GenerationSettings.parse({"model_path": "tiny", "prompt": prompts, "output_dir": tmp_path} | SIZE)
     plan = plan_generation(settings)
-    maker = VideoMaker(plan)
-    maker.make(plan.videos[0])
+    worker = VideoWorker(plan.store, [request.case for request in plan.requests])
+    worker.complete(plan.requests[0])
     assert len(encoded) < 100
-    maker.make(plan.videos[150])
+    worker.complete(plan.requests[150])
     assert "disc 150" in encoded

@@ -23,7 +23,8 @@ def schedule(solver, steps, **options):
 
 @pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("multistep", 2)])
 def test_each_solver_has_its_order_on_the_flow_to_a_gaussian(solver, order):
-    def velocity(state, sigma):  # to a deviation of 1/2, whose flow ends at half the noise
+    def velocity(state, timestep):  # to a deviation of 1/2, whose flow ends at half the noise
+        sigma = timestep / 1000
         return state * (sigma - (1 - sigma) / 4) / (sigma**2 + (1 - sigma) ** 2 / 4)
 
     coarse, fine = (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastvideo_core.evaluation.comparison.run import open_run
+from fastvideo_core.evaluation.snapshots import open_run
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.sampling.trained import open_trained

@@ -13,6 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.loop import flow_loss, noised_with_target
 from fastvideo_core.sampling.schedule import shifted
 from fastvideo_core.training.objective import Example, Objective
 from fastvideo_core.training.settings import TrainSettings
@@ -60,14 +61,14 @@ class FlowMatching(Objective):
         sigma = self._sigma(self.model.geometry.tokens(clean.shape), random)
         captioned = bool(torch.rand((), generator=random) >= self._dropout) or held_out
         noise = torch.randn(clean.shape, generator=random)
-        noisy = torch.lerp(clean, noise, sigma)
+        noisy, target = noised_with_target(clean, noise, sigma)
         keeps = clean.shape[1] > 1 and torch.rand((), generator=random) < self._keeping
         return self.conditioned(
-            row, noisy, 1000 * sigma[None], noise - clean, captioned=captioned, clean=clean if keeps else None
+            row, noisy, 1000 * sigma[None], target, captioned=captioned, clean=clean if keeps else None
         )
 
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
-        return (velocity - example.target)[:, example.given_frames :].square().mean()
+        return flow_loss(velocity, example.target, example.given_frames)
 
     def _sigma(self, tokens: int, random: torch.Generator) -> Tensor:
         if self._has_own_levels:

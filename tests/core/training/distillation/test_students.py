@@ -10,7 +10,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.command_settings import GenerationSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.models.denoiser import KVCache

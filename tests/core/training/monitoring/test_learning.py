@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
+from fastvideo_core.api import generate_videos
 from fastvideo_core.errors import WorkError
-from fastvideo_core.evaluation.validation import generate_videos
 from fastvideo_core.models.families.wan import Wan
 from fastvideo_core.models.tiny.scenes import DEMO_SCENES
 from tests.support import reference

@@ -11,12 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from fastvideo_core import generate_from_prompts, generate_videos, train_model
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.comparison.plan import plan_comparison
-from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
-from fastvideo_core.evaluation.generation.plan import plan_generation
-from fastvideo_core.evaluation.generation.settings import GenerationSettings
-from fastvideo_core.evaluation.judging.plan import plan_judging
-from fastvideo_core.evaluation.judging.settings import JudgingSettings
+from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
+from fastvideo_core.evaluation.comparison import plan_comparison
+from fastvideo_core.evaluation.generation import plan_generation
+from fastvideo_core.evaluation.judging import plan_judging
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import is_exported
@@ -185,9 +183,9 @@ def test_judge_takes_a_moved_teacher_and_refuses_a_changed_one(project):
 
 
 def test_a_video_is_not_reused_for_weights_that_kept_their_size_and_time(project):
-    before = planned(project / "base").videos[0].name
+    before = planned(project / "base").requests[0].label
     change_weights(project / "base" / TRANSFORMER)
-    assert planned(project / "base").videos[0].name != before
+    assert planned(project / "base").requests[0].label != before
 
 
 @pytest.mark.parametrize("name", ["run", "run/export"])

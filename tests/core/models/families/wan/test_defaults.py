@@ -7,8 +7,8 @@ import pytest
 from diffusers import WanPipeline
 
 from benchmarks.published import write_configs
+from fastvideo_core.api import generate_videos
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.validation import generate_videos
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from tests.support import reference

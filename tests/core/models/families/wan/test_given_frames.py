@@ -11,7 +11,7 @@ from PIL import Image
 
 from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.generation.settings import GenerationSettings
+from fastvideo_core.evaluation.command_settings import GenerationSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.conditions import CLEAN_FIRST_FRAME
 from fastvideo_core.models.export_metadata import ExportMetadata

@@ -14,8 +14,8 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
+from fastvideo_core.api import generate_videos
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.validation import generate_videos
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.wan.encoders import load_tokenizer

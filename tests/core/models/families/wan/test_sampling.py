@@ -11,9 +11,9 @@ import torch
 from benchmarks.published import write_configs
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.judging.plan import plan_judging
-from fastvideo_core.evaluation.judging.settings import JudgingSettings
-from fastvideo_core.evaluation.validation import begin_validation
+from fastvideo_core.evaluation.command_settings import JudgingSettings
+from fastvideo_core.evaluation.judging import plan_judging
+from fastvideo_core.evaluation.validation import plan_validation
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.export_metadata import ExportMetadata
@@ -186,7 +186,7 @@ def test_a_setting_that_cannot_take_effect_is_refused(flags, note, message):
 def test_a_validation_refuses_a_solver_for_a_student(tmp_path):
     settings = ValidationSettings.parse({"model_path": "tiny", "output_dir": tmp_path, "solver": "euler"})
     with pytest.raises(RequestError, match="Leave out --solver"):
-        begin_validation(settings, tiny(metadata=ExportMetadata(**STUDENT)))
+        plan_validation(settings, tiny(metadata=ExportMetadata(**STUDENT)))
 
 
 def test_a_rows_shift_is_refused_beside_given_levels(tmp_path):
@@ -202,9 +202,8 @@ def test_in_a_judgement_the_given_levels_are_only_the_teachers(tmp_path):
     places = {"model_path": student, "teacher_path": "tiny", "output_dir": tmp_path / "out", "prompt": "a disc"}
     plan = plan_judging(JudgingSettings.parse(places | SMALL | {"sigmas": "1,0.8,0.3", "solver": "euler"}))
     levels = {}
-    for job in plan.jobs:
-        case = next(iter(job.videos.values()))
-        levels[job.candidate] = plan.settings.with_options(case.options).sigmas
+    for name, prompts in plan.requests.items():
+        levels[name] = plan.settings.with_options(prompts[0][0].case.options).sigmas
     assert levels == {"teacher": (1, 0.8, 0.3), "guided": (), "unguided": (), "student": ()}
 
 

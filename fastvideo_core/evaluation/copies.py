@@ -2,17 +2,37 @@
 
 import base64
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
+
+_OUTLINE = (3, 8, 8)  # latent frames, rows and columns
 _COPY = 0.8
 _ABOVE_THE_BASE = 0.1  # a given first frame, or a plain scene, makes the base model's video alike too
 
 
-def as_text(outline: Any) -> str:
-    """Scale an outline to length 1, for JSON."""
-    return base64.b64encode((outline / (np.linalg.norm(outline) or 1)).astype("<f2").tobytes()).decode()
+@dataclass
+class Outline(VideoFeature):
+    """Latents reduced to one small size, without each channel's mean, which only tells a style's colours."""
+
+    skips_first_frame: bool
+
+    def compute(self, video: MeasuredVideo) -> str:
+        assert video.latents is not None
+        return self.of_latents(torch.from_numpy(video.latents))
+
+    def of_latents(self, latents: Tensor) -> str:
+        """Return the outline of normalised latents [C, t, h, w], scaled to length 1, as text for JSON."""
+        given = int(self.skips_first_frame and latents.shape[1] > 1)
+        pooled = F.adaptive_avg_pool3d(latents[:, given:].float().cpu(), _OUTLINE)
+        outline = (pooled - pooled.mean(dim=(1, 2, 3), keepdim=True)).numpy()
+        return base64.b64encode((outline / (np.linalg.norm(outline) or 1)).astype("<f2").tobytes()).decode()
 
 
 def _vector(outline: str) -> Any:

@@ -49,6 +49,11 @@ class TrainedRun:
         """Whether a TI2V model was trained with each clip's first frame left clean."""
         return self.base.starts_from_pictures and bool(self.base.geometry.conditions.optional)
 
+    def model(self, step: int, strength: float = 1.0) -> Model:
+        """Return a snapshot with its LoRAs at this strength. Step 0 is the base model."""
+        model = self.snapshots[step] if step else self.base
+        return replace(model, loras=tuple(replace(each, strength=strength) for each in model.loras))
+
 
 def open_run(location: str, cache: Cache, base_model: str | None) -> TrainedRun:
     names = Storage(location).children()

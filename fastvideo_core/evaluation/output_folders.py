@@ -1,4 +1,4 @@
-"""A validation's folder: its videos, and their scores. Only files that a validation wrote are replaced or removed."""
+"""The output folders of `validate`, `compare` and `judge`. Only files that fvflow wrote are replaced or removed."""
 
 from __future__ import annotations
 
@@ -13,13 +13,21 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.exports import read_record
 
 if TYPE_CHECKING:
     from fastvideo_core.sampling.cases import Case
 
 SCORES = "ssim.json"  # not validation.json, which is what people call their input
 JUDGEMENT = "judgement.json"  # a student's scores
+COMPARISON = "comparison.json"
 
+# Where each command has its store of videos, unless --video-store names another.
+COMPARISON_STORE = "cells"
+JUDGEMENT_STORE = "samples"
+HIDDEN_STORE = ".fvflow-videos"  # of `validate` and `generate`, whose videos have names of their own
+
+_SUMMARY_FIELDS = {"generated", "reused", "report"}
 _BASE = "base"  # the subfolder for the videos of the base model
 _PLANNED = ".fvflow-planned.json"  # names the videos of a validation until its scores do
 _VIDEO = re.compile(r"video_\d+(_beside_reference)?\.mp4")
@@ -27,7 +35,7 @@ _VIDEO = re.compile(r"video_\d+(_beside_reference)?\.mp4")
 
 def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case] = ()) -> None:
     """Remove an earlier validation's videos and scores, and refuse to overwrite anyone else's files."""
-    inputs = {clip.file.url for case in cases for clip in (case.reference, case.first_frame, case.last_frame) if clip}
+    inputs = {clip.file.url for case in cases for clip in case.clips}
     planned = {location: _video_names(cases), join(location, _BASE): _video_names(base_cases)}
     with refusing_unwritable(location):
         earlier = {folder: _own_files(Storage(folder)) for folder in planned}
@@ -40,6 +48,16 @@ def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case
             if names:
                 storage.write(_PLANNED, json.dumps(names).encode())
                 storage.write(SCORES, b"{}")
+
+
+def check_result_folder(location: str, videos: str, summary: str) -> None:
+    """Refuse a folder that is someone else's, or in which a file of theirs has a name that the results need."""
+    names = Storage(location).children()
+    if not names or read_record(location, summary).keys() >= _SUMMARY_FIELDS:
+        return
+    in_the_way = {summary, "report.html"}.intersection(names) if videos in names else names
+    if in_the_way:
+        raise RequestError(f"{location} holds other files, such as {min(in_the_way)}. Choose another --output-dir.")
 
 
 def write_scores(location: str, scores: dict[str, Any]) -> None:

@@ -1,0 +1,356 @@
+"""`fvflow compare`: a run's snapshots side by side, and which of them is best."""
+
+import json
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import product
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel
+
+from fastvideo_core.dataset.reader import open_dataset
+from fastvideo_core.downsample import spaced
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.command_settings import ComparisonSettings
+from fastvideo_core.evaluation.copies import Outline, TrainingClips
+from fastvideo_core.evaluation.output_folders import (
+    COMPARISON,
+    COMPARISON_STORE,
+    check_result_folder,
+)
+from fastvideo_core.evaluation.snapshots import TrainedRun, open_run
+from fastvideo_core.executor import Executor, Pool
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.locations import join
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.keys import key_of
+from fastvideo_core.media.encoding import PreviewVideo
+from fastvideo_core.media.probe import Window
+from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.cases import Case, DatasetRow
+from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.results import mean_metrics, video_metrics
+from fastvideo_core.sampling.row_checks import check_student_settings
+from fastvideo_core.sampling.schedule import Student, shifted
+from fastvideo_core.sampling.video_jobs import make_videos, video_workers
+from fastvideo_core.sampling.video_keys import key_of_video
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+from fastvideo_core.summary import Block, DataTable, ReportLink, ShellCommand, Summary, counted
+
+if TYPE_CHECKING:
+    from fastvideo_core.evaluation.comparison_worker import ComparisonWorker
+
+_WORKER = "fastvideo_core.evaluation.comparison_worker:ComparisonWorker"
+_COLUMNS = 8
+_ROWS_OF_EACH_KIND = 2
+_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
+_VERSION = 1  # of losses and of latents' outlines
+
+Losses = Mapping[int, Sequence[Sequence[float]]]  # by step, row and noise level
+
+
+class Cell(BaseModel, frozen=True):
+    """One video of the grid. Step 0 is the base model."""
+
+    prompt: int  # its place among the prompts
+    step: int
+    strength: float
+    video: str
+    nearest_clip: str | None = None  # among those that were trained on
+    likeness: float | None = None  # to that, from -1 to 1
+    is_copy: bool = False
+    metrics: dict[str, float] = {}  # those of --metrics
+
+
+class ComparisonSummary(Summary):
+    """What a comparison found, as its comparison.json has it."""
+
+    panel_name: ClassVar[str] = "comparison"
+
+    best_step: int
+    best_snapshots: list[str]  # its folder, or a pair's two
+    command: str  # that generates with it
+    basis: str  # what that choice rests on
+    warnings: list[str]
+    prompts: list[dict[str, str]]  # each one's `text` and `origin`
+    cells: list[Cell]
+    generated: int
+    reused: int
+    sigmas: list[float]
+    held_out_loss: dict[int, list[float]]  # by step, at each of the sigmas
+    run: str
+    report: str
+    metrics: dict[int, dict[str, float]] = {}  # by step, the mean of each of --metrics over its cells
+
+    def describe(self) -> Iterator[Block]:
+        yield f"The best step is {self.best_step:,}. {self.basis}"
+        if self.metrics:
+            rows = [
+                {"step": step} | {name: f"{mean:.4g}" for name, mean in means.items()}
+                for step, means in self.metrics.items()
+            ]
+            yield DataTable(rows)
+        yield f"Generated {counted(self.generated, 'video')}, and reused {self.reused:,}."
+        yield ReportLink(self.report)
+        yield ShellCommand("To use it", f"{self.command} --output-dir videos --prompt ...")
+
+
+class _PagePreview(VideoFeature):
+    """A small copy for the page. It is stored, since a grid has dozens, and each takes a while to encode."""
+
+    def compute(self, video: MeasuredVideo) -> str:
+        return PreviewVideo.shrunk(video.frames, video.fps).video()
+
+
+@dataclass(frozen=True)
+class ComparisonPlan:
+    """A run's models, and the cases that each generates. Losses and outlines are stored as KEY.json beside videos."""
+
+    settings: ComparisonSettings
+    output_dir: str
+    store: VideoStore
+    run: TrainedRun
+    cases: list[Case]
+    sigmas: list[float]  # at which losses are taken
+    loss_keys: dict[int, str]  # by step
+    outlines_key: str | None  # of the training clips
+
+    def requests(self, steps: set[int]) -> dict[tuple[int, float, int], VideoRequest]:
+        """Return the videos of these steps by step, strength and prompt, so that a worker seldom changes its model."""
+        requests = {}
+        for step, strength in product(sorted(steps), dict.fromkeys(self.settings.strengths)):
+            model = self.run.model(step, strength)
+            weights = model.weights_key()
+            for case in self.cases:
+                key = key_of_video(self.settings, model, weights, case)
+                label = f"step {step}, prompt {case.number}"
+                requests[step, strength, case.number] = VideoRequest(key, label, self.settings, model, case)
+        return requests
+
+    def read(self, key: str) -> Any:
+        return json.loads(self.store.storage.read(f"{key}.json"))
+
+    def write(self, key: str, value: Any) -> None:
+        self.store.storage.write(f"{key}.json", json.dumps(value).encode())
+
+
+def compare_run(settings: ComparisonSettings, executor: Executor) -> ComparisonSummary:
+    """Take the losses, make the videos of the steps to show, and write comparison.json."""
+    plan = executor.step("plan comparison", lambda: plan_comparison(ComparisonSettings.part_of(settings)))
+    run = plan.run
+    steps = {0, *(settings.steps or spaced(list(run.snapshots), _COLUMNS))}
+    requests = plan.requests(steps)
+    # A later round may need any case, also when all of these are stored.
+    expected = [*plan.requests({0}).values(), *plan.store.incomplete(list(requests.values()))]
+    other_paths = [run.location, *(row.dataset for row in run.trained)]
+    with executor.pool(
+        video_workers(plan.store, expected, run.base, class_name=_WORKER, other_paths=other_paths)
+    ) as pool:
+        losses = _measure_rows(plan, pool)
+        if losses and not settings.steps:
+            requests = plan.requests(steps | {_lowest(losses)})
+        generated = make_videos(pool, plan.store.incomplete(list(requests.values())), "compare")
+    return executor.step("name the best step", lambda: _finish_comparison(plan, requests, losses, generated))
+
+
+def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
+    run = open_run(settings.run, settings.cache, settings.model_path)
+    settings = settings.model_copy(update={"model_path": run.base.name})
+    output_dir = settings.output_dir or join(settings.run, "comparison")
+    check_result_folder(output_dir, COMPARISON_STORE, COMPARISON)
+    if missing := sorted({*settings.steps} - run.snapshots.keys()):
+        raise RequestError(
+            f"There is no snapshot of step {missing[0]}. Choose from {', '.join(map(str, run.snapshots))}."
+        )
+    if not run.settings.lora_training and settings.strengths != (1,):
+        raise RequestError("Only a LoRA has a strength. Leave out --strengths.")
+    cases = [
+        replace(case, number=at, seed=settings.seed + at if case.seed is None else case.seed)
+        for at, case in enumerate(_cases(settings, run))
+    ]
+    sigmas = _noise_levels(run)
+    required = {"preview": _PagePreview(), "outline": Outline(run.base.starts_from_pictures)}
+    store = VideoStore.of(settings, join(output_dir, COMPARISON_STORE), required)
+    steps = (0, *run.snapshots) if run.held_out else ()
+    loss_keys = {step: _key_of_losses(settings, run, run.model(step).weights_key(), sigmas) for step in steps}
+    outlines_key = key_of(_VERSION, [row.key for row in run.trained]) if run.trained else None
+    return ComparisonPlan(settings, output_dir, store, run, cases, sigmas, loss_keys, outlines_key)
+
+
+def _noise_levels(run: TrainedRun) -> list[float]:
+    """Spread the levels as training does. A run of one expert has only those on its side of the boundary."""
+    shift = run.settings.flow_shift or run.base.defaults.training_shift or run.base.defaults.sampling_shift
+    low, high = 0.0, 1.0
+    if run.expert and (boundary := run.base.family.boundary(run.base)):
+        edge = shifted(boundary, 1 / shift)
+        low, high = (edge, 1.0) if run.expert == "high" else (0.0, edge)
+    return [shifted(low + (high - low) * quantile, shift) for quantile in _QUANTILES]
+
+
+def _key_of_losses(settings: ComparisonSettings, run: TrainedRun, weights: str, sigmas: list[float]) -> str:
+    inputs = [weights, [row.key for row in run.held_out], sigmas, settings.transformer_precision, settings.seed]
+    if run.keeps_first_frame:
+        inputs.append("given the first frame")
+    return key_of(_VERSION, *inputs)
+
+
+def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
+    """Without prompts, held-out captions show what the model makes of new ones, and trained ones whether it copies."""
+    if settings.prompt or settings.prompt_file:
+        return [replace(case, origin="your prompt") for case in prompt_cases(settings, run.base)]
+    if not run.trained:
+        raise RequestError("The run's dataset is gone, so it has no captions to offer. Give --prompt or --prompt-file.")
+    if settings.image or settings.last_image:
+        raise RequestError("--image is the first frame of your own prompts. Give --prompt too, or leave it out.")
+    settings.guidance_for(run.base)
+    if student := Student.of(run.base):
+        check_student_settings(settings, run.base, student)
+    held_out = spaced(run.held_out, _ROWS_OF_EACH_KIND)
+    trained = spaced(run.trained, 2 * _ROWS_OF_EACH_KIND - len(held_out))
+    return [
+        _case_of(row, origin, settings, run.base)
+        for rows, origin in ((held_out, "a held-out caption"), (trained, "a training caption"))
+        for row in rows
+    ]
+
+
+def _case_of(row: DatasetRow, origin: str, settings: ComparisonSettings, model: Model) -> Case:
+    with closing(open_dataset(row.dataset, version=row.version)) as dataset:
+        caption, fps, shape = (dataset.cell(row.position, name) for name in ("caption", "fps", "vae_latent_shape"))
+        fps = dataset.recipe.get("fps", fps)  # a row's own is its source's, before retiming
+    geometry = model.geometry
+    frames = settings.num_frames or (shape[-3] - 1) * geometry.temporal + 1
+    height, width = settings.height or shape[-2] * geometry.spatial, settings.width or shape[-1] * geometry.spatial
+    geometry.check_frames("--num-frames", frames)
+    geometry.check_side("--height", height)
+    geometry.check_side("--width", width)
+    window = Window(0, frames, height, width, settings.fps or fps or geometry.native[3])
+    first_row = row if model.starts_from_pictures and (frames > 1 or geometry.conditions.required) else None
+    return Case(0, caption, settings.steps_for(model), window, first_row=first_row, origin=origin)
+
+
+def _measure_rows(plan: ComparisonPlan, pool: Pool["ComparisonWorker"]) -> Losses:
+    """Store the training clips' outlines and each step's held-out losses, unless they are there. Return the losses."""
+    run = plan.run
+
+    def measure(worker: "ComparisonWorker", step: int | None) -> None:
+        if step is not None:
+            losses = worker.losses(plan.settings, run.model(step), run.held_out, plan.sigmas, run.keeps_first_frame)
+            plan.write(plan.loss_keys[step], losses)
+        elif plan.outlines_key:
+            plan.write(
+                plan.outlines_key, worker.outlines(run.base, run.trained, Outline(run.base.starts_from_pictures))
+            )
+
+    def name(step: int | None) -> str:
+        return "compare training clips" if step is None else f"compare step {step}, losses"
+
+    stored = set(plan.store.storage.children())
+    keys = [(None, plan.outlines_key), *plan.loss_keys.items()]
+    pool.map(measure, [step for step, key in keys if key and f"{key}.json" not in stored], label="compare", name=name)
+    return {step: plan.read(key) for step, key in plan.loss_keys.items()}
+
+
+def _mean_loss(rows: Sequence[Sequence[float]]) -> float:
+    mean = fmean(map(fmean, rows))
+    return mean if math.isfinite(mean) else math.inf
+
+
+def _lowest(losses: Losses) -> int:
+    return min((step for step in losses if step), key=lambda step: _mean_loss(losses[step]))
+
+
+def _cells(plan: ComparisonPlan, requests: Mapping[tuple[int, float, int], VideoRequest]) -> list[Cell]:
+    store = plan.store
+    stored = concurrently(lambda request: store.values(request, store.record(request)), list(requests.values()))
+    values = dict(zip(requests, stored, strict=True))
+    clips = TrainingClips(plan.read(plan.outlines_key)) if plan.outlines_key else None
+    cells = []
+    for (step, strength, prompt), request in requests.items():
+        own = values[step, strength, prompt]
+        nearest = clips.nearest(own["outline"], values[0, strength, prompt]["outline"]) if clips else {}
+        metrics = video_metrics(own, store.chosen)
+        cells.append(
+            Cell(prompt=prompt, step=step, strength=strength, video=store.mp4(request), metrics=metrics, **nearest)
+        )
+    return cells
+
+
+def _finish_comparison(
+    plan: ComparisonPlan, requests: Mapping[tuple[int, float, int], VideoRequest], losses: Losses, generated: int
+) -> ComparisonSummary:
+    cells = _cells(plan, requests)
+    steps = sorted({cell.step for cell in cells})
+    copies = [cell for cell in cells if cell.is_copy]
+    step, basis = _by_loss(losses) if losses else _by_copies(steps[1:], copies)
+    metrics = {at: mean_metrics(cell.metrics for cell in cells if cell.step == at) for at in steps}
+    summary = ComparisonSummary(
+        best_step=step,
+        best_snapshots=plan.run.places[step],
+        command="fvflow generate --model-path " + " --lora ".join(map(shlex.quote, plan.run.places[step])),
+        basis=basis,
+        warnings=[*_copy_warning(copies, step), *_base_warning(losses, step)],
+        prompts=[{"text": case.caption, "origin": case.origin} for case in plan.cases],
+        cells=cells,
+        generated=generated,
+        reused=len({cell.video for cell in cells}) - generated,
+        sigmas=plan.sigmas,
+        held_out_loss={at: [fmean(level) for level in zip(*rows, strict=True)] for at, rows in losses.items()},
+        run=plan.run.location,
+        report=join(plan.output_dir, "report.html"),
+        metrics=metrics if plan.store.chosen else {},
+    )
+    Storage(plan.output_dir).write(COMPARISON, summary.model_dump_json(indent=2).encode())
+    return summary
+
+
+def _by_loss(losses: Losses) -> tuple[int, str]:
+    steps = [step for step in losses if step]
+    best, count = _lowest(losses), len(losses[0])
+    basis = (
+        f"It has the lowest loss on {count} held-out sample{'s' * (count > 1)}, at {len(losses[0][0])} noise levels: "
+        f"{_mean_loss(losses[best]):.4f}, against the base model's {_mean_loss(losses[0]):.4f}."
+    )
+    if count < 3:
+        basis += " So few cannot tell chance from a difference."
+    elif tied := [str(step) for step in steps if step != best and _is_tied(losses[step], losses[best])]:
+        basis += f" Within two standard errors, these steps are as good: {', '.join(tied)}."
+    if best == steps[-1]:
+        basis += " It is the last, so more steps may do better."
+    return best, f"{basis} The loss does not see looks, so watch its neighbours too."
+
+
+def _is_tied(rows: Sequence[Sequence[float]], best: Sequence[Sequence[float]]) -> bool:
+    gaps = [fmean(one) - fmean(other) for one, other in zip(rows, best, strict=True)]
+    return all(map(math.isfinite, gaps)) and fmean(gaps) <= 2 * stdev(gaps) / math.sqrt(len(gaps))
+
+
+def _by_copies(steps: Sequence[int], copies: Sequence[Cell]) -> tuple[int, str]:
+    before = [step for step in steps if all(step < cell.step for cell in copies)]
+    reason = "It is the first, and already copies training clips"
+    if before:
+        reason = "It is the last before the videos copy training clips" if copies else "It is simply the last"
+    remedy = "That is a weak ground. To measure it, train with --held-out-samples."
+    return (before or steps[:1])[-1], f"{reason}, since the run has no held-out loss. {remedy}"
+
+
+def _copy_warning(copies: Sequence[Cell], best: int) -> list[str]:
+    if not copies:
+        return []
+    first = min(copies, key=lambda cell: cell.step)
+    remedy = "Take an earlier step" if first.step > best else "Take an earlier step or a lower strength"
+    return [
+        f"From step {first.step}, videos have become copies of training clips: {len(copies)} of them, such as one of "
+        f"{first.nearest_clip}. {remedy}, or train on more clips."
+    ]
+
+
+def _base_warning(losses: Losses, best: int) -> list[str]:
+    is_worse = losses and _mean_loss(losses[best]) >= _mean_loss(losses[0])
+    said = "No snapshot has a lower held-out loss than the base model. Take earlier ones, or lower --learning-rate."
+    return [said] if is_worse else []

@@ -1,0 +1,67 @@
+"""A comparison's work on a run's rows. The base model is loaded once for all LoRAs, videos and losses."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+
+import torch
+
+from fastvideo_core.dataset.reader import open_dataset
+from fastvideo_core.dataset.schemas import Row
+from fastvideo_core.evaluation.copies import Outline
+from fastvideo_core.keys import seed_of
+from fastvideo_core.models.denoiser import row_conditions
+from fastvideo_core.models.devices import without_tf32
+from fastvideo_core.models.encoders import normalized_latents
+from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.cases import DatasetRow
+from fastvideo_core.sampling.loop import flow_loss, noised_with_target
+from fastvideo_core.sampling.video_settings import SamplingSettings
+from fastvideo_core.sampling.video_worker import VideoWorker
+
+
+class ComparisonWorker(VideoWorker):
+    """Makes a comparison's videos, and also computes its losses and the outlines of the training clips."""
+
+    def losses(
+        self,
+        settings: SamplingSettings,
+        model: Model,
+        rows: Sequence[DatasetRow],
+        sigmas: Sequence[float],
+        keeps_first_frame: bool,
+    ) -> list[list[float]]:
+        """Return flow matching's loss for each row and noise level. Every model gets the same noise."""
+        sampler = self.sampler(settings, model)
+        velocities = sampler.velocities
+        device = sampler.device
+        losses = list[list[float]]()
+        for row in _read_rows(rows):
+            clean = normalized_latents(row, model.geometry).to(device)
+            conditions = row_conditions(row, model.geometry).to(device)
+            if keeps_first_frame:
+                conditions = conditions.with_clean_frames(clean, model.geometry)
+            random = torch.Generator().manual_seed(seed_of(settings.seed, row["id"], "comparison"))
+            losses.append([])
+            for sigma in reversed(sigmas):
+                noise = torch.randn(clean.shape, generator=random).to(device)
+                timestep = clean.new_full([1], 1000 * sigma)
+                noisy, target = noised_with_target(clean, noise, sigma)
+                video = model.family.condition(model, noisy, timestep, conditions)
+                with torch.inference_mode(), without_tf32():
+                    (velocity,) = velocities(model.expert_at(sigma), [video])
+                losses[-1].insert(0, float(flow_loss(velocity, target, conditions.masked_frames)))
+        return losses
+
+    def outlines(self, model: Model, rows: Sequence[DatasetRow], outline: Outline) -> list[list[str]]:
+        """Return each row's name and outline."""
+        return [
+            [row["file_name"] or row["id"], outline.of_latents(normalized_latents(row, model.geometry))]
+            for row in _read_rows(rows)
+        ]
+
+
+def _read_rows(rows: Sequence[DatasetRow]) -> Iterator[Row]:
+    for (location, version), places in groupby(rows, lambda row: (row.dataset, row.version)):
+        with closing(open_dataset(location, version=version)) as dataset:
+            yield from (dataset[place.position] for place in places)

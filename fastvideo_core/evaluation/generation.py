@@ -1,0 +1,175 @@
+"""`fvflow generate`: videos from prompts. Each is named by all that decides it, so none is replaced or made twice."""
+
+import json
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel
+
+from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.command_settings import GenerationSettings
+from fastvideo_core.evaluation.output_folders import HIDDEN_STORE, refusing_unwritable
+from fastvideo_core.executor import Executor
+from fastvideo_core.files.locations import join
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.lora.adding import with_loras
+from fastvideo_core.models.lora.files import open_loras
+from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.preview import videos_panel
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.results import describe_metrics, mean_metrics, video_metrics
+from fastvideo_core.sampling.row_checks import check_video_count
+from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.video_jobs import make_videos, video_workers
+from fastvideo_core.sampling.video_keys import described, key_of_video
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+from fastvideo_core.summary import Block, Panel, Summary
+
+log = logging.getLogger(__name__)
+
+_NAME_LETTERS = 40
+
+
+class GeneratedVideo(BaseModel, frozen=True):
+    """One mp4, and the file with its settings."""
+
+    video: str
+    settings: str
+    prompt: str
+    seed: int
+    reused: bool  # whether it was there already
+    metrics: dict[str, float] = {}  # those of --metrics
+
+
+class GenerationSummary(Summary):
+    """The videos of a request, prompt by prompt and then seed by seed."""
+
+    videos: list[GeneratedVideo]
+    output_dir: str
+    metrics: dict[str, float] = {}  # the mean of each of --metrics
+
+    def describe(self) -> Iterator[Block]:
+        for each in self.videos:
+            yield f"{each.video} (was there already)" if each.reused else each.video
+        yield from describe_metrics(self.metrics)
+
+    def panels(self) -> Iterator[Panel]:
+        yield videos_panel([{"video": each.video, "caption": each.prompt} for each in self.videos], self.output_dir)
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    """A request's model with its LoRAs, and its videos."""
+
+    settings: GenerationSettings
+    model: Model
+    store: VideoStore
+    requests: list[VideoRequest]  # each one's label is the name of its files
+    pending: list[VideoRequest]
+    present: frozenset[str]  # the files of the output folder at the start
+
+    def was_there(self, request: VideoRequest) -> bool:
+        return f"{request.label}.mp4" in self.present
+
+    @property
+    def pending_prompts(self) -> int:
+        return len({request.case.number for request in self.pending})
+
+
+def generate_prompts(settings: GenerationSettings, executor: Executor) -> GenerationSummary:
+    return generate_planned(executor.step("plan videos", lambda: plan_generation(settings)), executor)
+
+
+def generate_planned(plan: GenerationPlan, executor: Executor) -> GenerationSummary:
+    def write_settings(request: VideoRequest) -> None:
+        if not plan.was_there(request):
+            _write_settings(plan, request)
+
+    with executor.pool(video_workers(plan.store, plan.pending)) as pool:
+        make_videos(pool, plan.pending, "generate", write_settings)
+    videos = [_generated_video(plan, request) for request in plan.requests]
+    metrics = mean_metrics(video.metrics for video in videos)
+    return GenerationSummary(videos=videos, output_dir=plan.settings.output_dir, metrics=metrics)
+
+
+def _generated_video(plan: GenerationPlan, request: VideoRequest) -> GeneratedVideo:
+    store = plan.store
+    values = store.values(request, store.record(request)) if store.chosen else {}
+    assert request.case.seed is not None
+    return GeneratedVideo(
+        video=store.mp4(request),
+        settings=join(plan.settings.output_dir, f"{request.label}.json"),
+        prompt=request.case.caption,
+        seed=request.case.seed,
+        reused=plan.was_there(request),
+        metrics=video_metrics(values, store.chosen),
+    )
+
+
+def plan_generation(settings: GenerationSettings) -> GenerationPlan:
+    settings = GenerationSettings.part_of(settings)
+    model = open_trained(settings.model_path, settings.cache)
+    model = with_loras(model, open_loras(settings.lora, settings.cache), settings.cache)
+    for each in model.loras:
+        log.info("%s changes %s.", each.name, " and ".join(each.components(model.transformers)))
+    prompts = prompt_cases(settings, model)
+    check_video_count(len(prompts) * settings.num_videos)
+    store = VideoStore.of(settings, join(settings.output_dir, HIDDEN_STORE), required={})
+    weights = model.weights_key()
+    by_name = dict[str, VideoRequest]()
+    for prompt in prompts:
+        first_seed = settings.seed if prompt.seed is None else prompt.seed
+        words = "-".join(re.findall(r"[^\W_]+", prompt.caption.lower()))[:_NAME_LETTERS].strip("-") or "video"
+        for seed in range(first_seed, first_seed + settings.num_videos):
+            case = replace(prompt, seed=seed)
+            key = key_of_video(settings, model, weights, case)
+            name = f"{words}-{seed}-{key[:8]}"
+            mp4 = join(settings.output_dir, f"{name}.mp4")
+            by_name.setdefault(name, VideoRequest(key, name, settings, model, case, mp4=mp4))
+    requests = list(by_name.values())
+    with refusing_unwritable(settings.output_dir):
+        present = frozenset(Storage(settings.output_dir).children())
+        plan = GenerationPlan(settings, model, store, requests, store.incomplete(requests), present)
+        _prepare_folder(plan)
+    return plan
+
+
+def _write_settings(plan: GenerationPlan, request: VideoRequest) -> None:
+    record = plan.store.record(request)
+    settings = described(plan.settings, plan.model, request.case)
+    settings["vae_tiling"] = plan.settings.vae_tiling or bool(record and record.tiled)
+    text = json.dumps(settings, indent=2, ensure_ascii=False)
+    Storage(plan.settings.output_dir).write(f"{request.label}.json", text.encode(errors="backslashreplace"))
+
+
+def _prepare_folder(plan: GenerationPlan) -> None:
+    """Check that the videos can be written, before any weights load. A video that has lost its .json gets it back."""
+    storage = Storage(plan.settings.output_dir)
+    for request in plan.requests:
+        has_settings = f"{request.label}.json" in plan.present
+        if plan.was_there(request) and not has_settings:
+            _write_settings(plan, request)
+        elif has_settings and not plan.was_there(request):
+            _check_settings_are_ours(storage, request)
+    if plan.pending:
+        probe = f".fvflow-{secrets.token_hex(8)}"
+        storage.write(probe, b"?")
+        storage.delete(probe)
+
+
+def _check_settings_are_ours(storage: Storage, request: VideoRequest) -> None:
+    """Refuse to replace a .json that is not the one of a video which has been deleted."""
+    name = f"{request.label}.json"
+    ours = {*described(request.settings, request.model, request.case), "solver", "vae_tiling"}
+    with suppress(ValueError):
+        stored = json.loads(storage.read(name))
+        if isinstance(stored, dict) and stored.keys() | {"solver"} == ours:
+            return
+    raise RequestError(
+        f"{join(storage.root, name)} was not written by fvflow, and is never overwritten. Move it, or choose another "
+        "--output-dir."
+    )

@@ -1,1 +1,0 @@
-"""`fvflow generate`: videos from prompts, with any LoRAs."""

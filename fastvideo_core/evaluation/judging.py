@@ -1,0 +1,336 @@
+"""`fvflow judge`: a student's videos against its teacher's as distributions, and a gate on the difference."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import fmean, median, stdev
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from fastvideo_core.downsample import spaced
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.evaluation.command_settings import JudgingSettings
+from fastvideo_core.evaluation.output_folders import JUDGEMENT, JUDGEMENT_STORE, check_result_folder
+from fastvideo_core.executor import Executor
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.locations import join
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.inputs.prompts.options import PromptOptions
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.metrics import DETAIL, MOTION
+from fastvideo_core.sampling.origins import Origins
+from fastvideo_core.sampling.prompts import prompt_cases
+from fastvideo_core.sampling.results import mean_metrics, video_metrics
+from fastvideo_core.sampling.schedule import Student
+from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.video_jobs import make_videos, video_workers
+from fastvideo_core.sampling.video_keys import key_of_video
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+from fastvideo_core.summary import Block, Bullet, DataTable, ReportLink, Summary
+
+log = logging.getLogger(__name__)
+
+TEACHER = "teacher"
+GUIDED = "guided"
+UNGUIDED = "unguided"
+START = "start"
+STUDENT = "student"
+
+_MEASURES = {"detail": DETAIL, "motion": MOTION}
+_SHARES = (*_MEASURES, "diversity")
+
+SeedLatents = NDArray[np.floating]  # [seeds, ...]
+
+
+class Candidate(NamedTuple):
+    """A model, and how it is sampled."""
+
+    label: str  # for people
+    model: Model
+    steps: int
+    guidance_scale: float
+
+
+@dataclass(frozen=True)
+class JudgingPlan:
+    """The candidates and their videos, in an order in which a worker seldom changes its model."""
+
+    settings: JudgingSettings
+    store: VideoStore
+    candidates: dict[str, Candidate]
+    requests: dict[str, list[list[VideoRequest]]]  # by candidate, prompt and seed
+
+    @property
+    def all_requests(self) -> list[VideoRequest]:
+        return [request for prompts in self.requests.values() for seeds in prompts for request in seeds]
+
+
+class CandidateScores(BaseModel, frozen=True):
+    """One candidate, over all prompts. Detail, motion and diversity are shares of the teacher's."""
+
+    label: str
+    energy_distance: float  # to the teacher's latents
+    standard_error: float | None  # of that, across prompts
+    detail: float
+    motion: float
+    diversity: float
+    steps: int
+    passes: float  # of the transformer, over all frames of one video
+    seconds: float  # of sampling one, without decoding it
+    device: str
+    videos: list[list[str]]  # by prompt and seed
+    metrics: dict[str, float] = {}  # the mean of each of --metrics
+
+
+class Criterion(BaseModel, frozen=True):
+    """One thing that the student must reach."""
+
+    name: str
+    passed: bool
+    finding: str
+
+
+class JudgingSummary(Summary):
+    """What a judgement found, as its judgement.json has it."""
+
+    panel_name: ClassVar[str] = "judgement"
+
+    passed: bool
+    criteria: list[Criterion]
+    scores: dict[str, CandidateScores]  # of teacher, guided, unguided, any start, and student
+    prompts: list[str]
+    generated: int
+    reused: int
+    output_dir: str
+    report: str
+
+    def describe(self) -> Iterator[Block]:
+        yield "The student passed." if self.passed else "The student did not pass."
+        yield DataTable([_table_row(scores) for scores in self.scores.values()])
+        for criterion in self.criteria:
+            yield Bullet(f"{'ok' if criterion.passed else 'FAILED'}: {criterion.finding}")
+        yield ReportLink(self.report)
+
+    def checked(self) -> Self:
+        """Return the summary if the student passed, and otherwise raise a `WorkError` that carries it."""
+        if failed := [each.finding for each in self.criteria if not each.passed]:
+            raise WorkError(f"The student did not pass: {'; '.join(failed)}. See {self.report}.", self)
+        return self
+
+
+def _table_row(scores: CandidateScores) -> dict[str, str]:
+    row = {"model": scores.label, "distance": f"{scores.energy_distance:.3f}"}
+    row |= {name: f"{getattr(scores, name):.2f}" for name in _SHARES}
+    row |= {"passes": f"{scores.passes:.3g}", "seconds": f"{scores.seconds:.3g}"}
+    return row | {f"mean {name}": f"{mean:.4g}" for name, mean in scores.metrics.items()}
+
+
+def judge_model(settings: JudgingSettings, executor: Executor) -> JudgingSummary:
+    """Score each candidate and write judgement.json, whether or not the student passes."""
+    plan = executor.step("plan judgement", lambda: plan_judging(JudgingSettings.part_of(settings)))
+    pending = plan.store.incomplete(plan.all_requests)
+    with executor.pool(video_workers(plan.store, pending, plan.candidates[TEACHER].model)) as pool:
+        generated = make_videos(pool, pending, "judge")
+    return executor.step("gate", lambda: _finish_judging(plan, generated))
+
+
+def plan_judging(settings: JudgingSettings) -> JudgingPlan:
+    model = open_trained(settings.model_path, settings.cache)
+    if not (student := Student.of(model)):
+        raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")
+    check_result_folder(settings.output_dir, JUDGEMENT_STORE, JUDGEMENT)
+    store = VideoStore.of(settings, join(settings.output_dir, JUDGEMENT_STORE), _MEASURES, needs_latents=True)
+    taught_by = model.metadata.teacher
+    taught = taught_by.model_dump(include={"guidance_scale", "negative_prompt"}, exclude_none=True) if taught_by else {}
+    is_open = {name for name, field in JudgingSettings.model_fields.items() if getattr(settings, name) == field.default}
+    settings = settings.model_copy(update={name: taught[name] for name in is_open & taught.keys()})
+    teacher = _teacher(model, settings)
+    few, scale = len(student.timesteps), settings.guidance_for(teacher).scale
+    candidates = {
+        TEACHER: Candidate("teacher", teacher, settings.steps_for(teacher), scale),
+        GUIDED: Candidate(f"teacher at {few} steps", teacher, few, scale),
+        UNGUIDED: Candidate(f"teacher at {few} steps, unguided", teacher, few, 1),
+        **_start(model, settings),
+        STUDENT: Candidate("student", model, few, 1),
+    }
+    has_prompts = settings.prompt or settings.prompt_file
+    with_prompts = settings if has_prompts else settings.model_copy(update=_captions(model, settings))
+    cases = prompt_cases(with_prompts, model, with_teacher=True)
+    requests = {name: _requests(name, candidate, cases, settings) for name, candidate in candidates.items()}
+    return JudgingPlan(settings, store, candidates, requests)
+
+
+def _requests(
+    name: str, candidate: Candidate, cases: list[Case], settings: JudgingSettings
+) -> list[list[VideoRequest]]:
+    weights = candidate.model.weights_key()
+    settings = settings.model_copy(update={"guidance_scale": candidate.guidance_scale})
+
+    def request(prompt: int, seed: int) -> VideoRequest:
+        case = replace(_case_for(name, candidate, cases[prompt]), seed=seed)
+        key = key_of_video(settings, candidate.model, weights, case)
+        return VideoRequest(key, f"{name}, prompt {prompt}, seed {seed}", settings, candidate.model, case)
+
+    requests = []
+    for prompt, case in enumerate(cases):
+        first = settings.seed + prompt * settings.num_videos if case.seed is None else case.seed
+        requests.append([request(prompt, seed) for seed in range(first, first + settings.num_videos)])
+    return requests
+
+
+def _case_for(name: str, candidate: Candidate, case: Case) -> Case:
+    """Steps, guidance and noise levels that were given are the teacher's. The others keep what defines them."""
+    options = case.options
+    steps = candidate.steps
+    if name == TEACHER:
+        steps = options.num_inference_steps or steps
+    elif name == UNGUIDED:
+        options = replace(options, guidance_scale=None, guidance_scale_2=None)
+    elif student := Student.of(candidate.model):
+        options = PromptOptions(flow_shift=None if options.flow_shift is None else student.flow_shift)
+    if name != TEACHER:
+        options = replace(options, sigmas=())
+    return replace(case, steps=steps, options=options)
+
+
+def _teacher(model: Model, settings: JudgingSettings) -> Model:
+    if model.metadata.base_model:
+        return Origins.of(model, settings.cache).teacher("give --teacher-path", settings.teacher_path)
+    if not settings.teacher_path:
+        raise RequestError(f"{model.name} does not say which model it was distilled from. Give --teacher-path.")
+    return open_model(settings.teacher_path, settings.cache)
+
+
+def _start(model: Model, settings: JudgingSettings) -> dict[str, Candidate]:
+    """Return the student that this one was distilled from, if any: for Self-Forcing, its ODE initialisation."""
+    if not model.metadata.base_model:
+        return {}
+    origins = Origins.of(model, settings.cache)
+    try:
+        base = origins.base("repeat its `fvflow train` command with that --model-path")
+        start = replace(base, loras=tuple(origins.init_loras()))
+    except RequestError as error:
+        log.warning("The student is not compared with its start. %s", error)
+        return {}
+    student = Student.of(start)
+    return {START: Candidate("its start", start, len(student.timesteps), 1)} if student else {}
+
+
+def _captions(model: Model, settings: JudgingSettings) -> dict[str, tuple[str, ...]]:
+    from fastvideo_core.dataset.reader import open_dataset  # which imports torch
+
+    if not model.metadata.data_path:
+        raise RequestError("The dataset that the student was trained on is not known. Give --prompt or --prompt-file.")
+    try:
+        with closing(open_dataset(model.metadata.data_path)) as dataset:
+            captions = {id: text for id, text in zip(dataset.ids(), dataset.column("caption"), strict=True) if text}
+    except RequestError as error:
+        raise RequestError(f"The student's prompts cannot be read. Give --prompt or --prompt-file. {error}") from None
+    chosen = [captions[id] for id in model.metadata.held_out if id in captions] or captions.values()
+    if not chosen:
+        raise RequestError("The student's dataset has no captions. Give --prompt or --prompt-file.")
+    return {"prompt": tuple(spaced(sorted(set(chosen)), settings.max_prompts))}
+
+
+def _finish_judging(plan: JudgingPlan, generated: int) -> JudgingSummary:
+    folder = plan.settings.output_dir
+    scores = _scores(plan)
+    criteria = list(_criteria(scores, plan.settings))
+    summary = JudgingSummary(
+        passed=all(each.passed for each in criteria),
+        criteria=criteria,
+        scores=scores,
+        prompts=[seeds[0].case.caption for seeds in plan.requests[STUDENT]],
+        generated=generated,
+        reused=len({request.key for request in plan.all_requests}) - generated,
+        output_dir=folder,
+        report=join(folder, "report.html"),
+    )
+    Storage(folder).write(JUDGEMENT, summary.model_dump_json(indent=2).encode())
+    return summary
+
+
+def _criteria(scores: Mapping[str, CandidateScores], settings: JudgingSettings) -> Iterator[Criterion]:
+    student = scores[STUDENT]
+    for name, share in ((UNGUIDED, settings.max_distance), (GUIDED, 1), (START, 1)):
+        if rival := scores.get(name):
+            limit = f"{share:g} times " * (share != 1) + f"{rival.energy_distance:.3f} ({rival.label})"
+            finding = f"energy distance {student.energy_distance:.3f}, which must be under {limit}"
+            yield Criterion(name=name, passed=student.energy_distance < share * rival.energy_distance, finding=finding)
+    for name in _SHARES:
+        found, least = getattr(student, name), getattr(settings, f"min_{name}")
+        yield Criterion(
+            name=name, passed=found >= least, finding=f"{name} {found:.2f} of the teacher's, at least {least:g}"
+        )
+
+
+def _scores(plan: JudgingPlan) -> dict[str, CandidateScores]:
+    distances = defaultdict[str, list[float]](list)
+    diversities = defaultdict[str, list[float]](list)
+    for prompt in range(len(plan.requests[TEACHER])):
+        latents = {name: _latents(plan.store, prompts[prompt]) for name, prompts in plan.requests.items()}
+        for name, own in latents.items():
+            distances[name].append(energy_distance(own, latents[TEACHER]))
+            diversities[name].append(mean_distance(own, own))
+    scores = {name: _absolute_scores(plan, name, distances[name], diversities[name]) for name in plan.candidates}
+    teachers = scores[TEACHER].model_dump(include=set(_SHARES))
+
+    def as_shares(own: CandidateScores) -> CandidateScores:
+        shares = {name: getattr(own, name) / whole if whole else 1.0 for name, whole in teachers.items()}
+        return own.model_copy(update=shares)
+
+    return {name: as_shares(own) for name, own in scores.items()}
+
+
+def _latents(store: VideoStore, seeds: list[VideoRequest]) -> SeedLatents:
+    """Round to float16, in which release 0.2.0 stored them, so that scores do not depend on a video's age."""
+    return np.stack(concurrently(store.latents, seeds)).astype(np.float16)
+
+
+def _absolute_scores(plan: JudgingPlan, name: str, distances: list[float], diversities: list[float]) -> CandidateScores:
+    store = plan.store
+    requests = [request for seeds in plan.requests[name] for request in seeds]
+    records = [record for record in concurrently(store.record, requests) if record]
+    values = [store.values(request, record) for request, record in zip(requests, records, strict=True)]
+    measures = mean_metrics(video_metrics(each, _MEASURES) for each in values)
+    frames = requests[0].model.geometry.latent_shape(requests[0].case.window.frames, 0, 0)[1]
+    return CandidateScores(
+        label=plan.candidates[name].label,
+        energy_distance=fmean(distances),
+        standard_error=stdev(distances) / len(distances) ** 0.5 if len(distances) > 1 else None,
+        detail=measures["detail"],
+        motion=measures["motion"],
+        diversity=fmean(diversities),
+        steps=round(fmean(request.case.steps for request in requests)),  # a prompt may have its own
+        passes=fmean(_passes(plan.candidates[name], request.case, frames) for request in requests),
+        seconds=median(record.seconds for record in records),  # the first includes loading
+        device=records[-1].device,
+        videos=[[store.mp4(request) for request in seeds] for seeds in plan.requests[name]],
+        metrics=mean_metrics(video_metrics(each, store.chosen) for each in values),
+    )
+
+
+def _passes(candidate: Candidate, case: Case, latent_frames: int) -> float:
+    if student := Student.of(candidate.model):
+        return student.passes(latent_frames)
+    scale = candidate.guidance_scale if case.options.guidance_scale is None else case.options.guidance_scale
+    return case.steps * (2 if scale > 1 else 1)
+
+
+def mean_distance(first: SeedLatents, second: SeedLatents) -> float:
+    """Return the mean RMS difference over all pairs of other seeds. Two samples of one seed are not independent."""
+    one, other = (each.reshape(len(each), -1).astype(np.float64) for each in (first, second))
+    squares = np.square(one).sum(1)[:, None] + np.square(other).sum(1) - 2 * one @ other.T
+    return float(np.sqrt(squares.clip(min=0) / one.shape[1])[~np.eye(len(one), dtype=bool)].mean())
+
+
+def energy_distance(first: SeedLatents, second: SeedLatents) -> float:
+    """Estimate it without bias: around 0, on either side, for two sets from one distribution, and above 0 otherwise."""
+    return 2 * mean_distance(first, second) - mean_distance(first, first) - mean_distance(second, second)

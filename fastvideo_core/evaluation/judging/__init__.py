@@ -1,1 +1,0 @@
-"""`fvflow judge`: a student's videos against its teacher's, as distributions."""

@@ -1,0 +1,133 @@
+"""What is measured of a generated video. Users' packages add metrics as entry points."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastvideo_core.config.extensions import Extensions
+from fastvideo_core.errors import FvflowError, WorkError
+from fastvideo_core.files.backoff import describe
+from fastvideo_core.media.frames import Pixels
+
+Latents = NDArray[np.float32]  # normalised, [C, t, h, w]
+
+
+@dataclass(frozen=True)
+class MeasuredVideo:
+    """A generated video as the VAE decoded it, before any compression."""
+
+    frames: Pixels  # RGB, uint8 [T, H, W, 3]
+    caption: str
+    fps: float
+    generated: slice  # the frames that the model made, without a first or last one that it was given
+    reference: Pixels | None = None  # of the same shape as the frames
+    latents: Latents | None = None
+    reference_latents: Latents | None = None  # where a student's teacher ended, from the same noise
+
+
+class VideoFeature(ABC):
+    """Something that is computed from a video once, and stored beside it under a name and a version."""
+
+    version: ClassVar[int] = 1
+    """Raise it when the same video would give another value."""
+    needs_reference: ClassVar[bool] = False
+    """Whether it reads `video.reference`. It is then left out for a video that has none."""
+
+    @abstractmethod
+    def compute(self, video: MeasuredVideo) -> Any:
+        """Return a value that JSON can hold."""
+
+
+class Metric(VideoFeature):
+    """A number for each generated video, which `--metrics` adds to a command's summary, JSON and page."""
+
+    @abstractmethod
+    def measure(self, video: MeasuredVideo) -> float | Sequence[float] | None:
+        """Return one number, or one for each frame, or None if the metric does not apply to this video."""
+
+    def compute(self, video: MeasuredVideo) -> list[float]:
+        value = self.measure(video)
+        if value is None:
+            return []
+        numbers = np.asarray(value, dtype=np.float64)
+        if not np.isfinite(numbers).all():
+            raise ValueError("it gave NaN or infinity")
+        return [float(number) for number in numbers.flat]
+
+
+def compute_feature(name: str, feature: VideoFeature, video: MeasuredVideo) -> Any:
+    try:
+        return feature.compute(video)
+    except FvflowError:
+        raise
+    except Exception as error:
+        raise WorkError(f"The metric '{name}' failed ({describe(error)}). Mend it, or leave it out.") from error
+
+
+def detail(frames: Pixels) -> float:
+    """Return the mean square of the Laplacian of [T, H, W, 3], in 8-bit levels."""
+    energies = []
+    for frame in frames:
+        pixels = frame.astype(np.float32)
+        around = pixels[:-2, 1:-1] + pixels[2:, 1:-1] + pixels[1:-1, :-2] + pixels[1:-1, 2:]
+        energies.append(np.square(around - 4 * pixels[1:-1, 1:-1]).mean())
+    return float(np.mean(energies))
+
+
+def motion(frames: Pixels) -> float:
+    """Return the mean change from frame to frame, in 8-bit levels. A single picture has none."""
+    changes = [np.abs(after.astype(np.int16) - before).mean() for before, after in pairwise(frames)]
+    return float(np.mean(changes or [0]))
+
+
+class _Detail(Metric):
+    def measure(self, video: MeasuredVideo) -> float:
+        return detail(video.frames)
+
+
+class _Motion(Metric):
+    def measure(self, video: MeasuredVideo) -> float:
+        return motion(video.frames)
+
+
+@dataclass
+class _Ssim(Metric):
+    """Frames that the model was given prove nothing, so they are not scored."""
+
+    multiscale: bool
+    needs_reference = True
+
+    def measure(self, video: MeasuredVideo) -> list[float]:
+        from fastvideo_core.sampling.ssim import ssim_by_frame  # a flow's driver imports this file without torch
+
+        assert video.reference is not None
+        frames = video.frames[video.generated]
+        return ssim_by_frame(frames, video.reference[video.generated], multiscale=self.multiscale)
+
+
+class _LatentError(Metric):
+    """A student's distance from where its teacher ended, relative to the teacher's norm."""
+
+    needs_reference = True
+
+    def measure(self, video: MeasuredVideo) -> float | None:
+        if video.latents is None or video.reference_latents is None:
+            return None
+        teacher = video.reference_latents.astype(np.float64)
+        return float(np.linalg.norm(video.latents - teacher) / np.linalg.norm(teacher))
+
+
+DETAIL = _Detail()
+MOTION = _Motion()
+SSIM = _Ssim(multiscale=False)
+MS_SSIM = _Ssim(multiscale=True)
+LATENT_ERROR = _LatentError()
+
+REFERENCE_METRICS = {"ssim": SSIM, "ms_ssim": MS_SSIM, "latent_error": LATENT_ERROR}  # what a validation measures
+
+METRICS: Extensions[Metric] = Extensions("metric", Metric, __name__)  # type: ignore[type-abstract]

@@ -1,0 +1,60 @@
+"""Having a list of videos made on an executor's workers. Every command that samples goes through here."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastvideo_core.executor import Pool, WorkerSpec
+from fastvideo_core.files.locations import is_local, parent
+from fastvideo_core.models.model import Model, host_bytes
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+
+if TYPE_CHECKING:
+    from fastvideo_core.sampling.video_worker import VideoWorker
+
+VIDEO_WORKER = "fastvideo_core.sampling.video_worker:VideoWorker"
+
+
+def video_workers(
+    store: VideoStore,
+    requests: Sequence[VideoRequest],
+    base: Model | None = None,
+    *,
+    class_name: str = VIDEO_WORKER,
+    other_paths: Sequence[str] = (),
+) -> WorkerSpec[Any]:
+    """Describe the workers for these requests. `class_name` may name a subclass of `VideoWorker` that has more jobs."""
+    if requests and is_local(store.root):
+        os.makedirs(store.root, exist_ok=True)
+    paths = {store.root, *other_paths}
+    for request in requests:
+        paths.update([parent(store.mp4(request)), request.model.name, *(lora.name for lora in request.model.loras)])
+        paths.update(clip.file.url for clip in request.case.clips if not clip.file.archive)
+    cases = [request.case for request in requests]
+    memory = host_bytes(base or requests[0].model, requests[0].settings.transformer_precision) if requests else 0
+    return WorkerSpec(class_name, lambda workers: (store, cases, base, workers), sorted(paths), memory)
+
+
+def make_videos(
+    pool: Pool["VideoWorker"],
+    requests: Sequence[VideoRequest],
+    command: str,
+    on_complete: Callable[[VideoRequest], None] = lambda request: None,
+) -> int:
+    """Complete the requests in their order, and count the videos that were sampled for that.
+
+    Requests for one video, such as two rows with one caption and different references, form one job.
+    """
+    by_key = defaultdict[str, list[VideoRequest]](list)
+    for request in requests:
+        by_key[request.key].append(request)
+
+    def complete(worker: "VideoWorker", job: list[VideoRequest]) -> int:
+        sampled = 0
+        for request in job:
+            sampled += worker.complete(request)
+            on_complete(request)
+        return sampled
+
+    return sum(pool.map(complete, list(by_key.values()), label=command, name=lambda job: f"{command} {job[0].label}"))

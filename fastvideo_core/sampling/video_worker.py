@@ -1,0 +1,105 @@
+"""The worker that makes all videos: it samples, decodes and measures whatever the store lacks of them."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import torch
+
+from fastvideo_core.media.decoder import Decoders
+from fastvideo_core.media.pixels import as_pixels
+from fastvideo_core.models.devices import device_name, release_memory
+from fastvideo_core.models.model import Model
+from fastvideo_core.sampling.cases import Case
+from fastvideo_core.sampling.metrics import MeasuredVideo, compute_feature
+from fastvideo_core.sampling.rendering import check_finite, generated_frames, write_beside_reference, write_mp4
+from fastvideo_core.sampling.sampler import Sampler, within_memory
+from fastvideo_core.sampling.ssim import read_file
+from fastvideo_core.sampling.video_settings import SamplingSettings
+from fastvideo_core.sampling.video_store import VideoRecord, VideoRequest, VideoStore, file_exists
+
+log = logging.getLogger(__name__)
+
+
+class VideoWorker:
+    """Completes requests in a store, as one of so many `workers` that share the `cases`.
+
+    If there is a `base` model, its encoders and its VAE serve all models, and stay loaded between them.
+    """
+
+    def __init__(self, store: VideoStore, cases: Sequence[Case], base: Model | None = None, workers: int = 1) -> None:
+        self._store = store
+        self._cases = cases
+        self._base = base
+        self._workers = workers
+        self._sampler: Sampler | None = None
+
+    def sampler(self, settings: SamplingSettings, model: Model) -> Sampler:
+        if self._sampler and not self._base and not self._sampler.has_weights_of(model):
+            self._sampler = None
+            release_memory()
+        if self._sampler is None:
+            self._sampler = Sampler(settings, self._base or model, self._cases, self._workers)
+        self._sampler.change_to(model, settings.guidance_scale)
+        return self._sampler
+
+    def complete(self, request: VideoRequest) -> bool:
+        """Store what the request lacks, and say whether the video had to be sampled."""
+        store = self._store
+        record = store.record(request)
+        has_latents = record is not None and store.has_latents(request)
+        record = record or VideoRecord()
+        if not has_latents and self._mp4_is_enough(request, record):
+            self._measure(request, record, self._read_mp4(request))
+            return False
+        with within_memory(request.case):
+            if not has_latents:
+                self._sample(request, record)
+            video = self._render(request, record)
+        self._measure(request, record, video)
+        return not has_latents
+
+    def _sample(self, request: VideoRequest, record: VideoRecord) -> None:
+        sampler = self.sampler(request.settings, request.model)
+        started = time.perf_counter()
+        latents = sampler.latents(request.case).float().cpu()
+        record.seconds = time.perf_counter() - started
+        record.device = device_name(sampler.device)
+        record.variants = dict(sampler.racer.chosen)
+        check_finite(request.case, latents)
+        self._store.write_latents(request, latents.contiguous().numpy())
+        self._store.write_record(request, record)
+
+    def _render(self, request: VideoRequest, record: VideoRecord) -> MeasuredVideo:
+        """Decode the stored latents, and write the mp4 files that are not there yet."""
+        renderer = self.sampler(request.settings, request.model).renderer()
+        latents = torch.from_numpy(self._store.latents(request))
+        video, record.tiled = renderer.render(request.case, latents, tiled=record.tiled or request.settings.vae_tiling)
+        mp4 = self._store.mp4(request)
+        if not file_exists(mp4):
+            write_mp4(mp4, video.frames, video.fps)
+        beside_reference = self._store.mp4_beside_reference(request)
+        if beside_reference and not file_exists(beside_reference):
+            write_beside_reference(beside_reference, video)
+        return video
+
+    def _measure(self, request: VideoRequest, record: VideoRecord, video: MeasuredVideo) -> None:
+        try:
+            for name, entry in self._store.missing_values(request, record).items():
+                record.values[entry] = compute_feature(name, self._store.feature(name), video)
+        finally:
+            self._store.write_record(request, record)
+
+    def _mp4_is_enough(self, request: VideoRequest, record: VideoRecord) -> bool:
+        """A video without latents is not sampled again for the user's metrics. A verdict never rests on its mp4."""
+        if self._store.needs_latents or request.reference_key:
+            return False
+        missing = self._store.missing_values(request, record)
+        return missing.keys().isdisjoint(self._store.required) and file_exists(self._store.mp4(request))
+
+    def _read_mp4(self, request: VideoRequest) -> MeasuredVideo:
+        log.warning("Some videos were stored without their latents, so their metrics are measured on the mp4.")
+        with Decoders() as decoders:
+            frames = as_pixels(read_file(decoders, self._store.mp4(request)))
+        case = request.case
+        return MeasuredVideo(frames, case.caption, case.window.fps, generated_frames(case, request.model.geometry))
