@@ -1,6 +1,6 @@
 """From scratch: fine-tunes for T2V and I2V, a rollout and two students -> compare -> record -> notify."""
 
-from typing import Any
+from typing import Any, cast
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, NightlyCase, write_tiny_clips
@@ -56,25 +56,24 @@ def nightly(settings: NightlySettings) -> NightlySummary:
     except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
         result, cause = broken_off(run, doing, describe(error)), error
 
-    summary: NightlySummary
-    result, summary = _record_run(folder, result, accept=settings.accept, keep_runs=settings.keep_runs)
+    result, summary = _record_run(folder, result, settings)
     if message := failure_message(result, settings.output_dir, settings.config):
         if block:
             unsent = notify(block, f"fvflow nightly: {result.status}", message)
             summary = summary.model_copy(update={"warnings": [*summary.warnings, *unsent]})
         raise (RequestError if isinstance(cause, RequestError) else WorkError)(message, summary) from cause
-    return summary
+    return cast(NightlySummary, summary)
 
 
 @task(name="record")
 def _record_run(
-    folder: NightlyFolder, result: NightlyResult, *, accept: bool, keep_runs: int
+    folder: NightlyFolder, result: NightlyResult, settings: NightlySettings
 ) -> tuple[NightlyResult, NightlySummary]:
     """Return the result as it was entered, and the run's summary."""
-    result = enter(folder, result, accept=accept)
+    result = enter(folder, result, accept=settings.accept)
     summary = NightlySummary.of(result, folder.storage.root)
     try:
-        folder.prune(keep_runs)
+        folder.prune(settings.keep_runs)
         return result, summary.model_copy(update={"report": write_report(folder.storage.root, ReportSettings()).report})
     except (FvflowError, OSError) as error:  # the status stands, and must still be notified
         warning = f"The report was not written ({describe(error)})."

@@ -1,7 +1,7 @@
 """What can be refused of a job's settings at once, before its first stage has run for hours."""
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
+from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.listing import stat
 from fastvideo_core.inputs.detect import read_entries

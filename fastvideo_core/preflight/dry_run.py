@@ -11,7 +11,7 @@ import torch
 from pydantic import Field
 from rich.filesize import decimal
 
-from fastvideo_core.evaluation.comparison.settings import ComparisonSettings
+from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
 from fastvideo_core.models.devices import default_device, device_name
 from fastvideo_core.models.families import open_model

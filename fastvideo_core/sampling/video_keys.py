@@ -10,7 +10,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
-from fastvideo_core.sampling.places import rows_key
+from fastvideo_core.sampling.origins import rows_key
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import SamplingSettings
 
