@@ -29,6 +29,8 @@ from flows.settings import (
     TrainFlowSettings,
     ValidateSettings,
 )
+from tasks.ui.progress import Bar
+from tasks.ui.terminal import console
 
 _WATCH_SECONDS = 3
 
@@ -43,7 +45,6 @@ def demo(*, settings: DemoSettings) -> Summary:
 def doctor(*, settings: DoctorSettings) -> Summary:
     """Check this machine, a model and a store before a real run, and race the variants of each hot path."""
     from fastvideo_core.preflight.diagnosis import diagnose
-    from tasks.ui.progress import Bar
 
     with Bar("doctor") as bar:
         diagnosis = diagnose(settings, bar.tick)
@@ -80,19 +81,16 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
         Make a trial: take so many samples through every stage, in trial/. The full run reuses their rows.
     """
     from fastvideo_core.models.families import open_model
-    from flows.checks import check_pipeline
+    from flows import checks
 
     settings = PipelineSettings.from_file(config)
     settings = settings.as_trial(max_samples) if max_samples else settings
     if dry_run:
-        from flows import checks as sizing
-        from tasks.ui.progress import Bar
-
         with Bar("filter") as bar:
-            return sizing.dry_run(settings, bar.tick)
+            return checks.dry_run(settings, bar.tick)
     if summary := up_to_date(settings):
         return summary
-    check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
+    checks.check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
     first = None if settings.curate else builders(settings.preprocess, settings.preprocess.output_dir)
     return run_flow("pipeline", "pipeline", settings, first)
 
@@ -109,16 +107,14 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
         Only check the whole config, and plan the memory and disk of its training.
     """
     from fastvideo_core.models.families import open_model
-    from flows.checks import check_distillation
+    from flows import checks
 
     settings = DistillSettings.from_file(config)
     if dry_run:
-        from flows.checks import dry_distillation
-
-        return dry_distillation(settings)
+        return checks.dry_distillation(settings)
     if summary := up_to_date(settings):
         return summary
-    check_distillation(settings, open_model(settings.model_path, settings.cache))
+    checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
     return run_flow("distill", "distill", settings, builders(settings.preprocess, settings.preprocess.output_dir))
 
 
@@ -144,7 +140,6 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
     from fastvideo_core.preflight.calibration_file import Calibration
     from fastvideo_core.preprocess.forecast import forecast, verdicts_path, write_verdicts
     from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
-    from tasks.ui.progress import Bar
 
     verdicts = verdicts_path(verdicts) if verdicts else None
     measured = Calibration.read(absolute(calibration)) if calibration else None
@@ -168,7 +163,6 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
 def calibrate(*, settings: CalibrationSettings) -> BaseModel:
     """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
     from fastvideo_core.preflight.calibrate import calibrate
-    from tasks.ui.progress import Bar
 
     with Bar("calibrate") as bar:
         return calibrate(settings, bar.tick)
@@ -194,7 +188,6 @@ def status(output_dir: str, /, *, watch: bool = False) -> BaseModel:
         Follow the run that is under way until it ends.
     """
     from fastvideo_core.report.status import folder_status
-    from tasks.ui.terminal import console
 
     while (now := folder_status(absolute(output_dir))).state == "running" and watch:
         console.print(" ".join(summaries.activity(now.model_dump())))
@@ -224,7 +217,6 @@ def verify(output_dir: str, /) -> BaseModel:
         The dataset.
     """
     from fastvideo_core.dataset.verify import verify_dataset
-    from tasks.ui.progress import Bar
 
     with Bar("verify") as bar:
         return verify_dataset(absolute(output_dir), bar.tick).checked()
@@ -274,7 +266,6 @@ def generate(*, settings: GenerateSettings) -> Summary | BaseModel:
     from fastvideo_core.evaluation.generation import generate_planned, plan_generation
     from fastvideo_core.executor import LocalExecutor
     from fastvideo_core.sampling.video_jobs import VIDEO_WORKER
-    from tasks.ui.progress import Bar
 
     plan = plan_generation(settings)
     if plan.pending_prompts > (0 if settings.ray_address else 1):
