@@ -9,6 +9,7 @@ def trainer_of(**options):
     """Every network starts as the model, and no step changes it."""
     settings = settings_for("unused", "unused", learning_rate=0, **options)
     model = open_model(settings.model_path, settings.cache)
+    settings = settings.with_model_defaults(model)
     method = settings.method
     roles = {"": "exported", **method.networks}
     networks = {name: sharding.load(settings, model, "transformer", CPU, role=role) for name, role in roles.items()}
