@@ -57,8 +57,8 @@ class Objective(ABC):
         return self
 
     @property
-    def noted(self) -> dict[str, Any]:
-        """What an export's note says of how it was taught."""
+    def export_fields(self) -> dict[str, Any]:
+        """The fields of an export's metadata that say how it was trained."""
         return {}
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:

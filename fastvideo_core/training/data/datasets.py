@@ -162,7 +162,7 @@ class TrainingData:
             trained_on=footage_for_export(self.trained_on),
             trigger_word=self.trigger_word or None,
         )
-        return metadata.replace(**self.objective.noted)
+        return metadata.replace(**self.objective.export_fields)
 
     def pin(self, run: str, before: Sequence[str]) -> None:
         """Keep `gc` from the rows until `unpin`. The run lets go of the other datasets that it had `before`."""

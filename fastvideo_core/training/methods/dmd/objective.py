@@ -70,7 +70,7 @@ class Distillation(Objective):
         return self
 
     @property
-    def noted(self) -> dict[str, Any]:
+    def export_fields(self) -> dict[str, Any]:
         teacher = self.settings.model_dump(include={"guidance_scale", "negative_prompt"})
         geometry, (_, frames, height, width) = self.model.geometry, max(self._shapes)
         size = (frames - 1) * geometry.temporal + 1, height * geometry.spatial, width * geometry.spatial

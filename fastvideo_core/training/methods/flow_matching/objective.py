@@ -39,7 +39,7 @@ class FlowMatching(Objective):
             self._quantiles = (edge, 1.0) if settings.expert == "high" else (0.0, edge)
 
     @property
-    def noted(self) -> dict[str, Any]:
+    def export_fields(self) -> dict[str, Any]:
         return {"first_frame_rate": self._keeping} if self._keeping else {}
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
