@@ -34,7 +34,6 @@ def test_every_test_that_backs_a_guarantee_exists():
 
 
 def test_the_reference_is_what_the_code_says():
-    """If a name has gone from the page, programs that used it would break: keep it, as an alias if need be."""
     assert runpy.run_path(str(PROJECT / "docs/write_reference.py"))["page"]() == PAGES["flags.md"], "make docs"
 
 
@@ -61,7 +60,8 @@ def test_every_file_and_name_that_the_architecture_mentions_exists():
 
 def test_every_flag_that_is_named_exists():
     known = {name for command in COMMANDS.values() for name in (*command.flags, *command.settings.aliases)}
-    named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", MANUAL)}
+    present = MANUAL.replace(PAGES["CHANGELOG.md"], "")  # the changelog also names flags that have gone
+    named = {flag.replace("-", "_") for flag in re.findall(r"`--([a-z][\w-]*)", present)}
     of_other_tools = {"shutdown_timeout", "w", "m", "cn"}  # torchrun's, and options in a trainer's prompt file
     assert named - known == {"help", "help_all", "json", "verbose", *of_other_tools}
 
