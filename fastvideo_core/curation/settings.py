@@ -119,7 +119,7 @@ class CurationSettings(CaptionSettings, ChoiceSettings, SourceSettings):
     embedder: ModelPath | None = None
     """An image model, such as facebook/dinov2-small, that also finds mirrored and reframed copies."""
     cache_dir: Location | None = None
-    """Where downloads and metadata of files are kept. Default: $FVFLOW_CACHE_DIR, or else ~/.cache/fvflow and $HF_HOME."""
+    """Where downloads and file metadata are kept. Default: $FVFLOW_CACHE_DIR, or ~/.cache/fvflow and $HF_HOME."""
     decode_timeout: PositiveFloat = DEFAULT_TIMEOUT
     """Seconds that decoding one video may take, beyond 20 for each of its own."""
     retries: NonNegativeInt = 2

@@ -1,4 +1,4 @@
-"""What a data file says of itself, which is enough to rebuild the manifest and its metadata files. Nothing here needs torch."""
+"""What a data file says of itself, which is enough to rebuild the dataset's records. Nothing here needs torch."""
 
 import json
 import zlib

@@ -50,7 +50,7 @@ def final_manifest(
             "verdicts": write_metadata_file(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
             if left_out
             else None,
-            # After a failure all metadata stays, so that a file which could not be read is still recognised by its size.
+            # After a failure all metadata stays, so that an unreadable file is still recognised by its size.
             **_fact_notes(storage, previous, plan, keep_unused=counts.failed > 0),
         }
     )

@@ -1,7 +1,7 @@
 """An index for a data file of release 0.1.0 whose note is lost, worked out from its rows and the present input.
 
 Such a file records its recipe, but not the bytes of its clips. A row is taken to come from the clip that now has its
-id, unless the clip's header, the stored or cached metadata or the row's noise seed say otherwise. The shard stays marked
+id, unless the clip's header, its known metadata or the row's noise seed say otherwise. The shard stays marked
 as damaged, so it is written again from its own tensors, into a file that carries its index.
 """
 

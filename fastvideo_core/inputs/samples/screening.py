@@ -108,13 +108,15 @@ class _Screening:
     @property
     def warnings(self) -> Iterator[str]:
         if self._untagged and not self._settings.untagged_hd:
+            untagged = count_with_examples(list(self._untagged))
             yield (
-                f"HD videos without a colour tag ({count_with_examples([*self._untagged])}) are read as BT.601, as FastVideo reads "
+                f"HD videos without a colour tag ({untagged}) are read as BT.601, as FastVideo reads "
                 "them. Players take BT.709: for that, give --untagged-hd bt709. --untagged-hd bt601 ends this notice."
             )
         if self._cut_already:
+            cut_already = count_with_examples(self._cut_already)
             yield (
-                f"Clips that are as long as their range, which lies past their end ({count_with_examples(self._cut_already)}), are "
+                f"Clips that are as long as their range, which lies past their end ({cut_already}), are "
                 "taken to be cut already, and are read whole. If all are, give --ranges ignore."
             )
 

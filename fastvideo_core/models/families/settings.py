@@ -30,7 +30,7 @@ class ModelSettings(Settings):
     model_path: ModelPath
     """A model in diffusers format: a Hub id (with @revision if wanted), folder, URL or archive; or `tiny`."""
     cache_dir: Location | None = None
-    """Where downloads and metadata of files are kept. Default: $FVFLOW_CACHE_DIR, or else ~/.cache/fvflow and $HF_HOME."""
+    """Where downloads and file metadata are kept. Default: $FVFLOW_CACHE_DIR, or ~/.cache/fvflow and $HF_HOME."""
     seed: int = 42
     """All randomness derives from this."""
     variants: VariantOverrides = ()
