@@ -110,6 +110,16 @@ class DistillSettings(StagedSettings):
         return {name: stage for name in ("ode_init", "train") if (stage := getattr(self, name))}
 
     @property
+    def stages_in_order(self) -> dict[str, Settings]:
+        return {**self.datasets, **self.runs, "judge": self.judge}
+
+    @property
+    def given_models(self) -> list[str]:
+        start = (self.ode_init or self.train).model_path
+        paths = [self.model_path, start, self.train.teacher_path, self.train.critic_path, self.judge.teacher_path]
+        return [path for path in paths if path]
+
+    @property
     def runs_before_their_start(self) -> dict[str, TrainFlowSettings]:
         """The runs as they can be checked and sized at once: without the export that one makes for the other."""
         start = self.ode_init.model_dump(include={"model_path", "init_lora"}) if self.ode_init else {}

@@ -1,52 +1,71 @@
-"""curate -> preprocess -> train -> validate -> compare."""
+"""curate -> preprocess -> train -> validate -> compare; and how any flow of stages runs them."""
+
+from contextlib import nullcontext
+from typing import Any
 
 from fastvideo_core.curation.summary import CurationSummary
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.listing import ListingRecord
+from fastvideo_core.models.families import open_model
+from fastvideo_core.summary import StagedSummary
 from flows.checks import check_prompt_files, check_stages
 from flows.compare import compare
 from flows.curate import curate
-from flows.flow import Summary, flow
+from flows.flow import flow
+from flows.judge import judge
 from flows.preprocess import preprocess
 from flows.settings import PipelineSettings
+from flows.stages import StagedSettings
 from flows.train import train
-from flows.up_to_date import pipeline_key, remember_pipeline
+from flows.up_to_date import record_stages, stages_key
 from flows.validate import validate
-from tasks.download import download_model
-from tasks.runtime.cluster import ray_cluster
-from tasks.task import task
-from tasks.ui.pipeline_page import show_pipeline
+from tasks.executor import ray_executor
 
-_check_stages = task(name="check training")(check_stages)
-_check_prompt_files = task(name="check validation file")(check_prompt_files)
+_FLOW_OF_STAGE: dict[str, Any] = {
+    "curate": curate,
+    "preprocess": preprocess,
+    "rollouts": preprocess,
+    "ode_init": train,
+    "train": train,
+    "validate": validate,
+    "compare": compare,
+    "judge": judge,
+}
+_SAMPLING_STAGES = ("validate", "compare", "judge")
 
 
 @flow(name="pipeline", shows_stages=True)
-def pipeline(settings: PipelineSettings) -> Summary:
+def pipeline(settings: PipelineSettings) -> StagedSummary:
     """From videos and captions to a fine-tuned and validated model."""
-    # Better now than after hours of the stages before.
-    _check_stages(settings, model := download_model(settings.train))
-    _check_prompt_files(settings)
+    with ray_executor(settings) as executor:
+        # What a later stage would refuse is refused now, and not after hours.
+        model = executor.step("download model", lambda: open_model(settings.train.model_path, settings.train.cache))
+        executor.step("check training", lambda: check_stages(settings, model))
+        executor.step("check validation file", lambda: check_prompt_files(settings, model))
+        return run_stages(settings, failure_at_top_level=True)
 
-    summary: Summary = {}
-    key, seen = pipeline_key(settings, model), ListingRecord(settings.output_dir)
-    with ray_cluster(settings):
+
+def run_stages(settings: StagedSettings, *, failure_at_top_level: bool = False) -> StagedSummary:
+    """Run each stage as a subflow. An error carries the summaries of the stages so far.
+
+    With `failure_at_top_level`, --json has the fields of a failed stage as that stage's own command would print them.
+    """
+    summary = StagedSummary(output_dir=settings.output_dir, stages={}, top_level=("validate",))
+    key = stages_key(settings)
+    seen = ListingRecord(settings.output_dir)
+    for name, stage in settings.stages_in_order.items():
         try:
-            if settings.curate:
-                summary["curate"] = curate(settings.curate)
-                CurationSummary.model_validate(summary["curate"]).check_any_kept()
-            summary["preprocess"] = preprocess(settings.preprocess)
-            summary["warnings"] = [warning for stage in list(summary.values()) for warning in stage["warnings"]]
-            summary["train"] = train(settings.train)
-            with seen.recording():
-                summary |= validate(settings.validation_beside_base)
-                if settings.compare:
-                    summary["compare"] = compare(settings.compare)
-                    summary["warnings"] += summary["compare"]["warnings"]
+            with seen.recording() if name in _SAMPLING_STAGES else nullcontext():
+                result = _FLOW_OF_STAGE[name].with_options(flow_run_name=name)(stage).summary
+            summary.stages[name] = result
+            if isinstance(result, CurationSummary):
+                result.check_any_kept()
         except FvflowError as error:
-            error.summary = summary = summary | error.summary
-            show_pipeline(summary, settings.output_dir)
+            if error.result:
+                summary.stages[name] = error.result
+                if failure_at_top_level:
+                    summary.top_level += (name,)
+            error.result = summary
             raise
-    show_pipeline(summary, settings.output_dir)
-    remember_pipeline(settings, key, seen, summary)
+    record_stages(settings, key, seen, summary)
     return summary

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import GetJsonSchemaHandler
 
-from fastvideo_core.config.settings import Settings
+from fastvideo_core.config.settings import Location, Settings
 from fastvideo_core.files.locations import absolute, join
 from fastvideo_core.models.families.settings import ModelSettings
 from tasks.settings import ClusterSettings, fields_of, folded, unfolded, with_single_values
@@ -16,6 +16,18 @@ class StagedSettings(ClusterSettings, ModelSettings):
     """Settings whose top level reaches each stage."""
 
     stages: ClassVar[Mapping[str, type[Settings]]]  # by section
+
+    output_dir: Location
+
+    @property
+    def stages_in_order(self) -> dict[str, Settings]:
+        """The settings of each stage that runs, by its name in the summary."""
+        raise NotImplementedError
+
+    @property
+    def given_models(self) -> list[str]:
+        """The paths of the models that the stages use and do not make themselves."""
+        raise NotImplementedError
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:

@@ -1,9 +1,15 @@
-"""The results of commands that have nothing to do, found without Prefect or Ray."""
+"""The results of commands that have nothing to do, found without Prefect, Ray or torch.
+
+A dataset and a table of clips know by themselves whether they are up to date. The stages after them would have to
+start their workers to find out, so `run` and `distill` record their results with the listings that those rest on.
+"""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 from typing import Any
 
+from fastvideo_core.config.settings import Settings
+from fastvideo_core.curation.settings import CurationSettings
 from fastvideo_core.dataset import last_result, paths
 from fastvideo_core.dataset.writer import check_writable
 from fastvideo_core.files.listing import ListingRecord, tree
@@ -11,93 +17,99 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import open_loras
-from fastvideo_core.models.model import Model
+from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.up_to_date import request_key, unchanged_summary
+from fastvideo_core.summary import Block, StagedSummary, Summary
+from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.version import package_version
-from flows.distill_settings import DistillSettings
-from flows.settings import CurateSettings, PipelineSettings, PreprocessSettings
 from flows.stages import StagedSettings
+from tasks.ui.terminal import plain_lines
 
 _RECORD = ".fvflow-result.json"
 
 
-def unchanged_dataset(settings: PreprocessSettings) -> dict[str, Any] | None:
-    check_writable(storage := Storage(settings.output_dir))
+class RecordedSummary(Summary):
+    """What a stage would say if it ran again."""
+
+    fields: dict[str, Any]
+    lines: list[str]
+
+    def describe(self) -> Iterator[Block]:
+        yield from self.lines
+
+    def all_warnings(self) -> list[str]:
+        return list(self.fields.get("warnings", ()))
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.fields
+
+
+def result_without_workers(settings: Settings) -> Summary | None:
+    """Return the summary of `curate`, `preprocess`, `run` or `distill`, or None if the command has work for workers."""
+    if isinstance(settings, StagedSettings):
+        return _unchanged_stages(settings)
+    if isinstance(settings, DatasetSettings):
+        return _unchanged_dataset(settings)
+    if isinstance(settings, CurationSettings) and Storage(settings.output_dir).children():
+        from fastvideo_core.curation.stage import refilter_from_cache
+
+        return refilter_from_cache(settings)
+    return None
+
+
+def _unchanged_dataset(settings: DatasetSettings) -> Summary | None:
+    storage = Storage(settings.output_dir)
+    check_writable(storage)
     if not storage.size(paths.LAST_RESULT):  # then the Hub need not be asked twice
         return None
     request = request_key(settings, open_model(settings.model_path, settings.cache))
     summary = unchanged_summary(settings.output_dir, request)
-    return summary.checked(settings.max_failed).model_dump() if summary else None
+    return summary.checked(settings.max_failed) if summary else None
 
 
-def unchanged_pipeline(settings: PipelineSettings) -> dict[str, Any] | None:
-    if not (storage := Storage(settings.output_dir)).size(_RECORD):
+def _unchanged_stages(settings: StagedSettings) -> Summary | None:
+    storage = Storage(settings.output_dir)
+    recorded = storage.size(_RECORD) and last_result.recall(storage, _RECORD, stages_key(settings))
+    if not recorded:
         return None
-    model = open_model(settings.train.model_path, settings.train.cache)
-    later_stages = last_result.recall(storage, _RECORD, pipeline_key(settings, model))
-    first = {"curate": chosen_again(settings.curate)} if later_stages and settings.curate else {}
-    if later_stages and all(first.values()) and (dataset := unchanged_dataset(settings.preprocess)):
-        stages = [*first.values(), dataset, later_stages.get("compare")]
-        warnings = [each for stage in stages if stage for each in stage["warnings"]]
-        return later_stages | first | {"preprocess": dataset, "warnings": warnings}
-    return None
+    stages = {}
+    for name, stage in settings.stages_in_order.items():
+        summary = RecordedSummary(**recorded[name]) if name in recorded else result_without_workers(stage)
+        if summary is None:
+            return None
+        stages[name] = summary
+    return StagedSummary(output_dir=settings.output_dir, stages=stages, top_level=("validate",))
 
 
-def unchanged_distillation(settings: DistillSettings) -> dict[str, Any] | None:
-    if not (storage := Storage(settings.output_dir)).size(_RECORD):
-        return None
-    later_stages = last_result.recall(storage, _RECORD, distillation_key(settings))
-    datasets = {name: later_stages and unchanged_dataset(stage) for name, stage in settings.datasets.items()}
-    return later_stages | datasets if later_stages and all(datasets.values()) else None
-
-
-def chosen_again(settings: CurateSettings) -> dict[str, Any] | None:
-    """Update a table of clips here, if nothing has to be decoded for that."""
-    from fastvideo_core.curation.stage import refilter_from_cache
-
-    summary = refilter_from_cache(settings) if Storage(settings.output_dir).children() else None
-    return summary.model_dump() if summary else None
-
-
-def pipeline_key(settings: PipelineSettings, model: Model) -> str:
-    """`model` is the one that is trained."""
-    return _key(settings, [model], settings.train.init_lora)
-
-
-def _key(settings: StagedSettings, models: Sequence[Model], init_lora: Sequence[str]) -> str:
+def stages_key(settings: StagedSettings) -> str:
+    """Key the settings, and each model and LoRA that the flow does not make itself."""
+    models = [open_model(path, settings.cache) for path in settings.given_models]
     weights = [[model.name, model.weights_key()] for model in models]
-    loras = [each.digest() for each in open_loras(init_lora, settings.cache)]
-    return key_of(package_version(), settings.model_dump(mode="json"), weights, loras)
+    first_run = next(stage for stage in settings.stages_in_order.values() if isinstance(stage, TrainSettings))
+    loras = [lora.digest() for lora in open_loras(first_run.init_lora, settings.cache)]
+    return key_of("stages", package_version(), settings.model_dump(mode="json"), weights, loras)
 
 
-def remember_pipeline(settings: PipelineSettings, key: str, seen: ListingRecord, summary: dict[str, Any]) -> None:
-    """`seen` has the files that validation read."""
-    train, compared = settings.train, filter(None, [settings.compare.output_dir if settings.compare else None])
-    folders = *dict(train.datasets), train.output_dir, settings.validation.output_dir, *compared
-    _remember(settings.output_dir, key, seen, folders, summary)
+def record_stages(settings: StagedSettings, key: str, seen: ListingRecord, summary: StagedSummary) -> None:
+    """Record the results from training on. `seen` has the files that the stages after training have read."""
+    recorded = {}
+    for name, stage in settings.stages_in_order.items():
+        if isinstance(stage, CurationSettings | DatasetSettings):
+            continue
+        datasets = dict(stage.datasets) if isinstance(stage, TrainSettings) else {}
+        with seen.recording():
+            for folder in (*datasets, dict(stage)["output_dir"]):
+                deque(tree(folder), maxlen=0)
+        repeat = _of_a_repeat(summary.stages[name])
+        recorded[name] = {"fields": repeat.as_dict(), "lines": list(plain_lines(repeat.describe()))}
+    last_result.remember(Storage(settings.output_dir), _RECORD, key, seen, recorded)
 
 
-def distillation_key(settings: DistillSettings) -> str:
-    """Key the settings, and each model that the flow does not make itself."""
-    first, last = settings.ode_init or settings.train, settings.train
-    models = settings.model_path, first.model_path, last.teacher_path, last.critic_path, settings.judge.teacher_path
-    return _key(settings, [open_model(path, settings.cache) for path in models if path], first.init_lora)
-
-
-def remember_distillation(settings: DistillSettings, key: str, seen: ListingRecord, summary: dict[str, Any]) -> None:
-    """`seen` has the files that the judgement read."""
-    runs = settings.runs.values()
-    folders = [folder for run in runs for folder in (*dict(run.datasets), run.output_dir)]
-    _remember(settings.output_dir, key, seen, [*folders, settings.judge.output_dir], summary)
-
-
-def _remember(root: str, key: str, seen: ListingRecord, folders: Iterable[str], summary: dict[str, Any]) -> None:
-    with seen.recording():
-        for folder in folders:
-            deque(tree(folder), maxlen=0)
-    repeat = dict(summary)
-    for name in filter(summary.get, ("ode_init", "train")):
-        repeat[name] = summary[name] | {"resumed_from": summary[name]["steps"]}
-    for name in filter(summary.get, ("compare", "judge")):
-        repeat[name] = summary[name] | {"generated": 0, "reused": summary[name]["generated"] + summary[name]["reused"]}
-    last_result.remember(Storage(root), _RECORD, key, seen, repeat)
+def _of_a_repeat(summary: Summary) -> Summary:
+    """A repeat of a stage trains no step and generates no video."""
+    fields = dict(summary)
+    if "resumed_from" in fields:
+        return summary.model_copy(update={"resumed_from": fields["steps"]})
+    if "generated" in fields:
+        return summary.model_copy(update={"generated": 0, "reused": fields["generated"] + fields["reused"]})
+    return summary

@@ -7,10 +7,9 @@ from contextlib import ExitStack
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.lifetime import lasting_imports
+from fastvideo_core.summary import Summary as TypedSummary
 from flows.cli.summaries import Summary
-from flows.distill_settings import DistillSettings
-from flows.settings import CurateSettings, PipelineSettings, PreprocessSettings
-from tasks.runtime.workers import BUILDER
+from flows.settings import CurateSettings
 from tasks.settings import ClusterSettings
 from tasks.ui.terminal import console
 
@@ -33,25 +32,20 @@ def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSet
     return summary
 
 
-def up_to_date(settings: CurateSettings | PreprocessSettings | PipelineSettings | DistillSettings) -> Summary | None:
+def up_to_date(settings: Settings) -> TypedSummary | None:
     """Return the summary of a command that needs no worker. With a Prefect server, it is a run there all the same."""
-    from flows.up_to_date import chosen_again, unchanged_dataset, unchanged_distillation, unchanged_pipeline
+    from flows.up_to_date import result_without_workers
 
     if os.environ.get("PREFECT_API_URL"):
         return None
-    if isinstance(settings, CurateSettings):
-        return chosen_again(settings)
-    if isinstance(settings, PreprocessSettings):
-        summary = unchanged_dataset(settings)
-    else:
-        summary = (
-            unchanged_pipeline(settings) if isinstance(settings, PipelineSettings) else unchanged_distillation(settings)
-        )
-    if summary:
+    summary = result_without_workers(settings)
+    if summary and not isinstance(settings, CurateSettings):  # whose table may just have been rewritten
         console.print("Up to date: nothing has changed since the last run.")
     return summary
 
 
 def builders(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
     """A dataset that exists may need no work, and then no Ray."""
+    from fastvideo_core.preprocess.stage import BUILDER
+
     return None if Storage(output_dir).children() else (settings, BUILDER)

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from flows.settings import PipelineSettings
-from flows.up_to_date import unchanged_pipeline
+from flows.up_to_date import result_without_workers
 from tests.support import reference
 from tests.support.datasets import build, raw_rows
 from tests.support.media import sidecar_folder, write_sample
@@ -96,7 +96,7 @@ def test_what_a_later_stage_would_refuse_is_refused_before_the_first(tmp_path, s
 
 
 @pytest.mark.slow
-def test_an_unchanged_pipeline_is_up_to_date_without_prefect_and_a_lost_video_is_made_again(tmp_path, services):
+def test_an_result_without_workers_is_up_to_date_without_prefect_and_a_lost_video_is_made_again(tmp_path, services):
     size = {"max_height": 32, "max_width": 32, "num_frames": 9}
     config = {"model_path": "tiny", "output_dir": str(tmp_path / "out"), "train": {"max_train_steps": 1}}
     config |= {"preprocess": size | {"input": str(sidecar_folder(tmp_path / "in", 1))}}
@@ -107,4 +107,4 @@ def test_an_unchanged_pipeline_is_up_to_date_without_prefect_and_a_lost_video_is
     assert ("Up to date" in again.stderr, "imported:\n" in again.stderr) == (True, True)
     assert (again.json["videos"], again.json["preprocess"]["reused"]) == (first["videos"], 1)
     (tmp_path / "out/validation/video_0.mp4").unlink()
-    assert unchanged_pipeline(PipelineSettings.from_file(file)) is None
+    assert result_without_workers(PipelineSettings.from_file(file)) is None

@@ -21,7 +21,7 @@ from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.loading import WeightFiles
 from fastvideo_core.sampling.trained import open_trained
 from flows.settings import PipelineSettings
-from flows.up_to_date import pipeline_key
+from flows.up_to_date import stages_key
 from tests.support import reference
 from tests.support.datasets import build_prompts
 from tests.support.training import crashed_in_step, interrupted_in_step, settings_for, slow, trained, weights
@@ -260,9 +260,9 @@ def test_a_pipeline_is_not_up_to_date_once_the_lora_that_it_starts_from_has_chan
     start = shutil.copy(project / "run/export-1/comfyui_lora.safetensors", project / "start.safetensors")
     stages = {"preprocess": {"input": "clips"}, "train": {"init_lora": str(start)}}
     settings = PipelineSettings.parse({"model_path": "tiny", "output_dir": "pipeline"} | stages)
-    before = pipeline_key(settings, opened("tiny"))
+    before = stages_key(settings)
     shutil.copy(project / "run/export-2/comfyui_lora.safetensors", start)
-    assert pipeline_key(settings, opened("tiny")) != before
+    assert stages_key(settings) != before
 
 
 @pytest.mark.slow
