@@ -46,7 +46,7 @@ class RayExecutor(Executor):
             workers = max(1, self.cluster.cpus() // spec.cpus_each)
         gpus = self._resources.gpus_per_worker if spec.uses_gpu else 0
         resources = ClusterSettings(workers=workers, gpus_per_worker=gpus)
-        return ActorPool(self.cluster, resources, spec.class_name, jobs, spec.paths, spec.host_bytes, spec.arguments)
+        return ActorPool(self.cluster, resources, spec, jobs)
 
     def outcomes(
         self, waiting: deque[Job], as_task: Callable[[Job], JobTask], window: int

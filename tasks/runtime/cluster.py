@@ -14,25 +14,36 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import redact
+from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.process.scratch import SHORT_PARENT, ScratchFolder
 from tasks.runtime import autoscaler
 from tasks.runtime.processes import python_child, tail
 from tasks.runtime.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
 from tasks.runtime.sizing import Resources, Sizing, gpu_places, size_pool
-from tasks.runtime.workers import actor_class
 from tasks.settings import ClusterSettings, RaySettings
 
 log = logging.getLogger("fastvideo_core.cluster")
 
+BESIDE_CALLS = "progress"  # an actor's second thread
+
 _STARTUP_SECONDS = 300
 _LONGEST_TEMP_DIR = 16  # Ray puts Unix sockets below it, and their paths may have 107 bytes
+
+
+@cache
+def actor_class() -> Any:
+    """Make it once. Ray sends each new class to its head, and kills a driver that waits for a head which has ended."""
+    import ray
+
+    options: dict[str, Any] = {"concurrency_groups": {BESIDE_CALLS: 1}}
+    return ray.remote(**options)(WorkerActor)
 
 
 class Cluster:
@@ -40,7 +51,9 @@ class Cluster:
 
     def __init__(self, address: str | None, cleanup: ExitStack) -> None:
         self.is_embedded = address in (None, "local")
-        self._address, self._cleanup = address, cleanup
+        self.home = os.environ.get("HOME") if self.is_embedded else None  # for actors, in place of the private one
+        self._address = address
+        self._cleanup = cleanup
         self._embedded_address: Callable[[], str] | None = None
         self._first_actor: tuple[str, float, Any] | None = None
         self._connection = ExitStack()
@@ -90,8 +103,8 @@ class Cluster:
     def start_first_actor(self, settings: ClusterSettings, worker: str) -> None:
         """Start the first actor of the next pool, which spends seconds on its imports while other things start."""
         sizing = self.size(settings, 1)
-        actor = actor_class().options(num_gpus=sizing.gpus, num_cpus=0).remote(os.environ.get("HOME"))
-        actor.prepare.remote(str(worker), sizing.threads, sizing.gpus > 0)
+        actor = actor_class().options(num_gpus=sizing.gpus, num_cpus=0).remote(self.home)
+        actor.prepare.remote(worker, sizing.threads, sizing.gpus > 0)
         self._first_actor = worker, sizing.gpus, actor
 
     def take_first_actor(self, worker: str, gpus: float) -> Any:

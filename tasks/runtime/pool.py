@@ -5,20 +5,28 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, cast
 
 import psutil
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
-from fastvideo_core.executor import MethodCalls, PoolClosedError, Result, Worker, WorkerError, Workers, worker_failure
+from fastvideo_core.executor import (
+    MethodCalls,
+    PoolClosedError,
+    Result,
+    Worker,
+    WorkerError,
+    Workers,
+    WorkerSpec,
+    worker_failure,
+)
 from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.version import package_version
 from tasks.runtime.autoscaler import wait_seconds
-from tasks.runtime.cluster import Cluster
-from tasks.runtime.workers import BESIDE_CALLS, WorkerClass, actor_class
+from tasks.runtime.cluster import BESIDE_CALLS, Cluster, actor_class
 from tasks.settings import ClusterSettings
 
 _PROGRESS_SECONDS = 2
@@ -32,38 +40,24 @@ def _spelled_out(call: Callable[[Any], Any]) -> Any:
 class ActorPool(Workers[Worker]):
     """Actors that each hold one worker."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        settings: ClusterSettings,
-        worker: str | WorkerClass[Worker],
-        jobs: int,
-        paths: Sequence[str],
-        host_bytes: int = 0,
-        arguments: Callable[[int], tuple[Any, ...]] = lambda size: (),
-    ) -> None:
-        """Every actor must see those of `paths` that are local, and needs `host_bytes` of memory on its node.
-
-        `arguments` gives those of the worker's constructor, from the pool's size.
-        """
-        self._sizing = cluster.size(settings, jobs, host_bytes)
+    def __init__(self, cluster: Cluster, settings: ClusterSettings, spec: WorkerSpec[Worker], jobs: int) -> None:
+        self._cluster = cluster
+        self._spec = spec
+        self._sizing = cluster.size(settings, jobs, spec.host_bytes)
+        self.size = self._sizing.actors
+        self.next_idle = cast(Worker, MethodCalls(lambda *call: self._call(*call)[0]))
+        self._arguments = spec.arguments(self.size)
         self._patience = wait_seconds()  # with no actor alive
-        self._cpus_were_chosen, self._notice_once = settings.gpus_per_worker == 0, cluster.notice_once
-        self._home = os.environ.get("HOME") if cluster.is_embedded else None
-        self._worker_class = str(worker)
-        self._paths = [path for path in paths if is_local(path) and os.path.isabs(path)]
-        self._first_actor = cluster.take_first_actor(worker, self._sizing.gpus)
+        self._cpus_were_chosen = settings.gpus_per_worker == 0
+        self._first_actor = cluster.take_first_actor(spec.class_name, self._sizing.gpus)
         self._idle: queue.Queue[Any] = queue.Queue()
         self._actors: dict[Any, psutil.Process | None] = {}
         self._ready: set[Any] = set()
         self._lock = threading.Lock()
         self._error: FvflowError | None = None
-        self._starts_left = 3 * self._sizing.actors + 3
+        self._starts_left = 3 * self.size + 3
         self._has_cuda = False
         self._done: dict[Any, int] = {}  # by actor, in its call that is under way
-        self.size = self._sizing.actors
-        self._arguments = arguments(self.size)
-        self.worker = self.next_idle = cast(Worker, MethodCalls(lambda *call: self._call(*call)[0]))
 
     @property
     def gpus_each(self) -> float:
@@ -84,6 +78,8 @@ class ActorPool(Workers[Worker]):
         with self._lock:
             self._error = PoolClosedError("The run was stopped.")
             actors = dict(self._actors)
+        if not self._cluster.head_answers():  # as after a signal to the whole job. The actors end by themselves
+            return
         for actor in actors:
             ray.kill(actor)
         deadline = time.monotonic() + 30
@@ -127,7 +123,7 @@ class ActorPool(Workers[Worker]):
             ) from error
         self._idle.put(actor)
         for notice in notices:
-            self._notice_once(notice)
+            self._cluster.notice_once(notice)
         if isinstance(result, RequestError):  # such as weights that do not load: every other call would fail alike
             self._error = result
         if isinstance(result, FvflowError):
@@ -196,7 +192,7 @@ class ActorPool(Workers[Worker]):
         options |= {"memory": self._sizing.host_bytes} if self._sizing.host_bytes else {}
         with self._lock:
             if self._error is None:
-                actor = self._first_actor or actor_class().options(**options).remote(self._home)
+                actor = self._first_actor or actor_class().options(**options).remote(self._cluster.home)
                 self._first_actor = None
                 self._actors[actor] = None
                 threading.Thread(target=self._admit, args=(actor,), daemon=True).start()
@@ -207,12 +203,13 @@ class ActorPool(Workers[Worker]):
 
         sizing = self._sizing
         try:
-            node = ray.get(actor.describe.remote(self._paths))
+            paths = [path for path in self._spec.paths if is_local(path) and os.path.isabs(path)]
+            node = ray.get(actor.describe.remote(paths))
             if node["host"] == socket.gethostname():
                 with suppress(psutil.NoSuchProcess):
                     self._actors[actor] = psutil.Process(node["pid"])
             check_node(node)
-            self._has_cuda = ray.get(actor.prepare.remote(self._worker_class, sizing.threads, sizing.gpus > 0))
+            self._has_cuda = ray.get(actor.prepare.remote(self._spec.class_name, sizing.threads, sizing.gpus > 0))
             if not self._has_cuda and not self._cpus_were_chosen:
                 self._explain_cpus(node)
         except RequestError as error:  # Ray wraps one that the actor raised, with its traceback
@@ -230,9 +227,11 @@ class ActorPool(Workers[Worker]):
 
     def _explain_cpus(self, node: dict[str, Any]) -> None:
         if self._sizing.gpus:
-            self._notice_once(f"CUDA_VISIBLE_DEVICES hides the GPUs of {node['host']}, so its workers run on CPUs.")
+            self._cluster.notice_once(
+                f"CUDA_VISIBLE_DEVICES hides the GPUs of {node['host']}, so its workers run on CPUs."
+            )
         elif node["has_gpu"]:
-            self._notice_once(
+            self._cluster.notice_once(
                 f"{node['host']} has a GPU that Ray does not see, so its workers run on CPUs. Put the driver's "
                 "libraries on LD_LIBRARY_PATH before Ray starts, or give --gpus-per-worker 0 if you mean it."
             )

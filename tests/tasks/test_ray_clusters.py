@@ -21,6 +21,7 @@ QUICK = {"AUTOSCALER_UPDATE_INTERVAL_S": "1"}
 _DRIVER = """
 import json, logging, sys
 from fastvideo_core.errors import FvflowError
+from fastvideo_core.executor import WorkerSpec
 from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime import training_nodes
 from tasks.runtime.cluster import ray_cluster
@@ -32,7 +33,8 @@ def size(jobs=9, **settings):
     return [sizing.actors, sizing.gpus]
 
 def pool(*host_bytes, **settings):
-    with ActorPool(cluster, ClusterSettings(**settings), "pathlib.Path", 9, [], *host_bytes) as pool:
+    spec = WorkerSpec("pathlib:Path", lambda workers: (), [], *host_bytes)
+    with ActorPool(cluster, ClusterSettings(**settings), spec, 9) as pool:
         return [pool.size, pool.has_cuda()]
 
 def train(**settings):
@@ -182,3 +184,34 @@ def test_a_killed_drivers_ray_leaves_nothing_although_its_raylet_is_too_slow_to_
     run.process.kill()
     run.finish()
     run.assert_nothing_is_left()
+
+
+_LOSES_RAY_DURING_A_CALL = """
+import contextlib, threading, psutil
+from fastvideo_core.executor import WorkerSpec
+from tasks.runtime.cluster import ray_cluster
+from tasks.runtime.pool import ActorPool
+from tasks.settings import ClusterSettings
+
+settings = ClusterSettings(ray_address="local")
+spec = WorkerSpec("threading:Event", lambda workers: ())
+with ray_cluster(settings) as cluster:
+    with ActorPool(cluster, settings, spec, 1) as pool:
+        pool.has_cuda()
+        call = threading.Thread(target=pool.next_idle.wait)
+        call.start()
+        call.join(1)
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        call.join(6)  # in which the pool tries to replace its actor
+    call.join()
+print("ended")
+"""
+
+
+@pytest.mark.slow
+def test_a_driver_outlives_a_ray_that_ended_during_a_call():
+    env = EMBEDDED | {"RAY_gcs_rpc_server_reconnect_timeout_s": "20"}  # after which Ray kills a driver that waits
+    result = Run(env=env, program=(sys.executable, "-c", _LOSES_RAY_DURING_A_CALL)).finish()
+    assert result.stdout == "ended\n", result.stderr
