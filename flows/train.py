@@ -5,32 +5,36 @@ import logging
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import WorkError
+from fastvideo_core.models.families import open_model
+from fastvideo_core.training.checks import check_request
 from fastvideo_core.training.defaults import with_dataset_defaults
 from fastvideo_core.training.experts import joined, runs_of
 from fastvideo_core.training.memory.planner import smaller_gpu_memory
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.summaries import TrainSummary
-from flows.flow import Summary, flow
+from fastvideo_core.training.summaries import Forecast, TrainSummary
+from flows.flow import flow
 from flows.settings import TrainFlowSettings
-from tasks.download import download_model
-from tasks.runtime.cluster import Cluster, ray_cluster
-from tasks.training import check_training, forecast_training, launch_training, reporting_signals
+from tasks.executor import ray_executor
+from tasks.runtime.cluster import Cluster
+from tasks.training import launch_training, reporting_signals
 
 log = logging.getLogger("fastvideo_core.training")
 
 
 @flow(name="train")
-def train(settings: TrainFlowSettings) -> Summary:
+def train(settings: TrainFlowSettings) -> TrainSummary | Forecast:
     """Fine-tune a video transformer under torchrun, and export it in diffusers format. It resumes by itself."""
     settings = with_dataset_defaults(settings)
-    model = download_model(settings)
-    check_training(settings, model)
-    pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))
-    if settings.dry_run:
-        return dict(forecast_training(pinned).model_dump())
-    with ray_cluster(settings) as cluster:
-        summaries = [_trained(each, cluster, settings.retries) for each in runs_of(pinned, model)]
-    return dict(joined(pinned, summaries).model_dump())
+    with ray_executor(settings) as executor:
+        model = executor.step("download model", lambda: open_model(settings.model_path, settings.cache))
+        executor.step("check training", lambda: check_request(settings, model))
+        pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))
+        if settings.dry_run:
+            from fastvideo_core.training.forecast import forecast_training  # it imports torch
+
+            return executor.step("forecast training", lambda: forecast_training(pinned))
+        summaries = [_trained(each, executor.cluster, settings.retries) for each in runs_of(pinned, model)]
+    return joined(pinned, summaries)
 
 
 def _trained(settings: TrainSettings, cluster: Cluster, retries: int) -> TrainSummary:

@@ -11,13 +11,11 @@ from prefect.exceptions import TerminationSignal
 
 from fastvideo_core.errors import StoppedError
 from fastvideo_core.files.backoff import storage_errors
-from fastvideo_core.models.model import Model
 from fastvideo_core.process.lifetime import SAVING_SECONDS
-from fastvideo_core.training.checks import check_request
 from fastvideo_core.training.messages import Kind, RankMessage
 from fastvideo_core.training.run_folder import LOG_MARK, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.summaries import Forecast, TrainSummary
+from fastvideo_core.training.summaries import TrainSummary
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.signals import ignore_repeats
 from tasks.runtime.torchrun import was_signalled
@@ -77,18 +75,6 @@ def reporting_signals(settings: TrainSettings) -> Iterator[None]:
     except _SIGNALS as error:
         error.add_note(folder.interruption())
         raise
-
-
-@task(name="check training")
-def check_training(settings: TrainSettings, model: Model) -> None:
-    check_request(settings, model)
-
-
-@task(name="forecast training")
-def forecast_training(settings: TrainSettings) -> Forecast:
-    from fastvideo_core.training import forecast
-
-    return forecast.forecast_training(settings)
 
 
 class _Follower:
