@@ -191,6 +191,21 @@ class PipelineSettings(StagedSettings):
         return self.model_copy(update=stages | {"output_dir": root})
 
     @property
+    def stages_in_order(self) -> dict[str, Settings]:
+        stages = {
+            "curate": self.curate,
+            "preprocess": self.preprocess,
+            "train": self.train,
+            "validate": self.validation_beside_base,
+            "compare": self.compare,
+        }
+        return {name: stage for name, stage in stages.items() if stage}
+
+    @property
+    def given_models(self) -> list[str]:
+        return [self.train.model_path]
+
+    @property
     def validation_beside_base(self) -> ValidateSettings:
         """The last stage's settings. Unless they say otherwise, it compares this pipeline's export with its base."""
         stage = self.validation
