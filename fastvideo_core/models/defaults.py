@@ -5,7 +5,6 @@ from typing import Any, Literal, TypeVar
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 PlainPrecision = Literal["auto", "fp32", "bf16", "fp16"]  # only the VAE is made of convolutions, which tf32 is for
-Convolutions = Literal["auto", "stock", "winograd"]
 SamplingSolver = Literal["unipc", "dpm++", "euler", "multistep", "scheduler"]
 Level = TypeVar("Level")
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastvideo_core.models.conditions import CLEAN_FIRST_FRAME, Condition, Role
+from fastvideo_core.models.conditions import Condition, Role
 from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
 
@@ -29,12 +29,6 @@ class Conditions:
     negative_text: Tensor | None = None  # None without guidance
     tensors: Mapping[Condition, Tensor] = field(default_factory=dict)
     fps: float | None = None  # default: the model's own
-    first_frame: Tensor | None = None
-
-    def __post_init__(self) -> None:
-        if self.first_frame is not None:
-            object.__setattr__(self, "tensors", {**self.tensors, CLEAN_FIRST_FRAME: self.first_frame})
-        object.__setattr__(self, "first_frame", self.tensors.get(CLEAN_FIRST_FRAME))
 
     def to(self, device: torch.device) -> "Conditions":
         """Return the conditions on the device, in float32."""

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastvideo_core.models.conditions import Condition
-from fastvideo_core.models.defaults import Convolutions
 from fastvideo_core.models.geometry import Geometry
 
 
@@ -32,11 +31,6 @@ class Vae(Protocol):
     """Turns pixels into latents, and back."""
 
     module: Any  # diffusers'
-
-    @property
-    def convolutions(self) -> Convolutions:
-        """The convolutions that it encodes with."""
-        return "stock"
 
     def encode(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posterior's raw mean and deviation, each [B, C, t, h, w], for uint8 [B, T, 3, H, W]."""

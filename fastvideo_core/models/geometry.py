@@ -41,18 +41,6 @@ class Geometry:
         return (self.task, *(condition.task for condition in self.conditions.optional))
 
     @property
-    def takes_first_frame(self) -> bool:
-        return bool(self.conditions.required)
-
-    @property
-    def takes_last_frame(self) -> bool:
-        return self.task == "flf2v"
-
-    @property
-    def can_keep_first_frame(self) -> bool:
-        return bool(self.conditions.optional)
-
-    @property
     def channels(self) -> int:
         return len(self.latents_mean)
 

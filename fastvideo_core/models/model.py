@@ -417,14 +417,12 @@ class Family(ABC):
 
     def velocity_model(
         self, model: Model, precision: Precision, racer: Racer, calls: int = 0, tokens: int = 0
-    ) -> VelocityModel:
+    ) -> VelocityModel | None:
         """Load the transformers for sampling, if the family has a faster way than its denoiser.
 
         Callers use `load_velocity_model`, which explains the arguments.
         """
-        from fastvideo_core.models.velocities import DenoiserVelocities
-
-        return DenoiserVelocities(model, precision, racer.device, tokens)
+        return None
 
 
 def _is_keyed(name: str) -> bool:

@@ -65,10 +65,6 @@ class Case:
         return self.sources.get(FIRST_FRAME)
 
     @property
-    def last_frame(self) -> Clip | None:
-        return self.sources.get(LAST_FRAME)
-
-    @property
     def clips(self) -> list[Clip]:
         """The clips that are read to generate or to score the video."""
         return [clip for clip in (self.reference, *self.sources.values()) if clip]

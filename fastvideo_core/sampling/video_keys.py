@@ -19,9 +19,8 @@ def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str,
     """Return the settings of `fvflow generate` that give the video again. A URL's query is left out of them."""
     loras = [each.as_argument for each in model.loras]
     description: dict[str, Any] = {"model_path": redact_url(model.name), "lora": loras, "prompt": case.caption}
-    description["image"] = redact_url(case.first_frame.file.url) if case.first_frame else None
-    if case.last_frame:
-        description["last_image"] = redact_url(case.last_frame.file.url)
+    description["image"] = None
+    description |= {source.setting: redact_url(clip.file.url) for source, clip in case.sources.items()}
     description |= _sampling(settings, model, case)
     if Student.of(model):
         description["guidance_scale"] = 1.0
@@ -34,11 +33,9 @@ def described(settings: SamplingSettings, model: Model, case: Case) -> dict[str,
 
 def key_of_video(settings: SamplingSettings, model: Model, weights: str, case: Case) -> str:
     """`weights` is the model's `weights_key`."""
-    picture = case.first_frame and content_digest(case.first_frame.file, settings.cache)
     content: dict[str, Any] = {"model_path": weights, "lora": None, "prompt": case.caption}
-    content["image"] = picture or (case.first_row.key if case.first_row else None)
-    if case.last_frame:
-        content["last_image"] = content_digest(case.last_frame.file, settings.cache)
+    content["image"] = case.first_row.key if case.first_row else None
+    content |= {source.setting: content_digest(clip.file, settings.cache) for source, clip in case.sources.items()}
     if content["image"] and model.family.has_own_image_resizing(model):
         content["image_resizing"] = "makers"
     content |= _sampling(settings, model, case)

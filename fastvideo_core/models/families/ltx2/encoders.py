@@ -12,7 +12,6 @@ from torch import Tensor
 from fastvideo_core.media.pixels import to_bytes, to_signed
 from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.devices import without_tf32
-from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.families.ltx2.configs import TEXT_LENGTH
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.lora.weights import apply_loras, read_loras
@@ -61,7 +60,7 @@ class GemmaEncoder:
         return embedding.float().cpu()
 
 
-class Ltx2Vae(Vae):
+class Ltx2Vae:
     """A `Vae` whose latents are always normalised, as in FastVideo's rows for this model."""
 
     def __init__(self, model: Model, precision: Precision, device: torch.device) -> None:

@@ -138,6 +138,7 @@ def test_a_run_is_validated_without_a_first_frame_unless_it_learns_from_one(root
 
     def is_given_one(start, **options):
         settings = settings_for(tmp_path / "t2v", tmp_path / "run", model_path=model.name, **options)
+        settings = settings.with_model_defaults(start)
         (prompt,) = prepare_prompts(settings, TrainingData(settings, start), start, torch.device("cpu"))
         return CLEAN_FIRST_FRAME in prompt.conditions.tensors
 
