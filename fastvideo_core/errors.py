@@ -10,19 +10,14 @@ class FvflowError(Exception):
 
     exit_status = 1
 
-    def __init__(self, message: str, result: Summary | dict[str, Any] | None = None) -> None:
+    def __init__(self, message: str, result: Summary | None = None) -> None:
         super().__init__(message)
-        self.result = result if isinstance(result, Summary) else None  # what the command had done by then
-        self._fields = result if isinstance(result, dict) else {}
+        self.result = result  # what the command had done by then
 
     @property
     def summary(self) -> dict[str, Any]:
         """The fields of `result`, as --json has them."""
-        return self.result.as_dict() if self.result else self._fields
-
-    @summary.setter
-    def summary(self, fields: dict[str, Any]) -> None:
-        self.result, self._fields = None, fields
+        return self.result.as_dict() if self.result else {}
 
 
 class RequestError(FvflowError, ValueError):

@@ -11,29 +11,26 @@ from prefect.context import FlowRunContext
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from fastvideo_core.config.settings import Settings
-from fastvideo_core.errors import FvflowError, RequestError
-from fastvideo_core.summary import Summary as TypedSummary
+from fastvideo_core.errors import RequestError
+from fastvideo_core.summary import Summary
 from tasks.runtime.dead_runs import label_with_process
 from tasks.runtime.quiet import turn_off_telemetry
 from tasks.runtime.signals import commands_handler
-from tasks.ui.artifacts import clear_artifacts
-from tasks.ui.page import show_summary
+from tasks.ui.page import show_failure, show_summary, show_warnings
 from tasks.ui.progress import Bar
-from tasks.ui.run_page import show_failure, show_warnings
-from tasks.ui.runs import shown, watched_runs
+from tasks.ui.runs import clear_artifacts, shown, watched_runs
 from tasks.ui.terminal import keep_logs_printable
 
 Given = TypeVar("Given", bound=Settings)
-Summary = dict[str, Any]
 
 
 class FlowResult(dict[str, Any]):
     """What a flow returns: the fields of its summary. Our own callers take the typed `summary`."""
 
-    summary: TypedSummary
+    summary: Summary
 
     @classmethod
-    def of(cls, summary: TypedSummary) -> "FlowResult":
+    def of(cls, summary: Summary) -> "FlowResult":
         result = cls(summary.as_dict())
         result.summary = summary
         return result
@@ -41,10 +38,10 @@ class FlowResult(dict[str, Any]):
 
 def flow(
     name: str, *, shows_stages: bool = False
-) -> Callable[[Callable[[Given], Any]], prefect.Flow[[Given], FlowResult]]:
+) -> Callable[[Callable[[Given], Summary]], prefect.Flow[[Given], FlowResult]]:
     """Make a flow of a function that returns a summary. The flow shows that, or an error's, on the run's page."""
 
-    def decorate(function: Callable[[Given], Any]) -> prefect.Flow[[Given], FlowResult]:
+    def decorate(function: Callable[[Given], Summary]) -> prefect.Flow[[Given], FlowResult]:
         @functools.wraps(function)
         def run(settings: Given) -> FlowResult:
             turn_off_telemetry()  # a worker does not go through our command line
@@ -64,16 +61,12 @@ def flow(
                     with commands_handler(), Bar(name):
                         summary = function(settings)
                 except Exception as error:
-                    if isinstance(error, FvflowError) and error.result:
-                        show_summary(error.result)
                     show_failure(flow_run, error)
-                    show_warnings(getattr(error, "summary", {}))
+                    show_warnings()
                     raise
-                if isinstance(summary, TypedSummary):
-                    show_summary(summary)
-                    summary = FlowResult.of(summary)
-                show_warnings(summary)
-                return summary  # type: ignore[no-any-return]
+                show_summary(summary)
+                show_warnings()
+                return FlowResult.of(summary)
 
         # Threads only wait for actors, and submission is bounded by the pool's size, so this is never the bottleneck.
         runner: Any = ThreadPoolTaskRunner(max_workers=4096)

@@ -19,7 +19,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora.adding import with_loras
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.preview import videos_panel
+from fastvideo_core.sampling.preview import ScoredVideo, videos_panel
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.results import describe_metrics, mean_metrics, video_metrics
 from fastvideo_core.sampling.row_checks import check_video_count
@@ -58,7 +58,8 @@ class GenerationSummary(Summary):
         yield from describe_metrics(self.metrics)
 
     def panels(self) -> Iterator[Panel]:
-        yield videos_panel([{"video": each.video, "caption": each.prompt} for each in self.videos], self.output_dir)
+        videos = [ScoredVideo(caption=each.prompt, video=each.video) for each in self.videos]
+        yield videos_panel(videos, self.output_dir)
 
 
 @dataclass(frozen=True)

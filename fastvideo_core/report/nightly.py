@@ -10,8 +10,8 @@ from fastvideo_core.evaluation.nightly.folder import NightlyFolder
 from fastvideo_core.evaluation.output_folders import SCORES
 from fastvideo_core.files.locations import join
 from fastvideo_core.report import charts
+from fastvideo_core.report.evaluation import StoredScores
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.report.validation import validation_section
 from fastvideo_core.sampling.preview import Preview
 
 _RUNS = 90
@@ -78,6 +78,6 @@ def _videos(folder: NightlyFolder, latest: NightlyResult, settings: ReportSettin
     for name in latest.evidence.cases if latest.evidence else ():
         if folder.storage.size(f"{folder.work(latest.run)}/{name}/validation/{SCORES}"):
             videos = join(folder.storage.root, folder.work(latest.run), name, "validation")
-            shown = validation_section(videos, settings)["previews"]
+            shown = StoredScores.read(videos).previews(videos, settings.previews)
             previews += (replace(each, file_name=f"{name}/{each.file_name}") for each in shown)
     return previews

@@ -22,14 +22,12 @@ from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.report import charts
-from fastvideo_core.report.comparison import comparison_section
 from fastvideo_core.report.curation import curation_section
 from fastvideo_core.report.dataset import dataset_section
-from fastvideo_core.report.judgement import judgement_section
+from fastvideo_core.report.evaluation import comparison_section, judgement_section, validation_section
 from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
-from fastvideo_core.report.validation import validation_section
 from fastvideo_core.sampling.preview import Preview
 from fastvideo_core.summary import Block, Summary
 from fastvideo_core.training.run_folder import SETTINGS

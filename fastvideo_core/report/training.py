@@ -12,8 +12,8 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.report import charts
+from fastvideo_core.report.evaluation import StoredScores
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.report.validation import validation_section
 from fastvideo_core.training.run_folder import SETTINGS, VALIDATION, RunFolder
 
 _POINTS = 300
@@ -45,11 +45,10 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     drawn = {title: chart for title in _CHARTS if (chart := metric_chart(title, metrics))}
     found = (re.fullmatch(r"step_(\d+)\.json", name) for name in storage.children(VALIDATION))
     names = [match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
-    validations = concurrently(
-        lambda name: json.loads(storage.read(f"{VALIDATION}/{name}")), spaced(names, _VALIDATIONS)
-    )
-    if scored := [each for each in validations if each.get("ssim_mean") is not None]:
-        curve = [each["step"] for each in scored], [each["ssim_mean"] for each in scored]
+    videos = join(location, VALIDATION)
+    validations = concurrently(lambda name: StoredScores.read(videos, name), spaced(names, _VALIDATIONS))
+    if ssim := {each.step or 0: each.ssim_mean for each in validations if each.ssim_mean is not None}:
+        curve = list(ssim), list(ssim.values())
         drawn["Mean SSIM against the references"] = charts.lines({"": curve}, "step", span=(0, 1))
 
     return {
@@ -59,5 +58,6 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         "seconds": sum(metrics["step_time"][1]) if "step_time" in metrics else None,
         "is_exported": is_exported(location),
         "charts": drawn,
-        "validation": validation_section(join(location, VALIDATION), settings, names[-1]) if names else None,
+        "previews": validations[-1].previews(videos, settings.previews) if validations else [],
+        "previews_step": validations[-1].step if validations else None,
     }

@@ -1,10 +1,10 @@
 """A video with what is to be said about it, for the report and for Prefect's UI alike."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import av
+from pydantic import BaseModel
 
 from fastvideo_core.downsample import shortened, spaced
 from fastvideo_core.files.locations import join, name_of, parent
@@ -43,24 +43,33 @@ class Preview:
             yield self.note
 
 
-def generated(video: dict[str, Any], folder: str) -> Preview:
-    """Preview one of the `videos` of a validation's summary, whose `folder` may have been moved since."""
-    recorded = video.get("beside_reference") or video["video"]
-    about = {"caption": video["caption"], "file_name": name_of(video["video"]), "ssim": video.get("ssim_mean")}
-    about["base_ssim"] = video.get("base_ssim_mean")
-    parts = recorded.split("/")
-    for location in (join(folder, *parts[-2:]), join(folder, parts[-1]), recorded):
-        try:
-            film = PreviewVideo.from_mp4(Storage(parent(location)).read(name_of(location)))
-        except (OSError, av.FFmpegError):
-            continue
-        labels = ("generated", "reference") if video.get("beside_reference") else ("generated",)
-        return Preview(**about, film=film, labels=labels, ssim_by_frame=video.get("ssim_by_frame", ()))
-    return Preview(**about, note="The video is gone, or cannot be read.")
+class ScoredVideo(BaseModel):
+    """What a preview shows of a generated video."""
+
+    caption: str
+    video: str
+    beside_reference: str | None = None
+    ssim_mean: float | None = None
+    ssim_by_frame: list[float] | None = None
+    base_ssim_mean: float | None = None  # of the model that this one was trained from
+
+    def preview(self, folder: str) -> Preview:
+        """`folder` is where the videos are now, which may have been moved since they were recorded."""
+        card = Preview(self.caption, file_name=name_of(self.video), ssim=self.ssim_mean, base_ssim=self.base_ssim_mean)
+        recorded = self.beside_reference or self.video
+        parts = recorded.split("/")
+        for location in (join(folder, *parts[-2:]), join(folder, parts[-1]), recorded):
+            try:
+                film = PreviewVideo.from_mp4(Storage(parent(location)).read(name_of(location)))
+            except (OSError, av.FFmpegError):
+                continue
+            labels = ("generated", "reference") if self.beside_reference else ("generated",)
+            return replace(card, film=film, labels=labels, ssim_by_frame=self.ssim_by_frame or ())
+        return replace(card, note="The video is gone, or cannot be read.")
 
 
-def videos_panel(videos: Sequence[dict[str, Any]], folder: str) -> Panel:
+def videos_panel(videos: Sequence[ScoredVideo], folder: str) -> Panel:
     """Show some of a summary's videos on a run's page."""
-    previews = [generated(video, folder) for video in spaced(videos, _VIDEOS_SHOWN)]
+    previews = [video.preview(folder) for video in spaced(videos, _VIDEOS_SHOWN)]
     blocks = [block for preview in previews for block in preview.blocks()]
     return Panel("videos", f"{len(previews)} of {len(videos):,} generated videos.", blocks)

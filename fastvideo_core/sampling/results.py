@@ -10,7 +10,7 @@ from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from fastvideo_core.errors import WorkError
 from fastvideo_core.sampling.cases import Case
-from fastvideo_core.sampling.preview import videos_panel
+from fastvideo_core.sampling.preview import ScoredVideo, videos_panel
 from fastvideo_core.summary import Block, DataTable, Panel, Summary, counted
 
 _MOST_KINDS = 20
@@ -50,25 +50,19 @@ def describe_metrics(means: Mapping[str, float]) -> Iterator[str]:
         yield f"{name}: mean {mean:.4g}"
 
 
-class VideoResult(BaseModel):
+class VideoResult(ScoredVideo):
     """One generated video, with its scores if it has a reference. A dump leaves out the fields that do not apply."""
 
-    caption: str
-    video: str
     tiled: bool  # whether it was decoded in tiles
     origin: str | None = None  # what the case is, such as a row that was trained on
     size: str | None = None  # width x height x frames
     size_origin: str | None = None  # whose size that is
     latent_error: float | None = None  # a student's relative distance from where its teacher ended
-    beside_reference: str | None = None
-    ssim_mean: float | None = None
     ssim_min: float | None = None
     ssim_max: float | None = None
     ms_ssim_mean: float | None = None
     ms_ssim_min: float | None = None
     ms_ssim_max: float | None = None
-    ssim_by_frame: list[float] | None = None
-    base_ssim_mean: float | None = None  # of the model that this one was trained from
     metrics: dict[str, float] | None = None  # those of --metrics
     options: dict[str, Any] | None = None  # the prompt's own seed, guidance and so on, if it has any
     sha256: dict[str, str] | None = None  # of its files by name, outside training
@@ -137,7 +131,7 @@ class ValidationSummary(GateResult, Summary):
             rounded = {name: round(score, 4) for name, score in scores.items()}
             rows.append({"video": number, "caption": video.caption, **rounded})
         yield Panel("ssim", self._ssim_sentence(), DataTable(rows))
-        yield videos_panel([video.model_dump() for video in self.videos], self.output_dir)
+        yield videos_panel(self.videos, self.output_dir)
 
     def _ssim_sentence(self) -> str:
         if self.ssim_mean is None:

@@ -1,148 +1,166 @@
-"""Showing summaries on a run's page in Prefect, as Markdown in which users' text stays text."""
+"""What a run's page in Prefect shows: its summary, its warnings, how to recover from a failure, and the loss."""
 
 import json
 import logging
 import os
-import re
+import shlex
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from prefect.client.schemas import FlowRun
 from prefect.settings import get_current_settings
 from prefect.utilities.urls import url_for
 
 from fastvideo_core.downsample import shortened
-from fastvideo_core.errors import FvflowError
+from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.backoff import describe, storage_errors
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import (
-    Block,
-    Bullet,
-    DataTable,
-    Heading,
-    InlineImages,
-    Panel,
-    ReportLink,
-    ShellCommand,
-    StagedSummary,
-    Summary,
-)
+from fastvideo_core.summary import DataTable, Panel, ReportLink, RerunAdvice, StagedSummary, Summary
+from fastvideo_core.training.run_folder import RunFolder
 from tasks.runtime.prefect_server import REPORTS_FOLDER
-from tasks.ui.artifacts import Artifact, command_block, literal
-from tasks.ui.runs import Run, watched_runs
+from tasks.ui.markdown import as_markdown, command_block, literal, quoted, table_cell
+from tasks.ui.runs import Artifact, Run, deployment_url, warn, watched_runs
 
 log = logging.getLogger("fastvideo_core.report")
 
 _MOST_ROWS = 500
-_LONGEST_CELL = 1000
-_MARKUP = re.compile(r"""[^\w ,.:;()'"/=%+-]|\b_|_\b|://|www\.|^\W|^\d+[.)] """)
+_MOST_NAMED_SHARDS = 20
 
 
 def show_summary(summary: Summary) -> None:
-    """Show a flow's result on the page of its run, if that has one."""
-    for run in watched_runs()[:1]:
+    """Show a flow's result on the page of its run, if that has one, and log the result's warnings."""
+    if not watched_runs():
+        return
+    for warning in summary.all_warnings():
+        warn(warning)
+    with _failure_only_logged("The run's page is incomplete"):
         blocks = list(summary.describe())
-        lines = [block for block in blocks if isinstance(block, str)]
-        paragraphs = _stages(summary, run) if isinstance(summary, StagedSummary) else [_markdown(blocks)]
-        if paragraphs:
-            description = _quoted(lines[0]) if lines else ""
-            Artifact("markdown", summary.panel_name, only_here=True).publish("\n\n".join(paragraphs), description)
+        if isinstance(summary, StagedSummary):
+            text = _stages(summary, watched_runs()[0])
+        else:
+            text = as_markdown(blocks[:_MOST_ROWS], _report_url)
+        first_line = next((block for block in blocks if isinstance(block, str)), "")
+        Artifact("markdown", summary.panel_name, only_here=True).publish(text, quoted(first_line))
         for panel in summary.panels():
             show_panel(panel)
 
 
-def show_panel(panel: Panel, *, only_here: bool = False) -> None:
-    """Unless `only_here`, the panel is on a pipeline's page as well as on its stage's."""
-    description = _quoted(panel.description)
+def show_panel(panel: Panel) -> None:
+    """Show a panel on the page of the current run, and on that of its pipeline."""
+    description = quoted(panel.description)
     if not isinstance(panel.content, DataTable):
-        Artifact("markdown", panel.name, only_here=only_here).publish(_markdown(panel.content), description)
+        Artifact("markdown", panel.name).publish(as_markdown(panel.content, _report_url), description)
         return
     rows = panel.content.rows
     if len(rows) > _MOST_ROWS:
         description += f" The first {_MOST_ROWS} are listed."
-    cells = [{title: _cell(value) for title, value in row.items()} for row in rows[:_MOST_ROWS]]
-    Artifact("table", panel.name, only_here=only_here).publish(json.dumps(cells), description)
+    cells = [{title: table_cell(value) for title, value in row.items()} for row in rows[:_MOST_ROWS]]
+    Artifact("table", panel.name).publish(json.dumps(cells), description)
 
 
-def _stages(summary: StagedSummary, run: Run) -> list[str]:
+def show_warnings() -> None:
+    """List all that the current run has warned of."""
+    for run in watched_runs()[:1]:
+        if warnings := list(run.warnings):
+            text = "\n".join(f"- {literal(warning)}" for warning in warnings[:_MOST_ROWS])
+            description = f"{len(warnings):,} in all. The first: {literal(shortened(warnings[0], 200))}"
+            Artifact("markdown", "warnings", only_here=True).publish(text, description)
+
+
+def show_failure(run: FlowRun, error: Exception) -> None:
+    """Show what the run had done, what went wrong, and how to rerun it."""
+    advice = RerunAdvice()
+    if isinstance(error, FvflowError) and error.result:
+        show_summary(error.result)
+        advice = error.result.rerun_advice()
+    if isinstance(error, RequestError):
+        remedy = "Change the parameters or what they name, and start a new run."
+    elif advice.text:
+        remedy = quoted(advice.text)
+    elif run.parent_task_run_id:
+        remedy = "Rerun the parent of this run."
+    elif run.deployment_id:
+        remedy = "Choose **Retry** in this run's menu. Finished work is kept, and only what is missing is done."
+    else:
+        remedy = "Run the same command again. Finished work is kept, and only what is missing is done."
+    cause = str(error) if isinstance(error, FvflowError) else describe(error)
+    paragraphs = ["### What went wrong", literal(cause), "### How to rerun", remedy]
+    if advice.dataset:
+        paragraphs += _how_to_repair(advice.dataset, advice.shards)
+    Artifact("markdown", "how-to-rerun", only_here=True).publish("\n\n".join(paragraphs), remedy)
+
+
+class LossCurve:
+    """A training run's loss, which is drawn again as the run goes on."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._artifact = folder, Artifact("markdown", "loss") if watched_runs() else None
+
+    def show(self) -> None:
+        if self._artifact and "train_loss" in (metrics := self._folder.metrics()):
+            from fastvideo_core.report.training import metric_chart  # matplotlib takes a second
+
+            steps, losses = metrics["train_loss"]
+            about = f"Loss {losses[-1]:.4f} at step {steps[-1]:,}."
+            self._artifact.publish(f"![loss]({metric_chart('Loss', metrics)})\n\n{about}", about)
+
+
+def _how_to_repair(dataset: str, shards: Sequence[str]) -> list[str]:
+    settings: dict[str, object] = {"output_dir": dataset}
+    fields = f"{literal(dataset)} as **Output Dir**"
+    if 0 < len(shards) <= _MOST_NAMED_SHARDS:
+        settings["shard"] = shards
+        fields += f", and as **Shard** {', '.join(shards)}"
+    url = deployment_url("rerun/rerun")
+    deployment = f"[rerun]({url})" if url else "rerun"
+    command = ["prefect", "deployment", "run", "rerun/rerun", "-p", f"settings={json.dumps(settings)}"]
+    return [
+        f"In the form of the {deployment} deployment, give {fields}. It redoes just the failed and damaged shards.",
+        "From a terminal:",
+        command_block(shlex.join(command)),
+        "Or without a worker:",
+        command_block(shlex.join(["fvflow", "rerun", dataset])),
+    ]
+
+
+def _stages(summary: StagedSummary, run: Run) -> str:
     """Describe each stage below a link to its page, and end with the report on them all."""
+    from fastvideo_core.report.page import write_report  # matplotlib takes a second
+    from fastvideo_core.report.settings import WithoutModel
+
     paragraphs = []
-    for name in dict.fromkeys([*run.stages, *summary.stages]):
+    for name in dict.fromkeys([*summary.stages, *run.stages]):
         paragraphs.append(f"**[{name}]({url_for('flow-run', run.stages[name])})**" if name in run.stages else name)
         if name in summary.stages:
-            blocks = summary.stages[name].describe()
-            paragraphs.append(_markdown(block for block in blocks if not isinstance(block, ReportLink)))
+            blocks = [block for block in summary.stages[name].describe() if not isinstance(block, ReportLink)]
+            paragraphs.append(as_markdown(blocks, _report_url))
         else:
             paragraphs.append("It did not finish. See its page.")
     if summary.stages:
-        from fastvideo_core.report.page import write_report
-        from fastvideo_core.report.settings import WithoutModel
-
-        try:
-            paragraphs.append(_report_link(write_report(summary.output_dir, WithoutModel()).report))
-        except storage_errors(FvflowError) as error:
-            log.warning("The report was not written (%s).", describe(error))
-    return paragraphs
+        with _failure_only_logged("The report was not written"):
+            link = ReportLink(write_report(summary.output_dir, WithoutModel()).report)
+            paragraphs.append(as_markdown([link], _report_url))
+    return "\n\n".join(paragraphs)
 
 
-def _markdown(blocks: Iterable[Block]) -> str:
-    text = ""
-    previous = None
-    for block in blocks:
-        continues_list = isinstance(block, Bullet) and isinstance(previous, Bullet)
-        text += ("\n" if continues_list else "\n\n") + _paragraph(block)
-        previous = block
-    return text.strip()
-
-
-def _paragraph(block: Block) -> str:
-    match block:
-        case str():
-            return _quoted(block)
-        case Bullet(text):
-            return f"- {_quoted(text)}"
-        case Heading(text):
-            return f"### {_quoted(text)}"
-        case ShellCommand(purpose, command):
-            return f"{_quoted(purpose)}:\n\n{command_block(command)}"
-        case ReportLink(location):
-            return _report_link(location)
-        case InlineImages(images):
-            return " ".join(f"![{label}]({uri})" for label, uri in images)
-        case DataTable(rows):
-            titles = list(rows[0]) if rows else []
-            return "\n".join([_row(titles), "|---" * len(titles) + "|", *(_row(list(row.values())) for row in rows)])
-
-
-def _row(cells: Sequence[object]) -> str:
-    return "| " + " | ".join(_quoted(str(cell)).replace("|", r"\|") for cell in cells) + " |"
-
-
-def _quoted(text: str) -> str:
-    """Set as code the stretch of words from the first to the last that could be taken for Markdown."""
-    words = text.split()
-    marked = [at for at, word in enumerate(words) if _MARKUP.search(f"a {word}" if at else f"{word} ")]
-    if not marked:
-        return " ".join(words)
-    start, stop = marked[0], marked[-1] + 1
-    return " ".join([*words[:start], literal(" ".join(words[start:stop])), *words[stop:]])
-
-
-def _cell(value: str | float | None) -> str | float | None:
-    """Quote a cell only if need be: one of Prefect's two UIs takes it as Markdown, and the other shows backticks."""
-    if not isinstance(value, str):
-        return value
-    text = shortened(value, _LONGEST_CELL)
-    return literal(text) if _MARKUP.search(text) else text
-
-
-def _report_link(location: str) -> str:
-    """Say where a report is. A browser follows no link to a disk, so `fvflow serve` is given a copy."""
+def _report_url(location: str) -> str | None:
+    """A browser follows no link to a disk, so `fvflow serve` is given a copy of the report."""
     folder = os.environ.get(REPORTS_FOLDER)
     if not folder:
-        return f"**Report**: {literal(location)}"
+        return None
     name = f"{watched_runs()[0].id}.html"
     with Storage(parent(location)).open(name_of(location)) as page, open(f"{folder}/{name}", "wb") as copy:
         shutil.copyfileobj(page, copy)
     server = str(get_current_settings().api.url).removesuffix("/api")
-    return f"**[Report]({server}/reports/{name})**: {literal(location)}"
+    return f"{server}/reports/{name}"
+
+
+@contextmanager
+def _failure_only_logged(consequence: str) -> Iterator[None]:
+    """A file that cannot be read for the page must not fail the run, nor hide the run's own error."""
+    try:
+        yield
+    except storage_errors(FvflowError) as error:
+        log.warning("%s (%s).", consequence, describe(error))

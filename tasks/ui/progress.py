@@ -10,8 +10,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from fastvideo_core.files.text import printable
 from fastvideo_core.process.meter import Meter
-from tasks.ui.artifacts import Artifact, literal
-from tasks.ui.runs import log_line
+from tasks.ui.markdown import literal
+from tasks.ui.runs import Artifact, log_line
 from tasks.ui.terminal import console
 
 _REFRESH_SECONDS = 0.25

@@ -1,14 +1,22 @@
-"""The flow runs of this process that have a page, and what they write to its Logs tab."""
+"""The flow runs of this process that have a page in Prefect, and publishing logs and artifacts there.
+
+The page is only a view, so a failure to publish never fails the run.
+"""
 
 import contextvars
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 from uuid import UUID
 
+from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.text import printable, storable
 from tasks.runtime.prefect_server import is_embedded
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -76,3 +84,60 @@ def _log(run: Run, text: str, level: int) -> None:
     record = logging.LogRecord("prefect.flow_runs", level, "", 0, printable(storable(text)), None, None)
     record.flow_run_id = run.id
     run.context.copy().run(APILogHandler().handle, record)
+
+
+class Artifact:
+    """An item on the run's page. Make it in the flow or a task; any thread can then publish it, again and again."""
+
+    def __init__(self, kind: str, key: str, *, only_here: bool = False) -> None:
+        """Unless `only_here`, it is on a pipeline's page as well as on its stage's."""
+        self._kind, self._key = kind, "-".join(re.findall(r"[a-z0-9]+", key.lower()))
+        self._ids: dict[UUID, UUID | None] = {run.id: None for run in watched_runs()[: 1 if only_here else None]}
+
+    def publish(self, data: Any, description: str) -> None:
+        """Create or update it. `description` is Markdown."""
+        if not (ids := self._ids):
+            return
+        from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+
+        self._ids = {}  # a server that does not answer is waited for only once
+        with _client() as client:
+            content = {"data": data, "description": description}
+            for run, id in ids.items():
+                if id:
+                    client.update_artifact(id, ArtifactUpdate(**content))
+                else:
+                    new = ArtifactCreate(type=self._kind, key=self._key, flow_run_id=run, **content)
+                    ids[run] = client.create_artifact(new).id
+            self._ids = ids
+
+
+def deployment_url(name: str) -> str | None:
+    """Return the address of a deployment's page, if the server has it."""
+    from prefect.exceptions import ObjectNotFound
+    from prefect.utilities.urls import url_for
+
+    if watched_runs():
+        with _client() as client, suppress(ObjectNotFound):
+            return url_for("deployment", client.read_deployment_by_name(name).id)
+    return None
+
+
+def clear_artifacts() -> None:
+    for run in watched_runs()[:1]:
+        from prefect.client.schemas.filters import ArtifactFilter
+
+        with _client() as client:
+            for artifact in client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]})):
+                client.delete_artifact(artifact.id)
+
+
+@contextmanager
+def _client() -> Iterator[Any]:
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        try:
+            yield client
+        except Exception as error:  # noqa: BLE001 - whatever the server does, the work goes on
+            log.warning("Could not publish to Prefect (%s).", describe(error))

@@ -316,7 +316,7 @@ def test_a_pipeline_is_cancelled_and_retried_with_no_step_lost_and_its_own_page_
     page.wait_for_function("() => document.querySelector('img[alt=loss]')?.naturalWidth > 0")
     look(page, "loss", tmp_path)
     open_artifact(page, server, run, "summary")
-    expect(page.get_by_text("beside the base model's").first).to_be_visible()
+    expect(page.get_by_text("SSIM of the base model on the same cases").first).to_be_visible()
     look(page, "pipeline", tmp_path)
     links = {
         name: page.get_by_role("link", name=name, exact=True).get_attribute("href") for name in ("train", "Report")

@@ -1,0 +1,131 @@
+"""What the report says about a validation, a comparison of snapshots, and a student beside its teacher."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel
+
+from fastvideo_core.downsample import spaced
+from fastvideo_core.evaluation.comparison import Cell, ComparisonSummary
+from fastvideo_core.evaluation.judging import JudgingSummary
+from fastvideo_core.evaluation.output_folders import COMPARISON, COMPARISON_STORE, JUDGEMENT, JUDGEMENT_STORE, SCORES
+from fastvideo_core.files.fetch import concurrently
+from fastvideo_core.files.locations import join, name_of, parent
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.media.encoding import PreviewVideo
+from fastvideo_core.report import charts
+from fastvideo_core.report.settings import ReportSettings
+from fastvideo_core.sampling.preview import Preview, ScoredVideo
+from fastvideo_core.sampling.video_store import read_record
+
+_SEEDS = 2  # of each prompt, so that a lack of diversity shows
+
+
+class StoredScores(BaseModel):
+    """What a report needs of any release's ssim.json, or of a training step's scores. Unfinished ones are empty."""
+
+    step: int | None = None
+    passed: bool = False
+    min_ssim: float | None = None
+    ssim_mean: float | None = None
+    ssim_min: float | None = None
+    ms_ssim_mean: float | None = None
+    base_ssim_mean: float | None = None
+    metrics: dict[str, float] = {}
+    videos: list[ScoredVideo] = []
+
+    @classmethod
+    def read(cls, folder: str, name: str = SCORES) -> "StoredScores":
+        return cls.model_validate(json.loads(Storage(folder).read(name)))
+
+    def previews(self, folder: str, count: int) -> list[Preview]:
+        return [video.preview(folder) for video in spaced(self.videos, count)]
+
+
+def validation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
+    scores = StoredScores.read(location)
+    return dict(scores, count=len(scores.videos), previews=scores.previews(location, settings.previews))
+
+
+def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
+    stored = json.loads(Storage(location).read(COMPARISON))
+    # The loss of a step that diverged is stored as null, and is not drawn.
+    stored["held_out_loss"] = {step: levels for step, levels in stored["held_out_loss"].items() if None not in levels}
+    summary = ComparisonSummary.model_validate(stored)
+
+    def preview(cell: Cell) -> str | None:
+        """The folder may have been moved since, or the store may lie outside it."""
+        for store in (join(location, COMPARISON_STORE), parent(cell.video)):
+            if record := read_record(Storage(store), name_of(cell.video).removesuffix(".mp4")):
+                return record.values.get("preview:1")
+        return None
+
+    cells = defaultdict[tuple[int, float], list[dict[str, Any]]](list)
+    for cell, video in zip(summary.cells, concurrently(preview, summary.cells), strict=True):
+        cells[cell.prompt, cell.strength].append(dict(cell, preview=video))
+    rows = [
+        {"prompt": summary.prompts[prompt], "strength": strength, "cells": cells[prompt, strength]}
+        for prompt, strength in sorted(cells)
+    ]
+    return dict(
+        summary,
+        steps=sorted({cell.step for cell in summary.cells}),
+        rows=rows,
+        has_strengths=any(cell.strength != 1 for cell in summary.cells),
+        charts=_loss_charts(summary) | _metric_charts(summary),
+    )
+
+
+def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]:
+    summary = JudgingSummary.model_validate(json.loads(Storage(location).read(JUDGEMENT)))
+
+    def preview(video: str) -> str | None:
+        """The folder may have been moved since, or the store may lie outside it."""
+        for store in (Storage(join(location, JUDGEMENT_STORE)), Storage(parent(video))):
+            if store.size(name_of(video)):
+                return PreviewVideo.from_mp4(store.read(name_of(video))).video()
+        return None
+
+    rows = []
+    for prompt in spaced(range(len(summary.prompts)), math.ceil(settings.previews / _SEEDS)):
+        seeds = [
+            {name: preview(scores.videos[prompt][seed]) for name, scores in summary.scores.items()}
+            for seed in range(_SEEDS)
+        ]
+        rows.append({"prompt": summary.prompts[prompt], "seeds": seeds})
+    return dict(summary, rows=rows, metrics=list(summary.scores["student"].metrics))
+
+
+def _loss_charts(summary: ComparisonSummary) -> dict[str, str]:
+    losses = summary.held_out_loss
+    if not losses:
+        return {}
+    steps = list(losses)
+    means = [fmean(levels) for levels in losses.values()]
+    relative = {
+        f"σ {sigma:.2f}": (steps, [losses[step][level] / losses[0][level] for step in steps])
+        for level, sigma in enumerate(summary.sigmas)
+    }
+    return {
+        "Held-out loss": _by_step({"": (steps, means)}),
+        "Held-out loss by noise level, relative to the base model's": _by_step(relative),
+    }
+
+
+def _metric_charts(summary: ComparisonSummary) -> dict[str, str]:
+    by_name = defaultdict[str, dict[int, float]](dict)
+    for step, means in summary.metrics.items():
+        for name, mean in means.items():
+            by_name[name][step] = mean
+    return {f"Mean {name}": _by_step({"": (list(means), list(means.values()))}) for name, means in by_name.items()}
+
+
+def _by_step(series: Mapping[str, charts.Series]) -> str:
+    """Real losses differ by a few percent, which an axis from 0 would hide."""
+    values = [value for _, line in series.values() for value in line]
+    margin = 0.1 * (max(values) - min(values)) or 0.01
+    return charts.lines(series, "step", span=(min(values) - margin, max(values) + margin))

@@ -1,0 +1,81 @@
+"""Markdown for Prefect's UI, in which users' captions, file names and errors stay text."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from fastvideo_core.downsample import shortened
+from fastvideo_core.files.text import storable
+from fastvideo_core.summary import Block, Bullet, DataTable, Heading, InlineImages, ReportLink, ShellCommand
+
+_LONGEST_CELL = 1000
+_MARKUP = re.compile(r"""[^\w ,.:;()'"/=%+-]|\b_|_\b|://|www\.|^\W|^\d+[.)] """)
+
+
+def as_markdown(blocks: Iterable[Block], report_url: Callable[[str], str | None]) -> str:
+    """`report_url` returns the address at which a browser can open a report, if there is one."""
+    text = ""
+    previous = None
+    for block in blocks:
+        continues_list = isinstance(block, Bullet) and isinstance(previous, Bullet)
+        text += "\n" if continues_list else "\n\n"
+        text += _paragraph(block, report_url)
+        previous = block
+    return text.strip()
+
+
+def _paragraph(block: Block, report_url: Callable[[str], str | None]) -> str:
+    match block:
+        case str():
+            return quoted(block)
+        case Bullet(text):
+            return f"- {quoted(text)}"
+        case Heading(text):
+            return f"### {quoted(text)}"
+        case ShellCommand(purpose, command):
+            return f"{quoted(purpose)}:\n\n{command_block(command)}"
+        case ReportLink(location):
+            url = report_url(location)
+            return f"**[Report]({url})**: {literal(location)}" if url else f"**Report**: {literal(location)}"
+        case InlineImages(images):
+            return " ".join(f"![{label}]({uri})" for label, uri in images)
+        case DataTable(rows):
+            titles = list(rows[0]) if rows else []
+            return "\n".join([_row(titles), "|---" * len(titles) + "|", *(_row(list(row.values())) for row in rows)])
+
+
+def _row(cells: Sequence[object]) -> str:
+    return "| " + " | ".join(quoted(str(cell)).replace("|", r"\|") for cell in cells) + " |"
+
+
+def quoted(text: str) -> str:
+    """Set as code the stretch of words from the first to the last that could be taken for Markdown."""
+    words = text.split()
+    marked = [at for at, word in enumerate(words) if _MARKUP.search(f"a {word}" if at else f"{word} ")]
+    if not marked:
+        return " ".join(words)
+    start, stop = marked[0], marked[-1] + 1
+    return " ".join([*words[:start], literal(" ".join(words[start:stop])), *words[stop:]])
+
+
+def table_cell(value: str | float | None) -> str | float | None:
+    """Quote a cell only if need be: one of Prefect's two UIs takes it as Markdown, and the other shows backticks."""
+    if not isinstance(value, str):
+        return value
+    text = shortened(value, _LONGEST_CELL)
+    return literal(text) if _MARKUP.search(text) else text
+
+
+def literal(text: str) -> str:
+    """Quote text for Markdown, on one line. Unlike backslashes, a code span also stops bare links."""
+    text = storable(" ".join(text.split()))
+    fence = _fence(text, 1)
+    return f"{fence} {text} {fence}" if text else ""
+
+
+def command_block(command: str) -> str:
+    fence = _fence(command, 3)
+    return f"{fence}sh\n{storable(command)}\n{fence}"
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(ticks) + 1 for ticks in re.findall("`+", text))])

@@ -1,0 +1,29 @@
+import pytest
+from markdown_it import MarkdownIt
+
+from fastvideo_core.summary import Bullet, DataTable, Heading
+from tasks.ui.markdown import as_markdown, command_block, literal
+from tests.support.deployments import HOSTILE
+
+TEXTS = [HOSTILE, "`", "``` a ` b", "a\n\n# b\n```\n<b>", "https://example.test ![x](y) \\"]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_any_text_is_one_piece_of_code_to_a_markdown_parser(text):
+    _, inline, _ = MarkdownIt().parse(f"before {literal(text)}")
+    assert [(each.type, each.content) for each in inline.children[1:]] == [("code_inline", " ".join(text.split()))]
+    assert [(each.type, each.content) for each in MarkdownIt().parse(command_block(text))] == [("fence", f"{text}\n")]
+
+
+@pytest.mark.parametrize("text", [*TEXTS, "# a", "1. a", "- a", "a _b_ c", "a **b** | c", "see www.example.test"])
+@pytest.mark.parametrize("block", [str, Bullet, Heading, lambda text: DataTable([{"caption": text}])])
+def test_the_text_of_a_block_stays_text(block, text):
+    tokens = MarkdownIt().enable("table").parse(as_markdown([block(text)], lambda _: None))
+    pieces = [token for token in tokens if token.type == "inline"][-1].children
+    assert {piece.type for piece in pieces} <= {"text", "code_inline"}
+    assert "".join(piece.content for piece in pieces) == " ".join(text.split())
+
+
+def test_an_ordinary_sentence_is_not_set_as_code():
+    sentence = "2 of 3 shards are done. Samples: 1,000 written (in /data/my_clips)."
+    assert as_markdown([sentence], lambda _: None) == sentence
