@@ -4,12 +4,11 @@ import logging
 
 from prefect.utilities.annotations import quote
 
-from fastvideo_core.errors import WorkError
+from fastvideo_core.errors import TrainingMemoryError
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.checks import check_request
 from fastvideo_core.training.defaults import with_dataset_defaults
 from fastvideo_core.training.experts import joined, runs_of
-from fastvideo_core.training.memory.planner import smaller_gpu_memory
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import Forecast, TrainSummary
 from flows.flow import flow
@@ -43,8 +42,9 @@ def _trained(settings: TrainSettings, cluster: Cluster, retries: int) -> TrainSu
             try:
                 summary: TrainSummary = launch_training.with_options(retries=retries)(settings, quote(cluster))
                 return summary
-            except WorkError as error:
-                if not (smaller := smaller_gpu_memory(str(error))):
+            except TrainingMemoryError as error:
+                smaller = error.smaller_gpu_memory
+                if not smaller:
                     raise
                 log.warning("Training ran out of memory, so it goes on as with --gpu-memory %s.", smaller)
                 settings = settings.model_copy(update={"gpu_memory": smaller})

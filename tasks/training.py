@@ -21,8 +21,8 @@ from tasks.runtime.signals import ignore_repeats
 from tasks.runtime.torchrun import was_signalled
 from tasks.runtime.training_nodes import CrashError, Poll, is_on_cluster, torchruns
 from tasks.task import task
+from tasks.ui.page import LossCurve
 from tasks.ui.progress import Bar
-from tasks.ui.run_page import LossCurve
 
 log = logging.getLogger("fastvideo_core.training")
 

@@ -89,7 +89,7 @@ def _train_one(
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, FvflowError) or not is_out_of_memory(error):
                 raise
-            raise WorkError(run.planner.after_running_out()) from error
+            raise run.planner.out_of_memory_error() from error
 
 
 class _Run:

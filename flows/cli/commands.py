@@ -3,17 +3,16 @@
 import time
 from pathlib import Path
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import PositiveInt
 
 from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.preflight.settings import CalibrationSettings, DoctorSettings, InitSettings
 from fastvideo_core.report.settings import ReportSettings
-from flows.cli import summaries
+from fastvideo_core.summary import Summary
 from flows.cli.launch import builders, run_flow, up_to_date
 from flows.cli.registry import command
-from flows.cli.summaries import Summary
 from flows.distill_settings import DistillSettings
 from flows.settings import (
     CompareSettings,
@@ -35,13 +34,13 @@ from tasks.ui.terminal import console
 _WATCH_SECONDS = 3
 
 
-@command(summaries.pipeline)
+@command
 def demo(*, settings: DemoSettings) -> Summary:
     """Run the whole DAG on the tiny model, offline."""
     return run_flow("demo", "demo", settings, builders(settings, settings.output_dir))
 
 
-@command(summaries.doctor)
+@command
 def doctor(*, settings: DoctorSettings) -> Summary:
     """Check this machine, a model and a store before a real run, and race the variants of each hot path."""
     from fastvideo_core.preflight.diagnosis import diagnose
@@ -49,12 +48,12 @@ def doctor(*, settings: DoctorSettings) -> Summary:
     with Bar("doctor") as bar:
         diagnosis = diagnose(settings, bar.tick)
     if failed := [check.name for check in diagnosis.checks if not check.passed]:
-        raise WorkError(f"These checks failed: {', '.join(failed)}.", diagnosis.model_dump())
-    return diagnosis.model_dump()
+        raise WorkError(f"These checks failed: {', '.join(failed)}.", diagnosis)
+    return diagnosis
 
 
-@command(summaries.init)
-def init(folder: str, /, *, settings: InitSettings) -> BaseModel:
+@command
+def init(folder: str, /, *, settings: InitSettings) -> Summary:
     """Look at a folder of clips and at the GPUs, and write a short config for a LoRA that fits them.
 
     Parameters
@@ -67,7 +66,7 @@ def init(folder: str, /, *, settings: InitSettings) -> BaseModel:
     return write_first_config(absolute(folder), settings)
 
 
-@command(summaries.pipeline)
+@command
 def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | None = None) -> Summary:
     """Run the whole DAG from one YAML file.
 
@@ -95,7 +94,7 @@ def run(config: Path, /, *, dry_run: bool = False, max_samples: PositiveInt | No
     return run_flow("pipeline", "pipeline", settings, first)
 
 
-@command(summaries.distill)
+@command
 def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     """Go from prompts to a few-step student that is judged against its teacher, from one YAML file.
 
@@ -118,15 +117,15 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
     return run_flow("distill", "distill", settings, builders(settings.preprocess, settings.preprocess.output_dir))
 
 
-@command(summaries.curate)
+@command
 def curate(*, settings: CurateSettings) -> Summary:
     """Cut, score, deduplicate and caption raw footage, into a table of clips that you can edit."""
     require_opencv()
     return up_to_date(settings) or run_flow("curate", "curate", settings)
 
 
-@command(summaries.plan)
-def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibration: str | None = None) -> BaseModel:
+@command
+def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibration: str | None = None) -> Summary:
     """Say what preprocess would keep, reject and reuse, without loading weights or writing to the output.
 
     Parameters
@@ -159,8 +158,8 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
     return summary.model_copy(update={"hours": hours, "hours_on": measured.device})
 
 
-@command(summaries.calibrate)
-def calibrate(*, settings: CalibrationSettings) -> BaseModel:
+@command
+def calibrate(*, settings: CalibrationSettings) -> Summary:
     """Measure each solver's error and cost, and each encoder's speed, on a few samples and this machine."""
     from fastvideo_core.preflight.calibrate import calibrate
 
@@ -168,7 +167,7 @@ def calibrate(*, settings: CalibrationSettings) -> BaseModel:
         return calibrate(settings, bar.tick)
 
 
-@command(summaries.preprocess)
+@command
 def preprocess(*, settings: PreprocessSettings) -> Summary:
     """Build or update a dataset, running a model only for what changed."""
     return up_to_date(settings) or run_flow(
@@ -176,8 +175,8 @@ def preprocess(*, settings: PreprocessSettings) -> Summary:
     )
 
 
-@command(summaries.status)
-def status(output_dir: str, /, *, watch: bool = False) -> BaseModel:
+@command
+def status(output_dir: str, /, *, watch: bool = False) -> Summary:
     """Show the state of a dataset or a training run: what goes on now, its time left, its cost, and any damage.
 
     Parameters
@@ -190,12 +189,12 @@ def status(output_dir: str, /, *, watch: bool = False) -> BaseModel:
     from fastvideo_core.report.status import folder_status
 
     while (now := folder_status(absolute(output_dir))).state == "running" and watch:
-        console.print(" ".join(summaries.activity(now.model_dump())))
+        console.print(" ".join(now.describe_activity()))
         time.sleep(_WATCH_SECONDS)
     return now
 
 
-@command(summaries.preprocess)
+@command
 def rerun(output_dir: str, /, *, settings: RerunSettings) -> Summary:
     """Preprocess again with the stored settings: redo failed, damaged and unfinished shards, and changed inputs.
 
@@ -207,8 +206,8 @@ def rerun(output_dir: str, /, *, settings: RerunSettings) -> Summary:
     return (not settings.shard and up_to_date(settings.over_stored())) or run_flow("preprocess", "rerun", settings)
 
 
-@command(summaries.verify)
-def verify(output_dir: str, /) -> BaseModel:
+@command
+def verify(output_dir: str, /) -> Summary:
     """Check every byte of a dataset, and mark damaged shards for rerun.
 
     Parameters
@@ -222,8 +221,8 @@ def verify(output_dir: str, /) -> BaseModel:
         return verify_dataset(absolute(output_dir), bar.tick).checked()
 
 
-@command(summaries.gc)
-def gc(output_dir: str, /, *, force: bool = False) -> BaseModel:
+@command
+def gc(output_dir: str, /, *, force: bool = False) -> Summary:
     """Remove a dataset's superseded and staged files. Readers of older versions lose their files.
 
     Parameters
@@ -238,8 +237,8 @@ def gc(output_dir: str, /, *, force: bool = False) -> BaseModel:
     return collect_garbage(absolute(output_dir), force=force)
 
 
-@command(summaries.train)
-def train(*, settings: TrainFlowSettings) -> Summary | BaseModel:
+@command
+def train(*, settings: TrainFlowSettings) -> Summary:
     """Fine-tune a video transformer under torchrun, and export it in diffusers format."""
     if settings.dry_run:
         from fastvideo_core.training.forecast import forecast_training
@@ -248,7 +247,7 @@ def train(*, settings: TrainFlowSettings) -> Summary | BaseModel:
     return run_flow("train", "train", settings)
 
 
-@command(summaries.compare)
+@command
 def compare(run: str, /, *, settings: CompareSettings) -> Summary:
     """Put a run's snapshots beside its base model on one page, with their held-out loss, and name the best step.
 
@@ -260,8 +259,8 @@ def compare(run: str, /, *, settings: CompareSettings) -> Summary:
     return run_flow("compare", "compare", settings)
 
 
-@command(summaries.generate)
-def generate(*, settings: GenerateSettings) -> Summary | BaseModel:
+@command
+def generate(*, settings: GenerateSettings) -> Summary:
     """Generate videos from prompts, with a base model, an export or a run, and any LoRAs."""
     from fastvideo_core.evaluation.generation import generate_planned, plan_generation
     from fastvideo_core.executor import LocalExecutor
@@ -274,7 +273,7 @@ def generate(*, settings: GenerateSettings) -> Summary | BaseModel:
         return generate_planned(plan, LocalExecutor(lambda _, done, __: bar.advance(bool(done))))
 
 
-@command(summaries.validate)
+@command
 def validate(*, settings: ValidateSettings) -> Summary:
     """Generate videos, score them against their references, and gate on the mean SSIM."""
     from fastvideo_core.sampling.video_jobs import VIDEO_WORKER
@@ -282,14 +281,14 @@ def validate(*, settings: ValidateSettings) -> Summary:
     return run_flow("validate", "validate", settings, (settings, VIDEO_WORKER))
 
 
-@command(summaries.judge)
+@command
 def judge(*, settings: JudgeSettings) -> Summary:
     """Compare a student's videos with its teacher's as distributions, and gate on that."""
     return run_flow("judge", "judge", settings)
 
 
-@command(summaries.ssim)
-def ssim(first: str, second: str, /) -> BaseModel:
+@command
+def ssim(first: str, second: str, /) -> Summary:
     """Compare two videos of the same length and size.
 
     Parameters
@@ -304,8 +303,8 @@ def ssim(first: str, second: str, /) -> BaseModel:
     return compare_videos(absolute(first), absolute(second))
 
 
-@command(summaries.report)
-def report(output_dir: str, /, *, settings: ReportSettings) -> BaseModel:
+@command
+def report(output_dir: str, /, *, settings: ReportSettings) -> Summary:
     """Write report.html for a curation, a dataset, a training run, a validation, a whole run or the nightly's history.
 
     Parameters
@@ -318,13 +317,13 @@ def report(output_dir: str, /, *, settings: ReportSettings) -> BaseModel:
     return write_report(absolute(output_dir), settings)
 
 
-@command(summaries.nightly)
+@command
 def nightly(*, settings: NightlySettings) -> Summary:
     """Preprocess, overfit, roll out, distil and generate from scratch, and compare the results with a baseline."""
     return run_flow("nightly", "nightly", settings)
 
 
-@command(summaries.serve)
+@command
 def serve(*, settings: ServeSettings) -> Summary:
     """Run a Prefect server with its UI, a worker and every deployment on loopback, until Ctrl-C."""
     from flows.cli.serve import serve

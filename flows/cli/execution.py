@@ -5,18 +5,14 @@ import logging
 import os
 import sys
 from collections import deque
-from contextlib import nullcontext, redirect_stdout, suppress
-from typing import Any
-
-from pydantic import BaseModel
+from contextlib import nullcontext, redirect_stdout
 
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.files.backoff import describe, is_storage_error
 from fastvideo_core.process.scratch import remove_abandoned_folders
-from fastvideo_core.summary import Summary as TypedSummary
+from fastvideo_core.summary import Summary
 from flows.cli import commands
 from flows.cli.registry import COMMANDS, HELP_FLAGS, parse_arguments
-from flows.cli.summaries import Summary
 from tasks.runtime.quiet import turn_off_telemetry
 from tasks.ui.progress import Bar
 from tasks.ui.terminal import console, plain_lines
@@ -42,39 +38,34 @@ def execute(tokens: list[str]) -> int:
     tokens = [token for token in tokens if token not in ("--json", "--verbose")]
     turn_off_telemetry()
     _set_up_logging(verbose=verbose)
-    command = COMMANDS.get(tokens[0]) if tokens else None
 
-    summary: Any
-    typed = None
+    summary = failure = None
     try:
-        summary, status = _summary_of(tokens, verbose=verbose), 0
-        typed = summary if isinstance(summary, TypedSummary) else getattr(summary, "summary", None)
-        summary = typed.as_dict() if typed else summary
+        summary = _summary_of(tokens, verbose=verbose)
     except FvflowError as error:
-        typed = error.result
-        summary, status = error.summary | {"error": str(error)}, error.exit_status
+        summary = error.result
+        failure = error
     except KeyboardInterrupt as interrupt:  # a flow may have noted what it saved
-        summary, status = {"error": getattr(interrupt, "__notes__", [_INTERRUPTED])[-1]}, StoppedError.exit_status
-    if summary is None:  # help or the version was shown
-        return status
+        failure = StoppedError(getattr(interrupt, "__notes__", [_INTERRUPTED])[-1])
+    if summary or failure:  # and otherwise help or the version was shown
+        _print_outcome(summary, failure, as_json=as_json)
+    return failure.exit_status if failure else 0
 
+
+def _print_outcome(summary: Summary | None, failure: FvflowError | None, *, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(summary))
-    elif typed:
-        for line in plain_lines(typed.describe()):
+        fields = summary.as_dict() if summary else {}
+        print(json.dumps(fields | {"error": str(failure)} if failure else fields))
+    elif summary:
+        for line in plain_lines(summary.describe()):
             print(line, flush=True)
-    elif command:
-        with suppress(KeyError):  # a run that failed early has only part of its summary
-            for line in command.describe(summary):
-                print(line, flush=True)
-    for warning in summary.get("warnings", []):
+    for warning in summary.all_warnings() if summary else ():
         console.print(f"warning: {warning}", style="yellow")
-    if status:
-        console.print(f"error: {summary['error']}", style="red")
-    return status
+    if failure:
+        console.print(f"error: {failure}", style="red")
 
 
-def _summary_of(tokens: list[str], *, verbose: bool) -> Any:
+def _summary_of(tokens: list[str], *, verbose: bool) -> Summary | None:
     named = [COMMANDS[token] for token in tokens if token in COMMANDS]
     if named and not HELP_FLAGS.isdisjoint(tokens):
         named[0].print_help(tokens)
@@ -86,18 +77,14 @@ def _summary_of(tokens: list[str], *, verbose: bool) -> Any:
     remove_abandoned_folders()
     try:
         with redirect_stdout(sys.stderr), nullcontext() if call.func is commands.serve else Bar(tokens[0]):
-            summary: Summary | BaseModel = call()
+            summary: Summary = call()
     except Exception as error:
         if verbose:
             console.print_exception()
         if is_storage_error(error):
             raise WorkError(f"{describe(error)}. Check the storage and your access to it, then run again.") from None
         raise
-    return (
-        summary.model_dump(mode="json")
-        if isinstance(summary, BaseModel) and not isinstance(summary, TypedSummary)
-        else summary
-    )
+    return summary
 
 
 def _set_up_logging(*, verbose: bool) -> None:

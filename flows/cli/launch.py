@@ -7,8 +7,7 @@ from contextlib import ExitStack
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.lifetime import lasting_imports
-from fastvideo_core.summary import Summary as TypedSummary
-from flows.cli.summaries import Summary
+from fastvideo_core.summary import Summary
 from flows.settings import CurateSettings
 from tasks.settings import ClusterSettings
 from tasks.ui.terminal import console
@@ -28,11 +27,11 @@ def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSet
             services.enter_context(prefect_server())
         with lasting_imports():
             flow = getattr(importlib.import_module(f"flows.{module}"), name)
-        summary: Summary = flow(settings)
+        summary: Summary = flow(settings).summary
     return summary
 
 
-def up_to_date(settings: Settings) -> TypedSummary | None:
+def up_to_date(settings: Settings) -> Summary | None:
     """Return the summary of a command that needs no worker. With a Prefect server, it is a run there all the same."""
     from flows.up_to_date import result_without_workers
 

@@ -5,7 +5,7 @@ the library, as they are for `python -m fastvideo_core.training`.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,8 +17,7 @@ from fastvideo_core import __version__
 from fastvideo_core.config.flags import read_command_line
 from fastvideo_core.config.settings import Settings, flag
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.text import printable
-from flows.cli.summaries import Summary
+from fastvideo_core.summary import Summary
 
 HELP_FLAGS = frozenset({"--help", "-h", "--help-all"})
 MAIN_HEADING = "Main options"
@@ -65,7 +64,6 @@ class Command:
     """A command of `fvflow`. A positional argument with the name of a setting gives that setting its value."""
 
     name: str
-    lines: Callable[[Summary], Iterator[str]]
     settings: type[Settings]
     positional: tuple[str, ...]
     own_flags: frozenset[str]  # the keyword arguments of its function
@@ -73,10 +71,6 @@ class Command:
     @property
     def flags(self) -> frozenset[str]:
         return self.own_flags.union(self.settings.model_fields).difference(self.positional)
-
-    def describe(self, summary: Summary) -> Iterator[str]:
-        """Yield the summary for people. Each line stays one line of plain text, whatever its names hold."""
-        return (printable(line).replace("\n", r"\n") for line in self.lines(summary))
 
     def parse(self, tokens: Sequence[str]) -> partial[Any]:
         """Return the command's function with its arguments. `tokens` are those after the command's name."""
@@ -139,16 +133,12 @@ def _shown_arguments(source: App) -> dict[str, Argument]:
 COMMANDS: dict[str, Command] = {}
 
 
-def command(describe: Callable[[Summary], Iterator[str]]) -> Callable[[Any], Any]:
+def command(function: Callable[..., Summary]) -> Callable[..., Summary]:
     """Register a function as the command of its name. The fields of its `settings` are among its flags."""
-
-    def register(function: Any) -> Any:
-        name = function.__name__
-        parameters = dict(inspect.signature(function).parameters)
-        settings = parameters.pop("settings").annotation if "settings" in parameters else Settings
-        positional = tuple(key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY)
-        COMMANDS[name] = Command(name, describe, settings, positional, frozenset(parameters).difference(positional))
-        topics = [topic for topic, names in _TOPICS.items() if name in names]
-        return app.command(function, group=topics, sort_key=len(COMMANDS))
-
-    return register
+    name = function.__name__
+    parameters = dict(inspect.signature(function).parameters)
+    settings = parameters.pop("settings").annotation if "settings" in parameters else Settings
+    positional = tuple(key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY)
+    COMMANDS[name] = Command(name, settings, positional, frozenset(parameters).difference(positional))
+    topics = [topic for topic, names in _TOPICS.items() if name in names]
+    return app.command(function, group=topics, sort_key=len(COMMANDS))

@@ -20,6 +20,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.lifetime import SAVING_SECONDS
+from fastvideo_core.summary import Block, Summary
 from flows.settings import ServeSettings
 from tasks.runtime.passwords import CLIENT_PASSWORD, SERVER_PASSWORD, announced, new_password
 from tasks.runtime.prefect_server import REPORTS_FOLDER, loopback_server
@@ -45,7 +46,18 @@ def shipped_deployments() -> Path:
     return next(path for path in (here.parent / "deployments/prefect.yaml", here / "prefect.yaml") if path.exists())
 
 
-def serve(settings: ServeSettings) -> dict[str, Any]:
+class ServeSummary(Summary):
+    """Where the server was, and where it keeps its state."""
+
+    ui_url: str
+    api_url: str
+    state_dir: str
+
+    def describe(self) -> Iterator[Block]:
+        yield f"Stopped. The runs and settings are kept in {self.state_dir}."
+
+
+def serve(settings: ServeSettings) -> ServeSummary:
     file = Path(settings.deployments) if settings.deployments else shipped_deployments()
     if not (entries := read_config(file).get("deployments")):
         raise RequestError(f"{file} has no deployments. Start from a copy of {shipped_deployments()}.")
@@ -73,7 +85,7 @@ def serve(settings: ServeSettings) -> dict[str, Any]:
                     if turn % _TURNS_BETWEEN_SWEEPS == 0:
                         crash_dead_runs()
                     time.sleep(2)
-    return {"ui_url": ui, "api_url": f"{ui}/api", "state_dir": str(home)}
+    return ServeSummary(ui_url=ui, api_url=f"{ui}/api", state_dir=str(home))
 
 
 @contextmanager

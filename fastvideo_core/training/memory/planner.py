@@ -1,13 +1,12 @@
 """Choosing the fastest memory plan that fits the cards, and saying what would fit when none does."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fastvideo_core.errors import RequestError
+from fastvideo_core.errors import RequestError, TrainingMemoryError
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.memory.estimate import GIB, ExplainedPlan, Memory, estimate_memory, host_bytes
 from fastvideo_core.training.memory.settings import mesh_shape
@@ -94,8 +93,8 @@ class Planner:
             return f"{told} It may run out of memory. {remedies}"
         raise RequestError(f"The run does not fit. {told} {remedies}")
 
-    def after_running_out(self) -> str:
-        """Return what to tell the user. If a smaller plan is left, `smaller_gpu_memory` reads from it how to get it."""
+    def out_of_memory_error(self) -> TrainingMemoryError:
+        """Return the error for a run that has run out of memory with this plan."""
         told, need = f"Training ran out of memory with this plan: {self.plan}.", self._need(self.plan)
         smaller = [each for plan in self._plans() if self._fits_host(plan) and (each := self._need(plan)) < need]
         if smaller and not self.settings.names_memory_plan:
@@ -103,9 +102,10 @@ class Planner:
             rounded = (math.ceil(wanted / GIB * 10**digits) / 10**digits for digits in range(1, 13))
             above = min(each for each in (*smaller, need) if each > wanted)
             limit = next(each for each in rounded if wanted <= int(each * GIB) < above)
-            return f"{told} Give --gpu-memory {limit} for a smaller one."
+            return TrainingMemoryError(f"{told} Give --gpu-memory {limit} for a smaller one.", limit)
         remedies = "; or ".join(replace(self, hardware=replace(self.hardware, gpu=need - 1))._changes())
-        return f"{told} Free the GPU if something else uses it. What needs less: {remedies or 'a smaller model'}."
+        advice = f"Free the GPU if something else uses it. What needs less: {remedies or 'a smaller model'}."
+        return TrainingMemoryError(f"{told} {advice}")
 
     def _plans(self) -> Iterator[MemoryPlan]:
         """Yield the plans, fastest first. Attention is most of a block's work, and little of what it keeps."""
@@ -173,11 +173,6 @@ class Planner:
             if ranks >= work.ranks and fits(replace(work, ranks=ranks), sp_size=sp, nnodes=nodes, **unset):
                 yield f"--nnodes {nodes} " * (nodes > 1) + f"--nproc-per-node {ranks // nodes} --sp-size {sp}"
                 break
-
-
-def smaller_gpu_memory(message: str) -> float | None:
-    """Return the `--gpu-memory` that a message of `Planner.after_running_out` advises, if any."""
-    return float(match[1]) if (match := re.search(r"Give --gpu-memory (\S+) for a smaller one", message)) else None
 
 
 def _shown(size: float) -> str:

@@ -17,7 +17,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.__main__ import settings_from
 from fastvideo_core.training.memory.estimate import estimate_memory
-from fastvideo_core.training.memory.planner import Hardware, Planner, smaller_gpu_memory
+from fastvideo_core.training.memory.planner import Hardware, Planner
 from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.network import sharding
 from tests.support import reference
@@ -105,10 +105,11 @@ def test_each_plan_after_running_out_is_smaller_until_there_is_none(published):
     while size:
         current = planner(published(SMALL), size)
         needs.append(current.summary()["memory_bytes"])
-        size = smaller_gpu_memory(told := current.after_running_out())
+        error = current.out_of_memory_error()
+        size = error.smaller_gpu_memory
     assert needs == sorted(set(needs), reverse=True)
     assert 3 < len(needs) < 12
-    assert "--lora-rank 32" in told
+    assert "--lora-rank 32" in str(error)
 
 
 def test_gradients_wait_unsharded_only_where_they_fit(published):
