@@ -89,7 +89,8 @@ class Command:
     def groups(self, settings_class: type[Settings] | None = None) -> dict[str, list[Argument]]:
         """Return the arguments by heading. The main ones are the required, the `main_flags` and the function's own."""
         settings_class = settings_class or self.settings
-        rest = _shown_arguments(App(default_command=settings_class)) if settings_class.model_fields else {}
+        of_settings = _shown_arguments(App(default_command=settings_class))
+        rest = {name: of_settings[name] for name in settings_class.model_fields}
         own = _shown_arguments(app[self.name])
         rest |= own
         required = [name for name, each in rest.items() if each.required]
