@@ -16,10 +16,9 @@ from fastvideo_core.sampling.cases import Case, plan_cases
 from fastvideo_core.sampling.metrics import REFERENCE_METRICS
 from fastvideo_core.sampling.origins import Origins
 from fastvideo_core.sampling.results import ValidationSummary, VideoResult, judge_videos, mean_metrics, video_metrics
-from fastvideo_core.sampling.row_checks import check_student_settings
+from fastvideo_core.sampling.row_checks import check_student_settings, trigger_word_of
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.trained import open_trained
-from fastvideo_core.sampling.trigger_words import trigger_word_of
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
 from fastvideo_core.sampling.video_keys import key_of_reference, key_of_video
 from fastvideo_core.sampling.video_settings import ValidationSettings

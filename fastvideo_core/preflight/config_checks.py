@@ -13,8 +13,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.settings import DatasetSettings
-from fastvideo_core.sampling.row_checks import check_row, check_unguided
-from fastvideo_core.sampling.trigger_words import trigger_word_of
+from fastvideo_core.sampling.row_checks import check_row, check_unguided, trigger_word_of
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.training.checks import check_blocks, check_request
 from fastvideo_core.training.monitoring.settings import video_shape

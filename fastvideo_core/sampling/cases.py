@@ -27,10 +27,11 @@ from fastvideo_core.sampling.row_checks import (
     check_unshifted,
     check_video_count,
     check_video_size,
+    filled_row,
+    trigger_word_of,
 )
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.training_clips import SourceDataset
-from fastvideo_core.sampling.trigger_words import filled_row, trigger_word_of
 from fastvideo_core.sampling.video_settings import ValidationSettings
 
 _DEFAULT_CLIPS = 4

@@ -26,12 +26,6 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 
 
-def random_for(case: Case, seed: int) -> torch.Generator:
-    """Return a generator that depends only on the case's own seed, or else on this one and its caption."""
-    chosen = seed_of(seed, case.caption, "validation noise") if case.seed is None else case.seed
-    return torch.Generator().manual_seed(chosen % 2**64)
-
-
 def student_random_for(case: Case, seed: int) -> torch.Generator:
     """Return the generator of the noise between a student's steps, which must differ from its starting noise."""
     chosen = seed if case.seed is None else case.seed
@@ -43,7 +37,8 @@ def noise_for(case: Case, geometry: Geometry, seed: int) -> Tensor:
     if case.rollout:
         return read_trajectory(*case.rollout)[0]
     shape = geometry.latent_shape(case.window.frames, case.window.height, case.window.width)
-    return torch.randn(shape, generator=random_for(case, seed))
+    chosen = seed_of(seed, case.caption, "validation noise") if case.seed is None else case.seed
+    return torch.randn(shape, generator=torch.Generator().manual_seed(chosen % 2**64))
 
 
 def read_trajectory(location: str, row: int) -> Tensor:

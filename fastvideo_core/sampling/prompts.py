@@ -19,9 +19,10 @@ from fastvideo_core.sampling.row_checks import (
     check_student_settings,
     check_unguided,
     check_video_count,
+    filled_row,
+    trigger_words,
 )
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.trigger_words import filled_row, trigger_words
 from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
 
 log = logging.getLogger(__name__)

@@ -19,11 +19,10 @@ from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.velocities import load_velocity_model
 from fastvideo_core.sampling.cases import Case
-from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, random_for, student_random_for
+from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, student_random_for
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.rendering import VideoRenderer
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.solvers import scheduler_for
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.sampling.video_settings import SamplingSettings
 
@@ -82,7 +81,6 @@ class Sampler:
         return {self._model.geometry.latent_shape(each.frames, each.height, each.width) for each in windows}
 
     def _sample(self, case: Case, noise: Tensor) -> Tensor:
-        """Sample with the model's own pipeline, unless a variant of its transformer is faster here."""
         settings = self._settings.with_options(case.options)
         window = case.window
         guidance = settings.guidance_for(self._model)
@@ -91,18 +89,8 @@ class Sampler:
         text, negative = self._embedded(case)
         velocities = self.velocities  # loaded outside inference mode, so that its LoRAs can be changed
         with torch.inference_mode(), without_tf32():
-            if not velocities.is_stock(noise.shape, branches=1 + is_guided):
-                conditions = self.encoder.conditions(case, text, negative if is_guided else None)
-                return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, stepping)
-            return velocities.run_pipeline(
-                self.encoder.vae,
-                texts=(text, negative),
-                pictures=self.encoder.pictures(case) if case.has_pictures else None,
-                size=(window.frames, window.height, window.width),
-                scheduler=scheduler_for(self._model, stepping, noise),
-                scales=(guidance.scale, guidance.low_noise_scale),
-                random=random_for(case, settings.seed),
-            )
+            conditions = self.encoder.conditions(case, text, negative if is_guided else None)
+            return sample_with_scheduler(self._model, velocities, conditions, guidance, noise, stepping)
 
     def _sample_student(self, case: Case, noise: Tensor, student: Student) -> Tensor:
         settings = self._settings.with_options(case.options)

@@ -1,4 +1,4 @@
-"""Each solver as one of diffusers' schedulers, which serves our own loop and diffusers' pipelines alike."""
+"""Each solver as one of diffusers' schedulers."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -51,7 +51,7 @@ def rollout_scheduler(schedule: Schedule) -> Any:
 
 
 class _FixedLevels:
-    """Makes a scheduler keep our levels when a pipeline sets it up again."""
+    """Makes a scheduler step through our noise levels, in place of its own."""
 
     levels: list[float]
     highest_sigma = 1.0
@@ -81,13 +81,13 @@ class _DpmPlusPlus(_FixedLevels, DPMSolverMultistepScheduler):  # type: ignore[m
 class _Euler(_FixedLevels, FlowMatchEulerDiscreteScheduler):  # type: ignore[misc]
     """Steps by the levels themselves, where diffusers' own would first round them to float32."""
 
-    def step(self, velocity: Tensor, timestep: Any, state: Tensor, return_dict: bool = True) -> Any:
+    def step(self, velocity: Tensor, timestep: Any, state: Tensor) -> Any:
         index = self.step_index or 0
         self._step_index = index + 1
         sigmas = [*self.levels, 0.0]
         state = state + (sigmas[index + 1] - sigmas[index]) * self._slope(velocity, sigmas, index)
         state = state.to(velocity.dtype)
-        return SchedulerOutput(state) if return_dict else (state,)
+        return SchedulerOutput(state)
 
     def _slope(self, velocity: Tensor, sigmas: Sequence[float], index: int) -> Tensor:
         return velocity

@@ -25,11 +25,14 @@ def video_workers(
     other_paths: Sequence[str] = (),
 ) -> WorkerSpec[Any]:
     """Describe the workers for these requests. `class_name` may name a subclass of `VideoWorker` that has more jobs."""
-    if requests and is_local(store.root):
-        os.makedirs(store.root, exist_ok=True)
-    paths = {store.root, *other_paths}
+    folders = {parent(store.mp4(request)) for request in requests}
+    if requests and requests[0].settings.video_store:
+        folders.add(store.root)
+    for folder in filter(is_local, folders):
+        os.makedirs(folder, exist_ok=True)  # so that a worker which does not share it notices
+    paths = {*folders, *other_paths}
     for request in requests:
-        paths.update([parent(store.mp4(request)), request.model.name, *(lora.name for lora in request.model.loras)])
+        paths.update([request.model.name, *(lora.name for lora in request.model.loras)])
         paths.update(clip.file.url for clip in request.case.clips if not clip.file.archive)
     cases = [request.case for request in requests]
     memory = host_bytes(base or requests[0].model, requests[0].settings.transformer_precision) if requests else 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from fastvideo_core.evaluation.nightly.environment import this_environment
+from fastvideo_core.evaluation.nightly.collecting import this_environment
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings
 from tests.released.recipes import TRAINING

@@ -1,25 +1,45 @@
-"""From what a case's stages stored to the evidence that is compared and kept."""
+"""Gathering a run's evidence: what each case's stages stored, and what this worker computes on and with."""
 
 import json
-from contextlib import closing
+import platform
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from importlib import metadata
 from statistics import median
 from typing import Any
 
+import torch
+from diffusers.utils.constants import DIFFUSERS_ATTN_BACKEND
 from safetensors.torch import save
 
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.downsample import binned
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, NightlyCase
-from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, Video
+from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, Environment, Video
 from fastvideo_core.evaluation.output_folders import JUDGEMENT, SCORES
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.models.defaults import resolve_precision
+from fastvideo_core.models.devices import default_device, device_name
 from fastvideo_core.training.run_folder import RunFolder
+from fastvideo_core.version import package_version
 
 _ROWS = 16
 _LOSS_POINTS = 100
 _STUDENT = ("energy_distance", "detail", "motion", "diversity")
 _RATES = {"vae": "clips encoded per second", "rollout": "rollouts per second"}
+_LIBRARIES = "accelerate av diffusers numpy peft pillow prefect pyarrow ray tokenizers torch transformers".split()
+# The settings in a baseline's key, and the word for each there. One more with a default would orphan every baseline.
+_ROLES = {
+    "base_precision": "base",
+    "dit_precision": "dit",
+    "image_encoder_precision": "image_encoder",
+    "mixed_precision": "training",
+    "text_encoder_precision": "text_encoder",
+    "transformer_precision": "transformer",
+    "vae_precision": "vae",
+}
 
 
 def collect(case: NightlyCase, work: str, kept: Storage) -> CaseEvidence:
@@ -66,4 +86,26 @@ def collect(case: NightlyCase, work: str, kept: Storage) -> CaseEvidence:
         ssim_mean=summary["ssim_mean"],
         min_ssim=case.min_ssim,
         throughput=rates,
+    )
+
+
+def this_environment(settings: Iterable[tuple[str, Any]]) -> Environment:
+    """Describe this worker. `settings` are every stage's, as (stage.name, value), and give the precisions."""
+    on_cuda = torch.cuda.is_available()
+    precisions = defaultdict(set)
+    for name, value in settings:
+        if (role := _ROLES.get(name.rpartition(".")[2])) and value:
+            asked: Any = "fp32" if value == "no" else value
+            precisions[role].add(resolve_precision(asked, on_cuda=on_cuda, is_vae=role == "vae"))
+    versions = {"fastvideo-flows": package_version(), "python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    if on_cuda:
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    return Environment(
+        device=device_name(default_device()),
+        precision=", ".join(f"{role} {'/'.join(sorted(used))}" for role, used in sorted(precisions.items())),
+        attention_backend=DIFFUSERS_ATTN_BACKEND,
+        versions=versions,
     )

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, TRAINED, NightlyCase
-from fastvideo_core.evaluation.nightly.collecting import collect
+from fastvideo_core.evaluation.nightly.collecting import collect, this_environment
 from fastvideo_core.evaluation.nightly.comparison import BaselineComparison, Side
-from fastvideo_core.evaluation.nightly.environment import this_environment
 from fastvideo_core.evaluation.nightly.evidence import (
     GATE,
     OVERFIT,

@@ -29,9 +29,9 @@ from fastvideo_core.sampling.row_checks import (
     check_unguided,
     check_unshifted,
     check_video_size,
+    filled_row,
 )
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.trigger_words import filled_row
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
 from fastvideo_core.training.monitoring.sampling import sampling_settings, steps_of_earlier_release

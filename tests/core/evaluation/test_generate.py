@@ -120,10 +120,10 @@ def test_a_decode_that_runs_out_of_memory_frees_the_transformer_then_tiles_and_n
 def test_a_video_that_never_fits_is_refused_with_the_flags_that_shrink_it(tmp_path, monkeypatch):
     forward = WanTransformer3DModel.forward
 
-    def short_of_memory(model, hidden_states, **given):
+    def short_of_memory(model, hidden_states, *given):
         if hidden_states.shape[2] > 1:
             torch.empty(1 << 60, dtype=torch.uint8)
-        return forward(model, hidden_states, **given)
+        return forward(model, hidden_states, *given)
 
     monkeypatch.setattr(WanTransformer3DModel, "forward", short_of_memory)
     rows = [{"caption": "a", "height": 16, "width": 16, "num_frames": 5}]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.nightly import environment
+from fastvideo_core.evaluation.nightly import collecting
 from fastvideo_core.evaluation.nightly.cases import NightlyCase
 from fastvideo_core.evaluation.nightly.comparison import distance
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
@@ -97,14 +97,14 @@ def test_another_device_precision_or_attention_backend_has_no_baseline(night, mo
     if changed == "device":
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
     if changed == "attention":
-        monkeypatch.setattr(environment, "DIFFUSERS_ATTN_BACKEND", "flash")
+        monkeypatch.setattr(collecting, "DIFFUSERS_ATTN_BACKEND", "flash")
     assert night(settings={"train.mixed_precision": "bf16"} if changed == "precision" else {}).status == "no_baseline"
 
 
 def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night, monkeypatch, tmp_path):
     night(accept=True)
-    installed = environment.metadata.version
-    monkeypatch.setattr(environment.metadata, "version", lambda name: "99.1" if name == "numpy" else installed(name))
+    installed = collecting.metadata.version
+    monkeypatch.setattr(collecting.metadata, "version", lambda name: "99.1" if name == "numpy" else installed(name))
     result = night(losses=[1.0] * 50, settings={"train.learning_rate": 0})
     assert result.differences == {"numpy": (np.__version__, "99.1"), "t2v.train.learning_rate": ("absent", "0")}
     assert (result.status, regressed(result)) == ("regressed", {"loss"})
@@ -225,7 +225,7 @@ def test_a_baselines_key_holds_the_released_precisions_and_no_new_flag():
     }
     expected = "dit fp32, image_encoder fp32, text_encoder bf16/fp16, training fp32, transformer fp32, vae fp32"
     for more, prefix in (({"train.critic_precision": "bf16"}, ""), ({"train.base_precision": "fp8"}, "base fp8, ")):
-        assert environment.this_environment((released | more).items()).precision == prefix + expected
+        assert collecting.this_environment((released | more).items()).precision == prefix + expected
 
 
 def test_the_summary_of_a_run_that_broke_off_has_every_field():

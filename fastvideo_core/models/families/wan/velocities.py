@@ -6,18 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import diffusers
 import torch
-from PIL import Image
 from torch import Tensor
 
 from fastvideo_core.models.attention import attention_by, choose_attention
 from fastvideo_core.models.defaults import Precision
 from fastvideo_core.models.denoiser import DenoiserInput, VelocityModel, run_plainly
 from fastvideo_core.models.devices import distance
-from fastvideo_core.models.encoders import Vae, pad_text
 from fastvideo_core.models.families.wan.denoiser import WanDenoiser, by_picture
-from fastvideo_core.models.families.wan.encoders import ClipEncoder
 from fastvideo_core.models.loading import fitting, load_module
 from fastvideo_core.models.lora.weights import LoraWeights, apply_loras, read_loras
 from fastvideo_core.models.model import Model
@@ -37,7 +33,6 @@ class WanVelocityModel(VelocityModel):
     def __init__(self, model: Model, precision: Precision, racer: Racer, calls: int, tokens: int) -> None:
         self._model, self._racer, self._calls = model, racer, calls
         self._experts = Experts(model, precision, racer.device, tokens)
-        self._pipelines: dict[bool, Any] = {}  # by whether they take pictures
         self._forwards: dict[str, _Forward] = {}
         self._attention, self._variant, self._raced_tokens = STOCK, "", 0
 
@@ -48,14 +43,11 @@ class WanVelocityModel(VelocityModel):
         self._forwards.clear()  # which hold on to layers that peft has wrapped or unwrapped
         return True
 
-    def is_stock(self, shape: Sequence[int], branches: int) -> bool:
-        if not self._variant:
-            self._choose(list(shape[1:]), branches)
-        return self._attention == self._variant == STOCK
-
     def __call__(self, component: str, videos: Sequence[DenoiserInput]) -> list[Tensor]:
         shape = videos[0].latents.shape
-        variant = STOCK if self.is_stock(shape, len(videos)) else self._variant
+        if not self._variant:  # the first latents' shape decides for all
+            self._choose(list(shape[1:]), len(videos))
+        variant = self._variant
         if self._model.geometry.tokens(shape) > self._raced_tokens:  # a pair of these may not fit
             variant = "compiled" if "compiled" in variant else STOCK
         transformer = self._experts.bring(component)
@@ -63,49 +55,6 @@ class WanVelocityModel(VelocityModel):
             self._forwards[component] = _Forward(transformer)
         with attention_by(self._attention, self._racer.device):
             return self._forwards[component](variant, videos)
-
-    def run_pipeline(
-        self,
-        vae: Vae,
-        *,
-        texts: tuple[Tensor, Tensor],
-        pictures: Tensor | None,
-        size: tuple[int, int, int],
-        scheduler: Any,
-        scales: tuple[float, float],
-        random: torch.Generator,
-    ) -> Tensor:
-        if (is_given := pictures is not None) not in self._pipelines:
-            self._pipelines[is_given] = self._load_pipeline(vae, scheduler, takes_pictures=is_given)
-        self._pipelines[is_given].scheduler = scheduler
-        prompt, negative = (pad_text(text, WanDenoiser.text_length)[None].to(self._racer.device) for text in texts)
-        optional: dict[str, Any] = {"guidance_scale_2": scales[1]} if len(self._model.transformers) > 1 else {}
-        if pictures is not None:
-            images = map(Image.fromarray, pictures.permute(0, 2, 3, 1).numpy())
-            optional |= dict(zip(("image", "last_image"), images, strict=False))
-        latents: Tensor = self._pipelines[is_given](
-            **optional,
-            **dict(zip(("num_frames", "height", "width"), size, strict=True)),
-            prompt_embeds=prompt,
-            negative_prompt_embeds=negative,
-            num_inference_steps=len(scheduler.timesteps),
-            guidance_scale=scales[0],
-            generator=random,
-            output_type="latent",
-        ).frames[0]
-        return latents
-
-    def _load_pipeline(self, vae: Vae, scheduler: Any, *, takes_pictures: bool) -> Any:
-        model = self._model
-        parts = self._experts.by_component | {"scheduler": scheduler}
-        parts |= {name: model.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in model.index}
-        if model.geometry.image_tokens:
-            clip = ClipEncoder(model, "fp32", self._racer.device)
-            parts |= {"image_encoder": clip.module, "image_processor": clip.processor}
-        kind: Any = diffusers.WanImageToVideoPipeline if takes_pictures else diffusers.WanPipeline
-        pipeline = kind(tokenizer=None, text_encoder=None, vae=vae.module, **parts)
-        pipeline.set_progress_bar_config(disable=True)
-        return pipeline
 
     def _choose(self, sides: list[int], branches: int) -> None:
         config, transformer = self._model.configs["transformer"], self._experts.bring("transformer")
@@ -194,11 +143,9 @@ class Experts:
         self._precision, self._device, self._undo = precision, device, list[Callable[[], None]]()
         self.change_loras(loras)
         self._on_device: str | None = first
-        for name, expert in self.by_component.items():
-            if self.are_offloaded:
+        if self.are_offloaded:
+            for expert in self.by_component.values():
                 expert.enable_group_offload(device, num_blocks_per_group=1, use_stream=True, low_cpu_mem_usage=True)
-            else:  # for diffusers' pipelines, which call them directly
-                expert.register_forward_pre_hook(partial(self._before_forward, name))
 
     def change_loras(self, loras: Mapping[str, Sequence[LoraWeights]]) -> None:
         """Put these in the place of any others. That is not possible once the blocks wait in host memory."""
@@ -219,6 +166,3 @@ class Experts:
                 expert.to(self._device)
             self._on_device = component
         return expert
-
-    def _before_forward(self, component: str, *_: Any) -> None:
-        self.bring(component)

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from diffusers import DiffusionPipeline
+from PIL import Image
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fastvideo_core.errors import RequestError
@@ -171,10 +174,18 @@ def test_sampling_from_a_familys_conditions_gives_what_its_pipeline_does(name):
     conditions, random = Conditions(*texts, tensors), torch.Generator()
 
     velocities = family.velocity_model(model, "fp32", Racer((), Cache(), CPU))
-    given = {"texts": texts, "pictures": clip[:1] if tensors else None, "size": size}
-    expected = velocities.run_pipeline(
-        vae, **given, scheduler=family.scheduler(model, 3, 0, CPU), scales=(2, 2), random=random.manual_seed(0)
-    )
+    pipeline = DiffusionPipeline.from_pretrained(reference.I2V if tensors else reference.T2V)
+    prompt, negative = (F.pad(text, (0, 0, 0, 512 - len(text)))[None] for text in texts)
+    expected = pipeline(
+        **({"image": Image.fromarray(clip[0].permute(1, 2, 0).numpy())} if tensors else {}),
+        **dict(zip(("num_frames", "height", "width"), size, strict=True)),
+        prompt_embeds=prompt,
+        negative_prompt_embeds=negative,
+        num_inference_steps=3,
+        guidance_scale=2,
+        generator=random.manual_seed(0),
+        output_type="latent",
+    ).frames[0]
     noise = torch.randn(geometry.latent_shape(*size), generator=random.manual_seed(0))
     ours = sample_with_scheduler(model, velocities, conditions, Guidance(2, 2), noise, Stepping("scheduler", 3))
     reference.assert_close(ours, expected)

@@ -4,7 +4,6 @@ import json
 from unittest import mock
 
 import pytest
-from diffusers import WanPipeline
 
 from benchmarks.published import write_configs
 from fastvideo_core.api import generate_videos
@@ -74,10 +73,11 @@ def test_validation_gives_each_expert_its_guidance(two_experts, tmp_path, given,
         "output_dir": tmp_path / "videos",
         "validation_dataset_file": tmp_path / "v.json",
     }
-    with mock.patch.object(WanPipeline, "__call__", autospec=True, side_effect=WanPipeline.__call__) as call:
-        generate_videos(places | {"num_inference_steps": 2} | given)
-    pipeline = call.call_args.args[0]
-    assert (pipeline.guidance_scale, pipeline._guidance_scale_2) == expected
+    family = type(open_model(str(two_experts), Cache()).family)
+    with mock.patch.object(family, "guided_velocity", autospec=True, side_effect=family.guided_velocity) as call:
+        generate_videos(places | {"num_inference_steps": 10} | given)
+    scales = [each.args[-1] for each in call.call_args_list]
+    assert (scales[0], scales[-1]) == expected
 
 
 @pytest.mark.slow
