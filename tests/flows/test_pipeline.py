@@ -96,7 +96,7 @@ def test_what_a_later_stage_would_refuse_is_refused_before_the_first(tmp_path, s
 
 
 @pytest.mark.slow
-def test_an_result_without_workers_is_up_to_date_without_prefect_and_a_lost_video_is_made_again(tmp_path, services):
+def test_an_unchanged_pipeline_is_up_to_date_without_prefect_and_a_lost_video_is_made_again(tmp_path, services):
     size = {"max_height": 32, "max_width": 32, "num_frames": 9}
     config = {"model_path": "tiny", "output_dir": str(tmp_path / "out"), "train": {"max_train_steps": 1}}
     config |= {"preprocess": size | {"input": str(sidecar_folder(tmp_path / "in", 1))}}
