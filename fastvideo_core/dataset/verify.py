@@ -57,7 +57,7 @@ class Verification(Summary):
         return self
 
 
-def verify_dataset(location: str, on_shard: object = None, executor: Executor | None = None) -> Verification:
+def verify_dataset(location: str, executor: Executor | None = None) -> Verification:
     """Check every byte of every shard, by default in this process. Each worker checks several shards at a time."""
     manifest = existing_manifest(Storage(location))
     spec: WorkerSpec[ShardChecker] = WorkerSpec(

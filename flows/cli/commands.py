@@ -28,7 +28,7 @@ from flows.settings import (
     TrainFlowSettings,
     ValidateSettings,
 )
-from tasks.ui.progress import Bar
+from tasks.ui.progress import Bar, TerminalExecutor
 from tasks.ui.terminal import console
 
 _WATCH_SECONDS = 3
@@ -217,8 +217,7 @@ def verify(output_dir: str, /) -> Summary:
     """
     from fastvideo_core.dataset.verify import verify_dataset
 
-    with Bar("verify") as bar:
-        return verify_dataset(absolute(output_dir), bar.tick).checked()
+    return verify_dataset(absolute(output_dir), TerminalExecutor()).checked()
 
 
 @command
@@ -263,14 +262,12 @@ def compare(run: str, /, *, settings: CompareSettings) -> Summary:
 def generate(*, settings: GenerateSettings) -> Summary:
     """Generate videos from prompts, with a base model, an export or a run, and any LoRAs."""
     from fastvideo_core.evaluation.generation import generate_planned, plan_generation
-    from fastvideo_core.executor import LocalExecutor
     from fastvideo_core.sampling.video_jobs import VIDEO_WORKER
 
     plan = plan_generation(settings)
     if plan.pending_prompts > (0 if settings.ray_address else 1):
         return run_flow("generate", "generate", settings, (settings, VIDEO_WORKER))
-    with Bar("generate", len(plan.pending)) as bar:
-        return generate_planned(plan, LocalExecutor(lambda _, done, __: bar.advance(bool(done))))
+    return generate_planned(plan, TerminalExecutor())
 
 
 @command

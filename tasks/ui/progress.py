@@ -3,11 +3,13 @@
 import contextvars
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from fastvideo_core.executor import LocalExecutor
 from fastvideo_core.files.text import printable
 from fastvideo_core.process.meter import Meter
 from tasks.ui.markdown import literal
@@ -91,3 +93,14 @@ class Bar:
 
     def _line(self) -> str:
         return f"{self.meter.label}: {self.meter.reading()} {self._note}".strip()
+
+
+class TerminalExecutor(LocalExecutor):
+    """Runs a stage in this process, for a command that needs neither Ray nor Prefect, and shows its progress."""
+
+    @contextmanager
+    def progress(
+        self, label: str, total: int | None = None, under_way: Callable[[], int] = lambda: 0
+    ) -> Iterator[Meter]:
+        with Bar(label, total, under_way) as bar:
+            yield bar.meter

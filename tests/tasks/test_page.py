@@ -1,0 +1,64 @@
+"""What a run's page is given for each kind of result. tests/flows has the same pages on a real server."""
+
+import json
+from types import SimpleNamespace
+from uuid import uuid4
+
+import pytest
+
+from fastvideo_core.dataset.verify import verify_dataset
+from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.preprocess.summaries import BuildSummary
+from fastvideo_core.summary import StagedSummary
+from tasks.ui import page, runs
+from tests.support.datasets import build, live_files
+from tests.support.media import sidecar_folder
+
+FLOW_RUN = SimpleNamespace(parent_task_run_id=None, deployment_id=None)
+
+
+@pytest.fixture
+def artifacts(monkeypatch):
+    published = {}
+    monkeypatch.setattr(runs, "_open", [runs.Run(uuid4(), shows_stages=False)])
+    monkeypatch.setattr(runs, "_log", lambda *_: None)
+    monkeypatch.setattr(runs.Artifact, "publish", lambda self, data, _: published.update({self._key: data}))
+    monkeypatch.setattr(page, "deployment_url", lambda _: None)
+    monkeypatch.setattr(page, "url_for", lambda *_: "http://127.0.0.1/run")
+    return published
+
+
+@pytest.fixture
+def built(tmp_path):
+    (sidecar_folder(tmp_path / "in", 1) / "empty.mp4").write_bytes(b"")
+    (tmp_path / "in/empty.txt").write_text("a caption")
+    return BuildSummary.model_validate(build(tmp_path / "in", tmp_path / "out/dataset"))
+
+
+def test_a_datasets_page_has_its_counts_shards_and_rejections(built, artifacts):
+    page.show_summary(built)
+    assert "2 samples: 1 written, 0 reused, 1 rejected, 0 failed." in artifacts["summary"]
+    assert [row["state"] for row in json.loads(artifacts["shards"])] == ["done"]
+    assert [row["reason"] for row in json.loads(artifacts["rejections"])] == ["empty"]
+    assert "- empty.mp4" in artifacts["left-out"]
+
+
+def test_a_failed_verification_names_the_shard_to_rerun(built, artifacts):
+    with open(live_files(built.output_dir)[0], "r+b") as stream:
+        stream.write(b"rust")
+    with pytest.raises(WorkError) as failure:
+        verify_dataset(built.output_dir).checked()
+    page.show_failure(FLOW_RUN, failure.value)
+    assert "NOT sound" in artifacts["verification"]
+    assert '"shard": ["shard-00000"]' in artifacts["how-to-rerun"]
+
+
+def test_a_pipeline_that_failed_shows_the_stages_that_ended(built, artifacts, tmp_path):
+    runs.watched_runs()[0].stages = {"preprocess": uuid4(), "train": uuid4()}
+    so_far = StagedSummary(output_dir=str(tmp_path / "out"), stages={"preprocess": built})
+    page.show_failure(FLOW_RUN, RequestError("No.", so_far))
+    preprocess, train = artifacts["summary"].split("**[train]")
+    assert "1 written" in preprocess
+    assert "It did not finish" in train
+    assert "out/report.html" in train
+    assert "start a new run" in artifacts["how-to-rerun"]
