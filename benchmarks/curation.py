@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.measure import peak_mb
 from benchmarks.planning import repeated
 from fastvideo_core import curate_clips
-from fastvideo_core.curation.duplicates import originals
+from fastvideo_core.curation.duplicates import find_originals
 from fastvideo_core.curation.folder import CurationFolder
 from fastvideo_core.curation.shots import hard_cuts
 from fastvideo_core.report.page import write_report
@@ -113,7 +113,7 @@ def duplicates(root: Path) -> None:
         trimmed = hashes[at][random.integers(frames // 3) :]
         hashes.append(trimmed ^ np.bitwise_xor.reduce(bits(len(trimmed), 1 + at % 4), axis=1))
     started = time.perf_counter()
-    found = originals(hashes, [len(each) / 24 for each in hashes], 6)
+    found = find_originals(hashes, [len(each) / 24 for each in hashes], 6)
     right = np.array([found.get(count - copies + at) == at for at in range(copies)])
     recall = ", ".join(f"{right[at::4].mean():.1%} at {at + 1}" for at in range(4))
     print(f"{count:,} clips of 4 s: {time.perf_counter() - started:.0f} s, {peak_mb():.0f} MB with their hashes")

@@ -8,9 +8,9 @@ from .api import generate_videos as generate_videos
 from .api import judge_student as judge_student
 from .config.settings import Settings as Settings
 from .conformance import Conformance as Conformance
-from .curation.scorer import Scorer as Scorer
+from .curation.clip import CurationSummary as CurationSummary
+from .curation.scan import Scorer as Scorer
 from .curation.settings import CurationSettings as CurationSettings
-from .curation.summary import CurationSummary as CurationSummary
 from .dataset.collate import collate as collate
 from .dataset.parquet import write_rows as write_rows
 from .dataset.reader import open_dataset as open_dataset

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from fastvideo_core.curation.clip import CurationSummary
+from fastvideo_core.curation.run import curate_footage
 from fastvideo_core.curation.settings import CurationSettings
-from fastvideo_core.curation.stage import curate_footage
-from fastvideo_core.curation.summary import CurationSummary
 from fastvideo_core.evaluation.command_settings import ComparisonSettings, GenerationSettings, JudgingSettings
 from fastvideo_core.evaluation.generation import GenerationSummary, generate_prompts
 from fastvideo_core.evaluation.judging import JudgingSummary, judge_model

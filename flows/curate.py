@@ -1,7 +1,7 @@
 """scan -> embed -> caption -> clips.csv."""
 
-from fastvideo_core.curation.stage import curate_footage
-from fastvideo_core.curation.summary import CurationSummary
+from fastvideo_core.curation.clip import CurationSummary
+from fastvideo_core.curation.run import curate_footage
 from flows.flow import flow
 from flows.settings import CurateSettings
 from tasks.executor import ray_executor

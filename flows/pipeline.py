@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
-from fastvideo_core.curation.summary import CurationSummary
+from fastvideo_core.curation.clip import CurationSummary
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.listing import ListingRecord
 from fastvideo_core.models.families import open_model

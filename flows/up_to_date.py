@@ -51,7 +51,7 @@ def result_without_workers(settings: Settings) -> Summary | None:
     if isinstance(settings, DatasetSettings):
         return _unchanged_dataset(settings)
     if isinstance(settings, CurationSettings) and Storage(settings.output_dir).children():
-        from fastvideo_core.curation.stage import refilter_from_cache
+        from fastvideo_core.curation.run import refilter_from_cache
 
         return refilter_from_cache(settings)
     return None

@@ -8,32 +8,91 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from fastvideo_core.curation.captioners import Endpoint, instruction_for, read_annotation
-from fastvideo_core.curation.clip import CuratedClip
-from fastvideo_core.curation.clip_finder import ClipFinder
+from fastvideo_core.curation.clip import FAILED, CuratedClip, CurationSummary
+from fastvideo_core.curation.clip_finder import ClipFinder, list_videos
 from fastvideo_core.curation.duplicates import is_compared, without_copies
 from fastvideo_core.curation.edits import with_edits
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scan import require_opencv
-from fastvideo_core.curation.scanned_video import list_videos
 from fastvideo_core.curation.settings import OWN_SCORES, CurationSettings
-from fastvideo_core.curation.stored_table import StoredTable
-from fastvideo_core.curation.summary import FAILED, CurationSummary
-from fastvideo_core.curation.table import OWN_COLUMNS
-from fastvideo_core.curation.vision_model import FRAMES, VisionModel
-from fastvideo_core.curation.worker import Done, Item, Step
+from fastvideo_core.curation.table import OWN_COLUMNS, StoredTable
+from fastvideo_core.curation.vision_models import FRAMES, Endpoint, VisionModel, instruction_for, read_annotation
+from fastvideo_core.curation.worker import Annotator, Done, Step, WorkItem
+from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease
 from fastvideo_core.errors import RequestError, WorkError
+from fastvideo_core.executor import Executor, JobTask, WorkerSpec
 from fastvideo_core.files.fetch import many_at_once
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.inputs.tables.columns import column_key
 
+_CPUS_FOR_A_SCAN = 2  # one decodes, and one measures
 STEPS: tuple[Step, ...] = ("scan", "embed", "caption")
 
 _ITEMS_IN_A_BATCH = 8
 _BYTES_IN_A_BATCH = 128 << 20
 _FAILURES_TO_GIVE_UP = 2  # whole batches in a row, each after its retries
+
+
+def curate_footage(settings: CurationSettings, executor: Executor) -> CurationSummary:
+    """Write or update a table of clips. Only what has no annotations yet is decoded."""
+    with open_curation(CurationSettings.part_of(settings)) as curation:
+        for step in STEPS:
+            _annotate(curation, step, executor)
+        return _write_table(curation, executor, is_final=True).checked()
+
+
+def refilter_from_cache(settings: CurationSettings) -> CurationSummary | None:
+    """Update the table if that takes no worker, as after an edit or with another threshold."""
+    with open_curation(CurationSettings.part_of(settings)) as curation:
+        return None if any(map(curation.pending, STEPS)) else curation.publish().checked()
+
+
+def _annotate(curation: "Curation", step: Step, executor: Executor) -> None:
+    """Do what is left of a step. Its workers take GPUs only for a model or a user's scorer."""
+    with executor.progress(f"find what to {step}"):
+        batches = executor.step("find work", lambda: curation.pending(step), f"find what to {step}")
+    if not batches:
+        return
+    if step == "caption":  # which may take hours, while the user looks at the rest
+        _write_table(curation, executor, is_final=False)
+
+    settings = curation.settings
+    uses_gpu = step in curation.models or (step == "scan" and bool(settings.scorers))
+    spec: WorkerSpec[Annotator] = WorkerSpec(
+        "fastvideo_core.curation.worker:Annotator",
+        lambda workers: (settings, curation.models),
+        curation.shared_paths(),
+        uses_gpu=uses_gpu,
+        cpus_each=_CPUS_FOR_A_SCAN if step == "scan" and not uses_gpu else None,
+    )
+    with (
+        executor.start(spec, len(batches)) as workers,
+        executor.progress(step, sum(map(len, batches)), workers.done_in_calls) as meter,
+    ):
+        curation.lease.activity = lambda: Activity.of(meter)
+
+        def as_task(numbered: tuple[int, list[WorkItem]]) -> JobTask:
+            number, batch = numbered
+            return JobTask(
+                "annotate",
+                f"{step} batch {number}",
+                lambda attempt: curation.attempt(step, batch, workers.next_idle.annotate),
+                settings.retries,
+            )
+
+        waiting = deque(enumerate(batches, 1))
+        for (_, batch), error in executor.outcomes(waiting, as_task, workers.size):
+            meter.advance(len(batch))
+            if not curation.end(step, batch, error):
+                waiting.clear()
+    curation.lease.activity = lambda: Activity(step="choose")
+
+
+def _write_table(curation: "Curation", executor: Executor, *, is_final: bool) -> CurationSummary:
+    with executor.progress("choose"):
+        return executor.step("write table", lambda: curation.publish(is_final=is_final))
 
 
 @contextmanager
@@ -82,10 +141,10 @@ class Curation:
         files = (each.file.archive or each.file for each in self._findings.videos.values() if each.file)
         return [self.settings.output_dir, *(file.url for file in islice(files, 1))]
 
-    def pending(self, step: Step) -> deque[list[Item]]:
+    def pending(self, step: Step) -> deque[list[WorkItem]]:
         """Return the batches of what is not stored yet. Clips with the same bytes and range are one item."""
         if step == "scan":
-            return _batches(Item(file) for file in self._findings.unscanned())
+            return _batches(WorkItem(file) for file in self._findings.unscanned())
         if step not in self.models and not (step == "caption" and self._served):
             return deque()
         table = self._folder.table()
@@ -95,7 +154,10 @@ class Curation:
         )
 
     def attempt(
-        self, step: Step, batch: Sequence[Item], annotate: Callable[[Step, Sequence[Item]], Sequence[Done | Failure]]
+        self,
+        step: Step,
+        batch: Sequence[WorkItem],
+        annotate: Callable[[Step, Sequence[WorkItem]], Sequence[Done | Failure]],
     ) -> None:
         """Have a worker do what is left of a batch. Raises if any of it fails, so that it is tried again."""
         left, errors = [item for item in batch if item.key not in self._values], []
@@ -112,7 +174,7 @@ class Curation:
         if errors:
             raise WorkError(errors[0])
 
-    def end(self, step: Step, batch: Sequence[Item], error: BaseException | None) -> bool:
+    def end(self, step: Step, batch: Sequence[WorkItem], error: BaseException | None) -> bool:
         """Take a batch's last attempt. Say whether to go on, which is of no use with an endpoint that is down."""
         self._last_failure = str(error or self._last_failure)
         if step != "caption" or not self.settings.has_endpoint:
@@ -180,12 +242,12 @@ class Curation:
                 captioned[at] = replace(clips[at], reason=FAILED, detail=self._failure(item.key))
         return captioned
 
-    def _to_embed(self, clips: Sequence[CuratedClip]) -> dict[int, Item]:
+    def _to_embed(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
         if not (model := self.models.get("embed")):
             return {}
         return self._items(clips, is_compared, "embedding", lambda *_: {"model": model.key, "frames": FRAMES})
 
-    def _to_caption(self, clips: Sequence[CuratedClip]) -> dict[int, Item]:
+    def _to_caption(self, clips: Sequence[CuratedClip]) -> dict[int, WorkItem]:
         settings, stays = self.settings, ("user",) if self.settings.recaption else ("user", "input")
         if not settings.captioner:
             return {}
@@ -207,10 +269,10 @@ class Curation:
         is_wanted: Callable[[CuratedClip], bool],
         kind: str,
         made_by: Callable[[CuratedClip, File], dict[str, Any]],
-    ) -> dict[int, Item]:
+    ) -> dict[int, WorkItem]:
         """Also read those that are stored."""
         items = {
-            at: Item(
+            at: WorkItem(
                 file, Annotation(clip.digest, kind, made_by(clip, file) | {"range": clip.range, "crop": clip.crop})
             )
             for at, clip in enumerate(clips)
@@ -225,8 +287,8 @@ class Curation:
         return self._failures.get(key) or self._last_failure or "It was not reached."
 
 
-def _batches(items: Iterable[Item]) -> deque[list[Item]]:
-    batches, size = deque[list[Item]](), 0
+def _batches(items: Iterable[WorkItem]) -> deque[list[WorkItem]]:
+    batches, size = deque[list[WorkItem]](), 0
     for item in items:
         own = 0 if item.annotation else item.file.size
         if not batches or len(batches[-1]) == _ITEMS_IN_A_BATCH or size + own > _BYTES_IN_A_BATCH:

@@ -2,16 +2,24 @@
 
 import io
 import json
+import math
 import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.config.extensions import require_extra
+from fastvideo_core.config.extensions import Extensions, require_extra
+from fastvideo_core.errors import WorkError
+from fastvideo_core.files.backoff import describe
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.media.probe import READER_VERSION, Probe
+
+if TYPE_CHECKING:
+    from fastvideo_core.media.frames import Pixels
 
 VERSION = 2  # raise it when the same video would give other numbers
 SAMPLES_PER_SECOND = 4
@@ -116,3 +124,27 @@ def unpacked(data: bytes) -> tuple[dict[str, Any], dict[str, bytes]]:
 def require_opencv() -> None:
     """OpenCV is an extra, which only a worker that scans imports."""
     require_extra("cv2", "curation", "Curating footage")
+
+
+class Scorer(ABC):
+    """One more column of scores in a table of clips. A clip's is the median of its frames'."""
+
+    version: ClassVar[int] = 1
+    """Raise it when the same frames would give other scores."""
+
+    @abstractmethod
+    def score(self, frames: "Pixels") -> Iterable[float]:
+        """Give a number to each of these RGB frames, a uint8 array [N, H, W, 3]."""
+
+
+SCORERS: Extensions[Scorer] = Extensions("scorer", Scorer)  # type: ignore[type-abstract]
+
+
+def checked_scores(name: str, scorer: Scorer, frames: "Pixels") -> list[float]:
+    try:
+        scores = [float(score) for score in scorer.score(frames)]
+    except Exception as error:
+        raise WorkError(f"The scorer '{name}' failed ({describe(error)}). Mend it, or leave it out.") from error
+    if len(scores) != len(frames) or not all(map(math.isfinite, scores)):
+        raise WorkError(f"The scorer '{name}' must give one finite number for each frame. Mend it, or leave it out.")
+    return scores

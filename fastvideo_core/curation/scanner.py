@@ -10,8 +10,17 @@ import numpy as np
 
 from fastvideo_core.curation.bars import UNKNOWN, Bars, picture_edges, with_their_text
 from fastvideo_core.curation.continuity import Changes, Continuity
-from fastvideo_core.curation.scan import FRAME, LAGS, MINIATURE_SIDE, SAMPLE, SAMPLE_SIDE, SAMPLES_PER_SECOND, Scan
-from fastvideo_core.curation.scorer import Scorer, checked_scores
+from fastvideo_core.curation.scan import (
+    FRAME,
+    LAGS,
+    MINIATURE_SIDE,
+    SAMPLE,
+    SAMPLE_SIDE,
+    SAMPLES_PER_SECOND,
+    Scan,
+    Scorer,
+    checked_scores,
+)
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import THUMBNAIL_SIDE, Decoders, ScannedFrame

@@ -40,7 +40,7 @@ def _named_with_bounds(given: str) -> str:
     return given
 
 
-class ChoiceSettings(Settings):
+class ClipFilterSettings(Settings):
     """Which clips are kept. None of these makes a video be scanned again."""
 
     heading = "Choosing clips"
@@ -107,7 +107,7 @@ class CaptionSettings(Settings):
         return self
 
 
-class CurationSettings(CaptionSettings, ChoiceSettings, SourceSettings):
+class CurationSettings(CaptionSettings, ClipFilterSettings, SourceSettings):
     """The footage, where its table goes, and what is done to it."""
 
     heading = "Curation"

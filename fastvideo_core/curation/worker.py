@@ -10,13 +10,18 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from fastvideo_core.curation.captioners import Endpoint, LocalCaptioner, read_annotation, write_caption
-from fastvideo_core.curation.clip import Range
+from fastvideo_core.curation.clip import TimeRange
 from fastvideo_core.curation.folder import DIGEST_LENGTH, Annotation, CurationFolder, miniatures_annotation
-from fastvideo_core.curation.scan import require_opencv
-from fastvideo_core.curation.scorer import SCORERS
+from fastvideo_core.curation.scan import SCORERS, require_opencv
 from fastvideo_core.curation.settings import CurationSettings
-from fastvideo_core.curation.vision_model import Embedder, VisionModel
+from fastvideo_core.curation.vision_models import (
+    Embedder,
+    Endpoint,
+    LocalCaptioner,
+    VisionModel,
+    read_annotation,
+    write_caption,
+)
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.archives import reachable
@@ -36,7 +41,7 @@ _REQUESTS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
-class Item:
+class WorkItem:
     """A file to scan; or with an `annotation`, a clip of one to embed or to caption."""
 
     file: File
@@ -65,13 +70,13 @@ class Annotator:
     def close(self) -> None:
         self._decoders.close()
 
-    def annotate(self, step: Step, items: Sequence[Item]) -> list[Done | Failure]:
+    def annotate(self, step: Step, items: Sequence[WorkItem]) -> list[Done | Failure]:
         if step == "scan":
             return [self._attempt(self._scan, item) for item in items]
         threads = _REQUESTS_AT_ONCE if step == "caption" and self._settings.has_endpoint else 1
         return concurrently(lambda item: self._attempt(self._describe, item), items, threads)
 
-    def _attempt(self, work: Callable[[Item], Done], item: Item) -> Done | Failure:
+    def _attempt(self, work: Callable[[WorkItem], Done], item: WorkItem) -> Done | Failure:
         try:
             return work(item)
         except RejectedError as error:
@@ -83,7 +88,7 @@ class Annotator:
         finally:
             self.samples_done += 1
 
-    def _scan(self, item: Item) -> Done:
+    def _scan(self, item: WorkItem) -> Done:
         require_opencv()  # this node may lack what the driver has
         from fastvideo_core.curation.scanner import PictureFiles, scan_video
 
@@ -111,7 +116,7 @@ class Annotator:
         )
         return Done(digest, was_decoded=True)
 
-    def _describe(self, item: Item) -> Done:
+    def _describe(self, item: WorkItem) -> Done:
         annotation = item.annotation
         assert annotation is not None
         stored = read_annotation(self._folder, annotation)
@@ -136,7 +141,7 @@ class Annotator:
         write_caption(self._folder, annotation, caption)
         return caption
 
-    def _frames(self, file: File, span: Range | None, crop: Crop | None, count: int) -> list[Image.Image]:
+    def _frames(self, file: File, span: TimeRange | None, crop: Crop | None, count: int) -> list[Image.Image]:
         """Take frames from the middles of equal parts of the range. A remote video is read in place."""
         frames, file = dict[int, Image.Image](), reachable(file, self._settings.cache)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fastvideo_core.errors import RequestError
 from fastvideo_core.packing.elements import Element, Markers, Picture, Words, elements_of
 from fastvideo_core.packing.segments import Sample
-from fastvideo_core.packing.settings import DropoutSettings, GeometrySettings, Kind, Modality, Mode, Size, Task
+from fastvideo_core.packing.settings import DropoutSettings, GeometrySettings, Kind, Modality, Mode, Task, TokenCount
 
 
 class Placed(NamedTuple):
@@ -38,14 +38,14 @@ class Arrangement:
     kind: Kind
     task: Task
     splits: tuple[Split, ...]
-    undropped_size: Size
+    undropped_size: TokenCount
 
     @property
     def elements(self) -> list[Element]:
         return [placed.element for split in self.splits for placed in split.elements]
 
     @property
-    def size(self) -> Size:
+    def size(self) -> TokenCount:
         return _size_of(self.elements)
 
 
@@ -123,7 +123,7 @@ def _mode_of(elements: Sequence[Element]) -> Mode:
     return mode
 
 
-def _size_of(elements: Sequence[Element]) -> Size:
+def _size_of(elements: Sequence[Element]) -> TokenCount:
     predicted = sum(element.predicted for element in elements if isinstance(element, Words))
     closing = sum(element.closing_label is not None for element in elements)
-    return Size(sum(element.tokens for element in elements), predicted + closing)
+    return TokenCount(sum(element.tokens for element in elements), predicted + closing)

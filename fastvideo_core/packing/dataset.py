@@ -1,26 +1,29 @@
 """Clips, stills and text of any size, in full packs."""
 
+import bisect
+import itertools
 import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
+from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.keys import seed_of
 from fastvideo_core.packing.arrangement import Arrangement, Arranger
 from fastvideo_core.packing.elements import markers_of, open_tokenizer
-from fastvideo_core.packing.mixer import Mixer, Reference, Stream
 from fastvideo_core.packing.pack import Pack, build_pack
-from fastvideo_core.packing.packer import Packer, Steps
-from fastvideo_core.packing.settings import PackingSettings, Size
-from fastvideo_core.packing.sources import Group, SampleSource, open_groups
+from fastvideo_core.packing.packer import BalancedSteps, Mixer, Packer, SampleRef, WeightedSource
+from fastvideo_core.packing.segments import Lazy, Sample, Segment, Text, VaeVideo, VitVideo
+from fastvideo_core.packing.settings import GroupDatasetSettings, Kind, PackingSettings, TokenCount
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,123 @@ _FREE_TO_CHANGE: Any = {
     "oversized": True,
     "groups": {"__all__": {"datasets": {"__all__": {"path"}}}},
 }
+
+
+@runtime_checkable
+class SampleSource(Protocol):
+    """Samples by position. A position must always give the same length, as a resumed run reads some again."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, position: int, /) -> Sample: ...
+
+
+class RowSource:
+    """A parquet dataset's rows as samples, from its small columns. A tensor is read when its pack is built.
+
+    For generation: the caption, then the latent as a target. For understanding: the CLIP features, or else the latent,
+    then the caption with a loss.
+    """
+
+    def __init__(self, settings: GroupDatasetSettings, kind: Kind, tokenizer: Any | None) -> None:
+        assert settings.path is not None
+        if tokenizer is None:
+            raise RequestError(f"The captions of {settings.path} need a tokenizer. Name one under `tokenizer`.")
+        self._settings, self._kind, self._tokenizer = settings, kind, tokenizer
+        self._rows = rows = open_dataset(settings.path)
+        if kind == "generation" and "vae_latent" not in rows.schema.names:
+            raise RequestError(
+                f"{settings.path} has {rows.schema.name} rows, without a vae_latent to generate. "
+                "Put it in a group of kind understanding, or preprocess it as t2v."
+            )
+        self._ids, self._captions = rows.ids(), rows.column("caption")
+        has_features = kind == "understanding" and len(rows) and rows[0].get("clip_feature") is not None
+        tensors = ("vae_latent", "clip_feature") if has_features else ("vae_latent",)
+        self._shapes = {name: rows.column(f"{name}_shape") for name in tensors if name in rows.schema.names}
+        has_latents = "vae_latent" in self._shapes
+        self.latents_normalized = bool(rows.recipe.get("latents_normalized")) if has_latents else None
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, position: int, /) -> Sample:
+        caption = self._tokenizer.encode(self._captions[position] or "", add_special_tokens=False)
+        latent = self._lazy("vae_latent", position)
+        segments: list[Segment]
+        if self._kind == "generation":
+            if latent is None:
+                raise RequestError(f"Row {self._ids[position]} has no vae_latent to generate. Remove it.")
+            clean = self._settings.frame_condition_idx if latent.shape[1] > 1 else ()
+            target = VaeVideo(latent=latent, role="target", frame_condition_idx=clean)
+            segments = [Text(caption, droppable=True), target]
+        elif features := self._lazy("clip_feature", position):
+            segments = [VitVideo(features=features), Text(caption, loss=True)]
+        else:
+            segments = [*([VaeVideo(latent=latent)] if latent else []), Text(caption, loss=True)]
+        return Sample(self._ids[position], segments, self._settings.task)
+
+    def _lazy(self, name: str, position: int) -> Lazy | None:
+        shape = self._shapes[name][position] if name in self._shapes else None
+        return Lazy(shape, lambda: self._rows[position][name]) if shape else None
+
+
+class Group:
+    """A group's sources end to end, each once."""
+
+    def __init__(self, name: str, kind: Kind, sources: Sequence[tuple[str, SampleSource]]) -> None:
+        self.name, self.kind, self.sources = name, kind, sources
+        for label, source in sources:
+            if not len(source):
+                raise RequestError(f"{label} has no samples. Give it some, or take it out of the group '{name}'.")
+        self._starts = [0, *itertools.accumulate(len(source) for _, source in sources)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, position: int) -> Sample:
+        _, source, within = self._locate(position)
+        if not isinstance(sample := source[within], Sample):
+            raise RequestError(f"It is of type {type(sample).__name__}. A source must give a fastvideo_core.Sample.")
+        return sample
+
+    def describe(self, position: int) -> str:
+        label, _, within = self._locate(position)
+        return f"Sample {within} of {label}"
+
+    def _locate(self, position: int) -> tuple[str, SampleSource, int]:
+        at = bisect.bisect_right(self._starts, position) - 1
+        return *self.sources[at], position - self._starts[at]
+
+
+def open_groups(settings: PackingSettings, given: Mapping[str, SampleSource], tokenizer: Any | None) -> list[Group]:
+    def opened(dataset: GroupDatasetSettings, kind: Kind) -> tuple[str, SampleSource]:
+        if (name := dataset.source) is None:
+            return str(dataset.path), RowSource(dataset, kind, tokenizer)
+        if name not in given:
+            raise RequestError(f"There is no source '{name}'.{nearest_name(name, given)} Pass it in `sources`.")
+        if not isinstance(given[name], SampleSource):
+            raise RequestError(f"The source '{name}' cannot be shuffled or resumed. Give it __len__ and __getitem__.")
+        return f"'{name}'", given[name]
+
+    groups = [
+        Group(name, group.kind, [opened(dataset, group.kind) for dataset in group.datasets])
+        for name, group in settings.groups.items()
+    ]
+    named = {dataset.source for group in settings.groups.values() for dataset in group.datasets}
+    if unused := sorted(given.keys() - named):
+        raise RequestError(f"No group has the source '{unused[0]}'. Add `source: {unused[0]}` to one, or leave it out.")
+    stored = {
+        source.latents_normalized: label
+        for group in groups
+        for label, source in group.sources
+        if isinstance(source, RowSource)
+    }
+    if True in stored and False in stored:
+        raise RequestError(
+            f"The latents of {stored[True]} are normalised, and those of {stored[False]} are not. "
+            "Preprocess both with the same --normalize-latents."
+        )
+    return groups
 
 
 class PackReader(Iterator[Pack]):
@@ -47,19 +167,21 @@ class PackReader(Iterator[Pack]):
         workers: int,
     ) -> None:
         self._settings, self._groups, self._arranger = settings, groups, arranger
-        streams = [Stream(f"the group '{each.name}'", len(each), settings.groups[each.name].weight) for each in groups]
+        streams = [
+            WeightedSource(f"the group '{each.name}'", len(each), settings.groups[each.name].weight) for each in groups
+        ]
         reader, readers = worker * ranks + rank, workers * ranks
         mixer = Mixer(streams, settings.seed, epochs=settings.epochs, reader=reader, readers=readers)
         self._packer = Packer(mixer, settings, self._measure, self._refuse, _required(settings))
         # A step takes its packs from the same worker of every rank, so those share the seed of their order.
         order = seed_of(settings.seed, str(worker), "balance")
-        self._steps = Steps(self._packer, 1, order, settings.balance_packs if ranks > 1 else 1)
+        self._steps = BalancedSteps(self._packer, 1, order, settings.balance_packs if ranks > 1 else 1)
         self._identity = {
             "reader": f"worker {worker} of {workers} on rank {rank} of {ranks}",
             "group sizes": ", ".join(f"{group.name} {len(group)}" for group in groups),
             **{name: json.dumps(value) for name, value in settings.model_dump(exclude=_FREE_TO_CHANGE).items()},
         }
-        self._arrangements: dict[Reference, Arrangement] = {}
+        self._arrangements: dict[SampleRef, Arrangement] = {}
         self._skipped: list[str] = []
         self._warned: set[tuple[int, int]] = set()
 
@@ -91,11 +213,11 @@ class PackReader(Iterator[Pack]):
         self._packer.load_state_dict(state["packer"])
         self._steps.load_state_dict(state["steps"])
 
-    def _take(self, reference: Reference) -> Arrangement:
+    def _take(self, reference: SampleRef) -> Arrangement:
         """Hand over a sample's arrangement. After a resume, those that were planned ahead must be made again."""
         return self._arrangements.pop(reference) if reference in self._arrangements else self._arrange(reference)
 
-    def _measure(self, reference: Reference) -> Size:
+    def _measure(self, reference: SampleRef) -> TokenCount:
         arrangement = self._arrangements[reference] = self._arrange(reference)
         # A sample that fits only once dropout has shortened it would never be seen with its conditions.
         return (
@@ -104,7 +226,7 @@ class PackReader(Iterator[Pack]):
             else arrangement.size
         )
 
-    def _arrange(self, reference: Reference) -> Arrangement:
+    def _arrange(self, reference: SampleRef) -> Arrangement:
         group = self._groups[reference.source]
         seed = seed_of(self._settings.seed, f"{group.name} {reference.position}", f"packing {reference.epoch}")
         try:
@@ -114,7 +236,7 @@ class PackReader(Iterator[Pack]):
         except StopIteration as error:
             raise RuntimeError(f"{self._describe(reference)} raised StopIteration") from error  # not the packs' end
 
-    def _refuse(self, reference: Reference, reason: str) -> None:
+    def _refuse(self, reference: SampleRef, reason: str) -> None:
         id = self._arrangements.pop(reference).id
         message = f"{self._describe(reference)} (id {id}) {reason}."
         if self._settings.oversized == "error":
@@ -124,7 +246,7 @@ class PackReader(Iterator[Pack]):
             self._warned.add(reference[:2])
             log.warning("%s It is left out.", message)
 
-    def _describe(self, reference: Reference) -> str:
+    def _describe(self, reference: SampleRef) -> str:
         return self._groups[reference.source].describe(reference.position)
 
 

@@ -2,19 +2,104 @@
 
 import bisect
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.keys import seed_of
-from fastvideo_core.packing.mixer import Mixer, Reference, Stream
-from fastvideo_core.packing.settings import Budget, Size
+from fastvideo_core.keys import seed_of, uniform
+from fastvideo_core.packing.settings import PackLimits, TokenCount
 
 _PATIENCE = 200  # packs for which the oldest sample may find no room beside the required ones
 _HOPELESS = 1000  # samples of one source that are refused in a row
+
+
+class SampleRef(NamedTuple):
+    """One sample of one source, in one epoch."""
+
+    source: int
+    position: int  # in the source
+    epoch: int
+
+
+@dataclass(frozen=True)
+class WeightedSource:
+    """A source as the mixer sees it: its size and its weight."""
+
+    name: str
+    size: int
+    weight: float = 1.0  # in samples, relative to the other streams
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise RequestError(f"{self.name} has no samples. Give it some, or leave it out.")
+        if not 0 < self.weight < math.inf:
+            raise RequestError(f"{self.name} has the weight {self.weight}. Give a positive one, or leave it out.")
+
+
+class Mixer:
+    """Interleaves weighted sources.
+
+    Always draws from the source that is furthest behind its weight, so shares are exact and not just expected. Reader
+    `reader` of `readers` takes every `readers`-th sample of each stream. Between them they see each sample once in each
+    epoch, even of a source with fewer samples than there are readers. `drawn` is the whole state.
+    """
+
+    def __init__(
+        self,
+        streams: Sequence[WeightedSource],
+        seed: int,
+        *,
+        epochs: int | None = None,
+        reader: int = 0,
+        readers: int = 1,
+    ) -> None:
+        if not streams:
+            raise RequestError("There is nothing to pack. Give at least one source.")
+        self.streams = tuple(streams)
+        self.epochs = math.inf if epochs is None else epochs
+        self._seed, self._reader, self._readers = seed, reader, readers
+        self._sources = range(len(streams))
+        # Without these, every reader would turn to a rare source in the same step.
+        self._phases = [uniform(seed, f"{reader} {source}", "mixing") for source in self._sources]
+        self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}
+        self.seek([0] * len(streams))
+
+    def seek(self, drawn: Sequence[int]) -> None:
+        self.drawn = list(drawn)
+        self._due = [self._due_at(source) for source in self._sources]
+
+    def draw(self) -> SampleRef | None:
+        """Draw the next sample, or None once every source has had its epochs."""
+        due = min(self._due)
+        return None if due == math.inf else self._advance(self._due.index(due))
+
+    def draw_from(self, sources: Iterable[int]) -> SampleRef:
+        """Draw a sample out of turn, which counts towards its source's share. It may be from beyond the last epoch."""
+        return self._advance(min(sources, key=lambda source: (self._due[source], self._progress(source))))
+
+    def _advance(self, source: int) -> SampleRef:
+        epoch, at = self._place(source)
+        if source not in self._orders or self._orders[source][0] != epoch:
+            generator = np.random.default_rng(seed_of(self._seed, f"{source} {epoch}", "shuffle"))
+            self._orders[source] = epoch, generator.permutation(self.streams[source].size)
+        self.drawn[source] += 1
+        self._due[source] = self._due_at(source)
+        return SampleRef(source, self._orders[source][1].item(at), epoch)
+
+    def _place(self, source: int) -> tuple[int, int]:
+        return divmod(self.drawn[source] * self._readers + self._reader, self.streams[source].size)
+
+    def _progress(self, source: int) -> float:
+        return (self.drawn[source] + self._phases[source]) / self.streams[source].weight
+
+    def _due_at(self, source: int) -> float:
+        return self._progress(source) if self._place(source)[0] < self.epochs else math.inf
 
 
 class Waiting(NamedTuple):
@@ -23,7 +108,7 @@ class Waiting(NamedTuple):
     tokens: int
     seniority: int
     loss_tokens: int
-    reference: Reference
+    reference: SampleRef
 
 
 class LookAhead:
@@ -53,7 +138,7 @@ class LookAhead:
     def is_ready(self, sample: Waiting) -> bool:
         return sample.reference.epoch == self._epochs[sample.reference.source]
 
-    def add(self, reference: Reference, size: Size) -> None:
+    def add(self, reference: SampleRef, size: TokenCount) -> None:
         sample = Waiting(size.tokens, next(self._seniorities), size.loss_tokens, reference)
         self._by_age[sample.seniority] = sample
         self._place(sample)
@@ -89,7 +174,7 @@ class LookAhead:
 class PackPlan(NamedTuple):
     """The samples of one pack and their lengths, before any tensor is read."""
 
-    references: tuple[Reference, ...]
+    references: tuple[SampleRef, ...]
     lengths: tuple[int, ...]
 
     @property
@@ -113,15 +198,15 @@ class Packer(Iterator[PackPlan]):
     def __init__(
         self,
         mixer: Mixer,
-        budget: Budget,
-        measure: Callable[[Reference], Size],
-        refuse: Callable[[Reference, str], None],
+        budget: PackLimits,
+        measure: Callable[[SampleRef], TokenCount],
+        refuse: Callable[[SampleRef, str], None],
         required: Sequence[Collection[int]] = (),
     ) -> None:
         self._mixer, self._budget, self._measure, self._refuse = mixer, budget, measure, refuse
         self._required = sorted(required, key=len)  # a sample of a narrow set may serve a wider one too
         self._look_ahead = LookAhead()
-        self._passed_over = Counter[Reference]()
+        self._passed_over = Counter[SampleRef]()
         self._refused_in_a_row = [0] * len(mixer.streams)
 
     def __next__(self) -> PackPlan:
@@ -153,7 +238,7 @@ class Packer(Iterator[PackPlan]):
         self._look_ahead, self._passed_over = LookAhead(), Counter()
         self._refused_in_a_row = list(state["refused_in_a_row"])
         for *place, passed_over in state["waiting"]:
-            self._admit(reference := Reference(*place))
+            self._admit(reference := SampleRef(*place))
             self._passed_over[reference] = passed_over
 
     def _opening(self) -> list[Waiting]:
@@ -219,14 +304,14 @@ class Packer(Iterator[PackPlan]):
         while len(self._look_ahead) < self._budget.look_ahead and (reference := self._mixer.draw()):
             self._admit(reference)
 
-    def _admit(self, reference: Reference) -> None:
+    def _admit(self, reference: SampleRef) -> None:
         size = self._measure(reference)
         if reason := self._budget.why_it_cannot_fit(size):
             self._turn_away(reference, reason, others_may_fit=self._look_ahead.has(reference.source))
         else:
             self._look_ahead.add(reference, size)
 
-    def _turn_away(self, reference: Reference, reason: str, *, others_may_fit: bool) -> None:
+    def _turn_away(self, reference: SampleRef, reason: str, *, others_may_fit: bool) -> None:
         self._refuse(reference, reason)
         self._refused_in_a_row[reference.source] += 1
         if self._refused_in_a_row[reference.source] >= _HOPELESS and not others_may_fit:
@@ -248,27 +333,29 @@ def plan_packs(
 
     Weights are in samples, and by default each source's size. A sample over the cap is refused here and now.
     """
-    budget = Budget.parse({"max_tokens": max_tokens})
+    budget = PackLimits.parse({"max_tokens": max_tokens})
     sizes = [len(each) for each in lengths]
     if weights is not None and len(weights) != len(lengths):
         raise RequestError(f"There are {len(weights)} weights for {len(lengths)} sources. Give one for each.")
-    streams = [Stream(f"Source {at}", size, size if weights is None else weights[at]) for at, size in enumerate(sizes)]
+    streams = [
+        WeightedSource(f"Source {at}", size, size if weights is None else weights[at]) for at, size in enumerate(sizes)
+    ]
 
-    def measure(reference: Reference) -> Size:
-        return Size(int(lengths[reference.source][reference.position]))
+    def measure(reference: SampleRef) -> TokenCount:
+        return TokenCount(int(lengths[reference.source][reference.position]))
 
-    def refuse(reference: Reference, reason: str) -> None:
+    def refuse(reference: SampleRef, reason: str) -> None:
         raise RequestError(f"Sample {reference.position} of source {reference.source} {reason}.")
 
     for source, each in enumerate(lengths):
         for extreme in (max, min):
-            reference = Reference(source, extreme(range(len(each)), key=each.__getitem__), 0)
+            reference = SampleRef(source, extreme(range(len(each)), key=each.__getitem__), 0)
             if reason := budget.why_it_cannot_fit(measure(reference)):
                 refuse(reference, reason)
     return Packer(Mixer(streams, seed, epochs=epochs), budget, measure, refuse)
 
 
-class Steps(Iterator[tuple[PackPlan, ...]]):
+class BalancedSteps(Iterator[tuple[PackPlan, ...]]):
     """Takes a pool of packs, sorts it by attention cost, cuts it into steps and shuffles those.
 
     No pack waits for longer than its pool lasts. The shuffle depends only on the seed and the pool's number, so ranks
@@ -296,7 +383,7 @@ class Steps(Iterator[tuple[PackPlan, ...]]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         def plan(samples: list[list[int]]) -> PackPlan:
-            return PackPlan(tuple(Reference(*each[:-1]) for each in samples), tuple(each[-1] for each in samples))
+            return PackPlan(tuple(SampleRef(*each[:-1]) for each in samples), tuple(each[-1] for each in samples))
 
         self._pools, self._pending = state["pools"], list(map(plan, state["pending"]))
 
@@ -312,6 +399,6 @@ class Steps(Iterator[tuple[PackPlan, ...]]):
         return steps
 
 
-def balanced_steps(packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int = 16) -> Steps:
+def balanced_steps(packs: Iterable[PackPlan], per_step: int, seed: int, pool_steps: int = 16) -> BalancedSteps:
     """Group packs of like attention cost into steps, costliest first. If the packs end, the last may be short."""
-    return Steps(packs, per_step, seed, pool_steps if per_step > 1 else 1)
+    return BalancedSteps(packs, per_step, seed, pool_steps if per_step > 1 else 1)

@@ -31,14 +31,14 @@ class Modality(IntEnum):
     VIT = 4
 
 
-class Size(NamedTuple):
+class TokenCount(NamedTuple):
     """How much of a pack's budget a sample takes."""
 
     tokens: int
     loss_tokens: int = 0  # those that carry a text loss
 
 
-class Budget(Settings):
+class PackLimits(Settings):
     """The limits on a pack, and on each sample in it."""
 
     max_tokens: PositiveInt = 36_864
@@ -59,7 +59,7 @@ class Budget(Settings):
                 raise ValueError(f"{name} is over max_tokens ({self.max_tokens}). Lower it, or raise max_tokens")
         return self
 
-    def why_it_cannot_fit(self, size: Size) -> str | None:
+    def why_it_cannot_fit(self, size: TokenCount) -> str | None:
         """Say why no pack can hold a sample of this size, with the remedy."""
         if size.tokens > (limit := self.max_sample_tokens or self.max_tokens):
             setting = "max_sample_tokens" if self.max_sample_tokens else "max_tokens"
@@ -168,7 +168,7 @@ class GeometrySettings(Settings):
     """A token's own frame, row and column; or those stretched over `max_grid`."""
 
 
-class PackingSettings(Budget):
+class PackingSettings(PackLimits):
     """The whole config of a packed dataset."""
 
     groups: dict[Annotated[str, BeforeValidator(str)], GroupSettings]

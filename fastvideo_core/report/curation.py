@@ -7,8 +7,8 @@ from typing import Any
 from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import TABLE, CurationFolder
 from fastvideo_core.curation.previews import Previews
-from fastvideo_core.curation.settings import ChoiceSettings
-from fastvideo_core.curation.stored_table import StoredTable
+from fastvideo_core.curation.settings import ClipFilterSettings
+from fastvideo_core.curation.table import StoredTable
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import concurrently
@@ -71,7 +71,9 @@ def curation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
 
 def _histograms(clips: list[CuratedClip], settings: dict[str, Any]) -> dict[str, str]:
-    choice = ChoiceSettings.parse({name: settings[name] for name in settings.keys() & ChoiceSettings.model_fields})
+    choice = ClipFilterSettings.parse(
+        {name: settings[name] for name in settings.keys() & ClipFilterSettings.model_fields}
+    )
     drawn = {}
     for name, bounds in {"seconds": (choice.min_seconds, None), **choice.bounds}.items():
         scored = [

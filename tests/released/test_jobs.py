@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fastvideo_core import compare_snapshots, curate_clips, generate_from_prompts, judge_student, open_dataset
-from fastvideo_core.curation.clip import CuratedClip, Range
+from fastvideo_core.curation.clip import CuratedClip, TimeRange
 from fastvideo_core.curation.folder import CurationFolder
 from fastvideo_core.curation.previews import Previews
 from fastvideo_core.dataset.status import dataset_status
@@ -46,7 +46,7 @@ def test_a_curation_keeps_its_captions_and_edits():
 def test_a_curation_has_its_previews_before_it_is_scanned_again():
     folder = CurationFolder("curated")
     (digest,) = set(folder.record().digests.values())
-    assert Previews(folder).of(CuratedClip("a.mp4", digest, Range(0, 1500))).startswith("data:image/webp")
+    assert Previews(folder).of(CuratedClip("a.mp4", digest, TimeRange(0, 1500))).startswith("data:image/webp")
 
 
 def test_a_student_and_its_critic_resume_as_the_run_that_was_never_stopped_went_on():

@@ -14,15 +14,14 @@ from torch import Tensor
 from fastvideo_core.dataset.epochs import Batches, Epochs
 from fastvideo_core.keys import seed_of
 from fastvideo_core.models.denoiser import DenoiserInput
-from fastvideo_core.packing.mixer import Reference
-from fastvideo_core.packing.packer import balanced_steps, plan_packs
+from fastvideo_core.packing.packer import SampleRef, balanced_steps, plan_packs
 from fastvideo_core.process.prefetch import prefetch_map
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.objective import Example
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 
-Pass = list[Reference]  # a reference's position is its row
+Pass = list[SampleRef]  # a reference's position is its row
 
 _POOL_STEPS = 16
 
@@ -41,7 +40,7 @@ class Order(Protocol):
 
     def restore(self, state: Mapping[str, Any]) -> None: ...
 
-    def weight(self, sample: Reference) -> int:
+    def weight(self, sample: SampleRef) -> int:
         """Return a sample's weight in the mean that is its step's loss."""
 
 
@@ -68,7 +67,7 @@ class _Batched(Iterator[list[Pass]]):
         samples = []
         for position, epoch in next(self._batches):
             source, row, repeat = (int(column[position]) for column in self._places)
-            samples.append(Reference(source, row, epoch * self._sources[source].repeats + repeat))
+            samples.append(SampleRef(source, row, epoch * self._sources[source].repeats + repeat))
         return [samples[at : at + self._batch_size] for at in range(0, len(samples), self._batch_size)]
 
     @property
@@ -78,7 +77,7 @@ class _Batched(Iterator[list[Pass]]):
     def restore(self, state: Mapping[str, Any]) -> None:
         self._batches.restore(state)
 
-    def weight(self, sample: Reference) -> int:
+    def weight(self, sample: SampleRef) -> int:
         return 1
 
 
@@ -106,10 +105,10 @@ class _Packed(Iterator[list[Pass]]):
         self._packer.load_state_dict(state["packer"])
         self._steps.load_state_dict(state["steps"])
 
-    def weight(self, sample: Reference) -> int:
+    def weight(self, sample: SampleRef) -> int:
         return int(self._sources[sample.source].tokens[sample.position])
 
-    def _by_row(self, sample: Reference) -> Reference:
+    def _by_row(self, sample: SampleRef) -> SampleRef:
         return sample._replace(position=int(self._sources[sample.source].training[sample.position]))
 
 
@@ -192,12 +191,12 @@ class Loader:
         """Yield the held-out samples with fixed noise. Ranks make equally many passes, so some count for nothing."""
         samples, world = self._data.held_out, self._world
         for at in range(world.data_rank, -(-len(samples) // world.data_size) * world.data_size, world.data_size):
-            yield self._batch([Reference(*samples[at % len(samples)], _HELD_OUT)], [(at < len(samples)) / len(samples)])
+            yield self._batch([SampleRef(*samples[at % len(samples)], _HELD_OUT)], [(at < len(samples)) / len(samples)])
 
     def _batch(self, samples: Pass, shares: Sequence[float]) -> Batch:
         return Batch([self._example(sample) for sample in samples], torch.tensor(shares))
 
-    def _example(self, sample: Reference) -> Example:
+    def _example(self, sample: SampleRef) -> Example:
         if not hasattr(self._thread, "datasets"):
             self._thread.datasets = [copy.copy(source.dataset) for source in self._data.sources]
         row = self._thread.datasets[sample.source][sample.position]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastvideo_core.curation.duplicates import originals
+from fastvideo_core.curation.duplicates import find_originals
 from tests.support.footage import curate, film, rows_of, shot
 
 STAGE = shot(1, 1, 144, 256)[0]
@@ -78,7 +78,7 @@ def test_a_copy_is_found_among_many_takes_with_the_same_hashes():
     takes = miniatures_of_takes(40)
     takes.append(takes[35])
     hashes = [np.zeros(8, np.uint64)] * 41
-    assert originals(hashes, [1] * 41, 6, miniatures=takes.__getitem__) == {40: 35}
+    assert find_originals(hashes, [1] * 41, 6, miniatures=takes.__getitem__) == {40: 35}
 
 
 def test_an_embedder_finds_a_mirrored_copy_and_leaves_another_take():
@@ -86,4 +86,4 @@ def test_an_embedder_finds_a_mirrored_copy_and_leaves_another_take():
     takes = [first, second, first[:, :, ::-1]]
     hashes = list(np.random.default_rng(0).integers(0, 2**64, (3, 8), np.uint64))
     embeddings = np.ones((3, 1), np.float16)
-    assert originals(hashes, [1] * 3, 6, embeddings, 0.92, miniatures=takes.__getitem__) == {2: 0}
+    assert find_originals(hashes, [1] * 3, 6, embeddings, 0.92, miniatures=takes.__getitem__) == {2: 0}

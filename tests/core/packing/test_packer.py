@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.packing.mixer import Mixer, Stream
-from fastvideo_core.packing.packer import Packer, Steps, balanced_steps, plan_packs
-from fastvideo_core.packing.settings import Budget, Size
+from fastvideo_core.packing.packer import BalancedSteps, Mixer, Packer, WeightedSource, balanced_steps, plan_packs
+from fastvideo_core.packing.settings import PackLimits, TokenCount
 
 SOURCES = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
 
@@ -37,13 +36,13 @@ def wait(steps):
 
 
 def packer_of(lengths, required=(), refused=None, epochs=None, reader=0, readers=1, **budget):
-    streams = [Stream(f"source {at}", len(each)) for at, each in enumerate(lengths)]
+    streams = [WeightedSource(f"source {at}", len(each)) for at, each in enumerate(lengths)]
     mixer = Mixer(streams, 0, epochs=epochs, reader=reader, readers=readers)
     refused = [] if refused is None else refused
     return Packer(
         mixer,
-        Budget(**budget),
-        lambda reference: Size(lengths[reference.source][reference.position]),
+        PackLimits(**budget),
+        lambda reference: TokenCount(lengths[reference.source][reference.position]),
         lambda reference, _: refused.append(reference),
         required,
     )
@@ -101,7 +100,7 @@ def test_a_pack_stops_at_the_target():
 
 @given(sizes=st.lists(st.integers(1, 9), min_size=1, max_size=3), readers=st.integers(1, 12))
 def test_readers_share_out_each_epoch_even_if_they_outnumber_its_samples(sizes, readers):
-    streams = [Stream("s", size) for size in sizes]
+    streams = [WeightedSource("s", size) for size in sizes]
     mixers = [Mixer(streams, 0, epochs=2, reader=reader, readers=readers) for reader in range(readers)]
     expected = [(at, position, epoch) for at, size in enumerate(sizes) for position in range(size) for epoch in (0, 1)]
     assert sorted(reference for mixer in mixers for reference in iter(mixer.draw, None)) == expected
@@ -202,7 +201,7 @@ def test_ranks_that_plan_the_length_mix_apart_wait_less_with_a_larger_pool(cap):
     ranks = [list(islice(packer_of(lengths, reader=rank, readers=8, max_tokens=cap), 512)) for rank in range(8)]
     waits = []
     for pool in (1, 16, 64, 256):
-        ordered = ([pack for (pack,) in Steps(packs, 1, seed=0, pool_steps=pool)] for packs in ranks)
+        ordered = ([pack for (pack,) in BalancedSteps(packs, 1, seed=0, pool_steps=pool)] for packs in ranks)
         waits.append(wait(zip(*ordered, strict=True)))
         print(f"cap {cap}, pool {pool}: wait {waits[-1]:.1%}")
     assert waits[0] > 0.3 > 0.16 > waits[1] > 0.1 > waits[2] > 0.05 > waits[3]

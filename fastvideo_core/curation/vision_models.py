@@ -3,20 +3,21 @@
 import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from PIL.Image import Image
 
 from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.settings import CaptionSettings
-from fastvideo_core.curation.vision_model import VisionModel
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.cache import Cache
+from fastvideo_core.files.locations import is_local, name_of
 from fastvideo_core.inputs.captions.replies import (
     REASONING_END,
     REASONING_START,
@@ -24,8 +25,15 @@ from fastvideo_core.inputs.captions.replies import (
     caption_or_none,
     ends_within_a_sentence,
 )
+from fastvideo_core.keys import key_of
 from fastvideo_core.media.encoding import data_uri
+from fastvideo_core.models.hub import HubRepository
+from fastvideo_core.models.repositories import Repository, open_repository
+from fastvideo_core.process.hardware import has_cuda
 
+_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
+
+FRAMES = 3
 API_KEY = "OPENAI_API_KEY"
 
 _NO_KEY = "EMPTY"  # the client needs one, and a server without authentication takes any
@@ -37,6 +45,67 @@ _BROKEN_OFF = ("abort", "error")
 
 _VIDEO_INSTRUCTION = CaptionSettings.model_fields["caption_instruction"].default
 _PHOTO_INSTRUCTION = "Describe this photo in one paragraph: the subject, the setting, the light and the framing."
+
+
+@dataclass(frozen=True)
+class VisionModel:
+    """One version of a model in transformers' format."""
+
+    name: str  # as the table shows it
+    key: str
+    repository: Repository
+    files: tuple[str, ...]
+
+    @classmethod
+    def pinned(cls, path: str, cache: Cache) -> Self:
+        repository = open_repository(path, cache)
+        files = tuple(name for name in repository.names() if "/" not in name and name.endswith(_SUFFIXES))
+        if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
+            raise RequestError(f"{path} has no config.json with safetensors weights. Give a model of transformers'.")
+        name = (
+            repository.repo_id if isinstance(repository, HubRepository) else name_of(path) if is_local(path) else path
+        )
+        return cls(name, key_of(files, repository.digests(files)), repository, files)
+
+    def load(self, processor: Callable[[str], Any], network: Any) -> tuple[Any, Any]:
+        import torch
+
+        folder, on_cuda = str(self.repository.fetch(self.files)), has_cuda()
+        precision = (
+            torch.float32 if not on_cuda else torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
+        )
+        try:
+            return processor(folder), network.from_pretrained(folder, dtype=precision).to("cuda" if on_cuda else "cpu")
+        except (ImportError, ValueError, KeyError, TypeError, OSError) as error:
+            raise RequestError(
+                f"transformers cannot load {self.name} for this ({describe(error)}). Install what it names, or choose "
+                "another model."
+            ) from None
+
+
+class Embedder:
+    """An image model with a pooled output, such as DINOv2, or the image half of CLIP or SigLIP."""
+
+    def __init__(self, model: VisionModel) -> None:
+        self._model = model
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        from transformers import AutoImageProcessor, AutoModel
+
+        processor, network = self._model.load(AutoImageProcessor.from_pretrained, AutoModel)
+        return processor, getattr(network, "vision_model", network)
+
+    def embed(self, frames: Sequence[Image]) -> Any:
+        """Return the mean direction of the frames', as float16 of length 1."""
+        import torch
+        import torch.nn.functional as F
+
+        processor, network = self._loaded
+        pixels = processor(images=list(frames), return_tensors="pt")["pixel_values"].to(network.device, network.dtype)
+        with torch.inference_mode():
+            pooled = network(pixel_values=pixels).pooler_output.flatten(1).float()
+        return F.normalize(F.normalize(pooled).mean(dim=0), dim=0).half().cpu().numpy()
 
 
 class Endpoint:
