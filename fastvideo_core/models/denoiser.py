@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastvideo_core.models.conditions import Condition, Role
-from fastvideo_core.models.encoders import Vae
 from fastvideo_core.models.geometry import Geometry
 
 Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments, of which the tokens come first
@@ -176,26 +175,3 @@ class VelocityModel(ABC):
     @abstractmethod
     def take_loras_of(self, model: Any) -> bool:
         """Change to the LoRAs of a `Model` that is otherwise the same. False if it must be loaded anew for that."""
-
-    def is_stock(self, shape: Sequence[int], branches: int) -> bool:
-        """Tell whether to sample with `run_pipeline`. The first latents' shape decides that for all."""
-        return False
-
-    def run_pipeline(
-        self,
-        vae: Vae,
-        *,
-        texts: tuple[Tensor, Tensor],
-        pictures: Tensor | None,
-        size: tuple[int, int, int],
-        scheduler: Any,
-        scales: tuple[float, float],
-        random: torch.Generator,
-    ) -> Tensor:
-        """Generate normalised latents with diffusers' own pipeline.
-
-        `texts` are the prompt's and the negative prompt's embeddings, `pictures` are the given frames as uint8
-        [N, 3, H, W], `size` is the frames, height and width, and `scales` are the first and the last expert's guidance.
-        The `scheduler` has been set up.
-        """
-        raise NotImplementedError
