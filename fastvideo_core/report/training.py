@@ -54,8 +54,8 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     return {
         "settings": json.loads(storage.read(SETTINGS)),
         "last": {name: values[-1] for name, (_, values) in metrics.items()},
-        "step_time": median(metrics["step_time"][1]) if "step_time" in metrics else None,
-        "seconds": sum(metrics["step_time"][1]) if "step_time" in metrics else None,
+        "step_time": median(metrics["step_time"].values) if "step_time" in metrics else None,
+        "seconds": sum(metrics["step_time"].values) if "step_time" in metrics else None,
         "is_exported": is_exported(location),
         "charts": drawn,
         "previews": validations[-1].previews(videos, settings.previews) if validations else [],

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tenacity
 
@@ -63,6 +63,13 @@ def parsed_metrics(line: bytes) -> dict[str, Any] | None:
         if isinstance(values := json.loads(line), dict) and isinstance(values.get("step"), int):
             return values
     return None
+
+
+class MetricSeries(NamedTuple):
+    """One metric of metrics.jsonl: the steps that logged it, and its value at each."""
+
+    steps: list[float]
+    values: list[float]
 
 
 class RunFolder:
@@ -175,18 +182,18 @@ class RunFolder:
     def write_json(self, name: str, value: Any) -> None:
         self.storage.write(name, json.dumps(value, indent=2).encode())
 
-    def metrics(self) -> dict[str, tuple[list[float], list[float]]]:
+    def metrics(self) -> dict[str, MetricSeries]:
         """Return each metric's steps and values. A line that is still being written is left out."""
         try:
             lines = self.storage.read(METRICS).split(b"\n")[:-1]
         except FileNotFoundError:
             return {}
-        series: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+        series = defaultdict[str, MetricSeries](lambda: MetricSeries([], []))
         for line in filter(None, map(parsed_metrics, lines)):
             for name, value in line.items():
                 if isinstance(value, int | float):
-                    series[name][0].append(line["step"])
-                    series[name][1].append(value)
+                    series[name].steps.append(line["step"])
+                    series[name].values.append(value)
         return dict(series)
 
     def remove(self, folder: str) -> None:

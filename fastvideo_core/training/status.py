@@ -97,7 +97,7 @@ def training_status(location: str) -> TrainingStatus:
         activity=activity,
         step=step,
         steps=steps,
-        train_loss=metrics["train_loss"][1][-1] if "train_loss" in metrics else None,
+        train_loss=metrics["train_loss"].values[-1] if "train_loss" in metrics else None,
         checkpoint_step=folder.saved_step(),
         export=folder.location(run_folder.EXPORT) if is_finished else None,
         **dict(attempt.costs(numbers, seconds)),
