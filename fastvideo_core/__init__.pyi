@@ -11,10 +11,10 @@ from .conformance import Conformance as Conformance
 from .curation.clip import CurationSummary as CurationSummary
 from .curation.scan import Scorer as Scorer
 from .curation.settings import CurationSettings as CurationSettings
-from .dataset.collate import collate as collate
 from .dataset.parquet import write_rows as write_rows
 from .dataset.reader import open_dataset as open_dataset
 from .dataset.rows import build_row as build_row
+from .dataset.rows import collate as collate
 from .dataset.schemas import SCHEMAS as SCHEMAS
 from .evaluation.command_settings import ComparisonSettings as ComparisonSettings
 from .evaluation.command_settings import GenerationSettings as GenerationSettings

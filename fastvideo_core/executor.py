@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe_error, is_storage_error
 from fastvideo_core.process.hardware import has_cuda
 from fastvideo_core.process.meter import Meter
 
@@ -45,7 +45,7 @@ class PoolClosedError(WorkError):
 def worker_failure(error: BaseException) -> WorkError:
     """Turn an unexpected error of a worker into ours. A fault of the storage is not blamed on the worker."""
     kind = WorkError if is_storage_error(error) else WorkerError
-    return kind(describe(error))
+    return kind(describe_error(error))
 
 
 def can_retry(error: BaseException) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from fastvideo_core.config.settings import Location, Settings
-from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.sampling.video_settings import Prompts
@@ -20,7 +20,7 @@ _STAGES: dict[str, type[Settings]] = {
     "train": TrainFlowSettings,
     "judge": JudgeSettings,
 }
-_PROMPTS_FILE = f"{OWN_FOLDER}/prompts.json"
+_PROMPTS_FILE = f"{RECORDS_FOLDER}/prompts.json"
 _SIZES = {"num_height": "max_height", "num_width": "max_width", "num_frames": "num_frames"}  # train's, and a dataset's
 _FOR_ROLLOUTS = {"student_timesteps", "flow_shift", "guidance_scale", "negative_prompt", "block_frames"}
 _FOR_ODE_INIT = {

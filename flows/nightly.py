@@ -8,7 +8,7 @@ from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
 from fastvideo_core.evaluation.nightly.outcome import NightlySummary, broken_off, enter, failure_message
 from fastvideo_core.executor import WorkerSpec
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import join
 from fastvideo_core.process.meter import timed
 from fastvideo_core.report.page import write_report
@@ -54,7 +54,7 @@ def nightly(settings: NightlySettings) -> NightlySummary:
                     lambda worker, job: worker.judge(run, job), [cases], label="compare", name=lambda _: "compare"
                 )
     except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
-        result, cause = broken_off(run, doing, describe(error)), error
+        result, cause = broken_off(run, doing, describe_error(error)), error
 
     result, summary = _record_run(folder, result, settings)
     if message := failure_message(result, settings.output_dir, settings.config):
@@ -76,7 +76,7 @@ def _record_run(
         folder.prune(settings.keep_runs)
         return result, summary.model_copy(update={"report": write_report(folder.storage.root, ReportSettings()).report})
     except (FvflowError, OSError) as error:  # the status stands, and must still be notified
-        warning = f"The report was not written ({describe(error)})."
+        warning = f"The report was not written ({describe_error(error)})."
         return result, summary.model_copy(update={"warnings": [*summary.warnings, warning]})
 
 

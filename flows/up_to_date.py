@@ -69,7 +69,7 @@ def _unchanged_dataset(settings: DatasetSettings) -> Summary | None:
 
 def _unchanged_stages(settings: StagedSettings) -> Summary | None:
     storage = Storage(settings.output_dir)
-    recorded = storage.size(_RECORD) and last_result.recall(storage, _RECORD, stages_key(settings))
+    recorded = storage.size(_RECORD) and last_result.load_result(storage, _RECORD, stages_key(settings))
     if not recorded:
         return None
     stages = {}
@@ -102,7 +102,7 @@ def record_stages(settings: StagedSettings, key: str, seen: ListingRecord, summa
                 deque(tree(folder), maxlen=0)
         repeat = _of_a_repeat(summary.stages[name])
         recorded[name] = {"fields": repeat.as_dict(), "lines": list(plain_lines(repeat.describe()))}
-    last_result.remember(Storage(settings.output_dir), _RECORD, key, seen, recorded)
+    last_result.save_result(Storage(settings.output_dir), _RECORD, key, seen, recorded)
 
 
 def _of_a_repeat(summary: Summary) -> Summary:

@@ -18,16 +18,16 @@ from fastvideo_core.dataset.activity import FolderStatus
 from fastvideo_core.dataset.lease import current_holder
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.limits import MAX_TABLE_BYTES
-from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.keys import key_of
 from fastvideo_core.summary import Block
 
 TABLE = "clips.csv"
-RECORD = f"{OWN_FOLDER}/curation.json"
-ANNOTATIONS = f"{OWN_FOLDER}/annotations"
-EDITED_TABLES = f"{OWN_FOLDER}/edited"
+RECORD = f"{RECORDS_FOLDER}/curation.json"
+ANNOTATIONS = f"{RECORDS_FOLDER}/annotations"
+EDITED_TABLES = f"{RECORDS_FOLDER}/edited"
 DIGEST_LENGTH = 24
 
 _DAMAGED = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError)
@@ -81,7 +81,7 @@ class CurationFolder:
 
     def check_ours(self) -> None:
         storage = self.storage
-        storage.check_is_ours("curate", lambda names: OWN_FOLDER in names and not storage.children(paths.MANIFESTS))
+        storage.check_is_ours("curate", lambda names: RECORDS_FOLDER in names and not storage.children(paths.MANIFESTS))
 
     def record(self) -> CurationRecord:
         try:

@@ -22,7 +22,7 @@ from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, JobTask, WorkerSpec
-from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.inputs.tables.columns import column_key
@@ -279,7 +279,7 @@ class Curation:
             if clip.shot is not None and is_wanted(clip) and (file := self._findings.file_of(clip))
         }
         unknown = [each.annotation for each in items.values() if each.annotation and each.key not in self._values]
-        stored = zip(unknown, many_at_once(partial(read_annotation, self._folder), unknown), strict=True)
+        stored = zip(unknown, map_small_requests(partial(read_annotation, self._folder), unknown), strict=True)
         self._values |= {annotation.name: value for annotation, value in stored if value is not None}
         return items
 

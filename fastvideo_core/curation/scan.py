@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fastvideo_core.config.extensions import Extensions, require_extra
 from fastvideo_core.errors import WorkError
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.media.probe import READER_VERSION, Probe
 
@@ -144,7 +144,7 @@ def checked_scores(name: str, scorer: Scorer, frames: "Pixels") -> list[float]:
     try:
         scores = [float(score) for score in scorer.score(frames)]
     except Exception as error:
-        raise WorkError(f"The scorer '{name}' failed ({describe(error)}). Mend it, or leave it out.") from error
+        raise WorkError(f"The scorer '{name}' failed ({describe_error(error)}). Mend it, or leave it out.") from error
     if len(scores) != len(frames) or not all(map(math.isfinite, scores)):
         raise WorkError(f"The scorer '{name}' must give one finite number for each frame. Mend it, or leave it out.")
     return scores

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from fastvideo_core.curation.clip import ADDED, FAILED, TO_THE_END, CuratedClip, TimeRange
 from fastvideo_core.curation.folder import EDITED_TABLES, TABLE, CurationFolder, CurationRecord
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.text import decode_text, storable
@@ -41,7 +41,7 @@ _ROUNDING = 5  # milliseconds, for a spreadsheet that saves the two decimals tha
 _AS_WRITTEN = re.compile(r"v([0-9a-f]*)/(\d+-\d+|)/(\d+-\d+|)/([01w])/([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)/(\d{1,9})")
 _TIMES = RangeColumns.of(("start", "end"), [{"start": "0", "end": "1"}], "seconds")
 _CROP = CropColumns(["crop"], "xywh")
-REVISIONS = f"{OWN_FOLDER}/editions"
+REVISIONS = f"{RECORDS_FOLDER}/editions"
 
 
 @dataclass(frozen=True)

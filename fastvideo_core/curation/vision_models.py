@@ -15,7 +15,7 @@ from fastvideo_core.config.extensions import require_extra
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.settings import CaptionSettings
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_local, name_of
 from fastvideo_core.inputs.captions.replies import (
@@ -78,7 +78,7 @@ class VisionModel:
             return processor(folder), network.from_pretrained(folder, dtype=precision).to("cuda" if on_cuda else "cpu")
         except (ImportError, ValueError, KeyError, TypeError, OSError) as error:
             raise RequestError(
-                f"transformers cannot load {self.name} for this ({describe(error)}). Install what it names, or choose "
+                f"transformers cannot load {self.name} for this ({describe_error(error)}). Install what it names, or choose "
                 "another model."
             ) from None
 
@@ -168,7 +168,7 @@ class Endpoint:
         except json.JSONDecodeError:
             raise WorkError(f"{self._url} did not answer in JSON. Its URL usually ends in /v1.") from None
         except openai.APIConnectionError as error:
-            cause = _said(describe(error.__cause__ or error))
+            cause = _said(describe_error(error.__cause__ or error))
             raise WorkError(f"{self._url} failed ({cause}). Check the server, and run again.") from None
         except openai.APIStatusError as error:
             said = f"{self._url} answered {error.status_code}: {_said(error.response.text)}"

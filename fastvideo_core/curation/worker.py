@@ -24,9 +24,9 @@ from fastvideo_core.curation.vision_models import (
 )
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import FvflowError, RequestError
-from fastvideo_core.files.archives import reachable
-from fastvideo_core.files.backoff import describe, is_storage_error
-from fastvideo_core.files.fetch import concurrently, content_digest, on_this_disk
+from fastvideo_core.files.archives import make_readable
+from fastvideo_core.files.backoff import describe_error, is_storage_error
+from fastvideo_core.files.fetch import concurrently, content_digest, local_copy_of
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, RejectedError, Rejection
 from fastvideo_core.inputs.captions.replies import ask_for_caption
@@ -84,7 +84,7 @@ class Annotator:
         except Exception as error:
             if isinstance(error, RequestError) or not (isinstance(error, FvflowError) or is_storage_error(error)):
                 raise
-            return Failure(str(error) if isinstance(error, FvflowError) else describe(error))
+            return Failure(str(error) if isinstance(error, FvflowError) else describe_error(error))
         finally:
             self.samples_done += 1
 
@@ -93,7 +93,7 @@ class Annotator:
         from fastvideo_core.curation.scanner import PictureFiles, scan_video
 
         settings, folder = self._settings, self._folder
-        with on_this_disk(item.file, settings.cache) as file, ExitStack() as cleanup:
+        with local_copy_of(item.file, settings.cache) as file, ExitStack() as cleanup:
             digest = content_digest(file, settings.cache)[:DIGEST_LENGTH]
             scorers = {name: SCORERS.load(name) for name in settings.scorer_bounds}
             wanted = {name: Annotation.scores(digest, name, each.version) for name, each in scorers.items()}
@@ -143,7 +143,7 @@ class Annotator:
 
     def _frames(self, file: File, span: TimeRange | None, crop: Crop | None, count: int) -> list[Image.Image]:
         """Take frames from the middles of equal parts of the range. A remote video is read in place."""
-        frames, file = dict[int, Image.Image](), reachable(file, self._settings.cache)
+        frames, file = dict[int, Image.Image](), make_readable(file, self._settings.cache)
 
         def keep(position: int, _: int, shape: tuple[int, int, int], data: bytearray) -> None:
             frames[position] = image = Image.frombytes("RGB", (shape[1], shape[0]), bytes(data))

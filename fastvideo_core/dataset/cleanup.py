@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterable, Iterator
 from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.manifest import Manifest, existing_manifest, read_version, superseded
+from fastvideo_core.dataset.lease import Pin, read_pins
+from fastvideo_core.dataset.manifest import Manifest, existing_manifest, find_superseded, read_version
 from fastvideo_core.dataset.metadata_files import IndexedShard
-from fastvideo_core.dataset.pins import Pin, read_pins
 from fastvideo_core.dataset.writer import DatasetWriter, FolderMismatch, open_writer
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.summary import Block, Summary, counted
 
 
-class Collected(Summary):
+class CleanupSummary(Summary):
     """What `fvflow gc` removed, and what it had to keep."""
 
     removed_files: int
@@ -31,7 +31,7 @@ class Collected(Summary):
             yield "Staged work was kept for `fvflow rerun`; --force removes it too."
 
 
-def staged_in_rows(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]:
+def committed_part_keys(storage: Storage, shards: Iterable[IndexedShard]) -> set[str]:
     """Return the keys of the staged parts that these shards hold."""
     if not (staged := set(map(_stem, storage.children(paths.STAGED_PARTS)))):
         return staged
@@ -47,10 +47,10 @@ def clear_committed_work(writer: DatasetWriter, part_keys: Collection[str]) -> N
     ]
     writer.check_lease()
     concurrently(storage.delete, list(filter(paths.is_ours, names)))
-    storage.remove_abandoned_partials(OWN_FOLDER)
+    storage.remove_abandoned_partials(RECORDS_FOLDER)
 
 
-def leftovers(
+def find_leftovers(
     storage: Storage, manifest: Manifest, unrecorded: Collection[str], part_keys: Collection[str]
 ) -> list[str]:
     """List what `manifest`, about to be committed, gives up although no earlier version lists it."""
@@ -60,7 +60,7 @@ def leftovers(
     return manifest.leftovers if found.issubset(manifest.leftovers) else sorted(found)
 
 
-def collect_garbage(location: str, *, force: bool = False) -> Collected:
+def collect_garbage(location: str, *, force: bool = False) -> CleanupSummary:
     """Delete superseded files, but for those of pinned versions. `force` also gives up staged work.
 
     Manifests stay: a deleted version number could be created again by a writer that was paused.
@@ -68,19 +68,20 @@ def collect_garbage(location: str, *, force: bool = False) -> Collected:
     storage = Storage(location)
     existing_manifest(storage)
     with open_writer(storage, collecting=True) as writer:
-        manifest, pins = writer.manifest, read_pins(storage)
+        manifest = writer.manifest
+        pins = read_pins(storage)
         pinned = {pin: read_version(storage, pin.version) for pin in pins}
         why_unsafe = _why_unsafe(storage, manifest, pinned)
         if not why_unsafe:
             writer.align()
-        folders = (paths.RETIRED, paths.STAGED, paths.NOTES)
+        folders = (paths.RETIRED, paths.STAGED, paths.METADATA)
         sizes = {f"{folder}/{name}": size for folder in folders for name, size in storage.sizes(folder).items()}
         needed = manifest.needs.union(*(version.needs for version in pinned.values() if version))
         unneeded = [name for name in sorted(sizes) if _name_in_manifests(name) not in needed and paths.is_ours(name)]
         garbage = [] if why_unsafe else _garbage(storage, manifest, unneeded, force=force)
         writer.check_lease()
         concurrently(storage.delete, garbage)
-        storage.remove_abandoned_partials(OWN_FOLDER)
+        storage.remove_abandoned_partials(RECORDS_FOLDER)
 
     kept = sorted(set(unneeded).difference(garbage))
     warnings = [f"Nothing was removed. {why_unsafe}"] if why_unsafe else _pin_warnings(manifest, pinned)
@@ -89,7 +90,7 @@ def collect_garbage(location: str, *, force: bool = False) -> Collected:
             f"No readable manifest says what replaced {len(unknown)} retired files, such as {location}/{unknown[0]}, "
             "so they were kept. If `fvflow verify` passes and no training run needs them, delete them."
         )
-    return Collected(
+    return CleanupSummary(
         removed_files=len(garbage),
         removed_bytes=sum(sizes[name] for name in garbage),
         kept_staged=any(name.startswith(paths.STAGED) for name in kept),
@@ -114,7 +115,7 @@ def _why_unsafe(storage: Storage, manifest: Manifest, pinned: dict[Pin, Manifest
 
 def _garbage(storage: Storage, manifest: Manifest, unneeded: list[str], *, force: bool) -> list[str]:
     """Until the dataset is complete, a rerun would use what is staged, and the notes that go with it."""
-    replaced = superseded(storage, manifest, map(_name_in_manifests, unneeded))
+    replaced = find_superseded(storage, manifest, map(_name_in_manifests, unneeded))
 
     def may_go(name: str) -> bool:
         if name.startswith(paths.RETIRED):
@@ -139,7 +140,7 @@ def _pinned_by(pin: Pin) -> str:
 
 def _name_in_manifests(name: str) -> str:
     """The name by which manifests refer to this file."""
-    return posixpath.basename(name) if name.startswith(paths.NOTES) else _stem(posixpath.basename(name))
+    return posixpath.basename(name) if name.startswith(paths.METADATA) else _stem(posixpath.basename(name))
 
 
 def _stem(name: str) -> str:

@@ -27,7 +27,9 @@ class Epochs(Iterator[Occurrence]):
     """
 
     def __init__(self, size: int, seed: int, files: Sequence[int] | None = None, drawn: int = 0) -> None:
-        self._size, self._seed, self._files = size, seed, files
+        self._size = size
+        self._seed = seed
+        self._files = files
         self._order: tuple[int, NDArray[np.int64]] | None = None
         self.drawn = drawn
 
@@ -60,7 +62,9 @@ class Batches(Iterator[list[Occurrence]]):
     """
 
     def __init__(self, epochs: Epochs, buckets: Sequence[int], size: int) -> None:
-        self._epochs, self._buckets, self._size = epochs, buckets, size
+        self._epochs = epochs
+        self._buckets = buckets
+        self._size = size
         self._waiting = defaultdict[int, list[Occurrence]](list)
 
     @property
@@ -75,7 +79,8 @@ class Batches(Iterator[list[Occurrence]]):
         while True:
             for queue in self._waiting.values():
                 if len(queue) >= self._size:
-                    batch, queue[:] = queue[: self._size], queue[self._size :]
+                    batch = queue[: self._size]
+                    queue[:] = queue[self._size :]
                     return batch
             if any(queue and queue[0].epoch < self._epochs.epoch for queue in self._waiting.values()):
                 left = self._all_waiting()

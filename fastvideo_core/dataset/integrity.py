@@ -21,13 +21,13 @@ def listed_damage(storage: Storage, shard: Shard, sizes: Mapping[str, int]) -> s
     """`sizes` are those of `paths.data_sizes`. A file that moves between two listings is in neither."""
     if shard.file is None or sizes.get(shard.file) == shard.size:
         return None
-    size = next((each for each in map(storage.size, paths.places(shard.file)) if each is not None), None)
+    size = next((each for each in map(storage.size, paths.possible_paths(shard.file)) if each is not None), None)
     if size is None:
         return MISSING_FILE
     return None if size == shard.size else f"its file has {size:,} bytes, and not {shard.size:,}"
 
 
-def as_listed(storage: Storage, manifest: Manifest) -> Manifest:
+def mark_missing_or_resized(storage: Storage, manifest: Manifest) -> Manifest:
     """Return the manifest with every shard marked as damaged whose file is missing or has another size."""
     sizes = paths.data_sizes(storage)
 

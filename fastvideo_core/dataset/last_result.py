@@ -7,7 +7,7 @@ import json
 import logging
 from typing import Any
 
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.listing import ListingRecord, listings_unchanged
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.storage import Storage
@@ -16,19 +16,19 @@ from fastvideo_core.keys import key_of
 log = logging.getLogger(__name__)
 
 
-def remember(storage: Storage, name: str, request: str, seen: ListingRecord, result: dict[str, Any]) -> None:
+def save_result(storage: Storage, name: str, request: str, seen: ListingRecord, result: dict[str, Any]) -> None:
     """`request` is a key of all that decides the result, apart from the files that were seen."""
-    if not seen.are_complete or any(redact_url(location) != location for _, location in seen.answers):
+    if not seen.is_complete or any(redact_url(location) != location for _, location in seen.answers):
         return
     answers = [[*asked, answer] for asked, answer in seen.answers.items()]
     record = json.loads(json.dumps({"request": request, "answers": answers, "result": result}))
     try:
         storage.write(name, json.dumps(record | {"checksum": key_of(record)}).encode())
     except storage_errors() as error:
-        log.debug("Could not write %s (%s).", name, describe(error))
+        log.debug("Could not write %s (%s).", name, describe_error(error))
 
 
-def recall(storage: Storage, name: str, request: str) -> dict[str, Any] | None:
+def load_result(storage: Storage, name: str, request: str) -> dict[str, Any] | None:
     """Return the result of the same request, if every listing is as it was."""
     try:
         record = dict(json.loads(storage.read(name)))

@@ -1,19 +1,27 @@
 """One writer at a time. The lease makes a second writer's refusal polite; safety rests on the manifest's create."""
 
+import json
 import logging
+import re
 import secrets
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Self
 
 from pydantic import ValidationError
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity
+from fastvideo_core.dataset.manifest import readable_version
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION
+from fastvideo_core.keys import key_of
 from fastvideo_core.process.identity import ProcessIdentity, this_process
 
 log = logging.getLogger(__name__)
@@ -38,10 +46,10 @@ class LeaseHolder(ProcessIdentity):
 
 def current_holder(storage: Storage) -> tuple[int, LeaseHolder]:
     """The newest lease's number and holder."""
-    if not (number := paths.newest(storage, paths.LEASES)):
+    if not (number := paths.latest_number(storage, paths.LEASES)):
         return 0, LeaseHolder(released=True)
     try:
-        return number, LeaseHolder.model_validate_json(storage.read(paths.numbered(paths.LEASES, number)))
+        return number, LeaseHolder.model_validate_json(storage.read(paths.numbered_path(paths.LEASES, number)))
     except (FileNotFoundError, ValidationError):
         return number, LeaseHolder()
 
@@ -58,23 +66,25 @@ class Lease:
     """One writer's claim on a folder, which it renews while it lives."""
 
     def __init__(self, storage: Storage, seconds: float, *, collecting: bool = False) -> None:
-        self._storage, self._seconds, self._collecting = storage, seconds, collecting
+        self._storage = storage
+        self._seconds = seconds
+        self._collecting = collecting
         self._stop = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, daemon=True)
         self.token = secrets.token_hex(8)
         self.activity: Callable[[], Activity | None] = lambda: None  # asked at each renewal, in another thread
 
     def __enter__(self) -> Self:
-        self._storage.check_creates(f"{paths.LEASES}/trial-{self.token}")
+        self._storage.check_conditional_writes(f"{paths.LEASES}/trial-{self.token}")
         while True:
             previous_number, previous = current_holder(self._storage)
             refuse_if_held(self._storage, previous)
             self._number = previous_number + 1
-            self.name = paths.numbered(paths.LEASES, self._number)
+            self.name = paths.numbered_path(paths.LEASES, self._number)
             if self._storage.create(self.name, self._record()) and self.is_held():
                 break
         self.taken_over = not previous.released
-        self._storage.delete(paths.numbered(paths.LEASES, previous_number))
+        self._storage.delete(paths.numbered_path(paths.LEASES, previous_number))
         self._heartbeat.start()
         return self
 
@@ -84,7 +94,7 @@ class Lease:
         self._renew(released=True)
 
     def is_held(self) -> bool:
-        return paths.newest(self._storage, paths.LEASES) == self._number
+        return paths.latest_number(self._storage, paths.LEASES) == self._number
 
     def _record(self, *, released: bool = False) -> bytes:
         holder = LeaseHolder(
@@ -105,4 +115,66 @@ class Lease:
         try:
             self._storage.write(self.name, self._record(released=released))
         except storage_errors() as error:
-            log.warning("Could not update the lease on %s (%s).", self._storage.root, describe(error))
+            log.warning("Could not update the lease on %s (%s).", self._storage.root, describe_error(error))
+
+
+_PIN_NAME = re.compile(r"(\d+)-([0-9a-f]+)\.json")
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A training run's claim on one version of a dataset."""
+
+    version: int
+    holder: str | None  # None if the record cannot be read
+    record: str  # its location
+
+
+def pin(dataset_location: str, version: int, holder: str) -> None:
+    """Keep the version's files until `unpin`, in place of any other version that `holder` had pinned.
+
+    `holder` is the run's output_dir. Raises a RequestError if the version's files are gone already.
+    """
+    storage = Storage(paths.root_of(dataset_location))
+    readable_version(storage, version)
+    name = f"{version:08d}-{key_of(holder)}.json"
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    record = {"format_version": FORMAT_VERSION, "version": version, "holder": holder, "pinned_at": now}
+    try:
+        storage.write(f"{paths.PINS}/{name}", json.dumps(record).encode())
+    except storage_errors() as error:
+        log.warning(
+            "Could not pin version %d of %s (%s). If the dataset is updated, do not run `fvflow gc` on it until this "
+            "run has finished.",
+            *(version, storage.root, describe_error(error)),
+        )
+        return
+    # `gc` takes the lease and then lists the pins. So it has either seen this one, or is seen here.
+    while (writer := current_holder(storage)[1]).is_active and writer.collecting:
+        time.sleep(0.2)
+    readable_version(storage, version)
+    _release(storage, holder, keep=name)
+
+
+def unpin(dataset_location: str, holder: str) -> None:
+    _release(Storage(paths.root_of(dataset_location)), holder)
+
+
+def read_pins(storage: Storage) -> list[Pin]:
+    pins = []
+    for match in filter(None, map(_PIN_NAME.fullmatch, storage.children(paths.PINS))):
+        name = f"{paths.PINS}/{match[0]}"
+        holder = None
+        with suppress(FileNotFoundError, PermissionError, ValueError, KeyError, TypeError):
+            holder = str(json.loads(storage.read(name))["holder"])
+        pins.append(Pin(int(match[1]), holder, f"{storage.root}/{name}"))
+    return pins
+
+
+def _release(storage: Storage, holder: str, keep: str = "") -> None:
+    try:
+        for name in storage.children(paths.PINS):
+            if name.endswith(f"-{key_of(holder)}.json") and name != keep:
+                storage.delete(f"{paths.PINS}/{name}")
+    except storage_errors() as error:
+        log.warning("Could not release the pin of %s on %s (%s).", holder, storage.root, describe_error(error))

@@ -40,7 +40,7 @@ class Shard(_Stored):
         return self.model_copy(update={"state": "damaged", "error": error})
 
 
-class Finding(NamedTuple):
+class ShardCheck(NamedTuple):
     """What verifying found of one shard: the ids of its rows, or why it is damaged."""
 
     ids: list[str]
@@ -123,7 +123,7 @@ class Manifest(_Stored):
         return [self.facts, *self.later_facts] if self.facts else []
 
     @property
-    def notes(self) -> set[str]:
+    def metadata_files(self) -> set[str]:
         """The metadata files of its shards and its input."""
         return {
             name
@@ -135,7 +135,7 @@ class Manifest(_Stored):
     def needs(self) -> set[str]:
         """The data files and the metadata files that it refers to."""
         names = (name for shard in (*self.shards, *self.spares) for name in (shard.file, shard.index))
-        return {name for name in names if name} | self.notes
+        return {name for name in names if name} | self.metadata_files
 
     @property
     def files(self) -> dict[str, Shard]:
@@ -164,7 +164,7 @@ class Manifest(_Stored):
 def read_version(storage: Storage, version: int) -> Manifest | None:
     """None if its file is missing or damaged."""
     try:
-        stored = json.loads(storage.read(paths.numbered(paths.MANIFESTS, version)))
+        stored = json.loads(storage.read(paths.numbered_path(paths.MANIFESTS, version)))
         check_format_version(stored, storage.root)
         manifest = Manifest.model_validate(stored)
     except RequestError:
@@ -176,17 +176,17 @@ def read_version(storage: Storage, version: int) -> Manifest | None:
 
 def read_manifest(storage: Storage) -> Manifest:
     """The newest version."""
-    if not (version := paths.newest(storage, paths.MANIFESTS)):
+    if not (version := paths.latest_number(storage, paths.MANIFESTS)):
         return Manifest()
     if (manifest := read_version(storage, version)) is None:
-        name = f"{storage.root}/{paths.numbered(paths.MANIFESTS, version)}"
+        name = f"{storage.root}/{paths.numbered_path(paths.MANIFESTS, version)}"
         raise RequestError(f"{name} is damaged. Restore it, or {_rebuild(storage)}")
     return manifest
 
 
 def surviving_manifest(storage: Storage) -> Manifest:
     """The newest version. If that is damaged, the last that is not, under the newest's number and as unfinished."""
-    versions = paths.numbers(storage, paths.MANIFESTS)
+    versions = paths.file_numbers(storage, paths.MANIFESTS)
     manifest = next(filter(None, (read_version(storage, version) for version in versions)), Manifest())
     if manifest.version == max(versions, default=0):
         return manifest
@@ -221,23 +221,23 @@ def readable_version(storage: Storage, version: int) -> Manifest:
     sizes = paths.data_sizes(storage)
     # A file that moves between two listings is in neither.
     unlisted = (file for file in manifest.files if file not in sizes)
-    if gone := [file for file in unlisted if not any(map(storage.size, paths.places(file)))]:
+    if gone := [file for file in unlisted if not any(map(storage.size, paths.possible_paths(file)))]:
         raise RequestError(
             f"Version {version} of {storage.root} has lost {len(gone)} of its {len(manifest.files)} files, such as "
-            f"{paths.live(gone[0])}: they were deleted, or `fvflow gc` removed them after an update. "
+            f"{paths.live_path(gone[0])}: they were deleted, or `fvflow gc` removed them after an update. "
             "`fvflow status` shows the newest version."
         )
     return manifest
 
 
-def superseded(storage: Storage, manifest: Manifest, names: Iterable[str]) -> set[str]:
+def find_superseded(storage: Storage, manifest: Manifest, names: Iterable[str]) -> set[str]:
     """Those of these data files, metadata files and staged parts that `manifest` is known to have replaced.
 
     It takes a readable record: a version that it descends from needed the file, or a commit gave the file up.
     """
     unneeded = set(names) - manifest.needs
     unexplained = unneeded - set(manifest.leftovers)
-    for version in paths.numbers(storage, paths.MANIFESTS) if unexplained else ():
+    for version in paths.file_numbers(storage, paths.MANIFESTS) if unexplained else ():
         if unexplained and version < manifest.origin and (earlier := read_version(storage, version)):
             unexplained -= earlier.needs.union(earlier.leftovers)
     return unneeded - unexplained

@@ -5,7 +5,7 @@ Each is named by its content, and lies in `_fvflow/notes`.
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ def write_metadata_file(storage: Storage, kind: str, lines: Iterable[Any], *, un
         with suppress(DamagedMetadataError):
             _checked(storage, name)
             return name
-    storage.write(f"{paths.NOTES}/{name}", data)
+    storage.write(f"{paths.METADATA}/{name}", data)
     return name
 
 
@@ -44,11 +44,11 @@ def read_metadata_file(storage: Storage, name: str) -> list[Any]:
 
 def _checked(storage: Storage, name: str) -> bytes:
     try:
-        data = storage.read(f"{paths.NOTES}/{name}")
+        data = storage.read(f"{paths.METADATA}/{name}")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise DamagedMetadataError(f"{paths.NOTES}/{name} is missing") from None
+        raise DamagedMetadataError(f"{paths.METADATA}/{name} is missing") from None
     if _name(name.partition("-")[0], data) != name:
-        raise DamagedMetadataError(f"{paths.NOTES}/{name} does not match its checksum")
+        raise DamagedMetadataError(f"{paths.METADATA}/{name} does not match its checksum")
     return data
 
 
@@ -158,7 +158,8 @@ def read_input_metadata(storage: Storage, manifest: Manifest) -> tuple[InputMeta
             return read_metadata_file(storage, name)
         return []
 
-    metadata, lacks_some = InputMetadata(), False
+    metadata = InputMetadata()
+    lacks_some = False
     for name, lines in zip(
         manifest.input_metadata_files, prefetch_map(read, manifest.input_metadata_files, 2), strict=True
     ):
@@ -188,3 +189,42 @@ def write_input_metadata(
         written.append(write_metadata_file(storage, "facts", lines))
         metadata.add_file(written[-1], lines)
     return kept + written
+
+
+_KEY_DIGITS = 12
+
+
+class RowIdentity(NamedTuple):
+    """The keys by which a row is recognised in another dataset, or in another version of its own."""
+
+    id: str
+    content: str  # changes with any of its tensors
+    footage: tuple[str, ...]  # rows that share one of these keys show the same video or prompt
+    name: str  # the key of its file's name, or empty for a prompt
+
+    def matches_footage(self, footage: Set[str]) -> bool:
+        """Whether it shows any of that footage. Footage that was stored without a digest is also known by its name."""
+        return self.name in footage or not footage.isdisjoint(self.footage)
+
+
+def indexed_identity(row: IndexRow, name: str, digest: str) -> RowIdentity:
+    """Identify a row of ours. `digest` is that of its source file, or empty if the dataset did not record it."""
+    content = key_of(row.part_keys)[:_KEY_DIGITS]
+    latents = row.part_keys.get("latent", "")[:_KEY_DIGITS]
+    footage = tuple(key for key in (digest or name, row.input_key, latents) if key)
+    return RowIdentity(row.id, content, footage, name)
+
+
+def unindexed_identity(id: str, name: str, file_key: object, position: int) -> RowIdentity:
+    """Identify a row by its place in one version of a parquet file, since its tensors are too large to read."""
+    content = key_of(file_key, position)[:_KEY_DIGITS]
+    return RowIdentity(id, content, (content, name) if name else (content,), name)
+
+
+def footage_of(rows: Iterable[RowIdentity]) -> set[str]:
+    return {key for row in rows for key in row.footage}
+
+
+def join_keys(keys: Iterable[str]) -> str:
+    """Return a set of keys as one string, which JSON reads far faster than a list. `str.split` undoes it."""
+    return " ".join(sorted(keys))

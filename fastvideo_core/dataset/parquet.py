@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.dataset.rows import build_row
-from fastvideo_core.dataset.schemas import Row, Schema, TensorColumn, recognise, schema_named
+from fastvideo_core.dataset.schemas import Row, Schema, TensorColumn, infer_schema, schema_named
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
@@ -60,7 +60,8 @@ class ParquetRows:
     """Random access to the rows of one file, ours or FastVideo's."""
 
     def __init__(self, stream: BinaryIO, name: str, schema: Schema | None = None) -> None:
-        self._stream, self._name = stream, name
+        self._stream = stream
+        self._name = name
         try:
             self._file = pq.ParquetFile(stream, page_checksum_verification=True)
             arrow = self._file.schema_arrow
@@ -68,7 +69,7 @@ class ParquetRows:
             check_format_version(self.recipe, name)
             self.columns = frozenset(arrow.names)
             named = self.recipe.get("schema")
-            schema = schema or (schema_named(named) if named else recognise(self.columns))
+            schema = schema or (schema_named(named) if named else infer_schema(self.columns))
             self.schema = schema.extended(self.recipe.get("extra_columns", ()), self.recipe.get("kept_columns"))
             if missing := list(self.schema.missing_from(self.columns)):
                 raise RequestError(
@@ -151,7 +152,8 @@ def tensor_at(table: pa.Table, index: int, name: str) -> Tensor | None:
     if f"{name}_bytes" not in table.schema.names:
         return None
     data = table[f"{name}_bytes"][index].as_buffer() or pa.py_buffer(b"")
-    shape, label = table[f"{name}_shape"][index].as_py(), table[f"{name}_dtype"][index].as_py()
+    shape = table[f"{name}_shape"][index].as_py()
+    label = table[f"{name}_dtype"][index].as_py()
     if not len(data) and len(shape or []) < 2:
         return None
     count = math.prod(shape)

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import tenacity
 
-from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage, is_partial_name
 
@@ -16,14 +16,14 @@ TRAINING = "combined_parquet_dataset"
 VALIDATION = "validation_parquet_dataset"
 TRAJECTORY_VIDEOS = "trajectory_videos"
 
-MANIFESTS = f"{OWN_FOLDER}/manifests"
-LEASES = f"{OWN_FOLDER}/leases"
-NOTES = f"{OWN_FOLDER}/notes"
-PINS = f"{OWN_FOLDER}/pins"
-RETIRED = f"{OWN_FOLDER}/retired"
-LAST_RESULT = f"{OWN_FOLDER}/last_result.json"
-VERIFIED = f"{OWN_FOLDER}/verified.json"
-STAGED = f"{OWN_FOLDER}/staged"
+MANIFESTS = f"{RECORDS_FOLDER}/manifests"
+LEASES = f"{RECORDS_FOLDER}/leases"
+METADATA = f"{RECORDS_FOLDER}/notes"
+PINS = f"{RECORDS_FOLDER}/pins"
+RETIRED = f"{RECORDS_FOLDER}/retired"
+LAST_RESULT = f"{RECORDS_FOLDER}/last_result.json"
+VERIFIED = f"{RECORDS_FOLDER}/verified.json"
+STAGED = f"{RECORDS_FOLDER}/staged"
 STAGED_SHARDS = f"{STAGED}/shards"
 STAGED_PARTS = f"{STAGED}/parts"
 RECEIPTS = f"{STAGED}/receipts"
@@ -40,7 +40,7 @@ _WORKING_FILE = re.compile(
 )
 
 
-following_moves = tenacity.retry(
+retry_if_moved = tenacity.retry(
     retry=tenacity.retry_if_exception_type(FileNotFoundError), stop=tenacity.stop_after_attempt(3), reraise=True
 )
 """In an object store, a file that a writer moves vanishes from under its open handle. It moves at most twice."""
@@ -77,30 +77,32 @@ def is_ours(name: str) -> bool:
     return bool(_WORKING_FILE.fullmatch(base)) or is_partial_name(base)
 
 
-def live(file: str) -> str:
+def live_path(file: str) -> str:
     return f"{VALIDATION if file.startswith(VALIDATION_SHARD) else TRAINING}/{file}.parquet"
 
 
-def staged(file: str) -> str:
+def staged_path(file: str) -> str:
     return f"{STAGED_SHARDS}/{file}.data"
 
 
-def retired(file: str) -> str:
+def retired_path(file: str) -> str:
     return f"{RETIRED}/{file}.data"
 
 
-def places(file: str) -> Iterator[str]:
+def possible_paths(file: str) -> Iterator[str]:
     """A file moves from staged to live to retired. Looking in that order finds it even while it moves."""
-    yield from (live(file), staged(file), live(file), retired(file))
+    yield from (live_path(file), staged_path(file), live_path(file), retired_path(file))
 
 
 def open_data(storage: Storage, file: str) -> BinaryIO:
-    for name in places(file):
+    for name in possible_paths(file):
         try:
             return storage.open(name)
         except FileNotFoundError:
             continue
-    raise FileNotFoundError(f"{storage.root}/{live(file)} is gone; it was deleted, or `fvflow gc` removed its version")
+    raise FileNotFoundError(
+        f"{storage.root}/{live_path(file)} is gone; it was deleted, or `fvflow gc` removed its version"
+    )
 
 
 def staged_files(storage: Storage) -> list[str]:
@@ -119,14 +121,14 @@ def data_sizes(storage: Storage) -> dict[str, int]:
     return {name.rpartition(".")[0]: size for folder in folders for name, size in storage.sizes(folder).items()}
 
 
-def numbered(folder: str, number: int) -> str:
+def numbered_path(folder: str, number: int) -> str:
     return f"{folder}/{number:08d}.json"
 
 
-def numbers(storage: Storage, folder: str) -> list[int]:
+def file_numbers(storage: Storage, folder: str) -> list[int]:
     """Of a folder of numbered files, from the highest down."""
     return sorted((int(name[:-5]) for name in storage.children(folder) if _NUMBERED.fullmatch(name)), reverse=True)
 
 
-def newest(storage: Storage, folder: str) -> int:
-    return max(numbers(storage, folder), default=0)
+def latest_number(storage: Storage, folder: str) -> int:
+    return max(file_numbers(storage, folder), default=0)

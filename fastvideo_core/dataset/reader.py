@@ -14,15 +14,21 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.identity import RowIdentity, indexed_identity, unindexed_identity
 from fastvideo_core.dataset.manifest import Manifest, read_manifest, readable_version
-from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, video_key
+from fastvideo_core.dataset.metadata_files import (
+    DamagedMetadataError,
+    Index,
+    RowIdentity,
+    indexed_identity,
+    unindexed_identity,
+    video_key,
+)
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.schemas import Row, Schema, schema_named
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import storage_errors, with_backoff
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import concurrently, many_at_once
+from fastvideo_core.files.fetch import concurrently, map_small_requests
 from fastvideo_core.files.locations import absolute, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
@@ -76,7 +82,9 @@ class Dataset(Sequence[Row]):
 
     def __init__(self, root: str, files: list[str], schema: Schema | None, manifest: Manifest | None = None) -> None:
         self.manifest = manifest
-        self.root, self._files, self._declared = root, files, schema
+        self.root = root
+        self._files = files
+        self._declared = schema
         self._open = _OpenFiles(_OPEN_FILES)
         self._opened_by = os.getpid()
         self.schema: Schema = self._read(files[0], lambda rows: rows.schema)
@@ -89,7 +97,8 @@ class Dataset(Sequence[Row]):
             lengths = [shards[file].rows for file in files]
         else:
             ids = self._columns_by_file("id")
-            lengths, self._ids = [len(each) for each in ids], _made_unique(itertools.chain.from_iterable(ids))
+            lengths = [len(each) for each in ids]
+            self._ids = _made_unique(itertools.chain.from_iterable(ids))
         self._starts = [0, *itertools.accumulate(lengths)]
 
     def __len__(self) -> int:
@@ -125,7 +134,8 @@ class Dataset(Sequence[Row]):
 
     def indexed_shapes(self) -> list[tuple[int, ...]] | None:
         """Return the [C, t, h, w] of each row's latents, if the dataset's records tell them without its files."""
-        manifest, indexes = self.manifest, self._indexes
+        manifest = self.manifest
+        indexes = self._indexes
         if indexes and all(index.shapes for index in indexes):
             distinct = ([tuple(shape) for shape in index.shapes] for index in indexes)
             return [its[at] for index, its in zip(indexes, distinct, strict=True) for at in index.shape_of_row]
@@ -172,9 +182,10 @@ class Dataset(Sequence[Row]):
     def _indexes(self) -> list[Index] | None:
         """One for each file, or None if the dataset is not ours or has lost one."""
         if self.manifest:
-            shards, storage = self.manifest.files, Storage(self.root)
+            shards = self.manifest.files
+            storage = Storage(self.root)
             with suppress(DamagedMetadataError):
-                return many_at_once(lambda file: Index.read(storage, shards[file].index), self._files)
+                return map_small_requests(lambda file: Index.read(storage, shards[file].index), self._files)
         return None
 
     @property
@@ -217,7 +228,7 @@ class Dataset(Sequence[Row]):
         return state | {"_open": _OpenFiles(_OPEN_FILES), "_identities": None}
 
     def _columns_by_file(self, name: str) -> list[list[Any]]:
-        @paths.following_moves
+        @paths.retry_if_moved
         @with_backoff
         def read(file: str) -> list[Any]:
             with closing(self._opened(file)) as rows:
@@ -230,15 +241,16 @@ class Dataset(Sequence[Row]):
     def _opened(self, file: str) -> ParquetRows:
         storage = Storage(self.root)
         stream = paths.open_data(storage, file) if self.manifest else storage.open(file)
-        return ParquetRows(stream, f"{self.root}/{paths.live(file) if self.manifest else file}", self._declared)
+        return ParquetRows(stream, f"{self.root}/{paths.live_path(file) if self.manifest else file}", self._declared)
 
     def _read(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         if self._opened_by != os.getpid():  # a forked worker must not share its parent's file positions
-            self._open, self._opened_by = _OpenFiles(_OPEN_FILES), os.getpid()
+            self._open = _OpenFiles(_OPEN_FILES)
+            self._opened_by = os.getpid()
         try:  # most reads succeed, and are spared the cost of setting up retries
             return self._read_once(file, read)
         except storage_errors():
-            return paths.following_moves(with_backoff(lambda: self._read_once(file, read)))()
+            return paths.retry_if_moved(with_backoff(lambda: self._read_once(file, read)))()
 
     def _read_once(self, file: str, read: Callable[[ParquetRows], Result]) -> Result:
         rows = self._open.pop(file, None) or self._opened(file)
@@ -253,7 +265,8 @@ class Dataset(Sequence[Row]):
 
 def _made_unique(ids: Iterator[str]) -> list[str]:
     """Number the ids that repeat. FastVideo names rows after file stems, which do."""
-    seen, unique = Counter[str](), []
+    seen = Counter[str]()
+    unique = []
     for id in ids:
         seen[id] += 1
         unique.append(id if seen[id] == 1 else f"{id}#{seen[id]}")

@@ -195,6 +195,6 @@ def schema_named(name: str) -> Schema:
     return SCHEMAS[name]
 
 
-def recognise(stored: Collection[str]) -> Schema:
+def infer_schema(stored: Collection[str]) -> Schema:
     marked = (name for name, marks in _MARKS.items() if all(f"{mark}_bytes" in stored for mark in marks))
     return SCHEMAS[next(marked, "t2v_validation" if "width" in stored else "text_only")]

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import MISSING_FILE, WRONG_CHECKSUM
-from fastvideo_core.dataset.manifest import Finding, Shard
+from fastvideo_core.dataset.manifest import Shard, ShardCheck
 from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.rows import check_row
@@ -33,20 +33,21 @@ class ShardChecker:
         self._recipe = recipe
         self.samples_done = 0  # shards, for the progress
 
-    def check(self, shards: Sequence[Shard]) -> list[Finding]:
+    def check(self, shards: Sequence[Shard]) -> list[ShardCheck]:
         fitting = _BYTES_AT_ONCE // max([1, *(shard.size for shard in shards)])
         return concurrently(self._finding, shards, max(1, min(fitting, BULK_TRANSFERS)))
 
-    def _finding(self, shard: Shard) -> Finding:
+    def _finding(self, shard: Shard) -> ShardCheck:
         try:
-            finding = Finding(self._checked_ids(shard))
+            finding = ShardCheck(self._checked_ids(shard))
         except (_DamageError, DamagedMetadataError, RequestError) as error:
-            finding = Finding([], str(error))
+            finding = ShardCheck([], str(error))
         self.samples_done += 1
         return finding
 
     def _checked_ids(self, shard: Shard) -> list[str]:
-        expected, recipe = [row.id for row in Index.read(self._storage, shard.index).rows], self._recipe
+        expected = [row.id for row in Index.read(self._storage, shard.index).rows]
+        recipe = self._recipe
         if shard.file is None:
             return []
         if sha256(data := self._fetch(shard.file)).hexdigest() != shard.sha256:
@@ -62,7 +63,7 @@ class ShardChecker:
         return expected
 
     def _fetch(self, file: str) -> bytes:
-        for name in paths.places(file):
+        for name in paths.possible_paths(file):
             with suppress(FileNotFoundError):
                 return self._storage.read(name)
         raise _DamageError(MISSING_FILE)

@@ -9,10 +9,9 @@ from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Costs, FolderStatus
-from fastvideo_core.dataset.integrity import LastVerification, as_listed, last_verification
-from fastvideo_core.dataset.lease import current_holder
+from fastvideo_core.dataset.integrity import LastVerification, last_verification, mark_missing_or_resized
+from fastvideo_core.dataset.lease import Pin, current_holder, read_pins
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
-from fastvideo_core.dataset.pins import Pin, read_pins
 from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.summary import Block, Bullet, ShellCommand, counted, listed_counts
@@ -73,23 +72,24 @@ class DatasetStatus(FolderStatus, Counts, Costs, LastVerification):
 def dataset_status(location: str) -> DatasetStatus:
     storage = Storage(location)
     holder = current_holder(storage)[1]
-    is_running, activity = holder.is_active, holder.activity if holder.is_active else None
-    manifest = as_listed(storage, (read_manifest if is_running else existing_manifest)(storage))
+    is_running = holder.is_active
+    activity = holder.activity if holder.is_active else None
+    manifest = mark_missing_or_resized(storage, (read_manifest if is_running else existing_manifest)(storage))
     mismatch = FolderMismatch.of(storage, manifest)
     damaged = {shard.file: shard for shard in manifest.shards if shard.state == "damaged"}
     damaged_rows = sum(shard.rows for shard in damaged.values() if not shard.is_validation)
     costs = activity.costs if activity and activity.costs else manifest.usage
     recipe = manifest.recipe
-    warnings = [f"FastVideo would miss {paths.live(file)}. Run `fvflow rerun`." for file in mismatch.absent]
+    warnings = [f"FastVideo would miss {paths.live_path(file)}. Run `fvflow rerun`." for file in mismatch.absent]
     warnings += [
-        f"FastVideo would read the old {paths.live(file)}. Run `fvflow rerun`." for file in mismatch.superseded
+        f"FastVideo would read the old {paths.live_path(file)}. Run `fvflow rerun`." for file in mismatch.superseded
     ]
     warnings += [f"FastVideo would read {name}, which is not ours. Move it away." for name in mismatch.stray]
     warnings += fastvideo_hazards(recipe)
     lost = [mismatch.lost_manifest] if mismatch.lost_manifest and not is_running else []
     fastvideo_ready = not warnings and not lost and not damaged
-    if missing := sorted(manifest.notes.difference(storage.children(paths.NOTES))):
-        lost.append(f"{len(missing)} notes are missing, such as {paths.NOTES}/{missing[0]}. Run `fvflow rerun`.")
+    if missing := sorted(manifest.metadata_files.difference(storage.children(paths.METADATA))):
+        lost.append(f"{len(missing)} notes are missing, such as {paths.METADATA}/{missing[0]}. Run `fvflow rerun`.")
     is_complete = manifest.is_complete and not lost
     return DatasetStatus(
         **manifest.counts.model_dump() | {"rows": manifest.counts.rows - damaged_rows},
@@ -106,7 +106,7 @@ def dataset_status(location: str) -> DatasetStatus:
         bytes=sum(shard.size for shard in manifest.shards),
         shards=[ShardStatus.model_validate(shard) for shard in manifest.shards],
         staged_shards=sum(name.endswith(".json") for name in storage.children(paths.RECEIPTS)),
-        verdicts=manifest.verdicts and f"{location}/{paths.NOTES}/{manifest.verdicts}",
+        verdicts=manifest.verdicts and f"{location}/{paths.METADATA}/{manifest.verdicts}",
         latent_statistics=manifest.latent_statistics,
         recipe=recipe,
         fastvideo_ready=fastvideo_ready,

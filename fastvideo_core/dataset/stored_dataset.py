@@ -12,15 +12,14 @@ from typing import Any
 
 from fastvideo_core.config.settings import nearest_name
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.footer import read_footer
 from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, listed_damage, size_and_sha256
 from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest
 from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, IndexedShard, read_input_metadata
-from fastvideo_core.dataset.recovery import Recovery, latest_request
+from fastvideo_core.dataset.recovery import Recovery, latest_request, read_footer
 from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import InputMetadata
-from fastvideo_core.files.fetch import concurrently, many_at_once
+from fastvideo_core.files.fetch import concurrently, map_small_requests
 from fastvideo_core.files.storage import Storage
 
 
@@ -47,12 +46,14 @@ class StoredDataset:
 
 
 def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
-    reader, mismatch = _ShardReader(storage), FolderMismatch.of(storage, manifest)
-    unrecorded, staged = mismatch.unrecorded, paths.staged_files(storage)
+    reader = _ShardReader(storage)
+    mismatch = FolderMismatch.of(storage, manifest)
+    unrecorded = mismatch.unrecorded
+    staged = paths.staged_files(storage)
 
     # Live files that no manifest lists are a lost version's. It had replaced those that it moved away.
     replaced = set(mismatch.absent).difference(staged) if unrecorded else set()
-    listed = many_at_once(reader.indexed, manifest.shards)
+    listed = map_small_requests(reader.indexed, manifest.shards)
     committed = [each for each in listed if each.shard.file not in replaced]
     committed += concurrently(reader.recovery.shard, unrecorded)
     spares = concurrently(reader.indexed, manifest.spares)
@@ -69,10 +70,8 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
 
     input_metadata, lacks_metadata = read_input_metadata(storage, manifest)
     needs_keys = not unrecorded and not lacks_metadata and any(each.unindexed for each in committed)
-    stored_keys, lacks_metadata = (
-        input_metadata.keys_in_files() if needs_keys else set(),
-        lacks_metadata or bool(unrecorded),
-    )
+    stored_keys = input_metadata.keys_in_files() if needs_keys else set()
+    lacks_metadata = lacks_metadata or bool(unrecorded)
     files = held + unreceipted if lacks_metadata else unreceipted
     footers = list(filter(None, concurrently(partial(read_footer, storage), files)))
     for learned in (*(footer.input_metadata for footer in footers), *(each for _, each in receipts)):
@@ -93,7 +92,7 @@ def read_stored(storage: Storage, manifest: Manifest) -> StoredDataset:
     )
 
 
-def with_checksums(storage: Storage, stored: StoredDataset, names: Collection[str]) -> StoredDataset:
+def mark_checksum_failures(storage: Storage, stored: StoredDataset, names: Collection[str]) -> StoredDataset:
     """Read the files of the named shards, and mark those as damaged that fail their checksum."""
     if not names:
         return stored
@@ -117,7 +116,9 @@ def with_checksums(storage: Storage, stored: StoredDataset, names: Collection[st
 
 class _ShardReader:
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._sizes, self.recovery = storage, paths.data_sizes(storage), Recovery(storage)
+        self._storage = storage
+        self._sizes = paths.data_sizes(storage)
+        self.recovery = Recovery(storage)
 
     def receipt(self, name: str) -> tuple[Shard, dict[str, Any]] | None:
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # the shard's own footer then serves

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Self
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import record_verified
-from fastvideo_core.dataset.manifest import Finding, Manifest, existing_manifest
+from fastvideo_core.dataset.manifest import Manifest, ShardCheck, existing_manifest
 from fastvideo_core.dataset.metadata_files import DamagedMetadataError, read_metadata_file
 from fastvideo_core.dataset.writer import FolderMismatch, open_writer
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, LocalExecutor, WorkerSpec
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
@@ -79,9 +79,11 @@ def verify_dataset(location: str, executor: Executor | None = None) -> Verificat
     return _record_findings(location, manifest, [finding for batch in batches for finding in batch])
 
 
-def _record_findings(location: str, manifest: Manifest, findings: Iterable[Finding]) -> Verification:
+def _record_findings(location: str, manifest: Manifest, findings: Iterable[ShardCheck]) -> Verification:
     """Mark the damaged shards in a new manifest, and record the time. `findings` has one for each shard."""
-    storage, damage, ids = Storage(location), dict[str, str](), set[str]()
+    storage = Storage(location)
+    damage = dict[str, str]()
+    ids = set[str]()
     for shard, finding in zip(manifest.shards, findings, strict=True):
         if finding.damage:
             damage[shard.name] = finding.damage
@@ -101,7 +103,7 @@ def _record_findings(location: str, manifest: Manifest, findings: Iterable[Findi
             storage.delete(paths.LAST_RESULT)
         record_verified(storage, [file for file, shard in manifest.files.items() if shard.name not in damage])
     except storage_errors() as error:
-        log.warning("`fvflow status` will not know of this verification (%s).", describe(error))
+        log.warning("`fvflow status` will not know of this verification (%s).", describe_error(error))
     return Verification(
         passed=not problems,
         version=manifest.version,
@@ -115,7 +117,8 @@ def _record_findings(location: str, manifest: Manifest, findings: Iterable[Findi
 
 
 def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
-    counts, problems = manifest.counts, []
+    counts = manifest.counts
+    problems = []
     rows = sum(shard.rows for shard in manifest.shards if not shard.is_validation)
     if rows != counts.rows or counts.inputs != rows + counts.rejected + counts.failed:
         problems.append(f"The shards' {rows} rows do not add up to the manifest's counts. Run `fvflow rerun`.")
@@ -129,8 +132,8 @@ def _dataset_problems(storage: Storage, manifest: Manifest) -> list[str]:
         problems.append("Some samples failed or were never finished, and have no row. Run `fvflow rerun`.")
     mismatch = FolderMismatch.of(storage, manifest)
     problems += filter(None, [mismatch.lost_manifest])
-    problems += [f"{paths.live(file)} is not in place. Run `fvflow rerun`." for file in mismatch.absent]
-    problems += [f"{paths.live(file)} is superseded. Run `fvflow rerun`." for file in mismatch.superseded]
+    problems += [f"{paths.live_path(file)} is not in place. Run `fvflow rerun`." for file in mismatch.absent]
+    problems += [f"{paths.live_path(file)} is superseded. Run `fvflow rerun`." for file in mismatch.superseded]
     return problems + [f"{name} is not part of the dataset. Move it away." for name in mismatch.stray]
 
 

@@ -7,17 +7,17 @@ from datetime import UTC, datetime
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.lease import DEFAULT_SECONDS, Lease, current_holder, refuse_if_held
-from fastvideo_core.dataset.manifest import Manifest, superseded, surviving_manifest
+from fastvideo_core.dataset.manifest import Manifest, find_superseded, surviving_manifest
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.fetch import concurrently
-from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION
 
 
 def check_writable(storage: Storage) -> None:
     """Refuse, without writing anything, a folder that is someone else's or that another run is writing to."""
-    storage.check_is_ours("fvflow", lambda names: OWN_FOLDER in names or paths.holds_data(storage))
+    storage.check_is_ours("fvflow", lambda names: RECORDS_FOLDER in names or paths.holds_data(storage))
     refuse_if_held(storage, current_holder(storage)[1])
 
 
@@ -38,10 +38,10 @@ class FolderMismatch:
             for name in storage.sizes(folder)
             if name.endswith(".parquet")
         }
-        ours = {file for name, file in found.items() if file and paths.live(file) == name}
-        stray = found.keys() - {paths.live(file) for file in ours}
+        ours = {file for name, file in found.items() if file and paths.live_path(file) == name}
+        stray = found.keys() - {paths.live_path(file) for file in ours}
         unlisted = ours - manifest.files.keys()
-        replaced = superseded(storage, manifest, unlisted) | (unlisted & manifest.needs)  # the latter are spares
+        replaced = find_superseded(storage, manifest, unlisted) | (unlisted & manifest.needs)  # the latter are spares
         return cls(sorted(manifest.files.keys() - ours), sorted(replaced), sorted(unlisted - replaced), sorted(stray))
 
     @property
@@ -49,7 +49,7 @@ class FolderMismatch:
         if not self.unrecorded:
             return None
         return (
-            f"No manifest lists {len(self.unrecorded)} of the data files, such as {paths.live(self.unrecorded[0])}, "
+            f"No manifest lists {len(self.unrecorded)} of the data files, such as {paths.live_path(self.unrecorded[0])}, "
             "so one is lost. Run `fvflow rerun`, which takes their rows in."
         )
 
@@ -58,7 +58,8 @@ class DatasetWriter:
     """The holder of a dataset's lease, through which versions are committed."""
 
     def __init__(self, storage: Storage, lease: Lease) -> None:
-        self.storage, self.lease = storage, lease
+        self.storage = storage
+        self.lease = lease
         self.manifest = surviving_manifest(storage)
         # Using up the next version number is what stops a paused predecessor from committing when it wakes.
         while lease.taken_over and not self._create(self.manifest):
@@ -88,10 +89,13 @@ class DatasetWriter:
 
     def _create(self, manifest: Manifest) -> bool:
         self.check_lease()
-        version, now = self.manifest.version + 1, datetime.now(UTC).isoformat(timespec="seconds")
+        version = self.manifest.version + 1
+        now = datetime.now(UTC).isoformat(timespec="seconds")
         stamp = {"version": version, "committed_at": now, "committed_by": self.lease.token}
         manifest = manifest.model_copy(update=stamp | {"format_version": FORMAT_VERSION})
-        created = self.storage.create(paths.numbered(paths.MANIFESTS, version), manifest.model_dump_json().encode())
+        created = self.storage.create(
+            paths.numbered_path(paths.MANIFESTS, version), manifest.model_dump_json().encode()
+        )
         if created:
             self.manifest = manifest
         return created
@@ -103,12 +107,12 @@ class DatasetWriter:
         )
 
     def _retire(self, file: str) -> None:
-        self.storage.move(paths.live(file), paths.retired(file))
+        self.storage.move(paths.live_path(file), paths.retired_path(file))
 
     def _publish(self, file: str) -> None:
         # A file that is nowhere is left for `verify` and the next plan to report.
-        if source := next(filter(self.storage.size, (paths.staged(file), paths.retired(file))), None):
-            self.storage.move(source, paths.live(file))
+        if source := next(filter(self.storage.size, (paths.staged_path(file), paths.retired_path(file))), None):
+            self.storage.move(source, paths.live_path(file))
 
     def _forget_fastvideo_file_lists(self) -> None:
         for folder in ("", f"{paths.TRAINING}/", f"{paths.VALIDATION}/"):

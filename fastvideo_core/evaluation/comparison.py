@@ -104,7 +104,7 @@ class _PagePreview(VideoFeature):
     """A small copy for the page. It is stored, since a grid has dozens, and each takes a while to encode."""
 
     def compute(self, video: MeasuredVideo) -> str:
-        return PreviewVideo.shrunk(video.frames, video.fps).video()
+        return PreviewVideo.from_frames(video.frames, video.fps).video()
 
 
 @dataclass(frozen=True)

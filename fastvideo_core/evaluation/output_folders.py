@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import read_record
@@ -77,7 +77,7 @@ def refusing_unwritable(location: str) -> Iterator[None]:
         yield
     except storage_errors() as error:
         raise RequestError(
-            f"Cannot write to {location} ({describe(error)}). Choose a folder that you can write to as --output-dir."
+            f"Cannot write to {location} ({describe_error(error)}). Choose a folder that you can write to as --output-dir."
         ) from None
 
 

@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _ZIP_UTF8_FLAG = 0x800
 
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_PARQUET = b"PAR1"
+_ARROW_FILE = b"ARROW1"
+_ARROW_STREAM = b"\xff\xff\xff\xff"
 
 
 @dataclass
@@ -59,10 +61,10 @@ def unpacked_folder(archive: File, cache: Cache) -> Path:
     return _unpack(archive, cache) / "files"
 
 
-def reachable(file: File, cache: Cache) -> File:
+def make_readable(file: File, cache: Cache) -> File:
     """Return the same bytes in a form that `open_stream` takes, after any unpacking or download that this needs."""
     if file.pictures:
-        return replace(file, pictures=tuple(reachable(picture, cache) for picture in file.pictures))
+        return replace(file, pictures=tuple(make_readable(picture, cache) for picture in file.pictures))
     if file.archive is not None:
         path = unpacked_folder(file.archive, cache) / file.url
     elif not file.seekable:
@@ -119,7 +121,7 @@ def _safe_name(name: str) -> str | None:
 
 def _unpack(archive: File, cache: Cache) -> Path:
     def make(folder: Path) -> None:
-        path = cached_copy(reachable(archive, cache), cache)
+        path = cached_copy(make_readable(archive, cache), cache)
         (folder / "files").mkdir(parents=True)
         sizes: dict[str, int] = {}
         refused = {}
@@ -144,7 +146,7 @@ def _unpack(archive: File, cache: Cache) -> Path:
                 sizes[name] = size
         (folder / "members.json").write_text(json.dumps({"sizes": sizes, "refused": refused}))
 
-    return cache.once(f"archives/{archive.fingerprint}", make)
+    return cache.get_or_create(f"archives/{archive.fingerprint}", make)
 
 
 def _entries(path: Path) -> Iterator[tuple[str, int, int, Callable[[], IO[bytes] | None]]]:
@@ -219,7 +221,7 @@ class ColumnarFile:
             batch.select(names) for batch in (self._file if count is None else map(self._file.get_batch, range(count)))
         )
 
-    def without_bytes(self, names: list[str], rows: int) -> Iterator[Any]:
+    def batches_without_files(self, names: list[str], rows: int) -> Iterator[Any]:
         """Yield batches of these columns. Of one that `embeds`, only the paths are read, if it has any."""
         import pyarrow as pa
 
@@ -241,7 +243,8 @@ def member_name(column: int, row: int) -> str:
 def embedded_files(path: Path) -> Iterator[tuple[str, bytes]]:
     """Yield each embedded file under its `member_name`, a few rows at a time."""
     with path.open("rb") as stream:
-        table, row = ColumnarFile(stream), 0
+        table = ColumnarFile(stream)
+        row = 0
         names = list(filter(table.embeds, table.names))
         for batch in table.batches(names, 4):
             for at in range(len(batch)):

@@ -46,14 +46,14 @@ def _is_temporary(error: BaseException) -> bool:
     return is_storage_error(error) and not is_permanent and "Credentials" not in type(error).__name__
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Put an error in one line that is safe to store."""
     return redact(" ".join(f"{type(error).__name__}: {error}".split()))[:1000]
 
 
 def redacted_copy(error: BaseException) -> OSError:
     """Return an error without any URL's secrets, which is retried as the original would be."""
-    copy: Any = OSError(describe(error))
+    copy: Any = OSError(describe_error(error))
     if isinstance(error, FileNotFoundError):
         copy = FileNotFoundError(redact(str(error)))
     copy.status = http_status(error)

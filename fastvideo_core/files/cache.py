@@ -38,10 +38,10 @@ class Cache:
         return Path(self.chosen or os.environ.get(_VARIABLE) or platformdirs.user_cache_dir("fvflow")).expanduser()
 
     @property
-    def is_named(self) -> bool:
+    def is_user_chosen(self) -> bool:
         return bool(self.chosen or os.environ.get(_VARIABLE))
 
-    def once(self, relative: str, make: Callable[[Path], object]) -> Path:
+    def get_or_create(self, relative: str, make: Callable[[Path], object]) -> Path:
         """Return the file or folder at `relative`. If absent, one process makes it, and it appears only when whole."""
         path = self.root / relative
         if not path.exists():
@@ -97,7 +97,7 @@ class Cache:
         """What was fetched with the user's credentials is for the user alone. A named folder keeps its own mode."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not self.is_named:
+        if not self.is_user_chosen:
             with suppress(OSError):
                 self.root.chmod(0o700)
 
@@ -154,7 +154,8 @@ class InputMetadata:
     """
 
     def __init__(self) -> None:
-        self._lock, self._table = threading.Lock(), sqlite3.connect("", check_same_thread=False, isolation_level=None)
+        self._lock = threading.Lock()
+        self._table = sqlite3.connect("", check_same_thread=False, isolation_level=None)
         self._table.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -65536; "
             "CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT, note INTEGER, used INTEGER) WITHOUT ROWID; BEGIN"
@@ -215,7 +216,8 @@ class InputMetadata:
 
     def not_in_files(self, files: Collection[str], size: int, *, only_used: bool) -> Iterator[list[tuple[str, Any]]]:
         """Yield the entries that none of these files holds, in the order of their keys and `size` at a time."""
-        numbers, last = ",".join(str(self._numbers[file]) for file in files), ""
+        numbers = ",".join(str(self._numbers[file]) for file in files)
+        last = ""
         query = (
             f"SELECT key, value FROM facts WHERE key > ? AND note NOT IN ({numbers}) AND used >= ? ORDER BY key LIMIT ?"
         )

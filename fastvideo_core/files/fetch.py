@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from fastvideo_core.files.archives import reachable
+from fastvideo_core.files.archives import make_readable
 from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import BULK_BLOCK, File, download, errors_redacted, open_stream
@@ -37,14 +37,14 @@ def concurrently(
         pool.shutdown(cancel_futures=True)
 
 
-def many_at_once(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def map_small_requests(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """As `concurrently`, for requests so small that nearly all of their time is waiting."""
     return concurrently(function, items, REQUESTS_IN_FLIGHT)
 
 
 @with_backoff
 def read_bytes(file: File, cache: Cache) -> bytes:
-    with errors_redacted(), open_stream(reachable(file, cache), BULK_BLOCK) as stream:
+    with errors_redacted(), open_stream(make_readable(file, cache), BULK_BLOCK) as stream:
         return stream.read()
 
 
@@ -52,14 +52,14 @@ def read_bytes(file: File, cache: Cache) -> bytes:
 def content_digest(file: File, cache: Cache) -> str:
     if file.pictures:
         return key_of(concurrently(partial(content_digest, cache=cache), file.pictures))
-    with errors_redacted(), open_stream(reachable(file, cache), _HASHED_BLOCK) as stream:
+    with errors_redacted(), open_stream(make_readable(file, cache), _HASHED_BLOCK) as stream:
         return sha256_of(stream)
 
 
 @contextmanager
-def on_this_disk(file: File, cache: Cache) -> Iterator[File]:
+def local_copy_of(file: File, cache: Cache) -> Iterator[File]:
     """Yield the file itself if it is local; otherwise a copy that lasts for the block."""
-    file = reachable(file, cache)
+    file = make_readable(file, cache)
     if not (sources := [each for each in file.pictures or [file] if not is_local(each.url)]):
         yield file
         return

@@ -68,7 +68,10 @@ def folder_of_frames(url: str, pictures: Sequence[File]) -> File:
 
 class _Span(io.RawIOBase):
     def __init__(self, stream: BinaryIO, offset: int, size: int) -> None:
-        self.stream, self._offset, self._size, self._position = stream, offset, size, 0
+        self.stream = stream
+        self._offset = offset
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -152,6 +155,6 @@ def cached_copy(file: File, cache: Cache) -> Path:
     """Return a local path with the file's bytes, downloaded once for each version of it."""
     if is_local(file.url) and file.offset is None:
         return Path(file.url)
-    return cache.once(
+    return cache.get_or_create(
         f"downloads/{file.fingerprint}{Path(name_of(file.url)).suffix[:9]}", lambda to: download(file, to)
     )

@@ -56,7 +56,9 @@ def check_number(name: str, value: float) -> None:
 
 def check_extent(value: object) -> None:
     """Refuse a value that is too deep or too large, quickly even if it holds itself, or one list a billion times."""
-    pending, count, characters = [(value, 0)], 1, 0
+    pending = [(value, 0)]
+    count = 1
+    characters = 0
     while pending:
         item, depth = pending.pop()
         if isinstance(item, str | bytes):

@@ -2,26 +2,31 @@
 
 import hashlib
 import os
+import posixpath
 import secrets
-from collections import deque
+import unicodedata
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 from xml.etree import ElementTree
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
+from fastvideo_core.files.archives import ArchiveMembers
 from fastvideo_core.files.backoff import storage_errors, with_backoff
-from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.file import File, errors_redacted, local_file
 from fastvideo_core.files.locations import (
     filesystem,
     is_http,
     is_local,
     is_s3,
+    join,
     redact_url,
 )
 
@@ -30,7 +35,7 @@ Question = Literal["tree", "children", "stat", "exists"]
 _MOST_ANSWERS = 10_000
 _recording: list["ListingRecord"] = []
 
-OWN_FOLDER = "_fvflow"
+RECORDS_FOLDER = "_fvflow"
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "lost+found"})
 _STAMP_FIELDS = ("ETag", "etag", "blob_id", "md5Hash", "LastModified", "last_modified", "mtime", "updated", "created")
 _FEWEST_TO_LIST = 50
@@ -43,7 +48,7 @@ class ListingRecord:
 
     output: str
     answers: dict[tuple[Question, str], str] = field(default_factory=dict)
-    are_complete: bool = True
+    is_complete: bool = True
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -56,14 +61,14 @@ class ListingRecord:
 
     def record(self, question: Question, location: str, answer: str) -> None:
         if len(self.answers) >= _MOST_ANSWERS or self.answers.setdefault((question, location), answer) != answer:
-            self.are_complete = False
+            self.is_complete = False
 
     def includes(self, location: str, file: File) -> bool:
         inside = f"{self.output}/"
         return not file.url.startswith(inside) or f"{location}/".startswith(inside)
 
 
-def observed(question: Question, location: str, files: Iterable[tuple[str, File]]) -> Iterator[tuple[str, File]]:
+def _record_listing(question: Question, location: str, files: Iterable[tuple[str, File]]) -> Iterator[tuple[str, File]]:
     """Pass on a listing, and record it if it is read to its end. Its order does not matter."""
     sums = dict.fromkeys(_recording, 0)
     for name, file in files:
@@ -92,13 +97,13 @@ def is_clutter(path: str) -> bool:
 def tree(location: str) -> Iterator[tuple[str, File]]:
     """Yield every file below a folder, with its relative path."""
     found = _walk_local(location, "", frozenset()) if is_local(location) else _list_remote(location, recursive=True)
-    return observed("tree", location, found)
+    return _record_listing("tree", location, found)
 
 
 def children(location: str) -> Iterator[tuple[str, File]]:
     """Yield the files that lie directly in a folder, clutter included."""
     found = _list_local(location) if is_local(location) else _list_remote(location, recursive=False)
-    return observed("children", location, found)
+    return _record_listing("children", location, found)
 
 
 def tree_if_cheaper(requests: int, location: str) -> dict[str, File] | None:
@@ -117,7 +122,7 @@ def listings_unchanged(earlier: ListingRecord) -> bool:
     """Ask everything again, holding no more than a page of any listing."""
     now = ListingRecord(earlier.output)
     with now.recording():
-        many_at_once(lambda asked: _ask(*asked), list(earlier.answers))
+        map_small_requests(lambda asked: _ask(*asked), list(earlier.answers))
     return earlier.answers.items() <= now.answers.items()
 
 
@@ -137,7 +142,7 @@ def _list_local(location: str) -> Iterator[tuple[str, File]]:
 def _walk_local(path: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, File]]:
     """Follows links to folders, except back into one of its own parents. A dangling link has size -1."""
     real = os.path.realpath(path)
-    if real in above or not os.path.isdir(path) or (prefix and os.path.isdir(os.path.join(path, OWN_FOLDER))):
+    if real in above or not os.path.isdir(path) or (prefix and os.path.isdir(os.path.join(path, RECORDS_FOLDER))):
         return
     if len(above) > limits.MAX_FOLDER_NESTING:
         raise RequestError(f"{path} is nested past the limit of {limits.MAX_FOLDER_NESTING} folders. Move it up.")
@@ -178,7 +183,7 @@ def listed_file(url: str, info: Mapping[str, Any]) -> File:
 def stat(location: str) -> File | None:
     """Return the file at `location`; None if there is nothing, or a folder."""
     file = _stat(location)
-    return dict(observed("stat", location, [("", file)] if file else [])).get("")
+    return dict(_record_listing("stat", location, [("", file)] if file else [])).get("")
 
 
 @with_backoff
@@ -251,9 +256,118 @@ def _take_objects(response_dict: dict[str, Any], customized_response_dict: dict[
         objects = [_object(each) for each in page if each.tag.endswith("Contents")]
         if objects:
             page[:] = [each for each in page if not each.tag.endswith("Contents")]
-            response_dict["body"], customized_response_dict["Contents"] = ElementTree.tostring(page), objects
+            response_dict["body"] = ElementTree.tostring(page)
+            customized_response_dict["Contents"] = objects
 
 
 def _object(element: ElementTree.Element) -> dict[str, Any]:
     cells = {each.tag.rpartition("}")[2]: each.text or "" for each in element}
     return cells | {"Size": int(cells["Size"]), "LastModified": datetime.fromisoformat(cells["LastModified"])}
+
+
+Value = TypeVar("Value")
+
+
+def case_folded(name: str) -> str:
+    """Spell a name as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A tree of input files, which is listed once and only when needed."""
+
+    location: str  # with `members`, the path within the archive
+    members: ArchiveMembers | None = field(default=None, repr=False)
+    _listed: dict[str, dict[str, File]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def below(self, relative: str) -> "Folder":
+        return replace(self, location=join(self.location, relative)) if relative not in ("", ".") else self
+
+    @cached_property
+    def files(self) -> dict[str, File]:
+        """Every file in the tree, by relative path and in order, without clutter and datasets that we wrote."""
+        found = dict(self._walk())
+        ours = tuple(
+            {name.partition(f"/{RECORDS_FOLDER}/")[0] + "/" for name in found if f"/{RECORDS_FOLDER}/" in name}
+        )
+        return {name: found[name] for name in sorted(found) if not is_clutter(name) and not name.startswith(ours)}
+
+    @property
+    def refused(self) -> dict[str, str]:
+        return dict(self._within(self.members.refused)) if self.members else {}
+
+    def find(self, paths: Iterable[str]) -> dict[str, tuple[str, File]]:
+        """Map each relative path that exists to its real spelling and its file.
+
+        A path that differs from just one file, and only in case or Unicode form, finds that file.
+        """
+        wanted = list(dict.fromkeys(paths))
+        if is_http(self.location):
+            files = map_small_requests(lambda path: stat(join(self.location, path)), wanted)
+            return {path: (path, file) for path, file in zip(wanted, files, strict=True) if file}
+        parents = list({posixpath.dirname(path) for path in wanted})
+        self._list_together([parent for parent in parents if not parent.startswith("..")])
+        listed = {
+            posixpath.join(parent, name): file
+            for parent, children in zip(parents, map_small_requests(self.children, parents), strict=True)
+            for name, file in children.items()
+        }
+        found = {path: (path, listed[path]) for path in wanted if path in listed}
+        if len(found) < len(wanted):
+            candidates = defaultdict(list)
+            # The whole tree is walked only if a folder's own name may be the misspelt part.
+            unlisted = set(parents) - {posixpath.dirname(name) for name in listed}
+            for name, file in ((self.files if unlisted else {}) | listed).items():
+                candidates[case_folded(name)].append((name, file))
+            found |= {
+                path: match[0]
+                for path in wanted
+                if path not in found and len(match := candidates[case_folded(path)]) == 1
+            }
+        return found
+
+    def children(self, relative: str) -> dict[str, File]:
+        """List the files that lie directly in a subfolder, clutter included."""
+        if relative not in self._listed:
+            self._listed[relative] = self._children(relative)
+        return self._listed[relative]
+
+    def seen(self) -> Iterator[tuple[str, File]]:
+        """Yield the files of the subfolders that have been listed so far."""
+        for parent, children in self._listed.items():
+            yield from ((posixpath.join(parent, name), file) for name, file in children.items())
+
+    def _list_together(self, parents: list[str]) -> None:
+        """Spare a store a request for each of many subfolders."""
+        unlisted: dict[str, dict[str, File]] = {parent: {} for parent in parents if parent not in self._listed}
+        if not self.members and (files := tree_if_cheaper(len(unlisted), self.location)):
+            for name, file in files.items():
+                unlisted.get(posixpath.dirname(name), {})[posixpath.basename(name)] = file
+            self._listed.update(unlisted)
+
+    def _within(self, by_name: dict[str, Value]) -> Iterator[tuple[str, Value]]:
+        prefix = "" if self.location in ("", ".") else self.location + "/"
+        return ((name[len(prefix) :], value) for name, value in by_name.items() if name.startswith(prefix))
+
+    def _walk(self) -> Iterable[tuple[str, File]]:
+        if self.members:
+            return self._within(self.members.files)
+        if is_http(self.location):
+            raise RequestError(
+                f"Nothing to read at {redact_url(self.location)}, and a web server cannot be listed. "
+                "Give the URL of a table, a text file or an archive."
+            )
+        return tree(self.location)
+
+    @cached_property
+    def _members_by_parent(self) -> dict[str, dict[str, File]]:
+        assert self.members
+        by_parent: dict[str, dict[str, File]] = defaultdict(dict)
+        for name, file in self.members.files.items():
+            by_parent[posixpath.dirname(name) or "."][posixpath.basename(name)] = file
+        return by_parent
+
+    def _children(self, relative: str) -> dict[str, File]:
+        location = join(self.location, relative)
+        return self._members_by_parent.get(location, {}) if self.members else dict(children(location))

@@ -52,14 +52,14 @@ def is_s3(location: str) -> bool:
     return scheme(location) in ("s3", "s3a")
 
 
-def trimmed(location: str) -> str:
+def trim_location(location: str) -> str:
     """Remove the blanks and line ends that come with a pasted path, unless a file really has them."""
     return location if location == location.strip() or os.path.lexists(location) else location.strip()
 
 
 def absolute(location: str) -> str:
     """Return the form in which a user's location is stored and passed to workers."""
-    if not (location := trimmed(location)):
+    if not (location := trim_location(location)):
         raise RequestError("the path is empty. If it comes from a shell variable, check that the variable is set.")
     if scheme(location) == "file":
         location = path_of_file_url(location)

@@ -115,7 +115,7 @@ class Storage:
             raise
         return True
 
-    def check_creates(self, name: str) -> None:
+    def check_conditional_writes(self, name: str) -> None:
         """Refuse a store on which `create` cannot be trusted, by creating the unused `name` twice."""
         if self.local:
             return

@@ -13,11 +13,10 @@ from fsspec.utils import glob_translate
 from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files import archives, limits
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import Cache, InputMetadata
 from fastvideo_core.files.file import File
-from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.listing import stat
+from fastvideo_core.files.listing import Folder, stat
 from fastvideo_core.files.locations import is_http, is_local, join, name_of, parent, redact_url
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.captions.sidecars import Sidecars
@@ -150,7 +149,7 @@ def _ask(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
         raise
     except Exception as error:
         raise RequestError(
-            f"The layout '{name}' failed on {source} ({describe(error)}). Mend the input, or else the layout."
+            f"The layout '{name}' failed on {source} ({describe_error(error)}). Mend the input, or else the layout."
         ) from error
     entries = [clip for clip in clips if isinstance(clip, Entry)]
     root = source.reader.media_root(source.folder)

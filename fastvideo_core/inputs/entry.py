@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
-from fastvideo_core.files.archives import reachable
+from fastvideo_core.files.archives import make_readable
 from fastvideo_core.files.backoff import http_status
 from fastvideo_core.files.cache import Cache, InputMetadata
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.files.file import File
-from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.listing import Folder
 from fastvideo_core.files.rejections import Failure, Rejection
 from fastvideo_core.files.text import decode_text, storable
 from fastvideo_core.inputs.settings import SourceSettings
@@ -155,7 +155,7 @@ class InputReader:
     def data(self, name: str, file: File) -> bytes:
         self.opened.add(file.place)
         check_table_size(name, size=file.size)
-        check_table_size(name, size=reachable(file, self.cache).size)  # a web server may not have said
+        check_table_size(name, size=make_readable(file, self.cache).size)  # a web server may not have said
         return read_bytes(file, self.cache)
 
     def text(self, name: str, file: File) -> str:

@@ -10,12 +10,11 @@ from typing import NamedTuple
 from urllib.parse import urljoin
 
 from fastvideo_core.files import archives
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.file import File, folder_of_frames
-from fastvideo_core.files.folder import Folder, case_folded
-from fastvideo_core.files.listing import is_clutter, stat, tree_if_cheaper
+from fastvideo_core.files.listing import Folder, case_folded, is_clutter, stat, tree_if_cheaper
 from fastvideo_core.files.locations import (
     is_http,
     is_local,
@@ -141,7 +140,7 @@ def _without_suffix(folder: Folder, paths: Collection[str]) -> dict[str, Found]:
                 by_stem[case_folded(posixpath.splitext(name)[0])][name] = file
     found = {path: _the_only(path, by_stem[case_folded(path)]) for path in paths if case_folded(path) in by_stem}
     rest = [path for path in paths if path not in found]
-    videos = zip(rest, many_at_once(lambda path: video_from_frames(folder.children(path)), rest), strict=True)
+    videos = zip(rest, map_small_requests(lambda path: video_from_frames(folder.children(path)), rest), strict=True)
     return found | {path: (path, video) for path, video in videos if video}
 
 
@@ -186,7 +185,7 @@ def _looked_up(locations: Collection[str]) -> Iterator[tuple[str, File | Failure
                 yield location, file
             else:
                 single.append(location)
-    yield from zip(single, many_at_once(_stat_or_failure, single), strict=True)
+    yield from zip(single, map_small_requests(_stat_or_failure, single), strict=True)
 
 
 def _stat_or_failure(location: str) -> File | Failure | None:
@@ -194,7 +193,7 @@ def _stat_or_failure(location: str) -> File | Failure | None:
     try:
         return stat(location)
     except storage_errors() as error:
-        return Failure(describe(error))
+        return Failure(describe_error(error))
 
 
 def _tidy(path: str, folder: Folder) -> str:

@@ -19,13 +19,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.file import File, open_stream
 from fastvideo_core.files.rejections import Reason, RejectedError
-from fastvideo_core.media.file_checks import is_picture
-from fastvideo_core.media.frames import FrameReader
-from fastvideo_core.media.probe import Correction
-from fastvideo_core.media.timing import exact, on_screen
+from fastvideo_core.media.frames import FrameReader, is_picture
+from fastvideo_core.media.probe import Correction, exact_rate, on_screen
 from fastvideo_core.media.video_reader import VideoReader, open_video
 
 Timed = Iterator[tuple[Fraction, Fraction, Any]]
@@ -37,7 +35,7 @@ def _open(request: dict[str, Any]) -> Iterator[FrameReader]:
     if request["pictures"]:
         from fastvideo_core.media.picture_reader import SequenceReader  # only on demand, to start quickly
 
-        yield SequenceReader([File(**each) for each in request["pictures"]], exact(request.get("fps") or 1))
+        yield SequenceReader([File(**each) for each in request["pictures"]], exact_rate(request.get("fps") or 1))
         return
     with open_stream(file) as stream:
         if is_picture(stream, file.size):
@@ -68,7 +66,8 @@ def _answer(request: dict[str, Any], output: BinaryIO) -> Any:
             return _compared(reader, request)
         if request["ask"] == "scan":
             return _scan(reader, request["samples"], request["side"], output)
-        sent, crop = 0, request.get("crop")
+        sent = 0
+        crop = request.get("crop")
         for frame, repeats in _chosen(reader.frames, request):
             pixels = reader.rgb(frame)
             if crop:
@@ -87,7 +86,8 @@ def _scan(reader: FrameReader, samples_per_second: int, side: int, output: Binar
     for number, (time, length, frame) in enumerate(reader.frames(Fraction(0))):
         thumbnail = np.ascontiguousarray(reader.thumbnail(frame, side))
         if is_sampled := samples_per_second > 0 and time * samples_per_second >= due:
-            pixels, due = np.ascontiguousarray(reader.rgb(frame)), int(time * samples_per_second) + 1
+            pixels = np.ascontiguousarray(reader.rgb(frame))
+            due = int(time * samples_per_second) + 1
             _send(output, {"shape": pixels.shape}, pixels.data)
         about = {"number": number, "start": float(time), "end": float(time + length), "is_sampled": is_sampled}
         _send(output, about | {"shape": thumbnail.shape}, thumbnail.data)
@@ -97,25 +97,28 @@ def _chosen(frames: Callable[[Fraction], Timed], request: dict[str, Any]) -> Ite
     """Yield each frame of the window, and how often it is shown; without a window, every frame once."""
     if "fps" not in request:
         return ((frame, 1) for _, _, frame in frames(Fraction(0)))
-    fps, origin, start = exact(request["fps"]), Fraction(request["origin"]), request["start"]
+    fps = exact_rate(request["fps"])
+    origin = Fraction(request["origin"])
+    start = request["start"]
     shifted = ((time - origin, length, frame) for time, length, frame in frames(origin + start / fps))
     return on_screen(shifted, fps, start, request["frames"])
 
 
 def _compared(reader: VideoReader, request: dict[str, Any]) -> str | None:
     """Name the correction by which the window differs from what release 0.1.0 read, if it does."""
-    checksums, interlaced = [], False
+    checksums = []
+    interlaced = False
     for frame, repeats in _chosen(reader.frames, request):
         checksums += [zlib.crc32(reader.rgb(frame).tobytes())] * repeats
         interlaced |= frame.frame.interlaced_frame
     if interlaced:
         return Correction.DEINTERLACED
-    start = Fraction(request["origin"]) + request["start"] / exact(request["fps"])
+    start = Fraction(request["origin"]) + request["start"] / exact_rate(request["fps"])
     if not (suspected := reader.timing_correction(start)):
         return None
     with _open(request) as again:
         assert isinstance(again, VideoReader)
-        earlier = _chosen(again.frames_of_release_1, request)
+        earlier = _chosen(again.legacy_frames, request)
         try:
             is_same = checksums == [
                 zlib.crc32(again.rgb(each).tobytes()) for each, count in earlier for _ in range(count)
@@ -145,7 +148,7 @@ def main() -> None:
         except RejectedError as error:
             _send(output, {"rejected": asdict(error.rejection)})
         except Exception as error:  # noqa: BLE001 - anything else may be the machine's fault
-            _send(output, {"failed": describe(error)})
+            _send(output, {"failed": describe_error(error)})
 
 
 if __name__ == "__main__":

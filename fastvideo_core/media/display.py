@@ -1,21 +1,27 @@
 """From a decoded video frame to the RGB picture that a player shows."""
 
+import functools
 import re
+import tempfile
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 
 from fastvideo_core.files.rejections import Reason, RejectedError
-from fastvideo_core.media import filters
-from fastvideo_core.media.filters import HLG, PQ
 from fastvideo_core.media.frames import Pixels, check_frame_size, check_same_shape, over_black
 from fastvideo_core.media.probe import Correction
 
 # Colour matrices, as H.273 numbers them.
-_BT709, _UNTAGGED, _RESERVED, _YCGCO, _BT2020 = 1, 2, 3, 8, 9
+_BT709 = 1
+_UNTAGGED = 2
+_RESERVED = 3
+_YCGCO = 8
+_BT2020 = 9
 _SCALERS_OWN = (0, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)
 _UNSUPPORTED = {10: "BT.2020 with constant luminance", 11: "SMPTE ST 2085", 14: "ICtCp", 15: "IPT-C2"}
 _UNSUPPORTED |= dict.fromkeys((12, 13), "chroma-derived") | dict.fromkeys((16, 17), "YCgCo-R")
@@ -34,7 +40,9 @@ class Display:
     """Converts one stream's frames. The first fixes the size and orientation of all."""
 
     def __init__(self, stream: Any, first: DecodedFrame, *, hd_is_bt709: bool) -> None:
-        self._first, frame, self._hd_is_bt709 = first, first.frame, hd_is_bt709
+        self._first = first
+        frame = first.frame
+        self._hd_is_bt709 = hd_is_bt709
         stretch = stream.sample_aspect_ratio or first.pixel_aspect or 1
         self._scaled = round(frame.width * stretch), frame.height
         check_frame_size(*self._scaled)
@@ -50,9 +58,11 @@ class Display:
         if has_aperture:
             across = slice(round(left * stretch), round((frame.width - right) * stretch))
             self._aperture = slice(top, frame.height - bottom), across
-        self._reformatter, self._shrinker = VideoReformatter(), VideoReformatter()
+        self._reformatter = VideoReformatter()
+        self._shrinker = VideoReformatter()
         is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
-        has_chroma, is_hdr = frame.format.name.startswith(("yuv", "nv", "uyv", "yuy")), frame.color_trc in (PQ, HLG)
+        has_chroma = frame.format.name.startswith(("yuv", "nv", "uyv", "yuy"))
+        is_hdr = frame.color_trc in (PQ, HLG)
         self.is_untagged_hd = is_hd and has_chroma and frame.colorspace == _UNTAGGED and not is_hdr
         applied = {
             Correction.DEINTERLACED: frame.interlaced_frame,
@@ -77,7 +87,7 @@ class Display:
     def rgb(self, decoded: DecodedFrame) -> Pixels:
         frame = self._checked(decoded)
         if frame.interlaced_frame:
-            frame = filters.deinterlaced(decoded.previous, frame, decoded.following)
+            frame = deinterlaced(decoded.previous, frame, decoded.following)
         frame = self._convertible(frame)
         if frame.color_trc in (PQ, HLG):
             deep = self._reformatter.reformat(frame, *self._scaled, "gbrp16le")
@@ -110,13 +120,15 @@ class Display:
             return pixels
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         if abs(b) > abs(a):  # x' = c y, y' = b x
-            pixels, a, d = pixels.swapaxes(0, 1), c, b
+            pixels = pixels.swapaxes(0, 1)
+            a = c
+            d = b
         return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 def as_sdr(frame: Any, transfer: int, primaries: int) -> Pixels:
     """Tone-map an RGB frame in PQ or HLG to [H, W, 3]."""
-    mapped = filters.tone_mapped(frame.reformat(format="gbrp16le"), int(transfer), int(primaries))
+    mapped = tone_mapped(frame.reformat(format="gbrp16le"), int(transfer), int(primaries))
     pixels: Pixels = mapped.to_ndarray(format="rgb24")
     return pixels
 
@@ -134,7 +146,9 @@ def _from_ycgco(frame: Any) -> Any:
     is_full = frame.color_range == 2 or frame.format.name.startswith("yuvj")
     planes = frame.reformat(format="yuv444p", dst_color_range=2 if is_full else 1).to_ndarray().astype(np.float32)
     frame.colorspace = _YCGCO
-    luma, green, orange = planes[0], planes[1] - 128, planes[2] - 128
+    luma = planes[0]
+    green = planes[1] - 128
+    orange = planes[2] - 128
     rgb = np.stack([luma - green + orange, luma + green, luma - green - orange], axis=-1)
     rgb = rgb if is_full else (rgb - 16) * (255 / 219)
     return av.VideoFrame.from_ndarray(rgb.round().clip(0, 255).astype(np.uint8), format="rgb24")
@@ -155,3 +169,102 @@ def _side_data(stream: Any) -> dict[str, str]:
         rf"(?m)^ +Stream #0:{stream.index}\b.*\n(?:    .*\n)*?    Side data:\n((?:      .*\n)*)", description
     )
     return {name.lower(): value for name, value in re.findall(r" +([^:\n]+): (.*)", own[1] if own else "")}
+
+
+_TABLE_POINTS = 65  # with 33, a colour may be off by 9 levels
+
+Colours = NDArray[np.float64]
+
+PQ = 16
+HLG = 18  # as H.273 numbers transfers
+_PEAK = 1000.0
+_WHITE = 203.0  # nits: the brightest that is told apart, and what becomes SDR's white
+_M1 = 2610 / 16384
+_M2 = 2523 / 32
+_C1 = 3424 / 4096
+_C2 = 2413 / 128
+_C3 = 2392 / 128
+_HLG_A = 0.17883277
+_HLG_B = 0.28466892
+_HLG_C = 0.55991073
+_BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593])
+_FROM_BT2020 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
+_FROM_P3 = np.array([[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]])
+_TO_BT709 = {1: np.eye(3), 12: _FROM_P3}  # by H.273's primaries. Any other is taken for BT.2020
+
+
+def deinterlaced(previous: Any, frame: Any, following: Any) -> Any:
+    """Rebuild the frame's second field. Only its neighbours count, so the result is the same after any seek."""
+    frames = [each if each and _kind(each) == _kind(frame) else frame for each in (previous, frame, following)]
+    graph = _graph(_kind(frame), "bwdif", "mode=send_frame:parity=auto:deint=all")
+    for each in frames:
+        graph.push(each)
+    graph.pull()
+    return graph.pull()
+
+
+def tone_mapped(frame: Any, transfer: int, primaries: int) -> Any:
+    """Map a gbrp16le frame in PQ or HLG to SDR."""
+    graph = _tone_mapper(_kind(frame), transfer, primaries)
+    graph.push(frame)
+    return graph.pull()
+
+
+@functools.lru_cache(4)
+def _tone_mapper(kind: Sequence[Any], transfer: int, primaries: int) -> Any:
+    """Tabulate the mapping for lut3d. FFmpeg's tonemap filter needs zscale, which PyAV's build lacks."""
+    axis = np.linspace(0, 1, _TABLE_POINTS)
+    colours = np.stack(np.meshgrid(axis, axis, axis, indexing="ij")[::-1], axis=-1).reshape(-1, 3)  # red is fastest
+    values = to_sdr(colours, transfer, primaries)
+    with tempfile.NamedTemporaryFile("w", suffix=".cube") as table:
+        table.write(f"LUT_3D_SIZE {_TABLE_POINTS}\n" + "%.5f %.5f %.5f\n" * len(values) % tuple(values.flat))
+        table.flush()
+        return _graph(kind, "lut3d", file=table.name, interp="tetrahedral")
+
+
+def _kind(frame: Any) -> tuple[Any, ...]:
+    return frame.width, frame.height, frame.format.name, int(frame.colorspace), int(frame.color_range)
+
+
+def _graph(kind: Sequence[Any], name: str, arguments: str | None = None, **options: str) -> Any:
+    graph = av.filter.Graph()
+    source = "video_size={}x{}:pix_fmt={}:colorspace={}:range={}".format(*kind) + ":time_base=1/1000"
+    graph.link_nodes(graph.add("buffer", source), graph.add(name, arguments, **options), graph.add("buffersink"))
+    graph.configure()
+    return graph
+
+
+def to_sdr(signal: Colours, transfer: int, primaries: int) -> Colours:
+    """Map RGB [N, 3] in [0, 1] to BT.709 with gamma 2.4. The largest channel is rolled off, which keeps the hue."""
+    nits = _pq_to_nits(signal) if transfer == PQ else _hlg_to_nits(signal)
+    nits = (nits @ _TO_BT709.get(primaries, _FROM_BT2020).T).clip(0)
+    largest = nits.max(axis=1, keepdims=True).clip(1e-9)
+    mapped: Colours = (nits * _rolled_off(largest) / largest / _WHITE).clip(0, 1) ** (1 / 2.4)
+    return mapped
+
+
+def _rolled_off(nits: Colours) -> Colours:
+    peak, white = _nits_to_pq(np.array([_PEAK, _WHITE]))
+    level = (_nits_to_pq(nits) / peak).clip(0, 1)
+    most = white / peak
+    knee = 1.5 * most - 0.5
+    t = (level - knee) / (1 - knee)
+    spline = (2 * t**3 - 3 * t**2 + 1) * knee + (t**3 - 2 * t**2 + t) * (1 - knee) + (3 * t**2 - 2 * t**3) * most
+    return _pq_to_nits(np.where(level < knee, level, spline) * peak)
+
+
+def _pq_to_nits(signal: Colours) -> Colours:
+    root = signal ** (1 / _M2)
+    nits: Colours = 10000 * ((root - _C1).clip(0) / (_C2 - _C3 * root)) ** (1 / _M1)
+    return nits
+
+
+def _nits_to_pq(nits: Colours) -> Colours:
+    power = (nits / 10000) ** _M1
+    return ((_C1 + _C2 * power) / (1 + _C3 * power)) ** _M2
+
+
+def _hlg_to_nits(signal: Colours) -> Colours:
+    scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - _HLG_C) / _HLG_A) + _HLG_B) / 12)
+    nits: Colours = _PEAK * scene * (scene @ _BT2020_LUMA)[:, None] ** 0.2  # a system gamma of 1.2
+    return nits

@@ -12,7 +12,7 @@ from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
 from fastvideo_core.media.frames import Pixels
-from fastvideo_core.media.timing import exact
+from fastvideo_core.media.probe import exact_rate
 
 _SMPTE170M = 6
 
@@ -26,7 +26,7 @@ def encode_mp4(frames: Pixels, fps: float, crf: int = 12) -> bytes:
     """Encode RGB [T, H, W, 3], with even H and W, as H.264 that browsers play."""
     output = io.BytesIO()
     with av.open(output, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=exact(fps), options={"crf": str(crf)})
+        stream = container.add_stream("libx264", rate=exact_rate(fps), options={"crf": str(crf)})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = _SMPTE170M  # untagged, players would guess the matrix from the size
@@ -46,7 +46,7 @@ class PreviewVideo:
     fps: float
 
     @classmethod
-    def shrunk(cls, frames: Iterable[Any], fps: float) -> "PreviewVideo":
+    def from_frames(cls, frames: Iterable[Any], fps: float) -> "PreviewVideo":
         return cls(np.stack([_fitted(frame, _VIDEO_WIDTH) for frame in frames]), fps)
 
     @classmethod
@@ -55,7 +55,7 @@ class PreviewVideo:
         with av.open(io.BytesIO(data), "r", format="mp4") as container:
             stream = container.streams.video[0]
             frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(stream))
-            return cls.shrunk(frames, float(stream.average_rate or 16))
+            return cls.from_frames(frames, float(stream.average_rate or 16))
 
     def video(self) -> str:
         is_enlarged = self.frames.shape[2] < _VIDEO_WIDTH / 2  # by the page, which would show every flaw of the codec
@@ -70,7 +70,7 @@ class PreviewVideo:
         return data_uri("image/webp", output.getvalue())
 
 
-def still(frame: Pixels) -> str:
+def still_data_uri(frame: Pixels) -> str:
     """Encode one frame as a small image."""
     output = io.BytesIO()
     Image.fromarray(_fitted(frame, _STILL_WIDTH)).save(output, "WEBP", quality=85)

@@ -1,8 +1,9 @@
 """What the video and picture readers have in common."""
 
+import re
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,3 +56,83 @@ def over_black(rgba: Pixels) -> Pixels:
     """Blend RGBA over black. Transparent pixels often hide leftover colour, which a player does not show."""
     blended: Pixels = ((rgba[..., :3].astype(np.uint16) * rgba[..., 3:] + 127) // 255).astype(np.uint8)
     return blended
+
+
+_PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file ['\w/]|\[playlist\]|<\?xml[^>]*>\s*<MPD|<MPD)")
+_IMAGE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[1-6]\s|qoif"
+    rb"|II[*+]\x00|MM\x00[*+]"  # TIFF and BigTIFF
+    rb"|....jP  |\xff\x4f\xff\x51"  # JPEG 2000, in its container or bare
+    rb"|.\x00[\x02\x03\x0a\x0b]\x00{5}.{8}[\x08\x10\x18\x20]"  # TGA, which has no signature but its header's form
+    rb"|....ftyp(avi[fso]|hei[cxms]|hev[cxms]|mif[12]|msf1)",
+    re.DOTALL,
+)
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
+_BOXES = (*_FIRST_BOXES, b"moof")
+_UNSUPPORTED = {
+    "a JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
+    "an OpenEXR": re.compile(rb"v/1\x01"),
+    "a Photoshop": re.compile(rb"8BPS"),
+    "a DPX": re.compile(rb"SDPX|XPDS"),
+    "a Radiance HDR": re.compile(rb"#\?(RADIANCE|RGBE)"),
+    "a DirectDraw": re.compile(rb"DDS \x7c"),
+    "a camera's raw": re.compile(rb"II\*\0....CR\x02|....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0", re.DOTALL),
+}
+_MATROSKA = b"\x1a\x45\xdf\xa3"
+_SEGMENT = b"\x18\x53\x80\x67"
+
+
+def is_picture(stream: BinaryIO, size: int) -> bool:
+    """Say whether this is a still or animated image rather than a video. Raises if it is plainly neither."""
+    head = stream.read(256)
+    if not head:
+        raise RejectedError(Reason.EMPTY, "The file has 0 bytes. Copy or download it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise RejectedError(Reason.LFS_POINTER, f"It is a Git LFS pointer of {size} bytes. Run `git lfs pull`.")
+    if _PLAYLIST.match(head):
+        raise RejectedError(Reason.PLAYLIST, "It is a playlist or concat script. List the clips themselves.")
+    for kind, signature in _UNSUPPORTED.items():
+        if signature.match(head):
+            raise RejectedError(Reason.UNSUPPORTED, f"It is {kind} image. Convert it to PNG or JPEG.")
+    picture = bool(_IMAGE.match(head))
+    if head[4:8] in _FIRST_BOXES and not picture:
+        _check_boxes(stream, size)
+    elif head.startswith(_MATROSKA) and (at := head.find(_SEGMENT)) > 0:
+        _check_segment(head, at + len(_SEGMENT), size)
+    stream.seek(0)
+    return picture
+
+
+def _cut_short(size: int, declared: int) -> RejectedError:
+    return RejectedError(Reason.TRUNCATED, f"It ends after {size:,} of {declared:,} bytes. Copy or download it again.")
+
+
+def _check_boxes(stream: BinaryIO, size: int) -> None:
+    """Walk the top-level boxes of an mp4 or mov as far as its index and its first media."""
+    at = 0
+    seen = set[bytes]()
+    while at + 8 <= size and not {b"moov", b"mdat"} <= seen:
+        stream.seek(at)
+        header = stream.read(16)
+        length = int.from_bytes(header[:4])
+        kind = header[4:8]
+        length = int.from_bytes(header[8:]) if length == 1 else length or size - at
+        if at + length > size and kind in _BOXES:
+            raise _cut_short(size, at + length)
+        if length < 8:
+            break
+        seen.add(kind)
+        at += length
+    if b"moov" not in seen:
+        raise RejectedError(
+            Reason.NO_INDEX, "The mp4 has no index (moov box), as when a recording is interrupted. Export it again."
+        )
+
+
+def _check_segment(head: bytes, at: int, size: int) -> None:
+    """Refuse a Matroska segment that is cut short. Its length's first byte gives its width; all ones is unknown."""
+    width = 9 - int.from_bytes(head[at : at + 1]).bit_length()
+    mask = (1 << 7 * width) - 1
+    length = int.from_bytes(head[at : at + width]) & mask
+    if length != mask and at + width + length > size:
+        raise _cut_short(size, at + width + length)

@@ -18,10 +18,8 @@ from fastvideo_core.files.file import File, open_stream
 from fastvideo_core.files.locations import name_of, redact_url
 from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.files.text import storable
-from fastvideo_core.media.display import as_sdr
-from fastvideo_core.media.file_checks import is_picture
-from fastvideo_core.media.filters import HLG, PQ
-from fastvideo_core.media.frames import Pixels, check_frame_size, check_same_shape, over_black
+from fastvideo_core.media.display import HLG, PQ, as_sdr
+from fastvideo_core.media.frames import Pixels, check_frame_size, check_same_shape, is_picture, over_black
 from fastvideo_core.media.probe import Correction, Probe
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000", "QOI", "TGA")
@@ -62,7 +60,8 @@ class PictureReader:
     """The frames of a still or animated image."""
 
     def __init__(self, image: Any, hdr: tuple[int, int] | None) -> None:
-        self._image, self._hdr = image, hdr
+        self._image = image
+        self._hdr = hdr
         self._skipped = int(image.format == "PNG" and image.default_image)  # for viewers that cannot animate
         self._animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
 
@@ -100,7 +99,7 @@ class PictureReader:
             time += length
 
     def thumbnail(self, frame: Any, side: int) -> Pixels:
-        return squeezed(self.rgb(frame), side)
+        return square_thumbnail(self.rgb(frame), side)
 
     def rgb(self, frame: Any) -> Pixels:
         image = ImageOps.exif_transpose(frame)
@@ -116,7 +115,7 @@ class PictureReader:
         return pixels if alpha is None else over_black(np.concatenate([pixels, alpha], axis=-1))
 
 
-def squeezed(pixels: Pixels, side: int) -> Pixels:
+def square_thumbnail(pixels: Pixels, side: int) -> Pixels:
     return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BOX))
 
 
@@ -145,7 +144,8 @@ class SequenceReader:
     """One picture to each frame, at whatever rate is asked for. Only the pictures that are shown are opened."""
 
     def __init__(self, pictures: Sequence[File], fps: Fraction) -> None:
-        self._pictures, self._fps = pictures, fps
+        self._pictures = pictures
+        self._fps = fps
         with _opened(pictures[0]) as first:
             self._first = first.probe()
 
@@ -161,7 +161,7 @@ class SequenceReader:
             yield number / self._fps, 1 / self._fps, self._pictures[number]
 
     def thumbnail(self, frame: File, side: int) -> Pixels:
-        return squeezed(self.rgb(frame), side)
+        return square_thumbnail(self.rgb(frame), side)
 
     def rgb(self, frame: File) -> Pixels:
         with _opened(frame) as picture:

@@ -17,7 +17,7 @@ def read_window(decoders: Decoders, file: File, window: Window, *, is_image: boo
 
     def keep(position: int, repeats: int, shape: tuple[int, int, int], data: bytearray) -> None:
         frame = _as_tensor(shape, data)
-        frames[position : position + repeats] = fit(frame, window.height, window.width, from_top=is_image)
+        frames[position : position + repeats] = crop_and_resize(frame, window.height, window.width, from_top=is_image)
 
     decoders.decode(file, window, keep)
     return frames
@@ -34,14 +34,16 @@ def _as_tensor(shape: tuple[int, int, int], data: bytearray) -> Tensor:
     return torch.frombuffer(data, dtype=torch.uint8).view(shape).permute(2, 0, 1)
 
 
-def fit(frame: Tensor, height: int, width: int, *, from_top: bool) -> Tensor:
+def crop_and_resize(frame: Tensor, height: int, width: int, *, from_top: bool) -> Tensor:
     """Crop a uint8 [3, H, W] frame to the target's aspect, about its centre or from its top, and resize it."""
     _, full_height, full_width = frame.shape
     aspect = height / width
     if full_height / full_width > aspect:
-        kept_height, kept_width = max(1, int(full_width * aspect)), full_width
+        kept_height = max(1, int(full_width * aspect))
+        kept_width = full_width
     else:
-        kept_height, kept_width = full_height, max(1, int(full_height / aspect))
+        kept_height = full_height
+        kept_width = max(1, int(full_height / aspect))
     top = 0 if from_top else round((full_height - kept_height) / 2)
     left = round((full_width - kept_width) / 2)
     frame = frame[:, top : top + kept_height, left : left + kept_width]
@@ -69,5 +71,6 @@ def measure(frames: Tensor) -> Measures:
     """Measure the contrast and motion of uint8 [T, 3, H, W], on a grid of about 64 pixels a side."""
     step = max(1, min(frames.shape[2:]) // 64)
     grid = frames[:, :, ::step, ::step].float()
-    contrast, motion = grid.std(dim=(2, 3)).max(), (grid - grid[0]).abs().mean(dim=(1, 2, 3)).max()
+    contrast = grid.std(dim=(2, 3)).max()
+    motion = (grid - grid[0]).abs().mean(dim=(1, 2, 3)).max()
     return Measures(round(contrast.item(), 3), round(motion.item(), 3), READER_VERSION)

@@ -1,9 +1,11 @@
 """What is known about a clip: from its header, and from the frames of a window."""
 
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from fractions import Fraction
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 READER_VERSION = 2  # of the code that makes probes and measures. What an earlier one said is checked again
 
@@ -83,3 +85,54 @@ class Measures:
     contrast: float  # the largest standard deviation within a frame's colour channel
     motion: float  # the largest mean absolute difference from the first frame
     reader_version: int = 1
+
+
+Frame = TypeVar("Frame")
+
+_MOST_ROUNDING = Fraction(1, 200)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A container's timestamps, which are rounded to its tick."""
+
+    tick: Fraction
+    rate: Fraction  # the nominal frame rate
+
+    def true_time(self, stamped: Fraction) -> Fraction:
+        """Return the time before rounding: on the nominal rate's grid if within a tick, else the earliest possible."""
+        on_grid = round(stamped * self.rate) / self.rate
+        if abs(on_grid - stamped) <= min(self.tick, 1 / (4 * self.rate)):
+            return on_grid
+        return stamped - min(self.tick / 2, _MOST_ROUNDING)
+
+
+def exact_rate(rate: float) -> Fraction:
+    """Recover the fraction behind a frame rate, such as 30000/1001."""
+    return Fraction(rate).limit_denominator(100_000)
+
+
+def retimed_count(duration: float, fps: float) -> int:
+    """Count how many output frames a clip of this duration fills."""
+    return math.ceil(duration * fps - 1e-6)
+
+
+def on_screen(
+    frames: Iterable[tuple[Fraction, Fraction, Frame]], fps: Fraction, start: int, count: int
+) -> Iterator[tuple[Frame, int]]:
+    """From (time, duration, frame), yield each frame that output frames start..start+count show, and how often.
+
+    Reads at most one frame past the last one needed. Yields too few if the source ends early.
+    """
+    position = start
+    stop = start + count
+    shown: tuple[Fraction, Fraction, Frame] | None = None
+    for timed in frames:
+        if shown is not None and (repeats := min(math.ceil(timed[0] * fps), stop) - position) > 0:
+            yield shown[2], repeats
+            position += repeats
+            if position == stop:
+                return
+        shown = timed
+    if shown is not None and (repeats := min(math.ceil((shown[0] + shown[1]) * fps), stop) - position) > 0:
+        yield shown[2], repeats

@@ -14,8 +14,7 @@ from fastvideo_core.files.file import File, read_in_bulk
 from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.media.display import DecodedFrame, Display
 from fastvideo_core.media.frames import Pixels, check_frame_size
-from fastvideo_core.media.probe import Correction, Probe
-from fastvideo_core.media.timing import Clock
+from fastvideo_core.media.probe import Clock, Correction, Probe
 
 # Only containers that hold their own data, so that a file can never make FFmpeg open another.
 _FORMATS = (
@@ -59,7 +58,10 @@ class VideoReader:
     """The frames of a container's main video stream."""
 
     def __init__(self, container: Any, source: BinaryIO, file: File, *, hd_is_bt709: bool) -> None:
-        self._container, self._source, self._file, self._hd_is_bt709 = container, source, file, hd_is_bt709
+        self._container = container
+        self._source = source
+        self._file = file
+        self._hd_is_bt709 = hd_is_bt709
         videos = [each for each in container.streams.video if not each.disposition & av.stream.Disposition.attached_pic]
         if not videos:
             raise RejectedError(Reason.NO_VIDEO, "It has no video stream, only audio or data. Remove it.")
@@ -75,21 +77,28 @@ class VideoReader:
         self._clock = Clock(stream.time_base, stream.guessed_rate or stream.average_rate or Fraction(25))
         # AVI stores only decoding times, and FFmpeg's guesses at the others go wrong around B-frames.
         self._is_avi = container.format.name == "avi"
-        self._packets, self._packets_read = Packets(stream), 0
+        self._packets = Packets(stream)
+        self._packets_read = 0
 
     def probe(self) -> Probe:
         self._codec.thread_count = 1  # probes run side by side
-        stream, rate, is_mp4 = self._stream, self._clock.rate, self._container.format.name.startswith("mov")
-        frames, duration = stream.frames, stream.frames / rate
+        stream = self._stream
+        rate = self._clock.rate
+        is_mp4 = self._container.format.name.startswith("mov")
+        frames = stream.frames
+        duration = stream.frames / rate
         constant = stream.duration and abs(stream.duration * stream.time_base - duration) < 1 / (4 * rate)
         stated = constant and (is_mp4 or self._is_avi)
-        first, jumps = self._first(self._decode_any() if stated else self._decode(self._packets.onward())), False
+        first = self._first(self._decode_any() if stated else self._decode(self._packets.onward()))
+        jumps = False
         if not stated:  # other headers state no length, or the audio's, so read where the last packet ends
-            duration, jumps = self._end(first), self._has_clock_jumps()
+            duration = self._end(first)
+            jumps = self._has_clock_jumps()
             frames = max(1, round(duration * rate))
             frames = min(stream.frames or frames, frames)
         is_steady = True if stated else stream.average_rate == rate if is_mp4 else None
-        (width, height), fps = self._display.size, float(frames / duration)
+        (width, height) = self._display.size
+        fps = float(frames / duration)
         about = self._display.corrections, self._display.is_untagged_hd
         return Probe(width, height, frames, float(duration), fps, is_steady, *about, jumps)
 
@@ -107,7 +116,8 @@ class VideoReader:
         self._codec.thread_type = "AUTO"
         decoded = self._decode(self._packets.onward())
         first = self._first(decoded)
-        decoded, origin = chain([first], decoded), self._stamp(first)
+        decoded = chain([first], decoded)
+        origin = self._stamp(first)
         if start > _SEEK_BEYOND_SECONDS and origin is not None:
             decoded = self._sought(origin, start)
         return self._timed(_with_neighbours(decoded), origin)
@@ -119,12 +129,12 @@ class VideoReader:
         return self._display.thumbnail(frame, side)
 
     def timing_correction(self, start: Fraction) -> Correction | None:
-        """Name what may have set the frames that were read from `start` apart from `frames_of_release_1`."""
+        """Name what may have set the frames that were read from `start` apart from `legacy_frames`."""
         if self._packets.has_jumped or (start > _SEEK_BEYOND_SECONDS and self._has_clock_jumps()):
             return Correction.CLOCK
         return Correction.SEEK if start > _SEEK_BEYOND_SECONDS and self._packets.is_joinable else None
 
-    def frames_of_release_1(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, DecodedFrame]]:
+    def legacy_frames(self, start: Fraction) -> Iterator[tuple[Fraction, Fraction, DecodedFrame]]:
         """Read as release 0.1.0 did, which believed every stamp, to tell which of its rows are right."""
         decoded = self._decode(self._container.demux(self._stream))
         first: DecodedFrame | None = self._first(decoded)
@@ -147,7 +157,8 @@ class VideoReader:
 
     def _sought(self, origin: int, start: Fraction) -> Iterator[DecodedFrame]:
         """Decode from a keyframe before `start`, which leaves the frame on screen then a frame before it."""
-        by, lead = start - 2 / self._clock.rate, 0
+        by = start - 2 / self._clock.rate
+        lead = 0
         if self._has_clock_jumps():
             self._codec.flush_buffers()
             return self._decode(self._packets.skipped_to(origin + int(by / self._clock.tick)))
@@ -231,7 +242,8 @@ class VideoReader:
 
 def _with_neighbours(decoded: Iterator[DecodedFrame]) -> Iterator[DecodedFrame]:
     """Give each interlaced frame those before and after it. No other frame waits for the next."""
-    previous, current = None, next(decoded, None)
+    previous = None
+    current = next(decoded, None)
     while current is not None:
         if current.frame.interlaced_frame:
             following = next(decoded, None)
@@ -239,30 +251,36 @@ def _with_neighbours(decoded: Iterator[DecodedFrame]) -> Iterator[DecodedFrame]:
         else:
             yield current
             following = next(decoded, None)
-        previous, current = current.frame, following
+        previous = current.frame
+        current = following
 
 
 class Packets:
     """Demuxes one stream. Where its clock jumps, the stamps go on as if it had not."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self._container = stream, stream.container
+        self._stream = stream
+        self._container = stream.container
         self.is_joinable = self._container.format.name in _JOINABLE
         self.is_program_stream = self._container.format.name == "mpeg"
         self.has_jumped = False
 
     def onward(self) -> Iterator[Any]:
-        stream, shift, due = self._stream, 0, None
+        stream = self._stream
+        shift = 0
+        due = None
         usual = round(1 / ((stream.guessed_rate or 25) * stream.time_base))
         longest = _LONGEST_GAP / stream.time_base
         for packet in self._container.demux(stream):
             if self.is_joinable and packet.dts is not None:
                 late = 0 if due is None else packet.dts + shift - due
                 if not -2 * usual <= late <= longest:
-                    shift, self.has_jumped = shift - late, True
+                    shift = shift - late
+                    self.has_jumped = True
                 # Just before a jump, FFmpeg may have guessed the time of showing from the other side of it.
                 is_sound = packet.pts is not None and 0 <= packet.pts - packet.dts <= longest
-                packet.dts, packet.pts = packet.dts + shift, packet.pts + shift if is_sound else None
+                packet.dts = packet.dts + shift
+                packet.pts = packet.pts + shift if is_sound else None
                 due = packet.dts + (packet.duration or usual)
             yield packet
 
@@ -284,10 +302,13 @@ class Packets:
 
     def skipped_to(self, stamp: int) -> Iterator[Any]:
         """Go on from the last keyframe but one before the stamp. It reads all the way there, and decodes nothing."""
-        packets, earlier, latest = self.from_the_start(0), list[Any](), list[Any]()
+        packets = self.from_the_start(0)
+        earlier = list[Any]()
+        latest = list[Any]()
         for packet in packets:
             if packet.is_keyframe:
-                earlier, latest = latest, []
+                earlier = latest
+                latest = []
             latest.append(packet)
             if (packet.dts or 0) >= stamp:
                 break
@@ -295,7 +316,8 @@ class Packets:
 
     def may_jump(self) -> bool:
         """Tell from the clock at a few places whether it may jump. A small file is not worth the guess."""
-        size, stream = self._container.size, self._stream
+        size = self._container.size
+        stream = self._stream
         if not self.is_joinable or size <= _SMALL_BYTES:
             return self.is_joinable
         stamps = list[int]()

@@ -12,7 +12,7 @@ import huggingface_hub as hf  # which imports each of its parts only when that i
 import tenacity
 
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error, storage_errors, with_backoff
+from fastvideo_core.files.backoff import describe_error, is_storage_error, storage_errors, with_backoff
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import local_file
@@ -107,7 +107,7 @@ def _cache_dirs(cache: Cache) -> list[Path]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     default = Path(HF_HUB_CACHE).absolute()
-    return [cache.root.absolute() / "hub", default] if cache.is_named else [default]
+    return [cache.root.absolute() / "hub", default] if cache.is_user_chosen else [default]
 
 
 def _snapshot_folders(repo_id: str, commit: str, cache: Cache) -> list[Path]:
@@ -172,7 +172,9 @@ def _error_for_user(error: BaseException, repo_id: str, revision: str) -> Fvflow
         )
     if status == _RATE_LIMITED:
         return WorkError(f"{failure}, which limits this address's requests. Set HF_TOKEN, or run again later.")
-    return RequestError(f"{failure} ({describe(error)}). Check the network and run again, or give a local folder.")
+    return RequestError(
+        f"{failure} ({describe_error(error)}). Check the network and run again, or give a local folder."
+    )
 
 
 def _until_limit_lifts(attempt: tenacity.RetryCallState) -> float:

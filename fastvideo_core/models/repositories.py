@@ -13,8 +13,7 @@ from fastvideo_core.files import archives
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.file import File, download
-from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.listing import stat
+from fastvideo_core.files.listing import Folder, stat
 from fastvideo_core.files.locations import is_local, name_of
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.hub import HubRepository
@@ -83,7 +82,9 @@ class FileRepository:
             return Path(folder.location)
         # A new version of any file gives a new folder, so old and new weights never mix.
         mirror = f"models/{key_of([file.fingerprint for file in folder.files.values()])}"
-        concurrently(lambda name: self.cache.once(f"{mirror}/{name}", partial(download, folder.files[name])), names)
+        concurrently(
+            lambda name: self.cache.get_or_create(f"{mirror}/{name}", partial(download, folder.files[name])), names
+        )
         return self.cache.root / mirror
 
     def digests(self, names: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel
 
 from fastvideo_core.errors import FvflowError
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.preflight.machine_checks import (
@@ -80,4 +80,4 @@ def _outcome(name: str, check: Callable[[], str]) -> DoctorCheck:
     except FvflowError as error:
         return DoctorCheck(name=name, passed=False, detail=str(error))
     except Exception as error:  # noqa: BLE001 - whatever a driver or a library raises is the finding
-        return DoctorCheck(name=name, passed=False, detail=describe(error))
+        return DoctorCheck(name=name, passed=False, detail=describe_error(error))

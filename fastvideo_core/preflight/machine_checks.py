@@ -16,7 +16,7 @@ from rich.filesize import decimal
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.storage import Storage
@@ -139,10 +139,10 @@ def check_store(location: str) -> str:
         storage.move(first, second)
         is_listed = {first, second}.intersection(storage.children()) == {second}
         storage.delete(second)
-        storage.check_creates(first)
+        storage.check_conditional_writes(first)
     except storage_errors() as error:
         raise WorkError(
-            f"Cannot {doing} in {location} ({describe(error)}). Allow listing, reading, writing and deleting there."
+            f"Cannot {doing} in {location} ({describe_error(error)}). Allow listing, reading, writing and deleting there."
         ) from None
     if not (is_same and is_listed):
         raise WorkError(f"{location} does not show what was just written there. Use a store that is consistent.")

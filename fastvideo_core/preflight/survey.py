@@ -10,8 +10,7 @@ from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache, InputMetadata
 from fastvideo_core.files.file import File
-from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.listing import stat
+from fastvideo_core.files.listing import Folder, stat
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.inputs.detect import read_entries
@@ -22,8 +21,7 @@ from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import excerpt_of
 from fastvideo_core.inputs.trainer_settings import TrainerConfig, ratio_text
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
-from fastvideo_core.media.probe import Probe
-from fastvideo_core.media.timing import retimed_count
+from fastvideo_core.media.probe import Probe, retimed_count
 from fastvideo_core.models.geometry import Geometry
 
 _PROBED = 200  # videos, and as many photos

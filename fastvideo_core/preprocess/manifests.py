@@ -5,7 +5,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from fastvideo_core.dataset.cleanup import leftovers, staged_in_rows
+from fastvideo_core.dataset.cleanup import committed_part_keys, find_leftovers
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, Manifest, Shard, Timing
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard, write_input_metadata, write_metadata_file
 from fastvideo_core.files.storage import Storage
@@ -54,7 +54,7 @@ def final_manifest(
             **_fact_notes(storage, previous, plan, keep_unused=counts.failed > 0),
         }
     )
-    given_up = leftovers(storage, manifest, plan.stored.unrecorded, staged_in_rows(storage, shards))
+    given_up = find_leftovers(storage, manifest, plan.stored.unrecorded, committed_part_keys(storage, shards))
     return manifest.model_copy(update={"leftovers": given_up})
 
 

@@ -11,13 +11,13 @@ from typing import Self
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.activity import Activity, Cost, Costs
-from fastvideo_core.dataset.cleanup import clear_committed_work, staged_in_rows
+from fastvideo_core.dataset.cleanup import clear_committed_work, committed_part_keys
 from fastvideo_core.dataset.manifest import Manifest, Usage
 from fastvideo_core.dataset.metadata_files import IndexedShard, IndexRow
-from fastvideo_core.dataset.stored_dataset import read_stored, with_checksums, write_receipt
+from fastvideo_core.dataset.stored_dataset import mark_checksum_failures, read_stored, write_receipt
 from fastvideo_core.dataset.writer import DatasetWriter
 from fastvideo_core.errors import WorkError
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.inputs.samples.sample import Verdict
 from fastvideo_core.models.variants import convolutions_of
 from fastvideo_core.preprocess import guards
@@ -41,7 +41,7 @@ def plan_under_lease(writer: DatasetWriter, input: ScreenedInput, recipe: Recipe
     writer.lease.activity = lambda: Activity(step="plan")
     is_current = writer.manifest.version == input.stored.manifest.version
     stored = input.stored if is_current else read_stored(writer.storage, writer.manifest)
-    plan = plan_shards(input, recipe, with_checksums(writer.storage, stored, only))
+    plan = plan_shards(input, recipe, mark_checksum_failures(writer.storage, stored, only))
     guards.check_plan(plan)
     writer.skip_to(plan.stored.last_version)
     writer.lease.activity = lambda: Activity(step="start workers")
@@ -81,12 +81,12 @@ class NextVersion:
             self.commit_finished()
 
     def has_arrived(self, built: ShardResult) -> bool:
-        return not built.shard.file or self._storage.size(paths.staged(built.shard.file)) is not None
+        return not built.shard.file or self._storage.size(paths.staged_path(built.shard.file)) is not None
 
     def record(self, built: ShardResult) -> None:
         """Check that the worker's file has arrived whole, and make its result durable."""
         shard = built.shard
-        if shard.file and (size := self._storage.size(paths.staged(shard.file))) != shard.size:
+        if shard.file and (size := self._storage.size(paths.staged_path(shard.file))) != shard.size:
             raise WorkError(f"A worker wrote {shard.size} bytes for {shard.name}, but {self._storage.root} has {size}.")
         shard = shard.model_copy(update={"index": built.index.write(self._storage)})
         self.plan.input.stored.input_metadata.learn(built.stats.input_metadata, self.plan.settings.cache)
@@ -116,7 +116,7 @@ class NextVersion:
             self.writer.commit(manifest)
         self._is_committed = True
         self.writer.align()
-        clear_committed_work(self.writer, staged_in_rows(self._storage, shards))
+        clear_committed_work(self.writer, committed_part_keys(self._storage, shards))
         return self._summary(stats, self.plan.losses.removed)
 
     def remember(self, summary: BuildSummary) -> None:
@@ -151,7 +151,7 @@ class NextVersion:
                 self.writer.commit(manifest.model_copy(update={"usage": self.usage.as_stored(stats)}))
                 self.writer.align()
         except storage_errors(WorkError) as error:
-            log.warning("Could not commit the finished shards (%s). They stay staged.", describe(error))
+            log.warning("Could not commit the finished shards (%s). They stay staged.", describe_error(error))
 
     def summary_so_far(self, cause: str) -> BuildSummary:
         """Summarise a run that gives up. Every sample that it has not reached counts as failed."""
@@ -257,7 +257,7 @@ class NextVersion:
             variants=[f"{path}={variant}" for path, variant in sorted(stats.variants)],
             output_dir=root,
             version=manifest.version,
-            verdicts=manifest.verdicts and f"{root}/{paths.NOTES}/{manifest.verdicts}",
+            verdicts=manifest.verdicts and f"{root}/{paths.METADATA}/{manifest.verdicts}",
             warnings=warnings,
         )
 

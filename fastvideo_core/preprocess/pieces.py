@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from fastvideo_core.dataset.paths import VALIDATION_SHARD
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.preprocess.jobs import ShardJob, ShardStats
 
@@ -66,7 +66,9 @@ class StageWork:
     def end(self, piece: Piece, outcome: Sequence[ShardJob] | BaseException) -> None:
         """Take the piece's shares as they were staged. If it has failed, its samples have."""
         if isinstance(outcome, BaseException):
-            failed = ([Verdict.failed(each, describe(outcome)) for each in share.samples] for share in piece.shares)
+            failed = (
+                [Verdict.failed(each, describe_error(outcome)) for each in share.samples] for share in piece.shares
+            )
             outcome = [
                 replace(share, samples=[], stats=ShardStats(verdicts))
                 for share, verdicts in zip(piece.shares, failed, strict=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from fastvideo_core.dataset.writer import check_writable, open_writer
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, JobTask, WorkerError, Workers, WorkerSpec
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.models.families import open_model
@@ -186,7 +186,7 @@ class _ShardPass:
                 if isinstance(outcome, ShardJob):
                     unfinished.append(outcome)
                 elif isinstance(outcome, BaseException):
-                    version.fail(job, describe(outcome))
+                    version.fail(job, describe_error(outcome))
                 meter.advance(work.uncounted(job))
                 streak.note(job, outcome)
         self._preview(previews, show)  # while the workers still have their VAE
@@ -296,7 +296,7 @@ class FailureStreak:
     def _causes_of(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> list[str]:
         """Return one for each failed sample; or none, if any sample got further than it was."""
         if isinstance(outcome, BaseException):
-            return [describe(outcome)] * len(job.samples)
+            return [describe_error(outcome)] * len(job.samples)
         if isinstance(outcome, ShardResult):
             advanced = any(row.row_key not in self._plan.sound_rows for row in outcome.index.rows)
         else:

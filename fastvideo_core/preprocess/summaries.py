@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.integrity import as_listed, last_verification
+from fastvideo_core.dataset.integrity import last_verification, mark_missing_or_resized
 from fastvideo_core.dataset.manifest import read_manifest
 from fastvideo_core.downsample import fairly, shortened
 from fastvideo_core.errors import RequestError, WorkError
@@ -167,7 +167,7 @@ class BuildSummary(_Samples):
 
     def panels(self) -> Iterator[Panel]:
         storage = Storage(self.output_dir)
-        manifest = as_listed(storage, read_manifest(storage))
+        manifest = mark_missing_or_resized(storage, read_manifest(storage))
         shards = sorted(manifest.shards, key=lambda shard: shard.state == "done")
         done = sum(shard.state == "done" for shard in shards)
         verified = last_verification(storage, manifest).verification_sentence

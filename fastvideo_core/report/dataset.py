@@ -6,14 +6,14 @@ from contextlib import closing
 from typing import Any
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.footer import is_damage
-from fastvideo_core.dataset.integrity import as_listed
+from fastvideo_core.dataset.integrity import mark_missing_or_resized
 from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest, existing_manifest
 from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, read_metadata_file
+from fastvideo_core.dataset.recovery import is_damage
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.downsample import fairly, spaced
 from fastvideo_core.errors import FvflowError, WorkError
-from fastvideo_core.files.backoff import describe, with_backoff
+from fastvideo_core.files.backoff import describe_error, with_backoff
 from fastvideo_core.files.cache import InputMetadata
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
@@ -33,7 +33,7 @@ from fastvideo_core.sampling.preview import Preview
 
 def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     storage = Storage(location)
-    manifest, status = as_listed(storage, existing_manifest(storage)), dataset_status(location)
+    manifest, status = mark_missing_or_resized(storage, existing_manifest(storage)), dataset_status(location)
     warnings, previews, examples = list(status.warnings), [], {}
     if (statistics := manifest.latent_statistics) and (warning := health_warning(statistics)):
         warnings.append(warning)
@@ -45,7 +45,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         try:
             previews = _previews(storage, manifest.request, places, settings.preview_frames)
         except (FvflowError, OSError) as error:
-            warnings.append(f"No row is shown, because the model or a shard cannot be read ({describe(error)}).")
+            warnings.append(f"No row is shown, because the model or a shard cannot be read ({describe_error(error)}).")
     return status.model_dump() | {
         "warnings": warnings,
         "verification": status.verification_sentence,

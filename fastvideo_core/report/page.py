@@ -17,7 +17,7 @@ from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.folder import MARK
 from fastvideo_core.evaluation.output_folders import COMPARISON, JUDGEMENT, SCORES
-from fastvideo_core.files.listing import OWN_FOLDER, is_clutter
+from fastvideo_core.files.listing import RECORDS_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora.experts import EXPERTS
@@ -119,10 +119,10 @@ def _find(location: str) -> list[tuple[str, str]]:
 def _kinds_of(location: str) -> set[str]:
     storage = Storage(location)
     names = storage.children()
-    has_manifests = OWN_FOLDER in names and storage.children(paths.MANIFESTS)  # a training run has that folder too
+    has_manifests = RECORDS_FOLDER in names and storage.children(paths.MANIFESTS)  # a training run has that folder too
     if has_manifests or (paths.TRAINING in names and paths.holds_data(storage)):
         names.append(paths.MANIFESTS)
-    names += [RECORD] if OWN_FOLDER in names and storage.size(RECORD) else []
+    names += [RECORD] if RECORDS_FOLDER in names and storage.size(RECORD) else []
     return {kind for kind, (mark, _) in _KINDS.items() if mark in names}
 
 

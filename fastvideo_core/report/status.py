@@ -2,7 +2,7 @@
 
 from fastvideo_core.curation.folder import RECORD, CurationStatus, curation_status
 from fastvideo_core.dataset.status import DatasetStatus, dataset_status
-from fastvideo_core.files.listing import OWN_FOLDER
+from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora.experts import EXPERTS
@@ -12,7 +12,7 @@ from fastvideo_core.training.status import TrainingStatus, pair_status, training
 FolderStatus = CurationStatus | DatasetStatus | TrainingStatus
 
 # The folders that follow dataset/ in `fvflow run` or `fvflow distill`, each with the names that show it has begun.
-_LATER_STAGES = {"rollouts": {OWN_FOLDER}, "ode_init": {SETTINGS}, "train": {SETTINGS, *EXPERTS}}
+_LATER_STAGES = {"rollouts": {RECORDS_FOLDER}, "ode_init": {SETTINGS}, "train": {SETTINGS, *EXPERTS}}
 
 
 def folder_status(location: str) -> FolderStatus:
@@ -22,7 +22,7 @@ def folder_status(location: str) -> FolderStatus:
         return training_status(location)
     if any(each in names and Storage(join(location, each)).size(SETTINGS) for each in EXPERTS):
         return pair_status(location)
-    if OWN_FOLDER in names and storage.size(RECORD):
+    if RECORDS_FOLDER in names and storage.size(RECORD):
         return curation_status(location)
     if "curation" in names:
         curation = curation_status(join(location, "curation"))

@@ -16,8 +16,7 @@ from fastvideo_core.inputs.samples.settings import WindowSettings
 from fastvideo_core.inputs.samples.validation_set import checked_size, usable_probe
 from fastvideo_core.inputs.samples.windows import Framing, at_rate
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
-from fastvideo_core.media.probe import Window
-from fastvideo_core.media.timing import retimed_count
+from fastvideo_core.media.probe import Window, retimed_count
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, Source
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model

@@ -9,13 +9,13 @@ from torch import Tensor
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import on_this_disk
+from fastvideo_core.files.fetch import local_copy_of
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.inputs.samples.sample import Clip
 from fastvideo_core.keys import seed_of
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.pixels import fit, read_window
+from fastvideo_core.media.pixels import crop_and_resize, read_window
 from fastvideo_core.models.conditions import LAST_FRAME
 from fastvideo_core.models.defaults import Precision, resolve_precision
 from fastvideo_core.models.denoiser import Conditions
@@ -49,7 +49,7 @@ def read_trajectory(location: str, row: int) -> Tensor:
 def read_clip(clip: Clip, cache: Cache) -> Tensor:
     """Decode a reference or a first frame to uint8 [T, 3, H, W]."""
     try:
-        with Decoders() as decoders, on_this_disk(clip.file, cache) as file:
+        with Decoders() as decoders, local_copy_of(clip.file, cache) as file:
             return read_window(decoders, file, clip.window, is_image=clip.probe.is_image)
     except RejectedError as error:
         raise RequestError(f"Cannot use the reference {redact_url(clip.file.url)}. {error.rejection.detail}") from None
@@ -87,7 +87,9 @@ class ConditionEncoder:
         latents = normalized_latents(row, self._model.geometry)
         has_last = self._model.geometry.conditions.accepts(LAST_FRAME)
         frames = self.vae.decode(latents)[[0, -1]] if has_last else self.vae.decode(latents[:, :1])
-        return torch.stack([fit(frame, case.window.height, case.window.width, from_top=False) for frame in frames])
+        return torch.stack(
+            [crop_and_resize(frame, case.window.height, case.window.width, from_top=False) for frame in frames]
+        )
 
     def conditions(
         self,

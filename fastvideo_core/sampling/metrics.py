@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fastvideo_core.config.extensions import Extensions
 from fastvideo_core.errors import FvflowError, WorkError
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.media.frames import Pixels
 
 Latents = NDArray[np.float32]  # normalised, [C, t, h, w]
@@ -66,7 +66,7 @@ def compute_feature(name: str, feature: VideoFeature, video: MeasuredVideo) -> A
     except FvflowError:
         raise
     except Exception as error:
-        raise WorkError(f"The metric '{name}' failed ({describe(error)}). Mend it, or leave it out.") from error
+        raise WorkError(f"The metric '{name}' failed ({describe_error(error)}). Mend it, or leave it out.") from error
 
 
 def detail(frames: Pixels) -> float:

@@ -8,7 +8,7 @@ from pytorch_msssim import ms_ssim, ssim
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.archives import reachable
+from fastvideo_core.files.archives import make_readable
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.rejections import RejectedError
@@ -78,6 +78,6 @@ def read_file(decoders: Decoders, location: str) -> Tensor:
     if (file := stat(location)) is None:
         raise RequestError(f"{location} does not exist, or is not a file.")
     try:
-        return read_all(decoders, reachable(file, Cache()))
+        return read_all(decoders, make_readable(file, Cache()))
     except RejectedError as error:
         raise RequestError(f"Cannot read {location}. {error.rejection.detail}") from None

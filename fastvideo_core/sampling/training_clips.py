@@ -9,7 +9,7 @@ from fastvideo_core.dataset.manifest import Manifest, read_manifest, read_versio
 from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, IndexRow, read_input_metadata
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
@@ -58,7 +58,9 @@ class SourceDataset:
         shards = [shard for shard in (manifest or self.manifest).files.values() if not shard.is_validation]
         storage = Storage(self.root)
         return [
-            row for index in many_at_once(lambda each: Index.read(storage, each.index), shards) for row in index.rows
+            row
+            for index in map_small_requests(lambda each: Index.read(storage, each.index), shards)
+            for row in index.rows
         ]
 
     def samples(self, framing: Framing, cache: Cache) -> list[Sample]:

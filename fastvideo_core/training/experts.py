@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fastvideo_core.dataset.identity import join_keys
+from fastvideo_core.dataset.metadata_files import join_keys
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.models.export_metadata import ExportMetadata

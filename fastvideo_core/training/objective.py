@@ -119,4 +119,4 @@ def encoded_text(text: str, model: Model, device: torch.device, cache: Cache) ->
         path.write_bytes(save({"text": embedding}))
 
     key = key_of(model.family.cleaned(text), model.identity(*model.family.encoder_components["text"]), device.type)
-    return load_file(cache.once(f"texts/{key}.safetensors", encode))["text"]
+    return load_file(cache.get_or_create(f"texts/{key}.safetensors", encode))["text"]

@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import nullcontext, redirect_stdout
 
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.backoff import describe_error, is_storage_error
 from fastvideo_core.process.scratch import remove_abandoned_folders
 from fastvideo_core.summary import Summary
 from flows.cli import commands
@@ -82,7 +82,9 @@ def _summary_of(tokens: list[str], *, verbose: bool) -> Summary | None:
         if verbose:
             console.print_exception()
         if is_storage_error(error):
-            raise WorkError(f"{describe(error)}. Check the storage and your access to it, then run again.") from None
+            raise WorkError(
+                f"{describe_error(error)}. Check the storage and your access to it, then run again."
+            ) from None
         raise
     return summary
 

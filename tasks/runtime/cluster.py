@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import redact
 from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.process.scratch import SHORT_PARENT, ScratchFolder
@@ -79,7 +79,7 @@ class Cluster:
             try:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-                raise RequestError(f"Cannot join the Ray cluster at {address}: {describe(error)}") from None
+                raise RequestError(f"Cannot join the Ray cluster at {address}: {describe_error(error)}") from None
         self._connection.callback(ray.shutdown)
         self._cleanup.callback(self.disconnect)
         if threading.current_thread() is threading.main_thread():  # Ray's handler would abort instead of cleaning up

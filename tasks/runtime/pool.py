@@ -22,7 +22,7 @@ from fastvideo_core.executor import (
     WorkerSpec,
     worker_failure,
 )
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.version import package_version
 from tasks.runtime.autoscaler import wait_seconds
@@ -157,7 +157,7 @@ class ActorPool(Workers[Worker]):
                         return
                 except ray.exceptions.RayError as error:
                     cause = getattr(error, "cause", None)
-                    raise self._error or WorkError(describe(cause) if cause else "its worker died") from error
+                    raise self._error or WorkError(describe_error(cause) if cause else "its worker died") from error
                 asked = None
 
     def _take(self) -> Any:

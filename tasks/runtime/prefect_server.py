@@ -10,7 +10,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import redact
 from fastvideo_core.process.lifetime import lasting_imports
 from fastvideo_core.process.scratch import ScratchFolder
@@ -133,7 +133,7 @@ def _check_access(url: str) -> None:
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise RequestError(
-                f"The Prefect server at {redact(url)} does not answer ({describe(error)}). Start it, or unset "
+                f"The Prefect server at {redact(url)} does not answer ({describe_error(error)}). Start it, or unset "
                 "PREFECT_API_URL to use an embedded one."
             )
         try:

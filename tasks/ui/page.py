@@ -14,7 +14,7 @@ from prefect.utilities.urls import url_for
 
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import FvflowError, RequestError
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.summary import DataTable, Panel, ReportLink, RerunAdvice, StagedSummary, Summary
@@ -85,7 +85,7 @@ def show_failure(run: FlowRun, error: Exception) -> None:
         remedy = "Choose **Retry** in this run's menu. Finished work is kept, and only what is missing is done."
     else:
         remedy = "Run the same command again. Finished work is kept, and only what is missing is done."
-    cause = str(error) if isinstance(error, FvflowError) else describe(error)
+    cause = str(error) if isinstance(error, FvflowError) else describe_error(error)
     paragraphs = ["### What went wrong", literal(cause), "### How to rerun", remedy]
     if advice.dataset:
         paragraphs += _how_to_repair(advice.dataset, advice.shards)
@@ -163,4 +163,4 @@ def _failure_only_logged(consequence: str) -> Iterator[None]:
     try:
         yield
     except storage_errors(FvflowError) as error:
-        log.warning("%s (%s).", consequence, describe(error))
+        log.warning("%s (%s).", consequence, describe_error(error))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.text import printable, storable
 from tasks.runtime.prefect_server import is_embedded
 
@@ -140,4 +140,4 @@ def _client() -> Iterator[Any]:
         try:
             yield client
         except Exception as error:  # noqa: BLE001 - whatever the server does, the work goes on
-            log.warning("Could not publish to Prefect (%s).", describe(error))
+            log.warning("Could not publish to Prefect (%s).", describe_error(error))

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import on_this_disk
+from fastvideo_core.files.fetch import local_copy_of
 from fastvideo_core.media.pixels import read_window
 from tests.support.datasets import screened
 from tests.support.media import numbered, numbers_in, write_video
@@ -20,7 +20,7 @@ def clip(count=12, fps=16, first=0, suffix="mp4"):
 
 
 def frames_of(decoders, sample):
-    with on_this_disk(sample.clip.file, Cache()) as file:
+    with local_copy_of(sample.clip.file, Cache()) as file:
         return read_window(decoders, file, sample.clip.window, is_image=sample.clip.probe.is_image)
 
 

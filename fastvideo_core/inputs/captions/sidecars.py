@@ -10,11 +10,11 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
-from fastvideo_core.files.backoff import describe
+from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.cache import in_batches
-from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.file import File
-from fastvideo_core.files.folder import Folder, case_folded
+from fastvideo_core.files.listing import Folder, case_folded
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, Rejection
 from fastvideo_core.files.text import parse_json, storable
@@ -72,7 +72,7 @@ class Sidecars:
         for names in in_batches(self.clips):
             known = KnownCaptions(reader, (self._files[each] for name in names for each in self.clips[name]))
             read = partial(entries_of, known=known)
-            entries += chain.from_iterable(map(read, names) if known.has_all else many_at_once(read, names))
+            entries += chain.from_iterable(map(read, names) if known.has_all else map_small_requests(read, names))
             known.save()
         refused = self._folder.refused.items()
         return entries + [
@@ -144,7 +144,7 @@ def _read(name: str, file: File, reader: InputReader) -> tuple[list[ListedClip],
     except RequestError as error:
         return Rejection(Reason.CAPTION_UNREADABLE, storable(str(error)))
     except (PermissionError, FileNotFoundError) as error:
-        return Failure(storable(describe(error)))
+        return Failure(storable(describe_error(error)))
 
 
 def _json_rows(value: Any, name: str, reader: InputReader) -> tuple[list[ListedClip], list[Entry]]:

@@ -4,8 +4,7 @@ import os
 import re
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.listing import exists
+from fastvideo_core.files.listing import Folder, exists
 from fastvideo_core.files.locations import is_local, redact, redact_url
 from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, Layout, LayoutInput
 from fastvideo_core.inputs.file_lookup import ListedClip, listed_entries, prefix_paths, searched_entries

@@ -12,8 +12,7 @@ from typing import Any
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import ArchiveMembers
-from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.listing import exists
+from fastvideo_core.files.listing import Folder, exists
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.text import parse_json, storable
 from fastvideo_core.inputs.captions.sidecars import Sidecars

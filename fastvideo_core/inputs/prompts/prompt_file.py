@@ -10,8 +10,7 @@ from typing import Any
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files import limits
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.folder import Folder
-from fastvideo_core.files.listing import stat
+from fastvideo_core.files.listing import Folder, stat
 from fastvideo_core.files.locations import name_of, parent
 from fastvideo_core.files.rejections import Failure
 from fastvideo_core.files.text import storable

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
-from fastvideo_core.files.archives import reachable
-from fastvideo_core.files.backoff import describe, is_storage_error
+from fastvideo_core.files.archives import make_readable
+from fastvideo_core.files.backoff import describe_error, is_storage_error
 from fastvideo_core.files.cache import Cache, InputMetadata, in_batches
-from fastvideo_core.files.fetch import content_digest, many_at_once
+from fastvideo_core.files.fetch import content_digest, map_small_requests
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
@@ -69,7 +69,7 @@ def _probe(decoders: Decoders, file: File) -> dict[str, Any]:
 
 
 def _failure(last_attempt: Any) -> Failure:
-    return Failure(describe(last_attempt.outcome.exception()))
+    return Failure(describe_error(last_attempt.outcome.exception()))
 
 
 class FileInfoCache:
@@ -185,7 +185,7 @@ class FileInfoCache:
             def answer(question: tuple[File, _Question]) -> dict[str, Any]:
                 try:
                     with slots:
-                        return question[1](decoders, reachable(question[0], self._cache))
+                        return question[1](decoders, make_readable(question[0], self._cache))
                 except RejectedError as error:
                     return asdict(error.rejection) | {"formats_version": _FORMATS_VERSION}
 
@@ -216,6 +216,6 @@ class FileInfoCache:
             return answer
 
         for batch in in_batches(files, _SAVE_EVERY):
-            answers = dict(zip(batch, many_at_once(attempt, batch), strict=True))
+            answers = dict(zip(batch, map_small_requests(attempt, batch), strict=True))
             self._metadata.learn({key: it for key, it in answers.items() if not isinstance(it, Failure)}, self._cache)
             yield from answers.items()

@@ -8,8 +8,7 @@ from pathlib import PurePosixPath
 
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.folder import case_folded
-from fastvideo_core.files.listing import stat
+from fastvideo_core.files.listing import case_folded, stat
 from fastvideo_core.files.locations import is_local, name_of, redact_url
 from fastvideo_core.inputs.entry import Entry, InputReader, Unused
 from fastvideo_core.inputs.samples.sample import Sample

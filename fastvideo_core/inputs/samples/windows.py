@@ -12,8 +12,7 @@ from fastvideo_core.files.rejections import Reason, RejectedError
 from fastvideo_core.inputs.entry import ClipDetails, Span
 from fastvideo_core.inputs.samples.settings import WindowSettings
 from fastvideo_core.keys import uniform
-from fastvideo_core.media.probe import Correction, Crop, Probe, Window
-from fastvideo_core.media.timing import exact, retimed_count
+from fastvideo_core.media.probe import Correction, Crop, Probe, Window, exact_rate, retimed_count
 from fastvideo_core.models.conditions import FIRST_FRAME
 from fastvideo_core.models.geometry import Geometry
 
@@ -168,7 +167,7 @@ def excerpt_of(probe: Probe, details: ClipDetails, times: Mapping[int, Fraction]
 
 
 def _in_time(probe: Probe, span: Span, times: Mapping[int, Fraction]) -> Excerpt:
-    rate, duration = exact(probe.fps), Fraction(probe.duration)
+    rate, duration = exact_rate(probe.fps), Fraction(probe.duration)
 
     def second(value: Fraction) -> Fraction:
         """Return when the first frame at or after the value begins."""

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.archives import ColumnarFile, member_name, reachable
+from fastvideo_core.files.archives import ColumnarFile, make_readable, member_name
 from fastvideo_core.files.file import open_stream
 from fastvideo_core.files.locations import redact, redact_url
 from fastvideo_core.files.text import parse_json
@@ -63,7 +63,7 @@ def _read_columnar(document: InputFile, reader: InputReader, is_wanted: Callable
 
     reader.opened.add(document.file.place)
     batches, size, count = [], 0, 0
-    with open_stream(reachable(document.file, reader.cache)) as stream:
+    with open_stream(make_readable(document.file, reader.cache)) as stream:
         try:
             table = ColumnarFile(stream)
             check_table_size(document.name, rows=table.stated_rows)
@@ -71,7 +71,7 @@ def _read_columnar(document: InputFile, reader: InputReader, is_wanted: Callable
             embedding = {name: table.names.index(name) for name in wanted if table.embeds(name)}
             if len(embedding) == len(wanted):
                 return [dict.fromkeys(table.names)]  # enough to say which columns it has instead
-            for batch in table.without_bytes(wanted, _BATCH_ROWS):
+            for batch in table.batches_without_files(wanted, _BATCH_ROWS):
                 batches.append(batch)
                 size, count = size + batch.nbytes, count + len(batch)
                 check_table_size(document.name, size=size, rows=count)

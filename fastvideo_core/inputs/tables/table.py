@@ -8,7 +8,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
-from fastvideo_core.files.folder import Folder
+from fastvideo_core.files.listing import Folder
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable

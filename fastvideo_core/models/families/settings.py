@@ -5,7 +5,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from fastvideo_core.config.settings import Location, Settings, as_text
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.locations import absolute, trimmed
+from fastvideo_core.files.locations import absolute, trim_location
 from fastvideo_core.models.exports import INDEX
 from fastvideo_core.models.families import TINY_MODELS
 from fastvideo_core.models.repositories import HUB_ID
@@ -14,7 +14,7 @@ from fastvideo_core.models.variants import VariantOverrides
 
 def _model_location(name: str) -> str:
     """Make a path absolute. A name that could be one is a Hub id only if its first part is not a folder here."""
-    match = HUB_ID.fullmatch(name := trimmed(name))
+    match = HUB_ID.fullmatch(name := trim_location(name))
     by_name = name in TINY_MODELS or (match and not os.path.isdir(match["owner"]))
     return name if by_name and not os.path.isfile(os.path.join(name, INDEX)) else absolute(name)
 

@@ -18,7 +18,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File, download
 from fastvideo_core.files.listing import stat
-from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, redact_url, trimmed
+from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, redact_url, trim_location
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.export_metadata import LoraMetadata
 from fastvideo_core.models.exports import newest_exports
@@ -54,7 +54,7 @@ def _split(given: str) -> tuple[str, str | None, Any]:
 
 def _located(given: str) -> str:
     """Make a path absolute. A name is on the Hub only if its first part is not a folder here."""
-    place, *rest = _split(trimmed(given))
+    place, *rest = _split(trim_location(given))
     place = _HUB_PAGE.sub(r"\1@\2/\3", place)
     match = _ON_THE_HUB.fullmatch(place)
     if not match or os.path.isdir(place.partition("/")[0]) or match["repository"].endswith(".safetensors"):
@@ -250,7 +250,9 @@ def _fetched(source: LoraSource, cache: Cache) -> Path:
         return source[0].fetch([source[1]]) / source[1]
     if is_local(source.url):
         return Path(source.url)
-    return cache.once(f"loras/{source.fingerprint}{Path(name_of(source.url)).suffix}", partial(download, source))
+    return cache.get_or_create(
+        f"loras/{source.fingerprint}{Path(name_of(source.url)).suffix}", partial(download, source)
+    )
 
 
 def _header(name: str, path: Path) -> tuple[dict[str, str], list[str]]:

@@ -16,10 +16,10 @@ from cachetools import LRUCache
 from rich.filesize import decimal
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.footer import Footer
 from fastvideo_core.dataset.manifest import Shard
 from fastvideo_core.dataset.metadata_files import Index, IndexRow, video_key
 from fastvideo_core.dataset.parquet import ParquetRows, write_parquet
+from fastvideo_core.dataset.recovery import Footer
 from fastvideo_core.dataset.rows import checked_row
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
@@ -153,7 +153,7 @@ class ShardBuilder:
         return ShardResult(shard, index, self._with_times(job.stats, started))
 
     def has_uploaded(self, file: str) -> bool:
-        return self._uploads.has_ended(paths.staged(file))
+        return self._uploads.has_ended(paths.staged_path(file))
 
     def previews(self, recipe: Recipe, rows: Sequence[FreshRow]) -> list[Preview]:
         previewer = Previewer(self.state(recipe).models.vae, recipe.geometry, self._clips, recipe.as_stored)
@@ -191,7 +191,7 @@ class ShardBuilder:
             input_metadata,
             index,
         )
-        with target.writing(paths.staged(file)) as path:
+        with target.writing(paths.staged_path(file)) as path:
             write_parquet(path, recipe.schema, rows, footer.recipe, footer.metadata())
             with path.open("rb") as stream:
                 return {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import content_digest, on_this_disk
+from fastvideo_core.files.fetch import content_digest, local_copy_of
 from fastvideo_core.files.file import File
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import is_local
@@ -54,7 +54,7 @@ class LocalCopies:
         try:
             with copy.fetching:
                 if copy.fetched is None:
-                    local = copy.removal.enter_context(on_this_disk(file, self._cache))
+                    local = copy.removal.enter_context(local_copy_of(file, self._cache))
                     copy.fetched = local, content_digest(local, self._cache)
             yield copy.fetched
         finally:
@@ -114,7 +114,7 @@ class ClipReader:
             if known not in (None, digest) or _has_changed(file):
                 raise OSError("the file changed after it was listed; run again")
         except storage_errors() as error:
-            return [Decoded(sample, error=describe(error)) for sample in samples]
+            return [Decoded(sample, error=describe_error(error)) for sample in samples]
         return decoded
 
     def _decode(self, sample: Sample, local: File, digest: str) -> Decoded:

@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fastvideo_core.dataset import paths
-from fastvideo_core.dataset.footer import is_damage
 from fastvideo_core.dataset.parquet import ParquetRows
-from fastvideo_core.files.backoff import describe, with_backoff
+from fastvideo_core.dataset.recovery import is_damage
+from fastvideo_core.files.backoff import describe_error, with_backoff
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob
 from fastvideo_core.preprocess.parts.recipe import Part
@@ -64,7 +64,7 @@ class PartCache:
         except (FileNotFoundError, SafetensorError):
             return None
 
-    @paths.following_moves
+    @paths.retry_if_moved
     def _stored(self, part: Part, reusable: ReusablePart) -> dict[str, Tensor | None]:
         try:
             if not self._open or self._open[0] != reusable.file:
@@ -83,7 +83,7 @@ class PartCache:
         except (OSError, ValueError, IndexError) as error:
             if not is_damage(error) and not isinstance(error, FileNotFoundError):
                 raise
-            log.warning("Cannot reuse row %d of %s (%s).", reusable.position, reusable.file, describe(error))
+            log.warning("Cannot reuse row %d of %s (%s).", reusable.position, reusable.file, describe_error(error))
             return None
         return next(
             (each for each in tensors.values() if each is not None and checksum(each) == reusable.checksum), None

@@ -12,7 +12,7 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.downsample import spaced
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
-from fastvideo_core.media.encoding import PreviewVideo, encode_mp4, still
+from fastvideo_core.media.encoding import PreviewVideo, encode_mp4, still_data_uri
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.encoders import Vae, normalize
 from fastvideo_core.models.geometry import Geometry
@@ -60,12 +60,12 @@ class Previewer:
             return []
         states = list(zip(row["trajectory_timesteps"].tolist(), row["trajectory_latents"][0], strict=True))
         return [
-            (timestep, still(as_pixels(self._vae.decode(state[:, :1]))[0]))
+            (timestep, still_data_uri(as_pixels(self._vae.decode(state[:, :1]))[0]))
             for timestep, state in spaced(states, _STRIP_STATES)
         ]
 
     def _film(self, frames: Tensor) -> PreviewVideo:
-        return PreviewVideo.shrunk(as_pixels(frames), self._recipe["fps"])
+        return PreviewVideo.from_frames(as_pixels(frames), self._recipe["fps"])
 
 
 class TrajectoryDecoder:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastvideo_core.dataset.identity import footage_of, join_keys
-from fastvideo_core.dataset.integrity import as_listed
+from fastvideo_core.dataset.integrity import mark_missing_or_resized
+from fastvideo_core.dataset.lease import pin, unpin
 from fastvideo_core.dataset.manifest import read_manifest
+from fastvideo_core.dataset.metadata_files import footage_of, join_keys
 from fastvideo_core.dataset.paths import root_of
-from fastvideo_core.dataset.pins import pin, unpin
 from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
@@ -100,9 +100,9 @@ class TrainingData:
         seen = footage_of(usable[place] for place in training).union(past.seen)
         self.trained_on = join_keys(seen)
         self.rows = [join_keys(row_contents(dataset, settings, model)) for dataset in datasets]
-        self.held_out = [place for place in left_out if not usable[place].is_among(seen)]
+        self.held_out = [place for place in left_out if not usable[place].matches_footage(seen)]
         self.held_out_ids = [(place[0], usable[place].id) for place in self.held_out]
-        self.unscored_ids = [(place[0], usable[place].id) for place in left_out if usable[place].is_among(seen)]
+        self.unscored_ids = [(place[0], usable[place].id) for place in left_out if usable[place].matches_footage(seen)]
 
         self.sources: list[RunDataset] = []
         self.largest_shape: Shape = (0,)  # of the latents, before --num-latent-t
@@ -248,7 +248,7 @@ def _opened(location: str, number: int, past: Past, settings: TrainSettings, mod
         if own_rows <= newest_rows:
             return own
     if (manifest := read_manifest(storage := Storage(root_of(location)))).version:
-        listed = zip(manifest.shards, as_listed(storage, manifest).shards, strict=True)
+        listed = zip(manifest.shards, mark_missing_or_resized(storage, manifest).shards, strict=True)
         if damaged := [now for stored, now in listed if now != stored]:
             raise RequestError(
                 f"{location} has {len(damaged)} damaged shards, such as {damaged[0].name}: {damaged[0].error}. "

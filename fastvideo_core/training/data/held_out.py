@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 
-from fastvideo_core.dataset.identity import RowIdentity, footage_of
+from fastvideo_core.dataset.metadata_files import RowIdentity, footage_of
 from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.cache import Cache
@@ -48,7 +48,7 @@ def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: 
     for video in videos:
         if len(chosen) >= count:
             break
-        if len(chosen) + len(video) <= most and not any(rows[place].is_among(seen) for place in video):
+        if len(chosen) + len(video) <= most and not any(rows[place].matches_footage(seen) for place in video):
             chosen += video
     return chosen
 
@@ -126,7 +126,7 @@ def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache
     rows = rows_of(datasets, cache)
     is_same_data = last_attempt.dataset_keys == [dataset.content_key() for dataset in datasets]
     candidates = left_out_by(last_attempt, rows) if is_same_data else list(rows)
-    return {place for place in candidates if not rows[place].is_among(seen)}
+    return {place for place in candidates if not rows[place].matches_footage(seen)}
 
 
 class Lineage:

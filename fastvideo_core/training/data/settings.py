@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
 from fastvideo_core.config.settings import Settings, as_text
-from fastvideo_core.files.locations import absolute, is_local, trimmed
+from fastvideo_core.files.locations import absolute, is_local, trim_location
 
 _BEFORE_ABSOLUTE = re.compile(r",(?=/|\w+://)")
 
 
 def datasets_in(data_path: str) -> list[tuple[str, int]]:
     """Parse `a:2,b` into locations and repeat counts. A comma within an absolute path or an existing one is its own."""
-    if os.path.exists(data_path := trimmed(data_path)):
+    if os.path.exists(data_path := trim_location(data_path)):
         return [(absolute(data_path), 1)]
     is_absolute = os.path.isabs(data_path) or not is_local(data_path)
     found = []

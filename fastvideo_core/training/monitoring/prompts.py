@@ -14,7 +14,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join
 from fastvideo_core.inputs.prompts.options import PromptOptions
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
-from fastvideo_core.media.pixels import fit, to_bytes
+from fastvideo_core.media.pixels import crop_and_resize, to_bytes
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
@@ -214,4 +214,4 @@ def _first_frame(row: Row, case: Case, model: Model, student: Student | None) ->
         return None, None
     if picture.shape[2:] == size:
         return picture, row["clip_feature"]
-    return None if case.first_frame else fit(picture[0], *size, from_top=False)[None], None
+    return None if case.first_frame else crop_and_resize(picture[0], *size, from_top=False)[None], None

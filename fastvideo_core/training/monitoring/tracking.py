@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.backoff import describe, storage_errors
+from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.training.run_folder import METRICS, TRACKER_ID, RunFolder, parsed_metrics
 from fastvideo_core.training.settings import TrainSettings
@@ -91,7 +91,7 @@ class Tracker:
             self.flush()
         except storage_errors() as error:
             self._uploaded = time.monotonic()
-            log.warning("Could not upload %s (%s).", METRICS, describe(error))
+            log.warning("Could not upload %s (%s).", METRICS, describe_error(error))
 
     def _tell_wandb(self, call: Callable[[Any], None]) -> None:
         """Its service is a process of its own, which a signal to the whole job ends before the checkpoint is saved."""
@@ -100,7 +100,7 @@ class Tracker:
                 call(self._wandb)
         except Exception as error:  # noqa: BLE001 - whatever W&B does, training goes on
             self._wandb = None
-            log.warning("W&B has stopped recording (%s). %s has every step.", describe(error), METRICS)
+            log.warning("W&B has stopped recording (%s). %s has every step.", describe_error(error), METRICS)
 
 
 def _wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FileSystem
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.files.backoff import describe, is_storage_error, storage_errors, with_backoff
+from fastvideo_core.files.backoff import describe_error, is_storage_error, storage_errors, with_backoff
 from fastvideo_core.files.locations import filesystem, is_local, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.training.parallel import World, local_part
@@ -66,7 +66,7 @@ class Checkpoints:
                 _write({str(world.rank): torch.zeros(1)}, Writer(location, lambda write: with_backoff(write)()))
         except storage_errors() as error:
             raise RequestError(
-                f"Checkpoints cannot be written to {self._folder.location(CHECKPOINTS)} ({describe(error)}). Allow "
+                f"Checkpoints cannot be written to {self._folder.location(CHECKPOINTS)} ({describe_error(error)}). Allow "
                 "reading, writing and deleting there, or give another --output-dir."
             ) from None
         world.once(lambda: self._folder.remove(_TRIAL))

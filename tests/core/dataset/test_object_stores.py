@@ -9,7 +9,7 @@ import tenacity
 
 from fastvideo_core import open_dataset
 from fastvideo_core.dataset.cleanup import collect_garbage
-from fastvideo_core.dataset.pins import pin
+from fastvideo_core.dataset.lease import pin
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError

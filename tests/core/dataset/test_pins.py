@@ -8,7 +8,7 @@ import pytest
 
 from fastvideo_core import open_dataset
 from fastvideo_core.dataset.cleanup import collect_garbage
-from fastvideo_core.dataset.pins import pin, read_pins, unpin
+from fastvideo_core.dataset.lease import pin, read_pins, unpin
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.dataset.writer import open_writer
 from fastvideo_core.errors import RequestError

@@ -68,7 +68,7 @@ def test_a_second_writer_is_refused_and_a_killed_one_is_taken_over_at_once(tmp_p
 
 def test_a_writer_on_another_machine_is_taken_over_only_when_its_lease_expires(tmp_path):
     storage = Storage(str(tmp_path / "out"))
-    name = paths.numbered(paths.LEASES, 1)
+    name = paths.numbered_path(paths.LEASES, 1)
     storage.write(name, LeaseHolder(host="elsewhere", pid=2**30, expires=time.time() + 3600).model_dump_json().encode())
     with pytest.raises(RequestError, match="on elsewhere"):
         build_prompts(tmp_path, storage.root, "old")

@@ -47,7 +47,7 @@ def test_a_partial_file_of_an_unknown_writer_goes_once_it_is_old_and_a_users_nev
 
 def test_the_cache_removes_a_download_that_was_cut_off(tmp_path):
     write(tmp_path, {"downloads/.a.mp4.partial": "half", "downloads/.a.mp4.lock": ""})
-    Cache(str(tmp_path)).once("downloads/b.mp4", lambda path: path.write_bytes(b"whole"))
+    Cache(str(tmp_path)).get_or_create("downloads/b.mp4", lambda path: path.write_bytes(b"whole"))
     assert not (tmp_path / "downloads/.a.mp4.partial").exists()
 
 
@@ -55,7 +55,7 @@ def test_the_cache_removes_a_download_that_was_cut_off(tmp_path):
 def test_other_users_cannot_read_a_cache_in_an_open_folder(tmp_path, name):
     tmp_path.chmod(0o755)
     cache = Cache(str(tmp_path))
-    cache.once("downloads/a.mp4", lambda path: path.write_bytes(b"private"))
+    cache.get_or_create("downloads/a.mp4", lambda path: path.write_bytes(b"private"))
     cache.remember({"captions": "private"})
     assert (tmp_path / name).stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) == 0
 

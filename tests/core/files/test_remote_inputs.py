@@ -111,8 +111,8 @@ def test_a_download_that_never_ends_well_leaves_nothing_to_mistake_for_it(tmp_pa
 
     cache = Cache(str(tmp_path))
     with pytest.raises(KeyboardInterrupt):
-        cache.once("a.bin", interrupted)
-    assert cache.once("a.bin", lambda path: path.write_bytes(b"whole")).read_bytes() == b"whole"
+        cache.get_or_create("a.bin", interrupted)
+    assert cache.get_or_create("a.bin", lambda path: path.write_bytes(b"whole")).read_bytes() == b"whole"
 
 
 def test_an_archive_writes_nothing_outside_the_cache_and_a_bomb_costs_only_itself(tmp_path):

@@ -4,7 +4,7 @@ from fractions import Fraction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastvideo_core.media.timing import Clock, on_screen, retimed_count
+from fastvideo_core.media.probe import Clock, on_screen, retimed_count
 
 RATES = st.sampled_from([Fraction(rate) for rate in (5, 12, 16, 24, 25, 30, 50, 60, "24000/1001", "30000/1001")])
 

@@ -9,9 +9,8 @@ import torch
 
 from fastvideo_core.files.listing import stat
 from fastvideo_core.media.decoder import Decoders
-from fastvideo_core.media.pixels import fit, read_window
-from fastvideo_core.media.probe import Window
-from fastvideo_core.media.timing import retimed_count
+from fastvideo_core.media.pixels import crop_and_resize, read_window
+from fastvideo_core.media.probe import Window, retimed_count
 from tests.support.media import BLUE, GREEN, RED, numbered, numbers_in, solid, textured, window_of, write_video
 
 
@@ -174,7 +173,7 @@ def test_1080p_is_cropped_to_1872_columns_about_its_centre_for_480p():
     expected = torch.nn.functional.interpolate(
         frame[None, :, :, 24:1896], (480, 832), mode="bilinear", antialias=True, align_corners=True
     )
-    assert torch.equal(fit(frame, 480, 832, from_top=False), expected[0])
+    assert torch.equal(crop_and_resize(frame, 480, 832, from_top=False), expected[0])
 
 
 @pytest.mark.slow

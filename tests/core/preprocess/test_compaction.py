@@ -77,7 +77,7 @@ def test_a_run_that_stops_in_a_merge_publishes_each_row_once(prompts, output, or
 
 def test_a_merge_whose_manifest_is_lost_is_taken_in(prompts, output):
     summary = build(prompts, output, **TEXT)
-    Storage(output).delete(paths.numbered(paths.MANIFESTS, summary["version"]))
+    Storage(output).delete(paths.numbered_path(paths.MANIFESTS, summary["version"]))
     assert build(prompts, output, **TEXT)["encoded"] == NOTHING
     assert (len(live_files(output)), len(raw_rows(output)), verify_dataset(output).problems) == (2, 13, [])
 
@@ -95,7 +95,7 @@ def test_an_update_writes_its_own_facts_and_those_of_lost_files_go_in_the_end(tm
         return known
 
     def stored_bytes():
-        return sum(path.stat().st_size for path in Path(storage.root, paths.NOTES).iterdir())
+        return sum(path.stat().st_size for path in Path(storage.root, paths.METADATA).iterdir())
 
     update()
     first = stored_bytes()

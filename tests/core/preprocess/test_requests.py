@@ -8,7 +8,7 @@ import pytest
 from fastvideo_core import open_dataset
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.files.fetch import many_at_once
+from fastvideo_core.files.fetch import map_small_requests
 from fastvideo_core.files.listing import children, tree
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
@@ -79,7 +79,7 @@ def test_trainings_start_asks_no_more_of_eight_rows_than_of_two(strict, tmp_path
 
 def test_many_urls_or_subfolders_are_found_in_a_listing(strict, tmp_path):
     names = [f"{number}/clip.mp4" for number in range(50)]
-    many_at_once(lambda name: Storage(strict.url).write(f"in/{name}", b"x"), names)
+    map_small_requests(lambda name: Storage(strict.url).write(f"in/{name}", b"x"), names)
     (tmp_path / "urls.csv").write_text(
         "path,text\n" + "".join(f"{strict.url}/in/{name},a\n" for name in [*names, "no.mp4"])
     )
@@ -94,7 +94,7 @@ def test_many_urls_or_subfolders_are_found_in_a_listing(strict, tmp_path):
 @pytest.mark.parametrize("count", [0, pytest.param(1001, marks=pytest.mark.slow)])
 def test_a_listing_is_the_one_that_s3fs_gives(bucket, count):
     names = ["a b+c.mp4", "猫 & <it>.txt", "100%25.mp4", "sub/x.mp4", *map(str, range(count))]
-    many_at_once(lambda name: Storage(bucket).write(name, name.encode()), names)
+    map_small_requests(lambda name: Storage(bucket).write(name, name.encode()), names)
     theirs = fsspec.filesystem("s3", skip_instance_cache=True).find(bucket, detail=True)
     expected = {f"s3://{path}": (info["size"], info["ETag"]) for path, info in theirs.items()}
     assert {file.url: (file.size, file.stamp) for _, file in tree(bucket)} == expected

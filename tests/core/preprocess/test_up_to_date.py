@@ -59,7 +59,7 @@ def test_any_change_takes_the_long_way(tmp_path, built):
         "the validation file": lambda: rewrite(tmp_path / "prompts.csv"),
         "the weights": lambda: rewrite(next((tmp_path / "model/vae").glob("*.safetensors"))),
         "a shard": lambda: rewrite(Path(live_files(output)[0])),
-        "a note": lambda: rewrite(next((output / paths.NOTES).iterdir())),
+        "a note": lambda: rewrite(next((output / paths.METADATA).iterdir())),
         "the record": lambda: record.write_text(record.read_text().replace('"rows": 3', '"rows": 4')),
         "a setting": lambda: built.update(reject_static=True),
     }
