@@ -22,7 +22,7 @@ from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES
 from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings

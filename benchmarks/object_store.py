@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.measure import Measured, measure, peak_mb
 from benchmarks.slow_s3 import BUCKET, control, slow_s3
 from fastvideo_core.media.encoding import encode_mp4
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES
 
 RELEASE, DELAY, SIZES, MILLION = "069d9ca", 0.02, (500, 5000), 1_000_000
 CLIP = encode_mp4(DEMO_SCENES[0].render(9), 16)

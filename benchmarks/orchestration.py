@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.measure import measure
 from fastvideo_core.media.encoding import encode_mp4
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES
 
 SHARDS, PER_SHARD, SIZE = 4, 7, 192
 

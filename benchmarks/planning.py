@@ -14,7 +14,7 @@ from fastvideo_core.files.file import local_file
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.media.probe import Window
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES
 
 _DECODE = """
 import sys

@@ -20,7 +20,7 @@ from fastvideo_core.files.listing import stat
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import read_window
 from fastvideo_core.media.probe import Window
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES
 
 _READS = 8
 

@@ -10,7 +10,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 from benchmarks.race import DEVICE, DTYPE, LONG_JOB, ON_CUDA, largest_difference, race, report, report_races
 from benchmarks.wan import Scale, plan_for
 from fastvideo_core.models.denoiser import Conditions
-from fastvideo_core.models.tiny.scenes import PRETRAINING_TEXTURES, random_scene
+from fastvideo_core.models.tiny.demo import PRETRAINING_TEXTURES, random_scene
 from fastvideo_core.preflight.calibrate import calibrate
 from fastvideo_core.preflight.settings import CalibrationSettings
 from fastvideo_core.preprocess.parts.builtin import seeded_noise

@@ -14,7 +14,7 @@ from benchmarks.published import TINY
 from benchmarks.race import DEVICE, LONG_JOB, ON_CUDA, race, record, report, report_races
 from benchmarks.wan import Scale, without_clip
 from fastvideo_core import write_rows
-from fastvideo_core.models.attention import attention_by
+from fastvideo_core.models.attention import use_attention_kernel
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.racing import Racer
@@ -63,7 +63,7 @@ class _Ours:
         with timed(self.seconds, "data"):
             self.batches = next(self._steps).batches
         self.examples.append([example for batch in self.batches for example in batch.examples])
-        with timed(self.seconds, "model"), attention_by(self.variants["attention"], DEVICE):
+        with timed(self.seconds, "model"), use_attention_kernel(self.variants["attention"], DEVICE):
             return self.trainer.step(len(self.examples), self.batches)["train_loss"]
 
 

@@ -22,8 +22,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.tiny.demo import FPS, write_clips
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES, FPS, write_clips
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.stage import preprocess_dataset
 from fastvideo_core.sampling.cases import Case, plan_cases

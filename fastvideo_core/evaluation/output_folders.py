@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import join, name_of
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.exports import read_record
+from fastvideo_core.models.exports import read_json_object
 
 if TYPE_CHECKING:
     from fastvideo_core.sampling.cases import Case
@@ -53,7 +53,7 @@ def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case
 def check_result_folder(location: str, videos: str, summary: str) -> None:
     """Refuse a folder that is someone else's, or in which a file of theirs has a name that the results need."""
     names = Storage(location).children()
-    if not names or read_record(location, summary).keys() >= _SUMMARY_FIELDS:
+    if not names or read_json_object(location, summary).keys() >= _SUMMARY_FIELDS:
         return
     in_the_way = {summary, "report.html"}.intersection(names) if videos in names else names
     if in_the_way:

@@ -11,12 +11,11 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.export_metadata import ExportMetadata
-from fastvideo_core.models.exports import check_pair_matches
+from fastvideo_core.models.exports import ExportMetadata, check_pair_matches
 from fastvideo_core.models.families import open_model, repository_of
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.places import moved_with
+from fastvideo_core.models.places import relocate_with_run
 from fastvideo_core.sampling.cases import DatasetRow
 from fastvideo_core.sampling.origins import Origins
 from fastvideo_core.sampling.trained import loras_of
@@ -114,7 +113,7 @@ def _rows(folders: list[RunFolder], settings: TrainSettings, cache: Cache) -> tu
     locations, datasets = [], []
     try:
         for number, (recorded, _) in enumerate(settings.datasets):
-            places = [moved_with(recorded, settings.output_dir, folders[0].storage.root), recorded]
+            places = [relocate_with_run(recorded, settings.output_dir, folders[0].storage.root), recorded]
             location, dataset = _found(places, versions.get(number), keys.get(number))
             locations.append(location)
             datasets.append(dataset)

@@ -284,13 +284,13 @@ class _Translation:
 
     def _lengths(self, options: DatasetOptions) -> Values:
         if options.frame_extraction == "full":
-            return {"num_frames": self._geometry.longest_within(options.max_frames)}
+            return {"num_frames": self._geometry.max_valid_frames(options.max_frames)}
         # diffusion-pipe's bucket of one frame is for pictures, which need none here.
         buckets = [*(options.frame_buckets or []), *(frames for _, _, frames in options.size_buckets or [])]
         listed = [frames for frames in buckets if frames > 1]
         listed += options.target_frames or []
         listed += [frames for frames, _, _ in options.video_resolution_buckets or []]
-        lengths = sorted({self._geometry.longest_within(frames) for frames in listed})
+        lengths = sorted({self._geometry.max_valid_frames(frames) for frames in listed})
         if len(lengths) > 1:
             return {"num_frames": lengths[-1], "frame_buckets": tuple(lengths[:-1])}
         return {"num_frames": lengths[0]} if lengths else {}

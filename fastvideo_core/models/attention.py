@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.nn import attention
 from torch.nn.attention import SDPBackend
 
-from fastvideo_core.models.devices import distance
-from fastvideo_core.models.racing import Contestants, Racer
+from fastvideo_core.models.devices import relative_error
+from fastvideo_core.models.racing import RaceCandidates, Racer
 from fastvideo_core.models.variants import STOCK
 
 _KERNELS = {
@@ -41,21 +41,21 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return output
 
 
-def present_kernels(device: torch.device) -> list[str]:
+def available_attention_kernels(device: torch.device) -> list[str]:
     """Name the attention kernels that can be tried on the device."""
     has_third = importlib.util.find_spec("flash_attn_interface") is not None
     return [name for name in _KERNELS if device.type == "cuda" and (name != "flash3" or has_third)]
 
 
 @contextmanager
-def attention_by(variant: str, device: torch.device, *, only: bool = False) -> Iterator[None]:
+def use_attention_kernel(variant: str, device: torch.device, *, only: bool = False) -> Iterator[None]:
     """Prefer one of torch's kernels in the whole process, backward passes included. An absent one is ignored.
 
     diffusers' backends for these kernels would not do: they have no fallback for the shapes and dtypes that a kernel
     refuses, and its FlashAttention 3 bypasses the operators whose results recomputation keeps.
     """
     with ExitStack() as stack:
-        if variant in present_kernels(device):
+        if variant in available_attention_kernels(device):
             if variant == "flash3":
                 attention.activate_flash_attention_impl("FA3")
                 stack.callback(attention.restore_flash_attention_impl)
@@ -68,23 +68,23 @@ def choose_attention(
 ) -> str:
     """Choose the kernel for self-attention on [tokens, heads, width]."""
     device = racer.device
-    suited = [STOCK, *present_kernels(device) * (dtype != torch.float32)]  # which has only one fast kernel
+    suited = [STOCK, *available_attention_kernels(device) * (dtype != torch.float32)]  # which has only one fast kernel
 
     def attended(variant: str, inputs: Tensor) -> list[Tensor]:
         *given, gradient = (each[None].requires_grad_(trains) for each in inputs)
-        with attention_by(variant, device, only=True), torch.set_grad_enabled(trains):
+        with use_attention_kernel(variant, device, only=True), torch.set_grad_enabled(trains):
             output = attend(*given)
             return [output.detach(), *(torch.autograd.grad(output, given, gradient) if trains else ())]
 
-    def contestants() -> Contestants:
+    def contestants() -> RaceCandidates:
         inputs = torch.randn(4, *shape, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype)
-        rounding = distance(attended(STOCK, inputs[:, :_SHORT]), attended(STOCK, inputs[:, :_SHORT].float()))
-        return Contestants({name: partial(attended, name, inputs) for name in suited}, rounding)
+        rounding = relative_error(attended(STOCK, inputs[:, :_SHORT]), attended(STOCK, inputs[:, :_SHORT].float()))
+        return RaceCandidates({name: partial(attended, name, inputs) for name in suited}, rounding)
 
     return racer.choose("attention", [str(dtype), trains], shape, flops, contestants, suited=suited)
 
 
-class Runs:
+class Segments:
     """Consecutive runs of tokens. Neighbours of equal length are computed as one batch."""
 
     def __init__(self, lengths: Sequence[int]) -> None:
@@ -105,7 +105,7 @@ class Runs:
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-class Slice:
+class SequenceSlice:
     """This rank's part of a sequence (Ulysses). Padding makes the parts equal, and no token ever attends to it."""
 
     def __init__(self, total: int, group: dist.ProcessGroup | None) -> None:
@@ -118,11 +118,11 @@ class Slice:
         """Cut this rank's part from the whole sequence."""
         return self._padded(tokens)[self._start : self._start + self._size] if self._group else tokens
 
-    def runs(self, lengths: Sequence[int]) -> Runs:
+    def runs(self, lengths: Sequence[int]) -> Segments:
         """Return what lies here of runs of these lengths. The padding counts as part of the last."""
         edges = [0, *accumulate(lengths[:-1]), self._size * self._ranks]
         clipped = [min(max(edge, self._start), self._start + self._size) for edge in edges]
-        return Runs([end - start for start, end in pairwise(clipped)])
+        return Segments([end - start for start, end in pairwise(clipped)])
 
     def by_heads(self, tokens: Tensor) -> Tensor:
         """Trade our tokens with all heads, [n, H, d], for all tokens with our heads, [N, H / ranks, d]."""

@@ -18,7 +18,7 @@ in_place: clean latent frames [C, n, h, w] that replace the first noisy ones. Th
 
 
 @dataclass(frozen=True)
-class Source:
+class ConditionSource:
     """A picture that conditions are made from. Training takes it from the clip, and for sampling the user names it."""
 
     name: str  # for messages
@@ -36,8 +36,8 @@ class Source:
         return f"{self.setting}_path"
 
 
-FIRST_FRAME = Source("first frame", 0, "image", "I2V", "generates from text alone")
-LAST_FRAME = Source("last frame", -1, "last_image", "FLF2V", "takes no last frame")
+FIRST_FRAME = ConditionSource("first frame", 0, "image", "I2V", "generates from text alone")
+LAST_FRAME = ConditionSource("last frame", -1, "last_image", "FLF2V", "takes no last frame")
 SOURCES = (FIRST_FRAME, LAST_FRAME)
 
 
@@ -45,7 +45,7 @@ SOURCES = (FIRST_FRAME, LAST_FRAME)
 class Condition:
     """One tensor that a transformer is given: what it is made from, how it is taken, and where a row stores it."""
 
-    sources: tuple[Source, ...]
+    sources: tuple[ConditionSource, ...]
     role: Role
     task: str  # the --preprocess-task whose rows serve it
     part: str | None = None  # the part that stores it. None if it is cut from the row's own latents
@@ -91,11 +91,11 @@ class ConditionSet:
         """Those that fine-tuning gives to a share of its samples. A few-step student learns without them."""
         return tuple(condition for condition in self.declared if condition.is_optional)
 
-    def requires(self, source: Source) -> bool:
+    def requires(self, source: ConditionSource) -> bool:
         """Tell whether the model cannot generate without this source."""
         return any(source in condition.sources for condition in self.required)
 
-    def accepts(self, source: Source, *, is_student: bool = False) -> bool:
+    def accepts(self, source: ConditionSource, *, is_student: bool = False) -> bool:
         """Tell whether the model can be given this source."""
         usable = self.required if is_student else self.declared
         return any(source in condition.sources for condition in usable)

@@ -18,7 +18,7 @@ def resolve_precision(precision: Precision, *, on_cuda: bool, is_vae: bool = Fal
     return "tf32" if is_vae else "bf16"
 
 
-def shifted(level: Level, shift: Any) -> Level:
+def apply_shift(level: Level, shift: Any) -> Level:
     """Return the sigma of a noise level in [0, 1], for a number or a tensor."""
     return shift * level / (1 + (shift - 1) * level)  # type: ignore[no-any-return]
 

@@ -15,7 +15,7 @@ from fastvideo_core.models.geometry import Geometry
 Runner = Callable[..., Tensor]  # calls a block's `compute` with its other arguments, of which the tokens come first
 
 
-def run_plainly(block: Any, *given: Any) -> Tensor:
+def run_block_directly(block: Any, *given: Any) -> Tensor:
     output: Tensor = block.compute(*given)
     return output
 
@@ -116,12 +116,12 @@ class KVCache:
         return earlier
 
 
-class Block(nn.Module):
+class DenoiserBlock(nn.Module):
     """One layer of a denoiser, and the unit of sharding. Its `runner` calls its `compute`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.runner: Runner = run_plainly
+        self.runner: Runner = run_block_directly
 
     def forward(self, *given: Any) -> Tensor:
         return self.runner(self, *given)
@@ -173,5 +173,5 @@ class VelocityModel(ABC):
         """Return one expert's velocity for each branch of guidance."""
 
     @abstractmethod
-    def take_loras_of(self, model: Any) -> bool:
+    def swap_loras(self, model: Any) -> bool:
         """Change to the LoRAs of a `Model` that is otherwise the same. False if it must be loaded anew for that."""

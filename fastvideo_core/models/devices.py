@@ -66,7 +66,7 @@ def without_tf32(*, except_convolutions: bool = False) -> Iterator[None]:
         convolutions.allow_tf32, products.allow_tf32 = before
 
 
-def distance(ours: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
+def relative_error(ours: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
     """Return the largest relative distance among pairs of tensors, or infinity if a value is not finite."""
     found = [
         float((first.float() - second.float()).norm() / second.float().norm().clamp(min=1e-30))
@@ -75,7 +75,7 @@ def distance(ours: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
     return max(found) if all(map(math.isfinite, found)) else math.inf
 
 
-def compiled_function(function: Callable[..., Output]) -> Callable[..., Output]:
+def compile_with_fallback(function: Callable[..., Output]) -> Callable[..., Output]:
     """Compile a function. If that fails, as on resuming without a compiler, torch warns and runs it as it is."""
     graph = torch.compile(function)
 
@@ -87,7 +87,7 @@ def compiled_function(function: Callable[..., Output]) -> Callable[..., Output]:
 
 
 @contextmanager
-def without_fallback() -> Iterator[None]:
+def raise_compile_errors() -> Iterator[None]:
     """Raise a failure to compile, instead of warning of it."""
     before = _must_compile.set(True)
     try:

@@ -79,7 +79,7 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
     if component != "vae" and device.type == "cuda":  # or each worker would hold it in host memory
         options["device_map"] = device
     try:
-        with fitting(component, precision):
+        with explain_out_of_memory(component, precision):
             module, report = module_class.from_pretrained(
                 folder, use_safetensors=True, local_files_only=True, output_loading_info=True, **options
             )
@@ -94,13 +94,13 @@ def load_module(model: Model, component: str, precision: Precision, device: torc
         misshapen=[key for key, *_ in report["mismatched_keys"]],
         unexpected=report["unexpected_keys"] if library == "transformers" else (),
     )
-    with fitting(component, precision):
+    with explain_out_of_memory(component, precision):
         module.to(device)
     return module.eval().requires_grad_(False)
 
 
 @contextmanager
-def fitting(component: str, precision: Precision) -> Iterator[None]:
+def explain_out_of_memory(component: str, precision: Precision) -> Iterator[None]:
     """Explain it if the GPU runs out of memory while a component is put on it."""
     try:
         yield

@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import key_of
 from fastvideo_core.models.conditions import FIRST_FRAME
-from fastvideo_core.models.defaults import Defaults, Precision, shifted
-from fastvideo_core.models.export_metadata import ExportMetadata
-from fastvideo_core.models.exports import INDEX
-from fastvideo_core.models.geometry import Geometry
+from fastvideo_core.models.defaults import Defaults, Precision, apply_shift
+from fastvideo_core.models.exports import INDEX, ExportMetadata
+from fastvideo_core.models.geometry import FILE_BYTES, Geometry, TransformerSize
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.repositories import FileRepository, Repository
-from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize
 from fastvideo_core.models.stored_files import (
     StoredTensor,
     is_switched_on,
@@ -296,7 +294,7 @@ class Family(ABC):
 
     def noise_levels(self, model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
         """Return the sigma before each step, as its makers space them. The last step ends at 0."""
-        return [shifted(1 - step / steps, flow_shift) for step in range(steps)]
+        return [apply_shift(1 - step / steps, flow_shift) for step in range(steps)]
 
     def cleaned(self, text: str) -> str:
         """Return a prompt as its makers give it to the tokenizer. Callers of `text_encoder` apply this."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.exports import is_export_folder, read_record
+from fastvideo_core.models.exports import is_export_folder, read_json_object
 from fastvideo_core.models.families import TINY_MODELS
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Model
@@ -30,30 +30,30 @@ def shared_name(model_path: str) -> str:
     return model_path if is_public(model_path) else name_of(model_path)
 
 
-def identify(model: Model, components: Iterable[str], cache: Cache) -> dict[str, str]:
+def transformer_keys(model: Model, components: Iterable[str], cache: Cache) -> dict[str, str]:
     """Key some of a model's transformers by content, and remember where they are."""
     keys = {component: model.identity(component) for component in components}
     if not isinstance(model.repository, CombinedRepository):  # whose name is an export's, and not the base model's
-        remember_places(dict.fromkeys(keys.values(), model.name), cache)
+        remember_locations(dict.fromkeys(keys.values(), model.name), cache)
     return keys
 
 
 def has_weights(model: Model, weights: Mapping[str, str], cache: Cache) -> bool:
     """Whether a model has the transformers of these keys."""
-    return weights.keys() <= set(model.transformers) and identify(model, weights, cache) == weights
+    return weights.keys() <= set(model.transformers) and transformer_keys(model, weights, cache) == weights
 
 
-def remember_places(places: Mapping[str, str], cache: Cache) -> None:
+def remember_locations(places: Mapping[str, str], cache: Cache) -> None:
     """Note in the cache where the content of each key is."""
     names = {f"places:{key}": place for key, place in places.items()}
     known = cache.recall(names)
     cache.remember({name: _newest_first([place], known.get(name, [])) for name, place in names.items()})
 
 
-def record_places(run: str, places: Mapping[str, str], cache: Cache) -> None:
+def record_locations(run: str, places: Mapping[str, str], cache: Cache) -> None:
     """Note the same in a run's folder too. A path from the run still holds when a project is moved as a whole."""
-    remember_places(places, cache)
-    before = read_record(run, _RECORD)
+    remember_locations(places, cache)
+    before = read_json_object(run, _RECORD)
     record = dict(before)
     for key, place in places.items():
         spellings = [place]
@@ -64,7 +64,7 @@ def record_places(run: str, places: Mapping[str, str], cache: Cache) -> None:
         Storage(run).write(_RECORD, json.dumps(record, indent=2).encode())
 
 
-def runs_of(export: str) -> list[str]:
+def export_run_folders(export: str) -> list[str]:
     """Return the folders that may have an export's records: its run's, and those of a pair's two runs."""
     if not is_export_folder(export):
         return []
@@ -72,22 +72,22 @@ def runs_of(export: str) -> list[str]:
     return [run, *(join(run, expert) for expert in EXPERTS)]
 
 
-def recorded_places(export: str, key: str) -> list[str]:
+def recorded_locations(export: str, key: str) -> list[str]:
     """Return where the export's own run has had the content of this key."""
     places = []
-    for run in runs_of(export):
-        for place in read_record(run, _RECORD).get(key, []):
+    for run in export_run_folders(export):
+        for place in read_json_object(run, _RECORD).get(key, []):
             places.append(join(run, place) if place.startswith("./") else place)
     return places
 
 
-def remembered_places(key: str, cache: Cache) -> list[str]:
+def remembered_locations(key: str, cache: Cache) -> list[str]:
     """Return where any command on this machine has seen the content of this key."""
     places: list[str] = cache.get(f"places:{key}") or []
     return places
 
 
-def moved_with(place: str, run_then: str, run_now: str) -> str:
+def relocate_with_run(place: str, run_then: str, run_now: str) -> str:
     """Return where a place is now if it has moved together with a run."""
     if not all(map(os.path.isabs, (place, run_then, run_now))):
         return place

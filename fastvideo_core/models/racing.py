@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.devices import device_name, distance, release_memory, without_fallback
+from fastvideo_core.models.devices import device_name, raise_compile_errors, relative_error, release_memory
 from fastvideo_core.models.variants import RACE, STOCK, VARIANTS, RaceResult, VariantResult
 from fastvideo_core.version import package_version
 
@@ -34,7 +34,7 @@ _LEAST_ROUNDING = 1e-5  # float32's, after many layers
 
 
 @dataclass(frozen=True)
-class Contestants:
+class RaceCandidates:
     """The variants in a race, and how far stock's own result lies from a more exact one."""
 
     trials: Mapping[str, Trial]  # with stock first
@@ -63,7 +63,7 @@ class Racer:
         model: Any,
         shape: Sequence[int],
         flops: float,
-        contestants: Callable[[], Contestants],
+        contestants: Callable[[], RaceCandidates],
         default: str = STOCK,
         suited: Sequence[str] | None = None,
     ) -> str:
@@ -83,7 +83,7 @@ class Racer:
         return self.chosen[path]
 
     def _winner(
-        self, path: str, model: Any, shape: list[int], flops: float, contestants: Callable[[], Contestants]
+        self, path: str, model: Any, shape: list[int], flops: float, contestants: Callable[[], RaceCandidates]
     ) -> str | None:
         is_asked = RACE in self._overrides
         is_repaid = is_asked or flops / _NOMINAL_FLOPS[self.device.type] > _REPAID_SECONDS
@@ -118,7 +118,7 @@ class Racer:
         finally:
             lock.release()
 
-    def _race(self, path: str, shape: list[int], contestants: Contestants, key: str) -> RaceResult:
+    def _race(self, path: str, shape: list[int], contestants: RaceCandidates, key: str) -> RaceResult:
         expected = contestants.trials[STOCK]()
         limit = _ROUNDINGS * max(contestants.rounding, _LEAST_ROUNDING)
         results = {STOCK: VariantResult(variant=STOCK, error=0)}
@@ -159,8 +159,8 @@ class Racer:
             )
         self._cache.remember({key: True})
         try:
-            with without_fallback():
-                result = VariantResult(variant=name, error=distance(trial(), expected))
+            with raise_compile_errors():
+                result = VariantResult(variant=name, error=relative_error(trial(), expected))
         except KeyboardInterrupt:
             self._cache.remember({key: False})
             raise

@@ -155,7 +155,7 @@ class LookAhead:
             for held in self._held.pop(source, ()):
                 self._place(held)
 
-    def longest_within(self, tokens: int, loss_tokens: int) -> Waiting | None:
+    def max_valid_frames(self, tokens: int, loss_tokens: int) -> Waiting | None:
         for at in reversed(range(bisect.bisect_left(self._ready, (tokens + 1,)))):
             if self._ready[at].loss_tokens <= loss_tokens:
                 return self._ready[at]
@@ -218,7 +218,7 @@ class Packer(Iterator[PackPlan]):
         spare = budget.max_tokens - (budget.target_tokens or budget.max_tokens)
         while room > spare:
             self._refill()
-            if (longest := self._look_ahead.longest_within(room, loss_room)) is None:
+            if (longest := self._look_ahead.max_valid_frames(room, loss_room)) is None:
                 break
             self._take(longest)
             pack.append(longest)

@@ -20,7 +20,7 @@ from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.devices import device_name, distance
+from fastvideo_core.models.devices import device_name, relative_error
 from fastvideo_core.process.hardware import has_cuda, host_memory
 from fastvideo_core.process.scratch import ScratchFolder
 
@@ -50,7 +50,7 @@ def check_gpu(index: int) -> str:
     device, values = torch.device("cuda", index), torch.randn(_SIDE, _SIDE).bfloat16()
     free, total = torch.cuda.mem_get_info(device)
     on_device = values.to(device)
-    if distance([(on_device @ on_device)[:64].cpu()], [values[:64].float() @ values.float()]) > 0.01:
+    if relative_error([(on_device @ on_device)[:64].cpu()], [values[:64].float() @ values.float()]) > 0.01:
         raise WorkError(f"{device_name(device)} multiplies matrices wrongly. Hide it with CUDA_VISIBLE_DEVICES.")
     started = time.perf_counter()
     for _ in range(_PRODUCTS):

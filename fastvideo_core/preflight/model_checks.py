@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastvideo_core.errors import RequestError, WorkError
-from fastvideo_core.models.attention import attention_by
+from fastvideo_core.models.attention import use_attention_kernel
 from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.denoiser import DenoiserInput
-from fastvideo_core.models.devices import default_device, distance
+from fastvideo_core.models.devices import default_device, relative_error
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
@@ -87,7 +87,7 @@ class ModelChecks:
         denoiser, target = first_block(settings, model, plan, device), video.latents[: self._shape[0]].flip(0)
         sharding.arrange_blocks(denoiser, plan, device, compiles=variants["training"] == "compiled")
         trainer = Trainer(settings, denoiser, FlowMatching(settings, model), World(0, 1, device), plan)
-        with attention_by(variants["attention"], device):
+        with use_attention_kernel(variants["attention"], device):
             loss, _ = trainer.accumulate(1, Batch([Example("", video, target)], torch.ones(1)))
         weights = trainer.optimiser.weights
         ours = torch.cat([weight.grad.flatten().cpu() for weight in weights.values() if weight.grad is not None])
@@ -154,7 +154,7 @@ class ModelChecks:
         return [loss.detach(), torch.cat([each.flatten() for each in gradients])]
 
     def _agreement(self, ours: list[Tensor], expected: list[Tensor]) -> str:
-        told = f"{(error := distance(ours, expected)):.0e} from diffusers on the CPU"
+        told = f"{(error := relative_error(ours, expected)):.0e} from diffusers on the CPU"
         if error > _TOLERANCE[self._device.type]:
             raise WorkError(f"The result is {told}. Give --variants stock, or install another release of torch.")
         return told

@@ -101,7 +101,7 @@ def sizes_for(probes: Sequence[Probe], geometry: Geometry) -> Iterator[ClipSize]
     height, width, frames, fps = geometry.native
     videos = [each for each in probes if not each.is_image]
     lengths = sorted(retimed_count(each.duration, fps) for each in videos) or [1]
-    frames = geometry.longest_within(max(1, min(frames, lengths[len(lengths) // 2])))
+    frames = geometry.max_valid_frames(max(1, min(frames, lengths[len(lengths) // 2])))
     aspects = sorted(each.width / each.height for each in videos or probes)
     aspect = aspects[len(aspects) // 2]
     area = min(height * width, _filled_area(probes))
@@ -154,5 +154,5 @@ def further_shapes(probes: Sequence[Probe], size: ClipSize, tolerance: float) ->
 def shorter_lengths(probes: Sequence[Probe], frames: int, geometry: Geometry) -> list[int]:
     """Choose frame buckets for the videos that cannot fill `frames`."""
     counts = [retimed_count(each.duration, geometry.native[3]) for each in probes if not each.is_image]
-    short = sorted(geometry.longest_within(count) for count in counts if 0 < count < frames)
+    short = sorted(geometry.max_valid_frames(count) for count in counts if 0 < count < frames)
     return sorted({short[0], short[len(short) // 2]}) if short else []

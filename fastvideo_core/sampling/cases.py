@@ -17,7 +17,7 @@ from fastvideo_core.inputs.samples.validation_set import checked_size, usable_pr
 from fastvideo_core.inputs.samples.windows import Framing, at_rate
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window, retimed_count
-from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, Source
+from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, ConditionSource
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.row_checks import (
@@ -52,7 +52,9 @@ class Case:
     steps: int
     window: Window  # the size, length and rate of the video
     reference: Clip | None = None
-    sources: Mapping[Source, Clip] = field(default_factory=dict, hash=False)  # each picture is its clip's last frame
+    sources: Mapping[ConditionSource, Clip] = field(
+        default_factory=dict, hash=False
+    )  # each picture is its clip's last frame
     rollout: tuple[str, int] | None = None  # the dataset and row whose noise is used, and whose end is the reference
     first_row: DatasetRow | None = None  # whose own frames are given, in place of `sources`
     seed: int | None = None  # of torch's generator itself, as in diffusers. Default: one that follows the caption
@@ -200,7 +202,7 @@ class CasePlanner:
             case = replace(case, reference=clip)
         return case
 
-    def _sources(self, row: ValidationRow, window: Window, clip: Clip | None) -> dict[Source, Clip]:
+    def _sources(self, row: ValidationRow, window: Window, clip: Clip | None) -> dict[ConditionSource, Clip]:
         """Choose the pictures that a row's video is given. `clip` is the row's own video or image."""
         conditions = self._model.geometry.conditions
         is_required = conditions.requires(FIRST_FRAME)

@@ -11,18 +11,17 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.export_metadata import ExportMetadata
-from fastvideo_core.models.exports import RUN_SETTINGS, checkpoint_notes, read_record
+from fastvideo_core.models.exports import RUN_SETTINGS, ExportMetadata, read_checkpoint_metadata, read_json_object
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import LoraFile, lora_identity, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.places import (
+    export_run_folders,
     has_weights,
     is_public,
-    moved_with,
-    recorded_places,
-    remembered_places,
-    runs_of,
+    recorded_locations,
+    relocate_with_run,
+    remembered_locations,
 )
 
 Weights = Mapping[str, str]  # the key of each transformer, by component
@@ -81,8 +80,8 @@ class Origins:
         metadata = self._metadata
         key = metadata.data_key
         if key:
-            own = recorded_places(self._export, key)
-            places = [*own, *remembered_places(key, self._cache)]
+            own = recorded_locations(self._export, key)
+            places = [*own, *remembered_locations(key, self._cache)]
         elif path := metadata.data_path:
             places = own = [path, self._moved(path), *self._dataset_of_last_attempt()]
         else:
@@ -96,7 +95,9 @@ class Origins:
 
     def _model(self, role: str, name: str, weights: Weights, remedy: str, given: str | None) -> Model:
         own = [given] if given else self._places(name, weights)
-        others = [] if given else [place for key in weights.values() for place in remembered_places(key, self._cache)]
+        others = (
+            [] if given else [place for key in weights.values() for place in remembered_locations(key, self._cache)]
+        )
         changed, failure = None, ""
         for place in dict.fromkeys([*own, *others]):
             try:
@@ -121,13 +122,13 @@ class Origins:
         )
 
     def _places(self, name: str, weights: Weights) -> list[str]:
-        recorded = [place for key in weights.values() for place in recorded_places(self._export, key)]
+        recorded = [place for key in weights.values() for place in recorded_locations(self._export, key)]
         if not self._metadata.base_weights:
             return [name, self._moved(name), *recorded]
         return [name, *recorded] if is_public(name) and not recorded else recorded
 
     def _lora(self, digest: str, strength: float) -> LoraFile:
-        for place in [*recorded_places(self._export, digest), *remembered_places(digest, self._cache)]:
+        for place in [*recorded_locations(self._export, digest), *remembered_locations(digest, self._cache)]:
             with suppress(RequestError):
                 lora = open_loras([f"{place}:{strength:f}"], self._cache)[0]
                 if lora_identity(lora)[0] == digest:
@@ -137,8 +138,8 @@ class Origins:
     @cached_property
     def _run(self) -> tuple[str, dict[str, Any]]:
         """The export's run and its settings, if it still lies in that."""
-        for run in runs_of(self._export):
-            if settings := read_record(run, RUN_SETTINGS):
+        for run in export_run_folders(self._export):
+            if settings := read_json_object(run, RUN_SETTINGS):
                 return run, settings
         return "", {}
 
@@ -147,12 +148,12 @@ class Origins:
         """What the run has recorded of its start. The first release did so only in its checkpoints."""
         if not (run := self._run[0]):
             return {}
-        record = read_record(run, "beginning.json") or next(iter(checkpoint_notes(run)), {})
+        record = read_json_object(run, "beginning.json") or next(iter(read_checkpoint_metadata(run)), {})
         return dict(record.get("identity", {}))
 
     def _moved(self, place: str) -> str:
         run, settings = self._run
-        return moved_with(place, settings.get("output_dir", ""), run)
+        return relocate_with_run(place, settings.get("output_dir", ""), run)
 
     def _dataset_of_last_attempt(self) -> list[str]:
         """A run that is repeated after a move has the dataset's new location only in its settings."""

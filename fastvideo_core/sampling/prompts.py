@@ -11,7 +11,7 @@ from fastvideo_core.files.locations import name_of
 from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
 from fastvideo_core.inputs.samples.selection import has_word
-from fastvideo_core.models.conditions import FIRST_FRAME, SOURCES, Source
+from fastvideo_core.models.conditions import FIRST_FRAME, SOURCES, ConditionSource
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case, CasePlanner, fitted_to_student
 from fastvideo_core.sampling.row_checks import (
@@ -92,7 +92,9 @@ def _in_shape_of_first_frame(row: ValidationRow, case: Case, model: Model) -> Va
     return replace(row, height=height, width=width)
 
 
-def _pictures_of_flags(settings: PromptSettings, model: Model, *, is_student: bool) -> dict[Source, Entry | None]:
+def _pictures_of_flags(
+    settings: PromptSettings, model: Model, *, is_student: bool
+) -> dict[ConditionSource, Entry | None]:
     """Return, for each source that the model takes, the file that its flag names. Refuse the other sources' flags."""
     accepted = [source for source in SOURCES if model.geometry.conditions.accepts(source, is_student=is_student)]
     for source in SOURCES:

@@ -12,12 +12,11 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import resolve_precision
 from fastvideo_core.models.denoiser import Denoiser, VelocityModel
 from fastvideo_core.models.devices import default_device, is_out_of_memory, release_memory, without_tf32
-from fastvideo_core.models.loading import DTYPES, fitting, load_module
+from fastvideo_core.models.loading import DTYPES, explain_out_of_memory, load_module
 from fastvideo_core.models.lora.weights import apply_loras, read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.offloading import must_offload, offload_blocks
 from fastvideo_core.models.racing import Racer
-from fastvideo_core.models.velocities import load_velocity_model
+from fastvideo_core.models.velocities import load_velocity_model, must_offload, offload_blocks
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.inputs import ConditionEncoder, noise_for, student_random_for
 from fastvideo_core.sampling.loop import sample_with_scheduler
@@ -57,7 +56,7 @@ class Sampler:
         if has_weights:
             return
         may_stay = has_base and not self._student and "velocities" in vars(self)
-        if not (may_stay and self.velocities.take_loras_of(model)):
+        if not (may_stay and self.velocities.swap_loras(model)):
             self._unload()
             release_memory()
 
@@ -138,7 +137,7 @@ class Sampler:
         apply_loras(transformer, read_loras(model)["transformer"])
         denoiser = model.family.denoiser(transformer)
         if is_offloaded:
-            with fitting("transformer", self._precision):
+            with explain_out_of_memory("transformer", self._precision):
                 offload_blocks(denoiser, self.device)
         return denoiser
 

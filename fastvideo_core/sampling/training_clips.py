@@ -18,7 +18,7 @@ from fastvideo_core.inputs.samples.screening import screen
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from fastvideo_core.dataset.metadata_files import join_keys
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import join, name_of, parent
-from fastvideo_core.models.export_metadata import ExportMetadata
-from fastvideo_core.models.exports import is_exported
+from fastvideo_core.models.exports import ExportMetadata, is_exported
 from fastvideo_core.models.lora.experts import EXPERTS
-from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, of_expert, open_loras
+from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, expert_file_name, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
 from fastvideo_core.training.saving.publishing import published
@@ -60,7 +59,9 @@ def joined(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> TrainS
         with published(folder, EXPORT, lambda: None) as target:
             for expert in EXPERTS:
                 for file in (DIFFUSERS_FILE, COMFYUI_FILE):
-                    (target / of_expert(file, expert)).write_bytes(folder.storage.read(f"{expert}/{EXPORT}/{file}"))
+                    (target / expert_file_name(file, expert)).write_bytes(
+                        folder.storage.read(f"{expert}/{EXPORT}/{file}")
+                    )
             metadata.write(target)
     experts = {expert: each.model_dump() for expert, each in zip(EXPERTS, summaries, strict=True)}
     summary = summaries[-1].model_copy(update={"export": folder.location(EXPORT), "experts": experts})

@@ -13,7 +13,7 @@ from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import Lease
 from fastvideo_core.errors import FvflowError, StoppedError, WorkError
 from fastvideo_core.files.backoff import storage_errors
-from fastvideo_core.models.attention import attention_by
+from fastvideo_core.models.attention import use_attention_kernel
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.models.devices import is_out_of_memory, release_memory
 from fastvideo_core.models.exports import AWAITS_RESTART
@@ -180,7 +180,7 @@ class _Run:
         self._beginning = self._beginning.model_copy(
             update={"variants": variants, "cleans_text": data.objective.cleans_text}
         )
-        cleanup.enter_context(attention_by(variants["attention"], world.device))
+        cleanup.enter_context(use_attention_kernel(variants["attention"], world.device))
 
         starts = settings.method.starting_models(settings, self._model)  # each rank opens them on its own machine
         others = sharding.networks_on(settings, starts, self._load_network)

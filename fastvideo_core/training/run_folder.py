@@ -21,10 +21,9 @@ from fastvideo_core.files.backoff import with_backoff
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import is_local, join
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.export_metadata import METADATA_FILE, ExportMetadata
 from fastvideo_core.models.exports import EXPORT as EXPORT
 from fastvideo_core.models.exports import EXPORT_NAME as EXPORT_NAME
-from fastvideo_core.models.exports import INDEX
+from fastvideo_core.models.exports import INDEX, METADATA_FILE, ExportMetadata
 
 SETTINGS = "train_settings.json"
 BEGINNING = "beginning.json"

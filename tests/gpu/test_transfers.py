@@ -67,7 +67,7 @@ def test_inputs_that_wait_on_the_host_give_the_same_gradients(compiles):
 def test_experts_that_do_not_fit_roll_out_and_validate_from_host_memory(two_experts, tmp_path, monkeypatch, caplog):
     expected, _ = reference.trajectory("a", "b", 0, steps=4, guidance=1, model=two_experts)
     resident = validated(tmp_path, two_experts, transformer_precision="fp32")
-    monkeypatch.setattr("fastvideo_core.models.offloading.free_bytes", lambda _: 0)
+    monkeypatch.setattr("fastvideo_core.models.velocities.free_bytes", lambda _: 0)
     teacher = Teacher(open_model(str(two_experts), Cache()), "fp32", Racer(["sampling=compiled"], Cache(), CUDA))
     states = teacher.roll_out(expected[0], Conditions(reference.text("a")), EULER, Guidance(1, 1))
     assert distance(states, expected) < EXACT

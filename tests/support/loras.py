@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from fastvideo_core import generate_from_prompts
 from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
-from fastvideo_core.models.tiny.scenes import random_scene
+from fastvideo_core.models.tiny.demo import random_scene
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.training import trained

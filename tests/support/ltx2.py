@@ -8,7 +8,7 @@ from diffusers.pipelines.ltx2 import LTX2Vocoder
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration, PreTrainedTokenizerFast
 
-from fastvideo_core.models.tiny.scenes import COLOURS, DIRECTIONS, TEXTURES
+from fastvideo_core.models.tiny.demo import COLOURS, DIRECTIONS, TEXTURES
 
 _TRANSFORMER = {"in_channels": 8, "out_channels": 8, "num_attention_heads": 2, "attention_head_dim": 12}
 _TRANSFORMER |= {"cross_attention_dim": 24, "caption_channels": 16, "rope_type": "split"}

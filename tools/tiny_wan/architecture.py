@@ -6,7 +6,7 @@ from typing import Any
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
 from transformers import CLIPVisionConfig, CLIPVisionModel, T5Tokenizer, UMT5Config, UMT5EncoderModel
 
-from fastvideo_core.models.tiny.scenes import COLOURS, DIRECTIONS, PRETRAINING_TEXTURES
+from fastvideo_core.models.tiny.demo import COLOURS, DIRECTIONS, PRETRAINING_TEXTURES
 
 TEXT_DIM = 32
 IMAGE_DIM = 32

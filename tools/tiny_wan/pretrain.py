@@ -18,7 +18,7 @@ from diffusers import WanImageToVideoPipeline, WanPipeline
 from torch import Tensor, nn
 from transformers import CLIPImageProcessorPil
 
-from fastvideo_core.models.tiny.scenes import TEXTURES, Scene, random_scene
+from fastvideo_core.models.tiny.demo import TEXTURES, Scene, random_scene
 from tools.tiny_wan import architecture
 
 log = logging.getLogger(__name__)

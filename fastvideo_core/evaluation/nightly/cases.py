@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastvideo_core.models.tiny.demo import SIZE, write_clips
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES, random_scene
+from fastvideo_core.models.tiny.demo import DEMO_SCENES, SIZE, random_scene, write_clips
 
 TRAINED = ("t2v", "i2v")
 DISTILLED = ("dmd", "self_forcing")

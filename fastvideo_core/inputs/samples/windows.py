@@ -112,7 +112,7 @@ class Framing:
             return fitting[-1]
         if not available:
             raise RejectedError(Reason.TOO_SHORT, "No frame begins within its range. Mend the row.")
-        longest = self._geometry.longest_within(available)
+        longest = self._geometry.max_valid_frames(available)
         if uniform(self._seed, clip_id, "drop short") >= self._settings.drop_short_ratio:
             return longest
         raise RejectedError(

@@ -11,8 +11,7 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.format_version import check_format_version
-from fastvideo_core.models.export_metadata import METADATA_FILE, ExportMetadata
-from fastvideo_core.models.exports import INDEX
+from fastvideo_core.models.exports import INDEX, METADATA_FILE, ExportMetadata
 from fastvideo_core.models.lora.files import DIFFUSERS_FILE
 from fastvideo_core.models.model import Family, Model
 from fastvideo_core.models.repositories import FileRepository, Repository, open_repository

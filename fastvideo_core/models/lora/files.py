@@ -20,8 +20,7 @@ from fastvideo_core.files.file import File, download
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.locations import absolute, is_http, is_local, join, name_of, parent, redact_url, trim_location
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.export_metadata import LoraMetadata
-from fastvideo_core.models.exports import newest_exports
+from fastvideo_core.models.exports import LoraMetadata, newest_exports
 from fastvideo_core.models.hub import HubRepository, local_digest
 from fastvideo_core.models.lora.experts import EXPERTS, Expert, ExpertMark, expert_mark
 from fastvideo_core.models.lora.formats import SECOND_TRANSFORMER, header_json, read_lora_config
@@ -42,7 +41,7 @@ _PEFT_PREFIX = "base_model.model."
 _BOUNDARY_TIMESTEPS = ("875", "900")  # between the two experts of the T2V and of the I2V model
 
 
-def of_expert(file: str, expert: Expert) -> str:
+def expert_file_name(file: str, expert: Expert) -> str:
     """Name a file of a pair."""
     return f"{expert}_noise_{file}"
 

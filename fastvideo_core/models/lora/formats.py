@@ -100,7 +100,7 @@ def header_json(name: str, metadata: Mapping[str, str], entry: str) -> dict[str,
     return value
 
 
-def of_component(config: Mapping[str, Any], component: str) -> dict[str, Any]:
+def component_config(config: Mapping[str, Any], component: str) -> dict[str, Any]:
     """Return the settings for one component. diffusers may store others for each."""
     own = {key.partition(".")[2]: value for key, value in config.items() if key.startswith(f"{component}.")}
     return own or dict(config)
@@ -109,7 +109,7 @@ def of_component(config: Mapping[str, Any], component: str) -> dict[str, Any]:
 def configured_scale(name: str, config: Mapping[str, Any], layer_names: Iterable[str], rank: int) -> float:
     """Return alpha / rank, or what the settings put in its place, for a layer that goes by any of these names."""
     default = config.get("lora_alpha", config.get("alpha"))
-    alpha = by_pattern(name, config, "alpha_pattern", layer_names, default)
+    alpha = lookup_by_pattern(name, config, "alpha_pattern", layer_names, default)
     if alpha is None:
         alpha = rank
     if not isinstance(alpha, int | float) or not math.isfinite(alpha):
@@ -120,7 +120,9 @@ def configured_scale(name: str, config: Mapping[str, Any], layer_names: Iterable
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def by_pattern(name: str, config: Mapping[str, Any], field: str, layer_names: Iterable[str], default: Any) -> Any:
+def lookup_by_pattern(
+    name: str, config: Mapping[str, Any], field: str, layer_names: Iterable[str], default: Any
+) -> Any:
     """Look a layer up as PEFT does: the first pattern that matches the end of its name gives the value."""
     layer_names = list(layer_names)
     try:

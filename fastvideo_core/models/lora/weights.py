@@ -30,10 +30,10 @@ from fastvideo_core.models.lora.changes import (
 from fastvideo_core.models.lora.files import LoraFile, check_experts
 from fastvideo_core.models.lora.formats import (
     SECOND_TRANSFORMER,
-    by_pattern,
+    component_config,
     configured_scale,
+    lookup_by_pattern,
     lookup_name,
-    of_component,
     parse_key,
 )
 from fastvideo_core.models.model import Model
@@ -215,7 +215,7 @@ class _LoraReader:
         method = self._checked_method(target, tensors)
         if method is OFT:
             tensors["oft_blocks"] = oft_rotations(tensors["oft_blocks"], 0 if alpha is None else float(alpha))
-        config = of_component(self._choice.config, target.component)
+        config = component_config(self._choice.config, target.component)
         if magnitude is None and config.get("use_dora"):
             raise RequestError(
                 f"The LoRA {self._choice.name} was made with use_dora, but lacks the magnitude of {target.name}. "
@@ -269,7 +269,7 @@ class _LoraReader:
         names += sorted(self._spellings[target])
         rank = method.rank(factors)
         if method is LOKR and config.get("peft_type") == "LOKR":  # unlike LyCORIS, PEFT scales whole factors too
-            rank = by_pattern(self._choice.name, config, "rank_pattern", names, config.get("r"))
+            rank = lookup_by_pattern(self._choice.name, config, "rank_pattern", names, config.get("r"))
         if not rank:
             return 1.0
         if alpha is not None:

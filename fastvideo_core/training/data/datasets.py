@@ -20,7 +20,7 @@ from fastvideo_core.dataset.reader import Dataset, open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.conditions import FIRST_FRAME
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model

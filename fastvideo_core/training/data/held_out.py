@@ -14,7 +14,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.file import File
 from fastvideo_core.files.locations import is_local, name_of, parent
 from fastvideo_core.keys import uniform
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.model import Model

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
+from fastvideo_core.models.geometry import FILE_BYTES, TransformerSize
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.sizes import FILE_BYTES, TransformerSize
 from fastvideo_core.training.memory.settings import mesh_shape
 from fastvideo_core.training.memory.step import MemoryPlan, StepCounter, Workload
 from fastvideo_core.training.method import EXPORTED

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fastvideo_core.models.geometry import TransformerSize
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.sizes import TransformerSize
 from fastvideo_core.training.common_settings import CommonSettings
 from fastvideo_core.training.memory.settings import Checkpointing, LayoutSettings
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.keys import seed_of
-from fastvideo_core.models.export_metadata import ExportMetadata, LoraMetadata
+from fastvideo_core.models.exports import ExportMetadata, LoraMetadata
 from fastvideo_core.models.lora.adding import distinct_loras
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, LoraFile, lora_identity, open_loras
 from fastvideo_core.models.lora.weights import LoraMatrices, read_lora

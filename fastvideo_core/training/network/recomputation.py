@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from fastvideo_core.models.denoiser import Runner, run_plainly
+from fastvideo_core.models.denoiser import Runner, run_block_directly
 from fastvideo_core.training.memory.settings import Checkpointing
 
 _PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
@@ -41,8 +41,8 @@ def recomputing(kind: Checkpointing, text_length: int) -> Runner:
 
     def run(block: nn.Module, *given: Any) -> Tensor:
         if not torch.is_grad_enabled():
-            return run_plainly(block, *given)
-        output: Tensor = checkpoint(run_plainly, block, *given, **options)
+            return run_block_directly(block, *given)
+        output: Tensor = checkpoint(run_block_directly, block, *given, **options)
         return output
 
     return run

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from fastvideo_core.models.denoiser import Denoiser, run_plainly
+from fastvideo_core.models.denoiser import Denoiser, run_block_directly
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import lora_layers
@@ -83,7 +83,7 @@ def build(
 def arrange_blocks(denoiser: Denoiser, plan: MemoryPlan, device: torch.device, *, compiles: bool = False) -> None:
     """Have each block recomputed, offloaded and compiled as the plan and `compiles` say."""
     finished = denoiser.compiled if compiles else lambda runner: runner
-    denoiser.run_blocks(finished(run_plainly))
+    denoiser.run_blocks(finished(run_block_directly))
     if plan.checkpointing:
         runner = finished(recomputing(plan.checkpointing, denoiser.text_length))
         if plan.inputs_on_host and device.type == "cuda":

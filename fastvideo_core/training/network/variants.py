@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.attention import attention_by, choose_attention
+from fastvideo_core.models.attention import choose_attention, use_attention_kernel
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
-from fastvideo_core.models.devices import distance
+from fastvideo_core.models.devices import relative_error
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.racing import Contestants, Racer
+from fastvideo_core.models.racing import RaceCandidates, Racer
 from fastvideo_core.models.variants import RACE, STOCK
 from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.checks import trained_component
@@ -52,7 +52,7 @@ def choose_variants(
     ours = [max(1, frames // settings.sp_size // block) * block, *shape[2:]]
     plan = MemoryPlan(plan.checkpointing)
     kind = settings.model_dump(include={"objective", "lora_training", "lora_rank", "base_precision", "allow_tf32"})
-    with attention_by(attention, device):
+    with use_attention_kernel(attention, device):
         contestants = partial(_contestants, settings, model, plan, ours, device, sizes_vary)
         facts = [model.configs[component], kind, str(plan), str(dtype), attention, sizes_vary]
         training = racer.choose("training", facts, ours, flops, contestants)
@@ -61,7 +61,7 @@ def choose_variants(
 
 def _contestants(
     settings: TrainSettings, model: Model, plan: MemoryPlan, shape: list[int], device: torch.device, sizes_vary: bool
-) -> Contestants:
+) -> RaceCandidates:
     block = settings.causal_frames or 1
     video = random_video(model, shape, device, spans=shape[0] // block if settings.causal_frames else 1)
     small = video.cropped(block, _SMALL_SIDE)
@@ -76,7 +76,7 @@ def _contestants(
         return [tensor for each in videos for tensor in trial(compiles, each)]
 
     trials = {STOCK: partial(on_all, False), "compiled": partial(on_all, True)}
-    return Contestants(trials, distance(trial(False, small), exact))
+    return RaceCandidates(trials, relative_error(trial(False, small), exact))
 
 
 def first_block(settings: TrainSettings, model: Model, plan: MemoryPlan, device: torch.device) -> Denoiser:

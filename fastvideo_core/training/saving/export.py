@@ -17,13 +17,12 @@ from torch import Tensor, nn
 
 from fastvideo_core.files.storage import copy_file, reflink
 from fastvideo_core.format_version import FORMAT_VERSION
-from fastvideo_core.models.defaults import shifted
-from fastvideo_core.models.export_metadata import DiffusersSampling, ExportMetadata
-from fastvideo_core.models.exports import INDEX
+from fastvideo_core.models.defaults import apply_shift
+from fastvideo_core.models.exports import INDEX, DiffusersSampling, ExportMetadata
+from fastvideo_core.models.geometry import FILE_BYTES
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.places import shared_name
-from fastvideo_core.models.sizes import FILE_BYTES
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.network import lora
@@ -238,7 +237,9 @@ def _fitted(sigmas: list[float]) -> tuple[float, float]:
     if len(sigmas) < 3:
         return 1.0, 0.0
     # It shifts its lowest level once, spaces the levels evenly, shifts them all, and stretches them to the last sigma.
-    levels: NDArray[np.float64] = shifted(1 - np.linspace(0, 1, len(sigmas)) * (1 - shifted(0.001, _SHIFTS)), _SHIFTS)
+    levels: NDArray[np.float64] = apply_shift(
+        1 - np.linspace(0, 1, len(sigmas)) * (1 - apply_shift(0.001, _SHIFTS)), _SHIFTS
+    )
     stretched = 1 - (1 - levels) * (1 - sigmas[-1]) / (1 - levels[:, -1:])
     errors = 1000 * np.abs(stretched - sigmas).max(axis=1)
     return float(_SHIFTS[errors.argmin(), 0]), float(errors.min())

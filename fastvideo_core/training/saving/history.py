@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fastvideo_core.files.locations import name_of
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.training.data.settings import datasets_in
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
 from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, read_checkpoint

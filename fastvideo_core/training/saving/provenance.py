@@ -8,11 +8,11 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import name_of
 from fastvideo_core.keys import key_of
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import lora_identity, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.places import identify, record_places, shared_name
+from fastvideo_core.models.places import record_locations, shared_name, transformer_keys
 from fastvideo_core.sampling.origins import rows_key
 from fastvideo_core.training.settings import TrainSettings
 
@@ -31,12 +31,12 @@ class Provenance:
 
     @classmethod
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "Provenance":
-        base_weights = identify(model, [component], settings.cache)
+        base_weights = transformer_keys(model, [component], settings.cache)
         teacher_weights, places = {}, {}
         teacher_path = settings.method.starting_paths(settings).get("teacher")
         if teacher_path:
             teacher = open_model(teacher_path, settings.cache)
-            teacher_weights = identify(teacher, [component], settings.cache)
+            teacher_weights = transformer_keys(teacher, [component], settings.cache)
             places[teacher_weights[component]] = teacher.name
         loras = open_loras(settings.init_lora, settings.cache)
         places |= {lora_identity(lora)[0]: lora.name for lora in loras}
@@ -56,7 +56,7 @@ class Provenance:
         dataset = metadata.data_path
         assert dataset
         data_key = rows_key(dataset, metadata.data_version) or key_of(dataset)
-        record_places(settings.output_dir, self.places | {data_key: dataset}, settings.cache)
+        record_locations(settings.output_dir, self.places | {data_key: dataset}, settings.cache)
         shared = metadata.replace(
             data_path=None,
             data_key=data_key,

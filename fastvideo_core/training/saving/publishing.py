@@ -10,8 +10,7 @@ from pathlib import Path
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.models.export_metadata import METADATA_FILE
-from fastvideo_core.models.exports import EXPORT, INDEX, changed_files, file_key, read_metadata
+from fastvideo_core.models.exports import EXPORT, INDEX, METADATA_FILE, changed_files, file_key, read_metadata
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.training.run_folder import EXPORT_NAME, RunFolder, retry_during_outage
 

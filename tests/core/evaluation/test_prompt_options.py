@@ -14,7 +14,7 @@ from PIL import Image
 from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos, judge_student
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.export_metadata import ExportMetadata, LoraMetadata
+from fastvideo_core.models.exports import ExportMetadata, LoraMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.sampling.cases import plan_cases

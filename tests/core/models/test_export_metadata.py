@@ -8,7 +8,7 @@ import pytest
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import open_model
 from tests.support import reference
 

@@ -11,7 +11,7 @@ from fastvideo_core.files.locations import filesystem
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.models.loading import load_module
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES, PRETRAINING_TEXTURES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES, PRETRAINING_TEXTURES
 from tests.support import reference
 from tests.support.processes import SMALL_FLAGS, fvflow
 from tests.support.web import COMMIT, serve

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.published import write_configs
 from fastvideo_core.files.cache import Cache
-from fastvideo_core.models import offloading
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models import velocities as offloading
+from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler

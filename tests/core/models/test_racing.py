@@ -10,7 +10,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models import attention, racing
 from fastvideo_core.models.families.settings import ModelSettings
-from fastvideo_core.models.racing import Contestants, Racer
+from fastvideo_core.models.racing import RaceCandidates, Racer
 
 CPU, LONG, SHORT = torch.device("cpu"), 1e20, 1e9
 
@@ -27,7 +27,7 @@ def contestants(monkeypatch):
 
     def make(**variants):
         given = {"stock": (10, 1.0)} | variants
-        return lambda: Contestants(
+        return lambda: RaceCandidates(
             {name: lambda each=each: trial(*each) for name, each in given.items()}, rounding=1e-3
         )
 
@@ -70,7 +70,9 @@ def test_a_race_that_runs_out_of_memory_itself_leaves_stock_and_is_not_remembere
 
 @pytest.mark.parametrize("trains", [True, False])
 def test_an_attention_kernel_that_the_device_lacks_is_dropped(tmp_path, monkeypatch, trains):
-    monkeypatch.setattr(attention, "present_kernels", lambda _: ["cudnn", "flash"])  # a CPU has only the second
+    monkeypatch.setattr(
+        attention, "available_attention_kernels", lambda _: ["cudnn", "flash"]
+    )  # a CPU has only the second
     racer = Racer(["race"], Cache(str(tmp_path)), CPU)
     with torch.inference_mode(not trains):
         attention.choose_attention(racer, (64, 2, 16), torch.bfloat16, LONG, trains=trains)
@@ -87,7 +89,7 @@ def test_an_unknown_variant_is_refused_with_the_known_ones(wish, told):
 
 def test_a_variant_that_ends_the_process_is_dropped_by_the_next_attempt(tmp_path, caplog):
     def attempt(trial):
-        return chosen(tmp_path, lambda: Contestants({"stock": lambda: [torch.ones(1)], "compiled": trial}, 0))
+        return chosen(tmp_path, lambda: RaceCandidates({"stock": lambda: [torch.ones(1)], "compiled": trial}, 0))
 
     first = multiprocessing.get_context("fork").Process(target=attempt, args=[lambda: os._exit(9)], daemon=True)
     first.start()

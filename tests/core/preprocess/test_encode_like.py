@@ -11,7 +11,7 @@ from fastvideo_core import open_dataset
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.families.wan.sampling import cleaned, needs_cleaning
+from fastvideo_core.models.families.wan.configs import cleaned, needs_cleaning
 from fastvideo_core.sampling.inputs import ConditionEncoder
 from tests.support import reference
 from tests.support.datasets import NOTHING, build

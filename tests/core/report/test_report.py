@@ -16,7 +16,7 @@ from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES
 from fastvideo_core.report import charts
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastvideo_core.models.families.ltx2 import configs, sizes
+from fastvideo_core.models.families.ltx2 import configs
 from fastvideo_core.models.model import Family, Feature
 
 if TYPE_CHECKING:
@@ -54,14 +54,14 @@ class Ltx2(Family):
     geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)
     check_trainable = staticmethod(configs.check_trainable)
-    text_encoder_weights = staticmethod(sizes.text_encoder_weights)
+    text_encoder_weights = staticmethod(configs.text_encoder_weights)
     original_name = staticmethod(configs.original_name)
     published_student = staticmethod(configs.check_pipeline)  # none is published under a class of its own
-    vae_flops = staticmethod(sizes.vae_flops)
-    decoding_bytes = staticmethod(sizes.decoding_bytes)
+    vae_flops = staticmethod(configs.vae_flops)
+    decoding_bytes = staticmethod(configs.decoding_bytes)
 
-    def transformer_size(self, model: Model, component: str = "transformer") -> sizes.Ltx2Size:
-        return sizes.Ltx2Size.of(model.configs[component])
+    def transformer_size(self, model: Model, component: str = "transformer") -> configs.Ltx2Size:
+        return configs.Ltx2Size.of(model.configs[component])
 
     def noise_levels(self, model: Model, steps: int, flow_shift: float, solver: str) -> list[float]:
         return configs.noise_levels(steps, flow_shift)
@@ -105,19 +105,19 @@ class Ltx2(Family):
         videos: Sequence[DenoiserInput],
         scale: float,
     ) -> Tensor:
-        from fastvideo_core.models.families.ltx2.sampling import guided_velocity
+        from fastvideo_core.models.families.ltx2.denoiser import guided_velocity
 
         return guided_velocity(model, predict, videos, scale)
 
     def training_sigma(self, tokens: int, random: torch.Generator) -> Tensor:
-        from fastvideo_core.models.families.ltx2.sampling import training_sigma
+        from fastvideo_core.models.families.ltx2.denoiser import training_sigma
 
         return training_sigma(tokens, random)
 
     def scheduler(
         self, model: Model, steps: int, tokens: int, device: torch.device, flow_shift: float | None = None
     ) -> Any:
-        from fastvideo_core.models.families.ltx2.sampling import scheduler
+        from fastvideo_core.models.families.ltx2.denoiser import scheduler
 
         return scheduler(model, steps, tokens, device, flow_shift)
 

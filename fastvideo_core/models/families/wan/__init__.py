@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
-from fastvideo_core.models.families.wan import configs, names, sampling, sizes
+from fastvideo_core.models.families.wan import configs, names, sizes
 from fastvideo_core.models.model import Family, Feature
 
 if TYPE_CHECKING:
@@ -30,18 +30,18 @@ class Wan(Family):
     classes, encoder_components, tiny_models = _CLASSES, _ENCODERS, _TINY
     weighted = (*_CLASSES, "image_encoder", "transformer_2")
     advice = "Use a Wan T2V, I2V, TI2V or FLF2V model."
-    negative_prompt = sampling.NEGATIVE_PROMPT
+    negative_prompt = configs.NEGATIVE_PROMPT
     lora_layers = names.LORA_LAYERS
     image_layers = names.IMAGE_LAYERS
     suggested_models = configs.SUGGESTED
 
     geometry = staticmethod(configs.geometry)
     defaults = staticmethod(configs.defaults)
-    negative_prompt_of = staticmethod(sampling.negative_prompt)
-    cleaned = staticmethod(sampling.cleaned)
-    needs_cleaning = staticmethod(sampling.needs_cleaning)
-    flow_shift = staticmethod(sampling.flow_shift)
-    noise_levels = staticmethod(sampling.noise_levels)
+    negative_prompt_of = staticmethod(configs.negative_prompt)
+    cleaned = staticmethod(configs.cleaned)
+    needs_cleaning = staticmethod(configs.needs_cleaning)
+    flow_shift = staticmethod(configs.flow_shift)
+    noise_levels = staticmethod(configs.noise_levels)
     check_trainable = staticmethod(configs.check_trainable)
     text_encoder_weights = staticmethod(sizes.text_encoder_weights)
     original_name = staticmethod(names.original_name)

@@ -16,10 +16,10 @@ from diffusers.models.embeddings import get_1d_rotary_pos_embed
 from diffusers.models.transformers.transformer_wan import WanRotaryPosEmbed
 from torch import Tensor, nn
 
-from fastvideo_core.models.attention import Runs, Slice, attend
+from fastvideo_core.models.attention import Segments, SequenceSlice, attend
 from fastvideo_core.models.conditions import LAST_FRAME
-from fastvideo_core.models.denoiser import Block, Conditions, Denoiser, DenoiserInput, KVCache, Runner
-from fastvideo_core.models.devices import compiled_function
+from fastvideo_core.models.denoiser import Conditions, Denoiser, DenoiserBlock, DenoiserInput, KVCache, Runner
+from fastvideo_core.models.devices import compile_with_fallback
 from fastvideo_core.models.encoders import pad_text
 from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
 from fastvideo_core.models.geometry import Geometry
@@ -64,7 +64,7 @@ class WanDenoiser(Denoiser):
     @staticmethod
     def compiled(runner: Runner) -> Runner:
         """Make one graph for videos of one size, whichever that is. A pack's videos take it in turn, each by itself."""
-        graph = compiled_function(runner)
+        graph = compile_with_fallback(runner)
 
         def run(block: nn.Module, tokens: Tensor, tables: nn.Module, *given: Any) -> Tensor:
             layout: _Layout = given[-1]
@@ -100,7 +100,7 @@ class WanDenoiser(Denoiser):
         modulation = embedder.time_proj(F.silu(time)).unflatten(1, (6, -1)).float()
         text = embedder.text_embedder(torch.stack([video.text for video in videos]))
         images = [video.image for video in videos if video.image is not None]
-        image = embedder.image_embedder(by_picture(torch.stack(images), embedder)) if images else None
+        image = embedder.image_embedder(split_end_frame_features(torch.stack(images), embedder)) if images else None
 
         if torch.is_grad_enabled() and not tokens.requires_grad:  # or the first block would be compiled apart
             tokens.requires_grad_()
@@ -130,10 +130,10 @@ class _Layout:
         """Each video has so many `spans` with a timestep each, and a grid of tokens."""
         self._spans, self._grids, self._block_frames = spans, grids, block_frames
         self.lengths = [math.prod(grid) for grid in grids]
-        self.slice = Slice(sum(self.lengths), group)
+        self.slice = SequenceSlice(sum(self.lengths), group)
         paired = zip(spans, self.lengths, strict=True)
         self.by_time = self.slice.runs([length // count for count, length in paired for _ in range(count)])
-        self.by_video, self._all_videos = self.slice.runs(self.lengths), Runs(self.lengths)
+        self.by_video, self._all_videos = self.slice.runs(self.lengths), Segments(self.lengths)
         self.is_regular = bool(self._all_videos.batch) and not past
         self.is_pack = not (self._all_videos.batch or group)
         self._block_tokens = [block_frames * height * width for _, height, width in grids] if block_frames else None
@@ -182,7 +182,7 @@ class _BlockTables(nn.Module):
         self.scale_shift_table, self.norm2 = stock.scale_shift_table, stock.norm2
 
 
-class _Block(Block):
+class _Block(DenoiserBlock):
     def __init__(self, stock: Any, layer: int) -> None:
         super().__init__()
         self.attn1, self.attn2, self.ffn = stock.attn1, stock.attn2, stock.ffn
@@ -226,7 +226,7 @@ class _Block(Block):
         return by_time.map(torch.addcmul, [tokens, self.ffn(normed)], [ffn_gate]).type_as(tokens)
 
 
-def by_picture(features: Tensor, embedder: Any) -> Tensor:
+def split_end_frame_features(features: Tensor, embedder: Any) -> Tensor:
     """Give FLF2V's two pictures a row each of [videos, tokens, D]. Its image embedder joins them again."""
     return features if embedder.image_embedder.pos_embed is None else features.unflatten(1, (2, -1)).flatten(0, 1)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastvideo_core.models.families.wan.configs import TEXT_LENGTH
+from fastvideo_core.models.geometry import BlockActivations, TransformerSize
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.sizes import BlockActivations, TransformerSize
 
 _ENCODING, _DECODING = 530, 900  # operations for a pixel, by the square of the first width
 _TILE_SIDE = 256  # diffusers'

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from fastvideo_core.media.pixels import to_bytes, to_signed
 from fastvideo_core.models.defaults import Precision
-from fastvideo_core.models.devices import distance, without_tf32
+from fastvideo_core.models.devices import relative_error, without_tf32
 from fastvideo_core.models.encoders import denormalize, normalize
 from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder, is_supported
 from fastvideo_core.models.loading import load_module
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.racing import Contestants, Racer
+from fastvideo_core.models.racing import RaceCandidates, Racer
 from fastvideo_core.models.variants import STOCK, VARIANTS, WINOGRAD
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class WanVae:
         racer.chosen["vae"] = self.variant
         self._encoders = {name: each for name, each in self._encoders.items() if name == self.variant}
 
-    def _contestants(self, names: list[str], shape: list[int]) -> Contestants:
+    def _contestants(self, names: list[str], shape: list[int]) -> RaceCandidates:
         random = torch.Generator().manual_seed(0)
         clip = torch.randint(256, (1, shape[0], 3, *shape[1:]), generator=random, dtype=torch.uint8)
         clip, rounding = clip.to(self.module.device), 0.0
@@ -125,8 +125,8 @@ class WanVae:
             small, exact = clip[:, :5, :, :128, :128], WanVae(self._model, "fp32", self.module.device)
             with without_tf32():
                 expected = exact._moments(STOCK, small).chunk(2, dim=1)
-            rounding = distance(trial(STOCK, small), expected)
-        return Contestants({name: partial(trial, name) for name in names}, rounding)
+            rounding = relative_error(trial(STOCK, small), expected)
+        return RaceCandidates({name: partial(trial, name) for name in names}, rounding)
 
     @contextmanager
     def _arithmetic(self, variant: str) -> Iterator[None]:

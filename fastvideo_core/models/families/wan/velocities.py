@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvideo_core.models.attention import attention_by, choose_attention
+from fastvideo_core.models.attention import choose_attention, use_attention_kernel
 from fastvideo_core.models.defaults import Precision
-from fastvideo_core.models.denoiser import DenoiserInput, VelocityModel, run_plainly
-from fastvideo_core.models.devices import distance
-from fastvideo_core.models.families.wan.denoiser import WanDenoiser, by_picture
-from fastvideo_core.models.loading import fitting, load_module
+from fastvideo_core.models.denoiser import DenoiserInput, VelocityModel, run_block_directly
+from fastvideo_core.models.devices import relative_error
+from fastvideo_core.models.families.wan.denoiser import WanDenoiser, split_end_frame_features
+from fastvideo_core.models.loading import explain_out_of_memory, load_module
 from fastvideo_core.models.lora.weights import LoraWeights, apply_loras, read_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.offloading import must_offload
-from fastvideo_core.models.racing import Contestants, Racer
+from fastvideo_core.models.racing import RaceCandidates, Racer
 from fastvideo_core.models.variants import STOCK, VARIANTS
-from fastvideo_core.models.velocities import random_video
+from fastvideo_core.models.velocities import must_offload, random_video
 
 _HOST = torch.device("cpu")
 _RACED_BLOCKS = 2
@@ -36,7 +35,7 @@ class WanVelocityModel(VelocityModel):
         self._forwards: dict[str, _Forward] = {}
         self._attention, self._variant, self._raced_tokens = STOCK, "", 0
 
-    def take_loras_of(self, model: Model) -> bool:
+    def swap_loras(self, model: Model) -> bool:
         if self._experts.are_offloaded:
             return False
         self._experts.change_loras(read_loras(model))
@@ -53,7 +52,7 @@ class WanVelocityModel(VelocityModel):
         transformer = self._experts.bring(component)
         if component not in self._forwards:
             self._forwards[component] = _Forward(transformer)
-        with attention_by(self._attention, self._racer.device):
+        with use_attention_kernel(self._attention, self._racer.device):
             return self._forwards[component](variant, videos)
 
     def _choose(self, sides: list[int], branches: int) -> None:
@@ -65,15 +64,15 @@ class WanVelocityModel(VelocityModel):
 
         suited = [STOCK] if self._experts.are_offloaded else None  # only diffusers' own pass fetches the blocks
 
-        def contestants() -> Contestants:
+        def contestants() -> RaceCandidates:
             short, device = _first_blocks(transformer), self._racer.device
             videos = [random_video(self._model, sides, device, seed) for seed in range(branches)]
             forward, small = _Forward(short), [each.cropped(1, _SMALL_SIDE) for each in videos]
-            rounding = distance(forward(STOCK, small), _Forward(copy.deepcopy(short).float())(STOCK, small))
+            rounding = relative_error(forward(STOCK, small), _Forward(copy.deepcopy(short).float())(STOCK, small))
             names = [name for name in VARIANTS["sampling"] if branches > 1 or "paired" not in name]
-            return Contestants({name: partial(forward, name, videos) for name in names}, rounding)
+            return RaceCandidates({name: partial(forward, name, videos) for name in names}, rounding)
 
-        with attention_by(self._attention, self._racer.device):
+        with use_attention_kernel(self._attention, self._racer.device):
             model, shape = [config, str(dtype), self._attention], [branches, *sides]
             self._variant = self._racer.choose("sampling", model, shape, flops, contestants, suited=suited)
 
@@ -91,7 +90,7 @@ class _Forward:
     @cached_property
     def _denoiser(self) -> WanDenoiser:
         denoiser = WanDenoiser(self._transformer)
-        denoiser.run_blocks(denoiser.compiled(run_plainly))
+        denoiser.run_blocks(denoiser.compiled(run_block_directly))
         return denoiser
 
     def _compiled(self, videos: Sequence[DenoiserInput]) -> list[Tensor]:
@@ -110,7 +109,7 @@ def stock_velocities(transformer: Any, videos: Sequence[DenoiserInput]) -> list[
     if (spans := timesteps.shape[1]) > 1:  # it takes one for a video, or one for each token
         tokens = math.prod(videos[0].latents.shape[1:]) // math.prod(transformer.config.patch_size)
         timesteps = timesteps.repeat_interleave(tokens // spans, dim=1)
-    image = None if image is None else by_picture(image, transformer.condition_embedder)
+    image = None if image is None else split_end_frame_features(image, transformer.condition_embedder)
     return list(transformer(stacked("latents"), timesteps.squeeze(1), stacked("text"), image).sample.float())
 
 
@@ -158,7 +157,7 @@ class Experts:
         expert = self.by_component[component]
         if component != self._on_device and not self.are_offloaded:
             self._on_device, other = None, next(each for each in self.by_component.values() if each is not expert)
-            with fitting(component, self._precision):
+            with explain_out_of_memory(component, self._precision):
                 for leaving, coming in zip(other.blocks, expert.blocks, strict=False):  # so the host never holds both
                     leaving.to(_HOST)
                     coming.to(self._device)

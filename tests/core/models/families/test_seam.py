@@ -16,7 +16,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models import attention
 from fastvideo_core.models.conditions import FIRST_FRAME_FEATURES, FIRST_FRAME_LATENTS
-from fastvideo_core.models.denoiser import Block, Conditions
+from fastvideo_core.models.denoiser import Conditions, DenoiserBlock
 from fastvideo_core.models.families import TINY_MODELS, open_model
 from fastvideo_core.models.loading import WeightFiles, empty_transformer, load_module
 from fastvideo_core.models.racing import Racer
@@ -147,7 +147,7 @@ def test_a_denoisers_weights_are_those_that_are_stored_counted_and_named_for_lor
     denoiser = family.denoiser(empty_transformer(model, "transformer"))
     weights = {denoiser.stored_name(name): weight for name, weight in denoiser.named_parameters()}
     WeightFiles(model, "transformer").check(weights)
-    assert [isinstance(block, Block) for block in denoiser.blocks] == [True] * size.layers
+    assert [isinstance(block, DenoiserBlock) for block in denoiser.blocks] == [True] * size.layers
     assert (
         0 <= sum(weight.numel() for weight in weights.values()) - size.total <= (size.layers + 1) * size.block_vectors
     )

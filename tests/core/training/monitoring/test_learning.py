@@ -9,7 +9,7 @@ import torch
 from fastvideo_core.api import generate_videos
 from fastvideo_core.errors import WorkError
 from fastvideo_core.models.families.wan import Wan
-from fastvideo_core.models.tiny.scenes import DEMO_SCENES
+from fastvideo_core.models.tiny.demo import DEMO_SCENES
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import write_video

@@ -14,7 +14,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import GenerationSettings
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.conditions import CLEAN_FIRST_FRAME
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler

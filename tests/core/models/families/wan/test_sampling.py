@@ -16,7 +16,7 @@ from fastvideo_core.evaluation.judging import plan_judging
 from fastvideo_core.evaluation.validation import plan_validation
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
-from fastvideo_core.models.export_metadata import ExportMetadata
+from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.prompts import prompt_cases

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
-from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder
+from fastvideo_core.models.families.wan.frame_encoder import FrameEncoder, Winograd
 from fastvideo_core.models.families.wan.vae import WanVae
-from fastvideo_core.models.families.wan.winograd import Winograd
 from fastvideo_core.models.racing import Racer
 from tests.support import reference
 

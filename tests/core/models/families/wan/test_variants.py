@@ -11,8 +11,8 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.conditions import FIRST_FRAME_FEATURES, FIRST_FRAME_LATENTS
 from fastvideo_core.models.denoiser import Conditions
 from fastvideo_core.models.families import open_model
+from fastvideo_core.models.families.wan.frame_encoder import Winograd
 from fastvideo_core.models.families.wan.vae import WanVae
-from fastvideo_core.models.families.wan.winograd import Winograd
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.models.variants import VARIANTS
 from fastvideo_core.sampling.schedule import Schedule
