@@ -35,7 +35,7 @@ class Schedule:
         marks = sorted({Fraction(each / 1000).limit_denominator(10_000) for each in settings.student_timesteps})[::-1]
         levels = _even_levels(steps, marks) if settings.solver == "euler" else _fitted_levels(steps, marks, shift)
         kept = range(steps + 1) if settings.keep_states == "all" else (*map(levels.index, marks), steps)
-        return cls(tuple(shifted(float(level), shift) for level in levels), tuple(kept), settings.solver)
+        return cls(tuple(apply_shift(float(level), shift) for level in levels), tuple(kept), settings.solver)
 
     @property
     def timesteps(self) -> list[float]:
@@ -64,7 +64,7 @@ def _fitted_levels(steps: int, marks: Sequence[Fraction], shift: float) -> list[
     spans = list(pairwise(sorted({Fraction(1), *marks, Fraction(0)}, reverse=True)))
     if steps < len(spans):
         raise RequestError(f"The student's timesteps need {len(spans)} steps. Use --num-inference-steps {len(spans)}.")
-    lengths = [float(high - low) + (shifted(float(high), shift) - shifted(float(low), shift)) for high, low in spans]
+    lengths = [float(high - low) + (apply_shift(float(high), shift) - apply_shift(float(low), shift)) for high, low in spans]
     counts = [1] * len(spans)
     for _ in range(steps - len(spans)):
         counts[max(range(len(spans)), key=lambda at: (lengths[at] / counts[at], at))] += 1
@@ -106,7 +106,7 @@ class Student:
 
     @property
     def sigmas(self) -> list[float]:
-        return [shifted(timestep / 1000, self.flow_shift) for timestep in self.timesteps]
+        return [apply_shift(timestep / 1000, self.flow_shift) for timestep in self.timesteps]
 
 
 def student_states(
@@ -117,7 +117,7 @@ def student_states(
     """Find the student's states, and then the clean sample, among a row's `trajectory_timesteps`."""
     stored = [float(timestep) for timestep in timesteps]
     states = []
-    for wanted in (*(1000 * shifted(timestep / 1000, flow_shift) for timestep in student_timesteps), 0.0):
+    for wanted in (*(1000 * apply_shift(timestep / 1000, flow_shift) for timestep in student_timesteps), 0.0):
         distances = [abs(timestep - wanted) for timestep in stored]
         state = distances.index(min(distances))
         if distances[state] > _LABEL_TOLERANCE:

@@ -166,7 +166,7 @@ def _compiled(function: Callable[..., None]) -> Callable[..., None]:
 class _WinogradConvolution:
     bias: Tensor | None = None
 
-    def __init__(self, norm: Any, fast: Winograd, scratch: dict[Any, Tensor]) -> None:
+    def __init__(self, norm: Any, fast: "Winograd", scratch: dict[Any, Tensor]) -> None:
         self._norm, self._fast, self._scratch = norm, fast, scratch
         self._earlier: Tensor | None = None
 
