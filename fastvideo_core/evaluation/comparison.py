@@ -30,13 +30,14 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.media.probe import Window
+from fastvideo_core.models.defaults import apply_shift
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case, DatasetRow
 from fastvideo_core.sampling.metrics import MeasuredVideo, VideoFeature
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.results import mean_metrics, video_metrics
 from fastvideo_core.sampling.row_checks import check_student_settings
-from fastvideo_core.sampling.schedule import Student, shifted
+from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
 from fastvideo_core.sampling.video_keys import key_of_video
 from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
@@ -187,9 +188,9 @@ def _noise_levels(run: TrainedRun) -> list[float]:
     shift = run.settings.flow_shift or run.base.defaults.training_shift or run.base.defaults.sampling_shift
     low, high = 0.0, 1.0
     if run.expert and (boundary := run.base.family.boundary(run.base)):
-        edge = shifted(boundary, 1 / shift)
+        edge = apply_shift(boundary, 1 / shift)
         low, high = (edge, 1.0) if run.expert == "high" else (0.0, edge)
-    return [shifted(low + (high - low) * quantile, shift) for quantile in _QUANTILES]
+    return [apply_shift(low + (high - low) * quantile, shift) for quantile in _QUANTILES]
 
 
 def _key_of_losses(settings: ComparisonSettings, run: TrainedRun, weights: str, sigmas: list[float]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import SamplingSolver
-from fastvideo_core.models.defaults import apply_shift as apply_shift
+from fastvideo_core.models.defaults import apply_shift
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS, RolloutSettings, Solver
 
@@ -64,7 +64,9 @@ def _fitted_levels(steps: int, marks: Sequence[Fraction], shift: float) -> list[
     spans = list(pairwise(sorted({Fraction(1), *marks, Fraction(0)}, reverse=True)))
     if steps < len(spans):
         raise RequestError(f"The student's timesteps need {len(spans)} steps. Use --num-inference-steps {len(spans)}.")
-    lengths = [float(high - low) + (apply_shift(float(high), shift) - apply_shift(float(low), shift)) for high, low in spans]
+    lengths = [
+        float(high - low) + (apply_shift(float(high), shift) - apply_shift(float(low), shift)) for high, low in spans
+    ]
     counts = [1] * len(spans)
     for _ in range(steps - len(spans)):
         counts[max(range(len(spans)), key=lambda at: (lengths[at] / counts[at], at))] += 1

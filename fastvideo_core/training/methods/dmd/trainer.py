@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fastvideo_core.keys import seed_of, uniform
+from fastvideo_core.models.defaults import apply_shift
 from fastvideo_core.models.denoiser import Conditions, KVCache
-from fastvideo_core.sampling.schedule import shifted
 from fastvideo_core.sampling.student import Prediction, StudentSampler, noised
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.method import EXPORTED
@@ -100,7 +100,7 @@ class Distiller(Trainer):
     def _noised(self, example: SeededExample, sample: Tensor, purpose: str) -> Example:
         """Return flow matching's example of a sample, at one level for the whole video."""
         settings, random = self.settings, example.random(f"noise for the {purpose}")
-        sigma = shifted(uniform(example.seed, purpose, "level"), settings.flow_shift or 1)
+        sigma = apply_shift(uniform(example.seed, purpose, "level"), settings.flow_shift or 1)
         sigma = min(max(sigma, settings.min_timestep_ratio), settings.max_timestep_ratio)
         noise = noised(sample, 1, random)
         noisy = self._with(example, torch.lerp(sample, noise, sigma), sample.new_full([1], 1000 * sigma))

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.defaults import FORMAT_1
+from fastvideo_core.models.defaults import FORMAT_1, apply_shift
 from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.loop import flow_loss, noised_with_target
-from fastvideo_core.sampling.schedule import shifted
 from fastvideo_core.training.objective import Example, Objective
 from fastvideo_core.training.settings import TrainSettings
 
@@ -33,7 +32,7 @@ class FlowMatching(Objective):
         self._has_videos = False
         self._quantiles = 0.0, 1.0
         if settings.expert and (boundary := model.family.boundary(model)):
-            level = shifted(boundary, 1 / self._shift)
+            level = apply_shift(boundary, 1 / self._shift)
             uniform = settings.timestep_sampling == "uniform"
             edge = level if uniform else NormalDist().cdf(math.log(level / (1 - level)))
             self._quantiles = (edge, 1.0) if settings.expert == "high" else (0.0, edge)
@@ -77,4 +76,4 @@ class FlowMatching(Objective):
         level = low + (high - low) * torch.rand((), generator=random)
         if self.settings.timestep_sampling == "logit_normal":
             level = torch.special.ndtri(level).sigmoid()
-        return shifted(level, self._shift)
+        return apply_shift(level, self._shift)
