@@ -101,6 +101,6 @@ def judge_with_page(settings: JudgingSettings, executor: Executor) -> JudgingSum
 
 def _write_page(folder: str) -> None:
     from fastvideo_core.report.page import write_report  # which the other stages need not import
-    from fastvideo_core.report.settings import WithoutModel
+    from fastvideo_core.report.settings import ModelFreeReportSettings
 
-    write_report(folder, WithoutModel())
+    write_report(folder, ModelFreeReportSettings())

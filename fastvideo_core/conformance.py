@@ -27,13 +27,12 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.stage import preprocess_dataset
 from fastvideo_core.sampling.cases import Case, plan_cases
 from fastvideo_core.sampling.inputs import noise_for
-from fastvideo_core.sampling.loop import sample_with_scheduler
+from fastvideo_core.sampling.loop import sample_with_scheduler, scheduler_for
+from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.sampling.schedule import Stepping
 from fastvideo_core.sampling.settings import Guidance
-from fastvideo_core.sampling.solvers import scheduler_for
-from fastvideo_core.sampling.ssim import read_file
-from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.ssim import read_video_file
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.in_process import train_model
@@ -217,7 +216,7 @@ class _Trial:
     @cached_property
     def frames(self) -> Tensor:
         with Decoders() as decoders:
-            return read_file(decoders, str(self.root / "clips" / self.row["file_name"]))
+            return read_video_file(decoders, str(self.root / "clips" / self.row["file_name"]))
 
     @cached_property
     def noise(self) -> Tensor:

@@ -5,8 +5,14 @@ from typing import Any, cast
 from fastvideo_core.errors import FvflowError, RequestError, WorkError
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, NightlyCase, write_tiny_clips
 from fastvideo_core.evaluation.nightly.evidence import NightlyResult
-from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
-from fastvideo_core.evaluation.nightly.outcome import NightlySummary, broken_off, enter, failure_message
+from fastvideo_core.evaluation.nightly.folder import (
+    NightlyFolder,
+    NightlySummary,
+    add_to_history,
+    crashed_run_result,
+    failure_message,
+    new_run,
+)
 from fastvideo_core.executor import WorkerSpec
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import join
@@ -54,7 +60,7 @@ def nightly(settings: NightlySettings) -> NightlySummary:
                     lambda worker, job: worker.judge(run, job), [cases], label="compare", name=lambda _: "compare"
                 )
     except Exception as error:  # noqa: BLE001 - a crash is the plainest regression, so it is recorded and notified
-        result, cause = broken_off(run, doing, describe_error(error)), error
+        result, cause = crashed_run_result(run, doing, describe_error(error)), error
 
     result, summary = _record_run(folder, result, settings)
     if message := failure_message(result, settings.output_dir, settings.config):
@@ -70,7 +76,7 @@ def _record_run(
     folder: NightlyFolder, result: NightlyResult, settings: NightlySettings
 ) -> tuple[NightlyResult, NightlySummary]:
     """Return the result as it was entered, and the run's summary."""
-    result = enter(folder, result, accept=settings.accept)
+    result = add_to_history(folder, result, accept=settings.accept)
     summary = NightlySummary.of(result, folder.storage.root)
     try:
         folder.prune(settings.keep_runs)

@@ -7,7 +7,7 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, TRAINED, NightlyCase, tiny_cases
-from fastvideo_core.evaluation.nightly.settings import Tolerances
+from fastvideo_core.evaluation.nightly.evidence import Tolerances
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preprocess.parts.tasks import check_task

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fastvideo_core.dataset.schemas import SCHEMAS
-from fastvideo_core.evaluation.nightly.settings import Tolerances
+from fastvideo_core.evaluation.nightly.evidence import Tolerances
 from fastvideo_core.files.rejections import Reason
 from flows.cli.execution import COMMANDS
 from flows.nightly_config import NightlyConfig

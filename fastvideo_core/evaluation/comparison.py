@@ -17,11 +17,7 @@ from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.evaluation.copies import Outline, TrainingClips
-from fastvideo_core.evaluation.output_folders import (
-    COMPARISON,
-    COMPARISON_STORE,
-    check_result_folder,
-)
+from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, COMPARISON_STORE, check_result_folder
 from fastvideo_core.evaluation.snapshots import TrainedRun, open_run
 from fastvideo_core.executor import Executor, Pool
 from fastvideo_core.files.fetch import concurrently
@@ -39,8 +35,7 @@ from fastvideo_core.sampling.results import mean_metrics, video_metrics
 from fastvideo_core.sampling.row_checks import check_student_settings
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
-from fastvideo_core.sampling.video_keys import key_of_video
-from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_video
 from fastvideo_core.summary import Block, DataTable, ReportLink, ShellCommand, Summary, counted
 
 if TYPE_CHECKING:
@@ -55,7 +50,7 @@ _VERSION = 1  # of losses and of latents' outlines
 Losses = Mapping[int, Sequence[Sequence[float]]]  # by step, row and noise level
 
 
-class Cell(BaseModel, frozen=True):
+class GridCell(BaseModel, frozen=True):
     """One video of the grid. Step 0 is the base model."""
 
     prompt: int  # its place among the prompts
@@ -79,7 +74,7 @@ class ComparisonSummary(Summary):
     basis: str  # what that choice rests on
     warnings: list[str]
     prompts: list[dict[str, str]]  # each one's `text` and `origin`
-    cells: list[Cell]
+    cells: list[GridCell]
     generated: int
     reused: int
     sigmas: list[float]
@@ -163,7 +158,7 @@ def plan_comparison(settings: ComparisonSettings) -> ComparisonPlan:
     run = open_run(settings.run, settings.cache, settings.model_path)
     settings = settings.model_copy(update={"model_path": run.base.name})
     output_dir = settings.output_dir or join(settings.run, "comparison")
-    check_result_folder(output_dir, COMPARISON_STORE, COMPARISON)
+    check_result_folder(output_dir, COMPARISON_STORE, COMPARISON_FILE)
     if missing := sorted({*settings.steps} - run.snapshots.keys()):
         raise RequestError(
             f"There is no snapshot of step {missing[0]}. Choose from {', '.join(map(str, run.snapshots))}."
@@ -266,7 +261,7 @@ def _lowest(losses: Losses) -> int:
     return min((step for step in losses if step), key=lambda step: _mean_loss(losses[step]))
 
 
-def _cells(plan: ComparisonPlan, requests: Mapping[tuple[int, float, int], VideoRequest]) -> list[Cell]:
+def _cells(plan: ComparisonPlan, requests: Mapping[tuple[int, float, int], VideoRequest]) -> list[GridCell]:
     store = plan.store
     stored = concurrently(lambda request: store.values(request, store.record(request)), list(requests.values()))
     values = dict(zip(requests, stored, strict=True))
@@ -277,7 +272,7 @@ def _cells(plan: ComparisonPlan, requests: Mapping[tuple[int, float, int], Video
         nearest = clips.nearest(own["outline"], values[0, strength, prompt]["outline"]) if clips else {}
         metrics = video_metrics(own, store.chosen)
         cells.append(
-            Cell(prompt=prompt, step=step, strength=strength, video=store.mp4(request), metrics=metrics, **nearest)
+            GridCell(prompt=prompt, step=step, strength=strength, video=store.mp4(request), metrics=metrics, **nearest)
         )
     return cells
 
@@ -306,7 +301,7 @@ def _finish_comparison(
         report=join(plan.output_dir, "report.html"),
         metrics=metrics if plan.store.chosen else {},
     )
-    Storage(plan.output_dir).write(COMPARISON, summary.model_dump_json(indent=2).encode())
+    Storage(plan.output_dir).write(COMPARISON_FILE, summary.model_dump_json(indent=2).encode())
     return summary
 
 
@@ -331,7 +326,7 @@ def _is_tied(rows: Sequence[Sequence[float]], best: Sequence[Sequence[float]]) -
     return all(map(math.isfinite, gaps)) and fmean(gaps) <= 2 * stdev(gaps) / math.sqrt(len(gaps))
 
 
-def _by_copies(steps: Sequence[int], copies: Sequence[Cell]) -> tuple[int, str]:
+def _by_copies(steps: Sequence[int], copies: Sequence[GridCell]) -> tuple[int, str]:
     before = [step for step in steps if all(step < cell.step for cell in copies)]
     reason = "It is the first, and already copies training clips"
     if before:
@@ -340,7 +335,7 @@ def _by_copies(steps: Sequence[int], copies: Sequence[Cell]) -> tuple[int, str]:
     return (before or steps[:1])[-1], f"{reason}, since the run has no held-out loss. {remedy}"
 
 
-def _copy_warning(copies: Sequence[Cell], best: int) -> list[str]:
+def _copy_warning(copies: Sequence[GridCell], best: int) -> list[str]:
     if not copies:
         return []
     first = min(copies, key=lambda cell: cell.step)

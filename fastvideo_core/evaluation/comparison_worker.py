@@ -15,7 +15,7 @@ from fastvideo_core.models.devices import without_tf32
 from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import DatasetRow
-from fastvideo_core.sampling.loop import flow_loss, noised_with_target
+from fastvideo_core.sampling.loop import flow_loss, noisy_input_and_target
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.sampling.video_worker import VideoWorker
 
@@ -46,7 +46,7 @@ class ComparisonWorker(VideoWorker):
             for sigma in reversed(sigmas):
                 noise = torch.randn(clean.shape, generator=random).to(device)
                 timestep = clean.new_full([1], 1000 * sigma)
-                noisy, target = noised_with_target(clean, noise, sigma)
+                noisy, target = noisy_input_and_target(clean, noise, sigma)
                 video = model.family.condition(model, noisy, timestep, conditions)
                 with torch.inference_mode(), without_tf32():
                     (velocity,) = velocities(model.expert_at(sigma), [video])

@@ -6,7 +6,7 @@ from statistics import fmean
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.models.encoders import normalize
 from fastvideo_core.sampling.inputs import read_clip
-from fastvideo_core.sampling.ssim import mean_ssim, read_file
+from fastvideo_core.sampling.ssim import mean_ssim, read_video_file
 from fastvideo_core.sampling.video_store import VideoRequest
 from fastvideo_core.sampling.video_worker import VideoWorker
 
@@ -23,7 +23,7 @@ class DemoWorker(VideoWorker):
         scores: dict[str, list[float]] = {"ssim_wrong_clip": [], "ssim_flat": [], "ssim_reconstruction": []}
         with Decoders() as decoders:
             for video, reference in zip(videos, references, strict=True):
-                frames = read_file(decoders, video)
+                frames = read_video_file(decoders, video)
                 others = (other for other in references if other is not reference)
                 scores["ssim_wrong_clip"].append(max(mean_ssim(frames, other) for other in others))
                 colour = reference.float().mean(dim=(0, 2, 3), keepdim=True).round().byte()

@@ -19,14 +19,12 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.lora.adding import with_loras
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.preview import ScoredVideo, videos_panel
+from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.prompts import prompt_cases
-from fastvideo_core.sampling.results import describe_metrics, mean_metrics, video_metrics
+from fastvideo_core.sampling.results import ScoredVideo, describe_metrics, mean_metrics, video_metrics, videos_panel
 from fastvideo_core.sampling.row_checks import check_video_count
-from fastvideo_core.sampling.trained import open_trained
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
-from fastvideo_core.sampling.video_keys import described, key_of_video
-from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_video, reproduction_settings
 from fastvideo_core.summary import Block, Panel, Summary
 
 log = logging.getLogger(__name__)
@@ -141,7 +139,7 @@ def plan_generation(settings: GenerationSettings) -> GenerationPlan:
 
 def _write_settings(plan: GenerationPlan, request: VideoRequest) -> None:
     record = plan.store.record(request)
-    settings = described(plan.settings, plan.model, request.case)
+    settings = reproduction_settings(plan.settings, plan.model, request.case)
     settings["vae_tiling"] = plan.settings.vae_tiling or bool(record and record.tiled)
     text = json.dumps(settings, indent=2, ensure_ascii=False)
     Storage(plan.settings.output_dir).write(f"{request.label}.json", text.encode(errors="backslashreplace"))
@@ -165,7 +163,7 @@ def _prepare_folder(plan: GenerationPlan) -> None:
 def _check_settings_are_ours(storage: Storage, request: VideoRequest) -> None:
     """Refuse to replace a .json that is not the one of a video which has been deleted."""
     name = f"{request.label}.json"
-    ours = {*described(request.settings, request.model, request.case), "solver", "vae_tiling"}
+    ours = {*reproduction_settings(request.settings, request.model, request.case), "solver", "vae_tiling"}
     with suppress(ValueError):
         stored = json.loads(storage.read(name))
         if isinstance(stored, dict) and stored.keys() | {"solver"} == ours:

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from fastvideo_core.downsample import spaced
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.command_settings import JudgingSettings
-from fastvideo_core.evaluation.output_folders import JUDGEMENT, JUDGEMENT_STORE, check_result_folder
+from fastvideo_core.evaluation.output_folders import JUDGEMENT_FILE, JUDGEMENT_STORE, check_result_folder
 from fastvideo_core.executor import Executor
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
@@ -25,14 +25,12 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.metrics import DETAIL, MOTION
-from fastvideo_core.sampling.origins import Origins
+from fastvideo_core.sampling.origins import Origins, open_trained
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.results import mean_metrics, video_metrics
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.trained import open_trained
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
-from fastvideo_core.sampling.video_keys import key_of_video
-from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_video
 from fastvideo_core.summary import Block, Bullet, DataTable, ReportLink, Summary
 
 log = logging.getLogger(__name__)
@@ -145,7 +143,7 @@ def plan_judging(settings: JudgingSettings) -> JudgingPlan:
     model = open_trained(settings.model_path, settings.cache)
     if not (student := Student.of(model)):
         raise RequestError(f"{model.name} is no few-step student. For a fine-tune, use `fvflow compare` or `validate`.")
-    check_result_folder(settings.output_dir, JUDGEMENT_STORE, JUDGEMENT)
+    check_result_folder(settings.output_dir, JUDGEMENT_STORE, JUDGEMENT_FILE)
     store = VideoStore.of(settings, join(settings.output_dir, JUDGEMENT_STORE), _MEASURES, needs_latents=True)
     taught_by = model.metadata.teacher
     taught = taught_by.model_dump(include={"guidance_scale", "negative_prompt"}, exclude_none=True) if taught_by else {}
@@ -253,7 +251,7 @@ def _finish_judging(plan: JudgingPlan, generated: int) -> JudgingSummary:
         output_dir=folder,
         report=join(folder, "report.html"),
     )
-    Storage(folder).write(JUDGEMENT, summary.model_dump_json(indent=2).encode())
+    Storage(folder).write(JUDGEMENT_FILE, summary.model_dump_json(indent=2).encode())
     return summary
 
 

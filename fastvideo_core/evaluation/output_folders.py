@@ -18,9 +18,9 @@ from fastvideo_core.models.exports import read_json_object
 if TYPE_CHECKING:
     from fastvideo_core.sampling.cases import Case
 
-SCORES = "ssim.json"  # not validation.json, which is what people call their input
-JUDGEMENT = "judgement.json"  # a student's scores
-COMPARISON = "comparison.json"
+SCORES_FILE = "ssim.json"  # not validation.json, which is what people call their input
+JUDGEMENT_FILE = "judgement.json"  # a student's scores
+COMPARISON_FILE = "comparison.json"
 
 # Where each command has its store of videos, unless --video-store names another.
 COMPARISON_STORE = "cells"
@@ -47,7 +47,7 @@ def claim_folder(location: str, cases: Sequence[Case], base_cases: Sequence[Case
                 storage.delete(name)
             if names:
                 storage.write(_PLANNED, json.dumps(names).encode())
-                storage.write(SCORES, b"{}")
+                storage.write(SCORES_FILE, b"{}")
 
 
 def check_result_folder(location: str, videos: str, summary: str) -> None:
@@ -62,7 +62,7 @@ def check_result_folder(location: str, videos: str, summary: str) -> None:
 
 def write_scores(location: str, scores: dict[str, Any]) -> None:
     storage = Storage(location)
-    storage.write(SCORES, json.dumps(scores, indent=2).encode())
+    storage.write(SCORES_FILE, json.dumps(scores, indent=2).encode())
     storage.delete(_PLANNED)
 
 
@@ -88,7 +88,7 @@ def _video_names(cases: Sequence[Case]) -> list[str]:
 
 def _check_free(folder: str, planned: list[str], own: set[str], inputs: set[str]) -> None:
     foreign = set(Storage(folder).children()) - own
-    if planned and (taken := foreign.intersection([*planned, SCORES])):
+    if planned and (taken := foreign.intersection([*planned, SCORES_FILE])):
         raise RequestError(
             f"{join(folder, min(taken))} was not written by fvflow, and is never overwritten. "
             "Choose another --output-dir."
@@ -100,7 +100,7 @@ def _check_free(folder: str, planned: list[str], own: set[str], inputs: set[str]
 def _own_files(storage: Storage) -> set[str]:
     """Name the files that an earlier validation wrote here, and that nobody has replaced since."""
     present = set(storage.children())
-    scores = _read_json(storage, SCORES) if SCORES in present else None
+    scores = _read_json(storage, SCORES_FILE) if SCORES_FILE in present else None
     is_finished = isinstance(scores, dict) and {"passed", "videos"} <= scores.keys()
     if is_finished:
         assert isinstance(scores, dict)
@@ -109,7 +109,7 @@ def _own_files(storage: Storage) -> set[str]:
         videos = set(_read_json(storage, _PLANNED) or ())
     else:  # an unfinished validation of an earlier release has only its empty scores
         videos = present if scores == {} else set()
-    records = {_PLANNED, SCORES} if is_finished or scores == {} else {_PLANNED}
+    records = {_PLANNED, SCORES_FILE} if is_finished or scores == {} else {_PLANNED}
     return present & {*filter(_VIDEO.fullmatch, videos), *records}
 
 

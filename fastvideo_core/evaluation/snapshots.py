@@ -17,8 +17,7 @@ from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.model import Model
 from fastvideo_core.models.places import relocate_with_run
 from fastvideo_core.sampling.cases import DatasetRow
-from fastvideo_core.sampling.origins import Origins
-from fastvideo_core.sampling.trained import loras_of
+from fastvideo_core.sampling.origins import Origins, loras_of
 from fastvideo_core.training.data.held_out import unseen_rows
 from fastvideo_core.training.run_folder import BEGINNING, SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings

@@ -14,15 +14,13 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case, plan_cases
 from fastvideo_core.sampling.metrics import REFERENCE_METRICS
-from fastvideo_core.sampling.origins import Origins
-from fastvideo_core.sampling.results import ValidationSummary, VideoResult, judge_videos, mean_metrics, video_metrics
+from fastvideo_core.sampling.origins import Origins, open_trained
+from fastvideo_core.sampling.results import ValidationSummary, VideoResult, gate_videos, mean_metrics, video_metrics
 from fastvideo_core.sampling.row_checks import check_student_settings, trigger_word_of
 from fastvideo_core.sampling.schedule import Student
-from fastvideo_core.sampling.trained import open_trained
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
-from fastvideo_core.sampling.video_keys import key_of_reference, key_of_video
 from fastvideo_core.sampling.video_settings import ValidationSettings
-from fastvideo_core.sampling.video_store import VideoRequest, VideoStore
+from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_reference, key_of_video
 
 if TYPE_CHECKING:
     from fastvideo_core.sampling.video_worker import VideoWorker
@@ -138,11 +136,11 @@ def finish_validation(
     settings: ValidationSettings, videos: Sequence[VideoResult], of_the_base: Sequence[VideoResult] = ()
 ) -> ValidationSummary:
     """Judge the videos and write ssim.json, whether or not the gate passes."""
-    base = judge_videos(of_the_base, None)
+    base = gate_videos(of_the_base, None)
     if of_the_base:
         write_scores(join(settings.output_dir, "base"), base.model_dump())
     scores = {name_of(each.video): {"base_ssim_mean": each.ssim_mean} for each in of_the_base}
-    judged = judge_videos(
+    judged = gate_videos(
         [each.model_copy(update=scores.get(name_of(each.video))) for each in videos], settings.min_ssim
     )
     summary = ValidationSummary(

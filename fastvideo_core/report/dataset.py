@@ -28,7 +28,7 @@ from fastvideo_core.preprocess.manifests import health_warning
 from fastvideo_core.preprocess.summaries import FILES_NAMED
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.sampling.preview import Preview
+from fastvideo_core.sampling.results import Preview
 
 
 def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:

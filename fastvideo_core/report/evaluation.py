@@ -10,17 +10,23 @@ from typing import Any
 from pydantic import BaseModel
 
 from fastvideo_core.downsample import spaced
-from fastvideo_core.evaluation.comparison import Cell, ComparisonSummary
+from fastvideo_core.evaluation.comparison import ComparisonSummary, GridCell
 from fastvideo_core.evaluation.judging import JudgingSummary
-from fastvideo_core.evaluation.output_folders import COMPARISON, COMPARISON_STORE, JUDGEMENT, JUDGEMENT_STORE, SCORES
+from fastvideo_core.evaluation.output_folders import (
+    COMPARISON_FILE,
+    COMPARISON_STORE,
+    JUDGEMENT_FILE,
+    JUDGEMENT_STORE,
+    SCORES_FILE,
+)
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.sampling.preview import Preview, ScoredVideo
-from fastvideo_core.sampling.video_store import read_record
+from fastvideo_core.sampling.results import Preview, ScoredVideo
+from fastvideo_core.sampling.video_store import read_video_record
 
 _SEEDS = 2  # of each prompt, so that a lack of diversity shows
 
@@ -39,7 +45,7 @@ class StoredScores(BaseModel):
     videos: list[ScoredVideo] = []
 
     @classmethod
-    def read(cls, folder: str, name: str = SCORES) -> "StoredScores":
+    def read(cls, folder: str, name: str = SCORES_FILE) -> "StoredScores":
         return cls.model_validate(json.loads(Storage(folder).read(name)))
 
     def previews(self, folder: str, count: int) -> list[Preview]:
@@ -52,15 +58,15 @@ def validation_section(location: str, settings: ReportSettings) -> dict[str, Any
 
 
 def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
-    stored = json.loads(Storage(location).read(COMPARISON))
+    stored = json.loads(Storage(location).read(COMPARISON_FILE))
     # The loss of a step that diverged is stored as null, and is not drawn.
     stored["held_out_loss"] = {step: levels for step, levels in stored["held_out_loss"].items() if None not in levels}
     summary = ComparisonSummary.model_validate(stored)
 
-    def preview(cell: Cell) -> str | None:
+    def preview(cell: GridCell) -> str | None:
         """The folder may have been moved since, or the store may lie outside it."""
         for store in (join(location, COMPARISON_STORE), parent(cell.video)):
-            if record := read_record(Storage(store), name_of(cell.video).removesuffix(".mp4")):
+            if record := read_video_record(Storage(store), name_of(cell.video).removesuffix(".mp4")):
                 return record.values.get("preview:1")
         return None
 
@@ -81,7 +87,7 @@ def comparison_section(location: str, _: ReportSettings) -> dict[str, Any]:
 
 
 def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]:
-    summary = JudgingSummary.model_validate(json.loads(Storage(location).read(JUDGEMENT)))
+    summary = JudgingSummary.model_validate(json.loads(Storage(location).read(JUDGEMENT_FILE)))
 
     def preview(video: str) -> str | None:
         """The folder may have been moved since, or the store may lie outside it."""

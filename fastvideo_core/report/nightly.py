@@ -7,12 +7,12 @@ from typing import Any
 from fastvideo_core.downsample import binned, spaced
 from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
-from fastvideo_core.evaluation.output_folders import SCORES
+from fastvideo_core.evaluation.output_folders import SCORES_FILE
 from fastvideo_core.files.locations import join
 from fastvideo_core.report import charts
 from fastvideo_core.report.evaluation import StoredScores
 from fastvideo_core.report.settings import ReportSettings
-from fastvideo_core.sampling.preview import Preview
+from fastvideo_core.sampling.results import Preview
 
 _RUNS = 90
 _POINTS = 100
@@ -76,7 +76,7 @@ def _trends(results: list[NightlyResult]) -> dict[str, str]:
 def _videos(folder: NightlyFolder, latest: NightlyResult, settings: ReportSettings) -> list[Preview]:
     previews: list[Preview] = []
     for name in latest.evidence.cases if latest.evidence else ():
-        if folder.storage.size(f"{folder.work(latest.run)}/{name}/validation/{SCORES}"):
+        if folder.storage.size(f"{folder.work(latest.run)}/{name}/validation/{SCORES_FILE}"):
             videos = join(folder.storage.root, folder.work(latest.run), name, "validation")
             shown = StoredScores.read(videos).previews(videos, settings.previews)
             previews += (replace(each, file_name=f"{name}/{each.file_name}") for each in shown)

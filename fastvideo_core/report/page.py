@@ -15,8 +15,8 @@ from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.dataset import paths
 from fastvideo_core.downsample import shortened
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.nightly.folder import MARK
-from fastvideo_core.evaluation.output_folders import COMPARISON, JUDGEMENT, SCORES
+from fastvideo_core.evaluation.nightly.folder import MARKER_FILE
+from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, JUDGEMENT_FILE, SCORES_FILE
 from fastvideo_core.files.listing import RECORDS_FOLDER, is_clutter
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
@@ -28,7 +28,7 @@ from fastvideo_core.report.evaluation import comparison_section, judgement_secti
 from fastvideo_core.report.nightly import nightly_section
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.report.training import training_section
-from fastvideo_core.sampling.preview import Preview
+from fastvideo_core.sampling.results import Preview
 from fastvideo_core.summary import Block, Summary
 from fastvideo_core.training.run_folder import SETTINGS
 from fastvideo_core.version import __version__
@@ -39,13 +39,13 @@ _SECTIONS = 8
 
 # Each kind of folder, with the name in it that tells the kind.
 _KINDS: dict[str, tuple[str, Callable[[str, ReportSettings], dict[str, Any]]]] = {
-    "nightly": (MARK, nightly_section),
+    "nightly": (MARKER_FILE, nightly_section),
     "curation": (RECORD, curation_section),
     "dataset": (paths.MANIFESTS, dataset_section),
     "training": (SETTINGS, training_section),
-    "validation": (SCORES, validation_section),
-    "comparison": (COMPARISON, comparison_section),
-    "judgement": (JUDGEMENT, judgement_section),
+    "validation": (SCORES_FILE, validation_section),
+    "comparison": (COMPARISON_FILE, comparison_section),
+    "judgement": (JUDGEMENT_FILE, judgement_section),
 }
 
 

@@ -23,7 +23,7 @@ class ReportSettings(Settings):
     decodes_rows: ClassVar[bool] = True
 
 
-class WithoutModel(ReportSettings):
+class ModelFreeReportSettings(ReportSettings):
     """For a report that a flow's driver writes: it has the generated videos, and no stored rows."""
 
     decodes_rows = False

@@ -13,13 +13,13 @@ from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_valida
 from fastvideo_core.inputs.samples.selection import has_word
 from fastvideo_core.models.conditions import FIRST_FRAME, SOURCES, ConditionSource
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.cases import Case, CasePlanner, fitted_to_student
+from fastvideo_core.sampling.cases import Case, CasePlanner, adapt_to_student
 from fastvideo_core.sampling.row_checks import (
     check_row,
     check_student_settings,
     check_unguided,
     check_video_count,
-    filled_row,
+    fill_trigger_word,
     trigger_words,
 )
 from fastvideo_core.sampling.schedule import Student
@@ -59,13 +59,13 @@ def prompt_cases(settings: PromptSettings, model: Model, *, with_teacher: bool =
         row = replace(row, **paths, video_path=None)
         if model.geometry.conditions.requires(FIRST_FRAME) and not row.image_path:
             raise RequestError(f"{model.name} needs a first frame. Give --image, or an image_path in each row.")
-        row = filled_row(row, model, settings.negative_prompt)
+        row = fill_trigger_word(row, model, settings.negative_prompt)
         case = planner.case(number, row)
         if case.first_frame and not (settings.height or settings.width or row.height or row.width):
             case = planner.case(number, _in_shape_of_first_frame(row, case, model))
         if with_teacher and case.options.flow_shift is None:
             case = replace(case, options=replace(case.options, flow_shift=settings.flow_shift))
-        cases.append(fitted_to_student(case, model.geometry, student))
+        cases.append(adapt_to_student(case, model.geometry, student))
     for word in trigger_words(model):
         if lacking := sum(not has_word(case.caption, word) for case in cases):
             log.warning("%d of the prompts lack the trigger word '%s'.", lacking, word)

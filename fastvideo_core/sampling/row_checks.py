@@ -104,7 +104,7 @@ def filled_text(text: str, model: Model, where: str) -> str:
     return filled_in(text, trigger_word_of(model), remedy)
 
 
-def filled_row(row: ValidationRow, model: Model, negative_prompt: str | None) -> ValidationRow:
+def fill_trigger_word(row: ValidationRow, model: Model, negative_prompt: str | None) -> ValidationRow:
     """Fill the row's prompt and its negative prompt. `negative_prompt` is the one for a row that has none."""
     options = row.options
     if options.negative_prompt is not None:

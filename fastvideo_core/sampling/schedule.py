@@ -10,8 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.models.defaults import SamplingSolver
-from fastvideo_core.models.defaults import apply_shift
+from fastvideo_core.models.defaults import SamplingSolver, apply_shift
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import ROLLOUT_SHIFT, STUDENT_TIMESTEPS, RolloutSettings, Solver
 

@@ -15,7 +15,7 @@ from fastvideo_core.files.rejections import RejectedError
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.frames import Pixels
 from fastvideo_core.media.pixels import as_pixels, read_all
-from fastvideo_core.sampling.results import describe_ssim, spread
+from fastvideo_core.sampling.results import describe_ssim, score_statistics
 from fastvideo_core.summary import Block, Summary
 
 _WINDOW = 11
@@ -67,13 +67,15 @@ def mean_ssim(first: Tensor, second: Tensor) -> float:
 def compare_videos(first: str, second: str) -> SsimSummary:
     """Compare two video files of the same length and size."""
     with Decoders() as decoders:
-        one, other = (as_pixels(read_file(decoders, location)) for location in (first, second))
+        one, other = (as_pixels(read_video_file(decoders, location)) for location in (first, second))
     scores = ssim_by_frame(one, other)
-    statistics = spread("ssim", scores) | spread("ms_ssim", ssim_by_frame(one, other, multiscale=True))
+    statistics = score_statistics("ssim", scores) | score_statistics(
+        "ms_ssim", ssim_by_frame(one, other, multiscale=True)
+    )
     return SsimSummary(**statistics, frames=len(scores), ssim_by_frame=scores)
 
 
-def read_file(decoders: Decoders, location: str) -> Tensor:
+def read_video_file(decoders: Decoders, location: str) -> Tensor:
     """Decode a whole video to uint8 [T, 3, H, W]."""
     if (file := stat(location)) is None:
         raise RequestError(f"{location} does not exist, or is not a file.")

@@ -22,7 +22,7 @@ class Prediction:
     clean: list[Tensor]  # each [C, t, h, w]
 
 
-def noised(clean: Tensor, sigma: float, random: torch.Generator) -> Tensor:
+def add_noise(clean: Tensor, sigma: float, random: torch.Generator) -> Tensor:
     return torch.lerp(clean, torch.randn(clean.shape, generator=random).to(clean.device), sigma)
 
 
@@ -53,7 +53,7 @@ class StudentSampler:
             found = self.predict(states, sigmas[0])
             for sigma in sigmas[1:count]:
                 pairs = zip(found.clean, randoms, strict=True)
-                found = self.predict([noised(clean, sigma, random) for clean, random in pairs], sigma)
+                found = self.predict([add_noise(clean, sigma, random) for clean, random in pairs], sigma)
             yield found
             if number < len(blocks):
                 self.predict(found.clean, 0, remember=True)

@@ -12,9 +12,15 @@ from fastvideo_core.models.devices import device_name, release_memory
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.metrics import MeasuredVideo, compute_feature
-from fastvideo_core.sampling.rendering import check_finite, generated_frames, write_beside_reference, write_mp4
-from fastvideo_core.sampling.sampler import Sampler, within_memory
-from fastvideo_core.sampling.ssim import read_file
+from fastvideo_core.sampling.sampler import (
+    Sampler,
+    check_finite,
+    generated_frames,
+    within_memory,
+    write_beside_reference,
+    write_mp4,
+)
+from fastvideo_core.sampling.ssim import read_video_file
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.sampling.video_store import VideoRecord, VideoRequest, VideoStore, file_exists
 
@@ -100,6 +106,6 @@ class VideoWorker:
     def _read_mp4(self, request: VideoRequest) -> MeasuredVideo:
         log.warning("Some videos were stored without their latents, so their metrics are measured on the mp4.")
         with Decoders() as decoders:
-            frames = as_pixels(read_file(decoders, self._store.mp4(request)))
+            frames = as_pixels(read_video_file(decoders, self._store.mp4(request)))
         case = request.case
         return MeasuredVideo(frames, case.caption, case.window.fps, generated_frames(case, request.model.geometry))

@@ -128,7 +128,7 @@ def _how_to_repair(dataset: str, shards: Sequence[str]) -> list[str]:
 def _stages(summary: StagedSummary, run: Run) -> str:
     """Describe each stage below a link to its page, and end with the report on them all."""
     from fastvideo_core.report.page import write_report  # matplotlib takes a second
-    from fastvideo_core.report.settings import WithoutModel
+    from fastvideo_core.report.settings import ModelFreeReportSettings
 
     paragraphs = []
     for name in dict.fromkeys([*summary.stages, *run.stages]):
@@ -140,7 +140,7 @@ def _stages(summary: StagedSummary, run: Run) -> str:
             paragraphs.append("It did not finish. See its page.")
     if summary.stages:
         with _failure_only_logged("The report was not written"):
-            link = ReportLink(write_report(summary.output_dir, WithoutModel()).report)
+            link = ReportLink(write_report(summary.output_dir, ModelFreeReportSettings()).report)
             paragraphs.append(as_markdown([link], _report_url))
     return "\n\n".join(paragraphs)
 

@@ -16,7 +16,7 @@ from fastvideo_core import compare_snapshots, judge_student
 from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import WorkError
 from fastvideo_core.report.page import write_report
-from fastvideo_core.report.settings import ReportSettings, WithoutModel
+from fastvideo_core.report.settings import ModelFreeReportSettings, ReportSettings
 from fastvideo_core.report.status import folder_status
 from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
 from tests.support.deployments import HOSTILE, clips_with_faults, fvflow_serve
@@ -184,7 +184,7 @@ def test_a_damaged_shard_is_found_and_repaired_without_a_terminal(page, server, 
     open_artifact(page, server, run, "damaged-shards")
     expect(page.get_by_role("row").filter(has_text="shard-00001")).to_contain_text("does not match its checksum")
     look(page, "damaged", tmp_path)
-    page.goto(Path(write_report(str(out), WithoutModel()).report).as_uri())
+    page.goto(Path(write_report(str(out), ModelFreeReportSettings()).report).as_uri())
     assert_fits_a_phone(page, "damaged-phone", tmp_path)
 
     page.set_viewport_size({"width": 1280, "height": 900})
@@ -209,7 +209,7 @@ def test_the_contact_sheet_shows_moving_clips_and_keeps_a_caption_text(page, tmp
     (tmp_path / "in/a.txt").write_text(HOSTILE)
     curate(tmp_path / "in", tmp_path / "out")
     page.route("http://127.0.0.1/*", lambda route: route.fulfill(path=tmp_path / "out/report.html"))
-    write_report(str(tmp_path / "out"), WithoutModel())
+    write_report(str(tmp_path / "out"), ModelFreeReportSettings())
     page.goto("http://127.0.0.1/report.html")
     expect(page.locator(".caption").first).to_have_text(HOSTILE)
     (preview := page.get_by_alt_text("preview").first).scroll_into_view_if_needed()

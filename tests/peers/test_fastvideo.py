@@ -202,7 +202,7 @@ def distiller_at(root, timestep, noise, monkeypatch):
     trainer = trainer_of(objective="dmd", flow_shift=1, num_height=HEIGHT, num_width=WIDTH, num_frames=FRAMES)
     trainer.objective.negative_text = torch.zeros(512, 32)
     monkeypatch.setattr(distillation, "uniform", lambda *_: float(timestep) / 1000)
-    monkeypatch.setattr(distillation, "noised", lambda *_: channels_first(noise))
+    monkeypatch.setattr(distillation, "add_noise", lambda *_: channels_first(noise))
     return trainer, trainer.objective.example(row_of(root, "text_only"), torch.Generator())
 
 
@@ -234,7 +234,7 @@ def our_latents(export, draws, monkeypatch, **options):
     start = first[0] if first.shape[1] == 16 else channels_first(first)  # its two pipelines differ in their layout
     fresh = map(channels_first, later)
     monkeypatch.setattr("fastvideo_core.sampling.sampler.noise_for", lambda *_: start)
-    monkeypatch.setattr(student, "noised", lambda clean, sigma, _: torch.lerp(clean, next(fresh), sigma))
+    monkeypatch.setattr(student, "add_noise", lambda clean, sigma, _: torch.lerp(clean, next(fresh), sigma))
     latents = Sampler(settings.model_copy(update=options), model, [case]).latents(case)
     assert next(fresh, None) is None
     return latents

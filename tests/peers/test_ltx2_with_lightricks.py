@@ -22,8 +22,8 @@ from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, open_
 from fastvideo_core.models.velocities import DenoiserVelocities
 from fastvideo_core.sampling.cases import plan_cases
 from fastvideo_core.sampling.inputs import noise_for
+from fastvideo_core.sampling.loop import scheduler_for
 from fastvideo_core.sampling.sampler import Sampler
-from fastvideo_core.sampling.solvers import scheduler_for
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from tests.support.datasets import build

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from fastvideo_core.evaluation.nightly.collecting import this_environment
+from fastvideo_core.evaluation.nightly.inspector import current_environment
 from flows.nightly_config import NightlyConfig
 from flows.settings import NightlySettings
 from tests.released.recipes import TRAINING
@@ -70,7 +70,7 @@ def test_the_key_of_a_baseline(case):
     """With another key, the nightly would find no baseline."""
     Path("config.json").write_text(json.dumps(BASELINES[case]["config"]))
     cases = NightlyConfig.of(NightlySettings(output_dir="/nightly", config="config.json"), "/nightly/runs/1")
-    environment = this_environment(each for name in cases.names for each in cases.case(name).settings.items())
+    environment = current_environment(each for name in cases.names for each in cases.case(name).settings.items())
     assert environment.model_copy(update={"device": "AMD EPYC (AVX2)"}).key == BASELINES[case]["key"]
 
 

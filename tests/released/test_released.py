@@ -13,8 +13,8 @@ from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly import inspector
 from fastvideo_core.evaluation.nightly.cases import NightlyCase
+from fastvideo_core.evaluation.nightly.evidence import Tolerances
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
-from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.format_version import FORMAT_VERSION
 from fastvideo_core.models.families import open_model
@@ -76,7 +76,7 @@ def test_a_checkpoint_resumes_as_the_run_that_was_never_stopped_went_on():
 def test_a_baseline_is_still_compared_with_and_its_history_reported(monkeypatch):
     folder, run = NightlyFolder(here("nightly")), new_run()
     (accepted,) = folder.history(9)
-    monkeypatch.setattr(inspector, "this_environment", lambda _: accepted.evidence.environment)
+    monkeypatch.setattr(inspector, "current_environment", lambda _: accepted.evidence.environment)
     build("input", f"nightly/runs/{run}/rollout/dataset", **ROLLOUTS)
     result = inspector.Inspector(here("nightly"), Tolerances(), False).judge(run, [NightlyCase("rollout", {})])
     assert (result.status, result.baseline) == ("passed", accepted.run)

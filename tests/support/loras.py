@@ -96,7 +96,7 @@ def generated_frames(output_dir, **options):
         written.append(np.array(frames))
         return encode_mp4(frames, fps)
 
-    with mock.patch("fastvideo_core.sampling.rendering.encode_mp4", encode):
+    with mock.patch("fastvideo_core.sampling.sampler.encode_mp4", encode):
         generate_from_prompts({"model_path": "tiny", "prompt": "a red disc", "output_dir": output_dir} | SIZE | options)
     return written
 

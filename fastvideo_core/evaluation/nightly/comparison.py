@@ -9,14 +9,13 @@ from safetensors.torch import load
 from torch import Tensor
 
 from fastvideo_core.downsample import binned
-from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, NightlyCheck, Outcome
-from fastvideo_core.evaluation.nightly.settings import Tolerances
+from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, NightlyCheck, Outcome, Tolerances
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.sampling.metrics import motion
-from fastvideo_core.sampling.ssim import mean_ssim, read_file
+from fastvideo_core.sampling.ssim import mean_ssim, read_video_file
 
 _LABEL_TOLERANCE = 0.01  # timesteps come from arithmetic alone
 _LOSS_STRETCHES = 5
@@ -24,7 +23,7 @@ _LEAST_MOTION = 0.1  # in 8-bit levels; less is the codec's noise
 
 
 @dataclass(frozen=True)
-class Side:
+class CaseWithFiles:
     """One side of a comparison: a case's evidence, and where its files are."""
 
     case: CaseEvidence
@@ -42,7 +41,7 @@ def distance(tensor: Tensor | None, baseline: Tensor | None) -> float:
 class BaselineComparison:
     """The checks of one case against its baseline."""
 
-    def __init__(self, name: str, now: Side, baseline: Side, tolerances: Tolerances) -> None:
+    def __init__(self, name: str, now: CaseWithFiles, baseline: CaseWithFiles, tolerances: Tolerances) -> None:
         self._name, self._now, self._baseline, self._tolerances = name, now, baseline, tolerances
 
     def tensors(self) -> Iterator[NightlyCheck]:
@@ -87,7 +86,7 @@ class BaselineComparison:
         with Decoders() as decoders:
             for number, video in enumerate(videos):
                 ours, theirs = (
-                    read_file(decoders, join(side.files.root, video.file)) for side in (self._now, self._baseline)
+                    read_video_file(decoders, join(side.files.root, video.file)) for side in (self._now, self._baseline)
                 )
                 if ours.shape != theirs.shape:
                     yield self._check(f"video {number}", False, "its size or length is not the baseline's")

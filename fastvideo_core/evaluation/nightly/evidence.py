@@ -4,8 +4,9 @@ import re
 from statistics import fmean
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat
 
+from fastvideo_core.config.settings import Settings
 from fastvideo_core.keys import key_of
 
 Status = Literal["passed", "regressed", "no_baseline"]
@@ -34,7 +35,7 @@ class Environment(_Stored):
         return f"{readable}-{key_of(self.device, self.precision, self.attention_backend)[:12]}"
 
 
-class Video(_Stored):
+class EvidenceVideo(_Stored):
     """A generated video and its prompt."""
 
     caption: str
@@ -49,7 +50,7 @@ class CaseEvidence(_Stored):
     tensors: dict[str, str]  # by row id, the file within the evidence
     steps: int = 0
     loss: list[float] = []  # the means of equal stretches of the steps
-    videos: list[Video] = []
+    videos: list[EvidenceVideo] = []
     ssim_mean: float | None = None  # against the references
     min_ssim: float | None = None
     throughput: dict[str, float] = {}
@@ -99,3 +100,24 @@ class NightlyResult(_Stored):
 
     def with_outcome(self, outcome: Outcome) -> list[NightlyCheck]:
         return [check for check in self.checks if check.outcome == outcome]
+
+
+class Tolerances(Settings):
+    """How far a run may be from its baseline. A distance is the norm of the difference over the baseline's norm."""
+
+    latents: NonNegativeFloat = 0.01
+    """The distance of each stored latent, text embedding and image feature."""
+    trajectories: NonNegativeFloat = 0.02
+    """The distance of each state of a trajectory."""
+    loss: NonNegativeFloat = 0.15
+    """The relative change of the mean loss in each fifth of the training."""
+    video_ssim: float = Field(0.9, ge=-1, le=1)
+    """The least SSIM between a generated video and the baseline's."""
+    video_latents: NonNegativeFloat = 0.2
+    """The distance between those two videos' latents."""
+    motion: NonNegativeFloat = 0.5
+    """The relative change of how much a generated video moves."""
+    student: NonNegativeFloat = 0.5
+    """The relative change of a distilled student's energy distance, detail, motion and diversity."""
+    throughput: float = Field(0.3, ge=0, le=1)
+    """The share of the baseline's speed that a stage may lose."""

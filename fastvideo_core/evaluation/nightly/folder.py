@@ -3,24 +3,37 @@
 import json
 import re
 import secrets
+import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.nightly.evidence import EVIDENCE, Environment, Evidence, NightlyResult
+from fastvideo_core.evaluation.nightly.evidence import (
+    EVIDENCE,
+    GATE,
+    OVERFIT,
+    Environment,
+    Evidence,
+    NightlyCheck,
+    NightlyResult,
+    Status,
+)
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import filesystem, join
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
+from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ReportLink, RerunAdvice, Summary
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
-MARK = "fvflow-nightly.json"
+MARKER_FILE = "fvflow-nightly.json"
 
 _RUN = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{3}")
+_NAMED = 3
 
 
 def new_run() -> str:
@@ -35,13 +48,13 @@ class NightlyFolder:
     def __init__(self, location: str) -> None:
         self.storage = Storage(location)
         with suppress(FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
-            check_format_version(json.loads(self.storage.read(MARK)), location)
+            check_format_version(json.loads(self.storage.read(MARKER_FILE)), location)
 
     def claim(self) -> None:
         """Refuse a folder that is someone else's, since old runs are deleted from it."""
-        self.storage.check_is_ours("the nightly", lambda names: MARK in names)
-        if not self.storage.size(MARK):
-            self.storage.write(MARK, json.dumps({"format_version": FORMAT_VERSION}).encode())
+        self.storage.check_is_ours("the nightly", lambda names: MARKER_FILE in names)
+        if not self.storage.size(MARKER_FILE):
+            self.storage.write(MARKER_FILE, json.dumps({"format_version": FORMAT_VERSION}).encode())
 
     @staticmethod
     def work(run: str) -> str:
@@ -92,3 +105,87 @@ class NightlyFolder:
             return None
         except ValidationError:
             raise RequestError(f"{self.storage.root}/{name} is damaged. Restore it, or delete it.") from None
+
+
+class NightlySummary(Summary):
+    """How a nightly run compares with its baseline, and where its report is."""
+
+    run: str
+    status: Status
+    checks: list[NightlyCheck]
+    baseline: str | None
+    differences: dict[str, tuple[str, str]]
+    accepted: bool
+    environment: Environment | None
+    output_dir: str
+    report: str | None = None
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, result: NightlyResult, location: str) -> Self:
+        return cls(
+            **result.model_dump(exclude={"evidence"}),
+            environment=result.evidence.environment if result.evidence else None,
+            output_dir=location,
+            warnings=[str(check) for check in result.with_outcome("warning")],
+        )
+
+    def describe(self) -> Iterator[Block]:
+        passed = sum(check.outcome == "passed" for check in self.checks)
+        against = f" against the baseline {self.baseline}" if self.baseline else ""
+        yield f"Status: {self.status}; {passed} of {len(self.checks)} checks passed{against}."
+        yield from (Bullet(str(check)) for check in self.checks if check.outcome == "regressed")
+        for name, (before, after) in self.differences.items():
+            yield f"Differs from the baseline: {name} {before} -> {after}"
+        if self.accepted and self.environment:
+            yield f"This run is now the baseline for {self.environment.device}."
+        if self.report:
+            yield ReportLink(self.report)
+
+    def panels(self) -> Iterator[Panel]:
+        checks = sorted(self.checks, key=lambda check: ("regressed", "warning", "passed").index(check.outcome))
+        accepted = " Accepted as the baseline." if self.accepted else ""
+        yield Panel("checks", f"Status: {self.status}.{accepted}", DataTable([check.model_dump() for check in checks]))
+        if self.differences:
+            rows = [(name, *values) for name, values in self.differences.items()]
+            table = DataTable.of(("name", "baseline", "this run"), rows)
+            yield Panel("differences", "The versions and settings that are not the baseline's.", table)
+
+    def rerun_advice(self) -> RerunAdvice:
+        return RerunAdvice("A new nightly starts from scratch. To store a baseline, set its parameter accept.")
+
+
+def crashed_run_result(run: str, case: str, error: str) -> NightlyResult:
+    check = NightlyCheck(case=case, subject="run", outcome="regressed", finding=f"it broke off with {error}")
+    return NightlyResult(run=run, status="regressed", checks=[check])
+
+
+def add_to_history(folder: NightlyFolder, result: NightlyResult, *, accept: bool) -> NightlyResult:
+    """Add a run to the history, and accept it if asked, unless it broke off or did not learn."""
+    has_learned = all(check.subject not in (OVERFIT, GATE) for check in result.with_outcome("regressed"))
+    if accept and result.evidence and has_learned:
+        folder.accept(result.evidence)
+        result = result.model_copy(update={"accepted": True})
+    folder.add(result)
+    return result
+
+
+def failure_message(result: NightlyResult, location: str, config: str | None = None) -> str | None:
+    """Say why the run fails, if it does. `config` is the run's --config."""
+    if result.accepted or result.status == "passed":
+        return None
+    config_flag = ["--config", config] if config else []
+    command = shlex.join(["fvflow", "nightly", "--output-dir", location, *config_flag, "--accept"])
+    regressed = result.with_outcome("regressed")
+    if not regressed and result.evidence:
+        environment = result.evidence.environment
+        return (
+            f"There is no baseline for {environment.device} with {environment.attention_backend} attention at these "
+            f"precisions, so nothing was compared. To store one, run again with --accept: {command}"
+        )
+    named = "; ".join(map(str, regressed[:_NAMED]))
+    more = f"; and {len(regressed) - _NAMED} more" if len(regressed) > _NAMED else ""
+    remedy = f"If the change is intended, run again with --accept: {command}"
+    if not result.evidence or any(check.subject in (OVERFIT, GATE) for check in regressed):
+        remedy = "A run like this cannot be accepted as a baseline."
+    return f"The nightly did not pass: {named}{more}. See {location}/report.html. {remedy}"

@@ -13,7 +13,7 @@ from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.preprocess.parts.recipe import Part, PartInput, Recipe
-from fastvideo_core.sampling.teacher import Teacher
+from fastvideo_core.sampling.loop import Teacher
 
 
 class LoadedModels:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
-    from fastvideo_core.sampling.teacher import Teacher
+    from fastvideo_core.sampling.loop import Teacher
 
 PIXEL_NEEDS = frozenset({"frames", "first_frame"})
 SAMPLE_NEEDS = PIXEL_NEEDS | {"caption"}

@@ -40,7 +40,7 @@ from fastvideo_core.preprocess.worker.part_cache import PartCache, checksum
 from fastvideo_core.preprocess.worker.previews import Previewer
 from fastvideo_core.process.meter import Meter
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.sampling.preview import Preview
+from fastvideo_core.sampling.results import Preview
 
 _PREVIEW_FRAMES = 17
 _RECENT_TEXT_BYTES = 256 << 20

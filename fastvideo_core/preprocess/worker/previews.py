@@ -19,7 +19,7 @@ from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.worker.clips import ClipReader
-from fastvideo_core.sampling.preview import Preview
+from fastvideo_core.sampling.results import Preview
 from fastvideo_core.sampling.ssim import mean_ssim
 
 _STRIP_STATES = 9

@@ -29,7 +29,7 @@ from fastvideo_core.sampling.row_checks import (
     check_unguided,
     check_unshifted,
     check_video_size,
-    filled_row,
+    fill_trigger_word,
 )
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import ValidationSettings
@@ -187,7 +187,7 @@ def _stored_case(number: int, stored: Row, wanted: ValidationSettings, model: Mo
     check_unshifted(row, wanted)
     if student:
         check_unguided(row)
-    row = filled_row(row, model, wanted.negative_prompt)
+    row = fill_trigger_word(row, model, wanted.negative_prompt)
 
     geometry = model.geometry
     height, width, frames, fps = geometry.native

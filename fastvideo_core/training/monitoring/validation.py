@@ -15,8 +15,8 @@ from fastvideo_core.sampling.cases import Case
 from fastvideo_core.sampling.inputs import student_random_for
 from fastvideo_core.sampling.loop import sample_with_scheduler
 from fastvideo_core.sampling.metrics import REFERENCE_METRICS
-from fastvideo_core.sampling.rendering import VideoRenderer, check_finite, write_beside_reference, write_mp4
-from fastvideo_core.sampling.results import VideoResult, judge_videos
+from fastvideo_core.sampling.results import VideoResult, gate_videos
+from fastvideo_core.sampling.sampler import VideoRenderer, check_finite, write_beside_reference, write_mp4
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
@@ -105,7 +105,7 @@ class Validation:
                 copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, case.caption))
             solver = None if self._student else wanted.solver_for(model)
-            summary = {"step": step, "solver": solver, **judge_videos(videos, None).model_dump()}
+            summary = {"step": step, "solver": solver, **gate_videos(videos, None).model_dump()}
             tracker.log_validation(step, copies, summary["ssim_mean"])
         self._folder.write_json(scores, summary)
 

@@ -14,7 +14,7 @@ from fastvideo_core.dataset.verify import verify_dataset
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.meter import Meter
 from fastvideo_core.report.page import write_report
-from fastvideo_core.report.settings import WithoutModel
+from fastvideo_core.report.settings import ModelFreeReportSettings
 from fastvideo_core.report.status import folder_status
 from flows.cli import main
 from tests.support.datasets import NOTHING, assert_same_rows, begun, build, live_files
@@ -36,7 +36,7 @@ def test_the_status_and_the_report_notice_a_missing_or_resized_file(dataset, dam
     status = dataset_status(dataset)
     assert (status.state, status.rows, status.damaged_rows, status.fastvideo_ready) == ("incomplete", 2, 2, False)
     assert main(["status", dataset]) == 0
-    for text in (capsys.readouterr().out, Path(write_report(dataset, WithoutModel()).report).read_text()):
+    for text in (capsys.readouterr().out, Path(write_report(dataset, ModelFreeReportSettings()).report).read_text()):
         assert [each for each in ("incomplete", "shard-00001", cause, "never been verified") if each not in text] == []
 
 
@@ -47,7 +47,7 @@ def test_they_say_when_the_bytes_were_last_verified_and_what_is_newer(sound, dat
     assert (datetime.fromisoformat(status.verified_at) >= before, status.unverified_shards) == (True, 0)
     write_sample(clips := shutil.copytree(sound / "in", tmp_path / "in"), "new.mp4", "new")
     build(clips, dataset)
-    page = Path(write_report(dataset, WithoutModel()).report).read_text()
+    page = Path(write_report(dataset, ModelFreeReportSettings()).report).read_text()
     assert f"last verified at {status.verified_at}. 1 of its shards" in page
 
 

@@ -13,7 +13,7 @@ from diffusers import WanPipeline
 from fastvideo_core import compare_snapshots, generate_from_prompts, open_dataset, train_model
 from fastvideo_core.errors import RequestError
 from fastvideo_core.report.page import write_report
-from fastvideo_core.report.settings import WithoutModel
+from fastvideo_core.report.settings import ModelFreeReportSettings
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.loras import overfitted_run
@@ -116,7 +116,7 @@ def test_a_runs_report_has_its_comparison_and_a_prompt_stays_text(tmp_path, clip
     run = short_run(tmp_path, clips, lora_rank=2)
     shutil.rmtree(tmp_path / "data")
     compare_snapshots({"run": run, "prompt": "<script>a", "height": 32, "width": 32, "num_frames": 1} | QUICK)
-    assert write_report(str(run), WithoutModel()).sections == ["training", "comparison"]
+    assert write_report(str(run), ModelFreeReportSettings()).sections == ["training", "comparison"]
     assert (run / "report.html").read_text().count("<script>") == 1
 
 

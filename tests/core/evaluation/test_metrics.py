@@ -10,7 +10,7 @@ import pytest
 from fastvideo_core import compare_snapshots, generate_from_prompts, generate_videos
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.report.page import write_report
-from fastvideo_core.report.settings import WithoutModel
+from fastvideo_core.report.settings import ModelFreeReportSettings
 from fastvideo_core.sampling.sampler import Sampler
 from tests.released.recipes import SAMPLING
 from tests.support.extensions import example, installed
@@ -74,7 +74,7 @@ def test_a_validations_metric_is_in_its_summary_its_json_and_its_page(tmp_path, 
     assert f"flicker: mean {summary.metrics['flicker']:.4g}" in summary.describe()
     stored = json.loads((tmp_path / "validation/ssim.json").read_text())
     assert list(stored["videos"][0]["metrics"]) == ["flicker", "motion"]
-    assert "mean flicker" in Path(write_report(summary.output_dir, WithoutModel()).report).read_text()
+    assert "mean flicker" in Path(write_report(summary.output_dir, ModelFreeReportSettings()).report).read_text()
 
 
 def test_a_repeated_validation_gives_the_same_result_without_sampling(tmp_path, sampled):

@@ -9,13 +9,19 @@ import pytest
 import torch
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.evaluation.nightly import collecting
+from fastvideo_core.evaluation.nightly import inspector
 from fastvideo_core.evaluation.nightly.cases import NightlyCase
 from fastvideo_core.evaluation.nightly.comparison import distance
-from fastvideo_core.evaluation.nightly.folder import NightlyFolder, new_run
+from fastvideo_core.evaluation.nightly.evidence import Tolerances
+from fastvideo_core.evaluation.nightly.folder import (
+    NightlyFolder,
+    NightlySummary,
+    add_to_history,
+    crashed_run_result,
+    failure_message,
+    new_run,
+)
 from fastvideo_core.evaluation.nightly.inspector import Inspector
-from fastvideo_core.evaluation.nightly.outcome import NightlySummary, broken_off, enter, failure_message
-from fastvideo_core.evaluation.nightly.settings import Tolerances
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
@@ -51,7 +57,7 @@ def night(tmp_path, clips):
         write_training(folder / "train", losses, step_time)
         write_validation(folder / "validation", textured(1) if frames is None else frames, ssim=ssim)
         case = NightlyCase("t2v", SETTINGS | {"train.mixed_precision": "no"} | (settings or {}), min_ssim=0.5)
-        return enter(
+        return add_to_history(
             home,
             Inspector(home.storage.root, Tolerances(), gate).judge(name, [case]),
             accept=accept,
@@ -97,14 +103,14 @@ def test_another_device_precision_or_attention_backend_has_no_baseline(night, mo
     if changed == "device":
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
     if changed == "attention":
-        monkeypatch.setattr(collecting, "DIFFUSERS_ATTN_BACKEND", "flash")
+        monkeypatch.setattr(inspector, "DIFFUSERS_ATTN_BACKEND", "flash")
     assert night(settings={"train.mixed_precision": "bf16"} if changed == "precision" else {}).status == "no_baseline"
 
 
 def test_an_upgrade_or_another_setting_is_shown_and_compared_all_the_same(night, monkeypatch, tmp_path):
     night(accept=True)
-    installed = collecting.metadata.version
-    monkeypatch.setattr(collecting.metadata, "version", lambda name: "99.1" if name == "numpy" else installed(name))
+    installed = inspector.metadata.version
+    monkeypatch.setattr(inspector.metadata, "version", lambda name: "99.1" if name == "numpy" else installed(name))
     result = night(losses=[1.0] * 50, settings={"train.learning_rate": 0})
     assert result.differences == {"numpy": (np.__version__, "99.1"), "t2v.train.learning_rate": ("absent", "0")}
     assert (result.status, regressed(result)) == ("regressed", {"loss"})
@@ -147,7 +153,7 @@ def test_accepting_a_change_moves_the_baseline_but_not_to_a_run_that_is_broken(n
     changed = night(accept=True, frames=textured(2))
     assert (changed.status, changed.accepted) == ("regressed", True)
     unlearned = night(accept=True, ssim=0.2)
-    crashed = enter(night.home, broken_off(new_run(), "t2v", "an error"), accept=True)
+    crashed = add_to_history(night.home, crashed_run_result(new_run(), "t2v", "an error"), accept=True)
     for result in (unlearned, crashed):
         assert (result.accepted, "cannot be accepted" in failure_message(result, "d")) == (False, True)
     assert night(frames=textured(2)).baseline == changed.run
@@ -192,7 +198,7 @@ def test_a_student_is_held_to_its_gate_and_its_baseline_and_an_earlier_baseline_
             NightlyCase("t2v", SETTINGS | {"train.mixed_precision": "no"}),
             NightlyCase("dmd", {"judge.vae_precision": "bf16"}),
         ]
-        result = enter(
+        result = add_to_history(
             night.home, Inspector(night.home.storage.root, Tolerances(), False).judge(name, cases), accept=accept
         )
         return result.accepted, [(each.subject, each.outcome) for each in result.checks if each.outcome != "passed"]
@@ -225,11 +231,11 @@ def test_a_baselines_key_holds_the_released_precisions_and_no_new_flag():
     }
     expected = "dit fp32, image_encoder fp32, text_encoder bf16/fp16, training fp32, transformer fp32, vae fp32"
     for more, prefix in (({"train.critic_precision": "bf16"}, ""), ({"train.base_precision": "fp8"}, "base fp8, ")):
-        assert collecting.this_environment((released | more).items()).precision == prefix + expected
+        assert inspector.current_environment((released | more).items()).precision == prefix + expected
 
 
 def test_the_summary_of_a_run_that_broke_off_has_every_field():
-    summary = NightlySummary.of(broken_off("run-1", "t2v", "an error"), "/nightly")
+    summary = NightlySummary.of(crashed_run_result("run-1", "t2v", "an error"), "/nightly")
     assert summary.model_dump(mode="json") == {
         "run": "run-1",
         "status": "regressed",

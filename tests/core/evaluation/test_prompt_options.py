@@ -18,9 +18,9 @@ from fastvideo_core.models.exports import ExportMetadata, LoraMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.origins import open_trained
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
-from fastvideo_core.sampling.trained import open_trained
 from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
 from tests.support import reference
 from tests.support.datasets import build

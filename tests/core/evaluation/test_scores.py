@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from skimage.metrics import structural_similarity
 
-from fastvideo_core.sampling.results import VideoResult, judge_videos
+from fastvideo_core.sampling.results import VideoResult, gate_videos
 from fastvideo_core.sampling.ssim import ssim_by_frame
 from tests.support.media import textured
 
@@ -31,5 +31,5 @@ def test_the_gate_is_on_the_mean_and_not_on_the_best_frame():
         {},
     ]
     videos = [VideoResult(caption="a", video="a.mp4", tiled=False, **scores) for scores in videos]
-    assert [judge_videos(videos, bar).passed for bar in (None, 0.5, 0.51)] == [True, True, False]
-    assert (judge_videos(videos, None).ssim_min, judge_videos(videos, None).ssim_max) == (0.1, 0.99)
+    assert [gate_videos(videos, bar).passed for bar in (None, 0.5, 0.51)] == [True, True, False]
+    assert (gate_videos(videos, None).ssim_min, gate_videos(videos, None).ssim_max) == (0.1, 0.99)

@@ -5,7 +5,7 @@ import pytest
 from fastvideo_core.evaluation.snapshots import open_run
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.exports import is_exported
-from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.origins import open_trained
 from tests.support.training import on_ranks, settings_for
 
 WATCHED = {"validation_steps": 2, "validation_sampling_steps": "2", "held_out_samples": 1, "ema_decay": 0.5}

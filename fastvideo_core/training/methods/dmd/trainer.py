@@ -16,7 +16,7 @@ from torch import Tensor
 from fastvideo_core.keys import seed_of, uniform
 from fastvideo_core.models.defaults import apply_shift
 from fastvideo_core.models.denoiser import Conditions, KVCache
-from fastvideo_core.sampling.student import Prediction, StudentSampler, noised
+from fastvideo_core.sampling.student import Prediction, StudentSampler, add_noise
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.methods.dmd import CRITIC, TEACHER
@@ -86,9 +86,9 @@ class Distiller(Trainer):
         with self.acting_as(EXPORTED), autocast(self.settings, device):
             if not self.settings.simulate_generator_forward:
                 sigma = student.sigmas[steps[0] - 1]
-                return [sampler.predict([noised(clean, sigma, random) for clean, random in pairs], sigma)], None
+                return [sampler.predict([add_noise(clean, sigma, random) for clean, random in pairs], sigma)], None
             return list(
-                sampler.blocks([noised(like, 1, random) for like, random in pairs], randoms, steps)
+                sampler.blocks([add_noise(like, 1, random) for like, random in pairs], randoms, steps)
             ), sampler.past
 
     def _steps(self, step: int, purpose: str, block: int) -> int:
@@ -102,7 +102,7 @@ class Distiller(Trainer):
         settings, random = self.settings, example.random(f"noise for the {purpose}")
         sigma = apply_shift(uniform(example.seed, purpose, "level"), settings.flow_shift or 1)
         sigma = min(max(sigma, settings.min_timestep_ratio), settings.max_timestep_ratio)
-        noise = noised(sample, 1, random)
+        noise = add_noise(sample, 1, random)
         noisy = self._with(example, torch.lerp(sample, noise, sigma), sample.new_full([1], 1000 * sigma))
         return replace(noisy, target=noise - sample)
 

@@ -13,7 +13,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import FORMAT_1, apply_shift
 from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.model import Model
-from fastvideo_core.sampling.loop import flow_loss, noised_with_target
+from fastvideo_core.sampling.loop import flow_loss, noisy_input_and_target
 from fastvideo_core.training.objective import Example, Objective
 from fastvideo_core.training.settings import TrainSettings
 
@@ -60,7 +60,7 @@ class FlowMatching(Objective):
         sigma = self._sigma(self.model.geometry.tokens(clean.shape), random)
         captioned = bool(torch.rand((), generator=random) >= self._dropout) or held_out
         noise = torch.randn(clean.shape, generator=random)
-        noisy, target = noised_with_target(clean, noise, sigma)
+        noisy, target = noisy_input_and_target(clean, noise, sigma)
         keeps = clean.shape[1] > 1 and torch.rand((), generator=random) < self._keeping
         return self.conditioned(
             row, noisy, 1000 * sigma[None], target, captioned=captioned, clean=clean if keeps else None

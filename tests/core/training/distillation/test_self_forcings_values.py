@@ -34,8 +34,8 @@ def trainer(monkeypatch):
     noises = iter([wave(3, *SHAPE), wave(5, *SHAPE)])  # the student's start, and then that for teacher and critic
     monkeypatch.setattr(found, "_steps", lambda *_: 3)
     monkeypatch.setattr(distillation, "uniform", lambda *_: 0.5)
-    monkeypatch.setattr(distillation, "noised", lambda *_: next(noises))
-    monkeypatch.setattr(student, "noised", lambda clean, sigma, _: torch.lerp(clean, wave(4, 16, 3, 4, 4), sigma))
+    monkeypatch.setattr(distillation, "add_noise", lambda *_: next(noises))
+    monkeypatch.setattr(student, "add_noise", lambda clean, sigma, _: torch.lerp(clean, wave(4, 16, 3, 4, 4), sigma))
     return found
 
 

@@ -146,7 +146,7 @@ def test_diffusers_samples_the_export_as_we_do(data, tmp_path, monkeypatch):
     noises = list(torch.randn(3, 1, 16, 3, case.window.height // 8, case.window.width // 8))
     for_us, for_them = iter(noises), iter(noises)
     monkeypatch.setattr("fastvideo_core.sampling.sampler.noise_for", lambda *_: next(for_us)[0])
-    monkeypatch.setattr(sampling, "noised", lambda clean, sigma, _: (1 - sigma) * clean + sigma * next(for_us)[0])
+    monkeypatch.setattr(sampling, "add_noise", lambda clean, sigma, _: (1 - sigma) * clean + sigma * next(for_us)[0])
     ours = Sampler(settings, model, [case]).latents(case)
 
     pipeline, scheduler = WanPipeline.from_pretrained(tmp_path / "export"), FlowMatchEulerDiscreteScheduler.__module__

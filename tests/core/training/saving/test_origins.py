@@ -19,7 +19,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.exports import is_exported
 from fastvideo_core.models.loading import WeightFiles
-from fastvideo_core.sampling.trained import open_trained
+from fastvideo_core.sampling.origins import open_trained
 from flows.settings import PipelineSettings
 from flows.up_to_date import stages_key
 from tests.support import reference

@@ -19,12 +19,12 @@ from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.cases import plan_cases
+from fastvideo_core.sampling.loop import scheduler_for
 from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.sampling.schedule import Stepping
-from fastvideo_core.sampling.solvers import scheduler_for
-from fastvideo_core.sampling.video_keys import described, key_of_video
 from fastvideo_core.sampling.video_settings import PromptSettings, ValidationSettings
+from fastvideo_core.sampling.video_store import key_of_video, reproduction_settings
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder
@@ -159,7 +159,7 @@ def test_each_way_of_sampling_has_its_own_key(tmp_path):
 def test_a_videos_description_asks_for_the_same_video(tmp_path, flags):
     model = published("Wan2.1-T2V-14B", tmp_path)
     settings, case = request(model, **flags)
-    description = described(settings, model, case)
+    description = reproduction_settings(settings, model, case)
     del description["lora"], description["seed"]
     again, same_case = request(model, **description)
     assert key_of_video(again, model, "", same_case) == key_of_video(settings, model, "", case)
