@@ -17,7 +17,7 @@ from fastvideo_core import ValidationSettings, generate_videos
 from fastvideo_core.models.devices import release_memory
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
-from fastvideo_core.training.in_process import train_model
+from fastvideo_core.training.run import train_model
 
 _CARD, _CONTEXT = 23.5 * 2**30, 2**30  # what a card of 24 GB reports, and what of it torch's allocator cannot have
 _FILES = 8

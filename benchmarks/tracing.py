@@ -21,8 +21,7 @@ from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.method import EXPORTED
 from fastvideo_core.training.methods.dmd import CRITIC
-from fastvideo_core.training.methods.dmd.objective import SeededExample
-from fastvideo_core.training.methods.dmd.trainer import Distiller
+from fastvideo_core.training.methods.dmd.trainer import Distiller, SeededExample
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings

@@ -20,11 +20,11 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.process.meter import timed
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.loader import Loader, order_for
+from fastvideo_core.training.data.loader import Loader, make_sample_order
 from fastvideo_core.training.forecast import planner_for
-from fastvideo_core.training.memory.estimate import estimate_memory
+from fastvideo_core.training.memory.planner import estimate_memory
 from fastvideo_core.training.memory.step import MemoryPlan
-from fastvideo_core.training.monitoring.throughput import Throughput
+from fastvideo_core.training.monitoring.tracking import Throughput
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.variants import choose_variants
 from fastvideo_core.training.objective import Example
@@ -55,7 +55,7 @@ class _Ours:
         sharding.arrange_blocks(denoiser, plan, DEVICE, compiles=self.variants["training"] == "compiled")
         self.trainer = Trainer(settings, denoiser, data.objective, _WORLD, plan)
         self.throughput = Throughput(settings, model, _WORLD)
-        self._steps = Loader(data, settings, _WORLD).steps(order_for(data, settings, 1), 1000)
+        self._steps = Loader(data, settings, _WORLD).steps(make_sample_order(data, settings, 1), 1000)
         self.seconds: dict[str, float] = {}
         self.examples: list[list[Example]] = []
 

@@ -39,14 +39,14 @@ from .sampling.results import ValidationSummary as ValidationSummary
 from .sampling.results import VideoResult as VideoResult
 from .sampling.schedule import student_states as student_states
 from .sampling.video_settings import ValidationSettings as ValidationSettings
+from .training.common_settings import Hyperparameters as Hyperparameters
 from .training.forecast import forecast_training as forecast_training
-from .training.hyperparameters import Hyperparameters as Hyperparameters
-from .training.in_process import train_model as train_model
 from .training.memory.step import StepMemory as StepMemory
 from .training.method import Method as Method
 from .training.methods.flow_matching.objective import FlowMatching as FlowMatching
 from .training.objective import Example as Example
 from .training.objective import Objective as Objective
+from .training.run import train_model as train_model
 from .training.settings import TrainSettings as TrainSettings
 from .training.summaries import Forecast as Forecast
 from .training.summaries import TrainSummary as TrainSummary

@@ -35,8 +35,8 @@ from fastvideo_core.sampling.settings import Guidance
 from fastvideo_core.sampling.ssim import read_video_file
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.objective import Example
+from fastvideo_core.training.run import train_model
 from fastvideo_core.training.settings import TrainSettings
 
 _CPU, _SIDE, _STEPS, _GUIDANCE, _NEGATIVE = torch.device("cpu"), 64, 3, 2.0, "a black disc"

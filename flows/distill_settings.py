@@ -9,7 +9,7 @@ from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.sampling.video_settings import Prompts
-from fastvideo_core.training.memory.settings import LayoutSettings
+from fastvideo_core.training.common_settings import LayoutSettings
 from flows.settings import JudgeSettings, PreprocessSettings, TrainFlowSettings
 from flows.stages import Sections, StagedSettings
 

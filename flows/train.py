@@ -7,9 +7,8 @@ from prefect.utilities.annotations import quote
 from fastvideo_core.errors import TrainingMemoryError
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.checks import check_request
-from fastvideo_core.training.defaults import with_dataset_defaults
-from fastvideo_core.training.experts import joined, runs_of
-from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.experts import combine_runs, split_into_runs
+from fastvideo_core.training.settings import TrainSettings, with_dataset_defaults
 from fastvideo_core.training.summaries import Forecast, TrainSummary
 from flows.flow import flow
 from flows.settings import TrainFlowSettings
@@ -32,8 +31,8 @@ def train(settings: TrainFlowSettings) -> TrainSummary | Forecast:
             from fastvideo_core.training.forecast import forecast_training  # it imports torch
 
             return executor.step("forecast training", lambda: forecast_training(pinned))
-        summaries = [_trained(each, executor.cluster, settings.retries) for each in runs_of(pinned, model)]
-    return joined(pinned, summaries)
+        summaries = [_trained(each, executor.cluster, settings.retries) for each in split_into_runs(pinned, model)]
+    return combine_runs(pinned, summaries)
 
 
 def _trained(settings: TrainSettings, cluster: Cluster, retries: int) -> TrainSummary:

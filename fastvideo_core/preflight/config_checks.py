@@ -16,7 +16,7 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sampling.row_checks import check_row, check_unguided, trigger_word_of
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.training.checks import check_blocks, check_request
-from fastvideo_core.training.monitoring.settings import video_shape
+from fastvideo_core.training.common_settings import video_shape
 from fastvideo_core.training.settings import TrainSettings
 
 _SMALL_LIST_BYTES = 1 << 18

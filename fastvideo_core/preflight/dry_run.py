@@ -25,12 +25,11 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import PlanSummary
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.summary import Block, Heading, Summary, rounded_hours
-from fastvideo_core.training.defaults import with_defaults
-from fastvideo_core.training.experts import runs_of
+from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.forecast import forecast_for
-from fastvideo_core.training.monitoring.throughput import peak_flops
+from fastvideo_core.training.monitoring.tracking import peak_flops
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder
-from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.settings import TrainSettings, with_defaults
 from fastvideo_core.training.summaries import Forecast
 
 # On an H100, the transformer reached this share of the data sheet's rate, and the VAE this share of the transformer's.
@@ -194,7 +193,7 @@ def forecast_pipeline(
     hours = {}
     if plan:
         hours["preprocess"] = estimator.preprocessing(plan.to_encode, rollout_calls, devices["preprocess"])
-    runs = zip(runs_of(train, model), runs_of(trial, model), strict=True)  # one for each expert
+    runs = zip(split_into_runs(train, model), split_into_runs(trial, model), strict=True)  # one for each expert
     measured = [_measured_hours(full.output_dir, short.output_dir, run.steps) for full, short in runs]
     hours["train"] = sum(estimator.training(train, run) if each is None else each for each in measured)
     hours["validation"] = estimator.sampling(validation, _validation_videos(validation, dataset), devices["validation"])

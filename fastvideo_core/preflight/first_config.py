@@ -33,8 +33,8 @@ from fastvideo_core.preflight.survey import (
     too_small,
 )
 from fastvideo_core.summary import Block, ShellCommand, Summary, counted
+from fastvideo_core.training.common_settings import LORA_LEARNING_RATE
 from fastvideo_core.training.forecast import forecast_for
-from fastvideo_core.training.hyperparameters import LORA_LEARNING_RATE
 from fastvideo_core.training.settings import TrainSettings
 
 _USUAL_GIB = 24

@@ -19,7 +19,7 @@ from fastvideo_core.config.file import read_config
 from fastvideo_core.config.flags import read_command_line
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
 from fastvideo_core.process.lifetime import end_with_parent, lasting_imports
-from fastvideo_core.training.messages import SUPERVISED, Notes, say, say_error
+from fastvideo_core.training.messages import SUPERVISED, WarningPrinter, print_error, print_message
 from fastvideo_core.training.settings import TrainSettings
 
 _STEP_SECONDS = 1  # between two lines of progress
@@ -51,19 +51,19 @@ def main(arguments: Sequence[str]) -> None:
     os.environ.pop("WANDB_SERVICE", None)
     ours = logging.getLogger("fastvideo_core")
     speaks = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
-    ours.handlers, ours.propagate = [Notes() if speaks else logging.NullHandler()], False
+    ours.handlers, ours.propagate = [WarningPrinter() if speaks else logging.NullHandler()], False
     try:
         _run(settings_from(arguments))
     except FvflowError as error:
         if not isinstance(error, StoppedError):  # which rank 0 has announced
-            say_error(error)
+            print_error(error)
         os._exit(error.exit_status)  # a normal exit would wait for the other ranks
 
 
 def _run(settings: TrainSettings) -> None:
     with lasting_imports():
         from fastvideo_core.training.forecast import forecast_training
-        from fastvideo_core.training.parallel import joined_world
+        from fastvideo_core.training.parallel import join_world
         from fastvideo_core.training.run import train
 
     if settings.dry_run:
@@ -74,10 +74,10 @@ def _run(settings: TrainSettings) -> None:
         nonlocal said
         if time.monotonic() - said > _STEP_SECONDS or metrics["step"] == last:
             step, loss = metrics["step"], metrics["train_loss"]
-            say("step", f"{step}/{last} loss {loss:.4f}", step=step, last_step=last, loss=loss)
+            print_message("step", f"{step}/{last} loss {loss:.4f}", step=step, last_step=last, loss=loss)
             said = time.monotonic()
 
-    with joined_world(settings) as world:
+    with join_world(settings) as world:
         train(settings, world, say_step if world.rank == 0 else None)
 
 

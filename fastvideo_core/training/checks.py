@@ -7,15 +7,15 @@ from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora.files import open_loras
 from fastvideo_core.models.model import Feature, Model
-from fastvideo_core.training.experts import runs_of
-from fastvideo_core.training.memory.settings import mesh_shape
+from fastvideo_core.training.common_settings import mesh_shape
+from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 
 
 def check_request(settings: TrainSettings, model: Model, task: str | None = None) -> None:
     """Refuse what the configs alone show to be wrong. `task` is that of a dataset which has yet to be preprocessed."""
-    runs = runs_of(settings, model)
+    runs = split_into_runs(settings, model)
     for each in runs:
         trained_component(each, model)
     check_idle_settings(runs[0])

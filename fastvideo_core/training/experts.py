@@ -13,7 +13,7 @@ from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import COMFYUI_FILE, DIFFUSERS_FILE, expert_file_name, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
-from fastvideo_core.training.saving.publishing import published
+from fastvideo_core.training.saving.publishing import publish_export
 from fastvideo_core.training.settings import TrainSettings
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _DEFAULT_RANK = TrainSettings.model_fields["lora_rank"].default
 
 
-def runs_of(settings: TrainSettings, model: Model) -> list[TrainSettings]:
+def split_into_runs(settings: TrainSettings, model: Model) -> list[TrainSettings]:
     """Return the settings of each run that a request stands for."""
     if settings.expert or not settings.lora_training or len(model.transformers) < 2:
         return [settings]
@@ -49,14 +49,14 @@ def other_expert_folder(settings: TrainSettings) -> RunFolder | None:
     return RunFolder(join(parent(settings.output_dir), "low" if settings.expert == "high" else "high"))
 
 
-def joined(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> TrainSummary:
+def combine_runs(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> TrainSummary:
     """Return the summary of a request. After two runs, first put their LoRAs side by side in its own export."""
     if len(summaries) == 1:
         return summaries[0]
     folder = RunFolder(settings.output_dir)
     if not is_exported(settings.output_dir):
         metadata = _metadata_of_pair(*(folder.export_metadata(f"{expert}/{EXPORT}") for expert in EXPERTS))
-        with published(folder, EXPORT, lambda: None) as target:
+        with publish_export(folder, EXPORT, lambda: None) as target:
             for expert in EXPERTS:
                 for file in (DIFFUSERS_FILE, COMFYUI_FILE):
                     (target / expert_file_name(file, expert)).write_bytes(

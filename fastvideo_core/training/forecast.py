@@ -13,20 +13,17 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.hardware import host_memory
+from fastvideo_core.training.common_settings import mesh_shape, video_shape
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.loader import order_for
-from fastvideo_core.training.defaults import in_steps, with_dataset_defaults
-from fastvideo_core.training.experts import runs_of
-from fastvideo_core.training.memory.estimate import GIB
-from fastvideo_core.training.memory.planner import Hardware, Planner
-from fastvideo_core.training.memory.settings import mesh_shape
+from fastvideo_core.training.data.loader import make_sample_order
+from fastvideo_core.training.experts import split_into_runs
+from fastvideo_core.training.memory.planner import GIB, Hardware, Planner
 from fastvideo_core.training.memory.step import Workload
-from fastvideo_core.training.monitoring.settings import video_shape
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.resolve import open_request, past_of
+from fastvideo_core.training.resolve import find_earlier_training, open_request
 from fastvideo_core.training.saving.disk import forecast_disk
-from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.settings import TrainSettings, with_dataset_defaults, with_epochs_as_steps
 from fastvideo_core.training.summaries import Forecast
 
 log = logging.getLogger(__name__)
@@ -44,7 +41,7 @@ def forecast_for(
     settings: TrainSettings, model: Model, planned: Mapping[Shape, int] | None = None, *, warns: bool = True
 ) -> Forecast:
     """`planned` counts the latents of a dataset that is yet to be built, by shape. A pair's steps are each run's."""
-    runs = runs_of(settings, model)
+    runs = split_into_runs(settings, model)
     request = open_request(runs[0], model, warns=warns)
     settings = request.settings
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
@@ -54,14 +51,14 @@ def forecast_for(
         samples = sum(planned.values())
         samples -= (held_out := min(settings.held_out_samples, samples))
         tokens = sum(model.geometry.tokens(shape) * count for shape, count in planned.items())
-        settings = in_steps(settings, samples, tokens * samples // (samples + held_out), ranks)
+        settings = with_epochs_as_steps(settings, samples, tokens * samples // (samples + held_out), ranks)
     elif settings.gpu_memory and not any(_exists(location) for location, _ in settings.datasets):
         log.warning("There is no dataset yet, so the plan is for %d frames of %dx%d.", frames, width, height)
         samples = held_out = 0
     else:
-        data = TrainingData(settings, model, past_of(request, settings, None))
+        data = TrainingData(settings, model, find_earlier_training(request, settings, None))
         samples, held_out = data.samples, len(data.held_out)
-        settings = in_steps(settings, samples, data.tokens, ranks)
+        settings = with_epochs_as_steps(settings, samples, data.tokens, ranks)
 
     hardware = Hardware(int(settings.gpu_memory * GIB) if settings.gpu_memory else None)
     if not settings.gpu_memory and torch.cuda.is_available():
@@ -150,7 +147,7 @@ def _workload(
 def _packing(data: TrainingData, settings: TrainSettings) -> tuple[float, int]:
     """Return the fill of the run's first packs, and the most samples in one."""
     assert settings.pack_tokens
-    order, packs, samples = order_for(data, settings, 1), list[list[int]](), 0
+    order, packs, samples = make_sample_order(data, settings, 1), list[list[int]](), 0
     while samples < min(_MOST_PLANNED, data.samples) or len(packs) < 100:
         for pack in next(order):
             packs.append([order.weight(sample) for sample in pack])

@@ -53,20 +53,20 @@ class RankMessage:
         return RequestError(self.text) if self.kind == "refused" else WorkError(self.text)
 
 
-def say(kind: Kind, text: str, **data: Unpack[MessageData]) -> None:
+def print_message(kind: Kind, text: str, **data: Unpack[MessageData]) -> None:
     message = RankMessage(kind, text, data if SUPERVISED in os.environ else {})
     print(message.line(), end="", flush=True)  # one write, or ranks would mingle
 
 
-def say_error(error: FvflowError) -> None:
+def print_error(error: FvflowError) -> None:
     if isinstance(error, TrainingMemoryError) and error.smaller_gpu_memory:
-        say("failed", str(error), smaller_gpu_memory=error.smaller_gpu_memory)
+        print_message("failed", str(error), smaller_gpu_memory=error.smaller_gpu_memory)
     else:
-        say("refused" if isinstance(error, RequestError) else "failed", str(error))
+        print_message("refused" if isinstance(error, RequestError) else "failed", str(error))
 
 
-class Notes(logging.Handler):
+class WarningPrinter(logging.Handler):
     """Prints the library's warnings as a rank's notes."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say("note", record.getMessage())
+        print_message("note", record.getMessage())

@@ -11,8 +11,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Geometry, Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.common_settings import CommonSettings
-from fastvideo_core.training.hyperparameters import Hyperparameters
+from fastvideo_core.training.common_settings import CommonSettings, Hyperparameters
 from fastvideo_core.training.memory.step import StepCounter, StepMemory
 
 EXPORTED = ""  # the name of the network that is validated and exported

@@ -53,7 +53,7 @@ class Objective(ABC):
     def prepared(self, device: torch.device) -> Self:
         """Return it with whatever needs an encoder. One rank calls this, before the networks load."""
         if self.model.geometry.fills_text and self.settings.caption_dropout(self.model):
-            self._no_caption = encoded_text("", self.model, device, self.settings.cache)
+            self._no_caption = encode_text("", self.model, device, self.settings.cache)
         return self
 
     @property
@@ -108,7 +108,7 @@ class Objective(ABC):
         return Example(str(row.get("file_name") or row["id"]), video, target, given_frames=conditions.masked_frames)
 
 
-def encoded_text(text: str, model: Model, device: torch.device, cache: Cache) -> Tensor:
+def encode_text(text: str, model: Model, device: torch.device, cache: Cache) -> Tensor:
     """Return the embedding of the text exactly as it is given, without cleaning it."""
 
     def encode(path: Path) -> None:

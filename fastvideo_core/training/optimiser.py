@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from fastvideo_core.training.parallel import local_part, whole
+from fastvideo_core.training.parallel import gather_tensor, local_tensor
 from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Optimiser:
 
     def clip(self) -> Tensor:
         """Clip the gradients, and return their norm from before."""
-        return whole(nn.utils.clip_grad_norm_(self.weights.values(), self._max_grad_norm))
+        return gather_tensor(nn.utils.clip_grad_norm_(self.weights.values(), self._max_grad_norm))
 
     def step(self, step: int) -> float:
         """Update the weights in the run's step `step`, and return the learning rate."""
@@ -117,11 +117,11 @@ class Optimiser:
 
     def _follow(self, share: float) -> None:
         for name, average in self._average.items():
-            local_part(average).lerp_(local_part(self.weights[name]), share)
+            local_tensor(average).lerp_(local_tensor(self.weights[name]), share)
 
     def _swap(self) -> None:
         for name, average in self._average.items():
-            first, second = local_part(average), local_part(self.weights[name])
+            first, second = local_tensor(average), local_tensor(self.weights[name])
             kept = first.clone()
             first.copy_(second)
             second.copy_(kept)

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.process.hardware import has_cuda
-from fastvideo_core.training.memory.settings import LayoutSettings, mesh_shape
+from fastvideo_core.training.common_settings import LayoutSettings, mesh_shape
 
 Result = TypeVar("Result")
 
@@ -98,7 +98,7 @@ class World:
         return values
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_tensor(tensor: Tensor) -> Tensor:
     """Return what this rank holds of a tensor, sharing its memory."""
     return detached.to_local() if isinstance(detached := tensor.detach(), DTensor) else detached
 
@@ -109,10 +109,10 @@ def local_rows(tensor: Tensor) -> slice:
         return slice(None)
     mesh = tensor.device_mesh["shard"]
     start = min(len(tensor), mesh.get_local_rank() * -(-len(tensor) // mesh.size()))
-    return slice(start, start + len(local_part(tensor)))
+    return slice(start, start + len(local_tensor(tensor)))
 
 
-def whole(tensor: Tensor) -> Tensor:
+def gather_tensor(tensor: Tensor) -> Tensor:
     """Gather all of a tensor. Every rank must ask."""
     return detached.full_tensor() if isinstance(detached := tensor.detach(), DTensor) else detached
 
@@ -127,7 +127,7 @@ def launched_ranks() -> tuple[int, int, int]:
 
 
 @contextmanager
-def joined_world(settings: LayoutSettings) -> Iterator[World]:
+def join_world(settings: LayoutSettings) -> Iterator[World]:
     """Join the group that torchrun or srun describes, or form one alone: NCCL on GPUs, gloo otherwise."""
     rank, size, local_rank = launched_ranks()
     device, method = _device(local_rank), os.environ.get(INIT_METHOD, "env://")

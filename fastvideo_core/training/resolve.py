@@ -14,18 +14,16 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.models.defaults import FORMAT_1
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import trained_component
-from fastvideo_core.training.data.datasets import Past, TrainingData
+from fastvideo_core.training.common_settings import RELEASED_DEFAULTS
+from fastvideo_core.training.data.datasets import EarlierTraining, TrainingData
 from fastvideo_core.training.data.held_out import Lineage
-from fastvideo_core.training.defaults import in_steps
 from fastvideo_core.training.experts import other_expert_folder
-from fastvideo_core.training.hyperparameters import RELEASED_DEFAULTS
-from fastvideo_core.training.network.lora import LoraStart
+from fastvideo_core.training.network.lora import InitialLora
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import RunFolder
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint
-from fastvideo_core.training.saving.history import History
+from fastvideo_core.training.saving.history import CheckpointMetadata, History, read_checkpoint
 from fastvideo_core.training.saving.resume import identity_of
-from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.settings import TrainSettings, with_epochs_as_steps
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ class OpenedRequest:
     settings: TrainSettings
     model: Model
     component: str  # the transformer that is trained
-    lora_start: LoraStart
+    lora_start: InitialLora
     starts: dict[str, Model]  # by network
     defaulted: list[str]  # the settings that the user has left to the method or its teacher
 
@@ -48,7 +46,7 @@ class ResolvedRun:
 
     settings: TrainSettings
     data: TrainingData
-    beginning: Checkpoint  # describes it before its first step
+    beginning: CheckpointMetadata  # describes it before its first step
     notices: list[str]  # of the defaults that it keeps, and that a new run would not get
 
 
@@ -60,7 +58,7 @@ class _EarlierAttempt(NamedTuple):
 def open_request(given: TrainSettings, model: Model, *, warns: bool = True) -> OpenedRequest:
     """Check the request of one run, and open the LoRAs and the models that it starts from."""
     component = trained_component(given, model)
-    lora_start = LoraStart.of(given, model, component)
+    lora_start = InitialLora.of(given, model, component)
     settings = lora_start.settings.with_model_defaults(model, warns=warns)
     names = (*given.method.defaults(given), *given.method.kept_defaults)
     defaulted = [name for name in names if getattr(given, name) is None]
@@ -88,8 +86,8 @@ def resolve_run(request: OpenedRequest, history: History | None, world: World) -
         else:
             shifted = settings.model_copy(update={"flow_shift": shift})
 
-    data = TrainingData(shifted, request.model, past_of(request, settings, history))
-    beginning = Checkpoint(
+    data = TrainingData(shifted, request.model, find_earlier_training(request, settings, history))
+    beginning = CheckpointMetadata(
         step=0,
         origin=settings.resume_from_checkpoint,
         identity=identity_of(shifted, request.model, data, _base_weights(request), request.lora_start.identity, world),
@@ -103,10 +101,10 @@ def resolve_run(request: OpenedRequest, history: History | None, world: World) -
         data_ranks=world.data_size,
         order_state={},
     )
-    return ResolvedRun(in_steps(settings, data.samples, data.tokens, world.size), data, beginning, notices)
+    return ResolvedRun(with_epochs_as_steps(settings, data.samples, data.tokens, world.size), data, beginning, notices)
 
 
-def past_of(request: OpenedRequest, settings: TrainSettings, history: History | None) -> Past:
+def find_earlier_training(request: OpenedRequest, settings: TrainSettings, history: History | None) -> EarlierTraining:
     """Find what came before an attempt: in its folder, in the other expert's, and in its starting weights."""
     lineage = Lineage([location for location, _ in settings.datasets], settings.cache)
     seen = lineage.of_start(request.model, request.lora_start.choices)
@@ -120,14 +118,14 @@ def past_of(request: OpenedRequest, settings: TrainSettings, history: History | 
     if other and (settings.expert == "low" or is_fresh):
         seen |= lineage.of_run(other)
     if history is None:
-        return Past(resumed=origin, seen=seen)
+        return EarlierTraining(resumed=origin, seen=seen)
 
     seen |= lineage.of_run(RunFolder(settings.output_dir))
     # Until the data is known, the same epochs are taken to be as many steps as in the last attempt.
     if settings.max_train_epochs and history.settings.get("max_train_epochs") == settings.max_train_epochs:
         settings = settings.model_copy(update={"max_train_steps": history.settings["max_train_steps"]})
     stays_with = history.stays_with(settings, History.of(other) if other else None)
-    return Past(stays_with, history.resumed_attempt(settings), seen)
+    return EarlierTraining(stays_with, history.resumed_attempt(settings), seen)
 
 
 def _base_weights(request: OpenedRequest) -> str:

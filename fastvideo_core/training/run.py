@@ -1,17 +1,20 @@
 """A training run on one rank, from its checks to its export."""
 
 import logging
+import os
+import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fastvideo_core.dataset.activity import Activity
 from fastvideo_core.dataset.lease import Lease
-from fastvideo_core.errors import FvflowError, StoppedError, WorkError
+from fastvideo_core.errors import FvflowError, RequestError, StoppedError, WorkError
 from fastvideo_core.files.backoff import storage_errors
 from fastvideo_core.models.attention import use_attention_kernel
 from fastvideo_core.models.denoiser import Denoiser
@@ -24,49 +27,91 @@ from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.training import run_folder
 from fastvideo_core.training.checks import check_idle_settings
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.loader import Loader, order_for
-from fastvideo_core.training.defaults import with_dataset_defaults
-from fastvideo_core.training.experts import joined, runs_of
+from fastvideo_core.training.data.loader import Loader, make_sample_order
+from fastvideo_core.training.experts import combine_runs, split_into_runs
 from fastvideo_core.training.forecast import planner_for
-from fastvideo_core.training.memory.estimate import DescribedPlan
-from fastvideo_core.training.memory.planner import Planner
-from fastvideo_core.training.messages import say
+from fastvideo_core.training.memory.planner import DescribedPlan, Planner
+from fastvideo_core.training.messages import print_message
 from fastvideo_core.training.method import EXPORTED, Role
-from fastvideo_core.training.monitoring.throughput import Throughput
-from fastvideo_core.training.monitoring.tracking import Tracker
-from fastvideo_core.training.monitoring.validation import Validation
+from fastvideo_core.training.monitoring.tracking import Throughput, Tracker
+from fastvideo_core.training.monitoring.validation import TrainingValidator
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.network.variants import choose_variants
-from fastvideo_core.training.parallel import World
+from fastvideo_core.training.parallel import World, join_world, launched_ranks
 from fastvideo_core.training.resolve import open_request, resolve_run
 from fastvideo_core.training.run_folder import RunFolder, full_disk_errors, retry_during_outage
 from fastvideo_core.training.saving import resume
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint
 from fastvideo_core.training.saving.checkpoints import Checkpoints, checksum
 from fastvideo_core.training.saving.disk import check_disk, estimate_disk
 from fastvideo_core.training.saving.export import Exporter, diffusers_sampling
-from fastvideo_core.training.saving.history import History
-from fastvideo_core.training.saving.publishing import check_replaceable, recover
-from fastvideo_core.training.settings import TrainSettings
-from fastvideo_core.training.status import Attempt
+from fastvideo_core.training.saving.history import CheckpointMetadata, History
+from fastvideo_core.training.saving.publishing import check_replaceable, recover_exports
+from fastvideo_core.training.settings import TrainSettings, with_dataset_defaults
+from fastvideo_core.training.status import AttemptTiming
 from fastvideo_core.training.stopping import StopRequest, Watchdog
 from fastvideo_core.training.summaries import TrainSummary
 from fastvideo_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+_VARIABLES = ("GLOO_SOCKET_IFNAME", "WANDB_ERROR_REPORTING")  # to which a run gives defaults
+
 OnStep = Callable[[Mapping[str, Any], int], None]
+
+
+def train_model(
+    settings: TrainSettings | Mapping[str, Any], *, on_progress: Callable[[str, int, int], None] | None = None
+) -> TrainSummary:
+    """Train in this process, as the only rank or as one rank of the caller's torchrun, and export the model.
+
+    It resumes as `fvflow train` does. `on_progress` is called after each step with "train", the step and the last step.
+    """
+    settings = TrainSettings.coerce(settings)
+    if settings.dry_run:
+        raise RequestError("A dry run trains no model. Leave out dry_run, or call forecast_training.")
+    ranks, nodes = launched_ranks()[1], settings.nnodes or 1
+    if (asked := (settings.ranks_per_node or 0) * nodes or max(nodes, ranks)) != ranks:
+        raise RequestError(
+            f"The settings ask for {asked} ranks, and this program runs as {ranks}. Start it under a torchrun with "
+            "that many, or leave out nproc_per_node, num_gpus and nnodes, or use `fvflow train`, which starts them."
+        )
+    if dist.is_initialized():
+        raise RequestError(
+            "Training forms a process group of its own, and this process has one. Call "
+            "torch.distributed.destroy_process_group() first."
+        )
+    with _restoring_process(), join_world(settings) as world:
+        return train(
+            settings, world, on_progress and (lambda metrics, last: on_progress("train", metrics["step"], last))
+        )
+
+
+@contextmanager
+def _restoring_process() -> Iterator[None]:
+    with ExitStack() as undo:
+        for name in set(_VARIABLES) - os.environ.keys():
+            undo.callback(os.environ.pop, name, None)
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)  # which torch wraps for each process group
+        products = torch.backends.cuda.matmul  # which --allow-tf32 sets
+        undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
+        with suppress(RuntimeError):  # torch refuses to tell once the caller has set the above
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        if torch.cuda.is_initialized():
+            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+        yield
 
 
 def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) -> TrainSummary:
     """Train to the end, from where the run's folder says. `on_step` is given each step's metrics, and the last step."""
     summaries = []
-    runs = world.once(lambda: runs_of(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache)))
+    runs = world.once(
+        lambda: split_into_runs(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache))
+    )
     world.once(lambda: check_idle_settings(runs[0]))
     for number, each in enumerate(runs):
         summaries.append(_train_one(each, runs[number + 1 :], world, on_step))
         release_memory()
-    return world.once(lambda: joined(settings, summaries))
+    return world.once(lambda: combine_runs(settings, summaries))
 
 
 def _train_one(
@@ -79,7 +124,7 @@ def _train_one(
         ExitStack() as cleanup,
     ):
         signals = cleanup.enter_context(ExitStack())  # the last to end, so that a repeated signal spares the cleanup
-        run = _Run(settings, later_runs, world, cleanup)
+        run = _Attempt(settings, later_runs, world, cleanup)
         if run.start.is_done:
             return world.once(run.report_done)
         try:
@@ -92,7 +137,7 @@ def _train_one(
             raise run.planner.out_of_memory_error() from error
 
 
-class _Run:
+class _Attempt:
     """One attempt at a run. Its methods stand in the order in which they are first called."""
 
     def __init__(
@@ -133,7 +178,7 @@ class _Run:
     def _take_folder(self, cleanup: ExitStack) -> History:
         self._lease = cleanup.enter_context(self._folder.held())
         self._lease.activity = lambda: Activity(step=self._doing, done=self._step)
-        recover(self._folder)
+        recover_exports(self._folder)
         return History.of(self._folder)
 
     def _resolve(self, history: History | None) -> list[str]:
@@ -141,7 +186,7 @@ class _Run:
         resolved = self._world.once(lambda: resolve_run(self._request, history, self._world))
         self._settings: TrainSettings = resolved.settings
         self._data: TrainingData = resolved.data
-        self._beginning: Checkpoint = resolved.beginning
+        self._beginning: CheckpointMetadata = resolved.beginning
         self.planner: Planner = planner_for(self._settings, self._model, self._data, self._world)
         return resolved.notices
 
@@ -171,7 +216,7 @@ class _Run:
         world.once(self._check_disk)
         data.objective.cleans_text = all(each.cleans_text for each in self.start.checkpoints)
         data.objective = world.once(lambda: data.objective.prepared(world.device))
-        self._validation = Validation(settings, data, self._model, world) if settings.log_validation else None
+        self._validation = TrainingValidator(settings, data, self._model, world) if settings.log_validation else None
         world.once(self._claim_folder)
         self._checkpoints.try_saving(world)
         world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
@@ -186,7 +231,7 @@ class _Run:
         others = sharding.networks_on(settings, starts, self._load_network)
         denoiser = others.pop(EXPORTED)
         self._trainer: Trainer = self._trainer_class(settings, denoiser, data.objective, world, plan, others)
-        self._order = order_for(data, settings, world.data_size)
+        self._order = make_sample_order(data, settings, world.data_size)
         self._saved = self._beginning
         if self.start.checkpoints:
             self._saved = resume.restore(self.start, self._beginning, self._trainer, world, self._set_aside)
@@ -228,11 +273,11 @@ class _Run:
         sharding.arrange_blocks(denoiser, plan, self._world.device, compiles=compiles)
         return denoiser
 
-    def _set_aside(self, checkpoint: Checkpoint) -> None:
+    def _set_aside(self, checkpoint: CheckpointMetadata) -> None:
         if self._is_own(checkpoint):
             self._world.once(lambda: self._checkpoints.set_aside(checkpoint))
 
-    def _is_own(self, checkpoint: Checkpoint) -> bool:
+    def _is_own(self, checkpoint: CheckpointMetadata) -> bool:
         return any(checkpoint.location == each.location for each in self._history.checkpoints)
 
     def _open_folder(self, cleanup: ExitStack) -> None:
@@ -249,12 +294,12 @@ class _Run:
         folder.rewind(step)
         folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
-        self._attempt = Attempt(
+        self._attempt = AttemptTiming(
             first_step=max(step, 0),
             ranks=self._world.size,
             on_gpus=self._world.device.type == "cuda",
             started_at=self._started_at,
-            earlier=Attempt.read(folder).costs(*folder.metrics().get("step_time", ([], []))).spent_in_all,
+            earlier=AttemptTiming.read(folder).costs(*folder.metrics().get("step_time", ([], []))).spent_in_all,
         )
         self._record_time()
         cleanup.callback(self._record_time)
@@ -280,7 +325,7 @@ class _Run:
                 self._export(f"{run_folder.EXPORT}-{self._step}", self._step, is_snapshot=True)
             message = self._world.once(self._folder.interruption)
             if self._world.rank == 0:
-                say("stopped", message)
+                print_message("stopped", message)
             raise StoppedError(message) from None
 
     def _take_steps(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:

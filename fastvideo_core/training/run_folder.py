@@ -35,7 +35,7 @@ LOG_MARK = b"[fvflow] "  # every log of ours has a line that begins so
 TRACKER_ID = "wandb_id.txt"
 CHECKPOINTS = "checkpoints"
 VALIDATION = "validation"
-CHECKPOINT_NOTE = "checkpoint.json"
+CHECKPOINT_METADATA = "checkpoint.json"
 
 _LEASE_SECONDS = 30
 _SPARE_LOG = f"_fvflow/{LOG}"
@@ -56,7 +56,7 @@ Result = TypeVar("Result")
 _OUTAGE_SECONDS = 600
 
 
-def parsed_metrics(line: bytes) -> dict[str, Any] | None:
+def parse_metrics_line(line: bytes) -> dict[str, Any] | None:
     """Parse a line of metrics.jsonl, or return None if it is damaged."""
     with suppress(ValueError):
         if isinstance(values := json.loads(line), dict) and isinstance(values.get("step"), int):
@@ -163,7 +163,7 @@ class RunFolder:
     def saved_step(self) -> int:
         """Return the step of the newest checkpoint that has its note, or 0."""
         newest_first = sorted(self.checkpoints().items(), reverse=True)
-        return next((step for step, name in newest_first if self.storage.size(f"{name}/{CHECKPOINT_NOTE}")), 0)
+        return next((step for step, name in newest_first if self.storage.size(f"{name}/{CHECKPOINT_METADATA}")), 0)
 
     def interruption(self) -> str:
         """Tell the user what a signal has left in the folder."""
@@ -188,7 +188,7 @@ class RunFolder:
         except FileNotFoundError:
             return {}
         series = defaultdict[str, MetricSeries](lambda: MetricSeries([], []))
-        for line in filter(None, map(parsed_metrics, lines)):
+        for line in filter(None, map(parse_metrics_line, lines)):
             for name, value in line.items():
                 if isinstance(value, int | float):
                     series[name].steps.append(line["step"])

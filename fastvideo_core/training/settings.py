@@ -1,19 +1,22 @@
 """The settings of a training run: those that all methods have, and its method's own."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, ClassVar, Self, cast
+from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, TypeAdapter, model_validator
 
 from fastvideo_core.config.settings import FLOW_KEYS, CommaSeparated, Location, Settings, flag, notice_inert
+from fastvideo_core.dataset.manifest import surviving_manifest
+from fastvideo_core.dataset.paths import root_of
 from fastvideo_core.errors import RequestError
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.settings import Timestep
-from fastvideo_core.training.common_settings import CommonSettings, ResultSettings
-from fastvideo_core.training.hyperparameters import RELEASED_DEFAULTS
+from fastvideo_core.training.common_settings import RELEASED_DEFAULTS, CommonSettings, ResultSettings
 from fastvideo_core.training.method import METHODS, Method
 from fastvideo_core.training.methods.dmd.settings import DistillationSettings
 
@@ -22,6 +25,7 @@ _IMPLIED = {
     "lora_training": ("lora_rank", "lora_alpha", "lora_layers", "init_lora"),
     "log_validation": ("validation_steps", "validation_preprocessed_path", "validation_dataset_file"),
 }
+AnySettings = TypeVar("AnySettings", bound="TrainSettings")
 
 
 class FastVideoSettings(Settings):
@@ -219,3 +223,36 @@ def _translated(given: Mapping[str, Any], method: Method[Any]) -> dict[str, Any]
         values |= {name: values.get(name) or values.get("model_path") for name in ("teacher_path", "critic_path")}
         values["model_path"] = export
     return values
+
+
+def with_dataset_defaults(settings: AnySettings) -> AnySettings:
+    """Fill in the batch size and caption dropout that the run's datasets record."""
+    defaults: dict[str, Any] = {}
+    for location, _ in settings.datasets:
+        manifest = surviving_manifest(Storage(root_of(location)))
+        recorded = manifest.request.training_defaults if manifest and manifest.request else {}
+        for name, value in recorded.items():
+            if defaults.setdefault(name, value) != value and not settings.is_given(name):
+                raise RequestError(f"The datasets' files ask for different values of {flag(name)}. Give that flag.")
+    return with_defaults(settings, defaults)
+
+
+def with_defaults(settings: AnySettings, defaults: Mapping[str, Any]) -> AnySettings:
+    """Take each of these values unless the user gave that setting, or one that stands in its place."""
+    values = {name: value for name, value in defaults.items() if not settings.is_given(name)}
+    if settings.pack_tokens:
+        values.pop("train_batch_size", None)
+    if not settings.method.drops_captions:
+        values.pop("training_cfg_rate", None)
+    return settings.model_copy(update=values)
+
+
+def with_epochs_as_steps(settings: TrainSettings, samples: int, tokens: int, ranks: int) -> TrainSettings:
+    """Fill in the steps, for an epoch of so many samples and tokens. Packs count as full."""
+    passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
+    epoch = (tokens / settings.pack_tokens if settings.pack_tokens else samples / settings.train_batch_size) / passes
+    steps = {}
+    for name, epochs in (("max_train_steps", settings.max_train_epochs), ("snapshot_steps", settings.snapshot_epochs)):
+        if epochs:
+            steps[name] = max(1, math.ceil(round(epochs * epoch, 6)))
+    return settings.model_copy(update=steps)

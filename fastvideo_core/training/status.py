@@ -20,7 +20,7 @@ from fastvideo_core.training.run_folder import ATTEMPT, SUMMARY, RunFolder
 _RECENT_STEPS = 50
 
 
-class Attempt(BaseModel):
+class AttemptTiming(BaseModel):
     """Release 0.1 recorded no attempt, and 0.2 no times."""
 
     first_step: int = 0
@@ -31,7 +31,7 @@ class Attempt(BaseModel):
     earlier: Cost | None = None  # of all attempts before it
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "Attempt":
+    def read(cls, folder: RunFolder) -> "AttemptTiming":
         with suppress(ValidationError):
             return cls.model_validate(folder.read_json(ATTEMPT) or folder.read_json(SUMMARY) or {})
         return cls()
@@ -77,7 +77,7 @@ def training_status(location: str) -> TrainingStatus:
     folder = RunFolder(location)
     holder = current_holder(folder.storage)[1]
     metrics = folder.metrics()
-    attempt = Attempt.read(folder)
+    attempt = AttemptTiming.read(folder)
     numbers, seconds = metrics.get("step_time", ([], []))
     step = int(max(numbers, default=0))
     steps = (folder.read_json(run_folder.SETTINGS) or {}).get("max_train_steps", step)

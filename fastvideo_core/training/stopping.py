@@ -16,7 +16,7 @@ from torch.distributed.elastic.timer.file_based_local_timer import FileTimerClie
 from fastvideo_core.errors import StoppedError
 from fastvideo_core.models.denoiser import Denoiser
 from fastvideo_core.process.lifetime import REPEAT_SECONDS, SAVING_SECONDS, STOP_SIGNALS
-from fastvideo_core.training.messages import SUPERVISED, say
+from fastvideo_core.training.messages import SUPERVISED, print_message
 from fastvideo_core.training.parallel import World
 
 Item = TypeVar("Item")
@@ -91,9 +91,11 @@ class StopRequest:
                 on_request()
             # Our launcher ends the ranks itself, and one signal to it can reach them several times.
             elif time.monotonic() - first > REPEAT_SECONDS and SUPERVISED not in os.environ:
-                say("stopped", f"Rank {self._world.rank} ends without waiting for a checkpoint. Those before are kept.")
+                print_message(
+                    "stopped", f"Rank {self._world.rank} ends without waiting for a checkpoint. Those before are kept."
+                )
                 os._exit(StoppedError.exit_status)
-        say("stalled", f"Rank {self._world.rank} had not saved {SAVING_SECONDS} s after a signal.")
+        print_message("stalled", f"Rank {self._world.rank} had not saved {SAVING_SECONDS} s after a signal.")
         os._exit(1)
 
 
@@ -153,7 +155,9 @@ class Watchdog:
     def _watch(self) -> None:
         while not self._stop.wait(1):
             if (since := self._since) and time.monotonic() - since > self._seconds:
-                say("stalled", f"Rank {self._rank} made no progress for {self._seconds:g} s (--stall-seconds).")
+                print_message(
+                    "stalled", f"Rank {self._rank} made no progress for {self._seconds:g} s (--stall-seconds)."
+                )
                 os._exit(1)
             self._put_off_timer()
         if self._timer:

@@ -8,8 +8,8 @@ from rich.filesize import decimal
 
 from fastvideo_core.models.variants import RaceResult
 from fastvideo_core.summary import Block, Summary, counted
-from fastvideo_core.training.memory.estimate import DescribedPlan, ExplainedPlan
-from fastvideo_core.training.saving.disk import Disk
+from fastvideo_core.training.memory.planner import DescribedPlan, ExplainedPlan
+from fastvideo_core.training.saving.disk import DiskUsage
 
 
 class _Summary(Summary):
@@ -65,7 +65,7 @@ class Forecast(_Summary):
     host_bytes: int  # on each node
     would_fit: list[str]  # changes to the command, each of which is enough
     disk_bytes: int
-    disk: Disk
+    disk: DiskUsage
     disk_free_bytes: int | None
 
     def describe(self) -> Iterator[Block]:

@@ -10,7 +10,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.process.scratch import ScratchFolder
-from fastvideo_core.training.memory.settings import mesh_shape
+from fastvideo_core.training.common_settings import mesh_shape
 from fastvideo_core.training.settings import TrainSettings
 from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import Cluster

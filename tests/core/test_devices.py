@@ -9,7 +9,7 @@ import torch
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.process.actor import WorkerActor
-from fastvideo_core.training.parallel import joined_world
+from fastvideo_core.training.parallel import join_world
 from tests.support.training import settings_for
 
 _TIMEOUTS = """
@@ -26,7 +26,7 @@ def prepare(has_gpu=True):
 
 
 def join():
-    with joined_world(settings_for("data", "run")):
+    with join_world(settings_for("data", "run")):
         pass
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fastvideo_core.training.data.settings import datasets_in
+from fastvideo_core.training.common_settings import parse_data_path
 from flows.cli import main
 from flows.settings import PipelineSettings, RerunSettings, TrainFlowSettings
 from tests.support.commands import parsed, parsed_settings
@@ -230,7 +230,7 @@ def test_fastvideos_ode_init_flags_carry_over():
         --warp_denoising_step --log_visualization --override_transformer_cls_name CausalWanTransformer3DModel"""
     values = parsed(line)
     assert values["student_timesteps"] == [1000, 500]
-    assert [(name.rpartition("/")[2], count) for name, count in datasets_in(values["data_path"])] == [
+    assert [(name.rpartition("/")[2], count) for name, count in parse_data_path(values["data_path"])] == [
         ("a", 100),
         ("b", 1),
     ]

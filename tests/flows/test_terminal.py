@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fastvideo_core.files.text import printable
-from fastvideo_core.training.messages import say
+from fastvideo_core.training.messages import print_message
 from tests.support.media import sidecar_folder
 from tests.support.processes import SMALL_FLAGS, Run, fvflow
 
@@ -78,7 +78,7 @@ def test_a_flows_log_and_traceback_are_text(served):
 
 
 def test_what_a_rank_says_is_text(capsys):
-    say("note", NAME.replace("\r", r"\r"))
+    print_message("note", NAME.replace("\r", r"\r"))
     assert_spelled(capsys.readouterr().out)
 
 

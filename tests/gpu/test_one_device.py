@@ -27,7 +27,7 @@ from fastvideo_core.sampling.settings import Guidance, RolloutSettings
 from fastvideo_core.training.data.datasets import TrainingData
 from fastvideo_core.training.data.loader import Loader
 from fastvideo_core.training.monitoring.tracking import Tracker
-from fastvideo_core.training.monitoring.validation import Validation
+from fastvideo_core.training.monitoring.validation import TrainingValidator
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import RunFolder
@@ -234,7 +234,7 @@ def test_a_trainer_in_bf16_measures_the_loss_and_the_videos_of_the_cpu(cuda, tmp
         corpus, folder = TrainingData(settings, model), RunFolder(settings.output_dir)
         trainer = Trainer(settings, sharding.load(settings, model, "transformer", world), corpus.objective, world)
         tracker = Tracker(settings, folder, 0)
-        Validation(settings, corpus, model, world).run(0, trainer, tracker)
+        TrainingValidator(settings, corpus, model, world).run(0, trainer, tracker)
         tracker.close(failed=False)
         loss = trainer.evaluate(Loader(corpus, settings, world).held_out())
         return loss, folder.read_json("validation/step_0.json")["videos"][0]["ssim_by_frame"]

@@ -21,7 +21,7 @@ from fastvideo_core.models.encoders import normalized_latents
 from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.video_settings import SamplingSettings
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.in_process import train_model
+from fastvideo_core.training.run import train_model
 from tests.support import reference
 from tests.support.datasets import build
 from tests.support.diffsynth_wan import Architecture, diffsynth, load_transformers, write_model

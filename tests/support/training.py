@@ -17,10 +17,10 @@ from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.data.loader import Loader, order_for
+from fastvideo_core.training.data.loader import Loader, make_sample_order
 from fastvideo_core.training.forecast import forecast_training
-from fastvideo_core.training.in_process import train_model
 from fastvideo_core.training.parallel import World
+from fastvideo_core.training.run import train_model
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
 from tests.support.processes import Run, marked
@@ -42,7 +42,7 @@ OWN_NETWORK = [
 
 _SEVERAL_RUNS = """
 import json, sys
-from fastvideo_core.training.in_process import train_model
+from fastvideo_core.training.run import train_model
 for settings in json.loads(sys.argv[1]):
     train_model(settings)
 """
@@ -67,7 +67,7 @@ def steps_of(settings):
     """The examples of each step of a run."""
     model = open_model(settings.model_path, settings.cache)
     data = TrainingData(settings.with_model_defaults(model), model)
-    steps = Loader(data, settings, CPU).steps(order_for(data, settings, 1), settings.max_train_steps)
+    steps = Loader(data, settings, CPU).steps(make_sample_order(data, settings, 1), settings.max_train_steps)
     return [[example for batch in step.batches for example in batch.examples] for step in steps]
 
 

@@ -26,17 +26,17 @@ from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.training.checks import task_for
 from fastvideo_core.training.data.held_out import (
-    Place,
-    Rows,
+    RowPosition,
+    RowsByPosition,
     choose_held_out,
+    excluded_rows,
     footage_for_export,
-    left_out_by,
+    identify_rows,
     recorded_dataset,
-    rows_of,
 )
 from fastvideo_core.training.method import METHODS
 from fastvideo_core.training.objective import Objective
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint
+from fastvideo_core.training.saving.history import CheckpointMetadata
 from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -69,19 +69,21 @@ class RunDataset:
 
 
 @dataclass(frozen=True)
-class Past:
+class EarlierTraining:
     """What came before an attempt, as far as that decides its rows."""
 
-    stays_with: Sequence[Checkpoint] = ()  # attempts whose dataset versions it keeps, while the newest has their rows
-    resumed: Checkpoint | None = None  # the attempt that it goes on from
+    stays_with: Sequence[
+        CheckpointMetadata
+    ] = ()  # attempts whose dataset versions it keeps, while the newest has their rows
+    resumed: CheckpointMetadata | None = None  # the attempt that it goes on from
     seen: Set[str] = frozenset()  # the footage that its weights have been trained on
 
 
 class TrainingData:
     """A run's checked datasets and its objective. One rank makes it for all, so that all read the same version."""
 
-    def __init__(self, settings: TrainSettings, model: Model, past: Past | None = None) -> None:
-        past = past or Past()
+    def __init__(self, settings: TrainSettings, model: Model, past: EarlierTraining | None = None) -> None:
+        past = past or EarlierTraining()
         datasets = [
             _checked(location, _opened(location, number, past, settings, model), settings, model)
             for number, (location, _) in enumerate(settings.datasets)
@@ -206,7 +208,7 @@ def _stills(dataset: Dataset, settings: TrainSettings, model: Model) -> set[int]
     return {position for position, shape in enumerate(_shapes(dataset, settings)) if shape[1] == 1}
 
 
-def _usable_rows(datasets: Sequence[Dataset], settings: TrainSettings, model: Model) -> Rows:
+def _usable_rows(datasets: Sequence[Dataset], settings: TrainSettings, model: Model) -> RowsByPosition:
     stills = [_stills(dataset, settings, model) for dataset in datasets]
     for (location, _), dataset, positions in zip(settings.datasets, datasets, stills, strict=True):
         if len(positions) == len(dataset):
@@ -214,11 +216,13 @@ def _usable_rows(datasets: Sequence[Dataset], settings: TrainSettings, model: Mo
                 f"{location} holds only stills, and {model.name} is given its first frame, so it would learn nothing "
                 "from them. Train it on videos, or preprocess the stills for a text-to-video model."
             )
-    rows = rows_of(datasets, settings.cache)
+    rows = identify_rows(datasets, settings.cache)
     return {(source, position): row for (source, position), row in rows.items() if position not in stills[source]}
 
 
-def _left_out(datasets: Sequence[Dataset], usable: Rows, past: Past, settings: TrainSettings) -> list[Place]:
+def _left_out(
+    datasets: Sequence[Dataset], usable: RowsByPosition, past: EarlierTraining, settings: TrainSettings
+) -> list[RowPosition]:
     """Return the rows that are kept from training. While the datasets and their number stay, so do the rows."""
     resumed = past.resumed
     if (
@@ -226,11 +230,11 @@ def _left_out(datasets: Sequence[Dataset], usable: Rows, past: Past, settings: T
         and resumed.identity["held_out_samples"] == settings.held_out_samples
         and resumed.dataset_keys == [dataset.content_key() for dataset in datasets]
     ):
-        return [place for place in left_out_by(resumed, rows_of(datasets, settings.cache)) if place in usable]
+        return [place for place in excluded_rows(resumed, identify_rows(datasets, settings.cache)) if place in usable]
     return choose_held_out(usable, settings.held_out_samples, settings.seed, past.seen, resumed)
 
 
-def _opened(location: str, number: int, past: Past, settings: TrainSettings, model: Model) -> Dataset:
+def _opened(location: str, number: int, past: EarlierTraining, settings: TrainSettings, model: Model) -> Dataset:
     """Open the run's own version of a dataset, unless that is gone or has rows that the newest no longer has."""
     for attempt in past.stays_with:
         own = recorded_dataset(attempt, number, [location])

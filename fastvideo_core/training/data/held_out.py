@@ -18,17 +18,19 @@ from fastvideo_core.models.exports import ExportMetadata
 from fastvideo_core.models.lora.experts import EXPERTS
 from fastvideo_core.models.lora.files import LoraFile
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.data.settings import datasets_in
+from fastvideo_core.training.common_settings import parse_data_path
 from fastvideo_core.training.run_folder import EXPORT_NAME, SETTINGS, RunFolder
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, whole_checkpoints
+from fastvideo_core.training.saving.history import CheckpointMetadata, read_beginning, whole_checkpoints
 
-Place = tuple[int, int]  # the number of a row's dataset, and its position there
-Rows = Mapping[Place, RowIdentity]
+RowPosition = tuple[int, int]  # the number of a row's dataset, and its position there
+RowsByPosition = Mapping[RowPosition, RowIdentity]
 
 _MOST_KEYS_IN_AN_EXPORT = 100_000
 
 
-def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: Checkpoint | None) -> list[Place]:
+def choose_held_out(
+    rows: RowsByPosition, count: int, seed: int, seen: Set[str], earlier: CheckpointMetadata | None
+) -> list[RowPosition]:
     """Take whole source videos that are not among the `seen` footage, until they have `count` rows or run out.
 
     Those that the `earlier` attempt held out come first, so that the run's losses stay comparable.
@@ -38,13 +40,13 @@ def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: 
     held_before = set(earlier.held_out or ()) if earlier else set()
     rows_before = {key for keys in earlier.rows or () for key in keys.split()} if earlier else set()
 
-    def is_new(place: Place) -> bool:
+    def is_new(place: RowPosition) -> bool:
         return (place[0], rows[place].id) not in held_before and rows[place].content not in rows_before
 
     videos = _by_source_video(rows, _drawn_order(rows, seed))
     videos.sort(key=lambda video: all(map(is_new, video)))
     most = max(count, len(rows) // 2)
-    chosen: list[Place] = []
+    chosen: list[RowPosition] = []
     for video in videos:
         if len(chosen) >= count:
             break
@@ -53,7 +55,7 @@ def choose_held_out(rows: Rows, count: int, seed: int, seen: Set[str], earlier: 
     return chosen
 
 
-def left_out_by(record: Checkpoint, rows: Rows) -> list[Place]:
+def excluded_rows(record: CheckpointMetadata, rows: RowsByPosition) -> list[RowPosition]:
     """Return the rows that an attempt on these very datasets did not train on."""
     if record.held_out is None:  # the first release drew single rows, and did not record them
         count = record.identity["held_out_samples"]
@@ -63,12 +65,12 @@ def left_out_by(record: Checkpoint, rows: Rows) -> list[Place]:
     return [places[each] for each in recorded if each in places]
 
 
-def _drawn_order(rows: Rows, seed: int) -> list[Place]:
+def _drawn_order(rows: RowsByPosition, seed: int) -> list[RowPosition]:
     """Shuffle by id, so that the order of most rows stays when a dataset grows."""
     return sorted(rows, key=lambda place: (uniform(seed, rows[place].id, "held out"), place))
 
 
-def _by_source_video(rows: Rows, order: list[Place]) -> list[list[Place]]:
+def _by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[list[RowPosition]]:
     """Group the windows, captions and copies of each video, in the order of each group's first row."""
     parents: dict[Hashable, Hashable] = {}
 
@@ -82,13 +84,13 @@ def _by_source_video(rows: Rows, order: list[Place]) -> list[list[Place]]:
         named = [(place[0], row.name)] if row.name else []
         for key in (*row.footage, *named):
             parents[root(key)] = root(row.content)
-    videos = defaultdict[Hashable, list[Place]](list)
+    videos = defaultdict[Hashable, list[RowPosition]](list)
     for place in order:
         videos[root(rows[place].content)].append(place)
     return list(videos.values())
 
 
-def rows_of(datasets: Sequence[Dataset], cache: Cache) -> Rows:
+def identify_rows(datasets: Sequence[Dataset], cache: Cache) -> RowsByPosition:
     return {
         (source, position): row
         for source, dataset in enumerate(datasets)
@@ -101,7 +103,7 @@ def footage_for_export(trained_on: str) -> str | None:
     return trained_on if trained_on.count(" ") < _MOST_KEYS_IN_AN_EXPORT else None
 
 
-def recorded_dataset(record: Checkpoint, source: int, locations: Iterable[str]) -> Dataset | None:
+def recorded_dataset(record: CheckpointMetadata, source: int, locations: Iterable[str]) -> Dataset | None:
     """Open the very rows that an attempt had as its dataset number `source`, if one of the locations has them."""
     if source >= len(record.dataset_keys):
         return None
@@ -113,7 +115,7 @@ def recorded_dataset(record: Checkpoint, source: int, locations: Iterable[str]) 
     return None
 
 
-def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache: Cache) -> set[Place]:
+def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache: Cache) -> set[RowPosition]:
     """Return the rows that a run, or a pair of runs, has held out, and that none of its snapshots has seen.
 
     If the datasets have changed since, rows that were added count too: no snapshot has seen those either.
@@ -123,9 +125,9 @@ def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache
         return set()
     lineage = Lineage([dataset.root for dataset in datasets], cache)
     seen = set[str]().union(*map(lineage.of_run, folders))
-    rows = rows_of(datasets, cache)
+    rows = identify_rows(datasets, cache)
     is_same_data = last_attempt.dataset_keys == [dataset.content_key() for dataset in datasets]
-    candidates = left_out_by(last_attempt, rows) if is_same_data else list(rows)
+    candidates = excluded_rows(last_attempt, rows) if is_same_data else list(rows)
     return {place for place in candidates if not rows[place].matches_footage(seen)}
 
 
@@ -146,7 +148,7 @@ class Lineage:
         if beginning and beginning.trained_on is not None:  # each attempt takes over what those before it saw
             return set(beginning.trained_on.split())
         data_path = (folder.read_json(SETTINGS) or {}).get("data_path")
-        locations = [location for location, _ in datasets_in(data_path)] if data_path else []
+        locations = [location for location, _ in parse_data_path(data_path)] if data_path else []
         records = [*whole_checkpoints(folder), *filter(None, [beginning])]
         seen = set[str]()
         for record in records:
@@ -161,7 +163,7 @@ class Lineage:
                 covered.add(named)
         return seen
 
-    def of_checkpoint(self, record: Checkpoint, locations: Sequence[str] = ()) -> set[str]:
+    def of_checkpoint(self, record: CheckpointMetadata, locations: Sequence[str] = ()) -> set[str]:
         """`locations` are where its run had its datasets, if that is known."""
         if record.trained_on is not None:
             return set(record.trained_on.split())
@@ -169,12 +171,12 @@ class Lineage:
         found = [recorded_dataset(record, source, [*self._locations, *locations]) for source in sources]
         datasets = [dataset for dataset in found if dataset is not None]
         if len(datasets) == len(found):
-            rows = rows_of(datasets, self._cache)
-            left_out = set(left_out_by(record, rows))
+            rows = identify_rows(datasets, self._cache)
+            left_out = set(excluded_rows(record, rows))
             return footage_of(row for place, row in rows.items() if place not in left_out)
         newest = (_opened(location, None) for location in locations or self._locations)
         datasets += [dataset for dataset in newest if dataset is not None]
-        return footage_of(rows_of(datasets, self._cache).values())
+        return footage_of(identify_rows(datasets, self._cache).values())
 
     def of_start(self, model: Model, loras: Sequence[LoraFile]) -> set[str]:
         """Return what a run's base model and its --init-lora have seen, if they are exports of ours."""
@@ -210,7 +212,7 @@ class Lineage:
         return set()
 
 
-def _first_held_out(record: Checkpoint) -> list[str]:
+def _first_held_out(record: CheckpointMetadata) -> list[str]:
     return [id for source, id in record.held_out or () if source == 0]
 
 

@@ -28,7 +28,7 @@ _POOL_STEPS = 16
 _HELD_OUT = -1  # as an epoch
 
 
-class Order(Protocol):
+class SampleOrder(Protocol):
     """An endless sequence of steps."""
 
     def __next__(self) -> list[Pass]:
@@ -44,7 +44,7 @@ class Order(Protocol):
         """Return a sample's weight in the mean that is its step's loss."""
 
 
-def order_for(data: TrainingData, settings: TrainSettings, data_ranks: int) -> Order:
+def make_sample_order(data: TrainingData, settings: TrainSettings, data_ranks: int) -> SampleOrder:
     passes = data_ranks * settings.gradient_accumulation_steps
     return (_Packed if settings.pack_tokens else _Batched)(data, settings, passes)
 
@@ -169,7 +169,7 @@ class Loader:
         self._data, self._settings, self._world = data, settings, world
         self._thread = threading.local()
 
-    def steps(self, order: Order, count: int) -> Generator[StepBatches]:
+    def steps(self, order: SampleOrder, count: int) -> Generator[StepBatches]:
         def planned() -> Iterator[tuple[list[Pass], dict[str, Any]]]:
             for _ in range(count):
                 yield next(order), order.state

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from fastvideo_core.models.geometry import TransformerSize
 from fastvideo_core.models.model import Model
-from fastvideo_core.training.common_settings import CommonSettings
-from fastvideo_core.training.memory.settings import Checkpointing, LayoutSettings
+from fastvideo_core.training.common_settings import Checkpointing, CommonSettings, LayoutSettings
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fastvideo_core.training.hyperparameters import Hyperparameters
+from fastvideo_core.training.common_settings import Hyperparameters
 from fastvideo_core.training.methods import dmd
 
 # Its authors'. Their config says guidance 3, since their formula counts from the prompt's prediction.

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,15 +36,16 @@ from fastvideo_core.sampling.row_checks import (
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_settings import ValidationSettings
 from fastvideo_core.training.data.datasets import TrainingData, check_encoders
-from fastvideo_core.training.monitoring.sampling import sampling_settings, steps_of_earlier_release
-from fastvideo_core.training.run_folder import VALIDATION
+from fastvideo_core.training.run_folder import VALIDATION, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
+_FLAGS = {"validation_flow_shift", "validation_solver", "validation_sigmas"}
+
 
 @dataclass(frozen=True)
-class Prompt:
+class EncodedCase:
     """One validation video, ready to be sampled."""
 
     case: Case
@@ -75,7 +78,9 @@ def validation_settings(settings: TrainSettings, data: TrainingData) -> Validati
     )
 
 
-def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, device: torch.device) -> list[Prompt]:
+def prepare_prompts(
+    settings: TrainSettings, data: TrainingData, model: Model, device: torch.device
+) -> list[EncodedCase]:
     """Encode the validation prompts. The text encoder is loaded only for texts that no validation parquet holds."""
     wanted, student = validation_settings(settings, data), data.objective.student
     inherited = model.metadata.replace(data_version=None, held_out=[], first_frame_rate=None)
@@ -112,7 +117,7 @@ def prepare_prompts(settings: TrainSettings, data: TrainingData, model: Model, d
         own_steps = earlier_steps.get(case.caption, case.steps)
         counts = (case.steps,) if student else settings.validation_sampling_steps or (own_steps,)
         prompts += [
-            Prompt(replace(case, steps=steps), conditions, noise_for(case, model.geometry, settings.seed))
+            EncodedCase(replace(case, steps=steps), conditions, noise_for(case, model.geometry, settings.seed))
             for steps in counts
         ]
     del encoder
@@ -215,3 +220,36 @@ def _first_frame(row: Row, case: Case, model: Model, student: Student | None) ->
     if picture.shape[2:] == size:
         return picture, row["clip_feature"]
     return None if case.first_frame else crop_and_resize(picture[0], *size, from_top=False)[None], None
+
+
+def sampling_settings(settings: TrainSettings, *, is_student: bool) -> dict[str, Any]:
+    """Return them under the names that `fvflow validate` has, or refuse those that cannot take effect."""
+    given = {name.removeprefix("validation_"): value for name, value in settings.model_dump(include=_FLAGS).items()}
+    solver, sigmas = given.get("solver"), given.get("sigmas")
+    if is_student and solver:
+        raise RequestError("A few-step student has no solver. Leave out --validation-solver.")
+    if sigmas and settings.validation_sampling_steps:
+        raise RequestError("--validation-sigmas has one level for each step. Leave out --validation-sampling-steps.")
+    if sigmas and given.get("flow_shift"):
+        raise RequestError("--validation-sigmas are used as they are. Leave out --validation-flow-shift.")
+    if sigmas and solver == "scheduler":
+        raise RequestError("--validation-solver scheduler has noise levels of its own. Leave out --validation-sigmas.")
+    if not (is_student or solver or sigmas) and steps_of_earlier_release(settings):
+        given["solver"] = "scheduler"
+    return given
+
+
+def steps_of_earlier_release(settings: TrainSettings) -> dict[str, int]:
+    """Return each caption's steps, if the run's first videos are from a release that named no solver.
+
+    Such a run goes on with the model's scheduler file and those steps, so that its scores stay comparable.
+    """
+    storage = RunFolder(settings.output_dir).storage
+    matches = (re.fullmatch(r"step_(\d+)\.json", name) for name in storage.children(VALIDATION))
+    first = min((int(match[1]) for match in matches if match), default=None)
+    if first is None:
+        return {}
+    scores = json.loads(storage.read(f"{VALIDATION}/step_{first}.json"))
+    if "solver" in scores:
+        return {}
+    return {video["caption"]: video["inference_steps"] for video in scores["videos"]}

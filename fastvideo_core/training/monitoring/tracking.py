@@ -3,25 +3,45 @@
 import json
 import logging
 import os
+import resource
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import name_of
-from fastvideo_core.training.run_folder import METRICS, TRACKER_ID, RunFolder, parsed_metrics
+from fastvideo_core.models.model import Model
+from fastvideo_core.training.data.loader import Batch
+from fastvideo_core.training.network.sharding import uses_bf16
+from fastvideo_core.training.parallel import World
+from fastvideo_core.training.run_folder import METRICS, TRACKER_ID, RunFolder, parse_metrics_line
 from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
+
 _UPLOAD_SECONDS = 30
 _FINISH_SECONDS = 20
 _WANDB_SERVICE = "WANDB_SERVICE"  # set while this process has one
+# Dense bf16 with float32 sums, from NVIDIA's data sheets. The first name that a card's contains counts.
+_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
 
 
 class Tracker:
@@ -33,7 +53,7 @@ class Tracker:
         self._lines: list[bytes] = []
         with suppress(FileNotFoundError):
             for line in self._storage.read(METRICS).splitlines(keepends=True):
-                if (values := parsed_metrics(line)) and values["step"] <= step and line.endswith(b"\n"):
+                if (values := parse_metrics_line(line)) and values["step"] <= step and line.endswith(b"\n"):
                     self._lines.append(line)
         self._storage.write(METRICS, b"".join(self._lines))
         self._uploaded = time.monotonic()
@@ -141,3 +161,39 @@ def _wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:
         raise RequestError(f"Cannot start W&B ({error}). Set WANDB_API_KEY, or give --wandb-mode offline.") from None
     run.define_metric("*", step_metric="step")  # W&B's own step starts at 0 in each attempt
     return run
+
+
+def peak_flops(card: str) -> float:
+    """Return 0 for a card that is not known."""
+    return 1e12 * next((rate for name, rate in _TERAFLOPS.items() if name in card), 0)
+
+
+class Throughput:
+    """Measures steps. Its `mfu` counts one forward and backward pass, so methods with further networks have none."""
+
+    def __init__(self, settings: TrainSettings, model: Model, world: World) -> None:
+        self._settings, self._geometry, self._world = settings, model.geometry, world
+        self._size, self._peak = model.family.transformer_size(model), 0.0
+        if world.device.type == "cuda" and uses_bf16(settings, world.device) and not settings.method.networks:
+            self._peak = peak_flops(torch.cuda.get_device_name(world.device))
+
+    def of(self, batches: Iterable[Batch], seconds: float) -> dict[str, float]:
+        """Return a step's metrics. Every rank calls this with its own batches, and gets its own peak memory."""
+        world, shapes = self._world, [each.target.shape for batch in batches for each in batch.examples]
+        ours = torch.tensor(
+            [sum(map(self._geometry.tokens, shapes)), sum(map(self.flops, shapes))], dtype=torch.float64
+        )
+        tokens, flops = (world.total(ours) / world.sequence_size / seconds).tolist()
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if world.device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(world.device)
+        utilisation = {"mfu": flops / world.size / self._peak} if self._peak else {}
+        return {"tokens_per_second": tokens, **utilisation, "peak_memory_bytes": peak}
+
+    def flops(self, shape: torch.Size) -> float:
+        """Count a forward and a backward pass, without any recomputation. Frozen weights need no gradients."""
+        settings = self._settings
+        products, attention = self._size.forward_flops(self._geometry.tokens(shape))
+        if settings.causal_frames:  # each block of frames sees only itself and those before it
+            attention *= (1 + settings.causal_frames / shape[1]) / 2
+        return (2 if settings.lora_training else 3) * products + 3 * attention

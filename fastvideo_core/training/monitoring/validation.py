@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
@@ -9,6 +10,10 @@ from torch import Tensor
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.denoiser import Denoiser, DenoiserInput
 from fastvideo_core.models.devices import release_memory
+from fastvideo_core.models.exports import AWAITS_RESTART
+from fastvideo_core.models.families import open_model
+from fastvideo_core.models.lora.experts import EXPERTS
+from fastvideo_core.models.lora.files import DIFFUSERS_FILE, open_loras
 from fastvideo_core.models.model import Model
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.sampling.cases import Case
@@ -20,17 +25,19 @@ from fastvideo_core.sampling.sampler import VideoRenderer, check_finite, write_b
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.checks import trained_component
 from fastvideo_core.training.data.datasets import TrainingData
-from fastvideo_core.training.monitoring.other_expert import other_expert
-from fastvideo_core.training.monitoring.prompts import Prompt, prepare_prompts, validation_settings
+from fastvideo_core.training.experts import other_expert_folder
+from fastvideo_core.training.memory.step import MemoryPlan
+from fastvideo_core.training.monitoring.prompts import EncodedCase, prepare_prompts, validation_settings
 from fastvideo_core.training.monitoring.tracking import Tracker
 from fastvideo_core.training.network import sharding
+from fastvideo_core.training.network.lora import InitialLora
 from fastvideo_core.training.parallel import World
-from fastvideo_core.training.run_folder import VALIDATION, RunFolder
+from fastvideo_core.training.run_folder import EXPORT, SETTINGS, VALIDATION, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
 
 
-class Validation:
+class TrainingValidator:
     """Generates and scores the validation videos. All ranks sample; only rank 0 loads encoders and the VAE."""
 
     def __init__(self, settings: TrainSettings, data: TrainingData, model: Model, world: World) -> None:
@@ -38,7 +45,7 @@ class Validation:
         self._folder = RunFolder(settings.output_dir)
         self._wanted = validation_settings(settings, data)
         self._prompts = world.once(lambda: prepare_prompts(settings, data, model, world.device))
-        self._other_expert = world.once(lambda: other_expert(settings, model))
+        self._other_expert = world.once(lambda: find_other_expert(settings, model))
 
     def run(self, step: int, trainer: Trainer, tracker: Tracker | None) -> None:
         """Generate and score the videos of a step, unless its scores are there. Every rank calls this."""
@@ -74,7 +81,7 @@ class Validation:
                 results[at] = self._sample(self._prompts[at], experts).cpu()
         return results if world.rank % world.sequence_size == 0 else {}
 
-    def _sample(self, prompt: Prompt, experts: dict[str, Denoiser]) -> Tensor:
+    def _sample(self, prompt: EncodedCase, experts: dict[str, Denoiser]) -> Tensor:
         model, conditions, noise = self._model, prompt.conditions, prompt.noise.to(self._world.device)
         settings = self._wanted.with_options(prompt.case.options)
         if self._student:
@@ -120,3 +127,47 @@ class Validation:
             write_beside_reference(files["beside_reference"], video)
             values = {metric: feature.compute(video) for metric, feature in REFERENCE_METRICS.items()}
         return VideoResult.of(case, values, **files, tiled=tiled, inference_steps=case.steps)
+
+
+@dataclass(frozen=True)
+class OtherExpert:
+    """Where the other expert's weights are, and its LoRA if it has one."""
+
+    settings: TrainSettings
+    model: Model
+    component: str
+    lora: InitialLora | None = None
+
+    def load(self, world: World, plan: MemoryPlan) -> Denoiser:
+        if self.lora:  # only a network that could be trained is built with LoRA layers
+            return sharding.load(self.lora.settings, self.model, self.component, world, plan, start=self.lora)
+        return sharding.load(self.settings, self.model, self.component, world, plan, role="frozen")
+
+
+def find_other_expert(settings: TrainSettings, model: Model) -> OtherExpert | None:
+    """Take it from the export of the pair's other run, or else from the model and any --init-lora that is for it."""
+    if len(model.transformers) < 2:
+        return None
+    index = 1 if settings.expert == EXPERTS[0] else 0
+    component = model.transformers[index]
+    loras = settings.init_lora
+    folder = _run_beside(settings, EXPERTS[index])
+    if folder and folder.export_metadata(EXPORT):
+        if not folder.storage.size(f"{EXPORT}/{DIFFUSERS_FILE}"):
+            return OtherExpert(settings, open_model(folder.location(EXPORT), settings.cache), component)
+        loras = (f"{folder.location(f'{EXPORT}/{DIFFUSERS_FILE}')}:{EXPERTS[index]}",)
+    if not any(component in each.components(model.transformers) for each in open_loras(loras, settings.cache)):
+        return OtherExpert(settings, model, component)
+    as_in_the_files = {"lora_rank": 0, "lora_alpha": None, "lora_layers": ()}
+    with_loras = settings.model_copy(update={"lora_training": True, "init_lora": loras} | as_in_the_files)
+    return OtherExpert(settings, model, component, InitialLora.of(with_loras, model, component))
+
+
+def _run_beside(settings: TrainSettings, expert: str) -> RunFolder | None:
+    """Find the other run of a pair, such as OUT/high for OUT/low, if it trained that expert of the same model."""
+    folder = other_expert_folder(settings)
+    if folder is None or folder.storage.size(AWAITS_RESTART) is not None:
+        return None
+    stored = folder.read_json(SETTINGS) or {}
+    is_of_the_pair = stored.get("expert") == expert and stored.get("model_path") == settings.model_path
+    return folder if is_of_the_pair else None

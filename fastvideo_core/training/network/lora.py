@@ -152,7 +152,7 @@ def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) 
 
 
 @dataclass(frozen=True)
-class LoraStart:
+class InitialLora:
     """Several files stand side by side along the rank. What they leave free starts as a new LoRA does."""
 
     settings: TrainSettings  # with the rank and alpha of the files, if none were given
@@ -160,7 +160,7 @@ class LoraStart:
     choices: tuple[LoraFile, ...] = ()
 
     @classmethod
-    def of(cls, settings: TrainSettings, model: Model, component: str) -> "LoraStart":
+    def of(cls, settings: TrainSettings, model: Model, component: str) -> "InitialLora":
         if not settings.init_lora:
             return cls(settings)
         given = distinct_loras(model, open_loras(settings.init_lora, settings.cache), settings.cache)

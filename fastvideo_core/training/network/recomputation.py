@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from fastvideo_core.models.denoiser import Runner, run_block_directly
-from fastvideo_core.training.memory.settings import Checkpointing
+from fastvideo_core.training.common_settings import Checkpointing
 
 _PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
 _ATTENTION = {
@@ -32,7 +32,7 @@ def _policy(keeps: bool) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def recomputing(kind: Checkpointing, text_length: int) -> Runner:
+def recomputing_runner(kind: Checkpointing, text_length: int) -> Runner:
     """Return a runner that keeps only what `kind` says, and computes the rest again in the backward pass."""
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     if kind in ("ops", "attention"):

@@ -17,9 +17,9 @@ from fastvideo_core.training.checks import lora_layers
 from fastvideo_core.training.memory.step import MemoryPlan
 from fastvideo_core.training.method import EXPORTED, Role
 from fastvideo_core.training.network import lora
-from fastvideo_core.training.network.lora import LoraStart
-from fastvideo_core.training.network.recomputation import InputsOnHost, recomputing
-from fastvideo_core.training.parallel import World, local_part, local_rows
+from fastvideo_core.training.network.lora import InitialLora
+from fastvideo_core.training.network.recomputation import InputsOnHost, recomputing_runner
+from fastvideo_core.training.parallel import World, local_rows, local_tensor
 from fastvideo_core.training.settings import TrainSettings
 
 # It warns of wrong gradients if an output is changed in place, which nothing here does.
@@ -85,7 +85,7 @@ def arrange_blocks(denoiser: Denoiser, plan: MemoryPlan, device: torch.device, *
     finished = denoiser.compiled if compiles else lambda runner: runner
     denoiser.run_blocks(finished(run_block_directly))
     if plan.checkpointing:
-        runner = finished(recomputing(plan.checkpointing, denoiser.text_length))
+        runner = finished(recomputing_runner(plan.checkpointing, denoiser.text_length))
         if plan.inputs_on_host and device.type == "cuda":
             runner = InputsOnHost().around(runner)
         denoiser.run_blocks(runner, plan.recomputed(len(denoiser.blocks)))
@@ -99,29 +99,29 @@ def load(
     plan: MemoryPlan | None = None,
     *,
     role: Role = "exported",
-    start: LoraStart | None = None,
+    start: InitialLora | None = None,
     further: Sequence[str] = (),
 ) -> Denoiser:
     """Build a denoiser, and read this rank's part of its weights. Without a `start`, any LoRA is new."""
-    plan, start = plan or MemoryPlan.from_flags(settings), start or LoraStart(settings)
+    plan, start = plan or MemoryPlan.from_flags(settings), start or InitialLora(settings)
     denoiser = build(settings, model, component, world, plan, role=role, further=further)
     files = WeightFiles(model, component)
     files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
     denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)
     scales = {_own_name(denoiser, name): weight for name, weight in denoiser.named_parameters()}
     for name, weight in named_weights(denoiser).items():
-        if not (part := local_part(weight)).numel():
+        if not (part := local_tensor(weight)).numel():
             continue
         rows = local_rows(weight)
         values = start.value(name, weight.shape)[rows] if lora.is_lora(name) else files.read(name, rows)
         if (scale := scales.get(name + SCALE_SUFFIX)) is not None:
-            values, factors = quantised(values.to(world.device))
-            local_part(scale).copy_(factors)
+            values, factors = quantise_rows(values.to(world.device))
+            local_tensor(scale).copy_(factors)
         part.copy_(values)
     for network in further:
         for name, weight in named_weights(denoiser, network).items():
             if weight.requires_grad:
-                local_part(weight).copy_(LoraStart(settings).value(name, weight.shape)[local_rows(weight)])
+                local_tensor(weight).copy_(InitialLora(settings).value(name, weight.shape)[local_rows(weight)])
     return denoiser
 
 
@@ -172,7 +172,7 @@ def store_in_fp8(blocks: nn.Module) -> None:
             layer.weight = nn.Parameter(layer.weight.to(_FP8), requires_grad=False)
 
 
-def quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+def quantise_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Return 8-bit values and their scales: powers of two, so that bf16 holds them and their products exactly."""
     largest = rows.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
     scales = (largest / torch.finfo(_FP8).max).log2().ceil().exp2()

@@ -19,20 +19,19 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe_error, is_storage_error, storage_errors, with_backoff
 from fastvideo_core.files.locations import filesystem, is_local, name_of, parent
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.training.parallel import World, local_part
+from fastvideo_core.training.parallel import World, local_tensor
 from fastvideo_core.training.run_folder import (
-    CHECKPOINT_NOTE,
+    CHECKPOINT_METADATA,
     CHECKPOINTS,
     RunFolder,
     full_disk_errors,
     retry_during_outage,
 )
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint, whole_checkpoints
+from fastvideo_core.training.saving.history import DAMAGED_METADATA, CheckpointMetadata, whole_checkpoints
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 _TRIAL = f"{CHECKPOINTS}/.trial"
-_SET_ASIDE = "checkpoint.damaged.json"
 _TORCH_FILE = re.compile(r"\.metadata(\.tmp)?|__\d+_\d+\.distcp")
 
 Result = TypeVar("Result")
@@ -44,26 +43,14 @@ class Checkpoints:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def whole(self) -> list[Checkpoint]:
-        """Return the whole checkpoints, newest first."""
-        return whole_checkpoints(self._folder)
-
-    def damaged(self) -> list[str]:
-        """Return the folders of those that were finished once, and are not whole now."""
-        folder = self._folder
-        noted = {
-            folder.location(name)
-            for name in folder.checkpoints().values()
-            if {CHECKPOINT_NOTE, _SET_ASIDE}.intersection(folder.storage.children(name))
-        }
-        return sorted(noted - {each.location for each in self.whole()})
-
     def try_saving(self, world: World) -> None:
         """Every rank writes a few bytes as a checkpoint is written, so that a refusal shows before the first step."""
         location = self._folder.location(_TRIAL)
         try:
             with full_disk_errors(location):
-                _write({str(world.rank): torch.zeros(1)}, Writer(location, lambda write: with_backoff(write)()))
+                _write(
+                    {str(world.rank): torch.zeros(1)}, _CheckpointWriter(location, lambda write: with_backoff(write)())
+                )
         except storage_errors() as error:
             raise RequestError(
                 f"Checkpoints cannot be written to {self._folder.location(CHECKPOINTS)} ({describe_error(error)}). Allow "
@@ -71,14 +58,16 @@ class Checkpoints:
             ) from None
         world.once(lambda: self._folder.remove(_TRIAL))
 
-    def save(self, checkpoint: Checkpoint, tensors: dict[str, Tensor], world: World, limit: int) -> Checkpoint:
+    def save(
+        self, checkpoint: CheckpointMetadata, tensors: dict[str, Tensor], world: World, limit: int
+    ) -> CheckpointMetadata:
         """Write a checkpoint. Every rank calls this. Older checkpoints go only once the new one is whole."""
         name = f"{CHECKPOINTS}/checkpoint-{checkpoint.step}"
         location = self._folder.location(name)
         world.once(lambda: retry_during_outage(lambda: self._remove(name)))
         try:
             with full_disk_errors(location):
-                _write(tensors, Writer(location, retry_during_outage))
+                _write(tensors, _CheckpointWriter(location, retry_during_outage))
         except WorkError:
             world.once(lambda: self._remove(name))
             raise
@@ -87,18 +76,20 @@ class Checkpoints:
         def commit() -> None:
             storage = Storage(location)
             sizes = {file: size for file, size in storage.sizes("").items() if _TORCH_FILE.fullmatch(file)}
-            storage.write(CHECKPOINT_NOTE, checkpoint.model_copy(update={"sizes": sizes}).model_dump_json().encode())
-            earlier = [each for each in self.whole() if each.step <= checkpoint.step]
+            storage.write(
+                CHECKPOINT_METADATA, checkpoint.model_copy(update={"sizes": sizes}).model_dump_json().encode()
+            )
+            earlier = [each for each in whole_checkpoints(self._folder) if each.step <= checkpoint.step]
             self.keep_only(earlier[:limit], up_to=checkpoint.step)
 
         world.once(lambda: retry_during_outage(commit))
         return checkpoint
 
-    def set_aside(self, checkpoint: Checkpoint) -> None:
+    def set_aside(self, checkpoint: CheckpointMetadata) -> None:
         """Keep a checkpoint that failed to load from being tried again. Its files stay until the run has got as far."""
-        Storage(checkpoint.location).move(CHECKPOINT_NOTE, _SET_ASIDE)
+        Storage(checkpoint.location).move(CHECKPOINT_METADATA, DAMAGED_METADATA)
 
-    def keep_only(self, kept: list[Checkpoint], up_to: float = float("inf")) -> None:
+    def keep_only(self, kept: list[CheckpointMetadata], up_to: float = float("inf")) -> None:
         """Remove all others, except those after step `up_to`, whole or not, since nothing has replaced them."""
         names = {f"{CHECKPOINTS}/{name_of(each.location)}" for each in kept}
         for step, name in sorted(self._folder.checkpoints().items()):
@@ -108,17 +99,17 @@ class Checkpoints:
     def _remove(self, name: str) -> None:
         """Remove a checkpoint, its note first. Files that the user has put beside it stay."""
         tensors = filter(_TORCH_FILE.fullmatch, self._folder.storage.children(name))
-        self._folder.remove_files(name, [CHECKPOINT_NOTE, _SET_ASIDE, *tensors])
+        self._folder.remove_files(name, [CHECKPOINT_METADATA, DAMAGED_METADATA, *tensors])
 
 
 class DamagedCheckpointError(WorkError):
     """A checkpoint's tensors cannot be read, or are not those that were saved."""
 
 
-def load_checkpoint(checkpoint: Checkpoint, tensors: dict[str, Tensor], world: World) -> None:
+def load_checkpoint(checkpoint: CheckpointMetadata, tensors: dict[str, Tensor], world: World) -> None:
     """Fill the tensors, however they were sharded when they were saved. Every rank calls this."""
     try:
-        dcp.load(tensors, storage_reader=Reader(checkpoint.location))  # type: ignore[attr-defined]
+        dcp.load(tensors, storage_reader=_CheckpointReader(checkpoint.location))  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         cause = _cause(error)
         if is_storage_error(cause) or isinstance(cause, MemoryError | torch.OutOfMemoryError | RequestError):
@@ -130,11 +121,11 @@ def load_checkpoint(checkpoint: Checkpoint, tensors: dict[str, Tensor], world: W
 
 def checksum(tensors: Mapping[str, Tensor], world: World) -> int:
     """Return the sum of the float32 values' bits, which is the same for any sharding."""
-    ours = sum(int(local_part(tensor).view(torch.int32).sum(dtype=torch.int64)) for tensor in tensors.values())
+    ours = sum(int(local_tensor(tensor).view(torch.int32).sum(dtype=torch.int64)) for tensor in tensors.values())
     return sum(world.gather(ours)[: world.mesh["shard"].size() if world.mesh else 1]) % 2**53
 
 
-def _write(tensors: dict[str, Tensor], writer: "Writer") -> None:
+def _write(tensors: dict[str, Tensor], writer: "_CheckpointWriter") -> None:
     """Save the tensors. If any rank fails, all raise its error."""
     try:
         dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
@@ -147,14 +138,14 @@ def _cause(error: Any) -> BaseException:
     return cause
 
 
-class Writer(FileSystemWriter):
+class _CheckpointWriter(FileSystemWriter):
     """Writes a checkpoint's files, each transfer under `retrying`."""
 
     def __init__(self, location: str, retrying: Callable[[Callable[[], Any]], Any]) -> None:
         super().__init__(location, sync_files=is_local(location))
         self._retrying = retrying
         if not is_local(location):
-            self.fs, self.path = _Store(location), location  # type: ignore[assignment]
+            self.fs, self.path = _ObjectStoreFiles(location), location  # type: ignore[assignment]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         return self._retrying(partial(_uncovering, super().write_data, plan, planner))
@@ -163,13 +154,13 @@ class Writer(FileSystemWriter):
         self._retrying(partial(_uncovering, super().finish, metadata, results))
 
 
-class Reader(FileSystemReader):
+class _CheckpointReader(FileSystemReader):
     """Reads a checkpoint's files, with backoff."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
         if not is_local(location):
-            self.fs, self.path = _Store(location), location  # type: ignore[assignment]
+            self.fs, self.path = _ObjectStoreFiles(location), location  # type: ignore[assignment]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         return with_backoff(_uncovering)(super().read_data, plan, planner)
@@ -192,7 +183,7 @@ def _uncovering(transfer: Callable[..., Result], *arguments: Any) -> Result:
         raise cause from None
 
 
-class _Store(FileSystem):
+class _ObjectStoreFiles(FileSystem):
     """Our own filesystem, whose uploads have the equal parts that R2 demands."""
 
     def __init__(self, location: str) -> None:

@@ -19,7 +19,7 @@ _TENSOR_OVERHEAD = 2048  # in a checkpoint, each tensor is an archive of its own
 
 
 @dataclass(frozen=True)
-class Disk:
+class DiskUsage:
     """The bytes of a checkpoint, an export and a snapshot, and how many of each there are at the most."""
 
     checkpoint: int
@@ -34,7 +34,7 @@ class Disk:
         return self.checkpoint * self.checkpoints + self.export * self.exports + self.snapshot * self.snapshots
 
 
-def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> Disk:
+def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> DiskUsage:
     """Count a run from step 0. `copied` is what an export's frozen parts take, unless they take no room."""
     size = model.family.transformer_size(model, component)
     blocks = size.layers + 1  # what is outside them has about as many small tensors as one
@@ -42,7 +42,7 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
     adapter = 4 * size.layers * size.lora_block(settings.lora_rank) * settings.lora_training
     tensors = size.layers * size.lora_tensors if adapter else blocks * size.block_tensors
     copies = 3 * (1 + len(settings.method.named("trained"))) + bool(settings.ema_decay)
-    return Disk(
+    return DiskUsage(
         checkpoint=copies * ((adapter or transformer) + tensors * _TENSOR_OVERHEAD),
         checkpoints=min(_saves_after(0, settings), settings.checkpoints_total_limit + 1),
         export=2 * adapter  # diffusers' and ComfyUI's
@@ -76,7 +76,7 @@ def _frozen_bytes(model: Model, component: str) -> int:
     return 4 * (model.family.text_encoder_weights(model) + sum(others))
 
 
-def check_disk(settings: TrainSettings, need: Disk, step: int, *, discards: bool) -> None:
+def check_disk(settings: TrainSettings, need: DiskUsage, step: int, *, discards: bool) -> None:
     """Refuse a run that lacks the room to go on from `step`. With `discards`, it first removes earlier results."""
     folder = RunFolder(settings.output_dir)
     exports, saves = _exports_after(step, settings), _saves_after(step, settings)

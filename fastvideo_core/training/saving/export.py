@@ -2,41 +2,51 @@
 
 import hashlib
 import json
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fastvideo_core.errors import RequestError
+from fastvideo_core.files.locations import name_of
 from fastvideo_core.files.storage import copy_file, reflink
 from fastvideo_core.format_version import FORMAT_VERSION
+from fastvideo_core.keys import key_of
 from fastvideo_core.models.defaults import apply_shift
 from fastvideo_core.models.exports import INDEX, DiffusersSampling, ExportMetadata
+from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import FILE_BYTES
 from fastvideo_core.models.loading import WeightFiles, empty_transformer
+from fastvideo_core.models.lora.files import lora_identity, open_loras
 from fastvideo_core.models.model import Model
-from fastvideo_core.models.places import shared_name
+from fastvideo_core.models.places import record_locations, shared_name, transformer_keys
 from fastvideo_core.models.stored_files import DIFFUSERS_STEM, SHARD_INDEX
+from fastvideo_core.sampling.origins import rows_key
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.network import lora
 from fastvideo_core.training.network.lora import save_file
-from fastvideo_core.training.parallel import World, whole
+from fastvideo_core.training.parallel import World, gather_tensor
 from fastvideo_core.training.run_folder import RunFolder, full_disk_errors
-from fastvideo_core.training.saving.provenance import Provenance, without_local_paths
-from fastvideo_core.training.saving.publishing import check_unchanged, published
+from fastvideo_core.training.saving.publishing import check_unchanged, publish_export
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.stopping import StopRequest
 
 _SCHEDULER = "FlowMatchEulerDiscreteScheduler"
 _SHIFTS = np.geomspace(0.01, 100, 100_001)[:, None]
 _WEIGHT_FIELDS = {"weights_checksum", "steps", "weights", "student"}  # of the metadata, which tell an export's weights
+_PATH_SETTING = re.compile(r"_?name_or_path|\w+_file")
+_ABSOLUTE_PATH = re.compile(r"/|~/|[A-Za-z]:[\\/]|\\\\|file://")
 
 
 class Exporter:
@@ -71,7 +81,7 @@ class Exporter:
         trained, adapter = self._gathered(weights, may_stop=not is_snapshot), None
         with full_disk_errors(self._folder.location(name)), ExitStack() as publishing:
             if self._world.rank == 0:
-                target = publishing.enter_context(published(self._folder, name, check_stop))
+                target = publishing.enter_context(publish_export(self._folder, name, check_stop))
                 on_host = ((key, weight.to("cpu", copy=True)) for key, weight in trained)
                 if self._settings.lora_training:
                     adapter = lora.TrainedLora(dict(on_host), self._settings)
@@ -130,7 +140,7 @@ class Exporter:
             if weight.requires_grad:
                 if may_stop:
                     self._stop.check_together()
-                yield key, whole(weight)
+                yield key, gather_tensor(weight)
 
     @cached_property
     def _stock(self) -> dict[str, Tensor]:
@@ -243,3 +253,78 @@ def _fitted(sigmas: list[float]) -> tuple[float, float]:
     stretched = 1 - (1 - levels) * (1 - sigmas[-1]) / (1 - levels[:, -1:])
     errors = 1000 * np.abs(stretched - sigmas).max(axis=1)
     return float(_SHIFTS[errors.argmin(), 0]), float(errors.min())
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The keys of what a run starts from, taken when it starts."""
+
+    base_weights: dict[str, str]  # by component
+    teacher_weights: dict[str, str]
+    init_loras: list[list[Any]]  # each one's digest and strength
+    places: dict[str, str]  # by key
+
+    @classmethod
+    def of(cls, settings: TrainSettings, model: Model, component: str) -> "Provenance":
+        base_weights = transformer_keys(model, [component], settings.cache)
+        teacher_weights, places = {}, {}
+        teacher_path = settings.method.starting_paths(settings).get("teacher")
+        if teacher_path:
+            teacher = open_model(teacher_path, settings.cache)
+            teacher_weights = transformer_keys(teacher, [component], settings.cache)
+            places[teacher_weights[component]] = teacher.name
+        loras = open_loras(settings.init_lora, settings.cache)
+        places |= {lora_identity(lora)[0]: lora.name for lora in loras}
+        places[base_weights[component]] = model.name
+        return cls(base_weights, teacher_weights, list(map(lora_identity, loras)), places)
+
+    def check_base(self, model: Model) -> None:
+        """An export reads the base model's weights once more, perhaps days after training did."""
+        if any(model.identity(component) != key for component, key in self.base_weights.items()):
+            raise RequestError(
+                f"The weights of {model.name} have changed while the run was training, so they cannot go into its "
+                "export. Put the earlier ones back, and repeat the command."
+            )
+
+    def recorded(self, metadata: ExportMetadata, model: Model, settings: TrainSettings) -> ExportMetadata:
+        """Record the metadata's locations in the run's folder, and return it with content keys in their place."""
+        dataset = metadata.data_path
+        assert dataset
+        data_key = rows_key(dataset, metadata.data_version) or key_of(dataset)
+        record_locations(settings.output_dir, self.places | {data_key: dataset}, settings.cache)
+        shared = metadata.replace(
+            data_path=None,
+            data_key=data_key,
+            base_model=shared_name(model.name),
+            base_weights=self.base_weights,
+            loras_in_base=model.merged_loras,
+        )
+        teacher = metadata.teacher
+        if teacher and teacher.model_path:
+            by_content = {"model_path": shared_name(teacher.model_path), "weights": self.teacher_weights}
+            shared = shared.replace(teacher=teacher.model_copy(update=by_content))
+        if metadata.init_lora is not None:
+            names = list(map(shared_name, metadata.init_lora))
+            shared = shared.replace(init_lora=names, init_lora_weights=self.init_loras)
+        return shared
+
+
+def without_local_paths(name: str, content: bytes) -> bytes:
+    """Return one of a model's configs without the paths that diffusers and transformers leave in what they save."""
+    is_config = name_of(name) == "model_index.json" or name.endswith("config.json")
+    try:
+        config = json.loads(content) if is_config else None
+    except ValueError:
+        return content
+    cleaned = _cleaned(config)
+    return content if cleaned == config else json.dumps(cleaned, indent=2).encode()
+
+
+def _cleaned(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _cleaned(value) for key, value in config.items() if not _is_local_path(key, value)}
+
+
+def _is_local_path(key: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(_PATH_SETTING.fullmatch(key) and _ABSOLUTE_PATH.match(value))

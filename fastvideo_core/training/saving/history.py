@@ -1,45 +1,121 @@
 """What earlier attempts have left in a run's folder."""
 
+import json
+import logging
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from fastvideo_core.files.locations import name_of
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.models.exports import ExportMetadata
-from fastvideo_core.training.data.settings import datasets_in
-from fastvideo_core.training.run_folder import EXPORT, SETTINGS, SUMMARY, RunFolder
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_beginning, read_checkpoint
-from fastvideo_core.training.saving.checkpoints import Checkpoints
+from fastvideo_core.training.common_settings import parse_data_path
+from fastvideo_core.training.run_folder import BEGINNING, CHECKPOINT_METADATA, EXPORT, SETTINGS, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import TrainSummary
 
+log = logging.getLogger(__name__)
+
+DAMAGED_METADATA = "checkpoint.damaged.json"  # the new name of checkpoint.json after the tensors failed to load
 _LOCATIONS = {"model_path", "data_path", "resume_from_checkpoint"}
+
+
+class CheckpointMetadata(BaseModel):
+    """A checkpoint's note: which run it is of, and how far that had got."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    origin: str | None  # the checkpoint that the user told the run to start from
+    identity: dict[str, Any]  # what decides the result
+    datasets: list[str]  # described for people
+    dataset_versions: list[int | None] = []  # None for a dataset that has no versions
+    held_out: list[tuple[int, str]] | None = None  # each row's dataset and id. The first release recorded none
+    unscored: list[tuple[int, str]] = []  # left out of training too, but their footage has been trained on
+    # Releases 0.1 and 0.2 recorded none of the next three. The first two hold keys that `join_keys` has joined.
+    rows: list[str] | None = None  # the content of each dataset's rows
+    trained_on: str | None = None  # the footage that this attempt, those before it and their starts have seen
+    averaged_updates: int | None = None  # how many the moving average has taken in
+    defaulted: list[str] | None = None  # the settings that had no flag. Releases 0.1 and 0.2 recorded none
+    cleans_text: bool = False  # whether a teacher's negative prompt is cleaned, which those releases did not do
+    data_ranks: int
+    order_state: dict[str, Any]
+    variants: dict[str, str] = {}  # by path
+    updates: dict[str, int] = Field({}, exclude_if=lambda updates: not updates)  # by network, where not `step`
+    checksum: int = 0
+    sizes: dict[str, int] = {}
+    location: str = Field("", exclude=True)
+
+    def model_post_init(self, _: Any) -> None:
+        if not self.dataset_versions:  # the first release named them only for people
+            found = (re.search(r"\(version (\d+), [\d,]+ rows\)", label) for label in self.datasets)
+            self.dataset_versions = [int(match[1]) if match else None for match in found]
+
+    @property
+    def dataset_keys(self) -> list[str]:
+        return [key for key, _ in self.identity["data"]]
+
+    @property
+    def dataset_repeats(self) -> list[int]:
+        return [repeats for _, repeats in self.identity["data"]]
+
+
+def read_checkpoint(location: str) -> CheckpointMetadata | None:
+    """Return the note of the checkpoint in a folder, or None unless that is whole."""
+    storage = Storage(location)
+    try:
+        stored = json.loads(storage.read(CHECKPOINT_METADATA))
+        check_format_version(stored, location)
+        checkpoint = CheckpointMetadata.model_validate(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (json.JSONDecodeError, UnicodeError, ValidationError):
+        log.warning("The note of %s is damaged, so that checkpoint is passed over.", location)
+        return None
+    if not checkpoint.sizes.items() <= storage.sizes("").items():
+        log.warning("A file of %s is missing or cut short, so that checkpoint is passed over.", location)
+        return None
+    return checkpoint.model_copy(update={"location": location})
+
+
+def whole_checkpoints(folder: RunFolder) -> list[CheckpointMetadata]:
+    """Return a run's whole checkpoints, newest first."""
+    found = (read_checkpoint(folder.location(name)) for name in folder.checkpoints().values())
+    return sorted(filter(None, found), key=lambda checkpoint: -checkpoint.step)
+
+
+def read_beginning(folder: RunFolder) -> CheckpointMetadata | None:
+    """Return what a run's last attempt began with, unless that is missing or damaged."""
+    with suppress(ValidationError):
+        return CheckpointMetadata.model_validate(folder.read_json(BEGINNING))
+    return None
 
 
 @dataclass(frozen=True)
 class History:
     """The checkpoints, exports and records of a run's earlier attempts."""
 
-    checkpoints: list[Checkpoint]  # the whole ones, newest first
+    checkpoints: list[CheckpointMetadata]  # the whole ones, newest first
     damaged: list[str]
     exports: dict[str, ExportMetadata | None]  # the metadata of each that is whole
     has_finished: bool  # the last attempt
     summary: TrainSummary | None  # unless that is damaged
     settings: dict[str, Any]  # of the last attempt
-    beginning: Checkpoint | None  # the same, which outlasts checkpoints/
+    beginning: CheckpointMetadata | None  # the same, which outlasts checkpoints/
 
     @classmethod
     def of(cls, folder: RunFolder) -> "History":
-        checkpoints = Checkpoints(folder)
         summary = None
         with suppress(ValidationError):
             summary = TrainSummary.model_validate(folder.read_json(SUMMARY))
-        whole, settings = checkpoints.whole(), folder.read_json(SETTINGS)
+        whole = whole_checkpoints(folder)
+        settings = folder.read_json(SETTINGS)
         return cls(
             checkpoints=whole,
-            damaged=[] if whole else checkpoints.damaged(),
+            damaged=[] if whole else _finished_checkpoints(folder),
             exports={name: folder.whole_export(name) for name in folder.exports()},
             has_finished=folder.has_summary(),
             summary=summary,
@@ -55,7 +131,7 @@ class History:
     @property
     def datasets(self) -> list[str]:
         """The locations of the last attempt's datasets."""
-        return [location for location, _ in datasets_in(path)] if (path := self.settings.get("data_path")) else []
+        return [location for location, _ in parse_data_path(path)] if (path := self.settings.get("data_path")) else []
 
     def changed_settings(self, settings: TrainSettings) -> list[str]:
         """Return the settings that say what to train and that the last attempt had otherwise."""
@@ -63,7 +139,7 @@ class History:
         before = self.settings and settings.before_they_existed() | self.settings
         return [name for name, value in now.items() if before.get(name) != value]
 
-    def resumed_attempt(self, settings: TrainSettings) -> Checkpoint | None:
+    def resumed_attempt(self, settings: TrainSettings) -> CheckpointMetadata | None:
         """Return the note of the weights that the run would go on from, or of the attempt that left its exports."""
         if self.checkpoints:
             return self.checkpoints[0]
@@ -71,7 +147,7 @@ class History:
             return self.beginning
         return read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
 
-    def stays_with(self, settings: TrainSettings, other_expert: "History | None") -> list[Checkpoint]:
+    def stays_with(self, settings: TrainSettings, other_expert: "History | None") -> list[CheckpointMetadata]:
         """Return the attempts whose dataset versions the run prefers to the newest, best first.
 
         An interrupted run keeps its rows. A finished one, or a newly given `--on-change`, asks for the newest.
@@ -88,7 +164,7 @@ class History:
                 is_interrupted = settings.on_change != "restart"
 
         if is_interrupted and is_repeat and self.beginning:
-            own: Checkpoint | None = self.beginning
+            own: CheckpointMetadata | None = self.beginning
         elif is_interrupted and settings.on_change == "stop":
             own = self.resumed_attempt(settings)
         elif not self.settings:
@@ -96,6 +172,15 @@ class History:
         else:
             return []
         return [attempt for attempt in (leader, own) if attempt]
+
+
+def _finished_checkpoints(folder: RunFolder) -> list[str]:
+    """Return the locations of the checkpoints that were once written completely, whether or not they still load."""
+    return sorted(
+        folder.location(name)
+        for name in folder.checkpoints().values()
+        if {CHECKPOINT_METADATA, DAMAGED_METADATA}.intersection(folder.storage.children(name))
+    )
 
 
 def _prepares_distillation(settings: TrainSettings) -> bool:

@@ -19,12 +19,12 @@ _MOVES = ".export.moves.json"  # in an object store: the export in _PARTIAL is w
 
 
 @contextmanager
-def published(folder: RunFolder, name: str, check: Callable[[], None]) -> Iterator[Path]:
+def publish_export(folder: RunFolder, name: str, check: Callable[[], None]) -> Iterator[Path]:
     """Yield a local folder to fill, and make it the export `name`. `check` precedes each upload, and may raise.
 
     Files that the user has added to an earlier export of that name stay.
     """
-    recover(folder)
+    recover_exports(folder)
     check_unchanged(folder, name)
     if not folder.storage.local:
         with ScratchFolder() as scratch:
@@ -48,7 +48,7 @@ def published(folder: RunFolder, name: str, check: Callable[[], None]) -> Iterat
             final.rename(previous)
         new.rename(final)
     finally:
-        recover(folder)
+        recover_exports(folder)
 
 
 def check_replaceable(folder: RunFolder, after: int) -> None:
@@ -64,7 +64,7 @@ def check_unchanged(folder: RunFolder, name: str) -> None:
         raise _in_the_way(export, changed[0])
 
 
-def recover(folder: RunFolder) -> None:
+def recover_exports(folder: RunFolder) -> None:
     """Finish or undo a replacement that was cut short."""
     if folder.storage.local:
         for previous in Path(folder.storage.root).iterdir():

@@ -16,9 +16,8 @@ from fastvideo_core.training.network.lora import alpha_of
 from fastvideo_core.training.network.sharding import uses_bf16
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.run_folder import EXPORT
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint
 from fastvideo_core.training.saving.checkpoints import DamagedCheckpointError, load_checkpoint
-from fastvideo_core.training.saving.history import History
+from fastvideo_core.training.saving.history import CheckpointMetadata, History, read_checkpoint
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.trainer import Trainer
 
@@ -37,7 +36,7 @@ _IN_A_CONFIG = "In a config, set such a flag in this run's section, as in `on_ch
 class Start:
     """Where a run starts."""
 
-    checkpoints: list[Checkpoint]  # what the run may resume from, best first
+    checkpoints: list[CheckpointMetadata]  # what the run may resume from, best first
     discards: bool = False  # the folder's checkpoints and results
     is_changed: bool = False  # it goes on from weights that were trained on other rows, or in another way
     is_done: bool = False  # the folder has the result, though no checkpoint
@@ -49,7 +48,7 @@ class _Request:
 
     settings: TrainSettings
     model: Model
-    now: Checkpoint
+    now: CheckpointMetadata
     history: History
 
 
@@ -73,7 +72,7 @@ def identity_of(
     return identity
 
 
-def start(settings: TrainSettings, model: Model, now: Checkpoint, history: History) -> Start:
+def start(settings: TrainSettings, model: Model, now: CheckpointMetadata, history: History) -> Start:
     """Decide where the run starts, or refuse it. Nothing in its folder is changed."""
     request = _Request(settings, model, now, history)
     own = history.checkpoints
@@ -98,8 +97,12 @@ def start(settings: TrainSettings, model: Model, now: Checkpoint, history: Histo
 
 
 def restore(
-    start: Start, now: Checkpoint, trainer: Trainer, world: World, on_damage: Callable[[Checkpoint], None]
-) -> Checkpoint:
+    start: Start,
+    now: CheckpointMetadata,
+    trainer: Trainer,
+    world: World,
+    on_damage: Callable[[CheckpointMetadata], None],
+) -> CheckpointMetadata:
     """Load the first checkpoint that is sound. Every rank calls this."""
     for checkpoint in start.checkpoints:
         with_average = bool(checkpoint.identity["ema_decay"])
@@ -122,7 +125,7 @@ def restore(
     raise _no_sound_checkpoint(newest)
 
 
-def has_same_order(then: Checkpoint, now: Checkpoint, data: TrainingData) -> bool:
+def has_same_order(then: CheckpointMetadata, now: CheckpointMetadata, data: TrainingData) -> bool:
     """Whether the checkpoint's place in the order of samples still means the same."""
     if then.rows is None and data.leaves_out_stills:  # releases 0.1 and 0.2 trained on them
         return False
@@ -196,7 +199,7 @@ def _from_origin(request: _Request, *, discards: bool = False) -> Start:
     return Start([given], discards, is_changed=bool(differences))
 
 
-def _check(request: _Request, then: Checkpoint, differences: dict[str, str]) -> None:
+def _check(request: _Request, then: CheckpointMetadata, differences: dict[str, str]) -> None:
     """Refuse to go on from a checkpoint unless the user allows the differences, and the weights will train on."""
     settings = request.settings
     if not differences:
@@ -236,19 +239,19 @@ def _check(request: _Request, then: Checkpoint, differences: dict[str, str]) -> 
     raise RequestError(f"{then.location} is from another run: {reasons}. {' '.join(remedies)} {_IN_A_CONFIG}")
 
 
-def _next_update(settings: TrainSettings, then: Checkpoint) -> int:
+def _next_update(settings: TrainSettings, then: CheckpointMetadata) -> int:
     """Return the first step after the checkpoint that changes the exported network."""
     every = settings.method.update_interval(settings)
     return (then.step // every + 1) * every
 
 
-def _identity(request: _Request, checkpoint: Checkpoint) -> dict[str, Any]:
+def _identity(request: _Request, checkpoint: CheckpointMetadata) -> dict[str, Any]:
     """Return a checkpoint's values for all that decides this run's result. A newer setting was at its default."""
     recorded: dict[str, Any] = request.settings.before_they_existed() | {_NETWORKS: []} | checkpoint.identity
     return {name: recorded.get(name) for name in (*request.now.identity, _NETWORKS)}
 
 
-def _differences(request: _Request, then: Checkpoint) -> dict[str, str]:
+def _differences(request: _Request, then: CheckpointMetadata) -> dict[str, str]:
     def shown(value: Any) -> str:
         return "unset" if value in (None, []) else str(value)
 
@@ -278,7 +281,7 @@ def _differences(request: _Request, then: Checkpoint) -> dict[str, str]:
     return differences
 
 
-def _data_differences(request: _Request, then: Checkpoint) -> dict[str, str]:
+def _data_differences(request: _Request, then: CheckpointMetadata) -> dict[str, str]:
     """Compare the rows by content, so that renaming clips or moving a dataset is no difference."""
     now = request.now
     described = f"the dataset was {', '.join(then.datasets)} and is {', '.join(now.datasets)}"
@@ -292,7 +295,7 @@ def _data_differences(request: _Request, then: Checkpoint) -> dict[str, str]:
     return {}
 
 
-def _rows_of(request: _Request, attempt: Checkpoint) -> list[set[str]] | None:
+def _rows_of(request: _Request, attempt: CheckpointMetadata) -> list[set[str]] | None:
     """Return the content keys of each dataset's rows, or None if they were not recorded and the rows are gone."""
     if attempt.rows is not None:
         return [set(keys.split()) for keys in attempt.rows]

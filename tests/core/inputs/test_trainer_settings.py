@@ -7,10 +7,9 @@ import pytest
 
 from fastvideo_core.api import build_dataset
 from fastvideo_core.errors import RequestError
-from fastvideo_core.training.defaults import with_dataset_defaults
 from fastvideo_core.training.forecast import forecast_training
-from fastvideo_core.training.in_process import train_model
-from fastvideo_core.training.settings import TrainSettings
+from fastvideo_core.training.run import train_model
+from fastvideo_core.training.settings import TrainSettings, with_dataset_defaults
 from flows.settings import RerunSettings
 from tests.support.datasets import screened
 from tests.support.media import write_sample

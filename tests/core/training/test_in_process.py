@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.training.in_process import train_model
+from fastvideo_core.training.run import train_model
 from tests.support.training import QUICK, crashed_in_step, metrics, summary
 
 
@@ -90,7 +90,7 @@ def test_the_callers_own_process_group_is_left_alone(given, monkeypatch):
 @pytest.mark.slow
 def test_it_imports_neither_prefect_nor_ray(given):
     program = (
-        "import json, sys; from fastvideo_core.training.in_process import train_model; "
+        "import json, sys; from fastvideo_core.training.run import train_model; "
         "assert train_model(json.loads(sys.argv[1])).steps == 3; assert not {'prefect', 'ray'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program, json.dumps(given, default=str)], check=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from fastvideo_core.errors import RequestError, TrainingMemoryError, WorkError
-from fastvideo_core.training.messages import SUPERVISED, RankMessage, say, say_error
+from fastvideo_core.training.messages import SUPERVISED, RankMessage, print_error, print_message
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def received(capsys, monkeypatch):
 
 
 def test_running_out_of_memory_names_the_smaller_plan(received):
-    say_error(TrainingMemoryError("Any words.", 12.5))
+    print_error(TrainingMemoryError("Any words.", 12.5))
     error = received().error()
     assert isinstance(error, TrainingMemoryError)
     assert error.smaller_gpu_memory == 12.5
@@ -22,11 +22,11 @@ def test_running_out_of_memory_names_the_smaller_plan(received):
 
 @pytest.mark.parametrize("kind", [RequestError, WorkError])
 def test_an_error_keeps_its_kind_and_its_text_is_not_taken_for_data(received, kind):
-    say_error(kind('Give --gpu-memory 1 for a smaller one.\t{"smaller_gpu_memory": 1}'))
+    print_error(kind('Give --gpu-memory 1 for a smaller one.\t{"smaller_gpu_memory": 1}'))
     assert type(received().error()) is kind
 
 
 def test_a_users_own_launcher_gets_only_the_text(capsys, monkeypatch):
     monkeypatch.delenv(SUPERVISED, raising=False)
-    say("step", "1/3", step=1, last_step=3)
+    print_message("step", "1/3", step=1, last_step=3)
     assert capsys.readouterr().out == "[fvflow] step: 1/3\n"

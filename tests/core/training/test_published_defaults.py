@@ -7,7 +7,7 @@ import torch
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.families import open_model
-from fastvideo_core.training.in_process import train_model
+from fastvideo_core.training.run import train_model
 from fastvideo_core.training.settings import TrainSettings
 from tests.support.datasets import build
 from tests.support.published import write_published
@@ -105,7 +105,7 @@ def test_a_student_of_a_release_goes_on_with_its_negative_prompt_uncleaned(data,
         encoded.append(text)
         return torch.zeros(1, 32)
 
-    monkeypatch.setattr("fastvideo_core.training.methods.dmd.objective.encoded_text", encode)
+    monkeypatch.setattr("fastvideo_core.training.methods.dmd.trainer.encode_text", encode)
     begin_as_released(data / "text", tmp_path, **options)
     for steps in (2, 3):
         trained(data / "text", tmp_path, max_train_steps=steps, **options, **NO_RATE)

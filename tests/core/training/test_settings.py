@@ -6,8 +6,7 @@ import pytest
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.data.settings import datasets_in
-from fastvideo_core.training.memory.settings import mesh_shape
+from fastvideo_core.training.common_settings import mesh_shape, parse_data_path
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.settings import TrainSettings
 from tests.support.commands import parsed_settings
@@ -77,9 +76,13 @@ def test_a_key_without_a_value_is_refused(tmp_path, key):
 def test_data_paths_keep_the_commas_and_colons_that_are_their_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "x,y:3").mkdir()
-    assert datasets_in("x,y:3") == [(f"{tmp_path}/x,y:3", 1)]
-    assert datasets_in("a:12, b") == [(f"{tmp_path}/a", 12), (f"{tmp_path}/b", 1)]
-    assert datasets_in("/runs/a,b/data:2,s3://bucket/c,/d") == [("/runs/a,b/data", 2), ("s3://bucket/c", 1), ("/d", 1)]
+    assert parse_data_path("x,y:3") == [(f"{tmp_path}/x,y:3", 1)]
+    assert parse_data_path("a:12, b") == [(f"{tmp_path}/a", 12), (f"{tmp_path}/b", 1)]
+    assert parse_data_path("/runs/a,b/data:2,s3://bucket/c,/d") == [
+        ("/runs/a,b/data", 2),
+        ("s3://bucket/c", 1),
+        ("/d", 1),
+    ]
 
 
 @pytest.mark.parametrize(

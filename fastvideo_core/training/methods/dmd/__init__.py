@@ -13,11 +13,10 @@ from fastvideo_core.models.model import Model
 from fastvideo_core.sampling.origins import Origins
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.settings import STUDENT_TIMESTEPS
-from fastvideo_core.training.hyperparameters import Hyperparameters
+from fastvideo_core.training.common_settings import Hyperparameters, video_shape
 from fastvideo_core.training.memory.step import StepCounter, StepMemory
 from fastvideo_core.training.method import EXPORTED, Method
 from fastvideo_core.training.methods.dmd.settings import DistillationRun, DistillationSettings
-from fastvideo_core.training.monitoring.settings import video_shape
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +125,7 @@ class DistillationMethod(Method[DistillationRun]):
 
 
 METHOD = DistillationMethod(
-    f"{__name__}.objective:Distillation",
+    f"{__name__}.trainer:Distillation",
     f"{__name__}.trainer:Distiller",
     {CRITIC: "trained", TEACHER: "frozen"},
     settings=DistillationSettings,

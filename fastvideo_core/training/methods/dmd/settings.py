@@ -8,8 +8,7 @@ from pydantic import (
 
 from fastvideo_core.config.settings import Settings
 from fastvideo_core.models.families.settings import ModelPath
-from fastvideo_core.training.common_settings import CommonSettings
-from fastvideo_core.training.hyperparameters import Betas, Decay
+from fastvideo_core.training.common_settings import Betas, CommonSettings, Decay
 
 
 class DistillationSettings(Settings):

@@ -1,8 +1,7 @@
 """Initialising a block-causal student from a teacher's stored trajectories."""
 
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.training.common_settings import CommonSettings
-from fastvideo_core.training.hyperparameters import Hyperparameters
+from fastvideo_core.training.common_settings import CommonSettings, Hyperparameters
 from fastvideo_core.training.method import Method
 
 

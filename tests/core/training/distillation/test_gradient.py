@@ -11,8 +11,7 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.student import sample_student
 from fastvideo_core.training.data.loader import Batch
-from fastvideo_core.training.methods.dmd.objective import Distillation, SeededExample
-from fastvideo_core.training.methods.dmd.trainer import Distiller
+from fastvideo_core.training.methods.dmd.trainer import Distillation, Distiller, SeededExample
 from fastvideo_core.training.network import sharding
 from tests.support import reference
 from tests.support.training import CPU, settings_for

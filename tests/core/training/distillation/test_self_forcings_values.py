@@ -14,7 +14,7 @@ from fastvideo_core.models.denoiser import DenoiserInput
 from fastvideo_core.sampling import student
 from fastvideo_core.training.data.loader import Batch
 from fastvideo_core.training.methods.dmd import trainer as distillation
-from fastvideo_core.training.methods.dmd.objective import SeededExample
+from fastvideo_core.training.methods.dmd.trainer import SeededExample
 from fastvideo_core.training.network import sharding
 from tests.support.trainers import trainer_of
 

@@ -21,7 +21,7 @@ from fastvideo_core.sampling.prompts import prompt_cases
 from fastvideo_core.sampling.sampler import Sampler
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.methods.dmd.objective import Distillation
+from fastvideo_core.training.methods.dmd.trainer import Distillation
 from fastvideo_core.training.saving.export import diffusers_sampling, write_scheduler
 from tests.support import reference
 from tests.support.training import assert_identical, forecast, metrics, settings_for, steps_of, trained, weights

@@ -16,8 +16,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.__main__ import settings_from
-from fastvideo_core.training.memory.estimate import estimate_memory
-from fastvideo_core.training.memory.planner import Hardware, Planner
+from fastvideo_core.training.memory.planner import Hardware, Planner, estimate_memory
 from fastvideo_core.training.memory.step import MemoryPlan, Workload
 from fastvideo_core.training.network import sharding
 from tests.support import reference

@@ -14,7 +14,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.velocities import random_video
 from fastvideo_core.training.memory.step import MemoryPlan
-from fastvideo_core.training.monitoring.throughput import Throughput
+from fastvideo_core.training.monitoring.tracking import Throughput
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.parallel import World
 from tests.support import reference

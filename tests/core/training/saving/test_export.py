@@ -13,8 +13,8 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.training.network import sharding
 from fastvideo_core.training.optimiser import Optimiser
 from fastvideo_core.training.saving import export
-from fastvideo_core.training.saving.checkpoint_note import read_checkpoint
 from fastvideo_core.training.saving.checkpoints import load_checkpoint
+from fastvideo_core.training.saving.history import read_checkpoint
 from tests.support import reference
 from tests.support.training import CPU, settings_for, slow, trained, weights
 

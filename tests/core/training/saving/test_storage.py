@@ -11,9 +11,9 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
 from fastvideo_core.training.run_folder import RunFolder
-from fastvideo_core.training.saving.checkpoint_note import Checkpoint, read_checkpoint
 from fastvideo_core.training.saving.checkpoints import Checkpoints, load_checkpoint
 from fastvideo_core.training.saving.disk import forecast_disk
+from fastvideo_core.training.saving.history import CheckpointMetadata, read_checkpoint
 from tests.support import reference
 from tests.support.disks import small_disk
 from tests.support.published import edit_json
@@ -30,7 +30,7 @@ from tests.support.training import (
     trained,
 )
 
-NOTE = Checkpoint(step=1, origin=None, identity={}, datasets=[], data_ranks=1, order_state={})
+NOTE = CheckpointMetadata(step=1, origin=None, identity={}, datasets=[], data_ranks=1, order_state={})
 MB = 10**6
 
 
