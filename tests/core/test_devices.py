@@ -13,10 +13,10 @@ from fastvideo_core.training.parallel import join_world
 from tests.support.training import settings_for
 
 _TIMEOUTS = """
-from fastvideo_core.training.parallel import joined_world
+from fastvideo_core.training.parallel import join_world
 from fastvideo_core.training.settings import TrainSettings
 settings = TrainSettings.parse({"model_path": "tiny", "data_path": "a", "output_dir": "b", "hsdp_replicate_dim": 2})
-with joined_world(settings) as world:
+with join_world(settings) as world:
     print(*(group._get_backend(world.device).options._timeout for group in world.mesh.get_all_groups()))
 """
 
