@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks.race import record, report_races
 from benchmarks.wan import Scale, without_clip
-from fastvideo_core.preflight.diagnosis import diagnose
+from fastvideo_core.preflight.doctor import diagnose
 from fastvideo_core.preflight.settings import DoctorSettings
 
 

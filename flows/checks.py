@@ -4,24 +4,30 @@ from collections.abc import Callable
 
 from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.errors import RequestError
+from fastvideo_core.evaluation.command_settings import ComparisonSettings
+from fastvideo_core.files.archives import is_archive
 from fastvideo_core.files.listing import stat
-from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
+from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
+from fastvideo_core.inputs.samples.screening import uses_clips
+from fastvideo_core.inputs.samples.selection import filled_in
+from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.preflight.config_checks import (
-    check_prompts,
-    check_sampling,
-    check_small_input,
-    check_student_run,
-    latent_shape_of,
-)
 from fastvideo_core.preprocess.parts.tasks import check_task
+from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.sampling.row_checks import check_row, check_unguided, trigger_word_of
 from fastvideo_core.sampling.schedule import Schedule
+from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
 from fastvideo_core.summary import Summary
-from fastvideo_core.training.checks import check_request
+from fastvideo_core.training.checks import check_blocks, check_request
+from fastvideo_core.training.common_settings import video_shape
+from fastvideo_core.training.settings import TrainSettings
 from flows.distill_settings import DistillSettings
 from flows.settings import PipelineSettings
+
+_SMALL_LIST_BYTES = 1 << 18
 
 
 def check_pipeline(settings: PipelineSettings, model: Model) -> None:
@@ -34,7 +40,7 @@ def check_stages(settings: PipelineSettings, model: Model) -> None:
     dataset = settings.preprocess
     if settings.curate:
         require_opencv()
-    latent_shape_of(dataset, model)
+    full_latent_shape(dataset, model)
     check_task(dataset.preprocess_task, model)
     if not settings.curate:
         check_small_input(dataset)
@@ -57,7 +63,7 @@ def check_distillation(settings: DistillSettings, model: Model) -> None:
     if rollouts := settings.rollouts:
         Schedule.from_settings(rollouts)
         open_model(rollouts.model_path, rollouts.cache).check_complete()
-    for name, run in reversed(settings.runs_before_their_start.items()):  # first the one that the user asked for
+    for name, run in reversed(settings.runs_for_preflight.items()):  # first the one that the user asked for
         check_student_run(run, model, shapes[name])
     check_sampling(settings.judge, model)
     if settings.judge.prompt_file:
@@ -67,28 +73,30 @@ def check_distillation(settings: DistillSettings, model: Model) -> None:
 def _dataset_shapes(settings: DistillSettings, model: Model) -> dict[str, Shape]:
     """Return, for each run, the latents' shape in the dataset that it trains on."""
     datasets = {"train": settings.preprocess, "ode_init": settings.rollouts}
-    return {name: latent_shape_of(dataset, model) for name, dataset in datasets.items() if dataset}
+    return {name: full_latent_shape(dataset, model) for name, dataset in datasets.items() if dataset}
 
 
 def dry_run(settings: PipelineSettings, on_file: Callable[[int], None]) -> Summary:
     """Check `fvflow run`'s config, and estimate its disk, memory and hours."""
     from fastvideo_core.preflight.dry_run import forecast_pipeline  # which imports torch
 
-    check_pipeline(settings, open_model(settings.train.model_path, settings.train.cache))
+    model = open_model(settings.train.model_path, settings.train.cache)
+    check_pipeline(settings, model)
     on_actors = {"preprocess": settings.preprocess, "validation": settings.validation, "compare": settings.compare}
     return forecast_pipeline(
         settings.preprocess,
         settings.train,
-        settings.validation_beside_base,
+        settings.effective_validation,
         settings.compare,
         trial=settings.as_trial(1).train,
         workers={name: stage.workers for name, stage in on_actors.items() if stage},
+        full_shape=full_latent_shape(settings.preprocess, model),
         has_clips=not settings.curate or bool(stat(settings.preprocess.input[0])),
         on_file=on_file,
     )
 
 
-def dry_distillation(settings: DistillSettings) -> Summary:
+def forecast_distillation(settings: DistillSettings) -> Summary:
     """Check `fvflow distill`'s config, and plan each of its runs for the size of its videos."""
     from fastvideo_core.preflight.dry_run import DistillationForecast
     from fastvideo_core.training.forecast import forecast_for
@@ -97,8 +105,66 @@ def dry_distillation(settings: DistillSettings) -> Summary:
     check_distillation(settings, model)
     shapes = _dataset_shapes(settings, model)
     runs = {}
-    for name, run in settings.runs_before_their_start.items():
+    for name, run in settings.runs_for_preflight.items():
         samples = max(1, len(settings.prompts)) + run.held_out_samples
         start = open_model(run.model_path, run.cache)  # which stands in for what `ode_init` will export
         runs[name] = forecast_for(run, start, {shapes[name]: samples}, warns=not settings.ode_init)
     return DistillationForecast(ode_init=runs.get("ode_init"), train=runs["train"])
+
+
+def full_latent_shape(dataset: DatasetSettings, model: Model) -> Shape:
+    """Return the latents' shape at a dataset's full size and length. One that the model cannot take is refused."""
+    framing = Framing(dataset, model.geometry, dataset.seed)
+    return model.geometry.latent_shape(framing.frames, framing.height, framing.width)
+
+
+def check_small_input(dataset: DatasetSettings) -> None:
+    """Check that the input suits the task, if it is only a few small lists. Listing a large one would take long."""
+    files = [stat(each) for each in dataset.input]
+    if all(each and 0 <= each.size <= _SMALL_LIST_BYTES and not is_archive(each.url) for each in files):
+        uses_clips(read_entries(dataset, dataset.cache), dataset)
+
+
+def check_student_run(run: TrainSettings, model: Model, dataset_shape: Shape) -> None:
+    """Check a run of a distillation, whose dataset will have latents of `dataset_shape`."""
+    check_request(run, open_model(run.model_path, run.cache))
+    frames = video_shape(run, model.geometry, dataset_shape)[1]
+    check_blocks(run, {min(frames, run.num_latent_t or frames)})
+
+
+def check_sampling(settings: SamplingSettings, model: Model) -> None:
+    settings.guidance_for(model)
+    model.geometry.check_frames("num_frames", settings.num_frames or 1)
+    model.geometry.check_side("height", settings.height or 0)
+    model.geometry.check_side("width", settings.width or 0)
+
+
+def check_prompts(
+    dataset: DatasetSettings,
+    train: TrainSettings,
+    validation: ValidationSettings,
+    compare: ComparisonSettings | None,
+    model: Model,
+) -> None:
+    """Refuse now what the stages that sample would refuse after training. `model` is the one that is trained."""
+    rows: list[ValidationRow] = []
+    for stage in (dataset, train, validation):
+        if stage.validation_dataset_file:
+            rows += read_validation_file(stage.validation_dataset_file, stage.cache, stage.charset or dataset.charset)
+    if compare:
+        rows += [ValidationRow("compare's prompt", prompt) for prompt in compare.prompt]
+    if compare and compare.prompt_file:
+        rows += read_validation_file(compare.prompt_file, compare.cache, compare.charset)
+
+    is_student = train.method.makes_student
+    trains_only_on_dataset = dict(train.datasets).keys() == {dataset.output_dir}
+    for row in rows:
+        check_row(row, model, is_student=is_student)
+        if is_student:
+            check_unguided(row)
+        if trains_only_on_dataset:
+            word = dataset.trigger_word or trigger_word_of(model)
+            filled_in(row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place.")
+    for image in (compare.image, compare.last_image) if compare else ():
+        if image and not stat(image):
+            raise RequestError(f"The image {image} does not exist. Check compare's image.")

@@ -10,8 +10,7 @@ from fastvideo_core.files.locations import join
 from fastvideo_core.models.families.settings import ModelSettings
 from fastvideo_core.sampling.video_settings import Prompts
 from fastvideo_core.training.common_settings import LayoutSettings
-from flows.settings import JudgeSettings, PreprocessSettings, TrainFlowSettings
-from flows.stages import Sections, StagedSettings
+from flows.settings import JudgeSettings, PreprocessSettings, Sections, StagedSettings, TrainFlowSettings
 
 _STAGES: dict[str, type[Settings]] = {
     "preprocess": PreprocessSettings,
@@ -114,13 +113,13 @@ class DistillSettings(StagedSettings):
         return {**self.datasets, **self.runs, "judge": self.judge}
 
     @property
-    def given_models(self) -> list[str]:
+    def input_models(self) -> list[str]:
         start = (self.ode_init or self.train).model_path
         paths = [self.model_path, start, self.train.teacher_path, self.train.critic_path, self.judge.teacher_path]
         return [path for path in paths if path]
 
     @property
-    def runs_before_their_start(self) -> dict[str, TrainFlowSettings]:
+    def runs_for_preflight(self) -> dict[str, TrainFlowSettings]:
         """The runs as they can be checked and sized at once: without the export that one makes for the other."""
         start = self.ode_init.model_dump(include={"model_path", "init_lora"}) if self.ode_init else {}
         return {name: run.model_copy(update=start) for name, run in self.runs.items()}

@@ -14,8 +14,8 @@ from fastvideo_core.config.settings import Settings
 from fastvideo_core.errors import RequestError
 from fastvideo_core.summary import Summary
 from tasks.runtime.dead_runs import label_with_process
-from tasks.runtime.quiet import turn_off_telemetry
-from tasks.runtime.signals import commands_handler
+from tasks.runtime.processes import turn_off_telemetry
+from tasks.runtime.signals import command_signal_handler
 from tasks.ui.page import show_failure, show_summary, show_warnings
 from tasks.ui.progress import Bar
 from tasks.ui.runs import clear_artifacts, shown, watched_runs
@@ -58,7 +58,7 @@ def flow(
                 try:
                     if flow_run.deployment_id:
                         _refuse_relative_paths(settings)
-                    with commands_handler(), Bar(name):
+                    with command_signal_handler(), Bar(name):
                         summary = function(settings)
                 except Exception as error:
                     show_failure(flow_run, error)

@@ -14,8 +14,7 @@ from flows.curate import curate
 from flows.flow import flow
 from flows.judge import judge
 from flows.preprocess import preprocess
-from flows.settings import PipelineSettings
-from flows.stages import StagedSettings
+from flows.settings import PipelineSettings, StagedSettings
 from flows.train import train
 from flows.up_to_date import record_stages, stages_key
 from flows.validate import validate

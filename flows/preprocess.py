@@ -21,7 +21,7 @@ def preprocess(settings: PreprocessSettings) -> BuildSummary:
 @flow(name="rerun")
 def rerun(settings: RerunSettings) -> BuildSummary:
     """Redo what is failed, damaged or unfinished, with the dataset's stored settings."""
-    return _build(settings.over_stored(), settings.shard)
+    return _build(settings.merge_with_stored(), settings.shard)
 
 
 def _build(settings: PreprocessSettings, only: Sequence[str]) -> BuildSummary:

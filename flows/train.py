@@ -14,7 +14,7 @@ from flows.flow import flow
 from flows.settings import TrainFlowSettings
 from tasks.executor import ray_executor
 from tasks.runtime.cluster import Cluster
-from tasks.training import launch_training, reporting_signals
+from tasks.training import launch_training, report_checkpoint_on_signal
 
 log = logging.getLogger("fastvideo_core.training")
 
@@ -36,7 +36,7 @@ def train(settings: TrainFlowSettings) -> TrainSummary | Forecast:
 
 
 def _trained(settings: TrainSettings, cluster: Cluster, retries: int) -> TrainSummary:
-    with reporting_signals(settings):
+    with report_checkpoint_on_signal(settings):
         while True:
             try:
                 summary: TrainSummary = launch_training.with_options(retries=retries)(settings, quote(cluster))

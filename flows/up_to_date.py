@@ -22,7 +22,7 @@ from fastvideo_core.preprocess.up_to_date import request_key, unchanged_summary
 from fastvideo_core.summary import Block, StagedSummary, Summary
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.version import package_version
-from flows.stages import StagedSettings
+from flows.settings import StagedSettings
 from tasks.ui.terminal import plain_lines
 
 _RECORD = ".fvflow-result.json"
@@ -83,7 +83,7 @@ def _unchanged_stages(settings: StagedSettings) -> Summary | None:
 
 def stages_key(settings: StagedSettings) -> str:
     """Key the settings, and each model and LoRA that the flow does not make itself."""
-    models = [open_model(path, settings.cache) for path in settings.given_models]
+    models = [open_model(path, settings.cache) for path in settings.input_models]
     weights = [[model.name, model.weights_key()] for model in models]
     first_run = next(stage for stage in settings.stages_in_order.values() if isinstance(stage, TrainSettings))
     loras = [lora.digest() for lora in open_loras(first_run.init_lora, settings.cache)]

@@ -8,18 +8,29 @@ from contextlib import contextmanager
 from typing import Any
 
 from prefect import Task
+from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 from prefect.runtime import task_run
 from prefect.utilities.annotations import quote
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.executor import RETRY_DELAYS, Executor, Job, JobTask, Result, Worker, WorkerSpec
+from fastvideo_core.executor import RETRY_DELAYS, Executor, Job, JobTask, Result, Worker, WorkerSpec, can_retry
 from fastvideo_core.process.meter import Meter
 from tasks.runtime.cluster import Cluster, ray_cluster
 from tasks.runtime.pool import ActorPool
 from tasks.settings import ClusterSettings, RaySettings
-from tasks.task import task
 from tasks.ui.progress import Bar
+
+
+def task(name: str, **options: Any) -> Callable[[Callable[..., Any]], Task[..., Any]]:
+    """Storage decides what is finished, so Prefect neither caches nor stores results."""
+    shared: dict[str, Any] = {
+        "task_run_name": name,
+        "cache_policy": NO_CACHE,
+        "persist_result": False,
+        "retry_condition_fn": lambda _task, _run, state: can_retry(state.data),
+    }
+    return lambda function: Task(function, name=name, **shared | options)
 
 
 class RayExecutor(Executor):
@@ -55,7 +66,7 @@ class RayExecutor(Executor):
             work = as_task(job)
             return _prefect_task(work.kind, work.retries).submit(work.name, work.run)
 
-        for job, outcome in windowed(submit, waiting, window):
+        for job, outcome in submit_in_window(submit, waiting, window):
             if isinstance(outcome, RequestError):
                 raise outcome
             yield job, outcome.unquote() if isinstance(outcome, quote) else outcome
@@ -71,7 +82,7 @@ def ray_executor(settings: RaySettings) -> Iterator[RayExecutor]:
         yield RayExecutor(cluster, resources)
 
 
-def windowed(
+def submit_in_window(
     submit: Callable[[Job], PrefectFuture[Any]], jobs: Iterable[Job], window: int
 ) -> Iterator[tuple[Job, Any]]:
     """Yield each job with its task's result or exception, as they end. Thousands of pending tasks would stall Prefect.

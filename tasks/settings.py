@@ -30,13 +30,13 @@ class RaySettings(Settings):
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         """Shape each flow's form in Prefect's UI. Every flow's settings inherit this."""
         schema = handler.resolve_ref_schema(handler(core_schema))
-        schema.update(folded(schema, cls.main_flags))
+        schema.update(fold_form(schema, cls.main_flags))
         return schema
 
     @model_validator(mode="before")
     @classmethod
     def _from_a_form(cls, given: Any) -> Any:
-        return unfolded(given) if isinstance(given, Mapping) else given
+        return unfold_form(given) if isinstance(given, Mapping) else given
 
 
 class ClusterSettings(RaySettings):
@@ -72,7 +72,7 @@ def fields_of(schema: Schema) -> dict[str, Schema]:
     return {name: field for name, field in schema["properties"].items() if name != _MORE} | unlisted
 
 
-def folded(schema: Schema, main: Sequence[str], hidden: Collection[str] = ()) -> Schema:
+def fold_form(schema: Schema, main: Sequence[str], hidden: Collection[str] = ()) -> Schema:
     """Show the required fields and `main`. Every field stays valid as a key of its own, which the UI does not show."""
     fields = fields_of(schema)
     shown = [name for name in dict.fromkeys([*schema.get("required", ()), *main]) if name not in hidden]
@@ -92,7 +92,7 @@ def folded(schema: Schema, main: Sequence[str], hidden: Collection[str] = ()) ->
     return schema | names | {"properties": _in_order(properties), "patternProperties": unlisted}
 
 
-def with_single_values(schema: Schema) -> Schema:
+def allow_single_values(schema: Schema) -> Schema:
     """Let a folded schema take one value where it asks for a list, as a config file may."""
 
     def widened(field: Schema, single: Schema) -> Schema:
@@ -108,7 +108,7 @@ def with_single_values(schema: Schema) -> Schema:
     }
 
 
-def unfolded(given: Mapping[Any, Any]) -> dict[Any, Any]:
+def unfold_form(given: Mapping[Any, Any]) -> dict[Any, Any]:
     """Return what a form has sent as plain keys and values."""
     values = dict(given)
     if isinstance(more := values.get(_MORE), Mapping | None):

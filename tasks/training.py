@@ -16,11 +16,10 @@ from fastvideo_core.training.messages import Kind, RankMessage
 from fastvideo_core.training.run_folder import LOG_MARK, SUMMARY, RunFolder
 from fastvideo_core.training.settings import TrainSettings
 from fastvideo_core.training.summaries import TrainSummary
+from tasks.executor import task
 from tasks.runtime.cluster import Cluster
 from tasks.runtime.signals import ignore_repeats
-from tasks.runtime.torchrun import was_signalled
-from tasks.runtime.training_nodes import CrashError, Poll, is_on_cluster, torchruns
-from tasks.task import task
+from tasks.runtime.torchrun import CrashError, Poll, is_on_cluster, start_torchruns, was_signalled
 from tasks.ui.page import LossCurve
 from tasks.ui.progress import Bar
 
@@ -46,7 +45,7 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
         ExitStack() as afterwards,
     ):
         afterwards.push(lambda _, error, __: follower.wait_for_ranks(error))
-        with torchruns(settings, cluster) as poll:
+        with start_torchruns(settings, cluster) as poll:
             if not is_on_cluster(settings, cluster):  # what the ranks say as they stop. A node's actor is gone by then
                 afterwards.callback(follower.follow, poll)
             try:
@@ -65,7 +64,7 @@ def launch_training(settings: TrainSettings, cluster: Cluster) -> TrainSummary:
 
 
 @contextmanager
-def reporting_signals(settings: TrainSettings) -> Iterator[None]:
+def report_checkpoint_on_signal(settings: TrainSettings) -> Iterator[None]:
     """On a signal, say what the run's folder holds."""
     folder = RunFolder(settings.output_dir)
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tasks.runtime.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
+from tasks.runtime.processes import NO_TELEMETRY, RAY_ON_LOOPBACK
 from tests.support.s3 import CREDENTIALS, free_port, s3_server, wait_until
 from tests.support.warm_decoders import warm_decoders
 

@@ -11,7 +11,7 @@ from fastvideo_core.dataset.schemas import SCHEMAS
 from fastvideo_core.evaluation.nightly.evidence import Tolerances
 from fastvideo_core.files.rejections import Reason
 from flows.cli.execution import COMMANDS
-from flows.nightly_config import NightlyConfig
+from flows.nightly import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
 from tests.support.commands import parsed_call
 

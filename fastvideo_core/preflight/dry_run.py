@@ -18,7 +18,6 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.preflight.calibration_file import model_calls
-from fastvideo_core.preflight.config_checks import latent_shape_of
 from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
@@ -161,6 +160,7 @@ def forecast_pipeline(
     *,
     trial: TrainSettings,
     workers: Mapping[str, int | None],
+    full_shape: Shape,
     has_clips: bool,
     on_file: Callable[[int], None],
 ) -> PipelineForecast:
@@ -180,7 +180,7 @@ def forecast_pipeline(
         repeats = input.settings.num_repeats
     else:
         warnings = ["The clips are not cut yet, so their encoding is not counted. `fvflow curate` cuts them."]
-        shapes = Counter({latent_shape_of(dataset, model): 1 + train.held_out_samples})
+        shapes = Counter({full_shape: 1 + train.held_out_samples})
         repeats = dataset.num_repeats
     run = _forecast_with_repeats(train, model, shapes, repeats or 1)
     disk_bytes = run.disk_bytes + (plan.disk_bytes if plan else 0)

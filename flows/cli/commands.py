@@ -1,17 +1,22 @@
 """The commands. Each imports what it needs only when it runs, so that the others start quickly."""
 
+import importlib
+import os
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from pydantic import PositiveInt
 
+from fastvideo_core.config.settings import Settings
 from fastvideo_core.curation.scan import require_opencv
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
+from fastvideo_core.files.storage import Storage
 from fastvideo_core.preflight.settings import CalibrationSettings, DoctorSettings, InitSettings
+from fastvideo_core.process.lifetime import lasting_imports
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.summary import Summary
-from flows.cli.launch import builders, run_flow, up_to_date
 from flows.cli.registry import command
 from flows.distill_settings import DistillSettings
 from flows.settings import (
@@ -28,6 +33,7 @@ from flows.settings import (
     TrainFlowSettings,
     ValidateSettings,
 )
+from tasks.settings import ClusterSettings
 from tasks.ui.progress import Bar, TerminalExecutor
 from tasks.ui.terminal import console
 
@@ -43,7 +49,7 @@ def demo(*, settings: DemoSettings) -> Summary:
 @command
 def doctor(*, settings: DoctorSettings) -> Summary:
     """Check this machine, a model and a store before a real run, and race the variants of each hot path."""
-    from fastvideo_core.preflight.diagnosis import diagnose
+    from fastvideo_core.preflight.doctor import diagnose
 
     with Bar("doctor") as bar:
         diagnosis = diagnose(settings, bar.tick)
@@ -110,7 +116,7 @@ def distill(config: Path, /, *, dry_run: bool = False) -> Summary:
 
     settings = DistillSettings.from_file(config)
     if dry_run:
-        return checks.dry_distillation(settings)
+        return checks.forecast_distillation(settings)
     if summary := up_to_date(settings):
         return summary
     checks.check_distillation(settings, open_model(settings.model_path, settings.cache))
@@ -203,7 +209,9 @@ def rerun(output_dir: str, /, *, settings: RerunSettings) -> Summary:
     output_dir
         The dataset.
     """
-    return (not settings.shard and up_to_date(settings.over_stored())) or run_flow("preprocess", "rerun", settings)
+    return (not settings.shard and up_to_date(settings.merge_with_stored())) or run_flow(
+        "preprocess", "rerun", settings
+    )
 
 
 @command
@@ -326,3 +334,40 @@ def serve(*, settings: ServeSettings) -> Summary:
     from flows.cli.serve import serve
 
     return serve(settings)
+
+
+def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSettings, str] | None = None) -> Summary:
+    """`first` is the pool that is sure to be needed first, if any. Then Prefect, Ray and an actor start together."""
+    from tasks.runtime.cluster import ray_cluster
+    from tasks.runtime.prefect_server import prefect_server
+
+    with ExitStack() as services:
+        cluster = services.enter_context(ray_cluster(first[0])) if first else None
+        if cluster and first and cluster.is_embedded:
+            cluster.start()
+            services.enter_context(prefect_server(lambda: cluster.start_first_actor(*first)))
+        else:
+            services.enter_context(prefect_server())
+        with lasting_imports():
+            flow = getattr(importlib.import_module(f"flows.{module}"), name)
+        summary: Summary = flow(settings).summary
+    return summary
+
+
+def up_to_date(settings: Settings) -> Summary | None:
+    """Return the summary of a command that needs no worker. With a Prefect server, it is a run there all the same."""
+    from flows.up_to_date import result_without_workers
+
+    if os.environ.get("PREFECT_API_URL"):
+        return None
+    summary = result_without_workers(settings)
+    if summary and not isinstance(settings, CurateSettings):  # whose table may just have been rewritten
+        console.print("Up to date: nothing has changed since the last run.")
+    return summary
+
+
+def builders(settings: ClusterSettings, output_dir: str) -> tuple[ClusterSettings, str] | None:
+    """A dataset that exists may need no work, and then no Ray."""
+    from fastvideo_core.preprocess.stage import BUILDER
+
+    return None if Storage(output_dir).children() else (settings, BUILDER)

@@ -13,7 +13,7 @@ from fastvideo_core.process.scratch import remove_abandoned_folders
 from fastvideo_core.summary import Summary
 from flows.cli import commands
 from flows.cli.registry import COMMANDS, HELP_FLAGS, parse_arguments
-from tasks.runtime.quiet import turn_off_telemetry
+from tasks.runtime.processes import turn_off_telemetry
 from tasks.ui.progress import Bar
 from tasks.ui.terminal import console, plain_lines
 

@@ -58,7 +58,7 @@ class Schedules:
                 self._client.update_deployment_schedule(nightly.id, schedule.id, active=True)
 
     @contextmanager
-    def kept_as_switched(self) -> Iterator[None]:
+    def preserve_on_off_state(self) -> Iterator[None]:
         """Deploying within the block leaves each schedule on or off, unless its `active` was changed in the file."""
         last_in_file = json.loads(self._record.read_text()) if self._record.exists() else {}
         now_in_file = {

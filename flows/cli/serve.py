@@ -22,8 +22,14 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.process.lifetime import SAVING_SECONDS
 from fastvideo_core.summary import Block, Summary
 from flows.settings import ServeSettings
-from tasks.runtime.passwords import CLIENT_PASSWORD, SERVER_PASSWORD, announced, new_password
-from tasks.runtime.prefect_server import REPORTS_FOLDER, loopback_server
+from tasks.runtime.prefect_server import (
+    CLIENT_PASSWORD,
+    REPORTS_FOLDER,
+    SERVER_PASSWORD,
+    announce_server,
+    loopback_server,
+    new_password,
+)
 from tasks.runtime.processes import LOOPBACK, listen_on, python_child, tail
 from tasks.ui.terminal import console
 
@@ -107,7 +113,7 @@ def _password_set(home: Path, port: int) -> Iterator[str]:
         return
     file = password_file(home)
     os.environ[SERVER_PASSWORD] = os.environ[CLIENT_PASSWORD] = file.read_text().strip()
-    with announced(port, file):
+    with announce_server(port, file):
         yield (
             f"The password is in {file}. Paste its whole line into the UI's login page.\n"
             "Your fvflow commands find it themselves. For `prefect` and your own flows:\n"
@@ -134,7 +140,7 @@ def _worker_with_deployments(
             console.print("The nightly's schedule is off now. An earlier release had turned it on unasked.")
         with python_child(command, os.environ, home / "worker.log") as worker, _saving_afterwards(worker):
             _wait_for_pool(worker, home)
-            with schedules.kept_as_switched():
+            with schedules.preserve_on_off_state():
                 names = _deploy(file, entries, home, keep_edits=not settings.deployments)
             if settings.nightly:
                 schedules.turn_nightly_on()

@@ -23,10 +23,8 @@ from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import redact
 from fastvideo_core.process.actor import WorkerActor
 from fastvideo_core.process.scratch import SHORT_PARENT, ScratchFolder
-from tasks.runtime import autoscaler
-from tasks.runtime.processes import python_child, tail
-from tasks.runtime.quiet import RAY_ON_LOOPBACK, turn_off_telemetry
-from tasks.runtime.sizing import Resources, Sizing, gpu_places, size_pool
+from tasks.runtime.processes import RAY_ON_LOOPBACK, python_child, tail, turn_off_telemetry
+from tasks.runtime.sizing import Resources, Sizing, gpu_places, has_autoscaler, request_nodes, size_pool
 from tasks.settings import ClusterSettings, RaySettings
 
 log = logging.getLogger("fastvideo_core.cluster")
@@ -141,7 +139,7 @@ class Cluster:
 
     @cached_property
     def autoscales(self) -> bool:
-        return not self.is_embedded and autoscaler.autoscales()
+        return not self.is_embedded and has_autoscaler()
 
     def grow(self, bundle: dict[str, float], count: int, is_enough: Callable[[], bool], *, apart: bool = False) -> None:
         """Ask for `count` workers, or for as many nodes if they must be `apart`. The caller judges what came."""
@@ -149,7 +147,7 @@ class Cluster:
         what = f"{count} {'node' if apart else 'worker'}{'s' * (count > 1)} of {bundle[kind]:g} {kind}"
         if what in self._denied or is_enough() or not self.autoscales:
             return
-        autoscaler.grow([bundle] * count, "STRICT_SPREAD" if apart else "PACK", what, is_enough)
+        request_nodes([bundle] * count, "STRICT_SPREAD" if apart else "PACK", what, is_enough)
         if not is_enough():
             self._denied.add(what)
             log.warning("The autoscaler does not provide %s.", what)

@@ -25,8 +25,8 @@ from fastvideo_core.executor import (
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import is_local
 from fastvideo_core.version import package_version
-from tasks.runtime.autoscaler import wait_seconds
 from tasks.runtime.cluster import BESIDE_CALLS, Cluster, actor_class
+from tasks.runtime.sizing import wait_seconds
 from tasks.settings import ClusterSettings
 
 _PROGRESS_SECONDS = 2

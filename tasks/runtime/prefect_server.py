@@ -1,20 +1,25 @@
 """The Prefect server that the user configured, or else an embedded one for the length of a command."""
 
 import os
+import re
+import secrets
 import socket
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from http import HTTPStatus
 from pathlib import Path
+
+import platformdirs
+from pydantic import ValidationError
 
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import redact
+from fastvideo_core.process.identity import ProcessIdentity, this_process
 from fastvideo_core.process.lifetime import lasting_imports
 from fastvideo_core.process.scratch import ScratchFolder
-from tasks.runtime.passwords import CLIENT_PASSWORD, SERVER_PASSWORD, find_own_server, new_password
 from tasks.runtime.processes import GRACE_SECONDS, LOOPBACK, listen_on, port_of, python_child, tail
 
 REPORTS_FOLDER = "FVFLOW_SERVED_REPORTS"  # in the environment of `fvflow serve`'s server and runs
@@ -28,6 +33,10 @@ _SERVER_SETTINGS = {
 }
 
 _embedded: list[str] = []
+SERVER_PASSWORD = "PREFECT_SERVER_API_AUTH_STRING"  # the variable that Prefect's server reads
+CLIENT_PASSWORD = "PREFECT_API_AUTH_STRING"  # the variable that its clients read
+
+_LOCAL_API = re.compile(r"http://(?:127\.0\.0\.1|localhost):(\d+)/api/?")
 
 
 def is_embedded() -> bool:
@@ -154,3 +163,48 @@ def _flush_clients() -> None:
 
     APILogWorker.drain_all(timeout=10)
     EventsWorker.drain_all(timeout=10)
+
+
+class _RunningServer(ProcessIdentity):
+    """A `fvflow serve`, which holds its port for as long as it lives."""
+
+    password_file: Path
+
+
+def new_password() -> str:
+    """Return it as name:secret, the form of HTTP basic authentication. Prefect's login page takes all of that."""
+    return f"fvflow:{secrets.token_hex(24)}"
+
+
+@contextmanager
+def announce_server(port: int, password_file: Path) -> Iterator[None]:
+    """Within the block, this user's commands find the password. This process must hold the port."""
+    record = _record_of(port)
+    record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    record.write_text(_RunningServer(**this_process(), password_file=password_file).model_dump_json())
+    try:
+        yield
+    finally:
+        record.unlink(missing_ok=True)
+
+
+def find_own_server(api_url: str) -> tuple[str, str] | None:
+    """If this user's `fvflow serve` is running at `api_url`, return the URL to use and its generated password.
+
+    That URL has 127.0.0.1 for localhost, which also names an IPv6 address where someone else could listen.
+    """
+    local = _LOCAL_API.fullmatch(api_url)
+    if not local:
+        return None
+    port = int(local[1])
+    with suppress(OSError, ValidationError):
+        server = _RunningServer.model_validate_json(_record_of(port).read_bytes())
+        # A killed server leaves its record behind, and its port to anyone.
+        if server.is_on_this_machine and not server.has_ended:
+            return f"http://127.0.0.1:{port}/api", server.password_file.read_text().strip()
+    return None
+
+
+def _record_of(port: int) -> Path:
+    """The name has the host in it, since machines may share a home folder."""
+    return platformdirs.user_data_path("fvflow") / "running" / f"{socket.gethostname()}-{port}.json"

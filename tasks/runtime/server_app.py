@@ -21,8 +21,7 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tasks.runtime.passwords import SERVER_PASSWORD
-from tasks.runtime.prefect_server import REPORTS_FOLDER
+from tasks.runtime.prefect_server import REPORTS_FOLDER, SERVER_PASSWORD
 
 _ATTEMPTS = 30
 

@@ -50,7 +50,7 @@ def _interrupt_again_if_dropped(dropped: "sys.UnraisableHookArgs") -> None:
 
 
 @contextmanager
-def commands_handler() -> Iterator[None]:
+def command_signal_handler() -> Iterator[None]:
     """Within a flow Prefect has taken over SIGTERM. A command takes it back; under a worker it stays Prefect's."""
     if not _of_command or threading.current_thread() is not threading.main_thread():
         yield

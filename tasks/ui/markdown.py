@@ -26,16 +26,16 @@ def as_markdown(blocks: Iterable[Block], report_url: Callable[[str], str | None]
 def _paragraph(block: Block, report_url: Callable[[str], str | None]) -> str:
     match block:
         case str():
-            return quoted(block)
+            return escape_markdown(block)
         case Bullet(text):
-            return f"- {quoted(text)}"
+            return f"- {escape_markdown(text)}"
         case Heading(text):
-            return f"### {quoted(text)}"
+            return f"### {escape_markdown(text)}"
         case ShellCommand(purpose, command):
-            return f"{quoted(purpose)}:\n\n{command_block(command)}"
+            return f"{escape_markdown(purpose)}:\n\n{command_block(command)}"
         case ReportLink(location):
             url = report_url(location)
-            return f"**[Report]({url})**: {literal(location)}" if url else f"**Report**: {literal(location)}"
+            return f"**[Report]({url})**: {inline_code(location)}" if url else f"**Report**: {inline_code(location)}"
         case InlineImages(images):
             return " ".join(f"![{label}]({uri})" for label, uri in images)
         case DataTable(rows):
@@ -44,17 +44,17 @@ def _paragraph(block: Block, report_url: Callable[[str], str | None]) -> str:
 
 
 def _row(cells: Sequence[object]) -> str:
-    return "| " + " | ".join(quoted(str(cell)).replace("|", r"\|") for cell in cells) + " |"
+    return "| " + " | ".join(escape_markdown(str(cell)).replace("|", r"\|") for cell in cells) + " |"
 
 
-def quoted(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """Set as code the stretch of words from the first to the last that could be taken for Markdown."""
     words = text.split()
     marked = [at for at, word in enumerate(words) if _MARKUP.search(f"a {word}" if at else f"{word} ")]
     if not marked:
         return " ".join(words)
     start, stop = marked[0], marked[-1] + 1
-    return " ".join([*words[:start], literal(" ".join(words[start:stop])), *words[stop:]])
+    return " ".join([*words[:start], inline_code(" ".join(words[start:stop])), *words[stop:]])
 
 
 def table_cell(value: str | float | None) -> str | float | None:
@@ -62,10 +62,10 @@ def table_cell(value: str | float | None) -> str | float | None:
     if not isinstance(value, str):
         return value
     text = shortened(value, _LONGEST_CELL)
-    return literal(text) if _MARKUP.search(text) else text
+    return inline_code(text) if _MARKUP.search(text) else text
 
 
-def literal(text: str) -> str:
+def inline_code(text: str) -> str:
     """Quote text for Markdown, on one line. Unlike backslashes, a code span also stops bare links."""
     text = storable(" ".join(text.split()))
     fence = _fence(text, 1)

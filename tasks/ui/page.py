@@ -20,8 +20,8 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.summary import DataTable, Panel, ReportLink, RerunAdvice, StagedSummary, Summary
 from fastvideo_core.training.run_folder import RunFolder
 from tasks.runtime.prefect_server import REPORTS_FOLDER
-from tasks.ui.markdown import as_markdown, command_block, literal, quoted, table_cell
-from tasks.ui.runs import Artifact, Run, deployment_url, warn, watched_runs
+from tasks.ui.markdown import as_markdown, command_block, escape_markdown, inline_code, table_cell
+from tasks.ui.runs import Artifact, WatchedRun, deployment_url, warn, watched_runs
 
 log = logging.getLogger("fastvideo_core.report")
 
@@ -42,14 +42,14 @@ def show_summary(summary: Summary) -> None:
         else:
             text = as_markdown(blocks[:_MOST_ROWS], _report_url)
         first_line = next((block for block in blocks if isinstance(block, str)), "")
-        Artifact("markdown", summary.panel_name, only_here=True).publish(text, quoted(first_line))
+        Artifact("markdown", summary.panel_name, only_here=True).publish(text, escape_markdown(first_line))
         for panel in summary.panels():
             show_panel(panel)
 
 
 def show_panel(panel: Panel) -> None:
     """Show a panel on the page of the current run, and on that of its pipeline."""
-    description = quoted(panel.description)
+    description = escape_markdown(panel.description)
     if not isinstance(panel.content, DataTable):
         Artifact("markdown", panel.name).publish(as_markdown(panel.content, _report_url), description)
         return
@@ -64,8 +64,8 @@ def show_warnings() -> None:
     """List all that the current run has warned of."""
     for run in watched_runs()[:1]:
         if warnings := list(run.warnings):
-            text = "\n".join(f"- {literal(warning)}" for warning in warnings[:_MOST_ROWS])
-            description = f"{len(warnings):,} in all. The first: {literal(shortened(warnings[0], 200))}"
+            text = "\n".join(f"- {inline_code(warning)}" for warning in warnings[:_MOST_ROWS])
+            description = f"{len(warnings):,} in all. The first: {inline_code(shortened(warnings[0], 200))}"
             Artifact("markdown", "warnings", only_here=True).publish(text, description)
 
 
@@ -78,7 +78,7 @@ def show_failure(run: FlowRun, error: Exception) -> None:
     if isinstance(error, RequestError):
         remedy = "Change the parameters or what they name, and start a new run."
     elif advice.text:
-        remedy = quoted(advice.text)
+        remedy = escape_markdown(advice.text)
     elif run.parent_task_run_id:
         remedy = "Rerun the parent of this run."
     elif run.deployment_id:
@@ -86,7 +86,7 @@ def show_failure(run: FlowRun, error: Exception) -> None:
     else:
         remedy = "Run the same command again. Finished work is kept, and only what is missing is done."
     cause = str(error) if isinstance(error, FvflowError) else describe_error(error)
-    paragraphs = ["### What went wrong", literal(cause), "### How to rerun", remedy]
+    paragraphs = ["### What went wrong", inline_code(cause), "### How to rerun", remedy]
     if advice.dataset:
         paragraphs += _how_to_repair(advice.dataset, advice.shards)
     Artifact("markdown", "how-to-rerun", only_here=True).publish("\n\n".join(paragraphs), remedy)
@@ -109,7 +109,7 @@ class LossCurve:
 
 def _how_to_repair(dataset: str, shards: Sequence[str]) -> list[str]:
     settings: dict[str, object] = {"output_dir": dataset}
-    fields = f"{literal(dataset)} as **Output Dir**"
+    fields = f"{inline_code(dataset)} as **Output Dir**"
     if 0 < len(shards) <= _MOST_NAMED_SHARDS:
         settings["shard"] = shards
         fields += f", and as **Shard** {', '.join(shards)}"
@@ -125,7 +125,7 @@ def _how_to_repair(dataset: str, shards: Sequence[str]) -> list[str]:
     ]
 
 
-def _stages(summary: StagedSummary, run: Run) -> str:
+def _stages(summary: StagedSummary, run: WatchedRun) -> str:
     """Describe each stage below a link to its page, and end with the report on them all."""
     from fastvideo_core.report.page import write_report  # matplotlib takes a second
     from fastvideo_core.report.settings import ModelFreeReportSettings

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from fastvideo_core.executor import LocalExecutor
 from fastvideo_core.files.text import printable
 from fastvideo_core.process.meter import Meter
-from tasks.ui.markdown import literal
+from tasks.ui.markdown import inline_code
 from tasks.ui.runs import Artifact, log_line
 from tasks.ui.terminal import console
 
@@ -88,7 +88,7 @@ class Bar:
 
     def _publish(self) -> None:
         if (now := self.meter.reading()).total:
-            self._artifact.publish(round(100 * now.done / now.total, 1), literal(self._line()))
+            self._artifact.publish(round(100 * now.done / now.total, 1), inline_code(self._line()))
         self._published = time.monotonic()
 
     def _line(self) -> str:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Run:
+class WatchedRun:
     """A flow run that somebody may be looking at."""
 
     id: UUID
@@ -30,7 +30,7 @@ class Run:
     stages: dict[str, UUID] = field(default_factory=dict)  # its subflow runs, by their stage's name
 
 
-_open: list[Run] = []
+_open_runs: list[WatchedRun] = []
 
 
 class _Warnings(logging.Handler):
@@ -47,21 +47,21 @@ def shown(name: str, id: UUID, *, shows_stages: bool) -> Iterator[None]:
     if is_embedded():
         yield
         return
-    for outer in _open[-1:]:
+    for outer in _open_runs[-1:]:
         outer.stages[name] = id
-    _open.append(run := Run(id, shows_stages))
+    _open_runs.append(run := WatchedRun(id, shows_stages))
     logging.getLogger("fastvideo_core").addHandler(_FORWARDING)
     try:
         yield
     finally:
-        _open.remove(run)
-        if not _open:
+        _open_runs.remove(run)
+        if not _open_runs:
             logging.getLogger("fastvideo_core").removeHandler(_FORWARDING)
 
 
-def watched_runs() -> list[Run]:
+def watched_runs() -> list[WatchedRun]:
     """Return the run that we are in, and then those around it that show their stages; or none, if none has a page."""
-    return [*_open[-1:], *(run for run in _open[:-1] if run.shows_stages)]
+    return [*_open_runs[-1:], *(run for run in _open_runs[:-1] if run.shows_stages)]
 
 
 def warn(text: str) -> None:
@@ -77,7 +77,7 @@ def log_line(text: str) -> None:
         _log(run, text, logging.INFO)
 
 
-def _log(run: Run, text: str, level: int) -> None:
+def _log(run: WatchedRun, text: str, level: int) -> None:
     """Past Prefect's run logger, which would print what the terminal has shown already."""
     from prefect.logging.handlers import APILogHandler
 

@@ -14,7 +14,7 @@ from fastvideo_core.files.cache import Cache
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import host_bytes
 from flows.distill_settings import DistillSettings
-from flows.nightly_config import NightlyConfig
+from flows.nightly import NightlyConfig
 from flows.settings import NightlySettings, PipelineSettings
 from tests.support.commands import parsed_settings
 from tests.support.training import forecast
@@ -108,9 +108,7 @@ def assert_config_fits(path, node, folder):
         config = DistillSettings.from_file(path)
         for dataset in config.datasets.values():
             assert_preprocessing_fits(dataset, node, folder)
-        return [
-            assert_training_and_validation_fit(run, node, folder) for run in config.runs_before_their_start.values()
-        ]
+        return [assert_training_and_validation_fit(run, node, folder) for run in config.runs_for_preflight.values()]
     if path.name == "rayjob.yaml":
         (folder / "run.yaml").write_text(next(yaml.safe_load_all(path.read_text()))["data"]["run.yaml"])
         path = folder / "run.yaml"

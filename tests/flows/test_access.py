@@ -15,8 +15,7 @@ from websockets.sync.client import connect
 
 from fastvideo_core.errors import RequestError
 from flows.cli.serve import claim_state_folder, password_file
-from tasks.runtime.passwords import announced, find_own_server
-from tasks.runtime.prefect_server import prefect_server
+from tasks.runtime.prefect_server import announce_server, find_own_server, prefect_server
 from tests.support.datasets import build
 from tests.support.deployments import Server, fvflow_serve, stopped_afterwards
 from tests.support.media import sidecar_folder
@@ -26,9 +25,9 @@ from tests.support.training import ENDLESS, QUICK
 
 ANNOUNCES_AND_DIES = """
 import os, sys
-from tasks.runtime.passwords import announced
+from tasks.runtime.prefect_server import announce_server
 
-with announced(int(sys.argv[1]), sys.argv[2]):
+with announce_server(int(sys.argv[1]), sys.argv[2]):
     os._exit(0)
 """
 
@@ -126,7 +125,7 @@ def test_deleting_the_password_gives_a_new_one(tmp_path):
 def announced_port(tmp_path):
     (tmp_path / "password").write_text("me:secret\n")
     port = free_port()
-    with announced(port, tmp_path / "password"):
+    with announce_server(port, tmp_path / "password"):
         yield port
 
 

@@ -192,9 +192,9 @@ def test_a_rerun_on_another_machine_takes_its_cluster_and_cache(tmp_path, monkey
     manifest = json.loads(path.read_text())
     manifest["request"]["settings"]["ray_address"] = "old-head:6379"
     path.write_text(json.dumps(manifest))
-    assert RerunSettings(output_dir=tmp_path / "out").over_stored().ray_address == "old-head:6379"
+    assert RerunSettings(output_dir=tmp_path / "out").merge_with_stored().ray_address == "old-head:6379"
     monkeypatch.setenv("RAY_ADDRESS", "new-head:6379")
-    settings = RerunSettings(output_dir=tmp_path / "out", cache_dir="/new").over_stored()
+    settings = RerunSettings(output_dir=tmp_path / "out", cache_dir="/new").merge_with_stored()
     assert (settings.ray_address, settings.cache_dir, settings.num_frames) == (None, "/new", 9)
 
 

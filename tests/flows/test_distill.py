@@ -10,7 +10,7 @@ import pytest
 from benchmarks.published import write_configs
 from fastvideo_core.errors import RequestError
 from fastvideo_core.media.encoding import PreviewVideo
-from flows.checks import dry_distillation
+from flows.checks import forecast_distillation
 from flows.distill_settings import DistillSettings
 from tests.support import reference
 from tests.support.deployments import HOSTILE, Server
@@ -62,7 +62,7 @@ def test_what_train_says_of_the_student_reaches_the_stages_before_it():
 )
 def test_a_wrong_config_is_refused_before_any_stage(change, message):
     with pytest.raises(RequestError, match=message):
-        dry_distillation(DistillSettings.parse(CONFIG | change))
+        forecast_distillation(DistillSettings.parse(CONFIG | change))
 
 
 def test_every_stage_runs_and_the_gate_stops_a_student_that_has_learned_nothing(tmp_path, services, prefect_url):

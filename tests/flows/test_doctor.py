@@ -46,7 +46,7 @@ def test_a_sound_machine_passes_with_its_races_and_nothing_is_left_in_the_store(
 @pytest.fixture
 def doctor(capsys, monkeypatch):
     """The failed checks, and what was printed of them."""
-    monkeypatch.setattr("fastvideo_core.preflight.diagnosis.check_collective", lambda _: "")
+    monkeypatch.setattr("fastvideo_core.preflight.doctor.check_collective", lambda _: "")
 
     def run(*flags):
         status = main(["doctor", "--variants", "stock", *map(str, flags)])

@@ -21,7 +21,7 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sampling.schedule import Schedule
-from flows.nightly_config import NightlyConfig
+from flows.nightly import NightlyConfig
 from flows.settings import NightlySettings
 from tests.support import reference
 from tests.support.datasets import SMALL, build

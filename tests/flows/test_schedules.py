@@ -97,7 +97,7 @@ def test_an_upgrade_keeps_a_nightly_that_the_user_edited(served, client, tmp_pat
 def test_a_schedule_that_the_user_turns_off_in_their_file_goes_off(served, client, tmp_path):
     for active in (True, False):
         entries = [{"name": "nightly", "schedules": [{"slug": "nightly", "active": active}]}]
-        with Schedules(client, entries, tmp_path).kept_as_switched():
+        with Schedules(client, entries, tmp_path).preserve_on_off_state():
             switch(served, active)  # as deploying the file does
     assert not is_on(served)
 

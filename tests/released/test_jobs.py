@@ -87,7 +87,7 @@ def test_rows_with_both_ends_are_not_encoded_again():
 
 
 def test_a_rerun_of_another_familys_rows_takes_its_own_negative_prompt():
-    settings = RerunSettings.parse({"output_dir": "other-family"}).over_stored()
+    settings = RerunSettings.parse({"output_dir": "other-family"}).merge_with_stored()
     assert settings.negative_prompt is None
 
 

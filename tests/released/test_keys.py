@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from fastvideo_core.evaluation.nightly.inspector import current_environment
-from flows.nightly_config import NightlyConfig
+from flows.nightly import NightlyConfig
 from flows.settings import NightlySettings
 from tests.released.recipes import TRAINING
 from tests.support.datasets import build

@@ -49,7 +49,7 @@ def test_a_dataset_opens_whole_with_the_rows_that_diffusers_gives():
     assert open_dataset("clips/validation_parquet_dataset")[1]["caption"] == "a clip"
     assert [verify_dataset(here(name)).problems for name in ("clips", "rollouts")] == [[], []]
     assert dataset_status(here("clips")).rejections == {"empty": 1}
-    assert RerunSettings(output_dir="rollouts").over_stored().num_inference_steps == 4
+    assert RerunSettings(output_dir="rollouts").merge_with_stored().num_inference_steps == 4
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def _build_by_steps(source, output, *, failing=(), **options):
 
 def rerun(output, **options):
     """As `fvflow rerun`: with nothing but what the dataset says of its settings."""
-    stored = DatasetSettings.part_of(RerunSettings.parse({"output_dir": str(output)} | options).over_stored())
+    stored = DatasetSettings.part_of(RerunSettings.parse({"output_dir": str(output)} | options).merge_with_stored())
     settings = stored.model_dump(mode="json")
     return build(settings.pop("input"), settings.pop("output_dir"), **settings)
 

@@ -8,7 +8,7 @@ import sys
 import urllib.request
 from contextlib import contextmanager, suppress
 
-from tasks.runtime.passwords import find_own_server
+from tasks.runtime.prefect_server import find_own_server
 from tests.support.media import sidecar_folder
 from tests.support.processes import EMBEDDED, Run
 from tests.support.s3 import free_port, wait_until

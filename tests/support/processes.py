@@ -14,8 +14,7 @@ from pathlib import Path
 import psutil
 
 from tasks.runtime.cluster import private_home
-from tasks.runtime.processes import python_child
-from tasks.runtime.quiet import NO_TELEMETRY, RAY_ON_LOOPBACK
+from tasks.runtime.processes import NO_TELEMETRY, RAY_ON_LOOPBACK, python_child
 from tests.support import warm_workers
 from tests.support.s3 import free_port, wait_until
 

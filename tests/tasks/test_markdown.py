@@ -2,7 +2,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fastvideo_core.summary import Bullet, DataTable, Heading
-from tasks.ui.markdown import as_markdown, command_block, literal
+from tasks.ui.markdown import as_markdown, command_block, inline_code
 from tests.support.deployments import HOSTILE
 
 TEXTS = [HOSTILE, "`", "``` a ` b", "a\n\n# b\n```\n<b>", "https://example.test ![x](y) \\"]
@@ -10,7 +10,7 @@ TEXTS = [HOSTILE, "`", "``` a ` b", "a\n\n# b\n```\n<b>", "https://example.test 
 
 @pytest.mark.parametrize("text", TEXTS)
 def test_any_text_is_one_piece_of_code_to_a_markdown_parser(text):
-    _, inline, _ = MarkdownIt().parse(f"before {literal(text)}")
+    _, inline, _ = MarkdownIt().parse(f"before {inline_code(text)}")
     assert [(each.type, each.content) for each in inline.children[1:]] == [("code_inline", " ".join(text.split()))]
     assert [(each.type, each.content) for each in MarkdownIt().parse(command_block(text))] == [("fence", f"{text}\n")]
 

@@ -20,7 +20,7 @@ FLOW_RUN = SimpleNamespace(parent_task_run_id=None, deployment_id=None)
 @pytest.fixture
 def artifacts(monkeypatch):
     published = {}
-    monkeypatch.setattr(runs, "_open", [runs.Run(uuid4(), shows_stages=False)])
+    monkeypatch.setattr(runs, "_open_runs", [runs.WatchedRun(uuid4(), shows_stages=False)])
     monkeypatch.setattr(runs, "_log", lambda *_: None)
     monkeypatch.setattr(runs.Artifact, "publish", lambda self, data, _: published.update({self._key: data}))
     monkeypatch.setattr(page, "deployment_url", lambda _: None)

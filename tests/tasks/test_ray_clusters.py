@@ -23,7 +23,7 @@ import json, logging, sys
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.executor import WorkerSpec
 from fastvideo_core.training.settings import TrainSettings
-from tasks.runtime import training_nodes
+from tasks.runtime.torchrun import start_torchruns
 from tasks.runtime.cluster import ray_cluster
 from tasks.runtime.pool import ActorPool
 from tasks.settings import ClusterSettings
@@ -39,13 +39,13 @@ def pool(*host_bytes, **settings):
 
 def train(**settings):
     settings = TrainSettings(model_path="tiny", data_path="/absent/data", output_dir=sys.argv[2], **settings)
-    with training_nodes.torchruns(settings, cluster) as poll:
+    with start_torchruns(settings, cluster) as poll:
         return len(poll())
 
 def rank():
     settings = TrainSettings(model_path="tiny", data_path="/absent/data", output_dir=sys.argv[2], nnodes=1)
     said, status = "", None
-    with training_nodes.torchruns(settings, cluster) as poll:
+    with start_torchruns(settings, cluster) as poll:
         while status is None:
             ((status, output),) = poll()
             said += output

@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from tasks.executor import windowed
+from tasks.executor import submit_in_window
 
 
 def test_no_more_tasks_are_pending_than_the_window():
@@ -14,6 +14,6 @@ def test_no_more_tasks_are_pending_than_the_window():
             future = threads.submit(lambda: -item)
             return SimpleNamespace(wrapped_future=future, result=lambda raise_on_failure: future.result())
 
-        for item, result in windowed(submit, range(50), 3):
+        for item, result in submit_in_window(submit, range(50), 3):
             results[item] = result
     assert results == {item: -item for item in range(50)}

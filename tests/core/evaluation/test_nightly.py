@@ -25,7 +25,7 @@ from fastvideo_core.evaluation.nightly.inspector import Inspector
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings
-from flows.nightly_config import NightlyConfig
+from flows.nightly import NightlyConfig
 from flows.settings import NightlySettings
 from tests.support.datasets import build
 from tests.support.media import sidecar_folder, textured

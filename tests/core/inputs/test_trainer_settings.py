@@ -158,6 +158,6 @@ def test_training_without_a_flow_follows_the_file_too(dataset, tmp_path):
 @pytest.mark.slow
 def test_a_rerun_follows_the_edited_file_and_keeps_the_flags(dataset, config):
     file = config(MUSUBI + "target_frames = [9]\nframe_extraction = 'chunk'")
-    stored = RerunSettings(output_dir=dataset).over_stored()
+    stored = RerunSettings(output_dir=dataset).merge_with_stored()
     flags = stored.model_dump(include={"max_height", "max_width", "num_frames", "clips_per_video"}, exclude_unset=True)
     assert windows(file, **flags) == [(48, 32, 9, 0), (48, 32, 9, 9), (48, 32, 9, 18)]

@@ -3,7 +3,7 @@
 import pytest
 
 from fastvideo_core.errors import RequestError
-from flows.checks import dry_distillation
+from flows.checks import forecast_distillation
 from flows.distill_settings import DistillSettings
 
 CONFIG = {
@@ -16,7 +16,7 @@ CONFIG = {
 
 
 def planned(**changes):
-    return dry_distillation(DistillSettings.parse(CONFIG | changes)).as_dict()
+    return forecast_distillation(DistillSettings.parse(CONFIG | changes)).as_dict()
 
 
 def test_each_run_is_planned_at_the_size_of_its_own_dataset(caplog):
