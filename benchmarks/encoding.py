@@ -23,10 +23,10 @@ from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
 from fastvideo_core.models.tiny.demo import DEMO_SCENES
-from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
+from fastvideo_core.preprocess.worker.missing_parts import LoadedModels
 
 ROUNDS = 2
 _PER_SHARD = 3 if ON_CUDA else 1

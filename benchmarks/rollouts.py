@@ -14,7 +14,7 @@ from fastvideo_core.models.tiny.demo import PRETRAINING_TEXTURES, random_scene
 from fastvideo_core.preflight.calibrate import calibrate
 from fastvideo_core.preflight.settings import CalibrationSettings
 from fastvideo_core.preprocess.parts.builtin import seeded_noise
-from fastvideo_core.preprocess.parts.computing import LoadedModels
+from fastvideo_core.preprocess.worker.missing_parts import LoadedModels
 
 _STEPS, _FRAMES = 4, 81
 

@@ -14,7 +14,7 @@ from benchmarks.published import TINY
 from benchmarks.race import DEVICE, DTYPE, ON_CUDA
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preprocess.plan import Plan, plan_shards
-from fastvideo_core.preprocess.screened_input import list_input, resolve, screen_input
+from fastvideo_core.preprocess.screened_input import list_input, resolve_request, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
 
 FRAMES = 77
@@ -63,7 +63,7 @@ def plan_for(root: Path, source: Path, scale: Scale, **options: Any) -> Plan:
     size = {"max_height": scale.height, "max_width": scale.width, "num_frames": FRAMES, "samples_per_file": 1}
     places = {"model_path": root / "model", "input": source, "output_dir": root / "out", "cache_dir": root / "cache"}
     settings = DatasetSettings.parse(places | size | options)
-    request = resolve(settings, open_model(settings.model_path, settings.cache))
+    request = resolve_request(settings, open_model(settings.model_path, settings.cache))
     input = screen_input(list_input(request))
     return plan_shards(input, input.recipe.identified(), input.stored).on_device(cuda=ON_CUDA)
 

@@ -9,14 +9,14 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-def spaced(items: Sequence[Item], count: int) -> list[Item]:
+def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
     """Pick at most `count` items, evenly apart. The last is always among them."""
     if len(items) <= count:
         return list(items)
     return [items[-1 - number * (len(items) - 1) // max(1, count - 1)] for number in reversed(range(count))]
 
 
-def fairly(items: Iterable[Item], kind: Callable[[Item], str], count: int) -> dict[str, list[Item]]:
+def first_of_each_kind(items: Iterable[Item], kind: Callable[[Item], str], count: int) -> dict[str, list[Item]]:
     """Pick the first items of each kind, `count` in all. A common kind crowds out no rare one."""
     groups = defaultdict[str, list[Item]](list)
     for item in items:
@@ -28,12 +28,12 @@ def fairly(items: Iterable[Item], kind: Callable[[Item], str], count: int) -> di
     return dict(groups)
 
 
-def binned(values: Sequence[float], count: int) -> list[float]:
+def bin_means(values: Sequence[float], count: int) -> list[float]:
     """Return the means of at most `count` stretches of about equal length."""
     count = min(count, len(values))
     edges = [number * len(values) // max(1, count) for number in range(count + 1)]
     return [fmean(values[start:stop]) for start, stop in pairwise(edges)]
 
 
-def shortened(text: str, most: int = 400) -> str:
+def shorten(text: str, most: int = 400) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"

@@ -133,15 +133,15 @@ class StagedSummary(Summary):
         return fields | {"warnings": self.all_warnings()}
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     """Return, for example, "1 clip" or "1,200 clips"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def listed_counts(counts: Mapping[str, int]) -> str:
+def format_counts(counts: Mapping[str, int]) -> str:
     """Return, for example, "vae 1,200, text 40"."""
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
-def rounded_hours(hours: float) -> str:
+def format_hours(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"

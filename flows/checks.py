@@ -15,7 +15,7 @@ from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.parts.tasks import check_task
+from fastvideo_core.preprocess.parts.recipe import check_task
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.sampling.row_checks import check_row, check_unguided, trigger_word_of
 from fastvideo_core.sampling.schedule import Schedule

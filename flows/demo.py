@@ -51,7 +51,7 @@ def demo(settings: DemoSettings) -> DemoSummary:
         stages = PipelineSettings.parse(tiny.config(clips) | settings.model_dump())
         result = pipeline(stages)
         changes = {"model_path": "tiny", "output_dir": join(settings.output_dir, "untrained")}
-        untrained = ValidationSettings.part_of(stages.validation).model_copy(update=changes)
+        untrained = ValidationSettings.extract_from(stages.validation).model_copy(update=changes)
         controls = _score_controls(untrained, [video["video"] for video in result["videos"]], executor)
 
     passed = tiny.has_learned(result["ssim_mean"], controls)

@@ -32,7 +32,7 @@ from fastvideo_core.executor import WorkerSpec
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import join
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preprocess.parts.tasks import check_task
+from fastvideo_core.preprocess.parts.recipe import check_task
 from fastvideo_core.process.meter import timed
 from fastvideo_core.report.page import write_report
 from fastvideo_core.report.settings import ReportSettings

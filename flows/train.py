@@ -26,7 +26,7 @@ def train(settings: TrainFlowSettings) -> TrainSummary | Forecast:
     with ray_executor(settings) as executor:
         model = executor.step("download model", lambda: open_model(settings.model_path, settings.cache))
         executor.step("check training", lambda: check_request(settings, model))
-        pinned = TrainSettings.part_of(settings.model_copy(update={"model_path": model.name}))
+        pinned = TrainSettings.extract_from(settings.model_copy(update={"model_path": model.name}))
         if settings.dry_run:
             from fastvideo_core.training.forecast import forecast_training  # it imports torch
 

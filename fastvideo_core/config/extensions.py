@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Generic, TypeVar
 
-from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.errors import RequestError
 
 Extension = TypeVar("Extension")
@@ -61,7 +61,7 @@ class Extensions(Generic[Extension]):
     def load(self, name: str) -> Extension:
         if name not in self._points:
             raise RequestError(
-                f"There is no {self.kind} '{name}'.{nearest_name(name, self.names)} Installed: "
+                f"There is no {self.kind} '{name}'.{suggest_name(name, self.names)} Installed: "
                 f"{', '.join(self.names) or 'none'}. For one of your own, install its package on every machine."
             )
         point, *rivals = self._points[name]

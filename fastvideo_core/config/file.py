@@ -15,7 +15,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 import yaml
 from pydantic import BaseModel
 
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.text import decode_text
@@ -259,6 +259,6 @@ def _check_comment(name: str, scalar: Scalar) -> None:
     continuation = r"#[^\s#]" if name in _PROSE else r"#\d"
     if re.match(continuation, scalar.comment):
         raise ValueError(
-            f"YAML takes '{shortened(scalar.comment, 40)}' after {name} for a comment. If it is part of the value, put "
+            f"YAML takes '{shorten(scalar.comment, 40)}' after {name} for a comment. If it is part of the value, put "
             "quotes around the whole value. If it is a comment, put a space after the #"
         )

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from fastvideo_core.config.file import SWITCH_WORDS, types_in
-from fastvideo_core.config.settings import Settings, flag, notice_inert
+from fastvideo_core.config.settings import Settings, flag, warn_ignored_setting
 from fastvideo_core.errors import RequestError
 
 ONE_VALUE_PER_FLAG = object()
@@ -57,8 +57,8 @@ def read_command_line(
     for typed in typed_flags:
         name = settings_class.field_name(typed.spelling[2:])
         negated = name.removeprefix("no_")
-        if name in settings_class.inert:
-            notice_inert(name)
+        if name in settings_class.ignored_keys:
+            warn_ignored_setting(name)
             del typed.words[:1]
         elif name in other_flags and typed.has_equals_sign:
             other_tokens.append(f"{flag(name)}={typed.words.pop(0)}")
@@ -72,7 +72,7 @@ def read_command_line(
         elif negated in fields and fields[negated].annotation == bool | None and not typed.has_equals_sign:
             values[negated] = False  # --no-X, for a switch that is neither on nor off by default
         else:
-            advice = settings_class.advice_on(name, [*fields, *other_flags], flag) or " See --help-all."
+            advice = settings_class.advice_for_unknown(name, [*fields, *other_flags], flag) or " See --help-all."
             raise RequestError(f"There is no flag {typed.spelling}.{advice}")
         other_tokens += typed.words
     return CommandLine(settings_class, from_file | values, [*other_tokens, *tokens[end:]])

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from fastvideo_core.config.file import ConfigSection, read_config
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.locations import absolute
@@ -95,7 +95,7 @@ class Settings(ConfigSection):
     """The title under which `--help-all` shows the fields that this very class declares."""
     main_flags: ClassVar[tuple[str, ...]] = ()
     """The fields that most people need. `--help` and Prefect's form show only these and the required ones."""
-    inert: ClassVar[frozenset[str]] = frozenset()
+    ignored_keys: ClassVar[frozenset[str]] = frozenset()
     """FastVideo's settings that are accepted, with a notice that they do nothing."""
     refused: ClassVar[Mapping[str, str]] = {}
     """Settings that users expect and that are not there, each with what to do instead."""
@@ -106,8 +106,8 @@ class Settings(ConfigSection):
         if not isinstance(given, Mapping):
             return given
         values = {cls.field_name(str(key)): value for key, value in given.items()}
-        for name in sorted(values.keys() & cls.inert):
-            notice_inert(name)
+        for name in sorted(values.keys() & cls.ignored_keys):
+            warn_ignored_setting(name)
             del values[name]
         cls.extended_for(values).check_keys(values)
         return values
@@ -139,11 +139,11 @@ class Settings(ConfigSection):
     def check_keys(cls, names: Iterable[str]) -> None:
         for name in names:
             if name not in cls.model_fields:
-                name = shortened(name, 100)
-                raise ValueError(f"there is no setting '{name}'.{cls.advice_on(name, cls.model_fields)}")
+                name = shorten(name, 100)
+                raise ValueError(f"there is no setting '{name}'.{cls.advice_for_unknown(name, cls.model_fields)}")
 
     @classmethod
-    def advice_on(cls, unknown: str, names: Collection[str], spell: Callable[[str], str] = str) -> str:
+    def advice_for_unknown(cls, unknown: str, names: Collection[str], spell: Callable[[str], str] = str) -> str:
         """Return what to do about an unknown setting, to append to a message; nothing if no name is like it."""
         if unknown in cls.refused:
             return f" {cls.refused[unknown]}"
@@ -158,7 +158,7 @@ class Settings(ConfigSection):
         return str(vars(next(titled, Settings))["heading"])
 
     @classmethod
-    def part_of(cls, wider: "Settings") -> Self:
+    def extract_from(cls, wider: "Settings") -> Self:
         """Take just this model's fields from a model that extends it."""
         values = {name: getattr(wider, name) for name in cls.model_fields}
         return cast(Self, cls.model_construct(wider.model_fields_set & values.keys(), **values))
@@ -171,7 +171,7 @@ class Settings(ConfigSection):
     def coerce(cls, given: "Settings | Mapping[str, Any]") -> Self:
         """Take what an entry of the library is given. A flow's settings serve too, less those of its cluster."""
         if isinstance(given, cls):
-            return cls.part_of(given)
+            return cls.extract_from(given)
         values = {cls.field_name(str(key)): value for key, value in dict(given).items()}
         for name in sorted(values.keys() & FLOW_KEYS.difference(cls.model_fields)):
             log.warning("%s is a setting of the flow, and does nothing in this process.", name)
@@ -188,23 +188,23 @@ class Settings(ConfigSection):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise RequestError(explain(error, spell)) from None
+            raise RequestError(describe_validation_error(error, spell)) from None
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def notice_inert(name: str) -> None:
+def warn_ignored_setting(name: str) -> None:
     log.warning("%s is accepted for FastVideo's sake and does nothing.", flag(name))
 
 
-def nearest_name(name: str, names: Iterable[str]) -> str:
+def suggest_name(name: str, names: Iterable[str]) -> str:
     """Return " Did you mean ...?" to append to a message, or nothing if no name is near."""
     return "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, list(names), 1, 0.4))
 
 
-def explain(error: ValidationError, spell: Callable[[str], str]) -> str:
+def describe_validation_error(error: ValidationError, spell: Callable[[str], str]) -> str:
     """Write one sentence for each invalid setting."""
     sentences = []
     for problem in error.errors()[:_PROBLEMS_SHOWN]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Crop
-from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ShellCommand, Summary, counted
+from fastvideo_core.summary import Block, Bullet, DataTable, Panel, ShellCommand, Summary, format_count
 
 TO_THE_END = 10**9  # of a range whose end was left blank
 NOT_IN_INPUT = "not_in_input"
@@ -151,11 +151,11 @@ class CurationSummary(Summary):
         )
 
     def describe(self) -> Iterator[Block]:
-        found = f"{counted(self.clips, 'clip')} in {counted(self.videos, 'video')}"
+        found = f"{format_count(self.clips, 'clip')} in {format_count(self.videos, 'video')}"
         yield f"{found}: {self.kept:,} kept, {self.dropped:,} dropped."
         for reason, count in self.reasons.items():
             yield Bullet(f"{reason}: {count:,}, such as {self.examples[reason]}")
-        yield f"Decoded {counted(self.decoded, 'video')}, and wrote {counted(self.captioned, 'caption')}."
+        yield f"Decoded {format_count(self.decoded, 'video')}, and wrote {format_count(self.captioned, 'caption')}."
         yield f"Table: {self.table}"
         yield ShellCommand("To see the clips", f"fvflow report {shlex.quote(self.output_dir)}")
 

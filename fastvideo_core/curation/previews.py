@@ -9,7 +9,7 @@ from PIL import Image, UnidentifiedImageError
 from fastvideo_core.curation.clip import CuratedClip
 from fastvideo_core.curation.folder import Annotation, CurationFolder
 from fastvideo_core.curation.scan import FIRST_SETTINGS, SAMPLES_PER_SECOND, Scan
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.media.encoding import data_uri
 
 _PICTURES = 12
@@ -35,7 +35,7 @@ class Previews:
             with self._folder.storage.open(self._folder.path_of(stored_pictures)) as stream:
                 stream.seek(ends[0])
                 data = stream.read(ends[-1] - ends[0])
-            places = spaced([slice(low - ends[0], high - ends[0]) for low, high in pairwise(ends)], _PICTURES)
+            places = evenly_spaced([slice(low - ends[0], high - ends[0]) for low, high in pairwise(ends)], _PICTURES)
             pictures = [Image.open(io.BytesIO(data[place]), formats=["JPEG"]).convert("RGB") for place in places]
         except (FileNotFoundError, UnidentifiedImageError):
             return None

@@ -37,7 +37,7 @@ _FAILURES_TO_GIVE_UP = 2  # whole batches in a row, each after its retries
 
 def curate_footage(settings: CurationSettings, executor: Executor) -> CurationSummary:
     """Write or update a table of clips. Only what has no annotations yet is decoded."""
-    with open_curation(CurationSettings.part_of(settings)) as curation:
+    with open_curation(CurationSettings.extract_from(settings)) as curation:
         for step in STEPS:
             _annotate(curation, step, executor)
         return _write_table(curation, executor, is_final=True).checked()
@@ -45,7 +45,7 @@ def curate_footage(settings: CurationSettings, executor: Executor) -> CurationSu
 
 def refilter_from_cache(settings: CurationSettings) -> CurationSummary | None:
     """Update the table if that takes no worker, as after an edit or with another threshold."""
-    with open_curation(CurationSettings.part_of(settings)) as curation:
+    with open_curation(CurationSettings.extract_from(settings)) as curation:
         return None if any(map(curation.pending, STEPS)) else curation.publish().checked()
 
 

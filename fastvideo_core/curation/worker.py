@@ -22,7 +22,7 @@ from fastvideo_core.curation.vision_models import (
     read_annotation,
     write_caption,
 )
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.archives import make_readable
 from fastvideo_core.files.backoff import describe_error, is_storage_error
@@ -151,7 +151,7 @@ class Annotator:
 
         window = Window(0, 1, 0, 0, 1, crop=crop)
         if file.pictures:
-            file = replace(file, pictures=tuple(spaced(file.pictures, count)))
+            file = replace(file, pictures=tuple(evenly_spaced(file.pictures, count)))
             window = replace(window, frames=len(file.pictures))
         elif span:
             part = Fraction(span.end - span.start, 1000 * count)

@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from fastvideo_core.process.meter import Meter, spelled_rate
-from fastvideo_core.summary import Summary, rounded_hours
+from fastvideo_core.process.meter import Meter, format_rate
+from fastvideo_core.summary import Summary, format_hours
 
 
 class Cost(BaseModel, frozen=True):
@@ -36,7 +36,7 @@ class Costs(BaseModel):
     def describe_costs(self, *, is_running: bool) -> Iterator[str]:
         on_gpus = bool(self.spent_in_all.gpu_hours)
         costs = (self.spent, self.saved, self.spent_in_all)
-        spent, saved, in_all = (rounded_hours(each.gpu_hours if on_gpus else each.worker_hours) for each in costs)
+        spent, saved, in_all = (format_hours(each.gpu_hours if on_gpus else each.worker_hours) for each in costs)
         if on_gpus or self.spent_in_all.worker_hours:
             unit = "GPU-hours" if on_gpus else "Worker-hours on CPUs"
             run = "this run" if is_running else "the last run"
@@ -62,7 +62,7 @@ class Activity(BaseModel, frozen=True):
     def __str__(self) -> str:
         parts = [f"{self.step} {self.done:,}/{self.total:,}" if self.total else self.step]
         if self.per_second:
-            parts.append(spelled_rate(self.per_second))
+            parts.append(format_rate(self.per_second))
         if self.seconds_left:
             parts.append(f"{timedelta(seconds=round(self.seconds_left))} left")
         return ", ".join(parts)

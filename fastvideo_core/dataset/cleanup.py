@@ -13,7 +13,7 @@ from fastvideo_core.dataset.writer import DatasetWriter, FolderMismatch, open_wr
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.listing import RECORDS_FOLDER
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import Block, Summary, counted
+from fastvideo_core.summary import Block, Summary, format_count
 
 
 class CleanupSummary(Summary):
@@ -26,7 +26,7 @@ class CleanupSummary(Summary):
     warnings: list[str]
 
     def describe(self) -> Iterator[Block]:
-        yield f"Removed {counted(self.removed_files, 'file')}, {decimal(self.removed_bytes)}."
+        yield f"Removed {format_count(self.removed_files, 'file')}, {decimal(self.removed_bytes)}."
         if self.kept_staged:
             yield "Staged work was kept for `fvflow rerun`; --force removes it too."
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.dataset.schemas import SCHEMAS, Row, Schema, TensorColumn, ValueColumn, schema_named
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.encoders import pad_text
@@ -31,7 +31,7 @@ def build_row(schema: str, **fields: Any) -> Row:
 
 def checked_row(declared: Schema, fields: Mapping[str, Any]) -> Row:
     for name in fields.keys() - declared.names:
-        raise RequestError(f"The {declared.name} schema has no field '{name}'.{nearest_name(name, declared.names)}")
+        raise RequestError(f"The {declared.name} schema has no field '{name}'.{suggest_name(name, declared.names)}")
     fields = {name: value for name, value in fields.items() if value is not None}
     row: Row = {column.name: _tensor(column, fields.get(column.name)) for column in declared.tensors}
     row |= {column.name: _value(column, fields.get(column.name, column.default)) for column in declared.values}

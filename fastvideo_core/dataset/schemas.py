@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.errors import RequestError
 
 Row = dict[str, Any]
@@ -190,7 +190,7 @@ _MARKS = {
 def schema_named(name: str) -> Schema:
     if name not in SCHEMAS:
         raise RequestError(
-            f"There is no schema '{name}'.{nearest_name(name, SCHEMAS)} Choose from {', '.join(SCHEMAS)}."
+            f"There is no schema '{name}'.{suggest_name(name, SCHEMAS)} Choose from {', '.join(SCHEMAS)}."
         )
     return SCHEMAS[name]
 

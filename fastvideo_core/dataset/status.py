@@ -14,7 +14,7 @@ from fastvideo_core.dataset.lease import Pin, current_holder, read_pins
 from fastvideo_core.dataset.manifest import Counts, LatentStatistics, existing_manifest, read_manifest
 from fastvideo_core.dataset.writer import FolderMismatch
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import Block, Bullet, ShellCommand, counted, listed_counts
+from fastvideo_core.summary import Block, Bullet, ShellCommand, format_count, format_counts
 
 
 class ShardStatus(BaseModel, frozen=True, from_attributes=True):
@@ -55,10 +55,10 @@ class DatasetStatus(FolderStatus, Counts, Costs, LastVerification):
         counts = f"{self.rows:,} rows, {self.rejected:,} rejected, {self.failed:,} failed"
         if self.damaged_rows:
             counts += f", {self.damaged_rows:,} in damaged shards"
-        stored = f"{counted(len(self.shards), 'shard')}, {decimal(self.bytes)}"
-        yield f"{counted(self.inputs, 'sample')}: {counts}; {stored}."
+        stored = f"{format_count(len(self.shards), 'shard')}, {decimal(self.bytes)}"
+        yield f"{format_count(self.inputs, 'sample')}: {counts}; {stored}."
         if self.rejections:
-            yield f"Rejected: {listed_counts(self.rejections)}; see {self.verdicts}"
+            yield f"Rejected: {format_counts(self.rejections)}; see {self.verdicts}"
         for shard in self.shards:
             if shard.state != "done":
                 yield Bullet(f"{shard.name} is {shard.state}: {shard.error}")

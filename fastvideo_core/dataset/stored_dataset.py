@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import WRONG_CHECKSUM, listed_damage, size_and_sha256
 from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest
@@ -99,7 +99,7 @@ def mark_checksum_failures(storage: Storage, stored: StoredDataset, names: Colle
     known = {each.shard.name for each in stored.committed}
     if unknown := set(names) - known:
         name = min(unknown)
-        raise RequestError(f"The dataset has no shard '{name}'.{nearest_name(name, known)} See `fvflow status`.")
+        raise RequestError(f"The dataset has no shard '{name}'.{suggest_name(name, known)} See `fvflow status`.")
 
     def checked(each: IndexedShard) -> IndexedShard:
         shard = each.shard

@@ -15,7 +15,7 @@ from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.cache import in_batches
 from fastvideo_core.files.fetch import BULK_TRANSFERS
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.summary import Block, Bullet, DataTable, Panel, RerunAdvice, Summary, counted
+from fastvideo_core.summary import Block, Bullet, DataTable, Panel, RerunAdvice, Summary, format_count
 
 if TYPE_CHECKING:
     from fastvideo_core.dataset.shard_checker import ShardChecker
@@ -39,7 +39,7 @@ class Verification(Summary):
 
     def describe(self) -> Iterator[Block]:
         outcome = "sound" if self.passed else "NOT sound"
-        yield f"Checked {counted(self.rows, 'row')} in {counted(self.shards, 'shard')}: {outcome}."
+        yield f"Checked {format_count(self.rows, 'row')} in {format_count(self.shards, 'shard')}: {outcome}."
         yield from map(Bullet, self.problems)
 
     def panels(self) -> Iterator[Panel]:

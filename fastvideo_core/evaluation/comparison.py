@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel
 
 from fastvideo_core.dataset.reader import open_dataset
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.command_settings import ComparisonSettings
 from fastvideo_core.evaluation.copies import Outline, TrainingClips
@@ -36,7 +36,7 @@ from fastvideo_core.sampling.row_checks import check_student_settings
 from fastvideo_core.sampling.schedule import Student
 from fastvideo_core.sampling.video_jobs import make_videos, video_workers
 from fastvideo_core.sampling.video_store import VideoRequest, VideoStore, key_of_video
-from fastvideo_core.summary import Block, DataTable, ReportLink, ShellCommand, Summary, counted
+from fastvideo_core.summary import Block, DataTable, ReportLink, ShellCommand, Summary, format_count
 
 if TYPE_CHECKING:
     from fastvideo_core.evaluation.comparison_worker import ComparisonWorker
@@ -91,7 +91,7 @@ class ComparisonSummary(Summary):
                 for step, means in self.metrics.items()
             ]
             yield DataTable(rows)
-        yield f"Generated {counted(self.generated, 'video')}, and reused {self.reused:,}."
+        yield f"Generated {format_count(self.generated, 'video')}, and reused {self.reused:,}."
         yield ReportLink(self.report)
         yield ShellCommand("To use it", f"{self.command} --output-dir videos --prompt ...")
 
@@ -137,9 +137,9 @@ class ComparisonPlan:
 
 def compare_run(settings: ComparisonSettings, executor: Executor) -> ComparisonSummary:
     """Take the losses, make the videos of the steps to show, and write comparison.json."""
-    plan = executor.step("plan comparison", lambda: plan_comparison(ComparisonSettings.part_of(settings)))
+    plan = executor.step("plan comparison", lambda: plan_comparison(ComparisonSettings.extract_from(settings)))
     run = plan.run
-    steps = {0, *(settings.steps or spaced(list(run.snapshots), _COLUMNS))}
+    steps = {0, *(settings.steps or evenly_spaced(list(run.snapshots), _COLUMNS))}
     requests = plan.requests(steps)
     # A later round may need any case, also when all of these are stored.
     expected = [*plan.requests({0}).values(), *plan.store.incomplete(list(requests.values()))]
@@ -206,8 +206,8 @@ def _cases(settings: ComparisonSettings, run: TrainedRun) -> list[Case]:
     settings.guidance_for(run.base)
     if student := Student.of(run.base):
         check_student_settings(settings, run.base, student)
-    held_out = spaced(run.held_out, _ROWS_OF_EACH_KIND)
-    trained = spaced(run.trained, 2 * _ROWS_OF_EACH_KIND - len(held_out))
+    held_out = evenly_spaced(run.held_out, _ROWS_OF_EACH_KIND)
+    trained = evenly_spaced(run.trained, 2 * _ROWS_OF_EACH_KIND - len(held_out))
     return [
         _case_of(row, origin, settings, run.base)
         for rows, origin in ((held_out, "a held-out caption"), (trained, "a training caption"))

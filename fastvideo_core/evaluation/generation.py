@@ -110,7 +110,7 @@ def _generated_video(plan: GenerationPlan, request: VideoRequest) -> GeneratedVi
 
 
 def plan_generation(settings: GenerationSettings) -> GenerationPlan:
-    settings = GenerationSettings.part_of(settings)
+    settings = GenerationSettings.extract_from(settings)
     model = open_trained(settings.model_path, settings.cache)
     model = with_loras(model, open_loras(settings.lora, settings.cache), settings.cache)
     for each in model.loras:

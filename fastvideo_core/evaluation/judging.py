@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.evaluation.command_settings import JudgingSettings
 from fastvideo_core.evaluation.output_folders import JUDGEMENT_FILE, JUDGEMENT_STORE, check_result_folder
@@ -132,7 +132,7 @@ def _table_row(scores: CandidateScores) -> dict[str, str]:
 
 def judge_model(settings: JudgingSettings, executor: Executor) -> JudgingSummary:
     """Score each candidate and write judgement.json, whether or not the student passes."""
-    plan = executor.step("plan judgement", lambda: plan_judging(JudgingSettings.part_of(settings)))
+    plan = executor.step("plan judgement", lambda: plan_judging(JudgingSettings.extract_from(settings)))
     pending = plan.store.incomplete(plan.all_requests)
     with executor.pool(video_workers(plan.store, pending, plan.candidates[TEACHER].model)) as pool:
         generated = make_videos(pool, pending, "judge")
@@ -234,7 +234,7 @@ def _captions(model: Model, settings: JudgingSettings) -> dict[str, tuple[str, .
     chosen = [captions[id] for id in model.metadata.held_out if id in captions] or captions.values()
     if not chosen:
         raise RequestError("The student's dataset has no captions. Give --prompt or --prompt-file.")
-    return {"prompt": tuple(spaced(sorted(set(chosen)), settings.max_prompts))}
+    return {"prompt": tuple(evenly_spaced(sorted(set(chosen)), settings.max_prompts))}
 
 
 def _finish_judging(plan: JudgingPlan, generated: int) -> JudgingSummary:

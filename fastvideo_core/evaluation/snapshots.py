@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from fastvideo_core.dataset.reader import Dataset, open_dataset
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.locations import join
@@ -128,7 +128,7 @@ def _rows(folders: list[RunFolder], settings: TrainSettings, cache: Cache) -> tu
         for position, id in enumerate(dataset.ids()):
             rows = held_out if (source, position) in unseen else trained
             rows.append(DatasetRow(location, version, position, key_of(content, id)))
-    return list(spaced(held_out, _HELD_OUT_ROWS)), list(spaced(trained, _TRAINED_ROWS))
+    return list(evenly_spaced(held_out, _HELD_OUT_ROWS)), list(evenly_spaced(trained, _TRAINED_ROWS))
 
 
 def _found(places: list[str], version: int | None, key: str | None) -> tuple[str, Dataset]:

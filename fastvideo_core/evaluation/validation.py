@@ -39,7 +39,7 @@ class ValidationPlan:
 
 def validate_model(settings: ValidationSettings, executor: Executor) -> ValidationSummary:
     """Score the videos and write ssim.json, whether or not the gate passes."""
-    settings = ValidationSettings.part_of(settings)
+    settings = ValidationSettings.extract_from(settings)
     model = executor.step("download model", lambda: open_trained(settings.model_path, settings.cache))
     plan = executor.step("plan validation", lambda: plan_validation(settings, model))
     with executor.pool(video_workers(plan.store, plan.pending)) as pool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import rapidjson
 
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def decode_text(
     if encoding == _WINDOWS_1252 and not charset:
         example = next((line.strip() for line in text.splitlines() if not line.isascii()), "")
         warning = (
-            f'it is not UTF-8, and is read as Windows-1252: "{shortened(example, 200)}". If that is garbled, save it '
+            f'it is not UTF-8, and is read as Windows-1252: "{shorten(example, 200)}". If that is garbled, save it '
             "as UTF-8, or name its encoding with --charset, such as cp1250."
         )
         if on_guess:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
-from fastvideo_core.config.settings import explain, nearest_name
-from fastvideo_core.downsample import shortened
+from fastvideo_core.config.settings import describe_validation_error, suggest_name
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.file import File
 from fastvideo_core.inputs.entry import Entry, Unused
@@ -126,14 +126,14 @@ class TrainerDataset:
             if key in _PURPOSES and value:
                 problems.append(f"{key} {_PURPOSES[key]}, which fvflow cannot do.")
             elif key not in known and key not in _PURPOSES:
-                problems.append(f"fvflow does not know the key {shortened(key, 100)}.{nearest_name(key, known)}")
+                problems.append(f"fvflow does not know the key {shorten(key, 100)}.{suggest_name(key, known)}")
         if problems:
             said = " ".join(problems[:20])
             raise RequestError(f"In {self.config_name}, {said} Remove each such key from the file to go on without it.")
         try:
             return DatasetOptions.model_validate(self.keys)
         except ValidationError as error:
-            problem = explain(error, lambda place: place.partition(".")[0])
+            problem = describe_validation_error(error, lambda place: place.partition(".")[0])
             raise RequestError(f"Cannot use {self.config_name}. {problem} Correct or remove that key.") from None
 
 

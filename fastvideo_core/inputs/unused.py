@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.files.file import File
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.entry import CAPTION_SUFFIXES, Entry, InputReader, Unused, is_media, suffix_of
@@ -92,5 +92,5 @@ class UnusedFiles:
 
 
 def count_with_examples(names: Sequence[str]) -> str:
-    first = ", ".join(shortened(name, 200) for name in names[:_NAMED])
+    first = ", ".join(shorten(name, 200) for name in names[:_NAMED])
     return f"{len(names):,}: {first}" + ", ..." * (len(names) > _NAMED)

@@ -13,7 +13,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.dataset.reader import open_dataset
 from fastvideo_core.errors import RequestError
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
@@ -126,7 +126,7 @@ def open_groups(settings: PackingSettings, given: Mapping[str, SampleSource], to
         if (name := dataset.source) is None:
             return str(dataset.path), RowSource(dataset, kind, tokenizer)
         if name not in given:
-            raise RequestError(f"There is no source '{name}'.{nearest_name(name, given)} Pass it in `sources`.")
+            raise RequestError(f"There is no source '{name}'.{suggest_name(name, given)} Pass it in `sources`.")
         if not isinstance(given[name], SampleSource):
             raise RequestError(f"The source '{name}' cannot be shuffled or resumed. Give it __len__ and __getitem__.")
         return f"'{name}'", given[name]

@@ -21,10 +21,10 @@ from fastvideo_core.models.devices import default_device
 from fastvideo_core.models.families import open_model
 from fastvideo_core.preflight.calibration_file import Calibration, SolverTrial, conditions_of, model_calls
 from fastvideo_core.preflight.settings import CalibrationSettings
-from fastvideo_core.preprocess.parts.computing import LoadedModels, compute, part_input
 from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, PARTS, SAMPLE_NEEDS, Part, Recipe
-from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
-from fastvideo_core.preprocess.worker.clips import ClipReader, Decoded
+from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve_request, screen_input
+from fastvideo_core.preprocess.worker.clips import ClipReader, DecodedSample
+from fastvideo_core.preprocess.worker.missing_parts import LoadedModels, compute_part, part_input
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import RolloutSettings, Solver
 
@@ -35,7 +35,7 @@ def calibrate(settings: CalibrationSettings, tick: Callable[[int], None] = lambd
     """Measure on the input's first samples. `tick` is given the number of rollouts, after each."""
     if settings.output_file:
         _check_replaceable(settings.output_file)
-    request = resolve(settings, open_model(settings.model_path, settings.cache))
+    request = resolve_request(settings, open_model(settings.model_path, settings.cache))
     input = screen_input(list_input(request))
     check_usable(input)
     recipe = replace(input.recipe, on_cuda=default_device().type == "cuda")
@@ -113,9 +113,9 @@ def _solved_by(recipe: Recipe, solver: Solver, steps: int) -> Recipe:
     return replace(recipe, settings=settings)
 
 
-def _first_samples(samples: Sequence[Sample], settings: CalibrationSettings) -> list[Decoded]:
+def _first_samples(samples: Sequence[Sample], settings: CalibrationSettings) -> list[DecodedSample]:
     if not samples[0].clip:
-        return [Decoded(sample) for sample in samples[: settings.max_samples]]
+        return [DecodedSample(sample) for sample in samples[: settings.max_samples]]
     with closing(ClipReader(settings.cache, settings.decode_timeout, settings.dataloader_num_workers)) as clips:
         found = list(islice((each for each in clips.read(samples) if each.frames is not None), settings.max_samples))
     if not found:
@@ -131,7 +131,7 @@ class _TimedParts:
         self.seconds = defaultdict[str, float](float)
         self._tensors: dict[str, Tensor] = {}  # of the latest sample
 
-    def encode(self, decoded: Decoded) -> None:
+    def encode(self, decoded: DecodedSample) -> None:
         """Compute the parts that come before a rollout, or need none."""
         recipe = self._recipe
         for part in recipe.parts:
@@ -145,9 +145,9 @@ class _TimedParts:
                 self._tensors[part.name], took = _timed(self.compute, part, recipe, decoded)
                 self.seconds[part.counted_as] += took
 
-    def compute(self, part: Part, recipe: Recipe, decoded: Decoded) -> Tensor:
+    def compute(self, part: Part, recipe: Recipe, decoded: DecodedSample) -> Tensor:
         given = part_input(part, recipe, decoded.sample, decoded.frames, self._tensors.get)
-        return compute(part, [given], self._models)[0]
+        return compute_part(part, [given], self._models)[0]
 
 
 def _timed(function: Callable[..., Result], *given: object) -> tuple[Result, float]:

@@ -14,7 +14,7 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.format_version import FORMAT_VERSION, check_format_version
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.sampling.settings import Solver
-from fastvideo_core.summary import Block, DataTable, Summary, counted
+from fastvideo_core.summary import Block, DataTable, Summary, format_count
 
 
 class SolverTrial(BaseModel):
@@ -56,7 +56,7 @@ class Calibration(Summary):
 
     def describe(self) -> Iterator[Block]:
         encoders = ", ".join(f"{name} {seconds:.3g} s" for name, seconds in self.seconds.items() if name != "rollout")
-        yield f"On {self.device}, over {counted(self.samples, 'sample')}, each takes: {encoders}."
+        yield f"On {self.device}, over {format_count(self.samples, 'sample')}, each takes: {encoders}."
         rows = [
             (
                 each.solver,

@@ -18,12 +18,12 @@ from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
 from fastvideo_core.models.model import Model
 from fastvideo_core.preflight.calibration_file import model_calls
-from fastvideo_core.preprocess.forecast import forecast
-from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
+from fastvideo_core.preprocess.plan_checks import summarise_plan
+from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve_request, screen_input
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import PlanSummary
 from fastvideo_core.sampling.video_settings import SamplingSettings, ValidationSettings
-from fastvideo_core.summary import Block, Heading, Summary, rounded_hours
+from fastvideo_core.summary import Block, Heading, Summary, format_hours
 from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.monitoring.tracking import peak_flops
@@ -59,8 +59,8 @@ class PipelineForecast(Summary):
         if self.plan:
             yield from self.plan.describe()
         yield from self.train.describe()
-        stages = ", ".join(f"{stage} {rounded_hours(hours)}" for stage, hours in self.stage_hours.items())
-        yield f"In all: {decimal(self.disk_bytes)}, and roughly {rounded_hours(self.hours)} hours ({stages})."
+        stages = ", ".join(f"{stage} {format_hours(hours)}" for stage, hours in self.stage_hours.items())
+        yield f"In all: {decimal(self.disk_bytes)}, and roughly {format_hours(self.hours)} hours ({stages})."
         yield f"The hours leave out downloads and loading, and go by {self.hours_basis}."
 
 
@@ -166,13 +166,13 @@ def forecast_pipeline(
 ) -> PipelineForecast:
     """Size a job without loading weights. `workers` is by stage. Without `has_clips`, curation is yet to run."""
     model = open_model(train.model_path, train.cache)
-    request = resolve(dataset, open_model(dataset.model_path, dataset.cache))
+    request = resolve_request(dataset, open_model(dataset.model_path, dataset.cache))
     plan = None
     rollout_calls = 0
     if has_clips:
         input = screen_input(list_input(request), on_file)
         check_usable(input)
-        plan = forecast(input)
+        plan = summarise_plan(input)
         rollout_calls = model_calls(input.recipe, dataset.rollout_steps)
         warnings = list(plan.warnings)
         shapes = Counter[Shape](map(input.recipe.latent_shape, input.screened.samples))

@@ -32,7 +32,7 @@ from fastvideo_core.preflight.survey import (
     survey,
     too_small,
 )
-from fastvideo_core.summary import Block, ShellCommand, Summary, counted
+from fastvideo_core.summary import Block, ShellCommand, Summary, format_count
 from fastvideo_core.training.common_settings import LORA_LEARNING_RATE
 from fastvideo_core.training.forecast import forecast_for
 from fastvideo_core.training.settings import TrainSettings
@@ -60,9 +60,9 @@ class InitSummary(Summary):
 
     def describe(self) -> Iterator[Block]:
         uncaptioned = f", {self.without_captions:,} without a caption" if self.without_captions else ""
-        yield f"Found {counted(self.clips, 'clip')}{uncaptioned}, and {counted(self.gpus, 'GPU')}."
+        yield f"Found {format_count(self.clips, 'clip')}{uncaptioned}, and {format_count(self.gpus, 'GPU')}."
         if self.too_small:
-            yield f"Left out by min_resolution, as far smaller than the rest: {counted(self.too_small, 'clip')}."
+            yield f"Left out by min_resolution, as far smaller than the rest: {format_count(self.too_small, 'clip')}."
         yield f"Wrote {self.config}, for a LoRA of {self.model_path} at {self.size}."
         yield ShellCommand("Next", f"fvflow run {shlex.quote(self.config)} --dry-run")
 

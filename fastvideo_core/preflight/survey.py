@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median
 
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache, InputMetadata
 from fastvideo_core.files.file import File
@@ -58,7 +58,9 @@ def survey(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey
     clips = [each for each in entries if each.file and not each.problem and not each.details.copy]
     photos = [each for each in clips if suffix_of(each.file_name) in IMAGE_SUFFIXES]
     videos = [each for each in clips if suffix_of(each.file_name) not in IMAGE_SUFFIXES]
-    chosen = [(each, each.file) for each in spaced(videos, _PROBED) + spaced(photos, _PROBED) if each.file]
+    chosen = [
+        (each, each.file) for each in evenly_spaced(videos, _PROBED) + evenly_spaced(photos, _PROBED) if each.file
+    ]
     file_info = FileInfoCache(cache, InputMetadata(), decode_timeout=DEFAULT_TIMEOUT, retries=2)
     headers = file_info.probes([file for _, file in chosen], lambda _: None)
     probed = []

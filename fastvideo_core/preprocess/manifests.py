@@ -162,7 +162,7 @@ def latent_statistics(indexes: Sequence[Index]) -> LatentStatistics | None:
     return LatentStatistics(mean=[round(mean, 6) for mean in means], variance=[round(each, 6) for each in variances])
 
 
-def health_warning(statistics: LatentStatistics) -> str | None:
+def latent_statistics_warning(statistics: LatentStatistics) -> str | None:
     mean = fmean(statistics.mean)
     variance = fmean(statistics.variance) + fmean((each - mean) ** 2 for each in statistics.mean)
     outliers = [channel for channel, each in enumerate(statistics.variance) if not 0.1 < each < 5]

@@ -20,11 +20,11 @@ from fastvideo_core.errors import WorkError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.inputs.samples.sample import Verdict
 from fastvideo_core.models.variants import convolutions_of
-from fastvideo_core.preprocess import guards
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
-from fastvideo_core.preprocess.manifests import final_manifest, health_warning, interim_manifest
+from fastvideo_core.preprocess.manifests import final_manifest, interim_manifest, latent_statistics_warning
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.plan import Plan, plan_shards
+from fastvideo_core.preprocess.plan_checks import check_plan, lasting_warnings, plan_warnings
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.summaries import BuildSummary, by_encoder, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import remember_unchanged
@@ -42,7 +42,7 @@ def plan_under_lease(writer: DatasetWriter, input: ScreenedInput, recipe: Recipe
     is_current = writer.manifest.version == input.stored.manifest.version
     stored = input.stored if is_current else read_stored(writer.storage, writer.manifest)
     plan = plan_shards(input, recipe, mark_checksum_failures(writer.storage, stored, only))
-    guards.check_plan(plan)
+    check_plan(plan)
     writer.skip_to(plan.stored.last_version)
     writer.lease.activity = lambda: Activity(step="start workers")
     return plan.restricted(only) if only else plan
@@ -122,7 +122,7 @@ class NextVersion:
     def remember(self, summary: BuildSummary) -> None:
         """Last of all, leave the record by which the same request finds the dataset up to date."""
         if key := self.plan.input.request_key:
-            repeat = summary.of_a_repeat([*guards.lasting_warnings(self.plan), *self._warnings_of_rows()])
+            repeat = summary.of_a_repeat([*lasting_warnings(self.plan), *self._warnings_of_rows()])
             remember_unchanged(self._storage, self.writer.manifest, key, self.plan.input.seen, repeat)
 
     def commit_finished(self) -> None:
@@ -224,14 +224,14 @@ class NextVersion:
 
     def _warnings_of_rows(self) -> Iterator[str]:
         manifest, tokens = self.writer.manifest, self.plan.recipe.geometry.text_length
-        if warning := manifest.latent_statistics and health_warning(manifest.latent_statistics):
+        if warning := manifest.latent_statistics and latent_statistics_warning(manifest.latent_statistics):
             yield warning
         if cut := manifest.counts.truncated_captions:
             yield f"{cut} captions are longer than {tokens} tokens and were cut there."
 
     def _summary(self, stats: ShardStats, removed: int) -> BuildSummary:
         plan, manifest, root = self.plan, self.writer.manifest, self.plan.settings.output_dir
-        counts, warnings, merged = manifest.counts, [*guards.warnings(plan), *self._warnings_of_rows()], self._merged()
+        counts, warnings, merged = manifest.counts, [*plan_warnings(plan), *self._warnings_of_rows()], self._merged()
         for name in sorted(self._merges.keys() & self._results.keys() - {job.name for job in merged}):
             warnings.append(
                 f"Small shards could not be merged, and stay as they are ({self._results[name].shard.error})."

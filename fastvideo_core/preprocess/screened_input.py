@@ -22,10 +22,8 @@ from fastvideo_core.inputs.samples.validation_set import validation_samples
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.inputs.trainer_settings import TrainerSettings, without_configs
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.parts.recipe import Recipe
-from fastvideo_core.preprocess.parts.settings import RecipeSettings
-from fastvideo_core.preprocess.parts.tasks import check_task, make_recipe
-from fastvideo_core.preprocess.settings import DatasetSettings
+from fastvideo_core.preprocess.parts.recipe import Recipe, check_task, make_recipe
+from fastvideo_core.preprocess.settings import DatasetSettings, RecipeSettings
 from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import request_key
 from fastvideo_core.sampling.schedule import Schedule
@@ -41,7 +39,7 @@ class BuildRequest:
     key: str | None  # by which a later run can tell that it is asked the same
 
 
-def resolve(settings: DatasetSettings, model: Model) -> BuildRequest:
+def resolve_request(settings: DatasetSettings, model: Model) -> BuildRequest:
     """Refuse what is wrong whatever the input holds, before that is listed."""
     check_task(settings.preprocess_task, model)
     if settings.preprocess_task == "ode_trajectory":
@@ -147,7 +145,7 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
     for sample in screened.samples if trainer.datasets else ():
         if sample.clip:
             trainer.check_upscaling(sample.clip.file, sample.file_name, sample.clip.probe)
-    task, decisive = settings.preprocess_task, RecipeSettings.part_of(settings)
+    task, decisive = settings.preprocess_task, RecipeSettings.extract_from(settings)
     recipe = make_recipe(task, decisive, model, framing, screened.kept_columns, has_clips=screened.has_clips)
     _check_blocks(recipe, screened)
     validation = []

@@ -16,16 +16,15 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import host_bytes
-from fastvideo_core.preprocess.jobs import ShardJob, ShardResult, ShardStats
+from fastvideo_core.preprocess.jobs import JobQueue, PartialJob, ShardJob, ShardResult, ShardStats, useful_workers
 from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
-from fastvideo_core.preprocess.pieces import Piece, StageWork, useful_workers
 from fastvideo_core.preprocess.plan import Plan
 from fastvideo_core.preprocess.screened_input import (
     BuildRequest,
     ScreenedInput,
     check_usable,
     list_input,
-    resolve,
+    resolve_request,
     screen_input,
 )
 from fastvideo_core.preprocess.settings import DatasetSettings
@@ -68,7 +67,7 @@ def preprocess_dataset(
     seconds: dict[str, float] = {}
     with timed(seconds, "download"):
         model = executor.step("download model", lambda: open_model(settings.model_path, settings.cache))
-        request = resolve(settings, model)
+        request = resolve_request(settings, model)
         if may_be_unchanged and not only:
             unchanged = executor.step("check for changes", lambda: unchanged_summary(settings.output_dir, request.key))
             if unchanged:
@@ -118,7 +117,7 @@ def _usable_input(request: BuildRequest, executor: Executor, seconds: dict[str, 
 def _start_builders(
     executor: Executor, plan: Plan, jobs: Sequence[ShardJob], *, rollouts: bool
 ) -> "AbstractContextManager[Workers[ShardBuilder]]":
-    settings = DatasetSettings.part_of(plan.settings)
+    settings = DatasetSettings.extract_from(plan.settings)
     samples = sum(len(job.samples) for job in jobs)
     memory = host_bytes(plan.recipe.model, settings.transformer_precision) if rollouts else 0
     spec: WorkerSpec[ShardBuilder] = WorkerSpec(
@@ -163,7 +162,7 @@ class _ShardPass:
         """Flush each shard that is finished, and return the jobs that await their rollouts."""
         workers = self._workers
         version = self._version
-        work = StageWork(jobs, workers.size, rollouts=self._rollouts)
+        work = JobQueue(jobs, workers.size, rollouts=self._rollouts)
         streak = FailureStreak(version, len(jobs))
         samples = sum(len(job.samples) for job in jobs)
         # Each worker has one shard at work and one on its way to storage; one more, so that none waits for a flush.
@@ -177,7 +176,7 @@ class _ShardPass:
             version.usage.stage(meter, workers.size, workers.gpus_each),
         ):
             for job, outcome in self._executor.outcomes(work.waiting, self._as_task, window):
-                if isinstance(job, Piece):
+                if isinstance(job, PartialJob):
                     meter.advance(work.uncounted(job))
                     work.end(job, outcome)
                     continue
@@ -192,13 +191,13 @@ class _ShardPass:
         self._preview(previews, show)  # while the workers still have their VAE
         return unfinished
 
-    def _as_task(self, job: ShardJob | Piece) -> JobTask:
+    def _as_task(self, job: ShardJob | PartialJob) -> JobTask:
         name = f"{self._label} {job.name}"
-        if isinstance(job, Piece):
+        if isinstance(job, PartialJob):
             return JobTask(f"{self._label} piece", name, partial(self._attempt_piece, job), self._retries)
         return JobTask(self._label, name, partial(self._attempt_shard, job), self._retries)
 
-    def _attempt_piece(self, piece: Piece, attempt: int) -> list[ShardJob]:
+    def _attempt_piece(self, piece: PartialJob, attempt: int) -> list[ShardJob]:
         shares = [self._isolated_if_last(share, attempt) for share in piece.shares]
         return self._workers.next_idle.stage_each(shares, self._rollouts)
 

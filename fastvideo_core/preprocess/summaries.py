@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.integrity import last_verification, mark_missing_or_resized
 from fastvideo_core.dataset.manifest import read_manifest
-from fastvideo_core.downsample import fairly, shortened
+from fastvideo_core.downsample import first_of_each_kind, shorten
 from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
@@ -23,11 +23,11 @@ from fastvideo_core.summary import (
     Panel,
     RerunAdvice,
     Summary,
-    counted,
-    listed_counts,
+    format_count,
+    format_counts,
 )
 
-FILES_NAMED = 300
+MAX_FILES_LISTED = 300
 _FILES_ON_A_LINE = 20
 _ENCODERS = ("vae", "text", "clip", "rollout")
 
@@ -85,12 +85,12 @@ class ScreeningSummary(_Samples):
     buckets: dict[str, int]
 
     def describe(self) -> Iterator[Block]:
-        yield f"{counted(self.inputs, 'sample')}: {self.kept:,} kept, {self.rejected:,} rejected."
+        yield f"{format_count(self.inputs, 'sample')}: {self.kept:,} kept, {self.rejected:,} rejected."
         yield from self._describe_left_out()
         if self.provisional:
             yield f"{self.provisional:,} are kept on their headers alone, and decoding may still reject some."
         if self.buckets:
-            yield f"Buckets (width x height x frames): {listed_counts(self.buckets)}"
+            yield f"Buckets (width x height x frames): {format_counts(self.buckets)}"
 
     def panels(self) -> Iterator[Panel]:
         return self._left_out_panels("To list them all, run fvflow plan with --verdicts FILE.")
@@ -116,7 +116,7 @@ class PlanSummary(ScreeningSummary):
     def describe(self) -> Iterator[Block]:
         yield from super().describe()
         yield f"Rows: {self.reused:,} reused, {self.to_write:,} to write, {self.removed:,} to remove."
-        yield f"To encode: {listed_counts(self.to_encode)}"
+        yield f"To encode: {format_counts(self.to_encode)}"
         free = "" if self.free_bytes is None else f", with {decimal(self.free_bytes)} free"
         yield f"Space needed: about {decimal(self.disk_bytes)}{free}."
         if self.hours is not None:
@@ -149,14 +149,14 @@ class BuildSummary(_Samples):
         return f"{self.written:,} written, {self.reused:,} reused, {self.rejected:,} rejected, {self.failed:,} failed"
 
     def describe(self) -> Iterator[Block]:
-        yield f"{counted(self.inputs, 'sample')}: {self._outcomes}."
+        yield f"{format_count(self.inputs, 'sample')}: {self._outcomes}."
         yield from self._describe_left_out()
         for name, finding in self.checked_shards.items():
             yield Bullet(f"{name} is sound." if finding == "sound" else f"{name} had to be redone: {finding}")
         if self.merged_shards:
             yield f"Merged {self.merged_shards:,} small shards."
-        yield f"Encoded: {listed_counts(self.encoded)}"
-        sizes = [counted(self.rows, "row")]
+        yield f"Encoded: {format_counts(self.encoded)}"
+        sizes = [format_count(self.rows, "row")]
         if self.removed:
             sizes.append(f"{self.removed:,} removed")
         if self.validation_rows:
@@ -225,8 +225,8 @@ def summarise_left_out(verdicts: Sequence[Verdict]) -> dict[str, Any]:
         "rejections": dict(reasons.most_common()),
         "examples": {reason: f"{each.file_name}: {each.detail}" for reason, each in examples.items()},
         "left_out": {
-            reason: [{"file_name": each.file_name, "detail": shortened(each.detail)} for each in some]
-            for reason, some in fairly(verdicts, lambda verdict: verdict.reason, FILES_NAMED).items()
+            reason: [{"file_name": each.file_name, "detail": shorten(each.detail)} for each in some]
+            for reason, some in first_of_each_kind(verdicts, lambda verdict: verdict.reason, MAX_FILES_LISTED).items()
         },
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastvideo_core.errors import FvflowError
 from fastvideo_core.process.hardware import has_cuda, machine_has_gpu
-from fastvideo_core.process.lifetime import lasting_imports
+from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.version import package_version
 
 
@@ -33,7 +33,7 @@ class WorkerActor:
         if not has_gpu:  # Ray shows an actor that has none all of its node's GPUs
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         logging.getLogger("fastvideo_core").addHandler(self._notices)
-        with lasting_imports():
+        with imports_without_gc():
             import torch
 
             self._class = pkgutil.resolve_name(worker_class)

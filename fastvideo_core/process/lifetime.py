@@ -16,7 +16,7 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 @contextmanager
-def lasting_imports() -> Iterator[None]:
+def imports_without_gc() -> Iterator[None]:
     """For a process's start only: whatever exists after the block is never collected."""
     gc.disable()
     try:

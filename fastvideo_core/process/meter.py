@@ -8,13 +8,13 @@ from datetime import timedelta
 from typing import NamedTuple
 
 
-def spelled_rate(per_second: float) -> str:
+def format_rate(per_second: float) -> str:
     count, unit = (per_second, "s") if per_second >= 1 else (per_second * 60, "min")
     count, unit = (count, unit) if count >= 1 else (count * 60, "h")
     return f"{count:,.0f}/{unit}" if count >= 100 else f"{count:.3g}/{unit}"
 
 
-class Reading(NamedTuple):
+class MeterReading(NamedTuple):
     """A meter at one moment."""
 
     done: int
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
     def __str__(self) -> str:
         count = f"{self.done}/{self.total} in " if self.total else ""
-        rate = f", {spelled_rate(self.per_second)}" if self.per_second else ""
+        rate = f", {format_rate(self.per_second)}" if self.per_second else ""
         eta = f", ETA {timedelta(seconds=int(self.seconds_left))}" if self.seconds_left else ""
         return f"{count}{timedelta(seconds=int(self.seconds))}{rate}{eta}"
 
@@ -74,7 +74,7 @@ class Meter:
                 self._begin(total)
             self.advance(1)
 
-    def reading(self) -> Reading:
+    def reading(self) -> MeterReading:
         with self._lock:
             now, done = time.monotonic(), self._done + self._under_way()
             if (done := min(done, self._total or done)) > self._last[1]:
@@ -82,7 +82,7 @@ class Meter:
                 self._first = self._first if self._first[1] else self._last
             (since, before), (until, done) = self._first, self._last
             rate = (done - before) / (until - since) if until - since >= 1 else None
-            return Reading(done, self._total, now - self._started, rate)
+            return MeterReading(done, self._total, now - self._started, rate)
 
 
 @contextmanager

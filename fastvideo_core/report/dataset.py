@@ -11,7 +11,7 @@ from fastvideo_core.dataset.manifest import Manifest, Shard, StoredRequest, exis
 from fastvideo_core.dataset.metadata_files import DamagedMetadataError, Index, read_metadata_file
 from fastvideo_core.dataset.recovery import is_damage
 from fastvideo_core.dataset.status import dataset_status
-from fastvideo_core.downsample import fairly, spaced
+from fastvideo_core.downsample import evenly_spaced, first_of_each_kind
 from fastvideo_core.errors import FvflowError, WorkError
 from fastvideo_core.files.backoff import describe_error, with_backoff
 from fastvideo_core.files.cache import InputMetadata
@@ -24,8 +24,8 @@ from fastvideo_core.inputs.samples.settings import ScreeningSettings
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.manifests import health_warning
-from fastvideo_core.preprocess.summaries import FILES_NAMED
+from fastvideo_core.preprocess.manifests import latent_statistics_warning
+from fastvideo_core.preprocess.summaries import MAX_FILES_LISTED
 from fastvideo_core.report import charts
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.sampling.results import Preview
@@ -35,7 +35,7 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     storage = Storage(location)
     manifest, status = mark_missing_or_resized(storage, existing_manifest(storage)), dataset_status(location)
     warnings, previews, examples = list(status.warnings), [], {}
-    if (statistics := manifest.latent_statistics) and (warning := health_warning(statistics)):
+    if (statistics := manifest.latent_statistics) and (warning := latent_statistics_warning(statistics)):
         warnings.append(warning)
     try:
         examples = _examples(storage, manifest)
@@ -58,14 +58,14 @@ def dataset_section(location: str, settings: ReportSettings) -> dict[str, Any]:
 
 def _examples(storage: Storage, manifest: Manifest) -> dict[str, list[dict[str, str]]]:
     verdicts = read_metadata_file(storage, manifest.verdicts) if manifest.verdicts else []
-    return fairly(verdicts, lambda verdict: verdict["reason"], FILES_NAMED)
+    return first_of_each_kind(verdicts, lambda verdict: verdict["reason"], MAX_FILES_LISTED)
 
 
 def _places(manifest: Manifest, count: int) -> list[tuple[Shard, int]]:
     """Choose rows from all over the dataset, each as its shard and its position there."""
     shards = [shard for shard in manifest.files.values() if not shard.is_validation and shard.state != "damaged"]
     starts = [0, *itertools.accumulate(shard.rows for shard in shards)]
-    found = ((bisect.bisect_right(starts, row) - 1, row) for row in spaced(range(starts[-1]), count))
+    found = ((bisect.bisect_right(starts, row) - 1, row) for row in evenly_spaced(range(starts[-1]), count))
     return [(shards[at], row - starts[at]) for at, row in found]
 
 

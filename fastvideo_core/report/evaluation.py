@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.evaluation.comparison import ComparisonSummary, GridCell
 from fastvideo_core.evaluation.judging import JudgingSummary
 from fastvideo_core.evaluation.output_folders import (
@@ -49,7 +49,7 @@ class StoredScores(BaseModel):
         return cls.model_validate(json.loads(Storage(folder).read(name)))
 
     def previews(self, folder: str, count: int) -> list[Preview]:
-        return [video.preview(folder) for video in spaced(self.videos, count)]
+        return [video.preview(folder) for video in evenly_spaced(self.videos, count)]
 
 
 def validation_section(location: str, settings: ReportSettings) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def judgement_section(location: str, settings: ReportSettings) -> dict[str, Any]
         return None
 
     rows = []
-    for prompt in spaced(range(len(summary.prompts)), math.ceil(settings.previews / _SEEDS)):
+    for prompt in evenly_spaced(range(len(summary.prompts)), math.ceil(settings.previews / _SEEDS)):
         seeds = [
             {name: preview(scores.videos[prompt][seed]) for name, scores in summary.scores.items()}
             for seed in range(_SEEDS)

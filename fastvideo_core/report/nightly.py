@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from fastvideo_core.downsample import binned, spaced
+from fastvideo_core.downsample import bin_means, evenly_spaced
 from fastvideo_core.evaluation.nightly.evidence import NightlyResult
 from fastvideo_core.evaluation.nightly.folder import NightlyFolder
 from fastvideo_core.evaluation.output_folders import SCORES_FILE
@@ -29,7 +29,7 @@ def nightly_section(location: str, settings: ReportSettings) -> dict[str, Any]:
         "runs": len(folder.runs()),
         "latest": latest,
         "charts": _loss_curves(folder, latest) | _trends(results),
-        "previews": spaced(_videos(folder, latest, settings), settings.previews),
+        "previews": evenly_spaced(_videos(folder, latest, settings), settings.previews),
     }
 
 
@@ -43,7 +43,7 @@ def _loss_curves(folder: NightlyFolder, latest: NightlyResult) -> dict[str, str]
     for name in (name for name, case in latest.evidence.cases.items() if case.loss):
         cases = {label: each.cases[name] for label, each in compared.items() if name in each.cases}
         series = {
-            label: (binned(range(1, case.steps + 1), min(_POINTS, len(case.loss))), binned(case.loss, _POINTS))
+            label: (bin_means(range(1, case.steps + 1), min(_POINTS, len(case.loss))), bin_means(case.loss, _POINTS))
             for label, case in cases.items()
             if case.loss
         }

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 
 from fastvideo_core.curation.folder import RECORD
 from fastvideo_core.dataset import paths
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 from fastvideo_core.evaluation.nightly.folder import MARKER_FILE
 from fastvideo_core.evaluation.output_folders import COMPARISON_FILE, JUDGEMENT_FILE, SCORES_FILE
@@ -146,7 +146,7 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters |= {"number": _number, "duration": _duration, "bytes": decimal, "short": shortened}
+    templates.filters |= {"number": _number, "duration": _duration, "bytes": decimal, "short": shorten}
     templates.filters |= {"quoted": shlex.quote, "ssim_chart": _ssim_chart}
     return templates
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
-from fastvideo_core.downsample import binned, spaced
+from fastvideo_core.downsample import bin_means, evenly_spaced
 from fastvideo_core.files.fetch import concurrently
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
@@ -35,7 +35,7 @@ def metric_chart(title: str, metrics: Mapping[str, charts.Series]) -> str | None
     """Draw one of a run's charts, such as "Loss", unless it has no values yet."""
     labels = (_STUDENTS_CHARTS if "student_loss" in metrics else _CHARTS)[title]
     series = {label: metrics[name] for name, label in labels.items() if name in metrics}
-    series = {label: (binned(x, _POINTS), binned(y, _POINTS)) for label, (x, y) in series.items()}
+    series = {label: (bin_means(x, _POINTS), bin_means(y, _POINTS)) for label, (x, y) in series.items()}
     return charts.lines(series, "step", log=title in ("Loss", "Gradient norm")) if series else None
 
 
@@ -46,7 +46,7 @@ def training_section(location: str, settings: ReportSettings) -> dict[str, Any]:
     found = (re.fullmatch(r"step_(\d+)\.json", name) for name in storage.children(VALIDATION))
     names = [match[0] for match in sorted(filter(None, found), key=lambda match: int(match[1]))]
     videos = join(location, VALIDATION)
-    validations = concurrently(lambda name: StoredScores.read(videos, name), spaced(names, _VALIDATIONS))
+    validations = concurrently(lambda name: StoredScores.read(videos, name), evenly_spaced(names, _VALIDATIONS))
     if ssim := {each.step or 0: each.ssim_mean for each in validations if each.ssim_mean is not None}:
         curve = list(ssim), list(ssim.values())
         drawn["Mean SSIM against the references"] = charts.lines({"": curve}, "step", span=(0, 1))

@@ -10,13 +10,13 @@ from typing import Any, Self
 import av
 from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
-from fastvideo_core.downsample import shortened, spaced
+from fastvideo_core.downsample import evenly_spaced, shorten
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import join, name_of, parent
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import PreviewVideo
 from fastvideo_core.sampling.cases import Case
-from fastvideo_core.summary import Block, DataTable, Heading, InlineImages, Panel, Summary, counted
+from fastvideo_core.summary import Block, DataTable, Heading, InlineImages, Panel, Summary, format_count
 
 _VIDEOS_SHOWN = 4
 _MOST_KINDS = 20
@@ -46,7 +46,7 @@ class Preview:
             yield InlineImages([("preview", self.film.animation())])
         if self.strip:
             yield InlineImages([(f"timestep {timestep:.0f}", image) for timestep, image in self.strip])
-        yield shortened(self.caption)
+        yield shorten(self.caption)
         if self.note:
             yield self.note
 
@@ -78,7 +78,7 @@ class ScoredVideo(BaseModel):
 
 def videos_panel(videos: Sequence[ScoredVideo], folder: str) -> Panel:
     """Show some of a summary's videos on a run's page."""
-    previews = [video.preview(folder) for video in spaced(videos, _VIDEOS_SHOWN)]
+    previews = [video.preview(folder) for video in evenly_spaced(videos, _VIDEOS_SHOWN)]
     blocks = [block for preview in previews for block in preview.blocks()]
     return Panel("videos", f"{len(previews)} of {len(videos):,} generated videos.", blocks)
 
@@ -181,7 +181,7 @@ class ValidationSummary(GateResult, Summary):
     def describe(self) -> Iterator[Block]:
         kinds = Counter((video.origin, video.size, video.size_origin) for video in self.videos)
         for (origin, size, size_origin), count in kinds.most_common(_MOST_KINDS):
-            yield f"{counted(count, 'video')} of {size}, each from {origin}. The size is {size_origin}."
+            yield f"{format_count(count, 'video')} of {size}, each from {origin}. The size is {size_origin}."
         yield from describe_ssim(self)
         if self.base_ssim_mean is not None:
             yield f"SSIM of the base model on the same cases: mean {self.base_ssim_mean:.3f}"

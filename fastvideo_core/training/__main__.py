@@ -18,7 +18,7 @@ from typing import Any
 from fastvideo_core.config.file import read_config
 from fastvideo_core.config.flags import read_command_line
 from fastvideo_core.errors import FvflowError, RequestError, StoppedError
-from fastvideo_core.process.lifetime import end_with_parent, lasting_imports
+from fastvideo_core.process.lifetime import end_with_parent, imports_without_gc
 from fastvideo_core.training.messages import SUPERVISED, WarningPrinter, print_error, print_message
 from fastvideo_core.training.settings import TrainSettings
 
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _run(settings: TrainSettings) -> None:
-    with lasting_imports():
+    with imports_without_gc():
         from fastvideo_core.training.forecast import forecast_training
         from fastvideo_core.training.parallel import join_world
         from fastvideo_core.training.run import train

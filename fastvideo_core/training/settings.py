@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, TypeAdapter, model_validator
 
-from fastvideo_core.config.settings import FLOW_KEYS, CommaSeparated, Location, Settings, flag, notice_inert
+from fastvideo_core.config.settings import FLOW_KEYS, CommaSeparated, Location, Settings, flag, warn_ignored_setting
 from fastvideo_core.dataset.manifest import surviving_manifest
 from fastvideo_core.dataset.paths import root_of
 from fastvideo_core.errors import RequestError
@@ -75,7 +75,7 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         "save_every_n_steps": "snapshot_steps",
         "save_every_n_epochs": "snapshot_epochs",
     }
-    inert = frozenset(
+    ignored_keys = frozenset(
         "inference_mode tp_size train_sp_batch_size num_euler_timesteps multi_phased_distill_schedule "
         "not_apply_cfg_solver log_visualization override_transformer_cls_name enable_gradient_masking "
         "gradient_mask_last_n_frames validate_cache_structure".split()
@@ -118,13 +118,13 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         return cast(type[Self], _with_fields_of(cls, _method_of(values).settings))
 
     @classmethod
-    def advice_on(cls, unknown: str, names: Collection[str], spell: Callable[[str], str] = str) -> str:
+    def advice_for_unknown(cls, unknown: str, names: Collection[str], spell: Callable[[str], str] = str) -> str:
         if owners := _owners_of(unknown):
             return f" It is for --objective {owners}."
-        return super().advice_on(unknown, names, spell)
+        return super().advice_for_unknown(unknown, names, spell)
 
     @classmethod
-    def part_of(cls, wider: Settings) -> Self:
+    def extract_from(cls, wider: Settings) -> Self:
         names = cls.extended_for(dict(wider)).model_fields
         values = {name: getattr(wider, name) for name in names}
         return cast(Self, cls.model_construct(wider.model_fields_set & values.keys(), **values))
@@ -184,7 +184,7 @@ def _with_fields_of(base: type[Settings], own: type[Settings]) -> type[Settings]
     if issubclass(base, own):
         return base
     for name in own.model_fields:
-        if name in {*base.model_fields, *base.aliases, *base.inert, *FLOW_KEYS} or hasattr(base, name):
+        if name in {*base.model_fields, *base.aliases, *base.ignored_keys, *FLOW_KEYS} or hasattr(base, name):
             raise RequestError(f"{own.__name__} has a setting '{name}', and fvflow uses that name. Rename it.")
     return type(base.__name__, (base, own), {"__doc__": base.__doc__, "__module__": base.__module__})
 
@@ -207,7 +207,7 @@ def _translated(given: Mapping[str, Any], method: Method[Any]) -> dict[str, Any]
         if has_teacher and values.get("warp_denoising_step") is None:
             values["warp_denoising_step"] = False
     if not has_teacher and values.pop("warp_denoising_step", None) is not None:
-        notice_inert("warp_denoising_step")
+        warn_ignored_setting("warp_denoising_step")
     if theirs.real_score_guidance_scale is not None:
         stands_for("real_score_guidance_scale", "guidance_scale", theirs.real_score_guidance_scale + 1)
     if theirs.use_ema is not None:

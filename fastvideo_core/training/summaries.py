@@ -7,7 +7,7 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 from rich.filesize import decimal
 
 from fastvideo_core.models.variants import RaceResult
-from fastvideo_core.summary import Block, Summary, counted
+from fastvideo_core.summary import Block, Summary, format_count
 from fastvideo_core.training.memory.planner import DescribedPlan, ExplainedPlan
 from fastvideo_core.training.saving.disk import DiskUsage
 
@@ -74,10 +74,10 @@ class Forecast(_Summary):
 
     def describe_needs(self) -> Iterator[Block]:
         """Describe the steps, the memory and the storage."""
-        step = counted(self.packs, "pack") if self.packs else counted(self.global_batch or 0, "sample")
+        step = format_count(self.packs, "pack") if self.packs else format_count(self.global_batch or 0, "sample")
         if self.fill:
             step += f", {self.fill:.1%} full"
-        yield f"{counted(self.steps, 'step')}, each of {step}, on {counted(self.ranks, 'rank')}."
+        yield f"{format_count(self.steps, 'step')}, each of {step}, on {format_count(self.ranks, 'rank')}."
         yield f"Memory plan: {self.plan.description}. {self.plan.reason}"
         if self.fits is False:
             yield f"It does not fit. What would: {'; or '.join(self.would_fit)}."
@@ -85,9 +85,9 @@ class Forecast(_Summary):
         yield f"Memory on each GPU: about {decimal(self.memory_bytes)} ({parts})."
         yield f"Host memory on each node: about {decimal(self.host_bytes)}."
         disk = self.disk
-        files = f"{counted(disk.checkpoints, 'checkpoint')} of {decimal(disk.checkpoint)}"
-        files += f" and {counted(disk.exports, 'export')} of {decimal(disk.export)}"
+        files = f"{format_count(disk.checkpoints, 'checkpoint')} of {decimal(disk.checkpoint)}"
+        files += f" and {format_count(disk.exports, 'export')} of {decimal(disk.export)}"
         if disk.snapshots:
-            files += f", and {counted(disk.snapshots, 'snapshot')} of {decimal(disk.snapshot)}"
+            files += f", and {format_count(disk.snapshots, 'snapshot')} of {decimal(disk.snapshot)}"
         free = "" if self.disk_free_bytes is None else f" The disk has {decimal(self.disk_free_bytes)} free."
         yield f"Storage: up to {decimal(self.disk_bytes)}, for {files}.{free}"

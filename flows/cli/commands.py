@@ -14,7 +14,7 @@ from fastvideo_core.errors import WorkError
 from fastvideo_core.files.locations import absolute
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preflight.settings import CalibrationSettings, DoctorSettings, InitSettings
-from fastvideo_core.process.lifetime import lasting_imports
+from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.report.settings import ReportSettings
 from fastvideo_core.summary import Summary
 from flows.cli.registry import command
@@ -143,12 +143,12 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
     """
     from fastvideo_core.models.families import open_model
     from fastvideo_core.preflight.calibration_file import Calibration
-    from fastvideo_core.preprocess.forecast import forecast, verdicts_path, write_verdicts
-    from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve, screen_input
+    from fastvideo_core.preprocess.plan_checks import summarise_plan, verdicts_path, write_verdicts
+    from fastvideo_core.preprocess.screened_input import check_usable, list_input, resolve_request, screen_input
 
     verdicts = verdicts_path(verdicts) if verdicts else None
     measured = Calibration.read(absolute(calibration)) if calibration else None
-    request = resolve(settings, open_model(settings.model_path, settings.cache))
+    request = resolve_request(settings, open_model(settings.model_path, settings.cache))
     with Bar("list"):
         listed = list_input(request)
     with Bar("filter") as bar:
@@ -157,7 +157,7 @@ def plan(*, settings: PreprocessSettings, verdicts: Path | None = None, calibrat
     if verdicts:
         write_verdicts(verdicts, input.verdict_lines())
     check_usable(input)
-    summary = forecast(input)
+    summary = summarise_plan(input)
     if not measured:
         return summary
     hours = measured.hours(input.recipe, summary.to_encode)
@@ -348,7 +348,7 @@ def run_flow(module: str, name: str, settings: Settings, first: tuple[ClusterSet
             services.enter_context(prefect_server(lambda: cluster.start_first_actor(*first)))
         else:
             services.enter_context(prefect_server())
-        with lasting_imports():
+        with imports_without_gc():
             flow = getattr(importlib.import_module(f"flows.{module}"), name)
         summary: Summary = flow(settings).summary
     return summary

@@ -18,7 +18,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.locations import redact
 from fastvideo_core.process.identity import ProcessIdentity, this_process
-from fastvideo_core.process.lifetime import lasting_imports
+from fastvideo_core.process.lifetime import imports_without_gc
 from fastvideo_core.process.scratch import ScratchFolder
 from tasks.runtime.processes import GRACE_SECONDS, LOOPBACK, listen_on, port_of, python_child, tail
 
@@ -47,7 +47,7 @@ def is_embedded() -> bool:
 @contextmanager
 def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Prefect's own temporary server would outlive a killed driver, and would write to the user's database."""
-    with lasting_imports():
+    with imports_without_gc():
         from prefect.settings import PREFECT_API_URL
 
     if configured_url := PREFECT_API_URL.value():
@@ -58,7 +58,7 @@ def prefect_server(meanwhile: Callable[[], None] = lambda: None) -> Iterator[Non
         return
     password = new_password()
     with _embedded_server(password) as url:
-        with lasting_imports():
+        with imports_without_gc():
             import prefect.flow_engine  # noqa: F401 - slow, and the server is starting meanwhile
 
         meanwhile()

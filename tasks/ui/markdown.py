@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.files.text import storable
 from fastvideo_core.summary import Block, Bullet, DataTable, Heading, InlineImages, ReportLink, ShellCommand
 
@@ -61,7 +61,7 @@ def table_cell(value: str | float | None) -> str | float | None:
     """Quote a cell only if need be: one of Prefect's two UIs takes it as Markdown, and the other shows backticks."""
     if not isinstance(value, str):
         return value
-    text = shortened(value, _LONGEST_CELL)
+    text = shorten(value, _LONGEST_CELL)
     return inline_code(text) if _MARKUP.search(text) else text
 
 

@@ -12,7 +12,7 @@ from prefect.client.schemas import FlowRun
 from prefect.settings import get_current_settings
 from prefect.utilities.urls import url_for
 
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import FvflowError, RequestError
 from fastvideo_core.files.backoff import describe_error, storage_errors
 from fastvideo_core.files.locations import name_of, parent
@@ -65,7 +65,7 @@ def show_warnings() -> None:
     for run in watched_runs()[:1]:
         if warnings := list(run.warnings):
             text = "\n".join(f"- {inline_code(warning)}" for warning in warnings[:_MOST_ROWS])
-            description = f"{len(warnings):,} in all. The first: {inline_code(shortened(warnings[0], 200))}"
+            description = f"{len(warnings):,} in all. The first: {inline_code(shorten(warnings[0], 200))}"
             Artifact("markdown", "warnings", only_here=True).publish(text, description)
 
 

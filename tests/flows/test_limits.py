@@ -68,7 +68,7 @@ REMEDIED = {
 _CAPPED = """
 import json, os, resource, sys
 import psutil, pyarrow.parquet
-import fastvideo_core.preprocess.forecast
+import fastvideo_core.preprocess.plan_checks
 from flows.cli import main
 
 for name, line in json.loads(sys.argv[1]).items():

@@ -102,7 +102,7 @@ def test_the_report_of_a_real_case_has_its_dataset_training_and_videos(home):
 
 def rebuild(settings):
     shutil.rmtree(settings.output_dir)
-    options = DatasetSettings.part_of(settings).model_dump()
+    options = DatasetSettings.extract_from(settings).model_dump()
     build(options.pop("input"), options.pop("output_dir"), **options)
 
 

@@ -13,10 +13,10 @@ from fastvideo_core.errors import FvflowError
 from fastvideo_core.files.locations import filesystem
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preprocess.forecast import forecast
 from fastvideo_core.preprocess.next_version import NextVersion, begin, plan_under_lease
 from fastvideo_core.preprocess.plan import plan_shards
-from fastvideo_core.preprocess.screened_input import list_input, resolve, screen_input
+from fastvideo_core.preprocess.plan_checks import summarise_plan
+from fastvideo_core.preprocess.screened_input import list_input, resolve_request, screen_input
 from fastvideo_core.preprocess.worker.builder import ShardBuilder
 from flows.settings import RerunSettings
 
@@ -30,7 +30,7 @@ def settings_of(source, output, **options):
 
 def screened(source, output, **options):
     settings = settings_of(source, output, **options)
-    request = resolve(settings, open_model(settings.model_path, settings.cache))
+    request = resolve_request(settings, open_model(settings.model_path, settings.cache))
     return screen_input(list_input(request))
 
 
@@ -39,7 +39,7 @@ def verdicts_of(source, output, **options):
 
 
 def forecast_of(source, output, **options):
-    return forecast(screened(source, output, **options)).model_dump()
+    return summarise_plan(screened(source, output, **options)).model_dump()
 
 
 def plan_of(source, output, **options):
@@ -83,7 +83,9 @@ def _build_by_steps(source, output, *, failing=(), **options):
 
 def rerun(output, **options):
     """As `fvflow rerun`: with nothing but what the dataset says of its settings."""
-    stored = DatasetSettings.part_of(RerunSettings.parse({"output_dir": str(output)} | options).merge_with_stored())
+    stored = DatasetSettings.extract_from(
+        RerunSettings.parse({"output_dir": str(output)} | options).merge_with_stored()
+    )
     settings = stored.model_dump(mode="json")
     return build(settings.pop("input"), settings.pop("output_dir"), **settings)
 

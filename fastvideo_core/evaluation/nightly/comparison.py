@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from safetensors.torch import load
 from torch import Tensor
 
-from fastvideo_core.downsample import binned
+from fastvideo_core.downsample import bin_means
 from fastvideo_core.evaluation.nightly.evidence import CaseEvidence, NightlyCheck, Outcome, Tolerances
 from fastvideo_core.files.locations import join
 from fastvideo_core.files.storage import Storage
@@ -72,7 +72,7 @@ class BaselineComparison:
         if now.steps != baseline.steps:
             yield self._check("loss", False, f"{now.steps:,} steps against {baseline.steps:,}")
         elif now.steps:
-            pairs = zip(binned(now.loss, _LOSS_STRETCHES), binned(baseline.loss, _LOSS_STRETCHES), strict=True)
+            pairs = zip(bin_means(now.loss, _LOSS_STRETCHES), bin_means(baseline.loss, _LOSS_STRETCHES), strict=True)
             change = max(abs(ours - theirs) / max(theirs, 1e-12) for ours, theirs in pairs)
             measure = f"ends at {now.final_loss:.4g} against {baseline.final_loss:.4g}; largest relative change"
             yield self._at_most("loss", measure, change, self._tolerances.loss)

@@ -15,7 +15,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fastvideo_core.dataset.reader import open_dataset
-from fastvideo_core.downsample import binned
+from fastvideo_core.downsample import bin_means
 from fastvideo_core.evaluation.nightly.cases import DISTILLED, ROLLOUT, TRAINED, NightlyCase
 from fastvideo_core.evaluation.nightly.comparison import BaselineComparison, CaseWithFiles
 from fastvideo_core.evaluation.nightly.evidence import (
@@ -172,7 +172,7 @@ def collect_evidence(case: NightlyCase, work: str, kept: Storage) -> CaseEvidenc
         judged = json.loads(Storage(join(folder, "judgement")).read(JUDGEMENT_FILE))
         student = {name: judged["scores"]["student"][name] for name in _STUDENT}
         found |= {"student": student, "criteria": [(each["passed"], each["finding"]) for each in judged["criteria"]]}
-        return CaseEvidence(**found, steps=len(losses), loss=binned(losses, _LOSS_POINTS), throughput=rates)
+        return CaseEvidence(**found, steps=len(losses), loss=bin_means(losses, _LOSS_POINTS), throughput=rates)
     validation = Storage(join(folder, "validation"))
     summary = json.loads(validation.read(SCORES_FILE))
     videos = [
@@ -186,7 +186,7 @@ def collect_evidence(case: NightlyCase, work: str, kept: Storage) -> CaseEvidenc
     return CaseEvidence(
         **found,
         steps=len(losses),
-        loss=binned(losses, _LOSS_POINTS),
+        loss=bin_means(losses, _LOSS_POINTS),
         videos=videos,
         ssim_mean=summary["ssim_mean"],
         min_ssim=case.min_ssim,

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.archives import ArchiveMembers
 from fastvideo_core.files.listing import Folder, exists
@@ -141,7 +141,7 @@ def _sections(document: InputFile, reader: InputReader) -> list[Section]:
     if len(without_clips) == len(sections):
         return []
     if without_clips:
-        keys = shortened(", ".join(without_clips[0]), 300)
+        keys = shorten(", ".join(without_clips[0]), 300)
         raise RequestError(
             f"A dataset in {document.name} names no folder or table. Its keys are: {keys}. Give it one of "
             f"{', '.join(source_keys)}, or remove it."

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.dataset.schemas import SCHEMAS
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import is_http, redact, redact_url
@@ -31,7 +31,7 @@ class KeptColumns:
                 kinds.setdefault(name, set()).update(() if is_blank(cell) else [_kind(cell)])
         for name in {column_key(name) for name in asked} - kinds.keys() - {"all"}:
             raise RequestError(
-                f"The input has no column '{name}'.{nearest_name(name, kinds)} Take it off --keep-columns."
+                f"The input has no column '{name}'.{suggest_name(name, kinds)} Take it off --keep-columns."
             )
         self._names: dict[str, str] = {}
         for name in sorted(kinds):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from fastvideo_core.downsample import shortened
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import case_folded, stat
 from fastvideo_core.files.locations import is_local, name_of, redact_url
@@ -36,7 +36,7 @@ def filled_in(prompt: str, word: str | None, remedy: str = "Give the word with -
         return _PLACEHOLDER.sub(lambda _: word, prompt)
     if placeholder := _PLACEHOLDER.search(prompt):
         raise RequestError(
-            f'"{shortened(prompt, 100)}" has the placeholder {placeholder[0]}, and no trigger word is known. {remedy}'
+            f'"{shorten(prompt, 100)}" has the placeholder {placeholder[0]}, and no trigger word is known. {remedy}'
         )
     return prompt
 

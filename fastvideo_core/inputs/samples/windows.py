@@ -25,7 +25,7 @@ class Framing:
     """The window settings, completed with the model's defaults and checked against its geometry."""
 
     def __init__(self, settings: WindowSettings, geometry: Geometry, seed: int) -> None:
-        self._settings, self._geometry, self._seed = WindowSettings.part_of(settings), geometry, seed
+        self._settings, self._geometry, self._seed = WindowSettings.extract_from(settings), geometry, seed
         height, width, frames, fps = geometry.native
         self.height, self.width = settings.max_height or height, settings.max_width or width
         self.frames = settings.num_frames or max(settings.frame_buckets, default=frames)

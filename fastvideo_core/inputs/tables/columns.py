@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastvideo_core.config.settings import nearest_name
+from fastvideo_core.config.settings import suggest_name
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.text import storable
@@ -66,7 +66,7 @@ def present(rows: Sequence[dict[str, Any]], chosen: str | None, usual: Sequence[
         return [column for column in usual if column in columns]
     key = column_key(chosen)
     if rows and key not in columns and all(_field(row, key) is None for row in rows):
-        raise RequestError(f"{table} has no column '{chosen}'.{nearest_name(key, columns)}")
+        raise RequestError(f"{table} has no column '{chosen}'.{suggest_name(key, columns)}")
     return [key] if rows else []
 
 

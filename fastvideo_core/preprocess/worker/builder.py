@@ -29,14 +29,19 @@ from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.encoders import normalize
 from fastvideo_core.models.variants import convolutions_of
-from fastvideo_core.preprocess.guards import free_bytes, scratch_needed
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
-from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.parts.recipe import Recipe
+from fastvideo_core.preprocess.plan_checks import free_bytes, scratch_needed
 from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader
-from fastvideo_core.preprocess.worker.missing_parts import Batcher, WorkerState, compute_missing_parts
-from fastvideo_core.preprocess.worker.part_cache import PartCache, checksum
+from fastvideo_core.preprocess.worker.missing_parts import (
+    Batcher,
+    LoadedModels,
+    PartCache,
+    WorkerState,
+    checksum,
+    compute_missing_parts,
+)
 from fastvideo_core.preprocess.worker.previews import Previewer
 from fastvideo_core.process.meter import Meter
 from fastvideo_core.process.scratch import ScratchFolder

@@ -73,7 +73,7 @@ class LocalCopies:
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedSample:
     """A sample after its clip was read. It holds one of `frames`, `rejection` and `error`."""
 
     sample: Sample  # with its digest and measures
@@ -93,7 +93,7 @@ class ClipReader:
         self._decoders.close()
         self._copies.close()
 
-    def read(self, samples: Sequence[Sample]) -> Iterator[Decoded]:
+    def read(self, samples: Sequence[Sample]) -> Iterator[DecodedSample]:
         """Yield the samples in order. Neighbouring windows of one file share one fetch, across calls too."""
         files = [list(windows) for _, windows in groupby(samples, key=lambda sample: sample.clip and sample.clip.file)]
         reads = [each[at : at + _WINDOWS_PER_READ] for each in files for at in range(0, len(each), _WINDOWS_PER_READ)]
@@ -104,7 +104,7 @@ class ClipReader:
             for decoded in results:
                 yield from decoded
 
-    def _read_file(self, samples: list[Sample]) -> list[Decoded]:
+    def _read_file(self, samples: list[Sample]) -> list[DecodedSample]:
         assert samples[0].clip is not None
         file, known = samples[0].clip.file, samples[0].clip.digest
         may_go_on = samples[0].clip.is_excerpt or samples[0].clip.window.start > 0 or len(samples) > 1
@@ -114,24 +114,24 @@ class ClipReader:
             if known not in (None, digest) or _has_changed(file):
                 raise OSError("the file changed after it was listed; run again")
         except storage_errors() as error:
-            return [Decoded(sample, error=describe_error(error)) for sample in samples]
+            return [DecodedSample(sample, error=describe_error(error)) for sample in samples]
         return decoded
 
-    def _decode(self, sample: Sample, local: File, digest: str) -> Decoded:
+    def _decode(self, sample: Sample, local: File, digest: str) -> DecodedSample:
         assert sample.clip is not None
         clip = replace(sample.clip, digest=digest)
         input_metadata = digest_metadata(clip.file, digest)
         try:
             frames = read_window(self._decoders, local, clip.window, is_image=clip.probe.is_image)
         except RejectedError as error:
-            return Decoded(
+            return DecodedSample(
                 sample,
                 rejection=error.rejection,
                 input_metadata=input_metadata | window_metadata(clip, error.rejection),
             )
         measures = measure(frames)
         sample = replace(sample, clip=replace(clip, measures=measures))
-        return Decoded(sample, frames, input_metadata=input_metadata | window_metadata(clip, measures))
+        return DecodedSample(sample, frames, input_metadata=input_metadata | window_metadata(clip, measures))
 
 
 @contextmanager

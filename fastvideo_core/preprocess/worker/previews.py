@@ -9,16 +9,16 @@ from torch import Tensor
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.parquet import ParquetRows
 from fastvideo_core.dataset.schemas import Row
-from fastvideo_core.downsample import spaced
+from fastvideo_core.downsample import evenly_spaced
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.media.encoding import PreviewVideo, encode_mp4, still_data_uri
 from fastvideo_core.media.pixels import as_pixels
 from fastvideo_core.models.encoders import Vae, normalize
 from fastvideo_core.models.geometry import Geometry
-from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.parts.recipe import Recipe
 from fastvideo_core.preprocess.worker.clips import ClipReader
+from fastvideo_core.preprocess.worker.missing_parts import LoadedModels
 from fastvideo_core.sampling.results import Preview
 from fastvideo_core.sampling.ssim import mean_ssim
 
@@ -61,7 +61,7 @@ class Previewer:
         states = list(zip(row["trajectory_timesteps"].tolist(), row["trajectory_latents"][0], strict=True))
         return [
             (timestep, still_data_uri(as_pixels(self._vae.decode(state[:, :1]))[0]))
-            for timestep, state in spaced(states, _STRIP_STATES)
+            for timestep, state in evenly_spaced(states, _STRIP_STATES)
         ]
 
     def _film(self, frames: Tensor) -> PreviewVideo:

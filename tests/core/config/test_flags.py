@@ -11,7 +11,7 @@ from fastvideo_core.config.settings import CommaSeparated, Settings
 
 class ToySettings(Settings):
     aliases: ClassVar = {"random_state": "seed"}
-    inert = frozenset({"tp_size"})
+    ignored_keys = frozenset({"tp_size"})
 
     seed: int = 0
     run_name: str = ""

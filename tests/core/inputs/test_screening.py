@@ -13,7 +13,7 @@ from fastvideo_core.inputs.samples.settings import WindowSettings
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.media.probe import Probe
 from fastvideo_core.models.families import open_model
-from fastvideo_core.preprocess.forecast import forecast
+from fastvideo_core.preprocess.plan_checks import summarise_plan
 from tasks.ui.terminal import plain_lines
 from tests.support import reference
 from tests.support.datasets import NOTHING, build, forecast_of, raw_rows, screened, verdicts_of
@@ -157,7 +157,7 @@ def test_a_duplicate_has_both_the_same_bytes_and_the_same_caption(tmp_path):
 def test_990_absent_clips_make_one_line(tmp_path):
     folder = sidecar_folder(tmp_path / "in", 10)
     (folder / "metadata.csv").write_text("path,text\n" + "".join(f"{number}.mp4,x\n" for number in range(1000)))
-    plan = forecast(screened(folder, tmp_path / "out"))
+    plan = summarise_plan(screened(folder, tmp_path / "out"))
     assert (plan.kept, plan.rejections) == (10, {"missing": 990})
     assert len([line for line in plain_lines(plan.describe()) if "missing" in line]) == 1
 

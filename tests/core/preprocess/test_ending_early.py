@@ -16,8 +16,8 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.files.file import download
 from fastvideo_core.files.listing import stat
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.preprocess.parts.computing import LoadedModels
 from fastvideo_core.preprocess.stage import FailureStreak
+from fastvideo_core.preprocess.worker.missing_parts import LoadedModels
 from tests.support.datasets import NOTHING, advised_rerun, assert_same_rows, begun, build, raw_rows, rerun
 from tests.support.media import sidecar_folder
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from fastvideo_core.errors import WorkError
-from fastvideo_core.preprocess.pieces import Piece, StageWork, useful_workers
+from fastvideo_core.preprocess.jobs import JobQueue, PartialJob, useful_workers
 from tests.support.datasets import assert_same_rows, begun, build, plan_of
 from tests.support.media import sidecar_folder, write_sample
 
@@ -16,7 +16,7 @@ ODE = {"preprocess_task": "ode_trajectory", "num_inference_steps": 4, "guidance_
 
 def simulated(jobs, workers):
     """Each rollout takes a minute. Returns the minutes until the last worker is done, and how many workers had any."""
-    work, running, idle, now, used = StageWork(jobs, workers, rollouts=True), [], list(range(workers)), 0, set()
+    work, running, idle, now, used = JobQueue(jobs, workers, rollouts=True), [], list(range(workers)), 0, set()
     while work.waiting or running:
         while work.waiting and idle:
             minutes, worker = work.uncounted(item := work.waiting.popleft()), idle.pop()
@@ -24,7 +24,7 @@ def simulated(jobs, workers):
             heapq.heappush(running, (now + minutes, worker, item))
         now, worker, item = heapq.heappop(running)
         idle.append(worker)
-        if isinstance(item, Piece):
+        if isinstance(item, PartialJob):
             work.end(item, item.shares)
     return now, len(used)
 
@@ -44,9 +44,9 @@ def in_pieces(source, output, workers, *, failing=(), **options):
     with begun(source, output, **options) as (version, builder):
         jobs = version.plan.jobs
         for rollouts in (False, True):
-            work, jobs = StageWork(jobs, workers, rollouts=rollouts), []
+            work, jobs = JobQueue(jobs, workers, rollouts=rollouts), []
             while work.waiting:
-                if isinstance(item := work.waiting.popleft(), Piece):
+                if isinstance(item := work.waiting.popleft(), PartialJob):
                     calls.append(Counter(sample.file_name for sample in item.samples))
                     is_lost = calls[-1].keys() & failing
                     work.end(item, WorkError("lost") if is_lost else builder.stage_each(item.shares, rollouts))
@@ -90,5 +90,5 @@ def test_stored_rows_are_no_work(tmp_path):
     build(clips := sidecar_folder(tmp_path / "in", 3), tmp_path / "out")
     (clips / "0.txt").write_text("another caption")
     (job,) = plan_of(clips, tmp_path / "out").jobs
-    assert list(StageWork([job], 8, rollouts=False).waiting) == [job]
-    assert len(StageWork([replace(job, reusable_parts={})], 8, rollouts=False).waiting) == 3
+    assert list(JobQueue([job], 8, rollouts=False).waiting) == [job]
+    assert len(JobQueue([replace(job, reusable_parts={})], 8, rollouts=False).waiting) == 3

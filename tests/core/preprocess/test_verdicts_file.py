@@ -3,7 +3,7 @@
 import pytest
 
 from fastvideo_core.errors import RequestError
-from fastvideo_core.preprocess.forecast import verdicts_path, write_verdicts
+from fastvideo_core.preprocess.plan_checks import verdicts_path, write_verdicts
 
 
 def test_a_users_table_is_not_replaced(tmp_path):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from fastvideo_core.dataset.metadata_files import write_metadata_file
-from fastvideo_core.downsample import binned, spaced
+from fastvideo_core.downsample import bin_means, evenly_spaced
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.media.encoding import encode_mp4
@@ -167,8 +167,8 @@ def test_someone_elses_report_is_never_overwritten_and_an_unknown_folder_is_refu
 
 
 def test_long_series_are_thinned_evenly():
-    assert [spaced(range(9), count) for count in (0, 1, 3, 20)] == [[], [8], [0, 4, 8], list(range(9))]
-    assert (binned([1, 3, 5, 7, 9, 11], 3), binned([2], 3), binned([], 3)) == ([2, 6, 10], [2], [])
+    assert [evenly_spaced(range(9), count) for count in (0, 1, 3, 20)] == [[], [8], [0, 4, 8], list(range(9))]
+    assert (bin_means([1, 3, 5, 7, 9, 11], 3), bin_means([2], 3), bin_means([], 3)) == ([2, 6, 10], [2], [])
 
 
 @pytest.mark.parametrize("scored", [[0, 1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 3]], ids=["t2v", "i2v", "flf2v"])

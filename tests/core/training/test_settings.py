@@ -30,7 +30,7 @@ FASTVIDEO = """--model_path tiny --pretrained_model_name_or_path tiny --data_pat
 def test_fastvideos_flags_mean_the_same_to_the_command_and_to_the_module(caplog):
     of_command = parsed_settings(["train", *FASTVIDEO])
     settings = settings_from(FASTVIDEO)
-    assert TrainSettings.part_of(of_command).model_dump() == settings.model_dump()
+    assert TrainSettings.extract_from(of_command).model_dump() == settings.model_dump()
     assert caplog.text.count("does nothing") == 2 * 6
     assert (settings.datasets, settings.ranks_per_node, mesh_shape(settings, 4)) == ([("/a", 2), ("/b", 1)], 4, (1, 4))
     assert (settings.training_cfg_rate, settings.checkpointing_steps, settings.ema_decay) == (0.2, 1000, 0)

@@ -13,7 +13,7 @@ from fastvideo_core.dataset.manifest import LatentStatistics
 from fastvideo_core.dataset.status import dataset_status
 from fastvideo_core.errors import RequestError
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
-from fastvideo_core.preprocess.manifests import health_warning
+from fastvideo_core.preprocess.manifests import latent_statistics_warning
 from fastvideo_core.preprocess.worker.missing_parts import Batcher
 from tests.support import reference
 from tests.support.datasets import assert_same_rows, build, live_files, raw_rows
@@ -221,7 +221,7 @@ def test_latent_statistics_are_those_of_the_rows_and_warn_when_unhealthy(clips, 
     statistics = dataset_status(str(tmp_path / "out")).latent_statistics
     assert statistics.mean == pytest.approx(values.mean(1).tolist(), abs=1e-3)
     assert statistics.variance == pytest.approx(values.var(1, correction=0).tolist(), rel=1e-3)
-    assert health_warning(LatentStatistics(mean=[0.1, -0.1], variance=[0.7, 1.4])) is None
+    assert latent_statistics_warning(LatentStatistics(mean=[0.1, -0.1], variance=[0.7, 1.4])) is None
 
 
 def test_running_out_of_memory_halves_the_batch_and_fails_only_what_never_fits():

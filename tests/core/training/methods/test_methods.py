@@ -201,13 +201,13 @@ def test_a_methods_setting_has_its_help(with_huber, capsys):
 def test_a_methods_setting_is_a_key_of_a_config(with_huber, tmp_path):
     config = tmp_path / "run.yaml"
     config.write_text("model_path: tiny\noutput_dir: a\npreprocess: {input: b}\ntrain: {objective: huber, delta: 1e-1}")
-    assert TrainSettings.part_of(PipelineSettings.from_file(config).train).delta == 0.1
+    assert TrainSettings.extract_from(PipelineSettings.from_file(config).train).delta == 0.1
 
 
 def test_a_methods_setting_passes_through_a_deployment(with_huber):
     given = {"model_path": "tiny", "data_path": "/a", "output_dir": "/b", "more": {"objective": "huber"}, "delta": 0.1}
     jsonschema.validate(given, TrainFlowSettings.model_json_schema())
-    for_the_ranks = TrainSettings.part_of(TrainFlowSettings.model_validate(given)).model_dump_json()
+    for_the_ranks = TrainSettings.extract_from(TrainFlowSettings.model_validate(given)).model_dump_json()
     assert TrainSettings.model_validate_json(for_the_ranks).delta == 0.1
 
 

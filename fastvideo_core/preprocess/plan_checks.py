@@ -1,21 +1,27 @@
 """Reasons not to start, checked before any model loads."""
 
 import heapq
+import json
 import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from rich.filesize import decimal
 
+from fastvideo_core.dataset.writer import check_writable
 from fastvideo_core.errors import RequestError
-from fastvideo_core.files.locations import is_local
-from fastvideo_core.preprocess.corrections import correction_notices
-from fastvideo_core.preprocess.jobs import ShardJob
+from fastvideo_core.files.locations import absolute, is_local
+from fastvideo_core.files.storage import Storage
+from fastvideo_core.preprocess.jobs import ShardJob, shared_videos
+from fastvideo_core.preprocess.legacy_rows import correction_notices
 from fastvideo_core.preprocess.parts.recipe import Recipe
-from fastvideo_core.preprocess.pieces import shared_videos
-from fastvideo_core.preprocess.plan import Plan
+from fastvideo_core.preprocess.plan import Plan, plan_shards
+from fastvideo_core.preprocess.screened_input import ScreenedInput
+from fastvideo_core.preprocess.summaries import PlanSummary, by_encoder
 
 
-def warnings(plan: Plan) -> list[str]:
+def plan_warnings(plan: Plan) -> list[str]:
     once = filter(None, [_trust_warning(plan)])
     return [*once, *correction_notices(plan.losses.corrected), *lasting_warnings(plan)]
 
@@ -108,3 +114,57 @@ def disk_objection(plan: Plan) -> str | None:
 def check_plan(plan: Plan) -> None:
     if objection := loss_objection(plan) or disk_objection(plan):
         raise RequestError(objection)
+
+
+_LONGEST_LINE = 1 << 20
+
+
+def summarise_plan(input: ScreenedInput) -> PlanSummary:
+    """Plan without the lease. Weights are hashed only if there are stored rows to compare them with."""
+    settings = input.settings
+    plan = plan_shards(input, input.recipe.identified() if input.stored.shards else input.recipe, input.stored)
+    objections = [loss_objection(plan), disk_objection(plan)]
+    try:
+        check_writable(Storage(settings.output_dir))
+    except RequestError as error:
+        objections.append(str(error))
+    scratch = (scratch_needed(job, settings.output_dir, settings.dataloader_num_workers) for job in plan.jobs)
+    return PlanSummary(
+        **input.summary().model_dump(exclude={"warnings"}),
+        row_schema=plan.recipe.schema.name,
+        reused=plan.reused,
+        to_write=len(input.screened.samples) - plan.reused,
+        removed=plan.losses.removed,
+        to_encode=by_encoder(plan.to_encode, settings.extra_parts),
+        shards_to_write=len(plan.jobs),
+        disk_bytes=disk_needed(plan),
+        scratch_bytes=max(scratch, default=0),
+        free_bytes=free_bytes(settings.output_dir),
+        unused_files=dict(input.screened.unused_files.names),
+        corrected=dict(plan.losses.corrected),
+        warnings=[*(f"preprocess would refuse: {each}" for each in objections if each), *plan_warnings(plan)],
+    )
+
+
+def verdicts_path(given: Path) -> Path:
+    """Return where the verdicts go. Only an empty file, or the verdicts of an earlier plan, may be replaced."""
+    path = Path(absolute(str(given)))
+    if path.is_dir() or (path.is_file() and path.stat().st_size and not _holds_verdicts(path)):
+        raise RequestError(f"{path} exists, and is no file of verdicts. Give --verdicts another name.")
+    return path
+
+
+def _holds_verdicts(path: Path) -> bool:
+    with path.open("rb") as stream:
+        first_line = stream.readline(_LONGEST_LINE)
+    try:
+        fields = json.loads(first_line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(fields, dict) and {"verdict", "provisional"} <= fields.keys()
+
+
+def write_verdicts(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8") as stream:
+        stream.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
