@@ -10,7 +10,7 @@ from fastvideo_core.files.listing import stat
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow, read_validation_file
 from fastvideo_core.inputs.samples.screening import uses_clips
-from fastvideo_core.inputs.samples.selection import filled_in
+from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder
 from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.geometry import Shape
@@ -164,7 +164,9 @@ def check_prompts(
             check_unguided(row)
         if trains_only_on_dataset:
             word = dataset.trigger_word or trigger_word_of(model)
-            filled_in(row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place.")
+            fill_trigger_placeholder(
+                row.caption, word, "Give preprocess a trigger_word, or write the word itself in its place."
+            )
     for image in (compare.image, compare.last_image) if compare else ():
         if image and not stat(image):
             raise RequestError(f"The image {image} does not exist. Check compare's image.")

@@ -26,11 +26,10 @@ from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.detect import read_entries
-from fastvideo_core.inputs.entry import Entry, Unused
-from fastvideo_core.inputs.file_lookup import Addresses
-from fastvideo_core.inputs.samples.windows import excerpt_of
-from fastvideo_core.inputs.tables.curated import CURATED_DIGEST
-from fastvideo_core.inputs.unused import UnusedFiles
+from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles
+from fastvideo_core.inputs.file_lookup import FileAddresses
+from fastvideo_core.inputs.samples.windows import clip_region
+from fastvideo_core.inputs.tables.table import CURATED_DIGEST
 from fastvideo_core.media.probe import Crop
 
 _SHARE_WITH_BARS = 0.9  # so that a logo over the whole frame does not cost a film its crop
@@ -50,7 +49,7 @@ class SourceVideo:
 
 
 def list_videos(settings: CurationSettings) -> tuple[list[SourceVideo], UnusedFiles]:
-    entries, addresses = read_entries(settings, settings.cache), Addresses(settings.cache)
+    entries, addresses = read_entries(settings, settings.cache), FileAddresses(settings.cache)
     if prompt := next((each for each in entries if each.is_prompt), None):
         raise RequestError(
             f"{prompt.file_name} lists prompts without videos, so there is nothing to curate. Name a table's path "
@@ -136,7 +135,7 @@ class ScannedVideo:
         span = entry.details.span
         numbers = [int(each) for each in span[:2] if each is not None] if span and span.in_frames else []
         times = {number: Fraction(scan.time_of(number)) for number in numbers if number <= len(scan.frames)}
-        excerpt = excerpt_of(scan.probe, entry.details if self._is_timed else entry.details._replace(span=None), times)
+        excerpt = clip_region(scan.probe, entry.details if self._is_timed else entry.details._replace(span=None), times)
         if not excerpt.span:
             return 0, len(scan.frames), excerpt.crop
         start = float(excerpt.origin)

@@ -9,7 +9,7 @@ from fastvideo_core.curation.clip import ADDED, NOT_IN_INPUT, WHOLE_VIDEO, Curat
 from fastvideo_core.curation.table import SavedRow, SavedTable, WrittenRow, common_ending, deleted_rows, in_windows_1252
 from fastvideo_core.files.locations import is_local, join, name_of
 from fastvideo_core.inputs.captions.replies import caption_or_none
-from fastvideo_core.inputs.tables.curated import checksum
+from fastvideo_core.inputs.tables.rows import checksum
 from fastvideo_core.media.probe import Crop
 
 Measure = Callable[[TimeRange | None, Crop | None, CuratedClip], CuratedClip]

@@ -25,10 +25,9 @@ from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.files.text import decode_text, storable
 from fastvideo_core.inputs.tables.columns import column_key, escape_cell, is_kept, unescape_cell
-from fastvideo_core.inputs.tables.crops import CropColumns
-from fastvideo_core.inputs.tables.curated import checksum
 from fastvideo_core.inputs.tables.formats import read_delimited
-from fastvideo_core.inputs.tables.ranges import RangeColumns
+from fastvideo_core.inputs.tables.regions import CropColumns, RangeColumns
+from fastvideo_core.inputs.tables.rows import checksum
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Crop
 

@@ -1,5 +1,6 @@
-"""From the files that a user brings to samples, with a verdict on each one that is left out.
+"""Turns the files that a user brings into samples, and gives a verdict on each sample that is left out.
 
-`detect` finds out which of the `layouts` an input has. The layout reads its `tables` or `captions` into entries, whose
-files `file_lookup` finds. `samples` then cuts the entries into samples. `prompts` reads files of prompts alone.
+`detect` finds out which of the `layouts` an input has. The layout reads `tables` or `captions` into entries (one for
+each listed clip or prompt), and `file_lookup` finds their files. `samples` then cuts the entries into samples.
+`prompts` reads the prompt files that validation and generation use.
 """

@@ -1,4 +1,8 @@
-"""From `--input` to entries: finds out which layout each location has, and reads it."""
+"""Reads each `--input` location into a list of entries, one for each clip or prompt.
+
+A layout is a way of listing clips, such as a metadata table. Every registered layout is tried, and an input that
+matches none is read according to the types of its files.
+"""
 
 import math
 import os
@@ -28,57 +32,64 @@ from fastvideo_core.inputs.entry import (
     InputReader,
     Layout,
     LayoutInput,
-    PathAndCaptions,
-    explaining_refusals,
+    deduplicate_unused,
+    describes_the_dataset,
+    explain_read_errors,
     is_media,
     suffix_of,
+    unused_among,
 )
-from fastvideo_core.inputs.file_lookup import ListedClip, searched_entries
+from fastvideo_core.inputs.file_lookup import ListedClip, search_listed_files
 from fastvideo_core.inputs.layouts.fastvideo import is_merge_list, merge_list
-from fastvideo_core.inputs.prompts.options import has_options, prompt_lines
+from fastvideo_core.inputs.prompts.options import content_lines, has_options
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.inputs.tables.columns import CAPTION_COLUMNS, captions_in
 from fastvideo_core.inputs.tables.formats import COLUMNAR_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES
-from fastvideo_core.inputs.tables.splits import in_split, split_in, without_held_out
+from fastvideo_core.inputs.tables.splits import assign_split, split_in, without_held_out
 from fastvideo_core.inputs.tables.table import table_entries
-from fastvideo_core.inputs.unused import deduplicate_unused, describes_the_dataset, unused_among
 
 LAYOUTS = Extensions("layout", Layout, "fastvideo_core.inputs.layouts")
 
-_TABLES = TABLE_SUFFIXES | WORKBOOK_SUFFIXES
+_TABLE_LIKE_SUFFIXES = TABLE_SUFFIXES | WORKBOOK_SUFFIXES
 _GLOB = re.compile(r"[*?\[]")
 _BRACE_RANGE = re.compile(r"\{(\d{1,100})\.\.(\d{1,100})\}")
 
 
-@explaining_refusals("The input")
+@explain_read_errors("The input")
 def read_entries(settings: SourceSettings, cache: Cache, metadata: InputMetadata | None = None) -> list[Entry]:
     """List the entries of every input. With several, names are relative to the folder that they have in common."""
     reader = InputReader(settings, cache, metadata=metadata or InputMetadata())
-    inputs = [(number, *each) for number, given in enumerate(settings.input) for each in _expand(given)]
-    roots = [
-        parent(location) if file and not archives.is_archive(location) else location for _, location, file in inputs
+    inputs = [
+        (index, location, file)
+        for index, pattern in enumerate(settings.input)
+        for location, file in _expand_location(pattern)
     ]
-    common = posixpath.commonpath([root.replace("://", "/", 1).lstrip("/") for root in roots])
+    roots = [_root_path(location, file) for _, location, file in inputs]
+    common_root = posixpath.commonpath(roots)
     by_input = defaultdict[int, list[Entry]](list)
-    for (number, location, file), root in zip(inputs, roots, strict=True):
+    for (index, location, file), root in zip(inputs, roots, strict=True):
         folder = Folder(parent(location) if file else location)
         found = read_input(LayoutInput(folder, reader, InputFile(name_of(location), file, folder) if file else None))
-        if file and not is_media(location):
-            found = in_split(found, split_in(name_of(location))) if location != settings.input[number] else found
-        by_input[number] += prefix_names(root.replace("://", "/", 1).lstrip("/").removeprefix(common).strip("/"), found)
-    if "all" not in settings.splits:
-        wanted, is_asked = settings.splits or ("train",), bool(settings.splits)
-        for number, found in by_input.items():
-            by_input[number] = without_held_out(found, wanted, is_asked=is_asked)
-    entries = [entry for found in by_input.values() for entry in found]
+        came_from_pattern = location != settings.input[index]
+        if file and came_from_pattern and not is_media(location):
+            found = assign_split(found, split_in(name_of(location)))
+        by_input[index] += prefix_names(root.removeprefix(common_root).strip("/"), found)
+    entries = [entry for found in by_input.values() for entry in without_held_out(found, settings.splits)]
     if reader.encoding_warnings:
-        name, said = min(reader.encoding_warnings.items())
-        others = f" So are {len(reader.encoding_warnings) - 1:,} more files." * (len(reader.encoding_warnings) > 1)
-        entries.append(Entry.notice(name, said + others))
+        name, warning = min(reader.encoding_warnings.items())
+        if len(reader.encoding_warnings) > 1:
+            warning += f" So are {len(reader.encoding_warnings) - 1:,} more files."
+        entries.append(Entry.notice(name, warning))
     return deduplicate_unused(entries, reader)
 
 
-def _expand(location: str) -> list[tuple[str, File | None]]:
+def _root_path(location: str, file: File | None) -> str:
+    """Return the folder or archive that an input's names start from, as a relative path that includes any scheme."""
+    root = parent(location) if file and not archives.is_archive(location) else location
+    return root.replace("://", "/", 1).lstrip("/")
+
+
+def _expand_location(location: str) -> list[tuple[str, File | None]]:
     """List the files that a location or pattern names, or the location itself if it is a folder."""
     if file := stat(location):
         return [(location, file)]
@@ -91,8 +102,9 @@ def _expand(location: str) -> list[tuple[str, File | None]]:
                 f"{redact_url(location)} is past the limit of {limits.MAX_VALUES:,} files. Narrow its range."
             )
         numbers = (str(number).zfill(len(match[1])) for number in range(spans[0][0], spans[0][1] + 1))
-        return [each for number in numbers for each in _expand(location.replace(match[0], number, 1))]
-    if (match := _GLOB.search(location)) and not is_http(location):
+        return [expanded for number in numbers for expanded in _expand_location(location.replace(match[0], number, 1))]
+    match = _GLOB.search(location)
+    if match and not is_http(location):
         base = parent(location[: match.start()] + "x")
         pattern = re.compile(glob_translate(location[len(base) :].lstrip("/")))
         if found := [(join(base, name), file) for name, file in Folder(base).files.items() if pattern.match(name)]:
@@ -104,13 +116,14 @@ def _expand(location: str) -> list[tuple[str, File | None]]:
 
 def read_input(source: LayoutInput) -> list[Entry]:
     """Read one file, folder or archive. A folder's files that the layout leaves become unused entries."""
-    entries = _read(source)
+    entries = _read_by_layout(source)
     return entries if source.document else entries + unused_among(source.files, entries, source.reader)
 
 
-def _read(source: LayoutInput) -> list[Entry]:
-    """Ask each layout in turn. What none of them takes is read by the kinds of its files."""
-    document, reader = source.document, source.reader
+def _read_by_layout(source: LayoutInput) -> list[Entry]:
+    """Read the input with the first layout that recognises it, or else by the types of its files."""
+    document = source.document
+    reader = source.reader
     if document and archives.is_archive(document.name):
         if reader.archives >= limits.MAX_ARCHIVE_NESTING:
             raise RequestError(
@@ -118,67 +131,65 @@ def _read(source: LayoutInput) -> list[Entry]:
                 "yourself and give the folder."
             )
         reader.opened.add(document.file.place)
-        unpacked = _without_wrapper(Folder("", archives.members(document.file, reader.cache)))
+        unpacked = _enter_single_folder(Folder("", archives.members(document.file, reader.cache)))
         return read_input(LayoutInput(unpacked, replace(reader, archives=reader.archives + 1)))
-    if not source.files and not (folder := source.folder).refused:
+    folder = source.folder
+    if not source.files and not folder.refused:
         where = "The archive" if folder.members else f"The input {redact_url(folder.location)}"
         remedy = HUB_ACCESS if folder.location.startswith("hf://") else "Check the path, and that its disk is mounted."
         raise RequestError(f"{where} is empty or does not exist. {remedy}")
     layouts = {name: LAYOUTS.load(name) for name in LAYOUTS.names}
     for order in sorted({layout.order for layout in layouts.values()}):
-        asked = {name: _ask(name, layout, source) for name, layout in layouts.items() if layout.order == order}
-        taken = {name: entries for name, entries in asked.items() if entries is not None}
-        if len(taken) > 1:
+        results = {name: _try_layout(name, layout, source) for name, layout in layouts.items() if layout.order == order}
+        found = {name: entries for name, entries in results.items() if entries is not None}
+        if len(found) > 1:
             raise RequestError(
-                f"The layouts {' and '.join(taken)} each take {source}. Give one a lower order, or uninstall the rest."
+                f"The layouts {' and '.join(found)} each take {source}. Give one a lower order, or uninstall the rest."
             )
-        if taken:
-            return taken.popitem()[1]
+        if found:
+            return found.popitem()[1]
     return _read_file(document, reader) if document else _read_folder(source)
 
 
-def _ask(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
+def _try_layout(name: str, layout: Layout, source: LayoutInput) -> list[Entry] | None:
     """Return the entries that a layout makes of the input, or None if it is not that layout's."""
     try:
-        if (clips := layout.read(source)) is None:
+        clips = layout.read(source)
+        if clips is None:
             return None
-        if not isinstance(clips, Sequence):  # a generator could not say None, and would take every input
+        if not isinstance(clips, Sequence):  # a generator cannot return None, so it would match every input
             raise TypeError(f"it must return a list or None, not a {type(clips).__name__}")
-        listed = [_listed(clip, str(source)) for clip in clips if not isinstance(clip, Entry)]
+        listed = []
+        for path, captions in (clip for clip in clips if not isinstance(clip, Entry)):
+            cell = list(captions) if isinstance(captions, tuple) else captions
+            listed.append(ListedClip(str(path or ""), captions_in(cell, str(source))))
     except storage_errors(FvflowError, MemoryError):
         raise
     except Exception as error:
         raise RequestError(
-            f"The layout '{name}' failed on {source} ({describe_error(error)}). Mend the input, or else the layout."
+            f"The layout '{name}' failed on {source} ({describe_error(error)}). Fix the input, or else the layout."
         ) from error
     entries = [clip for clip in clips if isinstance(clip, Entry)]
-    root = source.reader.media_root(source.folder)
-    return entries + (searched_entries(root, listed, source.reader, deeply=False) if listed else [])
-
-
-def _listed(clip: PathAndCaptions, where: str) -> ListedClip:
-    path, captions = clip
-    return ListedClip(str(path or ""), captions_in(list(captions) if isinstance(captions, tuple) else captions, where))
+    if listed:
+        entries += search_listed_files(source.reader.media_root(source.folder), listed, source.reader, deeply=False)
+    return entries
 
 
 def _read_file(document: InputFile, reader: InputReader) -> list[Entry]:
-    if suffix_of(document.name) in _TABLES:
+    """Read a single file: a table, a clip with its caption file, a merge list, or one prompt on each line."""
+    if suffix_of(document.name) in _TABLE_LIKE_SUFFIXES:
         return table_entries(document, reader)
     if is_media(document.name):
         caption = document.sibling([posixpath.splitext(document.name)[0] + suffix for suffix in CAPTION_SUFFIXES])
-        files = {each.name: each.file for each in (document, caption) if each}
+        files = {item.name: item.file for item in (document, caption) if item}
         return Sidecars(Folder("", archives.ArchiveMembers(files))).entries(reader)
     text = reader.text(document.name, document.file)
     if is_merge_list(text):
         return merge_list(document, reader)
     if _looks_like_a_table(text):
         return table_entries(document, reader)
-    return _prompt_entries(storable(document.name), text)
-
-
-def _prompt_entries(name: str, text: str) -> list[Entry]:
-    """Read one prompt from each line that is no comment."""
-    lines = prompt_lines(text)
+    name = storable(document.name)
+    lines = content_lines(text)
     for number, line in lines:
         if has_options(line):
             raise RequestError(
@@ -195,39 +206,46 @@ def _looks_like_a_table(text: str) -> bool:
 
 
 def _read_folder(source: LayoutInput) -> list[Entry]:
+    """Read a folder that matches no layout. Caption files are preferred, then archives, tables and prompt files."""
     if captions := source.named("captions.json"):
         return table_entries(captions, source.reader)
-    names, sidecars = source.files, Sidecars(source.folder)
-    if not sidecars.has_captions:
-        tables = [name for name in names if suffix_of(name) in _TABLES and not describes_the_dataset(name)]
-        on_top, parts = [name for name in tables if "/" not in name], list(filter(_is_one_of_several, tables))
-        if not sidecars.clips and (packed := [name for name in names if archives.is_archive(name)]):
-            return _archives(source, packed, on_top)
-        if len(on_top) == 1 or (parts and {*on_top} <= {*parts}):
-            return read_each(source, on_top if len(on_top) == 1 and on_top[0] not in parts else parts)
-        if on_top:
-            raise _several(on_top)
-        if not sidecars.clips and not source.folder.refused:
-            return read_each(source, [name for name in names if suffix_of(name) == ".txt"])
+    sidecars = Sidecars(source.folder)
+    if sidecars.has_captions:
+        return sidecars.entries(source.reader)
+    names = source.files
+    tables = [name for name in names if suffix_of(name) in _TABLE_LIKE_SUFFIXES and not describes_the_dataset(name)]
+    top_tables = [name for name in tables if "/" not in name]
+    sharded_tables = [name for name in tables if _is_split_or_shard(name)]
+    archive_names = [] if sidecars.clips else [name for name in names if archives.is_archive(name)]
+    if archive_names:
+        return _read_archives(source, archive_names, top_tables)
+    if sharded_tables and set(top_tables) <= set(sharded_tables):
+        return read_each(source, sharded_tables)
+    if len(top_tables) > 1:
+        raise _several_tables_error(top_tables)
+    if top_tables:
+        return read_each(source, top_tables)
+    if not sidecars.clips and not source.folder.refused:
+        return read_each(source, [name for name in names if suffix_of(name) == ".txt"])
     return sidecars.entries(source.reader)
 
 
-def _several(tables: Sequence[str]) -> RequestError:
+def _several_tables_error(tables: Sequence[str]) -> RequestError:
     return RequestError(f"The input holds several tables ({', '.join(tables[:5])}). Give one as --input.")
 
 
-def _is_one_of_several(table: str) -> bool:
-    """Recognise the parts of one dataset: train.csv and test.csv, or data/train-00000-of-00002.parquet."""
+def _is_split_or_shard(table: str) -> bool:
+    """Recognise one of a dataset's several tables: train.csv and test.csv, or data/train-00000-of-00002.parquet."""
     is_numbered = suffix_of(table) in COLUMNAR_SUFFIXES and re.search(r"\d{4}", posixpath.basename(table))
     return bool(is_numbered or split_in(posixpath.basename(table)))
 
 
-def _archives(source: LayoutInput, packed: Sequence[str], tables: Sequence[str]) -> list[Entry]:
+def _read_archives(source: LayoutInput, archive_names: Sequence[str], tables: Sequence[str]) -> list[Entry]:
     """Read each archive by itself, unless none has captions and a table lies beside them."""
-    entries = read_each(source, packed)
+    entries = read_each(source, archive_names)
     if tables and not any(entry.captions for entry in entries):
-        if len(tables) > 1 and not all(map(_is_one_of_several, tables)):
-            raise _several(tables)
+        if len(tables) > 1 and not all(map(_is_split_or_shard, tables)):
+            raise _several_tables_error(tables)
         return read_each(source, tables)
     return entries
 
@@ -237,20 +255,21 @@ def read_each(source: LayoutInput, names: Sequence[str]) -> list[Entry]:
     entries = []
     for name in names:
         document = source.at(name)
-        found = in_split(_read(LayoutInput(document.folder, source.reader, document)), split_in(document.name))
+        found = _read_by_layout(LayoutInput(document.folder, source.reader, document))
+        found = assign_split(found, split_in(document.name))
         entries += prefix_names(name if archives.is_archive(name) else posixpath.dirname(name), found)
     return entries
 
 
-def _without_wrapper(folder: Folder) -> Folder:
+def _enter_single_folder(folder: Folder) -> Folder:
     """Step into an archive's only folder, so that a zipped folder gives the same samples as the folder itself."""
     names = [*folder.files, *folder.refused]
-    tops = {name.partition("/")[0] for name in names}
-    return folder.below(tops.pop()) if len(tops) == 1 and all("/" in name for name in names) else folder
+    top_names = {name.partition("/")[0] for name in names}
+    return folder.below(top_names.pop()) if len(top_names) == 1 and all("/" in name for name in names) else folder
 
 
 def prefix_names(subfolder: str, entries: list[Entry]) -> list[Entry]:
-    """Name entries that are relative to a subfolder from the folder above."""
+    """Put `subfolder` in front of each entry's relative file name."""
     if subfolder in ("", "."):
         return entries
     prefix = storable(subfolder)

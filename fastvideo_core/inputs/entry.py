@@ -1,14 +1,21 @@
-"""What a layout is, what it reads an input with, and the entries that it produces."""
+"""The types that all input readers share, and the report of the files and rows that become no sample.
+
+An `Entry` is one clip or prompt as an input lists it. A `Layout` recognises one way of listing clips, and reads a
+`LayoutInput` into entries through an `InputReader`, which enforces the size limits and the text encoding.
+"""
 
 import functools
 import posixpath
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from fastvideo_core.downsample import shorten
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import limits
 from fastvideo_core.files.archives import make_readable
@@ -35,18 +42,26 @@ IMAGE_SUFFIXES = frozenset(
     ".tga".split()
 )
 CAPTION_SUFFIXES = (".txt", ".json", ".caption", ".captions", ".cap", ".text", ".prompt")
-# What lies beside clips or prompts, and is not tried as a clip even if it has a caption.
-_OTHER_SUFFIXES = frozenset(
-    ".md .csv .tsv .jsonl .ndjson .parquet .arrow .toml .yaml .yml .xml .ini .cfg .log .html .pdf .docx .rtf .xlsx "
-    ".npz .npy .pt .pth .pkl .pickle .bin .safetensors .h5 .py .sh .ipynb .bak .old .orig .tmp .part .srt .vtt .wav "
-    ".mp3 .m4a .flac .aac .zip .tar .gz .tgz .bz2 .xz .cls .idx".split()
-)
 
 PathAndCaptions = tuple[str, str | Sequence[str] | None]  # one caption, or several to choose from
 
+_MAX_EXAMPLES = 5
+_ROW_KINDS = ("held_out", "not_kept")  # the other kinds of `Unused` describe files
+_ABOUT_THE_DATASET = re.compile(r"(readme|licen[cs]e|notice|citation)(\..*)?|(dataset_(infos?|dict)|state)\.json", re.I)
+_WARNINGS = {
+    "unlisted": "media files that no row names ({}). List them, or move them away.",
+    "caption": "caption files that no clip uses ({}). Each must have its clip's name.",
+    "unknown": "files of no kind that is read ({}). Caption one that is a clip; give a table or config as --input.",
+    "thumbnail": "pictures that share a video's caption, as thumbnails do ({}). To train on one, caption it apart.",
+    "other_column": "files in a second media column ({}). To train on those instead, give --path-column.",
+    "not_kept": "rows whose keep is false ({}). To train on one, make that true.",
+    "excluded": "what --exclude names ({}).",
+    "held_out": "samples of the {splits} split ({}). To train on them too, give --splits train,{splits_flag}.",
+}
+
 
 def suffix_of(name: str) -> str:
-    """As `splitext` gives it, in lower case and a quarter of the time: a large input asks millions of times."""
+    """Return the lower-case suffix. This takes a quarter of `splitext`'s time, and is called millions of times."""
     stem, _, suffix = name[name.rfind("/") + 1 :].rpartition(".")
     return f".{suffix.lower()}" if stem.strip(".") else ""
 
@@ -55,15 +70,11 @@ def is_media(name: str) -> bool:
     return suffix_of(name) in VIDEO_SUFFIXES or suffix_of(name) in IMAGE_SUFFIXES
 
 
-def may_be_media(name: str) -> bool:
-    return suffix_of(name) not in _OTHER_SUFFIXES and suffix_of(name) not in ("", *CAPTION_SUFFIXES)
-
-
 class Span(NamedTuple):
-    """A range of a video as a row gives it, in seconds or frame numbers. Its end is not part of it."""
+    """A range of a video as a table row gives it, in seconds or frame numbers. The end is exclusive."""
 
     start: Fraction
-    end: Fraction | None  # None for the video's
+    end: Fraction | None  # None means the end of the video
     in_frames: bool = False
 
     def __str__(self) -> str:
@@ -72,7 +83,7 @@ class Span(NamedTuple):
 
 
 class ClipDetails(NamedTuple):
-    """What a row says of its clip, beside its captions."""
+    """What a table row says about its clip, apart from the path and the captions."""
 
     span: Span | None = None
     crop: Crop | None = None
@@ -80,12 +91,12 @@ class ClipDetails(NamedTuple):
     kept: Mapping[str, Any] | None = None  # the cells of --keep-columns
     copy: int = 0  # above 0 where a trainer's num_repeats lists the clip again, so that it is no duplicate
 
-    def in_split(self, split: str) -> "ClipDetails":
-        return self._replace(split=split) if any(self) else _only_in(split)
+    def with_split(self, split: str) -> "ClipDetails":
+        return self._replace(split=split) if any(self) else _split_only_details(split)
 
 
 PLAIN = ClipDetails()
-_only_in = functools.cache(lambda split: ClipDetails(split=split))  # one for a million entries
+_split_only_details = functools.cache(lambda split: ClipDetails(split=split))  # shared by many entries, to save memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +130,7 @@ class Entry:
 
     @property
     def is_prompt(self) -> bool:
+        """Whether this entry is a prompt without a clip."""
         return self.file is None and self.problem is None
 
 
@@ -142,51 +154,53 @@ class InputReader:
 
     settings: SourceSettings
     cache: Cache
-    archives: int = 0  # how many lie around the files that it reads
-    guesses_captions: bool = True  # whether a table's only likely column may serve, if none has a usual name
+    archives: int = 0  # the number of nested archives around the files that are read
+    guesses_captions: bool = True  # whether to use a table's only likely caption column, if none has a usual name
     metadata: InputMetadata = field(default_factory=InputMetadata)
-    opened: set[Hashable] = field(default_factory=set)  # the places of the files that were read
-    encoding_warnings: dict[str, str] = field(default_factory=dict)  # by file
+    opened: set[Hashable] = field(default_factory=set)  # the `File.place` of each file that was read
+    encoding_warnings: dict[str, str] = field(default_factory=dict)  # by file name
 
-    def media_root(self, own: Folder) -> Folder:
-        """Return the folder that the paths of a list in `own` are relative to."""
-        return Folder(self.settings.media_root) if self.settings.media_root else own
+    def media_root(self, list_folder: Folder) -> Folder:
+        """Return the folder that a list's paths are relative to: --media-root, or else the list's own folder."""
+        return Folder(self.settings.media_root) if self.settings.media_root else list_folder
 
     def data(self, name: str, file: File) -> bytes:
         self.opened.add(file.place)
         check_table_size(name, size=file.size)
-        check_table_size(name, size=make_readable(file, self.cache).size)  # a web server may not have said
+        check_table_size(name, size=make_readable(file, self.cache).size)  # a web server may not have reported the size
         return read_bytes(file, self.cache)
 
     def text(self, name: str, file: File) -> str:
         on_guess = functools.partial(self.encoding_warnings.setdefault, name)
         text = decode_text(self.data(name, file), name, self.settings.charset, on_guess)
-        if suffix_of(name) != ".json":  # whose rows take several lines
+        if suffix_of(name) != ".json":  # a JSON row can take several lines
             check_table_size(name, rows=text.count("\n"))
         return text
 
 
 def check_table_size(name: str, *, size: int = 0, rows: int = 0) -> None:
-    for count, most, unit in ((size, limits.MAX_TABLE_BYTES, "bytes"), (rows, limits.MAX_TABLE_ROWS, "rows")):
-        if count > most:
+    for count, limit, unit in ((size, limits.MAX_TABLE_BYTES, "bytes"), (rows, limits.MAX_TABLE_ROWS, "rows")):
+        if count > limit:
             raise RequestError(
-                f"{name} is past the limit of {most:,} {unit} for a table or list. Split it into smaller files. "
+                f"{name} is past the limit of {limit:,} {unit} for a table or list. Split it into smaller files. "
                 "--input takes several."
             )
 
 
 @contextmanager
-def explaining_refusals(what: str) -> Iterator[None]:
-    """Explain an input that is within the limits but too large for this process's memory, or that is gated."""
+def explain_read_errors(subject: str) -> Iterator[None]:
+    """Turn running out of memory, and a refusal by the Hugging Face Hub, into errors that name a remedy."""
     try:
         yield
     except MemoryError:
         raise RequestError(
-            f"{what} does not fit in the memory that this process may use. Allow it more, or take a part at a time."
+            f"{subject} does not fit in the memory that this process may use. Allow it more, or take a part at a time."
         ) from None
     except OSError as error:
-        if type(error).__module__.startswith("huggingface_hub") and (status := http_status(error)) in (401, 403):
-            raise RequestError(f"{what} is on the Hugging Face Hub, which answered {status}. {HUB_ACCESS}") from None
+        is_from_hub = type(error).__module__.startswith("huggingface_hub")
+        status = http_status(error) if is_from_hub else None
+        if status in (401, 403):
+            raise RequestError(f"{subject} is on the Hugging Face Hub, which answered {status}. {HUB_ACCESS}") from None
         raise
 
 
@@ -199,7 +213,9 @@ class LayoutInput:
     document: InputFile | None = None  # the input, if it is one file in `folder`
 
     def __str__(self) -> str:
-        return self.document.name if self.document else "the archive" if self.folder.members else self.folder.location
+        if self.document:
+            return self.document.name
+        return "the archive" if self.folder.members else self.folder.location
 
     @cached_property
     def files(self) -> Mapping[str, File]:
@@ -223,23 +239,104 @@ class LayoutInput:
         return next((self.at(self.top[name]) for name in names if name in self.top), None)
 
     def at(self, name: str) -> InputFile:
+        """Return the file with this relative path, together with the subfolder that holds it."""
         subfolder, base = posixpath.split(name)
         return InputFile(base, self.files[name], self.folder.below(subfolder))
 
     def _file(self, name: str) -> File:
         if name in self.files:
             return self.files[name]
-        if not (found := self.folder.find([name])):
+        found = self.folder.find([name])
+        if not found:
             raise RequestError(f"The input's layout needs {name}, which is not there. Restore the file.")
         return found[name][1]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A way to list clips. `read` gives a `LayoutInput`'s (path, captions) pairs, or None for another layout's input.
+    """A way to list clips. `read` returns (path, captions) pairs, or None if the input does not have this layout.
 
-    Layouts are asked from the lowest `order`. Ours begin at 10.
+    Layouts are tried from the lowest `order` up. The built-in layouts begin at 10.
     """
 
     read: Callable[[LayoutInput], Sequence[PathAndCaptions | Entry] | None]
     order: int = 0
+
+
+def describes_the_dataset(name: str) -> bool:
+    return bool(_ABOUT_THE_DATASET.fullmatch(posixpath.basename(name)))
+
+
+def unused_among(files: Mapping[str, File], entries: Sequence[Entry], reader: InputReader) -> list[Entry]:
+    """Make an entry of each file that was neither read nor taken as a clip."""
+    entry_names = {entry.file_name for entry in entries}
+    return [
+        Entry(storable(name), (), file, Unused(_kind_of(name)))
+        for name, file in files.items()
+        if name not in entry_names and file.place not in reader.opened and not describes_the_dataset(name)
+        if storable(name) not in entry_names
+    ]
+
+
+def _kind_of(name: str) -> Literal["unlisted", "caption", "unknown"]:
+    if is_media(name):
+        return "unlisted"
+    return "caption" if suffix_of(name) in CAPTION_SUFFIXES else "unknown"
+
+
+def deduplicate_unused(entries: list[Entry], reader: InputReader) -> list[Entry]:
+    """Report each unused file once, and not at all if another table or input uses it."""
+    kept: list[Entry] = []
+    unused: list[Entry] = []
+    for entry in entries:
+        if isinstance(entry.problem, Unused) and entry.problem.kind not in _ROW_KINDS:
+            unused.append(entry)
+        else:
+            kept.append(entry)
+    if not unused:
+        return entries
+    used_files = (entry.file for entry in kept if entry.file)
+    seen = reader.opened.union(member.place for file in used_files for member in file.pictures or [file])
+    generic = (Unused("unlisted"), Unused("caption"), Unused("unknown"))
+    for entry in sorted(unused, key=lambda entry: entry.problem in generic):  # a specific reason wins
+        place = entry.file.place if entry.file else entry.problem
+        if place not in seen:
+            seen.add(place)
+            kept.append(entry)
+    return kept
+
+
+@dataclass(frozen=True)
+class UnusedFiles:
+    """The names of an input's files and rows that become no sample, and the warnings about them."""
+
+    names: Mapping[str, list[str]]  # by kind
+    warnings: Sequence[str]
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> "UnusedFiles":
+        names = defaultdict[str, list[str]](list)
+        splits = set()
+        notices = []
+        for entry in entries:
+            unused = entry.problem
+            if isinstance(unused, Unused) and unused.kind == "notice":
+                notices.append(f"{entry.file_name}: {unused.detail}")
+            elif isinstance(unused, Unused):
+                names[unused.kind].append(entry.file_name)
+                splits.add(unused.detail)
+        held_out = sorted(splits - {""})
+        fields = {"splits": " or ".join(held_out), "splits_flag": ",".join(held_out)}
+        warnings = ["Left out: " + _WARNINGS[kind].format(count_with_examples(names[kind]), **fields) for kind in names]
+        return cls(dict(names), [*warnings, *notices[:20]])
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {kind: len(names) for kind, names in self.names.items()}
+
+
+def count_with_examples(names: Sequence[str]) -> str:
+    """Write a count with its first few names, as in "12: a.mp4, b.mp4, ..."."""
+    examples = ", ".join(shorten(name, 200) for name in names[:_MAX_EXAMPLES])
+    ellipsis = ", ..." if len(names) > _MAX_EXAMPLES else ""
+    return f"{len(names):,}: {examples}{ellipsis}"

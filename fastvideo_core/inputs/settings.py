@@ -8,18 +8,20 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from fastvideo_core.config.settings import CommaSeparated, Location, Name, OneOrMore, Settings
 
 
-def _true_means_all(given: Any) -> Any:
-    return ["all"] * given if isinstance(given, bool) else given
+def _true_means_all(value: Any) -> Any:
+    if isinstance(value, bool):
+        return ["all"] if value else []
+    return value
 
 
-def _known_encoding(name: str | None) -> str | None:
+def _canonical_encoding(name: str | None) -> str | None:
     try:
         return name and codecs.lookup(name).name
     except LookupError:
         raise ValueError(f"Python knows no encoding '{name}'; try shift_jis, gbk, cp1251 or mac_roman") from None
 
 
-Charset = Annotated[Name | None, AfterValidator(_known_encoding)]
+Charset = Annotated[Name | None, AfterValidator(_canonical_encoding)]
 
 
 class SourceSettings(Settings):
@@ -37,21 +39,21 @@ class SourceSettings(Settings):
     media_root: Location | None = None
     """The folder that the paths in a table or list are relative to, if it is not the file's own."""
     ranges: Literal["seconds", "milliseconds", "frames", "ignore"] | None = None
-    """The unit of a table's bare starts and ends; or ignore, for clips that are cut already. Default: by the column."""
+    """Unit of a table's start and end numbers; or ignore, for clips that are already cut. Default: by column name."""
     crops: Literal["xywh", "xyxy", "xxyy", "ignore"] | None = None
     """The order of the four numbers in a table's crop column; or ignore. Default: xxyy in Open-Sora-Plan's tables."""
     splits: Annotated[tuple[Literal["train", "validation", "test", "all"], ...], CommaSeparated] = ()
     """The splits to read, such as train,validation. Default: all but validation and test."""
     keep_columns: Annotated[tuple[str, ...], CommaSeparated, BeforeValidator(_true_means_all)] = ()
-    """Store these columns of a table in the rows, such as score,source. By itself, or as all: every other column."""
+    """Table columns to store in the dataset's rows, such as score,source. Without a value, or as all: every column."""
     ignore_columns: Annotated[tuple[str, ...], CommaSeparated] = ()
-    """Read tables as if they lacked these columns, such as num_repeats,mask. As all: any column that is refused."""
+    """Table columns to ignore, such as num_repeats,mask. With all, every unsupported column is ignored."""
     charset: Charset = None
     """The encoding of text files that are not Unicode, such as shift_jis or cp1250. Default: Windows-1252."""
 
     @property
     def input_kind(self) -> Literal["clips", "either", "prompts"]:
-        """What the rows are made of."""
+        """What the dataset's rows are made from: clips, prompts alone, or whichever the input has."""
         return "clips"
 
     @property

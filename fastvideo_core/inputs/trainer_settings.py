@@ -1,4 +1,8 @@
-"""The keys of other trainers' dataset files, and turning their sizes, lengths and repeats into fvflow's settings."""
+"""Translates the dataset files of other trainers (musubi-tuner, kohya, diffusion-pipe, finetrainers) into settings.
+
+Their sizes, lengths and repeats become fvflow's own settings, unless the user gave those. A key that fvflow cannot
+honour is refused.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,7 +28,7 @@ Count = Annotated[int, Field(gt=0, le=100_000)]
 Pair = tuple[Count, Count]
 Ratio = Annotated[float, Field(ge=0.01, le=100)]
 
-# The layout applies these as it lists the clips.
+# `layouts.trainer_configs` applies these keys as it lists the clips.
 _LISTING_KEYS = {
     *TABLE_KEYS,
     *FOLDER_KEYS,
@@ -63,8 +67,8 @@ _SETTINGS_FROM_FILES = (
 ).split()
 _LISTS_OF_SIZES = ("size_buckets", "video_resolution_buckets", "image_resolution_buckets", "resolutions")
 _COMMON_SHAPES = ((1, 1), (4, 3), (3, 2), (16, 9), (2, 1), (21, 9))
-_SAME_SHAPE = 1.06  # aspect ratios within this factor share a bucket
-_SAME_AREA = 1.25  # buckets within this factor are one resolution in several shapes
+_SAME_SHAPE_FACTOR = 1.06  # aspect ratios within this factor share a bucket
+_SAME_AREA_FACTOR = 1.25  # buckets within this factor are one resolution in several shapes
 _EVERY_WINDOW = 100_000
 _ANY_SHAPE = 100.0
 
@@ -120,16 +124,18 @@ class TrainerDataset:
 
     def options(self) -> DatasetOptions:
         """Return the keys that become settings, and refuse any key that would have no effect."""
-        known = {*_LISTING_KEYS, *_HARMLESS_KEYS, *DatasetOptions.model_fields}
+        known_keys = {*_LISTING_KEYS, *_HARMLESS_KEYS, *DatasetOptions.model_fields}
         problems = []
         for key, value in self.keys.items():
             if key in _PURPOSES and value:
                 problems.append(f"{key} {_PURPOSES[key]}, which fvflow cannot do.")
-            elif key not in known and key not in _PURPOSES:
-                problems.append(f"fvflow does not know the key {shorten(key, 100)}.{suggest_name(key, known)}")
+            elif key not in known_keys and key not in _PURPOSES:
+                problems.append(f"fvflow does not know the key {shorten(key, 100)}.{suggest_name(key, known_keys)}")
         if problems:
-            said = " ".join(problems[:20])
-            raise RequestError(f"In {self.config_name}, {said} Remove each such key from the file to go on without it.")
+            message = " ".join(problems[:20])
+            raise RequestError(
+                f"In {self.config_name}, {message} Remove each such key from the file to go on without it."
+            )
         try:
             return DatasetOptions.model_validate(self.keys)
         except ValidationError as error:
@@ -139,15 +145,15 @@ class TrainerDataset:
 
 @dataclass(frozen=True, slots=True)
 class TrainerConfig(Unused):
-    """Stands among an input's entries for the dataset file that listed them, so that its settings reach screening."""
+    """A notice among an input's entries that carries another trainer's dataset file on to the filtering stage."""
 
     datasets: tuple[TrainerDataset, ...] = ()
-    common_repeats: int = 1  # the factor of every dataset's repeats that the entries do not hold as copies
+    common_repeats: int = 1  # the common divisor of all num_repeats; any further repeats are copies of entries
 
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """What an input's dataset files ask for, except where the user's own settings outrank them."""
+    """The preprocess and train settings that an input's dataset files ask for, without those that the user gave."""
 
     preprocess: Values = field(default_factory=dict)
     train: Values = field(default_factory=dict)
@@ -160,12 +166,12 @@ class TrainerSettings:
         if not configs:
             return cls()
         datasets = {dataset: dataset.options() for config in configs for dataset in config.datasets}
-        values = _Translation(datasets, settings, geometry).preprocess_values()
+        values = _preprocess_settings(datasets, settings, geometry)
         if not settings.is_given("num_repeats"):
-            values |= _repeats(configs, has_other_inputs=len(settings.input) > len(configs))
+            values |= _repeat_settings(configs, has_other_inputs=len(settings.input) > len(configs))
         left_to_input = [name for name in _SETTINGS_FROM_FILES if not settings.is_given(name)]
-        train = _agreed(datasets, "batch_size", lambda options: _if_set("train_batch_size", options.batch_size))
-        train |= _agreed(
+        train = _common_values(datasets, "batch_size", lambda options: _if_set("train_batch_size", options.batch_size))
+        train |= _common_values(
             datasets, "caption_dropout_rate", lambda options: _if_set("training_cfg_rate", options.caption_dropout_rate)
         )
         return cls({name: values[name] for name in left_to_input if name in values}, train, left_to_input, datasets)
@@ -174,7 +180,7 @@ class TrainerSettings:
         return settings.model_copy(update=self.preprocess) if self.preprocess else settings
 
     def check_upscaling(self, file: File, name: str, probe: Probe) -> None:
-        """Refuse a clip that is to keep its own smaller size, since all buckets have one area."""
+        """Refuse a small clip whose dataset forbids upscaling, since fvflow gives all buckets the same area."""
         if not {"max_height", "max_width"} <= self.preprocess.keys():
             return
         if probe.width * probe.height * 1.1 >= self.preprocess["max_height"] * self.preprocess["max_width"]:
@@ -202,33 +208,36 @@ def _if_set(name: str, value: Any) -> Values:
     return {} if value is None else {name: value}
 
 
-def _agreed(
+def _common_values(
     datasets: Mapping[TrainerDataset, DatasetOptions],
     keys: str,
     translate: Callable[[DatasetOptions], Values],
     flags: str = "",
 ) -> Values:
-    """Return what the datasets say on one subject. Those that say anything must say the same."""
+    """Translate each dataset's options on one subject, and refuse datasets that disagree.
+
+    `keys` names the subject in the error message, and `flags` names the flags that would override it.
+    """
     remedy = f", or give preprocess {flags}" if flags else ""
-    agreed: Values = {}
-    first = ""
+    common: Values = {}
+    first_name = ""
     for dataset, options in datasets.items():
         try:
             values = translate(options)
         except ValueError as error:
             raise RequestError(f"In {dataset.config_name}, {error}{remedy}.") from None
-        if agreed and values and values != agreed:
+        if common and values and values != common:
             raise RequestError(
-                f"In {dataset.config_name}, {first} and {dataset.name} differ in {keys}, and fvflow has one value for "
-                f"all clips. Make them the same in the file{remedy}."
+                f"In {dataset.config_name}, {first_name} and {dataset.name} differ in {keys}, and fvflow has "
+                f"one value for all clips. Make them the same in the file{remedy}."
             )
-        if values and not agreed:
-            agreed = values
-            first = dataset.name
-    return agreed
+        if values and not common:
+            common = values
+            first_name = dataset.name
+    return common
 
 
-def _repeats(configs: Sequence[TrainerConfig], *, has_other_inputs: bool) -> Values:
+def _repeat_settings(configs: Sequence[TrainerConfig], *, has_other_inputs: bool) -> Values:
     counts = {config.common_repeats for config in configs}
     if has_other_inputs:
         counts.add(1)
@@ -240,63 +249,57 @@ def _repeats(configs: Sequence[TrainerConfig], *, has_other_inputs: bool) -> Val
     return {"num_repeats": count} if count > 1 else {}
 
 
-class _Translation:
-    """Each method takes one dataset's options, and gives our settings on one subject, or none if it says nothing."""
-
-    def __init__(
-        self, datasets: Mapping[TrainerDataset, DatasetOptions], settings: ScreeningSettings, geometry: Geometry
-    ) -> None:
-        self._datasets = datasets
-        self._settings = settings
-        self._geometry = geometry
-
-    def preprocess_values(self) -> Values:
-        settings = self._settings
-        datasets = self._datasets
-        values: Values = {}
-        if not (settings.max_height and settings.max_width):
-            values |= _agreed(datasets, "resolution", self._size, "--max-height and --max-width")
-        height = settings.max_height or values.get("max_height") or self._geometry.native[0]
-        width = settings.max_width or values.get("max_width") or self._geometry.native[1]
-        if not settings.aspect_buckets:
-            keys = "enable_bucket or their aspect buckets"
-            values |= _agreed(datasets, keys, lambda options: _shapes(options, height, width), "--aspect-buckets")
-        if not (settings.num_frames or settings.frame_buckets):
-            values |= _agreed(datasets, "target_frames, max_frames or frame_buckets", self._lengths, "--num-frames")
-        if not settings.is_given("clips_per_video"):
-            values |= _agreed(datasets, "frame_extraction", _windows, "--clips-per-video")
-        return values
-
-    def _size(self, options: DatasetOptions) -> Values:
-        sizes = _sizes(options)
-        if not sizes:
-            return {}
-        areas = [width * height for width, height in sizes]
-        if max(areas) > _SAME_AREA * min(areas):
-            key = next(key for key in _LISTS_OF_SIZES if getattr(options, key))
-            raise ValueError(f"{key} lists several resolutions, and fvflow trains at one. Keep one in the file")
-        width, height = sizes[0]
-        return {"max_height": self._side(height), "max_width": self._side(width)}
-
-    def _side(self, pixels: int) -> int:
-        multiple = self._geometry.multiple
-        return max(multiple, self._geometry.least_side, pixels // multiple * multiple)
-
-    def _lengths(self, options: DatasetOptions) -> Values:
-        if options.frame_extraction == "full":
-            return {"num_frames": self._geometry.max_valid_frames(options.max_frames)}
-        # diffusion-pipe's bucket of one frame is for pictures, which need none here.
-        buckets = [*(options.frame_buckets or []), *(frames for _, _, frames in options.size_buckets or [])]
-        listed = [frames for frames in buckets if frames > 1]
-        listed += options.target_frames or []
-        listed += [frames for frames, _, _ in options.video_resolution_buckets or []]
-        lengths = sorted({self._geometry.max_valid_frames(frames) for frames in listed})
-        if len(lengths) > 1:
-            return {"num_frames": lengths[-1], "frame_buckets": tuple(lengths[:-1])}
-        return {"num_frames": lengths[0]} if lengths else {}
+def _preprocess_settings(
+    datasets: Mapping[TrainerDataset, DatasetOptions], settings: ScreeningSettings, geometry: Geometry
+) -> Values:
+    """Translate the datasets' size, shapes, lengths and windows, skipping each subject that the user has set."""
+    values: Values = {}
+    if not (settings.max_height and settings.max_width):
+        flags = "--max-height and --max-width"
+        values |= _common_values(datasets, "resolution", lambda options: _size_settings(options, geometry), flags)
+    height = settings.max_height or values.get("max_height") or geometry.native[0]
+    width = settings.max_width or values.get("max_width") or geometry.native[1]
+    if not settings.aspect_buckets:
+        keys = "enable_bucket or their aspect buckets"
+        flags = "--aspect-buckets"
+        values |= _common_values(datasets, keys, lambda options: _aspect_settings(options, height, width), flags)
+    if not (settings.num_frames or settings.frame_buckets):
+        keys = "target_frames, max_frames or frame_buckets"
+        values |= _common_values(datasets, keys, lambda options: _length_settings(options, geometry), "--num-frames")
+    if not settings.is_given("clips_per_video"):
+        values |= _common_values(datasets, "frame_extraction", _window_settings, "--clips-per-video")
+    return values
 
 
-def _listed_buckets(options: DatasetOptions) -> list[tuple[int, int]]:
+def _size_settings(options: DatasetOptions, geometry: Geometry) -> Values:
+    resolutions = options.resolutions or ([options.resolution] if options.resolution else [])
+    sizes = _pixel_buckets(options) or [(size, size) if isinstance(size, int) else size for size in resolutions]
+    if not sizes:
+        return {}
+    areas = [width * height for width, height in sizes]
+    if max(areas) > _SAME_AREA_FACTOR * min(areas):
+        key = next(key for key in _LISTS_OF_SIZES if getattr(options, key))
+        raise ValueError(f"{key} lists several resolutions, and fvflow trains at one. Keep one in the file")
+    multiple = geometry.multiple
+    width, height = (max(multiple, geometry.least_side, side // multiple * multiple) for side in sizes[0])
+    return {"max_height": height, "max_width": width}
+
+
+def _length_settings(options: DatasetOptions, geometry: Geometry) -> Values:
+    if options.frame_extraction == "full":
+        return {"num_frames": geometry.max_valid_frames(options.max_frames)}
+    # diffusion-pipe's bucket of one frame is for pictures, which need no bucket here.
+    buckets = [*(options.frame_buckets or []), *(frames for _, _, frames in options.size_buckets or [])]
+    listed = [frames for frames in buckets if frames > 1]
+    listed += options.target_frames or []
+    listed += [frames for frames, _, _ in options.video_resolution_buckets or []]
+    lengths = sorted({geometry.max_valid_frames(frames) for frames in listed})
+    if len(lengths) > 1:
+        return {"num_frames": lengths[-1], "frame_buckets": tuple(lengths[:-1])}
+    return {"num_frames": lengths[0]} if lengths else {}
+
+
+def _pixel_buckets(options: DatasetOptions) -> list[tuple[int, int]]:
     """Return the width and height of each bucket that is given in pixels."""
     sizes = [(width, height) for width, height, _ in options.size_buckets or []]
     sizes += [(width, height) for _, height, width in options.video_resolution_buckets or []]
@@ -304,16 +307,11 @@ def _listed_buckets(options: DatasetOptions) -> list[tuple[int, int]]:
     return list(dict.fromkeys(sizes))
 
 
-def _sizes(options: DatasetOptions) -> list[tuple[int, int]]:
-    resolutions = options.resolutions or ([options.resolution] if options.resolution else [])
-    return _listed_buckets(options) or [(each, each) if isinstance(each, int) else each for each in resolutions]
-
-
-def _shapes(options: DatasetOptions, height: int, width: int) -> Values:
-    if listed := _listed_buckets(options):
-        shapes = [f"{across}:{down}" for across, down in listed]
+def _aspect_settings(options: DatasetOptions, height: int, width: int) -> Values:
+    if listed := _pixel_buckets(options):
+        shapes = [f"{ratio_width}:{ratio_height}" for ratio_width, ratio_height in listed]
     elif options.enable_ar_bucket and (options.ar_buckets or options.num_ar_buckets):
-        shapes = [ratio_text(ratio) for ratio in _listed_ratios(options)]
+        shapes = [ratio_text(ratio) for ratio in _bucket_ratios(options)]
     elif options.enable_bucket or options.enable_ar_bucket:
         shapes = _common_shapes(options, height, width)
     elif False in (options.enable_bucket, options.enable_ar_bucket):
@@ -323,29 +321,31 @@ def _shapes(options: DatasetOptions, height: int, width: int) -> Values:
     return {"aspect_buckets": tuple(dict.fromkeys(shapes))}
 
 
-def _listed_ratios(options: DatasetOptions) -> list[float]:
+def _bucket_ratios(options: DatasetOptions) -> list[float]:
     if options.ar_buckets:
-        return [each[0] / each[1] if isinstance(each, tuple) else each for each in options.ar_buckets]
+        return [value[0] / value[1] if isinstance(value, tuple) else value for value in options.ar_buckets]
     count = options.num_ar_buckets or 1
     step = (options.max_ar / options.min_ar) ** (1 / max(1, count - 1))
     return [options.min_ar * step**number for number in range(count)]
 
 
 def _common_shapes(options: DatasetOptions, height: int, width: int) -> list[str]:
-    """List the resolution's own shape and the usual ones, both ways up, within the file's bounds on a side."""
+    """List the resolution's aspect ratio and the usual ones, wide and tall, within the file's limits on a side."""
     shapes = [(width, height)]
-    turned = [(down, across) for across, down in _COMMON_SHAPES]
-    for across, down in [(height, width), *_COMMON_SHAPES, *turned]:
-        scale = math.sqrt(height * width / (across * down))
-        is_too_narrow = min(across, down) * scale < (options.min_bucket_reso or 0)
-        is_too_long = max(across, down) * scale > (options.max_bucket_reso or math.inf)
-        is_new = all(abs(math.log(across / down * y / x)) > math.log(_SAME_SHAPE) for x, y in shapes)
+    portrait_shapes = [(ratio_height, ratio_width) for ratio_width, ratio_height in _COMMON_SHAPES]
+    for ratio_width, ratio_height in [(height, width), *_COMMON_SHAPES, *portrait_shapes]:
+        scale = math.sqrt(height * width / (ratio_width * ratio_height))
+        is_too_narrow = min(ratio_width, ratio_height) * scale < (options.min_bucket_reso or 0)
+        is_too_long = max(ratio_width, ratio_height) * scale > (options.max_bucket_reso or math.inf)
+        is_new = all(
+            abs(math.log(ratio_width / ratio_height * y / x)) > math.log(_SAME_SHAPE_FACTOR) for x, y in shapes
+        )
         if is_new and not is_too_narrow and not is_too_long:
-            shapes.append((across, down))
-    return [f"{across}:{down}" for across, down in shapes]
+            shapes.append((ratio_width, ratio_height))
+    return [f"{ratio_width}:{ratio_height}" for ratio_width, ratio_height in shapes]
 
 
-def _windows(options: DatasetOptions) -> Values:
+def _window_settings(options: DatasetOptions) -> Values:
     """Translate musubi-tuner's ways of taking windows from a video."""
     extraction = options.frame_extraction or ("head" if options.target_frames else None)
     if extraction is None:

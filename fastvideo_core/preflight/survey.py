@@ -18,7 +18,7 @@ from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Entry, InputFile, InputR
 from fastvideo_core.inputs.layouts.trainer_configs import is_dataset_file
 from fastvideo_core.inputs.samples.file_info import FileInfoCache
 from fastvideo_core.inputs.samples.settings import ScreeningSettings
-from fastvideo_core.inputs.samples.windows import excerpt_of
+from fastvideo_core.inputs.samples.windows import clip_region
 from fastvideo_core.inputs.trainer_settings import TrainerConfig, ratio_text
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Probe, retimed_count
@@ -67,7 +67,7 @@ def survey(location: str, cache: Cache, ignore_columns: Sequence[str]) -> Survey
     for (entry, file), probe in zip(chosen, headers, strict=True):
         if isinstance(probe, Probe):
             with suppress(RejectedError):
-                probed.append((entry, file, excerpt_of(probe, entry.details, {}).probe))
+                probed.append((entry, file, clip_region(probe, entry.details, {}).probe))
     if not probed:
         raise RequestError(f"{location} holds no video or picture that can be read. `fvflow plan` says why.")
     return Survey(reading, configs, clips, probed, is_complete=len(chosen) == len(clips))

@@ -13,7 +13,7 @@ from fastvideo_core.dataset.manifest import Shard, StoredRequest
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard
 from fastvideo_core.dataset.stored_dataset import StoredDataset
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
-from fastvideo_core.inputs.samples.screening import Screened
+from fastvideo_core.inputs.samples.screening import ScreeningResult
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardResult, ShardStats
@@ -270,7 +270,7 @@ class _Planner:
                 self.reused += bool(keys) and sample.is_identified and recipe.row_key(sample, keys) in self.sound_rows
         return reusable_parts
 
-    def losses(self, screened: Screened) -> Losses:
+    def losses(self, screened: ScreeningResult) -> Losses:
         kept = {id(each): each for each in self.unchanged if not each.shard.is_validation}
         committed, recovered = (
             {

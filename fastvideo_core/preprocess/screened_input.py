@@ -13,10 +13,10 @@ from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.detect import read_entries
 from fastvideo_core.inputs.entry import Entry
 from fastvideo_core.inputs.prompts.prompt_file import read_validation_file
-from fastvideo_core.inputs.samples.file_info import FileInfoCache
+from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
-from fastvideo_core.inputs.samples.screening import OnFile, Screened, screen
-from fastvideo_core.inputs.samples.selection import filled_in
+from fastvideo_core.inputs.samples.screening import ScreeningResult, screen
+from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder
 from fastvideo_core.inputs.samples.settings import is_list_file
 from fastvideo_core.inputs.samples.validation_set import validation_samples
 from fastvideo_core.inputs.samples.windows import Framing
@@ -71,7 +71,7 @@ class ScreenedInput:
 
     settings: DatasetSettings
     recipe: Recipe  # not yet `identified`
-    screened: Screened
+    screened: ScreeningResult
     validation: Sequence[Sample]
     stored: StoredDataset  # its `input_metadata` now holds what is known of the input's files
     request_key: str | None
@@ -135,13 +135,13 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         rows = read_validation_file(file, settings.cache, settings.charset) if file else []
         for given in filter(is_list_file, settings.exclude):
             stat(given)  # so that a change to it is noticed
-    rows = [replace(row, caption=filled_in(row.caption, settings.trigger_word)) for row in rows]
+    rows = [replace(row, caption=fill_trigger_placeholder(row.caption, settings.trigger_word)) for row in rows]
     if theirs := {file, *(entry.file.place for row in rows for entry in row.media if entry.file)} - {None}:
         entries = [each for each in entries if not (each.is_unused and each.file and each.file.place in theirs)]
     screened = screen(entries, settings, framing, file_info, on_file)
     if not settings.trigger_word:
         for sample in screened.samples:
-            filled_in(sample.caption, None)  # which refuses a placeholder
+            fill_trigger_placeholder(sample.caption, None)  # which refuses a placeholder
     for sample in screened.samples if trainer.datasets else ():
         if sample.clip:
             trainer.check_upscaling(sample.clip.file, sample.file_name, sample.clip.probe)
@@ -176,7 +176,7 @@ def check_usable(input: ScreenedInput) -> None:
     )
 
 
-def _check_blocks(recipe: Recipe, screened: Screened) -> None:
+def _check_blocks(recipe: Recipe, screened: ScreeningResult) -> None:
     """A trajectory that is not a whole number of blocks would be found useless only after its rollout."""
     if not recipe.has("rollout"):
         return

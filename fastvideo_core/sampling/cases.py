@@ -23,7 +23,7 @@ from fastvideo_core.inputs.samples.sample import Clip, Sample
 from fastvideo_core.inputs.samples.screening import screen
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, WindowSettings
 from fastvideo_core.inputs.samples.validation_set import checked_size, usable_probe
-from fastvideo_core.inputs.samples.windows import Framing, at_rate
+from fastvideo_core.inputs.samples.windows import Framing, with_frame_folder_rate
 from fastvideo_core.media.decoder import DEFAULT_TIMEOUT
 from fastvideo_core.media.probe import Window, retimed_count
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME, ConditionSource
@@ -177,7 +177,7 @@ class CasePlanner:
         source = row.video_path or row.image_path
         probe = trained.probe if trained else source and usable_probe(row, source, self._facts)
         if probe and source and source.file and not trained:
-            probe = at_rate(probe, source.file, settings.fps or row.fps or framing.fps)
+            probe = with_frame_folder_rate(probe, source.file, settings.fps or row.fps or framing.fps)
         if self._dataset and row.video_path and probe:
             # The score compares with what was trained on, so here the dataset's size outranks the row's.
             fitting = [length for length in framing.lengths if length <= retimed_count(probe.duration, framing.fps)]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.inputs.prompts.prompt_file import ValidationRow
-from fastvideo_core.inputs.samples.selection import filled_in, has_placeholder
+from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder, has_placeholder
 from fastvideo_core.media.probe import Window
 from fastvideo_core.models.conditions import SOURCES
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
@@ -101,7 +101,7 @@ def filled_text(text: str, model: Model, where: str) -> str:
             "Write those that you mean in its place."
         )
     remedy = f"Neither the model nor a LoRA on it records one, so write the word itself in its place ({where})."
-    return filled_in(text, trigger_word_of(model), remedy)
+    return fill_trigger_placeholder(text, trigger_word_of(model), remedy)
 
 
 def fill_trigger_word(row: ValidationRow, model: Model, negative_prompt: str | None) -> ValidationRow:

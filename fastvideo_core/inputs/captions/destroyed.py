@@ -1,4 +1,4 @@
-"""Recognising a caption that a spreadsheet or a wrong encoding has destroyed."""
+"""Recognises captions that a spreadsheet or a wrong text encoding has destroyed, so that they are not trained on."""
 
 import re
 
@@ -14,7 +14,7 @@ _ERROR_VALUE = re.compile(
 )
 
 # UTF-8 that was read as Windows-1252: each character became a lead byte and one to three continuation bytes.
-# A single such sequence can be honest, as in the German „Fuß“. It takes two in a row, or two of the commonest.
+# One such sequence can be real text, as in the German „Fuß“. So two in a row are needed, or two of the commonest.
 _CONTINUATION = "[\x80-\xbf€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ]"
 _SEQUENCE = f"(?:[Â-ß]{_CONTINUATION}|[à-ï]{_CONTINUATION}{{2}})"
 _GARBLED_WORD = re.compile(f"{_SEQUENCE}{{2}}|ï¿½")
@@ -22,26 +22,27 @@ _GARBLED_CHARACTER = re.compile(f"(?<![A-Z])[Â-Å]{_CONTINUATION}|â€|ðŸ")
 
 _URL = re.compile(r"(?:://|www\.)\S+")
 _QUESTION_MARKS = re.compile(r"\?+")
-_MOST_FOR_EMPHASIS = 3
-_LEAST_TAGS = 3
+_MAX_EMPHASIS_MARKS = 3
+_MIN_TAGS = 3
 _OPENING_QUOTES = "\"'“‘«(["
 _CLOSING_QUOTES = "\"'”’»)]"
 
 
 def why_destroyed(caption: str) -> str | None:
-    """Return a sentence with the cause and the remedy if the caption is destroyed, and None if it is sound."""
+    """Return the cause and the remedy if the caption is destroyed, and None if it is intact."""
     caption = caption.strip()
     if "\ufffd" in caption:
         return (
             "Its caption has the character \ufffd, which stands for text that was read in the wrong encoding. "
             "Restore the caption, and save its file as UTF-8."
         )
-    if ("#" in caption or "Err:" in caption) and (error := _ERROR_VALUE.search(caption)):
+    error = _ERROR_VALUE.search(caption) if "#" in caption or "Err:" in caption else None
+    if error:
         return (
             f"Its caption is a spreadsheet's error value, {error[1][:20]}. Restore the caption. If it begins with "
             "=, + or -, type an apostrophe before it, or the spreadsheet takes it for a formula."
         )
-    if not caption.isascii() and (garbled := _garbled_part(caption)):
+    if garbled := _garbled_part(caption):
         return (
             f"Its caption has {garbled!r}, which is what UTF-8 looks like after it was read in the wrong encoding. "
             "Restore the caption, and open and save its file as UTF-8."
@@ -56,6 +57,8 @@ def why_destroyed(caption: str) -> str | None:
 
 
 def _garbled_part(caption: str) -> str | None:
+    if caption.isascii():
+        return None
     if word := _GARBLED_WORD.search(caption):
         return word[0]
     characters: list[str] = _GARBLED_CHARACTER.findall(caption)
@@ -63,9 +66,9 @@ def _garbled_part(caption: str) -> str | None:
 
 
 def _has_lost_letters(caption: str) -> bool:
-    """A program that saves in a legacy encoding writes one question mark for each character that the encoding lacks."""
+    """Recognise text saved in a legacy encoding, which puts a question mark for each character that it lacks."""
     if caption.encode("cp1252", "replace").count(b"?") > caption.count("?"):
-        return False  # its other scripts have survived
+        return False  # other characters outside that encoding have survived
     text = _without_question_tags(_URL.sub("", caption))
     letters = sum(character.isalpha() for character in text)
     if not letters:
@@ -74,10 +77,10 @@ def _has_lost_letters(caption: str) -> bool:
 
 
 def _without_question_tags(text: str) -> str:
-    """Taggers of drawings write "?" and "??" for the marks over a puzzled head. Each comes once, among many tags."""
+    """Remove the tags "?" and "??", which taggers of drawings write, once each, for the marks over a puzzled head."""
     tags = [tag.strip() for tag in text.split(",")]
     others = [tag for tag in tags if tag not in ("?", "??")]
-    if len(others) >= _LEAST_TAGS and tags.count("?") <= 1 and tags.count("??") <= 1:
+    if len(others) >= _MIN_TAGS and tags.count("?") <= 1 and tags.count("??") <= 1:
         return ", ".join(others)
     return text
 
@@ -90,8 +93,8 @@ def _stands_for_letters(marks: re.Match[str], letters_in_caption: int) -> bool:
     if after.islower():  # Krak?w
         return True
     if before[1].isalnum() or before[1] in "!)]”’»":  # What??? Or else a trigger word before a lost sentence
-        return count > max(2 * _MOST_FOR_EMPHASIS, letters_in_caption)
-    if count > _MOST_FOR_EMPHASIS:
+        return count > max(2 * _MAX_EMPHASIS_MARKS, letters_in_caption)
+    if count > _MAX_EMPHASIS_MARKS:
         return True
     if before[1] in _OPENING_QUOTES and after in _CLOSING_QUOTES:  # a sign that says "???"
         return False

@@ -1,4 +1,4 @@
-"""The layout in which each clip has a caption file: in a folder tree, or in a WebDataset tar."""
+"""Reads clips whose captions are in sidecar files, such as a.txt beside a.mp4, in a folder tree or a WebDataset tar."""
 
 import posixpath
 import re
@@ -25,31 +25,35 @@ from fastvideo_core.inputs.entry import (
     InputReader,
     Unused,
     is_media,
-    may_be_media,
     suffix_of,
 )
 from fastvideo_core.inputs.file_lookup import ListedClip, archive_limit, video_from_frames
 from fastvideo_core.inputs.settings import SourceSettings
 from fastvideo_core.inputs.tables import columns
-from fastvideo_core.inputs.tables.columns import column_key
 from fastvideo_core.inputs.tables.rows import RowReader, with_nested_rows, without_ignored_columns
 from fastvideo_core.keys import key_of
 
-_WITHIN_A_FOLDER = ("caption.txt", "prompt.txt")
-
-_VERSION = 2  # raise it when the same file gives other captions
-
+_CACHE_VERSION = 2  # raise it when the same file would give other captions
+_FRAME_FOLDER_CAPTIONS = ("caption.txt", "prompt.txt")
 _CAPTION_FOLDERS = "captions caption metas meta texts text txt prompts prompt labels annotations".split()
 _CAPTION_FIELD = re.compile(r"[a-z_-]*(caption|cap|text|txt|prompt|meta|info)[a-z_-]*")
-_MAIN = ("videos", "video", "clips", "clip", "rgb", "images", "image", "img")  # of folders or fields, beside masks
+# The folder and field names of the clips to train on, as opposed to their masks or depth maps.
+_MAIN_MEDIA_NAMES = ("videos", "video", "clips", "clip", "rgb", "images", "image", "img")
+# Files with these suffixes often lie beside clips, and are never tried as clips, even if they have a caption.
+_OTHER_SUFFIXES = frozenset(
+    ".md .csv .tsv .jsonl .ndjson .parquet .arrow .toml .yaml .yml .xml .ini .cfg .log .html .pdf .docx .rtf .xlsx "
+    ".npz .npy .pt .pth .pkl .pickle .bin .safetensors .h5 .py .sh .ipynb .bak .old .orig .tmp .part .srt .vtt .wav "
+    ".mp3 .m4a .flac .aac .zip .tar .gz .tgz .bz2 .xz .cls .idx".split()
+)
 
 
 class Sidecars:
-    """A folder's clips, each with its caption files."""
+    """A folder's clips. `clips` maps each clip's name to the names of its caption files."""
 
     def __init__(self, folder: Folder, suffixes: Sequence[str] = CAPTION_SUFFIXES) -> None:
-        self._folder, self._files = folder, folder.files
-        self._videos: dict[str, File | Rejection] = {}  # folders of frames
+        self._folder = folder
+        self._files = folder.files
+        self._frame_videos: dict[str, File | Rejection] = {}
         self.clips = caption_files(self._files, suffixes)
         self._join_frames(suffixes)
 
@@ -58,75 +62,86 @@ class Sidecars:
         return any(self.clips.values())
 
     def entries(self, reader: InputReader) -> list[Entry]:
-        of_videos = {each[0] for name, each in self.clips.items() if each and suffix_of(name) not in IMAGE_SUFFIXES}
+        """Read the caption files, and make the clips' entries."""
+        video_captions = {
+            names[0] for clip, names in self.clips.items() if names and suffix_of(clip) not in IMAGE_SUFFIXES
+        }
 
-        def entries_of(name: str, known: "KnownCaptions") -> list[Entry]:
-            file, captions = self._videos.get(name) or self._files[name], self.clips[name]
+        def entries_of(name: str, cache: "_CaptionCache") -> list[Entry]:
+            file = self._frame_videos.get(name) or self._files[name]
+            captions = self.clips[name]
             if isinstance(file, Rejection):
                 return [Entry(storable(name), (), problem=file)]
-            if captions and captions[0] in of_videos and suffix_of(name) in IMAGE_SUFFIXES:
+            if captions and captions[0] in video_captions and suffix_of(name) in IMAGE_SUFFIXES:
                 return [Entry(storable(name), (), file, Unused("thumbnail"))]
-            return self._captioned(storable(name), file, captions, reader, known)
+            return self._clip_entries(storable(name), file, captions, reader, cache)
 
         entries = list[Entry]()
         for names in in_batches(self.clips):
-            known = KnownCaptions(reader, (self._files[each] for name in names for each in self.clips[name]))
-            read = partial(entries_of, known=known)
-            entries += chain.from_iterable(map(read, names) if known.has_all else map_small_requests(read, names))
-            known.save()
-        refused = self._folder.refused.items()
-        return entries + [
-            Entry(storable(name), (), problem=archive_limit(why)) for name, why in refused if is_media(name)
-        ]
+            cache = _CaptionCache(reader, (self._files[caption] for name in names for caption in self.clips[name]))
+            read = partial(entries_of, cache=cache)
+            entries += chain.from_iterable(map(read, names) if cache.has_all else map_small_requests(read, names))
+            cache.save()
+        for name, why in self._folder.refused.items():
+            if is_media(name):
+                entries.append(Entry(storable(name), (), problem=archive_limit(why)))
+        return entries
 
-    def _captioned(
-        self, name: str, file: File, caption_names: Sequence[str], reader: InputReader, known: "KnownCaptions"
+    def _clip_entries(
+        self, name: str, file: File, caption_names: Sequence[str], reader: InputReader, cache: "_CaptionCache"
     ) -> list[Entry]:
-        """A JSON file may hold other things than a caption, and then the next file is tried."""
-        rows, notices = list[ListedClip](), list[Entry]()
-        for each in caption_names:
-            if (remembered := known.rows_of(self._files[each])) is not None:
-                rows, notices = remembered, []
-            elif isinstance(read := _read(each, self._files[each], reader), Rejection | Failure):
-                return [Entry(name, (), problem=read)]
-            else:
-                rows, notices = read
-                if not notices and each not in reader.encoding_warnings:
-                    known.add(self._files[each], rows)
-            if suffix_of(each) != ".json" or any(row.captions for row in rows):
+        """Make a clip's entries from its first caption file. A JSON file without captions is skipped."""
+        rows: list[ListedClip] = []
+        notices: list[Entry] = []
+        for caption_name in caption_names:
+            caption_file = self._files[caption_name]
+            cached = cache.rows_of(caption_file)
+            result = _read_caption_file(caption_name, caption_file, reader) if cached is None else (cached, [])
+            if isinstance(result, Rejection | Failure):
+                return [Entry(name, (), problem=result)]
+            rows, notices = result
+            if cached is None and not notices and caption_name not in reader.encoding_warnings:
+                cache.add(caption_file, rows)
+            if suffix_of(caption_name) != ".json" or any(row.captions for row in rows):
                 break
+        rows = rows or [ListedClip("", ())]
         if file.size < 0 and not file.pictures:
             dangling = Rejection(Reason.MISSING, "It is a link to a file that is not there. Restore the file.")
-            return [Entry(name, rows[0].captions if rows else (), problem=dangling)]
-        return [
-            Entry(name, row.captions, file, row.problem, row.details) for row in rows or [ListedClip("", ())]
-        ] + notices
+            return [Entry(name, rows[0].captions, problem=dangling)]
+        return [Entry(name, row.captions, file, row.problem, row.details) for row in rows] + notices
 
     def _join_frames(self, suffixes: Sequence[str]) -> None:
         """Take a folder as a video if it has a caption, and its pictures have none."""
         if all(self.clips.values()):
             return
-        pictures, captioned = defaultdict[str, dict[str, File]](dict), set[str]()
+        pictures = defaultdict[str, dict[str, File]](dict)
+        captioned = set[str]()
         for name, captions in self.clips.items():
             if captions or suffix_of(name) not in IMAGE_SUFFIXES:
                 captioned.add(posixpath.dirname(name))
             else:
                 pictures[posixpath.dirname(name)][posixpath.basename(name)] = self._files[name]
-        if not (folders := pictures.keys() - captioned - {""}):
+        folders = pictures.keys() - captioned - {""}
+        if not folders:
             return
         others = [name for name in self._files if posixpath.dirname(name) not in folders]
-        beside = caption_files([*others, *(f"{folder}.mp4" for folder in folders)], suffixes)
+        # Each folder's caption is looked up as if the folder were a video.
+        captions_beside = caption_files([*others, *(f"{folder}.mp4" for folder in folders)], suffixes)
         for folder in sorted(folders):
-            captions = beside[f"{folder}.mp4"] + [
-                name for each in _WITHIN_A_FOLDER if (name := f"{folder}/{each}") in self._files
-            ]
-            if captions and f"{folder}.mp4" not in self._files and (video := video_from_frames(pictures[folder])):
+            inside = (f"{folder}/{name}" for name in _FRAME_FOLDER_CAPTIONS)
+            captions = captions_beside[f"{folder}.mp4"] + [name for name in inside if name in self._files]
+            if not captions or f"{folder}.mp4" in self._files:
+                continue
+            if video := video_from_frames(pictures[folder]):
                 for name in pictures[folder]:
                     del self.clips[f"{folder}/{name}"]
-                self.clips[folder], self._videos[folder] = captions, video
+                self.clips[folder] = captions
+                self._frame_videos[folder] = video
 
 
-def _read(name: str, file: File, reader: InputReader) -> tuple[list[ListedClip], list[Entry]] | Rejection | Failure:
+def _read_caption_file(
+    name: str, file: File, reader: InputReader
+) -> tuple[list[ListedClip], list[Entry]] | Rejection | Failure:
     """Return the rows of a caption file, and any notices about its fields."""
     reader.opened.add(file.place)
     if file.size > limits.MAX_CAPTION_FILE_BYTES:
@@ -148,42 +163,42 @@ def _read(name: str, file: File, reader: InputReader) -> tuple[list[ListedClip],
 
 
 def _json_rows(value: Any, name: str, reader: InputReader) -> tuple[list[ListedClip], list[Entry]]:
-    """An object is a row of a table about this clip, and so is each of a list of them."""
+    """Read a JSON caption file. An object, or each object of a list, is read like a table row about this clip."""
     objects = value if isinstance(value, list) and value else [value]
-    if not all(isinstance(each, Mapping) for each in objects):
+    if not all(isinstance(item, Mapping) for item in objects):
         return [ListedClip("", columns.captions_in(value, name))], []
-    rows = with_nested_rows(
-        [{column_key(key): cell for key, cell in each.items()} for each in objects], reader.settings
-    )
+    rows = with_nested_rows([columns.by_column_key(item) for item in objects], reader.settings)
     rows = without_ignored_columns(rows, reader.settings)
     wanted = columns.candidates(reader.settings.caption_column, columns.CAPTION_COLUMNS)
     table = RowReader(rows, name, reader.settings, wanted)
-    return [listed for row in rows for listed in table.listed("", row)], table.notices(())
+    return [listed for row in rows for listed in table.list_clips("", row)], table.notices(())
 
 
-class KnownCaptions:
-    """What is known of one batch of caption files. A file that says more than captions is always read."""
+class _CaptionCache:
+    """The cached captions of one batch of remote files. A file that holds more than captions is never cached."""
 
     def __init__(self, reader: InputReader, files: Iterable[File]) -> None:
-        decisive = reader.settings.model_dump(include=SourceSettings.model_fields.keys() - {"input", "media_root"})
-        how = key_of(_VERSION, decisive, reader.settings.input_kind)
-        self._keys = {file: f"captions:{key_of(how, file.fingerprint)}" for file in files if not is_local(file.url)}
-        self._reader, self._known = reader, reader.metadata.recall(self._keys.values(), reader.cache)
-        self._learned: dict[str, list[tuple[str, ...]]] = {}
-        self.has_all = len(self._known) == len(self._keys)
+        fields = SourceSettings.model_fields.keys() - {"input", "media_root"}  # those that affect the captions
+        settings_key = key_of(_CACHE_VERSION, reader.settings.model_dump(include=fields), reader.settings.input_kind)
+        remote_files = (file for file in files if not is_local(file.url))
+        self._keys = {file: f"captions:{key_of(settings_key, file.fingerprint)}" for file in remote_files}
+        self._reader = reader
+        self._cached = reader.metadata.recall(self._keys.values(), reader.cache)
+        self._new_captions: dict[str, list[tuple[str, ...]]] = {}
+        self.has_all = len(self._cached) == len(self._keys)
 
     def rows_of(self, file: File) -> list[ListedClip] | None:
-        if (rows := self._known.get(self._keys.get(file, ""))) is None:
+        if (rows := self._cached.get(self._keys.get(file, ""))) is None:
             return None
         self._reader.opened.add(file.place)
         return [ListedClip("", tuple(captions)) for captions in rows]
 
     def add(self, file: File, rows: list[ListedClip]) -> None:
         if file in self._keys and not any(row.problem or any(row.details) for row in rows):
-            self._learned[self._keys[file]] = [row.captions for row in rows]
+            self._new_captions[self._keys[file]] = [row.captions for row in rows]
 
     def save(self) -> None:
-        self._reader.metadata.learn(self._learned, self._reader.cache)
+        self._reader.metadata.learn(self._new_captions, self._reader.cache)
 
 
 def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFFIXES) -> dict[str, list[str]]:
@@ -197,19 +212,26 @@ def caption_files(names: Collection[str], suffixes: Sequence[str] = CAPTION_SUFF
         for name in captions:
             if name.lower().endswith(suffix):
                 by_stem[case_folded(name[: -len(suffix)])].append(name)
-    clips = {name: _beside(name, by_stem, suffixes) for name in names if is_media(name)}
-    taken = {caption for own in clips.values() for caption in own}
-    if free := [name for name in captions if name not in taken]:
-        for name in filter(may_be_media, names):
-            if name not in clips and (own := _beside(name, by_stem, suffixes)) and taken.isdisjoint(own):
-                clips[name] = own
-        unsure = [name for name, own in clips.items() if all(suffix_of(each) == ".json" for each in own)]
-        for clip, more in (*_in_sister_folders(unsure, free), *_by_dotted_key(unsure, free)):
-            clips[clip] = clips[clip] + more
+    clips = {name: _captions_beside(name, by_stem, suffixes) for name in names if is_media(name)}
+    claimed = {caption for clip_captions in clips.values() for caption in clip_captions}
+    if unclaimed := [name for name in captions if name not in claimed]:
+        for name in filter(_may_be_media, names):
+            if name in clips:
+                continue
+            clip_captions = _captions_beside(name, by_stem, suffixes)
+            if clip_captions and claimed.isdisjoint(clip_captions):
+                clips[name] = clip_captions
+        uncaptioned = [name for name, files in clips.items() if all(suffix_of(file) == ".json" for file in files)]
+        for clip, extra in (*_in_sibling_folders(uncaptioned, unclaimed), *_by_dotted_key(uncaptioned, unclaimed)):
+            clips[clip] = clips[clip] + extra
     return clips
 
 
-def _beside(clip: str, by_stem: Mapping[str, list[str]], suffixes: Sequence[str]) -> list[str]:
+def _may_be_media(name: str) -> bool:
+    return suffix_of(name) not in _OTHER_SUFFIXES and suffix_of(name) not in ("", *CAPTION_SUFFIXES)
+
+
+def _captions_beside(clip: str, by_stem: Mapping[str, list[str]], suffixes: Sequence[str]) -> list[str]:
     """Find `a.mp4.txt`, `a.txt`, and `a.txt.txt`, which Notepad makes when Windows hides extensions."""
     whole = case_folded(clip)
     stem = whole.rpartition(".")[0]
@@ -218,29 +240,31 @@ def _beside(clip: str, by_stem: Mapping[str, list[str]], suffixes: Sequence[str]
         exact = posixpath.splitext(clip)[0]
 
         def rank(name: str) -> tuple[int, int, bool]:
-            at, suffix = next(pair for pair in enumerate(suffixes) if name.lower().endswith(pair[1]))
+            index, suffix = next(pair for pair in enumerate(suffixes) if name.lower().endswith(pair[1]))
             base = case_folded(name[: -len(suffix)])
-            return at, (whole, stem, base).index(base), not name.startswith(exact)
+            return index, (whole, stem, base).index(base), not name.startswith(exact)
 
         found.sort(key=rank)
     return found
 
 
-def _in_sister_folders(clips: Iterable[str], captions: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+def _in_sibling_folders(clips: Iterable[str], captions: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
     """Pair videos/a.mp4, or a.mp4, with metas/a.txt."""
     by_key = defaultdict[str, list[tuple[int, str]]](list)
     for name in captions:
         for folder, key in _without_one_folder(name):
             if folder in _CAPTION_FOLDERS:
                 by_key[key].append((_CAPTION_FOLDERS.index(folder), name))
-    claims = defaultdict[str, dict[str, str]](dict)
-    for clip in clips if by_key else ():
+    if not by_key:
+        return
+    clips_by_key = defaultdict[str, dict[str, str]](dict)
+    for clip in clips:
         for folder, key in (("videos", case_folded(posixpath.splitext(clip)[0])), *_without_one_folder(clip)):
             if key in by_key:
-                claims[key][clip] = folder
+                clips_by_key[key][clip] = folder
                 break
-    for key, rivals in claims.items():
-        yield from ((clip, [name for _, name in sorted(by_key[key])]) for clip in _main_ones(rivals))
+    for key, candidates in clips_by_key.items():
+        yield from ((clip, [name for _, name in sorted(by_key[key])]) for clip in _main_clips(candidates))
 
 
 def _by_dotted_key(clips: Iterable[str], captions: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
@@ -250,23 +274,28 @@ def _by_dotted_key(clips: Iterable[str], captions: Iterable[str]) -> Iterator[tu
         key, field = _key_and_field(name)
         if not field or _CAPTION_FIELD.fullmatch(field):
             by_key[key].append(name)
-    claims = defaultdict[str, dict[str, str]](dict)
-    for clip in clips if by_key else ():
+    if not by_key:
+        return
+    clips_by_key = defaultdict[str, dict[str, str]](dict)
+    for clip in clips:
         key, field = _key_and_field(clip)
         if key in by_key and (not field or field[0].isalpha()):
-            claims[key][clip] = field or "video"
-    for key, rivals in claims.items():
-        yield from ((clip, by_key[key]) for clip in _main_ones(rivals))
+            clips_by_key[key][clip] = field or "video"
+    for key, candidates in clips_by_key.items():
+        yield from ((clip, by_key[key]) for clip in _main_clips(candidates))
 
 
-def _main_ones(rivals: Mapping[str, str]) -> list[str]:
-    """Of clips that lay claim to one caption, each with its folder or field, leave out depth maps and masks."""
-    return list(rivals) if len(set(rivals.values())) == 1 else [clip for clip, kind in rivals.items() if kind in _MAIN]
+def _main_clips(candidates: Mapping[str, str]) -> list[str]:
+    """Leave out depth maps and masks among clips that match one caption. Each is given with its folder or field."""
+    if len(set(candidates.values())) == 1:
+        return list(candidates)
+    return [clip for clip, kind in candidates.items() if kind in _MAIN_MEDIA_NAMES]
 
 
 def _without_one_folder(name: str) -> Iterator[tuple[str, str]]:
+    """Yield each folder in a path, from the innermost, with the path that remains without it and without the suffix."""
     parts = case_folded(posixpath.splitext(name)[0]).split("/")
-    return ((parts[at], "/".join(parts[:at] + parts[at + 1 :])) for at in reversed(range(len(parts) - 1)))
+    return ((parts[index], "/".join(parts[:index] + parts[index + 1 :])) for index in reversed(range(len(parts) - 1)))
 
 
 def _key_and_field(name: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""FastVideo's merge.txt, whose lines are `video_folder,annotation.json`, or just its annotation beside videos/."""
+"""Reads FastVideo's layout: a merge.txt of `video_folder,annotation.json` lines, or an annotation beside videos/."""
 
 import os
 import re
@@ -7,10 +7,11 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.listing import Folder, exists
 from fastvideo_core.files.locations import is_local, redact, redact_url
 from fastvideo_core.inputs.entry import Entry, InputFile, InputReader, Layout, LayoutInput
-from fastvideo_core.inputs.file_lookup import ListedClip, listed_entries, prefix_paths, searched_entries
+from fastvideo_core.inputs.file_lookup import ListedClip, find_listed_files, prefix_paths, search_listed_files
+from fastvideo_core.inputs.prompts.options import content_lines
 from fastvideo_core.inputs.tables.table import InputTable, table_entries
 
-# Possessive, or a long run of spaces would take hours to match.
+# The quantifiers are possessive, because otherwise a long run of spaces would take hours to match.
 _MERGE_LINE = re.compile(r'"?(?P<folder>[^,"]++)"?\s*+,\s*+"?(?P<annotation>[^"]+\.json)"?', re.IGNORECASE)
 
 
@@ -22,33 +23,30 @@ def _read(source: LayoutInput) -> list[Entry] | None:
 
 
 def is_merge_list(text: str) -> bool:
-    lines = _merge_lines(text[:65536].rpartition("\n")[0] or text)
-    return bool(lines) and all(_MERGE_LINE.fullmatch(line) for line in lines)
+    lines = content_lines(text[:65536].rpartition("\n")[0] or text)
+    return bool(lines) and all(_MERGE_LINE.fullmatch(line) for _, line in lines)
 
 
 def merge_list(document: InputFile, reader: InputReader) -> list[Entry]:
-    """Read every annotation that it names. Its paths are relative to the working directory, or else to the file."""
-    listed, notices = list[ListedClip](), list[Entry]()
-    for line in _merge_lines(reader.text(document.name, document.file)):
+    """Read every annotation that a merge list names. Paths are relative to the working directory, or to the list."""
+    listed = list[ListedClip]()
+    notices = list[Entry]()
+    for _, line in content_lines(reader.text(document.name, document.file)):
         if not (match := _MERGE_LINE.fullmatch(line)):
             shown = redact(line)[:80]
             raise RequestError(f"{document.name} has the line {shown!r}; it must be video_folder,annotation.json.")
         folder, annotation = (_from_working_directory(path, document.folder) for path in match.groups())
-        (entry,) = listed_entries(document.folder, [ListedClip(annotation, ())])
+        (entry,) = find_listed_files(document.folder, [ListedClip(annotation, ())])
         if entry.file is None:
             raise RequestError(
                 f"{document.name} names {redact_url(match['annotation'])}, which is neither in the working directory "
                 f"nor beside {document.name}. Correct the path."
             )
         table = InputTable(InputFile(entry.file_name, entry.file, document.folder), reader)
-        rows, said = table.listed(next(table.ways_to_paths(), ["path"]))
-        notices += said
+        rows, table_notices = table.list_clips(next(table.path_column_choices(), ["path"]))
+        notices += table_notices
         listed += rows if reader.settings.media_root else prefix_paths(folder, rows)
-    return searched_entries(reader.media_root(document.folder), listed, reader, deeply=False) + notices
-
-
-def _merge_lines(text: str) -> list[str]:
-    return [line.strip() for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
+    return search_listed_files(reader.media_root(document.folder), listed, reader, deeply=False) + notices
 
 
 def _from_working_directory(path: str, folder: Folder) -> str:

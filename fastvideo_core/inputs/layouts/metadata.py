@@ -1,4 +1,4 @@
-"""A folder with a table named metadata, in itself or in its subfolders, as in a Hugging Face videofolder."""
+"""Reads a folder with a table named metadata (.csv, .jsonl, ...) at any depth, as in a Hugging Face videofolder."""
 
 import logging
 import posixpath
@@ -23,11 +23,11 @@ def _read(source: LayoutInput) -> list[Entry] | None:
         return None
     for subfolder, count in Counter(map(posixpath.dirname, tables)).items():
         if count > 1:
-            rivals = " and ".join(name for name in tables if posixpath.dirname(name) == subfolder)
-            raise RequestError(f"The input holds both {rivals}. Give the one that you mean as --input.")
+            names = " and ".join(name for name in tables if posixpath.dirname(name) == subfolder)
+            raise RequestError(f"The input holds both {names}. Give the one that you mean as --input.")
     try:
         return read_each(replace(source, reader=replace(source.reader, guesses_captions=False)), tables)
-    except NoCaptionsError as error:  # it describes the dataset, or holds scores
+    except NoCaptionsError as error:  # the table may only describe the dataset, or hold scores
         if not Sidecars(source.folder).has_captions:
             return read_each(source, tables)
         log.warning("%s Using the caption files beside the clips instead.", error)

@@ -1,4 +1,7 @@
-"""What a prompt may say besides its text, under the names that trainers use: as a row's fields, or as `--w 640`."""
+"""The options that a prompt may have, such as its size or seed, under the names that other trainers use.
+
+An option is either a field of a row or part of a line, as in `a cat --w 640`.
+"""
 
 import re
 from dataclasses import asdict, dataclass
@@ -7,7 +10,7 @@ from typing import Any
 from fastvideo_core.errors import RequestError
 
 # For each of our fields, what musubi-tuner, kohya's sd-scripts, ai-toolkit and FastVideo call it.
-_OTHER_NAMES = {
+_ALIASES = {
     "caption": "text prompt cap captions prompt_en",
     "width": "w",
     "height": "h",
@@ -24,7 +27,7 @@ _OTHER_NAMES = {
     "last_image_path": "ei end_image_path end_image last_image last_frame",
     "video_path": "video ref_video",
 }
-FIELD_BY_NAME = {name: field for field, others in _OTHER_NAMES.items() for name in (field, *others.split())}
+FIELD_BY_NAME = {name: field for field, aliases in _ALIASES.items() for name in (field, *aliases.split())}
 
 _NO_CONTROL = "no supported model takes a control video or image. Remove it"
 _ONE_STRENGTH = "a LoRA has one strength for all prompts. Remove it, and give --lora FILE:STRENGTH or --strengths"
@@ -43,7 +46,7 @@ _WHY_UNSUPPORTED = {
 # Unsupported options that change nothing at these values. ai-toolkit writes them into its files.
 _NEUTRAL_VALUES = {"m": 1, "network_multiplier": 1, "gr": 0, "guidance_rescale": 0, "ctrl_idx": 0}
 
-# A field whose name ends in one of these only describes its row.
+# A field whose name ends in one of these words only describes its row, and is ignored.
 _DESCRIPTIVE_WORDS = """
     id ids uid uuid key index idx enum no number name filename title label labels tag tags category categories class
     type kind group topic subject theme dimension split note notes comment comments remark remarks description
@@ -62,13 +65,14 @@ class PromptOptions:
     guidance_scale_2: float | None = None
     flow_shift: float | None = None
     negative_prompt: str | None = None
-    sigmas: tuple[float, ...] | None = None  # which no file sets: a judgement's few-step videos go without the flag's
+    sigmas: tuple[float, ...] | None = None  # never set by a file; `judge` uses it to override --sigmas
 
     def given(self) -> dict[str, Any]:
+        """Return the options that are set."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
-def prompt_lines(text: str) -> list[tuple[int, str]]:
+def content_lines(text: str) -> list[tuple[int, str]]:
     """Return the lines that are neither blank nor comments, each with its number."""
     lines = enumerate((line.strip() for line in text.split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
@@ -83,7 +87,7 @@ def split_options(line: str) -> tuple[str, list[tuple[str, str]]]:
 
 def has_options(line: str) -> bool:
     """Tell whether a line has an option of a known trainer."""
-    names = {_plain(name) for name, _ in split_options(line)[1]}
+    names = {_normalize_name(name) for name, _ in split_options(line)[1]}
     return not names.isdisjoint([*FIELD_BY_NAME, *_WHY_UNSUPPORTED, *_NEUTRAL_VALUES])
 
 
@@ -92,28 +96,28 @@ def is_descriptive(name: str) -> bool:
 
 
 def field_for(name: str, value: Any, where: str) -> str | None:
-    """Return the field that a column or an option sets, or None if it asks for nothing. Refuse any other."""
-    plain = _plain(name)
-    if plain in FIELD_BY_NAME:
-        return FIELD_BY_NAME[plain]
+    """Return the field that a column or an option sets, or None if it has no effect. Refuse an unsupported one."""
+    normalized = _normalize_name(name)
+    if normalized in FIELD_BY_NAME:
+        return FIELD_BY_NAME[normalized]
     is_option = name.startswith("--")
-    if _is_neutral(plain, value) or (is_descriptive(name) and not is_option):
+    if _is_neutral(normalized, value) or (is_descriptive(name) and not is_option):
         return None
-    if plain in _WHY_UNSUPPORTED:
-        raise RequestError(f"{where} has {name}, but {_WHY_UNSUPPORTED[plain]}.")
+    if normalized in _WHY_UNSUPPORTED:
+        raise RequestError(f"{where} has {name}, but {_WHY_UNSUPPORTED[normalized]}.")
     if is_option:
         raise RequestError(
             f"{where} has the unknown option {name}. Remove it, or put a space after its dashes if it is part of the "
             "prompt. The options are --w, --h, --f, --fps, --d, --s, --g, --l, --fs, --n, --i and --ei."
         )
-    known = ", ".join(field for field in _OTHER_NAMES if field != "cfg_scale")
+    known = ", ".join(field for field in _ALIASES if field != "cfg_scale")
     raise RequestError(
         f"{where} has the unknown field '{name}'. Remove it, or rename it to 'note_{name}' if it only describes the "
         f"row. The fields are {known}."
     )
 
 
-def _plain(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return name.removeprefix("--").lower().replace("-", "_")
 
 

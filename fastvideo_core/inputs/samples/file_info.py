@@ -1,6 +1,6 @@
-"""What has been learned about input files, so that none is probed, hashed or judged twice.
+"""Caches what is known about input files, so that none is probed, hashed or decoded twice.
 
-This metadata is kept in the user's cache and stored with the dataset, which serves a run on another machine.
+This metadata is kept in the user's cache, and also stored with the dataset so that a run on another machine has it.
 """
 
 import os
@@ -29,11 +29,12 @@ from fastvideo_core.media.decoder import Decoders
 from fastvideo_core.media.probe import READER_VERSION, Measures, Probe, Window
 
 Subject = TypeVar("Subject")
-Answer = TypeVar("Answer")
-_Question = Callable[[Decoders, File], dict[str, Any]]
+Result = TypeVar("Result")
+OnFile = Callable[[int], None]  # called after each file that had to be read, with the number of such files
+_Query = Callable[[Decoders, File], dict[str, Any]]  # reads something from a file, as JSON that can be cached
 
-_SAVE_EVERY = 2000
-_FORMATS_VERSION = 2  # raise it when more formats are read, so that what was no media before is probed again
+_SAVE_INTERVAL = 2000  # files
+_FORMATS_VERSION = 2  # raise it when more formats become readable, so that files rejected as not media are probed again
 
 
 def digest_metadata(file: File, digest: str) -> dict[str, Any]:
@@ -45,12 +46,12 @@ def window_metadata(clip: Clip, outcome: Measures | Rejection) -> dict[str, Any]
 
 
 def content_metadata(clip: Clip) -> dict[str, Any]:
-    """Return the metadata of a decoded clip that holds wherever its file is."""
+    """Return the metadata of a decoded clip that depends only on its content, not on where its file is."""
     assert clip.measures is not None
     return {f"size:{clip.digest}": clip.file.size} | window_metadata(clip, clip.measures)
 
 
-def _rejection(stored: dict[str, Any]) -> Rejection | None:
+def _stored_rejection(stored: dict[str, Any]) -> Rejection | None:
     return Rejection(Reason(stored["reason"]), stored["detail"]) if "reason" in stored else None
 
 
@@ -58,164 +59,169 @@ def _is_outdated(stored: dict[str, Any]) -> bool:
     return stored.get("reason") == Reason.NOT_MEDIA and stored.get("formats_version") != _FORMATS_VERSION
 
 
-def _with_measures(clip: Clip, stored: dict[str, Any] | None) -> tuple[Clip, Rejection | None]:
-    if not stored or "reason" in stored:
-        return clip, _rejection(stored or {})
-    return replace(clip, measures=Measures(**stored)), None
-
-
-def _probe(decoders: Decoders, file: File) -> dict[str, Any]:
-    return decoders.probe(file).as_metadata()
-
-
-def _failure(last_attempt: Any) -> Failure:
-    return Failure(describe_error(last_attempt.outcome.exception()))
-
-
 class FileInfoCache:
-    """Answers what a file's header, digest or decoded window is, reading the file only if nothing remembers."""
+    """Gives a file's header, digest or window measures, and reads the file only if these are not cached."""
 
     def __init__(
         self, cache: Cache, metadata: InputMetadata, *, decode_timeout: float, retries: int, lost: bool = False
     ) -> None:
-        """`lost` says that there are stored rows of whose clips `metadata` has nothing."""
-        self._cache, self._metadata, self._timeout, self._retries = cache, metadata, decode_timeout, retries
-        self._lost, self._stored_sizes = lost, metadata.values("size")
+        """`lost` says that the dataset has rows whose clips are missing from `metadata`."""
+        self._cache = cache
+        self._metadata = metadata
+        self._timeout = decode_timeout
+        self._retries = retries
+        self._metadata_lost = lost
+        self._stored_sizes = metadata.values("size")
 
     def may_be_stored(self, file: File) -> bool:
-        return self._lost or file.size in self._stored_sizes
+        """Tell from its size whether the dataset may already have a row made from this file's bytes."""
+        return self._metadata_lost or file.size in self._stored_sizes
 
-    def probes(self, files: Sequence[File], on_file: Callable[[int], None]) -> list[Probe | Rejection | Failure]:
-        questions = ((f"probe:{READER_VERSION}:{file.fingerprint}", file, _probe) for file in files)
-        return self._ask_decoders(questions, Probe.of, on_file)
+    def probes(self, files: Sequence[File], on_file: OnFile) -> list[Probe | Rejection | Failure]:
+        def read(decoders: Decoders, file: File) -> dict[str, Any]:
+            return decoders.probe(file).as_metadata()
+
+        queries = ((f"probe:{READER_VERSION}:{file.fingerprint}", file, read) for file in files)
+        return self._query_decoders(queries, Probe.of, on_file)
 
     def frame_times(
-        self, numbers: Mapping[File, Collection[int]], on_file: Callable[[int], None]
+        self, numbers: Mapping[File, Collection[int]], on_file: OnFile
     ) -> dict[File, dict[int, Fraction] | Rejection | Failure]:
-        """Return when those frames begin that each file has."""
+        """Return the start time, in seconds, of each frame in `numbers` that its file has."""
 
-        def ask(decoders: Decoders, at: File, wanted: list[int]) -> dict[str, Any]:
-            return {"times": list(zip(wanted, decoders.frame_times(at, wanted), strict=True))}
+        def read(decoders: Decoders, file: File, wanted: list[int]) -> dict[str, Any]:
+            return {"times": list(zip(wanted, decoders.frame_times(file, wanted), strict=True))}
 
         def times(stored: dict[str, Any]) -> dict[int, Fraction]:
             return {number: Fraction(time) for number, time in stored["times"] if time}
 
-        questions = (
-            (f"times:{READER_VERSION}:{key_of(file.fingerprint, sorted(each))}", file, partial(ask, wanted=[*each]))
-            for file, each in numbers.items()
-        )
-        return dict(zip(numbers, self._ask_decoders(questions, times, on_file), strict=True))
+        queries = []
+        for file, frames in numbers.items():
+            key = f"times:{READER_VERSION}:{key_of(file.fingerprint, sorted(frames))}"
+            queries.append((key, file, partial(read, wanted=list(frames))))
+        return dict(zip(numbers, self._query_decoders(queries, times, on_file), strict=True))
 
-    def digests(
-        self, files: Sequence[File], needed: Sequence[bool], on_file: Callable[[int], None]
-    ) -> list[str | Failure | None]:
-        """Return each file's digest if it is known or `needed`."""
-        wanted, unknown = set(compress(files, needed)), dict[str, File]()
+    def digests(self, files: Sequence[File], needed: Sequence[bool], on_file: OnFile) -> list[str | Failure | None]:
+        """Return each file's digest if it is cached or `needed`, and otherwise None."""
+        wanted = set(compress(files, needed))
+        uncached: dict[str, File] = {}
         digests: list[str | Failure | None] = []
-        for key, digest in self._known(f"digest:{file.fingerprint}" for file in files):
-            if digest is None and (file := files[len(digests)]) in wanted:
-                unknown[key] = file
+        cached = self._lookup(f"digest:{file.fingerprint}" for file in files)
+        for file, (key, digest) in zip(files, cached, strict=True):
+            if digest is None and file in wanted:
+                uncached[key] = file
             digests.append(digest)
-        if unknown:
-            answers = self._compute(unknown, partial(content_digest, cache=self._cache), on_file)
-            found = {unknown[key]: answer for key, answer in answers}
+        if uncached:
+            results = self._compute(uncached, partial(content_digest, cache=self._cache), on_file)
+            found = {uncached[key]: result for key, result in results}
             digests = [digest or found.get(file) for file, digest in zip(files, digests, strict=True)]
         for batch in in_batches(zip(files, digests, strict=True)):
-            self._metadata.add({f"size:{each}": file.size for file, each in batch if isinstance(each, str)}, used=True)
+            sizes = {f"size:{digest}": file.size for file, digest in batch if isinstance(digest, str)}
+            self._metadata.add(sizes, used=True)
         return digests
 
     def windows(
-        self, clips: Sequence[Clip], on_file: Callable[[int], None] = lambda _: None
+        self, clips: Sequence[Clip], on_file: OnFile = lambda _: None
     ) -> list[tuple[Clip, Rejection | Failure | None]]:
-        """Give each clip the measures of its window, or its rejection, if that has been decoded."""
-        outcomes, from_release_1 = list[tuple[Clip, Rejection | Failure | None]](), list[int]()
-        known = self._known(f"window:{clip.pixels_key}" if clip.digest else "" for clip in clips)
-        for clip, (_, stored) in zip(clips, known, strict=True):
+        """Give each clip the measures or the rejection of its window, if that window has been decoded before."""
+        outcomes: list[tuple[Clip, Rejection | Failure | None]] = []
+        v1_indexes = []
+        cached = self._lookup(f"window:{clip.pixels_key}" if clip.digest else "" for clip in clips)
+        for clip, (_, stored) in zip(clips, cached, strict=True):
             if clip.probe.is_steady is None and stored and stored.get("reader_version", 1) == 1:
-                from_release_1.append(len(outcomes))
-            outcomes.append(_with_measures(clip, stored))
-        for at, answer in zip(
-            from_release_1, self._compared([clips[at] for at in from_release_1], on_file), strict=True
-        ):
-            clip = clips[at]
-            if isinstance(answer, Rejection | Failure):
-                outcomes[at] = clip, answer
-            elif answer:
-                (outcomes[at],) = self.windows(
-                    [replace(clip, window=replace(clip.window, corrections=(*clip.window.corrections, answer)))]
-                )
-            elif outcomes[at][1]:
-                outcomes[at] = clip, None
+                v1_indexes.append(len(outcomes))
+            if not stored or "reason" in stored:
+                outcomes.append((clip, _stored_rejection(stored or {})))
+            else:
+                outcomes.append((replace(clip, measures=Measures(**stored)), None))
+        corrections = self._check_v1_windows([clips[index] for index in v1_indexes], on_file)
+        for index, correction in zip(v1_indexes, corrections, strict=True):
+            clip = clips[index]
+            if isinstance(correction, Rejection | Failure):
+                outcomes[index] = clip, correction
+            elif correction:
+                window = replace(clip.window, corrections=(*clip.window.corrections, correction))
+                (outcomes[index],) = self.windows([replace(clip, window=window)])
+            elif outcomes[index][1]:  # release 0.1.0 rejected a window that now decodes
+                outcomes[index] = clip, None
         return outcomes
 
-    def _compared(
-        self, clips: Sequence[Clip], on_file: Callable[[int], None]
-    ) -> list[str | Rejection | Failure | None]:
-        """Decode once more what release 0.1.0 read from containers whose streams may change on the way, or be joined.
+    def _check_v1_windows(self, clips: Sequence[Clip], on_file: OnFile) -> list[str | Rejection | Failure | None]:
+        """Decode windows that release 0.1.0 read, and return the correction that each needs, if any.
 
-        Only that tells whether a correction changes a window, and so whether its stored row is right.
+        Some containers join streams or change them midway. Only decoding tells whether that release misread a window.
         """
 
-        def ask(decoders: Decoders, at: File, window: Window) -> dict[str, Any]:
-            return {"correction": decoders.correction_of(at, window)}
+        def read(decoders: Decoders, file: File, window: Window) -> dict[str, Any]:
+            return {"correction": decoders.correction_of(file, window)}
 
-        questions = ((f"compared:{clip.pixels_key}", clip.file, partial(ask, window=clip.window)) for clip in clips)
-        return self._ask_decoders(questions, itemgetter("correction"), on_file)
+        queries = ((f"compared:{clip.pixels_key}", clip.file, partial(read, window=clip.window)) for clip in clips)
+        return self._query_decoders(queries, itemgetter("correction"), on_file)
 
-    def _ask_decoders(
+    def _query_decoders(
         self,
-        questions: Iterable[tuple[str, File, _Question]],
-        convert: Callable[[dict[str, Any]], Answer],
-        on_file: Callable[[int], None],
-    ) -> list[Answer | Rejection | Failure]:
-        """Answer each question from the metadata under its key, or else from its file."""
-        answers, places, unknown = list[Any](), defaultdict[str, list[int]](list), dict[str, tuple[File, _Question]]()
-        for batch in in_batches(questions):
-            known = self._metadata.recall((key for key, _, _ in batch), self._cache)
-            for key, file, question in batch:
-                if (stored := known.get(key)) is None or _is_outdated(stored):
-                    places[key].append(len(answers))
-                    unknown[key] = file, question
-                answers.append(stored and (_rejection(stored) or convert(stored)))
-        # Local files are bound by the processors, remote ones by waiting.
-        are_local = all(is_local(file.url) for file, _ in unknown.values())
+        queries: Iterable[tuple[str, File, _Query]],
+        convert: Callable[[dict[str, Any]], Result],
+        on_file: OnFile,
+    ) -> list[Result | Rejection | Failure]:
+        """Answer each (cache key, file, query) from the cache, or else by reading the file."""
+        results: list[Any] = []
+        positions = defaultdict[str, list[int]](list)
+        uncached: dict[str, tuple[File, _Query]] = {}
+        for batch in in_batches(queries):
+            cached = self._metadata.recall((key for key, _, _ in batch), self._cache)
+            for key, file, query in batch:
+                stored = cached.get(key)
+                if stored is None or _is_outdated(stored):
+                    positions[key].append(len(results))
+                    uncached[key] = file, query
+                results.append(stored and (_stored_rejection(stored) or convert(stored)))
+        # Reading local files is limited by the processors. Remote reads mostly wait, so more can run at once.
+        are_local = all(is_local(file.url) for file, _ in uncached.values())
         slots = BoundedSemaphore((os.cpu_count() or 1) * (1 if are_local else 4))
         with Decoders(self._timeout) as decoders:
 
-            def answer(question: tuple[File, _Question]) -> dict[str, Any]:
+            def read(task: tuple[File, _Query]) -> dict[str, Any]:
+                file, query = task
                 try:
                     with slots:
-                        return question[1](decoders, make_readable(question[0], self._cache))
+                        return query(decoders, make_readable(file, self._cache))
                 except RejectedError as error:
                     return asdict(error.rejection) | {"formats_version": _FORMATS_VERSION}
 
-            for key, stored in self._compute(unknown, answer, on_file):
-                for at in places[key]:
-                    answers[at] = stored if isinstance(stored, Failure) else _rejection(stored) or convert(stored)
-        return answers
+            for key, stored in self._compute(uncached, read, on_file):
+                result = stored if isinstance(stored, Failure) else _stored_rejection(stored) or convert(stored)
+                for index in positions[key]:
+                    results[index] = result
+        return results
 
-    def _known(self, keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    def _lookup(self, keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
         for batch in in_batches(keys):
-            known = self._metadata.recall(batch, self._cache)
-            yield from ((key, known.get(key)) for key in batch)
+            cached = self._metadata.recall(batch, self._cache)
+            yield from ((key, cached.get(key)) for key in batch)
 
     def _compute(
-        self, files: Mapping[str, Subject], ask: Callable[[Subject], Any], on_file: Callable[[int], None]
+        self, files: Mapping[str, Subject], read: Callable[[Subject], Any], on_file: OnFile
     ) -> Iterator[tuple[str, Any]]:
-        """Yield each key with its new value, or with a `Failure`."""
+        """Read the files with retries and cache the results. Yield each key with its value, or with a `Failure`."""
+
+        def failure(last_attempt: Any) -> Failure:
+            return Failure(describe_error(last_attempt.outcome.exception()))
+
         retrying = Retrying(
             retry=retry_if_exception(is_storage_error),
             stop=stop_after_attempt(self._retries + 1),
             wait=wait_incrementing(1, 1),
-            retry_error_callback=_failure,
+            retry_error_callback=failure,
         )
 
         def attempt(key: str) -> Any:
-            answer = retrying(ask, files[key])
+            result = retrying(read, files[key])
             on_file(len(files))
-            return answer
+            return result
 
-        for batch in in_batches(files, _SAVE_EVERY):
-            answers = dict(zip(batch, map_small_requests(attempt, batch), strict=True))
-            self._metadata.learn({key: it for key, it in answers.items() if not isinstance(it, Failure)}, self._cache)
-            yield from answers.items()
+        for batch in in_batches(files, _SAVE_INTERVAL):
+            results = dict(zip(batch, map_small_requests(attempt, batch), strict=True))
+            successes = {key: value for key, value in results.items() if not isinstance(value, Failure)}
+            self._metadata.learn(successes, self._cache)
+            yield from results.items()

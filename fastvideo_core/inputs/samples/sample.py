@@ -1,4 +1,7 @@
-"""A sample is what becomes one row; a verdict says why one does not."""
+"""A `Sample` becomes one row of a dataset, and a `Verdict` says why a sample has no row.
+
+The ids and content keys defined here are stored with the rows, and decide which rows a later run can reuse.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +12,8 @@ from fastvideo_core.files.rejections import Rejection
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Measures, Probe, Window
 
-PIXELS_VERSION = 1  # raise it when reading gives other pixels for most clips; else add a Correction
-_CAPTION_SHOWN = 2000
+PIXELS_VERSION = 1  # raise it if decoding gives other pixels for most clips; if only for some, add a `Correction`
+_MAX_VERDICT_CAPTION = 2000
 
 
 def entry_id(file_name: str, occurrence: int) -> str:
@@ -27,14 +30,14 @@ def window_id(entry: str, number: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Clip:
-    """One window of a video or image file."""
+    """One window of a video or image file: a run of frames, with the size and frame rate at which they are read."""
 
     file: File
     probe: Probe
     window: Window
-    digest: str | None = None  # of the file; None until someone has read it
-    measures: Measures | None = None  # None until someone has decoded the window
-    is_excerpt: bool = False  # whether `probe` is of a range, and the file longer
+    digest: str | None = None  # of the file's bytes; None until the file has been hashed
+    measures: Measures | None = None  # None until the window has been decoded
+    is_excerpt: bool = False  # whether `probe` describes only a range of a longer file
 
     @property
     def corrections(self) -> tuple[str, ...]:
@@ -42,7 +45,7 @@ class Clip:
 
     @property
     def first_frame_key(self) -> str:
-        """What a whole, plain video lacks is left out, so that its key is the one that was released."""
+        """The content key of the first frame. Empty extras are left out, so that older releases' keys stay valid."""
         assert self.digest is not None
         window = self.window
         extras = filter(None, (window.crop, self.corrections, self.file.pictures and window.fps))
@@ -62,15 +65,15 @@ class Sample:
     caption: str
     clip: Clip | None = None
     columns: dict[str, Any] | None = None  # a validation row's own values
-    kept: Mapping[str, Any] | None = None  # those of --keep-columns
+    kept: Mapping[str, Any] | None = None  # the values of --keep-columns
 
     @property
     def is_identified(self) -> bool:
-        """Whether its content, and so its keys, are known."""
+        """Whether the sample's content has been hashed, so that its content keys can be computed."""
         return self.clip is None or self.clip.digest is not None
 
     def key_of(self, need: str) -> str:
-        """Identify its "caption", "frames" or "first_frame" by content."""
+        """Return the content key of the sample's "caption", "frames" or "first_frame"."""
         if need == "caption":
             return self.caption
         assert self.clip is not None
@@ -94,9 +97,9 @@ class Verdict:
 
     @classmethod
     def rejected(cls, sample: Sample, rejection: Rejection) -> "Verdict":
-        caption = sample.caption[:_CAPTION_SHOWN]
+        caption = sample.caption[:_MAX_VERDICT_CAPTION]
         return cls(sample.id, sample.file_name, caption, "reject", rejection.reason.value, rejection.detail)
 
     @classmethod
     def failed(cls, sample: Sample, error: str) -> "Verdict":
-        return cls(sample.id, sample.file_name, sample.caption[:_CAPTION_SHOWN], "failed", "failed", error)
+        return cls(sample.id, sample.file_name, sample.caption[:_MAX_VERDICT_CAPTION], "failed", "failed", error)

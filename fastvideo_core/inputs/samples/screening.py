@@ -1,4 +1,8 @@
-"""The filter task: from entries to samples, with a verdict on everything that is left out."""
+"""Turns entries into samples, and gives a verdict on each one that is left out.
+
+A clip's caption is checked, its header is probed, it is cut into windows, and then duplicates are dropped. The content
+filters use only cached measures here; a window that has never been decoded is filtered later, by a worker.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,33 +16,48 @@ from fastvideo_core.files import limits
 from fastvideo_core.files.file import File
 from fastvideo_core.files.rejections import Failure, Reason, RejectedError, Rejection
 from fastvideo_core.inputs.captions.destroyed import why_destroyed
-from fastvideo_core.inputs.entry import Entry, Unused
-from fastvideo_core.inputs.samples.file_info import FileInfoCache
-from fastvideo_core.inputs.samples.kept_columns import KeptColumns
+from fastvideo_core.inputs.entry import Entry, Unused, UnusedFiles, count_with_examples
+from fastvideo_core.inputs.samples.file_info import FileInfoCache, OnFile
 from fastvideo_core.inputs.samples.sample import Clip, Sample, Verdict, entry_id, prompt_id, window_id
-from fastvideo_core.inputs.samples.selection import first_files, first_samples, with_trigger_word, without_excluded
+from fastvideo_core.inputs.samples.selection import (
+    KeptColumns,
+    draw_trial_files,
+    draw_trial_samples,
+    with_trigger_word,
+    without_excluded,
+)
 from fastvideo_core.inputs.samples.settings import ScreeningSettings, content_rejection
-from fastvideo_core.inputs.samples.windows import Excerpt, Framing, at_rate, excerpt_of, frames_to_time
-from fastvideo_core.inputs.unused import UnusedFiles, count_with_examples
+from fastvideo_core.inputs.samples.windows import ClipRegion, Framing, clip_region, with_frame_folder_rate
 from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Correction, Probe, Window
 
-_TRIAL_FILES = 4  # for each sample of a trial, so many files are looked at first
-
-OnFile = Callable[[int], None]
-"""Called after each file that had to be read, with how many such files there are."""
+_TRIAL_FILES_PER_SAMPLE = 4  # with --max-samples, the number of files that are probed at first for each sample
+_NO_CAPTION = Rejection(
+    Reason.NO_CAPTION,
+    "Its caption is empty or missing. Add one, in its table or a .txt beside it, or give --default-caption.",
+)
+_STILL_PICTURE = Rejection(
+    Reason.STILL,
+    "It is a still picture, and a model that is given the first frame has nothing to learn from it. Use videos; or "
+    "train a T2V model on pictures, with --preprocess-task t2v.",
+)
+_ONE_FRAME = Rejection(
+    Reason.STILL,
+    "Its sample would be one frame, and a model that is given the first frame has nothing to learn from that. Use a "
+    "longer video, and more than one frame in --num-frames and --frame-buckets.",
+)
 
 
 @dataclass(frozen=True)
-class Screened:
-    """The samples of an input. Each is in exactly one of `samples` and `left_out`."""
+class ScreeningResult:
+    """The outcome of screening an input. Each sample is in exactly one of `samples` and `left_out`."""
 
     samples: Sequence[Sample]
     left_out: Sequence[Verdict]
     has_clips: bool
     unused_files: UnusedFiles
-    kept_columns: Mapping[str, str]  # each with its type
-    misread: Mapping[str, str]  # the ids under which release 0.1.0 made wrong rows of some entries, each with why
+    kept_columns: Mapping[str, str]  # each column's type, by its name
+    misread: Mapping[str, str]  # the ids of rows that release 0.1.0 would have made wrongly, each with the cause
     warnings: Sequence[str]
 
     @property
@@ -52,58 +71,55 @@ def screen(
     framing: Framing,
     file_info: FileInfoCache,
     on_file: OnFile = lambda _: None,
-) -> Screened:
-    """Turn entries into samples, from their files' headers and what `file_info` remembers."""
+) -> ScreeningResult:
+    """Turn entries into samples, using their files' headers and the measures that `file_info` has cached."""
     entries = without_excluded(entries, settings)
-    if unused := [each for each in entries if each.problem and each.is_unused]:
-        entries = [each for each in entries if not each.is_unused]
+    if unused := [entry for entry in entries if entry.problem and entry.is_unused]:
+        entries = [entry for entry in entries if not entry.is_unused]
     kept = KeptColumns(entries, settings.keep_columns, getattr(settings, "extra_parts", ()))
-    has_clips, wanted = uses_clips(entries, settings), settings.max_samples
-    files = _TRIAL_FILES * (wanted or 0)
-    while True:
-        some = first_files(entries, files, settings.seed) if wanted else entries
-        screening = _Screening(settings, framing, file_info, kept, on_file)
-        samples = screening.clips(some) if has_clips else screening.prompts(some)
-        if not wanted or len(samples) >= wanted or len(some) == len(entries):
+    has_clips = uses_clips(entries, settings)
+    limit = settings.max_samples
+    file_count = _TRIAL_FILES_PER_SAMPLE * (limit or 0)
+    while True:  # a trial screens more and more files, until it has enough samples
+        subset = draw_trial_files(entries, file_count, settings.seed) if limit else entries
+        screener = _Screener(settings, framing, file_info, kept, on_file)
+        samples = screener.clips(subset) if has_clips else screener.prompts(subset)
+        if not limit or len(samples) >= limit or len(subset) == len(entries):
             break
-        files *= _TRIAL_FILES
-    trial = []
-    if wanted and (len(samples) > wanted or len(some) < len(entries)):
-        samples = first_samples(samples, wanted, settings.seed)
-        trial = [f"This is a trial of {wanted:,} samples. For all, leave out --max-samples; these rows are reused."]
+        file_count *= _TRIAL_FILES_PER_SAMPLE
     unused_files = UnusedFiles.of(unused)
-    misread = screening.misread | _obsolete_v1_row_ids(unused, has_clips=has_clips)
-    return Screened(
-        samples,
-        screening.left_out,
-        has_clips,
-        unused_files,
-        kept.types,
-        misread,
-        [*unused_files.warnings, *screening.warnings, *trial],
-    )
+    warnings = [*unused_files.warnings, *screener.warnings]
+    if limit and (len(samples) > limit or len(subset) < len(entries)):
+        samples = draw_trial_samples(samples, limit, settings.seed)
+        remedy = "For all, leave out --max-samples; these rows are reused."
+        warnings.append(f"This is a trial of {limit:,} samples. {remedy}")
+    misread = screener.misread | _obsolete_v1_row_ids(unused, has_clips=has_clips)
+    return ScreeningResult(samples, screener.left_out, has_clips, unused_files, kept.types, misread, warnings)
 
 
-class _Windows(NamedTuple):
-    samples: list[Sample]
-    likeness: Any  # with the file's bytes, what makes another entry a duplicate
+class _EntrySamples(NamedTuple):
+    samples: list[Sample]  # one for each window
+    identity: Any  # two entries are duplicates if this and their files' bytes are equal
 
 
-class _Screening:
-    def __init__(
-        self,
-        settings: ScreeningSettings,
-        framing: Framing,
-        file_info: FileInfoCache,
-        kept: KeptColumns,
-        on_file: OnFile,
-    ) -> None:
-        self._settings, self._framing, self._file_info = settings, framing, file_info
-        self._kept, self._on_file = kept, on_file
+@dataclass
+class _Screener:
+    """One pass over some entries, which collects the verdicts and warnings as it goes."""
+
+    _settings: ScreeningSettings
+    _framing: Framing
+    _file_info: FileInfoCache
+    _kept: KeptColumns
+    _on_file: OnFile
+
+    def __post_init__(self) -> None:
         self.left_out: list[Verdict] = []
-        self._shared: Callable[[Window], Window] = lru_cache(1024)(lambda window: window)  # most clips have the same
         self.misread: dict[str, str] = {}
-        self._untagged, self._cut_already, self._excerpts = dict[str, None](), list[str](), Counter[Any]()
+        # Most clips have equal windows, and sharing one object saves memory.
+        self._intern_window: Callable[[Window], Window] = lru_cache(1024)(lambda window: window)
+        self._untagged: dict[str, None] = {}  # an ordered set of file names
+        self._cut_already: list[str] = []
+        self._region_counts = Counter[Any]()
 
     @property
     def warnings(self) -> Iterator[str]:
@@ -121,17 +137,18 @@ class _Screening:
             )
 
     def _caption(self, entry: Entry, subject: str) -> str:
-        caption = self._own_caption(entry, subject) or self._settings.default_caption or ""
+        caption = self._choose_caption(entry, subject) or self._settings.default_caption or ""
         return with_trigger_word(caption, self._settings.trigger_word)
 
-    def _own_caption(self, entry: Entry, subject: str) -> str:
-        """Of several, the one with the smallest hash, so that adding one rarely changes the choice."""
+    def _choose_caption(self, entry: Entry, subject: str) -> str:
+        """Of several captions, choose the one with the smallest hash, so that adding one rarely changes the choice."""
         if len(entry.captions) < 2:
             return entry.captions[0] if entry.captions else ""
-        sound = [caption for caption in entry.captions if not why_destroyed(caption)]
-        return min(sound or entry.captions, key=lambda caption: key_of(self._settings.seed, subject, caption))
+        intact = [caption for caption in entry.captions if not why_destroyed(caption)]
+        return min(intact or entry.captions, key=lambda caption: key_of(self._settings.seed, subject, caption))
 
-    def _passes(self, sample: Sample, problem: Rejection | Failure | Unused | None) -> bool:
+    def _accept(self, sample: Sample, problem: Rejection | Failure | Unused | None) -> bool:
+        """Return whether the sample has no problem. If it has one, record the verdict."""
         if problem is None:
             return True
         if isinstance(problem, Failure):
@@ -141,111 +158,110 @@ class _Screening:
         return False
 
     def prompts(self, entries: Sequence[Entry]) -> list[Sample]:
-        samples, occurrences = [], Counter[str]()
+        samples = []
+        occurrences = Counter[str]()
         for entry in entries:
-            caption = self._own_caption(entry, entry.file_name)
-            id, text = prompt_id(caption, occurrences[caption]), with_trigger_word(caption, self._settings.trigger_word)
+            caption = self._choose_caption(entry, entry.file_name)
+            id = prompt_id(caption, occurrences[caption])
+            text = with_trigger_word(caption, self._settings.trigger_word)
             sample = Sample(id, entry.file_name, text, kept=self._kept.values(entry))
             occurrences[caption] += 1
-            if self._passes(sample, _caption_problem(text, entry) if text else entry.problem or _NO_CAPTION):
+            if self._accept(sample, _caption_problem(text, entry) if text else entry.problem or _NO_CAPTION):
                 samples.append(sample)
         return samples
 
     def clips(self, entries: Sequence[Entry]) -> list[Sample]:
-        return self._judged_by_content(list(self._without_duplicates(self._cut(entries))))
+        samples = list(self._without_duplicates(self._cut_into_windows(entries)))
+        return self._filter_by_content(samples)
 
-    def _cut(self, entries: Sequence[Entry]) -> list[_Windows]:
-        listed = [
-            (sample, entry.file, entry)
-            for sample, entry in self._identified(entries)
-            if self._passes(sample, entry.problem or _caption_problem(sample.caption, entry)) and entry.file
-        ]
-        probes = self._file_info.probes([file for _, file, _ in listed], self._on_file)
-        numbers = defaultdict[File, set[int]](set)
-        for (_, file, entry), probe in zip(listed, probes, strict=True):
-            if (
-                entry.details.span
-                and isinstance(probe, Probe)
-                and (wanted := frames_to_time(probe, entry.details.span))
-            ):
-                numbers[file].update(wanted)
-        times, cut = self._file_info.frame_times(numbers, self._on_file), list[_Windows]()
-        for (sample, file, entry), probe in zip(listed, probes, strict=True):
-            own = times.get(file, {}) if times else {}
-            if not isinstance(probe, Probe):
-                self._passes(sample, probe)
-            elif not isinstance(own, dict):
-                self._passes(sample, own)
-            elif windows := self._windows(sample, file, entry, probe, own):
-                cut.append(windows)
-        return cut
-
-    def _identified(self, entries: Sequence[Entry]) -> Iterator[tuple[Sample, Entry]]:
+    def _cut_into_windows(self, entries: Sequence[Entry]) -> list[_EntrySamples]:
+        listed = []
         occurrences = Counter[str]()
         for entry in sorted(entries, key=lambda entry: (entry.file_name, entry.captions)):
             id = entry_id(entry.file_name, occurrences[entry.file_name])
             occurrences[entry.file_name] += 1
-            yield Sample(id, entry.file_name, self._caption(entry, id), kept=self._kept.values(entry)), entry
+            sample = Sample(id, entry.file_name, self._caption(entry, id), kept=self._kept.values(entry))
+            if self._accept(sample, entry.problem or _caption_problem(sample.caption, entry)) and entry.file:
+                listed.append((sample, entry.file, entry))
+        probes = self._file_info.probes([file for _, file, _ in listed], self._on_file)
+        frame_numbers = defaultdict[File, set[int]](set)
+        for (_, file, entry), probe in zip(listed, probes, strict=True):
+            span = entry.details.span
+            # At a variable frame rate, only the file itself can tell when a numbered frame begins.
+            if span and span.in_frames and isinstance(probe, Probe) and not probe.is_steady:
+                frame_numbers[file].update(int(number) for number in (span.start, span.end) if number is not None)
+        times_by_file = self._file_info.frame_times(frame_numbers, self._on_file)
+        groups = []
+        for (sample, file, entry), probe in zip(listed, probes, strict=True):
+            times = times_by_file.get(file, {}) if times_by_file else {}
+            if not isinstance(probe, Probe):
+                self._accept(sample, probe)
+            elif not isinstance(times, dict):
+                self._accept(sample, times)
+            elif group := self._entry_samples(sample, file, entry, probe, times):
+                groups.append(group)
+        return groups
 
-    def _windows(
+    def _entry_samples(
         self, sample: Sample, file: File, entry: Entry, probe: Probe, times: Mapping[int, Fraction]
-    ) -> _Windows | None:
+    ) -> _EntrySamples | None:
+        """Make a sample of each of the entry's windows. If the entry is rejected, record that and return None."""
         try:
-            excerpt = excerpt_of(at_rate(probe, file, self._framing.fps), entry.details, times)
-            sample = self._as_excerpt(sample, entry, excerpt)
-            windows = self._framing.windows(excerpt.probe, sample.id, excerpt.origin, excerpt.crop)
+            region = clip_region(with_frame_folder_rate(probe, file, self._framing.fps), entry.details, times)
+            sample = self._with_region_id(sample, entry, region)
+            windows = self._framing.windows(region.probe, sample.id, region.origin, region.crop)
         except RejectedError as error:
-            self._passes(sample, error.rejection)
+            self._accept(sample, error.rejection)
             return None
         if windows[0].frames == 1 and self._framing.needs_video(self._settings.preprocess_task):
             self.misread[sample.id] = Reason.STILL
-            self._passes(sample, _STILL_PICTURE if probe.is_image else _ONE_FRAME)
+            self._accept(sample, _STILL_PICTURE if probe.is_image else _ONE_FRAME)
             return None
         if probe.is_untagged_hd:
             self._untagged[sample.file_name] = None
-        clips = (
-            Clip(file, excerpt.probe, self._shared(window), is_excerpt=excerpt.span is not None) for window in windows
-        )
+        is_excerpt = region.span is not None
+        clips = (Clip(file, region.probe, self._intern_window(window), is_excerpt=is_excerpt) for window in windows)
         samples = [replace(sample, id=window_id(sample.id, number), clip=clip) for number, clip in enumerate(clips)]
-        if excerpt.span or excerpt.crop or entry.details.copy:
-            return _Windows(samples, (entry.captions, excerpt.span, excerpt.crop, entry.details.copy))
-        return _Windows(samples, entry.captions)
+        if region.span or region.crop or entry.details.copy:
+            return _EntrySamples(samples, (entry.captions, region.span, region.crop, entry.details.copy))
+        return _EntrySamples(samples, entry.captions)
 
-    def _as_excerpt(self, sample: Sample, entry: Entry, excerpt: Excerpt) -> Sample:
-        """Put the range and the crop into the id, where they leave something out."""
-        if excerpt.is_cut_already:
+    def _with_region_id(self, sample: Sample, entry: Entry, region: ClipRegion) -> Sample:
+        """Derive the sample's id from its range and crop, unless it covers the whole clip."""
+        if region.is_cut_already:
             self._cut_already.append(sample.file_name)
-        if excerpt.probe.has_clock_jumps:
+        if region.probe.has_clock_jumps:
             self.misread[sample.id] = Correction.CLOCK
-        if not excerpt.span and not excerpt.crop:
+        if not region.span and not region.crop:
             return sample
-        self.misread[sample.id] = "range" if excerpt.span else "crop"
-        part = sample.file_name, excerpt.span and tuple(map(str, excerpt.span)), excerpt.crop
-        id = key_of("excerpt", *part, self._excerpts[part])
-        self._excerpts[part] += 1
+        self.misread[sample.id] = "range" if region.span else "crop"
+        key = sample.file_name, region.span and tuple(map(str, region.span)), region.crop
+        id = key_of("excerpt", *key, self._region_counts[key])
+        self._region_counts[key] += 1
         return replace(sample, id=id, caption=self._caption(entry, id))
 
-    def _without_duplicates(self, cut: Sequence[_Windows]) -> Iterator[Sample]:
-        """Also fills in digests. A file is read here only if its size says that it may be a duplicate or be stored."""
-        files = [_clip(each.samples[0]).file for each in cut]
-        lookalikes = Counter((file.size, each.likeness) for file, each in zip(files, cut, strict=True))
+    def _without_duplicates(self, groups: Sequence[_EntrySamples]) -> Iterator[Sample]:
+        """Drop duplicates and fill in digests. Only a file whose size suggests a duplicate or a stored row is read."""
+        files = [_clip(group.samples[0]).file for group in groups]
+        similar_counts = Counter((file.size, group.identity) for file, group in zip(files, groups, strict=True))
         needed = [
-            lookalikes[file.size, each.likeness] > 1 or self._file_info.may_be_stored(file)
-            for file, each in zip(files, cut, strict=True)
+            similar_counts[file.size, group.identity] > 1 or self._file_info.may_be_stored(file)
+            for file, group in zip(files, groups, strict=True)
         ]
         originals: dict[tuple[str, Any], str] = {}
-        for (windows, likeness), digest in zip(cut, self._file_info.digests(files, needed, self._on_file), strict=True):
+        digests = self._file_info.digests(files, needed, self._on_file)
+        for (windows, identity), digest in zip(groups, digests, strict=True):
             problem: Rejection | Failure | None = digest if isinstance(digest, Failure) else None
-            if digest and not problem and lookalikes[_clip(windows[0]).file.size, likeness] > 1:
-                if earlier := originals.get((digest, likeness)):
-                    detail = f"It has the same bytes and caption as {earlier}. Remove one, or change its caption."
+            if digest and not problem and similar_counts[_clip(windows[0]).file.size, identity] > 1:
+                if original := originals.get((digest, identity)):
+                    detail = f"It has the same bytes and caption as {original}. Remove one, or change its caption."
                     problem = Rejection(Reason.DUPLICATE, detail)
-                originals.setdefault((digest, likeness), windows[0].file_name)
+                originals.setdefault((digest, identity), windows[0].file_name)
             for sample in windows:
-                if self._passes(sample, problem):
+                if self._accept(sample, problem):
                     yield replace(sample, clip=replace(_clip(sample), digest=digest))
 
-    def _judged_by_content(self, samples: Sequence[Sample]) -> list[Sample]:
+    def _filter_by_content(self, samples: Sequence[Sample]) -> list[Sample]:
         kept = []
         outcomes = self._file_info.windows([_clip(sample) for sample in samples], self._on_file)
         for sample, (clip, problem) in zip(samples, outcomes, strict=True):
@@ -253,14 +269,15 @@ class _Screening:
                 self.misread[sample.id] = problem.reason
             if clip.measures:
                 problem = content_rejection(clip.measures, clip.window.frames, self._settings)
-            if self._passes(sample, problem):
+            if self._accept(sample, problem):
                 kept.append(sample if clip is sample.clip else replace(sample, clip=clip))
         return kept
 
 
 def _obsolete_v1_row_ids(unused: Sequence[Entry], *, has_clips: bool) -> dict[str, str]:
-    """Return the ids that release 0.1.0 gave to what is now known to be no sample."""
-    ids, occurrences = dict[str, str](), Counter[str]()
+    """Return the ids of rows that release 0.1.0 made from entries that are now left out, each with the cause."""
+    ids = dict[str, str]()
+    occurrences = Counter[str]()
     id_of = entry_id if has_clips else prompt_id
     for entry in unused:
         if isinstance(entry.problem, Unused) and entry.problem.kind in ("held_out", "thumbnail", "other_column"):
@@ -270,27 +287,11 @@ def _obsolete_v1_row_ids(unused: Sequence[Entry], *, has_clips: bool) -> dict[st
     return ids
 
 
-_NO_CAPTION = Rejection(
-    Reason.NO_CAPTION,
-    "Its caption is empty or missing. Add one, in its table or a .txt beside it, or give --default-caption.",
-)
-_STILL_PICTURE = Rejection(
-    Reason.STILL,
-    "It is a still picture, and a model that is given the first frame has nothing to learn from it. Use videos; or "
-    "train a T2V model on pictures, with --preprocess-task t2v.",
-)
-_ONE_FRAME = Rejection(
-    Reason.STILL,
-    "Its sample would be one frame, and a model that is given the first frame has nothing to learn from that. Use a "
-    "longer video, and more than one frame in --num-frames and --frame-buckets.",
-)
-
-
 def _caption_problem(caption: str, entry: Entry) -> Rejection | None:
     if len(caption) > limits.MAX_CAPTION_CHARACTERS:
         detail = f"Its caption has {len(caption):,} characters, past the limit of {limits.MAX_CAPTION_CHARACTERS:,}."
         return Rejection(Reason.CAPTION_TOO_LONG, f"{detail} Shorten it.")
-    causes = [why_destroyed(each) for each in entry.captions]
+    causes = [why_destroyed(text) for text in entry.captions]
     if causes and all(causes):
         return Rejection(Reason.CAPTION_DESTROYED, str(causes[0]))
     return None if caption else _NO_CAPTION
@@ -303,7 +304,8 @@ def _clip(sample: Sample) -> Clip:
 
 def uses_clips(entries: Sequence[Entry], settings: ScreeningSettings) -> bool:
     """Tell whether the rows are made of clips, and refuse prompts where clips are needed."""
-    task, prompts = settings.preprocess_task, sum(entry.is_prompt for entry in entries)
+    task = settings.preprocess_task
+    prompts = sum(entry.is_prompt for entry in entries)
     if task == "text_only" or (task == "ode_trajectory" and prompts == len(entries)):
         return False
     if prompts:

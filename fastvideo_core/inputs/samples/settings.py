@@ -31,36 +31,36 @@ Task = Annotated[Literal["t2v", "i2v", "flf2v", "text_only", "ode_trajectory"], 
 
 
 class WindowSettings(Settings):
-    """The size, length and rate of a sample, and which videos can give one."""
+    """The size, length and frame rate of a sample, and the limits on which videos can give one."""
 
     heading = "Size and length"
 
     max_height: PositiveInt | None = None
-    """The exact height of a sample. Default: the model's own, 480 for Wan2.1."""
+    """Exact height of a sample, in pixels. Default: the model's own, 480 for Wan2.1."""
     max_width: PositiveInt | None = None
-    """The exact width of a sample. Default: the model's own, 832 for Wan2.1."""
+    """Exact width of a sample, in pixels. Default: the model's own, 832 for Wan2.1."""
     num_frames: PositiveInt | None = None
     """Frames in a sample. Default: the longest frame bucket, or else the model's own, 81 for Wan2.1."""
     train_fps: PositiveFloat | None = None
-    """The rate that every clip is retimed to. Default: the model's own, 16 for Wan2.1."""
+    """Frame rate that every clip is resampled to, in frames per second. Default: the model's own, 16 for Wan2.1."""
     untagged_hd: Literal["bt601", "bt709"] | None = None
-    """The colour matrix of HD video that names none. Players take bt709. Default: bt601, as FastVideo does."""
+    """Colour matrix of HD videos that have no colour tag. Players assume bt709. Default: bt601, as in FastVideo."""
     aspect_buckets: Annotated[tuple[Aspect, ...], CommaSeparated] = ()
-    """Give each clip the nearest of these shapes, at the same area: width:height such as 16:9,9:16,1:1, or auto."""
+    """Give each clip the nearest of these aspect ratios, at the same area: width:height such as 16:9,1:1, or auto."""
     frame_buckets: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
-    """Shorter lengths for videos that cannot fill num_frames, such as 33,49. Each takes the longest that fits."""
+    """Shorter lengths, in frames, for videos that cannot fill num_frames, such as 33,49. The longest fit is used."""
     clips_per_video: PositiveInt = 1
     """Cut a long video into up to this many windows that do not overlap, each a sample."""
     do_temporal_sample: bool = False
-    """Start each window at a seeded place instead of at the beginning."""
+    """Start each window at a random, seeded position instead of at the beginning of the video."""
     aspect_tolerance: float = Field(1.5, ge=1)
     """Without aspect buckets, reject a video whose shape is further than this factor from the target's."""
     video_length_tolerance_range: PositiveFloat | None = None
     """Reject a video that is more than this many times as long as a sample. Default: no limit."""
     speed_factor: PositiveFloat = 1.0
-    """Multiplies that limit, as in FastVideo. It does not change the speed of playback."""
+    """Multiplies video_length_tolerance_range, as in FastVideo. It does not change the speed of playback."""
     drop_short_ratio: float = Field(1.0, ge=0, le=1)
-    """The share of too short videos that is rejected. The others keep as many frames as they have."""
+    """Fraction of the too short videos to reject, from 0 to 1. The others keep as many frames as they have."""
     min_resolution: PositiveInt | None = None
     """Reject a clip whose shorter side has fewer pixels than this."""
 
@@ -79,13 +79,14 @@ class ContentSettings(Settings):
 
 
 def is_list_file(exclusion: str) -> bool:
+    """Tell whether a value of --exclude is a file that lists patterns, rather than a pattern itself."""
     return exclusion.lower().endswith((".txt", ".lst", ".list")) or (
         os.path.isfile(exclusion) and not is_media(exclusion) and not is_archive(exclusion)
     )
 
 
-def _located(exclusion: str) -> str:
-    """A rerun may begin in another folder. A bare name stays as it is, since it may match in every subfolder."""
+def _absolute_exclusion(exclusion: str) -> str:
+    """Make a path absolute, since a rerun may start elsewhere. A bare name is kept: it may match in any subfolder."""
     is_path = "/" in exclusion.rstrip("/") and os.path.exists(exclusion) and not os.path.isabs(exclusion)
     return absolute(exclusion) if is_list_file(exclusion) or is_path or not is_local(exclusion) else exclusion
 
@@ -96,15 +97,15 @@ class SelectionSettings(Settings):
     heading = "Choosing and captioning"
 
     trigger_word: Text | None = None
-    """Put this before each caption that lacks it, or where one says [trigger]. Changing it encodes only text."""
+    """Word to put before each caption that lacks it, or in place of [trigger]. Changing it re-encodes only the text."""
     default_caption: Text | None = None
-    """The caption of clips that have none. Default: they are rejected."""
-    exclude: Annotated[tuple[str, ...], each_as_text(_located)] = ()
+    """Caption for clips that have none. Default: such clips are rejected."""
+    exclude: Annotated[tuple[str, ...], each_as_text(_absolute_exclusion)] = ()
     """Leave out these files or folders: a name, a pattern such as '*_old.mp4', or a .txt with one on each line."""
     num_repeats: PositiveInt | None = None
-    """Training takes each row so many times in an epoch. Default: as another trainer's dataset file says, or once."""
+    """How many times training uses each row in an epoch. Default: as another trainer's dataset file says, or once."""
     max_samples: PositiveInt | None = None
-    """For a trial, take only so many samples. A later run without it reuses their rows."""
+    """Preprocess only this many samples, as a trial. A later run without this limit reuses their rows."""
 
 
 class TaskSettings(Settings):
@@ -113,9 +114,9 @@ class TaskSettings(Settings):
     heading = "What a row holds"
 
     preprocess_task: Task = "t2v"
-    """What each row holds."""
+    """The kind of training that the rows are for, which decides what each row holds."""
     validation_dataset_file: Location | None = None
-    """Also encode these prompts, and their images, into validation_parquet_dataset/."""
+    """A prompt file whose prompts and images are also encoded, into validation_parquet_dataset/."""
 
 
 class ScreeningSettings(
@@ -135,18 +136,19 @@ class ScreeningSettings(
 
     @classmethod
     def stored(cls, settings: Mapping[str, Any]) -> Self:
-        """Read them from a manifest's settings, with this machine's own cache."""
-        known = {name: settings[name] for name in settings.keys() & cls.model_fields.keys() - {"cache_dir"}}
-        # The rows exist already, so what would stop a new build must not stop reading where they came from.
-        known["ignore_columns"] = [*known.get("ignore_columns", ()), "all"]
-        for name in known.keys() & {"input", "exclude"}:
-            known[name] = [redact_url(each) for each in known[name]]
-        for name in known.keys() & {"model_path", "media_root", "validation_dataset_file"}:
-            known[name] = known[name] and redact_url(known[name])
-        return cls.parse(known)
+        """Rebuild the settings from those in a dataset's manifest, but with this machine's own cache folder."""
+        values = {name: settings[name] for name in settings.keys() & cls.model_fields.keys() - {"cache_dir"}}
+        # The rows exist already, so a column that would stop a new build must not stop their input from being read.
+        values["ignore_columns"] = [*values.get("ignore_columns", ()), "all"]
+        for name in values.keys() & {"input", "exclude"}:
+            values[name] = [redact_url(location) for location in values[name]]
+        for name in values.keys() & {"model_path", "media_root", "validation_dataset_file"}:
+            values[name] = values[name] and redact_url(values[name])
+        return cls.parse(values)
 
 
 def content_rejection(measures: Measures, frames: int, settings: ContentSettings) -> Rejection | None:
+    """Apply --reject-blank and --reject-static to a decoded window."""
     if settings.reject_blank and measures.contrast < BLANK_CONTRAST:
         detail = f"Its contrast is {measures.contrast:.1f} levels, under {BLANK_CONTRAST:g}."
         return Rejection(Reason.BLANK, f"{detail} Leave out --reject-blank to keep it.")

@@ -1,4 +1,4 @@
-"""The samples of `validation_parquet_dataset/`: the negative prompt, then the validation file's rows in order."""
+"""Builds the samples of `validation_parquet_dataset/`: the negative prompt, then the validation file's rows."""
 
 import json
 from collections import Counter
@@ -21,8 +21,10 @@ Value = TypeVar("Value")
 
 
 def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int, int]) -> tuple[int, int, int]:
-    """The row's frames, height and width, with `default` for those that it leaves out."""
-    frames, height, width = row.num_frames or default[0], row.height or default[1], row.width or default[2]
+    """Return the row's frames, height and width, checked against the model. `default` fills in those it leaves out."""
+    frames = row.num_frames or default[0]
+    height = row.height or default[1]
+    width = row.width or default[2]
     geometry.check_frames(f"{row.where}: num_frames", frames)
     geometry.check_side(f"{row.where}: height", height)
     geometry.check_side(f"{row.where}: width", width)
@@ -30,12 +32,13 @@ def checked_size(row: ValidationRow, geometry: Geometry, default: tuple[int, int
 
 
 def usable_probe(row: ValidationRow, entry: Entry, file_info: FileInfoCache) -> Probe:
+    """Probe one of a row's files, and raise an error that names the row if the file is unusable."""
     assert entry.file is not None
     (probe,) = file_info.probes([entry.file], lambda _: None)
-    return _checked(probe, row, entry)
+    return _value_or_raise(probe, row, entry)
 
 
-def _checked(outcome: Value | Rejection | Failure, row: ValidationRow, entry: Entry) -> Value:
+def _value_or_raise(outcome: Value | Rejection | Failure, row: ValidationRow, entry: Entry) -> Value:
     """Return what was read of a row's file, or raise its error."""
     if isinstance(outcome, Rejection):
         raise RequestError(f"{row.where}: {entry.file_name} cannot be used. {outcome.detail}")
@@ -53,12 +56,14 @@ def validation_samples(
     *,
     i2v: bool,
 ) -> list[Sample]:
-    samples, occurrences = [Sample("negative_prompt", "", negative_prompt, columns={})], Counter[tuple[str, str]]()
+    samples = [Sample("negative_prompt", "", negative_prompt, columns={})]
+    occurrences = Counter[tuple[str, str]]()
     for row in rows:
         frames, height, width = checked_size(row, geometry, (framing.frames, framing.height, framing.width))
         entry = row.image_path or row.video_path
+        media_type = "image" if row.image_path else "video"
         columns = {
-            "media_type": "image" if row.image_path else "video" if row.video_path else "text",
+            "media_type": media_type if entry else "text",
             "num_frames": frames,
             "height": height,
             "width": width,
@@ -71,7 +76,7 @@ def validation_samples(
         options = replace(row.options, num_inference_steps=None).given()
         if row.seed is not None:
             options["seed"] = row.seed
-        if options:  # a row without any keeps the key that it was stored under
+        if options:  # omitted otherwise, so that such a row keeps the key that it was stored under
             columns["sampling_options"] = json.dumps(options)
         name = entry.file_name if entry else ""
         sample = Sample(key_of("validation", name, row.caption, occurrences[name, row.caption]), name, row.caption)
@@ -88,5 +93,5 @@ def _first_frame(row: ValidationRow, window: Window, framing: Framing, file_info
     probe = usable_probe(row, entry, file_info)
     (digest,) = file_info.digests([entry.file], [True], lambda _: None)
     window = replace(window, corrections=framing.corrections(probe))
-    ((clip, problem),) = file_info.windows([Clip(entry.file, probe, window, _checked(digest, row, entry))])
-    return _checked(problem or clip, row, entry)
+    ((clip, problem),) = file_info.windows([Clip(entry.file, probe, window, _value_or_raise(digest, row, entry))])
+    return _value_or_raise(problem or clip, row, entry)

@@ -1,4 +1,7 @@
-"""Which windows a clip gives, from its header alone: a row's range and crop, the filters, and the buckets."""
+"""Decides from a clip's header which windows it gives. A window is the run of frames that makes one sample.
+
+A table row's range and crop are applied first, then the filters on size and length, then the buckets.
+"""
 
 import math
 from collections.abc import Mapping
@@ -17,17 +20,20 @@ from fastvideo_core.models.conditions import FIRST_FRAME
 from fastvideo_core.models.geometry import Geometry
 
 _ROUNDING = Fraction(1, 1000)  # tables write a frame's time in milliseconds, rounded either way
-_OVERSHOOT_SECONDS = 1  # a range may end with the audio
-_CUT_WITHIN_SECONDS = 0.5
+_OVERSHOOT_SECONDS = 1  # a range may end with the audio, which can be longer than the video
+_ALREADY_CUT_TOLERANCE_SECONDS = 0.5
 
 
 class Framing:
-    """The window settings, completed with the model's defaults and checked against its geometry."""
+    """Cuts clips into windows. The settings are completed with the model's defaults, and checked."""
 
     def __init__(self, settings: WindowSettings, geometry: Geometry, seed: int) -> None:
-        self._settings, self._geometry, self._seed = WindowSettings.extract_from(settings), geometry, seed
+        self._settings = WindowSettings.extract_from(settings)
+        self._geometry = geometry
+        self._seed = seed
         height, width, frames, fps = geometry.native
-        self.height, self.width = settings.max_height or height, settings.max_width or width
+        self.height = settings.max_height or height
+        self.width = settings.max_width or width
         self.frames = settings.num_frames or max(settings.frame_buckets, default=frames)
         self.fps = float(settings.train_fps or fps)
         geometry.check_side("--max-height", self.height)
@@ -41,31 +47,35 @@ class Framing:
         self.sizes = sorted({size for aspect in settings.aspect_buckets for size in self._sizes_of(aspect)})
 
     def _sizes_of(self, aspect: str) -> list[tuple[int, int]]:
+        """Return the (height, width) of each bucket that one value of --aspect-buckets stands for."""
         if aspect == "auto":
             common = (size for ratio in ("1:1", "4:3", "3:4") for size in self._sizes_of(ratio))
             return [(self.height, self.width), (self.width, self.height), *common]
-        across, down = map(int, aspect.split(":"))
-        scale, multiple = math.sqrt(self.height * self.width / (across * down)), self._geometry.multiple
-        least = max(multiple, self._geometry.least_side)
-        height, width = (max(least, round(side * scale / multiple) * multiple) for side in (down, across))
+        ratio_width, ratio_height = map(int, aspect.split(":"))
+        scale = math.sqrt(self.height * self.width / (ratio_width * ratio_height))
+        multiple = self._geometry.multiple
+        min_side = max(multiple, self._geometry.least_side)
+        height, width = (
+            max(min_side, round(side * scale / multiple) * multiple) for side in (ratio_height, ratio_width)
+        )
         return [(height, width)]
 
     def needs_video(self, task: str) -> bool:
-        """Say whether the model is always given a row's first frame, so that a still would be its own answer."""
+        """Tell whether the model is always given a row's first frame, so that a still image would teach it nothing."""
         if task in ("i2v", "flf2v"):
             return not self._geometry.conditions.optional
         return task == "ode_trajectory" and self._geometry.conditions.requires(FIRST_FRAME)
 
     def size(self, probe: Probe) -> tuple[int, int]:
-        """Height and width."""
+        """Return the height and width of the bucket whose shape is nearest to the clip's."""
         return min(self.sizes, key=lambda size: _aspect_factor(probe, *size), default=(self.height, self.width))
 
     def corrections(self, probe: Probe) -> tuple[str, ...]:
-        """Return those that the user has asked for, and that apply to the clip."""
+        """Return the colour corrections that the user asked for and that apply to the clip."""
         return (Correction.BT709.value,) if probe.is_untagged_hd and self._settings.untagged_hd == "bt709" else ()
 
     def windows(self, probe: Probe, clip_id: str, origin: Fraction | int = 0, crop: Crop | None = None) -> list[Window]:
-        """`probe` is of the excerpt that begins at `origin` and has that `crop`."""
+        """Return a clip's windows, or raise `RejectedError`. `probe`, `origin` and `crop` come from a `ClipRegion`."""
         settings = self._settings
         if min(probe.width, probe.height) < (settings.min_resolution or 0):
             detail = f"It is {probe.width}x{probe.height}, below --min-resolution {settings.min_resolution}."
@@ -75,20 +85,21 @@ class Framing:
         self._check_aspect(probe)
         self._check_not_too_long(probe)
         available = retimed_count(probe.duration, self.fps)
-        frames = self._length(probe, available, clip_id)
+        frames = self._window_length(probe, available, clip_id)
         count = min(settings.clips_per_video, available // frames)
         starts = [number * frames for number in range(count)]
         if settings.do_temporal_sample:
-            stretch = available // count
+            stride = available // count
             draws = (uniform(self._seed, clip_id, f"window {number}") for number in range(count))
-            starts = [number * stretch + int(draw * (stretch - frames + 1)) for number, draw in enumerate(draws)]
+            starts = [number * stride + int(draw * (stride - frames + 1)) for number, draw in enumerate(draws)]
         return [
             Window(start, frames, *self.size(probe), self.fps, origin, crop, self.corrections(probe))
             for start in starts
         ]
 
     def _check_aspect(self, probe: Probe) -> None:
-        factor, tolerance = _aspect_factor(probe, self.height, self.width), self._settings.aspect_tolerance
+        factor = _aspect_factor(probe, self.height, self.width)
+        tolerance = self._settings.aspect_tolerance
         if not self.sizes and factor > tolerance + 1e-9:
             raise RejectedError(
                 Reason.ASPECT,
@@ -100,18 +111,19 @@ class Framing:
     def _check_not_too_long(self, probe: Probe) -> None:
         if (tolerance := self._settings.video_length_tolerance_range) is None:
             return
-        if probe.duration > (limit := tolerance * self._settings.speed_factor * self.frames / self.fps) + 1e-9:
+        limit = tolerance * self._settings.speed_factor * self.frames / self.fps
+        if probe.duration > limit + 1e-9:
             raise RejectedError(
                 Reason.TOO_LONG,
                 f"It lasts {probe.duration:.2f} s and the limit is {limit:.2f} s. "
                 "Raise --video-length-tolerance-range or leave it out.",
             )
 
-    def _length(self, probe: Probe, available: int, clip_id: str) -> int:
+    def _window_length(self, probe: Probe, available: int, clip_id: str) -> int:
         if fitting := [length for length in self.lengths if length <= available]:
             return fitting[-1]
         if not available:
-            raise RejectedError(Reason.TOO_SHORT, "No frame begins within its range. Mend the row.")
+            raise RejectedError(Reason.TOO_SHORT, "No frame begins within its range. Fix the row.")
         longest = self._geometry.max_valid_frames(available)
         if uniform(self._seed, clip_id, "drop short") >= self._settings.drop_short_ratio:
             return longest
@@ -128,62 +140,58 @@ def _aspect_factor(probe: Probe, height: int, width: int) -> float:
     return max(ratio, 1 / ratio)
 
 
-class Excerpt(NamedTuple):
-    """What is read of a clip. It has no `span` or `crop` where the row's would leave all of it."""
+class ClipRegion(NamedTuple):
+    """The range and crop of a clip that are read. `span` and `crop` are None where they would cover the whole clip."""
 
-    probe: Probe  # with the excerpt's own size and length
+    probe: Probe  # with the region's own size and length
     span: Span | None = None
-    origin: Fraction | int = 0
+    origin: Fraction | int = 0  # when the region begins, in seconds
     crop: Crop | None = None
-    is_cut_already: bool = False
+    is_cut_already: bool = False  # the range refers to a longer video that this clip was cut from
 
 
-def at_rate(probe: Probe, file: File, fps: float) -> Probe:
+def with_frame_folder_rate(probe: Probe, file: File, fps: float) -> Probe:
     """Give a folder of frames the rate at which each picture makes one output frame."""
     return replace(probe, duration=probe.frames / fps, fps=fps) if file.pictures else probe
 
 
-def frames_to_time(probe: Probe, span: Span | None) -> list[int]:
-    """List the frame numbers whose times only the file itself can tell."""
-    if not span or not span.in_frames or probe.is_steady:
-        return []
-    return [int(number) for number in (span.start, span.end) if number is not None]
-
-
-def excerpt_of(probe: Probe, details: ClipDetails, times: Mapping[int, Fraction]) -> Excerpt:
-    """`times` has those of `frames_to_time` that the video has."""
-    excerpt = Excerpt(probe)
+def clip_region(probe: Probe, details: ClipDetails, times: Mapping[int, Fraction]) -> ClipRegion:
+    """Apply a row's range and crop to a clip. `times` has frames' start times, for a video of variable frame rate."""
+    region = ClipRegion(probe)
     if details.span and not probe.is_image:
-        excerpt = _in_time(probe, details.span, times)
-    if (crop := details.crop) is None or crop[2:] == (probe.width, probe.height):
-        return excerpt
+        region = _time_region(probe, details.span, times)
+    crop = details.crop
+    if crop is None or (crop.width, crop.height) == (probe.width, probe.height):
+        return region
     if min(crop) < 0 or min(crop[2:]) < 1 or crop.x + crop.width > probe.width or crop.y + crop.height > probe.height:
         raise RejectedError(
             Reason.BAD_CROP,
             f"Its crop of {crop.width}x{crop.height} at x {crop.x}, y {crop.y} does not lie within its {probe.width}x"
-            f"{probe.height}. Mend the row, or give the order of its numbers with --crops, or --crops ignore.",
+            f"{probe.height}. Fix the row, or give the order of its numbers with --crops, or --crops ignore.",
         )
-    return excerpt._replace(probe=replace(excerpt.probe, width=crop.width, height=crop.height), crop=crop)
+    return region._replace(probe=replace(region.probe, width=crop.width, height=crop.height), crop=crop)
 
 
-def _in_time(probe: Probe, span: Span, times: Mapping[int, Fraction]) -> Excerpt:
-    rate, duration = exact_rate(probe.fps), Fraction(probe.duration)
+def _time_region(probe: Probe, span: Span, times: Mapping[int, Fraction]) -> ClipRegion:
+    rate = exact_rate(probe.fps)
+    duration = Fraction(probe.duration)
 
-    def second(value: Fraction) -> Fraction:
+    def frame_start(value: Fraction) -> Fraction:
         """Return when the first frame at or after the value begins."""
         if span.in_frames:
             return times.get(int(value), value / rate)
         if probe.is_steady is False:  # no frame's time is known, so take the one on screen
-            return value and value + _ROUNDING
+            return value + _ROUNDING if value else value
         return math.ceil((value - _ROUNDING) * rate) / rate
 
-    start, end = second(span.start), duration if span.end is None else second(span.end)
+    start = frame_start(span.start)
+    end = duration if span.end is None else frame_start(span.end)
     if probe.is_steady is False and not span.in_frames and span.end is not None:
         end = span.end - _ROUNDING
     if span.end is not None and span.end <= span.start:
-        raise RejectedError(Reason.BAD_RANGE, f"Its range, {span}, does not end after its start. Mend the row.")
-    if end > duration + 2 / rate and start and abs(end - start - duration) <= _CUT_WITHIN_SECONDS:
-        return Excerpt(probe, is_cut_already=True)
+        raise RejectedError(Reason.BAD_RANGE, f"Its range, {span}, does not end after its start. Fix the row.")
+    if end > duration + 2 / rate and start and abs(end - start - duration) <= _ALREADY_CUT_TOLERANCE_SECONDS:
+        return ClipRegion(probe, is_cut_already=True)
     if start >= duration - _ROUNDING or end > duration + _OVERSHOOT_SECONDS:
         raise RejectedError(
             Reason.BAD_RANGE,
@@ -192,6 +200,6 @@ def _in_time(probe: Probe, span: Span, times: Mapping[int, Fraction]) -> Excerpt
             "--ranges ignore.",
         )
     if not start and end >= duration - 2 * _ROUNDING:
-        return Excerpt(probe)
+        return ClipRegion(probe)
     length = max(Fraction(0), min(end, duration) - start)
-    return Excerpt(replace(probe, duration=float(length), frames=round(length * rate)), span, start)
+    return ClipRegion(replace(probe, duration=float(length), frames=round(length * rate)), span, start)

@@ -1,9 +1,9 @@
-"""Which column holds what, and reading cells as people and spreadsheets write them."""
+"""Recognises a table's path and caption columns by name, and parses cells as pandas and spreadsheets write them."""
 
 import ast
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fastvideo_core.config.settings import suggest_name
@@ -14,8 +14,8 @@ from fastvideo_core.files.text import storable
 PATH_COLUMNS = ("file_name", "video", "video_path", "image_path", "path", "filename", "image")
 CAPTION_COLUMNS = ("caption", "text", "prompt", "cap", "captions")
 
-_PARSING = threading.Lock()  # in Python 3.11, two threads that parse at once can raise a SystemError
-_ABOUT_A_CAPTION = re.compile(
+_PARSE_LOCK = threading.Lock()  # in Python 3.11, two threads that parse at once can raise a SystemError
+_CAPTION_METADATA = re.compile(
     r"(^|_)(model|lang|language|source|id|version|by|author|date|time|at|type|neg|negative|status|error|reason|url"
     r"|path|file|name|score|len|length|count|tokens|embeds?|embeddings?|vector|has|is|num|license|system)(_|$)"
 )
@@ -31,16 +31,16 @@ _PERHAPS_CAPTIONS = re.compile(rf"(^|_){_CAPTION_WORD}(_|$)|^txt$")
 _QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 _NUMPY_TEXTS = re.compile(rf"(?:array\()?\[((?:\s*+{_QUOTED}\s*+,?)++)\](?:,\s*dtype=[^)]*\)|\))?", re.DOTALL)
 
-KEEP = "keep"
+KEEP = "keep"  # the column in which false leaves a row out
 
 # A spreadsheet saves true and false in its own language.
 _TRUE = (
     "true 1 1.0 yes y x wahr vrai verdadero vero verdadeiro waar sant sand sann tosi prawda pravda igaz doğru истина"
 )
 _FALSE = "false 0 0.0 no n falsch faux falso onwaar falskt falsk usann epätosi fałsz nepravda hamis yanliş yanlış ложь"
-_TRUTHS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
-# A formula, or what becomes a number, a date, a time or a truth.
-_NO_TEXT = re.compile(
+_BOOLEANS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
+# Text that a spreadsheet would turn into a formula, a number, a date, a time or a boolean.
+_REINTERPRETED = re.compile(
     r"'*(?:\s*[=+\-@＝＋－＠]|(?:true|false|(?=.*\d)[^a-z]*(?:(?:e|[ap]m|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
     r"[^a-z]*)?)$)",
     re.IGNORECASE | re.ASCII,
@@ -52,77 +52,81 @@ _TOTAL = re.compile(
     re.IGNORECASE,
 )
 _STATISTIC = re.compile(r"(?:average|mean|median|count|min|max)\s*:?", re.IGNORECASE)
-_FIGURE = re.compile(r"[-+]?\d[\d\s.,:'%]*+(?:e[-+]?\d+)?|#[A-Z/0]+[!?]?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d[\d\s.,:'%]*+(?:e[-+]?\d+)?|#[A-Z/0]+[!?]?", re.IGNORECASE)
 
 
-def candidates(chosen: str | None, usual: Sequence[str]) -> tuple[str, ...]:
-    return (column_key(chosen),) if chosen else tuple(usual)
+def candidates(requested: str | None, defaults: Sequence[str]) -> tuple[str, ...]:
+    """Return the column that the user named, or else the default names."""
+    return (column_key(requested),) if requested else tuple(defaults)
 
 
-def present(rows: Sequence[dict[str, Any]], chosen: str | None, usual: Sequence[str], table: str) -> list[str]:
-    """List the candidate columns that the table has, in order of preference. `caption.long` is a field of one."""
+def find_columns(
+    rows: Sequence[dict[str, Any]], requested: str | None, defaults: Sequence[str], table: str
+) -> list[str]:
+    """List the candidate columns that the table has, in order of preference. `caption.long` names a nested field."""
     columns = {column for row in rows for column in row}
-    if not chosen:
-        return [column for column in usual if column in columns]
-    key = column_key(chosen)
-    if rows and key not in columns and all(_field(row, key) is None for row in rows):
-        raise RequestError(f"{table} has no column '{chosen}'.{suggest_name(key, columns)}")
+    if not requested:
+        return [column for column in defaults if column in columns]
+    key = column_key(requested)
+    if rows and key not in columns and all(_nested_field(row, key) is None for row in rows):
+        raise RequestError(f"{table} has no column '{requested}'.{suggest_name(key, columns)}")
     return [key] if rows else []
 
 
 def surely_holds_captions(column: str) -> bool:
-    """Say so of `dense_caption`, but not of `caption_style` or `audio_caption`, where a word could mean more."""
+    """Accept `dense_caption`, but not `caption_style` or `audio_caption`, whose other word may change the meaning."""
     return bool(_SURELY_CAPTIONS.fullmatch(column))
 
 
 def may_hold_captions(column: str) -> bool:
-    """Say so of every column with a word such as caption in its name, unless it is plainly about the caption."""
-    return bool(_PERHAPS_CAPTIONS.search(column)) and not _ABOUT_A_CAPTION.search(column)
+    """Accept any column with a word such as caption in its name, except metadata such as `caption_model`."""
+    return bool(_PERHAPS_CAPTIONS.search(column)) and not _CAPTION_METADATA.search(column)
 
 
 def is_blank(value: Any) -> bool:
-    """NaN is how pandas writes an empty cell."""
+    """Tell whether a cell is empty. pandas writes an empty cell as NaN."""
     return not value.strip() if isinstance(value, str) else value is None or value != value
 
 
 def first_filled(row: dict[str, Any], columns: Sequence[str]) -> Any:
     """Return the first value that is not blank. Tables that mix videos and images fill one of several columns."""
     for column in columns:
-        value = row[column] if column in row else _field(row, column)
+        value = row[column] if column in row else _nested_field(row, column)
         if not is_blank(value):
             return value
     return None
 
 
-def _field(row: dict[str, Any], dotted: str) -> Any:
+def _nested_field(row: dict[str, Any], dotted: str) -> Any:
     first, *rest = dotted.split(".")
     value = row.get(first)
     for name in rest:
-        value = structured(value)
-        value = (
-            {column_key(str(key)): each for key, each in value.items()}.get(name) if isinstance(value, dict) else None
-        )
+        value = parse_cell(value)
+        if not isinstance(value, dict):
+            return None
+        value = by_column_key(value).get(name)
     return value
 
 
-def structured(cell: Any) -> Any:
+def parse_cell(cell: Any) -> Any:
     """Return the list or object that Python, numpy or JSON printed into a cell; otherwise the cell."""
-    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "array([")):
+    text = cell.strip() if isinstance(cell, str) else ""
+    if not text.startswith(("[", "{", "array([")):
         return cell
-    if len(text) > limits.MAX_CAPTION_FILE_BYTES:  # parsing takes a hundred times its size
+    if len(text) > limits.MAX_CAPTION_FILE_BYTES:  # parsing needs a hundred times the text's size in memory
         return cell
     if printed := _NUMPY_TEXTS.fullmatch(text):  # without its commas, Python would join the texts
         text = f"[{','.join(re.findall(_QUOTED, printed[1]))}]"
     try:
-        with _PARSING:
+        with _PARSE_LOCK:
             return ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return cell
 
 
-def single(cell: Any) -> Any:
-    """Return the item of a list of one, also of a printed list. An empty list is blank, and other cells stay."""
-    items = structured(cell)
+def unwrap_single(cell: Any) -> Any:
+    """Unwrap a list of one item, even a printed one. An empty list gives None, and any other cell is unchanged."""
+    items = parse_cell(cell)
     if not isinstance(items, list) or len(items) > 1:
         return cell
     return items[0] if items else None
@@ -132,14 +136,14 @@ def captions_in(value: Any, where: str, depth: int = 0) -> tuple[str, ...]:
     """Return a cell's non-empty captions: one, or several in a list, a printed list or an object."""
     if isinstance(value, str):
         value = value.strip()
-        listed = structured(value) if value.startswith(("['", '["', "array([")) else None
+        listed = parse_cell(value) if value.startswith(("['", '["', "array([")) else None
         if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
             return (storable(value.replace("\r\n", "\n")),) if value else ()
         value = listed
     if isinstance(value, dict):  # a captioner's several lengths, or one caption with its model and score
-        fields = {column_key(str(key)): each for key, each in value.items()}
+        fields = by_column_key(value)
         texts = [
-            each for key, each in fields.items() if isinstance(each, str | list) and not _ABOUT_A_CAPTION.search(key)
+            item for key, item in fields.items() if isinstance(item, str | list) and not _CAPTION_METADATA.search(key)
         ]
         value = first_filled(fields, CAPTION_COLUMNS) or texts
         value = value if isinstance(value, list) else [value]
@@ -162,39 +166,46 @@ def column_key(header: str) -> str:
     return re.sub(r"[\s_-]+", "_", header.strip().strip("\"'#").strip().lower())
 
 
+def by_column_key(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    return {column_key(str(name)): value for name, value in fields.items()}
+
+
 def is_total_row(cells: Iterable[str]) -> bool:
     """Recognise the row that a spreadsheet adds below a table: a label such as Total, and otherwise only figures."""
     labels = list[str]()
-    has_figure = False
+    has_number = False
     for cell in filter(None, map(str.strip, cells)):
-        if _FIGURE.fullmatch(cell):
-            has_figure = True
-        elif _TOTAL.fullmatch(cell) or (_STATISTIC.fullmatch(cell) and not has_figure):  # after an id, Max is a name
+        if _NUMBER.fullmatch(cell):
+            has_number = True
+        elif _TOTAL.fullmatch(cell) or (_STATISTIC.fullmatch(cell) and not has_number):  # after an id, Max is a name
             labels.append(cell)
         else:
             return False
-    return any(has_figure or _TOTAL.fullmatch(label) for label in labels)
+    return any(has_number or _TOTAL.fullmatch(label) for label in labels)
 
 
 def parse_bool(cell: Any) -> bool | None:
-    return _TRUTHS.get(str(single(cell)).strip().lower())
+    return _BOOLEANS.get(str(unwrap_single(cell)).strip().lower())
 
 
 def is_kept(cell: Any, table: str) -> bool:
-    """A blank cell keeps its row."""
-    if (keep := parse_bool(cell)) is None and not is_blank(cell):
+    """Read a cell of the `keep` column. A blank cell keeps its row."""
+    keep = parse_bool(cell)
+    if keep is None and not is_blank(cell):
         raise RequestError(f"{table} has {str(cell)[:40]!r} in its column '{KEEP}'. Write true or false there.")
     return keep is not False
 
 
 def escape_cell(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would take for something else."""
-    return f"'{text}" if _is_at_risk(text) else text
+    return f"'{text}" if _needs_escape(text) else text
 
 
 def unescape_cell(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _is_at_risk(cell[1:]) else cell
+    return cell[1:] if cell.startswith("'") and _needs_escape(cell[1:]) else cell
 
 
-def _is_at_risk(text: str) -> bool:
-    return bool(_NO_TEXT.match(text if text.isascii() and len(text) < 40 else text.lstrip("'").lstrip()[:1] + "text"))
+def _needs_escape(text: str) -> bool:
+    # Only short ASCII text can be a number or a date. For other text, the first character decides.
+    tested = text if text.isascii() and len(text) < 40 else text.lstrip("'").lstrip()[:1] + "text"
+    return bool(_REINTERPRETED.match(tested))

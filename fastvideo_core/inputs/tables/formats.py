@@ -1,4 +1,4 @@
-"""Reading a table as rows keyed by column: CSV and TSV as spreadsheets save them, JSON, parquet and arrow."""
+"""Reads a table as a list of dicts, one for each row: CSV and TSV as spreadsheets save them, JSON, parquet or arrow."""
 
 import csv
 import io
@@ -21,15 +21,14 @@ TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parq
 COLUMNAR_SUFFIXES = frozenset({".parquet", ".arrow"})
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xls", ".ods", ".numbers"})
 _BATCH_ROWS = 1024
-
 _DELIMITERS = ",\t;|"
-_TITLE_ROWS = 30
+_TITLE_ROWS = 30  # the header is looked for within so many lines
 
 csv.field_size_limit(2**31 - 1)
 
 
 class Embedded(NamedTuple):
-    """A cell that may hold a file's bytes, which `archives.members` of the table then has."""
+    """A parquet or arrow cell that may hold a file's bytes. `member` is its name in `archives.members`."""
 
     member: str
     path: str
@@ -40,47 +39,54 @@ def read_table(
     reader: InputReader,
     known_columns: Collection[str],
     is_wanted: Callable[[str, bool], bool] = lambda column, holds_arrays: False,
-    rarer: Collection[str] = (),
+    rare_columns: Collection[str] = (),
 ) -> list[TableRow]:
-    """A header is told by its `known_columns`, or else `rarer` ones. Of parquet and arrow, the wanted are read."""
+    """Read a table of any format, with normalised column names.
+
+    The header is recognised by `known_columns`, or else by `rare_columns`. From parquet and arrow, only the known
+    columns and those that `is_wanted(column, holds_arrays)` accepts are read.
+    """
     suffix = suffix_of(document.name)
     if suffix in WORKBOOK_SUFFIXES:
         raise RequestError(f"{document.name} is a workbook. Save the sheet as 'CSV UTF-8' and give that file.")
     if suffix in COLUMNAR_SUFFIXES:
         rows = _read_columnar(document, reader, lambda name, arrays: name in known_columns or is_wanted(name, arrays))
     elif suffix in (".json", ".jsonl", ".ndjson"):
-        rows = _read_json(reader.text(document.name, document.file), document.name, [*known_columns, *rarer])
+        rows = _read_json(reader.text(document.name, document.file), document.name, [*known_columns, *rare_columns])
     else:
-        rows = read_delimited(reader.text(document.name, document.file), document.name, known_columns, rarer)
+        rows = read_delimited(reader.text(document.name, document.file), document.name, known_columns, rare_columns)
         return [row for row in rows if not is_total_row(row.values())]
     keys = {header: column_key(header) for header in {header for row in rows for header in row}}
     return [{keys[header]: value for header, value in row.items()} for row in rows]
 
 
 def _read_columnar(document: InputFile, reader: InputReader, is_wanted: Callable[[str, bool], bool]) -> list[TableRow]:
-    """Read parquet or arrow, counting sizes as batches come, since a small file can stand for any amount of text."""
+    """Read parquet or arrow. The limits are checked batch by batch, since a small file can expand to any size."""
     import pyarrow as pa  # most inputs do not need it, and `plan` should start quickly
 
     reader.opened.add(document.file.place)
-    batches, size, count = [], 0, 0
+    batches = []
+    size = 0
+    count = 0
     with open_stream(make_readable(document.file, reader.cache)) as stream:
         try:
             table = ColumnarFile(stream)
             check_table_size(document.name, rows=table.stated_rows)
             wanted = [name for name in table.names if is_wanted(column_key(name), table.holds_arrays(name))]
-            embedding = {name: table.names.index(name) for name in wanted if table.embeds(name)}
-            if len(embedding) == len(wanted):
-                return [dict.fromkeys(table.names)]  # enough to say which columns it has instead
+            embedded_columns = {name: table.names.index(name) for name in wanted if table.embeds(name)}
+            if len(embedded_columns) == len(wanted):
+                return [dict.fromkeys(table.names)]  # enough for an error message to name the columns
             for batch in table.batches_without_files(wanted, _BATCH_ROWS):
                 batches.append(batch)
-                size, count = size + batch.nbytes, count + len(batch)
+                size += batch.nbytes
+                count += len(batch)
                 check_table_size(document.name, size=size, rows=count)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise RequestError(
                 f"{document.name} is not a whole parquet or arrow file ({error}). Fetch it again."
             ) from None
     rows = [row for batch in batches for row in batch.to_pylist()]
-    for name, column in embedding.items():
+    for name, column in embedded_columns.items():
         for number, row in enumerate(rows):
             row[name] = Embedded(member_name(column, number), row.get(name) or "")
     return rows
@@ -89,13 +95,12 @@ def _read_columnar(document: InputFile, reader: InputReader, is_wanted: Callable
 def _read_json(text: str, name: str, known_columns: Collection[str]) -> list[TableRow]:
     """Read a list of rows, one row to a line, or an object that holds rows."""
     lines = [(number, line.strip().rstrip(",")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines or (
-        len(lines) > 1 and lines[0][1].startswith("{") and lines[0][1].endswith("}") and lines[1][1][0] == "{"
-    ):
+    is_json_lines = len(lines) > 1 and lines[0][1][0] == lines[1][1][0] == "{" and lines[0][1].endswith("}")
+    if is_json_lines or not lines:
         value = [parse_json(line, name, number) for number, line in lines]
     else:
         value = parse_json(text, name)
-    rows = _rows_of(value, known_columns) if isinstance(value, dict) else value
+    rows = _rows_from_object(value, known_columns) if isinstance(value, dict) else value
     check_table_size(name, rows=len(rows) if isinstance(rows, list) else 0)
     if isinstance(rows, list) and all(isinstance(row, str) for row in rows):
         return [{"caption": row} for row in rows]
@@ -104,34 +109,33 @@ def _read_json(text: str, name: str, known_columns: Collection[str]) -> list[Tab
     return rows
 
 
-def _rows_of(value: dict[str, Any], known_columns: Collection[str]) -> Any:
-    """Read an object from file name to captions, rows under one key, or any of pandas' `orient`s."""
+def _rows_from_object(value: dict[str, Any], known_columns: Collection[str]) -> Any:
+    """Turn a JSON object into rows. It may map file names to captions, hold rows under a key, or come from pandas."""
     known = {key: cells for key, cells in value.items() if column_key(key) in known_columns}
     paths = [cells for key, cells in known.items() if column_key(key) not in CAPTION_COLUMNS]
-    if known and all(isinstance(cells, dict) for cells in value.values()) and _are_columns(value):
+    holds_objects = bool(value) and all(isinstance(cells, dict) for cells in value.values())
+    if known and holds_objects and _are_columns(value):  # pandas' orient="columns"
         indexes = dict.fromkeys(index for cells in value.values() for index in cells)
         return [{column: cells.get(index) for column, cells in value.items()} for index in indexes]
     if paths and all(isinstance(cells, list) and len(cells) == len(paths[0]) for cells in value.values()):
         return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
-    if isinstance(value.get("columns"), list) and isinstance(rows := value.get("data"), list):
-        return [
-            dict(zip(map(str, value["columns"]), row, strict=False)) if isinstance(row, list) else row for row in rows
-        ]
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):  # orient="split"
+        header = [str(name) for name in value["columns"]]
+        return [dict(zip(header, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
     if any(is_media(redact_url(key)) for key in value) or _are_captions_by_stem(value, known):
-        return [_named(name, entry) for name, entry in value.items()]
-    if not known and value and "data" not in value and all(isinstance(entry, dict) for entry in value.values()):
-        has_paths = any(
-            column_key(key) in known_columns and column_key(key) not in CAPTION_COLUMNS
-            for entry in value.values()
-            for key in entry
-        )
-        return list(value.values()) if has_paths else [_named(name, entry) for name, entry in value.items()]
+        return [_row_for_file(name, entry) for name, entry in value.items()]
+    if "data" in value:
+        return value["data"]
+    if holds_objects and not known:  # orient="index", or rows by the clip's id
+        keys = (column_key(key) for row in value.values() for key in row)
+        has_paths = any(key in known_columns and key not in CAPTION_COLUMNS for key in keys)
+        return list(value.values()) if has_paths else [_row_for_file(name, entry) for name, entry in value.items()]
     tables = [rows for rows in value.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
-    return value["data"] if "data" in value else tables[0] if len(tables) == 1 and not paths else [value]
+    return tables[0] if len(tables) == 1 and not paths else [value]
 
 
 def _are_captions_by_stem(value: dict[str, Any], known: Collection[str]) -> bool:
-    """Recognise an object from names without a suffix to captions. One row would have a column's name as a key."""
+    """Recognise an object that maps file names without a suffix to captions. A single row has column names as keys."""
     is_one_row = bool(known) or any(surely_holds_captions(column_key(key)) for key in value)
     if not value or is_one_row or isinstance(value.get("data"), list):
         return False
@@ -142,10 +146,10 @@ def _are_captions_by_stem(value: dict[str, Any], known: Collection[str]) -> bool
 def _are_columns(value: dict[str, dict[str, Any]]) -> bool:
     """Tell pandas' columns, which share their index, from one row whose cells are objects."""
     indexes = [cells.keys() for cells in value.values()]
-    return all(each == indexes[0] for each in indexes) and (len(indexes) > 1 or all(map(str.isdigit, indexes[0])))
+    return all(index == indexes[0] for index in indexes) and (len(indexes) > 1 or all(map(str.isdigit, indexes[0])))
 
 
-def _named(name: str, entry: Any) -> TableRow:
+def _row_for_file(name: str, entry: Any) -> TableRow:
     return {**entry, "file_name": name} if isinstance(entry, dict) else {"file_name": name, "caption": entry}
 
 
@@ -154,20 +158,21 @@ class NoHeaderError(RequestError):
 
 
 def read_delimited(
-    text: str, name: str, known_columns: Collection[str], rarer: Collection[str] = ()
+    text: str, name: str, known_columns: Collection[str], rare_columns: Collection[str] = ()
 ) -> list[dict[str, str]]:
-    """Read the rows below the header, which is the row that names the most of `known_columns`, or else of `rarer`."""
-    delimiter, header_line, header = _find_header(text, name, known_columns, rarer)
+    """Read the rows below the header: the line that names the most `known_columns`, or else `rare_columns`."""
+    delimiter, header_line, header = _find_header(text, name, known_columns, rare_columns)
     while not header[-1]:
         header.pop()
     if repeated := {column for column in known_columns if header.count(column) > 1}:
         raise RequestError(f"{name} has more than one column named '{min(repeated)}'. Rename or remove all but one.")
-    rows, blank = [], {column: "" for column in header if column in known_columns}
-    for line, cells in _records(text, name, delimiter, header_line):
-        keys = (column_key(cell) for cell in cells)
-        if not any(cell.strip() for cell in cells) or all(a == b for a, b in zip(header, keys, strict=False)):
+    rows = []
+    blank = {column: "" for column in header if column in known_columns}
+    for line, cells in _parse_records(text, name, delimiter, header_line):
+        repeats_header = all(column == column_key(cell) for column, cell in zip(header, cells, strict=False))
+        if repeats_header or not any(cell.strip() for cell in cells):
             continue
-        if cells[0].startswith(("#", "```")) and len(header) > 1 and not any(cells[1:]):
+        if cells[0].startswith(("#", "```")) and len(header) > 1 and not any(cells[1:]):  # a comment or a code fence
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise RequestError(
@@ -179,20 +184,25 @@ def read_delimited(
 
 
 def _find_header(
-    text: str, name: str, known_columns: Collection[str], rarer: Collection[str]
+    text: str, name: str, known_columns: Collection[str], rare_columns: Collection[str]
 ) -> tuple[str, int, list[str]]:
+    """Return the delimiter, the header's line number and its column names, by trying each delimiter on each line."""
     lines = [line.rstrip("\n") for line in islice(io.StringIO(text), _TITLE_ROWS)]
-    declared = re.fullmatch(r'"?sep=(.)"?', lines[0]) if lines else None
-    delimiters = declared[1] if declared else "\t" + _DELIMITERS if name.lower().endswith(".tsv") else _DELIMITERS
+    delimiters = "\t" + _DELIMITERS if name.lower().endswith(".tsv") else _DELIMITERS
+    if declared := re.fullmatch(r'"?sep=(.)"?', lines[0] if lines else ""):  # Excel's way to name the delimiter
+        delimiters = declared[1]
     candidates = [
         (delimiter, number, [column_key(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])])
         for number, line in enumerate(lines, 1)
         for delimiter in delimiters
     ]
-    best = max(
-        candidates, key=lambda each: [len(set(each[2]) & set(names)) for names in (known_columns, rarer)], default=None
-    )
-    if best is None or not set(best[2]) & {*known_columns, *rarer}:
+
+    def count_known(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
+        header = set(candidate[2])
+        return len(header.intersection(known_columns)), len(header.intersection(rare_columns))
+
+    best = max(candidates, key=count_known, default=None)
+    if best is None or not any(count_known(best)):
         first = next((line for line in lines if line.strip()), "")
         raise NoHeaderError(
             f"{name} has no header row with a known column ({', '.join(known_columns)}); it starts with "
@@ -201,32 +211,28 @@ def _find_header(
     return best
 
 
-def _records(text: str, name: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+def _parse_records(text: str, name: str, delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
     """Yield each record's first line and cells. A quote that is never closed would swallow rows, so it is an error."""
     lines = text.split("\n")
-    at = header_line
-    while at < len(lines):
-        reader = csv.reader(
-            (lines[index] + "\n" for index in range(at, len(lines))),
-            delimiter=delimiter,
-            skipinitialspace=True,
-            strict=True,
-        )
-        start = at
+    position = header_line
+    while position < len(lines):
+        remaining = (lines[index] + "\n" for index in range(position, len(lines)))
+        reader = csv.reader(remaining, delimiter=delimiter, skipinitialspace=True, strict=True)
+        start = position
         try:
             for cells in reader:
-                yield at + 1, cells
-                at = start + reader.line_num
+                yield position + 1, cells
+                position = start + reader.line_num
         except csv.Error:
-            yield at + 1, _loosely_quoted(lines[at], delimiter, f"{name}, line {at + 1}")
-            at += 1
+            yield position + 1, _parse_loosely_quoted(lines[position], delimiter, f"{name}, line {position + 1}")
+            position += 1
 
 
-def _loosely_quoted(line: str, delimiter: str, where: str) -> list[str]:
+def _parse_loosely_quoted(line: str, delimiter: str, where: str) -> list[str]:
     """Read spaces after a closing quote, and a tab-separated line whose quotes are part of its text."""
-    tidied = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line)
+    trimmed = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line)
     try:
-        return next(csv.reader([tidied], delimiter=delimiter, skipinitialspace=True, strict=True))
+        return next(csv.reader([trimmed], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
         if delimiter == "\t" and line.count('"') % 2 == 0:
             return line.split("\t")

@@ -1,56 +1,56 @@
-"""What a table's row says of its clip beside the path: captions, ranges, a crop, a split and the kept columns.
+"""Reads what a table row says about its clip apart from the path: captions, ranges, a crop, a split and kept columns.
 
 A column that asks for something that fvflow does not do is refused, since ignoring it would train on the wrong thing.
+In a table that `fvflow curate` wrote, the captions are also checked for damage.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
+from fastvideo_core.inputs.captions.replies import REASONING_END, caption_or_none
 from fastvideo_core.inputs.entry import ClipDetails, Entry, Span, Unused, is_media
 from fastvideo_core.inputs.file_lookup import ListedClip
 from fastvideo_core.inputs.settings import SourceSettings
-from fastvideo_core.inputs.tables import columns, crops, ranges
+from fastvideo_core.inputs.tables import columns, regions, splits
 from fastvideo_core.inputs.tables.columns import KEEP, column_key, is_kept, parse_bool, unescape_cell
-from fastvideo_core.inputs.tables.crops import CropColumns, may_name_a_crop
-from fastvideo_core.inputs.tables.curated import caption_fault
 from fastvideo_core.inputs.tables.formats import Embedded, TableRow
-from fastvideo_core.inputs.tables.splits import (
-    SPLIT_COLUMNS,
-    VAGUE_SPLIT_COLUMNS,
-    flag_columns,
-    may_name_a_split,
-    split_by_flags,
-    split_in,
-)
+from fastvideo_core.keys import key_of
 
 NEGATIVE_PROMPT = "negative_prompt"
 
 _REPEATS = ("num_repeats", "n_repeats", "repeats", "repeat")
 _WEIGHTS = ("weight", "loss_weight", "sample_weight", "sampling_weight", "loss_multiplier")
 _CAPTION_ADDITIONS = ("trigger", "trigger_word", "id_token", "caption_prefix", "caption_suffix")
-_CHANGES = ("flip", "hflip", "flip_aug", "reverse", "is_reg")
+_AUGMENTATIONS = ("flip", "hflip", "flip_aug", "reverse", "is_reg")
 _INCLUDING = ("enabled", "include", "included", "use", "selected", "approved", "accepted")
 _EXCLUDING = ("disabled", "exclude", "excluded", "skip", "drop", "ignore", "delete", "reject", "rejected")
 _UNCLEAR_SPLITS = ("train", "test", "val", "valid", "is_valid", "validation", "eval")
 _REFUSED_NAMES = frozenset(
-    (*_REPEATS, *_WEIGHTS, *_CAPTION_ADDITIONS, *_CHANGES, *_INCLUDING, *_EXCLUDING, *_UNCLEAR_SPLITS)
+    (*_REPEATS, *_WEIGHTS, *_CAPTION_ADDITIONS, *_AUGMENTATIONS, *_INCLUDING, *_EXCLUDING, *_UNCLEAR_SPLITS)
 )
-_CONDITION = re.compile(r"(^|_)(control|controlnet|condition|conditioning|mask|masks|vace|reference)(_|$)")
+_CONTROL_COLUMN = re.compile(r"(^|_)(control|controlnet|condition|conditioning|mask|masks|vace|reference)(_|$)")
 
 _TIME = re.compile(r"\d[\d:;.,hmsf]*+")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d++[/.]\d++[/.]\d|\d{8}")  # the last is also a Unix time
 
+AS_WRITTEN = "as_written"  # the column in which `curate` records the video's digest and checksums of the row
+
+
+CURATE_AGAIN = "Repeat the `fvflow curate` command that wrote the table."
+
 
 def may_matter(column: str, settings: SourceSettings) -> bool:
-    """Say whether a column is worth reading, beside those of paths and captions."""
-    is_asked = settings.keeps_all or column in (KEEP, *map(column_key, settings.keep_columns))
-    names_a_part = ranges.may_name_a_range(column) or may_name_a_crop(column)
-    return is_asked or names_a_part or may_name_a_split(column) or may_be_unsupported(column)
+    """Tell whether a column that holds neither paths nor captions is worth reading."""
+    is_kept_column = settings.keeps_all or column in (KEEP, *map(column_key, settings.keep_columns))
+    names_a_region = regions.may_name_a_range(column) or regions.may_name_a_crop(column)
+    may_be_refused = column in _REFUSED_NAMES or column == NEGATIVE_PROMPT or bool(_CONTROL_COLUMN.search(column))
+    return is_kept_column or names_a_region or may_be_refused or splits.may_name_a_split(column)
 
 
 def without_ignored_columns(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
@@ -62,7 +62,7 @@ def without_ignored_columns(rows: list[TableRow], settings: SourceSettings) -> l
 
 def with_nested_rows(rows: list[TableRow], settings: SourceSettings) -> list[TableRow]:
     """Make a row of each object in a list such as "segments": [{"start", "caption"}], if rows have no caption."""
-    wanted = {each.partition(".")[0] for each in columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)}
+    wanted = {name.partition(".")[0] for name in columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)}
     if not rows or any(wanted.intersection(row) for row in rows[:100]):
         return rows
     flat = list[TableRow]()
@@ -70,189 +70,171 @@ def with_nested_rows(rows: list[TableRow], settings: SourceSettings) -> list[Tab
         lists = (name for name, cell in row.items() if isinstance(cell, list) and cell and isinstance(cell[0], dict))
         name = next((name for name in lists if wanted.intersection(map(column_key, row[name][0]))), None)
         outer = {key: cell for key, cell in row.items() if key != name}
-        inner = [each for each in row[name] if isinstance(each, dict)] if name else [{}]
-        flat += (outer | {column_key(key): cell for key, cell in each.items()} for each in inner)
+        inner = [item for item in row[name] if isinstance(item, dict)] if name else [{}]
+        flat += (outer | {column_key(key): cell for key, cell in item.items()} for item in inner)
     return flat
 
 
 class RowReader:
-    """Reads the rows of one table, once it has seen which columns hold what."""
+    """Works out which columns of a table hold what, and then turns each row into its listed clips."""
 
     def __init__(
         self,
         rows: Sequence[TableRow],
         table: str,
         settings: SourceSettings,
-        captions: Sequence[str],
-        paths: Collection[str] = (),
+        caption_columns: Sequence[str],
+        path_columns: Collection[str] = (),
         *,
         has_clips: bool = True,
     ) -> None:
-        self._rows, self._table, self._settings, self._captions = rows, table, settings, captions
-        self._names = names = list(dict.fromkeys(name for row in rows for name in row if name not in paths))
-        self._has_clips = has_clips = has_clips and settings.input_kind != "prompts"
-        self._ranges = self._crops = None
-        if has_clips and settings.ranges != "ignore":
-            self._ranges = ranges.RangeColumns.of(names, rows, settings.ranges)
-        if has_clips and settings.crops != "ignore":
-            self._crops = CropColumns.of(names, rows, settings.crops)
-        named = (name for name in SPLIT_COLUMNS if name in names)
-        self._split = next((name for name in named if any(split_in(str(row.get(name))) for row in rows)), None)
-        asked = (
-            [name for name in names if name and name not in captions]
-            if settings.keeps_all
-            else map(column_key, settings.keep_columns)
-        )
-        self._kept = [name for name in asked if any(name in row for row in rows)]
+        self._rows = rows
+        self._table = table
+        self._settings = settings
+        self._caption_columns = caption_columns
+        self._names = names = list(dict.fromkeys(name for row in rows for name in row if name not in path_columns))
+        self._has_clips = has_clips and settings.input_kind != "prompts"
+        self._reads_ranges = self._has_clips and settings.ranges != "ignore"
+        self._reads_crops = self._has_clips and settings.crops != "ignore"
+        self._ranges = regions.RangeColumns.of(names, rows, settings.ranges) if self._reads_ranges else None
+        self._crops = regions.CropColumns.of(names, rows, settings.crops) if self._reads_crops else None
+        self._splits = splits.SplitColumns.of(names, rows)
+        if settings.keeps_all:
+            requested = [name for name in names if name and name not in caption_columns]
+        else:
+            requested = [column_key(name) for name in settings.keep_columns]
+        self._kept_columns = [name for name in requested if any(name in row for row in rows)]
         self._has_keep = KEEP in names and any(parse_bool(row.get(KEEP)) is not None for row in rows)
-        self._split_flags = flag_columns(names)
-        has_splits = self._split or self._split_flags
-        self._is_plain = not (self._ranges or self._crops or has_splits or self._kept or self._has_keep)
+        self._has_details = bool(self._ranges or self._crops or self._splits or self._kept_columns or self._has_keep)
         if "all" not in settings.ignore_columns:
             self._refuse_unsupported_columns()
 
-    def listed(self, path: str, row: TableRow) -> list[ListedClip]:
-        """Return the row's clip, or one for each of its ranges."""
-        cell = columns.first_filled(row, self._captions)
+    def list_clips(self, path: str, row: TableRow) -> list[ListedClip]:
+        """Return the row's clip, or one clip for each of its ranges."""
+        cell = columns.first_filled(row, self._caption_columns)
         cell = unescape_cell(cell) if self._has_keep and isinstance(cell, str) else cell
         captions = columns.captions_in(cell, self._table)
-        if self._is_plain:
+        if not self._has_details:
             return [ListedClip(path, captions)]
         if self._has_keep and not is_kept(row.get(KEEP), self._table):
             return [ListedClip(path, captions, problem=Unused("not_kept"))]
-        if fault := caption_fault(row, cell):
-            return [ListedClip(path, captions, problem=fault)]
-        split = split_in(str(row.get(self._split))) if self._split else None
-        split = split or split_by_flags(row, self._split_flags)
-        kept = {name: row.get(name) for name in self._kept}
+        if problem := _curated_caption_problem(row, cell):
+            return [ListedClip(path, captions, problem=problem)]
+        split = self._splits.split(row) if self._splits else None
+        kept = {name: row.get(name) for name in self._kept_columns}
+        reason_on_error = Reason.BAD_CROP
         try:
             crop = self._crops.crop(row) if self._crops else None
-        except ValueError as error:
-            problem = Rejection(Reason.BAD_CROP, storable(f"In {self._table}, {error}. Mend the row."))
-            return [ListedClip(path, captions, ClipDetails(split=split), problem)]
-        try:
+            reason_on_error = Reason.BAD_RANGE
             spans: Sequence[Span | None] = (self._ranges and self._ranges.spans(row)) or [None]
-            each_ones = self._captions_of(spans, cell, captions)
+            captions_per_range = self._captions_per_range(spans, cell, captions)
         except ValueError as error:
-            problem = Rejection(Reason.BAD_RANGE, storable(f"In {self._table}, {error}. Mend the row."))
+            problem = Rejection(reason_on_error, storable(f"In {self._table}, {error}. Fix the row."))
             return [ListedClip(path, captions, ClipDetails(split=split), problem)]
-        return [
-            ListedClip(path, own, ClipDetails(span, crop, split, _share_of(kept, at, len(spans)) or None))
-            for at, (span, own) in enumerate(zip(spans, each_ones, strict=True))
-        ]
+        clips = []
+        for index, span in enumerate(spans):
+            details = ClipDetails(span, crop, split, _kept_for_range(kept, index, len(spans)) or None)
+            clips.append(ListedClip(path, captions_per_range[index], details))
+        return clips
 
-    def notices(self, others: Collection[tuple[str, str]]) -> list[Entry]:
-        """Report each column that looks as if it changed the meaning, and is not used. `others` are more, with why."""
-        settings, found = self._settings, list(others)
-        used = {
-            *self._captions,
-            self._split,
-            *self._split_flags,
-            *(self._ranges.names if self._ranges else ()),
-            *(self._crops.names if self._crops else ()),
-        }
+    def notices(self, also_unused: Collection[tuple[str, str]]) -> list[Entry]:
+        """Warn about each unused column that seems to matter. `also_unused` adds (column, reason) pairs to report."""
+        used = set(self._caption_columns)
+        for group in (self._splits, self._ranges, self._crops):
+            if group:
+                used.update(group.names)
+        unused = list(also_unused)
         for name in self._names:
-            if (
-                name in used
-                or not may_matter(name, settings)
-                or all(columns.is_blank(row.get(name)) for row in self._rows)
-            ):
+            if name in used or not may_matter(name, self._settings):
                 continue
-            if self._has_clips and settings.ranges != "ignore" and ranges.is_worth_reporting(name):
-                taken = self._ranges and f"the ranges are taken from {' and '.join(self._ranges.names)}"
-                found.append((name, taken or "it holds no range in a known form, so whole videos are read"))
-            elif self._has_clips and settings.crops != "ignore" and may_name_a_crop(name):
-                found.append(
-                    (name, "it is no crop in a known form. For four numbers in `crop`, give their order with --crops")
-                )
-            elif may_name_a_split(name) and name not in VAGUE_SPLIT_COLUMNS:
-                found.append((name, "only a column `split` with train, validation or test holds rows out"))
-        return [Entry.notice(self._table, f"the column '{name}' is not used: {why}.") for name, why in found]
+            if all(columns.is_blank(row.get(name)) for row in self._rows):
+                continue
+            # A length by itself only describes the video.
+            if self._reads_ranges and regions.may_name_a_range(name) and regions.role_of(name) != "length":
+                why = self._ranges and f"the ranges are taken from {' and '.join(self._ranges.names)}"
+                unused.append((name, why or "it holds no range in a known form, so whole videos are read"))
+            elif self._reads_crops and regions.may_name_a_crop(name):
+                why = "it is no crop in a known form. For four numbers in `crop`, give their order with --crops"
+                unused.append((name, why))
+            elif splits.may_name_a_split(name) and name not in splits.VAGUE_SPLIT_COLUMNS:
+                unused.append((name, "only a column `split` with train, validation or test holds rows out"))
+        return [Entry.notice(self._table, f"the column '{name}' is not used: {why}.") for name, why in unused]
 
     def _refuse_unsupported_columns(self) -> None:
-        """A column that --keep-columns names is one that the user wants stored, and no more."""
-        settings = self._settings
-        accounted_for = {*self._captions, *map(column_key, settings.keep_columns)}
+        """Raise for the first unsupported column. One that --keep-columns names is only to be stored, so it passes."""
+        accepted = {*self._caption_columns, *map(column_key, self._settings.keep_columns)}
         for name in self._names:
-            if name not in accounted_for and (why := self._why_unsupported(name)):
-                raise RequestError(
-                    storable(
-                        f"The column '{name}' of {self._table} {why}. "
-                        f"To read the table without it, give --ignore-columns {name}."
-                    )
-                )
+            why = None if name in accepted else self._why_unsupported(name)
+            if why:
+                remedy = f"To read the table without it, give --ignore-columns {name}."
+                raise RequestError(storable(f"The column '{name}' of {self._table} {why}. {remedy}"))
 
     def _why_unsupported(self, name: str) -> str | None:
-        lacks_ranges = self._has_clips and not self._ranges and self._settings.ranges != "ignore"
-        lacks_crops = self._has_clips and not self._crops and self._settings.crops != "ignore"
-
-        def cells() -> list[Any]:
-            return [row[name] for row in self._rows if not columns.is_blank(row.get(name))]
-
         if name == NEGATIVE_PROMPT:
             makes_rollouts = self._settings.input_kind == "either"
-            if makes_rollouts and cells():
+            if makes_rollouts and self._filled_cells(name):
                 return "gives rows their own negative prompts, and all rollouts share the one of --negative-prompt"
-            return None
-        if lacks_ranges and ranges.may_name_a_range(name):
-            return why_no_range(name, cells(), self._names)
-        if lacks_crops and may_name_a_crop(name):
-            return why_no_crop(name, cells())
-        if may_be_unsupported(name):
-            return why_unsupported(name, cells(), has_clips=self._has_clips)
+        elif self._reads_ranges and not self._ranges and regions.may_name_a_range(name):
+            return _why_range_is_unreadable(name, self._filled_cells(name), self._names)
+        elif self._reads_crops and not self._crops and regions.may_name_a_crop(name):
+            return _why_crop_is_unreadable(name, self._filled_cells(name))
+        elif name in _REFUSED_NAMES or _CONTROL_COLUMN.search(name):
+            return _why_refused(name, self._filled_cells(name), has_clips=self._has_clips)
         return None
 
-    def _captions_of(self, spans: Sequence[Span | None], cell: Any, captions: tuple[str, ...]) -> list[tuple[str, ...]]:
-        """Pair several ranges with as many captions, in order. One caption serves them all."""
-        if len(spans) == 1 or not isinstance(listed := columns.structured(cell), list) or len(listed) < 2:
+    def _filled_cells(self, name: str) -> list[Any]:
+        return [row[name] for row in self._rows if not columns.is_blank(row.get(name))]
+
+    def _captions_per_range(
+        self, spans: Sequence[Span | None], cell: Any, captions: tuple[str, ...]
+    ) -> list[tuple[str, ...]]:
+        """Pair several ranges with as many captions, in order. A single caption serves every range."""
+        items = columns.parse_cell(cell) if len(spans) > 1 else None
+        if not isinstance(items, list) or len(items) < 2:
             return [captions] * len(spans)
-        if len(listed) != len(spans):
-            raise ValueError(f"the row has {len(spans)} ranges and {len(listed)} captions")
-        return [columns.captions_in(each, self._table) for each in listed]
+        if len(items) != len(spans):
+            raise ValueError(f"the row has {len(spans)} ranges and {len(items)} captions")
+        return [columns.captions_in(item, self._table) for item in items]
 
 
-def _share_of(kept: Mapping[str, Any], at: int, count: int) -> Mapping[str, Any]:
-    """Give one of a row's ranges its own item of each list that has one for every range."""
-    if count == 1:
-        return kept
-    lists = {name: columns.structured(cell) for name, cell in kept.items()}
-    return {
-        name: each[at] if isinstance(each, list) and len(each) == count else kept[name] for name, each in lists.items()
-    }
+def _kept_for_range(kept: Mapping[str, Any], index: int, count: int) -> Mapping[str, Any]:
+    """Return the kept cells for one of a row's `count` ranges. A list with an item for every range gives that item."""
+    cells = dict(kept)
+    for name, cell in kept.items():
+        items = columns.parse_cell(cell) if count > 1 else None
+        if isinstance(items, list) and len(items) == count:
+            cells[name] = items[index]
+    return cells
 
 
-def may_be_unsupported(column: str) -> bool:
-    return column in _REFUSED_NAMES or column == NEGATIVE_PROMPT or bool(_CONDITION.search(column))
-
-
-def why_unsupported(column: str, cells: Collection[Any], *, has_clips: bool) -> str | None:
+def _why_refused(column: str, cells: Collection[Any], *, has_clips: bool) -> str | None:
     """Say what the column asks for and what to do instead. `cells` are its cells that are not blank."""
-    truths = {parse_bool(cell) for cell in cells} if column in _REFUSED_NAMES else set()
+    booleans = {parse_bool(cell) for cell in cells} if column in _REFUSED_NAMES else set()
     if column in _REPEATS and not all(map(_is_one, cells)):
         return "asks for repeats of single clips. To repeat all alike, give --num-repeats"
     if column in _WEIGHTS and not all(map(_is_one, cells)):
         return "gives samples different weights, and all weigh the same here"
-    if column in _CAPTION_ADDITIONS and truths - {True, False}:
+    if column in _CAPTION_ADDITIONS and booleans - {True, False}:
         return "adds to the captions. Write that into the captions, or give --trigger-word"
-    if has_clips and column in _CHANGES and True in truths:
+    if has_clips and column in _AUGMENTATIONS and True in booleans:
         return "asks for clips to be changed or treated apart, and every clip is trained on as it is"
-    if (column in _INCLUDING and False in truths) or (column in _EXCLUDING and True in truths):
+    if (column in _INCLUDING and False in booleans) or (column in _EXCLUDING and True in booleans):
         return "leaves rows out. For that, write false in a column named 'keep'"
-    if column in _UNCLEAR_SPLITS and truths == {True, False}:
+    if column in _UNCLEAR_SPLITS and booleans == {True, False}:
         return "may hold rows out. For that, write train, validation or test in a column named 'split'"
-    if has_clips and _CONDITION.search(column) and any(map(_names_media, cells)):
+    if has_clips and _CONTROL_COLUMN.search(column) and any(map(_names_media, cells)):
         return "names control videos, masks or references, and a row is trained on its one clip alone"
     return None
 
 
-def why_no_range(column: str, cells: Collection[Any], other_columns: Collection[str]) -> str | None:
-    """The same for a table in which no ranges were found, though this column seems to hold them."""
-    role = ranges.role_of(column)
+def _why_range_is_unreadable(column: str, cells: Collection[Any], other_columns: Collection[str]) -> str | None:
+    """Explain a column that seems to hold ranges, in a table where none could be parsed."""
+    role = regions.role_of(column)
     has_partner = "start" in column and column.replace("start", "end") in other_columns
     if role not in ("start", "end", "pair") and not has_partner:
         return None
     times_in_a_cell = 2 if role == "pair" else 1
-    if any(len(list(_times_in(cell))) == times_in_a_cell for cell in cells):
+    if any(len(_times_in(cell)) == times_in_a_cell for cell in cells):
         return (
             "seems to name parts of videos, in a form that is not known. Write seconds, or times such as 1:02.5, "
             "in columns named 'start' and 'end'"
@@ -260,9 +242,9 @@ def why_no_range(column: str, cells: Collection[Any], other_columns: Collection[
     return None
 
 
-def why_no_crop(column: str, cells: Collection[Any]) -> str | None:
-    """The same for a table in which no crops were found, though this column seems to hold them."""
-    if any(len(re.findall(r"\d[\d.]*", str(cell))) == crops.numbers_in_a_cell(column) for cell in cells):
+def _why_crop_is_unreadable(column: str, cells: Collection[Any]) -> str | None:
+    """Explain a column that seems to hold crops, in a table where none could be parsed."""
+    if any(len(re.findall(r"\d[\d.]*", str(cell))) == regions.numbers_in_a_cell(column) for cell in cells):
         return (
             "seems to name crops, in a form that is not known. Write them in pixels, as WIDTHxHEIGHT+X+Y in a column "
             "named 'crop'; or give the order of its four numbers with --crops"
@@ -271,11 +253,11 @@ def why_no_crop(column: str, cells: Collection[Any]) -> str | None:
 
 
 def _is_one(cell: Any) -> bool:
-    return bool(re.fullmatch(r"1([.,]0*)?", str(columns.single(cell)).strip()))
+    return bool(re.fullmatch(r"1([.,]0*)?", str(columns.unwrap_single(cell)).strip()))
 
 
 def _names_media(cell: Any) -> bool:
-    cell = columns.structured(cell)
+    cell = columns.parse_cell(cell)
     if isinstance(cell, Embedded):
         return True
     if isinstance(cell, dict):
@@ -285,9 +267,29 @@ def _names_media(cell: Any) -> bool:
     return isinstance(cell, str) and is_media(redact_url(cell.strip()))
 
 
-def _times_in(cell: Any) -> Iterator[str]:
-    """Yield what looks like times in a cell that is neither a date nor prose."""
+def _times_in(cell: Any) -> list[str]:
+    """List what looks like times in a cell that is neither a date nor prose."""
     text = str(cell)[:200]
     is_prose = any(character.isalpha() for character in _TIME.sub("", text).replace("to", ""))
-    if not is_prose and not _DATE.search(text):
-        yield from _TIME.findall(text)
+    return [] if is_prose or _DATE.search(text) else _TIME.findall(text)
+
+
+def checksum(caption: str) -> str:
+    """Return a short hash of a caption that ignores white space and Unicode normalisation."""
+    return key_of(unicodedata.normalize("NFC", caption).split())[:8]
+
+
+def _curated_caption_problem(row: Mapping[str, Any], caption: Any) -> Rejection | None:
+    """Return why a curated row's caption cannot be trained on, or None if it is usable."""
+    if not isinstance(caption, str):
+        return None
+    # The checksums of the caption as it was written, and of what Windows-1252 leaves of it.
+    checksums = str(row.get(AS_WRITTEN, "")).split("/")[4:6]
+    if len(set(checksums)) == 2 and checksum(caption) == checksums[1]:
+        detail = f"A spreadsheet has turned letters of its caption into question marks. {CURATE_AGAIN}"
+        return Rejection(Reason.CAPTION_DESTROYED, detail)
+    # Release 0.2.0 wrote any reply of a captioner into the table, a refusal or its reasoning too.
+    is_reply = str(row.get("caption_by", "")).startswith("model:")
+    if is_reply and (not caption_or_none(caption) or REASONING_END.search(caption)):
+        return Rejection(Reason.NO_CAPTION, f"The captioner's reply is no caption. {CURATE_AGAIN}")
+    return None

@@ -1,31 +1,41 @@
-"""From a table's rows to entries: which columns name the clips, and where those are."""
+"""Turns a table into entries: chooses its caption and path columns, and finds the file that each row names."""
 
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files import archives
+from fastvideo_core.files.fetch import concurrently, content_digest
 from fastvideo_core.files.listing import Folder
 from fastvideo_core.files.locations import redact_url
 from fastvideo_core.files.rejections import Reason, Rejection
 from fastvideo_core.files.text import storable
 from fastvideo_core.inputs.entry import IMAGE_SUFFIXES, Entry, InputFile, InputReader, Unused, is_media, suffix_of
-from fastvideo_core.inputs.file_lookup import ListedClip, archive_limit, listed_entries, searched_entries
+from fastvideo_core.inputs.file_lookup import ListedClip, archive_limit, find_listed_files, search_listed_files
 from fastvideo_core.inputs.tables import columns
 from fastvideo_core.inputs.tables.columns import KEEP, parse_bool
-from fastvideo_core.inputs.tables.curated import AS_WRITTEN, check_curated_footage, curated_digest
 from fastvideo_core.inputs.tables.formats import Embedded, read_table
-from fastvideo_core.inputs.tables.rows import RowReader, may_matter, with_nested_rows, without_ignored_columns
+from fastvideo_core.inputs.tables.rows import (
+    AS_WRITTEN,
+    CURATE_AGAIN,
+    RowReader,
+    may_matter,
+    with_nested_rows,
+    without_ignored_columns,
+)
 
-_MORE_PATH_COLUMNS = (
+CURATED_DIGEST = "curated:"  # the prefix of the cache key for a curated file's digest
+
+_RARE_PATH_COLUMNS = (
     "file_path filepath file video_file video_file_name video_name videopath media_path media clip_path clip mp4"
 ).split()
 _ID_COLUMNS = "videoid video_id clip_id clipid vid id key name".split()
 _MAY_HOLD_MEDIA = re.compile(r"video|image|img|path|file|frame|mask|control|pose|depth|clip|url|jpg|png|ref|thumb")
-_LOOKED_AT = 100
+_ROWS_INSPECTED = 100
 
 
 class NoCaptionsError(RequestError):
@@ -33,128 +43,149 @@ class NoCaptionsError(RequestError):
 
 
 def table_entries(document: InputFile, reader: InputReader) -> list[Entry]:
-    """Read a table of clips and captions; without a path column, of prompts."""
-    table, root, first = InputTable(document, reader), reader.media_root(document.folder), None
-    for names in table.ways_to_paths():
-        entries = table.entries(names, root)
+    """Read a table of clips and captions, or of prompts if it has no path column."""
+    table = InputTable(document, reader)
+    root = reader.media_root(document.folder)
+    fallback: list[Entry] = []  # if no column leads to any file, the first one's entries report the missing files
+    for path_columns in table.path_column_choices():
+        entries = table.entries(path_columns, root)
         if any(entry.file and not entry.is_unused for entry in entries):
             return entries
-        first = first or (entries if names[0] not in _ID_COLUMNS else None)
-    return first or table.prompts()
+        if not fallback and path_columns[0] not in _ID_COLUMNS:
+            fallback = entries
+    return fallback or table.prompts()
 
 
 class InputTable:
     """A table's rows, and which of its columns hold the captions and the paths."""
 
     def __init__(self, document: InputFile, reader: InputReader) -> None:
-        self._document, self._reader, settings = document, reader, reader.settings
+        self._document = document
+        self._reader = reader
+        self._settings = settings = reader.settings
         known = columns.candidates(settings.path_column, columns.PATH_COLUMNS)
         captions = columns.candidates(settings.caption_column, columns.CAPTION_COLUMNS)
         known += tuple(dict.fromkeys([*captions, captions[0].partition(".")[0]]))
 
         def is_wanted(name: str, holds_arrays: bool) -> bool:
-            may_be_media = name in (*_ID_COLUMNS, *_MORE_PATH_COLUMNS) or _MAY_HOLD_MEDIA.search(name)
+            may_be_media = name in (*_ID_COLUMNS, *_RARE_PATH_COLUMNS) or _MAY_HOLD_MEDIA.search(name)
             is_likely = (may_be_media and settings.input_kind != "prompts") or columns.may_hold_captions(name)
             return bool(is_likely and not holds_arrays) or may_matter(name, settings)
 
-        also = [*_MORE_PATH_COLUMNS, "videoid", "video_id"]
-        rows = with_nested_rows(read_table(document, reader, known, is_wanted, also), settings)
+        rare_columns = [*_RARE_PATH_COLUMNS, "videoid", "video_id"]
+        rows = with_nested_rows(read_table(document, reader, known, is_wanted, rare_columns), settings)
         self._rows = without_ignored_columns(rows, settings)
         self._names = list(dict.fromkeys(name for row in self._rows for name in row))
-        self._captions = self._caption_columns()
+        self._caption_columns = self._find_caption_columns()
         self._unwrap_lists_of_one_path()
 
-    def ways_to_paths(self) -> Iterator[list[str]]:
-        """Yield the columns that may name the clips. Unusual ones are tried only for rows that need clips."""
-        settings = self._reader.settings
-        usual = columns.present(self._rows, settings.path_column, columns.PATH_COLUMNS, self._document.name)
-        more = [name for name in _MORE_PATH_COLUMNS if name in self._names and not settings.path_column]
-        if not usual and not settings.path_column and {"videos", "images"} <= set(self._names):
-            usual = ["videos", "images"]  # each row fills one of them
+    def path_column_choices(self) -> Iterator[list[str]]:
+        """Yield each choice of columns that may name the clips, the likeliest first."""
+        requested = self._settings.path_column
+        usual = columns.find_columns(self._rows, requested, columns.PATH_COLUMNS, self._document.name)
+        rare = [] if requested else [name for name in _RARE_PATH_COLUMNS if name in self._names]
+        if not usual and not requested and {"videos", "images"} <= set(self._names):
+            usual = ["videos", "images"]  # each row fills one of the two
         if usual:
-            yield usual + more
-        if settings.input_kind == "clips" and not settings.path_column:
-            yield from ([name] for name in more)
-            ids = [name for name in _ID_COLUMNS if name in self._names and name not in self._captions]
-            if not usual and not more:
-                yield from ([name] for name in ids)
-                holding = [name for name in self._media_columns() if not (ids and "url" in name)]
-                yield from [holding] * (len(holding) == 1)
+            yield usual + rare
+        if requested or self._settings.input_kind != "clips":  # unusual columns are tried only if clips are needed
+            return
+        yield from ([name] for name in rare)
+        if not usual and not rare:
+            ids = [name for name in _ID_COLUMNS if name in self._names and name not in self._caption_columns]
+            yield from ([name] for name in ids)
+            media_columns = [name for name in self._media_columns() if not (ids and "url" in name)]
+            if len(media_columns) == 1:
+                yield media_columns
 
-    def listed(self, path_columns: Sequence[str]) -> tuple[list[ListedClip], list[Entry]]:
+    def list_clips(self, path_columns: Sequence[str]) -> tuple[list[ListedClip], list[Entry]]:
         """Return the rows' clips, and notices about the columns."""
         rows = self._row_reader(path_columns)
         listed = list[ListedClip]()
         for row in self._rows:
-            cell = _cell(row, path_columns)
-            if isinstance(paths := columns.structured(cell), list) and len(paths) > 1:
-                listed += (_with_several_paths(each, len(paths)) for each in rows.listed(_path(paths[0]), row))
+            cell = _clip_cell(row, path_columns)
+            paths = columns.parse_cell(cell)
+            if isinstance(paths, list) and len(paths) > 1:
+                listed += (_with_several_paths(clip, len(paths)) for clip in rows.list_clips(_path_text(paths[0]), row))
             else:
-                listed += rows.listed(_path(cell), row)
-        return listed, rows.notices(self._other_media(path_columns)) + self._guesses(path_columns)
+                listed += rows.list_clips(_path_text(cell), row)
+        return listed, rows.notices(self._unread_media_columns(path_columns)) + self._guess_notices(path_columns)
 
     def entries(self, path_columns: Sequence[str], root: Folder, *, search: bool = True) -> list[Entry]:
-        embedded = self._embedded(path_columns)
-        listed, notices = self.listed(path_columns)
-        inside = [each for each in listed if each.path in embedded]
-        outside = [each for each in listed if each.path not in embedded]
-        entries = searched_entries(root, outside, self._reader, deeply=search) if outside else []
-        self._check_curated_footage(path_columns, outside, entries)
-        for path, captions, details, problem in inside:
+        """Make an entry for each listed clip. `search` allows a search of archives and subfolders for its file."""
+        embedded = self._unpack_embedded(path_columns)
+        listed, notices = self.list_clips(path_columns)
+        embedded_clips = [clip for clip in listed if clip.path in embedded]
+        external_clips = [clip for clip in listed if clip.path not in embedded]
+        entries = search_listed_files(root, external_clips, self._reader, deeply=search) if external_clips else []
+        self._check_curated_footage(path_columns, external_clips, entries)
+        for path, captions, details, problem in embedded_clips:
             name, file, refusal = embedded[path]
             entries.append(Entry(name, captions, file, problem or refusal, details))
-        return entries + self._passed_over(path_columns, root) + notices
+        return entries + self._unused_pictures(path_columns, root) + notices
 
     def prompts(self) -> list[Entry]:
-        rows, name = self._row_reader(()), storable(self._document.name)
-        entries = [
-            Entry(name, each.captions, None, each.problem, each.details)
-            for row in self._rows
-            for each in rows.listed("", row)
-        ]
-        return entries + rows.notices(self._other_media(())) + self._guesses(())
+        """Read the rows as prompts without clips."""
+        rows = self._row_reader(())
+        name = storable(self._document.name)
+        listed = (prompt for row in self._rows for prompt in rows.list_clips("", row))
+        entries = [Entry(name, prompt.captions, None, prompt.problem, prompt.details) for prompt in listed]
+        return entries + rows.notices(self._unread_media_columns(())) + self._guess_notices(())
 
     def _check_curated_footage(
         self, path_columns: Sequence[str], listed: Sequence[ListedClip], entries: Sequence[Entry]
     ) -> None:
-        """`entries` begins with one entry for each of `listed`."""
-        if AS_WRITTEN not in self._names or self._reader.settings.input_kind == "prompts":
+        """Refuse a curated table whose videos were replaced. `entries` begins with one entry for each of `listed`."""
+        if AS_WRITTEN not in self._names or self._settings.input_kind == "prompts":
             return
-        by_path = {each.path: entry for each, entry in zip(listed, entries, strict=False)}
-        kept = []
+        by_path = {clip.path: entry for clip, entry in zip(listed, entries, strict=False)}
+        expected = []  # each kept row's file and name, and the start of the digest that `curate` recorded
         for row in self._rows:
-            entry = by_path.get(_path(_cell(row, path_columns)))
-            digest = curated_digest(row)
-            if entry and entry.file and digest and parse_bool(row.get(KEEP)) is not False:
-                kept.append((entry.file, entry.file_name, digest))
-        check_curated_footage(self._document.name, kept, self._reader.cache)
+            entry = by_path.get(_path_text(_clip_cell(row, path_columns)))
+            recorded = re.match(r"v([0-9a-f]+)/", str(row.get(AS_WRITTEN, "")).strip())
+            if entry and entry.file and recorded and parse_bool(row.get(KEEP)) is not False:
+                expected.append((entry.file, entry.file_name, recorded[1]))
+        cache = self._reader.cache
+        files = {file for file, _, _ in expected}
+        cached = cache.recall(CURATED_DIGEST + file.fingerprint for file in files)
+        digests = {file: cached.get(CURATED_DIGEST + file.fingerprint, "") for file in files}
+        keys = {file: f"digest:{file.fingerprint}" for file in files if not digests[file]}
+        digests |= cache.get_or_compute_all(keys, partial(concurrently, partial(content_digest, cache=cache)))
+        changed = sorted({name for file, name, digest in expected if not digests[file].startswith(digest)})
+        if changed:
+            raise RequestError(
+                f"{changed[0]} holds other footage than when {self._document.name} was written ({len(changed):,} such "
+                f"files in all), so its captions and ranges are not of this video. {CURATE_AGAIN} Your edits then "
+                "follow their footage."
+            )
 
     def _unwrap_lists_of_one_path(self) -> None:
-        """Tables for models that take several clips write every path in a list, and an empty list for none."""
-        chosen = columns.candidates(self._reader.settings.path_column, columns.PATH_COLUMNS)
-        of_paths = {*chosen, *_MORE_PATH_COLUMNS, *_ID_COLUMNS, "videos", "images"}
-        for name in of_paths.intersection(self._names).difference(self._captions):
+        """Unwrap each path that is a list of one, as tables for models that take several clips write it."""
+        chosen = columns.candidates(self._settings.path_column, columns.PATH_COLUMNS)
+        path_like = {*chosen, *_RARE_PATH_COLUMNS, *_ID_COLUMNS, "videos", "images"}
+        for name in path_like.intersection(self._names).difference(self._caption_columns):
             for row in self._rows:
                 if name in row:
-                    row[name] = columns.single(row[name])
+                    row[name] = columns.unwrap_single(row[name])
 
-    def _row_reader(self, paths: Sequence[str]) -> RowReader:
-        return RowReader(
-            self._rows, self._document.name, self._reader.settings, self._captions, paths, has_clips=bool(paths)
-        )
+    def _row_reader(self, path_columns: Sequence[str]) -> RowReader:
+        name = self._document.name
+        captions = self._caption_columns
+        return RowReader(self._rows, name, self._settings, captions, path_columns, has_clips=bool(path_columns))
 
-    def _caption_columns(self) -> list[str]:
-        name, chosen = self._document.name, self._reader.settings.caption_column
-        if (found := columns.present(self._rows, chosen, columns.CAPTION_COLUMNS, name)) or not self._rows:
+    def _find_caption_columns(self) -> list[str]:
+        name = self._document.name
+        found = columns.find_columns(self._rows, self._settings.caption_column, columns.CAPTION_COLUMNS, name)
+        if found or not self._rows:
             return found
         likely = list(filter(columns.may_hold_captions, self._names))
         is_sure = len(likely) == 1 and columns.surely_holds_captions(likely[0])
-        if not likely and {"videoid", "name"} <= set(self._names):  # WebVid's
+        if not likely and {"videoid", "name"} <= set(self._names):  # WebVid keeps its captions in `name`
             likely = ["name"]
             is_sure = True
         if is_sure and self._reader.guesses_captions:
             return likely
-        if not likely and self._reader.guesses_captions and not self._reader.settings.needs_captions:
+        if not likely and self._reader.guesses_captions and not self._settings.needs_captions:
             return []
         perhaps = f" It could be {' or '.join(likely[:8])}." if likely else ""
         raise NoCaptionsError(
@@ -162,87 +193,74 @@ class InputTable:
             "Name it with --caption-column."
         )
 
-    def _guesses(self, paths: Sequence[str]) -> list[Entry]:
-        settings, said = self._reader.settings, []
-        if self._captions and not settings.caption_column and self._captions[0] not in columns.CAPTION_COLUMNS:
-            said.append(
-                f"the captions are taken from '{self._captions[0]}'. For another column, give --caption-column."
-            )
-        if paths and not settings.path_column and paths[0] not in (*columns.PATH_COLUMNS, *_MORE_PATH_COLUMNS):
-            said.append(f"the clips are found by '{paths[0]}'. For another column, give --path-column.")
-        return [Entry.notice(self._document.name, each) for each in said]
+    def _guess_notices(self, path_columns: Sequence[str]) -> list[Entry]:
+        """Tell the user about each column that was chosen although its name is unusual."""
+        messages = []
+        captions = self._caption_columns
+        if captions and not self._settings.caption_column and captions[0] not in columns.CAPTION_COLUMNS:
+            messages.append(f"the captions are taken from '{captions[0]}'. For another column, give --caption-column.")
+        known_columns = (*columns.PATH_COLUMNS, *_RARE_PATH_COLUMNS)
+        if path_columns and not self._settings.path_column and path_columns[0] not in known_columns:
+            messages.append(f"the clips are found by '{path_columns[0]}'. For another column, give --path-column.")
+        return [Entry.notice(self._document.name, message) for message in messages]
 
     def _media_columns(self) -> list[str]:
         def holds_media(name: str) -> bool:
-            cells = (cell for row in self._rows[:_LOOKED_AT] if not columns.is_blank(cell := row.get(name)))
-            return any(isinstance(cell, Embedded) or _is_media(cell) for cell in cells)
+            return any(_is_media(row.get(name)) for row in self._rows[:_ROWS_INSPECTED])
 
-        return [name for name in self._names if name not in self._captions and holds_media(name)]
+        return [name for name in self._names if name not in self._caption_columns and holds_media(name)]
 
-    def _other_media(self, paths: Sequence[str]) -> list[tuple[str, str]]:
-        """Name the columns of media in which some row has another file than the one that is read."""
-        if self._reader.settings.input_kind == "prompts":
+    def _unread_media_columns(self, path_columns: Sequence[str]) -> list[tuple[str, str]]:
+        """List each media column in which some row has a file other than the one that is read, with the reason."""
+        if self._settings.input_kind == "prompts":
             return []
 
         def is_passed_over(name: str) -> bool:
-            cells = ((row.get(name), _cell(row, paths)) for row in self._rows)
+            cells = ((row.get(name), _clip_cell(row, path_columns)) for row in self._rows)
             return any(not columns.is_blank(cell) and cell != used for cell, used in cells)
 
         why = "a row has one clip, whose first frame is its image. To read this column instead, give --path-column"
-        why = why if paths else "the rows are read as prompts. To read it, give --path-column"
-        return [(name, why) for name in self._media_columns() if list(paths) != [name] and is_passed_over(name)]
+        why = why if path_columns else "the rows are read as prompts. To read it, give --path-column"
+        return [(name, why) for name in self._media_columns() if list(path_columns) != [name] and is_passed_over(name)]
 
-    def _passed_over(self, paths: Sequence[str], root: Folder) -> list[Entry]:
-        """Account for the pictures that lost to a video in their row."""
-        if len(paths) < 2:
+    def _unused_pictures(self, path_columns: Sequence[str], root: Folder) -> list[Entry]:
+        """Make an unused entry for each picture whose row also has a video, which is read instead."""
+        if len(path_columns) < 2:
             return []
-        cells = ((columns.first_filled(row, paths), _cell(row, paths)) for row in self._rows)
-        lost = [
-            ListedClip(_path(first), ())
-            for first, used in cells
-            if first is not used and not isinstance(first, Embedded)
-        ]
-        return [replace(each, problem=Unused("other_column")) for each in listed_entries(root, lost) if each.file]
+        pictures = []
+        for row in self._rows:
+            first = columns.first_filled(row, path_columns)
+            if first is not _clip_cell(row, path_columns) and not isinstance(first, Embedded):
+                pictures.append(ListedClip(_path_text(first), ()))
+        entries = find_listed_files(root, pictures)
+        return [replace(entry, problem=Unused("other_column")) for entry in entries if entry.file]
 
-    def _embedded(self, paths: Sequence[str]) -> dict[str, Any]:
-        """Unpack the files in these columns. A cell without bytes is left with its path."""
-        cells = [
-            (row, name, cell) for row in self._rows for name in paths if isinstance(cell := row.get(name), Embedded)
-        ]
-        if not cells:
-            return {}
-        is_unpacked = self._reader.settings.input_kind != "prompts"
-        members = (
-            archives.members(self._document.file, self._reader.cache) if is_unpacked else archives.ArchiveMembers()
-        )
+    def _unpack_embedded(self, path_columns: Sequence[str]) -> dict[str, Any]:
+        """Map the path of each embedded file to (name, file, rejection). A cell without bytes becomes its path."""
+        cells = [(row, name) for row in self._rows for name in path_columns if isinstance(row.get(name), Embedded)]
+        members = archives.ArchiveMembers()
+        if cells and self._settings.input_kind != "prompts":
+            members = archives.members(self._document.file, self._reader.cache)
         found = {}
-        for row, column, cell in cells:
-            file, why = members.files.get(cell.member), members.refused.get(cell.member)
+        for row, column in cells:
+            cell = row[column]
+            file = members.files.get(cell.member)
+            why = members.refused.get(cell.member)
             if file or why:
                 name = posixpath.basename(redact_url(cell.path).replace("\\", "/")) or posixpath.basename(cell.member)
-                found[_path(cell)] = (
-                    storable(f"{self._document.name}/{name}"),
-                    file,
-                    why and archive_limit(why),
-                )
+                found[_path_text(cell)] = storable(f"{self._document.name}/{name}"), file, why and archive_limit(why)
             else:
                 row[column] = cell.path
         return found
 
 
-def _cell(row: dict[str, Any], names: Sequence[str]) -> Any:
-    """Return the first cell that is filled; but a video outranks a picture, which is then its first frame."""
+def _clip_cell(row: dict[str, Any], names: Sequence[str]) -> Any:
+    """Return the first filled cell of these columns. A video is preferred to a picture, which is its first frame."""
     first = columns.first_filled(row, names)
     if len(names) > 1 and _is_picture(row, first, names):
-        others = (cell for name in names if not columns.is_blank(cell := row.get(name)))
-        return next(
-            (
-                cell
-                for cell in others
-                if not _is_picture(row, cell, names) and (isinstance(cell, Embedded) or _is_media(cell))
-            ),
-            first,
-        )
+        for cell in map(row.get, names):
+            if _is_media(cell) and not _is_picture(row, cell, names):
+                return cell
     return first
 
 
@@ -255,21 +273,20 @@ def _with_several_paths(listed: ListedClip, count: int) -> ListedClip:
 
 
 def _is_media(cell: Any) -> bool:
-    return is_media(redact_url(_path(cell)))
+    return isinstance(cell, Embedded) or is_media(redact_url(_path_text(cell)))
 
 
 def _is_picture(row: dict[str, Any], cell: Any, names: Sequence[str]) -> bool:
     if isinstance(cell, Embedded):
-        return suffix_of(cell.path) in IMAGE_SUFFIXES or any(
-            row.get(name) is cell and "image" in name for name in names
-        )
-    return suffix_of(redact_url(_path(cell))) in IMAGE_SUFFIXES
+        is_in_image_column = any(row.get(name) is cell and "image" in name for name in names)
+        return is_in_image_column or suffix_of(cell.path) in IMAGE_SUFFIXES
+    return suffix_of(redact_url(_path_text(cell))) in IMAGE_SUFFIXES
 
 
-def _path(cell: Any) -> str:
+def _path_text(cell: Any) -> str:
     if isinstance(cell, Embedded):
-        return f"\0{cell.member}"  # which no file is named
-    cell = columns.single(cell)
+        return f"\0{cell.member}"  # no real path contains a NUL
+    cell = columns.unwrap_single(cell)
     if isinstance(cell, dict):  # how Hugging Face datasets writes a video feature
         cell = cell.get("path") or cell.get("src")
     if isinstance(cell, float) and cell.is_integer():  # pandas makes floats of ids in a column with gaps

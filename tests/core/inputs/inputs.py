@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.fetch import read_bytes
 from fastvideo_core.inputs.detect import read_entries
+from fastvideo_core.inputs.entry import UnusedFiles
 from fastvideo_core.inputs.settings import SourceSettings
-from fastvideo_core.inputs.unused import UnusedFiles
 
 
 def parquet(rows):

@@ -11,7 +11,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.cache import Cache
 from fastvideo_core.files.listing import stat
 from fastvideo_core.inputs.captions.destroyed import why_destroyed
-from fastvideo_core.inputs.samples.selection import filled_in
+from fastvideo_core.inputs.samples.selection import fill_trigger_placeholder
 from tests.core.inputs.inputs import write
 from tests.support.datasets import screened, verdicts_of
 from tests.support.media import textured, window_of, write_sample
@@ -88,7 +88,7 @@ def test_of_several_captions_a_sound_one_is_taken(tmp_path):
 
 @pytest.mark.parametrize("placeholder", ["[trigger]", "[Trigger Word]", "{trigger}", "{{trigger_word}}", "<TRIGGER>"])
 def test_each_spelling_of_the_placeholder_is_filled(placeholder):
-    assert filled_in(f"{placeholder} pulls a trigger", r"ohwx\1") == r"ohwx\1 pulls a trigger"
+    assert fill_trigger_placeholder(f"{placeholder} pulls a trigger", r"ohwx\1") == r"ohwx\1 pulls a trigger"
 
 
 def test_a_placeholder_without_a_trigger_word_is_refused(tmp_path):
