@@ -15,6 +15,7 @@ PATH_COLUMNS = ("file_name", "video", "video_path", "image_path", "path", "filen
 CAPTION_COLUMNS = ("caption", "text", "prompt", "cap", "captions")
 
 _PARSE_LOCK = threading.Lock()  # in Python 3.11, two threads that parse at once can raise a SystemError
+# Words that mark a column as being about the caption, as in `caption_model`.
 _CAPTION_METADATA = re.compile(
     r"(^|_)(model|lang|language|source|id|version|by|author|date|time|at|type|neg|negative|status|error|reason|url"
     r"|path|file|name|score|len|length|count|tokens|embeds?|embeddings?|vector|has|is|num|license|system)(_|$)"
@@ -29,6 +30,7 @@ _KIND_OF_CAPTION = (
 _SURELY_CAPTIONS = re.compile(rf"({_KIND_OF_CAPTION}_)*{_CAPTION_WORD}(_{_KIND_OF_CAPTION})*|txt")
 _PERHAPS_CAPTIONS = re.compile(rf"(^|_){_CAPTION_WORD}(_|$)|^txt$")
 _QUOTED = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
+# An array of strings as numpy prints it, without commas: ['a' 'b'].
 _NUMPY_TEXTS = re.compile(rf"(?:array\()?\[((?:\s*+{_QUOTED}\s*+,?)++)\](?:,\s*dtype=[^)]*\)|\))?", re.DOTALL)
 
 KEEP = "keep"  # the column in which false leaves a row out
@@ -45,6 +47,7 @@ _REINTERPRETED = re.compile(
     r"[^a-z]*)?)$)",
     re.IGNORECASE | re.ASCII,
 )
+# The labels of a spreadsheet's summary row, in many languages.
 _TOTAL = re.compile(
     r"(?:(?:grand|sub)[ -]?)?(?:totals?|totale|totaal|totalt|total général|total general|total geral|sum|summe|summa"
     r"|suma|somme|gesamt|gesamtsumme|gesamtergebnis|ergebnis|razem|celkem|toplam|итог|итого|всего|合计|总计|汇总|合計"

@@ -18,6 +18,7 @@ from fastvideo_core.inputs.entry import Span
 from fastvideo_core.inputs.tables.columns import is_blank, parse_cell, unwrap_single
 from fastvideo_core.media.probe import Crop
 
+# A range column's name is one word for its role, among words for its unit and fillers: `clip_start_ms`.
 _IN_FRAMES = r"frames?(?:idx|index|num|number|no|id)?|idx|index"
 _IN_MILLISECONDS = r"ms|msec|millis|milliseconds?"
 _IN_SECONDS = r"s|secs?|seconds?|time|timecode|timestamp|tc|ts|t"
@@ -25,9 +26,10 @@ _FILLER = r"clip|segment|seg|scene|shot|cut|trim|video|range|chunk|event|point|a
 _ROLES = {"start": "start|begin|first(?=frame)|from|in", "end": "end|stop|last(?=frame)|to|out"}
 _ROLES["length"] = "duration|length|len|dur|num(?=frames)|n(?=frames)"
 _WORDS = f"(?:{_IN_FRAMES}|{_IN_MILLISECONDS}|{_IN_SECONDS}|{_FILLER})"
-_END_COLUMN = re.compile(
+_BOUND_COLUMN = re.compile(
     f"({_WORDS}{{0,3}}?)(?:{'|'.join(f'(?P<{role}>{words})' for role, words in _ROLES.items())})({_WORDS}{{0,3}})"
 )
+# A column whose cells hold both ends of a range.
 _PAIR_COLUMN = re.compile(
     r"(?P<frames>cuts?|framestamps?|frames?(?:range|span|interval)s?)"
     r"|(?:clip|video|scene|shot|time)?(?:timestamp|timecode|range|segment|span|interval|trim|startend|times)s?|scenes|shots"
@@ -40,6 +42,7 @@ _REPR_NOISE = re.compile(r"""array|dtype=\w+|np\.\w+\((?P<number>[^()]*)\)|['"]"
 _TIME_SEPARATOR = re.compile(r"(?<=[\ds])\s*(?:-+>?|[–~])\s*|\s*(?:\bto\b|[,;]|(?<!days)\s(?!days))\s*")
 _MAX_SECONDS = 10**6  # a larger number is a date
 
+# The names for the sides of a crop rectangle, and the ways to write one in a single cell.
 _SIDE_WORDS = {"x": "x x0 x1 xmin left", "y": "y y0 y1 ymin top", "right": "x2 xmax right", "bottom": "y2 ymax bottom"}
 _SIDE_WORDS |= {"width": "w width", "height": "h height"}
 _SIDE_OF = {word: side for side, words in _SIDE_WORDS.items() for word in words.split()}
@@ -63,7 +66,7 @@ def _classify_column(name: str) -> _RangeColumn | None:
     letters = re.sub(r"[^a-z]", "", name)[:40]
     if pair := _PAIR_COLUMN.fullmatch(letters):
         return _RangeColumn(name, "pair", pair["frames"] and "frames")
-    if not (match := _END_COLUMN.fullmatch(letters)):
+    if not (match := _BOUND_COLUMN.fullmatch(letters)):
         return None
     words = match[1] + match[match.lastindex or 0]
     units = {"frames": _IN_FRAMES, "milliseconds": f"(?:{_IN_MILLISECONDS})$"}
@@ -105,11 +108,11 @@ class RangeColumns:
     @classmethod
     def of(cls, names: Collection[str], rows: Sequence[Mapping[str, Any]], unit: str | None) -> "RangeColumns | None":
         """Choose the first columns that hold any range. Times come before frame numbers, which may count from 1."""
-        columns = sorted(
-            filter(None, map(_classify_column, names)), key=lambda item: (item.unit == "frames", item.name)
-        )
+        columns = list(filter(None, map(_classify_column, names)))
+        columns.sort(key=lambda column: (column.unit == "frames", column.name))
         starts, ends, lengths, pairs = ([item for item in columns if item.role == role] for role in (*_ROLES, "pair"))
         couples = [(start, other) for start in starts for other in (*ends, *lengths)]
+        # Prefer an end to a length, then times to frame numbers, then two columns in the same unit.
         couples.sort(key=lambda two: (two[1].role == "length", two[0].unit == "frames", two[0].unit != two[1].unit))
         choices = [*couples, *((pair,) for pair in pairs)]
         if not couples:
