@@ -1,1 +1,1 @@
-"""Training: `run.py` is one rank from its checks to its export, and `methods/` has what it can train for."""
+"""Model training. `run.py` takes one rank from its checks to its export, and `methods/` has the training methods."""

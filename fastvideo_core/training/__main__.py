@@ -22,21 +22,21 @@ from fastvideo_core.process.lifetime import end_with_parent, imports_without_gc
 from fastvideo_core.training.messages import SUPERVISED, WarningPrinter, print_error, print_message
 from fastvideo_core.training.settings import TrainSettings
 
-_STEP_SECONDS = 1  # between two lines of progress
+_PROGRESS_SECONDS = 1  # between two lines of progress
 
 
 def settings_from(arguments: Sequence[str]) -> TrainSettings:
-    """Read the file, if one comes first, and then the flags, which outrank it."""
+    """Parse the settings from an optional config file and the flags after it. Flags override the file."""
     tokens = list(arguments)
     file_values = {}
     if tokens and not tokens[0].startswith("--"):
         file_values = read_config(Path(tokens.pop(0)), TrainSettings)
-    line = read_command_line(tokens, TrainSettings, file_values=file_values)
-    if line.other_tokens:
+    parsed = read_command_line(tokens, TrainSettings, file_values=file_values)
+    if parsed.other_tokens:
         raise RequestError(
-            f"No flag takes '{line.other_tokens[0]}'. Give lists with commas, and quote a value that has spaces."
+            f"No flag takes '{parsed.other_tokens[0]}'. Give lists with commas, and quote a value that has spaces."
         )
-    return TrainSettings.parse(line.values)
+    return TrainSettings.parse(parsed.values)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -49,13 +49,14 @@ def main(arguments: Sequence[str]) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # A W&B service of the caller's would outlive a crashed rank and hold its run's id, so no retry could start.
     os.environ.pop("WANDB_SERVICE", None)
-    ours = logging.getLogger("fastvideo_core")
-    speaks = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
-    ours.handlers, ours.propagate = [WarningPrinter() if speaks else logging.NullHandler()], False
+    logger = logging.getLogger("fastvideo_core")
+    is_rank_zero = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    logger.handlers = [WarningPrinter() if is_rank_zero else logging.NullHandler()]
+    logger.propagate = False
     try:
         _run(settings_from(arguments))
     except FvflowError as error:
-        if not isinstance(error, StoppedError):  # which rank 0 has announced
+        if not isinstance(error, StoppedError):  # rank 0 has already announced a stop
             print_error(error)
         os._exit(error.exit_status)  # a normal exit would wait for the other ranks
 
@@ -68,17 +69,18 @@ def _run(settings: TrainSettings) -> None:
 
     if settings.dry_run:
         return print(json.dumps(forecast_training(settings).model_dump()))
-    said = 0.0
+    printed_at = 0.0
 
-    def say_step(metrics: Mapping[str, Any], last: int) -> None:
-        nonlocal said
-        if time.monotonic() - said > _STEP_SECONDS or metrics["step"] == last:
-            step, loss = metrics["step"], metrics["train_loss"]
-            print_message("step", f"{step}/{last} loss {loss:.4f}", step=step, last_step=last, loss=loss)
-            said = time.monotonic()
+    def print_step(metrics: Mapping[str, Any], last_step: int) -> None:
+        nonlocal printed_at
+        if time.monotonic() - printed_at > _PROGRESS_SECONDS or metrics["step"] == last_step:
+            step = metrics["step"]
+            loss = metrics["train_loss"]
+            print_message("step", f"{step}/{last_step} loss {loss:.4f}", step=step, last_step=last_step, loss=loss)
+            printed_at = time.monotonic()
 
     with join_world(settings) as world:
-        train(settings, world, say_step if world.rank == 0 else None)
+        train(settings, world, print_step if world.rank == 0 else None)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What can be refused from configs alone, before anything is loaded."""
+"""Checks of a training request that need only the model's config files, so they run before any weights are loaded."""
 
 from fnmatch import fnmatchcase
 
@@ -6,7 +6,7 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.models.conditions import FIRST_FRAME, LAST_FRAME
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.lora.files import open_loras
-from fastvideo_core.models.model import Feature, Model
+from fastvideo_core.models.model import Model
 from fastvideo_core.training.common_settings import mesh_shape
 from fastvideo_core.training.experts import split_into_runs
 from fastvideo_core.training.run_folder import SETTINGS, RunFolder
@@ -14,10 +14,10 @@ from fastvideo_core.training.settings import TrainSettings
 
 
 def check_request(settings: TrainSettings, model: Model, task: str | None = None) -> None:
-    """Refuse what the configs alone show to be wrong. `task` is that of a dataset which has yet to be preprocessed."""
+    """Validate a request. `task` is the `--preprocess-task` of a dataset that has yet to be preprocessed."""
     runs = split_into_runs(settings, model)
-    for each in runs:
-        trained_component(each, model)
+    for run in runs:
+        trained_component(run, model)
     check_idle_settings(runs[0])
     open_loras(settings.init_lora, settings.cache)
     starts = settings.method.starting_models(settings.with_model_defaults(model), model)
@@ -31,7 +31,7 @@ def check_request(settings: TrainSettings, model: Model, task: str | None = None
 
 
 def check_idle_settings(settings: TrainSettings) -> None:
-    """Refuse a setting that would do nothing. A run that has begun with one may go on with the same command."""
+    """Refuse a setting that would have no effect, unless the run has already been started with it."""
     if settings.ema_start_step and not settings.ema_decay:
         problem = "--ema-start-step is for a moving average. Give --ema-decay, or leave it out."
     elif settings.lora_alpha and not settings.lora_training:
@@ -45,37 +45,39 @@ def check_idle_settings(settings: TrainSettings) -> None:
 
 
 def trained_component(settings: TrainSettings, model: Model) -> str:
-    """Return the transformer to train, or raise an error that says why there is none."""
-    asked: dict[Feature, tuple[object, str]] = {
-        "students": (settings.method.makes_student, f"--objective {settings.objective}"),
-        "packing": (settings.pack_tokens, "--pack-tokens"),
-        "sequence parallelism": (settings.sp_size > 1, "--sp-size"),
-        "fp8": (settings.base_precision, "--base-precision"),
-    }
-    for feature, (is_asked, flag) in asked.items():
-        if is_asked:
-            model.family.require(feature, f"Leave out {flag}.")
-    geometry, is_student = model.geometry, asked["students"][0]
+    """Check that the model can be trained with these settings, and return the name of the transformer to train."""
+    is_student = settings.method.makes_student
+    if is_student:
+        model.family.require("students", f"Leave out --objective {settings.objective}.")
+    if settings.pack_tokens:
+        model.family.require("packing", "Leave out --pack-tokens.")
+    if settings.sp_size > 1:
+        model.family.require("sequence parallelism", "Leave out --sp-size.")
+    if settings.base_precision:
+        model.family.require("fp8", "Leave out --base-precision.")
+    geometry = model.geometry
     if settings.first_frame_rate is not None and (is_student or not geometry.conditions.optional):
         raise RequestError("--first-frame-rate is for fine-tuning a TI2V model. Leave it out.")
     if geometry.conditions.requires(LAST_FRAME) and (is_student or settings.num_latent_t):
-        what = "--num-latent-t, which would cut it off" if settings.num_latent_t else asked["students"][1]
-        raise RequestError(f"{model.name} is given its last frame, so leave out {what}.")
+        culprit = (
+            "--num-latent-t, which would cut it off" if settings.num_latent_t else f"--objective {settings.objective}"
+        )
+        raise RequestError(f"{model.name} is given its last frame, so leave out {culprit}.")
     if geometry.conditions.requires(FIRST_FRAME) and settings.num_latent_t == 1:
         raise RequestError(
             f"{model.name} is given its first frame, so it learns nothing from --num-latent-t 1. Raise it."
         )
-    experts = len(model.transformers) > 1
-    if experts and is_student:
+    has_experts = len(model.transformers) > 1
+    if has_experts and is_student:
         raise RequestError(f"{model.name} has two experts, and a student has one. Start from a model with one.")
-    if experts and not settings.expert:
+    if has_experts and not settings.expert:
         raise RequestError(
             f"{model.name} has two experts. Train one at a time, with --expert high or --expert low; or give "
             "--lora-rank for a pair of LoRAs."
         )
-    if settings.expert and not experts:
+    if settings.expert and not has_experts:
         raise RequestError(f"{model.name} has one transformer, so leave out --expert.")
-    if experts and not 0 < (model.family.boundary(model) or 0) < 1:
+    if has_experts and not 0 < (model.family.boundary(model) or 0) < 1:
         raise RequestError(f"{model.name} has two experts and no boundary_ratio in model_index.json. Restore it.")
 
     if settings.export_adapter_only and not settings.lora_training:
@@ -87,46 +89,55 @@ def trained_component(settings: TrainSettings, model: Model) -> str:
 
     component = settings.transformer_of(model)
     model.family.check_trainable(model, component)
-    if (heads := model.family.transformer_size(model, component).heads) % settings.sp_size:
-        fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
-        raise RequestError(f"--sp-size must divide the model's {heads} attention heads. Use one of {fitting}.")
+    heads = model.family.transformer_size(model, component).heads
+    if heads % settings.sp_size:
+        divisors = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+        raise RequestError(f"--sp-size must divide the model's {heads} attention heads. Use one of {divisors}.")
     return component
 
 
 def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -> list[str]:
-    """Name the layers that `--lora-layers` chooses, or `every` one. A model may lack some, such as those for images."""
-    kinds, blocks = model.family.lora_layers, range(model.family.transformer_size(model).layers)
+    """List the layers that `--lora-layers` selects, or `every` adaptable layer. A model may lack some of them."""
+    kinds = model.family.lora_layers
+    blocks = range(model.family.transformer_size(model).layers)
     prefix = model.family.blocks_name
-    layers = {f"{prefix}.{block}.{layer}": kind for block in blocks for kind in kinds for layer in kinds[kind]}
+    layers = {}  # the kind of each layer, by its name
+    for block in blocks:
+        for kind, names in kinds.items():
+            layers |= {f"{prefix}.{block}.{name}": kind for name in names}
+    if every or not settings.lora_layers:
+        return list(layers)
     chosen = set[str]()
-    for pattern in () if every else settings.lora_layers:
-        named = {name for name, kind in layers.items() if pattern == kind or fnmatchcase(f".{name}.", f"*.{pattern}.*")}
-        if not named:
+    for pattern in settings.lora_layers:
+        matches = {
+            name for name, kind in layers.items() if pattern == kind or fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        }
+        if not matches:
             raise RequestError(
                 f"--lora-layers {pattern} names no layer. Choose from {', '.join(kinds)}, or give a part of a name "
                 f"such as {next(iter(layers))}, in which * and [0-4] may stand."
             )
-        chosen |= named
-    return [name for name in layers if name in chosen or not chosen]
+        chosen |= matches
+    return [name for name in layers if name in chosen]
 
 
 def check_task(settings: TrainSettings, model: Model, task: str) -> None:
-    """Refuse a `--preprocess-task` whose rows, which are still to be made, the method cannot use."""
+    """Refuse a `--preprocess-task` that would produce rows which the training method cannot use."""
     if task not in (schema.removesuffix("_text_only") for schema in settings.method.schemas(model.geometry)):
         wanted = task_for(settings, model.geometry)
+        remedy = f"Set preprocess_task: {wanted}, or change the model or the objective."
+        if task == "text_only":
+            remedy += " To train on prompts alone, set preprocess_task: ode_trajectory, or use `fvflow distill`."
         raise RequestError(
-            f"preprocess would make {task} rows, and {settings.objective} on {model.name} needs {wanted} rows. "
-            f"Set preprocess_task: {wanted}, or change the model or the objective."
-            + " To train on prompts alone, set preprocess_task: ode_trajectory, or use `fvflow distill`."
-            * (task == "text_only")
+            f"preprocess would make {task} rows, and {settings.objective} on {model.name} needs {wanted} rows. {remedy}"
         )
 
 
 def check_blocks(settings: TrainSettings, lengths: set[int]) -> None:
-    """Refuse latents of these lengths unless a causal student takes each in whole blocks."""
+    """Refuse latent frame counts that a causal student cannot split into whole blocks."""
     block = settings.causal_frames or 1
-    for frames in (each for each in lengths if each % block):
-        remedy = f"--num-latent-t {frames - frames % block}, or " * (frames > block)
+    for frames in (length for length in lengths if length % block):
+        remedy = f"--num-latent-t {frames - frames % block}, or " if frames > block else ""
         raise RequestError(
             f"The samples have {frames} latent frames, which are no whole number of blocks of {block}. "
             f"Give {remedy}another --block-frames."

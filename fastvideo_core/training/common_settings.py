@@ -1,4 +1,4 @@
-"""The training settings that all methods have."""
+"""The training settings that all methods share, in the groups that `fvflow train --help-all` shows."""
 
 import logging
 import os
@@ -30,12 +30,12 @@ from fastvideo_core.sampling.settings import Sigmas, Timestep
 
 log = logging.getLogger(__name__)
 
-_BEFORE_ABSOLUTE = re.compile(r",(?=/|\w+://)")
+_COMMA_BEFORE_ABSOLUTE_PATH = re.compile(r",(?=/|\w+://)")
 Betas = Annotated[tuple[Annotated[float, Field(ge=0, lt=1)], ...], CommaSeparated, Field(min_length=2, max_length=2)]
 Decay = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 
 LORA_LEARNING_RATE = 1e-4
-"""Lightricks' for a LoRA of LTX-2, and FastVideo's for a DMD student. For Wan, published rates are 5e-5 to 2e-4."""
+"""The rate of Lightricks' LTX-2 LoRAs and FastVideo's DMD LoRAs. For Wan, published rates are 5e-5 to 2e-4."""
 # Prefect's form sends every default that it shows, and a setting that was sent counts as given.
 BLANK_IN_FORMS: dict[str, Any] = {"json_schema_extra": lambda schema: schema.pop("default")}
 
@@ -43,23 +43,24 @@ Checkpointing = Literal["full", "ops", "block_skip", "attention"]
 
 
 def parse_data_path(data_path: str) -> list[tuple[str, int]]:
-    """Parse `a:2,b` into locations and repeat counts. A comma within an absolute path or an existing one is its own."""
-    if os.path.exists(data_path := trim_location(data_path)):
+    """Parse `a:2,b` into locations and repeat counts. Absolute and existing paths may contain commas."""
+    data_path = trim_location(data_path)
+    if os.path.exists(data_path):
         return [(absolute(data_path), 1)]
     is_absolute = os.path.isabs(data_path) or not is_local(data_path)
-    found = []
+    datasets = []
     for part in re.sub(r"(:\d+),", "\\1\0", data_path).split("\0"):
-        for item in _BEFORE_ABSOLUTE.split(part) if is_absolute else part.split(","):
-            counted = re.fullmatch(r"(.+):(-?[\d.]+)", item.strip())
-            location, count = counted.groups() if counted else (item.strip(), "1")
+        for item in _COMMA_BEFORE_ABSOLUTE_PATH.split(part) if is_absolute else part.split(","):
+            match = re.fullmatch(r"(.+):(-?[\d.]+)", item.strip())
+            location, count = match.groups() if match else (item.strip(), "1")
             if not count.isdigit() or not int(count):
                 raise ValueError(f"the repeat count of {location} is {count}; it must be a whole number of at least 1")
-            found.append((absolute(location), int(count)))
-    return found
+            datasets.append((absolute(location), int(count)))
+    return datasets
 
 
-def _absolute_data_path(given: Any) -> str:
-    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else as_text(given)
+def _absolute_data_path(value: Any) -> str:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else as_text(value)
     return ",".join(location if count == 1 else f"{location}:{count}" for location, count in parse_data_path(text))
 
 
@@ -70,7 +71,7 @@ class SampleSettings(Settings):
     heading = "Samples"
 
     num_latent_t: PositiveInt | None = None
-    """Train on only the first so many latent frames of each sample."""
+    """Train on only this many latent frames from the start of each sample."""
     loader: Literal["map", "streaming"] = "map"
     """map shuffles all rows. streaming shuffles files and reads each in order, which suits large row groups and S3."""
     pack_tokens: PositiveInt | None = None
@@ -95,9 +96,9 @@ class OptimiserSettings(Settings):
     max_grad_norm: PositiveFloat | None = None
     """Gradients are clipped to this norm. Default: 1; for self_forcing, 10."""
     ema_decay: float = Field(0, ge=0, lt=1)
-    """Above 0, validate and export a moving average of the weights. Its decay warms up to this value."""
+    """Decay of the moving average of the weights, reached after a warm-up. Above 0, that is validated and exported."""
     ema_start_step: NonNegativeInt = 0
-    """Until this step the average just follows the weights."""
+    """Step at which the moving average starts. Until then it equals the weights."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ RELEASED_DEFAULTS = {
     "critic_learning_rate": 0,
     "critic_betas": [0.9, 0.999],
 }
-"""What releases 0.1 and 0.2 gave to every method, as their records hold it."""
+"""The defaults that releases 0.1 and 0.2 used for every method, in the form in which their runs store them."""
 
 
 class NetworkSettings(Settings):
@@ -164,13 +165,13 @@ class LayoutSettings(Settings):
     sp_size: PositiveInt = 1
     """Ranks that share each sequence. It must divide the ranks and the model's attention heads."""
     hsdp_replicate_dim: PositiveInt = 1
-    """Copies of the model. Each is sharded over its share of the ranks."""
+    """Number of model replicas. Each replica is sharded over its share of the ranks."""
     hsdp_shard_dim: int = Field(-1, ge=-1)
-    """Ranks over which each copy is sharded. Default: all that the copies leave."""
+    """Ranks over which each model replica is sharded. Default: all ranks, divided by the number of replicas."""
     gpu_memory: PositiveFloat | None = None
-    """Plan for so many GiB on each GPU. Default: all that the smallest has."""
+    """GPU memory to plan for, in GiB on each GPU. Default: all the memory of the smallest GPU."""
     gradient_checkpointing: bool | None = None
-    """Recompute each block in the backward pass. Without this and the next two: the fastest plan that fits."""
+    """Recompute each block in the backward pass. Default: the fastest memory plan that fits."""
     enable_gradient_checkpointing_type: Checkpointing | None = None
     """Recompute whole blocks, all but their matrix products, every second block, or all but self-attention."""
     cpu_offload: bool | None = None
@@ -180,7 +181,7 @@ class LayoutSettings(Settings):
     dit_precision: Literal["fp32", "bf16"] = "fp32"
     """Trainable weights always have fp32 masters; bf16 is accepted with a notice."""
     dataloader_num_workers: NonNegativeInt = 2
-    """Steps that each rank reads ahead, in threads."""
+    """Number of steps whose batches each rank reads ahead, in threads."""
 
     @field_validator("dit_precision")
     @classmethod
@@ -199,38 +200,39 @@ class LayoutSettings(Settings):
 
     @property
     def names_memory_plan(self) -> bool:
+        """Whether the user chose a memory plan with flags, so that the planner must not choose one."""
         return any(getattr(self, name) is not None for name in self.memory_flags)
 
 
 def mesh_shape(settings: LayoutSettings, ranks: int) -> tuple[int, int]:
-    """Return how many copies of the model there are, and over how many ranks each is sharded."""
+    """Return the number of model replicas, and the number of ranks over which each replica is sharded."""
     if ranks % settings.sp_size:
         raise RequestError(f"--sp-size {settings.sp_size} does not divide the {ranks} ranks. Change one of them.")
-    copies = settings.hsdp_replicate_dim
-    shards = settings.hsdp_shard_dim if settings.hsdp_shard_dim > 0 else max(1, ranks // copies)
-    if copies == 1 and ranks % shards == 0:
-        copies = ranks // shards
-    if copies * shards != ranks:
+    replicas = settings.hsdp_replicate_dim
+    shards = settings.hsdp_shard_dim if settings.hsdp_shard_dim > 0 else max(1, ranks // replicas)
+    if replicas == 1 and ranks % shards == 0:
+        replicas = ranks // shards
+    if replicas * shards != ranks:
         raise RequestError(
-            f"--hsdp-replicate-dim {copies} times --hsdp-shard-dim {shards} is not the {ranks} ranks. Change them, or "
-            "--nproc-per-node."
+            f"--hsdp-replicate-dim {replicas} times --hsdp-shard-dim {shards} is not the {ranks} ranks. Change them, "
+            "or --nproc-per-node."
         )
-    return copies, shards
+    return replicas, shards
 
 
 class SavingSettings(Settings):
     heading = "Checkpoints and exports"
 
     checkpointing_steps: NonNegativeInt = 500
-    """Save a checkpoint every so many steps, and always after the last."""
+    """Steps between checkpoints. A checkpoint is always saved after the last step."""
     checkpoints_total_limit: PositiveInt = 2
     """Keep only this many of the newest checkpoints."""
     weight_only_checkpointing_steps: NonNegativeInt = 0
-    """Also export the model every so many steps, as export-STEP/."""
+    """Steps between additional exports of the model, which are written to export-STEP/."""
     snapshot_steps: NonNegativeInt | None = None
-    """Write a LoRA by itself every so many steps, as export-STEP/. Default: every --checkpointing-steps."""
+    """Steps between snapshots, which hold only the LoRA and go to export-STEP/. Default: --checkpointing-steps."""
     snapshot_epochs: PositiveFloat | None = None
-    """The same in epochs, in place of --snapshot-steps."""
+    """Epochs between snapshots of the LoRA, in place of --snapshot-steps."""
     resume_from_checkpoint: Location | None = None
     """Start from this checkpoint's folder. Without it, or with `latest`, the run resumes from its own newest."""
     on_change: Literal["stop", "restart", "continue"] = "stop"
@@ -238,29 +240,29 @@ class SavingSettings(Settings):
     export_adapter_only: bool = False
     """For a LoRA, export only its own files, without the merged model."""
     stall_seconds: PositiveFloat = 900
-    """End the ranks when a forward and backward pass takes longer. Loading, saving and validation may take any time."""
+    """Time limit of one forward and backward pass, in seconds. Loading, saving and validation have no limit."""
 
     @field_validator("resume_from_checkpoint", mode="before")
     @classmethod
-    def _latest_is_the_default(cls, given: Any) -> Any:
-        return None if given in ("", "latest") else given
+    def _latest_is_the_default(cls, value: Any) -> Any:
+        return None if value in ("", "latest") else value
 
 
 class MonitoringSettings(Settings):
     heading = "Validation and logging"
 
     log_validation: bool = Field(False, **BLANK_IN_FORMS)
-    """Generate validation videos during training. Giving their steps or their prompts implies this."""
+    """Generate validation videos during training. Implied by --validation-steps or by validation prompts."""
     validation_steps: PositiveInt = Field(100, **BLANK_IN_FORMS)
-    """Validate at step 0, every so many steps, and after the last."""
+    """Steps between validations. The run also validates at step 0 and after the last step."""
     validation_preprocessed_path: Location | None = None
     """The validation parquet. Default: the first dataset's validation_parquet_dataset/."""
     validation_dataset_file: Location | None = None
-    """Prompts and references. Default: those of the validation parquet. Without that, they are encoded at the start."""
+    """File of validation prompts and references, which are encoded at the start. Default: the validation parquet."""
     charset: Charset = None
     """The encoding of the validation file, if it is not Unicode. Default: the dataset's."""
     validation_sampling_steps: Annotated[tuple[PositiveInt, ...], CommaSeparated] = ()
-    """Sample each prompt with each of these numbers of steps. Default: each row's own, or the model's."""
+    """Numbers of sampling steps to try for each validation prompt. Default: each row's own, or the model's."""
     validation_guidance_scale: NonNegativeFloat | None = None
     """Classifier-free guidance in validation. Default: the model's own. A student uses none."""
     validation_flow_shift: PositiveFloat | None = None
@@ -270,15 +272,15 @@ class MonitoringSettings(Settings):
     validation_sigmas: Sigmas = ()
     """The noise levels of validation videos, such as 1,0.9,0.6, in place of their steps and flow shift."""
     num_height: PositiveInt | None = None
-    """The height of validation videos, and of a distilled student's samples. Default: the dataset's, or a row's."""
+    """Height of validation videos and a distilled student's samples, in pixels. Default: the dataset's, or a row's."""
     num_width: PositiveInt | None = None
-    """The width of validation videos, and of a distilled student's samples. Default: the dataset's, or a row's."""
+    """Width of validation videos and a distilled student's samples, in pixels. Default: the dataset's, or a row's."""
     num_frames: PositiveInt | None = None
     """The frames in validation videos, and in a distilled student's samples. Default: the dataset's, or a row's."""
     vae_tiling: bool = False
-    """Decode validation videos in tiles, to save memory. Default: only after running out of it."""
+    """Decode validation videos in tiles, to save memory. Default: only after running out of memory."""
     held_out_steps: PositiveInt = 100
-    """Measure the held-out loss every so many steps, and after the last."""
+    """Steps between measurements of the held-out loss. It is also measured after the last step."""
     wandb_mode: Literal["offline", "online", "disabled"] | None = None
     """Where W&B logs to. Default: $WANDB_MODE, or else offline. metrics.jsonl is always written."""
     tracker_project_name: str = "fvflow"
@@ -289,12 +291,18 @@ class MonitoringSettings(Settings):
 
 def video_shape(settings: MonitoringSettings, geometry: Geometry, default: Shape) -> Shape:
     """Return the latents' [C, t, h, w] that the flags ask for, with `default` for the sides that they leave open."""
-    given = settings.num_frames, settings.num_height, settings.num_width
     geometry.check_frames("--num-frames", settings.num_frames or 1)
     geometry.check_side("--num-height", settings.num_height or 0)
     geometry.check_side("--num-width", settings.num_width or 0)
-    channels, *asked = geometry.latent_shape(*(side or 1 for side in given))
-    return channels, *(new if flag else old for flag, new, old in zip(given, asked, default[1:], strict=True))
+    channels, frames, height, width = geometry.latent_shape(
+        settings.num_frames or 1, settings.num_height or 1, settings.num_width or 1
+    )
+    return (
+        channels,
+        frames if settings.num_frames else default[1],
+        height if settings.num_height else default[2],
+        width if settings.num_width else default[3],
+    )
 
 
 class _RunSettings(ModelSettings):
@@ -305,9 +313,9 @@ class _RunSettings(ModelSettings):
     output_dir: Location
     """The run's folder or URL, which receives checkpoints/, export/ and metrics.jsonl."""
     max_train_steps: PositiveInt = 1000
-    """Optimiser steps."""
+    """Number of optimiser steps to train for."""
     max_train_epochs: PositiveFloat | None = None
-    """Train for so many passes over the data, in place of --max-train-steps."""
+    """Number of passes over the data to train for, in place of --max-train-steps."""
     allow_failed_shards: bool = False
     """Train on a dataset although some of its samples have failed or are unfinished."""
     dry_run: bool = False
@@ -320,7 +328,7 @@ class _ObjectiveSettings(Settings):
     objective: str = "flow_matching"
     """flow_matching fine-tunes on clips; dmd, ode_init and self_forcing make a few-step student; or your own."""
     training_cfg_rate: float | None = Field(None, ge=0, le=1)
-    """How often a caption is left out. Default: the model's own, 0.1 for Wan; 0 for a student."""
+    """Probability of dropping a sample's caption. Default: the model's own, 0.1 for Wan; 0 for a student."""
     first_frame_rate: float | None = Field(None, ge=0, le=1)
     """For TI2V, the share of samples that are given their first frame. Default: 0 on t2v rows, and 1 on i2v rows."""
     timestep_sampling: Literal["uniform", "logit_normal"] = "uniform"
@@ -328,26 +336,26 @@ class _ObjectiveSettings(Settings):
     flow_shift: PositiveFloat | None = None
     """How far noise levels crowd towards high noise. Default: the model's own; for a student, as in rollouts."""
     student_timesteps: Annotated[tuple[Timestep, ...], CommaSeparated] = ()
-    """A student's timesteps before the shift. Default: those of its rollouts or its start, or 1000,750,500,250."""
+    """A student's timesteps before the shift. Default: as in its rollouts or starting model, or 1000,750,500,250."""
     block_frames: PositiveInt = 3
-    """Latent frames in a block of a causal student. self_forcing keeps those of the export that it starts from."""
+    """Latent frames in a block of a causal student. self_forcing keeps the block size of its starting export."""
 
     def caption_dropout(self, model: Model) -> float:
         return model.defaults.caption_dropout if self.training_cfg_rate is None else self.training_cfg_rate
 
 
 class ResultSettings(SampleSettings, OptimiserSettings, NetworkSettings, _ObjectiveSettings):
-    """A run is not resumed after a change to any of these, unless the user says how."""
+    """The settings that affect the trained weights. To resume after changing one, the user must give `--on-change`."""
 
 
 class CommonSettings(MonitoringSettings, SavingSettings, LayoutSettings, ResultSettings, _RunSettings):
     """A run's settings, without those of its method."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_combinations(self) -> Self:
         if re.fullmatch(rf"{re.escape(self.output_dir)}/export(-\d+)?", self.model_path):
             raise ValueError("--model-path is this run's own export, which it would replace. Use another --output-dir")
-        if any(re.match(rf"{re.escape(self.output_dir)}($|:|/export)", each) for each in self.init_lora):
+        if any(re.match(rf"{re.escape(self.output_dir)}($|:|/export)", lora) for lora in self.init_lora):
             raise ValueError("--init-lora is this run's own export, which it would replace. Use another --output-dir")
         if not self.lora_rank and not self.init_lora:
             raise ValueError("--lora-rank must be greater than 0. Only with --init-lora does 0 stand for the file's")

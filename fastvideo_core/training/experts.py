@@ -1,4 +1,6 @@
-"""Training a LoRA for each of a model's two experts: two runs in one folder, and the pair that they give."""
+"""Training a LoRA for each of a model's two experts. The request becomes two runs, in the subfolders high/ and low/,
+and their LoRAs are then combined into one export.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +25,7 @@ _DEFAULT_RANK = TrainSettings.model_fields["lora_rank"].default
 
 
 def split_into_runs(settings: TrainSettings, model: Model) -> list[TrainSettings]:
-    """Return the settings of each run that a request stands for."""
+    """Return the settings of each run that the request needs: one run, or one for each expert."""
     if settings.expert or not settings.lora_training or len(model.transformers) < 2:
         return [settings]
     if RunFolder(settings.output_dir).storage.size(SETTINGS):
@@ -32,25 +34,25 @@ def split_into_runs(settings: TrainSettings, model: Model) -> list[TrainSettings
         RunFolder(settings.output_dir).check_available()
     if settings.resume_from_checkpoint:
         raise RequestError("A checkpoint is of one expert. Give its --expert, or start both from --init-lora.")
-    begun = {each.expert for each in open_loras(settings.init_lora, settings.cache)}
-    return [
-        settings.model_copy(
-            update={"expert": expert, "output_dir": join(settings.output_dir, expert), "export_adapter_only": True}
-            | ({} if begun & {expert, None} else {"init_lora": (), "lora_rank": settings.lora_rank or _DEFAULT_RANK})
-        )
-        for expert in EXPERTS
-    ]
+    experts_with_lora = {lora.expert for lora in open_loras(settings.init_lora, settings.cache)}  # None means both
+    runs = []
+    for expert in EXPERTS:
+        update = {"expert": expert, "output_dir": join(settings.output_dir, expert), "export_adapter_only": True}
+        if not experts_with_lora & {expert, None}:
+            update |= {"init_lora": (), "lora_rank": settings.lora_rank or _DEFAULT_RANK}
+        runs.append(settings.model_copy(update=update))
+    return runs
 
 
 def other_expert_folder(settings: TrainSettings) -> RunFolder | None:
-    """Return the folder of the other run of a pair, begun or not. None if this run is not one of a pair."""
+    """Return the folder of the other expert's run, which may not exist yet, or None if this run has no partner."""
     if not settings.expert or name_of(settings.output_dir) != settings.expert:
         return None
     return RunFolder(join(parent(settings.output_dir), "low" if settings.expert == "high" else "high"))
 
 
 def combine_runs(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> TrainSummary:
-    """Return the summary of a request. After two runs, first put their LoRAs side by side in its own export."""
+    """Return the request's summary. After a pair of runs, first copy both LoRAs into the request's own export."""
     if len(summaries) == 1:
         return summaries[0]
     folder = RunFolder(settings.output_dir)
@@ -59,18 +61,17 @@ def combine_runs(settings: TrainSettings, summaries: Sequence[TrainSummary]) -> 
         with publish_export(folder, EXPORT, lambda: None) as target:
             for expert in EXPERTS:
                 for file in (DIFFUSERS_FILE, COMFYUI_FILE):
-                    (target / expert_file_name(file, expert)).write_bytes(
-                        folder.storage.read(f"{expert}/{EXPORT}/{file}")
-                    )
+                    content = folder.storage.read(f"{expert}/{EXPORT}/{file}")
+                    (target / expert_file_name(file, expert)).write_bytes(content)
             metadata.write(target)
-    experts = {expert: each.model_dump() for expert, each in zip(EXPERTS, summaries, strict=True)}
+    experts = {expert: run.model_dump() for expert, run in zip(EXPERTS, summaries, strict=True)}
     summary = summaries[-1].model_copy(update={"export": folder.location(EXPORT), "experts": experts})
     folder.write_json(SUMMARY, summary.model_dump())
     return summary
 
 
 def _metadata_of_pair(high: ExportMetadata, low: ExportMetadata) -> ExportMetadata:
-    """Say what is true of both experts' weights."""
+    """Merge the export metadata of the two experts into metadata that is true of both."""
     pair = high.replace(
         expert=None,
         files=None,

@@ -1,4 +1,4 @@
-"""What a run would do and need, found without loading any weights."""
+"""Dry runs: count a run's samples and steps, and estimate its memory and disk space, without loading any weights."""
 
 import logging
 import math
@@ -28,7 +28,7 @@ from fastvideo_core.training.summaries import Forecast
 
 log = logging.getLogger(__name__)
 
-_MOST_PLANNED = 200_000  # samples, for the fill
+_MAX_PLANNED_SAMPLES = 200_000  # that are packed to estimate how full packs are
 
 
 def forecast_training(settings: TrainSettings | Mapping[str, Any]) -> Forecast:
@@ -40,16 +40,21 @@ def forecast_training(settings: TrainSettings | Mapping[str, Any]) -> Forecast:
 def forecast_for(
     settings: TrainSettings, model: Model, planned: Mapping[Shape, int] | None = None, *, warns: bool = True
 ) -> Forecast:
-    """`planned` counts the latents of a dataset that is yet to be built, by shape. A pair's steps are each run's."""
+    """Forecast a request. For a pair of expert runs, the forecast gives the steps of one run.
+
+    If the dataset has yet to be built, `planned` counts the expected latents by shape.
+    """
     runs = split_into_runs(settings, model)
     request = open_request(runs[0], model, warns=warns)
     settings = request.settings
     ranks = (settings.ranks_per_node or torch.cuda.device_count() or 1) * (settings.nnodes or 1)
     mesh_shape(settings, ranks)
-    data, (height, width, frames, _) = None, model.geometry.native
+    data = None
+    height, width, frames, _ = model.geometry.native
     if planned:
         samples = sum(planned.values())
-        samples -= (held_out := min(settings.held_out_samples, samples))
+        held_out = min(settings.held_out_samples, samples)
+        samples -= held_out
         tokens = sum(model.geometry.tokens(shape) * count for shape, count in planned.items())
         settings = with_epochs_as_steps(settings, samples, tokens * samples // (samples + held_out), ranks)
     elif settings.gpu_memory and not any(_exists(location) for location, _ in settings.datasets):
@@ -57,25 +62,26 @@ def forecast_for(
         samples = held_out = 0
     else:
         data = TrainingData(settings, model, find_earlier_training(request, settings, None))
-        samples, held_out = data.samples, len(data.held_out)
+        samples = data.samples
+        held_out = len(data.held_out)
         settings = with_epochs_as_steps(settings, samples, data.tokens, ranks)
 
     hardware = Hardware(int(settings.gpu_memory * GIB) if settings.gpu_memory else None)
     if not settings.gpu_memory and torch.cuda.is_available():
-        hardware = Hardware(min(map(_card_bytes, range(torch.cuda.device_count()))), host_memory())
+        hardware = Hardware(min(map(_gpu_bytes, range(torch.cuda.device_count()))), host_memory())
     largest = max(planned, key=math.prod) if planned else None
-    work = _workload(settings, model, data, ranks, torch.device("cuda"), largest)
+    work = _largest_workload(settings, model, data, ranks, torch.device("cuda"), largest)
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
-    step: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
+    step_fields: dict[str, Any] = {"global_batch": passes * settings.train_batch_size}
     if settings.pack_tokens:
-        step = {"fill": data and _packing(data, settings)[0], "packs": passes}
+        step_fields = {"fill": data and _packing_statistics(data, settings)[0], "packs": passes}
     sources = data.sources if data else []
     return Forecast(
         samples=samples,
         steps=settings.max_train_steps,
         held_out=held_out,
-        dropped=sum(len(each.dataset) - len(each.training) for each in sources) - held_out if data else 0,
-        **step,
+        dropped=sum(len(source.dataset) - len(source.training) for source in sources) - held_out if data else 0,
+        **step_fields,
         ranks=ranks,
         longest_tokens=work.longest,
         **Planner(settings, model, work, hardware).summary(),
@@ -84,16 +90,16 @@ def forecast_for(
 
 
 def planner_for(settings: TrainSettings, model: Model, data: TrainingData, world: World) -> Planner:
-    """Plan for the smallest card and node among the ranks. Every rank calls this, and all get the same."""
+    """Plan for the smallest GPU and node among the ranks. Every rank must call this, and all get the same plan."""
     on_cuda = world.device.type == "cuda"
-    cards, hosts = zip(*world.gather((_card_bytes(world.device) if on_cuda else 0, host_memory())), strict=True)
-    limits = [min(cards), int((settings.gpu_memory or 0) * GIB)]
-    hardware = Hardware(min(filter(None, limits), default=None), min(hosts), can_offload=on_cuda)
-    work = world.once(lambda: _workload(settings, model, data, world.size, world.device))
+    gpu_sizes, host_sizes = zip(*world.gather((_gpu_bytes(world.device) if on_cuda else 0, host_memory())), strict=True)
+    limits = [min(gpu_sizes), int((settings.gpu_memory or 0) * GIB)]
+    hardware = Hardware(min(filter(None, limits), default=None), min(host_sizes), can_offload=on_cuda)
+    work = world.once(lambda: _largest_workload(settings, model, data, world.size, world.device))
     return Planner(settings, model, work, hardware)
 
 
-def _card_bytes(device: torch.device | int) -> int:
+def _gpu_bytes(device: torch.device | int) -> int:
     size: int = torch.cuda.get_device_properties(device).total_memory
     return size
 
@@ -102,7 +108,7 @@ def _exists(location: str) -> bool:
     return bool(Storage(location).children() or Storage(parent(location)).size(name_of(location)))
 
 
-def _workload(
+def _largest_workload(
     settings: TrainSettings,
     model: Model,
     data: TrainingData | None,
@@ -110,27 +116,28 @@ def _workload(
     device: torch.device,
     largest: Shape | None = None,
 ) -> Workload:
-    """Find the largest pass: without a dataset or its `largest` latents, at the size that the model was made for."""
+    """Describe the largest forward pass. Without `data` or a `largest` latent shape, assume the model's native size."""
     geometry = model.geometry
     height, width, frames, _ = geometry.native
 
-    whole = data.largest_shape if data else largest or geometry.latent_shape(frames, height, width)
+    shape = data.largest_shape if data else largest or geometry.latent_shape(frames, height, width)
     if not data:
-        whole = settings.method.generated_shape(settings, geometry, whole) or whole
-    latent_frames = min(whole[1], settings.num_latent_t or whole[1])
-    longest = geometry.tokens(whole) * latent_frames // whole[1]
+        shape = settings.method.generated_shape(settings, geometry, shape) or shape
+    latent_frames = min(shape[1], settings.num_latent_t or shape[1])
+    longest = geometry.tokens(shape) * latent_frames // shape[1]
     if data:
         longest = max(int(source.tokens.max()) for source in data.sources)
     videos = settings.train_batch_size
     if settings.pack_tokens:
-        videos = _packing(data, settings)[1] if data else max(1, settings.pack_tokens // longest)
+        videos = _packing_statistics(data, settings)[1] if data else max(1, settings.pack_tokens // longest)
 
-    generated, encodes_text = 0, False
+    validation_tokens = 0
+    encodes_text = False
     if settings.log_validation:
-        generated = geometry.tokens(video_shape(settings, geometry, whole))
+        validation_tokens = geometry.tokens(video_shape(settings, geometry, shape))
         manifest = data and data.sources[0].dataset.manifest
-        has_rows = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
-        encodes_text = not (settings.validation_preprocessed_path or has_rows)
+        has_encoded_prompts = manifest and manifest.counts.validation_rows and not settings.validation_dataset_file
+        encodes_text = not (settings.validation_preprocessed_path or has_encoded_prompts)
     return Workload(
         tokens=settings.pack_tokens or longest * videos,
         longest=longest,
@@ -138,17 +145,19 @@ def _workload(
         videos=videos,
         ranks=ranks,
         bf16=uses_bf16(settings, device),
-        validation_tokens=generated,
+        validation_tokens=validation_tokens,
         encodes_text=encodes_text or settings.method.needs_text_encoder(settings, model),
         starts=settings.method.starting_models(settings, model),
     )
 
 
-def _packing(data: TrainingData, settings: TrainSettings) -> tuple[float, int]:
-    """Return the fill of the run's first packs, and the most samples in one."""
+def _packing_statistics(data: TrainingData, settings: TrainSettings) -> tuple[float, int]:
+    """Return how full the run's first packs are, from 0 to 1, and the largest number of samples in a pack."""
     assert settings.pack_tokens
-    order, packs, samples = make_sample_order(data, settings, 1), list[list[int]](), 0
-    while samples < min(_MOST_PLANNED, data.samples) or len(packs) < 100:
+    order = make_sample_order(data, settings, 1)
+    packs = list[list[int]]()
+    samples = 0
+    while samples < min(_MAX_PLANNED_SAMPLES, data.samples) or len(packs) < 100:
         for pack in next(order):
             packs.append([order.weight(sample) for sample in pack])
             samples += len(pack)

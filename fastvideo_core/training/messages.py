@@ -1,6 +1,5 @@
-"""The lines that ranks print. People read them under their own torchrun, and our launcher follows them.
-
-The launcher never parses their text. What it needs of a line follows the text as JSON, after a tab.
+"""The lines that training ranks print, both for people and for the launcher that supervises the ranks. The launcher
+never parses a line's text: the values that it needs follow as JSON, after a tab.
 """
 
 import json
@@ -47,7 +46,7 @@ class RankMessage:
         return f"[fvflow] {self.kind}: {printable(' '.join(self.text.splitlines()))}{data}\n"
 
     def error(self) -> FvflowError:
-        """Return the error that `say_error` was given."""
+        """Rebuild the error that the rank passed to `print_error`."""
         if "smaller_gpu_memory" in self.data:
             return TrainingMemoryError(self.text, self.data["smaller_gpu_memory"])
         return RequestError(self.text) if self.kind == "refused" else WorkError(self.text)
@@ -55,7 +54,7 @@ class RankMessage:
 
 def print_message(kind: Kind, text: str, **data: Unpack[MessageData]) -> None:
     message = RankMessage(kind, text, data if SUPERVISED in os.environ else {})
-    print(message.line(), end="", flush=True)  # one write, or ranks would mingle
+    print(message.line(), end="", flush=True)  # one write, or the ranks' lines would interleave
 
 
 def print_error(error: FvflowError) -> None:

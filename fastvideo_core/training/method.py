@@ -1,4 +1,4 @@
-"""The declaration of a training method, which the checks, the forecast and the memory plan read without torch."""
+"""The declaration of a training method. It needs no torch, so checks and memory planning can read it cheaply."""
 
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class SharedBase(NamedTuple):
     networks: list[str]
 
 
-def _own_tasks(geometry: Geometry) -> tuple[str, ...]:
+def _model_tasks(geometry: Geometry) -> tuple[str, ...]:
     return geometry.tasks
 
 
@@ -39,13 +39,13 @@ class Method(Generic[RunSettings]):
     """
 
     objective: type | str
-    """The `Objective` that makes examples of rows, and scores the answers."""
+    """The `Objective` that turns rows into training examples, and computes their loss."""
     trainer: type | str = "fastvideo_core.training.trainer:Trainer"
     """The `Trainer` that holds the networks and their optimisers, and takes a step."""
     networks: Mapping[str, Literal["trained", "frozen"]] = field(default_factory=dict)
-    """Those besides the exported one, by name. Each starts as the base model, and attends to the whole video."""
-    schemas: Callable[[Geometry], tuple[str, ...]] = _own_tasks
-    """The kinds of row that it takes for a model. Messages recommend the first."""
+    """The role of each additional network, by name. Each starts as the base model, and attends to the whole video."""
+    schemas: Callable[[Geometry], tuple[str, ...]] = _model_tasks
+    """The row schemas that the method accepts for a model. Error messages recommend the first."""
     latents_column: str = "vae_latent"
     """The column whose last four dimensions are a sample's size."""
     causal: bool = False
@@ -60,13 +60,13 @@ class Method(Generic[RunSettings]):
     """The method's own settings. Each is a flag, a config key and an attribute of the run's settings."""
 
     locations: ClassVar[tuple[str, ...]] = ()
-    """Its settings that say where a model is. A run goes by the weights, so these may change when it resumes."""
+    """The method's settings that locate a model. Models are compared by weights, so these may change on resuming."""
     kept_defaults: ClassVar[tuple[str, ...]] = ()
-    """The settings that `model_defaults` fills in, and that a resumed run keeps as it began."""
+    """The settings that `model_defaults` fills in, and that keep their first values when a run resumes."""
     follow_learning_rate: ClassVar[tuple[str, ...]] = ()
-    """Its settings whose defaults are derived from `--learning-rate`."""
+    """The method's settings whose defaults are derived from `--learning-rate`."""
     drops_captions: ClassVar[bool] = True
-    """Whether it takes a dataset's default for `--training-cfg-rate`."""
+    """Whether the method takes a dataset's default for `--training-cfg-rate`."""
     shares_base: ClassVar[bool] = False
     """Whether LoRAs that start from one model share its weights. Only the exported one then gets `--init-lora`."""
     masks_attention: ClassVar[bool] = True
@@ -74,19 +74,19 @@ class Method(Generic[RunSettings]):
 
     @property
     def objective_class(self) -> Any:
-        return _imported(self.objective)
+        return _import_class(self.objective)
 
     @property
     def trainer_class(self) -> Any:
-        return _imported(self.trainer)
+        return _import_class(self.trainer)
 
     @property
     def makes_student(self) -> bool:
         return self.few_step or self.causal
 
     def named(self, role: Role) -> list[str]:
-        """Return the names of the further networks that have this role."""
-        return sorted(name for name, own in self.networks.items() if own == role)
+        """Return the names of the additional networks that have this role."""
+        return sorted(name for name, network_role in self.networks.items() if network_role == role)
 
     def check(self, settings: RunSettings) -> None:
         """Raise a `ValueError` if the run's settings do not suit the method."""
@@ -110,7 +110,7 @@ class Method(Generic[RunSettings]):
         return {}
 
     def generated_shape(self, settings: RunSettings, geometry: Geometry, default: Shape) -> Shape | None:
-        """Return the [C, t, h, w] of the videos that it generates to learn from, if it does."""
+        """Return the [C, t, h, w] of the videos that the method generates to learn from, if it generates any."""
         return None
 
     def needs_text_encoder(self, settings: RunSettings, model: Model) -> bool:
@@ -139,7 +139,7 @@ class Method(Generic[RunSettings]):
         return starts
 
     def shared_bases(self, settings: RunSettings, starts: Mapping[str, Model]) -> list[SharedBase]:
-        """Group the networks by the weights that they compute with, the exported one first."""
+        """Group the networks that share one copy of the base weights. The exported network comes first."""
         groups: dict[str, SharedBase] = {}
         for name, model in starts.items():
             key = model.name if self.shares_base and settings.lora_training else name
@@ -150,7 +150,7 @@ class Method(Generic[RunSettings]):
 METHODS = Extensions[Method[Any]]("method", Method, "fastvideo_core.training.methods")
 
 
-def _imported(target: type | str) -> Any:
+def _import_class(target: type | str) -> Any:
     try:
         return pkgutil.resolve_name(target) if isinstance(target, str) else target
     except (ImportError, AttributeError, ValueError) as error:

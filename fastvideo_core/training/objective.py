@@ -1,4 +1,4 @@
-"""What a method teaches: the example that it makes of a row, and the loss of the model's answer."""
+"""The base class of training objectives, which turn a dataset row into a noisy example and compute its loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from fastvideo_core.training.settings import TrainSettings
 
 @dataclass(frozen=True)
 class Example:
-    """A sample as the model is given it, with its noise, and what the answer is compared with."""
+    """One sample prepared for training: the denoiser's noisy input, and the target for its prediction."""
 
     name: str  # for messages
     video: DenoiserInput
@@ -35,15 +35,16 @@ class Example:
 
 
 class Objective(ABC):
-    """The part of a method that needs no weights. One rank makes it, and pickles it for the others."""
+    """The part of a method that needs no weights. Rank 0 creates the objective, and pickles it for the other ranks."""
 
-    cleans_text = True  # whether a text that it encodes itself is cleaned first. A resumed run does as it began
-    _no_caption: Tensor | None = None  # where zeros do not serve
+    cleans_text = True  # whether `prepared` cleans a prompt before encoding it. A resumed run keeps its first value
+    _empty_caption: Tensor | None = None  # the embedding of "", for models that cannot take zeros for a dropped caption
     student: Student | None = None  # how the result is sampled, if not with the model's own scheduler
 
     def __init__(self, settings: TrainSettings, model: Model, recipe: Mapping[str, Any] | None = None) -> None:
-        """`recipe` says how the first dataset was made."""
-        self.settings, self.model = settings, model
+        """`recipe` holds the preprocessing settings that the first dataset records."""
+        self.settings = settings
+        self.model = model
 
     def shape_for(self, stored: Shape | None) -> Shape:
         """Return the [C, t, h, w] at which a row is trained, given that of its latents if it has any."""
@@ -51,9 +52,9 @@ class Objective(ABC):
         return stored
 
     def prepared(self, device: torch.device) -> Self:
-        """Return it with whatever needs an encoder. One rank calls this, before the networks load."""
+        """Precompute the text embeddings, and return the objective. Rank 0 calls this before the networks load."""
         if self.model.geometry.fills_text and self.settings.caption_dropout(self.model):
-            self._no_caption = encode_text("", self.model, device, self.settings.cache)
+            self._empty_caption = encode_text("", self.model, device, self.settings.cache)
         return self
 
     @property
@@ -62,7 +63,7 @@ class Objective(ABC):
         return {}
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
-        """Refuse a dataset, given its first row and the [C, t, h, w] that occur in it."""
+        """Raise an error if a dataset is unsuitable, given its first row and the [C, t, h, w] shapes in it."""
         conditions = self.model.geometry.conditions
         for condition in conditions.required:
             column = condition.column_in(row)
@@ -75,7 +76,7 @@ class Objective(ABC):
             )
 
     def check_all(self) -> None:  # noqa: B027 - most objectives need no such check
-        """Refuse the run's datasets as a whole, once `check` has seen each."""
+        """Raise an error if the datasets are unsuitable together. This is called after `check` has seen each one."""
 
     @abstractmethod
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
@@ -83,7 +84,7 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, velocity: Tensor, example: Example) -> Tensor:
-        """Return the float32 scalar loss of the model's [C, t, h, w] answer to one example."""
+        """Return the float32 scalar loss of the model's [C, t, h, w] prediction for one example."""
 
     def conditioned(
         self,
@@ -103,7 +104,8 @@ class Objective(ABC):
         if clean is not None:
             conditions = conditions.with_clean_frames(clean, self.model.geometry)
         if not captioned:
-            conditions = replace(conditions, text=conditions.text[:0] if self._no_caption is None else self._no_caption)
+            text = conditions.text[:0] if self._empty_caption is None else self._empty_caption
+            conditions = replace(conditions, text=text)
         video = self.model.family.condition(self.model, noisy, timesteps, conditions)
         return Example(str(row.get("file_name") or row["id"]), video, target, given_frames=conditions.masked_frames)
 

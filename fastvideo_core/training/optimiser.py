@@ -1,9 +1,10 @@
-"""What changes from step to step: the trainable weights, AdamW's moments and the moving average."""
+"""AdamW with a learning-rate schedule and a moving average of the weights, in a form that can be checkpointed."""
 
 import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _AVERAGE_WARM_UP = 9  # after n updates the decay is at most n / (n + 9), so the average spans about the last tenth
-_MOST_OF_THE_START = 0.1  # the share that the untrained weights may have in an average that had no warm-up
+_MAX_UNTRAINED_SHARE = 0.1  # the share that the untrained weights may have in an average that had no warm-up
 
 
 def learning_rate_at(settings: TrainSettings, step: int) -> float:
@@ -25,8 +26,8 @@ def learning_rate_at(settings: TrainSettings, step: int) -> float:
     if step <= settings.lr_warmup_steps:
         return peak * step / settings.lr_warmup_steps
     progress = (step - 1 - settings.lr_warmup_steps) / max(1, settings.max_train_steps - settings.lr_warmup_steps)
-    falling = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return peak * falling.get(settings.lr_scheduler, 1.0)
+    decay_factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return peak * decay_factors.get(settings.lr_scheduler, 1.0)
 
 
 class Optimiser:
@@ -34,16 +35,15 @@ class Optimiser:
 
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: TrainSettings) -> None:
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        assert settings.betas is not None
         assert settings.weight_decay is not None
-        assert settings.max_grad_norm is not None
         self.settings = settings
-        self._max_grad_norm = settings.max_grad_norm
         self.updates = 0  # a method may leave a network out of some steps
         self.averaged_updates = 0  # since the moving average began, or began anew
-        first, second = settings.betas
         self._adam = torch.optim.AdamW(
-            self.weights.values(), betas=(first, second), weight_decay=settings.weight_decay, fused=True
+            self.weights.values(),
+            betas=cast(tuple[float, float], settings.betas),
+            weight_decay=settings.weight_decay,
+            fused=True,
         )
         for weight in self.weights.values():  # now rather than in the first step, so that a checkpoint can fill them
             self._adam.state[weight] = {moment: torch.zeros_like(weight.detach()) for moment in _MOMENTS}
@@ -51,7 +51,7 @@ class Optimiser:
         self._average = {name: weight.detach().clone() for name, weight in self.weights.items() if settings.ema_decay}
 
     def tensors(self, *, with_average: bool | None = None) -> dict[str, Tensor]:
-        """Return the state itself, not a copy. `with_average` says whether a checkpoint to be read has the average."""
+        """Return the live state tensors. Before loading, `with_average` says whether the checkpoint has an average."""
         averages = self._average
         if with_average is not None and with_average != bool(averages):
             averages = {name: weight.detach().clone() for name, weight in self.weights.items() if with_average}
@@ -62,12 +62,12 @@ class Optimiser:
         return tensors
 
     def restored(self, updates: int, *, with_average: bool) -> None:
-        """Go on from `tensors`, which have been filled with the state after so many updates."""
+        """Finish restoring, after the `tensors` have been filled from a checkpoint taken after `updates` updates."""
         self.updates = updates
         for state in self._adam.state.values():
             state["step"].fill_(updates)
         if not with_average:
-            self._follow(1.0)
+            self._update_average(1.0)
 
     def resume_average(self, averaged_updates: int | None, step: int) -> None:
         """Go on with a restored average, as of the run's step `step`.
@@ -80,17 +80,20 @@ class Optimiser:
             return
         settings = self.settings
         intervals = filter(None, (settings.snapshot_interval, settings.weight_only_checkpointing_steps))
-        next_export = min([settings.max_train_steps, *(math.ceil(step / every) * every for every in intervals)])
+        next_export = min(
+            [settings.max_train_steps, *(math.ceil(step / interval) * interval for interval in intervals)]
+        )
         updates_by_then = max(0, next_export - settings.ema_start_step) * self.updates / step
-        if settings.ema_decay**updates_by_then <= _MOST_OF_THE_START:
+        if settings.ema_decay**updates_by_then <= _MAX_UNTRAINED_SHARE:
             self.averaged_updates = math.ceil(_AVERAGE_WARM_UP / (1 - settings.ema_decay))  # past the warm-up
         else:
             log.warning("The stored moving average holds too little of what was learned, so it begins anew.")
-            self._follow(1.0)
+            self._update_average(1.0)
 
     def clip(self) -> Tensor:
-        """Clip the gradients, and return their norm from before."""
-        return gather_tensor(nn.utils.clip_grad_norm_(self.weights.values(), self._max_grad_norm))
+        """Clip the gradients, and return their norm before clipping."""
+        assert self.settings.max_grad_norm is not None
+        return gather_tensor(nn.utils.clip_grad_norm_(self.weights.values(), self.settings.max_grad_norm))
 
     def step(self, step: int) -> float:
         """Update the weights in the run's step `step`, and return the learning rate."""
@@ -103,25 +106,25 @@ class Optimiser:
         if step > settings.ema_start_step:
             self.averaged_updates += 1
             decay = min(settings.ema_decay, self.averaged_updates / (self.averaged_updates + _AVERAGE_WARM_UP))
-        self._follow(1 - decay)
+        self._update_average(1 - decay)
         return rate
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within this, the model has the moving average's weights, if there is one."""
-        self._swap()
+        """Temporarily replace the model's weights by their moving average, if there is one."""
+        self._swap_weights_and_average()
         try:
             yield
         finally:
-            self._swap()
+            self._swap_weights_and_average()
 
-    def _follow(self, share: float) -> None:
+    def _update_average(self, share: float) -> None:
         for name, average in self._average.items():
             local_tensor(average).lerp_(local_tensor(self.weights[name]), share)
 
-    def _swap(self) -> None:
+    def _swap_weights_and_average(self) -> None:
         for name, average in self._average.items():
-            first, second = local_tensor(average), local_tensor(self.weights[name])
-            kept = first.clone()
-            first.copy_(second)
-            second.copy_(kept)
+            weight = local_tensor(self.weights[name])
+            previous_average = local_tensor(average).clone()
+            local_tensor(average).copy_(weight)
+            weight.copy_(previous_average)

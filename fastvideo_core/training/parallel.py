@@ -1,6 +1,7 @@
-"""The ranks of a run, and how they are grouped."""
+"""Distributed training: joining the process group, arranging the ranks in a mesh, and communicating between them."""
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -24,8 +25,8 @@ from fastvideo_core.training.common_settings import LayoutSettings, mesh_shape
 Result = TypeVar("Result")
 
 INIT_METHOD = "FVFLOW_INIT_METHOD"
-_LONGEST_WAIT = timedelta(hours=4)  # for a rank that downloads, saves or validates; the watchdog bounds steps
-_groups_formed = itertools.count()
+_COLLECTIVE_TIMEOUT = timedelta(hours=4)  # for a rank that downloads, saves or validates; the watchdog bounds steps
+_group_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,15 @@ class World:
 
     @classmethod
     def arranged(cls, settings: LayoutSettings, device: torch.device) -> "World":
-        """Group the ranks. Neighbours share a sequence and a copy of the model, so both stay on a node."""
+        """Group the ranks. Adjacent ranks share a sequence and a model replica, so that both stay within a node."""
         size = dist.get_world_size()
-        copies, shards = mesh_shape(settings, size)
+        replicas, shards = mesh_shape(settings, size)
         mesh = group = None
         if size > 1:
-            shape, names = ((copies, shards), ("replicate", "shard")) if copies > 1 else ((shards,), ("shard",))
-            mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+            sizes = {"replicate": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
+            mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         if settings.sp_size > 1:
-            group, _ = dist.new_subgroups(settings.sp_size, timeout=_LONGEST_WAIT)
+            group, _ = dist.new_subgroups(settings.sp_size, timeout=_COLLECTIVE_TIMEOUT)
         return cls(dist.get_rank(), size, device, mesh, group)
 
     def offloading(self) -> "World":
@@ -63,6 +64,7 @@ class World:
 
     @property
     def data_rank(self) -> int:
+        """The index of this rank's data-parallel group. Ranks that share a sequence read the same samples."""
         return self.rank // self.sequence_size
 
     @property
@@ -77,7 +79,7 @@ class World:
         return values
 
     def once(self, function: Callable[[], Result]) -> Result:
-        """Call it on rank 0, while the others wait. All get its result, or its expected error."""
+        """Call the function on rank 0 while the others wait. All ranks get its result, or raise its `FvflowError`."""
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:
@@ -100,21 +102,23 @@ class World:
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """Return what this rank holds of a tensor, sharing its memory."""
-    return detached.to_local() if isinstance(detached := tensor.detach(), DTensor) else detached
+    detached = tensor.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else detached
 
 
 def local_rows(tensor: Tensor) -> slice:
-    """Return which rows `local_part` has."""
+    """Return the rows of the full tensor that this rank holds."""
     if not isinstance(tensor, DTensor):
         return slice(None)
     mesh = tensor.device_mesh["shard"]
-    start = min(len(tensor), mesh.get_local_rank() * -(-len(tensor) // mesh.size()))
+    start = min(len(tensor), mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()))
     return slice(start, start + len(local_tensor(tensor)))
 
 
 def gather_tensor(tensor: Tensor) -> Tensor:
-    """Gather all of a tensor. Every rank must ask."""
-    return detached.full_tensor() if isinstance(detached := tensor.detach(), DTensor) else detached
+    """Gather a sharded tensor in full. Every rank must call this."""
+    detached = tensor.detach()
+    return detached.full_tensor() if isinstance(detached, DTensor) else detached
 
 
 def launched_ranks() -> tuple[int, int, int]:
@@ -130,39 +134,42 @@ def launched_ranks() -> tuple[int, int, int]:
 def join_world(settings: LayoutSettings) -> Iterator[World]:
     """Join the group that torchrun or srun describes, or form one alone: NCCL on GPUs, gloo otherwise."""
     rank, size, local_rank = launched_ranks()
-    device, method = _device(local_rank), os.environ.get(INIT_METHOD, "env://")
+    device = _select_device(local_rank)
+    method = os.environ.get(INIT_METHOD, "env://")
     if size == 1:
         store: Store = HashStore()
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     elif method == "env://" and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise RequestError("The ranks cannot find each other. Export MASTER_ADDR and MASTER_PORT, or use torchrun.")
     else:  # a later group must not find an earlier one's addresses
-        store = PrefixStore(f"fvflow-{next(_groups_formed)}", _meeting_place(method, rank, size))
+        store = PrefixStore(f"fvflow-{next(_group_numbers)}", _rendezvous_store(method, rank, size))
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded tensors need gloo too
-    dist.init_process_group(backend, timeout=_LONGEST_WAIT, world_size=size, rank=rank, store=store)
-    may_leave = size == 1  # after an error the other ranks may be in a collective, and their launcher ends them
+    dist.init_process_group(backend, timeout=_COLLECTIVE_TIMEOUT, world_size=size, rank=rank, store=store)
+    should_destroy_group = (
+        size == 1
+    )  # after an error the other ranks may be in a collective, and their launcher ends them
     try:
         world = World.arranged(settings, device)
         for group in world.mesh.get_all_groups() if world.mesh else ():  # these do not inherit the world's timeout
-            group.set_timeout(_LONGEST_WAIT)
+            group.set_timeout(_COLLECTIVE_TIMEOUT)
         yield world
         # gloo's thread frees the last tensor after the call has returned. If Python has ended by then, the rank aborts.
-        time.sleep(0.25 * (size > 1))
-        may_leave = True
+        time.sleep(0.25 if size > 1 else 0)
+        should_destroy_group = True
     finally:
-        if may_leave:
+        if should_destroy_group:
             dist.destroy_process_group()
 
 
 @cache
-def _meeting_place(method: str, rank: int, size: int) -> Store:
+def _rendezvous_store(method: str, rank: int, size: int) -> Store:
     """Open the ranks' store once, since one rank may come back for another run before the others have left it."""
-    store: Store = next(rendezvous(method, rank, size, timeout=_LONGEST_WAIT))[0]
-    store.set_timeout(_LONGEST_WAIT)
+    store: Store = next(rendezvous(method, rank, size, timeout=_COLLECTIVE_TIMEOUT))[0]
+    store.set_timeout(_COLLECTIVE_TIMEOUT)
     return store
 
 
-def _device(local_rank: int) -> torch.device:
+def _select_device(local_rank: int) -> torch.device:
     if not has_cuda():
         return torch.device("cpu")
     count = torch.cuda.device_count()

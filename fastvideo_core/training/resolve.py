@@ -46,8 +46,8 @@ class ResolvedRun:
 
     settings: TrainSettings
     data: TrainingData
-    beginning: CheckpointMetadata  # describes it before its first step
-    notices: list[str]  # of the defaults that it keeps, and that a new run would not get
+    beginning: CheckpointMetadata  # describes the run before its first step
+    notices: list[str]  # about old defaults that the run keeps
 
 
 class _EarlierAttempt(NamedTuple):
@@ -55,28 +55,29 @@ class _EarlierAttempt(NamedTuple):
     defaulted: Sequence[str] | None  # None if its release did not record them
 
 
-def open_request(given: TrainSettings, model: Model, *, warns: bool = True) -> OpenedRequest:
+def open_request(requested: TrainSettings, model: Model, *, warns: bool = True) -> OpenedRequest:
     """Check the request of one run, and open the LoRAs and the models that it starts from."""
-    component = trained_component(given, model)
-    lora_start = InitialLora.of(given, model, component)
+    component = trained_component(requested, model)
+    lora_start = InitialLora.of(requested, model, component)
     settings = lora_start.settings.with_model_defaults(model, warns=warns)
-    names = (*given.method.defaults(given), *given.method.kept_defaults)
-    defaulted = [name for name in names if getattr(given, name) is None]
+    names = (*requested.method.defaults(requested), *requested.method.kept_defaults)
+    defaulted = [name for name in names if getattr(requested, name) is None]
     return OpenedRequest(
-        settings, model, component, lora_start, given.method.starting_models(settings, model), defaulted
+        settings, model, component, lora_start, requested.method.starting_models(settings, model), defaulted
     )
 
 
 def resolve_run(request: OpenedRequest, history: History | None, world: World) -> ResolvedRun:
     """Fill in the remaining defaults, and choose the rows. One rank calls this for all."""
     settings = _with_kept_defaults(request, history)
-    fresh = request.settings.with_method_defaults()
+    new_run_settings = request.settings.with_method_defaults()
     notices = []
-    if outdated := [flag(name) for name in request.defaulted if getattr(settings, name) != getattr(fresh, name)]:
+    outdated = [flag(name) for name in request.defaulted if getattr(settings, name) != getattr(new_run_settings, name)]
+    if outdated:
         notices.append(f"This run keeps the {', '.join(outdated)} that it began with. A new run has other defaults.")
 
     # The model's shift is recorded in checkpoints, and not in train_settings.json, which may serve another model.
-    shifted = settings
+    settings_with_shift = settings
     shift = request.model.defaults.training_shift
     if shift and shift != FORMAT_1.training_shift and settings.method.takes_model_shift and not settings.flow_shift:
         if _began_without_shift(settings, history):
@@ -84,14 +85,18 @@ def resolve_run(request: OpenedRequest, history: History | None, world: World) -
                 f"This run keeps the shift of 3 that it began with. A new one would take the model's {shift:g}."
             )
         else:
-            shifted = settings.model_copy(update={"flow_shift": shift})
+            settings_with_shift = settings.model_copy(update={"flow_shift": shift})
 
-    data = TrainingData(shifted, request.model, find_earlier_training(request, settings, history))
+    data = TrainingData(settings_with_shift, request.model, find_earlier_training(request, settings, history))
     beginning = CheckpointMetadata(
         step=0,
         origin=settings.resume_from_checkpoint,
-        identity=identity_of(shifted, request.model, data, _base_weights(request), request.lora_start.identity, world),
-        datasets=[f"{each.label} x {each.repeats}" if each.repeats > 1 else each.label for each in data.sources],
+        identity=identity_of(
+            settings_with_shift, request.model, data, _base_weights(request), request.lora_start.identity, world
+        ),
+        datasets=[
+            f"{source.label} x {source.repeats}" if source.repeats > 1 else source.label for source in data.sources
+        ],
         dataset_versions=[source.version for source in data.sources],
         held_out=data.held_out_ids,
         unscored=data.unscored_ids,
@@ -105,7 +110,7 @@ def resolve_run(request: OpenedRequest, history: History | None, world: World) -
 
 
 def find_earlier_training(request: OpenedRequest, settings: TrainSettings, history: History | None) -> EarlierTraining:
-    """Find what came before an attempt: in its folder, in the other expert's, and in its starting weights."""
+    """Collect the earlier training that affects the run's rows: its own, the other expert's and its base model's."""
     lineage = Lineage([location for location, _ in settings.datasets], settings.cache)
     seen = lineage.of_start(request.model, request.lora_start.choices)
     origin = read_checkpoint(settings.resume_from_checkpoint) if settings.resume_from_checkpoint else None
@@ -124,17 +129,18 @@ def find_earlier_training(request: OpenedRequest, settings: TrainSettings, histo
     # Until the data is known, the same epochs are taken to be as many steps as in the last attempt.
     if settings.max_train_epochs and history.settings.get("max_train_epochs") == settings.max_train_epochs:
         settings = settings.model_copy(update={"max_train_steps": history.settings["max_train_steps"]})
-    stays_with = history.stays_with(settings, History.of(other) if other else None)
-    return EarlierTraining(stays_with, history.resumed_attempt(settings), seen)
+    version_sources = history.stays_with(settings, History.of(other) if other else None)
+    return EarlierTraining(version_sources, history.resumed_attempt(settings), seen)
 
 
 def _base_weights(request: OpenedRequest) -> str:
-    own, *others = (each.identity(request.component) for each in request.starts.values())
-    return own if {*others} <= {own} else key_of(own, others)
+    """Return one content key for the starting weights of all networks."""
+    exported, *others = (model.identity(request.component) for model in request.starts.values())
+    return exported if set(others) <= {exported} else key_of(exported, others)
 
 
 def _began_without_shift(settings: TrainSettings, history: History | None) -> bool:
-    """Whether the run goes on from one that recorded no shift, and so had the first release's."""
+    """Whether the run resumes from an attempt that recorded no flow shift, and so used release 0.1's."""
     earlier = next(iter(history.checkpoints), history.beginning) if history else None
     if earlier is None and settings.resume_from_checkpoint:
         earlier = read_checkpoint(settings.resume_from_checkpoint)
@@ -142,10 +148,10 @@ def _began_without_shift(settings: TrainSettings, history: History | None) -> bo
 
 
 def _with_kept_defaults(request: OpenedRequest, history: History | None) -> TrainSettings:
-    """Fill in the open settings: as the run had them if they were defaults then too, or else as the method says."""
+    """Fill in the unset settings. A resumed run keeps its earlier defaults, and the rest come from the method."""
     settings = request.settings
     earlier = _earlier_attempt(settings, history)
-    if earlier is None or not _trains_alike(earlier, settings):
+    if earlier is None or not _is_same_kind_of_training(earlier, settings):
         return settings.with_method_defaults()
 
     stored = RELEASED_DEFAULTS | dict(earlier.settings)
@@ -159,23 +165,23 @@ def _with_kept_defaults(request: OpenedRequest, history: History | None) -> Trai
 
 
 def _earlier_attempt(settings: TrainSettings, history: History | None) -> _EarlierAttempt | None:
-    """Find the attempt that the run goes on from. The low-noise expert of a pair begins as the high-noise one did."""
-    note = history.resumed_attempt(settings) if history else None
+    """Find the attempt whose defaults the run inherits. A pair's low-noise run inherits the high-noise run's."""
+    checkpoint = history.resumed_attempt(settings) if history else None
     if history is None and settings.resume_from_checkpoint:
-        note = read_checkpoint(settings.resume_from_checkpoint)
-    if note:
-        return _EarlierAttempt(note.identity, note.defaulted)
+        checkpoint = read_checkpoint(settings.resume_from_checkpoint)
+    if checkpoint:
+        return _EarlierAttempt(checkpoint.identity, checkpoint.defaulted)
     if history and history.exports and history.settings:  # release 0.1 left no other record beside its checkpoints
         return _EarlierAttempt(history.settings, None)
     other_expert = other_expert_folder(settings)
     if other_expert and settings.expert == "low":
         high = History.of(other_expert)
-        if note := next(iter(high.checkpoints), high.beginning):
-            return _EarlierAttempt(note.identity, note.defaulted)
+        if checkpoint := next(iter(high.checkpoints), high.beginning):
+            return _EarlierAttempt(checkpoint.identity, checkpoint.defaulted)
     return None
 
 
-def _trains_alike(earlier: _EarlierAttempt, settings: TrainSettings) -> bool:
+def _is_same_kind_of_training(earlier: _EarlierAttempt, settings: TrainSettings) -> bool:
     return all(earlier.settings.get(name) == getattr(settings, name) for name in ("objective", "lora_training"))
 
 
@@ -184,4 +190,4 @@ def _was_default(name: str, stored: Mapping[str, Any], earlier: _EarlierAttempt)
         return name in earlier.defaulted
     if name in RELEASED_DEFAULTS:
         return bool(stored[name] == RELEASED_DEFAULTS[name])
-    return stored.get(name) is not None  # the default was the teacher's, which the record does not tell from a flag
+    return stored.get(name) is not None  # the default was the teacher's value, and is stored just as a flag is

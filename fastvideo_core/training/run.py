@@ -1,4 +1,4 @@
-"""A training run on one rank, from its checks to its export."""
+"""Running one rank of a training run: resolving the request, resuming, taking steps, saving and exporting."""
 
 import logging
 import os
@@ -54,7 +54,7 @@ from fastvideo_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_VARIABLES = ("GLOO_SOCKET_IFNAME", "WANDB_ERROR_REPORTING")  # to which a run gives defaults
+_ENVIRONMENT_DEFAULTS = ("GLOO_SOCKET_IFNAME", "WANDB_ERROR_REPORTING")  # variables that a run sets if they are unset
 
 OnStep = Callable[[Mapping[str, Any], int], None]
 
@@ -69,8 +69,10 @@ def train_model(
     settings = TrainSettings.coerce(settings)
     if settings.dry_run:
         raise RequestError("A dry run trains no model. Leave out dry_run, or call forecast_training.")
-    ranks, nodes = launched_ranks()[1], settings.nnodes or 1
-    if (asked := (settings.ranks_per_node or 0) * nodes or max(nodes, ranks)) != ranks:
+    ranks = launched_ranks()[1]
+    nodes = settings.nnodes or 1
+    asked = settings.ranks_per_node * nodes if settings.ranks_per_node else max(nodes, ranks)
+    if asked != ranks:
         raise RequestError(
             f"The settings ask for {asked} ranks, and this program runs as {ranks}. Start it under a torchrun with "
             "that many, or leave out nproc_per_node, num_gpus and nnodes, or use `fvflow train`, which starts them."
@@ -80,20 +82,24 @@ def train_model(
             "Training forms a process group of its own, and this process has one. Call "
             "torch.distributed.destroy_process_group() first."
         )
-    with _restoring_process(), join_world(settings) as world:
-        return train(
-            settings, world, on_progress and (lambda metrics, last: on_progress("train", metrics["step"], last))
-        )
+
+    def on_step(metrics: Mapping[str, Any], last_step: int) -> None:
+        if on_progress:
+            on_progress("train", metrics["step"], last_step)
+
+    with _restore_process_state(), join_world(settings) as world:
+        return train(settings, world, on_step)
 
 
 @contextmanager
-def _restoring_process() -> Iterator[None]:
+def _restore_process_state() -> Iterator[None]:
+    """Undo the changes that training makes to the caller's environment, exception hook and torch settings."""
     with ExitStack() as undo:
-        for name in set(_VARIABLES) - os.environ.keys():
+        for name in set(_ENVIRONMENT_DEFAULTS) - os.environ.keys():
             undo.callback(os.environ.pop, name, None)
         undo.callback(setattr, sys, "excepthook", sys.excepthook)  # which torch wraps for each process group
-        products = torch.backends.cuda.matmul  # which --allow-tf32 sets
-        undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
+        matmul = torch.backends.cuda.matmul  # which --allow-tf32 sets
+        undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
         with suppress(RuntimeError):  # torch refuses to tell once the caller has set the above
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         if torch.cuda.is_initialized():
@@ -102,14 +108,14 @@ def _restoring_process() -> Iterator[None]:
 
 
 def train(settings: TrainSettings, world: World, on_step: OnStep | None = None) -> TrainSummary:
-    """Train to the end, from where the run's folder says. `on_step` is given each step's metrics, and the last step."""
+    """Train to the last step, resuming if possible. `on_step` gets each step's metrics and the last step's number."""
     summaries = []
     runs = world.once(
         lambda: split_into_runs(with_dataset_defaults(settings), open_model(settings.model_path, settings.cache))
     )
     world.once(lambda: check_idle_settings(runs[0]))
-    for number, each in enumerate(runs):
-        summaries.append(_train_one(each, runs[number + 1 :], world, on_step))
+    for number, run_settings in enumerate(runs):
+        summaries.append(_train_one(run_settings, runs[number + 1 :], world, on_step))
         release_memory()
     return world.once(lambda: combine_runs(settings, summaries))
 
@@ -124,21 +130,21 @@ def _train_one(
         ExitStack() as cleanup,
     ):
         signals = cleanup.enter_context(ExitStack())  # the last to end, so that a repeated signal spares the cleanup
-        run = _Attempt(settings, later_runs, world, cleanup)
-        if run.start.is_done:
-            return world.once(run.report_done)
+        attempt = _Attempt(settings, later_runs, world, cleanup)
+        if attempt.start.is_done:
+            return world.once(attempt.report_done)
         try:
-            run.load(cleanup)
-            signals.enter_context(run.stop.listening(watchdog.hurry))
-            return run.to_the_end(watchdog, on_step)
+            attempt.load(cleanup)
+            signals.enter_context(attempt.stop.listening(watchdog.hurry))
+            return attempt.train_until_done(watchdog, on_step)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, FvflowError) or not is_out_of_memory(error):
                 raise
-            raise run.planner.out_of_memory_error() from error
+            raise attempt.planner.out_of_memory_error() from error
 
 
 class _Attempt:
-    """One attempt at a run. Its methods stand in the order in which they are first called."""
+    """One launch of a run, until it finishes or is stopped. The methods are in the order of their first calls."""
 
     def __init__(
         self, settings: TrainSettings, later_runs: list[TrainSettings], world: World, cleanup: ExitStack
@@ -146,14 +152,14 @@ class _Attempt:
         """Resolve the request, take the run's folder, and decide where the run starts."""
         self._world = world
         self._folder = RunFolder(settings.output_dir)
-        self._later_folders = [RunFolder(each.output_dir) for each in later_runs]
+        self._later_folders = [RunFolder(run.output_dir) for run in later_runs]
         self._checkpoints = Checkpoints(self._folder)
         self._trainer_class = settings.method.trainer_class
         self.stop = StopRequest(world)
-        self._doing = "load"
+        self._activity = "load"
         self._step = 0
         self._started_at = time.time()
-        self._tracker: Tracker | None = None  # it and the lease are rank 0's
+        self._tracker: Tracker | None = None  # only rank 0 has a tracker and a lease
         self._lease: Lease | None = None
 
         # Rank 0 pins the model's revision, so that all ranks open the same.
@@ -164,25 +170,25 @@ class _Attempt:
         self._exporter = Exporter(self._request.settings, self._model, self._component, world, self.stop)
 
         is_new = world.once(lambda: not self._folder.storage.children())  # then a refusal leaves nothing behind
-        self._history = world.once(lambda: History.of(self._folder) if is_new else self._take_folder(cleanup))
+        self._history = world.once(lambda: History.of(self._folder) if is_new else self._lock_folder(cleanup))
         notices = self._resolve(self._history)
         if is_new:
-            self._history = world.once(lambda: self._take_folder(cleanup))
+            self._history = world.once(lambda: self._lock_folder(cleanup))
         self.start = world.once(lambda: resume.start(self._settings, self._model, self._beginning, self._history))
-        if self.start.discards:  # it takes today's defaults, and may hold out what the discarded weights have seen
+        if self.start.discards:  # a restart gets current defaults, and may hold out rows that were trained on
             self._resolve(None)
         else:
             for notice in notices:
                 log.warning("%s", notice)
 
-    def _take_folder(self, cleanup: ExitStack) -> History:
+    def _lock_folder(self, cleanup: ExitStack) -> History:
         self._lease = cleanup.enter_context(self._folder.held())
-        self._lease.activity = lambda: Activity(step=self._doing, done=self._step)
+        self._lease.activity = lambda: Activity(step=self._activity, done=self._step)
         recover_exports(self._folder)
         return History.of(self._folder)
 
     def _resolve(self, history: History | None) -> list[str]:
-        """Settle the run's settings, rows and memory plan. Return notices of the defaults that it keeps."""
+        """Settle the run's settings, rows and memory plan. Return notices about old defaults that the run keeps."""
         resolved = self._world.once(lambda: resolve_run(self._request, history, self._world))
         self._settings: TrainSettings = resolved.settings
         self._data: TrainingData = resolved.data
@@ -191,13 +197,14 @@ class _Attempt:
         return resolved.notices
 
     def report_done(self) -> TrainSummary:
+        """Return the stored summary of a run that had already finished."""
         assert self._history.summary
         self._folder.storage.delete(AWAITS_RESTART)
         log.warning("The run in %s is finished, so nothing is trained.", self._settings.output_dir)
-        now = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(run_folder.EXPORT)}
-        return self._record(self._history.summary.model_copy(update=now))
+        update = {"resumed_from": self._settings.max_train_steps, "export": self._folder.location(run_folder.EXPORT)}
+        return self._write_summary(self._history.summary.model_copy(update=update))
 
-    def _record(self, summary: TrainSummary) -> TrainSummary:
+    def _write_summary(self, summary: TrainSummary) -> TrainSummary:
         self._folder.write_json(run_folder.SUMMARY, summary.model_dump())
         return summary
 
@@ -208,16 +215,16 @@ class _Attempt:
         data = self._data
         for notice in data.notices(settings):
             log.warning("%s", notice)
-        if told := self.planner.check():
-            log.warning("%s", told)
+        if plan_notice := self.planner.check():
+            log.warning("%s", plan_notice)
         plan = self.planner.plan
         if plan.cpu_offload:
             self._world = world = world.offloading()
         world.once(self._check_disk)
-        data.objective.cleans_text = all(each.cleans_text for each in self.start.checkpoints)
+        data.objective.cleans_text = all(checkpoint.cleans_text for checkpoint in self.start.checkpoints)
         data.objective = world.once(lambda: data.objective.prepared(world.device))
         self._validation = TrainingValidator(settings, data, self._model, world) if settings.log_validation else None
-        world.once(self._claim_folder)
+        world.once(self._mark_folder)
         self._checkpoints.try_saving(world)
         world.once(lambda: data.pin(settings.output_dir, self._history.datasets))
 
@@ -232,25 +239,25 @@ class _Attempt:
         denoiser = others.pop(EXPORTED)
         self._trainer: Trainer = self._trainer_class(settings, denoiser, data.objective, world, plan, others)
         self._order = make_sample_order(data, settings, world.data_size)
-        self._saved = self._beginning
+        self._last_checkpoint = self._beginning
         if self.start.checkpoints:
-            self._saved = resume.restore(self.start, self._beginning, self._trainer, world, self._set_aside)
-            if resume.has_same_order(self._saved, self._beginning, data):
-                self._order.restore(self._saved.order_state)
+            self._last_checkpoint = resume.restore(self.start, self._beginning, self._trainer, world, self._set_aside)
+            if resume.has_same_order(self._last_checkpoint, self._beginning, data):
+                self._order.restore(self._last_checkpoint.order_state)
         self._first_update = self._trainer.optimiser.updates
-        self._step = self._saved.step
-        self._order_state = self._saved.order_state
-        world.once(lambda: self._open_folder(cleanup))
+        self._step = self._last_checkpoint.step
+        self._order_state = self._last_checkpoint.order_state
+        world.once(lambda: self._prepare_folder(cleanup))
 
     def _check_disk(self) -> None:
         need = estimate_disk(self._settings, self._model, self._component, self._exporter.copied_bytes())
-        step = max((each.step for each in self.start.checkpoints), default=0)
+        step = max((checkpoint.step for checkpoint in self.start.checkpoints), default=0)
         check_disk(self._settings, need, step, discards=self.start.discards)
         if self.start.discards or step < self._settings.max_train_steps:
             check_replaceable(self._folder, after=0 if self.start.discards else step)
 
-    def _claim_folder(self) -> None:
-        """Write the settings, or the next attempt would take what this one writes for someone else's."""
+    def _mark_folder(self) -> None:
+        """Write the settings first, or the next attempt would mistake this attempt's files for someone else's."""
         if not self._history.settings:
             self._folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
 
@@ -258,9 +265,9 @@ class _Attempt:
         settings = self._settings
         racer = Racer(settings.variants, settings.cache, self._world.device)
         earlier = self.start.checkpoints[0].variants if self.start.checkpoints else None
-        varies = any(source.tokens.min() < self.planner.work.longest for source in self._data.sources)
+        sizes_vary = any(source.tokens.min() < self.planner.work.longest for source in self._data.sources)
         shape = self._data.largest_shape
-        chosen = choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier, sizes_vary=varies)
+        chosen = choose_variants(settings, self._model, self.planner.plan, shape, racer, earlier, sizes_vary=sizes_vary)
         return chosen, racer.races
 
     def _load_network(self, base: Model, role: Role, further: list[str]) -> Denoiser:
@@ -274,27 +281,29 @@ class _Attempt:
         return denoiser
 
     def _set_aside(self, checkpoint: CheckpointMetadata) -> None:
-        if self._is_own(checkpoint):
+        if self._is_in_run_folder(checkpoint):
             self._world.once(lambda: self._checkpoints.set_aside(checkpoint))
 
-    def _is_own(self, checkpoint: CheckpointMetadata) -> bool:
-        return any(checkpoint.location == each.location for each in self._history.checkpoints)
+    def _is_in_run_folder(self, checkpoint: CheckpointMetadata) -> bool:
+        return any(checkpoint.location == stored.location for stored in self._history.checkpoints)
 
-    def _open_folder(self, cleanup: ExitStack) -> None:
-        """Rewind the folder. Unless this is a restart, each export and checkpoint stays until it is replaced."""
+    def _prepare_folder(self, cleanup: ExitStack) -> None:
+        """Rewind the folder to the resumed step. Except in a restart, exports and checkpoints stay until replaced."""
         folder = self._folder
-        step = self._saved.step if self._is_own(self._saved) else -1
+        step = self._last_checkpoint.step if self._is_in_run_folder(self._last_checkpoint) else -1
         if self.start.discards:
             for later in self._later_folders:
                 if later.storage.size(run_folder.SETTINGS):
                     later.storage.write(AWAITS_RESTART, b"1")
             folder.discard_exports(after=step)
-            self._checkpoints.keep_only([each for each in self._history.checkpoints if each.step <= step])
+            self._checkpoints.keep_only(
+                [checkpoint for checkpoint in self._history.checkpoints if checkpoint.step <= step]
+            )
         folder.storage.delete(AWAITS_RESTART)
         folder.rewind(step)
         folder.write_json(run_folder.BEGINNING, self._beginning.model_dump(mode="json"))
         folder.write_json(run_folder.SETTINGS, self._settings.model_dump(mode="json"))
-        self._attempt = AttemptTiming(
+        self._timing = AttemptTiming(
             first_step=max(step, 0),
             ranks=self._world.size,
             on_gpus=self._world.device.type == "cuda",
@@ -307,21 +316,21 @@ class _Attempt:
         cleanup.push(lambda kind, *_: tracker.close(failed=kind is not None))
 
     def _record_time(self) -> None:
-        """Note how long this attempt has taken. That is not worth ending the run for, nor hiding its own error."""
-        self._attempt.seconds = time.time() - self._started_at
+        """Record how long this attempt has taken. A storage error here must not end the run or hide another error."""
+        self._timing.seconds = time.time() - self._started_at
         try:
             if self._lease and self._lease.is_held():
-                self._folder.write_json(run_folder.ATTEMPT, self._attempt.model_dump())
+                self._folder.write_json(run_folder.ATTEMPT, self._timing.model_dump())
         except storage_errors():
             pass
 
-    def to_the_end(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
-        """Train to the end or to a signal. A validation or an export is then given up, for the resumed run to make."""
+    def train_until_done(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
+        """Train until the last step or a stop signal. A resumed run repeats an interrupted validation or export."""
         try:
             return self._take_steps(watchdog, on_step)
         except StoppedError:
             self._save()
-            if self._step and self._settings.snapshot_interval and self._can_describe_weights():
+            if self._step and self._settings.snapshot_interval and self._weights_match_settings():
                 self._export(f"{run_folder.EXPORT}-{self._step}", self._step, is_snapshot=True)
             message = self._world.once(self._folder.interruption)
             if self._world.rank == 0:
@@ -330,23 +339,27 @@ class _Attempt:
 
     def _take_steps(self, watchdog: Watchdog, on_step: OnStep | None) -> TrainSummary:
         settings = self._settings
-        first = self._saved.step
-        spent = 0.0
+        first_step = self._last_checkpoint.step
+        total_seconds = 0.0
         loader = Loader(self._data, settings, self._world)
         throughput = Throughput(settings, self._model, self._world)
-        self._validate_and_export(first)
-        with closing(loader.steps(self._order, settings.max_train_steps - first)) as steps:
-            for step in range(first + 1, settings.max_train_steps + 1):
-                self._doing = "train"
+        self._validate_and_export(first_step)
+        with closing(loader.steps(self._order, settings.max_train_steps - first_step)) as steps:
+            for step in range(first_step + 1, settings.max_train_steps + 1):
+                self._activity = "train"
                 started = time.perf_counter()
                 with watchdog.watching():
                     work = next(steps)
-                    waited = time.perf_counter() - started
+                    data_seconds = time.perf_counter() - started
                     metrics = {"step": step, **self._trainer.step(step, watchdog.each(work.batches))}
-                    took = time.perf_counter() - started
-                    spent += took
-                    metrics |= {"step_time": took, "avg_step_time": spent / (step - first), "data_time": waited}
-                    metrics |= throughput.of(work.batches, took)
+                    seconds = time.perf_counter() - started
+                    total_seconds += seconds
+                    metrics |= {
+                        "step_time": seconds,
+                        "avg_step_time": total_seconds / (step - first_step),
+                        "data_time": data_seconds,
+                    }
+                    metrics |= throughput.of(work.batches, seconds)
                     if self._data.held_out and self._is_due(step, settings.held_out_steps):
                         with self._trainer.optimiser.averaged():
                             metrics["held_out_loss"] = self._trainer.evaluate(watchdog.each(loader.held_out()))
@@ -361,7 +374,7 @@ class _Attempt:
                 self.stop.check_together()
                 self._validate_and_export(step)
         self._export(run_folder.EXPORT, settings.max_train_steps)
-        summary = self._world.once(lambda: self._record(self._summary(first)))
+        summary = self._world.once(lambda: self._write_summary(self._summary(first_step)))
         self._world.once(lambda: self._data.unpin(settings.output_dir))
         return summary
 
@@ -369,7 +382,7 @@ class _Attempt:
         return step == self._settings.max_train_steps or _is_multiple(step, every)
 
     def _save(self) -> None:
-        if self._step == self._saved.step:
+        if self._step == self._last_checkpoint.step:
             return
 
         def prepare() -> None:
@@ -380,41 +393,45 @@ class _Attempt:
             self._tracker.flush()
             self._record_time()
 
-        self._doing = "save"
+        self._activity = "save"
         self._world.once(lambda: retry_during_outage(prepare))
-        updates = {name: each.updates for name, each in self._trainer.optimisers.items() if each.updates != self._step}
+        updates = {
+            name: optimiser.updates
+            for name, optimiser in self._trainer.optimisers.items()
+            if optimiser.updates != self._step
+        }
         progress = {"step": self._step, "order_state": self._order_state, "updates": updates}
         progress["averaged_updates"] = self._trainer.optimiser.averaged_updates
         checkpoint = self._beginning.model_copy(update=progress)
         limit = self._settings.checkpoints_total_limit
-        self._saved = self._checkpoints.save(checkpoint, self._trainer.tensors(), self._world, limit)
+        self._last_checkpoint = self._checkpoints.save(checkpoint, self._trainer.tensors(), self._world, limit)
 
     def _validate_and_export(self, step: int) -> None:
-        """Validate and export where they are due, unless their results are there."""
+        """Run the validation and the export that are due at this step, unless their results already exist."""
         if self._validation and self._is_due(step, self._settings.validation_steps):
-            self._doing = "validate"
+            self._activity = "validate"
             with self.stop.during_validation(self._model.family.decoder_class()):
                 self._validation.run(step, self._trainer, self._tracker)
-        if not step or not self._can_describe_weights():
+        if not step or not self._weights_match_settings():
             return
         if _is_multiple(step, self._settings.weight_only_checkpointing_steps):
             self._export(f"{run_folder.EXPORT}-{step}", step)
         elif _is_multiple(step, self._settings.snapshot_interval):
             self._export(f"{run_folder.EXPORT}-{step}", step, is_snapshot=True)
 
-    def _can_describe_weights(self) -> bool:
-        """Whether the run's data and settings are true of the weights. After a change, that takes an update."""
+    def _weights_match_settings(self) -> bool:
+        """Whether an export may name the run's data and settings. After a change, that needs one weight update."""
         return not self.start.is_changed or self._trainer.optimiser.updates > self._first_update
 
     def _export(self, name: str, step: int, *, is_snapshot: bool = False) -> None:
-        self._doing = "export"
+        self._activity = "export"
         student = self._data.objective.student
         with self._trainer.optimiser.averaged():
             metadata = self._data.origin.replace(
                 method_settings=self._settings.exported_method_settings,
                 expert=self._settings.expert,
                 steps=step,
-                checkpoint=self._saved.checksum if self._saved.step == step else None,
+                checkpoint=self._last_checkpoint.checksum if self._last_checkpoint.step == step else None,
                 weights="average" if self._settings.ema_decay else "trained",
                 weights_checksum=checksum(self._trainer.optimiser.weights, self._world),
                 student=asdict(student) if student else None,

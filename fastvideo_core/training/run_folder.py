@@ -1,4 +1,4 @@
-"""A training run's folder, on a disk or in an object store, and writing to it when that storage fails."""
+"""The files in a training run's folder, on a disk or in an object store, and the handling of storage failures."""
 
 import errno
 import json
@@ -38,9 +38,9 @@ VALIDATION = "validation"
 CHECKPOINT_METADATA = "checkpoint.json"
 
 _LEASE_SECONDS = 30
-_SPARE_LOG = f"_fvflow/{LOG}"
+_FALLBACK_LOG = f"_fvflow/{LOG}"
 _WRITTEN_BY_A_RUN = (SETTINGS, BEGINNING, SUMMARY, METRICS, TRACKER_ID, CHECKPOINTS, VALIDATION)
-_IN_ALL_OUR_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps"}
+_ALWAYS_STORED_SETTINGS = {"output_dir", "on_change", "stall_seconds", "held_out_steps"}
 _VALIDATION_FILE = re.compile(
     r"step_(\d+)\.json|validation_step_(\d+)_inference_steps_\d+_video_\d+(?:_beside_reference)?\.mp4"
 )
@@ -59,7 +59,8 @@ _OUTAGE_SECONDS = 600
 def parse_metrics_line(line: bytes) -> dict[str, Any] | None:
     """Parse a line of metrics.jsonl, or return None if it is damaged."""
     with suppress(ValueError):
-        if isinstance(values := json.loads(line), dict) and isinstance(values.get("step"), int):
+        values = json.loads(line)
+        if isinstance(values, dict) and isinstance(values.get("step"), int):
             return values
     return None
 
@@ -81,8 +82,8 @@ class RunFolder:
         return join(self.storage.root, name)
 
     def check_available(self) -> None:
-        """Refuse a folder with someone else's results, or one that a living run is using."""
-        for name in [] if self._is_ours() else self.storage.children():
+        """Refuse a folder that holds someone else's results, or that an active run is using."""
+        for name in [] if self._has_fvflow_run() else self.storage.children():
             if name in _WRITTEN_BY_A_RUN or EXPORT_NAME.fullmatch(name):
                 raise RequestError(
                     f"{self.location(name)} was not written by fvflow, and is never overwritten. Choose another "
@@ -94,24 +95,25 @@ class RunFolder:
             holder = current_holder(self.storage)[1]
         refuse_if_held(self.storage, holder)
 
-    def _is_ours(self) -> bool:
+    def _has_fvflow_run(self) -> bool:
         """Whether fvflow has begun a run here. A user's own train_settings.json does not name every setting."""
         if self.storage.size(SETTINGS) is None:
             return False
         settings = self.read_json(SETTINGS)
-        if isinstance(settings, dict) and settings.keys() >= _IN_ALL_OUR_SETTINGS:
+        if isinstance(settings, dict) and settings.keys() >= _ALWAYS_STORED_SETTINGS:
             return True
         return bool(self.storage.size(ATTEMPT) or self.saved_step())
 
     def log_name(self) -> str:
-        """Name the log. It makes way for a train.log of the user's, such as one that a shell is writing."""
+        """Return where to write the log. A train.log that fvflow did not write, such as a shell's, is left alone."""
         try:
-            return LOG if LOG_MARK in self.storage.read(LOG) else _SPARE_LOG
+            return LOG if LOG_MARK in self.storage.read(LOG) else _FALLBACK_LOG
         except FileNotFoundError:
             return LOG
 
     @contextmanager
     def held(self) -> Iterator[Lease]:
+        """Hold the folder's lease, after checking that the folder is available."""
         self.check_available()
         with Lease(self.storage, _LEASE_SECONDS) as lease:
             yield lease
@@ -122,12 +124,12 @@ class RunFolder:
             time.sleep(0.5)
 
     def checkpoints(self) -> dict[int, str]:
-        """Return the names of the checkpoints' folders, whole or not, by step."""
+        """Return the folder of each checkpoint by its step, including incomplete checkpoints."""
         found = (re.fullmatch(r"checkpoint-(\d+)", name) for name in self.storage.children(CHECKPOINTS))
         return {int(match[1]): f"{CHECKPOINTS}/{match[0]}" for match in found if match}
 
     def exports(self) -> list[str]:
-        """Return the names of the exports that hold files of ours."""
+        """Return the names of the exports that hold files written by fvflow."""
         return [name for name in self.storage.children() if EXPORT_NAME.fullmatch(name) and self.own_export_files(name)]
 
     def export_metadata(self, name: str) -> ExportMetadata:
@@ -135,7 +137,7 @@ class RunFolder:
         return ExportMetadata.from_stored(self.read_json(f"{name}/{METADATA_FILE}"))
 
     def whole_export(self, name: str) -> ExportMetadata | None:
-        """Return an export's metadata, unless the file that is written last is missing."""
+        """Return an export's metadata, or None if the export is incomplete."""
         metadata = self.export_metadata(name)
         is_whole = metadata and (metadata.adapter_only or self.storage.size(f"{name}/{INDEX}"))
         return metadata if is_whole else None
@@ -161,13 +163,14 @@ class RunFolder:
         return self.storage.size(SUMMARY) is not None
 
     def saved_step(self) -> int:
-        """Return the step of the newest checkpoint that has its note, or 0."""
+        """Return the step of the newest checkpoint that has its checkpoint.json, or 0."""
         newest_first = sorted(self.checkpoints().items(), reverse=True)
         return next((step for step, name in newest_first if self.storage.size(f"{name}/{CHECKPOINT_METADATA}")), 0)
 
     def interruption(self) -> str:
-        """Tell the user what a signal has left in the folder."""
-        saved, reached = self.saved_step(), int(max(self.metrics().get("step", ([], []))[0], default=0))
+        """Return the message for an interrupted run, which says what was saved and how to continue."""
+        saved = self.saved_step()
+        reached = int(max(self.metrics().get("step", ([], []))[0], default=0))
         if not saved:
             return "Interrupted before any checkpoint was saved. The same command starts again."
         lost = f" The steps since, up to {reached}, were not saved." if reached > saved else ""
@@ -199,14 +202,14 @@ class RunFolder:
         """Remove a folder. fsspec's `rm` would take brackets and stars in the run's path for a pattern."""
         if not self.storage.local:
             concurrently(lambda name: self.storage.delete(f"{folder}/{name}"), list(self.storage.sizes(folder)))
-        elif os.path.islink(path := self.location(folder)):
-            os.unlink(path)
+        elif os.path.islink(self.location(folder)):
+            os.unlink(self.location(folder))
         else:
             with suppress(FileNotFoundError):
-                shutil.rmtree(path)
+                shutil.rmtree(self.location(folder))
 
     def remove_files(self, folder: str, names: Iterable[str]) -> None:
-        """Delete these files of a folder in turn, and the folders that this leaves empty. Of a link, only the link."""
+        """Delete these files in order, and any folders left empty. If `folder` is a symlink, delete only the link."""
         root = Path(self.location(folder))
         if self.storage.local and root.is_symlink():
             root.unlink()
@@ -218,7 +221,7 @@ class RunFolder:
                     (root / inner).rmdir()
 
     def discard_exports(self, after: int) -> None:
-        """Remove all exports but the export-STEP of step `after` and before. Files that the user has added stay."""
+        """Remove the final export and the exports of steps after `after`. Files that the user has added stay."""
         for name in self.exports():
             if name == EXPORT or int(name.rpartition("-")[2]) > after:
                 # Without the index, nothing takes what is left for a model. The metadata tells which files are ours.
@@ -235,14 +238,14 @@ class RunFolder:
 
 
 def retry_during_outage(write: Callable[[], Result]) -> Result:
-    """Retry as `with_backoff` does, but for longer: to give up is to lose the steps since the last checkpoint."""
+    """Retry a write for up to ten minutes, since giving up loses the steps since the last checkpoint."""
 
-    def has_lasted(state: tenacity.RetryCallState) -> bool:
+    def has_timed_out(state: tenacity.RetryCallState) -> bool:
         now = state.seconds_since_start or 0
         return bool(now - vars(state).setdefault("first_failure", now) > _OUTAGE_SECONDS)
 
     retried: Any = with_backoff(write)
-    result: Result = retried.retry_with(stop=has_lasted)()
+    result: Result = retried.retry_with(stop=has_timed_out)()
     return result
 
 

@@ -1,4 +1,6 @@
-"""The settings of a training run: those that all methods have, and its method's own."""
+"""`TrainSettings`, which joins the shared training settings to those of the chosen method. It also translates
+FastVideo's flags, and applies the defaults that datasets record.
+"""
 
 import math
 import re
@@ -21,7 +23,7 @@ from fastvideo_core.training.method import METHODS, Method
 from fastvideo_core.training.methods.dmd.settings import DistillationSettings
 
 _EMA_DECAY = 0.999  # FastVideo's
-_IMPLIED = {
+_IMPLIED_SWITCHES = {
     "lora_training": ("lora_rank", "lora_alpha", "lora_layers", "init_lora"),
     "log_validation": ("validation_steps", "validation_preprocessed_path", "validation_dataset_file"),
 }
@@ -34,17 +36,17 @@ class FastVideoSettings(Settings):
     heading = "As in FastVideo"
 
     dmd_denoising_steps: Annotated[tuple[Timestep, ...], CommaSeparated] = ()
-    """--student-timesteps. In distillation they count as shifted already, unless --warp-denoising-step is given."""
+    """Another form of --student-timesteps. Distillation takes these as shifted, unless given --warp-denoising-step."""
     real_score_guidance_scale: NonNegativeFloat | None = None
-    """--guidance-scale less 1."""
+    """FastVideo's form of the teacher's guidance, which equals --guidance-scale minus 1."""
     init_weights_from_safetensors: Location | None = None
     """An export, or its transformer's file, for the student to start from. --model-path is then only the teacher."""
     use_ema: bool | None = None
     """Turns the moving average off, or on with a default --ema-decay of 0.999."""
     context_noise: int = Field(0, ge=0, le=0)
-    """Only 0: finished blocks are cached clean."""
+    """Noise level of a causal student's cached blocks. Only 0 is supported."""
     independent_first_frame: bool = False
-    """Only false: all blocks have one length."""
+    """Whether the first frame is a block of its own. Only false is supported."""
 
 
 def _with_installed_methods(schema: dict[str, Any]) -> None:
@@ -86,30 +88,36 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_implied(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return given
-        values = {cls.field_name(str(key)): value for key, value in given.items()}
+    def _with_implied(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        values = {cls.field_name(str(key)): value for key, value in data.items()}
         method = _method_of(values)
-        values = _translated(values, method)
+        values = _translate_fastvideo_settings(values, method)
         if not issubclass(cls, method.settings):
-            own = {name: values[name] for name in values.keys() & method.settings.model_fields}
-            values |= dict(method.settings.model_validate(own))
-        named = {name for name, value in values.items() if value not in (None, [], ())}
-        implied: dict[str, Any] = {switch: True for switch, hints in _IMPLIED.items() if named & set(hints)}
-        if "init_lora" in named:
+            method_values = {name: values[name] for name in values.keys() & method.settings.model_fields}
+            values |= dict(method.settings.model_validate(method_values))
+        set_names = {name for name, value in values.items() if value not in (None, [], ())}
+        implied: dict[str, Any] = {
+            switch: True for switch, names in _IMPLIED_SWITCHES.items() if set_names & set(names)
+        }
+        if "init_lora" in set_names:
             implied["lora_rank"] = 0
         return implied | values
 
     @model_validator(mode="after")
     def _suits_the_method(self) -> Self:
-        foreign = [name for name in DistillationSettings.model_fields if name not in self.method.settings.model_fields]
-        values = self.model_dump(mode="json", include=set(foreign))
-        for name in foreign:
+        inapplicable = [
+            name for name in DistillationSettings.model_fields if name not in self.method.settings.model_fields
+        ]
+        values = self.model_dump(mode="json", include=set(inapplicable))
+        for name in inapplicable:
             default = DistillationSettings.model_fields[name].default
             # An earlier run's train_settings.json has values for a critic even if it had none, and may be a config.
             if values[name] not in (default, RELEASED_DEFAULTS.get(name, default)):
-                raise ValueError(f"{flag(name)} is for --objective {_owners_of(name)}. Give one, or leave it out")
+                raise ValueError(
+                    f"{flag(name)} is for --objective {_methods_with_setting(name)}. Give one, or leave it out"
+                )
         self.method.check(self)
         return self
 
@@ -119,7 +127,7 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
 
     @classmethod
     def advice_for_unknown(cls, unknown: str, names: Collection[str], spell: Callable[[str], str] = str) -> str:
-        if owners := _owners_of(unknown):
+        if owners := _methods_with_setting(unknown):
             return f" It is for --objective {owners}."
         return super().advice_for_unknown(unknown, names, spell)
 
@@ -140,9 +148,9 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
 
     @property
     def result_fields(self) -> set[str]:
-        """The settings that decide the result. Checkpoints record them, and a resumed run is held to them."""
-        own = self.method.settings.model_fields.keys() - set(self.method.locations)
-        return {*ResultSettings.model_fields, *own, "seed"}
+        """The settings that affect the result. Checkpoints record them, and resuming compares them."""
+        method_settings = self.method.settings.model_fields.keys() - set(self.method.locations)
+        return {*ResultSettings.model_fields, *method_settings, "seed"}
 
     @property
     def exported_method_settings(self) -> dict[str, Any]:
@@ -150,9 +158,9 @@ class TrainSettings(FastVideoSettings, DistillationSettings, CommonSettings):
         return self.model_dump(mode="json", include=self.result_fields - TrainSettings.model_fields.keys())
 
     def before_they_existed(self) -> dict[str, Any]:
-        """Return the value that each setting stands for in a record which is older than the setting."""
-        own = self.method.settings.model_construct()
-        return ResultSettings().model_dump(mode="json") | own.model_dump(mode="json") | RELEASED_DEFAULTS
+        """Return the value to assume for each setting when a stored run predates that setting."""
+        method_settings = self.method.settings.model_construct()
+        return ResultSettings().model_dump(mode="json") | method_settings.model_dump(mode="json") | RELEASED_DEFAULTS
 
     def with_method_defaults(self) -> Self:
         """Fill in the settings that the user has left open, as the method was published."""
@@ -169,8 +177,8 @@ def _method_of(values: Mapping[str, Any]) -> Method[Any]:
     return METHODS.load(name if isinstance(name, str) else ResultSettings.model_fields["objective"].default)
 
 
-def _owners_of(setting: str) -> str:
-    """Name the methods that have a setting. It imports every installed method, so it serves only for errors."""
+def _methods_with_setting(setting: str) -> str:
+    """Name the methods that have a setting. This imports every installed method, so use it only for errors."""
     owners = []
     for name in METHODS.names:
         with suppress(RequestError):  # someone's broken package
@@ -180,40 +188,43 @@ def _owners_of(setting: str) -> str:
 
 
 @cache
-def _with_fields_of(base: type[Settings], own: type[Settings]) -> type[Settings]:
-    if issubclass(base, own):
+def _with_fields_of(base: type[Settings], method_settings: type[Settings]) -> type[Settings]:
+    """Return a subclass of `base` that also has the fields of a method's settings class."""
+    if issubclass(base, method_settings):
         return base
-    for name in own.model_fields:
+    for name in method_settings.model_fields:
         if name in {*base.model_fields, *base.aliases, *base.ignored_keys, *FLOW_KEYS} or hasattr(base, name):
-            raise RequestError(f"{own.__name__} has a setting '{name}', and fvflow uses that name. Rename it.")
-    return type(base.__name__, (base, own), {"__doc__": base.__doc__, "__module__": base.__module__})
+            raise RequestError(
+                f"{method_settings.__name__} has a setting '{name}', and fvflow uses that name. Rename it."
+            )
+    return type(base.__name__, (base, method_settings), {"__doc__": base.__doc__, "__module__": base.__module__})
 
 
-def _translated(given: Mapping[str, Any], method: Method[Any]) -> dict[str, Any]:
-    """Replace `FastVideoSettings` by what they stand for. Some stand for settings that only distillation has."""
+def _translate_fastvideo_settings(given: Mapping[str, Any], method: Method[Any]) -> dict[str, Any]:
+    """Replace FastVideo's settings by their equivalents. Some equivalents exist only for distillation."""
     values = dict(given)
     has_teacher = issubclass(method.settings, DistillationSettings)
-    theirs = FastVideoSettings(**{name: values.pop(name) for name in values.keys() & FastVideoSettings.model_fields})
+    fastvideo = FastVideoSettings(**{name: values.pop(name) for name in values.keys() & FastVideoSettings.model_fields})
 
-    def stands_for(spelled: str, name: str, value: Any) -> None:
+    def translate(fastvideo_name: str, name: str, value: Any) -> None:
         if values.get(name) not in (None, (), []):
-            raise ValueError(f"{spelled} stands for {name}, so give only one of them")
+            raise ValueError(f"{fastvideo_name} stands for {name}, so give only one of them")
         values[name] = value
 
-    if theirs.independent_first_frame:
+    if fastvideo.independent_first_frame:
         raise ValueError("all blocks have one length. Leave out --independent-first-frame, or give --block-frames 1")
-    if theirs.dmd_denoising_steps:
-        stands_for("dmd_denoising_steps", "student_timesteps", theirs.dmd_denoising_steps)
+    if fastvideo.dmd_denoising_steps:
+        translate("dmd_denoising_steps", "student_timesteps", fastvideo.dmd_denoising_steps)
         if has_teacher and values.get("warp_denoising_step") is None:
             values["warp_denoising_step"] = False
     if not has_teacher and values.pop("warp_denoising_step", None) is not None:
         warn_ignored_setting("warp_denoising_step")
-    if theirs.real_score_guidance_scale is not None:
-        stands_for("real_score_guidance_scale", "guidance_scale", theirs.real_score_guidance_scale + 1)
-    if theirs.use_ema is not None:
+    if fastvideo.real_score_guidance_scale is not None:
+        translate("real_score_guidance_scale", "guidance_scale", fastvideo.real_score_guidance_scale + 1)
+    if fastvideo.use_ema is not None:
         decay = TypeAdapter(float).validate_python(values.get("ema_decay") or 0)
-        values["ema_decay"] = (decay or _EMA_DECAY) * theirs.use_ema
-    if start := theirs.init_weights_from_safetensors:
+        values["ema_decay"] = (decay or _EMA_DECAY) if fastvideo.use_ema else 0.0
+    if start := fastvideo.init_weights_from_safetensors:
         export = re.sub(r"/transformer(/[^/]+\.safetensors)?$", "", start)
         if not has_teacher or export.endswith(".safetensors"):
             raise ValueError(
@@ -238,7 +249,7 @@ def with_dataset_defaults(settings: AnySettings) -> AnySettings:
 
 
 def with_defaults(settings: AnySettings, defaults: Mapping[str, Any]) -> AnySettings:
-    """Take each of these values unless the user gave that setting, or one that stands in its place."""
+    """Apply each default, unless the user gave that setting or another setting that replaces it."""
     values = {name: value for name, value in defaults.items() if not settings.is_given(name)}
     if settings.pack_tokens:
         values.pop("train_batch_size", None)
@@ -248,11 +259,13 @@ def with_defaults(settings: AnySettings, defaults: Mapping[str, Any]) -> AnySett
 
 
 def with_epochs_as_steps(settings: TrainSettings, samples: int, tokens: int, ranks: int) -> TrainSettings:
-    """Fill in the steps, for an epoch of so many samples and tokens. Packs count as full."""
+    """Convert lengths in epochs to steps, given an epoch's `samples` and `tokens`. Packs are assumed to be full."""
     passes = settings.gradient_accumulation_steps * ranks // settings.sp_size
-    epoch = (tokens / settings.pack_tokens if settings.pack_tokens else samples / settings.train_batch_size) / passes
+    steps_per_epoch = (
+        tokens / settings.pack_tokens if settings.pack_tokens else samples / settings.train_batch_size
+    ) / passes
     steps = {}
     for name, epochs in (("max_train_steps", settings.max_train_epochs), ("snapshot_steps", settings.snapshot_epochs)):
         if epochs:
-            steps[name] = max(1, math.ceil(round(epochs * epoch, 6)))
+            steps[name] = max(1, math.ceil(round(epochs * steps_per_epoch, 6)))
     return settings.model_copy(update=steps)

@@ -1,4 +1,4 @@
-"""The state and the cost of a training run, or of a pair of them, from its folder."""
+"""What `fvflow status` reports about a training run or a pair of expert runs: state, progress and cost."""
 
 import time
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _RECENT_STEPS = 50
 
 
 class AttemptTiming(BaseModel):
-    """Release 0.1 recorded no attempt, and 0.2 no times."""
+    """The stored timing of a run's latest launch. Release 0.1 stored no such file, and 0.2 stored no times."""
 
     first_step: int = 0
     ranks: int = 1
@@ -37,11 +37,13 @@ class AttemptTiming(BaseModel):
         return cls()
 
     def costs(self, steps: list[float], step_seconds: list[float]) -> Costs:
-        """Return the run's costs, given the time of each logged step. Those count where an attempt was killed."""
-        before = sum(took for step, took in zip(steps, step_seconds, strict=True) if step <= self.first_step)
-        own = max(self.seconds, sum(step_seconds) - before)
-        saved = Cost.of(before * self.ranks, self.on_gpus)
-        spent = Cost.of(own * self.ranks, self.on_gpus)
+        """Return the run's costs. Logged step times stand in if the attempt was killed before storing its time."""
+        earlier_seconds = sum(
+            seconds for step, seconds in zip(steps, step_seconds, strict=True) if step <= self.first_step
+        )
+        attempt_seconds = max(self.seconds, sum(step_seconds) - earlier_seconds)
+        saved = Cost.of(earlier_seconds * self.ranks, self.on_gpus)
+        spent = Cost.of(attempt_seconds * self.ranks, self.on_gpus)
         return Costs(spent=spent, saved=saved, spent_in_all=(self.earlier or saved) + spent)
 
 
@@ -73,41 +75,48 @@ class TrainingStatus(FolderStatus, Costs):
             yield "To continue the run, repeat its command."
 
 
+def _state(activity: Activity | None, is_finished: bool) -> Literal["running", "complete", "incomplete"]:
+    if activity:
+        return "running"
+    return "complete" if is_finished else "incomplete"
+
+
 def training_status(location: str) -> TrainingStatus:
+    """Read the status of one run from its folder."""
     folder = RunFolder(location)
     holder = current_holder(folder.storage)[1]
     metrics = folder.metrics()
     attempt = AttemptTiming.read(folder)
-    numbers, seconds = metrics.get("step_time", ([], []))
-    step = int(max(numbers, default=0))
+    logged_steps, seconds = metrics.get("step_time", ([], []))
+    step = int(max(logged_steps, default=0))
     steps = (folder.read_json(run_folder.SETTINGS) or {}).get("max_train_steps", step)
     activity = None
     if holder.is_active:
-        doing = holder.activity or Activity(step="train")
-        step = max(step, doing.done)
-        took = median(seconds[-_RECENT_STEPS:]) if seconds else None
-        speed = {"per_second": 1 / took, "seconds_left": (steps - step) * took} if took else {}
-        activity = doing.model_copy(update={"done": step, "total": steps} | speed)
-        if attempt.started_at and doing.step != "load":  # while it loads, the record is still the last attempt's
+        current = holder.activity or Activity(step="train")
+        step = max(step, current.done)
+        step_seconds = median(seconds[-_RECENT_STEPS:]) if seconds else None
+        speed = {"per_second": 1 / step_seconds, "seconds_left": (steps - step) * step_seconds} if step_seconds else {}
+        activity = current.model_copy(update={"done": step, "total": steps} | speed)
+        if attempt.started_at and current.step != "load":  # while it loads, the record is still the last attempt's
             attempt.seconds = time.time() - attempt.started_at
     is_finished = not activity and folder.has_summary()
     return TrainingStatus(
         output_dir=location,
-        state="running" if activity else "complete" if is_finished else "incomplete",
+        state=_state(activity, is_finished),
         activity=activity,
         step=step,
         steps=steps,
         train_loss=metrics["train_loss"].values[-1] if "train_loss" in metrics else None,
         checkpoint_step=folder.saved_step(),
         export=folder.location(run_folder.EXPORT) if is_finished else None,
-        **dict(attempt.costs(numbers, seconds)),
+        **dict(attempt.costs(logged_steps, seconds)),
     )
 
 
 def pair_status(location: str) -> TrainingStatus:
     """Describe the two runs that train a LoRA for each expert."""
     high, low = (training_status(join(location, expert)) for expert in EXPERTS)
-    if low.state != "running" and low.steps < high.steps:  # its turn at the new length has yet to come
+    if low.state != "running" and low.steps < high.steps:  # the pair was extended, and low has yet to follow
         low = low.model_copy(update={"steps": high.steps, "state": "incomplete", "export": None})
     step = high.step + low.step
     steps = high.steps + low.steps
@@ -118,7 +127,7 @@ def pair_status(location: str) -> TrainingStatus:
     is_finished = high.state == low.state == "complete" and is_exported(location)
     return TrainingStatus(
         output_dir=location,
-        state="running" if activity else "complete" if is_finished else "incomplete",
+        state=_state(activity, is_finished),
         activity=activity,
         step=step,
         steps=steps,

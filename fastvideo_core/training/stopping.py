@@ -1,4 +1,4 @@
-"""Ending a rank early: at a checkpoint after SIGTERM or Ctrl-C, and at once if it has stalled."""
+"""Ending a rank early: with a checkpoint after SIGTERM or Ctrl-C, and immediately if the rank has stalled."""
 
 import os
 import select
@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import torch
@@ -23,11 +24,12 @@ Item = TypeVar("Item")
 
 TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 _FROZEN_SECONDS = 20  # added to the limit for a rank whose threads do not run at all
-_HURRIED_SECONDS, _HURRIED_FACTOR = 60, 5  # the least limit after a signal, and how many of the longest pass it allows
+_MIN_SECONDS_AFTER_SIGNAL = 60
+_PASSES_AFTER_SIGNAL = 5  # after a signal, the time limit is this many times the longest pass so far
 
 
 class StopRequest:
-    """A request to stop, and the places where the ranks look for one."""
+    """Records that a signal asked this rank to stop, and raises `StoppedError` at safe points."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -39,38 +41,40 @@ class StopRequest:
             raise StoppedError("Interrupted.")
 
     def check_alone(self) -> None:
-        """Stop if this rank was asked to. It is for rank 0 within `World.once`, which passes the error on."""
+        """Stop if this rank was asked to. Rank 0 calls this inside `World.once`, which passes the error on."""
         if self.is_requested:
             raise StoppedError("Interrupted.")
 
     @contextmanager
     def during_validation(self, decoder: type[nn.Module]) -> Iterator[None]:
-        """Look for a request before each pass of a denoiser, which all ranks make, and of rank 0's VAE `decoder`."""
+        """Check for a stop before each denoiser call, which all ranks make, and each call of rank 0's VAE `decoder`."""
 
-        def before(module: nn.Module, _: object) -> None:
+        def check_before_forward(module: nn.Module, _: object) -> None:
             if isinstance(module, Denoiser):
                 self.check_together()
             elif isinstance(module, decoder):
                 self.check_alone()
 
-        with nn.modules.module.register_module_forward_pre_hook(before):
+        with nn.modules.module.register_module_forward_pre_hook(check_before_forward):
             yield
 
     @contextmanager
     def listening(self, on_request: Callable[[], None]) -> Iterator[None]:
-        """Take signals as requests. Handlers wait for the main thread, which may hang, so a thread listens too."""
+        """Treat signals as stop requests. Python runs handlers on the main thread, which may hang, so a thread listens
+        too.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield
             return
         with ExitStack() as undo:
-            received, sent = os.pipe()
-            os.set_blocking(sent, False)
-            listener = threading.Thread(target=self._listen, args=(received, on_request), daemon=True)
+            read_fd, write_fd = os.pipe()
+            os.set_blocking(write_fd, False)
+            listener = threading.Thread(target=self._listen, args=(read_fd, on_request), daemon=True)
             listener.start()
-            undo.callback(os.close, received)
+            undo.callback(os.close, read_fd)
             undo.callback(listener.join)
-            undo.callback(os.close, sent)
-            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sent))
+            undo.callback(os.close, write_fd)
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(write_fd))
             for number in STOP_SIGNALS:
                 undo.callback(signal.signal, number, signal.signal(number, self._request))
             yield
@@ -78,19 +82,25 @@ class StopRequest:
     def _request(self, *_: object) -> None:
         self.is_requested = True
 
-    def _listen(self, received: int, on_request: Callable[[], None]) -> None:
-        first = None
-        while select.select([received], [], [], first and max(0, first + SAVING_SECONDS - time.monotonic()))[0]:
-            if not (number := os.read(received, 1)):
+    def _listen(self, read_fd: int, on_request: Callable[[], None]) -> None:
+        """Read signal numbers from the pipe. End the process on a second signal, or if saving takes too long."""
+        first_signal_at: float | None = None
+        while True:
+            timeout = max(0, first_signal_at + SAVING_SECONDS - time.monotonic()) if first_signal_at else None
+            readable, _, _ = select.select([read_fd], [], [], timeout)
+            if not readable:
+                break
+            number = os.read(read_fd, 1)
+            if not number:
                 return
             if number[0] not in STOP_SIGNALS:
                 continue
-            if first is None:
-                first = time.monotonic()
+            if first_signal_at is None:
+                first_signal_at = time.monotonic()
                 self._request()
                 on_request()
             # Our launcher ends the ranks itself, and one signal to it can reach them several times.
-            elif time.monotonic() - first > REPEAT_SECONDS and SUPERVISED not in os.environ:
+            elif time.monotonic() - first_signal_at > REPEAT_SECONDS and SUPERVISED not in os.environ:
                 print_message(
                     "stopped", f"Rank {self._world.rank} ends without waiting for a checkpoint. Those before are kept."
                 )
@@ -99,29 +109,33 @@ class StopRequest:
         os._exit(1)
 
 
+@dataclass
 class _Watched(Iterable[Item]):
-    def __init__(self, items: Iterable[Item], on_item: Callable[[], None]) -> None:
-        self._items, self._on_item = items, on_item
+    """An iterable that calls `on_item` before each item. Unlike a generator, it can be read more than once."""
+
+    items: Iterable[Item]
+    on_item: Callable[[], None]
 
     def __iter__(self) -> Iterator[Item]:
-        for item in self._items:
-            self._on_item()
+        for item in self.items:
+            self.on_item()
             yield item
 
 
 class Watchdog:
-    """A thread that ends a stalled rank. A frozen one cannot end itself, so it also puts off torchrun's timer."""
+    """A thread that ends a stalled rank. It also keeps extending torchrun's timer, which kills a fully frozen rank."""
 
     def __init__(self, seconds: float, rank: int) -> None:
-        self._seconds, self._rank = seconds, rank
-        self._since: float | None = None
-        self._longest = 0.0
+        self._limit_seconds = seconds
+        self._rank = rank
+        self._started_at: float | None = None
+        self._longest_pass = 0.0
         self._stop = threading.Event()
         self._timer = FileTimerClient(os.environ[TIMER_FILE], signal.SIGKILL) if TIMER_FILE in os.environ else None
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
-        self._put_off_timer()  # now, since the rank may freeze before the thread first wakes
+        self._extend_torchrun_timer()  # now, since the rank may freeze before the thread first wakes
         self._thread.start()
         return self
 
@@ -139,32 +153,35 @@ class Watchdog:
             self._restart(None)
 
     def each(self, items: Iterable[Item]) -> Iterable[Item]:
-        """Return the items, of which each has the whole limit to itself whenever it is taken."""
+        """Wrap the items so that the time limit starts afresh whenever an item is taken."""
         return _Watched(items, lambda: self._restart(time.monotonic()))
 
     def hurry(self) -> None:
         """Shorten the limit after a signal, which may mean that a node was lost. NCCL would wait for its ranks."""
-        if self._longest:
-            self._seconds = min(self._seconds, max(_HURRIED_SECONDS, round(_HURRIED_FACTOR * self._longest)))
+        if self._longest_pass:
+            self._limit_seconds = min(
+                self._limit_seconds, max(_MIN_SECONDS_AFTER_SIGNAL, round(_PASSES_AFTER_SIGNAL * self._longest_pass))
+            )
 
-    def _restart(self, since: float | None) -> None:
-        if self._since:
-            self._longest = max(self._longest, time.monotonic() - self._since)
-        self._since = since
+    def _restart(self, started_at: float | None) -> None:
+        if self._started_at:
+            self._longest_pass = max(self._longest_pass, time.monotonic() - self._started_at)
+        self._started_at = started_at
 
     def _watch(self) -> None:
         while not self._stop.wait(1):
-            if (since := self._since) and time.monotonic() - since > self._seconds:
+            started_at = self._started_at
+            if started_at and time.monotonic() - started_at > self._limit_seconds:
                 print_message(
-                    "stalled", f"Rank {self._rank} made no progress for {self._seconds:g} s (--stall-seconds)."
+                    "stalled", f"Rank {self._rank} made no progress for {self._limit_seconds:g} s (--stall-seconds)."
                 )
                 os._exit(1)
-            self._put_off_timer()
+            self._extend_torchrun_timer()
         if self._timer:
             with suppress(OSError):
                 self._timer.release("alive")
 
-    def _put_off_timer(self) -> None:
+    def _extend_torchrun_timer(self) -> None:
         if self._timer:
             with suppress(OSError):
-                self._timer.acquire("alive", time.time() + self._seconds + _FROZEN_SECONDS)
+                self._timer.acquire("alive", time.time() + self._limit_seconds + _FROZEN_SECONDS)

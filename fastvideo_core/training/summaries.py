@@ -1,4 +1,4 @@
-"""What a run and a dry run report."""
+"""The results of a training run and of a dry run, as they are stored, returned and printed."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -33,7 +33,7 @@ class TrainSummary(_Summary):
     races: list[RaceResult] = []
     export: str
     metrics: str
-    experts: dict[str, dict[str, Any]] = {}  # after a pair of runs, each one's summary. The rest is the second's
+    experts: dict[str, dict[str, Any]] = {}  # after a pair of runs, each one's summary. Other fields are the low run's
 
     def describe(self) -> Iterator[Block]:
         if self.resumed_from:
@@ -57,10 +57,10 @@ class Forecast(_Summary):
     packs: int | None = None  # in a step
     ranks: int
     longest_tokens: int
-    fits: bool | None  # None if no card is known
+    fits: bool | None  # None if the GPU's size is unknown
     plan: ExplainedPlan
     memory_bytes: int  # on each GPU
-    memory: dict[str, int]  # its parts
+    memory: dict[str, int]  # memory_bytes by use
     gpu_bytes: int | None
     host_bytes: int  # on each node
     would_fit: list[str]  # changes to the command, each of which is enough

@@ -1,4 +1,4 @@
-"""A method's networks and optimisers, and the step that updates them under any layout of ranks."""
+"""The base trainer, which holds a method's networks and optimisers, and takes a step on any layout of ranks."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -37,11 +37,12 @@ class Trainer:
         others: Mapping[str, Denoiser] | None = None,
     ) -> None:
         """`others` are the networks that the method declares. Several may be one denoiser, with an adapter each."""
-        self.settings = settings.with_method_defaults()
+        self.settings = settings.with_method_defaults()  # for callers that build a trainer outside a run
         self.objective = objective
         self.world = world
         self.plan = plan or MemoryPlan.from_flags(settings)
-        self.denoiser, self.networks = denoiser, {**(others or {}), EXPORTED: denoiser}
+        self.denoiser = denoiser
+        self.networks = {**(others or {}), EXPORTED: denoiser}
         self.optimisers = {
             name: Optimiser(named_weights(self.networks[name], name), self.optimiser_settings(name))
             for name in (EXPORTED, *settings.method.named("trained"))
@@ -49,11 +50,11 @@ class Trainer:
         self.optimiser = self.optimisers[EXPORTED]
 
     def optimiser_settings(self, network: str) -> TrainSettings:
-        """Return what a network's optimiser goes by. Only the exported one has a moving average."""
+        """Return the settings of a network's optimiser. Only the exported network has a moving average."""
         return self.settings if network == EXPORTED else self.settings.model_copy(update={"ema_decay": 0})
 
     def acting_as(self, network: str) -> AbstractContextManager[None]:
-        """Within this, a denoiser that several networks share computes as this one."""
+        """Temporarily activate this network's LoRA adapter, for a denoiser that several networks share."""
         return lora.adapter_of(self.networks[network], network if network in self.optimisers else None)
 
     def step(self, step: int, batches: Iterable[Batch]) -> dict[str, float]:
@@ -65,24 +66,28 @@ class Trainer:
         return torch.stack(list(map(self.objective.loss, self.velocities(examples), examples)))
 
     def velocities(self, examples: Sequence[Example], network: str = EXPORTED) -> list[Tensor]:
-        """Return a network's [C, t, h, w] answer to each example, in float32."""
+        """Return a network's [C, t, h, w] prediction for each example, in float32."""
         with self.acting_as(network), autocast(self.settings, self.world.device):
-            answers: list[Tensor] = self.networks[network]([example.video for example in examples])
-        return answers
+            predictions: list[Tensor] = self.networks[network]([example.video for example in examples])
+        return predictions
 
     def update(self, step: int, batches: Iterable[Batch], losses: Losses, network: str = EXPORTED) -> dict[str, float]:
         """Take one optimiser step of one network, on the mean of `losses` over all passes and ranks."""
-        names, found, total = [], [], torch.zeros((), device=self.world.device)
+        names = []
+        all_losses = []
+        total = torch.zeros((), device=self.world.device)
         for number, batch in enumerate(batches, 1):
-            each, weighted = self.accumulate(number, batch, losses, network)
+            example_losses, weighted = self.accumulate(number, batch, losses, network)
             names += [example.name for example in batch.examples]
-            found.append(each)
+            all_losses.append(example_losses)
             total += weighted
-        unclipped, rate = self.optimisers[network].clip(), self.optimisers[network].step(step)
-        loss, norm = self._mean(total), float(unclipped)  # the step's one wait for the device, when all is queued
+        grad_norm = self.optimisers[network].clip()
+        rate = self.optimisers[network].step(step)
+        loss = self._sum_over_data_ranks(total)
+        norm = float(grad_norm)  # the step's one wait for the device, when all is queued
         if not math.isfinite(loss + norm):
-            gathered = self.world.gather(list(zip(names, torch.cat(found).tolist(), strict=True)))
-            pairs = [pair for ours in gathered for pair in ours]
+            gathered = self.world.gather(list(zip(names, torch.cat(all_losses).tolist(), strict=True)))
+            pairs = [pair for rank_pairs in gathered for pair in rank_pairs]
             culprits = {name for name, value in pairs if not math.isfinite(value)} or {name for name, _ in pairs}
             raise WorkError(
                 f"The loss or its gradient is not finite at step {step}, on {', '.join(sorted(culprits))}. The "
@@ -93,39 +98,45 @@ class Trainer:
     def accumulate(
         self, number: int, batch: Batch, losses: Losses | None = None, network: str = EXPORTED
     ) -> tuple[Tensor, Tensor]:
-        """Add the gradients of a step's pass `number`, from 1. Return each loss, and the pass's part of the step's."""
-        batch, is_last_pass = batch.to(self.world.device), number >= self.settings.gradient_accumulation_steps
+        """Add the gradients of a step's pass `number` (from 1). Return each example's loss, and their weighted sum."""
+        batch = batch.to(self.world.device)
+        is_last_pass = number >= self.settings.gradient_accumulation_steps
         with self.acting_as(network):  # also while its blocks are recomputed
-            found = (losses or self.losses)(batch.examples)
-            terms, each = [lambda: found] if isinstance(found, Tensor) else found, torch.zeros_like(batch.shares)
+            result = (losses or self.losses)(batch.examples)
+            terms = [lambda: result] if isinstance(result, Tensor) else result
+            example_losses = torch.zeros_like(batch.shares)
             for count, term in enumerate(terms, 1):
-                self._exchange_gradients(self.networks[network], is_last_pass and count == len(terms))
-                part = term()
+                self._set_gradient_sync(self.networks[network], is_last_pass and count == len(terms))
+                term_losses = term()
                 # FSDP averages over all ranks, and we need the sum.
-                torch.autograd.backward((part * batch.shares).sum() * self.world.size)
-                each += part.detach()
-        return each, (each * batch.shares).sum()
+                torch.autograd.backward((term_losses * batch.shares).sum() * self.world.size)
+                example_losses += term_losses.detach()
+        return example_losses, (example_losses * batch.shares).sum()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """Return the mean of `losses` over the held-out batches of all ranks."""
         on_device = (batch.to(self.world.device) for batch in batches)
-        return self._mean(torch.stack([(self.losses(each.examples) * each.shares).sum() for each in on_device]).sum())
+        return self._sum_over_data_ranks(
+            torch.stack(
+                [(self.losses(device_batch.examples) * device_batch.shares).sum() for device_batch in on_device]
+            ).sum()
+        )
 
     def tensors(self, *, with_average: bool | None = None) -> dict[str, Tensor]:
-        """Return all that a checkpoint holds, as `Optimiser.tensors` does. Other networks' get a prefix."""
+        """Return every tensor of a checkpoint. The tensors of additional networks are prefixed with their names."""
         tensors = self.optimiser.tensors(with_average=with_average)
         for network in sorted(self.optimisers.keys() - {EXPORTED}):
             tensors |= {f"{network}.{name}": tensor for name, tensor in self.optimisers[network].tensors().items()}
         return tensors
 
-    def _exchange_gradients(self, network: Denoiser, is_last_pass: bool) -> None:
-        if not isinstance(network, FSDPModule) or self.plan.cpu_offload:  # what waits would stay on the GPU
+    def _set_gradient_sync(self, network: Denoiser, is_last_pass: bool) -> None:
+        if not isinstance(network, FSDPModule) or self.plan.cpu_offload:  # unsent gradients would stay on the GPU
             return
         if self.plan.whole_gradients:
             network.set_requires_gradient_sync(is_last_pass)
         else:
             network.set_requires_all_reduce(is_last_pass)  # between the copies of the model
 
-    def _mean(self, ours: Tensor) -> float:
-        return float(self.world.total(ours)) / self.world.sequence_size
+    def _sum_over_data_ranks(self, rank_total: Tensor) -> float:
+        return float(self.world.total(rank_total)) / self.world.sequence_size

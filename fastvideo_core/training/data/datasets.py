@@ -1,4 +1,4 @@
-"""The datasets of a run: whether they suit the model, and what is in them."""
+"""Opening a run's datasets, checking that they suit the model, and splitting their rows into training and held-out."""
 
 import logging
 import math
@@ -50,7 +50,7 @@ _ENCODERS = {
 
 @dataclass(frozen=True)
 class RunDataset:
-    """One dataset of a run."""
+    """One dataset of a run, with its repeat count and the positions of its training rows."""
 
     location: str
     dataset: Dataset
@@ -70,50 +70,52 @@ class RunDataset:
 
 @dataclass(frozen=True)
 class EarlierTraining:
-    """What came before an attempt, as far as that decides its rows."""
+    """The earlier training that decides which dataset versions a run reads, and which rows it can hold out."""
 
-    stays_with: Sequence[
-        CheckpointMetadata
-    ] = ()  # attempts whose dataset versions it keeps, while the newest has their rows
-    resumed: CheckpointMetadata | None = None  # the attempt that it goes on from
-    seen: Set[str] = frozenset()  # the footage that its weights have been trained on
+    stays_with: Sequence[CheckpointMetadata] = ()  # attempts whose dataset versions are preferred, best first
+    resumed: CheckpointMetadata | None = None  # the attempt that the run resumes from
+    seen: Set[str] = frozenset()  # keys of the footage that the starting weights have been trained on
 
 
 class TrainingData:
-    """A run's checked datasets and its objective. One rank makes it for all, so that all read the same version."""
+    """A run's checked datasets and its objective. Rank 0 builds this for all ranks, so all read the same version."""
 
-    def __init__(self, settings: TrainSettings, model: Model, past: EarlierTraining | None = None) -> None:
-        past = past or EarlierTraining()
-        datasets = [
-            _checked(location, _opened(location, number, past, settings, model), settings, model)
-            for number, (location, _) in enumerate(settings.datasets)
-        ]
-        # A file that an update had no need to rewrite still has the recipe of its time.
+    def __init__(self, settings: TrainSettings, model: Model, earlier: EarlierTraining | None = None) -> None:
+        earlier = earlier or EarlierTraining()
+        datasets = []
+        for number, (location, _) in enumerate(settings.datasets):
+            datasets.append(_open_for_run(location, number, earlier, settings, model))
+            _check_dataset(location, datasets[-1], settings, model)
+        # Prefer the manifest's preprocessing settings: a file that an update did not rewrite has outdated ones.
         request = datasets[0].manifest and datasets[0].manifest.request
         self.objective: Objective = settings.method.objective_class(settings, model, (request or datasets[0]).recipe)
-        requests = (each.manifest.request for each in datasets if each.manifest and each.manifest.request)
-        words = dict.fromkeys(filter(None, (each.settings.get("trigger_word") for each in requests)))
-        self.trigger_word = ", ".join(words) or None
+        requests = (item.manifest.request for item in datasets if item.manifest and item.manifest.request)
+        trigger_words = dict.fromkeys(filter(None, (item.settings.get("trigger_word") for item in requests)))
+        self.trigger_word = ", ".join(trigger_words) or None
 
         usable = _usable_rows(datasets, settings, model)
         self.leaves_out_stills = len(usable) < sum(map(len, datasets))
-        left_out = _left_out(datasets, usable, past, settings)
-        training = usable.keys() - set(left_out)
-        seen = footage_of(usable[place] for place in training).union(past.seen)
+        excluded = _choose_excluded_rows(datasets, usable, earlier, settings)
+        training = usable.keys() - set(excluded)
+        seen = footage_of(usable[row_position] for row_position in training).union(earlier.seen)
         self.trained_on = join_keys(seen)
         self.rows = [join_keys(row_contents(dataset, settings, model)) for dataset in datasets]
-        self.held_out = [place for place in left_out if not usable[place].matches_footage(seen)]
-        self.held_out_ids = [(place[0], usable[place].id) for place in self.held_out]
-        self.unscored_ids = [(place[0], usable[place].id) for place in left_out if usable[place].matches_footage(seen)]
+        self.held_out = [row_position for row_position in excluded if not usable[row_position].matches_footage(seen)]
+        self.held_out_ids = [(row_position[0], usable[row_position].id) for row_position in self.held_out]
+        self.unscored_ids = [
+            (row_position[0], usable[row_position].id)
+            for row_position in excluded
+            if usable[row_position].matches_footage(seen)
+        ]
 
         self.sources: list[RunDataset] = []
         self.largest_shape: Shape = (0,)  # of the latents, before --num-latent-t
         for number, ((location, repeats), dataset) in enumerate(zip(settings.datasets, datasets, strict=True)):
             has_latents = settings.method.latents_column in dataset.schema.names
-            own = _shapes(dataset, settings) if has_latents else [None] * len(dataset)
-            stored = list(map(cache(self.objective.shape_for), own))
-            self.largest_shape = max(self.largest_shape, *stored, key=math.prod)
-            shapes = [(channels, min(t, settings.num_latent_t or t), h, w) for channels, t, h, w in stored]
+            row_shapes = _latent_shapes(dataset, settings) if has_latents else [None] * len(dataset)
+            trained_shapes = list(map(cache(self.objective.shape_for), row_shapes))
+            self.largest_shape = max(self.largest_shape, *trained_shapes, key=math.prod)
+            shapes = [(channels, min(t, settings.num_latent_t or t), h, w) for channels, t, h, w in trained_shapes]
             positions = sorted(position for source, position in training if source == number)
             if not positions:
                 raise RequestError(f"Nothing of {location} is left to train on. Lower --held-out-samples.")
@@ -122,17 +124,17 @@ class TrainingData:
                 dataset[0], list({shapes[position] for source, position in usable if source == number})
             )
             tokens = np.array(list(map(model.geometry.tokens, shapes)))
-            own_request = dataset.manifest and dataset.manifest.request
-            copies = repeats * ((own_request and own_request.settings.get("num_repeats")) or 1)
+            source_request = dataset.manifest and dataset.manifest.request
+            copies = repeats * ((source_request and source_request.settings.get("num_repeats")) or 1)
             self.sources.append(
                 RunDataset(location, dataset, copies, dataset.content_key(), tokens, np.array(positions))
             )
-            _check_fit(self.sources[-1], settings.pack_tokens)
+            _check_pack_limit(self.sources[-1], settings.pack_tokens)
             dataset.forget_identities()
         self.objective.check_all()
 
     def notices(self, settings: TrainSettings) -> list[str]:
-        """Say which rows are used otherwise than the settings suggest."""
+        """Return warnings about rows that are not used as the settings suggest."""
         notices = []
         rows = sum(len(source.dataset) - len(source.training) for source in self.sources)
         if stills := rows - len(self.held_out) - len(self.unscored_ids):
@@ -156,7 +158,7 @@ class TrainingData:
 
     @property
     def origin(self) -> ExportMetadata:
-        """What an export says of its training, so that validation can find the rows that it learned."""
+        """The export metadata about the training data, by which validation finds the rows that were learned."""
         metadata = ExportMetadata(
             data_path=self.sources[0].location,
             data_version=self.sources[0].version or None,
@@ -167,7 +169,7 @@ class TrainingData:
         return metadata.replace(**self.objective.export_fields)
 
     def pin(self, run: str, before: Sequence[str]) -> None:
-        """Keep `gc` from the rows until `unpin`. The run lets go of the other datasets that it had `before`."""
+        """Protect the run's dataset versions from `fvflow gc`, and release the datasets that it only used `before`."""
         for location in before:
             if all(root_of(location) != source.dataset.root for source in self.sources):
                 unpin(location, run)
@@ -182,34 +184,36 @@ class TrainingData:
 
 
 def check_encoders(location: str, dataset: Dataset, model: Model) -> None:
-    """Compare the model's weights with those that made the rows, which may mean hashing them."""
+    """Refuse a dataset that other encoders than the model's have made. This may have to hash the model's weights."""
     stored = dataset.recipe.get("weights", {})
     for encoder, components in model.family.encoder_components.items():
         if encoder not in stored or components[-1] not in model.files:
             continue
         if stored[encoder] != model.identity(*components, recorded=stored[encoder]):
-            what, by = _ENCODERS[encoder]
-            raise RequestError(f"The {what} in {location} are from another {by}. Preprocess with this model.")
+            contents, encoder_name = _ENCODERS[encoder]
+            raise RequestError(
+                f"The {contents} in {location} are from another {encoder_name}. Preprocess with this model."
+            )
 
 
 def row_contents(dataset: Dataset, settings: TrainSettings, model: Model) -> set[str]:
     """Return the content keys of the rows that this model can learn from."""
-    stills = _stills(dataset, settings, model)
+    stills = _still_positions(dataset, settings, model)
     return {row.content for position, row in enumerate(dataset.identities(settings.cache)) if position not in stills}
 
 
-def _stills(dataset: Dataset, settings: TrainSettings, model: Model) -> set[int]:
-    """Return the positions of the rows whose only frame the model would be given, so that it learns to copy it."""
+def _still_positions(dataset: Dataset, settings: TrainSettings, model: Model) -> set[int]:
+    """Return the positions of one-frame rows if the model is given the first frame, since it would only copy them."""
     if (
         not model.geometry.conditions.requires(FIRST_FRAME)
         or settings.method.latents_column not in dataset.schema.names
     ):
         return set()
-    return {position for position, shape in enumerate(_shapes(dataset, settings)) if shape[1] == 1}
+    return {position for position, shape in enumerate(_latent_shapes(dataset, settings)) if shape[1] == 1}
 
 
 def _usable_rows(datasets: Sequence[Dataset], settings: TrainSettings, model: Model) -> RowsByPosition:
-    stills = [_stills(dataset, settings, model) for dataset in datasets]
+    stills = [_still_positions(dataset, settings, model) for dataset in datasets]
     for (location, _), dataset, positions in zip(settings.datasets, datasets, stills, strict=True):
         if len(positions) == len(dataset):
             raise RequestError(
@@ -220,40 +224,48 @@ def _usable_rows(datasets: Sequence[Dataset], settings: TrainSettings, model: Mo
     return {(source, position): row for (source, position), row in rows.items() if position not in stills[source]}
 
 
-def _left_out(
-    datasets: Sequence[Dataset], usable: RowsByPosition, past: EarlierTraining, settings: TrainSettings
+def _choose_excluded_rows(
+    datasets: Sequence[Dataset], usable: RowsByPosition, earlier: EarlierTraining, settings: TrainSettings
 ) -> list[RowPosition]:
-    """Return the rows that are kept from training. While the datasets and their number stay, so do the rows."""
-    resumed = past.resumed
+    """Return the rows to exclude from training. A resumed run keeps them unless its datasets or their count changed."""
+    resumed = earlier.resumed
     if (
         resumed
         and resumed.identity["held_out_samples"] == settings.held_out_samples
         and resumed.dataset_keys == [dataset.content_key() for dataset in datasets]
     ):
-        return [place for place in excluded_rows(resumed, identify_rows(datasets, settings.cache)) if place in usable]
-    return choose_held_out(usable, settings.held_out_samples, settings.seed, past.seen, resumed)
+        return [
+            row_position
+            for row_position in excluded_rows(resumed, identify_rows(datasets, settings.cache))
+            if row_position in usable
+        ]
+    return choose_held_out(usable, settings.held_out_samples, settings.seed, earlier.seen, resumed)
 
 
-def _opened(location: str, number: int, past: EarlierTraining, settings: TrainSettings, model: Model) -> Dataset:
-    """Open the run's own version of a dataset, unless that is gone or has rows that the newest no longer has."""
-    for attempt in past.stays_with:
-        own = recorded_dataset(attempt, number, [location])
-        if own is None or not own.manifest:
+def _open_for_run(
+    location: str, number: int, earlier: EarlierTraining, settings: TrainSettings, model: Model
+) -> Dataset:
+    """Open the dataset version that the run began with, unless that is gone or the newest version has lost its rows."""
+    for attempt in earlier.stays_with:
+        recorded = recorded_dataset(attempt, number, [location])
+        if recorded is None or not recorded.manifest:
             continue
-        if read_manifest(Storage(own.root)).files.keys() == own.manifest.files.keys():
-            return own
-        own_rows = row_contents(own, settings, model)
+        if read_manifest(Storage(recorded.root)).files.keys() == recorded.manifest.files.keys():
+            return recorded
+        recorded_rows = row_contents(recorded, settings, model)
         newest_rows = row_contents(open_dataset(location), settings, model)
-        if own_rows < newest_rows:
+        if recorded_rows < newest_rows:
             remedy = " Give --on-change continue to go on with the newest rows." if settings.on_change == "stop" else ""
             log.warning(
-                "%s has new rows, and the run stays on its version %d.%s", location, own.manifest.version, remedy
+                "%s has new rows, and the run stays on its version %d.%s", location, recorded.manifest.version, remedy
             )
-        if own_rows <= newest_rows:
-            return own
-    if (manifest := read_manifest(storage := Storage(root_of(location)))).version:
+        if recorded_rows <= newest_rows:
+            return recorded
+    storage = Storage(root_of(location))
+    manifest = read_manifest(storage)
+    if manifest.version:
         listed = zip(manifest.shards, mark_missing_or_resized(storage, manifest).shards, strict=True)
-        if damaged := [now for stored, now in listed if now != stored]:
+        if damaged := [current for stored, current in listed if current != stored]:
             raise RequestError(
                 f"{location} has {len(damaged)} damaged shards, such as {damaged[0].name}: {damaged[0].error}. "
                 "`fvflow rerun` makes them again."
@@ -261,20 +273,21 @@ def _opened(location: str, number: int, past: EarlierTraining, settings: TrainSe
     return open_dataset(location)
 
 
-def _checked(location: str, dataset: Dataset, settings: TrainSettings, model: Model) -> Dataset:
-    if (
-        "weights" in dataset.recipe
-        and (family := dataset.recipe.get("family", DEFAULT_FAMILY.name)) != model.family.name
-    ):
+def _check_dataset(location: str, dataset: Dataset, settings: TrainSettings, model: Model) -> None:
+    """Refuse a dataset that is empty, unfinished, or made for another model or method."""
+    family = dataset.recipe.get("family", DEFAULT_FAMILY.name)
+    if "weights" in dataset.recipe and family != model.family.name:
         raise RequestError(
             f"{location} was made for {family}, and {model.name} is of the family {model.family.name}. Preprocess its "
             "input with this model, into another --output-dir."
         )
     wanted = settings.method.schemas(model.geometry)
-    if (found := dataset.schema.name) not in wanted:
+    found = dataset.schema.name
+    if found not in wanted:
+        task = task_for(settings, model.geometry)
         raise RequestError(
             f"{location} holds {found} rows, and {settings.objective} on this model needs {wanted[0]}. Preprocess "
-            f"with --preprocess-task {task_for(settings, model.geometry)}, or train with {_suiting(found, model)}."
+            f"with --preprocess-task {task}, or train with {_suitable_objective(found, model)}."
         )
     if not len(dataset):
         raise RequestError(f"{location} has no rows to train on.")
@@ -284,11 +297,10 @@ def _checked(location: str, dataset: Dataset, settings: TrainSettings, model: Mo
         raise RequestError(f"{location} has {what}. Finish it with `fvflow rerun`, or give --allow-failed-shards.")
     if not settings.dry_run or model.has_weights:
         check_encoders(location, dataset, model)
-    return dataset
 
 
-def _suiting(schema: str, model: Model) -> str:
-    """Return what to train with on rows of this schema, for a message."""
+def _suitable_objective(schema: str, model: Model) -> str:
+    """Suggest an `--objective` that accepts rows of this schema, for an error message."""
     for name in sorted(METHODS.names, key=lambda name: name not in ("flow_matching", "ode_init")):
         with suppress(RequestError):  # someone's broken package
             if schema in METHODS.load(name).schemas(model.geometry):
@@ -296,11 +308,13 @@ def _suiting(schema: str, model: Model) -> str:
     return "a model and an --objective that suit them"
 
 
-def _shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
-    """Return each row's [C, t, h, w]. Those from the files are cached, since in a store each takes a request."""
+def _latent_shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
+    """Return each row's [C, t, h, w]. Shapes read from files are cached, since each remote file takes a request."""
     column = f"{settings.method.latents_column}_shape"
-    if column in ("vae_latent_shape", "trajectory_latents_shape") and (noted := dataset.indexed_shapes()):
-        return noted
+    if column in ("vae_latent_shape", "trajectory_latents_shape"):
+        indexed = dataset.indexed_shapes()
+        if indexed:
+            return indexed
     name = f"shapes:{dataset.content_key()}:{column}"
     stored = settings.cache.get_or_compute(name, lambda: [shape[-4:] for shape in dataset.column(column)])
     if empty := sum(len(shape) < 4 for shape in stored):
@@ -313,9 +327,8 @@ def _shapes(dataset: Dataset, settings: TrainSettings) -> list[Shape]:
 def _check_sizes(location: str, dataset: Dataset, shapes: set[Shape], model: Model) -> None:
     geometry = model.geometry
     for shape in shapes:
-        if shape[0] != geometry.channels or any(
-            side % step for side, step in zip(shape[1:], geometry.patch, strict=True)
-        ):
+        fits_patches = all(side % step == 0 for side, step in zip(shape[1:], geometry.patch, strict=True))
+        if shape[0] != geometry.channels or not fits_patches:
             raise RequestError(
                 f"The latents in {location} have the shape {list(shape)}, so they are from another VAE or of a size "
                 "that this model cannot take. Preprocess with this model."
@@ -324,8 +337,9 @@ def _check_sizes(location: str, dataset: Dataset, shapes: set[Shape], model: Mod
         raise RequestError(f"The text in {location} is from another text encoder. Preprocess with this model.")
 
 
-def _check_fit(source: RunDataset, limit: int | None) -> None:
-    if limit and len(over := np.flatnonzero(source.tokens > limit)):
+def _check_pack_limit(source: RunDataset, limit: int | None) -> None:
+    if limit and source.tokens.max() > limit:
+        over = np.flatnonzero(source.tokens > limit)
         longest = int(source.tokens.argmax())
         row: dict[str, Any] = source.dataset[longest]
         raise RequestError(

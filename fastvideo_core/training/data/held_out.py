@@ -25,7 +25,7 @@ from fastvideo_core.training.saving.history import CheckpointMetadata, read_begi
 RowPosition = tuple[int, int]  # the number of a row's dataset, and its position there
 RowsByPosition = Mapping[RowPosition, RowIdentity]
 
-_MOST_KEYS_IN_AN_EXPORT = 100_000
+_MAX_KEYS_IN_EXPORT = 100_000
 
 
 def choose_held_out(
@@ -40,37 +40,41 @@ def choose_held_out(
     held_before = set(earlier.held_out or ()) if earlier else set()
     rows_before = {key for keys in earlier.rows or () for key in keys.split()} if earlier else set()
 
-    def is_new(place: RowPosition) -> bool:
-        return (place[0], rows[place].id) not in held_before and rows[place].content not in rows_before
+    def is_new(row_position: RowPosition) -> bool:
+        return (row_position[0], rows[row_position].id) not in held_before and rows[
+            row_position
+        ].content not in rows_before
 
-    videos = _by_source_video(rows, _drawn_order(rows, seed))
+    videos = _group_by_source_video(rows, _shuffle_by_id(rows, seed))
     videos.sort(key=lambda video: all(map(is_new, video)))
-    most = max(count, len(rows) // 2)
+    max_rows = max(count, len(rows) // 2)
     chosen: list[RowPosition] = []
     for video in videos:
         if len(chosen) >= count:
             break
-        if len(chosen) + len(video) <= most and not any(rows[place].matches_footage(seen) for place in video):
+        if len(chosen) + len(video) <= max_rows and not any(
+            rows[row_position].matches_footage(seen) for row_position in video
+        ):
             chosen += video
     return chosen
 
 
-def excluded_rows(record: CheckpointMetadata, rows: RowsByPosition) -> list[RowPosition]:
-    """Return the rows that an attempt on these very datasets did not train on."""
-    if record.held_out is None:  # the first release drew single rows, and did not record them
-        count = record.identity["held_out_samples"]
-        return _drawn_order(rows, record.identity["seed"])[:count] if count else []
-    recorded = [*record.held_out, *record.unscored]
-    places = {(place[0], row.id): place for place, row in rows.items()} if recorded else {}
-    return [places[each] for each in recorded if each in places]
+def excluded_rows(checkpoint: CheckpointMetadata, rows: RowsByPosition) -> list[RowPosition]:
+    """Return the rows that the checkpoint's attempt did not train on. `rows` must be of the same datasets."""
+    if checkpoint.held_out is None:  # the first release drew single rows, and did not record them
+        count = checkpoint.identity["held_out_samples"]
+        return _shuffle_by_id(rows, checkpoint.identity["seed"])[:count] if count else []
+    recorded = [*checkpoint.held_out, *checkpoint.unscored]
+    positions = {(row_position[0], row.id): row_position for row_position, row in rows.items()} if recorded else {}
+    return [positions[key] for key in recorded if key in positions]
 
 
-def _drawn_order(rows: RowsByPosition, seed: int) -> list[RowPosition]:
+def _shuffle_by_id(rows: RowsByPosition, seed: int) -> list[RowPosition]:
     """Shuffle by id, so that the order of most rows stays when a dataset grows."""
-    return sorted(rows, key=lambda place: (uniform(seed, rows[place].id, "held out"), place))
+    return sorted(rows, key=lambda row_position: (uniform(seed, rows[row_position].id, "held out"), row_position))
 
 
-def _by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[list[RowPosition]]:
+def _group_by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[list[RowPosition]]:
     """Group the windows, captions and copies of each video, in the order of each group's first row."""
     parents: dict[Hashable, Hashable] = {}
 
@@ -80,17 +84,18 @@ def _by_source_video(rows: RowsByPosition, order: list[RowPosition]) -> list[lis
             key = parents[key]
         return key
 
-    for place, row in rows.items():
-        named = [(place[0], row.name)] if row.name else []
+    for row_position, row in rows.items():
+        named = [(row_position[0], row.name)] if row.name else []
         for key in (*row.footage, *named):
             parents[root(key)] = root(row.content)
     videos = defaultdict[Hashable, list[RowPosition]](list)
-    for place in order:
-        videos[root(rows[place].content)].append(place)
+    for row_position in order:
+        videos[root(rows[row_position].content)].append(row_position)
     return list(videos.values())
 
 
 def identify_rows(datasets: Sequence[Dataset], cache: Cache) -> RowsByPosition:
+    """Return the identity of every row of the datasets."""
     return {
         (source, position): row
         for source, dataset in enumerate(datasets)
@@ -99,18 +104,18 @@ def identify_rows(datasets: Sequence[Dataset], cache: Cache) -> RowsByPosition:
 
 
 def footage_for_export(trained_on: str) -> str | None:
-    """Return what an export says of its footage. A very long list is kept only in the run's folder."""
-    return trained_on if trained_on.count(" ") < _MOST_KEYS_IN_AN_EXPORT else None
+    """Return the footage keys to store in an export, or None if there are too many. The run's folder has them all."""
+    return trained_on if trained_on.count(" ") < _MAX_KEYS_IN_EXPORT else None
 
 
-def recorded_dataset(record: CheckpointMetadata, source: int, locations: Iterable[str]) -> Dataset | None:
-    """Open the very rows that an attempt had as its dataset number `source`, if one of the locations has them."""
-    if source >= len(record.dataset_keys):
+def recorded_dataset(checkpoint: CheckpointMetadata, source: int, locations: Iterable[str]) -> Dataset | None:
+    """Open the exact dataset version that an attempt used as its dataset `source`, if one of the locations has it."""
+    if source >= len(checkpoint.dataset_keys):
         return None
     for location in locations:
-        for version in dict.fromkeys((record.dataset_versions[source], None)):
-            dataset = _opened(location, version)
-            if dataset is not None and dataset.content_key() == record.dataset_keys[source]:
+        for version in dict.fromkeys((checkpoint.dataset_versions[source], None)):
+            dataset = _try_open(location, version)
+            if dataset is not None and dataset.content_key() == checkpoint.dataset_keys[source]:
                 return dataset
     return None
 
@@ -128,7 +133,7 @@ def unseen_rows(folders: Sequence[RunFolder], datasets: Sequence[Dataset], cache
     rows = identify_rows(datasets, cache)
     is_same_data = last_attempt.dataset_keys == [dataset.content_key() for dataset in datasets]
     candidates = excluded_rows(last_attempt, rows) if is_same_data else list(rows)
-    return {place for place in candidates if not rows[place].matches_footage(seen)}
+    return {row_position for row_position in candidates if not rows[row_position].matches_footage(seen)}
 
 
 class Lineage:
@@ -149,37 +154,40 @@ class Lineage:
             return set(beginning.trained_on.split())
         data_path = (folder.read_json(SETTINGS) or {}).get("data_path")
         locations = [location for location, _ in parse_data_path(data_path)] if data_path else []
-        records = [*whole_checkpoints(folder), *filter(None, [beginning])]
+        checkpoints = [*whole_checkpoints(folder), *filter(None, [beginning])]
         seen = set[str]()
-        for record in records:
-            seen |= self.of_checkpoint(record, locations)
-        # Snapshots may be from before the data changed. One of a kind stands for all that had the same rows.
-        covered = {_rows_named(record.dataset_versions[0], _first_held_out(record)) for record in records}
+        for checkpoint in checkpoints:
+            seen |= self.of_checkpoint(checkpoint, locations)
+        # Snapshots may be from before the data changed. Of those with the same rows, only one is read.
+        covered = {
+            _rows_signature(checkpoint.dataset_versions[0], _held_out_of_first_dataset(checkpoint))
+            for checkpoint in checkpoints
+        }
         for name in exports:
             metadata = folder.export_metadata(name)
-            named = _rows_named(metadata.data_version, metadata.held_out)
-            if metadata.trained_on is not None or (named not in covered and metadata.data_version):
+            signature = _rows_signature(metadata.data_version, metadata.held_out)
+            if metadata.trained_on is not None or (signature not in covered and metadata.data_version):
                 seen |= self._of_metadata(metadata, [*locations[:1], *self._locations[:1]])
-                covered.add(named)
+                covered.add(signature)
         return seen
 
-    def of_checkpoint(self, record: CheckpointMetadata, locations: Sequence[str] = ()) -> set[str]:
-        """`locations` are where its run had its datasets, if that is known."""
-        if record.trained_on is not None:
-            return set(record.trained_on.split())
-        sources = range(len(record.dataset_keys))
-        found = [recorded_dataset(record, source, [*self._locations, *locations]) for source in sources]
+    def of_checkpoint(self, checkpoint: CheckpointMetadata, locations: Sequence[str] = ()) -> set[str]:
+        """Return the footage that a checkpoint has seen. `locations` are its run's datasets, if those are known."""
+        if checkpoint.trained_on is not None:
+            return set(checkpoint.trained_on.split())
+        sources = range(len(checkpoint.dataset_keys))
+        found = [recorded_dataset(checkpoint, source, [*self._locations, *locations]) for source in sources]
         datasets = [dataset for dataset in found if dataset is not None]
         if len(datasets) == len(found):
             rows = identify_rows(datasets, self._cache)
-            left_out = set(excluded_rows(record, rows))
-            return footage_of(row for place, row in rows.items() if place not in left_out)
-        newest = (_opened(location, None) for location in locations or self._locations)
+            excluded = set(excluded_rows(checkpoint, rows))
+            return footage_of(row for row_position, row in rows.items() if row_position not in excluded)
+        newest = (_try_open(location, None) for location in locations or self._locations)
         datasets += [dataset for dataset in newest if dataset is not None]
         return footage_of(identify_rows(datasets, self._cache).values())
 
     def of_start(self, model: Model, loras: Sequence[LoraFile]) -> set[str]:
-        """Return what a run's base model and its --init-lora have seen, if they are exports of ours."""
+        """Return the footage that a run's base model and its --init-lora have seen, if fvflow exported them."""
         seen = self._of_export(model.metadata, model.name) if model.metadata else set()
         for lora in (*model.loras, *loras):
             if lora.metadata.trained_on is not None:
@@ -200,27 +208,31 @@ class Lineage:
     def _of_metadata(self, metadata: ExportMetadata, locations: Sequence[str]) -> set[str]:
         if metadata.trained_on is not None:
             return set(metadata.trained_on.split())
-        named = metadata.data_path
-        if named and (is_local(named) or named in self._locations):  # a stranger's export may name any server
-            locations = [named, *locations]
+        data_path = metadata.data_path
+        if data_path and (
+            is_local(data_path) or data_path in self._locations
+        ):  # a stranger's export may name any server
+            locations = [data_path, *locations]
         for location in locations:
-            if (dataset := _opened(location, metadata.data_version)) is not None:
+            dataset = _try_open(location, metadata.data_version)
+            if dataset is not None:
                 held_out = set(metadata.held_out)
                 return footage_of(row for row in dataset.identities(self._cache) if row.id not in held_out)
-            if (dataset := _opened(location, None)) is not None:
+            dataset = _try_open(location, None)
+            if dataset is not None:
                 return footage_of(dataset.identities(self._cache))
         return set()
 
 
-def _first_held_out(record: CheckpointMetadata) -> list[str]:
-    return [id for source, id in record.held_out or () if source == 0]
+def _held_out_of_first_dataset(checkpoint: CheckpointMetadata) -> list[str]:
+    return [id for source, id in checkpoint.held_out or () if source == 0]
 
 
-def _rows_named(version: int | None, held_out: Iterable[str]) -> tuple[int | None, frozenset[str]]:
+def _rows_signature(version: int | None, held_out: Iterable[str]) -> tuple[int | None, frozenset[str]]:
     return version, frozenset(held_out)
 
 
-def _opened(location: str, version: int | None) -> Dataset | None:
+def _try_open(location: str, version: int | None) -> Dataset | None:
     with suppress(FvflowError, FileNotFoundError, PermissionError):
         return open_dataset(location, version=version)
     return None

@@ -1,6 +1,7 @@
-"""Which samples each step takes, the same on every rank, and reading this rank's share ahead of the model."""
+"""The order of a run's samples, which all ranks agree on, and the loader that prefetches this rank's batches."""
 
 import copy
+import math
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,15 +22,15 @@ from fastvideo_core.training.objective import Example
 from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 
-Pass = list[SampleRef]  # a reference's position is its row
+Pass = list[SampleRef]  # the samples of one forward pass. Each `position` is a row number
 
 _POOL_STEPS = 16
 
-_HELD_OUT = -1  # as an epoch
+_HELD_OUT_EPOCH = -1  # marks a reference to a held-out sample
 
 
 class SampleOrder(Protocol):
-    """An endless sequence of steps."""
+    """An endless sequence of training steps, each of which lists the samples of its forward passes."""
 
     def __next__(self) -> list[Pass]:
         """Return the passes of all ranks in the next step."""
@@ -46,29 +47,34 @@ class SampleOrder(Protocol):
 
 def make_sample_order(data: TrainingData, settings: TrainSettings, data_ranks: int) -> SampleOrder:
     passes = data_ranks * settings.gradient_accumulation_steps
-    return (_Packed if settings.pack_tokens else _Batched)(data, settings, passes)
+    return (_PackOrder if settings.pack_tokens else _BatchOrder)(data, settings, passes)
 
 
-class _Batched(Iterator[list[Pass]]):
+class _BatchOrder(Iterator[list[Pass]]):
+    """Shuffled batches with a fixed number of samples."""
+
     def __init__(self, data: TrainingData, settings: TrainSettings, passes: int) -> None:
-        self._sources, self._batch_size = data.sources, settings.train_batch_size
-        columns, files = [], 0
+        self._sources = data.sources
+        self._batch_size = settings.train_batch_size
+        columns = []
+        files = 0
         for number, source in enumerate(data.sources):
-            rows, lengths = source.training, source.dataset.file_lengths
+            rows = source.training
+            lengths = source.dataset.file_lengths
             for repeat in range(source.repeats):
                 file = files + np.repeat(np.arange(len(lengths)), lengths)[rows]
                 columns.append(np.stack(np.broadcast_arrays(number, rows, repeat, source.tokens[rows], file)))
                 files += len(lengths)
-        *self._places, tokens, in_file = np.concatenate(columns, axis=1)
-        epochs = Epochs(data.samples, settings.seed, in_file if settings.loader == "streaming" else None)
+        *self._sample_columns, tokens, file_numbers = np.concatenate(columns, axis=1)
+        epochs = Epochs(data.samples, settings.seed, file_numbers if settings.loader == "streaming" else None)
         self._batches = Batches(epochs, tokens.tolist(), passes * self._batch_size)
 
     def __next__(self) -> list[Pass]:
         samples = []
         for position, epoch in next(self._batches):
-            source, row, repeat = (int(column[position]) for column in self._places)
+            source, row, repeat = (int(column[position]) for column in self._sample_columns)
             samples.append(SampleRef(source, row, epoch * self._sources[source].repeats + repeat))
-        return [samples[at : at + self._batch_size] for at in range(0, len(samples), self._batch_size)]
+        return [samples[start : start + self._batch_size] for start in range(0, len(samples), self._batch_size)]
 
     @property
     def state(self) -> dict[str, Any]:
@@ -81,8 +87,8 @@ class _Batched(Iterator[list[Pass]]):
         return 1
 
 
-class _Packed(Iterator[list[Pass]]):
-    """Packs, whose loss is averaged per token. Per sample, one among many stills would count for too little."""
+class _PackOrder(Iterator[list[Pass]]):
+    """Packs up to a token limit. The loss is a mean over tokens, or a video among stills would count too little."""
 
     def __init__(self, data: TrainingData, settings: TrainSettings, passes: int) -> None:
         assert settings.pack_tokens
@@ -95,7 +101,9 @@ class _Packed(Iterator[list[Pass]]):
         self._steps = balanced_steps(self._packer, passes, settings.seed, pool_steps)
 
     def __next__(self) -> list[Pass]:
-        return [sorted(map(self._by_row, pack.references), key=self.weight) for pack in next(self._steps)]
+        return [
+            sorted(map(self._with_dataset_position, pack.references), key=self.weight) for pack in next(self._steps)
+        ]
 
     @property
     def state(self) -> dict[str, Any]:
@@ -108,7 +116,7 @@ class _Packed(Iterator[list[Pass]]):
     def weight(self, sample: SampleRef) -> int:
         return int(self._sources[sample.source].tokens[sample.position])
 
-    def _by_row(self, sample: SampleRef) -> SampleRef:
+    def _with_dataset_position(self, sample: SampleRef) -> SampleRef:
         return sample._replace(position=int(self._sources[sample.source].training[sample.position]))
 
 
@@ -117,36 +125,40 @@ class Batch:
     """The examples of one forward pass."""
 
     examples: list[Example]
-    shares: Tensor  # of each in the mean loss over all ranks and passes
+    shares: Tensor  # each example's weight in the mean loss over all ranks and passes
 
     def pinned(self) -> "Batch":
-        return self._with(Tensor.pin_memory)
+        return self._map_tensors(Tensor.pin_memory)
 
     def to(self, device: torch.device) -> "Batch":
-        """Copy the batch to a device. Pinned tensors travel on their own stream, beside the pass before."""
+        """Copy the batch to a device. Pinned tensors are copied on a separate stream, during the previous pass."""
         if not self.shares.is_cpu or not self.shares.is_pinned():
-            return self._with(lambda tensor: tensor.to(device))
-        computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
+            return self._map_tensors(lambda tensor: tensor.to(device))
+        compute_stream = torch.cuda.current_stream(device)
+        copy_stream = _copying_stream(device)
 
-        def sent(tensor: Tensor) -> Tensor:
+        def send_to_device(tensor: Tensor) -> Tensor:
             tensor = tensor.to(device, non_blocking=True)
-            tensor.record_stream(computing)
+            tensor.record_stream(compute_stream)
             return tensor
 
-        with torch.cuda.stream(copying):
-            batch = self._with(sent)
-        computing.wait_stream(copying)
+        with torch.cuda.stream(copy_stream):
+            batch = self._map_tensors(send_to_device)
+        compute_stream.wait_stream(copy_stream)
         return batch
 
-    def _with(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        def changed(video: DenoiserInput) -> DenoiserInput:
+    def _map_tensors(self, transform: Callable[[Tensor], Tensor]) -> "Batch":
+        def transform_input(video: DenoiserInput) -> DenoiserInput:
             tensors: dict[str, Any] = {
-                name: change(each) for name, each in vars(video).items() if torch.is_tensor(each)
+                name: transform(value) for name, value in vars(video).items() if torch.is_tensor(value)
             }
             return replace(video, **tensors)
 
-        examples = [replace(each, video=changed(each.video), target=change(each.target)) for each in self.examples]
-        return Batch(examples, change(self.shares))
+        examples = [
+            replace(value, video=transform_input(value.video), target=transform(value.target))
+            for value in self.examples
+        ]
+        return Batch(examples, transform(self.shares))
 
 
 @cache
@@ -163,35 +175,45 @@ class StepBatches:
 
 
 class Loader:
-    """Makes batches in threads, which spend their time in parquet and tensor calls, without the interpreter's lock."""
+    """Builds batches in threads, which suffice because parquet and tensor calls release the GIL."""
 
     def __init__(self, data: TrainingData, settings: TrainSettings, world: World) -> None:
-        self._data, self._settings, self._world = data, settings, world
+        self._data = data
+        self._settings = settings
+        self._world = world
         self._thread = threading.local()
 
     def steps(self, order: SampleOrder, count: int) -> Generator[StepBatches]:
-        def planned() -> Iterator[tuple[list[Pass], dict[str, Any]]]:
+        """Yield this rank's batches for the next `count` steps, reading ahead."""
+
+        def plan_steps() -> Iterator[tuple[list[Pass], dict[str, Any]]]:
             for _ in range(count):
                 yield next(order), order.state
 
         def read(plan: tuple[list[Pass], dict[str, Any]]) -> StepBatches:
             passes, state = plan
-            total = sum(order.weight(sample) for each in passes for sample in each)
-            ours = passes[self._world.data_rank :: self._world.data_size]
-            batches = [self._batch(each, [order.weight(sample) / total for sample in each]) for each in ours]
+            total = sum(order.weight(sample) for samples in passes for sample in samples)
+            rank_passes = passes[self._world.data_rank :: self._world.data_size]
+            batches = [
+                self._batch(samples, [order.weight(sample) / total for sample in samples]) for samples in rank_passes
+            ]
             if self._world.device.type != "cuda":
                 return StepBatches(batches, state)
             with torch.cuda.device(self._world.device):  # or each rank's threads would start CUDA on the first GPU
                 return StepBatches([batch.pinned() for batch in batches], state)
 
         workers = self._settings.dataloader_num_workers
-        return prefetch_map(read, planned(), workers, threads=1 if self._settings.loader == "streaming" else workers)
+        return prefetch_map(read, plan_steps(), workers, threads=1 if self._settings.loader == "streaming" else workers)
 
     def held_out(self) -> Iterator[Batch]:
-        """Yield the held-out samples with fixed noise. Ranks make equally many passes, so some count for nothing."""
-        samples, world = self._data.held_out, self._world
-        for at in range(world.data_rank, -(-len(samples) // world.data_size) * world.data_size, world.data_size):
-            yield self._batch([SampleRef(*samples[at % len(samples)], _HELD_OUT)], [(at < len(samples)) / len(samples)])
+        """Yield the held-out samples with fixed noise. Ranks need equally many passes, so padding has weight 0."""
+        samples = self._data.held_out
+        ranks = self._world.data_size
+        padded_count = math.ceil(len(samples) / ranks) * ranks
+        for index in range(self._world.data_rank, padded_count, ranks):
+            source, position = samples[index % len(samples)]
+            share = 1 / len(samples) if index < len(samples) else 0.0
+            yield self._batch([SampleRef(source, position, _HELD_OUT_EPOCH)], [share])
 
     def _batch(self, samples: Pass, shares: Sequence[float]) -> Batch:
         return Batch([self._example(sample) for sample in samples], torch.tensor(shares))
@@ -202,4 +224,4 @@ class Loader:
         row = self._thread.datasets[sample.source][sample.position]
         seed = seed_of(self._settings.seed, row["id"], f"training {sample.source} {sample.epoch}")
         random = torch.Generator().manual_seed(seed)
-        return self._data.objective.example(row, random, held_out=sample.epoch == _HELD_OUT)
+        return self._data.objective.example(row, random, held_out=sample.epoch == _HELD_OUT_EPOCH)

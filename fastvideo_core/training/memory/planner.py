@@ -1,4 +1,6 @@
-"""Choosing the fastest memory plan that fits the cards, and saying what would fit when none does."""
+"""Estimating a rank's memory from the model's configs, and choosing the fastest memory plan that fits. If no plan fits,
+the planner suggests changes to the command.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,10 +19,10 @@ from fastvideo_core.training.settings import TrainSettings
 GIB = 1 << 30
 _CONTEXT_BYTES = 3 * GIB // 2  # CUDA's context, and the workspaces of cuBLAS, cuDNN and NCCL
 _FRAGMENTATION = 0.08
-_PINNED = 1.55  # torch rounds each block of pinned memory up to a power of two
+_PINNED_OVERHEAD = 1.55  # torch rounds each block of pinned memory up to a power of two
 _PROCESS_BYTES = 3 * GIB  # of host memory: a rank's libraries, and the samples that it reads ahead
-_HOPELESS = 1.25  # times the card: a plan that the user's own flags name is tried up to here
-_STEP_DOWN = 0.8  # of the plan that ran out of memory
+_MAX_OVERSHOOT = 1.25  # a plan that the user chose is tried if it needs up to this many times the GPU's memory
+_STEP_DOWN = 0.8  # after running out of memory, suggest a plan that needs at most this share
 
 
 @dataclass(frozen=True)
@@ -64,63 +66,75 @@ class MemoryEstimate:
 
 
 def estimate_memory(settings: TrainSettings, model: Model, work: Workload, plan: MemoryPlan) -> MemoryEstimate:
-    """Count a rank's peak."""
-    component, method = settings.transformer_of(model), settings.method
+    """Estimate a rank's peak memory under a plan."""
+    component = settings.transformer_of(model)
+    method = settings.method
     starts = {name: work.starts.get(name, model) for name in (EXPORTED, *method.networks)}
-    sizes = {name: each.family.transformer_size(each, component) for name, each in starts.items()}
-    shards, computing, size = mesh_shape(settings, work.ranks)[1], work.value_bytes, sizes[EXPORTED]
-    adapters = {name: each.lora_block(settings.lora_rank) * settings.lora_training for name, each in sizes.items()}
-    learners = {
+    sizes = {name: start.family.transformer_size(start, component) for name, start in starts.items()}
+    shards = mesh_shape(settings, work.ranks)[1]
+    value_bytes = work.value_bytes
+    size = sizes[EXPORTED]
+    adapters = {name: sizes[name].lora_block(settings.lora_rank) if settings.lora_training else 0 for name in sizes}
+    trained_bytes = {
         name: 4 * (sizes[name].layers * adapters[name] or sizes[name].total)
         for name in (EXPORTED, *method.named("trained"))
     }
 
-    def frozen(size: TransformerSize) -> int:
-        return computing * size.total - (computing - 1) * size.layers * size.block * bool(settings.base_precision)
+    def frozen_bytes(size: TransformerSize) -> int:
+        fp8_weights = size.layers * size.block if settings.base_precision else 0
+        return value_bytes * (size.total - fp8_weights) + fp8_weights
 
-    firsts = [names[0] for _, names in method.shared_bases(settings, starts)]
-    weights = sum(learners.values())
-    weights += sum(frozen(sizes[name]) for name in firsts if settings.lora_training or name not in learners)
-    optimiser = 2 * sum(learners.values()) + learners[EXPORTED] * bool(settings.ema_decay)
+    base_owners = [names[0] for _, names in method.shared_bases(settings, starts)]
+    weights = sum(trained_bytes.values())
+    weights += sum(
+        frozen_bytes(sizes[name]) for name in base_owners if settings.lora_training or name not in trained_bytes
+    )
+    optimiser = 2 * sum(trained_bytes.values()) + (trained_bytes[EXPORTED] if settings.ema_decay else 0)
     share = 0 if plan.cpu_offload else 1 / shards
-    counter = StepCounter(settings, model, work, plan, sizes, learners, share)
-    gradients, active, away = method.step_memory(settings, counter)
+    counter = StepCounter(settings, model, work, plan, sizes, trained_bytes, share)
+    gradients, activations, activations_on_host = method.step_memory(settings, counter)
 
     gathered = 0
     if counter.is_sharded:
-        for name, own in sizes.items():
+        for name, network_size in sizes.items():
             # The next block arrives while one works, and the last one's gradients are exchanged in float32.
-            needed = 2 * computing * (own.block + adapters[name])
-            needed += (computing + 4) * (adapters[name] or own.block) * (name in learners)
-            needed += own.outside_blocks * (4 if name in learners and not settings.lora_training else computing)
+            needed = 2 * value_bytes * (network_size.block + adapters[name])
+            if name in trained_bytes:
+                needed += (value_bytes + 4) * (adapters[name] or network_size.block)
+            needed += network_size.outside_blocks * (
+                4 if name in trained_bytes and not settings.lora_training else value_bytes
+            )
             gathered = max(gathered, needed)
-        gathered += int((1 - share) * gradients) * plan.whole_gradients
+        if plan.whole_gradients:
+            gathered += int((1 - share) * gradients)
 
-    resting, step = share * (weights + optimiser), share * gradients + gathered + active
+    persistent = share * (weights + optimiser)
+    step_bytes = share * gradients + gathered + activations
 
     validating = 0.0
     if work.validation_tokens:
-        other_expert = share * frozen(size) * bool(settings.expert)
-        sampling = other_expert + gathered + size.sampling_bytes(work.validation_tokens / settings.sp_size, computing)
+        other_expert = share * frozen_bytes(size) if settings.expert else 0
+        sampling = other_expert + gathered + size.sampling_bytes(work.validation_tokens / settings.sp_size, value_bytes)
         validating = max(sampling, model.family.decoding_bytes(model, work.validation_tokens))
     if work.encodes_text:  # before the weights are loaded
-        validating = max(validating, computing * model.family.text_encoder_weights(model) - resting)
+        validating = max(validating, value_bytes * model.family.text_encoder_weights(model) - persistent)
+    offloaded = (_PINNED_OVERHEAD * (weights + gradients) + optimiser) / shards if plan.cpu_offload else 0
     return MemoryEstimate(
         weights=int(share * weights),
         gradients=int(share * gradients),
         optimiser=int(share * optimiser),
         gathered=gathered,
-        activations=active,
-        validation=int(max(0, validating - step)),
-        offloaded=int(_PINNED * away + (_PINNED * (weights + gradients) + optimiser) / shards * plan.cpu_offload),
+        activations=activations,
+        validation=int(max(0, validating - step_bytes)),
+        offloaded=int(_PINNED_OVERHEAD * activations_on_host + offloaded),
     )
 
 
 def host_bytes(settings: TrainSettings, model: Model, work: Workload, memory: MemoryEstimate) -> int:
-    """Count each node's host memory. The first rank also holds a file of the export, and then its bytes."""
+    """Estimate each node's host memory. Rank 0 also holds one export file twice: as tensors, and serialised."""
     transformer = 4 * model.family.transformer_size(model).total
-    passing = 2 * min(FILE_BYTES, transformer)
-    return work.ranks // (settings.nnodes or 1) * (_PROCESS_BYTES + memory.offloaded) + passing
+    export_buffers = 2 * min(FILE_BYTES, transformer)
+    return work.ranks // (settings.nnodes or 1) * (_PROCESS_BYTES + memory.offloaded) + export_buffers
 
 
 @dataclass(frozen=True)
@@ -148,7 +162,7 @@ class Planner:
             plan = MemoryPlan.from_flags(self.settings)
         else:
             plans = list(self._plans())
-            plan = next(filter(self._fits, plans), None) or min(plans, key=self._need)
+            plan = next(filter(self._fits, plans), None) or min(plans, key=self._gpu_bytes)
         whole = replace(plan, whole_gradients=True)
         is_useful = self.settings.gradient_accumulation_steps > 1 and mesh_shape(self.settings, self.work.ranks)[1] > 1
         return whole if is_useful and not plan.cpu_offload and self.hardware.gpu and self._fits(whole) else plan
@@ -159,17 +173,19 @@ class Planner:
 
     @property
     def reason(self) -> str:
-        need, gpu = f"needs about {_shown(self._need(self.plan))}", self.hardware.gpu
+        need = f"needs about {_format_gib(self._gpu_bytes(self.plan))}"
+        gpu = self.hardware.gpu
         if not gpu:
             return f"It {need}. To plan for a card, give --gpu-memory, or gpu_memory under a config's train."
-        need += f" of each GPU's {_shown(gpu)}"
+        need += f" of each GPU's {_format_gib(gpu)}"
         if self.settings.names_memory_plan:
             return f"The flags ask for it, and it {need}."
         if not self.fits:
             return f"It is the smallest, and {need}."
         if not self.plan.checkpointing:
             return f"It is the fastest, and {need}."
-        return f"It is the fastest that fits, and {need}; without any it would be {_shown(self._need(MemoryPlan()))}."
+        unconstrained = _format_gib(self._gpu_bytes(MemoryPlan()))
+        return f"It is the fastest that fits, and {need}; without any it would be {unconstrained}."
 
     def summary(self) -> dict[str, Any]:
         """Return a forecast's fields about memory."""
@@ -180,38 +196,43 @@ class Planner:
             "memory_bytes": memory.total,
             "memory": memory.parts,
             "gpu_bytes": self.hardware.gpu,
-            "host_bytes": self._host(self.plan),
+            "host_bytes": self._host_bytes(self.plan),
             "would_fit": list(self._remedies()) if self.fits is False else [],
         }
 
     def check(self) -> str | None:
-        """Refuse a run that cannot fit. Returns what to tell the user of one that may."""
-        if not (gpu := self.hardware.gpu):
+        """Refuse a run that cannot fit. Otherwise, return a notice about the plan, or None if the GPU is unknown."""
+        gpu = self.hardware.gpu
+        if not gpu:
             return None
-        told = f"Memory plan: {self.plan}. {self.reason}"
+        message = f"Memory plan: {self.plan}. {self.reason}"
         if self.fits:
-            return told
+            return message
         remedies = f"What would fit: {'; or '.join(self._remedies())}."
         if not self._fits_host(self.plan):
             assert self.hardware.host
-            told += f" It needs {_shown(self._host(self.plan))} of the node's {_shown(self.hardware.host)} as well."
-        elif self.settings.names_memory_plan and self._need(self.plan) < _HOPELESS * gpu:
-            return f"{told} It may run out of memory. {remedies}"
-        raise RequestError(f"The run does not fit. {told} {remedies}")
+            host_need = _format_gib(self._host_bytes(self.plan))
+            message += f" It needs {host_need} of the node's {_format_gib(self.hardware.host)} as well."
+        elif self.settings.names_memory_plan and self._gpu_bytes(self.plan) < _MAX_OVERSHOOT * gpu:
+            return f"{message} It may run out of memory. {remedies}"
+        raise RequestError(f"The run does not fit. {message} {remedies}")
 
     def out_of_memory_error(self) -> TrainingMemoryError:
         """Return the error for a run that has run out of memory with this plan."""
-        told, need = f"Training ran out of memory with this plan: {self.plan}.", self._need(self.plan)
-        smaller = [each for plan in self._plans() if self._fits_host(plan) and (each := self._need(plan)) < need]
+        message = f"Training ran out of memory with this plan: {self.plan}."
+        need = self._gpu_bytes(self.plan)
+        needs = (self._gpu_bytes(plan) for plan in self._plans() if self._fits_host(plan))
+        smaller = [size for size in needs if size < need]
         if smaller and not self.settings.names_memory_plan:
-            wanted = next((each for each in smaller if each < _STEP_DOWN * need), min(smaller))
+            wanted = next((size for size in smaller if size < _STEP_DOWN * need), min(smaller))
+            # Suggest the shortest decimal that selects the wanted plan, and not the next larger one.
             rounded = (math.ceil(wanted / GIB * 10**digits) / 10**digits for digits in range(1, 13))
-            above = min(each for each in (*smaller, need) if each > wanted)
-            limit = next(each for each in rounded if wanted <= int(each * GIB) < above)
-            return TrainingMemoryError(f"{told} Give --gpu-memory {limit} for a smaller one.", limit)
-        remedies = "; or ".join(replace(self, hardware=replace(self.hardware, gpu=need - 1))._changes())
+            above = min(size for size in (*smaller, need) if size > wanted)
+            limit = next(gib for gib in rounded if wanted <= int(gib * GIB) < above)
+            return TrainingMemoryError(f"{message} Give --gpu-memory {limit} for a smaller one.", limit)
+        remedies = "; or ".join(replace(self, hardware=replace(self.hardware, gpu=need - 1))._sufficient_changes())
         advice = f"Free the GPU if something else uses it. What needs less: {remedies or 'a smaller model'}."
-        return TrainingMemoryError(f"{told} {advice}")
+        return TrainingMemoryError(f"{message} {advice}")
 
     def _plans(self) -> Iterator[MemoryPlan]:
         """Yield the plans, fastest first. Attention is most of a block's work, and little of what it keeps."""
@@ -228,28 +249,29 @@ class Planner:
     def _memory(self, plan: MemoryPlan) -> MemoryEstimate:
         return estimate_memory(self.settings, self.model, self.work, plan)
 
-    def _need(self, plan: MemoryPlan) -> int:
+    def _gpu_bytes(self, plan: MemoryPlan) -> int:
         return self._memory(plan).total
 
-    def _host(self, plan: MemoryPlan) -> int:
+    def _host_bytes(self, plan: MemoryPlan) -> int:
         return host_bytes(self.settings, self.model, self.work, self._memory(plan))
 
     def _fits_host(self, plan: MemoryPlan) -> bool:
-        is_bound = self._memory(plan).offloaded and self.hardware.host
-        return not is_bound or self._host(plan) <= (self.hardware.host or 0)
+        is_limited = self._memory(plan).offloaded and self.hardware.host
+        return not is_limited or self._host_bytes(plan) <= (self.hardware.host or 0)
 
     def _fits(self, plan: MemoryPlan) -> bool:
-        return self._need(plan) <= (self.hardware.gpu or 0) and self._fits_host(plan)
+        return self._gpu_bytes(plan) <= (self.hardware.gpu or 0) and self._fits_host(plan)
 
     def _remedies(self) -> Iterator[str]:
-        yield from self._changes()
+        yield from self._sufficient_changes()
         plans = [self.plan] if self.settings.names_memory_plan else self._plans()
-        if needs := [self._need(plan) for plan in plans if self._fits_host(plan)]:
+        if needs := [self._gpu_bytes(plan) for plan in plans if self._fits_host(plan)]:
             yield f"GPUs of {math.ceil(min(needs) / GIB)} GiB"
 
-    def _changes(self) -> Iterator[str]:
+    def _sufficient_changes(self) -> Iterator[str]:
         """Yield changes to the command, each of which is enough by itself."""
-        settings, work = self.settings, self.work
+        settings = self.settings
+        work = self.work
 
         def fits(work: Workload = work, **changed: Any) -> bool:
             return bool(replace(self, settings=settings.model_copy(update=changed), work=work).fits)
@@ -266,20 +288,21 @@ class Planner:
             if work.longest < work.tokens and fits(replace(work, tokens=work.longest)):
                 yield f"--pack-tokens {work.longest}"
         else:
-            shorter = range(work.latent_frames - 1, 0, -1)
-            if frames := next(
-                (n for n in shorter if fits(replace(work, tokens=work.tokens * n // work.latent_frames))), 0
-            ):
-                yield f"--num-latent-t {frames}"
+            for frames in range(work.latent_frames - 1, 0, -1):
+                if fits(replace(work, tokens=work.tokens * frames // work.latent_frames)):
+                    yield f"--num-latent-t {frames}"
+                    break
         heads = self.model.family.transformer_size(self.model).heads
         sp_sizes = (1, 2, 4, 8) if "sequence parallelism" in self.model.family.supports else (1,)
         layouts = [(ranks, sp) for ranks in (2, 4, 8, 16, 32, 64) for sp in sp_sizes if ranks % sp == heads % sp == 0]
         for ranks, sp in layouts:
-            nodes, unset = -(-ranks // 8), {"hsdp_replicate_dim": 1, "hsdp_shard_dim": -1}
+            nodes = math.ceil(ranks / 8)
+            unset = {"hsdp_replicate_dim": 1, "hsdp_shard_dim": -1}
             if ranks >= work.ranks and fits(replace(work, ranks=ranks), sp_size=sp, nnodes=nodes, **unset):
-                yield f"--nnodes {nodes} " * (nodes > 1) + f"--nproc-per-node {ranks // nodes} --sp-size {sp}"
+                flags = f"--nproc-per-node {ranks // nodes} --sp-size {sp}"
+                yield f"--nnodes {nodes} {flags}" if nodes > 1 else flags
                 break
 
 
-def _shown(size: float) -> str:
+def _format_gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"

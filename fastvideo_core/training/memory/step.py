@@ -1,4 +1,4 @@
-"""Memory plans, and the bytes that each pass of a step takes under one. A method adds them up for its own step."""
+"""Memory plans, and the memory that one forward or backward pass takes under a plan. Methods sum these per step."""
 
 import math
 from collections.abc import Mapping
@@ -12,12 +12,12 @@ from fastvideo_core.training.common_settings import Checkpointing, CommonSetting
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """What a run trades for memory. None of it changes the result, beyond rounding."""
+    """The ways in which a run trades speed for memory. None of them changes the result, beyond rounding."""
 
     checkpointing: Checkpointing | None = None
-    kept_blocks: int = 0  # the last so many are not recomputed
+    kept_blocks: int = 0  # this many blocks at the end are not recomputed
     cpu_offload: bool = False
-    inputs_on_host: bool = False  # those of recomputed blocks
+    inputs_on_host: bool = False  # the inputs of recomputed blocks wait in host memory
     whole_gradients: bool = False  # sharded ranks add up a step's passes by themselves, and exchange only the sum
 
     @classmethod
@@ -25,6 +25,7 @@ class MemoryPlan:
         return cls(settings.checkpointing, cpu_offload=bool(settings.cpu_offload))
 
     def recomputed(self, layers: int) -> range:
+        """Return the indices of the blocks that are recomputed in the backward pass."""
         last = layers - self.kept_blocks if self.checkpointing else 0
         return range(0, last, 2 if self.checkpointing == "block_skip" else 1)
 
@@ -99,7 +100,7 @@ class StepCounter:
         return kept + working, on_host
 
     def cached_training_bytes(self, network: str) -> tuple[int, int]:
-        """Count the same for the last block of a causal video. Each layer copies its cached keys and values."""
+        """Count the activations for the last block of a causal video. Each layer copies its cached keys and values."""
         tokens = self.work.tokens
         block_tokens = tokens * self.settings.block_frames // self.work.latent_frames
         kept, working, on_host = self._activations(network, block_tokens)
@@ -122,16 +123,19 @@ class StepCounter:
         size = self.sizes[network]
         is_lora = self.settings.lora_training
         context = self.work.videos * self.model.geometry.context_tokens
-        own_tokens = math.ceil(tokens / self.settings.sp_size)
-        block = size.block_activations(own_tokens, context, self.work.value_bytes, is_lora=is_lora)
-        whole = block.whole
+        rank_tokens = math.ceil(tokens / self.settings.sp_size)
+        block = size.block_activations(rank_tokens, context, self.work.value_bytes, is_lora=is_lora)
+        full_block = block.whole
         if self.settings.base_precision or (self.work.bf16 and not self.is_sharded and not is_lora):
-            whole += self.work.value_bytes * size.block  # copies of the weights
-        each = block.hidden + {"attention": block.hidden, "ops": block.products}.get(self.plan.checkpointing or "", 0)
+            full_block += self.work.value_bytes * size.block  # copies of the weights
+        kept_per_block = block.hidden + {"attention": block.hidden, "ops": block.products}.get(
+            self.plan.checkpointing or "", 0
+        )
         recomputed = len(self.plan.recomputed(size.layers))
-        on_host = max(0, recomputed - 2) * block.hidden * self.plan.inputs_on_host  # one is in use, and one on its way
-        kept = recomputed * each - on_host + (size.layers - recomputed) * whole
+        # Two inputs stay on the GPU: one is in use, and one is being copied.
+        on_host = max(0, recomputed - 2) * block.hidden if self.plan.inputs_on_host else 0
+        kept = recomputed * kept_per_block - on_host + (size.layers - recomputed) * full_block
         working = block.working
         if recomputed == size.layers:  # or else it is recomputed in the room that a later block has left
-            working += whole + block.hidden - each
+            working += full_block + block.hidden - kept_per_block
         return kept, working, on_host

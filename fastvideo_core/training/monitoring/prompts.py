@@ -1,4 +1,4 @@
-"""What is generated during training: the validation parquet's rows, with the references that go with them."""
+"""Preparing the validation videos of a training run: their prompts, embeddings, references and sampling settings."""
 
 import json
 import logging
@@ -41,7 +41,7 @@ from fastvideo_core.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-_FLAGS = {"validation_flow_shift", "validation_solver", "validation_sigmas"}
+_SAMPLING_FLAGS = {"validation_flow_shift", "validation_solver", "validation_sigmas"}
 
 
 @dataclass(frozen=True)
@@ -82,16 +82,17 @@ def prepare_prompts(
     settings: TrainSettings, data: TrainingData, model: Model, device: torch.device
 ) -> list[EncodedCase]:
     """Encode the validation prompts. The text encoder is loaded only for texts that no validation parquet holds."""
-    wanted, student = validation_settings(settings, data), data.objective.student
+    validation = validation_settings(settings, data)
+    student = data.objective.student
     inherited = model.metadata.replace(data_version=None, held_out=[], first_frame_rate=None)
     model = replace(model, metadata=inherited.replace(**data.origin.model_dump(exclude_defaults=True)))
     encoder = ConditionEncoder(model, device, settings.cache)
-    negative_prompt = wanted.negative_prompt_for(model)
+    negative_prompt = validation.negative_prompt_for(model)
     texts = dict[int, Tensor]()  # by the case's number. Someone else's parquet may not record its captions
     embeddings = dict[str, Tensor]()
-    if parquet := _parquet(settings, data, model):
+    if parquet := _open_validation_parquet(settings, data, model):
         negative, *rows = parquet
-        cases = _cases_of(rows, parquet, wanted, model, student)
+        cases = _cases_from_parquet(rows, parquet, validation, model, student)
         is_english = negative["caption"] == ENGLISH_NEGATIVE_PROMPT  # which need not be the model's own
         embeddings[ENGLISH_NEGATIVE_PROMPT if is_english else negative_prompt] = negative["text_embedding"]
         for case, row in zip(cases, rows, strict=True):
@@ -99,23 +100,23 @@ def prepare_prompts(
                 texts[case.number] = row["text_embedding"]
         first_frames = [_first_frame(row, case, model, student) for row, case in zip(rows, cases, strict=True)]
     else:
-        cases = plan_cases(wanted, model, student)
+        cases = plan_cases(validation, model, student)
         first_frames = [(None, None)] * len(cases)
     negatives = [case.options.given().get("negative_prompt", negative_prompt) for case in cases]
     captions = {case.number: case.caption for case in cases if case.number not in texts}
     if missing := {*negatives, *captions.values()} - embeddings.keys():
-        embeddings |= encoder.texts(missing, wanted.text_encoder_precision)
+        embeddings |= encoder.texts(missing, validation.text_encoder_precision)
     texts |= {number: embeddings[caption] for number, caption in captions.items()}
 
     prompts = []
-    earlier_steps = {} if wanted.sigmas else steps_of_earlier_release(settings)
-    for case, against, (picture, features) in zip(cases, negatives, first_frames, strict=True):
-        guided = not student and wanted.with_options(case.options).guidance_for(model).scale > 1
+    earlier_steps = {} if validation.sigmas else steps_of_earlier_release(settings)
+    for case, negative_text, (picture, features) in zip(cases, negatives, first_frames, strict=True):
+        guided = not student and validation.with_options(case.options).guidance_for(model).scale > 1
         conditions = encoder.conditions(
-            case, texts[case.number], embeddings[against] if guided else None, picture, features
+            case, texts[case.number], embeddings[negative_text] if guided else None, picture, features
         )
-        own_steps = earlier_steps.get(case.caption, case.steps)
-        counts = (case.steps,) if student else settings.validation_sampling_steps or (own_steps,)
+        default_steps = earlier_steps.get(case.caption, case.steps)
+        counts = (case.steps,) if student else settings.validation_sampling_steps or (default_steps,)
         prompts += [
             EncodedCase(replace(case, steps=steps), conditions, noise_for(case, model.geometry, settings.seed))
             for steps in counts
@@ -125,14 +126,11 @@ def prepare_prompts(
     return prompts
 
 
-def _parquet(settings: TrainSettings, data: TrainingData, model: Model) -> Dataset | None:
-    location, first = settings.validation_preprocessed_path, data.sources[0].dataset
-    if (
-        not location
-        and not settings.validation_dataset_file
-        and first.manifest
-        and first.manifest.counts.validation_rows
-    ):
+def _open_validation_parquet(settings: TrainSettings, data: TrainingData, model: Model) -> Dataset | None:
+    location = settings.validation_preprocessed_path
+    first = data.sources[0].dataset
+    has_validation_rows = first.manifest and first.manifest.counts.validation_rows
+    if not location and not settings.validation_dataset_file and has_validation_rows:
         location = join(first.root, paths.VALIDATION)
     if not location:
         return None
@@ -146,21 +144,21 @@ def _parquet(settings: TrainSettings, data: TrainingData, model: Model) -> Datas
     return parquet
 
 
-def _cases_of(
-    rows: list[Row], parquet: Dataset, wanted: ValidationSettings, model: Model, student: Student | None
+def _cases_from_parquet(
+    rows: list[Row], parquet: Dataset, validation: ValidationSettings, model: Model, student: Student | None
 ) -> list[Case]:
-    """Make cases of the rows. Their references come from the parquet's own input file, while that still agrees."""
-    cases = [_stored_case(number, row, wanted, model, student) for number, row in enumerate(rows)]
+    """Build one case for each row. References come from the parquet's input file, if its prompts still match."""
+    cases = [_case_from_row(number, row, validation, model, student) for number, row in enumerate(rows)]
     has_images = any(row["media_type"] == "image" for row in rows)
     needs_file = model.geometry.conditions.requires(LAST_FRAME) or (has_images and rows[0].get("pil_image") is None)
     has_references = any(row["media_type"] == "video" for row in rows)
     if not (needs_file or has_references):
         return cases
     problem = "The parquet does not say which validation file it was made from."
-    if parquet.manifest or wanted.validation_dataset_file:
-        of_parquet = wanted.model_copy(update={"data_path": parquet.root}) if parquet.manifest else wanted
+    if parquet.manifest or validation.validation_dataset_file:
+        parquet_settings = validation.model_copy(update={"data_path": parquet.root}) if parquet.manifest else validation
         try:
-            planned = plan_cases(of_parquet, model, student)
+            planned = plan_cases(parquet_settings, model, student)
         except RequestError as error:
             problem = str(error)
         else:
@@ -173,8 +171,10 @@ def _cases_of(
     return cases
 
 
-def _stored_case(number: int, stored: Row, wanted: ValidationSettings, model: Model, student: Student | None) -> Case:
-    """Make a case of what the parquet alone says of a prompt."""
+def _case_from_row(
+    number: int, stored: Row, validation: ValidationSettings, model: Model, student: Student | None
+) -> Case:
+    """Build a case from a row of the validation parquet alone, so without a reference video."""
     where = f"Row {number + 1} of the validation parquet"
     unusable = [name for name in ("control_image_path", "control_video_path") if stored[name]]
     takes_image = model.geometry.conditions.accepts(FIRST_FRAME, is_student=bool(student))
@@ -189,22 +189,22 @@ def _stored_case(number: int, stored: Row, wanted: ValidationSettings, model: Mo
     seed = options.pop("seed", None)
     row = ValidationRow(where, stored["caption"], options=PromptOptions(**options))
     check_row(row, model, is_student=bool(student))
-    check_unshifted(row, wanted)
+    check_unshifted(row, validation)
     if student:
         check_unguided(row)
-    row = fill_trigger_word(row, model, wanted.negative_prompt)
+    row = fill_trigger_word(row, model, validation.negative_prompt)
 
     geometry = model.geometry
     height, width, frames, fps = geometry.native
-    size = wanted.height or stored["height"] or height, wanted.width or stored["width"] or width
-    window = Window(0, wanted.num_frames or stored["num_frames"] or frames, *size, stored["fps"] or fps)
+    size = validation.height or stored["height"] or height, validation.width or stored["width"] or width
+    window = Window(0, validation.num_frames or stored["num_frames"] or frames, *size, stored["fps"] or fps)
     geometry.check_frames("The length of a validation video", window.frames)
     for side in size:
         geometry.check_side("A side of a validation video", side)
     check_video_size(where, window, geometry)
     check_blocks(window, geometry, student)
-    own_steps = len(student.timesteps) if student else stored["num_inference_steps"]
-    steps = wanted.given_steps or own_steps or model.defaults.steps
+    default_steps = len(student.timesteps) if student else stored["num_inference_steps"]
+    steps = validation.given_steps or default_steps or model.defaults.steps
     return Case(number, row.caption, steps, window, seed=seed, options=row.options)
 
 
@@ -214,29 +214,35 @@ def _first_frame(row: Row, case: Case, model: Model, student: Student | None) ->
         if model.geometry.conditions.requires(FIRST_FRAME) and not case.first_frame:
             raise RequestError("The validation parquet has no first frames. Give --validation-dataset-file.")
         return None, None
-    picture, size = to_bytes(row["pil_image"]), (case.window.height, case.window.width)
+    picture = to_bytes(row["pil_image"])
+    size = (case.window.height, case.window.width)
     if len(case.sources) > 1:  # the parquet holds only the first frame, so all are read from their files
         return None, None
     if picture.shape[2:] == size:
         return picture, row["clip_feature"]
-    return None if case.first_frame else crop_and_resize(picture[0], *size, from_top=False)[None], None
+    if case.first_frame:  # its file can be read at the right size
+        return None, None
+    return crop_and_resize(picture[0], *size, from_top=False)[None], None
 
 
 def sampling_settings(settings: TrainSettings, *, is_student: bool) -> dict[str, Any]:
-    """Return them under the names that `fvflow validate` has, or refuse those that cannot take effect."""
-    given = {name.removeprefix("validation_"): value for name, value in settings.model_dump(include=_FLAGS).items()}
-    solver, sigmas = given.get("solver"), given.get("sigmas")
+    """Return the validation solver, shift and sigmas under `fvflow validate`'s names. Refuse conflicting flags."""
+    values = {
+        name.removeprefix("validation_"): value for name, value in settings.model_dump(include=_SAMPLING_FLAGS).items()
+    }
+    solver = values.get("solver")
+    sigmas = values.get("sigmas")
     if is_student and solver:
         raise RequestError("A few-step student has no solver. Leave out --validation-solver.")
     if sigmas and settings.validation_sampling_steps:
         raise RequestError("--validation-sigmas has one level for each step. Leave out --validation-sampling-steps.")
-    if sigmas and given.get("flow_shift"):
+    if sigmas and values.get("flow_shift"):
         raise RequestError("--validation-sigmas are used as they are. Leave out --validation-flow-shift.")
     if sigmas and solver == "scheduler":
         raise RequestError("--validation-solver scheduler has noise levels of its own. Leave out --validation-sigmas.")
     if not (is_student or solver or sigmas) and steps_of_earlier_release(settings):
-        given["solver"] = "scheduler"
-    return given
+        values["solver"] = "scheduler"
+    return values
 
 
 def steps_of_earlier_release(settings: TrainSettings) -> dict[str, int]:

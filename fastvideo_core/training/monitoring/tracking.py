@@ -1,4 +1,4 @@
-"""Rank 0's record of a run: metrics.jsonl always, and W&B."""
+"""A run's metrics: measuring each step's throughput, and logging to metrics.jsonl and W&B."""
 
 import json
 import logging
@@ -48,17 +48,18 @@ class Tracker:
     """Records each step's metrics, and the validation videos."""
 
     def __init__(self, settings: TrainSettings, folder: RunFolder, step: int) -> None:
-        """Lines after `step` are from work that was lost, and are dropped."""
+        """Start logging after `step`. Stored lines of later steps are from work that was lost, and are dropped."""
         self._storage = folder.storage
         self._lines: list[bytes] = []
         with suppress(FileNotFoundError):
             for line in self._storage.read(METRICS).splitlines(keepends=True):
-                if (values := parse_metrics_line(line)) and values["step"] <= step and line.endswith(b"\n"):
+                values = parse_metrics_line(line)
+                if values and values["step"] <= step and line.endswith(b"\n"):
                     self._lines.append(line)
         self._storage.write(METRICS, b"".join(self._lines))
-        self._uploaded = time.monotonic()
+        self._uploaded_at = time.monotonic()
         self._owns_service = _WANDB_SERVICE not in os.environ
-        self._wandb = _wandb_run(settings, folder, step)
+        self._wandb = _start_wandb_run(settings, folder, step)
 
     @property
     def last(self) -> dict[str, Any]:
@@ -69,52 +70,53 @@ class Tracker:
         if self._storage.local:
             with open(f"{self._storage.root}/{METRICS}", "ab") as stream:
                 stream.write(self._lines[-1])
-        elif time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+        elif time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
             self._try_flush()
-        self._tell_wandb(lambda run: run.log(dict(metrics)))
+        self._call_wandb(lambda run: run.log(dict(metrics)))
 
     def log_validation(self, step: int, videos: Mapping[int, Sequence[tuple[Path, str]]], ssim: float | None) -> None:
-        """`videos` has files and their captions, by their number of sampling steps."""
+        """Send validation videos to W&B. `videos` lists files with their captions, by number of sampling steps."""
         if self._wandb:
             import wandb
 
             logged: dict[str, Any] = {
                 f"validation_videos_{steps}_steps": [
-                    wandb.Video(str(path), caption, format="mp4") for path, caption in each
+                    wandb.Video(str(path), caption, format="mp4") for path, caption in files
                 ]
-                for steps, each in videos.items()
+                for steps, files in videos.items()
             }
             logged |= {"step": step} | ({} if ssim is None else {"validation_ssim": ssim})
-            self._tell_wandb(lambda run: run.log(logged))
+            self._call_wandb(lambda run: run.log(logged))
 
     def flush(self) -> None:
         if not self._storage.local:
             self._storage.write(METRICS, b"".join(self._lines))
-            self._uploaded = time.monotonic()
+            self._uploaded_at = time.monotonic()
 
     def close(self, *, failed: bool) -> None:
         """End the record. A run that ends early does not wait long for a W&B that cannot be reached."""
         self._try_flush()
-        (finishing := threading.Thread(target=self._finish_wandb, args=[int(failed)], daemon=True)).start()
+        finishing = threading.Thread(target=self._finish_wandb, args=[int(failed)], daemon=True)
+        finishing.start()
         finishing.join(_FINISH_SECONDS if failed else None)
 
     def _finish_wandb(self, status: int) -> None:
-        self._tell_wandb(lambda run: run.finish(exit_code=status))
+        self._call_wandb(lambda run: run.finish(exit_code=status))
         if self._wandb and self._owns_service:
             import wandb
 
-            self._tell_wandb(lambda _: wandb.teardown())
+            self._call_wandb(lambda _: wandb.teardown())
 
     def _try_flush(self) -> None:
-        """An outage here need not end the run, since each checkpoint flushes first."""
+        """Upload the metrics, and only warn on failure. That is safe because each checkpoint flushes them first."""
         try:
             self.flush()
         except storage_errors() as error:
-            self._uploaded = time.monotonic()
+            self._uploaded_at = time.monotonic()
             log.warning("Could not upload %s (%s).", METRICS, describe_error(error))
 
-    def _tell_wandb(self, call: Callable[[Any], None]) -> None:
-        """Its service is a process of its own, which a signal to the whole job ends before the checkpoint is saved."""
+    def _call_wandb(self, call: Callable[[Any], None]) -> None:
+        """Call W&B, and stop using it if it fails. A signal to the job ends W&B's process before the checkpoint."""
         try:
             if self._wandb:
                 call(self._wandb)
@@ -123,7 +125,7 @@ class Tracker:
             log.warning("W&B has stopped recording (%s). %s has every step.", describe_error(error), METRICS)
 
 
-def _wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:
+def _start_wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:
     """Start this attempt's W&B run. Attempts that resume each other form a group.
 
     One W&B run cannot hold them: its history never goes back, and syncing an offline part replaces the part before.
@@ -163,31 +165,35 @@ def _wandb_run(settings: TrainSettings, folder: RunFolder, step: int) -> Any:
     return run
 
 
-def peak_flops(card: str) -> float:
-    """Return 0 for a card that is not known."""
-    return 1e12 * next((rate for name, rate in _TERAFLOPS.items() if name in card), 0)
+def peak_flops(gpu_name: str) -> float:
+    """Return a GPU's peak bf16 operations per second, or 0 for an unknown GPU."""
+    return 1e12 * next((rate for name, rate in _TERAFLOPS.items() if name in gpu_name), 0)
 
 
 class Throughput:
-    """Measures steps. Its `mfu` counts one forward and backward pass, so methods with further networks have none."""
+    """Measures each step's speed and peak memory. `mfu` assumes one network, so other methods do not report it."""
 
     def __init__(self, settings: TrainSettings, model: Model, world: World) -> None:
-        self._settings, self._geometry, self._world = settings, model.geometry, world
-        self._size, self._peak = model.family.transformer_size(model), 0.0
+        self._settings = settings
+        self._geometry = model.geometry
+        self._world = world
+        self._size = model.family.transformer_size(model)
+        self._peak_flops = 0.0
         if world.device.type == "cuda" and uses_bf16(settings, world.device) and not settings.method.networks:
-            self._peak = peak_flops(torch.cuda.get_device_name(world.device))
+            self._peak_flops = peak_flops(torch.cuda.get_device_name(world.device))
 
     def of(self, batches: Iterable[Batch], seconds: float) -> dict[str, float]:
         """Return a step's metrics. Every rank calls this with its own batches, and gets its own peak memory."""
-        world, shapes = self._world, [each.target.shape for batch in batches for each in batch.examples]
-        ours = torch.tensor(
+        world = self._world
+        shapes = [example.target.shape for batch in batches for example in batch.examples]
+        rank_counts = torch.tensor(
             [sum(map(self._geometry.tokens, shapes)), sum(map(self.flops, shapes))], dtype=torch.float64
         )
-        tokens, flops = (world.total(ours) / world.sequence_size / seconds).tolist()
+        tokens, flops = (world.total(rank_counts) / world.sequence_size / seconds).tolist()
         peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         if world.device.type == "cuda":
             peak = torch.cuda.max_memory_allocated(world.device)
-        utilisation = {"mfu": flops / world.size / self._peak} if self._peak else {}
+        utilisation = {"mfu": flops / world.size / self._peak_flops} if self._peak_flops else {}
         return {"tokens_per_second": tokens, **utilisation, "peak_memory_bytes": peak}
 
     def flops(self, shape: torch.Size) -> float:

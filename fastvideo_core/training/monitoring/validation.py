@@ -41,49 +41,57 @@ class TrainingValidator:
     """Generates and scores the validation videos. All ranks sample; only rank 0 loads encoders and the VAE."""
 
     def __init__(self, settings: TrainSettings, data: TrainingData, model: Model, world: World) -> None:
-        self._settings, self._model, self._world, self._student = settings, model, world, data.objective.student
+        self._settings = settings
+        self._model = model
+        self._world = world
+        self._student = data.objective.student
         self._folder = RunFolder(settings.output_dir)
-        self._wanted = validation_settings(settings, data)
+        self._video_settings = validation_settings(settings, data)
         self._prompts = world.once(lambda: prepare_prompts(settings, data, model, world.device))
         self._other_expert = world.once(lambda: find_other_expert(settings, model))
 
     def run(self, step: int, trainer: Trainer, tracker: Tracker | None) -> None:
         """Generate and score the videos of a step, unless its scores are there. Every rank calls this."""
-        world, scores = self._world, f"{VALIDATION}/step_{step}.json"
-        if world.once(lambda: self._folder.storage.size(scores)):
+        world = self._world
+        scores_file = f"{VALIDATION}/step_{step}.json"
+        if world.once(lambda: self._folder.storage.size(scores_file)):
             return
         with trainer.optimiser.averaged(), sharding.autocast(self._settings, world.device):
-            ours = self._sample_share(self._experts(trainer))
+            rank_results = self._sample_rank_share(self._experts(trainer))
         release_memory()
-        results = {at: latents for share in world.gather(ours) for at, latents in share.items()}
-        world.once(lambda: self._publish(step, scores, results, tracker))
+        results = {index: latents for share in world.gather(rank_results) for index, latents in share.items()}
+        world.once(lambda: self._publish(step, scores_file, results, tracker))
         release_memory()
 
     def _experts(self, trainer: Trainer) -> dict[str, Denoiser]:
-        """Return the denoisers by component. The expert that is not trained is loaded only for the while."""
+        """Return the denoisers by component. The expert that is not trained is loaded only for this validation."""
         experts = {trained_component(self._settings, self._model): trainer.denoiser}
         if self._other_expert:
             experts[self._other_expert.component] = self._other_expert.load(self._world, trainer.plan)
         return experts
 
-    def _sample_share(self, experts: dict[str, Denoiser]) -> dict[int, Tensor]:
-        """Sample this rank's prompts. Sharded ranks must make equally many passes, so each round's are alike."""
-        alike, world, results = defaultdict(list), self._world, {}
-        for at, prompt in enumerate(self._prompts):
+    def _sample_rank_share(self, experts: dict[str, Denoiser]) -> dict[int, Tensor]:
+        """Sample this rank's prompts. They are grouped so that sharded ranks make equally many passes in each round."""
+        groups = defaultdict(list)
+        world = self._world
+        results = {}
+        for index, prompt in enumerate(self._prompts):
             case = prompt.case
             is_guided = prompt.conditions.negative_text is not None
-            settings = self._wanted.with_options(case.options)
+            settings = self._video_settings.with_options(case.options)
             stepping = settings.stepping(self._model, case.steps, case.window.height, case.window.width)
-            alike[stepping, case.window.frames, is_guided].append(at)
-        for group in alike.values():
+            groups[stepping, case.window.frames, is_guided].append(index)
+        for group in groups.values():
             for first in range(0, len(group), world.data_size):
-                at = group[min(first + world.data_rank, len(group) - 1)]
-                results[at] = self._sample(self._prompts[at], experts).cpu()
+                index = group[min(first + world.data_rank, len(group) - 1)]
+                results[index] = self._sample(self._prompts[index], experts).cpu()
         return results if world.rank % world.sequence_size == 0 else {}
 
     def _sample(self, prompt: EncodedCase, experts: dict[str, Denoiser]) -> Tensor:
-        model, conditions, noise = self._model, prompt.conditions, prompt.noise.to(self._world.device)
-        settings = self._wanted.with_options(prompt.case.options)
+        model = self._model
+        conditions = prompt.conditions
+        noise = prompt.noise.to(self._world.device)
+        settings = self._video_settings.with_options(prompt.case.options)
         if self._student:
             student = settings.adjusted(self._student)
             random = student_random_for(prompt.case, settings.seed)
@@ -97,33 +105,36 @@ class TrainingValidator:
         stepping = settings.stepping(model, prompt.case.steps, window.height, window.width)
         return sample_with_scheduler(model, velocities, conditions, guidance, noise, stepping)
 
-    def _publish(self, step: int, scores: str, results: dict[int, Tensor], tracker: Tracker | None) -> None:
+    def _publish(self, step: int, scores_file: str, results: dict[int, Tensor], tracker: Tracker | None) -> None:
+        """Decode, score and store the videos of a step. Only rank 0 calls this."""
         assert tracker
-        model, wanted = self._model, self._wanted
+        model = self._model
+        settings = self._video_settings
         vae = model.family.vae(model, "fp32", self._world.device)
-        renderer = VideoRenderer(vae, model.geometry, wanted.cache)
-        videos, copies = [], defaultdict[int, list[tuple[Path, str]]](list)
+        renderer = VideoRenderer(vae, model.geometry, settings.cache)
+        videos = []
+        copies = defaultdict[int, list[tuple[Path, str]]](list)
         with ScratchFolder() as scratch:
-            for at, prompt in enumerate(self._prompts):
+            for index, prompt in enumerate(self._prompts):
                 case = prompt.case
                 name = f"validation_step_{step}_inference_steps_{case.steps}_video_{case.number}"
-                videos.append(self._score(renderer, name, case, results[at]))
+                videos.append(self._score(renderer, name, case, results[index]))
                 copy = scratch / f"{name}.mp4"
                 copy.write_bytes(self._folder.storage.read(f"{VALIDATION}/{copy.name}"))
                 copies[case.steps].append((copy, case.caption))
-            solver = None if self._student else wanted.solver_for(model)
+            solver = None if self._student else settings.solver_for(model)
             summary = {"step": step, "solver": solver, **gate_videos(videos, None).model_dump()}
             tracker.log_validation(step, copies, summary["ssim_mean"])
-        self._folder.write_json(scores, summary)
+        self._folder.write_json(scores_file, summary)
 
     def _score(self, renderer: VideoRenderer, name: str, case: Case, latents: Tensor) -> VideoResult:
         check_finite(case, latents)
-        video, tiled = renderer.render(case, latents, tiled=self._wanted.vae_tiling)
-        files = {"video": join(self._wanted.output_dir, f"{name}.mp4")}
+        video, tiled = renderer.render(case, latents, tiled=self._video_settings.vae_tiling)
+        files = {"video": join(self._video_settings.output_dir, f"{name}.mp4")}
         write_mp4(files["video"], video.frames, video.fps)
         values = {}
         if video.reference is not None:
-            files["beside_reference"] = join(self._wanted.output_dir, f"{name}_beside_reference.mp4")
+            files["beside_reference"] = join(self._video_settings.output_dir, f"{name}_beside_reference.mp4")
             write_beside_reference(files["beside_reference"], video)
             values = {metric: feature.compute(video) for metric, feature in REFERENCE_METRICS.items()}
         return VideoResult.of(case, values, **files, tiled=tiled, inference_steps=case.steps)
@@ -131,7 +142,7 @@ class TrainingValidator:
 
 @dataclass(frozen=True)
 class OtherExpert:
-    """Where the other expert's weights are, and its LoRA if it has one."""
+    """The expert that this run does not train, but that validation needs: its weights, and its LoRA if it has one."""
 
     settings: TrainSettings
     model: Model
@@ -145,25 +156,25 @@ class OtherExpert:
 
 
 def find_other_expert(settings: TrainSettings, model: Model) -> OtherExpert | None:
-    """Take it from the export of the pair's other run, or else from the model and any --init-lora that is for it."""
+    """Locate the other expert in the partner run's export, or else in the model and any --init-lora for that expert."""
     if len(model.transformers) < 2:
         return None
     index = 1 if settings.expert == EXPERTS[0] else 0
     component = model.transformers[index]
     loras = settings.init_lora
-    folder = _run_beside(settings, EXPERTS[index])
+    folder = _partner_run(settings, EXPERTS[index])
     if folder and folder.export_metadata(EXPORT):
         if not folder.storage.size(f"{EXPORT}/{DIFFUSERS_FILE}"):
             return OtherExpert(settings, open_model(folder.location(EXPORT), settings.cache), component)
         loras = (f"{folder.location(f'{EXPORT}/{DIFFUSERS_FILE}')}:{EXPERTS[index]}",)
-    if not any(component in each.components(model.transformers) for each in open_loras(loras, settings.cache)):
+    if not any(component in lora.components(model.transformers) for lora in open_loras(loras, settings.cache)):
         return OtherExpert(settings, model, component)
-    as_in_the_files = {"lora_rank": 0, "lora_alpha": None, "lora_layers": ()}
-    with_loras = settings.model_copy(update={"lora_training": True, "init_lora": loras} | as_in_the_files)
+    shape_from_files = {"lora_rank": 0, "lora_alpha": None, "lora_layers": ()}
+    with_loras = settings.model_copy(update={"lora_training": True, "init_lora": loras} | shape_from_files)
     return OtherExpert(settings, model, component, InitialLora.of(with_loras, model, component))
 
 
-def _run_beside(settings: TrainSettings, expert: str) -> RunFolder | None:
+def _partner_run(settings: TrainSettings, expert: str) -> RunFolder | None:
     """Find the other run of a pair, such as OUT/high for OUT/low, if it trained that expert of the same model."""
     folder = other_expert_folder(settings)
     if folder is None or folder.storage.size(AWAITS_RESTART) is not None:

@@ -1,1 +1,1 @@
-"""Building a network to train: sharding, LoRA, 8-bit weights, recomputation and the race of variants."""
+"""Building the network to train: sharding, LoRA, 8-bit weights, activation checkpointing and kernel selection."""

@@ -1,4 +1,4 @@
-"""LoRA layers, the weights that they begin with, and the files in which diffusers, ComfyUI and others expect them."""
+"""LoRA training: adding the layers, initialising their weights, and saving them for diffusers and ComfyUI."""
 
 import json
 import math
@@ -26,7 +26,8 @@ from fastvideo_core.training.checks import lora_layers
 from fastvideo_core.training.settings import TrainSettings
 
 FIRST = "default"  # a denoiser's first adapter. Any other has the name of its network
-DOWN, UP = f".lora_A.{FIRST}.weight", f".lora_B.{FIRST}.weight"
+DOWN = f".lora_A.{FIRST}.weight"
+UP = f".lora_B.{FIRST}.weight"
 
 _REPEATED_IN_HEADER = {
     "base_model",
@@ -45,10 +46,11 @@ def alpha_of(settings: TrainSettings) -> float:
 
 
 def add_lora(denoiser: nn.Module, layers: Sequence[str], settings: TrainSettings, further: Sequence[str] = ()) -> None:
-    """Freeze the denoiser, and give it LoRA layers on the meta device, with an adapter more for each of `further`."""
+    """Freeze the denoiser, and add LoRA layers on the meta device. Each `further` network gets its own adapter."""
     import peft  # takes seconds
 
-    if not (present := sorted({name for name, _ in denoiser.named_modules()}.intersection(layers))):
+    present = sorted({name for name, _ in denoiser.named_modules()}.intersection(layers))
+    if not present:
         raise RequestError("This model has none of the layers that --lora-layers names. Choose others.")
     config = peft.LoraConfig(r=settings.lora_rank, lora_alpha=alpha_of(settings), target_modules=present)
     with warnings.catch_warnings():
@@ -68,16 +70,18 @@ def adapter_for(denoiser: nn.Module, network: str) -> str:
 
 @contextmanager
 def adapter_of(denoiser: nn.Module, network: str | None) -> Iterator[None]:
-    """Within this, only the network's adapter is active, or none. peft's own switch would freeze the others."""
+    """Temporarily activate only the network's adapter, or none. peft's own switch would freeze the other adapters."""
     has_adapters = hasattr(denoiser, "peft_config")
-    layers: list[Any] = [each for each in denoiser.modules() if "_active_adapter" in vars(each)] if has_adapters else []
-    before = [layer._active_adapter for layer in layers]
+    layers: list[Any] = (
+        [module for module in denoiser.modules() if "_active_adapter" in vars(module)] if has_adapters else []
+    )
+    previous = [layer._active_adapter for layer in layers]
     for layer in layers:
         layer._active_adapter = [] if network is None else [adapter_for(denoiser, network)]
     try:
         yield
     finally:
-        for layer, active in zip(layers, before, strict=True):
+        for layer, active in zip(layers, previous, strict=True):
             layer._active_adapter = active
 
 
@@ -91,26 +95,31 @@ def base_name(name: str) -> str:
 
 
 class TrainedLora:
-    """A trained LoRA, from the whole trainable weights."""
+    """A trained LoRA, built from the gathered trainable weights, that can be merged into the base or saved."""
 
     def __init__(self, weights: Mapping[str, Tensor], settings: TrainSettings) -> None:
         layers = [name.removesuffix(DOWN) for name in weights if name.endswith(DOWN)]
         self._pairs = {layer: (weights[layer + DOWN], weights[layer + UP]) for layer in layers}
-        self._rank, self._alpha = settings.lora_rank, alpha_of(settings)
+        self._rank = settings.lora_rank
+        self._alpha = alpha_of(settings)
 
     def merged(self, name: str, base: Tensor) -> Tensor:
         """Return a base weight with its change, in float32, since bfloat16 would round much of that away."""
-        if not (pair := self._pairs.get(name.removesuffix(".weight"))):
+        pair = self._pairs.get(name.removesuffix(".weight"))
+        if not pair:
             return base
-        return torch.addmm(base.float(), pair[1], pair[0], alpha=self._alpha / self._rank)
+        down, up = pair
+        return torch.addmm(base.float(), up, down, alpha=self._alpha / self._rank)
 
     def save(self, folder: Path, family: Family, export: ExportMetadata) -> None:
-        """Write the files for diffusers and for ComfyUI. Each says what it is, since it travels without its export."""
+        """Write the files for diffusers and for ComfyUI. Each has metadata in its header, since it is shared on its
+        own.
+        """
         if family.has_original_lora_form:
-            diffusers = comfyui = self._with_alpha_multiplied_in("diffusion_model", family.original_name)
+            diffusers = comfyui = self._peft_tensors("diffusion_model", family.original_name)
         else:
-            diffusers = self._with_alpha_multiplied_in("transformer", lambda layer: layer)
-            comfyui = self._with_alpha_apart("diffusion_model", family.original_name)
+            diffusers = self._peft_tensors("transformer", lambda layer: layer)
+            comfyui = self._kohya_tensors("diffusion_model", family.original_name)
         repeated = export.model_dump(include=_REPEATED_IN_HEADER)
         metadata = LoraMetadata(**repeated, step=export.steps, rank=self._rank, alpha=self._alpha)
         fields = metadata.model_dump(mode="json", exclude_defaults=True)
@@ -119,7 +128,7 @@ class TrainedLora:
         save_file(diffusers, folder / DIFFUSERS_FILE, header)
         save_file(comfyui, folder / COMFYUI_FILE, header)
 
-    def _with_alpha_multiplied_in(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
+    def _peft_tensors(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
         """Name the tensors as PEFT does. Most readers of that form take alpha to be the rank."""
         tensors = {}
         for layer, (down, up) in self._pairs.items():
@@ -127,7 +136,7 @@ class TrainedLora:
             tensors[f"{prefix}.{name_of(layer)}.lora_B.weight"] = up * (self._alpha / self._rank)
         return tensors
 
-    def _with_alpha_apart(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
+    def _kohya_tensors(self, prefix: str, name_of: Callable[[str], str]) -> dict[str, Tensor]:
         """Name the tensors as kohya's trainers do."""
         tensors = {}
         for layer, (down, up) in self._pairs.items():
@@ -138,7 +147,7 @@ class TrainedLora:
 
 
 def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """Write tensors as any other file. safetensors alone ignores the umask, and hides a full disk's errno."""
+    """Write a safetensors file. Unlike the library, this respects the umask and reports a full disk's errno."""
     path.touch()
     mode = path.stat().st_mode
     try:
@@ -153,7 +162,7 @@ def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) 
 
 @dataclass(frozen=True)
 class InitialLora:
-    """Several files stand side by side along the rank. What they leave free starts as a new LoRA does."""
+    """A LoRA's initial weights. `--init-lora` files are concatenated along the rank, and spare ranks start fresh."""
 
     settings: TrainSettings  # with the rank and alpha of the files, if none were given
     pairs: dict[str, LoraMatrices] = field(default_factory=dict)
@@ -161,24 +170,34 @@ class InitialLora:
 
     @classmethod
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "InitialLora":
+        """Read the `--init-lora` files that apply to this transformer, and check that the run can train them."""
         if not settings.init_lora:
             return cls(settings)
-        given = distinct_loras(model, open_loras(settings.init_lora, settings.cache), settings.cache)
-        if not (choices := tuple(each for each in given if component in each.components(model.transformers))):
-            raise RequestError(f"{given[0].name} is for the other expert. To use it anyway, add :{settings.expert}.")
-        pairs, adapted = dict[str, LoraMatrices](), set(lora_layers(settings, model))
+        files = distinct_loras(model, open_loras(settings.init_lora, settings.cache), settings.cache)
+        choices = tuple(file for file in files if component in file.components(model.transformers))
+        if not choices:
+            raise RequestError(f"{files[0].name} is for the other expert. To use it anyway, add :{settings.expert}.")
+        pairs = dict[str, LoraMatrices]()
+        adapted = set(lora_layers(settings, model))
         for choice in choices:
             lora = read_lora(choice, model, component)
-            if outside := sorted({*lora.differences, *lora.pairs.keys() - adapted}):
-                could = not lora.differences and {*outside} <= {*lora_layers(settings, model, every=True)}
-                remedy = "Leave out --lora-layers" if could else "Such a LoRA serves only `fvflow generate --lora`"
-                raise RequestError(f"{choice.name} changes {outside[0]}, which this run would not train. {remedy}.")
-            pairs |= {layer: _beside(pairs.get(layer), pair) for layer, pair in lora.pairs.items()}
+            if untrained := sorted({*lora.differences, *lora.pairs.keys() - adapted}):
+                is_only_unselected = not lora.differences and {*untrained} <= {
+                    *lora_layers(settings, model, every=True)
+                }
+                remedy = (
+                    "Leave out --lora-layers"
+                    if is_only_unselected
+                    else "Such a LoRA serves only `fvflow generate --lora`"
+                )
+                raise RequestError(f"{choice.name} changes {untrained[0]}, which this run would not train. {remedy}.")
+            pairs |= {layer: _concatenate(pairs.get(layer), pair) for layer, pair in lora.pairs.items()}
         widest = max(pairs.values(), key=lambda pair: len(pair.down))
+        rank = len(widest.down)
         if not settings.lora_rank:
-            alpha = settings.lora_alpha or abs(widest.scale) * len(widest.down) or None
-            settings = settings.model_copy(update={"lora_rank": len(widest.down), "lora_alpha": alpha})
-        if settings.lora_rank < (rank := len(widest.down)):
+            alpha = settings.lora_alpha or abs(widest.scale) * rank or None
+            settings = settings.model_copy(update={"lora_rank": rank, "lora_alpha": alpha})
+        if settings.lora_rank < rank:
             raise RequestError(f"--init-lora has rank {rank}. Leave out --lora-rank, or raise it to {rank}.")
         return cls(settings, pairs, choices)
 
@@ -187,8 +206,9 @@ class InitialLora:
         return list(map(lora_identity, self.choices))
 
     def value(self, name: str, shape: torch.Size) -> Tensor:
-        """Return a weight, the same on every rank and for any sharding."""
-        settings, pair = self.settings, self.pairs.get(name.removesuffix(UP).removesuffix(DOWN))
+        """Return the initial value of a LoRA weight, which is the same on every rank and for any sharding."""
+        settings = self.settings
+        pair = self.pairs.get(name.removesuffix(UP).removesuffix(DOWN))
         if name.endswith(UP):
             up = torch.zeros(shape)
             if pair:
@@ -201,7 +221,7 @@ class InitialLora:
         return down
 
 
-def _beside(first: LoraMatrices | None, second: LoraMatrices) -> LoraMatrices:
+def _concatenate(first: LoraMatrices | None, second: LoraMatrices) -> LoraMatrices:
     if first is None:
         return second
     ups = [first.scale * first.up, second.scale * second.up]

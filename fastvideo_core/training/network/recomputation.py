@@ -1,5 +1,6 @@
-"""What a block keeps for the backward pass, and where: ways to run a block, for `Denoiser.run_blocks`."""
+"""Activation checkpointing: runners for `Denoiser.run_blocks` that recompute activations, or keep them on the host."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from fastvideo_core.models.denoiser import Runner, run_block_directly
 from fastvideo_core.training.common_settings import Checkpointing
 
-_PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
+_MATRIX_PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
 _ATTENTION = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
     torch.ops.aten._scaled_dot_product_flash_attention.default,
@@ -20,12 +21,12 @@ _ATTENTION = {
 
 
 def _keep_products(_context: Any, operation: Any, *_: Any, **__: Any) -> CheckpointPolicy:
-    return _policy(operation in _PRODUCTS or operation in _ATTENTION)
+    return _policy(operation in _MATRIX_PRODUCTS or operation in _ATTENTION)
 
 
-def _keep_self_attention(text_length: int, _context: Any, operation: Any, *given: Any, **_: Any) -> CheckpointPolicy:
-    """Keep no attention to the text: it is cheap to compute again, and its output is just as large."""
-    return _policy(operation in _ATTENTION and bool(given[1].shape[2] > text_length))
+def _keep_self_attention(text_length: int, _context: Any, operation: Any, *args: Any, **_: Any) -> CheckpointPolicy:
+    """Keep only self-attention. Attention to the text is cheap to recompute, and its output is just as large."""
+    return _policy(operation in _ATTENTION and bool(args[1].shape[2] > text_length))
 
 
 def _policy(keeps: bool) -> CheckpointPolicy:
@@ -39,50 +40,56 @@ def recomputing_runner(kind: Checkpointing, text_length: int) -> Runner:
         policy = _keep_products if kind == "ops" else partial(_keep_self_attention, text_length)
         options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
 
-    def run(block: nn.Module, *given: Any) -> Tensor:
+    def run(block: nn.Module, *args: Any) -> Tensor:
         if not torch.is_grad_enabled():
-            return run_block_directly(block, *given)
-        output: Tensor = checkpoint(run_block_directly, block, *given, **options)
+            return run_block_directly(block, *args)
+        output: Tensor = checkpoint(run_block_directly, block, *args, **options)
         return output
 
     return run
 
 
 class InputsOnHost:
-    """Keeps the inputs of recomputed blocks in pinned host memory. They travel beside the blocks' own work."""
+    """Keeps the inputs of recomputed blocks in pinned host memory. The copies overlap with the blocks' computation."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
-        self._leaving: Tensor | None = None  # held until its copy has ended, or its memory would be used again
-        self._last: _Stored | None = None
+        self._being_copied: Tensor | None = None  # held until its copy has ended, or its memory would be used again
+        self._last_stored: _Stored | None = None
 
     def around(self, runner: Runner) -> Runner:
-        def run(block: nn.Module, tokens: Tensor, *given: Any) -> Tensor:
+        """Wrap a runner so that the block's input is saved on the host for the backward pass."""
+
+        def run(block: nn.Module, tokens: Tensor, *args: Any) -> Tensor:
             address = tokens.data_ptr(), tokens.shape  # not the tensor, which the hook would keep on the device
 
             def store(tensor: Tensor) -> Tensor | _Stored:
                 return self._store(tensor) if (tensor.data_ptr(), tensor.shape) == address else tensor
 
             with torch.autograd.graph.saved_tensors_hooks(store, self._fetch):
-                return runner(block, tokens, *given)
+                return runner(block, tokens, *args)
 
         return run
 
     def _store(self, tensor: Tensor) -> "_Stored":
-        self._meet()
+        self._synchronise_streams()
         with torch.cuda.stream(self._stream):
             on_host = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor.detach(), non_blocking=True)
-        self._leaving, self._last = tensor.detach(), _Stored(on_host, self._last)
-        return self._last
+        self._being_copied = tensor.detach()
+        self._last_stored = _Stored(on_host, self._last_stored)
+        return self._last_stored
 
     def _fetch(self, stored: "Tensor | _Stored") -> Tensor:
         if isinstance(stored, Tensor):
             return stored
         self._start_fetching(stored)
-        self._meet()
-        tensor, stored.on_device, self._leaving, self._last = stored.on_device, None, None, None
-        if stored.before:
-            self._start_fetching(stored.before)
+        self._synchronise_streams()
+        tensor = stored.on_device
+        stored.on_device = None
+        self._being_copied = None
+        self._last_stored = None
+        if stored.previous:
+            self._start_fetching(stored.previous)
         assert tensor is not None
         return tensor
 
@@ -93,13 +100,16 @@ class InputsOnHost:
             with torch.cuda.stream(self._stream):
                 stored.on_device.copy_(stored.on_host, non_blocking=True)
 
-    def _meet(self) -> None:
+    def _synchronise_streams(self) -> None:
         """Each stream waits for what the other has been given so far. The host waits for neither."""
         torch.cuda.current_stream().wait_stream(self._stream)
         self._stream.wait_stream(torch.cuda.current_stream())
 
 
+@dataclass(eq=False)
 class _Stored:
-    def __init__(self, on_host: Tensor, before: "_Stored | None") -> None:
-        self.on_host, self.before = on_host, before
-        self.on_device: Tensor | None = None
+    """A block's input in host memory. It links to the previous block's input, so that that can be prefetched."""
+
+    on_host: Tensor
+    previous: "_Stored | None"
+    on_device: Tensor | None = None

@@ -52,7 +52,8 @@ def build(
 
     The plan defaults to the one that the flags name.
     """
-    plan, frozen = plan or MemoryPlan.from_flags(settings), role == "frozen"
+    plan = plan or MemoryPlan.from_flags(settings)
+    frozen = role == "frozen"
     is_masked = role == "exported" and settings.method.masks_attention
     block_frames = settings.causal_frames if is_masked else None
     denoiser = model.family.denoiser(empty_transformer(model, component), block_frames, world.sequence_group)
@@ -73,19 +74,19 @@ def build(
         offload = CPUOffloadPolicy() if _is_offloaded(plan, world) else OffloadPolicy()
         # Also the root is resharded after a forward pass: otherwise validation would leave stale weights behind.
         shard = partial(fully_shard, mesh=world.mesh, offload_policy=offload, reshard_after_forward=True)
-        gathered = torch.bfloat16 if bf16 else None
+        parameter_dtype = torch.bfloat16 if bf16 else None
         for block in denoiser.blocks:
-            shard(block, mp_policy=MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False))
+            shard(block, mp_policy=MixedPrecisionPolicy(parameter_dtype, torch.float32, cast_forward_inputs=False))
         shard(denoiser, mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False))
     return denoiser
 
 
 def arrange_blocks(denoiser: Denoiser, plan: MemoryPlan, device: torch.device, *, compiles: bool = False) -> None:
     """Have each block recomputed, offloaded and compiled as the plan and `compiles` say."""
-    finished = denoiser.compiled if compiles else lambda runner: runner
-    denoiser.run_blocks(finished(run_block_directly))
+    maybe_compile = denoiser.compiled if compiles else lambda runner: runner
+    denoiser.run_blocks(maybe_compile(run_block_directly))
     if plan.checkpointing:
-        runner = finished(recomputing_runner(plan.checkpointing, denoiser.text_length))
+        runner = maybe_compile(recomputing_runner(plan.checkpointing, denoiser.text_length))
         if plan.inputs_on_host and device.type == "cuda":
             runner = InputsOnHost().around(runner)
         denoiser.run_blocks(runner, plan.recomputed(len(denoiser.blocks)))
@@ -102,19 +103,22 @@ def load(
     start: InitialLora | None = None,
     further: Sequence[str] = (),
 ) -> Denoiser:
-    """Build a denoiser, and read this rank's part of its weights. Without a `start`, any LoRA is new."""
-    plan, start = plan or MemoryPlan.from_flags(settings), start or InitialLora(settings)
+    """Build a denoiser, and read this rank's shard of its weights. Without `start`, a LoRA is freshly initialised."""
+    plan = plan or MemoryPlan.from_flags(settings)
+    start = start or InitialLora(settings)
     denoiser = build(settings, model, component, world, plan, role=role, further=further)
     files = WeightFiles(model, component)
     files.check({name: weight for name, weight in named_weights(denoiser).items() if not lora.is_lora(name)})
     denoiser.to_empty(device="cpu" if _is_offloaded(plan, world) else world.device)
-    scales = {_own_name(denoiser, name): weight for name, weight in denoiser.named_parameters()}
+    scales = {_diffusers_name(denoiser, name): weight for name, weight in denoiser.named_parameters()}
     for name, weight in named_weights(denoiser).items():
-        if not (part := local_tensor(weight)).numel():
+        part = local_tensor(weight)
+        if not part.numel():
             continue
         rows = local_rows(weight)
         values = start.value(name, weight.shape)[rows] if lora.is_lora(name) else files.read(name, rows)
-        if (scale := scales.get(name + SCALE_SUFFIX)) is not None:
+        scale = scales.get(name + SCALE_SUFFIX)
+        if scale is not None:
             values, factors = quantise_rows(values.to(world.device))
             local_tensor(scale).copy_(factors)
         part.copy_(values)
@@ -128,8 +132,9 @@ def load(
 def networks_on(
     settings: TrainSettings, starts: Mapping[str, Model], make: Callable[[Model, Role, list[str]], Denoiser]
 ) -> dict[str, Denoiser]:
-    """Have one denoiser made for each base, by its model, its first network's role and its further trained networks."""
-    roles, denoisers = {EXPORTED: "exported", **settings.method.networks}, dict[str, Denoiser]()
+    """Return each network's denoiser. `make(model, role, further_networks)` is called once for each shared base."""
+    roles = {EXPORTED: "exported", **settings.method.networks}
+    denoisers = dict[str, Denoiser]()
     for model, names in settings.method.shared_bases(settings, starts):
         further = [name for name in names[1:] if roles[name] == "trained"]
         denoisers |= dict.fromkeys(names, make(model, cast(Role, roles[names[0]]), further))
@@ -138,15 +143,15 @@ def networks_on(
 
 def named_weights(denoiser: Denoiser, network: str = EXPORTED) -> dict[str, nn.Parameter]:
     """Return the model's weights and those of the network's LoRA, if any, by their names in diffusers."""
-    own = f".{lora.adapter_for(denoiser, network)}.weight"
+    adapter_suffix = f".{lora.adapter_for(denoiser, network)}.weight"
     return {
-        _own_name(denoiser, name.replace(own, f".{lora.FIRST}.weight")): weight
+        _diffusers_name(denoiser, name.replace(adapter_suffix, f".{lora.FIRST}.weight")): weight
         for name, weight in denoiser.named_parameters()
-        if not name.endswith(SCALE_SUFFIX) and (name.endswith(own) or not lora.is_lora(name))
+        if not name.endswith(SCALE_SUFFIX) and (name.endswith(adapter_suffix) or not lora.is_lora(name))
     }
 
 
-def _own_name(denoiser: Denoiser, name: str) -> str:
+def _diffusers_name(denoiser: Denoiser, name: str) -> str:
     return denoiser.stored_name(lora.base_name(name))
 
 
@@ -164,7 +169,7 @@ class Fp8Linear(nn.Linear):
 
 
 def store_in_fp8(blocks: nn.Module) -> None:
-    """Change each frozen linear layer, on the meta device."""
+    """Convert each frozen linear layer to an `Fp8Linear`, while it is still on the meta device."""
     for layer in blocks.modules():
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
             layer.__class__ = Fp8Linear

@@ -1,4 +1,6 @@
-"""The variants that a run trains with: those of its checkpoint, or else the winners of a race on one block."""
+"""Choosing a run's attention kernel, and whether to compile its blocks. A new run times the candidates on one block (a
+"race"), and a resumed run keeps its checkpoint's choice.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -21,7 +23,7 @@ from fastvideo_core.training.parallel import World
 from fastvideo_core.training.settings import TrainSettings
 
 _PATHS = ("attention", "training")
-_SMALL_SIDE = 32  # of the latents on which stock's rounding is measured
+_SMALL_SIDE = 32  # of the latents on which the default variant's rounding error is measured
 
 
 def choose_variants(
@@ -34,7 +36,7 @@ def choose_variants(
     *,
     sizes_vary: bool = False,
 ) -> dict[str, str]:
-    """Choose on one rank, before the weights load. `shape` is the largest latents', and `earlier` a resumed run's."""
+    """Choose on one rank, before weights load. `shape` is the largest latent's, and `earlier` a resumed run's choice."""
     if earlier is not None and RACE not in settings.variants:
         return {path: racer.pinned(path) or earlier.get(path, STOCK) for path in _PATHS}
     device = racer.device
@@ -49,51 +51,53 @@ def choose_variants(
     heads = size.heads // settings.sp_size, size.head_width
     attention = choose_attention(racer, (tokens, *heads), dtype, flops, trains=True)
 
-    ours = [max(1, frames // settings.sp_size // block) * block, *shape[2:]]
+    rank_shape = [max(1, frames // settings.sp_size // block) * block, *shape[2:]]
     plan = MemoryPlan(plan.checkpointing)
     kind = settings.model_dump(include={"objective", "lora_training", "lora_rank", "base_precision", "allow_tf32"})
     with use_attention_kernel(attention, device):
-        contestants = partial(_contestants, settings, model, plan, ours, device, sizes_vary)
-        facts = [model.configs[component], kind, str(plan), str(dtype), attention, sizes_vary]
-        training = racer.choose("training", facts, ours, flops, contestants)
+        candidates = partial(_race_candidates, settings, model, plan, rank_shape, device, sizes_vary)
+        cache_key_parts = [model.configs[component], kind, str(plan), str(dtype), attention, sizes_vary]
+        training = racer.choose("training", cache_key_parts, rank_shape, flops, candidates)
     return {"attention": attention, "training": training}
 
 
-def _contestants(
+def _race_candidates(
     settings: TrainSettings, model: Model, plan: MemoryPlan, shape: list[int], device: torch.device, sizes_vary: bool
 ) -> RaceCandidates:
+    """Build the eager and the compiled trial. Their tolerance comes from the eager trial's error against float32."""
     block = settings.causal_frames or 1
     video = random_video(model, shape, device, spans=shape[0] // block if settings.causal_frames else 1)
     small = video.cropped(block, _SMALL_SIDE)
     in_float32 = settings.model_copy(update={"mixed_precision": "no"})
-    exact = _trial(in_float32, first_block(in_float32, model, plan, device), plan, False, small)
-    trial = partial(_trial, settings, first_block(settings, model, plan, device), plan)
+    exact = _run_trial(in_float32, first_block(in_float32, model, plan, device), plan, False, small)
+    trial = partial(_run_trial, settings, first_block(settings, model, plan, device), plan)
     videos = [video]
     if sizes_vary:  # a second size makes torch compile the graph that serves any size
         videos.insert(0, video.cropped(block, _SMALL_SIDE // 2))
 
-    def on_all(compiles: bool) -> list[Tensor]:
-        return [tensor for each in videos for tensor in trial(compiles, each)]
+    def run_on_all_videos(compiles: bool) -> list[Tensor]:
+        return [tensor for trial_video in videos for tensor in trial(compiles, trial_video)]
 
-    trials = {STOCK: partial(on_all, False), "compiled": partial(on_all, True)}
+    trials = {STOCK: partial(run_on_all_videos, False), "compiled": partial(run_on_all_videos, True)}
     return RaceCandidates(trials, relative_error(trial(False, small), exact))
 
 
 def first_block(settings: TrainSettings, model: Model, plan: MemoryPlan, device: torch.device) -> Denoiser:
-    """Load the model without its other blocks."""
+    """Load a denoiser that has only the model's first block."""
     component = trained_component(settings, model)
-    short = model.with_one_block(component)
-    denoiser, random = sharding.load(settings, short, component, World(0, 1, device), plan), torch.Generator()
+    one_block_model = model.with_one_block(component)
+    denoiser = sharding.load(settings, one_block_model, component, World(0, 1, device), plan)
+    random = torch.Generator()
     for name, weight in denoiser.named_parameters():
         if "lora_B" in name:  # which starts at zero, and would hide a wrong product
             weight.detach().copy_(0.02 * torch.randn(weight.shape, generator=random.manual_seed(0)))
     return denoiser
 
 
-def _trial(
+def _run_trial(
     settings: TrainSettings, denoiser: Denoiser, plan: MemoryPlan, compiles: bool, video: DenoiserInput
 ) -> list[Tensor]:
-    """Return the velocity, and the block's gradients."""
+    """Run a forward and backward pass, and return the velocity and the block's gradients."""
     device = video.latents.device
     sharding.arrange_blocks(denoiser, plan, device, compiles=compiles)
     denoiser.zero_grad()

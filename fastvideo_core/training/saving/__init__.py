@@ -1,1 +1,1 @@
-"""What a run stores: checkpoints, resuming from them, and exports."""
+"""Saving a run: checkpoints, resuming from them, exports, and the disk space that they need."""

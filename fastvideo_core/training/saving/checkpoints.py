@@ -1,4 +1,6 @@
-"""Checkpoints in torch's distributed format. One exists from the moment that its note does, which is written last."""
+"""Saving and loading checkpoints in torch's distributed format. A checkpoint counts as complete once its
+checkpoint.json exists, which is written last.
+"""
 
 import io
 import pickle
@@ -44,7 +46,7 @@ class Checkpoints:
         self._folder = folder
 
     def try_saving(self, world: World) -> None:
-        """Every rank writes a few bytes as a checkpoint is written, so that a refusal shows before the first step."""
+        """Have every rank write a tiny checkpoint, so that unwritable storage fails before the first step."""
         location = self._folder.location(_TRIAL)
         try:
             with full_disk_errors(location):
@@ -53,8 +55,8 @@ class Checkpoints:
                 )
         except storage_errors() as error:
             raise RequestError(
-                f"Checkpoints cannot be written to {self._folder.location(CHECKPOINTS)} ({describe_error(error)}). Allow "
-                "reading, writing and deleting there, or give another --output-dir."
+                f"Checkpoints cannot be written to {self._folder.location(CHECKPOINTS)} ({describe_error(error)}). "
+                "Allow reading, writing and deleting there, or give another --output-dir."
             ) from None
         world.once(lambda: self._folder.remove(_TRIAL))
 
@@ -79,25 +81,25 @@ class Checkpoints:
             storage.write(
                 CHECKPOINT_METADATA, checkpoint.model_copy(update={"sizes": sizes}).model_dump_json().encode()
             )
-            earlier = [each for each in whole_checkpoints(self._folder) if each.step <= checkpoint.step]
+            earlier = [stored for stored in whole_checkpoints(self._folder) if stored.step <= checkpoint.step]
             self.keep_only(earlier[:limit], up_to=checkpoint.step)
 
         world.once(lambda: retry_during_outage(commit))
         return checkpoint
 
     def set_aside(self, checkpoint: CheckpointMetadata) -> None:
-        """Keep a checkpoint that failed to load from being tried again. Its files stay until the run has got as far."""
+        """Mark a checkpoint as damaged so that it is not tried again. Its files stay until the run reaches its step."""
         Storage(checkpoint.location).move(CHECKPOINT_METADATA, DAMAGED_METADATA)
 
     def keep_only(self, kept: list[CheckpointMetadata], up_to: float = float("inf")) -> None:
-        """Remove all others, except those after step `up_to`, whole or not, since nothing has replaced them."""
-        names = {f"{CHECKPOINTS}/{name_of(each.location)}" for each in kept}
+        """Remove all checkpoints but `kept`. Those after step `up_to` stay, since nothing has replaced them."""
+        names = {f"{CHECKPOINTS}/{name_of(stored.location)}" for stored in kept}
         for step, name in sorted(self._folder.checkpoints().items()):
             if step <= up_to and name not in names:
                 self._remove(name)
 
     def _remove(self, name: str) -> None:
-        """Remove a checkpoint, its note first. Files that the user has put beside it stay."""
+        """Remove a checkpoint, starting with its metadata. Files that the user has added to its folder stay."""
         tensors = filter(_TORCH_FILE.fullmatch, self._folder.storage.children(name))
         self._folder.remove_files(name, [CHECKPOINT_METADATA, DAMAGED_METADATA, *tensors])
 
@@ -121,8 +123,8 @@ def load_checkpoint(checkpoint: CheckpointMetadata, tensors: dict[str, Tensor], 
 
 def checksum(tensors: Mapping[str, Tensor], world: World) -> int:
     """Return the sum of the float32 values' bits, which is the same for any sharding."""
-    ours = sum(int(local_tensor(tensor).view(torch.int32).sum(dtype=torch.int64)) for tensor in tensors.values())
-    return sum(world.gather(ours)[: world.mesh["shard"].size() if world.mesh else 1]) % 2**53
+    rank_sum = sum(int(local_tensor(tensor).view(torch.int32).sum(dtype=torch.int64)) for tensor in tensors.values())
+    return sum(world.gather(rank_sum)[: world.mesh["shard"].size() if world.mesh else 1]) % 2**53
 
 
 def _write(tensors: dict[str, Tensor], writer: "_CheckpointWriter") -> None:
@@ -139,19 +141,20 @@ def _cause(error: Any) -> BaseException:
 
 
 class _CheckpointWriter(FileSystemWriter):
-    """Writes a checkpoint's files, each transfer under `retrying`."""
+    """Writes a checkpoint's files, and passes each transfer through `retry`."""
 
-    def __init__(self, location: str, retrying: Callable[[Callable[[], Any]], Any]) -> None:
+    def __init__(self, location: str, retry: Callable[[Callable[[], Any]], Any]) -> None:
         super().__init__(location, sync_files=is_local(location))
-        self._retrying = retrying
+        self._retry = retry
         if not is_local(location):
-            self.fs, self.path = _ObjectStoreFiles(location), location  # type: ignore[assignment]
+            self.fs = _ObjectStoreFiles(location)
+            self.path = location  # type: ignore[assignment]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        return self._retrying(partial(_uncovering, super().write_data, plan, planner))
+        return self._retry(partial(_with_storage_errors, super().write_data, plan, planner))
 
     def finish(self, metadata: Any, results: Any) -> None:
-        self._retrying(partial(_uncovering, super().finish, metadata, results))
+        self._retry(partial(_with_storage_errors, super().finish, metadata, results))
 
 
 class _CheckpointReader(FileSystemReader):
@@ -160,18 +163,19 @@ class _CheckpointReader(FileSystemReader):
     def __init__(self, location: str) -> None:
         super().__init__(location)
         if not is_local(location):
-            self.fs, self.path = _ObjectStoreFiles(location), location  # type: ignore[assignment]
+            self.fs = _ObjectStoreFiles(location)
+            self.path = location  # type: ignore[assignment]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        return with_backoff(_uncovering)(super().read_data, plan, planner)
+        return with_backoff(_with_storage_errors)(super().read_data, plan, planner)
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         """Read the index, allowing only torch's own classes: it is a pickle, which could otherwise run any code."""
         return _IndexUnpickler(io.BytesIO(Storage(str(self.path)).read(".metadata"))).load()
 
 
-def _uncovering(transfer: Callable[..., Result], *arguments: Any) -> Result:
-    """Call `transfer`, and raise the storage's error where torch's archive code has put its own over it."""
+def _with_storage_errors(transfer: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `transfer`. If torch's archive code hides a storage error behind its own, raise the storage error."""
     try:
         return transfer(*arguments)
     except Exception as error:
@@ -184,7 +188,7 @@ def _uncovering(transfer: Callable[..., Result], *arguments: Any) -> Result:
 
 
 class _ObjectStoreFiles(FileSystem):
-    """Our own filesystem, whose uploads have the equal parts that R2 demands."""
+    """Gives torch our object-store client, whose uploads have the equal-sized parts that Cloudflare R2 demands."""
 
     def __init__(self, location: str) -> None:
         self._store, _ = filesystem(location)
@@ -205,7 +209,7 @@ class _ObjectStoreFiles(FileSystem):
         """Do nothing: s3fs would try to create a bucket that a policy for one prefix does not let it see."""
 
     def exists(self, path: Any) -> bool:
-        """Say no: torch asks only about the index, which is simply replaced."""
+        """Return False: torch asks only about the index file, which is simply replaced."""
         return False
 
     def rename(self, path: Any, new_path: Any) -> None:

@@ -1,4 +1,4 @@
-"""The room that a run's checkpoints and exports take, counted from the configs, and whether the disks have it."""
+"""Estimating the disk space of a run's checkpoints and exports, and refusing a run that would not fit."""
 
 import math
 import shutil
@@ -20,7 +20,7 @@ _TENSOR_OVERHEAD = 2048  # in a checkpoint, each tensor is an archive of its own
 
 @dataclass(frozen=True)
 class DiskUsage:
-    """The bytes of a checkpoint, an export and a snapshot, and how many of each there are at the most."""
+    """The size in bytes of one checkpoint, export and LoRA snapshot, and the largest number of each that is kept."""
 
     checkpoint: int
     checkpoints: int
@@ -35,16 +35,17 @@ class DiskUsage:
 
 
 def estimate_disk(settings: TrainSettings, model: Model, component: str, copied: int) -> DiskUsage:
-    """Count a run from step 0. `copied` is what an export's frozen parts take, unless they take no room."""
+    """Estimate a whole run's disk usage. `copied` is the bytes of frozen components that each export copies."""
     size = model.family.transformer_size(model, component)
     blocks = size.layers + 1  # what is outside them has about as many small tensors as one
     transformer = 4 * (size.total + blocks * size.block_vectors)
-    adapter = 4 * size.layers * size.lora_block(settings.lora_rank) * settings.lora_training
+    adapter = 4 * size.layers * size.lora_block(settings.lora_rank) if settings.lora_training else 0
     tensors = size.layers * size.lora_tensors if adapter else blocks * size.block_tensors
+    # Each trained network has its weights and two AdamW moments.
     copies = 3 * (1 + len(settings.method.named("trained"))) + bool(settings.ema_decay)
     return DiskUsage(
         checkpoint=copies * ((adapter or transformer) + tensors * _TENSOR_OVERHEAD),
-        checkpoints=min(_saves_after(0, settings), settings.checkpoints_total_limit + 1),
+        checkpoints=min(_count_saves_after(0, settings), settings.checkpoints_total_limit + 1),
         export=2 * adapter  # diffusers' and ComfyUI's
         + (0 if settings.export_adapter_only else transformer + 4 * size.unused + copied),
         exports=len(_exports_after(0, settings)),
@@ -55,7 +56,8 @@ def estimate_disk(settings: TrainSettings, model: Model, component: str, copied:
 
 def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: int = 1) -> dict[str, Any]:
     """Return a forecast's fields about the disk."""
-    copied, free = _frozen_bytes(model, component), None
+    copied = _frozen_bytes(model, component)
+    free = None
     if is_local(settings.output_dir):
         output = Path(settings.output_dir)
         existing = next(path for path in (output, *output.parents) if path.exists())
@@ -69,61 +71,71 @@ def forecast_disk(settings: TrainSettings, model: Model, component: str, runs: i
 def _frozen_bytes(model: Model, component: str) -> int:
     """Measure the parts that an export copies. Until they are downloaded, they count as fp32 and without the VAE."""
     root = model.fetch([])
-    files = [root / name for each, names in model.files.items() if each != component for name in names]
+    files = [root / name for other, names in model.files.items() if other != component for name in names]
     if model.has_weights and all(file.exists() for file in files):
         return sum(file.stat().st_size for file in files)
-    others = (model.family.transformer_size(model, each).total for each in model.transformers if each != component)
+    others = (model.family.transformer_size(model, other).total for other in model.transformers if other != component)
     return 4 * (model.family.text_encoder_weights(model) + sum(others))
 
 
 def check_disk(settings: TrainSettings, need: DiskUsage, step: int, *, discards: bool) -> None:
     """Refuse a run that lacks the room to go on from `step`. With `discards`, it first removes earlier results."""
     folder = RunFolder(settings.output_dir)
-    exports, saves = _exports_after(step, settings), _saves_after(step, settings)
+    exports = _exports_after(step, settings)
+    saves = _count_saves_after(step, settings)
     if not saves and folder.has_summary():  # at most the export is written again
         return
-    less = ["--export-adapter-only"] * (settings.lora_training and not settings.export_adapter_only)
+    saving_flags = ["--export-adapter-only"] if settings.lora_training and not settings.export_adapter_only else []
     if not folder.storage.local:
-        if (free := shutil.disk_usage(scratch := tempfile.gettempdir()).free) < need.export:
-            remedy = ", or give ".join(["Set TMPDIR to a folder on a larger disk", *less])
+        scratch = tempfile.gettempdir()
+        free = shutil.disk_usage(scratch).free
+        if free < need.export:
+            remedy = ", or give ".join(["Set TMPDIR to a folder on a larger disk", *saving_flags])
             raise RequestError(
                 f"An export of {decimal(need.export)} goes to {settings.output_dir} through {scratch}, which has "
                 f"{decimal(free)} free. {remedy}."
             )
         return
-    stored, existing = sum(folder.storage.sizes(CHECKPOINTS).values()), folder.exports()
-    most = settings.checkpoints_total_limit + 1
+    stored = sum(folder.storage.sizes(CHECKPOINTS).values())
+    existing = folder.exports()
+    max_checkpoints = settings.checkpoints_total_limit + 1
     if discards:
-        needed = need.checkpoint * min(saves, most) - stored + need.export * (len(exports) - len(existing))
+        needed = need.checkpoint * min(saves, max_checkpoints) - stored + need.export * (len(exports) - len(existing))
     else:
-        growth = min(need.checkpoint * saves, max(need.checkpoint * most - stored, need.checkpoint))
+        growth = min(need.checkpoint * saves, max(need.checkpoint * max_checkpoints - stored, need.checkpoint))
         # Exports that are replaced take room twice only one at a time.
         needed = growth + need.export * (len(exports.difference(existing)) + bool(exports.intersection(existing)))
-    needed += need.snapshot * len(snapshots := _snapshots_after(step, settings).difference(existing))
-    if (free := shutil.disk_usage(settings.output_dir).free) < needed:
-        less += ["--snapshot-steps 0"] * bool(snapshots and not settings.snapshot_epochs)
-        less += ["--checkpoints-total-limit 1"] * (need.checkpoints > 2)
-        less += ["--weight-only-checkpointing-steps 0"] * (len(exports) > 1)
+    snapshots = _snapshots_after(step, settings).difference(existing)
+    needed += need.snapshot * len(snapshots)
+    free = shutil.disk_usage(settings.output_dir).free
+    if free < needed:
+        if snapshots and not settings.snapshot_epochs:
+            saving_flags.append("--snapshot-steps 0")
+        if need.checkpoints > 2:
+            saving_flags.append("--checkpoints-total-limit 1")
+        if len(exports) > 1:
+            saving_flags.append("--weight-only-checkpointing-steps 0")
         raise RequestError(
             f"The run needs {decimal(needed)} more in {settings.output_dir}, which has {decimal(free)} free "
             f"(checkpoints: up to {need.checkpoints} of {decimal(need.checkpoint)}; exports: {len(exports)} of "
-            f"{decimal(need.export)}). Free some space, or give {' or '.join([*less, 'another --output-dir'])}."
+            f"{decimal(need.export)}). Free some space, or give {' or '.join([*saving_flags, 'another --output-dir'])}."
         )
 
 
-def _saves_after(step: int, settings: TrainSettings) -> int:
-    last, every = settings.max_train_steps, settings.checkpointing_steps or settings.max_train_steps
-    return math.ceil(last / every) - step // every if step < last else 0
+def _count_saves_after(step: int, settings: TrainSettings) -> int:
+    last = settings.max_train_steps
+    interval = settings.checkpointing_steps or settings.max_train_steps
+    return math.ceil(last / interval) - step // interval if step < last else 0
 
 
 def _exports_after(step: int, settings: TrainSettings) -> set[str]:
-    return {EXPORT, *_due_after(step, settings.weight_only_checkpointing_steps, settings)}
+    return {EXPORT, *_export_names_after(step, settings.weight_only_checkpointing_steps, settings)}
 
 
 def _snapshots_after(step: int, settings: TrainSettings) -> set[str]:
-    return _due_after(step, settings.snapshot_interval, settings) - _exports_after(step, settings)
+    return _export_names_after(step, settings.snapshot_interval, settings) - _exports_after(step, settings)
 
 
-def _due_after(step: int, every: int, settings: TrainSettings) -> set[str]:
-    steps = range((step // every + 1) * every, settings.max_train_steps + 1, every) if every else ()
-    return {f"{EXPORT}-{each}" for each in steps}
+def _export_names_after(step: int, interval: int, settings: TrainSettings) -> set[str]:
+    steps = range((step // interval + 1) * interval, settings.max_train_steps + 1, interval) if interval else ()
+    return {f"{EXPORT}-{export_step}" for export_step in steps}

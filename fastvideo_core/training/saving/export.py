@@ -1,4 +1,4 @@
-"""Writing the trained model as a diffusers folder."""
+"""Exporting the trained model as a diffusers folder, with metadata that says what it was trained from."""
 
 import hashlib
 import json
@@ -53,8 +53,12 @@ class Exporter:
     """Writes a run's exports: the trained weights, beside the base model's frozen parts."""
 
     def __init__(self, settings: TrainSettings, model: Model, component: str, world: World, stop: StopRequest) -> None:
-        self._settings, self._model, self._component, self._world = settings, model, component, world
-        self._folder, self._stop = RunFolder(settings.output_dir), stop
+        self._settings = settings
+        self._model = model
+        self._component = component
+        self._world = world
+        self._folder = RunFolder(settings.output_dir)
+        self._stop = stop
         self._is_local = self._folder.storage.local
         model.check_complete()  # now, since training itself may never read the parts that an export copies
         self._provenance = world.once(lambda: Provenance.of(settings, model, component))
@@ -71,14 +75,17 @@ class Exporter:
             format_version=FORMAT_VERSION,
             adapter_only=is_snapshot or self._settings.export_adapter_only,
         )
-        metadata = self._world.once(lambda: self._provenance.recorded(with_locations, self._model, self._settings))
+        metadata = self._world.once(
+            lambda: self._provenance.replace_locations(with_locations, self._model, self._settings)
+        )
         if self._world.once(lambda: self._is_written(name, metadata, is_snapshot=is_snapshot)):
             return
         self._world.once(lambda: check_unchanged(self._folder, name))
         if not metadata.adapter_only and self._settings.lora_training:
             self._world.once(lambda: self._provenance.check_base(self._model))
         check_stop = (lambda: None) if is_snapshot else self._stop.check_alone
-        trained, adapter = self._gathered(weights, may_stop=not is_snapshot), None
+        trained = self._gather_trained(weights, may_stop=not is_snapshot)
+        adapter = None
         with full_disk_errors(self._folder.location(name)), ExitStack() as publishing:
             if self._world.rank == 0:
                 target = publishing.enter_context(publish_export(self._folder, name, check_stop))
@@ -86,19 +93,19 @@ class Exporter:
                 if self._settings.lora_training:
                     adapter = lora.TrainedLora(dict(on_host), self._settings)
                 else:
-                    untouched = self._from_the_base({key for key, each in weights.items() if each.requires_grad})
-                    _save_weights(chain(on_host, untouched), self._stock, target / self._component)
+                    frozen = self._read_base_weights({key for key, weight in weights.items() if weight.requires_grad})
+                    _save_weights(chain(on_host, frozen), self._all_weights, target / self._component)
             for _ in trained:  # the other ranks' part in gathering
                 pass
 
             def finish() -> None:
-                self._finish(target, metadata, adapter)
+                self._write_remaining_files(target, metadata, adapter)
                 publishing.close()
 
             self._world.once(finish)
 
     def copied_bytes(self) -> int:
-        """Return what each export takes on a disk for the frozen parts, which are downloaded now."""
+        """Return the disk space that each export needs for the frozen components. This downloads them if necessary."""
         if self._settings.export_adapter_only:
             return 0
         output = self._settings.output_dir if self._is_local else None
@@ -110,7 +117,7 @@ class Exporter:
             )
 
     def _is_written(self, name: str, metadata: ExportMetadata, *, is_snapshot: bool) -> bool:
-        """An export that has these weights stays as it is: later runs know its LoRA's file by its bytes."""
+        """Whether the export already has these weights. It then stays: later runs identify a LoRA by its bytes."""
         stored = self._folder.whole_export(name)
         if not stored or stored.weights_checksum != metadata.weights_checksum:
             return False
@@ -121,21 +128,21 @@ class Exporter:
         has_same_weights = stored_weights == metadata.model_dump(mode="json", include=_WEIGHT_FIELDS)
         return has_same_weights and has_same_parts and stored.adapter_only == metadata.adapter_only
 
-    def _finish(self, target: Path, metadata: ExportMetadata, adapter: lora.TrainedLora | None) -> None:
+    def _write_remaining_files(self, target: Path, metadata: ExportMetadata, adapter: lora.TrainedLora | None) -> None:
         """Write all that needs no other rank: a LoRA's files and merged weights, the frozen parts and the metadata."""
         if adapter:
             adapter.save(target, self._model.family, metadata)
         if not metadata.adapter_only:
             if adapter:
-                merged = ((key, adapter.merged(key, weight)) for key, weight in self._from_the_base())
-                _save_weights(merged, self._stock, target / self._component)
+                merged = ((key, adapter.merged(key, weight)) for key, weight in self._read_base_weights())
+                _save_weights(merged, self._all_weights, target / self._component)
             originals = self._add_frozen_parts(target)
             metadata = metadata.replace(original_digests=originals, unused_files=self._unused_digests())
             if metadata.sampling and metadata.student and not metadata.student["block_frames"]:
                 write_scheduler(target, metadata.sampling.sigmas)
         metadata.write(target)
 
-    def _gathered(self, weights: Mapping[str, nn.Parameter], *, may_stop: bool) -> Iterator[tuple[str, Tensor]]:
+    def _gather_trained(self, weights: Mapping[str, nn.Parameter], *, may_stop: bool) -> Iterator[tuple[str, Tensor]]:
         for key, weight in weights.items():
             if weight.requires_grad:
                 if may_stop:
@@ -143,17 +150,17 @@ class Exporter:
                 yield key, gather_tensor(weight)
 
     @cached_property
-    def _stock(self) -> dict[str, Tensor]:
-        """The shapes of what diffusers loads, which may be more than a denoiser has, and of what FastVideo adds."""
+    def _all_weights(self) -> dict[str, Tensor]:
+        """Every weight of an exported transformer: what diffusers loads, and any extra weights that FastVideo adds."""
         base = WeightFiles(self._model, self._component)
-        stock = dict(empty_transformer(self._model, self._component).state_dict())
-        return stock | {name: base.read(name) for name in base.unused()}
+        weights = dict(empty_transformer(self._model, self._component).state_dict())
+        return weights | {name: base.read(name) for name in base.unused()}
 
-    def _from_the_base(self, without: Container[str] = ()) -> Iterator[tuple[str, Tensor]]:
+    def _read_base_weights(self, skip: Container[str] = ()) -> Iterator[tuple[str, Tensor]]:
         base = WeightFiles(self._model, self._component)
-        for key in self._stock:
-            if key not in without:
-                if not without:  # a merge, for which the other ranks wait to hear how it went
+        for key in self._all_weights:
+            if key not in skip:
+                if not skip:  # a merge, for which the other ranks wait to hear how it went
                     self._stop.check_alone()
                 yield key, base.read(key)
 
@@ -161,7 +168,11 @@ class Exporter:
         model = self._model
         frozen = [component for component in model.files if component != self._component]
         base = model.fetch(frozen)
-        names = (INDEX, f"{self._component}/config.json", *(name for each in frozen for name in model.files[each]))
+        names = (
+            INDEX,
+            f"{self._component}/config.json",
+            *(name for component in frozen for name in model.files[component]),
+        )
         return {name: (base / name).resolve() for name in names}
 
     def _add_frozen_parts(self, target: Path) -> dict[str, str]:
@@ -198,29 +209,31 @@ class Exporter:
         return name.endswith(".safetensors") and not self._is_local
 
 
-def _save_weights(weights: Iterable[tuple[str, Tensor]], like: Mapping[str, Tensor], folder: Path) -> None:
-    """Write each file as soon as its weights have come. They are split by their sizes in `like`, as float32."""
+def _save_weights(weights: Iterable[tuple[str, Tensor]], template: Mapping[str, Tensor], folder: Path) -> None:
+    """Write each file as soon as its weights have come. They are split by their sizes in `template`, as float32."""
     split = split_state_dict_into_shards_factory(
-        {key: 4 * weight.numel() for key, weight in like.items()},
+        {key: 4 * weight.numel() for key, weight in template.items()},
         get_storage_size=int,
         filename_pattern=DIFFUSERS_STEM + "{suffix}.safetensors",
         max_shard_size=FILE_BYTES,
     )
     folder.mkdir()
-    waiting, total = defaultdict[str, dict[str, Tensor]](dict), 0
+    pending = defaultdict[str, dict[str, Tensor]](dict)
+    total = 0
     for key, weight in weights:
         file = split.tensor_to_filename[key]
-        waiting[file][key], total = weight.contiguous(), total + weight.nbytes
-        if len(waiting[file]) == len(split.filename_to_tensors[file]):
-            save_file(waiting.pop(file), folder / file, {"format": "pt"})
-    assert not waiting
+        pending[file][key] = weight.contiguous()
+        total = total + weight.nbytes
+        if len(pending[file]) == len(split.filename_to_tensors[file]):
+            save_file(pending.pop(file), folder / file, {"format": "pt"})
+    assert not pending
     if split.is_sharded:
         index = {"metadata": {"total_size": total}, "weight_map": split.tensor_to_filename}
         (folder / SHARD_INDEX).write_text(json.dumps(index, indent=2))
 
 
 def diffusers_sampling(student: Student) -> DiffusersSampling:
-    """Tell people and other programs how to sample a student."""
+    """Describe how to sample a student, for people and for other programs."""
     how = "Start from noise. At each sigma, predict the clean video as x - sigma v, and noise it afresh to the next."
     if student.block_frames:
         how += (
@@ -228,28 +241,29 @@ def diffusers_sampling(student: Student) -> DiffusersSampling:
             "and values that were cached at timestep 0. diffusers has no such sampler; `fvflow generate` has."
         )
     else:
-        error = _fitted(student.sigmas)[1]
+        error = _fit_shift(student.sigmas)[1]
         how += f" In diffusers, the merged export's scheduler does that, within {error:.1f} of each timestep."
     return DiffusersSampling(how=how, sigmas=student.sigmas, num_inference_steps=len(student.sigmas), guidance_scale=1)
 
 
 def write_scheduler(export: Path, sigmas: list[float]) -> None:
-    """Replace the base model's scheduler by one that noises afresh. Pipelines take no list of sigmas."""
-    config = {"_class_name": _SCHEDULER, "stochastic_sampling": True, "shift": _fitted(sigmas)[0]}
+    """Write a scheduler config that adds fresh noise at each step. Pipelines take no list of sigmas, so a shift is
+    fitted.
+    """
+    config = {"_class_name": _SCHEDULER, "stochastic_sampling": True, "shift": _fit_shift(sigmas)[0]}
     config |= {"shift_terminal": sigmas[-1] if len(sigmas) > 1 else None}
     (export / "scheduler/scheduler_config.json").write_text(json.dumps(config, indent=2))
     index = json.loads((export / INDEX).read_bytes()) | {"scheduler": ["diffusers", _SCHEDULER]}
     (export / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _fitted(sigmas: list[float]) -> tuple[float, float]:
-    """Return the shift at which that scheduler comes nearest to the sigmas, and its largest error in timesteps."""
+def _fit_shift(sigmas: list[float]) -> tuple[float, float]:
+    """Return the shift that brings diffusers' scheduler nearest to the sigmas, and its largest error in timesteps."""
     if len(sigmas) < 3:
         return 1.0, 0.0
     # It shifts its lowest level once, spaces the levels evenly, shifts them all, and stretches them to the last sigma.
-    levels: NDArray[np.float64] = apply_shift(
-        1 - np.linspace(0, 1, len(sigmas)) * (1 - apply_shift(0.001, _SHIFTS)), _SHIFTS
-    )
+    even_levels = 1 - np.linspace(0, 1, len(sigmas)) * (1 - apply_shift(0.001, _SHIFTS))
+    levels: NDArray[np.float64] = apply_shift(even_levels, _SHIFTS)
     stretched = 1 - (1 - levels) * (1 - sigmas[-1]) / (1 - levels[:, -1:])
     errors = 1000 * np.abs(stretched - sigmas).max(axis=1)
     return float(_SHIFTS[errors.argmin(), 0]), float(errors.min())
@@ -257,7 +271,7 @@ def _fitted(sigmas: list[float]) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Provenance:
-    """The keys of what a run starts from, taken when it starts."""
+    """Content keys of what a run starts from. Exports get shared, so they record these keys instead of local paths."""
 
     base_weights: dict[str, str]  # by component
     teacher_weights: dict[str, str]
@@ -267,7 +281,8 @@ class Provenance:
     @classmethod
     def of(cls, settings: TrainSettings, model: Model, component: str) -> "Provenance":
         base_weights = transformer_keys(model, [component], settings.cache)
-        teacher_weights, places = {}, {}
+        teacher_weights = {}
+        places = {}
         teacher_path = settings.method.starting_paths(settings).get("teacher")
         if teacher_path:
             teacher = open_model(teacher_path, settings.cache)
@@ -279,14 +294,14 @@ class Provenance:
         return cls(base_weights, teacher_weights, list(map(lora_identity, loras)), places)
 
     def check_base(self, model: Model) -> None:
-        """An export reads the base model's weights once more, perhaps days after training did."""
+        """Refuse to export if the base weights have changed. An export reads them again, perhaps days after loading."""
         if any(model.identity(component) != key for component, key in self.base_weights.items()):
             raise RequestError(
                 f"The weights of {model.name} have changed while the run was training, so they cannot go into its "
                 "export. Put the earlier ones back, and repeat the command."
             )
 
-    def recorded(self, metadata: ExportMetadata, model: Model, settings: TrainSettings) -> ExportMetadata:
+    def replace_locations(self, metadata: ExportMetadata, model: Model, settings: TrainSettings) -> ExportMetadata:
         """Record the metadata's locations in the run's folder, and return it with content keys in their place."""
         dataset = metadata.data_path
         assert dataset
@@ -316,14 +331,14 @@ def without_local_paths(name: str, content: bytes) -> bytes:
         config = json.loads(content) if is_config else None
     except ValueError:
         return content
-    cleaned = _cleaned(config)
+    cleaned = _drop_local_paths(config)
     return content if cleaned == config else json.dumps(cleaned, indent=2).encode()
 
 
-def _cleaned(config: Any) -> Any:
+def _drop_local_paths(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
-    return {key: _cleaned(value) for key, value in config.items() if not _is_local_path(key, value)}
+    return {key: _drop_local_paths(value) for key, value in config.items() if not _is_local_path(key, value)}
 
 
 def _is_local_path(key: str, value: Any) -> bool:

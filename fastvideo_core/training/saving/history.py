@@ -1,4 +1,4 @@
-"""What earlier attempts have left in a run's folder."""
+"""Reading what earlier attempts have left in a run's folder: checkpoint metadata, exports, settings and the summary."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ _LOCATIONS = {"model_path", "data_path", "resume_from_checkpoint"}
 
 
 class CheckpointMetadata(BaseModel):
-    """A checkpoint's note: which run it is of, and how far that had got."""
+    """The contents of checkpoint.json and beginning.json: which run this is, and how far it has got."""
 
     format_version: int = FORMAT_VERSION
     step: int
@@ -43,7 +43,7 @@ class CheckpointMetadata(BaseModel):
     cleans_text: bool = False  # whether a teacher's negative prompt is cleaned, which those releases did not do
     data_ranks: int
     order_state: dict[str, Any]
-    variants: dict[str, str] = {}  # by path
+    variants: dict[str, str] = {}  # the kernel variant chosen for attention and for training
     updates: dict[str, int] = Field({}, exclude_if=lambda updates: not updates)  # by network, where not `step`
     checksum: int = 0
     sizes: dict[str, int] = {}
@@ -64,7 +64,7 @@ class CheckpointMetadata(BaseModel):
 
 
 def read_checkpoint(location: str) -> CheckpointMetadata | None:
-    """Return the note of the checkpoint in a folder, or None unless that is whole."""
+    """Return the metadata of the checkpoint in a folder, or None if the checkpoint is incomplete."""
     storage = Storage(location)
     try:
         stored = json.loads(storage.read(CHECKPOINT_METADATA))
@@ -73,7 +73,7 @@ def read_checkpoint(location: str) -> CheckpointMetadata | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (json.JSONDecodeError, UnicodeError, ValidationError):
-        log.warning("The note of %s is damaged, so that checkpoint is passed over.", location)
+        log.warning("The checkpoint.json of %s is damaged, so that checkpoint is passed over.", location)
         return None
     if not checkpoint.sizes.items() <= storage.sizes("").items():
         log.warning("A file of %s is missing or cut short, so that checkpoint is passed over.", location)
@@ -98,13 +98,13 @@ def read_beginning(folder: RunFolder) -> CheckpointMetadata | None:
 class History:
     """The checkpoints, exports and records of a run's earlier attempts."""
 
-    checkpoints: list[CheckpointMetadata]  # the whole ones, newest first
-    damaged: list[str]
-    exports: dict[str, ExportMetadata | None]  # the metadata of each that is whole
-    has_finished: bool  # the last attempt
+    checkpoints: list[CheckpointMetadata]  # the complete ones, newest first
+    damaged: list[str]  # locations, listed only if no checkpoint is complete
+    exports: dict[str, ExportMetadata | None]  # by name. None for an incomplete export
+    has_finished: bool
     summary: TrainSummary | None  # unless that is damaged
     settings: dict[str, Any]  # of the last attempt
-    beginning: CheckpointMetadata | None  # the same, which outlasts checkpoints/
+    beginning: CheckpointMetadata | None  # of the last attempt. It remains if the user deletes checkpoints/
 
     @classmethod
     def of(cls, folder: RunFolder) -> "History":
@@ -131,16 +131,17 @@ class History:
     @property
     def datasets(self) -> list[str]:
         """The locations of the last attempt's datasets."""
-        return [location for location, _ in parse_data_path(path)] if (path := self.settings.get("data_path")) else []
+        data_path = self.settings.get("data_path")
+        return [location for location, _ in parse_data_path(data_path)] if data_path else []
 
     def changed_settings(self, settings: TrainSettings) -> list[str]:
-        """Return the settings that say what to train and that the last attempt had otherwise."""
-        now = settings.model_dump(mode="json", include=settings.result_fields | _LOCATIONS)
-        before = self.settings and settings.before_they_existed() | self.settings
-        return [name for name, value in now.items() if before.get(name) != value]
+        """Return the names of the settings that affect the result and differ from the last attempt's."""
+        current = settings.model_dump(mode="json", include=settings.result_fields | _LOCATIONS)
+        previous = self.settings and settings.before_they_existed() | self.settings
+        return [name for name, value in current.items() if previous.get(name) != value]
 
     def resumed_attempt(self, settings: TrainSettings) -> CheckpointMetadata | None:
-        """Return the note of the weights that the run would go on from, or of the attempt that left its exports."""
+        """Return the checkpoint that the run would resume from, or else the attempt that left the folder's exports."""
         if self.checkpoints:
             return self.checkpoints[0]
         if self.exports and self.beginning:
@@ -154,9 +155,9 @@ class History:
         """
         is_repeat = self.settings.get("on_change") == settings.on_change and not self.changed_settings(settings)
         is_interrupted = not self.has_finished
-        leader = None
+        high_noise_attempt = None
         if other_expert and settings.expert == "low":
-            leader = other_expert.beginning
+            high_noise_attempt = other_expert.beginning
         elif self.summary and self.summary.steps == settings.max_train_steps:  # its job may have a later run
             if other_expert:
                 is_interrupted = not other_expert.summary or other_expert.summary.steps != self.summary.steps
@@ -164,14 +165,14 @@ class History:
                 is_interrupted = settings.on_change != "restart"
 
         if is_interrupted and is_repeat and self.beginning:
-            own: CheckpointMetadata | None = self.beginning
+            own_attempt: CheckpointMetadata | None = self.beginning
         elif is_interrupted and settings.on_change == "stop":
-            own = self.resumed_attempt(settings)
+            own_attempt = self.resumed_attempt(settings)
         elif not self.settings:
-            own = None
+            own_attempt = None
         else:
             return []
-        return [attempt for attempt in (leader, own) if attempt]
+        return [attempt for attempt in (high_noise_attempt, own_attempt) if attempt]
 
 
 def _finished_checkpoints(folder: RunFolder) -> list[str]:
@@ -184,5 +185,5 @@ def _finished_checkpoints(folder: RunFolder) -> list[str]:
 
 
 def _prepares_distillation(settings: TrainSettings) -> bool:
-    """Whether it is the ode_init/ run of `fvflow distill`. Added prompts are for the run after it to deal with."""
+    """Whether this is the first of the two runs of `fvflow distill`. Added prompts are left to the second run."""
     return settings.objective == name_of(settings.output_dir) == "ode_init"

@@ -1,4 +1,4 @@
-"""Putting an export in its place. An earlier one goes only when the new one is whole in the same storage."""
+"""Publishing an export safely. An earlier export is removed only once the new one is complete in the same storage."""
 
 import os
 import re
@@ -28,22 +28,25 @@ def publish_export(folder: RunFolder, name: str, check: Callable[[], None]) -> I
     check_unchanged(folder, name)
     if not folder.storage.local:
         with ScratchFolder() as scratch:
-            (staged := scratch / name).mkdir()
+            staged = scratch / name
+            staged.mkdir()
             yield staged
-            _list_files(staged)
+            _record_files(staged)
             _check_names_are_free(folder, name, staged)
             _upload(staged, folder, name, check)
         return
-    final, new, previous = (Path(folder.storage.root, each) for each in (name, _PARTIAL, f".{name}.old"))
+    final = Path(folder.storage.root, name)
+    new = final.with_name(_PARTIAL)
+    previous = final.with_name(f".{name}.old")
     new.mkdir()
     try:
         yield new
-        _list_files(new)
+        _record_files(new)
         for path in filter(Path.is_file, new.rglob("*")):
             with path.open("rb") as stream:
                 os.fsync(stream.fileno())
         _check_names_are_free(folder, name, new)
-        _carry_over(final, new, set(folder.own_export_files(name)))
+        _copy_user_files(final, new, set(folder.own_export_files(name)))
         with suppress(FileNotFoundError):
             final.rename(previous)
         new.rename(final)
@@ -52,7 +55,7 @@ def publish_export(folder: RunFolder, name: str, check: Callable[[], None]) -> I
 
 
 def check_replaceable(folder: RunFolder, after: int) -> None:
-    """Refuse to train on from a step if an export that would be replaced has a file that the user has changed."""
+    """Refuse to train past step `after` if that would replace an export file which the user has changed."""
     for name in folder.exports():
         if name == EXPORT or int(name.rpartition("-")[2]) > after:
             check_unchanged(folder, name)
@@ -61,7 +64,7 @@ def check_replaceable(folder: RunFolder, after: int) -> None:
 def check_unchanged(folder: RunFolder, name: str) -> None:
     export = folder.location(name)
     if changed := changed_files(export, read_metadata(export).files or {}):
-        raise _in_the_way(export, changed[0])
+        raise _user_file_error(export, changed[0])
 
 
 def recover_exports(folder: RunFolder) -> None:
@@ -69,16 +72,17 @@ def recover_exports(folder: RunFolder) -> None:
     if folder.storage.local:
         for previous in Path(folder.storage.root).iterdir():
             if match := re.fullmatch(rf"\.({EXPORT_NAME.pattern})\.old", previous.name):
-                if (final := previous.with_name(match[1])).exists():
+                final = previous.with_name(match[1])
+                if final.exists():
                     shutil.rmtree(previous, ignore_errors=True)
                 else:
                     previous.rename(final)
     elif moves := folder.read_json(_MOVES):
-        _move_in(folder, moves["name"], moves["files"], moves.get("obsolete", []))
+        _move_into_place(folder, moves["name"], moves["files"], moves.get("obsolete", []))
     folder.remove(_PARTIAL)
 
 
-def _in_the_way(export: str, file: str) -> RequestError:
+def _user_file_error(export: str, file: str) -> RequestError:
     return RequestError(
         f"{export}/{file} is not the file that fvflow wrote there, and a new export would replace it. Rename {export} "
         "to keep it as it is, or remove that file. Then repeat the command."
@@ -89,8 +93,8 @@ def _files_in(export: Path) -> list[str]:
     return sorted(str(path.relative_to(export)) for path in export.rglob("*") if path.is_file())
 
 
-def _list_files(export: Path) -> None:
-    """Add the export's files to its metadata, by which they are later told from the user's own."""
+def _record_files(export: Path) -> None:
+    """List the export's files in its metadata, so that they can later be told apart from files that the user adds."""
     storage = Storage(str(export))
     files = {name: file_key(storage, name) for name in _files_in(export) if name != METADATA_FILE}
     read_metadata(str(export)).replace(files=files).write(export)
@@ -99,24 +103,24 @@ def _list_files(export: Path) -> None:
 def _check_names_are_free(folder: RunFolder, name: str, new: Path) -> None:
     """Refuse a file that the user has added to an export if the `new` one needs its name."""
     added = folder.storage.sizes(name).keys() - set(folder.own_export_files(name))
-    if taken := added.intersection(_files_in(new)):
-        raise _in_the_way(folder.location(name), min(taken))
+    if conflicts := added.intersection(_files_in(new)):
+        raise _user_file_error(folder.location(name), min(conflicts))
 
 
-def _carry_over(old: Path, new: Path, own: set[str]) -> None:
-    """Give the new export the user's files and folders. The old one keeps them too, until it is removed."""
+def _copy_user_files(old: Path, new: Path, generated_files: set[str]) -> None:
+    """Link or copy the files and folders that the user added to the old export into the new one."""
     for root, folders, files in os.walk(old):
-        place = Path(root).relative_to(old)
+        relative = Path(root).relative_to(old)
         if not folders and not files:
-            (new / place).mkdir(parents=True, exist_ok=True)
-        linked_folders = [each for each in folders if Path(root, each).is_symlink()]
+            (new / relative).mkdir(parents=True, exist_ok=True)
+        linked_folders = [child for child in folders if Path(root, child).is_symlink()]
         for name in (*files, *linked_folders):
-            if str(place / name) not in own and not (new / place / name).exists():
-                (new / place).mkdir(parents=True, exist_ok=True)
+            if str(relative / name) not in generated_files and not (new / relative / name).exists():
+                (new / relative).mkdir(parents=True, exist_ok=True)
                 try:
-                    os.link(Path(root, name), new / place / name, follow_symlinks=False)
+                    os.link(Path(root, name), new / relative / name, follow_symlinks=False)
                 except OSError:
-                    shutil.copy2(Path(root, name), new / place / name, follow_symlinks=False)
+                    shutil.copy2(Path(root, name), new / relative / name, follow_symlinks=False)
 
 
 def _upload(source: Path, folder: RunFolder, name: str, check: Callable[[], None]) -> None:
@@ -129,17 +133,17 @@ def _upload(source: Path, folder: RunFolder, name: str, check: Callable[[], None
     if replaces:
         obsolete = sorted(set(folder.own_export_files(name)).difference(files))
         folder.write_json(_MOVES, {"name": name, "files": files, "obsolete": obsolete})
-        _move_in(folder, name, files, obsolete)
+        _move_into_place(folder, name, files, obsolete)
 
 
-def _move_in(folder: RunFolder, name: str, files: list[str], obsolete: list[str]) -> None:
+def _move_into_place(folder: RunFolder, name: str, files: list[str], obsolete: list[str]) -> None:
     storage = folder.storage
-    waiting = storage.sizes(_PARTIAL)
-    for marker in {INDEX, METADATA_FILE}.intersection(waiting):
+    staged_files = storage.sizes(_PARTIAL)
+    for marker in {INDEX, METADATA_FILE}.intersection(staged_files):
         storage.delete(f"{name}/{marker}")
     for file in obsolete:
         storage.delete(f"{name}/{file}")
     for file in files:
-        if file in waiting:
+        if file in staged_files:
             storage.move(f"{_PARTIAL}/{file}", f"{name}/{file}")
     storage.delete(_MOVES)

@@ -1,4 +1,6 @@
-"""DMD2: a few-step student learns from the gap between a teacher and a critic of its samples."""
+"""The declaration of DMD2 distillation. A few-step student learns from the difference between two predictions for its
+own samples: that of a frozen teacher, and that of a critic which is trained on those samples.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 CRITIC = "critic"
 TEACHER = "teacher"
 
-_DEFAULT_BLOCK = DistillationRun.model_fields["block_frames"].default
+_DEFAULT_BLOCK_FRAMES = DistillationRun.model_fields["block_frames"].default
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,41 +61,42 @@ class DistillationMethod(Method[DistillationRun]):
     def defaults(self, settings: DistillationRun) -> dict[str, Any]:
         defaults = super().defaults(settings)
         rate = defaults["learning_rate"] if settings.learning_rate is None else settings.learning_rate
-        critics_rate = 0.0 if self.critic_slowdown == 1 else rate / self.critic_slowdown
-        return defaults | {"critic_learning_rate": critics_rate, "critic_betas": defaults["betas"]}
+        critic_rate = 0.0 if self.critic_slowdown == 1 else rate / self.critic_slowdown
+        return defaults | {"critic_learning_rate": critic_rate, "critic_betas": defaults["betas"]}
 
     def model_defaults(self, settings: DistillationRun, model: Model, *, warns: bool) -> dict[str, Any]:
-        """Pin the teacher and the critic. A student takes over the timesteps and blocks of the one it starts from."""
-        base = _undistilled(model, settings)
+        """Resolve the teacher and the critic. A student inherits the timesteps and block size of its starting model."""
+        base = _find_undistilled_base(model, settings)
         teacher = open_model(settings.teacher_path, settings.cache) if settings.teacher_path else base
         critic = open_model(settings.critic_path, settings.cache) if settings.critic_path else base
         _check_models(settings, model, {TEACHER: teacher, CRITIC: critic})
         start = Student.of(replace(model, loras=tuple(open_loras(settings.init_lora, settings.cache))))
         negative = settings.negative_prompt
-        found: dict[str, Any] = {
+        timesteps = set(settings.student_timesteps or STUDENT_TIMESTEPS)
+        defaults: dict[str, Any] = {
             "teacher_path": teacher.name,
             "critic_path": critic.name,
             "guidance_scale": self.guidance_scale if settings.guidance_scale is None else settings.guidance_scale,
             "negative_prompt": teacher.family.negative_prompt_of(teacher) if negative is None else negative,
             "flow_shift": settings.flow_shift or teacher.defaults.sampling_shift,
-            "student_timesteps": tuple(sorted(map(float, set(settings.student_timesteps or STUDENT_TIMESTEPS)))[::-1]),
+            "student_timesteps": tuple(sorted(map(float, timesteps), reverse=True)),
             "warp_denoising_step": settings.warp_denoising_step is not False,
         }
         if start and not settings.student_timesteps:
-            found |= {"student_timesteps": start.timesteps, "warp_denoising_step": start.flow_shift != 1}
+            defaults |= {"student_timesteps": start.timesteps, "warp_denoising_step": start.flow_shift != 1}
         if start and not settings.flow_shift and start.flow_shift != 1:
-            found["flow_shift"] = start.flow_shift
+            defaults["flow_shift"] = start.flow_shift
         if self.causal and start and start.block_frames:
-            if settings.block_frames not in (_DEFAULT_BLOCK, start.block_frames):
+            if settings.block_frames not in (_DEFAULT_BLOCK_FRAMES, start.block_frames):
                 raise RequestError(f"The student starts with blocks of {start.block_frames}. Leave out --block-frames.")
-            found["block_frames"] = start.block_frames
+            defaults["block_frames"] = start.block_frames
         elif self.causal and warns:
             log.warning("The student does not start from an export of --objective ode_init, so it may learn poorly.")
         if warns and settings.max_train_steps < settings.student_every and not settings.max_train_epochs:
             log.warning(
                 "The student is first trained in step %d, which this run does not reach.", settings.student_every
             )
-        return found
+        return defaults
 
     def starting_paths(self, settings: DistillationRun) -> dict[str, str]:
         paths = {TEACHER: settings.teacher_path, CRITIC: settings.critic_path}
@@ -118,10 +121,12 @@ class DistillationMethod(Method[DistillationRun]):
         return StepMemory(max(counter.trained_bytes.values()), max(activations, scoring), on_host)
 
     def step_flops(self, settings: DistillationRun, training: float, forward: float) -> float:
-        """The student samples for the critic. At its own turn it samples again, and is scored in three calls."""
+        """Each step samples and trains the critic. A student update also samples, trains, and makes three scoring
+        calls.
+        """
         sampling = (1 + len(settings.student_timesteps or STUDENT_TIMESTEPS)) / 2 + self.causal
-        turns = 1 / settings.student_every
-        return (1 + turns) * (training + sampling * forward) + 3 * turns * forward
+        student_updates = 1 / settings.student_every
+        return (1 + student_updates) * (training + sampling * forward) + 3 * student_updates * forward
 
 
 METHOD = DistillationMethod(
@@ -138,7 +143,8 @@ METHOD = DistillationMethod(
 )
 
 
-def _undistilled(model: Model, settings: DistillationRun) -> Model:
+def _find_undistilled_base(model: Model, settings: DistillationRun) -> Model:
+    """Return the default teacher and critic: the nearest of the model's ancestors that is not a student."""
     while Student.of(model) and not (settings.teacher_path and settings.critic_path):
         if not model.metadata.base_model:
             raise RequestError(
@@ -161,6 +167,7 @@ def _check_models(settings: DistillationRun, student: Model, others: Mapping[str
             "has two experts": len(model.transformers) > 1,
             f"has {heads} attention heads, which --sp-size must divide": heads % settings.sp_size,
         }
-        for obstacle in (reason for reason, holds in obstacles.items() if holds):
-            raise RequestError(f"The {name} {model.name} {obstacle}. Give another --{name}-path.")
+        for obstacle, applies in obstacles.items():
+            if applies:
+                raise RequestError(f"The {name} {model.name} {obstacle}. Give another --{name}-path.")
         model.family.check_trainable(model, "transformer")

@@ -1,4 +1,4 @@
-"""The step of DMD2 and Self-Forcing.
+"""The objective and the training step of DMD2 and Self-Forcing.
 
 The student samples without gradients. Once teacher and critic have scored a sample, the call that gave each block is
 repeated and backpropagated by itself. So only one block's activations are ever held, and no other network runs between
@@ -57,16 +57,20 @@ class Distillation(Objective):
         self.student = Student(settings.student_timesteps, shift, settings.causal_frames)
         height, width, frames, _ = model.geometry.native
         size = {"frames": frames, "height": height, "width": width}
-        self._usual: Shape = model.geometry.latent_shape(*((recipe or {}).get(name) or size[name] for name in size))
+        self._default_shape: Shape = model.geometry.latent_shape(
+            *((recipe or {}).get(name) or size[name] for name in size)
+        )
         self._shapes = set[Shape]()
 
     def shape_for(self, stored: Shape | None) -> Shape:
-        """A causal student has one size, since sharded ranks must sample equally many blocks."""
+        """Return the shape to sample at. A causal student has only one, since sharded ranks must sample equally many
+        blocks.
+        """
         if not self.settings.simulate_generator_forward:
             if not stored:
                 raise RequestError("These rows have no latents to start from. Leave out --simulate-generator-forward.")
             return stored
-        default = stored if stored and not self.student.block_frames else self._usual
+        default = stored if stored and not self.student.block_frames else self._default_shape
         return video_shape(self.settings, self.model.geometry, default)
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
@@ -86,7 +90,8 @@ class Distillation(Objective):
     @property
     def export_fields(self) -> dict[str, Any]:
         teacher = self.settings.model_dump(include={"guidance_scale", "negative_prompt"})
-        geometry, (_, frames, height, width) = self.model.geometry, max(self._shapes)
+        geometry = self.model.geometry
+        (_, frames, height, width) = max(self._shapes)
         size = (frames - 1) * geometry.temporal + 1, height * geometry.spatial, width * geometry.spatial
         return {
             "teacher": {"model_path": self.settings.teacher_path, **teacher},
@@ -109,102 +114,124 @@ class Distillation(Objective):
 
 
 class Distiller(Trainer):
-    """Trains a critic on the student's samples, and moves those from the critic's prediction to the teacher's."""
+    """Trains the critic on the student's samples, and the student to move its samples towards the teacher's."""
 
     objective: Distillation
 
     def optimiser_settings(self, network: str) -> TrainSettings:
         settings = super().optimiser_settings(network)
         rate = settings.critic_learning_rate or settings.learning_rate
-        own = {"learning_rate": rate, "betas": settings.critic_betas, "lr_scheduler": settings.critic_lr_scheduler}
-        return settings.model_copy(update=own) if network == CRITIC else settings
+        critic_values = {
+            "learning_rate": rate,
+            "betas": settings.critic_betas,
+            "lr_scheduler": settings.critic_lr_scheduler,
+        }
+        return settings.model_copy(update=critic_values) if network == CRITIC else settings
 
     def step(self, step: int, batches: Iterable[Batch]) -> dict[str, float]:
         metrics = {}
         if step % self.settings.student_every == 0:
-            found = self.update(step, batches, partial(self.students_losses, step))
-            metrics = {f"student_{name.removeprefix('train_')}": value for name, value in found.items()}
+            student_metrics = self.update(step, batches, partial(self.students_losses, step))
+            metrics = {f"student_{name.removeprefix('train_')}": value for name, value in student_metrics.items()}
         return self.update(step, batches, partial(self.losses, step=step), CRITIC) | metrics
 
     def losses(self, examples: Sequence[Any], step: int = 0) -> Tensor:
         """Return the critic's flow-matching loss on a new sample for each example."""
-        samples = _joined(self._sampled(examples, step, CRITIC)[0])
-        noisy = [self._noised(each, sample, CRITIC) for each, sample in zip(examples, samples, strict=True)]
+        samples = _join_blocks(self._sample_videos(examples, step, CRITIC)[0])
+        noisy = [
+            self._noisy_example(example, sample, CRITIC) for example, sample in zip(examples, samples, strict=True)
+        ]
         return torch.stack(list(map(self.objective.loss, self.velocities(noisy, CRITIC), noisy)))
 
     def students_losses(self, step: int, examples: Sequence[Any]) -> list[LossTerm]:
-        """Return each block's part of the loss ½ mean(g²), whose gradient by the sample is g over its size."""
-        blocks, past = self._sampled(examples, step, "student")
-        gradients = self.gradients(examples, _joined(blocks))
-        return [partial(self._repeated, block, past, gradients) for block in blocks]
+        """Return one loss term for each block. They sum to ½ mean(g²), whose gradient is g over the sample's size."""
+        blocks, past = self._sample_videos(examples, step, "student")
+        gradients = self.gradients(examples, _join_blocks(blocks))
+        return [partial(self._block_losses, block, past, gradients) for block in blocks]
 
     @torch.no_grad()
     def gradients(self, examples: Sequence[SeededExample], samples: Sequence[Tensor]) -> list[Tensor]:
-        """Return for each sample the critic's clean prediction less the teacher's, over the teacher's mean change."""
-        noisy = [self._noised(each, sample, TEACHER) for each, sample in zip(examples, samples, strict=True)]
-        critics, teachers = self._clean(noisy, CRITIC), self._clean(noisy, TEACHER)
-        if (negative := self.objective.negative_text) is not None:
-            text, scale = negative.to(self.world.device), self.settings.guidance_scale
-            against = self._clean(
-                [self._with(each, each.video.latents, each.video.timesteps, text) for each in noisy], TEACHER
+        """Return each sample's DMD gradient g: the critic's clean prediction minus the teacher's, normalised."""
+        noisy = [
+            self._noisy_example(example, sample, TEACHER) for example, sample in zip(examples, samples, strict=True)
+        ]
+        critic_predictions = self._predict_clean(noisy, CRITIC)
+        teacher_predictions = self._predict_clean(noisy, TEACHER)
+        negative = self.objective.negative_text
+        if negative is not None:
+            text = negative.to(self.world.device)
+            scale = self.settings.guidance_scale
+            unconditional = self._predict_clean(
+                [self._with_input(example, example.video.latents, example.video.timesteps, text) for example in noisy],
+                TEACHER,
             )
-            teachers = [torch.lerp(away, towards, scale or 0) for away, towards in zip(against, teachers, strict=True)]
+            teacher_predictions = [
+                torch.lerp(negative_prediction, prediction, scale or 0)
+                for negative_prediction, prediction in zip(unconditional, teacher_predictions, strict=True)
+            ]
         return [
             (critic - teacher) / (sample - teacher).abs().mean()
-            for sample, critic, teacher in zip(samples, critics, teachers, strict=True)
+            for sample, critic, teacher in zip(samples, critic_predictions, teacher_predictions, strict=True)
         ]
 
-    def _sampled(
+    def _sample_videos(
         self, examples: Sequence[SeededExample], step: int, purpose: str
     ) -> tuple[list[Prediction], KVCache | None]:
-        student, device = self.objective.student, self.world.device
-        randoms = [each.random(f"sample for the {purpose}") for each in examples]
-        conditions = [Conditions(each.video.text) for each in examples]
+        """Sample a video for each example without gradients. Return the blocks, and a causal student's cache."""
+        student = self.objective.student
+        device = self.world.device
+        randoms = [example.random(f"sample for the {purpose}") for example in examples]
+        conditions = [Conditions(example.video.text) for example in examples]
         sampler = StudentSampler.of(self.objective.model, self.denoiser, student, conditions)
         frames = examples[0].target.shape[1]
-        steps = [self._steps(step, purpose, block) for block in range(frames // (student.block_frames or frames))]
-        pairs = list(zip((each.target for each in examples), randoms, strict=True))
+        steps = [
+            self._draw_step_count(step, purpose, block) for block in range(frames // (student.block_frames or frames))
+        ]
+        pairs = list(zip((example.target for example in examples), randoms, strict=True))
         with self.acting_as(EXPORTED), autocast(self.settings, device):
             if not self.settings.simulate_generator_forward:
                 sigma = student.sigmas[steps[0] - 1]
                 return [sampler.predict([add_noise(clean, sigma, random) for clean, random in pairs], sigma)], None
-            return list(
-                sampler.blocks([add_noise(like, 1, random) for like, random in pairs], randoms, steps)
-            ), sampler.past
+            noises = [add_noise(target, 1, random) for target, random in pairs]
+            return list(sampler.blocks(noises, randoms, steps)), sampler.past
 
-    def _steps(self, step: int, purpose: str, block: int) -> int:
+    def _draw_step_count(self, step: int, purpose: str, block: int) -> int:
         """Draw how many steps the student takes. All ranks draw the same, as sharded ones make each call together."""
-        settings, count = self.settings, len(self.objective.student.timesteps)
+        settings = self.settings
+        count = len(self.objective.student.timesteps)
         drawn = seed_of(settings.seed, f"{step} {0 if settings.same_step_across_blocks else block}", f"steps {purpose}")
         return count if settings.last_step_only or not step else 1 + drawn % count
 
-    def _noised(self, example: SeededExample, sample: Tensor, purpose: str) -> Example:
+    def _noisy_example(self, example: SeededExample, sample: Tensor, purpose: str) -> Example:
         """Return flow matching's example of a sample, at one level for the whole video."""
-        settings, random = self.settings, example.random(f"noise for the {purpose}")
+        settings = self.settings
+        random = example.random(f"noise for the {purpose}")
         sigma = apply_shift(uniform(example.seed, purpose, "level"), settings.flow_shift or 1)
         sigma = min(max(sigma, settings.min_timestep_ratio), settings.max_timestep_ratio)
         noise = add_noise(sample, 1, random)
-        noisy = self._with(example, torch.lerp(sample, noise, sigma), sample.new_full([1], 1000 * sigma))
+        noisy = self._with_input(example, torch.lerp(sample, noise, sigma), sample.new_full([1], 1000 * sigma))
         return replace(noisy, target=noise - sample)
 
-    def _with(self, example: Example, state: Tensor, timesteps: Tensor, text: Tensor | None = None) -> Example:
-        model, conditions = self.objective.model, Conditions(example.video.text if text is None else text)
+    def _with_input(self, example: Example, state: Tensor, timesteps: Tensor, text: Tensor | None = None) -> Example:
+        model = self.objective.model
+        conditions = Conditions(example.video.text if text is None else text)
         return replace(example, video=model.family.condition(model, state, timesteps, conditions))
 
-    def _clean(self, examples: Sequence[Example], network: str) -> list[Tensor]:
+    def _predict_clean(self, examples: Sequence[Example], network: str) -> list[Tensor]:
         pairs = zip(examples, self.velocities(examples, network), strict=True)
-        return [each.video.latents - each.video.timesteps / 1000 * velocity for each, velocity in pairs]
+        return [example.video.latents - example.video.timesteps / 1000 * velocity for example, velocity in pairs]
 
-    def _repeated(self, block: Prediction, past: KVCache | None, gradients: Sequence[Tensor]) -> Tensor:
+    def _block_losses(self, block: Prediction, past: KVCache | None, gradients: Sequence[Tensor]) -> Tensor:
+        """Repeat the student's call for one block with gradients, and return that block's loss for each sample."""
         with autocast(self.settings, self.world.device):
             velocities = self.denoiser(block.inputs, past and past.before(block.first))
         losses = []
-        for velocity, whole in zip(velocities, gradients, strict=True):
+        for velocity, gradient in zip(velocities, gradients, strict=True):
             change = -block.sigma * (velocity - velocity.detach())  # zero, with the gradient of the clean prediction
-            own = whole[:, block.first : block.first + velocity.shape[1]]
-            losses.append((change + own).square().sum() / (2 * whole.numel()))
+            block_gradient = gradient[:, block.first : block.first + velocity.shape[1]]
+            losses.append((change + block_gradient).square().sum() / (2 * gradient.numel()))
         return torch.stack(losses)
 
 
-def _joined(blocks: Sequence[Prediction]) -> list[Tensor]:
+def _join_blocks(blocks: Sequence[Prediction]) -> list[Tensor]:
     return [torch.cat(frames, dim=1) for frames in zip(*(block.clean for block in blocks), strict=True)]

@@ -1,4 +1,4 @@
-"""ODE initialisation's examples and loss."""
+"""The ODE-initialisation objective, which trains a causal student to predict the ends of a teacher's trajectories."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from fastvideo_core.training.settings import TrainSettings
 
 
 class OdeInit(Objective):
-    """CausVid's initialisation: from any of its states, each block of frames predicts where the teacher ended."""
+    """CausVid's initialisation. Each block of frames takes a random state of the trajectory, and predicts its end."""
 
     student: Student
 
@@ -29,17 +29,18 @@ class OdeInit(Objective):
 
     def check(self, row: Row, shapes: Sequence[Sequence[int]]) -> None:
         super().check(row, shapes)
-        self._states(row)
-        check_blocks(self.settings, lengths := {shape[1] for shape in shapes})
+        self._state_indices(row)
+        lengths = {shape[1] for shape in shapes}
+        check_blocks(self.settings, lengths)
         self.student = replace(self.student, window_frames=max(*lengths, self.student.window_frames or 0))
 
     def example(self, row: Row, random: torch.Generator, *, held_out: bool = False) -> Example:
-        states, block = self._states(row), self.settings.block_frames
+        states = self._state_indices(row)
+        block = self.settings.block_frames
         trajectory = row["trajectory_latents"][0, :, :, : self.settings.num_latent_t]
         drawn = states[torch.randint(len(states), (trajectory.shape[2] // block,), generator=random)]
-        noisy = torch.cat(
-            [trajectory[state, :, at * block : (at + 1) * block] for at, state in enumerate(drawn)], dim=1
-        )
+        blocks = [trajectory[state, :, index * block : (index + 1) * block] for index, state in enumerate(drawn)]
+        noisy = torch.cat(blocks, dim=1)
         captioned = bool(torch.rand((), generator=random) >= (self.settings.training_cfg_rate or 0)) or held_out
         timesteps = row["trajectory_timesteps"][drawn].float()
         return self.conditioned(row, noisy.float(), timesteps, trajectory[states[-1]].float(), captioned=captioned)
@@ -50,7 +51,8 @@ class OdeInit(Objective):
         by_frame = (clean - example.target).square().mean(dim=(0, 2, 3))
         return (by_frame * (sigma > 0)).sum() / (sigma > 0).sum().clamp(min=1)
 
-    def _states(self, row: Row) -> Tensor:
+    def _state_indices(self, row: Row) -> Tensor:
+        """Return the positions in the row's trajectory of the student's timesteps, and of its clean end."""
         return torch.tensor(
             student_states(row["trajectory_timesteps"], self.student.timesteps, self.student.flow_shift)
         )

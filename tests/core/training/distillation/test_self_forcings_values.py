@@ -50,7 +50,7 @@ def test_the_warped_timesteps(trainer):
 
 
 def test_the_rollout_through_the_cache(trainer, batch):
-    blocks, _ = trainer._sampled(batch.examples, 1, "student")
+    blocks, _ = trainer._sample_videos(batch.examples, 1, "student")
     last_frames = [block.clean[0][0, -1, 0, 0].item() for block in blocks]
     theirs = [-0.432614, -0.203029, -0.053039, 0.040064, 0.166486, 0.238251, 0.295101]
     assert last_frames == pytest.approx(theirs, abs=2e-5)
