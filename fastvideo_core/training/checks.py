@@ -101,7 +101,7 @@ def lora_layers(settings: TrainSettings, model: Model, *, every: bool = False) -
     kinds = model.family.lora_layers
     blocks = range(model.family.transformer_size(model).layers)
     prefix = model.family.blocks_name
-    layers = {}  # the kind of each layer, by its name
+    layers: dict[str, str] = {}  # the kind of each layer, by its name
     for block in blocks:
         for kind, names in kinds.items():
             layers |= {f"{prefix}.{block}.{name}": kind for name in names}

@@ -36,7 +36,7 @@ def choose_variants(
     *,
     sizes_vary: bool = False,
 ) -> dict[str, str]:
-    """Choose on one rank, before weights load. `shape` is the largest latent's, and `earlier` a resumed run's choice."""
+    """Choose on one rank, before weights load. `shape` is the largest sample, and `earlier` a resumed run's choice."""
     if earlier is not None and RACE not in settings.variants:
         return {path: racer.pinned(path) or earlier.get(path, STOCK) for path in _PATHS}
     device = racer.device

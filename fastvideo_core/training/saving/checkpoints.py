@@ -147,8 +147,8 @@ class _CheckpointWriter(FileSystemWriter):
         super().__init__(location, sync_files=is_local(location))
         self._retry = retry
         if not is_local(location):
-            self.fs = _ObjectStoreFiles(location)
-            self.path = location  # type: ignore[assignment]
+            self.fs = _ObjectStoreFiles(location)  # type: ignore[assignment]
+            self.path = location
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         return self._retry(partial(_with_storage_errors, super().write_data, plan, planner))
@@ -163,8 +163,8 @@ class _CheckpointReader(FileSystemReader):
     def __init__(self, location: str) -> None:
         super().__init__(location)
         if not is_local(location):
-            self.fs = _ObjectStoreFiles(location)
-            self.path = location  # type: ignore[assignment]
+            self.fs = _ObjectStoreFiles(location)  # type: ignore[assignment]
+            self.path = location
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         return with_backoff(_with_storage_errors)(super().read_data, plan, planner)
