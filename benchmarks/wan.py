@@ -65,7 +65,7 @@ def plan_for(root: Path, source: Path, scale: Scale, **options: Any) -> Plan:
     settings = DatasetSettings.parse(places | size | options)
     request = resolve_request(settings, open_model(settings.model_path, settings.cache))
     input = screen_input(list_input(request))
-    return plan_shards(input, input.recipe.identified(), input.stored).on_device(cuda=ON_CUDA)
+    return plan_shards(input, input.recipe.with_weight_hashes(), input.stored).on_device(cuda=ON_CUDA)
 
 
 def without_clip(root: Path) -> Path:

@@ -86,7 +86,8 @@ def judge_student(
 
 
 def compare_with_page(settings: ComparisonSettings, executor: Executor) -> "ComparisonSummary":
-    from fastvideo_core.evaluation.comparison import compare_run  # reading a run's rows takes torch
+    """Compare a run's snapshots, and write the report's page."""
+    from fastvideo_core.evaluation.comparison import compare_run  # imported here, since it loads torch
 
     summary = compare_run(settings, executor)
     _write_page(parent(summary.report))
@@ -94,13 +95,14 @@ def compare_with_page(settings: ComparisonSettings, executor: Executor) -> "Comp
 
 
 def judge_with_page(settings: JudgingSettings, executor: Executor) -> JudgingSummary:
+    """Judge a student and write the report's page. Raise if the student does not pass."""
     summary = judge_model(settings, executor)
     _write_page(summary.output_dir)
     return summary.checked()
 
 
 def _write_page(folder: str) -> None:
-    from fastvideo_core.report.page import write_report  # which the other stages need not import
+    from fastvideo_core.report.page import write_report  # imported here, since the other stages do not need it
     from fastvideo_core.report.settings import ModelFreeReportSettings
 
     write_report(folder, ModelFreeReportSettings())

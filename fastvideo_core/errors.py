@@ -27,11 +27,11 @@ class RequestError(FvflowError, ValueError):
 
 
 class WorkError(FvflowError, RuntimeError):
-    """The request was sound, but work failed or a gate did not pass."""
+    """The request was valid, but work failed or a gate did not pass."""
 
 
 class TrainingMemoryError(WorkError):
-    """Training ran out of GPU memory. If a smaller memory plan is left, this --gpu-memory selects it."""
+    """Training ran out of GPU memory. `smaller_gpu_memory` is the --gpu-memory of a leaner plan, if there is one."""
 
     def __init__(self, message: str, smaller_gpu_memory: float | None = None) -> None:
         super().__init__(message)

@@ -29,7 +29,7 @@ Worker = TypeVar("Worker")
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-OnProgress = Callable[[str, int, int], None]  # is given a step's label, the items that are done, and their total
+OnProgress = Callable[[str, int, int], None]  # called with a step's label, the count of finished items and their total
 
 RETRY_DELAYS = [0.5, 2.0, 10.0]  # seconds before a job's first, second and later retries
 
@@ -43,7 +43,7 @@ class PoolClosedError(WorkError):
 
 
 def worker_failure(error: BaseException) -> WorkError:
-    """Turn an unexpected error of a worker into ours. A fault of the storage is not blamed on the worker."""
+    """Wrap a worker's unexpected error in a `WorkError`. A storage error is not blamed on the worker."""
     kind = WorkError if is_storage_error(error) else WorkerError
     return kind(describe_error(error))
 
@@ -60,11 +60,11 @@ class WorkerSpec(Generic[Worker]):
     """
 
     class_name: str  # as "module:Class", because importing the class would load torch in a flow's driver
-    arguments: Callable[[int], tuple[Any, ...]]  # of the constructor, given the number of workers
-    paths: Sequence[str] = ()  # every worker must see those that are local
+    arguments: Callable[[int], tuple[Any, ...]]  # maps the number of workers to the constructor's arguments
+    paths: Sequence[str] = ()  # locations that every worker must be able to see, if they are local
     host_bytes: int = 0  # the host memory that each worker needs
     uses_gpu: bool = True
-    cpus_each: int | None = None  # start a worker for every so many CPUs, unless the user has chosen a number
+    cpus_each: int | None = None  # CPUs for each worker; sets the number of workers unless the user has
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class JobTask:
 
 
 class MethodCalls:
-    """Stands for a worker: calling one of its methods hands the method's name and the arguments to `send`."""
+    """A proxy for a worker. Calling any method on it passes the method's name and the arguments to `send`."""
 
     def __init__(self, send: Callable[..., Any]) -> None:
         self._send = send
@@ -103,7 +103,7 @@ class Workers(ABC, Generic[Worker]):
 
     @abstractmethod
     def done_in_calls(self) -> int:
-        """Count the samples that are done within the calls that are under way."""
+        """Count the samples that the calls in progress have finished so far."""
 
     @abstractmethod
     def call_with_upload(
@@ -176,7 +176,9 @@ class Pool(Generic[Worker]):
         """
         if not jobs:
             return []
-        workers = self._workers = self._workers or self._start(len(jobs))
+        if self._workers is None:
+            self._workers = self._start(len(jobs))
+        workers = self._workers
 
         def as_task(number: int) -> JobTask:
             job = jobs[number]
@@ -215,9 +217,9 @@ class LocalExecutor(Executor):
     ) -> Iterator[tuple[Job, Any]]:
         while waiting:
             job = waiting.popleft()
-            yield job, self._outcome(as_task(job))
+            yield job, self._run_with_retries(as_task(job))
 
-    def _outcome(self, task: JobTask) -> Any:
+    def _run_with_retries(self, task: JobTask) -> Any:
         for attempt in itertools.count(1):
             try:
                 return task.run(attempt)
@@ -254,7 +256,7 @@ class _LocalWorker(Workers[Worker]):
         has_uploaded: Callable[[Worker, Result], bool],
         has_arrived: Callable[[Result], bool],
     ) -> Result:
-        return call(self.next_idle, False)  # no other call could use the time
+        return call(self.next_idle, False)  # with one job at a time, a background upload would gain nothing
 
     def close(self) -> None:
         if hasattr(self._worker, "close"):

@@ -18,12 +18,12 @@ def seed_of(seed: int, subject: str, purpose: str) -> int:
 
 
 def uniform(seed: int, subject: str, purpose: str) -> float:
-    """Draw from [0, 1), the same for the same arguments."""
+    """Return a pseudo-random number in [0, 1) that depends only on the arguments."""
     return (seed_of(seed, subject, purpose) >> 10) / 2**53
 
 
 def sha256_of(stream: BinaryIO) -> str:
-    """`hashlib.file_digest` reads 256 KiB at a time, and from a store each read can be a request."""
+    """Hash a stream in 4 MiB blocks. `hashlib.file_digest` reads 256 KiB, and on S3 each read can be a request."""
     digest = hashlib.sha256()
     while block := stream.read(1 << 22):
         digest.update(block)

@@ -9,7 +9,7 @@ __version__ = "0.2.0"
 
 @cache
 def package_version() -> str:
-    """With a digest of the source: two commits with one version number can compute different rows."""
+    """Return the version with a digest of the source, since two commits of one version can compute different rows."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())

@@ -1,4 +1,4 @@
-"""What users install beside the library: their own layouts, parts, methods and families, and pip's extras."""
+"""Finding extensions by name (layouts, parts, methods, families), both built in and installed as entry points."""
 
 import importlib
 import pkgutil
@@ -17,20 +17,19 @@ _PACKAGES = {"cv2": "opencv-python-headless"}  # where pip's name is not the mod
 
 @dataclass(frozen=True)
 class Extensions(Generic[Extension]):
-    """All extensions of one kind: ours, found by listing their folder, and users', found by their entry points.
+    """All extensions of one kind. Built-in ones are found in `package`, and users' through their entry points.
 
-    Each is imported only when it is asked for, so a broken one harms no other.
+    An extension is imported only when it is asked for, so a broken one harms no other.
     """
 
-    kind: str  # such as "part": ours are each module's `PART`, and users' the entry points of `fvflow.parts`
+    kind: str  # such as "part": a built-in module then defines `PART`, and the entry point group is `fvflow.parts`
     base: type[Extension]
-    package: str | None = None  # where ours are: a folder with one in each module or subpackage, or one module
+    package: str | None = None  # a package with one built-in extension in each module, or one module with all
 
     @cached_property
-    def _points(self) -> dict[str, list[EntryPoint]]:
-        group, points = f"fvflow.{self.kind}s".replace("ys", "ies"), dict[str, list[EntryPoint]]()
-        for name, target in sorted(self._builtin_targets().items()):
-            points[name] = [EntryPoint(name, target, group)]
+    def _entry_points(self) -> dict[str, list[EntryPoint]]:
+        group = f"fvflow.{self.kind}s".replace("ys", "ies")
+        points = {name: [EntryPoint(name, target, group)] for name, target in sorted(self._builtin_targets().items())}
         for point in entry_points(group=group):
             points.setdefault(point.name, []).append(point)
         return points
@@ -40,34 +39,33 @@ class Extensions(Generic[Extension]):
             return {}
         module = importlib.import_module(self.package)
         if hasattr(module, "__path__"):
-            names = [each.name for each in pkgutil.iter_modules(module.__path__)]
+            names = [found.name for found in pkgutil.iter_modules(module.__path__)]
             return {name: f"{self.package}.{name}:{self.kind.upper()}" for name in names}
         names = [name for name, value in vars(module).items() if isinstance(value, self.base)]
         return {name.lower(): f"{self.package}:{name}" for name in names}
 
     @property
     def names(self) -> list[str]:
-        return sorted(self._points)
+        return sorted(self._entry_points)
 
     @property
     def are_all_builtin(self) -> bool:
-        return all(point.dist is None for points in self._points.values() for point in points)
+        return all(point.dist is None for points in self._entry_points.values() for point in points)
 
     @cached_property
     def builtin(self) -> list[Extension]:
-        ours = (points[0] for points in self._points.values() if points[0].dist is None)
-        return [point.load() for point in ours]
+        return [points[0].load() for points in self._entry_points.values() if points[0].dist is None]
 
     def load(self, name: str) -> Extension:
-        if name not in self._points:
+        if name not in self._entry_points:
             raise RequestError(
                 f"There is no {self.kind} '{name}'.{suggest_name(name, self.names)} Installed: "
                 f"{', '.join(self.names) or 'none'}. For one of your own, install its package on every machine."
             )
-        point, *rivals = self._points[name]
-        if rivals:
+        point, *duplicates = self._entry_points[name]
+        if duplicates:
             raise RequestError(
-                f"Both {point.value} and {rivals[0].value} are the {self.kind} '{name}'. Rename the entry point of "
+                f"Both {point.value} and {duplicates[0].value} are the {self.kind} '{name}'. Rename the entry point of "
                 "the second, or uninstall its package."
             )
         try:
@@ -85,7 +83,7 @@ class Extensions(Generic[Extension]):
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
-    """Refuse `purpose`, which begins the message, if a top-level module is not installed. It imports nothing."""
+    """Raise if a top-level module of a pip extra is missing, without importing it. `purpose` begins the message."""
     if find_spec(module) is None:
         raise RequestError(
             f"{purpose} needs {_PACKAGES.get(module, module)}, which is not installed. On every node, run: "

@@ -1,6 +1,6 @@
-"""Reading a file of settings.
+"""Reading a YAML or JSON config file, with limits on its size.
 
-Each value is read by the type of its setting. YAML alone would make 969 of 16:9, and false of `no`.
+Each value is converted by the type of its setting. YAML alone would read 16:9 as 969, and `no` as false.
 """
 
 import json
@@ -27,7 +27,7 @@ _COMMENT = re.compile(r"[ \t]+(#.*)")
 _QUOTING_ADVICE = " Put single quotes around a text that holds ': ' or begins with one of [ { * & ! % @."
 _NO_VALUE = ("", "~", "null", "Null", "NULL")
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_PROSE = ("prompt", "prompts", "negative_prompt", "default_caption", "caption_instruction", "trigger_word")
+_FREE_TEXT_SETTINGS = ("prompt", "prompts", "negative_prompt", "default_caption", "caption_instruction", "trigger_word")
 _LETTER_ESCAPE = re.compile(r"\\[0abtnvfreNLP_]")
 
 
@@ -77,14 +77,13 @@ def read_config(path: Path, settings: type[ConfigSection] | None = None) -> dict
         if kind == "JSON":
             values = _json_with_scalars(text) if settings else json.loads(text)
         else:
-            values = yaml.load(text, _ScalarLoader if settings else _Loader)
+            values = yaml.load(text, _ScalarLoader if settings else _BoundedLoader)
         limits.check_extent(values)
         if settings and isinstance(values, dict):
             values = _typed_values(settings, values)
             limits.check_extent(values)  # now with the length of its texts
     except (yaml.YAMLError, json.JSONDecodeError) as error:
-        is_about_a_value = kind == "YAML" and "given twice" not in str(error)
-        advice = _QUOTING_ADVICE if is_about_a_value else ""
+        advice = "" if kind == "JSON" or isinstance(error, _RepeatedKeyError) else _QUOTING_ADVICE
         raise RequestError(f"{path} is not valid {kind}: {' '.join(str(error).split())}{advice}") from None
     except RecursionError:
         raise RequestError(f"Cannot use {path}: {limits.TOO_DEEP}.") from None
@@ -96,25 +95,31 @@ def read_config(path: Path, settings: type[ConfigSection] | None = None) -> dict
 
 
 def _json_with_scalars(text: str) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
                 raise ValueError(f"'{key}' is given twice")
         return dict(pairs)
 
-    return json.loads(text, parse_int=Scalar, parse_float=Scalar, object_pairs_hook=without_repeats)
+    return json.loads(text, parse_int=Scalar, parse_float=Scalar, object_pairs_hook=refuse_repeated_keys)
 
 
-class _Loader(yaml.SafeLoader):
-    """Counts values before they are built, since PyYAML copies what `<<` merges."""
+class _RepeatedKeyError(yaml.MarkedYAMLError):
+    """A YAML mapping has the same key twice."""
+
+
+class _BoundedLoader(yaml.SafeLoader):
+    """Limits the nesting and the number of values before they are built, since PyYAML copies what `<<` merges."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._values, self._depth = 0, 0
+        self._value_count = 0
+        self._depth = 0
         self._sizes: dict[Any, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias, before = self.check_event(yaml.AliasEvent), self._values
+        is_alias = self.check_event(yaml.AliasEvent)
+        count_before = self._value_count
         if self._depth > limits.MAX_NESTING:
             raise ValueError(limits.TOO_DEEP)
         self._depth += 1
@@ -122,23 +127,24 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         if is_alias and node not in self._sizes:
             raise ValueError("an alias lies within the value that it stands for")
-        self._values += self._sizes[node] if is_alias else 1
-        self._sizes[node] = self._values - before
-        if self._values > limits.MAX_VALUES:
+        self._value_count += self._sizes[node] if is_alias else 1
+        self._sizes[node] = self._value_count - count_before
+        if self._value_count > limits.MAX_VALUES:
             raise ValueError(f"with its aliases written out, {limits.TOO_MANY}")
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Refuse a repeated key. PyYAML would keep the last, and silently lose a setting or a whole section."""
-        node, names = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        names = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in names:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                raise _RepeatedKeyError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
             names.add(key.value)
         return node
 
 
-class _ScalarLoader(_Loader):
+class _ScalarLoader(_BoundedLoader):
     """Leaves each value as a `Scalar`, and each key as text."""
 
     def __init__(self, text: str) -> None:
@@ -196,7 +202,7 @@ def _typed_values(settings: type[ConfigSection], section: dict[Any, Any]) -> dic
         types = set(types_in(field.annotation)) if field else {str}
         if name in settings.by_itself:
             types.add(bool)
-        values[key] = _converted(name, value, types)
+        values[key] = _convert_value(name, value, types)
     return values
 
 
@@ -214,21 +220,22 @@ def types_in(annotation: Any) -> Iterator[Any]:
             yield from types_in(argument)
 
 
-def _converted(name: str, value: Any, types: set[Any]) -> Any:
-    section: Any = next((each for each in types if isinstance(each, type) and issubclass(each, BaseModel)), None)
+def _convert_value(name: str, value: Any, types: set[Any]) -> Any:
+    """Convert the value of the setting `name`, and any values inside it, to suit the setting's `types`."""
+    section: Any = next((kind for kind in types if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
     if isinstance(value, dict):
         if section and dict not in types:
             return _typed_values(section, value)
-        return {key: _converted(name, item, types - {dict}) for key, item in value.items()}
+        return {key: _convert_value(name, item, types - {dict}) for key, item in value.items()}
     if isinstance(value, list):
-        if name in _PROSE and value == [Scalar("trigger")]:
-            return "[trigger]"
-        return [_converted(name, item, types - {bool}) for item in value]
+        if name in _FREE_TEXT_SETTINGS and value == [Scalar("trigger")]:
+            return "[trigger]"  # the placeholder for the trigger word, which YAML reads as a list
+        return [_convert_value(name, item, types - {bool}) for item in value]
     if not isinstance(value, Scalar):  # it has a tag of its own, such as !!str
         return value
     if value.is_quoted:
-        return value.text if name in _PROSE else _windows_path_or_text(value)
-    return _unquoted(name, value, types | {bool} if section else types)
+        return value.text if name in _FREE_TEXT_SETTINGS else _windows_path_or_text(value)
+    return _convert_unquoted(name, value, types | {bool} if section else types)
 
 
 def _windows_path_or_text(scalar: Scalar) -> str:
@@ -237,12 +244,12 @@ def _windows_path_or_text(scalar: Scalar) -> str:
     return scalar.source if is_path and _LETTER_ESCAPE.search(scalar.source) else scalar.text
 
 
-def _unquoted(name: str, scalar: Scalar, types: set[Any]) -> Any:
+def _convert_unquoted(name: str, scalar: Scalar, types: set[Any]) -> Any:
     text = scalar.text
     if str in types:
         _check_comment(name, scalar)
     if text in _NO_VALUE:
-        is_text = name in _PROSE and text and type(None) not in types
+        is_text = name in _FREE_TEXT_SETTINGS and text and type(None) not in types
         return text if is_text else None
     if bool in types and text.lower() in SWITCH_WORDS:
         return SWITCH_WORDS[text.lower()]
@@ -256,7 +263,7 @@ def _unquoted(name: str, scalar: Scalar, types: set[Any]) -> Any:
 
 def _check_comment(name: str, scalar: Scalar) -> None:
     """Refuse `the #1 cat` or `runs/take #2`, where YAML would drop what may be the rest of the value."""
-    continuation = r"#[^\s#]" if name in _PROSE else r"#\d"
+    continuation = r"#[^\s#]" if name in _FREE_TEXT_SETTINGS else r"#\d"
     if re.match(continuation, scalar.comment):
         raise ValueError(
             f"YAML takes '{shorten(scalar.comment, 40)}' after {name} for a comment. If it is part of the value, put "

@@ -25,7 +25,7 @@ from fastvideo_core.files.locations import absolute
 
 log = logging.getLogger(__name__)
 
-_PROBLEMS_SHOWN = 20
+_MAX_ERRORS_SHOWN = 20
 FLOW_KEYS = frozenset({"ray_address", "workers", "gpus_per_worker", "previews", "retries"})
 """What the flows add to the library's settings."""
 # What other trainers call our settings. They are only suggested, since not all mean quite the same.
@@ -51,14 +51,14 @@ _SYNONYMS = {
 }
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _split_commas(value: Any) -> Any:
-    return [part.strip() for item in _listed(value) for part in str(item).split(",") if part.strip()]
+    return [part.strip() for item in _as_list(value) for part in str(item).split(",") if part.strip()]
 
 
 def as_text(value: Any) -> str:
@@ -73,14 +73,14 @@ def as_text(value: Any) -> str:
 
 
 def each_as_text(convert: Callable[[str], str]) -> BeforeValidator:
-    """Return a validator of one or more texts."""
-    return BeforeValidator(lambda given: [convert(as_text(each)) for each in _listed(given)])
+    """Return a validator that accepts one text or a list of texts, and applies `convert` to each."""
+    return BeforeValidator(lambda value: [convert(as_text(item)) for item in _as_list(value)])
 
 
 Location = Annotated[str, BeforeValidator(as_text), AfterValidator(absolute)]
-Name = Annotated[str, BeforeValidator(lambda given: given.strip() if isinstance(given, str) else given)]
+Name = Annotated[str, BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value)]
 Text = Annotated[Name, BeforeValidator(as_text)]
-OneOrMore = BeforeValidator(_listed)
+OneOrMore = BeforeValidator(_as_list)
 CommaSeparated = BeforeValidator(_split_commas)
 
 
@@ -102,10 +102,10 @@ class Settings(ConfigSection):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys_only(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return given
-        values = {cls.field_name(str(key)): value for key, value in given.items()}
+    def _normalize_keys(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        values = {cls.field_name(str(key)): item for key, item in value.items()}
         for name in sorted(values.keys() & cls.ignored_keys):
             warn_ignored_setting(name)
             del values[name]
@@ -114,13 +114,13 @@ class Settings(ConfigSection):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _of_bounded_extent(cls, given: Any) -> Any:
-        limits.check_extent(given)
-        return given
+    def _check_extent(cls, value: Any) -> Any:
+        limits.check_extent(value)
+        return value
 
     @field_validator("*")
     @classmethod
-    def _within_limits(cls, value: Any, field: ValidationInfo) -> Any:
+    def _check_limits(cls, value: Any, field: ValidationInfo) -> Any:
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, int | float):
                 limits.check_number(str(field.field_name), item)
@@ -144,7 +144,7 @@ class Settings(ConfigSection):
 
     @classmethod
     def advice_for_unknown(cls, unknown: str, names: Collection[str], spell: Callable[[str], str] = str) -> str:
-        """Return what to do about an unknown setting, to append to a message; nothing if no name is like it."""
+        """Return advice to append to the message on an unknown setting, or "" if no name is similar."""
         if unknown in cls.refused:
             return f" {cls.refused[unknown]}"
         synonyms = [name for name, others in _SYNONYMS.items() if name in names and unknown in others.split()]
@@ -154,25 +154,25 @@ class Settings(ConfigSection):
     @classmethod
     def heading_of(cls, name: str) -> str:
         """Return the heading of the nearest class that declares the field and sets a heading itself."""
-        titled = (each for each in cls.__mro__ if "heading" in vars(each) and name in inspect.get_annotations(each))
-        return str(vars(next(titled, Settings))["heading"])
+        declaring = (base for base in cls.__mro__ if "heading" in vars(base) and name in inspect.get_annotations(base))
+        return str(vars(next(declaring, Settings))["heading"])
 
     @classmethod
-    def extract_from(cls, wider: "Settings") -> Self:
+    def extract_from(cls, extended: "Settings") -> Self:
         """Take just this model's fields from a model that extends it."""
-        values = {name: getattr(wider, name) for name in cls.model_fields}
-        return cast(Self, cls.model_construct(wider.model_fields_set & values.keys(), **values))
+        values = {name: getattr(extended, name) for name in cls.model_fields}
+        return cast(Self, cls.model_construct(extended.model_fields_set & values.keys(), **values))
 
     def is_given(self, name: str) -> bool:
         """Tell whether the user chose a value, even if it equals the default. A blank one is no choice."""
         return name in self.model_fields_set and getattr(self, name) not in (None, (), [])
 
     @classmethod
-    def coerce(cls, given: "Settings | Mapping[str, Any]") -> Self:
-        """Take what an entry of the library is given. A flow's settings serve too, less those of its cluster."""
-        if isinstance(given, cls):
-            return cls.extract_from(given)
-        values = {cls.field_name(str(key)): value for key, value in dict(given).items()}
+    def coerce(cls, value: "Settings | Mapping[str, Any]") -> Self:
+        """Convert the argument of a library function. A flow's settings are accepted, without those of its cluster."""
+        if isinstance(value, cls):
+            return cls.extract_from(value)
+        values = {cls.field_name(str(key)): item for key, item in dict(value).items()}
         for name in sorted(values.keys() & FLOW_KEYS.difference(cls.model_fields)):
             log.warning("%s is a setting of the flow, and does nothing in this process.", name)
             del values[name]
@@ -207,11 +207,11 @@ def suggest_name(name: str, names: Iterable[str]) -> str:
 def describe_validation_error(error: ValidationError, spell: Callable[[str], str]) -> str:
     """Write one sentence for each invalid setting."""
     sentences = []
-    for problem in error.errors()[:_PROBLEMS_SHOWN]:
-        where = ".".join(part for part in problem["loc"] if isinstance(part, str))
-        what = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        sentence = f"Invalid {spell(where) if where else 'settings'}: {what}"
+    for problem in error.errors()[:_MAX_ERRORS_SHOWN]:
+        setting = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        sentence = f"Invalid {spell(setting) if setting else 'settings'}: {reason}"
         if problem["type"] == "missing":
-            sentence = f"{spell(where)} is required"
+            sentence = f"{spell(setting)} is required"
         sentences.append(sentence if sentence.endswith("?") else f"{sentence}.")
     return " ".join(sentences)

@@ -1,4 +1,7 @@
-"""What the driver hands to a worker, and what comes back. Neither holds a tensor."""
+"""The jobs that the driver sends to preprocessing workers, their results, and the queue that orders them.
+
+A job normally builds one whole shard. Jobs and results never hold tensors.
+"""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -15,7 +18,7 @@ from fastvideo_core.preprocess.parts.recipe import Recipe
 
 
 class ReusablePart(NamedTuple):
-    """The stored row that already holds a part."""
+    """Where a part is already stored: a data file, the row's position in it, and the tensor's checksum."""
 
     file: str
     position: int
@@ -27,32 +30,40 @@ class ShardStats:
     """What has happened to a job's samples so far."""
 
     left_out: Sequence[Verdict] = ()
-    encoded: Mapping[str, int] = field(default_factory=dict)
-    seconds: Mapping[str, float] = field(default_factory=dict)
+    encoded: Mapping[str, int] = field(default_factory=dict)  # sample counts, by encoder
+    seconds: Mapping[str, float] = field(default_factory=dict)  # spent in each encoder
     input_metadata: Mapping[str, Any] = field(default_factory=dict)
     actor_seconds: Mapping[str, float] = field(default_factory=dict)  # busy with the job, and idle before it
-    variants: frozenset[tuple[str, str]] = frozenset()  # each with its path
+    variants: frozenset[tuple[str, str]] = frozenset()  # the kernel variant chosen for each model, as (model, variant)
 
     @classmethod
-    def total(cls, *parts: "ShardStats") -> "ShardStats":
+    def total(cls, *all_stats: "ShardStats") -> "ShardStats":
         return cls(
-            [verdict for each in parts for verdict in each.left_out],
-            _summed(each.encoded for each in parts),
-            _summed(each.seconds for each in parts),
-            {key: value for each in parts for key, value in each.input_metadata.items()},
-            _summed(each.actor_seconds for each in parts),
-            frozenset(variant for each in parts for variant in each.variants),
+            left_out=[verdict for stats in all_stats for verdict in stats.left_out],
+            encoded=_sum_by_key(stats.encoded for stats in all_stats),
+            seconds=_sum_by_key(stats.seconds for stats in all_stats),
+            input_metadata={key: value for stats in all_stats for key, value in stats.input_metadata.items()},
+            actor_seconds=_sum_by_key(stats.actor_seconds for stats in all_stats),
+            variants=frozenset(variant for stats in all_stats for variant in stats.variants),
         )
+
+    @classmethod
+    def all_failed(cls, samples: Iterable[Sample], error: str) -> "ShardStats":
+        return cls([Verdict.failed(sample, error) for sample in samples])
 
     @property
     def failed(self) -> list[Verdict]:
         return [verdict for verdict in self.left_out if verdict.verdict == "failed"]
 
+    @property
+    def sorted_left_out(self) -> list[Verdict]:
+        return sorted(self.left_out, key=lambda verdict: (verdict.file_name, verdict.id))
 
-def _summed(counts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+
+def _sum_by_key(mappings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     total = Counter[str]()
-    for each in counts:
-        total.update(each)
+    for mapping in mappings:
+        total.update(mapping)
     return dict(total)
 
 
@@ -66,12 +77,16 @@ class ShardJob:
     reusable_parts: Mapping[str, ReusablePart]  # by part key
     staged: bool = False  # whether parts may be waiting in the staging area
     stats: ShardStats = field(default_factory=ShardStats)
-    version: int = 0  # of the dataset, at which the run begins
-    replaces: tuple[str, ...] = ()  # the small shards that it merges. They stay unless it gets all of their rows
+    version: int = 0  # the dataset's version at the start of the run
+    replaces: tuple[str, ...] = ()  # the small shards to merge; they are kept unless all their rows are copied
 
     @property
     def file_bytes(self) -> int:
         return sum(map(self.recipe.row_bytes, self.samples))
+
+    def with_samples(self, samples: Sequence[Sample]) -> "ShardJob":
+        """Return a job for only these samples, with empty stats."""
+        return replace(self, samples=samples, stats=ShardStats())
 
 
 @dataclass(frozen=True)
@@ -85,7 +100,7 @@ class ShardResult:
 
 @dataclass(frozen=True)
 class FreshRow:
-    """A row that this run has written, with what it was made from."""
+    """A row that this run has written, and the sample that it was made from. Previews show such rows."""
 
     file: str
     position: int
@@ -93,15 +108,15 @@ class FreshRow:
     input_key: str
 
 
-_CLIPS_FOR_A_WORKER = 8  # fewer take less time than loading its models
+_MIN_CLIPS_PER_WORKER = 8  # encoding fewer clips takes less time than loading a worker's models
 
 
 @dataclass(frozen=True)
 class PartialJob:
-    """One worker's share of one shard, or of several."""
+    """Some samples of one or more shards. One worker computes and stages their parts, but writes no shard."""
 
     name: str
-    shares: Sequence[ShardJob]  # each with some of its shard's samples
+    shares: Sequence[ShardJob]  # for each shard, its job reduced to the samples to compute here
 
     @property
     def samples(self) -> list[Sample]:
@@ -109,113 +124,122 @@ class PartialJob:
 
 
 class JobQueue:
-    """What is `waiting` to be handed to workers. A shard that was cut gets there when its last piece has ended."""
+    """The jobs that are `waiting` for a worker, with expensive shards split into partial jobs.
+
+    A split shard is queued when its last partial job has ended. Its tensors are stored twice, so only two kinds of work
+    are split: a video whose windows lie in several shards, which goes to one worker; and, towards the end of the pass,
+    shards that would outlast the rest.
+    """
 
     def __init__(self, jobs: Sequence[ShardJob], workers: int, *, rollouts: bool) -> None:
-        self._cut: dict[str, ShardJob] = {}
-        self._staged, self._pieces = defaultdict[str, list[ShardJob]](list), Counter[str]()
-        self._taken = defaultdict[str, set[str]](set)
+        self.waiting = deque[ShardJob | PartialJob]()
+        # All of these are keyed by shard name.
+        self._jobs = {job.name: job for job in jobs}
+        self._share_counts = Counter[str]()
+        self._finished_shares = defaultdict[str, list[ShardJob]](list)
+        self._split_sample_ids = defaultdict[str, set[str]](set)
+
         long_videos = {} if rollouts else shared_videos(jobs)
-        self.waiting = deque[ShardJob | PartialJob](
-            self._piece(f"video {number}, for {shares[0].name} to {shares[-1].name}", shares)
-            for number, shares in enumerate(long_videos.values(), 1)
-        )
-        costs = [sum(_cost(job, sample, rollouts=rollouts) for sample in job.samples) for job in jobs]
-        remaining = sum(costs)
+        for number, shares in enumerate(long_videos.values(), 1):
+            self._add_partial_job(f"video {number}, for {shares[0].name} to {shares[-1].name}", shares)
+        costs = [sum(_cost(job, sample, rollouts) for sample in job.samples) for job in jobs]
+        remaining_cost = sum(costs)
         for job, cost in zip(jobs, costs, strict=True):
-            limit, remaining = remaining / (2 * workers), remaining - cost
-            if workers > 1 and cost > limit:
-                units = _units(job, rollouts=rollouts)
-                own = [samples for key, samples in units.items() if key not in long_videos]
-                batches = _batched(job, own, limit, rollouts)
-                for number, batch in enumerate(batches if len(batches) > 1 else (), 1):
-                    self.waiting.append(self._piece(f"{job.name} {number}/{len(batches)}", [_share(job, batch)]))
-            if job.name in self._pieces:
-                self._cut[job.name] = job
-            else:
+            max_cost = remaining_cost / (2 * workers)
+            remaining_cost -= cost
+            if workers > 1 and cost > max_cost:
+                groups = [group for key, group in _indivisible_groups(job, rollouts).items() if key not in long_videos]
+                batches = _batch_by_cost(job, groups, max_cost, rollouts)
+                if len(batches) > 1:
+                    for number, batch in enumerate(batches, 1):
+                        self._add_partial_job(f"{job.name} {number}/{len(batches)}", [job.with_samples(batch)])
+            if job.name not in self._share_counts:
                 self.waiting.append(job)
 
-    def uncounted(self, work: ShardJob | PartialJob) -> int:
-        """Count the samples that this work finishes, and no piece before it has."""
-        if isinstance(work, PartialJob):
-            return len(work.samples)
-        return len(self._cut.get(work.name, work).samples) - len(self._taken.get(work.name, ()))
+    def samples_finished_by(self, job: ShardJob | PartialJob) -> int:
+        """Count the job's samples for the progress bar, without those that a partial job has already finished."""
+        if isinstance(job, PartialJob):
+            return len(job.samples)
+        if job.name in self._share_counts:
+            return len(self._jobs[job.name].samples) - len(self._split_sample_ids[job.name])
+        return len(job.samples)
 
-    def end(self, piece: PartialJob, outcome: Sequence[ShardJob] | BaseException) -> None:
-        """Take the piece's shares as they were staged. If it has failed, its samples have."""
+    def end(self, job: PartialJob, outcome: Sequence[ShardJob] | BaseException) -> None:
+        """Record a partial job's staged shares, or fail all its samples. Queue each shard that is now ready."""
         if isinstance(outcome, BaseException):
-            failed = (
-                [Verdict.failed(each, describe_error(outcome)) for each in share.samples] for share in piece.shares
-            )
+            error = describe_error(outcome)
             outcome = [
-                replace(share, samples=[], stats=ShardStats(verdicts))
-                for share, verdicts in zip(piece.shares, failed, strict=True)
+                replace(share, samples=[], stats=ShardStats.all_failed(share.samples, error)) for share in job.shares
             ]
         for share in outcome:
-            self._staged[share.name].append(share)
-            if len(self._staged[share.name]) == self._pieces[share.name]:
-                self.waiting.appendleft(self._joined(self._cut[share.name], self._staged.pop(share.name)))
+            self._finished_shares[share.name].append(share)
+            if len(self._finished_shares[share.name]) == self._share_counts[share.name]:
+                self.waiting.appendleft(self._join_shares(self._jobs[share.name]))
 
-    def _piece(self, name: str, shares: list[ShardJob]) -> PartialJob:
+    def _add_partial_job(self, name: str, shares: list[ShardJob]) -> None:
         for share in shares:
-            self._pieces[share.name] += 1
-            self._taken[share.name].update(sample.id for sample in share.samples)
-        return PartialJob(name, shares)
+            self._share_counts[share.name] += 1
+            self._split_sample_ids[share.name].update(sample.id for sample in share.samples)
+        self.waiting.append(PartialJob(name, shares))
 
-    def _joined(self, job: ShardJob, shares: Sequence[ShardJob]) -> ShardJob:
-        ready, taken = {sample.id: sample for share in shares for sample in share.samples}, self._taken[job.name]
-        samples = [ready.get(each.id, each) for each in job.samples if each.id in ready or each.id not in taken]
+    def _join_shares(self, job: ShardJob) -> ShardJob:
+        """Return the job that writes a split shard, without the samples that its partial jobs left out."""
+        shares = self._finished_shares.pop(job.name)
+        staged = {sample.id: sample for share in shares for sample in share.samples}
+        left_out = self._split_sample_ids[job.name] - staged.keys()
+        samples = [staged.get(sample.id, sample) for sample in job.samples if sample.id not in left_out]
         stats = ShardStats.total(job.stats, *(share.stats for share in shares))
         return replace(job, samples=samples, staged=True, stats=stats)
 
 
 def useful_workers(jobs: Sequence[ShardJob], *, rollouts: bool) -> int:
-    """Count the workers that this stage has work for."""
-    units = sum(len(_units(job, rollouts=rollouts)) for job in jobs)
-    return max(len(jobs), units if rollouts else units // _CLIPS_FOR_A_WORKER)
+    """Count the workers that these jobs can keep busy."""
+    groups = sum(len(_indivisible_groups(job, rollouts)) for job in jobs)
+    return max(len(jobs), groups if rollouts else groups // _MIN_CLIPS_PER_WORKER)
 
 
 def shared_videos(jobs: Sequence[ShardJob]) -> dict[Hashable, list[ShardJob]]:
-    """Find the videos that several shards would each have to fetch, with each shard's share of them."""
-    readers = Counter(video for job in jobs for video in _units(job, rollouts=False))
+    """Find the videos that several shards would each have to fetch, with each shard's share of their windows."""
+    shard_counts = Counter(video for job in jobs for video in _indivisible_groups(job, rollouts=False))
+    if shard_counts.total() == len(shard_counts):
+        return {}
     shares = defaultdict[Hashable, list[ShardJob]](list)
-    for job in jobs if readers.total() > len(readers) else ():
-        for video, samples in _units(job, rollouts=False).items():
-            if readers[video] > 1:
-                shares[video].append(_share(job, samples))
+    for job in jobs:
+        for video, samples in _indivisible_groups(job, rollouts=False).items():
+            if shard_counts[video] > 1:
+                shares[video].append(job.with_samples(samples))
     return dict(shares)
 
 
-def _share(job: ShardJob, samples: Sequence[Sample]) -> ShardJob:
-    return replace(job, samples=samples, stats=ShardStats())
-
-
-def _units(job: ShardJob, *, rollouts: bool) -> dict[Hashable, list[Sample]]:
-    """Group the samples that cost something into what is never cut: a rollout, or the windows of one video."""
-    units = defaultdict[Hashable, list[Sample]](list)
+def _indivisible_groups(job: ShardJob, rollouts: bool) -> dict[Hashable, list[Sample]]:
+    """Group the samples that need a video model. A group is one rollout, or all the windows of one video."""
+    groups = defaultdict[Hashable, list[Sample]](list)
     for sample in job.samples:
-        if _cost(job, sample, rollouts=rollouts):
-            units[sample.clip.file if sample.clip and not rollouts else sample.id].append(sample)
-    return units
+        if _cost(job, sample, rollouts):
+            groups[sample.clip.file if sample.clip and not rollouts else sample.id].append(sample)
+    return groups
 
 
-def _batched(job: ShardJob, units: Sequence[list[Sample]], limit: float, rollouts: bool) -> list[list[Sample]]:
-    batches, cost = list[list[Sample]](), math.inf
-    for unit in units:
-        own = sum(_cost(job, sample, rollouts=rollouts) for sample in unit)
-        if (cost := cost + own) > limit:
+def _batch_by_cost(job: ShardJob, groups: list[list[Sample]], max_cost: float, rollouts: bool) -> list[list[Sample]]:
+    batches: list[list[Sample]] = []
+    batch_cost = 0
+    for group in groups:
+        cost = sum(_cost(job, sample, rollouts) for sample in group)
+        if not batches or batch_cost + cost > max_cost:
             batches.append([])
-            cost = own
-        batches[-1] += unit
+            batch_cost = 0
+        batches[-1] += group
+        batch_cost += cost
     return batches
 
 
-def _cost(job: ShardJob, sample: Sample, *, rollouts: bool) -> int:
-    """Return the size of its latents, if the stage has a video model to run for it. Text is too quick to count."""
+def _cost(job: ShardJob, sample: Sample, rollouts: bool) -> int:
+    """Return the size of the sample's latents if a video model must run for it, or else 0. Text costs little."""
     if job.name == VALIDATION_SHARD or job.replaces:
         return 0
     keys = job.recipe.keys(sample) if job.reusable_parts else {}
-    dear = (part for part in job.recipe.parts if (part.name == "rollout" if rollouts else part.needs_pixels))
-    return math.prod(job.recipe.latent_shape(sample)) * any(
-        keys.get(part.name) not in job.reusable_parts for part in dear
-    )
+    for part in job.recipe.parts:
+        is_expensive = part.name == "rollout" if rollouts else part.needs_pixels
+        if is_expensive and keys.get(part.name) not in job.reusable_parts:
+            return math.prod(job.recipe.latent_shape(sample))
+    return 0

@@ -1,8 +1,7 @@
-"""An index for a data file of release 0.1.0 whose note is lost, worked out from its rows and the present input.
+"""Planning for rows that an earlier release wrote.
 
-Such a file records its recipe, but not the bytes of its clips. A row is taken to come from the clip that now has its
-id, unless the clip's header, its known metadata or the row's noise seed say otherwise. The shard stays marked
-as damaged, so it is written again from its own tensors, into a file that carries its index.
+Rows are rebuilt, with a notice, if that release misread their input. A data file of release 0.1.0 whose index is lost
+gets a new index, worked out from its rows and the current input.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -17,7 +16,10 @@ from fastvideo_core.keys import key_of
 from fastvideo_core.media.probe import Correction
 from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Part, Recipe, validation_recipe
 
-_WHY = {
+_SOURCE_COLUMNS = ("media_type", "duration_sec", "fps")
+_WINDOW_COLUMNS = ("width", "height", "num_frames")
+_IRRELEVANT_TO_ROLLOUTS = {"model", "on_cuda", "vae_convolutions", "storage_dtype", "extra_columns", "kept_columns"}
+_CORRECTION_REASONS = {
     "range": "their table's time ranges are now followed",
     "crop": "their table's crops are now followed",
     "held_out": "they are of a test or validation split",
@@ -37,106 +39,113 @@ _WHY = {
 }
 
 
-def misread_rows(misread: Mapping[str, str], stored: Collection[str]) -> dict[str, str]:
-    """Find the stored rows of the misread entries: each entry's windows, from the first."""
-    return {
-        row: why
-        for id, why in misread.items()
-        for row in takewhile(stored.__contains__, (window_id(id, number) for number in count()))
-    }
+def misread_rows(misread: Mapping[str, str], stored_ids: Collection[str]) -> dict[str, str]:
+    """Map the id of each stored window of a misread input to the name of the correction."""
+    rows = {}
+    for input_id, correction in misread.items():
+        window_ids = (window_id(input_id, number) for number in count())
+        rows.update(dict.fromkeys(takewhile(stored_ids.__contains__, window_ids), correction))
+    return rows
 
 
 def correction_of(row: IndexRow, part: str, sample: Sample, recipe: Recipe) -> str | None:
-    """Name the correction without which the sample would still have the row's part."""
-    if (clip := sample.clip) is None or not sample.is_identified or not clip.corrections:
+    """Name the decoding correction that changed the key of the row's part, if one did."""
+    clip = sample.clip
+    if clip is None or not sample.is_identified or not clip.corrections:
         return None
-    asked = replace(clip, window=replace(clip.window, corrections=()))
-    for earlier in (asked, replace(asked, probe=replace(clip.probe, corrections=()))):
-        if recipe.keys(replace(sample, clip=earlier)).get(part) == row.part_keys[part]:
-            return next(each for each in clip.corrections if each not in earlier.corrections)
+    old_window = replace(clip, window=replace(clip.window, corrections=()))
+    old_window_and_probe = replace(old_window, probe=replace(clip.probe, corrections=()))
+    for old_clip in (old_window, old_window_and_probe):
+        if recipe.keys(replace(sample, clip=old_clip)).get(part) == row.part_keys[part]:
+            return next(correction for correction in clip.corrections if correction not in old_clip.corrections)
     return None
 
 
-def correction_notices(corrected: Mapping[str, int]) -> Iterator[str]:
-    for why, rows in corrected.items():
-        yield f"{rows:,} stored row{'s are' if rows > 1 else ' is'} rebuilt or removed, because {_WHY[why]}."
+def correction_notices(row_counts: Mapping[str, int]) -> Iterator[str]:
+    for correction, rows in row_counts.items():
+        subject = "stored rows are" if rows > 1 else "stored row is"
+        yield f"{rows:,} {subject} rebuilt or removed, because {_CORRECTION_REASONS[correction]}."
 
 
-_OF_THE_SOURCE = ("media_type", "duration_sec", "fps")
-_OF_THE_WINDOW = ("width", "height", "num_frames")
-
-
-def reindexed(
-    each: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], metadata_keys: Collection[str]
+def rebuild_index(
+    shard: IndexedShard, recipe: Recipe, samples: Mapping[str, Sample], metadata_keys: Collection[str]
 ) -> IndexedShard:
-    """Return the shard with an index. `metadata_keys` are those that were committed with the file, if they survive."""
-    if each.unindexed is None:
-        return each
-    stored, rows = each.unindexed
-    recipe = recipe.encoding_like(stored)
-    recipe = validation_recipe(recipe) if each.shard.is_validation else recipe
-    alike = {part.name for part in recipe.parts if _is_made_alike(part, stored, recipe)}
+    """Give an index to a shard that has lost it. `metadata_keys` are the input metadata's, if that survives.
+
+    The file records its recipe, but not the bytes of its clips. A row is taken to come from the clip that now has its
+    id, unless the clip's header, its cached metadata or the row's noise seed say otherwise. The shard stays marked as
+    damaged, so it is written again from its own tensors, into a file that carries its index.
+    """
+    if shard.unindexed is None:
+        return shard
+    stored, rows = shard.unindexed
+    recipe = recipe.with_encoding_of(stored)
+    if shard.shard.is_validation:
+        recipe = validation_recipe(recipe)
+    reusable = {part.name for part in recipe.parts if _has_same_settings(part, stored, recipe)}
+    pixel_parts = {part.name for part in recipe.parts if part.needs_pixels}
     suffix = BFLOAT16_SUFFIX if stored.get("storage_dtype") == "bfloat16" else ""
     samples = _without_replaced_clips([samples.get(row.values.get("id", "")) for row in rows])
-    indexed = []
+    index_rows = []
     for position, row in enumerate(rows):
-        unmatched = key_of(each.shard.file, position)  # the key of no sample's part
-        id, caption = row.values.get("id") or unmatched, row.values.get("caption")
-        keys, input_key = {} if caption is None else {"text": recipe.text_key(caption)}, ""
-        if (sample := samples.get(id)) and _has_same_source(row, sample, recipe, metadata_keys):
-            sample = sample if caption is None else replace(sample, caption=caption)
+        unmatched_key = key_of(shard.shard.file, position)  # equals the key of no sample's part
+        row_id = row.values.get("id") or unmatched_key
+        caption = row.values.get("caption")
+        keys = {} if caption is None else {"text": recipe.text_key(caption)}
+        input_key = ""
+        sample = samples.get(row_id)
+        if sample and _has_same_source(row, sample, recipe, metadata_keys):
+            if caption is not None:
+                sample = replace(sample, caption=caption)
             input_key = sample.input_key
             if _has_same_window(row, sample, recipe, stored, metadata_keys):
-                keys = recipe.keys(sample) if caption is not None else _of_pixels(recipe, sample)
-        checksums = {
-            part.name: row.checksums[name] or 0
-            for part in PARTS.builtin
-            for name in part.columns
-            if name in row.checksums
-        } or {"text": 0}
-        part_keys = {
-            part: keys[part].removesuffix(BFLOAT16_SUFFIX) + suffix if part in alike & keys.keys() else unmatched
-            for part in checksums
-        }
-        indexed.append(IndexRow(id, unmatched, input_key, part_keys, checksums))
-    return replace(each, index=Index(indexed))
+                keys = recipe.keys(sample)
+                if caption is None:  # only the parts made from pixels can be matched
+                    keys = {name: key for name, key in keys.items() if name in pixel_parts}
+        checksums = _part_checksums(row)
+        part_keys = dict.fromkeys(checksums, unmatched_key)
+        for name in reusable.intersection(keys, checksums):
+            part_keys[name] = keys[name].removesuffix(BFLOAT16_SUFFIX) + suffix
+        index_rows.append(IndexRow(row_id, unmatched_key, input_key, part_keys, checksums))
+    return replace(shard, index=Index(index_rows))
 
 
 def _without_replaced_clips(samples: Sequence[Sample | None]) -> dict[str, Sample]:
-    """A cache that remembers decoding some of a shard's clips would remember the others, had they been the same."""
+    """Key samples by id. If the cache has measures of some of a shard's clips, those without any were replaced."""
     present = [sample for sample in samples if sample]
-    remembered = [sample for sample in present if not sample.clip or sample.clip.measures]
-    return {sample.id: sample for sample in (remembered if any(each.clip for each in remembered) else present)}
+    cached = [sample for sample in present if not sample.clip or sample.clip.measures]
+    unchanged = cached if any(sample.clip for sample in cached) else present
+    return {sample.id: sample for sample in unchanged}
 
 
-def _of_pixels(recipe: Recipe, sample: Sample) -> dict[str, str]:
-    keys = recipe.keys(sample)
-    return {part.name: keys[part.name] for part in recipe.parts if part.needs_pixels and part.name in keys}
+def _part_checksums(row: StoredRow) -> dict[str, int]:
+    checksums = {}
+    for part in PARTS.builtin:
+        for column in part.columns:
+            if column in row.checksums:
+                checksums[part.name] = row.checksums[column] or 0
+    return checksums or {"text": 0}
 
 
-def _is_made_alike(part: Part, stored: Mapping[str, Any], recipe: Recipe) -> bool:
-    now, decisive = recipe.as_stored, set[str]()
+def _has_same_settings(part: Part, stored: Mapping[str, Any], recipe: Recipe) -> bool:
+    """Tell whether the stored recipe and the current one compute this part in the same way."""
+    current = recipe.as_stored
+    names: set[str] = set()
     if part.name == "latent":
-        decisive |= {"latents_normalized", "latent_sampling"}
-        decisive |= {"seed"} if recipe.settings.latent_sampling == "sample" else set()
-    if part.name == "rollout":
-        decisive = now.keys() - {
-            "model",
-            "on_cuda",
-            "vae_convolutions",
-            "storage_dtype",
-            "extra_columns",
-            "kept_columns",
-        }
-    by_encoder = ("weights", "precision") if part.encoder else ()
+        names = {"latents_normalized", "latent_sampling"}
+        if recipe.settings.latent_sampling == "sample":
+            names.add("seed")
+    elif part.name == "rollout":
+        names = current.keys() - _IRRELEVANT_TO_ROLLOUTS
+    per_encoder = ("weights", "precision") if part.encoder else ()
     return (
         part.version == stored.get("recipe_version")
-        and all(stored.get(name) == now[name] for name in decisive)
-        and all(stored.get(name, {}).get(part.encoder) == now[name][part.encoder] for name in by_encoder)
+        and all(stored.get(name) == current[name] for name in names)
+        and all(stored.get(name, {}).get(part.encoder) == current[name][part.encoder] for name in per_encoder)
     )
 
 
-def _agrees(row: StoredRow, values: Mapping[str, Any], names: tuple[str, ...]) -> bool:
+def _columns_match(row: StoredRow, values: Mapping[str, Any], names: tuple[str, ...]) -> bool:
     return all(row.values.get(name) in (None, values[name]) for name in names if name in values)
 
 
@@ -144,7 +153,7 @@ def _has_same_source(row: StoredRow, sample: Sample, recipe: Recipe, metadata_ke
     if sample.clip is None:
         return True
     was_read = sample.is_identified and (not metadata_keys or f"size:{sample.clip.digest}" in metadata_keys)
-    return was_read and _agrees(row, recipe.values(sample), _OF_THE_SOURCE)
+    return was_read and _columns_match(row, recipe.values(sample), _SOURCE_COLUMNS)
 
 
 def _has_same_window(
@@ -153,9 +162,9 @@ def _has_same_window(
     if sample.clip is None:
         return True
     was_decoded = not metadata_keys or f"window:{sample.clip.pixels_key}" in metadata_keys
-    seeded = ("noise_seed",) if stored.get("seed") == recipe.settings.seed and row.values.get("caption") else ()
+    seed_columns = ("noise_seed",) if stored.get("seed") == recipe.settings.seed and row.values.get("caption") else ()
     return (
         was_decoded
         and stored.get("fps") == recipe.framing.fps
-        and _agrees(row, recipe.values(sample), (*_OF_THE_WINDOW, *seeded))
+        and _columns_match(row, recipe.values(sample), (*_WINDOW_COLUMNS, *seed_columns))
     )

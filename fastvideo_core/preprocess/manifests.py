@@ -1,4 +1,4 @@
-"""From a plan and its shards' results to the manifests that a run commits, with the latents' statistics."""
+"""Building the manifests that preprocessing commits: interim ones while it runs, and a final one at its end."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -10,7 +10,7 @@ from fastvideo_core.dataset.manifest import Counts, LatentStatistics, Manifest, 
 from fastvideo_core.dataset.metadata_files import Index, IndexedShard, write_input_metadata, write_metadata_file
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.preprocess.jobs import ShardStats
-from fastvideo_core.preprocess.plan import Plan
+from fastvideo_core.preprocess.plan import Plan, training_shards
 from fastvideo_core.preprocess.summaries import count_buckets, summarise_left_out
 
 
@@ -22,150 +22,164 @@ def final_manifest(
     stats: ShardStats,
     stage_seconds: Mapping[str, float],
 ) -> Manifest:
-    """Write the notes of the version that accounts for every sample, and return its manifest."""
-    shards = [_settled(storage, each) for each in shards if each.shard.rows or each.shard.failed]
-    training, screened = [each for each in shards if not each.shard.is_validation], plan.input.screened
-    left_out = sorted(stats.left_out, key=lambda verdict: (verdict.file_name, verdict.id))
-    summary, absent = summarise_left_out(left_out), {verdict.id for verdict in left_out}
+    """Return the manifest that accounts for every sample, and write the metadata files that it refers to."""
+    shards = [_finalize(storage, indexed) for indexed in shards if indexed.shard.rows or indexed.shard.failed]
+    screened = plan.input.screened
+    left_out = stats.sorted_left_out
+    left_out_ids = {verdict.id for verdict in left_out}
+    summary = summarise_left_out(left_out)
     counts = Counts(
         inputs=screened.inputs,
         **_count_rows(shards),
-        buckets=count_buckets(each for each in screened.samples if each.id not in absent),
+        buckets=count_buckets(sample for sample in screened.samples if sample.id not in left_out_ids),
         **{name: summary[name] for name in ("rejected", "failed", "rejections")},
     )
     assert counts.inputs == counts.rows + counts.rejected + counts.failed, counts
 
+    verdicts_file = None
+    if left_out:
+        verdicts_file = write_metadata_file(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
     timing = Timing(stages=dict(stage_seconds), models=dict(stats.seconds), encoded=dict(stats.encoded))
     manifest = previous.model_copy(
         update={
-            "request": plan.request(is_finished=True),
             "unfinished": None,
             "partial": False,
             "stands_in_from": None,
-            "shards": [each.shard for each in shards],
-            "spares": _spares(storage, plan, shards),
+            "spares": _spare_files(storage, plan, shards),
             "counts": counts,
-            "latent_statistics": latent_statistics([each.index for each in training]),
             "timing": timing if stats.encoded else previous.timing,
-            "verdicts": write_metadata_file(storage, "verdicts", map(asdict, left_out), unless=previous.verdicts)
-            if left_out
-            else None,
+            "verdicts": verdicts_file,
             # After a failure all metadata stays, so that an unreadable file is still recognised by its size.
-            **_fact_notes(storage, previous, plan, keep_unused=counts.failed > 0),
+            **_common_fields(storage, previous, plan, shards, keep_unused_metadata=counts.failed > 0),
         }
     )
-    given_up = find_leftovers(storage, manifest, plan.stored.unrecorded, committed_part_keys(storage, shards))
-    return manifest.model_copy(update={"leftovers": given_up})
+    leftovers = find_leftovers(storage, manifest, plan.stored.unrecorded, committed_part_keys(storage, shards))
+    return manifest.model_copy(update={"leftovers": leftovers})
 
 
 def interim_manifest(
     storage: Storage, previous: Manifest, plan: Plan, finished: Sequence[IndexedShard]
 ) -> Manifest | None:
-    """Return the version of a run that is under way or stopped, with its finished shards and the other stored ones.
+    """Return the manifest of an unfinished run: its finished shards, and the other stored ones. None if none is new.
 
-    It is whole only if the version before was. Replaced files stay as spares: other shards may take from them.
+    It is partial unless the previous version was whole. Replaced files stay as spares, for other shards to reuse.
     """
-    if not (shards := [_noted(storage, each) for each in _interim_shards(plan, finished)]):
+    shards = [_with_index_file(storage, indexed) for indexed in _interim_shards(plan, finished)]
+    if not shards:
         return None
-    training = [each for each in shards if not each.shard.is_validation]
-    held = {row.id for each in training for row in each.index.rows}
-    counts, rows = previous.counts, _count_rows(shards)
-    failed = counts.failed + sum(each.shard.failed for each in training)
+    training = training_shards(shards)
+    row_ids = {row.id for indexed in training for row in indexed.index.rows}
+    failed = previous.counts.failed + sum(indexed.shard.failed for indexed in training)
     failed -= sum(shard.failed for shard in previous.shards if not shard.is_validation)
-    buckets = count_buckets(sample for sample in plan.input.screened.samples if sample.id in held)
-    new_counts = {**rows, "inputs": rows["rows"] + counts.rejected + failed, "failed": failed, "buckets": buckets}
-    files = {each.shard.file for each in shards}
+    counts = _count_rows(shards)
+    counts["failed"] = failed
+    counts["inputs"] = counts["rows"] + previous.counts.rejected + failed
+    counts["buckets"] = count_buckets(sample for sample in plan.input.screened.samples if sample.id in row_ids)
+    files = {indexed.shard.file for indexed in shards}
     return previous.model_copy(
         update={
-            "request": plan.request(is_finished=True),
             "unfinished": plan.request(is_finished=False),
             "partial": not previous.is_whole,
-            "shards": [each.shard for each in shards],
             "spares": [*previous.spares, *(shard for file, shard in previous.files.items() if file not in files)],
-            "counts": counts.model_copy(update=new_counts),
-            "latent_statistics": latent_statistics([each.index for each in training]),
-            **_fact_notes(storage, previous, plan, keep_unused=True),
+            "counts": previous.counts.model_copy(update=counts),
+            **_common_fields(storage, previous, plan, shards, keep_unused_metadata=True),
         }
     )
 
 
 def _interim_shards(plan: Plan, finished: Sequence[IndexedShard]) -> list[IndexedShard]:
-    """Return none if there is nothing to publish. What is held back stays staged, and the next run takes it up."""
-    stored = {each.shard.name: each for each in plan.stored.committed}
+    """List an interim version's shards, or none if nothing can be published. The next run finds what stays staged."""
+    stored = {indexed.shard.name: indexed for indexed in plan.stored.committed}
     request = plan.stored.manifest.request
-    mixes_recipes = stored and request and _decisive(request.recipe) != _decisive(plan.recipe.as_stored)
+    mixes_recipes = stored and request and _row_settings(request.recipe) != _row_settings(plan.recipe.as_stored)
     if mixes_recipes or plan.stored.has_lost_records:
         return []
-    homes = {row.id: name for name, each in stored.items() for row in each.index.rows}
-    fresh = {
-        name: each
-        for name, each in ((each.shard.name, each) for each in finished)
-        if each.shard.state == "done" and each.shard.rows and each is not stored.get(name)
-        if all(homes.get(row.id, name) == name for row in each.index.rows)  # or a row would be there twice
-    }
-    return [each for _, each in sorted((stored | fresh).items())] if fresh else []
+    shard_of_row = {row.id: name for name, indexed in stored.items() for row in indexed.index.rows}
+    new_shards = {}
+    for indexed in finished:
+        name = indexed.shard.name
+        is_new = indexed.shard.state == "done" and indexed.shard.rows and indexed is not stored.get(name)
+        # A row that has moved here from a stored shard would be in the dataset twice.
+        if is_new and all(shard_of_row.get(row.id, name) == name for row in indexed.index.rows):
+            new_shards[name] = indexed
+    return [indexed for _, indexed in sorted((stored | new_shards).items())] if new_shards else []
 
 
-def _decisive(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def _row_settings(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the fields of a stored recipe that must be equal for all rows of a dataset."""
     return {name: value for name, value in recipe.items() if name not in ("model", "vae_convolutions")}
 
 
 def _count_rows(shards: Sequence[IndexedShard]) -> dict[str, Any]:
-    training = [each for each in shards if not each.shard.is_validation]
+    training = training_shards(shards)
     return {
-        "rows": sum(each.shard.rows for each in training),
-        "validation_rows": sum(each.shard.rows for each in shards if each.shard.is_validation),
-        "truncated_captions": sum(each.index.truncated_captions for each in training),
+        "rows": sum(indexed.shard.rows for indexed in training),
+        "validation_rows": sum(indexed.shard.rows for indexed in shards if indexed.shard.is_validation),
+        "truncated_captions": sum(indexed.index.truncated_captions for indexed in training),
     }
 
 
-def _fact_notes(storage: Storage, previous: Manifest, plan: Plan, *, keep_unused: bool) -> dict[str, Any]:
-    notes = write_input_metadata(
-        storage, plan.input.stored.input_metadata, previous.input_metadata_files, keep_unused=keep_unused
+def _common_fields(
+    storage: Storage, previous: Manifest, plan: Plan, shards: Sequence[IndexedShard], *, keep_unused_metadata: bool
+) -> dict[str, Any]:
+    """Write the input's metadata, and return the fields that interim and final manifests compute alike."""
+    metadata_files = write_input_metadata(
+        storage, plan.input.stored.input_metadata, previous.input_metadata_files, keep_unused=keep_unused_metadata
     )
-    return {"facts": next(iter(notes), None), "later_facts": notes[1:]}
+    return {
+        "request": plan.request(is_finished=True),
+        "shards": [indexed.shard for indexed in shards],
+        "latent_statistics": latent_statistics([indexed.index for indexed in training_shards(shards)]),
+        "facts": next(iter(metadata_files), None),
+        "later_facts": metadata_files[1:],
+    }
 
 
-def _spares(storage: Storage, plan: Plan, shards: Sequence[IndexedShard]) -> list[Shard]:
+def _spare_files(storage: Storage, plan: Plan, shards: Sequence[IndexedShard]) -> list[Shard]:
     """List the files that this version drops, but that hold parts of failed samples."""
-    failed = {each.shard.name for each in shards if each.shard.failed}
-    jobs = (job for job in (*plan.jobs, *plan.skipped) if job.name in failed)
-    needed = {reusable.file for job in jobs for reusable in job.reusable_parts.values()}
-    if unread := {each.id for each in plan.input.screened.left_out if each.verdict == "failed"}:
-        holders = (each for each in plan.stored.shards if any(row.id in unread for row in each.index.rows))
-        needed |= {each.shard.file for each in holders if each.shard.file}
-    needed -= {each.shard.file for each in shards}
-    return [_noted(storage, each).shard for each in plan.stored.shards if each.shard.file in needed]
+    failed_shards = {indexed.shard.name for indexed in shards if indexed.shard.failed}
+    failed_jobs = (job for job in (*plan.jobs, *plan.skipped) if job.name in failed_shards)
+    files = {part.file for job in failed_jobs for part in job.reusable_parts.values()}
+    unreadable_ids = {verdict.id for verdict in plan.input.screened.left_out if verdict.verdict == "failed"}
+    for indexed in plan.stored.shards:
+        if unreadable_ids and indexed.shard.file and any(row.id in unreadable_ids for row in indexed.index.rows):
+            files.add(indexed.shard.file)
+    files -= {indexed.shard.file for indexed in shards}
+    return [_with_index_file(storage, indexed).shard for indexed in plan.stored.shards if indexed.shard.file in files]
 
 
-def _settled(storage: Storage, each: IndexedShard) -> IndexedShard:
-    """Give the shard a state and a stored index that match its pending samples."""
-    if each.shard.state == "done":
-        return _noted(storage, each)
-    update: dict[str, Any] = {} if each.index.pending else {"state": "done", "failed": 0, "error": ""}
-    return IndexedShard(each.shard.model_copy(update=update | {"index": each.index.write(storage)}), each.index)
+def _finalize(storage: Storage, indexed: IndexedShard) -> IndexedShard:
+    """Store the shard's index. A failed shard that has no pending samples any more is marked as done."""
+    if indexed.shard.state == "done":
+        return _with_index_file(storage, indexed)
+    update: dict[str, Any] = {"index": indexed.index.write(storage)}
+    if not indexed.index.pending:
+        update |= {"state": "done", "failed": 0, "error": ""}
+    return IndexedShard(indexed.shard.model_copy(update=update), indexed.index)
 
 
-def _noted(storage: Storage, each: IndexedShard) -> IndexedShard:
-    if each.has_index_file:
-        return each
-    return IndexedShard(each.shard.model_copy(update={"index": each.index.write(storage)}), each.index)
+def _with_index_file(storage: Storage, indexed: IndexedShard) -> IndexedShard:
+    if indexed.has_index_file:
+        return indexed
+    return IndexedShard(indexed.shard.model_copy(update={"index": indexed.index.write(storage)}), indexed.index)
 
 
 def latent_statistics(indexes: Sequence[Index]) -> LatentStatistics | None:
+    """Combine the shards' sums into the mean and variance of each channel of the normalised latents."""
     indexes = [index for index in indexes if index.latent_count]
-    if not (count := sum(index.latent_count for index in indexes)):
+    count = sum(index.latent_count for index in indexes)
+    if not count:
         return None
     means = [sum(channel) / count for channel in zip(*(index.latent_sums for index in indexes), strict=True)]
     squares = [sum(channel) / count for channel in zip(*(index.latent_squares for index in indexes), strict=True)]
     variances = [square - mean**2 for mean, square in zip(means, squares, strict=True)]
-    return LatentStatistics(mean=[round(mean, 6) for mean in means], variance=[round(each, 6) for each in variances])
+    return LatentStatistics(mean=[round(mean, 6) for mean in means], variance=[round(value, 6) for value in variances])
 
 
 def latent_statistics_warning(statistics: LatentStatistics) -> str | None:
     mean = fmean(statistics.mean)
-    variance = fmean(statistics.variance) + fmean((each - mean) ** 2 for each in statistics.mean)
-    outliers = [channel for channel, each in enumerate(statistics.variance) if not 0.1 < each < 5]
+    variance = fmean(statistics.variance) + fmean((value - mean) ** 2 for value in statistics.mean)
+    outliers = [channel for channel, value in enumerate(statistics.variance) if not 0.1 < value < 5]
     if abs(mean) < 0.2 and abs(variance - 1) <= 0.2 and not outliers:
         return None
     channels = f", and the variance of channels {outliers} is outside (0.1, 5)" if outliers else ""

@@ -1,4 +1,7 @@
-"""The steps of preprocessing that hold the dataset's lease, from its plan to its commit, and what they cost."""
+"""The steps of preprocessing that hold the dataset's lease: planning, collecting the finished shards, and committing.
+
+`RunUsage` adds up the worker time that these steps cost.
+"""
 
 import logging
 import threading
@@ -18,12 +21,11 @@ from fastvideo_core.dataset.stored_dataset import mark_checksum_failures, read_s
 from fastvideo_core.dataset.writer import DatasetWriter
 from fastvideo_core.errors import WorkError
 from fastvideo_core.files.backoff import describe_error, storage_errors
-from fastvideo_core.inputs.samples.sample import Verdict
 from fastvideo_core.models.variants import convolutions_of
 from fastvideo_core.preprocess.jobs import FreshRow, ShardJob, ShardResult, ShardStats
 from fastvideo_core.preprocess.manifests import final_manifest, interim_manifest, latent_statistics_warning
 from fastvideo_core.preprocess.parts.recipe import Recipe
-from fastvideo_core.preprocess.plan import Plan, plan_shards
+from fastvideo_core.preprocess.plan import Plan, plan_shards, training_shards
 from fastvideo_core.preprocess.plan_checks import check_plan, lasting_warnings, plan_warnings
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.summaries import BuildSummary, by_encoder, summarise_left_out
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def plan_under_lease(writer: DatasetWriter, input: ScreenedInput, recipe: Recipe, only: Collection[str] = ()) -> Plan:
-    """Plan against the version that the writer holds, which may be newer than the screening, unless a guard objects.
+    """Plan against the writer's version, which may be newer than the screening's, and refuse a bad plan.
 
     `only` names the shards to check, and to redo if they are failed or damaged.
     """
@@ -45,7 +47,7 @@ def plan_under_lease(writer: DatasetWriter, input: ScreenedInput, recipe: Recipe
     check_plan(plan)
     writer.skip_to(plan.stored.last_version)
     writer.lease.activity = lambda: Activity(step="start workers")
-    return plan.restricted(only) if only else plan
+    return plan.retry_only(only) if only else plan
 
 
 def begin(writer: DatasetWriter, plan: Plan, *, on_cuda: bool) -> Plan:
@@ -56,20 +58,23 @@ def begin(writer: DatasetWriter, plan: Plan, *, on_cuda: bool) -> Plan:
 
 
 class NextVersion:
-    """The version that a run is building. It collects one result for each job, and publishes some on the way.
+    """The dataset version that a run is building. It collects the jobs' results, and commits at intervals.
 
-    As a context, it commits the finished shards if a signal or an error ends the block. That needs only the storage.
+    As a context manager, it commits the finished shards if a signal or an error ends the block.
     """
 
     def __init__(self, writer: DatasetWriter, plan: Plan) -> None:
-        self.writer, self.plan, self._storage = writer, plan, writer.storage
+        self.writer = writer
+        self.plan = plan
+        self._storage = writer.storage
         self._results: dict[str, ShardResult] = {}
-        self._is_committed, self._merges = False, {job.name: job for job in plan.jobs if job.replaces}
+        self._is_committed = False
+        self._merge_jobs = {job.name: job for job in plan.jobs if job.replaces}
         self.usage = RunUsage(plan, writer.manifest)
         writer.lease.activity = self.usage.activity
-        self._started = self._published = time.monotonic()
-        self._publishing: threading.Thread | None = None
-        errors = {each.shard.name: each.shard.error for each in plan.stored.committed}
+        self._started = self._last_published = time.monotonic()
+        self._publisher: threading.Thread | None = None
+        errors = {indexed.shard.name: indexed.shard.error for indexed in plan.stored.committed}
         for job in plan.skipped:
             self.fail(job, errors[job.name])
 
@@ -81,34 +86,37 @@ class NextVersion:
             self.commit_finished()
 
     def has_arrived(self, built: ShardResult) -> bool:
+        """Tell whether the shard's file, if it has one, is in the staging area."""
         return not built.shard.file or self._storage.size(paths.staged_path(built.shard.file)) is not None
 
     def record(self, built: ShardResult) -> None:
         """Check that the worker's file has arrived whole, and make its result durable."""
         shard = built.shard
-        if shard.file and (size := self._storage.size(paths.staged_path(shard.file))) != shard.size:
+        size = self._storage.size(paths.staged_path(shard.file)) if shard.file else shard.size
+        if size != shard.size:
             raise WorkError(f"A worker wrote {shard.size} bytes for {shard.name}, but {self._storage.root} has {size}.")
         shard = shard.model_copy(update={"index": built.index.write(self._storage)})
         self.plan.input.stored.input_metadata.learn(built.stats.input_metadata, self.plan.settings.cache)
         self._results[shard.name] = ShardResult(shard, built.index.as_text(), replace(built.stats, input_metadata={}))
-        write_receipt(
-            self._storage, shard, dict(built.stats.input_metadata)
-        )  # last, so that a signal meanwhile commits it
+        # The result is recorded first, so that a signal during this write still commits the shard.
+        write_receipt(self._storage, shard, dict(built.stats.input_metadata))
         self._publish_if_due()
 
     def fail(self, job: ShardJob, error: str) -> None:
-        self._results[job.name] = self.plan.failure(job, error)
+        self._results[job.name] = self.plan.failure_result(job, error)
 
     def commit(self, stage_seconds: Mapping[str, float]) -> BuildSummary:
         """Publish the new version, if it differs from the stored one."""
         assert self._results.keys() >= {job.name for job in self.plan.jobs}
         # An unchanged shard that had failed has every row that is wanted now.
         kept = [
-            replace(each, index=replace(each.index, pending=[])) if each.shard.state != "done" else each
-            for each in self.plan.unchanged
+            indexed if indexed.shard.state == "done" else replace(indexed, index=replace(indexed.index, pending=[]))
+            for indexed in self.plan.unchanged
         ]
         self._wait_for_publishing()
-        shards, stats, previous = self._shards(kept), self._stats(), self.writer.manifest
+        shards = self._shards(kept)
+        stats = self._stats()
+        previous = self.writer.manifest
         manifest = final_manifest(self._storage, previous, self.plan, shards, stats, stage_seconds)
         if self.plan.jobs:
             manifest = manifest.model_copy(update={"usage": self.usage.as_stored(stats)})
@@ -120,10 +128,10 @@ class NextVersion:
         return self._summary(stats, self.plan.losses.removed)
 
     def remember(self, summary: BuildSummary) -> None:
-        """Last of all, leave the record by which the same request finds the dataset up to date."""
+        """Record the result, so that the same request can later find the dataset up to date. Call this last."""
         if key := self.plan.input.request_key:
-            repeat = summary.of_a_repeat([*lasting_warnings(self.plan), *self._warnings_of_rows()])
-            remember_unchanged(self._storage, self.writer.manifest, key, self.plan.input.seen, repeat)
+            repeat = summary.for_unchanged_rerun([*lasting_warnings(self.plan), *self._row_warnings()])
+            remember_unchanged(self._storage, self.writer.manifest, key, self.plan.input.listings, repeat)
 
     def commit_finished(self) -> None:
         """End the run early. Shards that it has not reached keep their stored rows, and `rerun` does the rest."""
@@ -133,17 +141,20 @@ class NextVersion:
             self._publish(self._shards(self.plan.unchanged), self._stats())
 
     def _publish_if_due(self) -> None:
-        """In the background, since a store copies each file and the workers must not wait for that."""
-        now, is_busy = time.monotonic(), self._publishing and self._publishing.is_alive()
-        is_due = now - self._published >= max(self.plan.settings.commit_seconds, (self._published - self._started) / 10)
-        if is_due and not is_busy and any(job.name not in self._results for job in self.plan.jobs):
-            self._published, finished = now, (self._shards(self.plan.unchanged), self._stats())
-            self._publishing = threading.Thread(target=self._publish, args=finished, daemon=True)
-            self._publishing.start()
+        """Commit in a thread, since an object store copies each file and the workers must not wait for that."""
+        now = time.monotonic()
+        interval = max(self.plan.settings.commit_seconds, (self._last_published - self._started) / 10)
+        if now - self._last_published < interval or (self._publisher and self._publisher.is_alive()):
+            return
+        if any(job.name not in self._results for job in self.plan.jobs):
+            self._last_published = now
+            finished = self._shards(self.plan.unchanged)
+            self._publisher = threading.Thread(target=self._publish, args=(finished, self._stats()), daemon=True)
+            self._publisher.start()
 
     def _wait_for_publishing(self) -> None:
-        if self._publishing:
-            self._publishing.join()
+        if self._publisher:
+            self._publisher.join()
 
     def _publish(self, finished: Sequence[IndexedShard], stats: ShardStats) -> None:
         try:
@@ -156,27 +167,22 @@ class NextVersion:
     def summary_so_far(self, cause: str) -> BuildSummary:
         """Summarise a run that gives up. Every sample that it has not reached counts as failed."""
         stats = self._stats()
-        settled = {*(row.id for _, _, row in self._rows()), *(verdict.id for verdict in stats.left_out)}
-        unreached = [Verdict.failed(each, cause) for each in self.plan.input.screened.samples if each.id not in settled]
-        return self._summary(ShardStats.total(stats, ShardStats(unreached)), removed=0)
+        reached = {row.id for _, _, row in self._rows()} | {verdict.id for verdict in stats.left_out}
+        unreached = [sample for sample in self.plan.input.screened.samples if sample.id not in reached]
+        return self._summary(ShardStats.total(stats, ShardStats.all_failed(unreached, cause)), removed=0)
 
     def fresh_rows(self, count: int) -> list[FreshRow]:
-        """Return the first new rows of the shards for which latents were made."""
+        """Return the first `count` new rows of the shards for which latents were computed."""
         rows: list[FreshRow] = []
         for job in self.plan.jobs:
-            built = None if job.replaces else self._results.get(job.name)
-            if (
-                len(rows) < count
-                and built
-                and (file := built.shard.file)
-                and {"vae", "rollout"} & {*built.stats.encoded}
-            ):
+            built = self._results.get(job.name)
+            if len(rows) >= count or job.replaces or not built or not built.shard.file:
+                continue
+            if "vae" in built.stats.encoded or "rollout" in built.stats.encoded:
                 samples = {sample.id: sample for sample in job.samples}
-                rows += (
-                    FreshRow(file, position, samples[row.id], row.input_key)
-                    for position, row in enumerate(built.index.rows)
-                    if row.row_key not in self.plan.sound_rows
-                )
+                for position, row in enumerate(built.index.rows):
+                    if row.row_key not in self.plan.intact_row_keys:
+                        rows.append(FreshRow(built.shard.file, position, samples[row.id], row.input_key))
         return rows[:count]
 
     def missing_videos(self) -> dict[str, dict[int, list[str]]]:
@@ -194,57 +200,61 @@ class NextVersion:
         return missing
 
     def _shards(self, unchanged: Sequence[IndexedShard]) -> list[IndexedShard]:
-        replaced = {name for job in self._merged() for name in job.replaces}
-        built = [*self._own_results(), *(self._results[job.name] for job in self._merged())]
-        shards = [each for each in unchanged if each.shard.name not in replaced]
-        return sorted(
-            [*shards, *(IndexedShard(each.shard, each.index) for each in built)], key=lambda each: each.shard.name
-        )
+        """List the version's shards so far, by name: those that were built, and the unchanged ones not merged away."""
+        merges = self._completed_merges()
+        replaced = {name for job in merges for name in job.replaces}
+        results = self._build_results() + [self._results[job.name] for job in merges]
+        shards = [indexed for indexed in unchanged if indexed.shard.name not in replaced]
+        shards += [IndexedShard(result.shard, result.index) for result in results]
+        return sorted(shards, key=lambda indexed: indexed.shard.name)
 
-    def _own_results(self) -> list[ShardResult]:
-        """List those of the jobs that are no merges."""
-        return [result for name, result in self._results.items() if name not in self._merges]
+    def _build_results(self) -> list[ShardResult]:
+        """List the results of all jobs except merges."""
+        return [result for name, result in self._results.items() if name not in self._merge_jobs]
 
-    def _merged(self) -> list[ShardJob]:
+    def _completed_merges(self) -> list[ShardJob]:
         """List the merges that have every row of the shards that they replace."""
-        ended = ((job, self._results[name].shard) for name, job in self._merges.items() if name in self._results)
+        ended = ((job, self._results[name].shard) for name, job in self._merge_jobs.items() if name in self._results)
         return [job for job, shard in ended if shard.state == "done" and shard.rows == len(job.samples)]
 
     def _rows(self) -> Iterator[tuple[str, int, IndexRow]]:
-        """Yield each training row, after its file and its position there."""
-        for each in self._shards(self.plan.unchanged):
-            if each.shard.file and not each.shard.is_validation:
-                yield from ((each.shard.file, *numbered) for numbered in enumerate(each.index.rows))
+        """Yield each training row as (data file, position, row)."""
+        for indexed in training_shards(self._shards(self.plan.unchanged)):
+            if indexed.shard.file:
+                for position, row in enumerate(indexed.index.rows):
+                    yield indexed.shard.file, position, row
 
     def _stats(self) -> ShardStats:
-        """Add up the screening's and the shards', but for the validation shard's. A merge leaves no sample out."""
-        own = (each.stats for each in self._own_results() if not each.shard.is_validation)
-        merges = (self._results[job.name].stats for job in self._merged())
-        return ShardStats.total(ShardStats(self.plan.input.screened.left_out), *own, *merges)
+        """Add up the stats of the screening, the training shards and the completed merges."""
+        builds = (result.stats for result in self._build_results() if not result.shard.is_validation)
+        merges = (self._results[job.name].stats for job in self._completed_merges())
+        return ShardStats.total(ShardStats(self.plan.input.screened.left_out), *builds, *merges)
 
-    def _warnings_of_rows(self) -> Iterator[str]:
-        manifest, tokens = self.writer.manifest, self.plan.recipe.geometry.text_length
+    def _row_warnings(self) -> Iterator[str]:
+        manifest = self.writer.manifest
         if warning := manifest.latent_statistics and latent_statistics_warning(manifest.latent_statistics):
             yield warning
-        if cut := manifest.counts.truncated_captions:
-            yield f"{cut} captions are longer than {tokens} tokens and were cut there."
+        if count := manifest.counts.truncated_captions:
+            yield f"{count} captions are longer than {self.plan.recipe.geometry.text_length} tokens and were cut there."
 
     def _summary(self, stats: ShardStats, removed: int) -> BuildSummary:
-        plan, manifest, root = self.plan, self.writer.manifest, self.plan.settings.output_dir
-        counts, warnings, merged = manifest.counts, [*plan_warnings(plan), *self._warnings_of_rows()], self._merged()
-        for name in sorted(self._merges.keys() & self._results.keys() - {job.name for job in merged}):
-            warnings.append(
-                f"Small shards could not be merged, and stay as they are ({self._results[name].shard.error})."
-            )
-        new = (row for each in self._own_results() if not each.shard.is_validation for row in each.index.rows)
-        are_reused = Counter(row.row_key in plan.sound_rows for row in new)
+        plan = self.plan
+        manifest = self.writer.manifest
+        root = self.plan.settings.output_dir
+        warnings = [*plan_warnings(plan), *self._row_warnings()]
+        merged = self._completed_merges()
+        for name in sorted(self._merge_jobs.keys() & self._results.keys() - {job.name for job in merged}):
+            error = self._results[name].shard.error
+            warnings.append(f"Small shards could not be merged, and stay as they are ({error}).")
+        indexes = [result.index for result in self._build_results() if not result.shard.is_validation]
+        is_reused = Counter(row.row_key in plan.intact_row_keys for index in indexes for row in index.rows)
         return BuildSummary(
             inputs=plan.input.screened.inputs,
-            written=are_reused[False],
-            reused=are_reused[True] + sum(each.shard.rows for each in plan.unchanged if not each.shard.is_validation),
-            **summarise_left_out(sorted(stats.left_out, key=lambda verdict: (verdict.file_name, verdict.id))),
+            written=is_reused[False],
+            reused=is_reused[True] + sum(indexed.shard.rows for indexed in training_shards(plan.unchanged)),
+            **summarise_left_out(stats.sorted_left_out),
             encoded=by_encoder(stats.encoded, plan.settings.extra_parts),
-            **counts.model_dump(include={"rows", "validation_rows", "truncated_captions"}),
+            **manifest.counts.model_dump(include={"rows", "validation_rows", "truncated_captions"}),
             removed=removed,
             unused=plan.input.screened.unused_files.counts,
             shards=len(manifest.shards),
@@ -263,40 +273,47 @@ class NextVersion:
 
 
 class RunUsage:
-    """Adds up the time for which a run holds workers, busy or not. Other threads may ask it."""
+    """Adds up the time for which a run holds workers, busy or not. The lease's heartbeat thread reads it too."""
 
     def __init__(self, plan: Plan, previous: Manifest) -> None:
-        known = previous.usage.encoded  # format 1 has only the last run's figures
-        self._seconds = Counter(previous.usage.model_seconds if known else previous.timing.models)
-        self._encoded, self._before = Counter(known or previous.timing.encoded), previous.usage.spent_in_all
-        encoders, samples = {part.counted_as for part in plan.recipe.parts}, len(plan.input.screened.samples)
-        self._saved_seconds = sum(
-            (samples - plan.to_encode.get(name, 0)) * self._seconds[name] / self._encoded[name]
-            for name in encoders
-            if self._encoded[name]
-        )
-        self._meter, self._gpus = Meter("start workers"), 0.0
-        self._holding = (Cost(), 0, 0.0)  # the cost of the stages that have ended; and this one's workers, and start
+        usage = previous.usage  # empty in format 1, whose `timing` has only the last run's figures
+        self._previous_seconds = Counter(usage.model_seconds if usage.encoded else previous.timing.models)
+        self._previous_encoded = Counter(usage.encoded or previous.timing.encoded)
+        self._previous_cost = usage.spent_in_all
+        self._saved_seconds = 0.0
+        for encoder in {part.counted_as for part in plan.recipe.parts}:
+            if self._previous_encoded[encoder]:
+                reused = len(plan.input.screened.samples) - plan.to_encode.get(encoder, 0)
+                self._saved_seconds += reused * self._previous_seconds[encoder] / self._previous_encoded[encoder]
+        self._meter = Meter("start workers")
+        self._gpus = 0.0
+        # The finished stages' cost, and the current stage's worker count and start. A tuple changes atomically.
+        self._holding = (Cost(), 0, 0.0)
 
     @contextmanager
     def stage(self, meter: Meter, workers: int, gpus_per_worker: float) -> Iterator[None]:
+        """Charge the run for `workers` for the length of the block."""
         self._holding = self._spent(), workers, time.monotonic()
-        self._meter, self._gpus = meter, gpus_per_worker
+        self._meter = meter
+        self._gpus = gpus_per_worker
         try:
             yield
         finally:
-            self._meter, self._holding = Meter("commit"), (self._spent(), 0, 0.0)
+            self._meter = Meter("commit")
+            self._holding = (self._spent(), 0, 0.0)
 
     def activity(self) -> Activity:
         return Activity.of(self._meter, self._costs())
 
     def as_stored(self, stats: ShardStats) -> Usage:
-        seconds, encoded = self._seconds + Counter(stats.seconds), self._encoded + Counter(stats.encoded)
+        seconds = self._previous_seconds + Counter(stats.seconds)
+        encoded = self._previous_encoded + Counter(stats.encoded)
         return Usage(**dict(self._costs()), model_seconds=dict(seconds), encoded=dict(encoded))
 
     def _costs(self) -> Costs:
         spent = self._spent()
-        return Costs(spent=spent, saved=Cost.of(self._saved_seconds, self._gpus), spent_in_all=self._before + spent)
+        saved = Cost.of(self._saved_seconds, self._gpus)
+        return Costs(spent=spent, saved=saved, spent_in_all=self._previous_cost + spent)
 
     def _spent(self) -> Cost:
         ended, workers, since = self._holding

@@ -1,40 +1,43 @@
-"""The shard plan: which shards stay, which are rebuilt or merged, and what each can take from stored rows."""
+"""Comparing the screened input with the stored dataset, to decide which shards stay and which are built or merged.
+
+The plan also finds the stored tensors that each new shard can reuse, and counts the stored rows that would be lost.
+"""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count, groupby
+from itertools import chain, count, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from fastvideo_core.dataset import paths
 from fastvideo_core.dataset.manifest import Shard, StoredRequest
-from fastvideo_core.dataset.metadata_files import Index, IndexedShard
+from fastvideo_core.dataset.metadata_files import Index, IndexedShard, IndexRow
 from fastvideo_core.dataset.stored_dataset import StoredDataset
-from fastvideo_core.inputs.samples.sample import Sample, Verdict
-from fastvideo_core.inputs.samples.screening import ScreeningResult
+from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.models.defaults import ENGLISH_NEGATIVE_PROMPT
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardResult, ShardStats
-from fastvideo_core.preprocess.legacy_rows import correction_of, misread_rows, reindexed
+from fastvideo_core.preprocess.legacy_rows import correction_of, misread_rows, rebuild_index
 from fastvideo_core.preprocess.parts.recipe import BFLOAT16_SUFFIX, PARTS, Recipe, validation_recipe
 from fastvideo_core.preprocess.screened_input import ScreenedInput
 from fastvideo_core.preprocess.settings import DatasetSettings
 
-_MOST_ROWS = 256
-_SMALL_SHARDS_LEFT_ALONE = 10
-_MOST_MERGES = 4  # in one run, so that a small update stays short
+_MAX_SHARD_ROWS = 256
+_MAX_SMALL_SHARDS = 10  # merging starts when a dataset has more
+_MAX_MERGES = 4  # in one run, so that a small update stays short
 
 
-class Losses(NamedTuple):
-    """Of the stored rows: how many leave, and how many lose their dearest part although nobody edited them."""
+class RowLosses(NamedTuple):
+    """How many stored rows a plan discards. A row is lost when its most expensive part is no longer needed."""
 
     stored_rows: int
-    removed: int
-    with_input: int
-    to_settings: int
-    corrected: Mapping[str, int]  # lost too, but rightly, so they count as neither
+    removed: int  # committed rows that leave the dataset
+    input_missing: int  # lost because their sample is no longer in the input
+    settings_changed: int  # lost although their sample is unchanged
+    corrected: Mapping[str, int]  # lost because an earlier release misread their input, by correction
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,9 @@ class Plan:
     jobs: Sequence[ShardJob]
     to_encode: Mapping[str, int]  # samples, by encoder
     bytes_to_write: int
-    reused: int
-    sound_rows: Set[str]  # the keys of the intact stored rows, of the shards that do not stay as they are
-    losses: Losses
+    reused: int  # samples whose row is already stored
+    intact_row_keys: Set[str]  # of the undamaged stored rows outside the `unchanged` shards
+    losses: RowLosses
     skipped: Sequence[ShardJob] = ()  # failed or damaged shards that the user leaves as they are
     checked: Mapping[str, str] = field(default_factory=dict)  # the shards that the user named: "sound", or the damage
 
@@ -69,33 +72,35 @@ class Plan:
         )
 
     def on_device(self, *, cuda: bool) -> "Plan":
-        """Settle the automatic precisions of a new dataset. One that has stored keys keeps its own."""
+        """Bind a new dataset's `auto` precisions to the workers' device. A stored dataset keeps its precisions."""
         if self.stored.request:
             return self
         recipes = {id(job.recipe): replace(job.recipe, on_cuda=cuda) for job in self.jobs}
         jobs = [replace(job, recipe=recipes[id(job.recipe)]) for job in self.jobs]
         return replace(self, recipe=replace(self.recipe, on_cuda=cuda), jobs=jobs)
 
-    def restricted(self, names: Collection[str]) -> "Plan":
-        """Of the shards that are failed or damaged, try only these again."""
-        stored = {each.shard.name: each.shard for each in self.stored.committed}
+    def retry_only(self, names: Collection[str]) -> "Plan":
+        """Return a plan that skips merges, and every failed or damaged shard that is not in `names`."""
+        stored = {indexed.shard.name: indexed.shard for indexed in self.stored.committed}
         others = {name for name, shard in stored.items() if shard.state != "done" and name not in names}
         skipped = [job for job in self.jobs if job.name in others]
         jobs = [job for job in self.jobs if job.name not in others and not job.replaces]
         checked = {name: stored[name].error or "sound" for name in names if name in stored}
         return replace(self, jobs=jobs, skipped=skipped, checked=checked)
 
-    def failure(self, job: ShardJob, error: str) -> ShardResult:
-        """Return the result of a job that failed whole. It keeps its stored file only if no row in that is stale."""
+    def failure_result(self, job: ShardJob, error: str) -> ShardResult:
+        """Return the result of a job that failed entirely. The shard keeps its stored file if no row in it is stale."""
         recipe = job.recipe
-        wanted = {recipe.row_key(each, recipe.keys(each)) for each in job.samples if each.is_identified}
-        versions = [each for each in self.stored.committed if each.shard.name == job.name]
-        current = [each for each in versions if each.shard.state != "damaged"]
-        current = [each for each in current if all(row.row_key in wanted for row in each.index.rows)]
-        base = current[0] if current else IndexedShard(Shard(name=job.name), Index())
-        have = {row.id for row in base.index.rows}
-        lacking = [Verdict.failed(sample, error) for sample in job.samples if sample.id not in have]
-        stats = ShardStats.total(job.stats, ShardStats(lacking))
+        row_keys = {recipe.row_key(sample, recipe.keys(sample)) for sample in job.samples if sample.is_identified}
+        base = IndexedShard(Shard(name=job.name), Index())
+        for stored in self.stored.committed:
+            is_intact_version = stored.shard.name == job.name and stored.shard.state != "damaged"
+            if is_intact_version and all(row.row_key in row_keys for row in stored.index.rows):
+                base = stored
+                break
+        stored_ids = {row.id for row in base.index.rows}
+        missing = [sample for sample in job.samples if sample.id not in stored_ids]
+        stats = ShardStats.total(job.stats, ShardStats.all_failed(missing, error))
         shard = base.shard.model_copy(update={"state": "failed", "failed": len(stats.failed), "error": error})
         return ShardResult(shard, replace(base.index, pending=[verdict.id for verdict in stats.failed]), stats)
 
@@ -107,31 +112,25 @@ class Plan:
 
 
 def plan_shards(input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> Plan:
-    """Rows keep their shard until it is merged, and new samples form new shards.
+    """Plan the next version of a dataset, which keeps the defaults of its first build.
 
-    The dataset keeps the defaults of its first build.
+    A row stays in its shard until that shard is merged, and new samples form new shards.
     """
     if stored.request:
-        recipe = recipe.continuing(stored.request.recipe)
+        recipe = recipe.with_defaults_of(stored.request.recipe)
     if input.settings.negative_prompt is None and _keeps_english_negative_prompt(recipe, stored):
         input = input.with_negative_prompt(ENGLISH_NEGATIVE_PROMPT)
         recipe = recipe.with_negative_prompt(ENGLISH_NEGATIVE_PROMPT)
-    samples, validation = input.screened.samples, input.validation
-    if any(each.unindexed for each in stored.committed):
-        by_id = {sample.id: sample for sample in (*samples, *validation)}
-        committed = [reindexed(each, recipe, by_id, stored.committed_metadata_keys) for each in stored.committed]
+    if any(shard.unindexed for shard in stored.committed):
+        samples = {sample.id: sample for sample in (*input.screened.samples, *input.validation)}
+        metadata_keys = stored.committed_metadata_keys
+        committed = [rebuild_index(shard, recipe, samples, metadata_keys) for shard in stored.committed]
         stored = replace(stored, committed=committed)
-    planner = _Planner(input.settings, recipe, stored)
-    work = [(name, members, recipe) for name, members in planner.grouped(samples)]
-    if validation and not planner.keep(paths.VALIDATION_SHARD, validation, validation_recipe(recipe)):
-        work.append((paths.VALIDATION_SHARD, list(validation), validation_recipe(recipe)))
-    jobs = [planner.job(*each) for each in work]
-    jobs += planner.merges() if jobs and stored.manifest.is_complete else ()
-    jobs = planner.with_donors(jobs)
-    counts = planner.to_encode, planner.bytes_to_write, planner.reused
-    return Plan(
-        input, recipe, stored, planner.unchanged, jobs, *counts, planner.sound_rows, planner.losses(input.screened)
-    )
+    return _Planner(input, recipe, stored).plan()
+
+
+def training_shards(shards: Iterable[IndexedShard]) -> list[IndexedShard]:
+    return [indexed for indexed in shards if not indexed.shard.is_validation]
 
 
 def _keeps_english_negative_prompt(recipe: Recipe, stored: StoredDataset) -> bool:
@@ -144,183 +143,228 @@ def _keeps_english_negative_prompt(recipe: Recipe, stored: StoredDataset) -> boo
     if recipe.has("rollout"):
         is_same_teacher = request.recipe.get("weights", {}).get("rollout") == recipe.weights.get("rollout")
         return is_same_teacher and request.recipe.get("negative_prompt") == ENGLISH_NEGATIVE_PROMPT
-    has_validation_rows = any(each.shard.is_validation for each in stored.shards)
+    has_validation_rows = any(indexed.shard.is_validation for indexed in stored.shards)
     return has_validation_rows and request.settings.get("negative_prompt") == ENGLISH_NEGATIVE_PROMPT
 
 
 class _Planner:
-    """Goes through the samples once, and counts as it goes."""
+    """Holds the running counts and lookup tables while one plan is made."""
 
-    def __init__(self, settings: DatasetSettings, recipe: Recipe, stored: StoredDataset) -> None:
-        self._settings, self._recipe, self._stored = settings, recipe, stored
-        self.unchanged: list[IndexedShard] = []
-        self.to_encode, self.bytes_to_write, self.reused = Counter[str](), 0, 0
-        self._versions = defaultdict(list)
-        for each in (*stored.committed, *stored.recovered):
-            if each.shard.state != "damaged":
-                self._versions[each.shard.name].append(each)
-        self._kept: dict[str, Sequence[Sample]] = {}
-        self._wanted: set[str] = set()
-        taken = (int(each.shard.name.rpartition("-")[2]) for each in stored.shards if not each.shard.is_validation)
-        self._new_names = map(paths.shard_name, count(max(taken, default=-1) + 1))
+    def __init__(self, input: ScreenedInput, recipe: Recipe, stored: StoredDataset) -> None:
+        self._input = input
+        self._settings = input.settings
+        self._recipe = recipe
+        self._stored = stored
+        self._unchanged: list[IndexedShard] = []
+        self._unchanged_samples: dict[str, Sequence[Sample]] = {}  # by the name of their training shard
+        self._needed_part_keys: set[str] = set()
+        self._to_encode = Counter[str]()
+        self._reused = 0
+        self._intact_versions = defaultdict[str, list[IndexedShard]](list)  # by shard name
+        for indexed in (*stored.committed, *stored.recovered):
+            if indexed.shard.state != "damaged":
+                self._intact_versions[indexed.shard.name].append(indexed)
+        numbers = (int(indexed.shard.name.rpartition("-")[2]) for indexed in training_shards(stored.shards))
+        self._new_names = map(paths.shard_name, count(max(numbers, default=-1) + 1))
+
+    def plan(self) -> Plan:
+        jobs = list(self._training_jobs())
+        if validation := self._input.validation:
+            recipe = validation_recipe(self._recipe)
+            if not self._keep_if_unchanged(paths.VALIDATION_SHARD, validation, recipe):
+                jobs.append(self._job(paths.VALIDATION_SHARD, list(validation), recipe))
+        if jobs and self._stored.manifest.is_complete:
+            jobs += self._merge_jobs()
+        stored_parts = self._find_stored_parts(jobs) if jobs else {}
+        jobs = [self._with_reusable_parts(job, stored_parts) for job in jobs]
+        return Plan(
+            input=self._input,
+            recipe=self._recipe,
+            stored=self._stored,
+            unchanged=self._unchanged,
+            jobs=jobs,
+            to_encode=self._to_encode,
+            bytes_to_write=sum(job.file_bytes for job in jobs),
+            reused=self._reused,
+            intact_row_keys=self._intact_row_keys,
+            losses=self._count_losses(),
+        )
 
     @cached_property
-    def sound_rows(self) -> set[str]:
-        kept = set(map(id, self.unchanged))
-        others = (each for versions in self._versions.values() for each in versions if id(each) not in kept)
-        return {row.row_key for each in others for row in each.index.rows}
+    def _intact_row_keys(self) -> set[str]:
+        versions = chain.from_iterable(self._intact_versions.values())
+        return {row.row_key for indexed in self._without_unchanged(versions) for row in indexed.index.rows}
 
-    def grouped(self, samples: Sequence[Sample]) -> Iterator[tuple[str, list[Sample]]]:
-        homes: dict[str, str] = {}
-        for each in (*self._stored.committed, *self._stored.recovered):
-            if not each.shard.is_validation:
-                for id in (*(row.id for row in each.index.rows), *each.index.pending):
-                    homes.setdefault(id, each.shard.name)
-        groups, homeless = defaultdict[str, list[Sample]](list), list[Sample]()
-        for sample in samples:
-            (groups[homes[sample.id]] if sample.id in homes else homeless).append(sample)
-        for name in sorted(groups):
-            members = groups[name]
-            if self.keep(name, members, self._recipe):
-                continue
-            members, *overflow = self._split(members, len(members))  # other settings may have made its rows larger
-            homeless += (sample for rest in overflow for sample in rest)
-            yield name, members
+    def _without_unchanged(self, shards: Iterable[IndexedShard]) -> list[IndexedShard]:
+        unchanged = set(map(id, self._unchanged))
+        return [indexed for indexed in shards if id(indexed) not in unchanged]
 
-        for members in self._split(homeless, self._most_rows(min(_MOST_ROWS, max(8, math.ceil(len(homeless) / 64))))):
-            yield next(self._new_names), members
+    def _training_jobs(self) -> Iterator[ShardJob]:
+        """Assign each sample to its stored shard or to a new one, and yield a job for each shard that changes."""
+        shard_of_sample: dict[str, str] = {}
+        for indexed in training_shards((*self._stored.committed, *self._stored.recovered)):
+            for sample_id in chain((row.id for row in indexed.index.rows), indexed.index.pending):
+                shard_of_sample.setdefault(sample_id, indexed.shard.name)
+        samples_by_shard = defaultdict[str, list[Sample]](list)
+        unassigned: list[Sample] = []
+        for sample in self._input.screened.samples:
+            if sample.id in shard_of_sample:
+                samples_by_shard[shard_of_sample[sample.id]].append(sample)
+            else:
+                unassigned.append(sample)
+        for name, samples in sorted(samples_by_shard.items()):
+            if not self._keep_if_unchanged(name, samples, self._recipe):
+                fitting, *overflow = self._split(samples, len(samples))  # new settings may make the rows larger
+                unassigned += chain.from_iterable(overflow)
+                yield self._job(name, fitting, self._recipe)
 
-    def _most_rows(self, default: int) -> int:
-        most = self._settings.samples_per_file or default
-        return min(most, self._settings.flush_frequency or most)
+        default_rows = min(_MAX_SHARD_ROWS, max(8, math.ceil(len(unassigned) / 64)))
+        for samples in self._split(unassigned, self._max_rows(default_rows)):
+            yield self._job(next(self._new_names), samples, self._recipe)
 
-    def _split(self, samples: Sequence[Sample], most: int) -> Iterator[list[Sample]]:
-        """The windows of a video share a shard, if one can hold them."""
+    def _max_rows(self, default: int) -> int:
+        limit = self._settings.samples_per_file or default
+        return min(limit, self._settings.flush_frequency or limit)
+
+    def _split(self, samples: Sequence[Sample], max_rows: int) -> Iterator[list[Sample]]:
+        """Split samples into shards. The windows of one video stay together, if a shard can hold them all."""
+        max_bytes = self._settings.max_shard_mb * 1e6
         shard: list[Sample] = []
-        size, limit = 0, self._settings.max_shard_mb * 1e6
-        for _, of_one_video in groupby(samples, lambda sample: sample.clip.file if sample.clip else sample.id):
-            windows = [(sample, self._recipe.row_bytes(sample)) for sample in of_one_video]
-            are_few = len(windows) <= most and sum(row for _, row in windows) <= limit
-            for together in [windows] if are_few else ([each] for each in windows):
-                added = sum(row for _, row in together)
-                if shard and (len(shard) + len(together) > most or size + added > limit):
+        shard_bytes = 0
+        for _, same_video in groupby(samples, lambda sample: sample.clip.file if sample.clip else sample.id):
+            windows = list(same_video)
+            sizes = [self._recipe.row_bytes(window) for window in windows]
+            group_length = len(windows) if len(windows) <= max_rows and sum(sizes) <= max_bytes else 1
+            for start in range(0, len(windows), group_length):
+                group_bytes = sum(sizes[start : start + group_length])
+                if shard and (len(shard) + group_length > max_rows or shard_bytes + group_bytes > max_bytes):
                     yield shard
-                    shard, size = [], 0
-                shard += (sample for sample, _ in together)
-                size += added
+                    shard = []
+                    shard_bytes = 0
+                shard += windows[start : start + group_length]
+                shard_bytes += group_bytes
         if shard:
             yield shard
 
-    def keep(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> bool:
-        """Keep a stored version of the shard, if one holds exactly these samples' rows."""
-        if name not in self._versions or not all(sample.is_identified for sample in samples):
+    def _keep_if_unchanged(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> bool:
+        """Keep a stored version of the shard if it holds exactly these samples' rows, and say whether one does."""
+        if name not in self._intact_versions or not all(sample.is_identified for sample in samples):
             return False
-        is_filtered = (self._settings.reject_blank or self._settings.reject_static) and name != paths.VALIDATION_SHARD
+        is_training = name != paths.VALIDATION_SHARD
+        is_filtered = is_training and (self._settings.reject_blank or self._settings.reject_static)
         if is_filtered and any(sample.clip and sample.clip.measures is None for sample in samples):
             return False  # the metadata that the filters need is lost
-        arrange = list if name == paths.VALIDATION_SHARD else sorted
-        wanted = arrange(recipe.row_key(sample, recipe.keys(sample)) for sample in samples)
-        for version in self._versions[name]:
-            if arrange(row.row_key for row in version.index.rows) == wanted:
-                self.unchanged.append(version)
-                if name != paths.VALIDATION_SHARD:
-                    self.reused += len(samples)
-                    self._kept[name] = samples
+        arrange = sorted if is_training else list  # only the order of validation rows matters
+        row_keys = arrange(recipe.row_key(sample, recipe.keys(sample)) for sample in samples)
+        for version in self._intact_versions[name]:
+            if arrange(row.row_key for row in version.index.rows) == row_keys:
+                self._unchanged.append(version)
+                if is_training:
+                    self._reused += len(samples)
+                    self._unchanged_samples[name] = samples
                 return True
         return False
 
-    def job(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> ShardJob:
-        self.bytes_to_write += sum(map(recipe.row_bytes, samples))
+    def _job(self, name: str, samples: Sequence[Sample], recipe: Recipe) -> ShardJob:
         staged = self._stored.has_staged_parts or recipe.has("rollout")
-        return ShardJob(name, recipe, samples, {}, staged, version=self._stored.last_version + 1)
+        return ShardJob(name, recipe, samples, reusable_parts={}, staged=staged, version=self._stored.last_version + 1)
 
-    def merges(self) -> Iterator[ShardJob]:
-        kept = (each.shard for each in self.unchanged if not each.shard.is_validation)
-        for group in shards_to_merge(kept, self._most_rows(_MOST_ROWS), self._settings.max_shard_mb * 1e6):
-            samples = [sample for shard in group for sample in self._kept[shard.name]]
-            job = self.job(next(self._new_names), samples, self._recipe)
+    def _merge_jobs(self) -> Iterator[ShardJob]:
+        shards = (indexed.shard for indexed in training_shards(self._unchanged))
+        for group in shards_to_merge(shards, self._max_rows(_MAX_SHARD_ROWS), self._settings.max_shard_mb * 1e6):
+            samples = [sample for shard in group for sample in self._unchanged_samples[shard.name]]
+            job = self._job(next(self._new_names), samples, self._recipe)
             yield replace(job, replaces=tuple(shard.name for shard in group))
 
-    def with_donors(self, jobs: Sequence[ShardJob]) -> list[ShardJob]:
-        """Find the stored rows that hold the jobs' parts, and count what is left to encode."""
-        for job in jobs if self._stored.shards else ():
-            self._wanted.update(key for sample in job.samples for key in job.recipe.keys(sample).values())
-        self._wanted.update([key.removesuffix(BFLOAT16_SUFFIX) for key in self._wanted])
-        reusable_parts = {
-            key: ReusablePart(each.shard.file, position, row.part_checksums[part])
-            for each in sorted(self._stored.shards, key=lambda each: each.shard.state != "damaged")
-            if each.shard.file and jobs
-            for position, row in enumerate(each.index.rows)
-            for part, key in row.part_keys.items()
-            if key in self._wanted
-        }
-        return [replace(job, reusable_parts=self._own_reusable_parts(job, reusable_parts)) for job in jobs]
+    def _find_stored_parts(self, jobs: Sequence[ShardJob]) -> dict[str, ReusablePart]:
+        """Locate, by part key, every stored tensor that one of the jobs needs."""
+        if not self._stored.shards:
+            return {}
+        needed = self._needed_part_keys
+        for job in jobs:
+            needed.update(key for sample in job.samples for key in job.recipe.keys(sample).values())
+        needed.update([key.removesuffix(BFLOAT16_SUFFIX) for key in needed])
+        parts = {}
+        # Damaged shards come first, so that a copy in an intact shard replaces theirs.
+        for indexed in sorted(self._stored.shards, key=lambda indexed: indexed.shard.state != "damaged"):
+            for position, row in enumerate(indexed.index.rows):
+                for part, key in row.part_keys.items():
+                    if key in needed and indexed.shard.file:
+                        parts[key] = ReusablePart(indexed.shard.file, position, row.part_checksums[part])
+        return parts
 
-    def _own_reusable_parts(self, job: ShardJob, stored: Mapping[str, ReusablePart]) -> dict[str, ReusablePart]:
-        recipe, reusable_parts = job.recipe, dict[str, ReusablePart]()
+    def _with_reusable_parts(self, job: ShardJob, stored_parts: Mapping[str, ReusablePart]) -> ShardJob:
+        """Tell the job where its stored parts are, and count what is left for it to encode."""
+        recipe = job.recipe
+        reusable = {}
         for sample in job.samples:
-            keys = recipe.keys(sample) if stored else {}
+            keys = recipe.keys(sample) if stored_parts else {}
             for key in keys.values():
-                if reusable := stored.get(key) or stored.get(key.removesuffix(BFLOAT16_SUFFIX)):
-                    reusable_parts[key] = reusable
+                if location := stored_parts.get(key) or stored_parts.get(key.removesuffix(BFLOAT16_SUFFIX)):
+                    reusable[key] = location
             if job.name != paths.VALIDATION_SHARD and not job.replaces:
-                self.to_encode.update(
-                    {part.counted_as for part in recipe.parts if keys.get(part.name) not in reusable_parts}
+                self._to_encode.update(
+                    {part.counted_as for part in recipe.parts if keys.get(part.name) not in reusable}
                 )
-                self.reused += bool(keys) and sample.is_identified and recipe.row_key(sample, keys) in self.sound_rows
-        return reusable_parts
+                if keys and sample.is_identified and recipe.row_key(sample, keys) in self._intact_row_keys:
+                    self._reused += 1
+        return replace(job, reusable_parts=reusable)
 
-    def losses(self, screened: ScreeningResult) -> Losses:
-        kept = {id(each): each for each in self.unchanged if not each.shard.is_validation}
-        committed, recovered = (
-            {
-                row.id: row
-                for each in shards
-                if not each.shard.is_validation and id(each) not in kept
-                for row in each.index.rows
-            }
-            for shards in (self._stored.committed, self._stored.recovered)
-        )
-        rows = recovered | committed  # a killed run's finished shards are work that can be lost too
-        stored_rows = len(rows) + sum(each.shard.rows for each in kept.values())
-        doubtful, wanted = {key for row in rows.values() for key in row.part_keys.values()}, set(self._wanted)
-        for row in (row for each in kept.values() if rows for row in each.index.rows):
-            wanted.update(doubtful.intersection(row.part_keys.values()))
-            stored_rows -= row.id in rows
-        current = {sample.id: sample for sample in screened.samples if sample.id in rows}
-        misread, corrected = misread_rows(screened.misread, rows), Counter[str]()
-        dearest_first = [part.name for part in sorted(PARTS.builtin, key=lambda part: -part.cost)]
-        removed = with_input = to_settings = 0
+    def _changed_rows(self, shards: Iterable[IndexedShard]) -> dict[str, IndexRow]:
+        changed = self._without_unchanged(training_shards(shards))
+        return {row.id: row for indexed in changed for row in indexed.index.rows}
+
+    def _count_losses(self) -> RowLosses:
+        unchanged = training_shards(self._unchanged)
+        committed = self._changed_rows(self._stored.committed)
+        rows = self._changed_rows(self._stored.recovered) | committed  # a killed run's shards can be lost too
+        stored_rows = len(rows) + sum(indexed.shard.rows for indexed in unchanged)
+        needed_keys = set(self._needed_part_keys)
+        if rows:
+            keys_at_risk = {key for row in rows.values() for key in row.part_keys.values()}
+            for row in chain.from_iterable(indexed.index.rows for indexed in unchanged):
+                needed_keys.update(keys_at_risk.intersection(row.part_keys.values()))
+                if row.id in rows:
+                    stored_rows -= 1  # it was counted twice
+        samples = {sample.id: sample for sample in self._input.screened.samples if sample.id in rows}
+        misread = misread_rows(self._input.screened.misread, rows)
+        parts_by_cost = [part.name for part in sorted(PARTS.builtin, key=lambda part: -part.cost)]
+        corrected = Counter[str]()
+        input_missing = settings_changed = 0
         for row in rows.values():
-            sample = current.get(row.id)
-            removed += sample is None and row.id in committed
-            dearest = next(part for part in dearest_first if part in row.part_keys)
-            if row.part_keys[dearest] in wanted:
+            costliest = next(part for part in parts_by_cost if part in row.part_keys)
+            if row.part_keys[costliest] in needed_keys:
                 continue
-            if why := correction_of(row, dearest, sample, self._recipe) if sample else misread.get(row.id):
-                corrected[why] += 1
-            else:
-                with_input += sample is None
-                to_settings += sample is not None and sample.input_key == row.input_key
-        return Losses(stored_rows, removed, with_input, to_settings, corrected)
+            sample = samples.get(row.id)
+            correction = correction_of(row, costliest, sample, self._recipe) if sample else misread.get(row.id)
+            if correction:
+                corrected[correction] += 1
+            elif sample is None:
+                input_missing += 1
+            elif sample.input_key == row.input_key:
+                settings_changed += 1
+        removed = len(committed.keys() - samples.keys())
+        return RowLosses(stored_rows, removed, input_missing, settings_changed, corrected)
 
 
-def shards_to_merge(shards: Iterable[Shard], most_rows: int, most_bytes: float) -> list[list[Shard]]:
-    """Group shards that are at most half full, from the smallest. Their rows are copied, so merging takes no model.
+def shards_to_merge(shards: Iterable[Shard], max_rows: int, max_bytes: float) -> list[list[Shard]]:
+    """Group shards that are at most half full, from the smallest. Their rows are copied, so merging needs no model.
 
-    One joins only if it is no larger than those before it together, so a row is copied a few times in all.
+    A shard joins only if it is no larger than all before it together, so that a row is copied only a few times in all.
     """
-    small = [each for each in shards if 2 * each.rows <= most_rows and 2 * each.size <= most_bytes]
-    if len(small) <= _SMALL_SHARDS_LEFT_ALONE:
+    small = [shard for shard in shards if 2 * shard.rows <= max_rows and 2 * shard.size <= max_bytes]
+    if len(small) <= _MAX_SMALL_SHARDS:
         return []
     groups: list[list[Shard]] = [[]]
-    rows = size = taken = 0
-    for number, shard in enumerate(sorted(small, key=lambda each: (each.rows, each.name))):
-        if shard.rows > taken and number > max(2, len(small) - _SMALL_SHARDS_LEFT_ALONE + len(groups)):
+    group_rows = group_bytes = total_rows = 0
+    for number, shard in enumerate(sorted(small, key=attrgetter("rows", "name"))):
+        if shard.rows > total_rows and number > max(2, len(small) - _MAX_SMALL_SHARDS + len(groups)):
             break
-        if rows + shard.rows > most_rows or size + shard.size > most_bytes:
+        if group_rows + shard.rows > max_rows or group_bytes + shard.size > max_bytes:
             groups.append([])
-            rows = size = 0
+            group_rows = group_bytes = 0
         groups[-1].append(shard)
-        rows, size, taken = rows + shard.rows, size + shard.size, taken + shard.rows
-    return [sorted(group, key=lambda each: each.name) for group in groups if len(group) > 1][:_MOST_MERGES]
+        group_rows += shard.rows
+        group_bytes += shard.size
+        total_rows += shard.rows
+    return [sorted(group, key=attrgetter("name")) for group in groups if len(group) > 1][:_MAX_MERGES]

@@ -1,4 +1,7 @@
-"""The first steps of preprocessing, which need neither weights nor workers, and write only to the user's cache."""
+"""The first steps of preprocessing: check the request, list the input, and screen its files by their headers.
+
+These steps need neither weights nor workers, and write only to the user's cache.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,7 +26,7 @@ from fastvideo_core.inputs.samples.windows import Framing
 from fastvideo_core.inputs.trainer_settings import TrainerSettings, without_configs
 from fastvideo_core.models.model import Model
 from fastvideo_core.preprocess.parts.recipe import Recipe, check_task, make_recipe
-from fastvideo_core.preprocess.settings import DatasetSettings, RecipeSettings
+from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import ScreeningSummary, count_buckets, summarise_left_out
 from fastvideo_core.preprocess.up_to_date import request_key
 from fastvideo_core.sampling.schedule import Schedule
@@ -31,16 +34,16 @@ from fastvideo_core.sampling.schedule import Schedule
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """Settings that suit their model and each other."""
+    """Preprocessing settings that have been checked against their model and each other."""
 
-    settings: DatasetSettings  # or a flow's, which extend them. All are stored for `rerun`
+    settings: DatasetSettings  # may be a flow's subclass, whose further fields are stored for `rerun` too
     model: Model
     framing: Framing
-    key: str | None  # by which a later run can tell that it is asked the same
+    key: str | None  # lets a later run recognise the same request
 
 
 def resolve_request(settings: DatasetSettings, model: Model) -> BuildRequest:
-    """Refuse what is wrong whatever the input holds, before that is listed."""
+    """Refuse settings that are wrong whatever the input holds, before the input is listed."""
     check_task(settings.preprocess_task, model)
     if settings.preprocess_task == "ode_trajectory":
         Schedule.from_settings(settings)
@@ -49,20 +52,22 @@ def resolve_request(settings: DatasetSettings, model: Model) -> BuildRequest:
 
 @dataclass(frozen=True)
 class ListedInput:
-    """A request's entries, beside the dataset as it was when they were listed."""
+    """The files and table rows of a request's input, with the dataset as it was when they were listed."""
 
     request: BuildRequest
     entries: Sequence[Entry]
     stored: StoredDataset
-    seen: ListingRecord
+    listings: ListingRecord
 
 
 def list_input(request: BuildRequest) -> ListedInput:
-    """Read the output's records, and then the input's lists and captions."""
-    settings, storage = request.settings, Storage(request.settings.output_dir)
-    stored, seen = read_stored(storage, surviving_manifest(storage)), ListingRecord(settings.output_dir)
-    with seen.recording():
-        return ListedInput(request, read_entries(settings, settings.cache, stored.input_metadata), stored, seen)
+    """Read the stored dataset's records, and then list the input and read its captions."""
+    settings = request.settings
+    storage = Storage(request.settings.output_dir)
+    stored = read_stored(storage, surviving_manifest(storage))
+    listings = ListingRecord(settings.output_dir)
+    with listings.recording():
+        return ListedInput(request, read_entries(settings, settings.cache, stored.input_metadata), stored, listings)
 
 
 @dataclass(frozen=True)
@@ -70,16 +75,16 @@ class ScreenedInput:
     """A request's samples, beside the dataset as it was when they were listed."""
 
     settings: DatasetSettings
-    recipe: Recipe  # not yet `identified`
+    recipe: Recipe  # without the weights' hashes
     screened: ScreeningResult
     validation: Sequence[Sample]
     stored: StoredDataset  # its `input_metadata` now holds what is known of the input's files
     request_key: str | None
-    seen: ListingRecord
+    listings: ListingRecord
     trainer: TrainerSettings  # from another trainer's dataset file. `settings` already has its values
 
     def with_negative_prompt(self, text: str) -> "ScreenedInput":
-        """Return it as if the text had been given as --negative-prompt."""
+        """Return this input as if the text had been given as --negative-prompt."""
         validation = list(self.validation)
         if validation:
             validation[0] = replace(validation[0], caption=text)
@@ -91,7 +96,7 @@ class ScreenedInput:
         return ScreeningSummary(
             inputs=self.screened.inputs,
             kept=len(samples),
-            provisional=sum(map(_is_provisional, samples)),
+            provisional=sum(map(_is_undecoded, samples)),
             **summarise_left_out(self.screened.left_out),
             buckets=count_buckets(samples),
             validation_rows=len(self.validation),
@@ -107,17 +112,23 @@ class ScreenedInput:
             if window:
                 length = f"{window.frames} frames" if window.frames > 1 else "One frame"
                 detail = f"{length} of {window.width}x{window.height} from {window.start_seconds:.2f} s."
-            yield _line(sample, "keep", "ok", detail, provisional=_is_provisional(sample))
-        for each in self.screened.left_out:
+            yield _verdict_line(sample, "keep", "ok", detail, provisional=_is_undecoded(sample))
+        for verdict in self.screened.left_out:
             # A failure is no verdict on the sample, which `preprocess` will try again.
-            failed = each.verdict == "failed"
-            yield _line(each, "keep" if failed else "reject", each.reason, each.detail, provisional=failed)
+            failed = verdict.verdict == "failed"
+            yield _verdict_line(
+                verdict, "keep" if failed else "reject", verdict.reason, verdict.detail, provisional=failed
+            )
 
 
 def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> ScreenedInput:
-    """Read the headers of the input's files."""
-    request, entries, stored = listed.request, listed.entries, listed.stored
-    settings, model, framing = request.settings, request.model, request.framing
+    """Read the headers of the input's files, decide which samples to keep, and build the recipe of their rows."""
+    request = listed.request
+    entries = listed.entries
+    stored = listed.stored
+    settings = request.settings
+    model = request.model
+    framing = request.framing
     trainer = TrainerSettings.of(entries, settings, model.geometry)
     if trainer.datasets:
         entries = without_configs(entries)
@@ -131,32 +142,31 @@ def screen_input(listed: ListedInput, on_file: OnFile = lambda _: None) -> Scree
         lost=not stored.knows_its_inputs,
     )
     file = settings.validation_dataset_file
-    with listed.seen.recording():
+    with listed.listings.recording():
         rows = read_validation_file(file, settings.cache, settings.charset) if file else []
-        for given in filter(is_list_file, settings.exclude):
-            stat(given)  # so that a change to it is noticed
+        for exclude_file in filter(is_list_file, settings.exclude):
+            stat(exclude_file)  # so that a change to it is noticed
     rows = [replace(row, caption=fill_trigger_placeholder(row.caption, settings.trigger_word)) for row in rows]
-    if theirs := {file, *(entry.file.place for row in rows for entry in row.media if entry.file)} - {None}:
-        entries = [each for each in entries if not (each.is_unused and each.file and each.file.place in theirs)]
+    if file:  # the validation file and its media are not reported as unused files of the input
+        used = {file} | {media.file.place for row in rows for media in row.media if media.file}
+        entries = [entry for entry in entries if not (entry.is_unused and entry.file and entry.file.place in used)]
     screened = screen(entries, settings, framing, file_info, on_file)
     if not settings.trigger_word:
         for sample in screened.samples:
             fill_trigger_placeholder(sample.caption, None)  # which refuses a placeholder
-    for sample in screened.samples if trainer.datasets else ():
-        if sample.clip:
-            trainer.check_upscaling(sample.clip.file, sample.file_name, sample.clip.probe)
-    task, decisive = settings.preprocess_task, RecipeSettings.extract_from(settings)
-    recipe = make_recipe(task, decisive, model, framing, screened.kept_columns, has_clips=screened.has_clips)
-    _check_blocks(recipe, screened)
+    if trainer.datasets:
+        for sample in screened.samples:
+            if sample.clip:
+                trainer.check_upscaling(sample.clip.file, sample.file_name, sample.clip.probe)
+    recipe = make_recipe(settings, model, framing, screened.kept_columns, has_clips=screened.has_clips)
+    _check_whole_blocks(recipe, screened)
     validation = []
     if rows:
-        i2v = recipe.has("condition")
-        validation = validation_samples(
-            rows, settings.negative_prompt_for(model), framing, model.geometry, file_info, i2v=i2v
-        )
+        negative = settings.negative_prompt_for(model)
+        validation = validation_samples(rows, negative, framing, model.geometry, file_info, i2v=recipe.has("condition"))
     # The key cannot tell a flag that equals its default, and so outranks a dataset file, from no flag.
     key = None if trainer.datasets else request.key
-    return ScreenedInput(settings, recipe, screened, validation, stored, key, listed.seen, trainer)
+    return ScreenedInput(settings, recipe, screened, validation, stored, key, listed.listings, trainer)
 
 
 def check_usable(input: ScreenedInput) -> None:
@@ -168,35 +178,39 @@ def check_usable(input: ScreenedInput) -> None:
     if not screened.left_out:
         raise RequestError("The input has no samples. docs/reference/inputs.md has the layouts of --input.", summary)
     reasons = Counter(verdict.reason for verdict in screened.left_out)
-    example = next(each for each in screened.left_out if each.reason == reasons.most_common(1)[0][0])
-    counted = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
+    example = next(verdict for verdict in screened.left_out if verdict.reason == reasons.most_common(1)[0][0])
+    counts = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
     error = WorkError if "failed" in reasons else RequestError
     raise error(
-        f"Nothing in the input is usable ({counted}). For example, {example.file_name}: {example.detail}", summary
+        f"Nothing in the input is usable ({counts}). For example, {example.file_name}: {example.detail}", summary
     )
 
 
-def _check_blocks(recipe: Recipe, screened: ScreeningResult) -> None:
-    """A trajectory that is not a whole number of blocks would be found useless only after its rollout."""
+def _check_whole_blocks(recipe: Recipe, screened: ScreeningResult) -> None:
+    """Refuse trajectories that a causal student cannot cut into blocks, before their rollouts are paid for."""
     if not recipe.has("rollout"):
         return
-    block, temporal = recipe.settings.block_frames, recipe.geometry.temporal
-    for sample in screened.samples if screened.has_clips else screened.samples[:1]:
-        if (length := recipe.latent_shape(sample)[1]) % block:
-            fitting = [
-                (blocks * block - 1) * temporal + 1 for blocks in (length // block, length // block + 1) if blocks
-            ]
+    block = recipe.settings.block_frames
+    temporal = recipe.geometry.temporal
+    samples = screened.samples if screened.has_clips else screened.samples[:1]  # all prompts get the same size
+    for sample in samples:
+        length = recipe.latent_shape(sample)[1]
+        blocks, remainder = divmod(length, block)
+        if remainder:
+            nearest = [str((count * block - 1) * temporal + 1) for count in (blocks, blocks + 1) if count]
             raise RequestError(
                 f"{(length - 1) * temporal + 1} frames ({sample.file_name}) make {length} latent frames, which a "
-                f"causal student cannot cut into blocks of {block}. Use --num-frames {' or '.join(map(str, fitting))}, "
+                f"causal student cannot cut into blocks of {block}. Use --num-frames {' or '.join(nearest)}, "
                 "or --block-frames 1 if the student is not block-causal."
             )
 
 
-def _is_provisional(sample: Sample) -> bool:
+def _is_undecoded(sample: Sample) -> bool:
     return sample.clip is not None and sample.clip.measures is None
 
 
-def _line(subject: Sample | Verdict, verdict: str, reason: str, detail: str, *, provisional: bool) -> dict[str, Any]:
+def _verdict_line(
+    subject: Sample | Verdict, verdict: str, reason: str, detail: str, *, provisional: bool
+) -> dict[str, Any]:
     about = {"id": subject.id, "file_name": subject.file_name, "caption": subject.caption}
     return about | {"verdict": verdict, "reason": reason, "detail": detail, "provisional": provisional}

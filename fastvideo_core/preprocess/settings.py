@@ -1,4 +1,4 @@
-"""The settings of preprocessing."""
+"""The settings of preprocessing. Each field is a flag of `fvflow preprocess`, and its docstring is the flag's help."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
@@ -19,19 +19,19 @@ class EncodingSettings(Settings):
     heading = "What a row holds"
 
     encode_like: Literal["makers", "fastvideo"] | None = None
-    """Whose way of cleaning captions and resizing for CLIP to follow. Default: the stored dataset's, or else makers."""
+    """Clean captions and resize CLIP's images as the model's makers or FastVideo do. Default: as stored, or makers."""
     normalize_latents: bool = False
-    """Store normalised latents. FastVideo expects raw ones of Wan; LTX-2's are always normalised."""
+    """Store normalised latents. FastVideo expects raw latents for Wan; those of LTX-2 are always normalised."""
     latent_sampling: Literal["mean", "sample"] = "mean"
     """Store the mean of the VAE's posterior, or a seeded sample from it."""
     storage_dtype: Literal["float32", "bfloat16"] = "float32"
-    """bfloat16 halves the size. FastVideo reads only float32."""
+    """Data type of the stored tensors. bfloat16 halves their size, but FastVideo reads only float32."""
     vae_precision: Precision = "auto"
     """The VAE's precision; auto is tf32 on CUDA, which is what diffusers computes there, and fp32 on a CPU."""
     image_encoder_precision: PlainPrecision = "fp32"
-    """The precision of CLIP."""
+    """Precision of the CLIP image encoder."""
     extra_parts: Annotated[tuple[str, ...], CommaSeparated] = ()
-    """Also compute these parts of your own, each into a column. They are entry points of `fvflow.parts`."""
+    """Names of your own parts (entry points of `fvflow.parts`) to compute as well. Each becomes a column."""
 
 
 class RecipeSettings(RolloutSettings, EncodingSettings, ModelSettings):
@@ -44,11 +44,11 @@ class BatchSettings(Settings):
     heading = "Speed and memory"
 
     preprocess_video_batch_size: PositiveInt = 1
-    """Clips in one VAE call. Halved when memory runs out."""
+    """Number of clips in one VAE call. It is halved when memory runs out."""
     text_batch_size: PositiveInt = 16
-    """Captions in one text encoder call. Halved when memory runs out."""
+    """Number of captions in one text encoder call. It is halved when memory runs out."""
     dataloader_num_workers: NonNegativeInt = 2
-    """Clips that each worker fetches and decodes ahead of its models."""
+    """Number of clips that each worker fetches and decodes ahead of its models."""
 
 
 class OutputSettings(Settings):
@@ -59,21 +59,21 @@ class OutputSettings(Settings):
     output_dir: Location
     """The dataset's folder or URL: new, empty, or written by fvflow."""
     samples_per_file: PositiveInt | None = None
-    """The most samples in a shard. Default: a 64th of the new samples, from 8 to 256; 256 when merging."""
+    """Maximum number of samples in a shard. Default: a 64th of the new samples, from 8 to 256; 256 when merging."""
     flush_frequency: PositiveInt | None = None
-    """Save work at least every so many samples. A shard is saved when it is done, so this bounds shards too."""
+    """Maximum number of samples between saves. Work is saved by shard, so this also limits a shard's size."""
     max_shard_mb: PositiveFloat = 1024
-    """The most megabytes in a shard, unless it has a single row."""
+    """Maximum size of a shard, in megabytes. A shard with a single row may be larger."""
     commit_seconds: NonNegativeFloat = 120
-    """Publish the finished shards so often, or after a further tenth of the run's time if that is longer."""
+    """Seconds between commits of the finished shards. The interval grows to a tenth of the run's time so far."""
     max_failed: NonNegativeInt = 0
     """How many samples may fail without failing the run."""
     retries: NonNegativeInt = 2
-    """How often a failed sample or shard is tried again. A shard's last retry isolates its samples."""
+    """Number of retries of a failed sample or shard. A shard's last retry runs each sample by itself."""
     force: bool = False
     """Go ahead even if most stored rows would be discarded."""
     lease_seconds: float = Field(DEFAULT_SECONDS, ge=1)
-    """How long after this run's last heartbeat a run on another machine may take the dataset over."""
+    """Seconds after this run's last heartbeat until a run on another machine may take the dataset over."""
 
 
 class DatasetSettings(BatchSettings, OutputSettings, RecipeSettings, ScreeningSettings):

@@ -1,4 +1,7 @@
-"""Preprocessing: download -> filter -> plan -> for each shard: encode, roll out, flush -> commit."""
+"""The preprocessing stage from start to end, written once for any `Executor`.
+
+Its steps are: download -> filter -> plan -> for each shard: encode, roll out, flush -> commit.
+"""
 
 import re
 import shlex
@@ -13,7 +16,7 @@ from fastvideo_core.errors import RequestError, WorkError
 from fastvideo_core.executor import Executor, JobTask, WorkerError, Workers, WorkerSpec
 from fastvideo_core.files.backoff import describe_error
 from fastvideo_core.files.storage import Storage
-from fastvideo_core.inputs.samples.sample import Sample, Verdict
+from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.models.families import open_model
 from fastvideo_core.models.model import host_bytes
 from fastvideo_core.preprocess.jobs import JobQueue, PartialJob, ShardJob, ShardResult, ShardStats, useful_workers
@@ -40,12 +43,12 @@ if TYPE_CHECKING:
 BUILDER = "fastvideo_core.preprocess.worker.builder:ShardBuilder"
 
 _TRAJECTORY_DECODER = "fastvideo_core.preprocess.worker.previews:TrajectoryDecoder"
-_SHARDS_IN_A_STREAK = 3
-_PARTICULARS = re.compile(r"\S*[\d/]\S*")  # numbers, paths and URLs
+_MAX_FAILURE_STREAK = 3
+_NUMBERS_AND_PATHS = re.compile(r"\S*[\d/]\S*")
 
 
 class IncompleteShardError(WorkError):
-    """The shard is recorded with the rows that it has. This makes its task run show that others are missing."""
+    """A shard was recorded without some of its rows. Raising this marks its Prefect task run as failed."""
 
 
 def preprocess_dataset(
@@ -60,7 +63,7 @@ def preprocess_dataset(
     """Build or update a dataset, and raise if it counts as failed.
 
     `only` names the shards to check, and to redo if they are failed or damaged. A caller that has already found a
-    change passes `may_be_unchanged=False`. So many `previews` of new rows are decoded and given to `show`.
+    change passes `may_be_unchanged=False`. Up to `previews` new rows are decoded and passed to `show`.
     """
     storage = Storage(settings.output_dir)
     check_writable(storage)
@@ -72,9 +75,9 @@ def preprocess_dataset(
             unchanged = executor.step("check for changes", lambda: unchanged_summary(settings.output_dir, request.key))
             if unchanged:
                 return unchanged.checked(settings.max_failed)
-    input = _usable_input(request, executor, seconds)
+    input = _list_and_screen(request, executor, seconds)
     with timed(seconds, "plan"), executor.progress("identify weights"):
-        recipe = executor.step("identify weights", input.recipe.identified)
+        recipe = executor.step("identify weights", input.recipe.with_weight_hashes)
 
     with open_writer(storage, settings.lease_seconds) as writer, ExitStack() as encoders:
         with timed(seconds, "plan"), executor.progress("plan"):
@@ -99,7 +102,7 @@ def preprocess_dataset(
     return summary.checked(settings.max_failed)
 
 
-def _usable_input(request: BuildRequest, executor: Executor, seconds: dict[str, float]) -> ScreenedInput:
+def _list_and_screen(request: BuildRequest, executor: Executor, seconds: dict[str, float]) -> ScreenedInput:
     """List and screen the input. Its entries, of which there may be a million, are freed on return."""
     with timed(seconds, "download"), executor.progress("list"):
         listed = [executor.step("download data", lambda: list_input(request))]
@@ -117,6 +120,7 @@ def _usable_input(request: BuildRequest, executor: Executor, seconds: dict[str, 
 def _start_builders(
     executor: Executor, plan: Plan, jobs: Sequence[ShardJob], *, rollouts: bool
 ) -> "AbstractContextManager[Workers[ShardBuilder]]":
+    """Start the workers of one pass. Each is told its share of the samples, to decide on kernel benchmarks."""
     settings = DatasetSettings.extract_from(plan.settings)
     samples = sum(len(job.samples) for job in jobs)
     memory = host_bytes(plan.recipe.model, settings.transformer_precision) if rollouts else 0
@@ -127,6 +131,7 @@ def _start_builders(
 
 
 def _decode_trajectories(executor: Executor, version: NextVersion) -> None:
+    """Write the videos of --save-trajectory-videos that do not exist yet."""
     videos = version.missing_videos()
     if not videos:
         return
@@ -162,7 +167,7 @@ class _ShardPass:
         """Flush each shard that is finished, and return the jobs that await their rollouts."""
         workers = self._workers
         version = self._version
-        work = JobQueue(jobs, workers.size, rollouts=self._rollouts)
+        queue = JobQueue(jobs, workers.size, rollouts=self._rollouts)
         streak = FailureStreak(version, len(jobs))
         samples = sum(len(job.samples) for job in jobs)
         # Each worker has one shard at work and one on its way to storage; one more, so that none waits for a flush.
@@ -175,10 +180,10 @@ class _ShardPass:
             version,
             version.usage.stage(meter, workers.size, workers.gpus_each),
         ):
-            for job, outcome in self._executor.outcomes(work.waiting, self._as_task, window):
+            for job, outcome in self._executor.outcomes(queue.waiting, self._as_task, window):
                 if isinstance(job, PartialJob):
-                    meter.advance(work.uncounted(job))
-                    work.end(job, outcome)
+                    meter.advance(queue.samples_finished_by(job))
+                    queue.end(job, outcome)
                     continue
                 if isinstance(outcome, ShardResult):
                     outcome = self._flush(outcome)
@@ -186,27 +191,27 @@ class _ShardPass:
                     unfinished.append(outcome)
                 elif isinstance(outcome, BaseException):
                     version.fail(job, describe_error(outcome))
-                meter.advance(work.uncounted(job))
-                streak.note(job, outcome)
+                meter.advance(queue.samples_finished_by(job))
+                streak.record(job, outcome)
         self._preview(previews, show)  # while the workers still have their VAE
         return unfinished
 
     def _as_task(self, job: ShardJob | PartialJob) -> JobTask:
         name = f"{self._label} {job.name}"
         if isinstance(job, PartialJob):
-            return JobTask(f"{self._label} piece", name, partial(self._attempt_piece, job), self._retries)
+            return JobTask(f"{self._label} piece", name, partial(self._attempt_partial_job, job), self._retries)
         return JobTask(self._label, name, partial(self._attempt_shard, job), self._retries)
 
-    def _attempt_piece(self, piece: PartialJob, attempt: int) -> list[ShardJob]:
-        shares = [self._isolated_if_last(share, attempt) for share in piece.shares]
+    def _attempt_partial_job(self, job: PartialJob, attempt: int) -> list[ShardJob]:
+        shares = [self._isolate_on_last_retry(share, attempt) for share in job.shares]
         return self._workers.next_idle.stage_each(shares, self._rollouts)
 
     def _attempt_shard(self, job: ShardJob, attempt: int) -> ShardJob | ShardResult:
         """Return the built shard; or, where rollouts come next, the job with its encoded parts staged."""
-        job = self._isolated_if_last(job, attempt)
+        job = self._isolate_on_last_retry(job, attempt)
         if job.recipe.has("rollout") and not self._rollouts:
             return self._workers.next_idle.stage(job, False)
-        # Only a first attempt overlaps with its neighbours, since one that kills the worker takes their upload along.
+        # Retries do not overlap with uploads: a shard that kills the worker would lose another shard's upload too.
         if attempt > 1 or not self._retries:
             return self._workers.next_idle.build(job)
         return self._workers.call_with_upload(
@@ -215,18 +220,17 @@ class _ShardPass:
             self._version.has_arrived,
         )
 
-    def _isolated_if_last(self, job: ShardJob, attempt: int) -> ShardJob:
+    def _isolate_on_last_retry(self, job: ShardJob, attempt: int) -> ShardJob:
         """On the last retry, stage each sample by itself, so that one which always ends its worker fails alone."""
         if attempt <= max(1, self._retries):
             return job
         samples: list[Sample] = []
         stats = [job.stats]
         for sample in job.samples:
-            alone = replace(job, samples=[sample], stats=ShardStats())
             try:
-                staged = self._workers.next_idle.stage(alone, self._rollouts)
+                staged = self._workers.next_idle.stage(job.with_samples([sample]), self._rollouts)
             except WorkerError as error:
-                stats.append(ShardStats([Verdict.failed(sample, f"It failed even when run alone: {error}")]))
+                stats.append(ShardStats.all_failed([sample], f"It failed even when run alone: {error}"))
             else:
                 samples += staged.samples
                 stats.append(staged.stats)
@@ -252,56 +256,58 @@ class _ShardPass:
     def _preview(self, count: int, show: Callable[[Panel], None]) -> None:
         rows = self._version.fresh_rows(count)
 
-        def preview() -> None:
+        def decode_and_show() -> None:
             previews = self._workers.next_idle.previews(self._version.plan.recipe, rows)
-            blocks = [block for each in previews for block in each.blocks()]
+            blocks = [block for preview in previews for block in preview.blocks()]
             show(Panel("previews", f"{len(rows)} new rows, decoded from their stored latents.", blocks))
 
         if rows:
-            with suppress(Exception):  # its task run shows the failure, which is not the run's
-                self._executor.step("preview", preview)
+            with suppress(Exception):  # a failed preview shows in its own task run, and must not fail the run
+                self._executor.step("preview", decode_and_show)
 
 
 class FailureStreak:
     """Stops a run whose latest shards all failed for one reason, before the whole dataset is encoded in vain."""
 
     def __init__(self, version: NextVersion, jobs: int) -> None:
-        self._version, self._plan, self._left = version, version.plan, jobs
+        self._version = version
+        self._jobs_left = jobs
         self._failed_before = {shard.name for shard in version.writer.manifest.shards if shard.state == "failed"}
         self._causes: list[str] = []
-        self._samples = 0
+        self._failed_samples = 0
 
-    def note(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> None:
+    def record(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> None:
         """Raise if the run should stop. Merges, and shards that had failed before, say nothing about the others."""
-        self._left -= 1
+        self._jobs_left -= 1
         if job.name in self._failed_before or job.replaces:
             return
-        causes = self._causes_of(job, outcome)
-        if not causes or (self._causes and _kind(causes[0]) != _kind(self._causes[0])):
-            self._causes, self._samples = [], 0
+        causes = self._failure_causes(job, outcome)
+        if not causes or (self._causes and _without_details(causes[0]) != _without_details(self._causes[0])):
+            self._causes = []
+            self._failed_samples = 0
         self._causes += causes[:1]
-        self._samples += len(causes)
-        settings = self._plan.settings
-        if len(self._causes) >= _SHARDS_IN_A_STREAK and self._samples > settings.max_failed and self._left:
+        self._failed_samples += len(causes)
+        settings = self._version.plan.settings
+        if len(self._causes) >= _MAX_FAILURE_STREAK and self._failed_samples > settings.max_failed and self._jobs_left:
             self._version.commit_finished()
             raise WorkError(
                 f"{len(self._causes)} shards in a row failed alike ({self._causes[-1]}), so the run stopped with "
-                f"{self._left} still to do. Finished shards are saved. If these samples themselves are at fault, "
-                f"repeat the preprocess command with --max-failed {self._samples} or more. Otherwise remove the "
+                f"{self._jobs_left} still to do. Finished shards are saved. If these samples themselves are at fault, "
+                f"repeat the preprocess command with --max-failed {self._failed_samples} or more. Otherwise remove the "
                 f"cause, then: fvflow rerun {shlex.quote(settings.output_dir)}",
                 self._version.summary_so_far(self._causes[-1]),
             )
 
-    def _causes_of(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> list[str]:
-        """Return one for each failed sample; or none, if any sample got further than it was."""
+    def _failure_causes(self, job: ShardJob, outcome: ShardResult | ShardJob | BaseException) -> list[str]:
+        """Return the error of each failed sample, or nothing if any sample of the job made progress."""
         if isinstance(outcome, BaseException):
             return [describe_error(outcome)] * len(job.samples)
         if isinstance(outcome, ShardResult):
-            advanced = any(row.row_key not in self._plan.sound_rows for row in outcome.index.rows)
+            made_progress = any(row.row_key not in self._version.plan.intact_row_keys for row in outcome.index.rows)
         else:
-            advanced = bool(outcome.samples)
-        return [] if advanced else [each.detail for each in outcome.stats.failed]
+            made_progress = bool(outcome.samples)
+        return [] if made_progress else [verdict.detail for verdict in outcome.stats.failed]
 
 
-def _kind(cause: str) -> str:
-    return _PARTICULARS.sub("", cause)
+def _without_details(cause: str) -> str:
+    return _NUMBERS_AND_PATHS.sub("", cause)

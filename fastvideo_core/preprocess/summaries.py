@@ -1,4 +1,4 @@
-"""What `plan` and `preprocess` say of their work. These are also their `--json`."""
+"""The summaries that `fvflow plan` and `fvflow preprocess` print. Their fields are the commands' `--json` output."""
 
 import shlex
 from collections import Counter
@@ -28,11 +28,13 @@ from fastvideo_core.summary import (
 )
 
 MAX_FILES_LISTED = 300
-_FILES_ON_A_LINE = 20
+_MAX_FILES_PER_LINE = 20
 _ENCODERS = ("vae", "text", "clip", "rollout")
 
 
-class _Samples(Summary):
+class _SampleCounts(Summary):
+    """The fields that all these summaries share: how many samples there are, and why some have no row."""
+
     model_config = ConfigDict(frozen=True, serialize_by_alias=True)
 
     inputs: int
@@ -52,14 +54,14 @@ class _Samples(Summary):
     def _describe_left_out(self) -> Iterator[Block]:
         for reason, count in self._left_out_counts.items():
             yield Bullet(f"{reason}: {count:,}, such as {self.examples[reason]}")
-            others = [each["file_name"] for each in self.left_out[reason][1:_FILES_ON_A_LINE]]
+            others = [file["file_name"] for file in self.left_out[reason][1:_MAX_FILES_PER_LINE]]
             if others:
                 unnamed = count - 1 - len(others)
                 rest = f", and {unnamed:,} more" if unnamed else ""
                 yield Bullet(f"  also {', '.join(others)}{rest}")
 
     def _left_out_panels(self, full_list: str) -> Iterator[Panel]:
-        """`full_list` is a sentence that says where to find every file."""
+        """Yield the tables of samples without a row. `full_list` is a sentence that says where all are listed."""
         if self.rejections:
             table = DataTable.of(
                 ("reason", "samples", "example"),
@@ -70,14 +72,14 @@ class _Samples(Summary):
         for reason, files in self.left_out.items():
             count = self._left_out_counts[reason]
             blocks.append(Heading(f"{reason}: {count:,}"))
-            blocks += [Bullet(f"{each['file_name']}: {each['detail']}") for each in files]
+            blocks += [Bullet(f"{file['file_name']}: {file['detail']}") for file in files]
             if count > len(files):
                 blocks.append(Bullet(f"and {count - len(files):,} more"))
         if blocks:
             yield Panel("left out", f"The files without a row, by reason. {full_list}", [full_list, *blocks])
 
 
-class ScreeningSummary(_Samples):
+class ScreeningSummary(_SampleCounts):
     """What the input holds, as far as its files' headers tell."""
 
     kept: int
@@ -109,7 +111,7 @@ class PlanSummary(ScreeningSummary):
     scratch_bytes: int
     free_bytes: int | None
     unused_files: dict[str, list[str]]
-    corrected: dict[str, int]  # the stored rows that an earlier release misread, by why
+    corrected: dict[str, int]  # the stored rows that an earlier release misread, by correction
     hours: float | None = Field(None, exclude_if=lambda hours: hours is None)  # with a calibration
     hours_on: str | None = Field(None, exclude_if=lambda device: device is None)
 
@@ -123,7 +125,7 @@ class PlanSummary(ScreeningSummary):
             yield f"Time in the models: about {self.hours:.3g} hours for one worker ({self.hours_on})."
 
 
-class BuildSummary(_Samples):
+class BuildSummary(_SampleCounts):
     """What preprocessing did. In samples, inputs = written + reused + rejected + failed."""
 
     written: int
@@ -133,8 +135,8 @@ class BuildSummary(_Samples):
     removed: int
     truncated_captions: int
     shards: int
-    failed_shards: dict[str, str]  # each with its error
-    checked_shards: dict[str, str]  # those that a rerun named: "sound", or what was wrong
+    failed_shards: dict[str, str]  # the error of each
+    checked_shards: dict[str, str]  # the shards that a rerun named: "sound", or what was wrong
     merged_shards: int
     model_seconds: dict[str, float]
     actor_seconds: dict[str, float]
@@ -173,7 +175,7 @@ class BuildSummary(_Samples):
         verified = last_verification(storage, manifest).verification_sentence
         table = DataTable.of(
             ("shard", "state", "rows", "failed", "error"),
-            [(each.name, each.state, each.rows, each.failed, each.error) for each in shards],
+            [(shard.name, shard.state, shard.rows, shard.failed, shard.error) for shard in shards],
         )
         yield Panel(
             "shards", f"{done:,} of {len(shards):,} shards are done. Samples: {self._outcomes}. {verified}", table
@@ -194,15 +196,15 @@ class BuildSummary(_Samples):
     def rerun_advice(self) -> RerunAdvice:
         return RerunAdvice(dataset=self.output_dir if self.failed_shards else None, shards=list(self.failed_shards))
 
-    def of_a_repeat(self, warnings: list[str]) -> Self:
-        """Return what a run would say that found nothing changed since this one."""
-        nothing = {"written": 0, "removed": 0, "merged_shards": 0, "encoded": dict.fromkeys(self.encoded, 0)}
-        empty: dict[str, Any] = {"checked_shards": {}, "model_seconds": {}, "actor_seconds": {}}
-        empty |= {"vae_convolutions": [], "variants": []}
-        return self.model_copy(update=nothing | empty | {"reused": self.rows, "warnings": warnings})
+    def for_unchanged_rerun(self, warnings: list[str]) -> Self:
+        """Return the summary of a later run that finds nothing changed."""
+        update: dict[str, Any] = {"reused": self.rows, "written": 0, "removed": 0, "merged_shards": 0}
+        update |= {"encoded": dict.fromkeys(self.encoded, 0), "model_seconds": {}, "actor_seconds": {}}
+        update |= {"checked_shards": {}, "vae_convolutions": [], "variants": [], "warnings": warnings}
+        return self.model_copy(update=update)
 
     def checked(self, max_failed: int) -> Self:
-        """Return it, or raise if the run counts as failed."""
+        """Return this summary, or raise if too many samples failed or the dataset has no rows."""
         if self.failed > max_failed or paths.VALIDATION_SHARD in self.failed_shards:
             what = f"{self.failed} samples failed" if self.failed else "The validation shard failed"
             cause = self.examples.get("failed") or self.failed_shards[paths.VALIDATION_SHARD]
@@ -223,17 +225,18 @@ def summarise_left_out(verdicts: Sequence[Verdict]) -> dict[str, Any]:
         "rejected": reasons.total(),
         "failed": failed,
         "rejections": dict(reasons.most_common()),
-        "examples": {reason: f"{each.file_name}: {each.detail}" for reason, each in examples.items()},
+        "examples": {reason: f"{verdict.file_name}: {verdict.detail}" for reason, verdict in examples.items()},
         "left_out": {
-            reason: [{"file_name": each.file_name, "detail": shorten(each.detail)} for each in some]
-            for reason, some in first_of_each_kind(verdicts, lambda verdict: verdict.reason, MAX_FILES_LISTED).items()
+            reason: [{"file_name": verdict.file_name, "detail": shorten(verdict.detail)} for verdict in listed]
+            for reason, listed in first_of_each_kind(verdicts, lambda verdict: verdict.reason, MAX_FILES_LISTED).items()
         },
     }
 
 
 def count_buckets(samples: Iterable[Sample]) -> dict[str, int]:
+    """Count the samples of each size, as width x height x frames."""
     windows = (sample.clip.window for sample in samples if sample.clip)
-    return dict(Counter(f"{each.width}x{each.height}x{each.frames}" for each in windows).most_common())
+    return dict(Counter(f"{window.width}x{window.height}x{window.frames}" for window in windows).most_common())
 
 
 def by_encoder(counts: Mapping[str, int], extra_parts: Iterable[str]) -> dict[str, int]:

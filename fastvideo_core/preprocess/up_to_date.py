@@ -13,34 +13,32 @@ from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.summaries import BuildSummary
 from fastvideo_core.version import package_version
 
-_OWN = (paths.TRAINING, paths.VALIDATION, paths.TRAJECTORY_VIDEOS, paths.MANIFESTS, paths.METADATA, paths.STAGED)
+_FOLDERS = (paths.TRAINING, paths.VALIDATION, paths.TRAJECTORY_VIDEOS, paths.MANIFESTS, paths.METADATA, paths.STAGED)
 
 
 def request_key(settings: DatasetSettings, model: Model) -> str | None:
-    """Key all that decides a dataset, apart from its input's files. None where a user's own code has a say."""
+    """Hash everything that decides a dataset, apart from its input files. None if a user's extension may too."""
     if settings.extra_parts or not LAYOUTS.are_all_builtin:
         return None
-    asked = settings.model_dump(mode="json", exclude={"model_path", "cache_dir", "force"})
-    return key_of(package_version(), asked, model.name, model.repository.stamp())
+    values = settings.model_dump(mode="json", exclude={"model_path", "cache_dir", "force"})
+    return key_of(package_version(), values, model.name, model.repository.stamp())
 
 
 def unchanged_summary(output_dir: str, request: str | None) -> BuildSummary | None:
-    """Return what preprocessing would say, if it has nothing to do and the last run's record shows that."""
+    """Return the summary of a run with nothing to do, if the last run's record shows that nothing changed."""
     result = request and last_result.load_result(Storage(output_dir), paths.LAST_RESULT, request)
     return BuildSummary.model_validate(result) if result else None
 
 
 def remember_unchanged(
-    storage: Storage, manifest: Manifest, request: str, seen: ListingRecord, summary: BuildSummary
+    storage: Storage, manifest: Manifest, request: str, listings: ListingRecord, summary: BuildSummary
 ) -> None:
-    """Record the input's listings with the dataset's own, if that is whole and in order now."""
-    with seen.recording():
-        notes = [dict(tree(f"{storage.root}/{folder}")) for folder in _OWN][_OWN.index(paths.METADATA)]
+    """Save the listings of the input and the dataset with the summary, if the dataset is complete and intact."""
+    with listings.recording():
+        files = {folder: dict(tree(f"{storage.root}/{folder}")) for folder in _FOLDERS}
     mismatch = FolderMismatch.of(storage, manifest)
-    is_aligned = not (mismatch.absent or mismatch.superseded or mismatch.unrecorded)
-    if (
-        is_aligned
-        and mark_missing_or_resized(storage, manifest).is_complete
-        and manifest.metadata_files <= notes.keys()
-    ):
-        last_result.save_result(storage, paths.LAST_RESULT, request, seen, summary.model_dump(mode="json"))
+    if mismatch.absent or mismatch.superseded or mismatch.unrecorded:
+        return
+    is_complete = mark_missing_or_resized(storage, manifest).is_complete
+    if is_complete and manifest.metadata_files <= files[paths.METADATA].keys():
+        last_result.save_result(storage, paths.LAST_RESULT, request, listings, summary.model_dump(mode="json"))

@@ -1,4 +1,4 @@
-"""What runs inside each actor. It is here, and light, so that a node imports nothing else of ours to start one."""
+"""The class of every Ray actor. This module imports little, so that a node can start an actor quickly."""
 
 import logging
 import os
@@ -21,16 +21,21 @@ class WorkerActor:
             os.environ["HOME"] = home
         self._worker: Any = None
         self._done_before = 0
-        self._notices = _Notices()
+        self._notices = _RecentWarnings()
 
     def describe(self, paths: list[str]) -> dict[str, Any]:
-        unseen = [path for path in paths if not os.path.exists(path)]
-        process = {"version": package_version(), "host": socket.gethostname(), "pid": os.getpid()}
-        return process | {"unseen": unseen, "has_gpu": machine_has_gpu()}
+        """Describe this process and its node. "unseen" lists those of `paths` that do not exist here."""
+        return {
+            "version": package_version(),
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "unseen": [path for path in paths if not os.path.exists(path)],
+            "has_gpu": machine_has_gpu(),
+        }
 
     def prepare(self, worker_class: str, threads: int, has_gpu: bool) -> bool:
         """Import the worker's libraries, which takes seconds, and say whether there is a usable GPU."""
-        if not has_gpu:  # Ray shows an actor that has none all of its node's GPUs
+        if not has_gpu:  # Ray leaves all of a node's GPUs visible to an actor that was granted none
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         logging.getLogger("fastvideo_core").addHandler(self._notices)
         with imports_without_gc():
@@ -40,18 +45,18 @@ class WorkerActor:
         torch.set_num_threads(threads)
         return has_cuda(granted=has_gpu)
 
-    def call(self, arguments: tuple[Any, ...], method: str, *given: Any) -> Any:
-        """An expected error is returned rather than raised, so that it reaches the user without Ray's traceback."""
+    def call(self, arguments: tuple[Any, ...], method: str, *method_arguments: Any) -> Any:
+        """Call a method of the worker. An expected error is returned, so that the user sees no Ray traceback."""
         try:
             self._worker = self._worker or self._class(*arguments)
-            return getattr(self._worker, method)(*given)
+            return getattr(self._worker, method)(*method_arguments)
         except FvflowError as error:
             return error
         finally:
             self._done_before += self.progress()
 
     def progress(self) -> int:
-        """Count the samples that the call under way has done, if the worker counts them. It runs beside that call."""
+        """Count the samples that the current call has finished, if the worker counts them. Runs beside that call."""
         return int(getattr(self._worker, "samples_done", 0)) - self._done_before
 
     def notices(self) -> list[str]:
@@ -59,7 +64,7 @@ class WorkerActor:
         return [self._notices.texts.popleft() for _ in range(len(self._notices.texts))]
 
 
-class _Notices(logging.Handler):
+class _RecentWarnings(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.texts = deque[str](maxlen=20)

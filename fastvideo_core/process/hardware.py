@@ -17,16 +17,16 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def has_cuda(granted: bool = False) -> bool:
-    """Say whether torch can use a GPU. Those that this process was given and cannot use are an error.
+    """Say whether torch can use a GPU. Raise if this process was granted a GPU that torch cannot use.
 
-    torch would quietly leave their work to the CPU. Ray and Slurm give GPUs by naming them in
-    CUDA_VISIBLE_DEVICES. Whoever hides them all there has chosen the CPU.
+    torch would quietly fall back to the CPU. Ray and Slurm grant GPUs by naming them in CUDA_VISIBLE_DEVICES. A user
+    who hides all GPUs there has chosen the CPU.
     """
     import torch
 
     if torch.cuda.is_available():
         if torch.version.cuda and _is_too_old(torch.cuda.get_device_capability(), torch.cuda.get_arch_list()):
-            raise RequestError(_cuda_objection(f"It has no code for the {torch.cuda.get_device_name()}."))
+            raise RequestError(_cuda_failure_message(f"It has no code for the {torch.cuda.get_device_name()}."))
         return True
     if _gpus_are_hidden():
         return False
@@ -34,14 +34,14 @@ def has_cuda(granted: bool = False) -> bool:
     if torch.version.cuda or torch.cuda.device_count():
         cause = f"Their driver may be too old for CUDA {torch.version.cuda}, or its libraries not on LD_LIBRARY_PATH."
     if granted or "CUDA_VISIBLE_DEVICES" in os.environ or torch.cuda.device_count():
-        raise RequestError(_cuda_objection(cause))
+        raise RequestError(_cuda_failure_message(cause))
     if machine_has_gpu():
-        log.warning("Running on CPUs: %s", _cuda_objection(cause))
+        log.warning("Running on CPUs: %s", _cuda_failure_message(cause))
     return False
 
 
 def machine_has_gpu() -> bool:
-    """Say whether there is one that the user has not hidden, whatever torch and Ray make of it."""
+    """Say whether the machine has a GPU that the user has not hidden, even if torch or Ray cannot use it."""
     if _gpus_are_hidden():
         return False
     if any(Path("/dev").glob("nvidia[0-9]*")):
@@ -58,12 +58,12 @@ def _gpus_are_hidden() -> bool:
 
 
 def _is_too_old(capability: tuple[int, int], architectures: list[str]) -> bool:
-    """`architectures` are such as sm_75, sm_90a and compute_120."""
-    built = [int(re.sub(r"\D", "", name)) for name in architectures]
-    return 10 * capability[0] + capability[1] < min(built, default=0)
+    """Say whether a GPU is older than all `architectures` of a torch build, such as sm_75 and compute_120."""
+    built_for = [int(re.sub(r"\D", "", name)) for name in architectures]
+    return 10 * capability[0] + capability[1] < min(built_for, default=0)
 
 
-def _cuda_objection(cause: str) -> str:
+def _cuda_failure_message(cause: str) -> str:
     import torch
 
     release = torch.__version__.partition("+")[0]
@@ -81,7 +81,8 @@ def host_memory() -> int:
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
+            root = _CGROUPS / controllers  # only cgroup v1 names its controllers
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
             if controllers in ("", "memory"):
                 for folder in (Path(group), *Path(group).parents):
                     with suppress(OSError, ValueError):  # no limit is "max"
@@ -90,7 +91,7 @@ def host_memory() -> int:
 
 
 def out_of_memory_kills() -> int:
-    """Count the kernel's kills since this machine started, or return 0 if it does not say."""
+    """Count the processes that the kernel has killed for lack of memory since boot, or return 0 if unknown."""
     with suppress(OSError):
         return int(dict(map(str.split, Path("/proc/vmstat").read_text().splitlines())).get("oom_kill", 0))
     return 0

@@ -1,4 +1,4 @@
-"""Naming a process so that another on its machine can tell whether it has ended."""
+"""Identifying a process, so that another process on the same machine can tell whether it has ended."""
 
 import os
 import socket
@@ -23,7 +23,7 @@ class ProcessIdentity(BaseModel):
 
     @property
     def has_ended(self) -> bool:
-        """False for one on another machine, of which nothing can be known here."""
+        """Whether the process is known to have ended. Always False for a process on another machine."""
         if not self.is_on_this_machine:
             return False
         try:
@@ -34,9 +34,9 @@ class ProcessIdentity(BaseModel):
 
 
 def this_process() -> dict[str, Any]:
-    """Return the fields of its identity."""
-    place = {"host": socket.gethostname(), "pid_space": _pid_space()}
-    return place | {"pid": os.getpid(), "started": psutil.Process().create_time()}
+    """Return the fields of the current process's `ProcessIdentity`."""
+    started = psutil.Process().create_time()
+    return {"host": socket.gethostname(), "pid_space": _pid_space(), "pid": os.getpid(), "started": started}
 
 
 def _pid_space() -> str:

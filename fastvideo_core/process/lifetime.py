@@ -17,7 +17,7 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 @contextmanager
 def imports_without_gc() -> Iterator[None]:
-    """For a process's start only: whatever exists after the block is never collected."""
+    """Speed up imports by pausing garbage collection. Use it only at start-up: existing objects are never freed."""
     gc.disable()
     try:
         yield
@@ -26,7 +26,7 @@ def imports_without_gc() -> Iterator[None]:
         gc.enable()
 
 
-def end_with_parent(how: signal.Signals = signal.SIGTERM) -> None:
-    """On Linux, receive `how` when the thread that started this process ends."""
+def end_with_parent(signal_number: signal.Signals = signal.SIGTERM) -> None:
+    """On Linux, receive `signal_number` when the thread that started this process ends."""
     if _prctl is not None:
-        _prctl(_PR_SET_PDEATHSIG, int(how))
+        _prctl(_PR_SET_PDEATHSIG, int(signal_number))

@@ -1,4 +1,4 @@
-"""How far a step has got, how fast it goes, and where the time went."""
+"""Measuring progress: a counter with a rate and an ETA, and a stopwatch for named steps."""
 
 import threading
 import time
@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 
 def format_rate(per_second: float) -> str:
-    count, unit = (per_second, "s") if per_second >= 1 else (per_second * 60, "min")
-    count, unit = (count, unit) if count >= 1 else (count * 60, "h")
+    """Format a rate per second, minute or hour, whichever is the first to give at least 1."""
+    for unit, seconds in (("s", 1), ("min", 60), ("h", 3600)):  # noqa: B007 - the last unit is used below
+        count = per_second * seconds
+        if count >= 1:
+            break
     return f"{count:,.0f}/{unit}" if count >= 100 else f"{count:.3g}/{unit}"
 
 
@@ -34,7 +37,7 @@ class MeterReading(NamedTuple):
 
 
 class Meter:
-    """Counts a step's items, from any thread. The rate counts from the first of them, since models load before it."""
+    """Counts a step's items, from any thread. The rate is measured from the first item, since models load before it."""
 
     def __init__(
         self,
@@ -54,8 +57,10 @@ class Meter:
         self._begin(total)
 
     def _begin(self, total: int | None) -> None:
-        self._total, self._done, self._started = total, 0, time.monotonic()
-        self._first = self._last = (self._started, 0)
+        self._total = total
+        self._done = 0
+        self._started = time.monotonic()
+        self._first = self._last = (self._started, 0)  # (time, count) at the first and the latest increase
 
     def expect(self, total: int) -> None:
         self._total = total
@@ -76,17 +81,22 @@ class Meter:
 
     def reading(self) -> MeterReading:
         with self._lock:
-            now, done = time.monotonic(), self._done + self._under_way()
-            if (done := min(done, self._total or done)) > self._last[1]:
-                self._last = now, done
-                self._first = self._first if self._first[1] else self._last
-            (since, before), (until, done) = self._first, self._last
-            rate = (done - before) / (until - since) if until - since >= 1 else None
-            return MeterReading(done, self._total, now - self._started, rate)
+            now = time.monotonic()
+            done = self._done + self._under_way()
+            done = min(done, self._total or done)
+            if done > self._last[1]:
+                self._last = (now, done)
+                if not self._first[1]:
+                    self._first = self._last
+            first_time, first_count = self._first
+            last_time, last_count = self._last
+            rate = (last_count - first_count) / (last_time - first_time) if last_time - first_time >= 1 else None
+            return MeterReading(last_count, self._total, now - self._started, rate)
 
 
 @contextmanager
 def timed(seconds: dict[str, float], name: str) -> Iterator[None]:
+    """Add the block's duration to `seconds[name]`."""
     started = time.perf_counter()
     yield
     seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - started

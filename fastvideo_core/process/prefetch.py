@@ -1,4 +1,4 @@
-"""Doing work in threads ahead of the one that uses it."""
+"""A `map` that computes its next results in threads while the caller uses the current one."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable

@@ -44,7 +44,7 @@ def forecast_of(source, output, **options):
 
 def plan_of(source, output, **options):
     input = screened(source, output, **options)
-    return plan_shards(input, input.recipe.identified(), input.stored)
+    return plan_shards(input, input.recipe.with_weight_hashes(), input.stored)
 
 
 def build(source, output, *, judged=False, **options):
@@ -64,7 +64,7 @@ def begun(source, output, *, only=(), on_cuda=False, **options):
     """The next version and a builder, for a test that plays the part of the flow."""
     input = screened(source, output, **options)
     with open_writer(Storage(input.settings.output_dir)) as writer:
-        plan = plan_under_lease(writer, input, input.recipe.identified(), only)
+        plan = plan_under_lease(writer, input, input.recipe.with_weight_hashes(), only)
         plan = begin(writer, plan, on_cuda=on_cuda) if plan.jobs else plan
         with closing(ShardBuilder(input.settings)) as builder, NextVersion(writer, plan) as version:
             yield version, builder

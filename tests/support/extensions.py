@@ -46,4 +46,4 @@ def _list_afresh():
     for name, module in list(sys.modules.items()):
         for value in vars(module).values() if name.startswith("fastvideo_core.") else ():
             if type(value) is Extensions:
-                vars(value).pop("_points", None)
+                vars(value).pop("_entry_points", None)

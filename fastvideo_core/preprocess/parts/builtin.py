@@ -42,7 +42,7 @@ class _Text(Part):
         return min(geometry.text_length, tokens) * geometry.text_dim
 
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
-        return models.text_encoder.encode([each.recipe.cleaned(each["caption"]) for each in batch])
+        return models.text_encoder.encode([item.recipe.cleaned(item["caption"]) for item in batch])
 
 
 class _Latent(Part):
@@ -67,20 +67,23 @@ class _Latent(Part):
         return {
             "latents_normalized": recipe.normalizes,
             "latent_sampling": recipe.settings.latent_sampling,
-            "vae_convolutions": "auto",  # each parquet file has those that its worker used
+            "vae_convolutions": "auto",  # each parquet file records the convolutions that its worker chose
         }
 
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
         from fastvideo_core.models.encoders import normalize
 
-        for each, latents, deviations in zip(batch, *models.vae.encode(_stacked(batch, "frames")), strict=True):
-            recipe = each.recipe
-            if (seed := _posterior_seed(recipe, each.sample)) is not None:
-                latents = latents + deviations * seeded_noise(latents.shape, seed)
+        means, deviations = models.vae.encode(_stack(batch, "frames"))
+        for item, latents, deviation in zip(batch, means, deviations, strict=True):
+            recipe = item.recipe
+            seed = _posterior_seed(recipe, item.sample)
+            if seed is not None:
+                latents = latents + deviation * seeded_noise(latents.shape, seed)
             yield normalize(latents, recipe.geometry) if recipe.normalizes else latents
 
 
 def _posterior_seed(recipe: Recipe, sample: Sample) -> int | None:
+    """Return the seed for sampling the VAE's posterior, or None if its mean is stored."""
     is_sampled = recipe.settings.latent_sampling == "sample"
     return seed_of(recipe.settings.seed, sample.key_of("frames"), "posterior") if is_sampled else None
 
@@ -118,9 +121,9 @@ class _ConditionPart(Part):
 
         if "frames" in self.needs:
             indices = [source.frame for source in self._condition.sources]
-            pictures = torch.stack([each["frames"][indices] for each in batch])
+            pictures = torch.stack([item["frames"][indices] for item in batch])
         else:
-            pictures = _stacked(batch, "first_frame")[:, None]
+            pictures = _stack(batch, "first_frame")[:, None]
         recipe = batch[0].recipe
         frames = recipe.size_of(batch[0].sample).frames
         return encode_pictures(self._condition, pictures, frames, models, recipe.geometry)
@@ -140,7 +143,7 @@ class _Image(Part):
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
         from fastvideo_core.media.pixels import to_signed
 
-        return to_signed(_stacked(batch, "first_frame")[:, None])
+        return to_signed(_stack(batch, "first_frame")[:, None])
 
 
 class _Rollout(Part):
@@ -153,14 +156,15 @@ class _Rollout(Part):
     columns = ("trajectory_latents",)
 
     def shared_key(self, recipe: Recipe) -> list[Any]:
-        schedule, model = recipe.schedule, recipe.model
+        schedule = recipe.schedule
+        model = recipe.model
         if Student.of(model):
             raise RequestError(
                 f"{model.name} is a few-step model, so it has no ODE to roll out. Give the model that it was "
                 "distilled from as --model-path."
             )
-        of_the_model = model.family.boundary(model), recipe.geometry.patch
-        return [schedule.sigmas, schedule.kept, schedule.solver, *_scales(recipe).values(), *of_the_model]
+        model_values = model.family.boundary(model), recipe.geometry.patch
+        return [schedule.sigmas, schedule.kept, schedule.solver, *_guidance_scales(recipe).values(), *model_values]
 
     def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
         conditions = [keys.get(name) for name in ("text", "condition", "clip")]
@@ -171,10 +175,11 @@ class _Rollout(Part):
         return math.prod(recipe.latent_shape(sample)) * len(recipe.schedule.kept)
 
     def recorded(self, recipe: Recipe) -> dict[str, Any]:
-        settings, names = recipe.settings, {"solver", "negative_prompt", "student_timesteps", "keep_states"}
+        settings = recipe.settings
+        names = {"solver", "negative_prompt", "student_timesteps", "keep_states"}
         shift = settings.flow_shift or recipe.defaults.sampling_shift
-        settled = {"flow_shift": shift, "num_inference_steps": settings.rollout_steps}
-        return settings.model_dump(mode="json", include=names) | _scales(recipe) | settled
+        resolved = {"flow_shift": shift, "num_inference_steps": settings.rollout_steps}
+        return settings.model_dump(mode="json", include=names) | _guidance_scales(recipe) | resolved
 
     def other_columns(self, recipe: Recipe) -> dict[str, Any]:
         return {"trajectory_timesteps": recipe.schedule.timesteps}  # always float32: bfloat16 would round 937.5 to 936
@@ -182,26 +187,26 @@ class _Rollout(Part):
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
         from fastvideo_core.models.denoiser import Conditions
 
-        for each in batch:
-            recipe = each.recipe
-            tensors = {
-                condition: each[condition.part] for condition in recipe.geometry.conditions.required if condition.part
-            }
-            conditions = Conditions(each["text"], each[NEGATIVE_TEXT], tensors)
-            noise = seeded_noise(recipe.latent_shape(each.sample), recipe.noise_seed(each.sample))
+        for item in batch:
+            recipe = item.recipe
+            required = recipe.geometry.conditions.required
+            tensors = {condition: item[condition.part] for condition in required if condition.part}
+            conditions = Conditions(item["text"], item[NEGATIVE_TEXT], tensors)
+            noise = seeded_noise(recipe.latent_shape(item.sample), recipe.noise_seed(item.sample))
             yield models.teacher.roll_out(noise, conditions, recipe.schedule, recipe.guidance)[None]
 
 
-def _scales(recipe: Recipe) -> dict[str, float]:
+def _guidance_scales(recipe: Recipe) -> dict[str, float]:
     """Give the second scale only where it differs, so that one scale has the same key however it is given."""
-    first, second = recipe.guidance.scale, recipe.guidance.low_noise_scale
+    first = recipe.guidance.scale
+    second = recipe.guidance.low_noise_scale
     return {"guidance_scale": first} | ({} if second == first else {"guidance_scale_2": second})
 
 
-def _stacked(batch: Sequence[PartInput], need: str) -> Tensor:
+def _stack(batch: Sequence[PartInput], need: str) -> Tensor:
     import torch
 
-    return torch.stack([each[need] for each in batch])
+    return torch.stack([item[need] for item in batch])
 
 
 def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:

@@ -1,7 +1,7 @@
-"""How a sample becomes a row: which parts the row has, and the key of each.
+"""How a sample becomes a dataset row: the `Part`s (tensors) that the row holds, and the `Recipe` that lists them.
 
-A part's key covers everything that decides its value: the input bytes, the weights, the settings and the part's
-version. It never covers the sample's id or name.
+A part's content key covers everything that decides its value: the input bytes, the weights, the settings and the
+part's version. It never covers the sample's id or name.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from fastvideo_core.models.defaults import FORMAT_1, Defaults, Precision, resolv
 from fastvideo_core.models.families import DEFAULT_FAMILY
 from fastvideo_core.models.geometry import Geometry
 from fastvideo_core.models.model import Model
-from fastvideo_core.preprocess.settings import RecipeSettings
+from fastvideo_core.preprocess.settings import DatasetSettings, RecipeSettings
 from fastvideo_core.sampling.schedule import Schedule
 from fastvideo_core.sampling.settings import Guidance
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 PIXEL_NEEDS = frozenset({"frames", "first_frame"})
 SAMPLE_NEEDS = PIXEL_NEEDS | {"caption"}
-NEGATIVE_TEXT = "negative_text"  # a need that the text part of the negative prompt meets
+NEGATIVE_TEXT = "negative_text"  # in a part's `needs`: the embedding of the negative prompt
 BFLOAT16_SUFFIX = "-bf16"
 _ROW_OVERHEAD_BYTES = 2500
 _PRECISION_FLAGS = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder", "rollout": "transformer"}
@@ -45,7 +45,7 @@ _PRECISION_FLAGS = {"text": "text_encoder", "vae": "vae", "clip": "image_encoder
 
 @dataclass(frozen=True)
 class PartInput:
-    """One sample, as a part is given it. It holds only what the part `needs`, so that the part's key covers it all."""
+    """The inputs of one part for one sample. It holds only what the part `needs`, which its key covers."""
 
     needed: Mapping[str, Any]
     sample: Sample
@@ -84,7 +84,7 @@ class Part(ABC):
     needs: tuple[str, ...]
     version: int = 1  # raise it when the same inputs give another tensor
     encoder: str | None = None  # which of the model's components computes it: text, vae, clip or rollout
-    cost: int = 0  # a stored row counts as lost when its part of the highest cost is
+    cost: int = 0  # ranks the parts; a stored row counts as lost when its costliest part is discarded
 
     @abstractmethod
     def compute(self, batch: Sequence[PartInput], models: PartModels) -> Iterable[Tensor]:
@@ -92,7 +92,7 @@ class Part(ABC):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Where it is stored. A schema that has none of these gets the first as an extra column."""
+        """The columns that can store this part. A schema with none of them gets the first as an extra column."""
         return (self.name,)
 
     @property
@@ -101,27 +101,27 @@ class Part(ABC):
 
     @property
     def counted_as(self) -> str:
-        """Its name in a summary's `encoded` and `model_seconds`."""
+        """The name under which a summary's `encoded` and `model_seconds` count this part."""
         return self.encoder or self.name
 
     def shared_key(self, recipe: Recipe) -> list[Any]:
-        """List the settings that decide its value, beside its encoder's weights and precision."""
+        """List the settings that decide this part's value, apart from its encoder's weights and precision."""
         return []
 
     def sample_key(self, recipe: Recipe, sample: Sample, keys: Mapping[str, str]) -> list[Any]:
-        """List what decides its value for this sample. `keys` are those of the parts before it."""
+        """List what decides this part's value for one sample. `keys` holds the keys of the earlier parts."""
         return [sample.key_of(need) if need in SAMPLE_NEEDS else keys[need] for need in self.needs]
 
     def elements(self, recipe: Recipe, sample: Sample) -> int:
-        """Estimate how many numbers it holds, for the size of shards and the disk space."""
+        """Estimate how many numbers the tensor holds, for the size of shards and the disk space."""
         return 0
 
     def recorded(self, recipe: Recipe) -> dict[str, Any]:
-        """Return what the manifest and the parquet files say of how it was made."""
+        """Return the settings of this part that the manifest and the parquet files record."""
         return {}
 
     def other_columns(self, recipe: Recipe) -> dict[str, Any]:
-        """Return the values of further columns that go with it, and are the same in every row."""
+        """Return further columns that are stored with this part, and are the same in every row."""
         return {}
 
 
@@ -130,20 +130,20 @@ PARTS = Extensions("part", Part, "fastvideo_core.preprocess.parts.builtin")  # t
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides a row's tensors, apart from its sample."""
+    """Everything that decides a row's tensors apart from its sample: the model, the settings and the list of parts."""
 
     settings: RecipeSettings
     model: Model
     framing: Framing
     schema: Schema
-    versions: Mapping[str, int]  # of its parts, each after those that it needs
+    versions: Mapping[str, int]  # by part name; each part comes after the parts that it needs
     defaults: Defaults  # for the shift and guidance that the settings leave open
-    weights: Mapping[str, str]  # each encoder's identity; empty until `identified`
+    weights: Mapping[str, str]  # a hash of each encoder's weights; empty before `with_weight_hashes`
     on_cuda: bool = False  # decides the precisions that are `auto`
     like_makers: bool = True  # whether captions are cleaned, and pictures resized for CLIP, as the model's makers do
 
     def __getstate__(self) -> dict[str, Any]:
-        """A user's part may hold a model, so each worker imports its own."""
+        """Leave the parts out of a pickle. A user's part may hold a model, so each worker imports its own."""
         return {name: value for name, value in vars(self).items() if name != "parts"}
 
     @cached_property
@@ -161,27 +161,29 @@ class Recipe:
         return part in self.versions
 
     def with_parts(self, schema: Schema, parts: Sequence[Part]) -> Recipe:
-        """Return the recipe of other rows. A part for which the schema has no column gets an extra one."""
+        """Return a recipe with another schema and parts. A part that has no column in the schema gets an extra one."""
         extra = [part.columns[0] for part in parts if schema.names.isdisjoint(part.columns)]
         return replace(self, schema=schema.extended(extra), versions={part.name: part.version for part in parts})
 
-    def continuing(self, stored: Mapping[str, Any]) -> Recipe:
-        """Take over what the dataset of that `as_stored` has settled, wherever and by whichever release."""
+    def with_defaults_of(self, stored: Mapping[str, Any]) -> Recipe:
+        """Adopt the defaults with which a dataset was first built. `stored` is that dataset's `as_stored`."""
         defaults = self.defaults
         if stored.get("weights", {}).get("rollout") == self.weights.get("rollout"):
             if stored.get("flow_shift") == FORMAT_1.sampling_shift:
                 defaults = replace(defaults, sampling_shift=FORMAT_1.sampling_shift)
             if stored.get("guidance_scale") == FORMAT_1.guidance and "guidance_scale_2" not in stored:
                 defaults = replace(defaults, guidance=FORMAT_1.guidance, low_noise_guidance=FORMAT_1.guidance)
-        recipe = self if self.settings.encode_like else self.encoding_like(stored)
-        return replace(recipe, on_cuda=stored["on_cuda"], defaults=defaults, weights=self._weights_as_in(stored))
+        recipe = self if self.settings.encode_like else self.with_encoding_of(stored)
+        return replace(
+            recipe, on_cuda=stored["on_cuda"], defaults=defaults, weights=self._compatible_weight_hashes(stored)
+        )
 
-    def encoding_like(self, stored: Mapping[str, Any]) -> Recipe:
-        """Take over the --encode-like of that `as_stored`. One that has none was encoded like FastVideo's rows."""
+    def with_encoding_of(self, stored: Mapping[str, Any]) -> Recipe:
+        """Adopt the --encode-like of a stored recipe. A recipe without that field was encoded like FastVideo's."""
         return replace(self, like_makers=stored.get("encode_like") == "makers")
 
-    def _weights_as_in(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """Keep the key that a dataset has for an encoder, if that is an earlier key of the same weights."""
+    def _compatible_weight_hashes(self, stored: Mapping[str, Any]) -> dict[str, str]:
+        """Keep a dataset's stored hash of an encoder, if it is an older form of the hash of the same weights."""
         weights = dict(self.weights)
         for name, components in self.model.family.encoder_components.items():
             recorded = stored.get("weights", {}).get(name)
@@ -192,8 +194,8 @@ class Recipe:
     def with_negative_prompt(self, text: str) -> Recipe:
         return replace(self, settings=self.settings.model_copy(update={"negative_prompt": text}))
 
-    def identified(self) -> Recipe:
-        """Add the weights' identities, which takes reading the files that have not been hashed before."""
+    def with_weight_hashes(self) -> Recipe:
+        """Add the hashes of the encoders' weights. This reads every weight file that was not hashed before."""
         components = {**self.model.family.encoder_components, "rollout": self.model.transformers}
         return replace(self, weights={name: self.model.identity(*components[name]) for name in self._encoders})
 
@@ -211,8 +213,8 @@ class Recipe:
         return self.settings.normalize_latents or self.geometry.is_normalized
 
     def precision(self, encoder: str) -> Precision:
-        asked = getattr(self.settings, f"{_PRECISION_FLAGS[encoder]}_precision")
-        return resolve_precision(asked, on_cuda=self.on_cuda, is_vae=encoder == "vae")
+        requested = getattr(self.settings, f"{_PRECISION_FLAGS[encoder]}_precision")
+        return resolve_precision(requested, on_cuda=self.on_cuda, is_vae=encoder == "vae")
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -231,7 +233,7 @@ class Recipe:
         return self.model.family.cleaned(text) if self.like_makers else text
 
     def text_in_key(self, text: str) -> str | list[str]:
-        """Return what stands for a text in a key. One that cleaning does not change has the same key either way."""
+        """Return what stands for a text in a key. A text that cleaning does not change has one key either way."""
         return ["cleaned", text] if self.like_makers and self.model.family.needs_cleaning(text) else text
 
     @property
@@ -240,8 +242,9 @@ class Recipe:
 
     @cached_property
     def as_stored(self) -> dict[str, Any]:
-        """What is recorded in the manifest and in each parquet file."""
-        framing, geometry = self.framing, self.geometry
+        """The recipe as JSON values, which the manifest and each parquet file record."""
+        framing = self.framing
+        geometry = self.geometry
         recorded: dict[str, Any] = {
             "recipe_version": 1,  # of every part that `part_versions` does not list
             "schema": self.schema.name,
@@ -259,8 +262,8 @@ class Recipe:
             recorded |= part.recorded(self)
         if self.like_makers:
             recorded["encode_like"] = "makers"
-        if raised := {name: version for name, version in self.versions.items() if version != 1}:
-            recorded["part_versions"] = raised
+        if part_versions := {name: version for name, version in self.versions.items() if version != 1}:
+            recorded["part_versions"] = part_versions
         if self.model.family.name != DEFAULT_FAMILY.name:
             recorded["family"] = self.model.family.name
         if self.schema.extra_columns:
@@ -271,24 +274,25 @@ class Recipe:
 
     @cached_property
     def _shared_keys(self) -> dict[str, str]:
-        def of_encoder(name: str | None) -> list[Any]:
+        def encoder_key(name: str | None) -> list[Any]:
             if name is None:
                 return []
             resizing = ["makers' resizing"] if name == "clip" and self.has_own_image_resizing else []
             return [self.weights[name], self.precision(name), *resizing]
 
         return {
-            part.name: key_of(part.version, part.name, of_encoder(part.encoder) + part.shared_key(self))
+            part.name: key_of(part.version, part.name, encoder_key(part.encoder) + part.shared_key(self))
             for part in self.parts
         }
 
     def keys(self, sample: Sample) -> dict[str, str]:
         """Key the sample's parts, by name. For a clip that nobody has read yet, only its caption's parts have keys."""
-        keys, is_identified = dict[str, str](), sample.is_identified
+        keys: dict[str, str] = {}
+        is_identified = sample.is_identified
         for part in self.parts:
             if part.needs == ("caption",) or (is_identified and (sample.clip or not part.needs_pixels)):
                 keys[part.name] = key_of(self._shared_keys[part.name], *part.sample_key(self, sample, keys))
-        if self.settings.storage_dtype == "bfloat16":  # it can be made from its float32 twin, without a model
+        if self.settings.storage_dtype == "bfloat16":  # the suffix lets a stored float32 tensor be found and cast
             return {name: key + BFLOAT16_SUFFIX for name, key in keys.items()}
         return keys
 
@@ -315,7 +319,7 @@ class Recipe:
             values["file_name"] = sample.file_name
         if sample.columns is not None:
             return values | sample.columns
-        if (clip := sample.clip) is not None:
+        if clip := sample.clip:
             values |= {
                 "media_type": "image" if clip.probe.is_image else "video",
                 "width": clip.window.width,
@@ -324,7 +328,9 @@ class Recipe:
                 "duration_sec": clip.probe.duration,
                 "fps": clip.window.fps if self.geometry.takes_fps else clip.probe.fps,
             }
-        return values | ({"noise_seed": self.noise_seed(sample)} if "noise_seed" in self.schema.names else {})
+        if "noise_seed" in self.schema.names:
+            values["noise_seed"] = self.noise_seed(sample)
+        return values
 
     def row_key(self, sample: Sample, keys: Mapping[str, str]) -> str:
         return key_of(self.schema.name, self.values(sample), keys, *filter(None, [self.schema.kept_columns]))
@@ -346,33 +352,35 @@ def check_task(task: str, model: Model) -> None:
 
 
 def make_recipe(
-    task: str,
-    settings: RecipeSettings,
+    settings: DatasetSettings,
     model: Model,
     framing: Framing,
-    kept: Mapping[str, str] | None = None,
+    kept_columns: Mapping[str, str] | None,
     *,
     has_clips: bool,
 ) -> Recipe:
-    """Return the recipe of the task's rows, not yet `identified`, or refuse what does not suit the model."""
-    schema, names = task, ["text"]
+    """Return the recipe of --preprocess-task, without weight hashes. Refuse what does not suit the model."""
+    task = settings.preprocess_task
+    schema = SCHEMAS["ode_trajectory_text_only" if task == "ode_trajectory" and not has_clips else task]
+    names = ["text"]
     if task == "ode_trajectory":
-        if model.geometry.conditions.required and not has_clips:
+        if has_clips:
+            names += model.family.parts(model, model.geometry.task)
+        elif model.geometry.conditions.required:
             raise RequestError(f"{model.name} needs a first frame. Give videos as --input, or use a T2V teacher.")
-        schema = task if has_clips else "ode_trajectory_text_only"
-        names += [*(model.family.parts(model, model.geometry.task) if has_clips else ()), "rollout"]
+        names.append("rollout")
     elif task != "text_only":
         names += model.family.parts(model, task)
     for name in dict.fromkeys(settings.extra_parts):
         if name not in names:
-            _check_extra(PARTS.load(name), name, names, SCHEMAS[schema], has_clips=has_clips)
+            _check_extra_part(PARTS.load(name), name, names, schema, has_clips=has_clips)
             names.append(name)
-    defaults = model.defaults
-    settings.guidance(defaults, len(model.transformers))
-    settings = settings.model_copy(update={"negative_prompt": settings.negative_prompt_for(model)})
+    settings.guidance(model.defaults, len(model.transformers))  # refuses guidance scales that do not suit the model
     like_makers = settings.encode_like != "fastvideo"
-    empty = Recipe(settings, model, framing, SCHEMAS[schema], {}, defaults, {}, like_makers=like_makers)
-    return empty.with_parts(SCHEMAS[schema].extended(kept=kept), list(map(PARTS.load, names)))
+    recipe_settings = RecipeSettings.extract_from(settings)
+    recipe = Recipe(recipe_settings, model, framing, schema, {}, model.defaults, weights={}, like_makers=like_makers)
+    recipe = recipe.with_negative_prompt(settings.negative_prompt_for(model))
+    return recipe.with_parts(schema.extended(kept=kept_columns), list(map(PARTS.load, names)))
 
 
 def validation_recipe(recipe: Recipe) -> Recipe:
@@ -383,7 +391,8 @@ def validation_recipe(recipe: Recipe) -> Recipe:
     return recipe.with_parts(SCHEMAS["i2v_validation"], list(map(PARTS.load, names)))
 
 
-def _check_extra(part: Part, name: str, earlier: Sequence[str], schema: Schema, *, has_clips: bool) -> None:
+def _check_extra_part(part: Part, name: str, earlier: Sequence[str], schema: Schema, *, has_clips: bool) -> None:
+    """Refuse a part of --extra-parts whose name or `needs` cannot work. `earlier` names the parts before it."""
     if part in PARTS.builtin:
         raise RequestError(f"--preprocess-task decides whether rows have the part '{name}'. Take it off --extra-parts.")
     if getattr(part, "name", None) != name or not re.fullmatch(r"[a-z][a-z0-9_]*", name):

@@ -1,11 +1,11 @@
-"""The worker: it builds shards one after another, and knows nothing of what schedules it."""
+"""The preprocessing worker. It turns shard jobs into parquet files, and knows nothing of what schedules it."""
 
 import errno
 import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -25,7 +25,6 @@ from fastvideo_core.dataset.schemas import Row
 from fastvideo_core.errors import RequestError
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.file_info import content_metadata
-from fastvideo_core.inputs.samples.sample import Sample
 from fastvideo_core.keys import sha256_of
 from fastvideo_core.models.encoders import normalize
 from fastvideo_core.models.variants import convolutions_of
@@ -43,7 +42,6 @@ from fastvideo_core.preprocess.worker.missing_parts import (
     compute_missing_parts,
 )
 from fastvideo_core.preprocess.worker.previews import Previewer
-from fastvideo_core.process.meter import Meter
 from fastvideo_core.process.scratch import ScratchFolder
 from fastvideo_core.sampling.results import Preview
 
@@ -55,12 +53,13 @@ class Uploads:
     """A worker's uploads. They run one at a time, so it never has more than two files on its disk."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._thread = storage, ThreadPoolExecutor(1)
+        self._storage = storage
+        self._thread = ThreadPoolExecutor(1)
         self._started: dict[str, Future[None]] = {}
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """As `Storage.writing`, but the file arrives some time after the block."""
+        """Yield a local path to write to. Unlike `Storage.writing`, upload the file in the background afterwards."""
         with ExitStack() as cleanup:
             path = cleanup.enter_context(ScratchFolder()) / "upload"
             yield path
@@ -68,11 +67,12 @@ class Uploads:
             self._started[name] = self._thread.submit(self._send, path, name, cleanup.pop_all())
 
     def wait(self) -> None:
+        """Wait for all uploads, and remember only those that failed."""
         wait(self._started.values())
         self._started = {name: upload for name, upload in self._started.items() if upload.exception()}
 
     def has_ended(self, name: str) -> bool:
-        """Say whether it has, or raise the upload's error, if it had one."""
+        """Say whether the file's upload has ended. Raise the upload's error, if it failed."""
         upload = self._started.get(name)
         return upload is None or (upload.done() and upload.result() is None)
 
@@ -86,7 +86,9 @@ class ShardBuilder:
 
     def __init__(self, settings: DatasetSettings, samples: int = 0) -> None:
         """`samples` is this worker's likely share of the run. Each file records the settings, for recovery."""
-        self._settings, self._samples, self._storage = settings, samples, Storage(settings.output_dir)
+        self._settings = settings
+        self._samples = samples
+        self._storage = Storage(settings.output_dir)
         self._clips = ClipReader(settings.cache, settings.decode_timeout, settings.dataloader_num_workers)
         self._uploads = Uploads(self._storage)
         self._state: WorkerState | None = None
@@ -94,7 +96,7 @@ class ShardBuilder:
 
     @property
     def samples_done(self) -> int:
-        """How many have had their dearest part computed here. Another thread may ask."""
+        """The number of samples whose costliest part this worker has computed. Any thread may read it."""
         return self._state.done.reading().done if self._state else 0
 
     def close(self) -> None:
@@ -102,20 +104,22 @@ class ShardBuilder:
         self._clips.close()
 
     def state(self, recipe: Recipe) -> WorkerState:
-        """Return the worker's models and caches. They come from the first job, since all of a run's share a model."""
-        settings = self._settings
+        """Return the worker's models and caches. The first job's recipe sets them up, since a run has one model."""
         if self._state is None:
-            batchers = Batcher(settings.preprocess_video_batch_size), Batcher(settings.text_batch_size)
-            recent = LRUCache[str, torch.Tensor](_RECENT_TEXT_BYTES, lambda tensor: tensor.nbytes)
-            models = LoadedModels(recipe, self._samples)
             self._state = WorkerState(
-                models, self._clips, *batchers, recent, settings, settings.retries, Meter("samples")
+                models=LoadedModels(recipe, self._samples),
+                clips=self._clips,
+                video_batcher=Batcher(self._settings.preprocess_video_batch_size),
+                text_batcher=Batcher(self._settings.text_batch_size),
+                recent=LRUCache(_RECENT_TEXT_BYTES, lambda tensor: tensor.nbytes),
+                settings=self._settings,
             )
         return self._state
 
     def stage(self, job: ShardJob, rollouts: bool) -> ShardJob:
-        """Make the missing parts and store each by itself. The job that comes back has the samples that are ready."""
-        job, started = replace(job, staged=True), self._start(job, overlap=False)
+        """Compute the missing parts into the staging area. Return the job with only the samples that are ready."""
+        started = self._start(job, overlap=False)
+        job = replace(job, staged=True)
         with closing(PartCache(self._storage, job, durable=True)) as cache:
             job = compute_missing_parts(job, self.state(job.recipe), cache, rollouts=rollouts)
         return replace(job, stats=self._with_times(job.stats, started))
@@ -124,34 +128,21 @@ class ShardBuilder:
         return [self.stage(job, rollouts) for job in jobs]
 
     def build(self, job: ShardJob, overlap: bool = False) -> ShardResult:
-        """Make the missing parts and write the shard's file to the staging area.
+        """Compute the missing parts and write the shard's file to the staging area.
 
-        With `overlap`, a file for an object store is still on its way on return; see `has_uploaded`. Without, this
-        shard is kept apart from any upload, so that it and another cannot fail because of each other.
+        With `overlap`, a file for an object store is still being uploaded on return; see `has_uploaded`. Without,
+        earlier uploads end first, so that this shard and another cannot fail because of each other.
         """
-        recipe, state, started = job.recipe, self.state(job.recipe), self._start(job, overlap=overlap)
+        recipe = job.recipe
+        state = self.state(recipe)
+        started = self._start(job, overlap=overlap)
         with closing(PartCache(self._storage, job, durable=False)) as cache:
             job = compute_missing_parts(job, state, cache, rollouts=True)
-        keyed, failed = [(sample, recipe.keys(sample)) for sample in job.samples], job.stats.failed
-        rows = [_row(recipe, sample, keys, cache) for sample, keys in keyed]
-        longest = [row["caption"] for row in rows if len(row["text_embedding"]) == recipe.geometry.text_length]
-        shapes = [
-            list(recipe.latent_shape(each)) for each in job.samples if recipe.has("latent") or recipe.has("rollout")
-        ]
-        distinct = [list(shape) for shape in dict.fromkeys(map(tuple, shapes))]
-        index = Index(
-            rows=[_index_row(recipe, sample, keys, cache) for sample, keys in keyed],
-            pending=[verdict.id for verdict in failed],
-            truncated_captions=sum(state.models.text_encoder.is_truncated(recipe.cleaned(each)) for each in longest),
-            shapes=distinct,
-            shape_of_row=list(map(distinct.index, shapes)),
-            video_of_row=[video_key(each.file_name) for each in job.samples if each.clip],
-            digest_of_row=[each.clip.digest[:12] for each in job.samples if each.clip and each.clip.digest],
-        )
-        shard = Shard(name=job.name, rows=len(rows), failed=len(failed))
-        if failed:
-            shard = shard.model_copy(update={"state": "failed", "error": f"{failed[0].file_name}: {failed[0].detail}"})
-        index = _with_latent_sums(index, recipe, rows)
+        rows, index = _rows_and_index(job, cache, state.models)
+        shard = Shard(name=job.name, rows=len(rows), failed=len(job.stats.failed))
+        if job.stats.failed:
+            first = job.stats.failed[0]
+            shard = shard.model_copy(update={"state": "failed", "error": f"{first.file_name}: {first.detail}"})
         if rows:
             target = self._uploads if overlap and not self._storage.local else self._storage
             shard = shard.model_copy(update={"content": index.content} | self._write(job, rows, index, target))
@@ -169,73 +160,93 @@ class ShardBuilder:
         return previews
 
     def _start(self, job: ShardJob, *, overlap: bool) -> float:
-        """Wait until there is room for the job, and return the time."""
+        """Wait until there is disk space for the job, and return its start time."""
         if not overlap:
             self._uploads.wait()
-        check_room(job, self._settings.output_dir, self._settings.dataloader_num_workers, self._uploads.wait)
+        self._check_disk_space(job)
         return time.perf_counter()
 
+    def _check_disk_space(self, job: ShardJob) -> None:
+        """The output's disk was checked for the whole run, but something else may have filled it since."""
+        output = self._settings.output_dir
+        free = free_bytes(output)
+        if free is not None and job.file_bytes > free:
+            needs = decimal(job.file_bytes)
+            raise OSError(errno.ENOSPC, f"No space left on the disk of {output}: a shard needs {needs}")
+        scratch = tempfile.gettempdir()
+        needed = scratch_needed(job, output, self._settings.dataloader_num_workers)
+        if needed > shutil.disk_usage(scratch).free:
+            self._uploads.wait()  # which removes the uploads' local files
+            free = shutil.disk_usage(scratch).free
+            if needed > free:
+                raise RequestError(
+                    f"A worker on {socket.gethostname()} needs {decimal(needed)} in {scratch} for {job.name}, and "
+                    f"{decimal(free)} is free there. Set TMPDIR to a larger disk, on a cluster before Ray starts; or "
+                    "lower --max-shard-mb."
+                )
+
     def _with_times(self, stats: ShardStats, started: float) -> ShardStats:
-        idle, self._free_since = started - (self._free_since or started), time.perf_counter()
+        idle = started - (self._free_since or started)
+        self._free_since = time.perf_counter()
         return ShardStats.total(stats, ShardStats(actor_seconds={"idle": idle, "busy": self._free_since - started}))
 
     def _write(self, job: ShardJob, rows: Sequence[Row], index: Index, target: Storage | Uploads) -> dict[str, object]:
-        """Write the file, and return what its `Shard` says of it."""
+        """Write the parquet file, and return the fields of `Shard` that describe it."""
         recipe = job.recipe
         file = paths.new_file(job.name)
         variant = self.state(recipe).models.racer.chosen.get("vae")
         names = DatasetSettings.model_fields.keys() - {"output_dir", "cache_dir", "force"}
         settings = self._settings.model_dump(mode="json", include=names) | {"model_path": recipe.model.name}
-        input_metadata = {
-            key: value for each in job.samples if each.clip for key, value in content_metadata(each.clip).items()
-        }
-        footer = Footer(
-            recipe.as_stored | ({"vae_convolutions": convolutions_of(variant)} if variant else {}),
-            job.version,
-            settings,
-            input_metadata,
-            index,
-        )
+        clips = (sample.clip for sample in job.samples if sample.clip)
+        input_metadata = {key: value for clip in clips for key, value in content_metadata(clip).items()}
+        stored_recipe = recipe.as_stored | ({"vae_convolutions": convolutions_of(variant)} if variant else {})
+        footer = Footer(stored_recipe, job.version, settings, input_metadata, index)
         with target.writing(paths.staged_path(file)) as path:
             write_parquet(path, recipe.schema, rows, footer.recipe, footer.metadata())
             with path.open("rb") as stream:
                 return {"file": file, "size": path.stat().st_size, "sha256": sha256_of(stream)}
 
 
-def _row(recipe: Recipe, sample: Sample, keys: Mapping[str, str], cache: PartCache) -> Row:
-    fields = recipe.values(sample)
-    for part in (part for part in recipe.parts if part.name in keys):
-        fields |= dict.fromkeys(recipe.schema.names.intersection(part.columns), cache[keys[part.name]])
-        fields |= part.other_columns(recipe)
-    return checked_row(recipe.schema, fields)
-
-
-def _index_row(recipe: Recipe, sample: Sample, keys: dict[str, str], cache: PartCache) -> IndexRow:
-    checksums = {part: checksum(cache[key]) for part, key in keys.items()}
-    return IndexRow(sample.id, recipe.row_key(sample, keys), sample.input_key, keys, checksums)
+def _rows_and_index(job: ShardJob, cache: PartCache, models: LoadedModels) -> tuple[list[Row], Index]:
+    """Assemble a shard's rows from the cached parts, and the index that describes them."""
+    recipe = job.recipe
+    rows = []
+    index_rows = []
+    for sample in job.samples:
+        keys = recipe.keys(sample)
+        fields = recipe.values(sample)
+        for part in recipe.parts:
+            if part.name in keys:
+                fields |= dict.fromkeys(recipe.schema.names.intersection(part.columns), cache[keys[part.name]])
+                fields |= part.other_columns(recipe)
+        rows.append(checked_row(recipe.schema, fields))
+        checksums = {name: checksum(cache[key]) for name, key in keys.items()}
+        index_rows.append(IndexRow(sample.id, recipe.row_key(sample, keys), sample.input_key, keys, checksums))
+    full_length = [row["caption"] for row in rows if len(row["text_embedding"]) == recipe.geometry.text_length]
+    shapes = list(map(recipe.latent_shape, job.samples)) if recipe.has("latent") or recipe.has("rollout") else []
+    distinct_shapes = list(dict.fromkeys(shapes))
+    index = Index(
+        rows=index_rows,
+        pending=[verdict.id for verdict in job.stats.failed],
+        truncated_captions=sum(models.text_encoder.is_truncated(recipe.cleaned(caption)) for caption in full_length),
+        shapes=[list(shape) for shape in distinct_shapes],
+        shape_of_row=[distinct_shapes.index(shape) for shape in shapes],
+        video_of_row=[video_key(sample.file_name) for sample in job.samples if sample.clip],
+        digest_of_row=[sample.clip.digest[:12] for sample in job.samples if sample.clip and sample.clip.digest],
+    )
+    return rows, _with_latent_sums(index, recipe, rows)
 
 
 def _with_latent_sums(index: Index, recipe: Recipe, rows: Sequence[Row]) -> Index:
+    """Add each channel's sums of the normalised latents, from which the dataset's statistics are computed."""
     if not recipe.has("latent") or not rows:
         return index
-    count, (sums, squares) = 0, torch.zeros(2, recipe.geometry.channels, dtype=torch.float64)
+    count = 0
+    sums, squares = torch.zeros(2, recipe.geometry.channels, dtype=torch.float64)
     for row in rows:
         latent = row["vae_latent"].double()
         values = (latent if recipe.normalizes else normalize(latent, recipe.geometry)).flatten(1)
-        count, sums, squares = count + values.shape[1], sums + values.sum(1), squares + values.square().sum(1)
+        count += values.shape[1]
+        sums = sums + values.sum(1)
+        squares = squares + values.square().sum(1)
     return replace(index, latent_count=count, latent_sums=sums.tolist(), latent_squares=squares.tolist())
-
-
-def check_room(job: ShardJob, output: str, clips_ahead: int, finish_uploads: Callable[[], None]) -> None:
-    """The output's disk was checked for the whole run, but something else may have filled it since."""
-    if (free := free_bytes(output)) is not None and job.file_bytes > free:
-        raise OSError(errno.ENOSPC, f"No space left on the disk of {output}: a shard needs {decimal(job.file_bytes)}")
-    scratch, needed = tempfile.gettempdir(), scratch_needed(job, output, clips_ahead)
-    if needed > shutil.disk_usage(scratch).free:
-        finish_uploads()
-        if needed > (free := shutil.disk_usage(scratch).free):
-            raise RequestError(
-                f"A worker on {socket.gethostname()} needs {decimal(needed)} in {scratch} for {job.name}, and "
-                f"{decimal(free)} is free there. Set TMPDIR to a larger disk, on a cluster before Ray starts; or "
-                "lower --max-shard-mb."
-            )

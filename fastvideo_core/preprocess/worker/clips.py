@@ -28,7 +28,9 @@ _WINDOWS_PER_READ = 8
 
 
 @dataclass
-class _Copy:
+class _SharedCopy:
+    """The local copy of one file, and the number of threads that use it."""
+
     users: int = 0
     fetched: tuple[File, str] | None = None
     fetching: threading.Lock = field(default_factory=threading.Lock)
@@ -36,18 +38,19 @@ class _Copy:
 
 
 class LocalCopies:
-    """Shared by threads. A copy goes with its last user, unless it is the one that is kept for later windows."""
+    """Local copies of input files, shared by threads. A copy is removed when its last user is done with it."""
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._lock = cache, threading.Lock()
-        self._copies: dict[File, _Copy] = {}
+        self._cache = cache
+        self._lock = threading.Lock()
+        self._copies: dict[File, _SharedCopy] = {}
         self._kept: File | None = None
 
     @contextmanager
-    def of(self, file: File, *, keep: bool) -> Iterator[tuple[File, str]]:
-        """Yield the file on this disk, and its digest. With `keep`, it stays until another file is asked for."""
+    def open(self, file: File, *, keep: bool) -> Iterator[tuple[File, str]]:
+        """Yield the local file and its digest. With `keep`, the copy stays until another file is opened."""
         with self._lock:
-            copy = self._copies.setdefault(file, _Copy())
+            copy = self._copies.setdefault(file, _SharedCopy())
             copy.users += 1
             self._kept = file if keep else None
             self._remove_idle()
@@ -87,7 +90,9 @@ class ClipReader:
     """Fetches, hashes and decodes clips in threads, up to `ahead` of them beyond the one in use."""
 
     def __init__(self, cache: Cache, decode_timeout: float, ahead: int) -> None:
-        self._copies, self._ahead, self._decoders = LocalCopies(cache), ahead, Decoders(decode_timeout)
+        self._copies = LocalCopies(cache)
+        self._ahead = ahead
+        self._decoders = Decoders(decode_timeout)
 
     def close(self) -> None:
         self._decoders.close()
@@ -95,23 +100,25 @@ class ClipReader:
 
     def read(self, samples: Sequence[Sample]) -> Iterator[DecodedSample]:
         """Yield the samples in order. Neighbouring windows of one file share one fetch, across calls too."""
-        files = [list(windows) for _, windows in groupby(samples, key=lambda sample: sample.clip and sample.clip.file)]
-        reads = [each[at : at + _WINDOWS_PER_READ] for each in files for at in range(0, len(each), _WINDOWS_PER_READ)]
+        reads = []
+        for _, same_file in groupby(samples, key=lambda sample: sample.clip and sample.clip.file):
+            windows = list(same_file)
+            reads += [windows[start : start + _WINDOWS_PER_READ] for start in range(0, len(windows), _WINDOWS_PER_READ)]
         with (
-            _reader_setup() as setup,
+            _reader_thread_initializer() as setup,
             closing(prefetch_map(self._read_file, reads, self._ahead, initializer=setup)) as results,
         ):
             for decoded in results:
                 yield from decoded
 
     def _read_file(self, samples: list[Sample]) -> list[DecodedSample]:
-        assert samples[0].clip is not None
-        file, known = samples[0].clip.file, samples[0].clip.digest
-        may_go_on = samples[0].clip.is_excerpt or samples[0].clip.window.start > 0 or len(samples) > 1
+        clip = samples[0].clip
+        assert clip is not None
+        has_more_windows = clip.is_excerpt or clip.window.start > 0 or len(samples) > 1
         try:
-            with self._copies.of(file, keep=may_go_on) as (local, digest):
+            with self._copies.open(clip.file, keep=has_more_windows) as (local, digest):
                 decoded = [self._decode(sample, local, digest) for sample in samples]
-            if known not in (None, digest) or _has_changed(file):
+            if clip.digest not in (None, digest) or _has_changed(clip.file):
                 raise OSError("the file changed after it was listed; run again")
         except storage_errors() as error:
             return [DecodedSample(sample, error=describe_error(error)) for sample in samples]
@@ -124,22 +131,19 @@ class ClipReader:
         try:
             frames = read_window(self._decoders, local, clip.window, is_image=clip.probe.is_image)
         except RejectedError as error:
-            return DecodedSample(
-                sample,
-                rejection=error.rejection,
-                input_metadata=input_metadata | window_metadata(clip, error.rejection),
-            )
+            input_metadata |= window_metadata(clip, error.rejection)
+            return DecodedSample(sample, rejection=error.rejection, input_metadata=input_metadata)
         measures = measure(frames)
         sample = replace(sample, clip=replace(clip, measures=measures))
         return DecodedSample(sample, frames, input_metadata=input_metadata | window_metadata(clip, measures))
 
 
 @contextmanager
-def _reader_setup() -> Iterator[Callable[[], None] | None]:
-    """Yield what a reader runs first. Beside models on a CPU, it gives up torch's OpenMP threads.
+def _reader_thread_initializer() -> Iterator[Callable[[], None] | None]:
+    """Yield an initializer that limits a reader thread to one OpenMP thread, if the models run on the CPU.
 
-    Once a process has more of those than cores, all of them sleep between operations rather than spin, and the VAE
-    takes half as long again. Each thread keeps its own count, and a new thread takes the one that was set last.
+    Once a process has more OpenMP threads than cores, they sleep between operations rather than spin, and the VAE takes
+    half as long again. Each thread keeps its own count, and a new thread takes the count that was set last.
     """
     if torch.cuda.is_available():
         yield None
@@ -156,5 +160,5 @@ def _has_changed(file: File) -> bool:
         return any(map(_has_changed, file.pictures))
     if file.archive or not is_local(file.url):
         return False
-    now = stat(file.url)
-    return now is None or now.stamp != file.stamp
+    current = stat(file.url)
+    return current is None or current.stamp != file.stamp

@@ -1,11 +1,14 @@
-"""Gets every part of a shard's samples into its cache, running a model only for those that are nowhere."""
+"""Getting every tensor (part) of a shard's samples on a worker.
+
+A part is looked up in `PartCache` first. A model runs only for the parts that are stored nowhere.
+"""
 
 import copy
 import logging
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -24,23 +27,31 @@ from fastvideo_core.errors import RequestError
 from fastvideo_core.files.backoff import describe_error, with_backoff
 from fastvideo_core.files.storage import Storage
 from fastvideo_core.inputs.samples.sample import Sample, Verdict
-from fastvideo_core.inputs.samples.settings import ContentSettings, content_rejection
+from fastvideo_core.inputs.samples.settings import content_rejection
 from fastvideo_core.models.devices import default_device, is_out_of_memory
 from fastvideo_core.models.encoders import ImageEncoder, TextEncoder, Vae
 from fastvideo_core.models.racing import Racer
 from fastvideo_core.preprocess.jobs import ReusablePart, ShardJob, ShardStats
 from fastvideo_core.preprocess.parts.recipe import NEGATIVE_TEXT, Part, PartInput, Recipe
+from fastvideo_core.preprocess.settings import DatasetSettings
 from fastvideo_core.preprocess.worker.clips import ClipReader, DecodedSample
 from fastvideo_core.process.meter import Meter, timed
 from fastvideo_core.sampling.loop import Teacher
 
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
 
 class LoadedModels:
-    """The `PartModels` of a worker."""
+    """A worker's `PartModels`. Each model is loaded when it is first used."""
 
     def __init__(self, recipe: Recipe, samples: int = 0) -> None:
-        """About so many `samples` will come to this worker, which decides whether a race is worth its time."""
-        self._recipe, self._model, self._samples = recipe, recipe.model, samples
+        """`samples` is the worker's expected load, which decides whether benchmarking kernels is worth its time."""
+        self._recipe = recipe
+        self._model = recipe.model
+        self._samples = samples
         self.device = default_device()
         self.racer = Racer(recipe.settings.variants, recipe.settings.cache, self.device)
 
@@ -62,84 +73,89 @@ class LoadedModels:
     @cached_property
     def teacher(self) -> Teacher:
         calls = self._samples * self._recipe.settings.rollout_steps
-        geometry, framing = self._recipe.geometry, self._recipe.framing
+        geometry = self._recipe.geometry
+        framing = self._recipe.framing
         tokens = geometry.tokens(geometry.latent_shape(framing.frames, framing.height, framing.width))
         return Teacher(self._model, self._recipe.precision("rollout"), self.racer, calls, tokens=tokens)
 
 
 def part_input(
-    part: Part, recipe: Recipe, sample: Sample, frames: Tensor | None, tensor_of: Callable[[str], Tensor | None]
+    part: Part, recipe: Recipe, sample: Sample, frames: Tensor | None, get_part: Callable[[str], Tensor | None]
 ) -> PartInput:
-    """`tensor_of` gives another part of this sample by its name, or None if the recipe has no such part."""
-    own = {"caption": sample.caption, "frames": frames, "first_frame": None if frames is None else frames[0]}
-    needed = {need: own[need] if need in own else tensor_of(need) for need in part.needs}
-    # Copies for a user's part, since a change in place would reach the rows and the other parts.
+    """Collect what a part needs. `get_part` returns another part of the sample, or None if the recipe has none."""
+    from_sample = {"caption": sample.caption, "frames": frames, "first_frame": None if frames is None else frames[0]}
+    needed = {need: from_sample[need] if need in from_sample else get_part(need) for need in part.needs}
+    # A user's part gets copies, since a change in place would reach the rows and the other parts.
     return PartInput(needed if part.encoder else copy.deepcopy(needed), sample, recipe)
 
 
 @torch.no_grad()
 def compute_part(part: Part, batch: Sequence[PartInput], models: LoadedModels) -> list[Tensor]:
     tensors = list(part.compute(batch, models))
-    if len(tensors) != len(batch) or not all(isinstance(each, Tensor) and each.numel() for each in tensors):
+    if len(tensors) != len(batch) or not all(isinstance(tensor, Tensor) and tensor.numel() for tensor in tensors):
         raise RequestError(f"The part '{part.name}' must return one tensor for each sample of its batch, none empty.")
     return [tensor.cpu() for tensor in tensors]
 
 
-log = logging.getLogger(__name__)
-
-
 class PartCache:
-    """The tensors of one shard by content key, looked up in memory, in stored rows and then in the staging area."""
+    """The tensors of one shard by content key, looked up in memory, in stored rows and then in the staging area.
+
+    With `durable`, every new tensor is also written to the staging area.
+    """
 
     def __init__(self, storage: Storage, job: ShardJob, *, durable: bool) -> None:
-        self._storage, self._job, self._durable = storage, job, durable
+        self._storage = storage
+        self._job = job
+        self._durable = durable
         self._dtype = getattr(torch, job.recipe.settings.storage_dtype)
-        self._parts: dict[str, Tensor | None] = {}
-        self._open: tuple[str, ParquetRows] | None = None
+        self._tensors: dict[str, Tensor | None] = {}
+        self._open_file: tuple[str, ParquetRows] | None = None
 
     def get(self, part: Part, key: str) -> Tensor | None:
-        if key not in self._parts:
-            tensor = (
-                self._read_reusable(part, self._job.reusable_parts[key]) if key in self._job.reusable_parts else None
-            )
+        if key not in self._tensors:
+            reusable = self._job.reusable_parts.get(key)
+            tensor = self._read_reusable(part, reusable) if reusable else None
             if tensor is None and self._job.staged:
-                tensor = self._staged(key)
-            self._parts[key] = None if tensor is None else tensor.to(self._dtype)
-        return self._parts[key]
+                tensor = self._read_staged(key)
+            self._tensors[key] = None if tensor is None else tensor.to(self._dtype)
+        return self._tensors[key]
 
     def __getitem__(self, key: str) -> Tensor:
-        tensor = self._parts[key]
+        tensor = self._tensors[key]
         assert tensor is not None
         return tensor
 
     def put(self, part: Part, key: str, tensor: Tensor) -> bool:
-        """Keep a new part, unless it is not finite. A rollout is made durable at once."""
+        """Keep a new tensor, or return False if it is not finite. A rollout is always staged at once."""
         tensor = tensor.to(self._dtype).contiguous()
         if not torch.isfinite(tensor).all():
             return False
         if self._durable or part.name == "rollout":
             self._storage.write(_staged_name(key), safetensors.torch.save({"part": tensor}))
-        self._parts[key] = tensor
+        self._tensors[key] = tensor
         return True
 
     def close(self) -> None:
-        if self._open:
-            self._open[1].close()
-        self._open = None
+        if self._open_file:
+            self._open_file[1].close()
+        self._open_file = None
 
-    def _staged(self, key: str) -> Tensor | None:
+    def _read_staged(self, key: str) -> Tensor | None:
         try:
             return safetensors.torch.load(self._storage.read(_staged_name(key)))["part"]
         except (FileNotFoundError, SafetensorError):
             return None
 
     @paths.retry_if_moved
-    def _stored(self, part: Part, reusable: ReusablePart) -> dict[str, Tensor | None]:
+    def _read_stored_row(self, part: Part, reusable: ReusablePart) -> dict[str, Tensor | None]:
         try:
-            if not self._open or self._open[0] != reusable.file:
+            if not self._open_file or self._open_file[0] != reusable.file:
                 self.close()
-                self._open = reusable.file, ParquetRows(paths.open_data(self._storage, reusable.file), reusable.file)
-            return self._open[1].tensors(reusable.position, part.columns)
+                self._open_file = (
+                    reusable.file,
+                    ParquetRows(paths.open_data(self._storage, reusable.file), reusable.file),
+                )
+            return self._open_file[1].tensors(reusable.position, part.columns)
         except BaseException:
             self.close()
             raise
@@ -148,15 +164,14 @@ class PartCache:
     def _read_reusable(self, part: Part, reusable: ReusablePart) -> Tensor | None:
         """Return None if the stored part is gone or fails its checksum, so that only it is made again."""
         try:
-            tensors = self._stored(part, reusable)
+            tensors = self._read_stored_row(part, reusable)
         except (OSError, ValueError, IndexError) as error:
             if not is_damage(error) and not isinstance(error, FileNotFoundError):
                 raise
             log.warning("Cannot reuse row %d of %s (%s).", reusable.position, reusable.file, describe_error(error))
             return None
-        return next(
-            (each for each in tensors.values() if each is not None and checksum(each) == reusable.checksum), None
-        )
+        present = (tensor for tensor in tensors.values() if tensor is not None)
+        return next((tensor for tensor in present if checksum(tensor) == reusable.checksum), None)
 
 
 def checksum(tensor: Tensor) -> int:
@@ -167,25 +182,19 @@ def _staged_name(key: str) -> str:
     return f"{paths.STAGED_PARTS}/{key}.safetensors"
 
 
-log = logging.getLogger(__name__)
-
-Item = TypeVar("Item")
-Output = TypeVar("Output")
-
-
+@dataclass
 class Batcher:
-    """Runs a function in batches, and keeps the size that last fitted, so that later shards do not run out."""
+    """Runs a function in batches. It halves the size when memory runs out, and keeps that size for later shards."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    size: int
 
     def map(
         self, function: Callable[[Sequence[Item]], Iterable[Output]], items: Sequence[Item]
     ) -> Iterator[tuple[Item, Output | MemoryError]]:
         """Yield each item with its output, or with an error if it does not fit even alone."""
-        at = 0
-        while at < len(items):
-            batch = items[at : at + self.size]
+        start = 0
+        while start < len(items):
+            batch = items[start : start + self.size]
             outputs: list[Output | MemoryError] | None = None
             try:
                 outputs = list(function(batch))
@@ -200,7 +209,7 @@ class Batcher:
                     continue
                 outputs = [MemoryError("out of memory even alone; use a smaller size or a lower precision")]
             yield from zip(batch, outputs, strict=True)
-            at += len(batch)
+            start += len(batch)
 
 
 @dataclass(frozen=True)
@@ -212,9 +221,8 @@ class WorkerState:
     video_batcher: Batcher
     text_batcher: Batcher
     recent: LRUCache[str, Tensor]  # parts that need only a caption, since captions recur across shards
-    filters: ContentSettings
-    retries: int
-    done: Meter
+    settings: DatasetSettings
+    done: Meter = field(default_factory=lambda: Meter("samples"))  # samples whose costliest part is computed
 
 
 def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, *, rollouts: bool) -> ShardJob:
@@ -223,69 +231,82 @@ def compute_missing_parts(job: ShardJob, worker: WorkerState, cache: PartCache, 
     Without `rollouts`, the rollout is left for a later stage, and so are the parts after it that need no pixels.
     """
     parts = job.recipe.parts
-    in_turn = parts if rollouts else tuple(takewhile(lambda part: part.name != "rollout", parts))
-    shard = _Shard(job, worker, cache, max(in_turn, key=lambda part: part.cost))
-    for _ in range(worker.retries + 1):
+    current_parts = parts if rollouts else tuple(takewhile(lambda part: part.name != "rollout", parts))
+    shard = _ShardEncoder(job, worker, cache, max(current_parts, key=lambda part: part.cost))
+    for _ in range(worker.settings.retries + 1):
         shard.errors.clear()
         shard.compute_from_pixels([part for part in parts if part.needs_pixels])
-        for part in in_turn:
+        for part in current_parts:
             if not part.needs_pixels:
                 shard.compute_without_pixels(part)
         if not shard.errors:
             break
-    return replace(job, samples=shard.sound(), stats=ShardStats.total(job.stats, shard.stats()))
+    return replace(job, samples=shard.usable_samples(), stats=ShardStats.total(job.stats, shard.stats()))
 
 
-class _Shard:
-    def __init__(self, job: ShardJob, worker: WorkerState, cache: PartCache, dearest: Part) -> None:
-        self._recipe, self._worker, self._cache, self._dearest = job.recipe, worker, cache, dearest
+class _ShardEncoder:
+    """Computes the missing parts of one job's samples, and tracks which samples fail or are rejected."""
+
+    def __init__(self, job: ShardJob, worker: WorkerState, cache: PartCache, costliest_part: Part) -> None:
+        self._recipe = job.recipe
+        self._worker = worker
+        self._cache = cache
+        self._costliest_part = costliest_part
         self._is_validation = job.name == VALIDATION_SHARD
         self._samples = {sample.id: sample for sample in job.samples}
         self._rejected: list[Verdict] = []
         self.errors: dict[str, str] = {}  # by part key, or by sample id for a clip that could not be read
-        self._encoded: set[tuple[str, str]] = set()
-        self._seconds, self._input_metadata = dict[str, float](), dict[str, Any]()
+        self._encoded: set[tuple[str, str]] = set()  # (encoder, sample id)
+        self._seconds: dict[str, float] = {}
+        self._input_metadata: dict[str, Any] = {}
 
-    def sound(self) -> list[Sample]:
+    def usable_samples(self) -> list[Sample]:
         return [sample for sample in self._samples.values() if not self._error(sample)]
 
     def stats(self) -> ShardStats:
-        failed = [Verdict.failed(each, error) for each in self._samples.values() if (error := self._error(each))]
-        encoded, models = Counter(name for name, id in self._encoded if id), self._worker.models
-        variants = frozenset(models.racer.chosen.items())
-        return ShardStats([*self._rejected, *failed], encoded, self._seconds, self._input_metadata, {}, variants)
+        errors = ((sample, self._error(sample)) for sample in self._samples.values())
+        return ShardStats(
+            left_out=self._rejected + [Verdict.failed(sample, error) for sample, error in errors if error],
+            encoded=Counter(encoder for encoder, sample_id in self._encoded if sample_id),
+            seconds=self._seconds,
+            input_metadata=self._input_metadata,
+            variants=frozenset(self._worker.models.racer.chosen.items()),
+        )
 
     def compute_from_pixels(self, parts: Sequence[Part]) -> None:
-        """Decode each clip once for all of them, and once in any case if nobody has judged its content yet."""
-        unread = [
+        """Decode each clip once for all these parts. A clip whose content was never checked is always decoded."""
+        to_decode = [
             sample
             for sample in self._samples.values()
-            if sample.clip and (sample.clip.measures is None or any(self._lacks(sample, part) for part in parts))
+            if sample.clip and (sample.clip.measures is None or any(self._is_missing(sample, part) for part in parts))
         ]
-        waiting, batcher = list[DecodedSample](), self._worker.video_batcher
-        for decoded in filter(self._accept, self._worker.clips.read(unread)):
+        waiting = list[DecodedSample]()
+        batcher = self._worker.video_batcher
+        for decoded in filter(self._accept, self._worker.clips.read(to_decode)):
             if waiting and (len(waiting) >= batcher.size or _shape(waiting[0]) != _shape(decoded)):
-                self._compute_each(parts, waiting)
+                self._compute_parts(parts, waiting)
                 waiting = []
             waiting.append(decoded)
-        self._compute_each(parts, waiting)
+        self._compute_parts(parts, waiting)
 
     def compute_without_pixels(self, part: Part) -> None:
-        """Captions go in order of length, so that batches need little padding."""
-        samples, recent = self.sound(), self._worker.recent
+        """Compute one part for all samples. Captions go in order of length, so that batches need little padding."""
+        samples = self.usable_samples()
+        recent = self._worker.recent
         if part.needs != ("caption",):
-            return self._compute(part, Batcher(1), self._lacking(part, [DecodedSample(each) for each in samples]))
+            return self._compute(part, Batcher(1), self._missing_by_key(part, map(DecodedSample, samples)))
         negative = self._recipe.negative_prompt
         if part.name == "text" and negative is not None and any(map(self._needs_negative, samples)):
             samples.insert(0, Sample("", "", negative))  # without an id, it is not counted
         samples.sort(key=lambda sample: (-len(sample.caption), sample.caption))
-        lacking = self._lacking(part, [DecodedSample(each) for each in samples])
-        for key in [key for key in lacking if key in recent]:
+        missing = self._missing_by_key(part, map(DecodedSample, samples))
+        for key in [key for key in missing if key in recent]:
             self._cache.put(part, key, recent[key])
-            del lacking[key]
-        self._compute(part, self._worker.text_batcher, lacking)
-        made = ((key, self._cache[key]) for key in lacking if key not in self.errors)
-        recent.update((key, tensor) for key, tensor in made if tensor.nbytes <= recent.maxsize)
+            del missing[key]
+        self._compute(part, self._worker.text_batcher, missing)
+        for key in missing:
+            if key not in self.errors and self._cache[key].nbytes <= recent.maxsize:
+                recent[key] = self._cache[key]
 
     def _error(self, sample: Sample) -> str | None:
         if not self.errors:
@@ -296,60 +317,63 @@ class _Shard:
             keys.append(self._recipe.text_key(negative))
         return next((self.errors[key] for key in keys if key in self.errors), None)
 
-    def _lacks(self, sample: Sample, part: Part) -> bool:
+    def _is_missing(self, sample: Sample, part: Part) -> bool:
         return self._cache.get(part, self._recipe.keys(sample)[part.name]) is None
 
-    def _lacking(self, part: Part, samples: Sequence[DecodedSample]) -> dict[str, DecodedSample]:
-        """Key those that lack the part, so that equal ones are computed once."""
-        return {self._recipe.keys(each.sample)[part.name]: each for each in samples if self._lacks(each.sample, part)}
+    def _missing_by_key(self, part: Part, inputs: Iterable[DecodedSample]) -> dict[str, DecodedSample]:
+        """Index the samples that lack the part by its content key, so that equal parts are computed once."""
+        missing = (decoded for decoded in inputs if self._is_missing(decoded.sample, part))
+        return {self._recipe.keys(decoded.sample)[part.name]: decoded for decoded in missing}
 
     def _needs_negative(self, sample: Sample) -> bool:
         guided = (part for part in self._recipe.parts if NEGATIVE_TEXT in part.needs and sample.is_identified)
-        return any(self._lacks(sample, part) for part in guided)
+        return any(self._is_missing(sample, part) for part in guided)
 
     def _accept(self, decoded: DecodedSample) -> bool:
-        sample, rejection = decoded.sample, decoded.rejection
+        """Record what decoding found out about a sample, and say whether the sample is still usable."""
+        sample = decoded.sample
         self._input_metadata |= decoded.input_metadata
         self._samples[sample.id] = sample
-        if self._is_validation:  # it is never filtered, and must not shrink unnoticed
-            error, rejection = decoded.error or (rejection and rejection.detail), None
-        else:
-            error = decoded.error
-            if (clip := sample.clip) and clip.measures:
-                rejection = rejection or content_rejection(clip.measures, clip.window.frames, self._worker.filters)
-        if error:
-            self.errors[sample.id] = error
+        rejection = decoded.rejection
+        if not rejection and not self._is_validation and sample.clip and sample.clip.measures:
+            rejection = content_rejection(sample.clip.measures, sample.clip.window.frames, self._worker.settings)
+        if decoded.error:
+            self.errors[sample.id] = decoded.error
+        elif rejection and self._is_validation:  # the validation set must not shrink unnoticed
+            self.errors[sample.id] = rejection.detail
         elif rejection:
             self._rejected.append(Verdict.rejected(self._samples.pop(sample.id), rejection))
-        return not error and not rejection
+        return not decoded.error and not rejection
 
     def _input(self, part: Part, decoded: DecodedSample) -> PartInput:
         recipe = self._recipe
-        keys, parts = recipe.keys(decoded.sample), {each.name: each for each in recipe.parts}
+        keys = recipe.keys(decoded.sample)
+        parts = {other.name: other for other in recipe.parts}
 
-        def tensor_of(name: str) -> Tensor | None:
+        def get_part(name: str) -> Tensor | None:
             if name == NEGATIVE_TEXT:
                 return None if recipe.negative_prompt is None else self._cache[recipe.text_key(recipe.negative_prompt)]
             return self._cache.get(parts[name], keys[name]) if name in keys else None
 
-        return part_input(part, recipe, decoded.sample, decoded.frames, tensor_of)
+        return part_input(part, recipe, decoded.sample, decoded.frames, get_part)
 
-    def _compute_each(self, parts: Sequence[Part], clips: Sequence[DecodedSample]) -> None:
+    def _compute_parts(self, parts: Sequence[Part], clips: Sequence[DecodedSample]) -> None:
         for part in parts:
-            self._compute(part, self._worker.video_batcher, self._lacking(part, clips))
+            self._compute(part, self._worker.video_batcher, self._missing_by_key(part, clips))
 
-    def _compute(self, part: Part, batcher: Batcher, lacking: Mapping[str, DecodedSample]) -> None:
-        def of_batch(keys: Sequence[str]) -> list[Tensor]:
-            return compute_part(part, [self._input(part, lacking[key]) for key in keys], self._worker.models)
+    def _compute(self, part: Part, batcher: Batcher, missing: Mapping[str, DecodedSample]) -> None:
+        def compute_batch(keys: Sequence[str]) -> list[Tensor]:
+            return compute_part(part, [self._input(part, missing[key]) for key in keys], self._worker.models)
 
         with timed(self._seconds, part.counted_as):
-            for key, output in batcher.map(of_batch, list(lacking)):
+            for key, output in batcher.map(compute_batch, list(missing)):
                 if isinstance(output, MemoryError):
                     self.errors[key] = f"The {part.name} part ran {output}."
                 elif not self._cache.put(part, key, output):
                     self.errors[key] = f"The {part.name} part came out with NaN or infinity. Try a higher precision."
-                self._worker.done.advance(part is self._dearest)
-        self._encoded.update((part.counted_as, each.sample.id) for each in lacking.values())
+                if part is self._costliest_part:
+                    self._worker.done.advance(1)
+        self._encoded.update((part.counted_as, decoded.sample.id) for decoded in missing.values())
 
 
 def _shape(decoded: DecodedSample) -> tuple[int, ...] | None:

@@ -1,4 +1,4 @@
-"""Stored latents decoded back to video: previews beside their sources, and the states of trajectories."""
+"""Decoding stored latents back to video, for previews beside their source clips and for --save-trajectory-videos."""
 
 from contextlib import closing
 from typing import Any
@@ -29,33 +29,41 @@ class Previewer:
     """Decodes stored rows, and scores them against their sources."""
 
     def __init__(self, vae: Vae, geometry: Geometry, clips: ClipReader, recipe: dict[str, Any]) -> None:
-        self._vae, self._geometry, self._clips, self._recipe = vae, geometry, clips, recipe
+        self._vae = vae
+        self._geometry = geometry
+        self._clips = clips
+        self._recipe = recipe
 
-    def preview(self, row: Row, sample: Sample | None, input_key: str, most_frames: int) -> Preview:
-        """`sample` is what the input holds under the row's id now, and `input_key` what the row was made from."""
-        length = self._geometry.latent_shape(most_frames, 0, 0)[1]  # the VAE is causal, so a beginning decodes alone
-        about = {"file_name": row.get("file_name", ""), "caption": row["caption"], "strip": self._strip(row)}
-        if (latent := row.get("vae_latent")) is None:
+    def preview(self, row: Row, sample: Sample | None, input_key: str, max_frames: int) -> Preview:
+        """Decode the start of a row. `sample` is its current input, and `input_key` the key of its original input."""
+        length = self._geometry.latent_shape(max_frames, 0, 0)[1]  # the VAE is causal, so a beginning decodes alone
+        fields = {
+            "file_name": row.get("file_name", ""),
+            "caption": row["caption"],
+            "strip": self._trajectory_stills(row),
+        }
+        latent = row.get("vae_latent")
+        if latent is None:
             frames = self._vae.decode(row["trajectory_latents"][0, -1, :, :length])
-            return Preview(**about, film=self._film(frames), labels=("end of the rollout",))
+            return Preview(**fields, film=self._to_video(frames), labels=("end of the rollout",))
         if not self._recipe["latents_normalized"]:
             latent = normalize(latent.float(), self._geometry)
         frames = self._vae.decode(latent[:, :length])
-        source = self._source(sample, input_key)
+        source = self._read_source(sample, input_key)
         if source is None or source[: len(frames)].shape != frames.shape:
             note = "Its source has changed, or cannot be read from here."
-            return Preview(**about, film=self._film(frames), labels=("decoded",), note=note)
+            return Preview(**fields, film=self._to_video(frames), labels=("decoded",), note=note)
         source = source[: len(frames)]
-        film = self._film(torch.cat([source, frames], dim=3))
-        return Preview(**about, film=film, labels=("source", "decoded"), ssim=mean_ssim(frames, source))
+        film = self._to_video(torch.cat([source, frames], dim=3))
+        return Preview(**fields, film=film, labels=("source", "decoded"), ssim=mean_ssim(frames, source))
 
-    def _source(self, sample: Sample | None, input_key: str) -> Tensor | None:
+    def _read_source(self, sample: Sample | None, input_key: str) -> Tensor | None:
         if sample is None or sample.clip is None:
             return None
         (decoded,) = self._clips.read([sample])
         return decoded.frames if decoded.sample.input_key == input_key else None
 
-    def _strip(self, row: Row) -> list[tuple[float, str]]:
+    def _trajectory_stills(self, row: Row) -> list[tuple[float, str]]:
         if "trajectory_latents" not in row:
             return []
         states = list(zip(row["trajectory_timesteps"].tolist(), row["trajectory_latents"][0], strict=True))
@@ -64,7 +72,7 @@ class Previewer:
             for timestep, state in evenly_spaced(states, _STRIP_STATES)
         ]
 
-    def _film(self, frames: Tensor) -> PreviewVideo:
+    def _to_video(self, frames: Tensor) -> PreviewVideo:
         return PreviewVideo.from_frames(as_pixels(frames), self._recipe["fps"])
 
 
@@ -72,14 +80,15 @@ class TrajectoryDecoder:
     """The worker behind --save-trajectory-videos."""
 
     def __init__(self, output_dir: str, recipe: Recipe) -> None:
-        self._storage, self._models, self._fps = Storage(output_dir), LoadedModels(recipe), recipe.framing.fps
+        self._storage = Storage(output_dir)
+        self._models = LoadedModels(recipe)
+        self._fps = recipe.framing.fps
 
     def decode(self, file: str, videos: dict[int, list[str]]) -> None:
-        """`videos` has, for rows of the data file by position, a name for each stored state."""
+        """Write a video of each stored state. `videos` maps a row's position in `file` to its videos' names."""
         with closing(ParquetRows(paths.open_data(self._storage, file), file)) as rows:
             for position, names in videos.items():
                 for name, state in zip(names, rows[position]["trajectory_latents"][0], strict=True):
-                    if self._storage.size(name) is not None:
-                        continue
-                    frames = as_pixels(self._models.vae.decode(state))
-                    self._storage.write(name, encode_mp4(frames, self._fps))
+                    if self._storage.size(name) is None:
+                        frames = as_pixels(self._models.vae.decode(state))
+                        self._storage.write(name, encode_mp4(frames, self._fps))

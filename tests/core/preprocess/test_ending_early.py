@@ -100,7 +100,7 @@ def run_with_faults(prompts, output, faults, **options):
                 version.fail(job, str(fault))
             else:
                 version.record(built := builder.build(job))
-            streak.note(job, fault or built)
+            streak.record(job, fault or built)
         return version.commit({}).model_dump()
 
 

@@ -19,7 +19,7 @@ def simulated(jobs, workers):
     work, running, idle, now, used = JobQueue(jobs, workers, rollouts=True), [], list(range(workers)), 0, set()
     while work.waiting or running:
         while work.waiting and idle:
-            minutes, worker = work.uncounted(item := work.waiting.popleft()), idle.pop()
+            minutes, worker = work.samples_finished_by(item := work.waiting.popleft()), idle.pop()
             used.update([worker] * bool(minutes))
             heapq.heappush(running, (now + minutes, worker, item))
         now, worker, item = heapq.heappop(running)
